@@ -1,0 +1,349 @@
+//! The public NATS API, version 1: subjects, requests and replies.
+//! Requests refuse unknown fields; replies may gain them.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::demand::Quantiles;
+use crate::document::Version;
+use crate::{
+    Class, ClusterName, Digest, Duration, FileSet, Gpus, JobId, JobSpec, JobState, NodeName, Outcome, Owner,
+    Purchase, RegionName, TeamName, Timestamp, UserName,
+};
+
+pub const PREFIX: &str = "sunward.v1";
+const OPERATORS: &str = "_admin";
+
+/// Who sent a request. NATS permissions bind each login to its own subjects, so the subject says.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Caller {
+    Member(Owner),
+    Operator(UserName),
+}
+
+impl Caller {
+    pub fn from_tokens(team: &str, user: &str) -> Option<Self> {
+        let user = user.parse().ok()?;
+        Some(match team {
+            OPERATORS => Self::Operator(user),
+            _ => Self::Member(Owner { team: team.parse().ok()?, user }),
+        })
+    }
+
+    pub fn user(&self) -> &UserName {
+        match self {
+            Self::Member(Owner { user, .. }) | Self::Operator(user) => user,
+        }
+    }
+
+    pub fn subject_prefix(&self, region: &RegionName) -> String {
+        format!("{PREFIX}.{region}.{self}")
+    }
+
+    pub fn inbox_prefix(&self, region: &RegionName) -> String {
+        format!("_INBOX.{region}.{self}")
+    }
+
+    pub fn may_see(&self, owner: &Owner) -> bool {
+        match self {
+            Self::Member(member) => member.team == owner.team,
+            Self::Operator(_) => true,
+        }
+    }
+
+    pub fn may_change(&self, owner: &Owner) -> bool {
+        match self {
+            Self::Member(member) => member == owner,
+            Self::Operator(_) => true,
+        }
+    }
+}
+
+/// The two subject tokens that name the caller.
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Member(Owner { team, user }) => write!(f, "{team}.{user}"),
+            Self::Operator(user) => write!(f, "{OPERATORS}.{user}"),
+        }
+    }
+}
+
+keywords!(
+    /// The last two tokens of a subject.
+    Verb, "a request", {
+        Submit => "job.submit",
+        Status => "job.status",
+        List => "job.list",
+        Logs => "job.logs",
+        Cancel => "job.cancel",
+        Migrate => "job.migrate",
+        Explain => "job.explain",
+        Fleet => "fleet.status",
+        Reclaim => "node.reclaim",
+        MissingChunks => "chunk.missing",
+        PutChunk => "chunk.put",
+        GetChunk => "chunk.get",
+    }
+);
+
+/// What a client needs to reach one region as one user.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClientFile {
+    #[serde(default)]
+    pub version: Version,
+    pub urls: Vec<String>,
+    pub user: String,
+    pub password: String,
+    pub subject_prefix: String,
+    pub inbox_prefix: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SubmitRequest {
+    /// Makes a repeat harmless: the same key gives the same id.
+    pub key: Option<String>,
+    pub job: JobSpec,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Submitted {
+    pub id: JobId,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JobRequest {
+    pub id: JobId,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MigrateRequest {
+    pub id: JobId,
+    pub to: RegionName,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ListRequest {
+    /// Include finished jobs.
+    pub all: bool,
+    pub cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct JobPage {
+    pub jobs: Vec<JobSummary>,
+    /// Null on the last page. A page before that may be empty.
+    pub cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct JobSummary {
+    pub id: JobId,
+    pub name: Option<String>,
+    pub team: TeamName,
+    pub user: UserName,
+    pub class: Class,
+    pub nodes: u16,
+    /// Per node.
+    pub gpus: Gpus,
+    pub state: JobState,
+    pub terminal: bool,
+    /// For people. Its wording may change.
+    pub reason: String,
+    /// The holder.
+    pub region: RegionName,
+    pub exit_code: Option<i32>,
+    pub submitted_at: Timestamp,
+    /// When the holder last knew this to be so.
+    pub as_of: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct JobStatus {
+    #[serde(flatten)]
+    pub summary: JobSummary,
+    pub command: Vec<String>,
+    pub time: Duration,
+    /// The work that the last checkpoint holds.
+    pub kept: Duration,
+    pub deadline: Option<Timestamp>,
+    pub attempts: Vec<AttemptStatus>,
+    pub checkpoint: Option<FileSet>,
+    pub outputs: Option<FileSet>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AttemptStatus {
+    pub number: u32,
+    pub region: RegionName,
+    pub cluster: ClusterName,
+    pub nodes: u16,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    /// Null while it runs.
+    pub outcome: Option<Outcome>,
+    pub exit_code: Option<i32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Explanation {
+    #[serde(flatten)]
+    pub summary: JobSummary,
+    /// Why the job is not running, place by place.
+    pub waits: Vec<Reason>,
+    /// What has been decided about it, oldest first.
+    pub history: Vec<Reason>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Reason {
+    pub at: Timestamp,
+    pub text: String,
+    /// The same as data: a `kind` and its figures. New kinds may appear.
+    pub detail: serde_json::Value,
+}
+
+impl Reason {
+    pub fn new(at: Timestamp, reason: &(impl fmt::Display + Serialize)) -> Self {
+        Self { at, text: reason.to_string(), detail: serde_json::to_value(reason).unwrap_or_default() }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LogsRequest {
+    pub id: JobId,
+    pub cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LogPage {
+    pub parts: Vec<LogPart>,
+    /// Where to go on from, now or later.
+    pub cursor: String,
+    /// More has been written already.
+    pub more: bool,
+    /// The job has ended, and this is the last of its output.
+    pub done: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LogPart {
+    pub attempt: u32,
+    pub region: RegionName,
+    pub rank: u16,
+    /// Standard output and error, in order. Bytes that are not UTF-8 are replaced.
+    pub text: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FleetRequest {}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Fleet {
+    pub regions: Vec<RegionStatus>,
+    /// Regions that did not answer.
+    pub unreachable: Vec<RegionName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RegionStatus {
+    pub name: RegionName,
+    /// Weekday and time there, such as `Mon 09:30`.
+    pub local_time: String,
+    pub pending: usize,
+    pub running: usize,
+    pub clusters: Vec<ClusterStatus>,
+    /// GPUs that jobs yet to arrive are forecast to take, hour by hour from this one.
+    pub forecast: Vec<Quantiles>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ClusterStatus {
+    pub name: ClusterName,
+    pub purchase: Purchase,
+    pub gpu_model: String,
+    pub nodes_ready: usize,
+    pub nodes_max: u32,
+    pub gpus_ready: Gpus,
+    pub gpus_used: Gpus,
+    /// The rent now. Zero where the nodes are already paid for.
+    pub usd_per_gpu_hour: f64,
+    /// Up to 100 of the leased nodes.
+    pub leases: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ReclaimRequest {
+    pub node: NodeName,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Reclaimed {
+    pub node: NodeName,
+}
+
+/// The request and the reply of `chunk.missing`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Chunks {
+    pub digests: Vec<Digest>,
+}
+
+/// Asks for a chunk from the store of the region that holds job `id`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GetChunkRequest {
+    pub id: JobId,
+    pub digest: Digest,
+}
+
+/// Set on a reply whose body is a chunk rather than JSON.
+pub const CHUNK_HEADER: &str = "Sunward-Chunk";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Failure {
+    pub error: ApiError,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub code: ErrorCode,
+    pub message: String,
+    /// The same request may succeed later.
+    pub retryable: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorCode {
+    InvalidRequest,
+    NotFound,
+    Forbidden,
+    KeyConflict,
+    /// No cluster could ever run the job, or the move is not allowed.
+    Unsatisfiable,
+    /// The job's state does not allow it.
+    Conflict,
+    Unavailable,
+    /// A code from a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+impl ErrorCode {
+    pub fn because(self, message: impl fmt::Display) -> ApiError {
+        ApiError { code: self, message: message.to_string(), retryable: self == Self::Unavailable }
+    }
+}

@@ -1,0 +1,103 @@
+//! Where a job could ever run, whatever else is running. Admission, the regions and the planner
+//! all ask here, so they cannot disagree.
+
+use serde::{Deserialize, Serialize};
+
+use crate::reason::Unfit;
+use crate::spec::is_default;
+use crate::topology::{Cluster, Region};
+use crate::{Bytes, Cpus, Gpus, Purchase, RegionName, Topology};
+
+/// How many nodes a job takes, and how much of each.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    pub nodes: u16,
+    pub gpus: Gpus,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cpus: Cpus,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub memory: Bytes,
+}
+
+impl Shape {
+    pub fn total_gpus(self) -> Gpus {
+        Gpus::from_milli(self.gpus.milli() * u64::from(self.nodes))
+    }
+}
+
+/// What placement needs to know of a job. It holds no command or file, so it may cross any border.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Needs {
+    pub shape: Shape,
+    pub gpu_model: Option<String>,
+    /// Empty when any region will do.
+    pub regions: Vec<RegionName>,
+    pub residency: Option<String>,
+    pub stays_home: bool,
+    pub may_use_spot: bool,
+}
+
+impl Needs {
+    /// Whether the job may be in `region`, and may travel there from `home`.
+    pub fn check_region(&self, topology: &Topology, home: &RegionName, region: &Region) -> Result<(), Unfit> {
+        let is_home = region.name == *home;
+        if self.stays_home && !is_home {
+            return Err(Unfit::StaysHome);
+        }
+        if !self.regions.is_empty() && !self.regions.contains(&region.name) {
+            return Err(Unfit::RegionNotAllowed);
+        }
+        self.check_jurisdiction(&region.jurisdictions, |residency| Unfit::OutsideResidency { residency })?;
+        if is_home {
+            return Ok(());
+        }
+        self.check_jurisdiction(&topology.hub.jurisdictions, |residency| Unfit::NoLawfulPath { residency })
+    }
+
+    pub fn check_jurisdiction(&self, offered: &[String], refusal: fn(String) -> Unfit) -> Result<(), Unfit> {
+        match &self.residency {
+            Some(residency) if !offered.iter().any(|name| name.eq_ignore_ascii_case(residency)) => {
+                Err(refusal(residency.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_cluster(&self, cluster: &Cluster) -> Result<(), Unfit> {
+        let Shape { nodes, gpus, cpus, memory } = self.shape;
+        if let Some(asked) =
+            self.gpu_model.as_ref().filter(|model| !model.eq_ignore_ascii_case(&cluster.gpu_model))
+        {
+            return Err(Unfit::OtherGpuModel { asked: asked.clone(), has: cluster.gpu_model.clone() });
+        }
+        if gpus.devices() > usize::from(cluster.gpus_per_node) {
+            return Err(Unfit::TooFewGpus { asked: gpus, has: cluster.gpus_per_node });
+        }
+        if let Some(has) = cluster.cpus_per_node.filter(|has| *has < cpus) {
+            return Err(Unfit::TooFewCpus { asked: cpus, has });
+        }
+        if let Some(has) = cluster.memory_per_node.filter(|has| *has < memory) {
+            return Err(Unfit::TooLittleMemory { asked: memory, has });
+        }
+        if u32::from(nodes) > cluster.nodes {
+            return Err(Unfit::TooFewNodes { asked: nodes, has: cluster.nodes });
+        }
+        if cluster.purchase == Purchase::Spot && !self.may_use_spot {
+            return Err(Unfit::NotOnSpot);
+        }
+        Ok(())
+    }
+
+    /// Why `region` can never run the job, cluster by cluster. Empty if it can.
+    pub fn obstacles(&self, topology: &Topology, home: &RegionName, region: &Region) -> Vec<(String, Unfit)> {
+        if let Err(unfit) = self.check_region(topology, home, region) {
+            return vec![(region.name.to_string(), unfit)];
+        }
+        if region.clusters.is_empty() {
+            return vec![(region.name.to_string(), Unfit::NoClusters)];
+        }
+        let refusal =
+            |cluster: &Cluster| Some((cluster.name.to_string(), self.check_cluster(cluster).err()?));
+        region.clusters.iter().map(refusal).collect::<Option<_>>().unwrap_or_default()
+    }
+}

@@ -1,0 +1,248 @@
+//! A job as its holder stores it: what was asked, the terms fixed at submit, and what has happened.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::reason::{Note, Stop};
+use crate::{
+    AttemptId, ClusterName, Digest, Duration, JobId, JobSpec, Needs, NodeName, Policy, RegionName, Shape,
+    TeamName, Timestamp, UserName,
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    pub owner: Owner,
+    pub spec: Arc<JobSpec>,
+    pub terms: Terms,
+    pub progress: Progress,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Owner {
+    pub team: TeamName,
+    pub user: UserName,
+}
+
+/// Defaults as they stood at submit, so that a later policy does not change a job.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub submitted_at: Timestamp,
+    pub time: Duration,
+    pub grace: Duration,
+    pub deadline: Option<Timestamp>,
+}
+
+/// Everything about a job that changes. Only the holder writes it, and it reports it to the home.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub holder: RegionName,
+    /// Rises with each handoff.
+    pub epoch: u32,
+    /// Rises with each change.
+    pub revision: u64,
+    pub changed_at: Timestamp,
+    /// When the job last started, stopped or changed hands.
+    pub settled_at: Timestamp,
+    /// The latest `MAX_ATTEMPTS`, oldest first.
+    pub attempts: Vec<Attempt>,
+    /// Complete and verified in the holder's store.
+    pub checkpoint: Option<Checkpoint>,
+    /// The one before, while the job stays with the same holder.
+    pub previous_checkpoint: Option<Checkpoint>,
+    pub outputs: Option<FileSet>,
+    /// Regions other than the home that have a copy of the inputs.
+    pub inputs_in: Vec<RegionName>,
+    /// Attempts that failed by themselves, which is what `retries` limits.
+    pub failures: u16,
+    pub cancelled: bool,
+    pub ending: Option<Ending>,
+    /// The latest `MAX_NOTES` decisions, oldest first.
+    pub notes: Vec<(Timestamp, Note)>,
+}
+
+/// A folder in a store: the digest of its root chunk, and the size of its files.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct FileSet {
+    pub root: Digest,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub files: FileSet,
+    /// The work that it holds, over all attempts.
+    pub kept: Duration,
+    pub committed_at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u32,
+    pub region: RegionName,
+    pub cluster: ClusterName,
+    pub nodes: u16,
+    pub placed_at: Timestamp,
+    /// When every rank's process had started.
+    pub running_since: Option<Timestamp>,
+    pub resumed_from: Option<Checkpoint>,
+    /// Dropped when the attempt ends, to keep the record small.
+    pub placement: Option<Placement>,
+    /// Our record of having asked it to stop. This decides a requeue, never the exit code.
+    pub stop: Option<Stop>,
+    /// The serial of the last checkpoint that this attempt asked for and the region answered.
+    pub last_request: u32,
+    pub ended_at: Option<Timestamp>,
+    pub outcome: Option<Outcome>,
+    pub exit_code: Option<i32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    /// One for each rank, in order.
+    pub slots: Arc<[Slot]>,
+    pub priority: u16,
+    pub master_addr: String,
+    pub master_port: u16,
+}
+
+/// Devices on one node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slot {
+    pub node: NodeName,
+    pub gpus: Vec<u16>,
+}
+
+keywords!(Outcome, "an outcome", {
+    Succeeded => "succeeded",
+    Failed => "failed",
+    Cancelled => "cancelled",
+    TimedOut => "timed-out",
+    Preempted => "preempted",
+    Migrated => "migrated",
+    Reclaimed => "reclaimed",
+    Lost => "lost",
+});
+
+keywords!(JobState, "a job state", {
+    Pending => "pending",
+    Running => "running",
+    Succeeded => "succeeded",
+    Failed => "failed",
+    Cancelled => "cancelled",
+});
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub at: Timestamp,
+    pub state: JobState,
+    pub exit_code: Option<i32>,
+    pub reason: String,
+}
+
+impl Job {
+    pub fn new(id: JobId, owner: Owner, spec: JobSpec, policy: &Policy, now: Timestamp) -> Self {
+        let terms = Terms {
+            submitted_at: now,
+            time: spec.time.unwrap_or(policy.jobs.time),
+            grace: spec.grace.unwrap_or(policy.jobs.grace),
+            deadline: spec.deadline.map(|deadline| deadline.resolve(now)),
+        };
+        let progress = Progress {
+            holder: id.home.clone(),
+            epoch: 0,
+            revision: 0,
+            changed_at: now,
+            settled_at: now,
+            attempts: Vec::new(),
+            checkpoint: None,
+            previous_checkpoint: None,
+            outputs: None,
+            inputs_in: Vec::new(),
+            failures: 0,
+            cancelled: false,
+            ending: None,
+            notes: Vec::new(),
+        };
+        Self { id, owner, spec: Arc::new(spec), terms, progress }
+    }
+
+    pub fn shape(&self) -> Shape {
+        let spec = &self.spec;
+        Shape { nodes: spec.nodes.unwrap_or(1), gpus: spec.gpus.amount, cpus: spec.cpus, memory: spec.memory }
+    }
+
+    pub fn needs(&self, policy: &Policy) -> Needs {
+        let class = policy.class(self.spec.class);
+        Needs {
+            shape: self.shape(),
+            gpu_model: self.spec.gpus.model.clone(),
+            regions: self.spec.regions.clone(),
+            residency: self.spec.residency.clone(),
+            stays_home: class.stays_home,
+            may_use_spot: class.spot
+                && (self.can_resume() || self.terms.time <= policy.renting.unsaved_on_spot),
+        }
+    }
+
+    pub fn can_resume(&self) -> bool {
+        self.spec.resumable || self.progress.checkpoint.is_some()
+    }
+
+    pub fn live_attempt_id(&self) -> Option<AttemptId> {
+        self.progress.live().map(|attempt| AttemptId { job: self.id.clone(), number: attempt.number })
+    }
+}
+
+impl Progress {
+    const MAX_ATTEMPTS: usize = 500;
+    const MAX_NOTES: usize = 40;
+
+    pub fn state(&self) -> JobState {
+        match (&self.ending, self.live()) {
+            (Some(ending), _) => ending.state,
+            (None, Some(_)) => JobState::Running,
+            (None, None) => JobState::Pending,
+        }
+    }
+
+    /// The attempt that has not ended, if any.
+    pub fn live(&self) -> Option<&Attempt> {
+        self.attempts.last().filter(|attempt| attempt.outcome.is_none())
+    }
+
+    pub fn live_mut(&mut self) -> Option<&mut Attempt> {
+        self.attempts.last_mut().filter(|attempt| attempt.outcome.is_none())
+    }
+
+    pub fn attempts_made(&self) -> u32 {
+        self.attempts.last().map_or(0, |attempt| attempt.number)
+    }
+
+    pub fn kept(&self) -> Duration {
+        self.checkpoint.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
+    }
+
+    pub fn add_attempt(&mut self, attempt: Attempt) {
+        push_bounded(&mut self.attempts, attempt, Self::MAX_ATTEMPTS);
+    }
+
+    pub fn note(&mut self, at: Timestamp, note: Note) {
+        push_bounded(&mut self.notes, (at, note), Self::MAX_NOTES);
+    }
+
+    /// An upper bound on the written size that is cheap to take.
+    pub fn size_bound(&self) -> usize {
+        let slots = self.live().map_or(0, |attempt| usize::from(attempt.nodes));
+        2048 + 800 * self.attempts.len() + 1024 * self.notes.len() + 256 * slots
+    }
+}
+
+fn push_bounded<T>(items: &mut Vec<T>, item: T, most: usize) {
+    if items.len() == most {
+        items.remove(0);
+    }
+    items.push(item);
+}

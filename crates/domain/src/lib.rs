@@ -1,0 +1,31 @@
+//! The words that every part of Sunward shares: ids, quantities, jobs, files that people write,
+//! the public API and the messages between agents. Nothing here decides or does I/O.
+
+#[macro_use]
+mod scalar;
+
+pub mod api;
+pub mod demand;
+pub mod document;
+mod fit;
+mod job;
+mod names;
+pub mod policy;
+mod quantity;
+pub mod reason;
+mod spec;
+mod time;
+pub mod topology;
+pub mod wire;
+
+pub use fit::{Needs, Shape};
+pub use job::{
+    Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,
+};
+pub use names::{AttemptId, ClusterName, Digest, JobId, NodeName, RegionName, TeamName, UserName};
+pub use policy::Policy;
+pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};
+pub use scalar::ParseError;
+pub use spec::{Class, Command, JobSpec, Signal};
+pub use time::{Deadline, Duration, Timestamp};
+pub use topology::{Purchase, Topology};

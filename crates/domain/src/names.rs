@@ -1,0 +1,161 @@
+//! Names and ids. Each is checked when made, so it is safe in a NATS subject and in a path.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ParseError;
+
+fn is_name(text: &str, longest: usize) -> bool {
+    let plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+    text.len() <= longest
+        && text.bytes().next().is_some_and(plain)
+        && text.bytes().all(|byte| plain(byte) || byte == b'-' || byte == b'_')
+}
+
+macro_rules! name {
+    ($name:ident, $longest:literal) => {
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = ParseError;
+
+            fn from_str(text: &str) -> Result<Self, ParseError> {
+                let name = text.trim().to_ascii_lowercase();
+                let expected = concat!(
+                    "a name: up to ", $longest, " letters, digits, - and _, starting with a letter or digit"
+                );
+                is_name(&name, $longest).then(|| Self(name.into())).ok_or_else(|| ParseError::new(text, expected))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        word!($name, { "type": "string", "pattern": "^[a-z0-9][a-z0-9_-]*$", "maxLength": $longest });
+    };
+}
+
+name!(RegionName, 40);
+name!(ClusterName, 40);
+name!(NodeName, 63);
+name!(TeamName, 40);
+name!(UserName, 40);
+
+impl ClusterName {
+    /// The usual name of this cluster's node number `serial`.
+    pub fn node(&self, serial: u64) -> NodeName {
+        NodeName(format!("{self}-{serial}").into())
+    }
+}
+
+/// `tokyo-42`: the home, and a serial that the home never reuses.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId {
+    pub serial: u64,
+    pub home: RegionName,
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}-{}", self.home, self.serial)
+    }
+}
+
+impl fmt::Debug for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for JobId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        text.trim()
+            .rsplit_once('-')
+            .and_then(|(home, serial)| Some(Self { home: home.parse().ok()?, serial: serial.parse().ok()? }))
+            .ok_or_else(|| ParseError::new(text, "a job id, such as tokyo-42"))
+    }
+}
+
+word!(JobId, { "type": "string", "description": "The job's home and a serial, such as tokyo-42." });
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct AttemptId {
+    pub job: JobId,
+    pub number: u32,
+}
+
+impl fmt::Display for AttemptId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}@{}", self.job, self.number)
+    }
+}
+
+/// The BLAKE3 hash that names a chunk.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Digest(pub [u8; 32]);
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl fmt::Debug for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let nibbles: Option<Vec<u8>> =
+            text.chars().map(|c| c.to_digit(16).map(|nibble| nibble as u8)).collect();
+        let nibbles = nibbles.filter(|nibbles| nibbles.len() == 64);
+        let nibbles = nibbles.ok_or_else(|| ParseError::new(text, "a digest of 64 hex digits"))?;
+        Ok(Self(std::array::from_fn(|i| nibbles[2 * i] << 4 | nibbles[2 * i + 1])))
+    }
+}
+
+word!(Digest, { "type": "string", "pattern": "^[0-9a-f]{64}$" });
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_widen_a_subject_or_leave_a_folder() {
+        for text in ["", "a.b", "*", ">", "a b", "../a", "a/b", "_admin", "-a", "é"] {
+            assert!(text.parse::<TeamName>().is_err(), "{text}");
+        }
+        assert_eq!("Tokyo".parse::<RegionName>().unwrap().as_str(), "tokyo");
+    }
+
+    #[test]
+    fn an_id_names_its_home_even_when_that_has_dashes() {
+        let id: JobId = "us-east-1-42".parse().unwrap();
+        assert_eq!((id.home.as_str(), id.serial), ("us-east-1", 42));
+    }
+}

@@ -1,0 +1,243 @@
+//! Amounts of GPUs, CPUs, bytes and money.
+
+use std::fmt;
+use std::iter::Sum;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::scalar::{ParseError, decimal, split_number};
+
+macro_rules! thousandths {
+    ($(#[$doc:meta])* $name:ident, $expected:literal) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(u64);
+
+        impl $name {
+            pub const fn whole(count: u64) -> Self {
+                Self(count * 1000)
+            }
+
+            pub const fn from_milli(milli: u64) -> Self {
+                Self(milli)
+            }
+
+            pub const fn milli(self) -> u64 {
+                self.0
+            }
+
+            pub fn as_f64(self) -> f64 {
+                self.0 as f64 / 1000.0
+            }
+        }
+
+        impl Sum for $name {
+            fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+                Self(amounts.map(Self::milli).sum())
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                self.as_f64().fmt(f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = ParseError;
+
+            fn from_str(text: &str) -> Result<Self, ParseError> {
+                decimal(text.trim())
+                    .filter(|amount| *amount == 0.0 || (0.001..=1e9).contains(amount))
+                    .map(|amount| Self((amount * 1000.0).round() as u64))
+                    .ok_or_else(|| ParseError::new(text, $expected))
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                if self.0.is_multiple_of(1000) {
+                    serializer.serialize_u64(self.0 / 1000)
+                } else {
+                    serializer.serialize_f64(self.as_f64())
+                }
+            }
+        }
+
+        read_as_word!($name, { "type": "number", "minimum": 0 });
+    };
+}
+
+thousandths!(
+    /// Counted in thousandths, so that fractions add up exactly.
+    Gpus,
+    "a number of GPUs, such as 8 or 0.25"
+);
+thousandths!(Cpus, "a number of CPUs, such as 4 or 0.5");
+
+impl Gpus {
+    /// How many devices this amount touches on one node.
+    pub fn devices(self) -> usize {
+        self.0.div_ceil(1000) as usize
+    }
+
+    /// Thousandths taken from each of those devices.
+    pub fn share(self) -> u64 {
+        self.0.min(1000)
+    }
+}
+
+/// GPUs per node, and the model if it matters: `8`, `0.25`, `h100:8` or `h100`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GpuRequest {
+    pub amount: Gpus,
+    pub model: Option<String>,
+}
+
+impl Default for GpuRequest {
+    fn default() -> Self {
+        Self { amount: Gpus::whole(1), model: None }
+    }
+}
+
+impl FromStr for GpuRequest {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let word = text.trim().to_ascii_lowercase();
+        let (model, amount) = match word.rsplit_once(':') {
+            Some((model, amount)) => (Some(model.trim()), amount),
+            None if word.starts_with(char::is_alphabetic) => (Some(word.as_str()), "1"),
+            None => (None, word.as_str()),
+        };
+        let is_model = |model: &str| {
+            (1..=40).contains(&model.len())
+                && model.chars().all(|c| c.is_ascii_alphanumeric() || "-_. ".contains(c))
+        };
+        amount
+            .parse::<Gpus>()
+            .ok()
+            .filter(|amount| amount.0 < 1000 || amount.0.is_multiple_of(1000))
+            .filter(|_| model.is_none_or(is_model))
+            .map(|amount| Self { amount, model: model.map(str::to_owned) })
+            .ok_or_else(|| {
+                ParseError::new(
+                    text,
+                    "a whole number of GPUs or a fraction of one, such as 8, 0.25 or h100:8",
+                )
+            })
+    }
+}
+
+impl Serialize for GpuRequest {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.model {
+            Some(model) => serializer.collect_str(&format_args!("{model}:{}", self.amount)),
+            None => self.amount.serialize(serializer),
+        }
+    }
+}
+
+read_as_word!(GpuRequest, {
+    "type": ["number", "string"],
+    "description": "GPUs per node: 8, 0.25, or with a model, h100:8."
+});
+
+/// An amount of memory. As in Slurm, units are powers of 1024 and a bare number is MiB.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Bytes(pub u64);
+
+const PREFIXES: [&str; 5] = ["", "K", "M", "G", "T"];
+
+impl Bytes {
+    /// Three digits or so, for people.
+    pub fn rounded(self) -> String {
+        let power = (self.0.max(1).ilog2() / 10).min(4);
+        match power {
+            0 => format!("{} B", self.0),
+            _ => format!("{:.1} {}iB", self.0 as f64 / 1024_f64.powi(power as i32), PREFIXES[power as usize]),
+        }
+    }
+}
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (self.0.trailing_zeros() / 10).min(4) {
+            power @ 1.. if self.0 > 0 => write!(f, "{}{}", self.0 >> (10 * power), PREFIXES[power as usize]),
+            _ => write!(f, "{}B", self.0),
+        }
+    }
+}
+
+impl FromStr for Bytes {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let word = text.trim().to_ascii_uppercase();
+        let (number, unit) = split_number(&word);
+        let unit = unit.trim_start();
+        let prefix = unit.strip_suffix('B').unwrap_or(unit);
+        let prefix = prefix.strip_suffix('I').filter(|prefix| !prefix.is_empty()).unwrap_or(prefix);
+        let power =
+            if unit.is_empty() { Some(2) } else { PREFIXES.iter().position(|known| *known == prefix) };
+        decimal(number)
+            .zip(power)
+            .map(|(number, power)| number * 1024_f64.powi(power as i32))
+            .filter(|bytes| *bytes < 1e15)
+            .map(|bytes| Self(bytes.round() as u64))
+            .ok_or_else(|| ParseError::new(text, "a size, such as 16G, 1.5Gi or 512M"))
+    }
+}
+
+word!(Bytes, {
+    "type": ["string", "number"],
+    "description": "Such as 16G, 1.5Gi or 512M, in powers of 1024. A bare number is MiB."
+});
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub struct Usd(pub f64);
+
+impl fmt::Display for Usd {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.0.abs() < 1000.0 {
+            return write!(f, "${:.2}", self.0);
+        }
+        let digits = format!("{:.0}", self.0.abs());
+        let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+        write!(f, "{}${}", if self.0 < 0.0 { "-" } else { "" }, groups.join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gpus_may_be_a_fraction_or_name_a_model() {
+        let request =
+            |milli, model: Option<&str>| Ok(GpuRequest { amount: Gpus(milli), model: model.map(Into::into) });
+        assert_eq!("0.25".parse(), request(250, None));
+        assert_eq!("H100:8".parse(), request(8000, Some("h100")));
+        assert_eq!("a10".parse(), request(1000, Some("a10")));
+        for text in ["1.5", "-1", "h100:", ":8", "0.0001", ""] {
+            assert!(text.parse::<GpuRequest>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn memory_reads_as_in_slurm_and_kubernetes() {
+        for text in ["16G", "16g", "16GB", "16Gi", "16 GiB", "16384"] {
+            assert_eq!(text.parse(), Ok(Bytes(16 << 30)), "{text}");
+        }
+        for bytes in [Bytes(0), Bytes(1025), Bytes(3 << 29)] {
+            assert_eq!(bytes.to_string().parse(), Ok(bytes));
+        }
+    }
+
+    #[test]
+    fn large_sums_of_money_are_grouped() {
+        assert_eq!(Usd(2_005_790.4).to_string(), "$2,005,790");
+        assert_eq!(Usd(3.456).to_string(), "$3.46");
+    }
+}

@@ -1,0 +1,306 @@
+//! Why a job waits, stops or moves, as data, with the figures that decided it.
+//! The wording here is the only wording; no code matches on it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Bytes, ClusterName, Cpus, Duration, Gpus, JobId, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
+};
+
+/// Why a place can never run a job. Waiting will not help.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Unfit {
+    StaysHome,
+    RegionNotAllowed,
+    OutsideResidency { residency: String },
+    NoLawfulPath { residency: String },
+    NoClusters,
+    OtherGpuModel { asked: String, has: String },
+    TooFewGpus { asked: Gpus, has: u16 },
+    TooFewCpus { asked: Cpus, has: Cpus },
+    TooLittleMemory { asked: Bytes, has: Bytes },
+    TooFewNodes { asked: u16, has: u32 },
+    NotOnSpot,
+}
+
+impl fmt::Display for Unfit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::StaysHome => write!(f, "the job's class stays in its home region"),
+            Self::RegionNotAllowed => write!(f, "it is not among the job's regions"),
+            Self::OutsideResidency { residency } => write!(f, "it is outside the jurisdiction {residency:?}"),
+            Self::NoLawfulPath { residency } => {
+                write!(f, "the way there crosses the hub, whose jurisdictions do not include {residency:?}")
+            }
+            Self::NoClusters => write!(f, "it has no clusters"),
+            Self::OtherGpuModel { asked, has } => write!(f, "the job asks for {asked}, and it has {has}"),
+            Self::TooFewGpus { asked, has } => {
+                write!(f, "the job asks for {asked} GPUs a node, and it has {has}")
+            }
+            Self::TooFewCpus { asked, has } => {
+                write!(f, "the job asks for {asked} CPUs a node, and it has {has}")
+            }
+            Self::TooLittleMemory { asked, has } => {
+                write!(f, "the job asks for {asked} a node, and it has {has}")
+            }
+            Self::TooFewNodes { asked, has } => write!(f, "the job asks for {asked} nodes, and it has {has}"),
+            Self::NotOnSpot => {
+                write!(f, "it is spot, which the job's class bars or which needs a short or resumable job")
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum WhyPending {
+    /// Too few GPUs are free in all.
+    Busy {
+        cluster: ClusterName,
+        asked: Gpus,
+        free: Gpus,
+    },
+    /// Enough GPUs are free, but too few nodes have room for a rank.
+    Fragmented {
+        cluster: ClusterName,
+        per_node: Gpus,
+        nodes_asked: u16,
+        nodes_with_room: usize,
+    },
+    /// There is room, and the job's turn has not come.
+    Queued {
+        cluster: ClusterName,
+        ahead: usize,
+    },
+    /// Room is held for the job while other attempts stop.
+    Clearing {
+        cluster: ClusterName,
+    },
+    Renting {
+        cluster: ClusterName,
+        booting: usize,
+        available: u32,
+    },
+    /// `from` is when the region will rent by itself.
+    NotRented {
+        cluster: ClusterName,
+        usd_per_gpu_hour: Usd,
+        from: Option<Timestamp>,
+    },
+    Moving {
+        to: RegionName,
+    },
+    Never {
+        place: String,
+        why: Unfit,
+    },
+}
+
+impl fmt::Display for WhyPending {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Busy { cluster, asked, free } => {
+                write!(f, "{cluster} is busy: {asked} GPUs asked, {free} free")
+            }
+            Self::Fragmented { cluster, per_node, nodes_asked, nodes_with_room } => write!(
+                f,
+                "{cluster} has room for {per_node} GPUs with the job's CPUs and memory on {nodes_with_room} \
+                 nodes, and the job needs {nodes_asked}"
+            ),
+            Self::Queued { cluster, ahead } => write!(f, "queued for {cluster} behind {ahead} jobs"),
+            Self::Clearing { cluster } => {
+                write!(f, "room is held in {cluster} while the jobs there save and stop")
+            }
+            Self::Renting { cluster, booting, available } => {
+                write!(f, "renting in {cluster}: {booting} nodes booting, {available} more on offer")
+            }
+            Self::NotRented { cluster, usd_per_gpu_hour, from: Some(from) } => {
+                write!(
+                    f,
+                    "{cluster} costs {usd_per_gpu_hour} a GPU-hour, and is rented from {from} if need be"
+                )
+            }
+            Self::NotRented { cluster, usd_per_gpu_hour, from: None } => {
+                write!(
+                    f,
+                    "{cluster} costs {usd_per_gpu_hour} a GPU-hour, and is rented if the planner advises it"
+                )
+            }
+            Self::Moving { to } => write!(f, "moving to {to}"),
+            Self::Never { place, why } => write!(f, "never in {place}: {why}"),
+        }
+    }
+}
+
+/// Why an attempt was told to stop.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Stop {
+    Cancelled,
+    TimeLimit {
+        limit: Duration,
+    },
+    Preempted {
+        by: JobId,
+        their_priority: u16,
+        priority: u16,
+    },
+    Moving {
+        to: String,
+    },
+    RankFailed {
+        rank: u16,
+        code: i32,
+    },
+    /// A node could not fetch the job's files or start its supervisor.
+    Unprepared {
+        rank: u16,
+        message: String,
+        damaged_checkpoint: bool,
+    },
+    Reclaimed {
+        node: NodeName,
+    },
+    NodeLost {
+        node: NodeName,
+    },
+}
+
+impl Stop {
+    /// Whether what the job saves on the way out is worth committing.
+    pub fn wants_save(&self) -> bool {
+        matches!(self, Self::Preempted { .. } | Self::Moving { .. })
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self::Cancelled => Outcome::Cancelled,
+            Self::TimeLimit { .. } => Outcome::TimedOut,
+            Self::Preempted { .. } => Outcome::Preempted,
+            Self::Moving { .. } => Outcome::Migrated,
+            Self::RankFailed { .. } | Self::Unprepared { .. } => Outcome::Failed,
+            Self::Reclaimed { .. } => Outcome::Reclaimed,
+            Self::NodeLost { .. } => Outcome::Lost,
+        }
+    }
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cancelled => write!(f, "cancelled"),
+            Self::TimeLimit { limit } => write!(f, "reached its time limit of {limit}"),
+            Self::Preempted { by, their_priority, priority } => {
+                write!(f, "preempted by {by}, whose priority {their_priority} is above its {priority}")
+            }
+            Self::Moving { to } => write!(f, "moving to {to}"),
+            Self::RankFailed { rank: 0, code } => write!(f, "exited with code {code}"),
+            Self::RankFailed { rank, code } => write!(f, "rank {rank} exited with code {code}"),
+            Self::Unprepared { rank, message, .. } => write!(f, "rank {rank} could not start: {message}"),
+            Self::Reclaimed { node } => write!(f, "node {node} was reclaimed"),
+            Self::NodeLost { node } => write!(f, "its processes on node {node} were lost"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum WhyMove {
+    Asked {
+        by: UserName,
+    },
+    /// The holder has no cluster that may run the job.
+    CannotRunHere,
+    /// A waiting job: the cheapest room in the fleet, against what its work is worth.
+    Room {
+        cost: Usd,
+        worth: Usd,
+    },
+    /// A job on rented nodes: paid-for GPUs have come free.
+    Cheaper {
+        cost: Usd,
+        staying: Usd,
+    },
+    /// A running job: the forecast says that its region will soon need the GPUs.
+    Sunrise {
+        cost: Usd,
+        staying: Usd,
+        short_gpus: f64,
+        within: Duration,
+    },
+}
+
+impl fmt::Display for WhyMove {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Asked { by } => write!(f, "{by} asked for it"),
+            Self::CannotRunHere => write!(f, "no cluster here may run it"),
+            Self::Room { cost, worth } => {
+                write!(
+                    f,
+                    "it is the cheapest room in the fleet, at an expected {cost} for work worth {worth}"
+                )
+            }
+            Self::Cheaper { cost, staying } => {
+                write!(f, "paid-for GPUs cost an expected {cost}, and the rent {staying}")
+            }
+            Self::Sunrise { cost, staying, short_gpus, within } => write!(
+                f,
+                "the forecast leaves this region {short_gpus:.1} GPUs short within {}, so staying would cost \
+                 {staying} and moving {cost}",
+                within.rounded()
+            ),
+        }
+    }
+}
+
+/// One line of a job's history.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Note {
+    Placed { attempt: u32, cluster: ClusterName, first_node: NodeName, waited: Duration, resumes: bool },
+    Stopping { attempt: u32, why: Stop },
+    Saved { attempt: u32, bytes: u64 },
+    CheckpointRefused { attempt: u32, message: String },
+    Ended { attempt: u32, outcome: Outcome },
+    Renting { cluster: ClusterName, usd_per_gpu_hour: Usd, start_by: Option<Timestamp> },
+    MoveBegun { to: String, why: WhyMove },
+    MoveAbandoned { to: RegionName, message: String },
+    Arrived { from: RegionName, to: RegionName },
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Placed { attempt, cluster, first_node, waited, resumes } => {
+                write!(
+                    f,
+                    "attempt {attempt} placed in {cluster} on {first_node} after {}",
+                    waited.rounded()
+                )?;
+                if *resumes { write!(f, ", to resume from its checkpoint") } else { Ok(()) }
+            }
+            Self::Stopping { attempt, why } => write!(f, "stopping attempt {attempt}: {why}"),
+            Self::Saved { attempt, bytes } => {
+                write!(f, "attempt {attempt} saved a checkpoint of {}", Bytes(*bytes).rounded())
+            }
+            Self::CheckpointRefused { attempt, message } => {
+                write!(f, "files of attempt {attempt} were not committed: {message}")
+            }
+            Self::Ended { attempt, outcome } => write!(f, "attempt {attempt} ended: {outcome}"),
+            Self::Renting { cluster, usd_per_gpu_hour, start_by } => {
+                write!(f, "renting in {cluster} at {usd_per_gpu_hour} a GPU-hour, ")?;
+                match start_by {
+                    Some(start_by) => write!(f, "to start by {start_by}"),
+                    None => write!(f, "as no paid-for cluster here can run it"),
+                }
+            }
+            Self::MoveBegun { to, why } => write!(f, "going to {to}: {why}"),
+            Self::MoveAbandoned { to, message } => write!(f, "not moved to {to}: {message}"),
+            Self::Arrived { from, to } => write!(f, "handed over from {from} to {to}"),
+        }
+    }
+}

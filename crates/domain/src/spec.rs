@@ -1,0 +1,185 @@
+//! What a user asks for: the fields of a job file and of a submit request.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
+
+use crate::document::{Document, Invalid, Version, ensure};
+use crate::{Bytes, Cpus, Deadline, Duration, FileSet, GpuRequest, RegionName};
+
+keywords!(
+    #[derive(Default)]
+    Class, "a class", {
+        Inference => "inference",
+        Development => "development",
+        #[default]
+        Training => "training",
+        Tuning => "tuning",
+        Batch => "batch",
+    }
+);
+
+keywords!(
+    /// The signal that tells a job to save and exit.
+    #[derive(Default)]
+    Signal, "a checkpoint signal", {
+        #[default]
+        Term => "SIGTERM" | "TERM",
+        Int => "SIGINT" | "INT",
+        Hup => "SIGHUP" | "HUP",
+        Usr1 => "SIGUSR1" | "USR1",
+        Usr2 => "SIGUSR2" | "USR2",
+    }
+);
+
+/// Fields at their default are left out when written, so an older release reads every job that
+/// uses only what it knows.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub version: Version,
+    /// A label for people. It need not be unique.
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: Option<String>,
+    /// The program and its arguments. A single string is run by `sh -c`.
+    pub command: Command,
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: BTreeMap<String, String>,
+    /// GPUs per node. Default: 1.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpus: GpuRequest,
+    /// Nodes, started together in one cluster. Default: 1.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes: Option<u16>,
+    /// CPUs set aside on each node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Cpus,
+    /// Memory set aside on each node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Bytes,
+    #[serde(skip_serializing_if = "is_default")]
+    pub class: Class,
+    /// The limit on kept work, over all attempts. Default: the policy's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub time: Option<Duration>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deadline: Option<Deadline>,
+    /// The job saves when signalled and resumes from what it saved, so it may be moved.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resumable: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub signal: Signal,
+    /// How long the job has to save after the signal. Default: the policy's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace: Option<Duration>,
+    /// How often the job is run again after failing by itself.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: u16,
+    /// The only regions that may run the job. Default: any.
+    #[serde(skip_serializing_if = "is_default")]
+    pub regions: Vec<RegionName>,
+    /// The jurisdiction that the job's command, files and logs must stay in.
+    #[serde(skip_serializing_if = "is_default")]
+    pub residency: Option<String>,
+    /// A folder to upload and run in, relative to the job file. The client replaces it with `inputs`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub workdir: Option<PathBuf>,
+    /// An uploaded working directory.
+    #[serde(skip_serializing_if = "is_default")]
+    pub inputs: Option<FileSet>,
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl JobSpec {
+    pub const MAX_BYTES: usize = 64 << 10;
+    const MAX_NODES: u16 = 1024;
+    const MAX_GRACE: Duration = Duration::hours(1);
+
+    /// The checks that hold once flags and file have been merged, which a file alone need not pass.
+    pub fn check_complete(&self) -> Result<(), Invalid> {
+        self.check()?;
+        let has_program = self.command.0.first().is_some_and(|program| !program.is_empty());
+        ensure(has_program, "command", r#"is missing; give one, such as ["python3", "train.py"]"#)?;
+        ensure(self.workdir.is_none(), "workdir", "is a folder on your machine; upload it and pass `inputs`")
+    }
+
+    /// An upper bound on the written size that is cheap to take.
+    pub fn size_bound(&self) -> usize {
+        let words = self.command.0.iter().chain(self.env.keys()).chain(self.env.values());
+        (2048 + words.map(|word| 4 + 6 * word.len()).sum::<usize>()).min(Self::MAX_BYTES)
+    }
+}
+
+impl Document for JobSpec {
+    fn check(&self) -> Result<(), Invalid> {
+        let bytes = serde_json::to_vec(self).map_or(usize::MAX, |json| json.len());
+        ensure(bytes <= Self::MAX_BYTES, "command", "and `env` pass 64 KiB; put long text in the workdir")?;
+        ensure(self.name.as_ref().is_none_or(|name| name.len() <= 200), "name", "is longer than 200 bytes")?;
+        ensure(self.command.0.iter().all(|word| !word.contains('\0')), "command", "holds a NUL character")?;
+        ensure((1..=Self::MAX_NODES).contains(&self.nodes.unwrap_or(1)), "nodes", "must be from 1 to 1024")?;
+        ensure(self.time.is_none_or(|time| time > Duration::ZERO), "time", "must be more than zero")?;
+        ensure(self.grace.is_none_or(|grace| grace <= Self::MAX_GRACE), "grace", "must be at most 1h")?;
+        ensure(self.retries <= 100, "retries", "must be at most 100")?;
+        ensure(self.regions.len() <= 32, "regions", "may name at most 32 regions")?;
+        let is_short = |residency: &String| (1..=40).contains(&residency.len());
+        ensure(
+            self.residency.as_ref().is_none_or(is_short),
+            "residency",
+            "must be 1 to 40 characters, such as eu",
+        )?;
+        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))
+    }
+}
+
+fn check_variable(name: &str, value: &str) -> Result<(), Invalid> {
+    let field = format!("env.{}", name.escape_debug());
+    ensure(!name.is_empty() && !name.contains(['=', '\0']), &field, "needs a name without = or NUL")?;
+    ensure(!value.contains('\0'), &field, "holds a NUL character")?;
+    let is_ours = name.starts_with("SUNWARD_") || name == "CUDA_VISIBLE_DEVICES";
+    ensure(!is_ours, &field, "is set by Sunward; remove it")
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Command(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Command {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(CommandVisitor)
+    }
+}
+
+struct CommandVisitor;
+
+impl<'de> Visitor<'de> for CommandVisitor {
+    type Value = Command;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list of words, or one string for the shell")
+    }
+
+    fn visit_str<E: de::Error>(self, script: &str) -> Result<Command, E> {
+        Ok(Command(vec!["sh".into(), "-c".into(), script.into()]))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, words: A) -> Result<Command, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(words)).map(Command)
+    }
+}
+
+impl JsonSchema for Command {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Command".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": ["array", "string"], "items": { "type": "string" } })
+    }
+}

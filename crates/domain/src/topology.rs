@@ -1,0 +1,226 @@
+//! The fleet: regions, their clusters, and the links between them.
+
+use std::collections::BTreeSet;
+
+use chrono_tz::Tz;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::document::{Document, Invalid, Version, ensure, nearest};
+use crate::{Bytes, ClusterName, Cpus, Duration, RegionName, Usd};
+
+keywords!(Purchase, "a kind of purchase", {
+    Owned => "owned",
+    Reserved => "reserved",
+    Spot => "spot",
+    OnDemand => "on-demand" | "ondemand",
+});
+
+impl Purchase {
+    /// Rented nodes are leased one by one. The others are paid for whether used or not.
+    pub fn is_rented(self) -> bool {
+        matches!(self, Self::Spot | Self::OnDemand)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Topology {
+    #[serde(default)]
+    pub version: Version,
+    #[serde(default)]
+    pub hub: Hub,
+    #[serde(rename = "region")]
+    pub regions: Vec<Region>,
+    #[serde(default, rename = "link")]
+    pub links: Vec<Link>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Hub {
+    /// Jobs cross the hub when they move, so one with a residency moves only if it is listed here.
+    pub jurisdictions: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Region {
+    pub name: RegionName,
+    /// An IANA time zone, such as Asia/Tokyo.
+    #[schemars(with = "String")]
+    pub timezone: Tz,
+    /// An ISO 3166 code, such as JP.
+    pub country: Option<String>,
+    #[serde(default)]
+    pub jurisdictions: Vec<String>,
+    #[serde(default, rename = "cluster")]
+    pub clusters: Vec<Cluster>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    /// Unique in the fleet.
+    pub name: ClusterName,
+    pub purchase: Purchase,
+    pub gpu_model: String,
+    pub gpus_per_node: u16,
+    /// When absent, CPUs do not limit placement.
+    pub cpus_per_node: Option<Cpus>,
+    /// When absent, memory does not limit placement.
+    pub memory_per_node: Option<Bytes>,
+    /// For a rented cluster, the most that may be leased at once.
+    pub nodes: u32,
+    /// Required for a rented cluster.
+    pub usd_per_gpu_hour: Option<f64>,
+    /// How long a leased node takes to become usable. Default: 3m.
+    pub boot: Option<Duration>,
+}
+
+impl Cluster {
+    pub fn boot(&self) -> Duration {
+        if self.purchase.is_rented() { self.boot.unwrap_or(Duration::minutes(3)) } else { Duration::ZERO }
+    }
+
+    /// What one more GPU-hour costs: nothing where the nodes are already paid for.
+    pub fn list_rent(&self) -> f64 {
+        self.usd_per_gpu_hour.filter(|_| self.purchase.is_rented()).unwrap_or(0.0)
+    }
+}
+
+/// One direction of the path between two regions' stores.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Link {
+    pub from: RegionName,
+    pub to: RegionName,
+    pub usd_per_gb: f64,
+    pub gbit_per_s: f64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Transfer {
+    pub time: Duration,
+    pub cost: Usd,
+}
+
+impl Topology {
+    /// Assumed where a link is left out. Never free, or the planner would move jobs for nothing.
+    const DEFAULT_USD_PER_GB: f64 = 0.09;
+    const DEFAULT_GBIT_PER_S: f64 = 1.0;
+
+    pub fn region(&self, name: &RegionName) -> Option<&Region> {
+        self.regions.iter().find(|region| region.name == *name)
+    }
+
+    /// As `region`, with a message for the person who mistyped it.
+    pub fn known_region(&self, name: &RegionName) -> Result<&Region, String> {
+        self.region(name).ok_or_else(|| {
+            let near = nearest(name.as_str(), self.regions.iter().map(|region| region.name.as_str()));
+            format!("there is no region {name}; the nearest name is {}", near.unwrap_or_default())
+        })
+    }
+
+    pub fn clusters(&self) -> impl Iterator<Item = (&Region, &Cluster)> {
+        self.regions.iter().flat_map(|region| region.clusters.iter().map(move |cluster| (region, cluster)))
+    }
+
+    pub fn cluster(&self, name: &ClusterName) -> Option<(&Region, &Cluster)> {
+        self.clusters().find(|(_, cluster)| cluster.name == *name)
+    }
+
+    pub fn link(&self, from: &RegionName, to: &RegionName) -> Option<&Link> {
+        self.links.iter().find(|link| link.from == *from && link.to == *to)
+    }
+
+    pub fn transfer(&self, from: &RegionName, to: &RegionName, bytes: u64) -> Transfer {
+        if bytes == 0 || from == to {
+            return Transfer::default();
+        }
+        let (usd_per_gb, gbit_per_s) =
+            self.link(from, to).map_or((Self::DEFAULT_USD_PER_GB, Self::DEFAULT_GBIT_PER_S), |link| {
+                (link.usd_per_gb, link.gbit_per_s)
+            });
+        let gb = bytes as f64 / 1e9;
+        Transfer { time: Duration::seconds(1) * (gb * 8.0 / gbit_per_s), cost: Usd(gb * usd_per_gb) }
+    }
+
+    fn check_link(&self, link: &Link) -> Result<(), Invalid> {
+        let field = |name: &str| format!("link {} to {}: {name}", link.from, link.to);
+        for (name, end) in [("from", &link.from), ("to", &link.to)] {
+            self.known_region(end)
+                .map_err(|problem| Invalid { field: field(name), problem: format!("is wrong: {problem}") })?;
+        }
+        let is_first = self.link(&link.from, &link.to).is_some_and(|first| std::ptr::eq(first, link));
+        ensure(is_first, &field("to"), "is given twice; keep one")?;
+        ensure(is_price(link.usd_per_gb), &field("usd_per_gb"), "must be zero or more")?;
+        ensure((1e-3..=1e6).contains(&link.gbit_per_s), &field("gbit_per_s"), "must be from 0.001 to 1000000")
+    }
+}
+
+fn is_price(usd: f64) -> bool {
+    usd.is_finite() && usd >= 0.0
+}
+
+impl Document for Topology {
+    fn check(&self) -> Result<(), Invalid> {
+        ensure((1..=48).contains(&self.regions.len()), "region", "must be given from 1 to 48 times")?;
+        ensure(self.links.len() <= 48 * 48, "link", "is given more often than there are pairs of regions")?;
+        let mut names = BTreeSet::new();
+        for Region { name, .. } in &self.regions {
+            ensure(names.insert(name), &format!("region {name}"), "is given twice; rename one")?;
+            let is_free = !["hub", "global"].contains(&name.as_str());
+            ensure(is_free, &format!("region {name}"), "has a name that Sunward uses itself; rename it")?;
+        }
+        let mut names = BTreeSet::new();
+        for (_, cluster) in self.clusters() {
+            let field = |name: &str| format!("cluster {}: {name}", cluster.name);
+            ensure(
+                names.insert(&cluster.name),
+                &field("name"),
+                "is used twice; names are unique in the fleet",
+            )?;
+            ensure(cluster.gpus_per_node <= 64, &field("gpus_per_node"), "must be at most 64")?;
+            ensure(cluster.nodes <= 100_000, &field("nodes"), "must be at most 100000")?;
+            let is_priced = cluster.usd_per_gpu_hour.map_or(!cluster.purchase.is_rented(), is_price);
+            ensure(
+                is_priced,
+                &field("usd_per_gpu_hour"),
+                "must be zero or more, and is required when rented",
+            )?;
+        }
+        self.links.iter().try_for_each(|link| self.check_link(link))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::document::from_toml;
+
+    const REGION: &str = "[[region]]\nname = 'tokyo'\ntimezone = 'Asia/Tokyo'\n";
+    const SPOT: &str = "[[region.cluster]]\nname = 's'\npurchase = 'Spot'\ngpu_model = 'H100'\ngpus_per_node = 8\nnodes = 2\n";
+
+    fn error(text: &str) -> String {
+        from_toml::<Topology>(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_rented_cluster_needs_a_price() {
+        assert!(error(&format!("{REGION}{SPOT}")).contains("`cluster s: usd_per_gpu_hour`"));
+    }
+
+    #[test]
+    fn a_link_to_a_mistyped_region_names_the_nearest() {
+        let link = "[[link]]\nfrom = 'tokyo'\nto = 'tokio'\nusd_per_gb = 0.1\ngbit_per_s = 1\n";
+        assert!(error(&format!("{REGION}{link}")).ends_with("no region tokio; the nearest name is tokyo"));
+    }
+
+    #[test]
+    fn a_missing_link_is_never_free() {
+        let topology: Topology = from_toml(REGION).unwrap();
+        let transfer = topology.transfer(&"a".parse().unwrap(), &"b".parse().unwrap(), 1_000_000_000);
+        assert_eq!(transfer, Transfer { time: Duration::seconds(8), cost: Usd(0.09) });
+    }
+}

@@ -1,0 +1,75 @@
+//! Messages between agents, version 1. They say what is wanted or what is so, never what to do next.
+
+mod frame;
+mod peer;
+mod plan;
+mod site;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use frame::{Entry, Frame};
+pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
+pub use plan::{Advice, ClusterReport, JobFigures, JobVersion, Report};
+pub use site::{
+    AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Exit, FactKey, Hardware, Market, NodeFact,
+    NodeState, OrderKey, Part, Proposal, RankOrder, RankStatus, RunOrder, StopOrder,
+};
+
+use crate::{ClusterName, NodeName, RegionName};
+
+pub const PREFIX: &str = "sunward.agents.v1";
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Address {
+    Global,
+    Region(RegionName),
+    Cluster(RegionName, ClusterName),
+    Node(RegionName, NodeName),
+}
+
+impl Address {
+    pub fn from_tokens(site: &str, kind: &str, name: &str) -> Option<Self> {
+        Some(match kind {
+            "global" if site == "global" => Self::Global,
+            "region" => Self::Region(site.parse().ok()?),
+            "cluster" => Self::Cluster(site.parse().ok()?, name.parse().ok()?),
+            "node" => Self::Node(site.parse().ok()?, name.parse().ok()?),
+            _ => return None,
+        })
+    }
+}
+
+/// Three subject tokens: the site, the kind of actor and its name.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Global => write!(f, "global.global.global"),
+            Self::Region(region) => write!(f, "{region}.region.{region}"),
+            Self::Cluster(region, cluster) => write!(f, "{region}.cluster.{cluster}"),
+            Self::Node(region, node) => write!(f, "{region}.node.{node}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    /// Region to cluster.
+    ClusterOrders(Frame<ClusterOrder>),
+    /// Cluster to region.
+    ClusterFacts(Frame<ClusterFact>),
+    /// Cluster to node.
+    NodeOrders(Frame<RankOrder>),
+    /// Node to cluster.
+    NodeFacts(Frame<NodeFact>),
+    /// Region to region.
+    Peer(Frame<PeerEntry>),
+    /// Region to global.
+    Report(Box<Report>),
+    /// Global to region.
+    Advice(Vec<Advice>),
+    /// A cluster to itself, to learn whether NATS is carrying messages.
+    Echo,
+}

@@ -1,0 +1,312 @@
+//! The tables that a region, its clusters and their nodes keep for each other.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Entry;
+use crate::{AttemptId, Duration, FileSet, JobId, JobSpec, NodeName, Shape, Slot, TeamName, Timestamp};
+
+const SLOT_BYTES: usize = 300;
+
+/// What a region has committed or wants, as one of its clusters needs to know it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClusterOrder {
+    Candidate(Candidate),
+    Claim(Claim),
+    Attempt(AttemptOrder),
+    /// A node to have, or with `wanted` off, to delete.
+    Lease {
+        node: NodeName,
+        wanted: bool,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OrderKey {
+    Candidate(JobId),
+    Claim(JobId),
+    Attempt(JobId),
+    Lease(NodeName),
+}
+
+impl Entry for ClusterOrder {
+    type Key = OrderKey;
+
+    fn key(&self) -> OrderKey {
+        match self {
+            Self::Candidate(candidate) => OrderKey::Candidate(candidate.job.clone()),
+            Self::Claim(claim) => OrderKey::Claim(claim.job.clone()),
+            Self::Attempt(attempt) => OrderKey::Attempt(attempt.run.attempt.job.clone()),
+            Self::Lease { node, .. } => OrderKey::Lease(node.clone()),
+        }
+    }
+
+    fn size_bound(&self) -> usize {
+        match self {
+            Self::Claim(claim) => 512 + SLOT_BYTES * claim.slots.len(),
+            Self::Attempt(attempt) => attempt.run.size_bound() + SLOT_BYTES * attempt.slots.len(),
+            Self::Candidate(_) | Self::Lease { .. } => 512,
+        }
+    }
+}
+
+/// A job from the head of the region's queue, for which the cluster should find room.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Candidate {
+    pub job: JobId,
+    /// New each time the region asks afresh. An answer counts only for the ticket that it names.
+    pub ticket: u64,
+    pub shape: Shape,
+    pub priority: u16,
+    /// Orders candidates of one priority.
+    pub start_by: Timestamp,
+    pub may_preempt: bool,
+}
+
+/// Room held for a job that has not started in it yet.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub job: JobId,
+    pub shape: Shape,
+    pub slots: Arc<[Slot]>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AttemptOrder {
+    pub run: RunOrder,
+    pub slots: Arc<[Slot]>,
+    /// `None` if the attempt may not be preempted.
+    pub yields_above: Option<u16>,
+    /// Preempting it would throw away its work since then. `None` if it saves when signalled.
+    pub unsaved_since: Option<Timestamp>,
+}
+
+/// What every rank of an attempt is told.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunOrder {
+    pub attempt: AttemptId,
+    pub team: TeamName,
+    pub spec: Arc<JobSpec>,
+    pub shape: Shape,
+    pub grace: Duration,
+    pub resume: Option<FileSet>,
+    pub master_addr: String,
+    pub master_port: u16,
+    /// The attempt has run. A node that has no record of it must not start it again.
+    pub has_started: bool,
+    pub stop: Option<StopOrder>,
+    /// In a gang: rank 0 has asked for the checkpoint of this serial, and every rank should take its part.
+    pub take: u32,
+    /// In a gang: every rank has taken its part of this serial, so the job may go on.
+    pub release: u32,
+}
+
+impl RunOrder {
+    fn size_bound(&self) -> usize {
+        1024 + self.spec.size_bound()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopOrder {
+    /// Signal it, and keep what it saves.
+    Save,
+    /// Signal it, and keep only its outputs.
+    End,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RankOrder {
+    pub run: RunOrder,
+    pub rank: u16,
+    pub gpus: Vec<u16>,
+}
+
+impl Entry for RankOrder {
+    type Key = AttemptId;
+
+    fn key(&self) -> AttemptId {
+        self.run.attempt.clone()
+    }
+
+    fn size_bound(&self) -> usize {
+        self.run.size_bound() + SLOT_BYTES
+    }
+}
+
+/// What a cluster knows or proposes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClusterFact {
+    /// With no proposal, there is no room.
+    Answer {
+        job: JobId,
+        ticket: u64,
+        proposal: Option<Proposal>,
+    },
+    Node {
+        node: NodeName,
+        state: NodeState,
+    },
+    Rank(RankStatus),
+    Market(Market),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FactKey {
+    Answer(JobId),
+    Node(NodeName),
+    Rank(AttemptId, u16),
+    Market,
+}
+
+impl Entry for ClusterFact {
+    type Key = FactKey;
+
+    fn key(&self) -> FactKey {
+        match self {
+            Self::Answer { job, .. } => FactKey::Answer(job.clone()),
+            Self::Node { node, .. } => FactKey::Node(node.clone()),
+            Self::Rank(status) => FactKey::Rank(status.attempt.clone(), status.rank),
+            Self::Market(_) => FactKey::Market,
+        }
+    }
+
+    fn size_bound(&self) -> usize {
+        match self {
+            Self::Answer { proposal: Some(proposal), .. } => {
+                256 + SLOT_BYTES * proposal.slots.len() + 64 * proposal.victims.len()
+            }
+            Self::Rank(_) => RankStatus::SIZE_BOUND,
+            _ => 512,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Proposal {
+    pub slots: Arc<[Slot]>,
+    pub victims: Vec<JobId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    Ready(Hardware),
+    /// Not heard for the node timeout. Its attempts are lost.
+    Silent,
+    /// A leased node that the provider no longer has.
+    Gone,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Hardware {
+    pub gpus: u16,
+    /// Where the other nodes of a gang reach this one.
+    pub address: String,
+}
+
+/// What a provider offers now.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Market {
+    /// The most that can be leased at once, counting those already leased.
+    pub nodes: u32,
+    pub usd_per_gpu_hour: f64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeFact {
+    Hardware(Hardware),
+    Rank(RankStatus),
+}
+
+impl Entry for NodeFact {
+    /// `None` is the hardware.
+    type Key = Option<AttemptId>;
+
+    fn key(&self) -> Self::Key {
+        match self {
+            Self::Hardware(_) => None,
+            Self::Rank(status) => Some(status.attempt.clone()),
+        }
+    }
+
+    fn size_bound(&self) -> usize {
+        RankStatus::SIZE_BOUND
+    }
+}
+
+/// How one rank of an attempt stands. Its node repeats this until the order is withdrawn.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RankStatus {
+    pub attempt: AttemptId,
+    pub rank: u16,
+    pub started: bool,
+    /// The serial of the latest checkpoint that the job has asked for here.
+    pub asked: u32,
+    /// The serial of the latest local snapshot.
+    pub taken: u32,
+    /// The latest snapshot that is whole in the region's store.
+    pub part: Option<Part>,
+    pub exit: Option<Exit>,
+    /// The processes are gone, and their log and `leftovers` are in the region's store.
+    pub collected: bool,
+    /// The outputs, and after a clean save the checkpoint too. `None` if there are no files.
+    pub leftovers: Option<FileSet>,
+}
+
+impl RankStatus {
+    const SIZE_BOUND: usize = 4096;
+
+    pub fn new(attempt: AttemptId, rank: u16) -> Self {
+        Self {
+            attempt,
+            rank,
+            started: false,
+            asked: 0,
+            taken: 0,
+            part: None,
+            exit: None,
+            collected: false,
+            leftovers: None,
+        }
+    }
+}
+
+/// One node's share of a checkpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub serial: u32,
+    pub files: FileSet,
+    /// How long the rank had run, by its node's clock.
+    pub elapsed: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exit {
+    /// It ended by itself, before any signal of ours.
+    Finished {
+        code: i32,
+    },
+    /// It ended after our signal. `saved` if every process ended cleanly within the grace period.
+    Stopped {
+        code: i32,
+        saved: bool,
+        elapsed: Duration,
+    },
+    /// It was told to stop before it had started.
+    NeverStarted,
+    Unprepared {
+        message: String,
+        damaged_checkpoint: bool,
+    },
+    /// Its supervisor is gone and left no result.
+    Vanished,
+}
