@@ -1,0 +1,319 @@
+//! The cluster: finds room for the region's candidates, passes committed attempts on to its nodes,
+//! and reports what they and its provider say. It stores nothing.
+
+mod leases;
+mod packing;
+mod preemption;
+mod proposals;
+mod roster;
+
+use std::convert::Infallible;
+
+use sunward_domain::wire::{
+    Address, AttemptOrder, ClusterFact, ClusterOrder, FactKey, Frame, Market, Message, NodeFact, NodeState,
+    OrderKey, RankOrder, RankStatus,
+};
+use sunward_domain::{Duration, JobId, NodeName, Policy, RegionName, Timestamp, topology};
+
+use self::leases::Leases;
+use self::proposals::Proposals;
+use self::roster::Roster;
+use crate::floor::{Floor, Standing, Tenant, TenantId};
+use crate::link::{Change, Link};
+use crate::{Effects, Input, Machine};
+
+/// After a start, "no room" waits this many heartbeats for nodes that have not spoken yet.
+const WARM_UP_HEARTBEATS: u32 = 3;
+const HEARTBEATS_PER_SWEEP: u32 = 5;
+
+type RegionLink = Link<ClusterFact, ClusterOrder>;
+
+/// A call to the provider. Each may be repeated.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Task {
+    Create(NodeName),
+    Delete(NodeName),
+    List,
+}
+
+/// What the provider says.
+#[derive(Debug, Clone)]
+pub enum Event {
+    Created(NodeName),
+    CreateFailed(NodeName),
+    /// Deleted at our request, or taken back.
+    Gone(NodeName),
+    Listed(Vec<NodeName>),
+    Market(Market),
+}
+
+pub struct Cluster {
+    region: RegionName,
+    spec: topology::Cluster,
+    link: RegionLink,
+    floor: Floor,
+    proposals: Proposals,
+    roster: Roster,
+    leases: Leases,
+    market: Market,
+    heartbeat: Duration,
+    next_echo: Timestamp,
+    echoes_heard: u32,
+    out: Effects<Infallible, Task>,
+}
+
+impl Cluster {
+    /// `session` is that of the region that hosts this cluster.
+    pub fn new(
+        region: RegionName,
+        spec: topology::Cluster,
+        policy: &Policy,
+        session: u64,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            region,
+            link: Link::new(session),
+            floor: Floor::new(&spec),
+            proposals: Proposals::default(),
+            roster: Roster::new(session, &policy.timing),
+            leases: Leases::default(),
+            market: Market { nodes: spec.nodes, usd_per_gpu_hour: spec.list_rent() },
+            spec,
+            heartbeat: policy.timing.heartbeat,
+            next_echo: now,
+            echoes_heard: 0,
+            out: Effects::default(),
+        }
+    }
+
+    fn follow_orders(&mut self, now: Timestamp, frame: Frame<ClusterOrder>) {
+        let was_synced = self.link.is_synced();
+        for Change { old, new } in self.link.receive(now, frame) {
+            match (old, new) {
+                (old, Some(ClusterOrder::Attempt(order))) => self.follow_attempt(old, &order),
+                (Some(ClusterOrder::Attempt(order)), None) => self.withdraw_attempt(&order),
+                (old, Some(ClusterOrder::Candidate(candidate))) => {
+                    self.withdraw_candidate(old);
+                    self.proposals.add(candidate);
+                }
+                (old @ Some(ClusterOrder::Candidate(_)), None) => self.withdraw_candidate(old),
+                (_, Some(ClusterOrder::Claim(claim))) => self.restore_claim(&claim.job),
+                (Some(ClusterOrder::Claim(claim)), None) => self.restore_claim(&claim.job),
+                (_, Some(ClusterOrder::Lease { node, wanted })) => {
+                    self.follow_lease(node, wanted, was_synced)
+                }
+                (Some(ClusterOrder::Lease { node, .. }), None) => self.forget_lease(node),
+                (None, None) => {}
+            }
+        }
+        if !was_synced && self.link.is_synced() {
+            self.link.set(ClusterFact::Market(self.market));
+            self.sweep();
+        }
+    }
+
+    fn follow_attempt(&mut self, old: Option<ClusterOrder>, order: &AttemptOrder) {
+        if let Some(ClusterOrder::Attempt(old)) = old
+            && old.run.attempt != order.run.attempt
+        {
+            self.withdraw_attempt(&old);
+        }
+        self.restore_attempt(&order.run.attempt.job);
+        for (slot, rank) in order.slots.iter().zip(0..) {
+            self.roster
+                .order(&slot.node, RankOrder { run: order.run.clone(), rank, gpus: slot.gpus.clone() });
+        }
+    }
+
+    fn withdraw_attempt(&mut self, order: &AttemptOrder) {
+        self.restore_attempt(&order.run.attempt.job);
+        for (slot, rank) in order.slots.iter().zip(0..) {
+            self.roster.withdraw(&slot.node, order.run.attempt.clone());
+            self.link.remove(FactKey::Rank(order.run.attempt.clone(), rank));
+        }
+    }
+
+    /// Whatever became of a proposal, the region's orders now say so.
+    fn withdraw_candidate(&mut self, old: Option<ClusterOrder>) {
+        let Some(ClusterOrder::Candidate(candidate)) = old else { return };
+        self.link.remove(FactKey::Answer(candidate.job.clone()));
+        if let Some(victims) = self.proposals.withdraw(&candidate) {
+            self.restore_claim(&candidate.job);
+            victims.iter().for_each(|victim| self.restore_attempt(victim));
+        }
+    }
+
+    /// Makes the floor show the job's attempt as the region has ordered it.
+    fn restore_attempt(&mut self, job: &JobId) {
+        let tenant = attempt_order(&self.link, job).map(|order| {
+            let is_leaving = order.run.stop.is_some() || self.proposals.is_victim(job);
+            let standing = if is_leaving { Standing::Leaving } else { Standing::Running };
+            Tenant { shape: order.run.shape, slots: order.slots.clone(), standing }
+        });
+        self.restore(TenantId::Attempt(job.clone()), tenant);
+    }
+
+    fn restore_claim(&mut self, job: &JobId) {
+        let tenant = match self.link.mirrored(&OrderKey::Claim(job.clone())) {
+            Some(ClusterOrder::Claim(claim)) => {
+                Some(Tenant { shape: claim.shape, slots: claim.slots.clone(), standing: Standing::Claimed })
+            }
+            _ if self.proposals.is_proposed(job) => return,
+            _ => None,
+        };
+        self.restore(TenantId::Claim(job.clone()), tenant);
+    }
+
+    fn restore(&mut self, id: TenantId, tenant: Option<Tenant>) {
+        let has_changed = match tenant {
+            Some(tenant) => self.floor.put(id, tenant),
+            None => self.floor.remove(&id).is_some(),
+        };
+        self.proposals.room_has_changed |= has_changed;
+    }
+
+    fn follow_lease(&mut self, node: NodeName, wanted: bool, is_new_order: bool) {
+        if wanted {
+            self.roster.expect(&node, self.spec.boot());
+        } else {
+            self.floor.close(&node);
+        }
+        self.leases.follow(node, wanted, is_new_order, &mut self.out.tasks);
+    }
+
+    fn forget_lease(&mut self, node: NodeName) {
+        self.leases.forget(&node);
+        self.roster.forget(&node);
+        self.floor.close(&node);
+        self.link.remove(FactKey::Node(node));
+    }
+
+    fn hear_provider(&mut self, event: Event) {
+        if let Event::Market(market) = event {
+            self.market = market;
+            if self.link.is_synced() {
+                self.link.set(ClusterFact::Market(market));
+            }
+        }
+        for node in self.leases.hear(event, &mut self.out.tasks) {
+            self.report_node(node, NodeState::Gone);
+        }
+    }
+
+    fn hear_node(&mut self, now: Timestamp, node: NodeName, frame: Frame<NodeFact>) {
+        let is_ours = !self.spec.purchase.is_rented() || self.leases.is_live(&node);
+        if !is_ours || !self.link.is_synced() {
+            return;
+        }
+        let heard = self.roster.hear(now, &node, frame);
+        for status in heard.ranks {
+            if self.is_ordered_on(&node, &status) {
+                self.link.set(ClusterFact::Rank(status));
+            }
+        }
+        if let Some(hardware) = heard.became_ready {
+            self.report_node(node, NodeState::Ready(hardware));
+        }
+    }
+
+    /// What a replaced attempt has to say counts for nothing.
+    fn is_ordered_on(&self, node: &NodeName, status: &RankStatus) -> bool {
+        attempt_order(&self.link, &status.attempt.job).is_some_and(|order| {
+            order.run.attempt == status.attempt
+                && order.slots.get(usize::from(status.rank)).is_some_and(|slot| slot.node == *node)
+        })
+    }
+
+    fn report_node(&mut self, node: NodeName, state: NodeState) {
+        match &state {
+            NodeState::Ready(hardware) if !self.leases.is_released(&node) => {
+                self.floor.open(&node, hardware.gpus)
+            }
+            _ => self.floor.close(&node),
+        }
+        self.proposals.room_has_changed = true;
+        self.link.set(ClusterFact::Node { node, state });
+    }
+
+    /// Silence is counted in echoes, so it does not add up while NATS itself is down.
+    fn hear_echo(&mut self) {
+        if !self.link.is_synced() {
+            return;
+        }
+        self.echoes_heard = self.echoes_heard.saturating_add(1);
+        self.proposals.room_has_changed |= self.echoes_heard == WARM_UP_HEARTBEATS;
+        for node in self.roster.count_silence() {
+            if !self.leases.is_gone(&node) {
+                self.report_node(node, NodeState::Silent);
+            }
+        }
+        if self.echoes_heard.is_multiple_of(HEARTBEATS_PER_SWEEP) {
+            self.sweep();
+        }
+    }
+
+    fn sweep(&mut self) {
+        if self.spec.purchase.is_rented() {
+            self.leases.sweep(&mut self.out.tasks);
+        }
+    }
+
+    fn knows_its_nodes(&self) -> bool {
+        self.echoes_heard >= WARM_UP_HEARTBEATS
+            || self.spec.purchase.is_rented()
+            || self.floor.ready_nodes().count() >= self.spec.nodes as usize
+    }
+
+    fn flush(&mut self, now: Timestamp) {
+        if now >= self.next_echo {
+            self.next_echo = now + self.heartbeat;
+            self.out.send(Address::Cluster(self.region.clone(), self.spec.name.clone()), Message::Echo);
+        }
+        // A node kills what it has no order for, so it hears nothing until the orders are all here.
+        if self.link.is_synced() {
+            for (node, frame) in self.roster.flush(now) {
+                self.out.send(Address::Node(self.region.clone(), node), Message::NodeOrders(frame));
+            }
+            self.out.wake_by(self.roster.wake_at());
+        }
+        if let Some(frame) = self.link.flush(now) {
+            self.out.send(Address::Region(self.region.clone()), Message::ClusterFacts(frame));
+        }
+        self.out.wake_by(self.next_echo);
+        self.out.wake_by(self.link.wake_at());
+    }
+}
+
+fn attempt_order<'a>(link: &'a RegionLink, job: &JobId) -> Option<&'a AttemptOrder> {
+    match link.mirrored(&OrderKey::Attempt(job.clone())) {
+        Some(ClusterOrder::Attempt(order)) => Some(order),
+        _ => None,
+    }
+}
+
+impl Machine for Cluster {
+    type Event = Event;
+    type Record = Infallible;
+    type Task = Task;
+
+    fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Infallible, Task> {
+        match input {
+            Input::Message(Address::Region(from), Message::ClusterOrders(frame)) if from == self.region => {
+                self.follow_orders(now, frame);
+            }
+            Input::Message(Address::Node(site, node), Message::NodeFacts(frame)) if site == self.region => {
+                self.hear_node(now, node, frame);
+            }
+            Input::Message(Address::Cluster(..), Message::Echo) => self.hear_echo(),
+            Input::Event(event) => self.hear_provider(event),
+            Input::Message(..) | Input::Tick => {}
+        }
+        if self.link.is_synced() && self.proposals.has_work() {
+            let may_refuse = self.knows_its_nodes();
+            self.proposals.round(now, &mut self.floor, &mut self.link, may_refuse);
+        }
+        self.flush(now);
+        std::mem::take(&mut self.out)
+    }
+}

@@ -1,0 +1,119 @@
+//! The cluster's link to each of its nodes, and how long each has been silent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sunward_domain::policy::Timing;
+use sunward_domain::wire::{Frame, Hardware, NodeFact, RankOrder, RankStatus};
+use sunward_domain::{AttemptId, Duration, NodeName, Timestamp};
+
+use crate::link::Link;
+
+pub(super) struct Roster {
+    session: u64,
+    timing: Timing,
+    nodes: BTreeMap<NodeName, Watch>,
+    /// Nodes whose links have something to send or to have acknowledged.
+    busy: BTreeSet<NodeName>,
+}
+
+struct Watch {
+    link: Link<RankOrder, NodeFact>,
+    /// Negative while the node is booting.
+    silence: Duration,
+    standing: Standing,
+}
+
+#[derive(PartialEq)]
+enum Standing {
+    Expected,
+    Ready(Hardware),
+    Silent,
+}
+
+pub(super) struct Heard {
+    pub ranks: Vec<RankStatus>,
+    /// Set when the node appears, returns or reports other hardware.
+    pub became_ready: Option<Hardware>,
+}
+
+impl Roster {
+    pub fn new(session: u64, timing: &Timing) -> Self {
+        Self { session, timing: timing.clone(), nodes: BTreeMap::new(), busy: BTreeSet::new() }
+    }
+
+    fn watch(&mut self, node: &NodeName) -> &mut Watch {
+        let link = || Link::new(self.session);
+        let watch = || Watch { link: link(), silence: Duration::ZERO, standing: Standing::Expected };
+        self.nodes.entry(node.clone()).or_insert_with(watch)
+    }
+
+    pub fn expect(&mut self, node: &NodeName, boot: Duration) {
+        if !self.nodes.contains_key(node) {
+            // Boot times vary, and a node given up too soon is paid for and never used.
+            self.watch(node).silence = Duration::ZERO - boot * 2.0;
+        }
+    }
+
+    pub fn forget(&mut self, node: &NodeName) {
+        self.nodes.remove(node);
+        self.busy.remove(node);
+    }
+
+    pub fn order(&mut self, node: &NodeName, order: RankOrder) {
+        self.watch(node).link.set(order);
+        self.busy.insert(node.clone());
+    }
+
+    pub fn withdraw(&mut self, node: &NodeName, attempt: AttemptId) {
+        if let Some(watch) = self.nodes.get_mut(node) {
+            watch.link.remove(attempt);
+            self.busy.insert(node.clone());
+        }
+    }
+
+    pub fn hear(&mut self, now: Timestamp, node: &NodeName, frame: Frame<NodeFact>) -> Heard {
+        self.busy.insert(node.clone());
+        let watch = self.watch(node);
+        let facts = watch.link.receive(now, frame).into_iter().filter_map(|change| change.new);
+        let ranks = facts
+            .filter_map(|fact| if let NodeFact::Rank(status) = fact { Some(status) } else { None })
+            .collect();
+        let Some(NodeFact::Hardware(hardware)) = watch.link.mirrored(&None) else {
+            return Heard { ranks, became_ready: None };
+        };
+        watch.silence = Duration::ZERO;
+        let is_news = !matches!(&watch.standing, Standing::Ready(known) if known == hardware);
+        if is_news {
+            watch.standing = Standing::Ready(hardware.clone());
+        }
+        Heard { ranks, became_ready: is_news.then(|| hardware.clone()) }
+    }
+
+    /// Adds a heartbeat to every node's silence, and returns those that have just timed out.
+    pub fn count_silence(&mut self) -> Vec<NodeName> {
+        let mut silent = Vec::new();
+        for (node, watch) in self.nodes.iter_mut().filter(|(_, watch)| watch.standing != Standing::Silent) {
+            watch.silence += self.timing.heartbeat;
+            if watch.silence > self.timing.node_timeout {
+                watch.standing = Standing::Silent;
+                silent.push(node.clone());
+            }
+        }
+        silent
+    }
+
+    pub fn flush(&mut self, now: Timestamp) -> Vec<(NodeName, Frame<RankOrder>)> {
+        let mut frames = Vec::new();
+        self.busy.retain(|node| {
+            let watch = self.nodes.get_mut(node).expect("only watched nodes are busy");
+            frames.extend(watch.link.flush(now).map(|frame| (node.clone(), frame)));
+            // A silent node is sent what it missed when it speaks again.
+            watch.link.wake_at().is_some() && watch.standing != Standing::Silent
+        });
+        frames
+    }
+
+    pub fn wake_at(&self) -> Option<Timestamp> {
+        self.busy.iter().filter_map(|node| self.nodes[node].link.wake_at()).min()
+    }
+}

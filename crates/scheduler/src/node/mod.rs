@@ -1,0 +1,216 @@
+//! The node: runs the ranks that it is ordered to, and says how they stand.
+
+mod run;
+
+use std::collections::BTreeMap;
+
+use sunward_domain::wire::{Address, Exit, Frame, Hardware, Message, NodeFact, RankOrder};
+use sunward_domain::{AttemptId, Duration, FileSet, Policy, Timestamp};
+
+use self::run::{Context, Run};
+use crate::link::Link;
+use crate::machine::next_session;
+use crate::{Effects, Input, Machine};
+
+pub use self::run::StoredRun;
+
+/// A cluster unheard for this many heartbeats counts as away.
+const HEARTBEATS_UNTIL_AWAY: f64 = 3.0;
+
+#[derive(Debug)]
+pub enum Record {
+    Session(u64),
+    Run(Box<StoredRun>),
+    Forget(AttemptId),
+}
+
+/// What a node finds on its disk when it starts.
+#[derive(Debug, Default, Clone)]
+pub struct Stored {
+    pub session: u64,
+    pub runs: BTreeMap<AttemptId, StoredRun>,
+}
+
+impl Stored {
+    pub fn apply(&mut self, record: Record) {
+        match record {
+            Record::Session(session) => self.session = session,
+            Record::Run(run) => drop(self.runs.insert(run.order.run.attempt.clone(), *run)),
+            Record::Forget(attempt) => drop(self.runs.remove(&attempt)),
+        }
+    }
+}
+
+/// Work on one attempt.
+#[derive(Debug)]
+pub enum Work {
+    /// Make its folders and fetch its inputs and checkpoint.
+    Prepare(Box<RankOrder>),
+    Launch(Box<RankOrder>),
+    /// Find the processes that an earlier agent launched.
+    Adopt(Box<RankOrder>),
+    /// Send the checkpoint signal, and kill what is left after the grace period.
+    Signal,
+    Kill,
+    WantCheckpoint,
+    Snapshot {
+        serial: u32,
+    },
+    /// Let the job go on after asking for a checkpoint.
+    Release,
+    Upload {
+        serial: u32,
+    },
+    DropSnapshot {
+        serial: u32,
+    },
+    /// Upload the rest of the log and the outputs.
+    Collect {
+        with_checkpoint: bool,
+    },
+    /// Abandon all work on it, and delete its folders.
+    Remove,
+}
+
+/// News of one attempt.
+#[derive(Debug)]
+pub enum News {
+    Prepared,
+    CheckpointAsked,
+    Snapshotted {
+        serial: u32,
+        is_whole: bool,
+    },
+    /// `None` if the snapshot could not be read back.
+    Uploaded {
+        serial: u32,
+        files: Option<FileSet>,
+    },
+    Exited(Exit),
+    /// Not whole if the files could not be read.
+    Collected {
+        leftovers: Option<FileSet>,
+        is_whole: bool,
+    },
+}
+
+pub struct Node {
+    cluster: Address,
+    link: Link<NodeFact, RankOrder>,
+    runs: BTreeMap<AttemptId, Run>,
+    gpus: u16,
+    heartbeat: Duration,
+    checkpoint_every: Duration,
+    next_heartbeat: Timestamp,
+    heard_at: Timestamp,
+    out: Effects<Record, (AttemptId, Work)>,
+}
+
+impl Node {
+    pub fn new(
+        cluster: Address,
+        hardware: Hardware,
+        policy: &Policy,
+        stored: Stored,
+        now: Timestamp,
+    ) -> Self {
+        let session = next_session(stored.session, now);
+        let mut node = Self {
+            cluster,
+            link: Link::new(session),
+            runs: BTreeMap::new(),
+            gpus: hardware.gpus,
+            heartbeat: policy.timing.heartbeat,
+            checkpoint_every: policy.jobs.checkpoint_every,
+            next_heartbeat: now,
+            heard_at: now,
+            out: Effects::default(),
+        };
+        node.out.records.push(Record::Session(session));
+        node.link.set(NodeFact::Hardware(hardware));
+        for stored in stored.runs.into_values() {
+            let run = Run::adopt(stored, now, &mut node.out);
+            node.runs.insert(run.id().clone(), run);
+        }
+        node
+    }
+
+    fn follow_orders(&mut self, now: Timestamp, frame: Frame<RankOrder>) {
+        self.heard_at = now;
+        for order in self.link.receive(now, frame).into_iter().filter_map(|change| change.new) {
+            match self.runs.get_mut(&order.run.attempt) {
+                Some(run) => run.follow(order),
+                None => {
+                    let run = Run::begin(order, self.gpus, now, &mut self.out);
+                    self.runs.insert(run.id().clone(), run);
+                }
+            }
+        }
+        if self.link.is_synced() {
+            let unordered = self.runs.iter_mut().filter(|(id, _)| self.link.mirrored(id).is_none());
+            unordered.for_each(|(_, run)| run.withdraw(&mut self.out));
+        }
+    }
+
+    /// The last check that no GPU is handed out twice: an attempt that the region has written off
+    /// may still be dying here.
+    fn launch_where_free(&mut self, now: Timestamp) {
+        let prepared: Vec<_> =
+            self.runs.values().filter(|run| run.can_launch()).map(|run| run.id().clone()).collect();
+        for id in prepared {
+            let order = self.runs[&id].order();
+            let used = |gpu: &u16| self.runs.values().map(|run| run.share_of(*gpu)).sum::<u64>();
+            if order.gpus.iter().all(|gpu| used(gpu) + order.run.shape.gpus.share() <= 1000) {
+                self.runs.get_mut(&id).expect("just listed").launch(now, &mut self.out);
+            }
+        }
+    }
+
+    fn advance_runs(&mut self, now: Timestamp) {
+        let context = Context {
+            now,
+            cluster_away_at: self.heard_at + self.heartbeat * HEARTBEATS_UNTIL_AWAY,
+            checkpoint_every: self.checkpoint_every,
+        };
+        self.runs.retain(|id, run| {
+            let stays = run.advance(&context, &mut self.out);
+            match stays {
+                true => self.link.set(NodeFact::Rank(run.status().clone())),
+                false => self.link.remove(Some(id.clone())),
+            }
+            stays
+        });
+    }
+}
+
+impl Machine for Node {
+    type Event = (AttemptId, News);
+    type Record = Record;
+    type Task = (AttemptId, Work);
+
+    fn handle(&mut self, now: Timestamp, input: Input<Self::Event>) -> Effects<Record, Self::Task> {
+        match input {
+            Input::Message(from, Message::NodeOrders(frame)) if from == self.cluster => {
+                self.follow_orders(now, frame)
+            }
+            Input::Event((id, news)) => {
+                if let Some(run) = self.runs.get_mut(&id) {
+                    run.hear(now, news, &mut self.out);
+                }
+            }
+            Input::Message(..) | Input::Tick => {}
+        }
+        self.launch_where_free(now);
+        self.advance_runs(now);
+        if now >= self.next_heartbeat {
+            self.next_heartbeat = now + self.heartbeat;
+            self.link.ping();
+        }
+        if let Some(frame) = self.link.flush(now) {
+            self.out.send(self.cluster.clone(), Message::NodeFacts(frame));
+        }
+        self.out.wake_by(self.next_heartbeat);
+        self.out.wake_by(self.link.wake_at());
+        std::mem::take(&mut self.out)
+    }
+}

@@ -1,0 +1,345 @@
+//! An attempt from its start to its outcome, and what that outcome means for the job.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sunward_domain::policy::Preemptible;
+use sunward_domain::reason::{Note, Stop};
+use sunward_domain::wire::{
+    AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, RankStatus, RunOrder, StopOrder,
+};
+use sunward_domain::{Attempt, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement};
+
+use super::Region;
+use super::checkpoints::SealKind;
+use super::pool::PoolId;
+use crate::floor::{Standing, Tenant, TenantId};
+
+/// A job that needs exactly its limit must not lose a race with it.
+const LIMIT_SLACK: Duration = Duration::seconds(1);
+/// Ends a job that takes its node down with it every time.
+const MAX_ATTEMPTS: u32 = 1000;
+/// Rendezvous ports, below the range that Linux hands out by itself.
+const MASTER_PORTS: std::ops::Range<u16> = 22_000..32_000;
+
+/// What the region has heard from the ranks of a live attempt. Nodes repeat it all after a restart.
+#[derive(Default)]
+pub(super) struct Ranks {
+    pub statuses: BTreeMap<u16, RankStatus>,
+    pub lost: BTreeSet<u16>,
+    /// Uploaded parts of requested checkpoints, by serial and rank.
+    pub parts: BTreeMap<u32, BTreeMap<u16, Part>>,
+    pub sealing: Option<SealKind>,
+    pub has_sealed_leftovers: bool,
+}
+
+impl Ranks {
+    fn exits(&self) -> impl Iterator<Item = (u16, &Exit)> {
+        self.statuses.iter().filter_map(|(rank, status)| Some((*rank, status.exit.as_ref()?)))
+    }
+
+    pub fn all(&self, nodes: u16, holds: impl Fn(&RankStatus) -> bool) -> bool {
+        self.statuses.len() == usize::from(nodes) && self.statuses.values().all(holds)
+    }
+
+    fn are_over(&self, nodes: u16) -> bool {
+        (0..nodes).all(|rank| {
+            self.lost.contains(&rank) || self.statuses.get(&rank).is_some_and(|status| status.collected)
+        })
+    }
+
+    pub fn have_succeeded(&self, nodes: u16) -> bool {
+        self.all(nodes, |status| status.collected && status.exit == Some(Exit::Finished { code: 0 }))
+    }
+
+    fn exit_code(&self) -> Option<i32> {
+        let codes = self.exits().filter_map(|(_, exit)| match exit {
+            Exit::Finished { code } | Exit::Stopped { code, .. } => Some(*code),
+            _ => None,
+        });
+        codes.reduce(|first, next| if first == 0 { next } else { first })
+    }
+}
+
+impl Region {
+    pub(super) fn begin_attempt(&mut self, id: &JobId) {
+        let Some((pool, claim)) = self.claim_of(id) else { return };
+        let (job, slots) = (self.job(id), claim.slots.clone());
+        let number = job.progress.attempts_made() + 1;
+        // Its slack stays as it is while it runs. If one more restart would make it due, it counts as due now.
+        let one_restart = self.policy.jobs.save + self.policy.jobs.restore;
+        let priority = self.urgency(job, &job.needs(&self.policy)).priority_at(self.now + one_restart);
+        let first_node = slots[0].node.clone();
+        let Some(NodeState::Ready(hardware)) = self.pools[pool].node_state(&first_node) else {
+            self.mark(id);
+            return self.drop_claim(id);
+        };
+        let (master_addr, master_port) =
+            (hardware.address.clone(), self.master_port(pool, &first_node, id, number));
+        let cluster = self.pools[pool].spec.name.clone();
+        let attempt = Attempt {
+            number,
+            region: self.name.clone(),
+            cluster: cluster.clone(),
+            nodes: slots.len() as u16,
+            placed_at: self.now,
+            running_since: None,
+            resumed_from: job.progress.checkpoint,
+            placement: Some(Placement { slots, priority, master_addr, master_port }),
+            stop: None,
+            last_request: 0,
+            ended_at: None,
+            outcome: None,
+            exit_code: None,
+        };
+        let (waited, resumes) = (self.now - job.progress.settled_at, attempt.resumed_from.is_some());
+        self.note(id, Note::Placed { attempt: number, cluster, first_node, waited, resumes });
+        let progress = self.change(id);
+        progress.settled_at = attempt.placed_at;
+        progress.add_attempt(attempt);
+        self.moves.remove(id);
+        self.setbacks.remove(id);
+        self.drop_claim(id);
+        self.advance_attempt(id);
+    }
+
+    /// Spread by job and region, since emulated nodes of several regions share one host.
+    fn master_port(&self, pool: PoolId, node: &NodeName, id: &JobId, attempt: u32) -> u16 {
+        let neighbours = self.pools[pool].floor.node(node).into_iter().flat_map(|node| &node.tenants);
+        let port_of = |(tenant, _): &(TenantId, usize)| match tenant {
+            TenantId::Attempt(job) => Some(self.job(job).progress.live()?.placement.as_ref()?.master_port),
+            TenantId::Claim(_) => None,
+        };
+        let taken: BTreeSet<_> = neighbours.filter_map(port_of).collect();
+        let seed = id.home.as_str().bytes().fold(id.serial * 7 + u64::from(attempt), |seed, byte| {
+            seed.wrapping_mul(31).wrapping_add(byte.into())
+        });
+        let mut ports =
+            MASTER_PORTS.cycle().skip(seed as usize % MASTER_PORTS.len()).take(MASTER_PORTS.len());
+        ports.find(|port| !taken.contains(port)).unwrap_or(MASTER_PORTS.start)
+    }
+
+    pub(super) fn hear_rank(&mut self, status: RankStatus) {
+        let id = status.attempt.job.clone();
+        let is_live = self.holds(&id) && self.job(&id).live_attempt_id().as_ref() == Some(&status.attempt);
+        if let Some(ranks) =
+            self.running.get_mut(&id).filter(|ranks| is_live && !ranks.lost.contains(&status.rank))
+        {
+            if let Some(part) = status.part {
+                ranks.parts.entry(part.serial).or_default().insert(status.rank, part);
+            }
+            ranks.statuses.insert(status.rank, status);
+            self.mark(&id);
+        }
+    }
+
+    pub(super) fn lose_rank(&mut self, id: &JobId, rank: usize, why: Stop) {
+        let Some(ranks) = self.running.get_mut(id) else { return };
+        if !ranks.statuses.get(&(rank as u16)).is_some_and(|status| status.collected) {
+            ranks.lost.insert(rank as u16);
+            self.stop(id, why);
+            self.mark(id);
+        }
+    }
+
+    /// Records why the live attempt must stop. The first reason stands, except that losing a node
+    /// explains a failure or spoils a save that was under way.
+    pub(super) fn stop(&mut self, id: &JobId, why: Stop) {
+        let Some(attempt) = self.job(id).progress.live() else { return };
+        let is_loss = matches!(why, Stop::Reclaimed { .. } | Stop::NodeLost { .. });
+        let gives_way =
+            |earlier: &Stop| is_loss && (earlier.wants_save() || earlier.outcome() == Outcome::Failed);
+        if attempt.stop.as_ref().is_none_or(gives_way) {
+            self.note(id, Note::Stopping { attempt: attempt.number, why: why.clone() });
+            self.change(id).live_mut().expect("found above").stop = Some(why);
+            self.mark(id);
+        }
+    }
+
+    pub(super) fn advance_attempt(&mut self, id: &JobId) {
+        let Some(attempt) = self.job(id).progress.live() else { return };
+        let (nodes, has_started) = (attempt.nodes, attempt.running_since.is_some());
+        let Some(pool) = self.pool_named(&attempt.cluster) else {
+            // Its cluster has been taken out of the topology.
+            return self.end_attempt(id, Outcome::Lost, None);
+        };
+        if self.running.entry(id.clone()).or_default().all(nodes, |status| status.started) && !has_started {
+            let now = self.now;
+            self.change(id).live_mut().expect("found above").running_since = Some(now);
+        }
+        if let Some(why) = self.reason_to_stop(id) {
+            self.stop(id, why);
+        }
+        self.seal_requested(id);
+        if self.running[id].are_over(nodes) && self.seal_leftovers(id) {
+            self.conclude(id);
+        } else {
+            self.order_attempt(pool, id);
+        }
+    }
+
+    fn reason_to_stop(&mut self, id: &JobId) -> Option<Stop> {
+        let job = self.job(id);
+        let attempt = job.progress.live()?;
+        let node = |rank: u16| Some(attempt.placement.as_ref()?.slots.get(usize::from(rank))?.node.clone());
+        let trouble = self.running[id].exits().filter_map(|(rank, exit)| match exit {
+            Exit::Vanished => Some(Stop::NodeLost { node: node(rank)? }),
+            // Someone else signalled its supervisor, as a host does when it shuts down.
+            Exit::Stopped { .. } if attempt.stop.is_none() => Some(Stop::NodeLost { node: node(rank)? }),
+            Exit::Finished { code } if *code != 0 => Some(Stop::RankFailed { rank, code: *code }),
+            Exit::Unprepared { message, damaged_checkpoint } => Some(Stop::Unprepared {
+                rank,
+                message: message.clone(),
+                damaged_checkpoint: *damaged_checkpoint,
+            }),
+            _ => None,
+        });
+        if let Some(why) = trouble.min_by_key(|why| why.outcome() == Outcome::Failed) {
+            return Some(why);
+        }
+        if job.progress.cancelled {
+            return Some(Stop::Cancelled);
+        }
+        let (limit, allowance) = (job.terms.time, self.restore_allowance(attempt));
+        let kept_before = attempt.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept);
+        let limit_at = attempt.running_since? + (limit - kept_before) + allowance + LIMIT_SLACK;
+        self.is_time(id, limit_at).then_some(Stop::TimeLimit { limit })
+    }
+
+    pub(super) fn restore_allowance(&self, attempt: &Attempt) -> Duration {
+        if attempt.resumed_from.is_some() { self.policy.jobs.restore } else { Duration::ZERO }
+    }
+
+    /// The priority above which a running job may be preempted, if at all.
+    pub(super) fn yields_above(&self, job: &Job) -> Option<u16> {
+        let yields = match self.policy.class(job.spec.class).preemptible {
+            Preemptible::Never => false,
+            Preemptible::IfResumable => job.can_resume(),
+            Preemptible::Always => true,
+        };
+        let placement = job.progress.live()?.placement.as_ref()?;
+        (yields && job.progress.attempts_made() <= self.policy.jobs.max_restarts)
+            .then_some(placement.priority)
+    }
+
+    fn order_attempt(&mut self, pool: PoolId, id: &JobId) {
+        let job = self.job(id);
+        let attempt = job.progress.live().expect("only live attempts are ordered");
+        let placement = attempt.placement.as_ref().expect("a live attempt has a placement");
+        let (take, release) = self.running[id].gang_handshake(attempt.nodes);
+        let saved_at = job
+            .progress
+            .checkpoint
+            .map_or(attempt.placed_at, |saved| saved.committed_at.max(attempt.placed_at));
+        let order = AttemptOrder {
+            run: RunOrder {
+                attempt: job.live_attempt_id().expect("it is live"),
+                team: job.owner.team.clone(),
+                spec: job.spec.clone(),
+                shape: job.shape(),
+                grace: job.terms.grace,
+                resume: attempt.resumed_from.map(|checkpoint| checkpoint.files),
+                master_addr: placement.master_addr.clone(),
+                master_port: placement.master_port,
+                has_started: attempt.running_since.is_some(),
+                stop: attempt
+                    .stop
+                    .as_ref()
+                    .map(|why| if why.wants_save() { StopOrder::Save } else { StopOrder::End }),
+                take,
+                release,
+            },
+            slots: placement.slots.clone(),
+            yields_above: self.yields_above(job),
+            unsaved_since: (!job.spec.resumable).then_some(saved_at),
+        };
+        let standing = if order.run.stop.is_some() { Standing::Leaving } else { Standing::Running };
+        let tenant = Tenant { shape: order.run.shape, slots: order.slots.clone(), standing };
+        self.pools[pool].floor.put(TenantId::Attempt(id.clone()), tenant);
+        self.pools[pool].link.set(ClusterOrder::Attempt(order));
+    }
+
+    /// Every rank is over and its files are committed.
+    fn conclude(&mut self, id: &JobId) {
+        let (job, ranks) = (self.job(id), &self.running[id]);
+        let attempt = job.progress.live().expect("only live attempts conclude");
+        let (outcome, code) = match attempt.stop.clone() {
+            _ if job.progress.cancelled => (Outcome::Cancelled, ranks.exit_code()),
+            _ if ranks.have_succeeded(attempt.nodes) => (Outcome::Succeeded, Some(0)),
+            Some(Stop::RankFailed { code, .. }) => (Outcome::Failed, Some(code)),
+            why => (why.as_ref().map_or(Outcome::Lost, Stop::outcome), ranks.exit_code()),
+        };
+        self.end_attempt(id, outcome, code);
+    }
+
+    fn end_attempt(&mut self, id: &JobId, outcome: Outcome, exit_code: Option<i32>) {
+        let now = self.now;
+        let progress = self.change(id);
+        progress.settled_at = now;
+        let attempt = progress.live_mut().expect("only live attempts end");
+        (attempt.outcome, attempt.exit_code, attempt.ended_at) = (Some(outcome), exit_code, Some(now));
+        attempt.placement = None;
+        let (number, cluster, why) = (attempt.number, attempt.cluster.clone(), attempt.stop.clone());
+        self.running.remove(id);
+        if let Some(pool) = self.pool_named(&cluster) {
+            self.vacate(pool, id);
+        }
+        self.note(id, Note::Ended { attempt: number, outcome });
+        let reason = why.as_ref().map(Stop::to_string).unwrap_or_default();
+        match outcome {
+            Outcome::Succeeded => {
+                self.end_job(id, JobState::Succeeded, exit_code, "exited with code 0".into())
+            }
+            Outcome::Cancelled => {
+                self.end_job(id, JobState::Cancelled, exit_code, "cancelled while running".into())
+            }
+            Outcome::TimedOut => self.end_job(id, JobState::Failed, exit_code, reason),
+            Outcome::Failed if !self.spend_retry(id, why.as_ref()) => {
+                self.end_job(id, JobState::Failed, exit_code, reason)
+            }
+            _ if number >= MAX_ATTEMPTS => {
+                self.end_job(
+                    id,
+                    JobState::Failed,
+                    exit_code,
+                    format!("gave up after {number} attempts; the last {reason}"),
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn vacate(&mut self, pool: PoolId, id: &JobId) {
+        let pool = &mut self.pools[pool];
+        pool.link.remove(OrderKey::Attempt(id.clone()));
+        pool.review(self.now);
+        let Some(tenant) = pool.floor.remove(&TenantId::Attempt(id.clone())) else { return };
+        for (neighbour, _) in
+            tenant.slots.iter().filter_map(|slot| pool.floor.node(&slot.node)).flat_map(|node| &node.tenants)
+        {
+            if let TenantId::Claim(waiting) = neighbour {
+                self.marked.insert(waiting.clone());
+            }
+        }
+    }
+
+    /// Returns whether the job runs again. Falling back from a damaged checkpoint costs it nothing.
+    fn spend_retry(&mut self, id: &JobId, why: Option<&Stop>) -> bool {
+        let retries = self.job(id).spec.retries;
+        let progress = self.change(id);
+        if matches!(why, Some(Stop::Unprepared { damaged_checkpoint: true, .. }))
+            && progress.previous_checkpoint.is_some()
+        {
+            progress.checkpoint = progress.previous_checkpoint.take();
+            return true;
+        }
+        progress.failures += 1;
+        progress.failures <= retries
+    }
+
+    pub(super) fn end_job(&mut self, id: &JobId, state: JobState, exit_code: Option<i32>, reason: String) {
+        let ending = Ending { at: self.now, state, exit_code, reason };
+        self.change(id).ending = Some(ending);
+        self.setbacks.remove(id);
+        self.learn_from(id);
+    }
+}

@@ -1,0 +1,219 @@
+//! The holder's half of a move: to another cluster here, or by handoff to another region.
+//!
+//! Until the hand-over is stored a move lives only in memory, and whatever goes wrong, a restart
+//! included, leaves the job where it was.
+
+use sunward_domain::reason::{Note, Stop, WhyMove};
+use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
+use sunward_domain::{ClusterName, Duration, Job, JobId, JobState, RegionName, Timestamp, topology};
+
+use super::Region;
+use super::pool::PoolId;
+
+/// The wait after a move that came to nothing, as a share of the handoff timeout.
+const PAUSE_AFTER_SETBACK: f64 = 0.5;
+
+pub(super) struct Move {
+    pub to: RegionName,
+    route: Route,
+    expires_at: Timestamp,
+}
+
+enum Route {
+    Local(PoolId),
+    Handoff(Box<Prepare>),
+}
+
+impl Move {
+    pub fn local_pool(&self) -> Option<PoolId> {
+        match self.route {
+            Route::Local(pool) => Some(pool),
+            Route::Handoff(_) => None,
+        }
+    }
+}
+
+impl Region {
+    /// Moves a running job to another of this region's clusters.
+    pub(super) fn begin_local_move(&mut self, id: &JobId, pool: PoolId, why: WhyMove) {
+        let expires_at = self.now + self.policy.timing.handoff_timeout + self.job(id).terms.grace;
+        self.moves.insert(id.clone(), Move { to: self.name.clone(), route: Route::Local(pool), expires_at });
+        self.note(id, Note::MoveBegun { to: self.pools[pool].spec.name.to_string(), why });
+        self.mark(id);
+    }
+
+    pub(super) fn begin_handoff(
+        &mut self,
+        id: &JobId,
+        to: RegionName,
+        cluster: Option<ClusterName>,
+        why: WhyMove,
+    ) {
+        let ticket = self.new_ticket();
+        let job = self.job(id);
+        let needs = job.needs(&self.policy);
+        let has_inputs = to == id.home || job.progress.inputs_in.contains(&to);
+        let prepare = Prepare {
+            job: id.clone(),
+            ticket,
+            team: job.owner.team.clone(),
+            priority: self.urgency(job, &needs).priority_at(self.now),
+            needs,
+            hold_room: cluster.is_some() || job.progress.live().is_some(),
+            inputs: job.spec.inputs.filter(|_| !has_inputs),
+            checkpoint: None,
+            patience: self.patience(job, &to),
+            cluster,
+        };
+        let place =
+            prepare.cluster.as_ref().map_or_else(|| to.to_string(), |cluster| format!("{cluster} in {to}"));
+        self.note(id, Note::MoveBegun { to: place, why });
+        let expires_at = self.now + prepare.patience;
+        self.moves.insert(id.clone(), Move { to, route: Route::Handoff(prepare.into()), expires_at });
+        self.mark(id);
+    }
+
+    /// Time enough for the target to boot nodes and clear them, the job to save, and the files to cross.
+    fn patience(&self, job: &Job, to: &RegionName) -> Duration {
+        let boots = self
+            .topology
+            .region(to)
+            .into_iter()
+            .flat_map(|region| &region.clusters)
+            .map(|cluster| cluster.boot());
+        let inputs = self.topology.transfer(&job.id.home, to, job.spec.inputs.map_or(0, |files| files.bytes));
+        let waits = boots.max().unwrap_or_default() + self.policy.jobs.grace + job.terms.grace;
+        self.policy.timing.handoff_timeout + waits + inputs.time * 2.0
+    }
+
+    pub(super) fn advance_move(&mut self, id: &JobId) {
+        let progress = &self.job(id).progress;
+        if progress.cancelled || progress.ending.is_some() {
+            return self.drop_move(id);
+        }
+        match self.moves.get(id).map(|moving| (moving.expires_at, moving.local_pool())) {
+            None => self.leave_if_unrunnable(id),
+            Some((expires_at, _)) if self.is_time(id, expires_at) => {
+                self.abandon_move(id, "it was not ready in time".into())
+            }
+            Some((_, Some(pool))) => self.advance_local_move(id, pool),
+            Some((_, None)) => self.advance_handoff(id),
+        }
+    }
+
+    /// A job that can only run elsewhere goes there by itself, with or without a planner.
+    fn leave_if_unrunnable(&mut self, id: &JobId) {
+        let job = self.job(id);
+        if job.progress.state() != JobState::Pending
+            || self.queue.get(id).is_some_and(|want| !want.paid.is_empty())
+        {
+            return;
+        }
+        let needs = job.needs(&self.policy);
+        let can_run =
+            |region: &&topology::Region| needs.obstacles(&self.topology, &id.home, region).is_empty();
+        if can_run(&self.spec()) {
+            return;
+        }
+        let others: Vec<_> =
+            self.topology.regions.iter().filter(can_run).map(|region| region.name.clone()).collect();
+        let (tries, next_try) = self.setbacks.get(id).copied().unwrap_or_default();
+        if !others.is_empty() && self.is_time(id, next_try) {
+            self.begin_handoff(id, others[tries % others.len()].clone(), None, WhyMove::CannotRunHere);
+        }
+    }
+
+    fn advance_local_move(&mut self, id: &JobId, pool: PoolId) {
+        if self.has_vacant_claim(id) {
+            self.stop(id, Stop::Moving { to: self.pools[pool].spec.name.to_string() });
+        } else if self.queue.get(id).is_some_and(|want| want.rent.is_none() && self.queue.is_exhausted(want))
+        {
+            self.abandon_move(id, "the room had gone".into());
+        }
+    }
+
+    fn advance_handoff(&mut self, id: &JobId) {
+        let Some(Move { to, route: Route::Handoff(prepare), expires_at }) = self.moves.get_mut(id) else {
+            return;
+        };
+        let (to, progress) = (to.clone(), &self.jobs[id].job.progress);
+        let is_stopped = progress.live().is_none();
+        let checkpoint = progress.checkpoint.map(|checkpoint| checkpoint.files);
+        if is_stopped && prepare.checkpoint != checkpoint {
+            let crossing = self.topology.transfer(&self.name, &to, checkpoint.map_or(0, |files| files.bytes));
+            prepare.checkpoint = checkpoint;
+            prepare.patience =
+                (*expires_at - self.now).max(self.policy.timing.handoff_timeout) + crossing.time * 2.0;
+            *expires_at = self.now + prepare.patience;
+        }
+        let link = self.peers.get_mut(&to).expect("moves go to peers");
+        link.set(PeerEntry::Prepare(prepare.clone()));
+        let state = match link.mirrored(&PeerKey::Reply(id.clone())) {
+            Some(PeerEntry::Reply { reply: Reply::Preparation { ticket, state }, .. })
+                if *ticket == prepare.ticket =>
+            {
+                state.clone()
+            }
+            _ => return,
+        };
+        match state {
+            Preparation::Refused { message } => self.abandon_move(id, message.chars().take(300).collect()),
+            Preparation::Ready { .. } if !is_stopped => self.stop(id, Stop::Moving { to: to.to_string() }),
+            Preparation::Ready { checkpoint: verified } if verified == checkpoint => self.hand_over(id, to),
+            Preparation::Ready { .. } => {}
+        }
+    }
+
+    fn hand_over(&mut self, id: &JobId, to: RegionName) {
+        self.moves.remove(id);
+        self.setbacks.remove(id);
+        let has_inputs = self.job(id).spec.inputs.is_some();
+        let progress = self.change(id);
+        if has_inputs && to != id.home && !progress.inputs_in.contains(&to) {
+            progress.inputs_in.push(to.clone());
+        }
+        progress.epoch += 1;
+        progress.holder = to;
+        self.jobs.get_mut(id).expect("it was held").is_offered = true;
+    }
+
+    /// An offer has no timeout: only the target's stored answer says who holds the job.
+    pub(super) fn read_answer(&mut self, id: &JobId) {
+        let Some(record) = self.jobs.get_mut(id).filter(|record| record.is_offered) else { return };
+        let (to, offered) = (record.job.progress.holder.clone(), record.job.progress.epoch);
+        let accepted = match self.peers.get(&to).and_then(|link| link.mirrored(&PeerKey::Reply(id.clone()))) {
+            Some(PeerEntry::Reply { reply: Reply::Answer { epoch, accepted }, .. }) if *epoch == offered => {
+                *accepted
+            }
+            _ => return,
+        };
+        record.is_offered = false;
+        self.changed.insert(id.clone());
+        if !accepted {
+            (record.job.progress.holder, record.job.progress.epoch) = (self.name.clone(), offered + 1);
+            self.record_setback(id, to, "it declined the offer".into());
+        } else if id.home != self.name {
+            self.forget(id);
+        }
+    }
+
+    fn abandon_move(&mut self, id: &JobId, message: String) {
+        let to = self.moves[id].to.clone();
+        self.drop_move(id);
+        self.record_setback(id, to, message);
+    }
+
+    fn record_setback(&mut self, id: &JobId, to: RegionName, message: String) {
+        let tries = self.setbacks.get(id).map_or(0, |(tries, _)| *tries) + 1;
+        self.setbacks
+            .insert(id.clone(), (tries, self.now + self.policy.timing.handoff_timeout * PAUSE_AFTER_SETBACK));
+        self.note(id, Note::MoveAbandoned { to, message });
+        self.mark(id);
+    }
+
+    pub(super) fn drop_move(&mut self, id: &JobId) {
+        if let Some(link) = self.moves.remove(id).and_then(|moving| self.peers.get_mut(&moving.to)) {
+            link.remove(PeerKey::Handoff(id.clone()));
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! The target's half of a handoff: hold room, copy the files, then answer the offer once and for all.
+
+use sunward_domain::reason::Note;
+use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
+use sunward_domain::{FileSet, Job, JobId, RegionName, Timestamp};
+
+use super::placing::{Rent, Search};
+use super::{CopyFiles, JobRecord, Rank, Receipt, Record, Region, Task};
+
+/// A job that another region holds and means to hand to this one.
+pub(super) struct Guest {
+    from: RegionName,
+    prepare: Prepare,
+    arrived_at: Timestamp,
+    expires_at: Timestamp,
+    asked_for: Vec<FileSet>,
+    copied: Vec<FileSet>,
+    refusal: Option<String>,
+}
+
+impl Guest {
+    fn has(&self, files: Option<FileSet>) -> bool {
+        files.is_none_or(|files| self.copied.contains(&files))
+    }
+}
+
+impl Region {
+    pub(super) fn welcome(&mut self, from: &RegionName, prepare: Prepare) {
+        let id = prepare.job.clone();
+        if self.holds(&id) {
+            // The sender has given the job away since it wrote this.
+            return;
+        }
+        let expires_at = self.now + prepare.patience;
+        match self
+            .guests
+            .get_mut(&id)
+            .filter(|guest| guest.from == *from && guest.prepare.ticket == prepare.ticket)
+        {
+            Some(guest) => (guest.prepare, guest.expires_at) = (prepare, expires_at),
+            None => {
+                self.dismiss_guest(&id);
+                self.advance_placing(&id);
+                let obstacles = prepare.needs.obstacles(&self.topology, &id.home, self.spec());
+                let guest = Guest {
+                    from: from.clone(),
+                    refusal: obstacles.first().map(|(place, why)| format!("{place}: {why}")),
+                    prepare,
+                    arrived_at: self.now,
+                    expires_at,
+                    asked_for: Vec::new(),
+                    copied: Vec::new(),
+                };
+                self.guests.insert(id.clone(), guest);
+            }
+        }
+        self.mark(&id);
+    }
+
+    pub(super) fn guest_search(&self, id: &JobId) -> Option<Search> {
+        let guest = self.guests.get(id).filter(|guest| guest.refusal.is_none() && guest.prepare.hold_room)?;
+        Some(Search {
+            needs: guest.prepare.needs.clone(),
+            rank: Rank::new(guest.prepare.priority, guest.arrived_at, id.clone()),
+            only: guest.prepare.cluster.as_ref().and_then(|cluster| self.pool_named(cluster)),
+            rent: Rent::Cheapest,
+        })
+    }
+
+    pub(super) fn advance_guest(&mut self, id: &JobId) {
+        let Some(guest) = self.guests.get(id) else { return };
+        let (is_planned, expires_at, is_open) =
+            (guest.prepare.cluster.is_some(), guest.expires_at, guest.refusal.is_none());
+        let is_roomless =
+            self.queue.get(id).is_some_and(|want| want.rent.is_none() && self.queue.is_exhausted(want));
+        if is_open && self.is_time(id, expires_at) {
+            self.refuse_guest(
+                id,
+                if is_roomless { "it had no room" } else { "it was not ready in time" }.into(),
+            );
+        } else if is_open && is_planned && is_roomless {
+            // The planner saw room that has since gone. A person's wish is worth waiting for.
+            self.refuse_guest(id, "the room had gone".into());
+        }
+        self.copy_for_guest(id);
+        let guest = &self.guests[id];
+        let Prepare { ticket, inputs, checkpoint, hold_room, .. } = guest.prepare;
+        let is_ready =
+            (!hold_room || self.has_vacant_claim(id)) && guest.has(inputs) && guest.has(checkpoint);
+        let state = match &guest.refusal {
+            Some(message) => Some(Preparation::Refused { message: message.clone() }),
+            None => is_ready.then_some(Preparation::Ready { checkpoint }),
+        };
+        let link = self.peers.get_mut(&guest.from).expect("guests come from peers");
+        match state {
+            Some(state) => {
+                link.set(PeerEntry::Reply { job: id.clone(), reply: Reply::Preparation { ticket, state } })
+            }
+            None => link.remove(PeerKey::Reply(id.clone())),
+        }
+    }
+
+    /// Egress costs money, so nothing is copied until room is held or being rented.
+    fn copy_for_guest(&mut self, id: &JobId) {
+        let has_room =
+            self.claim_of(id).is_some() || self.queue.get(id).is_some_and(|want| want.rent.is_some());
+        let is_worthwhile =
+            |guest: &&mut Guest| guest.refusal.is_none() && (has_room || !guest.prepare.hold_room);
+        let Some(guest) = self.guests.get_mut(id).filter(is_worthwhile) else { return };
+        for (files, from) in [(guest.prepare.inputs, &id.home), (guest.prepare.checkpoint, &guest.from)] {
+            if let Some(files) = files.filter(|files| !guest.asked_for.contains(files)) {
+                guest.asked_for.push(files);
+                let (job, team, from) = (id.clone(), guest.prepare.team.clone(), from.clone());
+                self.out.tasks.push(Task::Copy(CopyFiles {
+                    job,
+                    team,
+                    from,
+                    files,
+                    until: guest.expires_at,
+                }));
+            }
+        }
+    }
+
+    pub(super) fn hear_copied(&mut self, id: &JobId, files: FileSet, result: Result<(), String>) {
+        let Some(guest) = self.guests.get_mut(id).filter(|guest| guest.asked_for.contains(&files)) else {
+            return;
+        };
+        match result {
+            Ok(()) => guest.copied.push(files),
+            Err(message) => self.refuse_guest(id, format!("its files could not be copied: {message}")),
+        }
+        self.mark(id);
+    }
+
+    fn refuse_guest(&mut self, id: &JobId, message: String) {
+        if let Some(guest) = self.guests.get_mut(id) {
+            guest.refusal.get_or_insert(message);
+        }
+    }
+
+    pub(super) fn dismiss_guest_of(&mut self, from: &RegionName, id: &JobId) {
+        if self.guests.get(id).is_some_and(|guest| guest.from == *from) {
+            self.dismiss_guest(id);
+        }
+    }
+
+    fn dismiss_guest(&mut self, id: &JobId) {
+        if let Some(link) = self.guests.remove(id).and_then(|guest| self.peers.get_mut(&guest.from)) {
+            link.remove(PeerKey::Reply(id.clone()));
+            self.mark(id);
+        }
+    }
+
+    pub(super) fn answer_offer(&mut self, from: &RegionName, job: Job) {
+        let (id, epoch) = (job.id.clone(), job.progress.epoch);
+        if self.receipts.get(&(from.clone(), id.clone())).is_some_and(|receipt| receipt.epoch == epoch) {
+            return;
+        }
+        let checkpoint = job.progress.checkpoint.map(|checkpoint| checkpoint.files);
+        let is_prepared = self.guests.get(&id).is_some_and(|guest| {
+            guest.from == *from
+                && guest.refusal.is_none()
+                && guest.has(guest.prepare.inputs)
+                && guest.has(checkpoint)
+        });
+        let is_newer = self.jobs.get(&id).is_none_or(|known| known.job.progress.epoch < epoch);
+        let accepted = is_prepared && is_newer && job.progress.holder == self.name;
+        self.dismiss_guest_of(from, &id);
+        if accepted {
+            self.take_over(from, job);
+        }
+        let receipt = Receipt { from: from.clone(), job: id, epoch, accepted };
+        self.out.records.push(Record::Receipt(receipt.clone()));
+        self.state_receipt(receipt);
+    }
+
+    fn take_over(&mut self, from: &RegionName, job: Job) {
+        let id = job.id.clone();
+        let known = self.jobs.remove(&id);
+        let home_cancels = self
+            .peers
+            .get(&id.home)
+            .is_some_and(|home| home.mirrored(&PeerKey::Cancel(id.clone())).is_some());
+        let is_cancelled = home_cancels || known.as_ref().is_some_and(|known| known.job.progress.cancelled);
+        self.insert_job(JobRecord { job, key: known.and_then(|known| known.key), is_offered: false });
+        self.note(&id, Note::Arrived { from: from.clone(), to: self.name.clone() });
+        let now = self.now;
+        let progress = self.change(&id);
+        progress.cancelled |= is_cancelled;
+        (progress.settled_at, progress.previous_checkpoint) = (now, None);
+    }
+
+    pub(super) fn state_receipt(&mut self, receipt: Receipt) {
+        if let Some(link) = self.peers.get_mut(&receipt.from) {
+            let reply = Reply::Answer { epoch: receipt.epoch, accepted: receipt.accepted };
+            link.set(PeerEntry::Reply { job: receipt.job.clone(), reply });
+        }
+        self.receipts.insert((receipt.from.clone(), receipt.job.clone()), receipt);
+    }
+
+    /// A sender withdraws its offer only after storing our answer, so it can never ask again.
+    pub(super) fn drop_receipts(&mut self, peer: &RegionName) {
+        let Some(link) = self.peers.get_mut(peer).filter(|link| link.is_synced()) else { return };
+        self.receipts.retain(|(from, id), receipt| {
+            let offer = link.mirrored(&PeerKey::Handoff(id.clone()));
+            let stays = from != peer
+                || matches!(offer, Some(PeerEntry::Offer(job)) if job.progress.epoch == receipt.epoch);
+            if !stays {
+                link.remove(PeerKey::Reply(id.clone()));
+                self.out.records.push(Record::ForgetReceipt(from.clone(), id.clone()));
+            }
+            stays
+        });
+    }
+}

@@ -1,0 +1,84 @@
+//! A job away from home: its holder reports to the home, and the home forwards a cancel.
+
+use sunward_domain::wire::{PeerEntry, PeerKey};
+use sunward_domain::{JobId, Progress, RegionName};
+
+use super::Region;
+
+impl Region {
+    /// States, to each peer, what it must know of this job as it is now stored.
+    pub(super) fn tell_peers(&mut self, id: &JobId) {
+        let record = self.jobs.get(id);
+        if record.is_some_and(|record| record.job.progress.epoch == 0) {
+            return;
+        }
+        let is_preparing_with = self.moves.get(id).map(|moving| &moving.to);
+        for (peer, link) in &mut self.peers {
+            let is_holder = |progress: &Progress| progress.holder == *peer;
+            match record.filter(|record| record.is_offered && is_holder(&record.job.progress)) {
+                Some(record) => link.set(PeerEntry::Offer(record.job.clone().into())),
+                None if is_preparing_with == Some(peer) => {}
+                None => link.remove(PeerKey::Handoff(id.clone())),
+            }
+            let progress = record.filter(|record| !record.is_offered).map(|record| &record.job.progress);
+            match progress.filter(|progress| progress.holder == self.name && id.home == *peer) {
+                Some(progress) => {
+                    link.set(PeerEntry::Status { job: id.clone(), progress: progress.clone().into() })
+                }
+                None => link.remove(PeerKey::Status(id.clone())),
+            }
+            match progress
+                .filter(|progress| is_holder(progress) && progress.cancelled && progress.ending.is_none())
+            {
+                Some(_) => link.set(PeerEntry::Cancel { job: id.clone() }),
+                None => link.remove(PeerKey::Cancel(id.clone())),
+            }
+        }
+    }
+
+    pub(super) fn hear_status(&mut self, from: &RegionName, id: &JobId, progress: Progress) {
+        let Some(record) = self.jobs.get_mut(id).filter(|_| id.home == self.name && progress.holder == *from)
+        else {
+            return;
+        };
+        let known = &record.job.progress;
+        if (progress.epoch, progress.revision) <= (known.epoch, known.revision) {
+            return;
+        }
+        let has_just_ended = known.ending.is_none() && progress.ending.is_some();
+        record.job.progress = Progress { cancelled: known.cancelled || progress.cancelled, ..progress };
+        record.is_offered = false;
+        self.changed.insert(id.clone());
+        self.mark(id);
+        if has_just_ended {
+            self.learn_from(id);
+        }
+    }
+
+    pub(super) fn cancel(&mut self, id: &JobId) {
+        let is_open = |progress: &Progress| progress.ending.is_none() && !progress.cancelled;
+        if self.jobs.get(id).is_some_and(|record| is_open(&record.job.progress)) {
+            self.change(id).cancelled = true;
+            self.mark(id);
+        }
+    }
+
+    pub(super) fn forget_if_done(&mut self, id: &JobId) {
+        let Some(ending) = self.jobs.get(id).and_then(|record| record.job.progress.ending.as_ref()) else {
+            return;
+        };
+        if id.home != self.name {
+            self.reporting.insert(id.clone());
+        } else if self.is_time(id, ending.at + self.policy.jobs.keep_finished) {
+            self.forget(id);
+        }
+    }
+
+    pub(super) fn forget(&mut self, id: &JobId) {
+        if let Some(record) = self.jobs.remove(id) {
+            record.key.and_then(|key| self.keys.remove(&(record.job.owner, key)));
+            self.reporting.remove(id);
+            self.changed.insert(id.clone());
+        }
+    }
+}

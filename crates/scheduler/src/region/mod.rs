@@ -1,0 +1,359 @@
+//! The region: the record of its jobs and leases, and the one place where decisions are committed.
+//!
+//! An input only notes what it learned and marks the jobs concerned. [`Region::settle`] then brings
+//! each of those jobs one step nearer to where it should be, whatever the reason it was marked. So a
+//! restart is no special case: it marks every job.
+
+mod alarms;
+mod attempts;
+mod checkpoints;
+mod demand;
+mod departures;
+mod guests;
+mod homes;
+mod placing;
+mod pool;
+mod queue;
+mod record;
+mod renting;
+mod reports;
+mod requests;
+mod urgency;
+mod views;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use sunward_domain::api::{ApiError, Caller};
+use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
+use sunward_domain::reason::Note;
+use sunward_domain::wire::{Address, Frame, Message, PeerEntry, PeerKey};
+use sunward_domain::{
+    AttemptId, FileSet, Job, JobId, Owner, Policy, Progress, RegionName, TeamName, Timestamp, Topology,
+    topology,
+};
+
+use self::alarms::Alarms;
+use self::attempts::Ranks;
+use self::demand::Demand;
+use self::departures::Move;
+use self::guests::Guest;
+use self::pool::Pool;
+use self::queue::Queue;
+use crate::link::Link;
+use crate::machine::next_session;
+use crate::{Effects, Input, Machine};
+
+pub use self::checkpoints::{Seal, SealKind};
+pub(crate) use self::queue::Rank;
+pub use self::record::{Counters, JobRecord, LeaseRecord, Receipt, Record, Stays, Stored};
+pub use self::requests::{Request, Response};
+
+#[derive(Debug)]
+pub enum Event {
+    Request {
+        token: u64,
+        caller: Caller,
+        request: Request,
+    },
+    /// The parts are merged and whole in the store, or why that can never be.
+    Sealed {
+        attempt: AttemptId,
+        kind: SealKind,
+        result: Result<FileSet, String>,
+    },
+    /// The files are verified in this region's store, or why that can never be.
+    Copied {
+        job: JobId,
+        files: FileSet,
+        result: Result<(), String>,
+    },
+    Forecast(Forecast),
+    /// Past jobs to learn from. Ignored once the region has a history of its own.
+    History(Vec<PastJob>),
+}
+
+#[derive(Debug)]
+pub enum Task {
+    Reply { token: u64, response: Result<Response, ApiError> },
+    Seal(Seal),
+    Copy(CopyFiles),
+    Forecast(ForecastRequest),
+}
+
+/// Copy files from another region's store into this one.
+#[derive(Debug, Clone)]
+pub struct CopyFiles {
+    pub job: JobId,
+    pub team: TeamName,
+    pub from: RegionName,
+    pub files: FileSet,
+    /// Nobody waits for it after this.
+    pub until: Timestamp,
+}
+
+pub struct Region {
+    name: RegionName,
+    topology: Arc<Topology>,
+    policy: Arc<Policy>,
+    now: Timestamp,
+    counters: Counters,
+    /// Jobs that are held here, were submitted here, or are being handed over.
+    jobs: BTreeMap<JobId, JobRecord>,
+    keys: BTreeMap<(Owner, String), JobId>,
+    queue: Queue,
+    /// One for each cluster, in the topology's order.
+    pools: Vec<Pool>,
+    /// What the ranks of each live attempt have reported.
+    running: BTreeMap<JobId, Ranks>,
+    moves: BTreeMap<JobId, Move>,
+    /// Jobs whose last move came to nothing: how often in a row, and when the next may be tried.
+    setbacks: BTreeMap<JobId, (usize, Timestamp)>,
+    guests: BTreeMap<JobId, Guest>,
+    receipts: BTreeMap<(RegionName, JobId), Receipt>,
+    peers: BTreeMap<RegionName, Link<PeerEntry, PeerEntry>>,
+    /// Finished jobs of other homes, kept until their home has stored the result.
+    reporting: BTreeSet<JobId>,
+    demand: Demand,
+    alarms: Alarms,
+    next_report: Timestamp,
+    last_ticket: u64,
+    /// Jobs to look at before this input is done with.
+    marked: BTreeSet<JobId>,
+    /// Jobs whose records must be stored again.
+    changed: BTreeSet<JobId>,
+    out: Effects<Record, Task>,
+}
+
+impl Region {
+    /// # Panics
+    /// If `topology` has no region `name`.
+    pub fn new(
+        name: RegionName,
+        topology: Arc<Topology>,
+        policy: Arc<Policy>,
+        stored: Stored,
+        now: Timestamp,
+    ) -> Self {
+        let session = next_session(stored.counters.session, now);
+        let spec = topology.region(&name).expect("the region is in its topology");
+        let others = topology.regions.iter().filter(|other| other.name != name);
+        let mut region = Self {
+            pools: spec.clusters.iter().map(|cluster| Pool::new(cluster.clone(), session)).collect(),
+            peers: others.map(|other| (other.name.clone(), Link::new(session))).collect(),
+            demand: Demand::new(&policy, spec.timezone, stored.arrivals, stored.stays),
+            counters: Counters { session, ..stored.counters },
+            name,
+            topology,
+            policy,
+            now,
+            jobs: BTreeMap::new(),
+            keys: BTreeMap::new(),
+            queue: Queue::default(),
+            running: BTreeMap::new(),
+            moves: BTreeMap::new(),
+            setbacks: BTreeMap::new(),
+            guests: BTreeMap::new(),
+            receipts: BTreeMap::new(),
+            reporting: BTreeSet::new(),
+            alarms: Alarms::default(),
+            next_report: now,
+            // A session is a time in milliseconds, so this is above every ticket of the last one.
+            last_ticket: session * 1000,
+            marked: BTreeSet::new(),
+            changed: BTreeSet::new(),
+            out: Effects::default(),
+        };
+        region.out.records.push(Record::Counters(region.counters));
+        stored.leases.into_iter().for_each(|(node, lease)| region.restore_lease(node, lease));
+        stored.receipts.into_values().for_each(|receipt| region.state_receipt(receipt));
+        stored.jobs.into_values().for_each(|record| region.insert_job(record));
+        region
+    }
+
+    /// The session that this region's clusters must be started with.
+    pub fn session(&self) -> u64 {
+        self.counters.session
+    }
+
+    /// How many of the jobs held here wait, and how many run.
+    pub fn load(&self) -> (usize, usize) {
+        (self.queue.len(), self.running.len())
+    }
+
+    fn settle(&mut self) {
+        loop {
+            while let Some(id) = self.marked.pop_first() {
+                self.advance(&id);
+            }
+            self.size_leases();
+            if self.marked.is_empty() {
+                break;
+            }
+        }
+        self.store_changes();
+    }
+
+    fn advance(&mut self, id: &JobId) {
+        self.alarms.clear(id);
+        self.advance_guest(id);
+        if self.holds(id) {
+            self.advance_attempt(id);
+            self.advance_move(id);
+        } else {
+            self.read_answer(id);
+        }
+        self.advance_placing(id);
+        self.forget_if_done(id);
+    }
+
+    fn store_changes(&mut self) {
+        for id in std::mem::take(&mut self.changed) {
+            self.tell_peers(&id);
+            self.out.records.push(match self.jobs.get(&id) {
+                Some(record) => Record::Job(record.clone().into()),
+                None => Record::ForgetJob(id),
+            });
+        }
+    }
+
+    fn hear_peer(&mut self, peer: RegionName, frame: Frame<PeerEntry>) {
+        let Some(link) = self.peers.get_mut(&peer) else { return };
+        let changes = link.receive(self.now, frame);
+        self.drop_receipts(&peer);
+        for change in changes {
+            match (change.old, change.new) {
+                (_, Some(PeerEntry::Prepare(prepare))) => self.welcome(&peer, *prepare),
+                (_, Some(PeerEntry::Offer(job))) => self.answer_offer(&peer, *job),
+                (_, Some(PeerEntry::Reply { job, .. })) => self.mark(&job),
+                (_, Some(PeerEntry::Status { job, progress })) => self.hear_status(&peer, &job, *progress),
+                (_, Some(PeerEntry::Cancel { job })) if job.home == peer => self.cancel(&job),
+                (Some(PeerEntry::Prepare(prepare)), None) => self.dismiss_guest_of(&peer, &prepare.job),
+                _ => {}
+            }
+        }
+        let link = &self.peers[&peer];
+        let is_reported = |id: &&JobId| id.home == peer && link.is_delivered(&PeerKey::Status((*id).clone()));
+        for id in self.reporting.iter().filter(is_reported).cloned().collect::<Vec<_>>() {
+            self.forget(&id);
+        }
+    }
+
+    fn hear_event(&mut self, event: Event) {
+        match event {
+            Event::Request { token, caller, request } => {
+                let response = self.serve(&caller, request);
+                self.out.tasks.push(Task::Reply { token, response });
+            }
+            Event::Sealed { attempt, kind, result } => self.hear_sealed(&attempt, kind, result),
+            Event::Copied { job, files, result } => self.hear_copied(&job, files, result),
+            Event::Forecast(forecast) => self.demand.hear_forecast(forecast),
+            Event::History(jobs) => self.demand.import(&jobs, &self.policy, self.now, &mut self.out.records),
+        }
+    }
+
+    fn flush(&mut self) {
+        for pool in &mut self.pools {
+            if let Some(frame) = pool.link.flush(self.now) {
+                self.out.send(
+                    Address::Cluster(self.name.clone(), pool.spec.name.clone()),
+                    Message::ClusterOrders(frame),
+                );
+            }
+            self.out.wake_by(pool.link.wake_at());
+            self.out.wake_by(pool.review_at);
+        }
+        for (peer, link) in &mut self.peers {
+            if let Some(frame) = link.flush(self.now) {
+                self.out.send(Address::Region(peer.clone()), Message::Peer(frame));
+            }
+            self.out.wake_by(link.wake_at());
+        }
+        self.out.wake_by(self.alarms.next());
+    }
+
+    fn spec(&self) -> &topology::Region {
+        self.topology.region(&self.name).expect("checked when the region was made")
+    }
+
+    fn insert_job(&mut self, record: JobRecord) {
+        let id = record.job.id.clone();
+        if let Some(key) = &record.key {
+            self.keys.insert((record.job.owner.clone(), key.clone()), id.clone());
+        }
+        self.jobs.insert(id.clone(), record);
+        self.tell_peers(&id);
+        self.mark(&id);
+    }
+
+    fn holds(&self, id: &JobId) -> bool {
+        self.jobs.get(id).is_some_and(|record| record.job.progress.holder == self.name)
+    }
+
+    fn job(&self, id: &JobId) -> &Job {
+        &self.jobs[id].job
+    }
+
+    /// The only way to change a job, so that no change goes unstored or unreported.
+    fn change(&mut self, id: &JobId) -> &mut Progress {
+        self.changed.insert(id.clone());
+        let progress = &mut self.jobs.get_mut(id).expect("only known jobs change").job.progress;
+        if progress.holder == self.name {
+            progress.revision += 1;
+            progress.changed_at = self.now;
+        }
+        progress
+    }
+
+    fn note(&mut self, id: &JobId, note: Note) {
+        let now = self.now;
+        self.change(id).note(now, note);
+    }
+
+    fn mark(&mut self, id: &JobId) {
+        self.marked.insert(id.clone());
+    }
+
+    fn new_ticket(&mut self) -> u64 {
+        self.last_ticket += 1;
+        self.last_ticket
+    }
+
+    /// Whether `time` has come. If not, the job is looked at again when it does.
+    fn is_time(&mut self, id: &JobId, time: Timestamp) -> bool {
+        if time > self.now {
+            self.alarms.set(id, time);
+        }
+        time <= self.now
+    }
+}
+
+impl Machine for Region {
+    type Event = Event;
+    type Record = Record;
+    type Task = Task;
+
+    fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Record, Task> {
+        self.now = now;
+        self.marked.extend(self.alarms.take_due(now));
+        self.settle();
+        match input {
+            Input::Message(Address::Cluster(site, cluster), Message::ClusterFacts(frame))
+                if site == self.name =>
+            {
+                self.hear_cluster(&cluster, frame);
+            }
+            Input::Message(Address::Region(peer), Message::Peer(frame)) => self.hear_peer(peer, frame),
+            Input::Message(Address::Global, Message::Advice(advice)) => {
+                advice.into_iter().for_each(|one| self.consider(one))
+            }
+            Input::Event(event) => self.hear_event(event),
+            Input::Message(..) | Input::Tick => {}
+        }
+        self.settle();
+        self.keep_forecasting();
+        self.report_if_due();
+        self.flush();
+        std::mem::take(&mut self.out)
+    }
+}

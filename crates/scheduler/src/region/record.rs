@@ -1,0 +1,112 @@
+//! What a region keeps on disk. Everything else it rebuilds from this and from its nodes and peers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use sunward_domain::demand::ByUrgency;
+use sunward_domain::{ClusterName, Job, JobId, NodeName, RegionName};
+
+pub use super::demand::Stays;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    pub session: u64,
+    pub last_job: u64,
+    pub last_lease: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub job: Job,
+    /// The submit key. Only the home has it.
+    pub key: Option<String>,
+    /// This region has handed the job to `job.progress.holder`, which has not answered yet.
+    pub is_offered: bool,
+}
+
+/// The answer given to an offer, kept until the sender withdraws the offer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub from: RegionName,
+    pub job: JobId,
+    pub epoch: u32,
+    pub accepted: bool,
+}
+
+/// Stored before the node is created, and removed only once the provider no longer has it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LeaseRecord {
+    pub cluster: ClusterName,
+    pub is_wanted: bool,
+}
+
+/// One change to [`Stored`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    Counters(Counters),
+    Job(Box<JobRecord>),
+    ForgetJob(JobId),
+    Receipt(Receipt),
+    ForgetReceipt(RegionName, JobId),
+    Lease(NodeName, LeaseRecord),
+    ForgetLease(NodeName),
+    /// GPUs asked for by the jobs that arrived in one hour.
+    Arrivals(i64, ByUrgency<f32>),
+    ForgetArrivals(i64),
+    Stays(Box<ByUrgency<Stays>>),
+}
+
+impl Record {
+    /// Names the thing that this record is about. A later record with the same key replaces it.
+    pub fn key(&self) -> String {
+        match self {
+            Self::Counters(_) => "counters".into(),
+            Self::Job(record) => format!("job/{}", record.job.id),
+            Self::ForgetJob(id) => format!("job/{id}"),
+            Self::Receipt(Receipt { from, job, .. }) | Self::ForgetReceipt(from, job) => {
+                format!("receipt/{from}/{job}")
+            }
+            Self::Lease(node, _) | Self::ForgetLease(node) => format!("lease/{node}"),
+            Self::Arrivals(hour, _) | Self::ForgetArrivals(hour) => format!("arrivals/{hour}"),
+            Self::Stays(_) => "stays".into(),
+        }
+    }
+
+    pub fn is_removal(&self) -> bool {
+        matches!(
+            self,
+            Self::ForgetJob(_) | Self::ForgetReceipt(..) | Self::ForgetLease(_) | Self::ForgetArrivals(_)
+        )
+    }
+}
+
+/// What a region finds on its disk when it starts.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Stored {
+    pub counters: Counters,
+    pub jobs: BTreeMap<JobId, JobRecord>,
+    pub receipts: BTreeMap<(RegionName, JobId), Receipt>,
+    pub leases: BTreeMap<NodeName, LeaseRecord>,
+    pub arrivals: BTreeMap<i64, ByUrgency<f32>>,
+    pub stays: ByUrgency<Stays>,
+}
+
+impl Stored {
+    pub fn apply(&mut self, record: Record) {
+        match record {
+            Record::Counters(counters) => self.counters = counters,
+            Record::Job(record) => drop(self.jobs.insert(record.job.id.clone(), *record)),
+            Record::ForgetJob(id) => drop(self.jobs.remove(&id)),
+            Record::Receipt(receipt) => {
+                drop(self.receipts.insert((receipt.from.clone(), receipt.job.clone()), receipt))
+            }
+            Record::ForgetReceipt(from, job) => drop(self.receipts.remove(&(from, job))),
+            Record::Lease(node, lease) => drop(self.leases.insert(node, lease)),
+            Record::ForgetLease(node) => drop(self.leases.remove(&node)),
+            Record::Arrivals(hour, gpus) => _ = self.arrivals.insert(hour, gpus),
+            Record::ForgetArrivals(hour) => _ = self.arrivals.remove(&hour),
+            Record::Stays(stays) => self.stays = *stays,
+        }
+    }
+}
