@@ -1,0 +1,43 @@
+//! File sets between stores.
+
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use sunward_domain::{Digest, FileSet};
+
+use crate::manifest::Manifest;
+use crate::{DIGESTS_PER_QUERY, Error, Store, WINDOW, get_verified};
+
+/// Sends the chunks that `to` lacks. Called again after a failure, it goes on where it left off.
+pub async fn copy(from: &impl Store, to: &impl Store, files: FileSet) -> Result<(), Error> {
+    let (manifest, own_chunks) = Manifest::load(from, files).await?;
+    let send = async |digest| to.put(get_verified(from, digest).await?).await;
+    for batch in distinct_chunks(&manifest).chunks(DIGESTS_PER_QUERY).chain(own_chunks.chunks(1)) {
+        stream::iter(to.missing(batch).await?)
+            .map(&send)
+            .buffer_unordered(WINDOW)
+            .try_collect::<()>()
+            .await?;
+    }
+    Ok(())
+}
+
+/// Checks that `store` has a valid manifest for `files`, and every chunk that it names.
+pub async fn verify(store: &impl Store, files: FileSet) -> Result<(), Error> {
+    let (manifest, _) = Manifest::load(store, files).await?;
+    for batch in distinct_chunks(&manifest).chunks(DIGESTS_PER_QUERY) {
+        if let Some(digest) = store.missing(batch).await?.first() {
+            return Err(Error::Missing(*digest));
+        }
+    }
+    Ok(())
+}
+
+fn distinct_chunks(manifest: &Manifest) -> Vec<Digest> {
+    manifest
+        .contents()
+        .flat_map(|content| content.chunks.iter().copied())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect()
+}
