@@ -1,0 +1,53 @@
+//! The variables that a job sees. Nothing else of the agent's environment reaches it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use sunward_domain::RegionName;
+use sunward_domain::wire::RankOrder;
+
+use crate::AttemptFolder;
+
+/// Enough to find programs and libraries and to speak the machine's language; none holds a secret.
+const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH"];
+
+pub fn environment(
+    order: &RankOrder,
+    region: &RegionName,
+    folder: &AttemptFolder,
+    checkpoint: &Path,
+    output: &Path,
+) -> BTreeMap<String, String> {
+    let run = &order.run;
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let mut env: BTreeMap<_, _> =
+        INHERITED.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?))).collect();
+    // `LOCAL_RANK` and `RANK` are left to the launcher: Lightning stops spawning workers when it sees them.
+    let defaults = [
+        ("PYTHONUNBUFFERED", "1".to_owned()),
+        ("MASTER_ADDR", run.master_addr.clone()),
+        ("MASTER_PORT", run.master_port.to_string()),
+        ("NODE_RANK", order.rank.to_string()),
+        ("PET_MASTER_ADDR", run.master_addr.clone()),
+        ("PET_MASTER_PORT", run.master_port.to_string()),
+        ("PET_NNODES", run.shape.nodes.to_string()),
+        ("PET_NODE_RANK", order.rank.to_string()),
+        ("PET_NPROC_PER_NODE", order.gpus.len().max(1).to_string()),
+    ];
+    env.extend(defaults.map(|(name, value)| (name.to_owned(), value)));
+    env.extend(run.spec.env.clone());
+    let fixed = [
+        ("SUNWARD_JOB_ID", run.attempt.job.to_string()),
+        ("SUNWARD_ATTEMPT", run.attempt.number.to_string()),
+        ("SUNWARD_REGION", region.to_string()),
+        ("SUNWARD_NODES", run.shape.nodes.to_string()),
+        ("SUNWARD_ARRAY_INDEX", "0".to_owned()),
+        ("SUNWARD_CHECKPOINT_DIR", text(checkpoint)),
+        ("SUNWARD_CHECKPOINT_READY", text(&folder.ready())),
+        ("SUNWARD_CHECKPOINT_WANTED", text(&folder.wanted())),
+        ("SUNWARD_OUTPUT_DIR", text(output)),
+        ("CUDA_VISIBLE_DEVICES", order.gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",")),
+    ];
+    env.extend(fixed.map(|(name, value)| (name.to_owned(), value)));
+    env
+}

@@ -1,0 +1,88 @@
+//! What `/proc` says of a job's processes.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "busybox"];
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Process {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub session: Pid,
+}
+
+impl Process {
+    /// `None` for a process that has ended, reaped or not.
+    fn read(pid: Pid) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name before these fields may hold anything, brackets included.
+        let mut fields =
+            std::str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace();
+        let is_zombie = fields.next()? == "Z";
+        let mut number = |skipped| fields.nth(skipped)?.parse::<i64>().ok();
+        let (parent, session, threads) = (number(0)?, number(1)?, number(13)?);
+        // A process whose main thread has exited shows as a zombie while its other threads run on.
+        (!is_zombie || threads > 1).then(|| Self {
+            pid,
+            parent: Pid::from_raw(parent as i32),
+            session: Pid::from_raw(session as i32),
+        })
+    }
+
+    pub fn runs(&self, programs: &[&str]) -> bool {
+        let program = fs::read_link(format!("/proc/{}/exe", self.pid)).unwrap_or_default();
+        programs.iter().any(|name| program.file_name() == Some(OsStr::new(name)))
+    }
+
+    pub fn is_shell(&self) -> bool {
+        self.runs(&SHELLS)
+    }
+
+    pub fn has_handler_for(&self, signal: Signal) -> bool {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        let caught = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
+        caught.is_some_and(|mask| mask >> (signal as i32 - 1) & 1 == 1)
+    }
+}
+
+fn all_pids() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
+}
+
+/// Living descendants, each after its parent.
+pub(crate) fn descendants(root: Pid) -> Vec<Process> {
+    let mut children: BTreeMap<Pid, Vec<Process>> = BTreeMap::new();
+    all_pids()
+        .filter_map(Process::read)
+        .for_each(|process| children.entry(process.parent).or_default().push(process));
+    let mut found = children.remove(&root).unwrap_or_default();
+    let mut next = 0;
+    while let Some(process) = found.get(next) {
+        found.extend(children.remove(&process.pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// Processes whose environment holds exactly this `NAME=value`.
+pub(crate) fn with_variable(variable: &OsStr) -> Vec<Pid> {
+    let has_it = |env: Vec<u8>| env.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes());
+    all_pids().filter(|pid| fs::read(format!("/proc/{pid}/environ")).is_ok_and(has_it)).collect()
+}
+
+/// Kills until `find` finds nothing, since a process may fork between being seen and being killed.
+pub(crate) fn kill_all(find: impl Fn() -> Vec<Pid>) {
+    while find().into_iter().filter(|pid| kill(*pid, Signal::SIGKILL).is_ok()).count() > 0 {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
