@@ -1,0 +1,16 @@
+//! The production state machines on virtual time.
+//!
+//! [`World`] is the driver: it stands in for the network, disks, processes, stores and providers, and
+//! makes no scheduling decision. [`replay`] feeds it a [`Scenario`] and keeps the ledger.
+
+mod figures;
+mod ledger;
+mod replay;
+mod scenario;
+mod world;
+
+pub use figures::Figures;
+pub use ledger::Ledger;
+pub use replay::{ForecastMode, ReplayError, replay};
+pub use scenario::{Scenario, read_history};
+pub use world::{Faults, Forecaster, OnSignal, Program, World};

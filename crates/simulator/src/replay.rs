@@ -1,0 +1,172 @@
+//! Plays a scenario through the world until every job has finished.
+
+use std::collections::BTreeMap;
+
+use sunward_domain::api::{ApiError, Caller};
+use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, HORIZON, Quantiles};
+use sunward_domain::policy::Timing;
+use sunward_domain::{
+    Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobSpec, Owner, Policy, RegionName,
+    Topology,
+};
+
+use crate::ledger::Fate;
+use crate::scenario::JobRow;
+use crate::{Forecaster, Ledger, OnSignal, Program, Scenario, World};
+
+/// With no job finishing for this long after the last arrival, the rest never will.
+const PATIENCE: Duration = Duration::hours(24 * 30);
+
+pub enum ForecastMode {
+    /// The same planner, given each region's flat average.
+    None,
+    Learned(Forecaster),
+    /// The true arrivals. The only mode that sees the future.
+    Oracle,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReplayError {
+    #[error("job {job:?} was refused: {error}")]
+    Refused { job: String, error: ApiError },
+    #[error(
+        "{unfinished} jobs never finished, {first:?} among them; the market may never offer the nodes they need"
+    )]
+    Stuck { unfinished: usize, first: String },
+}
+
+/// `on_progress` hears how many jobs have finished, once for each simulated hour.
+pub fn replay(
+    scenario: &Scenario,
+    policy: &Policy,
+    forecast: ForecastMode,
+    mut on_progress: impl FnMut(usize),
+) -> Result<Ledger, ReplayError> {
+    let policy = fit_to(scenario, policy.clone());
+    let forecaster: Forecaster = match forecast {
+        ForecastMode::None => Box::new(|_, request| Some(flat_average(request))),
+        ForecastMode::Learned(forecaster) => forecaster,
+        ForecastMode::Oracle => oracle(scenario, &policy),
+    };
+    let mut world = World::new(with_lawful_links(&scenario.topology), policy, scenario.start, forecaster);
+    for region in &scenario.topology.regions {
+        world.import_history(&region.name, scenario.history_of(&region.name));
+    }
+    scenario.market.iter().for_each(|row| world.schedule_market(row.time, row.cluster.clone(), row.market));
+
+    let (mut arrivals, mut names) = (scenario.jobs.iter().zip(0..).peekable(), BTreeMap::new());
+    let mut last_progress = (0, scenario.end);
+    while world.completed() < scenario.jobs.len() || world.leased_nodes() > 0 {
+        let hour_ends = world.now() + Duration::hours(1);
+        while let Some((job, index)) = arrivals.next_if(|(job, _)| job.submit <= hour_ends) {
+            world.run_until(job.submit);
+            let caller =
+                Caller::Member(Owner { team: job.team.clone(), user: "user".parse().expect("a valid name") });
+            let id = world.submit(&job.region, &caller, spec_of(job, index), program_of(job, scenario));
+            names.insert(
+                id.map_err(|error| ReplayError::Refused { job: job.id.clone(), error })?,
+                job.id.clone(),
+            );
+        }
+        world.run_until(hour_ends);
+        on_progress(world.completed());
+        if world.completed() > last_progress.0 {
+            last_progress = (world.completed(), world.now().max(scenario.end));
+        } else if world.now() > last_progress.1 + PATIENCE + longest_runtime(scenario) {
+            world
+                .ledger()
+                .attempts
+                .iter()
+                .filter(|row| row.fate == Fate::Completed)
+                .for_each(|row| drop(names.remove(&row.job)));
+            return Err(ReplayError::Stuck {
+                unfinished: names.len(),
+                first: names.into_values().next().unwrap_or_default(),
+            });
+        }
+    }
+    Ok(Ledger { names, ..world.into_ledger() })
+}
+
+fn longest_runtime(scenario: &Scenario) -> Duration {
+    scenario.jobs.iter().map(|job| job.runtime).max().unwrap_or_default()
+}
+
+/// Tells the policy what the scenario says of its jobs. The timings are stretched because this network
+/// never fails, and a heartbeat every second would be nearly all of the work.
+fn fit_to(scenario: &Scenario, mut policy: Policy) -> Policy {
+    policy.jobs.save = scenario.checkpoint.save;
+    policy.jobs.restore = scenario.checkpoint.restore;
+    policy.jobs.checkpoint_every = scenario.checkpoint.every;
+    policy.jobs.grace = policy.jobs.grace.max(scenario.checkpoint.save);
+    policy.classes.entry(Class::Development).or_default().max_wait.get_or_insert(scenario.development_wait);
+    policy.planner.hour = Duration::hours(1);
+    policy.timing = Timing {
+        heartbeat: Duration::hours(6),
+        node_timeout: Duration::hours(24),
+        plan_every: policy.timing.plan_every.max(Duration::minutes(1)),
+        ..policy.timing
+    };
+    policy
+}
+
+/// A scenario's links are direct, so no job crosses the hub's jurisdiction.
+fn with_lawful_links(topology: &Topology) -> Topology {
+    let mut topology = topology.clone();
+    topology.hub.jurisdictions =
+        topology.regions.iter().flat_map(|region| region.jurisdictions.clone()).collect();
+    topology
+}
+
+fn spec_of(job: &JobRow, index: u64) -> JobSpec {
+    let mut root = [0xda; 32];
+    root[..8].copy_from_slice(&index.to_le_bytes());
+    JobSpec {
+        command: Command(vec!["job".into()]),
+        gpus: GpuRequest { amount: job.gpus_per_node, model: None },
+        nodes: Some(job.nodes),
+        class: job.class,
+        time: Some(job.time_limit.max(Duration::seconds(1))),
+        deadline: job.deadline.map(|deadline| Deadline::At(deadline.max(job.submit))),
+        resumable: job.class != Class::Development,
+        residency: job.residency.clone(),
+        inputs: (job.data_bytes > 0).then_some(FileSet { root: Digest(root), bytes: job.data_bytes }),
+        ..JobSpec::default()
+    }
+}
+
+fn program_of(job: &JobRow, scenario: &Scenario) -> Program {
+    Program {
+        work: job.runtime,
+        on_signal: OnSignal::Saves(scenario.checkpoint.save),
+        restore: scenario.checkpoint.restore,
+        saves_every: (job.class != Class::Development).then_some(scenario.checkpoint.every),
+        checkpoint_bytes: job.checkpoint_bytes,
+        failure: None,
+    }
+}
+
+fn flat_average(request: &ForecastRequest) -> Forecast {
+    let mean = |hours: &Vec<f32>| hours.iter().sum::<f32>() / hours.len().max(1) as f32;
+    Forecast {
+        hour: request.hour,
+        arrivals: request.history.map(|hours| vec![Quantiles::certain(mean(hours)); HORIZON]),
+    }
+}
+
+fn oracle(scenario: &Scenario, policy: &Policy) -> Forecaster {
+    let clock = DemandClock { hour: policy.planner.hour };
+    let mut truth: BTreeMap<(RegionName, i64), ByUrgency<f32>> = BTreeMap::new();
+    for job in &scenario.jobs {
+        let gpus = truth.entry((job.region.clone(), clock.hour_at(job.submit))).or_default();
+        *gpus.part_mut(policy.class(job.class).stays_home) += job.gpus().as_f64() as f32;
+    }
+    Box::new(move |region, request| {
+        let hours = (request.hour..)
+            .take(HORIZON)
+            .map(|hour| truth.get(&(region.clone(), hour)).copied().unwrap_or_default());
+        let (urgent, flexible) =
+            hours.map(|gpus| (Quantiles::certain(gpus.urgent), Quantiles::certain(gpus.flexible))).unzip();
+        Some(Forecast { hour: request.hour, arrivals: ByUrgency { urgent, flexible } })
+    })
+}

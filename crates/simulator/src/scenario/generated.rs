@@ -1,0 +1,134 @@
+//! The built-in scenario: three regions whose people submit by day, and spot markets that come and go.
+
+use chrono::{Datelike, Timelike};
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::{Distribution, LogNormal, Poisson};
+use sunward_domain::topology::Region;
+use sunward_domain::wire::Market;
+use sunward_domain::{Class, Duration, Gpus, Purchase, Timestamp, Topology, document};
+
+use super::{Checkpointing, JobRow, MarketRow, Scenario};
+
+const TOPOLOGY: &str = include_str!("../../../../topology/simulated.toml");
+/// A Monday.
+const START: &str = "2026-03-02T00:00:00Z";
+const DAYS: i64 = 4;
+const HISTORY_DAYS: i64 = 21;
+const GB: u64 = 1_000_000_000;
+
+/// One kind of job, as it arrives in each region.
+struct Stream {
+    class: Class,
+    per_busy_hour: f64,
+    median_hours: f64,
+    /// Nodes and GPUs per node, drawn evenly.
+    shapes: &'static [(u16, u64)],
+    /// The deadline, in time limits after the submit.
+    deadline: Option<f64>,
+}
+
+const STREAMS: [Stream; 3] = [
+    Stream {
+        class: Class::Development,
+        per_busy_hour: 20.0,
+        median_hours: 0.8,
+        shapes: &[(1, 1), (1, 1), (1, 2), (1, 4)],
+        deadline: None,
+    },
+    Stream {
+        class: Class::Training,
+        per_busy_hour: 1.6,
+        median_hours: 3.0,
+        shapes: &[(1, 4), (1, 8), (1, 8), (2, 8), (4, 8)],
+        deadline: Some(1.4),
+    },
+    Stream {
+        class: Class::Batch,
+        per_busy_hour: 3.0,
+        median_hours: 2.0,
+        shapes: &[(1, 1), (1, 2), (1, 4), (1, 8)],
+        deadline: Some(3.0),
+    },
+];
+
+impl Scenario {
+    pub fn generated(seed: u64) -> Self {
+        let topology: Topology = document::from_toml(TOPOLOGY).expect("the built-in topology is valid");
+        let start: Timestamp = START.parse().expect("a valid time");
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut jobs = Vec::new();
+        for hour in -24 * HISTORY_DAYS..24 * DAYS {
+            for (region, stream) in
+                topology.regions.iter().flat_map(|region| STREAMS.iter().map(move |stream| (region, stream)))
+            {
+                stream.arrive(region, start + Duration::hours(hour), &mut random, &mut jobs);
+            }
+        }
+        jobs.sort_by_key(|job| job.submit);
+        let (mut history, jobs): (Vec<_>, _) = jobs.into_iter().partition(|job| job.submit < start);
+        history.retain(|job| job.submit + job.runtime <= start);
+        Self {
+            market: spot_markets(&topology, start, &mut random),
+            topology,
+            start,
+            end: start + Duration::hours(24 * DAYS),
+            development_wait: Duration::minutes(10),
+            checkpoint: Checkpointing {
+                save: Duration::minutes(1),
+                restore: Duration::minutes(2),
+                every: Duration::minutes(30),
+            },
+            jobs,
+            history,
+        }
+    }
+}
+
+impl Stream {
+    fn arrive(&self, region: &Region, hour: Timestamp, random: &mut ChaCha8Rng, jobs: &mut Vec<JobRow>) {
+        let local = hour.utc().with_timezone(&region.timezone);
+        let daylight = (-((f64::from(local.hour()) - 13.0) / 4.5).powi(2)).exp();
+        let weekday = if local.weekday().number_from_monday() <= 5 { 1.0 } else { 0.3 };
+        let arrivals =
+            Poisson::new(self.per_busy_hour * (0.05 + daylight * weekday)).expect("the rate is positive");
+        let hours = LogNormal::new(self.median_hours.ln(), 0.8).expect("the spread is positive");
+        for _ in 0..arrivals.sample(random) as usize {
+            let submit = hour + Duration::seconds(random.random_range(0..3600));
+            let runtime = Duration::seconds((hours.sample(random).min(36.0) * 3600.0) as i64 + 1);
+            let time_limit =
+                Duration::minutes((runtime.as_hours() * 60.0 * random.random_range(1.1..1.8)) as i64 + 1);
+            let (nodes, gpus) = *self.shapes.choose(random).expect("every stream has shapes");
+            jobs.push(JobRow {
+                id: format!("j{}", jobs.len()),
+                submit,
+                region: region.name.clone(),
+                team: region.name.as_str().parse().expect("a region's name will do for a team"),
+                class: self.class,
+                nodes,
+                gpus_per_node: Gpus::whole(gpus),
+                runtime,
+                time_limit,
+                deadline: self.deadline.map(|limits| submit + time_limit * limits + Duration::hours(1)),
+                residency: region.jurisdictions.first().filter(|_| random.random_bool(0.1)).cloned(),
+                checkpoint_bytes: 4 * GB * gpus * u64::from(nodes),
+                data_bytes: GB * random.random_range(1..100),
+            });
+        }
+    }
+}
+
+fn spot_markets(topology: &Topology, start: Timestamp, random: &mut ChaCha8Rng) -> Vec<MarketRow> {
+    let mut rows = Vec::new();
+    for time in (0..24 * (DAYS + 3)).map(|hour| start + Duration::hours(hour)) {
+        for (_, cluster) in topology.clusters().filter(|(_, cluster)| cluster.purchase == Purchase::Spot) {
+            if random.random_bool(0.25) {
+                let usd_per_gpu_hour = cluster.list_rent() * random.random_range(0.9..1.1);
+                let market = Market { nodes: random.random_range(0..=cluster.nodes), usd_per_gpu_hour };
+                rows.push(MarketRow { time, cluster: cluster.name.clone(), market });
+            }
+        }
+    }
+    rows
+}

@@ -1,0 +1,175 @@
+//! A fleet, its jobs and its markets over some days, read from files or generated.
+
+mod generated;
+mod rows;
+mod table;
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use sunward_domain::demand::PastJob;
+use sunward_domain::document::{self, Document, FileError, Invalid, Malformed, Version, ensure};
+use sunward_domain::wire::Market;
+use sunward_domain::{Class, ClusterName, Duration, Gpus, RegionName, TeamName, Timestamp, Topology};
+
+/// The longest stretch of arrivals that a scenario may cover.
+const MAX_SPAN: Duration = Duration::hours(24 * 400);
+
+#[derive(Debug, Clone)]
+pub struct Scenario {
+    pub topology: Topology,
+    pub start: Timestamp,
+    pub end: Timestamp,
+    pub development_wait: Duration,
+    pub checkpoint: Checkpointing,
+    /// In order of arrival.
+    pub jobs: Vec<JobRow>,
+    pub history: Vec<JobRow>,
+    /// In order of time.
+    pub market: Vec<MarketRow>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Checkpointing {
+    pub save: Duration,
+    pub restore: Duration,
+    pub every: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct JobRow {
+    pub id: String,
+    pub submit: Timestamp,
+    pub region: RegionName,
+    pub team: TeamName,
+    pub class: Class,
+    pub nodes: u16,
+    pub gpus_per_node: Gpus,
+    /// The truth, which the scheduler never sees.
+    pub runtime: Duration,
+    pub time_limit: Duration,
+    pub deadline: Option<Timestamp>,
+    pub residency: Option<String>,
+    pub checkpoint_bytes: u64,
+    pub data_bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct MarketRow {
+    pub time: Timestamp,
+    pub cluster: ClusterName,
+    pub market: Market,
+}
+
+impl JobRow {
+    pub fn gpus(&self) -> Gpus {
+        Gpus::from_milli(self.gpus_per_node.milli() * u64::from(self.nodes))
+    }
+
+    fn as_past(&self) -> PastJob {
+        PastJob {
+            submitted_at: self.submit,
+            class: self.class,
+            gpus: self.gpus(),
+            ran: self.runtime,
+            limit: self.time_limit,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ScenarioFile {
+    #[serde(default, rename = "version")]
+    _version: Version,
+    topology: PathBuf,
+    jobs: PathBuf,
+    history: Option<PathBuf>,
+    market: Option<PathBuf>,
+    start: toml::Value,
+    end: toml::Value,
+    development_wait: Duration,
+    checkpoint: Checkpointing,
+}
+
+impl ScenarioFile {
+    /// TOML's own date-times and quoted ones read alike.
+    fn span(&self) -> Result<(Timestamp, Timestamp), Invalid> {
+        let read = |field: &str, value: &toml::Value| {
+            let text =
+                value.as_datetime().map(ToString::to_string).or_else(|| value.as_str().map(str::to_owned));
+            text.unwrap_or_default()
+                .parse()
+                .map_err(|error| Invalid { field: field.into(), problem: format!("is wrong: {error}") })
+        };
+        Ok((read("start", &self.start)?, read("end", &self.end)?))
+    }
+}
+
+impl Document for ScenarioFile {
+    fn check(&self) -> Result<(), Invalid> {
+        let (start, end) = self.span()?;
+        ensure(start < end && end - start <= MAX_SPAN, "end", "must be after `start`, by at most 400 days")?;
+        ensure(self.checkpoint.every >= Duration::minutes(1), "checkpoint.every", "must be at least 1m")?;
+        ensure(self.checkpoint.save <= Duration::hours(1), "checkpoint.save", "must be at most 1h")
+    }
+}
+
+impl Scenario {
+    pub fn load(path: &Path) -> Result<Self, FileError> {
+        let file: ScenarioFile = document::load(path, document::from_toml)?;
+        let (start, end) = file.span().map_err(|invalid| Malformed::new(None, invalid).in_file(path))?;
+        let beside = |name: &Path| path.with_file_name("").join(name);
+        let topology_path = beside(&file.topology);
+        let topology: Topology = document::load(&topology_path, document::from_toml)?;
+        check_links(&topology).map_err(|problem| problem.in_file(&topology_path))?;
+        Ok(Self {
+            jobs: rows::read_jobs(&beside(&file.jobs), &topology, Some(start..=end))?,
+            history: file
+                .history
+                .map(|name| rows::read_jobs(&beside(&name), &topology, None))
+                .transpose()?
+                .unwrap_or_default(),
+            market: file
+                .market
+                .map(|name| rows::read_market(&beside(&name), &topology))
+                .transpose()?
+                .unwrap_or_default(),
+            topology,
+            start,
+            end,
+            development_wait: file.development_wait,
+            checkpoint: file.checkpoint,
+        })
+    }
+
+    pub(crate) fn history_of(&self, region: &RegionName) -> Vec<PastJob> {
+        past_jobs(&self.history, region)
+    }
+}
+
+/// The jobs of one region in a jobs file, for that region to learn from.
+pub fn read_history(
+    path: &Path,
+    topology: &Topology,
+    region: &RegionName,
+) -> Result<Vec<PastJob>, FileError> {
+    Ok(past_jobs(&rows::read_jobs(path, topology, None)?, region))
+}
+
+fn past_jobs(jobs: &[JobRow], region: &RegionName) -> Vec<PastJob> {
+    jobs.iter().filter(|job| job.region == *region).map(JobRow::as_past).collect()
+}
+
+/// A live fleet may lean on a default link. A scenario's figures must not.
+fn check_links(topology: &Topology) -> Result<(), Malformed> {
+    let names = || topology.regions.iter().map(|region| &region.name);
+    let mut pairs = names().flat_map(|from| names().map(move |to| (from, to)));
+    match pairs.find(|(from, to)| from != to && topology.link(from, to).is_none()) {
+        Some((from, to)) => {
+            Err(Malformed::new(None, format!("a scenario needs every link; add one from {from} to {to}")))
+        }
+        None => Ok(()),
+    }
+}

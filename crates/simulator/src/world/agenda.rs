@@ -1,0 +1,47 @@
+//! What is yet to happen, in a fixed order.
+
+use std::collections::BTreeMap;
+
+use sunward_domain::wire::{Address, Market};
+use sunward_domain::{AttemptId, ClusterName, NodeName, Timestamp};
+
+use super::Delivery;
+use super::programs::Step;
+
+pub(super) enum Happening {
+    Program(AttemptId, Step),
+    Market(ClusterName, Market),
+    Booted(ClusterName, NodeName),
+    Arrival(Box<Delivery>),
+    Wake(Address),
+}
+
+#[derive(Default)]
+pub(super) struct Agenda {
+    happenings: BTreeMap<(Timestamp, u8, u64), Happening>,
+    added: u64,
+}
+
+impl Agenda {
+    pub fn add(&mut self, time: Timestamp, happening: Happening) {
+        // Within one instant, work that is finished or saved beats a reclaim, which beats any decision.
+        let precedence = match happening {
+            Happening::Program(..) => 0,
+            Happening::Market(..) => 1,
+            _ => 2,
+        };
+        self.added += 1;
+        self.happenings.insert((time, precedence, self.added), happening);
+    }
+
+    pub fn pop_until(&mut self, end: Timestamp) -> Option<(Timestamp, Happening)> {
+        let first = self.happenings.first_entry().filter(|first| first.key().0 <= end)?;
+        let ((time, ..), happening) = first.remove_entry();
+        Some((time, happening))
+    }
+}
+
+/// Timers and transfers end on whole seconds, which gathers wake-ups and keeps the ledger exact.
+pub(super) fn on_the_second(time: Timestamp) -> Timestamp {
+    Timestamp::from_millis((time.millis() + 999).div_euclid(1000) * 1000)
+}

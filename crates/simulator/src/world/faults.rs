@@ -1,0 +1,81 @@
+//! The network. It is instant and perfect unless a test says otherwise.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use sunward_domain::Duration;
+use sunward_domain::wire::{Address, Message};
+use sunward_scheduler::Envelope;
+
+use super::agenda::Happening;
+use super::{Delivery, World};
+
+#[derive(Debug, Clone, Default)]
+pub struct Faults {
+    pub seed: u64,
+    /// The chance that a message is lost.
+    pub loss: f64,
+    /// The chance that it arrives twice.
+    pub repeat: f64,
+    pub max_delay: Duration,
+    /// Actors that hear nothing and are not heard.
+    pub isolated: Vec<Address>,
+    /// Nothing passes between sites, though each site works within itself.
+    pub hub_is_down: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Network {
+    faults: Option<(Faults, ChaCha8Rng)>,
+    recording: Option<Vec<(Address, Envelope)>>,
+}
+
+impl Network {
+    pub fn is_hub_down(&self) -> bool {
+        self.faults.as_ref().is_some_and(|(faults, _)| faults.hub_is_down)
+    }
+}
+
+impl World {
+    pub fn set_faults(&mut self, faults: Faults) {
+        let random = ChaCha8Rng::seed_from_u64(faults.seed);
+        self.network.faults = Some((faults, random));
+    }
+
+    pub fn heal(&mut self) {
+        self.network.faults = None;
+    }
+
+    pub fn record_messages(&mut self) {
+        self.network.recording = Some(Vec::new());
+    }
+
+    /// Delivers every recorded message again, in order.
+    pub fn repeat_recorded_messages(&mut self) {
+        for (from, envelope) in self.network.recording.take().unwrap_or_default() {
+            self.send(&from, envelope);
+            self.drain();
+        }
+    }
+
+    pub(super) fn send(&mut self, from: &Address, envelope: Envelope) {
+        if let Some(recording) = &mut self.network.recording {
+            recording.push((from.clone(), envelope.clone()));
+        }
+        let Envelope { to, message } = envelope;
+        let Some((faults, random)) = &mut self.network.faults else {
+            return self.inbox.push_back(Delivery::Message { from: from.clone(), to, message });
+        };
+        let crosses_hub = matches!(message, Message::Peer(_) | Message::Report(_) | Message::Advice(_));
+        let is_cut = (crosses_hub && faults.hub_is_down)
+            || faults.isolated.contains(from)
+            || faults.isolated.contains(&to);
+        if is_cut || random.random_bool(faults.loss) {
+            return;
+        }
+        for _ in 0..=usize::from(random.random_bool(faults.repeat)) {
+            let delay = Duration::from_millis(random.random_range(0..=faults.max_delay.millis()));
+            let delivery = Delivery::Message { from: from.clone(), to: to.clone(), message: message.clone() };
+            self.agenda.add(self.now + delay, Happening::Arrival(delivery.into()));
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! A whole fleet in one thread: the machines, and stand-ins for all that they touch.
+
+mod agenda;
+mod faults;
+mod programs;
+mod providers;
+mod stores;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use sunward_domain::api::{ApiError, Caller, SubmitRequest};
+use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
+use sunward_domain::wire::{Address, Hardware, Message};
+use sunward_domain::{
+    AttemptId, ClusterName, Duration, JobId, JobSpec, NodeName, Policy, RegionName, Timestamp, Topology,
+};
+use sunward_scheduler::global::Global;
+use sunward_scheduler::region::{Request, Response};
+use sunward_scheduler::{Effects, Input, Machine, cluster, node, region};
+
+use self::agenda::{Agenda, Happening};
+use self::faults::Network;
+use self::programs::Process;
+use self::providers::Provider;
+use self::stores::Stores;
+use crate::Ledger;
+
+pub use self::faults::Faults;
+pub use self::programs::{OnSignal, Program};
+
+/// Answers one region's request for a forecast, or has none to give.
+pub type Forecaster = Box<dyn FnMut(&RegionName, &ForecastRequest) -> Option<Forecast>>;
+
+pub struct World {
+    topology: Arc<Topology>,
+    policy: Arc<Policy>,
+    now: Timestamp,
+    hosts: HashMap<Address, Host>,
+    /// Inputs that arrive at this very instant.
+    inbox: VecDeque<Delivery>,
+    /// Hosts whose wish to be woken may have changed.
+    stirred: Vec<Address>,
+    agenda: Agenda,
+    network: Network,
+    programs: HashMap<JobId, Program>,
+    processes: BTreeMap<AttemptId, Process>,
+    providers: BTreeMap<ClusterName, Provider>,
+    stores: Stores,
+    forecaster: Forecaster,
+    reply: Option<Result<Response, ApiError>>,
+    ledger: Ledger,
+    completed: usize,
+}
+
+struct Host {
+    actor: Actor,
+    wants_wake: Option<Timestamp>,
+    scheduled_wake: Option<Timestamp>,
+}
+
+/// A machine and its disk.
+enum Actor {
+    Global(Global),
+    Region(Box<region::Region>, Box<region::Stored>),
+    Cluster(Box<cluster::Cluster>),
+    Node(Box<node::Node>, node::Stored, ClusterName),
+}
+
+enum Delivery {
+    Tick(Address),
+    Message { from: Address, to: Address, message: Message },
+    Region(RegionName, region::Event),
+    Cluster(Address, cluster::Event),
+    Node(Address, AttemptId, node::News),
+}
+
+impl World {
+    pub fn new(topology: Topology, policy: Policy, start: Timestamp, forecaster: Forecaster) -> Self {
+        let mut world = Self {
+            providers: Provider::for_each_rented(&topology),
+            topology: topology.into(),
+            policy: policy.into(),
+            now: start,
+            hosts: HashMap::new(),
+            inbox: VecDeque::new(),
+            stirred: Vec::new(),
+            agenda: Agenda::default(),
+            network: Network::default(),
+            programs: HashMap::new(),
+            processes: BTreeMap::new(),
+            stores: Stores::default(),
+            forecaster,
+            reply: None,
+            ledger: Ledger::default(),
+            completed: 0,
+        };
+        world.restart_global();
+        for region in &world.topology.clone().regions {
+            world.restart_region(&region.name);
+            for cluster in region.clusters.iter().filter(|cluster| !cluster.purchase.is_rented()) {
+                (0..cluster.nodes)
+                    .for_each(|index| world.start_node(&cluster.name, cluster.name.node(index.into())));
+            }
+        }
+        world.drain();
+        world
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub(crate) fn into_ledger(self) -> Ledger {
+        self.ledger
+    }
+
+    /// How many programs have run to their end.
+    pub fn completed(&self) -> usize {
+        self.completed
+    }
+
+    /// What the region has on its disk.
+    pub fn stored(&self, region: &RegionName) -> &region::Stored {
+        match &self.hosts[&Address::Region(region.clone())].actor {
+            Actor::Region(_, stored) => stored,
+            _ => unreachable!("a region's address holds a region"),
+        }
+    }
+
+    pub fn import_history(&mut self, region: &RegionName, jobs: Vec<PastJob>) {
+        self.inbox.push_back(Delivery::Region(region.clone(), region::Event::History(jobs)));
+    }
+
+    pub fn submit(
+        &mut self,
+        home: &RegionName,
+        caller: &Caller,
+        job: JobSpec,
+        program: Program,
+    ) -> Result<JobId, ApiError> {
+        if let Some(inputs) = job.inputs {
+            self.stores.put(home, inputs);
+        }
+        match self
+            .request(home, caller, || Request::Submit(SubmitRequest { key: None, job: job.clone() }.into()))?
+        {
+            Response::Submitted(submitted) => {
+                self.programs.insert(submitted.id.clone(), program);
+                Ok(submitted.id)
+            }
+            other => unreachable!("a submit was answered with {other:?}"),
+        }
+    }
+
+    /// Asks `region`, and whichever region it refers to. What follows from it happens at the next `run_`.
+    pub fn request(
+        &mut self,
+        region: &RegionName,
+        caller: &Caller,
+        request: impl Fn() -> Request,
+    ) -> Result<Response, ApiError> {
+        let mut region = region.clone();
+        for _ in 0..4 {
+            self.deliver(Delivery::Region(
+                region,
+                region::Event::Request { token: 0, caller: caller.clone(), request: request() },
+            ));
+            match self.reply.take().expect("a region answers at once")? {
+                Response::Ask(other) => region = other,
+                response => return Ok(response),
+            }
+        }
+        Ok(Response::Ask(region))
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        self.run_until(self.now + time);
+    }
+
+    pub fn run_until(&mut self, end: Timestamp) {
+        self.drain();
+        while let Some((time, happening)) = self.agenda.pop_until(end) {
+            self.now = time;
+            match happening {
+                Happening::Program(attempt, step) => self.step_program(&attempt, step),
+                Happening::Market(cluster, market) => self.change_market(&cluster, market),
+                Happening::Booted(cluster, node) => self.boot(&cluster, node),
+                Happening::Arrival(delivery) => self.inbox.push_back(*delivery),
+                Happening::Wake(address) => self.wake(address),
+            }
+            self.drain();
+        }
+        self.now = self.now.max(end);
+    }
+
+    pub fn restart_global(&mut self) {
+        self.start(Address::Global, Actor::Global(Global::new(self.topology.clone(), self.policy.clone())));
+    }
+
+    /// Kills the region's process, with the clusters that it hosts, and starts it again from its disk.
+    pub fn restart_region(&mut self, name: &RegionName) {
+        let address = Address::Region(name.clone());
+        let stored = match self.hosts.remove(&address).map(|host| host.actor) {
+            Some(Actor::Region(_, stored)) => stored,
+            _ => Box::default(),
+        };
+        let (topology, policy) = (self.topology.clone(), self.policy.clone());
+        let region =
+            region::Region::new(name.clone(), topology.clone(), policy.clone(), *stored.clone(), self.now);
+        let session = region.session();
+        self.start(address, Actor::Region(region.into(), stored));
+        for spec in topology.region(name).into_iter().flat_map(|region| &region.clusters) {
+            let cluster = cluster::Cluster::new(name.clone(), spec.clone(), &policy, session, self.now);
+            self.start(Address::Cluster(name.clone(), spec.name.clone()), Actor::Cluster(cluster.into()));
+            self.announce_market(&spec.name);
+        }
+    }
+
+    /// Starts a node's agent, or restarts it. Its processes live on.
+    pub fn start_node(&mut self, cluster: &ClusterName, name: NodeName) {
+        let (region, spec) = self.topology.cluster(cluster).expect("a known cluster");
+        let address = Address::Node(region.name.clone(), name.clone());
+        let stored = match self.hosts.remove(&address).map(|host| host.actor) {
+            Some(Actor::Node(_, stored, _)) => stored,
+            _ => node::Stored::default(),
+        };
+        let hardware = Hardware { gpus: spec.gpus_per_node, address: name.to_string() };
+        let above = Address::Cluster(region.name.clone(), cluster.clone());
+        let node = node::Node::new(above, hardware, &self.policy, stored.clone(), self.now);
+        self.start(address, Actor::Node(node.into(), stored, cluster.clone()));
+    }
+
+    fn start(&mut self, address: Address, actor: Actor) {
+        self.hosts.insert(address.clone(), Host { actor, wants_wake: None, scheduled_wake: None });
+        self.deliver(Delivery::Tick(address));
+    }
+
+    fn drain(&mut self) {
+        while let Some(delivery) = self.inbox.pop_front() {
+            self.deliver(delivery);
+        }
+        for address in std::mem::take(&mut self.stirred) {
+            let Some(host) = self.hosts.get_mut(&address) else { continue };
+            let wanted = host.wants_wake.map(|time| agenda::on_the_second(time.max(self.now)));
+            if let Some(time) =
+                wanted.filter(|time| host.scheduled_wake.is_none_or(|scheduled| *time < scheduled))
+            {
+                host.scheduled_wake = Some(time);
+                self.agenda.add(time, Happening::Wake(address));
+            }
+        }
+    }
+
+    fn wake(&mut self, address: Address) {
+        let Some(host) = self.hosts.get_mut(&address).filter(|host| host.scheduled_wake == Some(self.now))
+        else {
+            return;
+        };
+        host.scheduled_wake = None;
+        match host.wants_wake.is_some_and(|time| time <= self.now) {
+            true => self.inbox.push_back(Delivery::Tick(address)),
+            false => self.stirred.push(address),
+        }
+    }
+
+    fn deliver(&mut self, delivery: Delivery) {
+        match delivery {
+            Delivery::Tick(to) => self.feed(to, None),
+            Delivery::Message { from, to, message } => self.feed(to, Some((from, message))),
+            Delivery::Region(name, event) => self.feed_region(Address::Region(name), Input::Event(event)),
+            Delivery::Cluster(to, event) => self.feed_cluster(to, Input::Event(event)),
+            Delivery::Node(to, attempt, news) => self.feed_node(to, Input::Event((attempt, news))),
+        }
+    }
+
+    fn feed(&mut self, to: Address, message: Option<(Address, Message)>) {
+        fn input<E>(message: Option<(Address, Message)>) -> Input<E> {
+            message.map_or(Input::Tick, |(from, message)| Input::Message(from, message))
+        }
+        match to {
+            Address::Global => {
+                if let Some(Actor::Global(global)) = self.hosts.get_mut(&to).map(|host| &mut host.actor) {
+                    let effects = global.handle(self.now, input(message));
+                    self.carry_out(&to, effects);
+                }
+            }
+            Address::Region(_) => self.feed_region(to, input(message)),
+            Address::Cluster(..) => self.feed_cluster(to, input(message)),
+            Address::Node(..) => self.feed_node(to, input(message)),
+        }
+    }
+
+    fn feed_region(&mut self, to: Address, input: Input<region::Event>) {
+        let (Some(Actor::Region(machine, stored)), Address::Region(name)) =
+            (self.hosts.get_mut(&to).map(|host| &mut host.actor), &to)
+        else {
+            return;
+        };
+        let mut effects = machine.handle(self.now, input);
+        effects.records.drain(..).for_each(|record| stored.apply(record));
+        for task in self.carry_out(&to, effects) {
+            match task {
+                region::Task::Reply { response, .. } => self.reply = Some(response),
+                region::Task::Seal(seal) => self.seal(name, seal),
+                region::Task::Copy(copy) => self.copy(name, copy),
+                region::Task::Forecast(request) => {
+                    let forecast = (self.forecaster)(name, &request).map(region::Event::Forecast);
+                    self.inbox.extend(forecast.map(|event| Delivery::Region(name.clone(), event)));
+                }
+            }
+        }
+    }
+
+    fn feed_cluster(&mut self, to: Address, input: Input<cluster::Event>) {
+        let (Some(Actor::Cluster(machine)), Address::Cluster(_, name)) =
+            (self.hosts.get_mut(&to).map(|host| &mut host.actor), &to)
+        else {
+            return;
+        };
+        let effects = machine.handle(self.now, input);
+        for task in self.carry_out(&to, effects) {
+            self.call_provider(name, task);
+        }
+    }
+
+    fn feed_node(&mut self, to: Address, input: Input<(AttemptId, node::News)>) {
+        let Some(Actor::Node(machine, stored, cluster)) = self.hosts.get_mut(&to).map(|host| &mut host.actor)
+        else {
+            return;
+        };
+        let mut effects = machine.handle(self.now, input);
+        effects.records.drain(..).for_each(|record| stored.apply(record));
+        let cluster = cluster.clone();
+        for (attempt, work) in self.carry_out(&to, effects) {
+            self.do_work(&to, &cluster, attempt, work);
+        }
+    }
+
+    /// Sends the messages, notes the wake-up, and returns the tasks.
+    fn carry_out<R, T>(&mut self, from: &Address, effects: Effects<R, T>) -> Vec<T> {
+        let host = self.hosts.get_mut(from).expect("it has just handled an input");
+        if std::mem::replace(&mut host.wants_wake, effects.wake_at) != effects.wake_at
+            || host.scheduled_wake.is_none()
+        {
+            self.stirred.push(from.clone());
+        }
+        effects.messages.into_iter().for_each(|envelope| self.send(from, envelope));
+        effects.tasks
+    }
+}

@@ -1,0 +1,345 @@
+//! Users' programs. Only these know how much work a job really has.
+
+use std::collections::BTreeMap;
+
+use sunward_domain::wire::{Address, Exit, RankOrder};
+use sunward_domain::{AttemptId, ClusterName, Duration, FileSet, RegionName, Timestamp};
+use sunward_scheduler::node::{News, Work};
+
+use super::agenda::Happening;
+use super::stores::work_in;
+use super::{Actor, Delivery, World};
+use crate::ledger::{AttemptRow, Fate};
+
+const KILLED: i32 = 137;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Program {
+    pub work: Duration,
+    pub on_signal: OnSignal,
+    pub restore: Duration,
+    /// It asks for a checkpoint, at no cost, after each stretch of this much work.
+    pub saves_every: Option<Duration>,
+    pub checkpoint_bytes: u64,
+    /// At the end of the work, this rank exits with this code while the others hang.
+    pub failure: Option<(u16, i32)>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum OnSignal {
+    /// It spends this long saving, and exits cleanly.
+    Saves(Duration),
+    Ignores,
+}
+
+pub(super) enum Step {
+    Finish,
+    Save,
+    ExitSaved,
+    GraceEnds,
+}
+
+/// One attempt's processes. A gang works only while all its ranks are alive.
+pub(super) struct Process {
+    program: Program,
+    region: RegionName,
+    cluster: ClusterName,
+    nodes: u16,
+    grace: Duration,
+    ranks: BTreeMap<u16, Rank>,
+    /// Work in the checkpoint that it resumed from.
+    done_before: Duration,
+    /// When the last rank started.
+    start: Option<Timestamp>,
+    /// All the work that its files hold.
+    saved: Duration,
+    is_signalled: bool,
+    is_in_ledger: bool,
+}
+
+struct Rank {
+    host: Address,
+    /// Thousandths of each device.
+    share: u64,
+    gpus: Vec<u16>,
+    exit: Option<Exit>,
+    is_signalled: bool,
+    is_removed: bool,
+    snapshots: BTreeMap<u32, Duration>,
+}
+
+impl Process {
+    fn working_from(&self) -> Option<Timestamp> {
+        let restore = if self.done_before > Duration::ZERO { self.program.restore } else { Duration::ZERO };
+        self.start.map(|start| start + restore)
+    }
+
+    fn finish_at(&self) -> Option<Timestamp> {
+        self.working_from().map(|from| from + (self.program.work - self.done_before))
+    }
+
+    fn rank_on(&mut self, host: &Address) -> Option<&mut Rank> {
+        self.ranks.values_mut().find(|rank| rank.host == *host)
+    }
+
+    fn is_working(&self) -> bool {
+        self.start.is_some() && !self.is_in_ledger
+    }
+}
+
+impl World {
+    /// How many ranks are alive, anywhere.
+    pub fn live_ranks(&self) -> usize {
+        self.processes
+            .values()
+            .flat_map(|process| process.ranks.values())
+            .filter(|rank| rank.exit.is_none())
+            .count()
+    }
+
+    pub(super) fn do_work(&mut self, host: &Address, cluster: &ClusterName, attempt: AttemptId, work: Work) {
+        let Address::Node(region, _) = host else { return };
+        let news = match work {
+            Work::Prepare(order) => {
+                let mut needed = order.run.resume.into_iter().chain(order.run.spec.inputs);
+                assert!(
+                    needed.all(|files| self.stores.has(region, files)),
+                    "{attempt} lacks its files in {region}"
+                );
+                Some(News::Prepared)
+            }
+            Work::Launch(order) => return self.launch(host, region, cluster, &order),
+            Work::Adopt(_) => self
+                .rank(&attempt, host)
+                .map_or(Some(Exit::Vanished), |rank| rank.exit.clone())
+                .map(News::Exited),
+            Work::Signal => return self.signal(&attempt, host),
+            Work::Kill => return self.kill(&attempt, host),
+            Work::Snapshot { serial } => self.snapshot(&attempt, host, serial),
+            Work::Upload { serial } => {
+                let work = self.rank(&attempt, host).and_then(|rank| rank.snapshots.remove(&serial));
+                Some(News::Uploaded {
+                    serial,
+                    files: work.and_then(|work| self.upload(&attempt, region, work)),
+                })
+            }
+            Work::Collect { with_checkpoint } => {
+                let work =
+                    self.processes.get(&attempt).filter(|_| with_checkpoint).map(|process| process.saved);
+                Some(News::Collected {
+                    leftovers: work.and_then(|work| self.upload(&attempt, region, work)),
+                    is_whole: true,
+                })
+            }
+            Work::Remove => return self.remove(&attempt, host),
+            Work::WantCheckpoint | Work::Release | Work::DropSnapshot { .. } => None,
+        };
+        self.inbox.extend(news.map(|news| Delivery::Node(host.clone(), attempt, news)));
+    }
+
+    fn rank(&mut self, attempt: &AttemptId, host: &Address) -> Option<&mut Rank> {
+        self.processes.get_mut(attempt)?.rank_on(host)
+    }
+
+    fn launch(&mut self, host: &Address, region: &RegionName, cluster: &ClusterName, order: &RankOrder) {
+        let (attempt, share) = (&order.run.attempt, order.run.shape.gpus.share());
+        self.assert_gpus_free(host, order);
+        let done_before = order.run.resume.map_or(Duration::ZERO, work_in);
+        let process = self.processes.entry(attempt.clone()).or_insert_with(|| Process {
+            program: self.programs[&attempt.job],
+            region: region.clone(),
+            cluster: cluster.clone(),
+            nodes: order.run.shape.nodes,
+            grace: order.run.grace,
+            ranks: BTreeMap::new(),
+            done_before,
+            start: None,
+            saved: done_before,
+            is_signalled: false,
+            is_in_ledger: false,
+        });
+        let (host, gpus, snapshots) = (host.clone(), order.gpus.clone(), BTreeMap::new());
+        let rank = Rank { host, share, gpus, exit: None, is_signalled: false, is_removed: false, snapshots };
+        assert!(
+            process.ranks.insert(order.rank, rank).is_none(),
+            "rank {} of {attempt} started twice",
+            order.rank
+        );
+        let is_whole =
+            process.ranks.values().filter(|rank| rank.exit.is_none()).count() == usize::from(process.nodes);
+        if is_whole && !process.is_signalled {
+            process.start = Some(self.now);
+            let (finish_at, working_from) =
+                process.finish_at().zip(process.working_from()).expect("it has started");
+            let first_save = process.program.saves_every.map(|every| working_from + every);
+            self.agenda.add(finish_at, Happening::Program(attempt.clone(), Step::Finish));
+            first_save
+                .into_iter()
+                .for_each(|time| self.agenda.add(time, Happening::Program(attempt.clone(), Step::Save)));
+        }
+    }
+
+    fn assert_gpus_free(&self, host: &Address, order: &RankOrder) {
+        let Actor::Node(_, stored, _) = &self.hosts[host].actor else { return };
+        let neighbours = stored.runs.keys().filter_map(|attempt| self.processes.get(attempt));
+        let alive: Vec<_> = neighbours
+            .flat_map(|process| process.ranks.values())
+            .filter(|rank| rank.host == *host && rank.exit.is_none())
+            .collect();
+        for gpu in &order.gpus {
+            let used: u64 = alive.iter().filter(|rank| rank.gpus.contains(gpu)).map(|rank| rank.share).sum();
+            assert!(used + order.run.shape.gpus.share() <= 1000, "GPU {gpu} of {host} was handed out twice");
+        }
+    }
+
+    fn signal(&mut self, attempt: &AttemptId, host: &Address) {
+        let Some(process) = self.processes.get_mut(attempt) else { return };
+        let Some(rank) = process.rank_on(host).filter(|rank| rank.exit.is_none() && !rank.is_signalled)
+        else {
+            return;
+        };
+        rank.is_signalled = true;
+        let grace_ends = self.now + process.grace;
+        if let (false, OnSignal::Saves(save)) =
+            (std::mem::replace(&mut process.is_signalled, true), process.program.on_signal)
+        {
+            let saved_at = process.finish_at().map_or(self.now, |finish_at| finish_at.min(self.now + save));
+            self.agenda.add(saved_at.max(self.now), Happening::Program(attempt.clone(), Step::ExitSaved));
+        }
+        self.agenda.add(grace_ends, Happening::Program(attempt.clone(), Step::GraceEnds));
+    }
+
+    fn snapshot(&mut self, attempt: &AttemptId, host: &Address, serial: u32) -> Option<News> {
+        let process = self.processes.get_mut(attempt)?;
+        // The job stands still from rank 0's request until every rank has its part.
+        let work = process
+            .ranks
+            .values()
+            .find_map(|rank| rank.snapshots.get(&serial).copied())
+            .unwrap_or(process.saved);
+        process.rank_on(host)?.snapshots.insert(serial, work);
+        Some(News::Snapshotted { serial, is_whole: true })
+    }
+
+    /// An attempt that kept nothing leaves nothing to restore.
+    fn upload(&mut self, attempt: &AttemptId, region: &RegionName, work: Duration) -> Option<FileSet> {
+        let files = (work > Duration::ZERO)
+            .then(|| self.stores.checkpoint(work, self.programs[&attempt.job].checkpoint_bytes))?;
+        self.stores.put(region, files);
+        Some(files)
+    }
+
+    pub(super) fn step_program(&mut self, attempt: &AttemptId, step: Step) {
+        let Some(process) = self.processes.get_mut(attempt) else { return };
+        let (program, now) = (process.program, self.now);
+        let worked = process.working_from().map_or(Duration::ZERO, |from| (now - from).at_least_zero());
+        let elapsed = process.start.map_or(Duration::ZERO, |start| now - start);
+        let is_saving = process.is_signalled && matches!(program.on_signal, OnSignal::Saves(_));
+        match (step, program.on_signal) {
+            (Step::Finish, _) if process.is_working() && !is_saving => self.finish(attempt),
+            (Step::Save, _) if process.is_working() && process.finish_at() > Some(now) => {
+                process.saved = process.done_before + worked;
+                self.inbox.push_back(Delivery::Node(
+                    process.ranks[&0].host.clone(),
+                    attempt.clone(),
+                    News::CheckpointAsked,
+                ));
+                self.agenda.add(
+                    now + program.saves_every.unwrap_or_default(),
+                    Happening::Program(attempt.clone(), Step::Save),
+                );
+            }
+            (Step::ExitSaved, OnSignal::Saves(save)) if process.is_working() => {
+                process.saved = process.done_before + (worked - save).at_least_zero();
+                self.enter_in_ledger(attempt, Fate::Preempted);
+                self.exit_ranks(attempt, |_, rank| match rank.is_signalled {
+                    true => Some(Exit::Stopped { code: 0, saved: true, elapsed }),
+                    false => Some(Exit::Finished { code: 1 }),
+                });
+            }
+            (Step::ExitSaved | Step::GraceEnds, _) => {
+                self.enter_in_ledger(attempt, Fate::Preempted);
+                self.exit_ranks(attempt, |_, rank| {
+                    rank.is_signalled.then_some(Exit::Stopped { code: KILLED, saved: false, elapsed })
+                });
+            }
+            (Step::Finish | Step::Save, _) => {}
+        }
+    }
+
+    fn finish(&mut self, attempt: &AttemptId) {
+        let process = self.processes.get_mut(attempt).expect("it is working");
+        process.saved = process.program.work;
+        let failure = process.program.failure;
+        self.completed += 1;
+        self.enter_in_ledger(attempt, Fate::Completed);
+        self.exit_ranks(attempt, |index, rank| match failure {
+            Some((failing, code)) => (index == failing).then_some(Exit::Finished { code }),
+            None if rank.is_signalled => {
+                Some(Exit::Stopped { code: 0, saved: false, elapsed: Duration::ZERO })
+            }
+            None => Some(Exit::Finished { code: 0 }),
+        });
+    }
+
+    fn kill(&mut self, attempt: &AttemptId, host: &Address) {
+        self.enter_in_ledger(attempt, Fate::Reclaimed);
+        let killed = Exit::Stopped { code: KILLED, saved: false, elapsed: Duration::ZERO };
+        self.exit_ranks(attempt, |_, rank| (rank.host == *host).then(|| killed.clone()));
+    }
+
+    /// The machine is gone with all on it. The other ranks of its gangs crash, as real ones do.
+    pub fn destroy_node(&mut self, host: &Address) {
+        let Some(Actor::Node(_, stored, _)) = self.hosts.remove(host).map(|host| host.actor) else { return };
+        for attempt in stored.runs.keys() {
+            if self.rank(attempt, host).is_some_and(|rank| rank.exit.is_none()) {
+                self.enter_in_ledger(attempt, Fate::Reclaimed);
+                self.exit_ranks(attempt, |_, _| Some(Exit::Finished { code: 1 }));
+            }
+            self.remove(attempt, host);
+        }
+    }
+
+    fn exit_ranks(&mut self, attempt: &AttemptId, exit: impl Fn(u16, &Rank) -> Option<Exit>) {
+        let ranks = self.processes.get_mut(attempt).into_iter().flat_map(|process| &mut process.ranks);
+        for (index, rank) in ranks.filter(|(_, rank)| rank.exit.is_none()) {
+            rank.exit = exit(*index, rank);
+            self.inbox.extend(
+                rank.exit
+                    .clone()
+                    .map(|exit| Delivery::Node(rank.host.clone(), attempt.clone(), News::Exited(exit))),
+            );
+        }
+    }
+
+    fn remove(&mut self, attempt: &AttemptId, host: &Address) {
+        let Some(process) = self.processes.get_mut(attempt) else { return };
+        if let Some(rank) = process.rank_on(host) {
+            assert!(rank.exit.is_some(), "{attempt} was forgotten on {host} while it ran");
+            rank.is_removed = true;
+        }
+        if process.ranks.values().all(|rank| rank.is_removed) {
+            self.processes.remove(attempt);
+        }
+    }
+
+    fn enter_in_ledger(&mut self, attempt: &AttemptId, fate: Fate) {
+        let Some(process) = self.processes.get_mut(attempt).filter(|process| process.is_working()) else {
+            return;
+        };
+        process.is_in_ledger = true;
+        let node =
+            |rank: &Rank| if let Address::Node(_, node) = &rank.host { Some(node.clone()) } else { None };
+        self.ledger.attempts.push(AttemptRow {
+            job: attempt.job.clone(),
+            region: process.region.clone(),
+            cluster: process.cluster.clone(),
+            nodes: process.ranks.values().filter_map(node).collect(),
+            start: process.start.expect("it is working"),
+            end: self.now,
+            fate,
+            working_from: process.working_from().expect("it is working"),
+            kept: process.saved - process.done_before,
+        });
+    }
+}

@@ -1,0 +1,108 @@
+//! Providers of rented nodes, and the markets that limit them.
+
+use std::collections::BTreeMap;
+
+use sunward_domain::wire::{Address, Market};
+use sunward_domain::{ClusterName, NodeName, RegionName, Timestamp, Topology};
+use sunward_scheduler::cluster::{Event, Task};
+
+use super::agenda::Happening;
+use super::{Delivery, World};
+use crate::ledger::LeaseRow;
+
+pub(super) struct Provider {
+    region: RegionName,
+    market: Market,
+    /// Oldest first.
+    leases: Vec<(NodeName, Timestamp)>,
+}
+
+impl Provider {
+    pub fn for_each_rented(topology: &Topology) -> BTreeMap<ClusterName, Self> {
+        let rented = topology.clusters().filter(|(_, cluster)| cluster.purchase.is_rented());
+        rented
+            .map(|(region, cluster)| {
+                let market = Market { nodes: cluster.nodes, usd_per_gpu_hour: cluster.list_rent() };
+                (cluster.name.clone(), Self { region: region.name.clone(), market, leases: Vec::new() })
+            })
+            .collect()
+    }
+
+    fn has(&self, node: &NodeName) -> bool {
+        self.leases.iter().any(|(leased, _)| leased == node)
+    }
+}
+
+impl World {
+    /// The scheduler learns of it at `time`, and no sooner.
+    pub fn schedule_market(&mut self, time: Timestamp, cluster: ClusterName, market: Market) {
+        self.agenda.add(time.max(self.now), Happening::Market(cluster, market));
+    }
+
+    pub fn leased_nodes(&self) -> usize {
+        self.providers.values().map(|provider| provider.leases.len()).sum()
+    }
+
+    pub(super) fn change_market(&mut self, cluster: &ClusterName, market: Market) {
+        let Some(provider) = self.providers.get_mut(cluster) else { return };
+        provider.market = market;
+        let excess: Vec<_> =
+            provider.leases.iter().skip(market.nodes as usize).map(|(node, _)| node.clone()).collect();
+        self.announce_market(cluster);
+        excess.into_iter().for_each(|node| self.end_lease(cluster, node));
+    }
+
+    pub(super) fn announce_market(&mut self, cluster: &ClusterName) {
+        if let Some(provider) = self.providers.get(cluster) {
+            self.tell_cluster(cluster, Event::Market(provider.market));
+        }
+    }
+
+    pub(super) fn call_provider(&mut self, cluster: &ClusterName, task: Task) {
+        let provider = self.providers.get_mut(cluster).expect("only rented clusters call a provider");
+        match task {
+            Task::Create(node) if provider.leases.len() >= provider.market.nodes as usize => {
+                self.tell_cluster(cluster, Event::CreateFailed(node));
+            }
+            Task::Create(node) => {
+                assert!(!provider.has(&node), "{node} was created twice");
+                provider.leases.push((node.clone(), self.now));
+                let boot = self.topology.cluster(cluster).map(|(_, spec)| spec.boot()).unwrap_or_default();
+                self.agenda.add(self.now + boot, Happening::Booted(cluster.clone(), node.clone()));
+                self.tell_cluster(cluster, Event::Created(node));
+            }
+            Task::Delete(node) => self.end_lease(cluster, node),
+            Task::List => {
+                let nodes = provider.leases.iter().map(|(node, _)| node.clone()).collect();
+                self.tell_cluster(cluster, Event::Listed(nodes));
+            }
+        }
+    }
+
+    pub(super) fn boot(&mut self, cluster: &ClusterName, node: NodeName) {
+        if self.providers[cluster].has(&node) {
+            self.start_node(cluster, node);
+        }
+    }
+
+    fn end_lease(&mut self, cluster: &ClusterName, node: NodeName) {
+        let provider = self.providers.get_mut(cluster).expect("only rented clusters have leases");
+        if let Some(index) = provider.leases.iter().position(|(leased, _)| *leased == node) {
+            let (_, start) = provider.leases.remove(index);
+            self.ledger.leases.push(LeaseRow {
+                cluster: cluster.clone(),
+                node: node.clone(),
+                start,
+                end: self.now,
+            });
+            let address = Address::Node(provider.region.clone(), node.clone());
+            self.destroy_node(&address);
+        }
+        self.tell_cluster(cluster, Event::Gone(node));
+    }
+
+    fn tell_cluster(&mut self, cluster: &ClusterName, event: Event) {
+        let address = Address::Cluster(self.providers[cluster].region.clone(), cluster.clone());
+        self.inbox.push_back(Delivery::Cluster(address, event));
+    }
+}

@@ -1,0 +1,67 @@
+//! Each region's store, and copies between them. A file set here is only its size and the work it holds.
+
+use std::collections::HashSet;
+
+use sunward_domain::{Digest, Duration, FileSet, RegionName};
+use sunward_scheduler::region::{CopyFiles, Event, Seal};
+
+use super::agenda::{Happening, on_the_second};
+use super::{Delivery, World};
+
+#[derive(Default)]
+pub(super) struct Stores {
+    present: HashSet<(RegionName, Digest)>,
+    made: u64,
+}
+
+impl Stores {
+    /// A new checkpoint. It shares no chunk with any other.
+    pub fn checkpoint(&mut self, work: Duration, bytes: u64) -> FileSet {
+        self.made += 1;
+        let mut root = [0xcc; 32];
+        root[..8].copy_from_slice(&work.millis().to_le_bytes());
+        root[8..16].copy_from_slice(&self.made.to_le_bytes());
+        FileSet { root: Digest(root), bytes }
+    }
+
+    pub fn put(&mut self, region: &RegionName, files: FileSet) {
+        self.present.insert((region.clone(), files.root));
+    }
+
+    pub fn has(&self, region: &RegionName, files: FileSet) -> bool {
+        self.present.contains(&(region.clone(), files.root))
+    }
+}
+
+pub(super) fn work_in(checkpoint: FileSet) -> Duration {
+    Duration::from_millis(i64::from_le_bytes(
+        *checkpoint.root.0.first_chunk().expect("a digest has 32 bytes"),
+    ))
+}
+
+impl World {
+    pub(super) fn seal(&mut self, region: &RegionName, Seal { attempt, kind, parts, .. }: Seal) {
+        let (_, files) = parts[0];
+        assert!(
+            parts.iter().all(|(_, part)| work_in(*part) == work_in(files)),
+            "{attempt} committed parts that do not match"
+        );
+        self.inbox
+            .push_back(Delivery::Region(region.clone(), Event::Sealed { attempt, kind, result: Ok(files) }));
+    }
+
+    pub(super) fn copy(&mut self, region: &RegionName, CopyFiles { job, from, files, .. }: CopyFiles) {
+        assert!(
+            self.stores.has(&from, files),
+            "{region} was told to copy files of {job} that {from} does not have"
+        );
+        if self.network.is_hub_down() {
+            return;
+        }
+        let transfer = self.topology.transfer(&from, region, files.bytes);
+        self.ledger.egress.0 += transfer.cost.0;
+        self.stores.put(region, files);
+        let copied = Delivery::Region(region.clone(), Event::Copied { job, files, result: Ok(()) });
+        self.agenda.add(on_the_second(self.now + transfer.time), Happening::Arrival(copied.into()));
+    }
+}
