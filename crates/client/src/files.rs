@@ -1,0 +1,62 @@
+//! Uploads and downloads, through the API's chunk requests.
+
+use std::path::Path;
+
+use bytes::Bytes;
+use sunward_domain::api::{ApiError, Chunks, ErrorCode, GetChunkRequest, Verb};
+use sunward_domain::{Digest, FileSet, JobId};
+use sunward_files::{Selection, Store};
+
+use crate::{Client, Error};
+
+impl Client {
+    /// Uploads a working directory, for a job's `inputs`.
+    pub async fn upload(&self, folder: &Path) -> Result<FileSet, Error> {
+        let files =
+            sunward_files::snapshot(folder, Selection::Workdir, &ApiStore { client: self, job: None })
+                .await?;
+        Ok(files.expect("a working directory is a file set even when empty"))
+    }
+
+    /// Downloads one top folder of a job's files, and returns how many entries it had.
+    pub async fn download(
+        &self,
+        job: &JobId,
+        files: FileSet,
+        within: &str,
+        folder: &Path,
+    ) -> Result<usize, Error> {
+        Ok(sunward_files::restore(&ApiStore { client: self, job: Some(job) }, files, Some(within), folder)
+            .await?)
+    }
+}
+
+/// Writes go to the region that the client speaks to; reads come from the holder of `job`.
+struct ApiStore<'a> {
+    client: &'a Client,
+    job: Option<&'a JobId>,
+}
+
+fn unavailable(error: impl ToString) -> sunward_files::Error {
+    sunward_files::Error::Unavailable(error.to_string())
+}
+
+impl Store for ApiStore<'_> {
+    async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, sunward_files::Error> {
+        let missing = self.client.call(Verb::MissingChunks, &Chunks { digests: digests.into() }).await;
+        missing.map(|Chunks { digests }| digests).map_err(unavailable)
+    }
+
+    async fn put(&self, chunk: Bytes) -> Result<(), sunward_files::Error> {
+        self.client.send(Verb::PutChunk, chunk).await.map(drop).map_err(unavailable)
+    }
+
+    async fn get(&self, digest: Digest) -> Result<Bytes, sunward_files::Error> {
+        let id = self.job.ok_or(sunward_files::Error::Missing(digest))?.clone();
+        let request = serde_json::to_vec(&GetChunkRequest { id, digest }).map_err(unavailable)?;
+        self.client.send(Verb::GetChunk, request.into()).await.map_err(|error| match error {
+            ApiError { code: ErrorCode::NotFound, .. } => sunward_files::Error::Missing(digest),
+            error => unavailable(error),
+        })
+    }
+}

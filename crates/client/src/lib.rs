@@ -1,0 +1,176 @@
+//! A client of Sunward's NATS API. Every call is safe to repeat, and is repeated through a short outage.
+
+mod files;
+
+use std::time::{Duration, Instant};
+
+use async_nats::{ConnectOptions, Message, RequestErrorKind};
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sunward_domain::api::{
+    ApiError, CHUNK_HEADER, ClientFile, ErrorCode, Explanation, Failure, Fleet, FleetRequest, JobPage,
+    JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest, MigrateRequest, ReclaimRequest,
+    Reclaimed, SubmitRequest, Submitted, Verb,
+};
+use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+const PATIENCE: Duration = Duration::from_secs(15);
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot connect to {urls}: {cause}")]
+    Connect { urls: String, cause: async_nats::ConnectError },
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error(transparent)]
+    Files(#[from] sunward_files::Error),
+    #[error("the reply was not understood: {0}")]
+    BadReply(#[from] serde_json::Error),
+}
+
+impl Error {
+    /// The region, or the way to it, is down, and may come back.
+    pub fn is_outage(&self) -> bool {
+        match self {
+            Self::Connect { cause, .. } => matches!(
+                cause.kind(),
+                async_nats::ConnectErrorKind::Io | async_nats::ConnectErrorKind::TimedOut
+            ),
+            Self::Api(error) => error.retryable,
+            Self::Files(error) => matches!(error, sunward_files::Error::Unavailable(_)),
+            Self::BadReply(_) => false,
+        }
+    }
+}
+
+/// Pauses that start short and grow, for asking again about something that may change at any time.
+pub struct Backoff(Duration);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self(FIRST_PAUSE)
+    }
+}
+
+impl Backoff {
+    pub async fn pause(&mut self) {
+        tokio::time::sleep(self.0).await;
+        self.0 = (self.0 * 3 / 2).min(LONGEST_PAUSE);
+    }
+}
+
+#[derive(Clone)]
+pub struct Client {
+    nats: async_nats::Client,
+    subject_prefix: String,
+}
+
+impl Client {
+    pub async fn connect(file: &ClientFile) -> Result<Self, Error> {
+        let options = ConnectOptions::with_user_and_password(file.user.clone(), file.password.clone())
+            .custom_inbox_prefix(&file.inbox_prefix)
+            .request_timeout(None)
+            .reconnect_delay_callback(|tries| if tries > 1 { LONGEST_PAUSE } else { Duration::ZERO });
+        let nats = options
+            .connect(&file.urls)
+            .await
+            .map_err(|cause| Error::Connect { urls: file.urls.join(", "), cause })?;
+        Ok(Self { nats, subject_prefix: file.subject_prefix.clone() })
+    }
+
+    /// Without a `key`, a fresh one keeps this call's own retries from submitting twice.
+    pub async fn submit(&self, job: JobSpec, key: Option<String>) -> Result<JobId, Error> {
+        let key = key.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        match self.call(Verb::Submit, &SubmitRequest { key: Some(key.clone()), job }).await {
+            Ok(Submitted { id }) => Ok(id),
+            Err(Error::Api(error)) if error.retryable => {
+                let message =
+                    format!("{error}; the job may have been accepted, so submit it again with the key {key}");
+                Err(ApiError { message, ..error }.into())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn status(&self, id: &JobId) -> Result<JobStatus, Error> {
+        self.call(Verb::Status, &JobRequest { id: id.clone() }).await
+    }
+
+    pub async fn cancel(&self, id: &JobId) -> Result<JobStatus, Error> {
+        self.call(Verb::Cancel, &JobRequest { id: id.clone() }).await
+    }
+
+    pub async fn migrate(&self, id: &JobId, to: &RegionName) -> Result<JobStatus, Error> {
+        self.call(Verb::Migrate, &MigrateRequest { id: id.clone(), to: to.clone() }).await
+    }
+
+    pub async fn explain(&self, id: &JobId) -> Result<Explanation, Error> {
+        self.call(Verb::Explain, &JobRequest { id: id.clone() }).await
+    }
+
+    pub async fn logs(&self, id: &JobId, cursor: Option<String>) -> Result<LogPage, Error> {
+        self.call(Verb::Logs, &LogsRequest { id: id.clone(), cursor }).await
+    }
+
+    /// Reads every page.
+    pub async fn list(&self, all: bool) -> Result<Vec<JobSummary>, Error> {
+        let (mut jobs, mut request) = (Vec::new(), ListRequest { all, cursor: None });
+        loop {
+            let page: JobPage = self.call(Verb::List, &request).await?;
+            jobs.extend(page.jobs);
+            request.cursor = page.cursor;
+            if request.cursor.is_none() {
+                return Ok(jobs);
+            }
+        }
+    }
+
+    pub async fn fleet(&self) -> Result<Fleet, Error> {
+        self.call(Verb::Fleet, &FleetRequest {}).await
+    }
+
+    pub async fn reclaim(&self, node: NodeName) -> Result<Reclaimed, Error> {
+        self.call(Verb::Reclaim, &ReclaimRequest { node }).await
+    }
+
+    async fn call<T: DeserializeOwned>(&self, verb: Verb, request: &impl Serialize) -> Result<T, Error> {
+        Ok(serde_json::from_slice(&self.send(verb, serde_json::to_vec(request)?.into()).await?)?)
+    }
+
+    async fn send(&self, verb: Verb, body: Bytes) -> Result<Bytes, ApiError> {
+        let (began, mut backoff) = (Instant::now(), Backoff::default());
+        loop {
+            match self.send_once(verb, body.clone()).await {
+                Err(error) if error.retryable && began.elapsed() < PATIENCE => backoff.pause().await,
+                reply => return reply,
+            }
+        }
+    }
+
+    /// The timeout is ours, since the library's does not run while it is disconnected.
+    async fn send_once(&self, verb: Verb, body: Bytes) -> Result<Bytes, ApiError> {
+        let request = self.nats.request(format!("{}.{verb}", self.subject_prefix), body);
+        let region = self.subject_prefix.split('.').nth(2).unwrap_or_default();
+        let unavailable = |what: &str| ErrorCode::Unavailable.because(format!("region {region} {what}"));
+        match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
+            Ok(Ok(reply)) => read_reply(reply),
+            Ok(Err(error)) if error.kind() == RequestErrorKind::NoResponders => {
+                Err(unavailable("is not running"))
+            }
+            Ok(Err(error)) => Err(unavailable(&format!("cannot be asked: {error}"))),
+            Err(_) => Err(unavailable("did not answer")),
+        }
+    }
+}
+
+fn read_reply(reply: Message) -> Result<Bytes, ApiError> {
+    let is_chunk = reply.headers.is_some_and(|headers| headers.get(CHUNK_HEADER).is_some());
+    match serde_json::from_slice(&reply.payload) {
+        Ok(Failure { error }) if !is_chunk => Err(error),
+        _ => Ok(reply.payload),
+    }
+}

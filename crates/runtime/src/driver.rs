@@ -1,0 +1,198 @@
+//! Runs one state machine as an actor.
+//!
+//! ```text
+//! NATS, timers, finished tasks → actor → writer thread (group commit) → NATS and tasks
+//! ```
+//! The actor never waits for the disk. Effects queue behind it in order, so nothing is said or done
+//! before the records that justify it are durable.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::mpsc;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use actix::{Actor, AsyncContext, Context, Handler, Recipient, SpawnHandle};
+use futures::StreamExt;
+use sunward_domain::wire::Address;
+use sunward_domain::{Duration, Timestamp};
+use sunward_scheduler::{Effects, Input, Machine};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use crate::Error;
+use crate::bus::{self, Bus, subjects};
+
+/// The wall clock as it stood at the start, moved on by the monotonic clock, so that it never jumps.
+#[derive(Clone, Copy)]
+pub(crate) struct Clock {
+    started: Instant,
+    started_at: Timestamp,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { started: Instant::now(), started_at: Timestamp::from_millis(since_epoch.as_millis() as i64) }
+    }
+
+    pub fn now(self) -> Timestamp {
+        self.started_at + Duration::from_millis(self.started.elapsed().as_millis() as i64)
+    }
+}
+
+/// Where a machine's records go.
+pub(crate) trait Disk<Record>: Send + 'static {
+    /// Returns once they are durable.
+    fn write(&mut self, records: Vec<Record>) -> io::Result<()>;
+}
+
+pub(crate) struct NoDisk;
+
+impl Disk<Infallible> for NoDisk {
+    fn write(&mut self, _: Vec<Infallible>) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Feed<Event>(Input<Event>);
+
+impl<Event> actix::Message for Feed<Event> {
+    type Result = ();
+}
+
+/// Brings events to a machine.
+pub(crate) struct Mailbox<Event: Send + 'static>(Recipient<Feed<Event>>);
+
+impl<Event: Send> Clone for Mailbox<Event> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<Event: Send> Mailbox<Event> {
+    pub fn tell(&self, event: Event) {
+        self.0.do_send(Feed(Input::Event(event)));
+    }
+}
+
+struct Driver<M: Machine> {
+    machine: M,
+    clock: Clock,
+    writer: mpsc::Sender<Effects<M::Record, M::Task>>,
+    timer: Option<(Timestamp, SpawnHandle)>,
+    measure: fn(&M),
+}
+
+impl<M: Machine + Unpin + 'static> Driver<M> {
+    fn step(&mut self, input: Input<M::Event>, context: &mut Context<Self>) {
+        let effects = self.machine.handle(self.clock.now(), input);
+        (self.measure)(&self.machine);
+        // A timer that is merely too early is left to fire: an extra tick does no harm.
+        if let Some(wake_at) =
+            effects.wake_at.filter(|wake_at| self.timer.is_none_or(|(set_for, _)| *wake_at < set_for))
+        {
+            let timer = context.run_later((wake_at - self.clock.now()).to_std(), |driver, context| {
+                driver.timer = None;
+                driver.step(Input::Tick, context);
+            });
+            if let Some((_, replaced)) = self.timer.replace((wake_at, timer)) {
+                context.cancel_future(replaced);
+            }
+        }
+        if !(effects.records.is_empty() && effects.messages.is_empty() && effects.tasks.is_empty()) {
+            _ = self.writer.send(effects);
+        }
+    }
+}
+
+impl<M: Machine + Unpin + 'static> Actor for Driver<M> {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        self.step(Input::Tick, context);
+    }
+}
+
+impl<M: Machine + Unpin + 'static> Handler<Feed<M::Event>> for Driver<M> {
+    type Result = ();
+
+    fn handle(&mut self, Feed(input): Feed<M::Event>, context: &mut Context<Self>) {
+        self.step(input, context);
+    }
+}
+
+/// What an actor is connected to.
+pub(crate) struct Wiring<'a> {
+    pub address: Address,
+    /// Subject patterns for those whom it hears.
+    pub senders: Vec<String>,
+    pub bus: &'a Bus,
+    pub clock: Clock,
+}
+
+impl Wiring<'_> {
+    /// Starts the machine. `worker` is given its mailbox, and returns what carries out its tasks.
+    /// `measure` records its gauges after each input.
+    pub async fn start<M, W>(
+        self,
+        machine: M,
+        disk: impl Disk<M::Record>,
+        measure: fn(&M),
+        worker: impl FnOnce(Mailbox<M::Event>) -> W,
+    ) -> Result<Mailbox<M::Event>, Error>
+    where
+        M: Machine<Event: Send, Record: Send, Task: Send> + Unpin + 'static,
+        W: FnMut(M::Task) + 'static,
+    {
+        let mut messages = bus::subscribe(&self.bus.nats, &self.address, &self.senders).await?;
+        let (writer, unwritten) = mpsc::channel();
+        let (written, mut durable) = unbounded_channel();
+        std::thread::spawn(move || commit_in_groups(disk, &unwritten, &written));
+        let actor = Driver { machine, clock: self.clock, writer, timer: None, measure }.start().recipient();
+        let mailbox = Mailbox(actor.clone());
+
+        let (bus, mut work) = (self.bus.clone(), worker(mailbox.clone()));
+        actix::spawn(async move {
+            while let Some(Effects { messages, tasks, .. }) = durable.recv().await {
+                messages.into_iter().for_each(|envelope| bus.send(&self.address, envelope));
+                tasks.into_iter().for_each(&mut work);
+            }
+        });
+        actix::spawn(async move {
+            while let Some(message) = messages.next().await {
+                match (subjects::parse(&message.subject), serde_json::from_slice(&message.payload)) {
+                    // Waiting for each to be handled is what bounds the mailbox.
+                    (Some((_, from)), Ok(message)) => {
+                        _ = actor.send(Feed(Input::Message(from, message))).await
+                    }
+                    _ => {
+                        tracing::warn!("ignored an unreadable message on {}", message.subject.escape_debug())
+                    }
+                }
+            }
+        });
+        Ok(mailbox)
+    }
+}
+
+/// Everything that queued up during one sync shares the next.
+fn commit_in_groups<R, T>(
+    mut disk: impl Disk<R>,
+    unwritten: &mpsc::Receiver<Effects<R, T>>,
+    written: &UnboundedSender<Effects<R, T>>,
+) {
+    while let Ok(first) = unwritten.recv() {
+        let mut group: Vec<_> = [first].into_iter().chain(unwritten.try_iter().take(4096)).collect();
+        let records: Vec<_> = group.iter_mut().flat_map(|effects| effects.records.drain(..)).collect();
+        if !records.is_empty() {
+            let began = Instant::now();
+            metrics::counter!("sunward_records_written_total").increment(records.len() as u64);
+            if let Err(error) = disk.write(records) {
+                // The machine believes what the disk does not hold. Only a restart makes them agree.
+                tracing::error!("stopping, as the state cannot be written: {error}");
+                std::process::exit(1);
+            }
+            metrics::histogram!("sunward_commit_seconds").record(began.elapsed());
+        }
+        group.into_iter().for_each(|effects| _ = written.send(effects));
+    }
+}

@@ -1,0 +1,24 @@
+//! The global actor's process.
+
+use std::convert::Infallible;
+
+use sunward_domain::wire::Address;
+use sunward_scheduler::global::Global;
+
+use crate::bus::{self, Bus};
+use crate::driver::{Clock, NoDisk, Wiring};
+use crate::{Error, Site};
+
+/// Runs until the process is ended. Call it inside an actix system.
+pub async fn run_global(site: &Site) -> Result<Infallible, Error> {
+    let bus = Bus::connect(&site.agent, &Address::Global).await?;
+    let machine = Global::new(site.topology.clone(), site.policy.clone());
+    let wiring = Wiring {
+        address: Address::Global,
+        senders: bus::regions(&site.topology, None),
+        bus: &bus,
+        clock: Clock::start(),
+    };
+    let _mailbox = wiring.start(machine, NoDisk, |_| {}, |_| |task| match task {}).await?;
+    std::future::pending().await
+}

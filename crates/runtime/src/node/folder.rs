@@ -1,0 +1,113 @@
+//! A node's state folder: a synced file for each attempt, beside the attempts' own folders.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sunward_domain::AttemptId;
+use sunward_domain::document::{self, Version};
+use sunward_executor::{AttemptFolder, PidLock, write_atomically};
+use sunward_scheduler::node::{Record, Stored, StoredRun};
+
+use crate::Error;
+use crate::driver::Disk;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: Version,
+    content: T,
+}
+
+#[derive(Clone)]
+pub struct NodeFolder(PathBuf);
+
+impl NodeFolder {
+    /// `path` must be absolute.
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    /// The pid of the agent, if one is running here.
+    pub fn agent(&self) -> Option<i32> {
+        PidLock::holder(&self.lock()).map(Into::into)
+    }
+
+    /// Kills the agent and every job, as if the machine had lost power.
+    pub fn power_off(&self) {
+        PidLock::kill_holder(&self.lock());
+        entries(&self.attempts()).for_each(|path| AttemptFolder::at(path).abort());
+    }
+
+    pub(super) fn lock(&self) -> PathBuf {
+        self.0.join("node.lock")
+    }
+
+    pub(super) fn attempt(&self, id: &AttemptId) -> AttemptFolder {
+        AttemptFolder::at(self.attempts().join(id.to_string()))
+    }
+
+    fn attempts(&self) -> PathBuf {
+        self.0.join("attempts")
+    }
+
+    fn runs(&self) -> PathBuf {
+        self.0.join("runs")
+    }
+
+    fn run_file(&self, id: &AttemptId) -> PathBuf {
+        self.runs().join(format!("{id}.json"))
+    }
+
+    fn session_file(&self) -> PathBuf {
+        self.0.join("session.json")
+    }
+
+    /// Also clears away folders that a crash left without a record.
+    pub(super) fn load(&self) -> Result<Stored, Error> {
+        fs::create_dir_all(self.runs()).map_err(Error::at(&self.0))?;
+        let mut stored = Stored::default();
+        if self.session_file().exists() {
+            stored.session = read(&self.session_file())?;
+        }
+        for path in
+            entries(&self.runs()).filter(|path| path.extension().is_some_and(|extension| extension == "json"))
+        {
+            stored.apply(Record::Run(read::<StoredRun>(&path)?.into()));
+        }
+        let recorded: Vec<_> = stored.runs.keys().map(|id| self.attempts().join(id.to_string())).collect();
+        for stray in entries(&self.attempts()).filter(|path| !recorded.contains(path)).map(AttemptFolder::at)
+        {
+            stray.abort();
+            _ = stray
+                .remove()
+                .inspect_err(|error| tracing::warn!("cannot clear away an old attempt: {error}"));
+        }
+        Ok(stored)
+    }
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    Ok(document::load(path, |text| document::from_json::<Versioned<T>>(text.as_bytes()))?.content)
+}
+
+fn write(path: &Path, content: impl Serialize) -> io::Result<()> {
+    write_atomically(path, &serde_json::to_vec(&Versioned { version: Version, content })?)
+}
+
+/// Each record stands alone, so a crash between two of them does no harm.
+impl Disk<Record> for NodeFolder {
+    fn write(&mut self, records: Vec<Record>) -> io::Result<()> {
+        records.into_iter().try_for_each(|record| match record {
+            Record::Session(session) => write(&self.session_file(), session),
+            Record::Run(run) => write(&self.run_file(&run.order.run.attempt), run),
+            // If this is lost, the attempt is adopted, found to be unordered, and forgotten again.
+            Record::Forget(id) => fs::remove_file(self.run_file(&id)).or(Ok(())),
+        })
+    }
+}

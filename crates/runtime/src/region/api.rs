@@ -1,0 +1,236 @@
+//! The public API: reads requests, takes them to the region that can answer, and writes the replies.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use async_nats::HeaderMap;
+use async_nats::service::{Service, ServiceExt};
+use bytes::Bytes;
+use futures::StreamExt;
+use sunward_domain::api::{
+    self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, Failure, Fleet, FleetRequest, GetChunkRequest,
+    JobRequest, JobStatus, ReclaimRequest, SubmitRequest, Verb,
+};
+use sunward_domain::{JobId, RegionName, TeamName, Topology};
+use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
+use sunward_scheduler::region::{Event, Request, Response};
+use tokio::sync::Semaphore;
+
+use super::store::RegionStore;
+use super::worker::Replies;
+use crate::Error;
+use crate::driver::Mailbox;
+use crate::relay::{Call, Relay, from_json, to_json};
+
+/// Requests under way at once. More are told to come back.
+const MAX_REQUESTS: usize = 2048;
+/// From where it entered, to the home, to the holder, and once more for a job on the move.
+const MAX_HOPS: u8 = 3;
+
+#[derive(Clone)]
+pub(super) struct Api {
+    pub region: RegionName,
+    topology: Arc<Topology>,
+    mailbox: Mailbox<Event>,
+    replies: Replies,
+    pub store: RegionStore,
+    pub relay: Relay,
+}
+
+pub(super) fn store_failure(error: sunward_files::Error) -> ApiError {
+    match error {
+        sunward_files::Error::Missing(_) => ErrorCode::NotFound.because(error),
+        _ => ErrorCode::Unavailable.because(error),
+    }
+}
+
+impl Api {
+    pub fn new(
+        region: RegionName,
+        topology: Arc<Topology>,
+        mailbox: Mailbox<Event>,
+        replies: Replies,
+        store: RegionStore,
+        relay: Relay,
+    ) -> Self {
+        Self { region, topology, mailbox, replies, store, relay }
+    }
+
+    /// Serves for as long as the returned service is kept.
+    pub async fn serve(self, nats: &async_nats::Client) -> Result<Service, Error> {
+        let description = format!("The Sunward API of region {}", self.region);
+        let service = nats
+            .service_builder()
+            .description(description)
+            .start("sunward", env!("CARGO_PKG_VERSION"))
+            .await?;
+        // One endpoint takes every verb, so that an unknown one gets an error rather than silence.
+        let subject = format!("{}.{}.*.*.>", api::PREFIX, self.region);
+        let mut requests = service.endpoint_builder().name("api").add(subject).await?;
+        let (api, admission) = (Rc::new(self), Arc::new(Semaphore::new(MAX_REQUESTS)));
+        actix::spawn(async move {
+            while let Some(request) = requests.next().await {
+                let (api, permit) = (api.clone(), admission.clone().try_acquire_owned());
+                actix::spawn(
+                    async move { api.respond(request, permit.is_ok()).await.map(|()| drop(permit)) },
+                );
+            }
+        });
+        Ok(service)
+    }
+
+    async fn respond(&self, request: async_nats::service::Request, is_admitted: bool) -> Option<()> {
+        let message = &request.message;
+        let mut tokens = message.subject.splitn(6, '.').skip(3);
+        let (caller, verb) = (Caller::from_tokens(tokens.next()?, tokens.next()?)?, tokens.next()?);
+        // The caller chooses the reply subject, and could otherwise make us publish into another team's.
+        message
+            .reply
+            .as_ref()?
+            .strip_prefix(&caller.inbox_prefix(&self.region))
+            .filter(|rest| rest.starts_with('.'))?;
+        let verb = verb.parse::<Verb>().map_err(|error| ErrorCode::InvalidRequest.because(error));
+        let reply = match verb.clone() {
+            Ok(verb) if is_admitted => self.handle(&caller, verb, message.payload.clone(), 0).await,
+            Ok(_) => Err(ErrorCode::Unavailable.because("the region is busy; try again shortly")),
+            Err(error) => Err(error),
+        };
+        metrics::counter!("sunward_requests_total", "outcome" => if reply.is_ok() { "ok" } else { "error" })
+            .increment(1);
+        let mut headers = HeaderMap::new();
+        if reply.is_ok() && verb == Ok(Verb::GetChunk) {
+            headers.insert(CHUNK_HEADER, "1");
+        }
+        request
+            .respond_with_headers(Ok(reply.unwrap_or_else(|error| to_json(&Failure { error }))), headers)
+            .await
+            .ok()
+    }
+
+    pub async fn handle(
+        &self,
+        caller: &Caller,
+        verb: Verb,
+        body: Bytes,
+        hops: u8,
+    ) -> Result<Bytes, ApiError> {
+        let json = if body.is_empty() { b"{}" } else { &body[..] };
+        let id = || from_json(json).map(|JobRequest { id }| id);
+        let request = match verb {
+            Verb::Submit => Request::Submit(self.check_inputs(caller, from_json(json)?).await?.into()),
+            Verb::Status => Request::Status(id()?),
+            Verb::List => Request::List(from_json(json)?),
+            Verb::Cancel => Request::Cancel(id()?),
+            Verb::Migrate => Request::Migrate(from_json(json)?),
+            Verb::Explain => Request::Explain(id()?),
+            Verb::Reclaim => Request::Reclaim(from_json(json).map(|ReclaimRequest { node }| node)?),
+            Verb::Fleet if hops > 0 => Request::Overview,
+            Verb::Fleet => return Ok(to_json(&self.fleet(caller, from_json(json)?).await?)),
+            Verb::Logs => return Ok(to_json(&self.logs(caller, from_json(json)?).await?)),
+            Verb::MissingChunks => return self.missing_chunks(team_of(caller)?, from_json(json)?).await,
+            Verb::PutChunk => return self.put_chunk(team_of(caller)?, body).await,
+            Verb::GetChunk => return self.get_chunk(caller, from_json(json)?).await,
+        };
+        Ok(match self.ask(caller, request).await? {
+            Response::Submitted(reply) => to_json(&reply),
+            Response::Status(reply) => to_json(&reply),
+            Response::Page(reply) => to_json(&reply),
+            Response::Explanation(reply) => to_json(&reply),
+            Response::Overview(reply) => to_json(&reply),
+            Response::Reclaimed(reply) => to_json(&reply),
+            Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
+        })
+    }
+
+    async fn ask(&self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
+        let (token, reply) = self.replies.expect();
+        self.mailbox.tell(Event::Request { token, caller: caller.clone(), request });
+        reply.await.unwrap_or_else(|_| Err(ErrorCode::Unavailable.because("the region is stopping")))
+    }
+
+    async fn forward(
+        &self,
+        to: &RegionName,
+        caller: &Caller,
+        verb: Verb,
+        body: Bytes,
+        hops: u8,
+    ) -> Result<Bytes, ApiError> {
+        if hops >= MAX_HOPS {
+            return Err(ErrorCode::Unavailable.because("the job is changing hands; try again"));
+        }
+        self.relay.call(to, &Call::Forward { caller: caller.clone(), verb, hops: hops + 1 }, body).await
+    }
+
+    /// Also settles whether the caller may see the job.
+    pub async fn status(&self, caller: &Caller, id: JobId) -> Result<JobStatus, ApiError> {
+        from_json(&Box::pin(self.handle(caller, Verb::Status, to_json(&JobRequest { id }), 0)).await?)
+    }
+
+    /// A job is acknowledged only if its files are here too.
+    async fn check_inputs(&self, caller: &Caller, request: SubmitRequest) -> Result<SubmitRequest, ApiError> {
+        let Some(inputs) = request.job.inputs else { return Ok(request) };
+        match sunward_files::verify(&self.store.of(team_of(caller)?), inputs).await {
+            Ok(()) => Ok(request),
+            Err(error @ sunward_files::Error::Unavailable(_)) => Err(store_failure(error)),
+            Err(error) => {
+                Err(ErrorCode::InvalidRequest.because(format!("`inputs`: {error}; upload the folder again")))
+            }
+        }
+    }
+
+    async fn fleet(&self, caller: &Caller, _: FleetRequest) -> Result<Fleet, ApiError> {
+        let overview = async |name: &RegionName| match *name == self.region {
+            true => Box::pin(self.handle(caller, Verb::Fleet, Bytes::new(), 1)).await,
+            false => self.forward(name, caller, Verb::Fleet, Bytes::new(), 0).await,
+        };
+        let names = || self.topology.regions.iter().map(|region| &region.name);
+        let mut fleet = Fleet { regions: Vec::new(), unreachable: Vec::new() };
+        for (name, reply) in names().zip(futures::future::join_all(names().map(&overview)).await) {
+            match reply.and_then(|json| from_json(&json)) {
+                Ok(status) => fleet.regions.push(status),
+                Err(_) => fleet.unreachable.push(name.clone()),
+            }
+        }
+        Ok(fleet)
+    }
+
+    async fn missing_chunks(&self, team: &TeamName, Chunks { digests }: Chunks) -> Result<Bytes, ApiError> {
+        if digests.len() > DIGESTS_PER_QUERY {
+            return Err(
+                ErrorCode::InvalidRequest.because(format!("`digests` may hold at most {DIGESTS_PER_QUERY}"))
+            );
+        }
+        Ok(to_json(&Chunks { digests: self.store.of(team).missing(&digests).await.map_err(store_failure)? }))
+    }
+
+    async fn put_chunk(&self, team: &TeamName, chunk: Bytes) -> Result<Bytes, ApiError> {
+        if chunk.len() > CHUNK_BYTES {
+            return Err(
+                ErrorCode::InvalidRequest.because(format!("a chunk may be at most {CHUNK_BYTES} bytes"))
+            );
+        }
+        self.store.of(team).put(chunk).await.map_err(store_failure).map(|()| Bytes::from_static(b"{}"))
+    }
+
+    async fn get_chunk(
+        &self,
+        caller: &Caller,
+        GetChunkRequest { id, digest }: GetChunkRequest,
+    ) -> Result<Bytes, ApiError> {
+        let job = self.status(caller, id).await?.summary;
+        match job.region == self.region {
+            true => self.store.of(&job.team).get(digest).await.map_err(store_failure),
+            false => self.relay.call(&job.region, &Call::Get { team: job.team, digest }, Bytes::new()).await,
+        }
+    }
+}
+
+fn team_of(caller: &Caller) -> Result<&TeamName, ApiError> {
+    match caller {
+        Caller::Member(owner) => Ok(&owner.team),
+        Caller::Operator(_) => {
+            Err(ErrorCode::Forbidden.because("an operator belongs to no team; use a team's client file"))
+        }
+    }
+}

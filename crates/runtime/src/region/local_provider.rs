@@ -1,0 +1,113 @@
+//! The provider whose nodes are processes on the region's own machine.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use sunward_domain::{ClusterName, NodeName, topology};
+use sunward_scheduler::cluster::{Event, Task};
+
+use crate::NodeFolder;
+use crate::driver::Mailbox;
+
+const LEASES: &str = "leases";
+
+pub(super) struct LocalProvider {
+    cluster: ClusterName,
+    /// Holds a folder for each node. The folder is the instance: it is made first and deleted last.
+    folder: PathBuf,
+    node_site: PathBuf,
+    program: PathBuf,
+    /// The nodes that this process started, and so must reap.
+    children: BTreeMap<NodeName, Child>,
+}
+
+/// Every leased node in a region's state folder.
+pub fn leased_nodes(region_state: &Path) -> Vec<(NodeName, NodeFolder)> {
+    let clusters = fs::read_dir(region_state.join(LEASES)).into_iter().flatten().flatten();
+    clusters.flat_map(|cluster| nodes_in(&cluster.path())).collect()
+}
+
+fn nodes_in(folder: &Path) -> Vec<(NodeName, NodeFolder)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, NodeFolder::at(entry.path()))))
+        .collect()
+}
+
+impl LocalProvider {
+    pub fn new(
+        region_state: &Path,
+        cluster: &topology::Cluster,
+        node_site: PathBuf,
+        program: PathBuf,
+    ) -> Self {
+        let folder = region_state.join(LEASES).join(cluster.name.as_str());
+        Self { cluster: cluster.name.clone(), folder, node_site, program, children: BTreeMap::new() }
+    }
+
+    /// One thread makes the calls in turn, so a listing never sees half a node.
+    pub fn serve(mut self, cluster: Mailbox<Event>) -> impl FnMut(Task) + use<> {
+        let (calls, queued) = mpsc::channel();
+        std::thread::spawn(move || {
+            queued.into_iter().filter_map(|task| self.call(task)).for_each(|event| cluster.tell(event))
+        });
+        move |task| _ = calls.send(task)
+    }
+
+    fn call(&mut self, task: Task) -> Option<Event> {
+        let complain = |error: &io::Error| tracing::warn!("the provider failed to {task:?}: {error}");
+        match &task {
+            Task::Create(node) => Some(match self.create(node).inspect_err(complain) {
+                Ok(()) => Event::Created(node.clone()),
+                Err(_) => Event::CreateFailed(node.clone()),
+            }),
+            Task::Delete(node) => {
+                self.delete(node).inspect_err(complain).ok().map(|()| Event::Gone(node.clone()))
+            }
+            Task::List => Some(Event::Listed(self.list())),
+        }
+    }
+
+    fn create(&mut self, node: &NodeName) -> io::Result<()> {
+        let state = self.folder.join(node.as_str());
+        fs::create_dir_all(&state)?;
+        let mut command = Command::new(&self.program);
+        command.args(["node", "--cluster", self.cluster.as_str(), "--name", node.as_str()]);
+        command.arg("--site").arg(&self.node_site).arg("--dir").arg(&state);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(state.join("agent.log"))?);
+        // Like a rented machine, it outlives the region's process.
+        let child =
+            self.children.entry(node.clone()).insert_entry(command.process_group(0).spawn()?).into_mut();
+        while NodeFolder::at(state.clone()).agent().is_none() {
+            if let Some(status) = child.try_wait()? {
+                return Err(io::Error::other(format!("its agent ended with {status}")));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    fn delete(&mut self, node: &NodeName) -> io::Result<()> {
+        let state = self.folder.join(node.as_str());
+        NodeFolder::at(state.clone()).power_off();
+        if let Some(mut child) = self.children.remove(node) {
+            child.kill().and_then(|()| child.wait())?;
+        }
+        if state.exists() { fs::remove_dir_all(&state) } else { Ok(()) }
+    }
+
+    /// A node whose agent has died is a machine that has: nothing of it may live on.
+    fn list(&mut self) -> Vec<NodeName> {
+        let nodes = nodes_in(&self.folder).into_iter();
+        nodes
+            .filter(|(node, folder)| folder.agent().is_some() || self.delete(node).is_err())
+            .map(|(node, _)| node)
+            .collect()
+    }
+}

@@ -1,0 +1,89 @@
+//! A region's process: the region actor, its cluster actors, the public API and the store.
+
+mod api;
+mod journal;
+mod local_provider;
+mod logs;
+mod relay_server;
+mod store;
+mod worker;
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+
+use sunward_domain::demand::PastJob;
+use sunward_domain::wire::Address;
+use sunward_scheduler::cluster::Cluster;
+use sunward_scheduler::region::{Event, Region};
+
+use self::api::Api;
+use self::journal::Journal;
+use self::local_provider::LocalProvider;
+use self::store::RegionStore;
+use self::worker::{Replies, Worker};
+use crate::bus::{self, Bus};
+use crate::driver::{Clock, NoDisk, Wiring};
+use crate::relay::Relay;
+use crate::{Error, Site, claim_folder};
+
+pub use self::local_provider::leased_nodes;
+
+pub struct RegionOptions {
+    pub state: PathBuf,
+    /// The `sunward` binary, for starting leased nodes.
+    pub program: PathBuf,
+    /// Past jobs for a new region to learn from.
+    pub history: Vec<PastJob>,
+}
+
+/// Runs until the process is ended. Call it inside an actix system.
+pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallible, Error> {
+    let (spec, state) =
+        (site.region()?, std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
+    let _lock = claim_folder(&state, &state.join("region.lock"))?;
+    let (journal, stored) = Journal::open(&state, &spec.name)?;
+    let store = RegionStore::open(&state.join("store"))?;
+    let (address, clock) = (Address::Region(spec.name.clone()), Clock::start());
+    let bus = Bus::connect(&site.agent, &address).await?;
+    // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
+    let relay = Relay { nats: bus::connect(&site.agent, &address).await?, from: address.clone() };
+
+    let region =
+        Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
+    let (session, replies) = (region.session(), Replies::default());
+    let worker = |mailbox| {
+        let worker = Worker::new(mailbox, replies.clone(), store.clone(), relay.clone(), clock);
+        move |task| worker.start(task)
+    };
+    let mut senders = bus::regions(&site.topology, Some(&spec.name));
+    senders.extend([bus::own_site(&spec.name), Address::Global.to_string()]);
+    let mailbox = Wiring { address, senders: senders.clone(), bus: &bus, clock }
+        .start(region, journal, measure, worker)
+        .await?;
+    mailbox.tell(Event::History(options.history));
+
+    for cluster in &spec.clusters {
+        let provider =
+            LocalProvider::new(&state, cluster, site.folder.join(Site::NODE), options.program.clone());
+        let machine = Cluster::new(spec.name.clone(), cluster.clone(), &site.policy, session, clock.now());
+        let wiring = Wiring {
+            address: Address::Cluster(spec.name.clone(), cluster.name.clone()),
+            senders: vec![bus::own_site(&spec.name)],
+            bus: &bus,
+            clock,
+        };
+        wiring.start(machine, NoDisk, |_| {}, |mailbox| provider.serve(mailbox)).await?;
+    }
+
+    let api = Api::new(spec.name.clone(), site.topology.clone(), mailbox, replies, store, relay);
+    relay_server::serve(api.clone(), &senders).await?;
+    let _service = api.serve(&bus.nats).await?;
+    tracing::info!("region {} is serving", spec.name);
+    std::future::pending().await
+}
+
+fn measure(region: &Region) {
+    let (pending, running) = region.load();
+    metrics::gauge!("sunward_jobs_pending").set(pending as f64);
+    metrics::gauge!("sunward_jobs_running").set(running as f64);
+}

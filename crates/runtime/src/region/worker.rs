@@ -1,0 +1,106 @@
+//! Carries out the region machine's tasks.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::mpsc;
+
+use sunward_domain::api::ApiError;
+use sunward_domain::demand::ForecastRequest;
+use sunward_forecast::Forecaster;
+use sunward_scheduler::region::{CopyFiles, Event, Response, Seal, Task};
+use tokio::sync::oneshot;
+
+use super::store::RegionStore;
+use crate::driver::{Clock, Mailbox};
+use crate::relay::{Relay, through_outages};
+
+type Reply = Result<Response, ApiError>;
+
+/// Requests that the machine has yet to answer.
+#[derive(Clone, Default)]
+pub(super) struct Replies(Rc<RefCell<Waiting>>);
+
+#[derive(Default)]
+struct Waiting {
+    last_token: u64,
+    callers: HashMap<u64, oneshot::Sender<Reply>>,
+}
+
+impl Replies {
+    pub fn expect(&self) -> (u64, oneshot::Receiver<Reply>) {
+        let (mut waiting, (sender, receiver)) = (self.0.borrow_mut(), oneshot::channel());
+        waiting.last_token += 1;
+        let token = waiting.last_token;
+        waiting.callers.insert(token, sender);
+        (token, receiver)
+    }
+
+    fn answer(&self, token: u64, reply: Reply) {
+        if let Some(caller) = self.0.borrow_mut().callers.remove(&token) {
+            _ = caller.send(reply);
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Worker {
+    mailbox: Mailbox<Event>,
+    replies: Replies,
+    store: RegionStore,
+    relay: Relay,
+    clock: Clock,
+    forecasts: mpsc::Sender<ForecastRequest>,
+}
+
+impl Worker {
+    pub fn new(
+        mailbox: Mailbox<Event>,
+        replies: Replies,
+        store: RegionStore,
+        relay: Relay,
+        clock: Clock,
+    ) -> Self {
+        let (forecasts, requests) = mpsc::channel();
+        let region = mailbox.clone();
+        std::thread::spawn(move || forecast(&requests, &region));
+        Self { mailbox, replies, store, relay, clock, forecasts }
+    }
+
+    pub fn start(&self, task: Task) {
+        match task {
+            Task::Reply { token, response } => self.replies.answer(token, response),
+            Task::Seal(seal) => _ = actix::spawn(self.clone().seal(seal)),
+            Task::Copy(copy) => _ = actix::spawn(self.clone().copy(copy)),
+            Task::Forecast(request) => _ = self.forecasts.send(request),
+        }
+    }
+
+    async fn seal(self, Seal { attempt, kind, team, base, parts }: Seal) {
+        let store = self.store.of(&team);
+        let result = through_outages(async || sunward_files::merge(&store, base, &parts).await).await;
+        self.mailbox.tell(Event::Sealed { attempt, kind, result: result.map_err(|error| error.to_string()) });
+    }
+
+    async fn copy(self, CopyFiles { job, team, from, files, until }: CopyFiles) {
+        let (source, target) = (self.relay.store(&from, &team), self.store.of(&team));
+        let copying = through_outages(async || sunward_files::copy(&source, &target, files).await);
+        let result = match tokio::time::timeout((until - self.clock.now()).to_std(), copying).await {
+            Ok(result) => result.map_err(|error| error.to_string()),
+            Err(_) => Err(format!("they did not arrive from {from} in time")),
+        };
+        self.mailbox.tell(Event::Copied { job, files, result });
+    }
+}
+
+/// Training takes seconds, so it has a thread to itself.
+fn forecast(requests: &mpsc::Receiver<ForecastRequest>, region: &Mailbox<Event>) {
+    let mut forecaster = Forecaster::new(0);
+    while let Ok(request) = requests.recv() {
+        let newest = requests.try_iter().last().unwrap_or(request);
+        match forecaster.forecast(&newest) {
+            Ok(forecast) => region.tell(Event::Forecast(forecast)),
+            Err(error) => tracing::warn!("keeping the last forecast: {error}"),
+        }
+    }
+}

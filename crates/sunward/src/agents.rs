@@ -1,0 +1,114 @@
+//! The three agents, as they are deployed.
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use sunward_domain::{ClusterName, NodeName};
+use sunward_runtime::{NodeOptions, RegionOptions, Site};
+use tracing_subscriber::EnvFilter;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the global planner
+    Global(Common),
+    /// Run a region, with its clusters
+    Region {
+        #[command(flatten)]
+        common: Common,
+        /// Where the region keeps its record and its store
+        #[arg(long)]
+        dir: PathBuf,
+        /// A jobs file of past work, for a new region's forecast to learn from
+        #[arg(long, value_name = "JOBS.csv")]
+        history: Option<PathBuf>,
+    },
+    /// Run a node's agent. Its jobs go on when it stops
+    Node {
+        #[command(flatten)]
+        common: Common,
+        /// Where the node keeps its attempts
+        #[arg(long)]
+        dir: PathBuf,
+        #[arg(long)]
+        cluster: ClusterName,
+        /// Unique in the region
+        #[arg(long)]
+        name: NodeName,
+        /// The host name or IP address at which the other nodes of a gang reach this one
+        #[arg(long, default_value = "127.0.0.1")]
+        address: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// This agent's folder from `sunward init`
+    #[arg(long)]
+    site: PathBuf,
+    /// Serve Prometheus metrics here, such as 127.0.0.1:9400
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
+}
+
+impl Command {
+    /// Stopping needs no tidying up: everything that matters is on disk at all times.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let stopped = crate::up::stop_signal()?;
+        tokio::select! {
+            failure = self.serve() => failure.map(|never| match never {}),
+            () = stopped => std::process::exit(0),
+        }
+    }
+
+    async fn serve(self) -> anyhow::Result<std::convert::Infallible> {
+        let program = std::env::current_exe()?;
+        Ok(match self {
+            Self::Global(common) => sunward_runtime::run_global(&common.start()?).await?,
+            Self::Region { common, dir, history } => {
+                let site = common.start()?;
+                let history = match history {
+                    Some(path) => {
+                        sunward_simulator::read_history(&path, &site.topology, &site.region()?.name)?
+                    }
+                    None => Vec::new(),
+                };
+                sunward_runtime::run_region(&site, RegionOptions { state: dir, program, history }).await?
+            }
+            Self::Node { common, dir, cluster, name, address } => {
+                anyhow::ensure!(
+                    (1..=253).contains(&address.len()),
+                    "--address must be a host name or an IP address"
+                );
+                sunward_runtime::run_node(
+                    &common.start()?,
+                    NodeOptions { cluster, name, address, state: dir, program },
+                )
+                .await?
+            }
+        })
+    }
+}
+
+impl Common {
+    fn start(&self) -> anyhow::Result<Site> {
+        // actix would carry on without an actor that panicked. A restart rebuilds it from the disk.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            std::process::abort();
+        }));
+        // The NATS library's own debug lines can show what it sends, credentials included.
+        let filter = EnvFilter::try_from_env("SUNWARD_LOG")
+            .unwrap_or_else(|_| "info".into())
+            .add_directive("async_nats=off".parse()?);
+        tracing_subscriber::fmt()
+            .with_env_filter(filter)
+            .with_writer(std::io::stderr)
+            .with_ansi(std::io::stderr().is_terminal())
+            .init();
+        self.metrics.map(sunward_runtime::serve_metrics).transpose()?;
+        Ok(Site::load(&self.site)?)
+    }
+}

@@ -1,0 +1,76 @@
+//! The commands about the fleet as a whole.
+
+use clap::Subcommand;
+use sunward_domain::api::{Fleet, RegionStatus};
+use sunward_domain::{NodeName, Usd};
+
+use crate::connect::connect;
+use crate::jobs::Format;
+use crate::terminal::headed_table;
+
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show every region: its local time, queue, forecast and clusters
+    Fleet(Format),
+    /// Take a leased node away at once, as a spot market would. For operators
+    Reclaim { node: NodeName },
+}
+
+impl Command {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let client = connect().await?;
+        match self {
+            Self::Fleet(format) => format.print(&client.fleet().await?, show),
+            Self::Reclaim { node } => say!("{} is being reclaimed", client.reclaim(node).await?.node),
+        }
+        Ok(())
+    }
+}
+
+fn show(fleet: &Fleet) {
+    let answered = fleet.regions.iter().map(|region| {
+        [
+            region.name.to_string(),
+            region.local_time.clone(),
+            region.running.to_string(),
+            region.pending.to_string(),
+            outlook(region),
+        ]
+    });
+    let silent =
+        fleet.unreachable.iter().map(|name| [name.as_str(), "unreachable", "", "", ""].map(str::to_owned));
+    headed_table(
+        ["REGION", "LOCAL TIME", "RUNNING", "PENDING", "NEW DEMAND, NEXT 24 HOURS"],
+        answered.chain(silent),
+    );
+    say!("");
+    let clusters = fleet.regions.iter().flat_map(|region| &region.clusters).map(|cluster| {
+        let rent = if cluster.purchase.is_rented() {
+            Usd(cluster.usd_per_gpu_hour).to_string()
+        } else {
+            String::new()
+        };
+        [
+            cluster.name.to_string(),
+            cluster.purchase.to_string(),
+            cluster.gpu_model.clone(),
+            format!("{}/{}", cluster.nodes_ready, cluster.nodes_max),
+            format!("{}/{}", cluster.gpus_used, cluster.gpus_ready),
+            rent,
+            cluster.leases.iter().map(NodeName::as_str).collect::<Vec<_>>().join(" "),
+        ]
+    });
+    headed_table(["CLUSTER", "PURCHASE", "GPU", "NODES UP", "GPUS USED", "A GPU-HOUR", "LEASED"], clusters);
+}
+
+fn outlook(region: &RegionStatus) -> String {
+    let medians: Vec<_> = region.forecast.iter().take(24).map(|gpus| gpus.p50).collect();
+    let Some(peak) = medians.iter().copied().reduce(f32::max) else { return "no history yet".into() };
+    let bars: String = medians
+        .iter()
+        .map(|gpus| BARS[(gpus / peak.max(1.0) * 7.0).round().clamp(0.0, 7.0) as usize])
+        .collect();
+    format!("{bars} up to {peak:.0} GPUs")
+}

@@ -1,0 +1,153 @@
+//! The commands about jobs.
+
+mod follow;
+mod show;
+mod submit;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use clap::{Args, Subcommand};
+use sunward_client::Client;
+use sunward_domain::api::Submitted;
+use sunward_domain::{JobId, JobState, RegionName};
+
+use crate::connect::connect;
+use crate::terminal;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Submit a job and print its id
+    #[command(
+        after_help = "Examples:\n  sunward submit --gpus 8 --time 12h --resumable --workdir . -- python3 train.py\n  sunward submit -f job.yaml"
+    )]
+    Submit {
+        #[command(flatten)]
+        job: submit::Options,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Submit a job, stream its output and exit with its code. Ctrl-C cancels it
+    Run(submit::Options),
+    /// Show a job and its attempts
+    Status(OneJob),
+    /// List your team's jobs that were submitted to this region
+    List {
+        /// Include finished jobs
+        #[arg(long, short)]
+        all: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a job's output, from all its attempts
+    Logs {
+        /// Go on until the job ends
+        #[arg(long, short)]
+        follow: bool,
+        #[command(flatten)]
+        job: OneJob,
+    },
+    /// Wait for a job to end, and exit with its code
+    Wait(OneJob),
+    /// Cancel a job
+    Cancel(OneJob),
+    /// Say why a job waits, and what has been decided about it
+    Explain(OneJob),
+    /// Move a job to another region, by checkpoint if it is running
+    Migrate {
+        #[command(flatten)]
+        job: OneJob,
+        #[arg(long, value_name = "REGION")]
+        to: RegionName,
+    },
+    /// Download what a job wrote to $SUNWARD_OUTPUT_DIR
+    Fetch {
+        id: JobId,
+        /// A new or empty folder [default: ./ID]
+        #[arg(long, short, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// Download its last checkpoint instead
+        #[arg(long)]
+        checkpoint: bool,
+    },
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Format {
+    pub fn print<T: serde::Serialize>(self, value: &T, for_people: impl FnOnce(&T)) {
+        if self.json { terminal::json(value) } else { for_people(value) }
+    }
+}
+
+#[derive(Args)]
+pub struct OneJob {
+    id: JobId,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Command {
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Submit { job, format } => {
+                format.print(&Submitted { id: job.submit().await?.1 }, |job| say!("{}", job.id))
+            }
+            Self::Run(job) => {
+                let (client, id) = job.submit().await?;
+                return follow::run(&client, &id).await;
+            }
+            Self::Status(job) => job.format.print(&connect().await?.status(&job.id).await?, show::status),
+            Self::List { all, format } => {
+                format.print(&connect().await?.list(all).await?, |jobs| show::list(jobs, all))
+            }
+            Self::Logs { follow, job } => {
+                follow::logs(&connect().await?, &job.id, follow, job.format).await?
+            }
+            Self::Wait(job) => return follow::wait(&job.id, job.format).await,
+            Self::Cancel(job) => job.format.print(&connect().await?.cancel(&job.id).await?, show::brief),
+            Self::Explain(job) => {
+                job.format.print(&connect().await?.explain(&job.id).await?, show::explanation)
+            }
+            Self::Migrate { job, to } => {
+                job.format.print(&connect().await?.migrate(&job.id, &to).await?, show::brief)
+            }
+            Self::Fetch { id, out, checkpoint } => fetch(&connect().await?, &id, out, checkpoint).await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+async fn fetch(
+    client: &Client,
+    id: &JobId,
+    out: Option<PathBuf>,
+    wants_checkpoint: bool,
+) -> anyhow::Result<()> {
+    let job = client.status(id).await?;
+    let (files, within) = if wants_checkpoint {
+        (
+            job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?,
+            sunward_files::CHECKPOINT,
+        )
+    } else {
+        // A job that did not finish still has the outputs that its last checkpoint holds.
+        let files = job.outputs.or(job.checkpoint.filter(|_| job.summary.state != JobState::Succeeded));
+        let why =
+            if job.summary.terminal { "it wrote nothing to $SUNWARD_OUTPUT_DIR" } else { "it has not ended" };
+        (files.with_context(|| format!("{id} has no outputs: {why}"))?, sunward_files::OUTPUT)
+    };
+    let folder = out.unwrap_or_else(|| id.to_string().into());
+    let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
+    ensure!(is_free, "{} already holds something; name a new folder with --out", folder.display());
+    let entries = client.download(id, files, within, &folder).await?;
+    note!("fetched {entries} files and folders");
+    say!("{}", folder.display());
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! Jobs, for people.
+
+use sunward_domain::Bytes;
+use sunward_domain::api::{Explanation, JobStatus, JobSummary};
+
+use crate::terminal::{headed_table, local_time, plain, table};
+
+pub fn one_line(job: &JobSummary) -> String {
+    format!("{} {}: {}", job.id, job.state, plain(&job.reason))
+}
+
+pub fn brief(job: &JobStatus) {
+    say!("{}", one_line(&job.summary));
+}
+
+fn size(job: &JobSummary) -> String {
+    if job.nodes == 1 { job.gpus.to_string() } else { format!("{}x{}", job.nodes, job.gpus) }
+}
+
+pub fn list(jobs: &[JobSummary], has_finished_ones: bool) {
+    if jobs.is_empty() {
+        return note!(
+            "{}",
+            if has_finished_ones { "no jobs" } else { "no jobs wait or run; --all shows finished ones" }
+        );
+    }
+    let rows = jobs.iter().map(|job| {
+        let name = job.name.clone().unwrap_or_default();
+        let (user, class, state, region) =
+            (job.user.to_string(), job.class.to_string(), job.state.to_string(), job.region.to_string());
+        [job.id.to_string(), name, user, class, size(job), state, region, job.reason.clone()]
+    });
+    headed_table(["ID", "NAME", "USER", "CLASS", "GPUS", "STATE", "REGION", "REASON"], rows);
+}
+
+pub fn status(status: &JobStatus) {
+    let job = &status.summary;
+    let checkpoint = status
+        .checkpoint
+        .map(|files| format!("{}, with {} of work", Bytes(files.bytes).rounded(), status.kept.rounded()));
+    let fields = [
+        ("id", Some(job.id.to_string())),
+        ("name", job.name.clone()),
+        ("state", Some(format!("{}: {}", job.state, job.reason))),
+        ("region", Some(job.region.to_string())),
+        ("owner", Some(format!("{} of {}", job.user, job.team))),
+        ("command", Some(status.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "))),
+        ("class", Some(job.class.to_string())),
+        ("gpus", Some(size(job))),
+        ("time limit", Some(status.time.to_string())),
+        ("submitted", Some(local_time(job.submitted_at))),
+        ("deadline", status.deadline.map(local_time)),
+        ("checkpoint", checkpoint),
+        ("outputs", status.outputs.map(|files| Bytes(files.bytes).rounded())),
+    ];
+    table(fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])));
+    if status.attempts.is_empty() {
+        return;
+    }
+    say!("");
+    let rows = status.attempts.iter().map(|attempt| {
+        let ran = (attempt.ended_at.unwrap_or(job.as_of) - attempt.started_at).at_least_zero().rounded();
+        let outcome = attempt.outcome.map_or("running".into(), |outcome| outcome.to_string());
+        let code = attempt.exit_code.map(|code| code.to_string()).unwrap_or_default();
+        let (region, cluster) = (attempt.region.to_string(), attempt.cluster.to_string());
+        [
+            attempt.number.to_string(),
+            region,
+            cluster,
+            local_time(attempt.started_at),
+            ran.to_string(),
+            outcome,
+            code,
+        ]
+    });
+    headed_table(["ATTEMPT", "REGION", "CLUSTER", "STARTED", "RAN", "OUTCOME", "CODE"], rows);
+}
+
+/// As it would be typed in a shell.
+fn quoted(word: &str) -> String {
+    let is_bare = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,+@".contains(c));
+    if is_bare { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+pub fn explanation(explanation: &Explanation) {
+    say!("{}", one_line(&explanation.summary));
+    if !explanation.waits.is_empty() {
+        say!("\nWhy it waits");
+        explanation.waits.iter().for_each(|why| say!("  {}", plain(&why.text)));
+    }
+    if !explanation.history.is_empty() {
+        say!("\nWhat was decided");
+        explanation.history.iter().for_each(|note| say!("  {}  {}", local_time(note.at), plain(&note.text)));
+    }
+}

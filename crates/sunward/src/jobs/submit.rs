@@ -1,0 +1,131 @@
+//! From flags and a job file to a submitted job.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use sunward_client::Client;
+use sunward_domain::document::{self, Document};
+use sunward_domain::{
+    Bytes, Class, Command, Cpus, Deadline, Duration, GpuRequest, JobId, JobSpec, RegionName, Signal,
+};
+
+use crate::connect::connect;
+
+/// A flag overrides the job file.
+#[derive(Args)]
+pub struct Options {
+    /// A job file, in YAML
+    #[arg(long, short)]
+    file: Option<PathBuf>,
+    #[arg(long, short = 'J')]
+    name: Option<String>,
+    /// GPUs per node: 8, 0.25 or h100:8 [default: 1]
+    #[arg(long)]
+    gpus: Option<GpuRequest>,
+    /// Nodes, started together [default: 1]
+    #[arg(long, short = 'N')]
+    nodes: Option<u16>,
+    /// CPUs per node
+    #[arg(long, short)]
+    cpus: Option<Cpus>,
+    /// Memory per node, such as 16G
+    #[arg(long, visible_alias = "mem")]
+    memory: Option<Bytes>,
+    /// inference, development, training, tuning or batch [default: training]
+    #[arg(long)]
+    class: Option<Class>,
+    /// The limit on kept work: 2h, 90 (minutes) or 1-12:00:00
+    #[arg(long, short)]
+    time: Option<Duration>,
+    /// When it should be done: 8h (from now) or 2027-01-31T09:00:00Z
+    #[arg(long)]
+    deadline: Option<Deadline>,
+    /// Set a variable; a name alone passes on its value here. May be repeated
+    #[arg(long, short, value_name = "NAME=VALUE")]
+    env: Vec<String>,
+    /// The job saves when signalled and resumes from that, so it may be moved
+    #[arg(long)]
+    resumable: bool,
+    /// The signal that tells it to save [default: SIGTERM]
+    #[arg(long)]
+    signal: Option<Signal>,
+    /// How long it has to save
+    #[arg(long)]
+    grace: Option<Duration>,
+    /// How often to run it again after it fails [default: 0]
+    #[arg(long)]
+    retries: Option<u16>,
+    /// The only regions that may run it
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    regions: Vec<RegionName>,
+    /// The jurisdiction that it must stay in
+    #[arg(long)]
+    residency: Option<String>,
+    /// A folder to upload and run in
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Submitting again with the same key gives the same job
+    #[arg(long)]
+    key: Option<String>,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Options {
+    pub async fn submit(mut self) -> anyhow::Result<(Client, JobId)> {
+        let key = self.key.take();
+        let mut spec = self.into_spec()?;
+        let client = connect().await?;
+        if let Some(folder) = spec.workdir.take() {
+            spec.inputs = Some(client.upload(&folder).await.context("cannot upload the working directory")?);
+        }
+        let id = client.submit(spec, key).await?;
+        Ok((client, id))
+    }
+
+    fn into_spec(self) -> anyhow::Result<JobSpec> {
+        let mut file = JobSpec::default();
+        if let Some(path) = &self.file {
+            file = document::load(path, document::from_yaml)?;
+            file.workdir = file.workdir.map(|folder| path.with_file_name("").join(folder));
+        }
+        for setting in &self.env {
+            let (name, value) = match setting.split_once('=') {
+                Some((name, value)) => (name, value.to_owned()),
+                None => (
+                    setting.as_str(),
+                    std::env::var(setting)
+                        .with_context(|| format!("--env {setting}: give {setting}=VALUE"))?,
+                ),
+            };
+            file.env.insert(name.into(), value);
+        }
+        let spec = JobSpec {
+            name: self.name.or(file.name),
+            command: if self.command.is_empty() { file.command } else { Command(self.command) },
+            gpus: self.gpus.unwrap_or(file.gpus),
+            nodes: self.nodes.or(file.nodes),
+            cpus: self.cpus.unwrap_or(file.cpus),
+            memory: self.memory.unwrap_or(file.memory),
+            class: self.class.unwrap_or(file.class),
+            time: self.time.or(file.time),
+            deadline: self.deadline.or(file.deadline),
+            resumable: self.resumable || file.resumable,
+            signal: self.signal.unwrap_or(file.signal),
+            grace: self.grace.or(file.grace),
+            retries: self.retries.unwrap_or(file.retries),
+            regions: if self.regions.is_empty() { file.regions } else { self.regions },
+            residency: self.residency.or(file.residency),
+            workdir: self.workdir.or(file.workdir),
+            ..file
+        };
+        ensure!(
+            !spec.command.0.is_empty(),
+            "there is no command; give one after --, or as `command` in a job file"
+        );
+        spec.check()?;
+        Ok(spec)
+    }
+}

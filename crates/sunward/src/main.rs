@@ -1,0 +1,94 @@
+//! The `sunward` command.
+
+#[macro_use]
+mod terminal;
+
+mod agents;
+mod connect;
+mod demo;
+mod fleet;
+mod init;
+mod jobs;
+mod schema;
+mod simulate;
+mod up;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use sunward_executor::AttemptFolder;
+
+/// What `run` and `wait` exit with when they fail themselves, so that it is not taken for the job's code.
+const OWN_FAILURE: u8 = 125;
+
+/// A multi-region GPU scheduler that follows the sun.
+///
+/// Commands about jobs use the client file that SUNWARD_CLIENT names, or else a running `sunward up`.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Start with `sunward up`, and in another terminal `sunward run -- hostname`."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Jobs(jobs::Command),
+    #[command(flatten)]
+    Fleet(fleet::Command),
+    /// Run a whole fleet on this machine, with emulated GPUs
+    Up(up::Options),
+    /// Watch a training job follow the sun, on a fleet whose day takes under a minute
+    Demo(demo::Options),
+    /// Replay jobs and markets through the scheduler, on virtual time
+    Simulate(simulate::Options),
+    /// Write every site's NATS configuration and credentials
+    Init(init::Options),
+    #[command(flatten)]
+    Agent(agents::Command),
+    /// Print the JSON Schema of a file, request or reply
+    Schema(schema::Options),
+    /// Started by a node agent for each attempt
+    #[command(hide = true)]
+    Supervise { folder: PathBuf },
+}
+
+fn main() -> ExitCode {
+    let passes_on_a_code =
+        std::env::args_os().nth(1).is_some_and(|command| command == "run" || command == "wait");
+    let outcome = match Cli::try_parse() {
+        Ok(Cli { command }) => run(command),
+        Err(usage) if passes_on_a_code && usage.use_stderr() => {
+            usage.print().map(|()| OWN_FAILURE.into()).map_err(Into::into)
+        }
+        Err(usage) => usage.exit(),
+    };
+    outcome.unwrap_or_else(|error| {
+        note!("error: {}", terminal::plain_lines(&format!("{error:#}")));
+        if passes_on_a_code { OWN_FAILURE.into() } else { ExitCode::FAILURE }
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Jobs(command) => return block_on(command.run()),
+        Command::Fleet(command) => block_on(command.run())?,
+        Command::Up(options) => block_on(up::run(options))?,
+        Command::Demo(options) => block_on(demo::run(options))?,
+        Command::Simulate(options) => simulate::run(&options)?,
+        Command::Init(options) => init::run(&options)?,
+        Command::Agent(command) => block_on(command.run())?,
+        Command::Schema(options) => schema::run(&options)?,
+        Command::Supervise { folder } => sunward_executor::supervise(&AttemptFolder::at(folder))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    actix::System::new().block_on(work)
+}

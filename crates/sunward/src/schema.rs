@@ -1,0 +1,59 @@
+//! JSON Schemas, generated from the types that read and write the real thing.
+
+use anyhow::Context;
+use clap::Args;
+use schemars::{Schema, schema_for};
+use sunward_domain::{JobSpec, Policy, Topology, api, document};
+
+use crate::terminal;
+
+#[derive(Args)]
+pub struct Options {
+    /// Such as job, topology or job.submit.request. Without it, the names are listed
+    name: Option<String>,
+}
+
+fn schemas() -> Vec<(&'static str, Schema)> {
+    vec![
+        ("job", schema_for!(JobSpec)),
+        ("topology", schema_for!(Topology)),
+        ("policy", schema_for!(Policy)),
+        ("client", schema_for!(api::ClientFile)),
+        ("error", schema_for!(api::Failure)),
+        ("job.submit.request", schema_for!(api::SubmitRequest)),
+        ("job.submit.reply", schema_for!(api::Submitted)),
+        ("job.status.request", schema_for!(api::JobRequest)),
+        ("job.status.reply", schema_for!(api::JobStatus)),
+        ("job.list.request", schema_for!(api::ListRequest)),
+        ("job.list.reply", schema_for!(api::JobPage)),
+        ("job.logs.request", schema_for!(api::LogsRequest)),
+        ("job.logs.reply", schema_for!(api::LogPage)),
+        ("job.cancel.request", schema_for!(api::JobRequest)),
+        ("job.cancel.reply", schema_for!(api::JobStatus)),
+        ("job.migrate.request", schema_for!(api::MigrateRequest)),
+        ("job.migrate.reply", schema_for!(api::JobStatus)),
+        ("job.explain.request", schema_for!(api::JobRequest)),
+        ("job.explain.reply", schema_for!(api::Explanation)),
+        ("fleet.status.request", schema_for!(api::FleetRequest)),
+        ("fleet.status.reply", schema_for!(api::Fleet)),
+        ("node.reclaim.request", schema_for!(api::ReclaimRequest)),
+        ("node.reclaim.reply", schema_for!(api::Reclaimed)),
+    ]
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let schemas = schemas();
+    let names = || schemas.iter().map(|(name, _)| *name);
+    let Some(wanted) = &options.name else {
+        names().for_each(|name| say!("{name}"));
+        return Ok(());
+    };
+    let unknown = || {
+        format!(
+            "there is no schema {wanted:?}; the nearest is {}",
+            document::nearest(wanted, names()).unwrap_or_default()
+        )
+    };
+    terminal::json(&schemas.iter().find(|(name, _)| name == wanted).with_context(unknown)?.1);
+    Ok(())
+}

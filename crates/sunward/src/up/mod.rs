@@ -1,0 +1,248 @@
+//! `sunward up`: a whole fleet on this machine, as the processes that a real one would have.
+
+mod children;
+mod registry;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use clap::Args;
+use sunward_client::Client;
+use sunward_domain::api::{ClientFile, Fleet};
+use sunward_domain::{NodeName, RegionName};
+use sunward_executor::PidLock;
+use sunward_runtime::{NodeFolder, Site, leased_nodes};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::children::Children;
+use crate::init::{self, DEFAULT_CLIENT, FleetOptions, NATS_CONFIG, Plan};
+
+pub use self::registry::{home, running_fleet};
+
+const LOCK: &str = "up.lock";
+const PIDS: &str = "pids.json";
+/// Each node is a process.
+const MAX_NODES: u32 = 512;
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const TEND_EVERY: Duration = Duration::from_millis(50);
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    fleet: FleetOptions,
+    /// Where the fleet keeps its state and credentials [default: ~/.local/state/sunward/fleet]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let plan = options.fleet.plan(&options.dir.map_or_else(|| home().map(|home| home.join("fleet")), Ok)?)?;
+    serve(&plan, None, async || {
+        let regions: Vec<_> = plan.regions().map(RegionName::as_str).collect();
+        note!("Sunward is up in {}, with its state in {}.", regions.join(", "), plan.folder.display());
+        note!("In another terminal, try `sunward run -- hostname` or `sunward fleet`. Ctrl-C stops it all.");
+        std::future::pending().await
+    })
+    .await
+}
+
+/// Resolves on Ctrl-C or SIGTERM, which from this call on no longer end the process by themselves.
+pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// Runs the fleet until `once_ready` returns or a signal comes, then stops it with all its jobs.
+pub async fn serve(
+    plan: &Plan,
+    history: Option<&Path>,
+    once_ready: impl AsyncFnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let (stopped, mut hung_up) = (stop_signal()?, signal(SignalKind::hangup())?);
+    let mut fleet = LocalFleet::claim(plan)?;
+    let client = plan.write()?;
+    fleet.start(history)?;
+    let work = async {
+        tokio::time::timeout(START_TIMEOUT, until_ready(&client)).await.with_context(|| {
+            format!(
+                "the fleet was not ready within {START_TIMEOUT:?}; see the logs in {}",
+                plan.folder.join("logs").display()
+            )
+        })?;
+        let _entry = registry::register(&plan.folder)
+            .inspect_err(|error| note!("clients will need SUNWARD_CLIENT: {error:#}"));
+        init::write_json(&plan.folder.join(DEFAULT_CLIENT), &client)?;
+        once_ready().await
+    };
+    tokio::select! {
+        done = work => done,
+        failure = fleet.tend() => failure.map(|never| match never {}),
+        () = stopped => Ok(()),
+        _ = hung_up.recv() => Ok(()),
+    }
+}
+
+async fn until_ready(file: &ClientFile) {
+    let is_whole = |fleet: &Fleet| {
+        let mut clusters = fleet.regions.iter().flat_map(|region| &region.clusters);
+        fleet.unreachable.is_empty()
+            && clusters.all(|cluster| {
+                cluster.purchase.is_rented() || cluster.nodes_ready >= cluster.nodes_max as usize
+            })
+    };
+    while !async { Client::connect(file).await?.fleet().await }.await.is_ok_and(|fleet| is_whole(&fleet)) {
+        tokio::time::sleep(TEND_EVERY).await;
+    }
+}
+
+/// Stops everything when dropped.
+struct LocalFleet<'a> {
+    plan: &'a Plan,
+    children: Children,
+    _lock: PidLock,
+}
+
+impl<'a> LocalFleet<'a> {
+    fn claim(plan: &'a Plan) -> anyhow::Result<Self> {
+        let nodes: u32 = plan
+            .topology
+            .value
+            .clusters()
+            .filter(|(_, cluster)| !cluster.purchase.is_rented())
+            .map(|(_, cluster)| cluster.nodes)
+            .sum();
+        ensure!(
+            nodes <= MAX_NODES,
+            "the topology has {nodes} nodes, and `up` runs at most {MAX_NODES}; `sunward simulate` takes any size"
+        );
+        init::make_private_folder(&plan.folder.join("logs"))?;
+        let Some(lock) = PidLock::acquire(&plan.folder.join(LOCK))? else {
+            bail!(
+                "a fleet is already running in {}; stop it, or choose another --dir and --port",
+                plan.folder.display()
+            );
+        };
+        _ = std::fs::remove_file(plan.folder.join(DEFAULT_CLIENT));
+        children::end_leftovers(&plan.folder.join(PIDS), &plan.folder.join("sites"));
+        wait_for_ports(plan)?;
+        Ok(Self { plan, children: Children::new(plan.folder.join("logs")), _lock: lock })
+    }
+
+    fn region_state(&self, region: &RegionName) -> PathBuf {
+        self.plan.folder.join("state").join(region.as_str())
+    }
+
+    fn node_state(&self, node: &NodeName) -> PathBuf {
+        self.plan.folder.join("nodes").join(node.as_str())
+    }
+
+    fn start(&mut self, history: Option<&Path>) -> anyhow::Result<()> {
+        let (plan, nats_server, sunward) = (self.plan, find_nats_server()?, std::env::current_exe()?);
+        for site in ["hub"].into_iter().chain(plan.regions().map(RegionName::as_str)) {
+            self.children.add(
+                format!("nats/{site}"),
+                &nats_server,
+                vec!["-c".into(), plan.site(site).join(NATS_CONFIG).into()],
+            )?;
+            // A leaf that finds no hub waits a second or two before it tries again.
+            if site == "hub" {
+                wait_until(|| std::net::TcpStream::connect(("127.0.0.1", plan.ports().start)).is_ok());
+            }
+        }
+        let agent =
+            |kind: &str, site: PathBuf| -> Vec<OsString> { vec![kind.into(), "--site".into(), site.into()] };
+        self.children.add("global".into(), &sunward, agent("global", plan.site("global")))?;
+        for region in &plan.topology.value.regions {
+            let site = plan.site(region.name.as_str());
+            let mut arguments =
+                [agent("region", site.clone()), vec!["--dir".into(), self.region_state(&region.name).into()]]
+                    .concat();
+            arguments.extend(history.into_iter().flat_map(|file| ["--history".into(), file.into()]));
+            self.children.add(format!("region/{}", region.name), &sunward, arguments)?;
+            for cluster in region.clusters.iter().filter(|cluster| !cluster.purchase.is_rented()) {
+                for node in (0..cluster.nodes).map(|index| cluster.name.node(index.into())) {
+                    let mut arguments = agent("node", site.join(Site::NODE));
+                    arguments.extend(
+                        ["--cluster", cluster.name.as_str(), "--name", node.as_str(), "--dir"]
+                            .map(OsString::from),
+                    );
+                    arguments.push(self.node_state(&node).into());
+                    self.children.add(format!("node/{node}"), &sunward, arguments)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn leased(&self) -> impl Iterator<Item = (NodeName, NodeFolder)> {
+        self.plan.regions().flat_map(|region| leased_nodes(&self.region_state(region)))
+    }
+
+    /// Restarts what dies, and keeps the list of pids current.
+    async fn tend(&mut self) -> anyhow::Result<std::convert::Infallible> {
+        let mut written = BTreeMap::new();
+        loop {
+            self.children.restart_dead(self.plan.folder.join(DEFAULT_CLIENT).exists())?;
+            let leased =
+                self.leased().filter_map(|(node, folder)| Some((format!("node/{node}"), folder.agent()?)));
+            let pids: BTreeMap<_, _> = self.children.pids().chain(leased).collect();
+            if pids != written && init::write_json(&self.plan.folder.join(PIDS), &pids).is_ok() {
+                written = pids;
+            }
+            tokio::time::sleep(TEND_EVERY).await;
+        }
+    }
+}
+
+impl Drop for LocalFleet<'_> {
+    /// Agents go first, so that nothing records the jobs' deaths: the next `up` runs them again.
+    fn drop(&mut self) {
+        self.children.kill_all();
+        let own = std::fs::read_dir(self.plan.folder.join("nodes")).into_iter().flatten().flatten();
+        own.map(|entry| NodeFolder::at(entry.path()))
+            .chain(self.leased().map(|(_, folder)| folder))
+            .for_each(|node| node.power_off());
+        _ = std::fs::remove_file(self.plan.folder.join(PIDS));
+        _ = std::fs::remove_file(self.plan.folder.join(DEFAULT_CLIENT));
+    }
+}
+
+/// Gives up after two seconds. Returns whether it came to hold.
+fn wait_until(holds: impl Fn() -> bool) -> bool {
+    let began = Instant::now();
+    while !holds() {
+        if began.elapsed() > Duration::from_secs(2) {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    true
+}
+
+fn wait_for_ports(plan: &Plan) -> anyhow::Result<()> {
+    for port in plan.ports() {
+        ensure!(
+            wait_until(|| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()),
+            "port {port} is in use; choose another range with --port"
+        );
+    }
+    Ok(())
+}
+
+/// Debian installs it in /usr/sbin, which is not on an ordinary user's path.
+fn find_nats_server() -> anyhow::Result<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/local/sbin".into(), "/usr/sbin".into()]);
+    folders.map(|folder| folder.join("nats-server")).find(|program| program.is_file()).context(
+        "nats-server is not installed; run `sudo apt-get install nats-server`, or put a release from \
+         https://github.com/nats-io/nats-server/releases on your PATH",
+    )
+}

@@ -1,0 +1,96 @@
+"""Trains a small neural network, and can be stopped and moved at any step.
+
+It needs only Python. Everything that the next step depends on is in the checkpoint, so the weights
+come out the same, bit for bit, however often the run is interrupted.
+"""
+
+import argparse
+import hashlib
+import json
+import math
+import os
+import random
+import signal
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import FrameType
+
+HIDDEN = 16
+BATCH = 16
+LEARNING_RATE = 0.05
+
+
+@dataclass
+class Model:
+    """One hidden layer that learns to trace a sine wave."""
+
+    step: int
+    slopes: list[float]
+    offsets: list[float]
+    gains: list[float]
+
+    @classmethod
+    def untrained(cls) -> "Model":
+        draw = random.Random(0)
+        slopes, offsets, gains = ([draw.uniform(-1, 1) for _ in range(HIDDEN)] for _ in range(3))
+        return cls(0, slopes, offsets, gains)
+
+    def train_one_step(self) -> float:
+        # Seeded by the step, so that a resumed run draws the batches that it would have.
+        draw = random.Random(self.step)
+        loss = 0.0
+        for _ in range(BATCH):
+            x = draw.uniform(-3, 3)
+            hidden = [math.tanh(slope * x + offset) for slope, offset in zip(self.slopes, self.offsets)]
+            error = sum(gain * unit for gain, unit in zip(self.gains, hidden)) - math.sin(x)
+            loss += error * error / BATCH
+            for i, unit in enumerate(hidden):
+                change = LEARNING_RATE / BATCH * error
+                inner = change * self.gains[i] * (1 - unit * unit)
+                self.gains[i] -= change * unit
+                self.slopes[i] -= inner * x
+                self.offsets[i] -= inner
+        self.step += 1
+        return loss
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
+    options = parser.parse_args()
+
+    checkpoint = Path(os.environ.get("SUNWARD_CHECKPOINT_DIR", ".")) / "model.json"
+    model = Model(**json.loads(checkpoint.read_text())) if checkpoint.exists() else Model.untrained()
+    must_stop = False
+
+    def stop_after_this_step(_signal: int, _frame: FrameType | None) -> None:
+        nonlocal must_stop
+        must_stop = True
+
+    signal.signal(signal.SIGTERM, stop_after_this_step)
+    region = os.environ.get("SUNWARD_REGION", "this shell")
+    print(f"{'resuming' if model.step else 'starting'} at step {model.step} in {region}")
+
+    while model.step < options.steps:
+        loss = model.train_one_step()
+        if model.step % 100 == 0:
+            print(f"step {model.step}: loss {loss:.5f}")
+        if must_stop:
+            model.save(checkpoint)
+            print(f"saved at step {model.step}")
+            sys.exit(0)
+        time.sleep(options.pause)
+
+    weights = Path(os.environ.get("SUNWARD_OUTPUT_DIR", ".")) / "weights.json"
+    model.save(weights)
+    print(f"weights {hashlib.sha256(weights.read_bytes()).hexdigest()[:16]}")
+
+
+if __name__ == "__main__":
+    main()
