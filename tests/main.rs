@@ -1,1 +1,11 @@
+//! The built binary, with real NATS servers and real processes.
 
+mod api;
+mod commands;
+mod compose;
+mod fleet;
+mod gangs;
+mod migration;
+mod outages;
+mod processes;
+mod simulation;

@@ -98,6 +98,7 @@ impl World {
         world.restart_global();
         for region in &world.topology.clone().regions {
             world.restart_region(&region.name);
+            world.drain();
             for cluster in region.clusters.iter().filter(|cluster| !cluster.purchase.is_rented()) {
                 (0..cluster.nodes)
                     .for_each(|index| world.start_node(&cluster.name, cluster.name.node(index.into())));

@@ -1,0 +1,40 @@
+.PHONY: demo test test-full lint nats-server python-tools
+
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+PYTHON_TOOLS := .tools/python
+NEWER_NATS := .tools/newer-nats
+# A folder of real traces with their referee, for test-full. See docs/development.md.
+TRACES ?=
+
+demo: nats-server
+	cargo build --release --locked
+	@$${CARGO_TARGET_DIR:-target}/release/sunward demo
+
+test: nats-server
+	@$(MAKE) --no-print-directory python-tools || echo "*** nats-py could not be installed, so its test will be SKIPPED ***"
+	cargo test --workspace --locked --no-fail-fast
+
+test-full: nats-server python-tools $(NEWER_NATS)/nats-server
+	SUNWARD_TEST_FULL=1 SUNWARD_CHAOS_SEEDS=500 cargo test --workspace --locked --no-fail-fast
+	SUNWARD_TEST_FULL=1 PATH="$(CURDIR)/$(NEWER_NATS):$$PATH" cargo test --workspace --locked --test end_to_end
+	SUNWARD_TRACES="$(abspath $(TRACES))" cargo test --workspace --locked --test end_to_end -- --ignored
+
+lint: python-tools
+	cargo fmt --check
+	cargo clippy --workspace --all-targets --locked -- --deny warnings
+	$(PYTHON_TOOLS)/bin/ruff check
+	$(PYTHON_TOOLS)/bin/ruff format --check --exclude '*.md'
+	$(PYTHON_TOOLS)/bin/mypy --strict examples
+
+nats-server:
+	@scripts/install-nats-server.sh
+
+python-tools: $(PYTHON_TOOLS)/installed
+
+$(PYTHON_TOOLS)/installed: scripts/python-tools.txt
+	python3 -m venv $(PYTHON_TOOLS)
+	$(PYTHON_TOOLS)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+$(NEWER_NATS)/nats-server:
+	scripts/unpack-newer-nats-server.sh $(NEWER_NATS)

@@ -1,0 +1,104 @@
+//! Scenarios from files, and what may and may not change a replay.
+
+use std::fs;
+
+use sunward_domain::{Duration, Policy, document};
+use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, replay};
+use tempfile::TempDir;
+
+const JOBS: &str = "id,submit,region,team,class,nodes,gpus_per_node,runtime_s,time_limit_s,deadline,residency,checkpoint_gb,data_gb\n";
+
+fn play(scenario: &Scenario, policy: &Policy) -> Ledger {
+    replay(scenario, policy, ForecastMode::None, |_| {}).unwrap()
+}
+
+fn one_generated_day() -> Scenario {
+    let mut scenario = Scenario::generated(3);
+    scenario.end = scenario.start + Duration::hours(24);
+    scenario.jobs.retain(|job| job.submit < scenario.end);
+    scenario
+}
+
+/// One region with nothing but a spot market, whose price doubles at one o'clock.
+fn load(jobs: &str) -> Result<Scenario, String> {
+    let folder = TempDir::new().unwrap();
+    let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    write("jobs.csv", &format!("{JOBS}{jobs}"));
+    write("market.csv", "time,cluster,available_nodes,usd_per_gpu_hour\n2026-01-01T01:00:00Z,s,1,2\n");
+    write(
+        "topology.toml",
+        "[[region]]\nname = 'a'\ntimezone = 'UTC'\n[[region.cluster]]\nname = 's'\npurchase = 'spot'\n\
+         gpu_model = 'H100'\ngpus_per_node = 8\nnodes = 1\nusd_per_gpu_hour = 1\nboot = '3m'\n",
+    );
+    write(
+        "scenario.toml",
+        "topology = 'topology.toml'\njobs = 'jobs.csv'\nmarket = 'market.csv'\nstart = 2026-01-01T00:00:00Z\n\
+         end = 2026-01-02T00:00:00Z\ndevelopment_wait = '10m'\ncheckpoint = { save = '1m', restore = '2m', every = '30m' }\n",
+    );
+    Scenario::load(&folder.path().join("scenario.toml")).map_err(|error| error.to_string())
+}
+
+#[test]
+fn rent_is_billed_from_the_start_of_the_lease_at_each_moments_price() {
+    let scenario = load("j,2026-01-01T00:00:00Z,a,t,batch,1,1,6960,7200,,,1,0\n").unwrap();
+    let policy = document::from_toml("planner.enabled = false").unwrap();
+
+    let figures = Figures::of(&scenario, &play(&scenario, &policy));
+
+    // Three minutes of boot, 116 of work and one idle make an hour at $1 and an hour at $2, on eight GPUs.
+    assert_eq!((figures.spend_usd, figures.spot_usd), (24.0, 24.0));
+}
+
+#[test]
+fn a_bad_row_is_named_by_file_line_and_column() {
+    let good = "j,2026-01-01T00:00:00Z,a,t,batch,1,1,60,60,,,1,0\n";
+    let cases = [
+        (good.to_owned(), "`id`: \"j\" is used twice"),
+        (good.replace("Z,a", "Z,b"), "`region`: there is no region b"),
+        (good.replace("T00:00:00Z", " 00:00"), "`submit`: \"2026-01-01 00:00\" is not a time with an offset"),
+        (good.replace("batch", "bulk"), "`class`: \"bulk\" is not a class"),
+        (good.replace("j,", "k,").replace("60,60", "61,60"), "`runtime_s`: is above `time_limit_s`"),
+    ];
+    for (row, complaint) in cases {
+        let error = load(&format!("{good}{row}")).unwrap_err();
+        assert!(error.contains(&format!("jobs.csv: line 3: {complaint}")), "{error}");
+    }
+}
+
+#[test]
+fn planning_costs_less_than_a_queue_per_region_and_misses_no_more() {
+    let scenario = one_generated_day();
+    let alone = document::from_toml(include_str!("../../../../policies/queue-per-region.toml")).unwrap();
+
+    let [planned, alone] =
+        [Policy::default(), alone].map(|policy| Figures::of(&scenario, &play(&scenario, &policy)));
+
+    assert!(
+        planned.spend_usd < alone.spend_usd && planned.missed_pct <= alone.missed_pct,
+        "{planned:?} {alone:?}"
+    );
+}
+
+#[test]
+fn no_decision_depends_on_later_jobs_later_prices_or_true_run_times() {
+    let scenario = one_generated_day();
+    let noon = scenario.start + Duration::hours(12);
+    let first = play(&scenario, &Policy::default());
+    let ended_by_noon =
+        |ledger: &Ledger| ledger.attempts.iter().filter(|row| row.end < noon).cloned().collect::<Vec<_>>();
+
+    let mut changed = scenario.clone();
+    changed.jobs.retain(|job| job.submit < noon || job.nodes == 1);
+    changed.market.iter_mut().filter(|row| row.time > noon).for_each(|row| row.market.nodes = 0);
+    let unfinished: Vec<_> =
+        first.attempts.iter().filter(|row| row.end > noon).map(|row| &first.names[&row.job]).collect();
+    changed
+        .jobs
+        .iter_mut()
+        .filter(|job| unfinished.contains(&&job.id))
+        .for_each(|job| job.runtime = job.time_limit);
+    let second = play(&changed, &Policy::default());
+
+    assert!(ended_by_noon(&first) == ended_by_noon(&second));
+    assert!(first.attempts != second.attempts);
+}

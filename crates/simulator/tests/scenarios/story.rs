@@ -1,0 +1,227 @@
+//! Builders that supply whatever a story does not care about.
+
+use sunward_domain::api::{ApiError, Caller, JobStatus, MigrateRequest};
+use sunward_domain::demand::{ByUrgency, Forecast, HORIZON, Quantiles};
+use sunward_domain::wire::{Address, Market};
+use sunward_domain::{
+    Command, Digest, Duration, FileSet, JobId, JobSpec, JobState, Outcome, Owner, document,
+};
+use sunward_scheduler::region::{Request, Response};
+use sunward_simulator::{Faults, OnSignal, Program, World};
+
+/// A Monday, and midnight in every region of a story.
+const START: &str = "2026-06-01T00:00:00Z";
+
+pub fn time(text: &str) -> Duration {
+    text.parse().unwrap()
+}
+
+pub fn name<T: std::str::FromStr<Err: std::fmt::Debug>>(text: &str) -> T {
+    text.parse().unwrap()
+}
+
+pub fn node(region: &str, node: &str) -> Address {
+    Address::Node(name(region), name(node))
+}
+
+pub fn user() -> Caller {
+    Caller::Member(Owner { team: name("vision"), user: name("user") })
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    topology: String,
+    policy: String,
+    /// A region, and the hours after the start in which its own people will take this many GPUs.
+    rush: Option<(String, std::ops::Range<i64>, f32)>,
+}
+
+pub fn fleet() -> Fleet {
+    Fleet::default()
+}
+
+impl Fleet {
+    /// A region whose jurisdiction is its own name and `earth`.
+    pub fn region(mut self, name: &str) -> Self {
+        self.topology +=
+            &format!("[[region]]\nname = '{name}'\ntimezone = 'UTC'\njurisdictions = ['{name}', 'earth']\n");
+        self
+    }
+
+    /// Nodes of eight GPUs.
+    pub fn cluster(mut self, name: &str, purchase: &str, nodes: u32, usd: f64) -> Self {
+        self.topology += &format!(
+            "[[region.cluster]]\nname = '{name}'\npurchase = '{purchase}'\ngpu_model = 'H100'\ngpus_per_node = 8\n\
+             nodes = {nodes}\nusd_per_gpu_hour = {usd:?}\nboot = '1m'\n"
+        );
+        self
+    }
+
+    /// A region with one owned cluster of the same name.
+    pub fn site(self, name: &str, nodes: u32) -> Self {
+        self.region(name).cluster(name, "owned", nodes, 0.0)
+    }
+
+    pub fn topology(mut self, toml: &str) -> Self {
+        self.topology += &format!("{toml}\n");
+        self
+    }
+
+    pub fn policy(mut self, toml: &str) -> Self {
+        self.policy += &format!("{toml}\n");
+        self
+    }
+
+    pub fn no_planner(self) -> Self {
+        self.policy("planner.enabled = false")
+    }
+
+    pub fn forecast_rush(self, region: &str, hours: std::ops::Range<i64>, gpus: f32) -> Self {
+        Self { rush: Some((region.into(), hours, gpus)), ..self }
+    }
+
+    pub fn start(self) -> Story {
+        let start: sunward_domain::Timestamp = name(START);
+        let first_hour = start.millis() / Duration::hours(1).millis();
+        let rush = self.rush.clone();
+        let forecaster = move |region: &sunward_domain::RegionName,
+                               request: &sunward_domain::demand::ForecastRequest| {
+            let (_, hours, gpus) = rush.as_ref().filter(|(busy, ..)| busy == region.as_str())?;
+            let coming = (request.hour - first_hour..).take(HORIZON);
+            let urgent = coming
+                .map(|hour| Quantiles::certain(if hours.contains(&hour) { *gpus } else { 0.0 }))
+                .collect();
+            Some(Forecast { hour: request.hour, arrivals: ByUrgency { urgent, flexible: Vec::new() } })
+        };
+        let policy = format!("timing.heartbeat = '5s'\ntiming.plan_every = '10s'\n{}", self.policy);
+        let (topology, policy) =
+            (document::from_toml(&self.topology).unwrap(), document::from_toml(&policy).unwrap());
+        Story { world: World::new(topology, policy, start, Box::new(forecaster)) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Job {
+    pub spec: JobSpec,
+    pub program: Program,
+}
+
+/// A resumable job on one GPU, with `work` to do. `yaml` overrides the fields of its job file.
+pub fn job(work: &str, yaml: &str) -> Job {
+    let spec = document::from_yaml::<JobSpec>(&format!("{{{yaml}}}")).unwrap();
+    let resumable = !yaml.contains("resumable") || spec.resumable;
+    let program = Program {
+        work: time(work),
+        on_signal: OnSignal::Saves(time("10s")),
+        restore: time("10s"),
+        saves_every: None,
+        checkpoint_bytes: 1_000_000_000,
+        failure: None,
+    };
+    Job { spec: JobSpec { command: Command(vec!["train".into()]), resumable, ..spec }, program }
+}
+
+impl Job {
+    pub fn saving_every(mut self, work: &str) -> Self {
+        self.program.saves_every = Some(time(work));
+        self
+    }
+
+    pub fn ignoring_the_signal(mut self) -> Self {
+        self.program.on_signal = OnSignal::Ignores;
+        self
+    }
+
+    pub fn failing(mut self, rank: u16, code: i32) -> Self {
+        self.program.failure = Some((rank, code));
+        self
+    }
+
+    pub fn with_data_gb(mut self, gb: u64) -> Self {
+        self.spec.inputs = Some(FileSet { root: Digest([1; 32]), bytes: gb * 1_000_000_000 });
+        self
+    }
+}
+
+pub struct Story {
+    pub world: World,
+}
+
+impl Story {
+    pub fn try_submit(&mut self, home: &str, job: Job) -> Result<JobId, ApiError> {
+        let id = self.world.submit(&name(home), &user(), job.spec, job.program);
+        self.pass("0s");
+        id
+    }
+
+    pub fn submit(&mut self, home: &str, job: Job) -> JobId {
+        self.try_submit(home, job).unwrap()
+    }
+
+    pub fn pass(&mut self, duration: &str) {
+        self.world.run_for(time(duration));
+    }
+
+    fn ask(&mut self, id: &JobId, request: impl Fn() -> Request) -> Result<Response, ApiError> {
+        self.world.request(&id.home, &user(), request)
+    }
+
+    pub fn cancel(&mut self, id: &JobId) {
+        self.ask(id, || Request::Cancel(id.clone())).unwrap();
+    }
+
+    pub fn try_migrate(&mut self, id: &JobId, to: &str) -> Result<(), ApiError> {
+        self.ask(id, || Request::Migrate(MigrateRequest { id: id.clone(), to: name(to) })).map(drop)
+    }
+
+    pub fn migrate(&mut self, id: &JobId, to: &str) {
+        self.try_migrate(id, to).unwrap();
+    }
+
+    pub fn status(&mut self, id: &JobId) -> JobStatus {
+        match self.ask(id, || Request::Status(id.clone())).unwrap() {
+            Response::Status(status) => *status,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub fn state(&mut self, id: &JobId) -> JobState {
+        self.status(id).summary.state
+    }
+
+    /// Each attempt's cluster and outcome, as `tokyo migrated, oslo running`.
+    pub fn attempts(&mut self, id: &JobId) -> String {
+        let outcome =
+            |outcome: Option<Outcome>| outcome.map_or("running".into(), |outcome| outcome.to_string());
+        let attempts = self.status(id).attempts.into_iter();
+        attempts
+            .map(|attempt| format!("{} {}", attempt.cluster, outcome(attempt.outcome)))
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
+    /// The reasons for waiting and the history, as data.
+    pub fn explain(&mut self, id: &JobId) -> (Vec<serde_json::Value>, Vec<serde_json::Value>) {
+        let Response::Explanation(explanation) = self.ask(id, || Request::Explain(id.clone())).unwrap()
+        else {
+            panic!()
+        };
+        let details = |reasons: Vec<sunward_domain::api::Reason>| {
+            reasons.into_iter().map(|reason| reason.detail).collect()
+        };
+        (details(explanation.waits), details(explanation.history))
+    }
+
+    pub fn isolate(&mut self, actor: Address) {
+        self.world.set_faults(Faults { isolated: vec![actor], ..Faults::default() });
+    }
+
+    pub fn cut_hub(&mut self) {
+        self.world.set_faults(Faults { hub_is_down: true, ..Faults::default() });
+    }
+
+    pub fn offer(&mut self, cluster: &str, nodes: u32, usd_per_gpu_hour: f64) {
+        self.world.schedule_market(self.world.now(), name(cluster), Market { nodes, usd_per_gpu_hour });
+        self.pass("0s");
+    }
+}

@@ -1,0 +1,23 @@
+# One image for every role: the NATS servers, the three agents and the client.
+ARG BUILD_IMAGE=rust:1.95-bookworm
+ARG RUNTIME_IMAGE=debian:bookworm-slim
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /source
+COPY . .
+RUN cargo install --locked --path crates/sunward --root /built
+
+FROM ${RUNTIME_IMAGE}
+# Python is for the example jobs. tini reaps the supervisors that outlive an agent.
+RUN dpkg -s nats-server python3 tini >/dev/null 2>&1 \
+    || (apt-get update \
+        && apt-get install -y --no-install-recommends nats-server python3 tini \
+        && rm -rf /var/lib/apt/lists/*)
+RUN useradd --create-home sunward && install -d -o sunward -m 0700 /state
+COPY --from=build /built/bin/sunward /usr/local/bin/
+COPY --chown=sunward examples /home/sunward/examples
+ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+USER sunward
+WORKDIR /home/sunward
+ENTRYPOINT ["tini", "--"]
+CMD ["sunward", "--help"]

@@ -1,0 +1,69 @@
+//! The fleet of `deploy/compose.yaml`.
+
+use std::process::{Command, Output};
+
+use crate::fleet::*;
+use crate::migration::STEPS;
+
+struct Compose {
+    project: String,
+    settings: Vec<(String, String)>,
+}
+
+impl Compose {
+    fn up() -> Self {
+        let images =
+            succeeded(Command::new(repository().join("scripts/local-base-images.sh")).output().unwrap());
+        let settings =
+            images.lines().chain(["SUNWARD_IMAGE=sunward:test"]).filter_map(|line| line.split_once('='));
+        let settings = settings.map(|(name, value)| (name.into(), value.into())).collect();
+        let compose = Self { project: format!("sunward-test-{}", std::process::id()), settings };
+        succeeded(compose.run(&["up", "--detach", "--build"]));
+        compose
+    }
+
+    fn run(&self, arguments: &[&str]) -> Output {
+        let has_plugin =
+            Command::new("docker").args(["compose", "version"]).output().unwrap().status.success();
+        let mut command = Command::new(if has_plugin { "docker" } else { "docker-compose" });
+        command.args(has_plugin.then_some("compose")).args(["--project-name", &self.project]).args(arguments);
+        command.envs(self.settings.clone()).current_dir(repository().join("deploy")).output().unwrap()
+    }
+
+    fn shell(&self, script: &str) -> String {
+        succeeded(self.run(&["exec", "-T", "cli", "bash", "-c", script]))
+    }
+}
+
+impl Drop for Compose {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", text(&self.run(&["logs", "--tail", "10"]).stdout));
+        }
+        self.run(&["down", "--volumes", "--timeout", "2"]);
+    }
+}
+
+#[test]
+#[ignore = "SKIPPED: needs Docker, root and debootstrap; run `make test-full`"]
+fn training_migrated_between_containers_ends_with_the_same_weights() {
+    let compose = Compose::up();
+    eventually("every node", || {
+        (compose.shell("sunward fleet || true").matches("2/2").count() == 3).then_some(())
+    });
+
+    let id = compose.shell(&format!(
+        "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'python3 train.py --steps {STEPS}; exit')
+        until sunward logs $id | grep -q starting; do sleep 0.1; done
+        sunward migrate $id --to frankfurt >&2 && timeout 60 sunward wait $id && echo -n $id"
+    ));
+
+    let status = serde_json::from_str(&compose.shell(&format!("sunward status {id} --json"))).unwrap();
+    assert_eq!(attempts_of(&status), "tokyo migrated, frankfurt succeeded");
+    let logs = compose.shell(&format!("sunward logs {id}"));
+    assert!(logs.contains("at step 0 in tokyo") && logs.contains("in frankfurt"), "{logs}");
+    let weights = compose.shell(&format!("sunward fetch {id} >&2 && cat {id}/weights.json"));
+    let undisturbed = compose
+        .shell(&format!("python3 examples/train/train.py --steps {STEPS} --pause 0 >&2 && cat weights.json"));
+    assert!(weights == undisturbed);
+}

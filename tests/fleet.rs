@@ -1,0 +1,251 @@
+//! Starts `sunward up` for a test, and speaks to it as a user would.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const SUNWARD: &str = env!("CARGO_BIN_EXE_sunward");
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Tokyo owns two nodes; Oslo owns one; Lima can only rent.
+const TOPOLOGY: &str = r#"
+[[region]]
+name = "tokyo"
+timezone = "Asia/Tokyo"
+cluster = [{ name = "tokyo-a", purchase = "owned", gpu_model = "H100", gpus_per_node = 8, nodes = 2 }]
+
+[[region]]
+name = "oslo"
+timezone = "Europe/Oslo"
+cluster = [{ name = "oslo-a", purchase = "owned", gpu_model = "H100", gpus_per_node = 8, nodes = 1 }]
+
+[[region]]
+name = "lima"
+timezone = "America/Lima"
+cluster = [{ name = "lima-spot", purchase = "spot", gpu_model = "H100", gpus_per_node = 8, nodes = 2, usd_per_gpu_hour = 2, boot = "1s" }]
+"#;
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
+}
+
+/// Says that a test could not run, past the harness's capture. Under `make test-full` it is a failure.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("SUNWARD_TEST_FULL").is_none(), "{why}");
+    loudly(&format!("SKIPPED: {why}"));
+}
+
+pub fn loudly(message: &str) {
+    writeln!(std::io::stderr(), "\n*** {message} ***").unwrap();
+}
+
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(40));
+    }
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+#[track_caller]
+pub fn succeeded(output: Output) -> String {
+    assert!(output.status.success(), "{}\n{}{}", output.status, text(&output.stdout), text(&output.stderr));
+    text(&output.stdout)
+}
+
+pub fn is_alive(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{}/stat", pid.trim())).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// Each attempt's region and outcome, as `tokyo migrated, oslo running`.
+pub fn attempts_of(status: &Value) -> String {
+    let attempt = |attempt: &Value| {
+        format!(
+            "{} {}",
+            attempt["region"].as_str().unwrap(),
+            attempt["outcome"].as_str().unwrap_or("running")
+        )
+    };
+    status["attempts"].as_array().unwrap().iter().map(attempt).collect::<Vec<_>>().join(", ")
+}
+
+/// Below the ports that jobs and the kernel hand out, and apart from other test processes.
+pub fn free_ports() -> u16 {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    loop {
+        let block = (std::process::id() % 1000 * 37) as u16 + TAKEN.fetch_add(1, Ordering::Relaxed);
+        let first = 10_000 + block % 1100 * 10;
+        if (first..first + 10).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok()) {
+            return first;
+        }
+    }
+}
+
+pub struct Fleet {
+    home: TempDir,
+    port: u16,
+    up: Option<Child>,
+}
+
+impl Fleet {
+    /// With the planner off, a job is only ever where the test put it.
+    pub fn start() -> Self {
+        Self::with_policy("planner.enabled = false")
+    }
+
+    pub fn with_policy(policy: &str) -> Self {
+        let mut fleet = Self { home: TempDir::new().unwrap(), port: free_ports(), up: None };
+        fleet.write("topology.toml", TOPOLOGY);
+        fleet.write("policy.toml", policy);
+        fleet.bring_up();
+        fleet
+    }
+
+    pub fn bring_up(&mut self) {
+        _ = fs::remove_file(self.path("fleet/client.json"));
+        let mut up = self.command(&format!(
+            "up --topology topology.toml --policy policy.toml --dir fleet --port {}",
+            self.port
+        ));
+        up.env("AGENT_SECRET", "hunter2").stderr(fs::File::create(self.path("up.log")).unwrap());
+        let mut up = up.spawn().unwrap();
+        eventually("the fleet", || {
+            assert!(up.try_wait().unwrap().is_none(), "{}", self.read("up.log"));
+            self.path("fleet/client.json").exists().then_some(())
+        });
+        self.up = Some(up);
+    }
+
+    pub fn end_up(&mut self, signal: Signal) {
+        if let Some(mut up) = self.up.take() {
+            kill(Pid::from_raw(up.id() as i32), signal).unwrap();
+            up.wait().unwrap();
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn write(&self, name: &str, content: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// `sunward` with these words as arguments. It finds the fleet by itself.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(SUNWARD);
+        command.args(words.split_whitespace()).current_dir(self.home.path()).stdin(Stdio::null());
+        command.env("XDG_STATE_HOME", self.home.path()).env_remove("SUNWARD_CLIENT");
+        command
+    }
+
+    pub fn command_as(&self, client: &str, words: &str) -> Command {
+        let mut command = self.command(words);
+        command.env("SUNWARD_CLIENT", self.path(&format!("fleet/clients/{client}.json")));
+        command
+    }
+
+    #[track_caller]
+    pub fn ok(&self, words: &str) -> String {
+        succeeded(self.command(words).output().unwrap())
+    }
+
+    /// Returns the complaint.
+    #[track_caller]
+    pub fn refused(&self, words: &str) -> String {
+        let output = self.command(words).output().unwrap();
+        assert!(!output.status.success() && output.stdout.is_empty(), "{}", text(&output.stdout));
+        text(&output.stderr)
+    }
+
+    /// Submits a bash script. In it, `$TEST` is a folder that the test shares with the job.
+    #[track_caller]
+    pub fn submit(&self, flags: &str, script: &str) -> String {
+        let mut command = self.command(&format!("submit {flags} --env TEST={}", self.home.path().display()));
+        succeeded(command.args(["--", "bash", "-c", script]).output().unwrap()).trim().into()
+    }
+
+    pub fn status(&self, id: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("status {id} --json"))).unwrap()
+    }
+
+    pub fn attempts(&self, id: &str) -> String {
+        attempts_of(&self.status(id))
+    }
+
+    /// Returns the exit code of `sunward wait`.
+    #[track_caller]
+    pub fn wait(&self, id: &str) -> i32 {
+        let mut wait = self.command(&format!("wait {id}")).stderr(Stdio::null()).spawn().unwrap();
+        eventually(&format!("{id} to end"), || wait.try_wait().unwrap()).code().unwrap()
+    }
+
+    pub fn logs(&self, id: &str) -> String {
+        self.ok(&format!("logs {id}"))
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, id: &str, wanted: &str) {
+        eventually(&format!("{id} to say {wanted:?}"), || self.logs(id).contains(wanted).then_some(()));
+    }
+
+    #[track_caller]
+    pub fn await_file(&self, name: &str) -> String {
+        eventually(name, || Some(self.read(name)).filter(|content| !content.is_empty()))
+    }
+
+    pub fn pids(&self) -> serde_json::Map<String, Value> {
+        eventually("pids.json", || serde_json::from_str(&self.read("fleet/pids.json")).ok())
+    }
+
+    /// `process` is a name from `pids.json`.
+    pub fn signal(&self, process: &str, signal: Signal) {
+        kill(Pid::from_raw(self.pids()[process].as_i64().unwrap() as i32), signal).unwrap();
+    }
+
+    pub fn reclaim_a_node(&self) {
+        let fleet: Value = serde_json::from_str(&self.ok("fleet --json")).unwrap();
+        let node = fleet["regions"][2]["clusters"][0]["leases"][0].as_str().unwrap();
+        succeeded(self.command_as("operator", &format!("reclaim {node}")).output().unwrap());
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            for log in fs::read_dir(self.path("fleet/logs")).into_iter().flatten().flatten() {
+                let content = fs::read_to_string(log.path()).unwrap_or_default();
+                let is_trouble =
+                    |line: &&str| ["WARN", "ERR", "panic", "error"].iter().any(|word| line.contains(word));
+                content
+                    .lines()
+                    .filter(is_trouble)
+                    .take(10)
+                    .for_each(|line| eprintln!("{}: {line}", log.file_name().display()));
+            }
+        }
+        self.end_up(Signal::SIGTERM);
+    }
+}
