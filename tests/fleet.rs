@@ -45,7 +45,7 @@ pub fn skip(why: &str) {
 }
 
 pub fn loudly(message: &str) {
-    writeln!(std::io::stderr(), "\n*** {message} ***").unwrap();
+    std::io::stderr().write_all(format!("\n*** {message} ***\n").as_bytes()).unwrap();
 }
 
 #[track_caller]
@@ -120,10 +120,10 @@ impl Fleet {
 
     pub fn bring_up(&mut self) {
         _ = fs::remove_file(self.path("fleet/client.json"));
-        let mut up = self.command(&format!(
-            "up --topology topology.toml --policy policy.toml --dir fleet --port {}",
-            self.port
-        ));
+        // A second `up` must remember its files.
+        let files =
+            if self.path("fleet").exists() { "" } else { "--topology topology.toml --policy policy.toml" };
+        let mut up = self.command(&format!("up {files} --dir fleet --port {}", self.port));
         up.env("AGENT_SECRET", "hunter2").stderr(fs::File::create(self.path("up.log")).unwrap());
         let mut up = up.spawn().unwrap();
         eventually("the fleet", || {

@@ -43,9 +43,10 @@ fn a_program_under_a_wrapper_shell_gets_one_signal_and_time_to_save() {
     let fleet = Fleet::start();
     fleet.write("saver.py", SLOW_SAVER);
 
-    for script in
-        ["true; python3 $TEST/saver.py; exit", "trap 'echo bye' EXIT; python3 $TEST/saver.py | tee /dev/null"]
-    {
+    for script in [
+        "true; python3 $TEST/saver.py; exit",
+        "trap 'echo bye' EXIT; python3 $TEST/saver.py | tee /dev/null | cat",
+    ] {
         let id = preempt(&fleet, "", script);
 
         assert!(fleet.logs(&id).contains("resumed after 1 signal"), "{script}: {}", fleet.logs(&id));
@@ -92,11 +93,13 @@ fn a_save_that_does_not_end_cleanly_is_not_committed() {
         "trap 'echo torn > state; kill -9 $$' TERM; echo ready; sleep 600 & wait",
         "trap 'echo torn > state; exit 1' TERM; echo ready; sleep 600 & wait",
         "echo torn > state; python3 -c 'import time; print(\"ready\"); time.sleep(600)'; exit 0",
+        "trap 'echo bye' TERM; echo torn > state; python3 -c 'import time; print(\"ready\"); time.sleep(600)'; exit $?",
     ];
     for ending in endings {
         let id = preempt(&fleet, "--grace 1s", &after_a_checkpoint(ending));
 
         assert!(fleet.logs(&id).ends_with("resumed one\n"), "{ending}: {}", fleet.logs(&id));
+        assert!(fleet.ok(&format!("explain {id}")).contains("not committed"));
     }
 }
 
@@ -176,4 +179,28 @@ fn a_job_that_prints_without_end_has_its_log_capped_and_can_be_cancelled() {
 
     assert_eq!(fleet.wait(&id), 143);
     assert!(fleet.logs(&id).len() < 400 << 10);
+}
+
+#[test]
+fn a_signal_waits_for_a_snapshot_that_is_under_way() {
+    let fleet = Fleet::start();
+    let rest = "head -c 60000000 /dev/urandom > big; echo two > state; trap 'echo torn > state; exit 1' TERM
+        echo ready; sleep 0.3; while :; do touch $SUNWARD_CHECKPOINT_READY; sleep 0.005; done";
+
+    let id = preempt(&fleet, "", &after_a_checkpoint(rest));
+
+    assert!(!fleet.logs(&id).contains("resumed torn"), "{}", fleet.logs(&id));
+}
+
+#[test]
+fn a_failed_attempts_outputs_are_not_passed_off_as_the_next_ones() {
+    let fleet = Fleet::start();
+
+    let id = fleet.submit(
+        "--retries 1",
+        "[ $SUNWARD_ATTEMPT = 2 ] || { echo bad > $SUNWARD_OUTPUT_DIR/result; exit 1; }",
+    );
+
+    assert_eq!(fleet.wait(&id), 0);
+    assert!(fleet.refused(&format!("fetch {id}")).contains("has no outputs"));
 }

@@ -171,6 +171,8 @@ pub struct JobStatus {
     #[serde(flatten)]
     pub summary: JobSummary,
     pub command: Vec<String>,
+    /// It is `resumable`, or has committed a checkpoint.
+    pub can_resume: bool,
     pub time: Duration,
     /// The work that the last checkpoint holds.
     pub kept: Duration,

@@ -87,10 +87,16 @@ pub fn from_yaml<T: Document>(text: &str) -> Result<T, Malformed> {
     checked(serde_saphyr::from_str(text).map_err(|error| {
         let line = error.location().map(|location| location.line());
         let message = error.without_snippet().to_string();
-        Malformed::new(
-            line,
-            with_suggestion(message.rsplit_once(" at line ").map_or(&message, |(what, _)| what)),
-        )
+        let message = match message.rsplit_once(" at line ").map_or(message.as_str(), |(what, _)| what) {
+            _ if text.starts_with("#!") => {
+                "this is a script, not YAML; submit it with `--workdir . -- bash SCRIPT`"
+            }
+            what if what.contains("null into string") => {
+                "an empty value or `null` where text is needed; put it in quotes"
+            }
+            what => what,
+        };
+        Malformed::new(line, with_suggestion(message))
     })?)
 }
 
@@ -180,6 +186,12 @@ mod tests {
         assert!(yaml_error("command: [a]\ntime: soon\n").starts_with(r#"line 2: "soon" is not a duration"#));
         let error = from_json::<JobSpec>(br#"{"time": "soon"}"#).unwrap_err().to_string();
         assert!(error.starts_with(r#"`time`: "soon" is not a duration"#), "{error}");
+    }
+
+    #[test]
+    fn a_batch_script_and_a_bare_null_are_named_for_what_they_are() {
+        assert!(yaml_error("#!/bin/bash\n#SBATCH -N 2\nsrun train\n").contains("this is a script"));
+        assert!(yaml_error("command: [echo, null]").contains("put it in quotes"));
     }
 
     #[test]

@@ -135,6 +135,8 @@ impl AttemptFolder {
     }
 
     pub(crate) fn write_exit(&self, exit: Exit) -> io::Result<()> {
+        // If the job has filled the disk, this makes room for its result.
+        _ = fs::remove_file(self.launch_file());
         write_atomically(&self.exit_file(), &serde_json::to_vec(&ExitFile { version: Version, exit })?)
     }
 
@@ -157,14 +159,19 @@ impl AttemptFolder {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        match fs::remove_dir_all(&self.0) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                make_writable(&self.0);
-                fs::remove_dir_all(&self.0)
-            }
-            removed => removed,
+        remove_folder(&self.0)
+    }
+}
+
+/// Also removes folders that a job has made read-only. One that is not there is no error.
+pub fn remove_folder(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            make_writable(folder);
+            fs::remove_dir_all(folder)
         }
+        removed => removed,
     }
 }
 

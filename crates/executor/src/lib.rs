@@ -11,7 +11,7 @@ mod stopping;
 mod supervisor;
 mod tree;
 
-pub use attempt::{AttemptFolder, Launch, write_atomically};
+pub use attempt::{AttemptFolder, Launch, remove_folder, write_atomically};
 pub use environment::environment;
 pub use lock::PidLock;
 pub use supervisor::supervise;

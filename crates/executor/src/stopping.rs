@@ -7,9 +7,6 @@ use nix::unistd::Pid;
 
 use crate::tree::{self, Process};
 
-/// They end by themselves when the program does, and killing one would break the program's output.
-const PIPE_FILTERS: [&str; 1] = ["tee"];
-
 /// How a process that the supervisor reaped had ended.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Fate {
@@ -31,7 +28,11 @@ struct Member {
     parent: Pid,
     is_shell: bool,
     has_handler: bool,
+    /// Further down a shell's pipeline, like `tee`. It ends when the program does, and killing it
+    /// would break the program's output.
     is_filter: bool,
+    /// Its death costs nothing.
+    is_idler: bool,
     is_signalled: bool,
     fate: Option<Fate>,
 }
@@ -68,11 +69,14 @@ impl Stopping {
     }
 
     fn enrol(&mut self, process: &Process) {
+        let has_handler = process.has_handler_for(self.signal);
+        let is_under_shell = self.members.get(&process.parent).is_some_and(|parent| parent.is_shell);
         self.members.entry(process.pid).or_insert_with(|| Member {
             parent: process.parent,
             is_shell: process.is_shell(),
-            has_handler: process.has_handler_for(self.signal),
-            is_filter: process.runs(&PIPE_FILTERS),
+            has_handler,
+            is_filter: is_under_shell && !has_handler && process.reads_a_pipe(),
+            is_idler: process.runs(&["sleep"]),
             is_signalled: false,
             fate: None,
         });
@@ -105,6 +109,7 @@ impl Stopping {
             is_shell: false,
             has_handler: false,
             is_filter: false,
+            is_idler: false,
             is_signalled: false,
             fate: None,
         };
@@ -116,6 +121,7 @@ impl Stopping {
         let mut code = None;
         for member in self.members.values() {
             match member.fate {
+                None if self.is_reported_killed(member) => return None,
                 None => {}
                 Some(Fate::Killed(signal))
                     if signal == self.signal && (member.is_shell || self.is_vouched_for(member)) => {}
@@ -128,6 +134,13 @@ impl Stopping {
             }
         }
         code
+    }
+
+    /// A wrapper that reaps a program which our signal killed exits with 143, just as a clean save may.
+    fn is_reported_killed(&self, member: &Member) -> bool {
+        let is_doomed = member.is_signalled && !(member.has_handler || member.is_shell || member.is_idler);
+        is_doomed
+            && self.members.get(&member.parent).is_some_and(|parent| parent.fate == Some(Fate::Exited(143)))
     }
 
     /// A helper that died of our signal is the business of its parent, if that handled it and saved.

@@ -45,6 +45,11 @@ impl Process {
         self.runs(&SHELLS)
     }
 
+    pub fn reads_a_pipe(&self) -> bool {
+        fs::read_link(format!("/proc/{}/fd/0", self.pid))
+            .is_ok_and(|input| input.as_os_str().as_bytes().starts_with(b"pipe:"))
+    }
+
     pub fn has_handler_for(&self, signal: Signal) -> bool {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
         let caught = status

@@ -39,7 +39,7 @@ async fn merge_many(
             merged.0.keys().filter(|path| !part.0.contains_key(*path)).map(|path| (path.clone(), None));
         let written = part.0.iter().filter(|(path, entry)| merged.0.get(*path) != Some(entry));
         let written = written.map(|(path, entry)| (path.clone(), Some(entry.clone())));
-        deleted.chain(written).try_for_each(|(path, entry)| changes.add(*rank, path, entry))?;
+        deleted.chain(written).try_for_each(|(path, entry)| changes.add(&merged, *rank, path, entry))?;
     }
     for (path, (_, entry)) in changes.0 {
         match entry {
@@ -56,7 +56,7 @@ async fn merge_many(
 struct Changes(BTreeMap<String, (u16, Option<Entry>)>);
 
 impl Changes {
-    fn add(&mut self, rank: u16, path: String, entry: Option<Entry>) -> Result<(), Error> {
+    fn add(&mut self, base: &Manifest, rank: u16, path: String, entry: Option<Entry>) -> Result<(), Error> {
         let Some((first_rank, first)) = self.0.get(&path) else {
             self.0.insert(path, (rank, entry));
             return Ok(());
@@ -67,7 +67,11 @@ impl Changes {
             (Some(first), Some(second)) if first.is_like(second) => Ok(()),
             (_, None) if is_output => Ok(()),
             (_, Some(Entry::File { .. } | Entry::Link { .. })) if is_output => {
-                self.add(rank, format!("{path}.rank-{rank}"), entry)
+                // An earlier attempt may have been given the same name.
+                let names = std::iter::successors(Some(path), |name| Some(format!("{name}.rank-{rank}")));
+                let unused =
+                    names.skip(1).find(|name| !base.0.contains_key(name)).expect("names never run out");
+                self.add(base, rank, unused, entry)
             }
             _ => Err(Error::Conflict { ranks: (*first_rank, rank), path }),
         }

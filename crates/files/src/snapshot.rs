@@ -5,6 +5,7 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::str::Utf8Chunk;
 use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
@@ -43,9 +44,7 @@ pub async fn snapshot(
     let (mut manifest, mut batch) = (Manifest::default(), Batch::default());
     for (path, metadata) in listing.map_err(|error| Error::at(folder)(error.into()))?? {
         match read_entry(&path, &metadata, selection, &mut batch, store).await {
-            Ok(entry) => {
-                manifest.0.extend(entry.map(|entry| Ok((text(relative(&path, folder))?, entry))).transpose()?)
-            }
+            Ok(entry) => manifest.0.extend(entry.map(|entry| Ok((name(&path, folder)?, entry))).transpose()?),
             Err(Error::Local { error, .. })
                 if error.kind() == io::ErrorKind::NotFound && is_output(&path, folder) => {}
             Err(error) => return Err(error),
@@ -85,7 +84,20 @@ fn list(folder: &Path, selection: Selection) -> Result<Vec<(PathBuf, Metadata)>,
         .build()
         .skip(1)
         .map(|entry| entry.and_then(|entry| Ok((entry.path().to_owned(), entry.metadata()?))));
-    entries.collect::<Result<_, _>>().map_err(|error| Error::at(folder)(io::Error::other(error)))
+    let has_gone =
+        |error: &ignore::Error| error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+    entries
+        .filter(|entry| !entry.as_ref().is_err_and(has_gone))
+        .collect::<Result<_, _>>()
+        .map_err(|error| Error::at(folder)(io::Error::other(error)))
+}
+
+/// A checkpoint must come back exactly. An output is better kept under a near name than lost.
+fn name(path: &Path, folder: &Path) -> Result<String, Error> {
+    let relative = relative(path, folder);
+    let spell = |part: Utf8Chunk| format!("{}{}", part.valid(), part.invalid().escape_ascii());
+    let near = || relative.as_os_str().as_encoded_bytes().utf8_chunks().map(spell).collect();
+    text(relative).or_else(|error| is_output(path, folder).then(near).ok_or(error))
 }
 
 fn text(path: &Path) -> Result<String, Error> {

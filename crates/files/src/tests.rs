@@ -48,6 +48,7 @@ impl Bench {
     async fn gang(&self) -> FileSet {
         self.write("base/checkpoint/old", "old");
         self.write("base/checkpoint/config", "same");
+        self.write("base/output/result.rank-1", "earlier");
         let base = self.snapshot("base", Selection::Everything).await;
         for rank in ["0", "1"] {
             restore(&self.store("store"), base, None, &self.path(rank)).await.unwrap();
@@ -162,7 +163,8 @@ async fn a_gang_commits_every_ranks_changes_and_deletions() {
         ("checkpoint/shard-1", "1"),
         ("checkpoint/step", "7"),
         ("output/result", "0"),
-        ("output/result.rank-1", "1"),
+        ("output/result.rank-1", "earlier"),
+        ("output/result.rank-1.rank-1", "1"),
     ];
     assert_eq!(bench.texts(merged).await, texts(expected));
 }
@@ -193,4 +195,20 @@ async fn a_workdir_leaves_out_what_is_ignored_and_any_credentials() {
         bench.texts(files).await,
         texts([(".env.example", "x"), (".sunwardignore", "data/"), ("train.py", "x")])
     );
+}
+
+#[tokio::test]
+async fn an_output_whose_name_is_not_text_is_kept_under_a_near_one() {
+    use std::os::unix::ffi::OsStrExt;
+    let bench = Bench::new();
+    bench.write("job/output/x", "kept");
+    fs::rename(
+        bench.path("job/output/x"),
+        bench.path("job/output").join(std::ffi::OsStr::from_bytes(b"caf\xe9")),
+    )
+    .unwrap();
+
+    let files = bench.snapshot("job", Selection::Outputs).await;
+
+    assert_eq!(bench.texts(files).await, texts([("output/caf\\xe9", "kept")]));
 }

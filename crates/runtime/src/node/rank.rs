@@ -34,6 +34,8 @@ pub(super) struct Rank {
     shipper: Mutex<Shipper>,
     /// The request now on disk has been reported.
     has_asked: Cell<bool>,
+    /// The job was signalled while that request stood, so it may not have kept still.
+    is_disturbed: Cell<bool>,
     tasks: RefCell<Vec<JoinHandle<()>>>,
 }
 
@@ -55,6 +57,7 @@ impl Rank {
             store,
             shipper: shipper.into(),
             has_asked: false.into(),
+            is_disturbed: false.into(),
             tasks: RefCell::default(),
         }
     }
@@ -67,13 +70,17 @@ impl Rank {
                 Err(error) => self.tell(unprepared(&error, false)),
             },
             Work::Adopt(_) => self.follow(None),
-            Work::Signal => self.folder.request_stop(),
+            Work::Signal => {
+                self.is_disturbed.set(self.folder.ready().exists());
+                self.folder.request_stop();
+            }
             Work::Kill => self.folder.request_kill(),
             Work::WantCheckpoint => _ = fs::File::create(self.folder.wanted()),
             Work::Snapshot { serial } => self.spawn(async move |rank| rank.snapshot(serial).await),
             Work::Release => {
                 _ = fs::remove_file(self.folder.ready());
                 self.has_asked.set(false);
+                self.is_disturbed.set(false);
             }
             Work::Upload { serial } => self.spawn(async move |rank| rank.upload(serial).await),
             Work::DropSnapshot { serial } => {
@@ -183,7 +190,10 @@ impl Rank {
             let path = folder.join(SNAPSHOT_ROOT);
             fs::write(&path, crate::relay::to_json(&files)).map_err(|error| Error::Local { path, error })
         };
-        News::Snapshotted { serial, is_whole: self.or_log("take a checkpoint", taken.await).is_some() }
+        News::Snapshotted {
+            serial,
+            is_whole: self.or_log("take a checkpoint", taken.await).is_some() && !self.is_disturbed.get(),
+        }
     }
 
     async fn upload(&self, serial: u32) -> News {

@@ -35,6 +35,8 @@ pub(super) struct Api {
     replies: Replies,
     pub store: RegionStore,
     pub relay: Relay,
+    /// A manifest is read whole and may be large, so few are checked at once.
+    manifests: Arc<Semaphore>,
 }
 
 pub(super) fn store_failure(error: sunward_files::Error) -> ApiError {
@@ -53,7 +55,7 @@ impl Api {
         store: RegionStore,
         relay: Relay,
     ) -> Self {
-        Self { region, topology, mailbox, replies, store, relay }
+        Self { region, topology, mailbox, replies, store, relay, manifests: Semaphore::new(2).into() }
     }
 
     /// Serves for as long as the returned service is kept.
@@ -170,6 +172,7 @@ impl Api {
     /// A job is acknowledged only if its files are here too.
     async fn check_inputs(&self, caller: &Caller, request: SubmitRequest) -> Result<SubmitRequest, ApiError> {
         let Some(inputs) = request.job.inputs else { return Ok(request) };
+        let _turn = self.manifests.acquire().await;
         match sunward_files::verify(&self.store.of(team_of(caller)?), inputs).await {
             Ok(()) => Ok(request),
             Err(error @ sunward_files::Error::Unavailable(_)) => Err(store_failure(error)),

@@ -99,7 +99,7 @@ impl LocalProvider {
         if let Some(mut child) = self.children.remove(node) {
             child.kill().and_then(|()| child.wait())?;
         }
-        if state.exists() { fs::remove_dir_all(&state) } else { Ok(()) }
+        sunward_executor::remove_folder(&state)
     }
 
     /// A node whose agent has died is a machine that has: nothing of it may live on.

@@ -247,11 +247,8 @@ impl Run {
             }
             self.release(out);
         } else if context.now >= context.cluster_away_at {
-            // An outage must not block the job. Without rank 0's part, this checkpoint never commits.
-            if let Some(Snapshot { serial, .. }) = self.held.take() {
-                self.ask(Work::DropSnapshot { serial }, out);
-            }
-            self.release(out);
+            // An outage must not block the job.
+            self.give_up_checkpoint(out);
         } else {
             out.wake_by(context.cluster_away_at);
         }
@@ -278,11 +275,26 @@ impl Run {
         }
     }
 
+    /// A signal handler may rewrite the files that a snapshot is reading. So a lone rank finishes its
+    /// snapshot first, and a gang, whose other ranks cannot be held back, gives that checkpoint up.
     fn signal_if_ordered(&mut self, out: &mut Out) {
-        if self.order().run.stop.is_some() && !std::mem::replace(&mut self.is_signalled, true) {
-            self.store(out);
-            self.ask(Work::Signal, out);
+        if self.order().run.stop.is_none() || self.is_signalled || (self.job_waits && !self.is_gang()) {
+            return;
         }
+        if self.job_waits {
+            self.give_up_checkpoint(out);
+        }
+        self.is_signalled = true;
+        self.store(out);
+        self.ask(Work::Signal, out);
+    }
+
+    /// Without rank 0's part, a gang's checkpoint never commits.
+    fn give_up_checkpoint(&mut self, out: &mut Out) {
+        if let Some(Snapshot { serial, .. }) = self.held.take() {
+            self.ask(Work::DropSnapshot { serial }, out);
+        }
+        self.release(out);
     }
 
     fn prompt_if_unsaved(&mut self, context: &Context, out: &mut Out) {
@@ -293,13 +305,15 @@ impl Run {
         out.wake_by(self.prompted_at + context.checkpoint_every);
     }
 
+    /// Only a save that the region ordered counts as one.
     fn collect(&mut self, out: &mut Out) {
         self.phase = Phase::Collecting;
-        let saved = matches!(self.status.exit, Some(Exit::Stopped { saved: true, .. }));
-        self.ask(
-            Work::Collect { with_checkpoint: saved && self.order().run.stop == Some(StopOrder::Save) },
-            out,
-        );
+        let is_ordered = self.order().run.stop == Some(StopOrder::Save);
+        if let Some(Exit::Stopped { saved, .. }) = &mut self.status.exit {
+            *saved &= is_ordered;
+        }
+        let with_checkpoint = matches!(self.status.exit, Some(Exit::Stopped { saved: true, .. }));
+        self.ask(Work::Collect { with_checkpoint }, out);
     }
 
     fn end_unstarted(&mut self, exit: Exit) {

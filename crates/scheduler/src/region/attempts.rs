@@ -94,7 +94,7 @@ impl Region {
         let (waited, resumes) = (self.now - job.progress.settled_at, attempt.resumed_from.is_some());
         self.note(id, Note::Placed { attempt: number, cluster, first_node, waited, resumes });
         let progress = self.change(id);
-        progress.settled_at = attempt.placed_at;
+        (progress.settled_at, progress.outputs) = (attempt.placed_at, None);
         progress.add_attempt(attempt);
         self.moves.remove(id);
         self.setbacks.remove(id);

@@ -86,6 +86,12 @@ impl Region {
         let kind = match (&attempt.stop, ranks.saved_after(attempt.nodes)) {
             _ if job.progress.cancelled || ranks.have_succeeded(attempt.nodes) => SealKind::Outputs,
             (Some(why), Some(elapsed)) if why.wants_save() => SealKind::OnExit { elapsed },
+            (Some(why), None) if why.wants_save() && attempt.running_since.is_some() => {
+                let message =
+                    "on the signal, not every process exited by itself with 0 or 143 within the grace period";
+                self.note(id, Note::CheckpointRefused { attempt: attempt.number, message: message.into() });
+                return true;
+            }
             (Some(why), _) if is_requeued(why) => return true,
             _ => SealKind::Outputs,
         };

@@ -48,6 +48,7 @@ impl Region {
         JobStatus {
             summary: self.summary(id),
             command: job.spec.command.0.clone(),
+            can_resume: job.can_resume(),
             time: job.terms.time,
             kept: job.progress.kept(),
             deadline: job.terms.deadline,

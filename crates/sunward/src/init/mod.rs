@@ -41,7 +41,7 @@ pub struct Options {
 
 #[derive(Args)]
 pub struct FleetOptions {
-    /// The regions and clusters [default: three built-in regions]
+    /// The regions and clusters [default: as last time in this folder, or three built-in regions]
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
     #[arg(long, value_name = "FILE")]
@@ -89,8 +89,17 @@ pub struct Plan {
 
 impl FleetOptions {
     pub fn plan(&self, folder: &Path) -> anyhow::Result<Plan> {
-        let topology = Source::load(self.topology.as_deref(), LOCAL_TOPOLOGY)?;
-        Plan::on_loopback(topology, Source::load(self.policy.as_deref(), DEFAULT_POLICY)?, folder, self.port)
+        // A folder that has been used keeps its fleet unless it is given another.
+        let source = |given: &Option<PathBuf>, name| {
+            given.clone().or(Some(folder.join("sites/global").join(name)).filter(|earlier| earlier.exists()))
+        };
+        let topology = Source::load(source(&self.topology, Site::TOPOLOGY).as_deref(), LOCAL_TOPOLOGY)?;
+        Plan::on_loopback(
+            topology,
+            Source::load(source(&self.policy, Site::POLICY).as_deref(), DEFAULT_POLICY)?,
+            folder,
+            self.port,
+        )
     }
 }
 

@@ -116,7 +116,17 @@ impl Command {
                 job.format.print(&connect().await?.explain(&job.id).await?, show::explanation)
             }
             Self::Migrate { job, to } => {
-                job.format.print(&connect().await?.migrate(&job.id, &to).await?, show::brief)
+                let status = connect().await?.migrate(&job.id, &to).await?;
+                if status.summary.state == JobState::Running
+                    && status.summary.region != to
+                    && !status.can_resume
+                {
+                    note!(
+                        "{} is not marked resumable: unless it saves when signalled, it will start over",
+                        job.id
+                    );
+                }
+                job.format.print(&status, show::brief);
             }
             Self::Fetch { id, out, checkpoint } => fetch(&connect().await?, &id, out, checkpoint).await?,
         }

@@ -35,9 +35,7 @@ pub fn list(jobs: &[JobSummary], has_finished_ones: bool) {
 
 pub fn status(status: &JobStatus) {
     let job = &status.summary;
-    let checkpoint = status
-        .checkpoint
-        .map(|files| format!("{}, with {} of work", Bytes(files.bytes).rounded(), status.kept.rounded()));
+    let checkpoint = status.checkpoint.map(|files| Bytes(files.bytes).rounded());
     let fields = [
         ("id", Some(job.id.to_string())),
         ("name", job.name.clone()),
@@ -51,6 +49,12 @@ pub fn status(status: &JobStatus) {
         ("submitted", Some(local_time(job.submitted_at))),
         ("deadline", status.deadline.map(local_time)),
         ("checkpoint", checkpoint),
+        (
+            "time used",
+            status
+                .checkpoint
+                .map(|_| format!("{} of the limit, as of that checkpoint", status.kept.rounded())),
+        ),
         ("outputs", status.outputs.map(|files| Bytes(files.bytes).rounded())),
     ];
     table(fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])));
@@ -59,7 +63,9 @@ pub fn status(status: &JobStatus) {
     }
     say!("");
     let rows = status.attempts.iter().map(|attempt| {
-        let ran = (attempt.ended_at.unwrap_or(job.as_of) - attempt.started_at).at_least_zero().rounded();
+        let ran = (attempt.ended_at.unwrap_or(chrono::Utc::now().into()) - attempt.started_at)
+            .at_least_zero()
+            .rounded();
         let outcome = attempt.outcome.map_or("running".into(), |outcome| outcome.to_string());
         let code = attempt.exit_code.map(|code| code.to_string()).unwrap_or_default();
         let (region, cluster) = (attempt.region.to_string(), attempt.cluster.to_string());
