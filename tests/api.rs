@@ -89,7 +89,7 @@ async fn a_bad_request_gets_a_typed_error_and_harms_nothing() {
         ("job.submit", "[".repeat(100_000), "invalid_request", ""),
         ("job.submit", job(json!({"gpu": 1})), "invalid_request", "the nearest known one is `gpus`"),
         ("job.submit", job(json!({"gpus": -1})), "invalid_request", "`job.gpus`"),
-        ("job.submit", job(json!({"nodes": 0})), "invalid_request", "`nodes`"),
+        ("job.submit", job(json!({"nodes": 0})), "invalid_request", "`job.nodes`"),
         ("job.submit", job(json!({"command": []})), "invalid_request", "`command`"),
         ("job.submit", job(json!({"command": ["x".repeat(900_000)]})), "invalid_request", "64 KiB"),
         ("job.submit", job(json!({"class": "x".repeat(900_000)})), "invalid_request", "not a class"),

@@ -8,4 +8,5 @@ mod gangs;
 mod migration;
 mod outages;
 mod processes;
+mod queueing;
 mod simulation;

@@ -9,9 +9,9 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sunward_domain::api::{
-    ApiError, CHUNK_HEADER, ClientFile, ErrorCode, Explanation, Failure, Fleet, FleetRequest, JobPage,
-    JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest, MigrateRequest, ReclaimRequest,
-    Reclaimed, SubmitRequest, Submitted, Verb,
+    ApiError, CHUNK_HEADER, ClientFile, Drain, ErrorCode, Explanation, Failure, Fleet, FleetRequest, JobPage,
+    JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest, MigrateRequest, Preview,
+    ReclaimRequest, Reclaimed, SubmitRequest, Submitted, UpdateRequest, Verb,
 };
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
 
@@ -40,7 +40,7 @@ impl Error {
                 cause.kind(),
                 async_nats::ConnectErrorKind::Io | async_nats::ConnectErrorKind::TimedOut
             ),
-            Self::Api(error) => error.retryable,
+            Self::Api(error) => error.code == ErrorCode::Unavailable,
             Self::Files(error) => matches!(error, sunward_files::Error::Unavailable(_)),
             Self::BadReply(_) => false,
         }
@@ -87,13 +87,29 @@ impl Client {
         let key = key.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
         match self.call(Verb::Submit, &SubmitRequest { key: Some(key.clone()), job }).await {
             Ok(Submitted { id }) => Ok(id),
-            Err(Error::Api(error)) if error.retryable => {
+            Err(Error::Api(error)) if error.code == ErrorCode::Unavailable => {
                 let message =
                     format!("{error}; the job may have been accepted, so submit it again with the key {key}");
                 Err(ApiError { message, ..error }.into())
             }
             Err(error) => Err(error),
         }
+    }
+
+    pub async fn preview(&self, job: JobSpec) -> Result<Preview, Error> {
+        self.call(Verb::Preview, &SubmitRequest { key: None, job }).await
+    }
+
+    pub async fn update(&self, request: &UpdateRequest) -> Result<JobStatus, Error> {
+        self.call(Verb::Update, request).await
+    }
+
+    pub async fn drain(&self, place: NodeName, force: bool) -> Result<Drain, Error> {
+        self.call(Verb::Drain, &Drain { place, force }).await
+    }
+
+    pub async fn undrain(&self, place: NodeName) -> Result<Drain, Error> {
+        self.call(Verb::Undrain, &Drain { place, force: false }).await
     }
 
     pub async fn status(&self, id: &JobId) -> Result<JobStatus, Error> {
@@ -145,7 +161,9 @@ impl Client {
         let (began, mut backoff) = (Instant::now(), Backoff::default());
         loop {
             match self.send_once(verb, body.clone()).await {
-                Err(error) if error.retryable && began.elapsed() < PATIENCE => backoff.pause().await,
+                Err(error) if error.code == ErrorCode::Unavailable && began.elapsed() < PATIENCE => {
+                    backoff.pause().await
+                }
                 reply => return reply,
             }
         }

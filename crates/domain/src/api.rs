@@ -1,6 +1,7 @@
 //! The public NATS API, version 1: subjects, requests and replies.
 //! Requests refuse unknown fields; replies may gain them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use schemars::JsonSchema;
@@ -9,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::demand::Quantiles;
 use crate::document::Version;
 use crate::{
-    Class, ClusterName, Digest, Duration, FileSet, Gpus, JobId, JobSpec, JobState, NodeName, Outcome, Owner,
-    Purchase, RegionName, TeamName, Timestamp, UserName,
+    Class, ClusterName, Deadline, Digest, Duration, FileSet, Gpus, JobId, JobSpec, JobState, NodeName,
+    Outcome, Owner, Purchase, RegionName, TeamName, Timestamp, UserName,
 };
 
 pub const PREFIX: &str = "sunward.v1";
@@ -76,13 +77,17 @@ keywords!(
     /// The last two tokens of a subject.
     Verb, "a request", {
         Submit => "job.submit",
+        Preview => "job.preview",
         Status => "job.status",
         List => "job.list",
         Logs => "job.logs",
         Cancel => "job.cancel",
         Migrate => "job.migrate",
+        Update => "job.update",
         Explain => "job.explain",
         Fleet => "fleet.status",
+        Drain => "fleet.drain",
+        Undrain => "fleet.undrain",
         Reclaim => "node.reclaim",
         MissingChunks => "chunk.missing",
         PutChunk => "chunk.put",
@@ -151,6 +156,8 @@ pub struct JobSummary {
     pub team: TeamName,
     pub user: UserName,
     pub class: Class,
+    /// The array itself. Its tasks are listed too.
+    pub is_array: bool,
     pub nodes: u16,
     /// Per node.
     pub gpus: Gpus,
@@ -177,6 +184,9 @@ pub struct JobStatus {
     /// The work that the last checkpoint holds.
     pub kept: Duration,
     pub deadline: Option<Timestamp>,
+    pub priority: i16,
+    /// For an array: how many of its tasks are in each state.
+    pub tasks: Option<BTreeMap<JobState, usize>>,
     pub attempts: Vec<AttemptStatus>,
     pub checkpoint: Option<FileSet>,
     pub outputs: Option<FileSet>,
@@ -203,6 +213,54 @@ pub struct Explanation {
     pub waits: Vec<Reason>,
     /// What has been decided about it, oldest first.
     pub history: Vec<Reason>,
+    /// For a job that waits for room: how each region looks for it.
+    pub regions: Vec<Prospect>,
+}
+
+/// What would become of a job, were it submitted.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Preview {
+    pub regions: Vec<Prospect>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Prospect {
+    pub region: RegionName,
+    pub outlook: Outlook,
+    /// On paid-for GPUs, going by the estimated run times of the jobs there and ahead.
+    pub estimated_start: Option<Timestamp>,
+    pub reasons: Vec<Reason>,
+}
+
+keywords!(Outlook, "an outlook", {
+    Now => "now",
+    NotYet => "not-yet",
+    Never => "never",
+    /// The region did not answer.
+    Unknown => "unknown",
+});
+
+/// A field that is absent stays as it is.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateRequest {
+    pub id: JobId,
+    pub time: Option<Duration>,
+    pub deadline: Option<Deadline>,
+    pub priority: Option<i16>,
+    /// True holds a job that waits; false releases it.
+    pub hold: Option<bool>,
+}
+
+/// The request and the reply of `fleet.drain` and `fleet.undrain`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Drain {
+    /// A node, a cluster or a region.
+    pub place: NodeName,
+    /// Also stop jobs that would have to start over.
+    #[serde(default)]
+    pub force: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -267,6 +325,18 @@ pub struct RegionStatus {
     pub clusters: Vec<ClusterStatus>,
     /// GPUs that jobs yet to arrive are forecast to take, hour by hour from this one.
     pub forecast: Vec<Quantiles>,
+    pub teams: Vec<TeamStatus>,
+    /// Up to 100 of the places that are drained.
+    pub drained: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TeamStatus {
+    pub team: TeamName,
+    /// Of its live attempts in this region.
+    pub gpus_used: Gpus,
+    /// The paid-for GPUs that it could take back now.
+    pub gpus_share: Gpus,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -338,6 +408,8 @@ pub enum ErrorCode {
     Unsatisfiable,
     /// The job's state does not allow it.
     Conflict,
+    /// The team has as many unfinished jobs as it may.
+    QueueFull,
     Unavailable,
     /// A code from a later release.
     #[serde(other)]
@@ -346,6 +418,10 @@ pub enum ErrorCode {
 
 impl ErrorCode {
     pub fn because(self, message: impl fmt::Display) -> ApiError {
-        ApiError { code: self, message: message.to_string(), retryable: self == Self::Unavailable }
+        ApiError {
+            code: self,
+            message: message.to_string(),
+            retryable: matches!(self, Self::Unavailable | Self::QueueFull),
+        }
     }
 }

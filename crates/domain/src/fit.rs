@@ -1,12 +1,16 @@
 //! Where a job could ever run, whatever else is running. Admission, the regions and the planner
 //! all ask here, so they cannot disagree.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::reason::Unfit;
 use crate::spec::is_default;
 use crate::topology::{Cluster, Region};
-use crate::{Bytes, Cpus, Gpus, Purchase, RegionName, Topology};
+use crate::{
+    Bytes, Class, Cpus, Duration, Gpus, ProjectName, Purchase, RegionName, TeamName, Topology, UserName,
+};
 
 /// How many nodes a job takes, and how much of each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -30,11 +34,43 @@ impl Shape {
 pub struct Needs {
     pub shape: Shape,
     pub gpu_model: Option<String>,
+    pub gpu_memory: Option<Bytes>,
+    pub labels: BTreeMap<String, String>,
     /// Empty when any region will do.
     pub regions: Vec<RegionName>,
     pub residency: Option<String>,
     pub stays_home: bool,
     pub may_use_spot: bool,
+}
+
+/// Whom usage is counted against.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Account {
+    pub team: TeamName,
+    pub project: Option<ProjectName>,
+    pub user: UserName,
+}
+
+/// A job as a queue sees it, here or in another region.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Bid {
+    pub account: Account,
+    pub class: Class,
+    /// Its shape has the least nodes that will do.
+    pub needs: Needs,
+    pub most_nodes: u16,
+    /// Orders it in the queue, and protects it once it runs.
+    pub priority: u16,
+    /// It may preempt jobs whose priority is below this. Never above its own, so preemption cannot loop.
+    pub force: u16,
+    /// It cannot be preempted, so it may not borrow.
+    pub is_firm: bool,
+    /// GPUs may stand idle so that it can start.
+    pub may_reserve: bool,
+    pub estimate: Duration,
+    pub limit: Duration,
+    /// It is not worth starting on a node that closes sooner than this.
+    pub least_run: Duration,
 }
 
 impl Needs {
@@ -70,6 +106,13 @@ impl Needs {
         {
             return Err(Unfit::OtherGpuModel { asked: asked.clone(), has: cluster.gpu_model.clone() });
         }
+        self.check_devices(cluster)?;
+        let has_label = |name: &String, value: &String| {
+            cluster.labels.get(name).is_some_and(|has| has.eq_ignore_ascii_case(value))
+        };
+        if let Some((name, value)) = self.labels.iter().find(|(name, value)| !has_label(name, value)) {
+            return Err(Unfit::MissingLabel { label: format!("{name}={value}") });
+        }
         if gpus.devices() > usize::from(cluster.gpus_per_node) {
             return Err(Unfit::TooFewGpus { asked: gpus, has: cluster.gpus_per_node });
         }
@@ -86,6 +129,19 @@ impl Needs {
             return Err(Unfit::NotOnSpot);
         }
         Ok(())
+    }
+
+    fn check_devices(&self, cluster: &Cluster) -> Result<(), Unfit> {
+        // A process can use one MIG slice only, and nobody should be given a slice unasked.
+        let takes_a_slice =
+            self.shape.gpus == Gpus::whole(1) && (self.gpu_model.is_some() || self.gpu_memory.is_some());
+        if cluster.mig && !takes_a_slice {
+            return Err(Unfit::MigSlices { model: cluster.gpu_model.clone() });
+        }
+        let has = Bytes(cluster.gpu_memory.map_or(0, |memory| memory.0 * self.shape.gpus.share() / 1000));
+        self.gpu_memory
+            .filter(|asked| *asked > has)
+            .map_or(Ok(()), |asked| Err(Unfit::TooLittleGpuMemory { asked, has }))
     }
 
     /// Why `region` can never run the job, cluster by cluster. Empty if it can.

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::reason::{Note, Stop};
 use crate::{
-    AttemptId, ClusterName, Digest, Duration, JobId, JobSpec, Needs, NodeName, Policy, RegionName, Shape,
-    TeamName, Timestamp, UserName,
+    Account, AttemptId, ClusterName, Dependency, Digest, Duration, JobId, JobSpec, Needs, NodeName, Policy,
+    RegionName, Shape, TeamName, Timestamp, UserName,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -26,13 +26,14 @@ pub struct Owner {
     pub user: UserName,
 }
 
-/// Defaults as they stood at submit, so that a later policy does not change a job.
+/// Defaults as they stood at submit, so that a later policy does not change a job. Only `update` does.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     pub submitted_at: Timestamp,
     pub time: Duration,
     pub grace: Duration,
     pub deadline: Option<Timestamp>,
+    pub priority: i16,
 }
 
 /// Everything about a job that changes. Only the holder writes it, and it reports it to the home.
@@ -58,6 +59,12 @@ pub struct Progress {
     /// Attempts that failed by themselves, which is what `retries` limits.
     pub failures: u16,
     pub cancelled: bool,
+    pub is_held: bool,
+    /// A task that its array has not let go yet.
+    pub is_throttled: bool,
+    /// Dependencies that are not met yet.
+    pub awaits: Vec<Dependency>,
+    pub not_before: Option<Timestamp>,
     pub ending: Option<Ending>,
     /// The latest `MAX_NOTES` decisions, oldest first.
     pub notes: Vec<(Timestamp, Note)>,
@@ -104,6 +111,8 @@ pub struct Placement {
     /// One for each rank, in order.
     pub slots: Arc<[Slot]>,
     pub priority: u16,
+    /// Teams that were waiting for their share when it was placed, and lost to it fairly.
+    pub safe_from: Vec<TeamName>,
     pub master_addr: String,
     pub master_port: u16,
 }
@@ -122,6 +131,7 @@ keywords!(Outcome, "an outcome", {
     TimedOut => "timed-out",
     Preempted => "preempted",
     Migrated => "migrated",
+    Resized => "resized",
     Reclaimed => "reclaimed",
     Lost => "lost",
 });
@@ -146,7 +156,12 @@ impl Job {
     pub fn new(id: JobId, owner: Owner, spec: JobSpec, policy: &Policy, now: Timestamp) -> Self {
         let terms = Terms {
             submitted_at: now,
-            time: spec.time.unwrap_or(policy.jobs.time),
+            time: spec.time.unwrap_or(if policy.class(spec.class).restarts {
+                Duration::LONGEST
+            } else {
+                policy.jobs.time
+            }),
+            priority: spec.priority,
             grace: spec.grace.unwrap_or(policy.jobs.grace),
             deadline: spec.deadline.map(|deadline| deadline.resolve(now)),
         };
@@ -163,21 +178,33 @@ impl Job {
             inputs_in: Vec::new(),
             failures: 0,
             cancelled: false,
+            is_held: spec.hold,
+            is_throttled: false,
+            awaits: spec.after.clone(),
+            not_before: spec.start_after.map(|time| time.resolve(now)),
             ending: None,
             notes: Vec::new(),
         };
         Self { id, owner, spec: Arc::new(spec), terms, progress }
     }
 
+    /// As it runs, or the least that it can start with.
     pub fn shape(&self) -> Shape {
         let spec = &self.spec;
-        Shape { nodes: spec.nodes.unwrap_or(1), gpus: spec.gpus.amount, cpus: spec.cpus, memory: spec.memory }
+        Shape {
+            nodes: self.progress.live().map_or(spec.nodes.least, |attempt| attempt.nodes),
+            gpus: spec.gpus.amount,
+            cpus: spec.cpus,
+            memory: spec.memory,
+        }
     }
 
     pub fn needs(&self, policy: &Policy) -> Needs {
         let class = policy.class(self.spec.class);
         Needs {
-            shape: self.shape(),
+            shape: Shape { nodes: self.spec.nodes.least, ..self.shape() },
+            gpu_memory: self.spec.gpu_memory,
+            labels: self.spec.labels.clone(),
             gpu_model: self.spec.gpus.model.clone(),
             regions: self.spec.regions.clone(),
             residency: self.spec.residency.clone(),
@@ -185,6 +212,31 @@ impl Job {
             may_use_spot: class.spot
                 && (self.can_resume() || self.terms.time <= policy.renting.unsaved_on_spot),
         }
+    }
+
+    pub fn account(&self) -> Account {
+        Account {
+            team: self.owner.team.clone(),
+            project: self.spec.project.clone(),
+            user: self.owner.user.clone(),
+        }
+    }
+
+    /// The array itself, which never runs. Its tasks are jobs of their own.
+    pub fn is_array(&self) -> bool {
+        self.spec.array.is_some() && self.id.task.is_none()
+    }
+
+    /// Dependencies, a start time and a hold at submit are the array's to wait for.
+    pub fn task(&self, index: u32) -> Self {
+        let progress = Progress {
+            is_throttled: true,
+            is_held: false,
+            awaits: Vec::new(),
+            not_before: None,
+            ..self.progress.clone()
+        };
+        Self { id: self.id.with_task(Some(index)), progress, ..self.clone() }
     }
 
     pub fn can_resume(&self) -> bool {
@@ -215,6 +267,11 @@ impl Progress {
 
     pub fn live_mut(&mut self) -> Option<&mut Attempt> {
         self.attempts.last_mut().filter(|attempt| attempt.outcome.is_none())
+    }
+
+    /// Since when nothing but the lack of room has kept it from running.
+    pub fn waiting_since(&self) -> Timestamp {
+        self.settled_at.max(self.not_before.unwrap_or_default())
     }
 
     pub fn attempts_made(&self) -> u32 {

@@ -1,10 +1,11 @@
 //! The words that every part of Sunward shares: ids, quantities, jobs, files that people write,
-//! the public API and the messages between agents. Nothing here decides or does I/O.
+//! the public API and the messages between agents. Nothing here decides anything.
 
 #[macro_use]
 mod scalar;
 
 pub mod api;
+mod batch;
 pub mod demand;
 pub mod document;
 mod fit;
@@ -14,15 +15,19 @@ pub mod policy;
 mod quantity;
 pub mod reason;
 mod spec;
+pub mod table;
 mod time;
 pub mod topology;
 pub mod wire;
 
-pub use fit::{Needs, Shape};
+pub use batch::{Array, Condition, Dependency, NodeRange};
+pub use fit::{Account, Bid, Needs, Shape};
 pub use job::{
     Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,
 };
-pub use names::{AttemptId, ClusterName, Digest, JobId, NodeName, RegionName, TeamName, UserName};
+pub use names::{
+    AttemptId, ClusterName, Digest, JobId, NodeName, ProjectName, RegionName, TeamName, UserName,
+};
 pub use policy::Policy;
 pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};
 pub use scalar::ParseError;

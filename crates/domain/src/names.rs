@@ -59,6 +59,7 @@ name!(ClusterName, 40);
 name!(NodeName, 63);
 name!(TeamName, 40);
 name!(UserName, 40);
+name!(ProjectName, 40);
 
 impl ClusterName {
     /// The usual name of this cluster's node number `serial`.
@@ -67,16 +68,24 @@ impl ClusterName {
     }
 }
 
-/// `tokyo-42`: the home, and a serial that the home never reuses.
+/// `tokyo-42`: the home, and a serial that the home never reuses. `tokyo-42.7` is a task of that array.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId {
     pub serial: u64,
     pub home: RegionName,
+    pub task: Option<u32>,
+}
+
+impl JobId {
+    pub fn with_task(&self, task: Option<u32>) -> Self {
+        Self { task, ..self.clone() }
+    }
 }
 
 impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}-{}", self.home, self.serial)
+        write!(f, "{}-{}", self.home, self.serial)?;
+        self.task.map_or(Ok(()), |task| write!(f, ".{task}"))
     }
 }
 
@@ -92,7 +101,16 @@ impl FromStr for JobId {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         text.trim()
             .rsplit_once('-')
-            .and_then(|(home, serial)| Some(Self { home: home.parse().ok()?, serial: serial.parse().ok()? }))
+            .and_then(|(home, numbers)| {
+                let (serial, task) = numbers
+                    .split_once(['.', '_'])
+                    .map_or((numbers, None), |(serial, task)| (serial, Some(task)));
+                Some(Self {
+                    home: home.parse().ok()?,
+                    serial: serial.parse().ok()?,
+                    task: task.map(str::parse).transpose().ok()?,
+                })
+            })
             .ok_or_else(|| ParseError::new(text, "a job id, such as tokyo-42"))
     }
 }

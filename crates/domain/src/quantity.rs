@@ -130,10 +130,17 @@ impl FromStr for GpuRequest {
     }
 }
 
+impl fmt::Display for GpuRequest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.model.iter().try_for_each(|model| write!(f, "{model}:"))?;
+        self.amount.fmt(f)
+    }
+}
+
 impl Serialize for GpuRequest {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match &self.model {
-            Some(model) => serializer.collect_str(&format_args!("{model}:{}", self.amount)),
+            Some(_) => serializer.collect_str(self),
             None => self.amount.serialize(serializer),
         }
     }

@@ -6,7 +6,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, ClusterName, Cpus, Duration, Gpus, JobId, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
+    Bytes, ClusterName, Condition, Cpus, Dependency, Duration, Gpus, JobId, NodeName, Outcome, RegionName,
+    TeamName, Timestamp, Usd, UserName,
 };
 
 /// Why a place can never run a job. Waiting will not help.
@@ -24,6 +25,9 @@ pub enum Unfit {
     TooLittleMemory { asked: Bytes, has: Bytes },
     TooFewNodes { asked: u16, has: u32 },
     NotOnSpot,
+    TooLittleGpuMemory { asked: Bytes, has: Bytes },
+    MigSlices { model: String },
+    MissingLabel { label: String },
 }
 
 impl fmt::Display for Unfit {
@@ -47,6 +51,13 @@ impl fmt::Display for Unfit {
                 write!(f, "the job asks for {asked} a node, and it has {has}")
             }
             Self::TooFewNodes { asked, has } => write!(f, "the job asks for {asked} nodes, and it has {has}"),
+            Self::TooLittleGpuMemory { asked, has } => {
+                write!(f, "the job asks for {asked} of GPU memory, and would get {has}")
+            }
+            Self::MigSlices { model } => {
+                write!(f, "it has MIG slices, which a job gets one of by asking for {model}")
+            }
+            Self::MissingLabel { label } => write!(f, "it lacks the label {label:?}"),
             Self::NotOnSpot => {
                 write!(f, "it is spot, which the job's class bars or which needs a short or resumable job")
             }
@@ -57,6 +68,43 @@ impl fmt::Display for Unfit {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum WhyPending {
+    Held,
+    Dependency {
+        after: Dependency,
+    },
+    /// Its array has not let it go yet.
+    Throttled,
+    NotBefore {
+        time: Timestamp,
+    },
+    /// `holder` is a team or a class.
+    OverLimit {
+        holder: String,
+        asked: Gpus,
+        used: Gpus,
+        limit: Gpus,
+    },
+    /// It cannot be preempted, and what is left is guaranteed to others.
+    CannotBorrow {
+        asked: Gpus,
+        left: Gpus,
+    },
+    /// It has a reservation, and by the time limits of others starts no later than `by`.
+    Reserved {
+        cluster: ClusterName,
+        by: Timestamp,
+    },
+    /// There is room, but the job might still be running when another's reservation begins.
+    HeldFor {
+        cluster: ClusterName,
+        job: JobId,
+        until: Timestamp,
+    },
+    /// Drained if `window` is `None`.
+    Closed {
+        place: String,
+        window: Option<(Timestamp, Timestamp)>,
+    },
     /// Too few GPUs are free in all.
     Busy {
         cluster: ClusterName,
@@ -110,6 +158,36 @@ impl fmt::Display for WhyPending {
                 "{cluster} has room for {per_node} GPUs with the job's CPUs and memory on {nodes_with_room} \
                  nodes, and the job needs {nodes_asked}"
             ),
+            Self::Held => write!(f, "held until it is released"),
+            Self::Dependency { after: Dependency { job, on } } => match on {
+                Condition::Any => write!(f, "waiting for {job} to end"),
+                _ => write!(f, "waiting for the {on} of {job}"),
+            },
+            Self::Throttled => write!(f, "waiting for its turn in the array"),
+            Self::NotBefore { time } => write!(f, "not to start before {time}"),
+            Self::OverLimit { holder, asked, used, limit } => {
+                write!(
+                    f,
+                    "{holder} has a limit of {limit} GPUs: {used} are in use, and the job asks for {asked}"
+                )
+            }
+            Self::CannotBorrow { asked, left } => write!(
+                f,
+                "the job asks for {asked} GPUs and {left} are not guaranteed to others; only a preemptible job may borrow"
+            ),
+            Self::Reserved { cluster, by } => {
+                write!(f, "nodes in {cluster} are reserved for it, from {by} at the latest")
+            }
+            Self::HeldFor { cluster, job, until } => {
+                write!(
+                    f,
+                    "the room in {cluster} is reserved for {job}, which starts by {until}; a shorter time limit might fit"
+                )
+            }
+            Self::Closed { place, window: None } => write!(f, "{place} is drained"),
+            Self::Closed { place, window: Some((from, until)) } => {
+                write!(f, "{place} has maintenance from {from} to {until}")
+            }
             Self::Queued { cluster, ahead } => write!(f, "queued for {cluster} behind {ahead} jobs"),
             Self::Clearing { cluster } => {
                 write!(f, "room is held in {cluster} while the jobs there save and stop")
@@ -135,6 +213,23 @@ impl fmt::Display for WhyPending {
     }
 }
 
+/// What entitles one job to another's GPUs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Rule {
+    /// The victim is elastic, and goes on with fewer nodes.
+    Shrink,
+    Priority {
+        theirs: u16,
+        own: u16,
+    },
+    /// The other team is within its share or guarantee, and the victim's is `over` its own.
+    Share {
+        team: TeamName,
+        over: Gpus,
+    },
+}
+
 /// Why an attempt was told to stop.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -145,8 +240,15 @@ pub enum Stop {
     },
     Preempted {
         by: JobId,
-        their_priority: u16,
-        priority: u16,
+        rule: Rule,
+    },
+    Growing {
+        from: u16,
+        to: u16,
+    },
+    Closed {
+        node: NodeName,
+        is_drain: bool,
     },
     Moving {
         to: String,
@@ -172,14 +274,18 @@ pub enum Stop {
 impl Stop {
     /// Whether what the job saves on the way out is worth committing.
     pub fn wants_save(&self) -> bool {
-        matches!(self, Self::Preempted { .. } | Self::Moving { .. })
+        matches!(
+            self,
+            Self::Preempted { .. } | Self::Moving { .. } | Self::Growing { .. } | Self::Closed { .. }
+        )
     }
 
     pub fn outcome(&self) -> Outcome {
         match self {
             Self::Cancelled => Outcome::Cancelled,
             Self::TimeLimit { .. } => Outcome::TimedOut,
-            Self::Preempted { .. } => Outcome::Preempted,
+            Self::Preempted { rule: Rule::Shrink, .. } | Self::Growing { .. } => Outcome::Resized,
+            Self::Preempted { .. } | Self::Closed { .. } => Outcome::Preempted,
             Self::Moving { .. } => Outcome::Migrated,
             Self::RankFailed { .. } | Self::Unprepared { .. } => Outcome::Failed,
             Self::Reclaimed { .. } => Outcome::Reclaimed,
@@ -193,9 +299,19 @@ impl fmt::Display for Stop {
         match self {
             Self::Cancelled => write!(f, "cancelled"),
             Self::TimeLimit { limit } => write!(f, "reached its time limit of {limit}"),
-            Self::Preempted { by, their_priority, priority } => {
-                write!(f, "preempted by {by}, whose priority {their_priority} is above its {priority}")
+            Self::Preempted { by, rule: Rule::Shrink } => write!(f, "shrinking to make room for {by}"),
+            Self::Preempted { by, rule: Rule::Priority { theirs, own } } => {
+                write!(f, "preempted by {by}, whose priority {theirs} is above its {own}")
             }
+            Self::Preempted { by, rule: Rule::Share { team, over } } => {
+                write!(
+                    f,
+                    "preempted by {by}, as team {team} takes back its share and this team is {over} GPUs over its own"
+                )
+            }
+            Self::Growing { from, to } => write!(f, "growing from {from} to {to} nodes"),
+            Self::Closed { node, is_drain: true } => write!(f, "node {node} is drained"),
+            Self::Closed { node, is_drain: false } => write!(f, "node {node} is about to have maintenance"),
             Self::Moving { to } => write!(f, "moving to {to}"),
             Self::RankFailed { rank: 0, code } => write!(f, "exited with code {code}"),
             Self::RankFailed { rank, code } => write!(f, "rank {rank} exited with code {code}"),
@@ -270,6 +386,7 @@ pub enum Note {
     MoveBegun { to: String, why: WhyMove },
     MoveAbandoned { to: RegionName, message: String },
     Arrived { from: RegionName, to: RegionName },
+    Changed { by: UserName, what: String },
 }
 
 impl fmt::Display for Note {
@@ -300,6 +417,7 @@ impl fmt::Display for Note {
             }
             Self::MoveBegun { to, why } => write!(f, "going to {to}: {why}"),
             Self::MoveAbandoned { to, message } => write!(f, "not moved to {to}: {message}"),
+            Self::Changed { by, what } => write!(f, "{by} {what}"),
             Self::Arrived { from, to } => write!(f, "handed over from {from} to {to}"),
         }
     }

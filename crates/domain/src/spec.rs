@@ -9,7 +9,10 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, Version, ensure};
-use crate::{Bytes, Cpus, Deadline, Duration, FileSet, GpuRequest, RegionName};
+use crate::{
+    Array, Bytes, Cpus, Deadline, Dependency, Duration, FileSet, GpuRequest, NodeRange, ProjectName,
+    RegionName,
+};
 
 keywords!(
     #[derive(Default)]
@@ -53,9 +56,15 @@ pub struct JobSpec {
     /// GPUs per node. Default: 1.
     #[serde(skip_serializing_if = "is_default")]
     pub gpus: GpuRequest,
-    /// Nodes, started together in one cluster. Default: 1.
+    /// Nodes, started together in one cluster. A range makes the job elastic. Default: 1.
     #[serde(skip_serializing_if = "is_default")]
-    pub nodes: Option<u16>,
+    pub nodes: NodeRange,
+    /// The least memory that its share of each GPU must have.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu_memory: Option<Bytes>,
+    /// Labels that the cluster must have.
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
     /// CPUs set aside on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub cpus: Cpus,
@@ -64,6 +73,23 @@ pub struct JobSpec {
     pub memory: Bytes,
     #[serde(skip_serializing_if = "is_default")]
     pub class: Class,
+    /// One of the team's projects.
+    #[serde(skip_serializing_if = "is_default")]
+    pub project: Option<ProjectName>,
+    /// Orders your own jobs of one class: higher goes first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub priority: i16,
+    #[serde(skip_serializing_if = "is_default")]
+    pub array: Option<Array>,
+    /// Jobs that must end first, each in the way that it names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub after: Vec<Dependency>,
+    /// Not before this.
+    #[serde(skip_serializing_if = "is_default")]
+    pub start_after: Option<Deadline>,
+    /// Not until it is released.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hold: bool,
     /// The limit on kept work, over all attempts. Default: the policy's.
     #[serde(skip_serializing_if = "is_default")]
     pub time: Option<Duration>,
@@ -100,12 +126,16 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 impl JobSpec {
     pub const MAX_BYTES: usize = 64 << 10;
-    const MAX_NODES: u16 = 1024;
     const MAX_GRACE: Duration = Duration::hours(1);
 
     /// The checks that hold once flags and file have been merged, which a file alone need not pass.
     pub fn check_complete(&self) -> Result<(), Invalid> {
         self.check()?;
+        ensure(
+            self.nodes.least == self.nodes.most || self.resumable,
+            "nodes",
+            "is a range, so the job must be `resumable`",
+        )?;
         let has_program = self.command.0.first().is_some_and(|program| !program.is_empty());
         ensure(has_program, "command", r#"is missing; give one, such as ["python3", "train.py"]"#)?;
         ensure(self.workdir.is_none(), "workdir", "is a folder on your machine; upload it and pass `inputs`")
@@ -114,7 +144,8 @@ impl JobSpec {
     /// An upper bound on the written size that is cheap to take.
     pub fn size_bound(&self) -> usize {
         let words = self.command.0.iter().chain(self.env.keys()).chain(self.env.values());
-        (2048 + words.map(|word| 4 + 6 * word.len()).sum::<usize>()).min(Self::MAX_BYTES)
+        (6144 + 80 * self.after.len() + words.map(|word| 4 + 6 * word.len()).sum::<usize>())
+            .min(Self::MAX_BYTES)
     }
 }
 
@@ -124,7 +155,9 @@ impl Document for JobSpec {
         ensure(bytes <= Self::MAX_BYTES, "command", "and `env` pass 64 KiB; put long text in the workdir")?;
         ensure(self.name.as_ref().is_none_or(|name| name.len() <= 200), "name", "is longer than 200 bytes")?;
         ensure(self.command.0.iter().all(|word| !word.contains('\0')), "command", "holds a NUL character")?;
-        ensure((1..=Self::MAX_NODES).contains(&self.nodes.unwrap_or(1)), "nodes", "must be from 1 to 1024")?;
+        ensure(self.after.len() <= 100, "after", "may name at most 100 jobs; depend on an array instead")?;
+        let label_bytes: usize = self.labels.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
+        ensure(label_bytes <= 400, "labels", "may take at most 400 bytes")?;
         ensure(self.time.is_none_or(|time| time > Duration::ZERO), "time", "must be more than zero")?;
         ensure(self.grace.is_none_or(|grace| grace <= Self::MAX_GRACE), "grace", "must be at most 1h")?;
         ensure(self.retries <= 100, "retries", "must be at most 100")?;

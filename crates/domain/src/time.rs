@@ -189,7 +189,7 @@ read_as_word!(Duration, {
     "description": "Such as 90s, 2h, 1h30m, 1:30:00 or 1-12:00:00. A bare number is minutes."
 });
 
-/// When a job should be done: at an instant, or so long after it is submitted.
+/// An instant, or so long from now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Deadline {
     At(Timestamp),
@@ -222,10 +222,7 @@ impl FromStr for Deadline {
         // `18:00` reads as a time of day, but the duration rules would make it 18 minutes.
         let after = || relative.parse().ok().filter(|_| !relative.contains([':', '-'])).map(Self::After);
         text.parse().ok().map(Self::At).or_else(after).ok_or_else(|| {
-            ParseError::new(
-                text,
-                "a deadline, such as 8h (from now) or 2027-01-31T09:00:00Z (with an offset)",
-            )
+            ParseError::new(text, "a time, such as 8h (from now) or 2027-01-31T09:00:00Z (with an offset)")
         })
     }
 }

@@ -1,13 +1,14 @@
 //! The fleet: regions, their clusters, and the links between them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU32;
 
 use chrono_tz::Tz;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, Version, ensure, nearest};
-use crate::{Bytes, ClusterName, Cpus, Duration, RegionName, Usd};
+use crate::{Bytes, ClusterName, Cpus, Duration, Gpus, RegionName, Usd};
 
 keywords!(Purchase, "a kind of purchase", {
     Owned => "owned",
@@ -70,6 +71,16 @@ pub struct Cluster {
     pub cpus_per_node: Option<Cpus>,
     /// When absent, memory does not limit placement.
     pub memory_per_node: Option<Bytes>,
+    /// Of each device. Without it, no job that asks for GPU memory runs here.
+    pub gpu_memory: Option<Bytes>,
+    /// Each device is a MIG slice. Only jobs that ask for this model, or for GPU memory, get one.
+    #[serde(default)]
+    pub mig: bool,
+    /// What jobs may ask for by `labels`.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    /// For emulated nodes. A real node is told its rack when it starts.
+    pub nodes_per_rack: Option<NonZeroU32>,
     /// For a rented cluster, the most that may be leased at once.
     pub nodes: u32,
     /// Required for a rented cluster.
@@ -78,7 +89,18 @@ pub struct Cluster {
     pub boot: Option<Duration>,
 }
 
+impl Region {
+    pub fn paid_gpus(&self) -> Gpus {
+        let paid = self.clusters.iter().filter(|cluster| !cluster.purchase.is_rented());
+        paid.map(|cluster| Gpus::whole(u64::from(cluster.nodes) * u64::from(cluster.gpus_per_node))).sum()
+    }
+}
+
 impl Cluster {
+    pub fn rack_of(&self, node_index: u32) -> Option<String> {
+        self.nodes_per_rack.map(|size| format!("rack-{}", node_index / size))
+    }
+
     pub fn boot(&self) -> Duration {
         if self.purchase.is_rented() { self.boot.unwrap_or(Duration::minutes(3)) } else { Duration::ZERO }
     }

@@ -14,6 +14,7 @@ const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "T
 pub fn environment(
     order: &RankOrder,
     region: &RegionName,
+    devices: &[String],
     folder: &AttemptFolder,
     checkpoint: &Path,
     output: &Path,
@@ -41,12 +42,20 @@ pub fn environment(
         ("SUNWARD_ATTEMPT", run.attempt.number.to_string()),
         ("SUNWARD_REGION", region.to_string()),
         ("SUNWARD_NODES", run.shape.nodes.to_string()),
-        ("SUNWARD_ARRAY_INDEX", "0".to_owned()),
+        ("SUNWARD_ARRAY_INDEX", run.attempt.job.task.unwrap_or(0).to_string()),
         ("SUNWARD_CHECKPOINT_DIR", text(checkpoint)),
         ("SUNWARD_CHECKPOINT_READY", text(&folder.ready())),
         ("SUNWARD_CHECKPOINT_WANTED", text(&folder.wanted())),
         ("SUNWARD_OUTPUT_DIR", text(output)),
-        ("CUDA_VISIBLE_DEVICES", order.gpus.iter().map(u16::to_string).collect::<Vec<_>>().join(",")),
+        (
+            "CUDA_VISIBLE_DEVICES",
+            order
+                .gpus
+                .iter()
+                .filter_map(|gpu| devices.get(usize::from(*gpu)).cloned())
+                .collect::<Vec<_>>()
+                .join(","),
+        ),
     ];
     env.extend(fixed.map(|(name, value)| (name.to_owned(), value)));
     env

@@ -8,15 +8,16 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use actix::{Actor, AsyncContext, Context, Handler, Recipient, SpawnHandle};
 use futures::StreamExt;
 use sunward_domain::wire::Address;
-use sunward_domain::{Duration, Timestamp};
+use sunward_domain::{Duration, Policy, Timestamp};
 use sunward_scheduler::{Effects, Input, Machine};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 
 use crate::Error;
 use crate::bus::{self, Bus, subjects};
@@ -127,6 +128,7 @@ pub(crate) struct Wiring<'a> {
     pub senders: Vec<String>,
     pub bus: &'a Bus,
     pub clock: Clock,
+    pub policies: watch::Receiver<Arc<Policy>>,
 }
 
 impl Wiring<'_> {
@@ -150,6 +152,12 @@ impl Wiring<'_> {
         let actor = Driver { machine, clock: self.clock, writer, timer: None, measure }.start().recipient();
         let mailbox = Mailbox(actor.clone());
 
+        let (mut policies, follower) = (self.policies, actor.clone());
+        actix::spawn(async move {
+            while policies.changed().await.is_ok() {
+                follower.do_send(Feed(Input::Policy(policies.borrow_and_update().clone())));
+            }
+        });
         let (bus, mut work) = (self.bus.clone(), worker(mailbox.clone()));
         actix::spawn(async move {
             while let Some(Effects { messages, tasks, .. }) = durable.recv().await {

@@ -18,6 +18,7 @@ pub async fn run_global(site: &Site) -> Result<Infallible, Error> {
         senders: bus::regions(&site.topology, None),
         bus: &bus,
         clock: Clock::start(),
+        policies: site.follow_policy(None),
     };
     let _mailbox = wiring.start(machine, NoDisk, |_| {}, |_| |task| match task {}).await?;
     std::future::pending().await

@@ -5,6 +5,7 @@ mod bus;
 mod driver;
 mod global;
 mod node;
+mod policy_file;
 mod region;
 mod relay;
 mod site;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 pub use bus::subjects;
 pub use global::run_global;
 pub use node::{NodeFolder, NodeOptions, run_node};
+pub use policy_file::PolicyFile;
 pub use region::{RegionOptions, leased_nodes, run_region};
 pub use site::{AgentFile, Site};
 

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sunward_domain::api::{ApiError, Caller, ErrorCode, Verb};
 use sunward_domain::wire::Address;
-use sunward_domain::{AttemptId, Digest, RegionName, TeamName};
+use sunward_domain::{AttemptId, Digest, JobId, RegionName, TeamName};
 use sunward_files::Store;
 
 use crate::bus::subjects;
@@ -46,6 +46,11 @@ pub(crate) enum Call {
         log: LogId,
         has_ended: bool,
     },
+    /// The body is a `Bid`, and the reply a `Prospect`.
+    Prospect {
+        caller: Caller,
+        job: JobId,
+    },
     /// The body and the reply are those of the public API.
     Forward {
         caller: Caller,
@@ -71,10 +76,11 @@ impl Relay {
         let mut headers = HeaderMap::new();
         headers.insert(CALL_HEADER, serde_json::to_string(call).expect("a call is plain data"));
         let subject = subjects::between(format_args!("{region}.relay.{region}"), &self.from);
-        let timeout = if matches!(call, Call::Forward { .. } | Call::ReadLog { .. }) {
-            QUESTION_TIMEOUT
-        } else {
-            CHUNK_TIMEOUT
+        let timeout = match call {
+            Call::Forward { .. } | Call::ReadLog { .. } => QUESTION_TIMEOUT,
+            // It may be asked in the course of a forwarded question.
+            Call::Prospect { .. } => QUESTION_TIMEOUT / 2,
+            _ => CHUNK_TIMEOUT,
         };
         let reply =
             tokio::time::timeout(timeout, self.nats.request_with_headers(subject, headers, body)).await;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::document::{self, Version};
 use sunward_domain::{Policy, RegionName, Topology, topology};
 
-use crate::Error;
+use crate::{Error, policy_file};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,7 +25,9 @@ pub struct Site {
     pub folder: PathBuf,
     pub agent: AgentFile,
     pub topology: Arc<Topology>,
+    /// As it was when the agent started.
     pub policy: Arc<Policy>,
+    pub(crate) policy_text: String,
 }
 
 impl Site {
@@ -35,12 +37,17 @@ impl Site {
     /// Inside a region's folder: the folder for its nodes.
     pub const NODE: &str = "node";
 
-    pub fn load(folder: &Path) -> Result<Self, Error> {
+    /// `state` is the agent's own folder, if it has one.
+    pub fn load(folder: &Path, state: Option<&Path>) -> Result<Self, Error> {
+        let topology = document::load(&folder.join(Self::TOPOLOGY), document::from_toml)?;
+        let (policy, policy_text) =
+            policy_file::read_or_last_good(&folder.join(Self::POLICY), state, &topology)?;
         Ok(Self {
             folder: std::path::absolute(folder).map_err(Error::at(folder))?,
             agent: document::load(&folder.join(Self::AGENT), |text| document::from_json(text.as_bytes()))?,
-            topology: Arc::new(document::load(&folder.join(Self::TOPOLOGY), document::from_toml)?),
-            policy: Arc::new(document::load(&folder.join(Self::POLICY), document::from_toml)?),
+            topology: Arc::new(topology),
+            policy: Arc::new(policy),
+            policy_text,
         })
     }
 

@@ -1,14 +1,20 @@
 //! Who has which devices on a cluster's nodes. The cluster packs against its floor, and the region
 //! checks each proposal against its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sunward_domain::topology::Cluster;
-use sunward_domain::{Gpus, JobId, NodeName, Shape, Slot};
+use sunward_domain::wire::{AttemptOrder, Claim, Closure, Hardware, Stay};
+use sunward_domain::{Bid, Duration, Gpus, JobId, NodeName, Shape, Slot, Timestamp};
 
-const WHOLE: i64 = 1000;
+pub const WHOLE: i64 = 1000;
 const UNLIMITED: i64 = i64::MAX / 2;
+
+/// Thousandths of a GPU, thousandths of a CPU and bytes that one rank takes.
+pub fn amount_of(shape: Shape) -> [i64; 3] {
+    [shape.gpus.milli(), shape.cpus.milli(), shape.memory.0].map(|amount| amount as i64)
+}
 
 /// What is free on one node. Amounts run negative where a claim overlaps an attempt that is leaving.
 #[derive(Debug, Clone)]
@@ -31,7 +37,7 @@ impl Room {
         }
     }
 
-    fn devices_with(&self, share: i64) -> impl Iterator<Item = (i64, u16)> {
+    pub fn devices_with(&self, share: i64) -> impl Iterator<Item = (i64, u16)> {
         self.devices[..self.usable].iter().copied().zip(0..).filter(move |(free, _)| *free >= share)
     }
 
@@ -59,6 +65,10 @@ impl Room {
 
     pub fn free_gpus(&self) -> Gpus {
         Gpus::from_milli(self.devices_with(0).map(|(free, _)| free.unsigned_abs()).sum())
+    }
+
+    pub fn free(&self) -> [i64; 3] {
+        [self.free_gpus().milli() as i64, self.cpus, self.memory]
     }
 
     pub fn whole_gpus(&self) -> usize {
@@ -91,7 +101,14 @@ pub enum TenantId {
     Claim(JobId),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+impl TenantId {
+    pub fn job(&self) -> &JobId {
+        let (Self::Attempt(job) | Self::Claim(job)) = self;
+        job
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     Running,
     /// Told to stop. Its room may be claimed, but not used yet.
@@ -104,6 +121,60 @@ pub struct Tenant {
     pub shape: Shape,
     pub slots: Arc<[Slot]>,
     pub standing: Standing,
+    pub stay: Stay,
+}
+
+impl Tenant {
+    pub fn claim(bid: &Bid, slots: Arc<[Slot]>, now: Timestamp) -> Self {
+        let stay = Stay {
+            team: bid.account.team.clone(),
+            ends_at: now + bid.estimate,
+            ends_by: now + bid.limit,
+            yields_above: None,
+            safe_from: Vec::new(),
+            spare_nodes: 0,
+            unsaved_since: None,
+            restarts: 0,
+        };
+        Self {
+            shape: Shape { nodes: slots.len() as u16, ..bid.needs.shape },
+            slots,
+            standing: Standing::Claimed,
+            stay,
+        }
+    }
+}
+
+impl From<&Claim> for Tenant {
+    fn from(claim: &Claim) -> Self {
+        Self {
+            shape: claim.shape,
+            slots: claim.slots.clone(),
+            standing: Standing::Claimed,
+            stay: claim.stay.clone(),
+        }
+    }
+}
+
+impl From<&AttemptOrder> for Tenant {
+    fn from(order: &AttemptOrder) -> Self {
+        let standing = if order.run.stop.is_some() { Standing::Leaving } else { Standing::Running };
+        Self { shape: order.run.shape, slots: order.slots.clone(), standing, stay: order.stay.clone() }
+    }
+}
+
+/// One rank of a tenant.
+#[derive(Debug, Clone)]
+pub struct Occupant {
+    pub id: TenantId,
+    pub rank: usize,
+    pub tenant: Arc<Tenant>,
+}
+
+impl Occupant {
+    pub fn gpus(&self) -> &[u16] {
+        &self.tenant.slots[self.rank].gpus
+    }
 }
 
 #[derive(Debug)]
@@ -115,8 +186,9 @@ pub struct Node {
     pub soon: Room,
     /// Free of processes, whatever is claimed.
     vacant: Room,
-    /// Each tenant, and the index of its slot here.
-    pub tenants: Vec<(TenantId, usize)>,
+    pub capacity: [i64; 3],
+    pub rack: Option<String>,
+    pub occupants: Vec<Occupant>,
 }
 
 impl Node {
@@ -135,12 +207,19 @@ impl Node {
 pub struct Floor {
     empty_node: Room,
     nodes: BTreeMap<NodeName, Node>,
-    tenants: BTreeMap<TenantId, Tenant>,
+    tenants: BTreeMap<TenantId, Arc<Tenant>>,
+    /// Earliest first.
+    pub closures: Vec<Closure>,
 }
 
 impl Floor {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { empty_node: Room::empty_node(cluster), nodes: BTreeMap::new(), tenants: BTreeMap::new() }
+        Self {
+            empty_node: Room::empty_node(cluster),
+            nodes: BTreeMap::new(),
+            tenants: BTreeMap::new(),
+            closures: Vec::new(),
+        }
     }
 
     pub fn node(&self, name: &NodeName) -> Option<&Node> {
@@ -152,15 +231,48 @@ impl Floor {
     }
 
     pub fn tenant(&self, id: &TenantId) -> Option<&Tenant> {
-        self.tenants.get(id)
+        self.tenants.get(id).map(Arc::as_ref)
     }
 
-    pub fn open(&mut self, name: &NodeName, gpus: u16) {
+    pub fn tenants(&self) -> impl Iterator<Item = (&TenantId, &Tenant)> {
+        self.tenants.iter().map(|(id, tenant)| (id, tenant.as_ref()))
+    }
+
+    pub fn nodes_with_room(&self, shape: Shape) -> impl Iterator<Item = &NodeName> {
+        self.ready_nodes().filter(move |(_, node)| node.soon.fits(shape)).map(|(name, _)| name)
+    }
+
+    /// The closure that is in force on the node, or else its next.
+    pub fn closure_of(&self, node: &NodeName) -> Option<&Closure> {
+        self.closures.iter().find(|closure| closure.node.as_ref().is_none_or(|only| only == node))
+    }
+
+    pub fn is_open(&self, node: &NodeName, now: Timestamp, run: Duration) -> bool {
+        self.closure_of(node).is_none_or(|closure| !closure.is_in_the_way(now, run))
+    }
+
+    pub fn closed_to(&self, now: Timestamp, run: Duration) -> BTreeSet<NodeName> {
+        self.nodes.keys().filter(|node| !self.is_open(node, now, run)).cloned().collect()
+    }
+
+    pub fn take_for_good(&mut self, shape: Shape, slot: &Slot) {
+        self.node_mut(&slot.node)
+            .rooms_used_by(Standing::Running)
+            .for_each(|room| room.take(shape, &slot.gpus));
+    }
+
+    pub fn open(&mut self, name: &NodeName, hardware: &Hardware) {
+        let usable = self.empty_node.usable.min(hardware.gpus.into());
+        let cpus = hardware.cpus.map_or(self.empty_node.cpus, |cpus| cpus.milli() as i64);
+        let memory = hardware.memory.map_or(self.empty_node.memory, |memory| memory.0 as i64);
         let node = self.node_mut(name);
-        node.is_ready = true;
         for room in [&mut node.now, &mut node.soon, &mut node.vacant] {
-            room.usable = room.devices.len().min(gpus.into());
+            room.usable = usable;
+            room.cpus += cpus - node.capacity[1];
+            room.memory += memory - node.capacity[2];
         }
+        (node.is_ready, node.capacity, node.rack) =
+            (true, [usable as i64 * WHOLE, cpus, memory], hardware.rack.clone());
     }
 
     /// Nothing new lands on the node. Its tenants stay until they are removed.
@@ -171,32 +283,33 @@ impl Floor {
 
     /// Returns whether anything changed.
     pub fn put(&mut self, id: TenantId, tenant: Tenant) -> bool {
-        if self.tenants.get(&id) == Some(&tenant) {
+        if self.tenant(&id) == Some(&tenant) {
             return false;
         }
         self.remove(&id);
-        for (index, slot) in tenant.slots.iter().enumerate() {
+        let tenant = Arc::new(tenant);
+        for (rank, slot) in tenant.slots.iter().enumerate() {
             let node = self.node_mut(&slot.node);
             node.rooms_used_by(tenant.standing).for_each(|room| room.take(tenant.shape, &slot.gpus));
-            node.tenants.push((id.clone(), index));
+            node.occupants.push(Occupant { id: id.clone(), rank, tenant: tenant.clone() });
         }
         self.tenants.insert(id, tenant);
         true
     }
 
-    pub fn remove(&mut self, id: &TenantId) -> Option<Tenant> {
+    pub fn remove(&mut self, id: &TenantId) -> Option<Arc<Tenant>> {
         let tenant = self.tenants.remove(id)?;
         for slot in tenant.slots.iter() {
             let node = self.node_mut(&slot.node);
             node.rooms_used_by(tenant.standing).for_each(|room| room.give_back(tenant.shape, &slot.gpus));
-            node.tenants.retain(|(other, _)| other != id);
+            node.occupants.retain(|other| other.id != *id);
             self.forget_if_unused(&slot.node);
         }
         Some(tenant)
     }
 
     pub fn set_standing(&mut self, id: TenantId, standing: Standing) {
-        if let Some(tenant) = self.tenants.get(&id) {
+        if let Some(tenant) = self.tenant(&id) {
             self.put(id, Tenant { standing, ..tenant.clone() });
         }
     }
@@ -221,13 +334,20 @@ impl Floor {
 
     fn node_mut(&mut self, name: &NodeName) -> &mut Node {
         let room = || self.empty_node.clone();
-        let node =
-            || Node { is_ready: false, now: room(), soon: room(), vacant: room(), tenants: Vec::new() };
+        let node = || Node {
+            is_ready: false,
+            now: room(),
+            soon: room(),
+            vacant: room(),
+            capacity: room().free(),
+            rack: None,
+            occupants: Vec::new(),
+        };
         self.nodes.entry(name.clone()).or_insert_with(node)
     }
 
     fn forget_if_unused(&mut self, name: &NodeName) {
-        if self.nodes.get(name).is_some_and(|node| !node.is_ready && node.tenants.is_empty()) {
+        if self.nodes.get(name).is_some_and(|node| !node.is_ready && node.occupants.is_empty()) {
             self.nodes.remove(name);
         }
     }

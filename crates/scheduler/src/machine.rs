@@ -1,7 +1,9 @@
 //! The contract between a state machine and its driver.
 
-use sunward_domain::Timestamp;
+use std::sync::Arc;
+
 use sunward_domain::wire::{Address, Message};
+use sunward_domain::{Policy, Timestamp};
 
 pub trait Machine {
     /// What the driver reports: the end of a task, or a request.
@@ -21,6 +23,8 @@ pub enum Input<E> {
     Tick,
     /// Messages may be lost, repeated, reordered or late.
     Message(Address, Message),
+    /// The operator has changed the policy, and it is valid.
+    Policy(Arc<Policy>),
     Event(E),
 }
 

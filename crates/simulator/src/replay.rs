@@ -6,8 +6,8 @@ use sunward_domain::api::{ApiError, Caller};
 use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, HORIZON, Quantiles};
 use sunward_domain::policy::Timing;
 use sunward_domain::{
-    Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobSpec, Owner, Policy, RegionName,
-    Topology,
+    Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobSpec, NodeRange, Owner, Policy,
+    RegionName, Topology,
 };
 
 use crate::ledger::Fate;
@@ -48,7 +48,8 @@ pub fn replay(
         ForecastMode::Learned(forecaster) => forecaster,
         ForecastMode::Oracle => oracle(scenario, &policy),
     };
-    let mut world = World::new(with_lawful_links(&scenario.topology), policy, scenario.start, forecaster);
+    let mut world =
+        World::new(with_lawful_links(&scenario.topology), policy.clone(), scenario.start, forecaster);
     for region in &scenario.topology.regions {
         world.import_history(&region.name, scenario.history_of(&region.name));
     }
@@ -60,8 +61,11 @@ pub fn replay(
         let hour_ends = world.now() + Duration::hours(1);
         while let Some((job, index)) = arrivals.next_if(|(job, _)| job.submit <= hour_ends) {
             world.run_until(job.submit);
-            let caller =
-                Caller::Member(Owner { team: job.team.clone(), user: "user".parse().expect("a valid name") });
+            // A policy that gives teams no shares is not asked to keep them fair.
+            let team = policy
+                .team(&job.team)
+                .map_or_else(|| "others".parse().expect("a valid name"), |team| team.name.clone());
+            let caller = Caller::Member(Owner { team, user: "user".parse().expect("a valid name") });
             let id = world.submit(&job.region, &caller, spec_of(job, index), program_of(job, scenario));
             names.insert(
                 id.map_err(|error| ReplayError::Refused { job: job.id.clone(), error })?,
@@ -100,6 +104,8 @@ fn fit_to(scenario: &Scenario, mut policy: Policy) -> Policy {
     policy.jobs.checkpoint_every = scenario.checkpoint.every;
     policy.jobs.grace = policy.jobs.grace.max(scenario.checkpoint.save);
     policy.classes.entry(Class::Development).or_default().max_wait.get_or_insert(scenario.development_wait);
+    // Every job of a scenario has its work, and then ends.
+    policy.classes.entry(Class::Inference).or_default().restarts = Some(false);
     policy.planner.hour = Duration::hours(1);
     policy.timing = Timing {
         heartbeat: Duration::hours(6),
@@ -124,7 +130,7 @@ fn spec_of(job: &JobRow, index: u64) -> JobSpec {
     JobSpec {
         command: Command(vec!["job".into()]),
         gpus: GpuRequest { amount: job.gpus_per_node, model: None },
-        nodes: Some(job.nodes),
+        nodes: NodeRange::exactly(job.nodes),
         class: job.class,
         time: Some(job.time_limit.max(Duration::seconds(1))),
         deadline: job.deadline.map(|deadline| Deadline::At(deadline.max(job.submit))),

@@ -1,10 +1,12 @@
 //! The three agents, as they are deployed.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
+use sunward_domain::wire::Hardware;
 use sunward_domain::{ClusterName, NodeName};
 use sunward_runtime::{NodeOptions, RegionOptions, Site};
 use tracing_subscriber::EnvFilter;
@@ -39,6 +41,12 @@ pub enum Command {
         /// The host name or IP address at which the other nodes of a gang reach this one
         #[arg(long, default_value = "127.0.0.1")]
         address: String,
+        /// The GPUs or MIG slices to hand out, by index or UUID [default: 0 up to the cluster's count]
+        #[arg(long, value_delimiter = ',', value_name = "A,B")]
+        devices: Option<Vec<String>>,
+        /// Gangs stay within one rack or fabric where they can
+        #[arg(long)]
+        rack: Option<String>,
     },
 }
 
@@ -65,9 +73,9 @@ impl Command {
     async fn serve(self) -> anyhow::Result<std::convert::Infallible> {
         let program = std::env::current_exe()?;
         Ok(match self {
-            Self::Global(common) => sunward_runtime::run_global(&common.start()?).await?,
+            Self::Global(common) => sunward_runtime::run_global(&common.start(None)?).await?,
             Self::Region { common, dir, history } => {
-                let site = common.start()?;
+                let site = common.start(Some(&dir))?;
                 let history = match history {
                     Some(path) => {
                         sunward_simulator::read_history(&path, &site.topology, &site.region()?.name)?
@@ -76,14 +84,22 @@ impl Command {
                 };
                 sunward_runtime::run_region(&site, RegionOptions { state: dir, program, history }).await?
             }
-            Self::Node { common, dir, cluster, name, address } => {
+            Self::Node { common, dir, cluster, name, address, devices, rack } => {
                 anyhow::ensure!(
                     (1..=253).contains(&address.len()),
                     "--address must be a host name or an IP address"
                 );
+                anyhow::ensure!(
+                    rack.as_ref().is_none_or(|rack| rack.len() <= 63),
+                    "--rack may be at most 63 bytes"
+                );
+                let are_distinct =
+                    |names: &Vec<String>| names.iter().collect::<BTreeSet<_>>().len() == names.len();
+                anyhow::ensure!(devices.as_ref().is_none_or(are_distinct), "--devices names a device twice");
+                let hardware = Hardware { address, rack, ..Hardware::default() };
                 sunward_runtime::run_node(
-                    &common.start()?,
-                    NodeOptions { cluster, name, address, state: dir, program },
+                    &common.start(Some(&dir))?,
+                    NodeOptions { cluster, name, hardware, devices, state: dir, program },
                 )
                 .await?
             }
@@ -92,7 +108,7 @@ impl Command {
 }
 
 impl Common {
-    fn start(&self) -> anyhow::Result<Site> {
+    fn start(&self, state: Option<&Path>) -> anyhow::Result<Site> {
         // actix would carry on without an actor that panicked. A restart rebuilds it from the disk.
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
@@ -109,6 +125,6 @@ impl Common {
             .with_ansi(std::io::stderr().is_terminal())
             .init();
         self.metrics.map(sunward_runtime::serve_metrics).transpose()?;
-        Ok(Site::load(&self.site)?)
+        Ok(Site::load(&self.site, state)?)
     }
 }

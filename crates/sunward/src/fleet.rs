@@ -14,6 +14,15 @@ const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█']
 pub enum Command {
     /// Show every region: its local time, queue, forecast and clusters
     Fleet(Format),
+    /// Start nothing more on a node, cluster or region, and move off what can resume. For operators
+    Drain {
+        place: NodeName,
+        /// Also stop jobs that would have to start over
+        #[arg(long)]
+        force: bool,
+    },
+    /// Use a drained node, cluster or region again. For operators
+    Undrain { place: NodeName },
     /// Take a leased node away at once, as a spot market would. For operators
     Reclaim { node: NodeName },
 }
@@ -23,6 +32,8 @@ impl Command {
         let client = connect().await?;
         match self {
             Self::Fleet(format) => format.print(&client.fleet().await?, show),
+            Self::Drain { place, force } => say!("{} is drained", client.drain(place, force).await?.place),
+            Self::Undrain { place } => say!("{} is in use again", client.undrain(place).await?.place),
             Self::Reclaim { node } => say!("{} is being reclaimed", client.reclaim(node).await?.node),
         }
         Ok(())
@@ -63,6 +74,26 @@ fn show(fleet: &Fleet) {
         ]
     });
     headed_table(["CLUSTER", "PURCHASE", "GPU", "NODES UP", "GPUS USED", "A GPU-HOUR", "LEASED"], clusters);
+    let teams = fleet.regions.iter().flat_map(|region| region.teams.iter().map(move |team| (region, team)));
+    let teams: Vec<_> = teams
+        .map(|(region, team)| {
+            [
+                team.team.to_string(),
+                region.name.to_string(),
+                team.gpus_used.to_string(),
+                team.gpus_share.to_string(),
+            ]
+        })
+        .collect();
+    if !teams.is_empty() {
+        say!("");
+        headed_table(["TEAM", "REGION", "GPUS USED", "SHARE"], teams);
+    }
+    let drained: Vec<_> =
+        fleet.regions.iter().flat_map(|region| &region.drained).map(NodeName::as_str).collect();
+    if !drained.is_empty() {
+        say!("\nDrained: {}", drained.join(" "));
+    }
 }
 
 fn outlook(region: &RegionStatus) -> String {

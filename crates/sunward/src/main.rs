@@ -38,7 +38,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     #[command(flatten)]
-    Jobs(jobs::Command),
+    Jobs(Box<jobs::Command>),
     #[command(flatten)]
     Fleet(fleet::Command),
     /// Run a whole fleet on this machine, with emulated GPUs

@@ -45,14 +45,10 @@ enum Forecast {
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let policy = options
-        .policy
-        .as_deref()
-        .map(|path| document::load(path, document::from_toml))
-        .transpose()?
-        .unwrap_or_default();
     let scenario =
         options.scenario.as_deref().map_or_else(|| Ok(Scenario::generated(options.seed)), Scenario::load)?;
+    let read_policy = |path| document::load(path, |text| Policy::from_toml(text, &scenario.topology));
+    let policy = options.policy.as_deref().map(read_policy).transpose()?.unwrap_or_default();
     if let Some(folder) = &options.ledger {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     }

@@ -10,11 +10,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use frame::{Entry, Frame};
-pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
+pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Usage};
 pub use plan::{Advice, ClusterReport, JobFigures, JobVersion, Report};
 pub use site::{
-    AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Exit, FactKey, Hardware, Market, NodeFact,
-    NodeState, OrderKey, Part, Proposal, RankOrder, RankStatus, RunOrder, StopOrder,
+    AttemptOrder, Candidate, Claim, Closure, ClusterFact, ClusterOrder, Exit, FactKey, Hardware, Market,
+    NodeFact, NodeState, OrderKey, Part, Proposal, RankOrder, RankStatus, Ranking, RunOrder, Stay, StopOrder,
+    Turn, Verdict, Within,
 };
 
 use crate::{ClusterName, NodeName, RegionName};

@@ -1,9 +1,13 @@
 //! The table that a region keeps for each other region: handoffs, and news of jobs away from home.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::Entry;
-use crate::{ClusterName, Duration, FileSet, Job, JobId, Needs, Progress, TeamName};
+use crate::{
+    Account, Bid, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, TeamName, Terms,
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -15,9 +19,25 @@ pub enum PeerEntry {
     /// Target to holder.
     Reply { job: JobId, reply: Reply },
     /// Holder to home.
-    Status { job: JobId, progress: Box<Progress> },
+    Status { job: JobId, terms: Terms, progress: Box<Progress> },
     /// Home to holder.
     Cancel { job: JobId },
+    /// To the home of `job`: a job of `team` depends on it.
+    Watch { job: JobId, team: TeamName },
+    /// The answer. `None` if that team has no such job.
+    Ended { job: JobId, team: TeamName, state: Option<JobState> },
+    /// What each account uses of the sender's GPUs.
+    Usage(Arc<[Usage]>),
+}
+
+/// Amounts are of GPUs, CPUs and bytes of memory.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub account: Account,
+    pub class: Class,
+    pub now: [f64; 3],
+    /// A moving average that forgets at the policy's half-life.
+    pub average: [f64; 3],
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,6 +48,9 @@ pub enum PeerKey {
     Reply(JobId),
     Status(JobId),
     Cancel(JobId),
+    Watch(JobId, TeamName),
+    Ended(JobId, TeamName),
+    Usage,
 }
 
 impl Entry for PeerEntry {
@@ -40,6 +63,9 @@ impl Entry for PeerEntry {
             Self::Reply { job, .. } => PeerKey::Reply(job.clone()),
             Self::Status { job, .. } => PeerKey::Status(job.clone()),
             Self::Cancel { job } => PeerKey::Cancel(job.clone()),
+            Self::Watch { job, team } => PeerKey::Watch(job.clone(), team.clone()),
+            Self::Ended { job, team, .. } => PeerKey::Ended(job.clone(), team.clone()),
+            Self::Usage(_) => PeerKey::Usage,
         }
     }
 
@@ -47,7 +73,9 @@ impl Entry for PeerEntry {
         match self {
             Self::Offer(job) => job.spec.size_bound() + job.progress.size_bound(),
             Self::Status { progress, .. } => progress.size_bound(),
-            Self::Prepare(_) | Self::Reply { .. } | Self::Cancel { .. } => 4096,
+            Self::Usage(rows) => 400 * rows.len(),
+            Self::Prepare(_) | Self::Reply { .. } => 8192,
+            Self::Cancel { .. } | Self::Watch { .. } | Self::Ended { .. } => 256,
         }
     }
 }
@@ -57,9 +85,9 @@ pub struct Prepare {
     pub job: JobId,
     /// Tells this try from earlier ones.
     pub ticket: u64,
-    pub team: TeamName,
-    pub needs: Needs,
-    pub priority: u16,
+    pub bid: Arc<Bid>,
+    /// If so, its GPUs count against its quotas already.
+    pub is_running: bool,
     /// Whether to hold room first. A job that is only changing queues needs none.
     pub hold_room: bool,
     /// Where the planner found the room. Without it, the target chooses.

@@ -1,11 +1,15 @@
 //! The tables that a region, its clusters and their nodes keep for each other.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Entry;
-use crate::{AttemptId, Duration, FileSet, JobId, JobSpec, NodeName, Shape, Slot, TeamName, Timestamp};
+use crate::{
+    AttemptId, Bid, Bytes, Cpus, Duration, FileSet, Gpus, JobId, JobSpec, NodeName, Shape, Slot, TeamName,
+    Timestamp,
+};
 
 const SLOT_BYTES: usize = 300;
 
@@ -14,6 +18,8 @@ const SLOT_BYTES: usize = 300;
 #[serde(rename_all = "snake_case")]
 pub enum ClusterOrder {
     Candidate(Candidate),
+    Ranking(Ranking),
+    Closures(Vec<Closure>),
     Claim(Claim),
     Attempt(AttemptOrder),
     /// A node to have, or with `wanted` off, to delete.
@@ -27,6 +33,8 @@ pub enum ClusterOrder {
 #[serde(rename_all = "snake_case")]
 pub enum OrderKey {
     Candidate(JobId),
+    Ranking,
+    Closures,
     Claim(JobId),
     Attempt(JobId),
     Lease(NodeName),
@@ -38,6 +46,8 @@ impl Entry for ClusterOrder {
     fn key(&self) -> OrderKey {
         match self {
             Self::Candidate(candidate) => OrderKey::Candidate(candidate.job.clone()),
+            Self::Ranking(_) => OrderKey::Ranking,
+            Self::Closures(_) => OrderKey::Closures,
             Self::Claim(claim) => OrderKey::Claim(claim.job.clone()),
             Self::Attempt(attempt) => OrderKey::Attempt(attempt.run.attempt.job.clone()),
             Self::Lease { node, .. } => OrderKey::Lease(node.clone()),
@@ -48,7 +58,10 @@ impl Entry for ClusterOrder {
         match self {
             Self::Claim(claim) => 512 + SLOT_BYTES * claim.slots.len(),
             Self::Attempt(attempt) => attempt.run.size_bound() + SLOT_BYTES * attempt.slots.len(),
-            Self::Candidate(_) | Self::Lease { .. } => 512,
+            Self::Ranking(ranking) => 100 * (1 + ranking.turns.len() + ranking.surplus.len()),
+            Self::Closures(closures) => 256 * (1 + closures.len()),
+            Self::Candidate(_) => 6144,
+            Self::Lease { .. } => 512,
         }
     }
 }
@@ -59,11 +72,66 @@ pub struct Candidate {
     pub job: JobId,
     /// New each time the region asks afresh. An answer counts only for the ticket that it names.
     pub ticket: u64,
-    pub shape: Shape,
-    pub priority: u16,
-    /// Orders candidates of one priority.
-    pub start_by: Timestamp,
+    pub bid: Arc<Bid>,
     pub may_preempt: bool,
+}
+
+/// The order in which the candidates should get room.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ranking {
+    pub turns: Arc<[Turn]>,
+    /// How far each team is over its share, which is what others may take back from it.
+    pub surplus: BTreeMap<TeamName, Gpus>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Turn {
+    pub ticket: u64,
+    /// As many as the job wants and its quotas allow.
+    pub most_nodes: u16,
+    pub within: Within,
+}
+
+/// What the job's team stays within if the job and those ahead of it start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Within {
+    Nothing,
+    Share,
+    Guarantee,
+}
+
+/// A time in which a node, or with no `node` the whole cluster, takes no work.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Closure {
+    pub node: Option<NodeName>,
+    pub from: Timestamp,
+    /// `None` for a drain.
+    pub until: Option<Timestamp>,
+}
+
+impl Closure {
+    pub fn is_in_the_way(&self, start: Timestamp, run: Duration) -> bool {
+        start + run >= self.from && self.until.is_none_or(|until| start < until)
+    }
+}
+
+/// How long a tenant stays, and who may end that.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stay {
+    pub team: TeamName,
+    pub ends_at: Timestamp,
+    /// By its time limit.
+    pub ends_by: Timestamp,
+    /// Its priority, or `None` if it may not be preempted.
+    pub yields_above: Option<u16>,
+    /// Teams that may not take it for their share.
+    pub safe_from: Vec<TeamName>,
+    /// Nodes beyond the least that it needs.
+    pub spare_nodes: u16,
+    /// Preempting it would throw away its work since then. `None` if it saves when signalled.
+    pub unsaved_since: Option<Timestamp>,
+    pub restarts: u32,
 }
 
 /// Room held for a job that has not started in it yet.
@@ -72,16 +140,14 @@ pub struct Claim {
     pub job: JobId,
     pub shape: Shape,
     pub slots: Arc<[Slot]>,
+    pub stay: Stay,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AttemptOrder {
     pub run: RunOrder,
     pub slots: Arc<[Slot]>,
-    /// `None` if the attempt may not be preempted.
-    pub yields_above: Option<u16>,
-    /// Preempting it would throw away its work since then. `None` if it saves when signalled.
-    pub unsaved_since: Option<Timestamp>,
+    pub stay: Stay,
 }
 
 /// What every rank of an attempt is told.
@@ -142,16 +208,8 @@ impl Entry for RankOrder {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClusterFact {
-    /// With no proposal, there is no room.
-    Answer {
-        job: JobId,
-        ticket: u64,
-        proposal: Option<Proposal>,
-    },
-    Node {
-        node: NodeName,
-        state: NodeState,
-    },
+    Answer { job: JobId, ticket: u64, verdict: Verdict },
+    Node { node: NodeName, state: NodeState },
     Rank(RankStatus),
     Market(Market),
 }
@@ -179,13 +237,29 @@ impl Entry for ClusterFact {
 
     fn size_bound(&self) -> usize {
         match self {
-            Self::Answer { proposal: Some(proposal), .. } => {
+            Self::Answer { verdict: Verdict::Proposal(proposal), .. } => {
                 256 + SLOT_BYTES * proposal.slots.len() + 64 * proposal.victims.len()
             }
             Self::Rank(_) => RankStatus::SIZE_BOUND,
             _ => 512,
         }
     }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Proposal(Proposal),
+    NoRoom,
+    /// No room yet, and nothing that could delay it beyond `by` will be started.
+    Reserved {
+        by: Timestamp,
+    },
+    /// There is room, but it is reserved.
+    HeldFor {
+        job: JobId,
+        until: Timestamp,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -204,9 +278,14 @@ pub enum NodeState {
     Gone,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
     pub gpus: u16,
+    /// Where these differ from the cluster's.
+    pub cpus: Option<Cpus>,
+    pub memory: Option<Bytes>,
+    /// Nodes of one rack or fabric have the fastest links between them.
+    pub rack: Option<String>,
     /// Where the other nodes of a gang reach this one.
     pub address: String,
 }

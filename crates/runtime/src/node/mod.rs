@@ -8,10 +8,12 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use sunward_domain::wire::{Address, Hardware};
-use sunward_domain::{AttemptId, ClusterName, NodeName, RegionName};
+use sunward_domain::{AttemptId, ClusterName, NodeName, Policy, RegionName};
 use sunward_scheduler::node::{News, Node, Work};
+use tokio::sync::watch;
 
 use self::rank::Rank;
 use crate::bus::{self, Bus};
@@ -25,8 +27,10 @@ pub(crate) use self::shipper::LOG_PAGE_BYTES;
 pub struct NodeOptions {
     pub cluster: ClusterName,
     pub name: NodeName,
-    /// Where the other nodes of a gang reach this one.
-    pub address: String,
+    /// Its count of GPUs is ignored.
+    pub hardware: Hardware,
+    /// What `CUDA_VISIBLE_DEVICES` calls each GPU or MIG slice. By default, their indexes.
+    pub devices: Option<Vec<String>>,
     pub state: PathBuf,
     /// The `sunward` binary, for starting supervisors.
     pub program: PathBuf,
@@ -37,7 +41,8 @@ struct Host {
     region: RegionName,
     folder: NodeFolder,
     program: PathBuf,
-    log_limit: u64,
+    devices: Vec<String>,
+    policies: watch::Receiver<Arc<Policy>>,
     relay: Relay,
     mailbox: Mailbox<(AttemptId, News)>,
 }
@@ -62,7 +67,11 @@ pub async fn run_node(site: &Site, options: NodeOptions) -> Result<Infallible, E
     // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
     let relay = Relay { nats: bus::connect(&site.agent, &address).await?, from: address.clone() };
 
-    let hardware = Hardware { gpus: cluster.gpus_per_node, address: options.address };
+    let devices = options
+        .devices
+        .unwrap_or_else(|| (0..cluster.gpus_per_node).map(|index| index.to_string()).collect());
+    let hardware = Hardware { gpus: cluster.gpus_per_node.min(devices.len() as u16), ..options.hardware };
+    let policies = site.follow_policy(Some(&options.state));
     let machine = Node::new(
         Address::Cluster(region.name.clone(), options.cluster),
         hardware,
@@ -70,22 +79,30 @@ pub async fn run_node(site: &Site, options: NodeOptions) -> Result<Infallible, E
         stored,
         clock.now(),
     );
+    let for_the_machine = policies.clone();
     let worker = |mailbox| {
-        let (region, log_limit) = (region.name.clone(), site.policy.jobs.log_limit.0);
+        let region = region.name.clone();
         let host = Rc::new(Host {
             region,
             folder: folder.clone(),
             program: options.program,
-            log_limit,
+            devices,
+            policies,
             relay,
             mailbox,
         });
         let mut ranks = HashMap::new();
         move |(attempt, work)| dispatch(&host, &mut ranks, attempt, work)
     };
-    let _mailbox = Wiring { address, senders: vec![bus::own_site(&region.name)], bus: &bus, clock }
-        .start(machine, folder.clone(), |_| {}, worker)
-        .await?;
+    let _mailbox = Wiring {
+        address,
+        senders: vec![bus::own_site(&region.name)],
+        bus: &bus,
+        clock,
+        policies: for_the_machine,
+    }
+    .start(machine, folder.clone(), |_| {}, worker)
+    .await?;
     std::future::pending().await
 }
 

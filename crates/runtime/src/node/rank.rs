@@ -131,10 +131,17 @@ impl Rank {
         let launch = Launch {
             version: Version,
             command: order.run.spec.command.0.clone(),
-            env: sunward_executor::environment(order, &self.host.region, &self.folder, &checkpoint, &output),
+            env: sunward_executor::environment(
+                order,
+                &self.host.region,
+                &self.host.devices,
+                &self.folder,
+                &checkpoint,
+                &output,
+            ),
             signal: order.run.spec.signal,
             grace: order.run.grace,
-            log_limit: self.host.log_limit,
+            log_limit: self.host.policies.borrow().jobs.log_limit.0,
         };
         tokio::process::Command::from(self.folder.supervisor(&self.host.program, &launch)?).spawn()
     }

@@ -8,8 +8,8 @@ use async_nats::service::{Service, ServiceExt};
 use bytes::Bytes;
 use futures::StreamExt;
 use sunward_domain::api::{
-    self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, Failure, Fleet, FleetRequest, GetChunkRequest,
-    JobRequest, JobStatus, ReclaimRequest, SubmitRequest, Verb,
+    self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, Failure, FleetRequest, GetChunkRequest,
+    JobRequest, JobStatus, Preview, ReclaimRequest, SubmitRequest, Verb,
 };
 use sunward_domain::{JobId, RegionName, TeamName, Topology};
 use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
@@ -30,7 +30,7 @@ const MAX_HOPS: u8 = 3;
 #[derive(Clone)]
 pub(super) struct Api {
     pub region: RegionName,
-    topology: Arc<Topology>,
+    pub topology: Arc<Topology>,
     mailbox: Mailbox<Event>,
     replies: Replies,
     pub store: RegionStore,
@@ -119,7 +119,11 @@ impl Api {
         let json = if body.is_empty() { b"{}" } else { &body[..] };
         let id = || from_json(json).map(|JobRequest { id }| id);
         let request = match verb {
-            Verb::Submit => Request::Submit(self.check_inputs(caller, from_json(json)?).await?.into()),
+            Verb::Submit => Request::Submit(self.check_references(caller, from_json(json)?).await?.into()),
+            Verb::Preview => Request::Preview(from_json::<SubmitRequest>(json)?.job.into()),
+            Verb::Update => Request::Update(from_json(json)?),
+            Verb::Drain => Request::Drain(from_json(json)?),
+            Verb::Undrain => Request::Undrain(from_json(json)?),
             Verb::Status => Request::Status(id()?),
             Verb::List => Request::List(from_json(json)?),
             Verb::Cancel => Request::Cancel(id()?),
@@ -127,7 +131,10 @@ impl Api {
             Verb::Explain => Request::Explain(id()?),
             Verb::Reclaim => Request::Reclaim(from_json(json).map(|ReclaimRequest { node }| node)?),
             Verb::Fleet if hops > 0 => Request::Overview,
-            Verb::Fleet => return Ok(to_json(&self.fleet(caller, from_json(json)?).await?)),
+            Verb::Fleet => {
+                let FleetRequest {} = from_json(json)?;
+                return Ok(to_json(&self.fleet(caller).await?));
+            }
             Verb::Logs => return Ok(to_json(&self.logs(caller, from_json(json)?).await?)),
             Verb::MissingChunks => return self.missing_chunks(team_of(caller)?, from_json(json)?).await,
             Verb::PutChunk => return self.put_chunk(team_of(caller)?, body).await,
@@ -137,7 +144,17 @@ impl Api {
             Response::Submitted(reply) => to_json(&reply),
             Response::Status(reply) => to_json(&reply),
             Response::Page(reply) => to_json(&reply),
-            Response::Explanation(reply) => to_json(&reply),
+            Response::Explanation(mut reply, bid) => {
+                if let Some(bid) = bid {
+                    reply.regions = self.prospects(caller, &reply.summary.id, &bid).await;
+                }
+                to_json(&reply)
+            }
+            Response::Admissible(id, bid) => {
+                to_json(&Preview { regions: self.prospects(caller, &id, &bid).await })
+            }
+            Response::Prospect(reply) => to_json(&reply),
+            Response::Drain(reply) => to_json(&reply),
             Response::Overview(reply) => to_json(&reply),
             Response::Reclaimed(reply) => to_json(&reply),
             Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
@@ -169,8 +186,21 @@ impl Api {
         from_json(&Box::pin(self.handle(caller, Verb::Status, to_json(&JobRequest { id }), 0)).await?)
     }
 
-    /// A job is acknowledged only if its files are here too.
-    async fn check_inputs(&self, caller: &Caller, request: SubmitRequest) -> Result<SubmitRequest, ApiError> {
+    /// A job is acknowledged only if the files and jobs that it names exist.
+    async fn check_references(
+        &self,
+        caller: &Caller,
+        request: SubmitRequest,
+    ) -> Result<SubmitRequest, ApiError> {
+        // A mistyped dependency is better refused now. If its home is away, it is judged later.
+        let elsewhere = request.job.after.iter().take(100).filter(|after| after.job.home != self.region);
+        let answers =
+            futures::future::join_all(elsewhere.map(|after| self.status(caller, after.job.clone()))).await;
+        if let Some(error) =
+            answers.into_iter().filter_map(Result::err).find(|error| error.code == ErrorCode::NotFound)
+        {
+            return Err(ErrorCode::NotFound.because(format!("`after`: {error}")));
+        }
         let Some(inputs) = request.job.inputs else { return Ok(request) };
         let _turn = self.manifests.acquire().await;
         match sunward_files::verify(&self.store.of(team_of(caller)?), inputs).await {
@@ -182,20 +212,18 @@ impl Api {
         }
     }
 
-    async fn fleet(&self, caller: &Caller, _: FleetRequest) -> Result<Fleet, ApiError> {
-        let overview = async |name: &RegionName| match *name == self.region {
-            true => Box::pin(self.handle(caller, Verb::Fleet, Bytes::new(), 1)).await,
-            false => self.forward(name, caller, Verb::Fleet, Bytes::new(), 0).await,
-        };
-        let names = || self.topology.regions.iter().map(|region| &region.name);
-        let mut fleet = Fleet { regions: Vec::new(), unreachable: Vec::new() };
-        for (name, reply) in names().zip(futures::future::join_all(names().map(&overview)).await) {
-            match reply.and_then(|json| from_json(&json)) {
-                Ok(status) => fleet.regions.push(status),
-                Err(_) => fleet.unreachable.push(name.clone()),
+    /// Serves a call that another region makes for one of its users.
+    pub async fn answer_peer(&self, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
+        match call {
+            Call::Forward { caller, verb, hops } => self.handle(&caller, verb, body, hops).await,
+            Call::Prospect { caller, job } => {
+                match self.ask(&caller, Request::Prospect(job, from_json(&body)?)).await? {
+                    Response::Prospect(prospect) => Ok(to_json(&prospect)),
+                    other => unreachable!("a prospect was answered with {other:?}"),
+                }
             }
+            _ => Err(ErrorCode::Forbidden.because("another region may not write to this one's store")),
         }
-        Ok(fleet)
     }
 
     async fn missing_chunks(&self, team: &TeamName, Chunks { digests }: Chunks) -> Result<Bytes, ApiError> {

@@ -29,6 +29,10 @@ impl Api {
         let (number, mut offsets) = parse_cursor(cursor.as_deref().unwrap_or("1:"))?;
         // Read before the log, so that an attempt seen to have ended has all its output stored.
         let job = self.status(caller, id.clone()).await?;
+        if job.summary.is_array {
+            return Err(ErrorCode::InvalidRequest
+                .because(format!("{id} is an array; name one of its tasks, such as {id}.0")));
+        }
         let Some(attempt) = job.attempts.iter().find(|attempt| attempt.number >= number) else {
             return Ok(LogPage {
                 parts: Vec::new(),

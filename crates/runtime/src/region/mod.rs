@@ -6,6 +6,7 @@ mod local_provider;
 mod logs;
 mod relay_server;
 mod store;
+mod survey;
 mod worker;
 
 use std::convert::Infallible;
@@ -50,6 +51,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
 
     let region =
         Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
+    let policies = site.follow_policy(Some(&state));
     let (session, replies) = (region.session(), Replies::default());
     let worker = |mailbox| {
         let worker = Worker::new(mailbox, replies.clone(), store.clone(), relay.clone(), clock);
@@ -57,7 +59,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     };
     let mut senders = bus::regions(&site.topology, Some(&spec.name));
     senders.extend([bus::own_site(&spec.name), Address::Global.to_string()]);
-    let mailbox = Wiring { address, senders: senders.clone(), bus: &bus, clock }
+    let mailbox = Wiring { address, senders: senders.clone(), bus: &bus, clock, policies: policies.clone() }
         .start(region, journal, measure, worker)
         .await?;
     mailbox.tell(Event::History(options.history));
@@ -71,6 +73,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
             senders: vec![bus::own_site(&spec.name)],
             bus: &bus,
             clock,
+            policies: policies.clone(),
         };
         wiring.start(machine, NoDisk, |_| {}, |mailbox| provider.serve(mailbox)).await?;
     }

@@ -61,7 +61,7 @@ async fn answer(api: &Api, from: &Address, call: Call, body: Bytes) -> Result<By
         Call::ReadLog { log, has_ended } if is_peer => {
             Ok(to_json(&read_log(&api.store, &log, from_json(&body)?, has_ended).await?))
         }
-        Call::Forward { caller, verb, hops } if is_peer => api.handle(&caller, verb, body, hops).await,
+        call if is_peer => api.answer_peer(call, body).await,
         _ => Err(ErrorCode::Forbidden.because(format!("{from} may not make this call"))),
     }
 }

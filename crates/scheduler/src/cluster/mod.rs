@@ -6,9 +6,11 @@ mod packing;
 mod preemption;
 mod proposals;
 mod roster;
+mod round;
 
 use std::convert::Infallible;
 
+use sunward_domain::policy::Backfill;
 use sunward_domain::wire::{
     Address, AttemptOrder, ClusterFact, ClusterOrder, FactKey, Frame, Market, Message, NodeFact, NodeState,
     OrderKey, RankOrder, RankStatus,
@@ -21,6 +23,8 @@ use self::roster::Roster;
 use crate::floor::{Floor, Standing, Tenant, TenantId};
 use crate::link::{Change, Link};
 use crate::{Effects, Input, Machine};
+
+pub use self::packing::Packer;
 
 /// After a start, "no room" waits this many heartbeats for nodes that have not spoken yet.
 const WARM_UP_HEARTBEATS: u32 = 3;
@@ -56,6 +60,7 @@ pub struct Cluster {
     roster: Roster,
     leases: Leases,
     market: Market,
+    backfill: Backfill,
     heartbeat: Duration,
     next_echo: Timestamp,
     echoes_heard: u32,
@@ -80,6 +85,7 @@ impl Cluster {
             leases: Leases::default(),
             market: Market { nodes: spec.nodes, usd_per_gpu_hour: spec.list_rent() },
             spec,
+            backfill: policy.queue.backfill,
             heartbeat: policy.timing.heartbeat,
             next_echo: now,
             echoes_heard: 0,
@@ -94,9 +100,14 @@ impl Cluster {
                 (old, Some(ClusterOrder::Attempt(order))) => self.follow_attempt(old, &order),
                 (Some(ClusterOrder::Attempt(order)), None) => self.withdraw_attempt(&order),
                 (old, Some(ClusterOrder::Candidate(candidate))) => {
+                    let is_new_job = old.is_none();
                     self.withdraw_candidate(old);
-                    self.proposals.add(candidate);
+                    self.proposals.add(candidate, is_new_job);
                 }
+                (_, Some(ClusterOrder::Closures(closures))) => {
+                    (self.floor.closures, self.proposals.is_round_due) = (closures, true);
+                }
+                (_, Some(ClusterOrder::Ranking(_))) => self.proposals.is_round_due = true,
                 (old @ Some(ClusterOrder::Candidate(_)), None) => self.withdraw_candidate(old),
                 (_, Some(ClusterOrder::Claim(claim))) => self.restore_claim(&claim.job),
                 (Some(ClusterOrder::Claim(claim)), None) => self.restore_claim(&claim.job),
@@ -104,7 +115,7 @@ impl Cluster {
                     self.follow_lease(node, wanted, was_synced)
                 }
                 (Some(ClusterOrder::Lease { node, .. }), None) => self.forget_lease(node),
-                (None, None) => {}
+                (_, None) => {}
             }
         }
         if !was_synced && self.link.is_synced() {
@@ -147,18 +158,19 @@ impl Cluster {
     /// Makes the floor show the job's attempt as the region has ordered it.
     fn restore_attempt(&mut self, job: &JobId) {
         let tenant = attempt_order(&self.link, job).map(|order| {
-            let is_leaving = order.run.stop.is_some() || self.proposals.is_victim(job);
-            let standing = if is_leaving { Standing::Leaving } else { Standing::Running };
-            Tenant { shape: order.run.shape, slots: order.slots.clone(), standing }
+            let tenant = Tenant::from(order);
+            if self.proposals.is_victim(job) {
+                Tenant { standing: Standing::Leaving, ..tenant }
+            } else {
+                tenant
+            }
         });
         self.restore(TenantId::Attempt(job.clone()), tenant);
     }
 
     fn restore_claim(&mut self, job: &JobId) {
         let tenant = match self.link.mirrored(&OrderKey::Claim(job.clone())) {
-            Some(ClusterOrder::Claim(claim)) => {
-                Some(Tenant { shape: claim.shape, slots: claim.slots.clone(), standing: Standing::Claimed })
-            }
+            Some(ClusterOrder::Claim(claim)) => Some(claim.into()),
             _ if self.proposals.is_proposed(job) => return,
             _ => None,
         };
@@ -170,7 +182,7 @@ impl Cluster {
             Some(tenant) => self.floor.put(id, tenant),
             None => self.floor.remove(&id).is_some(),
         };
-        self.proposals.room_has_changed |= has_changed;
+        self.proposals.is_round_due |= has_changed;
     }
 
     fn follow_lease(&mut self, node: NodeName, wanted: bool, is_new_order: bool) {
@@ -227,12 +239,10 @@ impl Cluster {
 
     fn report_node(&mut self, node: NodeName, state: NodeState) {
         match &state {
-            NodeState::Ready(hardware) if !self.leases.is_released(&node) => {
-                self.floor.open(&node, hardware.gpus)
-            }
+            NodeState::Ready(hardware) if !self.leases.is_released(&node) => self.floor.open(&node, hardware),
             _ => self.floor.close(&node),
         }
-        self.proposals.room_has_changed = true;
+        self.proposals.is_round_due = true;
         self.link.set(ClusterFact::Node { node, state });
     }
 
@@ -242,7 +252,7 @@ impl Cluster {
             return;
         }
         self.echoes_heard = self.echoes_heard.saturating_add(1);
-        self.proposals.room_has_changed |= self.echoes_heard == WARM_UP_HEARTBEATS;
+        self.proposals.is_round_due |= self.echoes_heard == WARM_UP_HEARTBEATS;
         for node in self.roster.count_silence() {
             if !self.leases.is_gone(&node) {
                 self.report_node(node, NodeState::Silent);
@@ -306,12 +316,18 @@ impl Machine for Cluster {
                 self.hear_node(now, node, frame);
             }
             Input::Message(Address::Cluster(..), Message::Echo) => self.hear_echo(),
+            Input::Policy(policy) => {
+                (self.heartbeat, self.backfill) = (policy.timing.heartbeat, policy.queue.backfill);
+                (self.roster.timing, self.proposals.is_round_due) = (policy.timing.clone(), true);
+            }
             Input::Event(event) => self.hear_provider(event),
             Input::Message(..) | Input::Tick => {}
         }
-        if self.link.is_synced() && self.proposals.has_work() {
+        if self.link.is_synced() && self.proposals.is_round_due {
             let may_refuse = self.knows_its_nodes();
-            self.proposals.round(now, &mut self.floor, &mut self.link, may_refuse);
+            // Rented nodes are sized to the jobs that they are for, so none need a reservation.
+            let backfill = if self.spec.purchase.is_rented() { Backfill::Off } else { self.backfill };
+            self.proposals.hold_round(now, &mut self.floor, &mut self.link, backfill, may_refuse);
         }
         self.flush(now);
         std::mem::take(&mut self.out)

@@ -1,39 +1,40 @@
-//! The cluster's round: each waiting candidate, in rank order, gets a proposal or "no room".
+//! The candidates that a cluster knows of, and what it has told the region about each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 
-use sunward_domain::wire::{Candidate, ClusterFact, Proposal};
-use sunward_domain::{JobId, Shape, Timestamp};
+use sunward_domain::policy::Backfill;
+use sunward_domain::wire::{Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Turn, Verdict};
+use sunward_domain::{JobId, Timestamp};
 
-use super::{RegionLink, attempt_order, packing, preemption};
-use crate::floor::{Floor, Standing, Tenant, TenantId};
-use crate::region::Rank;
+use super::RegionLink;
+use super::packing::Mix;
+use super::round::Round;
+use crate::floor::Floor;
 
 #[derive(Default)]
 pub(super) struct Proposals {
-    /// Candidates already told that there is no room. They are tried again when the room changes.
-    refused: BTreeMap<Rank, Candidate>,
-    fresh: BTreeMap<Rank, Candidate>,
+    /// By ticket, with the verdict last given.
+    waiting: HashMap<u64, (Candidate, Option<Verdict>)>,
     /// Proposals that the region has not answered, with their victims. The floor shows them as done,
     /// so that no later proposal counts on the same room.
     open: BTreeMap<JobId, Vec<JobId>>,
-    pub room_has_changed: bool,
-}
-
-fn rank(candidate: &Candidate) -> Rank {
-    Rank::new(candidate.priority, candidate.start_by, candidate.job.clone())
+    mix: Mix,
+    pub is_round_due: bool,
 }
 
 impl Proposals {
-    pub fn add(&mut self, candidate: Candidate) {
-        self.fresh.insert(rank(&candidate), candidate);
+    pub fn add(&mut self, candidate: Candidate, is_new_job: bool) {
+        if is_new_job {
+            self.mix.observe(candidate.bid.needs.shape);
+        }
+        self.waiting.insert(candidate.ticket, (candidate, None));
+        self.is_round_due = true;
     }
 
     /// Returns the victims of the candidate's open proposal, if it had one.
     pub fn withdraw(&mut self, candidate: &Candidate) -> Option<Vec<JobId>> {
-        let rank = rank(candidate);
-        self.fresh.remove(&rank);
-        self.refused.remove(&rank);
+        self.waiting.remove(&candidate.ticket);
         self.open.remove(&candidate.job)
     }
 
@@ -45,77 +46,47 @@ impl Proposals {
         self.open.values().any(|victims| victims.contains(job))
     }
 
-    pub fn has_work(&self) -> bool {
-        self.room_has_changed || !self.fresh.is_empty()
+    /// Without `may_refuse`, a candidate for which there is no room is told nothing yet.
+    pub fn hold_round(
+        &mut self,
+        now: Timestamp,
+        floor: &mut Floor,
+        link: &mut RegionLink,
+        backfill: Backfill,
+        may_refuse: bool,
+    ) {
+        self.is_round_due = false;
+        let Some(ClusterOrder::Ranking(ranking)) = link.mirrored(&OrderKey::Ranking) else { return };
+        let mut round = Round::new(now, floor, &self.mix, ranking.surplus.clone(), backfill);
+        self.open.values().flatten().for_each(|victim| round.count_victim(victim));
+        for (turn, candidate, promised) in self.in_order(ranking) {
+            round.consider(candidate, turn, promised);
+        }
+        for (ticket, verdict) in round.finish() {
+            let Some((candidate, said)) = self.waiting.get_mut(&ticket) else { continue };
+            let job = candidate.job.clone();
+            match &verdict {
+                Verdict::Proposal(proposal) => {
+                    self.open.insert(job.clone(), proposal.victims.clone());
+                    self.waiting.remove(&ticket);
+                }
+                _ if !may_refuse || said.as_ref() == Some(&verdict) => continue,
+                _ => *said = Some(verdict.clone()),
+            }
+            link.set(ClusterFact::Answer { job, ticket, verdict });
+        }
     }
 
-    pub fn round(&mut self, now: Timestamp, floor: &mut Floor, link: &mut RegionLink, may_refuse: bool) {
-        let fresh = std::mem::take(&mut self.fresh);
-        let mut round = Round { now, floor, link, open: &mut self.open, hopeless: BTreeSet::new() };
-        let unplaced: Vec<_> = if std::mem::take(&mut self.room_has_changed) {
-            self.refused.extend(fresh.clone());
-            self.refused.retain(|_, candidate| !round.place(candidate));
-            fresh.into_iter().filter(|(rank, _)| self.refused.remove(rank).is_some()).collect()
-        } else {
-            fresh.into_iter().filter(|(_, candidate)| !round.place(candidate)).collect()
-        };
-        if !may_refuse {
-            return self.fresh.extend(unplaced);
-        }
-        for (rank, candidate) in unplaced {
-            link.set(ClusterFact::Answer {
-                job: candidate.job.clone(),
-                ticket: candidate.ticket,
-                proposal: None,
-            });
-            self.refused.insert(rank, candidate);
-        }
-    }
-}
-
-struct Round<'a> {
-    now: Timestamp,
-    floor: &'a mut Floor,
-    link: &'a mut RegionLink,
-    open: &'a mut BTreeMap<JobId, Vec<JobId>>,
-    /// Shapes that found no room. Priorities only fall as the round goes on, so neither will their like.
-    hopeless: BTreeSet<(Shape, bool)>,
-}
-
-impl Round<'_> {
-    fn place(&mut self, candidate: &Candidate) -> bool {
-        let kind = (candidate.shape, candidate.may_preempt);
-        if self.hopeless.contains(&kind) {
-            return false;
-        }
-        let Some(proposal) = self.find_room(candidate) else {
-            self.hopeless.insert(kind);
-            return false;
-        };
-        if !proposal.victims.is_empty() {
-            // Victims may free more than was asked.
-            self.hopeless.clear();
-        }
-        let claim =
-            Tenant { shape: candidate.shape, slots: proposal.slots.clone(), standing: Standing::Claimed };
-        self.floor.put(TenantId::Claim(candidate.job.clone()), claim);
-        self.open.insert(candidate.job.clone(), proposal.victims.clone());
-        let (job, ticket) = (candidate.job.clone(), candidate.ticket);
-        self.link.set(ClusterFact::Answer { job, ticket, proposal: Some(proposal) });
-        true
-    }
-
-    fn find_room(&mut self, candidate: &Candidate) -> Option<Proposal> {
-        if let Some(slots) = packing::pack(self.floor, candidate.shape) {
-            return Some(Proposal { slots, victims: Vec::new() });
-        }
-        if !candidate.may_preempt || candidate.priority == 0 {
-            return None;
-        }
-        let loss =
-            |job: &JobId| preemption::loss(attempt_order(self.link, job)?, candidate.priority, self.now);
-        let victims = preemption::clear_room(self.floor, candidate.shape, loss)?;
-        let slots = packing::pack(self.floor, candidate.shape).expect("the victims have made room");
-        Some(Proposal { slots, victims })
+    /// The region's order, except that a job with a reservation keeps its place ahead of its priority.
+    fn in_order(&self, ranking: &Ranking) -> Vec<(Turn, &Candidate, Option<Timestamp>)> {
+        let known = ranking.turns.iter().filter_map(|turn| {
+            let (candidate, said) = self.waiting.get(&turn.ticket)?;
+            Some((*turn, candidate, if let Some(Verdict::Reserved { by }) = said { Some(*by) } else { None }))
+        });
+        let mut turns: Vec<_> = known.collect();
+        turns.sort_by_key(|(_, candidate, promised)| {
+            (Reverse(candidate.bid.priority), promised.is_none(), *promised)
+        });
+        turns
     }
 }

@@ -10,7 +10,7 @@ use crate::link::Link;
 
 pub(super) struct Roster {
     session: u64,
-    timing: Timing,
+    pub timing: Timing,
     nodes: BTreeMap<NodeName, Watch>,
     /// Nodes whose links have something to send or to have acknowledged.
     busy: BTreeSet<NodeName>,

@@ -87,8 +87,12 @@ impl Machine for Global {
     fn handle(&mut self, now: Timestamp, input: Input<Infallible>) -> Effects<Infallible, Infallible> {
         let stale_after = self.policy.timing.plan_every * ROUNDS_UNTIL_STALE;
         self.reports.retain(|_, (heard_at, _)| now - *heard_at <= stale_after);
-        if let Input::Message(Address::Region(region), Message::Report(report)) = input {
-            self.hear(now, region, *report);
+        match input {
+            Input::Message(Address::Region(region), Message::Report(report)) => {
+                self.hear(now, region, *report)
+            }
+            Input::Policy(policy) => self.policy = policy,
+            _ => {}
         }
         let mut out = Effects::default();
         if self.plan_at.take_if(|due| *due <= now).is_some() {

@@ -198,6 +198,10 @@ impl Machine for Node {
                     run.hear(now, news, &mut self.out);
                 }
             }
+            Input::Policy(policy) => {
+                (self.heartbeat, self.checkpoint_every) =
+                    (policy.timing.heartbeat, policy.jobs.checkpoint_every)
+            }
             Input::Message(..) | Input::Tick => {}
         }
         self.launch_where_free(now);

@@ -2,22 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sunward_domain::policy::Preemptible;
 use sunward_domain::reason::{Note, Stop};
 use sunward_domain::wire::{
-    AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, RankStatus, RunOrder, StopOrder,
+    AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, RankStatus, RunOrder, Stay, StopOrder,
 };
 use sunward_domain::{Attempt, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement};
 
 use super::Region;
 use super::checkpoints::SealKind;
 use super::pool::PoolId;
-use crate::floor::{Standing, Tenant, TenantId};
+use super::usage::Payer;
+use crate::floor::{Occupant, Tenant, TenantId};
 
 /// A job that needs exactly its limit must not lose a race with it.
 const LIMIT_SLACK: Duration = Duration::seconds(1);
 /// Ends a job that takes its node down with it every time.
 const MAX_ATTEMPTS: u32 = 1000;
+/// A service that has run this long is started again at once.
+const STEADY_RUN: Duration = Duration::minutes(1);
+const LONGEST_RESTART_PAUSE: Duration = Duration::minutes(5);
 /// Rendezvous ports, below the range that Linux hands out by itself.
 const MASTER_PORTS: std::ops::Range<u16> = 22_000..32_000;
 
@@ -67,7 +70,8 @@ impl Region {
         let number = job.progress.attempts_made() + 1;
         // Its slack stays as it is while it runs. If one more restart would make it due, it counts as due now.
         let one_restart = self.policy.jobs.save + self.policy.jobs.restore;
-        let priority = self.urgency(job, &job.needs(&self.policy)).priority_at(self.now + one_restart);
+        let priority = self.urgency(job, self.now + one_restart).bid.priority;
+        let safe_from = self.teams_owed(&job.owner.team);
         let first_node = slots[0].node.clone();
         let Some(NodeState::Ready(hardware)) = self.pools[pool].node_state(&first_node) else {
             self.mark(id);
@@ -84,14 +88,14 @@ impl Region {
             placed_at: self.now,
             running_since: None,
             resumed_from: job.progress.checkpoint,
-            placement: Some(Placement { slots, priority, master_addr, master_port }),
+            placement: Some(Placement { slots, priority, safe_from, master_addr, master_port }),
             stop: None,
             last_request: 0,
             ended_at: None,
             outcome: None,
             exit_code: None,
         };
-        let (waited, resumes) = (self.now - job.progress.settled_at, attempt.resumed_from.is_some());
+        let (waited, resumes) = (self.now - job.progress.waiting_since(), attempt.resumed_from.is_some());
         self.note(id, Note::Placed { attempt: number, cluster, first_node, waited, resumes });
         let progress = self.change(id);
         (progress.settled_at, progress.outputs) = (attempt.placed_at, None);
@@ -104,15 +108,17 @@ impl Region {
 
     /// Spread by job and region, since emulated nodes of several regions share one host.
     fn master_port(&self, pool: PoolId, node: &NodeName, id: &JobId, attempt: u32) -> u16 {
-        let neighbours = self.pools[pool].floor.node(node).into_iter().flat_map(|node| &node.tenants);
-        let port_of = |(tenant, _): &(TenantId, usize)| match tenant {
+        let neighbours = self.pools[pool].floor.node(node).into_iter().flat_map(|node| &node.occupants);
+        let port_of = |occupant: &Occupant| match &occupant.id {
             TenantId::Attempt(job) => Some(self.job(job).progress.live()?.placement.as_ref()?.master_port),
             TenantId::Claim(_) => None,
         };
         let taken: BTreeSet<_> = neighbours.filter_map(port_of).collect();
-        let seed = id.home.as_str().bytes().fold(id.serial * 7 + u64::from(attempt), |seed, byte| {
-            seed.wrapping_mul(31).wrapping_add(byte.into())
-        });
+        let seed =
+            id.home.as_str().bytes().fold(
+                id.serial * 7 + u64::from(attempt) + 13 * u64::from(id.task.unwrap_or(0)),
+                |seed, byte| seed.wrapping_mul(31).wrapping_add(byte.into()),
+            );
         let mut ports =
             MASTER_PORTS.cycle().skip(seed as usize % MASTER_PORTS.len()).take(MASTER_PORTS.len());
         ports.find(|port| !taken.contains(port)).unwrap_or(MASTER_PORTS.start)
@@ -166,7 +172,11 @@ impl Region {
             let now = self.now;
             self.change(id).live_mut().expect("found above").running_since = Some(now);
         }
-        if let Some(why) = self.reason_to_stop(id) {
+        if let Some(why) = self
+            .reason_to_stop(id)
+            .or_else(|| self.reason_to_leave(id, pool))
+            .or_else(|| self.reason_to_grow(id, pool))
+        {
             self.stop(id, why);
         }
         self.seal_requested(id);
@@ -209,16 +219,24 @@ impl Region {
         if attempt.resumed_from.is_some() { self.policy.jobs.restore } else { Duration::ZERO }
     }
 
-    /// The priority above which a running job may be preempted, if at all.
-    pub(super) fn yields_above(&self, job: &Job) -> Option<u16> {
-        let yields = match self.policy.class(job.spec.class).preemptible {
-            Preemptible::Never => false,
-            Preemptible::IfResumable => job.can_resume(),
-            Preemptible::Always => true,
-        };
-        let placement = job.progress.live()?.placement.as_ref()?;
-        (yields && job.progress.attempts_made() <= self.policy.jobs.max_restarts)
-            .then_some(placement.priority)
+    fn stay(&self, job: &Job, attempt: &Attempt, placement: &Placement) -> Stay {
+        let kept_before = attempt.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept);
+        let began = attempt.running_since.unwrap_or(attempt.placed_at) + self.restore_allowance(attempt)
+            - kept_before;
+        let saved_at = job
+            .progress
+            .checkpoint
+            .map_or(attempt.placed_at, |saved| saved.committed_at.max(attempt.placed_at));
+        Stay {
+            team: job.owner.team.clone(),
+            ends_at: began + self.run_times.estimate(job),
+            ends_by: began + job.terms.time,
+            yields_above: self.is_preemptible(job).then_some(placement.priority),
+            safe_from: placement.safe_from.clone(),
+            spare_nodes: attempt.nodes.saturating_sub(job.spec.nodes.least),
+            unsaved_since: (!job.spec.resumable).then_some(saved_at),
+            restarts: attempt.number - 1,
+        }
     }
 
     fn order_attempt(&mut self, pool: PoolId, id: &JobId) {
@@ -226,10 +244,6 @@ impl Region {
         let attempt = job.progress.live().expect("only live attempts are ordered");
         let placement = attempt.placement.as_ref().expect("a live attempt has a placement");
         let (take, release) = self.running[id].gang_handshake(attempt.nodes);
-        let saved_at = job
-            .progress
-            .checkpoint
-            .map_or(attempt.placed_at, |saved| saved.committed_at.max(attempt.placed_at));
         let order = AttemptOrder {
             run: RunOrder {
                 attempt: job.live_attempt_id().expect("it is live"),
@@ -249,12 +263,14 @@ impl Region {
                 release,
             },
             slots: placement.slots.clone(),
-            yields_above: self.yields_above(job),
-            unsaved_since: (!job.spec.resumable).then_some(saved_at),
+            stay: self.stay(job, attempt, placement),
         };
-        let standing = if order.run.stop.is_some() { Standing::Leaving } else { Standing::Running };
-        let tenant = Tenant { shape: order.run.shape, slots: order.slots.clone(), standing };
-        self.pools[pool].floor.put(TenantId::Attempt(id.clone()), tenant);
+        let payer = Payer {
+            account: job.account(),
+            class: job.spec.class,
+            is_firm: order.stay.yields_above.is_none(),
+        };
+        self.set_tenant(pool, TenantId::Attempt(id.clone()), Some((Tenant::from(&order), payer)));
         self.pools[pool].link.set(ClusterOrder::Attempt(order));
     }
 
@@ -279,13 +295,16 @@ impl Region {
         (attempt.outcome, attempt.exit_code, attempt.ended_at) = (Some(outcome), exit_code, Some(now));
         attempt.placement = None;
         let (number, cluster, why) = (attempt.number, attempt.cluster.clone(), attempt.stop.clone());
+        let ran = now - attempt.placed_at;
         self.running.remove(id);
         if let Some(pool) = self.pool_named(&cluster) {
             self.vacate(pool, id);
         }
         self.note(id, Note::Ended { attempt: number, outcome });
         let reason = why.as_ref().map(Stop::to_string).unwrap_or_default();
+        let restarts = self.policy.class(self.job(id).spec.class).restarts;
         match outcome {
+            Outcome::Succeeded | Outcome::Failed | Outcome::Lost if restarts => self.restart_later(id, ran),
             Outcome::Succeeded => {
                 self.end_job(id, JobState::Succeeded, exit_code, "exited with code 0".into())
             }
@@ -296,7 +315,7 @@ impl Region {
             Outcome::Failed if !self.spend_retry(id, why.as_ref()) => {
                 self.end_job(id, JobState::Failed, exit_code, reason)
             }
-            _ if number >= MAX_ATTEMPTS => {
+            _ if number >= MAX_ATTEMPTS && !restarts => {
                 self.end_job(
                     id,
                     JobState::Failed,
@@ -309,17 +328,27 @@ impl Region {
     }
 
     fn vacate(&mut self, pool: PoolId, id: &JobId) {
-        let pool = &mut self.pools[pool];
-        pool.link.remove(OrderKey::Attempt(id.clone()));
-        pool.review(self.now);
-        let Some(tenant) = pool.floor.remove(&TenantId::Attempt(id.clone())) else { return };
-        for (neighbour, _) in
-            tenant.slots.iter().filter_map(|slot| pool.floor.node(&slot.node)).flat_map(|node| &node.tenants)
-        {
-            if let TenantId::Claim(waiting) = neighbour {
-                self.marked.insert(waiting.clone());
-            }
-        }
+        self.pools[pool].link.remove(OrderKey::Attempt(id.clone()));
+        let Some(tenant) = self.set_tenant(pool, TenantId::Attempt(id.clone()), None) else { return };
+        let neighbours = tenant
+            .slots
+            .iter()
+            .filter_map(|slot| self.pools[pool].floor.node(&slot.node))
+            .flat_map(|node| &node.occupants);
+        self.marked.extend(
+            neighbours
+                .filter(|other| matches!(other.id, TenantId::Claim(_)))
+                .map(|claim| claim.id.job().clone()),
+        );
+    }
+
+    /// A service that keeps dying young waits twice as long each time.
+    fn restart_later(&mut self, id: &JobId, ran: Duration) {
+        let now = self.now;
+        let progress = self.change(id);
+        progress.failures = if ran < STEADY_RUN { progress.failures.saturating_add(1) } else { 0 };
+        let pause = Duration::seconds(1) * (2_f64.powi(progress.failures.min(16).into()) - 1.0);
+        progress.not_before = Some(now + pause.min(LONGEST_RESTART_PAUSE));
     }
 
     /// Returns whether the job runs again. Falling back from a damaged checkpoint costs it nothing.
@@ -340,6 +369,6 @@ impl Region {
         let ending = Ending { at: self.now, state, exit_code, reason };
         self.change(id).ending = Some(ending);
         self.setbacks.remove(id);
-        self.learn_from(id);
+        self.note_ending(id);
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::demand::{
     ByUrgency, DemandClock, Forecast, ForecastRequest, HORIZON, PastJob, Quantiles, Tz,
 };
-use sunward_domain::{Duration, Job, JobId, Outcome, Policy, Timestamp};
+use sunward_domain::{Duration, Job, JobId, Policy, Timestamp};
 
 use super::{Record, Region, Task};
 
@@ -74,10 +74,11 @@ impl Demand {
         }
     }
 
-    pub fn count_arrival(&mut self, job: &Job, policy: &Policy) -> Record {
+    pub fn count_arrival(&mut self, job: &Job, copies: usize, policy: &Policy) -> Record {
         let hour = self.clock.hour_at(job.terms.submitted_at);
         let gpus = self.arrivals.entry(hour).or_default();
-        *gpus.part_mut(policy.class(job.spec.class).stays_home) += job.shape().total_gpus().as_f64() as f32;
+        *gpus.part_mut(policy.class(job.spec.class).stays_home) +=
+            job.shape().total_gpus().as_f64() as f32 * copies as f32;
         Record::Arrivals(hour, *gpus)
     }
 
@@ -157,22 +158,26 @@ impl Region {
         self.out.wake_by(self.demand.clock.start_of(self.demand.clock.hour_at(self.now) + 1));
     }
 
-    /// Learns how long a job of this home ran. One that was cut short says nothing about that.
     pub(super) fn learn_from(&mut self, id: &JobId) {
-        let job = self.job(id);
-        let last = job.progress.attempts.last().filter(|_| id.home == self.name);
-        let Some(last) = last.filter(|attempt| attempt.outcome != Some(Outcome::Cancelled)) else { return };
-        let Some((from, to)) = last.running_since.zip(last.ended_at) else { return };
-        let past = PastJob {
-            submitted_at: job.terms.submitted_at,
-            class: job.spec.class,
-            gpus: job.shape().total_gpus(),
-            ran: last.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept) + (to - from),
-            limit: job.terms.time,
-        };
-        self.demand
-            .stays
-            .part_mut(self.policy.class(past.class).stays_home)
-            .add(&past, self.demand.clock.hour);
+        let job = &self.jobs[id].job;
+        let Some(ran) = run_time(job) else { return };
+        self.run_times.learn(job, ran);
+        if id.home == self.name {
+            let (submitted_at, class, limit) = (job.terms.submitted_at, job.spec.class, job.terms.time);
+            let past = PastJob { submitted_at, class, gpus: job.shape().total_gpus(), ran, limit };
+            self.demand
+                .stays
+                .part_mut(self.policy.class(class).stays_home)
+                .add(&past, self.demand.clock.hour);
+        }
     }
+}
+
+/// How long a finished job ran. One that was cancelled says nothing about that.
+pub(super) fn run_time(job: &Job) -> Option<Duration> {
+    let last = job.progress.attempts.last().filter(|_| !job.progress.cancelled)?;
+    Some(
+        last.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
+            + (last.ended_at? - last.running_since?),
+    )
 }

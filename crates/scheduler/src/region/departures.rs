@@ -36,9 +36,14 @@ impl Move {
 impl Region {
     /// Moves a running job to another of this region's clusters.
     pub(super) fn begin_local_move(&mut self, id: &JobId, pool: PoolId, why: WhyMove) {
+        self.note(id, Note::MoveBegun { to: self.pools[pool].spec.name.to_string(), why });
+        self.hold_local_move(id, pool);
+    }
+
+    /// Lets a running job look for, and keep, a claim in `pool`.
+    pub(super) fn hold_local_move(&mut self, id: &JobId, pool: PoolId) {
         let expires_at = self.now + self.policy.timing.handoff_timeout + self.job(id).terms.grace;
         self.moves.insert(id.clone(), Move { to: self.name.clone(), route: Route::Local(pool), expires_at });
-        self.note(id, Note::MoveBegun { to: self.pools[pool].spec.name.to_string(), why });
         self.mark(id);
     }
 
@@ -51,14 +56,12 @@ impl Region {
     ) {
         let ticket = self.new_ticket();
         let job = self.job(id);
-        let needs = job.needs(&self.policy);
         let has_inputs = to == id.home || job.progress.inputs_in.contains(&to);
         let prepare = Prepare {
             job: id.clone(),
             ticket,
-            team: job.owner.team.clone(),
-            priority: self.urgency(job, &needs).priority_at(self.now),
-            needs,
+            bid: self.urgency(job, self.now).bid.into(),
+            is_running: job.progress.live().is_some(),
             hold_room: cluster.is_some() || job.progress.live().is_some(),
             inputs: job.spec.inputs.filter(|_| !has_inputs),
             checkpoint: None,
@@ -105,7 +108,8 @@ impl Region {
     fn leave_if_unrunnable(&mut self, id: &JobId) {
         let job = self.job(id);
         if job.progress.state() != JobState::Pending
-            || self.queue.get(id).is_some_and(|want| !want.paid.is_empty())
+            || self.queue.get(id).is_some_and(|want| !want.lane.paid.is_empty())
+            || self.gate(job).is_some()
         {
             return;
         }
@@ -126,8 +130,7 @@ impl Region {
     fn advance_local_move(&mut self, id: &JobId, pool: PoolId) {
         if self.has_vacant_claim(id) {
             self.stop(id, Stop::Moving { to: self.pools[pool].spec.name.to_string() });
-        } else if self.queue.get(id).is_some_and(|want| want.rent.is_none() && self.queue.is_exhausted(want))
-        {
+        } else if self.is_roomless(id) {
             self.abandon_move(id, "the room had gone".into());
         }
     }

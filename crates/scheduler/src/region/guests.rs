@@ -5,7 +5,8 @@ use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
 use sunward_domain::{FileSet, Job, JobId, RegionName, Timestamp};
 
 use super::placing::{Rent, Search};
-use super::{CopyFiles, JobRecord, Rank, Receipt, Record, Region, Task};
+use super::queue::Rank;
+use super::{CopyFiles, JobRecord, Receipt, Record, Region, Task};
 
 /// A job that another region holds and means to hand to this one.
 pub(super) struct Guest {
@@ -41,7 +42,7 @@ impl Region {
             None => {
                 self.dismiss_guest(&id);
                 self.advance_placing(&id);
-                let obstacles = prepare.needs.obstacles(&self.topology, &id.home, self.spec());
+                let obstacles = prepare.bid.needs.obstacles(&self.topology, &id.home, self.spec());
                 let guest = Guest {
                     from: from.clone(),
                     refusal: obstacles.first().map(|(place, why)| format!("{place}: {why}")),
@@ -60,8 +61,10 @@ impl Region {
     pub(super) fn guest_search(&self, id: &JobId) -> Option<Search> {
         let guest = self.guests.get(id).filter(|guest| guest.refusal.is_none() && guest.prepare.hold_room)?;
         Some(Search {
-            needs: guest.prepare.needs.clone(),
-            rank: Rank::new(guest.prepare.priority, guest.arrived_at, id.clone()),
+            bid: guest.prepare.bid.clone(),
+            rank: Rank { own_priority: Default::default(), start_by: guest.arrived_at, job: id.clone() },
+            is_express: false,
+            is_counted: guest.prepare.is_running,
             only: guest.prepare.cluster.as_ref().and_then(|cluster| self.pool_named(cluster)),
             rent: Rent::Cheapest,
         })
@@ -71,8 +74,7 @@ impl Region {
         let Some(guest) = self.guests.get(id) else { return };
         let (is_planned, expires_at, is_open) =
             (guest.prepare.cluster.is_some(), guest.expires_at, guest.refusal.is_none());
-        let is_roomless =
-            self.queue.get(id).is_some_and(|want| want.rent.is_none() && self.queue.is_exhausted(want));
+        let is_roomless = self.is_roomless(id);
         if is_open && self.is_time(id, expires_at) {
             self.refuse_guest(
                 id,
@@ -110,7 +112,7 @@ impl Region {
         for (files, from) in [(guest.prepare.inputs, &id.home), (guest.prepare.checkpoint, &guest.from)] {
             if let Some(files) = files.filter(|files| !guest.asked_for.contains(files)) {
                 guest.asked_for.push(files);
-                let (job, team, from) = (id.clone(), guest.prepare.team.clone(), from.clone());
+                let (job, team, from) = (id.clone(), guest.prepare.bid.account.team.clone(), from.clone());
                 self.out.tasks.push(Task::Copy(CopyFiles {
                     job,
                     team,

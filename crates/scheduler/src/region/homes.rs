@@ -1,7 +1,7 @@
 //! A job away from home: its holder reports to the home, and the home forwards a cancel.
 
 use sunward_domain::wire::{PeerEntry, PeerKey};
-use sunward_domain::{JobId, Progress, RegionName};
+use sunward_domain::{Job, JobId, Progress, RegionName, Terms};
 
 use super::Region;
 
@@ -20,11 +20,14 @@ impl Region {
                 None if is_preparing_with == Some(peer) => {}
                 None => link.remove(PeerKey::Handoff(id.clone())),
             }
-            let progress = record.filter(|record| !record.is_offered).map(|record| &record.job.progress);
-            match progress.filter(|progress| progress.holder == self.name && id.home == *peer) {
-                Some(progress) => {
-                    link.set(PeerEntry::Status { job: id.clone(), progress: progress.clone().into() })
-                }
+            let job = record.filter(|record| !record.is_offered).map(|record| &record.job);
+            let progress = job.map(|job| &job.progress);
+            match job.filter(|job| job.progress.holder == self.name && id.home == *peer) {
+                Some(Job { terms, progress, .. }) => link.set(PeerEntry::Status {
+                    job: id.clone(),
+                    terms: *terms,
+                    progress: progress.clone().into(),
+                }),
                 None => link.remove(PeerKey::Status(id.clone())),
             }
             match progress
@@ -36,7 +39,7 @@ impl Region {
         }
     }
 
-    pub(super) fn hear_status(&mut self, from: &RegionName, id: &JobId, progress: Progress) {
+    pub(super) fn hear_status(&mut self, from: &RegionName, id: &JobId, terms: Terms, progress: Progress) {
         let Some(record) = self.jobs.get_mut(id).filter(|_| id.home == self.name && progress.holder == *from)
         else {
             return;
@@ -47,11 +50,11 @@ impl Region {
         }
         let has_just_ended = known.ending.is_none() && progress.ending.is_some();
         record.job.progress = Progress { cancelled: known.cancelled || progress.cancelled, ..progress };
-        record.is_offered = false;
+        (record.job.terms, record.is_offered) = (terms, false);
         self.changed.insert(id.clone());
         self.mark(id);
         if has_just_ended {
-            self.learn_from(id);
+            self.note_ending(id);
         }
     }
 
@@ -69,7 +72,9 @@ impl Region {
         };
         if id.home != self.name {
             self.reporting.insert(id.clone());
-        } else if self.is_time(id, ending.at + self.policy.jobs.keep_finished) {
+        } else if id.task.is_none() && self.is_time(id, ending.at + self.policy.jobs.keep_finished) {
+            let tasks: Vec<_> = self.tasks_of(id).map(|task| task.id.clone()).collect();
+            tasks.iter().for_each(|task| self.forget(task));
             self.forget(id);
         }
     }

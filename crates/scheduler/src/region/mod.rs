@@ -3,22 +3,38 @@
 //! An input only notes what it learned and marks the jobs concerned. [`Region::settle`] then brings
 //! each of those jobs one step nearer to where it should be, whatever the reason it was marked. So a
 //! restart is no special case: it marks every job.
+//!
+//! A job passes through `admission`, `gates`, `bids`, `placing`, `ranking` (by `shares`), `claims` and
+//! `attempts`. It leaves by `departures`, and arrives elsewhere by `guests`.
 
+mod admission;
 mod alarms;
+mod arrays;
 mod attempts;
+mod bids;
+mod census;
 mod checkpoints;
+mod claims;
+mod closures;
+mod controls;
 mod demand;
 mod departures;
+mod elastic;
+mod gates;
 mod guests;
 mod homes;
 mod placing;
 mod pool;
+mod prospects;
 mod queue;
+mod ranking;
 mod record;
 mod renting;
 mod reports;
 mod requests;
-mod urgency;
+mod run_times;
+mod shares;
+mod usage;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,23 +45,26 @@ use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{Address, Frame, Message, PeerEntry, PeerKey};
 use sunward_domain::{
-    AttemptId, FileSet, Job, JobId, Owner, Policy, Progress, RegionName, TeamName, Timestamp, Topology,
-    topology,
+    AttemptId, FileSet, Job, JobId, NodeName, Owner, Policy, Progress, RegionName, TeamName, Timestamp,
+    Topology, topology,
 };
 
 use self::alarms::Alarms;
 use self::attempts::Ranks;
+use self::census::Census;
 use self::demand::Demand;
 use self::departures::Move;
+use self::gates::Dependencies;
 use self::guests::Guest;
 use self::pool::Pool;
 use self::queue::Queue;
+use self::run_times::RunTimes;
+use self::usage::Books;
 use crate::link::Link;
 use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
 
 pub use self::checkpoints::{Seal, SealKind};
-pub(crate) use self::queue::Rank;
 pub use self::record::{Counters, JobRecord, LeaseRecord, Receipt, Record, Stays, Stored};
 pub use self::requests::{Request, Response};
 
@@ -114,6 +133,15 @@ pub struct Region {
     peers: BTreeMap<RegionName, Link<PeerEntry, PeerEntry>>,
     /// Finished jobs of other homes, kept until their home has stored the result.
     reporting: BTreeSet<JobId>,
+    census: Census,
+    dependencies: Dependencies,
+    books: Books,
+    /// How many GPUs a unit of each resource counts as.
+    rates: [f64; 3],
+    run_times: RunTimes,
+    /// Drained places, and whether by force.
+    drains: BTreeMap<NodeName, bool>,
+    closures_due: Option<Timestamp>,
     demand: Demand,
     alarms: Alarms,
     next_report: Timestamp,
@@ -143,6 +171,13 @@ impl Region {
             peers: others.map(|other| (other.name.clone(), Link::new(session))).collect(),
             demand: Demand::new(&policy, spec.timezone, stored.arrivals, stored.stays),
             counters: Counters { session, ..stored.counters },
+            census: Census::default(),
+            dependencies: Dependencies::default(),
+            books: Books::restore(stored.usage),
+            rates: shares::exchange_rates(&topology),
+            run_times: RunTimes::default(),
+            drains: stored.drains,
+            closures_due: Some(now),
             name,
             topology,
             policy,
@@ -167,7 +202,7 @@ impl Region {
         region.out.records.push(Record::Counters(region.counters));
         stored.leases.into_iter().for_each(|(node, lease)| region.restore_lease(node, lease));
         stored.receipts.into_values().for_each(|receipt| region.state_receipt(receipt));
-        stored.jobs.into_values().for_each(|record| region.insert_job(record));
+        stored.jobs.into_values().for_each(|record| region.enrol(record));
         region
     }
 
@@ -178,16 +213,20 @@ impl Region {
 
     /// How many of the jobs held here wait, and how many run.
     pub fn load(&self) -> (usize, usize) {
-        (self.queue.len(), self.running.len())
+        (self.queue.wants.len(), self.running.len())
     }
 
     fn settle(&mut self) {
+        self.review_closures();
         loop {
             while let Some(id) = self.marked.pop_first() {
                 self.advance(&id);
             }
-            self.size_leases();
+            self.rank_queue();
             if self.marked.is_empty() {
+                self.size_leases();
+            }
+            if self.marked.is_empty() && !self.queue.is_stale {
                 break;
             }
         }
@@ -196,12 +235,21 @@ impl Region {
 
     fn advance(&mut self, id: &JobId) {
         self.alarms.clear(id);
-        self.advance_guest(id);
-        if self.holds(id) {
-            self.advance_attempt(id);
-            self.advance_move(id);
-        } else {
+        if self.guests.contains_key(id) {
+            // What a guest is told depends on how its search has gone.
+            self.advance_placing(id);
+            self.advance_guest(id);
+        }
+        if !self.holds(id) {
             self.read_answer(id);
+        }
+        if self.holds(id) && self.job(id).is_array() {
+            self.advance_gates(id);
+            self.advance_array(id);
+        } else if self.holds(id) {
+            self.advance_attempt(id);
+            self.advance_gates(id);
+            self.advance_move(id);
         }
         self.advance_placing(id);
         self.forget_if_done(id);
@@ -226,7 +274,15 @@ impl Region {
                 (_, Some(PeerEntry::Prepare(prepare))) => self.welcome(&peer, *prepare),
                 (_, Some(PeerEntry::Offer(job))) => self.answer_offer(&peer, *job),
                 (_, Some(PeerEntry::Reply { job, .. })) => self.mark(&job),
-                (_, Some(PeerEntry::Status { job, progress })) => self.hear_status(&peer, &job, *progress),
+                (_, Some(PeerEntry::Status { job, terms, progress })) => {
+                    self.hear_status(&peer, &job, terms, *progress)
+                }
+                (_, Some(PeerEntry::Watch { job, team })) if job.home == self.name => {
+                    self.add_watcher(&peer, job, team)
+                }
+                (Some(PeerEntry::Watch { job, team }), None) => self.remove_watcher(&peer, job, team),
+                (_, Some(PeerEntry::Ended { job, .. })) => self.wake_dependents(&job),
+                (_, Some(PeerEntry::Usage(_))) => self.queue.is_stale = true,
                 (_, Some(PeerEntry::Cancel { job })) if job.home == peer => self.cancel(&job),
                 (Some(PeerEntry::Prepare(prepare)), None) => self.dismiss_guest_of(&peer, &prepare.job),
                 _ => {}
@@ -270,10 +326,38 @@ impl Region {
             self.out.wake_by(link.wake_at());
         }
         self.out.wake_by(self.alarms.next());
+        self.out.wake_by(self.closures_due);
     }
 
     fn spec(&self) -> &topology::Region {
         self.topology.region(&self.name).expect("checked when the region was made")
+    }
+
+    /// Takes in a job that is new, or that a restart has found.
+    fn enrol(&mut self, record: JobRecord) {
+        let job = &record.job;
+        match (&job.progress.ending, demand::run_time(job)) {
+            (None, _) if job.id.home == self.name => self.census.enter(job, &self.policy),
+            (Some(_), Some(ran)) => self.run_times.learn(job, ran),
+            _ => {}
+        }
+        self.insert_job(record);
+    }
+
+    /// What follows from the end of a job, wherever it ran.
+    fn note_ending(&mut self, id: &JobId) {
+        self.learn_from(id);
+        if id.home == self.name {
+            self.census.leave(&self.jobs[id].job);
+            self.wake_dependents(id);
+            self.marked.extend(id.task.map(|_| id.with_task(None)));
+        }
+    }
+
+    fn adopt_policy(&mut self, policy: Arc<Policy>) {
+        self.policy = policy;
+        (self.closures_due, self.next_report, self.queue.is_stale) = (Some(self.now), self.now, true);
+        self.marked.extend(self.jobs.keys().cloned());
     }
 
     fn insert_job(&mut self, record: JobRecord) {
@@ -347,12 +431,14 @@ impl Machine for Region {
             Input::Message(Address::Global, Message::Advice(advice)) => {
                 advice.into_iter().for_each(|one| self.consider(one))
             }
+            Input::Policy(policy) => self.adopt_policy(policy),
             Input::Event(event) => self.hear_event(event),
             Input::Message(..) | Input::Tick => {}
         }
         self.settle();
         self.keep_forecasting();
         self.report_if_due();
+        self.share_usage();
         self.flush();
         std::mem::take(&mut self.out)
     }

@@ -1,24 +1,27 @@
-//! From waiting to placed: offers jobs to clusters, checks their proposals, and holds the room.
+//! From waiting to offered: what each job asks of this region's clusters, and which of them hear it.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use sunward_domain::reason::{Note, Stop};
-use sunward_domain::wire::{Candidate, Claim, ClusterOrder, OrderKey, Proposal};
-use sunward_domain::{Duration, Job, JobId, JobState, Needs, Purchase, Timestamp, Usd};
+use sunward_domain::reason::Note;
+use sunward_domain::wire::{Candidate, ClusterOrder, OrderKey};
+use sunward_domain::{Bid, Job, JobId, JobState, Needs, Purchase, Timestamp, Usd};
 
+use super::Region;
 use super::pool::PoolId;
-use super::queue::Want;
-use super::urgency::Urgency;
-use super::{Rank, Region};
-use crate::floor::{Standing, Tenant, TenantId};
+use super::queue::{Lane, Rank, Want};
 
 /// A job that only rented nodes can run gives the planner this many rounds to find it paid-for ones.
 const PLANS_BEFORE_RENTING: f64 = 2.0;
 
 /// What a job asks of this region's clusters, whether it waits here, is arriving or is changing cluster.
 pub(super) struct Search {
-    pub needs: Needs,
+    pub bid: Arc<Bid>,
     pub rank: Rank,
+    pub is_express: bool,
+    /// It runs somewhere already.
+    pub is_counted: bool,
     /// The one pool that will do.
     pub only: Option<PoolId>,
     pub rent: Rent,
@@ -35,12 +38,6 @@ pub(super) enum Rent {
 
 impl Region {
     pub(super) fn advance_placing(&mut self, id: &JobId) {
-        if self.holds(id)
-            && self.job(id).progress.state() == JobState::Pending
-            && self.job(id).progress.cancelled
-        {
-            self.end_job(id, JobState::Cancelled, None, "cancelled before it started".into());
-        }
         let Some(search) = self.search_of(id) else {
             self.withdraw_want(id);
             return self.drop_claim(id);
@@ -57,30 +54,35 @@ impl Region {
         if !self.holds(id) {
             return self.guest_search(id);
         }
-        let only = match (self.job(id).progress.state(), self.moves.get(id)) {
+        let job = self.job(id);
+        let only = match (job.progress.state(), self.moves.get(id)) {
+            _ if job.is_array() || self.gate(job).is_some() => return None,
             (JobState::Pending, None) => None,
             (JobState::Pending | JobState::Running, Some(moving)) => Some(moving.local_pool()?),
             _ => return None,
         };
-        let needs = self.job(id).needs(&self.policy);
-        if needs.check_region(&self.topology, &id.home, self.spec()).is_err() {
-            return None;
-        }
-        let urgency = self.urgency(self.job(id), &needs);
-        let rank = Rank::new(urgency.priority_at(self.now), urgency.start_by, id.clone());
-        let rent = if urgency.due_at.is_some_and(|due_at| self.is_time(id, due_at)) {
+        let urgency = self.urgency(job, self.now);
+        urgency.bid.needs.check_region(&self.topology, &id.home, self.spec()).ok()?;
+        let rank =
+            Rank { own_priority: Reverse(job.terms.priority), start_by: urgency.start_by, job: id.clone() };
+        let (is_counted, rents_from) =
+            (job.progress.live().is_some(), self.rents_from(job, &urgency.bid.needs));
+        urgency.changes_at.into_iter().for_each(|time| self.alarms.set(id, time));
+        let rent = if urgency.due_at.is_some_and(|due_at| due_at <= self.now) {
             Rent::Surest
-        } else if self.rents_from(self.job(id), &needs).is_some_and(|time| self.is_time(id, time)) {
+        } else if rents_from.is_some_and(|time| self.is_time(id, time)) {
             Rent::Cheapest
         } else {
             Rent::IfAdvised
         };
-        Some(Search { needs, rank, only, rent })
-    }
-
-    pub(super) fn urgency(&self, job: &Job, needs: &Needs) -> Urgency {
-        let boots = self.pools_for(needs).map(|pool| self.pools[pool].spec.boot());
-        Urgency::of(job, &self.policy, boots.max().unwrap_or(Duration::ZERO))
+        Some(Search {
+            bid: urgency.bid.into(),
+            rank,
+            is_express: self.census.is_express(id),
+            is_counted,
+            only,
+            rent,
+        })
     }
 
     /// With no deadline to plan for and no paid-for pool to wait for, waiting gains nothing.
@@ -89,52 +91,63 @@ impl Region {
         let rounds =
             if self.policy.planner.enabled && !needs.stays_home { PLANS_BEFORE_RENTING } else { 0.0 };
         (must_rent && job.terms.deadline.is_none())
-            .then(|| job.progress.settled_at + self.policy.timing.plan_every * rounds)
+            .then(|| job.progress.waiting_since() + self.policy.timing.plan_every * rounds)
     }
 
     pub(super) fn pools_for(&self, needs: &Needs) -> impl Iterator<Item = PoolId> {
         (0..self.pools.len()).filter(|pool| needs.check_cluster(&self.pools[*pool].spec).is_ok())
     }
 
+    fn pools_searched(&self, search: &Search, are_rented: bool) -> Vec<PoolId> {
+        let allowed =
+            self.pools_for(&search.bid.needs).filter(|pool| search.only.is_none_or(|only| only == *pool));
+        allowed.filter(|pool| self.pools[*pool].is_rented() == are_rented).collect()
+    }
+
     fn state_want(&mut self, search: Search) {
-        let id = search.rank.job.clone();
-        let is_allowed = |pool: &PoolId| search.only.is_none_or(|only| only == *pool);
-        let paid: Vec<_> = self
-            .pools_for(&search.needs)
-            .filter(is_allowed)
-            .filter(|pool| !self.pools[*pool].is_rented())
-            .collect();
-        let old = self.queue.get(&id).cloned();
-        let mut want = match old.clone().filter(|old| old.rank == search.rank && old.paid == paid) {
-            Some(same) => same,
-            None => Want {
-                rank: search.rank.clone(),
-                shape: search.needs.shape,
-                ticket: self.new_ticket(),
-                // With several pools, none may preempt until all have said that they have no free room.
-                may_preempt: paid.len() == 1,
-                paid,
-                refused: BTreeSet::new(),
-                rent: old.as_ref().and_then(|old| old.rent),
-                is_unsupplied: false,
-            },
+        let (id, bid) = (search.rank.job.clone(), &search.bid);
+        let lane = Lane {
+            tier: Reverse((bid.priority, search.is_express)),
+            account: bid.account.clone(),
+            class: bid.class,
+            paid: self.pools_searched(&search, false),
+            is_counted: search.is_counted,
         };
-        if !want.may_preempt && !want.paid.is_empty() && want.is_refused_everywhere() {
-            want = Want { may_preempt: true, refused: BTreeSet::new(), ticket: self.new_ticket(), ..want };
+        let old = self.queue.get(&id).cloned();
+        // A new estimate alone is no reason to ask afresh, which would cost the job its reservation.
+        let is_same = |old: &Want| {
+            old.lane == lane
+                && old.rank == search.rank
+                && *old.bid == Bid { estimate: old.bid.estimate, ..Bid::clone(bid) }
+        };
+        let rented_in = old.as_ref().map(|old| old.rent);
+        let mut want = old.filter(is_same).unwrap_or_else(|| Want {
+            bid: bid.clone(),
+            rank: search.rank.clone(),
+            ticket: self.new_ticket(),
+            // With several pools, none may preempt until all have said that they have no free room.
+            may_preempt: lane.paid.len() == 1,
+            lane,
+            refusals: BTreeMap::new(),
+            rent: rented_in.flatten(),
+            is_unsupplied: false,
+        });
+        if !want.may_preempt && !want.lane.paid.is_empty() && want.is_refused_everywhere() {
+            want = Want { may_preempt: true, refusals: BTreeMap::new(), ticket: self.new_ticket(), ..want };
         }
         if self.queue.is_exhausted(&want) {
             self.choose_rental(&search, &mut want);
-        }
-        if old.is_none_or(|old| old.rent != want.rent) && (search.only.is_some() || !self.holds(&id)) {
-            // A move waits on whether this search has found nodes to rent.
-            self.mark(&id);
+        } else if !self.queue.head.contains_key(&id) {
+            want.rent = None;
         }
         self.replace_want(&id, Some(want));
     }
 
     fn choose_rental(&mut self, search: &Search, want: &mut Want) {
-        let rentable = self.pools_for(&search.needs).filter(|pool| self.pools[*pool].is_rented());
-        let rentable: Vec<_> = rentable.filter(|pool| search.only.is_none_or(|only| only == *pool)).collect();
+        if search.rent == Rent::IfAdvised {
+            return;
+        }
+        let rentable = self.pools_searched(search, true);
         let cost = |pool: &PoolId| {
             let pool = &self.pools[*pool];
             let is_unsure = search.rent == Rent::Surest && pool.spec.purchase == Purchase::Spot;
@@ -144,17 +157,34 @@ impl Region {
             rentable.iter().copied().filter(|pool| want.rent == Some(*pool) || self.can_supply(*pool, want));
         let best = supplied.min_by(|a, b| cost(a).partial_cmp(&cost(b)).expect("prices are finite"));
         // Nodes may be booting for the present choice; only safety is worth starting over for.
-        let keeps_choice = want.rent.zip(best).is_some_and(|(chosen, best)| cost(&chosen).0 == cost(&best).0);
-        if search.rent == Rent::IfAdvised || keeps_choice {
+        if want.rent.zip(best).is_some_and(|(chosen, best)| cost(&chosen).0 == cost(&best).0) {
             return;
         }
         want.is_unsupplied = best.is_none() && !rentable.is_empty();
         want.rent = best;
-        if let Some(pool) = best.filter(|_| self.holds(&want.rank.job)).map(|pool| &self.pools[pool]) {
+        let (id, Some(pool)) = (&want.rank.job, best.map(|pool| &self.pools[pool])) else { return };
+        if self.holds(id) {
             let (cluster, usd_per_gpu_hour) = (pool.spec.name.clone(), Usd(pool.market().usd_per_gpu_hour));
-            let start_by = (search.rent == Rent::Surest).then(|| want.rank.start_by().max(self.now));
-            self.note(&want.rank.job, Note::Renting { cluster, usd_per_gpu_hour, start_by });
+            let start_by =
+                super::bids::last_start(self.job(id), &self.policy).filter(|_| search.rent == Rent::Surest);
+            self.note(
+                id,
+                Note::Renting {
+                    cluster,
+                    usd_per_gpu_hour,
+                    start_by: start_by.map(|time| time.max(self.now)),
+                },
+            );
         }
+    }
+
+    /// Whether it has had its turn and found neither room nor nodes to rent.
+    pub(super) fn is_roomless(&self, id: &JobId) -> bool {
+        let is_stopped =
+            |want: &Want| !self.queue.head.contains_key(id) && self.queue.stopped.contains_key(&want.lane);
+        self.queue
+            .get(id)
+            .is_some_and(|want| want.rent.is_none() && (self.queue.is_exhausted(want) || is_stopped(want)))
     }
 
     pub(super) fn set_rental(&mut self, id: &JobId, rent: Option<PoolId>) {
@@ -164,123 +194,43 @@ impl Region {
         }
     }
 
-    fn withdraw_want(&mut self, id: &JobId) {
+    pub(super) fn withdraw_want(&mut self, id: &JobId) {
         if self.queue.get(id).is_some() {
             self.replace_want(id, None);
         }
     }
 
     /// Keeps the queue, the pools' renters and the clusters' candidates in step.
-    fn replace_want(&mut self, id: &JobId, want: Option<Want>) {
-        let renting = |want: &Want| Some((want.rent?, want.rank.clone()));
-        let (was, is) = (self.queue.get(id).and_then(renting), want.as_ref().and_then(renting));
-        if was != is {
-            if let Some((pool, rank)) = was {
-                self.pools[pool].renters.remove(&rank);
-                self.pools[pool].review(self.now);
-            }
-            if let Some((pool, rank)) = is {
-                self.pools[pool].renters.insert(rank);
-                self.pools[pool].review(self.now);
-            }
+    pub(super) fn replace_want(&mut self, id: &JobId, want: Option<Want>) {
+        let (was, is) =
+            (self.queue.get(id).and_then(|old| old.rent), want.as_ref().and_then(|want| want.rent));
+        for (index, pool) in self
+            .pools
+            .iter_mut()
+            .enumerate()
+            .filter(|(index, _)| was != is && [was, is].contains(&Some(*index)))
+        {
+            _ = if is == Some(index) { pool.renters.insert(id.clone()) } else { pool.renters.remove(id) };
+            pool.review(self.now);
         }
-        let displaced = match want {
+        match want {
             Some(want) => self.queue.put(want),
             None => self.queue.remove(id),
-        };
-        self.marked.extend(displaced);
-        self.offer(id);
-    }
-
-    fn offer(&mut self, id: &JobId) {
-        let want = self.queue.get(id);
-        let is_in_head = want.is_some_and(|want| self.queue.is_in_head(&want.rank));
+        }
+        let (want, may_use_paid) =
+            (self.queue.get(id), self.queue.head.get(id).is_some_and(|place| place.bar.is_none()));
         for (index, pool) in self.pools.iter_mut().enumerate() {
-            match want.filter(|want| want.rent == Some(index) || (is_in_head && want.paid.contains(&index))) {
+            match want
+                .filter(|want| want.rent == Some(index) || (may_use_paid && want.lane.paid.contains(&index)))
+            {
                 Some(want) => pool.link.set(ClusterOrder::Candidate(Candidate {
                     job: id.clone(),
                     ticket: want.ticket,
-                    shape: want.shape,
-                    priority: want.rank.priority(),
-                    start_by: want.rank.start_by(),
+                    bid: want.bid.clone(),
                     may_preempt: want.may_preempt && !pool.is_rented(),
                 })),
                 None => pool.link.remove(OrderKey::Candidate(id.clone())),
             }
-        }
-    }
-
-    pub(super) fn hear_answer(&mut self, pool: PoolId, id: &JobId, ticket: u64, proposal: Option<Proposal>) {
-        let is_current = |want: &&mut Want| {
-            want.ticket == ticket && (want.rent == Some(pool) || want.paid.contains(&pool))
-        };
-        let Some(want) = self.queue.get_mut(id).filter(is_current) else { return };
-        match proposal {
-            None => _ = want.refused.insert(pool),
-            Some(proposal) => {
-                let want = want.clone();
-                if !self.commit(pool, &want, proposal) {
-                    let ticket = self.new_ticket();
-                    self.replace_want(id, Some(Want { ticket, ..want }));
-                }
-            }
-        }
-        self.mark(id);
-    }
-
-    /// A proposal comes from an old view, so it is checked afresh, and taken whole or not at all.
-    fn commit(&mut self, pool: PoolId, want: &Want, Proposal { slots, mut victims }: Proposal) -> bool {
-        let id = &want.rank.job;
-        let floor = &self.pools[pool].floor;
-        let standing =
-            |job: &JobId| floor.tenant(&TenantId::Attempt(job.clone())).map(|tenant| tenant.standing);
-        victims.retain(|victim| standing(victim) == Some(Standing::Running));
-        let priorities: Option<Vec<_>> =
-            victims.iter().map(|victim| self.yields_above(self.job(victim))).collect();
-        let Some(priorities) =
-            priorities.filter(|all| all.iter().all(|theirs| *theirs < want.rank.priority()))
-        else {
-            return false;
-        };
-        let floor = &mut self.pools[pool].floor;
-        victims.iter().for_each(|job| floor.set_standing(TenantId::Attempt(job.clone()), Standing::Leaving));
-        if !floor.can_claim(want.shape, &slots) {
-            victims
-                .iter()
-                .for_each(|job| floor.set_standing(TenantId::Attempt(job.clone()), Standing::Running));
-            return false;
-        }
-        floor.put(
-            TenantId::Claim(id.clone()),
-            Tenant { shape: want.shape, slots: slots.clone(), standing: Standing::Claimed },
-        );
-        self.pools[pool].link.set(ClusterOrder::Claim(Claim { job: id.clone(), shape: want.shape, slots }));
-        self.pools[pool].review(self.now);
-        for (victim, priority) in victims.iter().zip(priorities) {
-            self.stop(
-                victim,
-                Stop::Preempted { by: id.clone(), their_priority: want.rank.priority(), priority },
-            );
-        }
-        self.withdraw_want(id);
-        true
-    }
-
-    pub(super) fn claim_of(&self, id: &JobId) -> Option<(PoolId, &Tenant)> {
-        let claim = TenantId::Claim(id.clone());
-        self.pools.iter().enumerate().find_map(|(index, pool)| Some((index, pool.floor.tenant(&claim)?)))
-    }
-
-    pub(super) fn has_vacant_claim(&self, id: &JobId) -> bool {
-        self.claim_of(id).is_some_and(|(pool, claim)| self.pools[pool].floor.is_vacant(claim))
-    }
-
-    pub(super) fn drop_claim(&mut self, id: &JobId) {
-        if let Some((pool, _)) = self.claim_of(id) {
-            let pool = &mut self.pools[pool];
-            pool.floor.remove(&TenantId::Claim(id.clone()));
-            pool.link.remove(OrderKey::Claim(id.clone()));
-            pool.review(self.now);
         }
     }
 }

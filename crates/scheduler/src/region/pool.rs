@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::reason::Stop;
 use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, Frame, Market, NodeState};
-use sunward_domain::{ClusterName, NodeName, Timestamp, topology};
+use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Timestamp, topology};
 
+use super::Region;
 use super::renting::Lease;
-use super::{Rank, Region};
-use crate::floor::{Floor, TenantId};
+use crate::floor::{Floor, Occupant, TenantId};
 use crate::link::Link;
 
 /// An index into the region's pools.
@@ -20,7 +20,9 @@ pub(super) struct Pool {
     pub floor: Floor,
     pub leases: BTreeMap<NodeName, Lease>,
     /// Jobs that are to be run on nodes rented here.
-    pub renters: BTreeSet<Rank>,
+    pub renters: BTreeSet<JobId>,
+    /// Paid-for GPUs that are up and not drained, which is what shares are of.
+    pub paid_gpus: Gpus,
     /// When the leases must be sized again.
     pub review_at: Option<Timestamp>,
     /// No lease is taken before this, after one that never came up.
@@ -35,6 +37,7 @@ impl Pool {
             spec,
             leases: BTreeMap::new(),
             renters: BTreeSet::new(),
+            paid_gpus: Gpus::default(),
             review_at: None,
             paused_until: Timestamp::default(),
         }
@@ -66,6 +69,10 @@ impl Pool {
         }
     }
 
+    pub fn knows(&self, node: &NodeName) -> bool {
+        self.node_state(node).is_some() || self.leases.contains_key(node)
+    }
+
     pub fn review(&mut self, now: Timestamp) {
         if self.is_rented() {
             self.review_at = Some(now);
@@ -80,18 +87,35 @@ impl Region {
 
     pub(super) fn hear_cluster(&mut self, cluster: &ClusterName, frame: Frame<ClusterFact>) {
         let Some(pool) = self.pool_named(cluster) else { return };
-        let mut answers = Vec::new();
+        let (mut answers, mut has_node_news) = (Vec::new(), false);
         for fact in self.pools[pool].link.receive(self.now, frame).into_iter().filter_map(|change| change.new)
         {
             match fact {
-                ClusterFact::Answer { job, ticket, proposal } => answers.push((job, ticket, proposal)),
-                ClusterFact::Node { node, state } => self.hear_node(pool, &node, state),
+                ClusterFact::Answer { job, ticket, verdict } => answers.push((job, ticket, verdict)),
+                ClusterFact::Node { node, state } => {
+                    self.hear_node(pool, &node, state);
+                    has_node_news = true;
+                }
                 ClusterFact::Rank(status) => self.hear_rank(status),
                 ClusterFact::Market(_) => self.hear_market(pool),
             }
         }
-        for (job, ticket, proposal) in answers {
-            self.hear_answer(pool, &job, ticket, proposal);
+        if has_node_news {
+            self.count_capacity(pool);
+        }
+        for (job, ticket, verdict) in answers {
+            self.hear_answer(pool, &job, ticket, verdict);
+        }
+    }
+
+    pub(super) fn count_capacity(&mut self, pool: PoolId) {
+        let pool = &mut self.pools[pool];
+        if !pool.is_rented() {
+            let undrained = pool.floor.ready_nodes().filter(|(name, _)| {
+                pool.floor.closure_of(name).is_none_or(|closure| closure.until.is_some())
+            });
+            pool.paid_gpus = undrained.map(|(_, node)| Gpus::whole(node.gpus() as u64)).sum();
+            self.queue.is_stale = true;
         }
     }
 
@@ -104,10 +128,14 @@ impl Region {
         self.pools[pool].review(self.now);
         match state {
             NodeState::Ready(hardware) => {
-                let pool = &mut self.pools[pool];
-                if pool.leases.get_mut(node).is_none_or(Lease::came_up) {
-                    pool.floor.open(node, hardware.gpus);
+                if self.pools[pool].leases.get_mut(node).is_none_or(Lease::came_up) {
+                    self.pools[pool].floor.open(node, &hardware);
                 }
+                let has_lost_a_gpu =
+                    |occupant: &Occupant| occupant.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
+                self.turn_out(pool, node, has_lost_a_gpu, |region, job, _| {
+                    region.stop(job, Stop::NodeLost { node: node.clone() })
+                });
             }
             NodeState::Silent => {
                 self.write_off_node(pool, node, Stop::NodeLost { node: node.clone() });
@@ -121,16 +149,26 @@ impl Region {
     }
 
     fn write_off_node(&mut self, pool: PoolId, node: &NodeName, why: Stop) {
-        let floor = &mut self.pools[pool].floor;
-        floor.close(node);
-        for (tenant, rank) in floor.node(node).map(|node| node.tenants.clone()).unwrap_or_default() {
-            match tenant {
-                TenantId::Attempt(job) => self.lose_rank(&job, rank, why.clone()),
-                TenantId::Claim(job) => {
-                    self.drop_claim(&job);
-                    self.mark(&job);
-                }
+        self.pools[pool].floor.close(node);
+        self.turn_out(pool, node, |_| true, |region, job, rank| region.lose_rank(job, rank, why.clone()));
+    }
+
+    /// A gang goes whole: its claim is dropped, or `end_rank` is told of its rank here.
+    fn turn_out(
+        &mut self,
+        pool: PoolId,
+        node: &NodeName,
+        must_go: impl Fn(&Occupant) -> bool,
+        end_rank: impl Fn(&mut Self, &JobId, usize),
+    ) {
+        let occupants =
+            self.pools[pool].floor.node(node).map(|node| node.occupants.clone()).unwrap_or_default();
+        for occupant in occupants.iter().filter(|occupant| must_go(occupant)) {
+            match &occupant.id {
+                TenantId::Attempt(job) => end_rank(self, job, occupant.rank),
+                TenantId::Claim(job) => self.drop_claim(job),
             }
+            self.mark(occupant.id.job());
         }
     }
 }

@@ -1,48 +1,46 @@
-//! The jobs that want room, in the order in which they should get it.
+//! The jobs that want room. Each account's like jobs wait in a lane, in a fixed order; which lane goes
+//! next is for the ranking to say.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use sunward_domain::{JobId, Shape, Timestamp};
+use sunward_domain::reason::WhyPending;
+use sunward_domain::wire::{Turn, Verdict};
+use sunward_domain::{Account, Bid, Class, Gpus, JobId, TeamName, Timestamp};
 
 use super::pool::PoolId;
 
-/// Clusters see only this many jobs, so their rounds do not grow with the queue.
-const HEAD: usize = 512;
-
-/// Highest priority first, then least slack.
+/// Within a lane: the user's own priority, then least slack.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
-    priority: Reverse<u16>,
-    start_by: Timestamp,
+pub(super) struct Rank {
+    pub own_priority: Reverse<i16>,
+    pub start_by: Timestamp,
     pub job: JobId,
 }
 
-impl Rank {
-    pub fn new(priority: u16, start_by: Timestamp, job: JobId) -> Self {
-        Self { priority: Reverse(priority), start_by, job }
-    }
-
-    pub fn priority(&self) -> u16 {
-        self.priority.0
-    }
-
-    pub fn start_by(&self) -> Timestamp {
-        self.start_by
-    }
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Lane {
+    /// The priority, and whether the express lane.
+    pub tier: Reverse<(u16, bool)>,
+    pub account: Account,
+    pub class: Class,
+    /// The paid-for pools that could run its jobs.
+    pub paid: Vec<PoolId>,
+    /// Its jobs run somewhere already, and are only moving.
+    pub is_counted: bool,
 }
 
 /// One job's search for room. It escalates: free room that is paid for, then preemption, then rent.
 #[derive(Debug, Clone)]
 pub(super) struct Want {
+    pub bid: Arc<Bid>,
+    pub lane: Lane,
     pub rank: Rank,
-    pub shape: Shape,
-    /// The paid-for pools that could run it.
-    pub paid: Vec<PoolId>,
     pub ticket: u64,
     pub may_preempt: bool,
-    /// The pools that have said "no room".
-    pub refused: BTreeSet<PoolId>,
+    /// What each pool that has no room for it has said.
+    pub refusals: BTreeMap<PoolId, Verdict>,
     /// The pool in which nodes are being rented for it.
     pub rent: Option<PoolId>,
     /// It should be renting, and no pool has the nodes on offer.
@@ -51,92 +49,84 @@ pub(super) struct Want {
 
 impl Want {
     pub fn is_refused_everywhere(&self) -> bool {
-        self.paid.iter().all(|pool| self.refused.contains(pool))
+        self.lane.paid.iter().all(|pool| self.refusals.contains_key(pool))
     }
+}
+
+/// A job in the head of the queue, which is all that clusters and the planner see of it.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Place {
+    pub position: usize,
+    pub turn: Turn,
+    /// Why it may not use paid-for nodes.
+    pub bar: Option<Box<WhyPending>>,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
-    wants: BTreeMap<JobId, Want>,
-    head: BTreeSet<Rank>,
-    tail: BTreeSet<Rank>,
+    pub wants: BTreeMap<JobId, Want>,
+    pub lanes: BTreeMap<Lane, BTreeSet<Rank>>,
+    pub head: BTreeMap<JobId, Place>,
+    /// Lanes that a limit stops, and why.
+    pub stopped: BTreeMap<Lane, WhyPending>,
+    pub surplus: BTreeMap<TeamName, Gpus>,
+    /// The head must be ranked again.
+    pub is_stale: bool,
     unsupplied: BTreeSet<JobId>,
 }
 
 impl Queue {
-    pub fn len(&self) -> usize {
-        self.wants.len()
-    }
-
     pub fn get(&self, job: &JobId) -> Option<&Want> {
         self.wants.get(job)
     }
 
-    /// For changes that leave the rank as it is.
-    pub fn get_mut(&mut self, job: &JobId) -> Option<&mut Want> {
-        self.wants.get_mut(job)
-    }
-
-    pub fn is_in_head(&self, rank: &Rank) -> bool {
-        self.tail.first().is_none_or(|first| rank < first)
-    }
-
-    /// Whether the paid-for pools have nothing for it, even by preempting.
+    /// Whether its turn has come and the paid-for pools have nothing for it, even by preempting.
     pub fn is_exhausted(&self, want: &Want) -> bool {
-        want.paid.is_empty()
-            || (want.may_preempt && want.is_refused_everywhere())
-            || !self.is_in_head(&want.rank)
+        let is_refused = want.lane.paid.is_empty() || (want.may_preempt && want.is_refused_everywhere());
+        self.head.get(&want.rank.job).is_some_and(|place| is_refused || place.bar.is_some())
     }
 
-    pub fn in_order(&self) -> impl Iterator<Item = &Want> {
-        self.head.iter().chain(&self.tail).map(|rank| &self.wants[&rank.job])
-    }
-
-    /// How many jobs are ahead, counting no further than the head.
-    pub fn ahead_of(&self, rank: &Rank) -> usize {
-        self.head.range(..rank).count()
+    pub fn head_in_order(&self) -> Vec<&Want> {
+        let mut head: Vec<_> = self
+            .head
+            .iter()
+            .filter_map(|(job, place)| Some((place.position, self.wants.get(job)?)))
+            .collect();
+        head.sort_unstable_by_key(|(position, _)| *position);
+        head.into_iter().map(|(_, want)| want).collect()
     }
 
     pub fn unsupplied(&self) -> impl Iterator<Item = JobId> {
         self.unsupplied.iter().cloned()
     }
 
-    /// Returns the other job that this moved into or out of the head, if any.
-    pub fn put(&mut self, want: Want) -> Option<JobId> {
-        let (job, rank) = (want.rank.job.clone(), want.rank.clone());
+    pub fn put(&mut self, want: Want) {
+        let job = want.rank.job.clone();
+        let is_as_ranked = |old: &Want| (old.ticket, old.rent) == (want.ticket, want.rent);
+        if !self.wants.get(&job).is_some_and(is_as_ranked) {
+            self.leave_lane(&job);
+            self.lanes.entry(want.lane.clone()).or_default().insert(want.rank.clone());
+        }
         if want.is_unsupplied {
             self.unsupplied.insert(job.clone());
         } else {
             self.unsupplied.remove(&job);
         }
-        match self.wants.insert(job, want) {
-            Some(old) if old.rank == rank => return None,
-            Some(old) => _ = self.head.remove(&old.rank) || self.tail.remove(&old.rank),
-            None => {}
-        }
-        if self.is_in_head(&rank) {
-            self.head.insert(rank);
-        } else {
-            self.tail.insert(rank);
-        }
-        self.rebalance()
+        self.wants.insert(job, want);
     }
 
-    /// Returns the job that took its place in the head, if any.
-    pub fn remove(&mut self, job: &JobId) -> Option<JobId> {
-        let rank = self.wants.remove(job)?.rank;
+    pub fn remove(&mut self, job: &JobId) {
+        self.leave_lane(job);
+        self.wants.remove(job);
+        self.head.remove(job);
         self.unsupplied.remove(job);
-        _ = self.head.remove(&rank) || self.tail.remove(&rank);
-        self.rebalance()
     }
 
-    fn rebalance(&mut self) -> Option<JobId> {
-        let (moved, into) = match self.head.len() {
-            HEAD => return None,
-            ..HEAD => (self.tail.pop_first()?, &mut self.head),
-            _ => (self.head.pop_last()?, &mut self.tail),
-        };
-        into.insert(moved.clone());
-        Some(moved.job)
+    fn leave_lane(&mut self, job: &JobId) {
+        self.is_stale = true;
+        let Some(Want { lane, rank, .. }) = self.wants.get(job) else { return };
+        if self.lanes.get_mut(lane).is_some_and(|ranks| ranks.remove(rank) && ranks.is_empty()) {
+            self.lanes.remove(lane);
+        }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::demand::ByUrgency;
-use sunward_domain::{ClusterName, Job, JobId, NodeName, RegionName};
+use sunward_domain::wire::Usage;
+use sunward_domain::{ClusterName, Job, JobId, NodeName, RegionName, Timestamp};
 
 pub use super::demand::Stays;
 
@@ -55,6 +56,11 @@ pub enum Record {
     Arrivals(i64, ByUrgency<f32>),
     ForgetArrivals(i64),
     Stays(Box<ByUrgency<Stays>>),
+    /// Each account's average usage, as of a time.
+    Usage(Timestamp, Vec<Usage>),
+    /// A drained place, and whether by force.
+    Drain(NodeName, bool),
+    ForgetDrain(NodeName),
 }
 
 impl Record {
@@ -70,13 +76,19 @@ impl Record {
             Self::Lease(node, _) | Self::ForgetLease(node) => format!("lease/{node}"),
             Self::Arrivals(hour, _) | Self::ForgetArrivals(hour) => format!("arrivals/{hour}"),
             Self::Stays(_) => "stays".into(),
+            Self::Usage(..) => "usage".into(),
+            Self::Drain(place, _) | Self::ForgetDrain(place) => format!("drain/{place}"),
         }
     }
 
     pub fn is_removal(&self) -> bool {
         matches!(
             self,
-            Self::ForgetJob(_) | Self::ForgetReceipt(..) | Self::ForgetLease(_) | Self::ForgetArrivals(_)
+            Self::ForgetJob(_)
+                | Self::ForgetReceipt(..)
+                | Self::ForgetLease(_)
+                | Self::ForgetDrain(_)
+                | Self::ForgetArrivals(_)
         )
     }
 }
@@ -90,6 +102,8 @@ pub struct Stored {
     pub leases: BTreeMap<NodeName, LeaseRecord>,
     pub arrivals: BTreeMap<i64, ByUrgency<f32>>,
     pub stays: ByUrgency<Stays>,
+    pub usage: (Timestamp, Vec<Usage>),
+    pub drains: BTreeMap<NodeName, bool>,
 }
 
 impl Stored {
@@ -107,6 +121,9 @@ impl Stored {
             Record::Arrivals(hour, gpus) => _ = self.arrivals.insert(hour, gpus),
             Record::ForgetArrivals(hour) => _ = self.arrivals.remove(&hour),
             Record::Stays(stays) => self.stays = *stays,
+            Record::Usage(as_of, rows) => self.usage = (as_of, rows),
+            Record::Drain(place, force) => _ = self.drains.insert(place, force),
+            Record::ForgetDrain(place) => _ = self.drains.remove(&place),
         }
     }
 }

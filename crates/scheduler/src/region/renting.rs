@@ -42,12 +42,16 @@ struct Sketch {
 }
 
 impl Sketch {
-    fn of(pool: &Pool) -> Self {
+    fn of(pool: &Pool, now: Timestamp) -> Self {
         let empty_node = Room::empty_node(&pool.spec);
         let booting =
             pool.leases.iter().filter(|(_, lease)| lease.is_booting()).map(|(name, _)| (name, &empty_node));
         let ready = pool.floor.ready_nodes().map(|(name, node)| (name, &node.soon));
-        let nodes = ready.chain(booting).map(|(name, room)| (Some(name.clone()), room.clone())).collect();
+        let nodes = ready
+            .chain(booting)
+            .filter(|(name, _)| pool.floor.is_open(name, now, Duration::ZERO))
+            .map(|(name, room)| (Some(name.clone()), room.clone()))
+            .collect();
         Self { nodes, leasable: pool.leasable() as usize, empty_node, spoken_for: BTreeSet::new() }
     }
 
@@ -76,25 +80,40 @@ impl Sketch {
 impl Region {
     /// The pool's nodes with its renters placed in rank order, and the renters for which there are too few.
     fn sketch<'a>(&'a self, pool: PoolId, newcomer: Option<&'a Want>) -> (Sketch, Vec<&'a Want>) {
-        let mut sketch = Sketch::of(&self.pools[pool]);
-        let renters = self.pools[pool].renters.iter().filter_map(|rank| self.queue.get(&rank.job));
+        let mut sketch = Sketch::of(&self.pools[pool], self.now);
+        let renters = self.pools[pool].renters.iter().filter_map(|job| self.queue.get(job));
         let mut renters: Vec<_> = renters.chain(newcomer).collect();
-        renters.sort_by_key(|want| &want.rank);
-        renters.retain(|want| !sketch.place(want.shape));
+        renters.sort_by_key(|want| (want.lane.tier, &want.rank));
+        renters.retain(|want| {
+            !(self.stays_open(pool, want.bid.least_run) && sketch.place(want.bid.needs.shape))
+        });
         (sketch, renters)
+    }
+
+    /// Whether a node leased now would get this long a run before the whole pool closes.
+    pub(super) fn stays_open(&self, pool: PoolId, run: Duration) -> bool {
+        let Pool { floor, spec, .. } = &self.pools[pool];
+        floor
+            .closures
+            .iter()
+            .all(|closure| closure.node.is_some() || !closure.is_in_the_way(self.now, spec.boot() + run))
     }
 
     /// Whether the pool has nodes for `want` without taking another renter's.
     pub(super) fn can_supply(&self, pool: PoolId, want: &Want) -> bool {
-        let renters = self.pools[pool].renters.iter().filter_map(|rank| self.queue.get(&rank.job));
-        let most_needed: u32 = renters.chain([want]).map(|want| u32::from(want.shape.nodes)).sum();
-        most_needed <= self.pools[pool].leasable() || self.sketch(pool, Some(want)).1.is_empty()
+        let renters = self.pools[pool].renters.iter().filter_map(|job| self.queue.get(job));
+        let most_needed: u32 = renters.chain([want]).map(|want| u32::from(want.bid.needs.shape.nodes)).sum();
+        self.stays_open(pool, want.bid.least_run)
+            && (most_needed <= self.pools[pool].leasable() || self.sketch(pool, Some(want)).1.is_empty())
     }
 
     /// Free whole GPUs on each node, after the renters, counting nodes that could still be leased.
     pub(super) fn rentable_room(&self, pool: PoolId) -> impl Iterator<Item = usize> {
         let (sketch, _) = self.sketch(pool, None);
-        let unleased = std::iter::repeat_n(sketch.empty_node.whole_gpus(), sketch.leasable);
+        let unleased = std::iter::repeat_n(
+            sketch.empty_node.whole_gpus(),
+            if self.stays_open(pool, Duration::ZERO) { sketch.leasable } else { 0 },
+        );
         sketch.nodes.into_iter().map(|(_, room)| room.whole_gpus()).chain(unleased)
     }
 
@@ -150,7 +169,7 @@ impl Region {
         let mut release_times = Vec::new();
         for (node, lease) in leases.iter_mut().filter(|(_, lease)| lease.is_wanted) {
             let is_idle =
-                !spoken_for.contains(node) && floor.node(node).is_none_or(|node| node.tenants.is_empty());
+                !spoken_for.contains(node) && floor.node(node).is_none_or(|node| node.occupants.is_empty());
             lease.idle_since = is_idle.then(|| lease.idle_since.unwrap_or(self.now));
             release_times.extend(
                 lease.idle_since.map(|since| (node.clone(), since + self.policy.renting.idle_release)),

@@ -6,12 +6,10 @@ use sunward_domain::wire::{Address, Advice, ClusterReport, JobFigures, JobVersio
 use sunward_domain::{Duration, Job, JobId, Timestamp};
 
 use super::pool::PoolId;
-use super::{Region, urgency};
+use super::{Region, bids};
 
 /// How many waiting jobs a report names, and how many running ones.
 const JOBS_REPORTED: usize = 128;
-/// How far down the queue to look for waiting jobs that may move.
-const QUEUE_SEARCHED: usize = 2048;
 const PLANS_UNTIL_ADVICE_EXPIRES: f64 = 2.0;
 
 impl Region {
@@ -31,7 +29,7 @@ impl Region {
     fn report(&self) -> Report {
         let running: Vec<_> =
             self.running.keys().map(|id| self.job(id)).map(|job| (job, self.expected_work(job))).collect();
-        let waiting = self.queue.in_order().take(QUEUE_SEARCHED);
+        let waiting = self.queue.head_in_order().into_iter();
         let waiting = waiting.filter(|want| want.rent.is_none() && self.queue.is_exhausted(want));
         let waiting = waiting.map(|want| &want.rank.job).filter(|id| self.holds(id)).map(|id| self.job(id));
         let waiting = waiting.filter(|job| self.is_plannable(job)).take(JOBS_REPORTED);
@@ -60,6 +58,8 @@ impl Region {
         is_settled
             && !self.policy.class(job.spec.class).stays_home
             && !progress.cancelled
+            // A move would start it again on its least number of nodes.
+            && job.shape().nodes == job.spec.nodes.least
             && (progress.live().is_none() || progress.attempts_made() <= self.policy.jobs.max_restarts)
             && !self.moves.contains_key(&job.id)
             && self.setbacks.get(&job.id).is_none_or(|(_, next_try)| *next_try <= self.now)
@@ -77,14 +77,14 @@ impl Region {
     }
 
     fn expected_work(&self, job: &Job) -> Duration {
-        (urgency::remaining_limit(job) - self.unsaved_work(job)).at_least_zero() * self.demand.limit_use()
+        (bids::remaining_limit(job) - self.unsaved_work(job)).at_least_zero() * self.demand.limit_use()
     }
 
     fn figures(&self, job: &Job) -> JobFigures {
         let is_running = job.progress.live().is_some();
         // A running job with no deadline has already been given the start that it waited for.
         let last_start =
-            urgency::last_start(job, &self.policy).filter(|_| job.terms.deadline.is_some() || !is_running);
+            bids::last_start(job, &self.policy).filter(|_| job.terms.deadline.is_some() || !is_running);
         JobFigures {
             id: job.id.clone(),
             version: JobVersion::from(&job.progress),
@@ -100,15 +100,18 @@ impl Region {
 
     fn report_cluster(&self, index: PoolId) -> ClusterReport {
         let pool = &self.pools[index];
+        let open = || {
+            pool.floor.ready_nodes().filter(|(name, _)| pool.floor.is_open(name, self.now, Duration::ZERO))
+        };
         let mut nodes_by_free_gpus = vec![0; usize::from(pool.spec.gpus_per_node) + 1];
         let count = |free: usize| nodes_by_free_gpus[free] += 1;
         match pool.is_rented() {
             true => self.rentable_room(index).for_each(count),
-            false => pool.floor.ready_nodes().map(|(_, node)| node.soon.whole_gpus()).for_each(count),
+            false => open().map(|(_, node)| node.soon.whole_gpus()).for_each(count),
         }
         ClusterReport {
             name: pool.spec.name.clone(),
-            gpus_ready: pool.floor.ready_nodes().map(|(_, node)| node.gpus() as u32).sum(),
+            gpus_ready: open().map(|(_, node)| node.gpus() as u32).sum(),
             nodes_by_free_gpus,
             usd_per_gpu_hour: pool.market().usd_per_gpu_hour,
         }
@@ -159,6 +162,6 @@ impl Region {
             && self.holds(id)
             && JobVersion::from(&self.job(id).progress) == version
             && self.is_plannable(self.job(id))
-            && (version.running || self.queue.get(id).is_some_and(|want| want.rent.is_none()))
+            && (version.running || self.is_roomless(id))
     }
 }

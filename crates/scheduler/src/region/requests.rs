@@ -3,15 +3,13 @@
 use std::ops::Bound;
 
 use sunward_domain::api::{
-    ApiError, Caller, ErrorCode, Explanation, JobPage, JobStatus, ListRequest, MigrateRequest, Reclaimed,
-    RegionStatus, SubmitRequest, Submitted,
+    ApiError, Caller, Drain, ErrorCode, Explanation, JobPage, JobStatus, ListRequest, MigrateRequest,
+    Prospect, Reclaimed, RegionStatus, SubmitRequest, Submitted, UpdateRequest,
 };
-use sunward_domain::reason::{Unfit, WhyMove};
-use sunward_domain::{Duration, Job, JobId, Needs, NodeName, Owner, RegionName, topology};
+use sunward_domain::{Bid, JobId, JobSpec, JobState, NodeName, RegionName};
 
-use super::{JobRecord, Record, Region};
+use super::{JobRecord, Region};
 
-const MAX_KEY_BYTES: usize = 200;
 /// Keeps a page under the NATS payload limit, and the work for one page small.
 const JOBS_PER_PAGE: usize = 250;
 const JOBS_SEARCHED_PER_PAGE: usize = 10_000;
@@ -24,6 +22,13 @@ pub enum Request {
     Cancel(JobId),
     Migrate(MigrateRequest),
     Explain(JobId),
+    Update(UpdateRequest),
+    /// Checks a job as a submit would, and stores nothing.
+    Preview(Box<JobSpec>),
+    /// How this region looks for a job of any home.
+    Prospect(JobId, Box<Bid>),
+    Drain(Drain),
+    Undrain(Drain),
     Overview,
     Reclaim(NodeName),
 }
@@ -33,7 +38,11 @@ pub enum Response {
     Submitted(Submitted),
     Status(Box<JobStatus>),
     Page(JobPage),
-    Explanation(Box<Explanation>),
+    /// With the bid to ask each region about, if the job waits for room.
+    Explanation(Box<Explanation>, Option<Box<Bid>>),
+    Admissible(JobId, Box<Bid>),
+    Prospect(Prospect),
+    Drain(Drain),
     Overview(RegionStatus),
     Reclaimed(Reclaimed),
     /// Only that region can answer.
@@ -58,9 +67,18 @@ impl Region {
             Request::Migrate(MigrateRequest { id, to }) => {
                 self.act_on(caller, &id, |region| region.migrate(caller, &id, to))
             }
-            Request::Explain(id) => Ok(Response::Explanation(self.explain(&id).into())),
+            Request::Explain(id) => Ok(Response::Explanation(self.explain(&id).into(), self.open_bid(&id))),
+            Request::Update(update) => {
+                self.act_on(caller, &update.id, |region| region.update(caller, &update))
+            }
+            Request::Preview(spec) => self
+                .admit(caller, *spec)
+                .map(|job| Response::Admissible(job.id.clone(), self.urgency(&job, self.now).bid.into())),
+            Request::Prospect(id, bid) => Ok(Response::Prospect(self.prospect(&id, &bid))),
+            Request::Drain(drain) => self.set_drain(drain.clone(), true).map(|()| Response::Drain(drain)),
+            Request::Undrain(drain) => self.set_drain(drain.clone(), false).map(|()| Response::Drain(drain)),
             Request::Overview => Ok(Response::Overview(self.overview())),
-            Request::Reclaim(node) => self.reclaim(caller, node),
+            Request::Reclaim(node) => self.reclaim(node),
         }
     }
 
@@ -69,7 +87,14 @@ impl Region {
     fn better_placed(&self, caller: &Caller, request: &Request) -> Result<Option<RegionName>, ApiError> {
         let (id, needs_holder) = match request {
             Request::Status(id) | Request::Cancel(id) => (id, false),
-            Request::Explain(id) | Request::Migrate(MigrateRequest { id, .. }) => (id, true),
+            Request::Explain(id)
+            | Request::Migrate(MigrateRequest { id, .. })
+            | Request::Update(UpdateRequest { id, .. }) => (id, true),
+            Request::Reclaim(place)
+            | Request::Drain(Drain { place, .. })
+            | Request::Undrain(Drain { place, .. }) => {
+                return self.keeper_of(caller, place);
+            }
             _ => return Ok(None),
         };
         if id.home != self.name && !(needs_holder && self.holds(id)) && self.peers.contains_key(&id.home) {
@@ -80,6 +105,17 @@ impl Region {
         let progress = &record.job.progress;
         let is_away = progress.holder != self.name && progress.ending.is_none() && !record.is_offered;
         Ok((needs_holder && is_away).then(|| progress.holder.clone()))
+    }
+
+    fn keeper_of(&self, caller: &Caller, place: &NodeName) -> Result<Option<RegionName>, ApiError> {
+        if !matches!(caller, Caller::Operator(_)) {
+            return Err(
+                ErrorCode::Forbidden.because("only an operator may do this; use the operator's client file")
+            );
+        }
+        let unknown =
+            || ErrorCode::NotFound.because(format!("{} knows no node, cluster or region {place}", self.name));
+        self.region_of(place).ok_or_else(unknown).map(|region| (*region != self.name).then(|| region.clone()))
     }
 
     fn act_on(
@@ -96,121 +132,6 @@ impl Region {
         act(self)?;
         self.settle();
         Ok(Response::Status(self.status(id).into()))
-    }
-
-    fn submit(
-        &mut self,
-        caller: &Caller,
-        SubmitRequest { key, job: spec }: SubmitRequest,
-    ) -> Result<JobId, ApiError> {
-        let Caller::Member(owner) = caller else {
-            return Err(ErrorCode::Forbidden
-                .because("an operator belongs to no team; submit with a team's client file"));
-        };
-        spec.check_complete().map_err(|invalid| ErrorCode::InvalidRequest.because(invalid))?;
-        if let Some(id) = self.find_by_key(owner, key.as_ref())? {
-            let conflict = format!("this key was used for {id}, which is a different job; use a new key");
-            return if *self.job(&id).spec == spec {
-                Ok(id)
-            } else {
-                Err(ErrorCode::KeyConflict.because(conflict))
-            };
-        }
-        let id = JobId { home: self.name.clone(), serial: self.counters.last_job + 1 };
-        let job = Job::new(id.clone(), owner.clone(), spec, &self.policy, self.now);
-        self.admit(&job)?;
-        self.counters.last_job = id.serial;
-        self.out.records.push(Record::Counters(self.counters));
-        self.out.records.push(self.demand.count_arrival(&job, &self.policy));
-        self.insert_job(JobRecord { job, key, is_offered: false });
-        self.changed.insert(id.clone());
-        Ok(id)
-    }
-
-    fn find_by_key(&self, owner: &Owner, key: Option<&String>) -> Result<Option<JobId>, ApiError> {
-        match key {
-            Some(key) if !(1..=MAX_KEY_BYTES).contains(&key.len()) => {
-                Err(ErrorCode::InvalidRequest
-                    .because(format!("`key` must be from 1 to {MAX_KEY_BYTES} bytes")))
-            }
-            key => Ok(key.and_then(|key| self.keys.get(&(owner.clone(), key.clone())).cloned())),
-        }
-    }
-
-    /// Refuses a job that waiting would not help.
-    fn admit(&self, job: &Job) -> Result<(), ApiError> {
-        let invalid = |message: String| Err(ErrorCode::InvalidRequest.because(message));
-        if let Some(deadline) = job
-            .terms
-            .deadline
-            .filter(|deadline| !(self.now..=self.now + Duration::LONGEST).contains(deadline))
-        {
-            return invalid(format!(
-                "`deadline` {deadline} must lie in the next ten years; it is now {}",
-                self.now
-            ));
-        }
-        if let Some(problem) = job.spec.regions.iter().find_map(|name| self.topology.known_region(name).err())
-        {
-            return invalid(format!("`regions`: {problem}"));
-        }
-        let needs = job.needs(&self.policy);
-        if let Err(why) = needs
-            .check_jurisdiction(&self.spec().jurisdictions, |residency| Unfit::OutsideResidency { residency })
-        {
-            let message =
-                format!("{} cannot be this job's home, as {why}; submit it to a region inside", self.name);
-            return Err(ErrorCode::Unsatisfiable.because(message));
-        }
-        self.check_runnable(&needs, &job.id, self.topology.regions.iter(), "no cluster can ever run this job")
-    }
-
-    fn check_runnable<'a>(
-        &self,
-        needs: &Needs,
-        id: &JobId,
-        regions: impl Iterator<Item = &'a topology::Region>,
-        refusal: &str,
-    ) -> Result<(), ApiError> {
-        let mut reasons = Vec::new();
-        for region in regions {
-            let obstacles = needs.obstacles(&self.topology, &id.home, region);
-            if obstacles.is_empty() {
-                return Ok(());
-            }
-            reasons.extend(obstacles.into_iter().map(|(place, why)| format!("\n  {place}: {why}")));
-        }
-        reasons.truncate(20);
-        Err(ErrorCode::Unsatisfiable.because(format!("{refusal}:{}", reasons.concat())))
-    }
-
-    fn migrate(&mut self, caller: &Caller, id: &JobId, to: RegionName) -> Result<(), ApiError> {
-        let target =
-            self.topology.known_region(&to).map_err(|problem| ErrorCode::InvalidRequest.because(problem))?;
-        let job = self.job(id);
-        if job.progress.ending.is_some() || job.progress.cancelled {
-            return Err(ErrorCode::Conflict.because(format!("{id} has ended or been cancelled")));
-        }
-        let bound_for = self.moves.get(id).map(|moving| &moving.to).filter(|to| **to != self.name);
-        if bound_for.unwrap_or(&job.progress.holder) == &to {
-            return Ok(());
-        }
-        if !self.holds(id) {
-            return Err(ErrorCode::Unavailable
-                .because(format!("{id} is being handed to {}; try again", job.progress.holder)));
-        }
-        self.check_runnable(
-            &job.needs(&self.policy),
-            id,
-            [target].into_iter(),
-            &format!("{id} cannot go to {to}"),
-        )?;
-        self.drop_move(id);
-        self.mark(id);
-        if to != self.name {
-            self.begin_handoff(id, to, None, WhyMove::Asked { by: caller.user().clone() });
-        }
-        Ok(())
     }
 
     fn list(&self, caller: &Caller, request: &ListRequest) -> Result<JobPage, ApiError> {
@@ -238,23 +159,22 @@ impl Region {
     }
 
     /// Takes a leased node away at once, as a spot market would.
-    fn reclaim(&mut self, caller: &Caller, node: NodeName) -> Result<Response, ApiError> {
-        if !matches!(caller, Caller::Operator(_)) {
-            return Err(ErrorCode::Forbidden
-                .because("only an operator may reclaim a node; use the operator's client file"));
-        }
-        if let Some(pool) = self.pools.iter().position(|pool| pool.leases.contains_key(&node)) {
-            self.release_lease(pool, &node);
-            return Ok(Response::Reclaimed(Reclaimed { node }));
-        }
-        let cluster = node
-            .as_str()
-            .rsplit_once('-')
-            .and_then(|(cluster, _)| self.topology.cluster(&cluster.parse().ok()?));
-        match cluster.filter(|(region, _)| region.name != self.name) {
-            Some((region, _)) => Ok(Response::Ask(region.name.clone())),
-            None => Err(ErrorCode::NotFound
-                .because(format!("{node} is not a leased node; `sunward fleet` lists them"))),
-        }
+    fn reclaim(&mut self, node: NodeName) -> Result<Response, ApiError> {
+        let pool = self.pools.iter().position(|pool| pool.leases.contains_key(&node));
+        let unleased = || {
+            ErrorCode::NotFound.because(format!("{node} is not a leased node; `sunward fleet` lists them"))
+        };
+        self.release_lease(pool.ok_or_else(unleased)?, &node);
+        Ok(Response::Reclaimed(Reclaimed { node }))
+    }
+
+    /// The job's bid, if it is waiting for room.
+    fn open_bid(&self, id: &JobId) -> Option<Box<Bid>> {
+        let job = self.job(id);
+        let waits = self.holds(id)
+            && job.progress.state() == JobState::Pending
+            && !job.is_array()
+            && self.gate(job).is_none();
+        waits.then(|| self.urgency(job, self.now).bid.into())
     }
 }

@@ -1,29 +1,31 @@
 //! The region's state as users see it.
 
 use sunward_domain::api::{
-    AttemptStatus, ClusterStatus, Explanation, JobStatus, JobSummary, Reason, RegionStatus,
+    AttemptStatus, ClusterStatus, Explanation, JobStatus, JobSummary, Reason, RegionStatus, TeamStatus,
 };
 use sunward_domain::reason::WhyPending;
-use sunward_domain::{Gpus, Job, JobId, JobState, Needs, Usd};
+use sunward_domain::{Gpus, Job, JobId, JobState, TeamName};
 
-use super::Region;
-use super::pool::{Pool, PoolId};
+use super::pool::Pool;
+use super::{Region, arrays};
 
-const LEASES_SHOWN: usize = 100;
+const PLACES_SHOWN: usize = 100;
 
 impl Region {
     pub(super) fn summary(&self, id: &JobId) -> JobSummary {
         let job = self.job(id);
         let progress = &job.progress;
+        let has_begun = job.is_array() && self.tasks_of(id).any(|task| task.progress.attempts_made() > 0);
         JobSummary {
             id: id.clone(),
             name: job.spec.name.clone(),
             team: job.owner.team.clone(),
             user: job.owner.user.clone(),
             class: job.spec.class,
+            is_array: job.is_array(),
             nodes: job.shape().nodes,
             gpus: job.shape().gpus,
-            state: progress.state(),
+            state: if has_begun && progress.ending.is_none() { JobState::Running } else { progress.state() },
             terminal: progress.ending.is_some(),
             reason: self.reason(job),
             region: progress.holder.clone(),
@@ -52,6 +54,8 @@ impl Region {
             time: job.terms.time,
             kept: job.progress.kept(),
             deadline: job.terms.deadline,
+            priority: job.terms.priority,
+            tasks: job.is_array().then(|| self.count_tasks(id)),
             attempts: attempts.collect(),
             checkpoint: job.progress.checkpoint.map(|checkpoint| checkpoint.files),
             outputs: job.progress.outputs,
@@ -62,8 +66,14 @@ impl Region {
         let job = self.job(id);
         Explanation {
             summary: self.summary(id),
-            waits: self.why_pending(job).iter().map(|why| Reason::new(self.now, why)).collect(),
+            waits: self
+                .why_pending(job)
+                .iter()
+                .filter(|_| !job.is_array() || self.gate(job).is_some())
+                .map(|why| Reason::new(self.now, why))
+                .collect(),
             history: job.progress.notes.iter().map(|(at, note)| Reason::new(*at, note)).collect(),
+            regions: Vec::new(),
         }
     }
 
@@ -72,6 +82,7 @@ impl Region {
         match (&progress.ending, progress.live()) {
             (Some(ending), _) => ending.reason.clone(),
             _ if progress.cancelled => "being cancelled".into(),
+            _ if job.is_array() && self.gate(job).is_none() => arrays::describe(&self.count_tasks(&job.id)),
             (None, Some(attempt)) => match (&attempt.stop, self.moves.get(&job.id)) {
                 (Some(why), _) => format!("stopping: {why}"),
                 (None, Some(moving)) => {
@@ -87,70 +98,22 @@ impl Region {
         }
     }
 
-    /// The most telling reason comes first.
-    pub(super) fn why_pending(&self, job: &Job) -> Vec<WhyPending> {
-        let id = &job.id;
-        if self.jobs[id].is_offered {
-            return vec![WhyPending::Moving { to: job.progress.holder.clone() }];
-        }
-        if !self.holds(id) || job.progress.state() != JobState::Pending {
-            return Vec::new();
-        }
-        if let Some((pool, _)) = self.claim_of(id) {
-            return vec![WhyPending::Clearing { cluster: self.pools[pool].spec.name.clone() }];
-        }
-        let needs = job.needs(&self.policy);
-        let mut reasons: Vec<_> = match self.moves.get(id) {
-            Some(moving) => vec![WhyPending::Moving { to: moving.to.clone() }],
-            None if self.queue.get(id).is_none() => Vec::new(),
-            None => self.pools_for(&needs).map(|pool| self.why_not_in(pool, job, &needs)).collect(),
-        };
-        reasons.sort_by_key(|why| match why {
-            WhyPending::Renting { .. } => 0,
-            WhyPending::NotRented { .. } => 2,
-            _ => 1,
-        });
-        let obstacles =
-            self.topology.regions.iter().flat_map(|region| needs.obstacles(&self.topology, &id.home, region));
-        reasons.extend(obstacles.map(|(place, why)| WhyPending::Never { place, why }));
-        reasons
-    }
-
-    fn why_not_in(&self, index: PoolId, job: &Job, needs: &Needs) -> WhyPending {
-        let (pool, shape) = (&self.pools[index], needs.shape);
-        let cluster = pool.spec.name.clone();
-        let want = self.queue.get(&job.id).expect("only queued jobs are asked about");
-        if want.rent == Some(index) {
-            let booting = pool.leases.values().filter(|lease| lease.is_booting()).count();
-            return WhyPending::Renting { cluster, booting, available: pool.leasable() };
-        }
-        if pool.is_rented() && !want.is_unsupplied {
-            let from = self.rents_from(job, needs).into_iter().chain(self.urgency(job, needs).due_at).min();
-            return WhyPending::NotRented {
-                cluster,
-                usd_per_gpu_hour: Usd(pool.market().usd_per_gpu_hour),
-                from,
-            };
-        }
-        let free: Gpus = pool.floor.ready_nodes().map(|(_, node)| node.soon.free_gpus()).sum();
-        let nodes_with_room = pool.floor.ready_nodes().filter(|(_, node)| node.soon.fits(shape)).count();
-        if free < shape.total_gpus() {
-            WhyPending::Busy { cluster, asked: shape.total_gpus(), free }
-        } else if nodes_with_room < shape.nodes.into() {
-            WhyPending::Fragmented {
-                cluster,
-                per_node: shape.gpus,
-                nodes_asked: shape.nodes,
-                nodes_with_room,
-            }
-        } else {
-            WhyPending::Queued { cluster, ahead: self.queue.ahead_of(&want.rank) }
-        }
-    }
-
     pub(super) fn overview(&self) -> RegionStatus {
         let local = self.demand.clock.calendar(self.now).utc().with_timezone(&self.spec().timezone);
         let (pending, running) = self.load();
+        let used_by = |team: &TeamName| {
+            self.books
+                .in_use()
+                .filter(|(payer, _)| payer.account.team == *team)
+                .map(|(_, amount)| Gpus::from_milli(amount[0] as u64))
+                .sum()
+        };
+        let standings = self.standings();
+        let teams = standings.shares().map(|(team, gpus_share)| TeamStatus {
+            team: team.clone(),
+            gpus_used: used_by(team),
+            gpus_share,
+        });
         RegionStatus {
             name: self.name.clone(),
             local_time: local.naive_local().format("%a %H:%M").to_string(),
@@ -158,6 +121,8 @@ impl Region {
             running,
             clusters: self.pools.iter().map(cluster_status).collect(),
             forecast: self.demand.coming_load(self.now).to_vec(),
+            teams: teams.collect(),
+            drained: self.drains.keys().take(PLACES_SHOWN).cloned().collect(),
         }
     }
 }
@@ -174,6 +139,6 @@ fn cluster_status(pool: &Pool) -> ClusterStatus {
         gpus_ready,
         gpus_used: Gpus::from_milli(gpus_ready.milli() - free.milli()),
         usd_per_gpu_hour: pool.market().usd_per_gpu_hour,
-        leases: pool.leases.keys().take(LEASES_SHOWN).cloned().collect(),
+        leases: pool.leases.keys().take(PLACES_SHOWN).cloned().collect(),
     }
 }

@@ -2,7 +2,6 @@
 
 mod generated;
 mod rows;
-mod table;
 
 use std::path::{Path, PathBuf};
 

@@ -5,10 +5,10 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use sunward_domain::document::{FileError, Malformed};
+use sunward_domain::table::{Row, read_table};
 use sunward_domain::wire::Market;
 use sunward_domain::{ClusterName, Duration, Gpus, RegionName, Timestamp, Topology};
 
-use super::table::{Row, read_table};
 use super::{JobRow, MarketRow};
 
 /// Every column is required, even where its cells may be empty: a mistyped `deadline` must not read as none.
@@ -77,6 +77,9 @@ fn check_runnable(row: &Row, job: &JobRow, arrivals: &RangeInclusive<Timestamp>)
         return Err(
             row.error("submit", format!("{} is outside the scenario's `start` and `end`", job.submit))
         );
+    }
+    if job.nodes == 0 {
+        return Err(row.error("nodes", "must be at least 1"));
     }
     if job.runtime > job.time_limit {
         return Err(

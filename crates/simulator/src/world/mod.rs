@@ -224,16 +224,41 @@ impl World {
 
     /// Starts a node's agent, or restarts it. Its processes live on.
     pub fn start_node(&mut self, cluster: &ClusterName, name: NodeName) {
+        self.start_node_with(cluster, name, u16::MAX);
+    }
+
+    /// The same, on a machine that has no more than `gpus` left.
+    pub fn start_node_with(&mut self, cluster: &ClusterName, name: NodeName, gpus: u16) {
         let (region, spec) = self.topology.cluster(cluster).expect("a known cluster");
         let address = Address::Node(region.name.clone(), name.clone());
         let stored = match self.hosts.remove(&address).map(|host| host.actor) {
             Some(Actor::Node(_, stored, _)) => stored,
             _ => node::Stored::default(),
         };
-        let hardware = Hardware { gpus: spec.gpus_per_node, address: name.to_string() };
+        let rack = name.as_str().rsplit('-').next().and_then(|index| spec.rack_of(index.parse().ok()?));
+        let hardware = Hardware {
+            gpus: gpus.min(spec.gpus_per_node),
+            address: name.to_string(),
+            rack,
+            ..Hardware::default()
+        };
         let above = Address::Cluster(region.name.clone(), cluster.clone());
         let node = node::Node::new(above, hardware, &self.policy, stored.clone(), self.now);
         self.start(address, Actor::Node(node.into(), stored, cluster.clone()));
+    }
+
+    /// Changes the policy of the running regions and clusters.
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy.into();
+        for region in &self.topology.clone().regions {
+            self.feed_region(Address::Region(region.name.clone()), Input::Policy(self.policy.clone()));
+            for cluster in &region.clusters {
+                self.feed_cluster(
+                    Address::Cluster(region.name.clone(), cluster.name.clone()),
+                    Input::Policy(self.policy.clone()),
+                );
+            }
+        }
     }
 
     fn start(&mut self, address: Address, actor: Actor) {

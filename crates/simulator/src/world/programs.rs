@@ -97,6 +97,12 @@ impl World {
             .count()
     }
 
+    /// Thousandths of a GPU that live ranks hold, anywhere.
+    pub fn milli_gpus_in_use(&self) -> u64 {
+        let ranks = self.processes.values().flat_map(|process| process.ranks.values());
+        ranks.filter(|rank| rank.exit.is_none()).map(|rank| rank.share * rank.gpus.len() as u64).sum()
+    }
+
     pub(super) fn do_work(&mut self, host: &Address, cluster: &ClusterName, attempt: AttemptId, work: Work) {
         let Address::Node(region, _) = host else { return };
         let news = match work {
@@ -146,7 +152,7 @@ impl World {
         self.assert_gpus_free(host, order);
         let done_before = order.run.resume.map_or(Duration::ZERO, work_in);
         let process = self.processes.entry(attempt.clone()).or_insert_with(|| Process {
-            program: self.programs[&attempt.job],
+            program: self.programs[&attempt.job.with_task(None)],
             region: region.clone(),
             cluster: cluster.clone(),
             nodes: order.run.shape.nodes,
@@ -223,8 +229,9 @@ impl World {
 
     /// An attempt that kept nothing leaves nothing to restore.
     fn upload(&mut self, attempt: &AttemptId, region: &RegionName, work: Duration) -> Option<FileSet> {
-        let files = (work > Duration::ZERO)
-            .then(|| self.stores.checkpoint(work, self.programs[&attempt.job].checkpoint_bytes))?;
+        let files = (work > Duration::ZERO).then(|| {
+            self.stores.checkpoint(work, self.programs[&attempt.job.with_task(None)].checkpoint_bytes)
+        })?;
         self.stores.put(region, files);
         Some(files)
     }

@@ -1,9 +1,14 @@
 //! Stories of the four machines together, on virtual time.
 
+mod backfill;
+mod batches;
 mod chaos;
+mod fairness;
 mod handoffs;
 mod lifecycle;
+mod operations;
 mod outages;
+mod placement;
 mod planning;
 mod queueing;
 mod renting;

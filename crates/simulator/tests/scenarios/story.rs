@@ -1,6 +1,6 @@
 //! Builders that supply whatever a story does not care about.
 
-use sunward_domain::api::{ApiError, Caller, JobStatus, MigrateRequest};
+use sunward_domain::api::{ApiError, Caller, Drain, JobStatus, MigrateRequest, Prospect, RegionStatus};
 use sunward_domain::demand::{ByUrgency, Forecast, HORIZON, Quantiles};
 use sunward_domain::wire::{Address, Market};
 use sunward_domain::{
@@ -24,8 +24,8 @@ pub fn node(region: &str, node: &str) -> Address {
     Address::Node(name(region), name(node))
 }
 
-pub fn user() -> Caller {
-    Caller::Member(Owner { team: name("vision"), user: name("user") })
+fn operator() -> Caller {
+    Caller::Operator(name("operator"))
 }
 
 #[derive(Default)]
@@ -81,7 +81,11 @@ impl Fleet {
     }
 
     pub fn start(self) -> Story {
-        let start: sunward_domain::Timestamp = name(START);
+        self.start_at(START)
+    }
+
+    pub fn start_at(self, start: &str) -> Story {
+        let start: sunward_domain::Timestamp = name(start);
         let first_hour = start.millis() / Duration::hours(1).millis();
         let rush = self.rush.clone();
         let forecaster = move |region: &sunward_domain::RegionName,
@@ -104,6 +108,7 @@ impl Fleet {
 pub struct Job {
     pub spec: JobSpec,
     pub program: Program,
+    owner: Owner,
 }
 
 /// A resumable job on one GPU, with `work` to do. `yaml` overrides the fields of its job file.
@@ -118,10 +123,20 @@ pub fn job(work: &str, yaml: &str) -> Job {
         checkpoint_bytes: 1_000_000_000,
         failure: None,
     };
-    Job { spec: JobSpec { command: Command(vec!["train".into()]), resumable, ..spec }, program }
+    Job {
+        spec: JobSpec { command: Command(vec!["train".into()]), resumable, ..spec },
+        program,
+        owner: Owner { team: name("vision"), user: name("user") },
+    }
 }
 
 impl Job {
+    /// `team`, or `team.user`.
+    pub fn by(self, who: &str) -> Self {
+        let (team, user) = who.split_once('.').unwrap_or((who, "user"));
+        Self { owner: Owner { team: name(team), user: name(user) }, ..self }
+    }
+
     pub fn saving_every(mut self, work: &str) -> Self {
         self.program.saves_every = Some(time(work));
         self
@@ -149,7 +164,7 @@ pub struct Story {
 
 impl Story {
     pub fn try_submit(&mut self, home: &str, job: Job) -> Result<JobId, ApiError> {
-        let id = self.world.submit(&name(home), &user(), job.spec, job.program);
+        let id = self.world.submit(&name(home), &Caller::Member(job.owner), job.spec, job.program);
         self.pass("0s");
         id
     }
@@ -163,7 +178,7 @@ impl Story {
     }
 
     fn ask(&mut self, id: &JobId, request: impl Fn() -> Request) -> Result<Response, ApiError> {
-        self.world.request(&id.home, &user(), request)
+        self.world.request(&id.home, &operator(), request)
     }
 
     pub fn cancel(&mut self, id: &JobId) {
@@ -202,7 +217,7 @@ impl Story {
 
     /// The reasons for waiting and the history, as data.
     pub fn explain(&mut self, id: &JobId) -> (Vec<serde_json::Value>, Vec<serde_json::Value>) {
-        let Response::Explanation(explanation) = self.ask(id, || Request::Explain(id.clone())).unwrap()
+        let Response::Explanation(explanation, _) = self.ask(id, || Request::Explain(id.clone())).unwrap()
         else {
             panic!()
         };
@@ -210,6 +225,58 @@ impl Story {
             reasons.into_iter().map(|reason| reason.detail).collect()
         };
         (details(explanation.waits), details(explanation.history))
+    }
+
+    /// How the job's holder looks for it.
+    pub fn prospect(&mut self, id: &JobId) -> Prospect {
+        let Response::Explanation(_, Some(bid)) = self.ask(id, || Request::Explain(id.clone())).unwrap()
+        else {
+            panic!()
+        };
+        let Response::Prospect(prospect) =
+            self.ask(id, || Request::Prospect(id.clone(), bid.clone())).unwrap()
+        else {
+            panic!()
+        };
+        prospect
+    }
+
+    pub fn try_update(&mut self, id: &JobId, fields: &str) -> Result<(), ApiError> {
+        let request = format!(r#"{{"id": "{id}", {fields}}}"#);
+        let updated = self.ask(id, || Request::Update(document::from_json(request.as_bytes()).unwrap()));
+        self.pass("0s");
+        updated.map(drop)
+    }
+
+    pub fn update(&mut self, id: &JobId, fields: &str) {
+        self.try_update(id, fields).unwrap();
+    }
+
+    pub fn hold(&mut self, id: &JobId, is_held: bool) {
+        self.update(id, &format!(r#""hold": {is_held}"#));
+    }
+
+    pub fn operate(&mut self, request: impl Fn() -> Request) -> Result<Response, ApiError> {
+        let response = self.world.request(&name("a"), &operator(), request);
+        self.pass("0s");
+        response
+    }
+
+    pub fn drain(&mut self, place: &str, force: bool) {
+        self.operate(|| Request::Drain(Drain { place: name(place), force })).unwrap();
+    }
+
+    pub fn undrain(&mut self, place: &str) {
+        self.operate(|| Request::Undrain(Drain { place: name(place), force: false })).unwrap();
+    }
+
+    pub fn overview(&mut self, region: &str) -> RegionStatus {
+        let Ok(Response::Overview(overview)) =
+            self.world.request(&name(region), &operator(), || Request::Overview)
+        else {
+            panic!()
+        };
+        overview
     }
 
     pub fn isolate(&mut self, actor: Address) {

@@ -16,7 +16,7 @@ use sunward_domain::{Command, Duration, GpuRequest, Gpus, JobId, JobSpec, JobSta
 
 use self::people::People;
 use crate::connect::read_client_file;
-use crate::init::{self, Plan, Source};
+use crate::init::{self, FleetOptions};
 use crate::terminal::plain;
 use crate::up;
 
@@ -40,8 +40,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     init::write_text(&trainer.join("train.py"), TRAINER)?;
     let undisturbed = train_undisturbed(&trainer)?;
 
-    let plan =
-        Plan::on_loopback(Source::parse(TOPOLOGY)?, Source::parse(POLICY)?, folder.path(), options.port)?;
+    let plan = FleetOptions::on_port(options.port).plan_or(folder.path(), TOPOLOGY, POLICY)?;
     let people = People {
         clock: DemandClock { hour: plan.policy.value.planner.hour },
         regions: &plan.topology.value.regions,

@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use serde::Serialize;
 use sunward_domain::api::{Caller, ClientFile};
-use sunward_domain::document::{self, Document, Version};
+use sunward_domain::document::{self, Malformed, Version};
 use sunward_domain::{Owner, Policy, RegionName, Topology};
 use sunward_executor::write_atomically;
 use sunward_runtime::{AgentFile, Site};
@@ -59,25 +59,30 @@ fn parse_host(host: &str) -> anyhow::Result<String> {
 }
 
 /// A file as read, and as its author wrote it.
+#[derive(Clone)]
 pub struct Source<T> {
     pub value: T,
-    text: String,
+    pub text: String,
+    /// `None` if it is built in.
+    pub path: Option<PathBuf>,
 }
 
-impl<T: Document> Source<T> {
-    pub fn parse(text: &str) -> Result<Self, document::Malformed> {
-        Ok(Self { value: document::from_toml(text)?, text: text.to_owned() })
-    }
-
-    fn load(path: Option<&Path>, built_in: &str) -> anyhow::Result<Self> {
-        Ok(match path {
-            Some(path) => document::load(path, Self::parse)?,
-            None => Self::parse(built_in)?,
+impl<T> Source<T> {
+    fn load(
+        path: Option<PathBuf>,
+        built_in: &str,
+        parse: impl Fn(&str) -> Result<T, Malformed>,
+    ) -> anyhow::Result<Self> {
+        let read = |text: &str| Ok(Self { value: parse(text)?, text: text.to_owned(), path: path.clone() });
+        Ok(match &path {
+            Some(path) => document::load(path, read)?,
+            None => read(built_in)?,
         })
     }
 }
 
 /// A fleet, and where its files and servers go.
+#[derive(Clone)]
 pub struct Plan {
     pub topology: Source<Topology>,
     pub policy: Source<Policy>,
@@ -88,18 +93,32 @@ pub struct Plan {
 }
 
 impl FleetOptions {
+    pub fn on_port(port: u16) -> Self {
+        Self { topology: None, policy: None, port }
+    }
+
     pub fn plan(&self, folder: &Path) -> anyhow::Result<Plan> {
-        // A folder that has been used keeps its fleet unless it is given another.
+        self.plan_or(folder, LOCAL_TOPOLOGY, DEFAULT_POLICY)
+    }
+
+    /// A folder that has been used keeps its fleet unless it is given another. A new one gets these texts.
+    pub fn plan_or(&self, folder: &Path, topology: &str, policy: &str) -> anyhow::Result<Plan> {
         let source = |given: &Option<PathBuf>, name| {
             given.clone().or(Some(folder.join("sites/global").join(name)).filter(|earlier| earlier.exists()))
         };
-        let topology = Source::load(source(&self.topology, Site::TOPOLOGY).as_deref(), LOCAL_TOPOLOGY)?;
-        Plan::on_loopback(
+        let topology = Source::load(source(&self.topology, Site::TOPOLOGY), topology, document::from_toml)?;
+        let policy = Source::load(source(&self.policy, Site::POLICY), policy, |text| {
+            Policy::from_toml(text, &topology.value)
+        })?;
+        let listen = std::net::Ipv4Addr::LOCALHOST;
+        Ok(Plan {
             topology,
-            Source::load(source(&self.policy, Site::POLICY).as_deref(), DEFAULT_POLICY)?,
-            folder,
-            self.port,
-        )
+            policy,
+            folder: std::path::absolute(folder)?,
+            port: self.port,
+            host: listen.to_string(),
+            listen,
+        })
     }
 }
 
@@ -115,23 +134,6 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
 }
 
 impl Plan {
-    pub fn on_loopback(
-        topology: Source<Topology>,
-        policy: Source<Policy>,
-        folder: &Path,
-        port: u16,
-    ) -> anyhow::Result<Self> {
-        let listen = std::net::Ipv4Addr::LOCALHOST;
-        Ok(Self {
-            topology,
-            policy,
-            folder: std::path::absolute(folder)?,
-            port,
-            host: listen.to_string(),
-            listen,
-        })
-    }
-
     pub fn regions(&self) -> impl Iterator<Item = &RegionName> {
         self.topology.value.regions.iter().map(|region| &region.name)
     }

@@ -46,14 +46,17 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
     let following = async {
         if tokio::time::timeout(
             QUIET_WAIT,
-            until(client, id, |job| job.summary.terminal || !job.attempts.is_empty()),
+            until(client, id, |job| job.summary.terminal || job.summary.state == JobState::Running),
         )
         .await
         .is_err()
         {
             note!("waiting: {}", plain(&outlast(async || client.status(id).await).await?.summary.reason));
         }
-        logs(client, id, true, Format { json: false }).await?;
+        // An array has no output of its own.
+        if !outlast(async || client.status(id).await).await?.summary.is_array {
+            logs(client, id, true, Format { json: false }).await?;
+        }
         anyhow::Ok(until(client, id, |job| job.summary.terminal).await?)
     };
     tokio::pin!(following);

@@ -1,5 +1,6 @@
 //! The commands about jobs.
 
+mod change;
 mod follow;
 mod show;
 mod submit;
@@ -25,6 +26,9 @@ pub enum Command {
     Submit {
         #[command(flatten)]
         job: submit::Options,
+        /// Submit nothing; say where and when the job would start
+        #[arg(long, visible_alias = "test-only")]
+        dry_run: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -50,8 +54,14 @@ pub enum Command {
     },
     /// Wait for a job to end, and exit with its code
     Wait(OneJob),
-    /// Cancel a job
-    Cancel(OneJob),
+    /// Cancel jobs, by id or by filter
+    Cancel(change::Cancel),
+    /// Change a job's time limit, deadline or priority
+    Update(change::Update),
+    /// Keep a waiting job from starting
+    Hold(OneJob),
+    /// Let a held job start
+    Release(OneJob),
     /// Say why a job waits, and what has been decided about it
     Explain(OneJob),
     /// Move a job to another region, by checkpoint if it is running
@@ -96,7 +106,10 @@ pub struct OneJob {
 impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Submit { job, format } => {
+            Self::Submit { job, dry_run: true, format } => {
+                format.print(&job.preview().await?, |preview| show::prospects(&preview.regions))
+            }
+            Self::Submit { job, format, .. } => {
                 format.print(&Submitted { id: job.submit().await?.1 }, |job| say!("{}", job.id))
             }
             Self::Run(job) => {
@@ -111,7 +124,10 @@ impl Command {
                 follow::logs(&connect().await?, &job.id, follow, job.format).await?
             }
             Self::Wait(job) => return follow::wait(&job.id, job.format).await,
-            Self::Cancel(job) => job.format.print(&connect().await?.cancel(&job.id).await?, show::brief),
+            Self::Cancel(cancel) => cancel.run().await?,
+            Self::Update(update) => update.run().await?,
+            Self::Hold(job) => change::hold(job, true).await?,
+            Self::Release(job) => change::hold(job, false).await?,
             Self::Explain(job) => {
                 job.format.print(&connect().await?.explain(&job.id).await?, show::explanation)
             }
@@ -141,6 +157,7 @@ async fn fetch(
     wants_checkpoint: bool,
 ) -> anyhow::Result<()> {
     let job = client.status(id).await?;
+    ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
     let (files, within) = if wants_checkpoint {
         (
             job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?,

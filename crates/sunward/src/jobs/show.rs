@@ -1,7 +1,7 @@
 //! Jobs, for people.
 
-use sunward_domain::Bytes;
-use sunward_domain::api::{Explanation, JobStatus, JobSummary};
+use sunward_domain::api::{Explanation, JobStatus, JobSummary, Outlook, Prospect};
+use sunward_domain::{Bytes, Duration};
 
 use crate::terminal::{headed_table, local_time, plain, table};
 
@@ -44,8 +44,12 @@ pub fn status(status: &JobStatus) {
         ("owner", Some(format!("{} of {}", job.user, job.team))),
         ("command", Some(status.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "))),
         ("class", Some(job.class.to_string())),
+        ("priority", (status.priority != 0).then(|| status.priority.to_string())),
         ("gpus", Some(size(job))),
-        ("time limit", Some(status.time.to_string())),
+        (
+            "time limit",
+            Some(if status.time == Duration::LONGEST { "none".into() } else { status.time.to_string() }),
+        ),
         ("submitted", Some(local_time(job.submitted_at))),
         ("deadline", status.deadline.map(local_time)),
         ("checkpoint", checkpoint),
@@ -90,12 +94,30 @@ fn quoted(word: &str) -> String {
 
 pub fn explanation(explanation: &Explanation) {
     say!("{}", one_line(&explanation.summary));
-    if !explanation.waits.is_empty() {
+    if !explanation.regions.is_empty() {
+        say!("");
+        prospects(&explanation.regions);
+    } else if !explanation.waits.is_empty() {
         say!("\nWhy it waits");
         explanation.waits.iter().for_each(|why| say!("  {}", plain(&why.text)));
     }
     if !explanation.history.is_empty() {
         say!("\nWhat was decided");
         explanation.history.iter().for_each(|note| say!("  {}  {}", local_time(note.at), plain(&note.text)));
+    }
+}
+
+pub fn prospects(regions: &[Prospect]) {
+    for Prospect { region, outlook, estimated_start, reasons } in regions {
+        match (outlook, estimated_start) {
+            (Outlook::Now, _) => say!("{region}: has room now"),
+            (Outlook::NotYet, Some(start)) => {
+                say!("{region}: not yet; estimated start {}", local_time(*start))
+            }
+            (Outlook::NotYet, None) => say!("{region}: not yet"),
+            (Outlook::Never, _) => say!("{region}: never"),
+            (Outlook::Unknown, _) => say!("{region}: did not answer"),
+        }
+        reasons.iter().for_each(|why| say!("  {}", plain(&why.text)));
     }
 }

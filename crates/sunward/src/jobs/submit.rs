@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sunward_client::Client;
+use sunward_domain::api::Preview;
 use sunward_domain::document::{self, Document};
 use sunward_domain::{
-    Bytes, Class, Command, Cpus, Deadline, Duration, GpuRequest, JobId, JobSpec, RegionName, Signal,
+    Array, Bytes, Class, Command, Cpus, Deadline, Dependency, Duration, GpuRequest, JobId, JobSpec,
+    NodeRange, ProjectName, RegionName, Signal,
 };
 
 use crate::connect::connect;
@@ -18,16 +20,22 @@ pub struct Options {
     /// A job file, in YAML
     #[arg(long, short)]
     file: Option<PathBuf>,
-    #[arg(long, short = 'J')]
+    #[arg(long, short = 'J', alias = "job-name")]
     name: Option<String>,
     /// GPUs per node: 8, 0.25 or h100:8 [default: 1]
     #[arg(long)]
     gpus: Option<GpuRequest>,
-    /// Nodes, started together [default: 1]
+    /// Nodes, started together; 2-8 makes the job elastic [default: 1]
     #[arg(long, short = 'N')]
-    nodes: Option<u16>,
+    nodes: Option<NodeRange>,
+    /// The least memory that its share of each GPU must have, such as 40G
+    #[arg(long)]
+    gpu_memory: Option<Bytes>,
+    /// A label that the cluster must have. May be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    label: Vec<String>,
     /// CPUs per node
-    #[arg(long, short)]
+    #[arg(long, short, alias = "cpus-per-task")]
     cpus: Option<Cpus>,
     /// Memory per node, such as 16G
     #[arg(long, visible_alias = "mem")]
@@ -35,6 +43,24 @@ pub struct Options {
     /// inference, development, training, tuning or batch [default: training]
     #[arg(long)]
     class: Option<Class>,
+    /// One of your team's projects
+    #[arg(long)]
+    project: Option<ProjectName>,
+    /// Among your own jobs of one class, higher goes first [default: 0]
+    #[arg(long, allow_negative_numbers = true)]
+    priority: Option<i16>,
+    /// Run it once for each index: 0-99, or 0-99%8 for eight at a time
+    #[arg(long, short)]
+    array: Option<Array>,
+    /// Start after this job succeeds; or failure:ID, or any:ID. May be repeated
+    #[arg(long, short = 'd', alias = "dependency", value_delimiter = ',', value_name = "ID")]
+    after: Vec<Dependency>,
+    /// Not before this: 8h (from now) or 2027-01-31T09:00:00Z
+    #[arg(long, alias = "begin", value_name = "TIME")]
+    start_after: Option<Deadline>,
+    /// Not until `sunward release`
+    #[arg(long)]
+    hold: bool,
     /// The limit on kept work: 2h, 90 (minutes) or 1-12:00:00
     #[arg(long, short)]
     time: Option<Duration>,
@@ -85,6 +111,11 @@ impl Options {
         Ok((client, id))
     }
 
+    pub async fn preview(self) -> anyhow::Result<Preview> {
+        let spec = JobSpec { workdir: None, ..self.into_spec()? };
+        Ok(connect().await?.preview(spec).await?)
+    }
+
     fn into_spec(self) -> anyhow::Result<JobSpec> {
         let mut file = JobSpec::default();
         if let Some(path) = &self.file {
@@ -102,11 +133,23 @@ impl Options {
             };
             file.env.insert(name.into(), value);
         }
+        for label in &self.label {
+            let (name, value) =
+                label.split_once('=').with_context(|| format!("--label {label}: give {label}=VALUE"))?;
+            file.labels.insert(name.into(), value.into());
+        }
         let spec = JobSpec {
             name: self.name.or(file.name),
             command: if self.command.is_empty() { file.command } else { Command(self.command) },
             gpus: self.gpus.unwrap_or(file.gpus),
-            nodes: self.nodes.or(file.nodes),
+            nodes: self.nodes.unwrap_or(file.nodes),
+            gpu_memory: self.gpu_memory.or(file.gpu_memory),
+            project: self.project.or(file.project),
+            priority: self.priority.unwrap_or(file.priority),
+            array: self.array.or(file.array),
+            after: if self.after.is_empty() { file.after } else { self.after },
+            start_after: self.start_after.or(file.start_after),
+            hold: self.hold || file.hold,
             cpus: self.cpus.unwrap_or(file.cpus),
             memory: self.memory.unwrap_or(file.memory),
             class: self.class.unwrap_or(file.class),

@@ -76,6 +76,13 @@ impl Children {
         Ok(())
     }
 
+    pub fn hang_up(&self, name: &str) {
+        self.members
+            .get(name)
+            .into_iter()
+            .for_each(|member| _ = kill(Pid::from_raw(member.child.id() as i32), Signal::SIGHUP));
+    }
+
     pub fn kill_all(&mut self) {
         self.members.values_mut().for_each(|member| _ = member.child.kill());
         self.members.values_mut().for_each(|member| _ = member.child.wait());

@@ -12,13 +12,13 @@ use anyhow::{Context, bail, ensure};
 use clap::Args;
 use sunward_client::Client;
 use sunward_domain::api::{ClientFile, Fleet};
-use sunward_domain::{NodeName, RegionName};
+use sunward_domain::{NodeName, Policy, RegionName};
 use sunward_executor::PidLock;
-use sunward_runtime::{NodeFolder, Site, leased_nodes};
+use sunward_runtime::{NodeFolder, PolicyFile, Site, leased_nodes};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::children::Children;
-use crate::init::{self, DEFAULT_CLIENT, FleetOptions, NATS_CONFIG, Plan};
+use crate::init::{self, DEFAULT_CLIENT, FleetOptions, NATS_CONFIG, Plan, Source};
 
 pub use self::registry::{home, running_fleet};
 
@@ -168,13 +168,17 @@ impl<'a> LocalFleet<'a> {
             arguments.extend(history.into_iter().flat_map(|file| ["--history".into(), file.into()]));
             self.children.add(format!("region/{}", region.name), &sunward, arguments)?;
             for cluster in region.clusters.iter().filter(|cluster| !cluster.purchase.is_rented()) {
-                for node in (0..cluster.nodes).map(|index| cluster.name.node(index.into())) {
+                for index in 0..cluster.nodes {
+                    let node = cluster.name.node(index.into());
                     let mut arguments = agent("node", site.join(Site::NODE));
                     arguments.extend(
                         ["--cluster", cluster.name.as_str(), "--name", node.as_str(), "--dir"]
                             .map(OsString::from),
                     );
                     arguments.push(self.node_state(&node).into());
+                    arguments.extend(
+                        cluster.rack_of(index).into_iter().flat_map(|rack| ["--rack".into(), rack.into()]),
+                    );
                     self.children.add(format!("node/{node}"), &sunward, arguments)?;
                 }
             }
@@ -186,16 +190,42 @@ impl<'a> LocalFleet<'a> {
         self.plan.regions().flat_map(|region| leased_nodes(&self.region_state(region)))
     }
 
-    /// Restarts what dies, and keeps the list of pids current.
     async fn tend(&mut self) -> anyhow::Result<std::convert::Infallible> {
-        let mut written = BTreeMap::new();
+        let (mut written, plan) = (BTreeMap::new(), self.plan);
+        let path = plan.policy.path.clone().unwrap_or_else(|| plan.site("global").join(Site::POLICY));
+        let mut policy_file = PolicyFile::new(path, &plan.policy.text);
+        loop {
+            tokio::select! {
+                edit = policy_file.next_edit(&plan.topology.value) => match edit.map_err(Into::into).and_then(|edit| self.reload(edit)) {
+                    Ok(()) => note!("The policy is reloaded."),
+                    Err(error) => note!("The policy stays as it was: {}", crate::terminal::plain_lines(&format!("{error:#}"))),
+                },
+                failure = self.keep_alive(&mut written) => return failure,
+            }
+        }
+    }
+
+    /// Each agent follows its own copy of the policy. NATS is told of any new logins.
+    fn reload(&self, (value, text): (Policy, String)) -> anyhow::Result<()> {
+        let mut plan = self.plan.clone();
+        plan.policy = Source { value, text, path: None };
+        let client = plan.write()?;
+        plan.regions().for_each(|region| self.children.hang_up(&format!("nats/{region}")));
+        init::write_json(&plan.folder.join(DEFAULT_CLIENT), &client)
+    }
+
+    /// Restarts what dies, and keeps the list of pids current.
+    async fn keep_alive(
+        &mut self,
+        written: &mut BTreeMap<String, i32>,
+    ) -> anyhow::Result<std::convert::Infallible> {
         loop {
             self.children.restart_dead(self.plan.folder.join(DEFAULT_CLIENT).exists())?;
             let leased =
                 self.leased().filter_map(|(node, folder)| Some((format!("node/{node}"), folder.agent()?)));
             let pids: BTreeMap<_, _> = self.children.pids().chain(leased).collect();
-            if pids != written && init::write_json(&self.plan.folder.join(PIDS), &pids).is_ok() {
-                written = pids;
+            if pids != *written && init::write_json(&self.plan.folder.join(PIDS), &pids).is_ok() {
+                *written = pids;
             }
             tokio::time::sleep(TEND_EVERY).await;
         }

@@ -5,16 +5,16 @@ use std::fmt::Display;
 use std::path::Path;
 use std::str::FromStr;
 
+use crate::Timestamp;
+use crate::document::{FileError, Malformed, read_text};
 use csv::StringRecord;
-use sunward_domain::Timestamp;
-use sunward_domain::document::{FileError, Malformed, read_text};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How far down the header may be.
 const TITLE_LINES: usize = 30;
 
-pub(super) struct Row<'a> {
+pub struct Row<'a> {
     header: &'a [String],
     record: &'a StringRecord,
     line: u64,
@@ -23,7 +23,7 @@ pub(super) struct Row<'a> {
 }
 
 /// Calls `read` on each row under the first line that has all the `required` columns.
-pub(super) fn read_table<T>(
+pub fn read_table<T>(
     path: &Path,
     required: &[&str],
     read: impl FnMut(&Row) -> Result<T, Malformed>,

@@ -1,12 +1,18 @@
 //! The choices an operator makes for the fleet. Every field has a default.
 
+mod maintenance;
+mod sharing;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::document::{Document, Invalid, Version, ensure};
-use crate::{Bytes, Class, Duration, TeamName, UserName};
+use crate::document::{self, Document, Invalid, Malformed, Version, ensure};
+use crate::{Bytes, Class, ClusterName, Duration, Gpus, RegionName, TeamName, Topology};
+
+pub use self::maintenance::Window;
+pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -17,6 +23,8 @@ pub struct Policy {
     /// Changes to the built-in rules of each class.
     #[serde(rename = "class")]
     pub classes: BTreeMap<Class, ClassChanges>,
+    pub queue: Queue,
+    pub maintenance: Vec<Window>,
     pub jobs: Jobs,
     pub renting: Renting,
     pub planner: Planner,
@@ -25,12 +33,13 @@ pub struct Policy {
 
 impl Default for Policy {
     fn default() -> Self {
-        let team =
-            |name: &str| Team { name: name.parse().expect("a valid name"), users: Team::default_users() };
+        let team = |name: &str| Team::named(name.parse().expect("a valid name"));
         Self {
             version: Version,
             teams: vec![team("research"), team("product")],
             classes: BTreeMap::new(),
+            queue: Queue::default(),
+            maintenance: Vec::new(),
             jobs: Jobs::default(),
             renting: Renting::default(),
             planner: Planner::default(),
@@ -39,68 +48,108 @@ impl Default for Policy {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Team {
-    pub name: TeamName,
-    /// Each gets a login. Default: one, named `user`.
-    #[serde(default = "Team::default_users")]
-    pub users: Vec<UserName>,
-}
+impl Policy {
+    pub fn class(&self, class: Class) -> ClassRules {
+        ClassRules::of(class, self.classes.get(&class))
+    }
 
-impl Team {
-    fn default_users() -> Vec<UserName> {
-        vec!["user".parse().expect("a valid name")]
+    pub fn team(&self, name: &TeamName) -> Option<&Team> {
+        self.teams.iter().find(|team| team.name == *name)
+    }
+
+    pub fn has_quotas(&self) -> bool {
+        self.teams.iter().any(|team| team.limit.is_some() || !team.guarantee.is_empty())
+            || self.classes.values().any(|class| class.limit.is_some() || !class.guarantee.is_empty())
+    }
+
+    /// The GPUs in `region` that this team's jobs of this class may only borrow.
+    pub fn guaranteed_to_others(&self, region: &RegionName, team: &TeamName, class: Class) -> Gpus {
+        let teams = self
+            .teams
+            .iter()
+            .filter(|other| other.name != *team)
+            .filter_map(|other| other.guarantee.get(region));
+        let classes = self
+            .classes
+            .iter()
+            .filter(|(other, _)| **other != class)
+            .filter_map(|(_, other)| other.guarantee.get(region));
+        teams.copied().sum::<Gpus>().max(classes.copied().sum())
+    }
+
+    /// Reads a policy and checks it against the fleet that it is for.
+    pub fn from_toml(text: &str, topology: &Topology) -> Result<Self, Malformed> {
+        let policy: Self = document::from_toml(text)?;
+        policy.check_places(topology).map(|()| policy).map_err(|invalid| Malformed::new(None, invalid))
+    }
+
+    fn check_places(&self, topology: &Topology) -> Result<(), Invalid> {
+        let wrong =
+            |field: &str, problem| Invalid { field: field.into(), problem: format!("is wrong: {problem}") };
+        for window in &self.maintenance {
+            let region = topology
+                .known_region(&window.region)
+                .map_err(|problem| wrong("maintenance.region", problem))?;
+            let is_there = |name: &ClusterName| region.clusters.iter().any(|cluster| cluster.name == *name);
+            ensure(
+                window.cluster.as_ref().is_none_or(is_there),
+                "maintenance.cluster",
+                format!("is not in {}", region.name),
+            )?;
+        }
+        let by_team: Vec<_> = self.teams.iter().flat_map(|team| &team.guarantee).collect();
+        let by_class: Vec<_> = self.classes.values().flat_map(|class| &class.guarantee).collect();
+        for (field, guarantees) in [("team.guarantee", by_team), ("class.guarantee", by_class)] {
+            for (name, _) in &guarantees {
+                let has = topology.known_region(name).map_err(|problem| wrong(field, problem))?.paid_gpus();
+                let promised: Gpus =
+                    guarantees.iter().filter(|(other, _)| other == name).map(|(_, gpus)| **gpus).sum();
+                ensure(
+                    promised <= has,
+                    field,
+                    format!("adds up to {promised} GPUs in {name}, which has {has} paid for"),
+                )?;
+            }
+        }
+        Ok(())
     }
 }
 
-keywords!(Preemptible, "a preemption rule", {
-    Never => "never",
-    /// Only a job that is `resumable` or has committed a checkpoint.
-    IfResumable => "if-resumable",
-    Always => "always",
+keywords!(Backfill, "a kind of backfill", {
+    /// The first waiting job of each priority has a reservation.
+    Easy => "easy",
+    /// The first 64 waiting jobs have one.
+    Conservative => "conservative",
+    /// None has, and a large job may wait for ever.
+    Off => "off",
 });
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct ClassRules {
-    pub priority: u16,
-    pub preemptible: Preemptible,
-    pub stays_home: bool,
-    pub spot: bool,
-    pub max_wait: Option<Duration>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct ClassChanges {
-    /// A job starts before, and may preempt, jobs of a lower priority.
-    pub priority: Option<u16>,
-    pub preemptible: Option<Preemptible>,
-    /// The job runs only in the region that it was submitted to.
-    pub stays_home: Option<bool>,
-    /// The job may run on spot nodes.
-    pub spot: Option<bool>,
-    /// A job with no deadline gets on-demand nodes in time to start within this.
-    pub max_wait: Option<Duration>,
+pub struct Queue {
+    pub backfill: Backfill,
+    /// Past usage counts half as much after this long.
+    pub half_life: Duration,
+    /// A team takes its weighted share back by preemption. When off, only its guarantee.
+    pub reclaim_shares: bool,
+    /// A waiting job gains `aging_step` in priority after each such wait, up to `aged_priority`.
+    pub aging: Duration,
+    pub aging_step: u16,
+    pub aged_priority: u16,
+    /// A job with a limit up to this goes first in its priority, if its user has no other that short.
+    pub express: Duration,
 }
 
-impl Policy {
-    pub fn class(&self, class: Class) -> ClassRules {
-        let (priority, preemptible, max_wait) = match class {
-            Class::Inference => (500, Preemptible::Never, Some(Duration::ZERO)),
-            Class::Development => (400, Preemptible::Never, Some(Duration::minutes(10))),
-            Class::Training => (200, Preemptible::IfResumable, Some(Duration::hours(4))),
-            Class::Tuning => (100, Preemptible::Always, Some(Duration::hours(12))),
-            Class::Batch => (0, Preemptible::Always, None),
-        };
-        let is_urgent = preemptible == Preemptible::Never;
-        let changes = self.classes.get(&class).cloned().unwrap_or_default();
-        ClassRules {
-            priority: changes.priority.unwrap_or(priority),
-            preemptible: changes.preemptible.unwrap_or(preemptible),
-            stays_home: changes.stays_home.unwrap_or(is_urgent),
-            spot: changes.spot.unwrap_or(!is_urgent),
-            max_wait: changes.max_wait.or(max_wait),
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            backfill: Backfill::Easy,
+            half_life: Duration::hours(24),
+            reclaim_shares: true,
+            aging: Duration::hours(4),
+            aging_step: 50,
+            aged_priority: 250,
+            express: Duration::minutes(15),
         }
     }
 }
@@ -167,7 +216,7 @@ impl Default for Renting {
 pub struct Planner {
     /// When off, each region is a queue of its own.
     pub enabled: bool,
-    /// How long a job stays where it started before the planner may move it.
+    /// How long a job runs before the planner may move it, or it may be grown.
     pub min_stay: Duration,
     /// The share of the cost of staying that a move must save.
     pub min_gain: f64,
@@ -217,15 +266,31 @@ impl Document for Policy {
     fn check(&self) -> Result<(), Invalid> {
         ensure(!self.teams.is_empty(), "team", "must be given at least once")?;
         let mut names = BTreeSet::new();
-        for Team { name, users } in &self.teams {
+        for Team { name, users, weight, projects, user_weights, .. } in &self.teams {
             let field = format!("team {name}");
             ensure(names.insert(name), &field, "is given twice; merge the two")?;
             ensure(name.as_str() != "operator", &field, "has a name that Sunward uses itself; rename it")?;
             let is_a_set = !users.is_empty() && users.iter().collect::<BTreeSet<_>>().len() == users.len();
             ensure(is_a_set, &field, "needs at least one user, and each user once")?;
+            let mut weights = projects.values().chain(user_weights.values()).chain([weight]);
+            ensure(
+                weights.all(|weight| (0.0..=1e12).contains(weight)),
+                &field,
+                "has a weight that is not from 0 to 1e12",
+            )?;
+            ensure(
+                user_weights.keys().all(|user| users.contains(user)),
+                &field,
+                "has `user_weights` for someone not in `users`",
+            )?;
         }
+        let lasts_a_while =
+            |window: &Window| (Duration::seconds(1)..=Duration::hours(6 * 24)).contains(&window.lasts);
+        ensure(self.maintenance.iter().all(lasts_a_while), "maintenance.lasts", "must be from 1s to 6d")?;
         let Self { jobs, planner, timing, .. } = self;
         let periods = [
+            ("queue.half_life", self.queue.half_life),
+            ("queue.aging", self.queue.aging),
             ("jobs.time", jobs.time),
             ("jobs.checkpoint_every", jobs.checkpoint_every),
             ("timing.heartbeat", timing.heartbeat),

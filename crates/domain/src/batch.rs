@@ -1,0 +1,163 @@
+//! The parts of a job that Slurm users write in shorthand: node ranges, arrays and dependencies.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Serialize, Serializer};
+
+use crate::{JobId, JobState, ParseError};
+
+/// `4`, or `2-8` for an elastic job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct NodeRange {
+    pub least: u16,
+    pub most: u16,
+}
+
+impl NodeRange {
+    pub fn exactly(nodes: u16) -> Self {
+        Self { least: nodes, most: nodes }
+    }
+}
+
+impl Default for NodeRange {
+    fn default() -> Self {
+        Self::exactly(1)
+    }
+}
+
+impl FromStr for NodeRange {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        range(text)
+            .filter(|(least, most)| *least >= 1 && *most <= 1024)
+            .map(|(least, most)| Self { least: least as u16, most: most as u16 })
+            .ok_or_else(|| ParseError::new(text, "a number of nodes from 1 to 1024, or a range such as 2-8"))
+    }
+}
+
+impl Serialize for NodeRange {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.least == self.most {
+            true => serializer.serialize_u16(self.least),
+            false => serializer.collect_str(&format_args!("{}-{}", self.least, self.most)),
+        }
+    }
+}
+
+read_as_word!(NodeRange, { "type": ["integer", "string"], "description": "4, or 2-8 for an elastic job." });
+
+fn range(text: &str) -> Option<(u32, u32)> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    Some((first.trim().parse().ok()?, last.trim().parse().ok()?)).filter(|(first, last)| first <= last)
+}
+
+/// `0-99`, `1,3,5` or `0-20:4`, and after `%` the most tasks that may be under way at once.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Array {
+    /// First, last and step.
+    ranges: Vec<(u32, u32, u32)>,
+    pub throttle: Option<u32>,
+}
+
+impl Array {
+    const MAX_TASKS: u64 = 10_000;
+    const MAX_RANGES: usize = 100;
+
+    pub fn indices(&self) -> BTreeSet<u32> {
+        self.ranges.iter().flat_map(|(first, last, step)| (*first..=*last).step_by(*step as usize)).collect()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let positive = |number: &str| number.trim().parse().ok().filter(|number| *number > 0);
+        let (list, throttle) = match text.split_once('%') {
+            Some((list, most)) => (list, Some(positive(most)?)),
+            None => (text, None),
+        };
+        let stepped = |part: &str| {
+            let (span, step) = part.split_once(':').unwrap_or((part, "1"));
+            range(span).zip(positive(step)).map(|((first, last), step)| (first, last, step))
+        };
+        let ranges: Vec<_> =
+            list.split(',').take(Self::MAX_RANGES + 1).map(stepped).collect::<Option<_>>()?;
+        let tasks: u64 = ranges.iter().map(|(first, last, step)| u64::from((last - first) / step) + 1).sum();
+        (ranges.len() <= Self::MAX_RANGES && tasks <= Self::MAX_TASKS).then_some(Self { ranges, throttle })
+    }
+}
+
+impl FromStr for Array {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        Self::parse(text).ok_or_else(|| {
+            ParseError::new(text, "an array of up to 10000 tasks in 100 ranges, such as 0-99%8 or 1,3,5-9:2")
+        })
+    }
+}
+
+impl fmt::Display for Array {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let written = self.ranges.iter().map(|(first, last, step)| match step {
+            1 => format!("{first}-{last}"),
+            _ => format!("{first}-{last}:{step}"),
+        });
+        f.write_str(&written.collect::<Vec<_>>().join(","))?;
+        self.throttle.map_or(Ok(()), |most| write!(f, "%{most}"))
+    }
+}
+
+word!(Array, { "type": ["string", "integer"], "description": "Such as 0-99%8 or 1,3,5-9:2." });
+
+keywords!(Condition, "a condition", {
+    Success => "success" | "ok" | "afterok",
+    /// It failed or was cancelled.
+    Failure => "failure" | "notok" | "afternotok",
+    Any => "any" | "afterany",
+});
+
+/// `tokyo-7` (its success), `failure:tokyo-7` or `any:tokyo-7`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Dependency {
+    pub job: JobId,
+    pub on: Condition,
+}
+
+impl Dependency {
+    pub fn is_met_by(&self, ending: JobState) -> bool {
+        self.on == Condition::Any || (self.on == Condition::Success) == (ending == JobState::Succeeded)
+    }
+}
+
+impl FromStr for Dependency {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let (on, job) = text.split_once(':').unwrap_or(("success", text));
+        Ok(Self { on: on.parse()?, job: job.parse()? })
+    }
+}
+
+impl fmt::Display for Dependency {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}", self.on, self.job)
+    }
+}
+
+word!(Dependency, { "type": "string", "description": "ID, success:ID, failure:ID or any:ID." });
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arrays_read_as_in_slurm_and_a_huge_one_is_refused_at_once() {
+        let array: Array = "1,3,10-20:5%2".parse().unwrap();
+        assert_eq!((array.indices(), array.throttle), ([1, 3, 10, 15, 20].into(), Some(2)));
+        assert_eq!(array.to_string().parse(), Ok(array));
+        for text in ["", "5-1", "0-9%0", "0-9:0", "0-4294967295", "a"] {
+            assert!(text.parse::<Array>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! One pass over the candidates, in order: free room, else victims, else a reservation.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sunward_domain::policy::Backfill;
+use sunward_domain::wire::{Candidate, Proposal, Turn, Verdict, Within};
+use sunward_domain::{Bid, Gpus, JobId, NodeName, Shape, TeamName, Timestamp};
+
+use super::packing::{Mix, pack};
+use super::preemption::Eviction;
+use crate::calendar::Calendar;
+use crate::floor::{Floor, Tenant, TenantId};
+use crate::rights::Claimant;
+
+const CONSERVATIVE_DEPTH: usize = 64;
+
+/// Candidates alike in all this find room, or fail to, together.
+type Kind<'a> = (Shape, Option<(u16, u16, Option<(Within, &'a TeamName)>)>);
+
+pub(super) struct Round<'a> {
+    now: Timestamp,
+    floor: &'a mut Floor,
+    mix: &'a Mix,
+    surplus: BTreeMap<TeamName, Gpus>,
+    backfill: Backfill,
+    hopeless: BTreeSet<Kind<'a>>,
+    /// Made when the first reservation is.
+    calendar: Option<Calendar>,
+    /// The priority of each job that has been given a reservation.
+    reserved: Vec<u16>,
+    /// Candidates that must wait and are not in the calendar yet, with any promise from an earlier round.
+    passed_over: Vec<(&'a Candidate, Option<Timestamp>)>,
+    verdicts: Vec<(u64, Verdict)>,
+}
+
+impl<'a> Round<'a> {
+    pub fn new(
+        now: Timestamp,
+        floor: &'a mut Floor,
+        mix: &'a Mix,
+        surplus: BTreeMap<TeamName, Gpus>,
+        backfill: Backfill,
+    ) -> Self {
+        let (hopeless, reserved, passed_over, verdicts) = Default::default();
+        Self { now, floor, mix, surplus, backfill, hopeless, calendar: None, reserved, passed_over, verdicts }
+    }
+
+    pub fn finish(self) -> Vec<(u64, Verdict)> {
+        self.verdicts
+    }
+
+    pub fn consider(&mut self, candidate: &'a Candidate, turn: Turn, promised: Option<Timestamp>) {
+        let verdict = match self.might_fit(candidate, turn) {
+            true => self.try_to_place(candidate, turn),
+            false => Verdict::NoRoom,
+        };
+        let (waits, promised) =
+            (!matches!(verdict, Verdict::Proposal(_)), promised.filter(|by| *by > self.now));
+        if waits && candidate.bid.may_reserve {
+            self.passed_over.push((candidate, promised));
+        }
+        if !waits || promised.is_none() {
+            self.verdicts.push((candidate.ticket, verdict));
+        }
+    }
+
+    fn deserves_reservation(&self, bid: &Bid) -> bool {
+        match self.backfill {
+            Backfill::Easy => self.reserved.last() != Some(&bid.priority),
+            Backfill::Conservative => self.reserved.len() < CONSERVATIVE_DEPTH,
+            Backfill::Off => false,
+        }
+    }
+
+    fn book(&mut self, candidate: &Candidate, promised: Option<Timestamp>) -> Option<Verdict> {
+        let calendar = self.calendar.get_or_insert_with(|| Calendar::new(self.floor, self.now));
+        let by = calendar.reserve(&candidate.job, &candidate.bid, promised)?.by();
+        self.reserved.push(candidate.bid.priority);
+        Some(Verdict::Reserved { by })
+    }
+
+    /// A reservation fixes a job's place, whatever the shares do later. So it is made only once
+    /// another job is about to overtake.
+    fn book_passed_over(&mut self) {
+        for (candidate, promised) in std::mem::take(&mut self.passed_over) {
+            let reserved =
+                self.deserves_reservation(&candidate.bid).then(|| self.book(candidate, promised)).flatten();
+            let verdict = reserved.or(promised.map(|_| Verdict::NoRoom));
+            self.verdicts.extend(verdict.map(|verdict| (candidate.ticket, verdict)));
+        }
+    }
+
+    /// Whether there is room but for reservations and closures. Most candidates end here, cheaply.
+    fn might_fit(&mut self, candidate: &'a Candidate, turn: Turn) -> bool {
+        let (bid, shape) = (&candidate.bid, candidate.bid.needs.shape);
+        let reclaims = (turn.within != Within::Nothing && !self.surplus.is_empty())
+            .then_some((turn.within, &bid.account.team));
+        let kind = (shape, candidate.may_preempt.then_some((bid.priority, bid.force, reclaims)));
+        if self.hopeless.contains(&kind) {
+            return false;
+        }
+        let eviction = Eviction {
+            claimant: Claimant { bid, within: turn.within, surplus: &self.surplus },
+            now: self.now,
+        };
+        let fits = self.floor.nodes_with_room(shape).count() >= shape.nodes.into()
+            || (candidate.may_preempt && eviction.could_clear_room(self.floor));
+        fits || !self.hopeless.insert(kind)
+    }
+
+    fn try_to_place(&mut self, candidate: &Candidate, turn: Turn) -> Verdict {
+        self.book_passed_over();
+        let bid = &candidate.bid;
+        let Some(proposal) = self.find_room(candidate, turn) else { return self.refusal(bid) };
+        for victim in &proposal.victims {
+            self.count_victim(victim);
+            // A victim may free more than was asked.
+            self.hopeless.clear();
+        }
+        if let Some(calendar) = &mut self.calendar {
+            proposal.slots.iter().for_each(|slot| calendar.start(&slot.node, bid));
+        }
+        self.floor.put(
+            TenantId::Claim(candidate.job.clone()),
+            Tenant::claim(bid, proposal.slots.clone(), self.now),
+        );
+        Verdict::Proposal(proposal)
+    }
+
+    fn find_room(&mut self, candidate: &Candidate, turn: Turn) -> Option<Proposal> {
+        let (bid, shape) = (&*candidate.bid, candidate.bid.needs.shape);
+        let closed = self.floor.closed_to(self.now, bid.least_run);
+        let is_unreserved = |node: &NodeName| {
+            self.calendar.as_ref().is_none_or(|calendar| calendar.objection(node, bid).is_none())
+        };
+        let is_usable = |node: &NodeName| !closed.contains(node) && is_unreserved(node);
+        if let Some(slots) = pack(self.floor, self.mix, shape, turn.most_nodes, is_usable) {
+            return Some(Proposal { slots, victims: Vec::new() });
+        }
+        if !candidate.may_preempt {
+            return None;
+        }
+        // No reservation shields GPUs that a team has borrowed.
+        let is_borrowed =
+            |tenant: &Tenant| turn.within != Within::Nothing && self.surplus.contains_key(&tenant.stay.team);
+        let borrowed = self.floor.ready_nodes().filter(|(_, node)| {
+            !node.soon.fits(shape) && node.occupants.iter().any(|it| is_borrowed(&it.tenant))
+        });
+        let borrowed: BTreeSet<_> = borrowed.map(|(name, _)| name.clone()).collect();
+        let is_usable =
+            |node: &NodeName| !closed.contains(node) && (borrowed.contains(node) || is_unreserved(node));
+        let eviction = Eviction {
+            claimant: Claimant { bid, within: turn.within, surplus: &self.surplus },
+            now: self.now,
+        };
+        let victims = eviction.clear_room(self.floor, is_usable)?;
+        let slots =
+            pack(self.floor, self.mix, shape, shape.nodes, is_usable).expect("the victims have made room");
+        Some(Proposal { slots, victims })
+    }
+
+    fn refusal(&self, bid: &Bid) -> Verdict {
+        let mut nodes = self.floor.nodes_with_room(bid.needs.shape);
+        match self.calendar.as_ref().and_then(|calendar| nodes.find_map(|node| calendar.objection(node, bid)))
+        {
+            Some(reservation) => Verdict::HeldFor { job: reservation.job.clone(), until: reservation.by() },
+            None => Verdict::NoRoom,
+        }
+    }
+
+    /// What a victim gives up no longer counts as its team's surplus.
+    pub fn count_victim(&mut self, victim: &JobId) {
+        let Some(tenant) = self.floor.tenant(&TenantId::Attempt(victim.clone())) else { return };
+        if let Some(over) = self.surplus.remove(&tenant.stay.team) {
+            let left = over.milli().saturating_sub(tenant.shape.total_gpus().milli());
+            self.surplus.extend((left > 0).then(|| (tenant.stay.team.clone(), Gpus::from_milli(left))));
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Why a job is not running here, with the figures, and when it is likely to be.
+
+use sunward_domain::api::{Outlook, Prospect, Reason};
+use sunward_domain::reason::WhyPending;
+use sunward_domain::wire::Verdict;
+use sunward_domain::{Bid, Gpus, Job, JobId, JobState, Timestamp, Usd};
+
+use super::Region;
+use super::pool::PoolId;
+use super::queue::Want;
+use crate::calendar::Calendar;
+
+/// Behind more jobs than this, a start is not estimated.
+const JOBS_PLAYED_THROUGH: usize = 200;
+
+impl Region {
+    /// The most telling reason comes first.
+    pub(super) fn why_pending(&self, job: &Job) -> Vec<WhyPending> {
+        let id = &job.id;
+        if self.jobs[id].is_offered {
+            return vec![WhyPending::Moving { to: job.progress.holder.clone() }];
+        }
+        if !self.holds(id) || job.progress.state() != JobState::Pending {
+            return Vec::new();
+        }
+        let array_gate =
+            || self.gate(&self.jobs.get(&id.with_task(None)).filter(|_| job.progress.is_throttled)?.job);
+        let clearing = || {
+            self.claim_of(id)
+                .map(|(pool, _)| WhyPending::Clearing { cluster: self.pools[pool].spec.name.clone() })
+        };
+        let moving = || self.moves.get(id).map(|moving| WhyPending::Moving { to: moving.to.clone() });
+        if let Some(why) = array_gate().or_else(|| self.gate(job)).or_else(clearing).or_else(moving) {
+            return vec![why];
+        }
+        let Some(want) = self.queue.get(id) else {
+            return self.why_never(id, &self.urgency(job, self.now).bid);
+        };
+        let bar = match self.queue.head.get(id) {
+            Some(place) => place.bar.as_deref().cloned(),
+            None => self
+                .queue
+                .stopped
+                .contains_key(&want.lane)
+                .then(|| self.bar_to(&want.bid).or_else(|| self.queue.stopped.get(&want.lane).cloned()))
+                .flatten(),
+        };
+        let rents_from =
+            self.rents_from(job, &want.bid.needs).into_iter().chain(self.urgency(job, self.now).due_at).min();
+        self.why_not_here(&want.bid, Some(want), bar, rents_from)
+    }
+
+    fn why_never(&self, id: &JobId, bid: &Bid) -> Vec<WhyPending> {
+        let obstacles = bid.needs.obstacles(&self.topology, &id.home, self.spec());
+        obstacles.into_iter().map(|(place, why)| WhyPending::Never { place, why }).collect()
+    }
+
+    fn bar_to(&self, bid: &Bid) -> Option<WhyPending> {
+        self.allowance(bid, false).map_or_else(Some, |allowance| allowance.bar)
+    }
+
+    fn why_not_here(
+        &self,
+        bid: &Bid,
+        want: Option<&Want>,
+        bar: Option<WhyPending>,
+        rents_from: Option<Timestamp>,
+    ) -> Vec<WhyPending> {
+        let mut reasons: Vec<_> = bar.into_iter().collect();
+        for index in self.pools_for(&bid.needs) {
+            let (pool, cluster) = (&self.pools[index], self.pools[index].spec.name.clone());
+            reasons.extend(self.why_closed(index, bid));
+            if want.is_some_and(|want| want.rent == Some(index)) {
+                let booting = pool.leases.values().filter(|lease| lease.is_booting()).count();
+                reasons.push(WhyPending::Renting { cluster, booting, available: pool.leasable() });
+            } else if pool.is_rented() && want.is_none_or(|want| !want.is_unsupplied) {
+                reasons.push(WhyPending::NotRented {
+                    cluster,
+                    usd_per_gpu_hour: Usd(pool.market().usd_per_gpu_hour),
+                    from: rents_from,
+                });
+            } else {
+                reasons.extend(self.why_no_room(index, bid, want));
+            }
+        }
+        reasons.sort_by_key(|why| match why {
+            WhyPending::Renting { .. } => 0,
+            WhyPending::NotRented { .. } => 2,
+            _ => 1,
+        });
+        reasons
+    }
+
+    fn why_closed(&self, pool: PoolId, bid: &Bid) -> Option<WhyPending> {
+        let (floor, cluster) = (&self.pools[pool].floor, &self.pools[pool].spec.name);
+        let mut closures =
+            floor.closures.iter().filter(|closure| closure.is_in_the_way(self.now, bid.least_run));
+        let closure = closures.find(|closure| {
+            closure
+                .node
+                .as_ref()
+                .is_none_or(|node| floor.nodes_with_room(bid.needs.shape).any(|free| free == node))
+        })?;
+        let place = closure.node.as_ref().map_or(cluster.to_string(), ToString::to_string);
+        Some(WhyPending::Closed { place, window: closure.until.map(|until| (closure.from, until)) })
+    }
+
+    fn why_no_room(&self, pool: PoolId, bid: &Bid, want: Option<&Want>) -> Vec<WhyPending> {
+        let (floor, shape, cluster) =
+            (&self.pools[pool].floor, bid.needs.shape, || self.pools[pool].spec.name.clone());
+        let open = || floor.ready_nodes().filter(|(name, _)| floor.is_open(name, self.now, bid.least_run));
+        let free: Gpus = open().map(|(_, node)| node.soon.free_gpus()).sum();
+        let nodes_with_room = open().filter(|(_, node)| node.soon.fits(shape)).count();
+        let verdict = want.and_then(|want| want.refusals.get(&pool));
+        let mut reasons = vec![match verdict {
+            Some(Verdict::HeldFor { job, until }) => {
+                WhyPending::HeldFor { cluster: cluster(), job: job.clone(), until: *until }
+            }
+            _ if free < shape.total_gpus() => {
+                WhyPending::Busy { cluster: cluster(), asked: shape.total_gpus(), free }
+            }
+            _ if nodes_with_room < shape.nodes.into() => WhyPending::Fragmented {
+                cluster: cluster(),
+                per_node: shape.gpus,
+                nodes_asked: shape.nodes,
+                nodes_with_room,
+            },
+            _ => WhyPending::Queued { cluster: cluster(), ahead: self.jobs_ahead(pool, bid, want).len() },
+        }];
+        if let Some(Verdict::Reserved { by }) = verdict {
+            reasons.push(WhyPending::Reserved { cluster: cluster(), by: *by });
+        }
+        reasons
+    }
+
+    fn jobs_ahead(&self, pool: PoolId, bid: &Bid, own: Option<&Want>) -> Vec<&Want> {
+        let is_ahead = |other: &&Want| {
+            other.bid.priority >= bid.priority && own.is_none_or(|own| own.ticket != other.ticket)
+        };
+        self.queue
+            .head_in_order()
+            .into_iter()
+            .take_while(is_ahead)
+            .filter(|other| other.lane.paid.contains(&pool))
+            .collect()
+    }
+
+    /// Plays the jobs ahead through the pool's calendar, and then this one.
+    fn estimate_start(&self, pool: PoolId, id: &JobId, bid: &Bid) -> Option<Timestamp> {
+        let ahead = Some(self.jobs_ahead(pool, bid, self.queue.get(id)))
+            .filter(|ahead| ahead.len() <= JOBS_PLAYED_THROUGH)?;
+        let mut calendar = Calendar::new(&self.pools[pool].floor, self.now);
+        for want in ahead {
+            calendar.reserve(&want.rank.job, &want.bid, None);
+        }
+        calendar.reserve(id, bid, None).map(|reservation| reservation.at())
+    }
+
+    /// How this region looks for a job, whether it waits here, waits elsewhere or is only being thought of.
+    pub(super) fn prospect(&self, id: &JobId, bid: &Bid) -> Prospect {
+        let never = self.why_never(id, bid);
+        let can_run = never.is_empty();
+        let bar = can_run.then(|| self.bar_to(bid)).flatten();
+        let paid = self
+            .pools_for(&bid.needs)
+            .filter(|pool| can_run && bar.is_none() && !self.pools[*pool].is_rented());
+        let estimated_start = paid.filter_map(|pool| self.estimate_start(pool, id, bid)).min();
+        let (outlook, reasons) = if !can_run {
+            (Outlook::Never, never)
+        } else if self.holds(id) {
+            (Outlook::NotYet, self.why_pending(self.job(id)))
+        } else if estimated_start == Some(self.now) {
+            (Outlook::Now, Vec::new())
+        } else {
+            (Outlook::NotYet, self.why_not_here(bid, None, bar, None))
+        };
+        let reasons = reasons.iter().map(|why| Reason::new(self.now, why)).collect();
+        Prospect { region: self.name.clone(), outlook, estimated_start, reasons }
+    }
+}

@@ -1,0 +1,134 @@
+//! Merges the queue's lanes into one order: by priority, and within a priority by fair share.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, btree_set};
+
+use sunward_domain::reason::WhyPending;
+use sunward_domain::wire::{ClusterOrder, Ranking, Turn, Within};
+use sunward_domain::{Bid, JobId, TeamName};
+
+use super::Region;
+use super::queue::{Lane, Place, Rank};
+use super::shares::{Allowance, Seat, Standings};
+
+/// Clusters see only this many jobs of a kind, so their rounds do not grow with the queue.
+const HEAD: usize = 512;
+
+#[derive(Default)]
+struct Merged {
+    head: Vec<(JobId, Place)>,
+    stopped: BTreeMap<Lane, WhyPending>,
+}
+
+impl Region {
+    pub(super) fn standings(&self) -> Standings<'_> {
+        Standings::new(self, self.queue.lanes.keys().map(|lane| (&lane.account, lane.class)))
+    }
+
+    /// What the quotas allow this job, as things stand.
+    pub(super) fn allowance(&self, bid: &Bid, is_counted: bool) -> Result<Allowance, WhyPending> {
+        let mut standings = self.standings();
+        let seat = standings.seat(&bid.account, bid.class);
+        standings.admit(seat, bid, is_counted)
+    }
+
+    pub(super) fn rank_queue(&mut self) {
+        if !std::mem::take(&mut self.queue.is_stale) {
+            return;
+        }
+        let (surplus, Merged { head, stopped }) = if self.queue.lanes.is_empty() {
+            Default::default()
+        } else {
+            self.books.age(self.now, self.policy.queue.half_life);
+            let mut standings = self.standings();
+            (standings.surplus(), self.merge_lanes(&mut standings))
+        };
+        for pool in &mut self.pools {
+            let is_offered = |(job, place): &&(JobId, Place)| match pool.is_rented() {
+                true => !pool.renters.is_empty() && pool.renters.contains(job),
+                false => place.bar.is_none(),
+            };
+            let turns = head.iter().filter(is_offered).map(|(_, place)| place.turn).collect();
+            let surplus = if pool.is_rented() { BTreeMap::new() } else { surplus.clone() };
+            pool.link.set(ClusterOrder::Ranking(Ranking { turns, surplus }));
+        }
+        let before = std::mem::replace(&mut self.queue.head, head.into_iter().collect());
+        let head = &self.queue.head;
+        let entered = head.iter().filter(|(job, place)| {
+            before.get(*job).is_none_or(|old| old.bar.is_some() != place.bar.is_some())
+        });
+        self.marked.extend(
+            entered.map(|(job, _)| job).chain(before.keys().filter(|job| !head.contains_key(*job))).cloned(),
+        );
+        (self.queue.stopped, self.queue.surplus) = (stopped, surplus);
+    }
+
+    fn merge_lanes(&self, standings: &mut Standings) -> Merged {
+        let (mut merged, mut taken) = (Merged::default(), BTreeMap::new());
+        let lanes: Vec<_> = self.queue.lanes.iter().collect();
+        for tier in lanes.chunk_by(|(a, _), (b, _)| a.tier == b.tier) {
+            let mut fronts: Vec<_> = tier
+                .iter()
+                .map(|(lane, ranks)| (*lane, standings.seat(&lane.account, lane.class), ranks.iter()))
+                .collect();
+            while let Some(index) = next_lane(&fronts, standings) {
+                let (lane, seat, ranks) = &mut fronts[index];
+                let taken = taken.entry(&lane.paid).or_insert(0);
+                let Some(want) =
+                    ranks.next().filter(|_| *taken < HEAD).map(|rank| &self.queue.wants[&rank.job])
+                else {
+                    drop(fronts.remove(index));
+                    continue;
+                };
+                match standings.admit(*seat, &want.bid, lane.is_counted) {
+                    Ok(allowance) => {
+                        *taken += 1;
+                        if want.rent.is_some() {
+                            standings.take(*seat, want.bid.needs.shape.total_gpus().milli() as f64, false);
+                        }
+                        let turn = Turn {
+                            ticket: want.ticket,
+                            most_nodes: allowance.most_nodes,
+                            within: allowance.within,
+                        };
+                        let place =
+                            Place { position: merged.head.len(), turn, bar: allowance.bar.map(Box::new) };
+                        merged.head.push((want.rank.job.clone(), place));
+                    }
+                    Err(why) => drop(merged.stopped.insert(fronts.remove(index).0.clone(), why)),
+                }
+            }
+        }
+        merged
+    }
+
+    /// Other teams whose share is not met, and which have jobs waiting for it.
+    pub(super) fn teams_owed(&self, except: &TeamName) -> Vec<TeamName> {
+        if self.queue.lanes.keys().all(|lane| lane.account.team == *except) {
+            return Vec::new();
+        }
+        let owed = self.queue.head.iter().filter(|(_, place)| place.turn.within != Within::Nothing);
+        let mut teams: Vec<_> = owed
+            .map(|(job, _)| &self.queue.wants[job].bid.account.team)
+            .filter(|team| *team != except)
+            .collect();
+        teams.sort_unstable();
+        teams.dedup();
+        teams.into_iter().cloned().collect()
+    }
+}
+
+type Front<'a> = (&'a Lane, Seat, btree_set::Iter<'a, Rank>);
+
+/// Between equals, the job that has least slack or came first.
+fn next_lane(fronts: &[Front], standings: &Standings) -> Option<usize> {
+    if fronts.len() <= 1 {
+        return fronts.len().checked_sub(1);
+    }
+    let keys = fronts.iter().map(|(_, seat, ranks)| {
+        (standings.order(*seat), ranks.clone().next().map(|rank| (rank.start_by, &rank.job)))
+    });
+    keys.enumerate()
+        .min_by(|(_, a), (_, b)| a.partial_cmp(b).unwrap_or(Ordering::Equal))
+        .map(|(index, _)| index)
+}

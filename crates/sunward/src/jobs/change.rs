@@ -1,0 +1,128 @@
+//! The commands that change jobs: `cancel` and `update`.
+
+use anyhow::ensure;
+use clap::Args;
+use sunward_client::{Client, Error};
+use sunward_domain::api::{ErrorCode, JobSummary, UpdateRequest};
+use sunward_domain::{Class, Deadline, Duration, JobId, JobState, UserName};
+
+use super::{Format, OneJob, show};
+use crate::connect::connect;
+
+/// Filters choose among the jobs that `list` shows, and all must hold.
+#[derive(Args)]
+#[command(arg_required_else_help = true)]
+pub struct Cancel {
+    #[arg(conflicts_with = "Filter")]
+    ids: Vec<JobId>,
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Args, Default, PartialEq)]
+struct Filter {
+    /// Every unfinished job that you may cancel
+    #[arg(long)]
+    all: bool,
+    #[arg(long, short = 'J')]
+    name: Option<String>,
+    /// pending or running
+    #[arg(long)]
+    state: Option<JobState>,
+    #[arg(long)]
+    class: Option<Class>,
+    #[arg(long)]
+    user: Option<UserName>,
+}
+
+impl Filter {
+    /// An array has no state of its own to go by: its tasks are matched one by one.
+    fn matches(&self, job: &JobSummary) -> bool {
+        self.name.as_ref().is_none_or(|name| job.name.as_ref() == Some(name))
+            && self.state.is_none_or(|state| state == job.state && !job.is_array)
+            && self.class.is_none_or(|class| class == job.class)
+            && self.user.as_ref().is_none_or(|user| *user == job.user)
+    }
+
+    /// Waiting jobs first, or they would start in the room that the others leave.
+    async fn choose(&self, client: &Client) -> Result<Vec<JobId>, Error> {
+        let mut jobs: Vec<_> =
+            client.list(false).await?.into_iter().filter(|job| self.matches(job)).collect();
+        jobs.sort_by_key(|job| (!job.is_array, job.state == JobState::Running));
+        Ok(jobs.into_iter().map(|job| job.id).collect())
+    }
+}
+
+impl Cancel {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let is_filtered = self.filter != Filter::default();
+        ensure!(is_filtered || !self.ids.is_empty(), "name a job, or give a filter such as --name or --all");
+        let client = connect().await?;
+        if let [id] = &self.ids[..] {
+            self.format.print(&client.cancel(id).await?, show::brief);
+            return Ok(());
+        }
+        let (mut cancelled, mut failures) = (Vec::new(), 0);
+        for id in if is_filtered { self.filter.choose(&client).await? } else { self.ids } {
+            match client.cancel(&id).await {
+                Ok(status) => cancelled.push(status),
+                Err(Error::Api(error)) if is_filtered && error.code == ErrorCode::Forbidden => {}
+                Err(error) if error.is_outage() => return Err(error.into()),
+                Err(error) => {
+                    note!("error: {error}");
+                    failures += 1;
+                }
+            }
+        }
+        self.format.print(&cancelled, |jobs| jobs.iter().for_each(show::brief));
+        note!("cancelled {} jobs", cancelled.len());
+        ensure!(failures == 0, "{failures} could not be cancelled");
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Update {
+    #[command(flatten)]
+    job: OneJob,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+#[derive(Args, Default)]
+#[group(required = true)]
+struct Changes {
+    /// The new limit on kept work
+    #[arg(long, short)]
+    time: Option<Duration>,
+    /// 8h (from now) or 2027-01-31T09:00:00Z
+    #[arg(long)]
+    deadline: Option<Deadline>,
+    /// Among your own jobs of one class, higher goes first
+    #[arg(long, allow_negative_numbers = true)]
+    priority: Option<i16>,
+}
+
+impl Update {
+    pub async fn run(self) -> anyhow::Result<()> {
+        update(self.job, self.changes, None).await
+    }
+}
+
+pub async fn hold(job: OneJob, is_held: bool) -> anyhow::Result<()> {
+    update(job, Changes::default(), Some(is_held)).await
+}
+
+async fn update(
+    OneJob { id, format }: OneJob,
+    Changes { time, deadline, priority }: Changes,
+    hold: Option<bool>,
+) -> anyhow::Result<()> {
+    format.print(
+        &connect().await?.update(&UpdateRequest { id, time, deadline, priority, hold }).await?,
+        show::brief,
+    );
+    Ok(())
+}
