@@ -55,7 +55,7 @@ impl fmt::Display for Unfit {
                 write!(f, "the job asks for {asked} of GPU memory, and would get {has}")
             }
             Self::MigSlices { model } => {
-                write!(f, "it has MIG slices, which a job gets one of by asking for {model}")
+                write!(f, "it has MIG slices, of which a job can have one, by asking for {model}:1")
             }
             Self::MissingLabel { label } => write!(f, "it lacks the label {label:?}"),
             Self::NotOnSpot => {

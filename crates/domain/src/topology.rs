@@ -91,12 +91,17 @@ pub struct Cluster {
 
 impl Region {
     pub fn paid_gpus(&self) -> Gpus {
-        let paid = self.clusters.iter().filter(|cluster| !cluster.purchase.is_rented());
+        let paid = self.clusters.iter().filter(|cluster| cluster.is_shared_out());
         paid.map(|cluster| Gpus::whole(u64::from(cluster.nodes) * u64::from(cluster.gpus_per_node))).sum()
     }
 }
 
 impl Cluster {
+    /// Whether shares and guarantees are of its GPUs. MIG slices are no substitute for whole ones.
+    pub fn is_shared_out(&self) -> bool {
+        !self.purchase.is_rented() && !self.mig
+    }
+
     pub fn rack_of(&self, node_index: u32) -> Option<String> {
         self.nodes_per_rack.map(|size| format!("rack-{}", node_index / size))
     }

@@ -204,7 +204,7 @@ impl Region {
         let asked = bid.needs.shape.total_gpus();
         let must_borrow = |(region, cluster): (&topology::Region, &topology::Cluster)| {
             let others = self.policy.guaranteed_to_others(&region.name, &bid.account.team, bid.class);
-            !cluster.purchase.is_rented() && [asked, others].into_iter().sum::<Gpus>() > region.paid_gpus()
+            cluster.is_shared_out() && [asked, others].into_iter().sum::<Gpus>() > region.paid_gpus()
         };
         let mut fitting =
             self.clusters_allowed(&bid.needs).filter(|(_, cluster)| bid.needs.check_cluster(cluster).is_ok());
@@ -218,7 +218,7 @@ impl Region {
     }
 
     /// A job that cannot be stopped needs a gap between maintenance windows as long as its limit.
-    fn check_maintenance(&self, bid: &Bid) -> Result<(), ApiError> {
+    pub(super) fn check_maintenance(&self, bid: &Bid) -> Result<(), ApiError> {
         let gap = |(region, cluster): (&topology::Region, &topology::Cluster)| {
             let windows = self
                 .policy

@@ -36,6 +36,9 @@ impl Region {
                 self.end_array(id);
             }
         } else if is_called_off {
+            if std::mem::replace(&mut tasks.are_called_off, true) {
+                return;
+            }
             let unfinished: Vec<_> = tasks.throttled.iter().chain(&tasks.under_way).copied().collect();
             unfinished.into_iter().for_each(|index| self.cancel(&id.with_task(Some(index))));
         } else if !is_gated {

@@ -19,6 +19,8 @@ pub(super) struct Census {
 pub(super) struct Tasks {
     pub throttled: BTreeSet<u32>,
     pub under_way: BTreeSet<u32>,
+    /// Each has been told to cancel.
+    pub are_called_off: bool,
 }
 
 impl Census {
@@ -52,6 +54,10 @@ impl Census {
         if let Some((tasks, index)) = self.arrays.get_mut(&job.id.with_task(None)).zip(job.id.task) {
             _ = tasks.throttled.remove(&index) || tasks.under_way.remove(&index);
         }
+        self.leave_express(job);
+    }
+
+    pub fn leave_express(&mut self, job: &Job) {
         self.short.get_mut(&job.owner).map(|short| short.remove(&job.id));
         self.express.remove(&job.id);
     }

@@ -2,7 +2,7 @@
 
 use sunward_domain::api::{ApiError, Caller, ErrorCode, UpdateRequest};
 use sunward_domain::reason::{Note, WhyMove};
-use sunward_domain::{Duration, JobId, JobState, RegionName};
+use sunward_domain::{Duration, Job, JobId, JobState, RegionName, Terms};
 
 use super::Region;
 
@@ -64,6 +64,17 @@ impl Region {
         if request.hold == Some(true) && self.job(id).progress.state() == JobState::Running {
             return conflict(format!("{id} is running; only a job that waits can be held"));
         }
+        let array = id.with_task(None);
+        if request.hold == Some(false)
+            && id.task.is_some()
+            && self.jobs.get(&array).is_some_and(|array| array.job.progress.is_held)
+        {
+            return conflict(format!("the whole array is held; release {array}"));
+        }
+        if let Some(time) = request.time.filter(|_| self.job(id).progress.live().is_none()) {
+            let lengthened = Job { terms: Terms { time, ..self.job(id).terms }, ..self.job(id).clone() };
+            self.check_maintenance(&self.urgency(&lengthened, self.now).bid)?;
+        }
         let tasks = self.tasks_of(id).filter(|_| id.task.is_none()).map(|task| task.id.clone());
         let ids: Vec<_> =
             tasks.filter(|task| self.check_changeable(task).is_ok()).chain([id.clone()]).collect();
@@ -76,6 +87,9 @@ impl Region {
         let job = &mut self.jobs.get_mut(id).expect("it is held").job;
         if let Some(time) = request.time {
             job.terms.time = time;
+            if time > self.policy.queue.express {
+                self.census.leave_express(job);
+            }
             changes.push(format!("set its time limit to {time}"));
         }
         if let Some(deadline) = request.deadline.map(|deadline| deadline.resolve(now)) {

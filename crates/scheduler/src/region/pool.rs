@@ -110,7 +110,7 @@ impl Region {
 
     pub(super) fn count_capacity(&mut self, pool: PoolId) {
         let pool = &mut self.pools[pool];
-        if !pool.is_rented() {
+        if pool.spec.is_shared_out() {
             let undrained = pool.floor.ready_nodes().filter(|(name, _)| {
                 pool.floor.closure_of(name).is_none_or(|closure| closure.until.is_some())
             });

@@ -79,12 +79,12 @@ impl Region {
                     usd_per_gpu_hour: Usd(pool.market().usd_per_gpu_hour),
                     from: rents_from,
                 });
-            } else {
+            } else if self.stays_open(index, bid.least_run) {
                 reasons.extend(self.why_no_room(index, bid, want));
             }
         }
         reasons.sort_by_key(|why| match why {
-            WhyPending::Renting { .. } => 0,
+            WhyPending::Renting { .. } | WhyPending::Closed { .. } => 0,
             WhyPending::NotRented { .. } => 2,
             _ => 1,
         });

@@ -67,7 +67,7 @@ pub(super) struct Queue {
     pub wants: BTreeMap<JobId, Want>,
     pub lanes: BTreeMap<Lane, BTreeSet<Rank>>,
     pub head: BTreeMap<JobId, Place>,
-    /// Lanes that a limit stops, and why.
+    /// Lanes in which a limit keeps a job out, and why the first.
     pub stopped: BTreeMap<Lane, WhyPending>,
     pub surplus: BTreeMap<TeamName, Gpus>,
     /// The head must be ranked again.

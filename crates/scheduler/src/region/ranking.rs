@@ -8,16 +8,44 @@ use sunward_domain::wire::{ClusterOrder, Ranking, Turn, Within};
 use sunward_domain::{Bid, JobId, TeamName};
 
 use super::Region;
-use super::queue::{Lane, Place, Rank};
+use super::queue::{Lane, Place, Rank, Want};
 use super::shares::{Allowance, Seat, Standings};
 
 /// Clusters see only this many jobs of a kind, so their rounds do not grow with the queue.
 const HEAD: usize = 512;
+/// Beyond that, so that a head full of jobs that cannot start hides nobody else's.
+const PLACES_PER_LANE: usize = 8;
+/// How many jobs that are over a limit are passed to find one that is not.
+const SKIPS_PER_LANE: usize = 32;
 
 #[derive(Default)]
 struct Merged {
     head: Vec<(JobId, Place)>,
     stopped: BTreeMap<Lane, WhyPending>,
+}
+
+impl Merged {
+    /// Returns false if a limit keeps the job out.
+    fn give_turn(&mut self, want: &Want, front: &mut Front, standings: &mut Standings) -> bool {
+        let allowance = match standings.admit(front.seat, &want.bid, front.lane.is_counted) {
+            Ok(allowance) => allowance,
+            Err(why) => {
+                self.stopped.entry(front.lane.clone()).or_insert(why);
+                front.skipped += 1;
+                return false;
+            }
+        };
+        if want.rent.is_some() {
+            standings.take(front.seat, want.bid.needs.shape.total_gpus().milli() as f64, false);
+        }
+        let turn = Turn { ticket: want.ticket, most_nodes: allowance.most_nodes, within: allowance.within };
+        self.head.push((
+            want.rank.job.clone(),
+            Place { position: self.head.len(), turn, bar: allowance.bar.map(Box::new) },
+        ));
+        front.admitted += 1;
+        true
+    }
 }
 
 impl Region {
@@ -69,33 +97,25 @@ impl Region {
         for tier in lanes.chunk_by(|(a, _), (b, _)| a.tier == b.tier) {
             let mut fronts: Vec<_> = tier
                 .iter()
-                .map(|(lane, ranks)| (*lane, standings.seat(&lane.account, lane.class), ranks.iter()))
+                .map(|(lane, ranks)| Front {
+                    lane,
+                    seat: standings.seat(&lane.account, lane.class),
+                    ranks: ranks.iter(),
+                    admitted: 0,
+                    skipped: 0,
+                })
                 .collect();
             while let Some(index) = next_lane(&fronts, standings) {
-                let (lane, seat, ranks) = &mut fronts[index];
-                let taken = taken.entry(&lane.paid).or_insert(0);
-                let Some(want) =
-                    ranks.next().filter(|_| *taken < HEAD).map(|rank| &self.queue.wants[&rank.job])
-                else {
-                    drop(fronts.remove(index));
-                    continue;
-                };
-                match standings.admit(*seat, &want.bid, lane.is_counted) {
-                    Ok(allowance) => {
-                        *taken += 1;
-                        if want.rent.is_some() {
-                            standings.take(*seat, want.bid.needs.shape.total_gpus().milli() as f64, false);
-                        }
-                        let turn = Turn {
-                            ticket: want.ticket,
-                            most_nodes: allowance.most_nodes,
-                            within: allowance.within,
-                        };
-                        let place =
-                            Place { position: merged.head.len(), turn, bar: allowance.bar.map(Box::new) };
-                        merged.head.push((want.rank.job.clone(), place));
+                let front = &mut fronts[index];
+                let taken = taken.entry(&front.lane.paid).or_insert(0);
+                let goes_on =
+                    (*taken < HEAD || front.admitted < PLACES_PER_LANE) && front.skipped < SKIPS_PER_LANE;
+                match front.ranks.next().filter(|_| goes_on) {
+                    Some(rank) => {
+                        *taken +=
+                            usize::from(merged.give_turn(&self.queue.wants[&rank.job], front, standings))
                     }
-                    Err(why) => drop(merged.stopped.insert(fronts.remove(index).0.clone(), why)),
+                    None => drop(fronts.remove(index)),
                 }
             }
         }
@@ -118,15 +138,22 @@ impl Region {
     }
 }
 
-type Front<'a> = (&'a Lane, Seat, btree_set::Iter<'a, Rank>);
+/// How far the merge has come through one lane.
+struct Front<'a> {
+    lane: &'a Lane,
+    seat: Seat,
+    ranks: btree_set::Iter<'a, Rank>,
+    admitted: usize,
+    skipped: usize,
+}
 
 /// Between equals, the job that has least slack or came first.
 fn next_lane(fronts: &[Front], standings: &Standings) -> Option<usize> {
     if fronts.len() <= 1 {
         return fronts.len().checked_sub(1);
     }
-    let keys = fronts.iter().map(|(_, seat, ranks)| {
-        (standings.order(*seat), ranks.clone().next().map(|rank| (rank.start_by, &rank.job)))
+    let keys = fronts.iter().map(|front| {
+        (standings.order(front.seat), front.ranks.clone().next().map(|rank| (rank.start_by, &rank.job)))
     });
     keys.enumerate()
         .min_by(|(_, a), (_, b)| a.partial_cmp(b).unwrap_or(Ordering::Equal))

@@ -13,6 +13,7 @@ use sunward_domain::{
 };
 
 use super::Region;
+use super::pool::Pool;
 use crate::floor::{Standing, amount_of};
 
 /// Forgives the rounding of a share.
@@ -41,6 +42,8 @@ struct Tally {
     /// and here by work that cannot be preempted.
     taken: f64,
     firm_here: f64,
+    /// The part of `used` that is turns with no right to reclaim. They do not spoil a later job's right.
+    unassured: [f64; 3],
     /// What a team may take back by preemption, here and in the whole fleet.
     share_here: f64,
     share: f64,
@@ -62,6 +65,7 @@ pub(super) struct Allowance {
 pub(super) struct Standings<'a> {
     policy: &'a Policy,
     region: &'a RegionName,
+    pools: &'a [Pool],
     /// GPUs for each unit of each resource.
     rates: [f64; 3],
     capacity: f64,
@@ -85,6 +89,7 @@ impl<'a> Standings<'a> {
         let mut this = Self {
             policy,
             region: &region.name,
+            pools: &region.pools,
             rates: region.rates,
             capacity,
             groups: BTreeMap::new(),
@@ -229,11 +234,12 @@ impl<'a> Standings<'a> {
         (self.within(seat, [1.0, 0.0, 0.0]) == Within::Nothing, std::array::from_fn(standing))
     }
 
+    /// Where the team would stand with `amount` more.
     fn within(&self, seat: Seat, amount: [f64; 3]) -> Within {
         let team = &self.tallies[seat.0[0]];
         let with =
             |used: [f64; 3]| self.dominant(std::array::from_fn(|kind| used[kind] + amount[kind])) - HAIR;
-        if team.guarantee > 0.0 && team.used_here[0] + amount[0] <= team.guarantee {
+        if team.guarantee > 0.0 && with(team.used_here) <= team.guarantee {
             Within::Guarantee
         } else if team.share_here > 0.0
             && with(team.used_here) <= team.share_here
@@ -266,15 +272,29 @@ impl<'a> Standings<'a> {
                 });
             }
         }
+        if !self
+            .pools
+            .iter()
+            .any(|pool| pool.spec.is_shared_out() && bid.needs.check_cluster(&pool.spec).is_ok())
+        {
+            return Ok(Allowance { most_nodes, within: Within::Nothing, bar: None });
+        }
         let mut bar = None;
         if let Some(left) = self.firm_room(seat).filter(|_| bid.is_firm && asked.milli() > 0) {
             most_nodes = most_nodes.min((left / shape.gpus.milli() as f64) as u16).max(shape.nodes);
             bar =
                 (left < asked.milli() as f64).then_some(WhyPending::CannotBorrow { asked, left: gpus(left) });
         }
-        let amount = |nodes: u16| amount_of(shape).map(|amount| amount as f64 * f64::from(nodes));
-        let within = self.within(seat, amount(shape.nodes));
-        self.count(seat, amount(shape.nodes), bar.is_none());
+        if bar.is_some() {
+            return Ok(Allowance { most_nodes, within: Within::Nothing, bar });
+        }
+        let amount = amount_of(shape).map(|amount| amount as f64 * f64::from(shape.nodes));
+        let unassured = self.tallies[seat.0[0]].unassured;
+        let within = self.within(seat, std::array::from_fn(|kind| amount[kind] - unassured[kind]));
+        if within == Within::Nothing {
+            add(&mut self.tallies[seat.0[0]].unassured, amount);
+        }
+        self.count(seat, amount, true);
         Ok(Allowance { most_nodes, within, bar })
     }
 
@@ -325,8 +345,7 @@ impl<'a> Standings<'a> {
 /// How many GPUs come with a unit of each resource, on the paid-for clusters that state it.
 pub(super) fn exchange_rates(topology: &Topology) -> [f64; 3] {
     let rate = |per_node: fn(&topology::Cluster) -> Option<u64>| {
-        let paid =
-            topology.clusters().map(|(_, cluster)| cluster).filter(|cluster| !cluster.purchase.is_rented());
+        let paid = topology.clusters().map(|(_, cluster)| cluster).filter(|cluster| cluster.is_shared_out());
         let amounts = paid.filter_map(|cluster| {
             Some(
                 [u64::from(cluster.gpus_per_node) * 1000, per_node(cluster)?]

@@ -119,8 +119,11 @@ impl Region {
     ) -> Option<Arc<Tenant>> {
         let pool = &mut self.pools[pool];
         let charge = tenant.as_ref().map(|(tenant, payer)| {
-            let heading =
-                Heading { payer: payer.clone(), is_paid_for: !pool.is_rented(), standing: tenant.standing };
+            let heading = Heading {
+                payer: payer.clone(),
+                is_paid_for: pool.spec.is_shared_out(),
+                standing: tenant.standing,
+            };
             (heading, amount_of(tenant.shape).map(|amount| amount * i64::from(tenant.shape.nodes)))
         });
         self.books.age(self.now, self.policy.queue.half_life);

@@ -128,3 +128,15 @@ fn training_gains_priority_as_its_deadline_nears() {
 
     assert_eq!([story.state(&pressed), story.state(&relaxed)], [Running, Pending]);
 }
+
+#[test]
+fn a_job_whose_limit_is_raised_leaves_the_express_lane() {
+    let mut story = fleet().site("a", 1).start();
+    let long = [(); 2].map(|()| story.submit("a", job("1h", "gpus: 8")));
+    let sneak = story.submit("a", job("1h", "gpus: 8, time: 10m"));
+
+    story.update(&sneak, r#""time": "9h""#);
+    story.pass("61m");
+
+    assert_eq!([story.state(&long[1]), story.state(&sneak)], [Running, Pending]);
+}

@@ -89,6 +89,7 @@ fn a_job_waits_for_its_release_and_its_start_time() {
     let [held, array, later] = ["hold: true", "hold: true, array: 0-1", "start_after: 1h"]
         .map(|asks| story.submit("a", job("9h", asks)));
 
+    assert!(story.try_update(&array.with_task(Some(1)), r#""hold": false"#).is_err());
     story.pass("59m");
     assert_eq!(story.world.live_ranks(), 0);
     [&held, &array].into_iter().for_each(|id| story.hold(id, false));
@@ -124,4 +125,14 @@ fn inference_is_started_again_when_it_ends_and_ever_more_slowly_if_it_keeps_cras
 
     assert_eq!(story.attempts(&steady), "a succeeded, a succeeded, a running");
     assert!((12..25).contains(&story.status(&crashing).attempts.len()));
+}
+
+#[test]
+fn the_largest_array_is_cancelled_in_one_step() {
+    let mut story = fleet().site("a", 1).start();
+    let id = story.submit("a", job("9h", "array: 1-10000, hold: true"));
+
+    story.cancel(&id);
+
+    assert_eq!(story.status(&id).tasks, Some([(Cancelled, 10_000)].into()));
 }

@@ -232,3 +232,49 @@ fn a_new_policy_takes_effect_on_jobs_that_wait() {
 
     assert_eq!(running(&mut story, &ids), 5);
 }
+
+#[test]
+fn two_teams_whose_cpus_pass_their_guarantees_do_not_evict_each_other() {
+    let mut story =
+        two_teams(1, "guarantee = { r = 4 }", "guarantee = { r = 4 }").topology("cpus_per_node = 64").start();
+
+    let ids = ["a", "b"].map(|team| story.submit("r", job("9h", "cpus: 48").by(team)));
+    story.pass("1h");
+
+    assert_eq!(preemptions(&mut story, &ids), 0);
+}
+
+#[test]
+fn a_job_too_large_for_its_teams_share_or_limit_does_not_hold_up_the_next() {
+    for quota in ["guarantee = { r = 8 }", "limit = 16"] {
+        let mut story = two_teams(2, quota, "").start();
+        story.submit("r", job("9h", "").by("a"));
+        many(&mut story, "b", 15, "9h", "");
+
+        let [large, small] = ["nodes: 2, gpus: 8", ""].map(|asks| story.submit("r", job("9h", asks).by("a")));
+        story.pass("1m");
+
+        assert_eq!([story.state(&large), story.state(&small)], [Pending, Running], "{quota}");
+    }
+}
+
+#[test]
+fn a_queue_full_of_jobs_that_may_not_borrow_does_not_hide_those_that_may() {
+    let mut story = two_teams(1, "", "guarantee = { r = 6 }").start();
+    story.submit("r", job("9h", "array: 0-599, resumable: false").by("a"));
+
+    let scavengers = many(&mut story, "a", 6, "9h", "class: batch");
+
+    assert_eq!(running(&mut story, &scavengers), 6);
+}
+
+#[test]
+fn mig_slices_do_not_stand_in_for_guaranteed_gpus() {
+    let fleet = two_teams(1, "", "guarantee = { r = 4 }").cluster("slices", "owned", 1, 0.0);
+    let mut story = fleet.topology("mig = true\ngpu_memory = '10G'").start();
+
+    let whole = many(&mut story, "a", 8, "9h", "resumable: false");
+    let sliced = many(&mut story, "a", 8, "9h", "resumable: false, gpu_memory: 5G");
+
+    assert_eq!([running(&mut story, &whole), running(&mut story, &sliced)], [4, 8]);
+}

@@ -77,6 +77,8 @@ fn jobs_are_planned_around_a_maintenance_window() {
     let mut story = fleet().site("a", 1).policy(NIGHTLY).start();
     let fits = story.submit("a", job("2h", "time: 2h, resumable: false"));
     let too_long = story.submit("a", job("3h", "time: 3h, resumable: false"));
+    assert!(story.try_update(&too_long, r#""time": "30h""#).is_err());
+    assert_eq!(story.explain(&too_long).0.len(), 1);
     let resumable = story.submit("a", job("3h", ""));
     assert_eq!(story.prospect(&too_long).estimated_start, Some(story.world.now() + time("3h30m")));
 

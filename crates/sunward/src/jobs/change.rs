@@ -59,16 +59,21 @@ impl Cancel {
     pub async fn run(self) -> anyhow::Result<()> {
         let is_filtered = self.filter != Filter::default();
         ensure!(is_filtered || !self.ids.is_empty(), "name a job, or give a filter such as --name or --all");
+        let is_unfinished = |state| matches!(state, JobState::Pending | JobState::Running);
+        ensure!(
+            self.filter.state.is_none_or(is_unfinished),
+            "--state must be pending or running; other jobs have ended"
+        );
         let client = connect().await?;
         if let [id] = &self.ids[..] {
             self.format.print(&client.cancel(id).await?, show::brief);
             return Ok(());
         }
-        let (mut cancelled, mut failures) = (Vec::new(), 0);
+        let (mut cancelled, mut others, mut failures) = (Vec::new(), 0, 0);
         for id in if is_filtered { self.filter.choose(&client).await? } else { self.ids } {
             match client.cancel(&id).await {
                 Ok(status) => cancelled.push(status),
-                Err(Error::Api(error)) if is_filtered && error.code == ErrorCode::Forbidden => {}
+                Err(Error::Api(error)) if is_filtered && error.code == ErrorCode::Forbidden => others += 1,
                 Err(error) if error.is_outage() => return Err(error.into()),
                 Err(error) => {
                     note!("error: {error}");
@@ -77,7 +82,10 @@ impl Cancel {
             }
         }
         self.format.print(&cancelled, |jobs| jobs.iter().for_each(show::brief));
-        note!("cancelled {} jobs", cancelled.len());
+        note!("cancelled {} jobs", cancelled.iter().filter(|job| !job.summary.is_array).count());
+        if others > 0 {
+            note!("left {others} that belong to teammates, which only they or an operator may cancel");
+        }
         ensure!(failures == 0, "{failures} could not be cancelled");
         Ok(())
     }

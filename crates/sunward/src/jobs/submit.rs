@@ -113,6 +113,11 @@ impl Options {
 
     pub async fn preview(self) -> anyhow::Result<Preview> {
         let spec = JobSpec { workdir: None, ..self.into_spec()? };
+        if spec.hold || spec.start_after.is_some() || !spec.after.is_empty() {
+            note!(
+                "This is how the fleet looks now. The job would first wait for its release, start time or dependencies."
+            );
+        }
         Ok(connect().await?.preview(spec).await?)
     }
 
