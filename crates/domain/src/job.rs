@@ -248,6 +248,13 @@ impl Job {
     }
 }
 
+impl Attempt {
+    /// The work in the checkpoint that it resumed from.
+    pub fn kept_before(&self) -> Duration {
+        self.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
+    }
+}
+
 impl Progress {
     const MAX_ATTEMPTS: usize = 500;
     const MAX_NOTES: usize = 40;

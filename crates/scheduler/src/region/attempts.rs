@@ -6,7 +6,9 @@ use sunward_domain::reason::{Note, Stop};
 use sunward_domain::wire::{
     AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, RankStatus, RunOrder, Stay, StopOrder,
 };
-use sunward_domain::{Attempt, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement};
+use sunward_domain::{
+    Attempt, AttemptId, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement,
+};
 
 use super::Region;
 use super::checkpoints::SealKind;
@@ -124,9 +126,14 @@ impl Region {
         ports.find(|port| !taken.contains(port)).unwrap_or(MASTER_PORTS.start)
     }
 
+    /// What a replaced attempt says or saves counts for nothing.
+    pub(super) fn is_live(&self, attempt: &AttemptId) -> bool {
+        self.holds(&attempt.job) && self.job(&attempt.job).live_attempt_id().as_ref() == Some(attempt)
+    }
+
     pub(super) fn hear_rank(&mut self, status: RankStatus) {
         let id = status.attempt.job.clone();
-        let is_live = self.holds(&id) && self.job(&id).live_attempt_id().as_ref() == Some(&status.attempt);
+        let is_live = self.is_live(&status.attempt);
         if let Some(ranks) =
             self.running.get_mut(&id).filter(|ranks| is_live && !ranks.lost.contains(&status.rank))
         {
@@ -210,7 +217,7 @@ impl Region {
             return Some(Stop::Cancelled);
         }
         let (limit, allowance) = (job.terms.time, self.restore_allowance(attempt));
-        let kept_before = attempt.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept);
+        let kept_before = attempt.kept_before();
         let limit_at = attempt.running_since? + (limit - kept_before) + allowance + LIMIT_SLACK;
         self.is_time(id, limit_at).then_some(Stop::TimeLimit { limit })
     }
@@ -220,7 +227,7 @@ impl Region {
     }
 
     fn stay(&self, job: &Job, attempt: &Attempt, placement: &Placement) -> Stay {
-        let kept_before = attempt.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept);
+        let kept_before = attempt.kept_before();
         let began = attempt.running_since.unwrap_or(attempt.placed_at) + self.restore_allowance(attempt)
             - kept_before;
         let saved_at = job

@@ -128,7 +128,7 @@ impl Region {
         result: Result<FileSet, String>,
     ) {
         let id = &attempt.job;
-        let is_live = self.holds(id) && self.job(id).live_attempt_id().as_ref() == Some(attempt);
+        let is_live = self.is_live(attempt);
         let Some(ranks) = self.running.get_mut(id).filter(|ranks| is_live && ranks.sealing == Some(kind))
         else {
             return;
@@ -157,7 +157,7 @@ impl Region {
 
     fn commit_checkpoint(&mut self, id: &JobId, files: FileSet, elapsed: Duration) {
         let attempt = self.job(id).progress.live().expect("only live attempts commit");
-        let before = attempt.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept);
+        let before = attempt.kept_before();
         let kept = before + (elapsed - self.restore_allowance(attempt)).at_least_zero();
         let checkpoint = Checkpoint { files, kept, committed_at: self.now };
         let progress = self.change(id);

@@ -176,8 +176,5 @@ impl Region {
 /// How long a finished job ran. One that was cancelled says nothing about that.
 pub(super) fn run_time(job: &Job) -> Option<Duration> {
     let last = job.progress.attempts.last().filter(|_| !job.progress.cancelled)?;
-    Some(
-        last.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
-            + (last.ended_at? - last.running_since?),
-    )
+    Some(last.kept_before() + (last.ended_at? - last.running_since?))
 }

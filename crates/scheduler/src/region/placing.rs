@@ -120,7 +120,7 @@ impl Region {
                 && old.rank == search.rank
                 && *old.bid == Bid { estimate: old.bid.estimate, ..Bid::clone(bid) }
         };
-        let rented_in = old.as_ref().map(|old| old.rent);
+        let rented_in = old.as_ref().and_then(|old| old.rent);
         let mut want = old.filter(is_same).unwrap_or_else(|| Want {
             bid: bid.clone(),
             rank: search.rank.clone(),
@@ -129,7 +129,7 @@ impl Region {
             may_preempt: lane.paid.len() == 1,
             lane,
             refusals: BTreeMap::new(),
-            rent: rented_in.flatten(),
+            rent: rented_in,
             is_unsupplied: false,
         });
         if !want.may_preempt && !want.lane.paid.is_empty() && want.is_refused_everywhere() {

@@ -73,7 +73,7 @@ impl Region {
         };
         for pool in &mut self.pools {
             let is_offered = |(job, place): &&(JobId, Place)| match pool.is_rented() {
-                true => !pool.renters.is_empty() && pool.renters.contains(job),
+                true => pool.renters.contains(job),
                 false => place.bar.is_none(),
             };
             let turns = head.iter().filter(is_offered).map(|(_, place)| place.turn).collect();

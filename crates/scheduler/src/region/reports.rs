@@ -72,7 +72,7 @@ impl Region {
         else {
             return Duration::ZERO;
         };
-        let before = attempt.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept);
+        let before = attempt.kept_before();
         (before + (self.now - since) - self.restore_allowance(attempt) - job.progress.kept()).at_least_zero()
     }
 
