@@ -116,7 +116,7 @@ fn a_damaged_checkpoint_is_never_resumed_and_the_one_before_is() {
 
 #[test]
 fn the_planner_sends_overflow_to_paid_for_gpus_and_then_to_spot() {
-    let fleet = Fleet::with_policy("timing.plan_every = '200ms'");
+    let fleet = Fleet::with_policy("timing.plan_every = '1s'");
     fleet.submit("--nodes 2 --gpus 8", "sleep 600");
 
     for region in ["oslo", "lima"] {

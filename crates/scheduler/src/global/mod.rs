@@ -5,7 +5,7 @@
 mod choice;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -16,8 +16,8 @@ use self::choice::Chooser;
 use self::table::Table;
 use crate::{Effects, Input, Machine};
 
-/// Regions report at the same moment; this share of a round is spent waiting for the others.
-const GATHERING: f64 = 0.01;
+/// A plan waits this share of a round for the slowest region, so as not to rent what that one has idle.
+const GATHERING: f64 = 0.5;
 /// A region that has missed this many rounds is left out of the plan.
 const ROUNDS_UNTIL_STALE: f64 = 2.5;
 
@@ -26,19 +26,25 @@ pub struct Global {
     policy: Arc<Policy>,
     /// Each region's last report, less what has been advised since, and when it was heard.
     reports: BTreeMap<RegionName, (Timestamp, Report)>,
+    /// The regions that have reported since the last plan.
+    heard: BTreeSet<RegionName>,
     plan_at: Option<Timestamp>,
 }
 
 impl Global {
     pub fn new(topology: Arc<Topology>, policy: Arc<Policy>) -> Self {
-        Self { topology, policy, reports: BTreeMap::new(), plan_at: None }
+        Self { topology, policy, reports: BTreeMap::new(), heard: BTreeSet::new(), plan_at: None }
     }
 
     fn hear(&mut self, now: Timestamp, region: RegionName, report: Report) {
         let is_newest = self.reports.get(&region).is_none_or(|(_, last)| last.made_at <= report.made_at);
         if is_newest && self.topology.region(&region).is_some() {
+            self.heard.insert(region.clone());
             self.reports.insert(region, (now, report));
             self.plan_at.get_or_insert(now + self.policy.timing.plan_every * GATHERING);
+            if self.heard.len() == self.topology.regions.len() {
+                self.plan_at = Some(now);
+            }
         }
     }
 
@@ -96,6 +102,7 @@ impl Machine for Global {
         }
         let mut out = Effects::default();
         if self.plan_at.take_if(|due| *due <= now).is_some() {
+            self.heard.clear();
             for (region, advice) in self.plan() {
                 out.send(Address::Region(region), Message::Advice(advice));
             }

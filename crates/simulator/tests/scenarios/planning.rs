@@ -1,5 +1,8 @@
 //! The global actor's advice, and what comes of it.
 
+use sunward_domain::wire::Address;
+use sunward_simulator::Faults;
+
 use crate::story::*;
 
 #[test]
@@ -74,4 +77,21 @@ fn a_job_on_rented_nodes_moves_to_paid_for_ones_that_come_free() {
 
     assert_eq!(story.attempts(&id), "spot migrated, a running");
     assert_eq!(story.world.leased_nodes(), 0);
+}
+
+#[test]
+fn a_region_whose_report_is_slow_is_waited_for_before_anything_is_rented() {
+    for seed in 0..20 {
+        let mut story = fleet().site("a", 1).cluster("spot", "spot", 2, 2.0).site("b", 1).start();
+        story.submit("a", job("5h", "gpus: 8"));
+        story.isolate(Address::Global);
+        story.pass("1m");
+        let id = story.submit("a", job("2h", "gpus: 8, time: 2h"));
+        story.pass("1m");
+
+        story.world.set_faults(Faults { seed, max_delay: time("2s"), ..Faults::default() });
+        story.pass("5m");
+
+        assert_eq!(story.attempts(&id), "b running", "seed {seed}");
+    }
 }
