@@ -1,4 +1,4 @@
-.PHONY: demo test test-full lint nats-server python-tools
+.PHONY: demo test test-full lint cuda cuda-check nats-server python-tools
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 PYTHON_TOOLS := .tools/python
@@ -25,6 +25,13 @@ lint: python-tools
 	$(PYTHON_TOOLS)/bin/ruff check
 	$(PYTHON_TOOLS)/bin/ruff format --check --exclude '*.md'
 	$(PYTHON_TOOLS)/bin/mypy --strict examples
+
+# This binary does not start without a driver, so it is kept apart from the one for CPUs.
+cuda:
+	scripts/with-cuda.sh cargo build --release --locked --features cuda --bin sunward --example speed --target-dir target/cuda
+
+cuda-check: cuda
+	RAYON_NUM_THREADS=1 scripts/with-cuda.sh target/cuda/release/examples/speed
 
 nats-server:
 	@scripts/install-nats-server.sh

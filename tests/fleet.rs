@@ -44,6 +44,15 @@ pub fn skip(why: &str) {
     loudly(&format!("SKIPPED: {why}"));
 }
 
+/// The folder of real traces and their checks, or a loud skip.
+pub fn traces() -> Option<PathBuf> {
+    let folder = std::env::var_os("SUNWARD_TRACES").filter(|folder| !folder.is_empty());
+    if folder.is_none() {
+        loudly("SKIPPED: the real traces are not in this repository; name their folder with TRACES=DIR");
+    }
+    folder.map(PathBuf::from)
+}
+
 pub fn loudly(message: &str) {
     std::io::stderr().write_all(format!("\n*** {message} ***\n").as_bytes()).unwrap();
 }

@@ -4,6 +4,7 @@ mod api;
 mod commands;
 mod compose;
 mod fleet;
+mod forecasts;
 mod gangs;
 mod migration;
 mod outages;

@@ -206,7 +206,8 @@ fn a_node_hands_out_the_devices_that_it_is_told_of() {
 
 #[test]
 fn the_example_policies_suit_the_built_in_fleet() {
-    for policy in fs::read_dir(repository().join("policies")).unwrap() {
+    let entries = fs::read_dir(repository().join("policies")).unwrap();
+    for policy in entries.filter(|entry| entry.as_ref().unwrap().path().is_file()) {
         let folder = tempfile::tempdir().unwrap();
         let mut init = std::process::Command::new(SUNWARD);
         succeeded(

@@ -1,7 +1,7 @@
 //! `sunward simulate`.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -32,13 +32,7 @@ fn the_built_in_scenario_is_shown_beside_a_queue_per_region_and_repeats_exactly(
 #[test]
 #[ignore = "SKIPPED: replays real traces for minutes; run `make test-full TRACES=DIR`"]
 fn on_real_traces_the_referee_agrees_and_a_queue_per_region_is_beaten() {
-    let Some(traces) =
-        std::env::var_os("SUNWARD_TRACES").filter(|folder| !folder.is_empty()).map(PathBuf::from)
-    else {
-        return loudly(
-            "SKIPPED: the real traces are not in this repository; name their folder with TRACES=DIR",
-        );
-    };
+    let Some(traces) = traces() else { return };
     let judge = |scenario: &str| {
         let (path, ledger) = (traces.join("data").join(scenario), tempfile::tempdir().unwrap());
         let ours: Value =

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use sunward_domain::api::{
     ApiError, CHUNK_HEADER, ClientFile, Drain, ErrorCode, Explanation, Failure, Fleet, FleetRequest, JobPage,
     JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest, MigrateRequest, Preview,
-    ReclaimRequest, Reclaimed, SubmitRequest, Submitted, UpdateRequest, Verb,
+    ReclaimRequest, Reclaimed, RegionForecast, RegionRequest, SubmitRequest, Submitted, UpdateRequest, Verb,
 };
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
 
@@ -147,6 +147,11 @@ impl Client {
 
     pub async fn fleet(&self) -> Result<Fleet, Error> {
         self.call(Verb::Fleet, &FleetRequest {}).await
+    }
+
+    /// Of `region`, or of the one that this client is connected to.
+    pub async fn forecast(&self, region: Option<RegionName>) -> Result<RegionForecast, Error> {
+        self.call(Verb::Forecast, &RegionRequest { region }).await
     }
 
     pub async fn reclaim(&self, node: NodeName) -> Result<Reclaimed, Error> {

@@ -7,7 +7,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::demand::Quantiles;
+use crate::demand::{ByUrgency, Quantiles, Tz};
 use crate::document::Version;
 use crate::{
     Class, ClusterName, Deadline, Digest, Duration, FileSet, Gpus, JobId, JobSpec, JobState, NodeName,
@@ -88,6 +88,7 @@ keywords!(
         Fleet => "fleet.status",
         Drain => "fleet.drain",
         Undrain => "fleet.undrain",
+        Forecast => "region.forecast",
         Reclaim => "node.reclaim",
         MissingChunks => "chunk.missing",
         PutChunk => "chunk.put",
@@ -328,6 +329,39 @@ pub struct RegionStatus {
     pub teams: Vec<TeamStatus>,
     /// Up to 100 of the places that are drained.
     pub drained: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RegionRequest {
+    /// Without it, the region at which the request enters.
+    pub region: Option<RegionName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RegionForecast {
+    pub region: RegionName,
+    #[schemars(with = "String")]
+    pub timezone: Tz,
+    /// The start of this hour, at which `past` ends and `arrivals` and `load` begin.
+    pub begins_at: Timestamp,
+    /// GPUs asked for in each hour, for up to a week.
+    pub past: ByUrgency<Vec<f32>>,
+    /// GPUs that will be asked for in each hour. Empty until the region has an hour of history.
+    pub arrivals: ByUrgency<Vec<Quantiles>>,
+    /// GPUs that those jobs will hold in each hour.
+    pub load: Vec<Quantiles>,
+    pub last_week: Vec<ArrivalTotal>,
+    /// Up to 50 since the region started, oldest first.
+    pub notices: Vec<Reason>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ArrivalTotal {
+    pub class: Class,
+    /// Null for jobs that named none.
+    pub gpu_model: Option<String>,
+    pub gpus: f32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

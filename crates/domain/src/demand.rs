@@ -1,13 +1,45 @@
 //! The plain numbers that pass between a region and its forecaster.
 
+use std::fmt;
+
 pub use chrono_tz::Tz;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Class, Duration, Gpus, Timestamp};
+use crate::{Class, Duration, Gpus, TeamName, Timestamp};
 
 /// How many hours ahead forecasts and plans reach.
 pub const HORIZON: usize = 72;
+
+keywords!(Step, "a forecast's step", {
+    Hour => "1h",
+    FiveMinutes => "5m",
+});
+
+impl Step {
+    pub const fn per_hour(self) -> usize {
+        match self {
+            Self::Hour => 1,
+            Self::FiveMinutes => 12,
+        }
+    }
+
+    pub fn per_day(self) -> usize {
+        24 * self.per_hour()
+    }
+
+    pub fn length(self) -> Duration {
+        Duration::minutes(60 / self.per_hour() as i64)
+    }
+
+    /// How many steps a forecast has.
+    pub fn horizon(self) -> usize {
+        match self {
+            Self::Hour => HORIZON,
+            Self::FiveMinutes => 10,
+        }
+    }
+}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Quantiles {
@@ -21,14 +53,28 @@ impl Quantiles {
         Self { p10: value, p50: value, p90: value }
     }
 
+    pub fn levels(self) -> [f32; 3] {
+        [self.p10, self.p50, self.p90]
+    }
+
     /// The expected value of `f`, by Swanson's three-point rule.
     pub fn expect(self, f: impl Fn(f32) -> f32) -> f32 {
         0.3 * f(self.p10) + 0.4 * f(self.p50) + 0.3 * f(self.p90)
     }
 }
 
+keywords!(Part, "a part of demand", {
+    /// Classes that stay at home.
+    Urgent => "urgent",
+    Flexible => "flexible",
+});
+
+impl Part {
+    pub const BOTH: [Self; 2] = [Self::Urgent, Self::Flexible];
+}
+
 /// Demand is forecast in two parts, because they keep different hours and stay for different times.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ByUrgency<T> {
     /// Classes that stay at home.
     pub urgent: T,
@@ -36,37 +82,125 @@ pub struct ByUrgency<T> {
 }
 
 impl<T> ByUrgency<T> {
-    pub fn part_mut(&mut self, is_urgent: bool) -> &mut T {
-        if is_urgent { &mut self.urgent } else { &mut self.flexible }
+    pub fn from_fn(mut f: impl FnMut(Part) -> T) -> Self {
+        Self { urgent: f(Part::Urgent), flexible: f(Part::Flexible) }
+    }
+
+    pub fn part(&self, part: Part) -> &T {
+        if part == Part::Urgent { &self.urgent } else { &self.flexible }
+    }
+
+    pub fn part_mut(&mut self, part: Part) -> &mut T {
+        if part == Part::Urgent { &mut self.urgent } else { &mut self.flexible }
     }
 
     pub fn map<U>(&self, mut f: impl FnMut(&T) -> U) -> ByUrgency<U> {
-        ByUrgency { urgent: f(&self.urgent), flexible: f(&self.flexible) }
+        ByUrgency::from_fn(|part| f(self.part(part)))
     }
 }
 
-/// Asks for `HORIZON` hours of arrivals, from the hour after the history ends.
+/// Asks for a horizon of arrivals, from the step after the history ends.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ForecastRequest {
-    /// The number, on the region's `DemandClock`, of the first hour to forecast.
-    pub hour: i64,
-    /// The calendar time at which that hour begins.
+    pub step: Step,
+    /// The number, on the region's `DemandClock`, of the first step to forecast.
+    pub first: i64,
+    /// The calendar time at which that step begins.
     pub begins_at: Timestamp,
-    pub timezone: Tz,
-    /// GPUs asked for by the jobs that arrived in each whole hour so far, oldest first.
+    /// GPUs asked for by the jobs that arrived in each whole step so far, oldest first.
+    /// A part that is not to be forecast is empty.
     pub history: ByUrgency<Vec<f32>>,
+}
+
+impl ForecastRequest {
+    pub fn answer(&self, arrivals: ByUrgency<Vec<Quantiles>>) -> Forecast {
+        Forecast { step: self.step, first: self.first, arrivals, notices: Vec::new() }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Forecast {
-    pub hour: i64,
+    pub step: Step,
+    pub first: i64,
     pub arrivals: ByUrgency<Vec<Quantiles>>,
+    pub notices: Vec<Notice>,
+}
+
+/// What an operator should know about a region's demand or its forecaster.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Notice {
+    UnusualDemand {
+        part: Part,
+        gpus: f32,
+        forecast: Quantiles,
+    },
+    /// The losses are in GPUs, on recent days that the new model had not seen.
+    ModelReplaced {
+        part: Part,
+        step: Step,
+        old_loss: f32,
+        new_loss: f32,
+    },
+    Drifted {
+        part: Part,
+        step: Step,
+        loss: f32,
+        naive_loss: f32,
+    },
+    ModelFailed {
+        part: Part,
+        step: Step,
+        problem: String,
+    },
+    FileUnusable {
+        problem: String,
+    },
+    HolidaysUnknown {
+        problem: String,
+    },
+    HistoryTooOld {
+        ends_at: Timestamp,
+    },
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::UnusualDemand { part, gpus, forecast: Quantiles { p10, p90, .. } } => {
+                write!(
+                    f,
+                    "unusual demand: {part} jobs asked for {gpus:.0} GPUs in an hour forecast at {p10:.0} to {p90:.0}"
+                )
+            }
+            Self::ModelReplaced { part, step, old_loss, new_loss } => write!(
+                f,
+                "the {step} forecast of {part} demand has a new model, with a loss of {new_loss:.2} GPUs against {old_loss:.2}"
+            ),
+            Self::Drifted { part, step, loss, naive_loss } => write!(
+                f,
+                "the {step} forecast of {part} demand has drifted, with a loss of {loss:.2} GPUs against {naive_loss:.2} \
+                 for seasonal-naive, and falls back to that"
+            ),
+            Self::ModelFailed { part, step, problem } => {
+                write!(f, "the {step} forecast of {part} demand falls back to seasonal-naive: {problem}")
+            }
+            Self::FileUnusable { problem } => {
+                write!(f, "forecasting goes on without a model file: {problem}")
+            }
+            Self::HistoryTooOld { ends_at } => {
+                write!(f, "--history ends at {ends_at}, over four weeks ago, so only its run times are used")
+            }
+            Self::HolidaysUnknown { problem } => f.write_str(problem),
+        }
+    }
 }
 
 /// A job from before the region kept its own record.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct PastJob {
     pub submitted_at: Timestamp,
+    pub team: TeamName,
     pub class: Class,
     pub gpus: Gpus,
     pub ran: Duration,
@@ -81,11 +215,20 @@ pub struct DemandClock {
 
 impl DemandClock {
     pub fn hour_at(self, time: Timestamp) -> i64 {
-        time.millis().div_euclid(self.hour.millis())
+        self.step_at(Step::Hour, time)
     }
 
     pub fn start_of(self, hour: i64) -> Timestamp {
-        Timestamp::from_millis(hour * self.hour.millis())
+        self.start_of_step(Step::Hour, hour)
+    }
+
+    pub fn step_at(self, step: Step, time: Timestamp) -> i64 {
+        (time.millis() * step.per_hour() as i64).div_euclid(self.hour.millis())
+    }
+
+    pub fn start_of_step(self, step: Step, number: i64) -> Timestamp {
+        let per_hour = step.per_hour() as i64;
+        Timestamp::from_millis((number * self.hour.millis() + per_hour - 1).div_euclid(per_hour))
     }
 
     /// The time that the wall clocks of a region show at `time`.

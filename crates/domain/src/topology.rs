@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, Version, ensure, nearest};
+use crate::policy::Weekday;
 use crate::{Bytes, ClusterName, Cpus, Duration, Gpus, RegionName, Usd};
 
 keywords!(Purchase, "a kind of purchase", {
@@ -53,6 +54,8 @@ pub struct Region {
     pub timezone: Tz,
     /// An ISO 3166 code, such as JP.
     pub country: Option<String>,
+    /// The days off, where they are not the country's usual ones.
+    pub weekend: Option<Vec<Weekday>>,
     #[serde(default)]
     pub jurisdictions: Vec<String>,
     #[serde(default, rename = "cluster")]

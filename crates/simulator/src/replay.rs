@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::api::{ApiError, Caller};
-use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, HORIZON, Quantiles};
+use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, Part, Quantiles, Step};
 use sunward_domain::policy::Timing;
 use sunward_domain::{
     Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobSpec, NodeRange, Owner, Policy,
@@ -153,26 +153,24 @@ fn program_of(job: &JobRow, scenario: &Scenario) -> Program {
 }
 
 fn flat_average(request: &ForecastRequest) -> Forecast {
-    let mean = |hours: &Vec<f32>| hours.iter().sum::<f32>() / hours.len().max(1) as f32;
-    Forecast {
-        hour: request.hour,
-        arrivals: request.history.map(|hours| vec![Quantiles::certain(mean(hours)); HORIZON]),
-    }
+    let mean = |steps: &Vec<f32>| steps.iter().sum::<f32>() / steps.len().max(1) as f32;
+    request.answer(request.history.map(|steps| vec![Quantiles::certain(mean(steps)); request.step.horizon()]))
 }
 
 fn oracle(scenario: &Scenario, policy: &Policy) -> Forecaster {
     let clock = DemandClock { hour: policy.planner.hour };
-    let mut truth: BTreeMap<(RegionName, i64), ByUrgency<f32>> = BTreeMap::new();
+    let mut truth: BTreeMap<(RegionName, Part, Step, i64), f32> = BTreeMap::new();
     for job in &scenario.jobs {
-        let gpus = truth.entry((job.region.clone(), clock.hour_at(job.submit))).or_default();
-        *gpus.part_mut(policy.class(job.class).stays_home) += job.gpus().as_f64() as f32;
+        for step in [Step::Hour, Step::FiveMinutes] {
+            let key = (job.region.clone(), policy.part_of(job.class), step, clock.step_at(step, job.submit));
+            *truth.entry(key).or_default() += job.gpus().as_f64() as f32;
+        }
     }
     Box::new(move |region, request| {
-        let hours = (request.hour..)
-            .take(HORIZON)
-            .map(|hour| truth.get(&(region.clone(), hour)).copied().unwrap_or_default());
-        let (urgent, flexible) =
-            hours.map(|gpus| (Quantiles::certain(gpus.urgent), Quantiles::certain(gpus.flexible))).unzip();
-        Some(Forecast { hour: request.hour, arrivals: ByUrgency { urgent, flexible } })
+        let gpus = |part, number| truth.get(&(region.clone(), part, request.step, number)).copied();
+        let steps = || (request.first..).take(request.step.horizon());
+        Some(request.answer(ByUrgency::from_fn(|part| {
+            steps().map(|number| Quantiles::certain(gpus(part, number).unwrap_or_default())).collect()
+        })))
     })
 }

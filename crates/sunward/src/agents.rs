@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use sunward_domain::wire::Hardware;
 use sunward_domain::{ClusterName, NodeName};
+use sunward_forecast::{Calendar, Device, DeviceChoice};
 use sunward_runtime::{NodeOptions, RegionOptions, Site};
 use tracing_subscriber::EnvFilter;
 
@@ -25,6 +26,12 @@ pub enum Command {
         /// A jobs file of past work, for a new region's forecast to learn from
         #[arg(long, value_name = "JOBS.csv")]
         history: Option<PathBuf>,
+        /// Holidays and seasons for its forecast, beyond its country's. May be given several times
+        #[arg(long = "calendar", value_name = "FILE.ics")]
+        calendars: Vec<PathBuf>,
+        /// Where its forecasts are made: auto, cpu or cuda
+        #[arg(long, default_value = "cpu")]
+        device: DeviceChoice,
     },
     /// Run a node's agent. Its jobs go on when it stops
     Node {
@@ -74,7 +81,7 @@ impl Command {
         let program = std::env::current_exe()?;
         Ok(match self {
             Self::Global(common) => sunward_runtime::run_global(&common.start(None)?).await?,
-            Self::Region { common, dir, history } => {
+            Self::Region { common, dir, history, calendars, device } => {
                 let site = common.start(Some(&dir))?;
                 let history = match history {
                     Some(path) => {
@@ -82,7 +89,10 @@ impl Command {
                     }
                     None => Vec::new(),
                 };
-                sunward_runtime::run_region(&site, RegionOptions { state: dir, program, history }).await?
+                let (mut calendar, device) = (Calendar::of(site.region()?), Device::open(device)?);
+                calendars.iter().try_for_each(|file| calendar.read(file))?;
+                let options = RegionOptions { state: dir, program, history, calendar, device };
+                sunward_runtime::run_region(&site, options).await?
             }
             Self::Node { common, dir, cluster, name, address, devices, rack } => {
                 anyhow::ensure!(

@@ -6,9 +6,7 @@ use sunward_domain::{NodeName, Usd};
 
 use crate::connect::connect;
 use crate::jobs::Format;
-use crate::terminal::headed_table;
-
-const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+use crate::terminal::{headed_table, sparkline};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -99,9 +97,5 @@ fn show(fleet: &Fleet) {
 fn outlook(region: &RegionStatus) -> String {
     let medians: Vec<_> = region.forecast.iter().take(24).map(|gpus| gpus.p50).collect();
     let Some(peak) = medians.iter().copied().reduce(f32::max) else { return "no history yet".into() };
-    let bars: String = medians
-        .iter()
-        .map(|gpus| BARS[(gpus / peak.max(1.0) * 7.0).round().clamp(0.0, 7.0) as usize])
-        .collect();
-    format!("{bars} up to {peak:.0} GPUs")
+    format!("{} up to {peak:.0} GPUs", sparkline(&medians, 0.0..peak.max(1.0)))
 }

@@ -7,12 +7,14 @@ mod agents;
 mod connect;
 mod demo;
 mod fleet;
+mod forecast;
 mod init;
 mod jobs;
 mod schema;
 mod simulate;
 mod up;
 
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -47,6 +49,9 @@ enum Command {
     Demo(demo::Options),
     /// Replay jobs and markets through the scheduler, on virtual time
     Simulate(simulate::Options),
+    /// Forecast GPU demand, from a file or in a running region
+    #[command(subcommand)]
+    Forecast(Box<forecast::Command>),
     /// Write every site's NATS configuration and credentials
     Init(init::Options),
     #[command(flatten)]
@@ -75,18 +80,39 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
+    if matches!(
+        command,
+        Command::Forecast(_) | Command::Simulate(_) | Command::Agent(agents::Command::Region { .. })
+    ) {
+        compute_on_one_thread();
+    }
     match command {
         Command::Jobs(command) => return block_on(command.run()),
         Command::Fleet(command) => block_on(command.run())?,
         Command::Up(options) => block_on(up::run(options))?,
         Command::Demo(options) => block_on(demo::run(options))?,
         Command::Simulate(options) => simulate::run(&options)?,
+        Command::Forecast(command) => command.run()?,
         Command::Init(options) => init::run(&options)?,
         Command::Agent(command) => block_on(command.run())?,
         Command::Schema(options) => schema::run(&options)?,
         Command::Supervise { folder } => sunward_executor::supervise(&AttemptFolder::at(folder))?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Small networks are fastest on one thread, and unless this variable says so, Candle reads /proc/cpuinfo
+/// before every product. Only a new program can be given it safely. If that fails, this one is merely slower.
+fn compute_on_one_thread() {
+    const THREADS: &str = "RAYON_NUM_THREADS";
+    if let (None, Ok(program)) = (std::env::var_os(THREADS), std::env::current_exe()) {
+        let mut arguments = std::env::args_os();
+        _ = std::process::Command::new(program)
+            .arg0(arguments.next().unwrap_or_default())
+            .args(arguments)
+            .env(THREADS, "1")
+            .exec();
+    }
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {

@@ -44,6 +44,8 @@ fn schemas() -> Vec<(&'static str, Schema)> {
         ("fleet.drain.reply", schema_for!(api::Drain)),
         ("fleet.undrain.request", schema_for!(api::Drain)),
         ("fleet.undrain.reply", schema_for!(api::Drain)),
+        ("region.forecast.request", schema_for!(api::RegionRequest)),
+        ("region.forecast.reply", schema_for!(api::RegionForecast)),
         ("node.reclaim.request", schema_for!(api::ReclaimRequest)),
         ("node.reclaim.reply", schema_for!(api::Reclaimed)),
     ]

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 use sunward_domain::{Policy, Usd, document};
-use sunward_forecast::Forecaster;
+use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, replay};
 
 use crate::jobs::Format;
@@ -38,7 +38,7 @@ pub struct Options {
 enum Forecast {
     /// Each region's flat average
     None,
-    /// Trained on each region's own past
+    /// The pretrained model, adapted to each region's own past
     Learned,
     /// The true future arrivals
     Oracle,
@@ -83,16 +83,15 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
 }
 
 fn play(scenario: &Scenario, policy: &Policy, forecast: Forecast, seed: u64) -> anyhow::Result<Ledger> {
-    let mut forecasters = BTreeMap::new();
+    let regions = scenario.topology.regions.iter();
+    let mut forecasters: BTreeMap<_, _> = regions
+        .map(|region| (region.name.clone(), Forecaster::new(Calendar::of(region), Device::CPU, seed, None)))
+        .collect();
     let mode = match forecast {
         Forecast::None => ForecastMode::None,
         Forecast::Oracle => ForecastMode::Oracle,
         Forecast::Learned => ForecastMode::Learned(Box::new(move |region, request| {
-            let forecaster = forecasters.entry(region.clone()).or_insert_with(|| Forecaster::new(seed));
-            forecaster
-                .forecast(request)
-                .inspect_err(|error| note!("{region} keeps its last forecast: {error}"))
-                .ok()
+            forecasters.get_mut(region).map(|forecaster| forecaster.forecast(request))
         })),
     };
     let show = |line: String| {

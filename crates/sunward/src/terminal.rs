@@ -72,6 +72,12 @@ pub fn local_time(time: Timestamp) -> String {
     time.utc().with_timezone(&Local).format("%Y-%m-%d %H:%M:%S").to_string()
 }
 
+pub fn sparkline(values: &[f32], range: std::ops::Range<f32>) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let height = |value: &f32| ((value - range.start) / (range.end - range.start) * 7.0).round() as usize;
+    values.iter().map(|value| BARS[height(value).min(7)]).collect()
+}
+
 /// Prints rows in aligned columns.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| plain(&cell))).collect();

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::demand::Part;
 use crate::document::{self, Document, Invalid, Malformed, Version, ensure};
 use crate::{Bytes, Class, ClusterName, Duration, Gpus, RegionName, TeamName, Topology};
 
-pub use self::maintenance::Window;
+pub use self::maintenance::{Weekday, Window};
 pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +52,10 @@ impl Default for Policy {
 impl Policy {
     pub fn class(&self, class: Class) -> ClassRules {
         ClassRules::of(class, self.classes.get(&class))
+    }
+
+    pub fn part_of(&self, class: Class) -> Part {
+        if self.class(class).stays_home { Part::Urgent } else { Part::Flexible }
     }
 
     pub fn team(&self, name: &TeamName) -> Option<&Team> {
@@ -203,11 +208,13 @@ pub struct Renting {
     pub idle_release: Duration,
     /// The longest job that may run on spot although it cannot resume.
     pub unsaved_on_spot: Duration,
+    /// The most on-demand nodes that a region keeps empty for urgent jobs that are forecast to come.
+    pub warm_nodes: u32,
 }
 
 impl Default for Renting {
     fn default() -> Self {
-        Self { idle_release: Duration::minutes(1), unsaved_on_spot: Duration::hours(1) }
+        Self { idle_release: Duration::minutes(1), unsaved_on_spot: Duration::hours(1), warm_nodes: 0 }
     }
 }
 

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::StreamExt;
 use sunward_domain::api::{
     self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, Failure, FleetRequest, GetChunkRequest,
-    JobRequest, JobStatus, Preview, ReclaimRequest, SubmitRequest, Verb,
+    JobRequest, JobStatus, Preview, ReclaimRequest, RegionRequest, SubmitRequest, Verb,
 };
 use sunward_domain::{JobId, RegionName, TeamName, Topology};
 use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
@@ -130,6 +130,7 @@ impl Api {
             Verb::Migrate => Request::Migrate(from_json(json)?),
             Verb::Explain => Request::Explain(id()?),
             Verb::Reclaim => Request::Reclaim(from_json(json).map(|ReclaimRequest { node }| node)?),
+            Verb::Forecast => Request::Forecast(from_json(json).map(|RegionRequest { region }| region)?),
             Verb::Fleet if hops > 0 => Request::Overview,
             Verb::Fleet => {
                 let FleetRequest {} = from_json(json)?;
@@ -156,6 +157,7 @@ impl Api {
             Response::Prospect(reply) => to_json(&reply),
             Response::Drain(reply) => to_json(&reply),
             Response::Overview(reply) => to_json(&reply),
+            Response::Forecast(reply) => to_json(&reply),
             Response::Reclaimed(reply) => to_json(&reply),
             Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
         })

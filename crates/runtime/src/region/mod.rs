@@ -14,6 +14,7 @@ use std::path::PathBuf;
 
 use sunward_domain::demand::PastJob;
 use sunward_domain::wire::Address;
+use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_scheduler::cluster::Cluster;
 use sunward_scheduler::region::{Event, Region};
 
@@ -35,6 +36,8 @@ pub struct RegionOptions {
     pub program: PathBuf,
     /// Past jobs for a new region to learn from.
     pub history: Vec<PastJob>,
+    pub calendar: Calendar,
+    pub device: Device,
 }
 
 /// Runs until the process is ended. Call it inside an actix system.
@@ -53,8 +56,11 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
         Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
     let policies = site.follow_policy(Some(&state));
     let (session, replies) = (region.session(), Replies::default());
+    let models = state.join("models");
+    std::fs::create_dir_all(&models).map_err(Error::at(&models))?;
+    let forecaster = Forecaster::new(options.calendar, options.device, 1, Some(models));
     let worker = |mailbox| {
-        let worker = Worker::new(mailbox, replies.clone(), store.clone(), relay.clone(), clock);
+        let worker = Worker::new(mailbox, replies.clone(), store.clone(), relay.clone(), clock, forecaster);
         move |task| worker.start(task)
     };
     let mut senders = bus::regions(&site.topology, Some(&spec.name));

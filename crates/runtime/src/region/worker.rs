@@ -1,12 +1,12 @@
 //! Carries out the region machine's tasks.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::mpsc;
 
 use sunward_domain::api::ApiError;
-use sunward_domain::demand::ForecastRequest;
+use sunward_domain::demand::{ForecastRequest, Notice};
 use sunward_forecast::Forecaster;
 use sunward_scheduler::region::{CopyFiles, Event, Response, Seal, Task};
 use tokio::sync::oneshot;
@@ -60,10 +60,11 @@ impl Worker {
         store: RegionStore,
         relay: Relay,
         clock: Clock,
+        forecaster: Forecaster,
     ) -> Self {
         let (forecasts, requests) = mpsc::channel();
         let region = mailbox.clone();
-        std::thread::spawn(move || forecast(&requests, &region));
+        std::thread::spawn(move || forecast(forecaster, &requests, &region));
         Self { mailbox, replies, store, relay, clock, forecasts }
     }
 
@@ -73,6 +74,7 @@ impl Worker {
             Task::Seal(seal) => _ = actix::spawn(self.clone().seal(seal)),
             Task::Copy(copy) => _ = actix::spawn(self.clone().copy(copy)),
             Task::Forecast(request) => _ = self.forecasts.send(request),
+            Task::Announce(notice) => announce(&notice),
         }
     }
 
@@ -94,13 +96,18 @@ impl Worker {
 }
 
 /// Training takes seconds, so it has a thread to itself.
-fn forecast(requests: &mpsc::Receiver<ForecastRequest>, region: &Mailbox<Event>) {
-    let mut forecaster = Forecaster::new(0);
+fn forecast(mut forecaster: Forecaster, requests: &mpsc::Receiver<ForecastRequest>, region: &Mailbox<Event>) {
     while let Ok(request) = requests.recv() {
-        let newest = requests.try_iter().last().unwrap_or(request);
-        match forecaster.forecast(&newest) {
-            Ok(forecast) => region.tell(Event::Forecast(forecast)),
-            Err(error) => tracing::warn!("keeping the last forecast: {error}"),
-        }
+        let waiting = [request].into_iter().chain(requests.try_iter());
+        let newest: BTreeMap<_, _> = waiting.map(|request| (request.step, request)).collect();
+        newest.values().for_each(|request| region.tell(Event::Forecast(forecaster.forecast(request))));
+    }
+}
+
+fn announce(notice: &Notice) {
+    metrics::counter!("sunward_forecast_notices_total").increment(1);
+    match notice {
+        Notice::ModelReplaced { .. } => tracing::info!("{notice}"),
+        _ => tracing::warn!("{notice}"),
     }
 }

@@ -37,7 +37,7 @@ impl Region {
         let indices = job.spec.array.iter().flat_map(|array| array.indices());
         let tasks: Vec<_> =
             indices.map(|index| JobRecord { job: job.task(index), key: None, is_offered: false }).collect();
-        self.out.records.push(self.demand.count_arrival(&job, tasks.len().max(1), &self.policy));
+        self.out.records.push(self.demand.count_arrival(&job, tasks.len().max(1)));
         for record in tasks.into_iter().chain([JobRecord { job, key, is_offered: false }]) {
             self.changed.insert(record.job.id.clone());
             self.enrol(record);

@@ -1,161 +1,204 @@
-//! What arrives at this region, how long it stays, and the load that is therefore to come.
-//!
-//! Only jobs submitted here count, at the hour of their arrival. GPUs in use would count known work
-//! twice, and would teach the forecast the planner's own moves.
+//! Asks for forecasts of what will arrive here, and keeps the load that is therefore to come.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
-use serde::{Deserialize, Serialize};
+use sunward_domain::api::{Reason, RegionForecast};
 use sunward_domain::demand::{
-    ByUrgency, DemandClock, Forecast, ForecastRequest, HORIZON, PastJob, Quantiles, Tz,
+    ByUrgency, DemandClock, Forecast, ForecastRequest, HORIZON, Notice, Part, PastJob, Quantiles, Step,
 };
 use sunward_domain::{Duration, Job, JobId, Policy, Timestamp};
 
+use super::arrivals::{Arrivals, Arrived, HOURS_KEPT};
+use super::stays::{Load, Stays};
 use super::{Record, Region, Task};
 
-const HISTORY_HOURS: i64 = 8 * 168;
-
-/// How long finished jobs ran, weighted by their GPUs.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stays {
-    gpus: f64,
-    /// GPU-hours spent in the first hour after starting, the second, and so on.
-    gpu_hours_by_age: Vec<f64>,
-    gpu_hours_used: f64,
-    gpu_hours_allowed: f64,
-}
-
-impl Stays {
-    fn add(&mut self, job: &PastJob, hour: Duration) {
-        let (gpus, hours) = (job.gpus.as_f64(), job.ran.per(hour));
-        self.gpu_hours_by_age.resize(HORIZON, 0.0);
-        for (total, age) in self.gpu_hours_by_age.iter_mut().zip(0..hours.ceil() as u32) {
-            *total += gpus * (hours - f64::from(age)).min(1.0);
-        }
-        self.gpus += gpus;
-        self.gpu_hours_used += gpus * hours;
-        self.gpu_hours_allowed += gpus * job.limit.per(hour);
-    }
-
-    /// The share of an hour's arrivals that is still running at each age. With nothing learned, one hour.
-    fn survival(&self) -> Vec<f32> {
-        if self.gpus == 0.0 {
-            return vec![1.0];
-        }
-        self.gpu_hours_by_age.iter().map(|gpu_hours| (gpu_hours / self.gpus) as f32).collect()
-    }
-}
+const WEEK_HOURS: usize = 168;
+const NOTICES_KEPT: usize = 50;
+/// An hour is unusually busy when it is the week's busiest, and this many times as far above p50 as p90 is.
+const UNUSUAL_SPREADS: f32 = 4.0;
+/// It is unusually quiet below this share of p10.
+const UNUSUAL_LULL: f32 = 0.1;
+/// A surprise smaller than a node is none.
+const UNUSUAL_GPUS: f32 = 8.0;
 
 pub(super) struct Demand {
     pub clock: DemandClock,
-    timezone: Tz,
-    arrivals: BTreeMap<i64, ByUrgency<f32>>,
+    pub arrivals: Arrivals,
     stays: ByUrgency<Stays>,
-    /// The hour for which a forecast was last asked.
-    asked_for: Option<i64>,
-    /// The hour at which the latest forecast begins, and the GPUs that it has newcomers taking.
-    load: Option<(i64, Vec<Quantiles>)>,
+    /// For each length of step, the step from which a forecast was last asked.
+    asked_from: BTreeMap<Step, i64>,
+    /// The latest hourly forecast, and the GPUs that it has newcomers taking.
+    latest: Option<(Forecast, Vec<Quantiles>)>,
+    notices: VecDeque<Reason>,
+    started_at: Timestamp,
 }
 
 impl Demand {
     pub fn new(
         policy: &Policy,
-        timezone: Tz,
-        arrivals: BTreeMap<i64, ByUrgency<f32>>,
+        arrivals: BTreeMap<i64, Vec<Arrived>>,
         stays: ByUrgency<Stays>,
+        now: Timestamp,
     ) -> Self {
         Self {
             clock: DemandClock { hour: policy.planner.hour },
-            timezone,
-            arrivals,
+            arrivals: Arrivals(arrivals),
             stays,
-            asked_for: None,
-            load: None,
+            asked_from: BTreeMap::new(),
+            latest: None,
+            started_at: now,
+            notices: VecDeque::new(),
         }
     }
 
-    pub fn count_arrival(&mut self, job: &Job, copies: usize, policy: &Policy) -> Record {
-        let hour = self.clock.hour_at(job.terms.submitted_at);
-        let gpus = self.arrivals.entry(hour).or_default();
-        *gpus.part_mut(policy.class(job.spec.class).stays_home) +=
-            job.shape().total_gpus().as_f64() as f32 * copies as f32;
-        Record::Arrivals(hour, *gpus)
-    }
-
-    pub fn import(&mut self, jobs: &[PastJob], policy: &Policy, now: Timestamp, records: &mut Vec<Record>) {
-        if !self.arrivals.is_empty() {
-            return;
-        }
-        for job in jobs.iter().filter(|job| job.submitted_at + job.ran <= now) {
-            let is_urgent = policy.class(job.class).stays_home;
-            let gpus = self.arrivals.entry(self.clock.hour_at(job.submitted_at)).or_default();
-            *gpus.part_mut(is_urgent) += job.gpus.as_f64() as f32;
-            self.stays.part_mut(is_urgent).add(job, self.clock.hour);
-        }
-        records.extend(self.arrivals.iter().map(|(hour, gpus)| Record::Arrivals(*hour, *gpus)));
-        records.push(Record::Stays(self.stays.clone().into()));
-        self.asked_for = None;
-    }
-
-    /// Asks for a forecast once an hour, and forgets the oldest hours.
-    fn turn_hour(&mut self, now: Timestamp, records: &mut Vec<Record>) -> Option<ForecastRequest> {
-        let hour = self.clock.hour_at(now);
-        if self.asked_for.replace(hour) == Some(hour) {
-            return None;
-        }
-        let stale = self.arrivals.extract_if(.., |past, _| !(hour - HISTORY_HOURS..=hour).contains(past));
-        records.extend(stale.map(|(past, _)| Record::ForgetArrivals(past)));
-        let first = *self.arrivals.keys().next().filter(|first| **first < hour)?;
-        records.push(Record::Stays(self.stays.clone().into()));
-        let hours = (first..hour).map(|past| self.arrivals.get(&past).copied().unwrap_or_default());
-        let (urgent, flexible) = hours.map(|gpus| (gpus.urgent, gpus.flexible)).unzip();
-        let begins_at = self.clock.calendar(self.clock.start_of(hour));
-        Some(ForecastRequest {
-            hour,
-            begins_at,
-            timezone: self.timezone,
-            history: ByUrgency { urgent, flexible },
-        })
-    }
-
-    pub fn hear_forecast(&mut self, Forecast { hour, arrivals }: Forecast) {
-        let mut load = vec![Quantiles::default(); HORIZON];
-        for (arrivals, stays) in
-            [(arrivals.urgent, &self.stays.urgent), (arrivals.flexible, &self.stays.flexible)]
-        {
-            let survival = stays.survival();
-            for (arrival_hour, gpus) in arrivals.iter().enumerate().take(HORIZON) {
-                for (load, share) in load[arrival_hour..].iter_mut().zip(&survival) {
-                    load.p10 += gpus.p10 * share;
-                    load.p50 += gpus.p50 * share;
-                    load.p90 += gpus.p90 * share;
-                }
-            }
-        }
-        self.load = Some((hour, load));
+    pub fn count_arrival(&mut self, job: &Job, copies: usize) -> Record {
+        let step = self.clock.step_at(Step::FiveMinutes, job.terms.submitted_at);
+        let gpus = job.shape().total_gpus().as_f64() as f32 * copies as f32;
+        let hour = self.arrivals.add(step, job.spec.class, job.spec.gpus.model.as_deref(), gpus);
+        self.arrivals.watch(hour)
     }
 
     /// GPUs that jobs yet to arrive will take, hour by hour from this one.
     pub fn coming_load(&self, now: Timestamp) -> &[Quantiles] {
-        let Some((hour, load)) = &self.load else { return &[] };
-        usize::try_from(self.clock.hour_at(now) - hour)
-            .ok()
-            .and_then(|past| load.get(past..))
-            .unwrap_or_default()
+        self.latest.as_ref().map_or(&[], |(forecast, load)| self.hours_from(now, forecast, load))
     }
 
-    /// The share of their time limits that jobs have used.
+    /// GPUs that jobs yet to arrive will ask for, hour by hour from this one.
+    pub fn coming_arrivals(&self, now: Timestamp, part: Part) -> &[Quantiles] {
+        self.latest
+            .as_ref()
+            .map_or(&[], |(forecast, _)| self.hours_from(now, forecast, forecast.arrivals.part(part)))
+    }
+
+    fn hours_from<'a>(&self, now: Timestamp, forecast: &Forecast, hours: &'a [Quantiles]) -> &'a [Quantiles] {
+        let past = usize::try_from(self.clock.hour_at(now) - forecast.first).ok();
+        past.and_then(|past| hours.get(past..)).unwrap_or_default()
+    }
+
+    /// The share of their time limits that flexible jobs have used.
     pub fn limit_use(&self) -> f64 {
-        let Stays { gpu_hours_used, gpu_hours_allowed, .. } = self.stays.flexible;
-        if gpu_hours_allowed > 0.0 { (gpu_hours_used / gpu_hours_allowed).min(1.0) } else { 1.0 }
+        self.stays.flexible.limit_use()
+    }
+
+    /// What is to be said of the hour that `request` follows.
+    fn surprise(&self, request: &ForecastRequest, part: Part) -> Option<Notice> {
+        let forecast = *self.coming_arrivals(self.clock.start_of(request.first - 1), part).first()?;
+        let (gpus, before) =
+            request.history.part(part).split_last().filter(|(_, before)| before.len() >= 24)?;
+        let busiest = before.iter().rev().take(WEEK_HOURS).copied().fold(0.0, f32::max);
+        let usual_most = forecast.p50 + (UNUSUAL_SPREADS * (forecast.p90 - forecast.p50)).max(UNUSUAL_GPUS);
+        let saw_it_all = self.started_at <= self.clock.start_of(request.first - 1);
+        let is_lull = saw_it_all && forecast.p10 >= UNUSUAL_GPUS && *gpus < forecast.p10 * UNUSUAL_LULL;
+        (is_lull || *gpus > usual_most.max(busiest)).then_some(Notice::UnusualDemand {
+            part,
+            gpus: *gpus,
+            forecast,
+        })
     }
 }
 
 impl Region {
+    /// Only hours before the region's own record count as arrivals, so importing twice does no harm.
+    pub(super) fn import_history(&mut self, mut jobs: Vec<PastJob>) {
+        jobs.retain(|job| job.submitted_at + job.ran <= self.now);
+        self.run_times.learn_older(&jobs);
+        let Demand { clock, arrivals, stays, asked_from, .. } = &mut self.demand;
+        let hour = clock.hour_at(self.now);
+        if stays.urgent.is_empty() && stays.flexible.is_empty() {
+            jobs.iter().for_each(|job| stays.part_mut(self.policy.part_of(job.class)).add(job, clock.hour));
+        }
+        // What is left of it within the hours kept must be enough to fill the gap since.
+        if let Some(last) =
+            jobs.last().filter(|last| clock.hour_at(last.submitted_at) < hour - HOURS_KEPT / 2)
+        {
+            return self.announce(Notice::HistoryTooOld { ends_at: last.submitted_at });
+        }
+        let wanted = hour - HOURS_KEPT..arrivals.0.keys().next().map_or(hour, |own_from| hour.min(*own_from));
+        jobs.retain(|job| wanted.contains(&clock.hour_at(job.submitted_at)));
+        let Some((first, last)) = jobs.first().zip(jobs.last()) else { return };
+        for job in &jobs {
+            let step = clock.step_at(Step::FiveMinutes, job.submitted_at);
+            arrivals.add(step, job.class, None, job.gpus.as_f64() as f32);
+        }
+        let covered = clock.hour_at(first.submitted_at)..=clock.hour_at(last.submitted_at);
+        self.out.records.extend(covered.map(|hour| arrivals.watch(hour)));
+        asked_from.clear();
+    }
+
     pub(super) fn keep_forecasting(&mut self) {
-        let request = self.demand.turn_hour(self.now, &mut self.out.records);
-        self.out.tasks.extend(request.map(Task::Forecast));
-        self.out.wake_by(self.demand.clock.start_of(self.demand.clock.hour_at(self.now) + 1));
+        if let Some(hour) = self.turn(Step::Hour) {
+            self.out.records.extend(self.demand.arrivals.forget_stale(hour));
+            self.out.records.push(self.demand.arrivals.watch(hour));
+            self.out.records.push(Record::Stays(self.demand.stays.clone().into()));
+            self.ask_forecast(Step::Hour, hour);
+        }
+        if self.policy.renting.warm_nodes > 0
+            && let Some(first) = self.turn(Step::FiveMinutes)
+        {
+            self.ask_forecast(Step::FiveMinutes, first);
+        }
+    }
+
+    /// The number of this step, the first time that it is asked for.
+    fn turn(&mut self, step: Step) -> Option<i64> {
+        let number = self.demand.clock.step_at(step, self.now);
+        self.out.wake_by(self.demand.clock.start_of_step(step, number + 1));
+        (self.demand.asked_from.insert(step, number) != Some(number)).then_some(number)
+    }
+
+    fn ask_forecast(&mut self, step: Step, first: i64) {
+        let Demand { clock, arrivals, .. } = &self.demand;
+        let history = ByUrgency::from_fn(|part| match (step, part) {
+            (Step::Hour, _) => arrivals.history(part, &self.policy, step, first, HOURS_KEPT as usize),
+            (Step::FiveMinutes, Part::Urgent) => {
+                arrivals.history(part, &self.policy, step, first, WEEK_HOURS)
+            }
+            (Step::FiveMinutes, Part::Flexible) => Vec::new(),
+        });
+        if history.urgent.is_empty() {
+            return;
+        }
+        let begins_at = clock.calendar(clock.start_of_step(step, first));
+        let request = ForecastRequest { step, first, begins_at, history };
+        if step == Step::Hour {
+            let surprises = Part::BOTH.map(|part| self.demand.surprise(&request, part));
+            surprises.into_iter().flatten().for_each(|notice| self.announce(notice));
+        }
+        self.out.tasks.push(Task::Forecast(request));
+    }
+
+    pub(super) fn hear_forecast(&mut self, mut forecast: Forecast) {
+        std::mem::take(&mut forecast.notices).into_iter().for_each(|notice| self.announce(notice));
+        if forecast.step == Step::FiveMinutes {
+            return self.warm_for(&forecast);
+        }
+        let mut load = [Load::default(); HORIZON];
+        for part in Part::BOTH {
+            self.demand.stays.part(part).add_load(forecast.arrivals.part(part), &mut load);
+        }
+        self.demand.latest = Some((forecast, load.map(Load::quantiles).into()));
+    }
+
+    fn announce(&mut self, notice: Notice) {
+        self.demand.notices.truncate(NOTICES_KEPT - 1);
+        self.demand.notices.push_front(Reason::new(self.now, &notice));
+        self.out.tasks.push(Task::Announce(notice));
+    }
+
+    pub(super) fn live_forecast(&self) -> RegionForecast {
+        let (demand, hour) = (&self.demand, self.demand.clock.hour_at(self.now));
+        RegionForecast {
+            region: self.name.clone(),
+            timezone: self.spec().timezone,
+            begins_at: demand.clock.calendar(demand.clock.start_of(hour)),
+            past: ByUrgency::from_fn(|part| {
+                demand.arrivals.history(part, &self.policy, Step::Hour, hour, WEEK_HOURS)
+            }),
+            arrivals: ByUrgency::from_fn(|part| demand.coming_arrivals(self.now, part).to_vec()),
+            load: demand.coming_load(self.now).to_vec(),
+            last_week: demand.arrivals.totals_since(hour - WEEK_HOURS as i64),
+            notices: demand.notices.iter().rev().cloned().collect(),
+        }
     }
 
     pub(super) fn learn_from(&mut self, id: &JobId) {
@@ -164,11 +207,9 @@ impl Region {
         self.run_times.learn(job, ran);
         if id.home == self.name {
             let (submitted_at, class, limit) = (job.terms.submitted_at, job.spec.class, job.terms.time);
-            let past = PastJob { submitted_at, class, gpus: job.shape().total_gpus(), ran, limit };
-            self.demand
-                .stays
-                .part_mut(self.policy.class(class).stays_home)
-                .add(&past, self.demand.clock.hour);
+            let (team, gpus) = (job.owner.team.clone(), job.shape().total_gpus());
+            let past = PastJob { submitted_at, team, class, gpus, ran, limit };
+            self.demand.stays.part_mut(self.policy.part_of(class)).add(&past, self.demand.clock.hour);
         }
     }
 }

@@ -10,6 +10,7 @@
 mod admission;
 mod alarms;
 mod arrays;
+mod arrivals;
 mod attempts;
 mod bids;
 mod census;
@@ -34,14 +35,16 @@ mod reports;
 mod requests;
 mod run_times;
 mod shares;
+mod stays;
 mod usage;
 mod views;
+mod warming;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sunward_domain::api::{ApiError, Caller};
-use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
+use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{Address, Frame, Message, PeerEntry, PeerKey};
 use sunward_domain::{
@@ -60,12 +63,13 @@ use self::pool::Pool;
 use self::queue::Queue;
 use self::run_times::RunTimes;
 use self::usage::Books;
+use self::warming::Warmth;
 use crate::link::Link;
 use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
 
 pub use self::checkpoints::{Seal, SealKind};
-pub use self::record::{Counters, JobRecord, LeaseRecord, Receipt, Record, Stays, Stored};
+pub use self::record::{Arrived, Counters, JobRecord, LeaseRecord, Receipt, Record, Stays, Stored};
 pub use self::requests::{Request, Response};
 
 #[derive(Debug)]
@@ -88,7 +92,7 @@ pub enum Event {
         result: Result<(), String>,
     },
     Forecast(Forecast),
-    /// Past jobs to learn from. Ignored once the region has a history of its own.
+    /// Past jobs to learn from, oldest first.
     History(Vec<PastJob>),
 }
 
@@ -98,6 +102,7 @@ pub enum Task {
     Seal(Seal),
     Copy(CopyFiles),
     Forecast(ForecastRequest),
+    Announce(Notice),
 }
 
 /// Copy files from another region's store into this one.
@@ -143,6 +148,7 @@ pub struct Region {
     drains: BTreeMap<NodeName, bool>,
     closures_due: Option<Timestamp>,
     demand: Demand,
+    warmth: Option<Warmth>,
     alarms: Alarms,
     next_report: Timestamp,
     last_ticket: u64,
@@ -169,7 +175,8 @@ impl Region {
         let mut region = Self {
             pools: spec.clusters.iter().map(|cluster| Pool::new(cluster.clone(), session)).collect(),
             peers: others.map(|other| (other.name.clone(), Link::new(session))).collect(),
-            demand: Demand::new(&policy, spec.timezone, stored.arrivals, stored.stays),
+            demand: Demand::new(&policy, stored.arrivals, stored.stays, now),
+            warmth: None,
             counters: Counters { session, ..stored.counters },
             census: Census::default(),
             dependencies: Dependencies::default(),
@@ -303,8 +310,8 @@ impl Region {
             }
             Event::Sealed { attempt, kind, result } => self.hear_sealed(&attempt, kind, result),
             Event::Copied { job, files, result } => self.hear_copied(&job, files, result),
-            Event::Forecast(forecast) => self.demand.hear_forecast(forecast),
-            Event::History(jobs) => self.demand.import(&jobs, &self.policy, self.now, &mut self.out.records),
+            Event::Forecast(forecast) => self.hear_forecast(forecast),
+            Event::History(jobs) => self.import_history(jobs),
         }
     }
 

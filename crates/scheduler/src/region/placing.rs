@@ -70,7 +70,9 @@ impl Region {
         urgency.changes_at.into_iter().for_each(|time| self.alarms.set(id, time));
         let rent = if urgency.due_at.is_some_and(|due_at| due_at <= self.now) {
             Rent::Surest
-        } else if rents_from.is_some_and(|time| self.is_time(id, time)) {
+        } else if self.is_warm_for(&urgency.bid.needs)
+            || rents_from.is_some_and(|time| self.is_time(id, time))
+        {
             Rent::Cheapest
         } else {
             Rent::IfAdvised

@@ -7,7 +7,8 @@ use sunward_domain::demand::ByUrgency;
 use sunward_domain::wire::Usage;
 use sunward_domain::{ClusterName, Job, JobId, NodeName, RegionName, Timestamp};
 
-pub use super::demand::Stays;
+pub use super::arrivals::Arrived;
+pub use super::stays::Stays;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
@@ -53,7 +54,7 @@ pub enum Record {
     Lease(NodeName, LeaseRecord),
     ForgetLease(NodeName),
     /// GPUs asked for by the jobs that arrived in one hour.
-    Arrivals(i64, ByUrgency<f32>),
+    Arrivals(i64, Vec<Arrived>),
     ForgetArrivals(i64),
     Stays(Box<ByUrgency<Stays>>),
     /// Each account's average usage, as of a time.
@@ -100,7 +101,7 @@ pub struct Stored {
     pub jobs: BTreeMap<JobId, JobRecord>,
     pub receipts: BTreeMap<(RegionName, JobId), Receipt>,
     pub leases: BTreeMap<NodeName, LeaseRecord>,
-    pub arrivals: BTreeMap<i64, ByUrgency<f32>>,
+    pub arrivals: BTreeMap<i64, Vec<Arrived>>,
     pub stays: ByUrgency<Stays>,
     pub usage: (Timestamp, Vec<Usage>),
     pub drains: BTreeMap<NodeName, bool>,

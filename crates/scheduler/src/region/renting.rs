@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use sunward_domain::wire::{ClusterOrder, OrderKey};
-use sunward_domain::{Duration, NodeName, Shape, Timestamp};
+use sunward_domain::{Bytes, Cpus, Duration, Gpus, NodeName, Shape, Timestamp};
 
 use super::pool::{Pool, PoolId};
 use super::queue::Want;
@@ -75,6 +75,13 @@ impl Sketch {
         }
         true
     }
+
+    /// Speaks for this many nodes with nothing on them, or for as many as there can be.
+    fn keep_empty(&mut self, nodes: usize) {
+        let gpus = Gpus::whole(self.empty_node.whole_gpus() as u64);
+        (0..nodes)
+            .for_each(|_| _ = self.place(Shape { nodes: 1, gpus, cpus: Cpus::default(), memory: Bytes(0) }));
+    }
 }
 
 impl Region {
@@ -127,10 +134,15 @@ impl Region {
 
     fn size_pool(&mut self, pool: PoolId) {
         let mut spoken_for = BTreeSet::new();
-        if !self.pools[pool].renters.is_empty() {
-            let (sketch, left_out) = self.sketch(pool, None);
+        let warmth = self.warmth().filter(|warmth| warmth.pool == pool);
+        if !self.pools[pool].renters.is_empty() || warmth.is_some() {
+            let (mut sketch, left_out) = self.sketch(pool, None);
             let left_out: Vec<_> = left_out.into_iter().map(|want| want.rank.job.clone()).collect();
             left_out.iter().for_each(|job| self.set_rental(job, None));
+            if let Some(warmth) = warmth.filter(|_| self.stays_open(pool, Duration::ZERO)) {
+                sketch.keep_empty(warmth.nodes);
+                self.review_by(pool, warmth.until);
+            }
             self.lease(pool, sketch.nodes.iter().filter(|(name, _)| name.is_none()).count());
             spoken_for = sketch.spoken_for;
         }

@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use sunward_domain::api::{
     ApiError, Caller, Drain, ErrorCode, Explanation, JobPage, JobStatus, ListRequest, MigrateRequest,
-    Prospect, Reclaimed, RegionStatus, SubmitRequest, Submitted, UpdateRequest,
+    Prospect, Reclaimed, RegionForecast, RegionStatus, SubmitRequest, Submitted, UpdateRequest,
 };
 use sunward_domain::{Bid, JobId, JobSpec, JobState, NodeName, RegionName};
 
@@ -30,6 +30,8 @@ pub enum Request {
     Drain(Drain),
     Undrain(Drain),
     Overview,
+    /// Of that region, or of this one.
+    Forecast(Option<RegionName>),
     Reclaim(NodeName),
 }
 
@@ -44,6 +46,7 @@ pub enum Response {
     Prospect(Prospect),
     Drain(Drain),
     Overview(RegionStatus),
+    Forecast(Box<RegionForecast>),
     Reclaimed(Reclaimed),
     /// Only that region can answer.
     Ask(RegionName),
@@ -78,6 +81,7 @@ impl Region {
             Request::Drain(drain) => self.set_drain(drain.clone(), true).map(|()| Response::Drain(drain)),
             Request::Undrain(drain) => self.set_drain(drain.clone(), false).map(|()| Response::Drain(drain)),
             Request::Overview => Ok(Response::Overview(self.overview())),
+            Request::Forecast(_) => Ok(Response::Forecast(self.live_forecast().into())),
             Request::Reclaim(node) => self.reclaim(node),
         }
     }
@@ -94,6 +98,12 @@ impl Region {
             | Request::Drain(Drain { place, .. })
             | Request::Undrain(Drain { place, .. }) => {
                 return self.keeper_of(caller, place);
+            }
+            Request::Forecast(Some(region)) if *region != self.name => {
+                let known = self.topology.known_region(region);
+                return known
+                    .map(|_| Some(region.clone()))
+                    .map_err(|problem| ErrorCode::NotFound.because(problem));
             }
             _ => return Ok(None),
         };

@@ -69,6 +69,7 @@ impl JobRow {
     fn as_past(&self) -> PastJob {
         PastJob {
             submitted_at: self.submit,
+            team: self.team.clone(),
             class: self.class,
             gpus: self.gpus(),
             ran: self.runtime,

@@ -334,6 +334,7 @@ impl World {
                 region::Task::Reply { response, .. } => self.reply = Some(response),
                 region::Task::Seal(seal) => self.seal(name, seal),
                 region::Task::Copy(copy) => self.copy(name, copy),
+                region::Task::Announce(_) => {}
                 region::Task::Forecast(request) => {
                     let forecast = (self.forecaster)(name, &request).map(region::Event::Forecast);
                     self.inbox.extend(forecast.map(|event| Delivery::Region(name.clone(), event)));

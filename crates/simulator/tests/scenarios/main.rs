@@ -3,6 +3,7 @@
 mod backfill;
 mod batches;
 mod chaos;
+mod demand;
 mod fairness;
 mod handoffs;
 mod lifecycle;

@@ -1,7 +1,7 @@
 //! Builders that supply whatever a story does not care about.
 
 use sunward_domain::api::{ApiError, Caller, Drain, JobStatus, MigrateRequest, Prospect, RegionStatus};
-use sunward_domain::demand::{ByUrgency, Forecast, HORIZON, Quantiles};
+use sunward_domain::demand::{ByUrgency, Quantiles};
 use sunward_domain::wire::{Address, Market};
 use sunward_domain::{
     Command, Digest, Duration, FileSet, JobId, JobSpec, JobState, Outcome, Owner, document,
@@ -91,11 +91,12 @@ impl Fleet {
         let forecaster = move |region: &sunward_domain::RegionName,
                                request: &sunward_domain::demand::ForecastRequest| {
             let (_, hours, gpus) = rush.as_ref().filter(|(busy, ..)| busy == region.as_str())?;
-            let coming = (request.hour - first_hour..).take(HORIZON);
+            let coming = (request.first..).take(request.step.horizon());
+            let coming = coming.map(|number| number / request.step.per_hour() as i64 - first_hour);
             let urgent = coming
                 .map(|hour| Quantiles::certain(if hours.contains(&hour) { *gpus } else { 0.0 }))
                 .collect();
-            Some(Forecast { hour: request.hour, arrivals: ByUrgency { urgent, flexible: Vec::new() } })
+            Some(request.answer(ByUrgency { urgent, flexible: Vec::new() }))
         };
         let policy = format!("timing.heartbeat = '5s'\ntiming.plan_every = '10s'\n{}", self.policy);
         let (topology, policy) =

@@ -1,0 +1,207 @@
+//! Reads the whole-day events of an iCalendar file (RFC 5545) as holidays and seasons.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use chrono::{Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
+use rrule::{RRule, Unvalidated};
+use sunward_domain::demand::Tz;
+use sunward_domain::document::Malformed;
+
+/// Nobody is off for longer, so a longer event is a season.
+const LONGEST_HOLIDAY_DAYS: i64 = 14;
+const LONGEST_EVENT_DAYS: i64 = 366;
+/// Repeating events are followed this far.
+const LAST_YEAR: i32 = 2099;
+const MAX_REPEATS: u16 = 10_000;
+const MAX_DAYS: usize = 1_000_000;
+
+#[derive(Default)]
+pub(super) struct Days {
+    pub holidays: BTreeSet<NaiveDate>,
+    pub seasons: BTreeSet<NaiveDate>,
+    /// Of the holidays that do not repeat for ever.
+    pub last_year: Option<i32>,
+}
+
+#[derive(Clone)]
+struct Property {
+    line: u64,
+    name: String,
+    value: String,
+}
+
+impl Property {
+    fn error(&self, problem: impl std::fmt::Display) -> Malformed {
+        Malformed::new(Some(self.line), format!("`{}`: {problem}", self.name))
+    }
+
+    /// A time in UTC is turned into the region's. Any other is taken as it stands.
+    fn time(&self, text: &str, zone: Tz) -> Result<NaiveDateTime, Malformed> {
+        let plain = text.trim().replace(['-', ':'], "");
+        let time = |text| NaiveDateTime::parse_from_str(text, "%Y%m%dT%H%M%S").ok();
+        let read = match plain.strip_suffix('Z') {
+            Some(utc) => time(utc).map(|utc| utc.and_utc().with_timezone(&zone).naive_local()),
+            None => time(&plain).or(NaiveDate::parse_from_str(&plain, "%Y%m%d").ok().map(Into::into)),
+        };
+        let read = read.filter(|time| (1..=9999).contains(&time.year()));
+        read.ok_or_else(|| self.error(format!("{text:?} is not a date such as 20270131")))
+    }
+
+    fn times(&self, zone: Tz) -> Result<Vec<NaiveDateTime>, Malformed> {
+        self.value.split(',').map(|text| self.time(text, zone)).collect()
+    }
+
+    fn length(&self) -> Result<TimeDelta, Malformed> {
+        let mut total = TimeDelta::zero();
+        for part in
+            self.value.trim_start_matches(['+', 'P']).replace('T', "").split_inclusive(char::is_alphabetic)
+        {
+            let units = [('W', 604_800), ('D', 86_400), ('H', 3600), ('M', 60), ('S', 1)];
+            let seconds = units.iter().find_map(|(unit, seconds)| {
+                Some(i64::from(part.strip_suffix(*unit)?.parse::<u32>().ok()?) * seconds)
+            });
+            total += TimeDelta::seconds(seconds.ok_or_else(|| self.error("is not a length such as P3D"))?);
+        }
+        Ok(total)
+    }
+
+    fn repeats(&self, start: NaiveDateTime, zone: Tz) -> Result<Vec<NaiveDateTime>, Malformed> {
+        let rule: RRule<Unvalidated> = self.value.parse().map_err(|error| self.error(error))?;
+        // Wall-clock dates are all that matter here, so the rule is worked out as if in UTC.
+        let as_utc = |time: NaiveDateTime| time.and_utc().with_timezone(&rrule::Tz::UTC);
+        let last = NaiveDate::from_ymd_opt(LAST_YEAR, 12, 31).expect("a date").into();
+        let until = self.value.split(';').find_map(|part| part.strip_prefix("UNTIL="));
+        let until = until.map_or(Ok(last), |text| self.time(text, zone))?.min(last).max(start);
+        let set = rule.until(as_utc(until)).build(as_utc(start)).map_err(|error| self.error(error))?;
+        Ok(set.all(MAX_REPEATS).dates.iter().map(|time| time.naive_utc()).collect())
+    }
+}
+
+pub(super) fn parse(text: &str, zone: Tz) -> Result<Days, Malformed> {
+    let (mut days, mut budget) = (Days::default(), MAX_DAYS);
+    let mut events = events(text)?;
+    exclude_overridden(&mut events);
+    for (line, properties) in events {
+        let Some(event) = Event::read(line, &properties, zone)? else { continue };
+        let too_many =
+            || Malformed::new(Some(line), format!("the events cover over {MAX_DAYS} days; keep fewer"));
+        budget = budget.checked_sub(event.starts.len() * event.days).ok_or_else(too_many)?;
+        let last_year = event.starts.last().map(Datelike::year).filter(|year| *year < LAST_YEAR);
+        days.last_year = days.last_year.max(last_year.filter(|_| !event.is_season));
+        let kind = if event.is_season { &mut days.seasons } else { &mut days.holidays };
+        kind.extend(event.starts.iter().flat_map(|start| start.iter_days().take(event.days)));
+    }
+    if days.holidays.is_empty() && days.seasons.is_empty() {
+        return Err(Malformed::new(
+            None,
+            "has no whole-day event; give an iCalendar (.ics) file of holidays",
+        ));
+    }
+    Ok(days)
+}
+
+/// An event with a `RECURRENCE-ID` stands in for that date of the repeating event with the same `UID`.
+fn exclude_overridden(events: &mut [(u64, Vec<Property>)]) {
+    let find = |properties: &[Property], name: &str| properties.iter().find(|it| it.name == name).cloned();
+    let mut overridden = BTreeMap::<String, Vec<Property>>::new();
+    for (_, properties) in events.iter() {
+        if let Some((uid, date)) = find(properties, "UID").zip(find(properties, "RECURRENCE-ID")) {
+            overridden.entry(uid.value).or_default().push(Property { name: "EXDATE".into(), ..date });
+        }
+    }
+    for (_, properties) in
+        events.iter_mut().filter(|(_, properties)| find(properties, "RECURRENCE-ID").is_none())
+    {
+        properties.extend(
+            find(properties, "UID").and_then(|uid| overridden.remove(&uid.value)).unwrap_or_default(),
+        );
+    }
+}
+
+struct Event {
+    starts: Vec<NaiveDate>,
+    days: usize,
+    is_season: bool,
+}
+
+impl Event {
+    /// `None` for what gives nobody a day off: a meeting, a cancelled event or a mere observance.
+    fn read(line: u64, properties: &[Property], zone: Tz) -> Result<Option<Self>, Malformed> {
+        let all = |name: &'static str| properties.iter().filter(move |property| property.name == name);
+        let says =
+            |name, word| all(name).any(|property| property.value.split([',', '\\']).any(|it| it == word));
+        let first =
+            all("DTSTART").next().ok_or_else(|| Malformed::new(Some(line), "the event needs a DTSTART"))?;
+        let start = first.times(zone)?[0];
+        let length = match (all("DTEND").next(), all("DURATION").next()) {
+            (Some(end), _) => end.times(zone)?[0] - start,
+            (None, Some(length)) => length.length()?,
+            (None, None) => TimeDelta::zero(),
+        };
+        if !(0..=LONGEST_EVENT_DAYS).contains(&length.num_days()) {
+            return Err(first.error("the event must end after it starts, and within a year"));
+        }
+        // Some programs end a one-day event on the day that it starts, or a minute before midnight.
+        let is_one_day = length.is_zero() && start.time() == NaiveTime::MIN;
+        let days = if is_one_day { 1 } else { (length + TimeDelta::hours(1)).num_days() };
+        if days == 0 || says("STATUS", "CANCELLED") || says("DESCRIPTION", "OBSERVANCE") {
+            return Ok(None);
+        }
+        let mut starts = vec![start];
+        for property in properties {
+            match property.name.as_str() {
+                "RRULE" => starts.extend(property.repeats(start, zone)?),
+                "RDATE" => starts.extend(property.times(zone)?),
+                _ => {}
+            }
+        }
+        // A day off is the one whose noon the event covers.
+        let day = |start: NaiveDateTime| (start + TimeDelta::hours(12)).date();
+        let mut starts: BTreeSet<_> = starts.into_iter().map(day).collect();
+        for property in all("EXDATE") {
+            property.times(zone)?.into_iter().for_each(|time| _ = starts.remove(&day(time)));
+        }
+        let is_season = days > LONGEST_HOLIDAY_DAYS || says("CATEGORIES", "SEASON");
+        Ok(Some(Self { starts: starts.into_iter().collect(), days: days as usize, is_season }))
+    }
+}
+
+/// The line on which each event begins, and its properties in capitals, without those of its alarms.
+fn events(text: &str) -> Result<Vec<(u64, Vec<Property>)>, Malformed> {
+    let mut lines: Vec<(u64, String)> = Vec::new();
+    for (line, number) in text.lines().zip(1..) {
+        match (line.strip_prefix([' ', '\t']), lines.last_mut()) {
+            (Some(rest), Some((_, folded))) => folded.push_str(rest),
+            _ => lines.push((number, line.into())),
+        }
+    }
+    let (mut events, mut open) = (Vec::<(u64, Vec<Property>)>::new(), Vec::new());
+    for (line, text) in lines {
+        let Some((name, value)) = split_property(&text.to_ascii_uppercase()) else { continue };
+        match name.as_str() {
+            "BEGIN" => {
+                events.extend((value == "VEVENT").then(|| (line, Vec::new())));
+                open.push(value);
+            }
+            "END" => _ = open.pop(),
+            _ if open.last().is_some_and(|part| part == "VEVENT") => {
+                events.last_mut().expect("an event is open").1.push(Property { line, name, value });
+            }
+            _ => {}
+        }
+    }
+    match open.last() {
+        Some(part) => Err(Malformed::new(None, format!("ends inside a {part:?}; export the calendar again"))),
+        None => Ok(events),
+    }
+}
+
+/// `NAME;PARAMETER="a:b":VALUE`
+fn split_property(line: &str) -> Option<(String, String)> {
+    let mut is_quoted = false;
+    let (head, value) = line.split_once(|c| {
+        is_quoted ^= c == '"';
+        c == ':' && !is_quoted
+    })?;
+    Some((head.split(';').next()?.trim().into(), value.trim().into()))
+}

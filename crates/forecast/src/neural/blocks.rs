@@ -1,0 +1,161 @@
+//! The layers that the networks share.
+//!
+//! On Candle 0.11, `conv1d` has wrong gradients, the fused norms and softmax pass none, and `Linear`
+//! misreads a transposed tensor. So everything here is slices, `matmul` and plain operations.
+
+use candle_core::{D, Result, Tensor};
+use candle_nn::ops::{sigmoid, softmax};
+use candle_nn::{Init, Linear, Module, VarBuilder};
+
+pub(super) struct Dense(Linear);
+
+impl Dense {
+    pub fn new(inputs: usize, outputs: usize, vars: VarBuilder) -> Result<Self> {
+        candle_nn::linear(inputs, outputs, vars).map(Self)
+    }
+
+    pub fn without_bias(inputs: usize, outputs: usize, vars: VarBuilder) -> Result<Self> {
+        candle_nn::linear_no_bias(inputs, outputs, vars).map(Self)
+    }
+}
+
+impl Module for Dense {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        self.0.forward(&input.contiguous()?)
+    }
+}
+
+pub(super) struct Norm {
+    gain: Tensor,
+    bias: Tensor,
+}
+
+impl Norm {
+    pub fn new(width: usize, vars: VarBuilder) -> Result<Self> {
+        let (gain, bias) = (vars.get_with_hints(width, "gain", Init::Const(1.0))?, vars.get(width, "bias")?);
+        Ok(Self { gain, bias })
+    }
+}
+
+impl Module for Norm {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        candle_nn::ops::layer_norm_slow(input, &self.gain, &self.bias, 1e-5)
+    }
+}
+
+/// Adds to its input as much of a small network's output as a gate lets through.
+pub(super) struct Gated {
+    hidden: Dense,
+    value: Dense,
+    gate: Dense,
+    norm: Norm,
+}
+
+impl Gated {
+    pub fn new(width: usize, vars: VarBuilder) -> Result<Self> {
+        let dense = |name| Dense::new(width, width, vars.pp(name));
+        let norm = Norm::new(width, vars.pp("norm"))?;
+        Ok(Self { hidden: dense("hidden")?, value: dense("value")?, gate: dense("gate")?, norm })
+    }
+}
+
+impl Module for Gated {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let hidden = input.apply(&self.hidden)?.relu()?;
+        let gated = (hidden.apply(&self.value)? * sigmoid(&hidden.apply(&self.gate)?)?)?;
+        (input + gated)?.apply(&self.norm)
+    }
+}
+
+const HEADS: usize = 2;
+
+/// Multi-head attention over (batch, token, width), added to its queries.
+pub(super) struct Attention {
+    query: Dense,
+    key: Dense,
+    value: Dense,
+    norm: Norm,
+}
+
+impl Attention {
+    pub fn new(width: usize, vars: VarBuilder) -> Result<Self> {
+        Ok(Self {
+            query: Dense::new(width, width, vars.pp("query"))?,
+            // A bias would add the same to every score, and so could learn nothing.
+            key: Dense::without_bias(width, width, vars.pp("key"))?,
+            value: Dense::new(width, width, vars.pp("value"))?,
+            norm: Norm::new(width, vars.pp("norm"))?,
+        })
+    }
+
+    /// What the last token makes of them all, as (batch, width).
+    pub fn last(&self, tokens: &Tensor) -> Result<Tensor> {
+        self.attend(&tokens.narrow(1, tokens.dim(1)? - 1, 1)?, tokens, Ok)?.squeeze(1)
+    }
+
+    /// Only the `active` queries whose scores are most uneven attend. The others take the mean.
+    pub fn sparse(&self, tokens: &Tensor, active: usize) -> Result<Tensor> {
+        self.attend(tokens, tokens, |scores| {
+            let fixed = scores.detach();
+            let unevenness = (fixed.max(D::Minus1)? - fixed.mean(D::Minus1)?)?;
+            let least = unevenness.sort_last_dim(false)?.0.narrow(D::Minus1, active - 1, 1)?;
+            let is_active = unevenness.broadcast_ge(&least)?.to_dtype(scores.dtype())?;
+            scores.broadcast_mul(&is_active.unsqueeze(D::Minus1)?)
+        })
+    }
+
+    fn attend(
+        &self,
+        queries: &Tensor,
+        tokens: &Tensor,
+        sift: impl Fn(Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let (batch, _, width) = tokens.dims3()?;
+        let heads = |input: &Tensor, layer: &Dense| {
+            input.apply(layer)?.reshape((batch, (), HEADS, width / HEADS))?.transpose(1, 2)?.contiguous()
+        };
+        let scores = heads(queries, &self.query)?.matmul(&heads(tokens, &self.key)?.t()?.contiguous()?)?;
+        let weights = softmax(&sift((scores / ((width / HEADS) as f64).sqrt())?)?, D::Minus1)?;
+        let mixed =
+            weights.matmul(&heads(tokens, &self.value)?)?.transpose(1, 2)?.reshape(queries.shape())?;
+        (queries + mixed)?.apply(&self.norm)
+    }
+}
+
+/// Gives each step's three quantiles, from the encoded past and that step's own features.
+pub(super) struct Head {
+    step: Dense,
+    hidden: Dense,
+    output: Dense,
+}
+
+impl Head {
+    pub fn new(width: usize, features: usize, vars: VarBuilder) -> Result<Self> {
+        Ok(Self {
+            step: Dense::new(features, width, vars.pp("step"))?,
+            hidden: Dense::new(width, width, vars.pp("hidden"))?,
+            output: Dense::new(width, 3, vars.pp("output"))?,
+        })
+    }
+
+    /// (batch, width) and (batch, step, feature) to (batch, step, 3).
+    pub fn forward(&self, encoded: &Tensor, steps: &Tensor) -> Result<Tensor> {
+        let hidden = squash(steps)?.apply(&self.step)?.broadcast_add(&encoded.unsqueeze(1)?)?.relu()?;
+        let output = hidden.apply(&self.hidden)?.relu()?.apply(&self.output)?;
+        let median = output.narrow(2, 2, 1)?;
+        let spreads = softplus(&output.narrow(2, 0, 2)?)?;
+        Tensor::cat(
+            &[(&median - spreads.narrow(2, 0, 1)?)?, median.clone(), (&median + spreads.narrow(2, 1, 1)?)?],
+            2,
+        )
+    }
+}
+
+/// Tames outliers, and keeps their order.
+pub(super) fn squash(input: &Tensor) -> Result<Tensor> {
+    input / input.abs()?.affine(0.5, 1.0)?.sqrt()?
+}
+
+fn softplus(input: &Tensor) -> Result<Tensor> {
+    input.relu()? + (input.abs()?.neg()?.exp()? + 1.0)?.log()?
+}

@@ -1,0 +1,160 @@
+//! What holds for every model.
+
+use sunward_domain::demand::{Quantiles, Step};
+use sunward_forecast::{Backtest, Device, Error, Fitted, Kind, Model, Series, Training};
+
+use crate::made_up::*;
+
+const ORIGIN: usize = 3 * WEEK;
+
+fn offices(hours: usize) -> Vec<f32> {
+    office(time(MONDAY), hours, &utc())
+}
+
+/// Trains twice, on two series that part at `ORIGIN`, so it also shows that training repeats.
+fn check(kind: Kind) {
+    let real = hourly(offices(ORIGIN + WEEK));
+    let changed = hourly(
+        real.values().iter().zip(0..).map(|(gpus, hour)| if hour < ORIGIN { *gpus } else { 900.0 }).collect(),
+    );
+    let [model, other] =
+        [&real, &changed].map(|series| Fitted::train(kind, series.past().until(ORIGIN), TRAINING).unwrap());
+    let origins = [ORIGIN - 30, ORIGIN, ORIGIN + 30];
+    let [before, after] = [(&model, &real), (&other, &changed)]
+        .map(|(model, series)| Backtest::run(model, series.past(), origins).unwrap().forecasts);
+
+    assert_eq!(before[..2], after[..2], "an earlier forecast saw the future");
+    assert_ne!(before[2], after[2]);
+    assert!(
+        before[1].1.len() == 72
+            && before[1].1.iter().all(|step| step.levels().is_sorted() && step.p10 >= 0.0)
+    );
+    let scores = Backtest::run(&model, real.past(), (ORIGIN..ORIGIN + WEEK).step_by(7)).unwrap().scores(72);
+    assert!(scores[1].r2.unwrap() > if kind == Kind::SeasonalNaive { 0.2 } else { 0.5 }, "{scores:?}");
+
+    let (_folder, path) = file("model.safetensors", "");
+    model.save(&path).unwrap();
+    assert_eq!(
+        Fitted::load(&path, &Device::CPU).unwrap().forecast(real.past().until(ORIGIN)).unwrap(),
+        before[1].1
+    );
+}
+
+macro_rules! learns_repeats_is_kept_and_never_sees_the_future {
+    ($($test:ident: $kind:ident,)+) => {
+        mod learns_repeats_is_kept_and_never_sees_the_future {$(
+            #[test]
+            fn $test() {
+                super::check(super::Kind::$kind);
+            }
+        )+}
+    };
+}
+
+learns_repeats_is_kept_and_never_sees_the_future! {
+    auto: Auto,
+    pretrained: Pretrained,
+    seasonal_naive: SeasonalNaive,
+    arima: Arima,
+    seasonal_trend: SeasonalTrend,
+    tcn: Tcn,
+    informer_lite: InformerLite,
+    tft_lite: TftLite,
+    lstm: Lstm,
+    gru: Gru,
+    transgru: Transgru,
+    prism: Prism,
+}
+
+#[test]
+fn a_constant_or_very_short_series_is_forecast_to_stay_as_it_is() {
+    for kind in [Kind::Auto, Kind::SeasonalNaive, Kind::Arima, Kind::SeasonalTrend] {
+        for (gpus, hours) in [(0.0, 1), (0.0, 500), (40.0, 1), (40.0, 5), (40.0, 500), (1e9, 500)] {
+            let forecast = predict(kind, &hourly(vec![gpus; hours]));
+            let tolerance = if hours < 24 { 0.3 } else { 0.001 } * gpus;
+            assert!(
+                forecast.iter().all(|step| (step.p50 - gpus).abs() <= tolerance),
+                "{kind}, {hours} h of {gpus}: {forecast:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_first_day_is_forecast_with_doubt() {
+    let Quantiles { p10, p90, .. } = predict(Kind::Auto, &hourly(vec![40.0]))[24];
+    assert!(p10 < 35.0 && p90 > 45.0, "{p10} to {p90}");
+}
+
+#[test]
+fn a_network_says_how_much_history_it_needs() {
+    let error = Fitted::train(Kind::Tcn, hourly(offices(48)).past(), TRAINING).err().unwrap();
+    assert!(error.to_string().starts_with("tcn needs 12d of history to learn from, and has 2d"), "{error}");
+}
+
+#[test]
+fn a_gru_forecasts_ten_steps_of_five_minutes_from_thirty() {
+    let wave = |step: usize| if step % 12 < 6 { 20.0 } else { 80.0 };
+    let series = Series::new(time(MONDAY), Step::FiveMinutes, (0..600).map(wave).collect(), &utc());
+
+    let model = train(Kind::Gru, &series);
+
+    let forecast = model.forecast(series.past()).unwrap();
+    assert_eq!(
+        forecast.iter().map(|step| step.p50 > 50.0).collect::<Vec<_>>(),
+        (0..10).map(|step| step >= 6).collect::<Vec<_>>()
+    );
+    assert!(matches!(model.forecast(hourly(vec![1.0]).past()), Err(Error::OtherStep { .. })));
+    assert!(matches!(Fitted::train(Kind::Auto, series.past(), TRAINING), Err(Error::WrongStep { .. })));
+}
+
+#[test]
+fn prism_finds_the_office_day_among_its_primitives_whatever_the_hour() {
+    let series = hourly(offices(ORIGIN + 5));
+
+    let primitives = train(Kind::Prism, &series).primitives(series.past()).unwrap();
+
+    let is_office =
+        |shape: &[f32]| shape[10..16].iter().all(|busy| shape[..8].iter().all(|quiet| *busy > quiet + 0.5));
+    let share: f32 = primitives.iter().filter(|it| is_office(&it.shape)).map(|it| it.weight).sum();
+    assert!((0.55..0.9).contains(&share), "{primitives:?}");
+}
+
+#[test]
+fn pretraining_is_seeded() {
+    let forecast = |seed| {
+        Fitted::pretrain(0.001, Training { seed, ..TRAINING })
+            .unwrap()
+            .forecast(hourly(offices(50)).past())
+            .unwrap()
+    };
+    assert_eq!(forecast(1), forecast(1));
+    assert_ne!(forecast(1), forecast(2));
+}
+
+#[test]
+fn a_damaged_or_newer_file_is_refused() {
+    let (_folder, path) = file("model.safetensors", "");
+    train(Kind::Auto, &hourly(offices(50))).save(&path).unwrap();
+    let whole = std::fs::read(&path).unwrap();
+    let refusal = |change: &dyn Fn(&mut Vec<u8>)| {
+        let mut bytes = whole.clone();
+        change(&mut bytes);
+        std::fs::write(&path, bytes).unwrap();
+        Fitted::load(&path, &Device::CPU).err().unwrap().to_string()
+    };
+    let after = |text: &str| {
+        whole.windows(text.len()).position(|window| window == text.as_bytes()).unwrap() + text.len()
+    };
+
+    assert!(refusal(&|bytes| bytes.truncate(5000)).contains("is damaged"));
+    assert!(refusal(&|bytes| bytes[whole.len() - 9] ^= 1).contains("its checksum is wrong"));
+    assert!(refusal(&|bytes| bytes[after(r#"widening\":"#)] = b'7').contains("its checksum is wrong"));
+    assert!(refusal(&|bytes| bytes[after(r#"version\":"#)] = b'2').contains("reads version 1, not 2"));
+}
+
+#[test]
+fn the_built_in_weights_are_a_sound_file() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/pretrained.safetensors");
+    assert_eq!(Fitted::load(path.as_ref(), &Device::CPU).unwrap().kind(), Kind::Pretrained);
+}

@@ -1,0 +1,81 @@
+//! How long jobs stay once they have arrived, which turns forecast arrivals into forecast load.
+
+use serde::{Deserialize, Serialize};
+use sunward_domain::Duration;
+use sunward_domain::demand::{HORIZON, PastJob, Quantiles};
+
+/// How far the errors of different hours' forecasts go together: a busy day is busy all day, but a large
+/// job comes in one hour.
+const CORRELATION: f32 = 0.25;
+
+/// A sum of many hours' arrivals. Its quantiles are not the sums of theirs.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    mean: f32,
+    spreads: f32,
+    squared_spreads: f32,
+}
+
+impl Load {
+    pub fn quantiles(self) -> Quantiles {
+        let spread = (CORRELATION * self.spreads.powi(2) + (1.0 - CORRELATION) * self.squared_spreads).sqrt();
+        Quantiles { p10: (self.mean - spread).max(0.0), p50: self.mean, p90: self.mean + spread }
+    }
+}
+
+/// How long finished jobs ran, weighted by their GPUs.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stays {
+    gpus: f64,
+    /// GPU-hours spent in the first hour after starting, the second, and so on.
+    gpu_hours_by_age: Vec<f64>,
+    gpu_hours_used: f64,
+    gpu_hours_allowed: f64,
+}
+
+impl Stays {
+    pub(super) fn add(&mut self, job: &PastJob, hour: Duration) {
+        let (gpus, hours) = (job.gpus.as_f64(), job.ran.per(hour));
+        self.gpu_hours_by_age.resize(HORIZON, 0.0);
+        for (total, age) in self.gpu_hours_by_age.iter_mut().zip(0..hours.ceil() as u32) {
+            *total += gpus * (hours - f64::from(age)).min(1.0);
+        }
+        self.gpus += gpus;
+        self.gpu_hours_used += gpus * hours;
+        self.gpu_hours_allowed += gpus * job.limit.per(hour);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.gpus == 0.0
+    }
+
+    /// The share of an hour's arrivals that is still running at each age. With nothing learned, one hour.
+    fn survival(&self) -> Vec<f32> {
+        if self.is_empty() {
+            return vec![1.0];
+        }
+        self.gpu_hours_by_age.iter().map(|gpu_hours| (gpu_hours / self.gpus) as f32).collect()
+    }
+
+    /// Adds to each hour of `load` the GPUs that `arrivals` will hold then.
+    pub(super) fn add_load(&self, arrivals: &[Quantiles], load: &mut [Load]) {
+        let survival = self.survival();
+        for (arrival_hour, gpus) in arrivals.iter().enumerate().take(load.len()) {
+            let (mean, spread) = (gpus.expect(|gpus| gpus), (gpus.p90 - gpus.p10) / 2.0);
+            for (load, share) in load[arrival_hour..].iter_mut().zip(&survival) {
+                load.mean += mean * share;
+                load.spreads += spread * share;
+                load.squared_spreads += (spread * share).powi(2);
+            }
+        }
+    }
+
+    /// The share of their time limits that jobs have used.
+    pub(super) fn limit_use(&self) -> f64 {
+        if self.gpu_hours_allowed > 0.0 {
+            (self.gpu_hours_used / self.gpu_hours_allowed).min(1.0)
+        } else {
+            1.0
+        }
+    }
+}

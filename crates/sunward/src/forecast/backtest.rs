@@ -1,0 +1,131 @@
+//! `sunward forecast backtest`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::Args;
+use serde::Serialize;
+use sunward_domain::{Duration, Timestamp};
+use sunward_forecast::{Backtest, Kind, Scores, Series};
+
+use super::chart::Chart;
+use super::inputs::{Forecasting, informed};
+use super::{report, with_progress};
+use crate::jobs::Format;
+use crate::terminal;
+
+const MAX_ORIGINS: usize = 100_000;
+
+#[derive(Args)]
+pub struct Options {
+    /// The first origin. The model learns only from what is before it [default: the last fifth]
+    #[arg(long, value_name = "TIME")]
+    test_from: Option<Timestamp>,
+    /// From one origin to the next
+    #[arg(long, default_value = "7h")]
+    every: Duration,
+    /// Write every forecast here: origin,time,p10,p50,p90
+    #[arg(long, value_name = "FILE.csv")]
+    out: Option<PathBuf>,
+    /// Also show the last forecast against what happened
+    #[arg(long, conflicts_with = "json")]
+    chart: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    forecasting: Forecasting,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    model: Kind,
+    origins: usize,
+    test_from: Timestamp,
+    scores: Vec<Scores>,
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let forecasting = &options.forecasting;
+    let (horizon, every) = (forecasting.horizon()?, forecasting.steps("--every", options.every)?);
+    forecasting.check_outputs(options.out.iter().chain(&forecasting.svg))?;
+    let series = forecasting.reading.read(&forecasting.series)?;
+    let origins = origins(&series, options.test_from, every, horizon)
+        .with_context(|| forecasting.series.display().to_string())?;
+    let (before, workload) = (series.past().until(origins[0]), forecasting.workload(&series)?);
+    if forecasting.weights.is_some() {
+        note!(
+            "warning: these scores are fair only if --weights was trained on nothing from {} on",
+            series.time(origins[0])
+        );
+    }
+    let model = forecasting.fit(before)?;
+    let (kind, model) = (model.kind(), informed(model, workload, before)?);
+    let backtest = with_progress("Forecasting".into(), |progress| {
+        let counted =
+            origins.iter().zip(0..).inspect(|(_, done)| progress(*done as f32 / origins.len() as f32));
+        Backtest::run(&*model, series.past(), counted.map(|(origin, _)| *origin))
+    })?;
+    let backtest = backtest.leaving_out(series.filled());
+
+    if let Some(path) = &options.out {
+        write(path, &series, &backtest, horizon)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let (last, forecast) = backtest.forecasts.last().expect("there is an origin");
+    let title = format!("GPUs, and the last forecast of {kind}");
+    let chart = Chart::of_series(title, &series, *last, &forecast[..horizon], forecasting.reading.timezone);
+    forecasting.svg.as_deref().map(|path| chart.write_svg(path)).transpose()?;
+    let summary = Summary {
+        model: kind,
+        origins: origins.len(),
+        test_from: series.time(origins[0]),
+        scores: backtest.scores(horizon),
+    };
+    options.format.print(&summary, |Summary { origins, test_from, scores, .. }| {
+        say!("{kind}, from {origins} origins since {}\n", report::csv_time(*test_from));
+        report::scores(scores, series.step());
+        if options.chart {
+            terminal::write(&format!("\n{}", chart.for_terminal()));
+        }
+    });
+    Ok(())
+}
+
+/// Those that have a value before them and a whole horizon after.
+fn origins(
+    series: &Series,
+    from: Option<Timestamp>,
+    every: usize,
+    horizon: usize,
+) -> anyhow::Result<Vec<usize>> {
+    let (steps, reach) = (series.values().len(), series.step().length() * horizon as f64);
+    anyhow::ensure!(
+        steps > horizon,
+        "a backtest needs more than its horizon of {reach}; give a longer series or a shorter --horizon"
+    );
+    let last = steps - horizon;
+    let first = from.map_or(last.min(steps - steps / 5), |time| series.index_from(time));
+    let [earliest, latest] = [1, last].map(|origin| report::csv_time(series.time(origin)));
+    anyhow::ensure!(
+        (1..=last).contains(&first),
+        "--test-from must be from {earliest} to {latest}, to have history before it and {reach} after"
+    );
+    anyhow::ensure!(
+        (last - first) / every < MAX_ORIGINS,
+        "that makes over {MAX_ORIGINS} origins; raise --every"
+    );
+    Ok((first..=last).step_by(every).collect())
+}
+
+fn write(path: &Path, series: &Series, backtest: &Backtest, horizon: usize) -> std::io::Result<()> {
+    let mut file = std::io::BufWriter::new(std::fs::File::create(path)?);
+    writeln!(file, "origin,time,p10,p50,p90")?;
+    for (origin, forecast) in &backtest.forecasts {
+        let from = report::csv_time(series.time(*origin));
+        for (gpus, index) in forecast[..horizon].iter().zip(*origin..) {
+            write!(file, "{from},{}", report::csv_row(series.time(index), *gpus))?;
+        }
+    }
+    file.flush()
+}

@@ -1,0 +1,103 @@
+//! A forecast beside what happened, and its drawing in a terminal.
+
+use chrono::Timelike;
+use sunward_domain::Timestamp;
+use sunward_domain::demand::{Quantiles, Step, Tz};
+use sunward_forecast::{Series, round_step};
+
+const COLUMNS: usize = 72;
+const ROWS_PER_MARK: usize = 2;
+const MARKS: f32 = 6.0;
+
+pub struct Chart<'a> {
+    pub title: String,
+    /// When the first step begins.
+    pub start: Timestamp,
+    pub step: Step,
+    pub zone: Tz,
+    /// From the first step. In a backtest it goes on past the origin.
+    pub actual: &'a [f32],
+    pub origin: usize,
+    pub forecast: &'a [Quantiles],
+}
+
+impl<'a> Chart<'a> {
+    /// With a horizon of the past before the forecast.
+    pub fn of_series(
+        title: String,
+        series: &'a Series,
+        origin: usize,
+        forecast: &'a [Quantiles],
+        zone: Tz,
+    ) -> Self {
+        let (step, values) = (series.step(), series.values());
+        let first = origin.saturating_sub(step.horizon());
+        let actual = &values[first..values.len().min(origin + forecast.len())];
+        Self { title, start: series.time(first), step, zone, actual, origin: origin - first, forecast }
+    }
+
+    pub(super) fn steps(&self) -> usize {
+        self.origin + self.forecast.len()
+    }
+
+    /// Round amounts, evenly spaced, from below the lowest value to above the highest. At least two.
+    pub(super) fn marks(&self) -> Vec<f32> {
+        let all = || self.actual.iter().copied().chain(self.forecast.iter().flat_map(|step| step.levels()));
+        let (low, high) = (all().reduce(f32::min).unwrap_or(0.0), all().fold(0.0, f32::max));
+        let spacing = round_step(((high - low) / MARKS).max(high / 1000.0)).max(1.0);
+        let first = (low / spacing) as u32;
+        (first..=((high / spacing).ceil() as u32).max(first + 1)).map(|mark| mark as f32 * spacing).collect()
+    }
+
+    /// The steps at which a local day begins, or in five-minute steps a half hour, with their names.
+    pub(super) fn labels(&self) -> Vec<(usize, String)> {
+        let local =
+            |index: usize| (self.start + self.step.length() * index as f64).utc().with_timezone(&self.zone);
+        let label = |index: usize| match self.step {
+            Step::Hour => (local(index).hour() == 0).then(|| local(index).format("%a %-d %b")),
+            Step::FiveMinutes => (local(index).minute() % 30 == 0).then(|| local(index).format("%H:%M")),
+        };
+        (0..self.steps()).filter_map(|index| Some((index, label(index)?.to_string()))).collect()
+    }
+
+    pub fn for_terminal(&self) -> String {
+        let (marks, steps) = (self.marks(), self.steps());
+        let rows = (marks.len() - 1) * ROWS_PER_MARK + 1;
+        let row_of =
+            |gpus: f32| ((gpus - marks[0]) / (marks[1] - marks[0]) * ROWS_PER_MARK as f32).round() as usize;
+        let mut cells = vec![[' '; COLUMNS]; rows];
+        for column in 0..COLUMNS {
+            // A column that spans several steps shows the busiest.
+            let span =
+                column * steps / COLUMNS..((column + 1) * steps / COLUMNS).max(column * steps / COLUMNS + 1);
+            let forecast =
+                span.clone().filter_map(|index| self.forecast.get(index.checked_sub(self.origin)?));
+            if let Some(step) = forecast.max_by(|a, b| a.p50.total_cmp(&b.p50)) {
+                (row_of(step.p10)..=row_of(step.p90)).for_each(|row| cells[row][column] = '░');
+                cells[row_of(step.p50)][column] = '█';
+            }
+            if let Some(gpus) = span.filter_map(|index| self.actual.get(index).copied()).reduce(f32::max) {
+                cells[row_of(gpus)][column] = '•';
+            }
+        }
+        let margin = marks[marks.len() - 1].to_string().len();
+        let mut text = format!("{}\n", self.title);
+        for (row, cells) in cells.iter().enumerate().rev() {
+            let mark =
+                if row % ROWS_PER_MARK == 0 { marks[row / ROWS_PER_MARK].to_string() } else { String::new() };
+            text += format!("{mark:>margin$} │{}", String::from_iter(cells)).trim_end();
+            text += "\n";
+        }
+        let mut axis = String::new();
+        for (index, label) in self.labels() {
+            if let Some(gap) = (index * COLUMNS).div_ceil(steps).checked_sub(axis.chars().count()) {
+                axis += &format!("{:gap$}╵{label}", "");
+            }
+        }
+        let actual = if self.actual.is_empty() { "" } else { "• actual   " };
+        text + &format!(
+            "{:margin$}  {axis}\n{:margin$}  {actual}█ p50   ░ p10 to p90   times in {}\n",
+            "", "", self.zone
+        )
+    }
+}

@@ -1,0 +1,174 @@
+//! The options that the commands on a series share, and what they stand for.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::Args;
+use sunward_domain::demand::{Step, Tz};
+use sunward_domain::policy::Weekday;
+use sunward_domain::{Duration, Timestamp};
+use sunward_forecast::{
+    Calendar, Device, DeviceChoice, Fitted, Kind, Model, Past, Series, Training, Workload,
+};
+
+use super::with_progress;
+use crate::terminal::plain;
+
+#[derive(Args)]
+#[command(next_help_heading = "The series")]
+pub struct Reading {
+    /// The region's, such as Asia/Tokyo. Times without an offset are read in it
+    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone)]
+    pub timezone: Tz,
+    /// Such as JP, for its weekend and holidays
+    #[arg(long, value_name = "CC")]
+    country: Option<String>,
+    /// Such as fri,sat [default: the country's]
+    #[arg(long, value_name = "DAYS", value_delimiter = ',')]
+    weekend: Option<Vec<Weekday>>,
+    /// More holidays and seasons. May be given several times
+    #[arg(long, value_name = "FILE.ics")]
+    calendar: Vec<PathBuf>,
+    /// 1h, or 5m for lstm, gru, arima and seasonal-naive
+    #[arg(long, default_value = "1h")]
+    step: Step,
+}
+
+fn timezone(name: &str) -> Result<Tz, &'static str> {
+    name.trim().parse().map_err(|_| "use an IANA name, such as Asia/Tokyo or America/New_York")
+}
+
+impl Reading {
+    pub fn read(&self, path: &Path) -> anyhow::Result<Series> {
+        let mut calendar = Calendar::new(self.timezone, self.country.as_deref());
+        if let Some(days) = &self.weekend {
+            calendar = calendar.with_weekend(days);
+        }
+        self.calendar.iter().try_for_each(|file| calendar.read(file))?;
+        let (series, repairs) = Series::read(path, self.step, &calendar)?;
+        repairs.iter().for_each(|repair| note!("note: {}: {repair}", plain(&path.display().to_string())));
+        if let Some(warning) = calendar.warning(series.time(series.values().len() + self.step.horizon() - 1))
+        {
+            note!("warning: {warning}");
+        }
+        Ok(series)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The model")]
+pub struct Learning {
+    /// auto, pretrained, seasonal-naive, arima, seasonal-trend, tcn, informer-lite, tft-lite, lstm, gru,
+    /// transgru or prism
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    pub model: Kind,
+    /// auto, cpu or cuda
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// The same seed gives the same model
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+impl Learning {
+    pub fn train(
+        &self,
+        how: impl FnOnce(Training) -> Result<Fitted, sunward_forecast::Error>,
+    ) -> anyhow::Result<Fitted> {
+        let (device, label) = (Device::open(self.device)?, format!("Training {}", self.model));
+        Ok(with_progress(label, |progress| how(Training { device: &device, seed: self.seed, progress }))?)
+    }
+}
+
+#[derive(Args)]
+pub struct Forecasting {
+    /// Columns: time,gpus
+    #[arg(value_name = "SERIES.csv")]
+    pub series: PathBuf,
+    /// How far ahead [default and most: 72h, or 50m in steps of 5m]
+    #[arg(long)]
+    horizon: Option<Duration>,
+    /// Draw the chart into this file
+    #[arg(long, value_name = "FILE.svg")]
+    pub svg: Option<PathBuf>,
+    #[command(flatten)]
+    pub reading: Reading,
+    #[command(flatten)]
+    learning: Learning,
+    /// A model from `forecast train`, in place of training one
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "seed"])]
+    pub weights: Option<PathBuf>,
+    /// Correct the forecast by what kinds of job have been arriving
+    #[arg(long, value_name = "JOBS.csv")]
+    jobs: Option<PathBuf>,
+    /// For a jobs file with seconds in `creation_time`: the time that they count from
+    #[arg(long, value_name = "TIME", requires = "jobs")]
+    jobs_epoch: Option<Timestamp>,
+}
+
+impl Forecasting {
+    /// In steps.
+    pub fn horizon(&self) -> anyhow::Result<usize> {
+        let step = self.reading.step;
+        let steps = self.horizon.map_or(Ok(step.horizon()), |length| self.steps("--horizon", length))?;
+        anyhow::ensure!(
+            steps <= step.horizon(),
+            "--horizon may be at most {}",
+            step.length() * step.horizon() as f64
+        );
+        Ok(steps)
+    }
+
+    pub fn steps(&self, flag: &str, length: Duration) -> anyhow::Result<usize> {
+        let (step, steps) = (self.reading.step, length.per(self.reading.step.length()));
+        anyhow::ensure!(
+            steps >= 1.0 && steps.fract() == 0.0,
+            "{flag} is {length}, but must be a whole number of steps of {step}"
+        );
+        Ok(steps as usize)
+    }
+
+    pub fn workload(&self, series: &Series) -> anyhow::Result<Option<Workload>> {
+        let read = |path| Workload::read(path, series, self.reading.timezone, self.jobs_epoch);
+        Ok(self.jobs.as_deref().map(read).transpose()?)
+    }
+
+    pub fn fit(&self, past: Past) -> anyhow::Result<Fitted> {
+        match &self.weights {
+            Some(path) => Ok(Fitted::load(path, &Device::open(self.learning.device)?)?),
+            None => self
+                .learning
+                .train(|training| Fitted::train(self.learning.model, past, training))
+                .with_context(|| self.series.display().to_string()),
+        }
+    }
+
+    /// Refuses to write a result over the file that it came from.
+    pub fn check_outputs<'a>(&self, outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
+        let inputs =
+            [&self.series].into_iter().chain(&self.jobs).chain(&self.weights).chain(&self.reading.calendar);
+        outputs.into_iter().try_for_each(|output| check_output(output, inputs.clone()))
+    }
+}
+
+/// Finds out before the work, not after it, that a file cannot or must not be written.
+pub fn check_output<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
+    let is_input = output.canonicalize().is_ok_and(|output| {
+        inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == output))
+    });
+    anyhow::ensure!(!is_input, "{} is an input too; write the result to another file", output.display());
+    let has_folder = std::path::absolute(output)?.parent().is_some_and(Path::is_dir);
+    anyhow::ensure!(
+        has_folder && !output.is_dir(),
+        "{} is not a file in a folder that exists",
+        output.display()
+    );
+    Ok(())
+}
+
+pub fn informed(model: Fitted, workload: Option<Workload>, past: Past) -> anyhow::Result<Box<dyn Model>> {
+    Ok(match workload {
+        Some(workload) => workload.inform(Box::new(model), past)?,
+        None => Box::new(model),
+    })
+}

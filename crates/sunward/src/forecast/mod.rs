@@ -1,0 +1,47 @@
+//! `sunward forecast`.
+
+mod backtest;
+mod chart;
+mod inputs;
+mod live;
+mod predict;
+mod report;
+mod svg;
+mod train;
+
+use clap::Subcommand;
+use indicatif::{ProgressBar, ProgressStyle};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Forecast what follows a series, as CSV: time,p10,p50,p90
+    Predict(predict::Options),
+    /// Forecast from past origins, each knowing only what came before it, and score the results
+    Backtest(backtest::Options),
+    /// Train a model and keep it in a file, for --weights
+    Train(train::Options),
+    /// Show a running region's forecast
+    Live(live::Options),
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Predict(options) => predict::run(&options),
+            Self::Backtest(options) => backtest::run(&options),
+            Self::Train(options) => train::run(&options),
+            Self::Live(options) => crate::block_on(live::run(options)),
+        }
+    }
+}
+
+/// Does `work` under a progress bar, if standard error is a terminal. It reports the share that is done.
+fn with_progress<T>(label: String, work: impl FnOnce(&dyn Fn(f32)) -> T) -> T {
+    const TICKS: f32 = 1000.0;
+    let style =
+        ProgressStyle::with_template("{msg} {bar:32} {percent:>3}%, {eta} left").expect("a valid template");
+    let bar = ProgressBar::new(TICKS as u64).with_style(style).with_message(label);
+    let result = work(&|share| bar.set_position((share * TICKS) as u64));
+    bar.finish_and_clear();
+    result
+}

@@ -1,0 +1,46 @@
+//! `sunward forecast train`.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Args;
+use sunward_forecast::{Fitted, Kind};
+
+use super::inputs::{Learning, Reading, check_output};
+use crate::terminal::plain;
+
+#[derive(Args)]
+pub struct Options {
+    /// Columns: time,gpus. The model `pretrained` takes none: it is trained on generated series
+    #[arg(value_name = "SERIES.csv")]
+    series: Option<PathBuf>,
+    #[arg(long, value_name = "FILE.safetensors")]
+    out: PathBuf,
+    #[command(flatten)]
+    reading: Reading,
+    #[command(flatten)]
+    learning: Learning,
+}
+
+pub fn run(Options { series, out, reading, learning }: &Options) -> anyhow::Result<()> {
+    check_output(out, series)?;
+    let model = match (learning.model, series) {
+        (Kind::Pretrained, None) => learning.train(|training| Fitted::pretrain(1.0, training))?,
+        (Kind::Pretrained, Some(_)) => {
+            anyhow::bail!(
+                "the model pretrained learns from generated series alone; to adapt it to this one, use auto"
+            )
+        }
+        (kind, Some(path)) => {
+            let series = reading.read(path)?;
+            let trained = learning.train(|training| Fitted::train(kind, series.past(), training));
+            trained.with_context(|| path.display().to_string())?
+        }
+        (kind, None) => {
+            anyhow::bail!("{kind} needs a series to learn from; give a file with the columns time,gpus")
+        }
+    };
+    model.save(out)?;
+    say!("{} is in {}", model.kind(), plain(&out.display().to_string()));
+    Ok(())
+}
