@@ -15,9 +15,9 @@ const HOURS_APART: usize = 11;
 /// A backtest from less history says nothing of how a model does now.
 const LEAST_HISTORY: usize = 168;
 /// The weights if all did equally well: the network, arima, seasonal-trend and seasonal-naive.
-const PRIOR: [f32; 4] = [1.0, 0.25, 0.1, 0.05];
-/// A weight falls with this power of the loss, so 5% more loss nearly halves it.
-const SHARPNESS: i32 = 12;
+const PRIOR: [f32; 4] = [0.8, 0.1, 0.05, 0.05];
+/// A weight falls with this power of the loss, so 12% more loss halves it.
+const SHARPNESS: i32 = 6;
 /// A model with a smaller share is not worth asking.
 const LEAST_SHARE: f32 = 0.02;
 const COVERAGE: f32 = 0.8;
