@@ -72,6 +72,8 @@ pub(super) struct Queue {
     pub surplus: BTreeMap<TeamName, Gpus>,
     /// The head must be ranked again.
     pub is_stale: bool,
+    /// The head has every job, all of one account and under no quota. Then only a newcomer changes it.
+    pub is_uncontested: bool,
     unsupplied: BTreeSet<JobId>,
 }
 
@@ -104,6 +106,7 @@ impl Queue {
         let job = want.rank.job.clone();
         let is_as_ranked = |old: &Want| (old.ticket, old.rent) == (want.ticket, want.rent);
         if !self.wants.get(&job).is_some_and(is_as_ranked) {
+            self.is_stale = true;
             self.leave_lane(&job);
             self.lanes.entry(want.lane.clone()).or_default().insert(want.rank.clone());
         }
@@ -115,7 +118,13 @@ impl Queue {
         self.wants.insert(job, want);
     }
 
+    /// Shares, usage or the jobs that wait are not what they were when the head was ranked.
+    pub fn note_change(&mut self) {
+        self.is_stale |= !self.is_uncontested;
+    }
+
     pub fn remove(&mut self, job: &JobId) {
+        self.note_change();
         self.leave_lane(job);
         self.wants.remove(job);
         self.head.remove(job);
@@ -123,7 +132,6 @@ impl Queue {
     }
 
     fn leave_lane(&mut self, job: &JobId) {
-        self.is_stale = true;
         let Some(Want { lane, rank, .. }) = self.wants.get(job) else { return };
         if self.lanes.get_mut(lane).is_some_and(|ranks| ranks.remove(rank) && ranks.is_empty()) {
             self.lanes.remove(lane);

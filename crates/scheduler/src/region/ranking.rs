@@ -89,6 +89,15 @@ impl Region {
             entered.map(|(job, _)| job).chain(before.keys().filter(|job| !head.contains_key(*job))).cloned(),
         );
         (self.queue.stopped, self.queue.surplus) = (stopped, surplus);
+        self.queue.is_uncontested = self.is_uncontested();
+    }
+
+    fn is_uncontested(&self) -> bool {
+        let Some(account) = self.queue.lanes.keys().next().map(|lane| &lane.account) else { return false };
+        self.queue.head.len() == self.queue.wants.len()
+            && !self.policy.has_quotas()
+            && self.queue.lanes.keys().all(|lane| lane.account == *account)
+            && self.books.totals.keys().all(|heading| heading.payer.account.team == account.team)
     }
 
     fn merge_lanes(&self, standings: &mut Standings) -> Merged {

@@ -128,7 +128,7 @@ impl Region {
         });
         self.books.age(self.now, self.policy.queue.half_life);
         if self.books.charge(&id, charge) {
-            self.queue.is_stale = true;
+            self.queue.note_change();
             pool.review(self.now);
         }
         match tenant {
