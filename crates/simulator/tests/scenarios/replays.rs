@@ -1,7 +1,9 @@
 //! Scenarios from files, and what may and may not change a replay.
 
+use std::collections::BTreeSet;
 use std::fs;
 
+use sunward_domain::wire::Market;
 use sunward_domain::{Duration, Policy, document};
 use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, replay};
 use tempfile::TempDir;
@@ -84,12 +86,21 @@ fn no_decision_depends_on_later_jobs_later_prices_or_true_run_times() {
     let scenario = one_generated_day();
     let noon = scenario.start + Duration::hours(12);
     let first = play(&scenario, &Policy::default());
-    let ended_by_noon =
-        |ledger: &Ledger| ledger.attempts.iter().filter(|row| row.end < noon).cloned().collect::<Vec<_>>();
+    let decided_by_noon = |ledger: &Ledger| {
+        let attempts =
+            ledger.attempts.iter().map(|row| (row.start, Some(row.job.clone()), row.nodes.clone(), row.end));
+        let leases = ledger.leases.iter().map(|row| (row.start, None, vec![row.node.clone()], row.end));
+        let begun = attempts.chain(leases).filter(|(start, ..)| *start < noon);
+        begun.map(|(start, job, nodes, end)| (start, job, nodes, end.min(noon))).collect::<BTreeSet<_>>()
+    };
 
     let mut changed = scenario.clone();
     changed.jobs.retain(|job| job.submit < noon || job.nodes == 1);
-    changed.market.iter_mut().filter(|row| row.time > noon).for_each(|row| row.market.nodes = 0);
+    changed
+        .market
+        .iter_mut()
+        .filter(|row| row.time > noon)
+        .for_each(|row| row.market = Market { nodes: row.market.nodes / 2, usd_per_gpu_hour: 0.1 });
     let unfinished: Vec<_> =
         first.attempts.iter().filter(|row| row.end > noon).map(|row| &first.names[&row.job]).collect();
     changed
@@ -99,6 +110,6 @@ fn no_decision_depends_on_later_jobs_later_prices_or_true_run_times() {
         .for_each(|job| job.runtime = job.time_limit);
     let second = play(&changed, &Policy::default());
 
-    assert!(ended_by_noon(&first) == ended_by_noon(&second));
+    assert!(decided_by_noon(&first) == decided_by_noon(&second));
     assert!(first.attempts != second.attempts);
 }
