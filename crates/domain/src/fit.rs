@@ -51,6 +51,19 @@ pub struct Account {
     pub user: UserName,
 }
 
+/// How near a job is to missing its deadline. Between two jobs that have one, this decides who gives way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Haste {
+    Easy,
+    Tight,
+    Due,
+}
+
+impl Haste {
+    pub const ALL: [Self; 3] = [Self::Easy, Self::Tight, Self::Due];
+}
+
 /// A job as a queue sees it, here or in another region.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Bid {
@@ -63,6 +76,10 @@ pub struct Bid {
     pub priority: u16,
     /// It may preempt jobs whose priority is below this. Never above its own, so preemption cannot loop.
     pub force: u16,
+    /// `None` without a deadline.
+    pub haste: Option<Haste>,
+    /// It rents rather than stop more GPUs than this, or a job that is due. `None` if it cannot rent in time.
+    pub most_evicted: Option<Gpus>,
     /// It cannot be preempted, so it may not borrow.
     pub is_firm: bool,
     /// GPUs may stand idle so that it can start.

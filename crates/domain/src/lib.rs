@@ -21,7 +21,7 @@ pub mod topology;
 pub mod wire;
 
 pub use batch::{Array, Condition, Dependency, NodeRange};
-pub use fit::{Account, Bid, Needs, Shape};
+pub use fit::{Account, Bid, Haste, Needs, Shape};
 pub use job::{
     Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,
 };

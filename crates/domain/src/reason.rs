@@ -223,6 +223,8 @@ pub enum Rule {
         theirs: u16,
         own: u16,
     },
+    /// Both have deadlines, and the victim has more time to spare.
+    Deadline,
     /// The other team is within its share or guarantee, and the victim's is `over` its own.
     Share {
         team: TeamName,
@@ -303,6 +305,9 @@ impl fmt::Display for Stop {
             Self::Preempted { by, rule: Rule::Priority { theirs, own } } => {
                 write!(f, "preempted by {by}, whose priority {theirs} is above its {own}")
             }
+            Self::Preempted { by, rule: Rule::Deadline } => {
+                write!(f, "preempted by {by}, which has less time to spare before its deadline")
+            }
             Self::Preempted { by, rule: Rule::Share { team, over } } => {
                 write!(
                     f,
@@ -335,7 +340,12 @@ pub enum WhyMove {
         cost: Usd,
         worth: Usd,
     },
-    /// A job on rented nodes: paid-for GPUs have come free.
+    /// A waiting job that is short of time: the jobs there have more, and can make way.
+    Deadline {
+        cost: Usd,
+        worth: Usd,
+    },
+    /// A job on rented nodes: there is room that is paid for, or costs less.
     Cheaper {
         cost: Usd,
         staying: Usd,
@@ -360,8 +370,12 @@ impl fmt::Display for WhyMove {
                     "it is the cheapest room in the fleet, at an expected {cost} for work worth {worth}"
                 )
             }
+            Self::Deadline { cost, worth } => write!(
+                f,
+                "its deadline is near and jobs there can wait, at an expected {cost} for work worth {worth}"
+            ),
             Self::Cheaper { cost, staying } => {
-                write!(f, "paid-for GPUs cost an expected {cost}, and the rent {staying}")
+                write!(f, "moving costs an expected {cost}, and the rent here {staying}")
             }
             Self::Sunrise { cost, staying, short_gpus, within } => write!(
                 f,

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use sunward_domain::wire::Closure;
-use sunward_domain::{Bid, Duration, JobId, NodeName, Timestamp};
+use sunward_domain::{Bid, Duration, Haste, JobId, NodeName, Timestamp};
 
 use crate::floor::{Floor, Standing, amount_of};
+use crate::rights::Might;
 
 const LIKELY: usize = 0;
 const SURE: usize = 1;
@@ -25,7 +26,7 @@ pub(crate) struct Reservation {
     pub job: JobId,
     /// The likely start, and the latest.
     starts: [Timestamp; 2],
-    force: u16,
+    might: Might,
 }
 
 impl Reservation {
@@ -50,6 +51,7 @@ struct Booking {
     amount: [i64; 3],
     spans: [Range<Timestamp>; 2],
     yields_above: Option<u16>,
+    haste: Option<Haste>,
 }
 
 fn lengths(bid: &Bid) -> [Duration; 2] {
@@ -57,10 +59,11 @@ fn lengths(bid: &Bid) -> [Duration; 2] {
 }
 
 impl Diary {
-    /// Bookings that a job of `force` could preempt do not stand in its way.
-    fn has_room(&self, line: usize, time: Timestamp, amount: [i64; 3], force: u16) -> bool {
+    /// Bookings that a job of that `might` could preempt do not stand in its way.
+    fn has_room(&self, line: usize, time: Timestamp, amount: [i64; 3], might: Might) -> bool {
         let in_the_way = |booking: &&Booking| {
-            booking.spans[line].contains(&time) && booking.yields_above.is_none_or(|own| own >= force)
+            booking.spans[line].contains(&time)
+                && booking.yields_above.is_none_or(|own| might.over(own, booking.haste).is_none())
         };
         let bookings = self.bookings.iter().filter(in_the_way);
         let used = bookings
@@ -76,7 +79,7 @@ impl Diary {
             let arrivals =
                 spans().map(|span| span.start).filter(|time| *start < *time && *time < *start + length);
             self.closure.as_ref().is_none_or(|closure| !closure.is_in_the_way(*start, bid.least_run))
-                && arrivals.chain([*start]).all(|time| self.has_room(line, time, amount, bid.force))
+                && arrivals.chain([*start]).all(|time| self.has_room(line, time, amount, Might::of(bid)))
         };
         let changes =
             spans().map(|span| span.end).chain(self.closure.as_ref().and_then(|closure| closure.until));
@@ -101,6 +104,7 @@ impl Calendar {
                     amount: amount_of(tenant.shape),
                     spans: ends.map(|end| now..end.max(moment)),
                     yields_above: tenant.stay.yields_above,
+                    haste: tenant.stay.haste,
                 }
             });
             let closure = floor.closure_of(name).cloned();
@@ -133,10 +137,15 @@ impl Calendar {
         for name in chosen.into_iter().cloned().collect::<Vec<_>>() {
             let diary = self.nodes.get_mut(&name).expect("it was just chosen");
             let spans = [LIKELY, SURE].map(|line| starts[line]..starts[line] + lengths(bid)[line]);
-            diary.bookings.push(Booking { amount: amount_of(bid.needs.shape), spans, yields_above: None });
+            diary.bookings.push(Booking {
+                amount: amount_of(bid.needs.shape),
+                spans,
+                yields_above: None,
+                haste: None,
+            });
             diary.reservations.push(self.reservations.len());
         }
-        self.reservations.push(Reservation { job: job.clone(), starts, force: bid.force });
+        self.reservations.push(Reservation { job: job.clone(), starts, might: Might::of(bid) });
         self.reservations.last()
     }
 
@@ -170,9 +179,11 @@ impl Calendar {
             let is_crowded = |line: usize| {
                 let start = reservation.starts[line];
                 self.now + lengths(bid)[line] > start
-                    && !diary.has_room(line, start, amount_of(bid.needs.shape), reservation.force)
+                    && !diary.has_room(line, start, amount_of(bid.needs.shape), reservation.might)
             };
-            (bid.is_firm || bid.priority >= reservation.force) && (is_crowded(LIKELY) || is_crowded(SURE))
+            let would_yield =
+                !bid.is_firm && reservation.might.at_the_latest().over(bid.priority, bid.haste).is_some();
+            !would_yield && (is_crowded(LIKELY) || is_crowded(SURE))
         };
         diary.reservations.iter().map(|index| &self.reservations[*index]).find(is_delayed)
     }
@@ -184,6 +195,7 @@ impl Calendar {
             amount: amount_of(bid.needs.shape),
             spans: lengths(bid).map(|length| now..now + length),
             yields_above,
+            haste: bid.haste,
         };
         self.nodes
             .get_mut(node)

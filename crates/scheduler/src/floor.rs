@@ -46,8 +46,10 @@ impl Room {
     }
 
     pub fn fits(&self, shape: Shape) -> bool {
+        let share = shape.gpus.share() as i64;
         self.has_cpus_and_memory(shape)
-            && self.devices_with(shape.gpus.share() as i64).count() >= shape.gpus.devices()
+            && self.devices[..self.usable].iter().filter(|free| **free >= share).count()
+                >= shape.gpus.devices()
     }
 
     fn fits_on(&self, shape: Shape, gpus: &[u16]) -> bool {
@@ -131,6 +133,7 @@ impl Tenant {
             ends_at: now + bid.estimate,
             ends_by: now + bid.limit,
             yields_above: None,
+            haste: bid.haste,
             safe_from: Vec::new(),
             spare_nodes: 0,
             unsaved_since: None,

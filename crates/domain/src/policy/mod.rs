@@ -176,6 +176,10 @@ pub struct Jobs {
     pub due_priority: u16,
     /// How much earlier than strictly needed a job becomes due.
     pub deadline_margin: Duration,
+    /// A job with less than this to spare may displace one that has twice as much.
+    pub tight: Duration,
+    /// Plan deadlines for the most of its time limit that any recent job has used, rather than for all of it.
+    pub learn_limits: bool,
     /// After this many restarts a job is neither preempted nor moved by the planner.
     pub max_restarts: u32,
     /// The most output kept for each node of each attempt.
@@ -194,6 +198,8 @@ impl Default for Jobs {
             checkpoint_every: Duration::minutes(30),
             due_priority: 300,
             deadline_margin: Duration::minutes(15),
+            tight: Duration::hours(2),
+            learn_limits: true,
             max_restarts: 50,
             log_limit: Bytes(64 << 20),
             keep_finished: Duration::hours(24 * 30),
@@ -204,6 +210,8 @@ impl Default for Jobs {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Renting {
+    /// The share of on-demand rent that is a loss. The rest is made up by the paid-for GPUs that it frees.
+    pub premium: f64,
     /// How long a leased node may stand idle before it is given back.
     pub idle_release: Duration,
     /// The longest job that may run on spot although it cannot resume.
@@ -214,7 +222,12 @@ pub struct Renting {
 
 impl Default for Renting {
     fn default() -> Self {
-        Self { idle_release: Duration::minutes(1), unsaved_on_spot: Duration::hours(1), warm_nodes: 0 }
+        Self {
+            premium: 0.25,
+            idle_release: Duration::minutes(1),
+            unsaved_on_spot: Duration::hours(1),
+            warm_nodes: 0,
+        }
     }
 }
 
@@ -227,6 +240,8 @@ pub struct Planner {
     pub min_stay: Duration,
     /// The share of the cost of staying that a move must save.
     pub min_gain: f64,
+    /// Egress counts this many times its price, since room often turns up without it.
+    pub egress_weight: f64,
     /// What a GPU-hour is worth where none is free and the fleet has no on-demand price.
     pub gpu_hour_usd: f64,
     /// The length of a forecast's hour. Shorter than 1h, it runs the day fast, for demonstrations.
@@ -239,6 +254,7 @@ impl Default for Planner {
             enabled: true,
             min_stay: Duration::minutes(30),
             min_gain: 0.25,
+            egress_weight: 3.0,
             gpu_hour_usd: 5.0,
             hour: Duration::hours(1),
         }
@@ -308,7 +324,13 @@ impl Document for Policy {
             ensure(period >= Duration::from_millis(100), field, "must be at least 100ms")?;
         }
         ensure(jobs.keep_finished >= Duration::hours(24 * 7), "jobs.keep_finished", "must be at least 7d")?;
+        ensure((0.0..=1.0).contains(&self.renting.premium), "renting.premium", "must be from 0 to 1")?;
         ensure((0.0..=1.0).contains(&planner.min_gain), "planner.min_gain", "must be from 0 to 1")?;
+        ensure(
+            (0.0..=1e6).contains(&planner.egress_weight),
+            "planner.egress_weight",
+            "must be from 0 to 1e6",
+        )?;
         ensure((0.01..1e6).contains(&planner.gpu_hour_usd), "planner.gpu_hour_usd", "must be at least 0.01")?;
         let is_an_hour = (Duration::seconds(1)..=Duration::hours(1)).contains(&planner.hour);
         ensure(is_an_hour, "planner.hour", "must be from 1s to 1h")?;

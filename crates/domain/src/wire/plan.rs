@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::demand::Quantiles;
 use crate::reason::WhyMove;
-use crate::{ClusterName, Duration, JobId, Needs, Progress, RegionName, Timestamp};
+use crate::{ClusterName, Duration, Haste, JobId, Needs, Progress, RegionName, Timestamp};
 
 /// Its size does not grow with the queue.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -23,9 +23,12 @@ pub struct Report {
 pub struct ClusterReport {
     pub name: ClusterName,
     pub gpus_ready: u32,
-    /// How many nodes have 0, 1, 2… whole GPUs free, counting nodes that could be leased.
-    pub nodes_by_free_gpus: Vec<u32>,
+    /// For a job of each `Haste`, how many nodes have 0, 1, 2… whole GPUs that are free or would be
+    /// given up to it, counting nodes that could be leased.
+    pub nodes_by_free_gpus: [Vec<u32>; 3],
     pub usd_per_gpu_hour: f64,
+    /// How often a leased node has lately been taken back.
+    pub reclaims_per_hour: f64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -37,8 +40,14 @@ pub struct JobFigures {
     pub remaining: Duration,
     /// How long it can still wait, going by its time limit. `None` if for ever.
     pub slack: Option<Duration>,
+    /// Since it last started, stopped or changed hands.
+    pub waited: Duration,
+    /// `None` without a deadline.
+    pub haste: Option<Haste>,
     /// `None` while it waits.
     pub running_in: Option<ClusterName>,
+    /// The GPUs whose rent it bears: its own, and its part of the idle ones beside them.
+    pub rented_gpus: f64,
     pub checkpoint_bytes: u64,
     pub input_bytes: u64,
     pub inputs_in: Vec<RegionName>,

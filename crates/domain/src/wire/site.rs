@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Entry;
 use crate::{
-    AttemptId, Bid, Bytes, Cpus, Duration, FileSet, Gpus, JobId, JobSpec, NodeName, Shape, Slot, TeamName,
-    Timestamp,
+    AttemptId, Bid, Bytes, Cpus, Duration, FileSet, Gpus, Haste, JobId, JobSpec, NodeName, Shape, Slot,
+    TeamName, Timestamp,
 };
 
 const SLOT_BYTES: usize = 300;
@@ -125,6 +125,8 @@ pub struct Stay {
     pub ends_by: Timestamp,
     /// Its priority, or `None` if it may not be preempted.
     pub yields_above: Option<u16>,
+    /// `None` without a deadline.
+    pub haste: Option<Haste>,
     /// Teams that may not take it for their share.
     pub safe_from: Vec<TeamName>,
     /// Nodes beyond the least that it needs.

@@ -1,7 +1,7 @@
 //! The candidates that a cluster knows of, and what it has told the region about each.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use sunward_domain::policy::Backfill;
 use sunward_domain::wire::{Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Turn, Verdict};
@@ -9,13 +9,13 @@ use sunward_domain::{JobId, Timestamp};
 
 use super::RegionLink;
 use super::packing::Mix;
-use super::round::Round;
+use super::round::{Round, promise};
 use crate::floor::Floor;
 
 #[derive(Default)]
 pub(super) struct Proposals {
     /// By ticket, with the verdict last given.
-    waiting: HashMap<u64, (Candidate, Option<Verdict>)>,
+    waiting: BTreeMap<u64, (Candidate, Option<Verdict>)>,
     /// Proposals that the region has not answered, with their victims. The floor shows them as done,
     /// so that no later proposal counts on the same room.
     open: BTreeMap<JobId, Vec<JobId>>,
@@ -59,8 +59,8 @@ impl Proposals {
         let Some(ClusterOrder::Ranking(ranking)) = link.mirrored(&OrderKey::Ranking) else { return };
         let mut round = Round::new(now, floor, &self.mix, ranking.surplus.clone(), backfill);
         self.open.values().flatten().for_each(|victim| round.count_victim(victim));
-        for (turn, candidate, promised) in self.in_order(ranking) {
-            round.consider(candidate, turn, promised);
+        for (turn, candidate, said) in self.in_order(ranking) {
+            round.consider(candidate, turn, said);
         }
         for (ticket, verdict) in round.finish() {
             let Some((candidate, said)) = self.waiting.get_mut(&ticket) else { continue };
@@ -78,14 +78,15 @@ impl Proposals {
     }
 
     /// The region's order, except that a job with a reservation keeps its place ahead of its priority.
-    fn in_order(&self, ranking: &Ranking) -> Vec<(Turn, &Candidate, Option<Timestamp>)> {
+    fn in_order(&self, ranking: &Ranking) -> Vec<(Turn, &Candidate, Option<&Verdict>)> {
         let known = ranking.turns.iter().filter_map(|turn| {
             let (candidate, said) = self.waiting.get(&turn.ticket)?;
-            Some((*turn, candidate, if let Some(Verdict::Reserved { by }) = said { Some(*by) } else { None }))
+            Some((*turn, candidate, said.as_ref()))
         });
         let mut turns: Vec<_> = known.collect();
-        turns.sort_by_key(|(_, candidate, promised)| {
-            (Reverse(candidate.bid.priority), promised.is_none(), *promised)
+        turns.sort_by_key(|(_, candidate, said)| {
+            let promised = said.and_then(promise);
+            (Reverse(candidate.bid.priority), promised.is_none(), promised)
         });
         turns
     }

@@ -9,13 +9,17 @@ use sunward_domain::{Bid, Gpus, JobId, NodeName, Shape, TeamName, Timestamp};
 use super::packing::{Mix, pack};
 use super::preemption::Eviction;
 use crate::calendar::Calendar;
-use crate::floor::{Floor, Tenant, TenantId};
-use crate::rights::Claimant;
+use crate::floor::{Floor, Node, Tenant, TenantId};
+use crate::rights::{Claimant, Might};
 
 const CONSERVATIVE_DEPTH: usize = 64;
 
-/// Candidates alike in all this find room, or fail to, together.
-type Kind<'a> = (Shape, Option<(u16, u16, Option<(Within, &'a TeamName)>)>);
+/// Candidates alike in all this could use the same nodes.
+type Kind<'a> = (Shape, Option<(Might, Option<(Within, &'a TeamName)>)>);
+
+pub(super) fn promise(verdict: &Verdict) -> Option<Timestamp> {
+    if let Verdict::Reserved { by } = verdict { Some(*by) } else { None }
+}
 
 pub(super) struct Round<'a> {
     now: Timestamp,
@@ -23,7 +27,8 @@ pub(super) struct Round<'a> {
     mix: &'a Mix,
     surplus: BTreeMap<TeamName, Gpus>,
     backfill: Backfill,
-    hopeless: BTreeSet<Kind<'a>>,
+    /// How many nodes have room for one rank of each kind, as the floor stands.
+    usable_nodes: BTreeMap<Kind<'a>, usize>,
     /// Made when the first reservation is.
     calendar: Option<Calendar>,
     /// The priority of each job that has been given a reservation.
@@ -41,25 +46,36 @@ impl<'a> Round<'a> {
         surplus: BTreeMap<TeamName, Gpus>,
         backfill: Backfill,
     ) -> Self {
-        let (hopeless, reserved, passed_over, verdicts) = Default::default();
-        Self { now, floor, mix, surplus, backfill, hopeless, calendar: None, reserved, passed_over, verdicts }
+        let (usable_nodes, reserved, passed_over, verdicts) = Default::default();
+        Self {
+            now,
+            floor,
+            mix,
+            surplus,
+            backfill,
+            usable_nodes,
+            calendar: None,
+            reserved,
+            passed_over,
+            verdicts,
+        }
     }
 
     pub fn finish(self) -> Vec<(u64, Verdict)> {
         self.verdicts
     }
 
-    pub fn consider(&mut self, candidate: &'a Candidate, turn: Turn, promised: Option<Timestamp>) {
+    pub fn consider(&mut self, candidate: &'a Candidate, turn: Turn, said: Option<&Verdict>) {
         let verdict = match self.might_fit(candidate, turn) {
             true => self.try_to_place(candidate, turn),
             false => Verdict::NoRoom,
         };
         let (waits, promised) =
-            (!matches!(verdict, Verdict::Proposal(_)), promised.filter(|by| *by > self.now));
+            (!matches!(verdict, Verdict::Proposal(_)), said.and_then(promise).filter(|by| *by > self.now));
         if waits && candidate.bid.may_reserve {
             self.passed_over.push((candidate, promised));
         }
-        if !waits || promised.is_none() {
+        if !waits || (promised.is_none() && said != Some(&verdict)) {
             self.verdicts.push((candidate.ticket, verdict));
         }
     }
@@ -95,28 +111,24 @@ impl<'a> Round<'a> {
         let (bid, shape) = (&candidate.bid, candidate.bid.needs.shape);
         let reclaims = (turn.within != Within::Nothing && !self.surplus.is_empty())
             .then_some((turn.within, &bid.account.team));
-        let kind = (shape, candidate.may_preempt.then_some((bid.priority, bid.force, reclaims)));
-        if self.hopeless.contains(&kind) {
-            return false;
-        }
+        let kind = (Shape { nodes: 1, ..shape }, candidate.may_preempt.then_some((Might::of(bid), reclaims)));
         let eviction = Eviction {
             claimant: Claimant { bid, within: turn.within, surplus: &self.surplus },
             now: self.now,
         };
-        let fits = self.floor.nodes_with_room(shape).count() >= shape.nodes.into()
-            || (candidate.may_preempt && eviction.could_clear_room(self.floor));
-        fits || !self.hopeless.insert(kind)
+        let is_usable =
+            |node: &Node| node.soon.fits(shape) || (candidate.may_preempt && eviction.could_clear(node));
+        let count = || self.floor.ready_nodes().filter(|(_, node)| is_usable(node)).count();
+        *self.usable_nodes.entry(kind).or_insert_with(count) >= shape.nodes.into()
     }
 
     fn try_to_place(&mut self, candidate: &Candidate, turn: Turn) -> Verdict {
         self.book_passed_over();
         let bid = &candidate.bid;
         let Some(proposal) = self.find_room(candidate, turn) else { return self.refusal(bid) };
-        for victim in &proposal.victims {
-            self.count_victim(victim);
-            // A victim may free more than was asked.
-            self.hopeless.clear();
-        }
+        proposal.victims.iter().for_each(|victim| self.count_victim(victim));
+        // A victim may free more than was asked. Without one, a kind that had no node still has none.
+        self.usable_nodes.retain(|_, nodes| *nodes == 0 && proposal.victims.is_empty());
         if let Some(calendar) = &mut self.calendar {
             proposal.slots.iter().for_each(|slot| calendar.start(&slot.node, bid));
         }

@@ -10,7 +10,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use sunward_domain::wire::{Address, Advice, Message, Report};
-use sunward_domain::{Policy, RegionName, Timestamp, Topology};
+use sunward_domain::{Haste, Policy, RegionName, Timestamp, Topology};
 
 use self::choice::Chooser;
 use self::table::Table;
@@ -49,7 +49,7 @@ impl Global {
     }
 
     /// Places jobs one at a time and debits the table after each, so that they do not all answer one
-    /// price and herd. Waiting jobs come first, least slack first.
+    /// price and herd. Waiting and due jobs come first, least slack first.
     fn plan(&mut self) -> BTreeMap<RegionName, Vec<Advice>> {
         let mut jobs = Vec::new();
         for (region, (_, report)) in &mut self.reports {
@@ -57,10 +57,17 @@ impl Global {
             jobs.extend(report.jobs.drain(..).map(|job| (region.clone(), made_at, job)));
         }
         jobs.sort_by_key(|(.., job)| {
-            (job.running_in.is_some(), job.slack.is_none(), job.slack, job.id.serial)
+            (
+                job.running_in.is_some() && job.haste != Some(Haste::Due),
+                job.slack.is_none(),
+                job.slack,
+                job.id.serial,
+            )
         });
         let reports = self.reports.iter_mut().map(|(region, (_, report))| (region, report));
-        let mut table = Table::new(&self.topology, &self.policy, reports);
+        let waiting = jobs.iter().filter(|(.., job)| job.running_in.is_none());
+        let waiting = waiting.map(|(.., job)| (job.needs.shape.gpus.as_f64(), job.remaining)).collect();
+        let mut table = Table::new(&self.topology, &self.policy, reports, waiting);
         let mut advice: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (holder, reported_at, job) in jobs {
             let chooser = Chooser {

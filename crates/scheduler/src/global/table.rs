@@ -3,7 +3,7 @@
 
 use sunward_domain::demand::HORIZON;
 use sunward_domain::wire::{JobFigures, Report};
-use sunward_domain::{ClusterName, Duration, Policy, Purchase, RegionName, Shape, Topology, topology};
+use sunward_domain::{ClusterName, Duration, Haste, Policy, Purchase, RegionName, Shape, Topology, topology};
 
 /// A cluster: the index of its site, and its own index there.
 pub(super) type Place = (usize, usize);
@@ -13,6 +13,8 @@ pub(super) struct Table<'a> {
     /// What a GPU-hour costs when there is none to spare.
     pub worth: f64,
     pub hour: Duration,
+    /// The GPUs of each rank of the waiting jobs, and their work left: what could share a rented node.
+    pub waiting: Vec<(f64, Duration)>,
 }
 
 pub(super) struct Site<'a> {
@@ -28,6 +30,7 @@ impl<'a> Table<'a> {
         topology: &'a Topology,
         policy: &Policy,
         reports: impl Iterator<Item = (&'a RegionName, &'a mut Report)>,
+        waiting: Vec<(f64, Duration)>,
     ) -> Self {
         let sites: Vec<_> =
             reports.filter_map(|(name, report)| Some(Site::new(topology.region(name)?, report))).collect();
@@ -36,7 +39,7 @@ impl<'a> Table<'a> {
             .filter(|(spec, _)| spec.purchase == Purchase::OnDemand)
             .map(|(_, now)| now.usd_per_gpu_hour);
         let worth = on_demand.reduce(f64::min).unwrap_or(policy.planner.gpu_hour_usd);
-        Self { sites, worth, hour: policy.planner.hour }
+        Self { sites, worth, hour: policy.planner.hour, waiting }
     }
 
     pub fn site(&self, region: &RegionName) -> Option<&Site<'a>> {
@@ -75,20 +78,27 @@ impl<'a> Site<'a> {
         Self { spec, clusters, report, paid_gpus }
     }
 
-    /// Whether a gang of this shape could start now, in whole nodes.
-    pub fn has_room(&self, cluster: usize, shape: Shape) -> bool {
-        let nodes = self.report.clusters[cluster].nodes_by_free_gpus.iter().skip(shape.gpus.devices());
-        nodes.sum::<u32>() >= shape.nodes.into()
+    /// Whether a gang of this shape could start now, in whole nodes. At ease, it displaces nobody.
+    pub fn has_room(&self, cluster: usize, shape: Shape, haste: Haste) -> bool {
+        let nodes = &self.report.clusters[cluster].nodes_by_free_gpus[haste as usize];
+        nodes.iter().skip(shape.gpus.devices()).sum::<u32>() >= shape.nodes.into()
+    }
+
+    /// Whether it would fit beside other jobs, on nodes that are leased anyway.
+    pub fn has_gaps(&self, cluster: usize, shape: Shape) -> bool {
+        let nodes = &self.report.clusters[cluster].nodes_by_free_gpus[Haste::Easy as usize];
+        nodes.iter().skip(shape.gpus.devices()).rev().skip(1).sum::<u32>() >= shape.nodes.into()
     }
 
     fn take_nodes(&mut self, cluster: usize, shape: Shape) {
-        let nodes = &mut self.report.clusters[cluster].nodes_by_free_gpus;
-        let (devices, mut ranks) = (shape.gpus.devices(), u32::from(shape.nodes));
-        for free in devices..nodes.len() {
-            let taken = nodes[free].min(ranks);
-            nodes[free] -= taken;
-            nodes[free - devices] += taken;
-            ranks -= taken;
+        for nodes in &mut self.report.clusters[cluster].nodes_by_free_gpus {
+            let (devices, mut ranks) = (shape.gpus.devices(), u32::from(shape.nodes));
+            for free in devices..nodes.len() {
+                let taken = nodes[free].min(ranks);
+                nodes[free] -= taken;
+                nodes[free - devices] += taken;
+                ranks -= taken;
+            }
         }
     }
 

@@ -239,6 +239,7 @@ impl Region {
             ends_at: began + self.run_times.estimate(job),
             ends_by: began + job.terms.time,
             yields_above: self.is_preemptible(job).then_some(placement.priority),
+            haste: self.haste_of_running(job, began),
             safe_from: placement.safe_from.clone(),
             spare_nodes: attempt.nodes.saturating_sub(job.spec.nodes.least),
             unsaved_since: (!job.spec.resumable).then_some(saved_at),

@@ -1,8 +1,8 @@
 //! What a job asks of a queue at this moment: how soon it must start, and what that entitles it to.
-//! Time limits guard deadlines here; learned run times only ever estimate load.
+//! Time limits guard deadlines here; estimated run times only ever weigh load and cost.
 
 use sunward_domain::policy::Preemptible;
-use sunward_domain::{Bid, Duration, Job, Policy, Timestamp};
+use sunward_domain::{Bid, Duration, Gpus, Haste, Job, Needs, Policy, Purchase, Timestamp};
 
 use super::Region;
 
@@ -10,8 +10,6 @@ use super::Region;
 const NO_HURRY: Duration = Duration::hours(24 * 365);
 /// Share of a class's `max_wait` kept in hand for a slow boot.
 const WAIT_MARGIN: f64 = 0.1;
-/// A job is pressed in this last share of the time that it had to spare.
-const PRESSED: f64 = 0.25;
 /// A job that can resume starts before a maintenance window only if it gets this much done.
 const WORTHWHILE_RUN: Duration = Duration::minutes(5);
 
@@ -20,16 +18,8 @@ pub(super) fn remaining_limit(job: &Job) -> Duration {
     (job.terms.time - job.progress.kept()).at_least_zero()
 }
 
-fn restore_time(job: &Job, policy: &Policy) -> Duration {
+pub(super) fn restore_time(job: &Job, policy: &Policy) -> Duration {
     if job.progress.checkpoint.is_some() { policy.jobs.restore } else { Duration::ZERO }
-}
-
-/// The last moment at which the job can start and still be on time, with nothing to spare.
-pub(super) fn last_start(job: &Job, policy: &Policy) -> Option<Timestamp> {
-    match job.terms.deadline {
-        Some(deadline) => Some(deadline - remaining_limit(job) - restore_time(job, policy)),
-        None => policy.class(job.spec.class).max_wait.map(|wait| job.progress.waiting_since() + wait),
-    }
 }
 
 pub(super) struct Urgency {
@@ -46,32 +36,32 @@ impl Region {
     pub(super) fn urgency(&self, job: &Job, time: Timestamp) -> Urgency {
         let (policy, class, needs) =
             (&self.policy, self.policy.class(job.spec.class), job.needs(&self.policy));
-        let boot = self.pools_for(&needs).map(|pool| self.pools[pool].spec.boot()).max().unwrap_or_default();
-        let has_deadline = job.terms.deadline.is_some();
-        let margin = if has_deadline {
-            policy.jobs.deadline_margin
-        } else {
-            class.max_wait.unwrap_or_default() * WAIT_MARGIN
-        };
-        let safe_start = last_start(job, policy).map(|last| last - margin);
-        let due_at = safe_start.map(|start| start - boot);
-        let pressed_at = due_at
-            .filter(|_| has_deadline)
-            .map(|due_at| due_at - (due_at - job.terms.submitted_at).at_least_zero() * PRESSED);
-        let [is_pressed, is_due] =
-            [pressed_at, due_at].map(|from| has_deadline && from.is_some_and(|from| from <= time));
+        let (last_start, stages) = (self.last_start(job), self.stages(job, &needs));
+        let has_deadline = stages.is_some();
+        let due_at = stages
+            .map(|stages| stages.due)
+            .or_else(|| Some(last_start? - class.max_wait? * WAIT_MARGIN - self.longest_boot(&needs)));
+        let is_pressed = stages.is_some_and(|stages| stages.pressed <= time);
+        let is_due = stages.is_some_and(|stages| stages.due <= time);
+        let haste = self.haste(job, stages, time);
+        let could_rent_instead = last_start.filter(|_| {
+            job.progress.live().is_none()
+                && (haste == Some(Haste::Due) || (class.stays_home && !has_deadline))
+        });
 
         let force = if is_due { class.priority.max(policy.jobs.due_priority) } else { class.priority };
-        let pressed = if is_pressed { class.priority.midpoint(policy.jobs.due_priority) } else { 0 };
+        let pressed = if is_pressed { policy.queue.aged_priority.min(policy.jobs.due_priority) } else { 0 };
         let (aged, ages_at) = self.aged_priority(job, class.priority);
         let limit = remaining_limit(job) + restore_time(job, policy);
         let bid = Bid {
             account: job.account(),
             class: job.spec.class,
+            most_evicted: could_rent_instead.and_then(|last| self.most_evicted(job, &needs, last)),
             needs,
             most_nodes: job.spec.nodes.most,
             priority: force.max(pressed).max(aged),
             force,
+            haste,
             is_firm: !self.is_preemptible(job),
             // One that has time to spare does not keep GPUs idle: it will preempt when it is due.
             may_reserve: is_pressed || !has_deadline,
@@ -80,15 +70,29 @@ impl Region {
             least_run: job.terms.grace
                 + if self.outlives_a_stop(job) { limit.min(WORTHWHILE_RUN) } else { limit },
         };
+        let safe_start = last_start.filter(|_| has_deadline).map(|last| last - policy.jobs.deadline_margin);
         let by_arrival = job.terms.submitted_at + class.max_wait.unwrap_or(NO_HURRY);
-        let changes_at =
-            [pressed_at, due_at, ages_at].into_iter().flatten().filter(|change| *change > time).min();
-        Urgency {
-            bid,
-            start_by: safe_start.filter(|_| has_deadline).unwrap_or(by_arrival),
-            due_at,
-            changes_at,
-        }
+        let steps = stages.into_iter().flat_map(|stages| [stages.pressed, stages.tight, stages.last_call]);
+        let changes = steps.chain([due_at, ages_at, could_rent_instead].into_iter().flatten());
+        let changes_at = changes.filter(|change| *change > time).min();
+        Urgency { bid, start_by: safe_start.unwrap_or(by_arrival), due_at, changes_at }
+    }
+
+    /// The GPUs whose restart would waste as much as renting on demand does, if that can be done in time.
+    fn most_evicted(&self, job: &Job, needs: &Needs, last_start: Timestamp) -> Option<Gpus> {
+        let pool = self.pools_for(needs).map(|pool| &self.pools[pool]).find(|pool| {
+            pool.spec.purchase == Purchase::OnDemand
+                && (pool.leasable() >= needs.shape.nodes.into() || pool.renters.contains(&job.id))
+                && job.progress.waiting_since() + pool.spec.boot() <= last_start
+                && self.now < last_start
+        })?;
+        let Policy { jobs, renting, .. } = &*self.policy;
+        let own = needs.shape.total_gpus().as_f64();
+        let leased = f64::from(needs.shape.nodes) * f64::from(pool.spec.gpus_per_node);
+        let run = remaining_limit(job).as_hours() * self.demand.limit_use();
+        let idle = (leased - own) * run + leased * (pool.spec.boot() + renting.idle_release).as_hours();
+        let gpus = (own * run * renting.premium + idle) / (jobs.save + jobs.restore).as_hours();
+        Some(Gpus::from_milli((1000.0 * gpus) as u64))
     }
 
     /// The priority that waiting has earned, and when it next rises.

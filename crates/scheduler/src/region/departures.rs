@@ -5,7 +5,7 @@
 
 use sunward_domain::reason::{Note, Stop, WhyMove};
 use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
-use sunward_domain::{ClusterName, Duration, Job, JobId, JobState, RegionName, Timestamp, topology};
+use sunward_domain::{ClusterName, Duration, Haste, Job, JobId, JobState, RegionName, Timestamp, topology};
 
 use super::Region;
 use super::pool::PoolId;
@@ -57,12 +57,15 @@ impl Region {
         let ticket = self.new_ticket();
         let job = self.job(id);
         let has_inputs = to == id.home || job.progress.inputs_in.contains(&to);
+        let bid = self.urgency(job, self.now).bid;
+        // Jobs that are to make way need not stop until the files have crossed, if there is time for that.
+        let can_queue = matches!(why, WhyMove::Deadline { .. }) && bid.haste < Some(Haste::Due);
         let prepare = Prepare {
             job: id.clone(),
             ticket,
-            bid: self.urgency(job, self.now).bid.into(),
+            bid: bid.into(),
             is_running: job.progress.live().is_some(),
-            hold_room: cluster.is_some() || job.progress.live().is_some(),
+            hold_room: (cluster.is_some() && !can_queue) || job.progress.live().is_some(),
             inputs: job.spec.inputs.filter(|_| !has_inputs),
             checkpoint: None,
             patience: self.patience(job, &to),

@@ -18,17 +18,20 @@ mod checkpoints;
 mod claims;
 mod closures;
 mod controls;
+mod deadlines;
 mod demand;
 mod departures;
 mod elastic;
 mod gates;
 mod guests;
 mod homes;
+mod limit_use;
 mod placing;
 mod pool;
 mod prospects;
 mod queue;
 mod ranking;
+mod reclaims;
 mod record;
 mod renting;
 mod reports;
@@ -59,6 +62,7 @@ use self::demand::Demand;
 use self::departures::Move;
 use self::gates::Dependencies;
 use self::guests::Guest;
+use self::limit_use::LimitUse;
 use self::pool::Pool;
 use self::queue::Queue;
 use self::run_times::RunTimes;
@@ -144,6 +148,7 @@ pub struct Region {
     /// How many GPUs a unit of each resource counts as.
     rates: [f64; 3],
     run_times: RunTimes,
+    limit_use: LimitUse,
     /// Drained places, and whether by force.
     drains: BTreeMap<NodeName, bool>,
     closures_due: Option<Timestamp>,
@@ -183,6 +188,7 @@ impl Region {
             books: Books::restore(stored.usage),
             rates: shares::exchange_rates(&topology),
             run_times: RunTimes::default(),
+            limit_use: LimitUse::default(),
             drains: stored.drains,
             closures_due: Some(now),
             name,
@@ -289,7 +295,7 @@ impl Region {
                 }
                 (Some(PeerEntry::Watch { job, team }), None) => self.remove_watcher(&peer, job, team),
                 (_, Some(PeerEntry::Ended { job, .. })) => self.wake_dependents(&job),
-                (_, Some(PeerEntry::Usage(_))) => self.queue.is_stale = true,
+                (_, Some(PeerEntry::Usage(_))) => self.queue.note_change(),
                 (_, Some(PeerEntry::Cancel { job })) if job.home == peer => self.cancel(&job),
                 (Some(PeerEntry::Prepare(prepare)), None) => self.dismiss_guest_of(&peer, &prepare.job),
                 _ => {}
@@ -303,6 +309,9 @@ impl Region {
     }
 
     fn hear_event(&mut self, event: Event) {
+        if let Event::History(jobs) = &event {
+            jobs.iter().for_each(|job| self.limit_use.add(job.ran, job.limit));
+        }
         match event {
             Event::Request { token, caller, request } => {
                 let response = self.serve(&caller, request);
@@ -348,12 +357,14 @@ impl Region {
             (Some(_), Some(ran)) => self.run_times.learn(job, ran),
             _ => {}
         }
+        self.limit_use.learn(job);
         self.insert_job(record);
     }
 
     /// What follows from the end of a job, wherever it ran.
     fn note_ending(&mut self, id: &JobId) {
         self.learn_from(id);
+        self.limit_use.learn(&self.jobs[id].job);
         if id.home == self.name {
             self.census.leave(&self.jobs[id].job);
             self.wake_dependents(id);

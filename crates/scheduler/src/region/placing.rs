@@ -116,11 +116,17 @@ impl Region {
             is_counted: search.is_counted,
         };
         let old = self.queue.get(&id).cloned();
-        // A new estimate alone is no reason to ask afresh, which would cost the job its reservation.
+        // New estimates alone are no reason to ask afresh, which would cost the job its reservation.
         let is_same = |old: &Want| {
             old.lane == lane
                 && old.rank == search.rank
-                && *old.bid == Bid { estimate: old.bid.estimate, ..Bid::clone(bid) }
+                && (bid.most_evicted.is_some() || old.bid.most_evicted.is_none())
+                && *old.bid
+                    == Bid {
+                        estimate: old.bid.estimate,
+                        most_evicted: old.bid.most_evicted,
+                        ..Bid::clone(bid)
+                    }
         };
         let rented_in = old.as_ref().and_then(|old| old.rent);
         let mut want = old.filter(is_same).unwrap_or_else(|| Want {
@@ -167,8 +173,7 @@ impl Region {
         let (id, Some(pool)) = (&want.rank.job, best.map(|pool| &self.pools[pool])) else { return };
         if self.holds(id) {
             let (cluster, usd_per_gpu_hour) = (pool.spec.name.clone(), Usd(pool.market().usd_per_gpu_hour));
-            let start_by =
-                super::bids::last_start(self.job(id), &self.policy).filter(|_| search.rent == Rent::Surest);
+            let start_by = self.last_start(self.job(id)).filter(|_| search.rent == Rent::Surest);
             self.note(
                 id,
                 Note::Renting {

@@ -7,6 +7,7 @@ use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, Frame, Market, No
 use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Timestamp, topology};
 
 use super::Region;
+use super::reclaims::Reclaims;
 use super::renting::Lease;
 use crate::floor::{Floor, Occupant, TenantId};
 use crate::link::Link;
@@ -19,6 +20,7 @@ pub(super) struct Pool {
     pub link: Link<ClusterOrder, ClusterFact>,
     pub floor: Floor,
     pub leases: BTreeMap<NodeName, Lease>,
+    pub reclaims: Reclaims,
     /// Jobs that are to be run on nodes rented here.
     pub renters: BTreeSet<JobId>,
     /// Paid-for GPUs that are up and not drained, which is what shares are of.
@@ -36,6 +38,7 @@ impl Pool {
             floor: Floor::new(&spec),
             spec,
             leases: BTreeMap::new(),
+            reclaims: Reclaims::default(),
             renters: BTreeSet::new(),
             paid_gpus: Gpus::default(),
             review_at: None,
@@ -120,7 +123,10 @@ impl Region {
     }
 
     fn hear_market(&mut self, pool: PoolId) {
-        self.pools[pool].review(self.now);
+        let pool = &mut self.pools[pool];
+        let nodes = pool.market().nodes;
+        pool.reclaims.hear_offer(self.now, nodes);
+        pool.review(self.now);
         self.marked.extend(self.queue.unsupplied());
     }
 

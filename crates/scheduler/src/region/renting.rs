@@ -115,11 +115,15 @@ impl Region {
     }
 
     /// Free whole GPUs on each node, after the renters, counting nodes that could still be leased.
+    /// Those that have not been on offer for as long as a job needs to save any work are left out.
     pub(super) fn rentable_room(&self, pool: PoolId) -> impl Iterator<Item = usize> {
         let (sketch, _) = self.sketch(pool, None);
+        let Pool { reclaims, .. } = &self.pools[pool];
+        let steady = reclaims.steady_nodes(self.now - self.policy.jobs.checkpoint_every);
+        let fickle = self.pools[pool].market().nodes.saturating_sub(steady) as usize;
         let unleased = std::iter::repeat_n(
             sketch.empty_node.whole_gpus(),
-            if self.stays_open(pool, Duration::ZERO) { sketch.leasable } else { 0 },
+            if self.stays_open(pool, Duration::ZERO) { sketch.leasable.saturating_sub(fickle) } else { 0 },
         );
         sketch.nodes.into_iter().map(|(_, room)| room.whole_gpus()).chain(unleased)
     }
@@ -170,6 +174,7 @@ impl Region {
     pub(super) fn restore_lease(&mut self, node: NodeName, LeaseRecord { cluster, is_wanted }: LeaseRecord) {
         if let Some(pool) = self.pool_named(&cluster) {
             let pool = &mut self.pools[pool];
+            pool.reclaims.pass(self.now, pool.leases.len());
             pool.leases.insert(node.clone(), Lease { is_wanted, has_come_up: false, idle_since: None });
             pool.link.set(ClusterOrder::Lease { node, wanted: is_wanted });
             pool.review(self.now);
@@ -214,7 +219,11 @@ impl Region {
 
     pub(super) fn end_lease(&mut self, pool: PoolId, node: &NodeName) {
         let pool = &mut self.pools[pool];
+        pool.reclaims.pass(self.now, pool.leases.len());
         if let Some(lease) = pool.leases.remove(node) {
+            if lease.is_wanted {
+                pool.reclaims.count_loss();
+            }
             if lease.is_booting() {
                 pool.paused_until = self.now + PAUSE_AFTER_FAILURE;
             }

@@ -1,15 +1,21 @@
 //! What the region tells the planner, and what it makes of the planner's advice.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use sunward_domain::demand::HORIZON;
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{Address, Advice, ClusterReport, JobFigures, JobVersion, Message, Report};
-use sunward_domain::{Duration, Job, JobId, Timestamp};
+use sunward_domain::{Duration, Gpus, Haste, Job, JobId, Timestamp};
 
 use super::pool::PoolId;
 use super::{Region, bids};
+use crate::floor::{Node, Standing, Tenant, TenantId};
 
-/// How many waiting jobs a report names, and how many running ones.
+/// How many waiting jobs a report names, and how many on rented nodes.
 const JOBS_REPORTED: usize = 128;
+/// Of those on paid-for nodes. Each round names the largest that are still there.
+const SETTLED_JOBS_REPORTED: usize = 8;
 const PLANS_UNTIL_ADVICE_EXPIRES: f64 = 2.0;
 
 impl Region {
@@ -21,30 +27,70 @@ impl Region {
             // On the clock's round numbers, so that all regions' reports reach the planner together.
             let every = self.policy.timing.plan_every.millis();
             self.next_report = Timestamp::from_millis((self.now.millis() / every + 1) * every);
+            self.pools.iter_mut().for_each(|pool| pool.reclaims.pass(self.now, pool.leases.len()));
             self.out.send(Address::Global, Message::Report(self.report().into()));
         }
         self.out.wake_by(self.next_report);
     }
 
     fn report(&self) -> Report {
-        let running: Vec<_> =
-            self.running.keys().map(|id| self.job(id)).map(|job| (job, self.expected_work(job))).collect();
         let waiting = self.queue.head_in_order().into_iter();
         let waiting = waiting.filter(|want| want.rent.is_none() && self.queue.is_exhausted(want));
-        let waiting = waiting.map(|want| &want.rank.job).filter(|id| self.holds(id)).map(|id| self.job(id));
-        let waiting = waiting.filter(|job| self.is_plannable(job)).take(JOBS_REPORTED);
-        let mut movable: Vec<_> = running.iter().filter(|(job, _)| self.is_plannable(job)).collect();
-        movable.sort_by_key(|(job, work)| std::cmp::Reverse(*work * job.shape().total_gpus().as_f64()));
+        let waiting = waiting.filter_map(|want| Some((self.plannable(&want.rank.job)?, want.bid.haste)));
+        let waiting =
+            waiting.take(JOBS_REPORTED).map(|(job, haste)| JobFigures { haste, ..self.figures(job) });
+        let running = self
+            .largest_running(true, JOBS_REPORTED)
+            .chain(self.largest_running(false, SETTLED_JOBS_REPORTED));
         Report {
             made_at: self.now,
             clusters: (0..self.pools.len()).map(|pool| self.report_cluster(pool)).collect(),
             arrivals: self.demand.coming_load(self.now).to_vec(),
-            running: self.running_load(&running),
-            jobs: waiting
-                .chain(movable.iter().take(JOBS_REPORTED).map(|(job, _)| *job))
-                .map(|job| self.figures(job))
-                .collect(),
+            running: self.running_load(),
+            jobs: waiting.chain(running).collect(),
         }
+    }
+
+    /// The attempts on rented or on paid-for nodes, with the work that each is expected to have left.
+    fn attempts(&self, are_rented: bool) -> impl Iterator<Item = (PoolId, &JobId, &Tenant, Duration)> {
+        let (pools, limit_use) = (self.pools.iter().enumerate(), self.demand.limit_use());
+        pools.filter(move |(_, pool)| pool.is_rented() == are_rented).flat_map(move |(index, pool)| {
+            pool.floor.tenants().filter_map(move |(id, tenant)| {
+                let TenantId::Attempt(job) = id else { return None };
+                Some((index, job, tenant, (tenant.stay.ends_by - self.now).at_least_zero() * limit_use))
+            })
+        })
+    }
+
+    fn largest_running(&self, are_rented: bool, most: usize) -> impl Iterator<Item = JobFigures> {
+        let sized = self
+            .attempts(are_rented)
+            .map(|(pool, id, tenant, work)| (work * tenant.shape.total_gpus().as_f64(), Reverse(id), pool));
+        let mut sized: BinaryHeap<_> = sized.collect();
+        let figures = std::iter::from_fn(move || sized.pop()).filter_map(|(_, Reverse(id), pool)| {
+            let (job, tenant) =
+                (self.plannable(id)?, self.pools[pool].floor.tenant(&TenantId::Attempt(id.clone()))?);
+            // A move is asked for with this haste, so the planner must count on no more.
+            let haste = self.haste(job, self.stages(job, &job.needs(&self.policy)), self.now);
+            Some(JobFigures { haste, rented_gpus: self.rented_gpus(pool, tenant), ..self.figures(job) })
+        });
+        figures.take(most)
+    }
+
+    fn rented_gpus(&self, pool: PoolId, tenant: &Tenant) -> f64 {
+        let (pool, own) = (&self.pools[pool], tenant.shape.gpus.as_f64());
+        let nodes =
+            tenant.slots.iter().filter_map(|slot| pool.floor.node(&slot.node)).filter(|_| pool.is_rented());
+        let part = |node: &Node| {
+            let all = node.gpus() as f64;
+            all * own / (all - node.soon.free_gpus().as_f64()).max(own).max(f64::MIN_POSITIVE)
+        };
+        nodes.map(part).sum()
+    }
+
+    fn plannable(&self, id: &JobId) -> Option<&Job> {
+        let job = &self.jobs.get(id)?.job;
+        (job.progress.holder == self.name && self.is_plannable(job)).then_some(job)
     }
 
     fn is_plannable(&self, job: &Job) -> bool {
@@ -83,14 +129,16 @@ impl Region {
     fn figures(&self, job: &Job) -> JobFigures {
         let is_running = job.progress.live().is_some();
         // A running job with no deadline has already been given the start that it waited for.
-        let last_start =
-            bids::last_start(job, &self.policy).filter(|_| job.terms.deadline.is_some() || !is_running);
+        let last_start = self.last_start(job).filter(|_| job.terms.deadline.is_some() || !is_running);
         JobFigures {
             id: job.id.clone(),
             version: JobVersion::from(&job.progress),
             needs: job.needs(&self.policy),
             remaining: self.expected_work(job),
             slack: last_start.map(|last| (last + self.unsaved_work(job) - self.now).at_least_zero()),
+            waited: self.now - job.progress.waiting_since(),
+            haste: None,
+            rented_gpus: 0.0,
             running_in: job.progress.live().map(|attempt| attempt.cluster.clone()),
             checkpoint_bytes: job.progress.checkpoint.map_or(0, |checkpoint| checkpoint.files.bytes),
             input_bytes: job.spec.inputs.map_or(0, |files| files.bytes),
@@ -103,29 +151,44 @@ impl Region {
         let open = || {
             pool.floor.ready_nodes().filter(|(name, _)| pool.floor.is_open(name, self.now, Duration::ZERO))
         };
-        let mut nodes_by_free_gpus = vec![0; usize::from(pool.spec.gpus_per_node) + 1];
-        let count = |free: usize| nodes_by_free_gpus[free] += 1;
+        let mut nodes_by_free_gpus = Haste::ALL.map(|_| vec![0; usize::from(pool.spec.gpus_per_node) + 1]);
+        let count = |free: [usize; 3]| {
+            nodes_by_free_gpus.iter_mut().zip(free).for_each(|(nodes, free)| nodes[free] += 1)
+        };
         match pool.is_rented() {
-            true => self.rentable_room(index).for_each(count),
-            false => open().map(|(_, node)| node.soon.whole_gpus()).for_each(count),
+            true => self.rentable_room(index).map(|free| [free; 3]).for_each(count),
+            false => open().map(|(_, node)| self.room_by_haste(node)).for_each(count),
         }
         ClusterReport {
             name: pool.spec.name.clone(),
             gpus_ready: open().map(|(_, node)| node.gpus() as u32).sum(),
             nodes_by_free_gpus,
             usd_per_gpu_hour: pool.market().usd_per_gpu_hour,
+            reclaims_per_hour: pool.reclaims.per_hour(),
         }
     }
 
-    fn running_load(&self, running: &[(&Job, Duration)]) -> Vec<f32> {
+    /// Only jobs with deadlines are counted on to give way: nothing bounds how long others would wait.
+    fn room_by_haste(&self, node: &Node) -> [usize; 3] {
+        let free = node.soon.whole_gpus();
+        Haste::ALL.map(|haste| {
+            let yielding = node.occupants.iter().map(|occupant| &occupant.tenant).filter(|tenant| {
+                tenant.stay.haste.is_some_and(|own| own < haste)
+                    && tenant.standing == Standing::Running
+                    && tenant.stay.yields_above.is_some()
+            });
+            let yielded: Gpus = yielding.map(|tenant| tenant.shape.gpus).sum();
+            (free + yielded.as_f64() as usize).min(node.gpus())
+        })
+    }
+
+    fn running_load(&self) -> Vec<f32> {
         let mut load = vec![0.0; HORIZON];
-        for (job, work) in running {
-            let pool = job.progress.live().and_then(|attempt| self.pool_named(&attempt.cluster));
-            if pool.is_some_and(|pool| !self.pools[pool].is_rented()) {
-                let (gpus, hours) = (job.shape().total_gpus().as_f64(), work.per(self.demand.clock.hour));
-                for (load, hour) in load.iter_mut().zip(0..hours.ceil() as u32) {
-                    *load += (gpus * (hours - f64::from(hour)).min(1.0)) as f32;
-                }
+        for (.., tenant, work) in self.attempts(false) {
+            let (gpus, hours) =
+                (tenant.shape.total_gpus().as_f64() as f32, work.per(self.demand.clock.hour) as f32);
+            for (load, hour) in load.iter_mut().zip(0..hours.ceil() as u16) {
+                *load += gpus * (hours - f32::from(hour)).min(1.0);
             }
         }
         load

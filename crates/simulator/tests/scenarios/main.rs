@@ -3,10 +3,12 @@
 mod backfill;
 mod batches;
 mod chaos;
+mod deadlines;
 mod demand;
 mod fairness;
 mod handoffs;
 mod lifecycle;
+mod markets;
 mod operations;
 mod outages;
 mod placement;

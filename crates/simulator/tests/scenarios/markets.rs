@@ -1,0 +1,96 @@
+//! Spot markets that change their prices, and take their nodes back.
+
+use crate::story::*;
+
+/// A job on the cheaper of two markets, in regions that have nothing else.
+fn running_on_spot(dear_usd: f64) -> (Story, sunward_domain::JobId) {
+    let fleet = fleet().region("a").cluster("cheap", "spot", 1, 2.0);
+    let mut story = fleet.region("b").cluster("dear", "spot", 1, dear_usd).start();
+    let id = story.submit("a", job("20h", "gpus: 8, time: 20h, deadline: 40h").saving_every("30m"));
+    story.pass("5m");
+    assert_eq!(story.attempts(&id), "cheap running");
+    (story, id)
+}
+
+#[test]
+fn prices_that_cross_back_and_forth_by_a_few_percent_move_nothing() {
+    let (mut story, id) = running_on_spot(2.1);
+
+    for (here, there) in [(2.1, 1.95), (1.95, 2.1)].repeat(5) {
+        story.offer("cheap", 1, here);
+        story.offer("dear", 1, there);
+        story.pass("45m");
+    }
+
+    assert_eq!(story.attempts(&id), "cheap running");
+}
+
+#[test]
+fn a_price_that_doubles_moves_the_job() {
+    let (mut story, id) = running_on_spot(2.1);
+    story.pass("1h");
+
+    story.offer("cheap", 1, 4.0);
+    story.pass("5m");
+
+    assert_eq!(story.attempts(&id), "cheap migrated, dear running");
+}
+
+#[test]
+fn a_market_that_has_just_come_back_is_not_trusted_yet() {
+    let (mut story, id) = running_on_spot(20.0);
+    story.offer("cheap", 0, 2.0);
+    story.pass("1m");
+
+    story.offer("cheap", 1, 2.0);
+    story.pass("25m");
+    assert_eq!(story.attempts(&id), "cheap reclaimed");
+    story.pass("10m");
+
+    assert_eq!(story.attempts(&id), "cheap reclaimed, cheap running");
+}
+
+#[test]
+fn a_job_that_one_zone_reclaims_again_and_again_goes_elsewhere() {
+    let (mut story, id) = running_on_spot(2.2);
+    let reclaim = |story: &mut Story| {
+        story.offer("cheap", 0, 2.0);
+        story.offer("cheap", 1, 2.0);
+        story.pass("50m");
+    };
+    story.offer("dear", 0, 2.2);
+    (0..3).for_each(|_| reclaim(&mut story));
+    story.offer("dear", 1, 2.2);
+
+    (0..6).for_each(|_| reclaim(&mut story));
+
+    let attempts = story.attempts(&id);
+    assert!(
+        attempts.ends_with("cheap reclaimed, dear running") && attempts.matches("dear").count() == 1,
+        "{attempts}"
+    );
+}
+
+#[test]
+fn a_job_whose_spot_node_vanishes_without_notice_is_requeued_after_the_timeout() {
+    let (mut story, id) = running_on_spot(20.0);
+
+    story.isolate(node("a", "cheap-1"));
+    story.pass("55s");
+    assert_eq!(story.attempts(&id), "cheap running");
+    story.pass("5m");
+
+    assert_eq!((story.attempts(&id).as_str(), story.world.leased_nodes()), ("cheap lost, cheap running", 1));
+}
+
+#[test]
+fn a_small_job_that_can_wait_for_a_gap_does_not_open_a_node_alone() {
+    let fleet = fleet().site("a", 1).cluster("spot", "spot", 1, 2.0).cluster("dear", "on-demand", 1, 10.0);
+    let mut story = fleet.start();
+    story.submit("a", job("2h", "gpus: 8, class: development"));
+
+    let id = story.submit("a", job("3h", "time: 3h, deadline: 20h"));
+    story.pass("6h");
+
+    assert_eq!(story.attempts(&id), "a succeeded");
+}
