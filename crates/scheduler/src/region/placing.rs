@@ -32,6 +32,8 @@ pub(super) enum Rent {
     /// Only where the planner advises it.
     IfAdvised,
     Cheapest,
+    /// Where a node stands ready for it.
+    Warm(PoolId),
     /// The job is due: on-demand if there is any, since spot may be taken back.
     Surest,
 }
@@ -70,9 +72,9 @@ impl Region {
         urgency.changes_at.into_iter().for_each(|time| self.alarms.set(id, time));
         let rent = if urgency.due_at.is_some_and(|due_at| due_at <= self.now) {
             Rent::Surest
-        } else if self.is_warm_for(&urgency.bid.needs)
-            || rents_from.is_some_and(|time| self.is_time(id, time))
-        {
+        } else if let Some(pool) = self.warm_pool_for(id, &urgency.bid.needs) {
+            Rent::Warm(pool)
+        } else if rents_from.is_some_and(|time| self.is_time(id, time)) {
             Rent::Cheapest
         } else {
             Rent::IfAdvised
@@ -155,7 +157,10 @@ impl Region {
         if search.rent == Rent::IfAdvised {
             return;
         }
-        let rentable = self.pools_searched(search, true);
+        let mut rentable = self.pools_searched(search, true);
+        if let Rent::Warm(warm) = search.rent {
+            rentable.retain(|pool| *pool == warm);
+        }
         let cost = |pool: &PoolId| {
             let pool = &self.pools[*pool];
             let is_unsure = search.rent == Rent::Surest && pool.spec.purchase == Purchase::Spot;

@@ -1,7 +1,7 @@
 //! Leases on-demand nodes just before urgent jobs are forecast to outgrow the paid-for GPUs.
 
 use sunward_domain::demand::{Forecast, Part, Step};
-use sunward_domain::{Gpus, Needs, Purchase, Timestamp};
+use sunward_domain::{Gpus, JobId, Needs, Purchase, Timestamp};
 
 use super::Region;
 use super::pool::{Pool, PoolId};
@@ -72,8 +72,11 @@ impl Region {
     }
 
     /// An urgent job takes a warm node at once, rather than wait beside it until it is due.
-    pub(super) fn is_warm_for(&self, needs: &Needs) -> bool {
-        needs.stays_home
-            && self.warmth().is_some_and(|warmth| needs.check_cluster(&self.pools[warmth.pool].spec).is_ok())
+    pub(super) fn warm_pool_for(&self, id: &JobId, needs: &Needs) -> Option<PoolId> {
+        let warm = self.warmth().filter(|_| needs.stays_home)?.pool;
+        let Pool { spec, floor, renters, .. } = &self.pools[warm];
+        let ready = floor.ready_nodes().filter(|(_, node)| node.soon.fits(needs.shape)).count();
+        let ahead = renters.iter().filter(|renter| *renter != id).count();
+        (needs.check_cluster(spec).is_ok() && ready >= ahead + usize::from(needs.shape.nodes)).then_some(warm)
     }
 }

@@ -83,10 +83,10 @@ fn nodes_are_warm_for_a_rise_that_the_paid_for_gpus_cannot_take_and_go_back_afte
     story.pass("10m");
     assert_eq!(story.world.leased_nodes(), 2);
 
-    let id = story.submit("a", job("10m", "gpus: 8, class: development"));
+    let ids = [(); 3].map(|()| story.submit("a", job("10m", "gpus: 8, class: development")));
     story.pass("5s");
 
-    assert_eq!(story.attempts(&id), "dear running");
+    assert_eq!(ids.map(|id| story.attempts(&id)), ["dear running", "dear running", ""]);
     story.pass("70m");
     assert_eq!(story.world.leased_nodes(), 0);
 }
