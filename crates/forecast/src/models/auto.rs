@@ -102,7 +102,7 @@ fn widening(backtest: &Backtest) -> f32 {
     let distances: Vec<_> = distances.collect();
     let origins = distances.len() as f32 / sunward_domain::demand::HORIZON as f32;
     let [right] = percentiles(distances, [COVERAGE]);
-    right.max(0.5).min(2.0).powf(origins / (origins + DOUBT))
+    right.clamp(0.5, 2.0).powf(origins / (origins + DOUBT))
 }
 
 impl Model for Auto {

@@ -14,7 +14,7 @@ fn sweeps(changed_from: usize) -> (Series, String) {
     let (mut random, mut gpus) = (ChaCha8Rng::seed_from_u64(2), vec![50.0; ORIGIN + 2 * WEEK]);
     let mut names = Vec::new();
     for hour in 0..gpus.len() {
-        let prepares = (hour / 6 * 2_654_435_761 >> 7) % 3 == 0 && random.random_bool(0.9);
+        let prepares = ((hour / 6 * 2_654_435_761) >> 7) % 3 == 0 && random.random_bool(0.9);
         gpus.iter_mut().skip(hour + 6).take(6).for_each(|gpus| *gpus += 10.0 * f32::from(prepares));
         names.push(if hour >= changed_from {
             "other"

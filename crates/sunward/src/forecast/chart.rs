@@ -65,24 +65,25 @@ impl<'a> Chart<'a> {
         let rows = (marks.len() - 1) * ROWS_PER_MARK + 1;
         let row_of =
             |gpus: f32| ((gpus - marks[0]) / (marks[1] - marks[0]) * ROWS_PER_MARK as f32).round() as usize;
-        let mut cells = vec![[' '; COLUMNS]; rows];
-        for column in 0..COLUMNS {
+        let mut columns = vec![vec![' '; rows]; COLUMNS];
+        for (column, cells) in columns.iter_mut().enumerate() {
             // A column that spans several steps shows the busiest.
             let span =
                 column * steps / COLUMNS..((column + 1) * steps / COLUMNS).max(column * steps / COLUMNS + 1);
             let forecast =
                 span.clone().filter_map(|index| self.forecast.get(index.checked_sub(self.origin)?));
             if let Some(step) = forecast.max_by(|a, b| a.p50.total_cmp(&b.p50)) {
-                (row_of(step.p10)..=row_of(step.p90)).for_each(|row| cells[row][column] = '░');
-                cells[row_of(step.p50)][column] = '█';
+                (row_of(step.p10)..=row_of(step.p90)).for_each(|row| cells[row] = '░');
+                cells[row_of(step.p50)] = '█';
             }
             if let Some(gpus) = span.filter_map(|index| self.actual.get(index).copied()).reduce(f32::max) {
-                cells[row_of(gpus)][column] = '•';
+                cells[row_of(gpus)] = '•';
             }
         }
         let margin = marks[marks.len() - 1].to_string().len();
         let mut text = format!("{}\n", self.title);
-        for (row, cells) in cells.iter().enumerate().rev() {
+        for row in (0..rows).rev() {
+            let cells = columns.iter().map(|cells| cells[row]);
             let mark =
                 if row % ROWS_PER_MARK == 0 { marks[row / ROWS_PER_MARK].to_string() } else { String::new() };
             text += format!("{mark:>margin$} │{}", String::from_iter(cells)).trim_end();

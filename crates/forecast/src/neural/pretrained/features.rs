@@ -106,9 +106,9 @@ fn restlessness(values: &[f32], span: usize) -> impl Iterator<Item = f32> {
 fn by_hour(values: &[f32], moments: &[Moment]) -> [[f32; 4]; 24] {
     std::array::from_fn(|hour| {
         let week = tail(values, WEEK).iter().zip(tail(moments, WEEK));
-        let same = week.filter(|(_, moment)| moment.hour() == hour).map(|(value, _)| *value);
+        let mut same = week.filter(|(_, moment)| moment.hour() == hour).map(|(value, _)| *value);
         let [median, least, most] = percentiles(same.clone(), [0.5, 0.0, 1.0]);
-        [same.last().unwrap_or_default(), median, least, most]
+        [same.next_back().unwrap_or_default(), median, least, most]
     })
 }
 
