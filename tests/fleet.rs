@@ -120,9 +120,12 @@ impl Fleet {
     }
 
     pub fn with_policy(policy: &str) -> Self {
+        Self::with_files(&[("topology.toml", TOPOLOGY), ("policy.toml", policy)])
+    }
+
+    pub fn with_files(files: &[(&str, &str)]) -> Self {
         let mut fleet = Self { home: TempDir::new().unwrap(), port: free_ports(), up: None };
-        fleet.write("topology.toml", TOPOLOGY);
-        fleet.write("policy.toml", policy);
+        files.iter().for_each(|(name, content)| fleet.write(name, content));
         fleet.bring_up();
         fleet
     }
@@ -237,7 +240,12 @@ impl Fleet {
     pub fn reclaim_a_node(&self) {
         let fleet: Value = serde_json::from_str(&self.ok("fleet --json")).unwrap();
         let node = fleet["regions"][2]["clusters"][0]["leases"][0].as_str().unwrap();
-        succeeded(self.command_as("operator", &format!("reclaim {node}")).output().unwrap());
+        self.operate(&format!("reclaim {node}"));
+    }
+
+    #[track_caller]
+    pub fn operate(&self, words: &str) -> String {
+        succeeded(self.command_as("operator", words).output().unwrap())
     }
 }
 

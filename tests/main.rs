@@ -8,6 +8,7 @@ mod forecasts;
 mod gangs;
 mod migration;
 mod outages;
+mod planning;
 mod processes;
 mod queueing;
 mod simulation;

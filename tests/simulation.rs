@@ -29,6 +29,57 @@ fn the_built_in_scenario_is_shown_beside_a_queue_per_region_and_repeats_exactly(
     assert!(files_of(first.path()) == files_of(second.path()));
 }
 
+/// A fortnight in which one node is nearly always busy and another for a quarter of each day.
+fn small_scenario() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = |name, nodes, usd| {
+        format!(
+            "{{ name = '{name}', purchase = '{name}', gpu_model = 'H100', gpus_per_node = 8, nodes = {nodes}, usd_per_gpu_hour = {usd} }}"
+        )
+    };
+    let jobs = (1..=15).flat_map(|day| {
+        [(0, 23), (9, 6)].map(|(at, hours)| {
+            format!(
+                "j{day}-{at},2026-03-{day:02}T0{at}:00:00Z,a,t,development,1,8,{0},{0},,,,\n",
+                hours * 3600
+            )
+        })
+    });
+    let header = "id,submit,region,team,class,nodes,gpus_per_node,runtime_s,time_limit_s,deadline,residency,checkpoint_gb,data_gb";
+    let files = [
+        ("topology.toml", format!("[[region]]\nname = 'a'\ntimezone = 'UTC'\ncluster = [{}, {}]", cluster("reserved", 0, 4), cluster("on-demand", 4, 10))),
+        ("jobs.csv", format!("{header}\n{}", jobs.collect::<String>())),
+        (
+            "scenario.toml",
+            "topology = 'topology.toml'\njobs = 'jobs.csv'\nstart = 2026-03-01T00:00:00Z\nend = 2026-03-16T00:00:00Z\n\
+             development_wait = '10m'\ncheckpoint = { save = '1m', restore = '2m', every = '30m' }".into(),
+        ),
+    ];
+    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    folder
+}
+
+#[test]
+fn the_reservation_that_is_advised_costs_less_in_a_what_if_under_every_policy() {
+    let folder = small_scenario();
+    let ask = |words: &str| -> Value {
+        let output = Command::new(SUNWARD).args(words.split(' ')).current_dir(folder.path()).output();
+        serde_json::from_str(&succeeded(output.unwrap())).unwrap()
+    };
+
+    let advice = &ask("reserve jobs.csv --topology topology.toml --json")["regions"][0];
+    let results = ask("simulate scenario.toml --compare --nodes reserved=1 --forecast none --json");
+
+    assert_eq!([&advice["nodes"], &advice["break_even_use"]].map(Value::as_f64), [Some(1.0), Some(0.4)]);
+    let cost = |run: &Value| run["spend_usd"].as_f64().unwrap() + run["paid_for_usd"].as_f64().unwrap();
+    let runs = results["runs"].as_array().unwrap();
+    assert_eq!((runs.len(), &results["spend_usd"]), (8, &runs[0]["spend_usd"]));
+    assert!(
+        runs.chunks(2).all(|pair| pair[1]["what_if"] == true && cost(&pair[1]) < cost(&pair[0])),
+        "{results}"
+    );
+}
+
 #[test]
 #[ignore = "SKIPPED: replays real traces for minutes; run `make test-full TRACES=DIR`"]
 fn on_real_traces_the_referee_agrees_and_a_queue_per_region_is_beaten() {

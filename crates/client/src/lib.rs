@@ -9,8 +9,9 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sunward_domain::api::{
-    ApiError, CHUNK_HEADER, ClientFile, Drain, ErrorCode, Explanation, Failure, Fleet, FleetRequest, JobPage,
-    JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest, MigrateRequest, Preview,
+    ApiError, CHUNK_HEADER, ClientFile, ClusterStatus, Drain, ErrorCode, EventPage, EventsRequest,
+    Explanation, Failure, Fleet, FleetPlan, FleetRequest, JobPage, JobRequest, JobStatus, JobSummary,
+    ListRequest, LogPage, LogsRequest, MigrateRequest, ModeRequest, PlannerMode, Preview, PriceRequest,
     ReclaimRequest, Reclaimed, RegionForecast, RegionRequest, SubmitRequest, Submitted, UpdateRequest, Verb,
 };
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
@@ -156,6 +157,24 @@ impl Client {
 
     pub async fn reclaim(&self, node: NodeName) -> Result<Reclaimed, Error> {
         self.call(Verb::Reclaim, &ReclaimRequest { node }).await
+    }
+
+    pub async fn set_price(&self, request: &PriceRequest) -> Result<ClusterStatus, Error> {
+        self.call(Verb::Price, request).await
+    }
+
+    /// With the hours of `region` in full.
+    pub async fn plan(&self, region: Option<RegionName>) -> Result<FleetPlan, Error> {
+        self.call(Verb::Plan, &RegionRequest { region }).await
+    }
+
+    /// Regions that are unreachable keep the mode that they had.
+    pub async fn set_planner_mode(&self, mode: PlannerMode) -> Result<FleetPlan, Error> {
+        self.call(Verb::Mode, &ModeRequest { mode }).await
+    }
+
+    pub async fn events(&self, cursor: Option<String>) -> Result<EventPage, Error> {
+        self.call(Verb::Events, &EventsRequest { cursor }).await
     }
 
     async fn call<T: DeserializeOwned>(&self, verb: Verb, request: &impl Serialize) -> Result<T, Error> {

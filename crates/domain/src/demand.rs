@@ -11,6 +11,11 @@ use crate::{Class, Duration, Gpus, TeamName, Timestamp};
 /// How many hours ahead forecasts and plans reach.
 pub const HORIZON: usize = 72;
 
+/// How much of each coming hour a run of `hours` fills.
+pub fn shares_of_hours(hours: f32) -> impl Iterator<Item = f32> {
+    (0..HORIZON).map(move |hour| (hours - hour as f32).min(1.0)).take_while(|share| *share > 0.0)
+}
+
 keywords!(Step, "a forecast's step", {
     Hour => "1h",
     FiveMinutes => "5m",

@@ -9,7 +9,8 @@ use crate::reason::Unfit;
 use crate::spec::is_default;
 use crate::topology::{Cluster, Region};
 use crate::{
-    Bytes, Class, Cpus, Duration, Gpus, ProjectName, Purchase, RegionName, TeamName, Topology, UserName,
+    Bytes, Class, Cpus, DatasetName, Duration, Gpus, ProjectName, Purchase, RegionName, TeamName, Topology,
+    UserName,
 };
 
 /// How many nodes a job takes, and how much of each.
@@ -39,6 +40,8 @@ pub struct Needs {
     /// Empty when any region will do.
     pub regions: Vec<RegionName>,
     pub residency: Option<String>,
+    pub datasets: Vec<DatasetName>,
+    pub max_latency: Option<Duration>,
     pub stays_home: bool,
     pub may_use_spot: bool,
 }
@@ -78,6 +81,8 @@ pub struct Bid {
     pub force: u16,
     /// `None` without a deadline.
     pub haste: Option<Haste>,
+    /// No other region may run it.
+    pub is_bound: bool,
     /// It rents rather than stop more GPUs than this, or a job that is due. `None` if it cannot rent in time.
     pub most_evicted: Option<Gpus>,
     /// It cannot be preempted, so it may not borrow.
@@ -101,10 +106,29 @@ impl Needs {
             return Err(Unfit::RegionNotAllowed);
         }
         self.check_jurisdiction(&region.jurisdictions, |residency| Unfit::OutsideResidency { residency })?;
+        let is_out_of_reach = |name: &&DatasetName| {
+            topology.dataset(name).and_then(|data| data.place_in(&region.name)).is_none()
+        };
+        if let Some(dataset) = self.datasets.iter().find(is_out_of_reach) {
+            return Err(Unfit::NoDataset { dataset: dataset.clone() });
+        }
         if is_home {
             return Ok(());
         }
+        if let Some(most) = self.max_latency {
+            let latency = topology.link(home, &region.name).and_then(|link| link.latency);
+            latency.filter(|latency| *latency <= most).ok_or(Unfit::TooFar { latency, most })?;
+        }
         self.check_jurisdiction(&topology.hub.jurisdictions, |residency| Unfit::NoLawfulPath { residency })
+    }
+
+    pub fn is_bound(&self, topology: &Topology, home: &RegionName) -> bool {
+        topology
+            .regions
+            .iter()
+            .filter(|region| self.check_region(topology, home, region).is_ok())
+            .nth(1)
+            .is_none()
     }
 
     pub fn check_jurisdiction(&self, offered: &[String], refusal: fn(String) -> Unfit) -> Result<(), Unfit> {

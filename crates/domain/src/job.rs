@@ -208,6 +208,8 @@ impl Job {
             gpu_model: self.spec.gpus.model.clone(),
             regions: self.spec.regions.clone(),
             residency: self.spec.residency.clone(),
+            datasets: self.spec.datasets.clone(),
+            max_latency: self.spec.max_latency,
             stays_home: class.stays_home,
             may_use_spot: class.spot
                 && (self.can_resume() || self.terms.time <= policy.renting.unsaved_on_spot),

@@ -6,6 +6,7 @@ mod scalar;
 
 pub mod api;
 mod batch;
+pub mod carbon;
 pub mod demand;
 pub mod document;
 mod fit;
@@ -26,7 +27,7 @@ pub use job::{
     Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,
 };
 pub use names::{
-    AttemptId, ClusterName, Digest, JobId, NodeName, ProjectName, RegionName, TeamName, UserName,
+    AttemptId, ClusterName, DatasetName, Digest, JobId, NodeName, ProjectName, RegionName, TeamName, UserName,
 };
 pub use policy::Policy;
 pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};

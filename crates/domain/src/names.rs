@@ -76,6 +76,7 @@ name!(NodeName, 63);
 name!(TeamName, 40);
 name!(UserName, 40);
 name!(ProjectName, 40);
+name!(DatasetName, 40);
 
 impl ClusterName {
     /// The usual name of this cluster's node number `serial`.

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, Version, ensure};
 use crate::{
-    Array, Bytes, Cpus, Deadline, Dependency, Duration, FileSet, GpuRequest, NodeRange, ProjectName,
-    RegionName,
+    Array, Bytes, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest, NodeRange,
+    ProjectName, RegionName,
 };
 
 keywords!(
@@ -112,6 +112,12 @@ pub struct JobSpec {
     /// The jurisdiction that the job's command, files and logs must stay in.
     #[serde(skip_serializing_if = "is_default")]
     pub residency: Option<String>,
+    /// Datasets of the topology. The job runs only where it can have them all.
+    #[serde(skip_serializing_if = "is_default")]
+    pub datasets: Vec<DatasetName>,
+    /// The longest round trip from its home to a region that runs it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_latency: Option<Duration>,
     /// A folder to upload and run in, relative to the job file. The client replaces it with `inputs`.
     #[serde(skip_serializing_if = "is_default")]
     pub workdir: Option<PathBuf>,
@@ -144,8 +150,10 @@ impl JobSpec {
     /// An upper bound on the written size that is cheap to take.
     pub fn size_bound(&self) -> usize {
         let words = self.command.0.iter().chain(self.env.keys()).chain(self.env.values());
-        (6144 + 80 * self.after.len() + words.map(|word| 4 + 6 * word.len()).sum::<usize>())
-            .min(Self::MAX_BYTES)
+        (6144
+            + 80 * (self.after.len() + self.datasets.len())
+            + words.map(|word| 4 + 6 * word.len()).sum::<usize>())
+        .min(Self::MAX_BYTES)
     }
 }
 
@@ -162,6 +170,7 @@ impl Document for JobSpec {
         ensure(self.grace.is_none_or(|grace| grace <= Self::MAX_GRACE), "grace", "must be at most 1h")?;
         ensure(self.retries <= 100, "retries", "must be at most 100")?;
         ensure(self.regions.len() <= 32, "regions", "may name at most 32 regions")?;
+        ensure(self.datasets.len() <= 8, "datasets", "may name at most 8")?;
         let is_short = |residency: &String| (1..=40).contains(&residency.len());
         ensure(
             self.residency.as_ref().is_none_or(is_short),

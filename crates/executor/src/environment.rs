@@ -58,5 +58,6 @@ pub fn environment(
         ),
     ];
     env.extend(fixed.map(|(name, value)| (name.to_owned(), value)));
+    env.extend(run.datasets.iter().map(|(name, place)| (name.variable(), place.clone())));
     env
 }

@@ -9,12 +9,11 @@ use std::path::Path;
 use nalgebra::{DMatrix, DVector};
 use sunward_domain::demand::{Quantiles, Tz};
 use sunward_domain::document::FileError;
-use sunward_domain::table::{Row, read_table};
+use sunward_domain::table::{LocalTimes, Row, read_table};
 use sunward_domain::{Duration, Timestamp};
 
 use crate::backtest::bands;
 use crate::numbers::{ridge, tidy};
-use crate::series::LocalTimes;
 use crate::{Backtest, Error, Model, Past, Series};
 
 const COVARIATES: usize = 8;

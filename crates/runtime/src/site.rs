@@ -34,6 +34,8 @@ impl Site {
     pub const AGENT: &str = "agent.json";
     pub const TOPOLOGY: &str = "topology.toml";
     pub const POLICY: &str = "policy.toml";
+    /// In the folder of a region whose topology names a `carbon` file.
+    pub const CARBON: &str = "carbon.csv";
     /// Inside a region's folder: the folder for its nodes.
     pub const NODE: &str = "node";
 

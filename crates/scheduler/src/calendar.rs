@@ -52,6 +52,7 @@ struct Booking {
     spans: [Range<Timestamp>; 2],
     yields_above: Option<u16>,
     haste: Option<Haste>,
+    is_bound: bool,
 }
 
 fn lengths(bid: &Bid) -> [Duration; 2] {
@@ -63,7 +64,9 @@ impl Diary {
     fn has_room(&self, line: usize, time: Timestamp, amount: [i64; 3], might: Might) -> bool {
         let in_the_way = |booking: &&Booking| {
             booking.spans[line].contains(&time)
-                && booking.yields_above.is_none_or(|own| might.over(own, booking.haste).is_none())
+                && booking
+                    .yields_above
+                    .is_none_or(|own| might.over(own, booking.haste, booking.is_bound).is_none())
         };
         let bookings = self.bookings.iter().filter(in_the_way);
         let used = bookings
@@ -105,6 +108,7 @@ impl Calendar {
                     spans: ends.map(|end| now..end.max(moment)),
                     yields_above: tenant.stay.yields_above,
                     haste: tenant.stay.haste,
+                    is_bound: tenant.stay.is_bound,
                 }
             });
             let closure = floor.closure_of(name).cloned();
@@ -142,6 +146,7 @@ impl Calendar {
                 spans,
                 yields_above: None,
                 haste: None,
+                is_bound: bid.is_bound,
             });
             diary.reservations.push(self.reservations.len());
         }
@@ -181,8 +186,8 @@ impl Calendar {
                 self.now + lengths(bid)[line] > start
                     && !diary.has_room(line, start, amount_of(bid.needs.shape), reservation.might)
             };
-            let would_yield =
-                !bid.is_firm && reservation.might.at_the_latest().over(bid.priority, bid.haste).is_some();
+            let would_yield = !bid.is_firm
+                && reservation.might.at_the_latest().over(bid.priority, bid.haste, bid.is_bound).is_some();
             !would_yield && (is_crowded(LIKELY) || is_crowded(SURE))
         };
         diary.reservations.iter().map(|index| &self.reservations[*index]).find(is_delayed)
@@ -196,6 +201,7 @@ impl Calendar {
             spans: lengths(bid).map(|length| now..now + length),
             yields_above,
             haste: bid.haste,
+            is_bound: bid.is_bound,
         };
         self.nodes
             .get_mut(node)

@@ -134,6 +134,7 @@ impl Tenant {
             ends_by: now + bid.limit,
             yields_above: None,
             haste: bid.haste,
+            is_bound: bid.is_bound,
             safe_from: Vec::new(),
             spare_nodes: 0,
             unsaved_since: None,

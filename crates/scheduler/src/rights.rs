@@ -8,17 +8,21 @@ use sunward_domain::{Bid, Gpus, Haste, TeamName};
 
 use crate::floor::{Standing, Tenant};
 
+/// Packing stops no more than this share of the GPUs that it starts.
+const PACKING_SHARE: f64 = 0.5;
+
 /// What a waiting job may do to running ones, shares aside.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Might {
     priority: u16,
     force: u16,
     haste: Option<Haste>,
+    is_bound: bool,
 }
 
 impl Might {
     pub fn of(bid: &Bid) -> Self {
-        Self { priority: bid.priority, force: bid.force, haste: bid.haste }
+        Self { priority: bid.priority, force: bid.force, haste: bid.haste, is_bound: bid.is_bound }
     }
 
     /// What it will have grown to when its deadline can wait no longer.
@@ -27,9 +31,13 @@ impl Might {
     }
 
     /// The rule by which a job of priority `own` and that `haste` gives way.
-    pub fn over(self, own: u16, haste: Option<Haste>) -> Option<Rule> {
+    pub fn over(self, own: u16, haste: Option<Haste>, is_bound: bool) -> Option<Rule> {
         match self.haste.zip(haste) {
-            Some((theirs, its)) => (own <= self.priority && its < theirs).then_some(Rule::Deadline),
+            Some(_) if own > self.priority => None,
+            Some((theirs, its)) if its < theirs => Some(Rule::Deadline),
+            Some((theirs, its)) => {
+                (its == theirs && theirs >= Haste::Tight && self.is_bound && !is_bound).then_some(Rule::Bound)
+            }
             None => (own < self.force).then_some(Rule::Priority { theirs: self.force, own }),
         }
     }
@@ -39,20 +47,35 @@ impl Might {
 pub(crate) struct Claimant<'a> {
     pub bid: &'a Bid,
     pub within: Within,
+    /// It is at ease, and may only move smaller jobs out of room that is mostly idle.
+    pub packs: bool,
     pub surplus: &'a BTreeMap<TeamName, Gpus>,
+}
+
+/// The GPUs that a job may stop by packing, all victims together. None unless it is at ease.
+pub(crate) fn most_packed_away(bid: &Bid) -> Gpus {
+    let share = if bid.haste == Some(Haste::Easy) { PACKING_SHARE } else { 0.0 };
+    Gpus::from_milli((bid.needs.shape.total_gpus().milli() as f64 * share) as u64)
 }
 
 impl Claimant<'_> {
     /// No rule lets a victim do the same in return: its force is at most its priority, it had more
-    /// time to spare, and its team was over its share. So preemption cannot loop.
+    /// time or more places to spare, it was smaller, and its team was over its share. So preemption cannot loop.
     pub fn right_to(&self, tenant: &Tenant) -> Option<Rule> {
         let (bid, stay) = (self.bid, &tenant.stay);
         let own =
             stay.yields_above.filter(|own| *own <= bid.priority && tenant.standing == Standing::Running)?;
+        if self.packs {
+            let is_small =
+                bid.haste == Some(Haste::Easy) && tenant.shape.total_gpus() <= most_packed_away(bid);
+            // Another team could take its share straight back.
+            let is_own = stay.team == bid.account.team;
+            return (stay.haste == Some(Haste::Easy) && is_small && is_own).then_some(Rule::Packing);
+        }
         if stay.spare_nodes >= bid.needs.shape.nodes {
             return Some(Rule::Shrink);
         }
-        if let Some(rule) = Might::of(bid).over(own, stay.haste) {
+        if let Some(rule) = Might::of(bid).over(own, stay.haste, stay.is_bound) {
             return Some(rule);
         }
         if self.surplus.is_empty() {

@@ -1,6 +1,7 @@
 //! What a run cost and how well it kept its promises, worked out from the ledger alone.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use serde::Serialize;
 use sunward_domain::{Class, Duration, Purchase, Timestamp};
@@ -19,6 +20,10 @@ pub struct Figures {
     pub egress_usd: f64,
     /// Copies that no attempt used, such as for a handoff that was called off. Not part of the spend.
     pub unused_egress_usd: f64,
+    /// Owned and reserved nodes at the topology's prices, between the scenario's start and end.
+    pub paid_for_usd: f64,
+    /// Of CO₂, from the GPUs while jobs held them.
+    pub carbon_tonnes: Option<f64>,
     pub missed_pct: f64,
     pub missed_work_pct: f64,
     pub worst_overrun_h: f64,
@@ -103,6 +108,8 @@ impl Figures {
             on_demand_usd: round(rent_of(Purchase::OnDemand), 0),
             egress_usd: round(egress, 0),
             unused_egress_usd: round((ledger.egress.0 - egress).max(0.0), 0),
+            paid_for_usd: round(paid_for_usd(scenario), 0),
+            carbon_tonnes: carbon_tonnes(scenario, &stories),
             missed_pct,
             missed_work_pct,
             worst_overrun_h: round(
@@ -139,24 +146,60 @@ fn shares(
     (share(|_| 1.0), share(|story| story.gpu_hours()))
 }
 
+/// `span`, cut where an hour may begin in some time zone.
+fn quarters(span: Range<Timestamp>) -> impl Iterator<Item = (Timestamp, Duration)> {
+    let quarter = Duration::minutes(15).millis();
+    (span.start.millis().div_euclid(quarter)..).map_while(move |number| {
+        let [from, until] = [number, number + 1].map(|number| Timestamp::from_millis(number * quarter));
+        (from < span.end).then(|| (from, until.min(span.end) - from.max(span.start)))
+    })
+}
+
 fn rent_by_purchase(scenario: &Scenario, leases: &[LeaseRow]) -> BTreeMap<Purchase, f64> {
     let mut rent = BTreeMap::new();
-    for (_, cluster) in scenario.topology.clusters() {
+    for (region, cluster) in scenario.topology.clusters() {
         let prices: Vec<_> = scenario.market.iter().filter(|row| row.cluster == cluster.name).collect();
+        let hours_charged = |span| {
+            quarters(span)
+                .map(|(at, length)| length.as_hours() * cluster.tariff(region.hour_at(at)))
+                .sum::<f64>()
+        };
         for lease in leases.iter().filter(|lease| lease.cluster == cluster.name) {
             let first_change = prices.partition_point(|row| row.time <= lease.start);
             let mut price =
                 prices[..first_change].last().map_or(cluster.list_rent(), |row| row.market.usd_per_gpu_hour);
             let (mut since, mut usd_per_gpu) = (lease.start, 0.0);
             for row in prices[first_change..].iter().take_while(|row| row.time < lease.end) {
-                usd_per_gpu += (row.time - since).as_hours() * price;
+                usd_per_gpu += hours_charged(since..row.time) * price;
                 (since, price) = (row.time, row.market.usd_per_gpu_hour);
             }
-            usd_per_gpu += (lease.end - since).as_hours() * price;
+            usd_per_gpu += hours_charged(since..lease.end) * price;
             *rent.entry(cluster.purchase).or_default() += usd_per_gpu * f64::from(cluster.gpus_per_node);
         }
     }
     rent
+}
+
+fn paid_for_usd(scenario: &Scenario) -> f64 {
+    let paid = scenario.topology.clusters().filter(|(_, cluster)| !cluster.purchase.is_rented());
+    let each_hour = paid.map(|(_, spec)| {
+        f64::from(spec.nodes) * f64::from(spec.gpus_per_node) * spec.usd_per_gpu_hour.unwrap_or(0.0)
+    });
+    each_hour.sum::<f64>() * (scenario.end - scenario.start).as_hours()
+}
+
+/// `None` unless the intensity of every grid that was used is known.
+fn carbon_tonnes(scenario: &Scenario, stories: &[Story]) -> Option<f64> {
+    let tonnes = |story: &Story, attempt: &AttemptRow| {
+        let (grid, (_, spec)) =
+            (scenario.carbon.get(&attempt.region)?, scenario.topology.cluster(&attempt.cluster)?);
+        let parts = quarters(attempt.start..attempt.end)
+            .map(|(at, length)| Some(spec.tonnes(grid.at(at)?) * length.as_hours()));
+        Some(parts.sum::<Option<f64>>()? * story.job.gpus().as_f64())
+    };
+    let each =
+        stories.iter().flat_map(|story| story.attempts.iter().map(move |attempt| tonnes(story, attempt)));
+    each.sum::<Option<f64>>().filter(|_| !scenario.carbon.is_empty()).map(|tonnes| round(tonnes, 2))
 }
 
 fn useful_pct(scenario: &Scenario, stories: &[Story]) -> Option<f64> {

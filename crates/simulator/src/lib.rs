@@ -12,5 +12,5 @@ mod world;
 pub use figures::Figures;
 pub use ledger::Ledger;
 pub use replay::{ForecastMode, ReplayError, replay};
-pub use scenario::{Scenario, read_history};
+pub use scenario::{JobRow, Scenario, read_history, read_jobs};
 pub use world::{Faults, Forecaster, OnSignal, Program, World};

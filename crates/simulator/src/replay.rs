@@ -53,6 +53,7 @@ pub fn replay(
     for region in &scenario.topology.regions {
         world.import_history(&region.name, scenario.history_of(&region.name));
     }
+    scenario.carbon.iter().for_each(|(region, intensity)| world.set_carbon(region, intensity.clone()));
     scenario.market.iter().for_each(|row| world.schedule_market(row.time, row.cluster.clone(), row.market));
 
     let (mut arrivals, mut names) = (scenario.jobs.iter().zip(0..).peekable(), BTreeMap::new());

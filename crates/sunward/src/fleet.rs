@@ -1,8 +1,8 @@
 //! The commands about the fleet as a whole.
 
 use clap::Subcommand;
-use sunward_domain::api::{Fleet, RegionStatus};
-use sunward_domain::{NodeName, Usd};
+use sunward_domain::api::{Fleet, PriceRequest, RegionStatus};
+use sunward_domain::{ClusterName, NodeName, Usd};
 
 use crate::connect::connect;
 use crate::jobs::Format;
@@ -23,6 +23,26 @@ pub enum Command {
     Undrain { place: NodeName },
     /// Take a leased node away at once, as a spot market would. For operators
     Reclaim { node: NodeName },
+    /// Say what a rented cluster costs from now on, or how many nodes are to be had. For operators
+    #[command(group = clap::ArgGroup::new("quote").required(true).multiple(true))]
+    Price {
+        cluster: ClusterName,
+        /// For a GPU-hour, before any off-peak discount
+        #[arg(group = "quote", value_parser = parse_usd)]
+        usd: Option<f64>,
+        /// Take no lease beyond this many
+        #[arg(long, group = "quote")]
+        nodes: Option<u32>,
+        /// Go back to the topology's price and size
+        #[arg(long, group = "quote", conflicts_with_all = ["usd", "nodes"])]
+        reset: bool,
+    },
+}
+
+fn parse_usd(text: &str) -> Result<f64, &'static str> {
+    let usd =
+        text.trim().trim_start_matches('$').parse().ok().filter(|usd: &f64| usd.is_finite() && *usd >= 0.0);
+    usd.ok_or("give an amount in US dollars, such as 4.50")
 }
 
 impl Command {
@@ -33,6 +53,15 @@ impl Command {
             Self::Drain { place, force } => say!("{} is drained", client.drain(place, force).await?.place),
             Self::Undrain { place } => say!("{} is in use again", client.undrain(place).await?.place),
             Self::Reclaim { node } => say!("{} is being reclaimed", client.reclaim(node).await?.node),
+            Self::Price { cluster, usd, nodes, .. } => {
+                let now = client.set_price(&PriceRequest { cluster, usd_per_gpu_hour: usd, nodes }).await?;
+                let limit = nodes.map_or(now.nodes_max, |nodes| nodes.min(now.nodes_max));
+                say!(
+                    "{} now costs {} a GPU-hour, for up to {limit} nodes",
+                    now.name,
+                    Usd(now.usd_per_gpu_hour)
+                );
+            }
         }
         Ok(())
     }

@@ -6,10 +6,13 @@ mod terminal;
 mod agents;
 mod connect;
 mod demo;
+mod events;
 mod fleet;
 mod forecast;
 mod init;
 mod jobs;
+mod plan;
+mod reserve;
 mod schema;
 mod simulate;
 mod up;
@@ -20,6 +23,10 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use sunward_executor::AttemptFolder;
+
+/// The machines pass many small messages, and the system's allocator makes a replay a good deal slower.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What `run` and `wait` exit with when they fail themselves, so that it is not taken for the job's code.
 const OWN_FAILURE: u8 = 125;
@@ -43,6 +50,12 @@ enum Command {
     Jobs(Box<jobs::Command>),
     #[command(flatten)]
     Fleet(fleet::Command),
+    /// Show the next 72 hours, the price of one more GPU in each region and the spend; or pause the planner
+    Plan(plan::Options),
+    /// Show the latest moves, waits and rentals, with what each was expected to save
+    Events(events::Options),
+    /// Advise from past jobs how many GPUs to reserve in each region
+    Reserve(reserve::Options),
     /// Run a whole fleet on this machine, with emulated GPUs
     Up(up::Options),
     /// Watch a training job follow the sun, on a fleet whose day takes under a minute
@@ -82,13 +95,19 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     if matches!(
         command,
-        Command::Forecast(_) | Command::Simulate(_) | Command::Agent(agents::Command::Region { .. })
+        Command::Forecast(_)
+            | Command::Simulate(_)
+            | Command::Reserve(_)
+            | Command::Agent(agents::Command::Region { .. })
     ) {
         compute_on_one_thread();
     }
     match command {
         Command::Jobs(command) => return block_on(command.run()),
         Command::Fleet(command) => block_on(command.run())?,
+        Command::Plan(options) => block_on(plan::run(options))?,
+        Command::Events(options) => block_on(events::run(options))?,
+        Command::Reserve(options) => reserve::run(&options)?,
         Command::Up(options) => block_on(up::run(options))?,
         Command::Demo(options) => block_on(demo::run(options))?,
         Command::Simulate(options) => simulate::run(&options)?,

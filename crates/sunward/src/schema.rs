@@ -48,6 +48,14 @@ fn schemas() -> Vec<(&'static str, Schema)> {
         ("region.forecast.reply", schema_for!(api::RegionForecast)),
         ("node.reclaim.request", schema_for!(api::ReclaimRequest)),
         ("node.reclaim.reply", schema_for!(api::Reclaimed)),
+        ("cluster.price.request", schema_for!(api::PriceRequest)),
+        ("cluster.price.reply", schema_for!(api::ClusterStatus)),
+        ("plan.status.request", schema_for!(api::RegionRequest)),
+        ("plan.status.reply", schema_for!(api::FleetPlan)),
+        ("plan.mode.request", schema_for!(api::ModeRequest)),
+        ("plan.mode.reply", schema_for!(api::FleetPlan)),
+        ("event.list.request", schema_for!(api::EventsRequest)),
+        ("event.list.reply", schema_for!(api::EventPage)),
     ]
 }
 

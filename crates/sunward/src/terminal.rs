@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, IsTerminal, Write};
 
 use chrono::Local;
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use sunward_domain::Timestamp;
 use unicode_width::UnicodeWidthStr;
@@ -78,15 +79,27 @@ pub fn sparkline(values: &[f32], range: std::ops::Range<f32>) -> String {
     values.iter().map(|value| BARS[height(value).min(7)]).collect()
 }
 
+/// Does `work` under a progress bar, if standard error is a terminal. It reports the share that is done.
+pub fn with_progress<T>(label: String, work: impl FnOnce(&dyn Fn(f32)) -> T) -> T {
+    const TICKS: f32 = 1000.0;
+    let style =
+        ProgressStyle::with_template("{msg} {bar:32} {percent:>3}%, {eta} left").expect("a valid template");
+    let bar = ProgressBar::new(TICKS as u64).with_style(style).with_message(label);
+    let result = work(&|share| bar.set_position((share * TICKS) as u64));
+    bar.finish_and_clear();
+    result
+}
+
 /// Prints rows in aligned columns.
-pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| plain(&cell))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
+pub fn table(rows: impl IntoIterator<Item: AsRef<[String]>>) {
+    let rows: Vec<Vec<_>> =
+        rows.into_iter().map(|row| row.as_ref().iter().map(|cell| plain(cell)).collect()).collect();
+    let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.width())).max();
+    let widths: Vec<_> = (0..).map_while(width).collect();
+    let line = |row: &Vec<String>| {
         let cells: String = row
             .iter()
-            .zip(widths)
+            .zip(&widths)
             .map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.width() + 2))
             .collect();
         cells.trim_end().to_owned() + "\n"

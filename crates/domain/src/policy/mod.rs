@@ -5,12 +5,13 @@ mod sharing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use chrono::Datelike;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::demand::Part;
 use crate::document::{self, Document, Invalid, Malformed, Version, ensure};
-use crate::{Bytes, Class, ClusterName, Duration, Gpus, RegionName, TeamName, Topology};
+use crate::{Bytes, Class, ClusterName, Duration, Gpus, RegionName, TeamName, Timestamp, Topology};
 
 pub use self::maintenance::{Weekday, Window};
 pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
@@ -65,6 +66,10 @@ impl Policy {
     pub fn has_quotas(&self) -> bool {
         self.teams.iter().any(|team| team.limit.is_some() || !team.guarantee.is_empty())
             || self.classes.values().any(|class| class.limit.is_some() || !class.guarantee.is_empty())
+    }
+
+    pub fn has_caps(&self) -> bool {
+        self.renting.cap.is_some() || self.teams.iter().any(|team| team.cap.is_some())
     }
 
     /// The GPUs in `region` that this team's jobs of this class may only borrow.
@@ -143,6 +148,8 @@ pub struct Queue {
     pub aged_priority: u16,
     /// A job with a limit up to this goes first in its priority, if its user has no other that short.
     pub express: Duration,
+    /// Where jobs end often, one that must stay at home waits up to half its `max_wait` for a gap before it preempts.
+    pub gaps_first: bool,
 }
 
 impl Default for Queue {
@@ -155,6 +162,7 @@ impl Default for Queue {
             aging_step: 50,
             aged_priority: 250,
             express: Duration::minutes(15),
+            gaps_first: true,
         }
     }
 }
@@ -218,6 +226,32 @@ pub struct Renting {
     pub unsaved_on_spot: Duration,
     /// The most on-demand nodes that a region keeps empty for urgent jobs that are forecast to come.
     pub warm_nodes: u32,
+    /// The most US dollars that the fleet's rent and egress may come to in a `cap_period`.
+    pub cap: Option<f64>,
+    pub cap_period: Period,
+}
+
+keywords!(
+    /// By the calendar, in UTC. A week begins on Monday.
+    Period, "a period", {
+        Day => "day",
+        Week => "week",
+        Month => "month",
+    }
+);
+
+impl Period {
+    /// The one that `time` lies in.
+    pub fn around(self, time: Timestamp) -> std::ops::Range<Timestamp> {
+        let (date, day) = (time.utc(), Duration::hours(24).millis());
+        let (days_in, days) = match self {
+            Self::Day => (0, 1),
+            Self::Week => (date.weekday().num_days_from_monday(), 7),
+            Self::Month => (date.day0(), date.num_days_in_month()),
+        };
+        let first = time.millis().div_euclid(day) - i64::from(days_in);
+        Timestamp::from_millis(first * day)..Timestamp::from_millis((first + i64::from(days)) * day)
+    }
 }
 
 impl Default for Renting {
@@ -227,6 +261,8 @@ impl Default for Renting {
             idle_release: Duration::minutes(1),
             unsaved_on_spot: Duration::hours(1),
             warm_nodes: 0,
+            cap: None,
+            cap_period: Period::Month,
         }
     }
 }
@@ -236,6 +272,10 @@ impl Default for Renting {
 pub struct Planner {
     /// When off, each region is a queue of its own.
     pub enabled: bool,
+    /// When off, a job rents on demand as soon as there is nothing cheaper, however far off its deadline.
+    pub waits: bool,
+    /// When off, it goes by the present alone: it neither follows the sun nor books later hours.
+    pub looks_ahead: bool,
     /// How long a job runs before the planner may move it, or it may be grown.
     pub min_stay: Duration,
     /// The share of the cost of staying that a move must save.
@@ -244,6 +284,8 @@ pub struct Planner {
     pub egress_weight: f64,
     /// What a GPU-hour is worth where none is free and the fleet has no on-demand price.
     pub gpu_hour_usd: f64,
+    /// What a tonne of CO₂ counts as, beside the money.
+    pub carbon_usd_per_tonne: f64,
     /// The length of a forecast's hour. Shorter than 1h, it runs the day fast, for demonstrations.
     pub hour: Duration,
 }
@@ -252,10 +294,13 @@ impl Default for Planner {
     fn default() -> Self {
         Self {
             enabled: true,
+            waits: true,
+            looks_ahead: true,
             min_stay: Duration::minutes(30),
             min_gain: 0.25,
             egress_weight: 3.0,
             gpu_hour_usd: 5.0,
+            carbon_usd_per_tonne: 0.0,
             hour: Duration::hours(1),
         }
     }
@@ -332,6 +377,14 @@ impl Document for Policy {
             "must be from 0 to 1e6",
         )?;
         ensure((0.01..1e6).contains(&planner.gpu_hour_usd), "planner.gpu_hour_usd", "must be at least 0.01")?;
+        let caps = self.teams.iter().map(|team| ("team.cap", team.cap));
+        let amounts = [
+            ("renting.cap", self.renting.cap),
+            ("planner.carbon_usd_per_tonne", Some(planner.carbon_usd_per_tonne)),
+        ];
+        for (field, usd) in caps.chain(amounts) {
+            ensure(usd.is_none_or(|usd| (0.0..=1e12).contains(&usd)), field, "must be from 0 to 1e12")?;
+        }
         let is_an_hour = (Duration::seconds(1)..=Duration::hours(1)).contains(&planner.hour);
         ensure(is_an_hour, "planner.hour", "must be from 1s to 1h")?;
         let spans_heartbeats = timing.node_timeout >= timing.heartbeat * 3.0;

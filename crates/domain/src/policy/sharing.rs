@@ -28,6 +28,8 @@ pub struct Team {
     pub guarantee: BTreeMap<RegionName, Gpus>,
     /// The most GPUs that it may use at once, in the whole fleet.
     pub limit: Option<Gpus>,
+    /// The most US dollars that its rent and egress may come to in a `renting.cap_period`.
+    pub cap: Option<f64>,
     /// The most unfinished jobs that it may have at each home.
     #[serde(default = "Team::default_max_queued")]
     pub max_queued: usize,
@@ -43,6 +45,7 @@ impl Team {
             user_weights: BTreeMap::new(),
             guarantee: BTreeMap::new(),
             limit: None,
+            cap: None,
             max_queued: Self::default_max_queued(),
         }
     }

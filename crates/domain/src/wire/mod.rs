@@ -10,8 +10,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use frame::{Entry, Frame};
-pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Usage};
-pub use plan::{Advice, ClusterReport, JobFigures, JobVersion, Report};
+pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
+pub use plan::{Advice, ClusterReport, Daily, JobFigures, JobVersion, Plan, Report};
 pub use site::{
     AttemptOrder, Candidate, Claim, Closure, ClusterFact, ClusterOrder, Exit, FactKey, Hardware, Market,
     NodeFact, NodeState, OrderKey, Part, Proposal, RankOrder, RankStatus, Ranking, RunOrder, Stay, StopOrder,
@@ -70,7 +70,7 @@ pub enum Message {
     /// Region to global.
     Report(Box<Report>),
     /// Global to region.
-    Advice(Vec<Advice>),
+    Plan(Box<Plan>),
     /// A cluster to itself, to learn whether NATS is carrying messages.
     Echo,
 }

@@ -1,5 +1,6 @@
 //! The table that a region keeps for each other region: handoffs, and news of jobs away from home.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Entry;
 use crate::{
     Account, Bid, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, TeamName, Terms,
+    Timestamp,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -28,6 +30,24 @@ pub enum PeerEntry {
     Ended { job: JobId, team: TeamName, state: Option<JobState> },
     /// What each account uses of the sender's GPUs.
     Usage(Arc<[Usage]>),
+    /// Sent only where there are spending caps.
+    Spending(Arc<Spending>),
+}
+
+/// US dollars. The fleet's include the teams', and what idle nodes and datasets cost.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spend {
+    pub fleet: f64,
+    pub teams: BTreeMap<TeamName, f64>,
+}
+
+/// One region's part of the fleet's spend, in the period that began at `since`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spending {
+    pub since: Timestamp,
+    pub spent: Spend,
+    /// What its rented nodes will yet cost if their jobs run to their time limits.
+    pub committed: Spend,
 }
 
 /// Amounts are of GPUs, CPUs and bytes of memory.
@@ -51,6 +71,7 @@ pub enum PeerKey {
     Watch(JobId, TeamName),
     Ended(JobId, TeamName),
     Usage,
+    Spending,
 }
 
 impl Entry for PeerEntry {
@@ -66,6 +87,7 @@ impl Entry for PeerEntry {
             Self::Watch { job, team } => PeerKey::Watch(job.clone(), team.clone()),
             Self::Ended { job, team, .. } => PeerKey::Ended(job.clone(), team.clone()),
             Self::Usage(_) => PeerKey::Usage,
+            Self::Spending(_) => PeerKey::Spending,
         }
     }
 
@@ -74,6 +96,7 @@ impl Entry for PeerEntry {
             Self::Offer(job) => job.spec.size_bound() + job.progress.size_bound(),
             Self::Status { progress, .. } => progress.size_bound(),
             Self::Usage(rows) => 400 * rows.len(),
+            Self::Spending(sums) => 256 + 80 * (sums.spent.teams.len() + sums.committed.teams.len()),
             Self::Prepare(_) | Self::Reply { .. } => 8192,
             Self::Cancel { .. } | Self::Watch { .. } | Self::Ended { .. } => 256,
         }

@@ -2,9 +2,45 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::demand::Quantiles;
-use crate::reason::WhyMove;
-use crate::{ClusterName, Duration, Haste, JobId, Needs, Progress, RegionName, Timestamp};
+use crate::api::PlannedHour;
+use crate::demand::{Quantiles, shares_of_hours};
+use crate::reason::{Booking, WhyMove};
+use crate::{ClusterName, DatasetName, Duration, Haste, JobId, Needs, Progress, RegionName, Timestamp};
+
+/// A figure that repeats each day, for each hour from this one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Daily {
+    Flat(f64),
+    ByHour(Box<[f64; 24]>),
+}
+
+impl Daily {
+    pub fn from_fn(f: impl FnMut(usize) -> f64) -> Self {
+        let hours: [f64; 24] = std::array::from_fn(f);
+        if hours.iter().all(|value| *value == hours[0]) {
+            Self::Flat(hours[0])
+        } else {
+            Self::ByHour(hours.into())
+        }
+    }
+
+    pub fn now(&self) -> f64 {
+        self.mean(0, 1.0)
+    }
+
+    /// Over a run of `hours`, up to a day, that begins `from` hours ahead.
+    pub fn mean(&self, from: usize, hours: f64) -> f64 {
+        let (values, hours) = match self {
+            Self::Flat(value) => return *value,
+            Self::ByHour(values) => (values, hours.clamp(1.0, 24.0)),
+        };
+        let parts = shares_of_hours(hours as f32)
+            .zip(from..)
+            .map(|(share, hour)| f64::from(share) * values[hour % 24]);
+        parts.sum::<f64>() / hours
+    }
+}
 
 /// Its size does not grow with the queue.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -13,10 +49,18 @@ pub struct Report {
     pub clusters: Vec<ClusterReport>,
     /// GPUs that jobs yet to arrive will take, for each hour from now. Empty with no forecast.
     pub arrivals: Vec<Quantiles>,
+    /// How far urgent arrivals may go beyond what is expected of them: up to their p90.
+    pub headroom: Vec<f32>,
     /// GPUs that running jobs will still take of the paid-for clusters, for each hour from now.
     pub running: Vec<f32>,
     /// The largest and most urgent jobs that the planner may move.
     pub jobs: Vec<JobFigures>,
+    /// The expected work of the other jobs at the head of the queue.
+    pub backlog_gpu_hours: f32,
+    /// The datasets that have been fetched here.
+    pub fetched: Vec<DatasetName>,
+    pub fetching: Vec<DatasetName>,
+    pub grams_per_kwh: Option<Daily>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -26,9 +70,12 @@ pub struct ClusterReport {
     /// For a job of each `Haste`, how many nodes have 0, 1, 2… whole GPUs that are free or would be
     /// given up to it, counting nodes that could be leased.
     pub nodes_by_free_gpus: [Vec<u32>; 3],
-    pub usd_per_gpu_hour: f64,
-    /// How often a leased node has lately been taken back.
-    pub reclaims_per_hour: f64,
+    pub nodes_leased: u32,
+    /// Counting those leased.
+    pub nodes_offered: u32,
+    pub usd_per_gpu_hour: Daily,
+    /// How often a leased node is expected to be taken back.
+    pub reclaims_per_hour: Daily,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -48,6 +95,8 @@ pub struct JobFigures {
     pub running_in: Option<ClusterName>,
     /// The GPUs whose rent it bears: its own, and its part of the idle ones beside them.
     pub rented_gpus: f64,
+    /// The dearest node that the spending caps let it rent. `None` without a cap.
+    pub most_usd_per_node_hour: Option<f64>,
     pub checkpoint_bytes: u64,
     pub input_bytes: u64,
     pub inputs_in: Vec<RegionName>,
@@ -67,12 +116,23 @@ impl From<&Progress> for JobVersion {
     }
 }
 
+/// One region's part of a plan.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// When the region made the report that this rests on, by the region's own clock.
+    pub reported_at: Timestamp,
+    pub advice: Vec<Advice>,
+    pub bookings: Vec<(JobId, Booking)>,
+    /// Datasets that would let jobs elsewhere use this region's room.
+    pub prefetch: Vec<DatasetName>,
+    /// It changes slowly, so most plans leave it empty.
+    pub hours: Vec<PlannedHour>,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Advice {
     pub job: JobId,
     pub version: JobVersion,
-    /// When the region made the report that this rests on, by the region's own clock.
-    pub reported_at: Timestamp,
     pub cluster: ClusterName,
     pub why: WhyMove,
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Entry;
 use crate::{
-    AttemptId, Bid, Bytes, Cpus, Duration, FileSet, Gpus, Haste, JobId, JobSpec, NodeName, Shape, Slot,
-    TeamName, Timestamp,
+    AttemptId, Bid, Bytes, Cpus, DatasetName, Duration, FileSet, Gpus, Haste, JobId, JobSpec, NodeName,
+    Shape, Slot, TeamName, Timestamp,
 };
 
 const SLOT_BYTES: usize = 300;
@@ -127,6 +127,8 @@ pub struct Stay {
     pub yields_above: Option<u16>,
     /// `None` without a deadline.
     pub haste: Option<Haste>,
+    /// No other region may run it.
+    pub is_bound: bool,
     /// Teams that may not take it for their share.
     pub safe_from: Vec<TeamName>,
     /// Nodes beyond the least that it needs.
@@ -161,6 +163,10 @@ pub struct RunOrder {
     pub shape: Shape,
     pub grace: Duration,
     pub resume: Option<FileSet>,
+    /// Where each of the job's datasets is in this region.
+    pub datasets: Vec<(DatasetName, String)>,
+    /// Set where reclaims make it worth asking for checkpoints more often than the policy does.
+    pub checkpoint_every: Option<Duration>,
     pub master_addr: String,
     pub master_port: u16,
     /// The attempt has run. A node that has no record of it must not start it again.
@@ -174,7 +180,7 @@ pub struct RunOrder {
 
 impl RunOrder {
     fn size_bound(&self) -> usize {
-        1024 + self.spec.size_bound()
+        1024 + 3200 * self.datasets.len() + self.spec.size_bound()
     }
 }
 

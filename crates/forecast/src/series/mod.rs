@@ -1,12 +1,10 @@
 //! Demand at regular steps, and the view of it that a model gets.
 
 mod read;
-mod times;
 
 use sunward_domain::Timestamp;
 use sunward_domain::demand::Step;
 
-pub(crate) use self::times::LocalTimes;
 use crate::{Calendar, Moment};
 
 #[derive(Debug, Clone, PartialEq)]

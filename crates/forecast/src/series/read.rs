@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use sunward_domain::document::{FileError, Malformed};
-use sunward_domain::table::read_table;
+use sunward_domain::table::{LocalTimes, read_table};
 use sunward_domain::{Duration, Timestamp};
 
-use super::{LocalTimes, Series, Step};
+use super::{Series, Step};
 use crate::Calendar;
 
 const MAX_GPUS: f64 = 1e9;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::StreamExt;
 use sunward_domain::api::{
     self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, Failure, FleetRequest, GetChunkRequest,
-    JobRequest, JobStatus, Preview, ReclaimRequest, RegionRequest, SubmitRequest, Verb,
+    JobRequest, JobStatus, ModeRequest, Preview, ReclaimRequest, RegionRequest, SubmitRequest, Verb,
 };
 use sunward_domain::{JobId, RegionName, TeamName, Topology};
 use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
@@ -17,6 +17,7 @@ use sunward_scheduler::region::{Event, Request, Response};
 use tokio::sync::Semaphore;
 
 use super::store::RegionStore;
+use super::survey::Cursor;
 use super::worker::Replies;
 use crate::Error;
 use crate::driver::Mailbox;
@@ -134,7 +135,29 @@ impl Api {
             Verb::Fleet if hops > 0 => Request::Overview,
             Verb::Fleet => {
                 let FleetRequest {} = from_json(json)?;
-                return Ok(to_json(&self.fleet(caller).await?));
+                return Ok(to_json(&self.fleet(caller).await));
+            }
+            Verb::Price => Request::Price(from_json(json)?),
+            Verb::Plan => {
+                let RegionRequest { region } = from_json(json)?;
+                let known = region.iter().try_for_each(|region| self.topology.known_region(region).map(drop));
+                known.map_err(|problem| ErrorCode::NotFound.because(problem))?;
+                if hops == 0 {
+                    return Ok(to_json(&self.plan(caller, verb, body).await));
+                }
+                Request::Plan { with_hours: region.as_ref() == Some(&self.region) }
+            }
+            Verb::Mode => {
+                let ModeRequest { mode } = from_json(json)?;
+                caller.check_operator()?;
+                if hops == 0 {
+                    return Ok(to_json(&self.plan(caller, verb, body).await));
+                }
+                Request::Mode(mode)
+            }
+            Verb::Events if hops > 0 => Request::Events(Cursor::read(from_json(json)?)?.of(&self.region)),
+            Verb::Events => {
+                return Ok(to_json(&self.events(caller, Cursor::read(from_json(json)?)?, body).await));
             }
             Verb::Logs => return Ok(to_json(&self.logs(caller, from_json(json)?).await?)),
             Verb::MissingChunks => return self.missing_chunks(team_of(caller)?, from_json(json)?).await,
@@ -159,6 +182,9 @@ impl Api {
             Response::Overview(reply) => to_json(&reply),
             Response::Forecast(reply) => to_json(&reply),
             Response::Reclaimed(reply) => to_json(&reply),
+            Response::Cluster(reply) => to_json(&reply),
+            Response::Plan(reply) => to_json(&reply),
+            Response::Events(reply) => to_json(&reply),
             Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
         })
     }

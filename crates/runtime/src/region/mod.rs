@@ -4,14 +4,17 @@ mod api;
 mod journal;
 mod local_provider;
 mod logs;
+mod prefetch;
 mod relay_server;
 mod store;
 mod survey;
 mod worker;
 
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::PastJob;
 use sunward_domain::wire::Address;
 use sunward_forecast::{Calendar, Device, Forecaster};
@@ -24,11 +27,13 @@ use self::local_provider::LocalProvider;
 use self::store::RegionStore;
 use self::worker::{Replies, Worker};
 use crate::bus::{self, Bus};
-use crate::driver::{Clock, NoDisk, Wiring};
+use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
 use crate::relay::Relay;
 use crate::{Error, Site, claim_folder};
 
 pub use self::local_provider::leased_nodes;
+
+const READ_CARBON_EVERY: Duration = Duration::from_secs(15 * 60);
 
 pub struct RegionOptions {
     pub state: PathBuf,
@@ -44,6 +49,8 @@ pub struct RegionOptions {
 pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallible, Error> {
     let (spec, state) =
         (site.region()?, std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
+    let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(Site::CARBON));
+    let carbon = carbon_file.as_deref().map(Intensity::read).transpose()?;
     let _lock = claim_folder(&state, &state.join("region.lock"))?;
     let (journal, stored) = Journal::open(&state, &spec.name)?;
     let store = RegionStore::open(&state.join("store"))?;
@@ -60,7 +67,15 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     std::fs::create_dir_all(&models).map_err(Error::at(&models))?;
     let forecaster = Forecaster::new(options.calendar, options.device, 1, Some(models));
     let worker = |mailbox| {
-        let worker = Worker::new(mailbox, replies.clone(), store.clone(), relay.clone(), clock, forecaster);
+        let worker = Worker::new(
+            mailbox,
+            replies.clone(),
+            store.clone(),
+            relay.clone(),
+            clock,
+            state.clone(),
+            forecaster,
+        );
         move |task| worker.start(task)
     };
     let mut senders = bus::regions(&site.topology, Some(&spec.name));
@@ -69,6 +84,10 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
         .start(region, journal, measure, worker)
         .await?;
     mailbox.tell(Event::History(options.history));
+    if let Some((file, intensity)) = carbon_file.zip(carbon) {
+        let region = mailbox.clone();
+        std::thread::spawn(move || follow_carbon(&file, intensity, &region));
+    }
 
     for cluster in &spec.clusters {
         let provider =
@@ -89,6 +108,17 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     let _service = api.serve(&bus.nats).await?;
     tracing::info!("region {} is serving", spec.name);
     std::future::pending().await
+}
+
+fn follow_carbon(file: &Path, first: Intensity, region: &Mailbox<Event>) {
+    region.tell(Event::Carbon(first));
+    loop {
+        std::thread::sleep(READ_CARBON_EVERY);
+        match Intensity::read(file) {
+            Ok(intensity) => region.tell(Event::Carbon(intensity)),
+            Err(error) => tracing::error!("keeping the carbon intensity as it was: {error}"),
+        }
+    }
 }
 
 fn measure(region: &Region) {

@@ -1,12 +1,37 @@
 //! Questions that are put to every region at once.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use futures::future::join_all;
-use sunward_domain::api::{ApiError, Caller, Fleet, Outlook, Prospect, RegionStatus, Verb};
+use sunward_domain::api::{
+    ApiError, Caller, ErrorCode, EventPage, EventsRequest, Fleet, FleetPlan, Outlook, Prospect, Verb,
+};
 use sunward_domain::{Bid, JobId, RegionName};
 
 use super::api::Api;
 use crate::relay::{Call, from_json, to_json};
+
+/// For each region, the number of its next event.
+pub(super) struct Cursor(BTreeMap<RegionName, u64>);
+
+impl Cursor {
+    pub fn read(EventsRequest { cursor }: EventsRequest) -> Result<Self, ApiError> {
+        let place = |text: &str| {
+            let (region, next) = text.split_once(':')?;
+            Some((region.parse().ok()?, next.parse().ok()?))
+        };
+        let places =
+            cursor.iter().flat_map(|text| text.split_terminator(',')).map(place).collect::<Option<_>>();
+        places.map(Self).ok_or_else(|| {
+            ErrorCode::InvalidRequest.because("`cursor` must be one that an earlier page gave")
+        })
+    }
+
+    pub fn of(&self, region: &RegionName) -> Option<u64> {
+        self.0.get(region).copied()
+    }
+}
 
 impl Api {
     /// Each region's answer to `call`, or `None`. This region answers itself.
@@ -25,16 +50,47 @@ impl Api {
         join_all(self.topology.regions.iter().map(|region| ask(&region.name))).await
     }
 
-    pub(super) async fn fleet(&self, caller: &Caller) -> Result<Fleet, ApiError> {
-        let mut fleet = Fleet { regions: Vec::new(), unreachable: Vec::new() };
-        let call = || Call::Forward { caller: caller.clone(), verb: Verb::Fleet, hops: 1 };
-        for (region, status) in self.survey::<RegionStatus>(call, Bytes::new()).await {
-            match status {
-                Some(status) => fleet.regions.push(status),
-                None => fleet.unreachable.push(region),
+    /// The regions' answers to a user's own request, and the regions that gave none.
+    async fn ask_all<T: serde::de::DeserializeOwned>(
+        &self,
+        caller: &Caller,
+        verb: Verb,
+        body: Bytes,
+    ) -> (Vec<(RegionName, T)>, Vec<RegionName>) {
+        let (mut answers, mut unreachable) = (Vec::new(), Vec::new());
+        for (region, answer) in
+            self.survey(|| Call::Forward { caller: caller.clone(), verb, hops: 1 }, body).await
+        {
+            match answer {
+                Some(answer) => answers.push((region, answer)),
+                None => unreachable.push(region),
             }
         }
-        Ok(fleet)
+        (answers, unreachable)
+    }
+
+    pub(super) async fn fleet(&self, caller: &Caller) -> Fleet {
+        let (answers, unreachable) = self.ask_all(caller, Verb::Fleet, Bytes::new()).await;
+        Fleet { regions: answers.into_iter().map(|(_, status)| status).collect(), unreachable }
+    }
+
+    pub(super) async fn plan(&self, caller: &Caller, verb: Verb, body: Bytes) -> FleetPlan {
+        let (answers, unreachable) = self.ask_all(caller, verb, body).await;
+        FleetPlan { regions: answers.into_iter().map(|(_, plan)| plan).collect(), unreachable }
+    }
+
+    pub(super) async fn events(&self, caller: &Caller, Cursor(mut cursor): Cursor, body: Bytes) -> EventPage {
+        let (pages, unreachable) = self.ask_all::<EventPage>(caller, Verb::Events, body).await;
+        let mut all = EventPage { unreachable, ..EventPage::default() };
+        for (region, page) in pages {
+            cursor.extend(page.cursor.parse().ok().map(|next: u64| (region, next)));
+            all.events.extend(page.events);
+            all.gaps.extend(page.gaps);
+            all.more |= page.more;
+        }
+        all.events.sort_by_key(|event| event.reason.at);
+        let places: Vec<_> = cursor.iter().map(|(region, next)| format!("{region}:{next}")).collect();
+        EventPage { cursor: places.join(","), ..all }
     }
 
     /// Only the job's figures travel, never its command.

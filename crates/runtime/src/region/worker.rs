@@ -2,15 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::mpsc;
 
 use sunward_domain::api::ApiError;
 use sunward_domain::demand::{ForecastRequest, Notice};
 use sunward_forecast::Forecaster;
-use sunward_scheduler::region::{CopyFiles, Event, Response, Seal, Task};
+use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Task};
 use tokio::sync::oneshot;
 
+use super::prefetch;
 use super::store::RegionStore;
 use crate::driver::{Clock, Mailbox};
 use crate::relay::{Relay, through_outages};
@@ -50,6 +52,7 @@ pub(super) struct Worker {
     store: RegionStore,
     relay: Relay,
     clock: Clock,
+    state: PathBuf,
     forecasts: mpsc::Sender<ForecastRequest>,
 }
 
@@ -60,12 +63,13 @@ impl Worker {
         store: RegionStore,
         relay: Relay,
         clock: Clock,
+        state: PathBuf,
         forecaster: Forecaster,
     ) -> Self {
         let (forecasts, requests) = mpsc::channel();
         let region = mailbox.clone();
         std::thread::spawn(move || forecast(forecaster, &requests, &region));
-        Self { mailbox, replies, store, relay, clock, forecasts }
+        Self { mailbox, replies, store, relay, clock, state, forecasts }
     }
 
     pub fn start(&self, task: Task) {
@@ -73,6 +77,7 @@ impl Worker {
             Task::Reply { token, response } => self.replies.answer(token, response),
             Task::Seal(seal) => _ = actix::spawn(self.clone().seal(seal)),
             Task::Copy(copy) => _ = actix::spawn(self.clone().copy(copy)),
+            Task::Fetch(fetch) => _ = actix::spawn(self.clone().fetch(fetch)),
             Task::Forecast(request) => _ = self.forecasts.send(request),
             Task::Announce(notice) => announce(&notice),
         }
@@ -82,6 +87,15 @@ impl Worker {
         let store = self.store.of(&team);
         let result = through_outages(async || sunward_files::merge(&store, base, &parts).await).await;
         self.mailbox.tell(Event::Sealed { attempt, kind, result: result.map_err(|error| error.to_string()) });
+    }
+
+    async fn fetch(self, fetch: Fetch) {
+        let log = self.state.join(format!("prefetch-{}.log", fetch.dataset));
+        let result = prefetch::run(&fetch, &log, (fetch.until - self.clock.now()).to_std()).await;
+        if let Err(problem) = &result {
+            tracing::warn!("the dataset {} was not fetched: {problem}; see {}", fetch.dataset, log.display());
+        }
+        self.mailbox.tell(Event::Fetched { dataset: fetch.dataset, result });
     }
 
     async fn copy(self, CopyFiles { job, team, from, files, until }: CopyFiles) {

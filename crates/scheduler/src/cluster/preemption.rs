@@ -4,15 +4,16 @@ use sunward_domain::reason::Rule;
 use sunward_domain::{Duration, Gpus, Haste, JobId, NodeName, Shape, Timestamp};
 
 use crate::floor::{Floor, Node, Standing, Tenant, TenantId};
-use crate::rights::Claimant;
+use crate::rights::{Claimant, most_packed_away};
 
 /// What any stop is taken to cost a job, so that few and small victims are preferred.
 const DISRUPTION: Duration = Duration::minutes(5);
 const EACH_RESTART_ADDS: f64 = 0.1;
 /// A job that is tight will soon displace another in its turn.
 const TIGHT_WEIGHT: f64 = 1.3;
-/// Each victim counts as this many GPUs more than it has, or eight small jobs would be as good as one.
-const GPUS_PER_VICTIM: f64 = 8.0;
+/// Each victim counts as this many GPUs more than it has, so that of equal losses the fewer jobs are stopped.
+/// It is small, since small jobs soon find room again, where a gang leaves a hole and waits.
+const GPUS_PER_VICTIM: f64 = 0.1;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Loss {
@@ -68,16 +69,18 @@ impl Eviction<'_> {
             next.iter().for_each(|job| floor.set_standing(TenantId::Attempt(job.clone()), Standing::Leaving));
             victims.extend(next);
         }
-        if self.is_dearer_than_renting(floor, &victims) {
+        if self.is_too_dear(floor, &victims) {
             victims.into_iter().for_each(|job| floor.set_standing(TenantId::Attempt(job), Standing::Running));
             return None;
         }
         Some(victims)
     }
 
-    fn is_dearer_than_renting(&self, floor: &Floor, victims: &[JobId]) -> bool {
+    /// Than renting, or for what packing gains.
+    fn is_too_dear(&self, floor: &Floor, victims: &[JobId]) -> bool {
+        let Claimant { bid, packs, .. } = self.claimant;
         let tenants = || victims.iter().filter_map(|job| floor.tenant(&TenantId::Attempt(job.clone())));
-        self.claimant.bid.most_evicted.is_some_and(|most| {
+        packs.then(|| most_packed_away(bid)).or(bid.most_evicted).is_some_and(|most| {
             tenants().any(|tenant| tenant.stay.haste == Some(Haste::Due))
                 || tenants().map(|tenant| tenant.shape.total_gpus()).sum::<Gpus>() > most
         })

@@ -4,15 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::policy::Backfill;
 use sunward_domain::wire::{Candidate, Proposal, Turn, Verdict, Within};
-use sunward_domain::{Bid, Gpus, JobId, NodeName, Shape, TeamName, Timestamp};
+use sunward_domain::{Bid, Duration, Gpus, JobId, NodeName, Shape, TeamName, Timestamp};
 
 use super::packing::{Mix, pack};
 use super::preemption::Eviction;
 use crate::calendar::Calendar;
 use crate::floor::{Floor, Node, Tenant, TenantId};
-use crate::rights::{Claimant, Might};
+use crate::rights::{Claimant, Might, most_packed_away};
 
 const CONSERVATIVE_DEPTH: usize = 64;
+/// A smaller or shorter job would gain too little for the restarts.
+const LEAST_PACKED_FOR: Gpus = Gpus::whole(8);
+const WORTH_PACKING_FOR: Duration = Duration::minutes(30);
 
 /// Candidates alike in all this could use the same nodes.
 type Kind<'a> = (Shape, Option<(Might, Option<(Within, &'a TeamName)>)>);
@@ -29,6 +32,10 @@ pub(super) struct Round<'a> {
     backfill: Backfill,
     /// How many nodes have room for one rank of each kind, as the floor stands.
     usable_nodes: BTreeMap<Kind<'a>, usize>,
+    /// The free GPUs of all nodes, once they have been counted.
+    idle: Option<Gpus>,
+    /// Shapes for which packing has been tried in vain.
+    unpackable: Vec<Shape>,
     /// Made when the first reservation is.
     calendar: Option<Calendar>,
     /// The priority of each job that has been given a reservation.
@@ -54,6 +61,8 @@ impl<'a> Round<'a> {
             surplus,
             backfill,
             usable_nodes,
+            idle: None,
+            unpackable: Vec::new(),
             calendar: None,
             reserved,
             passed_over,
@@ -67,7 +76,8 @@ impl<'a> Round<'a> {
 
     pub fn consider(&mut self, candidate: &'a Candidate, turn: Turn, said: Option<&Verdict>) {
         let verdict = match self.might_fit(candidate, turn) {
-            true => self.try_to_place(candidate, turn),
+            true => self.try_to_place(candidate, turn, false),
+            false if self.might_pack(candidate) => self.try_to_pack(candidate, turn),
             false => Verdict::NoRoom,
         };
         let (waits, promised) =
@@ -113,7 +123,7 @@ impl<'a> Round<'a> {
             .then_some((turn.within, &bid.account.team));
         let kind = (Shape { nodes: 1, ..shape }, candidate.may_preempt.then_some((Might::of(bid), reclaims)));
         let eviction = Eviction {
-            claimant: Claimant { bid, within: turn.within, surplus: &self.surplus },
+            claimant: Claimant { bid, packs: false, within: turn.within, surplus: &self.surplus },
             now: self.now,
         };
         let is_usable =
@@ -122,10 +132,33 @@ impl<'a> Round<'a> {
         *self.usable_nodes.entry(kind).or_insert_with(count) >= shape.nodes.into()
     }
 
-    fn try_to_place(&mut self, candidate: &Candidate, turn: Turn) -> Verdict {
+    /// Whether the GPUs that stand idle, in scraps, would be most of what the job needs.
+    fn might_pack(&mut self, Candidate { bid, may_preempt, .. }: &Candidate) -> bool {
+        let (shape, most_stopped) = (bid.needs.shape, most_packed_away(bid));
+        let idle = || self.floor.ready_nodes().map(|(_, node)| node.soon.free_gpus()).sum();
+        *may_preempt
+            && most_stopped.milli() > 0
+            && shape.total_gpus() >= LEAST_PACKED_FOR
+            && bid.estimate >= WORTH_PACKING_FOR
+            && self.idle.get_or_insert_with(idle).milli() + most_stopped.milli() >= shape.total_gpus().milli()
+            && !self.unpackable.contains(&shape)
+    }
+
+    fn try_to_pack(&mut self, candidate: &Candidate, turn: Turn) -> Verdict {
+        match self.try_to_place(candidate, turn, true) {
+            proposal @ Verdict::Proposal(_) => proposal,
+            _ => {
+                self.unpackable.push(candidate.bid.needs.shape);
+                Verdict::NoRoom
+            }
+        }
+    }
+
+    fn try_to_place(&mut self, candidate: &Candidate, turn: Turn, packs: bool) -> Verdict {
         self.book_passed_over();
         let bid = &candidate.bid;
-        let Some(proposal) = self.find_room(candidate, turn) else { return self.refusal(bid) };
+        let Some(proposal) = self.find_room(candidate, turn, packs) else { return self.refusal(bid) };
+        self.idle = None;
         proposal.victims.iter().for_each(|victim| self.count_victim(victim));
         // A victim may free more than was asked. Without one, a kind that had no node still has none.
         self.usable_nodes.retain(|_, nodes| *nodes == 0 && proposal.victims.is_empty());
@@ -139,7 +172,7 @@ impl<'a> Round<'a> {
         Verdict::Proposal(proposal)
     }
 
-    fn find_room(&mut self, candidate: &Candidate, turn: Turn) -> Option<Proposal> {
+    fn find_room(&mut self, candidate: &Candidate, turn: Turn, packs: bool) -> Option<Proposal> {
         let (bid, shape) = (&*candidate.bid, candidate.bid.needs.shape);
         let closed = self.floor.closed_to(self.now, bid.least_run);
         let is_unreserved = |node: &NodeName| {
@@ -162,7 +195,7 @@ impl<'a> Round<'a> {
         let is_usable =
             |node: &NodeName| !closed.contains(node) && (borrowed.contains(node) || is_unreserved(node));
         let eviction = Eviction {
-            claimant: Claimant { bid, within: turn.within, surplus: &self.surplus },
+            claimant: Claimant { bid, packs, within: turn.within, surplus: &self.surplus },
             now: self.now,
         };
         let victims = eviction.clear_room(self.floor, is_usable)?;

@@ -3,16 +3,20 @@
 //! It stores nothing and commands nothing. A fleet without it runs on, each region by itself.
 
 mod choice;
+mod later;
+mod offer;
+mod outlook;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use sunward_domain::wire::{Address, Advice, Message, Report};
+use sunward_domain::wire::{Address, Advice, Message, Plan, Report};
 use sunward_domain::{Haste, Policy, RegionName, Timestamp, Topology};
 
-use self::choice::Chooser;
+use self::choice::Choice;
+use self::offer::Case;
 use self::table::Table;
 use crate::{Effects, Input, Machine};
 
@@ -20,6 +24,8 @@ use crate::{Effects, Input, Machine};
 const GATHERING: f64 = 0.5;
 /// A region that has missed this many rounds is left out of the plan.
 const ROUNDS_UNTIL_STALE: f64 = 2.5;
+/// The coming hours change slowly, and are most of a message.
+const PLANS_PER_OUTLOOK: u64 = 5;
 
 pub struct Global {
     topology: Arc<Topology>,
@@ -29,11 +35,19 @@ pub struct Global {
     /// The regions that have reported since the last plan.
     heard: BTreeSet<RegionName>,
     plan_at: Option<Timestamp>,
+    plans_made: u64,
 }
 
 impl Global {
     pub fn new(topology: Arc<Topology>, policy: Arc<Policy>) -> Self {
-        Self { topology, policy, reports: BTreeMap::new(), heard: BTreeSet::new(), plan_at: None }
+        Self {
+            topology,
+            policy,
+            reports: BTreeMap::new(),
+            heard: BTreeSet::new(),
+            plan_at: None,
+            plans_made: 0,
+        }
     }
 
     fn hear(&mut self, now: Timestamp, region: RegionName, report: Report) {
@@ -50,13 +64,12 @@ impl Global {
 
     /// Places jobs one at a time and debits the table after each, so that they do not all answer one
     /// price and herd. Waiting and due jobs come first, least slack first.
-    fn plan(&mut self) -> BTreeMap<RegionName, Vec<Advice>> {
+    fn plan(&mut self) -> impl Iterator<Item = (RegionName, Plan)> + use<> {
         let mut jobs = Vec::new();
         for (region, (_, report)) in &mut self.reports {
-            let made_at = report.made_at;
-            jobs.extend(report.jobs.drain(..).map(|job| (region.clone(), made_at, job)));
+            jobs.extend(report.jobs.drain(..).map(|job| (region.clone(), job)));
         }
-        jobs.sort_by_key(|(.., job)| {
+        jobs.sort_by_key(|(_, job)| {
             (
                 job.running_in.is_some() && job.haste != Some(Haste::Due),
                 job.slack.is_none(),
@@ -65,30 +78,53 @@ impl Global {
             )
         });
         let reports = self.reports.iter_mut().map(|(region, (_, report))| (region, report));
-        let waiting = jobs.iter().filter(|(.., job)| job.running_in.is_none());
-        let waiting = waiting.map(|(.., job)| (job.needs.shape.gpus.as_f64(), job.remaining)).collect();
-        let mut table = Table::new(&self.topology, &self.policy, reports, waiting);
-        let mut advice: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (holder, reported_at, job) in jobs {
-            let chooser = Chooser {
+        let mut table = Table::new(&self.topology, &self.policy, reports, jobs.iter().map(|(_, job)| job));
+        let mut plans: Vec<_> = table
+            .sites
+            .iter()
+            .map(|site| Plan { reported_at: site.report.made_at, ..Plan::default() })
+            .collect();
+        for (region, job) in jobs {
+            let Some(holder) = table.site_index(&region) else { continue };
+            let case = Case {
                 table: &table,
                 topology: &self.topology,
                 policy: &self.policy,
-                holder: &holder,
+                holder: &table.sites[holder],
                 job: &job,
             };
-            if let Some((place, why)) = chooser.choose() {
-                let cluster = table.debit(place, &holder, &job);
-                advice.entry(holder).or_default().push(Advice {
-                    job: job.id,
-                    version: job.version,
-                    reported_at,
-                    cluster,
-                    why,
-                });
+            match case.choose() {
+                Some(Choice::Go(place, why)) => {
+                    let cluster = table.debit(place, holder, &job);
+                    plans[holder].advice.push(Advice { job: job.id, version: job.version, cluster, why });
+                }
+                Some(Choice::Wait((site, cluster), hour, booking)) => {
+                    if !table.sites[site].clusters[cluster].purchase.is_rented() {
+                        table.book(site, hour, &job);
+                    }
+                    plans[holder].bookings.push((job.id, booking));
+                }
+                Some(Choice::Prefetch((site, _))) => {
+                    let missing: Vec<_> = table.sites[site].lacks(&job.needs.datasets).cloned().collect();
+                    table.sites[site].report.fetching.extend(missing.clone());
+                    plans[site].prefetch.extend(missing);
+                }
+                None if job.running_in.is_none() => {
+                    let hour = case.hour_at_holder();
+                    table.book(holder, hour, &job);
+                }
+                None => {}
             }
         }
-        advice
+        if self.plans_made.is_multiple_of(PLANS_PER_OUTLOOK) {
+            let premium = self.policy.renting.premium;
+            plans
+                .iter_mut()
+                .zip(&table.sites)
+                .for_each(|(plan, site)| plan.hours = table.outlook(site, premium));
+        }
+        self.plans_made += 1;
+        table.sites.iter().map(|site| site.spec.name.clone()).collect::<Vec<_>>().into_iter().zip(plans)
     }
 }
 
@@ -110,8 +146,8 @@ impl Machine for Global {
         let mut out = Effects::default();
         if self.plan_at.take_if(|due| *due <= now).is_some() {
             self.heard.clear();
-            for (region, advice) in self.plan() {
-                out.send(Address::Region(region), Message::Advice(advice));
+            for (region, plan) in self.plan() {
+                out.send(Address::Region(region), Message::Plan(plan.into()));
             }
         }
         out.wake_by(self.plan_at);

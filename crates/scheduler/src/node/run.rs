@@ -298,11 +298,12 @@ impl Run {
     }
 
     fn prompt_if_unsaved(&mut self, context: &Context, out: &mut Out) {
-        if context.now >= self.prompted_at + context.checkpoint_every {
+        let every = self.order().run.checkpoint_every.unwrap_or(context.checkpoint_every);
+        if context.now >= self.prompted_at + every {
             self.prompted_at = context.now;
             self.ask(Work::WantCheckpoint, out);
         }
-        out.wake_by(self.prompted_at + context.checkpoint_every);
+        out.wake_by(self.prompted_at + every);
     }
 
     /// Only a save that the region ordered counts as one.

@@ -1,6 +1,7 @@
 //! Takes a job in, or refuses it with the reason and the nearest thing that would do.
 
 use sunward_domain::api::{ApiError, Caller, ErrorCode, SubmitRequest};
+use sunward_domain::document::nearest;
 use sunward_domain::reason::Unfit;
 use sunward_domain::{
     Bid, Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, Timestamp, topology,
@@ -101,6 +102,14 @@ impl Region {
         if let Some(problem) = job.spec.regions.iter().find_map(|name| self.topology.known_region(name).err())
         {
             return invalid(format!("`regions`: {problem}"));
+        }
+        if let Some(name) = job.spec.datasets.iter().find(|name| self.topology.dataset(name).is_none()) {
+            let near =
+                nearest(name.as_str(), self.topology.datasets.iter().map(|dataset| dataset.name.as_str()));
+            let hint = near.map_or("an operator adds it to the topology".into(), |near| {
+                format!("the nearest name is {near}")
+            });
+            return invalid(format!("`datasets`: there is no dataset {name}; {hint}"));
         }
         let team = &job.owner.team;
         let projects: Vec<_> = self.policy.team(team).iter().flat_map(|team| team.projects.keys()).collect();

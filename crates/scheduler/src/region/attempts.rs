@@ -7,14 +7,14 @@ use sunward_domain::wire::{
     AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, RankStatus, RunOrder, Stay, StopOrder,
 };
 use sunward_domain::{
-    Attempt, AttemptId, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement,
+    Attempt, AttemptId, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement, Purchase,
 };
 
 use super::Region;
 use super::checkpoints::SealKind;
-use super::pool::PoolId;
+use super::pool::{Pool, PoolId};
 use super::usage::Payer;
-use crate::floor::{Occupant, Tenant, TenantId};
+use crate::floor::{Occupant, Standing, Tenant, TenantId};
 
 /// A job that needs exactly its limit must not lose a race with it.
 const LIMIT_SLACK: Duration = Duration::seconds(1);
@@ -240,6 +240,7 @@ impl Region {
             ends_by: began + job.terms.time,
             yields_above: self.is_preemptible(job).then_some(placement.priority),
             haste: self.haste_of_running(job, began),
+            is_bound: job.needs(&self.policy).is_bound(&self.topology, &job.id.home),
             safe_from: placement.safe_from.clone(),
             spare_nodes: attempt.nodes.saturating_sub(job.spec.nodes.least),
             unsaved_since: (!job.spec.resumable).then_some(saved_at),
@@ -252,6 +253,7 @@ impl Region {
         let attempt = job.progress.live().expect("only live attempts are ordered");
         let placement = attempt.placement.as_ref().expect("a live attempt has a placement");
         let (take, release) = self.running[id].gang_handshake(attempt.nodes);
+        let Pool { spec, reclaims, hour, .. } = &self.pools[pool];
         let order = AttemptOrder {
             run: RunOrder {
                 attempt: job.live_attempt_id().expect("it is live"),
@@ -260,6 +262,17 @@ impl Region {
                 shape: job.shape(),
                 grace: job.terms.grace,
                 resume: attempt.resumed_from.map(|checkpoint| checkpoint.files),
+                datasets: job
+                    .spec
+                    .datasets
+                    .iter()
+                    .filter_map(|name| {
+                        Some((name.clone(), self.topology.dataset(name)?.place_in(&self.name)?.clone()))
+                    })
+                    .collect(),
+                checkpoint_every: (spec.purchase == Purchase::Spot)
+                    .then(|| reclaims.checkpoint_every(*hour, &self.policy.jobs))
+                    .flatten(),
                 master_addr: placement.master_addr.clone(),
                 master_port: placement.master_port,
                 has_started: attempt.running_since.is_some(),
@@ -338,6 +351,9 @@ impl Region {
     fn vacate(&mut self, pool: PoolId, id: &JobId) {
         self.pools[pool].link.remove(OrderKey::Attempt(id.clone()));
         let Some(tenant) = self.set_tenant(pool, TenantId::Attempt(id.clone()), None) else { return };
+        if tenant.standing == Standing::Running && !self.pools[pool].is_rented() {
+            self.gaps.count(self.now, tenant.shape.gpus.devices());
+        }
         let neighbours = tenant
             .slots
             .iter()

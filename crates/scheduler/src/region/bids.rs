@@ -5,11 +5,12 @@ use sunward_domain::policy::Preemptible;
 use sunward_domain::{Bid, Duration, Gpus, Haste, Job, Needs, Policy, Purchase, Timestamp};
 
 use super::Region;
+use super::pool::PoolId;
 
 /// Ranks a job that can wait for ever behind those that cannot, in order of arrival.
 const NO_HURRY: Duration = Duration::hours(24 * 365);
 /// Share of a class's `max_wait` kept in hand for a slow boot.
-const WAIT_MARGIN: f64 = 0.1;
+pub(super) const WAIT_MARGIN: f64 = 0.1;
 /// A job that can resume starts before a maintenance window only if it gets this much done.
 const WORTHWHILE_RUN: Duration = Duration::minutes(5);
 
@@ -28,6 +29,8 @@ pub(super) struct Urgency {
     pub start_by: Timestamp,
     /// From when it is worth on-demand prices. `None` if never.
     pub due_at: Option<Timestamp>,
+    /// It may displace jobs on spot nodes too, being tight and still able to bear a reclaim.
+    pub may_take_spot: bool,
     /// When the bid changes with nothing but time.
     pub changes_at: Option<Timestamp>,
 }
@@ -50,17 +53,20 @@ impl Region {
         });
 
         let force = if is_due { class.priority.max(policy.jobs.due_priority) } else { class.priority };
+        let patient_until = self.waits_for_a_gap_until(job, &needs);
         let pressed = if is_pressed { policy.queue.aged_priority.min(policy.jobs.due_priority) } else { 0 };
         let (aged, ages_at) = self.aged_priority(job, class.priority);
         let limit = remaining_limit(job) + restore_time(job, policy);
-        let bid = Bid {
+        let rental = could_rent_instead.and_then(|last| self.most_evicted(job, &needs, last));
+        let mut bid = Bid {
             account: job.account(),
             class: job.spec.class,
-            most_evicted: could_rent_instead.and_then(|last| self.most_evicted(job, &needs, last)),
+            most_evicted: None,
+            is_bound: needs.is_bound(&self.topology, &job.id.home),
             needs,
             most_nodes: job.spec.nodes.most,
             priority: force.max(pressed).max(aged),
-            force,
+            force: if patient_until.is_some_and(|until| time < until) { 0 } else { force },
             haste,
             is_firm: !self.is_preemptible(job),
             // One that has time to spare does not keep GPUs idle: it will preempt when it is due.
@@ -70,29 +76,42 @@ impl Region {
             least_run: job.terms.grace
                 + if self.outlives_a_stop(job) { limit.min(WORTHWHILE_RUN) } else { limit },
         };
+        let is_affordable = |(pool, _): &(PoolId, Gpus)| self.over_cap(Some(&job.id), &bid, *pool).is_none();
+        bid.most_evicted = rental.filter(is_affordable).map(|(_, gpus)| gpus);
         let safe_start = last_start.filter(|_| has_deadline).map(|last| last - policy.jobs.deadline_margin);
         let by_arrival = job.terms.submitted_at + class.max_wait.unwrap_or(NO_HURRY);
-        let steps = stages.into_iter().flat_map(|stages| [stages.pressed, stages.tight, stages.last_call]);
-        let changes = steps.chain([due_at, ages_at, could_rent_instead].into_iter().flatten());
+        let steps = stages
+            .into_iter()
+            .flat_map(|stages| [stages.pressed, stages.tight, stages.last_spot, stages.last_call]);
+        let changes = steps.chain([due_at, ages_at, patient_until, could_rent_instead].into_iter().flatten());
         let changes_at = changes.filter(|change| *change > time).min();
-        Urgency { bid, start_by: safe_start.unwrap_or(by_arrival), due_at, changes_at }
+        let may_take_spot =
+            haste == Some(Haste::Tight) && stages.is_some_and(|stages| time < stages.last_spot);
+        Urgency { bid, may_take_spot, start_by: safe_start.unwrap_or(by_arrival), due_at, changes_at }
     }
 
-    /// The GPUs whose restart would waste as much as renting on demand does, if that can be done in time.
-    fn most_evicted(&self, job: &Job, needs: &Needs, last_start: Timestamp) -> Option<Gpus> {
-        let pool = self.pools_for(needs).map(|pool| &self.pools[pool]).find(|pool| {
-            pool.spec.purchase == Purchase::OnDemand
-                && (pool.leasable() >= needs.shape.nodes.into() || pool.renters.contains(&job.id))
-                && job.progress.waiting_since() + pool.spec.boot() <= last_start
-                && self.now < last_start
-        })?;
+    /// The GPUs whose restart would waste as much as renting in that on-demand pool does, if that can be done in time.
+    fn most_evicted(&self, job: &Job, needs: &Needs, last_start: Timestamp) -> Option<(PoolId, Gpus)> {
+        let (index, pool) =
+            self.pools_for(needs).map(|index| (index, &self.pools[index])).find(|(_, pool)| {
+                pool.spec.purchase == Purchase::OnDemand
+                    && (pool.leasable() >= needs.shape.nodes.into() || pool.renters.contains(&job.id))
+                    && job.progress.waiting_since() + pool.spec.boot() <= last_start
+                    && self.now < last_start
+            })?;
         let Policy { jobs, renting, .. } = &*self.policy;
         let own = needs.shape.total_gpus().as_f64();
         let leased = f64::from(needs.shape.nodes) * f64::from(pool.spec.gpus_per_node);
-        let run = remaining_limit(job).as_hours() * self.demand.limit_use();
+        let run = remaining_limit(job).as_hours() * self.demand.usual_share_of_limit();
         let idle = (leased - own) * run + leased * (pool.spec.boot() + renting.idle_release).as_hours();
-        let gpus = (own * run * renting.premium + idle) / (jobs.save + jobs.restore).as_hours();
-        Some(Gpus::from_milli((1000.0 * gpus) as u64))
+        // Work that is displaced can be rented for where that is cheapest.
+        let on_demand = self.topology.clusters().filter(|(_, other)| other.purchase == Purchase::OnDemand);
+        let alike = on_demand.filter(|(_, other)| other.gpu_model.eq_ignore_ascii_case(&pool.spec.gpu_model));
+        let lowest = alike.map(|(_, other)| other.list_rent()).fold(pool.usd_per_gpu_hour(), f64::min);
+        let dearness = if lowest > 0.0 { pool.usd_per_gpu_hour() / lowest } else { 1.0 };
+        let gpus = (own * run * (renting.premium + dearness - 1.0) + idle * dearness)
+            / (jobs.save + jobs.restore).as_hours();
+        Some((index, Gpus::from_milli((1000.0 * gpus) as u64)))
     }
 
     /// The priority that waiting has earned, and when it next rises.

@@ -16,7 +16,7 @@ use crate::rights::Claimant;
 impl Region {
     pub(super) fn hear_answer(&mut self, pool: PoolId, id: &JobId, ticket: u64, verdict: Verdict) {
         let is_current = |want: &&mut Want| {
-            want.ticket == ticket && (want.rent == Some(pool) || want.lane.paid.contains(&pool))
+            want.ticket == ticket && (want.rent == Some(pool) || want.lane.pools.contains(&pool))
         };
         let Some(want) = self.queue.wants.get_mut(id).filter(is_current) else { return };
         match verdict {
@@ -44,13 +44,16 @@ impl Region {
             let is_barred = allowance.bar.is_some() && want.rent != Some(pool);
             (!is_barred && slots.len() <= allowance.most_nodes.into()).then_some(())?;
         }
-        let claimant = Claimant { bid, within: turn.within, surplus: &self.queue.surplus };
+        let claimant = Claimant { bid, packs: false, within: turn.within, surplus: &self.queue.surplus };
         let floor = &mut self.pools[pool].floor;
         let tenants =
             victims.into_iter().filter_map(|job| Some((floor.tenant(&TenantId::Attempt(job.clone()))?, job)));
         let running = tenants.filter(|(tenant, _)| tenant.standing == Standing::Running);
+        let right_to = |tenant| {
+            claimant.right_to(tenant).or_else(|| Claimant { packs: true, ..claimant }.right_to(tenant))
+        };
         let victims: Vec<(JobId, Rule)> =
-            running.map(|(tenant, job)| Some((job, claimant.right_to(tenant)?))).collect::<Option<_>>()?;
+            running.map(|(tenant, job)| Some((job, right_to(tenant)?))).collect::<Option<_>>()?;
 
         let mut stand = |standing| {
             victims.iter().for_each(|(job, _)| floor.set_standing(TenantId::Attempt(job.clone()), standing));

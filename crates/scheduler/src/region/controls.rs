@@ -78,6 +78,9 @@ impl Region {
         let tasks = self.tasks_of(id).filter(|_| id.task.is_none()).map(|task| task.id.clone());
         let ids: Vec<_> =
             tasks.filter(|task| self.check_changeable(task).is_ok()).chain([id.clone()]).collect();
+        if let Some(why) = request.time.and_then(|time| self.over_cap_with_limit(&ids, time)) {
+            return conflict(format!("{id} is on rented nodes, and {why} more"));
+        }
         ids.iter().for_each(|id| self.apply_update(caller, id, request));
         Ok(())
     }

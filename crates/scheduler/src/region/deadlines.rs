@@ -12,16 +12,21 @@ const TIGHT_SHARE_OF_WORK: f64 = 0.5;
 /// The last call leaves time for this many restarts, if they are no more than this share of the work.
 const RESTARTS_IN_HAND: f64 = 2.0;
 const RESTARTS_SHARE_OF_WORK: f64 = 0.25;
+/// A running job with this many times `jobs.tight` to spare gives way to a tight one, and to one at its last call.
+const AT_EASE: f64 = 2.0;
+const CAN_WAIT: f64 = 0.1;
 /// Before a job must rent, the planner has this many rounds to find it something cheaper.
 const PLANS_BEFORE_DUE: f64 = 3.0;
 
-/// When a waiting job reaches each stage, earliest first.
+/// When a waiting job reaches each stage.
 #[derive(Clone, Copy)]
 pub(super) struct Stages {
     /// It goes ahead in the queue.
     pub pressed: Timestamp,
     /// It displaces jobs that are at ease.
     pub tight: Timestamp,
+    /// It can no longer afford the work that a reclaim may lose.
+    pub last_spot: Timestamp,
     /// It displaces any job that can wait.
     pub last_call: Timestamp,
     /// It rents.
@@ -57,7 +62,8 @@ impl Region {
         let last_call = due - restarts - self.policy.timing.plan_every * PLANS_BEFORE_DUE;
         let tight = last_call - jobs.tight.min(work * TIGHT_SHARE_OF_WORK);
         let pressed = tight.min(due - (due - job.terms.submitted_at).at_least_zero() * PRESSED);
-        Some(Stages { pressed, tight, last_call, due })
+        let last_spot = due - jobs.checkpoint_every.min(work);
+        Some(Stages { pressed, tight, last_spot, last_call, due })
     }
 
     /// The haste with which the job asks for room at `time`.
@@ -76,8 +82,8 @@ impl Region {
         let deadline = job.terms.deadline.filter(|_| self.goes_by_haste(job))?;
         let in_hand = jobs.deadline_margin + (jobs.save + jobs.restore) * (1.0 + RESTARTS_IN_HAND);
         Some(match deadline - (began + self.most_work(job)) - in_hand {
-            spare if spare > jobs.tight * 2.0 => Haste::Easy,
-            spare if spare > jobs.tight * 0.5 => Haste::Tight,
+            spare if spare > jobs.tight * AT_EASE => Haste::Easy,
+            spare if spare > jobs.tight * CAN_WAIT => Haste::Tight,
             _ => Haste::Due,
         })
     }

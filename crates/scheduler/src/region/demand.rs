@@ -9,6 +9,7 @@ use sunward_domain::demand::{
 use sunward_domain::{Duration, Job, JobId, Policy, Timestamp};
 
 use super::arrivals::{Arrivals, Arrived, HOURS_KEPT};
+use super::events::Happening;
 use super::stays::{Load, Stays};
 use super::{Record, Region, Task};
 
@@ -27,8 +28,8 @@ pub(super) struct Demand {
     stays: ByUrgency<Stays>,
     /// For each length of step, the step from which a forecast was last asked.
     asked_from: BTreeMap<Step, i64>,
-    /// The latest hourly forecast, and the GPUs that it has newcomers taking.
-    latest: Option<(Forecast, Vec<Quantiles>)>,
+    /// The latest hourly forecast, the GPUs that it has newcomers taking, and how far urgent ones may exceed that.
+    latest: Option<(Forecast, Vec<Quantiles>, Vec<f32>)>,
     notices: VecDeque<Reason>,
     started_at: Timestamp,
 }
@@ -60,24 +61,28 @@ impl Demand {
 
     /// GPUs that jobs yet to arrive will take, hour by hour from this one.
     pub fn coming_load(&self, now: Timestamp) -> &[Quantiles] {
-        self.latest.as_ref().map_or(&[], |(forecast, load)| self.hours_from(now, forecast, load))
+        self.latest.as_ref().map_or(&[], |(forecast, load, _)| self.hours_from(now, forecast, load))
+    }
+
+    pub fn headroom(&self, now: Timestamp) -> &[f32] {
+        self.latest.as_ref().map_or(&[], |(forecast, _, headroom)| self.hours_from(now, forecast, headroom))
     }
 
     /// GPUs that jobs yet to arrive will ask for, hour by hour from this one.
     pub fn coming_arrivals(&self, now: Timestamp, part: Part) -> &[Quantiles] {
         self.latest
             .as_ref()
-            .map_or(&[], |(forecast, _)| self.hours_from(now, forecast, forecast.arrivals.part(part)))
+            .map_or(&[], |(forecast, ..)| self.hours_from(now, forecast, forecast.arrivals.part(part)))
     }
 
-    fn hours_from<'a>(&self, now: Timestamp, forecast: &Forecast, hours: &'a [Quantiles]) -> &'a [Quantiles] {
+    fn hours_from<'a, T>(&self, now: Timestamp, forecast: &Forecast, hours: &'a [T]) -> &'a [T] {
         let past = usize::try_from(self.clock.hour_at(now) - forecast.first).ok();
         past.and_then(|past| hours.get(past..)).unwrap_or_default()
     }
 
     /// The share of their time limits that flexible jobs have used.
-    pub fn limit_use(&self) -> f64 {
-        self.stays.flexible.limit_use()
+    pub fn usual_share_of_limit(&self) -> f64 {
+        self.stays.flexible.usual_share_of_limit()
     }
 
     /// What is to be said of the hour that `request` follows.
@@ -102,6 +107,7 @@ impl Region {
     pub(super) fn import_history(&mut self, mut jobs: Vec<PastJob>) {
         jobs.retain(|job| job.submitted_at + job.ran <= self.now);
         self.run_times.learn_older(&jobs);
+        jobs.iter().for_each(|job| self.limit_use.add(job.ran, job.limit));
         let Demand { clock, arrivals, stays, asked_from, .. } = &mut self.demand;
         let hour = clock.hour_at(self.now);
         if stays.urgent.is_empty() && stays.flexible.is_empty() {
@@ -173,15 +179,16 @@ impl Region {
             return self.warm_for(&forecast);
         }
         let mut load = [Load::default(); HORIZON];
-        for part in Part::BOTH {
-            self.demand.stays.part(part).add_load(forecast.arrivals.part(part), &mut load);
-        }
-        self.demand.latest = Some((forecast, load.map(Load::quantiles).into()));
+        self.demand.stays.urgent.add_load(&forecast.arrivals.urgent, &mut load);
+        let headroom = load.map(Load::quantiles).map(|urgent| urgent.p90 - urgent.p50);
+        self.demand.stays.flexible.add_load(&forecast.arrivals.flexible, &mut load);
+        self.demand.latest = Some((forecast, load.map(Load::quantiles).into(), headroom.into()));
     }
 
     fn announce(&mut self, notice: Notice) {
         self.demand.notices.truncate(NOTICES_KEPT - 1);
         self.demand.notices.push_front(Reason::new(self.now, &notice));
+        self.record(Happening::Demand(notice.clone()));
         self.out.tasks.push(Task::Announce(notice));
     }
 

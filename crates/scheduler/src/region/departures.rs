@@ -68,7 +68,7 @@ impl Region {
             hold_room: (cluster.is_some() && !can_queue) || job.progress.live().is_some(),
             inputs: job.spec.inputs.filter(|_| !has_inputs),
             checkpoint: None,
-            patience: self.patience(job, &to),
+            patience: self.patience(job, &to, cluster.is_some()),
             cluster,
         };
         let place =
@@ -80,7 +80,8 @@ impl Region {
     }
 
     /// Time enough for the target to boot nodes and clear them, the job to save, and the files to cross.
-    fn patience(&self, job: &Job, to: &RegionName) -> Duration {
+    /// The planner sends a job only where its datasets are already.
+    fn patience(&self, job: &Job, to: &RegionName, is_planned: bool) -> Duration {
         let boots = self
             .topology
             .region(to)
@@ -89,7 +90,12 @@ impl Region {
             .map(|cluster| cluster.boot());
         let inputs = self.topology.transfer(&job.id.home, to, job.spec.inputs.map_or(0, |files| files.bytes));
         let waits = boots.max().unwrap_or_default() + self.policy.jobs.grace + job.terms.grace;
-        self.policy.timing.handoff_timeout + waits + inputs.time * 2.0
+        let datasets =
+            job.spec.datasets.iter().filter_map(|name| self.topology.dataset(name)).filter(|_| !is_planned);
+        let copying = datasets
+            .map(|dataset| dataset.source_for(to, &self.topology).1.time)
+            .fold(inputs.time, Duration::max);
+        self.policy.timing.handoff_timeout + waits + copying * 2.0
     }
 
     pub(super) fn advance_move(&mut self, id: &JobId) {
@@ -111,7 +117,7 @@ impl Region {
     fn leave_if_unrunnable(&mut self, id: &JobId) {
         let job = self.job(id);
         if job.progress.state() != JobState::Pending
-            || self.queue.get(id).is_some_and(|want| !want.lane.paid.is_empty())
+            || self.queue.get(id).is_some_and(|want| !want.lane.pools.is_empty())
             || self.gate(job).is_some()
         {
             return;
@@ -119,21 +125,36 @@ impl Region {
         let needs = job.needs(&self.policy);
         let can_run =
             |region: &&topology::Region| needs.obstacles(&self.topology, &id.home, region).is_empty();
-        if can_run(&self.spec()) {
+        let can_run_here = can_run(&self.spec());
+        if can_run_here && self.has_datasets(&needs.datasets) {
             return;
         }
-        let others: Vec<_> =
-            self.topology.regions.iter().filter(can_run).map(|region| region.name.clone()).collect();
+        // A job is smaller than its data, so it tries each replica before any is made.
+        let has_replicas = |region: &&topology::Region| {
+            let mut datasets = needs.datasets.iter().filter_map(|name| self.topology.dataset(name));
+            datasets.all(|dataset| dataset.replicas.contains_key(&region.name))
+        };
+        let able = || self.topology.regions.iter().filter(can_run);
+        let must_fetch = !able().any(|region| has_replicas(&region));
+        let others: Vec<_> = able()
+            .filter(|region| must_fetch || has_replicas(region))
+            .map(|region| region.name.clone())
+            .collect();
         let (tries, next_try) = self.setbacks.get(id).copied().unwrap_or_default();
-        if !others.is_empty() && self.is_time(id, next_try) {
+        if can_run_here && (must_fetch || tries >= others.len()) {
+            self.fetch(&needs.datasets).into_iter().for_each(|next_try| self.alarms.set(id, next_try));
+        } else if !others.is_empty() && self.is_time(id, next_try) {
             self.begin_handoff(id, others[tries % others.len()].clone(), None, WhyMove::CannotRunHere);
         }
     }
 
     fn advance_local_move(&mut self, id: &JobId, pool: PoolId) {
         if self.has_vacant_claim(id) {
-            self.stop(id, Stop::Moving { to: self.pools[pool].spec.name.to_string() });
-        } else if self.is_roomless(id) {
+            return self.stop(id, Stop::Moving { to: self.pools[pool].spec.name.to_string() });
+        }
+        // It is out of room only once it has had its chance to rent.
+        self.advance_placing(id);
+        if self.is_roomless(id) {
             self.abandon_move(id, "the room had gone".into());
         }
     }

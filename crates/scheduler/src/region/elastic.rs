@@ -45,7 +45,7 @@ impl Region {
             return None;
         }
         self.alarms.set(id, self.now + self.policy.timing.plan_every);
-        if self.queue.lanes.keys().any(|lane| lane.paid.contains(&pool)) {
+        if self.queue.lanes.keys().any(|lane| lane.pools.contains(&pool)) {
             return None;
         }
         let (floor, bid) = (&self.pools[pool].floor, self.urgency(self.job(id), self.now).bid);

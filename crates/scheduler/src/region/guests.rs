@@ -60,12 +60,15 @@ impl Region {
 
     pub(super) fn guest_search(&self, id: &JobId) -> Option<Search> {
         let guest = self.guests.get(id).filter(|guest| guest.refusal.is_none() && guest.prepare.hold_room)?;
+        // No GPU stands idle while a dataset crosses.
+        self.has_datasets(&guest.prepare.bid.needs.datasets).then_some(())?;
         Some(Search {
             bid: guest.prepare.bid.clone(),
             rank: Rank { own_priority: Default::default(), start_by: guest.arrived_at, job: id.clone() },
             is_express: false,
             is_counted: guest.prepare.is_running,
             only: guest.prepare.cluster.as_ref().and_then(|cluster| self.pool_named(cluster)),
+            may_take_spot: false,
             rent: Rent::Cheapest,
         })
     }
@@ -85,10 +88,16 @@ impl Region {
             self.refuse_guest(id, "the room had gone".into());
         }
         self.copy_for_guest(id);
+        let bid = self.guests[id].prepare.bid.clone();
+        if let Some(next_try) =
+            self.guests[id].refusal.is_none().then(|| self.fetch(&bid.needs.datasets)).flatten()
+        {
+            self.alarms.set(id, next_try);
+        }
         let guest = &self.guests[id];
         let Prepare { ticket, inputs, checkpoint, hold_room, .. } = guest.prepare;
-        let is_ready =
-            (!hold_room || self.has_vacant_claim(id)) && guest.has(inputs) && guest.has(checkpoint);
+        let has_data = guest.has(inputs) && guest.has(checkpoint) && self.has_datasets(&bid.needs.datasets);
+        let is_ready = has_data && (!hold_room || self.has_vacant_claim(id));
         let state = match &guest.refusal {
             Some(message) => Some(Preparation::Refused { message: message.clone() }),
             None => is_ready.then_some(Preparation::Ready { checkpoint }),
@@ -113,6 +122,11 @@ impl Region {
             if let Some(files) = files.filter(|files| !guest.asked_for.contains(files)) {
                 guest.asked_for.push(files);
                 let (job, team, from) = (id.clone(), guest.prepare.bid.account.team.clone(), from.clone());
+                self.meter.charge(
+                    self.now,
+                    Some(&team),
+                    self.topology.transfer(&from, &self.name, files.bytes).cost.0,
+                );
                 self.out.tasks.push(Task::Copy(CopyFiles {
                     job,
                     team,

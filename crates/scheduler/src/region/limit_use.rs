@@ -5,6 +5,8 @@
 
 use sunward_domain::{Duration, Job};
 
+use super::demand::run_time;
+
 /// Of this many like jobs, a new one is the longest for its limit about one time in as many.
 const ENOUGH_JOBS: u32 = 5000;
 
@@ -19,12 +21,11 @@ pub(super) struct LimitUse {
 impl LimitUse {
     /// Only a job that ran once says exactly how long its work took.
     pub fn learn(&mut self, job: &Job) {
-        if let [attempt] = &job.progress.attempts[..]
+        if job.progress.attempts_made() == 1
             && job.progress.ending.is_some()
-            && !job.progress.cancelled
-            && let Some((since, until)) = attempt.running_since.zip(attempt.ended_at)
+            && let Some(ran) = run_time(job)
         {
-            self.add(until - since, job.terms.time);
+            self.add(ran, job.terms.time);
         }
     }
 
@@ -35,9 +36,9 @@ impl LimitUse {
         }
     }
 
-    /// In whole percent, since each new value has every waiting job ranked again.
+    /// In whole thousandths, since each new value has every waiting job ranked again.
     pub fn most(&self) -> f64 {
-        self.last_batch.map_or(1.0, |before| (before.max(self.counting).min(1.0) * 100.0).ceil() / 100.0)
+        self.last_batch.map_or(1.0, |before| (before.max(self.counting).min(1.0) * 1e3).ceil() / 1e3)
     }
 }
 

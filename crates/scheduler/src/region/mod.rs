@@ -8,6 +8,7 @@
 //! `attempts`. It leaves by `departures`, and arrives elsewhere by `guests`.
 
 mod admission;
+mod advice;
 mod alarms;
 mod arrays;
 mod arrivals;
@@ -18,16 +19,20 @@ mod checkpoints;
 mod claims;
 mod closures;
 mod controls;
+mod datasets;
 mod deadlines;
 mod demand;
 mod departures;
 mod elastic;
+mod events;
+mod gaps;
 mod gates;
 mod guests;
 mod homes;
 mod limit_use;
 mod placing;
 mod pool;
+mod prices;
 mod prospects;
 mod queue;
 mod ranking;
@@ -38,6 +43,7 @@ mod reports;
 mod requests;
 mod run_times;
 mod shares;
+mod spending;
 mod stays;
 mod usage;
 mod views;
@@ -47,25 +53,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sunward_domain::api::{ApiError, Caller};
+use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{Address, Frame, Message, PeerEntry, PeerKey};
+use sunward_domain::wire::{Address, Daily, Frame, Message, PeerEntry, PeerKey};
 use sunward_domain::{
-    AttemptId, FileSet, Job, JobId, NodeName, Owner, Policy, Progress, RegionName, TeamName, Timestamp,
-    Topology, topology,
+    AttemptId, DatasetName, FileSet, Job, JobId, NodeName, Owner, Policy, Progress, RegionName, TeamName,
+    Timestamp, Topology, topology,
 };
 
+use self::advice::Planning;
 use self::alarms::Alarms;
 use self::attempts::Ranks;
 use self::census::Census;
+use self::datasets::Datasets;
 use self::demand::Demand;
 use self::departures::Move;
+use self::events::{Events, Happening};
+use self::gaps::Gaps;
 use self::gates::Dependencies;
 use self::guests::Guest;
 use self::limit_use::LimitUse;
 use self::pool::Pool;
 use self::queue::Queue;
 use self::run_times::RunTimes;
+use self::spending::Meter;
 use self::usage::Books;
 use self::warming::Warmth;
 use crate::link::Link;
@@ -73,7 +85,10 @@ use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
 
 pub use self::checkpoints::{Seal, SealKind};
-pub use self::record::{Arrived, Counters, JobRecord, LeaseRecord, Receipt, Record, Stays, Stored};
+pub use self::datasets::Fetch;
+pub use self::record::{
+    Accounts, Arrived, Counters, JobRecord, LeaseRecord, Receipt, Reclaims, Record, Stays, Stored,
+};
 pub use self::requests::{Request, Response};
 
 #[derive(Debug)]
@@ -95,6 +110,11 @@ pub enum Event {
         files: FileSet,
         result: Result<(), String>,
     },
+    Fetched {
+        dataset: DatasetName,
+        result: Result<(), String>,
+    },
+    Carbon(Intensity),
     Forecast(Forecast),
     /// Past jobs to learn from, oldest first.
     History(Vec<PastJob>),
@@ -105,6 +125,7 @@ pub enum Task {
     Reply { token: u64, response: Result<Response, ApiError> },
     Seal(Seal),
     Copy(CopyFiles),
+    Fetch(Fetch),
     Forecast(ForecastRequest),
     Announce(Notice),
 }
@@ -149,11 +170,20 @@ pub struct Region {
     rates: [f64; 3],
     run_times: RunTimes,
     limit_use: LimitUse,
+    gaps: Gaps,
     /// Drained places, and whether by force.
     drains: BTreeMap<NodeName, bool>,
     closures_due: Option<Timestamp>,
     demand: Demand,
     warmth: Option<Warmth>,
+    datasets: Datasets,
+    meter: Meter,
+    carbon: Intensity,
+    /// Worked out from `carbon` each quarter of an hour.
+    grams_per_kwh: Option<Daily>,
+    next_quarter: Timestamp,
+    planning: Planning,
+    events: Events,
     alarms: Alarms,
     next_report: Timestamp,
     last_ticket: u64,
@@ -171,14 +201,26 @@ impl Region {
         name: RegionName,
         topology: Arc<Topology>,
         policy: Arc<Policy>,
-        stored: Stored,
+        mut stored: Stored,
         now: Timestamp,
     ) -> Self {
         let session = next_session(stored.counters.session, now);
         let spec = topology.region(&name).expect("the region is in its topology");
         let others = topology.regions.iter().filter(|other| other.name != name);
+        let pools = spec.clusters.iter().map(|cluster| Pool {
+            quote: stored.prices.remove(&cluster.name).filter(|_| cluster.purchase.is_rented()),
+            reclaims: stored.reclaims.remove(&cluster.name).unwrap_or_default(),
+            ..Pool::new(cluster.clone(), session)
+        });
         let mut region = Self {
-            pools: spec.clusters.iter().map(|cluster| Pool::new(cluster.clone(), session)).collect(),
+            pools: pools.collect(),
+            datasets: Datasets::new(stored.fetched),
+            meter: Meter::new(stored.accounts, now),
+            carbon: Intensity::default(),
+            grams_per_kwh: None,
+            next_quarter: now,
+            planning: Planning::new(stored.planner_mode),
+            events: Events::new(session),
             peers: others.map(|other| (other.name.clone(), Link::new(session))).collect(),
             demand: Demand::new(&policy, stored.arrivals, stored.stays, now),
             warmth: None,
@@ -189,6 +231,7 @@ impl Region {
             rates: shares::exchange_rates(&topology),
             run_times: RunTimes::default(),
             limit_use: LimitUse::default(),
+            gaps: Gaps::default(),
             drains: stored.drains,
             closures_due: Some(now),
             name,
@@ -296,6 +339,9 @@ impl Region {
                 (Some(PeerEntry::Watch { job, team }), None) => self.remove_watcher(&peer, job, team),
                 (_, Some(PeerEntry::Ended { job, .. })) => self.wake_dependents(&job),
                 (_, Some(PeerEntry::Usage(_))) => self.queue.note_change(),
+                (_, Some(PeerEntry::Spending(sums))) => {
+                    self.meter.hear(peer.clone(), Arc::unwrap_or_clone(sums))
+                }
                 (_, Some(PeerEntry::Cancel { job })) if job.home == peer => self.cancel(&job),
                 (Some(PeerEntry::Prepare(prepare)), None) => self.dismiss_guest_of(&peer, &prepare.job),
                 _ => {}
@@ -309,9 +355,6 @@ impl Region {
     }
 
     fn hear_event(&mut self, event: Event) {
-        if let Event::History(jobs) = &event {
-            jobs.iter().for_each(|job| self.limit_use.add(job.ran, job.limit));
-        }
         match event {
             Event::Request { token, caller, request } => {
                 let response = self.serve(&caller, request);
@@ -319,6 +362,8 @@ impl Region {
             }
             Event::Sealed { attempt, kind, result } => self.hear_sealed(&attempt, kind, result),
             Event::Copied { job, files, result } => self.hear_copied(&job, files, result),
+            Event::Fetched { dataset, result } => self.hear_fetched(dataset, result),
+            Event::Carbon(intensity) => (self.carbon, self.next_quarter) = (intensity, self.now),
             Event::Forecast(forecast) => self.hear_forecast(forecast),
             Event::History(jobs) => self.import_history(jobs),
         }
@@ -409,6 +454,9 @@ impl Region {
 
     fn note(&mut self, id: &JobId, note: Note) {
         let now = self.now;
+        if events::is_an_event(&note) {
+            self.record(Happening::Job(id.clone(), self.job(id).owner.team.clone(), note.clone()));
+        }
         self.change(id).note(now, note);
     }
 
@@ -437,6 +485,9 @@ impl Machine for Region {
 
     fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Record, Task> {
         self.now = now;
+        self.meter_rent();
+        self.keep_accounts();
+        self.keep_local_hour();
         self.marked.extend(self.alarms.take_due(now));
         self.settle();
         match input {
@@ -446,9 +497,7 @@ impl Machine for Region {
                 self.hear_cluster(&cluster, frame);
             }
             Input::Message(Address::Region(peer), Message::Peer(frame)) => self.hear_peer(peer, frame),
-            Input::Message(Address::Global, Message::Advice(advice)) => {
-                advice.into_iter().for_each(|one| self.consider(one))
-            }
+            Input::Message(Address::Global, Message::Plan(plan)) => self.hear_plan(*plan),
             Input::Policy(policy) => self.adopt_policy(policy),
             Input::Event(event) => self.hear_event(event),
             Input::Message(..) | Input::Tick => {}
@@ -457,6 +506,8 @@ impl Machine for Region {
         self.keep_forecasting();
         self.report_if_due();
         self.share_usage();
+        self.out.wake_by(self.next_quarter);
+        self.out.wake_by(self.accounts_due());
         self.flush();
         std::mem::take(&mut self.out)
     }

@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use sunward_domain::api::PlannerMode;
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{Candidate, ClusterOrder, OrderKey};
 use sunward_domain::{Bid, Job, JobId, JobState, Needs, Purchase, Timestamp, Usd};
 
 use super::Region;
-use super::pool::PoolId;
+use super::pool::{Pool, PoolId};
 use super::queue::{Lane, Rank, Want};
 
 /// A job that only rented nodes can run gives the planner this many rounds to find it paid-for ones.
@@ -24,6 +25,7 @@ pub(super) struct Search {
     pub is_counted: bool,
     /// The one pool that will do.
     pub only: Option<PoolId>,
+    pub may_take_spot: bool,
     pub rent: Rent,
 }
 
@@ -65,12 +67,15 @@ impl Region {
         };
         let urgency = self.urgency(job, self.now);
         urgency.bid.needs.check_region(&self.topology, &id.home, self.spec()).ok()?;
+        self.has_datasets(&job.spec.datasets).then_some(())?;
         let rank =
             Rank { own_priority: Reverse(job.terms.priority), start_by: urgency.start_by, job: id.clone() };
         let (is_counted, rents_from) =
             (job.progress.live().is_some(), self.rents_from(job, &urgency.bid.needs));
         urgency.changes_at.into_iter().for_each(|time| self.alarms.set(id, time));
-        let rent = if urgency.due_at.is_some_and(|due_at| due_at <= self.now) {
+        let rent = if only.is_some() {
+            Rent::Cheapest
+        } else if urgency.due_at.is_some_and(|due_at| due_at <= self.now) {
             Rent::Surest
         } else if let Some(pool) = self.warm_pool_for(id, &urgency.bid.needs) {
             Rent::Warm(pool)
@@ -85,6 +90,7 @@ impl Region {
             is_express: self.census.is_express(id),
             is_counted,
             only,
+            may_take_spot: urgency.may_take_spot && !is_counted,
             rent,
         })
     }
@@ -92,8 +98,11 @@ impl Region {
     /// With no deadline to plan for and no paid-for pool to wait for, waiting gains nothing.
     pub(super) fn rents_from(&self, job: &Job, needs: &Needs) -> Option<Timestamp> {
         let must_rent = self.pools_for(needs).all(|pool| self.pools[pool].is_rented());
-        let rounds =
-            if self.policy.planner.enabled && !needs.stays_home { PLANS_BEFORE_RENTING } else { 0.0 };
+        let rounds = if self.planner_mode() == PlannerMode::Active && !needs.stays_home {
+            PLANS_BEFORE_RENTING
+        } else {
+            0.0
+        };
         (must_rent && job.terms.deadline.is_none())
             .then(|| job.progress.waiting_since() + self.policy.timing.plan_every * rounds)
     }
@@ -108,13 +117,25 @@ impl Region {
         allowed.filter(|pool| self.pools[*pool].is_rented() == are_rented).collect()
     }
 
+    /// Jobs on spot keep the slack that they came with, unless they too make way.
+    fn pools_without_a_lease(&self, search: &Search) -> Vec<PoolId> {
+        let mut pools = self.pools_searched(search, false);
+        if search.may_take_spot && !pools.is_empty() {
+            pools.extend(self.pools_searched(search, true).into_iter().filter(|pool| {
+                self.pools[*pool].spec.purchase == Purchase::Spot
+                    && self.over_cap(Some(&search.rank.job), &search.bid, *pool).is_none()
+            }));
+        }
+        pools
+    }
+
     fn state_want(&mut self, search: Search) {
         let (id, bid) = (search.rank.job.clone(), &search.bid);
         let lane = Lane {
             tier: Reverse((bid.priority, search.is_express)),
             account: bid.account.clone(),
             class: bid.class,
-            paid: self.pools_searched(&search, false),
+            pools: self.pools_without_a_lease(&search),
             is_counted: search.is_counted,
         };
         let old = self.queue.get(&id).cloned();
@@ -136,13 +157,13 @@ impl Region {
             rank: search.rank.clone(),
             ticket: self.new_ticket(),
             // With several pools, none may preempt until all have said that they have no free room.
-            may_preempt: lane.paid.len() == 1,
+            may_preempt: lane.pools.len() == 1,
             lane,
             refusals: BTreeMap::new(),
             rent: rented_in,
             is_unsupplied: false,
         });
-        if !want.may_preempt && !want.lane.paid.is_empty() && want.is_refused_everywhere() {
+        if !want.may_preempt && !want.lane.pools.is_empty() && want.is_refused_everywhere() {
             want = Want { may_preempt: true, refusals: BTreeMap::new(), ticket: self.new_ticket(), ..want };
         }
         if self.queue.is_exhausted(&want) {
@@ -164,10 +185,15 @@ impl Region {
         let cost = |pool: &PoolId| {
             let pool = &self.pools[*pool];
             let is_unsure = search.rent == Rent::Surest && pool.spec.purchase == Purchase::Spot;
-            (is_unsure, pool.market().usd_per_gpu_hour)
+            (is_unsure, pool.usd_per_gpu_hour())
         };
-        let supplied =
-            rentable.iter().copied().filter(|pool| want.rent == Some(*pool) || self.can_supply(*pool, want));
+        // The planner moves a running job to rented nodes only from dearer ones.
+        let saves_rent = search.is_counted && search.only.is_some();
+        let is_affordable =
+            |pool| saves_rent || self.over_cap(Some(&want.rank.job), &want.bid, pool).is_none();
+        let supplied = rentable.iter().copied().filter(|pool| {
+            want.rent == Some(*pool) || (self.can_supply(*pool, want) && is_affordable(*pool))
+        });
         let best = supplied.min_by(|a, b| cost(a).partial_cmp(&cost(b)).expect("prices are finite"));
         // Nodes may be booting for the present choice; only safety is worth starting over for.
         if want.rent.zip(best).is_some_and(|(chosen, best)| cost(&chosen).0 == cost(&best).0) {
@@ -176,18 +202,24 @@ impl Region {
         want.is_unsupplied = best.is_none() && !rentable.is_empty();
         want.rent = best;
         let (id, Some(pool)) = (&want.rank.job, best.map(|pool| &self.pools[pool])) else { return };
-        if self.holds(id) {
-            let (cluster, usd_per_gpu_hour) = (pool.spec.name.clone(), Usd(pool.market().usd_per_gpu_hour));
+        if self.holds(id) && search.only.is_none() {
+            let (cluster, usd_per_gpu_hour) = (pool.spec.name.clone(), Usd(pool.usd_per_gpu_hour()));
+            let cost = self.expected_rent(&want.bid, pool);
             let start_by = self.last_start(self.job(id)).filter(|_| search.rent == Rent::Surest);
             self.note(
                 id,
                 Note::Renting {
                     cluster,
                     usd_per_gpu_hour,
+                    cost,
                     start_by: start_by.map(|time| time.max(self.now)),
                 },
             );
         }
+    }
+
+    pub(super) fn expected_rent(&self, bid: &Bid, pool: &Pool) -> Usd {
+        Usd(pool.usd_per_gpu_hour() * bid.needs.shape.total_gpus().as_f64() * bid.estimate.as_hours())
     }
 
     /// Whether it has had its turn and found neither room nor nodes to rent.
@@ -233,13 +265,13 @@ impl Region {
             (self.queue.get(id), self.queue.head.get(id).is_some_and(|place| place.bar.is_none()));
         for (index, pool) in self.pools.iter_mut().enumerate() {
             match want
-                .filter(|want| want.rent == Some(index) || (may_use_paid && want.lane.paid.contains(&index)))
+                .filter(|want| want.rent == Some(index) || (may_use_paid && want.lane.pools.contains(&index)))
             {
                 Some(want) => pool.link.set(ClusterOrder::Candidate(Candidate {
                     job: id.clone(),
                     ticket: want.ticket,
                     bid: want.bid.clone(),
-                    may_preempt: want.may_preempt && !pool.is_rented(),
+                    may_preempt: want.may_preempt && want.rent != Some(index),
                 })),
                 None => pool.link.remove(OrderKey::Candidate(id.clone())),
             }

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use sunward_domain::api::PriceRequest;
 use sunward_domain::reason::Stop;
 use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, Frame, Market, NodeState};
-use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Timestamp, topology};
+use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Purchase, Timestamp, topology};
 
 use super::Region;
-use super::reclaims::Reclaims;
+use super::reclaims::{Offers, Reclaims};
 use super::renting::Lease;
 use crate::floor::{Floor, Occupant, TenantId};
 use crate::link::Link;
@@ -20,7 +21,14 @@ pub(super) struct Pool {
     pub link: Link<ClusterOrder, ClusterFact>,
     pub floor: Floor,
     pub leases: BTreeMap<NodeName, Lease>,
+    pub offers: Offers,
     pub reclaims: Reclaims,
+    /// An operator's word on its market, which overrides the provider's.
+    pub quote: Option<PriceRequest>,
+    /// Of the region's day.
+    pub hour: usize,
+    /// Rent that is not in the region's accounts yet, up to when the accounts were last metered.
+    pub unbilled_usd: f64,
     /// Jobs that are to be run on nodes rented here.
     pub renters: BTreeSet<JobId>,
     /// Paid-for GPUs that are up and not drained, which is what shares are of.
@@ -38,7 +46,11 @@ impl Pool {
             floor: Floor::new(&spec),
             spec,
             leases: BTreeMap::new(),
+            offers: Offers::default(),
             reclaims: Reclaims::default(),
+            quote: None,
+            hour: 0,
+            unbilled_usd: 0.0,
             renters: BTreeSet::new(),
             paid_gpus: Gpus::default(),
             review_at: None,
@@ -46,23 +58,42 @@ impl Pool {
         }
     }
 
+    /// Call it before the number of leases changes.
+    pub fn pass(&mut self, now: Timestamp) {
+        if self.spec.purchase == Purchase::Spot {
+            self.reclaims.pass(now, self.hour, self.leases.len());
+        }
+    }
+
     pub fn is_rented(&self) -> bool {
         self.spec.purchase.is_rented()
     }
 
-    /// Nothing is on offer until the cluster has spoken.
-    pub fn market(&self) -> Market {
-        match self.link.mirrored(&FactKey::Market) {
-            Some(ClusterFact::Market(market)) => {
-                Market { nodes: market.nodes.min(self.spec.nodes), ..*market }
-            }
+    /// Before any off-peak discount. Nothing is on offer until the cluster has spoken.
+    pub fn offer(&self) -> Market {
+        let said = match self.link.mirrored(&FactKey::Market) {
+            Some(ClusterFact::Market(market)) => *market,
             _ => Market { nodes: 0, usd_per_gpu_hour: self.spec.list_rent() },
+        };
+        let (nodes, usd) =
+            self.quote.as_ref().map_or((None, None), |quote| (quote.nodes, quote.usd_per_gpu_hour));
+        Market {
+            nodes: said.nodes.min(self.spec.nodes).min(nodes.unwrap_or(u32::MAX)),
+            usd_per_gpu_hour: usd.unwrap_or(said.usd_per_gpu_hour),
         }
+    }
+
+    pub fn usd_per_gpu_hour(&self) -> f64 {
+        self.offer().usd_per_gpu_hour * self.spec.tariff(self.hour)
+    }
+
+    pub fn usd_per_node_hour(&self) -> f64 {
+        self.usd_per_gpu_hour() * f64::from(self.spec.gpus_per_node)
     }
 
     /// How many more nodes could be leased now.
     pub fn leasable(&self) -> u32 {
-        if self.is_rented() { self.market().nodes.saturating_sub(self.leases.len() as u32) } else { 0 }
+        if self.is_rented() { self.offer().nodes.saturating_sub(self.leases.len() as u32) } else { 0 }
     }
 
     pub fn node_state(&self, node: &NodeName) -> Option<&NodeState> {
@@ -122,10 +153,10 @@ impl Region {
         }
     }
 
-    fn hear_market(&mut self, pool: PoolId) {
+    pub(super) fn hear_market(&mut self, pool: PoolId) {
         let pool = &mut self.pools[pool];
-        let nodes = pool.market().nodes;
-        pool.reclaims.hear_offer(self.now, nodes);
+        let nodes = pool.offer().nodes;
+        pool.offers.hear(self.now, nodes);
         pool.review(self.now);
         self.marked.extend(self.queue.unsupplied());
     }

@@ -34,7 +34,12 @@ impl Region {
             return vec![why];
         }
         let Some(want) = self.queue.get(id) else {
-            return self.why_never(id, &self.urgency(job, self.now).bid);
+            let never = self.why_never(id, &self.urgency(job, self.now).bid);
+            return if never.is_empty() {
+                self.why_no_data(&job.spec.datasets).into_iter().collect()
+            } else {
+                never
+            };
         };
         let bar = match self.queue.head.get(id) {
             Some(place) => place.bar.as_deref().cloned(),
@@ -66,17 +71,22 @@ impl Region {
         bar: Option<WhyPending>,
         rents_from: Option<Timestamp>,
     ) -> Vec<WhyPending> {
-        let mut reasons: Vec<_> = bar.into_iter().collect();
+        let id = want.map(|want| &want.rank.job);
+        let booking = id.and_then(|id| self.booking(id)).cloned().map(WhyPending::Booked);
+        let mut reasons: Vec<_> = bar.into_iter().chain(booking).collect();
         for index in self.pools_for(&bid.needs) {
             let (pool, cluster) = (&self.pools[index], self.pools[index].spec.name.clone());
             reasons.extend(self.why_closed(index, bid));
             if want.is_some_and(|want| want.rent == Some(index)) {
                 let booting = pool.leases.values().filter(|lease| lease.is_booting()).count();
                 reasons.push(WhyPending::Renting { cluster, booting, available: pool.leasable() });
+            } else if let Some(why) = pool.is_rented().then(|| self.over_cap(id, bid, index)).flatten() {
+                reasons.extend(Some(why).filter(|why| !reasons.contains(why)));
             } else if pool.is_rented() && want.is_none_or(|want| !want.is_unsupplied) {
                 reasons.push(WhyPending::NotRented {
                     cluster,
-                    usd_per_gpu_hour: Usd(pool.market().usd_per_gpu_hour),
+                    usd_per_gpu_hour: Usd(pool.usd_per_gpu_hour()),
+                    cost: self.expected_rent(bid, pool),
                     from: rents_from,
                 });
             } else if self.stays_open(index, bid.least_run) {
@@ -84,7 +94,7 @@ impl Region {
             }
         }
         reasons.sort_by_key(|why| match why {
-            WhyPending::Renting { .. } | WhyPending::Closed { .. } => 0,
+            WhyPending::Renting { .. } | WhyPending::Closed { .. } | WhyPending::Booked(_) => 0,
             WhyPending::NotRented { .. } => 2,
             _ => 1,
         });
@@ -141,7 +151,7 @@ impl Region {
             .head_in_order()
             .into_iter()
             .take_while(is_ahead)
-            .filter(|other| other.lane.paid.contains(&pool))
+            .filter(|other| other.lane.pools.contains(&pool))
             .collect()
     }
 
@@ -160,7 +170,8 @@ impl Region {
     pub(super) fn prospect(&self, id: &JobId, bid: &Bid) -> Prospect {
         let never = self.why_never(id, bid);
         let can_run = never.is_empty();
-        let bar = can_run.then(|| self.bar_to(bid)).flatten();
+        let bar =
+            can_run.then(|| self.why_no_data(&bid.needs.datasets).or_else(|| self.bar_to(bid))).flatten();
         let paid = self
             .pools_for(&bid.needs)
             .filter(|pool| can_run && bar.is_none() && !self.pools[*pool].is_rented());

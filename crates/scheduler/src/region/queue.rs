@@ -25,8 +25,8 @@ pub(super) struct Lane {
     pub tier: Reverse<(u16, bool)>,
     pub account: Account,
     pub class: Class,
-    /// The paid-for pools that could run its jobs.
-    pub paid: Vec<PoolId>,
+    /// Where its jobs look for room without a lease: the paid-for pools, and for a tight job spot ones too.
+    pub pools: Vec<PoolId>,
     /// Its jobs run somewhere already, and are only moving.
     pub is_counted: bool,
 }
@@ -49,7 +49,7 @@ pub(super) struct Want {
 
 impl Want {
     pub fn is_refused_everywhere(&self) -> bool {
-        self.lane.paid.iter().all(|pool| self.refusals.contains_key(pool))
+        self.lane.pools.iter().all(|pool| self.refusals.contains_key(pool))
     }
 }
 
@@ -84,7 +84,7 @@ impl Queue {
 
     /// Whether its turn has come and the paid-for pools have nothing for it, even by preempting.
     pub fn is_exhausted(&self, want: &Want) -> bool {
-        let is_refused = want.lane.paid.is_empty() || (want.may_preempt && want.is_refused_everywhere());
+        let is_refused = want.lane.pools.is_empty() || (want.may_preempt && want.is_refused_everywhere());
         self.head.get(&want.rank.job).is_some_and(|place| is_refused || place.bar.is_some())
     }
 

@@ -71,10 +71,13 @@ impl Region {
             let mut standings = self.standings();
             (standings.surplus(), self.merge_lanes(&mut standings))
         };
-        for pool in &mut self.pools {
-            let is_offered = |(job, place): &&(JobId, Place)| match pool.is_rented() {
-                true => pool.renters.contains(job),
-                false => place.bar.is_none(),
+        for (index, pool) in self.pools.iter_mut().enumerate() {
+            let is_searched = self.queue.lanes.keys().any(|lane| lane.pools.contains(&index));
+            let searches_here = |job: &JobId| {
+                !pool.is_rented() || (is_searched && self.queue.wants[job].lane.pools.contains(&index))
+            };
+            let is_offered = |(job, place): &&(JobId, Place)| {
+                (place.bar.is_none() && searches_here(job)) || pool.renters.contains(job)
             };
             let turns = head.iter().filter(is_offered).map(|(_, place)| place.turn).collect();
             let surplus = if pool.is_rented() { BTreeMap::new() } else { surplus.clone() };
@@ -116,7 +119,7 @@ impl Region {
                 .collect();
             while let Some(index) = next_lane(&fronts, standings) {
                 let front = &mut fronts[index];
-                let taken = taken.entry(&front.lane.paid).or_insert(0);
+                let taken = taken.entry(&front.lane.pools).or_insert(0);
                 let goes_on =
                     (*taken < HEAD || front.admitted < PLACES_PER_LANE) && front.skipped < SKIPS_PER_LANE;
                 match front.ranks.next().filter(|_| goes_on) {

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use sunward_domain::api::{PlannerMode, PriceRequest};
 use sunward_domain::demand::ByUrgency;
 use sunward_domain::wire::Usage;
-use sunward_domain::{ClusterName, Job, JobId, NodeName, RegionName, Timestamp};
+use sunward_domain::{ClusterName, DatasetName, Job, JobId, NodeName, RegionName, Timestamp};
 
 pub use super::arrivals::Arrived;
+pub use super::reclaims::Reclaims;
+pub use super::spending::Accounts;
 pub use super::stays::Stays;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -62,6 +65,12 @@ pub enum Record {
     /// A drained place, and whether by force.
     Drain(NodeName, bool),
     ForgetDrain(NodeName),
+    Price(PriceRequest),
+    Reclaims(ClusterName, Box<Reclaims>),
+    Accounts(Accounts),
+    PlannerMode(PlannerMode),
+    /// A dataset, and the place that it was copied to.
+    Fetched(DatasetName, String),
 }
 
 impl Record {
@@ -79,6 +88,11 @@ impl Record {
             Self::Stays(_) => "stays".into(),
             Self::Usage(..) => "usage".into(),
             Self::Drain(place, _) | Self::ForgetDrain(place) => format!("drain/{place}"),
+            Self::Price(quote) => format!("price/{}", quote.cluster),
+            Self::Reclaims(cluster, _) => format!("reclaims/{cluster}"),
+            Self::Accounts(_) => "accounts".into(),
+            Self::PlannerMode(_) => "planner-mode".into(),
+            Self::Fetched(dataset, _) => format!("fetched/{dataset}"),
         }
     }
 
@@ -105,6 +119,11 @@ pub struct Stored {
     pub stays: ByUrgency<Stays>,
     pub usage: (Timestamp, Vec<Usage>),
     pub drains: BTreeMap<NodeName, bool>,
+    pub prices: BTreeMap<ClusterName, PriceRequest>,
+    pub reclaims: BTreeMap<ClusterName, Reclaims>,
+    pub accounts: Accounts,
+    pub planner_mode: PlannerMode,
+    pub fetched: BTreeMap<DatasetName, String>,
 }
 
 impl Stored {
@@ -125,6 +144,11 @@ impl Stored {
             Record::Usage(as_of, rows) => self.usage = (as_of, rows),
             Record::Drain(place, force) => _ = self.drains.insert(place, force),
             Record::ForgetDrain(place) => _ = self.drains.remove(&place),
+            Record::Price(quote) => _ = self.prices.insert(quote.cluster.clone(), quote),
+            Record::Reclaims(cluster, reclaims) => _ = self.reclaims.insert(cluster, *reclaims),
+            Record::Accounts(accounts) => self.accounts = accounts,
+            Record::PlannerMode(mode) => self.planner_mode = mode,
+            Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
         }
     }
 }

@@ -118,9 +118,8 @@ impl Region {
     /// Those that have not been on offer for as long as a job needs to save any work are left out.
     pub(super) fn rentable_room(&self, pool: PoolId) -> impl Iterator<Item = usize> {
         let (sketch, _) = self.sketch(pool, None);
-        let Pool { reclaims, .. } = &self.pools[pool];
-        let steady = reclaims.steady_nodes(self.now - self.policy.jobs.checkpoint_every);
-        let fickle = self.pools[pool].market().nodes.saturating_sub(steady) as usize;
+        let steady = self.pools[pool].offers.steady_nodes(self.now - self.policy.jobs.checkpoint_every);
+        let fickle = self.pools[pool].offer().nodes.saturating_sub(steady) as usize;
         let unleased = std::iter::repeat_n(
             sketch.empty_node.whole_gpus(),
             if self.stays_open(pool, Duration::ZERO) { sketch.leasable.saturating_sub(fickle) } else { 0 },
@@ -162,6 +161,7 @@ impl Region {
             return self.review_by(pool, paused_until);
         }
         for _ in 0..count {
+            self.open_accounts();
             self.counters.last_lease += 1;
             self.out.records.push(Record::Counters(self.counters));
             let node = self.pools[pool].spec.name.node(self.counters.last_lease);
@@ -174,7 +174,7 @@ impl Region {
     pub(super) fn restore_lease(&mut self, node: NodeName, LeaseRecord { cluster, is_wanted }: LeaseRecord) {
         if let Some(pool) = self.pool_named(&cluster) {
             let pool = &mut self.pools[pool];
-            pool.reclaims.pass(self.now, pool.leases.len());
+            pool.pass(self.now);
             pool.leases.insert(node.clone(), Lease { is_wanted, has_come_up: false, idle_since: None });
             pool.link.set(ClusterOrder::Lease { node, wanted: is_wanted });
             pool.review(self.now);
@@ -217,18 +217,18 @@ impl Region {
         }
     }
 
-    pub(super) fn end_lease(&mut self, pool: PoolId, node: &NodeName) {
-        let pool = &mut self.pools[pool];
-        pool.reclaims.pass(self.now, pool.leases.len());
+    pub(super) fn end_lease(&mut self, index: PoolId, node: &NodeName) {
+        let pool = &mut self.pools[index];
+        pool.pass(self.now);
         if let Some(lease) = pool.leases.remove(node) {
-            if lease.is_wanted {
-                pool.reclaims.count_loss();
-            }
             if lease.is_booting() {
                 pool.paused_until = self.now + PAUSE_AFTER_FAILURE;
             }
             pool.link.remove(OrderKey::Lease(node.clone()));
             self.out.records.push(Record::ForgetLease(node.clone()));
+            if lease.is_wanted {
+                self.count_reclaim(index);
+            }
         }
     }
 }

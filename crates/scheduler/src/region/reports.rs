@@ -1,12 +1,13 @@
-//! What the region tells the planner, and what it makes of the planner's advice.
+//! What the region tells the planner.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use sunward_domain::demand::HORIZON;
+use sunward_domain::api::PlannerMode;
+use sunward_domain::demand::{HORIZON, shares_of_hours};
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{Address, Advice, ClusterReport, JobFigures, JobVersion, Message, Report};
-use sunward_domain::{Duration, Gpus, Haste, Job, JobId, Timestamp};
+use sunward_domain::wire::{Address, ClusterReport, Daily, JobFigures, JobVersion, Message, Report};
+use sunward_domain::{Duration, Gpus, Haste, Job, JobId, Purchase, Timestamp};
 
 use super::pool::PoolId;
 use super::{Region, bids};
@@ -16,48 +17,66 @@ use crate::floor::{Node, Standing, Tenant, TenantId};
 const JOBS_REPORTED: usize = 128;
 /// Of those on paid-for nodes. Each round names the largest that are still there.
 const SETTLED_JOBS_REPORTED: usize = 8;
-const PLANS_UNTIL_ADVICE_EXPIRES: f64 = 2.0;
 
 impl Region {
     pub(super) fn report_if_due(&mut self) {
-        if !self.policy.planner.enabled {
+        if self.planner_mode() == PlannerMode::Paused {
             return;
         }
         if self.now >= self.next_report {
             // On the clock's round numbers, so that all regions' reports reach the planner together.
             let every = self.policy.timing.plan_every.millis();
             self.next_report = Timestamp::from_millis((self.now.millis() / every + 1) * every);
-            self.pools.iter_mut().for_each(|pool| pool.reclaims.pass(self.now, pool.leases.len()));
+            self.pools.iter_mut().for_each(|pool| pool.pass(self.now));
             self.out.send(Address::Global, Message::Report(self.report().into()));
         }
         self.out.wake_by(self.next_report);
     }
 
     fn report(&self) -> Report {
+        let (spending, mut jobs, mut backlog_gpu_hours) = (self.fleet_spending(None), Vec::new(), 0.0);
         let waiting = self.queue.head_in_order().into_iter();
-        let waiting = waiting.filter(|want| want.rent.is_none() && self.queue.is_exhausted(want));
-        let waiting = waiting.filter_map(|want| Some((self.plannable(&want.rank.job)?, want.bid.haste)));
-        let waiting =
-            waiting.take(JOBS_REPORTED).map(|(job, haste)| JobFigures { haste, ..self.figures(job) });
-        let running = self
-            .largest_running(true, JOBS_REPORTED)
-            .chain(self.largest_running(false, SETTLED_JOBS_REPORTED));
+        for want in waiting.filter(|want| want.rent.is_none() && self.queue.is_exhausted(want)) {
+            let bid = &want.bid;
+            match (jobs.len() < JOBS_REPORTED).then(|| self.plannable(&want.rank.job)).flatten() {
+                Some(job) => jobs.push(JobFigures {
+                    haste: bid.haste,
+                    most_usd_per_node_hour: spending
+                        .as_ref()
+                        .and_then(|sums| self.most_usd_per_node_hour(sums, bid)),
+                    ..self.figures(job)
+                }),
+                None => {
+                    backlog_gpu_hours +=
+                        bid.needs.shape.total_gpus().as_f64() * bid.estimate.per(self.demand.clock.hour)
+                }
+            }
+        }
+        jobs.extend(
+            self.largest_running(true, JOBS_REPORTED)
+                .chain(self.largest_running(false, SETTLED_JOBS_REPORTED)),
+        );
         Report {
             made_at: self.now,
             clusters: (0..self.pools.len()).map(|pool| self.report_cluster(pool)).collect(),
             arrivals: self.demand.coming_load(self.now).to_vec(),
+            headroom: self.demand.headroom(self.now).to_vec(),
             running: self.running_load(),
-            jobs: waiting.chain(running).collect(),
+            jobs,
+            backlog_gpu_hours: backlog_gpu_hours as f32,
+            fetched: self.datasets.fetched.keys().filter(|name| self.has_dataset(name)).cloned().collect(),
+            fetching: self.datasets.under_way.iter().cloned().collect(),
+            grams_per_kwh: self.grams_per_kwh.clone(),
         }
     }
 
     /// The attempts on rented or on paid-for nodes, with the work that each is expected to have left.
     fn attempts(&self, are_rented: bool) -> impl Iterator<Item = (PoolId, &JobId, &Tenant, Duration)> {
-        let (pools, limit_use) = (self.pools.iter().enumerate(), self.demand.limit_use());
+        let (pools, usual_share) = (self.pools.iter().enumerate(), self.demand.usual_share_of_limit());
         pools.filter(move |(_, pool)| pool.is_rented() == are_rented).flat_map(move |(index, pool)| {
             pool.floor.tenants().filter_map(move |(id, tenant)| {
                 let TenantId::Attempt(job) = id else { return None };
-                Some((index, job, tenant, (tenant.stay.ends_by - self.now).at_least_zero() * limit_use))
+                Some((index, job, tenant, (tenant.stay.ends_by - self.now).at_least_zero() * usual_share))
             })
         })
     }
@@ -88,7 +107,7 @@ impl Region {
         nodes.map(part).sum()
     }
 
-    fn plannable(&self, id: &JobId) -> Option<&Job> {
+    pub(super) fn plannable(&self, id: &JobId) -> Option<&Job> {
         let job = &self.jobs.get(id)?.job;
         (job.progress.holder == self.name && self.is_plannable(job)).then_some(job)
     }
@@ -122,8 +141,9 @@ impl Region {
         (before + (self.now - since) - self.restore_allowance(attempt) - job.progress.kept()).at_least_zero()
     }
 
-    fn expected_work(&self, job: &Job) -> Duration {
-        (bids::remaining_limit(job) - self.unsaved_work(job)).at_least_zero() * self.demand.limit_use()
+    pub(super) fn expected_work(&self, job: &Job) -> Duration {
+        (bids::remaining_limit(job) - self.unsaved_work(job)).at_least_zero()
+            * self.demand.usual_share_of_limit()
     }
 
     fn figures(&self, job: &Job) -> JobFigures {
@@ -139,6 +159,7 @@ impl Region {
             waited: self.now - job.progress.waiting_since(),
             haste: None,
             rented_gpus: 0.0,
+            most_usd_per_node_hour: None,
             running_in: job.progress.live().map(|attempt| attempt.cluster.clone()),
             checkpoint_bytes: job.progress.checkpoint.map_or(0, |checkpoint| checkpoint.files.bytes),
             input_bytes: job.spec.inputs.map_or(0, |files| files.bytes),
@@ -159,12 +180,20 @@ impl Region {
             true => self.rentable_room(index).map(|free| [free; 3]).for_each(count),
             false => open().map(|(_, node)| self.room_by_haste(node)).for_each(count),
         }
+        let offer = pool.offer();
         ClusterReport {
             name: pool.spec.name.clone(),
             gpus_ready: open().map(|(_, node)| node.gpus() as u32).sum(),
             nodes_by_free_gpus,
-            usd_per_gpu_hour: pool.market().usd_per_gpu_hour,
-            reclaims_per_hour: pool.reclaims.per_hour(),
+            nodes_leased: pool.leases.len() as u32,
+            nodes_offered: offer.nodes,
+            usd_per_gpu_hour: Daily::from_fn(|ahead| {
+                offer.usd_per_gpu_hour * pool.spec.tariff((pool.hour + ahead) % 24)
+            }),
+            reclaims_per_hour: match pool.spec.purchase {
+                Purchase::Spot => pool.reclaims.coming_day(pool.hour),
+                _ => Daily::Flat(0.0),
+            },
         }
     }
 
@@ -187,44 +216,8 @@ impl Region {
         for (.., tenant, work) in self.attempts(false) {
             let (gpus, hours) =
                 (tenant.shape.total_gpus().as_f64() as f32, work.per(self.demand.clock.hour) as f32);
-            for (load, hour) in load.iter_mut().zip(0..hours.ceil() as u16) {
-                *load += gpus * (hours - f32::from(hour)).min(1.0);
-            }
+            load.iter_mut().zip(shares_of_hours(hours)).for_each(|(load, share)| *load += gpus * share);
         }
         load
-    }
-
-    /// Advice is only ever about the job as it was reported, so stale or doubled advice does nothing.
-    pub(super) fn consider(&mut self, Advice { job: id, version, reported_at, cluster, why }: Advice) {
-        let is_fresh = self.now - reported_at <= self.policy.timing.plan_every * PLANS_UNTIL_ADVICE_EXPIRES;
-        if !is_fresh || !self.is_as_reported(&id, version) {
-            return;
-        }
-        let Some((region, spec)) = self.topology.cluster(&cluster) else { return };
-        let needs = self.job(&id).needs(&self.policy);
-        if needs
-            .check_region(&self.topology, &id.home, region)
-            .and_then(|()| needs.check_cluster(spec))
-            .is_err()
-        {
-            return;
-        }
-        match self.pool_named(&cluster) {
-            None => self.begin_handoff(&id, region.name.clone(), Some(cluster), why),
-            Some(pool) if version.running => self.begin_local_move(&id, pool, why),
-            Some(pool) if self.pools[pool].is_rented() => {
-                self.note(&id, Note::MoveBegun { to: cluster.to_string(), why });
-                self.set_rental(&id, Some(pool));
-            }
-            Some(_) => {}
-        }
-    }
-
-    fn is_as_reported(&self, id: &JobId, version: JobVersion) -> bool {
-        self.policy.planner.enabled
-            && self.holds(id)
-            && JobVersion::from(&self.job(id).progress) == version
-            && self.is_plannable(self.job(id))
-            && (version.running || self.is_roomless(id))
     }
 }

@@ -3,11 +3,13 @@
 use std::ops::Bound;
 
 use sunward_domain::api::{
-    ApiError, Caller, Drain, ErrorCode, Explanation, JobPage, JobStatus, ListRequest, MigrateRequest,
-    Prospect, Reclaimed, RegionForecast, RegionStatus, SubmitRequest, Submitted, UpdateRequest,
+    ApiError, Caller, ClusterStatus, Drain, ErrorCode, EventPage, Explanation, JobPage, JobStatus,
+    ListRequest, MigrateRequest, PlannerMode, PriceRequest, Prospect, Reclaimed, RegionForecast, RegionPlan,
+    RegionStatus, SubmitRequest, Submitted, UpdateRequest,
 };
 use sunward_domain::{Bid, JobId, JobSpec, JobState, NodeName, RegionName};
 
+use super::views::cluster_status;
 use super::{JobRecord, Region};
 
 /// Keeps a page under the NATS payload limit, and the work for one page small.
@@ -33,6 +35,13 @@ pub enum Request {
     /// Of that region, or of this one.
     Forecast(Option<RegionName>),
     Reclaim(NodeName),
+    Price(PriceRequest),
+    Plan {
+        with_hours: bool,
+    },
+    Mode(PlannerMode),
+    /// This region's, from that number on.
+    Events(Option<u64>),
 }
 
 #[derive(Debug)]
@@ -48,6 +57,9 @@ pub enum Response {
     Overview(RegionStatus),
     Forecast(Box<RegionForecast>),
     Reclaimed(Reclaimed),
+    Cluster(ClusterStatus),
+    Plan(RegionPlan),
+    Events(EventPage),
     /// Only that region can answer.
     Ask(RegionName),
 }
@@ -83,6 +95,16 @@ impl Region {
             Request::Overview => Ok(Response::Overview(self.overview())),
             Request::Forecast(_) => Ok(Response::Forecast(self.live_forecast().into())),
             Request::Reclaim(node) => self.reclaim(node),
+            Request::Price(quote) => {
+                self.set_price(caller, quote).map(|pool| Response::Cluster(cluster_status(&self.pools[pool])))
+            }
+            Request::Plan { with_hours } => Ok(Response::Plan(self.plan_status(caller, with_hours))),
+            Request::Mode(mode) => {
+                caller.check_operator()?;
+                self.set_planner_mode(caller, mode);
+                Ok(Response::Plan(self.plan_status(caller, false)))
+            }
+            Request::Events(from) => Ok(Response::Events(self.events_from(caller, from))),
         }
     }
 
@@ -98,6 +120,12 @@ impl Region {
             | Request::Drain(Drain { place, .. })
             | Request::Undrain(Drain { place, .. }) => {
                 return self.keeper_of(caller, place);
+            }
+            Request::Price(quote) => {
+                caller.check_operator()?;
+                return Ok(Some(self.region_that_rents(&quote.cluster)?)
+                    .filter(|region| **region != self.name)
+                    .cloned());
             }
             Request::Forecast(Some(region)) if *region != self.name => {
                 let known = self.topology.known_region(region);
@@ -118,11 +146,7 @@ impl Region {
     }
 
     fn keeper_of(&self, caller: &Caller, place: &NodeName) -> Result<Option<RegionName>, ApiError> {
-        if !matches!(caller, Caller::Operator(_)) {
-            return Err(
-                ErrorCode::Forbidden.because("only an operator may do this; use the operator's client file")
-            );
-        }
+        caller.check_operator()?;
         let unknown =
             || ErrorCode::NotFound.because(format!("{} knows no node, cluster or region {place}", self.name));
         self.region_of(place).ok_or_else(unknown).map(|region| (*region != self.name).then(|| region.clone()))
@@ -174,7 +198,11 @@ impl Region {
         let unleased = || {
             ErrorCode::NotFound.because(format!("{node} is not a leased node; `sunward fleet` lists them"))
         };
-        self.release_lease(pool.ok_or_else(unleased)?, &node);
+        let pool = pool.ok_or_else(unleased)?;
+        if self.pools[pool].leases[&node].is_wanted {
+            self.count_reclaim(pool);
+        }
+        self.release_lease(pool, &node);
         Ok(Response::Reclaimed(Reclaimed { node }))
     }
 

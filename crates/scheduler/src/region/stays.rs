@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::Duration;
-use sunward_domain::demand::{HORIZON, PastJob, Quantiles};
+use sunward_domain::demand::{HORIZON, PastJob, Quantiles, shares_of_hours};
 
 /// How far the errors of different hours' forecasts go together: a busy day is busy all day, but a large
 /// job comes in one hour.
@@ -37,8 +37,8 @@ impl Stays {
     pub(super) fn add(&mut self, job: &PastJob, hour: Duration) {
         let (gpus, hours) = (job.gpus.as_f64(), job.ran.per(hour));
         self.gpu_hours_by_age.resize(HORIZON, 0.0);
-        for (total, age) in self.gpu_hours_by_age.iter_mut().zip(0..hours.ceil() as u32) {
-            *total += gpus * (hours - f64::from(age)).min(1.0);
+        for (total, share) in self.gpu_hours_by_age.iter_mut().zip(shares_of_hours(hours as f32)) {
+            *total += gpus * f64::from(share);
         }
         self.gpus += gpus;
         self.gpu_hours_used += gpus * hours;
@@ -71,7 +71,7 @@ impl Stays {
     }
 
     /// The share of their time limits that jobs have used.
-    pub(super) fn limit_use(&self) -> f64 {
+    pub(super) fn usual_share_of_limit(&self) -> f64 {
         if self.gpu_hours_allowed > 0.0 {
             (self.gpu_hours_used / self.gpu_hours_allowed).min(1.0)
         } else {

@@ -127,7 +127,7 @@ impl Region {
     }
 }
 
-fn cluster_status(pool: &Pool) -> ClusterStatus {
+pub(super) fn cluster_status(pool: &Pool) -> ClusterStatus {
     let gpus_ready: Gpus = pool.floor.ready_nodes().map(|(_, node)| Gpus::whole(node.gpus() as u64)).sum();
     let free: Gpus = pool.floor.ready_nodes().map(|(_, node)| node.now.free_gpus()).sum();
     ClusterStatus {
@@ -138,7 +138,7 @@ fn cluster_status(pool: &Pool) -> ClusterStatus {
         nodes_max: pool.spec.nodes,
         gpus_ready,
         gpus_used: Gpus::from_milli(gpus_ready.milli() - free.milli()),
-        usd_per_gpu_hour: pool.market().usd_per_gpu_hour,
+        usd_per_gpu_hour: pool.usd_per_gpu_hour(),
         leases: pool.leases.keys().take(PLACES_SHOWN).cloned().collect(),
     }
 }

@@ -25,7 +25,8 @@ fn serves(pool: &Pool, gpu_model: Option<&str>) -> bool {
 impl Region {
     pub(super) fn warm_for(&mut self, forecast: &Forecast) {
         let (old, gpu_model) = (self.warmth.take(), self.favourite_gpu_model());
-        self.warmth = self.cheapest_on_demand(gpu_model.as_deref()).map(|pool| {
+        let has_money = self.fleet_budget().is_none_or(|left| left > 0.0);
+        self.warmth = self.cheapest_on_demand(gpu_model.as_deref()).filter(|_| has_money).map(|pool| {
             let (spec, clock) = (&self.pools[pool].spec, self.demand.clock);
             // A node leased at the next forecast would come too late for these steps.
             let steps =
@@ -52,7 +53,7 @@ impl Region {
         let pools = self.pools.iter().enumerate();
         let pools =
             pools.filter(|(_, pool)| pool.spec.purchase == Purchase::OnDemand && serves(pool, gpu_model));
-        let price = |pool: &Pool| pool.market().usd_per_gpu_hour;
+        let price = |pool: &Pool| pool.usd_per_gpu_hour();
         pools.min_by(|(_, a), (_, b)| price(a).total_cmp(&price(b))).map(|(index, _)| index)
     }
 

@@ -70,6 +70,7 @@ impl Scenario {
         let (mut history, jobs): (Vec<_>, _) = jobs.into_iter().partition(|job| job.submit < start);
         history.retain(|job| job.submit + job.runtime <= start);
         Self {
+            carbon: Default::default(),
             market: spot_markets(&topology, start, &mut random),
             topology,
             start,

@@ -2,10 +2,13 @@
 
 mod generated;
 mod rows;
+mod what_if;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::PastJob;
 use sunward_domain::document::{self, Document, FileError, Invalid, Malformed, Version, ensure};
 use sunward_domain::wire::Market;
@@ -26,6 +29,7 @@ pub struct Scenario {
     pub history: Vec<JobRow>,
     /// In order of time.
     pub market: Vec<MarketRow>,
+    pub carbon: BTreeMap<RegionName, Intensity>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -121,9 +125,7 @@ impl Scenario {
         let file: ScenarioFile = document::load(path, document::from_toml)?;
         let (start, end) = file.span().map_err(|invalid| Malformed::new(None, invalid).in_file(path))?;
         let beside = |name: &Path| path.with_file_name("").join(name);
-        let topology_path = beside(&file.topology);
-        let topology: Topology = document::load(&topology_path, document::from_toml)?;
-        check_links(&topology).map_err(|problem| problem.in_file(&topology_path))?;
+        let (topology, carbon) = load_topology(&beside(&file.topology))?;
         Ok(Self {
             jobs: rows::read_jobs(&beside(&file.jobs), &topology, Some(start..=end))?,
             history: file
@@ -137,6 +139,7 @@ impl Scenario {
                 .transpose()?
                 .unwrap_or_default(),
             topology,
+            carbon,
             start,
             end,
             development_wait: file.development_wait,
@@ -155,11 +158,26 @@ pub fn read_history(
     topology: &Topology,
     region: &RegionName,
 ) -> Result<Vec<PastJob>, FileError> {
-    Ok(past_jobs(&rows::read_jobs(path, topology, None)?, region))
+    Ok(past_jobs(&read_jobs(path, topology)?, region))
+}
+
+/// In order of arrival.
+pub fn read_jobs(path: &Path, topology: &Topology) -> Result<Vec<JobRow>, FileError> {
+    rows::read_jobs(path, topology, None)
 }
 
 fn past_jobs(jobs: &[JobRow], region: &RegionName) -> Vec<PastJob> {
     jobs.iter().filter(|job| job.region == *region).map(JobRow::as_past).collect()
+}
+
+fn load_topology(path: &Path) -> Result<(Topology, BTreeMap<RegionName, Intensity>), FileError> {
+    let topology: Topology = document::load(path, document::from_toml)?;
+    check_links(&topology).map_err(|problem| problem.in_file(path))?;
+    let files = topology.regions.iter().filter_map(|region| Some((&region.name, region.carbon.as_ref()?)));
+    let carbon = files
+        .map(|(region, file)| Ok((region.clone(), Intensity::read(&path.with_file_name("").join(file))?)));
+    let carbon = carbon.collect::<Result<_, FileError>>()?;
+    Ok((topology, carbon))
 }
 
 /// A live fleet may lean on a default link. A scenario's figures must not.

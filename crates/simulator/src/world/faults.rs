@@ -65,7 +65,7 @@ impl World {
         let Some((faults, random)) = &mut self.network.faults else {
             return self.inbox.push_back(Delivery::Message { from: from.clone(), to, message });
         };
-        let crosses_hub = matches!(message, Message::Peer(_) | Message::Report(_) | Message::Advice(_));
+        let crosses_hub = matches!(message, Message::Peer(_) | Message::Report(_) | Message::Plan(_));
         let is_cut = (crosses_hub && faults.hub_is_down)
             || faults.isolated.contains(from)
             || faults.isolated.contains(&to);

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::api::{ApiError, Caller, SubmitRequest};
+use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
 use sunward_domain::wire::{Address, Hardware, Message};
 use sunward_domain::{
@@ -51,6 +52,7 @@ pub struct World {
     reply: Option<Result<Response, ApiError>>,
     ledger: Ledger,
     completed: usize,
+    checkpoints_wanted: usize,
 }
 
 struct Host {
@@ -94,6 +96,7 @@ impl World {
             reply: None,
             ledger: Ledger::default(),
             completed: 0,
+            checkpoints_wanted: 0,
         };
         world.restart_global();
         for region in &world.topology.clone().regions {
@@ -125,6 +128,11 @@ impl World {
         self.completed
     }
 
+    /// How often a program has been asked for a checkpoint. None obliges: each saves by its own habit.
+    pub fn checkpoints_wanted(&self) -> usize {
+        self.checkpoints_wanted
+    }
+
     /// What the region has on its disk.
     pub fn stored(&self, region: &RegionName) -> &region::Stored {
         match &self.hosts[&Address::Region(region.clone())].actor {
@@ -135,6 +143,10 @@ impl World {
 
     pub fn import_history(&mut self, region: &RegionName, jobs: Vec<PastJob>) {
         self.inbox.push_back(Delivery::Region(region.clone(), region::Event::History(jobs)));
+    }
+
+    pub fn set_carbon(&mut self, region: &RegionName, intensity: Intensity) {
+        self.inbox.push_back(Delivery::Region(region.clone(), region::Event::Carbon(intensity)));
     }
 
     pub fn submit(
@@ -334,6 +346,7 @@ impl World {
                 region::Task::Reply { response, .. } => self.reply = Some(response),
                 region::Task::Seal(seal) => self.seal(name, seal),
                 region::Task::Copy(copy) => self.copy(name, copy),
+                region::Task::Fetch(fetch) => self.fetch(name, fetch),
                 region::Task::Announce(_) => {}
                 region::Task::Forecast(request) => {
                     let forecast = (self.forecaster)(name, &request).map(region::Event::Forecast);

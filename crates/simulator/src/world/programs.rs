@@ -138,7 +138,11 @@ impl World {
                 })
             }
             Work::Remove => return self.remove(&attempt, host),
-            Work::WantCheckpoint | Work::Release | Work::DropSnapshot { .. } => None,
+            Work::WantCheckpoint => {
+                self.checkpoints_wanted += 1;
+                None
+            }
+            Work::Release | Work::DropSnapshot { .. } => None,
         };
         self.inbox.extend(news.map(|news| Delivery::Node(host.clone(), attempt, news)));
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use sunward_domain::{Digest, Duration, FileSet, RegionName};
-use sunward_scheduler::region::{CopyFiles, Event, Seal};
+use sunward_scheduler::region::{CopyFiles, Event, Fetch, Seal};
 
 use super::agenda::{Happening, on_the_second};
 use super::{Delivery, World};
@@ -48,6 +48,15 @@ impl World {
         );
         self.inbox
             .push_back(Delivery::Region(region.clone(), Event::Sealed { attempt, kind, result: Ok(files) }));
+    }
+
+    pub(super) fn fetch(&mut self, region: &RegionName, Fetch { dataset, .. }: Fetch) {
+        let (_, transfer) =
+            self.topology.dataset(&dataset).expect("a known dataset").source_for(region, &self.topology);
+        self.ledger.egress.0 += transfer.cost.0;
+        let result = if self.network.is_hub_down() { Err("the network is down".into()) } else { Ok(()) };
+        let fetched = Delivery::Region(region.clone(), Event::Fetched { dataset, result });
+        self.agenda.add(on_the_second(self.now + transfer.time), Happening::Arrival(fetched.into()));
     }
 
     pub(super) fn copy(&mut self, region: &RegionName, CopyFiles { job, from, files, .. }: CopyFiles) {

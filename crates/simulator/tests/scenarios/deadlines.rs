@@ -86,3 +86,79 @@ fn development_preempts_after_all_if_nothing_can_be_rented() {
 
     assert_eq!(story.attempts(&id), "a running");
 }
+
+#[test]
+fn a_tight_job_takes_the_spot_node_of_one_that_can_wait() {
+    let mut story =
+        fleet().site("a", 1).cluster("spot", "spot", 1, 2.0).cluster("dear", "on-demand", 1, 10.0).start();
+    story.submit("a", job("23h", "gpus: 8, class: development"));
+    let patient = story.submit("a", job("20h", CAN_WAIT));
+    story.pass("5m");
+
+    let hurried = story.submit("a", job("4h", "gpus: 8, time: 4h, deadline: 9h"));
+    story.pass("9h");
+
+    assert_eq!(
+        [story.attempts(&hurried), story.attempts(&patient)],
+        ["spot succeeded", "spot preempted, spot running"]
+    );
+}
+
+#[test]
+fn of_two_jobs_that_are_short_of_time_the_one_that_can_leave_does() {
+    let mut story = fleet().site("a", 1).site("b", 1).start();
+    let movable = story.submit("a", job("9h", "gpus: 8, time: 9h, deadline: 570m"));
+
+    let bound = story.submit("a", job("1h", "gpus: 8, time: 1h, deadline: 2h, residency: a"));
+    story.pass("570m");
+
+    assert_eq!(
+        [story.attempts(&bound), story.attempts(&movable)],
+        ["a succeeded", "a preempted, b succeeded"]
+    );
+}
+
+#[test]
+fn a_small_job_at_ease_makes_way_for_a_gang_that_can_use_the_gpus_around_it() {
+    for (small, expected) in
+        [("gpus: 2, deadline: 40h", "a running"), ("gpus: 2", ""), ("gpus: 8, deadline: 40h", "")]
+    {
+        let mut story = fleet().site("a", 1).start();
+        story.submit("a", job("20h", &format!("{small}, time: 20h")));
+
+        let id = story.submit("a", job("4h", "gpus: 8, time: 4h, deadline: 40h"));
+        story.pass("1h");
+
+        assert_eq!(story.attempts(&id), expected, "{small}");
+    }
+}
+
+#[test]
+fn where_jobs_end_often_development_waits_for_a_gap_and_preempts_only_if_none_comes() {
+    for (next_gap, expected) in [("3m", "a running"), ("3h", "a preempted")] {
+        let mut story = fleet().site("a", 1).start();
+        let batch = story.submit("a", job("20h", "gpus: 4, class: batch"));
+        for _ in 0..8 {
+            story.submit("a", job("2m", "gpus: 4, class: development"));
+            story.pass("2m1s");
+        }
+        story.submit("a", job(next_gap, "gpus: 4, class: development"));
+
+        let id = story.submit("a", job("1h", "gpus: 4, class: development"));
+        story.pass("6m");
+
+        assert_eq!([story.attempts(&id), story.attempts(&batch)], ["a running", expected]);
+    }
+}
+
+#[test]
+fn another_teams_job_is_not_packed_away_for_it_to_take_its_share_back() {
+    let mut story =
+        fleet().site("a", 1).policy("team = [{ name = 'speech', guarantee = { a = 2 } }]").start();
+    let small = story.submit("a", job("20h", "gpus: 2, time: 20h, deadline: 40h").by("speech"));
+
+    story.submit("a", job("4h", "gpus: 8, time: 4h, deadline: 40h"));
+    story.pass("1h");
+
+    assert_eq!(story.attempts(&small), "a running");
+}

@@ -2,11 +2,14 @@
 
 mod backfill;
 mod batches;
+mod caps;
 mod chaos;
+mod data;
 mod deadlines;
 mod demand;
 mod fairness;
 mod handoffs;
+mod later;
 mod lifecycle;
 mod markets;
 mod operations;
@@ -16,4 +19,5 @@ mod planning;
 mod queueing;
 mod renting;
 mod replays;
+mod steering;
 mod story;

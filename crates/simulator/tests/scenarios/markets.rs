@@ -94,3 +94,44 @@ fn a_small_job_that_can_wait_for_a_gap_does_not_open_a_node_alone() {
 
     assert_eq!(story.attempts(&id), "a succeeded");
 }
+
+#[test]
+fn work_is_spread_over_zones_that_cost_the_same() {
+    let mut story = fleet().site("a", 0).cluster("x", "spot", 4, 2.0).cluster("y", "spot", 4, 2.0).start();
+
+    let ids = [(); 4].map(|()| story.submit("a", job("5h", "gpus: 8, time: 5h, deadline: 20h")));
+    story.pass("5m");
+
+    assert_eq!(ids.map(|id| story.attempts(&id)), ["x running", "y running", "x running", "y running"]);
+}
+
+#[test]
+fn a_job_in_a_zone_that_has_reclaimed_is_asked_for_checkpoints_more_often() {
+    let (mut story, _) = running_on_spot(20.0);
+    let asked_in_an_hour = |story: &mut Story| {
+        let before = story.world.checkpoints_wanted();
+        story.pass("1h");
+        story.world.checkpoints_wanted() - before
+    };
+    let calm = asked_in_an_hour(&mut story);
+
+    for _ in 0..3 {
+        story.offer("cheap", 0, 2.0);
+        story.offer("cheap", 1, 2.0);
+        story.pass("35m");
+    }
+
+    assert_eq!((calm, asked_in_an_hour(&mut story)), (2, 4));
+}
+
+#[test]
+fn a_price_that_doubles_moves_the_job_within_its_region_too() {
+    let mut story = fleet().region("a").cluster("x", "spot", 1, 2.0).cluster("y", "spot", 1, 2.1).start();
+    let id = story.submit("a", job("20h", "gpus: 8"));
+    story.pass("1h");
+
+    story.offer("x", 1, 4.0);
+    story.pass("5m");
+
+    assert_eq!((story.attempts(&id).as_str(), story.world.leased_nodes()), ("x migrated, y running", 1));
+}

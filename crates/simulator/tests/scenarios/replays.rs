@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use sunward_domain::topology::OffPeak;
 use sunward_domain::wire::Market;
 use sunward_domain::{Duration, Policy, document};
 use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, replay};
@@ -49,6 +50,40 @@ fn rent_is_billed_from_the_start_of_the_lease_at_each_moments_price() {
 
     // Three minutes of boot, 116 of work and one idle make an hour at $1 and an hour at $2, on eight GPUs.
     assert_eq!((figures.spend_usd, figures.spot_usd), (24.0, 24.0));
+}
+
+#[test]
+fn off_peak_hours_and_carbon_are_in_the_accounts() {
+    let mut scenario = load("j,2026-01-01T00:00:00Z,a,t,batch,1,8,6960,7200,,,1,0\n").unwrap();
+    scenario.topology.regions[0].clusters[0].off_peak = Some(OffPeak { from: 1, until: 2, discount: 0.75 });
+    scenario
+        .carbon
+        .insert("a".parse().unwrap(), [(scenario.start - Duration::hours(1), 2000.0)].into_iter().collect());
+
+    let figures =
+        Figures::of(&scenario, &play(&scenario, &document::from_toml("planner.enabled = false").unwrap()));
+
+    // An hour at $1 and one at a quarter of $2. Eight GPUs of a kilowatt emit 16 kg in each.
+    assert_eq!((figures.spend_usd, figures.carbon_tonnes), (12.0, Some(0.03)));
+}
+
+#[test]
+fn more_load_is_the_same_kinds_of_job_within_the_same_days() {
+    let scenario = Scenario::generated(3);
+
+    for load in [0.5, 1.0, 2.25] {
+        let jobs = scenario.clone().with_load(load, 1).jobs;
+
+        let ids: BTreeSet<_> = jobs.iter().map(|job| &job.id).collect();
+        assert!(
+            (ids.len() as f64 / scenario.jobs.len() as f64 - load).abs() < 0.05 && ids.len() == jobs.len()
+        );
+        assert!(jobs.is_sorted_by_key(|job| job.submit) && jobs[0].submit >= scenario.start);
+        assert!(
+            jobs.iter()
+                .all(|job| job.submit <= scenario.end && job.deadline.is_none_or(|it| it > job.submit))
+        );
+    }
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! Builders that supply whatever a story does not care about.
 
-use sunward_domain::api::{ApiError, Caller, Drain, JobStatus, MigrateRequest, Prospect, RegionStatus};
+use sunward_domain::api::{
+    ApiError, Caller, Drain, EventPage, JobStatus, MigrateRequest, PriceRequest, Prospect, RegionPlan,
+    RegionStatus,
+};
 use sunward_domain::demand::{ByUrgency, Quantiles};
 use sunward_domain::wire::{Address, Market};
 use sunward_domain::{
@@ -278,6 +281,40 @@ impl Story {
             panic!()
         };
         overview
+    }
+
+    pub fn plan(&mut self, region: &str) -> RegionPlan {
+        let Ok(Response::Plan(plan)) =
+            self.world.request(&name(region), &operator(), || Request::Plan { with_hours: true })
+        else {
+            panic!()
+        };
+        plan
+    }
+
+    /// As a member of `team` sees them.
+    pub fn events(&mut self, region: &str, team: &str, from: Option<u64>) -> EventPage {
+        let caller = Caller::Member(Owner { team: name(team), user: name("user") });
+        let Ok(Response::Events(page)) = self.world.request(&name(region), &caller, || Request::Events(from))
+        else {
+            panic!()
+        };
+        page
+    }
+
+    pub fn set_planner(&mut self, region: &str, mode: &str) {
+        self.world.request(&name(region), &operator(), || Request::Mode(name(mode))).unwrap();
+    }
+
+    pub fn set_price(&mut self, cluster: &str, usd_per_gpu_hour: Option<f64>, nodes: Option<u32>) {
+        self.operate(|| Request::Price(PriceRequest { cluster: name(cluster), usd_per_gpu_hour, nodes }))
+            .unwrap();
+    }
+
+    /// The figures of the job's first reason for waiting that is of this `kind`.
+    pub fn wait(&mut self, id: &JobId, kind: &str) -> serde_json::Value {
+        let waits = self.explain(id).0;
+        waits.iter().find(|why| why["kind"] == kind).unwrap_or_else(|| panic!("{waits:?}")).clone()
     }
 
     pub fn isolate(&mut self, actor: Address) {

@@ -11,9 +11,10 @@ use sunward_forecast::{Backtest, Kind, Scores, Series};
 
 use super::chart::Chart;
 use super::inputs::{Forecasting, informed};
-use super::{report, with_progress};
+use super::report;
 use crate::jobs::Format;
 use crate::terminal;
+use crate::terminal::with_progress;
 
 const MAX_ORIGINS: usize = 100_000;
 

@@ -11,8 +11,7 @@ use sunward_forecast::{
     Calendar, Device, DeviceChoice, Fitted, Kind, Model, Past, Series, Training, Workload,
 };
 
-use super::with_progress;
-use crate::terminal::plain;
+use crate::terminal::{plain, with_progress};
 
 #[derive(Args)]
 #[command(next_help_heading = "The series")]
@@ -71,12 +70,13 @@ pub struct Learning {
 }
 
 impl Learning {
-    pub fn train(
+    pub fn train<E: Into<anyhow::Error>>(
         &self,
-        how: impl FnOnce(Training) -> Result<Fitted, sunward_forecast::Error>,
+        how: impl FnOnce(Training) -> Result<Fitted, E>,
     ) -> anyhow::Result<Fitted> {
         let (device, label) = (Device::open(self.device)?, format!("Training {}", self.model));
-        Ok(with_progress(label, |progress| how(Training { device: &device, seed: self.seed, progress }))?)
+        with_progress(label, |progress| how(Training { device: &device, seed: self.seed, progress }))
+            .map_err(Into::into)
     }
 }
 
@@ -136,10 +136,10 @@ impl Forecasting {
     pub fn fit(&self, past: Past) -> anyhow::Result<Fitted> {
         match &self.weights {
             Some(path) => Ok(Fitted::load(path, &Device::open(self.learning.device)?)?),
-            None => self
-                .learning
-                .train(|training| Fitted::train(self.learning.model, past, training))
-                .with_context(|| self.series.display().to_string()),
+            None => self.learning.train(|training| {
+                Fitted::train(self.learning.model, past, training)
+                    .with_context(|| self.series.display().to_string())
+            }),
         }
     }
 

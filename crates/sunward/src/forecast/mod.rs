@@ -10,7 +10,6 @@ mod svg;
 mod train;
 
 use clap::Subcommand;
-use indicatif::{ProgressBar, ProgressStyle};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -33,15 +32,4 @@ impl Command {
             Self::Live(options) => crate::block_on(live::run(options)),
         }
     }
-}
-
-/// Does `work` under a progress bar, if standard error is a terminal. It reports the share that is done.
-fn with_progress<T>(label: String, work: impl FnOnce(&dyn Fn(f32)) -> T) -> T {
-    const TICKS: f32 = 1000.0;
-    let style =
-        ProgressStyle::with_template("{msg} {bar:32} {percent:>3}%, {eta} left").expect("a valid template");
-    let bar = ProgressBar::new(TICKS as u64).with_style(style).with_message(label);
-    let result = work(&|share| bar.set_position((share * TICKS) as u64));
-    bar.finish_and_clear();
-    result
 }

@@ -3,6 +3,7 @@
 mod logins;
 mod nats;
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use serde::Serialize;
 use sunward_domain::api::{Caller, ClientFile};
+use sunward_domain::carbon::Intensity;
 use sunward_domain::document::{self, Malformed, Version};
 use sunward_domain::{Owner, Policy, RegionName, Topology};
 use sunward_executor::write_atomically;
@@ -87,6 +89,8 @@ pub struct Plan {
     pub topology: Source<Topology>,
     pub policy: Source<Policy>,
     pub folder: PathBuf,
+    /// The text of each carbon file that is yet to be copied to its region.
+    pub carbon: BTreeMap<RegionName, String>,
     port: u16,
     host: String,
     listen: std::net::Ipv4Addr,
@@ -112,6 +116,7 @@ impl FleetOptions {
         })?;
         let listen = std::net::Ipv4Addr::LOCALHOST;
         Ok(Plan {
+            carbon: read_carbon(&topology.value, self.topology.as_deref())?,
             topology,
             policy,
             folder: std::path::absolute(folder)?,
@@ -120,6 +125,15 @@ impl FleetOptions {
             listen,
         })
     }
+}
+
+/// A topology that was not given anew has had its files copied already.
+fn read_carbon(topology: &Topology, given: Option<&Path>) -> anyhow::Result<BTreeMap<RegionName, String>> {
+    let files = topology.regions.iter().filter_map(|region| {
+        Some((region.name.clone(), given?.with_file_name("").join(region.carbon.as_ref()?)))
+    });
+    let read = |file: &Path| Intensity::read(file).and_then(|_| document::read_text(file, u32::MAX.into()));
+    files.map(|(region, file)| Ok((region, read(&file)?))).collect()
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
@@ -192,6 +206,9 @@ impl Plan {
             let site = self.site(region.as_str());
             write_text(&site.join(NATS_CONFIG), &nats::leaf(self, region, &mut logins))?;
             self.write_agent(&site, self.url_of(region), Some(region), logins.region(region))?;
+            if let Some(text) = self.carbon.get(region) {
+                write_text(&site.join(Site::CARBON), text)?;
+            }
             self.write_agent(
                 &site.join(Site::NODE),
                 self.url_of(region),

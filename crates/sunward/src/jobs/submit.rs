@@ -8,8 +8,8 @@ use sunward_client::Client;
 use sunward_domain::api::Preview;
 use sunward_domain::document::{self, Document};
 use sunward_domain::{
-    Array, Bytes, Class, Command, Cpus, Deadline, Dependency, Duration, GpuRequest, JobId, JobSpec,
-    NodeRange, ProjectName, RegionName, Signal,
+    Array, Bytes, Class, Command, Cpus, DatasetName, Deadline, Dependency, Duration, GpuRequest, JobId,
+    JobSpec, NodeRange, ProjectName, RegionName, Signal,
 };
 
 use crate::connect::connect;
@@ -88,6 +88,12 @@ pub struct Options {
     /// The jurisdiction that it must stay in
     #[arg(long)]
     residency: Option<String>,
+    /// A dataset of the topology that it reads. May be repeated
+    #[arg(long = "dataset", value_delimiter = ',', value_name = "NAME")]
+    datasets: Vec<DatasetName>,
+    /// The longest round trip from its home to where it runs, such as 80ms
+    #[arg(long, value_name = "TIME")]
+    max_latency: Option<Duration>,
     /// A folder to upload and run in
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
@@ -166,6 +172,8 @@ impl Options {
             retries: self.retries.unwrap_or(file.retries),
             regions: if self.regions.is_empty() { file.regions } else { self.regions },
             residency: self.residency.or(file.residency),
+            datasets: if self.datasets.is_empty() { file.datasets } else { self.datasets },
+            max_latency: self.max_latency.or(file.max_latency),
             workdir: self.workdir.or(file.workdir),
             ..file
         };

@@ -209,6 +209,7 @@ impl<'a> LocalFleet<'a> {
     fn reload(&self, (value, text): (Policy, String)) -> anyhow::Result<()> {
         let mut plan = self.plan.clone();
         plan.policy = Source { value, text, path: None };
+        plan.carbon.clear();
         let client = plan.write()?;
         plan.regions().for_each(|region| self.children.hang_up(&format!("nats/{region}")));
         init::write_json(&plan.folder.join(DEFAULT_CLIENT), &client)

@@ -1,6 +1,8 @@
 //! The public NATS API, version 1: subjects, requests and replies.
 //! Requests refuse unknown fields; replies may gain them.
 
+mod planning;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -12,6 +14,11 @@ use crate::document::Version;
 use crate::{
     Class, ClusterName, Deadline, Digest, Duration, FileSet, Gpus, JobId, JobSpec, JobState, NodeName,
     Outcome, Owner, Purchase, RegionName, TeamName, Timestamp, UserName,
+};
+
+pub use self::planning::{
+    Event, EventPage, EventsRequest, FleetPlan, ModeRequest, PlannedHour, PlannerMode, PriceRequest,
+    RegionPlan, SpendStatus,
 };
 
 pub const PREFIX: &str = "sunward.v1";
@@ -49,9 +56,23 @@ impl Caller {
     }
 
     pub fn may_see(&self, owner: &Owner) -> bool {
+        self.may_see_team(&owner.team)
+    }
+
+    pub fn may_see_team(&self, team: &TeamName) -> bool {
         match self {
-            Self::Member(member) => member.team == owner.team,
+            Self::Member(member) => member.team == *team,
             Self::Operator(_) => true,
+        }
+    }
+
+    pub fn check_operator(&self) -> Result<(), ApiError> {
+        match self {
+            Self::Operator(_) => Ok(()),
+            Self::Member(_) => {
+                Err(ErrorCode::Forbidden
+                    .because("only an operator may do this; use the operator's client file"))
+            }
         }
     }
 
@@ -90,6 +111,10 @@ keywords!(
         Undrain => "fleet.undrain",
         Forecast => "region.forecast",
         Reclaim => "node.reclaim",
+        Price => "cluster.price",
+        Plan => "plan.status",
+        Mode => "plan.mode",
+        Events => "event.list",
         MissingChunks => "chunk.missing",
         PutChunk => "chunk.put",
         GetChunk => "chunk.get",
@@ -324,7 +349,8 @@ pub struct RegionStatus {
     pub pending: usize,
     pub running: usize,
     pub clusters: Vec<ClusterStatus>,
-    /// GPUs that jobs yet to arrive are forecast to take, hour by hour from this one.
+    /// GPUs that jobs yet to arrive are forecast to take, hour by hour from this one. As a sum of many
+    /// arrivals it is taken to be symmetric, so `p50` is also its mean.
     pub forecast: Vec<Quantiles>,
     pub teams: Vec<TeamStatus>,
     /// Up to 100 of the places that are drained.
@@ -334,7 +360,7 @@ pub struct RegionStatus {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RegionRequest {
-    /// Without it, the region at which the request enters.
+    /// Without it, a forecast is of the region at which the request enters.
     pub region: Option<RegionName>,
 }
 
@@ -349,7 +375,7 @@ pub struct RegionForecast {
     pub past: ByUrgency<Vec<f32>>,
     /// GPUs that will be asked for in each hour. Empty until the region has an hour of history.
     pub arrivals: ByUrgency<Vec<Quantiles>>,
-    /// GPUs that those jobs will hold in each hour.
+    /// GPUs that those jobs will hold in each hour. It is taken to be symmetric, so `p50` is also its mean.
     pub load: Vec<Quantiles>,
     pub last_week: Vec<ArrivalTotal>,
     /// Up to 50 since the region started, oldest first.

@@ -1,15 +1,21 @@
 //! The fleet: regions, their clusters, and the links between them.
 
+mod dataset;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
+use chrono::Timelike;
 use chrono_tz::Tz;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, Version, ensure, nearest};
 use crate::policy::Weekday;
-use crate::{Bytes, ClusterName, Cpus, Duration, Gpus, RegionName, Usd};
+use crate::{Bytes, ClusterName, Cpus, DatasetName, Duration, Gpus, RegionName, Timestamp, Usd};
+
+pub use self::dataset::Dataset;
 
 keywords!(Purchase, "a kind of purchase", {
     Owned => "owned",
@@ -36,6 +42,8 @@ pub struct Topology {
     pub regions: Vec<Region>,
     #[serde(default, rename = "link")]
     pub links: Vec<Link>,
+    #[serde(default, rename = "dataset")]
+    pub datasets: Vec<Dataset>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +66,8 @@ pub struct Region {
     pub weekend: Option<Vec<Weekday>>,
     #[serde(default)]
     pub jurisdictions: Vec<String>,
+    /// A CSV file of its grid's hourly carbon intensity, relative to this file.
+    pub carbon: Option<PathBuf>,
     #[serde(default, rename = "cluster")]
     pub clusters: Vec<Cluster>,
 }
@@ -90,9 +100,27 @@ pub struct Cluster {
     pub usd_per_gpu_hour: Option<f64>,
     /// How long a leased node takes to become usable. Default: 3m.
     pub boot: Option<Duration>,
+    /// The hours in which a rented cluster costs less.
+    pub off_peak: Option<OffPeak>,
+    /// With its share of the node and the cooling. Default: 1000.
+    pub watts_per_gpu: Option<f64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OffPeak {
+    /// An hour on the region's clocks, from 0 to 23.
+    pub from: u8,
+    pub until: u8,
+    /// The share of the price that is taken off.
+    pub discount: f64,
 }
 
 impl Region {
+    pub fn hour_at(&self, time: Timestamp) -> usize {
+        time.utc().with_timezone(&self.timezone).hour() as usize
+    }
+
     pub fn paid_gpus(&self) -> Gpus {
         let paid = self.clusters.iter().filter(|cluster| cluster.is_shared_out());
         paid.map(|cluster| Gpus::whole(u64::from(cluster.nodes) * u64::from(cluster.gpus_per_node))).sum()
@@ -113,6 +141,18 @@ impl Cluster {
         if self.purchase.is_rented() { self.boot.unwrap_or(Duration::minutes(3)) } else { Duration::ZERO }
     }
 
+    /// The share of its price that is charged in this hour of the region's day.
+    pub fn tariff(&self, hour: usize) -> f64 {
+        let since = |start: u8, hour: usize| (hour + 24 - usize::from(start)) % 24;
+        let applies = |off: &OffPeak| since(off.from, hour) < since(off.from, off.until.into());
+        self.off_peak.filter(applies).map_or(1.0, |off| 1.0 - off.discount)
+    }
+
+    /// Tonnes of CO₂ from one GPU-hour, on a grid that emits so many grams for a kilowatt-hour.
+    pub fn tonnes(&self, grams_per_kwh: f64) -> f64 {
+        self.watts_per_gpu.unwrap_or(1000.0) / 1e3 * grams_per_kwh / 1e6
+    }
+
     /// What one more GPU-hour costs: nothing where the nodes are already paid for.
     pub fn list_rent(&self) -> f64 {
         self.usd_per_gpu_hour.filter(|_| self.purchase.is_rented()).unwrap_or(0.0)
@@ -127,6 +167,8 @@ pub struct Link {
     pub to: RegionName,
     pub usd_per_gb: f64,
     pub gbit_per_s: f64,
+    /// A round trip. Without it, no job with a `max_latency` goes this way.
+    pub latency: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -158,6 +200,10 @@ impl Topology {
 
     pub fn cluster(&self, name: &ClusterName) -> Option<(&Region, &Cluster)> {
         self.clusters().find(|(_, cluster)| cluster.name == *name)
+    }
+
+    pub fn dataset(&self, name: &DatasetName) -> Option<&Dataset> {
+        self.datasets.iter().find(|dataset| dataset.name == *name)
     }
 
     pub fn link(&self, from: &RegionName, to: &RegionName) -> Option<&Link> {
@@ -219,6 +265,23 @@ impl Document for Topology {
                 &field("usd_per_gpu_hour"),
                 "must be zero or more, and is required when rented",
             )?;
+            let is_a_span = |off: OffPeak| off.from < 24 && off.until <= 24 && off.from != off.until % 24;
+            ensure(
+                cluster.off_peak.is_none_or(|off| {
+                    cluster.purchase.is_rented() && is_a_span(off) && (0.0..=1.0).contains(&off.discount)
+                }),
+                &field("off_peak"),
+                "needs a rented cluster, two different hours of the day and a `discount` from 0 to 1",
+            )?;
+            let is_a_power = cluster.watts_per_gpu.is_none_or(|watts| (1.0..=1e5).contains(&watts));
+            ensure(is_a_power, &field("watts_per_gpu"), "must be from 1 to 100000")?;
+        }
+        ensure(self.datasets.len() <= 1000, "dataset", "may be given at most 1000 times")?;
+        let mut variables = BTreeSet::new();
+        for dataset in &self.datasets {
+            let is_new = variables.insert(dataset.name.variable());
+            ensure(is_new, &format!("dataset {}", dataset.name), "is given twice; rename one")?;
+            dataset.check(self)?;
         }
         self.links.iter().try_for_each(|link| self.check_link(link))
     }
@@ -245,6 +308,22 @@ mod tests {
     fn a_link_to_a_mistyped_region_names_the_nearest() {
         let link = "[[link]]\nfrom = 'tokyo'\nto = 'tokio'\nusd_per_gb = 0.1\ngbit_per_s = 1\n";
         assert!(error(&format!("{REGION}{link}")).ends_with("no region tokio; the nearest name is tokyo"));
+    }
+
+    #[test]
+    fn off_peak_hours_may_span_midnight() {
+        let night = "usd_per_gpu_hour = 2\noff_peak = { from = 22, until = 6, discount = 0.25 }";
+        let topology: Topology = from_toml(&format!("{REGION}{SPOT}{night}")).unwrap();
+        let tariffs = [21, 22, 5, 6].map(|hour| topology.regions[0].clusters[0].tariff(hour));
+        assert_eq!(tariffs, [1.0, 0.75, 0.75, 1.0]);
+    }
+
+    #[test]
+    fn a_dataset_is_checked_against_the_regions() {
+        let dataset =
+            |fields: &str| error(&format!("{REGION}[[dataset]]\nname = 'web'\nsize = '1T'\n{fields}"));
+        assert!(dataset("replicas = { tokio = '/web' }").ends_with("the nearest name is tokyo"));
+        assert!(dataset("replicas = {}").contains("must name at least one region"));
     }
 
     #[test]

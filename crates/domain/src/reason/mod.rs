@@ -1,14 +1,18 @@
 //! Why a job waits, stops or moves, as data, with the figures that decided it.
 //! The wording here is the only wording; no code matches on it.
 
+mod planning;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, ClusterName, Condition, Cpus, Dependency, Duration, Gpus, JobId, NodeName, Outcome, RegionName,
-    TeamName, Timestamp, Usd, UserName,
+    Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, NodeName, Outcome,
+    RegionName, TeamName, Timestamp, Usd, UserName,
 };
+
+pub use self::planning::{Booking, FleetNote, WhyMove};
 
 /// Why a place can never run a job. Waiting will not help.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -28,6 +32,8 @@ pub enum Unfit {
     TooLittleGpuMemory { asked: Bytes, has: Bytes },
     MigSlices { model: String },
     MissingLabel { label: String },
+    NoDataset { dataset: DatasetName },
+    TooFar { latency: Option<Duration>, most: Duration },
 }
 
 impl fmt::Display for Unfit {
@@ -58,6 +64,13 @@ impl fmt::Display for Unfit {
                 write!(f, "it has MIG slices, of which a job can have one, by asking for {model}:1")
             }
             Self::MissingLabel { label } => write!(f, "it lacks the label {label:?}"),
+            Self::NoDataset { dataset } => write!(f, "it neither has the dataset {dataset} nor may fetch it"),
+            Self::TooFar { latency: Some(latency), most } => {
+                write!(f, "it is {latency} from the job's home, and the job allows {most}")
+            }
+            Self::TooFar { latency: None, most } => {
+                write!(f, "the job allows {most} from its home, and the topology gives that link no latency")
+            }
             Self::NotOnSpot => {
                 write!(f, "it is spot, which the job's class bars or which needs a short or resumable job")
             }
@@ -132,11 +145,26 @@ pub enum WhyPending {
         booting: usize,
         available: u32,
     },
-    /// `from` is when the region will rent by itself.
+    /// `cost` is what waiting may save, and `from` is when the region will rent by itself.
     NotRented {
         cluster: ClusterName,
         usd_per_gpu_hour: Usd,
+        cost: Usd,
         from: Option<Timestamp>,
+    },
+    Booked(Booking),
+    /// `holder` is a team or the fleet. `asked` is the rent for the job's whole time limit.
+    OverCap {
+        holder: String,
+        cap: Usd,
+        spent: Usd,
+        committed: Usd,
+        asked: Usd,
+    },
+    /// With `failure`, it is tried again.
+    Fetching {
+        dataset: DatasetName,
+        failure: Option<String>,
     },
     Moving {
         to: RegionName,
@@ -195,17 +223,25 @@ impl fmt::Display for WhyPending {
             Self::Renting { cluster, booting, available } => {
                 write!(f, "renting in {cluster}: {booting} nodes booting, {available} more on offer")
             }
-            Self::NotRented { cluster, usd_per_gpu_hour, from: Some(from) } => {
+            Self::NotRented { cluster, usd_per_gpu_hour, cost, from } => {
                 write!(
                     f,
-                    "{cluster} costs {usd_per_gpu_hour} a GPU-hour, and is rented from {from} if need be"
-                )
+                    "{cluster} costs {usd_per_gpu_hour} a GPU-hour, about {cost} for this job, and is rented "
+                )?;
+                match from {
+                    Some(from) => write!(f, "from {from} if need be"),
+                    None => write!(f, "if the planner advises it"),
+                }
             }
-            Self::NotRented { cluster, usd_per_gpu_hour, from: None } => {
-                write!(
-                    f,
-                    "{cluster} costs {usd_per_gpu_hour} a GPU-hour, and is rented if the planner advises it"
-                )
+            Self::Booked(booking) => booking.fmt(f),
+            Self::OverCap { holder, cap, spent, committed, asked } => write!(
+                f,
+                "{holder} has a cap of {cap}: {spent} is spent, {committed} is committed, and renting for the \
+                 job's time limit takes {asked}"
+            ),
+            Self::Fetching { dataset, failure: None } => write!(f, "the dataset {dataset} is not here yet"),
+            Self::Fetching { dataset, failure: Some(failure) } => {
+                write!(f, "the dataset {dataset} could not be fetched, and is tried again: {failure}")
             }
             Self::Moving { to } => write!(f, "moving to {to}"),
             Self::Never { place, why } => write!(f, "never in {place}: {why}"),
@@ -225,6 +261,10 @@ pub enum Rule {
     },
     /// Both have deadlines, and the victim has more time to spare.
     Deadline,
+    /// Both are short of time, and only the victim may run in another region.
+    Bound,
+    /// The victim has time to spare, and is small. Without it, a larger job can use the idle GPUs around it.
+    Packing,
     /// The other team is within its share or guarantee, and the victim's is `over` its own.
     Share {
         team: TeamName,
@@ -308,6 +348,15 @@ impl fmt::Display for Stop {
             Self::Preempted { by, rule: Rule::Deadline } => {
                 write!(f, "preempted by {by}, which has less time to spare before its deadline")
             }
+            Self::Preempted { by, rule: Rule::Bound } => {
+                write!(f, "preempted by {by}, which is as short of time and may run in no other region")
+            }
+            Self::Preempted { by, rule: Rule::Packing } => {
+                write!(
+                    f,
+                    "making way for {by}, which is larger and can use the GPUs that stood idle around it"
+                )
+            }
             Self::Preempted { by, rule: Rule::Share { team, over } } => {
                 write!(
                     f,
@@ -327,66 +376,6 @@ impl fmt::Display for Stop {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum WhyMove {
-    Asked {
-        by: UserName,
-    },
-    /// The holder has no cluster that may run the job.
-    CannotRunHere,
-    /// A waiting job: the cheapest room in the fleet, against what its work is worth.
-    Room {
-        cost: Usd,
-        worth: Usd,
-    },
-    /// A waiting job that is short of time: the jobs there have more, and can make way.
-    Deadline {
-        cost: Usd,
-        worth: Usd,
-    },
-    /// A job on rented nodes: there is room that is paid for, or costs less.
-    Cheaper {
-        cost: Usd,
-        staying: Usd,
-    },
-    /// A running job: the forecast says that its region will soon need the GPUs.
-    Sunrise {
-        cost: Usd,
-        staying: Usd,
-        short_gpus: f64,
-        within: Duration,
-    },
-}
-
-impl fmt::Display for WhyMove {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Asked { by } => write!(f, "{by} asked for it"),
-            Self::CannotRunHere => write!(f, "no cluster here may run it"),
-            Self::Room { cost, worth } => {
-                write!(
-                    f,
-                    "it is the cheapest room in the fleet, at an expected {cost} for work worth {worth}"
-                )
-            }
-            Self::Deadline { cost, worth } => write!(
-                f,
-                "its deadline is near and jobs there can wait, at an expected {cost} for work worth {worth}"
-            ),
-            Self::Cheaper { cost, staying } => {
-                write!(f, "moving costs an expected {cost}, and the rent here {staying}")
-            }
-            Self::Sunrise { cost, staying, short_gpus, within } => write!(
-                f,
-                "the forecast leaves this region {short_gpus:.1} GPUs short within {}, so staying would cost \
-                 {staying} and moving {cost}",
-                within.rounded()
-            ),
-        }
-    }
-}
-
 /// One line of a job's history.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -396,7 +385,9 @@ pub enum Note {
     Saved { attempt: u32, bytes: u64 },
     CheckpointRefused { attempt: u32, message: String },
     Ended { attempt: u32, outcome: Outcome },
-    Renting { cluster: ClusterName, usd_per_gpu_hour: Usd, start_by: Option<Timestamp> },
+    Renting { cluster: ClusterName, usd_per_gpu_hour: Usd, cost: Usd, start_by: Option<Timestamp> },
+    Booked(Booking),
+    Advised { to: ClusterName, why: WhyMove },
     MoveBegun { to: String, why: WhyMove },
     MoveAbandoned { to: RegionName, message: String },
     Arrived { from: RegionName, to: RegionName },
@@ -422,12 +413,16 @@ impl fmt::Display for Note {
                 write!(f, "files of attempt {attempt} were not committed: {message}")
             }
             Self::Ended { attempt, outcome } => write!(f, "attempt {attempt} ended: {outcome}"),
-            Self::Renting { cluster, usd_per_gpu_hour, start_by } => {
-                write!(f, "renting in {cluster} at {usd_per_gpu_hour} a GPU-hour, ")?;
+            Self::Renting { cluster, usd_per_gpu_hour, cost, start_by } => {
+                write!(f, "renting in {cluster} at {usd_per_gpu_hour} a GPU-hour, about {cost} in all, ")?;
                 match start_by {
                     Some(start_by) => write!(f, "to start by {start_by}"),
                     None => write!(f, "as no paid-for cluster here can run it"),
                 }
+            }
+            Self::Booked(booking) => booking.fmt(f),
+            Self::Advised { to, why } => {
+                write!(f, "would go to {to}, were the planner not only advising: {why}")
             }
             Self::MoveBegun { to, why } => write!(f, "going to {to}: {why}"),
             Self::MoveAbandoned { to, message } => write!(f, "not moved to {to}: {message}"),

@@ -1,6 +1,8 @@
 //! Reads a CSV file as people save it: any common separator, title lines, blank rows, and headers in
 //! any case. What could mean two things is refused, with its line.
 
+mod times;
+
 use std::fmt::Display;
 use std::path::Path;
 use std::str::FromStr;
@@ -8,6 +10,8 @@ use std::str::FromStr;
 use crate::Timestamp;
 use crate::document::{FileError, Malformed, read_text};
 use csv::StringRecord;
+
+pub use self::times::LocalTimes;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
@@ -28,12 +32,21 @@ pub fn read_table<T>(
     required: &[&str],
     read: impl FnMut(&Row) -> Result<T, Malformed>,
 ) -> Result<Vec<T>, FileError> {
+    read_table_of(path, &required.iter().map(std::slice::from_ref).collect::<Vec<_>>(), read)
+}
+
+/// The same, where each required column may go by any of several names.
+pub(crate) fn read_table_of<T>(
+    path: &Path,
+    required: &[&[&str]],
+    read: impl FnMut(&Row) -> Result<T, Malformed>,
+) -> Result<Vec<T>, FileError> {
     parse(&read_text(path, MAX_FILE_BYTES)?, required, read).map_err(|problem| problem.in_file(path))
 }
 
 fn parse<T>(
     text: &str,
-    required: &[&str],
+    required: &[&[&str]],
     mut read: impl FnMut(&Row) -> Result<T, Malformed>,
 ) -> Result<Vec<T>, Malformed> {
     let (title_lines, separator, header) = find_header(text, required)?;
@@ -87,7 +100,7 @@ fn column_name(cell: &str) -> String {
 }
 
 /// The number of lines above the header, the separator, and the column names.
-fn find_header(text: &str, required: &[&str]) -> Result<(usize, u8, Vec<String>), Malformed> {
+fn find_header(text: &str, required: &[&[&str]]) -> Result<(usize, u8, Vec<String>), Malformed> {
     let readings = text.lines().take(TITLE_LINES).enumerate().flat_map(|(index, line)| {
         SEPARATORS.map(|separator| {
             let cells = reader(line, separator).records().next().and_then(Result::ok).unwrap_or_default();
@@ -97,8 +110,8 @@ fn find_header(text: &str, required: &[&str]) -> Result<(usize, u8, Vec<String>)
     let missing = |names: &[String]| {
         required
             .iter()
-            .filter(|column| !names.iter().any(|name| name == *column))
-            .copied()
+            .filter(|column| !names.iter().any(|name| column.contains(&name.as_str())))
+            .map(|column| column[0])
             .collect::<Vec<_>>()
     };
     let (index, separator, names) =
@@ -116,6 +129,11 @@ fn find_header(text: &str, required: &[&str]) -> Result<(usize, u8, Vec<String>)
 impl Row<'_> {
     pub fn error(&self, column: &str, problem: impl Display) -> Malformed {
         Malformed::new(Some(self.line), format!("`{column}`: {problem}"))
+    }
+
+    /// The first of a required column's names that the file uses.
+    pub(crate) fn first_of<'a>(&self, names: &[&'a str]) -> &'a str {
+        names.iter().find(|name| self.header.iter().any(|column| column == *name)).unwrap_or(&names[0])
     }
 
     /// `None` for a column that is absent, and for a cell that is empty or says so.
@@ -191,8 +209,10 @@ mod tests {
     use super::*;
 
     fn prices(text: &str) -> Result<Vec<f64>, String> {
-        parse(text, &["gpu_model", "usd"], |row| row.require("usd", |row, column| row.number(column, 1e9)))
-            .map_err(|error| error.to_string())
+        parse(text, &[&["gpu_model"], &["usd"]], |row| {
+            row.require("usd", |row, column| row.number(column, 1e9))
+        })
+        .map_err(|error| error.to_string())
     }
 
     #[test]

@@ -1,16 +1,17 @@
 //! Times as spreadsheets and monitoring tools write them.
 
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, TimeZone};
-use sunward_domain::Timestamp;
-use sunward_domain::demand::Tz;
-use sunward_domain::document::Malformed;
-use sunward_domain::table::Row;
+use chrono_tz::Tz;
+
+use super::Row;
+use crate::Timestamp;
+use crate::document::Malformed;
 
 const DATES: [&str; 5] = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%Y.%m.%d"];
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
 
 /// Reads a column of times. One without an offset is on the region's clocks.
-pub(crate) struct LocalTimes {
+pub struct LocalTimes {
     zone: Tz,
     last: Option<Timestamp>,
     is_newest_first: bool,

@@ -1,0 +1,117 @@
+//! A grid's carbon intensity, hour by hour, and what the coming day's is likely to be.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use chrono_tz::Tz;
+
+use crate::document::{FileError, Malformed};
+use crate::table::{LocalTimes, read_table_of};
+use crate::wire::Daily;
+use crate::{Duration, Timestamp};
+
+/// The first of these that a file has is read: Electricity Maps' exports, old and new, or plain names.
+const TIMES: [&str; 3] = ["time", "datetime_(utc)", "datetime"];
+const GRAMS: [&str; 4] = [
+    "g_per_kwh",
+    "carbon_intensity_gco₂eq/kwh_(lca)",
+    "carbon_intensity_gco₂eq/kwh_(life_cycle)",
+    "carbon_intensity_gco₂eq/kwh_(direct)",
+];
+const MAX_GRAMS: f64 = 5000.0;
+const DAYS_OF_HABIT: usize = 14;
+/// Whole weeks, so that a weekday stands for a weekday.
+const YEAR_HOURS: i64 = 52 * 168;
+
+/// Grams of CO₂ for a kilowatt-hour, by hours since 1970.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Intensity(BTreeMap<i64, f64>);
+
+fn hour_of(time: Timestamp) -> i64 {
+    time.millis().div_euclid(Duration::hours(1).millis())
+}
+
+impl FromIterator<(Timestamp, f64)> for Intensity {
+    /// Rows within one hour take their mean.
+    fn from_iter<Rows: IntoIterator<Item = (Timestamp, f64)>>(rows: Rows) -> Self {
+        let mut hours = BTreeMap::<_, Vec<_>>::new();
+        rows.into_iter().for_each(|(time, grams)| hours.entry(hour_of(time)).or_default().push(grams));
+        Self(hours.into_iter().filter_map(|(hour, grams)| Some((hour, mean(grams.iter())?))).collect())
+    }
+}
+
+fn mean<'a>(values: impl Iterator<Item = &'a f64>) -> Option<f64> {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    (count > 0.0).then_some(sum / count)
+}
+
+impl Intensity {
+    /// Times without an offset are UTC.
+    pub fn read(path: &Path) -> Result<Self, FileError> {
+        let mut times = LocalTimes::new(Tz::UTC);
+        let rows = read_table_of(path, &[&TIMES, &GRAMS], |row| {
+            let time = times.read(row, row.first_of(&TIMES))?;
+            Ok(row.number(row.first_of(&GRAMS), MAX_GRAMS)?.map(|grams| (time, grams)))
+        })?;
+        let intensity: Self = rows.into_iter().flatten().collect();
+        match intensity.0.is_empty() {
+            true => Err(Malformed::new(None, "has no row with an intensity").in_file(path)),
+            false => Ok(intensity),
+        }
+    }
+
+    /// The hour that stands for `time`. A file that ended long ago is read at the same season, if it has it.
+    fn stand_in(&self, time: Timestamp) -> Option<i64> {
+        let (hour, first, last) = (hour_of(time), *self.0.keys().next()?, *self.0.keys().next_back()?);
+        let years = (hour - last + YEAR_HOURS - 1).div_euclid(YEAR_HOURS);
+        let is_stale = hour - last > 24 * DAYS_OF_HABIT as i64;
+        Some(Some(hour - years * YEAR_HOURS).filter(|earlier| is_stale && *earlier > first).unwrap_or(hour))
+    }
+
+    /// For each hour from that of `now`, the mean of the latest days before it. No later row is used.
+    pub fn coming_day(&self, now: Timestamp) -> Option<Daily> {
+        let hour = self.stand_in(now)?;
+        let recent = || self.0.range(..hour).rev().take(24 * DAYS_OF_HABIT);
+        let overall = mean(recent().map(|(_, grams)| grams))?;
+        Some(Daily::from_fn(|ahead| {
+            let alike = recent().filter(|(then, _)| (*then - hour).rem_euclid(24) == ahead as i64);
+            mean(alike.map(|(_, grams)| grams)).unwrap_or(overall)
+        }))
+    }
+
+    /// What it was at `time`, for the accounts.
+    pub fn at(&self, time: Timestamp) -> Option<f64> {
+        let known = self.0.get(&self.stand_in(time)?).copied();
+        known.or_else(|| Some(self.coming_day(time)?.now()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A year whose noons are clean, and whose second half is twice as dirty.
+    fn year() -> (Timestamp, Intensity) {
+        let start: Timestamp = "2024-01-01T00:00:00Z".parse().unwrap();
+        let grams = |hour: i64| (if hour % 24 == 12 { 100 } else { 300 } * (1 + hour / 4392)) as f64;
+        (start, (0..8784).map(|hour| (start + Duration::hours(hour), grams(hour))).collect())
+    }
+
+    #[test]
+    fn the_coming_day_is_like_the_days_before_and_never_like_those_after() {
+        let (start, year) = year();
+
+        let day = year.coming_day(start + Duration::hours(4392 - 14)).unwrap();
+
+        assert_eq!([day.now(), day.mean(2, 1.0), day.mean(20, 1.0)], [300.0, 100.0, 300.0]);
+        assert_eq!(year.coming_day(start), None);
+    }
+
+    #[test]
+    fn an_old_file_is_read_at_the_same_season() {
+        let (_, year) = year();
+        let noon = |date: &str| year.coming_day(format!("{date}T12:00:00Z").parse().unwrap()).unwrap().now();
+
+        assert_eq!([noon("2025-01-03"), noon("2026-03-01"), noon("2026-10-01")], [200.0, 100.0, 200.0]);
+    }
+}

@@ -1,0 +1,130 @@
+//! The reasons that are given in money: each names what was chosen, and what it was weighed against.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::PlannerMode;
+use crate::{ClusterName, DatasetName, Duration, Usd, UserName};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum WhyMove {
+    Asked {
+        by: UserName,
+    },
+    /// The holder has no cluster that may run the job, or lacks its data.
+    CannotRunHere,
+    /// A waiting job: the cheapest room in the fleet, against what its work would cost on demand.
+    Room {
+        cost: Usd,
+        worth: Usd,
+    },
+    /// A waiting job that is short of time: the jobs there have more, and can make way.
+    Deadline {
+        cost: Usd,
+        worth: Usd,
+    },
+    /// A waiting job that will have to rent: the price is lower now than at its last start.
+    OffPeak {
+        cost: Usd,
+        later: Usd,
+    },
+    /// A job on rented nodes: there is room that is paid for, or costs less.
+    Cheaper {
+        cost: Usd,
+        staying: Usd,
+    },
+    /// A running job: the forecast says that its region will soon need the GPUs.
+    Sunrise {
+        cost: Usd,
+        staying: Usd,
+        short_gpus: f64,
+        within: Duration,
+    },
+    /// A running job: the grid there is cleaner, by enough at the policy's price for carbon.
+    Greener {
+        cost: Usd,
+        staying: Usd,
+    },
+}
+
+fn compare(f: &mut fmt::Formatter, cost: Usd, otherwise: Usd, alternative: impl fmt::Display) -> fmt::Result {
+    write!(f, "; an expected {cost} against {otherwise} {alternative}")?;
+    if cost < otherwise { write!(f, " saves {}", Usd(otherwise.0 - cost.0)) } else { Ok(()) }
+}
+
+impl fmt::Display for WhyMove {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (why, cost, otherwise, alternative) = match self {
+            Self::Asked { by } => return write!(f, "{by} asked for it"),
+            Self::CannotRunHere => return write!(f, "no cluster here may run it, or has its data"),
+            Self::Room { cost, worth } => ("it is the cheapest room in the fleet", cost, worth, "on demand"),
+            Self::Deadline { cost, worth } => {
+                ("its deadline is near and jobs there can wait", cost, worth, "on demand")
+            }
+            Self::OffPeak { cost, later } => ("it is off-peak there", cost, later, "at its last start"),
+            Self::Cheaper { cost, staying } => ("it is cheaper there", cost, staying, "to stay"),
+            Self::Greener { cost, staying } => ("the grid is cleaner there", cost, staying, "to stay"),
+            Self::Sunrise { cost, staying, short_gpus, within } => {
+                write!(
+                    f,
+                    "the forecast leaves this region {short_gpus:.1} GPUs short within {}",
+                    within.rounded()
+                )?;
+                return compare(f, *cost, *staying, "to stay");
+            }
+        };
+        f.write_str(why).and_then(|()| compare(f, *cost, *otherwise, alternative))
+    }
+}
+
+/// A job that could start on rented nodes now, and is cheaper later.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Booking {
+    pub cluster: ClusterName,
+    pub starts_in: Duration,
+    pub cost: Usd,
+    /// `None` for on-demand nodes at the fleet's lowest price.
+    pub instead_of: Option<ClusterName>,
+    pub cost_now: Usd,
+}
+
+impl fmt::Display for Booking {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "waiting about {} for {}", self.starts_in.rounded(), self.cluster)?;
+        match &self.instead_of {
+            Some(cluster) => compare(f, self.cost, self.cost_now, format_args!("in {cluster} now")),
+            None => compare(f, self.cost, self.cost_now, "on demand now"),
+        }
+    }
+}
+
+/// An event that is about no one job.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum FleetNote {
+    Priced { by: UserName, cluster: ClusterName, usd_per_gpu_hour: Usd, nodes: u32 },
+    PlannerSet { by: UserName, mode: PlannerMode },
+    Fetching { dataset: DatasetName, cost: Usd, time: Duration },
+    Fetched { dataset: DatasetName },
+    FetchFailed { dataset: DatasetName, message: String },
+}
+
+impl fmt::Display for FleetNote {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Priced { by, cluster, usd_per_gpu_hour, nodes } => {
+                write!(f, "{by} set {cluster} to {usd_per_gpu_hour} a GPU-hour, for up to {nodes} nodes")
+            }
+            Self::PlannerSet { by, mode } => write!(f, "{by} set the planner to {mode}"),
+            Self::Fetching { dataset, cost, time } => {
+                write!(f, "fetching the dataset {dataset}, for about {cost} and {}", time.rounded())
+            }
+            Self::Fetched { dataset } => write!(f, "the dataset {dataset} is here"),
+            Self::FetchFailed { dataset, message } => {
+                write!(f, "the dataset {dataset} could not be fetched: {message}")
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `sunward events`.
+
+use std::time::Duration;
+
+use clap::Args;
+use sunward_domain::api::Event;
+
+use crate::connect::connect;
+use crate::terminal::{local_time, plain};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Args)]
+pub struct Options {
+    /// Go on as more happen
+    #[arg(long, short)]
+    follow: bool,
+    /// Print a line of JSON for each
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
+    let (client, mut cursor, mut silent) = (connect().await?, None, Vec::new());
+    loop {
+        let page = match client.events(cursor.clone()).await {
+            Err(error) if follow && error.is_outage() => continue,
+            page => page?,
+        };
+        page.gaps.iter().for_each(|region| note!("warning: {region} no longer has some of its events"));
+        for region in page.unreachable.iter().filter(|region| !silent.contains(*region)) {
+            note!("warning: {region} did not answer");
+        }
+        for event in &page.events {
+            say!("{}", if json { serde_json::to_string(event)? } else { line(event) });
+        }
+        (cursor, silent) = (Some(page.cursor), page.unreachable);
+        match (page.more, follow) {
+            (true, _) => {}
+            (false, true) => tokio::time::sleep(LOOK_EVERY).await,
+            (false, false) => return Ok(()),
+        }
+    }
+}
+
+fn line(Event { region, job, reason }: &Event) -> String {
+    let job = job.as_ref().map(|job| format!("{job}: ")).unwrap_or_default();
+    format!("{}  {region}  {job}{}", local_time(reason.at), plain(&reason.text))
+}

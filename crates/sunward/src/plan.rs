@@ -1,0 +1,159 @@
+//! `sunward plan`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use sunward_domain::api::{FleetPlan, PlannerMode, RegionPlan};
+use sunward_domain::{RegionName, Usd};
+
+use crate::connect::connect;
+use crate::jobs::Format;
+use crate::terminal::{headed_table, local_time, plain, sparkline};
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Options {
+    #[command(subcommand)]
+    change: Option<Change>,
+    /// Show this region alone, hour by hour
+    #[arg(long)]
+    region: Option<RegionName>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Change {
+    /// Begin no more moves. Each region still keeps its own deadlines. For operators
+    Pause,
+    /// Only record what the planner would do, in `events` and `explain`. For operators
+    Advise,
+    /// Follow the planner again. For operators
+    Resume,
+}
+
+pub async fn run(Options { change, region, format }: Options) -> anyhow::Result<()> {
+    let client = connect().await?;
+    if let Some(change) = change {
+        let mode = match change {
+            Change::Pause => PlannerMode::Paused,
+            Change::Advise => PlannerMode::Advising,
+            Change::Resume => PlannerMode::Active,
+        };
+        return confirm(&client.set_planner_mode(mode).await?, mode);
+    }
+    let plan = client.plan(region.clone()).await?;
+    match region {
+        None => format.print(&plan, show),
+        Some(name) => {
+            let own = plan
+                .regions
+                .iter()
+                .find(|plan| plan.region == name)
+                .with_context(|| format!("{name} did not answer"))?;
+            format.print(&plan, |_| show_hours(own));
+        }
+    }
+    Ok(())
+}
+
+fn confirm(plan: &FleetPlan, mode: PlannerMode) -> anyhow::Result<()> {
+    let list =
+        |names: Vec<&RegionName>| names.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(", ");
+    let of_mode = |is: bool| {
+        list(plan.regions.iter().filter(|it| (it.mode == mode) == is).map(|it| &it.region).collect())
+    };
+    let (changed, off, silent) = (of_mode(true), of_mode(false), list(plan.unreachable.iter().collect()));
+    if !changed.is_empty() {
+        say!("The planner is {mode} in {changed}");
+    }
+    anyhow::ensure!(
+        off.is_empty(),
+        "the policy turns the planner off in {off}; set `planner.enabled = true`"
+    );
+    anyhow::ensure!(silent.is_empty(), "{silent} did not answer, and may be as before; run this again later");
+    Ok(())
+}
+
+fn why_no_hours(plan: &RegionPlan) -> &'static str {
+    if plan.mode == PlannerMode::Paused {
+        "no plan while it is paused"
+    } else {
+        "the planner has not been heard lately"
+    }
+}
+
+fn show(plan: &FleetPlan) {
+    let dearest =
+        plan.regions.iter().flat_map(|plan| &plan.marginal_usd_per_gpu_hour).fold(0.01, |a, b| b.max(a))
+            as f32;
+    let rows = plan.regions.iter().map(|plan| {
+        let prices: Vec<_> = plan.marginal_usd_per_gpu_hour.iter().map(|price| *price as f32).collect();
+        let usd = |price: Option<f32>| price.map(|price| Usd(price.into()).to_string()).unwrap_or_default();
+        [
+            plan.region.to_string(),
+            plan.mode.to_string(),
+            usd(prices.first().copied()),
+            usd(prices.iter().copied().reduce(f32::max)),
+            if prices.is_empty() { why_no_hours(plan).into() } else { sparkline(&prices, 0.0..dearest) },
+        ]
+    });
+    let silent =
+        plan.unreachable.iter().map(|name| [name.as_str(), "unreachable", "", "", ""].map(str::to_owned));
+    headed_table(
+        ["REGION", "PLANNER", "NOW", "AT MOST", "ONE MORE GPU-HOUR, OVER THE NEXT 72 HOURS"],
+        rows.chain(silent),
+    );
+    let bookings: Vec<_> = plan.regions.iter().flat_map(|plan| &plan.bookings).collect();
+    if !bookings.is_empty() {
+        say!("");
+        for (job, booking) in bookings.iter().filter_map(|event| Some((event.job.as_ref()?, &event.reason))) {
+            say!("{job} is {}", plain(&booking.text));
+        }
+    }
+    show_spend(plan);
+}
+
+fn show_spend(plan: &FleetPlan) {
+    let Some(first) = plan.regions.first() else { return };
+    let mut holders = BTreeMap::new();
+    for part in plan.regions.iter().flat_map(|plan| &plan.spend) {
+        let (spent, committed, _) = holders.entry(&part.team).or_insert((0.0, 0.0, part.cap_usd));
+        (*spent, *committed) = (*spent + part.spent_usd, *committed + part.committed_usd);
+    }
+    let rows = holders.into_iter().map(|(team, (spent, committed, cap))| {
+        [
+            team.as_ref().map_or("the fleet".into(), |team| format!("team {team}")),
+            Usd(spent).to_string(),
+            Usd(committed).to_string(),
+            cap.map_or("none".into(), |cap| Usd(cap).to_string()),
+        ]
+    });
+    say!("");
+    headed_table([&format!("SINCE {}", local_time(first.spent_since)), "SPENT", "COMMITTED", "CAP"], rows);
+}
+
+fn show_hours(plan: &RegionPlan) {
+    if plan.hours.is_empty() {
+        return say!("{}: {}", plan.region, why_no_hours(plan));
+    }
+    let rows = plan.hours.iter().map(|hour| {
+        let gpus = |gpus: f32| format!("{gpus:.1}");
+        [
+            hour.begins_at.utc().with_timezone(&plan.timezone).format("%a %H:%M").to_string(),
+            gpus(hour.gpus_paid),
+            gpus(hour.gpus_running),
+            gpus(hour.gpus_booked),
+            gpus(hour.gpus_forecast),
+            gpus(hour.gpus_headroom),
+            Usd(hour.marginal_usd_per_gpu_hour).to_string(),
+            hour.grams_per_kwh.map(|grams| format!("{grams:.0} g/kWh")).unwrap_or_default(),
+        ]
+    });
+    let grid = if plan.hours[0].grams_per_kwh.is_some() { "CARBON" } else { "" };
+    headed_table(
+        ["LOCAL TIME", "PAID FOR", "RUNNING", "BOOKED", "FORECAST", "HEADROOM", "ONE MORE", grid],
+        rows,
+    );
+}

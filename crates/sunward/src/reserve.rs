@@ -1,0 +1,156 @@
+//! `sunward reserve`.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Args;
+use serde::Serialize;
+use sunward_domain::demand::Step;
+use sunward_domain::topology::{Cluster, Region};
+use sunward_domain::{ClusterName, Duration, Purchase, RegionName, Topology, Usd, document};
+use sunward_forecast::{Calendar, Device, Fitted, Kind, Model, Reservation, Series, Terms, Training};
+use sunward_simulator::{JobRow, read_jobs};
+
+use crate::jobs::Format;
+use crate::terminal::headed_table;
+
+const LEAST_HISTORY: Duration = Duration::hours(7 * 24);
+/// Older days say little of what is to be bought now.
+const MOST_HISTORY: Duration = Duration::hours(8 * 7 * 24);
+
+#[derive(Args)]
+pub struct Options {
+    /// Past jobs, as for `simulate`
+    #[arg(value_name = "JOBS.csv")]
+    jobs: PathBuf,
+    /// The fleet, with the prices of its reserved and on-demand clusters
+    #[arg(long, value_name = "FILE")]
+    topology: PathBuf,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Advice {
+    hours_of_history: usize,
+    regions: Vec<RegionAdvice>,
+    /// Regions that lack a priced reserved cluster, or an on-demand one of the same GPU model.
+    unpriced: Vec<RegionName>,
+}
+
+#[derive(Serialize)]
+struct RegionAdvice {
+    region: RegionName,
+    cluster: ClusterName,
+    gpus_now: u32,
+    #[serde(flatten)]
+    reservation: Reservation,
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let topology: Topology = document::load(&options.topology, document::from_toml)?;
+    let jobs = read_jobs(&options.jobs, &topology)?;
+    let span = jobs.first().zip(jobs.last()).map(|(first, last)| (last.submit, last.submit - first.submit));
+    let (end, span) = span.filter(|(_, span)| *span >= LEAST_HISTORY).with_context(|| {
+        format!(
+            "{} covers less than a week, which would miss busy or quiet days; give more",
+            options.jobs.display()
+        )
+    })?;
+    let mut advice = Advice {
+        hours_of_history: span.min(MOST_HISTORY).as_hours() as usize,
+        regions: Vec::new(),
+        unpriced: Vec::new(),
+    };
+    let start = end - Duration::hours(advice.hours_of_history as i64);
+    for region in &topology.regions {
+        let Some((cluster, terms)) = terms_of(region) else {
+            advice.unpriced.push(region.name.clone());
+            continue;
+        };
+        let mut in_use = vec![0.0; advice.hours_of_history];
+        jobs.iter()
+            .filter(|job| job.region == region.name)
+            .for_each(|job| add_run(&mut in_use, job, (job.submit - start).as_hours()));
+        let series = Series::new(start, Step::Hour, in_use, &Calendar::of(region));
+        let training = Training { device: &Device::CPU, seed: 1, progress: &|_| {} };
+        let forecast = Fitted::train(Kind::Auto, series.past(), training)?.forecast(series.past())?;
+        let reservation = Reservation::best(series.values(), &forecast, terms);
+        let (region, cluster) = (region.name.clone(), cluster.name.clone());
+        advice.regions.push(RegionAdvice {
+            region,
+            cluster,
+            gpus_now: terms.nodes_now * terms.gpus_per_node,
+            reservation,
+        });
+    }
+    anyhow::ensure!(
+        !advice.regions.is_empty(),
+        "{}: no region has both a reserved and an on-demand cluster of one GPU model, with prices; \
+         add the reserved cluster that you could buy, with `nodes = 0`",
+        options.topology.display()
+    );
+    options.format.print(&advice, show);
+    Ok(())
+}
+
+/// As if it had started when it was submitted, at hour `from`.
+fn add_run(in_use: &mut [f32], job: &JobRow, from: f64) {
+    let until = from + job.runtime.as_hours();
+    for (hour, gpus) in in_use.iter_mut().enumerate().take(until.ceil() as usize).skip(from as usize) {
+        *gpus += (job.gpus().as_f64() * (until.min(hour as f64 + 1.0) - from.max(hour as f64))) as f32;
+    }
+}
+
+/// The cheapest reserved cluster that on-demand nodes could stand in for.
+fn terms_of(region: &Region) -> Option<(&Cluster, Terms)> {
+    let of_kind = |purchase| region.clusters.iter().filter(move |cluster| cluster.purchase == purchase);
+    let offers =
+        of_kind(Purchase::Reserved).filter(|cluster| cluster.gpus_per_node > 0).filter_map(|cluster| {
+            let alike = of_kind(Purchase::OnDemand)
+                .filter(|other| other.gpu_model.eq_ignore_ascii_case(&cluster.gpu_model));
+            let mean_price = |other: &Cluster| {
+                other.list_rent() * (0..24).map(|hour| other.tariff(hour)).sum::<f64>() / 24.0
+            };
+            let (gpus_per_node, nodes_now) = (u32::from(cluster.gpus_per_node), cluster.nodes);
+            let terms = Terms {
+                reserved_usd: cluster.usd_per_gpu_hour?,
+                on_demand_usd: alike.map(mean_price).reduce(f64::min).filter(|usd| *usd > 0.0)?,
+                other_gpus: region.paid_gpus().as_f64() as f32 - (gpus_per_node * nodes_now) as f32,
+                gpus_per_node,
+                nodes_now,
+            };
+            Some((cluster, terms)).filter(|_| !cluster.mig)
+        });
+    offers.min_by(|(_, a), (_, b)| a.reserved_usd.total_cmp(&b.reserved_usd))
+}
+
+fn show(advice: &Advice) {
+    let rows = advice.regions.iter().map(|RegionAdvice { cluster, gpus_now, reservation: it, .. }| {
+        [
+            cluster.to_string(),
+            gpus_now.to_string(),
+            it.gpus.to_string(),
+            it.nodes.to_string(),
+            Usd(it.saving_usd_per_month).to_string(),
+            format!("{:.0}% busy", 100.0 * it.break_even_use),
+            format!("{:.0}% of hours", 100.0 * it.chance_of_shortfall),
+        ]
+    });
+    headed_table(
+        ["CLUSTER", "GPUS NOW", "RESERVE", "AS NODES", "SAVING A MONTH", "BREAK-EVEN", "STILL SHORT"],
+        rows,
+    );
+    advice
+        .unpriced
+        .iter()
+        .for_each(|region| say!("{region} has no reserved and on-demand prices to compare"));
+    let nodes: Vec<_> =
+        advice.regions.iter().map(|it| format!("--nodes {}={}", it.cluster, it.reservation.nodes)).collect();
+    say!(
+        "\nThis is for each region alone, with every job started at once, over {} days.",
+        advice.hours_of_history / 24
+    );
+    say!("Work that waits, moves or takes spot needs fewer. To see what that changes:\n");
+    say!("  sunward simulate SCENARIO.toml {}", nodes.join(" "));
+}

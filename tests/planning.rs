@@ -1,0 +1,112 @@
+//! The planner on a live fleet: prices, reclaims, datasets, and what people see of it.
+
+use serde_json::Value;
+
+use crate::fleet::*;
+
+/// Two regions that can only rent, and a dataset that one of them has.
+const MARKETS: &str = r#"
+[[region]]
+name = "lima"
+timezone = "America/Lima"
+carbon = "grid.csv"
+cluster = [{ name = "lima-spot", purchase = "spot", gpu_model = "H100", gpus_per_node = 8, nodes = 1, usd_per_gpu_hour = 2, boot = "1s" }]
+
+[[region]]
+name = "oslo"
+timezone = "Europe/Oslo"
+cluster = [{ name = "oslo-spot", purchase = "spot", gpu_model = "H100", gpus_per_node = 8, nodes = 1, usd_per_gpu_hour = 3, boot = "1s" }]
+
+[[dataset]]
+name = "web-text"
+size = "1M"
+replicas = { lima = "words" }
+prefetch_to = { oslo = "copied-words" }
+prefetch = 'cp "$SUNWARD_FROM" "$SUNWARD_TO"'
+"#;
+
+/// Counts its attempts in its checkpoint, which it commits at once and again when signalled.
+const COUNTER: &str = r#"echo >> $SUNWARD_CHECKPOINT_DIR/runs; touch $SUNWARD_CHECKPOINT_READY
+    trap 'exit 0' TERM; echo run $(wc -l < $SUNWARD_CHECKPOINT_DIR/runs) in $SUNWARD_REGION; sleep 600 & wait"#;
+
+fn markets(policy: &str) -> Fleet {
+    Fleet::with_files(&[
+        ("topology.toml", MARKETS),
+        ("policy.toml", &format!("timing.plan_every = '1s'\nplanner.min_stay = '1s'\n{policy}")),
+        ("grid.csv", "Time;g per kWh\n2024-01-01 00:00;420\n"),
+        ("words", "sunward\n"),
+    ])
+}
+
+fn running_in_lima(fleet: &Fleet) -> String {
+    let id = fleet.submit("--gpus 8 --resumable", COUNTER);
+    fleet.await_log(&id, "run 1 in lima");
+    eventually("a checkpoint", || (!fleet.status(&id)["checkpoint"].is_null()).then_some(()));
+    id
+}
+
+#[test]
+fn a_price_that_rises_moves_a_real_job_by_itself() {
+    let fleet = markets("");
+    let id = running_in_lima(&fleet);
+    assert!(fleet.refused("price lima-spot 9").contains("only an operator"));
+
+    fleet.operate("price lima-spot 9");
+
+    fleet.await_log(&id, "run 2 in oslo");
+    assert_eq!(fleet.attempts(&id), "lima migrated, oslo running");
+    let events = fleet.ok("events");
+    assert!(events.contains("operator set lima-spot to $9.00 a GPU-hour"), "{events}");
+    assert!(events.contains(&format!("{id}: going to oslo-spot in oslo: it is cheaper there")), "{events}");
+    assert!(!succeeded(fleet.command_as("product", "events").output().unwrap()).contains(&id));
+}
+
+#[test]
+fn a_spot_reclaim_moves_a_real_job_by_itself() {
+    let fleet = markets("");
+    let id = running_in_lima(&fleet);
+
+    fleet.operate("price lima-spot --nodes 0");
+    fleet.operate("reclaim lima-spot-1");
+
+    fleet.await_log(&id, "run 2 in oslo");
+    assert_eq!(fleet.attempts(&id), "lima reclaimed, oslo running");
+}
+
+#[test]
+fn a_paused_planner_moves_nothing_and_the_plan_shows_prices_and_spend() {
+    let fleet = markets("renting.cap = 5000");
+    let id = running_in_lima(&fleet);
+    let plan = || {
+        serde_json::from_str::<Value>(&fleet.ok("plan --region lima --json")).unwrap()["regions"][0].clone()
+    };
+
+    fleet.operate("plan advise");
+    fleet.operate("price lima-spot 9");
+    eventually("the advice", || {
+        fleet.ok(&format!("explain {id}")).contains("would go to oslo-spot").then_some(())
+    });
+    let advising = eventually("the coming hours", || {
+        Some(plan()).filter(|plan| plan["hours"][71]["grams_per_kwh"].is_number())
+    });
+    fleet.operate("plan pause");
+
+    assert_eq!((fleet.attempts(&id).as_str(), &plan()["mode"]), ("lima running", &"paused".into()));
+    assert_eq!([&advising["hours"][0]["grams_per_kwh"], &advising["spend"][0]["cap_usd"]], [420.0, 5000.0]);
+    assert!(advising["spend"][1]["spent_usd"].as_f64() > Some(0.0), "{}", advising["spend"]);
+    assert!(
+        fleet.ok("plan").contains("no plan while it is paused")
+            && fleet.refused("plan resume").contains("operator")
+    );
+}
+
+#[test]
+fn a_dataset_is_fetched_by_the_operators_command_and_the_job_is_told_where() {
+    let fleet = markets("");
+
+    let id =
+        fleet.submit("--dataset web-text --regions oslo --time 5m", "cat $TEST/$SUNWARD_DATASET_WEB_TEXT");
+
+    assert_eq!((fleet.wait(&id), fleet.logs(&id).as_str()), (0, "sunward\n"));
+    assert_eq!(fleet.read("copied-words"), "sunward\n");
+}
