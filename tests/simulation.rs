@@ -82,7 +82,7 @@ fn the_reservation_that_is_advised_costs_less_in_a_what_if_under_every_policy() 
 
 #[test]
 #[ignore = "SKIPPED: replays real traces for minutes; run `make test-full TRACES=DIR`"]
-fn on_real_traces_the_referee_agrees_and_a_queue_per_region_is_beaten() {
+fn on_real_traces_the_referee_agrees_and_spend_and_deadlines_hold() {
     let Some(traces) = traces() else { return };
     let judge = |scenario: &str| {
         let (path, ledger) = (traces.join("data").join(scenario), tempfile::tempdir().unwrap());
@@ -104,8 +104,16 @@ fn on_real_traces_the_referee_agrees_and_a_queue_per_region_is_beaten() {
     let [rented, owned, daylight, spot] =
         ["fleet/rented.toml", "fleet/owned.toml", "daylight/scenario.toml", "spot/scenario.toml"].map(judge);
 
-    assert!(rented("spend_usd") < 2_005_790.0 && rented("missed_pct") <= 1.0);
-    assert!(owned("missed_pct") < 16.81 && owned("development_late_pct") < 14.98);
-    assert!(daylight("spend_usd") < 829_115.0 && daylight("missed_pct") <= 1.0);
-    assert!(spot("spend_usd") < 5875.0 && spot("missed_pct") == 0.0);
+    for figure in [&rented, &owned, &daylight, &spot] {
+        assert!(figure("missed_pct") <= 0.5 && figure("missed_work_pct") <= 0.5);
+        assert!(figure("development_late_pct") <= 1.0 && figure("development_late_work_pct") <= 1.0);
+    }
+    // Near-identical runs of the rented fleet differ by about $10,000.
+    assert!(rented("spend_usd") < 590_000.0 && rented("restarts") <= 15_000.0);
+    assert!(
+        owned("missed_pct") <= 0.2 && owned("missed_work_pct") <= 0.2 && owned("worst_overrun_h") <= 12.0
+    );
+    assert!(owned("fleet_useful_pct") >= 94.0 && owned("egress_usd") <= 15_000.0);
+    assert!(daylight("spend_usd") <= 330_000.0);
+    assert!(spot("spend_usd") <= 1766.0 * 1.08 && spot("missed_pct") == 0.0);
 }

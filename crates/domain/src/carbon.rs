@@ -48,12 +48,19 @@ fn mean<'a>(values: impl Iterator<Item = &'a f64>) -> Option<f64> {
 impl Intensity {
     /// Times without an offset are UTC.
     pub fn read(path: &Path) -> Result<Self, FileError> {
-        let mut times = LocalTimes::new(Tz::UTC);
-        let rows = read_table_of(path, &[&TIMES, &GRAMS], |row| {
+        let (mut times, mut seen) = (LocalTimes::new(Tz::UTC), BTreeMap::new());
+        read_table_of(path, &[&TIMES, &GRAMS], |row| {
             let time = times.read(row, row.first_of(&TIMES))?;
-            Ok(row.number(row.first_of(&GRAMS), MAX_GRAMS)?.map(|grams| (time, grams)))
+            let Some(grams) = row.number(row.first_of(&GRAMS), MAX_GRAMS)? else { return Ok(()) };
+            match seen.insert(time, grams).is_some_and(|earlier| earlier != grams) {
+                true => Err(row.error(
+                    row.first_of(&TIMES),
+                    "is given twice, with different intensities; keep one zone's rows",
+                )),
+                false => Ok(()),
+            }
         })?;
-        let intensity: Self = rows.into_iter().flatten().collect();
+        let intensity: Self = seen.into_iter().collect();
         match intensity.0.is_empty() {
             true => Err(Malformed::new(None, "has no row with an intensity").in_file(path)),
             false => Ok(intensity),

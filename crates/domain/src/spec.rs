@@ -9,6 +9,7 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, Version, ensure};
+use crate::topology::check_latency;
 use crate::{
     Array, Bytes, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest, NodeRange,
     ProjectName, RegionName,
@@ -170,6 +171,7 @@ impl Document for JobSpec {
         ensure(self.grace.is_none_or(|grace| grace <= Self::MAX_GRACE), "grace", "must be at most 1h")?;
         ensure(self.retries <= 100, "retries", "must be at most 100")?;
         ensure(self.regions.len() <= 32, "regions", "may name at most 32 regions")?;
+        check_latency(self.max_latency, "max_latency")?;
         ensure(self.datasets.len() <= 8, "datasets", "may name at most 8")?;
         let is_short = |residency: &String| (1..=40).contains(&residency.len());
         ensure(

@@ -63,14 +63,16 @@ impl Claimant<'_> {
     /// time or more places to spare, it was smaller, and its team was over its share. So preemption cannot loop.
     pub fn right_to(&self, tenant: &Tenant) -> Option<Rule> {
         let (bid, stay) = (self.bid, &tenant.stay);
-        let own =
-            stay.yields_above.filter(|own| *own <= bid.priority && tenant.standing == Standing::Running)?;
+        let own = stay.yields_above.filter(|_| tenant.standing == Standing::Running)?;
         if self.packs {
             let is_small =
                 bid.haste == Some(Haste::Easy) && tenant.shape.total_gpus() <= most_packed_away(bid);
-            // Another team could take its share straight back.
+            // It loses nothing by waiting, whatever its class. Another team could take its share straight back.
             let is_own = stay.team == bid.account.team;
             return (stay.haste == Some(Haste::Easy) && is_small && is_own).then_some(Rule::Packing);
+        }
+        if own > bid.priority {
+            return None;
         }
         if stay.spare_nodes >= bid.needs.shape.nodes {
             return Some(Rule::Shrink);

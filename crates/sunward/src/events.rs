@@ -22,6 +22,7 @@ pub struct Options {
 
 pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
     let (client, mut cursor, mut silent) = (connect().await?, None, Vec::new());
+    let mut has_any = false;
     loop {
         let page = match client.events(cursor.clone()).await {
             Err(error) if follow && error.is_outage() => continue,
@@ -34,13 +35,18 @@ pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
         for event in &page.events {
             say!("{}", if json { serde_json::to_string(event)? } else { line(event) });
         }
+        has_any |= !page.events.is_empty();
         (cursor, silent) = (Some(page.cursor), page.unreachable);
         match (page.more, follow) {
             (true, _) => {}
             (false, true) => tokio::time::sleep(LOOK_EVERY).await,
-            (false, false) => return Ok(()),
+            (false, false) => break,
         }
     }
+    if !has_any {
+        note!("There are no events yet.");
+    }
+    Ok(())
 }
 
 fn line(Event { region, job, reason }: &Event) -> String {

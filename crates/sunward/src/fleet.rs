@@ -24,7 +24,7 @@ pub enum Command {
     /// Take a leased node away at once, as a spot market would. For operators
     Reclaim { node: NodeName },
     /// Say what a rented cluster costs from now on, or how many nodes are to be had. For operators
-    #[command(group = clap::ArgGroup::new("quote").required(true).multiple(true))]
+    #[command(group = clap::ArgGroup::new("quote").required(true).multiple(true), override_usage = "sunward price <CLUSTER> [USD] [--nodes N] [--reset]")]
     Price {
         cluster: ClusterName,
         /// For a GPU-hour, before any off-peak discount
@@ -53,13 +53,16 @@ impl Command {
             Self::Drain { place, force } => say!("{} is drained", client.drain(place, force).await?.place),
             Self::Undrain { place } => say!("{} is in use again", client.undrain(place).await?.place),
             Self::Reclaim { node } => say!("{} is being reclaimed", client.reclaim(node).await?.node),
-            Self::Price { cluster, usd, nodes, .. } => {
-                let now = client.set_price(&PriceRequest { cluster, usd_per_gpu_hour: usd, nodes }).await?;
-                let limit = nodes.map_or(now.nodes_max, |nodes| nodes.min(now.nodes_max));
+            Self::Price { cluster, usd, nodes, reset } => {
+                let now =
+                    client.set_price(&PriceRequest { cluster, usd_per_gpu_hour: usd, nodes, reset }).await?;
+                let discount =
+                    if usd.is_some_and(|usd| now.usd_per_gpu_hour < usd) { " off-peak" } else { "" };
+                let (price, offered) = (Usd(now.usd_per_gpu_hour), now.nodes_offered.unwrap_or_default());
                 say!(
-                    "{} now costs {} a GPU-hour, for up to {limit} nodes",
+                    "{} now costs {price} a GPU-hour{discount}, with {offered} of its {} nodes on offer",
                     now.name,
-                    Usd(now.usd_per_gpu_hour)
+                    now.nodes_max
                 );
             }
         }

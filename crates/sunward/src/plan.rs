@@ -144,7 +144,7 @@ fn show_hours(plan: &RegionPlan) {
             hour.begins_at.utc().with_timezone(&plan.timezone).format("%a %H:%M").to_string(),
             gpus(hour.gpus_paid),
             gpus(hour.gpus_running),
-            gpus(hour.gpus_booked),
+            gpus(hour.gpus_waiting),
             gpus(hour.gpus_forecast),
             gpus(hour.gpus_headroom),
             Usd(hour.marginal_usd_per_gpu_hour).to_string(),
@@ -153,7 +153,7 @@ fn show_hours(plan: &RegionPlan) {
     });
     let grid = if plan.hours[0].grams_per_kwh.is_some() { "CARBON" } else { "" };
     headed_table(
-        ["LOCAL TIME", "PAID FOR", "RUNNING", "BOOKED", "FORECAST", "HEADROOM", "ONE MORE", grid],
+        ["LOCAL TIME", "PAID FOR", "RUNNING", "WAITING", "FORECAST", "HEADROOM", "ONE MORE", grid],
         rows,
     );
 }

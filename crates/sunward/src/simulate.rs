@@ -73,6 +73,13 @@ fn parse_load(text: &str) -> Result<f64, String> {
 }
 
 impl WhatIf {
+    fn describe(&self, changed: &Scenario) -> String {
+        let topology = self.topology.iter().map(|path| format!("the fleet were {}", path.display()));
+        let nodes = self.nodes.iter().map(|(cluster, nodes)| format!("{cluster} had {nodes} nodes"));
+        let load = self.load.map(|_| format!("there were {} jobs", changed.jobs.len()));
+        topology.chain(nodes).chain(load).collect::<Vec<_>>().join(", ")
+    }
+
     fn apply(&self, scenario: &Scenario, seed: u64) -> anyhow::Result<Option<Scenario>> {
         if self.topology.is_none() && self.nodes.is_empty() && self.load.is_none() {
             return Ok(None);
@@ -178,6 +185,9 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let plural = if regions == 1 { "" } else { "s" };
         say!("{} {kind}jobs in {regions} region{plural} over {days}\n", scenario.jobs.len());
         show(&runs);
+        if let Some(changed) = &changed {
+            say!("\nWhat if: {}", terminal::plain(&options.what_if.describe(changed)));
+        }
     });
     Ok(())
 }

@@ -406,6 +406,8 @@ pub struct ClusterStatus {
     pub gpu_model: String,
     pub nodes_ready: usize,
     pub nodes_max: u32,
+    /// The most that can be leased now. Null where the nodes are already paid for.
+    pub nodes_offered: Option<u32>,
     pub gpus_ready: Gpus,
     pub gpus_used: Gpus,
     /// The rent now. Zero where the nodes are already paid for.

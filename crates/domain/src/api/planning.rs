@@ -7,7 +7,7 @@ use super::Reason;
 use crate::demand::Tz;
 use crate::{ClusterName, JobId, RegionName, TeamName, Timestamp};
 
-/// Replaces the last one. A field that is absent goes back to what the provider says.
+/// A field that is absent stays as it is.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PriceRequest {
@@ -16,6 +16,9 @@ pub struct PriceRequest {
     pub usd_per_gpu_hour: Option<f64>,
     /// No lease is taken beyond this many. None is ended for it.
     pub nodes: Option<u32>,
+    /// First go back to what the provider says.
+    #[serde(default)]
+    pub reset: bool,
 }
 
 keywords!(
@@ -68,8 +71,8 @@ pub struct PlannedHour {
     pub begins_at: Timestamp,
     pub gpus_paid: f32,
     pub gpus_running: f32,
-    /// For jobs that wait now.
-    pub gpus_booked: f32,
+    /// For jobs that wait now, whether booked or not.
+    pub gpus_waiting: f32,
     /// For jobs yet to arrive.
     pub gpus_forecast: f32,
     /// Kept from bookings, in case urgent work runs above its forecast.

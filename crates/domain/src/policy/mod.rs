@@ -184,7 +184,7 @@ pub struct Jobs {
     pub due_priority: u16,
     /// How much earlier than strictly needed a job becomes due.
     pub deadline_margin: Duration,
-    /// A job with less than this to spare may displace one that has twice as much.
+    /// A job with less than this to spare may displace one that has clearly more.
     pub tight: Duration,
     /// Plan deadlines for the most of its time limit that any recent job has used, rather than for all of it.
     pub learn_limits: bool,
@@ -257,7 +257,7 @@ impl Period {
 impl Default for Renting {
     fn default() -> Self {
         Self {
-            premium: 0.25,
+            premium: 0.1,
             idle_release: Duration::minutes(1),
             unsaved_on_spot: Duration::hours(1),
             warm_nodes: 0,
@@ -282,6 +282,10 @@ pub struct Planner {
     pub min_gain: f64,
     /// Egress counts this many times its price, since room often turns up without it.
     pub egress_weight: f64,
+    /// No move is added to a link whose copies would take longer than this, except for a job at its last call.
+    pub link_budget: Duration,
+    /// The share of the on-demand price that a paid-for GPU counts as, while forecast jobs would lack it.
+    pub toll: f64,
     /// What a GPU-hour is worth where none is free and the fleet has no on-demand price.
     pub gpu_hour_usd: f64,
     /// What a tonne of CO₂ counts as, beside the money.
@@ -299,6 +303,8 @@ impl Default for Planner {
             min_stay: Duration::minutes(30),
             min_gain: 0.25,
             egress_weight: 3.0,
+            link_budget: Duration::hours(1),
+            toll: 0.25,
             gpu_hour_usd: 5.0,
             carbon_usd_per_tonne: 0.0,
             hour: Duration::hours(1),
@@ -370,6 +376,7 @@ impl Document for Policy {
         }
         ensure(jobs.keep_finished >= Duration::hours(24 * 7), "jobs.keep_finished", "must be at least 7d")?;
         ensure((0.0..=1.0).contains(&self.renting.premium), "renting.premium", "must be from 0 to 1")?;
+        ensure((0.0..=1.0).contains(&planner.toll), "planner.toll", "must be from 0 to 1")?;
         ensure((0.0..=1.0).contains(&planner.min_gain), "planner.min_gain", "must be from 0 to 1")?;
         ensure(
             (0.0..=1e6).contains(&planner.egress_weight),

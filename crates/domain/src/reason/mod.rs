@@ -153,7 +153,7 @@ pub enum WhyPending {
         from: Option<Timestamp>,
     },
     Booked(Booking),
-    /// `holder` is a team or the fleet. `asked` is the rent for the job's whole time limit.
+    /// `holder` is a team or the fleet. `asked` is the rent for the job's time limit, or for a period if that is less.
     OverCap {
         holder: String,
         cap: Usd,
@@ -237,7 +237,7 @@ impl fmt::Display for WhyPending {
             Self::OverCap { holder, cap, spent, committed, asked } => write!(
                 f,
                 "{holder} has a cap of {cap}: {spent} is spent, {committed} is committed, and renting for the \
-                 job's time limit takes {asked}"
+                 job could take {asked} more"
             ),
             Self::Fetching { dataset, failure: None } => write!(f, "the dataset {dataset} is not here yet"),
             Self::Fetching { dataset, failure: Some(failure) } => {

@@ -58,6 +58,12 @@ impl Dataset {
                 )?;
             }
         }
+        let is_new = |region| !self.replicas.contains_key(region);
+        ensure(
+            self.prefetch_to.keys().all(is_new),
+            &field("prefetch_to"),
+            "names a region that has a replica; remove it",
+        )?;
         let has_program = self.prefetch.as_ref().is_some_and(|command| !command.0.is_empty());
         ensure(
             self.prefetch_to.is_empty() || has_program,

@@ -230,9 +230,19 @@ impl Topology {
         }
         let is_first = self.link(&link.from, &link.to).is_some_and(|first| std::ptr::eq(first, link));
         ensure(is_first, &field("to"), "is given twice; keep one")?;
+        check_latency(link.latency, &field("latency"))?;
         ensure(is_price(link.usd_per_gb), &field("usd_per_gb"), "must be zero or more")?;
         ensure((1e-3..=1e6).contains(&link.gbit_per_s), &field("gbit_per_s"), "must be from 0.001 to 1000000")
     }
+}
+
+/// A bare number is minutes, which nobody means here.
+pub(crate) fn check_latency(latency: Option<Duration>, field: &str) -> Result<(), Invalid> {
+    ensure(
+        latency.is_none_or(|time| time <= Duration::seconds(5)),
+        field,
+        "must be at most 5s; write it with its unit, as in 80ms",
+    )
 }
 
 fn is_price(usd: f64) -> bool {
@@ -324,6 +334,12 @@ mod tests {
             |fields: &str| error(&format!("{REGION}[[dataset]]\nname = 'web'\nsize = '1T'\n{fields}"));
         assert!(dataset("replicas = { tokio = '/web' }").ends_with("the nearest name is tokyo"));
         assert!(dataset("replicas = {}").contains("must name at least one region"));
+    }
+
+    #[test]
+    fn a_latency_without_a_unit_is_not_taken_for_minutes() {
+        let link = "[[link]]\nfrom = 'tokyo'\nto = 'tokyo'\nusd_per_gb = 0\ngbit_per_s = 1\nlatency = 80";
+        assert!(error(&format!("{REGION}{link}")).ends_with("as in 80ms"));
     }
 
     #[test]

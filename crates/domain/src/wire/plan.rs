@@ -1,5 +1,7 @@
 //! What regions tell the global actor, and its advice.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::api::PlannedHour;
@@ -60,6 +62,8 @@ pub struct Report {
     /// The datasets that have been fetched here.
     pub fetched: Vec<DatasetName>,
     pub fetching: Vec<DatasetName>,
+    /// The bytes of jobs' files that are on their way here, by the region that they come from.
+    pub inbound: BTreeMap<RegionName, u64>,
     pub grams_per_kwh: Option<Daily>,
 }
 
@@ -100,6 +104,15 @@ pub struct JobFigures {
     pub checkpoint_bytes: u64,
     pub input_bytes: u64,
     pub inputs_in: Vec<RegionName>,
+}
+
+impl JobFigures {
+    /// Its inputs and its checkpoint: where each would come from to reach `to`, and the bytes.
+    pub fn copies<'a>(&'a self, holder: &'a RegionName, to: &RegionName) -> [(&'a RegionName, u64); 2] {
+        let input_bytes = if self.inputs_in.contains(to) { 0 } else { self.input_bytes };
+        [(&self.id.home, input_bytes), (holder, self.checkpoint_bytes)]
+            .map(|(from, bytes)| (from, if from == to { 0 } else { bytes }))
+    }
 }
 
 /// Changes whenever a job starts, stops or changes hands, which is what makes advice stale.

@@ -25,5 +25,10 @@ pub(super) async fn run(fetch: &Fetch, log: &Path, patience: Duration) -> Result
         return Err("its command took too long, and was stopped".into());
     };
     let status = status.map_err(|error| error.to_string())?;
-    status.success().then_some(()).ok_or_else(|| format!("its command ended with {status}"))
+    status.success().then_some(()).ok_or_else(|| {
+        format!(
+            "its command ended with {status}; an operator finds why in the region's prefetch-{}.log",
+            fetch.dataset
+        )
+    })
 }

@@ -93,7 +93,7 @@ impl Worker {
         let log = self.state.join(format!("prefetch-{}.log", fetch.dataset));
         let result = prefetch::run(&fetch, &log, (fetch.until - self.clock.now()).to_std()).await;
         if let Err(problem) = &result {
-            tracing::warn!("the dataset {} was not fetched: {problem}; see {}", fetch.dataset, log.display());
+            tracing::warn!("the dataset {} was not fetched: {problem} ({})", fetch.dataset, log.display());
         }
         self.mailbox.tell(Event::Fetched { dataset: fetch.dataset, result });
     }

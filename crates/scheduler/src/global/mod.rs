@@ -65,11 +65,14 @@ impl Global {
     /// Places jobs one at a time and debits the table after each, so that they do not all answer one
     /// price and herd. Waiting and due jobs come first, least slack first.
     fn plan(&mut self) -> impl Iterator<Item = (RegionName, Plan)> + use<> {
-        let mut jobs = Vec::new();
-        for (region, (_, report)) in &mut self.reports {
-            jobs.extend(report.jobs.drain(..).map(|job| (region.clone(), job)));
-        }
-        jobs.sort_by_key(|(_, job)| {
+        let reported = self
+            .reports
+            .iter_mut()
+            .map(|(region, (_, report))| (region.clone(), std::mem::take(&mut report.jobs)));
+        let reported: Vec<_> = reported.collect();
+        let mut jobs: Vec<_> =
+            reported.iter().flat_map(|(region, jobs)| jobs.iter().map(move |job| (region, job))).collect();
+        jobs.sort_by_cached_key(|(_, job)| {
             (
                 job.running_in.is_some() && job.haste != Some(Haste::Due),
                 job.slack.is_none(),
@@ -78,31 +81,36 @@ impl Global {
             )
         });
         let reports = self.reports.iter_mut().map(|(region, (_, report))| (region, report));
-        let mut table = Table::new(&self.topology, &self.policy, reports, jobs.iter().map(|(_, job)| job));
+        let mut table = Table::new(&self.topology, &self.policy, reports, jobs.iter().map(|(_, job)| *job));
         let mut plans: Vec<_> = table
             .sites
             .iter()
             .map(|site| Plan { reported_at: site.report.made_at, ..Plan::default() })
             .collect();
         for (region, job) in jobs {
-            let Some(holder) = table.site_index(&region) else { continue };
+            let Some(holder) = table.site_index(region) else { continue };
             let case = Case {
                 table: &table,
                 topology: &self.topology,
                 policy: &self.policy,
                 holder: &table.sites[holder],
-                job: &job,
+                job,
             };
             match case.choose() {
                 Some(Choice::Go(place, why)) => {
-                    let cluster = table.debit(place, holder, &job);
-                    plans[holder].advice.push(Advice { job: job.id, version: job.version, cluster, why });
+                    let cluster = table.debit(place, holder, job);
+                    plans[holder].advice.push(Advice {
+                        job: job.id.clone(),
+                        version: job.version,
+                        cluster,
+                        why,
+                    });
                 }
                 Some(Choice::Wait((site, cluster), hour, booking)) => {
                     if !table.sites[site].clusters[cluster].purchase.is_rented() {
-                        table.book(site, hour, &job);
+                        table.book(site, hour, job);
                     }
-                    plans[holder].bookings.push((job.id, booking));
+                    plans[holder].bookings.push((job.id.clone(), booking));
                 }
                 Some(Choice::Prefetch((site, _))) => {
                     let missing: Vec<_> = table.sites[site].lacks(&job.needs.datasets).cloned().collect();
@@ -111,17 +119,17 @@ impl Global {
                 }
                 None if job.running_in.is_none() => {
                     let hour = case.hour_at_holder();
-                    table.book(holder, hour, &job);
+                    table.book(holder, hour, job);
                 }
                 None => {}
             }
         }
         if self.plans_made.is_multiple_of(PLANS_PER_OUTLOOK) {
-            let premium = self.policy.renting.premium;
+            let toll = self.policy.planner.toll;
             plans
                 .iter_mut()
                 .zip(&table.sites)
-                .for_each(|(plan, site)| plan.hours = table.outlook(site, premium));
+                .for_each(|(plan, site)| plan.hours = table.outlook(site, toll));
         }
         self.plans_made += 1;
         table.sites.iter().map(|site| site.spec.name.clone()).collect::<Vec<_>>().into_iter().zip(plans)

@@ -11,7 +11,7 @@ const HORIZON: Duration = Duration::hours(24);
 /// Over a whole day every region has its peak, so tolls are compared over about one night.
 const LOOKAHEAD_HOURS: f32 = 8.0;
 /// Work that is displaced must still be done. This share of it is expected to end up on rented nodes.
-const DISPLACED_TO_RENT: f64 = 0.3;
+const DISPLACED_TO_RENT: f64 = 0.1;
 /// No spot zone counts as safer than this many reclaims for each node-hour.
 const LEAST_SPOT_RISK: f64 = 0.01;
 
@@ -62,6 +62,9 @@ impl Case<'_> {
         {
             return None;
         }
+        if self.overfills_a_link(site) {
+            return None;
+        }
         let displaces = !site.has_room(place.1, job.needs.shape, Haste::Easy);
         let restarts = u8::from(job.running_in.is_some()) + u8::from(displaces);
         let mut wasted = (jobs.save + jobs.restore) * restarts.into();
@@ -95,7 +98,7 @@ impl Case<'_> {
             }
             false => 0.0,
         };
-        let (inputs, checkpoint) = self.transfers(&site.spec.name);
+        let [inputs, checkpoint] = self.transfers(&site.spec.name);
         let datasets = site.lacks(&self.job.needs.datasets).map(|name| self.table.share_of_fetch(site, name));
         let egress = inputs.cost.0 + checkpoint.cost.0 + datasets.sum::<f64>();
         rent + egress * self.policy.planner.egress_weight + self.carbon(site, site.clusters[cluster], from)
@@ -113,17 +116,24 @@ impl Case<'_> {
         self.gpu_hours(self.horizon()) * self.table.worth + carbon
     }
 
-    fn transfers(&self, to: &RegionName) -> (Transfer, Transfer) {
-        let job = self.job;
-        let input_bytes = if job.inputs_in.contains(to) { 0 } else { job.input_bytes };
-        (
-            self.topology.transfer(&job.id.home, to, input_bytes),
-            self.topology.transfer(&self.holder.spec.name, to, job.checkpoint_bytes),
-        )
+    fn transfers(&self, to: &RegionName) -> [Transfer; 2] {
+        self.job
+            .copies(&self.holder.spec.name, to)
+            .map(|(from, bytes)| self.topology.transfer(from, to, bytes))
+    }
+
+    fn overfills_a_link(&self, site: &Site) -> bool {
+        let is_full = |from| {
+            let under_way = site.report.inbound.get(from).copied().unwrap_or_default();
+            self.topology.transfer(from, &site.spec.name, under_way).time > self.policy.planner.link_budget
+        };
+        let copies = self.job.copies(&self.holder.spec.name, &site.spec.name);
+        self.job.haste != Some(Haste::Due)
+            && copies.into_iter().any(|(from, bytes)| bytes > 0 && is_full(from))
     }
 
     fn trip(&self, to: &RegionName, boot: Duration) -> Trip {
-        let ((inputs, checkpoint), jobs) = (self.transfers(to), &self.policy.jobs);
+        let ([inputs, checkpoint], jobs) = (self.transfers(to), &self.policy.jobs);
         let getting_ready = boot.max(inputs.time);
         match self.job.running_in {
             Some(_) => Trip {
@@ -198,12 +208,12 @@ impl Case<'_> {
         self.job.remaining.per(self.table.hour)
     }
 
-    /// Those who go without can rent, so the loss is the premium.
+    /// Those who go without can rent or move, so the loss is only a part of their work's worth.
     pub fn toll(&self, site: &Site, extra: f32) -> f64 {
         let hours =
             if self.policy.planner.looks_ahead { LOOKAHEAD_HOURS.min(self.hours() as f32) } else { 0.0 };
         let crowding = f64::from(site.crowding(self.gpus(), hours, extra));
-        crowding * self.table.hour.as_hours() * self.table.worth * self.policy.renting.premium
+        crowding * self.table.hour.as_hours() * self.table.worth * self.policy.planner.toll
     }
 
     pub fn gpus(&self) -> f32 {

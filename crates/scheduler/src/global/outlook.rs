@@ -9,17 +9,17 @@ use super::table::{Site, Table};
 const ONE_MORE_GPU: f32 = 1.0;
 
 impl Table<'_> {
-    pub fn outlook(&self, site: &Site, premium: f64) -> Vec<PlannedHour> {
+    pub fn outlook(&self, site: &Site, toll: f64) -> Vec<PlannedHour> {
         let clock = DemandClock { hour: self.hour };
         let first = clock.hour_at(site.report.made_at);
         let hours = (0..HORIZON).map(|hour| PlannedHour {
             begins_at: clock.calendar(clock.start_of(first + hour as i64)),
             gpus_paid: site.paid_gpus,
             gpus_running: site.report.running[hour].max(0.0),
-            gpus_booked: site.booked[hour],
+            gpus_waiting: site.booked[hour],
             gpus_forecast: site.arrivals(hour).p50,
             gpus_headroom: site.headroom(hour),
-            marginal_usd_per_gpu_hour: self.marginal_price(site, hour, premium),
+            marginal_usd_per_gpu_hour: self.marginal_price(site, hour, toll),
             grams_per_kwh: site.report.grams_per_kwh.as_ref().map(|grams| grams.mean(hour, 1.0)),
         });
         hours.collect()
@@ -27,13 +27,13 @@ impl Table<'_> {
 
     /// Where the whole fleet is short, one more GPU means one more rented. Where only this region is,
     /// work must move, and it costs the toll.
-    fn marginal_price(&self, site: &Site, hour: usize, premium: f64) -> f64 {
+    fn marginal_price(&self, site: &Site, hour: usize, toll: f64) -> f64 {
         let [p10, p50, p90] = [0, 1, 2].map(|level| {
             let short =
                 |site: &Site| site.arrivals(hour).levels()[level] - site.spare(hour) + site.booked[hour];
             let fleet_short = self.sites.iter().map(short).sum::<f32>() + ONE_MORE_GPU;
-            let toll = if short(site) + ONE_MORE_GPU > 0.0 { self.worth * premium } else { 0.0 };
-            (if fleet_short > 0.0 { self.rent_of_last(fleet_short.into(), hour) } else { toll }) as f32
+            let moving = if short(site) + ONE_MORE_GPU > 0.0 { self.worth * toll } else { 0.0 };
+            (if fleet_short > 0.0 { self.rent_of_last(fleet_short.into(), hour) } else { moving }) as f32
         });
         (f64::from(Quantiles { p10, p50, p90 }.expect(|price| price)) * 100.0).round() / 100.0
     }

@@ -93,7 +93,10 @@ impl<'a> Table<'a> {
         {
             add_load(&mut from.report.running, -gpus, hours);
         }
-        let site = &mut self.sites[site];
+        let (holder, site) = (from.spec, &mut self.sites[site]);
+        for (from, bytes) in job.copies(&holder.name, &site.spec.name) {
+            *site.report.inbound.entry(from.clone()).or_default() += bytes;
+        }
         match site.clusters[cluster].purchase.is_rented() {
             true if site.has_gaps(cluster, job.needs.shape) => {}
             true => site.report.clusters[cluster].nodes_leased += u32::from(job.needs.shape.nodes),

@@ -79,7 +79,7 @@ impl Region {
         let ids: Vec<_> =
             tasks.filter(|task| self.check_changeable(task).is_ok()).chain([id.clone()]).collect();
         if let Some(why) = request.time.and_then(|time| self.over_cap_with_limit(&ids, time)) {
-            return conflict(format!("{id} is on rented nodes, and {why} more"));
+            return conflict(format!("{id} is on rented nodes, and {why}"));
         }
         ids.iter().for_each(|id| self.apply_update(caller, id, request));
         Ok(())

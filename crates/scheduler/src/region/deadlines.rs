@@ -6,14 +6,14 @@ use super::Region;
 use super::bids::{remaining_limit, restore_time};
 
 /// A job is pressed in this last share of the time that it had to spare.
-const PRESSED: f64 = 0.25;
+const PRESSED: f64 = 0.1;
 /// A short job is likely to find a gap, so it is tight for no more than this share of its work.
 const TIGHT_SHARE_OF_WORK: f64 = 0.5;
 /// The last call leaves time for this many restarts, if they are no more than this share of the work.
 const RESTARTS_IN_HAND: f64 = 2.0;
 const RESTARTS_SHARE_OF_WORK: f64 = 0.25;
 /// A running job with this many times `jobs.tight` to spare gives way to a tight one, and to one at its last call.
-const AT_EASE: f64 = 2.0;
+const AT_EASE: f64 = 1.4;
 const CAN_WAIT: f64 = 0.1;
 /// Before a job must rent, the planner has this many rounds to find it something cheaper.
 const PLANS_BEFORE_DUE: f64 = 3.0;

@@ -1,5 +1,7 @@
 //! The target's half of a handoff: hold room, copy the files, then answer the offer once and for all.
 
+use std::collections::BTreeMap;
+
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
 use sunward_domain::{FileSet, Job, JobId, RegionName, Timestamp};
@@ -20,6 +22,15 @@ pub(super) struct Guest {
 }
 
 impl Guest {
+    /// What must be copied for job `id`, and from where.
+    fn files<'a>(&'a self, id: &'a JobId) -> impl Iterator<Item = (FileSet, &'a RegionName)> {
+        self.prepare
+            .inputs
+            .zip(Some(&id.home))
+            .into_iter()
+            .chain(self.prepare.checkpoint.zip(Some(&self.from)))
+    }
+
     fn has(&self, files: Option<FileSet>) -> bool {
         files.is_none_or(|files| self.copied.contains(&files))
     }
@@ -118,24 +129,33 @@ impl Region {
         let is_worthwhile =
             |guest: &&mut Guest| guest.refusal.is_none() && (has_room || !guest.prepare.hold_room);
         let Some(guest) = self.guests.get_mut(id).filter(is_worthwhile) else { return };
-        for (files, from) in [(guest.prepare.inputs, &id.home), (guest.prepare.checkpoint, &guest.from)] {
-            if let Some(files) = files.filter(|files| !guest.asked_for.contains(files)) {
-                guest.asked_for.push(files);
-                let (job, team, from) = (id.clone(), guest.prepare.bid.account.team.clone(), from.clone());
-                self.meter.charge(
-                    self.now,
-                    Some(&team),
-                    self.topology.transfer(&from, &self.name, files.bytes).cost.0,
-                );
-                self.out.tasks.push(Task::Copy(CopyFiles {
-                    job,
-                    team,
-                    from,
-                    files,
-                    until: guest.expires_at,
-                }));
+        let unasked = guest.files(id).filter(|(files, _)| !guest.asked_for.contains(files));
+        for (files, from) in unasked.map(|(files, from)| (files, from.clone())).collect::<Vec<_>>() {
+            guest.asked_for.push(files);
+            let team = guest.prepare.bid.account.team.clone();
+            self.meter.charge(
+                self.now,
+                Some(&team),
+                self.topology.transfer(&from, &self.name, files.bytes).cost.0,
+            );
+            self.out.tasks.push(Task::Copy(CopyFiles {
+                job: id.clone(),
+                team,
+                from,
+                files,
+                until: guest.expires_at,
+            }));
+        }
+    }
+
+    pub(super) fn inbound_bytes(&self) -> BTreeMap<RegionName, u64> {
+        let mut bytes = BTreeMap::new();
+        for (id, guest) in self.guests.iter().filter(|(_, guest)| guest.refusal.is_none()) {
+            for (files, from) in guest.files(id).filter(|(files, _)| !guest.copied.contains(files)) {
+                *bytes.entry(from.clone()).or_default() += files.bytes;
             }
         }
+        bytes
     }
 
     pub(super) fn hear_copied(&mut self, id: &JobId, files: FileSet, result: Result<(), String>) {

@@ -486,10 +486,11 @@ impl Machine for Region {
     fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Record, Task> {
         self.now = now;
         self.meter_rent();
-        self.keep_accounts();
         self.keep_local_hour();
         self.marked.extend(self.alarms.take_due(now));
         self.settle();
+        // After a restart the attempts are back on their floors by now, so their teams are billed.
+        self.keep_accounts();
         match input {
             Input::Message(Address::Cluster(site, cluster), Message::ClusterFacts(frame))
                 if site == self.name =>

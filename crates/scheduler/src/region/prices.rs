@@ -58,6 +58,13 @@ impl Region {
             let message = format!("`usd_per_gpu_hour` must be from 0 to {MAX_USD_PER_GPU_HOUR}");
             return Err(ErrorCode::InvalidRequest.because(message));
         }
+        let earlier = self.pools[index].quote.take().filter(|_| !quote.reset);
+        let (usd, nodes) = earlier.map_or((None, None), |earlier| (earlier.usd_per_gpu_hour, earlier.nodes));
+        let quote = PriceRequest {
+            usd_per_gpu_hour: quote.usd_per_gpu_hour.or(usd),
+            nodes: quote.nodes.or(nodes),
+            ..quote
+        };
         self.out.records.push(Record::Price(quote.clone()));
         let cluster = quote.cluster.clone();
         self.pools[index].quote = Some(quote);

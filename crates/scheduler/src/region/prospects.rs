@@ -94,7 +94,10 @@ impl Region {
             }
         }
         reasons.sort_by_key(|why| match why {
-            WhyPending::Renting { .. } | WhyPending::Closed { .. } | WhyPending::Booked(_) => 0,
+            WhyPending::Renting { .. }
+            | WhyPending::Closed { .. }
+            | WhyPending::Booked(_)
+            | WhyPending::OverCap { .. } => 0,
             WhyPending::NotRented { .. } => 2,
             _ => 1,
         });

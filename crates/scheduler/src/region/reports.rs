@@ -34,7 +34,8 @@ impl Region {
     }
 
     fn report(&self) -> Report {
-        let (spending, mut jobs, mut backlog_gpu_hours) = (self.fleet_spending(None), Vec::new(), 0.0);
+        let (spending, mut backlog_gpu_hours) = (self.fleet_spending(None), 0.0);
+        let mut jobs = Vec::with_capacity(2 * JOBS_REPORTED + SETTLED_JOBS_REPORTED);
         let waiting = self.queue.head_in_order().into_iter();
         for want in waiting.filter(|want| want.rent.is_none() && self.queue.is_exhausted(want)) {
             let bid = &want.bid;
@@ -66,6 +67,7 @@ impl Region {
             backlog_gpu_hours: backlog_gpu_hours as f32,
             fetched: self.datasets.fetched.keys().filter(|name| self.has_dataset(name)).cloned().collect(),
             fetching: self.datasets.under_way.iter().cloned().collect(),
+            inbound: self.inbound_bytes(),
             grams_per_kwh: self.grams_per_kwh.clone(),
         }
     }

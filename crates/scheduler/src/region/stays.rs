@@ -8,6 +8,9 @@ use sunward_domain::demand::{HORIZON, PastJob, Quantiles, shares_of_hours};
 /// job comes in one hour.
 const CORRELATION: f32 = 0.25;
 
+/// Jobs count as having done this many GPU-hours at their whole limit, so that a few trials teach nothing.
+const BENEFIT_OF_DOUBT: f64 = 8.0;
+
 /// A sum of many hours' arrivals. Its quantiles are not the sums of theirs.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Load {
@@ -30,7 +33,8 @@ pub struct Stays {
     /// GPU-hours spent in the first hour after starting, the second, and so on.
     gpu_hours_by_age: Vec<f64>,
     gpu_hours_used: f64,
-    gpu_hours_allowed: f64,
+    /// The same, each times the share of its limit that its job used.
+    gpu_hours_by_share: f64,
 }
 
 impl Stays {
@@ -42,7 +46,7 @@ impl Stays {
         }
         self.gpus += gpus;
         self.gpu_hours_used += gpus * hours;
-        self.gpu_hours_allowed += gpus * job.limit.per(hour);
+        self.gpu_hours_by_share += gpus * hours * job.ran.per(job.limit).min(1.0);
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -70,12 +74,8 @@ impl Stays {
         }
     }
 
-    /// The share of their time limits that jobs have used.
+    /// The share of their time limits that jobs have used, weighted by their work.
     pub(super) fn usual_share_of_limit(&self) -> f64 {
-        if self.gpu_hours_allowed > 0.0 {
-            (self.gpu_hours_used / self.gpu_hours_allowed).min(1.0)
-        } else {
-            1.0
-        }
+        (self.gpu_hours_by_share + BENEFIT_OF_DOUBT) / (self.gpu_hours_used + BENEFIT_OF_DOUBT)
     }
 }

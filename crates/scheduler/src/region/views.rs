@@ -136,6 +136,7 @@ pub(super) fn cluster_status(pool: &Pool) -> ClusterStatus {
         gpu_model: pool.spec.gpu_model.clone(),
         nodes_ready: pool.floor.ready_nodes().count(),
         nodes_max: pool.spec.nodes,
+        nodes_offered: pool.is_rented().then(|| pool.offer().nodes),
         gpus_ready,
         gpus_used: Gpus::from_milli(gpus_ready.milli() - free.milli()),
         usd_per_gpu_hour: pool.usd_per_gpu_hour(),

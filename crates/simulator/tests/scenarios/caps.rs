@@ -122,3 +122,17 @@ fn a_job_that_may_not_rent_preempts_at_once() {
 
     assert_eq!(story.attempts(&id), "a running");
 }
+
+#[test]
+fn the_minute_before_a_restart_is_still_billed_to_the_team() {
+    let mut story = renting(TEAMS);
+    story.submit("a", two_hours());
+
+    for _ in 0..100 {
+        story.pass("50s");
+        story.world.restart_region(&name("a"));
+    }
+
+    let spend = story.plan("a").spend;
+    assert!(spend[0].spent_usd > 90.0 && spend[1].spent_usd > 0.98 * spend[0].spent_usd, "{spend:?}");
+}

@@ -95,3 +95,30 @@ fn a_region_whose_report_is_slow_is_waited_for_before_anything_is_rented() {
         assert_eq!(story.attempts(&id), "b running", "seed {seed}");
     }
 }
+
+#[test]
+fn a_few_trials_do_not_teach_that_no_job_is_worth_moving() {
+    let mut story = fleet().site("a", 1).site("b", 1).start();
+    (0..3).for_each(|_| _ = story.submit("a", job("1s", "")));
+    story.pass("1m");
+    story.submit("a", job("9h", "gpus: 8"));
+
+    let id = story.submit("a", job("5h", "gpus: 8, time: 5h").with_data_gb(10));
+    story.pass("5m");
+
+    assert_eq!(story.attempts(&id), "b running");
+}
+
+#[test]
+fn a_link_is_given_no_more_copies_than_its_budget() {
+    let mut story = fleet().site("a", 1).site("b", 4).start();
+    story.submit("a", job("20h", "gpus: 8"));
+
+    // Each takes 40 minutes to cross.
+    let ids = [(); 3].map(|()| story.submit("a", job("20h", "gpus: 8, deadline: 90h").with_data_gb(300)));
+    story.pass("45m");
+    assert_eq!(ids.each_ref().map(|id| story.attempts(id)), ["b running", "b running", ""]);
+    story.pass("45m");
+
+    assert_eq!(story.attempts(&ids[2]), "b running");
+}

@@ -66,6 +66,7 @@ fn an_operators_price_moves_a_job_outlasts_a_restart_and_can_be_taken_back() {
     story.pass("1h");
 
     story.set_price("spot", Some(30.0), None);
+    story.set_price("spot", None, Some(1));
     story.world.restart_region(&name("a"));
     story.pass("1h");
     story.set_price("spot", None, None);

@@ -306,9 +306,17 @@ impl Story {
         self.world.request(&name(region), &operator(), || Request::Mode(name(mode))).unwrap();
     }
 
+    /// With neither, it is reset.
     pub fn set_price(&mut self, cluster: &str, usd_per_gpu_hour: Option<f64>, nodes: Option<u32>) {
-        self.operate(|| Request::Price(PriceRequest { cluster: name(cluster), usd_per_gpu_hour, nodes }))
-            .unwrap();
+        self.operate(|| {
+            Request::Price(PriceRequest {
+                cluster: name(cluster),
+                usd_per_gpu_hour,
+                nodes,
+                reset: usd_per_gpu_hour.is_none() && nodes.is_none(),
+            })
+        })
+        .unwrap();
     }
 
     /// The figures of the job's first reason for waiting that is of this `kind`.

@@ -132,8 +132,11 @@ fn read_carbon(topology: &Topology, given: Option<&Path>) -> anyhow::Result<BTre
     let files = topology.regions.iter().filter_map(|region| {
         Some((region.name.clone(), given?.with_file_name("").join(region.carbon.as_ref()?)))
     });
-    let read = |file: &Path| Intensity::read(file).and_then(|_| document::read_text(file, u32::MAX.into()));
-    files.map(|(region, file)| Ok((region, read(&file)?))).collect()
+    let read = |(region, file): (RegionName, PathBuf)| {
+        let text = Intensity::read(&file).and_then(|_| document::read_text(&file, u32::MAX.into()));
+        text.with_context(|| format!("`region {region}: carbon`")).map(|text| (region, text))
+    };
+    files.map(read).collect()
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
