@@ -16,6 +16,8 @@ use crate::{Forecaster, Ledger, OnSignal, Program, Scenario, World};
 
 /// With no job finishing for this long after the last arrival, the rest never will.
 const PATIENCE: Duration = Duration::hours(24 * 30);
+const SHORTEST_ROUND: Duration = Duration::minutes(1);
+const ROUND_LENGTHS: u64 = 10;
 
 pub enum ForecastMode {
     /// The same planner, given each region's flat average.
@@ -33,6 +35,12 @@ pub enum ReplayError {
         "{unfinished} jobs never finished, {first:?} among them; the market may never offer the nodes they need"
     )]
     Stuck { unfinished: usize, first: String },
+}
+
+/// The length of a planning round. A second more or less changes many later choices, so seeds that differ
+/// in it show how much of a difference between two runs is chance.
+pub fn round_for(seed: u64) -> Duration {
+    SHORTEST_ROUND + Duration::seconds((seed.wrapping_sub(1) % ROUND_LENGTHS) as i64)
 }
 
 /// `on_progress` hears how many jobs have finished, once for each simulated hour.
@@ -111,7 +119,7 @@ fn fit_to(scenario: &Scenario, mut policy: Policy) -> Policy {
     policy.timing = Timing {
         heartbeat: Duration::hours(6),
         node_timeout: Duration::hours(24),
-        plan_every: policy.timing.plan_every.max(Duration::minutes(1)),
+        plan_every: policy.timing.plan_every.max(SHORTEST_ROUND),
         ..policy.timing
     };
     policy

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 use sunward_domain::{ClusterName, Policy, Usd, document};
 use sunward_forecast::{Calendar, Device, Forecaster};
-use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, replay};
+use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, replay, round_for};
 
 use crate::jobs::Format;
 use crate::terminal::{self, table, with_progress};
@@ -35,7 +35,7 @@ pub struct Options {
     compare: bool,
     #[arg(long, value_enum, default_value_t = Forecast::Learned)]
     forecast: Forecast,
-    /// The same seed gives the same run
+    /// The same seed gives the same run. Others show how much is chance
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// Write the first run's attempts.csv and leases.csv here
@@ -167,7 +167,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     }
     let (count, mut runs) = (wanted.len(), Vec::new());
-    for (name, what_if, scenario, (heading, policy)) in wanted {
+    for (name, what_if, scenario, (heading, mut policy)) in wanted {
+        policy.timing.plan_every = policy.timing.plan_every.max(round_for(options.seed));
         let heading = if what_if { format!("{heading}, what if") } else { heading };
         let label = format!("{} of {count}: {}", runs.len() + 1, terminal::plain(&heading));
         let ledger = with_progress(label, |progress| play(scenario, &policy, options, progress));

@@ -14,7 +14,10 @@ pub(super) enum Happening {
     Booted(ClusterName, NodeName),
     Arrival(Box<Delivery>),
     Wake(Address),
+    Deletion(ClusterName, NodeName),
 }
+
+const MARKETS: u8 = 1;
 
 #[derive(Default)]
 pub(super) struct Agenda {
@@ -27,11 +30,17 @@ impl Agenda {
         // Within one instant, work that is finished or saved beats a reclaim, which beats any decision.
         let precedence = match happening {
             Happening::Program(..) => 0,
-            Happening::Market(..) => 1,
-            _ => 2,
+            Happening::Market(..) => MARKETS,
+            _ => MARKETS + 1,
         };
         self.added += 1;
         self.happenings.insert((time, precedence, self.added), happening);
+    }
+
+    /// Whether the cluster's market is yet to change within this very instant.
+    pub fn has_market(&self, time: Timestamp, cluster: &ClusterName) -> bool {
+        let mut markets = self.happenings.range((time, MARKETS, 0)..(time, MARKETS + 1, 0));
+        markets.any(|(_, happening)| matches!(happening, Happening::Market(own, _) if own == cluster))
     }
 
     pub fn pop_until(&mut self, end: Timestamp) -> Option<(Timestamp, Happening)> {

@@ -204,6 +204,9 @@ impl World {
                 Happening::Market(cluster, market) => self.change_market(&cluster, market),
                 Happening::Booted(cluster, node) => self.boot(&cluster, node),
                 Happening::Arrival(delivery) => self.inbox.push_back(*delivery),
+                Happening::Deletion(cluster, node) => {
+                    self.call_provider(&cluster, cluster::Task::Delete(node))
+                }
                 Happening::Wake(address) => self.wake(address),
             }
             self.drain();

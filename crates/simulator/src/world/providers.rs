@@ -71,6 +71,10 @@ impl World {
                 self.agenda.add(self.now + boot, Happening::Booted(cluster.clone(), node.clone()));
                 self.tell_cluster(cluster, Event::Created(node));
             }
+            // Giving an old lease back must not save a newer one from a reclaim of the same instant.
+            Task::Delete(node) if self.agenda.has_market(self.now, cluster) => {
+                self.agenda.add(self.now, Happening::Deletion(cluster.clone(), node))
+            }
             Task::Delete(node) => self.end_lease(cluster, node),
             Task::List => {
                 let nodes = provider.leases.iter().map(|(node, _)| node.clone()).collect();

@@ -1,5 +1,8 @@
 //! Spot markets that change their prices, and take their nodes back.
 
+use sunward_domain::Timestamp;
+use sunward_domain::wire::Market;
+
 use crate::story::*;
 
 /// A job on the cheaper of two markets, in regions that have nothing else.
@@ -134,4 +137,23 @@ fn a_price_that_doubles_moves_the_job_within_its_region_too() {
     story.pass("5m");
 
     assert_eq!((story.attempts(&id).as_str(), story.world.leased_nodes()), ("x migrated, y running", 1));
+}
+
+#[test]
+fn markets_that_change_at_one_instant_do_so_before_any_lease_is_given_back() {
+    let play = |drop_at: Option<Timestamp>| {
+        let mut story = fleet().region("a").cluster("x", "spot", 2, 2.0).cluster("y", "spot", 0, 9.0).start();
+        for (time, cluster) in drop_at.iter().flat_map(|time| [(*time, "y"), (*time, "x")]) {
+            story.world.schedule_market(time, name(cluster), Market { nodes: 1, usd_per_gpu_hour: 2.0 });
+        }
+        story.submit("a", job("10m", "gpus: 8"));
+        story.pass("5m");
+        let newest = story.submit("a", job("5h", "gpus: 8"));
+        story.pass("10m");
+        (story.attempts(&newest), story.world.ledger().leases[0].end)
+    };
+
+    let (_, given_back_at) = play(None);
+
+    assert!(play(Some(given_back_at)).0.starts_with("x reclaimed"));
 }
