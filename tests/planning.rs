@@ -39,6 +39,10 @@ fn markets(policy: &str) -> Fleet {
 }
 
 fn running_in_lima(fleet: &Fleet) -> String {
+    eventually("the market in lima", || {
+        let status: Value = serde_json::from_str(&fleet.ok("fleet --json")).unwrap();
+        (status["regions"][0]["clusters"][0]["nodes_offered"] == 1).then_some(())
+    });
     let id = fleet.submit("--gpus 8 --resumable", COUNTER);
     fleet.await_log(&id, "run 1 in lima");
     eventually("a checkpoint", || (!fleet.status(&id)["checkpoint"].is_null()).then_some(()));
