@@ -27,12 +27,11 @@ pub(super) enum Choice {
 
 impl Case<'_> {
     pub fn choose(&self) -> Option<Choice> {
-        let has_data = |site: &Site| site.lacks(&self.job.needs.datasets).next().is_none();
-        let now = self.start_now(&has_data);
+        let now = self.start_now(&|site| self.has_its_data(site));
         if now.is_none()
             && !self.job.needs.datasets.is_empty()
             && !self.has_data_on_its_way()
-            && let Some((offer, _)) = self.start_now(&|site| !has_data(site))
+            && let Some((offer, _)) = self.start_now(&|site| !self.has_its_data(site))
         {
             return Some(Choice::Prefetch(offer.place));
         }

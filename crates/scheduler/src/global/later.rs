@@ -24,7 +24,7 @@ impl Case<'_> {
     }
 
     fn places_with_its_data(&self) -> impl Iterator<Item = (&Site<'_>, Place)> {
-        self.table.places().filter(|(site, _)| site.lacks(&self.job.needs.datasets).next().is_none())
+        self.table.places().filter(|(site, _)| self.has_its_data(site))
     }
 
     /// The first hour up to `last` with paid-for room for the job, or the cheapest with rented room.

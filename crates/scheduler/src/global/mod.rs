@@ -89,13 +89,7 @@ impl Global {
             .collect();
         for (region, job) in jobs {
             let Some(holder) = table.site_index(region) else { continue };
-            let case = Case {
-                table: &table,
-                topology: &self.topology,
-                policy: &self.policy,
-                holder: &table.sites[holder],
-                job,
-            };
+            let case = Case { table: &table, policy: &self.policy, holder: &table.sites[holder], job };
             match case.choose() {
                 Some(Choice::Go(place, why)) => {
                     let cluster = table.debit(place, holder, job);

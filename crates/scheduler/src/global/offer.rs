@@ -2,7 +2,7 @@
 
 use sunward_domain::topology::{Cluster, Transfer};
 use sunward_domain::wire::JobFigures;
-use sunward_domain::{Duration, Haste, Policy, Purchase, RegionName, Topology};
+use sunward_domain::{Duration, Haste, Policy, Purchase, RegionName};
 
 use super::table::{Place, Site, Table};
 
@@ -18,7 +18,6 @@ const LEAST_SPOT_RISK: f64 = 0.01;
 /// One job, and all that its costs depend on.
 pub(super) struct Case<'a> {
     pub table: &'a Table<'a>,
-    pub topology: &'a Topology,
     pub policy: &'a Policy,
     pub holder: &'a Site<'a>,
     pub job: &'a JobFigures,
@@ -79,12 +78,16 @@ impl Case<'_> {
         })
     }
 
+    pub fn has_its_data(&self, site: &Site) -> bool {
+        site.lacks(&self.job.needs.datasets).next().is_none()
+    }
+
     pub fn may_use(&self, site: &Site, cluster: usize) -> bool {
         let (job, spec) = (self.job, site.clusters[cluster]);
         let node_price =
             || site.report.clusters[cluster].usd_per_gpu_hour.now() * f64::from(spec.gpus_per_node);
         job.needs.check_cluster(spec).is_ok()
-            && job.needs.check_region(self.topology, &job.id.home, site.spec).is_ok()
+            && job.needs.check_region(self.table.topology, &job.id.home, site.spec).is_ok()
             && job.most_usd_per_node_hour.is_none_or(|most| node_price() <= most)
     }
 
@@ -119,13 +122,14 @@ impl Case<'_> {
     fn transfers(&self, to: &RegionName) -> [Transfer; 2] {
         self.job
             .copies(&self.holder.spec.name, to)
-            .map(|(from, bytes)| self.topology.transfer(from, to, bytes))
+            .map(|(from, bytes)| self.table.topology.transfer(from, to, bytes))
     }
 
     fn overfills_a_link(&self, site: &Site) -> bool {
         let is_full = |from| {
             let under_way = site.report.inbound.get(from).copied().unwrap_or_default();
-            self.topology.transfer(from, &site.spec.name, under_way).time > self.policy.planner.link_budget
+            self.table.topology.transfer(from, &site.spec.name, under_way).time
+                > self.policy.planner.link_budget
         };
         let copies = self.job.copies(&self.holder.spec.name, &site.spec.name);
         self.job.haste != Some(Haste::Due)

@@ -16,7 +16,7 @@ const BACKLOG_HOURS: f32 = 24.0;
 pub(super) type Place = (usize, usize);
 
 pub(super) struct Table<'a> {
-    topology: &'a Topology,
+    pub topology: &'a Topology,
     pub sites: Vec<Site<'a>>,
     /// What a GPU-hour costs when there is none to spare.
     pub worth: f64,

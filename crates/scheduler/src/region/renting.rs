@@ -85,10 +85,14 @@ impl Sketch {
 }
 
 impl Region {
+    pub(super) fn renters_of<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = &'a Want> {
+        pool.renters.iter().filter_map(|job| self.queue.get(job))
+    }
+
     /// The pool's nodes with its renters placed in rank order, and the renters for which there are too few.
     fn sketch<'a>(&'a self, pool: PoolId, newcomer: Option<&'a Want>) -> (Sketch, Vec<&'a Want>) {
         let mut sketch = Sketch::of(&self.pools[pool], self.now);
-        let renters = self.pools[pool].renters.iter().filter_map(|job| self.queue.get(job));
+        let renters = self.renters_of(&self.pools[pool]);
         let mut renters: Vec<_> = renters.chain(newcomer).collect();
         renters.sort_by_key(|want| (want.lane.tier, &want.rank));
         renters.retain(|want| {
@@ -108,7 +112,7 @@ impl Region {
 
     /// Whether the pool has nodes for `want` without taking another renter's.
     pub(super) fn can_supply(&self, pool: PoolId, want: &Want) -> bool {
-        let renters = self.pools[pool].renters.iter().filter_map(|job| self.queue.get(job));
+        let renters = self.renters_of(&self.pools[pool]);
         let most_needed: u32 = renters.chain([want]).map(|want| u32::from(want.bid.needs.shape.nodes)).sum();
         self.stays_open(pool, want.bid.least_run)
             && (most_needed <= self.pools[pool].leasable() || self.sketch(pool, Some(want)).1.is_empty())

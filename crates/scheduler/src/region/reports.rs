@@ -143,7 +143,7 @@ impl Region {
         (before + (self.now - since) - self.restore_allowance(attempt) - job.progress.kept()).at_least_zero()
     }
 
-    pub(super) fn expected_work(&self, job: &Job) -> Duration {
+    fn expected_work(&self, job: &Job) -> Duration {
         (bids::remaining_limit(job) - self.unsaved_work(job)).at_least_zero()
             * self.demand.usual_share_of_limit()
     }

@@ -12,6 +12,7 @@ use sunward_domain::wire::{PeerEntry, Spend, Spending};
 use sunward_domain::{Bid, Duration, JobId, RegionName, TeamName, Timestamp, Usd};
 
 use super::pool::{Pool, PoolId};
+use super::queue::Want;
 use super::{Record, Region};
 
 const DAY: Duration = Duration::hours(24);
@@ -140,7 +141,7 @@ impl Region {
         }
         let (pool, mut gpus) = (&self.pools[pool], Spend::default());
         let tenants = pool.floor.tenants().map(|(_, tenant)| (&tenant.stay.team, tenant.shape));
-        let renters = self.renters_of(pool).map(|(_, bid)| (&bid.account.team, bid.needs.shape));
+        let renters = self.renters_of(pool).map(|want| (&want.bid.account.team, want.bid.needs.shape));
         // A job with no GPU still keeps a node leased.
         tenants
             .chain(renters)
@@ -148,10 +149,6 @@ impl Region {
         let all: f64 = gpus.teams.values().sum();
         gpus.teams.iter().for_each(|(team, own)| self.meter.charge(self.now, Some(team), usd * own / all));
         self.meter.charge(self.now, None, if all > 0.0 { 0.0 } else { usd });
-    }
-
-    fn renters_of<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = (&'a JobId, &'a Bid)> {
-        pool.renters.iter().filter_map(|job| Some((job, &*self.queue.get(job)?.bid)))
     }
 
     /// How long a rented node is yet to be paid for, so that its job can `run`. All of that counts now, or
@@ -186,7 +183,7 @@ impl Region {
                 }
                 merge(&mut sums.committed, &most);
             }
-            for (_, bid) in self.renters_of(pool).filter(|(job, _)| Some(*job) != except) {
+            for Want { bid, .. } in self.renters_of(pool).filter(|want| Some(&want.rank.job) != except) {
                 let usd = rate * self.node_hours(bid, pool.spec.boot());
                 sums.committed.fleet += usd;
                 add(&mut sums.committed, &bid.account.team, usd);
