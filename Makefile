@@ -1,8 +1,9 @@
-.PHONY: demo test test-full lint cuda cuda-check nats-server python-tools
+.PHONY: demo deb test test-full lint cuda cuda-check nats-server python-tools
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 PYTHON_TOOLS := .tools/python
 NEWER_NATS := .tools/newer-nats
+PARTS ?= /opt/sunward-test-parts
 # A folder of real traces with their referee, for test-full. See docs/development.md.
 TRACES ?=
 
@@ -10,21 +11,28 @@ demo: nats-server
 	cargo build --release --locked
 	@$${CARGO_TARGET_DIR:-target}/release/sunward demo
 
+deb:
+	cargo build --release --locked
+	scripts/build-deb.sh $${CARGO_TARGET_DIR:-target}/release/sunward sunward.deb
+
 test: nats-server
 	@$(MAKE) --no-print-directory python-tools || echo "*** nats-py could not be installed, so its test will be SKIPPED ***"
 	cargo test --workspace --locked --no-fail-fast
 
+test-full: export SUNWARD_TEST_HOST = 1
 test-full: nats-server python-tools $(NEWER_NATS)/nats-server
+	scripts/install-test-parts.sh $(PARTS)
 	SUNWARD_TEST_FULL=1 SUNWARD_CHAOS_SEEDS=500 cargo test --workspace --locked --no-fail-fast
 	SUNWARD_TEST_FULL=1 PATH="$(CURDIR)/$(NEWER_NATS):$$PATH" cargo test --workspace --locked --test end_to_end
-	SUNWARD_TRACES="$(abspath $(TRACES))" cargo test --workspace --locked --test end_to_end -- --ignored
+	SUNWARD_TRACES="$(abspath $(TRACES))" PATH="$$PATH:$(PARTS)/aws/bin:$(PARTS)/bin" \
+		cargo test --workspace --locked --test end_to_end -- --ignored
 
 lint: python-tools
 	cargo fmt --check
 	cargo clippy --workspace --all-targets --locked -- --deny warnings
 	$(PYTHON_TOOLS)/bin/ruff check
 	$(PYTHON_TOOLS)/bin/ruff format --check --exclude '*.md'
-	$(PYTHON_TOOLS)/bin/mypy --strict examples
+	$(PYTHON_TOOLS)/bin/mypy
 
 # This binary does not start without a driver, so it is kept apart from the one for CPUs.
 cuda:

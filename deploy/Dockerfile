@@ -9,9 +9,9 @@ RUN cargo install --locked --path crates/sunward --root /built
 
 FROM ${RUNTIME_IMAGE}
 # Python is for the example jobs. tini reaps the supervisors that outlive an agent.
-RUN dpkg -s nats-server python3 tini >/dev/null 2>&1 \
+RUN dpkg -s ca-certificates nats-server python3 tini tzdata >/dev/null 2>&1 \
     || (apt-get update \
-        && apt-get install -y --no-install-recommends nats-server python3 tini \
+        && apt-get install -y --no-install-recommends ca-certificates nats-server python3 tini tzdata \
         && rm -rf /var/lib/apt/lists/*)
 RUN useradd --create-home sunward && install -d -o sunward -m 0700 /state
 COPY --from=build /built/bin/sunward /usr/local/bin/

@@ -1,25 +1,33 @@
-# A hub, the global planner and three regions that share nothing but the hub.
+# A hub, the global planner and three regions that share nothing but the hub. Oregon is a cloud: it keeps
+# its files in S3, and rents spot nodes.
 #
 #   docker compose up -d
 #   docker compose exec cli sunward run -f examples/train/job.yaml
 #
-# No port is published, and each container sees only its own credentials.
+# No port is published, NATS is on TLS, and each container sees only its own site's credentials.
 
 x-service: &service
   image: ${SUNWARD_IMAGE:-sunward:local}
   pull_policy: never
   restart: unless-stopped
-  depends_on:
+  depends_on: &after-init
     init:
       condition: service_completed_successfully
 
 x-nats: &nats
   <<: *service
-  command: nats-server -c /site/nats.conf
+  working_dir: /site
+  command: nats-server -c nats.conf
 
 x-region: &region
   <<: *service
   command: sunward region --site /site --dir /state
+
+# Root, so that jobs run as users who are not.
+x-node: &node
+  <<: *service
+  user: root
+  command: sunward node --site /site --dir /state --emulate
 
 services:
   init:
@@ -32,18 +40,21 @@ services:
         RUNTIME_IMAGE: ${SUNWARD_RUNTIME_IMAGE:-debian:bookworm-slim}
     user: root
     network_mode: none
-    command: sh -c "sunward init --out /fleet --host '{site}-nats' --listen 0.0.0.0 && chown -R sunward /fleet"
+    command: sh /deploy/compose-init.sh
     volumes:
+      - .:/deploy:ro
       - logins:/fleet
       - clients:/fleet/clients
+      - oregon-s3-site:/s3
       - hub-site:/fleet/sites/hub
       - global-site:/fleet/sites/global
       - tokyo-site:/fleet/sites/tokyo
-      - tokyo-node-site:/fleet/sites/tokyo/node
       - frankfurt-site:/fleet/sites/frankfurt
-      - frankfurt-node-site:/fleet/sites/frankfurt/node
       - oregon-site:/fleet/sites/oregon
-      - oregon-node-site:/fleet/sites/oregon/node
+      - tokyo-a-0-site:/fleet/sites/tokyo/nodes/tokyo-a-0
+      - tokyo-a-1-site:/fleet/sites/tokyo/nodes/tokyo-a-1
+      - frankfurt-a-0-site:/fleet/sites/frankfurt/nodes/frankfurt-a-0
+      - frankfurt-a-1-site:/fleet/sites/frankfurt/nodes/frankfurt-a-1
 
   hub-nats:
     <<: *nats
@@ -72,19 +83,17 @@ services:
   tokyo:
     <<: *region
     networks: [tokyo]
-    volumes: ["tokyo-site:/site:ro", "tokyo-node-site:/site/node:ro", "tokyo-state:/state"]
+    volumes: ["tokyo-site:/site:ro", "tokyo-state:/state"]
 
   tokyo-a-0:
-    <<: *service
-    command: sunward node --site /site --dir /state --cluster tokyo-a --name tokyo-a-0 --address tokyo-a-0
+    <<: *node
     networks: [tokyo]
-    volumes: ["tokyo-node-site:/site:ro", "tokyo-a-0:/state"]
+    volumes: ["tokyo-a-0-site:/site:ro", "tokyo-a-0-state:/state"]
 
   tokyo-a-1:
-    <<: *service
-    command: sunward node --site /site --dir /state --cluster tokyo-a --name tokyo-a-1 --address tokyo-a-1
+    <<: *node
     networks: [tokyo]
-    volumes: ["tokyo-node-site:/site:ro", "tokyo-a-1:/state"]
+    volumes: ["tokyo-a-1-site:/site:ro", "tokyo-a-1-state:/state"]
 
   frankfurt-nats:
     <<: *nats
@@ -94,19 +103,17 @@ services:
   frankfurt:
     <<: *region
     networks: [frankfurt]
-    volumes: ["frankfurt-site:/site:ro", "frankfurt-node-site:/site/node:ro", "frankfurt-state:/state"]
+    volumes: ["frankfurt-site:/site:ro", "frankfurt-state:/state"]
 
   frankfurt-a-0:
-    <<: *service
-    command: sunward node --site /site --dir /state --cluster frankfurt-a --name frankfurt-a-0 --address frankfurt-a-0
+    <<: *node
     networks: [frankfurt]
-    volumes: ["frankfurt-node-site:/site:ro", "frankfurt-a-0:/state"]
+    volumes: ["frankfurt-a-0-site:/site:ro", "frankfurt-a-0-state:/state"]
 
   frankfurt-a-1:
-    <<: *service
-    command: sunward node --site /site --dir /state --cluster frankfurt-a --name frankfurt-a-1 --address frankfurt-a-1
+    <<: *node
     networks: [frankfurt]
-    volumes: ["frankfurt-node-site:/site:ro", "frankfurt-a-1:/state"]
+    volumes: ["frankfurt-a-1-site:/site:ro", "frankfurt-a-1-state:/state"]
 
   oregon-nats:
     <<: *nats
@@ -115,20 +122,21 @@ services:
 
   oregon:
     <<: *region
+    # Its spot nodes are processes of this container.
+    user: root
     networks: [oregon]
-    volumes: ["oregon-site:/site:ro", "oregon-node-site:/site/node:ro", "oregon-state:/state"]
+    volumes: ["oregon-site:/site:ro", "oregon-state:/state"]
 
-  oregon-a-0:
-    <<: *service
-    command: sunward node --site /site --dir /state --cluster oregon-a --name oregon-a-0 --address oregon-a-0
+  oregon-s3:
+    image: ${SUNWARD_S3_IMAGE:-chrislusf/seaweedfs:4.18}
+    restart: unless-stopped
+    depends_on: *after-init
+    user: root
+    entrypoint: [sh, -ac]
+    command:
+      - . /site/environment; exec weed server -dir=/data -ip=127.0.0.1 -master.volumeSizeLimitMB=1000 -volume.max=100 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
     networks: [oregon]
-    volumes: ["oregon-node-site:/site:ro", "oregon-a-0:/state"]
-
-  oregon-a-1:
-    <<: *service
-    command: sunward node --site /site --dir /state --cluster oregon-a --name oregon-a-1 --address oregon-a-1
-    networks: [oregon]
-    volumes: ["oregon-node-site:/site:ro", "oregon-a-1:/state"]
+    volumes: ["oregon-s3-site:/site:ro", "oregon-s3-state:/data"]
 
 networks:
   backbone:
@@ -142,17 +150,18 @@ volumes:
   hub-site:
   global-site:
   tokyo-site:
-  tokyo-node-site:
   tokyo-state:
-  tokyo-a-0:
-  tokyo-a-1:
+  tokyo-a-0-site:
+  tokyo-a-0-state:
+  tokyo-a-1-site:
+  tokyo-a-1-state:
   frankfurt-site:
-  frankfurt-node-site:
   frankfurt-state:
-  frankfurt-a-0:
-  frankfurt-a-1:
+  frankfurt-a-0-site:
+  frankfurt-a-0-state:
+  frankfurt-a-1-site:
+  frankfurt-a-1-state:
   oregon-site:
-  oregon-node-site:
   oregon-state:
-  oregon-a-0:
-  oregon-a-1:
+  oregon-s3-site:
+  oregon-s3-state:

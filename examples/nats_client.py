@@ -7,6 +7,7 @@ SUNWARD_CLIENT=~/.local/state/sunward/fleet/client.json python3 nats_client.py
 import asyncio
 import json
 import os
+import ssl
 import uuid
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,11 @@ import nats
 async def main() -> None:
     client = json.loads(Path(os.environ["SUNWARD_CLIENT"]).read_text())
     connection = await nats.connect(
-        client["urls"], user=client["user"], password=client["password"], inbox_prefix=client["inbox_prefix"]
+        client["urls"],
+        user=client["user"],
+        password=client["password"],
+        inbox_prefix=client["inbox_prefix"],
+        tls=ssl.create_default_context(cadata=client["ca"]) if "ca" in client else None,
     )
 
     async def ask(verb: str, request: dict[str, Any]) -> dict[str, Any]:

@@ -1,34 +1,54 @@
 #!/usr/bin/env bash
-# Builds stand-ins for the Dockerfile's two base images, for machines that can pull none.
-# Needs root, debootstrap and a Debian mirror. The build image carries this machine's Rust toolchain
-# and crates, so that the Dockerfile builds without a network.
+# Builds stand-ins for base images, for machines that can pull none, and prints their names.
+# Needs root, debootstrap and a Debian mirror.
+#
+# With no argument: a Debian machine, with systemd and ssh. With `build`: also an S3 server, and an image
+# with this machine's Rust toolchain and crates, so that the Dockerfile builds without a network.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-runtime=sunward-base:runtime
+packages=ca-certificates,gcc,iproute2,libc6-dev,nats-server,openssh-server,python3,sudo,systemd,tini,tzdata
+runtime="sunward-base:runtime-$(echo $packages | sha256sum | cut -c1-12)"
 build="sunward-base:build-$(sha256sum Cargo.lock | cut -c1-12)"
+s3=sunward-base:s3
 has() { docker image inspect "$1" >/dev/null 2>&1; }
+exec 9>"${TMPDIR:-/tmp}/sunward-base-images.lock"
+flock 9
+root=$(mktemp -d)
+trap 'rm -rf --one-file-system "$root"' EXIT
+chmod 755 "$root"
 
-if ! has "$runtime" || ! has "$build"; then
-    command -v debootstrap >/dev/null || apt-get install -y debootstrap >&2
-    root=$(mktemp -d)
-    trap 'rm -rf --one-file-system "$root"' EXIT
+if ! has "$runtime"; then
     # shellcheck disable=SC2016 # apt expands these itself.
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
-    debootstrap --variant=minbase --include=nats-server,python3,tini,gcc,libc6-dev bookworm "$root" "$mirror" >&2
+    debootstrap --variant=minbase --include=$packages bookworm "$root" "$mirror" >&2
+    rm "$root"/var/cache/apt/archives/*.deb
     tar -C "$root" -c . | docker import - "$runtime" >&2
-
-    cargo fetch --locked >&2
-    cargo_home=${CARGO_HOME:-$HOME/.cargo}
-    mkdir -p "$root$cargo_home" "$root/target/release"
-    cp -a "$(rustc --print sysroot)" "$root/rust"
-    cp -a "$cargo_home/registry" "$root$cargo_home/"
-    # Dependencies that are already compiled here need not be compiled again.
-    if [ -d target/release/deps ]; then
-        tar -C target/release -c --exclude='*sunward*' deps build .fingerprint | tar -C "$root/target/release" -x --preserve-permissions
-    fi
-    settings="ENV PATH=/rust/bin:/usr/bin:/bin CARGO_HOME=$cargo_home CARGO_NET_OFFLINE=true CARGO_TARGET_DIR=/target"
-    tar -C "$root" -c . | docker import --change "$settings" - "$build" >&2
+    find "$root" -xdev -mindepth 1 -delete
 fi
 echo "SUNWARD_RUNTIME_IMAGE=$runtime"
+[ "${1:-}" = build ] || exit 0
+
+if ! has "$s3"; then
+    cp "$(command -v weed)" "$root"
+    printf 'FROM %s\nCOPY weed /usr/bin/\n' "$runtime" | docker build --quiet --tag "$s3" --file - "$root" >&2
+    rm "$root/weed"
+fi
+if ! has "$build"; then
+    cargo fetch --locked >&2
+    cargo_home=${CARGO_HOME:-$HOME/.cargo}
+    mkdir -p "$root/more$cargo_home" "$root/more/target/release"
+    cp -a "$(rustc --print sysroot)" "$root/more/rust"
+    cp -a "$cargo_home/registry" "$root/more$cargo_home/"
+    # Dependencies that are already compiled here need not be compiled again.
+    if [ -d target/release/deps ]; then
+        tar -C target/release -c --exclude='*sunward*' deps build .fingerprint | tar -C "$root/more/target/release" -x --preserve-permissions
+    fi
+    container=$(docker create "$runtime" true)
+    docker export "$container" | tar -C "$root/more" -x --skip-old-files
+    docker rm "$container" >&2
+    settings="ENV PATH=/rust/bin:/usr/bin:/bin CARGO_HOME=$cargo_home CARGO_NET_OFFLINE=true CARGO_TARGET_DIR=/target"
+    tar -C "$root/more" -c . | docker import --change "$settings" - "$build" >&2
+fi
 echo "SUNWARD_BUILD_IMAGE=$build"
+echo "SUNWARD_S3_IMAGE=$s3"

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::fleet::*;
 
 /// Long enough for a message that was going to arrive to have done so.
-const SILENCE: Duration = Duration::from_millis(700);
+pub const SILENCE: Duration = Duration::from_millis(700);
 
 struct User {
     nats: async_nats::Client,
@@ -38,19 +38,24 @@ impl User {
     }
 }
 
-#[test]
-fn nats_py_submits_repeats_a_key_polls_and_cancels() {
+pub fn nats_py_client() -> Option<Command> {
     let python = repository().join(".tools/python/bin/python");
     if !Command::new(&python).args(["-c", "import nats"]).output().is_ok_and(|output| output.status.success())
     {
-        return skip("the nats-py test needs `make python-tools`");
+        skip("the nats-py test needs `make python-tools`");
+        return None;
     }
+    let mut client = Command::new(python);
+    client.arg(repository().join("examples/nats_client.py"));
+    Some(client)
+}
+
+#[test]
+fn nats_py_submits_repeats_a_key_polls_and_cancels() {
+    let Some(mut client) = nats_py_client() else { return };
     let fleet = Fleet::start();
 
-    let mut client = Command::new(python);
-    client
-        .arg(repository().join("examples/nats_client.py"))
-        .env("SUNWARD_CLIENT", fleet.path("fleet/client.json"));
+    client.env("SUNWARD_CLIENT", fleet.path("fleet/client.json"));
 
     let expected =
         "submitted tokyo-1\nthe same key gives tokyo-1\ntokyo-1 is running in tokyo\ntokyo-1 is cancelled\n";
@@ -144,12 +149,10 @@ async fn a_login_speaks_and_listens_only_for_its_own_team() {
     for verb in ["job.status", "job.logs", "job.cancel", "job.explain"] {
         assert_eq!(stranger.ask(verb, json!({"id": id})).await["error"]["code"], "not_found");
     }
-    let (cancel, own_inbox) = (json!({"id": id}).to_string(), format!("{}.x", stranger.inbox));
-    stranger
-        .nats
-        .publish_with_reply(format!("{}.job.cancel", owner.prefix), own_inbox, cancel.into())
-        .await
-        .unwrap();
+    for (verb, body) in [("cancel", json!({"id": id})), ("submit", json!({"job": {"command": ["true"]}}))] {
+        let (subject, reply) = (format!("{}.job.{verb}", owner.prefix), format!("{}.bait", owner.inbox));
+        stranger.nats.publish_with_reply(subject, reply, body.to_string().into()).await.unwrap();
+    }
     stranger
         .nats
         .publish_with_reply(
@@ -163,7 +166,7 @@ async fn a_login_speaks_and_listens_only_for_its_own_team() {
     assert!(tokio::time::timeout(SILENCE, owners_inbox.next()).await.is_err());
     assert!(tokio::time::timeout(Duration::ZERO, overheard.next()).await.is_err());
     assert_eq!(stranger.ask("job.list", "").await["jobs"], json!([]));
-    assert_eq!(fleet.attempts(&id), "tokyo running");
+    assert_eq!((fleet.attempts(&id).as_str(), fleet.ok("list --all").lines().count()), ("tokyo running", 2));
 }
 
 #[tokio::test]

@@ -12,8 +12,9 @@ struct Compose {
 
 impl Compose {
     fn up() -> Self {
-        let images =
-            succeeded(Command::new(repository().join("scripts/local-base-images.sh")).output().unwrap());
+        let images = succeeded(
+            Command::new(repository().join("scripts/local-base-images.sh")).arg("build").output().unwrap(),
+        );
         let settings =
             images.lines().chain(["SUNWARD_IMAGE=sunward:test"]).filter_map(|line| line.split_once('='));
         let settings = settings.map(|(name, value)| (name.into(), value.into())).collect();
@@ -46,22 +47,27 @@ impl Drop for Compose {
 
 #[test]
 #[ignore = "SKIPPED: needs Docker, root and debootstrap; run `make test-full`"]
-fn training_migrated_between_containers_ends_with_the_same_weights() {
+fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights() {
     let compose = Compose::up();
     eventually("every node", || {
-        (compose.shell("sunward fleet || true").matches("2/2").count() == 3).then_some(())
+        (compose.shell("sunward fleet || true").matches("2/2").count() == 2).then_some(())
     });
 
     let id = compose.shell(&format!(
         "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'python3 train.py --steps {STEPS}; exit')
         until sunward logs $id | grep -q starting; do sleep 0.1; done
-        sunward migrate $id --to frankfurt >&2 && timeout 60 sunward wait $id && echo -n $id"
+        sunward migrate $id --to oregon >&2 && timeout 120 sunward wait $id && echo -n $id"
     ));
 
     let status = serde_json::from_str(&compose.shell(&format!("sunward status {id} --json"))).unwrap();
-    assert_eq!(attempts_of(&status), "tokyo migrated, frankfurt succeeded");
+    assert_eq!(attempts_of(&status), "tokyo migrated, oregon succeeded");
+    assert_eq!(status["attempts"][1]["cluster"], "oregon-spot");
+    assert!(
+        succeeded(compose.run(&["exec", "-T", "oregon", "sunward", "doctor", "--site", "/site"]))
+            .contains("s3://sunward can be written")
+    );
     let logs = compose.shell(&format!("sunward logs {id}"));
-    assert!(logs.contains("at step 0 in tokyo") && logs.contains("in frankfurt"), "{logs}");
+    assert!(logs.contains("at step 0 in tokyo") && logs.contains("in oregon"), "{logs}");
     let weights = compose.shell(&format!("sunward fetch {id} >&2 && cat {id}/weights.json"));
     let undisturbed = compose
         .shell(&format!("python3 examples/train/train.py --steps {STEPS} --pause 0 >&2 && cat weights.json"));

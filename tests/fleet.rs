@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::Write;
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -17,7 +18,7 @@ pub const SUNWARD: &str = env!("CARGO_BIN_EXE_sunward");
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Tokyo owns two nodes; Oslo owns one; Lima can only rent.
-const TOPOLOGY: &str = r#"
+pub const TOPOLOGY: &str = r#"
 [[region]]
 name = "tokyo"
 timezone = "Asia/Tokyo"
@@ -42,6 +43,31 @@ pub fn repository() -> PathBuf {
 pub fn skip(why: &str) {
     assert!(std::env::var_os("SUNWARD_TEST_FULL").is_none(), "{why}");
     loudly(&format!("SKIPPED: {why}"));
+}
+
+/// Whether the machine has something that CI need not have. If not, says so; under `make test-full` it must.
+pub fn host_has(what: &str, has_it: bool) -> bool {
+    assert!(has_it || std::env::var_os("SUNWARD_TEST_HOST").is_none(), "this test needs {what}");
+    if !has_it {
+        loudly(&format!("SKIPPED: a test needs {what}; run `make test-full`"));
+    }
+    has_it
+}
+
+pub fn is_root() -> bool {
+    host_has("root", nix::unistd::geteuid().is_root())
+}
+
+/// Runs a bash script, and returns what it prints.
+#[track_caller]
+pub fn bash(script: &str) -> String {
+    succeeded(Command::new("bash").args(["-euc", script]).stdin(Stdio::null()).output().unwrap())
+        .trim()
+        .into()
+}
+
+pub fn json(text: &str) -> Value {
+    serde_json::from_str(text).unwrap()
 }
 
 /// The folder of real traces and their checks, or a loud skip.
@@ -100,8 +126,8 @@ pub fn free_ports() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     loop {
         let block = (std::process::id() % 1000 * 37) as u16 + TAKEN.fetch_add(1, Ordering::Relaxed);
-        let first = 10_000 + block % 1100 * 10;
-        if (first..first + 10).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok()) {
+        let first = 10_000 + block % 550 * 20;
+        if (first..first + 20).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok()) {
             return first;
         }
     }
@@ -109,7 +135,9 @@ pub fn free_ports() -> u16 {
 
 pub struct Fleet {
     home: TempDir,
-    port: u16,
+    pub port: u16,
+    /// Without it, commands find the fleet by themselves.
+    pub client: Option<PathBuf>,
     up: Option<Child>,
 }
 
@@ -124,9 +152,16 @@ impl Fleet {
     }
 
     pub fn with_files(files: &[(&str, &str)]) -> Self {
-        let mut fleet = Self { home: TempDir::new().unwrap(), port: free_ports(), up: None };
-        files.iter().for_each(|(name, content)| fleet.write(name, content));
+        let mut fleet = Self::unstarted(files);
         fleet.bring_up();
+        fleet
+    }
+
+    pub fn unstarted(files: &[(&str, &str)]) -> Self {
+        let fleet = Self { home: TempDir::new().unwrap(), port: free_ports(), client: None, up: None };
+        // Jobs write here, and may be other users.
+        fs::set_permissions(fleet.home.path(), fs::Permissions::from_mode(0o777)).unwrap();
+        files.iter().for_each(|(name, content)| fleet.write(name, content));
         fleet
     }
 
@@ -165,11 +200,12 @@ impl Fleet {
         fs::write(self.path(name), content).unwrap();
     }
 
-    /// `sunward` with these words as arguments. It finds the fleet by itself.
+    /// `sunward` with these words as arguments.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(SUNWARD);
         command.args(words.split_whitespace()).current_dir(self.home.path()).stdin(Stdio::null());
         command.env("XDG_STATE_HOME", self.home.path()).env_remove("SUNWARD_CLIENT");
+        command.envs(self.client.iter().map(|file| ("SUNWARD_CLIENT", file)));
         command
     }
 
@@ -238,9 +274,28 @@ impl Fleet {
     }
 
     pub fn reclaim_a_node(&self) {
-        let fleet: Value = serde_json::from_str(&self.ok("fleet --json")).unwrap();
-        let node = fleet["regions"][2]["clusters"][0]["leases"][0].as_str().unwrap();
-        self.operate(&format!("reclaim {node}"));
+        self.operate(&format!("reclaim {}", self.cluster(2)["leases"][0].as_str().unwrap()));
+    }
+
+    /// The status of the first cluster of the region at this place in the topology.
+    pub fn cluster(&self, region: usize) -> Value {
+        json(&self.ok("fleet --json"))["regions"][region]["clusters"][0].clone()
+    }
+
+    /// Runs a bash script to its end, and returns its log.
+    #[track_caller]
+    pub fn run(&self, flags: &str, script: &str) -> String {
+        let id = self.submit(flags, script);
+        assert_eq!(self.wait(&id), 0, "{}: {}", self.status(&id)["reason"], self.logs(&id));
+        self.logs(&id)
+    }
+
+    /// Returns the complaint.
+    #[track_caller]
+    pub fn refused_to(&self, client: &str, words: &str) -> String {
+        let output = self.command_as(client, words).output().unwrap();
+        assert!(!output.status.success(), "{}", text(&output.stdout));
+        text(&output.stderr)
     }
 
     #[track_caller]

@@ -112,7 +112,8 @@ fn a_detached_grandchild_is_dead_before_its_gpu_is_used_again() {
         "--nodes 2 --gpus 8",
         &format!("{detach}; until [ -s $TEST/pid$NODE_RANK ]; do sleep 0.02; done"),
     );
-    let next = fleet.submit("--gpus 8", "! kill -0 $(cat $TEST/pid0) && ! kill -0 $(cat $TEST/pid1)");
+    let next =
+        fleet.submit("--gpus 8", "[ ! -e /proc/$(cat $TEST/pid0) ] && [ ! -e /proc/$(cat $TEST/pid1) ]");
 
     assert_eq!(fleet.wait(&next), 0);
     assert!(!fleet.read("pid0").is_empty() && !fleet.read("pid1").is_empty());

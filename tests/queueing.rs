@@ -190,21 +190,6 @@ fn a_job_waits_out_a_maintenance_window_in_its_regions_own_time() {
 }
 
 #[test]
-fn a_node_hands_out_the_devices_that_it_is_told_of() {
-    let fleet = Fleet::start();
-    let mut node = fleet.command("node --site fleet/sites/oslo/node --dir extra --cluster oslo-a --name extra --devices MIG-a,MIG-b --rack r7");
-    let mut node = node.stderr(std::process::Stdio::null()).spawn().unwrap();
-
-    let id = fleet.submit("--regions oslo --gpus 2 --hold", "echo $CUDA_VISIBLE_DEVICES");
-    eventually("the node", || fleet.ok("fleet").contains("0/10").then_some(()));
-    fleet.ok(&format!("release {id}"));
-    fleet.wait(&id);
-    node.kill().and_then(|()| node.wait()).unwrap();
-
-    assert_eq!(fleet.logs(&id), "MIG-a,MIG-b\n");
-}
-
-#[test]
 fn the_example_policies_suit_the_built_in_fleet() {
     let entries = fs::read_dir(repository().join("policies")).unwrap();
     for policy in entries.filter(|entry| entry.as_ref().unwrap().path().is_file()) {

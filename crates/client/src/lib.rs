@@ -1,20 +1,24 @@
 //! A client of Sunward's NATS API. Every call is safe to repeat, and is repeated through a short outage.
 
 mod files;
+mod login;
 
 use std::time::{Duration, Instant};
 
-use async_nats::{ConnectOptions, Message, RequestErrorKind};
+use async_nats::{Message, RequestErrorKind};
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sunward_domain::api::{
-    ApiError, CHUNK_HEADER, ClientFile, ClusterStatus, Drain, ErrorCode, EventPage, EventsRequest,
-    Explanation, Failure, Fleet, FleetPlan, FleetRequest, JobPage, JobRequest, JobStatus, JobSummary,
-    ListRequest, LogPage, LogsRequest, MigrateRequest, ModeRequest, PlannerMode, Preview, PriceRequest,
-    ReclaimRequest, Reclaimed, RegionForecast, RegionRequest, SubmitRequest, Submitted, UpdateRequest, Verb,
+    ApiError, AuditPage, AuditRequest, CHUNK_HEADER, ClientFile, ClusterStatus, Drain, ErrorCode, EventPage,
+    EventsRequest, ExecReply, ExecRequest, Explanation, Failure, Fleet, FleetPlan, FleetRequest, JobPage,
+    JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest, MigrateRequest, ModeRequest,
+    PlannerMode, Preview, PriceRequest, ReclaimRequest, Reclaimed, RegionForecast, RegionRequest,
+    SubmitRequest, Submitted, UpdateRequest, Verb,
 };
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
+
+pub use self::login::{connect_options, install_tls};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -25,6 +29,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 pub enum Error {
     #[error("cannot connect to {urls}: {cause}")]
     Connect { urls: String, cause: async_nats::ConnectError },
+    #[error("the login cannot be used: {0}")]
+    Login(&'static str),
     #[error(transparent)]
     Api(#[from] ApiError),
     #[error(transparent)]
@@ -43,7 +49,7 @@ impl Error {
             ),
             Self::Api(error) => error.code == ErrorCode::Unavailable,
             Self::Files(error) => matches!(error, sunward_files::Error::Unavailable(_)),
-            Self::BadReply(_) => false,
+            Self::Login(_) | Self::BadReply(_) => false,
         }
     }
 }
@@ -72,9 +78,8 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(file: &ClientFile) -> Result<Self, Error> {
-        let options = ConnectOptions::with_user_and_password(file.user.clone(), file.password.clone())
+        let options = connect_options(&file.login())?
             .custom_inbox_prefix(&file.inbox_prefix)
-            .request_timeout(None)
             .reconnect_delay_callback(|tries| if tries > 1 { LONGEST_PAUSE } else { Duration::ZERO });
         let nats = options
             .connect(&file.urls)
@@ -175,6 +180,14 @@ impl Client {
 
     pub async fn events(&self, cursor: Option<String>) -> Result<EventPage, Error> {
         self.call(Verb::Events, &EventsRequest { cursor }).await
+    }
+
+    pub async fn exec(&self, request: &ExecRequest) -> Result<ExecReply, Error> {
+        self.call(Verb::Exec, request).await
+    }
+
+    pub async fn audit(&self, request: &AuditRequest) -> Result<AuditPage, Error> {
+        self.call(Verb::Audit, request).await
     }
 
     async fn call<T: DeserializeOwned>(&self, verb: Verb, request: &impl Serialize) -> Result<T, Error> {

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::reason::Unfit;
 use crate::spec::is_default;
-use crate::topology::{Cluster, Region};
+use crate::topology::{Cluster, Engine, Region};
 use crate::{
-    Bytes, Class, Cpus, DatasetName, Duration, Gpus, ProjectName, Purchase, RegionName, TeamName, Topology,
-    UserName,
+    Bytes, Class, Cpus, DatasetName, Duration, Gpus, MountName, ProjectName, Purchase, RegionName,
+    SecretName, TeamName, Topology, UserName,
 };
 
 /// How many nodes a job takes, and how much of each.
@@ -41,6 +41,12 @@ pub struct Needs {
     pub regions: Vec<RegionName>,
     pub residency: Option<String>,
     pub datasets: Vec<DatasetName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: Vec<SecretName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_image: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mounts: Vec<MountName>,
     pub max_latency: Option<Duration>,
     pub stays_home: bool,
     pub may_use_spot: bool,
@@ -112,6 +118,11 @@ impl Needs {
         if let Some(dataset) = self.datasets.iter().find(is_out_of_reach) {
             return Err(Unfit::NoDataset { dataset: dataset.clone() });
         }
+        let is_absent =
+            |name: &&SecretName| topology.secret(name).is_none_or(|secret| !secret.is_in(&region.name));
+        if let Some(secret) = self.secrets.iter().find(is_absent) {
+            return Err(Unfit::NoSecret { secret: secret.clone() });
+        }
         if is_home {
             return Ok(());
         }
@@ -148,6 +159,12 @@ impl Needs {
             return Err(Unfit::OtherGpuModel { asked: asked.clone(), has: cluster.gpu_model.clone() });
         }
         self.check_devices(cluster)?;
+        if self.has_image && cluster.engine() == Engine::None {
+            return Err(Unfit::NoContainers);
+        }
+        if let Some(mount) = self.mounts.iter().find(|name| !cluster.mounts.contains_key(name)) {
+            return Err(Unfit::NoMount { mount: mount.clone() });
+        }
         let has_label = |name: &String, value: &String| {
             cluster.labels.get(name).is_some_and(|has| has.eq_ignore_ascii_case(value))
         };

@@ -209,6 +209,9 @@ impl Job {
             regions: self.spec.regions.clone(),
             residency: self.spec.residency.clone(),
             datasets: self.spec.datasets.clone(),
+            secrets: self.spec.secrets.values().cloned().collect(),
+            has_image: self.spec.image.is_some(),
+            mounts: self.spec.mounts.keys().cloned().collect(),
             max_latency: self.spec.max_latency,
             stays_home: class.stays_home,
             may_use_spot: class.spot

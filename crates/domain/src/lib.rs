@@ -27,7 +27,8 @@ pub use job::{
     Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,
 };
 pub use names::{
-    AttemptId, ClusterName, DatasetName, Digest, JobId, NodeName, ProjectName, RegionName, TeamName, UserName,
+    AttemptId, ClusterName, DatasetName, Digest, JobId, MountName, NodeName, ProjectName, RegionName,
+    SecretName, TeamName, UserName,
 };
 pub use policy::Policy;
 pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};

@@ -77,6 +77,16 @@ name!(TeamName, 40);
 name!(UserName, 40);
 name!(ProjectName, 40);
 name!(DatasetName, 40);
+name!(SecretName, 40);
+name!(MountName, 40);
+
+impl NodeName {
+    /// `gpu-17` as `gpu` and `17`.
+    pub fn stem_and_number(&self) -> Option<(&str, &str)> {
+        let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+        self.0.rsplit_once('-').filter(|(_, number)| is_number(number))
+    }
+}
 
 impl ClusterName {
     /// The usual name of this cluster's node number `serial`.

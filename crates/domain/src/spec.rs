@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::document::{Document, Invalid, Version, ensure};
 use crate::topology::check_latency;
 use crate::{
-    Array, Bytes, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest, NodeRange,
-    ProjectName, RegionName,
+    Array, Bytes, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest, MountName,
+    NodeRange, ProjectName, RegionName, SecretName,
 };
 
 keywords!(
@@ -54,6 +54,18 @@ pub struct JobSpec {
     pub command: Command,
     #[serde(skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, String>,
+    /// Variables, each with the secret of the topology that is its value.
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<String, SecretName>,
+    /// A container image to run in.
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: Option<String>,
+    /// Mounts that the cluster offers, each with its place in the container.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mounts: BTreeMap<MountName, String>,
+    /// The size of the container's /dev/shm. Default: half of `memory`, or 8G.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shared_memory: Option<Bytes>,
     /// GPUs per node. Default: 1.
     #[serde(skip_serializing_if = "is_default")]
     pub gpus: GpuRequest,
@@ -145,14 +157,24 @@ impl JobSpec {
         )?;
         let has_program = self.command.0.first().is_some_and(|program| !program.is_empty());
         ensure(has_program, "command", r#"is missing; give one, such as ["python3", "train.py"]"#)?;
+        for (field, is_given) in
+            [("mounts", !self.mounts.is_empty()), ("shared_memory", self.shared_memory.is_some())]
+        {
+            ensure(
+                self.image.is_some() || !is_given,
+                field,
+                "is for a container; give an `image`, or remove it",
+            )?;
+        }
         ensure(self.workdir.is_none(), "workdir", "is a folder on your machine; upload it and pass `inputs`")
     }
 
     /// An upper bound on the written size that is cheap to take.
     pub fn size_bound(&self) -> usize {
         let words = self.command.0.iter().chain(self.env.keys()).chain(self.env.values());
+        let words = words.chain(self.secrets.keys()).chain(&self.image).chain(self.mounts.values());
         (6144
-            + 80 * (self.after.len() + self.datasets.len())
+            + 80 * (self.after.len() + self.datasets.len() + self.secrets.len() + self.mounts.len())
             + words.map(|word| 4 + 6 * word.len()).sum::<usize>())
         .min(Self::MAX_BYTES)
     }
@@ -179,15 +201,71 @@ impl Document for JobSpec {
             "residency",
             "must be 1 to 40 characters, such as eu",
         )?;
-        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))
+        self.check_container()?;
+        ensure(self.secrets.len() <= 16, "secrets", "may name at most 16")?;
+        for name in self.secrets.keys() {
+            check_variable("secrets", name, "")?;
+            ensure(
+                !self.env.contains_key(name),
+                &format!("secrets.{}", name.escape_debug()),
+                "is also in `env`; keep one",
+            )?;
+        }
+        self.env.iter().try_for_each(|(name, value)| check_variable("env", name, value))
     }
 }
 
-fn check_variable(name: &str, value: &str) -> Result<(), Invalid> {
-    let field = format!("env.{}", name.escape_debug());
+impl JobSpec {
+    /// These end up among a container engine's arguments, where they must not be taken for anything else.
+    fn check_container(&self) -> Result<(), Invalid> {
+        let is_made_of = |text: &str, marks: &str| {
+            text.len() <= 400 && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+        };
+        // Podman would take these for files of the node.
+        let is_local = |image: &str| {
+            [
+                "dir",
+                "docker-archive",
+                "docker-daemon",
+                "containers-storage",
+                "oci",
+                "oci-archive",
+                "sif",
+                "tarball",
+                "ostree",
+            ]
+            .iter()
+            .any(|transport| image.strip_prefix(transport).is_some_and(|rest| rest.starts_with(':')))
+        };
+        let is_image = |image: &String| {
+            image.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && is_made_of(image, "._-/:@")
+                && !is_local(image)
+        };
+        ensure(
+            self.image.as_ref().is_none_or(is_image),
+            "image",
+            "must be the name of one, such as pytorch/pytorch:latest",
+        )?;
+        ensure(self.shared_memory != Some(Bytes(0)), "shared_memory", "must be more than zero")?;
+        ensure(self.mounts.len() <= 8, "mounts", "may name at most 8")?;
+        self.mounts.iter().try_for_each(|(name, place)| {
+            let is_a_place = place.starts_with('/') && place.len() > 1 && is_made_of(place, "._-/");
+            ensure(
+                is_a_place,
+                &format!("mounts.{name}"),
+                "must be a path of letters, digits and ._-, such as /data",
+            )
+        })
+    }
+}
+
+fn check_variable(table: &str, name: &str, value: &str) -> Result<(), Invalid> {
+    let field = format!("{table}.{}", name.escape_debug());
     ensure(!name.is_empty() && !name.contains(['=', '\0']), &field, "needs a name without = or NUL")?;
     ensure(!value.contains('\0'), &field, "holds a NUL character")?;
-    let is_ours = name.starts_with("SUNWARD_") || name == "CUDA_VISIBLE_DEVICES";
+    let is_ours =
+        name.starts_with("SUNWARD_") || ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].contains(&name);
     ensure(!is_ours, &field, "is set by Sunward; remove it")
 }
 

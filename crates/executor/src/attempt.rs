@@ -1,10 +1,13 @@
 //! An attempt's folder on a node, and what the agent does through it.
+//!
+//! The job owns four folders inside it, and can change nothing else. The agent may be root, so it never
+//! follows a link in those four.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -12,20 +15,30 @@ use nix::sys::signal::kill;
 use serde::{Deserialize, Serialize};
 use sunward_domain::document::Version;
 use sunward_domain::wire::Exit;
-use sunward_domain::{Duration, Signal};
+use sunward_domain::{Bytes, Duration, Signal};
 
-use crate::supervisor::WAKE;
-use crate::{PidLock, tree};
+use crate::ears::WAKE;
+use crate::folders::{can_anyone_reach, walk};
+use crate::{
+    COMMAND, Confinement, Container, ContainerEngine, PidLock, Program, User, remove_folder, tree,
+    write_atomically,
+};
+
+/// Secrets reach the supervisor in its environment, under this prefix, and are never on disk.
+pub(crate) const SECRET_PREFIX: &str = "SUNWARD_SECRET_";
+/// For attempts whose user could not get to the node's own folder.
+const REACHABLE: &str = "/var/tmp";
 
 /// What the supervisor is to run.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub version: Version,
-    pub command: Vec<String>,
-    pub env: BTreeMap<String, String>,
+    pub program: Program,
     pub signal: Signal,
     pub grace: Duration,
     pub log_limit: u64,
+    pub confinement: Confinement,
+    pub container: Option<Container>,
 }
 
 /// A supervisor may have been started by the release before the agent that reads this.
@@ -44,61 +57,131 @@ impl AttemptFolder {
         Self(path)
     }
 
+    /// If another user must get to it and could not, it is made elsewhere, with a link in its place.
+    pub fn create(&self, is_for_another_user: bool) -> io::Result<()> {
+        if self.0.exists() {
+            return Ok(());
+        }
+        if is_for_another_user && !self.0.parent().is_some_and(can_anyone_reach) {
+            symlink(
+                Path::new(REACHABLE).join(format!("sunward-{}", uuid::Uuid::new_v4().simple())),
+                &self.0,
+            )?;
+        }
+        fs::DirBuilder::new().mode(0o700).create(self.path())
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        fs::read_link(&self.0).unwrap_or_else(|_| self.0.clone())
+    }
+
     pub fn work(&self) -> PathBuf {
-        self.0.join("work")
+        self.path().join("work")
     }
 
     /// Holds the checkpoint and output folders.
     pub fn files(&self) -> PathBuf {
-        self.0.join("files")
+        self.path().join("files")
+    }
+
+    pub(crate) fn home(&self) -> PathBuf {
+        self.path().join("home")
+    }
+
+    fn control(&self) -> PathBuf {
+        self.path().join("control")
+    }
+
+    pub(crate) fn own_folders(&self) -> [PathBuf; 4] {
+        [self.work(), self.files(), self.home(), self.control()]
     }
 
     pub fn log(&self) -> PathBuf {
-        self.0.join("log")
+        self.path().join("log")
     }
 
     pub fn ready(&self) -> PathBuf {
-        self.0.join("checkpoint-ready")
+        self.control().join("checkpoint-ready")
     }
 
     pub fn wanted(&self) -> PathBuf {
-        self.0.join("checkpoint-wanted")
+        self.control().join("checkpoint-wanted")
     }
 
     pub fn snapshot(&self, serial: u32) -> PathBuf {
-        self.0.join(format!("snapshot-{serial}"))
+        self.path().join(format!("snapshot-{serial}"))
     }
 
-    pub(crate) fn launch_file(&self) -> PathBuf {
-        self.0.join("launch.json")
+    fn launch_file(&self) -> PathBuf {
+        self.path().join("launch.json")
     }
 
     pub(crate) fn lock(&self) -> PathBuf {
-        self.0.join("supervisor.lock")
+        self.path().join("supervisor.lock")
+    }
+
+    /// Shared by the commands of `sunward exec`.
+    pub(crate) fn visitors(&self) -> PathBuf {
+        self.path().join("visitors.lock")
     }
 
     pub(crate) fn stop_request(&self) -> PathBuf {
-        self.0.join("stop")
+        self.path().join("stop")
     }
 
     pub(crate) fn kill_request(&self) -> PathBuf {
-        self.0.join("kill")
+        self.path().join("kill")
+    }
+
+    /// Written from inside a container.
+    pub(crate) fn inner_exit(&self) -> PathBuf {
+        self.path().join("inner-exit.json")
     }
 
     fn exit_file(&self) -> PathBuf {
-        self.0.join("exit.json")
+        self.path().join("exit.json")
+    }
+
+    /// Makes what the job owns, gives it to `user`, and lets in this attempt's processes alone.
+    pub fn hand_over(&self, user: Option<&User>) -> io::Result<()> {
+        File::create(self.inner_exit())?;
+        self.own_folders().iter().try_for_each(fs::create_dir_all)?;
+        let Some(user) = user else { return Ok(()) };
+        let give = |path: &Path| lchown(path, Some(user.uid), Some(user.gid));
+        for folder in self.own_folders() {
+            walk(&folder, |entry| give(&entry.path()))?;
+            fs::set_permissions(&folder, fs::Permissions::from_mode(0o700))?;
+            give(&folder)?;
+        }
+        give(&self.inner_exit())?;
+        chown(self.path(), None, Some(user.gate))?;
+        fs::set_permissions(self.path(), fs::Permissions::from_mode(0o710))
     }
 
     /// The command that starts the supervisor. It inherits the lock as its standard input, so there is no
     /// moment at which it runs and looks dead. Drop the command once it is spawned.
-    pub fn supervisor(&self, sunward: &Path, launch: &Launch) -> io::Result<Command> {
+    pub fn supervisor(
+        &self,
+        sunward: &Path,
+        launch: &Launch,
+        secrets: &BTreeMap<String, String>,
+    ) -> io::Result<Command> {
         fs::write(self.launch_file(), serde_json::to_vec(launch)?)?;
         let lock =
             PidLock::acquire_blank(&self.lock())?.ok_or_else(|| io::Error::other("it is already running"))?;
         let mut command = Command::new(sunward);
-        command.arg("supervise").arg(&self.0).env_clear();
+        command.args([COMMAND, "supervise"]).arg(&self.0).env_clear().envs(ContainerEngine::environment());
+        command.envs(secrets.iter().map(|(name, value)| (format!("{SECRET_PREFIX}{name}"), value)));
         command.stdin(lock.into_file()).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(command)
+    }
+
+    pub(crate) fn launch(&self) -> io::Result<Launch> {
+        Ok(serde_json::from_slice(&fs::read(self.launch_file())?)?)
+    }
+
+    pub fn want_checkpoint(&self) {
+        _ = File::create_new(self.wanted());
     }
 
     /// Has the job signalled once, however often this is called, and killed when its grace ends.
@@ -121,7 +204,9 @@ impl AttemptFolder {
 
     /// How the attempt ended, or `None` while it runs. When this returns an exit, no process of it is left.
     pub fn exit(&self) -> Option<Exit> {
-        if PidLock::is_held(&self.lock()) {
+        if PidLock::is_held(&self.lock())
+            || File::open(self.visitors()).is_ok_and(|file| file.try_lock().is_err())
+        {
             return None;
         }
         let written = fs::read(self.exit_file()).ok().and_then(|json| serde_json::from_slice(&json).ok());
@@ -153,42 +238,31 @@ impl AttemptFolder {
 
     /// A killed supervisor's processes belong to init, but their environment still names this folder.
     fn kill_strays(&self) {
+        if let Ok(Launch { confinement, container, .. }) = self.launch() {
+            container.inspect(Container::remove);
+            confinement.cgroup.inspect(|cgroup| cgroup.remove());
+        }
         let mut mark = OsStr::new("SUNWARD_CHECKPOINT_READY=").to_owned();
         mark.push(self.ready());
         tree::kill_all(|| tree::with_variable(&mark));
     }
 
+    /// How much of the disk it takes.
+    pub fn size(&self) -> Bytes {
+        let mut blocks = 0;
+        _ = walk(&self.path(), |entry| {
+            blocks += entry.metadata().map_or(0, |found| found.blocks());
+            Ok(())
+        });
+        Bytes(blocks * 512)
+    }
+
+    /// Deletes what the job wrote, and keeps its log.
+    pub fn discard(&self) -> io::Result<()> {
+        self.own_folders().iter().try_for_each(|folder| remove_folder(folder))
+    }
+
     pub fn remove(&self) -> io::Result<()> {
-        remove_folder(&self.0)
+        remove_folder(&self.path()).and_then(|()| remove_folder(&self.0))
     }
-}
-
-/// Also removes folders that a job has made read-only. One that is not there is no error.
-pub fn remove_folder(folder: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            make_writable(folder);
-            fs::remove_dir_all(folder)
-        }
-        removed => removed,
-    }
-}
-
-fn make_writable(folder: &Path) {
-    _ = fs::set_permissions(folder, fs::Permissions::from_mode(0o700));
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .for_each(|entry| make_writable(&entry.path()));
-}
-
-/// After a crash or a power cut, `path` has its old content or its new. Only its owner can read it.
-pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_added_extension("draft");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(content)?;
-    file.sync_data()?;
-    fs::rename(&draft, path)?;
-    File::open(path.with_file_name("."))?.sync_all()
 }

@@ -6,23 +6,33 @@ use std::path::Path;
 use sunward_domain::RegionName;
 use sunward_domain::wire::RankOrder;
 
-use crate::AttemptFolder;
+use crate::{AttemptFolder, User};
 
 /// Enough to find programs and libraries and to speak the machine's language; none holds a secret.
 const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH"];
 
+/// `gpus` are the job's own, as CUDA is to know them.
 pub fn environment(
     order: &RankOrder,
     region: &RegionName,
-    devices: &[String],
+    gpus: &[String],
+    user: Option<&User>,
     folder: &AttemptFolder,
     checkpoint: &Path,
     output: &Path,
 ) -> BTreeMap<String, String> {
     let run = &order.run;
     let text = |path: &Path| path.to_string_lossy().into_owned();
+    let inherited = INHERITED.iter().filter(|_| run.spec.image.is_none());
     let mut env: BTreeMap<_, _> =
-        INHERITED.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?))).collect();
+        inherited.filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?))).collect();
+    if user.is_some() || run.spec.image.is_some() {
+        let name = user.map_or(run.owner.user.as_str(), |user| &user.name);
+        let home = user.and_then(|user| user.home.clone()).filter(|_| run.spec.image.is_none());
+        env.remove("TMPDIR");
+        env.extend(["USER", "LOGNAME"].map(|variable| (variable.to_owned(), name.to_owned())));
+        env.insert("HOME".into(), text(&home.unwrap_or_else(|| folder.home())));
+    }
     // `LOCAL_RANK` and `RANK` are left to the launcher: Lightning stops spawning workers when it sees them.
     let defaults = [
         ("PYTHONUNBUFFERED", "1".to_owned()),
@@ -34,6 +44,8 @@ pub fn environment(
         ("PET_NNODES", run.shape.nodes.to_string()),
         ("PET_NODE_RANK", order.rank.to_string()),
         ("PET_NPROC_PER_NODE", order.gpus.len().max(1).to_string()),
+        // Or torchrun kills its workers 30 s after the signal, whatever the grace period.
+        ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", run.grace.to_std().as_secs().max(1).to_string()),
     ];
     env.extend(defaults.map(|(name, value)| (name.to_owned(), value)));
     env.extend(run.spec.env.clone());
@@ -47,15 +59,7 @@ pub fn environment(
         ("SUNWARD_CHECKPOINT_READY", text(&folder.ready())),
         ("SUNWARD_CHECKPOINT_WANTED", text(&folder.wanted())),
         ("SUNWARD_OUTPUT_DIR", text(output)),
-        (
-            "CUDA_VISIBLE_DEVICES",
-            order
-                .gpus
-                .iter()
-                .filter_map(|gpu| devices.get(usize::from(*gpu)).cloned())
-                .collect::<Vec<_>>()
-                .join(","),
-        ),
+        ("CUDA_VISIBLE_DEVICES", gpus.join(",")),
     ];
     env.extend(fixed.map(|(name, value)| (name.to_owned(), value)));
     env.extend(run.datasets.iter().map(|(name, place)| (name.variable(), place.clone())));

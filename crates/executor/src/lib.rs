@@ -1,17 +1,50 @@
-//! Runs one rank of an attempt as real processes.
+//! Runs one rank of an attempt as real processes, on real GPUs.
 //!
 //! Each rank gets a folder and a small supervisor process. The supervisor outlives the node agent, and
 //! the two speak only through files in that folder, so a restarted agent finds everything as it was.
 
 mod attempt;
+mod cgroup;
+mod container;
+mod ears;
 mod environment;
+mod folders;
+mod gpus;
 mod lock;
 mod log;
+mod program;
 mod stopping;
 mod supervisor;
 mod tree;
+mod user;
+mod visit;
 
-pub use attempt::{AttemptFolder, Launch, remove_folder, write_atomically};
+use std::io;
+
+pub use attempt::{AttemptFolder, Launch};
+pub use cgroup::{Cgroup, Cgroups};
+pub use container::{Container, ContainerEngine, Volume};
 pub use environment::environment;
+pub use folders::{find_program, let_pass, make_private_folder, remove_folder, write_atomically};
+pub use gpus::{Gpu, GpuDriver};
 pub use lock::PidLock;
-pub use supervisor::supervise;
+pub use program::{Confinement, Program};
+pub use user::User;
+
+/// The hidden command of the binary that leads to [`assist`].
+pub const COMMAND: &str = "assist";
+
+/// Runs as one of the small processes that a node starts around a job, and returns its exit code.
+pub fn assist(arguments: &[String]) -> io::Result<u8> {
+    match arguments {
+        [role, folder] if role == "supervise" => {
+            supervisor::supervise(&AttemptFolder::at(folder.into())).map(|()| 0)
+        }
+        [role] if role == "contain" => container::supervise_inside(),
+        [role] if role == "visit" => visit::serve().map(|()| 0),
+        [role, confinement, folder, command @ ..] if role == "become" => {
+            program::become_it(confinement, folder, command)
+        }
+        _ => Err(io::Error::other("only a node's agent runs this")),
+    }
+}

@@ -3,6 +3,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -26,7 +27,8 @@ impl PidLock {
 
     /// Locks `path` for a child that will inherit the lock and write its own pid.
     pub(crate) fn acquire_blank(path: &Path) -> io::Result<Option<Self>> {
-        let file = File::options().create(true).truncate(false).write(true).read(true).open(path)?;
+        let file =
+            File::options().create(true).truncate(false).write(true).read(true).mode(0o600).open(path)?;
         for _ in 0..POLLS {
             match file.try_lock() {
                 Ok(()) => return file.set_len(0).map(|()| Some(Self(file))),

@@ -1,73 +1,84 @@
 //! The supervisor: starts the job, keeps its log, stops it when asked, and leaves no process behind.
 
-use std::fs::{self, File};
-use std::io::{self, PipeReader, Read};
-use std::os::fd::AsFd;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Instant;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, setsid};
 use sunward_domain::Duration;
 use sunward_domain::wire::Exit;
 
-use crate::log::CappedLog;
+use crate::attempt::SECRET_PREFIX;
+use crate::ears::{Ears, Requests, Wish};
+use crate::log::{CappedLog, Masked};
+use crate::program::variables_under;
 use crate::stopping::{Fate, Stopping};
-use crate::{AttemptFolder, Launch, tree};
+use crate::{AttemptFolder, Launch, container, tree};
 
-/// Tells the supervisor to look for a request in its folder.
-pub(crate) const WAKE: Signal = Signal::SIGUSR1;
-/// Reads between looks at signals, so that a job that prints without end can still be stopped.
-const READS_PER_TURN: usize = 32;
-const KILLED: i32 = 137;
+pub(crate) const KILLED: i32 = 137;
 
 /// Runs the attempt in `folder` to its end, and writes the result there.
-pub fn supervise(folder: &AttemptFolder) -> io::Result<()> {
-    let launch: Launch = serde_json::from_slice(&fs::read(folder.launch_file())?)?;
-    // Its own session keeps it clear of signals meant for the agent. As a subreaper it inherits every
-    // orphan, so nothing that the job starts can leave the tree.
+pub(crate) fn supervise(folder: &AttemptFolder) -> io::Result<()> {
+    let (mut launch, secrets) = (folder.launch()?, variables_under(SECRET_PREFIX));
+    // Its own session keeps it clear of signals meant for the agent.
     setsid()?;
-    nix::sys::prctl::set_child_subreaper(true)?;
-    let mut log =
-        CappedLog::new(File::options().create(true).append(true).open(folder.log())?, launch.log_limit);
-    let exit = match spawn(folder, &launch) {
-        Ok((root, output)) => Supervisor::new(folder, &launch, root, output, &mut log)?.run()?,
-        Err(error) => {
-            log.add(format!("sunward: cannot run {:?}: {error}\n", launch.command[0]).as_bytes());
-            Exit::Finished { code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 } }
-        }
+    let file = File::options().create(true).append(true).open(folder.log())?;
+    let mut log = Masked::new(CappedLog::new(file, launch.log_limit), secrets.values());
+    launch.program.env.extend(secrets);
+    let exit = match launch.container.take() {
+        Some(container) => container::supervise_outside(&container, &launch, folder, &mut log)?,
+        None => run(&launch, Requests::Folder(folder), &mut log)?,
     };
-    log.finish();
+    if let Some(cgroup) = &launch.confinement.cgroup {
+        if cgroup.ran_out_of_memory() {
+            writeln!(log, "sunward: a process was killed for lack of memory; ask for more with `memory`")?;
+        }
+        cgroup.remove();
+    }
+    log.finish().finish();
     folder.write_exit(exit)
 }
 
-fn spawn(folder: &AttemptFolder, launch: &Launch) -> io::Result<(Pid, PipeReader)> {
+/// Runs the program as a child of this process, until nothing of it is left.
+pub(crate) fn run<'a>(
+    launch: &'a Launch,
+    requests: Requests<'a>,
+    log: &'a mut dyn Write,
+) -> io::Result<Exit> {
+    // As a subreaper it inherits every orphan, so nothing that the job starts can leave the tree.
+    nix::sys::prctl::set_child_subreaper(true)?;
     let (output, input) = io::pipe()?;
-    fcntl(&output, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    let mut command = Command::new(&launch.command[0]);
-    command
-        .args(&launch.command[1..])
-        .env_clear()
-        .envs(&launch.env)
-        .current_dir(folder.work())
-        .process_group(0);
-    let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
-    Ok((Pid::from_raw(child.id() as i32), output))
+    let mut command = launch.program.command(&launch.confinement)?;
+    let root = match command
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(input.try_clone()?)
+        .stderr(input)
+        .spawn()
+    {
+        Ok(child) => Pid::from_raw(child.id() as i32),
+        Err(error) => {
+            let (message, code) = launch.program.failure(&error);
+            return log.write_all(message.as_bytes()).map(|()| Exit::Finished { code: code.into() });
+        }
+    };
+    drop(command);
+    let ears = Ears::open(requests, output, log)?;
+    Supervisor { launch, ears, root, root_fate: None, started: Instant::now(), stopping: None }.run()
+}
+
+pub(crate) fn since(start: Instant) -> Duration {
+    Duration::from_millis(start.elapsed().as_millis() as i64)
 }
 
 struct Supervisor<'a> {
-    folder: &'a AttemptFolder,
     launch: &'a Launch,
-    log: &'a mut CappedLog<File>,
-    /// `None` once every writer has closed it.
-    output: Option<PipeReader>,
-    signals: SignalFd,
+    ears: Ears<'a>,
     root: Pid,
     root_fate: Option<Fate>,
     started: Instant,
@@ -75,49 +86,21 @@ struct Supervisor<'a> {
     stopping: Option<(Stopping, Instant)>,
 }
 
-impl<'a> Supervisor<'a> {
-    /// Signals are blocked only now, as the job would have inherited the mask.
-    fn new(
-        folder: &'a AttemptFolder,
-        launch: &'a Launch,
-        root: Pid,
-        output: PipeReader,
-        log: &'a mut CappedLog<File>,
-    ) -> io::Result<Self> {
-        let heard = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, WAKE]);
-        heard.thread_block()?;
-        let signals = SignalFd::with_flags(&heard, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        fs::write(folder.lock(), Pid::this().to_string())?;
-        Ok(Self {
-            folder,
-            launch,
-            log,
-            output: Some(output),
-            signals,
-            root,
-            root_fate: None,
-            started: Instant::now(),
-            stopping: None,
-        })
-    }
-
+impl Supervisor<'_> {
     fn run(mut self) -> io::Result<Exit> {
         let exit = self.watch()?;
         while self.reap() {
-            tree::kill_all(|| tree::descendants(Pid::this()).iter().map(|process| process.pid).collect());
+            tree::kill_descendants();
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
-        self.keep_output();
+        self.ears.keep_output();
         Ok(exit)
     }
 
     fn watch(&mut self) -> io::Result<Exit> {
-        let mut is_asked_to_stop = false;
         loop {
-            let has_children = self.reap();
-            let elapsed = Duration::from_millis(self.started.elapsed().as_millis() as i64);
-            let root_code = self.root_fate.map(Fate::code);
-            match (&self.stopping, root_code) {
+            let (has_children, elapsed) = (self.reap(), since(self.started));
+            match (&self.stopping, self.root_fate.map(Fate::code)) {
                 (None, Some(code)) => return Ok(Exit::Finished { code }),
                 (Some((stopping, _)), Some(code)) if !has_children => {
                     let clean = stopping.clean_exit();
@@ -129,39 +112,20 @@ impl<'a> Supervisor<'a> {
                 }
                 _ => {}
             }
-            let grace_is_over =
-                self.stopping.as_ref().is_some_and(|(_, grace_ends)| Instant::now() >= *grace_ends);
-            if grace_is_over || self.folder.kill_request().exists() {
+            let wish = self.ears.wish();
+            if wish == Wish::Kill || self.grace_ends().is_some_and(|end| Instant::now() >= end) {
                 return Ok(Exit::Stopped { code: KILLED, saved: false, elapsed });
             }
-            if self.stopping.is_none() && (is_asked_to_stop || self.folder.stop_request().exists()) {
+            if wish == Wish::Stop && self.stopping.is_none() {
                 let stopping = Stopping::begin(self.launch.signal.to_string().parse()?);
                 self.stopping = Some((stopping, Instant::now() + self.launch.grace.to_std()));
             }
-            is_asked_to_stop = self.sleep()?;
-            self.keep_output();
+            self.ears.sleep(self.grace_ends())?;
         }
     }
 
-    /// Waits for a signal, output or the end of the grace period. Returns whether SIGTERM came.
-    fn sleep(&mut self) -> io::Result<bool> {
-        let grace_left =
-            self.stopping.as_ref().map(|(_, ends)| ends.saturating_duration_since(Instant::now()));
-        let timeout =
-            grace_left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
-        let sources = [self.signals.as_fd()].into_iter().chain(self.output.as_ref().map(AsFd::as_fd));
-        match poll(
-            &mut sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect::<Vec<_>>(),
-            timeout,
-        ) {
-            Ok(_) | Err(Errno::EINTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let mut heard_term = false;
-        while let Some(signal) = self.signals.read_signal()? {
-            heard_term |= signal.ssi_signo == Signal::SIGTERM as u32;
-        }
-        Ok(heard_term)
+    fn grace_ends(&self) -> Option<Instant> {
+        self.stopping.as_ref().map(|(_, end)| *end)
     }
 
     /// Collects the children that have ended, and returns whether any are left.
@@ -189,16 +153,5 @@ impl<'a> Supervisor<'a> {
             stopping.signal_orphans();
         }
         true
-    }
-
-    fn keep_output(&mut self) {
-        let mut buffer = [0; 64 << 10];
-        for _ in 0..READS_PER_TURN {
-            match self.output.as_mut().map(|output| output.read(&mut buffer)) {
-                Some(Ok(0)) => self.output = None,
-                Some(Ok(read)) => self.log.add(&buffer[..read]),
-                Some(Err(_)) | None => return,
-            }
-        }
     }
 }

@@ -91,3 +91,7 @@ pub(crate) fn kill_all(find: impl Fn() -> Vec<Pid>) {
         std::thread::sleep(Duration::from_millis(2));
     }
 }
+
+pub(crate) fn kill_descendants() {
+    kill_all(|| descendants(Pid::this()).iter().map(|process| process.pid).collect());
+}

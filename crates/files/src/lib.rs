@@ -4,6 +4,7 @@
 //! as chunks, under one root chunk. Every chunk is checked against its name when read, so a file set
 //! arrives whole or not at all, and only chunks that a store lacks are ever sent.
 
+mod confined;
 mod folder;
 mod manifest;
 mod merge;
@@ -20,7 +21,7 @@ pub use folder::FolderStore;
 pub use merge::merge;
 pub use restore::restore;
 pub use snapshot::{Selection, snapshot};
-pub use transfer::{copy, verify};
+pub use transfer::{chunks_of, copy, verify};
 
 /// Fits a NATS message, so that any chunk can be relayed.
 pub const CHUNK_BYTES: usize = 512 << 10;

@@ -1,7 +1,6 @@
 //! From a folder to a file set.
 
 use std::collections::BTreeMap;
-use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +12,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sunward_domain::{Digest, FileSet};
 use tokio::io::AsyncReadExt;
 
+use crate::confined::Held;
 use crate::manifest::{Content, Entry, Manifest};
 use crate::{CHUNK_BYTES, DIGESTS_PER_QUERY, Error, OUTPUT, Store, WINDOW, digest};
 
@@ -39,11 +39,12 @@ pub async fn snapshot(
     selection: Selection,
     store: &impl Store,
 ) -> Result<Option<FileSet>, Error> {
-    let root = folder.to_owned();
+    let folder = &folder.canonicalize().map_err(Error::at(folder))?;
+    let root = folder.clone();
     let listing = tokio::task::spawn_blocking(move || list(&root, selection)).await;
     let (mut manifest, mut batch) = (Manifest::default(), Batch::default());
-    for (path, metadata) in listing.map_err(|error| Error::at(folder)(error.into()))?? {
-        match read_entry(&path, &metadata, selection, &mut batch, store).await {
+    for path in listing.map_err(|error| Error::at(folder)(error.into()))?? {
+        match read_entry(folder, &path, selection, &mut batch, store).await {
             Ok(entry) => manifest.0.extend(entry.map(|entry| Ok((name(&path, folder)?, entry))).transpose()?),
             Err(Error::Local { error, .. })
                 if error.kind() == io::ErrorKind::NotFound && is_output(&path, folder) => {}
@@ -68,7 +69,7 @@ fn is_output(path: &Path, folder: &Path) -> bool {
     relative(path, folder).starts_with(OUTPUT)
 }
 
-fn list(folder: &Path, selection: Selection) -> Result<Vec<(PathBuf, Metadata)>, Error> {
+fn list(folder: &Path, selection: Selection) -> Result<Vec<PathBuf>, Error> {
     std::fs::read_dir(folder).map_err(Error::at(folder))?;
     let mut walk = ignore::WalkBuilder::new(folder);
     walk.standard_filters(false);
@@ -80,10 +81,7 @@ fn list(folder: &Path, selection: Selection) -> Result<Vec<(PathBuf, Metadata)>,
         Selection::Outputs => walk.filter_entry(|entry| entry.depth() > 1 || entry.file_name() == OUTPUT),
         Selection::Everything | Selection::AnythingSaved => &mut walk,
     };
-    let entries = walk
-        .build()
-        .skip(1)
-        .map(|entry| entry.and_then(|entry| Ok((entry.path().to_owned(), entry.metadata()?))));
+    let entries = walk.build().skip(1).map(|entry| entry.map(ignore::DirEntry::into_path));
     let has_gone =
         |error: &ignore::Error| error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
     entries
@@ -107,22 +105,22 @@ fn text(path: &Path) -> Result<String, Error> {
 
 /// `None` for sockets, pipes and devices, which mean nothing on another machine.
 async fn read_entry(
+    folder: &Path,
     path: &Path,
-    metadata: &Metadata,
     selection: Selection,
     batch: &mut Batch,
     store: &impl Store,
 ) -> Result<Option<Entry>, Error> {
+    let held = Held::beneath(folder, path).map_err(Error::at(path))?;
+    let metadata = held.metadata().map_err(Error::at(path))?;
     if metadata.is_symlink() {
-        return Ok(Some(Entry::Link {
-            target: text(&tokio::fs::read_link(path).await.map_err(Error::at(path))?)?,
-        }));
+        return Ok(Some(Entry::Link { target: text(&held.target().map_err(Error::at(path))?)? }));
     }
     if !metadata.is_file() {
         return Ok(metadata.is_dir().then_some(Entry::Folder));
     }
-    // No further than its size when listed, or a file that keeps growing would never end.
-    let mut file = tokio::fs::File::open(path).await.map_err(Error::at(path))?.take(metadata.len());
+    // No further than its size now, or a file that keeps growing would never end.
+    let mut file = tokio::fs::File::from_std(held.open().map_err(Error::at(path))?).take(metadata.len());
     let mut content = Content { mode: metadata.permissions().mode() & 0o777, bytes: 0, chunks: Vec::new() };
     loop {
         let mut chunk = Vec::with_capacity(CHUNK_BYTES.min(file.limit() as usize));

@@ -33,6 +33,12 @@ pub async fn verify(store: &impl Store, files: FileSet) -> Result<(), Error> {
     Ok(())
 }
 
+/// Every chunk that `files` is made of, its manifest's too.
+pub async fn chunks_of(store: &impl Store, files: FileSet) -> Result<Vec<Digest>, Error> {
+    let (manifest, own_chunks) = Manifest::load(store, files).await?;
+    Ok([distinct_chunks(&manifest), own_chunks].concat())
+}
+
 fn distinct_chunks(manifest: &Manifest) -> Vec<Digest> {
     manifest
         .contents()

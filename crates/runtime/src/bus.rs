@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use async_nats::connection::State;
-use async_nats::{ConnectOptions, Event, Subscriber};
+use async_nats::{Event, Subscriber};
 use futures::future::try_join_all;
 use futures::stream::{SelectAll, select_all};
 use sunward_domain::wire::Address;
@@ -12,48 +12,18 @@ use sunward_domain::{RegionName, Topology};
 use sunward_scheduler::Envelope;
 use tokio::sync::mpsc;
 
-use crate::{AgentFile, Error};
+use crate::{AgentFile, Error, subjects};
 
 /// Messages waiting to be published. Beyond this they are dropped; the machines repeat what matters.
 const OUTBOX: usize = 16_384;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 
-/// A subject is the prefix, three tokens for the receiver and three for the sender. NATS permissions
-/// pin the sender's tokens to its login, so they can be believed.
-pub mod subjects {
-    use std::fmt::Display;
-
-    use sunward_domain::wire::{Address, PREFIX};
-
-    pub fn between(to: impl Display, from: impl Display) -> String {
-        format!("{PREFIX}.{to}.{from}")
-    }
-
-    /// Where replies to this agent's requests go.
-    pub fn inbox(address: &Address) -> String {
-        let tokens = address.to_string();
-        let (site, actor) = tokens.split_once('.').expect("an address has three tokens");
-        format!("{PREFIX}.{site}.inbox.{actor}")
-    }
-
-    /// The last of the receiver's tokens, and the sender.
-    pub fn parse(subject: &str) -> Option<(&str, Address)> {
-        match subject.strip_prefix(PREFIX)?.split('.').collect::<Vec<_>>()[..] {
-            ["", _, _, receiver, site, kind, name] => {
-                Some((receiver, Address::from_tokens(site, kind, name)?))
-            }
-            _ => None,
-        }
-    }
-}
-
 /// Does not wait for the server: an agent does what it can while NATS is down.
 pub(crate) async fn connect(agent: &AgentFile, address: &Address) -> Result<async_nats::Client, Error> {
-    let options = ConnectOptions::with_user_and_password(agent.user.clone(), agent.password.clone())
+    let options = sunward_client::connect_options(&agent.nats)?
         .name(address)
         .custom_inbox_prefix(subjects::inbox(address))
-        .request_timeout(None)
         .ping_interval(PING_INTERVAL)
         .retry_on_initial_connect()
         .reconnect_delay_callback(|tries| if tries > 1 { RECONNECT_PAUSE } else { Duration::ZERO })
@@ -64,7 +34,7 @@ pub(crate) async fn connect(agent: &AgentFile, address: &Address) -> Result<asyn
                 other => tracing::warn!("NATS: {other}"),
             }
         });
-    options.connect(&agent.url).await.map_err(|error| Error::Nats(error.into()))
+    options.connect(&agent.nats.urls).await.map_err(|error| Error::Nats(error.into()))
 }
 
 /// Carries the machines' messages. Sending never blocks, and may lose a message.

@@ -19,8 +19,12 @@ use sunward_scheduler::{Effects, Input, Machine};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 
-use crate::Error;
-use crate::bus::{self, Bus, subjects};
+use crate::bus::{self, Bus};
+use crate::{Error, subjects};
+
+pub fn wall_clock() -> Timestamp {
+    Timestamp::from_millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64)
+}
 
 /// The wall clock as it stood at the start, moved on by the monotonic clock, so that it never jumps.
 #[derive(Clone, Copy)]
@@ -31,8 +35,7 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub fn start() -> Self {
-        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Self { started: Instant::now(), started_at: Timestamp::from_millis(since_epoch.as_millis() as i64) }
+        Self { started: Instant::now(), started_at: wall_clock() }
     }
 
     pub fn now(self) -> Timestamp {
@@ -167,11 +170,9 @@ impl Wiring<'_> {
         });
         actix::spawn(async move {
             while let Some(message) = messages.next().await {
-                match (subjects::parse(&message.subject), serde_json::from_slice(&message.payload)) {
+                match (subjects::sender(&message.subject), serde_json::from_slice(&message.payload)) {
                     // Waiting for each to be handled is what bounds the mailbox.
-                    (Some((_, from)), Ok(message)) => {
-                        _ = actor.send(Feed(Input::Message(from, message))).await
-                    }
+                    (Some(from), Ok(message)) => _ = actor.send(Feed(Input::Message(from, message))).await,
                     _ => {
                         tracing::warn!("ignored an unreadable message on {}", message.subject.escape_debug())
                     }

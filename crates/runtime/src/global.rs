@@ -7,10 +7,13 @@ use sunward_scheduler::global::Global;
 
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, NoDisk, Wiring};
-use crate::{Error, Site};
+use crate::{Error, Role, Site};
 
 /// Runs until the process is ended. Call it inside an actix system.
 pub async fn run_global(site: &Site) -> Result<Infallible, Error> {
+    if !matches!(site.agent.role, Role::Global) {
+        return Err(site.agent.misplaced(&site.folder));
+    }
     let bus = Bus::connect(&site.agent, &Address::Global).await?;
     let machine = Global::new(site.topology.clone(), site.policy.clone());
     let wiring = Wiring {

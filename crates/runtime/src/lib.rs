@@ -2,22 +2,27 @@
 //! the region, and real processes and stores. It decides nothing.
 
 mod bus;
+pub mod checkup;
+mod command;
 mod driver;
 mod global;
 mod node;
 mod policy_file;
+mod provider;
 mod region;
 mod relay;
 mod site;
+pub mod subjects;
 
 use std::path::{Path, PathBuf};
 
-pub use bus::subjects;
+pub use driver::wall_clock;
 pub use global::run_global;
 pub use node::{NodeFolder, NodeOptions, run_node};
 pub use policy_file::PolicyFile;
-pub use region::{RegionOptions, leased_nodes, run_region};
-pub use site::{AgentFile, Site};
+pub use provider::leased_nodes;
+pub use region::{RegionOptions, run_region};
+pub use site::{AgentFile, Role, Site};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,6 +34,8 @@ pub enum Error {
     InUse(PathBuf),
     #[error("{0}")]
     Config(String),
+    #[error(transparent)]
+    Login(#[from] sunward_client::Error),
     #[error("NATS: {0}")]
     Nats(#[from] async_nats::Error),
 }
@@ -45,11 +52,16 @@ pub fn serve_metrics(address: std::net::SocketAddr) -> Result<(), Error> {
     exporter.install().map_err(|error| Error::Config(format!("cannot serve metrics on {address}: {error}")))
 }
 
-/// Makes a state folder that only its owner can enter, and locks it for this process.
+/// Makes a state folder that jobs can only pass through, and locks it for this process.
 fn claim_folder(folder: &Path, lock: &Path) -> Result<sunward_executor::PidLock, Error> {
-    use std::os::unix::fs::DirBuilderExt;
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(Error::at(folder))?;
+    sunward_executor::let_pass(folder).map_err(Error::at(folder))?;
     sunward_executor::PidLock::acquire(lock)
         .map_err(Error::at(lock))?
         .ok_or_else(|| Error::InUse(folder.into()))
+}
+
+/// With its causes, which an HTTP error does not show by itself.
+fn in_full(error: impl std::error::Error) -> String {
+    let causes = std::iter::successors(error.source(), |cause| cause.source());
+    causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
 }

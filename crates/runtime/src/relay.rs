@@ -1,21 +1,24 @@
-//! Requests that an agent makes of a region over NATS: chunks, logs and users' forwarded requests.
+//! Calls between agents over NATS: chunks, logs, settings, secrets and users' forwarded requests.
 //! NATS is thus the only port that a site must open.
 
+use std::rc::Rc;
 use std::time::Duration;
 
-use async_nats::HeaderMap;
+use async_nats::{HeaderMap, Message};
 use bytes::Bytes;
+use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sunward_domain::api::{ApiError, Caller, ErrorCode, Verb};
 use sunward_domain::wire::Address;
-use sunward_domain::{AttemptId, Digest, JobId, RegionName, TeamName};
+use sunward_domain::{AttemptId, ClusterName, Digest, JobId, Owner, RegionName, TeamName};
 use sunward_files::Store;
 
-use crate::bus::subjects;
+use crate::{bus, subjects};
 
-pub(crate) const CALL_HEADER: &str = "Sunward-Call";
-pub(crate) const ERROR_HEADER: &str = "Sunward-Error";
+const CALL_HEADER: &str = "Sunward-Call";
+const ERROR_HEADER: &str = "Sunward-Error";
+const CALLS_AT_ONCE: usize = 256;
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(20);
 /// Short enough for a user's own request to be answered after two of them.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -57,6 +60,24 @@ pub(crate) enum Call {
         verb: Verb,
         hops: u8,
     },
+    /// The body is a `KeptRequest`, and the reply a `Kept`.
+    Kept,
+    /// The reply is a `NodeSettings`.
+    Settings {
+        cluster: ClusterName,
+    },
+    /// The reply has the value of each variable.
+    Secrets {
+        owner: Owner,
+        attempt: AttemptId,
+    },
+    /// The reply is the time by the wall clock.
+    Ping,
+    /// From a region to one of its nodes. The body is an `ExecStep`, and the reply an `ExecReply`.
+    Exec {
+        attempt: AttemptId,
+        session: String,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -73,24 +94,68 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub async fn call(&self, region: &RegionName, call: &Call, body: Bytes) -> Result<Bytes, ApiError> {
+        let unheard = || ErrorCode::Unavailable.because(format!("region {region} did not answer"));
+        self.call_on(subjects::relay(region), call, body).await.ok_or_else(unheard)?
+    }
+
+    /// `None` if there was no answer.
+    pub async fn call_on(
+        &self,
+        receiver: String,
+        call: &Call,
+        body: Bytes,
+    ) -> Option<Result<Bytes, ApiError>> {
         let mut headers = HeaderMap::new();
         headers.insert(CALL_HEADER, serde_json::to_string(call).expect("a call is plain data"));
-        let subject = subjects::between(format_args!("{region}.relay.{region}"), &self.from);
+        let subject = subjects::between(receiver, &self.from);
         let timeout = match call {
-            Call::Forward { .. } | Call::ReadLog { .. } => QUESTION_TIMEOUT,
+            Call::Missing { .. } | Call::Put { .. } | Call::Get { .. } | Call::PutLogPage { .. } => {
+                CHUNK_TIMEOUT
+            }
             // It may be asked in the course of a forwarded question.
-            Call::Prospect { .. } => QUESTION_TIMEOUT / 2,
-            _ => CHUNK_TIMEOUT,
+            Call::Prospect { .. } | Call::Exec { .. } => QUESTION_TIMEOUT / 2,
+            _ => QUESTION_TIMEOUT,
         };
         let reply =
             tokio::time::timeout(timeout, self.nats.request_with_headers(subject, headers, body)).await;
-        let reply = reply.ok().and_then(Result::ok);
-        let reply =
-            reply.ok_or_else(|| ErrorCode::Unavailable.because(format!("region {region} did not answer")))?;
-        match reply.headers.is_some_and(|headers| headers.get(ERROR_HEADER).is_some()) {
-            true => Err(from_json(&reply.payload)?),
+        let reply = reply.ok()?.ok()?;
+        Some(match reply.headers.is_some_and(|headers| headers.get(ERROR_HEADER).is_some()) {
+            true => from_json(&reply.payload).and_then(Err),
             false => Ok(reply.payload),
-        }
+        })
+    }
+
+    /// Answers the calls that `senders` make to `receiver`, for as long as the process runs.
+    pub async fn serve(
+        &self,
+        receiver: String,
+        senders: &[String],
+        answer: impl AsyncFn(Address, Call, Bytes) -> Result<Bytes, ApiError> + 'static,
+    ) -> Result<(), crate::Error> {
+        let (calls, shared) =
+            (bus::subscribe(&self.nats, receiver, senders).await?, Rc::new((self.clone(), answer)));
+        actix::spawn(calls.for_each_concurrent(CALLS_AT_ONCE, move |message| {
+            let shared = shared.clone();
+            async move { _ = shared.0.respond(message, &shared.1).await }
+        }));
+        Ok(())
+    }
+
+    async fn respond(
+        &self,
+        message: Message,
+        answer: impl AsyncFn(Address, Call, Bytes) -> Result<Bytes, ApiError>,
+    ) -> Option<()> {
+        let from = subjects::sender(&message.subject)?;
+        let reply_to =
+            message.reply.filter(|reply_to| reply_to.starts_with(&format!("{}.", subjects::inbox(&from))))?;
+        let call = from_json(message.headers?.get(CALL_HEADER)?.as_str().as_bytes());
+        let mut headers = HeaderMap::new();
+        let reply = async { answer(from, call?, message.payload).await }.await.unwrap_or_else(|error| {
+            headers.insert(ERROR_HEADER, "1");
+            to_json(&error)
+        });
+        self.nats.publish_with_headers(reply_to, headers, reply).await.ok()
     }
 
     pub fn store(&self, region: &RegionName, team: &TeamName) -> RemoteStore {
@@ -109,44 +174,41 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, ApiError>
     sunward_domain::document::from_json(json).map_err(|problem| brief(problem.to_string()))
 }
 
-/// One team's chunks in a region's store, seen from afar.
+/// One team's chunks in a region's store, seen from afar. Each call waits out an outage, so a transfer
+/// goes on from the chunk at which it was cut.
 pub(crate) struct RemoteStore {
     relay: Relay,
     region: RegionName,
     team: TeamName,
 }
 
-fn unavailable(error: ApiError) -> sunward_files::Error {
+pub(crate) fn unavailable(error: ApiError) -> sunward_files::Error {
     sunward_files::Error::Unavailable(error.message)
+}
+
+impl RemoteStore {
+    async fn call(&self, call: Call, body: Bytes) -> Result<Bytes, sunward_files::Error> {
+        let explain = |error: ApiError| match (error.code, &call) {
+            (ErrorCode::NotFound, Call::Get { digest, .. }) => sunward_files::Error::Missing(*digest),
+            _ => unavailable(error),
+        };
+        through_outages(async || self.relay.call(&self.region, &call, body.clone()).await.map_err(explain))
+            .await
+    }
 }
 
 impl Store for RemoteStore {
     async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, sunward_files::Error> {
-        let reply = self
-            .relay
-            .call(&self.region, &Call::Missing { team: self.team.clone() }, to_json(&digests))
-            .await;
-        reply.and_then(|json| from_json(&json)).map_err(unavailable)
-    }
-
-    async fn put(&self, chunk: Bytes) -> Result<(), sunward_files::Error> {
-        self.relay
-            .call(&self.region, &Call::Put { team: self.team.clone() }, chunk)
-            .await
-            .map(drop)
+        from_json(&self.call(Call::Missing { team: self.team.clone() }, to_json(&digests)).await?)
             .map_err(unavailable)
     }
 
+    async fn put(&self, chunk: Bytes) -> Result<(), sunward_files::Error> {
+        self.call(Call::Put { team: self.team.clone() }, chunk).await.map(drop)
+    }
+
     async fn get(&self, digest: Digest) -> Result<Bytes, sunward_files::Error> {
-        let reply =
-            self.relay.call(&self.region, &Call::Get { team: self.team.clone(), digest }, Bytes::new()).await;
-        reply.map_err(|error| {
-            if error.code == ErrorCode::NotFound {
-                sunward_files::Error::Missing(digest)
-            } else {
-                unavailable(error)
-            }
-        })
+        self.call(Call::Get { team: self.team.clone(), digest }, Bytes::new()).await
     }
 }
 

@@ -4,21 +4,55 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use sunward_domain::api::Login;
 use sunward_domain::document::{self, Version};
-use sunward_domain::{Policy, RegionName, Topology, topology};
+use sunward_domain::{ClusterName, NodeName, Policy, RegionName, SecretName, Topology, topology};
 
 use crate::{Error, policy_file};
 
+/// All that a node is given. A region and the global actor also have the topology and the policy.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AgentFile {
     #[serde(default)]
     pub version: Version,
-    pub url: String,
-    pub user: String,
-    pub password: String,
-    /// Absent for the global actor.
-    pub region: Option<RegionName>,
+    /// Tags what a provider makes, so that two fleets in one account leave each other's nodes alone.
+    pub fleet: String,
+    pub role: Role,
+    pub nats: Login,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Role {
+    Global,
+    Region {
+        region: RegionName,
+    },
+    /// The leases of a cluster share a login, which has no `name`.
+    Node {
+        region: RegionName,
+        cluster: ClusterName,
+        name: Option<NodeName>,
+    },
+}
+
+impl AgentFile {
+    pub fn read(folder: &Path) -> Result<Self, Error> {
+        Ok(document::load(&folder.join(Site::AGENT), |text| document::from_json(text.as_bytes()))?)
+    }
+
+    pub(crate) fn misplaced(&self, folder: &Path) -> Error {
+        let command = match self.role {
+            Role::Global => "global",
+            Role::Region { .. } => "region",
+            Role::Node { .. } => "node",
+        };
+        Error::Config(format!(
+            "{} is a folder for `sunward {command}`; give --site another",
+            folder.display()
+        ))
+    }
 }
 
 pub struct Site {
@@ -36,17 +70,23 @@ impl Site {
     pub const POLICY: &str = "policy.toml";
     /// In the folder of a region whose topology names a `carbon` file.
     pub const CARBON: &str = "carbon.csv";
-    /// Inside a region's folder: the folder for its nodes.
-    pub const NODE: &str = "node";
+    /// In a region's folder: a folder for each of its nodes, and one for each cluster that it rents.
+    pub const NODES: &str = "nodes";
+    /// In a region's folder: a file for each secret.
+    pub const SECRETS: &str = "secrets";
 
     /// `state` is the agent's own folder, if it has one.
     pub fn load(folder: &Path, state: Option<&Path>) -> Result<Self, Error> {
+        let agent = AgentFile::read(folder)?;
+        if matches!(agent.role, Role::Node { .. }) {
+            return Err(agent.misplaced(folder));
+        }
         let topology = document::load(&folder.join(Self::TOPOLOGY), document::from_toml)?;
         let (policy, policy_text) =
             policy_file::read_or_last_good(&folder.join(Self::POLICY), state, &topology)?;
         Ok(Self {
             folder: std::path::absolute(folder).map_err(Error::at(folder))?,
-            agent: document::load(&folder.join(Self::AGENT), |text| document::from_json(text.as_bytes()))?,
+            agent,
             topology: Arc::new(topology),
             policy: Arc::new(policy),
             policy_text,
@@ -54,12 +94,25 @@ impl Site {
     }
 
     pub fn region(&self) -> Result<&topology::Region, Error> {
-        let wrong = |problem: &str| Error::Config(format!("{}: {problem}", self.folder.display()));
-        let name = self
-            .agent
-            .region
-            .as_ref()
-            .ok_or_else(|| wrong("this is the global actor's folder; use a region's"))?;
-        self.topology.known_region(name).map_err(|problem| wrong(&problem))
+        let Role::Region { region } = &self.agent.role else {
+            return Err(self.agent.misplaced(&self.folder));
+        };
+        let wrong = |problem| Error::Config(format!("{}: {problem}", self.folder.display()));
+        self.topology.known_region(region).map_err(wrong)
+    }
+}
+
+/// Read each time that a job starts, so a new value needs no restart.
+pub(crate) fn read_secret(site: &Path, name: &SecretName) -> Result<String, String> {
+    const MAX_BYTES: usize = 32 << 10;
+    let path = site.join(Site::SECRETS).join(name.as_str());
+    let text = document::read_text(&path, 1 << 20)
+        .map_err(|error| format!("its file cannot be read: {}", error.problem))?;
+    match text.trim_end_matches('\n') {
+        "" => Err("its file is empty".into()),
+        value if value.len() > MAX_BYTES || value.contains('\0') => {
+            Err("its file is not text of up to 32 KiB".into())
+        }
+        value => Ok(value.into()),
     }
 }

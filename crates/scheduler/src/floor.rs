@@ -9,6 +9,8 @@ use sunward_domain::wire::{AttemptOrder, Claim, Closure, Hardware, Stay};
 use sunward_domain::{Bid, Duration, Gpus, JobId, NodeName, Shape, Slot, Timestamp};
 
 pub const WHOLE: i64 = 1000;
+/// Taken from a faulty device, so that nothing given back makes it look free.
+const OUT_OF_ORDER: i64 = 1 << 32;
 const UNLIMITED: i64 = i64::MAX / 2;
 
 /// Thousandths of a GPU, thousandths of a CPU and bytes that one rank takes.
@@ -191,13 +193,14 @@ pub struct Node {
     /// Free of processes, whatever is claimed.
     vacant: Room,
     pub capacity: [i64; 3],
+    faulty: BTreeSet<u16>,
     pub rack: Option<String>,
     pub occupants: Vec<Occupant>,
 }
 
 impl Node {
     pub fn gpus(&self) -> usize {
-        self.now.usable
+        self.now.usable - self.faulty.len()
     }
 
     fn rooms_used_by(&mut self, standing: Standing) -> impl Iterator<Item = &mut Room> {
@@ -269,14 +272,19 @@ impl Floor {
         let usable = self.empty_node.usable.min(hardware.gpus.into());
         let cpus = hardware.cpus.map_or(self.empty_node.cpus, |cpus| cpus.milli() as i64);
         let memory = hardware.memory.map_or(self.empty_node.memory, |memory| memory.0 as i64);
+        let faulty: BTreeSet<_> =
+            hardware.faults.iter().map(|fault| fault.gpu).filter(|gpu| usize::from(*gpu) < usable).collect();
         let node = self.node_mut(name);
         for room in [&mut node.now, &mut node.soon, &mut node.vacant] {
             room.usable = usable;
+            node.faulty.iter().for_each(|gpu| room.devices[usize::from(*gpu)] += OUT_OF_ORDER);
+            faulty.iter().for_each(|gpu| room.devices[usize::from(*gpu)] -= OUT_OF_ORDER);
             room.cpus += cpus - node.capacity[1];
             room.memory += memory - node.capacity[2];
         }
+        node.faulty = faulty;
         (node.is_ready, node.capacity, node.rack) =
-            (true, [usable as i64 * WHOLE, cpus, memory], hardware.rack.clone());
+            (true, [node.gpus() as i64 * WHOLE, cpus, memory], hardware.rack.clone());
     }
 
     /// Nothing new lands on the node. Its tenants stay until they are removed.
@@ -344,6 +352,7 @@ impl Floor {
             soon: room(),
             vacant: room(),
             capacity: room().free(),
+            faulty: BTreeSet::new(),
             rack: None,
             occupants: Vec::new(),
         };

@@ -99,11 +99,15 @@ fn show(fleet: &Fleet) {
             cluster.gpu_model.clone(),
             format!("{}/{}", cluster.nodes_ready, cluster.nodes_max),
             format!("{}/{}", cluster.gpus_used, cluster.gpus_ready),
+            cluster.gpus_busy.map(|gpus| gpus.to_string()).unwrap_or_default(),
             rent,
             cluster.leases.iter().map(NodeName::as_str).collect::<Vec<_>>().join(" "),
         ]
     });
-    headed_table(["CLUSTER", "PURCHASE", "GPU", "NODES UP", "GPUS USED", "A GPU-HOUR", "LEASED"], clusters);
+    headed_table(
+        ["CLUSTER", "PURCHASE", "GPU", "NODES UP", "GPUS USED", "BUSY", "A GPU-HOUR", "LEASED"],
+        clusters,
+    );
     let teams = fleet.regions.iter().flat_map(|region| region.teams.iter().map(move |team| (region, team)));
     let teams: Vec<_> = teams
         .map(|(region, team)| {
@@ -118,6 +122,13 @@ fn show(fleet: &Fleet) {
     if !teams.is_empty() {
         say!("");
         headed_table(["TEAM", "REGION", "GPUS USED", "SHARE"], teams);
+    }
+    let faults = fleet.regions.iter().flat_map(|region| &region.clusters).flat_map(|cluster| &cluster.faults);
+    let faults: Vec<_> =
+        faults.map(|fault| [fault.node.to_string(), fault.gpu.to_string(), fault.why.clone()]).collect();
+    if !faults.is_empty() {
+        say!("");
+        headed_table(["NODE", "GPU", "OUT OF USE"], faults);
     }
     let drained: Vec<_> =
         fleet.regions.iter().flat_map(|region| &region.drained).map(NodeName::as_str).collect();

@@ -4,8 +4,11 @@
 mod terminal;
 
 mod agents;
+mod audit;
 mod connect;
 mod demo;
+mod doctor;
+mod environment;
 mod events;
 mod fleet;
 mod forecast;
@@ -17,18 +20,15 @@ mod schema;
 mod simulate;
 mod up;
 
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use sunward_executor::AttemptFolder;
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// The machines pass many small messages, and the system's allocator makes a replay a good deal slower.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// What `run` and `wait` exit with when they fail themselves, so that it is not taken for the job's code.
+/// What `run`, `wait` and `exec` exit with when they fail themselves, so that it is not taken for the job's code.
 const OWN_FAILURE: u8 = 125;
 
 /// A multi-region GPU scheduler that follows the sun.
@@ -65,20 +65,26 @@ enum Command {
     /// Forecast GPU demand, from a file or in a running region
     #[command(subcommand)]
     Forecast(Box<forecast::Command>),
-    /// Write every site's NATS configuration and credentials
+    /// Write every site's configuration, certificates, logins and services
     Init(init::Options),
+    /// Check a site, a node or your own client file, and say how to mend what is wrong
+    Doctor(doctor::Options),
+    /// Show who did what in your region
+    Audit(audit::Options),
     #[command(flatten)]
     Agent(agents::Command),
     /// Print the JSON Schema of a file, request or reply
     Schema(schema::Options),
-    /// Started by a node agent for each attempt
-    #[command(hide = true)]
-    Supervise { folder: PathBuf },
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
-    let passes_on_a_code =
-        std::env::args_os().nth(1).is_some_and(|command| command == "run" || command == "wait");
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    if first == sunward_executor::COMMAND {
+        return assist();
+    }
+    let passes_on_a_code = ["run", "wait", "exec"].iter().any(|command| first == *command);
     let outcome = match Cli::try_parse() {
         Ok(Cli { command }) => run(command),
         Err(usage) if passes_on_a_code && usage.use_stderr() => {
@@ -92,16 +98,26 @@ fn main() -> ExitCode {
     })
 }
 
+/// Apart from the other commands, as its arguments are a job's own.
+fn assist() -> ExitCode {
+    let code = sunward_executor::assist(&std::env::args().skip(2).collect::<Vec<_>>());
+    code.inspect_err(|error| note!("sunward: {error}")).unwrap_or(OWN_FAILURE).into()
+}
+
 fn run(command: Command) -> anyhow::Result<ExitCode> {
-    if matches!(
+    let site = match &command {
+        Command::Agent(agent) => Some(agent.site()),
+        Command::Doctor(options) => options.site.as_deref(),
+        _ => None,
+    };
+    let computes = matches!(
         command,
         Command::Forecast(_)
             | Command::Simulate(_)
             | Command::Reserve(_)
             | Command::Agent(agents::Command::Region { .. })
-    ) {
-        compute_on_one_thread();
-    }
+    );
+    environment::complete(site, computes)?;
     match command {
         Command::Jobs(command) => return block_on(command.run()),
         Command::Fleet(command) => block_on(command.run())?,
@@ -112,26 +128,18 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Demo(options) => block_on(demo::run(options))?,
         Command::Simulate(options) => simulate::run(&options)?,
         Command::Forecast(command) => command.run()?,
-        Command::Init(options) => init::run(&options)?,
+        Command::Init(options) => init::run(options)?,
+        Command::Doctor(options) => return block_on(doctor::run(options)),
+        Command::Audit(options) => block_on(audit::run(options))?,
         Command::Agent(command) => block_on(command.run())?,
         Command::Schema(options) => schema::run(&options)?,
-        Command::Supervise { folder } => sunward_executor::supervise(&AttemptFolder::at(folder))?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sunward", &mut script);
+            terminal::write(&String::from_utf8_lossy(&script));
+        }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Small networks are fastest on one thread, and unless this variable says so, Candle reads /proc/cpuinfo
-/// before every product. Only a new program can be given it safely. If that fails, this one is merely slower.
-fn compute_on_one_thread() {
-    const THREADS: &str = "RAYON_NUM_THREADS";
-    if let (None, Ok(program)) = (std::env::var_os(THREADS), std::env::current_exe()) {
-        let mut arguments = std::env::args_os();
-        _ = std::process::Command::new(program)
-            .arg0(arguments.next().unwrap_or_default())
-            .args(arguments)
-            .env(THREADS, "1")
-            .exec();
-    }
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {

@@ -1,6 +1,8 @@
 //! The public NATS API, version 1: subjects, requests and replies.
 //! Requests refuse unknown fields; replies may gain them.
 
+mod access;
+mod exec;
 mod planning;
 
 use std::collections::BTreeMap;
@@ -10,89 +12,21 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::demand::{ByUrgency, Quantiles, Tz};
-use crate::document::Version;
 use crate::{
     Class, ClusterName, Deadline, Digest, Duration, FileSet, Gpus, JobId, JobSpec, JobState, NodeName,
-    Outcome, Owner, Purchase, RegionName, TeamName, Timestamp, UserName,
+    Outcome, Purchase, RegionName, TeamName, Timestamp, UserName,
 };
 
+pub use self::access::{AuditEntry, AuditPage, AuditRequest, Caller, ClientFile, Login};
+pub use self::exec::{
+    Base64, ExecInput, ExecOutput, ExecReply, ExecRequest, ExecStep, Terminal, TerminalSize,
+};
 pub use self::planning::{
     Event, EventPage, EventsRequest, FleetPlan, ModeRequest, PlannedHour, PlannerMode, PriceRequest,
     RegionPlan, SpendStatus,
 };
 
 pub const PREFIX: &str = "sunward.v1";
-const OPERATORS: &str = "_admin";
-
-/// Who sent a request. NATS permissions bind each login to its own subjects, so the subject says.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Caller {
-    Member(Owner),
-    Operator(UserName),
-}
-
-impl Caller {
-    pub fn from_tokens(team: &str, user: &str) -> Option<Self> {
-        let user = user.parse().ok()?;
-        Some(match team {
-            OPERATORS => Self::Operator(user),
-            _ => Self::Member(Owner { team: team.parse().ok()?, user }),
-        })
-    }
-
-    pub fn user(&self) -> &UserName {
-        match self {
-            Self::Member(Owner { user, .. }) | Self::Operator(user) => user,
-        }
-    }
-
-    pub fn subject_prefix(&self, region: &RegionName) -> String {
-        format!("{PREFIX}.{region}.{self}")
-    }
-
-    pub fn inbox_prefix(&self, region: &RegionName) -> String {
-        format!("_INBOX.{region}.{self}")
-    }
-
-    pub fn may_see(&self, owner: &Owner) -> bool {
-        self.may_see_team(&owner.team)
-    }
-
-    pub fn may_see_team(&self, team: &TeamName) -> bool {
-        match self {
-            Self::Member(member) => member.team == *team,
-            Self::Operator(_) => true,
-        }
-    }
-
-    pub fn check_operator(&self) -> Result<(), ApiError> {
-        match self {
-            Self::Operator(_) => Ok(()),
-            Self::Member(_) => {
-                Err(ErrorCode::Forbidden
-                    .because("only an operator may do this; use the operator's client file"))
-            }
-        }
-    }
-
-    pub fn may_change(&self, owner: &Owner) -> bool {
-        match self {
-            Self::Member(member) => member == owner,
-            Self::Operator(_) => true,
-        }
-    }
-}
-
-/// The two subject tokens that name the caller.
-impl fmt::Display for Caller {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Member(Owner { team, user }) => write!(f, "{team}.{user}"),
-            Self::Operator(user) => write!(f, "{OPERATORS}.{user}"),
-        }
-    }
-}
 
 keywords!(
     /// The last two tokens of a subject.
@@ -106,6 +40,7 @@ keywords!(
         Migrate => "job.migrate",
         Update => "job.update",
         Explain => "job.explain",
+        Exec => "job.exec",
         Fleet => "fleet.status",
         Drain => "fleet.drain",
         Undrain => "fleet.undrain",
@@ -115,24 +50,12 @@ keywords!(
         Plan => "plan.status",
         Mode => "plan.mode",
         Events => "event.list",
+        Audit => "audit.list",
         MissingChunks => "chunk.missing",
         PutChunk => "chunk.put",
         GetChunk => "chunk.get",
     }
 );
-
-/// What a client needs to reach one region as one user.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ClientFile {
-    #[serde(default)]
-    pub version: Version,
-    pub urls: Vec<String>,
-    pub user: String,
-    pub password: String,
-    pub subject_prefix: String,
-    pub inbox_prefix: String,
-}
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -204,6 +127,7 @@ pub struct JobStatus {
     #[serde(flatten)]
     pub summary: JobSummary,
     pub command: Vec<String>,
+    pub image: Option<String>,
     /// It is `resumable`, or has committed a checkpoint.
     pub can_resume: bool,
     pub time: Duration,
@@ -216,6 +140,8 @@ pub struct JobStatus {
     pub attempts: Vec<AttemptStatus>,
     pub checkpoint: Option<FileSet>,
     pub outputs: Option<FileSet>,
+    /// Its logs, outputs and checkpoint are past the policy's `keep_files`.
+    pub files_expired: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -346,6 +272,8 @@ pub struct RegionStatus {
     pub name: RegionName,
     /// Weekday and time there, such as `Mon 09:30`.
     pub local_time: String,
+    /// By the region's clock.
+    pub as_of: Timestamp,
     pub pending: usize,
     pub running: usize,
     pub clusters: Vec<ClusterStatus>,
@@ -410,10 +338,21 @@ pub struct ClusterStatus {
     pub nodes_offered: Option<u32>,
     pub gpus_ready: Gpus,
     pub gpus_used: Gpus,
+    /// Their utilisation, added up. Null where no node measures it.
+    pub gpus_busy: Option<Gpus>,
+    /// Up to 100 of the devices that get no work.
+    pub faults: Vec<FaultStatus>,
     /// The rent now. Zero where the nodes are already paid for.
     pub usd_per_gpu_hour: f64,
     /// Up to 100 of the leased nodes.
     pub leases: Vec<NodeName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FaultStatus {
+    pub node: NodeName,
+    pub gpu: u16,
+    pub why: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -9,9 +9,12 @@ use chrono::Datelike;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::api::Caller;
 use crate::demand::Part;
 use crate::document::{self, Document, Invalid, Malformed, Version, ensure};
-use crate::{Bytes, Class, ClusterName, Duration, Gpus, RegionName, TeamName, Timestamp, Topology};
+use crate::{
+    Bytes, Class, ClusterName, Duration, Gpus, Owner, RegionName, TeamName, Timestamp, Topology, UserName,
+};
 
 pub use self::maintenance::{Weekday, Window};
 pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
@@ -20,6 +23,8 @@ pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     pub version: Version,
+    /// Each gets a login that may see and change every job, and the fleet. Default: one, named `operator`.
+    pub operators: Vec<UserName>,
     #[serde(rename = "team")]
     pub teams: Vec<Team>,
     /// Changes to the built-in rules of each class.
@@ -38,6 +43,7 @@ impl Default for Policy {
         let team = |name: &str| Team::named(name.parse().expect("a valid name"));
         Self {
             version: Version,
+            operators: vec!["operator".parse().expect("a valid name")],
             teams: vec![team("research"), team("product")],
             classes: BTreeMap::new(),
             queue: Queue::default(),
@@ -61,6 +67,23 @@ impl Policy {
 
     pub fn team(&self, name: &TeamName) -> Option<&Team> {
         self.teams.iter().find(|team| team.name == *name)
+    }
+
+    /// Members first.
+    pub fn callers(&self) -> impl Iterator<Item = Caller> {
+        let members = self.teams.iter().flat_map(|team| {
+            team.users
+                .iter()
+                .map(|user| Caller::Member(Owner { team: team.name.clone(), user: user.clone() }))
+        });
+        members.chain(self.operators.iter().cloned().map(Caller::Operator))
+    }
+
+    /// Whether `caller` may change the jobs of `owner`, and see what they have done.
+    pub fn oversees(&self, caller: &Caller, owner: &Owner) -> bool {
+        let Caller::Member(member) = caller else { return true };
+        let is_admin = || self.team(&member.team).is_some_and(|team| team.admins.contains(&member.user));
+        member == owner || (member.team == owner.team && is_admin())
     }
 
     pub fn has_quotas(&self) -> bool {
@@ -194,6 +217,10 @@ pub struct Jobs {
     pub log_limit: Bytes,
     /// How long a finished job and its key are remembered. At least 7d.
     pub keep_finished: Duration,
+    /// How long a finished job's logs, outputs and checkpoint are kept. Default: as long as the job.
+    pub keep_files: Option<Duration>,
+    /// How long stored data that no job has is kept, at least. An upload or a copy must take less.
+    pub keep_unused: Duration,
 }
 
 impl Default for Jobs {
@@ -211,6 +238,8 @@ impl Default for Jobs {
             max_restarts: 50,
             log_limit: Bytes(64 << 20),
             keep_finished: Duration::hours(24 * 30),
+            keep_files: None,
+            keep_unused: Duration::hours(6),
         }
     }
 }
@@ -339,13 +368,21 @@ impl Default for Timing {
 impl Document for Policy {
     fn check(&self) -> Result<(), Invalid> {
         ensure(!self.teams.is_empty(), "team", "must be given at least once")?;
+        let operators: BTreeSet<_> = self.operators.iter().collect();
+        let is_a_set = !operators.is_empty() && operators.len() == self.operators.len();
+        ensure(is_a_set, "operators", "needs at least one name, and each name once")?;
         let mut names = BTreeSet::new();
-        for Team { name, users, weight, projects, user_weights, .. } in &self.teams {
+        for Team { name, users, admins, weight, projects, user_weights, .. } in &self.teams {
             let field = format!("team {name}");
             ensure(names.insert(name), &field, "is given twice; merge the two")?;
             ensure(name.as_str() != "operator", &field, "has a name that Sunward uses itself; rename it")?;
             let is_a_set = !users.is_empty() && users.iter().collect::<BTreeSet<_>>().len() == users.len();
             ensure(is_a_set, &field, "needs at least one user, and each user once")?;
+            ensure(
+                admins.iter().all(|user| users.contains(user)),
+                &field,
+                "has `admins` who are not in `users`; add them there",
+            )?;
             let mut weights = projects.values().chain(user_weights.values()).chain([weight]);
             ensure(
                 weights.all(|weight| (0.0..=1e12).contains(weight)),
@@ -367,6 +404,7 @@ impl Document for Policy {
             ("queue.aging", self.queue.aging),
             ("jobs.time", jobs.time),
             ("jobs.checkpoint_every", jobs.checkpoint_every),
+            ("jobs.keep_unused", jobs.keep_unused),
             ("timing.heartbeat", timing.heartbeat),
             ("timing.plan_every", timing.plan_every),
             ("timing.handoff_timeout", timing.handoff_timeout),

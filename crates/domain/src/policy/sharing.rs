@@ -14,6 +14,9 @@ pub struct Team {
     /// Each gets a login. Default: one, named `user`.
     #[serde(default = "Team::default_users")]
     pub users: Vec<UserName>,
+    /// Those of its users who may change any of its jobs, and read its part of the audit log.
+    #[serde(default)]
+    pub admins: Vec<UserName>,
     /// Its share against other teams. With 0 it gets only what nobody else wants.
     #[serde(default = "Team::default_weight")]
     pub weight: f64,
@@ -40,6 +43,7 @@ impl Team {
         Self {
             name,
             users: Self::default_users(),
+            admins: Vec::new(),
             weight: Self::default_weight(),
             projects: BTreeMap::new(),
             user_weights: BTreeMap::new(),

@@ -8,8 +8,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, NodeName, Outcome,
-    RegionName, TeamName, Timestamp, Usd, UserName,
+    Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, MountName, NodeName,
+    Outcome, RegionName, SecretName, TeamName, Timestamp, Usd, UserName,
 };
 
 pub use self::planning::{Booking, FleetNote, WhyMove};
@@ -33,6 +33,9 @@ pub enum Unfit {
     MigSlices { model: String },
     MissingLabel { label: String },
     NoDataset { dataset: DatasetName },
+    NoSecret { secret: SecretName },
+    NoContainers,
+    NoMount { mount: MountName },
     TooFar { latency: Option<Duration>, most: Duration },
 }
 
@@ -65,6 +68,9 @@ impl fmt::Display for Unfit {
             }
             Self::MissingLabel { label } => write!(f, "it lacks the label {label:?}"),
             Self::NoDataset { dataset } => write!(f, "it neither has the dataset {dataset} nor may fetch it"),
+            Self::NoSecret { secret } => write!(f, "it does not have the secret {secret}"),
+            Self::NoContainers => write!(f, "the job names an image, and it runs no containers"),
+            Self::NoMount { mount } => write!(f, "it offers no mount named {mount}"),
             Self::TooFar { latency: Some(latency), most } => {
                 write!(f, "it is {latency} from the job's home, and the job allows {most}")
             }
@@ -305,8 +311,21 @@ pub enum Stop {
         message: String,
         damaged_checkpoint: bool,
     },
+    FilledDisk {
+        node: NodeName,
+        bytes: Bytes,
+    },
+    /// The node is about to be reclaimed.
+    Notice {
+        node: NodeName,
+    },
     Reclaimed {
         node: NodeName,
+    },
+    GpuFault {
+        node: NodeName,
+        gpu: u16,
+        why: String,
     },
     NodeLost {
         node: NodeName,
@@ -318,7 +337,11 @@ impl Stop {
     pub fn wants_save(&self) -> bool {
         matches!(
             self,
-            Self::Preempted { .. } | Self::Moving { .. } | Self::Growing { .. } | Self::Closed { .. }
+            Self::Preempted { .. }
+                | Self::Moving { .. }
+                | Self::Growing { .. }
+                | Self::Closed { .. }
+                | Self::Notice { .. }
         )
     }
 
@@ -329,9 +352,9 @@ impl Stop {
             Self::Preempted { rule: Rule::Shrink, .. } | Self::Growing { .. } => Outcome::Resized,
             Self::Preempted { .. } | Self::Closed { .. } => Outcome::Preempted,
             Self::Moving { .. } => Outcome::Migrated,
-            Self::RankFailed { .. } | Self::Unprepared { .. } => Outcome::Failed,
-            Self::Reclaimed { .. } => Outcome::Reclaimed,
-            Self::NodeLost { .. } => Outcome::Lost,
+            Self::RankFailed { .. } | Self::Unprepared { .. } | Self::FilledDisk { .. } => Outcome::Failed,
+            Self::Notice { .. } | Self::Reclaimed { .. } => Outcome::Reclaimed,
+            Self::GpuFault { .. } | Self::NodeLost { .. } => Outcome::Lost,
         }
     }
 }
@@ -370,6 +393,15 @@ impl fmt::Display for Stop {
             Self::RankFailed { rank: 0, code } => write!(f, "exited with code {code}"),
             Self::RankFailed { rank, code } => write!(f, "rank {rank} exited with code {code}"),
             Self::Unprepared { rank, message, .. } => write!(f, "rank {rank} could not start: {message}"),
+            Self::FilledDisk { node, bytes } => {
+                write!(
+                    f,
+                    "the disk of node {node} was nearly full, and it had the most there: {}",
+                    bytes.rounded()
+                )
+            }
+            Self::Notice { node } => write!(f, "node {node} is about to be reclaimed"),
+            Self::GpuFault { node, gpu, why } => write!(f, "GPU {gpu} of node {node} failed: {why}"),
             Self::Reclaimed { node } => write!(f, "node {node} was reclaimed"),
             Self::NodeLost { node } => write!(f, "its processes on node {node} were lost"),
         }

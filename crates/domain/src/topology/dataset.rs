@@ -48,8 +48,7 @@ impl Dataset {
         ensure(!self.replicas.is_empty(), &field("replicas"), "must name at least one region")?;
         for (name, places) in [("replicas", &self.replicas), ("prefetch_to", &self.prefetch_to)] {
             for (region, place) in places {
-                let wrong = |problem| Invalid { field: field(name), problem: format!("is wrong: {problem}") };
-                topology.known_region(region).map_err(wrong)?;
+                topology.check_region_name(region, &field(name))?;
                 let is_a_place = (1..=500).contains(&place.len()) && !place.contains('\0');
                 ensure(
                     is_a_place,

@@ -1,6 +1,9 @@
 //! The fleet: regions, their clusters, and the links between them.
 
 mod dataset;
+mod hosting;
+mod network;
+mod provider;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
@@ -13,9 +16,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Invalid, Version, ensure, nearest};
 use crate::policy::Weekday;
-use crate::{Bytes, ClusterName, Cpus, DatasetName, Duration, Gpus, RegionName, Timestamp, Usd};
+use crate::{
+    Bytes, ClusterName, Cpus, DatasetName, Duration, Gpus, MountName, NodeName, RegionName, SecretName,
+    Timestamp, Usd,
+};
 
 pub use self::dataset::Dataset;
+pub use self::hosting::{Accounts, Cloud, Engine, Mount, Secret};
+pub use self::network::{Hub, OwnNats};
+pub use self::provider::{Kubernetes, Provider, Scripts};
 
 keywords!(Purchase, "a kind of purchase", {
     Owned => "owned",
@@ -38,19 +47,15 @@ pub struct Topology {
     pub version: Version,
     #[serde(default)]
     pub hub: Hub,
+    pub nats: Option<OwnNats>,
     #[serde(rename = "region")]
     pub regions: Vec<Region>,
     #[serde(default, rename = "link")]
     pub links: Vec<Link>,
     #[serde(default, rename = "dataset")]
     pub datasets: Vec<Dataset>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Hub {
-    /// Jobs cross the hub when they move, so one with a residency moves only if it is listed here.
-    pub jurisdictions: Vec<String>,
+    #[serde(default, rename = "secret")]
+    pub secrets: Vec<Secret>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -68,6 +73,13 @@ pub struct Region {
     pub jurisdictions: Vec<String>,
     /// A CSV file of its grid's hourly carbon intensity, relative to this file.
     pub carbon: Option<PathBuf>,
+    /// The name or address at which its nodes and users reach its NATS server. Default: loopback.
+    pub host: Option<String>,
+    /// s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH. Default: a folder beside its record.
+    pub store: Option<String>,
+    /// The accounts that jobs run as. Default: one for each user that no machine knows.
+    #[serde(default)]
+    pub accounts: Accounts,
     #[serde(default, rename = "cluster")]
     pub clusters: Vec<Cluster>,
 }
@@ -104,6 +116,17 @@ pub struct Cluster {
     pub off_peak: Option<OffPeak>,
     /// With its share of the node and the cooling. Default: 1000.
     pub watts_per_gpu: Option<f64>,
+    /// For a cluster that is not rented. Default: CLUSTER-0, CLUSTER-1 and so on.
+    pub node_names: Option<Vec<NodeName>>,
+    /// For a rented cluster. Default: local.
+    pub provider: Option<Provider>,
+    /// The cloud whose metadata service its nodes watch for word of a reclaim. Default: none.
+    pub spot_notices: Option<Cloud>,
+    /// Default: auto, or none on Kubernetes.
+    pub containers: Option<Engine>,
+    /// The only folders of its nodes that containers can have.
+    #[serde(default)]
+    pub mounts: BTreeMap<MountName, Mount>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -127,10 +150,87 @@ impl Region {
     }
 }
 
+impl Region {
+    fn check_hosting(&self) -> Result<(), Invalid> {
+        let field = |name: &str| format!("region {}: {name}", self.name);
+        let is_bucket = |url: &String| {
+            let place = ["s3://", "gs://", "az://"].iter().find_map(|scheme| url.strip_prefix(scheme));
+            place.is_some_and(|place| {
+                place.starts_with(|c: char| c.is_ascii_alphanumeric()) && !place.contains(['@', '?'])
+            })
+        };
+        ensure(
+            self.store.as_ref().is_none_or(is_bucket),
+            &field("store"),
+            "must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH, with no login",
+        )?;
+        self.accounts.check(&field("accounts"))?;
+        let mut names = BTreeSet::new();
+        for name in self.clusters.iter().flat_map(|cluster| cluster.node_names.iter().flatten()) {
+            ensure(names.insert(name), &field("node_names"), format!("has {name} twice; rename one"))?;
+        }
+        self.clusters.iter().try_for_each(|cluster| cluster.check_hosting(self))
+    }
+}
+
 impl Cluster {
     /// Whether shares and guarantees are of its GPUs. MIG slices are no substitute for whole ones.
     pub fn is_shared_out(&self) -> bool {
         !self.purchase.is_rented() && !self.mig
+    }
+
+    /// Leases are not among them.
+    pub fn fixed_nodes(&self) -> Vec<NodeName> {
+        let count = if self.purchase.is_rented() { 0 } else { self.nodes.into() };
+        self.node_names.clone().unwrap_or_else(|| (0..count).map(|index| self.name.node(index)).collect())
+    }
+
+    pub fn engine(&self) -> Engine {
+        let is_a_pod = matches!(self.provider, Some(Provider::Kubernetes(_)));
+        self.containers.unwrap_or(if is_a_pod { Engine::None } else { Engine::Auto })
+    }
+
+    fn check_hosting(&self, region: &Region) -> Result<(), Invalid> {
+        let (field, is_rented) =
+            (|name: &str| format!("cluster {}: {name}", self.name), self.purchase.is_rented());
+        if let Some(provider) = &self.provider {
+            ensure(
+                is_rented,
+                &field("provider"),
+                "needs the `purchase` spot or on-demand; the price may be 0",
+            )?;
+            provider.check(&field("provider"))?;
+        }
+        if let Some(names) = &self.node_names {
+            ensure(
+                !is_rented,
+                &field("node_names"),
+                "is not for a rented cluster, whose nodes are numbered",
+            )?;
+            let problem =
+                format!("has {} names, and `nodes` is {}; make them agree", names.len(), self.nodes);
+            ensure(names.len() == self.nodes as usize, &field("node_names"), problem)?;
+            for name in names {
+                let stem = name.stem_and_number().map_or(name.as_str(), |(stem, _)| stem);
+                let is_anothers = |other: &Self| {
+                    other.name.as_str() == name.as_str()
+                        || (other.name.as_str() == stem && other.name != self.name)
+                };
+                let problem = format!(
+                    "has {name}, which looks like a site, a cluster or another cluster's node; rename it"
+                );
+                let is_a_site = [region.name.as_str(), "hub", "global"].contains(&name.as_str());
+                ensure(
+                    !is_a_site && !region.clusters.iter().any(is_anothers),
+                    &field("node_names"),
+                    problem,
+                )?;
+            }
+        }
+        self.mounts.iter().try_for_each(|(name, Mount { path, .. })| {
+            let is_a_place = path.is_absolute() && !path.to_string_lossy().contains(':');
+            ensure(is_a_place, &field(&format!("mounts.{name}")), "needs an absolute path with no colon")
+        })
     }
 
     pub fn rack_of(&self, node_index: u32) -> Option<String> {
@@ -206,6 +306,10 @@ impl Topology {
         self.datasets.iter().find(|dataset| dataset.name == *name)
     }
 
+    pub fn secret(&self, name: &SecretName) -> Option<&Secret> {
+        self.secrets.iter().find(|secret| secret.name == *name)
+    }
+
     pub fn link(&self, from: &RegionName, to: &RegionName) -> Option<&Link> {
         self.links.iter().find(|link| link.from == *from && link.to == *to)
     }
@@ -222,11 +326,15 @@ impl Topology {
         Transfer { time: Duration::seconds(1) * (gb * 8.0 / gbit_per_s), cost: Usd(gb * usd_per_gb) }
     }
 
+    pub(crate) fn check_region_name(&self, name: &RegionName, field: &str) -> Result<(), Invalid> {
+        let wrong = |problem| Invalid { field: field.into(), problem: format!("is wrong: {problem}") };
+        self.known_region(name).map(drop).map_err(wrong)
+    }
+
     fn check_link(&self, link: &Link) -> Result<(), Invalid> {
         let field = |name: &str| format!("link {} to {}: {name}", link.from, link.to);
         for (name, end) in [("from", &link.from), ("to", &link.to)] {
-            self.known_region(end)
-                .map_err(|problem| Invalid { field: field(name), problem: format!("is wrong: {problem}") })?;
+            self.check_region_name(end, &field(name))?;
         }
         let is_first = self.link(&link.from, &link.to).is_some_and(|first| std::ptr::eq(first, link));
         ensure(is_first, &field("to"), "is given twice; keep one")?;
@@ -256,7 +364,7 @@ impl Document for Topology {
         let mut names = BTreeSet::new();
         for Region { name, .. } in &self.regions {
             ensure(names.insert(name), &format!("region {name}"), "is given twice; rename one")?;
-            let is_free = !["hub", "global"].contains(&name.as_str());
+            let is_free = !["hub", "hub-2", "hub-3", "global"].contains(&name.as_str());
             ensure(is_free, &format!("region {name}"), "has a name that Sunward uses itself; rename it")?;
         }
         let mut names = BTreeSet::new();
@@ -293,6 +401,18 @@ impl Document for Topology {
             ensure(is_new, &format!("dataset {}", dataset.name), "is given twice; rename one")?;
             dataset.check(self)?;
         }
+        ensure(self.secrets.len() <= 1000, "secret", "may be given at most 1000 times")?;
+        let mut names = BTreeSet::new();
+        for secret in &self.secrets {
+            ensure(
+                names.insert(&secret.name),
+                &format!("secret {}", secret.name),
+                "is given twice; merge the two",
+            )?;
+            secret.check(self)?;
+        }
+        network::check(self)?;
+        self.regions.iter().try_for_each(Region::check_hosting)?;
         self.links.iter().try_for_each(|link| self.check_link(link))
     }
 }
@@ -340,6 +460,32 @@ mod tests {
     fn a_latency_without_a_unit_is_not_taken_for_minutes() {
         let link = "[[link]]\nfrom = 'tokyo'\nto = 'tokyo'\nusd_per_gb = 0\ngbit_per_s = 1\nlatency = 80";
         assert!(error(&format!("{REGION}{link}")).ends_with("as in 80ms"));
+    }
+
+    #[test]
+    fn what_a_deployment_could_not_use_is_named() {
+        let owned = SPOT.replace("Spot", "owned");
+        for (fields, complaint) in [
+            ("host = 'nats.example.net:4222'".into(), "with no port"),
+            ("store = 's3://key:secret@bucket'".into(), "with no login"),
+            ("accounts = { Research = 'svc' }".into(), "in lower case"),
+            ("[hub]\nhosts = ['a', 'b']".into(), "one server, or three"),
+            (
+                "[[secret]]\nname = 'k'\nteams = ['a']\nregions = ['tokio']".into(),
+                "the nearest name is tokyo",
+            ),
+            (format!("{owned}node_names = ['a']"), "has 1 names, and `nodes` is 2"),
+            (format!("{owned}node_names = ['a', 'A']"), "has a twice"),
+            (format!("{owned}provider = {{ kind = 'local' }}"), "spot or on-demand"),
+            (format!("{owned}mounts.data = {{ path = 'data' }}"), "absolute path"),
+            (
+                format!("{SPOT}provider = {{ kind = 'kubernetes', imag = 'x' }}"),
+                "nearest known one is `image`",
+            ),
+        ] {
+            let said = error(&format!("{REGION}{fields}"));
+            assert!(said.contains(complaint), "{said}");
+        }
     }
 
     #[test]

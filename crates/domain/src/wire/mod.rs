@@ -3,6 +3,7 @@
 mod frame;
 mod peer;
 mod plan;
+mod settings;
 mod site;
 
 use std::fmt;
@@ -12,10 +13,11 @@ use serde::{Deserialize, Serialize};
 pub use frame::{Entry, Frame};
 pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
 pub use plan::{Advice, ClusterReport, Daily, JobFigures, JobVersion, Plan, Report};
+pub use settings::NodeSettings;
 pub use site::{
-    AttemptOrder, Candidate, Claim, Closure, ClusterFact, ClusterOrder, Exit, FactKey, Hardware, Market,
-    NodeFact, NodeState, OrderKey, Part, Proposal, RankOrder, RankStatus, Ranking, RunOrder, Stay, StopOrder,
-    Turn, Verdict, Within,
+    AttemptOrder, Candidate, Claim, Closure, ClusterFact, ClusterOrder, Exit, FactKey, GpuFault, Hardware,
+    Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Proposal, RankOrder, RankStatus, Ranking, RunOrder,
+    Stay, StopOrder, Turn, Verdict, Within,
 };
 
 use crate::{ClusterName, NodeName, RegionName};
@@ -37,19 +39,28 @@ impl Address {
             "region" => Self::Region(site.parse().ok()?),
             "cluster" => Self::Cluster(site.parse().ok()?, name.parse().ok()?),
             "node" => Self::Node(site.parse().ok()?, name.parse().ok()?),
-            _ => return None,
+            _ => Self::Node(
+                site.parse().ok()?,
+                format!("{}-{name}", kind.strip_prefix("node-")?).parse().ok()?,
+            ),
         })
+        // One spelling only, or a login could speak under a name that is not its own.
+        .filter(|address| address.to_string() == format!("{site}.{kind}.{name}"))
     }
 }
 
-/// Three subject tokens: the site, the kind of actor and its name.
+/// Three subject tokens: the site, the kind of actor and its name. A node's number is a token by itself,
+/// so that one permission can cover the leases of one cluster and no other node.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Global => write!(f, "global.global.global"),
             Self::Region(region) => write!(f, "{region}.region.{region}"),
             Self::Cluster(region, cluster) => write!(f, "{region}.cluster.{cluster}"),
-            Self::Node(region, node) => write!(f, "{region}.node.{node}"),
+            Self::Node(region, node) => match node.stem_and_number() {
+                Some((stem, number)) => write!(f, "{region}.node-{stem}.{number}"),
+                None => write!(f, "{region}.node.{node}"),
+            },
         }
     }
 }
@@ -73,4 +84,21 @@ pub enum Message {
     Plan(Box<Plan>),
     /// A cluster to itself, to learn whether NATS is carrying messages.
     Echo,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_has_one_address() {
+        let read = |kind, name| Address::from_tokens("tokyo", kind, name).map(|address| address.to_string());
+
+        assert_eq!(read("node-tokyo-spot", "17").unwrap(), "tokyo.node-tokyo-spot.17");
+        assert_eq!(read("node", "alpha").unwrap(), "tokyo.node.alpha");
+        assert_eq!(
+            [read("node-tokyo", "a-0"), read("node", "gpu-1"), read("node", "Alpha")],
+            [None, None, None]
+        );
+    }
 }

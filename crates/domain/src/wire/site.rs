@@ -6,9 +6,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Entry;
+use crate::spec::is_default;
 use crate::{
     AttemptId, Bid, Bytes, Cpus, DatasetName, Duration, FileSet, Gpus, Haste, JobId, JobSpec, NodeName,
-    Shape, Slot, TeamName, Timestamp,
+    Owner, Shape, Slot, TeamName, Timestamp,
 };
 
 const SLOT_BYTES: usize = 300;
@@ -158,7 +159,7 @@ pub struct AttemptOrder {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunOrder {
     pub attempt: AttemptId,
-    pub team: TeamName,
+    pub owner: Owner,
     pub spec: Arc<JobSpec>,
     pub shape: Shape,
     pub grace: Duration,
@@ -218,6 +219,7 @@ impl Entry for RankOrder {
 pub enum ClusterFact {
     Answer { job: JobId, ticket: u64, verdict: Verdict },
     Node { node: NodeName, state: NodeState },
+    Busy { node: NodeName, gpus: Gpus },
     Rank(RankStatus),
     Market(Market),
 }
@@ -227,6 +229,7 @@ pub enum ClusterFact {
 pub enum FactKey {
     Answer(JobId),
     Node(NodeName),
+    Busy(NodeName),
     Rank(AttemptId, u16),
     Market,
 }
@@ -238,6 +241,7 @@ impl Entry for ClusterFact {
         match self {
             Self::Answer { job, .. } => FactKey::Answer(job.clone()),
             Self::Node { node, .. } => FactKey::Node(node.clone()),
+            Self::Busy { node, .. } => FactKey::Busy(node.clone()),
             Self::Rank(status) => FactKey::Rank(status.attempt.clone(), status.rank),
             Self::Market(_) => FactKey::Market,
         }
@@ -248,6 +252,7 @@ impl Entry for ClusterFact {
             Self::Answer { verdict: Verdict::Proposal(proposal), .. } => {
                 256 + SLOT_BYTES * proposal.slots.len() + 64 * proposal.victims.len()
             }
+            Self::Node { state: NodeState::Ready(hardware), .. } => hardware.size_bound(),
             Self::Rank(_) => RankStatus::SIZE_BOUND,
             _ => 512,
         }
@@ -296,6 +301,26 @@ pub struct Hardware {
     pub rack: Option<String>,
     /// Where the other nodes of a gang reach this one.
     pub address: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub faults: Vec<GpuFault>,
+    /// Its cloud has said that it is about to take the machine back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_notice: bool,
+}
+
+impl Hardware {
+    fn size_bound(&self) -> usize {
+        1024 + 512 * self.faults.len()
+    }
+}
+
+/// Why a device gets no new work.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct GpuFault {
+    pub gpu: u16,
+    pub why: String,
+    /// What runs on it cannot be trusted either.
+    pub is_fatal: bool,
 }
 
 /// What a provider offers now.
@@ -310,22 +335,32 @@ pub struct Market {
 #[serde(rename_all = "snake_case")]
 pub enum NodeFact {
     Hardware(Hardware),
+    /// Its devices' utilisation, added up.
+    Busy(Gpus),
     Rank(RankStatus),
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeKey {
+    Hardware,
+    Busy,
+    Rank(AttemptId),
+}
+
 impl Entry for NodeFact {
-    /// `None` is the hardware.
-    type Key = Option<AttemptId>;
+    type Key = NodeKey;
 
     fn key(&self) -> Self::Key {
         match self {
-            Self::Hardware(_) => None,
-            Self::Rank(status) => Some(status.attempt.clone()),
+            Self::Hardware(_) => NodeKey::Hardware,
+            Self::Busy(_) => NodeKey::Busy,
+            Self::Rank(status) => NodeKey::Rank(status.attempt.clone()),
         }
     }
 
     fn size_bound(&self) -> usize {
-        RankStatus::SIZE_BOUND
+        if let Self::Hardware(hardware) = self { hardware.size_bound() } else { RankStatus::SIZE_BOUND }
     }
 }
 
@@ -393,6 +428,10 @@ pub enum Exit {
     Unprepared {
         message: String,
         damaged_checkpoint: bool,
+    },
+    /// It was killed for taking this much of a disk that was nearly full.
+    FilledDisk {
+        bytes: Bytes,
     },
     /// Its supervisor is gone and left no result.
     Vanished,

@@ -8,11 +8,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sunward_domain::AttemptId;
 use sunward_domain::document::{self, Version};
-use sunward_executor::{AttemptFolder, PidLock, write_atomically};
+use sunward_executor::{
+    AttemptFolder, PidLock, let_pass, make_private_folder, remove_folder, write_atomically,
+};
 use sunward_scheduler::node::{Record, Stored, StoredRun};
 
 use crate::Error;
 use crate::driver::Disk;
+
+/// Disk space that is given up, a part at a time, so that records can be written while a job fills the disk.
+const BALLAST_BYTES: u64 = 512 << 10;
+const BALLAST_PARTS: u64 = 8;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -38,6 +44,52 @@ impl NodeFolder {
     pub fn power_off(&self) {
         PidLock::kill_holder(&self.lock());
         entries(&self.attempts()).for_each(|path| AttemptFolder::at(path).abort());
+    }
+
+    /// Some of its attempts' folders may lie elsewhere.
+    pub(crate) fn remove(&self) -> io::Result<()> {
+        entries(&self.attempts()).try_for_each(|path| AttemptFolder::at(path).remove())?;
+        remove_folder(&self.0)
+    }
+
+    pub(super) fn settings(&self) -> PathBuf {
+        self.0.join("settings.json")
+    }
+
+    pub(super) fn slots(&self) -> PathBuf {
+        self.0.join("gpus.json")
+    }
+
+    pub(super) fn quarantine(&self) -> PathBuf {
+        self.0.join("quarantine")
+    }
+
+    fn ballast(&self) -> PathBuf {
+        self.0.join("ballast")
+    }
+
+    pub(super) fn restore_ballast(&self) {
+        if !fs::metadata(self.ballast()).is_ok_and(|ballast| ballast.len() == BALLAST_BYTES) {
+            _ = fs::write(self.ballast(), vec![1; BALLAST_BYTES as usize]);
+        }
+    }
+
+    /// Returns whether there was any left.
+    fn drop_ballast(&self) -> io::Result<bool> {
+        let ballast = fs::File::options().write(true).open(self.ballast())?;
+        let left = ballast.metadata()?.len();
+        ballast.set_len(left.saturating_sub(BALLAST_BYTES / BALLAST_PARTS)).map(|()| left > 0)
+    }
+
+    fn keep(&self, path: &Path, content: impl Serialize) -> io::Result<()> {
+        loop {
+            match write(path, &content) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::StorageFull && self.drop_ballast().unwrap_or(false) => {
+                }
+                written => return written,
+            }
+        }
     }
 
     pub(super) fn lock(&self) -> PathBuf {
@@ -66,7 +118,9 @@ impl NodeFolder {
 
     /// Also clears away folders that a crash left without a record.
     pub(super) fn load(&self) -> Result<Stored, Error> {
-        fs::create_dir_all(self.runs()).map_err(Error::at(&self.0))?;
+        let made = make_private_folder(&self.runs());
+        made.and_then(|()| let_pass(&self.attempts())).map_err(Error::at(&self.0))?;
+        self.restore_ballast();
         let mut stored = Stored::default();
         if self.session_file().exists() {
             stored.session = read(&self.session_file())?;
@@ -92,11 +146,11 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     Ok(document::load(path, |text| document::from_json::<Versioned<T>>(text.as_bytes()))?.content)
 }
 
-fn write(path: &Path, content: impl Serialize) -> io::Result<()> {
+pub(super) fn write(path: &Path, content: impl Serialize) -> io::Result<()> {
     write_atomically(path, &serde_json::to_vec(&Versioned { version: Version, content })?)
 }
 
@@ -104,8 +158,8 @@ fn write(path: &Path, content: impl Serialize) -> io::Result<()> {
 impl Disk<Record> for NodeFolder {
     fn write(&mut self, records: Vec<Record>) -> io::Result<()> {
         records.into_iter().try_for_each(|record| match record {
-            Record::Session(session) => write(&self.session_file(), session),
-            Record::Run(run) => write(&self.run_file(&run.order.run.attempt), run),
+            Record::Session(session) => self.keep(&self.session_file(), session),
+            Record::Run(run) => self.keep(&self.run_file(&run.order.run.attempt), run),
             // If this is lost, the attempt is adopted, found to be unordered, and forgotten again.
             Record::Forget(id) => fs::remove_file(self.run_file(&id)).or(Ok(())),
         })

@@ -1,112 +1,173 @@
 //! A node's process.
 
+mod disk;
 mod folder;
+mod inventory;
+mod launch;
+mod notices;
 mod rank;
+mod settings;
 mod shipper;
+mod visits;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::net::{ToSocketAddrs, UdpSocket};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use sunward_domain::wire::{Address, Hardware};
-use sunward_domain::{AttemptId, ClusterName, NodeName, Policy, RegionName};
-use sunward_scheduler::node::{News, Node, Work};
+use bytes::Bytes;
+use nix::sys::stat::{Mode, umask};
+use sunward_domain::api::{ApiError, ErrorCode, Login};
+use sunward_domain::wire::{Address, Hardware, NodeSettings};
+use sunward_domain::{AttemptId, NodeName, RegionName};
+use sunward_executor::Cgroups;
+use sunward_scheduler::node::{Event, Node, Work};
 use tokio::sync::watch;
 
+use self::inventory::{Devices, Inventory};
 use self::rank::Rank;
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
-use crate::relay::Relay;
-use crate::{Error, Site, claim_folder};
+use crate::relay::{Call, Relay, from_json, to_json};
+use crate::{AgentFile, Error, Role, claim_folder};
 
 pub use self::folder::NodeFolder;
+pub(crate) use self::inventory::quarantined;
 pub(crate) use self::shipper::LOG_PAGE_BYTES;
 
 pub struct NodeOptions {
-    pub cluster: ClusterName,
-    pub name: NodeName,
-    /// Its count of GPUs is ignored.
-    pub hardware: Hardware,
-    /// What `CUDA_VISIBLE_DEVICES` calls each GPU or MIG slice. By default, their indexes.
+    /// For a leased node. Any other has its name from its login.
+    pub name: Option<NodeName>,
+    /// By default, the address from which it reaches NATS.
+    pub address: Option<String>,
+    pub rack: Option<String>,
+    /// The only GPUs or MIG slices to hand out, by index or UUID.
     pub devices: Option<Vec<String>>,
+    /// It pretends to have the cluster's GPUs, CPUs and memory.
+    pub is_emulated: bool,
+    /// The cgroup under which jobs get theirs.
+    pub cgroup: Option<PathBuf>,
+    /// The cloud's metadata service, if this node may watch one.
+    pub metadata: Option<String>,
     pub state: PathBuf,
     /// The `sunward` binary, for starting supervisors.
     pub program: PathBuf,
 }
 
+type Ranks = Rc<RefCell<HashMap<AttemptId, Rc<Rank>>>>;
+
 /// What every rank on this node shares.
 struct Host {
+    name: NodeName,
     region: RegionName,
     folder: NodeFolder,
     program: PathBuf,
-    devices: Vec<String>,
-    policies: watch::Receiver<Arc<Policy>>,
+    devices: Devices,
+    cgroups: Option<Cgroups>,
+    settings: watch::Receiver<Arc<NodeSettings>>,
     relay: Relay,
-    mailbox: Mailbox<(AttemptId, News)>,
+    mailbox: Mailbox<Event>,
 }
 
 /// Runs until the process is ended, which leaves its jobs running. Call it inside an actix system.
-pub async fn run_node(site: &Site, options: NodeOptions) -> Result<Infallible, Error> {
-    let region = site.region()?;
-    let Some(cluster) = region.clusters.iter().find(|cluster| cluster.name == options.cluster) else {
-        let known: Vec<_> = region.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
-        return Err(Error::Config(format!(
-            "{} has no cluster {}; use one of {}",
-            region.name,
-            options.cluster,
-            known.join(", ")
-        )));
+pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, Error> {
+    let agent = AgentFile::read(site)?;
+    let Role::Node { region, cluster, name } = agent.role.clone() else { return Err(agent.misplaced(site)) };
+    let name = match (name, options.name) {
+        (Some(own), None) => own,
+        (Some(own), Some(given)) if own == given => own,
+        (None, Some(given)) if given.stem_and_number().is_some_and(|(stem, _)| stem == cluster.as_str()) => {
+            given
+        }
+        (Some(own), _) => {
+            return Err(Error::Config(format!("{} is for {own} alone; leave out --name", site.display())));
+        }
+        (None, _) => {
+            return Err(Error::Config(format!(
+                "{} is for leased nodes; give --name {cluster}-NUMBER",
+                site.display()
+            )));
+        }
     };
+    // Jobs inherit it, and a checkpoint's folders come back with it.
+    umask(Mode::from_bits_truncate(0o022));
     let folder = NodeFolder::at(std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
     let _lock = claim_folder(&options.state, &folder.lock())?;
-    let stored = folder.load()?;
-    let (address, clock) = (Address::Node(region.name.clone(), options.name), Clock::start());
-    let bus = Bus::connect(&site.agent, &address).await?;
+    let (stored, address) = (folder.load()?, Address::Node(region.clone(), name.clone()));
+    let bus = Bus::connect(&agent, &address).await?;
     // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
-    let relay = Relay { nats: bus::connect(&site.agent, &address).await?, from: address.clone() };
+    let relay = Relay { nats: bus::connect(&agent, &address).await?, from: address.clone() };
+    let (settings, policies) = settings::follow(&relay, &region, &cluster, &folder).await;
 
-    let devices = options
-        .devices
-        .unwrap_or_else(|| (0..cluster.gpus_per_node).map(|index| index.to_string()).collect());
-    let hardware = Hardware { gpus: cluster.gpus_per_node.min(devices.len() as u16), ..options.hardware };
-    let policies = site.follow_policy(Some(&options.state));
-    let machine = Node::new(
-        Address::Cluster(region.name.clone(), options.cluster),
-        hardware,
-        &site.policy,
-        stored,
-        clock.now(),
-    );
-    let for_the_machine = policies.clone();
+    let mut inventory = Inventory::open(&folder, options.devices, options.is_emulated, settings.clone())?;
+    let (gpus, faults) = inventory.first_look();
+    let own_address = options.address.or_else(|| address_towards(&agent.nats));
+    let own_address =
+        own_address.ok_or_else(|| Error::Config("cannot tell this node's address; give --address".into()))?;
+    let hardware = Hardware { gpus, faults, address: own_address, rack: options.rack, ..Hardware::default() };
+    let (above, clock, ranks) = (Address::Cluster(region.clone(), cluster), Clock::start(), Ranks::default());
+    let machine = Node::new(above.clone(), hardware, &policies.borrow(), stored, clock.now());
     let worker = |mailbox| {
-        let region = region.name.clone();
+        let (region, folder, settings, relay) =
+            (region.clone(), folder.clone(), settings.clone(), relay.clone());
+        let (devices, cgroups) = (inventory.devices(), options.cgroup.as_deref().and_then(open_cgroups));
         let host = Rc::new(Host {
+            name,
             region,
-            folder: folder.clone(),
+            folder,
             program: options.program,
             devices,
-            policies,
+            cgroups,
+            settings,
             relay,
             mailbox,
         });
-        let mut ranks = HashMap::new();
-        move |(attempt, work)| dispatch(&host, &mut ranks, attempt, work)
+        let ranks = ranks.clone();
+        move |(attempt, work)| dispatch(&host, &ranks, attempt, work)
     };
-    let _mailbox = Wiring {
-        address,
-        senders: vec![bus::own_site(&region.name)],
-        bus: &bus,
-        clock,
-        policies: for_the_machine,
-    }
-    .start(machine, folder.clone(), |_| {}, worker)
-    .await?;
+    let wiring =
+        Wiring { address: address.clone(), senders: vec![above.to_string()], bus: &bus, clock, policies };
+    let mailbox = wiring.start(machine, folder.clone(), |_| {}, worker).await?;
+
+    inventory.keep_watch(mailbox.clone());
+    actix::spawn(disk::keep_watch(folder, ranks.clone(), mailbox.clone()));
+    options.metadata.map(|service| notices::keep_watch(service, settings, mailbox)).transpose()?;
+    let answer = async move |_, call, body| answer(&ranks, call, body).await;
+    relay.serve(address.to_string(), &[Address::Region(region).to_string()], answer).await?;
     std::future::pending().await
 }
 
-fn dispatch(host: &Rc<Host>, ranks: &mut HashMap<AttemptId, Rc<Rank>>, attempt: AttemptId, work: Work) {
+fn open_cgroups(root: &Path) -> Option<Cgroups> {
+    let unlimited = |why: &dyn std::fmt::Display| {
+        tracing::warn!("plain jobs have no limits in {}: {why}", root.display())
+    };
+    let cgroups = Cgroups::open(root).inspect_err(|error| unlimited(error)).ok()?;
+    cgroups
+        .lacks
+        .iter()
+        .for_each(|controller| unlimited(&format_args!("it lacks the {controller} controller")));
+    Some(cgroups)
+}
+
+/// Connecting a UDP socket sends nothing. It only has the kernel choose a route.
+fn address_towards(login: &Login) -> Option<String> {
+    let servers = login.urls.iter().filter_map(|url| url.parse::<async_nats::ServerAddr>().ok());
+    let mut places: Vec<_> = servers
+        .filter_map(|server| (server.host(), server.port()).to_socket_addrs().ok())
+        .flatten()
+        .collect();
+    places.sort_by_key(|place| place.is_ipv6());
+    places.into_iter().find_map(|place| {
+        let socket = UdpSocket::bind(if place.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+        Some(socket.connect(place).and_then(|()| socket.local_addr()).ok()?.ip().to_string())
+    })
+}
+
+fn dispatch(host: &Rc<Host>, ranks: &Ranks, attempt: AttemptId, work: Work) {
+    let mut ranks = ranks.borrow_mut();
     if let Work::Prepare(order) | Work::Adopt(order) = &work {
         ranks.insert(attempt.clone(), Rank::new(host.clone(), order).into());
     }
@@ -116,4 +177,14 @@ fn dispatch(host: &Rc<Host>, ranks: &mut HashMap<AttemptId, Rc<Rank>>, attempt: 
     if let Some(rank) = rank {
         rank.start(work);
     }
+}
+
+async fn answer(ranks: &Ranks, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
+    let Call::Exec { attempt, session } = call else {
+        return Err(ErrorCode::Forbidden.because("a node takes no such call"));
+    };
+    let rank = ranks.borrow().get(&attempt).cloned();
+    let rank =
+        rank.ok_or_else(|| ErrorCode::Conflict.because(format!("{} is not running yet", attempt.job)))?;
+    rank.visit(session, from_json(&body)?).await.map(|reply| to_json(&reply))
 }

@@ -6,18 +6,20 @@ use std::io::{self, Write};
 use std::rc::Rc;
 use std::time::Duration;
 
-use sunward_domain::document::Version;
+use sunward_domain::api::{ApiError, ExecReply, ExecStep};
 use sunward_domain::wire::{Exit, RankOrder};
 use sunward_domain::{AttemptId, FileSet};
-use sunward_executor::{AttemptFolder, Launch};
-use sunward_files::{CHECKPOINT, Error, FolderStore, OUTPUT, Selection};
-use sunward_scheduler::node::{News, Work};
+use sunward_executor::AttemptFolder;
+use sunward_files::{Error, FolderStore, Selection};
+use sunward_scheduler::node::{Event, News, Work};
 use tokio::process::Child;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
 use super::Host;
+use super::launch::Prepared;
 use super::shipper::Shipper;
+use super::visits::Visits;
 use crate::relay::{LogId, RemoteStore, through_outages};
 
 /// How soon a checkpoint request, or the end of an adopted job, is noticed.
@@ -29,7 +31,9 @@ const SNAPSHOT_ROOT: &str = "root.json";
 pub(super) struct Rank {
     host: Rc<Host>,
     attempt: AttemptId,
-    folder: AttemptFolder,
+    pub folder: AttemptFolder,
+    prepared: Cell<Option<Prepared>>,
+    visits: Visits,
     store: RemoteStore,
     shipper: Mutex<Shipper>,
     /// The request now on disk has been reported.
@@ -41,7 +45,7 @@ pub(super) struct Rank {
 
 impl Rank {
     pub fn new(host: Rc<Host>, order: &RankOrder) -> Self {
-        let (attempt, team) = (order.run.attempt.clone(), order.run.team.clone());
+        let (attempt, team) = (order.run.attempt.clone(), order.run.owner.team.clone());
         let folder = host.folder.attempt(&attempt);
         let store = host.relay.store(&host.region, &team);
         let shipper = Shipper {
@@ -54,6 +58,8 @@ impl Rank {
             host,
             attempt,
             folder,
+            prepared: None.into(),
+            visits: Visits::default(),
             store,
             shipper: shipper.into(),
             has_asked: false.into(),
@@ -75,7 +81,7 @@ impl Rank {
                 self.folder.request_stop();
             }
             Work::Kill => self.folder.request_kill(),
-            Work::WantCheckpoint => _ = fs::File::create(self.folder.wanted()),
+            Work::WantCheckpoint => self.folder.want_checkpoint(),
             Work::Snapshot { serial } => self.spawn(async move |rank| rank.snapshot(serial).await),
             Work::Release => {
                 _ = fs::remove_file(self.folder.ready());
@@ -89,8 +95,21 @@ impl Rank {
             Work::Collect { with_checkpoint } => {
                 self.spawn(async move |rank| rank.collect(with_checkpoint).await)
             }
+            Work::Discard => self.spawn(async move |rank| rank.discard().await),
             Work::Remove => self.remove(),
         }
+    }
+
+    pub async fn visit(&self, session: String, step: ExecStep) -> Result<ExecReply, ApiError> {
+        match step {
+            ExecStep::Open { command, terminal } => {
+                self.visits.open(session, || self.folder.visit(&self.host.program, command, terminal)).await?
+            }
+            ExecStep::Write { number, input } => self.visits.get(&session)?.write(number, &input).await?,
+            ExecStep::Read { from } => return self.visits.get(&session)?.read(from).await,
+            ExecStep::Close => self.visits.close(&session),
+        }
+        Ok(ExecReply::default())
     }
 
     /// Runs `work` until it has news, or the rank is removed.
@@ -101,49 +120,32 @@ impl Rank {
     }
 
     fn tell(&self, news: News) {
-        self.host.mailbox.tell((self.attempt.clone(), news));
+        self.host.mailbox.tell(Event::Attempt(self.attempt.clone(), news));
     }
 
     async fn prepare(&self, order: &RankOrder) -> News {
+        if let Err(error) = self.folder.create(nix::unistd::geteuid().is_root()) {
+            return unprepared(&error, false);
+        }
         for (files, folder, is_checkpoint) in [
             (order.run.spec.inputs, self.folder.work(), false),
             (order.run.resume, self.folder.files(), true),
         ] {
             let Some(files) = files else { continue };
-            let restoring = through_outages(async || {
-                _ = tokio::fs::remove_dir_all(&folder).await;
-                sunward_files::restore(&self.store, files, None, &folder).await
-            });
-            if let Err(error) = restoring.await {
+            if let Err(error) = sunward_files::restore(&self.store, files, None, &folder).await {
                 return unprepared(&error, is_checkpoint && !matches!(error, Error::Local { .. }));
             }
         }
-        let folders =
-            [self.folder.work(), self.folder.files().join(CHECKPOINT), self.folder.files().join(OUTPUT)];
-        folders
-            .iter()
-            .try_for_each(fs::create_dir_all)
-            .map_or_else(|error| unprepared(&error, false), |()| News::Prepared)
+        match self.host.prepare(order, &self.folder).await {
+            Ok(prepared) => self.prepared.set(Some(prepared)),
+            Err(error) => return unprepared(&error, false),
+        }
+        News::Prepared
     }
 
     fn launch(&self, order: &RankOrder) -> io::Result<Child> {
-        let (checkpoint, output) = (self.folder.files().join(CHECKPOINT), self.folder.files().join(OUTPUT));
-        let launch = Launch {
-            version: Version,
-            command: order.run.spec.command.0.clone(),
-            env: sunward_executor::environment(
-                order,
-                &self.host.region,
-                &self.host.devices,
-                &self.folder,
-                &checkpoint,
-                &output,
-            ),
-            signal: order.run.spec.signal,
-            grace: order.run.grace,
-            log_limit: self.host.policies.borrow().jobs.log_limit.0,
-        };
-        tokio::process::Command::from(self.folder.supervisor(&self.host.program, &launch)?).spawn()
+        let prepared = self.prepared.take().expect("only a prepared rank is launched");
+        tokio::process::Command::from(self.host.supervisor(order, &self.folder, prepared)?).spawn()
     }
 
     fn follow(self: &Rc<Self>, supervisor: Option<Child>) {
@@ -208,12 +210,12 @@ impl Rank {
         let root = fs::read(folder.join(SNAPSHOT_ROOT))
             .ok()
             .and_then(|json| serde_json::from_slice::<Option<FileSet>>(&json).ok());
-        let uploading = through_outages(async || {
+        let uploading = async {
             let Some(files) = root.flatten() else { return Ok(None) };
             sunward_files::copy(&FolderStore::open(folder.clone())?, &self.store, files)
                 .await
                 .map(|()| Some(files))
-        });
+        };
         News::Uploaded { serial, files: self.or_log("upload a checkpoint", uploading.await).flatten() }
     }
 
@@ -222,11 +224,17 @@ impl Rank {
             if with_checkpoint { Selection::AnythingSaved } else { Selection::Outputs },
             self.folder.files(),
         );
-        let leftovers =
-            through_outages(async || sunward_files::snapshot(&files, selection, &self.store).await).await;
+        let leftovers = sunward_files::snapshot(&files, selection, &self.store).await;
         let leftovers = self.or_log("keep the job's files", leftovers);
         _ = through_outages(async || self.ship_log().await).await;
         News::Collected { is_whole: leftovers.is_some(), leftovers: leftovers.flatten() }
+    }
+
+    async fn discard(&self) -> News {
+        let folder = self.folder.clone();
+        _ = tokio::task::spawn_blocking(move || folder.discard()).await;
+        _ = through_outages(async || self.ship_log().await).await;
+        News::Collected { leftovers: None, is_whole: false }
     }
 
     /// The job's own log is where its user will look.

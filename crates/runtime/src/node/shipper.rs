@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use sunward_domain::RegionName;
 use sunward_files::Error;
 
-use crate::relay::{Call, LogId, Relay};
+use crate::relay::{Call, LogId, Relay, unavailable};
 
 /// A log is stored in pages of this size, of which only the last ever changes.
 pub(crate) const LOG_PAGE_BYTES: u64 = 64 << 10;
@@ -30,10 +30,7 @@ impl Shipper {
             let read = File::open(&self.file).and_then(|file| file.read_exact_at(&mut text, from));
             read.map_err(|error| Error::Local { path: self.file.clone(), error })?;
             let call = Call::PutLogPage { log: self.log.clone(), rank: self.rank, page };
-            relay
-                .call(region, &call, text.into())
-                .await
-                .map_err(|error| Error::Unavailable(error.message))?;
+            relay.call(region, &call, text.into()).await.map_err(unavailable)?;
             self.shipped = to;
         }
         Ok(())

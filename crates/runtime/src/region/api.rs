@@ -1,5 +1,6 @@
 //! The public API: reads requests, takes them to the region that can answer, and writes the replies.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -8,20 +9,22 @@ use async_nats::service::{Service, ServiceExt};
 use bytes::Bytes;
 use futures::StreamExt;
 use sunward_domain::api::{
-    self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, Failure, FleetRequest, GetChunkRequest,
-    JobRequest, JobStatus, ModeRequest, Preview, ReclaimRequest, RegionRequest, SubmitRequest, Verb,
+    self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, ExecRequest, Failure, FleetRequest,
+    GetChunkRequest, JobRequest, JobStatus, ModeRequest, Preview, ReclaimRequest, RegionRequest,
+    SubmitRequest, Verb,
 };
-use sunward_domain::{JobId, RegionName, TeamName, Topology};
+use sunward_domain::{JobId, Policy, RegionName, TeamName, Topology};
 use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
 use sunward_scheduler::region::{Event, Request, Response};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
+use super::audit::AuditLog;
 use super::store::RegionStore;
 use super::survey::Cursor;
 use super::worker::Replies;
-use crate::Error;
 use crate::driver::Mailbox;
 use crate::relay::{Call, Relay, from_json, to_json};
+use crate::{Error, Site};
 
 /// Requests under way at once. More are told to come back.
 const MAX_REQUESTS: usize = 2048;
@@ -32,6 +35,9 @@ const MAX_HOPS: u8 = 3;
 pub(super) struct Api {
     pub region: RegionName,
     pub topology: Arc<Topology>,
+    pub policies: watch::Receiver<Arc<Policy>>,
+    pub site: PathBuf,
+    audit: Rc<AuditLog>,
     mailbox: Mailbox<Event>,
     replies: Replies,
     pub store: RegionStore,
@@ -49,14 +55,18 @@ pub(super) fn store_failure(error: sunward_files::Error) -> ApiError {
 
 impl Api {
     pub fn new(
-        region: RegionName,
-        topology: Arc<Topology>,
+        site: &Site,
+        policies: watch::Receiver<Arc<Policy>>,
         mailbox: Mailbox<Event>,
         replies: Replies,
         store: RegionStore,
         relay: Relay,
-    ) -> Self {
-        Self { region, topology, mailbox, replies, store, relay, manifests: Semaphore::new(2).into() }
+        audit: AuditLog,
+    ) -> Result<Self, Error> {
+        let (region, topology, site) =
+            (site.region()?.name.clone(), site.topology.clone(), site.folder.clone());
+        let (audit, manifests) = (audit.into(), Semaphore::new(2).into());
+        Ok(Self { region, topology, policies, site, audit, mailbox, replies, store, relay, manifests })
     }
 
     /// Serves for as long as the returned service is kept.
@@ -94,7 +104,9 @@ impl Api {
             .filter(|rest| rest.starts_with('.'))?;
         let verb = verb.parse::<Verb>().map_err(|error| ErrorCode::InvalidRequest.because(error));
         let reply = match verb.clone() {
-            Ok(verb) if is_admitted => self.handle(&caller, verb, message.payload.clone(), 0).await,
+            Ok(verb) if is_admitted => {
+                self.handle_and_record(&caller, verb, message.payload.clone(), 0).await
+            }
             Ok(_) => Err(ErrorCode::Unavailable.because("the region is busy; try again shortly")),
             Err(error) => Err(error),
         };
@@ -110,13 +122,19 @@ impl Api {
             .ok()
     }
 
-    pub async fn handle(
+    pub async fn handle_and_record(
         &self,
         caller: &Caller,
         verb: Verb,
         body: Bytes,
         hops: u8,
     ) -> Result<Bytes, ApiError> {
+        let reply = self.handle(caller, verb, body.clone(), hops).await;
+        self.audit.record(caller, verb, &body, &reply);
+        reply
+    }
+
+    async fn handle(&self, caller: &Caller, verb: Verb, body: Bytes, hops: u8) -> Result<Bytes, ApiError> {
         let json = if body.is_empty() { b"{}" } else { &body[..] };
         let id = || from_json(json).map(|JobRequest { id }| id);
         let request = match verb {
@@ -130,6 +148,10 @@ impl Api {
             Verb::Cancel => Request::Cancel(id()?),
             Verb::Migrate => Request::Migrate(from_json(json)?),
             Verb::Explain => Request::Explain(id()?),
+            Verb::Exec => Request::Whereabouts(from_json::<ExecRequest>(json)?.id),
+            Verb::Audit => {
+                return Ok(to_json(&self.audit.read(caller, &self.policies.borrow(), from_json(json)?)?));
+            }
             Verb::Reclaim => Request::Reclaim(from_json(json).map(|ReclaimRequest { node }| node)?),
             Verb::Forecast => Request::Forecast(from_json(json).map(|RegionRequest { region }| region)?),
             Verb::Fleet if hops > 0 => Request::Overview,
@@ -185,11 +207,13 @@ impl Api {
             Response::Cluster(reply) => to_json(&reply),
             Response::Plan(reply) => to_json(&reply),
             Response::Events(reply) => to_json(&reply),
+            Response::Whereabouts(place) => self.exec(place, from_json(json)?).await?,
+            Response::Kept(reply) => to_json(&reply),
             Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
         })
     }
 
-    async fn ask(&self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
+    pub async fn ask(&self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
         let (token, reply) = self.replies.expect();
         self.mailbox.tell(Event::Request { token, caller: caller.clone(), request });
         reply.await.unwrap_or_else(|_| Err(ErrorCode::Unavailable.because("the region is stopping")))
@@ -250,7 +274,8 @@ impl Api {
                     other => unreachable!("a prospect was answered with {other:?}"),
                 }
             }
-            _ => Err(ErrorCode::Forbidden.because("another region may not write to this one's store")),
+            Call::Kept => self.kept(&body).await,
+            _ => Err(ErrorCode::Forbidden.because("another region may not make this call")),
         }
     }
 

@@ -33,6 +33,10 @@ impl Api {
             return Err(ErrorCode::InvalidRequest
                 .because(format!("{id} is an array; name one of its tasks, such as {id}.0")));
         }
+        if job.files_expired {
+            return Err(ErrorCode::NotFound
+                .because(format!("the logs of {id} are past the policy's `jobs.keep_files`")));
+        }
         let Some(attempt) = job.attempts.iter().find(|attempt| attempt.number >= number) else {
             return Ok(LogPage {
                 parts: Vec::new(),
@@ -151,7 +155,7 @@ mod tests {
     #[tokio::test]
     async fn no_character_is_split_between_pages_or_reads() {
         let folder = tempfile::tempdir().unwrap();
-        let store = RegionStore::open(folder.path()).unwrap();
+        let store = RegionStore::in_folder(folder.path()).unwrap();
         let log = LogId {
             team: "t".parse().unwrap(),
             attempt: AttemptId { job: "r-1".parse().unwrap(), number: 1 },

@@ -1,8 +1,10 @@
 //! A region's process: the region actor, its cluster actors, the public API and the store.
 
 mod api;
+mod audit;
+mod collector;
+mod inside;
 mod journal;
-mod local_provider;
 mod logs;
 mod prefetch;
 mod relay_server;
@@ -17,21 +19,22 @@ use std::time::Duration;
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::PastJob;
 use sunward_domain::wire::Address;
+use sunward_executor::make_private_folder;
 use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_scheduler::cluster::Cluster;
 use sunward_scheduler::region::{Event, Region};
 
 use self::api::Api;
+use self::audit::AuditLog;
 use self::journal::Journal;
-use self::local_provider::LocalProvider;
-use self::store::RegionStore;
 use self::worker::{Replies, Worker};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
+use crate::provider::Provider;
 use crate::relay::Relay;
 use crate::{Error, Site, claim_folder};
 
-pub use self::local_provider::leased_nodes;
+pub(crate) use self::store::RegionStore;
 
 const READ_CARBON_EVERY: Duration = Duration::from_secs(15 * 60);
 
@@ -43,6 +46,8 @@ pub struct RegionOptions {
     pub history: Vec<PastJob>,
     pub calendar: Calendar,
     pub device: Device,
+    /// It keeps its files in a folder and leases local processes, whatever the topology says.
+    pub is_emulated: bool,
 }
 
 /// Runs until the process is ended. Call it inside an actix system.
@@ -52,8 +57,15 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(Site::CARBON));
     let carbon = carbon_file.as_deref().map(Intensity::read).transpose()?;
     let _lock = claim_folder(&state, &state.join("region.lock"))?;
+    // Jobs of local leases pass through the state folder, so all that it holds is in closed ones.
+    for folder in ["records", "store", "models", "audit", "prefetch"].map(|name| state.join(name)) {
+        make_private_folder(&folder).map_err(Error::at(&folder))?;
+    }
     let (journal, stored) = Journal::open(&state, &spec.name)?;
-    let store = RegionStore::open(&state.join("store"))?;
+    let store = match spec.store.as_ref().filter(|_| !options.is_emulated) {
+        Some(url) => RegionStore::in_bucket(url, &spec.name)?,
+        None => RegionStore::in_folder(&state.join("store"))?,
+    };
     let (address, clock) = (Address::Region(spec.name.clone()), Clock::start());
     let bus = Bus::connect(&site.agent, &address).await?;
     // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
@@ -63,9 +75,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
         Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
     let policies = site.follow_policy(Some(&state));
     let (session, replies) = (region.session(), Replies::default());
-    let models = state.join("models");
-    std::fs::create_dir_all(&models).map_err(Error::at(&models))?;
-    let forecaster = Forecaster::new(options.calendar, options.device, 1, Some(models));
+    let forecaster = Forecaster::new(options.calendar, options.device, 1, Some(state.join("models")));
     let worker = |mailbox| {
         let worker = Worker::new(
             mailbox,
@@ -90,8 +100,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     }
 
     for cluster in &spec.clusters {
-        let provider =
-            LocalProvider::new(&state, cluster, site.folder.join(Site::NODE), options.program.clone());
+        let provider = Provider::open(site, cluster, &state, &options.program, options.is_emulated)?;
         let machine = Cluster::new(spec.name.clone(), cluster.clone(), &site.policy, session, clock.now());
         let wiring = Wiring {
             address: Address::Cluster(spec.name.clone(), cluster.name.clone()),
@@ -103,7 +112,8 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
         wiring.start(machine, NoDisk, |_| {}, |mailbox| provider.serve(mailbox)).await?;
     }
 
-    let api = Api::new(spec.name.clone(), site.topology.clone(), mailbox, replies, store, relay);
+    let api = Api::new(site, policies, mailbox, replies, store, relay, AuditLog::open(&state)?)?;
+    actix::spawn(collector::keep_collecting(api.clone()));
     relay_server::serve(api.clone(), &senders).await?;
     let _service = api.serve(&bus.nats).await?;
     tracing::info!("region {} is serving", spec.name);

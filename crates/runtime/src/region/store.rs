@@ -1,55 +1,193 @@
 //! The region's store of chunks and log pages, kept apart per team.
 
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
-use sunward_domain::{Digest, TeamName};
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
+use sunward_domain::{Digest, FileSet, JobId, RegionName, TeamName};
 use sunward_files::{Error, Store};
+use tokio::sync::Mutex;
 
 use crate::relay::LogId;
 
-const LOOKUPS_AT_ONCE: usize = 16;
+const LOOKUPS_AT_ONCE: usize = 32;
+const DELETIONS_AT_ONCE: usize = 250;
 
 #[derive(Clone)]
-pub(super) struct RegionStore(Arc<dyn ObjectStore>);
+pub(crate) struct RegionStore {
+    objects: Arc<dyn ObjectStore>,
+    /// What the last sweep found no use for, and nobody has asked about since. The next one deletes it.
+    /// Only this process writes to the store, and a restart merely spares everything once more.
+    condemned: Arc<Mutex<HashSet<u64>>>,
+}
 
-impl RegionStore {
-    pub fn open(folder: &std::path::Path) -> Result<Self, crate::Error> {
-        std::fs::create_dir_all(folder).map_err(crate::Error::at(folder))?;
-        let local = LocalFileSystem::new_with_prefix(folder).map_err(crate::Error::at(folder))?;
-        Ok(Self(Arc::new(local.with_fsync(true))))
+/// Eight bytes stand for each thing, as there may be millions.
+fn fingerprint(thing: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    thing.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// What a sweep must leave.
+#[derive(Default)]
+pub(super) struct Marks(HashSet<u64>);
+
+impl Marks {
+    pub fn is_new(&mut self, team: &TeamName, files: FileSet) -> bool {
+        self.0.insert(fingerprint((team, files.root, files.bytes)))
     }
 
-    pub fn of(&self, team: &TeamName) -> TeamStore {
+    pub fn keep_chunk(&mut self, team: &TeamName, digest: Digest) {
+        self.0.insert(fingerprint(chunk_path(team, digest)));
+    }
+
+    pub fn keep_team(&mut self, team: &TeamName) {
+        self.0.insert(fingerprint(("team", team.as_str())));
+    }
+
+    pub fn keep_logs(&mut self, job: &JobId) {
+        self.0.insert(fingerprint(("logs", job.to_string().as_str())));
+    }
+
+    /// Also what is not of a kind that we write.
+    fn keeps(&self, path: &Path) -> bool {
+        match path.as_ref().split('/').collect::<Vec<_>>()[..] {
+            [_, team, "chunks", _, _] => {
+                self.0.contains(&fingerprint(path)) || self.0.contains(&fingerprint(("team", team)))
+            }
+            [_, _, "logs", job, _, _] => self.0.contains(&fingerprint(("logs", job))),
+            _ => true,
+        }
+    }
+}
+
+impl RegionStore {
+    fn new(objects: impl ObjectStore) -> Self {
+        Self { objects: Arc::new(objects), condemned: Arc::default() }
+    }
+
+    pub fn in_folder(folder: &std::path::Path) -> Result<Self, crate::Error> {
+        std::fs::create_dir_all(folder).map_err(crate::Error::at(folder))?;
+        let local = LocalFileSystem::new_with_prefix(folder).map_err(crate::Error::at(folder))?;
+        Ok(Self::new(local.with_fsync(true).with_automatic_cleanup(true)))
+    }
+
+    /// Under the region's name, so that regions can share a bucket. Credentials come from the environment.
+    pub fn in_bucket(url: &str, region: &RegionName) -> Result<Self, crate::Error> {
+        sunward_client::install_tls();
+        let (scheme, place) = url.split_once("://").unwrap_or_default();
+        let (bucket, path) = place.split_once('/').unwrap_or((place, ""));
+        // Our callers try again themselves, and have their own timeouts.
+        let retry =
+            RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+        let objects: object_store::Result<Box<dyn ObjectStore>> = match scheme {
+            "s3" => AmazonS3Builder::from_env()
+                .with_bucket_name(bucket)
+                .with_retry(retry)
+                .build()
+                .map(|store| Box::new(store) as _),
+            "gs" => GoogleCloudStorageBuilder::from_env()
+                .with_bucket_name(bucket)
+                .with_retry(retry)
+                .build()
+                .map(|store| Box::new(store) as _),
+            _ => MicrosoftAzureBuilder::from_env()
+                .with_container_name(bucket)
+                .with_retry(retry)
+                .build()
+                .map(|store| Box::new(store) as _),
+        };
+        let objects =
+            objects.map_err(|error| crate::Error::Config(format!("`region {region}: store`: {error}")))?;
+        Ok(Self::new(PrefixStore::new(objects, format!("{path}/{region}"))))
+    }
+
+    /// Does once all that the region will do, where no sweep looks.
+    pub async fn probe(&self) -> object_store::Result<()> {
+        let path = Path::from(format!("probe/{}", uuid::Uuid::new_v4()));
+        self.objects.put(&path, "probe".into()).await?;
+        self.objects.get(&path).await?.bytes().await?;
+        self.objects.list(Some(&"probe".into())).try_next().await?;
+        self.objects.delete(&path).await
+    }
+
+    /// Deletes what this sweep and the one before both find unused, and returns how many bytes that was.
+    pub(super) async fn sweep(&self, marks: &Marks) -> Result<u64, Error> {
+        let (mut listing, mut bytes) =
+            (self.objects.list(Some(&"v1".into())).try_chunks(DELETIONS_AT_ONCE), 0);
+        while let Some(objects) = listing.try_next().await.map_err(|error| unavailable(error.1))? {
+            // Held while deleting, so that nobody is told that a chunk is there just before it goes.
+            let mut condemned = self.condemned.lock().await;
+            let is_due = |object: &ObjectMeta| {
+                let (key, is_unused) = (fingerprint(&object.location), !marks.keeps(&object.location));
+                let was_condemned = condemned.remove(&key);
+                condemned.extend((is_unused && !was_condemned).then_some(key));
+                is_unused && was_condemned
+            };
+            let due: Vec<_> = objects.into_iter().filter(is_due).collect();
+            bytes += due.iter().map(|object| object.size).sum::<u64>();
+            let mut deletions =
+                self.objects.delete_stream(stream::iter(due).map(|object| Ok(object.location)).boxed());
+            while let Some(deleted) = deletions.next().await {
+                if_found(deleted)?;
+            }
+        }
+        Ok(bytes)
+    }
+
+    async fn spare(&self, path: &Path) {
+        self.condemned.lock().await.remove(&fingerprint(path));
+    }
+
+    pub(super) fn of(&self, team: &TeamName) -> TeamStore {
         TeamStore { objects: self.clone(), team: team.clone() }
     }
 
     /// A page only ever grows, so a shorter one is a late copy.
-    pub async fn put_log_page(&self, log: &LogId, rank: u16, page: u64, text: Bytes) -> Result<(), Error> {
+    pub(super) async fn put_log_page(
+        &self,
+        log: &LogId,
+        rank: u16,
+        page: u64,
+        text: Bytes,
+    ) -> Result<(), Error> {
         let path = log_path(log, rank, page);
         if self.size(&path).await? < Some(text.len() as u64) { self.write(&path, text).await } else { Ok(()) }
     }
 
-    pub async fn log_page(&self, log: &LogId, rank: u16, page: u64) -> Result<Bytes, Error> {
+    pub(super) async fn log_page(&self, log: &LogId, rank: u16, page: u64) -> Result<Bytes, Error> {
         Ok(self.read(&log_path(log, rank, page)).await?.unwrap_or_default())
     }
 
     async fn size(&self, path: &Path) -> Result<Option<u64>, Error> {
-        if_found(self.0.head(path).await.map(|object| object.size))
+        self.spare(path).await;
+        if_found(self.objects.head(path).await.map(|object| object.size))
     }
 
     async fn read(&self, path: &Path) -> Result<Option<Bytes>, Error> {
-        if_found(async { self.0.get(path).await?.bytes().await }.await)
+        self.spare(path).await;
+        if_found(async { self.objects.get(path).await?.bytes().await }.await)
     }
 
     async fn write(&self, path: &Path, content: Bytes) -> Result<(), Error> {
         metrics::counter!("sunward_store_bytes_written_total").increment(content.len() as u64);
-        self.0.put(path, content.into()).await.map(drop).map_err(unavailable)
+        self.spare(path).await;
+        self.objects.put(path, content.into()).await.map(drop).map_err(unavailable)
     }
+}
+
+fn chunk_path(team: &TeamName, digest: Digest) -> Path {
+    format!("v1/{team}/chunks/{:02x}/{digest}", digest.0[0]).into()
 }
 
 fn log_path(LogId { team, attempt }: &LogId, rank: u16, page: u64) -> Path {
@@ -63,9 +201,10 @@ fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {
     }
 }
 
+/// The details name the bucket and the login, and are not for users.
 fn unavailable(error: object_store::Error) -> Error {
     tracing::warn!("the store failed: {error}");
-    Error::Unavailable(error.to_string())
+    Error::Unavailable("an operator finds why in the region's log".into())
 }
 
 pub(super) struct TeamStore {
@@ -73,16 +212,10 @@ pub(super) struct TeamStore {
     team: TeamName,
 }
 
-impl TeamStore {
-    fn path(&self, digest: Digest) -> Path {
-        format!("v1/{}/chunks/{:02x}/{digest}", self.team, digest.0[0]).into()
-    }
-}
-
 impl Store for TeamStore {
     async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, Error> {
         let look_up = async |digest: &Digest| {
-            Ok(self.objects.size(&self.path(*digest)).await?.is_none().then_some(*digest))
+            Ok(self.objects.size(&chunk_path(&self.team, *digest)).await?.is_none().then_some(*digest))
         };
         let found: Vec<_> =
             stream::iter(digests).map(look_up).buffered(LOOKUPS_AT_ONCE).try_collect().await?;
@@ -90,10 +223,35 @@ impl Store for TeamStore {
     }
 
     async fn put(&self, chunk: Bytes) -> Result<(), Error> {
-        self.objects.write(&self.path(sunward_files::digest(&chunk)), chunk).await
+        self.objects.write(&chunk_path(&self.team, sunward_files::digest(&chunk)), chunk).await
     }
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error> {
-        self.objects.read(&self.path(digest)).await?.ok_or(Error::Missing(digest))
+        self.objects.read(&chunk_path(&self.team, digest)).await?.ok_or(Error::Missing(digest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_chunk_goes_only_if_two_sweeps_find_no_use_for_it_and_nobody_asks_between_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let (store, team) = (RegionStore::in_folder(folder.path()).unwrap(), "t".parse().unwrap());
+        let chunks = ["kept", "asked about", "unused", "new"].map(Bytes::from);
+        let digests = chunks.clone().map(|chunk| sunward_files::digest(&chunk));
+        let (own, mut marks) = (store.of(&team), Marks::default());
+        for chunk in &chunks[..3] {
+            own.put(chunk.clone()).await.unwrap();
+        }
+        marks.keep_chunk(&team, digests[0]);
+
+        assert_eq!(store.sweep(&marks).await.unwrap(), 0);
+        own.missing(&digests[1..2]).await.unwrap();
+        own.put(chunks[3].clone()).await.unwrap();
+        store.sweep(&marks).await.unwrap();
+
+        assert_eq!(own.missing(&digests).await.unwrap(), [digests[2]]);
     }
 }

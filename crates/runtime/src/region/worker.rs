@@ -90,7 +90,7 @@ impl Worker {
     }
 
     async fn fetch(self, fetch: Fetch) {
-        let log = self.state.join(format!("prefetch-{}.log", fetch.dataset));
+        let log = self.state.join(format!("prefetch/{}.log", fetch.dataset));
         let result = prefetch::run(&fetch, &log, (fetch.until - self.clock.now()).to_std()).await;
         if let Err(problem) = &result {
             tracing::warn!("the dataset {} was not fetched: {problem} ({})", fetch.dataset, log.display());
@@ -100,7 +100,11 @@ impl Worker {
 
     async fn copy(self, CopyFiles { job, team, from, files, until }: CopyFiles) {
         let (source, target) = (self.relay.store(&from, &team), self.store.of(&team));
-        let copying = through_outages(async || sunward_files::copy(&source, &target, files).await);
+        let copying = through_outages(async || {
+            sunward_files::copy(&source, &target, files).await?;
+            // The first chunks of a very slow copy may have been collected by now.
+            sunward_files::verify(&target, files).await
+        });
         let result = match tokio::time::timeout((until - self.clock.now()).to_std(), copying).await {
             Ok(result) => result.map_err(|error| error.to_string()),
             Err(_) => Err(format!("they did not arrive from {from} in time")),

@@ -9,6 +9,8 @@ use super::{Event, Task};
 #[derive(Default)]
 pub(super) struct Leases {
     leases: BTreeMap<NodeName, Lease>,
+    /// One listing at a time, or an old one would be held against a node that was created since.
+    is_listing: bool,
 }
 
 struct Lease {
@@ -59,6 +61,9 @@ impl Leases {
     }
 
     pub fn sweep(&mut self, tasks: &mut Vec<Task>) {
+        if std::mem::replace(&mut self.is_listing, true) {
+            return;
+        }
         for lease in self.leases.values_mut() {
             lease.must_be_listed = matches!(lease.phase, Phase::Created | Phase::Deleting);
         }
@@ -73,6 +78,7 @@ impl Leases {
             Event::CreateFailed(node) => self.end_creating(&node, false, tasks),
             Event::Gone(node) => return self.mark_gone(|name, _| *name == node),
             Event::Listed(mut nodes) => {
+                self.is_listing = false;
                 nodes.sort_unstable();
                 let is_stray = |node: &&NodeName| {
                     self.leases
@@ -83,6 +89,7 @@ impl Leases {
                 return self
                     .mark_gone(|name, lease| lease.must_be_listed && nodes.binary_search(name).is_err());
             }
+            Event::ListFailed => self.is_listing = false,
             Event::Market(_) => {}
         }
         Vec::new()
@@ -113,5 +120,41 @@ impl Lease {
             self.phase = Phase::Deleting;
             tasks.push(Task::Delete(node.clone()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node() -> NodeName {
+        "spot-1".parse().unwrap()
+    }
+
+    #[test]
+    fn a_slow_listing_is_not_held_against_a_node_created_meanwhile() {
+        let (mut leases, mut tasks) = (Leases::default(), Vec::new());
+        leases.sweep(&mut tasks);
+        leases.follow(node(), true, true, &mut tasks);
+        leases.hear(Event::Created(node()), &mut tasks);
+        leases.sweep(&mut tasks);
+
+        assert_eq!(leases.hear(Event::Listed(Vec::new()), &mut tasks), []);
+        assert_eq!(tasks, [Task::List, Task::Create(node())]);
+    }
+
+    #[test]
+    fn a_lease_is_deleted_again_until_a_listing_lacks_it() {
+        let (mut leases, mut tasks) = (Leases::default(), Vec::new());
+        leases.follow(node(), false, false, &mut tasks);
+
+        let answers = [Event::Listed(vec![node()]), Event::ListFailed, Event::Listed(Vec::new())];
+        let gone = answers.map(|answer| {
+            leases.sweep(&mut tasks);
+            leases.hear(answer, &mut tasks).len()
+        });
+
+        assert_eq!(gone, [0, 0, 1]);
+        assert_eq!(tasks.iter().filter(|task| **task == Task::Delete(node())).count(), 2);
     }
 }

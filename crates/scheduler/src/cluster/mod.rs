@@ -32,7 +32,8 @@ const HEARTBEATS_PER_SWEEP: u32 = 5;
 
 type RegionLink = Link<ClusterFact, ClusterOrder>;
 
-/// A call to the provider. Each may be repeated.
+/// A call to the provider. Each may be repeated, and calls may overlap. A deletion needs no answer: it is
+/// asked for again for as long as a listing shows the node.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Task {
     Create(NodeName),
@@ -48,6 +49,7 @@ pub enum Event {
     /// Deleted at our request, or taken back.
     Gone(NodeName),
     Listed(Vec<NodeName>),
+    ListFailed,
     Market(Market),
 }
 
@@ -198,6 +200,7 @@ impl Cluster {
         self.leases.forget(&node);
         self.roster.forget(&node);
         self.floor.close(&node);
+        self.link.remove(FactKey::Busy(node.clone()));
         self.link.remove(FactKey::Node(node));
     }
 
@@ -219,9 +222,13 @@ impl Cluster {
             return;
         }
         let heard = self.roster.hear(now, &node, frame);
-        for status in heard.ranks {
-            if self.is_ordered_on(&node, &status) {
-                self.link.set(ClusterFact::Rank(status));
+        for fact in heard.facts {
+            match fact {
+                NodeFact::Rank(status) if self.is_ordered_on(&node, &status) => {
+                    self.link.set(ClusterFact::Rank(status))
+                }
+                NodeFact::Busy(gpus) => self.link.set(ClusterFact::Busy { node: node.clone(), gpus }),
+                NodeFact::Rank(_) | NodeFact::Hardware(_) => {}
             }
         }
         if let Some(hardware) = heard.became_ready {
@@ -239,7 +246,9 @@ impl Cluster {
 
     fn report_node(&mut self, node: NodeName, state: NodeState) {
         match &state {
-            NodeState::Ready(hardware) if !self.leases.is_released(&node) => self.floor.open(&node, hardware),
+            NodeState::Ready(hardware) if !(hardware.has_notice || self.leases.is_released(&node)) => {
+                self.floor.open(&node, hardware)
+            }
             _ => self.floor.close(&node),
         }
         self.proposals.is_round_due = true;

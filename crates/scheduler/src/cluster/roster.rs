@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::policy::Timing;
-use sunward_domain::wire::{Frame, Hardware, NodeFact, RankOrder, RankStatus};
+use sunward_domain::wire::{Frame, Hardware, NodeFact, NodeKey, RankOrder};
 use sunward_domain::{AttemptId, Duration, NodeName, Timestamp};
 
 use crate::link::Link;
@@ -31,7 +31,7 @@ enum Standing {
 }
 
 pub(super) struct Heard {
-    pub ranks: Vec<RankStatus>,
+    pub facts: Vec<NodeFact>,
     /// Set when the node appears, returns or reports other hardware.
     pub became_ready: Option<Hardware>,
 }
@@ -74,19 +74,16 @@ impl Roster {
     pub fn hear(&mut self, now: Timestamp, node: &NodeName, frame: Frame<NodeFact>) -> Heard {
         self.busy.insert(node.clone());
         let watch = self.watch(node);
-        let facts = watch.link.receive(now, frame).into_iter().filter_map(|change| change.new);
-        let ranks = facts
-            .filter_map(|fact| if let NodeFact::Rank(status) = fact { Some(status) } else { None })
-            .collect();
-        let Some(NodeFact::Hardware(hardware)) = watch.link.mirrored(&None) else {
-            return Heard { ranks, became_ready: None };
+        let facts = watch.link.receive(now, frame).into_iter().filter_map(|change| change.new).collect();
+        let Some(NodeFact::Hardware(hardware)) = watch.link.mirrored(&NodeKey::Hardware) else {
+            return Heard { facts, became_ready: None };
         };
         watch.silence = Duration::ZERO;
         let is_news = !matches!(&watch.standing, Standing::Ready(known) if known == hardware);
         if is_news {
             watch.standing = Standing::Ready(hardware.clone());
         }
-        Heard { ranks, became_ready: is_news.then(|| hardware.clone()) }
+        Heard { facts, became_ready: is_news.then(|| hardware.clone()) }
     }
 
     /// Adds a heartbeat to every node's silence, and returns those that have just timed out.

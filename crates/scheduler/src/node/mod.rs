@@ -4,8 +4,8 @@ mod run;
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{Address, Exit, Frame, Hardware, Message, NodeFact, RankOrder};
-use sunward_domain::{AttemptId, Duration, FileSet, Policy, Timestamp};
+use sunward_domain::wire::{Address, Exit, Frame, GpuFault, Hardware, Message, NodeFact, NodeKey, RankOrder};
+use sunward_domain::{AttemptId, Bytes, Duration, FileSet, Gpus, Policy, Timestamp};
 
 use self::run::{Context, Run};
 use crate::link::Link;
@@ -68,8 +68,27 @@ pub enum Work {
     Collect {
         with_checkpoint: bool,
     },
+    /// Delete its files, and upload the rest of the log.
+    Discard,
     /// Abandon all work on it, and delete its folders.
     Remove,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Attempt(AttemptId, News),
+    Devices {
+        gpus: u16,
+        faults: Vec<GpuFault>,
+    },
+    Busy(Gpus),
+    /// The machine is about to be taken back.
+    Notice,
+    /// Less than `reserve` is left, and each attempt has this much.
+    DiskLow {
+        reserve: Bytes,
+        taken: Vec<(AttemptId, Bytes)>,
+    },
 }
 
 /// News of one attempt.
@@ -98,7 +117,7 @@ pub struct Node {
     cluster: Address,
     link: Link<NodeFact, RankOrder>,
     runs: BTreeMap<AttemptId, Run>,
-    gpus: u16,
+    hardware: Hardware,
     heartbeat: Duration,
     checkpoint_every: Duration,
     next_heartbeat: Timestamp,
@@ -119,7 +138,7 @@ impl Node {
             cluster,
             link: Link::new(session),
             runs: BTreeMap::new(),
-            gpus: hardware.gpus,
+            hardware: hardware.clone(),
             heartbeat: policy.timing.heartbeat,
             checkpoint_every: policy.jobs.checkpoint_every,
             next_heartbeat: now,
@@ -141,7 +160,7 @@ impl Node {
             match self.runs.get_mut(&order.run.attempt) {
                 Some(run) => run.follow(order),
                 None => {
-                    let run = Run::begin(order, self.gpus, now, &mut self.out);
+                    let run = Run::begin(order, self.hardware.gpus, now, &mut self.out);
                     self.runs.insert(run.id().clone(), run);
                 }
             }
@@ -149,6 +168,35 @@ impl Node {
         if self.link.is_synced() {
             let unordered = self.runs.iter_mut().filter(|(id, _)| self.link.mirrored(id).is_none());
             unordered.for_each(|(_, run)| run.withdraw(&mut self.out));
+        }
+    }
+
+    fn hear(&mut self, now: Timestamp, event: Event) {
+        match event {
+            Event::Attempt(id, news) => {
+                if let Some(run) = self.runs.get_mut(&id) {
+                    run.hear(now, news, &mut self.out);
+                }
+            }
+            Event::Devices { gpus, faults } => {
+                (self.hardware.gpus, self.hardware.faults) = (gpus, faults);
+                self.link.set(NodeFact::Hardware(self.hardware.clone()));
+            }
+            Event::Notice => {
+                self.hardware.has_notice = true;
+                self.link.set(NodeFact::Hardware(self.hardware.clone()));
+            }
+            Event::Busy(gpus) => self.link.set(NodeFact::Busy(gpus)),
+            Event::DiskLow { reserve, taken } => self.make_room(reserve, taken),
+        }
+    }
+
+    /// Only the largest goes, and only if that frees the reserve: the disk may be full for other reasons.
+    fn make_room(&mut self, reserve: Bytes, taken: Vec<(AttemptId, Bytes)>) {
+        let largest =
+            taken.into_iter().max_by_key(|(_, bytes)| *bytes).filter(|(_, bytes)| *bytes >= reserve);
+        if let Some((run, bytes)) = largest.and_then(|(id, bytes)| Some((self.runs.get_mut(&id)?, bytes))) {
+            run.evict(bytes, &mut self.out);
         }
     }
 
@@ -176,7 +224,7 @@ impl Node {
             let stays = run.advance(&context, &mut self.out);
             match stays {
                 true => self.link.set(NodeFact::Rank(run.status().clone())),
-                false => self.link.remove(Some(id.clone())),
+                false => self.link.remove(NodeKey::Rank(id.clone())),
             }
             stays
         });
@@ -184,7 +232,7 @@ impl Node {
 }
 
 impl Machine for Node {
-    type Event = (AttemptId, News);
+    type Event = Event;
     type Record = Record;
     type Task = (AttemptId, Work);
 
@@ -193,11 +241,7 @@ impl Machine for Node {
             Input::Message(from, Message::NodeOrders(frame)) if from == self.cluster => {
                 self.follow_orders(now, frame)
             }
-            Input::Event((id, news)) => {
-                if let Some(run) = self.runs.get_mut(&id) {
-                    run.hear(now, news, &mut self.out);
-                }
-            }
+            Input::Event(event) => self.hear(now, event),
             Input::Policy(policy) => {
                 (self.heartbeat, self.checkpoint_every) =
                     (policy.timing.heartbeat, policy.jobs.checkpoint_every)

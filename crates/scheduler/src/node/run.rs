@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::wire::{Exit, Part, RankOrder, RankStatus, StopOrder};
-use sunward_domain::{AttemptId, Duration, Timestamp};
+use sunward_domain::{AttemptId, Bytes, Duration, Timestamp};
 
 use super::{News, Record, Work};
 
@@ -51,6 +51,8 @@ pub(super) struct Run {
     phase: Phase,
     is_withdrawn: bool,
     is_signalled: bool,
+    /// It is being killed for having this much of the disk.
+    evicted_for: Option<Bytes>,
     /// The job has asked for a checkpoint and is standing still.
     job_waits: bool,
     snapshotting: Option<Snapshot>,
@@ -92,6 +94,7 @@ impl Run {
             phase,
             is_withdrawn: false,
             is_signalled: false,
+            evicted_for: None,
             job_waits: false,
             snapshotting: None,
             held: None,
@@ -140,11 +143,18 @@ impl Run {
         }
     }
 
+    pub fn evict(&mut self, bytes: Bytes, out: &mut Out) {
+        if self.phase == Phase::Running && self.evicted_for.replace(bytes).is_none() {
+            self.ask(Work::Kill, out);
+        }
+    }
+
     pub fn hear(&mut self, now: Timestamp, news: News, out: &mut Out) {
         match (self.phase, news) {
             (Phase::Preparing, News::Prepared) => self.phase = Phase::Prepared,
             (Phase::Preparing, News::Exited(exit)) => self.end_unstarted(exit),
             (Phase::Running, News::Exited(exit)) => {
+                let exit = self.evicted_for.map_or(exit, |bytes| Exit::FilledDisk { bytes });
                 (self.phase, self.status.exit) = (Phase::Exited, Some(brief(exit)))
             }
             (Phase::Running, News::CheckpointAsked) => self.hear_request(now, out),
@@ -314,7 +324,10 @@ impl Run {
             *saved &= is_ordered;
         }
         let with_checkpoint = matches!(self.status.exit, Some(Exit::Stopped { saved: true, .. }));
-        self.ask(Work::Collect { with_checkpoint }, out);
+        self.ask(
+            if self.evicted_for.is_some() { Work::Discard } else { Work::Collect { with_checkpoint } },
+            out,
+        );
     }
 
     fn end_unstarted(&mut self, exit: Exit) {

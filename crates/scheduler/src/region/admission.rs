@@ -4,7 +4,7 @@ use sunward_domain::api::{ApiError, Caller, ErrorCode, SubmitRequest};
 use sunward_domain::document::nearest;
 use sunward_domain::reason::Unfit;
 use sunward_domain::{
-    Bid, Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, Timestamp, topology,
+    Bid, Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, SecretName, Timestamp, topology,
 };
 
 use super::{JobRecord, Record, Region};
@@ -104,14 +104,22 @@ impl Region {
             return invalid(format!("`regions`: {problem}"));
         }
         if let Some(name) = job.spec.datasets.iter().find(|name| self.topology.dataset(name).is_none()) {
-            let near =
-                nearest(name.as_str(), self.topology.datasets.iter().map(|dataset| dataset.name.as_str()));
-            let hint = near.map_or("an operator adds it to the topology".into(), |near| {
-                format!("the nearest name is {near}")
-            });
+            let hint =
+                hint(name.as_str(), self.topology.datasets.iter().map(|dataset| dataset.name.as_str()));
             return invalid(format!("`datasets`: there is no dataset {name}; {hint}"));
         }
         let team = &job.owner.team;
+        let secrets = || {
+            self.topology
+                .secrets
+                .iter()
+                .filter(|secret| secret.teams.contains(team))
+                .map(|secret| &secret.name)
+        };
+        if let Some(name) = job.spec.secrets.values().find(|name| !secrets().any(|known| known == *name)) {
+            let hint = hint(name.as_str(), secrets().map(SecretName::as_str));
+            return invalid(format!("`secrets`: team {team} has no secret {name}; {hint}"));
+        }
         let projects: Vec<_> = self.policy.team(team).iter().flat_map(|team| team.projects.keys()).collect();
         if let Some(project) = job.spec.project.as_ref().filter(|project| !projects.contains(project)) {
             return invalid(format!("`project`: team {team} has no project {project}; it has {projects:?}"));
@@ -248,6 +256,11 @@ impl Region {
             None => Ok(()),
         }
     }
+}
+
+fn hint<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> String {
+    nearest(unknown, known)
+        .map_or("an operator adds it to the topology".into(), |near| format!("the nearest name is {near}"))
 }
 
 fn member(caller: &Caller) -> Result<&Owner, ApiError> {

@@ -7,7 +7,8 @@ use sunward_domain::wire::{
     AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, RankStatus, RunOrder, Stay, StopOrder,
 };
 use sunward_domain::{
-    Attempt, AttemptId, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement, Purchase,
+    Attempt, AttemptId, Duration, Ending, FileSet, Job, JobId, JobState, NodeName, Outcome, Placement,
+    Purchase,
 };
 
 use super::Region;
@@ -40,6 +41,12 @@ pub(super) struct Ranks {
 impl Ranks {
     fn exits(&self) -> impl Iterator<Item = (u16, &Exit)> {
         self.statuses.iter().filter_map(|(rank, status)| Some((*rank, status.exit.as_ref()?)))
+    }
+
+    /// Uploaded, and not committed yet.
+    pub fn files(&self) -> impl Iterator<Item = FileSet> {
+        let parts = self.parts.values().flat_map(BTreeMap::values).map(|part| part.files);
+        parts.chain(self.statuses.values().filter_map(|status| status.leftovers))
     }
 
     pub fn all(&self, nodes: u16, holds: impl Fn(&RankStatus) -> bool) -> bool {
@@ -158,7 +165,7 @@ impl Region {
     /// explains a failure or spoils a save that was under way.
     pub(super) fn stop(&mut self, id: &JobId, why: Stop) {
         let Some(attempt) = self.job(id).progress.live() else { return };
-        let is_loss = matches!(why, Stop::Reclaimed { .. } | Stop::NodeLost { .. });
+        let is_loss = matches!(why, Stop::Reclaimed { .. } | Stop::NodeLost { .. } | Stop::GpuFault { .. });
         let gives_way =
             |earlier: &Stop| is_loss && (earlier.wants_save() || earlier.outcome() == Outcome::Failed);
         if attempt.stop.as_ref().is_none_or(gives_way) {
@@ -202,6 +209,7 @@ impl Region {
             Exit::Vanished => Some(Stop::NodeLost { node: node(rank)? }),
             // Someone else signalled its supervisor, as a host does when it shuts down.
             Exit::Stopped { .. } if attempt.stop.is_none() => Some(Stop::NodeLost { node: node(rank)? }),
+            Exit::FilledDisk { bytes } => Some(Stop::FilledDisk { node: node(rank)?, bytes: *bytes }),
             Exit::Finished { code } if *code != 0 => Some(Stop::RankFailed { rank, code: *code }),
             Exit::Unprepared { message, damaged_checkpoint } => Some(Stop::Unprepared {
                 rank,
@@ -257,7 +265,7 @@ impl Region {
         let order = AttemptOrder {
             run: RunOrder {
                 attempt: job.live_attempt_id().expect("it is live"),
-                team: job.owner.team.clone(),
+                owner: job.owner.clone(),
                 spec: job.spec.clone(),
                 shape: job.shape(),
                 grace: job.terms.grace,

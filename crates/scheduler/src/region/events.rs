@@ -41,7 +41,10 @@ impl Events {
 /// The others are in the job's own history, and may hold names of its files.
 pub(super) fn is_an_event(note: &Note) -> bool {
     match note {
-        Note::Stopping { why, .. } => matches!(why, Stop::Preempted { .. } | Stop::Reclaimed { .. }),
+        Note::Stopping { why, .. } => matches!(
+            why,
+            Stop::Preempted { .. } | Stop::Notice { .. } | Stop::Reclaimed { .. } | Stop::GpuFault { .. }
+        ),
         Note::Renting { .. } | Note::Booked(_) | Note::Advised { .. } => true,
         Note::MoveBegun { .. } | Note::MoveAbandoned { .. } | Note::Arrived { .. } => true,
         _ => false,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
-use sunward_domain::{FileSet, Job, JobId, RegionName, Timestamp};
+use sunward_domain::{FileSet, Job, JobId, RegionName, TeamName, Timestamp};
 
 use super::placing::{Rent, Search};
 use super::queue::Rank;
@@ -146,6 +146,12 @@ impl Region {
                 until: guest.expires_at,
             }));
         }
+    }
+
+    pub(super) fn files_of_guests(&self) -> impl Iterator<Item = (TeamName, FileSet)> {
+        let files =
+            self.guests.iter().flat_map(|(id, guest)| guest.files(id).map(move |(files, _)| (guest, files)));
+        files.map(|(guest, files)| (guest.prepare.bid.account.team.clone(), files))
     }
 
     pub(super) fn inbound_bytes(&self) -> BTreeMap<RegionName, u64> {

@@ -41,6 +41,7 @@ mod record;
 mod renting;
 mod reports;
 mod requests;
+mod retention;
 mod run_times;
 mod shares;
 mod spending;
@@ -89,7 +90,8 @@ pub use self::datasets::Fetch;
 pub use self::record::{
     Accounts, Arrived, Counters, JobRecord, LeaseRecord, Receipt, Reclaims, Record, Stays, Stored,
 };
-pub use self::requests::{Request, Response};
+pub use self::requests::{Request, Response, Whereabouts};
+pub use self::retention::{Kept, KeptRequest};
 
 #[derive(Debug)]
 pub enum Event {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::api::PriceRequest;
 use sunward_domain::reason::Stop;
-use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, Frame, Market, NodeState};
+use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, Frame, Hardware, Market, NodeState};
 use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Purchase, Timestamp, topology};
 
 use super::Region;
@@ -132,6 +132,7 @@ impl Region {
                 }
                 ClusterFact::Rank(status) => self.hear_rank(status),
                 ClusterFact::Market(_) => self.hear_market(pool),
+                ClusterFact::Busy { .. } => {}
             }
         }
         if has_node_news {
@@ -164,15 +165,12 @@ impl Region {
     fn hear_node(&mut self, pool: PoolId, node: &NodeName, state: NodeState) {
         self.pools[pool].review(self.now);
         match state {
+            NodeState::Ready(hardware) if hardware.has_notice => self.hear_notice(pool, node),
             NodeState::Ready(hardware) => {
                 if self.pools[pool].leases.get_mut(node).is_none_or(Lease::came_up) {
                     self.pools[pool].floor.open(node, &hardware);
                 }
-                let has_lost_a_gpu =
-                    |occupant: &Occupant| occupant.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
-                self.turn_out(pool, node, has_lost_a_gpu, |region, job, _| {
-                    region.stop(job, Stop::NodeLost { node: node.clone() })
-                });
+                self.leave_bad_gpus(pool, node, &hardware);
             }
             NodeState::Silent => {
                 self.write_off_node(pool, node, Stop::NodeLost { node: node.clone() });
@@ -183,6 +181,36 @@ impl Region {
                 self.end_lease(pool, node);
             }
         }
+    }
+
+    fn leave_bad_gpus(&mut self, pool: PoolId, node: &NodeName, hardware: &Hardware) {
+        let has_lost_a_gpu = |occupant: &Occupant| occupant.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
+        self.turn_out(pool, node, has_lost_a_gpu, |region, job, _| {
+            region.stop(job, Stop::NodeLost { node: node.clone() })
+        });
+        for fault in &hardware.faults {
+            let why = Stop::GpuFault { node: node.clone(), gpu: fault.gpu, why: fault.why.clone() };
+            let must_go = |occupant: &Occupant| {
+                occupant.gpus().contains(&fault.gpu)
+                    && (fault.is_fatal || matches!(occupant.id, TenantId::Claim(_)))
+            };
+            self.turn_out(pool, node, must_go, |region, job, _| region.stop(job, why.clone()));
+        }
+    }
+
+    /// Its jobs save while they can, and its lease is given back once they have.
+    fn hear_notice(&mut self, pool: PoolId, node: &NodeName) {
+        if self.pools[pool].leases.get_mut(node).is_some_and(Lease::got_notice) {
+            self.pools[pool].pass(self.now);
+            self.count_reclaim(pool);
+        }
+        self.pools[pool].floor.close(node);
+        self.turn_out(
+            pool,
+            node,
+            |_| true,
+            |region, job, _| region.stop(job, Stop::Notice { node: node.clone() }),
+        );
     }
 
     fn write_off_node(&mut self, pool: PoolId, node: &NodeName, why: Stop) {

@@ -17,6 +17,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::seconds(10);
 pub(super) struct Lease {
     pub is_wanted: bool,
     has_come_up: bool,
+    has_notice: bool,
     idle_since: Option<Timestamp>,
 }
 
@@ -25,6 +26,12 @@ impl Lease {
     pub fn came_up(&mut self) -> bool {
         self.has_come_up = true;
         self.is_wanted
+    }
+
+    /// Notes that the node is about to be taken back, and returns whether that is news of a loss.
+    pub fn got_notice(&mut self) -> bool {
+        self.has_come_up = true;
+        !std::mem::replace(&mut self.has_notice, true) && self.is_wanted
     }
 
     pub fn is_booting(&self) -> bool {
@@ -179,7 +186,10 @@ impl Region {
         if let Some(pool) = self.pool_named(&cluster) {
             let pool = &mut self.pools[pool];
             pool.pass(self.now);
-            pool.leases.insert(node.clone(), Lease { is_wanted, has_come_up: false, idle_since: None });
+            pool.leases.insert(
+                node.clone(),
+                Lease { is_wanted, has_come_up: false, has_notice: false, idle_since: None },
+            );
             pool.link.set(ClusterOrder::Lease { node, wanted: is_wanted });
             pool.review(self.now);
         }
@@ -192,9 +202,8 @@ impl Region {
             let is_idle =
                 !spoken_for.contains(node) && floor.node(node).is_none_or(|node| node.occupants.is_empty());
             lease.idle_since = is_idle.then(|| lease.idle_since.unwrap_or(self.now));
-            release_times.extend(
-                lease.idle_since.map(|since| (node.clone(), since + self.policy.renting.idle_release)),
-            );
+            let patience = if lease.has_notice { Duration::ZERO } else { self.policy.renting.idle_release };
+            release_times.extend(lease.idle_since.map(|since| (node.clone(), since + patience)));
         }
         for (node, time) in release_times {
             if time <= self.now {
@@ -230,7 +239,7 @@ impl Region {
             }
             pool.link.remove(OrderKey::Lease(node.clone()));
             self.out.records.push(Record::ForgetLease(node.clone()));
-            if lease.is_wanted {
+            if lease.is_wanted && !lease.has_notice {
                 self.count_reclaim(index);
             }
         }

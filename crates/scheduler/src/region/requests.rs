@@ -1,5 +1,6 @@
 //! Serves users' requests. A reply goes out only after what it reports is on disk.
 
+use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use sunward_domain::api::{
@@ -7,10 +8,10 @@ use sunward_domain::api::{
     ListRequest, MigrateRequest, PlannerMode, PriceRequest, Prospect, Reclaimed, RegionForecast, RegionPlan,
     RegionStatus, SubmitRequest, Submitted, UpdateRequest,
 };
-use sunward_domain::{Bid, JobId, JobSpec, JobState, NodeName, RegionName};
+use sunward_domain::{AttemptId, Bid, JobId, JobSpec, JobState, NodeName, RegionName, SecretName};
 
 use super::views::cluster_status;
-use super::{JobRecord, Region};
+use super::{JobRecord, Kept, KeptRequest, Region};
 
 /// Keeps a page under the NATS payload limit, and the work for one page small.
 const JOBS_PER_PAGE: usize = 250;
@@ -42,6 +43,19 @@ pub enum Request {
     Mode(PlannerMode),
     /// This region's, from that number on.
     Events(Option<u64>),
+    /// Only a job's owner is told.
+    Whereabouts(JobId),
+    Kept(KeptRequest),
+}
+
+/// Where a job runs now, and what it may have there.
+#[derive(Debug)]
+pub struct Whereabouts {
+    pub attempt: AttemptId,
+    /// By rank.
+    pub nodes: Vec<NodeName>,
+    /// By variable. Those that its team may no longer have are left out.
+    pub secrets: BTreeMap<String, SecretName>,
 }
 
 #[derive(Debug)]
@@ -60,6 +74,8 @@ pub enum Response {
     Cluster(ClusterStatus),
     Plan(RegionPlan),
     Events(EventPage),
+    Whereabouts(Whereabouts),
+    Kept(Kept),
     /// Only that region can answer.
     Ask(RegionName),
 }
@@ -105,6 +121,8 @@ impl Region {
                 Ok(Response::Plan(self.plan_status(caller, false)))
             }
             Request::Events(from) => Ok(Response::Events(self.events_from(caller, from))),
+            Request::Whereabouts(id) => self.whereabouts(caller, &id).map(Response::Whereabouts),
+            Request::Kept(request) => caller.check_operator().map(|()| Response::Kept(self.kept(request))),
         }
     }
 
@@ -114,6 +132,7 @@ impl Region {
         let (id, needs_holder) = match request {
             Request::Status(id) | Request::Cancel(id) => (id, false),
             Request::Explain(id)
+            | Request::Whereabouts(id)
             | Request::Migrate(MigrateRequest { id, .. })
             | Request::Update(UpdateRequest { id, .. }) => (id, true),
             Request::Reclaim(place)
@@ -159,13 +178,38 @@ impl Region {
         act: impl FnOnce(&mut Self) -> Result<(), ApiError>,
     ) -> Result<Response, ApiError> {
         let owner = &self.job(id).owner;
-        if !caller.may_change(owner) {
-            let message = format!("{id} belongs to {}; only they or an operator may change it", owner.user);
+        if !self.policy.oversees(caller, owner) {
+            let message = format!(
+                "{id} belongs to {}; only they, an admin of the team or an operator may change it",
+                owner.user
+            );
             return Err(ErrorCode::Forbidden.because(message));
         }
         act(self)?;
         self.settle();
         Ok(Response::Status(self.status(id).into()))
+    }
+
+    fn whereabouts(&self, caller: &Caller, id: &JobId) -> Result<Whereabouts, ApiError> {
+        let job = self.job(id);
+        if !matches!(caller, Caller::Member(member) if *member == job.owner) {
+            return Err(ErrorCode::Forbidden
+                .because(format!("{id} belongs to {}; only they may enter it", job.owner.user)));
+        }
+        let placement =
+            job.progress.live().and_then(|attempt| attempt.placement.as_ref()).filter(|_| self.holds(id));
+        let idle =
+            || ErrorCode::Conflict.because(format!("{id} is not running: {}", self.summary(id).reason));
+        let (attempt, placement) = job.live_attempt_id().zip(placement).ok_or_else(idle)?;
+        let mut secrets = job.spec.secrets.clone();
+        secrets.retain(|_, name| {
+            self.topology.secret(name).is_some_and(|secret| secret.teams.contains(&job.owner.team))
+        });
+        Ok(Whereabouts {
+            attempt,
+            nodes: placement.slots.iter().map(|slot| slot.node.clone()).collect(),
+            secrets,
+        })
     }
 
     fn list(&self, caller: &Caller, request: &ListRequest) -> Result<JobPage, ApiError> {

@@ -1,9 +1,11 @@
 //! The region's state as users see it.
 
 use sunward_domain::api::{
-    AttemptStatus, ClusterStatus, Explanation, JobStatus, JobSummary, Reason, RegionStatus, TeamStatus,
+    AttemptStatus, ClusterStatus, Explanation, FaultStatus, JobStatus, JobSummary, Reason, RegionStatus,
+    TeamStatus,
 };
 use sunward_domain::reason::WhyPending;
+use sunward_domain::wire::{ClusterFact, FactKey, NodeState};
 use sunward_domain::{Gpus, Job, JobId, JobState, TeamName};
 
 use super::pool::Pool;
@@ -47,9 +49,11 @@ impl Region {
             outcome: attempt.outcome,
             exit_code: attempt.exit_code,
         });
+        let keeps_files = self.keeps_files(job);
         JobStatus {
             summary: self.summary(id),
             command: job.spec.command.0.clone(),
+            image: job.spec.image.clone(),
             can_resume: job.can_resume(),
             time: job.terms.time,
             kept: job.progress.kept(),
@@ -57,8 +61,9 @@ impl Region {
             priority: job.terms.priority,
             tasks: job.is_array().then(|| self.count_tasks(id)),
             attempts: attempts.collect(),
-            checkpoint: job.progress.checkpoint.map(|checkpoint| checkpoint.files),
-            outputs: job.progress.outputs,
+            checkpoint: job.progress.checkpoint.map(|checkpoint| checkpoint.files).filter(|_| keeps_files),
+            outputs: job.progress.outputs.filter(|_| keeps_files),
+            files_expired: !keeps_files,
         }
     }
 
@@ -117,6 +122,7 @@ impl Region {
         RegionStatus {
             name: self.name.clone(),
             local_time: local.naive_local().format("%a %H:%M").to_string(),
+            as_of: self.now,
             pending,
             running,
             clusters: self.pools.iter().map(cluster_status).collect(),
@@ -130,7 +136,23 @@ impl Region {
 pub(super) fn cluster_status(pool: &Pool) -> ClusterStatus {
     let gpus_ready: Gpus = pool.floor.ready_nodes().map(|(_, node)| Gpus::whole(node.gpus() as u64)).sum();
     let free: Gpus = pool.floor.ready_nodes().map(|(_, node)| node.now.free_gpus()).sum();
+    let busy = pool.floor.ready_nodes().filter_map(|(node, _)| {
+        match pool.link.mirrored(&FactKey::Busy(node.clone()))? {
+            ClusterFact::Busy { gpus, .. } => Some(gpus.milli()),
+            _ => None,
+        }
+    });
+    let faults = pool.floor.ready_nodes().flat_map(|(node, _)| {
+        let faults = if let Some(NodeState::Ready(hardware)) = pool.node_state(node) {
+            &hardware.faults[..]
+        } else {
+            &[]
+        };
+        faults.iter().map(|fault| FaultStatus { node: node.clone(), gpu: fault.gpu, why: fault.why.clone() })
+    });
     ClusterStatus {
+        gpus_busy: busy.reduce(|sum, milli| sum + milli).map(Gpus::from_milli),
+        faults: faults.take(PLACES_SHOWN).collect(),
         name: pool.spec.name.clone(),
         purchase: pool.spec.purchase,
         gpu_model: pool.spec.gpu_model.clone(),

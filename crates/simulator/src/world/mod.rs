@@ -262,6 +262,11 @@ impl World {
         self.start(address, Actor::Node(node.into(), stored, cluster.clone()));
     }
 
+    /// What the node's agent finds out about its machine.
+    pub fn tell_node(&mut self, node: Address, event: node::Event) {
+        self.feed_node(node, Input::Event(event));
+    }
+
     /// Changes the policy of the running regions and clusters.
     pub fn set_policy(&mut self, policy: Policy) {
         self.policy = policy.into();
@@ -315,7 +320,9 @@ impl World {
             Delivery::Message { from, to, message } => self.feed(to, Some((from, message))),
             Delivery::Region(name, event) => self.feed_region(Address::Region(name), Input::Event(event)),
             Delivery::Cluster(to, event) => self.feed_cluster(to, Input::Event(event)),
-            Delivery::Node(to, attempt, news) => self.feed_node(to, Input::Event((attempt, news))),
+            Delivery::Node(to, attempt, news) => {
+                self.feed_node(to, Input::Event(node::Event::Attempt(attempt, news)))
+            }
         }
     }
 
@@ -371,7 +378,7 @@ impl World {
         }
     }
 
-    fn feed_node(&mut self, to: Address, input: Input<(AttemptId, node::News)>) {
+    fn feed_node(&mut self, to: Address, input: Input<node::Event>) {
         let Some(Actor::Node(machine, stored, cluster)) = self.hosts.get_mut(&to).map(|host| &mut host.actor)
         else {
             return;

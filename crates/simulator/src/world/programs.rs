@@ -137,6 +137,7 @@ impl World {
                     is_whole: true,
                 })
             }
+            Work::Discard => Some(News::Collected { leftovers: None, is_whole: true }),
             Work::Remove => return self.remove(&attempt, host),
             Work::WantCheckpoint => {
                 self.checkpoints_wanted += 1;

@@ -11,6 +11,7 @@ mod fairness;
 mod handoffs;
 mod later;
 mod lifecycle;
+mod machines;
 mod markets;
 mod operations;
 mod outages;

@@ -9,13 +9,12 @@ use std::time::SystemTime;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sunward_client::Client;
-use sunward_domain::api::JobStatus;
+use sunward_domain::api::{ClientFile, JobStatus};
 use sunward_domain::demand::DemandClock;
 use sunward_domain::topology::Region;
 use sunward_domain::{Command, Duration, GpuRequest, Gpus, JobId, JobSpec, JobState, Timestamp};
 
 use self::people::People;
-use crate::connect::read_client_file;
 use crate::init::{self, FleetOptions};
 use crate::terminal::plain;
 use crate::up;
@@ -57,7 +56,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let mut clients = Vec::new();
         for region in plan.regions() {
             clients.push(
-                Client::connect(&read_client_file(&plan.client_path(region, &plan.default_caller()))?)
+                Client::connect(&ClientFile::read(&plan.client_path(region, &plan.default_caller()))?)
                     .await?,
             );
         }

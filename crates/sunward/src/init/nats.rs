@@ -1,83 +1,92 @@
 //! The NATS servers' configuration. Its permissions are what make a subject proof of who sent it.
 
-use sunward_domain::wire::{Address, PREFIX};
-use sunward_domain::{RegionName, api};
-use sunward_runtime::subjects::between;
+use sunward_runtime::subjects::Permissions;
 
-use super::Plan;
-use super::logins::{Login, Logins};
+use super::servers::{HubServer, Server, Servers};
+use super::tls::{AUTHORITY, CERTIFICATE, KEY};
 
-const SERVICE_DISCOVERY: &str = "$SRV.>";
+pub(super) struct User {
+    pub name: String,
+    pub password: String,
+    pub permissions: Permissions,
+}
 
-pub fn hub(plan: &Plan, logins: &mut Logins) -> String {
-    let to_regions = between("*.region.*", Address::Global);
-    let mut users = vec![user(&logins.global(), &[to_regions], &[between(Address::Global, ">")])];
-    for region in plan.regions() {
-        // A site can speak only as itself, and hear only what is addressed to it.
-        let speaks =
-            [between("*.*.*", Address::Region(region.clone())), format!("{PREFIX}.*.inbox.region.>")];
-        users.push(user(&logins.leaf(region), &speaks, &[format!("{PREFIX}.{region}.>")]));
+fn tls(servers: &Servers, files: &[(&str, &str)]) -> String {
+    let files: String = files.iter().map(|(setting, file)| format!("{setting}: {file:?}, ")).collect();
+    if servers.has_tls { format!("tls {{ {files}timeout: 5 }}") } else { String::new() }
+}
+
+fn serving(servers: &Servers) -> String {
+    tls(servers, &[("cert_file", CERTIFICATE), ("key_file", KEY)])
+}
+
+pub(super) fn hub(servers: &Servers, own: &HubServer, route_password: &str, users: &[User]) -> String {
+    let listen = own.server.listen(own.leaf_port);
+    let mut links =
+        format!("leafnodes {{\n  listen: {listen:?}\n  no_advertise: true\n  {}\n}}\n", serving(servers));
+    if let Some(port) = own.route_port {
+        let others = servers.hubs.iter().filter(|other| other.server.site != own.server.site);
+        let routes: Vec<_> = others
+            .filter_map(|other| {
+                Some(format!(
+                    "nats-route://route:{route_password}@{}",
+                    other.server.address(other.route_port?)
+                ))
+            })
+            .collect();
+        let tls = tls(servers, &[("cert_file", CERTIFICATE), ("key_file", KEY), ("ca_file", AUTHORITY)]);
+        links += &format!(
+            "cluster {{\n  name: \"hub\"\n  listen: {:?}\n  no_advertise: true\n  {tls}\n  \
+             authorization {{ user: \"route\", password: {route_password:?} }}\n  routes: {routes:?}\n}}\n",
+            own.server.listen(port)
+        );
     }
-    let leafnodes = format!("listen: \"{}:{}\", no_advertise: true", plan.listen, plan.port + 1);
     // By default, a dead link to a leaf goes unnoticed for minutes.
-    server("hub", plan, plan.port, "2s", &leafnodes, &users)
+    server(servers, &own.server, "2s", &links, users)
 }
 
-pub fn leaf(plan: &Plan, region: &RegionName, logins: &mut Logins) -> String {
-    let any_node = format!("{region}.node.*");
-    let region_speaks = [
-        between("*.*.*", Address::Region(region.clone())),
-        between(format_args!("{region}.*.*"), format_args!("{region}.cluster.*")),
-        format!("{PREFIX}.*.inbox.>"),
-        "_INBOX.>".into(),
-    ];
-    let region_hears =
-        [format!("{PREFIX}.{region}.>"), format!("{}.{region}.>", api::PREFIX), SERVICE_DISCOVERY.into()];
-    let nodes_speak = ["cluster", "relay"].map(|kind| between(format_args!("{region}.{kind}.*"), &any_node));
-    let own_inbox = format!("{PREFIX}.{region}.inbox.node.>");
-    let mut users = vec![
-        user(&logins.region(region), &region_speaks, &region_hears),
-        user(&logins.nodes(region), &nodes_speak, &[between(&any_node, ">"), own_inbox]),
-    ];
-    for caller in plan.callers() {
-        let speaks = [format!("{}.>", caller.subject_prefix(region)), SERVICE_DISCOVERY.into()];
-        users.push(user(
-            &logins.caller(region, &caller),
-            &speaks,
-            &[format!("{}.>", caller.inbox_prefix(region))],
-        ));
-    }
-    let Login { user, password } = logins.leaf(region);
-    let hub = plan.address("hub", plan.port + 1);
-    let leafnodes = format!("reconnect: 1, remotes: [{{ url: \"nats-leaf://{user}:{password}@{hub}\" }}]");
-    // Longer than the hub's, since a user's program may be slow to answer a ping.
-    server(region.as_str(), plan, plan.port_of(region), "20s", &leafnodes, &users)
-}
-
-fn server(
-    name: &str,
-    plan: &Plan,
-    port: u16,
-    ping_interval: &str,
-    leafnodes: &str,
-    users: &[String],
+pub(super) fn leaf(
+    servers: &Servers,
+    own: &Server,
+    User { name, password, .. }: &User,
+    users: &[User],
 ) -> String {
+    let scheme = if servers.has_tls { "tls" } else { "nats-leaf" };
+    let urls: Vec<_> = servers
+        .hubs
+        .iter()
+        .map(|hub| format!("{scheme}://{name}:{password}@{}", hub.server.address(hub.leaf_port)))
+        .collect();
+    let tls = tls(servers, &[("ca_file", AUTHORITY)]);
+    let links =
+        format!("leafnodes {{\n  reconnect: 1\n  remotes: [{{\n    urls: {urls:?}\n    {tls}\n  }}]\n}}\n");
+    // Longer than the hub's, since a user's program may be slow to answer a ping.
+    server(servers, own, "20s", &links, users)
+}
+
+fn server(servers: &Servers, own: &Server, ping_interval: &str, links: &str, users: &[User]) -> String {
     format!(
-        "# Written by `sunward init`. It holds passwords.\n\
-         server_name: \"{name}\"\n\
-         listen: \"{}:{port}\"\n\
-         ping_interval: \"{ping_interval}\"\n\
-         ping_max: 3\n\
-         leafnodes {{ {leafnodes} }}\n\
-         authorization {{\n  users: [\n{}  ]\n}}\n",
-        plan.listen,
-        users.concat()
+        "# Written by `sunward init`. It holds passwords. Start nats-server in this folder.\n\
+         server_name: {:?}\nlisten: {:?}\nping_interval: {ping_interval:?}\nping_max: 3\n{}\n{links}\
+         authorization {{\n  users: {}\n}}\n",
+        own.site,
+        own.listen(own.port),
+        serving(servers),
+        list(users)
     )
 }
 
-fn user(Login { user, password }: &Login, speaks: &[String], hears: &[String]) -> String {
-    format!(
-        "    {{\n      user: {user:?}\n      password: {password:?}\n      \
-         permissions: {{\n        publish: {speaks:?}\n        subscribe: {hears:?}\n      }}\n    }}\n"
-    )
+/// For a server of the operator's own to include.
+pub(super) fn users_file(users: &[User]) -> String {
+    format!("# Written by `sunward init`. It holds passwords.\nSUNWARD_USERS = {}\n", list(users))
+}
+
+fn list(users: &[User]) -> String {
+    let user = |User { name, password, permissions: Permissions { publish, subscribe } }: &User| {
+        format!(
+            "    {{\n      user: {name:?}\n      password: {password:?}\n      \
+             permissions: {{\n        publish: {publish:?}\n        subscribe: {subscribe:?}\n      }}\n    }}\n"
+        )
+    };
+    format!("[\n{}  ]", users.iter().map(user).collect::<String>())
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use sunward_client::{Backoff, Client, Error};
-use sunward_domain::api::{JobStatus, LogPart};
+use sunward_domain::api::{ClientFile, JobStatus, LogPart};
 use sunward_domain::{JobId, JobState};
 
 use super::{Format, show};
@@ -33,7 +33,7 @@ async fn outlast<T>(mut call: impl AsyncFnMut() -> Result<T, Error>) -> Result<T
 }
 
 pub async fn wait(id: &JobId, format: Format) -> anyhow::Result<ExitCode> {
-    let file = find_client_file()?;
+    let file = ClientFile::read(&find_client_file()?)?;
     let client = outlast(async || Client::connect(&file).await).await?;
     let job = until(&client, id, |job| job.summary.terminal).await?;
     format.print(&job, report_trouble);

@@ -1,6 +1,7 @@
 //! The commands about jobs.
 
 mod change;
+mod exec;
 mod follow;
 mod show;
 mod submit;
@@ -54,6 +55,11 @@ pub enum Command {
     },
     /// Wait for a job to end, and exit with its code
     Wait(OneJob),
+    /// Run a command, or a shell, inside your own running job
+    #[command(
+        after_help = "Examples:\n  sunward exec tokyo-42\n  sunward exec tokyo-42 --rank 1 -- nvidia-smi"
+    )]
+    Exec(exec::Options),
     /// Cancel jobs, by id or by filter
     Cancel(change::Cancel),
     /// Change a job's time limit, deadline or priority
@@ -124,6 +130,7 @@ impl Command {
                 follow::logs(&connect().await?, &job.id, follow, job.format).await?
             }
             Self::Wait(job) => return follow::wait(&job.id, job.format).await,
+            Self::Exec(options) => return exec::run(options).await,
             Self::Cancel(cancel) => cancel.run().await?,
             Self::Update(update) => update.run().await?,
             Self::Hold(job) => change::hold(job, true).await?,
@@ -158,6 +165,7 @@ async fn fetch(
 ) -> anyhow::Result<()> {
     let job = client.status(id).await?;
     ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
+    ensure!(!job.files_expired, "the files of {id} are past the policy's `jobs.keep_files`");
     let (files, within) = if wants_checkpoint {
         (
             job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?,

@@ -43,6 +43,7 @@ pub fn status(status: &JobStatus) {
         ("region", Some(job.region.to_string())),
         ("owner", Some(format!("{} of {}", job.user, job.team))),
         ("command", Some(status.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "))),
+        ("image", status.image.clone()),
         ("class", Some(job.class.to_string())),
         ("priority", (status.priority != 0).then(|| status.priority.to_string())),
         ("gpus", Some(size(job))),

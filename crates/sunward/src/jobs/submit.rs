@@ -70,6 +70,18 @@ pub struct Options {
     /// Set a variable; a name alone passes on its value here. May be repeated
     #[arg(long, short, value_name = "NAME=VALUE")]
     env: Vec<String>,
+    /// Set a variable to a secret of the topology; hf-token alone sets HF_TOKEN. May be repeated
+    #[arg(long, value_name = "[VARIABLE=]NAME")]
+    secret: Vec<String>,
+    /// A container image to run in
+    #[arg(long)]
+    image: Option<String>,
+    /// Put a mount that the cluster offers in the container; a name alone goes to /mnt/NAME. May be repeated
+    #[arg(long, value_name = "NAME[:PATH]")]
+    mount: Vec<String>,
+    /// The size of the container's /dev/shm [default: half of --memory, or 8G]
+    #[arg(long, alias = "shm-size")]
+    shared_memory: Option<Bytes>,
     /// The job saves when signalled and resumes from that, so it may be moved
     #[arg(long)]
     resumable: bool,
@@ -149,7 +161,27 @@ impl Options {
                 label.split_once('=').with_context(|| format!("--label {label}: give {label}=VALUE"))?;
             file.labels.insert(name.into(), value.into());
         }
+        for secret in &self.secret {
+            let usual = secret.to_uppercase().replace('-', "_");
+            let (variable, name) = secret.split_once('=').unwrap_or((&usual, secret));
+            // The complaint must not quote it: it may be the value itself.
+            let name = name
+                .parse()
+                .ok()
+                .context("--secret takes the name of a secret in the topology, not its value")?;
+            file.secrets.insert(variable.into(), name);
+        }
+        for mount in &self.mount {
+            let usual = format!("/mnt/{mount}");
+            let (name, place) = mount.split_once(':').unwrap_or((mount, &usual));
+            let name = name.parse().context(
+                "--mount takes the name of a mount that the cluster offers, not a path of the node",
+            )?;
+            file.mounts.insert(name, place.into());
+        }
         let spec = JobSpec {
+            image: self.image.or(file.image),
+            shared_memory: self.shared_memory.or(file.shared_memory),
             name: self.name.or(file.name),
             command: if self.command.is_empty() { file.command } else { Command(self.command) },
             gpus: self.gpus.unwrap_or(file.gpus),

@@ -13,7 +13,7 @@ use clap::Args;
 use sunward_client::Client;
 use sunward_domain::api::{ClientFile, Fleet};
 use sunward_domain::{NodeName, Policy, RegionName};
-use sunward_executor::PidLock;
+use sunward_executor::{PidLock, find_program, let_pass};
 use sunward_runtime::{NodeFolder, PolicyFile, Site, leased_nodes};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -68,8 +68,10 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let (stopped, mut hung_up) = (stop_signal()?, signal(SignalKind::hangup())?);
     let mut fleet = LocalFleet::claim(plan)?;
-    let client = plan.write()?;
-    fleet.start(history)?;
+    let written = plan.write()?;
+    let client = written.default_client;
+    wait_for_ports(&written.ports)?;
+    fleet.start(history, written.ports[0])?;
     let work = async {
         tokio::time::timeout(START_TIMEOUT, until_ready(&client)).await.with_context(|| {
             format!(
@@ -112,6 +114,15 @@ struct LocalFleet<'a> {
 
 impl<'a> LocalFleet<'a> {
     fn claim(plan: &'a Plan) -> anyhow::Result<Self> {
+        let mut names = std::collections::BTreeSet::new();
+        for node in
+            plan.topology.value.clusters().flat_map(|(_, cluster)| cluster.node_names.iter().flatten())
+        {
+            ensure!(
+                names.insert(node),
+                "two regions have a node named {node}, and `up` needs them apart; rename one"
+            );
+        }
         let nodes: u32 = plan
             .topology
             .value
@@ -123,6 +134,7 @@ impl<'a> LocalFleet<'a> {
             nodes <= MAX_NODES,
             "the topology has {nodes} nodes, and `up` runs at most {MAX_NODES}; `sunward simulate` takes any size"
         );
+        let_pass(&plan.folder).with_context(|| format!("cannot make {}", plan.folder.display()))?;
         init::make_private_folder(&plan.folder.join("logs"))?;
         let Some(lock) = PidLock::acquire(&plan.folder.join(LOCK))? else {
             bail!(
@@ -132,7 +144,6 @@ impl<'a> LocalFleet<'a> {
         };
         _ = std::fs::remove_file(plan.folder.join(DEFAULT_CLIENT));
         children::end_leftovers(&plan.folder.join(PIDS), &plan.folder.join("sites"));
-        wait_for_ports(plan)?;
         Ok(Self { plan, children: Children::new(plan.folder.join("logs")), _lock: lock })
     }
 
@@ -144,7 +155,7 @@ impl<'a> LocalFleet<'a> {
         self.plan.folder.join("nodes").join(node.as_str())
     }
 
-    fn start(&mut self, history: Option<&Path>) -> anyhow::Result<()> {
+    fn start(&mut self, history: Option<&Path>, hub_port: u16) -> anyhow::Result<()> {
         let (plan, nats_server, sunward) = (self.plan, find_nats_server()?, std::env::current_exe()?);
         for site in ["hub"].into_iter().chain(plan.regions().map(RegionName::as_str)) {
             self.children.add(
@@ -154,28 +165,24 @@ impl<'a> LocalFleet<'a> {
             )?;
             // A leaf that finds no hub waits a second or two before it tries again.
             if site == "hub" {
-                wait_until(|| std::net::TcpStream::connect(("127.0.0.1", plan.ports().start)).is_ok());
+                wait_until(|| std::net::TcpStream::connect(("127.0.0.1", hub_port)).is_ok());
             }
         }
         let agent =
             |kind: &str, site: PathBuf| -> Vec<OsString> { vec![kind.into(), "--site".into(), site.into()] };
         self.children.add("global".into(), &sunward, agent("global", plan.site("global")))?;
         for region in &plan.topology.value.regions {
-            let site = plan.site(region.name.as_str());
-            let mut arguments =
-                [agent("region", site.clone()), vec!["--dir".into(), self.region_state(&region.name).into()]]
-                    .concat();
+            let mut arguments = [
+                agent("region", plan.site(region.name.as_str())),
+                vec!["--emulate".into(), "--dir".into(), self.region_state(&region.name).into()],
+            ]
+            .concat();
             arguments.extend(history.into_iter().flat_map(|file| ["--history".into(), file.into()]));
             self.children.add(format!("region/{}", region.name), &sunward, arguments)?;
-            for cluster in region.clusters.iter().filter(|cluster| !cluster.purchase.is_rented()) {
-                for index in 0..cluster.nodes {
-                    let node = cluster.name.node(index.into());
-                    let mut arguments = agent("node", site.join(Site::NODE));
-                    arguments.extend(
-                        ["--cluster", cluster.name.as_str(), "--name", node.as_str(), "--dir"]
-                            .map(OsString::from),
-                    );
-                    arguments.push(self.node_state(&node).into());
+            for cluster in &region.clusters {
+                for (node, index) in cluster.fixed_nodes().into_iter().zip(0..) {
+                    let mut arguments = agent("node", plan.node_site(&region.name, &node));
+                    arguments.extend(["--emulate".into(), "--dir".into(), self.node_state(&node).into()]);
                     arguments.extend(
                         cluster.rack_of(index).into_iter().flat_map(|rack| ["--rack".into(), rack.into()]),
                     );
@@ -209,8 +216,8 @@ impl<'a> LocalFleet<'a> {
     fn reload(&self, (value, text): (Policy, String)) -> anyhow::Result<()> {
         let mut plan = self.plan.clone();
         plan.policy = Source { value, text, path: None };
-        plan.carbon.clear();
-        let client = plan.write()?;
+        plan.is_topology_new = false;
+        let client = plan.write()?.default_client;
         plan.regions().for_each(|region| self.children.hang_up(&format!("nats/{region}")));
         init::write_json(&plan.folder.join(DEFAULT_CLIENT), &client)
     }
@@ -258,8 +265,8 @@ fn wait_until(holds: impl Fn() -> bool) -> bool {
     true
 }
 
-fn wait_for_ports(plan: &Plan) -> anyhow::Result<()> {
-    for port in plan.ports() {
+fn wait_for_ports(ports: &[u16]) -> anyhow::Result<()> {
+    for &port in ports {
         ensure!(
             wait_until(|| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()),
             "port {port} is in use; choose another range with --port"
@@ -268,11 +275,8 @@ fn wait_for_ports(plan: &Plan) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Debian installs it in /usr/sbin, which is not on an ordinary user's path.
 fn find_nats_server() -> anyhow::Result<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/local/sbin".into(), "/usr/sbin".into()]);
-    folders.map(|folder| folder.join("nats-server")).find(|program| program.is_file()).context(
+    find_program("nats-server").context(
         "nats-server is not installed; run `sudo apt-get install nats-server`, or put a release from \
          https://github.com/nats-io/nats-server/releases on your PATH",
     )

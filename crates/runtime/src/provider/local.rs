@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use sunward_domain::{ClusterName, NodeName, topology};
+use sunward_domain::{NodeName, topology};
 use sunward_scheduler::cluster::{Event, Task};
 
 use crate::NodeFolder;
@@ -17,8 +18,7 @@ use crate::driver::Mailbox;
 
 const LEASES: &str = "leases";
 
-pub(super) struct LocalProvider {
-    cluster: ClusterName,
+pub(crate) struct LocalProvider {
     /// Holds a folder for each node. The folder is the instance: it is made first and deleted last.
     folder: PathBuf,
     node_site: PathBuf,
@@ -48,7 +48,7 @@ impl LocalProvider {
         program: PathBuf,
     ) -> Self {
         let folder = region_state.join(LEASES).join(cluster.name.as_str());
-        Self { cluster: cluster.name.clone(), folder, node_site, program, children: BTreeMap::new() }
+        Self { folder, node_site, program, children: BTreeMap::new() }
     }
 
     /// One thread makes the calls in turn, so a listing never sees half a node.
@@ -76,11 +76,12 @@ impl LocalProvider {
 
     fn create(&mut self, node: &NodeName) -> io::Result<()> {
         let state = self.folder.join(node.as_str());
-        fs::create_dir_all(&state)?;
+        sunward_executor::let_pass(&state)?;
+        let log = File::options().create(true).append(true).mode(0o600).open(state.join("agent.log"))?;
         let mut command = Command::new(&self.program);
-        command.args(["node", "--cluster", self.cluster.as_str(), "--name", node.as_str()]);
+        command.args(["node", "--emulate", "--name", node.as_str()]);
         command.arg("--site").arg(&self.node_site).arg("--dir").arg(&state);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(state.join("agent.log"))?);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         // Like a rented machine, it outlives the region's process.
         let child =
             self.children.entry(node.clone()).insert_entry(command.process_group(0).spawn()?).into_mut();
@@ -99,7 +100,7 @@ impl LocalProvider {
         if let Some(mut child) = self.children.remove(node) {
             child.kill().and_then(|()| child.wait())?;
         }
-        sunward_executor::remove_folder(&state)
+        NodeFolder::at(state).remove()
     }
 
     /// A node whose agent has died is a machine that has: nothing of it may live on.

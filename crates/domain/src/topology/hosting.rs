@@ -1,0 +1,100 @@
+//! How a region's nodes run jobs: as whom, in what, and with which folders and secrets.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Topology;
+use crate::document::{Invalid, ensure};
+use crate::{Owner, RegionName, SecretName, TeamName};
+
+keywords!(Engine, "a container engine", {
+    /// Docker if the node has it, or else Podman.
+    Auto => "auto",
+    Docker => "docker",
+    Podman => "podman",
+    None => "none",
+});
+
+keywords!(Cloud, "a cloud", {
+    Aws => "aws",
+    Gcp => "gcp",
+    Azure => "azure",
+});
+
+/// A folder of a cluster's nodes that containers may ask for.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub path: PathBuf,
+    #[serde(default)]
+    pub writable: bool,
+}
+
+/// Unix accounts by `TEAM.USER`, `TEAM` or `*`. In an account, `{user}` and `{team}` are filled in.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Accounts(BTreeMap<String, String>);
+
+impl Accounts {
+    /// The account's name, and whether the operator wrote it out in full.
+    pub fn of(&self, Owner { team, user }: &Owner) -> Option<(String, bool)> {
+        let written = [format!("{team}.{user}"), team.to_string(), "*".into()]
+            .iter()
+            .find_map(|key| self.0.get(key))?;
+        let name = written.replace("{user}", user.as_str()).replace("{team}", team.as_str());
+        let is_literal = name == *written;
+        Some((name, is_literal))
+    }
+
+    pub(super) fn check(&self, field: &str) -> Result<(), Invalid> {
+        let is_name = |text: &str| text.parse::<TeamName>().is_ok_and(|name| name.as_str() == text);
+        let is_key = |key: &String| key == "*" || key.splitn(2, '.').all(is_name);
+        ensure(self.0.keys().all(is_key), field, r#"must be by "team.user", "team" or "*", in lower case"#)
+    }
+}
+
+/// Only its name is here. Its value is a file at each region that has it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Secret {
+    pub name: SecretName,
+    /// The teams whose jobs may ask for it.
+    pub teams: Vec<TeamName>,
+    /// The regions that have it. Default: all.
+    pub regions: Option<Vec<RegionName>>,
+}
+
+impl Secret {
+    pub fn is_in(&self, region: &RegionName) -> bool {
+        self.regions.as_ref().is_none_or(|regions| regions.contains(region))
+    }
+
+    pub(super) fn check(&self, topology: &Topology) -> Result<(), Invalid> {
+        let field = |name: &str| format!("secret {}: {name}", self.name);
+        ensure(!self.teams.is_empty(), &field("teams"), "must name at least one team")?;
+        self.regions
+            .iter()
+            .flatten()
+            .try_for_each(|region| topology.check_region_name(region, &field("regions")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_exact_account_counts() {
+        let accounts: Accounts = toml::from_str("'a.b' = 'one'\na = 'svc-{team}'\n'*' = '{user}'").unwrap();
+        let of = |team: &str, user: &str| {
+            accounts.of(&Owner { team: team.parse().unwrap(), user: user.parse().unwrap() }).unwrap()
+        };
+
+        assert_eq!(
+            [of("a", "b"), of("a", "c"), of("d", "b")],
+            [("one".into(), true), ("svc-a".into(), false), ("b".into(), false)]
+        );
+    }
+}

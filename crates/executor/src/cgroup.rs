@@ -1,0 +1,105 @@
+//! Limits on a plain job's memory and CPUs, through cgroup v2.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use sunward_domain::{Bytes, Cpus};
+
+use crate::tree;
+
+const CONTROLLERS: [&str; 2] = ["memory", "cpu"];
+const PERIOD_MICROS: u64 = 100_000;
+
+/// The group under which each attempt gets its own.
+pub struct Cgroups {
+    root: PathBuf,
+    /// Controllers that the host does not hand down.
+    pub lacks: Vec<&'static str>,
+}
+
+impl Cgroups {
+    /// Apart from the agent's own group, which its service manager must be free to start it in again.
+    pub const USUAL: &str = "/sys/fs/cgroup/sunward";
+
+    pub fn open(root: &Path) -> io::Result<Self> {
+        let parent = root.parent().filter(|parent| parent.join("cgroup.controllers").exists());
+        let parent = parent.ok_or_else(|| io::Error::other("it is not in a cgroup v2 hierarchy"))?;
+        fs::create_dir_all(root)?;
+        let is_enabled = |controller: &&str| {
+            let enable =
+                |group: &Path| fs::write(group.join("cgroup.subtree_control"), format!("+{controller}"));
+            _ = enable(parent);
+            enable(root).is_ok()
+        };
+        Ok(Self {
+            root: root.into(),
+            lacks: CONTROLLERS.into_iter().filter(|name| !is_enabled(name)).collect(),
+        })
+    }
+
+    /// A limit of zero is none.
+    pub fn create(&self, name: &str, cpus: Cpus, memory: Bytes) -> io::Result<Cgroup> {
+        let path = self.root.join(name);
+        fs::create_dir_all(&path)?;
+        if memory.0 > 0 && !self.lacks.contains(&"memory") {
+            fs::write(path.join("memory.max"), memory.0.to_string())?;
+            // A kernel without swap has no such file.
+            _ = fs::write(path.join("memory.swap.max"), "0");
+        }
+        if cpus.milli() > 0 && !self.lacks.contains(&"cpu") {
+            let micros = (cpus.milli() * PERIOD_MICROS / 1000).max(1000);
+            fs::write(path.join("cpu.max"), format!("{micros} {PERIOD_MICROS}"))?;
+        }
+        Ok(Cgroup(path))
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Cgroup(PathBuf);
+
+impl Cgroup {
+    pub(crate) fn join(&self) -> io::Result<()> {
+        fs::write(self.0.join("cgroup.procs"), "0")
+    }
+
+    pub(crate) fn ran_out_of_memory(&self) -> bool {
+        let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
+        events.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+    }
+
+    /// Kills whatever is still in it.
+    pub(crate) fn remove(&self) {
+        tree::kill_all(|| {
+            let members = fs::read_to_string(self.0.join("cgroup.procs")).unwrap_or_default();
+            members
+                .lines()
+                .filter_map(|pid| pid.parse().ok().filter(|pid| *pid > 0))
+                .map(Pid::from_raw)
+                .collect()
+        });
+        _ = fs::remove_dir(&self.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn limits_are_written_as_the_kernel_reads_them() {
+        let host = tempfile::tempdir().unwrap();
+        assert!(Cgroups::open(&host.path().join("jobs")).is_err());
+        fs::write(host.path().join("cgroup.controllers"), "cpu memory").unwrap();
+        let cgroups = Cgroups::open(&host.path().join("jobs")).unwrap();
+
+        let limited = cgroups.create("a", Cpus::from_milli(2500), Bytes(1 << 30)).unwrap();
+        let free = cgroups.create("b", Cpus::default(), Bytes(0)).unwrap();
+
+        let read = |name| fs::read_to_string(limited.0.join(name)).unwrap();
+        assert_eq!([read("cpu.max"), read("memory.max")], ["250000 100000", "1073741824"]);
+        assert_eq!(fs::read_dir(free.0).unwrap().count(), 0);
+    }
+}

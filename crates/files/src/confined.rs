@@ -1,0 +1,57 @@
+//! Reads a folder that someone with fewer rights may be changing meanwhile.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::{OFlag, readlinkat};
+
+/// One entry, held by a handle, so that it stays the same one whatever becomes of its path.
+pub(crate) struct Held(File);
+
+impl Held {
+    /// `root` has no links in it. A folder on the way to `path` may have become a link since it was
+    /// listed, so what counts is where the kernel says that the entry lies.
+    pub fn beneath(root: &Path, path: &Path) -> io::Result<Self> {
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW;
+        let held = Self(File::options().read(true).custom_flags(flags.bits()).open(path)?);
+        match fs::read_link(held.handle())?.starts_with(root) {
+            true => Ok(held),
+            false => Err(io::ErrorKind::NotFound.into()),
+        }
+    }
+
+    fn handle(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+    }
+
+    pub fn metadata(&self) -> io::Result<fs::Metadata> {
+        self.0.metadata()
+    }
+
+    pub fn target(&self) -> io::Result<PathBuf> {
+        Ok(readlinkat(&self.0, "")?.into())
+    }
+
+    pub fn open(&self) -> io::Result<File> {
+        File::open(self.handle())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_that_has_become_a_link_leads_nowhere() {
+        let (job, agent) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        fs::write(agent.path().join("login"), "secret").unwrap();
+        std::os::unix::fs::symlink(agent.path(), job.path().join("was-a-folder")).unwrap();
+        let hold = |path| Held::beneath(&job.path().canonicalize().unwrap(), &job.path().join(path));
+
+        assert!(hold("was-a-folder/login").is_err());
+        assert_eq!(hold("was-a-folder").unwrap().target().unwrap(), agent.path());
+    }
+}

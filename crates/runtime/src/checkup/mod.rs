@@ -1,0 +1,96 @@
+//! What `sunward doctor` can find out about an agent's surroundings.
+
+mod login;
+mod node;
+mod region;
+
+use std::fmt::Display;
+use std::path::Path;
+
+use serde::Serialize;
+use sunward_domain::{Duration, Timestamp};
+
+use crate::subjects::Permissions;
+use crate::{AgentFile, Error, Role, Site, wall_clock};
+
+pub use self::login::check_login;
+
+/// Deadlines and certificates go by the clock. Timeouts do not.
+const MOST_SKEW: Duration = Duration::seconds(2);
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    Warning,
+    Fault,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    pub detail: String,
+    pub mend: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Findings(pub Vec<Finding>);
+
+impl Findings {
+    pub fn ok(&mut self, check: &'static str, detail: impl Display) {
+        self.0.push(Finding { check, verdict: Verdict::Ok, detail: detail.to_string(), mend: None });
+    }
+
+    pub fn warn(&mut self, check: &'static str, detail: impl Display, mend: impl Display) {
+        self.0.push(Finding {
+            check,
+            verdict: Verdict::Warning,
+            detail: detail.to_string(),
+            mend: Some(mend.to_string()),
+        });
+    }
+
+    pub fn fault(&mut self, check: &'static str, detail: impl Display, mend: impl Display) {
+        self.0.push(Finding {
+            check,
+            verdict: Verdict::Fault,
+            detail: detail.to_string(),
+            mend: Some(mend.to_string()),
+        });
+    }
+
+    /// `theirs` was read at some moment between `asked_at` and now.
+    pub fn compare_clocks(&mut self, whose: impl Display, theirs: Timestamp, asked_at: Timestamp) {
+        let (ahead, behind) = (theirs - wall_clock(), asked_at - theirs);
+        let mend = "keep both machines on NTP (`timedatectl set-ntp true`), then restart the agent whose clock was set";
+        match (ahead > MOST_SKEW, behind > MOST_SKEW) {
+            (true, _) => {
+                self.fault("clock", format!("{whose} is {} ahead of this machine", ahead.rounded()), mend)
+            }
+            (_, true) => {
+                self.fault("clock", format!("{whose} is {} behind this machine", behind.rounded()), mend)
+            }
+            _ => self.ok("clock", format!("agrees with {whose}")),
+        }
+    }
+}
+
+/// `state` is the agent's `--dir`, if it is known.
+pub async fn check_agent(
+    findings: &mut Findings,
+    folder: &Path,
+    agent: &AgentFile,
+    state: Option<&Path>,
+) -> Result<(), Error> {
+    let nats = check_login(findings, &agent.nats, &Permissions::of_agent(&agent.role).subscribe).await;
+    match &agent.role {
+        Role::Global => {}
+        Role::Region { .. } => region::check(findings, &Site::load(folder, None)?, nats, state).await?,
+        Role::Node { region, cluster, name } => {
+            let name = name.clone().unwrap_or_else(|| cluster.node(0));
+            node::check(findings, agent, nats, (region, cluster, name), state).await?
+        }
+    }
+    Ok(())
+}

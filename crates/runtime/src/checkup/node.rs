@@ -1,0 +1,112 @@
+//! A node's GPUs, and its means of keeping jobs apart.
+
+use std::path::Path;
+
+use bytes::Bytes;
+use sunward_domain::topology::Engine;
+use sunward_domain::wire::{Address, NodeSettings};
+use sunward_domain::{ClusterName, NodeName, RegionName};
+use sunward_executor::{Cgroups, ContainerEngine, GpuDriver};
+
+use super::Findings;
+use super::login::{ping, relay_as};
+use crate::node::quarantined;
+use crate::relay::{Call, from_json};
+use crate::{AgentFile, Error, NodeFolder};
+
+pub(super) async fn check(
+    findings: &mut Findings,
+    agent: &AgentFile,
+    is_connected: bool,
+    (region, cluster, name): (&RegionName, &ClusterName, NodeName),
+    state: Option<&Path>,
+) -> Result<(), Error> {
+    let mut settings = None;
+    if is_connected {
+        let relay = relay_as(agent, Address::Node(region.clone(), name)).await?;
+        ping(findings, &relay, region, "start `sunward region` at this site").await;
+        match relay
+            .call(region, &Call::Settings { cluster: cluster.clone() }, Bytes::new())
+            .await
+            .and_then(|reply| from_json(&reply))
+        {
+            Ok(said) => settings = Some(said),
+            Err(error) if error.retryable => {}
+            Err(error) => findings.fault("regions", error, "install the region's folder from `sunward init`"),
+        }
+    }
+    check_gpus(findings, settings.as_ref(), state);
+    check_isolation(findings);
+    let wanted = settings.map_or(Engine::Auto, |settings| settings.containers);
+    match ContainerEngine::find(wanted).and_then(|engine| engine.run(&["info"])) {
+        _ if wanted == Engine::None => {}
+        Ok(()) => findings.ok("containers", "the engine answers"),
+        Err(error) => findings.warn(
+            "containers",
+            error,
+            "install and start Docker or Podman, or give the cluster `containers = \"none\"`",
+        ),
+    }
+    Ok(())
+}
+
+fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: Option<&Path>) {
+    let gpus = match GpuDriver::open().and_then(|driver| driver.survey(settings.is_some_and(|settings| settings.mig))) {
+        Ok(gpus) => gpus,
+        Err(_) if settings.is_some_and(|settings| settings.gpus == 0) => return,
+        Err(problem) => return findings.fault("GPUs", problem, "install NVIDIA's driver and start the machine again; to try Sunward without GPUs, set SUNWARD_EMULATE=true"),
+    };
+    if let Some(NodeSettings { gpus: wanted, mig, gpu_model, .. }) = settings {
+        let kind = if *mig { "MIG slices" } else { "whole GPUs" };
+        if gpus.len() < usize::from(*wanted) {
+            findings.fault(
+                "GPUs",
+                format!("the driver has {} {kind}, and the cluster's nodes should have {wanted}", gpus.len()),
+                "see `nvidia-smi -L`, or correct `gpus_per_node` and `mig`",
+            );
+        }
+        let letters = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+        if let Some(other) =
+            gpus.iter().find(|gpu| !mig && !letters(&gpu.model).contains(&letters(gpu_model)))
+        {
+            findings.warn(
+                "GPUs",
+                format!("{} is {}, and the cluster's model is {gpu_model}", other.uuid, other.model),
+                "correct `gpu_model`, or put the node in another cluster",
+            );
+        }
+    }
+    for gpu in gpus {
+        let reset = format!("reset it with `nvidia-smi --gpu-reset -i {}`", gpu.card);
+        match state.and_then(|state| quarantined(&NodeFolder::at(state.into()), &gpu.card)) {
+            _ if gpu.ecc_errors > 0 => findings.fault(
+                "GPUs",
+                format!("{} has {} uncorrected ECC errors", gpu.uuid, gpu.ecc_errors),
+                reset,
+            ),
+            Some((file, why)) => findings.fault(
+                "GPUs",
+                format!("{} is in quarantine after {why}", gpu.uuid),
+                format!("{reset} and delete {}, or start the machine again", file.display()),
+            ),
+            None => findings.ok("GPUs", format!("{} {}", gpu.uuid, gpu.model)),
+        }
+    }
+}
+
+fn check_isolation(findings: &mut Findings) {
+    match nix::unistd::geteuid().is_root() {
+        true => findings.ok("users", "jobs run as unprivileged users"),
+        false => findings.warn("users", "an agent that is not root runs jobs as itself, so they can read its login and each other's files", "run the node's agent as root"),
+    }
+    let controllers = std::fs::read_to_string(Path::new(Cgroups::USUAL).with_file_name("cgroup.controllers"))
+        .unwrap_or_default();
+    match ["cpu", "memory"].iter().all(|needed| controllers.split_whitespace().any(|name| name == *needed)) {
+        true => findings.ok("limits", "cgroup v2 can limit jobs' CPUs and memory"),
+        false => findings.warn(
+            "limits",
+            "without cgroup v2, the CPUs and memory of plain jobs are not limited",
+            "boot with systemd.unified_cgroup_hierarchy=1",
+        ),
+    }
+}

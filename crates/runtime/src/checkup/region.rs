@@ -1,0 +1,80 @@
+//! A region's peers, store, secrets and providers.
+
+use std::path::Path;
+
+use sunward_domain::wire::Address;
+
+use super::Findings;
+use super::login::{ping, relay_as};
+use crate::provider::Remote;
+use crate::region::RegionStore;
+use crate::site::read_secret;
+use crate::{Error, Site};
+
+pub(super) async fn check(
+    findings: &mut Findings,
+    site: &Site,
+    is_connected: bool,
+    state: Option<&Path>,
+) -> Result<(), Error> {
+    let spec = site.region()?;
+    if is_connected {
+        let relay = relay_as(&site.agent, Address::Region(spec.name.clone())).await?;
+        for peer in &site.topology.regions {
+            let mend = match peer.name == spec.name {
+                true => "start `sunward region` here",
+                false => {
+                    "start it, with this topology; if no other region answers, this site's NATS server has no link to the hub, and its log says why"
+                }
+            };
+            ping(findings, &relay, &peer.name, mend).await;
+        }
+    }
+    let store = match (&spec.store, state) {
+        (Some(url), _) => Some((url.clone(), RegionStore::in_bucket(url, &spec.name))),
+        (None, state) => state
+            .map(|state| state.join("store"))
+            .filter(|folder| folder.exists())
+            .map(|folder| (folder.display().to_string(), RegionStore::in_folder(&folder))),
+    };
+    if let Some((place, store)) = store {
+        match async { store.map_err(|error| error.to_string())?.probe().await.map_err(|error| error.to_string()) }.await {
+            Ok(()) => findings.ok("store", format!("{place} can be written, read, listed and cleared")),
+            Err(problem) => findings.fault("store", format!("{place}: {problem:.400}"), "see that it exists and has room, and that a bucket's credentials are in the site's file `environment`"),
+        }
+    }
+    for name in
+        site.topology.secrets.iter().filter(|secret| secret.is_in(&spec.name)).map(|secret| &secret.name)
+    {
+        match read_secret(&site.folder, name) {
+            Ok(_) => findings.ok("secrets", format!("{name} has a value")),
+            Err(problem) => findings.fault(
+                "secrets",
+                format!("{name}: {problem}"),
+                format!("put its value in {}", site.folder.join(Site::SECRETS).join(name.as_str()).display()),
+            ),
+        }
+    }
+    for cluster in spec.clusters.iter().filter(|cluster| cluster.purchase.is_rented()) {
+        let listing = async {
+            Ok::<_, String>(match Remote::open(site, cluster).map_err(|error| error.to_string())? {
+                Some(remote) => Some(remote.list().await?.len()),
+                None => None,
+            })
+        };
+        match listing.await {
+            Ok(Some(nodes)) => findings.ok("providers", format!("{} lists {nodes} nodes", cluster.name)),
+            Ok(None) => findings.warn(
+                "providers",
+                format!("{} runs its jobs on this machine, with emulated GPUs", cluster.name),
+                "give it a `provider` in the topology",
+            ),
+            Err(problem) => findings.fault(
+                "providers",
+                format!("{}: {problem}", cluster.name),
+                "correct its `provider`, or the credentials that it uses",
+            ),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! The provider whose nodes are pods. Four calls of the API are all that it needs.
+
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use reqwest::{Certificate, Method, StatusCode};
+use serde_json::{Map, Value, json};
+use sunward_domain::{NodeName, topology};
+
+use super::lease_of;
+use crate::{AgentFile, Error, Site, in_full};
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const TIMEOUT: Duration = Duration::from_secs(30);
+const NODE_LABEL: &str = "sunward/node";
+
+pub(crate) struct Kubernetes {
+    spec: topology::Kubernetes,
+    cluster: topology::Cluster,
+    login: AgentFile,
+    http: reqwest::Client,
+    /// Of the namespace.
+    url: String,
+    /// Read for each call, as the cluster replaces it.
+    token: PathBuf,
+    has_stored_login: Cell<bool>,
+}
+
+impl Kubernetes {
+    pub fn open(
+        spec: topology::Kubernetes,
+        cluster: &topology::Cluster,
+        login: AgentFile,
+        site: &Path,
+    ) -> Result<Self, Error> {
+        let credentials =
+            spec.credentials.as_ref().map_or(SERVICE_ACCOUNT.into(), |folder| site.join(folder));
+        let unusable = |problem: String| {
+            Error::Config(format!(
+                "`cluster {}: provider`: {}: {problem}; outside Kubernetes, give `server` and `credentials`",
+                cluster.name,
+                credentials.join("ca.crt").display()
+            ))
+        };
+        let pem = std::fs::read(credentials.join("ca.crt")).map_err(|error| unusable(error.to_string()))?;
+        sunward_client::install_tls();
+        let http = Certificate::from_pem_bundle(&pem)
+            .and_then(|roots| reqwest::Client::builder().tls_certs_only(roots).timeout(TIMEOUT).build());
+        let server = spec.server.as_deref().unwrap_or("https://kubernetes.default.svc").trim_end_matches('/');
+        Ok(Self {
+            http: http.map_err(|error| unusable(in_full(error)))?,
+            url: format!("{server}/api/v1/namespaces/{}", spec.namespace.as_deref().unwrap_or("sunward")),
+            token: credentials.join("token"),
+            cluster: cluster.clone(),
+            has_stored_login: false.into(),
+            spec,
+            login,
+        })
+    }
+
+    pub async fn create(&self, node: &NodeName) -> Result<(), String> {
+        if !self.has_stored_login.get() {
+            let login = serde_json::to_string(&self.login).expect("a login is plain data");
+            let name = self.name(self.cluster.name.as_str());
+            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {Site::AGENT: login}});
+            self.call(
+                Method::PATCH,
+                &format!("secrets/{name}?fieldManager=sunward&force=true"),
+                Some(secret),
+                None,
+            )
+            .await?;
+        }
+        let created = self.call(Method::POST, "pods", Some(self.pod(node)), Some(StatusCode::CONFLICT)).await;
+        self.has_stored_login.set(created.is_ok());
+        created.map(drop)
+    }
+
+    pub async fn delete(&self, node: &NodeName) -> Result<(), String> {
+        self.call(
+            Method::DELETE,
+            &format!("pods/{}", self.name(node.as_str())),
+            None,
+            Some(StatusCode::NOT_FOUND),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// A pod that has ended is a machine that has, and is cleared away.
+    pub async fn list(&self) -> Result<Vec<NodeName>, String> {
+        let query = format!(
+            "pods?labelSelector=sunward/fleet%3D{},sunward/cluster%3D{}",
+            self.login.fleet, self.cluster.name
+        );
+        let (listing, mut nodes) = (self.call(Method::GET, &query, None, None).await?, Vec::new());
+        for pod in listing["items"].as_array().ok_or("the answer is not a list of pods")? {
+            let node =
+                lease_of(&self.cluster, pod["metadata"]["labels"][NODE_LABEL].as_str().unwrap_or_default())?;
+            let has_ended = matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+            if !has_ended || self.delete(&node).await.is_err() {
+                nodes.push(node);
+            }
+        }
+        Ok(nodes)
+    }
+
+    fn name(&self, of: &str) -> String {
+        format!("sunward-{}-{}", self.login.fleet, of.replace('_', "-"))
+    }
+
+    fn pod(&self, node: &NodeName) -> Value {
+        let (spec, cluster) = (&self.spec, &self.cluster);
+        let resources = [
+            (
+                spec.gpu_resource.as_deref().unwrap_or("nvidia.com/gpu"),
+                Some(u64::from(cluster.gpus_per_node)).filter(|gpus| *gpus > 0).map(|gpus| gpus.to_string()),
+            ),
+            ("cpu", cluster.cpus_per_node.map(|cpus| format!("{}m", cpus.milli()))),
+            ("memory", cluster.memory_per_node.map(|memory| memory.0.to_string())),
+        ];
+        let limits: Map<_, _> =
+            resources.into_iter().filter_map(|(name, amount)| Some((name.into(), amount?.into()))).collect();
+        let mut container = json!({
+            "name": "node",
+            "image": spec.image,
+            // The pod has its own limits, which jobs must not leave.
+            "command": ["sunward", "node", "--site", "/etc/sunward", "--dir", "/var/lib/sunward/node", "--name", node, "--no-cgroup"],
+            "resources": {"limits": limits},
+            // So that it can run each job as a user who cannot read its login.
+            "securityContext": {"runAsUser": 0, "allowPrivilegeEscalation": false},
+            "volumeMounts": [
+                {"name": "login", "mountPath": "/etc/sunward", "readOnly": true},
+                {"name": "state", "mountPath": "/var/lib/sunward"},
+                {"name": "shared-memory", "mountPath": "/dev/shm"},
+            ],
+        });
+        merge(&mut container, &spec.container);
+        let mut pod = json!({
+            "containers": [container],
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 5,
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            // Then the pod's first process reaps what is orphaned.
+            "shareProcessNamespace": true,
+            "volumes": [
+                {"name": "login", "secret": {"secretName": self.name(cluster.name.as_str()), "defaultMode": 0o400}},
+                {"name": "state", "emptyDir": {}},
+                {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
+            ],
+        });
+        merge(&mut pod, &spec.pod);
+        let labels =
+            json!({"sunward/fleet": self.login.fleet, "sunward/cluster": cluster.name, NODE_LABEL: node});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name(node.as_str()), "labels": labels}, "spec": pod})
+    }
+
+    /// `harmless` is the status which says that it had been done already.
+    async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Value>,
+        harmless: Option<StatusCode>,
+    ) -> Result<Value, String> {
+        let token = tokio::fs::read_to_string(&self.token)
+            .await
+            .map_err(|error| format!("{}: {error}", self.token.display()))?;
+        let kind = if method == Method::PATCH { "application/apply-patch+yaml" } else { "application/json" };
+        let request = self
+            .http
+            .request(method, format!("{}/{path}", self.url))
+            .bearer_auth(token.trim())
+            .header("Content-Type", kind);
+        let response = request
+            .body(body.map(|body| body.to_string()).unwrap_or_default())
+            .send()
+            .await
+            .map_err(in_full)?;
+        let status = response.status();
+        let answer: Value = response.json().await.map_err(|error| format!("{status}: {}", in_full(error)))?;
+        match status.is_success() || Some(status) == harmless {
+            true => Ok(answer),
+            false => Err(format!("{status}: {:.500}", answer["message"].as_str().unwrap_or_default())),
+        }
+    }
+}
+
+/// Tables are merged and lists joined. Anything else is replaced.
+fn merge(into: &mut Value, changes: &Map<String, Value>) {
+    for (key, change) in changes {
+        match (&mut into[key], change) {
+            (table @ Value::Object(_), Value::Object(changes)) => merge(table, changes),
+            (Value::Array(list), Value::Array(more)) => list.extend(more.iter().cloned()),
+            (value, change) => *value = change.clone(),
+        }
+    }
+}

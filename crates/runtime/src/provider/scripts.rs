@@ -1,0 +1,75 @@
+//! The provider that runs the operator's own commands.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sunward_domain::{Command, NodeName, topology};
+
+use super::lease_of;
+use crate::AgentFile;
+use crate::command::{self, Failure};
+
+const BOOT: &str = include_str!("boot.sh");
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub(crate) struct Scripts {
+    pub spec: topology::Scripts,
+    pub cluster: topology::Cluster,
+    pub login: AgentFile,
+    pub folder: PathBuf,
+}
+
+impl Scripts {
+    pub async fn create(&self, node: &NodeName) -> Result<(), String> {
+        let login = serde_json::to_string(&self.login).expect("a login is plain data");
+        self.run(
+            &self.spec.create,
+            Some(node),
+            &BOOT.replace("@NODE@", node.as_str()).replace("@LOGIN@", &login),
+        )
+        .await
+        .map(drop)
+    }
+
+    pub async fn delete(&self, node: &NodeName) -> Result<(), String> {
+        self.run(&self.spec.delete, Some(node), "").await.map(drop)
+    }
+
+    pub async fn list(&self) -> Result<Vec<NodeName>, String> {
+        self.run(&self.spec.list, None, "")
+            .await?
+            .split_whitespace()
+            .map(|name| lease_of(&self.cluster, name))
+            .collect()
+    }
+
+    async fn run(&self, words: &Command, node: Option<&NodeName>, input: &str) -> Result<String, String> {
+        let cluster = &self.cluster;
+        let facts = [
+            ("SUNWARD_FLEET", Some(self.login.fleet.clone())),
+            ("SUNWARD_CLUSTER", Some(cluster.name.to_string())),
+            ("SUNWARD_PURCHASE", Some(cluster.purchase.to_string())),
+            ("SUNWARD_NODE", node.map(NodeName::to_string)),
+            ("SUNWARD_GPUS", Some(cluster.gpus_per_node.to_string())),
+            ("SUNWARD_CPUS", cluster.cpus_per_node.map(|cpus| cpus.milli().div_ceil(1000).to_string())),
+            (
+                "SUNWARD_MEMORY_MIB",
+                cluster.memory_per_node.map(|memory| memory.0.div_ceil(1 << 20).to_string()),
+            ),
+        ];
+        let mut command = command::of(words);
+        command
+            .current_dir(&self.folder)
+            .envs(&self.spec.env)
+            .envs(facts.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        command::run(command, input, PATIENCE).await.map_err(|Failure { how, said }| {
+            // A tool may quote the script that it was given.
+            let login = &self.login.nats;
+            let secrets = login.creds.iter().flat_map(|creds| creds.lines()).chain([login.password.as_str()]);
+            let said = secrets
+                .filter(|secret| secret.len() > 8)
+                .fold(said, |said, secret| said.replace(secret, "***"));
+            format!("{how}: {:.500}", said.trim().lines().last().unwrap_or_default())
+        })
+    }
+}

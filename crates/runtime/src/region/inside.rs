@@ -1,0 +1,70 @@
+//! The two ways into a running job: its owner's commands, and its secrets.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sunward_domain::api::{ApiError, Base64, Caller, ErrorCode, ExecInput, ExecRequest, ExecStep};
+use sunward_domain::wire::Address;
+use sunward_domain::{AttemptId, JobSpec, NodeName, Owner};
+use sunward_scheduler::region::{Request, Response, Whereabouts};
+
+use super::api::Api;
+use crate::relay::{Call, to_json};
+use crate::site::read_secret;
+
+const MAX_INPUT_BYTES: usize = 32 << 10;
+
+impl Api {
+    pub(super) async fn exec(&self, place: Whereabouts, request: ExecRequest) -> Result<Bytes, ApiError> {
+        let ExecRequest { id, rank, session, step } = request;
+        let problem = match &step {
+            _ if !(1..=64).contains(&session.len())
+                || !session.bytes().all(|byte| byte.is_ascii_graphic()) =>
+            {
+                Some("`session` must be 1 to 64 letters, digits and marks")
+            }
+            ExecStep::Write { input: ExecInput::Stdin(Base64(bytes)), .. }
+                if bytes.len() > MAX_INPUT_BYTES =>
+            {
+                Some("`stdin` may be at most 32 KiB")
+            }
+            ExecStep::Open { .. } if to_json(&step).len() > JobSpec::MAX_BYTES => {
+                Some("`command` passes 64 KiB")
+            }
+            _ => None,
+        };
+        problem.map_or(Ok(()), |problem| Err(ErrorCode::InvalidRequest.because(problem)))?;
+        let no_rank = || {
+            ErrorCode::InvalidRequest
+                .because(format!("`rank`: {id} has ranks from 0 to {}", place.nodes.len() - 1))
+        };
+        let node = place.nodes.get(usize::from(rank)).ok_or_else(no_rank)?;
+        let receiver = Address::Node(self.region.clone(), node.clone()).to_string();
+        let reply = self
+            .relay
+            .call_on(receiver, &Call::Exec { attempt: place.attempt, session }, to_json(&step))
+            .await;
+        reply.ok_or_else(|| ErrorCode::Unavailable.because(format!("node {node} did not answer")))?
+    }
+
+    /// Only to a node on which that very attempt is placed now.
+    pub(super) async fn secrets(
+        &self,
+        node: &NodeName,
+        owner: Owner,
+        attempt: &AttemptId,
+    ) -> Result<Bytes, ApiError> {
+        let secrets =
+            match self.ask(&Caller::Member(owner), Request::Whereabouts(attempt.job.clone())).await? {
+                Response::Whereabouts(place) if place.attempt == *attempt && place.nodes.contains(node) => {
+                    place.secrets
+                }
+                _ => return Err(ErrorCode::Forbidden.because(format!("{attempt} is not placed on {node}"))),
+            };
+        let values = secrets.into_iter().map(|(variable, name)| {
+            let absent = |problem| ErrorCode::NotFound.because(format!("{} has no value for the secret {name}, as {problem}; an operator puts it in secrets/{name}", self.region));
+            Ok((variable, read_secret(&self.site, &name).map_err(absent)?))
+        });
+        Ok(to_json(&values.collect::<Result<BTreeMap<_, _>, ApiError>>()?))
+    }
+}

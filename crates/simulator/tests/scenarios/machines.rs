@@ -1,0 +1,104 @@
+//! What nodes find out about their own machines, and what the topology says that they can run.
+
+use sunward_domain::wire::GpuFault;
+use sunward_domain::{AttemptId, Bytes, JobId, JobState};
+use sunward_scheduler::node::Event;
+
+use crate::story::*;
+
+fn tell(story: &mut Story, name: &str, event: Event) {
+    story.world.tell_node(node("a", name), event);
+    story.pass("1m");
+}
+
+fn fault(gpu: u16, is_fatal: bool) -> Event {
+    Event::Devices { gpus: 8, faults: vec![GpuFault { gpu, why: "Xid 48".into(), is_fatal }] }
+}
+
+#[test]
+fn a_faulty_gpu_loses_its_job_and_gets_no_other_until_it_is_mended() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let [struck, neighbour] = ["gpus: 2", "gpus: 4"].map(|yaml| story.submit("a", job("1h", yaml)));
+
+    tell(&mut story, "a-0", fault(1, true));
+    let waiting = story.submit("a", job("1h", "gpus: 2"));
+    story.pass("1m");
+
+    assert_eq!(
+        [&struck, &neighbour, &waiting].map(|id| story.attempts(id)),
+        ["a lost, a running", "a running", ""]
+    );
+    let cluster = story.overview("a").clusters.remove(0);
+    assert_eq!(
+        format!("{} of {}, {}", cluster.gpus_used, cluster.gpus_ready, cluster.faults[0].why),
+        "6 of 7, Xid 48"
+    );
+    tell(&mut story, "a-0", Event::Devices { gpus: 8, faults: Vec::new() });
+    assert_eq!(story.attempts(&waiting), "a running");
+}
+
+#[test]
+fn a_gpu_that_only_cannot_be_watched_keeps_its_job() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let [running, waiting] = [(); 2].map(|()| story.submit("a", job("10m", "gpus: 8")));
+
+    tell(&mut story, "a-0", fault(0, false));
+    story.pass("1h");
+
+    assert_eq!([&running, &waiting].map(|id| story.attempts(id)), ["a succeeded", ""]);
+}
+
+#[test]
+fn a_notice_has_a_gang_save_and_the_node_given_back() {
+    let mut story = fleet().region("a").cluster("spot", "spot", 3, 1.0).no_planner().start();
+    let gang = story.submit("a", job("2h", "gpus: 8, nodes: 2"));
+    story.pass("20m");
+
+    tell(&mut story, "spot-1", Event::Notice);
+    story.pass("3m");
+
+    assert_eq!(story.attempts(&gang), "spot reclaimed, spot running");
+    assert!(story.status(&gang).kept > time("15m"));
+    assert!(!story.overview("a").clusters[0].leases.contains(&name("spot-1")));
+}
+
+#[test]
+fn a_full_disk_costs_only_the_job_that_filled_it() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let [small, large] = [(); 2].map(|()| story.submit("a", job("1h", "")));
+    let low = |sizes: [u64; 2]| {
+        let attempt = |job: &JobId| AttemptId { job: job.clone(), number: 1 };
+        Event::DiskLow {
+            reserve: Bytes(100),
+            taken: [&small, &large].map(attempt).into_iter().zip(sizes.map(Bytes)).collect(),
+        }
+    };
+
+    tell(&mut story, "a-0", low([1, 99]));
+    assert_eq!(story.state(&large), JobState::Running);
+    tell(&mut story, "a-0", low([200, 900]));
+
+    assert_eq!([&small, &large].map(|id| story.state(id)), [JobState::Running, JobState::Failed]);
+    assert!(story.status(&large).summary.reason.contains("nearly full"));
+}
+
+#[test]
+fn a_job_goes_to_where_its_secret_and_its_mount_are() {
+    let fleet = fleet().site("a", 1).topology("containers = 'none'").site("b", 1).site("c", 1);
+    let fleet = fleet.topology(
+        "mounts.data.path = '/data'\n[[secret]]\nname = 'token'\nteams = ['vision']\nregions = ['b']",
+    );
+    let mut story = fleet.no_planner().start();
+
+    let ids = ["secrets: {KEY: token}", "image: x, mounts: {data: /in}"]
+        .map(|yaml| story.submit("a", job("1h", yaml)));
+    story.pass("1m");
+
+    assert_eq!(ids.map(|id| story.attempts(&id)), ["b running", "c running"]);
+    let mut refusal = |job| story.try_submit("a", job).unwrap_err().message;
+    assert!(
+        refusal(job("1h", "secrets: {KEY: token}").by("speech")).contains("team speech has no secret token")
+    );
+    assert!(refusal(job("1h", "image: x, mounts: {etc: /etc}")).contains("offers no mount named etc"));
+    assert!(refusal(job("1h", "image: x, regions: [a]")).contains("runs no containers"));
+}

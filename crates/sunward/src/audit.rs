@@ -1,0 +1,49 @@
+//! `sunward audit`.
+
+use clap::Args;
+use sunward_domain::Duration;
+use sunward_domain::api::{AuditEntry, AuditRequest};
+use sunward_runtime::wall_clock;
+
+use crate::connect::connect;
+use crate::terminal::{local_time, plain};
+
+#[derive(Args)]
+pub struct Options {
+    /// How far to look back
+    #[arg(long, value_name = "TIME", default_value = "7d")]
+    last: Duration,
+    /// Print a line of JSON for each
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(Options { last, json }: Options) -> anyhow::Result<()> {
+    let (client, mut request) =
+        (connect().await?, AuditRequest { since: Some(wall_clock() - last), cursor: None });
+    let mut has_any = false;
+    loop {
+        let page = client.audit(&request).await?;
+        for entry in &page.entries {
+            say!("{}", if json { serde_json::to_string(entry)? } else { line(entry) });
+        }
+        (has_any, request.cursor) = (has_any || !page.entries.is_empty(), page.cursor);
+        if request.cursor.is_none() {
+            break;
+        }
+    }
+    if !has_any {
+        note!("Nothing that you may see was done in the last {last}.");
+    }
+    Ok(())
+}
+
+fn line(AuditEntry { at, team, user, action, details, error }: &AuditEntry) -> String {
+    let word = |value: serde_json::Value| value.as_str().map_or(value.to_string(), str::to_owned);
+    let who = team.as_ref().map_or(format!("operator {user}"), |team| format!("{user} of {team}"));
+    let details: String =
+        details.iter().map(|(name, value)| format!(" {name}={}", word(value.clone()))).collect();
+    let error =
+        error.map(|code| format!("  not done: {}", word(serde_json::json!(code)))).unwrap_or_default();
+    plain(&format!("{}  {who}  {action}{details}{error}", local_time(*at)))
+}

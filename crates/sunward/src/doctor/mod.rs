@@ -1,0 +1,178 @@
+//! `sunward doctor`.
+
+mod zones;
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::ensure;
+use clap::Args;
+use sunward_client::Client;
+use sunward_domain::api::ClientFile;
+use sunward_domain::{Duration, Timestamp};
+use sunward_runtime::checkup::{Finding, Findings, Verdict, check_agent, check_login};
+use sunward_runtime::{AgentFile, Role, Site, wall_clock};
+
+use crate::connect::find_client_file;
+use crate::init::{AUTHORITY, CERTIFICATE, KEY, NATS_CONFIG};
+use crate::jobs::Format;
+use crate::terminal::{local_time, plain};
+
+const WARN_BEFORE_EXPIRY: Duration = Duration::hours(24 * 30);
+
+#[derive(Args)]
+pub struct Options {
+    /// A site's or a node's folder from `sunward init`. Without it, your client file is checked
+    #[arg(long)]
+    pub site: Option<PathBuf>,
+    /// That agent's own folder [default: the one that its service has]
+    #[arg(long, requires = "site")]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn run(Options { site, dir, format }: Options) -> anyhow::Result<ExitCode> {
+    let mut findings = Findings::default();
+    match site {
+        Some(site) => {
+            let usual = site
+                .file_name()
+                .map(|name| Path::new("/var/lib/sunward").join(name))
+                .filter(|dir| dir.exists());
+            check_site(&mut findings, &site, dir.or(usual).as_deref()).await?
+        }
+        None => check_client(&mut findings, &find_client_file()?).await?,
+    }
+    format.print(&findings.0, |findings| findings.iter().for_each(show));
+    let has_fault = findings.0.iter().any(|finding| finding.verdict == Verdict::Fault);
+    Ok(if has_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn show(Finding { check, verdict, detail, mend }: &Finding) {
+    let verdict = match verdict {
+        Verdict::Ok => "ok",
+        Verdict::Warning => "warning",
+        Verdict::Fault => "FAULT",
+    };
+    say!("{verdict:8} {check:13} {}", plain(detail));
+    mend.iter().for_each(|mend| say!("{:22} To mend it: {}", "", plain(mend)));
+}
+
+async fn check_site(findings: &mut Findings, site: &Path, state: Option<&Path>) -> anyhow::Result<()> {
+    let (has_server, has_agent) = (site.join(NATS_CONFIG).exists(), site.join(Site::AGENT).exists());
+    ensure!(
+        has_server || has_agent,
+        "{} is not a site's or a node's folder, or is closed to you; try as root",
+        site.display()
+    );
+    for file in [NATS_CONFIG, Site::AGENT, crate::environment::FILE, KEY, Site::SECRETS] {
+        check_privacy(findings, &site.join(file));
+    }
+    if let Ok(pem) = std::fs::read_to_string(site.join(CERTIFICATE)) {
+        check_expiry(
+            findings,
+            "this server's certificate",
+            &pem,
+            "run `sunward init --renew`, and install this folder again",
+        );
+    }
+    let agent = has_agent.then(|| AgentFile::read(site)).transpose()?;
+    let ca = agent
+        .as_ref()
+        .and_then(|agent| agent.nats.ca.clone())
+        .or_else(|| std::fs::read_to_string(site.join(AUTHORITY)).ok());
+    check_authority(findings, ca.as_deref());
+    let Some(agent) = agent else { return Ok(()) };
+    if !matches!(agent.role, Role::Node { .. }) {
+        zones::check(findings, &Site::load(site, None)?.topology);
+    }
+    Ok(check_agent(findings, site, &agent, state).await?)
+}
+
+async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()> {
+    let file = ClientFile::read(path)?;
+    check_privacy(findings, path);
+    check_authority(findings, file.ca.as_deref());
+    if !check_login(findings, &file.login(), &[format!("{}.>", file.inbox_prefix)]).await {
+        return Ok(());
+    }
+    let asked_at = wall_clock();
+    let fleet = match Client::connect(&file).await?.fleet().await {
+        Ok(fleet) => fleet,
+        Err(error) => {
+            findings.fault("regions", error, "an operator starts `sunward region` there");
+            return Ok(());
+        }
+    };
+    for region in &fleet.unreachable {
+        findings.fault(
+            "regions",
+            format!("{region} does not answer"),
+            "an operator runs `sunward doctor --site` there",
+        );
+    }
+    for region in &fleet.regions {
+        findings.ok("regions", format!("{} answers", region.name));
+        findings.compare_clocks(&region.name, region.as_of, asked_at);
+        for cluster in &region.clusters {
+            if !cluster.purchase.is_rented() && cluster.nodes_ready < cluster.nodes_max as usize {
+                let detail = format!(
+                    "{} has {} of its {} nodes",
+                    cluster.name, cluster.nodes_ready, cluster.nodes_max
+                );
+                findings.warn("nodes", detail, "an operator runs `sunward doctor --site` on the others");
+            }
+            for fault in &cluster.faults {
+                findings.warn(
+                    "GPUs",
+                    format!("GPU {} of {} gets no work: {}", fault.gpu, fault.node, fault.why),
+                    "an operator runs `sunward doctor --site` there",
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_privacy(findings: &mut Findings, path: &Path) {
+    let allows =
+        |path: &Path, bit: u32| path.metadata().is_ok_and(|found| found.permissions().mode() & bit != 0);
+    let is_reachable =
+        path.canonicalize().is_ok_and(|real| real.ancestors().skip(1).all(|folder| allows(folder, 0o001)));
+    if is_reachable && allows(path, 0o004) {
+        findings.fault(
+            "files",
+            format!("anyone on this machine can read {}", path.display()),
+            format!("chmod o= {}", path.display()),
+        );
+    }
+}
+
+fn check_authority(findings: &mut Findings, ca: Option<&str>) {
+    if let Some(pem) = ca {
+        check_expiry(
+            findings,
+            "the authority's certificate",
+            pem,
+            "delete `authority` in the folder of `sunward init`, run that again, and hand out every file",
+        );
+    }
+}
+
+fn check_expiry(findings: &mut Findings, what: &str, pem: &str, mend: &str) {
+    let certificate = x509_parser::pem::parse_x509_pem(pem.as_bytes()).ok();
+    let expiry =
+        certificate.and_then(|(_, pem)| Some(pem.parse_x509().ok()?.validity().not_after.timestamp()));
+    match expiry.map(|seconds| Timestamp::from_millis(seconds * 1000)) {
+        None => findings.fault("certificates", format!("{what} cannot be read"), mend),
+        Some(end) if end < wall_clock() => {
+            findings.fault("certificates", format!("{what} expired at {}", local_time(end)), mend)
+        }
+        Some(end) if end < wall_clock() + WARN_BEFORE_EXPIRY => {
+            findings.warn("certificates", format!("{what} expires at {}", local_time(end)), mend)
+        }
+        Some(end) => findings.ok("certificates", format!("{what} is good until {}", local_time(end))),
+    }
+}

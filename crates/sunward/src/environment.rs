@@ -1,0 +1,65 @@
+//! Variables that this process must have from its start. Only a new program can be given them safely.
+
+use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use anyhow::Context;
+use sunward_domain::document::{self, Malformed};
+
+/// In a site's folder, for credentials and settings that belong to one machine.
+pub const FILE: &str = "environment";
+
+/// Starts this program anew if it lacks any of them. Variables that it has already stay as they are.
+///
+/// Small networks are fastest on one thread, and unless it is told so, Candle reads /proc/cpuinfo before
+/// every product.
+pub fn complete(site: Option<&Path>, computes: bool) -> anyhow::Result<()> {
+    let file = site.map(|site| site.join(FILE)).filter(|file| file.exists());
+    let mut variables = file.map(|file| document::load(&file, parse)).transpose()?.unwrap_or_default();
+    variables.extend(computes.then(|| ("RAYON_NUM_THREADS".into(), "1".into())));
+    variables.retain(|name, _| std::env::var_os(name).is_none());
+    if variables.is_empty() {
+        return Ok(());
+    }
+    let (mut arguments, mut command) =
+        (std::env::args_os(), std::process::Command::new(std::env::current_exe()?));
+    Err(command.arg0(arguments.next().unwrap_or_default()).args(arguments).envs(variables).exec())
+        .context("cannot start again")
+}
+
+/// A complaint never quotes the line, which may hold a secret.
+fn parse(text: &str) -> Result<BTreeMap<String, String>, Malformed> {
+    let lines =
+        text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+    let variable = |line: &str| {
+        let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
+        let (name, value) = (name.trim(), value.trim());
+        let is_name =
+            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let value = match value.chars().next() {
+            Some(quote @ ('"' | '\'')) => value[1..].strip_suffix(quote)?,
+            _ if value.contains(" #") => return None,
+            _ => value,
+        };
+        (is_name && !value.contains('\0')).then(|| (name.to_owned(), value.to_owned()))
+    };
+    let wrong = "is not NAME=VALUE; close its quotes, and put a comment on a line of its own";
+    lines.map(|(line, number)| variable(line).ok_or_else(|| Malformed::new(Some(number), wrong))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_reads_as_a_shell_or_systemd_would_have_it() {
+        let variables = parse("# keys\n\nexport A=\"x y\"\n B = a=b#c \nC='$D'\n").unwrap();
+
+        assert_eq!(variables.into_values().collect::<Vec<_>>(), ["x y", "a=b#c", "$D"]);
+        for line in ["hunter2", "A=\"hunter2", "A=hunter2 # note"] {
+            let error = parse(&format!("\n{line}")).unwrap_err().to_string();
+            assert!(error.starts_with("line 2: ") && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A fleet as its operator has described it, and where its files go.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use sunward_domain::api::Caller;
+use sunward_domain::carbon::Intensity;
+use sunward_domain::document::{self, Malformed};
+use sunward_domain::{Duration, NodeName, Policy, RegionName, Topology};
+use sunward_runtime::Site;
+
+use super::sites::{CLIENTS, OWN_NATS, SITES};
+
+const LOCAL_TOPOLOGY: &str = include_str!("../../../../topology/local.toml");
+const DEFAULT_POLICY: &str =
+    "# Every setting has its default. `sunward schema policy` lists them.\nversion = 1\n";
+
+#[derive(Args)]
+pub struct FleetOptions {
+    /// The regions and clusters [default: as last time in this folder, or three built-in regions]
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
+    /// The teams, users and rules [default: as last time in this folder, or the built-in ones]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// The first of the 100 ports that the fleet may use [default: as last time in this folder, or 7450]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=65436))]
+    port: Option<u16>,
+}
+
+/// A file as read, and as its author wrote it.
+#[derive(Clone)]
+pub struct Source<T> {
+    pub value: T,
+    pub text: String,
+    /// `None` if it is built in.
+    pub path: Option<PathBuf>,
+}
+
+impl<T> Source<T> {
+    fn load(
+        path: Option<PathBuf>,
+        built_in: &str,
+        parse: impl Fn(&str) -> Result<T, Malformed>,
+    ) -> anyhow::Result<Self> {
+        let read = |text: &str| Ok(Self { value: parse(text)?, text: text.to_owned(), path: path.clone() });
+        Ok(match &path {
+            Some(path) => document::load(path, read)?,
+            None => read(built_in)?,
+        })
+    }
+}
+
+#[derive(Clone)]
+pub struct Plan {
+    pub topology: Source<Topology>,
+    pub policy: Source<Policy>,
+    pub folder: PathBuf,
+    /// The files that the topology names are beside it only if it was given anew.
+    pub is_topology_new: bool,
+    pub(super) port: Option<u16>,
+    /// Without it, everything is on loopback, and needs no TLS and no services.
+    pub(super) deployment: Option<Deployment>,
+}
+
+#[derive(Clone)]
+pub(super) struct Deployment {
+    pub renewal: Renewal,
+    pub rotate: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Renewal {
+    pub is_forced: bool,
+    pub valid_for: Duration,
+}
+
+impl FleetOptions {
+    pub fn on_port(port: u16) -> Self {
+        Self { topology: None, policy: None, port: Some(port) }
+    }
+
+    pub fn plan(&self, folder: &Path) -> anyhow::Result<Plan> {
+        self.plan_or(folder, LOCAL_TOPOLOGY, DEFAULT_POLICY)
+    }
+
+    /// A folder that has been used keeps its fleet unless it is given another. A new one gets these texts.
+    pub fn plan_or(&self, folder: &Path, topology: &str, policy: &str) -> anyhow::Result<Plan> {
+        let source = |given: &Option<PathBuf>, name| {
+            given
+                .clone()
+                .or(Some(folder.join(SITES).join("global").join(name)).filter(|earlier| earlier.exists()))
+        };
+        let topology = Source::load(source(&self.topology, Site::TOPOLOGY), topology, document::from_toml)?;
+        let policy = Source::load(source(&self.policy, Site::POLICY), policy, |text| {
+            Policy::from_toml(text, &topology.value)
+        })?;
+        let (folder, is_topology_new) = (std::path::absolute(folder)?, self.topology.is_some());
+        Ok(Plan { topology, policy, folder, is_topology_new, port: self.port, deployment: None })
+    }
+}
+
+impl Plan {
+    pub fn regions(&self) -> impl Iterator<Item = &RegionName> {
+        self.topology.value.regions.iter().map(|region| &region.name)
+    }
+
+    /// `name` is `hub`, `global` or a region's.
+    pub fn site(&self, name: &str) -> PathBuf {
+        self.folder.join(SITES).join(name)
+    }
+
+    pub fn node_site(&self, region: &RegionName, node: &NodeName) -> PathBuf {
+        self.site(region.as_str()).join(Site::NODES).join(node.as_str())
+    }
+
+    pub fn client_path(&self, region: &RegionName, caller: &Caller) -> PathBuf {
+        self.folder.join(CLIENTS).join(region.as_str()).join(format!("{caller}.json"))
+    }
+
+    /// The first user of the first team.
+    pub fn default_caller(&self) -> Caller {
+        self.policy.value.callers().next().expect("a policy has a team")
+    }
+
+    /// Where to read a file that the topology names, of which `copy` is the one from last time.
+    fn named_file(&self, name: &Path, copy: PathBuf) -> PathBuf {
+        self.topology
+            .path
+            .as_ref()
+            .filter(|_| self.is_topology_new)
+            .map_or(copy, |topology| topology.with_file_name("").join(name))
+    }
+
+    pub(super) fn carbon(&self) -> anyhow::Result<BTreeMap<RegionName, String>> {
+        let files = self.topology.value.regions.iter().filter_map(|region| {
+            Some((
+                region.name.clone(),
+                self.named_file(region.carbon.as_ref()?, self.site(region.name.as_str()).join(Site::CARBON)),
+            ))
+        });
+        let read = |(region, file): (RegionName, PathBuf)| {
+            let text = Intensity::read(&file).and_then(|_| document::read_text(&file, u32::MAX.into()));
+            text.with_context(|| format!("`region {region}: carbon`")).map(|text| (region, text))
+        };
+        files.map(read).collect()
+    }
+
+    pub(super) fn own_authority(&self, name: &Path) -> anyhow::Result<String> {
+        let file = self.named_file(name, self.folder.join(OWN_NATS).join("ca.pem"));
+        let text = document::read_text(&file, 1 << 20).context("`nats.ca`")?;
+        let is_public = text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY");
+        ensure!(
+            is_public,
+            "`nats.ca`: {} must be a certificate in PEM, with no key, as every user gets it",
+            file.display()
+        );
+        Ok(text)
+    }
+}

@@ -1,0 +1,93 @@
+//! What was generated last time, so that a second `init` locks nobody out and moves no server.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use sunward_domain::Timestamp;
+use sunward_domain::document::{self, Version};
+
+const FILE: &str = "logins.json";
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Kept {
+    version: Version,
+    pub fleet: String,
+    pub first_port: u16,
+    /// Above the first.
+    ports: BTreeMap<String, u16>,
+    passwords: BTreeMap<String, String>,
+    pub certificates: BTreeMap<String, Issued>,
+    /// Only these are ever deleted.
+    pub files: BTreeSet<PathBuf>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Issued {
+    pub host: String,
+    pub renew_at: Timestamp,
+}
+
+/// Only what is asked for again is kept, so a user who is removed and added again gets a new password.
+pub(super) struct Record {
+    pub before: Kept,
+    pub now: Kept,
+}
+
+/// 122 random bits from the operating system.
+fn random() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+impl Record {
+    pub fn open(folder: &Path, first_port: Option<u16>) -> anyhow::Result<Self> {
+        let before = match folder.join(FILE).exists() {
+            true => document::load(&folder.join(FILE), |text| document::from_json(text.as_bytes()))?,
+            false => Kept { fleet: random()[..8].into(), first_port: super::DEFAULT_PORT, ..Kept::default() },
+        };
+        let now = Kept {
+            fleet: before.fleet.clone(),
+            first_port: first_port.unwrap_or(before.first_port),
+            ..Kept::default()
+        };
+        Ok(Self { before, now })
+    }
+
+    pub fn save(&self, folder: &Path) -> anyhow::Result<()> {
+        super::write_json(&folder.join(FILE), &self.now)
+    }
+
+    pub fn password(&mut self, login: &str) -> String {
+        let earlier = || self.before.passwords.remove(login).unwrap_or_else(random);
+        self.now.passwords.entry(login.into()).or_insert_with(earlier).clone()
+    }
+
+    pub fn forget_password(&mut self, name: &str) -> anyhow::Result<()> {
+        let passwords = &mut self.before.passwords;
+        let is_meant = |login: &String| {
+            login == name
+                || (name.contains('.') && login.split_once('.').is_some_and(|(_, caller)| caller == name))
+        };
+        let forgotten = passwords.extract_if(.., |login, _| is_meant(login)).count();
+        let nearest = document::nearest(name, passwords.keys().map(String::as_str)).unwrap_or("none");
+        ensure!(forgotten > 0, "--rotate: there is no login {name:?}; the nearest is {nearest}");
+        Ok(())
+    }
+
+    /// Call it last: the logins that nobody has asked for again.
+    pub fn revoked(&self) -> Vec<String> {
+        self.before.passwords.keys().cloned().collect()
+    }
+
+    pub fn port(&mut self, purpose: &str) -> anyhow::Result<u16> {
+        let is_free = |offset: &u16| {
+            !self.before.ports.values().chain(self.now.ports.values()).any(|taken| taken == offset)
+        };
+        let offset = self.before.ports.get(purpose).copied().or_else(|| (0..100).find(is_free));
+        let offset = offset
+            .context("the fleet's 100 ports are used up; remove the old regions first, then add the new")?;
+        self.now.ports.insert(purpose.into(), offset);
+        Ok(self.now.first_port + offset)
+    }
+}

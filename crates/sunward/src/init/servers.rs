@@ -1,0 +1,86 @@
+//! The NATS servers that a fleet has of its own: where each listens, and how it is reached.
+
+use std::net::IpAddr;
+
+use sunward_domain::RegionName;
+
+use super::Plan;
+use super::record::Record;
+
+const LOOPBACK: &str = "127.0.0.1";
+
+pub(super) struct Server {
+    pub site: String,
+    pub host: String,
+    pub port: u16,
+}
+
+pub(super) struct HubServer {
+    pub server: Server,
+    pub leaf_port: u16,
+    /// Where the hub has three.
+    pub route_port: Option<u16>,
+}
+
+pub(super) struct Servers {
+    pub hubs: Vec<HubServer>,
+    pub leaves: Vec<(RegionName, Server)>,
+    pub has_tls: bool,
+}
+
+impl Servers {
+    pub fn of(plan: &Plan, record: &mut Record) -> anyhow::Result<Self> {
+        let (topology, is_deployed) = (&plan.topology.value, plan.deployment.is_some());
+        let host =
+            |named: Option<&String>| named.filter(|_| is_deployed).map_or(LOOPBACK.into(), String::clone);
+        let sites = if is_deployed && topology.hub.hosts.len() == 3 {
+            &["hub", "hub-2", "hub-3"][..]
+        } else {
+            &["hub"]
+        };
+        let mut servers = Self { hubs: Vec::new(), leaves: Vec::new(), has_tls: is_deployed };
+        for (index, site) in sites.iter().enumerate() {
+            servers.hubs.push(HubServer {
+                server: Server {
+                    site: site.to_string(),
+                    host: host(topology.hub.hosts.get(index)),
+                    port: record.port(site)?,
+                },
+                leaf_port: record.port(&format!("{site}.leaves"))?,
+                route_port: (sites.len() > 1).then(|| record.port(&format!("{site}.routes"))).transpose()?,
+            });
+        }
+        for region in &topology.regions {
+            let server = Server {
+                site: region.name.to_string(),
+                host: host(region.host.as_ref()),
+                port: record.port(region.name.as_str())?,
+            };
+            servers.leaves.push((region.name.clone(), server));
+        }
+        Ok(servers)
+    }
+
+    pub fn url(&self, server: &Server) -> String {
+        format!("{}://{}", if self.has_tls { "tls" } else { "nats" }, server.address(server.port))
+    }
+}
+
+impl Server {
+    pub fn address(&self, port: u16) -> String {
+        if self.host.contains(':') {
+            format!("[{}]:{port}", self.host)
+        } else {
+            format!("{}:{port}", self.host)
+        }
+    }
+
+    /// Every interface, unless it is reached on loopback: its host may be a name, or lie behind NAT.
+    pub fn listen(&self, port: u16) -> String {
+        match self.host.parse::<IpAddr>() {
+            Ok(address) if address.is_loopback() => self.address(port),
+            _ if self.host == "localhost" => format!("{LOOPBACK}:{port}"),
+            _ => format!("0.0.0.0:{port}"),
+        }
+    }
+}

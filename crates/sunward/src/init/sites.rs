@@ -1,0 +1,297 @@
+//! Works out every file of a fleet, and writes those that have changed.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use sunward_domain::RegionName;
+use sunward_domain::api::{Caller, ClientFile, Login};
+use sunward_domain::document::{self, Version};
+use sunward_domain::topology::{Provider, Region};
+use sunward_runtime::subjects::Permissions;
+use sunward_runtime::{AgentFile, Role, Site};
+
+use super::files::Files;
+use super::nats::{self, User};
+use super::record::Record;
+use super::servers::{Server, Servers};
+use super::services::{self, Service};
+use super::tls::Authority;
+use super::{NATS_CONFIG, Plan};
+
+pub(super) const SITES: &str = "sites";
+pub(super) const CLIENTS: &str = "clients";
+pub(super) const OWN_NATS: &str = "nats";
+const PROVIDER_SCRIPTS: [(&str, &str); 2] = [
+    ("providers/ec2.sh", include_str!("../../../../deploy/providers/ec2.sh")),
+    ("providers/slurm.sh", include_str!("../../../../deploy/providers/slurm.sh")),
+];
+
+pub struct Written {
+    pub default_client: ClientFile,
+    /// Of the fleet's own servers. The hub's is first.
+    pub ports: Vec<u16>,
+    pub(super) bundles: Vec<Bundle>,
+    pub(super) changed: Vec<PathBuf>,
+    pub(super) revoked: Vec<String>,
+}
+
+/// A folder that goes to one machine.
+pub(super) struct Bundle {
+    pub folder: PathBuf,
+    pub place: String,
+}
+
+struct Writer<'a> {
+    plan: &'a Plan,
+    record: Record,
+    files: Files,
+    bundles: Vec<Bundle>,
+    /// `None` where the operator runs NATS.
+    servers: Option<Servers>,
+    ca: Option<String>,
+    /// By the region whose server they log in to, or else the hub.
+    users: BTreeMap<Option<RegionName>, Vec<User>>,
+}
+
+impl Plan {
+    /// Writes everything but the default client file.
+    pub fn write(&self) -> anyhow::Result<Written> {
+        let mut record = Record::open(&self.folder, self.port)?;
+        self.deployment
+            .iter()
+            .flat_map(|deployment| &deployment.rotate)
+            .try_for_each(|login| record.forget_password(login))?;
+        let own_nats = self.topology.value.nats.as_ref().filter(|_| self.deployment.is_some());
+        let servers = own_nats.is_none().then(|| Servers::of(self, &mut record)).transpose()?;
+        let authority = servers
+            .as_ref()
+            .filter(|servers| servers.has_tls)
+            .map(|_| Authority::open(&self.folder, &record.now.fleet))
+            .transpose()?;
+        let own_ca =
+            own_nats.and_then(|nats| nats.ca.as_deref()).map(|name| self.own_authority(name)).transpose()?;
+        let ca = own_ca.or(authority.as_ref().map(|authority| authority.certificate.clone()));
+        let mut writer = Writer {
+            plan: self,
+            record,
+            files: Files::default(),
+            bundles: Vec::new(),
+            servers,
+            ca,
+            users: BTreeMap::new(),
+        };
+
+        let default_client = writer.add_agents_and_users()?;
+        let ports = match writer.servers.take() {
+            Some(servers) => writer.add_servers(&servers, authority.as_ref())?,
+            None => writer.add_logins_for_own_nats(),
+        };
+        let Writer { mut record, files, mut bundles, .. } = writer;
+        record.now.files = files.paths();
+        authority.iter().try_for_each(|authority| authority.save(&self.folder))?;
+        record.save(&self.folder)?;
+        bundles.sort_by_key(|bundle| {
+            (!bundle.folder.to_string_lossy().starts_with("sites/hub"), bundle.folder.components().count())
+        });
+        Ok(Written {
+            changed: files.write(&self.folder, &record.before.files)?,
+            revoked: record.revoked(),
+            default_client,
+            ports,
+            bundles,
+        })
+    }
+}
+
+fn site(name: &str) -> PathBuf {
+    Path::new(SITES).join(name)
+}
+
+impl Writer<'_> {
+    fn add_agents_and_users(&mut self) -> anyhow::Result<ClientFile> {
+        let plan = self.plan;
+        self.add_agent(&site("global"), "global".into(), Role::Global)?;
+        self.add_bundle(site("global"), &[Service::Global], "any machine that reaches the hub".into());
+        plan.carbon()?
+            .into_iter()
+            .for_each(|(region, text)| self.files.add(site(region.as_str()).join(Site::CARBON), text));
+        let mut firsts = BTreeMap::new();
+        for region in &plan.topology.value.regions {
+            self.add_region(region)?;
+            for caller in plan.policy.value.callers() {
+                let name = &region.name;
+                let login = self.login(
+                    Some(name),
+                    format!("{name}.{caller}"),
+                    Permissions::of_caller(name, &caller),
+                )?;
+                let file = ClientFile::new(login, name, &caller);
+                self.files
+                    .add_json(plan.client_path(name, &caller).strip_prefix(&plan.folder)?.into(), &file);
+                let team = if let Caller::Member(owner) = &caller {
+                    owner.team.to_string()
+                } else {
+                    "operator".into()
+                };
+                firsts.entry(team).or_insert(file);
+            }
+        }
+        firsts.iter().for_each(|(team, file)| {
+            self.files.add_json(Path::new(CLIENTS).join(format!("{team}.json")), file)
+        });
+        firsts.remove(plan.policy.value.teams[0].name.as_str()).context("the topology has no region")
+    }
+
+    fn add_region(&mut self, Region { name: region, clusters, .. }: &Region) -> anyhow::Result<()> {
+        let folder = site(region.as_str());
+        self.add_agent(&folder, format!("{region}.region"), Role::Region { region: region.clone() })?;
+        if self.servers.is_none() {
+            self.add_bundle(folder.clone(), &[Service::Region], format!("a machine in {region}"));
+        }
+        if clusters.iter().any(|cluster| matches!(cluster.provider, Some(Provider::Command(_)))) {
+            PROVIDER_SCRIPTS.iter().for_each(|(name, text)| self.files.add(folder.join(name), *text));
+        }
+        for cluster in clusters {
+            let role = |name| Role::Node { region: region.clone(), cluster: cluster.name.clone(), name };
+            if cluster.purchase.is_rented() {
+                self.add_agent(
+                    &folder.join(Site::NODES).join(cluster.name.as_str()),
+                    format!("{region}._leases.{}", cluster.name),
+                    role(None),
+                )?;
+            }
+            for node in cluster.fixed_nodes() {
+                let folder = folder.join(Site::NODES).join(node.as_str());
+                self.add_agent(&folder, format!("{region}._node.{node}"), role(Some(node)))?;
+                self.add_bundle(folder, &[Service::Node], format!("a node of {}", cluster.name));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_agent(&mut self, folder: &Path, name: String, role: Role) -> anyhow::Result<()> {
+        let region = match &role {
+            Role::Global => None,
+            Role::Region { region } | Role::Node { region, .. } => Some(region),
+        };
+        let nats = self.login(region, name, Permissions::of_agent(&role))?;
+        if !matches!(role, Role::Node { .. }) {
+            self.files.add(folder.join(Site::TOPOLOGY), &self.plan.topology.text);
+            self.files.add(folder.join(Site::POLICY), &self.plan.policy.text);
+        }
+        self.files.add_json(
+            folder.join(Site::AGENT),
+            &AgentFile { version: Version, fleet: self.record.now.fleet.clone(), role, nats },
+        );
+        Ok(())
+    }
+
+    fn add_bundle(&mut self, folder: PathBuf, units: &[Service], place: String) {
+        if self.plan.deployment.is_some() {
+            services::add(&mut self.files, &folder, units);
+            self.bundles.push(Bundle { folder, place });
+        }
+    }
+
+    fn user(&mut self, name: String, permissions: Permissions) -> User {
+        User { password: self.record.password(&name), name, permissions }
+    }
+
+    fn login(
+        &mut self,
+        region: Option<&RegionName>,
+        name: String,
+        permissions: Permissions,
+    ) -> anyhow::Result<Login> {
+        let user = self.user(name, permissions);
+        let urls = match (&self.servers, region) {
+            (Some(servers), None) => servers.hubs.iter().map(|hub| servers.url(&hub.server)).collect(),
+            (Some(servers), Some(region)) => servers
+                .leaves
+                .iter()
+                .filter(|(name, _)| name == region)
+                .map(|(_, leaf)| servers.url(leaf))
+                .collect(),
+            (None, _) => self
+                .plan
+                .topology
+                .value
+                .nats
+                .iter()
+                .flat_map(|nats| region.and_then(|region| nats.regions.get(region)).unwrap_or(&nats.urls))
+                .cloned()
+                .collect(),
+        };
+        let creds = Some(self.plan.folder.join(OWN_NATS).join(format!("creds/{}.creds", user.name)))
+            .filter(|file| self.servers.is_none() && file.exists());
+        let creds = creds.map(|file| document::read_text(&file, 1 << 20)).transpose()?;
+        let login = Login {
+            urls,
+            user: user.name.clone(),
+            password: user.password.clone(),
+            ca: self.ca.clone(),
+            creds,
+        };
+        self.users.entry(region.cloned()).or_default().push(user);
+        Ok(login)
+    }
+
+    /// Returns their ports.
+    fn add_servers(&mut self, servers: &Servers, authority: Option<&Authority>) -> anyhow::Result<Vec<u16>> {
+        let (mut at_the_hub, mut ports) = (self.users.remove(&None).unwrap_or_default(), Vec::new());
+        for (region, server) in &servers.leaves {
+            let leaf = self.user(format!("{region}.leaf"), Permissions::of_site(region));
+            let config = nats::leaf(servers, server, &leaf, &self.users[&Some(region.clone())]);
+            self.add_server(server, config, authority)?;
+            self.add_bundle(
+                site(&server.site),
+                &[Service::Nats, Service::Region],
+                format!("{}, with port {} open to its nodes and users", server.host, server.port),
+            );
+            at_the_hub.push(leaf);
+        }
+        for hub in &servers.hubs {
+            let route_password = hub.route_port.map(|_| self.record.password("route")).unwrap_or_default();
+            self.add_server(&hub.server, nats::hub(servers, hub, &route_password, &at_the_hub), authority)?;
+            let routes = hub.route_port.map(|port| format!(", {port} to the other two")).unwrap_or_default();
+            let place = format!(
+                "{}, with port {} open to the regions{routes} and {} to the global actor",
+                hub.server.host, hub.leaf_port, hub.server.port
+            );
+            self.add_bundle(site(&hub.server.site), &[Service::Nats], place);
+            ports.extend([hub.server.port, hub.leaf_port]);
+        }
+        Ok(ports.into_iter().chain(servers.leaves.iter().map(|(_, server)| server.port)).collect())
+    }
+
+    fn add_server(
+        &mut self,
+        server: &Server,
+        config: String,
+        authority: Option<&Authority>,
+    ) -> anyhow::Result<()> {
+        self.files.add(site(&server.site).join(NATS_CONFIG), config);
+        let Some((authority, deployment)) = authority.zip(self.plan.deployment.as_ref()) else {
+            return Ok(());
+        };
+        authority.certify(
+            server,
+            deployment.renewal,
+            &self.plan.folder,
+            &site(&server.site),
+            &mut self.record,
+            &mut self.files,
+        )
+    }
+
+    fn add_logins_for_own_nats(&mut self) -> Vec<u16> {
+        let (users, folder): (Vec<_>, _) =
+            (std::mem::take(&mut self.users).into_values().flatten().collect(), Path::new(OWN_NATS));
+        let permissions: BTreeMap<_, _> = users.iter().map(|user| (&user.name, &user.permissions)).collect();
+        self.files.add(folder.join("users.conf"), nats::users_file(&users));
+        self.files.add_json(folder.join("permissions.json"), &permissions);
+        self.ca.iter().for_each(|ca| self.files.add(folder.join("ca.pem"), ca));
+        Vec::new()
+    }
+}

@@ -1,0 +1,110 @@
+//! The fleet's own authority, and a certificate from it for each NATS server. Its key never leaves the
+//! folder that `init` writes.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Context;
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use sunward_domain::Duration;
+use sunward_runtime::wall_clock;
+
+use super::files::Files;
+use super::plan::Renewal;
+use super::record::{Issued, Record};
+use super::servers::Server;
+
+/// In a server's folder.
+pub const AUTHORITY: &str = "tls/ca.pem";
+pub const CERTIFICATE: &str = "tls/cert.pem";
+pub const KEY: &str = "tls/key.pem";
+/// In the fleet's folder.
+const OWN_KEY: &str = "authority/key.pem";
+const OWN_CERTIFICATE: &str = "authority/ca.pem";
+
+pub(super) struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    pub certificate: String,
+    /// Its key, if that has yet to be saved.
+    unsaved: Option<String>,
+}
+
+fn valid_for(time: Duration, name: &str, hosts: Vec<String>) -> anyhow::Result<CertificateParams> {
+    let mut params = CertificateParams::new(hosts)?;
+    let now = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(wall_clock().millis()).to_std();
+    // A machine's clock may be behind.
+    (params.not_before, params.not_after) = (now - Duration::hours(24).to_std(), now + time.to_std());
+    params.distinguished_name.push(DnType::CommonName, name);
+    Ok(params)
+}
+
+impl Authority {
+    pub fn open(root: &Path, fleet: &str) -> anyhow::Result<Self> {
+        let mut params = valid_for(Duration::LONGEST, &format!("Sunward fleet {fleet}"), Vec::new())?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        let Ok(certificate) = fs::read_to_string(root.join(OWN_CERTIFICATE)) else {
+            let key = KeyPair::generate()?;
+            let (certificate, unsaved) = (params.self_signed(&key)?.pem(), Some(key.serialize_pem()));
+            return Ok(Self { issuer: Issuer::new(params, key), certificate, unsaved });
+        };
+        let key = fs::read_to_string(root.join(OWN_KEY))
+            .map_err(anyhow::Error::from)
+            .and_then(|pem| Ok(KeyPair::from_pem(&pem)?));
+        let key = key.with_context(|| format!("cannot read {}; restore it, or delete its folder to give every site and user a new authority", root.join(OWN_KEY).display()))?;
+        Ok(Self { issuer: Issuer::new(params, key), certificate, unsaved: None })
+    }
+
+    /// Apart from the files that may be deleted.
+    pub fn save(&self, root: &Path) -> anyhow::Result<()> {
+        let Some(key) = &self.unsaved else { return Ok(()) };
+        super::write_text(&root.join(OWN_KEY), key)?;
+        super::write_text(&root.join(OWN_CERTIFICATE), &self.certificate)
+    }
+
+    /// Adds the server's certificate to its `folder`: the one from last time, if that will still do.
+    pub fn certify(
+        &self,
+        server: &Server,
+        renewal: Renewal,
+        root: &Path,
+        folder: &Path,
+        record: &mut Record,
+        files: &mut Files,
+    ) -> anyhow::Result<()> {
+        let read = |name| fs::read_to_string(root.join(folder).join(name)).ok();
+        let is_good = |issued: &&Issued| {
+            !renewal.is_forced
+                && issued.host == server.host
+                && wall_clock() < issued.renew_at
+                && read(AUTHORITY).as_ref() == Some(&self.certificate)
+        };
+        let earlier = record.before.certificates.get(&server.site).filter(is_good).cloned();
+        let (issued, (certificate, key)) = match earlier.zip(read(CERTIFICATE).zip(read(KEY))) {
+            Some(kept) => kept,
+            None => (
+                Issued { host: server.host.clone(), renew_at: wall_clock() + renewal.valid_for * 0.75 },
+                self.issue(server, renewal.valid_for)?,
+            ),
+        };
+        record.now.certificates.insert(server.site.clone(), issued);
+        [(AUTHORITY, self.certificate.clone()), (CERTIFICATE, certificate), (KEY, key)]
+            .into_iter()
+            .for_each(|(name, text)| files.add(folder.join(name), text));
+        Ok(())
+    }
+
+    fn issue(&self, server: &Server, time: Duration) -> anyhow::Result<(String, String)> {
+        let (mut params, key) =
+            (valid_for(time, &server.site, vec![server.host.clone()])?, KeyPair::generate()?);
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        // The hub's servers show theirs to each other.
+        params.extended_key_usages =
+            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        Ok((params.signed_by(&key, &self.issuer)?.pem(), key.serialize_pem()))
+    }
+}

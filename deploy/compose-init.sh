@@ -1,0 +1,13 @@
+#!/bin/sh
+# Writes every container's folder. The S3 server's key is made once, and only it and Oregon get it.
+set -eu
+sunward init --topology /deploy/topology.toml --out /fleet >/dev/null
+[ -e /s3/environment ] || cat >/s3/environment <<END
+AWS_ACCESS_KEY_ID=oregon
+AWS_SECRET_ACCESS_KEY=$(cat /proc/sys/kernel/random/uuid)
+AWS_ENDPOINT=http://oregon-s3:8333
+AWS_ALLOW_HTTP=true
+END
+cp /s3/environment /fleet/sites/oregon
+chown -R sunward /fleet
+chmod -R go= /fleet /s3

@@ -1,0 +1,50 @@
+#!/bin/bash
+# A provider whose nodes are EC2 instances: `ec2.sh create|delete|list`. It needs the AWS CLI.
+# Anything after `create` is passed to `aws ec2 run-instances`, such as
+#   --launch-template LaunchTemplateName=gpu-node
+set -euo pipefail
+export AWS_PAGER=
+
+# Prints a field of each of this cluster's instances that is not on its way out. More filters may follow.
+instances() {
+    aws ec2 describe-instances --output text --query "Reservations[].Instances[].$1" --filters \
+        "Name=tag:sunward-fleet,Values=$SUNWARD_FLEET" "Name=tag:sunward-cluster,Values=$SUNWARD_CLUSTER" \
+        Name=instance-state-name,Values=pending,running,stopping,stopped "${@:2}"
+}
+
+case $1 in
+create)
+    script=$(mktemp)
+    trap 'rm -f "$script"' EXIT
+    {
+        echo '#!/bin/sh'
+        echo 'set -e'
+        # The metadata service gives out this script, password and all. Only root may ask it.
+        echo 'ip rule add to 169.254.169.254 uidrange 1-4294967294 prohibit'
+        echo "${SETUP:-}"
+        cat
+    } >"$script"
+    tags="{Key=Name,Value=$SUNWARD_NODE},{Key=sunward-node,Value=$SUNWARD_NODE}"
+    tags+=",{Key=sunward-fleet,Value=$SUNWARD_FLEET},{Key=sunward-cluster,Value=$SUNWARD_CLUSTER}"
+    # With the token, a call that is repeated makes no second instance. A container is one hop too far.
+    options=(--count 1 --client-token "$SUNWARD_FLEET-${SUNWARD_NODE: -50}" --user-data "file://$script")
+    options+=(--metadata-options "HttpTokens=required,HttpPutResponseHopLimit=1")
+    options+=(--tag-specifications "ResourceType=instance,Tags=[$tags]")
+    [ "$SUNWARD_PURCHASE" != spot ] || options+=(--instance-market-options MarketType=spot)
+    id=$(aws ec2 run-instances --output text --query 'Instances[0].InstanceId' "${options[@]}" "${@:2}")
+    # A new instance takes a while to be listed, and one that is not listed counts as gone.
+    aws ec2 wait instance-exists --instance-ids "$id"
+    ;;
+delete)
+    ids=$(instances InstanceId "Name=tag:sunward-node,Values=$SUNWARD_NODE")
+    # shellcheck disable=SC2086
+    [ -z "$ids" ] || aws ec2 terminate-instances --instance-ids $ids >/dev/null
+    ;;
+list)
+    instances "Tags[] | [?Key=='sunward-node'].Value"
+    ;;
+*)
+    echo "usage: ec2.sh create|delete|list" >&2
+    exit 2
+    ;;
+esac

@@ -1,0 +1,43 @@
+#!/bin/sh
+# Installs this folder as /etc/sunward/@NAME@, and starts its services. Run it again with a newer folder:
+# only what has changed is restarted, and no job is stopped.
+set -eu
+cd "$(dirname "$0")"
+target=/etc/sunward/@NAME@
+reader=@READER@
+
+[ "$(id -u)" = 0 ] || { echo "Run this as root." >&2; exit 1; }
+id "$reader" >/dev/null 2>&1 || useradd --system --user-group --home-dir /var/lib/sunward --shell /usr/sbin/nologin "$reader"
+
+differs() {
+    for file; do
+        [ ! -e "$file" ] || diff -r "$file" "$target/$file" >/dev/null 2>&1 || return 0
+    done
+    return 1
+}
+
+# An agent follows its policy, secrets and carbon file by itself.
+stale=
+for unit in *.service; do
+    case $unit in
+    sunward-nats-*) if differs "$unit" nats.conf tls; then stale="$stale $unit"; fi ;;
+    *) if differs "$unit" agent.json topology.toml environment nodes; then stale="$stale $unit"; fi ;;
+    esac
+done
+
+install -d -m 755 /etc/sunward
+install -d -m 750 -g "$reader" "$target"
+if [ "$(pwd -P)" = "$target" ]; then
+    stale=$(echo ./*.service | sed 's|\./||g')
+else
+    rm -rf "$target/nodes"
+    cp -R . "$target"
+fi
+chown -R "root:$reader" "$target"
+chmod -R u=rwX,g=rX,o= "$target"
+
+install -m 644 ./*.service /etc/systemd/system
+systemctl daemon-reload
+for unit in $stale; do systemctl try-restart "$unit"; done
+for unit in *.service; do systemctl enable --quiet --now "$unit"; done
+echo "Installed. To check it: sunward doctor --site $target"

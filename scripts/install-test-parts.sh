@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Installs the real systems that `make test-full` runs Sunward against. Needs root, Debian and micromamba.
+# They go outside the checkout, since jobs run as users who may not be able to enter it.
+set -euo pipefail
+parts=$1
+
+for program in debootstrap munged podman slurmctld; do
+    command -v $program >/dev/null ||
+        { apt-get update -qq && apt-get install -y -qq --no-install-recommends debootstrap munge podman slurm-wlm; }
+done
+[ -x "$parts/bin/torchrun" ] ||
+    micromamba create --yes --quiet --prefix "$parts" --channel conda-forge \
+        python=3.12 pytorch-cpu etcd kubernetes-client kubernetes-server seaweedfs
+[ -x "$parts/aws/bin/moto_server" ] ||
+    { python3 -m venv "$parts/aws" && "$parts/aws/bin/pip" install --quiet --disable-pip-version-check awscli 'moto[server]'; }

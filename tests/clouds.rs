@@ -1,0 +1,192 @@
+//! The providers, against a real Kubernetes API server, a real Slurm, and moto for EC2.
+
+use std::process::Command;
+
+use crate::containers::{Container, base_image};
+use crate::deployed::*;
+use crate::fleet::*;
+
+const POLICY: &str = "planner.enabled = false\nrenting.idle_release = '1s'\ntiming.heartbeat = '400ms'";
+
+fn shell(script: &str) -> Command {
+    let mut command = Command::new("bash");
+    command.args(["-euc", script]);
+    command
+}
+
+fn works(script: &str) -> Option<String> {
+    Some(shell(script).output().unwrap())
+        .filter(|output| output.status.success())
+        .map(|output| text(&output.stdout).trim().into())
+}
+
+/// A region that containers on Docker's own network can reach.
+fn reachable_region() -> String {
+    format!(
+        "{TOKYO}host = '{}'\n",
+        bash("docker network inspect bridge --format '{{(index .IPAM.Config 0).Gateway}}'")
+    )
+}
+
+fn await_no_leases(fleet: &Fleet) {
+    eventually("the leases to end", || {
+        fleet.cluster(0)["leases"].as_array().unwrap().is_empty().then_some(())
+    });
+}
+
+#[test]
+#[ignore = "SKIPPED: needs kube-apiserver, etcd and Docker; run `make test-full`"]
+fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
+    let (port, image) = (free_ports(), base_image());
+    let provider = format!(
+        "cpus_per_node = 8\n[region.cluster.provider]\nkind = 'kubernetes'\nimage = 'sunward:test'\nserver = 'https://127.0.0.1:{port}'\n\
+         credentials = 'kubernetes'\npod.nodeSelector.pool = 'gpu'\ncontainer.env = [{{ name = 'SUNWARD_EMULATE', value = 'true' }}]"
+    );
+    let mut fleet = Deployed::init(&format!("{}{SPOT}{provider}", reachable_region()), POLICY);
+    let (home, etcd, peer) = (
+        fleet.path("").display().to_string(),
+        format!("http://127.0.0.1:{}", port + 1),
+        format!("http://127.0.0.1:{}", port + 2),
+    );
+    fleet.write("tokens.csv", "root,admin,1,system:masters");
+    fleet.spawn("etcd", &mut shell(&format!("exec etcd --data-dir {home}/etcd --listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer}")));
+    fleet.spawn("kube", &mut shell(&format!(
+        "cd {home}; openssl genrsa -out accounts.key 2048; exec kube-apiserver --etcd-servers {etcd} --bind-address 127.0.0.1 --secure-port {port} \
+         --advertise-address 127.0.0.1 --endpoint-reconciler-type none --cert-dir kube --token-auth-file tokens.csv --authorization-mode RBAC \
+         --service-account-issuer https://test --service-account-key-file accounts.key --service-account-signing-key-file accounts.key"
+    )));
+    let kubectl = format!(
+        "kubectl --server https://127.0.0.1:{port} --certificate-authority {home}/kube/apiserver.crt --token root --cache-dir {home}/cache -n sunward"
+    );
+    eventually("the API server", || works(&format!("{kubectl} get --raw /readyz")));
+    // A whole cluster has a controller that makes each namespace's default account.
+    bash(&format!(
+        "{kubectl} apply -f {}/deploy/kubernetes/region.yaml; {kubectl} create serviceaccount default; cd {home}; mkdir fleet/sites/tokyo/kubernetes
+        {kubectl} create token sunward-region > fleet/sites/tokyo/kubernetes/token; cp kube/apiserver.crt fleet/sites/tokyo/kubernetes/ca.crt
+        {kubectl} run stranger --image none --labels sunward/cluster=spot,sunward/node=spot-9,sunward/fleet=another",
+        repository().display()
+    ));
+    fleet.start_all();
+    let id = fleet
+        .submit("--resumable --gpus 2", "echo $(id -u) $CUDA_VISIBLE_DEVICES; ! cat /etc/sunward/agent.json");
+    let await_pod = |node| {
+        eventually("a pod", || {
+            json(&bash(&format!("{kubectl} get pods -l sunward/node={node} -o json")))["items"]
+                .get(0)
+                .cloned()
+        })
+    };
+
+    let evicted = await_pod("spot-1")["metadata"]["name"].clone();
+    bash(&format!(
+        r#"{kubectl} patch pod {evicted} --subresource status -p '{{"status": {{"phase": "Failed"}}}}'"#
+    ));
+    let pod = await_pod("spot-2")["spec"].clone();
+    let container = &pod["containers"][0];
+    let secret = &pod["volumes"][0]["secret"];
+    bash(&format!(
+        "cd {home}; mkdir mounted; {kubectl} get secret {} -o 'jsonpath={{.data.agent\\.json}}' | base64 -d > mounted/agent.json; chmod {:o} mounted/agent.json",
+        secret["secretName"],
+        secret["defaultMode"].as_u64().unwrap()
+    ));
+    let words: Vec<_> = container["command"].as_array().unwrap().iter().map(ToString::to_string).collect();
+    let (variable, mount) = (&container["env"][0], &container["volumeMounts"][0]["mountPath"]);
+    let _node = Container::start(&format!(
+        "-v {home}/mounted:{mount}:ro -e {}={} {image} {}",
+        variable["name"],
+        variable["value"],
+        words.join(" ")
+    ));
+
+    assert_eq!(fleet.wait(&id), 0);
+    assert!(fleet.logs(&id).contains(" 0,1\n") && !fleet.logs(&id).starts_with("0 "), "{}", fleet.logs(&id));
+    assert_eq!(
+        (&container["resources"]["limits"], &pod["nodeSelector"]["pool"]),
+        (&json(r#"{"cpu": "8", "nvidia.com/gpu": "2"}"#), &"gpu".into())
+    );
+    await_no_leases(&fleet);
+    assert_eq!(bash(&format!("{kubectl} get pods -o name")), "pod/stranger");
+}
+
+#[test]
+#[ignore = "SKIPPED: needs moto, the AWS CLI and Docker; run `make test-full`"]
+fn an_instance_is_made_joins_by_its_user_data_runs_a_job_and_is_terminated() {
+    let (port, image) = (free_ports(), base_image());
+    let provider = "[region.cluster.provider]\nkind = 'command'\ndelete = 'providers/ec2.sh delete'\nlist = 'providers/ec2.sh list'\n\
+        create = 'providers/ec2.sh create --image-id ami-12c6146b --instance-type p5.48xlarge'\nenv.SETUP = 'export SUNWARD_EMULATE=true'";
+    let mut fleet = Deployed::init(&format!("{}{SPOT}{provider}", reachable_region()), POLICY);
+    let variables = format!(
+        "export AWS_ENDPOINT_URL=http://127.0.0.1:{port}\nexport AWS_ACCESS_KEY_ID=test\nexport AWS_SECRET_ACCESS_KEY=test\n\
+         export AWS_DEFAULT_REGION=us-east-1\nexport AWS_EC2_METADATA_DISABLED=true\n"
+    );
+    fleet.write("fleet/sites/tokyo/environment", &variables);
+    fleet.spawn("moto", &mut shell(&format!("exec moto_server -H 127.0.0.1 -p {port}")));
+    let ec2 = format!("{variables} aws ec2 --output text");
+    let stranger = eventually("moto", || {
+        works(&format!("{ec2} run-instances --image-id ami-12c6146b --query 'Instances[0].InstanceId'"))
+    });
+    fleet.start_all();
+    let id = fleet.submit("--resumable", "ip rule show");
+
+    let find = format!(
+        "{ec2} describe-instances --filters Name=tag:sunward-node,Values=spot-1 --query 'Reservations[].Instances[].InstanceId'"
+    );
+    let instance = eventually("an instance", || works(&find).filter(|id| !id.is_empty()));
+    let script = fleet.path("user-data").display().to_string();
+    bash(&format!(
+        "{ec2} describe-instance-attribute --instance-id {instance} --attribute userData --query UserData.Value | base64 -d > {script}; chmod 700 {script}"
+    ));
+    let _node =
+        Container::start(&format!("--cap-add NET_ADMIN -v {script}:/user-data:ro {image} /user-data"));
+
+    assert_eq!(fleet.wait(&id), 0);
+    assert!(
+        fleet.logs(&id).contains("to 169.254.169.254 uidrange 1-4294967294 prohibit"),
+        "{}",
+        fleet.logs(&id)
+    );
+    await_no_leases(&fleet);
+    let describe = |id| {
+        bash(&format!(
+            "{ec2} describe-instances --instance-ids {id} --query 'Reservations[].Instances[].[State.Name,InstanceLifecycle]'"
+        ))
+    };
+    assert_eq!([describe(instance), describe(stranger)], ["terminated\tspot", "running\tNone"]);
+}
+
+#[test]
+#[ignore = "SKIPPED: needs root, Slurm and munge; run `make test-full`"]
+fn a_slurm_job_becomes_a_node_with_the_gpus_that_slurm_gave_it() {
+    let port = free_ports();
+    let provider = format!(
+        "[region.cluster.provider]\nkind = 'command'\ncreate = 'providers/slurm.sh create'\ndelete = 'providers/slurm.sh delete'\n\
+         list = 'providers/slurm.sh list'\nenv.SETUP = 'export SUNWARD_EMULATE=true SUNWARD_PROGRAM={SUNWARD}'"
+    );
+    let mut fleet = Deployed::init(&format!("{TOKYO}{SPOT}{provider}"), POLICY);
+    let (home, host) = (fleet.path("slurm").display().to_string(), bash("hostname -s"));
+    let settings = [
+        format!("ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmctldPort={port}\nSlurmdPort={}\nSlurmUser=root", port + 1),
+        format!("AuthInfo=socket={home}/munge\nStateSaveLocation={home}\nSlurmdSpoolDir={home}/spool\nSlurmctldPidFile={home}/1.pid\nSlurmdPidFile={home}/2.pid"),
+        "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\nProctrackType=proctrack/linuxproc\nSelectType=select/cons_tres\nMailProg=/bin/true".into(),
+        format!("GresTypes=gpu\nSlurmdParameters=config_overrides\nNodeName={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:3\nPartitionName=all Nodes=ALL Default=YES"),
+    ];
+    fleet.write("slurm/slurm.conf", &settings.join("\n"));
+    fleet.write("slurm/gres.conf", &format!("Name=gpu File={home}/gpu[0-2]"));
+    bash(&format!("cd {home}; for n in 0 1 2; do mknod gpu$n c 1 3; done; mungekey --keyfile key"));
+    fleet.env.extend([("SLURM_CONF", format!("{home}/slurm.conf")), ("SLURM_LOGS", home.clone())]);
+    fleet.spawn("munge", &mut shell(&format!("cd {home}; exec munged --foreground --force --key-file key --socket {home}/munge --pid-file 3.pid --seed-file seed")));
+    eventually("munge", || works(&format!("munge --no-input --socket {home}/munge")));
+    ["slurmctld", "slurmd"].iter().for_each(|daemon| fleet.spawn(daemon, Command::new(daemon).arg("-D")));
+    let slurm = format!("export SLURM_CONF={home}/slurm.conf;");
+    let stranger = eventually("Slurm", || {
+        works(&format!("{slurm} sbatch --parsable -J other --gres gpu:1 -o /dev/null --wrap 'sleep 120'"))
+    });
+    fleet.start_all();
+
+    let said = fleet.run("--resumable --gpus 2", "echo $CUDA_VISIBLE_DEVICES");
+
+    await_no_leases(&fleet);
+    assert_eq!((said.as_str(), bash(&format!("{slurm} squeue -h -o %j")).as_str()), ("1,2\n", "other"));
+    bash(&format!("{slurm} scancel {stranger}"));
+    eventually("Slurm to be idle", || works(&format!("{slurm} squeue -h")).filter(String::is_empty));
+}

@@ -1,0 +1,157 @@
+//! A fleet from `sunward init`, with TLS, whose processes a test starts and stops one by one.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::ops::Deref;
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use sunward_runtime::{AgentFile, NodeFolder, leased_nodes};
+
+use crate::fleet::*;
+
+pub const NO_PLANNER: &str = "planner.enabled = false\n";
+/// A node of this is `tokyo-a-0`, and so on.
+pub const TOKYO: &str = "[[region]]\nname = 'tokyo'\ntimezone = 'Asia/Tokyo'\n";
+pub const ONE_NODE: &str = "[[region.cluster]]\nname = 'tokyo-a'\npurchase = 'owned'\ngpu_model = 'H100'\ngpus_per_node = 4\nnodes = 1\n";
+pub const SPOT: &str = "[[region.cluster]]\nname = 'spot'\npurchase = 'spot'\ngpu_model = 'H100'\ngpus_per_node = 2\nnodes = 2\nusd_per_gpu_hour = 1\n";
+
+pub struct Deployed {
+    fleet: Fleet,
+    children: BTreeMap<String, Child>,
+    /// For the processes that are started from now on.
+    pub env: BTreeMap<&'static str, String>,
+}
+
+impl Deref for Deployed {
+    type Target = Fleet;
+
+    fn deref(&self) -> &Fleet {
+        &self.fleet
+    }
+}
+
+impl Deployed {
+    /// Nothing is started yet.
+    pub fn init(topology: &str, policy: &str) -> Self {
+        let mut fleet = Fleet::unstarted(&[
+            ("topology.toml", topology),
+            ("policy.toml", policy),
+            ("fleet/logs/.keep", ""),
+        ]);
+        fleet.client = Some(fleet.path("fleet/client.json"));
+        let env = [("SUNWARD_EMULATE", "true".into()), ("SUNWARD_NO_CGROUP", "true".into())].into();
+        let deployed = Self { fleet, children: BTreeMap::new(), env };
+        deployed.init_again("");
+        deployed
+    }
+
+    pub fn started(topology: &str, policy: &str) -> Self {
+        let mut deployed = Self::init(topology, policy);
+        deployed.start_all();
+        deployed
+    }
+
+    /// Returns the folders that it says have changed.
+    #[track_caller]
+    pub fn init_again(&self, flags: &str) -> Vec<String> {
+        let said = self.ok(&format!(
+            "init --topology topology.toml --policy policy.toml --out fleet --port {} {flags}",
+            self.port
+        ));
+        said.lines().skip(1).map(|line| line.split(' ').next().unwrap().replace("fleet/sites/", "")).collect()
+    }
+
+    fn folders_in(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+        names.sort_by_key(|name| !name.starts_with("hub"));
+        names
+    }
+
+    /// Starts whatever is not running, and waits for the fleet to be whole.
+    pub fn start_all(&mut self) {
+        for site in self.folders_in("fleet/sites") {
+            let folder = format!("fleet/sites/{site}");
+            if self.path(&folder).join("nats.conf").exists() {
+                let mut nats = Command::new(sunward_executor::find_program("nats-server").unwrap());
+                self.spawn(
+                    &format!("nats-{site}"),
+                    nats.args(["-c", "nats.conf"]).current_dir(self.path(&folder)),
+                );
+            }
+            match site.as_str() {
+                "hub" | "hub-2" | "hub-3" => {}
+                "global" => self.spawn("global", &mut self.command(&format!("global --site {folder}"))),
+                _ => self
+                    .spawn(&site, &mut self.command(&format!("region --site {folder} --dir state/{site}"))),
+            }
+            for node in self.folders_in(&format!("{folder}/nodes")) {
+                if self.path(&format!("{folder}/nodes/{node}/install.sh")).exists() {
+                    self.spawn(
+                        &node,
+                        &mut self.command(&format!("node --site {folder}/nodes/{node} --dir state/{node}")),
+                    );
+                }
+            }
+        }
+        eventually("the whole fleet", || {
+            let fleet: serde_json::Value =
+                serde_json::from_slice(&self.command("fleet --json").output().unwrap().stdout).ok()?;
+            let mut clusters =
+                fleet["regions"].as_array()?.iter().flat_map(|region| region["clusters"].as_array().unwrap());
+            let is_up = |cluster: &serde_json::Value| {
+                cluster["purchase"] != "owned" || cluster["nodes_ready"] == cluster["nodes_max"]
+            };
+            (fleet["unreachable"].as_array()?.is_empty() && clusters.all(is_up)).then_some(())
+        });
+    }
+
+    /// It is stopped with the fleet, and its output is in [`Self::log`].
+    pub fn spawn(&mut self, name: &str, command: &mut Command) {
+        if !self.children.contains_key(name) {
+            let log = File::options()
+                .create(true)
+                .append(true)
+                .open(self.path(&format!("fleet/logs/{name}.log")))
+                .unwrap();
+            command.envs(&self.env).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
+            self.children.insert(name.into(), command.spawn().unwrap());
+        }
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        self.read(&format!("fleet/logs/{name}.log"))
+    }
+
+    pub fn pid(&self, name: &str) -> Pid {
+        Pid::from_raw(self.children[name].id() as i32)
+    }
+
+    pub fn kill(&mut self, name: &str) {
+        let mut child = self.children.remove(name).unwrap();
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+
+    pub fn reload(&self, name: &str) {
+        let reloads = || self.log(name).matches("Reloaded server configuration").count();
+        let before = reloads();
+        kill(self.pid(name), Signal::SIGHUP).unwrap();
+        eventually("the reload", || (reloads() > before).then_some(()));
+    }
+
+    pub fn agent(&self, folder: &str) -> AgentFile {
+        AgentFile::read(&self.path(&format!("fleet/sites/{folder}"))).unwrap()
+    }
+}
+
+impl Drop for Deployed {
+    fn drop(&mut self) {
+        self.children.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.kill(name));
+        for state in self.folders_in("state").iter().map(|name| self.path("state").join(name)) {
+            leased_nodes(&state).into_iter().for_each(|(_, node)| node.power_off());
+            NodeFolder::at(state).power_off();
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Each fault that `sunward doctor` looks for, with its mend.
+
+use serde_json::Value;
+
+use crate::deployed::*;
+use crate::fleet::*;
+
+/// What is not in order, as `verdict check: detail → mend`.
+pub fn troubles(fleet: &Deployed, words: &str) -> String {
+    let output = fleet.command(&format!("doctor --json {words}")).envs(&fleet.env).output().unwrap();
+    let findings: Vec<Value> =
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
+    assert_eq!(output.status.success(), findings.iter().all(|finding| finding["verdict"] != "fault"));
+    let line = |finding: &Value| {
+        let [verdict, check, detail, mend] =
+            ["verdict", "check", "detail", "mend"].map(|field| finding[field].as_str().unwrap());
+        format!("{verdict} {check}: {detail} → {mend}\n")
+    };
+    findings.iter().filter(|finding| finding["verdict"] != "ok").map(line).collect()
+}
+
+#[track_caller]
+fn assert_finds(troubles: &str, wanted: &[&str]) {
+    wanted.iter().for_each(|text| assert!(troubles.contains(text), "{text:?} is not in:\n{troubles}"));
+}
+
+#[test]
+fn a_sound_fleet_has_no_fault_and_each_outage_is_named() {
+    let mut fleet = Deployed::started(TOPOLOGY, "");
+    for words in [
+        "",
+        "--site fleet/sites/tokyo --dir state/tokyo",
+        "--site fleet/sites/hub",
+        "--site fleet/sites/global",
+    ] {
+        assert!(!troubles(&fleet, words).contains("fault"), "{}", troubles(&fleet, words));
+    }
+
+    fleet.kill("oslo");
+    assert_finds(&troubles(&fleet, ""), &["fault regions: oslo does not answer"]);
+    assert_finds(
+        &troubles(&fleet, "--site fleet/sites/oslo/nodes/oslo-a-0"),
+        &["region oslo did not answer → start `sunward region`"],
+    );
+    fleet.kill("nats-tokyo");
+    assert_finds(&troubles(&fleet, ""), &["fault NATS: tls://127.0.0.1", "start its NATS server"]);
+}
+
+#[test]
+fn what_is_wrong_with_a_sites_files_is_named() {
+    let store = format!(
+        "store = 's3://bucket'\n{SPOT}provider = {{ kind = 'command', create = 'true', delete = 'true', list = 'echo no quota >&2; false' }}\n"
+    );
+    let mut fleet =
+        Deployed::init(&format!("{TOKYO}{store}[[secret]]\nname = 'token'\nteams = ['research']"), "");
+    fleet.init_again("--renew --valid-for 2d");
+    let closed = format!(
+        "AWS_ENDPOINT=http://127.0.0.1:{}\nAWS_ALLOW_HTTP=true\nAWS_ACCESS_KEY_ID=a\nAWS_SECRET_ACCESS_KEY=hunter2",
+        free_ports()
+    );
+    fleet.write("fleet/sites/tokyo/environment", &closed);
+    fleet.start_all();
+    bash(&format!(
+        "cd {}; chmod o+x . sites sites/tokyo; mkdir Asia; cp /usr/share/zoneinfo/Asia/Shanghai Asia/Tokyo",
+        fleet.path("fleet").display()
+    ));
+    fleet.env.insert("TZDIR", fleet.path("fleet").display().to_string());
+
+    let troubles = troubles(&fleet, "--site fleet/sites/tokyo");
+
+    let wanted = [
+        "warning certificates: this server's certificate expires at",
+        "chmod o= fleet/sites/tokyo/environment",
+        "differ by 60 minutes about Asia/Tokyo",
+        "fault store: s3://bucket",
+        "secrets/token",
+        "fault providers: spot: its command ended with exit status: 1: no quota",
+    ];
+    assert_finds(&troubles, &wanted);
+    assert!(!troubles.contains("hunter2"));
+}
+
+#[test]
+fn a_login_with_too_much_or_too_little_is_found_out() {
+    let fleet = Deployed::started(TOKYO, "");
+    let config = fleet.read("fleet/sites/tokyo/nats.conf");
+
+    for (own, other, complaint) in [
+        ("sunward.v1.tokyo.research.user.>", ">", "may speak or listen as anyone"),
+        ("_INBOX.tokyo.research.user.>", "nothing", "lacks one"),
+        ("\"tokyo.research.user\"", "\"another\"", "the login was revoked"),
+    ] {
+        fleet.write("fleet/sites/tokyo/nats.conf", &config.replace(own, other));
+        fleet.reload("nats-tokyo");
+        assert_finds(&troubles(&fleet, ""), &[complaint]);
+    }
+}
+
+#[test]
+fn a_clock_that_is_off_is_a_fault_and_a_slow_answer_is_not() {
+    let (mut findings, now) = (sunward_runtime::checkup::Findings::default(), sunward_runtime::wall_clock());
+    let minutes = sunward_domain::Duration::minutes;
+
+    for theirs in [now - minutes(1), now - minutes(7), now + minutes(60)] {
+        findings.compare_clocks("oslo", theirs, now - minutes(2));
+    }
+
+    let details: Vec<_> = findings.0.iter().map(|finding| finding.detail.as_str()).collect();
+    assert_eq!(details[..2], ["agrees with oslo", "oslo is 5m behind this machine"]);
+    assert!(details[2].ends_with("ahead of this machine"));
+}

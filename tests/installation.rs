@@ -1,0 +1,120 @@
+//! Sunward as it is installed: from the package, by the deployment guide's own commands, and from git.
+
+use std::process::Command;
+
+use crate::containers::{Container, base_image};
+use crate::fleet::*;
+
+/// Each machine of the guide, and its networks. Sites share nothing but the hub's.
+const MACHINES: [(&str, &[&str]); 8] = [
+    ("desk", &["hub", "tokyo", "oslo", "lima"]),
+    ("hub.example.net", &["hub"]),
+    ("tokyo.example.net", &["tokyo", "hub"]),
+    ("oslo.example.net", &["oslo", "hub"]),
+    ("lima.example.net", &["lima", "hub"]),
+    ("gpu-1.tokyo.example.net", &["tokyo"]),
+    ("gpu-1.oslo.example.net", &["oslo"]),
+    ("gpu-1.lima.example.net", &["lima"]),
+];
+/// systemd, in a cgroup hierarchy of the container's own.
+const BOOT: &str = "umount -R /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; cp /files/libnvidia-ml.so.1 /usr/lib
+    mkdir -p /root/.ssh; cp /files/key /root/.ssh/id_ed25519; cp /files/key.pub /root/.ssh/authorized_keys
+    echo StrictHostKeyChecking accept-new > /root/.ssh/config; echo 127.0.0.1 $(hostname) >> /etc/hosts
+    systemctl mask -q systemd-sysctl systemd-binfmt systemd-modules-load getty.target; exec /lib/systemd/systemd";
+
+struct Network(String);
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        _ = Command::new("docker").args(["network", "rm", &self.0]).output();
+    }
+}
+
+/// The guide's shell blocks in order, with each TOML block written to the file that its first line names.
+fn guide_as_script() -> String {
+    let guide = std::fs::read_to_string(repository().join("docs/deploy.md")).unwrap();
+    let step = |block: &str| match block.split_once('\n').unwrap() {
+        ("sh", commands) => commands.to_owned(),
+        ("toml", text) => format!("cat > {} <<'END'\n{text}END\n", &text.lines().next().unwrap()[2..]),
+        _ => String::new(),
+    };
+    guide.split("```").skip(1).step_by(2).map(step).collect()
+}
+
+#[test]
+#[ignore = "SKIPPED: needs Docker, root and debootstrap; run `make test-full`"]
+fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_sites() {
+    let (desk, image, repository) =
+        (Fleet::unstarted(&[("boot.sh", BOOT)]), base_image(), repository().display().to_string());
+    let files = desk.path("").display().to_string();
+    crate::gpus::build_stand_in(&desk.path(""));
+    bash(&format!(
+        "cd {files}; ssh-keygen -q -t ed25519 -N '' -f key; DPKG_DEB_COMPRESSOR_TYPE=none {repository}/scripts/build-deb.sh {SUNWARD} sunward.deb"
+    ));
+    let network = |name: &str| format!("sunward-test-{}-{name}", std::process::id());
+    let _networks = MACHINES[0]
+        .1
+        .iter()
+        .map(|name| Network(bash(&format!("docker network create --internal {}", network(name)))))
+        .collect::<Vec<_>>();
+    let machines = MACHINES.map(|(host, networks)| {
+        let options = "--cap-add SYS_ADMIN --cgroupns private --security-opt apparmor=unconfined --tmpfs /run --env container=docker";
+        let machine = Container(bash(&format!(
+            "docker create {options} --volume {files}:/files:ro --hostname {host} --network {} --network-alias {host} {image} sh /files/boot.sh", network(networks[0])
+        )));
+        networks[1..].iter().for_each(|name| _ = bash(&format!("docker network connect --alias {host} {} {}", network(name), machine.0)));
+        bash(&format!("docker start {}", machine.0));
+        machine
+    });
+    let run = |machine: usize, script: &str| {
+        Command::new("docker")
+            .args([
+                "exec",
+                "--workdir",
+                "/root",
+                &machines[machine].0,
+                "timeout",
+                "400",
+                "bash",
+                "-exc",
+                script,
+            ])
+            .output()
+            .unwrap()
+    };
+    (0..machines.len()).for_each(|machine| {
+        eventually("sshd", || run(machine, "systemctl is-active ssh").status.success().then_some(()))
+    });
+
+    let said = succeeded(run(0, &format!("cp /files/sunward.deb .\n{}", guide_as_script())));
+
+    let status =
+        json(&succeeded(run(0, "SUNWARD_CLIENT=fleet/clients/operator.json sunward status tokyo-2 --json")));
+    assert_eq!(attempts_of(&status), "tokyo migrated, oslo succeeded");
+    assert!(
+        said.contains("over TLS") && said.contains("GPU-0,GPU-1") && said.contains("resuming at step"),
+        "{said}"
+    );
+    assert!(
+        succeeded(run(0, "cd /; sunward simulate; test -s /usr/share/bash-completion/completions/sunward"))
+            .contains("Deadlines")
+    );
+}
+
+#[test]
+#[ignore = "SKIPPED: builds the last commit anew; run `make test-full`"]
+fn installed_from_a_git_url_it_runs_a_job_and_a_simulation() {
+    let (desk, repository) = (Fleet::unstarted(&[]), repository().display().to_string());
+    let script = format!(
+        "cd {}; export XDG_STATE_HOME=$PWD; CARGO_TARGET_DIR={repository}/target cargo install --quiet --locked --git file://{repository} sunward --root .
+        bin/sunward up --port {} & trap 'kill $!; wait' EXIT
+        until [ -e sunward/fleet/client.json ]; do kill -0 $!; sleep 0.1; done
+        bin/sunward run -- printenv SUNWARD_REGION; bin/sunward simulate",
+        desk.path("").display(),
+        desk.port
+    );
+
+    let said = bash(&script);
+
+    assert!(said.starts_with("tokyo\n") && said.contains("Deadlines"), "{said}");
+}

@@ -1,0 +1,82 @@
+//! The lease rules, with a provider of shell commands whose instances are files.
+
+use crate::deployed::*;
+use crate::fleet::*;
+
+const POLICY: &str = "planner.enabled = false\nrenting.idle_release = '200ms'\ntiming.heartbeat = '100ms'";
+/// A creation waits for the file `go`. Deletions fail while `refusals` has fewer than five lines.
+const PROVIDER: &str = r#"[region.cluster.provider]
+kind = "command"
+create = "cd ../../..; echo $SUNWARD_NODE > asked; until [ -e go ]; do sleep 0.02; done; cat > cloud/$SUNWARD_NODE"
+delete = "cd ../../..; [ $(cat refusals | wc -l) = 5 ] || { echo $SUNWARD_NODE >> refusals; cat cloud/$SUNWARD_NODE | grep password >&2; exit 1; }; rm -f cloud/$SUNWARD_NODE"
+list = "cd ../../..; [ ! -e broken ] || exec echo error; ls cloud"
+"#;
+
+fn fleet() -> Deployed {
+    let fleet = Deployed::started(&format!("{TOKYO}{SPOT}{PROVIDER}"), POLICY);
+    fleet.write("cloud/.keep", "");
+    fleet
+}
+
+fn await_nothing_left(fleet: &Deployed) {
+    eventually("the instance to go", || {
+        (fleet.read("refusals").lines().count() == 5 && !fleet.path("cloud/spot-1").exists()).then_some(())
+    });
+    eventually("the lease to end", || {
+        fleet.cluster(0)["leases"].as_array().unwrap().is_empty().then_some(())
+    });
+}
+
+#[test]
+fn a_cancel_while_a_node_is_made_leaves_nothing_though_five_deletions_fail() {
+    let fleet = fleet();
+    let id = fleet.submit("--resumable", "true");
+    fleet.await_file("asked");
+
+    fleet.ok(&format!("cancel {id}"));
+    fleet.write("go", "");
+
+    fleet.await_file("refusals");
+    assert_eq!(fleet.cluster(0)["leases"][0], "spot-1");
+    await_nothing_left(&fleet);
+    let (log, password) = (fleet.log("tokyo"), fleet.agent("tokyo/nodes/spot").nats.password);
+    assert!(log.contains("failed to delete spot-1") && !log.contains(&password), "{log}");
+}
+
+#[test]
+fn a_node_whose_making_outlives_the_region_is_found_and_deleted() {
+    let mut fleet = fleet();
+    let id = fleet.submit("--resumable", "true");
+    fleet.await_file("asked");
+
+    fleet.kill("tokyo");
+    fleet.start_all();
+    fleet.ok(&format!("cancel {id}"));
+    eventually("the lease to be given up", || (fleet.cluster(0)["leases"][0] != "spot-1").then_some(()));
+    fleet.write("go", "");
+
+    await_nothing_left(&fleet);
+}
+
+#[test]
+fn the_script_that_an_instance_is_given_joins_it_and_a_listing_that_is_garbled_costs_it_nothing() {
+    let mut fleet = fleet();
+    fleet.write("go", "");
+    let id = fleet.submit("--resumable", "echo ready; until [ -e $TEST/end ]; do sleep 0.02; done");
+    // The agent takes the script's place, so that the test can end it.
+    let boot = fleet.await_file("cloud/spot-1").replace("until ", "exec ").replace("; do sleep 1; done", "");
+    let mut instance = std::process::Command::new("sh");
+    fleet.spawn(
+        "instance",
+        instance.args(["-c", &boot]).env("SUNWARD_PROGRAM", SUNWARD).env("SUNWARD_SCRATCH", fleet.path("")),
+    );
+    fleet.await_log(&id, "ready");
+
+    fleet.write("broken", "");
+    eventually("a complaint", || {
+        (fleet.log("tokyo").matches("not a name like spot-1").count() > 1).then_some(())
+    });
+    fleet.write("end", "");
+
+    assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo succeeded"));
+}

@@ -1,0 +1,143 @@
+//! What a region's store keeps and deletes, in a folder and in S3.
+
+use std::process::Command;
+
+use crate::deployed::*;
+use crate::fleet::*;
+
+const QUICK: &str = "planner.enabled = false\njobs.keep_unused = '2s'\n";
+/// Commits `a`, `bb` and `ccc`, saves `dddd` on the signal, and at last writes what it found as its output.
+const SAVER: &str = "cd $SUNWARD_CHECKPOINT_DIR; echo in $SUNWARD_REGION; [ $SUNWARD_ATTEMPT = 1 ] || { cat state $OLDPWD/input > $SUNWARD_OUTPUT_DIR/result; exit; }
+    for state in a bb ccc; do printf $state > state; touch $SUNWARD_CHECKPOINT_READY; until [ -e $TEST/$state ]; do sleep 0.02; done; done
+    trap 'printf dddd > state; exit 0' TERM; echo ready; sleep 600 & wait";
+
+fn chunk(content: &str) -> String {
+    sunward_files::digest(content.as_bytes()).to_string()
+}
+
+/// `listing` gives the names of what a region's store holds.
+fn keeps_what_jobs_need_and_then_nothing(fleet: &Deployed, listing: impl Fn(&str) -> String) {
+    fleet.write("project/input", "uploaded");
+    let id = fleet.submit("--resumable --workdir project", SAVER);
+    for state in ["a", "bb", "ccc"] {
+        eventually("a checkpoint", || {
+            (fleet.status(&id)["checkpoint"]["bytes"] == state.len()).then_some(())
+        });
+        fleet.write(state, "");
+    }
+    fleet.await_log(&id, "ready");
+    eventually("the oldest checkpoint to go", || (!listing("tokyo").contains(&chunk("a"))).then_some(()));
+    assert!(["bb", "ccc", "uploaded"].iter().all(|content| listing("tokyo").contains(&chunk(content))));
+
+    // Oslo forgets the job once it has ended, and must keep its files on Tokyo's word.
+    fleet.ok(&format!("migrate {id} --to oslo"));
+    assert_eq!(fleet.wait(&id), 0);
+    eventually("the inputs to go", || {
+        (!["tokyo", "oslo"].iter().any(|region| listing(region).contains(&chunk("uploaded")))).then_some(())
+    });
+    fleet.ok(&format!("fetch {id}"));
+    assert_eq!(
+        [fleet.read(&format!("{id}/result")), fleet.logs(&id)],
+        ["dddduploaded", "in tokyo\nready\nin oslo\n"]
+    );
+
+    fleet.write("policy.toml", &format!("{QUICK}jobs.keep_files = '1s'"));
+    fleet.init_again("");
+    eventually("empty stores", || (listing("tokyo") + &listing("oslo")).is_empty().then_some(()));
+    assert!(
+        ["fetch", "logs"]
+            .iter()
+            .all(|command| fleet.refused(&format!("{command} {id}")).contains("`jobs.keep_files`"))
+    );
+}
+
+fn in_folder(fleet: &Fleet, region: &str) -> String {
+    bash(&format!("find {} -type f || true", fleet.path(&format!("state/{region}/store")).display()))
+}
+
+#[test]
+fn a_folder_keeps_what_jobs_need_and_then_nothing() {
+    let fleet = Deployed::started(TOPOLOGY, QUICK);
+
+    keeps_what_jobs_need_and_then_nothing(&fleet, |region| in_folder(&fleet, region));
+}
+
+#[test]
+fn nothing_is_deleted_while_a_home_is_away() {
+    let mut fleet = Deployed::started(TOPOLOGY, "planner.enabled = false\njobs.keep_unused = '1s'");
+    fleet.run("--regions oslo", "printf result > $SUNWARD_OUTPUT_DIR/file");
+
+    let failed_sweeps =
+        |fleet: &Deployed| fleet.log("oslo").matches("not cleared: region tokyo did not answer").count();
+    let before = failed_sweeps(&fleet);
+    fleet.kill("tokyo");
+    eventually("three sweeps", || (failed_sweeps(&fleet) >= before + 3).then_some(()));
+
+    assert!(in_folder(&fleet, "oslo").contains(&chunk("result")));
+}
+
+#[test]
+#[ignore = "SKIPPED: needs SeaweedFS and the AWS CLI; run `make test-full`"]
+fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart() {
+    let port = free_ports();
+    let topology = TOPOLOGY.replace("timezone", "store = 's3://jobs/shared'\ntimezone");
+    let mut fleet = Deployed::init(&topology, &QUICK.replace("2s", "4s"));
+    let endpoint = format!("http://127.0.0.1:{port}");
+    let variables = [
+        ("AWS_ACCESS_KEY_ID", "id"),
+        ("AWS_SECRET_ACCESS_KEY", "hunter2"),
+        ("AWS_ENDPOINT", &endpoint),
+        ("AWS_ALLOW_HTTP", "true"),
+    ];
+    fleet.env.extend(variables.map(|(name, value)| (name, value.to_owned())));
+    let ports = ["s3", "master", "volume", "filer"]
+        .iter()
+        .zip(port..)
+        .map(|(part, port)| format!("-{part}.port={port} -{part}.port.grpc={}", port + 5));
+    let flags = format!(
+        "server -s3 -ip=127.0.0.1 -s3.port.iceberg=0 -master.volumeSizeLimitMB=500 -volume.max=20 -dir={} {}",
+        fleet.path("").display(),
+        ports.collect::<Vec<_>>().join(" ")
+    );
+    let start_s3 = |fleet: &mut Deployed| fleet.spawn("s3", Command::new("weed").args(flags.split(' ')));
+    let aws = |words: &str| {
+        Command::new("aws")
+            .args(["--endpoint-url", &endpoint, "s3"])
+            .args(words.split(' '))
+            .envs(variables)
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .output()
+            .unwrap()
+    };
+    start_s3(&mut fleet);
+    eventually("the bucket", || aws("mb s3://jobs").status.success().then_some(()));
+    eventually("the store", || {
+        (!crate::doctor::troubles(&fleet, "--site fleet/sites/tokyo").contains("fault store")).then_some(())
+    });
+    fleet.start_all();
+
+    keeps_what_jobs_need_and_then_nothing(&fleet, |region| {
+        text(&aws(&format!("ls --recursive s3://jobs/shared/{region}/v1")).stdout)
+    });
+
+    fleet.write("policy.toml", NO_PLANNER);
+    fleet.init_again("");
+    let id = fleet.submit(
+        "",
+        "head -c 200M /dev/urandom | tee $SUNWARD_OUTPUT_DIR/big > $TEST/big; echo written > $TEST/written",
+    );
+    fleet.await_file("written");
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    kill_gently(&mut fleet, "s3");
+    start_s3(&mut fleet);
+    assert_eq!(fleet.wait(&id), 0);
+    fleet.ok(&format!("fetch {id} --out fetched"));
+    bash(&format!("cd {}; cmp big fetched/big", fleet.path("").display()));
+}
+
+/// It does not sync what it has acknowledged unless it is given time.
+fn kill_gently(fleet: &mut Deployed, name: &str) {
+    nix::sys::signal::kill(fleet.pid(name), nix::sys::signal::SIGTERM).unwrap();
+    eventually("it to stop", || (!is_alive(&fleet.pid(name).to_string())).then_some(()));
+    fleet.kill(name);
+}
