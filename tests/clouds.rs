@@ -22,10 +22,7 @@ fn works(script: &str) -> Option<String> {
 
 /// A region that containers on Docker's own network can reach.
 fn reachable_region() -> String {
-    format!(
-        "{TOKYO}host = '{}'\n",
-        bash("docker network inspect bridge --format '{{(index .IPAM.Config 0).Gateway}}'")
-    )
+    format!("{TOKYO}host = '{}'\n", bash("ip -4 -brief address show docker0 | grep -o '[0-9.]*/' | tr -d /"))
 }
 
 fn await_no_leases(fleet: &Fleet) {
@@ -145,6 +142,7 @@ fn an_instance_is_made_joins_by_its_user_data_runs_a_job_and_is_terminated() {
         "{}",
         fleet.logs(&id)
     );
+    assert_eq!(bash(&format!("{ec2} describe-instances --instance-ids {instance} --query 'Reservations[].Instances[].ClientToken'")).len(), 64);
     await_no_leases(&fleet);
     let describe = |id| {
         bash(&format!(
@@ -167,7 +165,7 @@ fn a_slurm_job_becomes_a_node_with_the_gpus_that_slurm_gave_it() {
     let settings = [
         format!("ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmctldPort={port}\nSlurmdPort={}\nSlurmUser=root", port + 1),
         format!("AuthInfo=socket={home}/munge\nStateSaveLocation={home}\nSlurmdSpoolDir={home}/spool\nSlurmctldPidFile={home}/1.pid\nSlurmdPidFile={home}/2.pid"),
-        "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\nProctrackType=proctrack/linuxproc\nSelectType=select/cons_tres\nMailProg=/bin/true".into(),
+        "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\nProctrackType=proctrack/linuxproc\nSelectType=select/cons_tres\nSelectTypeParameters=CR_Core\nMailProg=/bin/true".into(),
         format!("GresTypes=gpu\nSlurmdParameters=config_overrides\nNodeName={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:3\nPartitionName=all Nodes=ALL Default=YES"),
     ];
     fleet.write("slurm/slurm.conf", &settings.join("\n"));

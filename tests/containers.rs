@@ -51,7 +51,7 @@ impl SmallImage {
 
     fn containers(&self, format: &str) -> String {
         bash(&format!(
-            "{} ps --all --no-trunc --filter ancestor={} --format '{format}'",
+            "{} ps --all --format '{{{{.Image}}}} {format}' | sed -n 's|^{} ||p'",
             self.engine, self.name
         ))
     }
@@ -75,6 +75,9 @@ fn fleet_for(engine: &str) -> Deployed {
     );
     fleet.write("fleet/sites/tokyo/secrets/api-token", "hunter2");
     bash(&format!("mkdir -m 777 {data} {scratch}; echo input > {data}/file"));
+    // By default Podman raises these, which a confined root may not.
+    fleet.write("containers.conf", "[containers]\ndefault_ulimits = ['nofile=1024:1024', 'nproc=1024:1024']");
+    fleet.env.insert("CONTAINERS_CONF", fleet.path("containers.conf").display().to_string());
     fleet.init_again("");
     fleet.start_all();
     fleet

@@ -55,6 +55,21 @@ fn a_job_cannot_have_the_agent_read_or_write_for_it() {
 }
 
 #[test]
+fn a_job_can_open_its_own_streams_and_leave_folders_nested_past_all_reason() {
+    let fleet = Fleet::start();
+    let nest = "import os\nfor _ in range(30_000): os.mkdir('d'); os.chdir('d')";
+
+    let said =
+        fleet.run("", &format!("echo out > /dev/stdout; echo error > /dev/stderr; python3 -c \"{nest}\""));
+
+    assert_eq!(said, "out\nerror\n");
+    eventually("the clean-up", || {
+        (!fleet.path("fleet/nodes/tokyo-a-0/attempts/tokyo-1@1").exists()).then_some(())
+    });
+    assert_eq!(fleet.read("up.log").matches("starting it again").count(), 0);
+}
+
+#[test]
 fn a_job_runs_as_the_account_that_it_is_mapped_to_and_never_by_chance_as_root() {
     if !is_root() {
         return;
@@ -137,7 +152,10 @@ fn a_job_that_fills_the_disk_fails_saying_so_and_its_neighbour_goes_on() {
     let mut fleet = Deployed::init(&format!("{TOKYO}{ONE_NODE}"), "");
     let disk = fleet.path("state/tokyo-a-0");
     std::fs::create_dir_all(&disk).unwrap();
-    let mounted = Command::new("mount").args(["-t", "tmpfs", "-o", "size=64m", "tmpfs"]).arg(&disk).output();
+    let mounted = Command::new("mount")
+        .args(["-t", "tmpfs", "-o", "size=64m,nr_inodes=2000", "tmpfs"])
+        .arg(&disk)
+        .output();
     if !host_has("the right to mount", mounted.is_ok_and(|output| output.status.success())) {
         return;
     }
@@ -146,10 +164,12 @@ fn a_job_that_fills_the_disk_fails_saying_so_and_its_neighbour_goes_on() {
     let neighbour = fleet.submit("", "echo ready; until [ -e $TEST/go ]; do sleep 0.05; done; head -c 20M /dev/zero > $SUNWARD_OUTPUT_DIR/result");
     fleet.await_log(&neighbour, "ready");
 
-    let glutton = fleet.submit("", "while :; do cat /dev/zero >> junk 2>/dev/null; sleep 0.01; done");
+    for greed in ["cat /dev/zero >> junk", "touch $RANDOM-{1..100}"] {
+        let glutton = fleet.submit("", &format!("while :; do {greed} 2>/dev/null; sleep 0.01; done"));
 
-    assert_ne!(fleet.wait(&glutton), 0);
-    assert!(fleet.ok(&format!("status {glutton}")).contains("was nearly full"));
+        assert_ne!(fleet.wait(&glutton), 0);
+        assert!(fleet.ok(&format!("status {glutton}")).contains("was nearly full"));
+    }
     fleet.write("go", "");
     assert_eq!((fleet.wait(&neighbour), fleet.attempts(&neighbour).as_str()), (0, "tokyo succeeded"));
 }

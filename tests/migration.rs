@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use crate::deployed::*;
 use crate::fleet::*;
 
 pub const STEPS: &str = "120";
@@ -57,17 +58,15 @@ fn logs_show_three_attempts_in_two_regions_after_the_nodes_are_gone() {
 
 #[test]
 fn a_clean_up_that_fails_does_not_change_the_outcome() {
-    let fleet = Fleet::start();
-    // Deeper than the agent can have folders open, so that even root cannot remove it.
-    let pid = &fleet.pids()["node/tokyo-a-0"];
-    succeeded(Command::new("prlimit").args([&format!("--pid={pid}"), "--nofile=64"]).output().unwrap());
+    let mut fleet = Deployed::init(&format!("{TOKYO}{ONE_NODE}"), "");
+    std::os::unix::fs::symlink("/bin/false", fleet.path("rm")).unwrap();
+    fleet.env.insert("PATH", format!("{}:/usr/bin:/bin", fleet.path("").display()));
+    fleet.start_all();
 
-    let id = fleet.submit("", "mkdir -p $(printf 'd/%.0s' $(seq 100)); echo done");
+    let id = fleet.submit("", "echo done");
 
     assert_eq!((fleet.wait(&id), fleet.logs(&id).as_str()), (0, "done\n"));
-    eventually("the clean-up to fail", || {
-        fleet.read("fleet/logs/node-tokyo-a-0.log").contains("cannot clean up").then_some(())
-    });
+    eventually("the clean-up to fail", || fleet.log("tokyo-a-0").contains("cannot clean up").then_some(()));
     assert_eq!(fleet.attempts(&id), "tokyo succeeded");
     assert_eq!(fleet.wait(&fleet.submit("", "true")), 0);
 }

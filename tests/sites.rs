@@ -65,6 +65,24 @@ fn a_region_a_node_and_new_certificates_come_without_stopping_a_job() {
 }
 
 #[test]
+fn what_would_ruin_a_deployment_is_refused_before_anything_is_written() {
+    let fleet = Deployed::init(TOKYO, "");
+    let before = fleet.read("fleet/client.json");
+    fleet.write("unprovided.toml", &format!("{TOKYO}host = 'tokyo.example.net'\n{SPOT}"));
+
+    assert!(fleet.refused("up --dir fleet").contains("`up` would overwrite it"));
+    assert!(
+        fleet
+            .refused("init --out fleet --topology unprovided.toml")
+            .contains("`cluster spot: provider` is missing")
+    );
+    assert!(fleet.refused("init --out fleet --rotate reserch.user").contains("the nearest is"));
+    std::fs::remove_file(fleet.path("fleet/logins.json")).unwrap();
+    assert!(fleet.refused("init --out fleet").contains("has lost its logins.json"));
+    assert_eq!(fleet.read("fleet/client.json"), before);
+}
+
+#[test]
 fn nobody_gets_in_without_tls_or_trusts_another_fleets_server() {
     let (fleet, other) = (Deployed::started(TOKYO, ""), Deployed::init(TOKYO, ""));
     let mut file = json(&fleet.read("fleet/client.json"));

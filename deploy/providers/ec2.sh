@@ -19,21 +19,28 @@ create)
     {
         echo '#!/bin/sh'
         echo 'set -e'
-        # The metadata service gives out this script, password and all. Only root may ask it.
-        echo 'ip rule add to 169.254.169.254 uidrange 1-4294967294 prohibit'
+        # The metadata service gives out this script, password and all. Only root may ask it, by a rule
+        # that networkd must not clear away.
+        cat <<'END'
+mkdir -p /etc/systemd/networkd.conf.d
+printf '[Network]\nManageForeignRoutingPolicyRules=no\n' >/etc/systemd/networkd.conf.d/sunward.conf
+systemctl try-restart systemd-networkd 2>/dev/null || true
+ip rule add to 169.254.169.254 uidrange 1-4294967294 prohibit
+END
         echo "${SETUP:-}"
         cat
     } >"$script"
     tags="{Key=Name,Value=$SUNWARD_NODE},{Key=sunward-node,Value=$SUNWARD_NODE}"
     tags+=",{Key=sunward-fleet,Value=$SUNWARD_FLEET},{Key=sunward-cluster,Value=$SUNWARD_CLUSTER}"
     # With the token, a call that is repeated makes no second instance. A container is one hop too far.
-    options=(--count 1 --client-token "$SUNWARD_FLEET-${SUNWARD_NODE: -50}" --user-data "file://$script")
+    token=$(echo "$SUNWARD_FLEET $SUNWARD_NODE" | sha256sum | cut -c 1-64)
+    options=(--count 1 --client-token "$token" --user-data "file://$script")
     options+=(--metadata-options "HttpTokens=required,HttpPutResponseHopLimit=1")
     options+=(--tag-specifications "ResourceType=instance,Tags=[$tags]")
     [ "$SUNWARD_PURCHASE" != spot ] || options+=(--instance-market-options MarketType=spot)
-    id=$(aws ec2 run-instances --output text --query 'Instances[0].InstanceId' "${options[@]}" "${@:2}")
+    aws ec2 run-instances "${options[@]}" "${@:2}" >/dev/null
     # A new instance takes a while to be listed, and one that is not listed counts as gone.
-    aws ec2 wait instance-exists --instance-ids "$id"
+    until [ -n "$(instances InstanceId "Name=tag:sunward-node,Values=$SUNWARD_NODE")" ]; do sleep 2; done
     ;;
 delete)
     ids=$(instances InstanceId "Name=tag:sunward-node,Values=$SUNWARD_NODE")

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown, lchown, symlink};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -15,10 +15,10 @@ use nix::sys::signal::kill;
 use serde::{Deserialize, Serialize};
 use sunward_domain::document::Version;
 use sunward_domain::wire::Exit;
-use sunward_domain::{Bytes, Duration, Signal};
+use sunward_domain::{Duration, Signal};
 
 use crate::ears::WAKE;
-use crate::folders::{can_anyone_reach, walk};
+use crate::folders::{can_anyone_reach, usage, walk};
 use crate::{
     COMMAND, Confinement, Container, ContainerEngine, PidLock, Program, User, remove_folder, tree,
     write_atomically,
@@ -71,7 +71,7 @@ impl AttemptFolder {
         fs::DirBuilder::new().mode(0o700).create(self.path())
     }
 
-    pub(crate) fn path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         fs::read_link(&self.0).unwrap_or_else(|_| self.0.clone())
     }
 
@@ -202,21 +202,27 @@ impl AttemptFolder {
         }
     }
 
-    /// How the attempt ended, or `None` while it runs. When this returns an exit, no process of it is left.
-    pub fn exit(&self) -> Option<Exit> {
-        if PidLock::is_held(&self.lock())
+    pub fn has_asked_for_checkpoint(&self) -> bool {
+        fs::symlink_metadata(self.ready()).is_ok_and(|found| !found.is_dir())
+    }
+
+    pub fn is_running(&self) -> bool {
+        PidLock::is_held(&self.lock())
             || File::open(self.visitors()).is_ok_and(|file| file.try_lock().is_err())
-        {
-            return None;
-        }
+    }
+
+    /// How an attempt that is not running ended. It blocks until no process of it is left.
+    pub fn exit(&self) -> Exit {
         let written = fs::read(self.exit_file()).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        Some(written.map_or_else(
-            || {
-                self.kill_strays();
-                Exit::Vanished
-            },
-            |ExitFile { exit, .. }| exit,
-        ))
+        if let Some(ExitFile { exit, .. }) = written {
+            return exit;
+        }
+        self.kill_strays();
+        self.launch()
+            .ok()
+            .and_then(|launch| launch.container)
+            .inspect(|container| _ = container.remove_for_certain());
+        Exit::Vanished
     }
 
     pub(crate) fn write_exit(&self, exit: Exit) -> io::Result<()> {
@@ -239,7 +245,7 @@ impl AttemptFolder {
     /// A killed supervisor's processes belong to init, but their environment still names this folder.
     fn kill_strays(&self) {
         if let Ok(Launch { confinement, container, .. }) = self.launch() {
-            container.inspect(Container::remove);
+            container.inspect(|container| _ = container.remove());
             confinement.cgroup.inspect(|cgroup| cgroup.remove());
         }
         let mut mark = OsStr::new("SUNWARD_CHECKPOINT_READY=").to_owned();
@@ -247,14 +253,9 @@ impl AttemptFolder {
         tree::kill_all(|| tree::with_variable(&mark));
     }
 
-    /// How much of the disk it takes.
-    pub fn size(&self) -> Bytes {
-        let mut blocks = 0;
-        _ = walk(&self.path(), |entry| {
-            blocks += entry.metadata().map_or(0, |found| found.blocks());
-            Ok(())
-        });
-        Bytes(blocks * 512)
+    /// Bytes of its disk, or with `in_entries` inodes.
+    pub fn usage(&self, in_entries: bool) -> u64 {
+        usage(&self.path(), in_entries)
     }
 
     /// Deletes what the job wrote, and keeps its log.
@@ -263,6 +264,6 @@ impl AttemptFolder {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        remove_folder(&self.path()).and_then(|()| remove_folder(&self.0))
+        remove_folder(&self.path()).map(|()| _ = fs::remove_file(&self.0))
     }
 }

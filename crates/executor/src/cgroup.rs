@@ -27,16 +27,23 @@ impl Cgroups {
     pub fn open(root: &Path) -> io::Result<Self> {
         let parent = root.parent().filter(|parent| parent.join("cgroup.controllers").exists());
         let parent = parent.ok_or_else(|| io::Error::other("it is not in a cgroup v2 hierarchy"))?;
-        fs::create_dir_all(root)?;
-        let is_enabled = |controller: &&str| {
-            let enable =
-                |group: &Path| fs::write(group.join("cgroup.subtree_control"), format!("+{controller}"));
-            _ = enable(parent);
-            enable(root).is_ok()
+        let enable = |group: &Path, controller: &str| {
+            fs::write(group.join("cgroup.subtree_control"), format!("+{controller}"))
         };
+        // Memory first: a group with processes of its own refuses that, but would take `cpu`, and then
+        // nothing could join the groups below it.
+        for controller in CONTROLLERS {
+            if enable(parent, controller).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
+                return Err(io::Error::other("the group above it has processes of its own"));
+            }
+        }
+        fs::create_dir_all(root)?;
+        if fs::read_to_string(root.join("cgroup.type")).is_ok_and(|kind| kind.trim() != "domain") {
+            return Err(io::Error::other("it lies among groups of threads"));
+        }
         Ok(Self {
             root: root.into(),
-            lacks: CONTROLLERS.into_iter().filter(|name| !is_enabled(name)).collect(),
+            lacks: CONTROLLERS.into_iter().filter(|name| enable(root, name).is_err()).collect(),
         })
     }
 

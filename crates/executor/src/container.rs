@@ -19,6 +19,7 @@ use sunward_domain::topology::Engine;
 use sunward_domain::wire::{Exit, RunOrder};
 
 use crate::ears::{Ears, Requests, Wish};
+use crate::folders::output_of;
 use crate::supervisor::{self, KILLED, since};
 use crate::{AttemptFolder, COMMAND, Confinement, Launch, User, find_program};
 
@@ -72,18 +73,12 @@ impl ContainerEngine {
             .filter(move |(name, _)| prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)))
     }
 
-    /// Fails with the engine's last line.
-    pub fn run(&self, arguments: &[&str]) -> io::Result<()> {
-        let output = Command::new(&self.program).args(arguments).stdin(Stdio::null()).output()?;
-        let said = String::from_utf8_lossy(&output.stderr);
-        let failure = || {
-            io::Error::other(said.trim().lines().last().unwrap_or("the container engine failed").to_owned())
-        };
-        output.status.success().then_some(()).ok_or_else(failure)
+    pub fn run(&self, arguments: &[&str]) -> io::Result<String> {
+        output_of(Command::new(&self.program).args(arguments))
     }
 
     pub fn pull_if_absent(&self, image: &str) -> io::Result<()> {
-        self.run(&["image", "inspect", image]).or_else(|_| self.run(&["pull", "--quiet", image]))
+        self.run(&["image", "inspect", image]).or_else(|_| self.run(&["pull", "--quiet", image])).map(drop)
     }
 
     fn gpu_options(&self, gpus: &[String]) -> Vec<String> {
@@ -213,9 +208,19 @@ impl Container {
         command
     }
 
-    pub(crate) fn remove(&self) {
+    /// Returns whether the engine says that it is gone.
+    pub(crate) fn remove(&self) -> bool {
         _ = self.engine.run(&["kill", &self.name]);
         _ = self.engine.run(&["rm", "--force", &self.name]);
+        self.engine
+            .run(&["ps", "--quiet", "--filter", &format!("name={}", self.name)])
+            .is_ok_and(|ids| ids.trim().is_empty())
+    }
+
+    /// A container may outlive its engine, with its GPUs. Returns whether the engine was away.
+    pub(crate) fn remove_for_certain(&self) -> bool {
+        let failures = std::iter::repeat_with(|| self.remove()).take_while(|is_gone| !is_gone);
+        failures.inspect(|_| std::thread::sleep(LAST_WORDS)).count() > 0
     }
 }
 
@@ -274,11 +279,11 @@ pub(crate) fn supervise_outside(
     {
         return Ok(exit);
     }
-    container.remove();
     _ = engine.kill();
+    let was_away = container.remove_for_certain();
     Ok(match (told, code) {
         // The engine could not start it, and has said why in the log.
-        (Wish::Run, Some(code)) if code != KILLED => Exit::Finished { code: code.max(1) },
+        (Wish::Run, Some(code)) if code != KILLED && !was_away => Exit::Finished { code: code.max(1) },
         (Wish::Run, _) => Exit::Vanished,
         _ => Exit::Stopped { code: KILLED, saved: false, elapsed: since(started) },
     })

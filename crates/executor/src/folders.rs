@@ -4,27 +4,48 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
 
 use nix::unistd::Uid;
 
 /// Also removes folders that a job has made read-only. One that is not there is no error.
+///
+/// By another process, as a job may nest folders deep enough to use up this one's stack and descriptors.
 pub fn remove_folder(folder: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            make_writable(folder);
-            fs::remove_dir_all(folder)
-        }
-        removed => removed,
-    }
+    let remove = || run("rm", &["-rf", "--one-file-system"], folder);
+    let removed = remove().or_else(|_| {
+        // Root needs no such help, and must change nothing through a job's links.
+        _ = (!Uid::effective().is_root()).then(|| run("chmod", &["-R", "u+rwX"], folder));
+        remove()
+    });
+    removed.map(drop)
 }
 
-fn make_writable(folder: &Path) {
-    _ = fs::set_permissions(folder, fs::Permissions::from_mode(0o700));
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .for_each(|entry| make_writable(&entry.path()));
+/// Bytes of the disk, or with `in_entries` inodes.
+pub(crate) fn usage(folder: &Path, in_entries: bool) -> u64 {
+    let mut du = Command::new("du");
+    // It fails if a file goes while it looks, and still gives the sum.
+    let output = du.args(["-sx", if in_entries { "--inodes" } else { "-B1" }, "--"]).arg(folder).output();
+    let sum =
+        |output: Output| String::from_utf8_lossy(&output.stdout).split_whitespace().next()?.parse().ok();
+    output.ok().and_then(sum).unwrap_or(0)
+}
+
+fn run(program: &str, options: &[&str], folder: &Path) -> io::Result<String> {
+    output_of(Command::new(program).args(options).arg("--").arg(folder))
+}
+
+/// Fails with the program's last line.
+pub(crate) fn output_of(command: &mut Command) -> io::Result<String> {
+    let Output { status, stdout, stderr } = command.stdin(Stdio::null()).output()?;
+    let said = String::from_utf8_lossy(&stderr);
+    match (status.success(), said.trim().lines().last()) {
+        (true, _) => Ok(String::from_utf8_lossy(&stdout).into_owned()),
+        (false, Some(line)) => Err(io::Error::other(format!("{line:.300}"))),
+        (false, None) => {
+            Err(io::Error::other(format!("{} ended with {status}", command.get_program().display())))
+        }
+    }
 }
 
 /// After a crash or a power cut, `path` has its old content or its new. Only its owner can read it.
@@ -52,6 +73,8 @@ pub fn let_pass(folder: &Path) -> io::Result<()> {
         make_private_folder(folder)?;
     }
     let mode = fs::metadata(folder)?.permissions().mode();
+    // A pod's volume comes writable by all. A folder such as /tmp is meant to be.
+    let mode = if mode & 0o1000 == 0 { mode & !0o022 } else { mode };
     // Only root runs jobs as others.
     if Uid::effective().is_root() {
         fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o011))

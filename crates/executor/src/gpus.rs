@@ -34,45 +34,23 @@ impl GpuDriver {
             NvmlError::LibloadingError(_) => {
                 "NVIDIA's driver is not installed: libnvidia-ml.so.1 cannot be loaded".into()
             }
-            error => format!("NVIDIA's driver does not answer: {error}"),
+            error => unanswered(error),
         })
     }
 
     /// A GPU that has fallen off its bus is not among them.
     fn cards(&self) -> Result<impl Iterator<Item = (u32, Device<'_>)>, String> {
-        let count =
-            self.0.device_count().map_err(|error| format!("NVIDIA's driver does not answer: {error}"))?;
+        let count = self.0.device_count().map_err(unanswered)?;
         Ok((0..count).filter_map(|index| Some((index, self.0.device_by_index(index).ok()?))))
     }
 
     /// The MIG slices, or else the GPUs that are not sliced.
     pub fn survey(&self, wants_slices: bool) -> Result<Vec<Gpu>, String> {
         let mut gpus = Vec::new();
-        for (card_index, card) in self.cards()? {
-            let ecc_errors = match card.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile) {
-                Err(NvmlError::GpuLost) => continue,
-                count => count.unwrap_or(0),
-            };
-            let Ok(card_uuid) = card.uuid() else { continue };
-            let describe = |device: &Device| {
-                Some(Gpu {
-                    uuid: device.uuid().ok()?,
-                    card: card_uuid.clone(),
-                    card_index,
-                    model: device.name().unwrap_or_default(),
-                    utilisation: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 100.0),
-                    memory_used: device.memory_info().ok().map(|memory| memory.used),
-                    ecc_errors,
-                })
-            };
-            match (wants_slices, card.mig_mode().is_ok_and(|mode| mode.current == 1)) {
-                (false, false) => gpus.extend(describe(&card)),
-                // The count is of places for slices, some of which are empty.
-                (true, true) => gpus.extend(
-                    (0..card.mig_device_count().unwrap_or(0))
-                        .filter_map(|place| describe(&card.mig_device_by_index(place).ok()?)),
-                ),
-                _ => {}
+        for (index, card) in self.cards()? {
+            match devices_of(&card, index, wants_slices) {
+                Err(NvmlError::GpuLost) => {}
+                devices => gpus.extend(devices.map_err(unanswered)?),
             }
         }
         Ok(gpus)
@@ -108,5 +86,44 @@ impl GpuDriver {
         cards.iter().enumerate().try_fold(empty, |events, (place, card)| {
             card.register_events(EventTypes::CRITICAL_XID_ERROR, events).map_err(|_| Some(place))
         })
+    }
+}
+
+fn unanswered(error: NvmlError) -> String {
+    format!("NVIDIA's driver does not answer: {error}")
+}
+
+/// Not every card has ECC or MIG, nor every driver.
+fn if_supported<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match answer {
+        Err(NvmlError::NotSupported | NvmlError::NoPermission | NvmlError::FailedToLoadSymbol(_)) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+fn devices_of(card: &Device, card_index: u32, wants_slices: bool) -> Result<Vec<Gpu>, NvmlError> {
+    let ecc_errors =
+        if_supported(card.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?.unwrap_or(0);
+    let describe = |device: &Device| {
+        Ok(Gpu {
+            uuid: device.uuid()?,
+            card: card.uuid()?,
+            card_index,
+            model: device.name().unwrap_or_default(),
+            utilisation: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 100.0),
+            memory_used: device.memory_info().ok().map(|memory| memory.used),
+            ecc_errors,
+        })
+    };
+    match (wants_slices, if_supported(card.mig_mode())?.is_some_and(|mode| mode.current == 1)) {
+        (false, false) => Ok(vec![describe(card)?]),
+        (true, true) => {
+            // The count is of places for slices, some of which are empty.
+            let places = (0..card.mig_device_count()?).map(|place| card.mig_device_by_index(place));
+            let slices =
+                places.filter(|slice| !matches!(slice, Err(NvmlError::NotFound | NvmlError::NoPermission)));
+            slices.map(|slice| describe(&slice?)).collect()
+        }
+        _ => Ok(Vec::new()),
     }
 }

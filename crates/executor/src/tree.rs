@@ -87,8 +87,11 @@ pub(crate) fn with_variable(variable: &OsStr) -> Vec<Pid> {
 
 /// Kills until `find` finds nothing, since a process may fork between being seen and being killed.
 pub(crate) fn kill_all(find: impl Fn() -> Vec<Pid>) {
+    let mut pause = Duration::from_millis(2);
     while find().into_iter().filter(|pid| kill(*pid, Signal::SIGKILL).is_ok()).count() > 0 {
-        std::thread::sleep(Duration::from_millis(2));
+        std::thread::sleep(pause);
+        // One that is stuck in a driver may never go.
+        pause = (pause * 5 / 4).min(Duration::from_secs(1));
     }
 }
 

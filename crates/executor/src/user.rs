@@ -1,7 +1,10 @@
 //! Whom a job runs as, where the agent is root.
 
 use std::ffi::CString;
-use std::io;
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, fchown};
 use std::path::PathBuf;
 
 use nix::unistd::{self, Gid, Uid};
@@ -76,6 +79,15 @@ impl User {
 
     /// For good: not even a set-uid program gives more rights afterwards.
     pub(crate) fn assume(&self) -> io::Result<()> {
+        // Or it could not open /dev/stdout. /dev/null stays as it is.
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        for stream in [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()] {
+            if stream.is_terminal()
+                || File::from(stream.try_clone_to_owned()?).metadata()?.file_type().is_fifo()
+            {
+                fchown(stream, Some(self.uid), None)?;
+            }
+        }
         unistd::setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
         unistd::setgid(Gid::from_raw(self.gid))?;
         unistd::setuid(Uid::from_raw(self.uid))?;

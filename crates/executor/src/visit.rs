@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -105,7 +106,7 @@ pub(crate) fn serve() -> io::Result<()> {
 
 /// Until this is dropped, the attempt does not count as over, and its GPUs go to no other.
 fn announce(attempt: &AttemptFolder) -> io::Result<File> {
-    let file = File::create(attempt.visitors())?;
+    let file = File::options().create(true).append(true).mode(0o600).open(attempt.visitors())?;
     file.lock_shared()?;
     PidLock::is_held(&attempt.lock()).then_some(file).ok_or_else(|| io::Error::other("the job has ended"))
 }

@@ -3,23 +3,22 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{OFlag, readlinkat};
+use nix::fcntl::{OFlag, open, openat, readlinkat};
+use nix::sys::stat::Mode;
 
 /// One entry, held by a handle, so that it stays the same one whatever becomes of its path.
 pub(crate) struct Held(File);
 
 impl Held {
-    /// `root` has no links in it. A folder on the way to `path` may have become a link since it was
-    /// listed, so what counts is where the kernel says that the entry lies.
-    pub fn beneath(root: &Path, path: &Path) -> io::Result<Self> {
-        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW;
-        let held = Self(File::options().read(true).custom_flags(flags.bits()).open(path)?);
-        match fs::read_link(held.handle())?.starts_with(root) {
-            true => Ok(held),
-            false => Err(io::ErrorKind::NotFound.into()),
+    /// A step at a time, since a folder on the way may have become a link after it was listed.
+    pub fn beneath(root: &Path, relative: &Path) -> io::Result<Self> {
+        let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+        let step = |folder, name| openat(&folder, name, flags | OFlag::O_NOFOLLOW, Mode::empty());
+        match relative.iter().try_fold(open(root, flags, Mode::empty())?, step) {
+            Err(nix::Error::ENOTDIR) => Err(io::ErrorKind::NotFound.into()),
+            entry => Ok(Self(entry?.into())),
         }
     }
 
@@ -49,7 +48,7 @@ mod tests {
         let (job, agent) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         fs::write(agent.path().join("login"), "secret").unwrap();
         std::os::unix::fs::symlink(agent.path(), job.path().join("was-a-folder")).unwrap();
-        let hold = |path| Held::beneath(&job.path().canonicalize().unwrap(), &job.path().join(path));
+        let hold = |path| Held::beneath(job.path(), Path::new(path));
 
         assert!(hold("was-a-folder/login").is_err());
         assert_eq!(hold("was-a-folder").unwrap().target().unwrap(), agent.path());

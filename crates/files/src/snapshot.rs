@@ -39,8 +39,7 @@ pub async fn snapshot(
     selection: Selection,
     store: &impl Store,
 ) -> Result<Option<FileSet>, Error> {
-    let folder = &folder.canonicalize().map_err(Error::at(folder))?;
-    let root = folder.clone();
+    let root = folder.to_owned();
     let listing = tokio::task::spawn_blocking(move || list(&root, selection)).await;
     let (mut manifest, mut batch) = (Manifest::default(), Batch::default());
     for path in listing.map_err(|error| Error::at(folder)(error.into()))?? {
@@ -111,7 +110,7 @@ async fn read_entry(
     batch: &mut Batch,
     store: &impl Store,
 ) -> Result<Option<Entry>, Error> {
-    let held = Held::beneath(folder, path).map_err(Error::at(path))?;
+    let held = Held::beneath(folder, relative(path, folder)).map_err(Error::at(path))?;
     let metadata = held.metadata().map_err(Error::at(path))?;
     if metadata.is_symlink() {
         return Ok(Some(Entry::Link { target: text(&held.target().map_err(Error::at(path))?)? }));

@@ -185,6 +185,10 @@ impl Cluster {
         self.node_names.clone().unwrap_or_else(|| (0..count).map(|index| self.name.node(index)).collect())
     }
 
+    pub fn is_leased_locally(&self) -> bool {
+        self.purchase.is_rented() && matches!(self.provider, None | Some(Provider::Local {}))
+    }
+
     pub fn engine(&self) -> Engine {
         let is_a_pod = matches!(self.provider, Some(Provider::Kubernetes(_)));
         self.containers.unwrap_or(if is_a_pod { Engine::None } else { Engine::Auto })

@@ -15,6 +15,8 @@ use crate::{AgentFile, Error, Role, Site, wall_clock};
 
 pub use self::login::check_login;
 
+pub const LOCAL_PROVIDER: &str = "runs its jobs on the region's machine, with emulated GPUs, and unless the region \
+    is root, they can read all its passwords and secrets";
 /// Deadlines and certificates go by the clock. Timeouts do not.
 const MOST_SKEW: Duration = Duration::seconds(2);
 

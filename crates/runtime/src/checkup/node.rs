@@ -40,7 +40,7 @@ pub(super) async fn check(
     let wanted = settings.map_or(Engine::Auto, |settings| settings.containers);
     match ContainerEngine::find(wanted).and_then(|engine| engine.run(&["info"])) {
         _ if wanted == Engine::None => {}
-        Ok(()) => findings.ok("containers", "the engine answers"),
+        Ok(_) => findings.ok("containers", "the engine answers"),
         Err(error) => findings.warn(
             "containers",
             error,
@@ -77,7 +77,10 @@ fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: O
         }
     }
     for gpu in gpus {
-        let reset = format!("reset it with `nvidia-smi --gpu-reset -i {}`", gpu.card);
+        let reset = format!(
+            "stop the agent, which stops no job, reset it with `nvidia-smi --gpu-reset -i {}`",
+            gpu.card
+        );
         match state.and_then(|state| quarantined(&NodeFolder::at(state.into()), &gpu.card)) {
             _ if gpu.ecc_errors > 0 => findings.fault(
                 "GPUs",

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use sunward_domain::wire::Address;
 
-use super::Findings;
 use super::login::{ping, relay_as};
+use super::{Findings, LOCAL_PROVIDER};
 use crate::provider::Remote;
 use crate::region::RegionStore;
 use crate::site::read_secret;
@@ -66,7 +66,7 @@ pub(super) async fn check(
             Ok(Some(nodes)) => findings.ok("providers", format!("{} lists {nodes} nodes", cluster.name)),
             Ok(None) => findings.warn(
                 "providers",
-                format!("{} runs its jobs on this machine, with emulated GPUs", cluster.name),
+                format!("{} {LOCAL_PROVIDER}", cluster.name),
                 "give it a `provider` in the topology",
             ),
             Err(problem) => findings.fault(

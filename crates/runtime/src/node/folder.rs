@@ -16,9 +16,9 @@ use sunward_scheduler::node::{Record, Stored, StoredRun};
 use crate::Error;
 use crate::driver::Disk;
 
-/// Disk space that is given up, a part at a time, so that records can be written while a job fills the disk.
-const BALLAST_BYTES: u64 = 512 << 10;
-const BALLAST_PARTS: u64 = 8;
+/// Files that are given up, one at a time, so that records can be written while a job fills the disk.
+const BALLAST_FILES: usize = 16;
+const BALLAST_BYTES: usize = 32 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -64,29 +64,30 @@ impl NodeFolder {
         self.0.join("quarantine")
     }
 
-    fn ballast(&self) -> PathBuf {
-        self.0.join("ballast")
+    pub(super) fn is_idle(&self) -> bool {
+        entries(&self.attempts()).next().is_none()
+    }
+
+    fn ballast(&self) -> impl Iterator<Item = PathBuf> {
+        (0..BALLAST_FILES).map(|number| self.0.join(format!("ballast/{number}")))
     }
 
     pub(super) fn restore_ballast(&self) {
-        if !fs::metadata(self.ballast()).is_ok_and(|ballast| ballast.len() == BALLAST_BYTES) {
-            _ = fs::write(self.ballast(), vec![1; BALLAST_BYTES as usize]);
+        for file in self.ballast().take_while(|file| !file.exists()) {
+            _ = make_private_folder(&self.0.join("ballast"))
+                .and_then(|()| fs::write(file, [1; BALLAST_BYTES]));
         }
     }
 
     /// Returns whether there was any left.
-    fn drop_ballast(&self) -> io::Result<bool> {
-        let ballast = fs::File::options().write(true).open(self.ballast())?;
-        let left = ballast.metadata()?.len();
-        ballast.set_len(left.saturating_sub(BALLAST_BYTES / BALLAST_PARTS)).map(|()| left > 0)
+    fn drop_ballast(&self) -> bool {
+        self.ballast().any(|file| fs::remove_file(file).is_ok())
     }
 
     fn keep(&self, path: &Path, content: impl Serialize) -> io::Result<()> {
         loop {
             match write(path, &content) {
-                Err(error)
-                    if error.kind() == io::ErrorKind::StorageFull && self.drop_ballast().unwrap_or(false) => {
-                }
+                Err(error) if error.kind() == io::ErrorKind::StorageFull && self.drop_ballast() => {}
                 written => return written,
             }
         }

@@ -107,6 +107,8 @@ impl Inventory {
                             tracing::warn!("GPU {} gets no work: {}", fault.gpu, fault.why)
                         });
                         node.tell(Event::Devices { gpus: report.0, faults: report.1 });
+                        // A card that has come back is not among those watched.
+                        wait_for_xid = driver.as_ref().ok().map(GpuDriver::watch);
                     }
                     if let Some(busy) =
                         self.busy.filter(|_| told_use_at.is_none_or(|at| at.elapsed() >= REPORT_USE_EVERY))
@@ -164,7 +166,7 @@ impl Inventory {
         )
     }
 
-    /// A new device takes a free slot, or that of one which has gone.
+    /// A new device takes a free slot, or that of one which has gone, once nothing can still be running there.
     fn seat(&self, before: Vec<String>, found: &[Gpu], most: usize, file: &Path) -> Vec<String> {
         let is_allowed = |gpu: &&Gpu| {
             let names = [&gpu.uuid, &gpu.card, &gpu.card_index.to_string()];
@@ -173,7 +175,10 @@ impl Inventory {
         let mut slots = before.clone();
         for gpu in found.iter().filter(is_allowed).filter(|gpu| !before.contains(&gpu.uuid)) {
             let is_full = slots.len() >= most;
-            match slots.iter_mut().find(|uuid| found.iter().all(|gpu| gpu.uuid != **uuid)) {
+            match slots
+                .iter_mut()
+                .find(|uuid| found.iter().all(|gpu| gpu.uuid != **uuid) && self.folder.is_idle())
+            {
                 Some(vacated) => vacated.clone_from(&gpu.uuid),
                 None if is_full => {}
                 None => slots.push(gpu.uuid.clone()),

@@ -77,7 +77,7 @@ impl Rank {
             },
             Work::Adopt(_) => self.follow(None),
             Work::Signal => {
-                self.is_disturbed.set(self.folder.ready().exists());
+                self.is_disturbed.set(self.folder.has_asked_for_checkpoint());
                 self.folder.request_stop();
             }
             Work::Kill => self.folder.request_kill(),
@@ -166,10 +166,11 @@ impl Rank {
             } else {
                 tokio::time::sleep(WATCH_EVERY).await;
             }
-            if let Some(exit) = supervisor.is_none().then(|| self.folder.exit()).flatten() {
-                return exit;
+            if supervisor.is_none() && !self.folder.is_running() {
+                let folder = self.folder.clone();
+                return tokio::task::spawn_blocking(move || folder.exit()).await.unwrap_or(Exit::Vanished);
             }
-            if self.folder.ready().exists() && !self.has_asked.replace(true) {
+            if self.folder.has_asked_for_checkpoint() && !self.has_asked.replace(true) {
                 self.tell(News::CheckpointAsked);
             }
         }

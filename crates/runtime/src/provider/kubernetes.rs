@@ -126,7 +126,7 @@ impl Kubernetes {
             "name": "node",
             "image": spec.image,
             // The pod has its own limits, which jobs must not leave.
-            "command": ["sunward", "node", "--site", "/etc/sunward", "--dir", "/var/lib/sunward/node", "--name", node, "--no-cgroup"],
+            "command": ["sunward", "node", "--site", "/etc/sunward", "--dir", "/var/lib/sunward", "--name", node, "--no-cgroup"],
             "resources": {"limits": limits},
             // So that it can run each job as a user who cannot read its login.
             "securityContext": {"runAsUser": 0, "allowPrivilegeEscalation": false},

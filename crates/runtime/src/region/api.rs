@@ -136,6 +136,10 @@ impl Api {
 
     async fn handle(&self, caller: &Caller, verb: Verb, body: Bytes, hops: u8) -> Result<Bytes, ApiError> {
         let json = if body.is_empty() { b"{}" } else { &body[..] };
+        // Serde would take a list of the fields too, of which the audit log could make nothing.
+        if verb != Verb::PutChunk && !json.trim_ascii_start().starts_with(b"{") {
+            return Err(ErrorCode::InvalidRequest.because("a request must be a JSON object"));
+        }
         let id = || from_json(json).map(|JobRequest { id }| id);
         let request = match verb {
             Verb::Submit => Request::Submit(self.check_references(caller, from_json(json)?).await?.into()),

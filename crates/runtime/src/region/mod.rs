@@ -62,6 +62,16 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
         make_private_folder(&folder).map_err(Error::at(&folder))?;
     }
     let (journal, stored) = Journal::open(&state, &spec.name)?;
+    for (node, lease) in stored
+        .leases
+        .iter()
+        .filter(|(_, lease)| spec.clusters.iter().all(|cluster| cluster.name != lease.cluster))
+    {
+        tracing::error!(
+            "{node} may still be rented, but its cluster {} has left the topology; put that back, and it is given back",
+            lease.cluster
+        );
+    }
     let store = match spec.store.as_ref().filter(|_| !options.is_emulated) {
         Some(url) => RegionStore::in_bucket(url, &spec.name)?,
         None => RegionStore::in_folder(&state.join("store"))?,

@@ -117,7 +117,9 @@ pub struct Node {
     cluster: Address,
     link: Link<NodeFact, RankOrder>,
     runs: BTreeMap<AttemptId, Run>,
+    /// As the driver says it is, without the GPUs of stuck processes.
     hardware: Hardware,
+    stuck_gpus: Vec<u16>,
     heartbeat: Duration,
     checkpoint_every: Duration,
     next_heartbeat: Timestamp,
@@ -139,6 +141,7 @@ impl Node {
             link: Link::new(session),
             runs: BTreeMap::new(),
             hardware: hardware.clone(),
+            stuck_gpus: Vec::new(),
             heartbeat: policy.timing.heartbeat,
             checkpoint_every: policy.jobs.checkpoint_every,
             next_heartbeat: now,
@@ -180,14 +183,32 @@ impl Node {
             }
             Event::Devices { gpus, faults } => {
                 (self.hardware.gpus, self.hardware.faults) = (gpus, faults);
-                self.link.set(NodeFact::Hardware(self.hardware.clone()));
+                self.report_hardware();
             }
             Event::Notice => {
                 self.hardware.has_notice = true;
-                self.link.set(NodeFact::Hardware(self.hardware.clone()));
+                self.report_hardware();
             }
             Event::Busy(gpus) => self.link.set(NodeFact::Busy(gpus)),
             Event::DiskLow { reserve, taken } => self.make_room(reserve, taken),
+        }
+    }
+
+    fn report_hardware(&mut self) {
+        let mut hardware = self.hardware.clone();
+        let stuck =
+            self.stuck_gpus.iter().filter(|gpu| self.hardware.faults.iter().all(|fault| fault.gpu != **gpu));
+        let why = "a process that cannot be killed has it";
+        hardware.faults.extend(stuck.map(|gpu| GpuFault { gpu: *gpu, why: why.into(), is_fatal: true }));
+        self.link.set(NodeFact::Hardware(hardware));
+    }
+
+    fn watch_for_stuck_runs(&mut self, now: Timestamp) {
+        let stuck = self.runs.values().filter(|run| run.is_stuck(now)).flat_map(|run| &run.order().gpus);
+        let stuck: Vec<_> = stuck.copied().collect();
+        if stuck != self.stuck_gpus {
+            self.stuck_gpus = stuck;
+            self.report_hardware();
         }
     }
 
@@ -250,6 +271,7 @@ impl Machine for Node {
         }
         self.launch_where_free(now);
         self.advance_runs(now);
+        self.watch_for_stuck_runs(now);
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + self.heartbeat;
             self.link.ping();

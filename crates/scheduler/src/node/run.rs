@@ -9,6 +9,8 @@ use super::{News, Record, Work};
 type Out = crate::Effects<Record, (AttemptId, Work)>;
 
 const MAX_MESSAGE_CHARS: usize = 300;
+/// Processes that are still there this long after they were to be killed are stuck, as in a driver.
+const STUCK_AFTER: Duration = Duration::minutes(3);
 
 pub(super) struct Context {
     pub now: Timestamp,
@@ -53,6 +55,8 @@ pub(super) struct Run {
     is_signalled: bool,
     /// It is being killed for having this much of the disk.
     evicted_for: Option<Bytes>,
+    /// When its processes are to be killed at the latest.
+    killed_at: Option<Timestamp>,
     /// The job has asked for a checkpoint and is standing still.
     job_waits: bool,
     snapshotting: Option<Snapshot>,
@@ -95,6 +99,7 @@ impl Run {
             is_withdrawn: false,
             is_signalled: false,
             evicted_for: None,
+            killed_at: None,
             job_waits: false,
             snapshotting: None,
             held: None,
@@ -180,6 +185,14 @@ impl Run {
 
     /// Does whatever is due. Returns false once nothing of the run is left.
     pub fn advance(&mut self, context: &Context, out: &mut Out) -> bool {
+        if self.is_withdrawn || self.is_signalled || self.evicted_for.is_some() {
+            let grace = if self.is_signalled { self.order().run.grace } else { Duration::ZERO };
+            self.killed_at.get_or_insert(context.now + grace);
+        }
+        // The job need not wait for them. Their GPUs must.
+        if self.is_stuck(context.now) {
+            (self.status.exit, self.status.collected) = (Some(Exit::Vanished), true);
+        }
         if self.is_withdrawn {
             return self.phase == Phase::Running || self.remove(out);
         }
@@ -199,6 +212,10 @@ impl Run {
             self.collect(out);
         }
         true
+    }
+
+    pub fn is_stuck(&self, now: Timestamp) -> bool {
+        self.phase == Phase::Running && self.killed_at.is_some_and(|killed_at| now >= killed_at + STUCK_AFTER)
     }
 
     fn is_gang(&self) -> bool {

@@ -30,6 +30,8 @@ pub enum OnSignal {
     /// It spends this long saving, and exits cleanly.
     Saves(Duration),
     Ignores,
+    /// It cannot be killed either.
+    Hangs,
 }
 
 pub(super) enum Step {
@@ -248,6 +250,7 @@ impl World {
         let elapsed = process.start.map_or(Duration::ZERO, |start| now - start);
         let is_saving = process.is_signalled && matches!(program.on_signal, OnSignal::Saves(_));
         match (step, program.on_signal) {
+            (Step::GraceEnds, OnSignal::Hangs) => {}
             (Step::Finish, _) if process.is_working() && !is_saving => self.finish(attempt),
             (Step::Save, _) if process.is_working() && process.finish_at() > Some(now) => {
                 process.saved = process.done_before + worked;
@@ -295,6 +298,13 @@ impl World {
     }
 
     fn kill(&mut self, attempt: &AttemptId, host: &Address) {
+        if self
+            .processes
+            .get(attempt)
+            .is_some_and(|process| matches!(process.program.on_signal, OnSignal::Hangs))
+        {
+            return;
+        }
         self.enter_in_ledger(attempt, Fate::Reclaimed);
         let killed = Exit::Stopped { code: KILLED, saved: false, elapsed: Duration::ZERO };
         self.exit_ranks(attempt, |_, rank| (rank.host == *host).then(|| killed.clone()));

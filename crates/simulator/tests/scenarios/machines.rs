@@ -49,6 +49,24 @@ fn a_gpu_that_only_cannot_be_watched_keeps_its_job() {
 }
 
 #[test]
+fn a_process_that_cannot_be_killed_keeps_its_gpus_but_not_its_job() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let mut doomed = job("1h", "gpus: 2");
+    doomed.program.on_signal = sunward_simulator::OnSignal::Hangs;
+    let id = story.submit("a", doomed);
+
+    tell(&mut story, "a-0", fault(0, true));
+    story.pass("5m");
+
+    assert_eq!(story.attempts(&id), "a lost, a running");
+    let faults = story.overview("a").clusters.remove(0).faults;
+    assert_eq!(
+        faults.iter().map(|fault| fault.why.as_str()).collect::<Vec<_>>(),
+        ["Xid 48", "a process that cannot be killed has it"]
+    );
+}
+
+#[test]
 fn a_notice_has_a_gang_save_and_the_node_given_back() {
     let mut story = fleet().region("a").cluster("spot", "spot", 3, 1.0).no_planner().start();
     let gang = story.submit("a", job("2h", "gpus: 8, nodes: 2"));

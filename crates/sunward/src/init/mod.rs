@@ -12,6 +12,7 @@ mod tls;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use anyhow::ensure;
 use clap::Args;
 use sunward_domain::Duration;
 
@@ -45,13 +46,21 @@ pub struct Options {
 }
 
 pub fn run(Options { fleet, out, renew, valid_for, rotate }: Options) -> anyhow::Result<()> {
-    anyhow::ensure!(
+    ensure!(
         valid_for >= Duration::hours(24),
         "--valid-for must be at least a day; write it with its unit, as in 90d"
     );
     let deployment = Deployment { renewal: Renewal { is_forced: renew, valid_for }, rotate };
     let mut plan = fleet.plan(&out)?;
     plan.deployment = Some(deployment);
+    let topology = &plan.topology.value;
+    for (region, cluster) in topology.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
+        ensure!(
+            cluster.provider.is_some() || (region.host.is_none() && topology.nats.is_none()),
+            r#"`cluster {}: provider` is missing; say where its nodes come from, or to try things out, give {{ kind = "local" }}"#,
+            cluster.name
+        );
+    }
     let written = plan.write()?;
     write_json(&plan.folder.join(DEFAULT_CLIENT), &written.default_client)?;
     report(&plan, &out, &written);
@@ -63,16 +72,13 @@ fn report(plan: &Plan, out: &Path, written: &Written) {
         .revoked
         .iter()
         .for_each(|login| note!("The login {login} is revoked once its NATS server has the new files."));
-    for (_, cluster) in plan
-        .topology
-        .value
-        .clusters()
-        .filter(|(_, cluster)| cluster.purchase.is_rented() && cluster.provider.is_none())
-    {
+    if written.revoked.iter().any(|login| login.contains(sites::LEASES)) {
         note!(
-            "warning: {} has no `provider`, so its jobs will run on its region's machine, with emulated GPUs",
-            cluster.name
+            "warning: a rented cluster is gone. Nothing will delete the nodes that it still has; see that it has none."
         );
+    }
+    for (_, cluster) in plan.topology.value.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
+        note!("warning: {} {}", cluster.name, sunward_runtime::checkup::LOCAL_PROVIDER);
     }
     let folders: BTreeSet<_> = written.bundles.iter().map(|bundle| bundle.folder.as_path()).collect();
     let changed: BTreeSet<_> = written

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::Timestamp;
 use sunward_domain::document::{self, Version};
 
-const FILE: &str = "logins.json";
+pub(super) const FILE: &str = "logins.json";
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Kept {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::files::Files;
 
+pub(super) const SCRIPT: &str = "install.sh";
 const INSTALL: &str = include_str!("../../../../deploy/systemd/install.sh");
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,5 +40,5 @@ pub(super) fn add(files: &mut Files, folder: &Path, services: &[Service]) {
         files.add(folder.join(format!("{unit}.service")), text.replace("@NAME@", &name));
     }
     let reader = if services.contains(&Service::Node) { "root" } else { "sunward" };
-    files.add(folder.join("install.sh"), INSTALL.replace("@NAME@", &name).replace("@READER@", reader));
+    files.add(folder.join(SCRIPT), INSTALL.replace("@NAME@", &name).replace("@READER@", reader));
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use sunward_domain::RegionName;
 use sunward_domain::api::{Caller, ClientFile, Login};
 use sunward_domain::document::{self, Version};
@@ -13,14 +13,15 @@ use sunward_runtime::{AgentFile, Role, Site};
 
 use super::files::Files;
 use super::nats::{self, User};
-use super::record::Record;
+use super::record::{self, Record};
 use super::servers::{Server, Servers};
 use super::services::{self, Service};
-use super::tls::Authority;
+use super::tls::{self, Authority};
 use super::{NATS_CONFIG, Plan};
 
 pub(super) const SITES: &str = "sites";
 pub(super) const CLIENTS: &str = "clients";
+pub(super) const LEASES: &str = "._leases.";
 pub(super) const OWN_NATS: &str = "nats";
 const PROVIDER_SCRIPTS: [(&str, &str); 2] = [
     ("providers/ec2.sh", include_str!("../../../../deploy/providers/ec2.sh")),
@@ -55,8 +56,24 @@ struct Writer<'a> {
 }
 
 impl Plan {
+    pub fn check_folder(&self) -> anyhow::Result<()> {
+        let is_deployed = self.site("global").join(services::SCRIPT).exists();
+        let (folder, has_authority) = (self.folder.display(), self.folder.join(tls::OWN_KEY).exists());
+        ensure!(
+            self.deployment.is_some() || !is_deployed,
+            "{folder} is from `sunward init`, and `up` would overwrite it; choose another --dir"
+        );
+        ensure!(
+            self.folder.join(record::FILE).exists() || !(is_deployed || has_authority),
+            "{folder} has lost its {}, without which every password would change; restore it, or choose a new --out",
+            record::FILE
+        );
+        Ok(())
+    }
+
     /// Writes everything but the default client file.
     pub fn write(&self) -> anyhow::Result<Written> {
+        self.check_folder()?;
         let mut record = Record::open(&self.folder, self.port)?;
         self.deployment
             .iter()
@@ -89,8 +106,8 @@ impl Plan {
         };
         let Writer { mut record, files, mut bundles, .. } = writer;
         record.now.files = files.paths();
-        authority.iter().try_for_each(|authority| authority.save(&self.folder))?;
         record.save(&self.folder)?;
+        authority.iter().try_for_each(|authority| authority.save(&self.folder))?;
         bundles.sort_by_key(|bundle| {
             (!bundle.folder.to_string_lossy().starts_with("sites/hub"), bundle.folder.components().count())
         });
@@ -157,7 +174,7 @@ impl Writer<'_> {
             if cluster.purchase.is_rented() {
                 self.add_agent(
                     &folder.join(Site::NODES).join(cluster.name.as_str()),
-                    format!("{region}._leases.{}", cluster.name),
+                    format!("{region}{LEASES}{}", cluster.name),
                     role(None),
                 )?;
             }

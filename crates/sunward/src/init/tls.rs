@@ -22,7 +22,7 @@ pub const AUTHORITY: &str = "tls/ca.pem";
 pub const CERTIFICATE: &str = "tls/cert.pem";
 pub const KEY: &str = "tls/key.pem";
 /// In the fleet's folder.
-const OWN_KEY: &str = "authority/key.pem";
+pub(super) const OWN_KEY: &str = "authority/key.pem";
 const OWN_CERTIFICATE: &str = "authority/ca.pem";
 
 pub(super) struct Authority {

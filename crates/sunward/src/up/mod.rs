@@ -114,6 +114,7 @@ struct LocalFleet<'a> {
 
 impl<'a> LocalFleet<'a> {
     fn claim(plan: &'a Plan) -> anyhow::Result<Self> {
+        plan.check_folder()?;
         let mut names = std::collections::BTreeSet::new();
         for node in
             plan.topology.value.clusters().flat_map(|(_, cluster)| cluster.node_names.iter().flatten())
