@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::api::{ApiError, Caller};
+use sunward_domain::api::{ApiError, Caller, SubmitRequest};
 use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, Part, Quantiles, Step};
 use sunward_domain::policy::Timing;
 use sunward_domain::{
@@ -75,7 +75,8 @@ pub fn replay(
                 .team(&job.team)
                 .map_or_else(|| "others".parse().expect("a valid name"), |team| team.name.clone());
             let caller = Caller::Member(Owner { team, user: "user".parse().expect("a valid name") });
-            let id = world.submit(&job.region, &caller, spec_of(job, index), program_of(job, scenario));
+            let request = SubmitRequest { key: None, job: spec_of(job, index) };
+            let id = world.submit(&job.region, &caller, request, program_of(job, scenario));
             names.insert(
                 id.map_err(|error| ReplayError::Refused { job: job.id.clone(), error })?,
                 job.id.clone(),

@@ -65,6 +65,8 @@ pub struct Cluster {
     backfill: Backfill,
     heartbeat: Duration,
     next_echo: Timestamp,
+    /// An echo counts once for each that was sent, however often it arrives.
+    awaits_echo: bool,
     echoes_heard: u32,
     out: Effects<Infallible, Task>,
 }
@@ -90,6 +92,7 @@ impl Cluster {
             backfill: policy.queue.backfill,
             heartbeat: policy.timing.heartbeat,
             next_echo: now,
+            awaits_echo: false,
             echoes_heard: 0,
             out: Effects::default(),
         }
@@ -257,7 +260,7 @@ impl Cluster {
 
     /// Silence is counted in echoes, so it does not add up while NATS itself is down.
     fn hear_echo(&mut self) {
-        if !self.link.is_synced() {
+        if !std::mem::take(&mut self.awaits_echo) || !self.link.is_synced() {
             return;
         }
         self.echoes_heard = self.echoes_heard.saturating_add(1);
@@ -286,7 +289,7 @@ impl Cluster {
 
     fn flush(&mut self, now: Timestamp) {
         if now >= self.next_echo {
-            self.next_echo = now + self.heartbeat;
+            (self.next_echo, self.awaits_echo) = (now + self.heartbeat, true);
             self.out.send(Address::Cluster(self.region.clone(), self.spec.name.clone()), Message::Echo);
         }
         // A node kills what it has no order for, so it hears nothing until the orders are all here.

@@ -74,11 +74,12 @@ impl Roster {
     pub fn hear(&mut self, now: Timestamp, node: &NodeName, frame: Frame<NodeFact>) -> Heard {
         self.busy.insert(node.clone());
         let watch = self.watch(node);
+        // Also if it has not heard us since our restart: it is alive, and so are its jobs.
+        watch.silence = Duration::ZERO;
         let facts = watch.link.receive(now, frame).into_iter().filter_map(|change| change.new).collect();
         let Some(NodeFact::Hardware(hardware)) = watch.link.mirrored(&NodeKey::Hardware) else {
             return Heard { facts, became_ready: None };
         };
-        watch.silence = Duration::ZERO;
         let is_news = !matches!(&watch.standing, Standing::Ready(known) if known == hardware);
         if is_news {
             watch.standing = Standing::Ready(hardware.clone());

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::wire::{Address, Market};
-use sunward_domain::{AttemptId, ClusterName, NodeName, Timestamp};
+use sunward_domain::{AttemptId, ClusterName, NodeName, RegionName, Timestamp};
+use sunward_scheduler::node::Work;
+use sunward_scheduler::region::CopyFiles;
 
 use super::Delivery;
 use super::programs::Step;
@@ -15,6 +17,13 @@ pub(super) enum Happening {
     Arrival(Box<Delivery>),
     Wake(Address),
     Deletion(ClusterName, NodeName),
+    /// A creation that the provider was slow to make. It happens even if nobody waits for it any more.
+    Creation(ClusterName, NodeName),
+    /// A copy into this region's store ends, if it can.
+    Copy(RegionName, Box<CopyFiles>),
+    /// A node tries again to reach its region's store.
+    Work(Address, ClusterName, AttemptId, Box<Work>),
+    Restart(Address),
 }
 
 const MARKETS: u8 = 1;
@@ -41,6 +50,10 @@ impl Agenda {
     pub fn has_market(&self, time: Timestamp, cluster: &ClusterName) -> bool {
         let mut markets = self.happenings.range((time, MARKETS, 0)..(time, MARKETS + 1, 0));
         markets.any(|(_, happening)| matches!(happening, Happening::Market(own, _) if own == cluster))
+    }
+
+    pub fn retain(&mut self, keeps: impl Fn(&Happening) -> bool) {
+        self.happenings.retain(|_, happening| keeps(happening));
     }
 
     pub fn pop_until(&mut self, end: Timestamp) -> Option<(Timestamp, Happening)> {

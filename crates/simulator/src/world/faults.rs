@@ -1,9 +1,9 @@
-//! The network. It is instant and perfect unless a test says otherwise.
+//! The network and the providers. They are instant and perfect unless a test says otherwise.
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::Duration;
-use sunward_domain::wire::{Address, Message};
+use sunward_domain::wire::Address;
+use sunward_domain::{Duration, RegionName};
 use sunward_scheduler::Envelope;
 
 use super::agenda::Happening;
@@ -21,6 +21,20 @@ pub struct Faults {
     pub isolated: Vec<Address>,
     /// Nothing passes between sites, though each site works within itself.
     pub hub_is_down: bool,
+    /// The first is not heard by the second.
+    pub one_way_cuts: Vec<(Address, Address)>,
+    /// The chance that a call to a provider fails, and that it is slow.
+    pub provider_trouble: f64,
+}
+
+impl Faults {
+    fn cuts(&self, from: &Address, to: &Address) -> bool {
+        let is_a_site = |actor: &Address| matches!(actor, Address::Global | Address::Region(_));
+        (self.hub_is_down && is_a_site(from) && is_a_site(to))
+            || self.isolated.contains(from)
+            || self.isolated.contains(to)
+            || self.one_way_cuts.iter().any(|cut| (&cut.0, &cut.1) == (from, to))
+    }
 }
 
 #[derive(Default)]
@@ -33,6 +47,17 @@ impl Network {
     pub fn is_hub_down(&self) -> bool {
         self.faults.as_ref().is_some_and(|(faults, _)| faults.hub_is_down)
     }
+
+    pub fn troubles_a_provider(&mut self) -> bool {
+        self.faults.as_mut().is_some_and(|(faults, random)| {
+            faults.provider_trouble > 0.0 && random.random_bool(faults.provider_trouble)
+        })
+    }
+
+    /// Of a message that several processes listen for.
+    pub fn loses_a_copy(&mut self) -> bool {
+        self.faults.as_mut().is_some_and(|(faults, random)| random.random_bool(faults.loss))
+    }
 }
 
 impl World {
@@ -43,6 +68,18 @@ impl World {
 
     pub fn heal(&mut self) {
         self.network.faults = None;
+        self.heal_processes();
+    }
+
+    /// Whether a request would get there, and its reply back.
+    pub(super) fn can_call(&self, from: &Address, region: &RegionName) -> bool {
+        let to = Address::Region(region.clone());
+        let is_cut = self
+            .network
+            .faults
+            .as_ref()
+            .is_some_and(|(faults, _)| faults.cuts(from, &to) || faults.cuts(&to, from));
+        !is_cut && !self.mishaps.is_down(&to)
     }
 
     pub fn record_messages(&mut self) {
@@ -65,11 +102,7 @@ impl World {
         let Some((faults, random)) = &mut self.network.faults else {
             return self.inbox.push_back(Delivery::Message { from: from.clone(), to, message });
         };
-        let crosses_hub = matches!(message, Message::Peer(_) | Message::Report(_) | Message::Plan(_));
-        let is_cut = (crosses_hub && faults.hub_is_down)
-            || faults.isolated.contains(from)
-            || faults.isolated.contains(&to);
-        if is_cut || random.random_bool(faults.loss) {
+        if faults.cuts(from, &to) || random.random_bool(faults.loss) {
             return;
         }
         for _ in 0..=usize::from(random.random_bool(faults.repeat)) {

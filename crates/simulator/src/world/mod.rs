@@ -1,34 +1,41 @@
 //! A whole fleet in one thread: the machines, and stand-ins for all that they touch.
 
 mod agenda;
+mod crashes;
 mod faults;
+mod feeding;
 mod programs;
 mod providers;
+mod sightings;
 mod stores;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
-use sunward_domain::api::{ApiError, Caller, SubmitRequest};
+use sunward_domain::api::{ApiError, Caller, ErrorCode, SubmitRequest};
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
 use sunward_domain::wire::{Address, Hardware, Message};
 use sunward_domain::{
-    AttemptId, ClusterName, Duration, JobId, JobSpec, NodeName, Policy, RegionName, Timestamp, Topology,
+    AttemptId, ClusterName, Duration, JobId, NodeName, Policy, RegionName, Timestamp, Topology,
 };
 use sunward_scheduler::global::Global;
 use sunward_scheduler::region::{Request, Response};
-use sunward_scheduler::{Effects, Input, Machine, cluster, node, region};
+use sunward_scheduler::{Input, cluster, node, region};
 
 use self::agenda::{Agenda, Happening};
+use self::crashes::Mishaps;
 use self::faults::Network;
 use self::programs::Process;
 use self::providers::Provider;
+use self::sightings::Onlooker;
 use self::stores::Stores;
 use crate::Ledger;
 
+pub use self::crashes::Crash;
 pub use self::faults::Faults;
 pub use self::programs::{OnSignal, Program};
+pub use self::sightings::{Sighting, Watcher};
 
 /// Answers one region's request for a forecast, or has none to give.
 pub type Forecaster = Box<dyn FnMut(&RegionName, &ForecastRequest) -> Option<Forecast>>;
@@ -44,6 +51,10 @@ pub struct World {
     stirred: Vec<Address>,
     agenda: Agenda,
     network: Network,
+    mishaps: Mishaps,
+    onlooker: Onlooker,
+    /// Some node has had to wait for its region's store, so the agenda may hold work of its.
+    has_waiting_work: bool,
     programs: HashMap<JobId, Program>,
     processes: BTreeMap<AttemptId, Process>,
     providers: BTreeMap<ClusterName, Provider>,
@@ -63,7 +74,7 @@ struct Host {
 
 /// A machine and its disk.
 enum Actor {
-    Global(Global),
+    Global(Vec<Global>),
     Region(Box<region::Region>, Box<region::Stored>),
     Cluster(Box<cluster::Cluster>),
     Node(Box<node::Node>, node::Stored, ClusterName),
@@ -89,6 +100,9 @@ impl World {
             stirred: Vec::new(),
             agenda: Agenda::default(),
             network: Network::default(),
+            mishaps: Mishaps::default(),
+            onlooker: Onlooker::default(),
+            has_waiting_work: false,
             programs: HashMap::new(),
             processes: BTreeMap::new(),
             stores: Stores::default(),
@@ -153,19 +167,15 @@ impl World {
         &mut self,
         home: &RegionName,
         caller: &Caller,
-        job: JobSpec,
+        request: SubmitRequest,
         program: Program,
     ) -> Result<JobId, ApiError> {
-        if let Some(inputs) = job.inputs {
-            self.stores.put(home, inputs);
-        }
-        match self
-            .request(home, caller, || Request::Submit(SubmitRequest { key: None, job: job.clone() }.into()))?
-        {
-            Response::Submitted(submitted) => {
-                self.programs.insert(submitted.id.clone(), program);
-                Ok(submitted.id)
-            }
+        request.job.inputs.into_iter().for_each(|inputs| self.put(home, inputs));
+        let next = JobId { home: home.clone(), serial: self.stored(home).counters.last_job + 1, task: None };
+        // Before it is answered, since a job may be stored and its answer lost.
+        self.programs.insert(next, program);
+        match self.request(home, caller, || Request::Submit(request.clone().into()))? {
+            Response::Submitted(submitted) => Ok(submitted.id),
             other => unreachable!("a submit was answered with {other:?}"),
         }
     }
@@ -183,7 +193,11 @@ impl World {
                 region,
                 region::Event::Request { token: 0, caller: caller.clone(), request: request() },
             ));
-            match self.reply.take().expect("a region answers at once")? {
+            match self
+                .reply
+                .take()
+                .ok_or_else(|| ErrorCode::Unavailable.because("the region did not answer"))??
+            {
                 Response::Ask(other) => region = other,
                 response => return Ok(response),
             }
@@ -207,6 +221,12 @@ impl World {
                 Happening::Deletion(cluster, node) => {
                     self.call_provider(&cluster, cluster::Task::Delete(node))
                 }
+                Happening::Creation(cluster, node) => self.create(&cluster, node),
+                Happening::Copy(region, copy) => self.end_copy(region, copy),
+                Happening::Work(node, cluster, attempt, work) => {
+                    self.do_work(&node, &cluster, attempt, *work)
+                }
+                Happening::Restart(process) => self.restart_if_down(&process),
                 Happening::Wake(address) => self.wake(address),
             }
             self.drain();
@@ -215,23 +235,28 @@ impl World {
     }
 
     pub fn restart_global(&mut self) {
-        self.start(Address::Global, Actor::Global(Global::new(self.topology.clone(), self.policy.clone())));
+        self.begin_life(&Address::Global);
+        self.start(
+            Address::Global,
+            Actor::Global(vec![Global::new(self.topology.clone(), self.policy.clone())]),
+        );
     }
 
     /// Kills the region's process, with the clusters that it hosts, and starts it again from its disk.
     pub fn restart_region(&mut self, name: &RegionName) {
         let address = Address::Region(name.clone());
+        let now = self.begin_life(&address);
         let stored = match self.hosts.remove(&address).map(|host| host.actor) {
             Some(Actor::Region(_, stored)) => stored,
             _ => Box::default(),
         };
         let (topology, policy) = (self.topology.clone(), self.policy.clone());
         let region =
-            region::Region::new(name.clone(), topology.clone(), policy.clone(), *stored.clone(), self.now);
+            region::Region::new(name.clone(), topology.clone(), policy.clone(), *stored.clone(), now);
         let session = region.session();
         self.start(address, Actor::Region(region.into(), stored));
         for spec in topology.region(name).into_iter().flat_map(|region| &region.clusters) {
-            let cluster = cluster::Cluster::new(name.clone(), spec.clone(), &policy, session, self.now);
+            let cluster = cluster::Cluster::new(name.clone(), spec.clone(), &policy, session, now);
             self.start(Address::Cluster(name.clone(), spec.name.clone()), Actor::Cluster(cluster.into()));
             self.announce_market(&spec.name);
         }
@@ -244,8 +269,10 @@ impl World {
 
     /// The same, on a machine that has no more than `gpus` left.
     pub fn start_node_with(&mut self, cluster: &ClusterName, name: NodeName, gpus: u16) {
-        let (region, spec) = self.topology.cluster(cluster).expect("a known cluster");
+        let topology = self.topology.clone();
+        let (region, spec) = topology.cluster(cluster).expect("a known cluster");
         let address = Address::Node(region.name.clone(), name.clone());
+        let now = self.begin_life(&address);
         let stored = match self.hosts.remove(&address).map(|host| host.actor) {
             Some(Actor::Node(_, stored, _)) => stored,
             _ => node::Stored::default(),
@@ -258,7 +285,7 @@ impl World {
             ..Hardware::default()
         };
         let above = Address::Cluster(region.name.clone(), cluster.clone());
-        let node = node::Node::new(above, hardware, &self.policy, stored.clone(), self.now);
+        let node = node::Node::new(above, hardware, &self.policy, stored.clone(), now);
         self.start(address, Actor::Node(node.into(), stored, cluster.clone()));
     }
 
@@ -317,89 +344,16 @@ impl World {
     fn deliver(&mut self, delivery: Delivery) {
         match delivery {
             Delivery::Tick(to) => self.feed(to, None),
-            Delivery::Message { from, to, message } => self.feed(to, Some((from, message))),
+            Delivery::Message { to, .. } if self.mishaps.is_down(&to) => {}
+            Delivery::Message { from, to, message } => {
+                self.onlooker.see(self.now, Sighting::Delivered { from: &from, to: &to, message: &message });
+                self.feed(to, Some((from, message)))
+            }
             Delivery::Region(name, event) => self.feed_region(Address::Region(name), Input::Event(event)),
             Delivery::Cluster(to, event) => self.feed_cluster(to, Input::Event(event)),
             Delivery::Node(to, attempt, news) => {
                 self.feed_node(to, Input::Event(node::Event::Attempt(attempt, news)))
             }
         }
-    }
-
-    fn feed(&mut self, to: Address, message: Option<(Address, Message)>) {
-        fn input<E>(message: Option<(Address, Message)>) -> Input<E> {
-            message.map_or(Input::Tick, |(from, message)| Input::Message(from, message))
-        }
-        match to {
-            Address::Global => {
-                if let Some(Actor::Global(global)) = self.hosts.get_mut(&to).map(|host| &mut host.actor) {
-                    let effects = global.handle(self.now, input(message));
-                    self.carry_out(&to, effects);
-                }
-            }
-            Address::Region(_) => self.feed_region(to, input(message)),
-            Address::Cluster(..) => self.feed_cluster(to, input(message)),
-            Address::Node(..) => self.feed_node(to, input(message)),
-        }
-    }
-
-    fn feed_region(&mut self, to: Address, input: Input<region::Event>) {
-        let (Some(Actor::Region(machine, stored)), Address::Region(name)) =
-            (self.hosts.get_mut(&to).map(|host| &mut host.actor), &to)
-        else {
-            return;
-        };
-        let mut effects = machine.handle(self.now, input);
-        effects.records.drain(..).for_each(|record| stored.apply(record));
-        for task in self.carry_out(&to, effects) {
-            match task {
-                region::Task::Reply { response, .. } => self.reply = Some(response),
-                region::Task::Seal(seal) => self.seal(name, seal),
-                region::Task::Copy(copy) => self.copy(name, copy),
-                region::Task::Fetch(fetch) => self.fetch(name, fetch),
-                region::Task::Announce(_) => {}
-                region::Task::Forecast(request) => {
-                    let forecast = (self.forecaster)(name, &request).map(region::Event::Forecast);
-                    self.inbox.extend(forecast.map(|event| Delivery::Region(name.clone(), event)));
-                }
-            }
-        }
-    }
-
-    fn feed_cluster(&mut self, to: Address, input: Input<cluster::Event>) {
-        let (Some(Actor::Cluster(machine)), Address::Cluster(_, name)) =
-            (self.hosts.get_mut(&to).map(|host| &mut host.actor), &to)
-        else {
-            return;
-        };
-        let effects = machine.handle(self.now, input);
-        for task in self.carry_out(&to, effects) {
-            self.call_provider(name, task);
-        }
-    }
-
-    fn feed_node(&mut self, to: Address, input: Input<node::Event>) {
-        let Some(Actor::Node(machine, stored, cluster)) = self.hosts.get_mut(&to).map(|host| &mut host.actor)
-        else {
-            return;
-        };
-        let mut effects = machine.handle(self.now, input);
-        effects.records.drain(..).for_each(|record| stored.apply(record));
-        let cluster = cluster.clone();
-        for (attempt, work) in self.carry_out(&to, effects) {
-            self.do_work(&to, &cluster, attempt, work);
-        }
-    }
-
-    /// Sends the messages, notes the wake-up, and returns the tasks.
-    fn carry_out<R, T>(&mut self, from: &Address, effects: Effects<R, T>) -> Vec<T> {
-        let host = self.hosts.get_mut(from).expect("it has just handled an input");
-        if std::mem::replace(&mut host.wants_wake, effects.wake_at) != effects.wake_at
-            || host.scheduled_wake.is_none()
-        {
-            self.stirred.push(from.clone());
-        }
-        effects.messages.into_iter().for_each(|envelope| self.send(from, envelope));
-        effects.tasks
     }
 }

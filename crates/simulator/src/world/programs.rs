@@ -7,8 +7,8 @@ use sunward_domain::{AttemptId, ClusterName, Duration, FileSet, RegionName, Time
 use sunward_scheduler::node::{News, Work};
 
 use super::agenda::Happening;
-use super::stores::work_in;
-use super::{Actor, Delivery, World};
+use super::stores::{RETRY_EVERY, work_in};
+use super::{Actor, Delivery, Sighting, World};
 use crate::ledger::{AttemptRow, Fate};
 
 const KILLED: i32 = 137;
@@ -107,8 +107,21 @@ impl World {
 
     pub(super) fn do_work(&mut self, host: &Address, cluster: &ClusterName, attempt: AttemptId, work: Work) {
         let Address::Node(region, _) = host else { return };
+        let needs_the_store =
+            matches!(work, Work::Prepare(_) | Work::Upload { .. } | Work::Collect { .. } | Work::Discard);
+        if needs_the_store && (!self.can_call(host, region) || self.mishaps.is_down(host)) {
+            self.has_waiting_work = true;
+            return self.agenda.add(
+                self.now + RETRY_EVERY,
+                Happening::Work(host.clone(), cluster.clone(), attempt, work.into()),
+            );
+        }
+        if matches!(work, Work::Signal | Work::Kill) {
+            self.onlooker.see(self.now, Sighting::Stopped(host, &attempt));
+        }
         let news = match work {
             Work::Prepare(order) => {
+                self.onlooker.see(self.now, Sighting::Restoring(region, &order));
                 let mut needed = order.run.resume.into_iter().chain(order.run.spec.inputs);
                 assert!(
                     needed.all(|files| self.stores.has(region, files)),
@@ -156,6 +169,7 @@ impl World {
 
     fn launch(&mut self, host: &Address, region: &RegionName, cluster: &ClusterName, order: &RankOrder) {
         let (attempt, share) = (&order.run.attempt, order.run.shape.gpus.share());
+        self.onlooker.see(self.now, Sighting::Launched(host, order));
         self.assert_gpus_free(host, order);
         let done_before = order.run.resume.map_or(Duration::ZERO, work_in);
         let process = self.processes.entry(attempt.clone()).or_insert_with(|| Process {
@@ -239,7 +253,8 @@ impl World {
         let files = (work > Duration::ZERO).then(|| {
             self.stores.checkpoint(work, self.programs[&attempt.job.with_task(None)].checkpoint_bytes)
         })?;
-        self.stores.put(region, files);
+        self.onlooker.see(self.now, Sighting::Saved(attempt, files));
+        self.put(region, files);
         Some(files)
     }
 
@@ -287,6 +302,7 @@ impl World {
         process.saved = process.program.work;
         let failure = process.program.failure;
         self.completed += 1;
+        self.onlooker.see(self.now, Sighting::Completed(attempt));
         self.enter_in_ledger(attempt, Fate::Completed);
         self.exit_ranks(attempt, |index, rank| match failure {
             Some((failing, code)) => (index == failing).then_some(Exit::Finished { code }),
@@ -310,15 +326,27 @@ impl World {
         self.exit_ranks(attempt, |_, rank| (rank.host == *host).then(|| killed.clone()));
     }
 
-    /// The machine is gone with all on it. The other ranks of its gangs crash, as real ones do.
+    /// The machine is gone with all on it.
     pub fn destroy_node(&mut self, host: &Address) {
-        let Some(Actor::Node(_, stored, _)) = self.hosts.remove(host).map(|host| host.actor) else { return };
-        for attempt in stored.runs.keys() {
-            if self.rank(attempt, host).is_some_and(|rank| rank.exit.is_none()) {
-                self.enter_in_ledger(attempt, Fate::Reclaimed);
-                self.exit_ranks(attempt, |_, _| Some(Exit::Finished { code: 1 }));
+        self.lose_ranks(host);
+        if self.has_waiting_work {
+            self.agenda.retain(|happening| !matches!(happening, Happening::Work(node, ..) if node == host));
+        }
+        if let Some(Actor::Node(_, stored, _)) = self.hosts.remove(host).map(|host| host.actor) {
+            stored.runs.keys().for_each(|attempt| self.remove(attempt, host));
+        }
+    }
+
+    /// The other ranks of its gangs crash, as real ones do.
+    pub(super) fn lose_ranks(&mut self, host: &Address) {
+        let Some(Actor::Node(_, stored, _)) = self.hosts.get(host).map(|host| &host.actor) else { return };
+        for attempt in stored.runs.keys().cloned().collect::<Vec<_>>() {
+            if self.rank(&attempt, host).is_some_and(|rank| rank.exit.is_none()) {
+                self.enter_in_ledger(&attempt, Fate::Reclaimed);
+                self.exit_ranks(&attempt, |_, rank| {
+                    Some(if rank.host == *host { Exit::Vanished } else { Exit::Finished { code: 1 } })
+                });
             }
-            self.remove(attempt, host);
         }
     }
 
@@ -326,6 +354,9 @@ impl World {
         let ranks = self.processes.get_mut(attempt).into_iter().flat_map(|process| &mut process.ranks);
         for (index, rank) in ranks.filter(|(_, rank)| rank.exit.is_none()) {
             rank.exit = exit(*index, rank);
+            if rank.exit.is_some() {
+                self.onlooker.see(self.now, Sighting::Exited(&rank.host, attempt));
+            }
             self.inbox.extend(
                 rank.exit
                     .clone()
@@ -335,6 +366,9 @@ impl World {
     }
 
     fn remove(&mut self, attempt: &AttemptId, host: &Address) {
+        if self.has_waiting_work {
+            self.agenda.retain(|happening| !matches!(happening, Happening::Work(node, _, own, _) if (node, own) == (host, attempt)));
+        }
         let Some(process) = self.processes.get_mut(attempt) else { return };
         if let Some(rank) = process.rank_on(host) {
             assert!(rank.exit.is_some(), "{attempt} was forgotten on {host} while it ran");

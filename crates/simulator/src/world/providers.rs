@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::wire::{Address, Market};
-use sunward_domain::{ClusterName, NodeName, RegionName, Timestamp, Topology};
+use sunward_domain::{ClusterName, Duration, NodeName, RegionName, Timestamp, Topology};
 use sunward_scheduler::cluster::{Event, Task};
 
 use super::agenda::Happening;
-use super::{Delivery, World};
+use super::{Delivery, Sighting, World};
 use crate::ledger::LeaseRow;
+
+const SLOW: Duration = Duration::seconds(40);
 
 pub(super) struct Provider {
     region: RegionName,
@@ -26,6 +28,10 @@ impl Provider {
                 (cluster.name.clone(), Self { region: region.name.clone(), market, leases: Vec::new() })
             })
             .collect()
+    }
+
+    fn is_sold_out(&self) -> bool {
+        self.leases.len() >= self.market.nodes as usize
     }
 
     fn has(&self, node: &NodeName) -> bool {
@@ -59,28 +65,48 @@ impl World {
     }
 
     pub(super) fn call_provider(&mut self, cluster: &ClusterName, task: Task) {
-        let provider = self.providers.get_mut(cluster).expect("only rented clusters call a provider");
-        match task {
-            Task::Create(node) if provider.leases.len() >= provider.market.nodes as usize => {
-                self.tell_cluster(cluster, Event::CreateFailed(node));
-            }
-            Task::Create(node) => {
-                assert!(!provider.has(&node), "{node} was created twice");
-                provider.leases.push((node.clone(), self.now));
-                let boot = self.topology.cluster(cluster).map(|(_, spec)| spec.boot()).unwrap_or_default();
-                self.agenda.add(self.now + boot, Happening::Booted(cluster.clone(), node.clone()));
-                self.tell_cluster(cluster, Event::Created(node));
-            }
-            // Giving an old lease back must not save a newer one from a reclaim of the same instant.
-            Task::Delete(node) if self.agenda.has_market(self.now, cluster) => {
-                self.agenda.add(self.now, Happening::Deletion(cluster.clone(), node))
-            }
-            Task::Delete(node) => self.end_lease(cluster, node),
-            Task::List => {
-                let nodes = provider.leases.iter().map(|(node, _)| node.clone()).collect();
-                self.tell_cluster(cluster, Event::Listed(nodes));
-            }
+        let (is_slow, fails) = (self.network.troubles_a_provider(), self.network.troubles_a_provider());
+        let provider = self.providers.get(cluster).expect("only rented clusters call a provider");
+        if let Task::Create(node) = &task {
+            self.onlooker.see(self.now, Sighting::AskedFor(&provider.region, node));
         }
+        let (address, answer) = (
+            Address::Cluster(provider.region.clone(), cluster.clone()),
+            match task {
+                Task::Create(node) if provider.is_sold_out() => Event::CreateFailed(node),
+                // A call that fails may have made the node all the same.
+                Task::Create(node) => {
+                    match is_slow {
+                        true => self
+                            .agenda
+                            .add(self.now + SLOW, Happening::Creation(cluster.clone(), node.clone())),
+                        false => self.create(cluster, node.clone()),
+                    }
+                    if fails { Event::CreateFailed(node) } else { Event::Created(node) }
+                }
+                Task::Delete(_) if fails => return,
+                // Giving an old lease back must not save a newer one from a reclaim of the same instant.
+                Task::Delete(node) if self.agenda.has_market(self.now, cluster) => {
+                    return self.agenda.add(self.now, Happening::Deletion(cluster.clone(), node));
+                }
+                Task::Delete(node) => return self.end_lease(cluster, node),
+                Task::List if fails => Event::ListFailed,
+                Task::List => Event::Listed(provider.leases.iter().map(|(node, _)| node.clone()).collect()),
+            },
+        );
+        match (is_slow, Delivery::Cluster(address, answer)) {
+            (true, answer) => self.agenda.add(self.now + SLOW, Happening::Arrival(answer.into())),
+            (false, answer) => self.inbox.push_back(answer),
+        }
+    }
+
+    pub(super) fn create(&mut self, cluster: &ClusterName, node: NodeName) {
+        let provider = self.providers.get_mut(cluster).expect("only rented clusters have leases");
+        assert!(!provider.has(&node), "{node} was created twice");
+        self.onlooker.see(self.now, Sighting::Rented(&node));
+        provider.leases.push((node.clone(), self.now));
+        let boot = self.topology.cluster(cluster).map(|(_, spec)| spec.boot()).unwrap_or_default();
+        self.agenda.add(self.now + boot, Happening::Booted(cluster.clone(), node));
     }
 
     pub(super) fn boot(&mut self, cluster: &ClusterName, node: NodeName) {
@@ -100,6 +126,7 @@ impl World {
                 end: self.now,
             });
             let address = Address::Node(provider.region.clone(), node.clone());
+            self.onlooker.see(self.now, Sighting::Returned(&node));
             self.destroy_node(&address);
         }
         self.tell_cluster(cluster, Event::Gone(node));

@@ -2,11 +2,15 @@
 
 use std::collections::HashSet;
 
+use sunward_domain::wire::Address;
 use sunward_domain::{Digest, Duration, FileSet, RegionName};
 use sunward_scheduler::region::{CopyFiles, Event, Fetch, Seal};
 
 use super::agenda::{Happening, on_the_second};
-use super::{Delivery, World};
+use super::{Delivery, Sighting, World};
+
+/// For a transfer that cannot get through.
+pub(super) const RETRY_EVERY: Duration = Duration::seconds(2);
 
 #[derive(Default)]
 pub(super) struct Stores {
@@ -22,10 +26,6 @@ impl Stores {
         root[..8].copy_from_slice(&work.millis().to_le_bytes());
         root[8..16].copy_from_slice(&self.made.to_le_bytes());
         FileSet { root: Digest(root), bytes }
-    }
-
-    pub fn put(&mut self, region: &RegionName, files: FileSet) {
-        self.present.insert((region.clone(), files.root));
     }
 
     pub fn has(&self, region: &RegionName, files: FileSet) -> bool {
@@ -59,18 +59,37 @@ impl World {
         self.agenda.add(on_the_second(self.now + transfer.time), Happening::Arrival(fetched.into()));
     }
 
-    pub(super) fn copy(&mut self, region: &RegionName, CopyFiles { job, from, files, .. }: CopyFiles) {
+    pub(super) fn put(&mut self, region: &RegionName, files: FileSet) {
+        self.onlooker.see(self.now, Sighting::Stored(region, files));
+        self.stores.present.insert((region.clone(), files.root));
+    }
+
+    pub(super) fn copy(&mut self, region: &RegionName, copy: CopyFiles) {
         assert!(
-            self.stores.has(&from, files),
-            "{region} was told to copy files of {job} that {from} does not have"
+            self.stores.has(&copy.from, copy.files),
+            "{region} was told to copy files of {} that {} does not have",
+            copy.job,
+            copy.from
         );
-        if self.network.is_hub_down() {
-            return;
-        }
-        let transfer = self.topology.transfer(&from, region, files.bytes);
+        let transfer = self.topology.transfer(&copy.from, region, copy.files.bytes);
         self.ledger.egress.0 += transfer.cost.0;
-        self.stores.put(region, files);
-        let copied = Delivery::Region(region.clone(), Event::Copied { job, files, result: Ok(()) });
-        self.agenda.add(on_the_second(self.now + transfer.time), Happening::Arrival(copied.into()));
+        self.agenda
+            .add(on_the_second(self.now + transfer.time), Happening::Copy(region.clone(), copy.into()));
+    }
+
+    pub(super) fn end_copy(&mut self, region: RegionName, copy: Box<CopyFiles>) {
+        let own = Address::Region(region.clone());
+        let result = match self.can_call(&own, &copy.from) && !self.mishaps.is_down(&own) {
+            true => {
+                self.put(&region, copy.files);
+                Ok(())
+            }
+            false if self.now + self.mishaps.skew(&own) >= copy.until => {
+                Err("they did not arrive in time".into())
+            }
+            false => return self.agenda.add(self.now + RETRY_EVERY, Happening::Copy(region, copy)),
+        };
+        self.inbox
+            .push_back(Delivery::Region(region, Event::Copied { job: copy.job, files: copy.files, result }));
     }
 }

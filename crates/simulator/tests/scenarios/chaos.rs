@@ -1,35 +1,85 @@
-//! Random jobs, cancels and moves under random faults. The world asserts, as it goes, that no GPU is
-//! handed out twice and that no job resumes from files that its region lacks.
+//! Random jobs, cancels and moves under random faults, watched by the checker. Then the faults heal, and
+//! every job must end. `SUNWARD_CHAOS_SEEDS` is a count of seeds, or a range such as `17..18`.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::api::Drain;
+use sunward_domain::api::{Drain, ErrorCode};
 use sunward_domain::wire::Address;
-use sunward_domain::{Gpus, JobId, JobState, Outcome};
-use sunward_scheduler::region::Request;
-use sunward_simulator::Faults;
+use sunward_domain::{Command, Digest, Duration, FileSet, JobId, JobState};
+use sunward_scheduler::region::{Request, Response};
+use sunward_simulator::{Crash, Faults};
 
+use crate::checker::{COMMAND, Checker, Rules};
+use crate::stability::assert_usage_is_the_live_attempts;
 use crate::story::*;
 
 const REGIONS: [&str; 3] = ["a", "b", "c"];
+const LEAST_JOBS: usize = 50;
 
 struct Chaos {
     story: Story,
+    checker: Rc<RefCell<Checker>>,
     random: ChaCha8Rng,
     jobs: Vec<JobId>,
-    cancelled: Vec<JobId>,
+    /// Submits that had no answer, which a client repeats with the same key.
+    unanswered: Vec<(&'static str, Job)>,
+    cancelled: BTreeSet<JobId>,
+    is_network_faulty: bool,
+    handoffs_under_faults: usize,
 }
 
 impl Chaos {
+    /// The jurisdiction `north` has `a` and `b`, and for odd seeds the hub too.
+    fn new(seed: u64) -> Self {
+        let north = if seed % 2 == 1 { vec!["a", "b", "hub"] } else { vec!["a", "b"] };
+        let hub = if north.contains(&"hub") { "'north'" } else { "" };
+        let mut story = fleet()
+            .topology(&format!("hub.jurisdictions = [{hub}]"))
+            .region_in("a", "north")
+            .cluster("a", "owned", 2, 0.0)
+            .cluster("spot", "spot", 2, 1.0)
+            .region_in("b", "north")
+            .cluster("b", "owned", 2, 0.0)
+            .cluster("dear", "on-demand", 2, 9.0)
+            .site("c", 2)
+            .policy("planner.min_stay = '1m'")
+            .policy("team = [{ name = 'x', weight = 2, guarantee = { c = 8 } }, { name = 'y', limit = 32 }]")
+            .policy(if seed % 4 < 2 { "" } else { "queue.backfill = 'conservative'" })
+            .start();
+        // The policy's minute, less two heartbeats for where the count begins and ends.
+        let rules =
+            Rules { jurisdictions: [("north", north), ("c", vec!["c"])].into(), least_silence: time("50s") };
+        let checker = Rc::new(RefCell::new(Checker::new(rules)));
+        let watcher = checker.clone();
+        story.world.watch(Box::new(move |now, sighting| watcher.borrow_mut().see(now, sighting)));
+        story.pass("10s");
+        Self {
+            story,
+            checker,
+            random: ChaCha8Rng::seed_from_u64(seed),
+            jobs: Vec::new(),
+            unanswered: Vec::new(),
+            cancelled: BTreeSet::new(),
+            is_network_faulty: false,
+            handoffs_under_faults: 0,
+        }
+    }
+
     fn pick<T: Copy>(&mut self, options: &[T]) -> T {
         *options.choose(&mut self.random).unwrap()
     }
 
-    fn submit(&mut self, home: &str) {
+    fn new_job(&mut self, home: &str) -> Job {
         let class = self.pick(&["training", "training", "batch", "development"]);
         let (nodes, gpus) = self.pick(&[
             ("1", "0.5"),
+            ("1", "1"),
             ("1", "1"),
             ("1", "4"),
             ("1", "8"),
@@ -37,169 +87,198 @@ impl Chaos {
             ("2", "8"),
             ("1-2", "8"),
         ]);
-        let (work, deadline) =
-            (self.pick(&["20s", "3m", "12m"]), self.pick(&["", "", "deadline: 70m", "array: 0-2%2"]));
+        let (work, more) =
+            (self.pick(&["20s", "3m", "12m"]), self.pick(&["", "", "deadline: 3h", "array: 0-2%2"]));
         let earlier = self.jobs.last().filter(|_| self.random.random_bool(0.1));
+        let team = earlier.map(|id| self.story.world.stored(&id.home).jobs[id].job.owner.team.to_string());
         let after = earlier.map(|id| format!("after: ['any:{id}'], ")).unwrap_or_default();
         let job = job(
             work,
             &format!(
-                "class: {class}, nodes: {nodes}, gpus: {gpus}, time: 50m, grace: 20s, retries: 50, {after}{deadline}"
+                "class: {class}, nodes: {nodes}, gpus: {gpus}, time: 2h, grace: 20s, retries: 50, {after}{more}"
             ),
         );
-        let job = if self.random.random_bool(0.2) { job.ignoring_the_signal() } else { job };
-        let job = job.saving_every("1m").with_data_gb(1).by(self.pick(&["x", "y"]));
-        self.jobs.extend(self.story.try_submit(home, job));
+        let mut job = if self.random.random_bool(0.2) { job.ignoring_the_signal() } else { job };
+        let residency =
+            self.random.random_bool(0.25).then(|| if home == "c" { "c" } else { "north" }.to_owned());
+        let inputs = FileSet { root: Digest(self.random.random()), bytes: 1_000_000_000 };
+        self.checker.borrow_mut().uploaded(inputs, residency.clone());
+        job.spec.command = Command(vec![format!("{COMMAND}{}", residency.as_deref().unwrap_or_default())]);
+        (job.spec.residency, job.spec.inputs, job.key) =
+            (residency, Some(inputs), Some(inputs.root.to_string()));
+        job.saving_every("1m").by(team.as_deref().unwrap_or(self.pick(&["x", "y"])))
     }
 
-    fn change_network(&mut self, actor: Address) {
+    fn submit(&mut self, home: &'static str, job: Job) {
+        match self.story.try_submit(home, job.clone()) {
+            Ok(id) => {
+                self.checker.borrow_mut().acknowledged(&id, job.key.as_ref().unwrap());
+                self.jobs.push(id);
+            }
+            Err(error) if error.code == ErrorCode::Unavailable => self.unanswered.push((home, job)),
+            Err(_) => {}
+        }
+    }
+
+    fn cancel(&mut self, id: JobId) {
+        if self.story.ask(&id, || Request::Cancel(id.clone())).is_ok() {
+            let progress = &self.story.world.stored(&id.home).jobs[&id].job.progress;
+            assert!(
+                progress.cancelled || progress.ending.is_some(),
+                "the cancel of {id} was answered, and is not on disk"
+            );
+        }
+        self.cancelled.insert(id);
+    }
+
+    fn question(&mut self, id: &JobId) {
+        if let Ok(Response::Explanation(explanation, _)) = self.story.ask(id, || Request::Explain(id.clone()))
+        {
+            let holder = &self.story.world.stored(&explanation.summary.region).jobs;
+            let attempts = holder
+                .get(id)
+                .filter(|_| explanation.summary.region == id.home)
+                .map_or(0, |record| record.job.progress.attempts.len());
+            self.checker.borrow().explained(&explanation, attempts);
+        }
+    }
+
+    fn change_network(&mut self, region: &str, node: Address) {
+        let [own, other] = [region, self.pick(&REGIONS)].map(|region| Address::Region(name(region)));
+        let cluster = Address::Cluster(name(region), name(region));
+        let pairs = [
+            (own.clone(), other),
+            (own.clone(), Address::Global),
+            (node.clone(), cluster.clone()),
+            (own.clone(), cluster),
+        ];
+        let one_way_cuts = pairs.into_iter().filter_map(|(a, b)| match self.random.random_range(0..10) {
+            0 => Some((a, b)),
+            1 => Some((b, a)),
+            _ => None,
+        });
         let faults = Faults {
+            one_way_cuts: one_way_cuts.collect(),
             seed: self.random.random(),
             loss: self.pick(&[0.0, 0.1, 0.3]),
             repeat: self.pick(&[0.0, 0.3]),
-            max_delay: time(self.pick(&["0s", "200ms", "4s"])),
-            isolated: self.random.random_bool(0.4).then_some(actor).into_iter().collect(),
-            hub_is_down: self.random.random_bool(0.15),
+            max_delay: time(self.pick(&["0s", "200ms", "4s", "15s"])),
+            isolated: [own, node].into_iter().filter(|_| self.random.random_bool(0.15)).collect(),
+            hub_is_down: self.random.random_bool(0.1),
+            provider_trouble: self.pick(&[0.0, 0.2, 0.5]),
         };
+        self.is_network_faulty = faults.loss + faults.repeat > 0.0 || faults.max_delay > Duration::ZERO;
         self.story.world.set_faults(faults);
     }
 
+    fn strike(&mut self, process: Address) {
+        let down_for = time(self.pick(&["0s", "2s", "20s", "90s"]));
+        let crash = Crash {
+            after_writes: self.random.random_range(0..3),
+            effects_done: self.pick(&[0, 0, 1, 1, 2, 3, 5, 8]),
+            down_for,
+        };
+        if self.random.random_bool(0.3) {
+            self.story
+                .world
+                .set_clock(process.clone(), Duration::seconds(self.random.random_range(-300..=300)));
+        }
+        match (self.random.random_range(0..8), &process) {
+            (0, Address::Node(..)) => self.story.world.cut_power(&process, down_for),
+            (0..=2, _) | (_, Address::Global) => self.story.world.kill_process(&process, down_for),
+            (3, _) => self.story.world.fill_disk(process, down_for),
+            _ => self.story.world.crash_soon(process, crash),
+        }
+    }
+
     fn step(&mut self) {
-        let region = self.pick(&REGIONS);
+        let (region, handoffs) = (self.pick(&REGIONS), self.checker.borrow().handoffs);
         let node_name = format!("{region}-{}", self.pick(&[0, 1]));
-        let some_job =
-            self.jobs.iter().rev().take(12).cloned().collect::<Vec<_>>().choose(&mut self.random).cloned();
-        match (self.random.random_range(0..22), some_job) {
-            (0..=4, Some(id)) => drop(self.story.try_migrate(&id, region)),
-            (5, Some(id)) => {
-                self.story.cancel(&id);
-                self.cancelled.push(id);
-            }
-            (6 | 7, _) => self.story.world.restart_region(&name(region)),
-            (8, _) => self.story.world.start_node(&name(region), name(&node_name)),
-            (9, _) => self.story.world.restart_global(),
-            (10, _) => self.story.offer("spot", self.random.random_range(0..3), 1.0),
-            (11 | 12, _) => self.change_network(node(region, &node_name)),
-            (13, _) => self.change_network(Address::Region(name(region))),
-            (14, _) => {
+        let some_job = self.jobs[self.jobs.len().saturating_sub(12)..].choose(&mut self.random).cloned();
+        match (self.random.random_range(0..28), some_job.clone()) {
+            (0..=5, Some(id)) => drop(self.story.try_migrate(&id, region)),
+            (6, Some(id)) => self.cancel(id),
+            (7..=9, _) => self.strike(Address::Region(name(region))),
+            (10 | 11, _) => self.strike(node(region, &node_name)),
+            (12, _) if self.random.random() => self.strike(Address::Global),
+            (12, _) => self.story.world.add_global(),
+            (13, _) => self.story.offer("spot", self.random.random_range(0..3), 1.0),
+            (14..=16, _) => self.change_network(region, node(region, &node_name)),
+            (17, _) => {
                 let drain = Drain { place: name(&node_name), force: true };
                 drop(self.story.operate(|| Request::Drain(drain.clone())));
                 self.story.pass("5s");
                 drop(self.story.operate(|| Request::Undrain(drain.clone())));
             }
-            (15, Some(id)) => drop(self.story.try_update(&id, r#""priority": 1"#)),
-            _ => self.submit(region),
+            (18, Some(id)) => drop(self.story.try_update(&id, r#""priority": 1"#)),
+            _ => {
+                let (home, job) = self.unanswered.pop().unwrap_or_else(|| (region, self.new_job(region)));
+                self.submit(home, job);
+            }
         }
         let pause = self.pick(&["0s", "1s", "7s", "25s"]);
         self.story.pass(pause);
+        some_job.iter().for_each(|id| self.question(id));
+        self.handoffs_under_faults +=
+            usize::from(self.is_network_faulty) * (self.checker.borrow().handoffs - handoffs);
+    }
+
+    /// Everything mends but the hub, and each region must take a job and run it.
+    fn cut_regions_off(&mut self) {
+        self.story.world.heal();
+        self.story.cut_hub();
+        for node in REGIONS.iter().flat_map(|region| [0, 1].map(|index| format!("{region}-{index}"))) {
+            drop(self.story.operate(|| Request::Undrain(Drain { place: name(&node), force: false })));
+        }
+        let probes =
+            REGIONS.map(|home| self.story.submit(home, job("5s", "gpus: 0, class: development, time: 1m")));
+        self.story.pass("2m");
+        probes.iter().for_each(|id| self.checker.borrow().ran_while_cut_off(&self.story.status(id)));
         REGIONS.into_iter().for_each(|region| assert_usage_is_the_live_attempts(&mut self.story, region));
     }
-}
 
-fn assert_usage_is_the_live_attempts(story: &mut Story, region: &str) {
-    let counted: Gpus = story.overview(region).teams.iter().map(|team| team.gpus_used).sum();
-    let jobs = story.world.stored(&name(region)).jobs.values().map(|record| &record.job);
-    let live = jobs.filter(|job| job.progress.holder.as_str() == region && job.progress.live().is_some());
-    assert_eq!(counted, live.map(|job| job.shape().total_gpus()).sum());
+    fn come_to_rest(mut self) {
+        self.story.world.heal();
+        std::mem::take(&mut self.unanswered).into_iter().for_each(|(home, job)| self.submit(home, job));
+        for _ in (0..100).take_while(|_| self.checker.borrow().unfinished() > 0) {
+            self.story.pass("5m");
+        }
+        self.story.pass("5m");
+        for job in self.checker.borrow().at_rest() {
+            let (ending, array) = (job.progress.ending.as_ref().unwrap(), job.id.with_task(None));
+            let is_right = ending.state == JobState::Succeeded
+                || (ending.state == JobState::Cancelled && self.cancelled.contains(&array));
+            assert!(is_right, "{} is {}: {}; {:?}", job.id, ending.state, ending.reason, job.progress);
+        }
+        assert!(REGIONS.iter().all(|region| self.story.world.stored(&name(region)).receipts.is_empty()));
+    }
 }
 
 fn run(seed: u64) {
-    let fleet = fleet()
-        .site("a", 2)
-        .cluster("spot", "spot", 2, 1.0)
-        .site("b", 2)
-        .cluster("dear", "on-demand", 2, 9.0)
-        .site("c", 2);
-    let story = fleet
-        .policy("planner.min_stay = '1m'")
-        .policy("team = [{ name = 'x', weight = 2, guarantee = { c = 8 } }, { name = 'y', limit = 32 }]")
-        .policy(if seed.is_multiple_of(2) { "" } else { "queue.backfill = 'conservative'" })
-        .start();
-    let mut chaos =
-        Chaos { story, random: ChaCha8Rng::seed_from_u64(seed), jobs: Vec::new(), cancelled: Vec::new() };
-    (0..150).for_each(|_| chaos.step());
-
-    let Chaos { mut story, jobs, cancelled, .. } = chaos;
-    story.world.heal();
-    for _ in 0..30 {
-        if jobs.iter().any(|id| !story.status(id).summary.terminal) {
-            story.pass("10m");
-        }
+    let mut chaos = Chaos::new(seed);
+    while chaos.jobs.len() < LEAST_JOBS || chaos.handoffs_under_faults == 0 {
+        chaos.step();
     }
-    story.pass("5m");
-
-    for id in &jobs {
-        let status = story.status(id);
-        let is_right = status.summary.state == JobState::Succeeded
-            || (status.summary.state == JobState::Cancelled
-                && (cancelled.contains(id) || status.summary.reason.ends_with("no such job")));
-        assert!(
-            is_right,
-            "{id} is {}: {}; {:#?}",
-            status.summary.state,
-            status.summary.reason,
-            story.explain(id)
-        );
-        assert!(
-            status.attempts.iter().filter(|attempt| attempt.outcome == Some(Outcome::Succeeded)).count() <= 1
-        );
-    }
-    assert_eq!((story.world.live_ranks(), story.world.leased_nodes()), (0, 0));
-    for region in REGIONS {
-        let stored = story.world.stored(&name(region));
-        assert!(
-            stored.leases.is_empty() && stored.receipts.is_empty(),
-            "{region} keeps {:?} {:?}",
-            stored.leases,
-            stored.receipts
-        );
-        assert!(
-            stored.jobs.values().all(|record| record.job.id.home.as_str() == region && !record.is_offered)
-        );
-    }
+    chaos.cut_regions_off();
+    chaos.come_to_rest();
 }
 
 #[test]
-fn once_the_faults_heal_every_job_ends_once_and_nothing_is_left_over() {
-    let seeds = std::env::var("SUNWARD_CHAOS_SEEDS").map_or(40, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
-        assert!(std::panic::catch_unwind(|| run(seed)).is_ok(), "seed {seed} failed");
-    }
-}
-
-#[test]
-fn under_fixed_demand_gangs_are_whole_and_a_settled_region_changes_nothing() {
-    for seed in 0..60 {
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let mut pick = |options: &[&'static str]| *options.choose(&mut random).unwrap();
-        let weights = ["0", "1", "3", "10000000"];
-        let teams = format!(
-            "team = [{{ name = 'x', weight = {}, guarantee = {{ a = {} }} }}, {{ name = 'y', weight = {} }}]",
-            pick(&weights),
-            pick(&["0", "12"]),
-            pick(&weights)
-        );
-        let mut story =
-            fleet().site("a", 4).no_planner().policy(&teams).policy("planner.min_stay = '5m'").start();
-        for _ in 0..25 {
-            let (class, nodes) =
-                (pick(&["training", "training", "tuning", "batch"]), pick(&["1", "1", "1", "2", "1-3"]));
-            let asks =
-                format!("class: {class}, nodes: {nodes}, gpus: {}", pick(&["0.3", "1", "2", "3", "8"]));
-            story.submit("a", job("20h", &asks).by(pick(&["x", "y", "z"])));
-            story.pass(pick(&["0s", "5s", "1m"]));
+fn the_seven_promises_hold_under_faults_and_once_those_heal_every_job_ends() {
+    let seeds = std::env::var("SUNWARD_CHAOS_SEEDS").unwrap_or("200".into());
+    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
+    let (next, end) = (AtomicU64::new(first.parse().unwrap()), end.parse().unwrap());
+    let work = || {
+        for seed in
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < end)
+        {
+            if std::panic::catch_unwind(|| run(seed)).is_err() {
+                next.store(end, Ordering::Relaxed);
+                panic!("seed {seed} failed; run it alone with SUNWARD_CHAOS_SEEDS={seed}..{}", seed + 1);
+            }
         }
-
-        story.pass("1h");
-        let settled = story.world.stored(&name("a")).jobs.clone();
-        story.pass("2h");
-
-        assert!(settled == story.world.stored(&name("a")).jobs, "seed {seed}");
-        let live = settled.values().map(|record| &record.job).filter(|job| job.progress.live().is_some());
-        assert_eq!(
-            story.world.milli_gpus_in_use(),
-            live.map(|job| job.shape().total_gpus().milli()).sum::<u64>()
-        );
-        assert_usage_is_the_live_attempts(&mut story, "a");
-    }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(work))
+    });
 }

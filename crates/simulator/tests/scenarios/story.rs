@@ -2,7 +2,7 @@
 
 use sunward_domain::api::{
     ApiError, Caller, Drain, EventPage, JobStatus, MigrateRequest, PriceRequest, Prospect, RegionPlan,
-    RegionStatus,
+    RegionStatus, SubmitRequest,
 };
 use sunward_domain::demand::{ByUrgency, Quantiles};
 use sunward_domain::wire::{Address, Market};
@@ -45,9 +45,14 @@ pub fn fleet() -> Fleet {
 
 impl Fleet {
     /// A region whose jurisdiction is its own name and `earth`.
-    pub fn region(mut self, name: &str) -> Self {
-        self.topology +=
-            &format!("[[region]]\nname = '{name}'\ntimezone = 'UTC'\njurisdictions = ['{name}', 'earth']\n");
+    pub fn region(self, name: &str) -> Self {
+        self.region_in(name, "earth")
+    }
+
+    pub fn region_in(mut self, name: &str, jurisdiction: &str) -> Self {
+        self.topology += &format!(
+            "[[region]]\nname = '{name}'\ntimezone = 'UTC'\njurisdictions = ['{name}', '{jurisdiction}']\n"
+        );
         self
     }
 
@@ -112,6 +117,7 @@ impl Fleet {
 pub struct Job {
     pub spec: JobSpec,
     pub program: Program,
+    pub key: Option<String>,
     owner: Owner,
 }
 
@@ -130,6 +136,7 @@ pub fn job(work: &str, yaml: &str) -> Job {
     Job {
         spec: JobSpec { command: Command(vec!["train".into()]), resumable, ..spec },
         program,
+        key: None,
         owner: Owner { team: name("vision"), user: name("user") },
     }
 }
@@ -168,7 +175,12 @@ pub struct Story {
 
 impl Story {
     pub fn try_submit(&mut self, home: &str, job: Job) -> Result<JobId, ApiError> {
-        let id = self.world.submit(&name(home), &Caller::Member(job.owner), job.spec, job.program);
+        let id = self.world.submit(
+            &name(home),
+            &Caller::Member(job.owner),
+            SubmitRequest { key: job.key, job: job.spec },
+            job.program,
+        );
         self.pass("0s");
         id
     }
@@ -181,7 +193,7 @@ impl Story {
         self.world.run_for(time(duration));
     }
 
-    fn ask(&mut self, id: &JobId, request: impl Fn() -> Request) -> Result<Response, ApiError> {
+    pub fn ask(&mut self, id: &JobId, request: impl Fn() -> Request) -> Result<Response, ApiError> {
         self.world.request(&id.home, &operator(), request)
     }
 

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Plants one bug at a time in a copy of the source, and fails unless the checker of the fault simulation
+# says which promise it breaks.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source=$PWD
+copy=$source/target/planted/source
+export CARGO_TARGET_DIR=$source/target/planted CARGO_PROFILE_DEV_DEBUG=false SUNWARD_CHAOS_SEEDS=1000
+rm -rf "$copy"
+mkdir -p "$copy"
+cp -a Cargo.* crates models policies tests topology "$copy"
+cd "$copy"
+# Bugs show within a few seeds, so building fast matters more than running fast.
+sed -i 's/^opt-level = 1/opt-level = 0/' Cargo.toml
+
+plant() {
+    local name=$1 promise=$2 file=crates/$3 right=$4 wrong=$5 text said
+    text=$(<"$file")
+    [[ $text == *"$right"* ]] || { echo "$file no longer has: $right" >&2 && exit 1; }
+    printf '%s\n' "${text/"$right"/"$wrong"}" >"$file"
+    said=$(cargo test --locked -p sunward-simulator --test scenarios seven_promises 2>&1 || true)
+    cp "$source/$file" "$file"
+    if ! grep -m 1 -E "promise $promise is broken" <<<"$said" | cut -c 1-120 | sed "s/^/$name: /"; then
+        tail -n 20 <<<"$said" | cut -c 1-300 >&2
+        echo "NOT CAUGHT: $name" >&2 && exit 1
+    fi
+}
+
+plant "answering before the sync" '[126]' simulator/src/world/crashes.rs \
+    'effects.tasks.truncate(done.saturating_sub(1 + effects.messages.len()));' ''
+plant "acknowledging a job that is stored later" 1 scheduler/src/region/admission.rs \
+    'self.changed.insert(record.job.id.clone());' ''
+plant "accepting a stale epoch" 2 scheduler/src/region/homes.rs \
+    '(progress.epoch, progress.revision) <= (known.epoch, known.revision)' 'progress.revision == known.revision'
+plant "taking back a job whose offer was accepted" 2 scheduler/src/region/departures.rs \
+    'if !accepted {' 'if !accepted || id.serial.is_multiple_of(7) {'
+plant "handing over before the copy is verified" 3 scheduler/src/region/guests.rs \
+    'self.copied.contains(&files))' 'self.asked_for.contains(&files))'
+plant "counting an echo each time that it arrives" 4 scheduler/src/cluster/mod.rs \
+    '!std::mem::take(&mut self.awaits_echo) ||' ''
+plant "crossing an unlawful hub" 5 domain/src/fit.rs \
+    'self.check_jurisdiction(&topology.hub.jurisdictions,' 'self.check_jurisdiction(&region.jurisdictions,'
+plant "forgetting a lease" 6 scheduler/src/region/pool.rs \
+    'self.release_lease(pool, node);' 'self.end_lease(pool, node);'
+plant "starting on a GPU whose last job is still dying" 6 scheduler/src/node/mod.rs \
+    'used(gpu) + order.run.shape.gpus.share() <= 1000' 'used(gpu) < u64::MAX'
