@@ -1,4 +1,4 @@
-.PHONY: demo deb test test-full lint cuda cuda-check nats-server python-tools
+.PHONY: demo deb test test-full test-faults lint cuda cuda-check nats-server python-tools
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 PYTHON_TOOLS := .tools/python
@@ -22,10 +22,14 @@ test: nats-server
 test-full: export SUNWARD_TEST_HOST = 1
 test-full: nats-server python-tools $(NEWER_NATS)/nats-server
 	scripts/install-test-parts.sh $(PARTS)
-	SUNWARD_TEST_FULL=1 SUNWARD_CHAOS_SEEDS=500 cargo test --workspace --locked --no-fail-fast
+	SUNWARD_TEST_FULL=1 cargo test --workspace --locked --no-fail-fast
 	SUNWARD_TEST_FULL=1 PATH="$(CURDIR)/$(NEWER_NATS):$$PATH" cargo test --workspace --locked --test end_to_end
 	SUNWARD_TRACES="$(abspath $(TRACES))" PATH="$$PATH:$(PARTS)/aws/bin:$(PARTS)/bin" \
 		cargo test --workspace --locked --test end_to_end -- --ignored
+
+test-faults:
+	SUNWARD_CHAOS_SEEDS=10000 cargo test --release --locked -p sunward-simulator --test scenarios seven_promises
+	scripts/plant-bugs.sh
 
 lint: python-tools
 	cargo fmt --check

@@ -34,6 +34,8 @@ plant "accepting a stale epoch" 2 scheduler/src/region/homes.rs \
     '(progress.epoch, progress.revision) <= (known.epoch, known.revision)' 'progress.revision == known.revision'
 plant "taking back a job whose offer was accepted" 2 scheduler/src/region/departures.rs \
     'if !accepted {' 'if !accepted || id.serial.is_multiple_of(7) {'
+plant "not waiting for an exclusive job's permit to lapse" 2 scheduler/src/region/attempts.rs \
+    'const PERMIT_MARGIN: f64 = 1.1;' 'const PERMIT_MARGIN: f64 = 0.0;'
 plant "handing over before the copy is verified" 3 scheduler/src/region/guests.rs \
     'self.copied.contains(&files))' 'self.asked_for.contains(&files))'
 plant "counting an echo each time that it arrives" 4 scheduler/src/cluster/mod.rs \

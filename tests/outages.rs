@@ -150,3 +150,15 @@ fn after_up_itself_is_killed_the_next_one_takes_over_the_running_jobs() {
 
     assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo succeeded"));
 }
+
+#[test]
+fn an_exclusive_job_is_killed_by_its_own_supervisor_before_it_runs_elsewhere() {
+    let fleet =
+        Fleet::with_policy("planner.enabled = false\ntiming.heartbeat = '500ms'\ntiming.node_timeout = '4s'");
+    let id = fleet.submit("--exclusive", "exec 9>> $TEST/lock; flock -n 9 || exit 1; [ $SUNWARD_ATTEMPT = 2 ] || { sleep 6; echo renewed; sleep 600; }");
+    fleet.await_log(&id, "renewed");
+
+    fleet.signal("node/tokyo-a-0", Signal::SIGSTOP);
+
+    assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo lost, tokyo succeeded"));
+}

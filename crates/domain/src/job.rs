@@ -34,6 +34,9 @@ pub struct Terms {
     pub grace: Duration,
     pub deadline: Option<Timestamp>,
     pub priority: i16,
+    /// For an exclusive job: how long it may run on after its region has last said so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub permit: Option<Duration>,
 }
 
 /// Everything about a job that changes. Only the holder writes it, and it reports it to the home.
@@ -162,6 +165,7 @@ impl Job {
                 policy.jobs.time
             }),
             priority: spec.priority,
+            permit: spec.exclusive.then_some(policy.timing.node_timeout),
             grace: spec.grace.unwrap_or(policy.jobs.grace),
             deadline: spec.deadline.map(|deadline| deadline.resolve(now)),
         };

@@ -111,6 +111,9 @@ pub struct JobSpec {
     /// The job saves when signalled and resumes from what it saved, so it may be moved.
     #[serde(skip_serializing_if = "is_default")]
     pub resumable: bool,
+    /// It must never run twice at once, so it is killed when its node is cut off from its region.
+    #[serde(skip_serializing_if = "is_default")]
+    pub exclusive: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub signal: Signal,
     /// How long the job has to save after the signal. Default: the policy's.

@@ -37,6 +37,8 @@ pub struct Launch {
     pub signal: Signal,
     pub grace: Duration,
     pub log_limit: u64,
+    /// It runs only while it has a permit.
+    pub is_exclusive: bool,
     pub confinement: Confinement,
     pub container: Option<Container>,
 }
@@ -46,6 +48,13 @@ pub struct Launch {
 struct ExitFile {
     version: Version,
     exit: Exit,
+}
+
+/// The same for the agent and the supervisor. Nobody can set it, and it runs on while the machine sleeps.
+fn uptime() -> std::time::Duration {
+    let text = fs::read_to_string("/proc/uptime").unwrap_or_default();
+    let seconds = text.split(' ').next().and_then(|seconds| seconds.parse().ok());
+    std::time::Duration::from_secs_f64(seconds.expect("/proc is there"))
 }
 
 #[derive(Debug, Clone)]
@@ -133,6 +142,10 @@ impl AttemptFolder {
         self.path().join("kill")
     }
 
+    fn permit_file(&self) -> PathBuf {
+        self.path().join("permit")
+    }
+
     /// Written from inside a container.
     pub(crate) fn inner_exit(&self) -> PathBuf {
         self.path().join("inner-exit.json")
@@ -178,6 +191,18 @@ impl AttemptFolder {
 
     pub(crate) fn launch(&self) -> io::Result<Launch> {
         Ok(serde_json::from_slice(&fs::read(self.launch_file())?)?)
+    }
+
+    /// Lets an exclusive job run for this long from now. If it cannot be written, the permit before it holds.
+    pub fn permit(&self, time: std::time::Duration) {
+        let draft = self.permit_file().with_extension("draft");
+        _ = fs::write(&draft, (uptime() + time).as_millis().to_string())
+            .and_then(|()| fs::rename(draft, self.permit_file()));
+    }
+
+    pub(crate) fn permit_left(&self) -> std::time::Duration {
+        let until = fs::read_to_string(self.permit_file()).ok().and_then(|millis| millis.parse().ok());
+        std::time::Duration::from_millis(until.unwrap_or(0)).saturating_sub(uptime())
     }
 
     pub fn want_checkpoint(&self) {

@@ -252,7 +252,10 @@ pub(crate) fn supervise_outside(
         .stdout(input.try_clone()?)
         .stderr(input)
         .spawn()?;
-    let (mut ears, mut pipe) = (Ears::open(Requests::Folder(folder), output, log)?, engine.stdin.take());
+    let (mut ears, mut pipe) = (
+        Ears::open(Requests::Folder { folder, needs_permit: launch.is_exclusive }, output, log)?,
+        engine.stdin.take(),
+    );
     let line = serde_json::to_string(launch)? + "\n";
     pipe.iter_mut().for_each(|pipe| _ = pipe.write_all(line.as_bytes()));
     let (started, mut told, mut deadline) = (Instant::now(), Wish::Run, None);

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -27,7 +27,10 @@ pub(crate) enum Wish {
 }
 
 pub(crate) enum Requests<'a> {
-    Folder(&'a AttemptFolder),
+    Folder {
+        folder: &'a AttemptFolder,
+        needs_permit: bool,
+    },
     /// In a container: a byte asks for a stop. The end means that the supervisor outside is gone.
     Pipe(File),
 }
@@ -49,17 +52,29 @@ impl<'a> Ears<'a> {
         let signals = SignalFd::with_flags(&heard, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         fcntl(&output, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         match &requests {
-            Requests::Folder(folder) => fs::write(folder.lock(), Pid::this().to_string())?,
+            Requests::Folder { folder, .. } => fs::write(folder.lock(), Pid::this().to_string())?,
             Requests::Pipe(pipe) => _ = fcntl(pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?,
         }
         Ok(Self { requests, wish: Wish::Run, signals, output: Some(output), log })
     }
 
+    fn permit_left(&self) -> Option<Duration> {
+        let Requests::Folder { folder, needs_permit: true } = self.requests else { return None };
+        (self.wish < Wish::Kill).then(|| folder.permit_left())
+    }
+
     pub fn wish(&mut self) -> Wish {
+        if self.permit_left().is_some_and(|left| left.is_zero()) {
+            _ = writeln!(
+                self.log,
+                "sunward: killed, as this job is exclusive and its node has not heard from its region"
+            );
+            self.wish = Wish::Kill;
+        }
         let said = match &mut self.requests {
-            Requests::Folder(folder) if folder.kill_request().exists() => Wish::Kill,
-            Requests::Folder(folder) if folder.stop_request().exists() => Wish::Stop,
-            Requests::Folder(_) => Wish::Run,
+            Requests::Folder { folder, .. } if folder.kill_request().exists() => Wish::Kill,
+            Requests::Folder { folder, .. } if folder.stop_request().exists() => Wish::Stop,
+            Requests::Folder { .. } => Wish::Run,
             Requests::Pipe(pipe) => match pipe.read(&mut [0]) {
                 Ok(0) => Wish::Kill,
                 Ok(_) => Wish::Stop,
@@ -73,6 +88,9 @@ impl<'a> Ears<'a> {
     /// Waits for a signal, a request, output or `deadline`.
     pub fn sleep(&mut self, deadline: Option<Instant>) -> io::Result<()> {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        // A wait does not count the time that the machine sleeps.
+        let left =
+            left.into_iter().chain(self.permit_left().map(|left| left.min(Duration::from_secs(1)))).min();
         let timeout = left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
         let pipe = if let Requests::Pipe(pipe) = &self.requests { Some(pipe.as_fd()) } else { None };
         let sources = [Some(self.signals.as_fd()), self.output.as_ref().map(AsFd::as_fd), pipe];

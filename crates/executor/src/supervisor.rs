@@ -32,7 +32,7 @@ pub(crate) fn supervise(folder: &AttemptFolder) -> io::Result<()> {
     launch.program.env.extend(secrets);
     let exit = match launch.container.take() {
         Some(container) => container::supervise_outside(&container, &launch, folder, &mut log)?,
-        None => run(&launch, Requests::Folder(folder), &mut log)?,
+        None => run(&launch, Requests::Folder { folder, needs_permit: launch.is_exclusive }, &mut log)?,
     };
     if let Some(cgroup) = &launch.confinement.cgroup {
         if cgroup.ran_out_of_memory() {

@@ -16,8 +16,8 @@ pub use plan::{Advice, ClusterReport, Daily, JobFigures, JobVersion, Plan, Repor
 pub use settings::NodeSettings;
 pub use site::{
     AttemptOrder, Candidate, Claim, Closure, ClusterFact, ClusterOrder, Exit, FactKey, GpuFault, Hardware,
-    Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Proposal, RankOrder, RankStatus, Ranking, RunOrder,
-    Stay, StopOrder, Turn, Verdict, Within,
+    Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, Proposal, RankOrder, RankStatus, Ranking,
+    RunOrder, Stay, StopOrder, Turn, Verdict, Within,
 };
 
 use crate::{ClusterName, NodeName, RegionName};

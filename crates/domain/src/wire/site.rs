@@ -177,11 +177,23 @@ pub struct RunOrder {
     pub take: u32,
     /// In a gang: every rank has taken its part of this serial, so the job may go on.
     pub release: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub permits: Option<Arc<Permits>>,
+}
+
+/// An exclusive job's leave to run. A permit is counted from when its node asked, by that node's clock, so
+/// it has lapsed `length` after the region granted it at the latest.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Permits {
+    pub length: Duration,
+    /// By rank, the request that is granted.
+    pub granted: Vec<u64>,
 }
 
 impl RunOrder {
     fn size_bound(&self) -> usize {
-        1024 + 3200 * self.datasets.len() + self.spec.size_bound()
+        let permits = self.permits.as_ref().map_or(0, |permits| permits.granted.len());
+        1024 + 3200 * self.datasets.len() + 21 * permits + self.spec.size_bound()
     }
 }
 
@@ -370,6 +382,9 @@ pub struct RankStatus {
     pub attempt: AttemptId,
     pub rank: u16,
     pub started: bool,
+    /// For an exclusive job, the number of its latest request for a permit.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub wants_permit: u64,
     /// The serial of the latest checkpoint that the job has asked for here.
     pub asked: u32,
     /// The serial of the latest local snapshot.
@@ -391,6 +406,7 @@ impl RankStatus {
             attempt,
             rank,
             started: false,
+            wants_permit: 0,
             asked: 0,
             taken: 0,
             part: None,

@@ -119,6 +119,7 @@ impl Host {
             signal: run.spec.signal,
             grace: run.grace,
             log_limit: self.settings.borrow().log_limit.0,
+            is_exclusive: run.permits.is_some(),
             confinement: Confinement { user, cgroup: cgroup.transpose()? },
             container,
         };

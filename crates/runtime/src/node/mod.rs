@@ -69,6 +69,7 @@ struct Host {
     cgroups: Option<Cgroups>,
     settings: watch::Receiver<Arc<NodeSettings>>,
     relay: Relay,
+    clock: Clock,
     mailbox: Mailbox<Event>,
 }
 
@@ -123,6 +124,7 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
             cgroups,
             settings,
             relay,
+            clock,
             mailbox,
         });
         let ranks = ranks.clone();

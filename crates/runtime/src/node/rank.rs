@@ -71,6 +71,7 @@ impl Rank {
     pub fn start(self: Rc<Self>, work: Work) {
         match work {
             Work::Prepare(order) => self.spawn(async move |rank| rank.prepare(&order).await),
+            Work::Permit { until } => self.folder.permit((until - self.host.clock.now()).to_std()),
             Work::Launch(order) => match self.launch(&order) {
                 Ok(supervisor) => self.follow(Some(supervisor)),
                 Err(error) => self.tell(unprepared(&error, false)),

@@ -8,12 +8,17 @@ use sunward_domain::{AttemptId, Duration, NodeName, Timestamp};
 
 use crate::link::Link;
 
+const FEW_NODES: usize = 3;
+/// As a share of the node timeout, while over a third of the nodes are overdue.
+const PAUSE_BETWEEN_LOSSES: f64 = 0.25;
+
 pub(super) struct Roster {
     session: u64,
     pub timing: Timing,
     nodes: BTreeMap<NodeName, Watch>,
     /// Nodes whose links have something to send or to have acknowledged.
     busy: BTreeSet<NodeName>,
+    since_a_loss: Duration,
 }
 
 struct Watch {
@@ -38,7 +43,13 @@ pub(super) struct Heard {
 
 impl Roster {
     pub fn new(session: u64, timing: &Timing) -> Self {
-        Self { session, timing: timing.clone(), nodes: BTreeMap::new(), busy: BTreeSet::new() }
+        Self {
+            session,
+            timing: timing.clone(),
+            nodes: BTreeMap::new(),
+            busy: BTreeSet::new(),
+            since_a_loss: Duration::ZERO,
+        }
     }
 
     fn watch(&mut self, node: &NodeName) -> &mut Watch {
@@ -89,15 +100,23 @@ impl Roster {
 
     /// Adds a heartbeat to every node's silence, and returns those that have just timed out.
     pub fn count_silence(&mut self) -> Vec<NodeName> {
-        let mut silent = Vec::new();
+        let (mut overdue, mut watched) = (Vec::new(), 0);
         for (node, watch) in self.nodes.iter_mut().filter(|(_, watch)| watch.standing != Standing::Silent) {
             watch.silence += self.timing.heartbeat;
-            if watch.silence > self.timing.node_timeout {
-                watch.standing = Standing::Silent;
-                silent.push(node.clone());
-            }
+            watched += 1;
+            overdue.extend((watch.silence > self.timing.node_timeout).then_some((node, watch)));
         }
-        silent
+        self.since_a_loss += self.timing.heartbeat;
+        // So many at once is more likely a switch than the machines, whose jobs are then running well.
+        if overdue.len() > FEW_NODES && overdue.len() * 3 > watched {
+            let is_due = self.since_a_loss >= self.timing.node_timeout * PAUSE_BETWEEN_LOSSES;
+            overdue.truncate(is_due.into());
+        }
+        if !overdue.is_empty() {
+            self.since_a_loss = Duration::ZERO;
+        }
+        overdue.iter_mut().for_each(|(_, watch)| watch.standing = Standing::Silent);
+        overdue.into_iter().map(|(node, _)| node.clone()).collect()
     }
 
     pub fn flush(&mut self, now: Timestamp) -> Vec<(NodeName, Frame<RankOrder>)> {

@@ -1,5 +1,6 @@
 //! The node: runs the ranks that it is ordered to, and says how they stand.
 
+mod permit;
 mod run;
 
 use std::collections::BTreeMap;
@@ -46,6 +47,10 @@ impl Stored {
 pub enum Work {
     /// Make its folders and fetch its inputs and checkpoint.
     Prepare(Box<RankOrder>),
+    /// Unless it is told a later time, its supervisor kills it then. It comes before the launch.
+    Permit {
+        until: Timestamp,
+    },
     Launch(Box<RankOrder>),
     /// Find the processes that an earlier agent launched.
     Adopt(Box<RankOrder>),
@@ -115,6 +120,7 @@ pub enum News {
 
 pub struct Node {
     cluster: Address,
+    session: u64,
     link: Link<NodeFact, RankOrder>,
     runs: BTreeMap<AttemptId, Run>,
     /// As the driver says it is, without the GPUs of stuck processes.
@@ -138,6 +144,7 @@ impl Node {
         let session = next_session(stored.session, now);
         let mut node = Self {
             cluster,
+            session,
             link: Link::new(session),
             runs: BTreeMap::new(),
             hardware: hardware.clone(),
@@ -225,7 +232,7 @@ impl Node {
     /// may still be dying here.
     fn launch_where_free(&mut self, now: Timestamp) {
         let prepared: Vec<_> =
-            self.runs.values().filter(|run| run.can_launch()).map(|run| run.id().clone()).collect();
+            self.runs.values().filter(|run| run.can_launch(now)).map(|run| run.id().clone()).collect();
         for id in prepared {
             let order = self.runs[&id].order();
             let used = |gpu: &u16| self.runs.values().map(|run| run.share_of(*gpu)).sum::<u64>();
@@ -269,6 +276,7 @@ impl Machine for Node {
             }
             Input::Message(..) | Input::Tick => {}
         }
+        self.runs.values_mut().for_each(|run| run.renew_permit(now, self.session, &mut self.out));
         self.launch_where_free(now);
         self.advance_runs(now);
         self.watch_for_stuck_runs(now);

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::wire::{Exit, Part, RankOrder, RankStatus, StopOrder};
 use sunward_domain::{AttemptId, Bytes, Duration, Timestamp};
 
+use super::permit::Permit;
 use super::{News, Record, Work};
 
 type Out = crate::Effects<Record, (AttemptId, Work)>;
@@ -51,6 +52,7 @@ pub(super) struct Run {
     is_on_disk: bool,
     status: RankStatus,
     phase: Phase,
+    permit: Option<Permit>,
     is_withdrawn: bool,
     is_signalled: bool,
     /// It is being killed for having this much of the disk.
@@ -96,6 +98,7 @@ impl Run {
             stored,
             is_on_disk: false,
             phase,
+            permit: None,
             is_withdrawn: false,
             is_signalled: false,
             evicted_for: None,
@@ -126,8 +129,24 @@ impl Run {
         if is_using { self.order().run.shape.gpus.share() } else { 0 }
     }
 
-    pub fn can_launch(&self) -> bool {
-        self.phase == Phase::Prepared && !self.is_withdrawn && self.order().run.stop.is_none()
+    pub fn renew_permit(&mut self, now: Timestamp, session: u64, out: &mut Out) {
+        let RankOrder { run, rank, .. } = &self.stored.order;
+        let Some(permits) =
+            run.permits.as_ref().filter(|_| matches!(self.phase, Phase::Prepared | Phase::Running))
+        else {
+            return;
+        };
+        let permit = self.permit.get_or_insert_with(|| Permit::new(session));
+        let extension = permit.renew(now, permits, *rank);
+        self.status.wants_permit = permit.wanted;
+        out.wake_by(permit.next_request(permits.length));
+        extension.into_iter().for_each(|until| self.ask(Work::Permit { until }, out));
+    }
+
+    pub fn can_launch(&self, now: Timestamp) -> bool {
+        let is_permitted = self.order().run.permits.is_none()
+            || self.permit.as_ref().is_some_and(|permit| permit.until > Some(now));
+        self.phase == Phase::Prepared && is_permitted && !self.is_withdrawn && self.order().run.stop.is_none()
     }
 
     pub fn launch(&mut self, now: Timestamp, out: &mut Out) {

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::reason::{Note, Stop};
 use sunward_domain::wire::{
-    AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, RankStatus, RunOrder, Stay, StopOrder,
+    AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, Permits, RankStatus, RunOrder, Stay,
+    StopOrder,
 };
 use sunward_domain::{
     Attempt, AttemptId, Duration, Ending, FileSet, Job, JobId, JobState, NodeName, Outcome, Placement,
-    Purchase,
+    Purchase, Timestamp,
 };
 
 use super::Region;
@@ -19,6 +20,8 @@ use crate::floor::{Occupant, Standing, Tenant, TenantId};
 
 /// A job that needs exactly its limit must not lose a race with it.
 const LIMIT_SLACK: Duration = Duration::seconds(1);
+/// For clocks that run at different rates, and the time that a kill takes.
+const PERMIT_MARGIN: f64 = 1.1;
 /// Ends a job that takes its node down with it every time.
 const MAX_ATTEMPTS: u32 = 1000;
 /// A service that has run this long is started again at once.
@@ -32,6 +35,8 @@ const MASTER_PORTS: std::ops::Range<u16> = 22_000..32_000;
 pub(super) struct Ranks {
     pub statuses: BTreeMap<u16, RankStatus>,
     pub lost: BTreeSet<u16>,
+    /// When the last of those was lost, and so last given a permit.
+    lost_at: Option<Timestamp>,
     /// Uploaded parts of requested checkpoints, by serial and rank.
     pub parts: BTreeMap<u32, BTreeMap<u16, Part>>,
     pub sealing: Option<SealKind>,
@@ -51,6 +56,11 @@ impl Ranks {
 
     pub fn all(&self, nodes: u16, holds: impl Fn(&RankStatus) -> bool) -> bool {
         self.statuses.len() == usize::from(nodes) && self.statuses.values().all(holds)
+    }
+
+    /// Nothing more is heard from a rank once it is lost, so its permit is not renewed.
+    fn permits_wanted(&self, nodes: u16) -> Vec<u64> {
+        (0..nodes).map(|rank| self.statuses.get(&rank).map_or(0, |status| status.wants_permit)).collect()
     }
 
     fn are_over(&self, nodes: u16) -> bool {
@@ -155,7 +165,9 @@ impl Region {
     pub(super) fn lose_rank(&mut self, id: &JobId, rank: usize, why: Stop) {
         let Some(ranks) = self.running.get_mut(id) else { return };
         if !ranks.statuses.get(&(rank as u16)).is_some_and(|status| status.collected) {
-            ranks.lost.insert(rank as u16);
+            if ranks.lost.insert(rank as u16) {
+                ranks.lost_at = Some(self.now);
+            }
             self.stop(id, why);
             self.mark(id);
         }
@@ -194,11 +206,17 @@ impl Region {
             self.stop(id, why);
         }
         self.seal_requested(id);
-        if self.running[id].are_over(nodes) && self.seal_leftovers(id) {
+        if self.running[id].are_over(nodes) && self.permits_have_lapsed(id) && self.seal_leftovers(id) {
             self.conclude(id);
         } else {
             self.order_attempt(pool, id);
         }
+    }
+
+    /// A rank that is lost may be running still. An exclusive job's attempt lasts until it cannot be.
+    fn permits_have_lapsed(&mut self, id: &JobId) -> bool {
+        let wait = self.running[id].lost_at.zip(self.job(id).terms.permit);
+        wait.is_none_or(|(lost_at, permit)| self.is_time(id, lost_at + permit * PERMIT_MARGIN))
     }
 
     fn reason_to_stop(&mut self, id: &JobId) -> Option<Stop> {
@@ -290,6 +308,9 @@ impl Region {
                     .map(|why| if why.wants_save() { StopOrder::Save } else { StopOrder::End }),
                 take,
                 release,
+                permits: job.terms.permit.map(|length| {
+                    Permits { length, granted: self.running[id].permits_wanted(attempt.nodes) }.into()
+                }),
             },
             slots: placement.slots.clone(),
             stay: self.stay(job, attempt, placement),

@@ -57,6 +57,8 @@ pub struct World {
     has_waiting_work: bool,
     programs: HashMap<JobId, Program>,
     processes: BTreeMap<AttemptId, Process>,
+    /// When the supervisor of each exclusive rank kills it.
+    permits: BTreeMap<(AttemptId, Address), Timestamp>,
     providers: BTreeMap<ClusterName, Provider>,
     stores: Stores,
     forecaster: Forecaster,
@@ -105,6 +107,7 @@ impl World {
             has_waiting_work: false,
             programs: HashMap::new(),
             processes: BTreeMap::new(),
+            permits: BTreeMap::new(),
             stores: Stores::default(),
             forecaster,
             reply: None,

@@ -39,6 +39,8 @@ pub(super) enum Step {
     Save,
     ExitSaved,
     GraceEnds,
+    /// A permit that this node's supervisor was given ends.
+    Lapse(Address),
 }
 
 /// One attempt's processes. A gang works only while all its ranks are alive.
@@ -128,6 +130,11 @@ impl World {
                     "{attempt} lacks its files in {region}"
                 );
                 Some(News::Prepared)
+            }
+            Work::Permit { until } => {
+                let until = (until - self.mishaps.skew(host)).max(self.now);
+                self.permits.insert((attempt.clone(), host.clone()), until);
+                return self.agenda.add(until, Happening::Program(attempt, Step::Lapse(host.clone())));
             }
             Work::Launch(order) => return self.launch(host, region, cluster, &order),
             Work::Adopt(_) => self
@@ -259,6 +266,16 @@ impl World {
     }
 
     pub(super) fn step_program(&mut self, attempt: &AttemptId, step: Step) {
+        if let Step::Lapse(host) = &step {
+            let key = (attempt.clone(), host.clone());
+            let has_lapsed = self.permits.get(&key).is_some_and(|until| *until <= self.now);
+            if has_lapsed
+                && self.permits.remove(&key).is_some()
+                && self.rank(attempt, host).is_some_and(|rank| rank.exit.is_none())
+            {
+                self.kill(attempt, host);
+            }
+        }
         let Some(process) = self.processes.get_mut(attempt) else { return };
         let (program, now) = (process.program, self.now);
         let worked = process.working_from().map_or(Duration::ZERO, |from| (now - from).at_least_zero());
@@ -293,7 +310,7 @@ impl World {
                     rank.is_signalled.then_some(Exit::Stopped { code: KILLED, saved: false, elapsed })
                 });
             }
-            (Step::Finish | Step::Save, _) => {}
+            (Step::Finish | Step::Save | Step::Lapse(_), _) => {}
         }
     }
 

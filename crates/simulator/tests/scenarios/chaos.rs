@@ -87,8 +87,10 @@ impl Chaos {
             ("2", "8"),
             ("1-2", "8"),
         ]);
-        let (work, more) =
-            (self.pick(&["20s", "3m", "12m"]), self.pick(&["", "", "deadline: 3h", "array: 0-2%2"]));
+        let (work, more) = (
+            self.pick(&["20s", "3m", "12m"]),
+            self.pick(&["", "", "deadline: 3h", "array: 0-2%2", "exclusive: true"]),
+        );
         let earlier = self.jobs.last().filter(|_| self.random.random_bool(0.1));
         let team = earlier.map(|id| self.story.world.stored(&id.home).jobs[id].job.owner.team.to_string());
         let after = earlier.map(|id| format!("after: ['any:{id}'], ")).unwrap_or_default();

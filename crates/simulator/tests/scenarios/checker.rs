@@ -208,6 +208,9 @@ impl Checker {
             account.launched.insert((attempt.number, *rank)),
             "rank {rank} of {attempt} started twice"
         );
+        let mut alive = self.machines.values().flat_map(|machine| machine.ranks.keys());
+        let rival = alive.find(|other| run.spec.exclusive && other.job == attempt.job && *other != attempt);
+        promise!(2, rival.is_none(), "the exclusive {attempt} started while {rival:?} ran");
         let ranks = &mut self.machine(host).unwrap().ranks;
         ranks.insert(attempt.clone(), (gpus.clone(), run.shape.gpus.milli().min(1000)));
         for gpu in gpus {
@@ -342,7 +345,8 @@ impl Checker {
             account.doomed.extend((attempt.stop.is_some() || attempt.outcome.is_some()).then_some(number));
             let earlier =
                 before.and_then(|job| job.progress.attempts.iter().find(|earlier| earlier.number == number));
-            let is_news = attempt.region == *region
+            let is_news = !job.spec.exclusive
+                && attempt.region == *region
                 && earlier.is_some_and(|earlier| earlier.outcome.is_none() && earlier.stop != attempt.stop);
             if let Some(Stop::NodeLost { node }) = attempt.stop.as_ref().filter(|_| is_news) {
                 // The cluster may have given it up a while before the region heard.

@@ -2,6 +2,7 @@
 
 use sunward_domain::JobState::*;
 use sunward_domain::wire::Address;
+use sunward_simulator::Faults;
 
 use crate::story::*;
 
@@ -104,4 +105,48 @@ fn a_time_limit_and_a_node_timeout_still_fire_after_the_region_restarts() {
     story.pass("90s");
 
     assert_eq!([story.attempts(&limited), story.attempts(&orphan)], ["a timed-out", "a lost, a running"]);
+}
+
+#[test]
+fn an_exclusive_job_on_a_node_that_is_cut_off_is_dead_before_it_starts_again() {
+    let mut story = fleet().site("a", 2).no_planner().start();
+    let [plain, exclusive] =
+        ["gpus: 4", "gpus: 4, exclusive: true"].map(|yaml| story.submit("a", job("1h", yaml)));
+    story.pass("10m");
+
+    story.isolate(node("a", "a-0"));
+    story.pass("90s");
+
+    assert_eq!([&plain, &exclusive].map(|id| story.attempts(id)), ["a lost, a running", "a running"]);
+    assert_eq!(story.world.live_ranks(), 2, "both of the plain job's, and none of the exclusive one's");
+    story.pass("1m");
+    assert_eq!(story.attempts(&exclusive), "a lost, a running");
+}
+
+#[test]
+fn an_exclusive_job_outlasts_short_restarts_of_its_region_and_its_agent() {
+    let mut story = fleet().site("a", 2).no_planner().start();
+    let id = story.submit("a", job("1h", "nodes: 2, exclusive: true"));
+
+    for process in [Address::Region(name("a")), node("a", "a-1")] {
+        story.pass("5m");
+        story.world.kill_process(&process, time("30s"));
+    }
+    story.pass("1h");
+
+    assert_eq!(story.attempts(&id), "a succeeded");
+}
+
+#[test]
+fn when_most_nodes_fall_silent_together_few_of_their_jobs_are_restarted() {
+    let mut story = fleet().site("a", 20).no_planner().start();
+    let ids = [(); 20].map(|()| story.submit("a", job("1h", "gpus: 8")));
+
+    let isolated = (0..16).map(|index| node("a", &format!("a-{index}"))).collect();
+    story.world.set_faults(Faults { isolated, ..Faults::default() });
+    story.pass("100s");
+    story.world.heal();
+    story.pass("1m");
+
+    assert_eq!(ids.iter().filter(|id| story.attempts(id) != "a running").count(), 3);
 }

@@ -85,6 +85,9 @@ pub struct Options {
     /// The job saves when signalled and resumes from that, so it may be moved
     #[arg(long)]
     resumable: bool,
+    /// It must never run twice at once, so it is killed when its node is cut off. This is not a whole node
+    #[arg(long)]
+    exclusive: bool,
     /// The signal that tells it to save [default: SIGTERM]
     #[arg(long)]
     signal: Option<Signal>,
@@ -199,6 +202,7 @@ impl Options {
             time: self.time.or(file.time),
             deadline: self.deadline.or(file.deadline),
             resumable: self.resumable || file.resumable,
+            exclusive: self.exclusive || file.exclusive,
             signal: self.signal.unwrap_or(file.signal),
             grace: self.grace.or(file.grace),
             retries: self.retries.unwrap_or(file.retries),
