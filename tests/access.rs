@@ -81,12 +81,12 @@ async fn a_revoked_user_is_cut_off_at_once_and_their_job_runs_on() {
     assert_eq!(connected.list(false).await.unwrap().len(), 1);
 
     fleet.write("policy.toml", &TEAMS.replace("'ana'", "'eve'"));
-    fleet.init_again("--rotate vision.ben");
+    fleet.ok("init --out fleet --rotate vision.ben");
     fleet.reload("nats-tokyo");
 
     assert!(tokio::time::timeout(Duration::from_secs(2), connected.list(false)).await.is_err());
     for user in ["old-ana", "old-ben"] {
-        assert!(fleet.refused_to(user, "list").contains("authorization violation"));
+        assert!(fleet.refused_to(user, "list").contains("refused the login"));
     }
     assert!(!fleet.path("fleet/clients/tokyo/vision.ana.json").exists());
     assert_eq!(fleet.attempts(&id), "tokyo running");

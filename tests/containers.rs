@@ -128,6 +128,8 @@ fn a_container_ends_with_its_grace_its_supervisor_or_its_program() {
     let Some(image) = SmallImage::new("docker") else { return };
     let (fleet, flags) = (fleet_for("docker"), format!("--image {} --grace 1s", image.name));
     let stubborn = fleet.submit(&format!("{flags} --nodes 2"), "trap '' TERM; echo ready; sleep 600");
+    eventually("a place", || (fleet.attempts(&stubborn) == "tokyo running").then_some(()));
+    assert_eq!(fleet.ok(&format!("exec {stubborn} -- bash -c echo")), "\n");
     ["[0] ready", "[1] ready"].iter().for_each(|line| fleet.await_log(&stubborn, line));
     assert_eq!(image.containers("{{.Networks}}"), "host\nhost");
     fleet.ok(&format!("cancel {stubborn}"));

@@ -42,6 +42,14 @@ fn a_sound_fleet_has_no_fault_and_each_outage_is_named() {
         &troubles(&fleet, "--site fleet/sites/oslo/nodes/oslo-a-0"),
         &["region oslo did not answer → start `sunward region`"],
     );
+    for (process, folder, complaint) in [
+        ("global", "global", "`sunward global` is not running"),
+        ("tokyo-a-0", "tokyo/nodes/tokyo-a-0", "`sunward node` is not running"),
+        ("nats-hub", "hub", "its NATS server does not listen"),
+    ] {
+        fleet.kill(process);
+        assert_finds(&troubles(&fleet, &format!("--site fleet/sites/{folder}")), &[complaint]);
+    }
     fleet.kill("nats-tokyo");
     assert_finds(&troubles(&fleet, ""), &["fault NATS: tls://127.0.0.1", "start its NATS server"]);
 }

@@ -86,15 +86,17 @@ fn a_command_spoils_no_save_and_ends_with_its_job() {
     let id = fleet.submit("--resumable", WANDERER);
     fleet.await_log(&id, "tokyo");
     let mut command = fleet.command(&format!("exec {id} -- bash -c"));
-    let mut visitor = command
+    let visitor = command
         .arg("trap '' TERM; setsid sleep 600 & echo $! > $TEST/pid; wait")
-        .stderr(Stdio::null())
+        .stderr(Stdio::piped())
         .spawn()
         .unwrap();
     let pid = fleet.await_file("pid");
 
     crate::sites::move_to(&fleet, &id, "oslo");
 
-    assert!(!is_alive(&pid) && !visitor.wait().unwrap().success());
+    assert!(!is_alive(&pid));
+    let output = visitor.wait_with_output().unwrap();
+    assert!(!output.status.success() && !output.stderr.is_empty());
     assert!(fleet.status(&id)["checkpoint"].is_object());
 }

@@ -80,3 +80,16 @@ fn the_script_that_an_instance_is_given_joins_it_and_a_listing_that_is_garbled_c
 
     assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo succeeded"));
 }
+
+#[test]
+fn a_job_says_so_when_its_nodes_never_come_up() {
+    let provider = "provider = { kind = 'command', create = 'echo no quota >&2; false', delete = 'true', list = 'true' }";
+    let fleet = Deployed::started(&format!("{TOKYO}{SPOT}{provider}"), POLICY);
+
+    let id = fleet.submit("--resumable", "true");
+
+    eventually("the reason", || {
+        fleet.ok(&format!("status {id}")).contains("the last 1 never came up").then_some(())
+    });
+    assert!(fleet.log("tokyo").contains("no quota"));
+}

@@ -2,6 +2,10 @@
 
 use std::process::Command;
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use nkeys::KeyPair;
+use serde_json::{Value, json};
+
 use crate::deployed::*;
 use crate::fleet::*;
 
@@ -116,6 +120,51 @@ fn it_runs_on_a_nats_server_of_the_operators_own() {
     move_to(&fleet, &id, "oslo");
 
     assert!(!fleet.path("fleet/sites/hub").exists() && fleet.ok("doctor").contains("is refused others"));
+}
+
+/// A claim about `subject`, as NATS's own tools write one.
+fn jwt(issuer: &KeyPair, subject: &KeyPair, mut nats: Value) -> String {
+    nats["version"] = 2.into();
+    let claims = json!({"iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "nats": nats});
+    let text = [json!({"typ": "JWT", "alg": "ed25519-nkey"}), claims]
+        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+        .join(".");
+    format!("{text}.{}", BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(text.as_bytes()).unwrap()))
+}
+
+#[test]
+fn it_runs_on_a_nats_server_in_operator_mode() {
+    let (port, operator, account) = (free_ports(), KeyPair::new_operator(), KeyPair::new_account());
+    let mut fleet =
+        Deployed::init(&format!("nats.urls = ['nats://127.0.0.1:{port}']\n{TOKYO}{ONE_NODE}"), "");
+    for (login, may) in json(&fleet.read("fleet/nats/permissions.json")).as_object().unwrap() {
+        let user = KeyPair::new_user();
+        let rights = json!({"type": "user", "pub": {"allow": may["publish"]}, "sub": {"allow": may["subscribe"]}, "subs": -1, "data": -1, "payload": -1});
+        let parts =
+            [("NATS USER JWT", jwt(&account, &user, rights)), ("USER NKEY SEED", user.seed().unwrap())];
+        let creds = parts
+            .map(|(kind, text)| format!("-----BEGIN {kind}-----\n{text}\n------END {kind}------\n"))
+            .concat();
+        fleet.write(&format!("fleet/nats/creds/{login}.creds"), &creds);
+    }
+    fleet.init_again("");
+    let limits = json!({"type": "account", "limits": {"subs": -1, "data": -1, "payload": -1, "conn": -1}});
+    let (own, accounts) = (
+        jwt(&operator, &operator, json!({"type": "operator"})),
+        format!("{}: {:?}", account.public_key(), jwt(&operator, &account, limits)),
+    );
+    fleet.write(
+        "own.conf",
+        &format!(
+            "listen: 127.0.0.1:{port}\noperator: {own:?}\nresolver: MEMORY\nresolver_preload {{ {accounts} }}"
+        ),
+    );
+    let mut nats = Command::new(sunward_executor::find_program("nats-server").unwrap());
+    fleet.spawn("nats", nats.arg("-c").arg(fleet.path("own.conf")));
+    fleet.start_all();
+
+    assert_eq!(fleet.run("", "echo ran"), "ran\n");
+    assert!(fleet.ok("doctor").contains("is refused others"));
 }
 
 #[test]

@@ -29,6 +29,10 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 pub enum Error {
     #[error("cannot connect to {urls}: {cause}")]
     Connect { urls: String, cause: async_nats::ConnectError },
+    #[error(
+        "{urls} refused the login {user}: it was revoked or replaced, or the site has yet to be given it; ask an operator"
+    )]
+    Refused { urls: String, user: String },
     #[error("the login cannot be used: {0}")]
     Login(&'static str),
     #[error(transparent)]
@@ -49,7 +53,7 @@ impl Error {
             ),
             Self::Api(error) => error.code == ErrorCode::Unavailable,
             Self::Files(error) => matches!(error, sunward_files::Error::Unavailable(_)),
-            Self::Login(_) | Self::BadReply(_) => false,
+            Self::Refused { .. } | Self::Login(_) | Self::BadReply(_) => false,
         }
     }
 }
@@ -81,10 +85,14 @@ impl Client {
         let options = connect_options(&file.login())?
             .custom_inbox_prefix(&file.inbox_prefix)
             .reconnect_delay_callback(|tries| if tries > 1 { LONGEST_PAUSE } else { Duration::ZERO });
-        let nats = options
-            .connect(&file.urls)
-            .await
-            .map_err(|cause| Error::Connect { urls: file.urls.join(", "), cause })?;
+        let nats = options.connect(&file.urls).await.map_err(|cause| {
+            match (file.urls.join(", "), cause.kind()) {
+                (urls, async_nats::ConnectErrorKind::AuthorizationViolation) => {
+                    Error::Refused { urls, user: file.user.clone() }
+                }
+                (urls, _) => Error::Connect { urls, cause },
+            }
+        })?;
         Ok(Self { nats, subject_prefix: file.subject_prefix.clone() })
     }
 

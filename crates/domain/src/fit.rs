@@ -163,7 +163,10 @@ impl Needs {
             return Err(Unfit::NoContainers);
         }
         if let Some(mount) = self.mounts.iter().find(|name| !cluster.mounts.contains_key(name)) {
-            return Err(Unfit::NoMount { mount: mount.clone() });
+            return Err(Unfit::NoMount {
+                mount: mount.clone(),
+                has: cluster.mounts.keys().take(8).cloned().collect(),
+            });
         }
         let has_label = |name: &String, value: &String| {
             cluster.labels.get(name).is_some_and(|has| has.eq_ignore_ascii_case(value))

@@ -257,7 +257,7 @@ impl JobSpec {
             ensure(
                 is_a_place,
                 &format!("mounts.{name}"),
-                "must be a path of letters, digits and ._-, such as /data",
+                "must be a path of letters, digits and ._-, such as /data; the cluster says whether it is writable",
             )
         })
     }

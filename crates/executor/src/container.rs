@@ -302,6 +302,8 @@ pub(crate) fn supervise_inside() -> io::Result<u8> {
     let launch: Launch = serde_json::from_slice(&line)?;
     let launch =
         Launch { program: launch.program.within_image(), confinement: Confinement::default(), ..launch };
+    // Blank, to show that it can be visited.
+    fs::write(Path::new(OURS).join("exit"), " ")?;
     let mut log = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let exit = supervisor::run(&launch, Requests::Pipe(pipe), &mut log)?;
     fs::write(Path::new(OURS).join("exit"), serde_json::to_vec(&exit)?).map(|()| 0)

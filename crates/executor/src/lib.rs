@@ -30,6 +30,7 @@ pub use gpus::{Gpu, GpuDriver};
 pub use lock::PidLock;
 pub use program::{Confinement, Program};
 pub use user::User;
+pub use visit::CUT_SHORT;
 
 /// The hidden command of the binary that leads to [`assist`].
 pub const COMMAND: &str = "assist";

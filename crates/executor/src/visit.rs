@@ -22,6 +22,8 @@ use sunward_domain::api::{Base64, ExecInput, ExecOutput, Terminal, TerminalSize}
 use crate::supervisor::KILLED;
 use crate::{AttemptFolder, COMMAND, Confinement, Launch, PidLock, Program, tree};
 
+pub const CUT_SHORT: &str =
+    "sunward: the command was cut short, as the job has ended, or is being moved or restarted\n";
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 const WATCH_EVERY_MS: u16 = 50;
 const BYTES_PER_OUTPUT: usize = 32 << 10;
@@ -44,6 +46,9 @@ impl AttemptFolder {
         terminal: Option<Terminal>,
     ) -> io::Result<(Command, String)> {
         let Launch { mut program, confinement, container, .. } = self.launch()?;
+        if container.is_some() && self.inner_exit().metadata()?.len() == 0 {
+            return Err(io::Error::other("its container is starting"));
+        }
         program.command = if command.is_empty() { SHELL.map(str::to_owned).into() } else { command };
         program.env.extend(terminal.as_ref().map(|terminal| ("TERM".into(), terminal.kind.clone())));
         let terminal = terminal.map(|terminal| terminal.size);
@@ -90,7 +95,8 @@ pub(crate) fn serve() -> io::Result<()> {
         Signal::SIGHUP,
     ])
     .thread_block()?;
-    thread::spawn(move || watch(attempt, presence));
+    let watched = attempt.clone();
+    thread::spawn(move || watch(watched, presence));
     thread::spawn(move || feed(streams.input, terminal.is_some()));
     let outputs = [
         Some((streams.output, ExecOutput::Stdout as fn(_) -> _)),
@@ -101,6 +107,9 @@ pub(crate) fn serve() -> io::Result<()> {
     let status = child.wait()?;
     tree::kill_descendants();
     pumps.into_iter().for_each(|pump| _ = pump.join());
+    if attempt.is_some_and(|attempt| !PidLock::is_held(&attempt.lock())) {
+        say(&ExecOutput::Stderr(Base64(CUT_SHORT.into())))?;
+    }
     say(&ExecOutput::Exit(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(KILLED)))
 }
 

@@ -37,17 +37,23 @@ pub enum Role {
     },
 }
 
+impl Role {
+    pub fn command(&self) -> &'static str {
+        match self {
+            Self::Global => "global",
+            Self::Region { .. } => "region",
+            Self::Node { .. } => "node",
+        }
+    }
+}
+
 impl AgentFile {
     pub fn read(folder: &Path) -> Result<Self, Error> {
         Ok(document::load(&folder.join(Site::AGENT), |text| document::from_json(text.as_bytes()))?)
     }
 
     pub(crate) fn misplaced(&self, folder: &Path) -> Error {
-        let command = match self.role {
-            Role::Global => "global",
-            Role::Region { .. } => "region",
-            Role::Node { .. } => "node",
-        };
+        let command = self.role.command();
         Error::Config(format!(
             "{} is a folder for `sunward {command}`; give --site another",
             folder.display()

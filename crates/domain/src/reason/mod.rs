@@ -35,7 +35,7 @@ pub enum Unfit {
     NoDataset { dataset: DatasetName },
     NoSecret { secret: SecretName },
     NoContainers,
-    NoMount { mount: MountName },
+    NoMount { mount: MountName, has: Vec<MountName> },
     TooFar { latency: Option<Duration>, most: Duration },
 }
 
@@ -70,7 +70,7 @@ impl fmt::Display for Unfit {
             Self::NoDataset { dataset } => write!(f, "it neither has the dataset {dataset} nor may fetch it"),
             Self::NoSecret { secret } => write!(f, "it does not have the secret {secret}"),
             Self::NoContainers => write!(f, "the job names an image, and it runs no containers"),
-            Self::NoMount { mount } => write!(f, "it offers no mount named {mount}"),
+            Self::NoMount { mount, has } => write!(f, "it offers no mount named {mount}; it has {has:?}"),
             Self::TooFar { latency: Some(latency), most } => {
                 write!(f, "it is {latency} from the job's home, and the job allows {most}")
             }
@@ -150,6 +150,8 @@ pub enum WhyPending {
         cluster: ClusterName,
         booting: usize,
         available: u32,
+        /// Nodes in a row that never came up.
+        failed: u32,
     },
     /// `cost` is what waiting may save, and `from` is when the region will rent by itself.
     NotRented {
@@ -226,8 +228,15 @@ impl fmt::Display for WhyPending {
             Self::Clearing { cluster } => {
                 write!(f, "room is held in {cluster} while the jobs there save and stop")
             }
-            Self::Renting { cluster, booting, available } => {
-                write!(f, "renting in {cluster}: {booting} nodes booting, {available} more on offer")
+            Self::Renting { cluster, booting, available, failed } => {
+                write!(f, "renting in {cluster}: {booting} nodes booting, {available} more on offer")?;
+                match failed {
+                    0 => Ok(()),
+                    _ => write!(
+                        f,
+                        "; the last {failed} never came up, and an operator finds why in the region's log"
+                    ),
+                }
             }
             Self::NotRented { cluster, usd_per_gpu_hour, cost, from } => {
                 write!(

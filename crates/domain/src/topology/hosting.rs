@@ -48,6 +48,11 @@ impl Accounts {
         Some((name, is_literal))
     }
 
+    /// The teams and users that it names.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str).filter(|key| *key != "*")
+    }
+
     pub(super) fn check(&self, field: &str) -> Result<(), Invalid> {
         let is_name = |text: &str| text.parse::<TeamName>().is_ok_and(|name| name.as_str() == text);
         let is_key = |key: &String| key == "*" || key.splitn(2, '.').all(is_name);

@@ -84,6 +84,7 @@ pub async fn check_agent(
     folder: &Path,
     agent: &AgentFile,
     state: Option<&Path>,
+    is_emulated: bool,
 ) -> Result<(), Error> {
     let nats = check_login(findings, &agent.nats, &Permissions::of_agent(&agent.role).subscribe).await;
     match &agent.role {
@@ -91,7 +92,7 @@ pub async fn check_agent(
         Role::Region { .. } => region::check(findings, &Site::load(folder, None)?, nats, state).await?,
         Role::Node { region, cluster, name } => {
             let name = name.clone().unwrap_or_else(|| cluster.node(0));
-            node::check(findings, agent, nats, (region, cluster, name), state).await?
+            node::check(findings, agent, nats, (region, cluster, name), state, is_emulated).await?
         }
     }
     Ok(())

@@ -20,6 +20,7 @@ pub(super) async fn check(
     is_connected: bool,
     (region, cluster, name): (&RegionName, &ClusterName, NodeName),
     state: Option<&Path>,
+    is_emulated: bool,
 ) -> Result<(), Error> {
     let mut settings = None;
     if is_connected {
@@ -35,7 +36,19 @@ pub(super) async fn check(
             Err(error) => findings.fault("regions", error, "install the region's folder from `sunward init`"),
         }
     }
-    check_gpus(findings, settings.as_ref(), state);
+    match is_emulated {
+        true => findings.ok("GPUs", "they are emulated"),
+        false => check_gpus(findings, settings.as_ref(), state),
+    }
+    for (name, (path, _)) in
+        settings.iter().flat_map(|settings| &settings.mounts).filter(|(_, (path, _))| !path.exists())
+    {
+        findings.fault(
+            "mounts",
+            format!("{} is not there", path.display()),
+            format!("mount it, or correct `mounts.{name}`"),
+        );
+    }
     check_isolation(findings);
     let wanted = settings.map_or(Engine::Auto, |settings| settings.containers);
     match ContainerEngine::find(wanted).and_then(|engine| engine.run(&["info"])) {

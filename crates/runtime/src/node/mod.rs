@@ -187,6 +187,6 @@ async fn answer(ranks: &Ranks, call: Call, body: Bytes) -> Result<Bytes, ApiErro
     };
     let rank = ranks.borrow().get(&attempt).cloned();
     let rank =
-        rank.ok_or_else(|| ErrorCode::Conflict.because(format!("{} is not running yet", attempt.job)))?;
+        rank.ok_or_else(|| ErrorCode::Unavailable.because(format!("{} is still starting", attempt.job)))?;
     rank.visit(session, from_json(&body)?).await.map(|reply| to_json(&reply))
 }

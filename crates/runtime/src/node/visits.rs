@@ -56,8 +56,7 @@ impl Visits {
                 ErrorCode::Conflict.because(format!("the job has {MAX_SESSIONS} commands open; end one"))
             );
         }
-        let idle =
-            |_| ErrorCode::Conflict.because("the job is not running: it is starting, or has just ended");
+        let idle = |_| ErrorCode::Unavailable.because("the job is still starting, or has just ended");
         let (mut command, first_line) = prepare().map_err(idle)?;
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = tokio::process::Command::from(command)
@@ -140,8 +139,7 @@ impl Session {
             match timeout(patience, output.next()).await {
                 Ok(Some(next)) => output.unconfirmed.push(next),
                 Ok(None) => {
-                    let complaint =
-                        Base64(b"sunward: the command was cut short, or could not be started\n".into());
+                    let complaint = Base64(sunward_executor::CUT_SHORT.into());
                     output.unconfirmed.extend([ExecOutput::Stderr(complaint), ExecOutput::Exit(137)]);
                 }
                 Err(_) => break,

@@ -37,6 +37,8 @@ pub(super) struct Pool {
     pub review_at: Option<Timestamp>,
     /// No lease is taken before this, after one that never came up.
     pub paused_until: Timestamp,
+    /// Since a node last came up.
+    pub failed_boots: u32,
 }
 
 impl Pool {
@@ -55,6 +57,7 @@ impl Pool {
             paid_gpus: Gpus::default(),
             review_at: None,
             paused_until: Timestamp::default(),
+            failed_boots: 0,
         }
     }
 
@@ -169,6 +172,7 @@ impl Region {
             NodeState::Ready(hardware) => {
                 if self.pools[pool].leases.get_mut(node).is_none_or(Lease::came_up) {
                     self.pools[pool].floor.open(node, &hardware);
+                    self.pools[pool].failed_boots = 0;
                 }
                 self.leave_bad_gpus(pool, node, &hardware);
             }

@@ -79,7 +79,12 @@ impl Region {
             reasons.extend(self.why_closed(index, bid));
             if want.is_some_and(|want| want.rent == Some(index)) {
                 let booting = pool.leases.values().filter(|lease| lease.is_booting()).count();
-                reasons.push(WhyPending::Renting { cluster, booting, available: pool.leasable() });
+                reasons.push(WhyPending::Renting {
+                    cluster,
+                    booting,
+                    available: pool.leasable(),
+                    failed: pool.failed_boots,
+                });
             } else if let Some(why) = pool.is_rented().then(|| self.over_cap(id, bid, index)).flatten() {
                 reasons.extend(Some(why).filter(|why| !reasons.contains(why)));
             } else if pool.is_rented() && want.is_none_or(|want| !want.is_unsupplied) {

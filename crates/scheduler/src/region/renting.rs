@@ -236,6 +236,7 @@ impl Region {
         if let Some(lease) = pool.leases.remove(node) {
             if lease.is_booting() {
                 pool.paused_until = self.now + PAUSE_AFTER_FAILURE;
+                pool.failed_boots += 1;
             }
             pool.link.remove(OrderKey::Lease(node.clone()));
             self.out.records.push(Record::ForgetLease(node.clone()));

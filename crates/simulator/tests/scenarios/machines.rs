@@ -117,6 +117,9 @@ fn a_job_goes_to_where_its_secret_and_its_mount_are() {
     assert!(
         refusal(job("1h", "secrets: {KEY: token}").by("speech")).contains("team speech has no secret token")
     );
-    assert!(refusal(job("1h", "image: x, mounts: {etc: /etc}")).contains("offers no mount named etc"));
+    assert!(
+        refusal(job("1h", "image: x, mounts: {etc: /etc}"))
+            .contains("offers no mount named etc; it has [\"data\"]")
+    );
     assert!(refusal(job("1h", "image: x, regions: [a]")).contains("runs no containers"));
 }

@@ -1,5 +1,6 @@
 //! `sunward doctor`.
 
+mod processes;
 mod zones;
 
 use std::os::unix::fs::PermissionsExt;
@@ -29,11 +30,14 @@ pub struct Options {
     /// That agent's own folder [default: the one that its service has]
     #[arg(long, requires = "site")]
     dir: Option<PathBuf>,
+    /// The node has no real GPUs
+    #[arg(long, env = "SUNWARD_EMULATE", value_parser = clap::builder::BoolishValueParser::new())]
+    emulate: bool,
     #[command(flatten)]
     format: Format,
 }
 
-pub async fn run(Options { site, dir, format }: Options) -> anyhow::Result<ExitCode> {
+pub async fn run(Options { site, dir, emulate, format }: Options) -> anyhow::Result<ExitCode> {
     let mut findings = Findings::default();
     match site {
         Some(site) => {
@@ -41,7 +45,7 @@ pub async fn run(Options { site, dir, format }: Options) -> anyhow::Result<ExitC
                 .file_name()
                 .map(|name| Path::new("/var/lib/sunward").join(name))
                 .filter(|dir| dir.exists());
-            check_site(&mut findings, &site, dir.or(usual).as_deref()).await?
+            check_site(&mut findings, &site, dir.or(usual).as_deref(), emulate).await?
         }
         None => check_client(&mut findings, &find_client_file()?).await?,
     }
@@ -60,7 +64,12 @@ fn show(Finding { check, verdict, detail, mend }: &Finding) {
     mend.iter().for_each(|mend| say!("{:22} To mend it: {}", "", plain(mend)));
 }
 
-async fn check_site(findings: &mut Findings, site: &Path, state: Option<&Path>) -> anyhow::Result<()> {
+async fn check_site(
+    findings: &mut Findings,
+    site: &Path,
+    state: Option<&Path>,
+    is_emulated: bool,
+) -> anyhow::Result<()> {
     let (has_server, has_agent) = (site.join(NATS_CONFIG).exists(), site.join(Site::AGENT).exists());
     ensure!(
         has_server || has_agent,
@@ -78,6 +87,9 @@ async fn check_site(findings: &mut Findings, site: &Path, state: Option<&Path>) 
             "run `sunward init --renew`, and install this folder again",
         );
     }
+    std::fs::read_to_string(site.join(NATS_CONFIG))
+        .iter()
+        .for_each(|config| processes::check_server(findings, config));
     let agent = has_agent.then(|| AgentFile::read(site)).transpose()?;
     let ca = agent
         .as_ref()
@@ -85,10 +97,11 @@ async fn check_site(findings: &mut Findings, site: &Path, state: Option<&Path>) 
         .or_else(|| std::fs::read_to_string(site.join(AUTHORITY)).ok());
     check_authority(findings, ca.as_deref());
     let Some(agent) = agent else { return Ok(()) };
+    processes::check_agent(findings, site, agent.role.command());
     if !matches!(agent.role, Role::Node { .. }) {
         zones::check(findings, &Site::load(site, None)?.topology);
     }
-    Ok(check_agent(findings, site, &agent, state).await?)
+    Ok(check_agent(findings, site, &agent, state, is_emulated).await?)
 }
 
 async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()> {

@@ -51,16 +51,9 @@ pub fn run(Options { fleet, out, renew, valid_for, rotate }: Options) -> anyhow:
         "--valid-for must be at least a day; write it with its unit, as in 90d"
     );
     let deployment = Deployment { renewal: Renewal { is_forced: renew, valid_for }, rotate };
-    let mut plan = fleet.plan(&out)?;
+    let mut plan = fleet.or_as_before(&out)?.plan(&out)?;
     plan.deployment = Some(deployment);
-    let topology = &plan.topology.value;
-    for (region, cluster) in topology.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
-        ensure!(
-            cluster.provider.is_some() || (region.host.is_none() && topology.nats.is_none()),
-            r#"`cluster {}: provider` is missing; say where its nodes come from, or to try things out, give {{ kind = "local" }}"#,
-            cluster.name
-        );
-    }
+    plan.check_for_deployment()?;
     let written = plan.write()?;
     write_json(&plan.folder.join(DEFAULT_CLIENT), &written.default_client)?;
     report(&plan, &out, &written);

@@ -11,6 +11,7 @@ use sunward_domain::document::{self, Malformed};
 use sunward_domain::{Duration, NodeName, Policy, RegionName, Topology};
 use sunward_runtime::Site;
 
+use super::record::Record;
 use super::sites::{CLIENTS, OWN_NATS, SITES};
 
 const LOCAL_TOPOLOGY: &str = include_str!("../../../../topology/local.toml");
@@ -82,6 +83,21 @@ impl FleetOptions {
         Self { topology: None, policy: None, port: Some(port) }
     }
 
+    /// Takes the files that were given last time for those that are not given now, if they are still there.
+    pub(super) fn or_as_before(self, folder: &Path) -> anyhow::Result<Self> {
+        let [topology, policy] = Record::open(folder, None)?.before.sources.map(|source| {
+            let source = source?;
+            match source.exists() {
+                true => Some(source),
+                false => {
+                    note!("{} is no longer there, so the copy from last time is used.", source.display());
+                    None
+                }
+            }
+        });
+        Ok(Self { topology: self.topology.or(topology), policy: self.policy.or(policy), ..self })
+    }
+
     pub fn plan(&self, folder: &Path) -> anyhow::Result<Plan> {
         self.plan_or(folder, LOCAL_TOPOLOGY, DEFAULT_POLICY)
     }
@@ -123,6 +139,42 @@ impl Plan {
     /// The first user of the first team.
     pub fn default_caller(&self) -> Caller {
         self.policy.value.callers().next().expect("a policy has a team")
+    }
+
+    /// The files of the operator's own that it was read from.
+    pub(super) fn sources(&self) -> [Option<PathBuf>; 2] {
+        let given = |path: &Option<PathBuf>| {
+            std::path::absolute(path.as_ref()?).ok().filter(|path| !path.starts_with(self.site("global")))
+        };
+        [&self.topology.path, &self.policy.path].map(given)
+    }
+
+    /// The mistakes that only matter in a real fleet.
+    pub(super) fn check_for_deployment(&self) -> anyhow::Result<()> {
+        let topology = &self.topology.value;
+        for (region, cluster) in topology.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
+            ensure!(
+                cluster.provider.is_some() || (region.host.is_none() && topology.nats.is_none()),
+                r#"`cluster {}: provider` is missing; say where its nodes come from, or to try things out, give {{ kind = "local" }}"#,
+                cluster.name
+            );
+        }
+        let teams = self.policy.value.teams.iter().map(|team| team.name.to_string());
+        let known: Vec<_> =
+            teams.chain(self.policy.value.callers().map(|caller| caller.to_string())).collect();
+        let of_secrets = topology.secrets.iter().flat_map(|secret| {
+            secret.teams.iter().map(|team| (format!("secret {}: teams", secret.name), team.as_str()))
+        });
+        let of_accounts = topology.regions.iter().flat_map(|region| {
+            region.accounts.names().map(|name| (format!("region {}: accounts", region.name), name))
+        });
+        for (field, name) in
+            of_secrets.chain(of_accounts).filter(|(_, name)| !known.iter().any(|known| known == name))
+        {
+            let nearest = document::nearest(name, known.iter().map(String::as_str)).unwrap_or_default();
+            note!("warning: `{field}` names {name}, who is not in the policy; the nearest name is {nearest}");
+        }
+        Ok(())
     }
 
     /// Where to read a file that the topology names, of which `copy` is the one from last time.

@@ -15,6 +15,8 @@ pub(super) struct Kept {
     version: Version,
     pub fleet: String,
     pub first_port: u16,
+    /// The operator's own topology and policy, where they have been given.
+    pub sources: [Option<PathBuf>; 2],
     /// Above the first.
     ports: BTreeMap<String, u16>,
     passwords: BTreeMap<String, String>,
@@ -48,6 +50,7 @@ impl Record {
         };
         let now = Kept {
             fleet: before.fleet.clone(),
+            sources: before.sources.clone(),
             first_port: first_port.unwrap_or(before.first_port),
             ..Kept::default()
         };

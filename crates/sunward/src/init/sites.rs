@@ -106,6 +106,9 @@ impl Plan {
         };
         let Writer { mut record, files, mut bundles, .. } = writer;
         record.now.files = files.paths();
+        for (kept, given) in record.now.sources.iter_mut().zip(self.sources()) {
+            *kept = given.or(kept.take());
+        }
         record.save(&self.folder)?;
         authority.iter().try_for_each(|authority| authority.save(&self.folder))?;
         bundles.sort_by_key(|bundle| {

@@ -82,9 +82,14 @@ impl Cancel {
             }
         }
         self.format.print(&cancelled, |jobs| jobs.iter().for_each(show::brief));
-        note!("cancelled {} jobs", cancelled.iter().filter(|job| !job.summary.is_array).count());
+        let had_ended = |state| matches!(state, JobState::Succeeded | JobState::Failed);
+        let count =
+            cancelled.iter().filter(|job| !job.summary.is_array && !had_ended(job.summary.state)).count();
+        note!("cancelled {count} job{}", if count == 1 { "" } else { "s" });
         if others > 0 {
-            note!("left {others} that belong to teammates, which only they or an operator may cancel");
+            note!(
+                "left {others} that belong to teammates, which only they, an admin or an operator may cancel"
+            );
         }
         ensure!(failures == 0, "{failures} could not be cancelled");
         Ok(())

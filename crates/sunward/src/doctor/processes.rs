@@ -1,0 +1,48 @@
+//! Whether what a folder is for is running on this machine.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use sunward_runtime::checkup::Findings;
+
+const CHECK: &str = "services";
+const MEND: &str = "run this folder's install.sh, or see why it stopped with `journalctl -u 'sunward-*'`";
+
+pub(super) fn check_server(findings: &mut Findings, config: &str) {
+    let listen = config
+        .lines()
+        .find_map(|line| line.strip_prefix("listen: ")?.trim_matches('"').parse::<SocketAddr>().ok());
+    match listen.map(|address| (address, TcpStream::connect_timeout(&address, Duration::from_secs(2)))) {
+        Some((address, Ok(_))) => findings.ok(CHECK, format!("its NATS server listens on {address}")),
+        Some((address, Err(_))) => {
+            findings.fault(CHECK, format!("its NATS server does not listen on {address}"), MEND)
+        }
+        None => {}
+    }
+}
+
+pub(super) fn check_agent(findings: &mut Findings, site: &Path, command: &str) {
+    let runs_it = |process: &Path| {
+        let line = fs::read(process.join("cmdline")).unwrap_or_default();
+        let words: Vec<_> = line.split(|byte| *byte == 0).collect();
+        let is_the_site = |word: &&[u8]| {
+            let path = Path::new(OsStr::from_bytes(word.strip_prefix(b"--site=").unwrap_or(word)));
+            process
+                .join("cwd")
+                .join(path)
+                .canonicalize()
+                .is_ok_and(|path| site.canonicalize().is_ok_and(|site| site == path))
+        };
+        words.get(1) == Some(&command.as_bytes()) && words.iter().any(is_the_site)
+    };
+    match fs::read_dir("/proc").into_iter().flatten().flatten().any(|entry| runs_it(&entry.path())) {
+        true => findings.ok(CHECK, format!("`sunward {command}` is running")),
+        false => {
+            findings.fault(CHECK, format!("`sunward {command}` is not running here with this folder"), MEND)
+        }
+    }
+}
