@@ -42,7 +42,9 @@ if ! has "$build"; then
     cp -a "$cargo_home/registry" "$root/more$cargo_home/"
     # Dependencies that are already compiled here need not be compiled again.
     if [ -d target/release/deps ]; then
-        tar -C target/release -c --exclude='*sunward*' deps build .fingerprint | tar -C "$root/more/target/release" -x --preserve-permissions
+        # Cargo holds this lock while it writes there.
+        flock target/release/.cargo-lock tar -C target/release -c --exclude='*sunward*' deps build .fingerprint |
+            tar -C "$root/more/target/release" -x --preserve-permissions
     fi
     container=$(docker create "$runtime" true)
     docker export "$container" | tar -C "$root/more" -x --skip-old-files

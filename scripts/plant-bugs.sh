@@ -8,11 +8,12 @@ copy=$source/target/planted/source
 export CARGO_TARGET_DIR=$source/target/planted CARGO_PROFILE_DEV_DEBUG=false SUNWARD_CHAOS_SEEDS=1000
 rm -rf "$copy"
 mkdir -p "$copy"
-cp -a Cargo.* crates models policies tests topology "$copy"
+cp -r Cargo.* crates models policies tests topology "$copy"
 cd "$copy"
 # Bugs show within a few seeds, so building fast matters more than running fast.
 sed -i 's/^opt-level = 1/opt-level = 0/' Cargo.toml
 
+missed=0
 plant() {
     local name=$1 promise=$2 file=crates/$3 right=$4 wrong=$5 text said
     text=$(<"$file")
@@ -21,8 +22,9 @@ plant() {
     said=$(cargo test --locked -p sunward-simulator --test scenarios seven_promises 2>&1 || true)
     cp "$source/$file" "$file"
     if ! grep -m 1 -E "promise $promise is broken" <<<"$said" | cut -c 1-120 | sed "s/^/$name: /"; then
-        tail -n 20 <<<"$said" | cut -c 1-300 >&2
-        echo "NOT CAUGHT: $name" >&2 && exit 1
+        echo "NOT CAUGHT as a breach of promise $promise: $name" >&2
+        grep -A 1 -E '^error|panicked|^test result' <<<"$said" | cut -c 1-200 >&2
+        missed=1
     fi
 }
 
@@ -46,3 +48,4 @@ plant "forgetting a lease" 6 scheduler/src/region/pool.rs \
     'self.release_lease(pool, node);' 'self.end_lease(pool, node);'
 plant "starting on a GPU whose last job is still dying" 6 scheduler/src/node/mod.rs \
     'used(gpu) + order.run.shape.gpus.share() <= 1000' 'used(gpu) < u64::MAX'
+exit $missed

@@ -127,7 +127,7 @@ impl Chaos {
             let progress = &self.story.world.stored(&id.home).jobs[&id].job.progress;
             assert!(
                 progress.cancelled || progress.ending.is_some(),
-                "the cancel of {id} was answered, and is not on disk"
+                "promise 1 is broken: the cancel of {id} was answered, and is not on disk"
             );
         }
         self.cancelled.insert(id);
