@@ -52,6 +52,12 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     eventually("every node", || {
         (compose.shell("sunward fleet || true").matches("2/2").count() == 2).then_some(())
     });
+    // The S3 server takes longer to start than the job to run.
+    eventually("the store", || {
+        let doctor = compose.run(&["exec", "-T", "oregon", "sunward", "doctor", "--site", "/site"]);
+        (doctor.status.success() && text(&doctor.stdout).contains("s3://sunward can be written"))
+            .then_some(())
+    });
 
     let id = compose.shell(&format!(
         "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'python3 train.py --steps {STEPS}; exit')
@@ -62,10 +68,6 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     let status = serde_json::from_str(&compose.shell(&format!("sunward status {id} --json"))).unwrap();
     assert_eq!(attempts_of(&status), "tokyo migrated, oregon succeeded");
     assert_eq!(status["attempts"][1]["cluster"], "oregon-spot");
-    assert!(
-        succeeded(compose.run(&["exec", "-T", "oregon", "sunward", "doctor", "--site", "/site"]))
-            .contains("s3://sunward can be written")
-    );
     let logs = compose.shell(&format!("sunward logs {id}"));
     assert!(logs.contains("at step 0 in tokyo") && logs.contains("in oregon"), "{logs}");
     let weights = compose.shell(&format!("sunward fetch {id} >&2 && cat {id}/weights.json"));

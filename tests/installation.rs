@@ -105,10 +105,11 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
 #[ignore = "SKIPPED: builds the last commit anew; run `make test-full`"]
 fn installed_from_a_git_url_it_runs_a_job_and_a_simulation() {
     let (desk, repository) = (Fleet::unstarted(&[]), repository().display().to_string());
-    // Without `--rev`, cargo would take what it built from an earlier commit for this one's.
+    // Dependencies are shared with the checkout. Cargo would mistake its crates for the commit's, and back.
     let script = format!(
         "cd {}; export XDG_STATE_HOME=$PWD CARGO_TARGET_DIR={repository}/target
-        cargo install --quiet --locked --git file://{repository} --rev $(git -C {repository} rev-parse HEAD) sunward --root .
+        clean() {{ cargo clean --quiet --release --workspace --manifest-path {repository}/Cargo.toml; }}
+        clean; cargo install --quiet --locked --git file://{repository} sunward --root . || {{ clean; exit 1; }}; clean
         bin/sunward up --port {} & trap 'kill $!; wait' EXIT
         until [ -e sunward/fleet/client.json ]; do kill -0 $!; sleep 0.1; done
         bin/sunward run -- printenv SUNWARD_REGION; bin/sunward simulate",

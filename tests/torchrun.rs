@@ -43,6 +43,8 @@ fn each_worker_gets_one_signal_and_more_than_torchruns_own_30_seconds() {
         while not signals: time.sleep(0.05)\n\
         time.sleep(33)\nos.write(1, b'saved after %d signal\\n' % len(signals))";
     fleet.write("worker.py", worker);
+    // The rendezvous port follows from the id, and the test above has the first two on this host.
+    (0..2).for_each(|_| drop(fleet.submit("--gpus 0", "true")));
     let id =
         fleet.submit("--gpus 2 --grace 50s", "[ -z \"${LOCAL_RANK:-}\" ] && torchrun $TEST/worker.py; exit");
     fleet.await_log(&id, "ready\nready\n");

@@ -23,6 +23,8 @@ pub struct Faults {
     pub hub_is_down: bool,
     /// The first is not heard by the second.
     pub one_way_cuts: Vec<(Address, Address)>,
+    /// The first is heard by the second this much later.
+    pub slow_link: Option<(Address, Address, Duration)>,
     /// The chance that a call to a provider fails, and that it is slow.
     pub provider_trouble: f64,
 }
@@ -105,8 +107,10 @@ impl World {
         if faults.cuts(from, &to) || random.random_bool(faults.loss) {
             return;
         }
+        let slow_link = faults.slow_link.as_ref().filter(|link| (&link.0, &link.1) == (from, &to));
+        let lag = slow_link.map_or(Duration::ZERO, |link| link.2);
         for _ in 0..=usize::from(random.random_bool(faults.repeat)) {
-            let delay = Duration::from_millis(random.random_range(0..=faults.max_delay.millis()));
+            let delay = lag + Duration::from_millis(random.random_range(0..=faults.max_delay.millis()));
             let delivery = Delivery::Message { from: from.clone(), to: to.clone(), message: message.clone() };
             self.agenda.add(self.now + delay, Happening::Arrival(delivery.into()));
         }

@@ -161,6 +161,7 @@ impl Chaos {
         });
         let faults = Faults {
             one_way_cuts: one_way_cuts.collect(),
+            slow_link: None,
             seed: self.random.random(),
             loss: self.pick(&[0.0, 0.1, 0.3]),
             repeat: self.pick(&[0.0, 0.3]),
@@ -171,6 +172,22 @@ impl Chaos {
         };
         self.is_network_faulty = faults.loss + faults.repeat > 0.0 || faults.max_delay > Duration::ZERO;
         self.story.world.set_faults(faults);
+    }
+
+    /// A job moves on from where it is a guest, and its home hears from there only afterwards.
+    fn outrun_the_news(&mut self) {
+        let away = |id: &&JobId| {
+            let progress = &self.story.world.stored(&id.home).jobs.get(id)?.job.progress;
+            (progress.holder != id.home && progress.ending.is_none()).then(|| progress.holder.clone())
+        };
+        let Some((id, holder)) = self.jobs.iter().rev().find_map(|id| Some((id.clone(), away(&id)?))) else {
+            return;
+        };
+        let third = REGIONS.into_iter().find(|region| ![&holder, &id.home].contains(&&name(region))).unwrap();
+        let slow_link = Some((Address::Region(holder), Address::Region(id.home.clone()), time("90s")));
+        self.story.world.set_faults(Faults { slow_link, ..Faults::default() });
+        self.is_network_faulty = true;
+        drop(self.story.try_migrate(&id, third));
     }
 
     fn strike(&mut self, process: Address) {
@@ -197,7 +214,7 @@ impl Chaos {
         let (region, handoffs) = (self.pick(&REGIONS), self.checker.borrow().handoffs);
         let node_name = format!("{region}-{}", self.pick(&[0, 1]));
         let some_job = self.jobs[self.jobs.len().saturating_sub(12)..].choose(&mut self.random).cloned();
-        match (self.random.random_range(0..28), some_job.clone()) {
+        match (self.random.random_range(0..29), some_job.clone()) {
             (0..=5, Some(id)) => drop(self.story.try_migrate(&id, region)),
             (6, Some(id)) => self.cancel(id),
             (7..=9, _) => self.strike(Address::Region(name(region))),
@@ -213,6 +230,7 @@ impl Chaos {
                 drop(self.story.operate(|| Request::Undrain(drain.clone())));
             }
             (18, Some(id)) => drop(self.story.try_update(&id, r#""priority": 1"#)),
+            (19, _) => self.outrun_the_news(),
             _ => {
                 let (home, job) = self.unanswered.pop().unwrap_or_else(|| (region, self.new_job(region)));
                 self.submit(home, job);
