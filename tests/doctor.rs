@@ -52,6 +52,7 @@ fn a_sound_fleet_has_no_fault_and_each_outage_is_named() {
     }
     fleet.kill("nats-tokyo");
     assert_finds(&troubles(&fleet, ""), &["fault NATS: tls://127.0.0.1", "start its NATS server"]);
+    assert_finds(&troubles(&fleet, "--site fleet/sites/tokyo"), &["its NATS server does not listen"]);
 }
 
 #[test]

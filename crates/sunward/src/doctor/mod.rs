@@ -87,21 +87,26 @@ async fn check_site(
             "run `sunward init --renew`, and install this folder again",
         );
     }
-    std::fs::read_to_string(site.join(NATS_CONFIG))
-        .iter()
-        .for_each(|config| processes::check_server(findings, config));
     let agent = has_agent.then(|| AgentFile::read(site)).transpose()?;
     let ca = agent
         .as_ref()
         .and_then(|agent| agent.nats.ca.clone())
         .or_else(|| std::fs::read_to_string(site.join(AUTHORITY)).ok());
     check_authority(findings, ca.as_deref());
-    let Some(agent) = agent else { return Ok(()) };
+    let Some(agent) = agent else {
+        processes::check_server(findings, site);
+        return Ok(());
+    };
     processes::check_agent(findings, site, agent.role.command());
     if !matches!(agent.role, Role::Node { .. }) {
         zones::check(findings, &Site::load(site, None)?.topology);
     }
-    Ok(check_agent(findings, site, &agent, state, is_emulated).await?)
+    check_agent(findings, site, &agent, state, is_emulated).await?;
+    // A server that answers may well be in another container.
+    if findings.0.iter().any(|finding| finding.check == "NATS" && finding.verdict == Verdict::Fault) {
+        processes::check_server(findings, site);
+    }
+    Ok(())
 }
 
 async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()> {

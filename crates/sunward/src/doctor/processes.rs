@@ -9,10 +9,13 @@ use std::time::Duration;
 
 use sunward_runtime::checkup::Findings;
 
+use crate::init::NATS_CONFIG;
+
 const CHECK: &str = "services";
 const MEND: &str = "run this folder's install.sh, or see why it stopped with `journalctl -u 'sunward-*'`";
 
-pub(super) fn check_server(findings: &mut Findings, config: &str) {
+pub(super) fn check_server(findings: &mut Findings, site: &Path) {
+    let config = fs::read_to_string(site.join(NATS_CONFIG)).unwrap_or_default();
     let listen = config
         .lines()
         .find_map(|line| line.strip_prefix("listen: ")?.trim_matches('"').parse::<SocketAddr>().ok());
