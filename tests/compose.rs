@@ -52,15 +52,15 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     eventually("every node", || {
         (compose.shell("sunward fleet || true").matches("2/2").count() == 2).then_some(())
     });
-    // The S3 server takes longer to start than the job to run.
     eventually("the store", || {
         let doctor = compose.run(&["exec", "-T", "oregon", "sunward", "doctor", "--site", "/site"]);
         (doctor.status.success() && text(&doctor.stdout).contains("s3://sunward can be written"))
             .then_some(())
     });
 
+    // It dawdles in Tokyo, since a new S3 server may take a quarter of a minute over its first chunk.
     let id = compose.shell(&format!(
-        "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'python3 train.py --steps {STEPS}; exit')
+        "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'pause=0; [ $SUNWARD_REGION = tokyo ] && pause=0.8; python3 train.py --steps {STEPS} --pause $pause; exit')
         until sunward logs $id | grep -q starting; do sleep 0.1; done
         sunward migrate $id --to oregon >&2 && timeout 120 sunward wait $id && echo -n $id"
     ));
