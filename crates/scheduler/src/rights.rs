@@ -80,7 +80,9 @@ impl Claimant<'_> {
         if let Some(rule) = Might::of(bid).over(own, stay.haste, stay.is_bound) {
             return Some(rule);
         }
-        if self.surplus.is_empty() {
+        // A share is no ground against a job whose deadline would take the GPUs straight back.
+        let its = Might { priority: own, force: own, haste: stay.haste, is_bound: stay.is_bound };
+        if self.surplus.is_empty() || its.over(bid.priority, bid.haste, bid.is_bound).is_some() {
             return None;
         }
         let team = &bid.account.team;

@@ -86,7 +86,7 @@ impl Region {
             error
         })?;
         let bid = self.urgency(&job, self.now).bid;
-        self.check_borrowing(&bid).and_then(|()| self.check_maintenance(&bid)).map(|()| job)
+        self.check_borrowing(&job).and_then(|()| self.check_maintenance(&bid)).map(|()| job)
     }
 
     pub(super) fn check_ahead(&self, field: &str, time: Timestamp) -> Result<(), ApiError> {
@@ -217,15 +217,23 @@ impl Region {
         Some(format!("{} in {}", flags.join(" "), cluster.name))
     }
 
-    fn check_borrowing(&self, bid: &Bid) -> Result<(), ApiError> {
-        let asked = bid.needs.shape.total_gpus();
-        let must_borrow = |(region, cluster): (&topology::Region, &topology::Cluster)| {
-            let others = self.policy.guaranteed_to_others(&region.name, &bid.account.team, bid.class);
-            cluster.is_shared_out() && [asked, others].into_iter().sum::<Gpus>() > region.paid_gpus()
+    /// Whether the job could only ever run on GPUs that are guaranteed to others.
+    pub(super) fn must_borrow(&self, job: &Job) -> bool {
+        let needs = job.needs(&self.policy);
+        let is_promised = |(region, cluster): (&topology::Region, &topology::Cluster)| {
+            let others = self.policy.guaranteed_to_others(&region.name, &job.owner.team, job.spec.class);
+            cluster.is_shared_out()
+                && [needs.shape.total_gpus(), others].into_iter().sum::<Gpus>() > region.paid_gpus()
         };
-        let mut fitting =
-            self.clusters_allowed(&bid.needs).filter(|(_, cluster)| bid.needs.check_cluster(cluster).is_ok());
-        match bid.is_firm && fitting.all(must_borrow) {
+        let clusters = self.topology.clusters();
+        let allowed =
+            clusters.filter(|(region, _)| needs.check_region(&self.topology, &job.id.home, region).is_ok());
+        allowed.filter(|(_, cluster)| needs.check_cluster(cluster).is_ok()).all(is_promised)
+    }
+
+    fn check_borrowing(&self, job: &Job) -> Result<(), ApiError> {
+        let asked = job.shape().total_gpus();
+        match !self.is_preemptible(job) && self.must_borrow(job) {
             true => Err(ErrorCode::Unsatisfiable.because(format!(
                 "the job's {asked} GPUs would have to be borrowed from others' guarantees, which only a preemptible job may do; \
                  ask for fewer, or submit it as resumable training"

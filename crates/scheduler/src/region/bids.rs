@@ -135,7 +135,8 @@ impl Region {
             Preemptible::Always => true,
         };
         let restarts = job.progress.attempts_made() - u32::from(job.progress.live().is_some());
-        by_class && restarts < self.policy.jobs.max_restarts
+        // Only a preemptible job may borrow, so sparing one that must would keep it from running at all.
+        by_class && (restarts < self.policy.jobs.max_restarts || self.must_borrow(job))
     }
 
     /// Whether stopping it loses no more than the time to start again.

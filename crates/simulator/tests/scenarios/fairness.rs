@@ -278,3 +278,28 @@ fn mig_slices_do_not_stand_in_for_guaranteed_gpus() {
 
     assert_eq!([running(&mut story, &whole), running(&mut story, &sliced)], [4, 8]);
 }
+
+#[test]
+fn a_guarantee_and_a_deadline_do_not_take_the_same_gpus_from_each_other_for_ever() {
+    let mut story = two_teams(1, "guarantee = { r = 8 }", "").site("elsewhere", 1).start();
+    let [owner, hurried] = [("a", ""), ("b", "regions: [r]")].map(|(team, more)| {
+        story.submit("r", job("1h", &format!("gpus: 8, time: 1h, deadline: 65m, {more}")).by(team))
+    });
+
+    story.pass("3h");
+
+    assert_eq!([story.state(&owner), story.state(&hurried)], [Succeeded; 2]);
+    assert!(preemptions(&mut story, &[owner, hurried]) <= 1);
+}
+
+#[test]
+fn a_job_that_must_borrow_still_runs_once_it_has_had_all_its_restarts() {
+    let mut story = two_teams(1, "guarantee = { r = 4 }", "").policy("jobs.max_restarts = 1").start();
+    let borrower = story.submit("r", job("1h", "gpus: 8").by("b"));
+    story.pass("10m");
+
+    story.submit("r", job("5m", "gpus: 4").by("a"));
+    story.pass("2h");
+
+    assert_eq!(story.attempts(&borrower), "r preempted, r succeeded");
+}
