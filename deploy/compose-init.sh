@@ -1,7 +1,7 @@
 #!/bin/sh
 # Writes every container's folder. The S3 server's key is made once, and only it and Oregon get it.
 set -eu
-sunward init --topology /deploy/topology.toml --out /fleet >/dev/null
+sunward init --topology /deploy/topology.toml --out /fleet "$@" >/dev/null
 [ -e /s3/environment ] || cat >/s3/environment <<END
 AWS_ACCESS_KEY_ID=oregon
 AWS_SECRET_ACCESS_KEY=$(cat /proc/sys/kernel/random/uuid)

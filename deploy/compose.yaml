@@ -9,6 +9,7 @@
 x-service: &service
   image: ${SUNWARD_IMAGE:-sunward:local}
   pull_policy: never
+  logging: { driver: json-file, options: { max-size: 10m, max-file: "3" } }
   restart: unless-stopped
   depends_on: &after-init
     init:

@@ -2,8 +2,8 @@
 # Builds stand-ins for base images, for machines that can pull none, and prints their names.
 # Needs root, debootstrap and a Debian mirror.
 #
-# With no argument: a Debian machine, with systemd and ssh. With `build`: also an S3 server, and an image
-# with this machine's Rust toolchain and crates, so that the Dockerfile builds without a network.
+# With no argument: a Debian machine, with systemd and ssh. With `s3`: also an S3 server. With `build`:
+# also an image with this machine's Rust toolchain and crates, so that the Dockerfile builds without a network.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -27,13 +27,16 @@ if ! has "$runtime"; then
     find "$root" -xdev -mindepth 1 -delete
 fi
 echo "SUNWARD_RUNTIME_IMAGE=$runtime"
-[ "${1:-}" = build ] || exit 0
+[ -n "${1:-}" ] || exit 0
 
 if ! has "$s3"; then
     cp "$(command -v weed)" "$root"
     printf 'FROM %s\nCOPY weed /usr/bin/\n' "$runtime" | docker build --quiet --tag "$s3" --file - "$root" >&2
     rm "$root/weed"
 fi
+echo "SUNWARD_S3_IMAGE=$s3"
+[ "$1" = build ] || exit 0
+
 if ! has "$build"; then
     cargo fetch --locked >&2
     cargo_home=${CARGO_HOME:-$HOME/.cargo}
@@ -53,4 +56,3 @@ if ! has "$build"; then
     tar -C "$root/more" -c . | docker import --change "$settings" - "$build" >&2
 fi
 echo "SUNWARD_BUILD_IMAGE=$build"
-echo "SUNWARD_S3_IMAGE=$s3"

@@ -1,26 +1,38 @@
 //! The fleet of `deploy/compose.yaml`.
 
+use std::collections::BTreeMap;
 use std::process::{Command, Output};
 
 use crate::fleet::*;
 use crate::migration::STEPS;
 
-struct Compose {
-    project: String,
-    settings: Vec<(String, String)>,
+pub struct Compose {
+    pub project: String,
+    pub settings: BTreeMap<String, String>,
 }
 
 impl Compose {
-    fn up() -> Self {
+    /// `images` is an argument of `local-base-images.sh`.
+    pub fn new(name: &str, images: &str) -> Self {
         let images = succeeded(
-            Command::new(repository().join("scripts/local-base-images.sh")).arg("build").output().unwrap(),
+            Command::new(repository().join("scripts/local-base-images.sh")).arg(images).output().unwrap(),
         );
         let settings =
             images.lines().chain(["SUNWARD_IMAGE=sunward:test"]).filter_map(|line| line.split_once('='));
         let settings = settings.map(|(name, value)| (name.into(), value.into())).collect();
-        let compose = Self { project: format!("sunward-test-{}", std::process::id()), settings };
-        succeeded(compose.run(&["up", "--detach", "--build"]));
-        compose
+        Self { project: format!("sunward-{name}-{}", std::process::id()), settings }
+    }
+
+    pub fn up(&self, flag: &str) {
+        succeeded(self.run(&["up", "--detach", flag]));
+        eventually("every node", || {
+            (self.shell("sunward fleet || true").matches("2/2").count() == 2).then_some(())
+        });
+        eventually("the store", || {
+            let doctor = self.run(&["exec", "-T", "oregon", "sunward", "doctor", "--site", "/site"]);
+            (doctor.status.success() && text(&doctor.stdout).contains("s3://sunward can be written"))
+                .then_some(())
+        });
     }
 
     fn run(&self, arguments: &[&str]) -> Output {
@@ -31,7 +43,7 @@ impl Compose {
         command.envs(self.settings.clone()).current_dir(repository().join("deploy")).output().unwrap()
     }
 
-    fn shell(&self, script: &str) -> String {
+    pub fn shell(&self, script: &str) -> String {
         succeeded(self.run(&["exec", "-T", "cli", "bash", "-c", script]))
     }
 }
@@ -48,15 +60,8 @@ impl Drop for Compose {
 #[test]
 #[ignore = "SKIPPED: needs Docker, root and debootstrap; run `make test-full`"]
 fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights() {
-    let compose = Compose::up();
-    eventually("every node", || {
-        (compose.shell("sunward fleet || true").matches("2/2").count() == 2).then_some(())
-    });
-    eventually("the store", || {
-        let doctor = compose.run(&["exec", "-T", "oregon", "sunward", "doctor", "--site", "/site"]);
-        (doctor.status.success() && text(&doctor.stdout).contains("s3://sunward can be written"))
-            .then_some(())
-    });
+    let compose = Compose::new("test", "build");
+    compose.up("--build");
 
     // It dawdles in Tokyo, since a new S3 server may take a quarter of a minute over its first chunk.
     let id = compose.shell(&format!(

@@ -136,7 +136,10 @@ fn a_container_ends_with_its_grace_its_supervisor_or_its_program() {
     let orphan = fleet.submit(&flags, "[ $SUNWARD_ATTEMPT = 2 ] && exit 7; echo ready; sleep 600");
     fleet.await_log(&orphan, "ready");
 
-    bash(&format!("kill -9 $(cat {}/*/attempts/{orphan}@1/supervisor.lock)", fleet.path("state").display()));
+    bash(&format!(
+        "kill -9 $(cat {}/*/attempts/{orphan}@1-*/supervisor.lock)",
+        fleet.path("state").display()
+    ));
 
     let missing = fleet.ok(&format!("submit {flags} -- no-such-program"));
     assert_eq!([&stubborn, &orphan, &missing].map(|id| fleet.wait(id)), [137, 7, 127]);

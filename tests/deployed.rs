@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -153,5 +154,26 @@ impl Drop for Deployed {
             leased_nodes(&state).into_iter().for_each(|(_, node)| node.power_off());
             NodeFolder::at(state).power_off();
         }
+    }
+}
+
+pub struct SmallDisk(pub PathBuf);
+
+impl SmallDisk {
+    /// `None`, with a loud skip, where that is not allowed.
+    pub fn mount(folder: PathBuf) -> Option<Self> {
+        fs::create_dir_all(&folder).unwrap();
+        let mounted = Command::new("mount")
+            .args(["-t", "tmpfs", "-o", "size=64m,nr_inodes=2000", "tmpfs"])
+            .arg(&folder)
+            .output();
+        host_has("the right to mount", mounted.is_ok_and(|output| output.status.success()))
+            .then(|| Self(folder))
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
     }
 }

@@ -168,8 +168,11 @@ impl Fleet {
     pub fn bring_up(&mut self) {
         _ = fs::remove_file(self.path("fleet/client.json"));
         // A second `up` must remember its files.
-        let files =
-            if self.path("fleet").exists() { "" } else { "--topology topology.toml --policy policy.toml" };
+        let files = if self.path("fleet/sites").exists() {
+            ""
+        } else {
+            "--topology topology.toml --policy policy.toml"
+        };
         let mut up = self.command(&format!("up {files} --dir fleet --port {}", self.port));
         up.env("AGENT_SECRET", "hunter2").stderr(fs::File::create(self.path("up.log")).unwrap());
         let mut up = up.spawn().unwrap();

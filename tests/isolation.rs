@@ -1,7 +1,5 @@
 //! What a job cannot get at, and what it cannot do to others.
 
-use std::process::Command;
-
 use crate::deployed::*;
 use crate::fleet::*;
 
@@ -18,10 +16,12 @@ fn a_job_can_read_neither_the_agents_login_nor_another_jobs_files() {
     let facts = fleet.await_file("neighbour");
     let [pid, supervisor, folder, uid] = facts.split_whitespace().collect::<Vec<_>>()[..] else { panic!() };
     let agent = &fleet.pids()["node/tokyo-a-0"];
+    let run = folder.rsplit('/').nth(1).unwrap();
+    assert!(run.starts_with(&neighbour));
     let closed = [
         "$TEST/fleet/sites/tokyo/nodes/tokyo-a-0/agent.json $TEST/fleet/client.json $TEST/fleet/logins.json".into(),
         "$TEST/fleet/state/tokyo/records/db $TEST/fleet/nodes/tokyo-a-0/settings.json".into(),
-        format!("$TEST/fleet/nodes/tokyo-a-0/runs/{neighbour}@1.json {folder}/notes {folder}/../log {folder}/../launch.json"),
+        format!("$TEST/fleet/nodes/tokyo-a-0/runs/{run}.json {folder}/notes {folder}/../log {folder}/../launch.json"),
         format!("/proc/{pid}/cwd/notes /proc/{pid}/environ /proc/{supervisor}/environ /proc/{agent}/environ"),
     ]
     .join(" ");
@@ -64,7 +64,7 @@ fn a_job_can_open_its_own_streams_and_leave_folders_nested_past_all_reason() {
 
     assert_eq!(said, "out\nerror\n");
     eventually("the clean-up", || {
-        (!fleet.path("fleet/nodes/tokyo-a-0/attempts/tokyo-1@1").exists()).then_some(())
+        fleet.path("fleet/nodes/tokyo-a-0/attempts").read_dir().unwrap().next().is_none().then_some(())
     });
     assert_eq!(fleet.read("up.log").matches("starting it again").count(), 0);
 }
@@ -143,23 +143,8 @@ fn a_secret_reaches_its_job_and_no_record_log_or_reply() {
 
 #[test]
 fn a_job_that_fills_the_disk_fails_saying_so_and_its_neighbour_goes_on() {
-    struct Unmount(std::path::PathBuf);
-    impl Drop for Unmount {
-        fn drop(&mut self) {
-            _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
-        }
-    }
     let mut fleet = Deployed::init(&format!("{TOKYO}{ONE_NODE}"), "");
-    let disk = fleet.path("state/tokyo-a-0");
-    std::fs::create_dir_all(&disk).unwrap();
-    let mounted = Command::new("mount")
-        .args(["-t", "tmpfs", "-o", "size=64m,nr_inodes=2000", "tmpfs"])
-        .arg(&disk)
-        .output();
-    if !host_has("the right to mount", mounted.is_ok_and(|output| output.status.success())) {
-        return;
-    }
-    let _disk = Unmount(disk);
+    let Some(_disk) = SmallDisk::mount(fleet.path("state/tokyo-a-0")) else { return };
     fleet.start_all();
     let neighbour = fleet.submit("", "echo ready; until [ -e $TEST/go ]; do sleep 0.05; done; head -c 20M /dev/zero > $SUNWARD_OUTPUT_DIR/result");
     fleet.await_log(&neighbour, "ready");

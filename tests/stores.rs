@@ -52,7 +52,7 @@ fn keeps_what_jobs_need_and_then_nothing(fleet: &Deployed, listing: impl Fn(&str
 }
 
 fn in_folder(fleet: &Fleet, region: &str) -> String {
-    bash(&format!("find {} -type f || true", fleet.path(&format!("state/{region}/store")).display()))
+    bash(&format!("find {} -type f || true", fleet.path(&format!("state/{region}/store/v1")).display()))
 }
 
 #[test]

@@ -10,11 +10,11 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sunward_domain::api::{
-    ApiError, AuditPage, AuditRequest, CHUNK_HEADER, ClientFile, ClusterStatus, Drain, ErrorCode, EventPage,
-    EventsRequest, ExecReply, ExecRequest, Explanation, Failure, Fleet, FleetPlan, FleetRequest, JobPage,
-    JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest, MigrateRequest, ModeRequest,
-    PlannerMode, Preview, PriceRequest, ReclaimRequest, Reclaimed, RegionForecast, RegionRequest,
-    SubmitRequest, Submitted, UpdateRequest, Verb,
+    ApiError, AuditPage, AuditRequest, BackupRequest, Backups, CHUNK_HEADER, ClientFile, ClusterStatus,
+    Drain, ErrorCode, EventPage, EventsRequest, ExecReply, ExecRequest, Explanation, Failure, Fleet,
+    FleetPlan, FleetRequest, JobPage, JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest,
+    LostRequest, MigrateRequest, ModeRequest, PlannerMode, Preview, PriceRequest, ReclaimRequest, Reclaimed,
+    RegionForecast, RegionRequest, SubmitRequest, Submitted, UpdateRequest, Verb,
 };
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
 
@@ -186,6 +186,15 @@ impl Client {
         self.call(Verb::Mode, &ModeRequest { mode }).await
     }
 
+    /// Returns each region as it stands after being told. Those that are unreachable have not been.
+    pub async fn declare_lost(&self, region: RegionName) -> Result<Fleet, Error> {
+        self.call(Verb::Lost, &LostRequest { region }).await
+    }
+
+    pub async fn backups(&self, request: &BackupRequest) -> Result<Backups, Error> {
+        self.call(Verb::Backup, request).await
+    }
+
     pub async fn events(&self, cursor: Option<String>) -> Result<EventPage, Error> {
         self.call(Verb::Events, &EventsRequest { cursor }).await
     }
@@ -208,6 +217,11 @@ impl Client {
             match self.send_once(verb, body.clone()).await {
                 Err(error) if error.code == ErrorCode::Unavailable && began.elapsed() < PATIENCE => {
                     backoff.pause().await
+                }
+                Err(ApiError { code: ErrorCode::RateLimited, retry_after_ms: Some(wait), .. })
+                    if began.elapsed() < PATIENCE =>
+                {
+                    tokio::time::sleep(Duration::from_millis(wait).min(PATIENCE)).await
                 }
                 reply => return reply,
             }

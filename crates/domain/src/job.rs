@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::reason::{Note, Stop};
+use crate::spec::is_default;
 use crate::{
     Account, AttemptId, ClusterName, Dependency, Digest, Duration, JobId, JobSpec, Needs, NodeName, Policy,
     RegionName, Shape, TeamName, Timestamp, UserName,
@@ -56,6 +57,15 @@ pub struct Progress {
     pub checkpoint: Option<Checkpoint>,
     /// The one before, while the job stays with the same holder.
     pub previous_checkpoint: Option<Checkpoint>,
+    /// For each region that has handed the job over, the checkpoint that it had then. Oldest first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub left_behind: Vec<(RegionName, Checkpoint)>,
+    /// Its home has taken it back, and is fetching the newest of those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_salvaging: bool,
+    /// The number of its home's latest roll call, as the region that last handed it over knew it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub roll_call: u64,
     pub outputs: Option<FileSet>,
     /// Regions other than the home that have a copy of the inputs.
     pub inputs_in: Vec<RegionName>,
@@ -137,6 +147,8 @@ keywords!(Outcome, "an outcome", {
     Resized => "resized",
     Reclaimed => "reclaimed",
     Lost => "lost",
+    /// Its home took the job back from a region that was lost. Nothing that it did counts.
+    Superseded => "superseded",
 });
 
 keywords!(JobState, "a job state", {
@@ -178,6 +190,9 @@ impl Job {
             attempts: Vec::new(),
             checkpoint: None,
             previous_checkpoint: None,
+            left_behind: Vec::new(),
+            is_salvaging: false,
+            roll_call: 0,
             outputs: None,
             inputs_in: Vec::new(),
             failures: 0,
@@ -253,11 +268,15 @@ impl Job {
     }
 
     pub fn live_attempt_id(&self) -> Option<AttemptId> {
-        self.progress.live().map(|attempt| AttemptId { job: self.id.clone(), number: attempt.number })
+        self.progress.live().map(|attempt| attempt.id(&self.id))
     }
 }
 
 impl Attempt {
+    pub fn id(&self, job: &JobId) -> AttemptId {
+        AttemptId { job: job.clone(), number: self.number, placed_at: self.placed_at }
+    }
+
     /// The work in the checkpoint that it resumed from.
     pub fn kept_before(&self) -> Duration {
         self.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
@@ -298,6 +317,14 @@ impl Progress {
         self.checkpoint.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
     }
 
+    /// Notes that `region` keeps a copy of the checkpoint as it is now.
+    pub fn leave_checkpoint_in(&mut self, region: &RegionName) {
+        if let Some(checkpoint) = self.checkpoint {
+            self.left_behind.retain(|(place, _)| place != region);
+            self.left_behind.push((region.clone(), checkpoint));
+        }
+    }
+
     pub fn add_attempt(&mut self, attempt: Attempt) {
         push_bounded(&mut self.attempts, attempt, Self::MAX_ATTEMPTS);
     }
@@ -309,7 +336,7 @@ impl Progress {
     /// An upper bound on the written size that is cheap to take.
     pub fn size_bound(&self) -> usize {
         let slots = self.live().map_or(0, |attempt| usize::from(attempt.nodes));
-        2048 + 800 * self.attempts.len() + 1024 * self.notes.len() + 256 * slots
+        2048 + 800 * self.attempts.len() + 1024 * self.notes.len() + 256 * (slots + self.left_behind.len())
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ParseError;
+use crate::{ParseError, Timestamp};
 
 fn is_name(text: &str, longest: usize) -> bool {
     let plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
@@ -148,11 +148,13 @@ word!(JobId, { "type": "string", "description": "The job's home and a serial, su
 pub struct AttemptId {
     pub job: JobId,
     pub number: u32,
+    /// A number is given twice if the record of its first attempt was lost with a region.
+    pub placed_at: Timestamp,
 }
 
 impl fmt::Display for AttemptId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}@{}", self.job, self.number)
+        write!(f, "{}@{}-{}", self.job, self.number, self.placed_at.millis())
     }
 }
 

@@ -21,7 +21,7 @@ pub use folder::FolderStore;
 pub use merge::merge;
 pub use restore::restore;
 pub use snapshot::{Selection, snapshot};
-pub use transfer::{chunks_of, copy, verify};
+pub use transfer::{chunks_of, copy, read_through, verify};
 
 /// Fits a NATS message, so that any chunk can be relayed.
 pub const CHUNK_BYTES: usize = 512 << 10;

@@ -33,6 +33,13 @@ pub async fn verify(store: &impl Store, files: FileSet) -> Result<(), Error> {
     Ok(())
 }
 
+/// As [`verify`], and also reads each chunk and checks it against its name.
+pub async fn read_through(store: &impl Store, files: FileSet) -> Result<(), Error> {
+    let (manifest, _) = Manifest::load(store, files).await?;
+    let read = async |digest| get_verified(store, digest).await.map(drop);
+    stream::iter(distinct_chunks(&manifest)).map(read).buffer_unordered(WINDOW).try_collect().await
+}
+
 /// Every chunk that `files` is made of, its manifest's too.
 pub async fn chunks_of(store: &impl Store, files: FileSet) -> Result<Vec<Digest>, Error> {
     let (manifest, own_chunks) = Manifest::load(store, files).await?;

@@ -3,7 +3,7 @@
 //! ```text
 //! NATS, timers, finished tasks → actor → writer thread (group commit) → NATS and tasks
 //! ```
-//! The actor never waits for the disk. Effects queue behind it in order, so nothing is said or done
+//! The actor does not wait for the disk. Effects queue behind it in order, so nothing is said or done
 //! before the records that justify it are durable.
 
 use std::convert::Infallible;
@@ -21,6 +21,9 @@ use tokio::sync::watch;
 
 use crate::bus::{self, Bus};
 use crate::{Error, subjects};
+
+/// The effects that may queue behind a disk that has stalled. Then the whole process waits for it.
+const UNWRITTEN: usize = 4096;
 
 pub fn wall_clock() -> Timestamp {
     Timestamp::from_millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64)
@@ -81,7 +84,7 @@ impl<Event: Send> Mailbox<Event> {
 struct Driver<M: Machine> {
     machine: M,
     clock: Clock,
-    writer: mpsc::Sender<Effects<M::Record, M::Task>>,
+    writer: mpsc::SyncSender<Effects<M::Record, M::Task>>,
     timer: Option<(Timestamp, SpawnHandle)>,
     measure: fn(&M),
 }
@@ -149,7 +152,7 @@ impl Wiring<'_> {
         W: FnMut(M::Task) + 'static,
     {
         let mut messages = bus::subscribe(&self.bus.nats, &self.address, &self.senders).await?;
-        let (writer, unwritten) = mpsc::channel();
+        let (writer, unwritten) = mpsc::sync_channel(UNWRITTEN);
         let (written, mut durable) = unbounded_channel();
         std::thread::spawn(move || commit_in_groups(disk, &unwritten, &written));
         let actor = Driver { machine, clock: self.clock, writer, timer: None, measure }.start().recipient();
@@ -190,14 +193,14 @@ fn commit_in_groups<R, T>(
     written: &UnboundedSender<Effects<R, T>>,
 ) {
     while let Ok(first) = unwritten.recv() {
-        let mut group: Vec<_> = [first].into_iter().chain(unwritten.try_iter().take(4096)).collect();
+        let mut group: Vec<_> = [first].into_iter().chain(unwritten.try_iter().take(UNWRITTEN)).collect();
         let records: Vec<_> = group.iter_mut().flat_map(|effects| effects.records.drain(..)).collect();
         if !records.is_empty() {
             let began = Instant::now();
             metrics::counter!("sunward_records_written_total").increment(records.len() as u64);
             if let Err(error) = disk.write(records) {
                 // The machine believes what the disk does not hold. Only a restart makes them agree.
-                tracing::error!("stopping, as the state cannot be written: {error}");
+                tracing::error!("stopping, as the state cannot be written ({}): {error}", error.kind());
                 std::process::exit(1);
             }
             metrics::histogram!("sunward_commit_seconds").record(began.elapsed());

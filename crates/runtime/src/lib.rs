@@ -13,6 +13,7 @@ mod region;
 mod relay;
 mod site;
 pub mod subjects;
+mod window;
 
 use std::path::{Path, PathBuf};
 
@@ -21,7 +22,7 @@ pub use global::run_global;
 pub use node::{NodeFolder, NodeOptions, run_node};
 pub use policy_file::PolicyFile;
 pub use provider::leased_nodes;
-pub use region::{RegionOptions, run_region};
+pub use region::{RegionOptions, run_region, upkeep};
 pub use site::{AgentFile, Role, Site};
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +33,8 @@ pub enum Error {
     Document(#[from] sunward_domain::document::FileError),
     #[error("{} is in use by another agent; stop that one, or choose another folder", .0.display())]
     InUse(PathBuf),
+    #[error("{} is damaged: {problem}. Nothing is run from it; `sunward record restore` goes back to the newest backup", path.display())]
+    Damaged { path: PathBuf, problem: String },
     #[error("{0}")]
     Config(String),
     #[error(transparent)]

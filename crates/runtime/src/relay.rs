@@ -1,6 +1,8 @@
 //! Calls between agents over NATS: chunks, logs, settings, secrets and users' forwarded requests.
 //! NATS is thus the only port that a site must open.
 
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use sunward_domain::wire::Address;
 use sunward_domain::{AttemptId, ClusterName, Digest, JobId, Owner, RegionName, TeamName};
 use sunward_files::Store;
 
+use crate::window::Window;
 use crate::{bus, subjects};
 
 const CALL_HEADER: &str = "Sunward-Call";
@@ -89,10 +92,16 @@ pub(crate) struct LogId {
 #[derive(Clone)]
 pub(crate) struct Relay {
     pub nats: async_nats::Client,
-    pub from: Address,
+    from: Address,
+    /// For each region that chunks are exchanged with.
+    windows: Rc<RefCell<HashMap<RegionName, Rc<Window>>>>,
 }
 
 impl Relay {
+    pub fn new(nats: async_nats::Client, from: Address) -> Self {
+        Self { nats, from, windows: Rc::default() }
+    }
+
     pub async fn call(&self, region: &RegionName, call: &Call, body: Bytes) -> Result<Bytes, ApiError> {
         let unheard = || ErrorCode::Unavailable.because(format!("region {region} did not answer"));
         self.call_on(subjects::relay(region), call, body).await.ok_or_else(unheard)?
@@ -159,7 +168,14 @@ impl Relay {
     }
 
     pub fn store(&self, region: &RegionName, team: &TeamName) -> RemoteStore {
-        RemoteStore { relay: self.clone(), region: region.clone(), team: team.clone() }
+        let window = self.windows.borrow_mut().entry(region.clone()).or_default().clone();
+        RemoteStore {
+            relay: self.clone(),
+            region: region.clone(),
+            team: team.clone(),
+            window,
+            bytes_read: Cell::new(0),
+        }
     }
 }
 
@@ -180,6 +196,8 @@ pub(crate) struct RemoteStore {
     relay: Relay,
     region: RegionName,
     team: TeamName,
+    window: Rc<Window>,
+    bytes_read: Cell<u64>,
 }
 
 pub(crate) fn unavailable(error: ApiError) -> sunward_files::Error {
@@ -187,13 +205,21 @@ pub(crate) fn unavailable(error: ApiError) -> sunward_files::Error {
 }
 
 impl RemoteStore {
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read.get()
+    }
+
     async fn call(&self, call: Call, body: Bytes) -> Result<Bytes, sunward_files::Error> {
         let explain = |error: ApiError| match (error.code, &call) {
             (ErrorCode::NotFound, Call::Get { digest, .. }) => sunward_files::Error::Missing(*digest),
             _ => unavailable(error),
         };
-        through_outages(async || self.relay.call(&self.region, &call, body.clone()).await.map_err(explain))
+        let once = async || {
+            self.window.pass(self.relay.call(&self.region, &call, body.clone())).await.map_err(explain)
+        };
+        through_outages(once)
             .await
+            .inspect(|reply| self.bytes_read.update(|bytes| bytes + reply.len() as u64))
     }
 }
 

@@ -99,6 +99,11 @@ impl Site {
         })
     }
 
+    /// The folder with which a rented cluster's nodes are started.
+    pub(crate) fn login_of_leases(&self, cluster: &ClusterName) -> PathBuf {
+        self.folder.join(Self::NODES).join(cluster.as_str())
+    }
+
     pub fn region(&self) -> Result<&topology::Region, Error> {
         let Role::Region { region } = &self.agent.role else {
             return Err(self.agent.misplaced(&self.folder));

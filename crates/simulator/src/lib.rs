@@ -13,4 +13,4 @@ pub use figures::Figures;
 pub use ledger::Ledger;
 pub use replay::{ForecastMode, ReplayError, replay, round_for};
 pub use scenario::{JobRow, Scenario, read_history, read_jobs};
-pub use world::{Crash, Faults, Forecaster, OnSignal, Program, Sighting, Watcher, World};
+pub use world::{Backup, Crash, Faults, Forecaster, OnSignal, Program, Sighting, Watcher, World};

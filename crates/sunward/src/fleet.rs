@@ -1,8 +1,10 @@
 //! The commands about the fleet as a whole.
 
+use anyhow::ensure;
 use clap::Subcommand;
+use sunward_client::Client;
 use sunward_domain::api::{Fleet, PriceRequest, RegionStatus};
-use sunward_domain::{ClusterName, NodeName, Usd};
+use sunward_domain::{ClusterName, NodeName, RegionName, Usd};
 
 use crate::connect::connect;
 use crate::jobs::Format;
@@ -21,6 +23,13 @@ pub enum Command {
     },
     /// Use a drained node, cluster or region again. For operators
     Undrain { place: NodeName },
+    /// Give up on a region, so that the others take back the jobs that they had sent there. For operators
+    DeclareLost {
+        region: RegionName,
+        /// Even though it answers. Its guests are stopped, and lose the work that they did there
+        #[arg(long)]
+        force: bool,
+    },
     /// Take a leased node away at once, as a spot market would. For operators
     Reclaim { node: NodeName },
     /// Say what a rented cluster costs from now on, or how many nodes are to be had. For operators
@@ -52,6 +61,7 @@ impl Command {
             Self::Fleet(format) => format.print(&client.fleet().await?, show),
             Self::Drain { place, force } => say!("{} is drained", client.drain(place, force).await?.place),
             Self::Undrain { place } => say!("{} is in use again", client.undrain(place).await?.place),
+            Self::DeclareLost { region, force } => declare_lost(&client, region, force).await?,
             Self::Reclaim { node } => say!("{} is being reclaimed", client.reclaim(node).await?.node),
             Self::Price { cluster, usd, nodes, reset } => {
                 let now =
@@ -70,6 +80,25 @@ impl Command {
     }
 }
 
+async fn declare_lost(client: &Client, region: RegionName, force: bool) -> anyhow::Result<()> {
+    let answers = client.fleet().await?.regions.iter().any(|other| other.name == region);
+    ensure!(
+        force || !answers,
+        "{region} still answers; `sunward drain {region}` empties it with no work lost, or give --force"
+    );
+    let fleet = client.declare_lost(region.clone()).await?;
+    let untold: Vec<_> = fleet.unreachable.iter().filter(|other| **other != region).collect();
+    let is_lost = |other: &RegionName| fleet.regions.iter().any(|told| told.lost.contains(other));
+    let untold: Vec<_> = untold.into_iter().filter(|other| !is_lost(other)).map(RegionName::as_str).collect();
+    say!("{region} is declared lost");
+    ensure!(
+        untold.is_empty(),
+        "no job is taken back without {}, which did not answer; run this again when it does, or declare it lost too",
+        untold.join(" and ")
+    );
+    Ok(())
+}
+
 fn show(fleet: &Fleet) {
     let answered = fleet.regions.iter().map(|region| {
         [
@@ -80,8 +109,10 @@ fn show(fleet: &Fleet) {
             outlook(region),
         ]
     });
-    let silent =
-        fleet.unreachable.iter().map(|name| [name.as_str(), "unreachable", "", "", ""].map(str::to_owned));
+    let silent = fleet.unreachable.iter().map(|name| {
+        let is_lost = fleet.regions.iter().any(|region| region.lost.contains(name));
+        [name.as_str(), if is_lost { "declared lost" } else { "unreachable" }, "", "", ""].map(str::to_owned)
+    });
     headed_table(
         ["REGION", "LOCAL TIME", "RUNNING", "PENDING", "NEW DEMAND, NEXT 24 HOURS"],
         answered.chain(silent),
@@ -134,6 +165,14 @@ fn show(fleet: &Fleet) {
         fleet.regions.iter().flat_map(|region| &region.drained).map(NodeName::as_str).collect();
     if !drained.is_empty() {
         say!("\nDrained: {}", drained.join(" "));
+    }
+    for region in fleet.regions.iter().filter(|region| !region.awaits.is_empty()) {
+        let what = if region.is_recovering {
+            "has been restored, and takes no jobs"
+        } else {
+            "is finding out who holds its jobs, and moves none"
+        };
+        say!("\n{} {what} until it hears from: {}", region.name, region.awaits.join(" "));
     }
 }
 

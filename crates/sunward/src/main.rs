@@ -15,6 +15,7 @@ mod forecast;
 mod init;
 mod jobs;
 mod plan;
+mod record;
 mod reserve;
 mod schema;
 mod simulate;
@@ -69,6 +70,9 @@ enum Command {
     Init(init::Options),
     /// Check a site, a node or your own client file, and say how to mend what is wrong
     Doctor(doctor::Options),
+    /// Back up, check, compact or restore a region's record
+    #[command(subcommand)]
+    Record(record::Command),
     /// Show who did what in your region
     Audit(audit::Options),
     #[command(flatten)]
@@ -108,6 +112,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     let site = match &command {
         Command::Agent(agent) => Some(agent.site()),
         Command::Doctor(options) => options.site.as_deref(),
+        Command::Record(command) => command.site(),
         _ => None,
     };
     let computes = matches!(
@@ -130,6 +135,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Forecast(command) => command.run()?,
         Command::Init(options) => init::run(options)?,
         Command::Doctor(options) => return block_on(doctor::run(options)),
+        Command::Record(command) => return block_on(command.run()),
         Command::Audit(options) => block_on(audit::run(options))?,
         Command::Agent(command) => block_on(command.run())?,
         Command::Schema(options) => schema::run(&options)?,

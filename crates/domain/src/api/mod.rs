@@ -4,6 +4,7 @@
 mod access;
 mod exec;
 mod planning;
+mod recovery;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -26,6 +27,8 @@ pub use self::planning::{
     RegionPlan, SpendStatus,
 };
 
+pub use self::recovery::{Backup, BackupRequest, Backups, LostRequest};
+
 pub const PREFIX: &str = "sunward.v1";
 
 keywords!(
@@ -45,6 +48,8 @@ keywords!(
         Drain => "fleet.drain",
         Undrain => "fleet.undrain",
         Forecast => "region.forecast",
+        Lost => "region.lost",
+        Backup => "region.backup",
         Reclaim => "node.reclaim",
         Price => "cluster.price",
         Plan => "plan.status",
@@ -283,6 +288,12 @@ pub struct RegionStatus {
     pub teams: Vec<TeamStatus>,
     /// Up to 100 of the places that are drained.
     pub drained: Vec<NodeName>,
+    /// The regions that it has been told are lost, and that have not come back.
+    pub lost: Vec<RegionName>,
+    /// It has been restored, and takes no requests about jobs until it has heard from all of `awaits`.
+    pub is_recovering: bool,
+    /// The regions and clusters that it must hear from to settle a loss or a restore.
+    pub awaits: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -396,6 +407,9 @@ pub struct ApiError {
     pub message: String,
     /// The same request may succeed later.
     pub retryable: bool,
+    /// How long to wait first. Null unless it is retryable.
+    #[serde(default)]
+    pub retry_after_ms: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -411,6 +425,8 @@ pub enum ErrorCode {
     Conflict,
     /// The team has as many unfinished jobs as it may.
     QueueFull,
+    /// The caller has made more requests than the policy allows.
+    RateLimited,
     Unavailable,
     /// A code from a later release.
     #[serde(other)]
@@ -419,10 +435,16 @@ pub enum ErrorCode {
 
 impl ErrorCode {
     pub fn because(self, message: impl fmt::Display) -> ApiError {
+        let retry_after_ms = match self {
+            Self::QueueFull => Some(10_000),
+            Self::Unavailable | Self::RateLimited => Some(250),
+            _ => None,
+        };
         ApiError {
             code: self,
             message: message.to_string(),
-            retryable: matches!(self, Self::Unavailable | Self::QueueFull),
+            retryable: retry_after_ms.is_some(),
+            retry_after_ms,
         }
     }
 }

@@ -36,6 +36,7 @@ pub struct Policy {
     pub renting: Renting,
     pub planner: Planner,
     pub timing: Timing,
+    pub backups: Backups,
 }
 
 impl Default for Policy {
@@ -52,6 +53,7 @@ impl Default for Policy {
             renting: Renting::default(),
             planner: Planner::default(),
             timing: Timing::default(),
+            backups: Backups::default(),
         }
     }
 }
@@ -211,7 +213,7 @@ pub struct Jobs {
     pub tight: Duration,
     /// Plan deadlines for the most of its time limit that any recent job has used, rather than for all of it.
     pub learn_limits: bool,
-    /// After this many restarts a job is neither preempted nor moved by the planner.
+    /// After this many restarts a job is not moved by the planner, nor preempted unless it can only run by borrowing.
     pub max_restarts: u32,
     /// The most output kept for each node of each attempt.
     pub log_limit: Bytes,
@@ -365,6 +367,23 @@ impl Default for Timing {
     }
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Backups {
+    /// How often each region copies its record to its store.
+    pub every: Duration,
+    /// How many of those it keeps.
+    pub keep: u16,
+    /// How long finished jobs stay in the archive, once their home has forgotten them.
+    pub keep_archive: Duration,
+}
+
+impl Default for Backups {
+    fn default() -> Self {
+        Self { every: Duration::minutes(10), keep: 36, keep_archive: Duration::hours(24 * 400) }
+    }
+}
+
 impl Document for Policy {
     fn check(&self) -> Result<(), Invalid> {
         ensure(!self.teams.is_empty(), "team", "must be given at least once")?;
@@ -405,6 +424,7 @@ impl Document for Policy {
             ("jobs.time", jobs.time),
             ("jobs.checkpoint_every", jobs.checkpoint_every),
             ("jobs.keep_unused", jobs.keep_unused),
+            ("backups.every", self.backups.every),
             ("timing.heartbeat", timing.heartbeat),
             ("timing.plan_every", timing.plan_every),
             ("timing.handoff_timeout", timing.handoff_timeout),
@@ -412,6 +432,9 @@ impl Document for Policy {
         for (field, period) in periods {
             ensure(period >= Duration::from_millis(100), field, "must be at least 100ms")?;
         }
+        ensure((1..=1000).contains(&self.backups.keep), "backups.keep", "must be from 1 to 1000")?;
+        let has_a_rate = self.teams.iter().all(|team| team.requests_per_second > 0);
+        ensure(has_a_rate, "team.requests_per_second", "must be at least 1")?;
         ensure(jobs.keep_finished >= Duration::hours(24 * 7), "jobs.keep_finished", "must be at least 7d")?;
         ensure((0.0..=1.0).contains(&self.renting.premium), "renting.premium", "must be from 0 to 1")?;
         ensure((0.0..=1.0).contains(&planner.toll), "planner.toll", "must be from 0 to 1")?;

@@ -36,6 +36,9 @@ pub struct Team {
     /// The most unfinished jobs that it may have at each home.
     #[serde(default = "Team::default_max_queued")]
     pub max_queued: usize,
+    /// The most requests that each of its users may make of a region in a second.
+    #[serde(default = "Team::default_requests_per_second")]
+    pub requests_per_second: u32,
 }
 
 impl Team {
@@ -51,6 +54,7 @@ impl Team {
             limit: None,
             cap: None,
             max_queued: Self::default_max_queued(),
+            requests_per_second: Self::default_requests_per_second(),
         }
     }
 
@@ -60,6 +64,10 @@ impl Team {
 
     fn default_weight() -> f64 {
         1.0
+    }
+
+    pub fn default_requests_per_second() -> u32 {
+        20_000
     }
 
     fn default_max_queued() -> usize {

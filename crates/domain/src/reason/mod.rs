@@ -8,8 +8,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, MountName, NodeName,
-    Outcome, RegionName, SecretName, TeamName, Timestamp, Usd, UserName,
+    Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, JobState, MountName,
+    NodeName, Outcome, RegionName, SecretName, TeamName, Timestamp, Usd, UserName,
 };
 
 pub use self::planning::{Booking, FleetNote, WhyMove};
@@ -177,6 +177,11 @@ pub enum WhyPending {
     Moving {
         to: RegionName,
     },
+    /// Its home has taken it back, and is copying a checkpoint that holds `kept` of its work.
+    Salvaging {
+        from: RegionName,
+        kept: Duration,
+    },
     Never {
         place: String,
         why: Unfit,
@@ -259,6 +264,9 @@ impl fmt::Display for WhyPending {
                 write!(f, "the dataset {dataset} could not be fetched, and is tried again: {failure}")
             }
             Self::Moving { to } => write!(f, "moving to {to}"),
+            Self::Salvaging { from, kept } => {
+                write!(f, "fetching its checkpoint from {from}, with {} of work", kept.rounded())
+            }
             Self::Never { place, why } => write!(f, "never in {place}: {why}"),
         }
     }
@@ -421,18 +429,74 @@ impl fmt::Display for Stop {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Note {
-    Placed { attempt: u32, cluster: ClusterName, first_node: NodeName, waited: Duration, resumes: bool },
-    Stopping { attempt: u32, why: Stop },
-    Saved { attempt: u32, bytes: u64 },
-    CheckpointRefused { attempt: u32, message: String },
-    Ended { attempt: u32, outcome: Outcome },
-    Renting { cluster: ClusterName, usd_per_gpu_hour: Usd, cost: Usd, start_by: Option<Timestamp> },
+    Placed {
+        attempt: u32,
+        cluster: ClusterName,
+        first_node: NodeName,
+        waited: Duration,
+        resumes: bool,
+    },
+    Stopping {
+        attempt: u32,
+        why: Stop,
+    },
+    Saved {
+        attempt: u32,
+        bytes: u64,
+    },
+    CheckpointRefused {
+        attempt: u32,
+        message: String,
+    },
+    Ended {
+        attempt: u32,
+        outcome: Outcome,
+    },
+    Renting {
+        cluster: ClusterName,
+        usd_per_gpu_hour: Usd,
+        cost: Usd,
+        start_by: Option<Timestamp>,
+    },
     Booked(Booking),
-    Advised { to: ClusterName, why: WhyMove },
-    MoveBegun { to: String, why: WhyMove },
-    MoveAbandoned { to: RegionName, message: String },
-    Arrived { from: RegionName, to: RegionName },
-    Changed { by: UserName, what: String },
+    Advised {
+        to: ClusterName,
+        why: WhyMove,
+    },
+    MoveBegun {
+        to: String,
+        why: WhyMove,
+    },
+    MoveAbandoned {
+        to: RegionName,
+        message: String,
+    },
+    Arrived {
+        from: RegionName,
+        to: RegionName,
+    },
+    Changed {
+        by: UserName,
+        what: String,
+    },
+    /// `is_held` for an exclusive job, which may be running there still.
+    TakenBack {
+        from: RegionName,
+        is_held: bool,
+    },
+    /// `from` is `None` if no checkpoint could be reached.
+    Salvaged {
+        from: Option<RegionName>,
+        kept: Duration,
+    },
+    /// Said by a region that was declared lost and has come back.
+    Superseded {
+        state: JobState,
+        attempts: u32,
+    },
+    Adopted {
+        attempt: u32,
+    },
 }
 
 impl fmt::Display for Note {
@@ -467,6 +531,27 @@ impl fmt::Display for Note {
             }
             Self::MoveBegun { to, why } => write!(f, "going to {to}: {why}"),
             Self::MoveAbandoned { to, message } => write!(f, "not moved to {to}: {message}"),
+            Self::TakenBack { from, is_held } => {
+                write!(f, "taken back by its home, as its record in {from} is lost")?;
+                if *is_held {
+                    write!(f, "; it is exclusive, so release it once nothing can be running there")
+                } else {
+                    Ok(())
+                }
+            }
+            Self::Salvaged { from: Some(from), kept } => {
+                write!(f, "goes on from its checkpoint in {from}, with {} of work", kept.rounded())
+            }
+            Self::Salvaged { from: None, .. } => {
+                write!(f, "starts over, as no checkpoint of it can be reached")
+            }
+            Self::Superseded { state, attempts } => write!(
+                f,
+                "superseded, as its home has taken it back: here it was {state} after {attempts} attempts"
+            ),
+            Self::Adopted { attempt } => {
+                write!(f, "attempt {attempt} was found running after a restore, and goes on")
+            }
             Self::Changed { by, what } => write!(f, "{by} {what}"),
             Self::Arrived { from, to } => write!(f, "handed over from {from} to {to}"),
         }

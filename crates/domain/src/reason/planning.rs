@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::api::PlannerMode;
-use crate::{ClusterName, DatasetName, Duration, Usd, UserName};
+use crate::{ClusterName, DatasetName, Duration, RegionName, Usd, UserName};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -109,6 +109,9 @@ pub enum FleetNote {
     Fetching { dataset: DatasetName, cost: Usd, time: Duration },
     Fetched { dataset: DatasetName },
     FetchFailed { dataset: DatasetName, message: String },
+    DeclaredLost { by: UserName, region: RegionName },
+    Rejoined { region: RegionName },
+    Recovered { jobs: usize, adopted: usize },
 }
 
 impl fmt::Display for FleetNote {
@@ -120,6 +123,13 @@ impl fmt::Display for FleetNote {
             Self::PlannerSet { by, mode } => write!(f, "{by} set the planner to {mode}"),
             Self::Fetching { dataset, cost, time } => {
                 write!(f, "fetching the dataset {dataset}, for about {cost} and {}", time.rounded())
+            }
+            Self::DeclaredLost { by, region } => write!(f, "{by} declared {region} lost"),
+            Self::Rejoined { region } => {
+                write!(f, "{region} is back, and has given up the jobs that were taken from it")
+            }
+            Self::Recovered { jobs, adopted } => {
+                write!(f, "recovered from a backup, with {jobs} jobs, of which {adopted} were found running")
             }
             Self::Fetched { dataset } => write!(f, "the dataset {dataset} is here"),
             Self::FetchFailed { dataset, message } => {

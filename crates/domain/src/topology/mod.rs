@@ -75,7 +75,7 @@ pub struct Region {
     pub carbon: Option<PathBuf>,
     /// The name or address at which its nodes and users reach its NATS server. Default: loopback.
     pub host: Option<String>,
-    /// s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH. Default: a folder beside its record.
+    /// s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or /FOLDER. Default: a folder beside its record.
     pub store: Option<String>,
     /// The accounts that jobs run as. Default: one for each user that no machine knows.
     #[serde(default)]
@@ -160,9 +160,9 @@ impl Region {
             })
         };
         ensure(
-            self.store.as_ref().is_none_or(is_bucket),
+            self.store.as_ref().is_none_or(|place| is_bucket(place) || place.starts_with('/')),
             &field("store"),
-            "must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH, with no login",
+            "must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH, with no login, or an absolute path",
         )?;
         self.accounts.check(&field("accounts"))?;
         let mut names = BTreeSet::new();

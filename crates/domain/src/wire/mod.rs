@@ -11,7 +11,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use frame::{Entry, Frame};
-pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
+pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Roll, Spend, Spending, Usage};
 pub use plan::{Advice, ClusterReport, Daily, JobFigures, JobVersion, Plan, Report};
 pub use settings::NodeSettings;
 pub use site::{

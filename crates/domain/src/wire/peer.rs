@@ -1,14 +1,14 @@
 //! The table that a region keeps for each other region: handoffs, and news of jobs away from home.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Entry;
 use crate::{
-    Account, Bid, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, TeamName, Terms,
-    Timestamp,
+    Account, Bid, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, RegionName,
+    TeamName, Terms, Timestamp,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,27 @@ pub enum PeerEntry {
     Usage(Arc<[Usage]>),
     /// Sent only where there are spending caps.
     Spending(Arc<Spending>),
+    /// The sender's latest roll call of the jobs that it is home to.
+    Roll(Roll),
+    /// The answer: the sender's `Status` rows name all those that it holds, and none is changing hands.
+    /// With `has_reminded`, its `Reminder` rows are complete too. `lost` is for a home that has forgotten some.
+    Present { number: u64, has_reminded: bool, lost: BTreeSet<RegionName> },
+    /// To a region that is recovering: a job of which one of the two is the home, and the other the holder.
+    Reminder(Box<Job>),
+}
+
+/// A home finds out who holds its jobs, and takes back those that nobody does.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Roll {
+    pub number: u64,
+    /// No job of this home changes hands until it is closed.
+    pub is_open: bool,
+    /// What these regions hold of this home's is void. Each stays here until it has answered.
+    pub lost: BTreeSet<RegionName>,
+    /// New each time that the home is restored from a backup.
+    pub incarnation: u64,
+    /// The home has yet to find out what has happened since that backup.
+    pub is_recovering: bool,
 }
 
 /// US dollars. The fleet's include the teams', and what idle nodes and datasets cost.
@@ -72,6 +93,9 @@ pub enum PeerKey {
     Ended(JobId, TeamName),
     Usage,
     Spending,
+    Roll,
+    Present,
+    Reminder(JobId),
 }
 
 impl Entry for PeerEntry {
@@ -88,12 +112,16 @@ impl Entry for PeerEntry {
             Self::Ended { job, team, .. } => PeerKey::Ended(job.clone(), team.clone()),
             Self::Usage(_) => PeerKey::Usage,
             Self::Spending(_) => PeerKey::Spending,
+            Self::Roll(_) => PeerKey::Roll,
+            Self::Present { .. } => PeerKey::Present,
+            Self::Reminder(job) => PeerKey::Reminder(job.id.clone()),
         }
     }
 
     fn size_bound(&self) -> usize {
         match self {
-            Self::Offer(job) => job.spec.size_bound() + job.progress.size_bound(),
+            Self::Roll(Roll { lost, .. }) | Self::Present { lost, .. } => 256 + 50 * lost.len(),
+            Self::Offer(job) | Self::Reminder(job) => job.spec.size_bound() + job.progress.size_bound(),
             Self::Status { progress, .. } => progress.size_bound(),
             Self::Usage(rows) => 400 * rows.len(),
             Self::Spending(sums) => 256 + 80 * (sums.spent.teams.len() + sums.committed.teams.len()),
@@ -140,6 +168,10 @@ pub enum Reply {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Preparation {
+    /// The files are arriving, and this many bytes have.
+    Copying {
+        bytes: u64,
+    },
     /// Room is held, and the inputs and this checkpoint are verified in the target's store.
     Ready {
         checkpoint: Option<FileSet>,

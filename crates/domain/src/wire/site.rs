@@ -28,6 +28,8 @@ pub enum ClusterOrder {
         node: NodeName,
         wanted: bool,
     },
+    /// The region has been restored. Find out what runs and what is rented, and change none of it.
+    Survey,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +41,7 @@ pub enum OrderKey {
     Claim(JobId),
     Attempt(JobId),
     Lease(NodeName),
+    Survey,
 }
 
 impl Entry for ClusterOrder {
@@ -52,6 +55,7 @@ impl Entry for ClusterOrder {
             Self::Claim(claim) => OrderKey::Claim(claim.job.clone()),
             Self::Attempt(attempt) => OrderKey::Attempt(attempt.run.attempt.job.clone()),
             Self::Lease { node, .. } => OrderKey::Lease(node.clone()),
+            Self::Survey => OrderKey::Survey,
         }
     }
 
@@ -62,7 +66,7 @@ impl Entry for ClusterOrder {
             Self::Ranking(ranking) => 100 * (1 + ranking.turns.len() + ranking.surplus.len()),
             Self::Closures(closures) => 256 * (1 + closures.len()),
             Self::Candidate(_) => 6144,
-            Self::Lease { .. } => 512,
+            Self::Lease { .. } | Self::Survey => 512,
         }
     }
 }
@@ -229,11 +233,30 @@ impl Entry for RankOrder {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClusterFact {
-    Answer { job: JobId, ticket: u64, verdict: Verdict },
-    Node { node: NodeName, state: NodeState },
-    Busy { node: NodeName, gpus: Gpus },
+    Answer {
+        job: JobId,
+        ticket: u64,
+        verdict: Verdict,
+    },
+    Node {
+        node: NodeName,
+        state: NodeState,
+    },
+    Busy {
+        node: NodeName,
+        gpus: Gpus,
+    },
     Rank(RankStatus),
     Market(Market),
+    /// In a survey: a rank that has started on this node, as it was ordered.
+    Found {
+        node: NodeName,
+        order: Box<RankOrder>,
+    },
+    /// In a survey: the provider has this node.
+    Listed(NodeName),
+    /// Every node has said what it runs, or has had its time.
+    Surveyed,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -244,6 +267,9 @@ pub enum FactKey {
     Busy(NodeName),
     Rank(AttemptId, u16),
     Market,
+    Found(AttemptId, u16),
+    Listed(NodeName),
+    Surveyed,
 }
 
 impl Entry for ClusterFact {
@@ -256,6 +282,9 @@ impl Entry for ClusterFact {
             Self::Busy { node, .. } => FactKey::Busy(node.clone()),
             Self::Rank(status) => FactKey::Rank(status.attempt.clone(), status.rank),
             Self::Market(_) => FactKey::Market,
+            Self::Found { order, .. } => FactKey::Found(order.key(), order.rank),
+            Self::Listed(node) => FactKey::Listed(node.clone()),
+            Self::Surveyed => FactKey::Surveyed,
         }
     }
 
@@ -266,6 +295,7 @@ impl Entry for ClusterFact {
             }
             Self::Node { state: NodeState::Ready(hardware), .. } => hardware.size_bound(),
             Self::Rank(_) => RankStatus::SIZE_BOUND,
+            Self::Found { order, .. } => order.size_bound(),
             _ => 512,
         }
     }
@@ -350,6 +380,8 @@ pub enum NodeFact {
     /// Its devices' utilisation, added up.
     Busy(Gpus),
     Rank(RankStatus),
+    /// Of a rank that has started, until a cluster that has restarted has given its own orders. Its region may have none.
+    Order(Box<RankOrder>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -358,6 +390,7 @@ pub enum NodeKey {
     Hardware,
     Busy,
     Rank(AttemptId),
+    Order(AttemptId),
 }
 
 impl Entry for NodeFact {
@@ -368,11 +401,16 @@ impl Entry for NodeFact {
             Self::Hardware(_) => NodeKey::Hardware,
             Self::Busy(_) => NodeKey::Busy,
             Self::Rank(status) => NodeKey::Rank(status.attempt.clone()),
+            Self::Order(order) => NodeKey::Order(order.key()),
         }
     }
 
     fn size_bound(&self) -> usize {
-        if let Self::Hardware(hardware) = self { hardware.size_bound() } else { RankStatus::SIZE_BOUND }
+        match self {
+            Self::Hardware(hardware) => hardware.size_bound(),
+            Self::Order(order) => order.size_bound(),
+            Self::Busy(_) | Self::Rank(_) => RankStatus::SIZE_BOUND,
+        }
     }
 }
 

@@ -100,7 +100,7 @@ async fn connect(
 
 /// A way to call regions as `address`, once it is connected.
 pub(super) async fn relay_as(agent: &AgentFile, address: Address) -> Result<Relay, Error> {
-    Ok(Relay { nats: bus::connect(agent, &address).await?, from: address })
+    Ok(Relay::new(bus::connect(agent, &address).await?, address))
 }
 
 pub(super) async fn ping(findings: &mut Findings, relay: &Relay, region: &RegionName, mend: &str) {

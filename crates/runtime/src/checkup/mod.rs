@@ -78,14 +78,14 @@ impl Findings {
     }
 }
 
-/// `state` is the agent's `--dir`, if it is known.
+/// `state` is the agent's `--dir`, if it is known. Returns whether NATS took its login.
 pub async fn check_agent(
     findings: &mut Findings,
     folder: &Path,
     agent: &AgentFile,
     state: Option<&Path>,
     is_emulated: bool,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let nats = check_login(findings, &agent.nats, &Permissions::of_agent(&agent.role).subscribe).await;
     match &agent.role {
         Role::Global => {}
@@ -95,5 +95,5 @@ pub async fn check_agent(
             node::check(findings, agent, nats, (region, cluster, name), state, is_emulated).await?
         }
     }
-    Ok(())
+    Ok(nats)
 }

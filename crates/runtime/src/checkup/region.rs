@@ -31,11 +31,10 @@ pub(super) async fn check(
         }
     }
     let store = match (&spec.store, state) {
-        (Some(url), _) => Some((url.clone(), RegionStore::in_bucket(url, &spec.name))),
+        (Some(place), _) => Some((place.clone(), RegionStore::open(spec, Path::new(""), false))),
         (None, state) => state
-            .map(|state| state.join("store"))
-            .filter(|folder| folder.exists())
-            .map(|folder| (folder.display().to_string(), RegionStore::in_folder(&folder))),
+            .filter(|state| state.join("store").exists())
+            .map(|state| (state.join("store").display().to_string(), RegionStore::open(spec, state, false))),
     };
     if let Some((place, store)) = store {
         match async { store.map_err(|error| error.to_string())?.probe().await.map_err(|error| error.to_string()) }.await {

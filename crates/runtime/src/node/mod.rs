@@ -100,7 +100,7 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     let (stored, address) = (folder.load()?, Address::Node(region.clone(), name.clone()));
     let bus = Bus::connect(&agent, &address).await?;
     // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
-    let relay = Relay { nats: bus::connect(&agent, &address).await?, from: address.clone() };
+    let relay = Relay::new(bus::connect(&agent, &address).await?, address.clone());
     let (settings, policies) = settings::follow(&relay, &region, &cluster, &folder).await;
 
     let mut inventory = Inventory::open(&folder, options.devices, options.is_emulated, settings.clone())?;

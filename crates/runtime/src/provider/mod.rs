@@ -43,14 +43,8 @@ impl Provider {
         is_emulated: bool,
     ) -> Result<Self, Error> {
         let remote = if is_emulated { None } else { Remote::open(site, cluster)? };
-        let local = || {
-            LocalProvider::new(
-                state,
-                cluster,
-                site.folder.join(Site::NODES).join(cluster.name.as_str()),
-                program.into(),
-            )
-        };
+        let local =
+            || LocalProvider::new(state, cluster, site.login_of_leases(&cluster.name), program.into());
         Ok(remote.map_or_else(|| Self::Local(local()), |remote| Self::Remote(remote.into())))
     }
 
@@ -71,7 +65,7 @@ impl Provider {
 
 impl Remote {
     pub fn open(site: &Site, cluster: &topology::Cluster) -> Result<Option<Self>, Error> {
-        let login = || AgentFile::read(&site.folder.join(Site::NODES).join(cluster.name.as_str()));
+        let login = || AgentFile::read(&site.login_of_leases(&cluster.name));
         Ok(match cluster.provider.clone() {
             None | Some(topology::Provider::Local {}) => None,
             Some(topology::Provider::Kubernetes(spec)) => {

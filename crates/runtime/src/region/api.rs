@@ -1,24 +1,29 @@
 //! The public API: reads requests, takes them to the region that can answer, and writes the replies.
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_nats::HeaderMap;
 use async_nats::service::{Service, ServiceExt};
 use bytes::Bytes;
 use futures::StreamExt;
 use sunward_domain::api::{
-    self, ApiError, CHUNK_HEADER, Caller, Chunks, ErrorCode, ExecRequest, Failure, FleetRequest,
-    GetChunkRequest, JobRequest, JobStatus, ModeRequest, Preview, ReclaimRequest, RegionRequest,
-    SubmitRequest, Verb,
+    self, ApiError, BackupRequest, CHUNK_HEADER, Caller, Chunks, ErrorCode, ExecRequest, Failure,
+    FleetRequest, GetChunkRequest, JobRequest, JobStatus, LostRequest, ModeRequest, Preview, ReclaimRequest,
+    RegionRequest, SubmitRequest, Verb,
 };
+use sunward_domain::policy::Team;
 use sunward_domain::{JobId, Policy, RegionName, TeamName, Topology};
 use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
 use sunward_scheduler::region::{Event, Request, Response};
 use tokio::sync::{Semaphore, watch};
 
 use super::audit::AuditLog;
+use super::backups::Keeper;
+use super::limits::{self, Rates};
 use super::store::RegionStore;
 use super::survey::Cursor;
 use super::worker::Replies;
@@ -38,6 +43,8 @@ pub(super) struct Api {
     pub policies: watch::Receiver<Arc<Policy>>,
     pub site: PathBuf,
     audit: Rc<AuditLog>,
+    backups: Rc<Keeper>,
+    rates: Rc<RefCell<Rates>>,
     mailbox: Mailbox<Event>,
     replies: Replies,
     pub store: RegionStore,
@@ -61,12 +68,25 @@ impl Api {
         replies: Replies,
         store: RegionStore,
         relay: Relay,
-        audit: AuditLog,
+        (audit, backups): (AuditLog, Rc<Keeper>),
     ) -> Result<Self, Error> {
         let (region, topology, site) =
             (site.region()?.name.clone(), site.topology.clone(), site.folder.clone());
         let (audit, manifests) = (audit.into(), Semaphore::new(2).into());
-        Ok(Self { region, topology, policies, site, audit, mailbox, replies, store, relay, manifests })
+        Ok(Self {
+            region,
+            topology,
+            policies,
+            site,
+            audit,
+            backups,
+            rates: Rc::default(),
+            mailbox,
+            replies,
+            store,
+            relay,
+            manifests,
+        })
     }
 
     /// Serves for as long as the returned service is kept.
@@ -103,7 +123,7 @@ impl Api {
             .strip_prefix(&caller.inbox_prefix(&self.region))
             .filter(|rest| rest.starts_with('.'))?;
         let verb = verb.parse::<Verb>().map_err(|error| ErrorCode::InvalidRequest.because(error));
-        let reply = match verb.clone() {
+        let reply = match self.count_request(&caller).and(verb.clone()) {
             Ok(verb) if is_admitted => {
                 self.handle_and_record(&caller, verb, message.payload.clone(), 0).await
             }
@@ -122,6 +142,17 @@ impl Api {
             .ok()
     }
 
+    /// At the region where it enters, so that one caller cannot crowd out the others there.
+    fn count_request(&self, caller: &Caller) -> Result<(), ApiError> {
+        let Caller::Member(member) = caller else { return Ok(()) };
+        let per_second = self
+            .policies
+            .borrow()
+            .team(&member.team)
+            .map_or_else(Team::default_requests_per_second, |team| team.requests_per_second);
+        self.rates.borrow_mut().admit(caller, per_second, Instant::now())
+    }
+
     pub async fn handle_and_record(
         &self,
         caller: &Caller,
@@ -136,9 +167,8 @@ impl Api {
 
     async fn handle(&self, caller: &Caller, verb: Verb, body: Bytes, hops: u8) -> Result<Bytes, ApiError> {
         let json = if body.is_empty() { b"{}" } else { &body[..] };
-        // Serde would take a list of the fields too, of which the audit log could make nothing.
-        if verb != Verb::PutChunk && !json.trim_ascii_start().starts_with(b"{") {
-            return Err(ErrorCode::InvalidRequest.because("a request must be a JSON object"));
+        if verb != Verb::PutChunk {
+            limits::check_shape(json)?;
         }
         let id = || from_json(json).map(|JobRequest { id }| id);
         let request = match verb {
@@ -161,13 +191,29 @@ impl Api {
             Verb::Fleet if hops > 0 => Request::Overview,
             Verb::Fleet => {
                 let FleetRequest {} = from_json(json)?;
-                return Ok(to_json(&self.fleet(caller).await));
+                return Ok(to_json(&self.fleet(caller, verb, body).await));
+            }
+            Verb::Lost => {
+                let LostRequest { region } = from_json(json)?;
+                caller.check_operator().and_then(|()| self.check_region(&region))?;
+                if hops == 0 {
+                    return Ok(to_json(&self.fleet(caller, verb, body).await));
+                }
+                Request::DeclareLost(region)
+            }
+            Verb::Backup => {
+                let BackupRequest { region, now } = from_json(json)?;
+                caller.check_operator()?;
+                region.iter().try_for_each(|region| self.check_region(region))?;
+                return match region.filter(|region| *region != self.region) {
+                    Some(region) => self.forward(&region, caller, verb, body, hops).await,
+                    None => Ok(to_json(&self.backups.status(now).await?)),
+                };
             }
             Verb::Price => Request::Price(from_json(json)?),
             Verb::Plan => {
                 let RegionRequest { region } = from_json(json)?;
-                let known = region.iter().try_for_each(|region| self.topology.known_region(region).map(drop));
-                known.map_err(|problem| ErrorCode::NotFound.because(problem))?;
+                region.iter().try_for_each(|region| self.check_region(region))?;
                 if hops == 0 {
                     return Ok(to_json(&self.plan(caller, verb, body).await));
                 }
@@ -214,7 +260,36 @@ impl Api {
             Response::Whereabouts(place) => self.exec(place, from_json(json)?).await?,
             Response::Kept(reply) => to_json(&reply),
             Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
+            Response::AskAround(regions) => self.ask_around(&regions, caller, verb, body, hops).await?,
         })
+    }
+
+    fn check_region(&self, region: &RegionName) -> Result<(), ApiError> {
+        self.topology.known_region(region).map(drop).map_err(|problem| ErrorCode::NotFound.because(problem))
+    }
+
+    /// The answer of whichever holds the job. None of them passes the question on.
+    async fn ask_around(
+        &self,
+        regions: &[RegionName],
+        caller: &Caller,
+        verb: Verb,
+        body: Bytes,
+        hops: u8,
+    ) -> Result<Bytes, ApiError> {
+        let asked = regions.iter().filter(|_| hops < MAX_HOPS);
+        let answers = futures::future::join_all(
+            asked.map(|region| self.forward(region, caller, verb, body.clone(), MAX_HOPS - 1)),
+        )
+        .await;
+        let unheld = || {
+            Err(ErrorCode::Unavailable
+                .because("the job's home has been declared lost, and no region that answers holds the job"))
+        };
+        answers
+            .into_iter()
+            .find(|answer| answer.as_ref().err().is_none_or(|error| error.code != ErrorCode::Unavailable))
+            .unwrap_or_else(unheld)
     }
 
     pub async fn ask(&self, caller: &Caller, request: Request) -> Result<Response, ApiError> {

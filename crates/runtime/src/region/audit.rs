@@ -17,7 +17,7 @@ const FILE_BYTES: u64 = 16 << 20;
 const FILES_KEPT: u64 = 64;
 const BYTES_PER_PAGE: u64 = 512 << 10;
 /// All that is kept of a request. Anything else might hold a secret.
-const DETAILS: [&str; 15] = [
+const DETAILS: [&str; 16] = [
     "id",
     "rank",
     "to",
@@ -33,6 +33,7 @@ const DETAILS: [&str; 15] = [
     "nodes",
     "reset",
     "mode",
+    "region",
 ];
 
 pub(super) struct AuditLog {
@@ -80,6 +81,7 @@ impl AuditLog {
             | Verb::Undrain
             | Verb::Reclaim
             | Verb::Price
+            | Verb::Lost
             | Verb::Mode => fields(request),
             Verb::Exec => match fields(request) {
                 fields if fields.get("step").is_some_and(|step| step.get("open").is_some()) => fields,

@@ -1,8 +1,9 @@
 //! Reads a job's logs in order: attempt by attempt, each from the region that ran it.
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::AttemptId;
 use sunward_domain::api::{ApiError, AttemptStatus, Caller, ErrorCode, LogPage, LogPart, LogsRequest};
+use sunward_domain::{AttemptId, RegionName};
+use sunward_scheduler::region::{Request, Response};
 
 use super::api::{Api, store_failure};
 use super::store::RegionStore;
@@ -46,9 +47,20 @@ impl Api {
             });
         };
         offsets.resize(attempt.nodes.into(), 0);
-        let log =
-            LogId { team: job.summary.team.clone(), attempt: AttemptId { job: id, number: attempt.number } };
-        let read = self.read_attempt(log, attempt, offsets).await?;
+        let log = LogId {
+            team: job.summary.team.clone(),
+            attempt: AttemptId { job: id, number: attempt.number, placed_at: attempt.started_at },
+        };
+        let read = match self.read_attempt(log, attempt, offsets).await {
+            Err(_) if attempt.outcome.is_some() && self.is_lost(caller, &attempt.region).await => {
+                let text = format!(
+                    "sunward: this attempt's output is in {}, which has been declared lost\n",
+                    attempt.region
+                );
+                LogRead { texts: vec![(0, text)], ..LogRead::default() }
+            }
+            read => read?,
+        };
         let part =
             |(rank, text)| LogPart { attempt: attempt.number, region: attempt.region.clone(), rank, text };
         let parts = read.texts.into_iter().map(part).collect();
@@ -68,6 +80,10 @@ impl Api {
             more,
             done: job.summary.terminal && !more,
         })
+    }
+
+    async fn is_lost(&self, caller: &Caller, region: &RegionName) -> bool {
+        matches!(self.ask(caller, Request::Overview).await, Ok(Response::Overview(own)) if own.lost.contains(region))
     }
 
     async fn read_attempt(
@@ -158,7 +174,7 @@ mod tests {
         let store = RegionStore::in_folder(folder.path()).unwrap();
         let log = LogId {
             team: "t".parse().unwrap(),
-            attempt: AttemptId { job: "r-1".parse().unwrap(), number: 1 },
+            attempt: AttemptId { job: "r-1".parse().unwrap(), number: 1, placed_at: Default::default() },
         };
         let text = "日本語".repeat(50_000);
         for (page, number) in text.as_bytes().chunks(LOG_PAGE_BYTES as usize).zip(0..) {

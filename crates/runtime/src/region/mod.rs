@@ -2,18 +2,24 @@
 
 mod api;
 mod audit;
+mod backup_file;
+mod backups;
 mod collector;
 mod inside;
 mod journal;
+mod limits;
 mod logs;
 mod prefetch;
 mod relay_server;
+mod shelves;
 mod store;
 mod survey;
+pub mod upkeep;
 mod worker;
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
 use sunward_domain::carbon::Intensity;
@@ -26,7 +32,9 @@ use sunward_scheduler::region::{Event, Region};
 
 use self::api::Api;
 use self::audit::AuditLog;
+use self::backups::Keeper;
 use self::journal::Journal;
+use self::shelves::Shelf;
 use self::worker::{Replies, Worker};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
@@ -36,6 +44,7 @@ use crate::{Error, Site, claim_folder};
 
 pub(crate) use self::store::RegionStore;
 
+const LOCK: &str = "region.lock";
 const READ_CARBON_EVERY: Duration = Duration::from_secs(15 * 60);
 
 pub struct RegionOptions {
@@ -56,12 +65,13 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
         (site.region()?, std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(Site::CARBON));
     let carbon = carbon_file.as_deref().map(Intensity::read).transpose()?;
-    let _lock = claim_folder(&state, &state.join("region.lock"))?;
+    let _lock = claim_folder(&state, &state.join(LOCK))?;
+    let (journal, stored) = Journal::open(&state, &spec.name)?;
     // Jobs of local leases pass through the state folder, so all that it holds is in closed ones.
-    for folder in ["records", "store", "models", "audit", "prefetch"].map(|name| state.join(name)) {
+    for folder in ["models", "audit", "prefetch"].map(|name| state.join(name)) {
         make_private_folder(&folder).map_err(Error::at(&folder))?;
     }
-    let (journal, stored) = Journal::open(&state, &spec.name)?;
+
     for (node, lease) in stored
         .leases
         .iter()
@@ -72,14 +82,14 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
             lease.cluster
         );
     }
-    let store = match spec.store.as_ref().filter(|_| !options.is_emulated) {
-        Some(url) => RegionStore::in_bucket(url, &spec.name)?,
-        None => RegionStore::in_folder(&state.join("store"))?,
-    };
+    let store = RegionStore::open(spec, &state, options.is_emulated)?;
+    if stored.counters.session == 0 {
+        refuse_if_backed_up(&store, &state).await?;
+    }
     let (address, clock) = (Address::Region(spec.name.clone()), Clock::start());
     let bus = Bus::connect(&site.agent, &address).await?;
     // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
-    let relay = Relay { nats: bus::connect(&site.agent, &address).await?, from: address.clone() };
+    let relay = Relay::new(bus::connect(&site.agent, &address).await?, address.clone());
 
     let region =
         Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
@@ -101,7 +111,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     let mut senders = bus::regions(&site.topology, Some(&spec.name));
     senders.extend([bus::own_site(&spec.name), Address::Global.to_string()]);
     let mailbox = Wiring { address, senders: senders.clone(), bus: &bus, clock, policies: policies.clone() }
-        .start(region, journal, measure, worker)
+        .start(region, journal.clone(), measure, worker)
         .await?;
     mailbox.tell(Event::History(options.history));
     if let Some((file, intensity)) = carbon_file.zip(carbon) {
@@ -122,12 +132,30 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
         wiring.start(machine, NoDisk, |_| {}, |mailbox| provider.serve(mailbox)).await?;
     }
 
-    let api = Api::new(site, policies, mailbox, replies, store, relay, AuditLog::open(&state)?)?;
+    let keeper = Rc::new(Keeper::new(spec.name.clone(), journal, store.shelves(), &state, clock));
+    let books = (AuditLog::open(&state)?, keeper.clone());
+    let api = Api::new(site, policies.clone(), mailbox, replies, store, relay, books)?;
+    actix::spawn(async move { keeper.keep_backing_up(policies).await });
     actix::spawn(collector::keep_collecting(api.clone()));
     relay_server::serve(api.clone(), &senders).await?;
     let _service = api.serve(&bus.nats).await?;
     tracing::info!("region {} is serving", spec.name);
     std::future::pending().await
+}
+
+/// A region that began anew would give its ids out again, and kill the jobs that it no longer knows.
+async fn refuse_if_backed_up(store: &RegionStore, state: &Path) -> Result<(), Error> {
+    let backups = store.shelves().list(Shelf::Backups).await;
+    let backups = backups
+        .inspect_err(|error| tracing::warn!("cannot tell whether this new region has backups: {error}"));
+    match backups.unwrap_or_default().pop() {
+        None => Ok(()),
+        Some(newest) => Err(Error::Config(format!(
+            "{} has no record, but the region's store has a backup of {}; run `sunward record restore`, or correct --dir",
+            state.display(),
+            newest.taken_at
+        ))),
+    }
 }
 
 fn follow_carbon(file: &Path, first: Intensity, region: &Mailbox<Event>) {

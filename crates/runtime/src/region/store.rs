@@ -14,10 +14,11 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
-use sunward_domain::{Digest, FileSet, JobId, RegionName, TeamName};
+use sunward_domain::{Digest, FileSet, JobId, RegionName, TeamName, topology};
 use sunward_files::{Error, Store};
 use tokio::sync::Mutex;
 
+use super::shelves::Shelves;
 use crate::relay::LogId;
 
 const LOOKUPS_AT_ONCE: usize = 32;
@@ -76,14 +77,35 @@ impl RegionStore {
         Self { objects: Arc::new(objects), condemned: Arc::default() }
     }
 
-    pub fn in_folder(folder: &std::path::Path) -> Result<Self, crate::Error> {
-        std::fs::create_dir_all(folder).map_err(crate::Error::at(folder))?;
+    /// An emulated region keeps its files beside its record, whatever its topology says.
+    pub fn open(
+        region: &topology::Region,
+        state: &std::path::Path,
+        is_emulated: bool,
+    ) -> Result<Self, crate::Error> {
+        match region.store.as_ref().filter(|_| !is_emulated) {
+            Some(folder) if folder.starts_with('/') => {
+                Self::in_folder(&std::path::Path::new(folder).join(region.name.as_str()))
+            }
+            Some(url) => Self::in_bucket(url, &region.name),
+            None => sunward_executor::let_pass(state)
+                .map_err(crate::Error::at(state))
+                .and_then(|()| Self::in_folder(&state.join("store"))),
+        }
+    }
+
+    pub(super) fn shelves(&self) -> Shelves {
+        Shelves(self.objects.clone())
+    }
+
+    pub(super) fn in_folder(folder: &std::path::Path) -> Result<Self, crate::Error> {
+        sunward_executor::make_private_folder(folder).map_err(crate::Error::at(folder))?;
         let local = LocalFileSystem::new_with_prefix(folder).map_err(crate::Error::at(folder))?;
         Ok(Self::new(local.with_fsync(true).with_automatic_cleanup(true)))
     }
 
     /// Under the region's name, so that regions can share a bucket. Credentials come from the environment.
-    pub fn in_bucket(url: &str, region: &RegionName) -> Result<Self, crate::Error> {
+    fn in_bucket(url: &str, region: &RegionName) -> Result<Self, crate::Error> {
         sunward_client::install_tls();
         let (scheme, place) = url.split_once("://").unwrap_or_default();
         let (bucket, path) = place.split_once('/').unwrap_or((place, ""));
@@ -191,7 +213,8 @@ fn chunk_path(team: &TeamName, digest: Digest) -> Path {
 }
 
 fn log_path(LogId { team, attempt }: &LogId, rank: u16, page: u64) -> Path {
-    format!("v1/{team}/logs/{}/{}/{rank}-{page}", attempt.job, attempt.number).into()
+    format!("v1/{team}/logs/{}/{}-{}/{rank}-{page}", attempt.job, attempt.number, attempt.placed_at.millis())
+        .into()
 }
 
 fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {
@@ -202,7 +225,7 @@ fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {
 }
 
 /// The details name the bucket and the login, and are not for users.
-fn unavailable(error: object_store::Error) -> Error {
+pub(super) fn unavailable(error: impl std::fmt::Display) -> Error {
     tracing::warn!("the store failed: {error}");
     Error::Unavailable("an operator finds why in the region's log".into())
 }
@@ -227,13 +250,35 @@ impl Store for TeamStore {
     }
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error> {
-        self.objects.read(&chunk_path(&self.team, digest)).await?.ok_or(Error::Missing(digest))
+        let path = chunk_path(&self.team, digest);
+        let chunk = self.objects.read(&path).await?.ok_or(Error::Missing(digest))?;
+        // Its reader will refuse it. Left there, it would pass for a part of every later checkpoint with that content.
+        if sunward_files::digest(&chunk) != digest {
+            tracing::error!("{path} is damaged, and is moved to damaged/");
+            if_found(
+                self.objects.objects.rename(&path, &format!("damaged/{}/{digest}", self.team).into()).await,
+            )?;
+        }
+        Ok(chunk)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_damaged_chunk_is_asked_for_again_once_it_has_been_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let (team, digest) = ("t".parse().unwrap(), sunward_files::digest(b"weights"));
+        let store = RegionStore::in_folder(folder.path()).unwrap().of(&team);
+        store.put("weights".into()).await.unwrap();
+        std::fs::write(folder.path().join(chunk_path(&team, digest).as_ref()), "weighs").unwrap();
+
+        store.get(digest).await.unwrap();
+
+        assert_eq!(store.missing(&[digest]).await.unwrap(), [digest]);
+    }
 
     #[tokio::test]
     async fn a_chunk_goes_only_if_two_sweeps_find_no_use_for_it_and_nobody_asks_between_them() {

@@ -69,8 +69,8 @@ impl Api {
         (answers, unreachable)
     }
 
-    pub(super) async fn fleet(&self, caller: &Caller) -> Fleet {
-        let (answers, unreachable) = self.ask_all(caller, Verb::Fleet, Bytes::new()).await;
+    pub(super) async fn fleet(&self, caller: &Caller, verb: Verb, body: Bytes) -> Fleet {
+        let (answers, unreachable) = self.ask_all(caller, verb, body).await;
         Fleet { regions: answers.into_iter().map(|(_, status)| status).collect(), unreachable }
     }
 

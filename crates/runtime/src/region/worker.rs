@@ -5,18 +5,24 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::mpsc;
+use std::time::Duration;
 
+use sunward_domain::JobId;
 use sunward_domain::api::ApiError;
 use sunward_domain::demand::{ForecastRequest, Notice};
 use sunward_forecast::Forecaster;
 use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Task};
 use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use super::prefetch;
 use super::store::RegionStore;
 use crate::driver::{Clock, Mailbox};
 use crate::relay::{Relay, through_outages};
 
+const TELL_PROGRESS_EVERY: Duration = Duration::from_secs(2);
+
+type Copying = (JobId, JoinHandle<()>);
 type Reply = Result<Response, ApiError>;
 
 /// Requests that the machine has yet to answer.
@@ -54,6 +60,7 @@ pub(super) struct Worker {
     clock: Clock,
     state: PathBuf,
     forecasts: mpsc::Sender<ForecastRequest>,
+    copies: Rc<RefCell<Vec<Copying>>>,
 }
 
 impl Worker {
@@ -69,14 +76,17 @@ impl Worker {
         let (forecasts, requests) = mpsc::channel();
         let region = mailbox.clone();
         std::thread::spawn(move || forecast(forecaster, &requests, &region));
-        Self { mailbox, replies, store, relay, clock, state, forecasts }
+        Self { mailbox, replies, store, relay, clock, state, forecasts, copies: Rc::default() }
     }
 
     pub fn start(&self, task: Task) {
         match task {
             Task::Reply { token, response } => self.replies.answer(token, response),
             Task::Seal(seal) => _ = actix::spawn(self.clone().seal(seal)),
-            Task::Copy(copy) => _ = actix::spawn(self.clone().copy(copy)),
+            Task::Copy(copy) => self.begin_copy(copy),
+            Task::DropCopies(job) => {
+                self.copies.borrow().iter().filter(|(own, _)| *own == job).for_each(|(_, task)| task.abort())
+            }
             Task::Fetch(fetch) => _ = actix::spawn(self.clone().fetch(fetch)),
             Task::Forecast(request) => _ = self.forecasts.send(request),
             Task::Announce(notice) => announce(&notice),
@@ -98,16 +108,32 @@ impl Worker {
         self.mailbox.tell(Event::Fetched { dataset: fetch.dataset, result });
     }
 
-    async fn copy(self, CopyFiles { job, team, from, files, until }: CopyFiles) {
+    fn begin_copy(&self, copy: CopyFiles) {
+        let mut copies = self.copies.borrow_mut();
+        copies.retain(|(_, task)| !task.is_finished());
+        copies.push((copy.job.clone(), actix::spawn(self.clone().copy(copy))));
+    }
+
+    async fn copy(self, CopyFiles { job, team, from, files, patience }: CopyFiles) {
         let (source, target) = (self.relay.store(&from, &team), self.store.of(&team));
         let copying = through_outages(async || {
             sunward_files::copy(&source, &target, files).await?;
             // The first chunks of a very slow copy may have been collected by now.
             sunward_files::verify(&target, files).await
         });
-        let result = match tokio::time::timeout((until - self.clock.now()).to_std(), copying).await {
-            Ok(result) => result.map_err(|error| error.to_string()),
-            Err(_) => Err(format!("they did not arrive from {from} in time")),
+        let watching = async {
+            let (mut told, mut told_at) = (0, self.clock.now());
+            while self.clock.now() < told_at + patience {
+                tokio::time::sleep(TELL_PROGRESS_EVERY).await;
+                if source.bytes_read() > told {
+                    (told, told_at) = (source.bytes_read(), self.clock.now());
+                    self.mailbox.tell(Event::Copying { job: job.clone(), bytes: told });
+                }
+            }
+        };
+        let result = tokio::select! {
+            result = copying => result.map_err(|error| error.to_string()),
+            () = watching => Err(format!("nothing of them arrived from {from} for {}", patience.rounded())),
         };
         self.mailbox.tell(Event::Copied { job, files, result });
     }

@@ -48,6 +48,10 @@ impl Leases {
         self.leases.remove(node);
     }
 
+    pub fn knows(&self, node: &NodeName) -> bool {
+        self.leases.contains_key(node)
+    }
+
     pub fn is_live(&self, node: &NodeName) -> bool {
         self.leases.get(node).is_some_and(|lease| lease.phase != Phase::Gone)
     }

@@ -7,6 +7,7 @@ mod preemption;
 mod proposals;
 mod roster;
 mod round;
+mod survey;
 
 use std::convert::Infallible;
 
@@ -20,6 +21,7 @@ use sunward_domain::{Duration, JobId, NodeName, Policy, RegionName, Timestamp, t
 use self::leases::Leases;
 use self::proposals::Proposals;
 use self::roster::Roster;
+use self::survey::Survey;
 use crate::floor::{Floor, Standing, Tenant, TenantId};
 use crate::link::{Change, Link};
 use crate::{Effects, Input, Machine};
@@ -61,6 +63,7 @@ pub struct Cluster {
     proposals: Proposals,
     roster: Roster,
     leases: Leases,
+    survey: Option<Survey>,
     market: Market,
     backfill: Backfill,
     heartbeat: Duration,
@@ -87,6 +90,7 @@ impl Cluster {
             proposals: Proposals::default(),
             roster: Roster::new(session, &policy.timing),
             leases: Leases::default(),
+            survey: None,
             market: Market { nodes: spec.nodes, usd_per_gpu_hour: spec.list_rent() },
             spec,
             backfill: policy.queue.backfill,
@@ -120,9 +124,11 @@ impl Cluster {
                     self.follow_lease(node, wanted, was_synced)
                 }
                 (Some(ClusterOrder::Lease { node, .. }), None) => self.forget_lease(node),
+                (_, Some(ClusterOrder::Survey)) => self.begin_survey(),
                 (_, None) => {}
             }
         }
+        self.end_survey_if_told();
         if !was_synced && self.link.is_synced() {
             self.link.set(ClusterFact::Market(self.market));
             self.sweep();
@@ -139,6 +145,12 @@ impl Cluster {
         for (slot, rank) in order.slots.iter().zip(0..) {
             self.roster
                 .order(&slot.node, RankOrder { run: order.run.clone(), rank, gpus: slot.gpus.clone() });
+            // A rank that was adopted has spoken before it was ordered.
+            if let Some(status) =
+                self.roster.status(&slot.node, &order.run.attempt).filter(|status| status.rank == rank)
+            {
+                self.link.set(ClusterFact::Rank(status.clone()));
+            }
         }
     }
 
@@ -204,6 +216,7 @@ impl Cluster {
         self.roster.forget(&node);
         self.floor.close(&node);
         self.link.remove(FactKey::Busy(node.clone()));
+        self.link.remove(FactKey::Listed(node.clone()));
         self.link.remove(FactKey::Node(node));
     }
 
@@ -213,6 +226,9 @@ impl Cluster {
             if self.link.is_synced() {
                 self.link.set(ClusterFact::Market(market));
             }
+        }
+        if let Event::Listed(nodes) = &event {
+            self.survey_listing(nodes);
         }
         for node in self.leases.hear(event, &mut self.out.tasks) {
             self.report_node(node, NodeState::Gone);
@@ -231,6 +247,7 @@ impl Cluster {
                     self.link.set(ClusterFact::Rank(status))
                 }
                 NodeFact::Busy(gpus) => self.link.set(ClusterFact::Busy { node: node.clone(), gpus }),
+                NodeFact::Order(order) => self.survey_rank(&node, order),
                 NodeFact::Rank(_) | NodeFact::Hardware(_) => {}
             }
         }
@@ -265,7 +282,14 @@ impl Cluster {
         }
         self.echoes_heard = self.echoes_heard.saturating_add(1);
         self.proposals.is_round_due |= self.echoes_heard == WARM_UP_HEARTBEATS;
-        for node in self.roster.count_silence() {
+        let silent = match &mut self.survey {
+            Some(survey) => {
+                survey.wait(self.heartbeat);
+                Vec::new()
+            }
+            None => self.roster.count_silence(),
+        };
+        for node in silent {
             if !self.leases.is_gone(&node) {
                 self.report_node(node, NodeState::Silent);
             }
@@ -294,7 +318,7 @@ impl Cluster {
         }
         // A node kills what it has no order for, so it hears nothing until the orders are all here.
         if self.link.is_synced() {
-            for (node, frame) in self.roster.flush(now) {
+            for (node, frame) in self.roster.flush(now, self.survey.is_some()) {
                 self.out.send(Address::Node(self.region.clone(), node), Message::NodeOrders(frame));
             }
             self.out.wake_by(self.roster.wake_at());
@@ -341,6 +365,7 @@ impl Machine for Cluster {
             let backfill = if self.spec.purchase.is_rented() { Backfill::Off } else { self.backfill };
             self.proposals.hold_round(now, &mut self.floor, &mut self.link, backfill, may_refuse);
         }
+        self.report_survey();
         self.flush(now);
         std::mem::take(&mut self.out)
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::policy::Timing;
-use sunward_domain::wire::{Frame, Hardware, NodeFact, NodeKey, RankOrder};
+use sunward_domain::wire::{Frame, Hardware, NodeFact, NodeKey, RankOrder, RankStatus};
 use sunward_domain::{AttemptId, Duration, NodeName, Timestamp};
 
 use crate::link::Link;
@@ -119,10 +119,24 @@ impl Roster {
         overdue.into_iter().map(|(node, _)| node.clone()).collect()
     }
 
-    pub fn flush(&mut self, now: Timestamp) -> Vec<(NodeName, Frame<RankOrder>)> {
+    pub fn status(&self, node: &NodeName, attempt: &AttemptId) -> Option<&RankStatus> {
+        match self.nodes.get(node)?.link.mirrored(&NodeKey::Rank(attempt.clone()))? {
+            NodeFact::Rank(status) => Some(status),
+            _ => None,
+        }
+    }
+
+    /// How many nodes have said all that they have to say, and how many are watched.
+    pub fn count_heard(&self) -> (usize, usize) {
+        (self.nodes.values().filter(|watch| watch.link.is_whole()).count(), self.nodes.len())
+    }
+
+    /// A node from which the orders are withheld goes on as it is.
+    pub fn flush(&mut self, now: Timestamp, withholds: bool) -> Vec<(NodeName, Frame<RankOrder>)> {
         let mut frames = Vec::new();
         self.busy.retain(|node| {
             let watch = self.nodes.get_mut(node).expect("only watched nodes are busy");
+            watch.link.is_withheld = withholds;
             frames.extend(watch.link.flush(now).map(|frame| (node.clone(), frame)));
             // A silent node is sent what it missed when it speaks again.
             watch.link.wake_at().is_some() && watch.standing != Standing::Silent

@@ -22,6 +22,8 @@ pub struct Link<Out: Entry, In: Entry> {
     mirror: Mirror<In>,
     owes_reply: bool,
     pings: bool,
+    /// The other end is heard, and told nothing.
+    pub is_withheld: bool,
     resend_at: Option<Timestamp>,
     resend_after: Duration,
 }
@@ -44,9 +46,11 @@ impl<Out: Entry, In: Entry> Link<Out, In> {
                 applied: 0,
                 unconfirmed: BTreeSet::new(),
                 is_synced: false,
+                is_complete: false,
             },
             owes_reply: true,
             pings: false,
+            is_withheld: false,
             resend_at: None,
             resend_after: FIRST_RESEND,
         }
@@ -73,6 +77,15 @@ impl<Out: Entry, In: Entry> Link<Out, In> {
     /// missing row means nothing.
     pub fn is_synced(&self) -> bool {
         self.mirror.is_synced
+    }
+
+    /// Whether the mirror is the other end's table as that stood at one moment, so that rows can be read together.
+    pub fn is_whole(&self) -> bool {
+        self.mirror.is_synced && self.mirror.is_complete
+    }
+
+    pub fn mirrored_rows(&self) -> impl Iterator<Item = &In> {
+        self.mirror.rows.values()
     }
 
     /// Asks the other end for a sign of life.
@@ -117,7 +130,7 @@ impl<Out: Entry, In: Entry> Link<Out, In> {
         if self.table.acked < self.table.head {
             self.resend_at.get_or_insert(now + self.resend_after);
         }
-        let has_news = self.peer_session != 0 && self.table.has_news();
+        let has_news = self.peer_session != 0 && !self.is_withheld && self.table.has_news();
         if !(has_news || self.owes_reply || self.pings) {
             return None;
         }
@@ -236,6 +249,8 @@ struct Mirror<E: Entry> {
     /// Rows from an earlier session that the current one has not repeated yet.
     unconfirmed: BTreeSet<E::Key>,
     is_synced: bool,
+    /// The last frame left nothing out.
+    is_complete: bool,
 }
 
 impl<E: Entry> Mirror<E> {
@@ -250,7 +265,7 @@ impl<E: Entry> Mirror<E> {
         if frame.after > self.applied || frame.upto <= self.applied {
             return changes;
         }
-        self.applied = frame.upto;
+        (self.applied, self.is_complete) = (frame.upto, frame.complete);
         for key in frame.gone {
             changes.extend(self.drop_row(&key));
         }

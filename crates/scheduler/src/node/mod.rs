@@ -254,6 +254,10 @@ impl Node {
                 true => self.link.set(NodeFact::Rank(run.status().clone())),
                 false => self.link.remove(NodeKey::Rank(id.clone())),
             }
+            match stays && !self.link.is_synced() && run.is_adoptable() {
+                true => self.link.set(NodeFact::Order(run.order().clone().into())),
+                false => self.link.remove(NodeKey::Order(id.clone())),
+            }
             stays
         });
     }

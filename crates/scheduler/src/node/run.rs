@@ -123,6 +123,10 @@ impl Run {
         &self.status
     }
 
+    pub fn is_adoptable(&self) -> bool {
+        self.status.started && !self.is_withdrawn
+    }
+
     /// Thousandths of `gpu` that this run's processes may be using.
     pub fn share_of(&self, gpu: u16) -> u64 {
         let is_using = self.phase == Phase::Running && self.order().gpus.contains(&gpu);

@@ -21,7 +21,7 @@ use crate::floor::{Occupant, Standing, Tenant, TenantId};
 /// A job that needs exactly its limit must not lose a race with it.
 const LIMIT_SLACK: Duration = Duration::seconds(1);
 /// For clocks that run at different rates, and the time that a kill takes.
-const PERMIT_MARGIN: f64 = 1.1;
+pub(super) const PERMIT_MARGIN: f64 = 1.1;
 /// Ends a job that takes its node down with it every time.
 const MAX_ATTEMPTS: u32 = 1000;
 /// A service that has run this long is started again at once.
@@ -337,7 +337,7 @@ impl Region {
         self.end_attempt(id, outcome, code);
     }
 
-    fn end_attempt(&mut self, id: &JobId, outcome: Outcome, exit_code: Option<i32>) {
+    pub(super) fn end_attempt(&mut self, id: &JobId, outcome: Outcome, exit_code: Option<i32>) {
         let now = self.now;
         let progress = self.change(id);
         progress.settled_at = now;
@@ -377,7 +377,7 @@ impl Region {
         }
     }
 
-    fn vacate(&mut self, pool: PoolId, id: &JobId) {
+    pub(super) fn vacate(&mut self, pool: PoolId, id: &JobId) {
         self.pools[pool].link.remove(OrderKey::Attempt(id.clone()));
         let Some(tenant) = self.set_tenant(pool, TenantId::Attempt(id.clone()), None) else { return };
         if tenant.standing == Standing::Running && !self.pools[pool].is_rented() {

@@ -43,6 +43,9 @@ impl Region {
             [target].into_iter(),
             &format!("{id} cannot go to {to}"),
         )?;
+        if let Some(why) = self.bar_to_handoff(id, &to).filter(|_| to != self.name) {
+            return conflict(format!("{id} cannot go to {to}: {why}"));
+        }
         self.drop_move(id);
         self.mark(id);
         if to != self.name {

@@ -17,6 +17,8 @@ pub(super) struct Move {
     pub to: RegionName,
     route: Route,
     expires_at: Timestamp,
+    /// What the target last said of its copy.
+    bytes_copied: u64,
 }
 
 enum Route {
@@ -43,7 +45,10 @@ impl Region {
     /// Lets a running job look for, and keep, a claim in `pool`.
     pub(super) fn hold_local_move(&mut self, id: &JobId, pool: PoolId) {
         let expires_at = self.now + self.policy.timing.handoff_timeout + self.job(id).terms.grace;
-        self.moves.insert(id.clone(), Move { to: self.name.clone(), route: Route::Local(pool), expires_at });
+        self.moves.insert(
+            id.clone(),
+            Move { to: self.name.clone(), route: Route::Local(pool), expires_at, bytes_copied: 0 },
+        );
         self.mark(id);
     }
 
@@ -75,7 +80,10 @@ impl Region {
             prepare.cluster.as_ref().map_or_else(|| to.to_string(), |cluster| format!("{cluster} in {to}"));
         self.note(id, Note::MoveBegun { to: place, why });
         let expires_at = self.now + prepare.patience;
-        self.moves.insert(id.clone(), Move { to, route: Route::Handoff(prepare.into()), expires_at });
+        self.moves.insert(
+            id.clone(),
+            Move { to, route: Route::Handoff(prepare.into()), expires_at, bytes_copied: 0 },
+        );
         self.mark(id);
     }
 
@@ -160,7 +168,10 @@ impl Region {
     }
 
     fn advance_handoff(&mut self, id: &JobId) {
-        let Some(Move { to, route: Route::Handoff(prepare), expires_at }) = self.moves.get_mut(id) else {
+        if let Some(why) = self.bar_to_handoff(id, &self.moves[id].to) {
+            return self.abandon_move(id, why);
+        }
+        let Some(Move { to, route: Route::Handoff(prepare), expires_at, .. }) = self.moves.get_mut(id) else {
             return;
         };
         let (to, progress) = (to.clone(), &self.jobs[id].job.progress);
@@ -173,6 +184,7 @@ impl Region {
                 (*expires_at - self.now).max(self.policy.timing.handoff_timeout) + crossing.time * 2.0;
             *expires_at = self.now + prepare.patience;
         }
+        let patience = prepare.patience;
         let link = self.peers.get_mut(&to).expect("moves go to peers");
         link.set(PeerEntry::Prepare(prepare.clone()));
         let state = match link.mirrored(&PeerKey::Reply(id.clone())) {
@@ -188,6 +200,16 @@ impl Region {
             Preparation::Ready { .. } if !is_stopped => self.stop(id, Stop::Moving { to: to.to_string() }),
             Preparation::Ready { checkpoint: verified } if verified == checkpoint => self.hand_over(id, to),
             Preparation::Ready { .. } => {}
+            Preparation::Copying { bytes } => self.wait_for_copy(id, bytes, patience),
+        }
+    }
+
+    /// A copy that gets on is waited for, unless the job's deadline can wait no longer.
+    fn wait_for_copy(&mut self, id: &JobId, bytes: u64, patience: Duration) {
+        let can_wait = self.urgency(self.job(id), self.now).bid.haste < Some(Haste::Due);
+        let moving = self.moves.get_mut(id).expect("it is moving");
+        if std::mem::replace(&mut moving.bytes_copied, bytes) != bytes && can_wait {
+            moving.expires_at = self.now + patience;
         }
     }
 
@@ -195,7 +217,10 @@ impl Region {
         self.moves.remove(id);
         self.setbacks.remove(id);
         let has_inputs = self.job(id).spec.inputs.is_some();
+        let (from, roll_call) = (self.name.clone(), self.roll(&id.home).number);
         let progress = self.change(id);
+        progress.leave_checkpoint_in(&from);
+        progress.roll_call = roll_call;
         if has_inputs && to != id.home && !progress.inputs_in.contains(&to) {
             progress.inputs_in.push(to.clone());
         }

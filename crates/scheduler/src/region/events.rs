@@ -47,6 +47,7 @@ pub(super) fn is_an_event(note: &Note) -> bool {
         ),
         Note::Renting { .. } | Note::Booked(_) | Note::Advised { .. } => true,
         Note::MoveBegun { .. } | Note::MoveAbandoned { .. } | Note::Arrived { .. } => true,
+        Note::TakenBack { .. } => true,
         _ => false,
     }
 }

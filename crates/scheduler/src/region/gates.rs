@@ -30,7 +30,14 @@ impl Region {
         if progress.state() != JobState::Pending {
             return None;
         }
+        let salvage = progress.left_behind.last().filter(|_| progress.is_salvaging);
         (progress.is_held.then_some(WhyPending::Held))
+            .or_else(|| {
+                salvage.map(|(from, checkpoint)| WhyPending::Salvaging {
+                    from: from.clone(),
+                    kept: checkpoint.kept,
+                })
+            })
             .or_else(|| progress.awaits.first().map(|after| WhyPending::Dependency { after: after.clone() }))
             .or_else(|| {
                 progress.not_before.filter(|time| *time > self.now).map(|time| WhyPending::NotBefore { time })
@@ -108,6 +115,10 @@ impl Region {
 
     /// Lets everyone who waits for `job` know how it stands.
     pub(super) fn wake_dependents(&mut self, job: &JobId) {
+        // It may yet turn up on a node.
+        if self.is_recovering() {
+            return;
+        }
         self.marked.extend(self.dependencies.dependents.get(job).into_iter().flatten().cloned());
         for (peer, team) in self.dependencies.watchers.get(job).cloned().unwrap_or_default() {
             let state = match self.fate_of(job, &team) {
@@ -121,6 +132,11 @@ impl Region {
                 state,
             });
         }
+    }
+
+    pub(super) fn answer_watchers(&mut self) {
+        let watched: Vec<_> = self.dependencies.watchers.keys().cloned().collect();
+        watched.iter().for_each(|job| self.wake_dependents(job));
     }
 
     pub(super) fn add_watcher(&mut self, peer: &RegionName, job: JobId, team: TeamName) {

@@ -18,6 +18,8 @@ pub(super) struct Guest {
     expires_at: Timestamp,
     asked_for: Vec<FileSet>,
     copied: Vec<FileSet>,
+    /// How far the copy under way has come.
+    bytes_copied: u64,
     refusal: Option<String>,
 }
 
@@ -62,6 +64,7 @@ impl Region {
                     expires_at,
                     asked_for: Vec::new(),
                     copied: Vec::new(),
+                    bytes_copied: 0,
                 };
                 self.guests.insert(id.clone(), guest);
             }
@@ -111,7 +114,8 @@ impl Region {
         let is_ready = has_data && (!hold_room || self.has_vacant_claim(id));
         let state = match &guest.refusal {
             Some(message) => Some(Preparation::Refused { message: message.clone() }),
-            None => is_ready.then_some(Preparation::Ready { checkpoint }),
+            None if is_ready => Some(Preparation::Ready { checkpoint }),
+            None => (guest.bytes_copied > 0).then_some(Preparation::Copying { bytes: guest.bytes_copied }),
         };
         let link = self.peers.get_mut(&guest.from).expect("guests come from peers");
         match state {
@@ -143,7 +147,7 @@ impl Region {
                 team,
                 from,
                 files,
-                until: guest.expires_at,
+                patience: guest.prepare.patience,
             }));
         }
     }
@@ -162,6 +166,14 @@ impl Region {
             }
         }
         bytes
+    }
+
+    /// The link may be slower than the topology says. Whether to go on waiting is for the holder to say.
+    pub(super) fn hear_copying(&mut self, id: &JobId, bytes: u64) {
+        if let Some(guest) = self.guests.get_mut(id) {
+            (guest.bytes_copied, guest.expires_at) = (bytes, self.now + guest.prepare.patience);
+            self.mark(id);
+        }
     }
 
     pub(super) fn hear_copied(&mut self, id: &JobId, files: FileSet, result: Result<(), String>) {
@@ -187,11 +199,13 @@ impl Region {
         }
     }
 
-    fn dismiss_guest(&mut self, id: &JobId) {
-        if let Some(link) = self.guests.remove(id).and_then(|guest| self.peers.get_mut(&guest.from)) {
-            link.remove(PeerKey::Reply(id.clone()));
-            self.mark(id);
-        }
+    pub(super) fn dismiss_guest(&mut self, id: &JobId) {
+        let Some(guest) = self.guests.remove(id) else { return };
+        self.peers.get_mut(&guest.from).expect("guests come from peers").remove(PeerKey::Reply(id.clone()));
+        self.out
+            .tasks
+            .extend((guest.copied.len() < guest.asked_for.len()).then(|| Task::DropCopies(id.clone())));
+        self.mark(id);
     }
 
     pub(super) fn answer_offer(&mut self, from: &RegionName, job: Job) {
@@ -207,10 +221,16 @@ impl Region {
                 && guest.has(checkpoint)
         });
         let is_newer = self.jobs.get(&id).is_none_or(|known| known.job.progress.epoch < epoch);
-        let accepted = is_prepared && is_newer && job.progress.holder == self.name;
+        let is_lawful =
+            job.progress.roll_call == self.roll(&id.home).number && self.bar_to_handoff(&id, from).is_none();
+        // The region that was restored may have said yes, and passed the job on. The home will find out.
+        let accepted = self.is_recovering()
+            || (is_prepared && is_newer && is_lawful && job.progress.holder == self.name);
         self.dismiss_guest_of(from, &id);
-        if accepted {
-            self.take_over(from, job);
+        match (self.is_recovering(), accepted) {
+            (true, _) => self.hear_reminder(from, job),
+            (false, true) => self.take_over(from, job),
+            (false, false) => {}
         }
         let receipt = Receipt { from: from.clone(), job: id, epoch, accepted };
         self.out.records.push(Record::Receipt(receipt.clone()));
@@ -220,11 +240,9 @@ impl Region {
     fn take_over(&mut self, from: &RegionName, job: Job) {
         let id = job.id.clone();
         let known = self.jobs.remove(&id);
-        let home_cancels = self
-            .peers
-            .get(&id.home)
-            .is_some_and(|home| home.mirrored(&PeerKey::Cancel(id.clone())).is_some());
-        let is_cancelled = home_cancels || known.as_ref().is_some_and(|known| known.job.progress.cancelled);
+
+        let is_cancelled =
+            self.home_cancels(&id) || known.as_ref().is_some_and(|known| known.job.progress.cancelled);
         self.insert_job(JobRecord { job, key: known.and_then(|known| known.key), is_offered: false });
         self.note(&id, Note::Arrived { from: from.clone(), to: self.name.clone() });
         let now = self.now;

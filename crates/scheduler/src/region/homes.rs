@@ -3,7 +3,7 @@
 use sunward_domain::wire::{PeerEntry, PeerKey};
 use sunward_domain::{Job, JobId, Progress, RegionName, Terms};
 
-use super::Region;
+use super::{Record, Region};
 
 impl Region {
     /// States, to each peer, what it must know of this job as it is now stored.
@@ -12,6 +12,10 @@ impl Region {
         if record.is_some_and(|record| record.job.progress.epoch == 0) {
             return;
         }
+        match record.is_some_and(|record| record.is_offered) {
+            true => self.offered.insert(id.clone()),
+            false => self.offered.remove(id),
+        };
         let is_preparing_with = self.moves.get(id).map(|moving| &moving.to);
         for (peer, link) in &mut self.peers {
             let is_holder = |progress: &Progress| progress.holder == *peer;
@@ -36,12 +40,28 @@ impl Region {
                 Some(_) => link.set(PeerEntry::Cancel { job: id.clone() }),
                 None => link.remove(PeerKey::Cancel(id.clone())),
             }
+            if self.rolls.is_empty() {
+                continue;
+            }
+            let concerns_both = |job: &&Job| match id.home == self.name {
+                true => is_holder(&job.progress) && job.progress.ending.is_none(),
+                false => id.home == *peer,
+            };
+            match job
+                .filter(concerns_both)
+                .filter(|_| self.rolls.get(peer).is_some_and(|roll| roll.is_recovering))
+            {
+                Some(job) => link.set(PeerEntry::Reminder(job.clone().into())),
+                None => link.remove(PeerKey::Reminder(id.clone())),
+            }
         }
     }
 
     pub(super) fn hear_status(&mut self, from: &RegionName, id: &JobId, terms: Terms, progress: Progress) {
-        let Some(record) = self.jobs.get_mut(id).filter(|_| id.home == self.name && progress.holder == *from)
-        else {
+        // While it recovers, reminders say the same and more.
+        let counts =
+            id.home == self.name && progress.holder == *from && !self.is_lost(from) && !self.is_recovering();
+        let Some(record) = self.jobs.get_mut(id).filter(|_| counts) else {
             return;
         };
         let known = &record.job.progress;
@@ -66,6 +86,10 @@ impl Region {
         }
     }
 
+    pub(super) fn home_cancels(&self, id: &JobId) -> bool {
+        self.peers.get(&id.home).is_some_and(|home| home.mirrored(&PeerKey::Cancel(id.clone())).is_some())
+    }
+
     pub(super) fn forget_if_done(&mut self, id: &JobId) {
         let Some(ending) = self.jobs.get(id).and_then(|record| record.job.progress.ending.as_ref()) else {
             return;
@@ -73,9 +97,12 @@ impl Region {
         if id.home != self.name {
             self.reporting.insert(id.clone());
         } else if id.task.is_none() && self.is_time(id, ending.at + self.policy.jobs.keep_finished) {
-            let tasks: Vec<_> = self.tasks_of(id).map(|task| task.id.clone()).collect();
-            tasks.iter().for_each(|task| self.forget(task));
-            self.forget(id);
+            let tasks = self.tasks_of(id).map(|task| task.id.clone());
+            let statuses: Vec<_> = tasks.chain([id.clone()]).map(|id| self.status(&id)).collect();
+            for status in statuses {
+                self.forget(&status.summary.id);
+                self.out.records.push(Record::Archived(status.into()));
+            }
         }
     }
 

@@ -5,7 +5,8 @@
 //! restart is no special case: it marks every job.
 //!
 //! A job passes through `admission`, `gates`, `bids`, `placing`, `ranking` (by `shares`), `claims` and
-//! `attempts`. It leaves by `departures`, and arrives elsewhere by `guests`.
+//! `attempts`. It leaves by `departures`, and arrives elsewhere by `guests`. When a region is lost or
+//! restored, `roll_calls` settle who holds it, and `salvage` and `recovery` what it goes on from.
 
 mod admission;
 mod advice;
@@ -38,11 +39,14 @@ mod queue;
 mod ranking;
 mod reclaims;
 mod record;
+mod recovery;
 mod renting;
 mod reports;
 mod requests;
 mod retention;
+mod roll_calls;
 mod run_times;
+mod salvage;
 mod shares;
 mod spending;
 mod stays;
@@ -57,10 +61,10 @@ use sunward_domain::api::{ApiError, Caller};
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{Address, Daily, Frame, Message, PeerEntry, PeerKey};
+use sunward_domain::wire::{Address, Daily, Frame, Message, PeerEntry, PeerKey, Roll};
 use sunward_domain::{
-    AttemptId, DatasetName, FileSet, Job, JobId, NodeName, Owner, Policy, Progress, RegionName, TeamName,
-    Timestamp, Topology, topology,
+    AttemptId, DatasetName, Duration, FileSet, Job, JobId, NodeName, Owner, Policy, Progress, RegionName,
+    TeamName, Timestamp, Topology, topology,
 };
 
 use self::advice::Planning;
@@ -112,6 +116,11 @@ pub enum Event {
         files: FileSet,
         result: Result<(), String>,
     },
+    /// A copy is getting on: this many bytes have crossed.
+    Copying {
+        job: JobId,
+        bytes: u64,
+    },
     Fetched {
         dataset: DatasetName,
         result: Result<(), String>,
@@ -124,9 +133,14 @@ pub enum Event {
 
 #[derive(Debug)]
 pub enum Task {
-    Reply { token: u64, response: Result<Response, ApiError> },
+    Reply {
+        token: u64,
+        response: Result<Response, ApiError>,
+    },
     Seal(Seal),
     Copy(CopyFiles),
+    /// Nobody waits for the copies of this job's files any more.
+    DropCopies(JobId),
     Fetch(Fetch),
     Forecast(ForecastRequest),
     Announce(Notice),
@@ -139,8 +153,8 @@ pub struct CopyFiles {
     pub team: TeamName,
     pub from: RegionName,
     pub files: FileSet,
-    /// Nobody waits for it after this.
-    pub until: Timestamp,
+    /// It fails if nothing arrives for this long.
+    pub patience: Duration,
 }
 
 pub struct Region {
@@ -165,6 +179,12 @@ pub struct Region {
     peers: BTreeMap<RegionName, Link<PeerEntry, PeerEntry>>,
     /// Finished jobs of other homes, kept until their home has stored the result.
     reporting: BTreeSet<JobId>,
+    /// Jobs whose offers have not been answered.
+    offered: BTreeSet<JobId>,
+    /// By home, this one among them. Empty until a region has been lost or restored.
+    rolls: BTreeMap<RegionName, Roll>,
+    /// Jobs that were taken back, and whose checkpoints are being copied.
+    salvaging: BTreeSet<JobId>,
     census: Census,
     dependencies: Dependencies,
     books: Books,
@@ -249,6 +269,9 @@ impl Region {
             guests: BTreeMap::new(),
             receipts: BTreeMap::new(),
             reporting: BTreeSet::new(),
+            offered: BTreeSet::new(),
+            rolls: stored.rolls,
+            salvaging: BTreeSet::new(),
             alarms: Alarms::default(),
             next_report: now,
             // A session is a time in milliseconds, so this is above every ticket of the last one.
@@ -258,6 +281,8 @@ impl Region {
             out: Effects::default(),
         };
         region.out.records.push(Record::Counters(region.counters));
+        region.state_roll();
+        region.order_survey();
         stored.leases.into_iter().for_each(|(node, lease)| region.restore_lease(node, lease));
         stored.receipts.into_values().for_each(|receipt| region.state_receipt(receipt));
         stored.jobs.into_values().for_each(|record| region.enrol(record));
@@ -275,6 +300,9 @@ impl Region {
     }
 
     fn settle(&mut self) {
+        if self.is_recovering() {
+            return self.store_changes();
+        }
         self.review_closures();
         loop {
             while let Some(id) = self.marked.pop_first() {
@@ -306,6 +334,7 @@ impl Region {
             self.advance_array(id);
         } else if self.holds(id) {
             self.advance_attempt(id);
+            self.advance_salvage(id);
             self.advance_gates(id);
             self.advance_move(id);
         }
@@ -326,6 +355,7 @@ impl Region {
     fn hear_peer(&mut self, peer: RegionName, frame: Frame<PeerEntry>) {
         let Some(link) = self.peers.get_mut(&peer) else { return };
         let changes = link.receive(self.now, frame);
+        self.hear_roll(&peer);
         self.drop_receipts(&peer);
         for change in changes {
             match (change.old, change.new) {
@@ -340,6 +370,7 @@ impl Region {
                 }
                 (Some(PeerEntry::Watch { job, team }), None) => self.remove_watcher(&peer, job, team),
                 (_, Some(PeerEntry::Ended { job, .. })) => self.wake_dependents(&job),
+                (_, Some(PeerEntry::Reminder(job))) => self.hear_reminder(&peer, *job),
                 (_, Some(PeerEntry::Usage(_))) => self.queue.note_change(),
                 (_, Some(PeerEntry::Spending(sums))) => {
                     self.meter.hear(peer.clone(), Arc::unwrap_or_clone(sums))
@@ -348,6 +379,10 @@ impl Region {
                 (Some(PeerEntry::Prepare(prepare)), None) => self.dismiss_guest_of(&peer, &prepare.job),
                 _ => {}
             }
+        }
+        // A home that is recovering may not know the job yet, whatever it acknowledges.
+        if self.roll(&peer).is_recovering {
+            return;
         }
         let link = &self.peers[&peer];
         let is_reported = |id: &&JobId| id.home == peer && link.is_delivered(&PeerKey::Status((*id).clone()));
@@ -363,7 +398,11 @@ impl Region {
                 self.out.tasks.push(Task::Reply { token, response });
             }
             Event::Sealed { attempt, kind, result } => self.hear_sealed(&attempt, kind, result),
+            Event::Copied { job, files, result } if self.holds(&job) => {
+                self.hear_salvaged(&job, files, result)
+            }
             Event::Copied { job, files, result } => self.hear_copied(&job, files, result),
+            Event::Copying { job, bytes } => self.hear_copying(&job, bytes),
             Event::Fetched { dataset, result } => self.hear_fetched(dataset, result),
             Event::Carbon(intensity) => (self.carbon, self.next_quarter) = (intensity, self.now),
             Event::Forecast(forecast) => self.hear_forecast(forecast),
@@ -372,6 +411,7 @@ impl Region {
     }
 
     fn flush(&mut self) {
+        let is_recovering = self.is_recovering();
         for pool in &mut self.pools {
             if let Some(frame) = pool.link.flush(self.now) {
                 self.out.send(
@@ -380,7 +420,7 @@ impl Region {
                 );
             }
             self.out.wake_by(pool.link.wake_at());
-            self.out.wake_by(pool.review_at);
+            self.out.wake_by(pool.review_at.filter(|_| !is_recovering));
         }
         for (peer, link) in &mut self.peers {
             if let Some(frame) = link.flush(self.now) {
@@ -389,7 +429,7 @@ impl Region {
             self.out.wake_by(link.wake_at());
         }
         self.out.wake_by(self.alarms.next());
-        self.out.wake_by(self.closures_due);
+        self.out.wake_by(self.closures_due.filter(|_| !is_recovering));
     }
 
     fn spec(&self) -> &topology::Region {
@@ -500,12 +540,17 @@ impl Machine for Region {
                 self.hear_cluster(&cluster, frame);
             }
             Input::Message(Address::Region(peer), Message::Peer(frame)) => self.hear_peer(peer, frame),
-            Input::Message(Address::Global, Message::Plan(plan)) => self.hear_plan(*plan),
+            Input::Message(Address::Global, Message::Plan(plan)) if !self.is_recovering() => {
+                self.hear_plan(*plan)
+            }
             Input::Policy(policy) => self.adopt_policy(policy),
             Input::Event(event) => self.hear_event(event),
             Input::Message(..) | Input::Tick => {}
         }
         self.settle();
+        while self.review_rolls() {
+            self.settle();
+        }
         self.keep_forecasting();
         self.report_if_due();
         self.share_usage();

@@ -135,7 +135,8 @@ impl Region {
                 }
                 ClusterFact::Rank(status) => self.hear_rank(status),
                 ClusterFact::Market(_) => self.hear_market(pool),
-                ClusterFact::Busy { .. } => {}
+                ClusterFact::Listed(node) => self.adopt_lease(pool, node),
+                ClusterFact::Busy { .. } | ClusterFact::Found { .. } | ClusterFact::Surveyed => {}
             }
         }
         if has_node_news {

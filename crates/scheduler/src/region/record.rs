@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::{PlannerMode, PriceRequest};
+use sunward_domain::api::{JobStatus, PlannerMode, PriceRequest};
 use sunward_domain::demand::ByUrgency;
-use sunward_domain::wire::Usage;
+use sunward_domain::wire::{Roll, Usage};
 use sunward_domain::{ClusterName, DatasetName, Job, JobId, NodeName, RegionName, Timestamp};
 
 pub use super::arrivals::Arrived;
@@ -71,9 +71,16 @@ pub enum Record {
     PlannerMode(PlannerMode),
     /// A dataset, and the place that it was copied to.
     Fetched(DatasetName, String),
+    /// The latest roll call of this region, or of another.
+    Roll(RegionName, Roll),
+    /// A finished job that its home is forgetting. The driver moves these to the archive.
+    Archived(Box<JobStatus>),
 }
 
 impl Record {
+    /// What the keys of `Archived` begin with.
+    pub const ARCHIVED: &str = "archived/";
+
     /// Names the thing that this record is about. A later record with the same key replaces it.
     pub fn key(&self) -> String {
         match self {
@@ -93,6 +100,8 @@ impl Record {
             Self::Accounts(_) => "accounts".into(),
             Self::PlannerMode(_) => "planner-mode".into(),
             Self::Fetched(dataset, _) => format!("fetched/{dataset}"),
+            Self::Roll(home, _) => format!("roll/{home}"),
+            Self::Archived(job) => format!("{}{}", Self::ARCHIVED, job.summary.id),
         }
     }
 
@@ -124,6 +133,7 @@ pub struct Stored {
     pub accounts: Accounts,
     pub planner_mode: PlannerMode,
     pub fetched: BTreeMap<DatasetName, String>,
+    pub rolls: BTreeMap<RegionName, Roll>,
 }
 
 impl Stored {
@@ -149,6 +159,45 @@ impl Stored {
             Record::Accounts(accounts) => self.accounts = accounts,
             Record::PlannerMode(mode) => self.planner_mode = mode,
             Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
+            Record::Roll(home, roll) => _ = self.rolls.insert(home, roll),
+            Record::Archived(_) => {}
         }
+    }
+
+    /// The records that would leave an empty disk with this.
+    pub fn into_records(self) -> impl Iterator<Item = Record> {
+        let Self {
+            counters,
+            jobs,
+            receipts,
+            leases,
+            arrivals,
+            stays,
+            usage,
+            drains,
+            prices,
+            reclaims,
+            accounts,
+            planner_mode,
+            fetched,
+            rolls,
+        } = self;
+        let single = [
+            Record::Counters(counters),
+            Record::Stays(stays.into()),
+            Record::Usage(usage.0, usage.1),
+            Record::Accounts(accounts),
+            Record::PlannerMode(planner_mode),
+        ];
+        (single.into_iter())
+            .chain(jobs.into_values().map(|record| Record::Job(record.into())))
+            .chain(receipts.into_values().map(Record::Receipt))
+            .chain(leases.into_iter().map(|(node, lease)| Record::Lease(node, lease)))
+            .chain(arrivals.into_iter().map(|(hour, gpus)| Record::Arrivals(hour, gpus)))
+            .chain(drains.into_iter().map(|(place, force)| Record::Drain(place, force)))
+            .chain(prices.into_values().map(Record::Price))
+            .chain(reclaims.into_iter().map(|(cluster, reclaims)| Record::Reclaims(cluster, reclaims.into())))
+            .chain(fetched.into_iter().map(|(dataset, place)| Record::Fetched(dataset, place)))
+            .chain(rolls.into_iter().map(|(home, roll)| Record::Roll(home, roll)))
     }
 }

@@ -176,10 +176,14 @@ impl Region {
             self.counters.last_lease += 1;
             self.out.records.push(Record::Counters(self.counters));
             let node = self.pools[pool].spec.name.node(self.counters.last_lease);
-            let record = LeaseRecord { cluster: self.pools[pool].spec.name.clone(), is_wanted: true };
-            self.out.records.push(Record::Lease(node.clone(), record.clone()));
-            self.restore_lease(node, record);
+            self.add_lease(pool, node);
         }
+    }
+
+    pub(super) fn add_lease(&mut self, pool: PoolId, node: NodeName) {
+        let record = LeaseRecord { cluster: self.pools[pool].spec.name.clone(), is_wanted: true };
+        self.out.records.push(Record::Lease(node.clone(), record.clone()));
+        self.restore_lease(node, record);
     }
 
     pub(super) fn restore_lease(&mut self, node: NodeName, LeaseRecord { cluster, is_wanted }: LeaseRecord) {

@@ -20,7 +20,7 @@ const SETTLED_JOBS_REPORTED: usize = 8;
 
 impl Region {
     pub(super) fn report_if_due(&mut self) {
-        if self.planner_mode() == PlannerMode::Paused {
+        if self.planner_mode() == PlannerMode::Paused || self.is_recovering() {
             return;
         }
         if self.now >= self.next_report {

@@ -46,6 +46,17 @@ pub enum Request {
     /// Only a job's owner is told.
     Whereabouts(JobId),
     Kept(KeptRequest),
+    DeclareLost(RegionName),
+}
+
+impl Request {
+    fn job(&self) -> Option<&JobId> {
+        match self {
+            Self::Status(id) | Self::Cancel(id) | Self::Explain(id) | Self::Whereabouts(id) => Some(id),
+            Self::Migrate(MigrateRequest { id, .. }) | Self::Update(UpdateRequest { id, .. }) => Some(id),
+            _ => None,
+        }
+    }
 }
 
 /// Where a job runs now, and what it may have there.
@@ -78,12 +89,31 @@ pub enum Response {
     Kept(Kept),
     /// Only that region can answer.
     Ask(RegionName),
+    /// The job's home is lost. One of these may hold it.
+    AskAround(Vec<RegionName>),
 }
 
 impl Region {
     pub(super) fn serve(&mut self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
-        if let Some(region) = self.better_placed(caller, &request)? {
-            return Ok(Response::Ask(region));
+        match self.better_placed(caller, &request) {
+            Ok(Some(region))
+                if self.is_lost(&region) && request.job().is_some_and(|id| id.home == region) =>
+            {
+                return Ok(Response::AskAround(
+                    self.peers.keys().filter(|peer| !self.is_lost(peer)).cloned().collect(),
+                ));
+            }
+            Ok(Some(region)) => return Ok(Response::Ask(region)),
+            _ if self.is_recovering()
+                && !matches!(request, Request::Overview | Request::Events(_) | Request::DeclareLost(_)) =>
+            {
+                let awaited = self.awaited().join(", ");
+                return Err(ErrorCode::Unavailable.because(format!(
+                    "{} has been restored, and has yet to hear from {awaited}",
+                    self.name
+                )));
+            }
+            placed => drop(placed?),
         }
         match request {
             Request::Submit(request) => {
@@ -123,18 +153,16 @@ impl Region {
             Request::Events(from) => Ok(Response::Events(self.events_from(caller, from))),
             Request::Whereabouts(id) => self.whereabouts(caller, &id).map(Response::Whereabouts),
             Request::Kept(request) => caller.check_operator().map(|()| Response::Kept(self.kept(request))),
+            Request::DeclareLost(region) => {
+                self.declare_lost(caller, region).map(|()| Response::Overview(self.overview()))
+            }
         }
     }
 
     /// The home answers for a job; the holder moves it and knows why it waits.
     /// Another team's job looks like one that does not exist.
     fn better_placed(&self, caller: &Caller, request: &Request) -> Result<Option<RegionName>, ApiError> {
-        let (id, needs_holder) = match request {
-            Request::Status(id) | Request::Cancel(id) => (id, false),
-            Request::Explain(id)
-            | Request::Whereabouts(id)
-            | Request::Migrate(MigrateRequest { id, .. })
-            | Request::Update(UpdateRequest { id, .. }) => (id, true),
+        match request {
             Request::Reclaim(place)
             | Request::Drain(Drain { place, .. })
             | Request::Undrain(Drain { place, .. }) => {
@@ -152,9 +180,14 @@ impl Region {
                     .map(|_| Some(region.clone()))
                     .map_err(|problem| ErrorCode::NotFound.because(problem));
             }
-            _ => return Ok(None),
-        };
-        if id.home != self.name && !(needs_holder && self.holds(id)) && self.peers.contains_key(&id.home) {
+            _ => {}
+        }
+        let Some(id) = request.job() else { return Ok(None) };
+        let needs_holder = !matches!(request, Request::Status(_) | Request::Cancel(_));
+        if id.home != self.name
+            && !((needs_holder || self.is_lost(&id.home)) && self.holds(id))
+            && self.peers.contains_key(&id.home)
+        {
             return Ok(Some(id.home.clone()));
         }
         let record = self.jobs.get(id).filter(|record| caller.may_see(&record.job.owner));
@@ -221,7 +254,7 @@ impl Region {
             self.jobs.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let mut page = JobPage { jobs: Vec::new(), cursor: None };
         for (searched, (id, JobRecord { job, .. })) in records.by_ref().enumerate() {
-            if id.home == self.name
+            if (id.home == self.name || self.is_lost(&id.home))
                 && caller.may_see(&job.owner)
                 && (request.all || job.progress.ending.is_none())
             {

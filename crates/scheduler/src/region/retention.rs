@@ -44,7 +44,16 @@ impl Region {
             if self.keeps_files(job) {
                 let on_their_way =
                     self.running.get(id).filter(|_| is_own).into_iter().flat_map(|ranks| ranks.files());
-                let files = files_of(job, &store).into_iter().flatten().chain(on_their_way);
+                let left_behind = job
+                    .progress
+                    .left_behind
+                    .iter()
+                    .filter(|(region, _)| *region == store && job.progress.ending.is_none());
+                let files = files_of(job, &store)
+                    .into_iter()
+                    .flatten()
+                    .chain(on_their_way)
+                    .chain(left_behind.map(|(_, checkpoint)| checkpoint.files));
                 kept.files.extend(files.map(|files| (job.owner.team.clone(), files)));
                 // A home may not have heard of the latest attempts.
                 let may_have_run = job.progress.attempts.iter().any(|attempt| attempt.region == store)

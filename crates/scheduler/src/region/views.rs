@@ -129,6 +129,9 @@ impl Region {
             forecast: self.demand.coming_load(self.now).to_vec(),
             teams: teams.collect(),
             drained: self.drains.keys().take(PLACES_SHOWN).cloned().collect(),
+            lost: self.roll(&self.name).lost.iter().cloned().collect(),
+            is_recovering: self.is_recovering(),
+            awaits: self.awaited(),
         }
     }
 }

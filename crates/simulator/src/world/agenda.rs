@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use sunward_domain::wire::{Address, Market};
 use sunward_domain::{AttemptId, ClusterName, NodeName, RegionName, Timestamp};
 use sunward_scheduler::node::Work;
-use sunward_scheduler::region::CopyFiles;
 
 use super::Delivery;
 use super::programs::Step;
+use super::stores::Transfer;
 
 pub(super) enum Happening {
     Program(AttemptId, Step),
@@ -19,8 +19,8 @@ pub(super) enum Happening {
     Deletion(ClusterName, NodeName),
     /// A creation that the provider was slow to make. It happens even if nobody waits for it any more.
     Creation(ClusterName, NodeName),
-    /// A copy into this region's store ends, if it can.
-    Copy(RegionName, Box<CopyFiles>),
+    /// A copy into this region's store gets on, if it can.
+    Copy(RegionName, Box<Transfer>),
     /// A node tries again to reach its region's store.
     Work(Address, ClusterName, AttemptId, Box<Work>),
     Restart(Address),

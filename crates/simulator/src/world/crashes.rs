@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::wire::Address;
-use sunward_domain::{Duration, Timestamp};
+use sunward_domain::{Duration, RegionName, Timestamp};
 use sunward_scheduler::Effects;
 use sunward_scheduler::global::Global;
+use sunward_scheduler::region::Stored;
 
 use super::agenda::Happening;
 use super::{Actor, Delivery, Sighting, World};
@@ -20,6 +21,13 @@ pub struct Crash {
     /// How many of the next one's effects happen, counting round. The sync is the first.
     pub effects_done: usize,
     pub down_for: Duration,
+}
+
+#[derive(Clone)]
+pub struct Backup {
+    region: RegionName,
+    stored: Stored,
+    taken_at: Timestamp,
 }
 
 /// All by process: a region's includes its clusters.
@@ -93,6 +101,22 @@ impl World {
     pub fn cut_power(&mut self, node: &Address, down_for: Duration) {
         self.kill_process(node, down_for);
         self.lose_ranks(node);
+    }
+
+    pub fn back_up(&self, region: &RegionName) -> Backup {
+        let taken_at = self.now + self.mishaps.skew(&Address::Region(region.clone()));
+        Backup { region: region.clone(), stored: self.stored(region).clone(), taken_at }
+    }
+
+    /// The region's record is wiped, and it starts again from the backup. Its store stays.
+    pub fn restore(&mut self, Backup { region, mut stored, taken_at }: Backup) {
+        let address = Address::Region(region.clone());
+        stored.reincarnate(&region, taken_at, self.begin_life(&address));
+        self.onlooker.see(self.now, Sighting::Restored(&region, &stored));
+        if let Some(Actor::Region(_, disk)) = self.hosts.get_mut(&address).map(|host| &mut host.actor) {
+            **disk = stored;
+        }
+        self.restart_region(&region);
     }
 
     pub fn add_global(&mut self) {

@@ -27,6 +27,10 @@ pub struct Faults {
     pub slow_link: Option<(Address, Address, Duration)>,
     /// The chance that a call to a provider fails, and that it is slow.
     pub provider_trouble: f64,
+    /// A copy between regions takes this many times as long as the topology says, on top.
+    pub copy_lag: f64,
+    /// How long a process takes to die of a kill.
+    pub kill_lag: Duration,
 }
 
 impl Faults {
@@ -48,6 +52,14 @@ pub(super) struct Network {
 impl Network {
     pub fn is_hub_down(&self) -> bool {
         self.faults.as_ref().is_some_and(|(faults, _)| faults.hub_is_down)
+    }
+
+    pub fn copy_slowdown(&self) -> f64 {
+        1.0 + self.faults.as_ref().map_or(0.0, |(faults, _)| faults.copy_lag)
+    }
+
+    pub fn kill_lag(&self) -> Duration {
+        self.faults.as_ref().map_or(Duration::ZERO, |(faults, _)| faults.kill_lag)
     }
 
     pub fn troubles_a_provider(&mut self) -> bool {

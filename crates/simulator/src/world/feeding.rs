@@ -62,6 +62,7 @@ impl World {
                 region::Task::Seal(seal) => self.seal(name, seal),
                 region::Task::Copy(copy) => self.copy(name, copy),
                 region::Task::Fetch(fetch) => self.fetch(name, fetch),
+                region::Task::DropCopies(job) => self.drop_copies(name, &job),
                 region::Task::Announce(_) => {}
                 region::Task::Forecast(request) => {
                     let forecast = (self.forecaster)(name, &request).map(region::Event::Forecast);

@@ -32,7 +32,7 @@ use self::sightings::Onlooker;
 use self::stores::Stores;
 use crate::Ledger;
 
-pub use self::crashes::Crash;
+pub use self::crashes::{Backup, Crash};
 pub use self::faults::Faults;
 pub use self::programs::{OnSignal, Program};
 pub use self::sightings::{Sighting, Watcher};
@@ -225,7 +225,7 @@ impl World {
                     self.call_provider(&cluster, cluster::Task::Delete(node))
                 }
                 Happening::Creation(cluster, node) => self.create(&cluster, node),
-                Happening::Copy(region, copy) => self.end_copy(region, copy),
+                Happening::Copy(region, copy) => self.step_copy(region, copy),
                 Happening::Work(node, cluster, attempt, work) => {
                     self.do_work(&node, &cluster, attempt, *work)
                 }

@@ -41,6 +41,7 @@ pub(super) enum Step {
     GraceEnds,
     /// A permit that this node's supervisor was given ends.
     Lapse(Address),
+    Dies(Address),
 }
 
 /// One attempt's processes. A gang works only while all its ranks are alive.
@@ -142,6 +143,12 @@ impl World {
                 .map_or(Some(Exit::Vanished), |rank| rank.exit.clone())
                 .map(News::Exited),
             Work::Signal => return self.signal(&attempt, host),
+            Work::Kill if self.network.kill_lag() > Duration::ZERO => {
+                return self.agenda.add(
+                    self.now + self.network.kill_lag(),
+                    Happening::Program(attempt, Step::Dies(host.clone())),
+                );
+            }
             Work::Kill => return self.kill(&attempt, host),
             Work::Snapshot { serial } => self.snapshot(&attempt, host, serial),
             Work::Upload { serial } => {
@@ -276,6 +283,9 @@ impl World {
                 self.kill(attempt, host);
             }
         }
+        if let Step::Dies(host) = &step {
+            self.kill(attempt, host);
+        }
         let Some(process) = self.processes.get_mut(attempt) else { return };
         let (program, now) = (process.program, self.now);
         let worked = process.working_from().map_or(Duration::ZERO, |from| (now - from).at_least_zero());
@@ -310,7 +320,7 @@ impl World {
                     rank.is_signalled.then_some(Exit::Stopped { code: KILLED, saved: false, elapsed })
                 });
             }
-            (Step::Finish | Step::Save | Step::Lapse(_), _) => {}
+            (Step::Finish | Step::Save | Step::Lapse(_) | Step::Dies(_), _) => {}
         }
     }
 

@@ -3,7 +3,7 @@
 
 use sunward_domain::wire::{Address, Message, RankOrder};
 use sunward_domain::{AttemptId, FileSet, NodeName, RegionName, Timestamp};
-use sunward_scheduler::region::Record;
+use sunward_scheduler::region::{Record, Stored};
 
 use super::World;
 
@@ -11,6 +11,8 @@ use super::World;
 pub enum Sighting<'a> {
     /// It is on the region's disk.
     Synced(&'a RegionName, &'a Record),
+    /// The region's disk has been replaced with this.
+    Restored(&'a RegionName, &'a Stored),
     Delivered {
         from: &'a Address,
         to: &'a Address,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use sunward_domain::wire::Address;
-use sunward_domain::{Digest, Duration, FileSet, RegionName};
+use sunward_domain::{Digest, Duration, FileSet, JobId, RegionName, Timestamp};
 use sunward_scheduler::region::{CopyFiles, Event, Fetch, Seal};
 
 use super::agenda::{Happening, on_the_second};
@@ -11,6 +11,20 @@ use super::{Delivery, Sighting, World};
 
 /// For a transfer that cannot get through.
 pub(super) const RETRY_EVERY: Duration = Duration::seconds(2);
+
+pub(super) struct Transfer {
+    copy: CopyFiles,
+    time: Duration,
+    done: Duration,
+    moved_at: Timestamp,
+}
+
+impl Transfer {
+    /// Until it ends, or says how far it has come.
+    fn step(&self) -> Duration {
+        (self.time - self.done).min(Duration::minutes(1))
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Stores {
@@ -73,23 +87,36 @@ impl World {
         );
         let transfer = self.topology.transfer(&copy.from, region, copy.files.bytes);
         self.ledger.egress.0 += transfer.cost.0;
+        let time = transfer.time * self.network.copy_slowdown();
+        let transfer = Transfer { copy, time, done: Duration::ZERO, moved_at: self.now };
         self.agenda
-            .add(on_the_second(self.now + transfer.time), Happening::Copy(region.clone(), copy.into()));
+            .add(on_the_second(self.now + transfer.step()), Happening::Copy(region.clone(), transfer.into()));
     }
 
-    pub(super) fn end_copy(&mut self, region: RegionName, copy: Box<CopyFiles>) {
-        let own = Address::Region(region.clone());
-        let result = match self.can_call(&own, &copy.from) && !self.mishaps.is_down(&own) {
-            true => {
-                self.put(&region, copy.files);
-                Ok(())
+    pub(super) fn step_copy(&mut self, region: RegionName, mut transfer: Box<Transfer>) {
+        let (own, CopyFiles { job, from, files, patience, .. }) =
+            (Address::Region(region.clone()), transfer.copy.clone());
+        if !self.can_call(&own, &from) || self.mishaps.is_down(&own) {
+            if self.now < transfer.moved_at + patience {
+                return self.agenda.add(self.now + RETRY_EVERY, Happening::Copy(region, transfer));
             }
-            false if self.now + self.mishaps.skew(&own) >= copy.until => {
-                Err("they did not arrive in time".into())
-            }
-            false => return self.agenda.add(self.now + RETRY_EVERY, Happening::Copy(region, copy)),
+            let result = Err("they did not arrive in time".into());
+            return self.inbox.push_back(Delivery::Region(region, Event::Copied { job, files, result }));
+        }
+        (transfer.done, transfer.moved_at) = (transfer.done + transfer.step(), self.now);
+        let event = if transfer.done < transfer.time {
+            let bytes = (files.bytes as f64 * transfer.done.per(transfer.time)) as u64;
+            self.agenda
+                .add(on_the_second(self.now + transfer.step()), Happening::Copy(region.clone(), transfer));
+            Event::Copying { job, bytes }
+        } else {
+            self.put(&region, files);
+            Event::Copied { job, files, result: Ok(()) }
         };
-        self.inbox
-            .push_back(Delivery::Region(region, Event::Copied { job: copy.job, files: copy.files, result }));
+        self.inbox.push_back(Delivery::Region(region, event));
+    }
+
+    pub(super) fn drop_copies(&mut self, region: &RegionName, job: &JobId) {
+        self.agenda.retain(|happening| !matches!(happening, Happening::Copy(to, transfer) if (to, &transfer.copy.job) == (region, job)));
     }
 }

@@ -2,7 +2,7 @@
 //! every job must end. `SUNWARD_CHAOS_SEEDS` is a count of seeds, or a range such as `17..18`.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -13,7 +13,7 @@ use sunward_domain::api::{Drain, ErrorCode};
 use sunward_domain::wire::Address;
 use sunward_domain::{Command, Digest, Duration, FileSet, JobId, JobState};
 use sunward_scheduler::region::{Request, Response};
-use sunward_simulator::{Crash, Faults};
+use sunward_simulator::{Backup, Crash, Faults, Sighting};
 
 use crate::checker::{COMMAND, Checker, Rules};
 use crate::stability::assert_usage_is_the_live_attempts;
@@ -32,11 +32,13 @@ struct Chaos {
     cancelled: BTreeSet<JobId>,
     is_network_faulty: bool,
     handoffs_under_faults: usize,
+    /// In a third of the seeds, regions are declared lost and restored from these.
+    backups: Option<BTreeMap<&'static str, Backup>>,
 }
 
 impl Chaos {
     /// The jurisdiction `north` has `a` and `b`, and for odd seeds the hub too.
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, mut onlooker: impl FnMut(&Sighting) + 'static) -> Self {
         let north = if seed % 2 == 1 { vec!["a", "b", "hub"] } else { vec!["a", "b"] };
         let hub = if north.contains(&"hub") { "'north'" } else { "" };
         let mut story = fleet()
@@ -57,7 +59,10 @@ impl Chaos {
             Rules { jurisdictions: [("north", north), ("c", vec!["c"])].into(), least_silence: time("50s") };
         let checker = Rc::new(RefCell::new(Checker::new(rules)));
         let watcher = checker.clone();
-        story.world.watch(Box::new(move |now, sighting| watcher.borrow_mut().see(now, sighting)));
+        story.world.watch(Box::new(move |now, sighting| {
+            onlooker(&sighting);
+            watcher.borrow_mut().see(now, sighting)
+        }));
         story.pass("10s");
         Self {
             story,
@@ -68,6 +73,7 @@ impl Chaos {
             cancelled: BTreeSet::new(),
             is_network_faulty: false,
             handoffs_under_faults: 0,
+            backups: seed.is_multiple_of(3).then(BTreeMap::new),
         }
     }
 
@@ -92,7 +98,8 @@ impl Chaos {
             self.pick(&["", "", "deadline: 3h", "array: 0-2%2", "exclusive: true"]),
         );
         let earlier = self.jobs.last().filter(|_| self.random.random_bool(0.1));
-        let team = earlier.map(|id| self.story.world.stored(&id.home).jobs[id].job.owner.team.to_string());
+        let team = earlier
+            .and_then(|id| Some(self.story.world.stored(&id.home).jobs.get(id)?.job.owner.team.to_string()));
         let after = earlier.map(|id| format!("after: ['any:{id}'], ")).unwrap_or_default();
         let job = job(
             work,
@@ -162,6 +169,8 @@ impl Chaos {
         let faults = Faults {
             one_way_cuts: one_way_cuts.collect(),
             slow_link: None,
+            copy_lag: self.pick(&[0.0, 0.0, 30.0]),
+            kill_lag: time(self.pick(&["0s", "20s"])),
             seed: self.random.random(),
             loss: self.pick(&[0.0, 0.1, 0.3]),
             repeat: self.pick(&[0.0, 0.3]),
@@ -190,6 +199,19 @@ impl Chaos {
         drop(self.story.try_migrate(&id, third));
     }
 
+    /// Until it is given up, and then it is back at once, with its jobs still there.
+    fn silence_a_node(&mut self, region: &str) {
+        let jobs = self.story.world.stored(&name(region)).jobs.values();
+        let placements = jobs
+            .filter(|record| record.job.progress.holder == name(region))
+            .filter_map(|record| record.job.progress.live()?.placement.as_ref());
+        let nodes: Vec<_> = placements.map(|placement| placement.slots[0].node.clone()).collect();
+        let Some(silent) = nodes.choose(&mut self.random) else { return };
+        self.story.isolate(Address::Node(name(region), silent.clone()));
+        self.story.pass("70s");
+        self.story.world.set_faults(Faults { kill_lag: time("20s"), ..Faults::default() });
+    }
+
     fn strike(&mut self, process: Address) {
         let down_for = time(self.pick(&["0s", "2s", "20s", "90s"]));
         let crash = Crash {
@@ -210,7 +232,31 @@ impl Chaos {
         }
     }
 
+    /// Whatever state the region is in: an operator may be wrong about it.
+    fn bring_disaster(&mut self) {
+        let (region, roll) = (self.pick(&REGIONS), self.random.random_range(0..40));
+        let (world, backups) = (&mut self.story.world, self.backups.as_mut().unwrap());
+        match (roll, backups.get(region).cloned()) {
+            (0..=3, _) => drop(backups.insert(region, world.back_up(&name(region)))),
+            (4, Some(backup)) => {
+                world.restore(backup);
+                backups.insert(region, world.back_up(&name(region)));
+            }
+            (5, _) => {
+                if self.random.random() {
+                    self.story.isolate(Address::Region(name(region)));
+                }
+                let told: Vec<_> = REGIONS.into_iter().filter(|_| self.random.random_bool(0.9)).collect();
+                told.into_iter().for_each(|other| drop(self.story.try_declare_lost(other, region)));
+            }
+            _ => {}
+        }
+    }
+
     fn step(&mut self) {
+        if self.backups.is_some() {
+            self.bring_disaster();
+        }
         let (region, handoffs) = (self.pick(&REGIONS), self.checker.borrow().handoffs);
         let node_name = format!("{region}-{}", self.pick(&[0, 1]));
         let some_job = self.jobs[self.jobs.len().saturating_sub(12)..].choose(&mut self.random).cloned();
@@ -222,7 +268,13 @@ impl Chaos {
             (12, _) if self.random.random() => self.strike(Address::Global),
             (12, _) => self.story.world.add_global(),
             (13, _) => self.story.offer("spot", self.random.random_range(0..3), 1.0),
-            (14..=16, _) => self.change_network(region, node(region, &node_name)),
+            (14 | 15, _) => self.change_network(region, node(region, &node_name)),
+            (16, _) => {
+                let leases: Vec<_> = self.story.world.stored(&name(region)).leases.keys().cloned().collect();
+                let some_node = leases.choose(&mut self.random).map_or(node_name, ToString::to_string);
+                self.change_network(region, node(region, &some_node))
+            }
+            (20, _) if self.random.random_bool(0.3) => self.silence_a_node(region),
             (17, _) => {
                 let drain = Drain { place: name(&node_name), force: true };
                 drop(self.story.operate(|| Request::Drain(drain.clone())));
@@ -246,6 +298,10 @@ impl Chaos {
     /// Everything mends but the hub, and each region must take a job and run it.
     fn cut_regions_off(&mut self) {
         self.story.world.heal();
+        if self.backups.is_some() {
+            // A region that has been restored needs its peers.
+            self.story.pass("3m");
+        }
         self.story.cut_hub();
         for node in REGIONS.iter().flat_map(|region| [0, 1].map(|index| format!("{region}-{index}"))) {
             drop(self.story.operate(|| Request::Undrain(Drain { place: name(&node), force: false })));
@@ -257,25 +313,39 @@ impl Chaos {
         REGIONS.into_iter().for_each(|region| assert_usage_is_the_live_attempts(&mut self.story, region));
     }
 
+    /// Exclusive jobs that were taken back wait for a person.
+    fn release_held_jobs(&mut self) {
+        let records = REGIONS.iter().flat_map(|region| self.story.world.stored(&name(region)).jobs.values());
+        let held: Vec<_> = records
+            .filter(|record| record.job.progress.is_held)
+            .map(|record| record.job.id.clone())
+            .collect();
+        held.iter().for_each(|id| drop(self.story.try_update(id, r#""hold": false"#)));
+    }
+
     fn come_to_rest(mut self) {
         self.story.world.heal();
         std::mem::take(&mut self.unanswered).into_iter().for_each(|(home, job)| self.submit(home, job));
-        for _ in (0..100).take_while(|_| self.checker.borrow().unfinished() > 0) {
+        let checker = self.checker.clone();
+        for _ in (0..100).take_while(|_| checker.borrow().unfinished() > 0) {
             self.story.pass("5m");
+            self.release_held_jobs();
         }
         self.story.pass("5m");
         for job in self.checker.borrow().at_rest() {
             let (ending, array) = (job.progress.ending.as_ref().unwrap(), job.id.with_task(None));
+            let lost_its_dependency = self.backups.is_some() && !job.spec.after.is_empty();
             let is_right = ending.state == JobState::Succeeded
-                || (ending.state == JobState::Cancelled && self.cancelled.contains(&array));
+                || (ending.state == JobState::Cancelled
+                    && (self.cancelled.contains(&array) || lost_its_dependency));
             assert!(is_right, "{} is {}: {}; {:?}", job.id, ending.state, ending.reason, job.progress);
         }
         assert!(REGIONS.iter().all(|region| self.story.world.stored(&name(region)).receipts.is_empty()));
     }
 }
 
-fn run(seed: u64) {
-    let mut chaos = Chaos::new(seed);
+pub fn run(seed: u64, onlooker: impl FnMut(&Sighting) + 'static) {
+    let mut chaos = Chaos::new(seed, onlooker);
     while chaos.jobs.len() < LEAST_JOBS || chaos.handoffs_under_faults == 0 {
         chaos.step();
     }
@@ -292,7 +362,7 @@ fn the_seven_promises_hold_under_faults_and_once_those_heal_every_job_ends() {
         for seed in
             std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < end)
         {
-            if std::panic::catch_unwind(|| run(seed)).is_err() {
+            if std::panic::catch_unwind(|| run(seed, |_| {})).is_err() {
                 next.store(end, Ordering::Relaxed);
                 panic!("seed {seed} failed; run it alone with SUNWARD_CHAOS_SEEDS={seed}..{}", seed + 1);
             }

@@ -2,15 +2,16 @@
 //! It calls none of the scheduler's code, and keeps its own account of everything.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use sunward_domain::api::{Explanation, JobStatus};
 use sunward_domain::reason::Stop;
-use sunward_domain::wire::{Address, Message, RankOrder};
+use sunward_domain::wire::{Address, Message, RankOrder, Roll};
 use sunward_domain::{
-    Attempt, AttemptId, Digest, Duration, FileSet, Job, JobId, JobState, NodeName, Outcome, RegionName,
-    Timestamp,
+    Attempt, AttemptId, Digest, Duration, FileSet, Job, JobId, JobSpec, JobState, NodeName, Outcome,
+    RegionName, Timestamp,
 };
-use sunward_scheduler::region::Record;
+use sunward_scheduler::region::{Record, Stored};
 use sunward_simulator::Sighting;
 
 macro_rules! promise {
@@ -46,11 +47,16 @@ struct Account {
     holder: Option<(RegionName, u32)>,
     committed: Option<FileSet>,
     /// Where and when each attempt was stored.
-    attempts: BTreeMap<u32, (RegionName, Timestamp)>,
-    launched: BTreeSet<(u32, u16)>,
-    completed: BTreeSet<u32>,
+    attempts: BTreeMap<AttemptId, (RegionName, Timestamp)>,
+    launched: BTreeSet<(AttemptId, u16)>,
+    completed: BTreeSet<AttemptId>,
     /// Those whose holder has stored that they are to stop, or are over.
     doomed: BTreeSet<u32>,
+    spec: Option<Arc<JobSpec>>,
+    /// A region was lost or restored in its time, so its story may have gone back to an earlier page.
+    is_disturbed: bool,
+    /// It was submitted after the backup from which its home was restored.
+    is_unsaved: bool,
 }
 
 pub struct Checker {
@@ -62,10 +68,13 @@ pub struct Checker {
     stores: BTreeSet<(RegionName, Digest)>,
     makers: BTreeMap<Digest, AttemptId>,
     residencies: BTreeMap<Digest, String>,
-    leases: BTreeSet<NodeName>,
+    leases: BTreeMap<NodeName, RegionName>,
+    ever_asked: BTreeSet<NodeName>,
     instances: BTreeSet<NodeName>,
     /// Rented while their lease was on disk, and so never to be without it.
     accounted_for: BTreeSet<NodeName>,
+    /// What each home has on its own disk of losses and restores.
+    rolls: BTreeMap<RegionName, Roll>,
     pub handoffs: usize,
 }
 
@@ -88,9 +97,11 @@ impl Checker {
             stores: BTreeSet::new(),
             makers: BTreeMap::new(),
             residencies: BTreeMap::new(),
-            leases: BTreeSet::new(),
+            leases: BTreeMap::new(),
+            ever_asked: BTreeSet::new(),
             instances: BTreeSet::new(),
             accounted_for: BTreeSet::new(),
+            rolls: BTreeMap::new(),
             handoffs: 0,
         }
     }
@@ -99,13 +110,14 @@ impl Checker {
         self.now = now;
         match sighting {
             Sighting::Synced(region, record) => self.see_record(region, record),
+            Sighting::Restored(region, stored) => self.see_restore(region, stored),
             Sighting::Delivered { from, to, message } => self.see_message(from, to, message),
             Sighting::Stored(region, files) => {
                 self.check_place(self.residencies.get(&files.root), region.as_str(), "files");
                 self.stores.insert((region.clone(), files.root));
             }
             Sighting::Saved(attempt, files) => {
-                let residency = self.jobs[&attempt.job].copies[&attempt.job.home].spec.residency.clone();
+                let residency = self.jobs[&attempt.job].spec.as_ref().unwrap().residency.clone();
                 self.residencies.extend(residency.map(|residency| (files.root, residency)));
                 self.makers.insert(files.root, attempt.clone());
             }
@@ -121,9 +133,10 @@ impl Checker {
             }
             Sighting::Launched(host, order) => self.see_launch(host, order),
             Sighting::Stopped(host, attempt) => {
+                let account = &self.jobs[&attempt.job];
                 promise!(
                     4,
-                    self.jobs[&attempt.job].doomed.contains(&attempt.number),
+                    account.is_disturbed || account.doomed.contains(&attempt.number),
                     "{host} stopped {attempt}, which no region had stored a wish for"
                 );
             }
@@ -131,13 +144,17 @@ impl Checker {
                 _ = self.machine(host).map(|machine| machine.ranks.remove(attempt))
             }
             Sighting::Completed(attempt) => {
-                _ = self.jobs.get_mut(&attempt.job).unwrap().completed.insert(attempt.number)
+                _ = self.jobs.get_mut(&attempt.job).unwrap().completed.insert(attempt.clone())
             }
             Sighting::Crashed(process) => {
                 self.machine(process).into_iter().for_each(|machine| machine.troubled_at = now)
             }
             Sighting::AskedFor(region, node) => {
-                promise!(6, self.leases.contains(node), "{region} asked for {node} with no lease on disk")
+                promise!(
+                    6,
+                    self.leases.contains_key(node) && self.ever_asked.insert(node.clone()),
+                    "{region} asked for {node} twice, or with no lease on disk"
+                )
             }
             Sighting::Rented(node) => {
                 self.instances.insert(node.clone());
@@ -197,7 +214,7 @@ impl Checker {
         let (region, attempt) = (node_of(host).unwrap().0, &run.attempt);
         self.check_place(run.spec.residency.as_ref(), region.as_str(), "processes");
         let account = self.jobs.entry(attempt.job.clone()).or_default();
-        let stored_by = account.attempts.get(&attempt.number).map(|(region, _)| region);
+        let stored_by = account.attempts.get(attempt).map(|(region, _)| region);
         promise!(
             2,
             stored_by == Some(region),
@@ -205,7 +222,7 @@ impl Checker {
         );
         promise!(
             2,
-            account.launched.insert((attempt.number, *rank)),
+            account.launched.insert((attempt.clone(), *rank)),
             "rank {rank} of {attempt} started twice"
         );
         let mut alive = self.machines.values().flat_map(|machine| machine.ranks.keys());
@@ -236,18 +253,19 @@ impl Checker {
             }
             Record::ForgetJob(id) => {
                 promise!(1, id.home != *region, "{id} was forgotten by its home");
-                let copies = &mut self.jobs.get_mut(id).unwrap().copies;
+                let is_unsettled = self.is_unsettled();
+                let Account { copies, is_disturbed, .. } = self.jobs.get_mut(id).unwrap();
                 let own =
                     copies.remove(region).map(|job| (job.progress.epoch, job.progress.ending.is_some()));
                 let is_kept = |job: &Job| Some((job.progress.epoch, job.progress.ending.is_some())) >= own;
                 promise!(
                     1,
-                    copies.values().any(is_kept),
+                    *is_disturbed || is_unsettled || copies.values().any(is_kept),
                     "{region} forgot {id} while no other disk had all that it knew"
                 );
             }
             Record::Lease(node, _) => {
-                self.leases.insert(node.clone());
+                self.leases.insert(node.clone(), region.clone());
             }
             Record::ForgetLease(node) => {
                 promise!(
@@ -257,17 +275,75 @@ impl Checker {
                 );
                 self.leases.remove(node);
             }
+            Record::Roll(home, roll) if home == region => {
+                // What it has written off stays so while it is finding out what it knew.
+                let mut roll = roll.clone();
+                roll.lost.extend(
+                    self.rolls
+                        .get(home)
+                        .filter(|_| roll.is_recovering)
+                        .into_iter()
+                        .flat_map(|before| before.lost.clone()),
+                );
+                self.rolls.insert(home.clone(), roll);
+                self.disturb_jobs();
+            }
             _ => {}
         }
+    }
+
+    fn is_unsettled(&self) -> bool {
+        self.rolls.values().any(|roll| roll.is_open || roll.is_recovering || !roll.lost.is_empty())
+    }
+
+    fn disturb_jobs(&mut self) {
+        for account in self.jobs.values_mut() {
+            account.is_disturbed |=
+                account.copies.len() != 1 || account.copies.values().any(|job| job.progress.ending.is_none());
+        }
+    }
+
+    fn see_restore(&mut self, region: &RegionName, stored: &Stored) {
+        for (id, account) in &mut self.jobs {
+            let (was, is) =
+                (account.copies.remove(region), stored.jobs.get(id).map(|record| record.job.clone()));
+            account.is_disturbed |= was != is;
+            account.is_unsaved |= id.home == *region && is.is_none();
+            account.copies.extend(is.map(|job| (region.clone(), job)));
+        }
+        self.keys.retain(|(home, _), id| home != region || stored.jobs.contains_key(id));
+        self.leases.retain(|_, lessee| lessee != region);
+        self.see_record(region, &Record::Roll(region.clone(), stored.rolls[region].clone()));
+    }
+
+    /// A region's claim is void while it recovers, and once the job's home has written it off.
+    fn check_holders(&self, id: &JobId) {
+        let is_void = |region: &RegionName| {
+            let home = self.rolls.get(&id.home);
+            home.is_some_and(|roll| roll.lost.contains(region) || roll.is_recovering)
+                || self.rolls.get(region).is_some_and(|roll| roll.is_recovering)
+        };
+        let claims = self.jobs[id].copies.iter().filter(|(region, job)| job.progress.holder == **region);
+        let holders: Vec<_> = claims.map(|(region, _)| region).filter(|region| !is_void(region)).collect();
+        promise!(2, holders.len() <= 1, "{id} is held by {holders:?}");
     }
 
     fn see_job(&mut self, region: &RegionName, job: &Job) {
         let (id, progress) = (&job.id, &job.progress);
         self.check_place(job.spec.residency.as_ref(), region.as_str(), "record");
+        let is_unsettled = self.is_unsettled();
         let account = self.jobs.entry(id.clone()).or_default();
-        let before = account.copies.insert(region.clone(), job.clone());
-        if let Some(before) = &before {
-            promise!(1, before.spec == job.spec, "the id {id} was given to two jobs");
+        account.is_disturbed |= is_unsettled;
+        let (before, is_disturbed) =
+            (account.copies.insert(region.clone(), job.clone()), account.is_disturbed);
+        promise!(
+            1,
+            *account.spec.get_or_insert(job.spec.clone()) == job.spec,
+            "the id {id} was given to two jobs"
+        );
+        if let Some(before) =
+            before.as_ref().filter(|_| self.rolls.get(region).is_none_or(|roll| !roll.is_recovering))
+        {
             promise!(
                 2,
                 before.progress.epoch <= progress.epoch,
@@ -281,22 +357,17 @@ impl Checker {
                 "{id} ended twice"
             );
         }
-        let holders: Vec<_> = account
-            .copies
-            .iter()
-            .filter(|(region, job)| job.progress.holder == **region)
-            .map(|(region, _)| region)
-            .collect();
-        promise!(2, holders.len() <= 1, "{id} is held by {holders:?}");
+        self.check_holders(id);
         if progress.holder != *region {
             return;
         }
+        let account = self.jobs.get_mut(id).unwrap();
         if let Some((earlier, epoch)) =
             account.holder.replace((region.clone(), progress.epoch)).filter(|(earlier, _)| earlier != region)
         {
             promise!(
                 2,
-                epoch < progress.epoch,
+                is_disturbed || epoch < progress.epoch,
                 "{region} holds {id} at epoch {}, after {earlier} did at {epoch}",
                 progress.epoch
             );
@@ -306,11 +377,13 @@ impl Checker {
         let is_here = checkpoint.is_none_or(|files| self.stores.contains(&(region.clone(), files.root)));
         promise!(3, is_here, "{region} holds {id} without its checkpoint");
         if std::mem::replace(&mut account.committed, checkpoint) != checkpoint {
-            let maker = checkpoint.map(|files| self.makers[&files.root].number);
+            let maker = checkpoint.map(|files| &self.makers[&files.root]);
+            promise!(3, maker.is_none_or(|maker| maker.job == *id), "{id} has a checkpoint of {maker:?}");
+            let maker = maker.map(|maker| maker.number);
             let counted = before.as_ref().and_then(open_attempt).map(|attempt| attempt.number);
             promise!(
                 2,
-                maker.is_some() && maker == counted,
+                is_disturbed || (maker.is_some() && maker == counted),
                 "{id} has a checkpoint of attempt {maker:?}, while {counted:?} counted"
             );
         }
@@ -323,8 +396,10 @@ impl Checker {
             |outcome| job.progress.attempts.iter().filter(|attempt| attempt.outcome == outcome).count();
         promise!(2, count(None) + count(Some(Outcome::Succeeded)) <= 1, "two attempts of {id} count");
         for attempt in &job.progress.attempts {
-            let (number, is_new) = (attempt.number, !account.attempts.contains_key(&attempt.number));
-            let (place, stored_at) = account.attempts.entry(number).or_insert((region.clone(), self.now));
+            let (number, name) = (attempt.number, attempt.id(id));
+            let is_new = !account.attempts.contains_key(&name);
+            let (place, stored_at) =
+                account.attempts.entry(name.clone()).or_insert((region.clone(), self.now));
             promise!(
                 2,
                 *place == attempt.region,
@@ -339,13 +414,14 @@ impl Checker {
             );
             promise!(
                 2,
-                attempt.outcome != Some(Outcome::Succeeded) || account.completed.contains(&number),
+                attempt.outcome != Some(Outcome::Succeeded) || account.completed.contains(&name),
                 "{id} succeeded with work left"
             );
             account.doomed.extend((attempt.stop.is_some() || attempt.outcome.is_some()).then_some(number));
             let earlier =
                 before.and_then(|job| job.progress.attempts.iter().find(|earlier| earlier.number == number));
             let is_news = !job.spec.exclusive
+                && !account.is_disturbed
                 && attempt.region == *region
                 && earlier.is_some_and(|earlier| earlier.outcome.is_none() && earlier.stop != attempt.stop);
             if let Some(Stop::NodeLost { node }) = attempt.stop.as_ref().filter(|_| is_news) {
@@ -414,19 +490,23 @@ impl Checker {
             promise!(6, machine.ranks.is_empty(), "{node} still runs {:?}", machine.ranks);
         }
         let ended = |(id, account): (&JobId, &Account)| {
-            let job = &account.copies[&id.home];
+            let job = account.copies.get(&id.home);
+            let has_ended = job.map_or(account.is_unsaved, |job| job.progress.ending.is_some());
             promise!(
                 1,
-                job.progress.ending.is_some() && account.copies.len() == 1,
+                has_ended && account.copies.len() == usize::from(job.is_some()),
                 "{id} has not come to an end at its home: {:?}",
                 account.copies
             );
-            job.clone()
+            job.cloned()
         };
-        self.jobs.iter().map(ended).collect()
+        self.jobs.iter().filter_map(ended).collect()
     }
 
     pub fn unfinished(&self) -> usize {
-        self.jobs.iter().filter(|(id, account)| account.copies[&id.home].progress.ending.is_none()).count()
+        self.jobs
+            .values()
+            .filter(|account| account.copies.values().any(|job| job.progress.ending.is_none()))
+            .count()
     }
 }

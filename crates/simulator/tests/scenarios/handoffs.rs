@@ -174,3 +174,20 @@ fn start_and_handoff_messages_that_arrive_again_after_the_end_start_nothing() {
         assert!(story.world.stored(&name("b")).jobs.is_empty());
     }
 }
+
+#[test]
+fn a_copy_that_is_far_slower_than_the_topology_says_is_waited_for_while_it_gets_on() {
+    let mut story = fleet().site("a", 1).site("b", 1).no_planner().start();
+    let mut large = job("9h", "");
+    large.program.checkpoint_bytes = 10_000_000_000;
+    let id = story.submit("a", large);
+    story.pass("10m");
+    story.world.set_faults(sunward_simulator::Faults { copy_lag: 200.0, ..Default::default() });
+
+    story.migrate(&id, "b");
+    story.pass("20m");
+    assert_eq!(story.attempts(&id), "a migrated");
+    story.pass("6h");
+
+    assert_eq!(story.attempts(&id), "a migrated, b running");
+}

@@ -84,8 +84,9 @@ fn a_notice_has_a_gang_save_and_the_node_given_back() {
 fn a_full_disk_costs_only_the_job_that_filled_it() {
     let mut story = fleet().site("a", 1).no_planner().start();
     let [small, large] = [(); 2].map(|()| story.submit("a", job("1h", "")));
+    let placed_at = story.world.now();
     let low = |sizes: [u64; 2]| {
-        let attempt = |job: &JobId| AttemptId { job: job.clone(), number: 1 };
+        let attempt = |job: &JobId| AttemptId { job: job.clone(), number: 1, placed_at };
         Event::DiskLow {
             reserve: Bytes(100),
             taken: [&small, &large].map(attempt).into_iter().zip(sizes.map(Bytes)).collect(),

@@ -278,6 +278,10 @@ impl Story {
         response
     }
 
+    pub fn try_declare_lost(&mut self, at: &str, region: &str) -> Result<(), ApiError> {
+        self.world.request(&name(at), &operator(), || Request::DeclareLost(name(region))).map(drop)
+    }
+
     pub fn drain(&mut self, place: &str, force: bool) {
         self.operate(|| Request::Drain(Drain { place: name(place), force })).unwrap();
     }

@@ -101,9 +101,9 @@ async fn check_site(
     if !matches!(agent.role, Role::Node { .. }) {
         zones::check(findings, &Site::load(site, None)?.topology);
     }
-    check_agent(findings, site, &agent, state, is_emulated).await?;
+
     // A server that answers may well be in another container.
-    if findings.0.iter().any(|finding| finding.check == "NATS" && finding.verdict == Verdict::Fault) {
+    if !check_agent(findings, site, &agent, state, is_emulated).await? {
         processes::check_server(findings, site);
     }
     Ok(())

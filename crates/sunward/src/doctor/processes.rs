@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -15,7 +16,12 @@ const CHECK: &str = "services";
 const MEND: &str = "run this folder's install.sh, or see why it stopped with `journalctl -u 'sunward-*'`";
 
 pub(super) fn check_server(findings: &mut Findings, site: &Path) {
-    let config = fs::read_to_string(site.join(NATS_CONFIG)).unwrap_or_default();
+    let config = match fs::read_to_string(site.join(NATS_CONFIG)) {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            return findings.fault(CHECK, format!("{NATS_CONFIG} cannot be read: {error}"), "try as root");
+        }
+        config => config.unwrap_or_default(),
+    };
     let listen = config
         .lines()
         .find_map(|line| line.strip_prefix("listen: ")?.trim_matches('"').parse::<SocketAddr>().ok());

@@ -1,0 +1,249 @@
+//! The region's records in sled. Nothing else in Sunward knows that it is sled.
+//!
+//! sled takes damage for a torn write, and opens without what came after. So every commit also stores a
+//! tally of all records, and a file beside the database counts the commits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use serde::{Deserialize, Serialize};
+use sunward_domain::RegionName;
+use sunward_domain::document::{self, Version};
+use sunward_executor::{make_private_folder, remove_folder, write_atomically};
+use sunward_scheduler::region::{Record, Stored};
+
+use crate::Error;
+use crate::driver::Disk;
+
+pub(super) const FOLDER: &str = "records";
+const CACHE_BYTES: u64 = 16 << 20;
+const TALLY: &str = "tally";
+const COMMITS_FILE: &str = "commits";
+const RECORDS_PER_BATCH: usize = 1000;
+
+/// Kept outside sled, so that a store from a newer build is refused before anything touches it.
+#[derive(Serialize, Deserialize)]
+struct Format {
+    version: Version,
+    region: RegionName,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Tally {
+    commits: u64,
+    /// Of every record's checksum.
+    sum: u64,
+}
+
+fn checksum(value: &[u8]) -> u64 {
+    crc32fast::hash(value).into()
+}
+
+/// Clones share one database.
+#[derive(Clone)]
+pub(super) struct Journal {
+    db: sled::Db,
+    writer: Arc<Mutex<Writer>>,
+}
+
+struct Writer {
+    tally: Tally,
+    main_file: File,
+    commits_file: File,
+    blobs: PathBuf,
+    synced_blobs: BTreeSet<OsString>,
+    /// What has been written since an export began.
+    tap: Option<Vec<Vec<u8>>>,
+}
+
+impl Journal {
+    pub fn open(state: &Path, region: &RegionName) -> Result<(Self, Stored), Error> {
+        check_format(state, region)?;
+        let folder = state.join(FOLDER);
+        let damaged = |problem: String| Error::Damaged { path: folder.clone(), problem };
+        // Some damage makes sled panic, and an agent's own hook would end the process without a word of advice.
+        let hook = std::panic::take_hook();
+        std::panic::set_hook(Box::new(|panic| tracing::debug!("{panic}")));
+        let opened = std::panic::catch_unwind(|| Self::open_folder(&folder));
+        std::panic::set_hook(hook);
+        opened.map_err(|_| damaged("its database cannot be read".into()))?.map_err(|error| {
+            match error.kind() {
+                ErrorKind::InvalidData
+                | ErrorKind::InvalidInput
+                | ErrorKind::UnexpectedEof
+                | ErrorKind::Other => damaged(error.to_string()),
+                _ => Error::at(&folder)(error),
+            }
+        })
+    }
+
+    fn open_folder(folder: &Path) -> io::Result<(Self, Stored)> {
+        make_private_folder(folder)?;
+        // sled's threads hold the lock for a moment after a database is closed, and sled does not wait for it.
+        File::open(folder.join("db")).iter().try_for_each(File::lock)?;
+        let db = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
+        let (mut stored, mut tally, mut sum) = (Stored::default(), Tally::default(), 0_u64);
+        for entry in db.iter() {
+            let (key, value) = entry?;
+            if key == TALLY {
+                tally = serde_json::from_slice(&value)?;
+            } else {
+                sum = sum.wrapping_add(checksum(&value));
+                stored.apply(serde_json::from_slice(&value)?);
+            }
+        }
+        let commits_file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(folder.join(COMMITS_FILE))?;
+        // It is written after each sync and never synced itself, so a power cut leaves it behind, not ahead.
+        let commits =
+            io::read_to_string(&commits_file).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+        let damaged = |problem: String| Err(io::Error::new(ErrorKind::InvalidData, problem));
+        if tally.commits < commits {
+            return damaged(format!("it has {} of the {commits} changes that were stored", tally.commits));
+        }
+        if tally.sum != sum {
+            return damaged("some records are missing or changed".into());
+        }
+        for made in [&folder.join("conf"), folder, &folder.join("..")] {
+            File::open(made)?.sync_all()?;
+        }
+        let (main_file, blobs) = (File::open(folder.join("db"))?, folder.join("blobs"));
+        let writer =
+            Writer { tally, main_file, commits_file, blobs, synced_blobs: BTreeSet::new(), tap: None };
+        Ok((Self { db, writer: Arc::new(writer.into()) }, stored))
+    }
+
+    /// Puts a database of these records in the place of the region's, in one step, and that one at `old`.
+    pub fn replace(
+        state: &Path,
+        region: &RegionName,
+        records: impl Iterator<Item = Record>,
+        old: &Path,
+    ) -> Result<(), Error> {
+        check_format(state, region)?;
+        let (folder, mut records) = (state.join(FOLDER), records.peekable());
+        let mut build = || {
+            remove_folder(old)?;
+            let (mut journal, _) = Self::open_folder(old)?;
+            while records.peek().is_some() {
+                journal.write(records.by_ref().take(RECORDS_PER_BATCH).collect())?;
+            }
+            drop(journal);
+            make_private_folder(&folder)?;
+            renameat2(AT_FDCWD, old, AT_FDCWD, &folder, RenameFlags::RENAME_EXCHANGE)?;
+            File::open(state)?.sync_all()
+        };
+        build().map_err(Error::at(old))
+    }
+
+    fn writer(&self) -> MutexGuard<'_, Writer> {
+        self.writer.lock().expect("a panic ends the process")
+    }
+
+    /// Gives records, as JSON, that add up to the whole as it stood at one moment. Commits go on meanwhile:
+    /// what they change is given again at the end.
+    pub fn export(&self, mut emit: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.writer().tap = Some(Vec::new());
+        let scanned = self.db.iter().try_for_each(|entry| {
+            let (key, value) = entry?;
+            if key == TALLY { Ok(()) } else { emit(&value) }
+        });
+        let tapped = self.writer().tap.take().unwrap_or_default();
+        scanned.and_then(|()| tapped.iter().try_for_each(|value| emit(value)))
+    }
+
+    /// Finished jobs that are yet to be moved to the archive.
+    pub fn archived(&self) -> impl Iterator<Item = io::Result<Record>> + use<> {
+        self.db.scan_prefix(Record::ARCHIVED).values().map(|value| Ok(serde_json::from_slice(&value?)?))
+    }
+
+    pub fn remove(&self, keys: Vec<String>) -> io::Result<()> {
+        self.commit(&mut self.writer(), keys.into_iter().map(|key| (key, None)))
+    }
+
+    fn commit(
+        &self,
+        writer: &mut Writer,
+        changes: impl Iterator<Item = (String, Option<Vec<u8>>)>,
+    ) -> io::Result<()> {
+        let (mut batch, tally) = (sled::Batch::default(), &mut writer.tally);
+        for (key, value) in changes {
+            let (old, new) =
+                (self.db.get(&key)?.map_or(0, |old| checksum(&old)), value.as_deref().map_or(0, checksum));
+            tally.sum = tally.sum.wrapping_sub(old).wrapping_add(new);
+            match value {
+                Some(value) => batch.insert(key.as_str(), value),
+                None => batch.remove(key.as_str()),
+            }
+        }
+        tally.commits += 1;
+        batch.insert(TALLY, serde_json::to_vec(tally)?);
+        self.db.apply_batch(batch)?;
+        self.db.flush()?;
+        writer.sync_new_blobs()?;
+        // sled's flush only starts the write-back; it does not survive a power cut.
+        writer.main_file.sync_data()?;
+        writer.commits_file.write_all_at(format!("{:20}\n", writer.tally.commits).as_bytes(), 0)
+    }
+}
+
+impl Writer {
+    /// sled moves a large page to a file of its own, and never syncs that.
+    fn sync_new_blobs(&mut self) -> io::Result<()> {
+        let blobs: BTreeSet<_> =
+            fs::read_dir(&self.blobs)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
+        let fresh: Vec<_> = blobs.difference(&self.synced_blobs).map(|name| self.blobs.join(name)).collect();
+        for path in fresh.iter().chain(fresh.first().map(|_| &self.blobs)) {
+            match File::open(path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                file => file?.sync_all()?,
+            }
+        }
+        self.synced_blobs = blobs;
+        Ok(())
+    }
+}
+
+fn check_format(state: &Path, region: &RegionName) -> Result<(), Error> {
+    let path = &state.join("format.json");
+    if !path.exists() {
+        let format = serde_json::to_vec(&Format { version: Version, region: region.clone() })
+            .map_err(Error::at(path))?;
+        return write_atomically(path, &format).map_err(Error::at(path));
+    }
+    let format: Format = document::load(path, |text| document::from_json(text.as_bytes()))?;
+    match format.region == *region {
+        true => Ok(()),
+        false => Err(Error::Config(format!(
+            "{} belongs to region {}, not {region}",
+            path.display(),
+            format.region
+        ))),
+    }
+}
+
+impl Disk<Record> for Journal {
+    fn write(&mut self, records: Vec<Record>) -> io::Result<()> {
+        let latest: BTreeMap<_, _> = records.into_iter().map(|record| (record.key(), record)).collect();
+        let (mut writer, mut changes) = (self.writer(), Vec::with_capacity(latest.len()));
+        for (key, record) in latest {
+            let value = serde_json::to_vec(&record)?;
+            writer.tap.iter_mut().for_each(|tap| tap.push(value.clone()));
+            changes.push((key, (!record.is_removal()).then_some(value)));
+        }
+        self.commit(&mut writer, changes.into_iter())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,101 @@
+use sunward_scheduler::region::Counters;
+
+use super::*;
+
+fn tokyo() -> RegionName {
+    "tokyo".parse().unwrap()
+}
+
+fn counters(last_job: u64) -> Record {
+    Record::Counters(Counters { last_job, ..Counters::default() })
+}
+
+fn fetched(number: u64) -> Record {
+    Record::Fetched(format!("d{number}").parse().unwrap(), format!("{number:0500}"))
+}
+
+#[test]
+fn the_last_record_of_each_thing_is_what_a_restart_finds() {
+    let state = tempfile::tempdir().unwrap();
+    let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
+    journal.write(vec![counters(1), Record::Arrivals(5, Default::default()), counters(2)]).unwrap();
+    journal.write(vec![Record::Arrivals(6, Default::default()), Record::ForgetArrivals(5)]).unwrap();
+    drop(journal);
+
+    let (_, stored) = Journal::open(state.path(), &tokyo()).unwrap();
+
+    assert_eq!(stored.counters.last_job, 2);
+    assert_eq!(stored.arrivals.into_keys().collect::<Vec<_>>(), [6]);
+}
+
+#[test]
+fn a_store_from_a_newer_build_or_another_region_is_refused_untouched() {
+    let state = tempfile::tempdir().unwrap();
+    for (format, complaint) in
+        [(r#"{"version":2,"region":"tokyo"}"#, "not 2"), (r#"{"version":1,"region":"oslo"}"#, "oslo")]
+    {
+        fs::write(state.path().join("format.json"), format).unwrap();
+
+        let error = Journal::open(state.path(), &tokyo()).err().unwrap().to_string();
+
+        assert!(error.contains(complaint), "{error}");
+        assert_eq!(fs::read_dir(state.path()).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn an_export_is_of_one_moment_though_commits_go_on() {
+    let state = tempfile::tempdir().unwrap();
+    let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
+    let commit = |number| {
+        vec![
+            counters(number),
+            fetched(number),
+            Record::Arrivals(number as i64, Vec::new()),
+            Record::ForgetArrivals(number as i64 - 1),
+        ]
+    };
+    (1..=20).for_each(|number| journal.write(commit(number)).unwrap());
+
+    let (mut exported, mut numbers) = (Stored::default(), 21..=30);
+    let emit = |json: &[u8]| {
+        exported.apply(serde_json::from_slice(json)?);
+        numbers.next().map_or(Ok(()), |number| journal.clone().write(commit(number)))
+    };
+    journal.export(emit).unwrap();
+    drop(journal);
+
+    assert!(exported.counters.last_job == 30 && exported == Journal::open(state.path(), &tokyo()).unwrap().1);
+}
+
+#[test]
+fn a_damaged_database_opens_whole_or_says_that_it_is_damaged() {
+    let good = tempfile::tempdir().unwrap();
+    let (mut journal, _) = Journal::open(good.path(), &tokyo()).unwrap();
+    (1..=100).for_each(|last| {
+        journal.write((last * 10..last * 10 + 10).map(fetched).chain([counters(last)]).collect()).unwrap()
+    });
+    drop(journal);
+    let database = fs::read(good.path().join("records/db")).unwrap();
+    let mut refusals = 0;
+
+    for (place, kind) in (0..database.len()).step_by(database.len() / 40).zip((0..3).cycle()) {
+        let (state, mut bytes) = (tempfile::tempdir().unwrap(), database.clone());
+        let copied = std::process::Command::new("cp").arg("-rT").args([good.path(), state.path()]).status();
+        assert!(copied.unwrap().success());
+        match kind {
+            0 => bytes.truncate(place),
+            1 => bytes[place] ^= 0x10,
+            _ => bytes[place..].iter_mut().take(4096).for_each(|byte| *byte = 0),
+        }
+        fs::write(state.path().join("records/db"), bytes).unwrap();
+
+        match Journal::open(state.path(), &tokyo()) {
+            Ok((_, stored)) => assert_eq!((stored.counters.last_job, stored.fetched.len()), (100, 1000)),
+            Err(Error::Damaged { .. }) => refusals += 1,
+            Err(other) => panic!("{other}"),
+        }
+    }
+
+    assert!(refusals > 10, "{refusals}");
+}

@@ -1,0 +1,111 @@
+//! A region that an operator declares lost.
+
+use sunward_domain::JobState::*;
+use sunward_domain::api::Caller;
+use sunward_domain::wire::Address;
+use sunward_scheduler::region::{Request, Response};
+use sunward_simulator::Faults;
+
+use crate::story::*;
+
+fn three_sites() -> Story {
+    fleet().site("a", 1).site("b", 1).site("c", 1).no_planner().start()
+}
+
+fn lose_b(story: &mut Story) {
+    story.isolate(Address::Region(name("b")));
+    story.pass("1m");
+    ["a", "c"].into_iter().for_each(|at| story.try_declare_lost(at, "b").unwrap());
+    story.pass("1m");
+}
+
+#[test]
+fn a_silent_region_keeps_its_jobs_until_it_is_declared_lost_and_then_they_go_on_from_what_can_be_reached() {
+    let mut story = three_sites();
+    let id = story.submit("a", job("5h", "").saving_every("5m"));
+    for to in ["c", "b"] {
+        story.pass("1h");
+        story.migrate(&id, to);
+    }
+    story.pass("1h");
+    story.isolate(Address::Region(name("b")));
+    story.pass("1h");
+    assert_eq!(story.attempts(&id), "a migrated, c migrated, b running");
+
+    lose_b(&mut story);
+
+    assert_eq!(story.attempts(&id), "a migrated, c migrated, b superseded, a running");
+    assert!((time("118m")..time("121m")).contains(&story.status(&id).kept));
+    assert_eq!(story.overview("a").lost, [name("b")]);
+}
+
+#[test]
+fn a_job_that_had_moved_on_unheard_is_left_running() {
+    let mut story = three_sites();
+    let id = story.submit("a", job("5h", "regions: [b, c]"));
+    story.pass("1m");
+    let unheard = ["b", "c"].map(|from| (Address::Region(name(from)), Address::Region(name("a"))));
+    story.world.set_faults(Faults { one_way_cuts: unheard.into(), ..Faults::default() });
+    story.migrate(&id, "c");
+    story.pass("5m");
+
+    story.try_declare_lost("a", "b").unwrap();
+    story.pass("5m");
+    assert_eq!(story.overview("a").awaits, ["c"]);
+    lose_b(&mut story);
+
+    assert_eq!(story.attempts(&id), "b migrated, c running");
+}
+
+#[test]
+fn a_lost_region_that_returns_gives_up_its_guests_and_takes_work_again() {
+    let mut story = three_sites();
+    let [finished, running] = ["30m", "9h"].map(|work| story.submit("a", job(work, "regions: [b]")));
+    let own = story.submit("b", job("9h", ""));
+    story.pass("1m");
+    story.cut_hub();
+    story.pass("1h");
+
+    lose_b(&mut story);
+    assert_eq!([story.state(&finished), story.state(&running)], [Pending; 2]);
+    story.world.heal();
+    story.pass("5m");
+
+    assert_eq!([&finished, &running].map(|id| story.attempts(id)), ["b superseded, b running"; 2]);
+    assert_eq!((story.attempts(&own).as_str(), story.world.live_ranks()), ("b running", 3));
+    let events = story.events("b", "vision", None).events;
+    let results = events.iter().filter(|event| event.reason.detail["kind"] == "superseded");
+    assert_eq!(
+        results.map(|event| &event.reason.detail["state"]).collect::<Vec<_>>(),
+        ["succeeded", "running"]
+    );
+    assert!(story.overview("a").lost.is_empty());
+}
+
+#[test]
+fn an_exclusive_job_that_is_taken_back_waits_for_a_person() {
+    let mut story = three_sites();
+    let id = story.submit("a", job("5h", "exclusive: true"));
+    story.migrate(&id, "b");
+    story.pass("5m");
+
+    lose_b(&mut story);
+    story.wait(&id, "held");
+    story.hold(&id, false);
+
+    assert_eq!(story.state(&id), Running);
+}
+
+#[test]
+fn a_job_whose_home_is_lost_runs_on_and_its_holder_answers_for_it() {
+    let mut story = three_sites();
+    let id = story.submit("b", job("5h", "regions: [c]"));
+    story.pass("1m");
+
+    lose_b(&mut story);
+
+    let mut ask =
+        |at| story.world.request(&name(at), &Caller::Operator(name("o")), || Request::Status(id.clone()));
+    assert!(matches!(ask("a"), Ok(Response::AskAround(regions)) if regions == [name("c")]));
+    assert!(matches!(ask("c"), Ok(Response::Status(status)) if status.summary.state == Running));
+}

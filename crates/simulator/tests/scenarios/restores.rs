@@ -1,0 +1,110 @@
+//! A region whose record is wiped, and restored from a backup.
+
+use sunward_domain::JobState::*;
+use sunward_domain::api::ErrorCode;
+use sunward_domain::wire::Address;
+
+use crate::story::*;
+
+fn two_sites() -> Story {
+    fleet()
+        .site("a", 3)
+        .cluster("spot", "spot", 2, 1.0)
+        .topology("labels.kind = 'spot'")
+        .site("b", 1)
+        .no_planner()
+        .start()
+}
+
+#[test]
+fn whatever_runs_is_adopted_whether_or_not_the_backup_knows_it() {
+    let mut story = two_sites();
+    let known = story.submit("a", job("2h", ""));
+    story.pass("1m");
+    let backup = story.world.back_up(&name("a"));
+    let gang = story.submit("a", job("2h", "nodes: 2, gpus: 8").saving_every("10m"));
+    let rented = story.submit("a", job("2h", "labels: {kind: spot}"));
+    let away = story.submit("a", job("2h", "regions: [b]"));
+    let guest = story.submit("b", job("2h", "regions: [a], gpus: 2"));
+    let array = story.submit("a", job("1h", "array: 0-1%1"));
+    let dependent = story.submit("b", job("1m", &format!("after: [{gang}]")));
+    story.pass("30m");
+    let ids = [known, gang, rented, away, guest, array.with_task(Some(0))];
+    let before = ids.clone().map(|id| story.attempts(&id));
+
+    story.world.restore(backup);
+    story.pass("1m");
+
+    assert_eq!(ids.clone().map(|id| story.attempts(&id)), before);
+    assert_eq!(story.overview("a").clusters[1].leases, [name("spot-1")]);
+    assert!(story.status(&ids[1]).kept >= time("20m"));
+    story.pass("2h");
+    assert!(ids.iter().chain([&array, &dependent]).all(|id| story.state(id) == Succeeded));
+    assert_eq!((story.world.ledger().attempts.len(), story.world.leased_nodes()), (8, 0));
+}
+
+#[test]
+fn no_id_is_given_twice_even_if_one_backup_is_restored_twice() {
+    let mut story = two_sites();
+    let (backup, mut serials) = (story.world.back_up(&name("a")), Vec::new());
+
+    for _ in 0..3 {
+        serials.extend([(); 2].map(|()| story.submit("a", job("1m", "labels: {kind: spot}")).serial));
+        story.pass("10m");
+        story.world.restore(backup.clone());
+        story.pass("1m");
+    }
+
+    assert!(serials.is_sorted_by(|a, b| a < b), "{serials:?}");
+    assert!(
+        story
+            .world
+            .ledger()
+            .leases
+            .iter()
+            .map(|lease| lease.node.stem_and_number().unwrap().1.parse::<u64>().unwrap())
+            .is_sorted_by(|a, b| a < b)
+    );
+}
+
+#[test]
+fn nothing_is_started_or_stopped_until_every_peer_has_spoken_or_is_declared_lost() {
+    let mut story = two_sites();
+    let moved = story.submit("a", job("9h", "hold: true"));
+    story.hold(&moved, false);
+    let backup = story.world.back_up(&name("a"));
+    story.migrate(&moved, "b");
+    story.submit("a", job("9h", "labels: {kind: spot}"));
+    story.pass("5m");
+
+    story.isolate(Address::Region(name("b")));
+    story.world.restore(backup);
+    story.pass("1h");
+
+    assert_eq!((story.world.live_ranks(), story.world.leased_nodes()), (2, 1));
+    let refusal = story.try_submit("a", job("1m", "")).unwrap_err();
+    assert!(refusal.code == ErrorCode::Unavailable && refusal.message.ends_with("hear from b"), "{refusal}");
+    story.try_declare_lost("a", "b").unwrap();
+    story.pass("1m");
+    assert_eq!(story.attempts(&moved), "a lost, a running");
+    story.world.heal();
+    story.pass("1m");
+    assert_eq!(story.world.live_ranks(), 2);
+}
+
+#[test]
+fn a_dead_node_holds_a_recovery_up_for_no_longer_than_its_timeout() {
+    let mut story = two_sites();
+    let id = story.submit("a", job("9h", "").saving_every("5m"));
+    story.pass("1h");
+    let backup = story.world.back_up(&name("a"));
+
+    story.world.destroy_node(&node("a", "a-0"));
+    story.world.restore(backup);
+    story.pass("30s");
+    assert_eq!(story.overview("a").awaits, ["a"]);
+    story.pass("1m");
+
+    assert_eq!(story.attempts(&id), "a lost, a running");
+    assert!(story.status(&id).kept >= time("55m"));
+}

@@ -1,0 +1,155 @@
+//! `sunward record`.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::bail;
+use clap::{Args, Subcommand};
+use sunward_client::Backoff;
+use sunward_domain::api::{Backup, BackupRequest};
+use sunward_domain::{Bytes, RegionName};
+use sunward_runtime::Site;
+use sunward_runtime::upkeep::{Checked, Premises, Restored, Source};
+
+use crate::connect::connect;
+use crate::jobs::Format;
+use crate::terminal::{headed_table, local_time, plain};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Have a running region back its record up now, beside its scheduled backups. For operators
+    Backup {
+        /// Default: the region of your client file
+        region: Option<RegionName>,
+        /// Only list the backups that it has
+        #[arg(long)]
+        list: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Read a stopped region's record, its backups and its unfinished jobs' files, and report any damage
+    Check {
+        #[command(flatten)]
+        place: Place,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Write a stopped region's record anew, without the room that old jobs took
+    Compact(Place),
+    /// Give a stopped region the record of a backup. Once started, it adopts whatever is still running
+    Restore {
+        #[command(flatten)]
+        place: Place,
+        /// A file, or the name of a backup in the region's store [default: the newest there that is whole]
+        #[arg(long, value_name = "BACKUP")]
+        from: Option<PathBuf>,
+        /// There is no backup: keep only what nodes and other regions know
+        #[arg(long, conflicts_with = "from")]
+        empty: bool,
+        /// Even if the record that is there is in good order. It is set aside, not deleted
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the jobs that a region has forgotten, as a line of `status --json` each
+    Archive(Place),
+}
+
+/// As `sunward region` is given them.
+#[derive(Args)]
+pub struct Place {
+    /// The region's folder from `sunward init`
+    #[arg(long)]
+    site: PathBuf,
+    /// Where the region keeps its record
+    #[arg(long)]
+    dir: PathBuf,
+    /// The region is run with --emulate
+    #[arg(long)]
+    emulate: bool,
+}
+
+impl Place {
+    fn open(&self) -> anyhow::Result<Premises> {
+        Ok(Premises::of(&Site::load(&self.site, None)?, &self.dir, self.emulate)?)
+    }
+}
+
+impl Command {
+    pub fn site(&self) -> Option<&Path> {
+        match self {
+            Self::Backup { .. } => None,
+            Self::Check { place, .. }
+            | Self::Restore { place, .. }
+            | Self::Compact(place)
+            | Self::Archive(place) => Some(&place.site),
+        }
+    }
+
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Backup { region, list, format } => {
+                format.print(&back_up(region, list).await?, |backups| show_backups(backups))
+            }
+            Self::Check { place, format } => {
+                let checked = place.open()?.check().await?;
+                format.print(&checked, show_check);
+                return Ok(if checked.faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+            }
+            Self::Compact(place) => {
+                let [before, after] = place.open()?.compact()?.map(|bytes| Bytes(bytes).rounded());
+                say!("The record took {before}, and now takes {after}");
+            }
+            Self::Restore { place, from, empty, force, format } => {
+                let source = if empty { Source::Nothing } else { from.map_or(Source::Newest, Source::Named) };
+                format.print(&place.open()?.restore(source, force).await?, show_restore);
+            }
+            Self::Archive(place) => place.open()?.archive(|job| say!("{}", serde_json::json!(job))).await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+async fn back_up(region: Option<RegionName>, only_lists: bool) -> anyhow::Result<Vec<Backup>> {
+    let (client, mut backoff) = (connect().await?, Backoff::default());
+    let first = client.backups(&BackupRequest { region: region.clone(), now: !only_lists }).await?;
+    if only_lists {
+        first.failure.iter().for_each(|failure| note!("The last backup failed: {}", plain(failure)));
+        return Ok(first.backups);
+    }
+    loop {
+        backoff.pause().await;
+        let mut now = client.backups(&BackupRequest { region: region.clone(), now: false }).await?;
+        match (now.backups.pop().filter(|newest| newest.taken_at >= first.as_of), now.failure) {
+            (Some(newest), _) => return Ok(vec![newest]),
+            (None, Some(failure)) => bail!("the backup failed: {failure}"),
+            (None, None) => {}
+        }
+    }
+}
+
+fn show_backups(backups: &[Backup]) {
+    let row = |backup: &Backup| {
+        [local_time(backup.taken_at), Bytes(backup.bytes).rounded().to_string(), backup.name.clone()]
+    };
+    headed_table(["TAKEN", "SIZE", "NAME"], backups.iter().map(row));
+}
+
+fn show_check(Checked { jobs, unfinished, file_sets, backups, faults }: &Checked) {
+    say!("The record is whole, with {jobs} jobs, of which {unfinished} are unfinished.");
+    say!("Read {file_sets} sets of their files and {backups} backups: {} damaged or missing.", faults.len());
+    faults.iter().for_each(|fault| say!("  {}", plain(fault)));
+}
+
+fn show_restore(Restored { taken_at, jobs, skipped, set_aside }: &Restored) {
+    skipped.iter().for_each(|backup| note!("Skipped {}", plain(backup)));
+    match taken_at {
+        Some(time) => say!("Restored {jobs} jobs from the backup of {}.", local_time(*time)),
+        None => say!("Made an empty record."),
+    }
+    set_aside.iter().for_each(|folder| say!("The record that was there is now in {}.", folder.display()));
+    say!(
+        "Start the region. It takes jobs once it has heard from its nodes and the other regions; `sunward fleet` says from which it has not."
+    );
+}

@@ -1,0 +1,83 @@
+//! What earlier builds have stored, as `scripts/keep-formats.sh` keeps it. These files never change.
+
+use std::fs;
+
+use crate::fleet::*;
+
+fn unpacked() -> Vec<Fleet> {
+    let kept = repository().join("tests/formats");
+    let versions =
+        fs::read_dir(&kept).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    let fleets: Vec<_> = versions
+        .map(|version| {
+            let fleet = Fleet::unstarted(&[]);
+            bash(&format!(
+                "cd {}; cp {}/*.toml .; tar xzf {}/fleet.tar.gz",
+                fleet.path("").display(),
+                kept.display(),
+                version.display()
+            ));
+            fleet
+        })
+        .collect();
+    assert!(!fleets.is_empty());
+    fleets
+}
+
+#[test]
+fn a_fleet_that_lost_power_under_an_earlier_build_goes_on_under_this_one() {
+    for mut fleet in unpacked() {
+        fleet.bring_up();
+
+        fleet.ok("fetch tokyo-1");
+        assert_eq!([fleet.logs("tokyo-1"), fleet.read("tokyo-1/file")], ["said\n", "made\n"]);
+        fleet.ok("release tokyo-2");
+        assert_eq!((fleet.wait("tokyo-2"), fleet.logs("tokyo-2.1").as_str()), (0, "input\n"));
+        assert!(fleet.refused("submit --key kept -- true").contains("was used for tokyo-2"));
+        assert_eq!((fleet.wait("tokyo-3"), fleet.logs("tokyo-3").as_str()), (0, "ready\nsaved\n"));
+        assert_eq!((fleet.wait("tokyo-4"), fleet.logs("tokyo-4").as_str()), (7, "ready\nunreported\n"));
+        assert_eq!(fleet.submit("", "true"), "tokyo-5");
+        assert!(fleet.ok("audit --last 3650d").contains("id=tokyo-1"));
+        assert!(fleet.read("fleet/client.json").contains("not-a-secret"));
+    }
+}
+
+#[test]
+fn an_earlier_builds_backup_is_restored() {
+    for fleet in unpacked() {
+        fleet.ok("init --topology topology.toml --policy policy.toml --out sites");
+
+        let restored =
+            fleet.ok("record restore --force --json --site sites/sites/tokyo --dir fleet/state/tokyo");
+
+        assert_eq!(json(&restored)["jobs"], 6);
+    }
+}
+
+#[test]
+fn what_a_newer_build_has_stored_is_refused_untouched() {
+    let fleet = unpacked().remove(0);
+    fleet.ok("init --topology topology.toml --policy policy.toml --out sites");
+    let in_state = |script: &str| bash(&format!("cd {}; {script}", fleet.path("fleet").display()));
+    in_state(r#"sed -i 's/"version":1/"version":2/' state/tokyo/format.json nodes/tokyo-a-0/runs/*"#);
+    in_state(
+        r#"echo '{"version":2,"region":"oslo"}' | gzip > state/oslo/store/backups/v1/2100-01-01T00_00_00Z.jsonl.gz"#,
+    );
+    let contents = || {
+        in_state("find state/tokyo nodes -type f ! -name '*.lock' ! -path '*/ballast/*' | sort | xargs cksum")
+    };
+    let before = contents();
+
+    let tokyo = "--site sites/sites/tokyo --dir fleet/state/tokyo";
+    for words in [
+        &format!("region {tokyo}"),
+        &format!("record compact {tokyo}"),
+        &format!("record restore --force {tokyo}"),
+        "record restore --force --site sites/sites/oslo --dir fleet/state/oslo",
+        "node --emulate --site sites/sites/tokyo/nodes/tokyo-a-0 --dir fleet/nodes/tokyo-a-0",
+    ] {
+        assert!(fleet.refused(words).contains("reads version 1, not 2"), "{words}");
+    }
+
+    assert_eq!(contents(), before);
+}

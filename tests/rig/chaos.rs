@@ -1,0 +1,203 @@
+//! Kills, freezes, cuts off and restarts every container while users submit, move and cancel jobs. It is
+//! judged by what those users were told and what the jobs say that they did.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::thread::{scope, sleep};
+use std::time::{Duration, Instant};
+
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde_json::Value;
+
+use super::{Rig, setting};
+use crate::fleet::*;
+
+const POLICY: &str = "timing = { node_timeout = '15s', handoff_timeout = '30s' }
+jobs = { grace = '10s' }\nrenting.idle_release = '10s'\nbackups.every = '1m'";
+const REGIONS: [&str; 3] = ["tokyo", "frankfurt", "oregon"];
+const MACHINES: [&str; 5] = ["tokyo-a-0", "tokyo-a-1", "frankfurt-a-0", "frankfurt-a-1", "oregon"];
+const OTHERS: [&str; 8] =
+    ["hub-nats", "global", "tokyo", "tokyo-nats", "frankfurt", "frankfurt-nats", "oregon-nats", "oregon-s3"];
+const JOBS_PER_MINUTE: u64 = 120;
+const FAULT_EVERY: Duration = Duration::from_secs(9);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Kill,
+    Freeze,
+    BlackHole,
+    Restart,
+}
+
+fn inflict(rig: &Rig, service: &str, fault: Fault, time: Duration) {
+    let docker = |verb: &str| drop(bash(&format!("docker {verb} {}", rig.container(service))));
+    match fault {
+        Fault::Kill => docker("kill"),
+        Fault::Freeze => docker("pause"),
+        Fault::BlackHole => rig.set_black_hole(service, true),
+        Fault::Restart => return docker("restart --time 2"),
+    }
+    sleep(time);
+    match fault {
+        Fault::Kill => docker("start"),
+        Fault::Freeze => docker("unpause"),
+        _ => rig.set_black_hole(service, false),
+    }
+}
+
+/// Each kind on each container, in a new order each round. They overlap, and some outlast the node timeout.
+fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
+    let kinds = [Fault::Kill, Fault::Freeze, Fault::BlackHole, Fault::Restart];
+    let (mut random, mut round, mut count) =
+        (ChaCha8Rng::seed_from_u64(setting("SUNWARD_CHAOS_SEED", 0)), Vec::new(), 0);
+    let turns: BTreeMap<_, _> =
+        MACHINES.into_iter().chain(OTHERS).map(|service| (service, Mutex::new(()))).collect();
+    scope(|scope| {
+        while Instant::now() < until {
+            if round.is_empty() {
+                round.extend(turns.iter().flat_map(|service| kinds.map(|kind| (service, kind))));
+                round.shuffle(&mut random);
+            }
+            let (((service, turn), fault), time) =
+                (round.pop().unwrap(), Duration::from_secs(random.random_range(1..=25)));
+            scope.spawn(move || {
+                let _turn = turn.lock();
+                inflict(rig, service, fault, time)
+            });
+            count += 1;
+            sleep(FAULT_EVERY);
+        }
+    });
+    count
+}
+
+/// A line of the jobs' own account.
+struct Deed<'a> {
+    id: &'a str,
+    attempt: u64,
+    rank: &'a str,
+    what: &'a str,
+    step: &'a str,
+}
+
+fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, deeds: &[Deed]) {
+    let (id, attempts) = (answers[0].0, status["attempts"].as_array().unwrap());
+    let was_told = |what| answers.contains(&(id, what));
+    assert!(deeds.iter().all(|deed| deed.id == id), "{key} ran under two ids");
+    let starts: Vec<_> = deeds.iter().filter(|deed| deed.what == "started").collect();
+    let distinct: BTreeSet<_> = starts.iter().map(|deed| (deed.attempt, deed.rank)).collect();
+    assert_eq!(starts.len(), distinct.len(), "a rank of {id} was started twice");
+    for start in starts {
+        let is_its_source =
+            |deed: &Deed| deed.what == "saved" && deed.step == start.step && deed.attempt < start.attempt;
+        assert!(
+            start.step == "0" || deeds.iter().any(is_its_source),
+            "{id} resumed from a step that it never saved"
+        );
+        assert!(attempts.iter().any(|attempt| attempt["number"] == start.attempt), "{id} ran unrecorded");
+    }
+    assert!(deeds.iter().all(|deed| deed.what != "torn"), "{id} resumed from half a checkpoint");
+    let counted: Vec<_> = attempts.iter().filter(|attempt| attempt["outcome"] == "succeeded").collect();
+    if status["state"] == "cancelled" {
+        return assert!(counted.is_empty() && (was_told("cancelled") || was_told("doubted")), "{status}");
+    }
+    assert!(status["state"] == "succeeded" && counted == [attempts.last().unwrap()], "{status}");
+    let finished =
+        deeds.iter().filter(|deed| deed.what == "finished" && counted[0]["number"] == deed.attempt);
+    assert!(counted[0]["nodes"] == finished.count(), "{id} succeeded without finishing");
+    assert!(status["outputs"]["bytes"] == key.len() + 1, "{status}");
+}
+
+/// Returns how many attempts had each outcome.
+fn check_jobs(rig: &Rig, submitted: u64) -> BTreeMap<String, usize> {
+    let (told, done) = (rig.witnessed("told"), rig.witnessed("jobs"));
+    let (mut answers, mut deeds) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    for line in told.lines().chain(done.lines()) {
+        match line.split(' ').collect::<Vec<_>>()[..] {
+            [key, id, what] => answers.entry(key).or_default().push((id, what)),
+            [key, id, attempt, rank, what, step] => deeds.entry(key).or_default().push(Deed {
+                id,
+                attempt: attempt.parse().unwrap(),
+                rank,
+                what,
+                step,
+            }),
+            _ => panic!("{line}"),
+        }
+    }
+    let listed: BTreeSet<_> =
+        list(rig, "--all").iter().map(|job| job["id"].as_str().unwrap().to_owned()).collect();
+    let acknowledged: BTreeSet<_> = answers.values().map(|answers| answers[0].0.to_owned()).collect();
+    assert_eq!(
+        listed.symmetric_difference(&acknowledged).collect::<Vec<_>>(),
+        [""; 0],
+        "lost, or made twice"
+    );
+    assert_eq!(acknowledged.len() as u64, submitted);
+
+    let statuses =
+        rig.compose.shell("cut -d ' ' -f 2 /witness/told | sort -u | xargs -n 1 sunward status --json");
+    let statuses = serde_json::Deserializer::from_str(&statuses).into_iter::<Value>().map(Result::unwrap);
+    let statuses: BTreeMap<_, _> =
+        statuses.map(|status| (status["id"].as_str().unwrap().to_owned(), status)).collect();
+    for (key, answers) in &answers {
+        check_job(key, answers, &statuses[answers[0].0], deeds.get(key).map_or(&[], Vec::as_slice));
+    }
+    let mut outcomes = BTreeMap::new();
+    for attempt in statuses.values().flat_map(|status| status["attempts"].as_array().unwrap()) {
+        *outcomes.entry(attempt["outcome"].as_str().unwrap().into()).or_default() += 1;
+    }
+    let resumes = deeds.values().flatten().filter(|deed| deed.what == "started" && deed.step != "0");
+    outcomes.insert("ranks that resumed".into(), resumes.count());
+    outcomes
+}
+
+fn list(rig: &Rig, flags: &str) -> Vec<Value> {
+    let at = |home| {
+        rig.compose
+            .shell(&format!("SUNWARD_CLIENT=/clients/{home}/research.user.json sunward list {flags} --json"))
+    };
+    REGIONS.into_iter().flat_map(|home| json(&at(home)).as_array().unwrap().clone()).collect()
+}
+
+#[test]
+#[ignore = "SKIPPED: needs Docker, root, debootstrap and iptables; run `make test-full`"]
+fn under_real_faults_no_job_is_lost_counted_twice_or_badly_resumed_and_nothing_is_left_behind() {
+    let (rig, minutes) = (Rig::up("chaos", POLICY), setting("SUNWARD_CHAOS_MINUTES", 1));
+    let (jobs_each, seconds) = (minutes * JOBS_PER_MINUTE / 3, minutes * 60);
+
+    let faults = scope(|scope| {
+        for region in REGIONS {
+            let (compose, users) =
+                (&rig.compose, format!("bash /witness/users.sh {region} {jobs_each} {seconds}"));
+            scope.spawn(move || compose.shell(&users));
+        }
+        wreak_havoc(&rig, Instant::now() + Duration::from_secs(seconds))
+    });
+    let (mut left, mut shrank_at) = (list(&rig, ""), Instant::now());
+    while !left.is_empty() {
+        assert!(shrank_at.elapsed() < Duration::from_secs(180), "these do not end: {left:?}");
+        sleep(Duration::from_secs(3));
+        let before = std::mem::replace(&mut left, list(&rig, "")).len();
+        shrank_at = if left.len() < before { Instant::now() } else { shrank_at };
+    }
+
+    let outcomes = check_jobs(&rig, jobs_each * 3);
+    eventually("every lease to end", || {
+        (rig.ask("fleet")["regions"][2]["clusters"][0]["leases"] == json("[]")).then_some(())
+    });
+    for machine in MACHINES {
+        // Only tini and the agent. A leased node would be a process and a folder of Oregon's.
+        let container = rig.container(machine);
+        let count = format!(
+            "docker top {container} | tail -n +2 | wc -l; docker exec {container} sh -c 'ls -d /state/attempts/* /state/leases/*/* 2>/dev/null' || true"
+        );
+        eventually(&format!("{machine} to be clear"), || (bash(&count) == "2").then_some(()));
+    }
+    loudly(&format!(
+        "{} jobs and {faults} faults in {minutes} minutes; attempts: {outcomes:?}",
+        jobs_each * 3
+    ));
+}

@@ -1,0 +1,90 @@
+//! The compose fleet around the binary under test, with a folder that it shares with the test, and with
+//! the means to harm each container's own network.
+
+mod chaos;
+mod slow_link;
+
+use std::fs;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::compose::Compose;
+use crate::fleet::*;
+
+/// Each of these tests is enough for the machine.
+static TURN: Mutex<()> = Mutex::new(());
+
+struct Rig {
+    compose: Compose,
+    witness: TempDir,
+    _turn: MutexGuard<'static, ()>,
+}
+
+/// A number from the environment, for the runs at full size.
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+impl Rig {
+    fn up(name: &str, policy: &str) -> Self {
+        let (_turn, witness) = (TURN.lock().unwrap_or_else(PoisonError::into_inner), TempDir::new().unwrap());
+        let (own, folder) = (repository().join("tests/rig"), witness.path().display().to_string());
+        fs::write(witness.path().join("policy.toml"), policy).unwrap();
+        bash(&format!("cd {folder}; cp {}/*.sh .; touch jobs told; chmod -R a+rwX .", own.display()));
+        let mut compose = Compose::new(name, "s3");
+        let (binary, context) =
+            (std::env::var("SUNWARD_BINARY").unwrap_or(SUNWARD.into()), TempDir::new().unwrap());
+        bash(&format!(
+            "cd {}; cp {}/Dockerfile .; strip -o sunward {binary}; docker build -q -t sunward:rig --build-arg RUNTIME_IMAGE={} .",
+            context.path().display(),
+            own.display(),
+            compose.settings["SUNWARD_RUNTIME_IMAGE"]
+        ));
+        let files = format!("compose.yaml:{}/compose.yaml", own.display());
+        let settings =
+            [("SUNWARD_IMAGE", "sunward:rig".into()), ("SUNWARD_WITNESS", folder), ("COMPOSE_FILE", files)];
+        compose.settings.extend(settings.map(|(name, value)| (name.into(), value)));
+        compose.up("--no-build");
+        Self { compose, witness, _turn }
+    }
+
+    fn container(&self, service: &str) -> String {
+        let labels = format!(
+            "--filter label=com.docker.compose.project={} --filter label=com.docker.compose.service={service}",
+            self.compose.project
+        );
+        bash(&format!("docker ps --all --quiet {labels}"))
+    }
+
+    /// Runs this machine's own tools inside that container's network.
+    fn in_network(&self, service: &str, script: &str) -> String {
+        let pid = bash(&format!("docker inspect --format '{{{{.State.Pid}}}}' {}", self.container(service)));
+        assert_ne!(pid, "0", "{service} is not running");
+        succeeded(
+            Command::new("nsenter")
+                .args(["--target", &pid, "--net", "bash", "-euc", script])
+                .output()
+                .unwrap(),
+        )
+    }
+
+    /// Nothing gets in or out, and nobody is told.
+    fn set_black_hole(&self, service: &str, is_on: bool) {
+        let action = if is_on { "-I" } else { "-D" };
+        self.in_network(
+            service,
+            &format!("iptables {action} INPUT ! -i lo -j DROP; iptables {action} OUTPUT ! -o lo -j DROP"),
+        );
+    }
+
+    fn ask(&self, words: &str) -> Value {
+        json(&self.compose.shell(&format!("sunward {words} --json")))
+    }
+
+    fn witnessed(&self, file: &str) -> String {
+        fs::read_to_string(self.witness.path().join(file)).unwrap()
+    }
+}

@@ -1,0 +1,73 @@
+//! A large checkpoint over links that are slow, lose packets, and are cut in the middle.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use super::{Rig, setting};
+use crate::fleet::*;
+
+/// Far less patience than the copy takes, and than the defaults have.
+const POLICY: &str =
+    "planner.enabled = false\ntiming = { node_timeout = '10s', handoff_timeout = '30s' }\njobs.grace = '5s'";
+const CUT: Duration = Duration::from_secs(20);
+
+fn await_slowly(what: &str, patience: Duration, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < patience, "gave up waiting for {what}");
+        sleep(Duration::from_secs(2));
+    }
+}
+
+#[test]
+#[ignore = "SKIPPED: needs Docker, root, debootstrap, tc and iptables; run `make test-full`"]
+fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut() {
+    let (megabytes, megabits) = (setting("SUNWARD_LINK_MB", 20), setting("SUNWARD_LINK_MBIT", 4));
+    let (rig, patience) = (Rig::up("link", POLICY), Duration::from_secs(120 + megabytes * 8 * 5 / megabits));
+    let submit = |flags: &str, script: &str| {
+        rig.compose.shell(&format!("sunward submit {flags} -- bash -c '{script}'"))
+    };
+    let bystanders =
+        ["tokyo", "frankfurt"].map(|region| submit(&format!("--regions {region} --nodes 2"), "sleep inf"));
+    let id = submit(
+        "--resumable",
+        &format!(
+            r#"cd $SUNWARD_CHECKPOINT_DIR; [ $SUNWARD_ATTEMPT = 1 ] || {{ cksum weights | cmp - sum; exit; }}
+        head -c {megabytes}MB /dev/urandom > weights; cksum weights > sum; trap "exit 0" TERM; echo written; sleep inf & wait"#
+        ),
+    );
+    let attempts = |id: &str| attempts_of(&rig.ask(&format!("status {}", id.trim())));
+    await_slowly("the file", patience, || {
+        rig.compose.shell(&format!("sunward logs {id}")).contains("written")
+    });
+    // The nodes' heartbeats share these links too. Each has half a second's queue, and loses 1%.
+    for service in ["tokyo-a-0", "tokyo-a-1", "tokyo-nats", "frankfurt-nats"] {
+        rig.in_network(service, &format!(
+            "for link in $(ip -o link | grep -o 'eth[0-9]*'); do tc qdisc add dev $link root tbf rate {megabits}mbit burst 256k latency 500ms; done
+            iptables -A INPUT ! -i lo -m statistic --mode random --probability 0.01 -j DROP"));
+    }
+    let relayed = || {
+        rig.in_network("hub-nats", "awk '/eth0/ { printf \"%.0f\", $2 / 1e6 }' /proc/net/dev")
+            .parse::<u64>()
+            .unwrap()
+    };
+
+    let began = Instant::now();
+    rig.compose.shell(&format!("sunward migrate {} --to frankfurt", id.trim()));
+    await_slowly("half of the copy", patience, || relayed() > megabytes / 2);
+    rig.set_black_hole("hub-nats", true);
+    sleep(CUT);
+    rig.set_black_hole("hub-nats", false);
+    await_slowly("the job to end", patience, || {
+        !["tokyo migrated", "tokyo migrated, frankfurt running"].contains(&attempts(&id).as_str())
+    });
+
+    assert_eq!(attempts(&id), "tokyo migrated, frankfurt succeeded");
+    assert_eq!(bystanders.map(|id| attempts(&id)), ["tokyo running", "frankfurt running"]);
+    assert!(relayed() < megabytes * 14 / 10, "the copy began anew: {} MB crossed", relayed());
+    loudly(&format!(
+        "{megabytes} MB at {megabits} Mbit/s in {} s; {} MB crossed the hub",
+        began.elapsed().as_secs(),
+        relayed()
+    ));
+}
