@@ -27,9 +27,14 @@ test-full: nats-server python-tools $(NEWER_NATS)/nats-server
 	SUNWARD_TRACES="$(abspath $(TRACES))" PATH="$$PATH:$(PARTS)/aws/bin:$(PARTS)/bin" \
 		cargo test --workspace --locked --test end_to_end -- --ignored
 
+test-faults: export SUNWARD_BINARY = $(CURDIR)/target/release/sunward
 test-faults:
 	SUNWARD_CHAOS_SEEDS=10000 cargo test --release --locked -p sunward-simulator --test scenarios seven_promises
 	scripts/plant-bugs.sh
+	scripts/install-test-parts.sh $(PARTS)
+	cargo build --release --locked
+	SUNWARD_CHAOS_MINUTES=20 SUNWARD_LINK_MB=10000 SUNWARD_LINK_MBIT=200 PATH="$$PATH:$(PARTS)/bin" \
+		cargo test --workspace --locked --test end_to_end rig:: -- --ignored
 
 lint: python-tools
 	cargo fmt --check

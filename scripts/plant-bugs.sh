@@ -44,4 +44,12 @@ plant "crossing an unlawful hub" 5 domain/src/fit.rs \
     'self.check_jurisdiction(&topology.hub.jurisdictions,' 'self.check_jurisdiction(&region.jurisdictions,'
 plant "forgetting a lease" 6 scheduler/src/region/renting.rs \
     'self.release_lease(pool, &node);' 'self.end_lease(pool, &node);'
+plant "forgetting the lease of a silent node" 6 scheduler/src/region/pool.rs \
+    'self.release_lease(pool, node);' 'self.end_lease(pool, node);'
+plant "starting on a GPU whose last job is still dying" 6 scheduler/src/node/mod.rs \
+    'order.run.shape.gpus.share() <= 1000' 'order.run.shape.gpus.share() <= 9000'
+plant "taking a job back without waiting for every region" 2 scheduler/src/region/roll_calls.rs \
+    '|| present().any(|(peer, _)| self.answer_of(peer).is_none())' ''
+plant "giving an id again after a restore" 1 scheduler/src/region/recovery.rs \
+    'counters.last_job = skip(counters.last_job, JOBS_PER_SECOND);' ''
 exit $missed

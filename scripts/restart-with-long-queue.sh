@@ -13,7 +13,7 @@ name = "tokyo"
 timezone = "Asia/Tokyo"
 cluster = [{ name = "tokyo-a", purchase = "owned", gpu_model = "H100", gpus_per_node = 8, nodes = 1 }]
 END
-"$sunward" init --topology topology.toml --out fleet --port 7950 >/dev/null
+"$sunward" init --topology topology.toml --out fleet --port 7950 &>/dev/null
 export SUNWARD_CLIENT=$home/fleet/client.json PATH=$PATH:/usr/sbin
 (cd fleet/sites/tokyo && exec nats-server -c nats.conf) 2>/dev/null &
 start() {

@@ -104,3 +104,19 @@ fn the_demo_moves_its_job_before_the_morning() {
 
     assert!(story.contains("the forecast leaves this region") && story.contains("bit for bit"), "{story}");
 }
+
+#[test]
+fn each_known_failure_names_tests_that_exist() {
+    let page = std::fs::read_to_string(repository().join("docs/failures.md")).unwrap();
+    let sources = bash(&format!(
+        "cd {}; grep -rHo --include=*.rs 'fn [a-z_0-9]*' tests crates",
+        repository().display()
+    ));
+    let rows: Vec<_> = page.lines().filter(|line| line.contains("::")).collect();
+
+    for (module, test) in rows.iter().flat_map(|row| row.split('`')).filter_map(|name| name.split_once("::"))
+    {
+        assert!(sources.contains(&format!("/{module}.rs:fn {test}\n")), "{module}::{test}");
+    }
+    assert_eq!(rows.len(), 27);
+}

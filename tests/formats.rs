@@ -81,3 +81,27 @@ fn what_a_newer_build_has_stored_is_refused_untouched() {
 
     assert_eq!(contents(), before);
 }
+
+#[test]
+fn jobs_past_their_time_go_to_the_archive_and_are_in_it_once() {
+    let mut fleet = unpacked().remove(0);
+    fleet.write("policy.toml", "planner.enabled = false\njobs.keep_finished = '7d'");
+    fleet.ok("init --topology topology.toml --policy policy.toml --out sites");
+    let tokyo = "--site sites/sites/tokyo --dir fleet/state/tokyo";
+    bash(&format!(
+        r#"cd {}; zcat $(ls fleet/state/tokyo/store/backups/v1/* | tail -n 1) | sed 's/"ending":{{"at":"20../"ending":{{"at":"2001/' | gzip > old"#,
+        fleet.path("").display()
+    ));
+    fleet.ok(&format!("record restore --force --from old {tokyo}"));
+    fleet.bring_up();
+
+    assert!(fleet.refused("status tokyo-1").contains("there is no job"));
+    [(); 2].into_iter().for_each(|()| drop(fleet.operate("record backup")));
+
+    let archived = json(&fleet.ok(&format!("record archive {tokyo}")));
+    assert!(archived["id"] == "tokyo-1" && archived["state"] == "succeeded");
+    assert_eq!(
+        bash(&format!("ls {} | wc -l", fleet.path("fleet/state/tokyo/store/archive/v1").display())),
+        "1"
+    );
+}

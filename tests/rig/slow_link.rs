@@ -43,7 +43,7 @@ fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut(
     // The nodes' heartbeats share these links too. Each has half a second's queue, and loses 1%.
     for service in ["tokyo-a-0", "tokyo-a-1", "tokyo-nats", "frankfurt-nats"] {
         rig.in_network(service, &format!(
-            "for link in $(ip -o link | grep -o 'eth[0-9]*'); do tc qdisc add dev $link root tbf rate {megabits}mbit burst 256k latency 500ms; done
+            "for link in $(ip -o link | grep -Eo 'eth[0-9]+'); do tc qdisc add dev $link root tbf rate {megabits}mbit burst 256k latency 500ms; done
             iptables -A INPUT ! -i lo -m statistic --mode random --probability 0.01 -j DROP"));
     }
     let relayed = || {

@@ -1,6 +1,8 @@
 //! Names and ids. Each is checked when made, so it is safe in a NATS subject and in a path.
 
+use std::cell::RefCell;
 use std::cmp::Ordering;
+use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -14,6 +16,22 @@ fn is_name(text: &str, longest: usize) -> bool {
     text.len() <= longest
         && text.bytes().next().is_some_and(plain)
         && text.bytes().all(|byte| plain(byte) || byte == b'-' || byte == b'_')
+}
+
+/// Equal names share one allocation, so that they compare by address. A region that starts reads millions.
+fn shared(name: &str) -> Arc<str> {
+    const MOST: usize = 16_384;
+    thread_local!(static KNOWN: RefCell<HashSet<Arc<str>>> = RefCell::default());
+    KNOWN.with_borrow_mut(|known| {
+        known.get(name).cloned().unwrap_or_else(|| {
+            if known.len() == MOST {
+                known.clear();
+            }
+            let name: Arc<str> = name.into();
+            known.insert(name.clone());
+            name
+        })
+    })
 }
 
 macro_rules! name {
@@ -50,7 +68,7 @@ macro_rules! name {
                 let expected = concat!(
                     "a name: up to ", $longest, " letters, digits, - and _, starting with a letter or digit"
                 );
-                is_name(&name, $longest).then(|| Self(name.into())).ok_or_else(|| ParseError::new(text, expected))
+                is_name(&name, $longest).then(|| Self(shared(&name))).ok_or_else(|| ParseError::new(text, expected))
             }
         }
 

@@ -1,6 +1,7 @@
 //! Every parser behind one function. Whatever it is given, it must not panic or hang, and what it accepts
 //! must read the same after being written, since that is how it is stored and sent.
 
+use std::cell::RefCell;
 use std::fmt::{Debug, Display};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -152,25 +153,28 @@ fn read_series(path: &Path) -> Option<Series> {
 }
 
 /// It claims to have every chunk.
-struct Listing([Bytes; 2]);
+struct Listing(RefCell<Vec<Bytes>>);
 
 impl Store for Listing {
     async fn missing(&self, _: &[Digest]) -> Result<Vec<Digest>, Error> {
         Ok(Vec::new())
     }
 
-    async fn put(&self, _: Bytes) -> Result<(), Error> {
+    async fn put(&self, chunk: Bytes) -> Result<(), Error> {
+        self.0.borrow_mut().push(chunk);
         Ok(())
     }
 
     async fn get(&self, wanted: Digest) -> Result<Bytes, Error> {
-        self.0.iter().find(|chunk| digest(chunk) == wanted).cloned().ok_or(Error::Missing(wanted))
+        self.0.borrow().iter().find(|chunk| digest(chunk) == wanted).cloned().ok_or(Error::Missing(wanted))
     }
 }
 
 fn read_manifest(json: &[u8]) -> bool {
     let root = Bytes::from(format!(r#"{{"version": 1, "manifest": ["{}"]}}"#, digest(json)));
-    let (files, store) =
-        (FileSet { root: digest(&root), bytes: 10 }, Listing([root, Bytes::copy_from_slice(json)]));
+    let (files, store) = (
+        FileSet { root: digest(&root), bytes: 10 },
+        Listing(vec![root, Bytes::copy_from_slice(json)].into()),
+    );
     futures::executor::block_on(sunward_files::merge(&store, Some(files), &[(0, files), (1, files)])).is_ok()
 }

@@ -24,12 +24,12 @@ impl Default for Window {
 }
 
 impl Window {
-    /// Each call that is slow narrows it by one, and each that is quick widens it, if it was full.
-    pub async fn pass<T>(&self, call: impl Future<Output = T>) -> T {
+    /// Each call that is slow or fails narrows it by one, and each that is quick widens it, if it was full.
+    pub async fn pass<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         let turn = self.turns.acquire().await.expect("it is never closed");
         let began = Instant::now();
         let reply = call.await;
-        let (took, width) = (began.elapsed(), self.width.get());
+        let (took, width) = (if reply.is_ok() { began.elapsed() } else { Duration::MAX }, self.width.get());
         if took > LONGEST_WAIT && width > 1 {
             turn.forget();
             self.width.set(width - 1);
@@ -53,12 +53,15 @@ mod tests {
         let (window, link) = (Window::default(), Mutex::new(()));
         let send = async |millis| {
             let _turn = link.lock().await;
-            tokio::time::sleep(Duration::from_millis(millis)).await
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+            Ok::<_, ()>(())
         };
         let mut widths = Vec::new();
 
         for millis in [5, 400, 3000] {
-            stream::iter(0..200).for_each_concurrent(64, |_| window.pass(send(millis))).await;
+            stream::iter(0..200)
+                .for_each_concurrent(64, async |_| window.pass(send(millis)).await.unwrap())
+                .await;
             widths.push(window.width.get());
         }
 

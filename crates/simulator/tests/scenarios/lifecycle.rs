@@ -2,6 +2,9 @@
 
 use sunward_domain::JobState::*;
 
+use sunward_scheduler::region::Record;
+use sunward_simulator::Sighting;
+
 use crate::story::*;
 
 #[test]
@@ -89,10 +92,17 @@ fn a_cancel_ends_a_job_that_waits_runs_or_is_being_preempted() {
 }
 
 #[test]
-fn a_finished_job_is_forgotten_after_its_time_and_its_id_is_not_reused() {
+fn a_finished_job_is_archived_after_its_time_and_its_id_is_not_reused() {
     let policy = "jobs.keep_finished = '7d'";
     let mut story = fleet().region("a").cluster("a", "on-demand", 1, 1.0).no_planner().policy(policy).start();
     let first = story.submit("a", job("1m", ""));
+
+    let (archive, archived) = std::sync::mpsc::channel();
+    story.world.watch(Box::new(move |_, sighting| {
+        if let Sighting::Synced(_, Record::Archived(job)) = sighting {
+            archive.send(job.summary.clone()).unwrap()
+        }
+    }));
 
     story.pass("7d");
     assert_eq!(story.state(&first), Succeeded);
@@ -100,5 +110,9 @@ fn a_finished_job_is_forgotten_after_its_time_and_its_id_is_not_reused() {
     story.world.restart_region(&name("a"));
 
     assert!(story.world.stored(&name("a")).jobs.is_empty());
+    assert_eq!(
+        archived.try_iter().map(|job| (job.id, job.state)).collect::<Vec<_>>(),
+        [(first.clone(), Succeeded)]
+    );
     assert_ne!(story.submit("a", job("1m", "")), first);
 }

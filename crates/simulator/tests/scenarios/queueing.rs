@@ -121,3 +121,12 @@ fn a_queue_longer_than_its_head_drains_in_order() {
 
     assert_eq!(story.world.ledger().attempts.iter().map(|row| row.job.clone()).collect::<Vec<_>>(), ids);
 }
+
+#[test]
+fn a_gpu_model_is_the_same_in_any_case() {
+    let mut story = fleet().site("a", 1).start();
+
+    let ids = ["H100", "h100"].map(|model| story.submit("a", job("1h", &format!("gpus: {model}:1"))));
+
+    assert_eq!(ids.map(|id| story.attempts(&id)), ["a running"; 2]);
+}

@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::{Deserialize, Serialize};
@@ -88,16 +88,7 @@ impl Journal {
         // sled's threads hold the lock for a moment after a database is closed, and sled does not wait for it.
         File::open(folder.join("db")).iter().try_for_each(File::lock)?;
         let db = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
-        let (mut stored, mut tally, mut sum) = (Stored::default(), Tally::default(), 0_u64);
-        for entry in db.iter() {
-            let (key, value) = entry?;
-            if key == TALLY {
-                tally = serde_json::from_slice(&value)?;
-            } else {
-                sum = sum.wrapping_add(checksum(&value));
-                stored.apply(serde_json::from_slice(&value)?);
-            }
-        }
+        let (stored, tally, sum) = load(&db)?;
         let commits_file = File::options()
             .read(true)
             .write(true)
@@ -212,6 +203,36 @@ impl Writer {
         self.synced_blobs = blobs;
         Ok(())
     }
+}
+
+/// Also returns the tally that was stored, and the sum that was found. One thread reads while this one parses.
+fn load(db: &sled::Db) -> io::Result<(Stored, Tally, u64)> {
+    let (sender, batches) = mpsc::sync_channel(16);
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(move || {
+            let (mut entries, mut tally, mut sum) = (db.iter().peekable(), Tally::default(), 0_u64);
+            while entries.peek().is_some() {
+                let mut values = Vec::new();
+                for entry in entries.by_ref().take(RECORDS_PER_BATCH) {
+                    match entry? {
+                        (key, value) if key == TALLY => tally = serde_json::from_slice(&value)?,
+                        (_, value) => {
+                            sum = sum.wrapping_add(checksum(&value));
+                            values.push(value);
+                        }
+                    }
+                }
+                sender.send(values).map_err(io::Error::other)?;
+            }
+            io::Result::Ok((tally, sum))
+        });
+        let mut stored = Stored::default();
+        for value in batches.into_iter().flatten() {
+            stored.apply(serde_json::from_str(str::from_utf8(&value).map_err(io::Error::other)?)?);
+        }
+        let (tally, sum) = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok((stored, tally, sum))
+    })
 }
 
 fn check_format(state: &Path, region: &RegionName) -> Result<(), Error> {
