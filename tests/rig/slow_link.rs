@@ -25,7 +25,7 @@ fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut(
     let (megabytes, megabits) = (setting("SUNWARD_LINK_MB", 20), setting("SUNWARD_LINK_MBIT", 4));
     let (rig, patience) = (Rig::up("link", POLICY), Duration::from_secs(120 + megabytes * 8 * 5 / megabits));
     let submit = |flags: &str, script: &str| {
-        rig.compose.shell(&format!("sunward submit {flags} -- bash -c '{script}'"))
+        rig.compose.shell(&format!("sunward submit {flags} -- bash -c '{script}'")).trim().to_owned()
     };
     let bystanders =
         ["tokyo", "frankfurt"].map(|region| submit(&format!("--regions {region} --nodes 2"), "sleep inf"));
@@ -36,7 +36,7 @@ fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut(
         head -c {megabytes}MB /dev/urandom > weights; cksum weights > sum; trap "exit 0" TERM; echo written; sleep inf & wait"#
         ),
     );
-    let attempts = |id: &str| attempts_of(&rig.ask(&format!("status {}", id.trim())));
+    let attempts = |id: &str| attempts_of(&rig.ask(&format!("status {id}")));
     await_slowly("the file", patience, || {
         rig.compose.shell(&format!("sunward logs {id}")).contains("written")
     });
@@ -53,8 +53,11 @@ fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut(
     };
 
     let began = Instant::now();
-    rig.compose.shell(&format!("sunward migrate {} --to frankfurt", id.trim()));
-    await_slowly("half of the copy", patience, || relayed() > megabytes / 2);
+    rig.compose.shell(&format!("sunward migrate {id} --to frankfurt"));
+    await_slowly("half of the copy", patience, || {
+        assert!(!attempts(&id).contains(','), "{}", rig.ask(&format!("explain {id}")));
+        relayed() > megabytes / 2
+    });
     rig.set_black_hole("hub-nats", true);
     sleep(CUT);
     rig.set_black_hole("hub-nats", false);

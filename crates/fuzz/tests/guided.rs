@@ -9,4 +9,6 @@ use sunward_fuzz::Bench;
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("SUNWARD_PARSER").unwrap());
 static BENCH: LazyLock<Bench> = LazyLock::new(Bench::default);
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = BENCH.read(&PARSER, input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    BENCH.read(&PARSER, input);
+});

@@ -13,6 +13,9 @@ use super::pool::PoolId;
 /// The wait after a move that came to nothing, as a share of the handoff timeout.
 const PAUSE_AFTER_SETBACK: f64 = 0.5;
 
+/// For a save that is still being uploaded. The target holds room all that while.
+const LONGEST_PATIENCE: Duration = Duration::hours(1);
+
 pub(super) struct Move {
     pub to: RegionName,
     route: Route,
@@ -183,6 +186,16 @@ impl Region {
             prepare.patience =
                 (*expires_at - self.now).max(self.policy.timing.handoff_timeout) + crossing.time * 2.0;
             *expires_at = self.now + prepare.patience;
+        }
+        // Its node may need longer to upload than any grace allows for, and giving up would not undo the stop.
+        if progress.live().is_some_and(|attempt| attempt.stop.is_some())
+            && prepare.patience < LONGEST_PATIENCE
+        {
+            if self.now + prepare.patience * 0.5 >= *expires_at {
+                prepare.patience = prepare.patience * 1.5;
+                *expires_at = self.now + prepare.patience;
+            }
+            self.alarms.set(id, *expires_at - prepare.patience * 0.5);
         }
         let patience = prepare.patience;
         let link = self.peers.get_mut(&to).expect("moves go to peers");

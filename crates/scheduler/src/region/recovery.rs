@@ -237,7 +237,8 @@ impl Region {
         }
     }
 
-    /// No node has it. Or one has that is silent, or has only a part of it: an exclusive job waits that out.
+    /// It may yet run, on a silent node or as part of a gang, and an exclusive job waits that out. In a region
+    /// that is lost it may run for ever, so then it waits for a person.
     fn write_off_attempt(&mut self, id: &JobId) {
         if self.job(id).progress.live().is_some() {
             self.end_attempt(id, Outcome::Lost, None);
@@ -245,7 +246,10 @@ impl Region {
         let job = self.job(id);
         if let Some(permit) = job.terms.permit.filter(|_| job.progress.ending.is_none()) {
             let not_before = job.progress.not_before.max(Some(self.now + permit * PERMIT_MARGIN));
-            self.change(id).not_before = not_before;
+            let is_held = !self.roll(&self.name).lost.is_empty();
+            let progress = self.change(id);
+            progress.not_before = not_before;
+            progress.is_held |= is_held;
         }
     }
 }

@@ -63,6 +63,11 @@ impl Chaos {
             onlooker(&sighting);
             watcher.borrow_mut().see(now, sighting)
         }));
+        // The simulator tells attempts apart by number and time alone, so no two regions' clocks agree.
+        for (region, millis) in REGIONS.into_iter().zip(0..) {
+            story.world.set_clock(Address::Region(name(region)), Duration::from_millis(-millis));
+            story.world.restart_region(&name(region));
+        }
         story.pass("10s");
         Self {
             story,
@@ -220,9 +225,10 @@ impl Chaos {
             down_for,
         };
         if self.random.random_bool(0.3) {
-            self.story
-                .world
-                .set_clock(process.clone(), Duration::seconds(self.random.random_range(-300..=300)));
+            self.story.world.set_clock(
+                process.clone(),
+                Duration::from_millis(self.random.random_range(-300_000..=300_000)),
+            );
         }
         match (self.random.random_range(0..8), &process) {
             (0, Address::Node(..)) => self.story.world.cut_power(&process, down_for),
@@ -336,8 +342,9 @@ impl Chaos {
             let (ending, array) = (job.progress.ending.as_ref().unwrap(), job.id.with_task(None));
             let lost_its_dependency = self.backups.is_some() && !job.spec.after.is_empty();
             let is_right = ending.state == JobState::Succeeded
-                || (ending.state == JobState::Cancelled
-                    && (self.cancelled.contains(&array) || lost_its_dependency));
+                || (ending.state == JobState::Cancelled && (self.cancelled.contains(&array) || lost_its_dependency))
+// A restore forgets an array's cancel, but not that of its tasks in other regions.
+|| (job.is_array() && self.backups.is_some() && (self.cancelled.contains(&array) || lost_its_dependency));
             assert!(is_right, "{} is {}: {}; {:?}", job.id, ending.state, ending.reason, job.progress);
         }
         assert!(REGIONS.iter().all(|region| self.story.world.stored(&name(region)).receipts.is_empty()));

@@ -191,3 +191,19 @@ fn a_copy_that_is_far_slower_than_the_topology_says_is_waited_for_while_it_gets_
 
     assert_eq!(story.attempts(&id), "a migrated, b running");
 }
+
+#[test]
+fn a_save_that_is_slow_to_upload_is_waited_for() {
+    let mut story = fleet().site("a", 1).site("b", 1).no_planner().start();
+    let id = story.submit("a", job("9h", ""));
+    story.pass("10m");
+    let uploads = (node("a", "a-0"), sunward_domain::wire::Address::Region(name("a")));
+    story.world.set_faults(sunward_simulator::Faults { one_way_cuts: vec![uploads], ..Default::default() });
+
+    story.migrate(&id, "b");
+    story.pass("30m");
+    story.world.heal();
+    story.pass("5m");
+
+    assert_eq!(story.attempts(&id), "a migrated, b running");
+}

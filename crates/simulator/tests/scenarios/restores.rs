@@ -108,3 +108,20 @@ fn a_dead_node_holds_a_recovery_up_for_no_longer_than_its_timeout() {
     assert_eq!(story.attempts(&id), "a lost, a running");
     assert!(story.status(&id).kept >= time("55m"));
 }
+
+#[test]
+fn an_exclusive_job_that_may_be_running_in_a_lost_region_is_held() {
+    let mut story = two_sites();
+    let id = story.submit("a", job("9h", "exclusive: true"));
+    let backup = story.world.back_up(&name("a"));
+    story.migrate(&id, "b");
+    story.pass("5m");
+
+    story.cut_hub();
+    story.world.restore(backup);
+    story.try_declare_lost("a", "b").unwrap();
+    story.pass("10m");
+
+    story.wait(&id, "held");
+    assert_eq!(story.world.live_ranks(), 1);
+}
