@@ -74,14 +74,34 @@ fn a_damaged_record_is_refused_and_a_restore_passes_over_a_damaged_backup() {
     let check = fleet.command(&format!("record check {TOKYO_RECORD}")).output().unwrap();
     assert!(!check.status.success() && text(&check.stdout).contains("not a whole backup"));
     bash(&format!("cd {}; truncate -s 300 state/tokyo/records/db", fleet.path("").display()));
+    assert!(fleet.refused(&format!("record restore {TOKYO_RECORD}-typo")).contains("correct --dir"));
 
     assert!(fleet.refused(&format!("region {TOKYO_RECORD}")).contains("records is damaged"));
+    fleet.write("state/tokyo/format.json", "\0\0");
+    assert!(fleet.refused(&format!("region {TOKYO_RECORD}")).contains("format.json is damaged"));
     let restored = json(&fleet.ok(&format!("record restore --json {TOKYO_RECORD}")));
     assert_eq!(restored["skipped"].as_array().unwrap().len(), 1);
     assert!(fs::exists(restored["set_aside"].as_str().unwrap()).unwrap());
     fleet.start_all();
     fleet.ok(&format!("release {id}"));
     assert_eq!(fleet.wait(&id), 0);
+}
+
+#[test]
+fn a_region_with_no_record_does_not_serve_while_its_store_cannot_say_whether_it_has_backups() {
+    let mut fleet = Deployed::init(&format!("{TOKYO}store = 's3://jobs'\n{ONE_NODE}"), NO_PLANNER);
+    let nobody = format!("http://127.0.0.1:{}", free_ports());
+    let variables = [
+        ("AWS_ENDPOINT", nobody.as_str()),
+        ("AWS_ALLOW_HTTP", "true"),
+        ("AWS_ACCESS_KEY_ID", "id"),
+        ("AWS_SECRET_ACCESS_KEY", "key"),
+    ];
+
+    fleet.spawn("tokyo", fleet.command(&format!("region {TOKYO_RECORD}")).envs(variables));
+
+    eventually("a second try", || (fleet.log("tokyo").matches("waits to see").count() > 1).then_some(()));
+    assert!(!fleet.log("tokyo").contains("is serving"));
 }
 
 #[test]

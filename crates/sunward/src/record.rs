@@ -121,7 +121,12 @@ async fn back_up(region: Option<RegionName>, only_lists: bool) -> anyhow::Result
     loop {
         backoff.pause().await;
         let mut now = client.backups(&BackupRequest { region: region.clone(), now: false }).await?;
-        match (now.backups.pop().filter(|newest| newest.taken_at >= first.as_of), now.failure) {
+        match (
+            now.backups
+                .pop()
+                .filter(|newest| newest.taken_at >= first.as_of && !first.backups.contains(newest)),
+            now.failure,
+        ) {
             (Some(newest), _) => return Ok(vec![newest]),
             (None, Some(failure)) => bail!("the backup failed: {failure}"),
             (None, None) => {}

@@ -31,6 +31,10 @@ pub(super) async fn check(
         }
     }
     let store = match (&spec.store, state) {
+        // Made here, as root, it would be closed to the region.
+        (Some(place), _) if place.starts_with('/') && !Path::new(place).join(spec.name.as_str()).exists() => {
+            Some((place.clone(), Err(Error::Config("the region has not made its folder there".into()))))
+        }
         (Some(place), _) => Some((place.clone(), RegionStore::open(spec, Path::new(""), false))),
         (None, state) => state
             .filter(|state| state.join("store").exists())

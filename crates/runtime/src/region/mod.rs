@@ -45,6 +45,7 @@ use crate::{Error, Site, claim_folder};
 pub(crate) use self::store::RegionStore;
 
 const LOCK: &str = "region.lock";
+const ASK_STORE_EVERY: Duration = Duration::from_secs(2);
 const READ_CARBON_EVERY: Duration = Duration::from_secs(15 * 60);
 
 pub struct RegionOptions {
@@ -145,10 +146,18 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
 
 /// A region that began anew would give its ids out again, and kill the jobs that it no longer knows.
 async fn refuse_if_backed_up(store: &RegionStore, state: &Path) -> Result<(), Error> {
-    let backups = store.shelves().list(Shelf::Backups).await;
-    let backups = backups
-        .inspect_err(|error| tracing::warn!("cannot tell whether this new region has backups: {error}"));
-    match backups.unwrap_or_default().pop() {
+    let mut backups = loop {
+        match store.shelves().list(Shelf::Backups).await {
+            Ok(backups) => break backups,
+            Err(error) => {
+                tracing::warn!("a region with no record waits to see that it has no backups: {error}")
+            }
+        }
+        // Some servers make a bucket only when it is first written to.
+        _ = store.probe().await;
+        tokio::time::sleep(ASK_STORE_EVERY).await;
+    };
+    match backups.pop() {
         None => Ok(()),
         Some(newest) => Err(Error::Config(format!(
             "{} has no record, but the region's store has a backup of {}; run `sunward record restore`, or correct --dir",

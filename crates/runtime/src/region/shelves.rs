@@ -6,8 +6,8 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use object_store::buffered::BufWriter;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
-use sunward_domain::Timestamp;
 use sunward_domain::api::Backup;
+use sunward_domain::{Duration, Timestamp};
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
@@ -44,8 +44,10 @@ impl Shelves {
         Ok(files)
     }
 
-    /// It appears whole or not at all.
+    /// It appears whole or not at all, and as the newest even if the clock has gone back.
     pub async fn put(&self, shelf: Shelf, time: Timestamp, from: &std::path::Path) -> io::Result<()> {
+        let newest = self.list(shelf).await?.pop();
+        let time = newest.map_or(time, |newest| time.max(newest.taken_at + Duration::from_millis(1)));
         // Not every file system takes a colon.
         let name = format!("{}/{}{ENDING}", shelf.folder(), time.to_string().replace(':', "_"));
         let mut object = BufWriter::new(self.0.clone(), name.into()).with_max_concurrency(2);

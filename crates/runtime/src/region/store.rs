@@ -88,9 +88,7 @@ impl RegionStore {
                 Self::in_folder(&std::path::Path::new(folder).join(region.name.as_str()))
             }
             Some(url) => Self::in_bucket(url, &region.name),
-            None => sunward_executor::let_pass(state)
-                .map_err(crate::Error::at(state))
-                .and_then(|()| Self::in_folder(&state.join("store"))),
+            None => Self::in_folder(&state.join("store")),
         }
     }
 
@@ -255,9 +253,9 @@ impl Store for TeamStore {
         // Its reader will refuse it. Left there, it would pass for a part of every later checkpoint with that content.
         if sunward_files::digest(&chunk) != digest {
             tracing::error!("{path} is damaged, and is moved to damaged/");
-            if_found(
+            _ = if_found(
                 self.objects.objects.rename(&path, &format!("damaged/{}/{digest}", self.team).into()).await,
-            )?;
+            );
         }
         Ok(chunk)
     }

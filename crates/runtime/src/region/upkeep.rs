@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -59,6 +60,20 @@ pub struct Restored {
 impl Premises {
     pub fn of(site: &Site, state: &Path, is_emulated: bool) -> Result<Self, Error> {
         let (spec, state) = (site.region()?, std::path::absolute(state).map_err(Error::at(state))?);
+        let unusable = |advice: &str| Err(Error::Config(format!("{}: {advice}", state.display())));
+        match state.metadata() {
+            Err(error) => {
+                return unusable(&format!(
+                    "{error}; correct --dir, or make the folder and give it to the region's user"
+                ));
+            }
+            Ok(folder) if folder.uid() != nix::unistd::geteuid().as_raw() => {
+                return unusable(
+                    "it is another user's, who could not read what this writes; run this as that user",
+                );
+            }
+            Ok(_) => {}
+        }
         let store = RegionStore::open(spec, &state, is_emulated)?;
         Ok(Self { region: spec.name.clone(), state, store })
     }
@@ -152,6 +167,9 @@ impl Premises {
             Ok(Some(_)) if !force => {
                 let advice = "has a record in good order, and a backup would lose what has happened since; give --force to restore all the same";
                 return Err(Error::Config(format!("{} {advice}", self.state.display())));
+            }
+            Err(Error::Damaged { path, .. }) if path != self.records() => {
+                fs::remove_file(&path).map(|()| true).map_err(Error::at(&path))?
             }
             Ok(Some(_)) | Err(Error::Damaged { .. }) => true,
             Err(error) => return Err(error),

@@ -20,17 +20,19 @@ const CLOCK_ALLOWANCE: Duration = Duration::hours(1);
 /// Far more than a region could have kept up since the backup.
 const JOBS_PER_SECOND: u64 = 10_000;
 const LEASES_PER_SECOND: u64 = 10;
+/// While a session is ahead of the clock, each restart adds one to it.
+const RESTARTS: u64 = 10_000;
 
 impl Stored {
     /// Makes a backup of `region` the record of a new incarnation. Its ids lie above any that could have
     /// been given since, so it does not matter who remembers those, or how often this backup is restored.
     pub fn reincarnate(&mut self, region: &RegionName, taken_at: Timestamp, now: Timestamp) {
         let seconds = ((now - taken_at).at_least_zero() + CLOCK_ALLOWANCE).millis().unsigned_abs() / 1000;
-        let skip = |last: u64, rate: u64| (last + seconds * rate).next_multiple_of(100 * rate);
+        let skip = |last: u64, rate: u64| (last + seconds * rate).next_multiple_of(rate);
         let counters = &mut self.counters;
         counters.last_job = skip(counters.last_job, JOBS_PER_SECOND);
         counters.last_lease = skip(counters.last_lease, LEASES_PER_SECOND);
-        counters.session = next_session(counters.session, now) + CLOCK_ALLOWANCE.millis().unsigned_abs();
+        counters.session = next_session(counters.session + RESTARTS, now + CLOCK_ALLOWANCE);
 
         // All that it had going with others may have been settled since. They will say.
         self.jobs.retain(|id, _| id.home == *region);

@@ -50,9 +50,11 @@ fn no_id_is_given_twice_even_if_one_backup_is_restored_twice() {
 
     for _ in 0..3 {
         serials.extend([(); 2].map(|()| story.submit("a", job("1m", "labels: {kind: spot}")).serial));
-        story.pass("10m");
+        story.pass("20s");
+        story.world.restore(story.world.back_up(&name("a")));
+        story.pass("1s");
         story.world.restore(backup.clone());
-        story.pass("1m");
+        story.pass("3m");
     }
 
     assert!(serials.is_sorted_by(|a, b| a < b), "{serials:?}");

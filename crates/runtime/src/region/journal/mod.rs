@@ -74,11 +74,12 @@ impl Journal {
         std::panic::set_hook(hook);
         opened.map_err(|_| damaged("its database cannot be read".into()))?.map_err(|error| {
             match error.kind() {
-                ErrorKind::InvalidData
-                | ErrorKind::InvalidInput
-                | ErrorKind::UnexpectedEof
-                | ErrorKind::Other => damaged(error.to_string()),
-                _ => Error::at(&folder)(error),
+                ErrorKind::PermissionDenied
+                | ErrorKind::StorageFull
+                | ErrorKind::QuotaExceeded
+                | ErrorKind::ReadOnlyFilesystem
+                | ErrorKind::OutOfMemory => Error::at(&folder)(error),
+                _ => damaged(error.to_string()),
             }
         })
     }
@@ -241,6 +242,11 @@ fn check_format(state: &Path, region: &RegionName) -> Result<(), Error> {
         let format = serde_json::to_vec(&Format { version: Version, region: region.clone() })
             .map_err(Error::at(path))?;
         return write_atomically(path, &format).map_err(Error::at(path));
+    }
+    if let Err(error) =
+        serde_json::from_slice::<serde::de::IgnoredAny>(&fs::read(path).map_err(Error::at(path))?)
+    {
+        return Err(Error::Damaged { path: path.clone(), problem: error.to_string() });
     }
     let format: Format = document::load(path, |text| document::from_json(text.as_bytes()))?;
     match format.region == *region {
