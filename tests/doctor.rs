@@ -57,18 +57,16 @@ fn a_sound_fleet_has_no_fault_and_each_outage_is_named() {
 
 #[test]
 fn what_is_wrong_with_a_sites_files_is_named() {
-    let store = format!(
-        "store = 's3://bucket'\n{SPOT}provider = {{ kind = 'command', create = 'true', delete = 'true', list = 'echo no quota >&2; false' }}\n"
-    );
-    let mut fleet =
-        Deployed::init(&format!("{TOKYO}{store}[[secret]]\nname = 'token'\nteams = ['research']"), "");
+    let provider = "provider = { kind = 'command', create = 'true', delete = 'true', list = 'echo no quota >&2; false' }";
+    let rest = format!("{SPOT}{provider}\n[[secret]]\nname = 'token'\nteams = ['research']");
+    let mut fleet = Deployed::started(&format!("{TOKYO}{rest}"), "");
+    fleet.write("topology.toml", &format!("{TOKYO}store = 's3://bucket'\n{rest}"));
     fleet.init_again("--renew --valid-for 2d");
     let closed = format!(
         "AWS_ENDPOINT=http://127.0.0.1:{}\nAWS_ALLOW_HTTP=true\nAWS_ACCESS_KEY_ID=a\nAWS_SECRET_ACCESS_KEY=hunter2",
         free_ports()
     );
     fleet.write("fleet/sites/tokyo/environment", &closed);
-    fleet.start_all();
     bash(&format!(
         "cd {}; chmod o+x . sites sites/tokyo; mkdir Asia; cp /usr/share/zoneinfo/Asia/Shanghai Asia/Tokyo",
         fleet.path("fleet").display()
