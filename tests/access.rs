@@ -141,13 +141,15 @@ async fn a_node_speaks_only_as_itself_and_gets_no_secret_of_a_job_elsewhere() {
                 .await;
         assert_eq!(heard, [subjects[own].as_str()]);
     }
+    let placed_at = &fleet.status(&id)["attempts"][0]["started_at"];
+    let attempt = json!({"job": id, "number": 1, "placed_at": placed_at});
     for (number, is_told) in [(0, true), (1, false)] {
         let login = login(&format!("tokyo-a-{number}"));
         let options = sunward_client::connect_options(&login)
             .unwrap()
             .custom_inbox_prefix(format!("{AGENTS}.tokyo.inbox.node-tokyo-a.{number}"));
         let mut headers = async_nats::HeaderMap::new();
-        let call = json!({"secrets": {"owner": {"team": "research", "user": "user"}, "attempt": {"job": id, "number": 1}}});
+        let call = json!({"secrets": {"owner": {"team": "research", "user": "user"}, "attempt": attempt}});
         headers.insert("Sunward-Call", call.to_string());
         let subject = format!("{AGENTS}.tokyo.relay.tokyo.tokyo.node-tokyo-a.{number}");
         let reply = options
