@@ -1,4 +1,4 @@
-.PHONY: demo deb test test-full test-faults lint cuda cuda-check nats-server python-tools
+.PHONY: demo deb test test-full test-faults bench lint cuda cuda-check nats-server python-tools
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 PYTHON_TOOLS := .tools/python
@@ -6,6 +6,9 @@ NEWER_NATS := .tools/newer-nats
 PARTS ?= /opt/sunward-test-parts
 # A folder of real traces with their referee, for test-full. See docs/development.md.
 TRACES ?=
+PEERS := .tools/peers
+# Arguments of the benchmark. See docs/performance.md.
+BENCH ?=
 
 demo: nats-server
 	cargo build --release --locked
@@ -35,6 +38,11 @@ test-faults:
 	cargo build --release --locked
 	SUNWARD_CHAOS_MINUTES=20 SUNWARD_LINK_MB=10000 SUNWARD_LINK_MBIT=200 PATH="$$PATH:$(PARTS)/bin" \
 		cargo test --workspace --locked --test end_to_end rig:: -- --ignored
+
+bench: nats-server
+	scripts/install-peers.sh $(PEERS)
+	cargo build --release --locked
+	PATH="$$PATH:$(CURDIR)/$(PEERS)/nomad/bin:/usr/sbin" $(PEERS)/python/bin/python -m bench $(BENCH)
 
 lint: python-tools
 	cargo fmt --check

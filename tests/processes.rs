@@ -133,6 +133,24 @@ fn when_its_supervisor_is_killed_a_job_is_cleared_away_and_run_again() {
 }
 
 #[test]
+fn when_the_spawner_is_killed_its_jobs_go_on_and_the_next_ones_start() {
+    let fleet = Fleet::start();
+    let spawner_of_each_node = "awk '/PPid/ { print $2 }' /proc/$PPID/status > $TEST/spawner-$NODE_RANK";
+    let id = fleet
+        .submit("--nodes 2", &format!("{spawner_of_each_node}; until [ -e $TEST/go ]; do sleep 0.1; done"));
+
+    for spawner in ["spawner-0", "spawner-1"].map(|file| fleet.await_file(file).trim().to_owned()) {
+        kill(Pid::from_raw(spawner.parse().unwrap()), Signal::SIGKILL).unwrap();
+        eventually("its end", || (!is_alive(&spawner)).then_some(()));
+    }
+    let next = fleet.submit("--nodes 2", " [ $NODE_RANK = 1 ] || touch $TEST/go");
+
+    for id in [next, id] {
+        assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo succeeded"));
+    }
+}
+
+#[test]
 fn a_job_gets_its_own_gpus_and_nothing_of_the_agents_environment() {
     let fleet = Fleet::start();
     let holder = fleet.submit("--gpus 3", "echo $CUDA_VISIBLE_DEVICES; sleep 600");

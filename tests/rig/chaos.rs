@@ -162,6 +162,18 @@ fn list(rig: &Rig, flags: &str) -> Vec<Value> {
     REGIONS.into_iter().flat_map(|home| json(&at(home)).as_array().unwrap().clone()).collect()
 }
 
+/// Under tini, and with its spawner if it has started a job. A supervisor is never the agent's own child.
+fn has_only_its_agent(container: &str) -> bool {
+    let table = bash(&format!("docker top {container} -o pid,ppid,args --forest | tail -n +2"));
+    match &table.lines().map(|line| line.split_whitespace().collect()).collect::<Vec<Vec<_>>>()[..] {
+        [tini, agent] => agent[1] == tini[0],
+        [tini, agent, spawner] => {
+            agent[1] == tini[0] && spawner[1] == agent[0] && spawner.ends_with(&["assist", "supervise"])
+        }
+        _ => false,
+    }
+}
+
 #[test]
 #[ignore = "SKIPPED: needs Docker, root, debootstrap and iptables; run `make test-full`"]
 fn under_real_faults_no_job_is_lost_counted_twice_or_badly_resumed_and_nothing_is_left_behind() {
@@ -189,12 +201,14 @@ fn under_real_faults_no_job_is_lost_counted_twice_or_badly_resumed_and_nothing_i
         (rig.ask("fleet")["regions"][2]["clusters"][0]["leases"] == json("[]")).then_some(())
     });
     for machine in MACHINES {
-        // Only tini and the agent. A leased node would be a process and a folder of Oregon's.
+        // A leased node would be a process and a folder of Oregon's.
         let container = rig.container(machine);
-        let count = format!(
-            "docker top {container} | tail -n +2 | wc -l; docker exec {container} sh -c 'ls -d /state/attempts/* /state/leases/*/* 2>/dev/null' || true"
+        let folders = format!(
+            "docker exec {container} sh -c 'ls -d /state/attempts/* /state/leases/*/* 2>/dev/null' || true"
         );
-        eventually(&format!("{machine} to be clear"), || (bash(&count) == "2").then_some(()));
+        eventually(&format!("{machine} to be clear"), || {
+            (has_only_its_agent(&container) && bash(&folders).is_empty()).then_some(())
+        });
     }
     loudly(&format!(
         "{} jobs and {faults} faults in {minutes} minutes; attempts: {outcomes:?}",

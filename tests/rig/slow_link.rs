@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use super::{Rig, setting};
 use crate::fleet::*;
 
-/// Far less patience than the copy takes, and than the defaults have.
+/// Less patience than the copy takes, and than the defaults have. A cut can stall it for a minute: a site
+/// takes up to 40 s to find its connection dead, and a chunk that was lost is asked for again after 20 s.
 const POLICY: &str =
-    "planner.enabled = false\ntiming = { node_timeout = '10s', handoff_timeout = '30s' }\njobs.grace = '5s'";
+    "planner.enabled = false\ntiming = { node_timeout = '10s', handoff_timeout = '70s' }\njobs.grace = '5s'";
 const CUT: Duration = Duration::from_secs(20);
 
 fn await_slowly(what: &str, patience: Duration, mut holds: impl FnMut() -> bool) {
@@ -65,7 +66,7 @@ fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut(
         !["tokyo migrated", "tokyo migrated, frankfurt running"].contains(&attempts(&id).as_str())
     });
 
-    assert_eq!(attempts(&id), "tokyo migrated, frankfurt succeeded");
+    assert_eq!(attempts(&id), "tokyo migrated, frankfurt succeeded", "{}", rig.ask(&format!("explain {id}")));
     assert_eq!(bystanders.map(|id| attempts(&id)), ["tokyo running", "frankfurt running"]);
     assert!(relayed() < megabytes * 14 / 10, "the copy began anew: {} MB crossed", relayed());
     loudly(&format!(

@@ -146,11 +146,15 @@ impl Client {
         self.call(Verb::Logs, &LogsRequest { id: id.clone(), cursor }).await
     }
 
+    pub async fn list_page(&self, request: &ListRequest) -> Result<JobPage, Error> {
+        self.call(Verb::List, request).await
+    }
+
     /// Reads every page.
     pub async fn list(&self, all: bool) -> Result<Vec<JobSummary>, Error> {
         let (mut jobs, mut request) = (Vec::new(), ListRequest { all, cursor: None });
         loop {
-            let page: JobPage = self.call(Verb::List, &request).await?;
+            let page = self.list_page(&request).await?;
             jobs.extend(page.jobs);
             request.cursor = page.cursor;
             if request.cursor.is_none() {

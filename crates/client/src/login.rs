@@ -1,12 +1,19 @@
 //! From a login to a connection's options. Agents connect this way too.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use async_nats::ConnectOptions;
-use async_nats::rustls::crypto::{CryptoProvider, ring};
+use async_nats::rustls::crypto::ring;
 use async_nats::rustls::pki_types::CertificateDer;
 use async_nats::rustls::pki_types::pem::PemObject;
-use async_nats::rustls::{ClientConfig, RootCertStore};
+use async_nats::rustls::{NamedGroup, RootCertStore};
+use rustix::fs::{MemfdFlags, memfd_create};
 use sunward_domain::api::Login;
 
 use crate::Error;
@@ -21,22 +28,41 @@ pub fn connect_options(Login { user, password, ca, creds, .. }: &Login) -> Resul
     // Its own timeout does not run while it is disconnected.
     let options = options.request_timeout(None);
     let Some(ca) = ca else { return Ok(options) };
+
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca.as_bytes()).flatten());
     if roots.is_empty() {
         return Err(Error::Login("`ca` holds no certificate in PEM"));
     }
-    let config = ClientConfig::builder_with_provider(install_tls()).with_safe_default_protocol_versions();
-    let config = config.expect("ring has the default versions").with_root_certificates(roots);
-    Ok(options.require_tls(true).tls_client_config(config.with_no_client_auth()))
+    install_tls();
+    let file = as_file(ca).map_err(|_| Error::Login("`ca` cannot be put in a file in memory"))?;
+    Ok(options.require_tls(true).add_root_certificates(file))
 }
 
-/// HTTPS clients look for the process's provider, and panic without one.
+/// Unless it is given a file, the library reads all of the system's certificates for each connection, which
+/// takes longer than the rest of a command. The file stays for as long as the process, for reconnecting.
+fn as_file(ca: &str) -> io::Result<PathBuf> {
+    static FILES: Mutex<BTreeMap<String, File>> = Mutex::new(BTreeMap::new());
+    let mut files = FILES.lock().unwrap_or_else(PoisonError::into_inner);
+    let descriptor = match files.entry(ca.into()) {
+        Entry::Occupied(known) => known.get().as_raw_fd(),
+        Entry::Vacant(place) => {
+            let mut file = File::from(memfd_create("ca", MemfdFlags::CLOEXEC)?);
+            file.write_all(ca.as_bytes())?;
+            place.insert(file).as_raw_fd()
+        }
+    };
+    Ok(format!("/proc/self/fd/{descriptor}").into())
+}
+
+/// TLS clients look for the process's provider, and panic without one.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but it is the one provider that is linked"
 )]
-pub fn install_tls() -> Arc<CryptoProvider> {
-    _ = ring::default_provider().install_default();
-    CryptoProvider::get_default().expect("it is installed").clone()
+pub fn install_tls() {
+    let mut provider = ring::default_provider();
+    // The first is the one that is offered, and P-384 takes milliseconds.
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    _ = provider.install_default();
 }

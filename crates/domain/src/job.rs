@@ -41,22 +41,28 @@ pub struct Terms {
 }
 
 /// Everything about a job that changes. Only the holder writes it, and it reports it to the home.
+/// A region may have a million of these, so the large parts that a waiting job lacks are boxed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     pub holder: RegionName,
     /// Rises with each handoff.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub epoch: u32,
     /// Rises with each change.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
     pub changed_at: Timestamp,
     /// When the job last started, stopped or changed hands.
     pub settled_at: Timestamp,
     /// The latest `MAX_ATTEMPTS`, oldest first.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub attempts: Vec<Attempt>,
     /// Complete and verified in the holder's store.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub checkpoint: Option<Checkpoint>,
     /// The one before, while the job stays with the same holder.
-    pub previous_checkpoint: Option<Checkpoint>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub previous_checkpoint: Option<Box<Checkpoint>>,
     /// For each region that has handed the job over, the checkpoint that it had then. Oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub left_behind: Vec<(RegionName, Checkpoint)>,
@@ -66,20 +72,30 @@ pub struct Progress {
     /// The number of its home's latest roll call, as the region that last handed it over knew it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub roll_call: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub outputs: Option<FileSet>,
     /// Regions other than the home that have a copy of the inputs.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub inputs_in: Vec<RegionName>,
     /// Attempts that failed by themselves, which is what `retries` limits.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub failures: u16,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub cancelled: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub is_held: bool,
     /// A task that its array has not let go yet.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub is_throttled: bool,
     /// Dependencies that are not met yet.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub awaits: Vec<Dependency>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub not_before: Option<Timestamp>,
-    pub ending: Option<Ending>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ending: Option<Box<Ending>>,
     /// The latest `MAX_NOTES` decisions, oldest first.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub notes: Vec<(Timestamp, Note)>,
 }
 
@@ -344,5 +360,7 @@ fn push_bounded<T>(items: &mut Vec<T>, item: T, most: usize) {
     if items.len() == most {
         items.remove(0);
     }
+    // Most jobs have one attempt and two notes, and a finished job is kept for a long time.
+    items.reserve_exact(1);
     items.push(item);
 }

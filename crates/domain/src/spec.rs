@@ -295,7 +295,8 @@ impl<'de> Visitor<'de> for CommandVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, words: A) -> Result<Command, A::Error> {
-        Vec::deserialize(de::value::SeqAccessDeserializer::new(words)).map(Command)
+        let words = Box::<[String]>::deserialize(de::value::SeqAccessDeserializer::new(words))?;
+        Ok(Command(words.into()))
     }
 }
 

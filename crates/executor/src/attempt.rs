@@ -3,13 +3,11 @@
 //! The job owns four folders inside it, and can change nothing else. The agent may be root, so it never
 //! follows a link in those four.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use nix::sys::signal::kill;
 use serde::{Deserialize, Serialize};
@@ -18,14 +16,9 @@ use sunward_domain::wire::Exit;
 use sunward_domain::{Duration, Signal};
 
 use crate::ears::WAKE;
-use crate::folders::{can_anyone_reach, usage, walk};
-use crate::{
-    COMMAND, Confinement, Container, ContainerEngine, PidLock, Program, User, remove_folder, tree,
-    write_atomically,
-};
+use crate::folders::{can_anyone_reach, remove_if_bare, usage, walk};
+use crate::{Confinement, Container, PidLock, Program, User, remove_folder, tree};
 
-/// Secrets reach the supervisor in its environment, under this prefix, and are never on disk.
-pub(crate) const SECRET_PREFIX: &str = "SUNWARD_SECRET_";
 /// For attempts whose user could not get to the node's own folder.
 const REACHABLE: &str = "/var/tmp";
 
@@ -157,7 +150,6 @@ impl AttemptFolder {
 
     /// Makes what the job owns, gives it to `user`, and lets in this attempt's processes alone.
     pub fn hand_over(&self, user: Option<&User>) -> io::Result<()> {
-        File::create(self.inner_exit())?;
         self.own_folders().iter().try_for_each(fs::create_dir_all)?;
         let Some(user) = user else { return Ok(()) };
         let give = |path: &Path| lchown(path, Some(user.uid), Some(user.gid));
@@ -166,27 +158,15 @@ impl AttemptFolder {
             fs::set_permissions(&folder, fs::Permissions::from_mode(0o700))?;
             give(&folder)?;
         }
-        give(&self.inner_exit())?;
         chown(self.path(), None, Some(user.gate))?;
         fs::set_permissions(self.path(), fs::Permissions::from_mode(0o710))
     }
 
-    /// The command that starts the supervisor. It inherits the lock as its standard input, so there is no
-    /// moment at which it runs and looks dead. Drop the command once it is spawned.
-    pub fn supervisor(
-        &self,
-        sunward: &Path,
-        launch: &Launch,
-        secrets: &BTreeMap<String, String>,
-    ) -> io::Result<Command> {
+    /// Returns the lock, for the supervisor to be given.
+    pub(crate) fn begin(&self, launch: &Launch) -> io::Result<File> {
         fs::write(self.launch_file(), serde_json::to_vec(launch)?)?;
-        let lock =
-            PidLock::acquire_blank(&self.lock())?.ok_or_else(|| io::Error::other("it is already running"))?;
-        let mut command = Command::new(sunward);
-        command.args([COMMAND, "supervise"]).arg(&self.0).env_clear().envs(ContainerEngine::environment());
-        command.envs(secrets.iter().map(|(name, value)| (format!("{SECRET_PREFIX}{name}"), value)));
-        command.stdin(lock.into_file()).stdout(Stdio::null()).stderr(Stdio::null());
-        Ok(command)
+        let lock = PidLock::acquire_blank(&self.lock())?;
+        Ok(lock.ok_or_else(|| io::Error::other("it is already running"))?.into_file())
     }
 
     pub(crate) fn launch(&self) -> io::Result<Launch> {
@@ -250,10 +230,11 @@ impl AttemptFolder {
         Exit::Vanished
     }
 
+    /// It is not synced, as the job's own files are not. After a power cut, an attempt without it runs again.
     pub(crate) fn write_exit(&self, exit: Exit) -> io::Result<()> {
         // If the job has filled the disk, this makes room for its result.
         _ = fs::remove_file(self.launch_file());
-        write_atomically(&self.exit_file(), &serde_json::to_vec(&ExitFile { version: Version, exit })?)
+        fs::write(self.exit_file(), serde_json::to_vec(&ExitFile { version: Version, exit })?)
     }
 
     /// Ends everything at once and leaves no result, as losing the machine would.
@@ -289,6 +270,7 @@ impl AttemptFolder {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        remove_folder(&self.path()).map(|()| _ = fs::remove_file(&self.0))
+        let path = self.path();
+        remove_if_bare(&path).or_else(|_| remove_folder(&path)).map(|()| _ = fs::remove_file(&self.0))
     }
 }

@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -174,6 +175,7 @@ impl Container {
         options.push(format!("--label=sunward.job={}", run.attempt.job));
         options.extend(run.spec.inputs.map(|_| format!("--workdir={}", folder.work().display())));
         let (ours, sunward) = own_files(sunward)?;
+        fchown(File::create(folder.inner_exit())?, user.map(|user| user.uid), user.map(|user| user.gid))?;
         // Each by itself, so that the job can put nothing else in their place.
         let own =
             folder.own_folders().map(|path| Volume { source: path.clone(), target: path, is_writable: true });

@@ -13,6 +13,7 @@ mod gpus;
 mod lock;
 mod log;
 mod program;
+mod spawner;
 mod stopping;
 mod supervisor;
 mod tree;
@@ -29,6 +30,7 @@ pub use folders::{find_program, let_pass, make_private_folder, remove_folder, wr
 pub use gpus::{Gpu, GpuDriver};
 pub use lock::PidLock;
 pub use program::{Confinement, Program};
+pub use spawner::Spawner;
 pub use user::User;
 pub use visit::CUT_SHORT;
 
@@ -38,14 +40,9 @@ pub const COMMAND: &str = "assist";
 /// Runs as one of the small processes that a node starts around a job, and returns its exit code.
 pub fn assist(arguments: &[String]) -> io::Result<u8> {
     match arguments {
-        [role, folder] if role == "supervise" => {
-            supervisor::supervise(&AttemptFolder::at(folder.into())).map(|()| 0)
-        }
+        [role] if role == "supervise" => spawner::serve().map(|()| 0),
         [role] if role == "contain" => container::supervise_inside(),
         [role] if role == "visit" => visit::serve().map(|()| 0),
-        [role, confinement, folder, command @ ..] if role == "become" => {
-            program::become_it(confinement, folder, command)
-        }
         _ => Err(io::Error::other("only a node's agent runs this")),
     }
 }

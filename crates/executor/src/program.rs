@@ -1,17 +1,18 @@
 //! Starts a user's program, with no more rights than it should have.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::convert::Infallible;
+use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use fork::Fork;
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 use serde::{Deserialize, Serialize};
 
-use crate::{COMMAND, Cgroup, User};
-
-/// A job's variables, such as `LD_PRELOAD`, must mean nothing to the process that is still root.
-const PASSED_ON: &str = "SUNWARD_PASS_";
+use crate::{Cgroup, User};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Program {
@@ -27,19 +28,37 @@ pub struct Confinement {
 }
 
 impl Program {
-    pub(crate) fn command(&self, confinement: &Confinement) -> io::Result<Command> {
-        if confinement.user.is_none() && confinement.cgroup.is_none() {
-            let mut command = Command::new(&self.command[0]);
-            command.args(&self.command[1..]).env_clear().envs(&self.env).current_dir(&self.folder);
-            return Ok(command);
+    /// Forks, so call it while this process has one thread. If the program cannot be run, the child says why
+    /// on the last of its three `streams`, and exits as a shell would.
+    pub(crate) fn start(
+        &self,
+        confinement: &Confinement,
+        streams: [BorrowedFd; 3],
+        leads_a_group: bool,
+    ) -> io::Result<Pid> {
+        if let Fork::Parent(child) = fork::fork()? {
+            return Ok(Pid::from_raw(child));
         }
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .args([COMMAND, "become", &serde_json::to_string(confinement)?])
-            .arg(&self.folder)
-            .args(&self.command);
-        command.env_clear().envs(self.env.iter().map(|(name, value)| (format!("{PASSED_ON}{name}"), value)));
-        Ok(command)
+        let Err(error) = self.replace_this_process(confinement, streams, leads_a_group);
+        let (message, code) = self.failure(&error);
+        _ = io::stderr().write_all(message.as_bytes());
+        std::process::exit(code.into())
+    }
+
+    fn replace_this_process(
+        &self,
+        confinement: &Confinement,
+        [input, output, errors]: [BorrowedFd; 3],
+        leads_a_group: bool,
+    ) -> io::Result<Infallible> {
+        dup2_stdin(input).and_then(|()| dup2_stdout(output)).and_then(|()| dup2_stderr(errors))?;
+        if leads_a_group {
+            setpgid(Pid::this(), Pid::this())?;
+        }
+        confinement.cgroup.iter().try_for_each(Cgroup::join)?;
+        confinement.user.iter().try_for_each(User::assume)?;
+        let mut command = Command::new(&self.command[0]);
+        Err(command.args(&self.command[1..]).env_clear().envs(&self.env).current_dir(&self.folder).exec())
     }
 
     /// Inside a container, the image's variables hold unless the job has its own. So does the image's
@@ -54,7 +73,7 @@ impl Program {
     }
 
     /// A line for the user, and the code that a shell would give.
-    pub(crate) fn failure(&self, error: &io::Error) -> (String, u8) {
+    fn failure(&self, error: &io::Error) -> (String, u8) {
         // Looking for a program in a folder that is closed to us says "denied", though there is none.
         let folders = self.env.get("PATH").into_iter().flat_map(std::env::split_paths);
         let is_absent = error.kind() == io::ErrorKind::NotFound
@@ -66,22 +85,4 @@ impl Program {
             false => (format!("sunward: cannot run {:?}: {error}\n", self.command[0]), 126),
         }
     }
-}
-
-pub(crate) fn variables_under(prefix: &str) -> BTreeMap<String, String> {
-    let variables = std::env::vars_os().filter_map(|(name, value)| {
-        Some((name.to_str()?.strip_prefix(prefix)?.to_owned(), value.into_string().ok()?))
-    });
-    variables.collect()
-}
-
-/// Confines this process, and turns it into the program. It returns only if that fails.
-pub(crate) fn become_it(confinement: &str, folder: &str, command: &[String]) -> io::Result<u8> {
-    let Confinement { user, cgroup } = serde_json::from_str(confinement)?;
-    cgroup.iter().try_for_each(Cgroup::join)?;
-    user.iter().try_for_each(User::assume)?;
-    let program = Program { command: command.into(), env: variables_under(PASSED_ON), folder: folder.into() };
-    let (message, code) = program.failure(&program.command(&Confinement::default())?.exec());
-    eprint!("{message}");
-    Ok(code)
 }

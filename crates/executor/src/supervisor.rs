@@ -1,9 +1,9 @@
 //! The supervisor: starts the job, keeps its log, stops it when asked, and leaves no process behind.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::os::fd::AsFd;
 use std::time::Instant;
 
 use nix::errno::Errno;
@@ -13,18 +13,16 @@ use nix::unistd::{Pid, setsid};
 use sunward_domain::Duration;
 use sunward_domain::wire::Exit;
 
-use crate::attempt::SECRET_PREFIX;
 use crate::ears::{Ears, Requests, Wish};
 use crate::log::{CappedLog, Masked};
-use crate::program::variables_under;
 use crate::stopping::{Fate, Stopping};
 use crate::{AttemptFolder, Launch, container, tree};
 
 pub(crate) const KILLED: i32 = 137;
 
 /// Runs the attempt in `folder` to its end, and writes the result there.
-pub(crate) fn supervise(folder: &AttemptFolder) -> io::Result<()> {
-    let (mut launch, secrets) = (folder.launch()?, variables_under(SECRET_PREFIX));
+pub(crate) fn supervise(folder: &AttemptFolder, secrets: BTreeMap<String, String>) -> io::Result<()> {
+    let mut launch = folder.launch()?;
     // Its own session keeps it clear of signals meant for the agent.
     setsid()?;
     let file = File::options().create(true).append(true).open(folder.log())?;
@@ -53,21 +51,10 @@ pub(crate) fn run<'a>(
     // As a subreaper it inherits every orphan, so nothing that the job starts can leave the tree.
     nix::sys::prctl::set_child_subreaper(true)?;
     let (output, input) = io::pipe()?;
-    let mut command = launch.program.command(&launch.confinement)?;
-    let root = match command
-        .process_group(0)
-        .stdin(Stdio::null())
-        .stdout(input.try_clone()?)
-        .stderr(input)
-        .spawn()
-    {
-        Ok(child) => Pid::from_raw(child.id() as i32),
-        Err(error) => {
-            let (message, code) = launch.program.failure(&error);
-            return log.write_all(message.as_bytes()).map(|()| Exit::Finished { code: code.into() });
-        }
-    };
-    drop(command);
+    let nothing = File::open("/dev/null")?;
+    let root =
+        launch.program.start(&launch.confinement, [nothing.as_fd(), input.as_fd(), input.as_fd()], true)?;
+    drop(input);
     let ears = Ears::open(requests, output, log)?;
     Supervisor { launch, ears, root, root_fate: None, started: Instant::now(), stopping: None }.run()
 }

@@ -7,14 +7,15 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::thread;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::Pid;
+use rustix::process::{WaitOptions, waitpid};
 use rustix::termios::{Winsize, tcsetwinsize};
 use serde::{Deserialize, Serialize};
 use sunward_domain::api::{Base64, ExecInput, ExecOutput, Terminal, TerminalSize};
@@ -77,14 +78,7 @@ pub(crate) fn serve() -> io::Result<()> {
     nix::sys::prctl::set_child_subreaper(true)?;
     // It may be the leader of a session already.
     _ = nix::unistd::setsid();
-    let (mut child, streams) = match start(program.command(&confinement)?, terminal) {
-        Ok(started) => started,
-        Err(error) => {
-            let (message, code) = program.failure(&error);
-            return say(&ExecOutput::Stderr(Base64(message.into())))
-                .and_then(|()| say(&ExecOutput::Exit(code.into())));
-        }
-    };
+    let (child, streams) = start(&program, &confinement, terminal)?;
     // The terminal sends these to the command's group, which is ours too.
     SigSet::from_iter([
         Signal::SIGINT,
@@ -104,13 +98,16 @@ pub(crate) fn serve() -> io::Result<()> {
     ];
     let pumps: Vec<_> =
         outputs.into_iter().flatten().map(|(file, kind)| thread::spawn(move || pump(file, kind))).collect();
-    let status = child.wait()?;
+    let status = waitpid(rustix::process::Pid::from_raw(child.as_raw()), WaitOptions::empty())?;
+    let code = status.and_then(|(_, status)| {
+        status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))
+    });
     tree::kill_descendants();
     pumps.into_iter().for_each(|pump| _ = pump.join());
     if attempt.is_some_and(|attempt| !PidLock::is_held(&attempt.lock())) {
         say(&ExecOutput::Stderr(Base64(CUT_SHORT.into())))?;
     }
-    say(&ExecOutput::Exit(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(KILLED)))
+    say(&ExecOutput::Exit(code.unwrap_or(KILLED)))
 }
 
 /// Until this is dropped, the attempt does not count as over, and its GPUs go to no other.
@@ -126,16 +123,16 @@ struct Streams {
     errors: Option<File>,
 }
 
-fn start(mut command: Command, terminal: Option<TerminalSize>) -> io::Result<(Child, Streams)> {
+fn start(
+    program: &Program,
+    confinement: &Confinement,
+    terminal: Option<TerminalSize>,
+) -> io::Result<(Pid, Streams)> {
     let Some(size) = terminal else {
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let ends = [
-            child.stdin.take().map(OwnedFd::from),
-            child.stdout.take().map(OwnedFd::from),
-            child.stderr.take().map(OwnedFd::from),
-        ];
-        let [input, output, errors] = ends.map(|end| File::from(end.expect("it is piped")));
+        let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+        let child = program.start(confinement, [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], false)?;
+        let [input, output, errors] =
+            [input.into(), output.into(), errors.into()].map(|end: OwnedFd| File::from(end));
         return Ok((child, Streams { input, output, errors: Some(errors) }));
     };
     let nix::pty::OpenptyResult { master, slave } = nix::pty::openpty(None, None)?;
@@ -144,7 +141,7 @@ fn start(mut command: Command, terminal: Option<TerminalSize>) -> io::Result<(Ch
         .try_for_each(|end| fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map(drop))?;
     rustix::process::ioctl_tiocsctty(&slave)?;
     resize(&master, size);
-    let child = command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave).spawn()?;
+    let child = program.start(confinement, [slave.as_fd(); 3], false)?;
     Ok((child, Streams { input: master.try_clone()?.into(), output: master.into(), errors: None }))
 }
 

@@ -1,21 +1,26 @@
 //! An agent's connection to NATS.
 
+use std::collections::HashMap;
 use std::fmt::Display;
+use std::pin::pin;
 use std::time::Duration;
 
 use async_nats::connection::State;
 use async_nats::{Event, Subscriber};
 use futures::future::try_join_all;
 use futures::stream::{SelectAll, select_all};
-use sunward_domain::wire::Address;
+use sunward_domain::wire::{Address, Message};
 use sunward_domain::{RegionName, Topology};
 use sunward_scheduler::Envelope;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 use crate::{AgentFile, Error, subjects};
 
 /// Messages waiting to be published. Beyond this they are dropped; the machines repeat what matters.
 const OUTBOX: usize = 16_384;
+/// A frame that only acknowledges waits this long, since the next on its link will say the same and more.
+const ACKNOWLEDGE_WITHIN: Duration = Duration::from_millis(10);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -41,36 +46,58 @@ pub(crate) async fn connect(agent: &AgentFile, address: &Address) -> Result<asyn
 #[derive(Clone)]
 pub(crate) struct Bus {
     pub nats: async_nats::Client,
-    outbox: mpsc::Sender<(String, Vec<u8>)>,
+    outbox: mpsc::Sender<(String, Message)>,
 }
 
 impl Bus {
     pub async fn connect(agent: &AgentFile, address: &Address) -> Result<Self, Error> {
         let nats = connect(agent, address).await?;
-        let (outbox, mut queued) = mpsc::channel::<(String, Vec<u8>)>(OUTBOX);
-        let publisher = nats.clone();
-        tokio::spawn(async move {
-            while let Some((subject, payload)) = queued.recv().await {
-                if let Err(error) = publisher.publish(subject.clone(), payload.into()).await {
-                    tracing::warn!("cannot publish to {subject}: {error}");
-                }
-            }
-        });
+        let (outbox, queued) = mpsc::channel(OUTBOX);
+        tokio::spawn(keep_publishing(nats.clone(), queued));
         Ok(Self { nats, outbox })
     }
 
     pub fn send(&self, from: &Address, Envelope { to, message }: Envelope) {
         // What piles up during an outage would be stale by the time it arrived.
-        let is_sent = self.nats.connection_state() != State::Disconnected && {
-            let payload = serde_json::to_vec(&message).expect("a message is plain data");
-            self.outbox.try_send((subjects::between(to, from), payload)).is_ok()
-        };
+        let is_sent = self.nats.connection_state() != State::Disconnected
+            && self.outbox.try_send((subjects::between(to, from), message)).is_ok();
         metrics::counter!(if is_sent {
             "sunward_messages_sent_total"
         } else {
             "sunward_messages_dropped_total"
         })
         .increment(1);
+    }
+}
+
+async fn keep_publishing(nats: async_nats::Client, mut queued: mpsc::Receiver<(String, Message)>) {
+    let publish = async |subject: String, message: Message| {
+        let payload = serde_json::to_vec(&message).expect("a message is plain data");
+        if let Err(error) = nats.publish(subject.clone(), payload.into()).await {
+            tracing::warn!("cannot publish to {subject}: {error}");
+        }
+    };
+    let (mut held, mut due) = (HashMap::new(), pin!(tokio::time::sleep(Duration::ZERO)));
+    loop {
+        tokio::select! {
+            next = queued.recv() => {
+                let Some((subject, message)) = next else { return };
+                if !message.only_acknowledges() {
+                    held.remove(&subject);
+                    publish(subject, message).await;
+                    continue;
+                }
+                if held.is_empty() {
+                    due.as_mut().reset(Instant::now() + ACKNOWLEDGE_WITHIN);
+                }
+                held.insert(subject, message);
+            }
+            () = &mut due, if !held.is_empty() => {
+                for (subject, message) in std::mem::take(&mut held) {
+                    publish(subject, message).await;
+                }
+            }
+        }
     }
 }
 

@@ -6,8 +6,10 @@
 //! The actor does not wait for the disk. Effects queue behind it in order, so nothing is said or done
 //! before the records that justify it are durable.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::io;
+use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
@@ -85,6 +87,12 @@ struct Driver<M: Machine> {
     machine: M,
     clock: Clock,
     writer: mpsc::SyncSender<Effects<M::Record, M::Task>>,
+    /// Where the writer puts them, once their records are durable.
+    written: UnboundedSender<Effects<M::Record, M::Task>>,
+    /// Effects that have been given to either, and are not carried out yet.
+    unfinished: Rc<Cell<usize>>,
+    /// The last of them went to the writer.
+    is_writing: bool,
     timer: Option<(Timestamp, SpawnHandle)>,
     measure: fn(&M),
 }
@@ -106,7 +114,18 @@ impl<M: Machine + Unpin + 'static> Driver<M> {
             }
         }
         if !(effects.records.is_empty() && effects.messages.is_empty() && effects.tasks.is_empty()) {
+            self.pass_on(effects);
+        }
+    }
+
+    /// With nothing to store and nothing to wait behind, they spare the writer's thread a wake-up.
+    fn pass_on(&mut self, effects: Effects<M::Record, M::Task>) {
+        let ahead = self.unfinished.replace(self.unfinished.get() + 1);
+        self.is_writing = !effects.records.is_empty() || (self.is_writing && ahead > 0);
+        if self.is_writing {
             _ = self.writer.send(effects);
+        } else {
+            _ = self.written.send(effects);
         }
     }
 }
@@ -154,8 +173,19 @@ impl Wiring<'_> {
         let mut messages = bus::subscribe(&self.bus.nats, &self.address, &self.senders).await?;
         let (writer, unwritten) = mpsc::sync_channel(UNWRITTEN);
         let (written, mut durable) = unbounded_channel();
-        std::thread::spawn(move || commit_in_groups(disk, &unwritten, &written));
-        let actor = Driver { machine, clock: self.clock, writer, timer: None, measure }.start().recipient();
+        let (after_sync, unfinished) = (written.clone(), Rc::new(Cell::new(0)));
+        std::thread::spawn(move || commit_in_groups(disk, &unwritten, &after_sync));
+        let driver = Driver {
+            machine,
+            clock: self.clock,
+            writer,
+            written,
+            unfinished: unfinished.clone(),
+            is_writing: false,
+            timer: None,
+            measure,
+        };
+        let actor = driver.start().recipient();
         let mailbox = Mailbox(actor.clone());
 
         let (mut policies, follower) = (self.policies, actor.clone());
@@ -169,6 +199,7 @@ impl Wiring<'_> {
             while let Some(Effects { messages, tasks, .. }) = durable.recv().await {
                 messages.into_iter().for_each(|envelope| bus.send(&self.address, envelope));
                 tasks.into_iter().for_each(&mut work);
+                unfinished.update(|count| count - 1);
             }
         });
         actix::spawn(async move {

@@ -167,10 +167,12 @@ impl Calendar {
                 .iter()
                 .filter_map(|(name, diary)| Some((diary.earliest(line, from, bid)?, *name)))
                 .collect();
-            times.sort_unstable();
-            let (last, _) = *times.get(ranks - 1)?;
-            if last == from {
-                return Some((from, times[..ranks].iter().map(|(_, name)| *name).collect()));
+            if times.len() < ranks {
+                return None;
+            }
+            let (last, _) = *times.select_nth_unstable(ranks - 1).1;
+            if times[..ranks].iter().all(|(time, _)| *time == last) {
+                return Some((last, times[..ranks].iter().map(|(_, name)| *name).collect()));
             }
             from = last;
         }

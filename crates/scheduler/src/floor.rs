@@ -1,7 +1,8 @@
 //! Who has which devices on a cluster's nodes. The cluster packs against its floor, and the region
 //! checks each proposal against its own.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::topology::Cluster;
@@ -12,6 +13,7 @@ pub const WHOLE: i64 = 1000;
 /// Taken from a faulty device, so that nothing given back makes it look free.
 const OUT_OF_ORDER: i64 = 1 << 32;
 const UNLIMITED: i64 = i64::MAX / 2;
+const CHANGES_KEPT: usize = 512;
 
 /// Thousandths of a GPU, thousandths of a CPU and bytes that one rank takes.
 pub fn amount_of(shape: Shape) -> [i64; 3] {
@@ -215,6 +217,11 @@ pub struct Floor {
     empty_node: Room,
     nodes: BTreeMap<NodeName, Node>,
     tenants: BTreeMap<TenantId, Arc<Tenant>>,
+    /// How many changes there have been, and to which nodes the latest were.
+    revision: usize,
+    changed: VecDeque<NodeName>,
+    /// Counted at most once between changes.
+    idle: OnceCell<Gpus>,
     /// Earliest first.
     pub closures: Vec<Closure>,
 }
@@ -225,6 +232,9 @@ impl Floor {
             empty_node: Room::empty_node(cluster),
             nodes: BTreeMap::new(),
             tenants: BTreeMap::new(),
+            revision: 0,
+            changed: VecDeque::new(),
+            idle: OnceCell::new(),
             closures: Vec::new(),
         }
     }
@@ -235,6 +245,21 @@ impl Floor {
 
     pub fn ready_nodes(&self) -> impl Iterator<Item = (&NodeName, &Node)> {
         self.nodes.iter().filter(|(_, node)| node.is_ready)
+    }
+
+    /// The GPUs of ready nodes that are promised to nobody.
+    pub fn idle(&self) -> Gpus {
+        *self.idle.get_or_init(|| self.ready_nodes().map(|(_, node)| node.soon.free_gpus()).sum())
+    }
+
+    pub fn revision(&self) -> usize {
+        self.revision
+    }
+
+    /// `None` if it is no longer known, or is more than all the nodes.
+    pub fn changed_since(&self, revision: usize) -> Option<impl Iterator<Item = &NodeName>> {
+        let changes = self.revision - revision;
+        (changes <= self.changed.len().min(self.nodes.len())).then(|| self.changed.range(..changes))
     }
 
     pub fn tenant(&self, id: &TenantId) -> Option<&Tenant> {
@@ -259,6 +284,9 @@ impl Floor {
     }
 
     pub fn closed_to(&self, now: Timestamp, run: Duration) -> BTreeSet<NodeName> {
+        if self.closures.is_empty() {
+            return BTreeSet::new();
+        }
         self.nodes.keys().filter(|node| !self.is_open(node, now, run)).cloned().collect()
     }
 
@@ -345,6 +373,11 @@ impl Floor {
     }
 
     fn node_mut(&mut self, name: &NodeName) -> &mut Node {
+        self.idle.take();
+        self.revision += 1;
+        self.changed.truncate(CHANGES_KEPT - 1);
+        self.changed.push_front(name.clone());
+
         let room = || self.empty_node.clone();
         let node = || Node {
             is_ready: false,

@@ -11,6 +11,6 @@ mod world;
 
 pub use figures::Figures;
 pub use ledger::Ledger;
-pub use replay::{ForecastMode, ReplayError, replay, round_for};
+pub use replay::{ForecastMode, Replay, ReplayError, replay, round_for};
 pub use scenario::{JobRow, Scenario, read_history, read_jobs};
 pub use world::{Backup, Crash, Faults, Forecaster, OnSignal, Program, Sighting, Watcher, World};

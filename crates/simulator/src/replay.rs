@@ -6,8 +6,8 @@ use sunward_domain::api::{ApiError, Caller, SubmitRequest};
 use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, Part, Quantiles, Step};
 use sunward_domain::policy::Timing;
 use sunward_domain::{
-    Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobSpec, NodeRange, Owner, Policy,
-    RegionName, Topology,
+    Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobId, JobSpec, NodeRange, Owner,
+    Policy, RegionName, Timestamp, Topology,
 };
 
 use crate::ledger::Fate;
@@ -43,6 +43,66 @@ pub fn round_for(seed: u64) -> Duration {
     SHORTEST_ROUND + Duration::seconds((seed.wrapping_sub(1) % ROUND_LENGTHS) as i64)
 }
 
+/// A scenario part of the way through.
+pub struct Replay<'a> {
+    pub world: World,
+    scenario: &'a Scenario,
+    policy: Policy,
+    /// Of the jobs submitted so far.
+    names: BTreeMap<JobId, String>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(scenario: &'a Scenario, policy: &Policy, forecast: ForecastMode) -> Self {
+        let policy = fit_to(scenario, policy.clone());
+        let forecaster: Forecaster = match forecast {
+            ForecastMode::None => Box::new(|_, request| Some(flat_average(request))),
+            ForecastMode::Learned(forecaster) => forecaster,
+            ForecastMode::Oracle => oracle(scenario, &policy),
+        };
+        let mut world =
+            World::new(with_lawful_links(&scenario.topology), policy.clone(), scenario.start, forecaster);
+        for region in &scenario.topology.regions {
+            world.import_history(&region.name, scenario.history_of(&region.name));
+        }
+        scenario.carbon.iter().for_each(|(region, intensity)| world.set_carbon(region, intensity.clone()));
+        scenario
+            .market
+            .iter()
+            .for_each(|row| world.schedule_market(row.time, row.cluster.clone(), row.market));
+        Self { world, scenario, policy, names: BTreeMap::new() }
+    }
+
+    pub fn run_until(&mut self, end: Timestamp) -> Result<(), ReplayError> {
+        while let Some(job) = self.scenario.jobs.get(self.names.len()).filter(|job| job.submit <= end) {
+            self.world.run_until(job.submit);
+            // A policy that gives teams no shares is not asked to keep them fair.
+            let team = self
+                .policy
+                .team(&job.team)
+                .map_or_else(|| "others".parse().expect("a valid name"), |team| team.name.clone());
+            let caller = Caller::Member(Owner { team, user: "user".parse().expect("a valid name") });
+            let request = SubmitRequest { key: None, job: spec_of(job, self.names.len() as u64) };
+            let id = self.world.submit(&job.region, &caller, request, program_of(job, self.scenario));
+            self.names.insert(
+                id.map_err(|error| ReplayError::Refused { job: job.id.clone(), error })?,
+                job.id.clone(),
+            );
+        }
+        self.world.run_until(end);
+        Ok(())
+    }
+
+    fn into_stuck(mut self) -> ReplayError {
+        let completed = self.world.ledger().attempts.iter().filter(|row| row.fate == Fate::Completed);
+        completed.for_each(|row| drop(self.names.remove(&row.job)));
+        ReplayError::Stuck {
+            unfinished: self.names.len(),
+            first: self.names.into_values().next().unwrap_or_default(),
+        }
+    }
+}
+
 /// `on_progress` hears how many jobs have finished, once for each simulated hour.
 pub fn replay(
     scenario: &Scenario,
@@ -50,56 +110,18 @@ pub fn replay(
     forecast: ForecastMode,
     mut on_progress: impl FnMut(usize),
 ) -> Result<Ledger, ReplayError> {
-    let policy = fit_to(scenario, policy.clone());
-    let forecaster: Forecaster = match forecast {
-        ForecastMode::None => Box::new(|_, request| Some(flat_average(request))),
-        ForecastMode::Learned(forecaster) => forecaster,
-        ForecastMode::Oracle => oracle(scenario, &policy),
-    };
-    let mut world =
-        World::new(with_lawful_links(&scenario.topology), policy.clone(), scenario.start, forecaster);
-    for region in &scenario.topology.regions {
-        world.import_history(&region.name, scenario.history_of(&region.name));
-    }
-    scenario.carbon.iter().for_each(|(region, intensity)| world.set_carbon(region, intensity.clone()));
-    scenario.market.iter().for_each(|row| world.schedule_market(row.time, row.cluster.clone(), row.market));
-
-    let (mut arrivals, mut names) = (scenario.jobs.iter().zip(0..).peekable(), BTreeMap::new());
-    let mut last_progress = (0, scenario.end);
-    while world.completed() < scenario.jobs.len() || world.leased_nodes() > 0 {
-        let hour_ends = world.now() + Duration::hours(1);
-        while let Some((job, index)) = arrivals.next_if(|(job, _)| job.submit <= hour_ends) {
-            world.run_until(job.submit);
-            // A policy that gives teams no shares is not asked to keep them fair.
-            let team = policy
-                .team(&job.team)
-                .map_or_else(|| "others".parse().expect("a valid name"), |team| team.name.clone());
-            let caller = Caller::Member(Owner { team, user: "user".parse().expect("a valid name") });
-            let request = SubmitRequest { key: None, job: spec_of(job, index) };
-            let id = world.submit(&job.region, &caller, request, program_of(job, scenario));
-            names.insert(
-                id.map_err(|error| ReplayError::Refused { job: job.id.clone(), error })?,
-                job.id.clone(),
-            );
-        }
-        world.run_until(hour_ends);
-        on_progress(world.completed());
-        if world.completed() > last_progress.0 {
-            last_progress = (world.completed(), world.now().max(scenario.end));
-        } else if world.now() > last_progress.1 + PATIENCE + longest_runtime(scenario) {
-            world
-                .ledger()
-                .attempts
-                .iter()
-                .filter(|row| row.fate == Fate::Completed)
-                .for_each(|row| drop(names.remove(&row.job)));
-            return Err(ReplayError::Stuck {
-                unfinished: names.len(),
-                first: names.into_values().next().unwrap_or_default(),
-            });
+    let (mut replay, mut last_progress) = (Replay::new(scenario, policy, forecast), (0, scenario.end));
+    while replay.world.completed() < scenario.jobs.len() || replay.world.leased_nodes() > 0 {
+        replay.run_until(replay.world.now() + Duration::hours(1))?;
+        let (completed, now) = (replay.world.completed(), replay.world.now());
+        on_progress(completed);
+        if completed > last_progress.0 {
+            last_progress = (completed, now.max(scenario.end));
+        } else if now > last_progress.1 + PATIENCE + longest_runtime(scenario) {
+            return Err(replay.into_stuck());
         }
     }
-    Ok(Ledger { names, ..world.into_ledger() })
+    Ok(Ledger { names: replay.names, ..replay.world.into_ledger() })
 }
 
 fn longest_runtime(scenario: &Scenario) -> Duration {

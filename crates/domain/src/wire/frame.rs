@@ -34,3 +34,10 @@ pub struct Frame<E: Entry> {
     pub put: Vec<E>,
     pub gone: Vec<E::Key>,
 }
+
+impl<E: Entry> Frame<E> {
+    /// It changes nothing and asks for nothing, and both ends know each other.
+    pub fn only_acknowledges(&self) -> bool {
+        self.upto == self.after && !self.ping && self.peer_session != 0
+    }
+}

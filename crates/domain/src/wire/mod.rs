@@ -102,3 +102,16 @@ mod tests {
         );
     }
 }
+
+impl Message {
+    pub fn only_acknowledges(&self) -> bool {
+        match self {
+            Self::ClusterOrders(frame) => frame.only_acknowledges(),
+            Self::ClusterFacts(frame) => frame.only_acknowledges(),
+            Self::NodeOrders(frame) => frame.only_acknowledges(),
+            Self::NodeFacts(frame) => frame.only_acknowledges(),
+            Self::Peer(frame) => frame.only_acknowledges(),
+            Self::Report(_) | Self::Plan(_) | Self::Echo => false,
+        }
+    }
+}

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
-use std::process::Command;
 
 use bytes::Bytes;
 use sunward_client::Backoff;
@@ -91,12 +90,13 @@ impl Host {
         }
     }
 
-    pub(super) fn supervisor(
+    /// Returns a pipe that closes when the supervisor has ended.
+    pub(super) fn start_supervisor(
         &self,
         order: &RankOrder,
         folder: &AttemptFolder,
         prepared: Prepared,
-    ) -> io::Result<Command> {
+    ) -> io::Result<io::PipeReader> {
         let (run, Prepared { user, container, secrets }) = (&order.run, prepared);
         let within = |name: &str| folder.files().join(name);
         let gpus = self.devices.names(&order.gpus);
@@ -123,6 +123,6 @@ impl Host {
             confinement: Confinement { user, cgroup: cgroup.transpose()? },
             container,
         };
-        folder.supervisor(&self.program, &launch, &secrets)
+        self.spawner.borrow_mut().supervise(folder, &launch, &secrets)
     }
 }

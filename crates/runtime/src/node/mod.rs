@@ -23,7 +23,7 @@ use nix::sys::stat::{Mode, umask};
 use sunward_domain::api::{ApiError, ErrorCode, Login};
 use sunward_domain::wire::{Address, Hardware, NodeSettings};
 use sunward_domain::{AttemptId, NodeName, RegionName};
-use sunward_executor::Cgroups;
+use sunward_executor::{Cgroups, Spawner};
 use sunward_scheduler::node::{Event, Node, Work};
 use tokio::sync::watch;
 
@@ -65,6 +65,7 @@ struct Host {
     region: RegionName,
     folder: NodeFolder,
     program: PathBuf,
+    spawner: RefCell<Spawner>,
     devices: Devices,
     cgroups: Option<Cgroups>,
     settings: watch::Receiver<Arc<NodeSettings>>,
@@ -119,6 +120,7 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
             name,
             region,
             folder,
+            spawner: Spawner::new(options.program.clone()).into(),
             program: options.program,
             devices,
             cgroups,

@@ -12,7 +12,8 @@ use sunward_domain::{AttemptId, FileSet};
 use sunward_executor::AttemptFolder;
 use sunward_files::{Error, FolderStore, Selection};
 use sunward_scheduler::node::{Event, News, Work};
-use tokio::process::Child;
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
@@ -144,12 +145,12 @@ impl Rank {
         News::Prepared
     }
 
-    fn launch(&self, order: &RankOrder) -> io::Result<Child> {
+    fn launch(&self, order: &RankOrder) -> io::Result<pipe::Receiver> {
         let prepared = self.prepared.take().expect("only a prepared rank is launched");
-        tokio::process::Command::from(self.host.supervisor(order, &self.folder, prepared)?).spawn()
+        pipe::Receiver::from_owned_fd(self.host.start_supervisor(order, &self.folder, prepared)?.into())
     }
 
-    fn follow(self: &Rc<Self>, supervisor: Option<Child>) {
+    fn follow(self: &Rc<Self>, supervisor: Option<pipe::Receiver>) {
         self.spawn(async move |rank| {
             tokio::select! {
                 exit = rank.watch(supervisor) => News::Exited(exit),
@@ -158,10 +159,10 @@ impl Rank {
         });
     }
 
-    async fn watch(&self, mut supervisor: Option<Child>) -> Exit {
+    async fn watch(&self, mut supervisor: Option<pipe::Receiver>) -> Exit {
         loop {
-            if let Some(child) = &mut supervisor {
-                if tokio::time::timeout(WATCH_EVERY, child.wait()).await.is_ok() {
+            if let Some(pipe) = &mut supervisor {
+                if tokio::time::timeout(WATCH_EVERY, pipe.read_u8()).await.is_ok() {
                     supervisor = None;
                 }
             } else {

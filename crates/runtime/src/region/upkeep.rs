@@ -126,7 +126,7 @@ impl Premises {
             let sets = [
                 ("working directory", inputs),
                 ("checkpoint", held(job.progress.checkpoint)),
-                ("checkpoint before the last", held(job.progress.previous_checkpoint)),
+                ("checkpoint before the last", held(job.progress.previous_checkpoint.as_deref().copied())),
             ];
             for (what, files) in sets.into_iter().filter_map(|(what, files)| Some((what, files?))) {
                 // An array's tasks share their inputs.

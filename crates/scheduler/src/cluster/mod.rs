@@ -8,6 +8,7 @@ mod proposals;
 mod roster;
 mod round;
 mod survey;
+mod usable;
 
 use std::convert::Infallible;
 

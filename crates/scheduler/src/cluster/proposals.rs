@@ -10,16 +10,20 @@ use sunward_domain::{JobId, Timestamp};
 use super::RegionLink;
 use super::packing::Mix;
 use super::round::{Round, promise};
+use super::usable::UsableNodes;
 use crate::floor::Floor;
+
+/// By ticket, with the verdict last given.
+type Waiting = BTreeMap<u64, (Candidate, Option<Verdict>)>;
 
 #[derive(Default)]
 pub(super) struct Proposals {
-    /// By ticket, with the verdict last given.
-    waiting: BTreeMap<u64, (Candidate, Option<Verdict>)>,
+    waiting: Waiting,
     /// Proposals that the region has not answered, with their victims. The floor shows them as done,
     /// so that no later proposal counts on the same room.
     open: BTreeMap<JobId, Vec<JobId>>,
     mix: Mix,
+    usable_nodes: UsableNodes,
     pub is_round_due: bool,
 }
 
@@ -57,9 +61,10 @@ impl Proposals {
     ) {
         self.is_round_due = false;
         let Some(ClusterOrder::Ranking(ranking)) = link.mirrored(&OrderKey::Ranking) else { return };
-        let mut round = Round::new(now, floor, &self.mix, ranking.surplus.clone(), backfill);
+        let mut round =
+            Round::new(now, floor, &self.mix, &mut self.usable_nodes, ranking.surplus.clone(), backfill);
         self.open.values().flatten().for_each(|victim| round.count_victim(victim));
-        for (turn, candidate, said) in self.in_order(ranking) {
+        for (turn, candidate, said) in in_order(&self.waiting, ranking) {
             round.consider(candidate, turn, said);
         }
         for (ticket, verdict) in round.finish() {
@@ -76,18 +81,18 @@ impl Proposals {
             link.set(ClusterFact::Answer { job, ticket, verdict });
         }
     }
+}
 
-    /// The region's order, except that a job with a reservation keeps its place ahead of its priority.
-    fn in_order(&self, ranking: &Ranking) -> Vec<(Turn, &Candidate, Option<&Verdict>)> {
-        let known = ranking.turns.iter().filter_map(|turn| {
-            let (candidate, said) = self.waiting.get(&turn.ticket)?;
-            Some((*turn, candidate, said.as_ref()))
-        });
-        let mut turns: Vec<_> = known.collect();
-        turns.sort_by_key(|(_, candidate, said)| {
-            let promised = said.and_then(promise);
-            (Reverse(candidate.bid.priority), promised.is_none(), promised)
-        });
-        turns
-    }
+/// The region's order, except that a job with a reservation keeps its place ahead of its priority.
+fn in_order<'a>(waiting: &'a Waiting, ranking: &Ranking) -> Vec<(Turn, &'a Candidate, Option<&'a Verdict>)> {
+    let known = ranking.turns.iter().filter_map(|turn| {
+        let (candidate, said) = waiting.get(&turn.ticket)?;
+        Some((*turn, candidate, said.as_ref()))
+    });
+    let mut turns: Vec<_> = known.collect();
+    turns.sort_by_key(|(_, candidate, said)| {
+        let promised = said.and_then(promise);
+        (Reverse(candidate.bid.priority), promised.is_none(), promised)
+    });
+    turns
 }

@@ -8,17 +8,15 @@ use sunward_domain::{Bid, Duration, Gpus, JobId, NodeName, Shape, TeamName, Time
 
 use super::packing::{Mix, pack};
 use super::preemption::Eviction;
+use super::usable::UsableNodes;
 use crate::calendar::Calendar;
-use crate::floor::{Floor, Node, Tenant, TenantId};
-use crate::rights::{Claimant, Might, most_packed_away};
+use crate::floor::{Floor, Tenant, TenantId};
+use crate::rights::{Claimant, most_packed_away};
 
 const CONSERVATIVE_DEPTH: usize = 64;
 /// A smaller or shorter job would gain too little for the restarts.
 const LEAST_PACKED_FOR: Gpus = Gpus::whole(8);
 const WORTH_PACKING_FOR: Duration = Duration::minutes(30);
-
-/// Candidates alike in all this could use the same nodes.
-type Kind<'a> = (Shape, Option<(Might, Option<(Within, &'a TeamName)>)>);
 
 pub(super) fn promise(verdict: &Verdict) -> Option<Timestamp> {
     if let Verdict::Reserved { by } = verdict { Some(*by) } else { None }
@@ -30,10 +28,7 @@ pub(super) struct Round<'a> {
     mix: &'a Mix,
     surplus: BTreeMap<TeamName, Gpus>,
     backfill: Backfill,
-    /// How many nodes have room for one rank of each kind, as the floor stands.
-    usable_nodes: BTreeMap<Kind<'a>, usize>,
-    /// The free GPUs of all nodes, once they have been counted.
-    idle: Option<Gpus>,
+    usable_nodes: &'a mut UsableNodes,
     /// Shapes for which packing has been tried in vain.
     unpackable: Vec<Shape>,
     /// Made when the first reservation is.
@@ -50,10 +45,11 @@ impl<'a> Round<'a> {
         now: Timestamp,
         floor: &'a mut Floor,
         mix: &'a Mix,
+        usable_nodes: &'a mut UsableNodes,
         surplus: BTreeMap<TeamName, Gpus>,
         backfill: Backfill,
     ) -> Self {
-        let (usable_nodes, reserved, passed_over, verdicts) = Default::default();
+        let (reserved, passed_over, verdicts) = Default::default();
         Self {
             now,
             floor,
@@ -61,7 +57,6 @@ impl<'a> Round<'a> {
             surplus,
             backfill,
             usable_nodes,
-            idle: None,
             unpackable: Vec::new(),
             calendar: None,
             reserved,
@@ -117,30 +112,20 @@ impl<'a> Round<'a> {
     }
 
     /// Whether there is room but for reservations and closures. Most candidates end here, cheaply.
-    fn might_fit(&mut self, candidate: &'a Candidate, turn: Turn) -> bool {
-        let (bid, shape) = (&candidate.bid, candidate.bid.needs.shape);
-        let reclaims = (turn.within != Within::Nothing && !self.surplus.is_empty())
-            .then_some((turn.within, &bid.account.team));
-        let kind = (Shape { nodes: 1, ..shape }, candidate.may_preempt.then_some((Might::of(bid), reclaims)));
-        let eviction = Eviction {
-            claimant: Claimant { bid, packs: false, within: turn.within, surplus: &self.surplus },
-            now: self.now,
-        };
-        let is_usable =
-            |node: &Node| node.soon.fits(shape) || (candidate.may_preempt && eviction.could_clear(node));
-        let count = || self.floor.ready_nodes().filter(|(_, node)| is_usable(node)).count();
-        *self.usable_nodes.entry(kind).or_insert_with(count) >= shape.nodes.into()
+    fn might_fit(&mut self, Candidate { bid, may_preempt, .. }: &Candidate, turn: Turn) -> bool {
+        let claimant = Claimant { bid, packs: false, within: turn.within, surplus: &self.surplus };
+        let nodes = self.usable_nodes.count(self.floor, &Eviction { claimant, now: self.now }, *may_preempt);
+        nodes >= bid.needs.shape.nodes.into()
     }
 
     /// Whether the GPUs that stand idle, in scraps, would be most of what the job needs.
-    fn might_pack(&mut self, Candidate { bid, may_preempt, .. }: &Candidate) -> bool {
+    fn might_pack(&self, Candidate { bid, may_preempt, .. }: &Candidate) -> bool {
         let (shape, most_stopped) = (bid.needs.shape, most_packed_away(bid));
-        let idle = || self.floor.ready_nodes().map(|(_, node)| node.soon.free_gpus()).sum();
         *may_preempt
             && most_stopped.milli() > 0
             && shape.total_gpus() >= LEAST_PACKED_FOR
             && bid.estimate >= WORTH_PACKING_FOR
-            && self.idle.get_or_insert_with(idle).milli() + most_stopped.milli() >= shape.total_gpus().milli()
+            && self.floor.idle().milli() + most_stopped.milli() >= shape.total_gpus().milli()
             && !self.unpackable.contains(&shape)
     }
 
@@ -158,10 +143,7 @@ impl<'a> Round<'a> {
         self.book_passed_over();
         let bid = &candidate.bid;
         let Some(proposal) = self.find_room(candidate, turn, packs) else { return self.refusal(bid) };
-        self.idle = None;
         proposal.victims.iter().for_each(|victim| self.count_victim(victim));
-        // A victim may free more than was asked. Without one, a kind that had no node still has none.
-        self.usable_nodes.retain(|_, nodes| *nodes == 0 && proposal.victims.is_empty());
         if let Some(calendar) = &mut self.calendar {
             proposal.slots.iter().for_each(|slot| calendar.start(&slot.node, bid));
         }
@@ -186,10 +168,10 @@ impl<'a> Round<'a> {
             return None;
         }
         // No reservation shields GPUs that a team has borrowed.
-        let is_borrowed =
-            |tenant: &Tenant| turn.within != Within::Nothing && self.surplus.contains_key(&tenant.stay.team);
-        let borrowed = self.floor.ready_nodes().filter(|(_, node)| {
-            !node.soon.fits(shape) && node.occupants.iter().any(|it| is_borrowed(&it.tenant))
+        let may_reclaim = turn.within != Within::Nothing && !self.surplus.is_empty();
+        let borrowed = self.floor.ready_nodes().take_while(|_| may_reclaim).filter(|(_, node)| {
+            !node.soon.fits(shape)
+                && node.occupants.iter().any(|it| self.surplus.contains_key(&it.tenant.stay.team))
         });
         let borrowed: BTreeSet<_> = borrowed.map(|(name, _)| name.clone()).collect();
         let is_usable =

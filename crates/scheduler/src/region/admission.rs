@@ -36,10 +36,9 @@ impl Region {
         self.counters.last_job = id.serial;
         self.out.records.push(Record::Counters(self.counters));
         let indices = job.spec.array.iter().flat_map(|array| array.indices());
-        let tasks: Vec<_> =
-            indices.map(|index| JobRecord { job: job.task(index), key: None, is_offered: false }).collect();
+        let tasks: Vec<_> = indices.map(|index| JobRecord::new(job.task(index), None)).collect();
         self.out.records.push(self.demand.count_arrival(&job, tasks.len().max(1)));
-        for record in tasks.into_iter().chain([JobRecord { job, key, is_offered: false }]) {
+        for record in tasks.into_iter().chain([JobRecord::new(job, key)]) {
             self.changed.insert(record.job.id.clone());
             self.enrol(record);
         }
@@ -51,7 +50,7 @@ impl Region {
             Some(key) if !(1..=MAX_KEY_BYTES).contains(&key.len()) => {
                 invalid(format!("`key` must be from 1 to {MAX_KEY_BYTES} bytes"))
             }
-            key => Ok(key.and_then(|key| self.keys.get(&(owner.clone(), key.clone())).cloned())),
+            key => Ok(key.and_then(|key| self.job_with_key(owner, key))),
         }
     }
 

@@ -411,7 +411,7 @@ impl Region {
         if matches!(why, Some(Stop::Unprepared { damaged_checkpoint: true, .. }))
             && progress.previous_checkpoint.is_some()
         {
-            progress.checkpoint = progress.previous_checkpoint.take();
+            progress.checkpoint = progress.previous_checkpoint.take().map(|before| *before);
             return true;
         }
         progress.failures += 1;
@@ -420,7 +420,7 @@ impl Region {
 
     pub(super) fn end_job(&mut self, id: &JobId, state: JobState, exit_code: Option<i32>, reason: String) {
         let ending = Ending { at: self.now, state, exit_code, reason };
-        self.change(id).ending = Some(ending);
+        self.change(id).ending = Some(ending.into());
         self.setbacks.remove(id);
         self.note_ending(id);
     }

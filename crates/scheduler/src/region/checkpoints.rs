@@ -164,7 +164,7 @@ impl Region {
         if let Some(replaced) =
             progress.checkpoint.replace(checkpoint).filter(|replaced| replaced.files != files)
         {
-            progress.previous_checkpoint = Some(replaced);
+            progress.previous_checkpoint = Some(replaced.into());
         }
     }
 }

@@ -18,7 +18,7 @@ impl Region {
         let is_current = |want: &&mut Want| {
             want.ticket == ticket && (want.rent == Some(pool) || want.lane.pools.contains(&pool))
         };
-        let Some(want) = self.queue.wants.get_mut(id).filter(is_current) else { return };
+        let Some(want) = self.queue.wants.get_mut(id).map(Box::as_mut).filter(is_current) else { return };
         match verdict {
             Verdict::Proposal(proposal) => {
                 let want = want.clone();

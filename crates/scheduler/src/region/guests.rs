@@ -243,7 +243,7 @@ impl Region {
 
         let is_cancelled =
             self.home_cancels(&id) || known.as_ref().is_some_and(|known| known.job.progress.cancelled);
-        self.insert_job(JobRecord { job, key: known.and_then(|known| known.key), is_offered: false });
+        self.insert_job(JobRecord::new(job, known.and_then(|known| known.key)));
         self.note(&id, Note::Arrived { from: from.clone(), to: self.name.clone() });
         let now = self.now;
         let progress = self.change(&id);

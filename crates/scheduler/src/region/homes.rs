@@ -108,7 +108,7 @@ impl Region {
 
     pub(super) fn forget(&mut self, id: &JobId) {
         if let Some(record) = self.jobs.remove(id) {
-            record.key.and_then(|key| self.keys.remove(&(record.job.owner, key)));
+            self.keys.remove(&record);
             self.reporting.remove(id);
             self.changed.insert(id.clone());
         }

@@ -30,6 +30,7 @@ mod gaps;
 mod gates;
 mod guests;
 mod homes;
+mod keys;
 mod limit_use;
 mod placing;
 mod pool;
@@ -63,8 +64,8 @@ use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{Address, Daily, Frame, Message, PeerEntry, PeerKey, Roll};
 use sunward_domain::{
-    AttemptId, DatasetName, Duration, FileSet, Job, JobId, NodeName, Owner, Policy, Progress, RegionName,
-    TeamName, Timestamp, Topology, topology,
+    AttemptId, DatasetName, Duration, FileSet, Job, JobId, NodeName, Policy, Progress, RegionName, TeamName,
+    Timestamp, Topology, topology,
 };
 
 use self::advice::Planning;
@@ -78,6 +79,7 @@ use self::events::{Events, Happening};
 use self::gaps::Gaps;
 use self::gates::Dependencies;
 use self::guests::Guest;
+use self::keys::Keys;
 use self::limit_use::LimitUse;
 use self::pool::Pool;
 use self::queue::Queue;
@@ -164,8 +166,8 @@ pub struct Region {
     now: Timestamp,
     counters: Counters,
     /// Jobs that are held here, were submitted here, or are being handed over.
-    jobs: BTreeMap<JobId, JobRecord>,
-    keys: BTreeMap<(Owner, String), JobId>,
+    jobs: BTreeMap<JobId, Box<JobRecord>>,
+    keys: Keys,
     queue: Queue,
     /// One for each cluster, in the topology's order.
     pools: Vec<Pool>,
@@ -261,7 +263,7 @@ impl Region {
             policy,
             now,
             jobs: BTreeMap::new(),
-            keys: BTreeMap::new(),
+            keys: Keys::default(),
             queue: Queue::default(),
             running: BTreeMap::new(),
             moves: BTreeMap::new(),
@@ -346,7 +348,7 @@ impl Region {
         for id in std::mem::take(&mut self.changed) {
             self.tell_peers(&id);
             self.out.records.push(match self.jobs.get(&id) {
-                Some(record) => Record::Job(record.clone().into()),
+                Some(record) => Record::Job(record.clone()),
                 None => Record::ForgetJob(id),
             });
         }
@@ -437,7 +439,7 @@ impl Region {
     }
 
     /// Takes in a job that is new, or that a restart has found.
-    fn enrol(&mut self, record: JobRecord) {
+    fn enrol(&mut self, record: Box<JobRecord>) {
         let job = &record.job;
         match (&job.progress.ending, demand::run_time(job)) {
             (None, _) if job.id.home == self.name => self.census.enter(job, &self.policy),
@@ -465,11 +467,9 @@ impl Region {
         self.marked.extend(self.jobs.keys().cloned());
     }
 
-    fn insert_job(&mut self, record: JobRecord) {
+    fn insert_job(&mut self, record: Box<JobRecord>) {
         let id = record.job.id.clone();
-        if let Some(key) = &record.key {
-            self.keys.insert((record.job.owner.clone(), key.clone()), id.clone());
-        }
+        self.keys.add(&record);
         self.jobs.insert(id.clone(), record);
         self.tell_peers(&id);
         self.mark(&id);

@@ -85,7 +85,7 @@ impl Region {
             Rent::IfAdvised
         };
         Some(Search {
-            bid: urgency.bid.into(),
+            bid: self.queue.share_bid(urgency.bid),
             rank,
             is_express: self.census.is_express(id),
             is_counted,
@@ -131,13 +131,13 @@ impl Region {
 
     fn state_want(&mut self, search: Search) {
         let (id, bid) = (search.rank.job.clone(), &search.bid);
-        let lane = Lane {
+        let lane = self.queue.share_lane(Lane {
             tier: Reverse((bid.priority, search.is_express)),
             account: bid.account.clone(),
             class: bid.class,
             pools: self.pools_without_a_lease(&search),
             is_counted: search.is_counted,
-        };
+        });
         let old = self.queue.get(&id).cloned();
         // New estimates alone are no reason to ask afresh, which would cost the job its reservation.
         let is_same = |old: &Want| {
@@ -225,7 +225,7 @@ impl Region {
     /// Whether it has had its turn and found neither room nor nodes to rent.
     pub(super) fn is_roomless(&self, id: &JobId) -> bool {
         let is_stopped =
-            |want: &Want| !self.queue.head.contains_key(id) && self.queue.stopped.contains_key(&want.lane);
+            |want: &Want| !self.queue.head.contains_key(id) && self.queue.stopped.contains_key(&*want.lane);
         self.queue
             .get(id)
             .is_some_and(|want| want.rent.is_none() && (self.queue.is_exhausted(want) || is_stopped(want)))

@@ -46,8 +46,8 @@ impl Region {
             None => self
                 .queue
                 .stopped
-                .contains_key(&want.lane)
-                .then(|| self.bar_to(&want.bid).or_else(|| self.queue.stopped.get(&want.lane).cloned()))
+                .contains_key(&*want.lane)
+                .then(|| self.bar_to(&want.bid).or_else(|| self.queue.stopped.get(&*want.lane).cloned()))
                 .flatten(),
         };
         let rents_from =
@@ -127,8 +127,11 @@ impl Region {
         let (floor, shape, cluster) =
             (&self.pools[pool].floor, bid.needs.shape, || self.pools[pool].spec.name.clone());
         let open = || floor.ready_nodes().filter(|(name, _)| floor.is_open(name, self.now, bid.least_run));
-        let free: Gpus = open().map(|(_, node)| node.soon.free_gpus()).sum();
-        let nodes_with_room = open().filter(|(_, node)| node.soon.fits(shape)).count();
+        let free: Gpus = match floor.closures.is_empty() {
+            true => floor.idle(),
+            false => open().map(|(_, node)| node.soon.free_gpus()).sum(),
+        };
+        let with_room = || open().filter(|(_, node)| node.soon.fits(shape)).count();
         let verdict = want.and_then(|want| want.refusals.get(&pool));
         let mut reasons = vec![match verdict {
             Some(Verdict::HeldFor { job, until }) => {
@@ -137,11 +140,11 @@ impl Region {
             _ if free < shape.total_gpus() => {
                 WhyPending::Busy { cluster: cluster(), asked: shape.total_gpus(), free }
             }
-            _ if nodes_with_room < shape.nodes.into() => WhyPending::Fragmented {
+            _ if with_room() < shape.nodes.into() => WhyPending::Fragmented {
                 cluster: cluster(),
                 per_node: shape.gpus,
                 nodes_asked: shape.nodes,
-                nodes_with_room,
+                nodes_with_room: with_room(),
             },
             _ => WhyPending::Queued { cluster: cluster(), ahead: self.jobs_ahead(pool, bid, want).len() },
         }];

@@ -2,7 +2,7 @@
 //! next is for the ranking to say.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::reason::WhyPending;
@@ -35,7 +35,7 @@ pub(super) struct Lane {
 #[derive(Debug, Clone)]
 pub(super) struct Want {
     pub bid: Arc<Bid>,
-    pub lane: Lane,
+    pub lane: Arc<Lane>,
     pub rank: Rank,
     pub ticket: u64,
     pub may_preempt: bool,
@@ -64,22 +64,28 @@ pub(super) struct Place {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    pub wants: BTreeMap<JobId, Want>,
-    pub lanes: BTreeMap<Lane, BTreeSet<Rank>>,
+    pub wants: BTreeMap<JobId, Box<Want>>,
+    pub lanes: BTreeMap<Arc<Lane>, BTreeSet<Rank>>,
     pub head: BTreeMap<JobId, Place>,
     /// Lanes in which a limit keeps a job out, and why the first.
     pub stopped: BTreeMap<Lane, WhyPending>,
     pub surplus: BTreeMap<TeamName, Gpus>,
     /// The head must be ranked again.
     pub is_stale: bool,
-    /// The head has every job, all of one account and under no quota. Then only a newcomer changes it.
+    /// Every job is of one account and under no quota, so no change of usage can reorder them.
     pub is_uncontested: bool,
+    /// For each lane that the head could not hold, its first job that was left out.
+    pub cuts: BTreeMap<Lane, Rank>,
+    /// How many jobs may leave an uncontested head before it is filled up. `None` if it has every job.
+    pub departures_left: Option<usize>,
     unsupplied: BTreeSet<JobId>,
+    /// Newest first.
+    recent_bids: VecDeque<Arc<Bid>>,
 }
 
 impl Queue {
     pub fn get(&self, job: &JobId) -> Option<&Want> {
-        self.wants.get(job)
+        self.wants.get(job).map(Box::as_ref)
     }
 
     /// Whether its turn has come and the paid-for pools have nothing for it, even by preempting.
@@ -89,13 +95,24 @@ impl Queue {
     }
 
     pub fn head_in_order(&self) -> Vec<&Want> {
-        let mut head: Vec<_> = self
-            .head
-            .iter()
-            .filter_map(|(job, place)| Some((place.position, self.wants.get(job)?)))
-            .collect();
+        let mut head: Vec<_> =
+            self.head.iter().filter_map(|(job, place)| Some((place.position, self.get(job)?))).collect();
         head.sort_unstable_by_key(|(position, _)| *position);
         head.into_iter().map(|(_, want)| want).collect()
+    }
+
+    pub fn share_lane(&self, lane: Lane) -> Arc<Lane> {
+        self.lanes.get_key_value(&lane).map_or_else(|| lane.into(), |(known, _)| known.clone())
+    }
+
+    /// A long queue is mostly sweeps, whose jobs ask for the same.
+    pub fn share_bid(&mut self, bid: Bid) -> Arc<Bid> {
+        const BIDS_KEPT: usize = 64;
+        self.recent_bids.iter().find(|known| ***known == bid).cloned().unwrap_or_else(|| {
+            self.recent_bids.truncate(BIDS_KEPT - 1);
+            self.recent_bids.push_front(bid.into());
+            self.recent_bids[0].clone()
+        })
     }
 
     pub fn unsupplied(&self) -> impl Iterator<Item = JobId> {
@@ -105,8 +122,9 @@ impl Queue {
     pub fn put(&mut self, want: Want) {
         let job = want.rank.job.clone();
         let is_as_ranked = |old: &Want| (old.ticket, old.rent) == (want.ticket, want.rent);
-        if !self.wants.get(&job).is_some_and(is_as_ranked) {
-            self.is_stale = true;
+        if !self.get(&job).is_some_and(is_as_ranked) {
+            self.is_stale |=
+                self.is_in_sight(&want) || self.get(&job).is_some_and(|old| self.is_in_sight(old));
             self.leave_lane(&job);
             self.lanes.entry(want.lane.clone()).or_default().insert(want.rank.clone());
         }
@@ -115,7 +133,12 @@ impl Queue {
         } else {
             self.unsupplied.remove(&job);
         }
-        self.wants.insert(job, want);
+        self.wants.insert(job, want.into());
+    }
+
+    /// A job behind its lane's cut has no part in the ranking, so its coming and going cost none.
+    fn is_in_sight(&self, want: &Want) -> bool {
+        self.cuts.get(&*want.lane).is_none_or(|cut| want.rank <= *cut)
     }
 
     /// Shares, usage or the jobs that wait are not what they were when the head was ranked.
@@ -124,7 +147,11 @@ impl Queue {
     }
 
     pub fn remove(&mut self, job: &JobId) {
-        self.note_change();
+        if self.get(job).is_some_and(|want| self.is_in_sight(want)) {
+            self.note_change();
+            self.is_stale |= self.departures_left == Some(0);
+            self.departures_left = self.departures_left.map(|left| left.saturating_sub(1));
+        }
         self.leave_lane(job);
         self.wants.remove(job);
         self.head.remove(job);
@@ -132,7 +159,7 @@ impl Queue {
     }
 
     fn leave_lane(&mut self, job: &JobId) {
-        let Some(Want { lane, rank, .. }) = self.wants.get(job) else { return };
+        let Some(Want { lane, rank, .. }) = self.wants.get(job).map(Box::as_ref) else { return };
         if self.lanes.get_mut(lane).is_some_and(|ranks| ranks.remove(rank) && ranks.is_empty()) {
             self.lanes.remove(lane);
         }

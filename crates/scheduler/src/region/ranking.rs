@@ -17,11 +17,15 @@ const HEAD: usize = 512;
 const PLACES_PER_LANE: usize = 8;
 /// How many jobs that are over a limit are passed to find one that is not.
 const SKIPS_PER_LANE: usize = 32;
+/// An uncontested head is filled up once one in this many of a lane's places may be empty.
+const REFILL_AT: usize = 8;
 
 #[derive(Default)]
 struct Merged {
     head: Vec<(JobId, Place)>,
     stopped: BTreeMap<Lane, WhyPending>,
+    cuts: BTreeMap<Lane, Rank>,
+    departures_left: Option<usize>,
 }
 
 impl Merged {
@@ -46,6 +50,11 @@ impl Merged {
         front.admitted += 1;
         true
     }
+
+    fn cut(&mut self, front: Front, first_left_out: &Rank) {
+        self.cuts.insert(front.lane.clone(), first_left_out.clone());
+        self.departures_left = self.departures_left.into_iter().chain([front.admitted / REFILL_AT]).min();
+    }
 }
 
 impl Region {
@@ -64,7 +73,7 @@ impl Region {
         if !std::mem::take(&mut self.queue.is_stale) {
             return;
         }
-        let (surplus, Merged { head, stopped }) = if self.queue.lanes.is_empty() {
+        let (surplus, Merged { head, stopped, cuts, departures_left }) = if self.queue.lanes.is_empty() {
             Default::default()
         } else {
             self.books.age(self.now, self.policy.queue.half_life);
@@ -92,13 +101,13 @@ impl Region {
             entered.map(|(job, _)| job).chain(before.keys().filter(|job| !head.contains_key(*job))).cloned(),
         );
         (self.queue.stopped, self.queue.surplus) = (stopped, surplus);
+        (self.queue.cuts, self.queue.departures_left) = (cuts, departures_left);
         self.queue.is_uncontested = self.is_uncontested();
     }
 
     fn is_uncontested(&self) -> bool {
         let Some(account) = self.queue.lanes.keys().next().map(|lane| &lane.account) else { return false };
-        self.queue.head.len() == self.queue.wants.len()
-            && !self.policy.has_quotas()
+        !self.policy.has_quotas()
             && self.queue.lanes.keys().all(|lane| lane.account == *account)
             && self.books.totals.keys().all(|heading| heading.payer.account.team == account.team)
     }
@@ -122,7 +131,8 @@ impl Region {
                 let taken = taken.entry(&front.lane.pools).or_insert(0);
                 let goes_on =
                     (*taken < HEAD || front.admitted < PLACES_PER_LANE) && front.skipped < SKIPS_PER_LANE;
-                match front.ranks.next().filter(|_| goes_on) {
+                match front.ranks.next() {
+                    Some(rank) if !goes_on => merged.cut(fronts.remove(index), rank),
                     Some(rank) => {
                         *taken +=
                             usize::from(merged.give_turn(&self.queue.wants[&rank.job], front, standings))

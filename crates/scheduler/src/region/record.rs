@@ -29,6 +29,12 @@ pub struct JobRecord {
     pub is_offered: bool,
 }
 
+impl JobRecord {
+    pub fn new(job: Job, key: Option<String>) -> Box<Self> {
+        Box::new(Self { job, key, is_offered: false })
+    }
+}
+
 /// The answer given to an offer, kept until the sender withdraws the offer.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
@@ -121,7 +127,8 @@ impl Record {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Stored {
     pub counters: Counters,
-    pub jobs: BTreeMap<JobId, JobRecord>,
+    /// Boxed, since ids only rise, which leaves a map's nodes half empty.
+    pub jobs: BTreeMap<JobId, Box<JobRecord>>,
     pub receipts: BTreeMap<(RegionName, JobId), Receipt>,
     pub leases: BTreeMap<NodeName, LeaseRecord>,
     pub arrivals: BTreeMap<i64, Vec<Arrived>>,
@@ -140,7 +147,7 @@ impl Stored {
     pub fn apply(&mut self, record: Record) {
         match record {
             Record::Counters(counters) => self.counters = counters,
-            Record::Job(record) => drop(self.jobs.insert(record.job.id.clone(), *record)),
+            Record::Job(record) => drop(self.jobs.insert(record.job.id.clone(), record)),
             Record::ForgetJob(id) => drop(self.jobs.remove(&id)),
             Record::Receipt(receipt) => {
                 drop(self.receipts.insert((receipt.from.clone(), receipt.job.clone()), receipt))
@@ -190,7 +197,7 @@ impl Stored {
             Record::PlannerMode(planner_mode),
         ];
         (single.into_iter())
-            .chain(jobs.into_values().map(|record| Record::Job(record.into())))
+            .chain(jobs.into_values().map(Record::Job))
             .chain(receipts.into_values().map(Record::Receipt))
             .chain(leases.into_iter().map(|(node, lease)| Record::Lease(node, lease)))
             .chain(arrivals.into_iter().map(|(hour, gpus)| Record::Arrivals(hour, gpus)))

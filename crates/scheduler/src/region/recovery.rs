@@ -100,7 +100,7 @@ impl Region {
             self.census.leave(&known.job);
         }
         self.changed.insert(job.id.clone());
-        self.enrol(JobRecord { job, key: known.and_then(|known| known.key), is_offered: false });
+        self.enrol(JobRecord::new(job, known.and_then(|known| known.key)));
     }
 
     pub(super) fn finish_recovery(&mut self) -> bool {

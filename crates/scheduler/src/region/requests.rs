@@ -11,7 +11,7 @@ use sunward_domain::api::{
 use sunward_domain::{AttemptId, Bid, JobId, JobSpec, JobState, NodeName, RegionName, SecretName};
 
 use super::views::cluster_status;
-use super::{JobRecord, Kept, KeptRequest, Region};
+use super::{Kept, KeptRequest, Region};
 
 /// Keeps a page under the NATS payload limit, and the work for one page small.
 const JOBS_PER_PAGE: usize = 250;
@@ -253,7 +253,8 @@ impl Region {
         let mut records =
             self.jobs.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let mut page = JobPage { jobs: Vec::new(), cursor: None };
-        for (searched, (id, JobRecord { job, .. })) in records.by_ref().enumerate() {
+        for (searched, (id, record)) in records.by_ref().enumerate() {
+            let job = &record.job;
             if (id.home == self.name || self.is_lost(&id.home))
                 && caller.may_see(&job.owner)
                 && (request.all || job.progress.ending.is_none())

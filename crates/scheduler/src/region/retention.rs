@@ -75,7 +75,7 @@ fn files_of(job: &Job, store: &RegionName) -> [Option<FileSet>; 5] {
     let progress = &job.progress;
     let checkpoints = [
         progress.checkpoint,
-        progress.previous_checkpoint,
+        progress.previous_checkpoint.as_deref().copied(),
         progress.live().and_then(|attempt| attempt.resumed_from),
     ];
     let [last, before, base] = checkpoints.map(|checkpoint| checkpoint.map(|checkpoint| checkpoint.files));

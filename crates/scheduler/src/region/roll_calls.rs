@@ -9,10 +9,10 @@ use std::collections::BTreeSet;
 use sunward_domain::api::{ApiError, Caller, ErrorCode};
 use sunward_domain::reason::{FleetNote, Note};
 use sunward_domain::wire::{PeerEntry, PeerKey, Roll};
-use sunward_domain::{JobId, RegionName};
+use sunward_domain::{Job, JobId, RegionName};
 
 use super::events::Happening;
-use super::{JobRecord, Record, Region};
+use super::{Record, Region};
 use crate::machine::next_session;
 
 static NO_ROLL: Roll =
@@ -88,9 +88,7 @@ impl Region {
         if is_restored {
             self.open_roll(None);
         }
-        let concerns =
-            |(id, record): &(&JobId, &JobRecord)| id.home == *home || record.job.progress.holder == *home;
-        for id in self.jobs.iter().filter(concerns).map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+        for id in self.jobs_where(|job| job.id.home == *home || job.progress.holder == *home) {
             let is_void =
                 roll.lost.contains(&self.name) || roll.lost.contains(&self.job(&id).progress.holder);
             if id.home == *home && is_void {
@@ -180,18 +178,21 @@ impl Region {
         {
             return false;
         }
-        let is_astray = |(id, JobRecord { job, .. }): &(&JobId, &JobRecord)| {
-            let holder = &job.progress.holder;
+        let astray = self.jobs_where(|job| {
+            let (id, holder) = (&job.id, &job.progress.holder);
             let is_away = id.home == self.name && *holder != self.name && job.progress.ending.is_none();
             // A region that is recovering cannot claim its jobs. It is reminded of them instead.
             is_away
                 && (self.is_lost(holder) || !self.roll(holder).is_recovering)
-                && present().all(|(_, link)| link.mirrored(&PeerKey::Status((*id).clone())).is_none())
-        };
-        let astray: Vec<_> = self.jobs.iter().filter(is_astray).map(|(id, _)| id.clone()).collect();
+                && present().all(|(_, link)| link.mirrored(&PeerKey::Status(id.clone())).is_none())
+        });
         self.change_roll(|roll| roll.is_open = false);
         astray.iter().for_each(|id| self.take_back(id));
         true
+    }
+
+    fn jobs_where(&self, holds: impl Fn(&Job) -> bool) -> Vec<JobId> {
+        self.jobs.iter().filter(|(_, record)| holds(&record.job)).map(|(id, _)| id.clone()).collect()
     }
 
     /// A lost region that answers has given up all that it had of this home's.

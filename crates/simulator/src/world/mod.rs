@@ -350,7 +350,8 @@ impl World {
             Delivery::Message { to, .. } if self.mishaps.is_down(&to) => {}
             Delivery::Message { from, to, message } => {
                 self.onlooker.see(self.now, Sighting::Delivered { from: &from, to: &to, message: &message });
-                self.feed(to, Some((from, message)))
+                self.feed(to.clone(), Some((from, message)));
+                self.onlooker.see(self.now, Sighting::Handled(&to));
             }
             Delivery::Region(name, event) => self.feed_region(Address::Region(name), Input::Event(event)),
             Delivery::Cluster(to, event) => self.feed_cluster(to, Input::Event(event)),

@@ -18,6 +18,8 @@ pub enum Sighting<'a> {
         to: &'a Address,
         message: &'a Message,
     },
+    /// The receiver is done with what was last delivered.
+    Handled(&'a Address),
     /// Whole, in the region's store.
     Stored(&'a RegionName, FileSet),
     Saved(&'a AttemptId, FileSet),

@@ -112,6 +112,7 @@ impl Checker {
             Sighting::Synced(region, record) => self.see_record(region, record),
             Sighting::Restored(region, stored) => self.see_restore(region, stored),
             Sighting::Delivered { from, to, message } => self.see_message(from, to, message),
+            Sighting::Handled(_) => {}
             Sighting::Stored(region, files) => {
                 self.check_place(self.residencies.get(&files.root), region.as_str(), "files");
                 self.stores.insert((region.clone(), files.root));

@@ -13,6 +13,7 @@ mod formats;
 mod handoffs;
 mod later;
 mod lifecycle;
+mod long_queues;
 mod losses;
 mod machines;
 mod markets;

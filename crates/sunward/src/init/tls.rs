@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use sunward_domain::Duration;
 use sunward_runtime::wall_clock;
@@ -47,7 +47,7 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let Ok(certificate) = fs::read_to_string(root.join(OWN_CERTIFICATE)) else {
-            let key = KeyPair::generate()?;
+            let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
             let (certificate, unsaved) = (params.self_signed(&key)?.pem(), Some(key.serialize_pem()));
             return Ok(Self { issuer: Issuer::new(params, key), certificate, unsaved });
         };
@@ -98,8 +98,10 @@ impl Authority {
     }
 
     fn issue(&self, server: &Server, time: Duration) -> anyhow::Result<(String, String)> {
-        let (mut params, key) =
-            (valid_for(time, &server.site, vec![server.host.clone()])?, KeyPair::generate()?);
+        let (mut params, key) = (
+            valid_for(time, &server.site, vec![server.host.clone()])?,
+            KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?,
+        );
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         // The hub's servers show theirs to each other.

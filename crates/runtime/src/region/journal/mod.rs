@@ -22,7 +22,8 @@ use crate::Error;
 use crate::driver::Disk;
 
 pub(super) const FOLDER: &str = "records";
-const CACHE_BYTES: u64 = 16 << 20;
+/// The region has every record in memory itself. sled takes several times what it is told.
+const CACHE_BYTES: u64 = 2 << 20;
 const TALLY: &str = "tally";
 const COMMITS_FILE: &str = "commits";
 const RECORDS_PER_BATCH: usize = 1000;

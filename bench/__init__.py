@@ -1,0 +1,1 @@
+"""Measures Sunward, beside its peers where it has any. See docs/performance.md."""

@@ -1,0 +1,43 @@
+"""One real region process with many emulated nodes and a long queue."""
+
+import time
+
+from bench import table
+from bench.fleet import LOAD, Fleet, load
+from bench.lab import Lab, cpu_seconds, resident_mib
+from bench.systems import GPUS
+
+SIZES = [(200, 100_000), (2000, 1_000_000)]
+PROBE_SECONDS = 30
+
+
+def measure(nodes: int, queued: int) -> list[str]:
+    with Lab() as lab:
+        fleet = Fleet(lab, nodes=nodes)
+        region = fleet.pids["east region"]
+        lab.start("nodes", [LOAD, "nodes", fleet.site("east") / "nodes"])
+        fleet.await_nodes()
+        began = time.monotonic()
+        # Jobs end meanwhile, so the queue is topped up.
+        while (missing := queued - fleet.overview()[0]["pending"]) > 0:
+            load("submit", fleet.client_file, "--clients", 64, "--jobs", missing + 2 * nodes * GPUS)
+        took, cpu = time.monotonic() - began, cpu_seconds(region)
+        times = load("probe", fleet.client_file, "--seconds", PROBE_SECONDS)
+        (overview,) = fleet.overview()
+        written_off = (lab.folder / "nodes.log").read_text().count("written off")
+        return [
+            f"{nodes:,}",
+            f"{overview['pending']:,} and {overview['running']:,}",
+            f"{took:.0f} s, {cpu:.0f} s of CPU",
+            table.figure(resident_mib(region, "VmHWM"), "MiB"),
+            table.figure(resident_mib(fleet.pids["east nats"], "VmHWM"), "MiB"),
+            *(table.figure(times[f"{request}_p99_ms"], "ms") for request in ["submit", "status", "list"]),
+            f"{written_off + nodes - fleet.nodes_ready()}",
+        ]
+
+
+def run() -> None:
+    columns = ["Nodes", "Queued and running", "Filled in", "Peak memory", "Of the NATS leaf"]
+    table.heading("One region", *columns, "submit, p99", "status, p99", "list, p99", "False timeouts")
+    for nodes, queued in SIZES:
+        table.row(*measure(nodes, queued))

@@ -1,0 +1,28 @@
+"""Large fleets on virtual time."""
+
+from pathlib import Path
+
+from bench import table
+from bench.fleet import load
+
+# GPUs, jobs that wait in each region from the start, and hours.
+RUNS = [(10_000, 0, 24), (100_000, 0, 24), (100_000, 10_000, 1), (100_000, 30_000, 1)]
+
+
+def run(scenario: Path | None) -> None:
+    columns = ["GPUs", "Backlog in each region", "Hours", "Jobs", "GPUs in use", "Took", "Peak memory"]
+    table.heading(
+        "12 simulated regions", *columns, "Round, p99 and longest", "Longest plan", "Through the hub"
+    )
+    for gpus, backlog, hours in RUNS:
+        sizes = ["--gpus", str(gpus), "--backlog", str(backlog), "--hours", str(hours)]
+        figures = load("simulate", *sizes, *([scenario] if scenario else []))
+        table.row(
+            *(f"{number:,.0f}" for number in [gpus, backlog, hours, figures["jobs"]]),
+            f"{figures['load']:.0%}",
+            table.figure(figures["seconds"], "s"),
+            table.figure(figures["peak_mib"], "MiB"),
+            f"{figures['round_p99_ms']:.1f} and {figures['round_longest_ms']:.1f} ms",
+            table.figure(figures["plan_longest_ms"], "ms"),
+            table.figure(figures["hub_bytes"] / 1e6 / hours, "MB/h"),
+        )

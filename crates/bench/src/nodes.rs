@@ -1,0 +1,90 @@
+//! Nodes by the thousand: the real state machine and a connection for each, but no disk and no processes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use futures::StreamExt;
+use sunward_domain::wire::{Address, Exit, Hardware, PREFIX};
+use sunward_domain::{AttemptId, Duration, Policy, Timestamp};
+use sunward_runtime::{AgentFile, Role, wall_clock};
+use sunward_scheduler::node::{Event, News, Node, Stored, Work};
+use sunward_scheduler::{Input, Machine};
+use tokio::task::{JoinSet, LocalSet};
+
+/// Handshakes take time, and the server gives each only so long.
+const BETWEEN_CONNECTIONS: std::time::Duration = std::time::Duration::from_millis(4);
+
+pub async fn run(folder: &Path) -> anyhow::Result<()> {
+    let all = async {
+        let mut nodes = JoinSet::new();
+        for entry in std::fs::read_dir(folder)? {
+            nodes.spawn_local(emulate(AgentFile::read(&entry?.path())?));
+            tokio::time::sleep(BETWEEN_CONNECTIONS).await;
+        }
+        nodes.join_next().await.context("there are no logins")??
+    };
+    LocalSet::new().run_until(all).await
+}
+
+async fn emulate(agent: AgentFile) -> anyhow::Result<()> {
+    let Role::Node { region, cluster, name: Some(name) } = agent.role else { bail!("not a node's login") };
+    let hardware = Hardware { gpus: 8, address: name.to_string(), ..Hardware::default() };
+    let (own, above) = (Address::Node(region.clone(), name), Address::Cluster(region, cluster));
+    let options = sunward_client::connect_options(&agent.nats)?.retry_on_initial_connect();
+    let nats = options.connect(&agent.nats.urls).await?;
+    let (mut orders, subject) =
+        (nats.subscribe(format!("{PREFIX}.{own}.{above}")).await?, format!("{PREFIX}.{above}.{own}"));
+    let mut node = Node::new(above.clone(), hardware, &Policy::default(), Stored::default(), wall_clock());
+    let (mut inputs, mut processes, mut wake_at) =
+        (VecDeque::from([Input::Tick]), Processes::default(), None);
+    loop {
+        inputs.extend(processes.exits());
+        while let Some(input) = inputs.pop_front() {
+            let effects = node.handle(wall_clock(), input);
+            for envelope in effects.messages {
+                nats.publish(subject.clone(), serde_json::to_vec(&envelope.message)?.into()).await?;
+            }
+            inputs.extend(effects.tasks.into_iter().filter_map(|(id, work)| processes.work(id, work)));
+            wake_at = effects.wake_at;
+        }
+        let next = processes.0.values().copied().chain(wake_at).min().context("a node has heartbeats")?;
+        inputs.push_back(match tokio::time::timeout((next - wall_clock()).to_std(), orders.next()).await {
+            Ok(order) => {
+                Input::Message(above.clone(), serde_json::from_slice(&order.context("NATS closed")?.payload)?)
+            }
+            Err(_) => Input::Tick,
+        });
+    }
+}
+
+/// When each will end.
+#[derive(Default)]
+struct Processes(BTreeMap<AttemptId, Timestamp>);
+
+impl Processes {
+    fn exits(&mut self) -> impl Iterator<Item = Input<Event>> {
+        let (now, success) = (wall_clock(), || News::Exited(Exit::Finished { code: 0 }));
+        let ended = self.0.extract_if(.., move |_, end| *end <= now);
+        ended.map(move |(id, _)| Input::Event(Event::Attempt(id, success())))
+    }
+
+    fn work(&mut self, id: AttemptId, work: Work) -> Option<Input<Event>> {
+        let news = match work {
+            Work::Prepare(_) => News::Prepared,
+            Work::Launch(order) => {
+                let seconds = order.run.spec.command.0.last()?.parse().ok()?;
+                self.0.insert(id, wall_clock() + Duration::seconds(seconds));
+                return None;
+            }
+            Work::Kill | Work::Signal => {
+                eprintln!("{id} was written off");
+                self.0.remove(&id);
+                News::Exited(Exit::Vanished)
+            }
+            Work::Collect { .. } => News::Collected { leftovers: None, is_whole: true },
+            _ => return None,
+        };
+        Some(Input::Event(Event::Attempt(id, news)))
+    }
+}

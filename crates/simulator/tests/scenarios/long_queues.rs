@@ -1,0 +1,56 @@
+//! Queues longer than the head that clusters see.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use sunward_domain::JobState::*;
+use sunward_domain::wire::Message;
+use sunward_simulator::Sighting;
+
+use crate::story::*;
+
+#[test]
+fn every_job_of_a_long_queue_runs_in_its_turn_and_no_gpu_waits() {
+    let mut story = fleet().site("a", 1).start();
+    let ids: Vec<_> = (0..1200).map(|_| story.submit("a", job("1s", "gpus: 8"))).collect();
+    // Those around the end of the head.
+    ids[500..530].iter().for_each(|id| story.cancel(id));
+
+    story.pass("1171s");
+
+    let ran: Vec<_> = story.world.ledger().attempts.iter().map(|attempt| attempt.job.clone()).collect();
+    assert_eq!(ran, [&ids[..500], &ids[530..]].concat());
+}
+
+#[test]
+fn a_newcomer_is_ranked_only_if_it_can_enter_the_head() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    (0..600).for_each(|_| drop(story.submit("a", job("1m", "gpus: 8"))));
+    let orders = Rc::new(Cell::new(0));
+    let counted = orders.clone();
+    story.world.watch(Box::new(move |_, sighting| {
+        if let Sighting::Delivered { message: Message::ClusterOrders(frame), .. } = sighting {
+            counted.update(|orders| orders + frame.put.len());
+        }
+    }));
+
+    (0..100).for_each(|_| drop(story.submit("a", job("1m", "gpus: 8"))));
+    assert_eq!(orders.get(), 0);
+
+    let first = story.submit("a", job("1m", "gpus: 8, priority: 1"));
+    story.pass("90s");
+    assert_eq!(story.state(&first), Running);
+}
+
+#[test]
+fn a_job_far_back_in_a_long_queue_is_backfilled_once_it_nears_the_head() {
+    let mut story = fleet().site("a", 1).start();
+    story.submit("a", job("9h", "gpus: 7, time: 10h"));
+    let large: Vec<_> = (0..700).map(|_| story.submit("a", job("1h", "gpus: 8"))).collect();
+    let small = story.submit("a", job("1h", "gpus: 1, time: 2h"));
+    assert_eq!(story.state(&small), Pending);
+
+    large[..260].iter().for_each(|id| story.cancel(id));
+
+    assert_eq!(story.state(&small), Running, "{:?}", story.status(&small));
+}
