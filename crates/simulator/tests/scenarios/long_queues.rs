@@ -48,9 +48,11 @@ fn a_job_far_back_in_a_long_queue_is_backfilled_once_it_nears_the_head() {
     story.submit("a", job("9h", "gpus: 7, time: 10h"));
     let large: Vec<_> = (0..700).map(|_| story.submit("a", job("1h", "gpus: 8"))).collect();
     let small = story.submit("a", job("1h", "gpus: 1, time: 2h"));
+    story.pass("1s");
     assert_eq!(story.state(&small), Pending);
 
     large[..260].iter().for_each(|id| story.cancel(id));
+    story.pass("1s");
 
-    assert_eq!(story.state(&small), Running, "{:?}", story.status(&small));
+    assert_eq!(story.state(&small), Running);
 }
