@@ -63,7 +63,7 @@ fn a_clean_up_that_fails_does_not_change_the_outcome() {
     fleet.env.insert("PATH", format!("{}:/usr/bin:/bin", fleet.path("").display()));
     fleet.start_all();
 
-    let id = fleet.submit("", "echo done");
+    let id = fleet.submit("", "echo done | tee litter");
 
     assert_eq!((fleet.wait(&id), fleet.logs(&id).as_str()), (0, "done\n"));
     eventually("the clean-up to fail", || fleet.log("tokyo-a-0").contains("cannot clean up").then_some(()));
