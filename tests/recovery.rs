@@ -125,7 +125,7 @@ fn a_region_whose_disk_fills_acknowledges_nothing_more_and_loses_nothing() {
 
     bash(&format!("cat /dev/zero > {}/filler || true", disk.0.display()));
     let (words, region) =
-        (format!("submit --hold --name {} -- true", "x".repeat(200)), fleet.pid("tokyo").to_string());
+        (format!("submit --hold -- true {}", "x".repeat(10_000)), fleet.pid("tokyo").to_string());
     while is_alive(&region) {
         let mut submit = fleet.command(&words).stdout(std::process::Stdio::piped()).spawn().unwrap();
         eventually("an answer or an exit", || {

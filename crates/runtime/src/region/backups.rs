@@ -130,7 +130,7 @@ impl Keeper {
 /// Returns the keys of what it has written.
 fn write_archive(journal: &Journal, path: &Path) -> io::Result<Vec<String>> {
     let (mut file, mut keys) = (LineWriter::create(path)?, Vec::new());
-    for record in journal.archived().take(JOBS_PER_ARCHIVE_FILE) {
+    for record in journal.archived()?.take(JOBS_PER_ARCHIVE_FILE) {
         let record = record?;
         if let Record::Archived(job) = &record {
             file.line(&serde_json::to_vec(job)?)?;

@@ -150,7 +150,7 @@ impl Premises {
     pub fn compact(&self) -> Result<[u64; 2], Error> {
         let (_lock, before, (journal, stored)) = (self.lock()?, size_of(&self.records()), self.open()?);
         let archived: Vec<_> =
-            journal.archived().collect::<Result<_, _>>().map_err(Error::at(&self.records()))?;
+            journal.archived().and_then(Iterator::collect).map_err(Error::at(&self.records()))?;
         drop(journal);
         let old = self.state.join("records.compacting");
         Journal::replace(&self.state, &self.region, stored.into_records().chain(archived), &old)?;

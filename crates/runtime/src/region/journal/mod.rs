@@ -1,7 +1,11 @@
 //! The region's records in sled. Nothing else in Sunward knows that it is sled.
 //!
-//! sled takes damage for a torn write, and opens without what came after. So every commit also stores a
-//! tally of all records, and a file beside the database counts the commits.
+//! A commit goes to the redo file, and when that is full, all that it holds goes to sled at once.
+//!
+//! Both take damage for a torn write, and open without what came after. So sled also holds a tally of all
+//! records, and a file beside the database counts the commits.
+
+mod redo;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -18,6 +22,7 @@ use sunward_domain::document::{self, Version};
 use sunward_executor::{make_private_folder, remove_folder, write_atomically};
 use sunward_scheduler::region::{Record, Stored};
 
+use self::redo::Redo;
 use crate::Error;
 use crate::driver::Disk;
 
@@ -26,6 +31,7 @@ pub(super) const FOLDER: &str = "records";
 const CACHE_BYTES: u64 = 2 << 20;
 const TALLY: &str = "tally";
 const COMMITS_FILE: &str = "commits";
+const REDO_FILE: &str = "redo";
 const RECORDS_PER_BATCH: usize = 1000;
 
 /// Kept outside sled, so that a store from a newer build is refused before anything touches it.
@@ -53,8 +59,26 @@ pub(super) struct Journal {
     writer: Arc<Mutex<Writer>>,
 }
 
+/// The last that was written for each key.
+type Changes = BTreeMap<String, Change>;
+
+struct Change {
+    json: Vec<u8>,
+    is_removal: bool,
+}
+
+impl Change {
+    fn of(record: &Record) -> io::Result<(String, Self)> {
+        Ok((record.key(), Self { json: serde_json::to_vec(record)?, is_removal: record.is_removal() }))
+    }
+}
+
 struct Writer {
+    /// Its commits include those in the redo file, and its sum does not.
     tally: Tally,
+    redo: Redo,
+    /// What is not in sled yet.
+    recent: Changes,
     main_file: File,
     commits_file: File,
     blobs: PathBuf,
@@ -90,7 +114,15 @@ impl Journal {
         // sled's threads hold the lock for a moment after a database is closed, and sled does not wait for it.
         File::open(folder.join("db")).iter().try_for_each(File::lock)?;
         let db = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
-        let (stored, tally, sum) = load(&db)?;
+        let (mut stored, mut tally, sum) = load(&db)?;
+        let (redo, redone) = Redo::open(&folder.join(REDO_FILE), tally.commits)?;
+        let mut recent = Changes::new();
+        for line in redone.iter().flat_map(|commit| commit.lines()) {
+            let record = serde_json::from_str(line)?;
+            recent.extend([Change::of(&record)?]);
+            stored.apply(record);
+        }
+        tally.commits += redone.len() as u64;
         let commits_file = File::options()
             .read(true)
             .write(true)
@@ -111,8 +143,16 @@ impl Journal {
             File::open(made)?.sync_all()?;
         }
         let (main_file, blobs) = (File::open(folder.join("db"))?, folder.join("blobs"));
-        let writer =
-            Writer { tally, main_file, commits_file, blobs, synced_blobs: BTreeSet::new(), tap: None };
+        let writer = Writer {
+            tally,
+            redo,
+            recent,
+            main_file,
+            commits_file,
+            blobs,
+            synced_blobs: BTreeSet::new(),
+            tap: None,
+        };
         Ok((Self { db, writer: Arc::new(writer.into()) }, stored))
     }
 
@@ -146,7 +186,7 @@ impl Journal {
     /// Gives records, as JSON, that add up to the whole as it stood at one moment. Commits go on meanwhile:
     /// what they change is given again at the end.
     pub fn export(&self, mut emit: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        self.writer().tap = Some(Vec::new());
+        self.settled()?.tap = Some(Vec::new());
         let scanned = self.db.iter().try_for_each(|entry| {
             let (key, value) = entry?;
             if key == TALLY { Ok(()) } else { emit(&value) }
@@ -156,37 +196,51 @@ impl Journal {
     }
 
     /// Finished jobs that are yet to be moved to the archive.
-    pub fn archived(&self) -> impl Iterator<Item = io::Result<Record>> + use<> {
-        self.db.scan_prefix(Record::ARCHIVED).values().map(|value| Ok(serde_json::from_slice(&value?)?))
+    pub fn archived(&self) -> io::Result<impl Iterator<Item = io::Result<Record>> + use<>> {
+        drop(self.settled()?);
+        Ok(self.db.scan_prefix(Record::ARCHIVED).values().map(|value| Ok(serde_json::from_slice(&value?)?)))
     }
 
     pub fn remove(&self, keys: Vec<String>) -> io::Result<()> {
-        self.commit(&mut self.writer(), keys.into_iter().map(|key| (key, None)))
+        let mut writer = self.writer();
+        writer
+            .recent
+            .extend(keys.into_iter().map(|key| (key, Change { json: Vec::new(), is_removal: true })));
+        self.settle(&mut writer)
     }
 
-    fn commit(
-        &self,
-        writer: &mut Writer,
-        changes: impl Iterator<Item = (String, Option<Vec<u8>>)>,
-    ) -> io::Result<()> {
-        let (mut batch, tally) = (sled::Batch::default(), &mut writer.tally);
-        for (key, value) in changes {
-            let (old, new) =
-                (self.db.get(&key)?.map_or(0, |old| checksum(&old)), value.as_deref().map_or(0, checksum));
-            tally.sum = tally.sum.wrapping_sub(old).wrapping_add(new);
-            match value {
-                Some(value) => batch.insert(key.as_str(), value),
-                None => batch.remove(key.as_str()),
+    /// The writer, at a moment when sled has everything.
+    fn settled(&self) -> io::Result<MutexGuard<'_, Writer>> {
+        let mut writer = self.writer();
+        if !writer.recent.is_empty() {
+            self.settle(&mut writer)?;
+        }
+        Ok(writer)
+    }
+
+    /// If it fails, what is recent stays so, and the redo file takes no more until it has succeeded.
+    fn settle(&self, writer: &mut Writer) -> io::Result<()> {
+        writer.redo.close();
+        let (mut batch, mut tally) = (sled::Batch::default(), writer.tally);
+        for (key, Change { json, is_removal }) in &writer.recent {
+            tally.sum = tally.sum.wrapping_sub(self.db.get(key)?.map_or(0, |old| checksum(&old)));
+            if *is_removal {
+                batch.remove(key.as_str());
+            } else {
+                tally.sum = tally.sum.wrapping_add(checksum(json));
+                batch.insert(key.as_str(), &json[..]);
             }
         }
-        tally.commits += 1;
-        batch.insert(TALLY, serde_json::to_vec(tally)?);
+        batch.insert(TALLY, serde_json::to_vec(&tally)?);
         self.db.apply_batch(batch)?;
+        writer.tally = tally;
         self.db.flush()?;
         writer.sync_new_blobs()?;
         // sled's flush only starts the write-back; it does not survive a power cut.
         writer.main_file.sync_data()?;
-        writer.commits_file.write_all_at(format!("{:20}\n", writer.tally.commits).as_bytes(), 0)
+        writer.recent.clear();
+        writer.redo.empty();
+        Ok(())
     }
 }
 
@@ -262,14 +316,17 @@ fn check_format(state: &Path, region: &RegionName) -> Result<(), Error> {
 
 impl Disk<Record> for Journal {
     fn write(&mut self, records: Vec<Record>) -> io::Result<()> {
-        let latest: BTreeMap<_, _> = records.into_iter().map(|record| (record.key(), record)).collect();
-        let (mut writer, mut changes) = (self.writer(), Vec::with_capacity(latest.len()));
-        for (key, record) in latest {
-            let value = serde_json::to_vec(&record)?;
-            writer.tap.iter_mut().for_each(|tap| tap.push(value.clone()));
-            changes.push((key, (!record.is_removal()).then_some(value)));
+        let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
+        let changes: Changes = latest.into_values().map(Change::of).collect::<io::Result<_>>()?;
+        let (writer, lines) = (&mut *self.writer(), || changes.values().map(|change| &change.json[..]));
+        writer.tap.iter_mut().for_each(|tap| tap.extend(lines().map(Vec::from)));
+        writer.tally.commits += 1;
+        let is_durable = writer.redo.append(writer.tally.commits, lines())?;
+        writer.recent.extend(changes);
+        if !is_durable {
+            self.settle(writer)?;
         }
-        self.commit(&mut writer, changes.into_iter())
+        writer.commits_file.write_all_at(format!("{:20}\n", writer.tally.commits).as_bytes(), 0)
     }
 }
 

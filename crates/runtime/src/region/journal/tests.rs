@@ -14,6 +14,13 @@ fn fetched(number: u64) -> Record {
     Record::Fetched(format!("d{number}").parse().unwrap(), format!("{number:0500}"))
 }
 
+fn copy_of(folder: &Path) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    let copied = std::process::Command::new("cp").arg("-rT").args([folder, copy.path()]).status();
+    assert!(copied.unwrap().success());
+    copy
+}
+
 #[test]
 fn the_last_record_of_each_thing_is_what_a_restart_finds() {
     let state = tempfile::tempdir().unwrap();
@@ -72,30 +79,57 @@ fn an_export_is_of_one_moment_though_commits_go_on() {
 fn a_damaged_database_opens_whole_or_says_that_it_is_damaged() {
     let good = tempfile::tempdir().unwrap();
     let (mut journal, _) = Journal::open(good.path(), &tokyo()).unwrap();
-    (1..=100).for_each(|last| {
+    (1..=130).for_each(|last| {
         journal.write((last * 10..last * 10 + 10).map(fetched).chain([counters(last)]).collect()).unwrap()
     });
     drop(journal);
-    let database = fs::read(good.path().join("records/db")).unwrap();
-    let mut refusals = 0;
 
-    for (place, kind) in (0..database.len()).step_by(database.len() / 40).zip((0..3).cycle()) {
-        let (state, mut bytes) = (tempfile::tempdir().unwrap(), database.clone());
-        let copied = std::process::Command::new("cp").arg("-rT").args([good.path(), state.path()]).status();
-        assert!(copied.unwrap().success());
-        match kind {
-            0 => bytes.truncate(place),
-            1 => bytes[place] ^= 0x10,
-            _ => bytes[place..].iter_mut().take(4096).for_each(|byte| *byte = 0),
+    for file in ["records/db", "records/redo"] {
+        let (whole, mut refusals) = (fs::read(good.path().join(file)).unwrap(), 0);
+        for (place, kind) in (0..whole.len()).step_by(whole.len() / 40).zip((0..3).cycle()) {
+            let (state, mut bytes) = (copy_of(good.path()), whole.clone());
+            match kind {
+                0 => bytes.truncate(place),
+                1 => bytes[place] ^= 0x10,
+                _ => bytes[place..].iter_mut().take(4096).for_each(|byte| *byte = 0),
+            }
+            fs::write(state.path().join(file), bytes).unwrap();
+
+            match Journal::open(state.path(), &tokyo()) {
+                Ok((_, stored)) => assert_eq!((stored.counters.last_job, stored.fetched.len()), (130, 1300)),
+                Err(Error::Damaged { .. }) => refusals += 1,
+                Err(other) => panic!("{other}"),
+            }
         }
-        fs::write(state.path().join("records/db"), bytes).unwrap();
+        assert!(refusals > 10, "{file}: {refusals}");
+    }
+}
 
-        match Journal::open(state.path(), &tokyo()) {
-            Ok((_, stored)) => assert_eq!((stored.counters.last_job, stored.fetched.len()), (100, 1000)),
-            Err(Error::Damaged { .. }) => refusals += 1,
-            Err(other) => panic!("{other}"),
+#[test]
+fn a_commit_that_was_torn_is_absent_whole_and_the_next_ones_count() {
+    let state = tempfile::tempdir().unwrap();
+    let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
+    let read = |file: &str| fs::read(state.path().join(FOLDER).join(file)).unwrap();
+    // Once round the redo file, so that old entries lie beyond the new.
+    (1..=500).for_each(|number| journal.write(vec![counters(number), fetched(number)]).unwrap());
+    let (before, commits) = (read(REDO_FILE), read(COMMITS_FILE));
+    journal.write(vec![counters(501), fetched(501)]).unwrap();
+    drop(journal);
+    let after = read(REDO_FILE);
+    let changed: Vec<_> = (0..after.len()).filter(|place| before[*place] != after[*place]).collect();
+    assert!(changed.len() > 4);
+
+    for cut in changed.iter().step_by(changed.len() / 4) {
+        let state = copy_of(state.path());
+        let write = |file: &str, bytes| fs::write(state.path().join(FOLDER).join(file), bytes).unwrap();
+        write(REDO_FILE, [&after[..*cut], &before[*cut..]].concat());
+        write(COMMITS_FILE, commits.clone());
+
+        for last in 500..503 {
+            let (mut journal, stored) = Journal::open(state.path(), &tokyo()).unwrap();
+            assert_eq!((stored.counters.last_job, stored.fetched.len() as u64), (last, last));
+            journal.write(vec![fetched(last + 1)]).unwrap();
+            journal.write(vec![counters(last + 1)]).unwrap();
         }
     }
-
-    assert!(refusals > 10, "{refusals}");
 }
