@@ -20,7 +20,8 @@ def isolate() -> int:
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         words = [*namespaces, sys.executable, "-m", "bench", *sys.argv[1:]]
-        return subprocess.call(words, env={**os.environ, "TMPDIR": folder})
+        # HyperQueue would draw progress bars among the figures.
+        return subprocess.call(words, env={**os.environ, "TMPDIR": folder, "TQDM_DISABLE": "1"})
 
 
 def main() -> int:

@@ -17,8 +17,8 @@ from bench.systems.sunward import Sunward
 
 SYSTEMS: list[type[System]] = [Slurm, Nomad, HyperQueue, Sunward]
 STARTS, PREEMPTIONS, QUEUED = 31, 9, 10_000
-# The least time that a rate is measured over.
-SECONDS = 4
+# The least time that a rate is measured over. Slurm starts an array, and HyperQueue reports it, a second late.
+SECONDS, ARRAY_SECONDS = 4, 10
 
 Figures = Iterator[tuple[str, str]]
 
@@ -52,7 +52,7 @@ def throughput(system: System) -> Figures:
     for tasks in (100 * 3**step for step in itertools.count()):
         began = time.monotonic()
         system.run_array(tasks)
-        if (took := time.monotonic() - began) >= SECONDS:
+        if (took := time.monotonic() - began) >= ARRAY_SECONDS:
             yield f"array of {tasks:,}", table.figure(tasks / took)
             return
 

@@ -7,9 +7,9 @@ from bench.fleet import Fleet
 from bench.lab import Lab, cpu_seconds, files_in, resident_mib
 
 IDLE_SECONDS, ROWS = 30, 6
-# What is kept of the past levels off within the run, where by default it takes a month.
+# Files and backups level off within the run. The jobs' records cannot: they are kept for a week at least.
 POLICY = """
-jobs = { keep_finished = "2m", keep_unused = "1m" }
+jobs = { keep_files = "2m", keep_unused = "1m" }
 backups = { every = "1m", keep = 3, keep_archive = "3m" }
 """
 
