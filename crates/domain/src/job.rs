@@ -73,7 +73,7 @@ pub struct Progress {
     #[serde(default, skip_serializing_if = "is_default")]
     pub roll_call: u64,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub outputs: Option<FileSet>,
+    pub outputs: Option<Box<FileSet>>,
     /// Regions other than the home that have a copy of the inputs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inputs_in: Vec<RegionName>,

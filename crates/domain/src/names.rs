@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::cmp::Ordering;
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -19,17 +19,16 @@ fn is_name(text: &str, longest: usize) -> bool {
 }
 
 /// Equal names share one allocation, so that they compare by address. A region that starts reads millions.
-fn shared(name: &str) -> Arc<str> {
+/// The pointer is half the size of an `Arc<str>`, and a queued job has ten.
+fn shared(name: &str) -> Arc<String> {
     const MOST: usize = 16_384;
-    thread_local!(static KNOWN: RefCell<HashSet<Arc<str>>> = RefCell::default());
+    thread_local!(static KNOWN: RefCell<HashMap<String, Arc<String>>> = RefCell::default());
     KNOWN.with_borrow_mut(|known| {
         known.get(name).cloned().unwrap_or_else(|| {
             if known.len() == MOST {
                 known.clear();
             }
-            let name: Arc<str> = name.into();
-            known.insert(name.clone());
-            name
+            known.entry(name.into()).or_insert(Arc::new(name.into())).clone()
         })
     })
 }
@@ -37,7 +36,7 @@ fn shared(name: &str) -> Arc<str> {
 macro_rules! name {
     ($name:ident, $longest:literal) => {
         #[derive(Clone, PartialEq, Eq, Hash)]
-        pub struct $name(Arc<str>);
+        pub struct $name(Arc<String>);
 
         impl Ord for $name {
             /// Equal names are nearly always clones of one, and maps compare them all the time.

@@ -146,7 +146,7 @@ impl Region {
                 self.commit_checkpoint(id, files, elapsed - self.policy.jobs.save);
                 self.note(id, Note::Saved { attempt: attempt.number, bytes: files.bytes });
             }
-            (Ok(files), SealKind::Outputs) => self.change(id).outputs = Some(files),
+            (Ok(files), SealKind::Outputs) => self.change(id).outputs = Some(files.into()),
             (Err(message), _) => {
                 let message = message.chars().take(300).collect();
                 self.note(id, Note::CheckpointRefused { attempt: attempt.number, message });

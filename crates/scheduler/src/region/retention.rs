@@ -79,9 +79,10 @@ fn files_of(job: &Job, store: &RegionName) -> [Option<FileSet>; 5] {
         progress.live().and_then(|attempt| attempt.resumed_from),
     ];
     let [last, before, base] = checkpoints.map(|checkpoint| checkpoint.map(|checkpoint| checkpoint.files));
+    let outputs = progress.outputs.as_deref().copied();
     match progress.ending {
-        None => [job.spec.inputs, last, before, base, progress.outputs],
-        Some(_) if progress.holder == *store => [None, last, None, None, progress.outputs],
+        None => [job.spec.inputs, last, before, base, outputs],
+        Some(_) if progress.holder == *store => [None, last, None, None, outputs],
         Some(_) => [None; 5],
     }
 }

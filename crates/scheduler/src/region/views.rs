@@ -62,7 +62,7 @@ impl Region {
             tasks: job.is_array().then(|| self.count_tasks(id)),
             attempts: attempts.collect(),
             checkpoint: job.progress.checkpoint.map(|checkpoint| checkpoint.files).filter(|_| keeps_files),
-            outputs: job.progress.outputs.filter(|_| keeps_files),
+            outputs: job.progress.outputs.as_deref().copied().filter(|_| keeps_files),
             files_expired: !keeps_files,
         }
     }
