@@ -86,6 +86,19 @@ pub enum Message {
     Echo,
 }
 
+impl Message {
+    pub fn only_acknowledges(&self) -> bool {
+        match self {
+            Self::ClusterOrders(frame) => frame.only_acknowledges(),
+            Self::ClusterFacts(frame) => frame.only_acknowledges(),
+            Self::NodeOrders(frame) => frame.only_acknowledges(),
+            Self::NodeFacts(frame) => frame.only_acknowledges(),
+            Self::Peer(frame) => frame.only_acknowledges(),
+            Self::Report(_) | Self::Plan(_) | Self::Echo => false,
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,18 +113,5 @@ mod tests {
             [read("node-tokyo", "a-0"), read("node", "gpu-1"), read("node", "Alpha")],
             [None, None, None]
         );
-    }
-}
-
-impl Message {
-    pub fn only_acknowledges(&self) -> bool {
-        match self {
-            Self::ClusterOrders(frame) => frame.only_acknowledges(),
-            Self::ClusterFacts(frame) => frame.only_acknowledges(),
-            Self::NodeOrders(frame) => frame.only_acknowledges(),
-            Self::NodeFacts(frame) => frame.only_acknowledges(),
-            Self::Peer(frame) => frame.only_acknowledges(),
-            Self::Report(_) | Self::Plan(_) | Self::Echo => false,
-        }
     }
 }

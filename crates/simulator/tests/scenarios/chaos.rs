@@ -341,10 +341,13 @@ impl Chaos {
         for job in self.checker.borrow().at_rest() {
             let (ending, array) = (job.progress.ending.as_ref().unwrap(), job.id.with_task(None));
             let lost_its_dependency = self.backups.is_some() && !job.spec.after.is_empty();
-            let is_right = ending.state == JobState::Succeeded
-                || (ending.state == JobState::Cancelled && (self.cancelled.contains(&array) || lost_its_dependency))
-// A restore forgets an array's cancel, but not that of its tasks in other regions.
-|| (job.is_array() && self.backups.is_some() && (self.cancelled.contains(&array) || lost_its_dependency));
+            let may_be_cancelled = self.cancelled.contains(&array) || lost_its_dependency;
+            let is_right = match ending.state {
+                JobState::Succeeded => true,
+                JobState::Cancelled => may_be_cancelled,
+                // A restore forgets an array's cancel, but not that of its tasks in other regions.
+                _ => job.is_array() && self.backups.is_some() && may_be_cancelled,
+            };
             assert!(is_right, "{} is {}: {}; {:?}", job.id, ending.state, ending.reason, job.progress);
         }
         assert!(REGIONS.iter().all(|region| self.story.world.stored(&name(region)).receipts.is_empty()));
