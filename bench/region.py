@@ -9,11 +9,12 @@ from bench.systems import GPUS
 
 SIZES = [(200, 100_000), (2000, 1_000_000)]
 PROBE_SECONDS = 30
+POLICY = 'team = [{ name = "research", users = ["user"], max_queued = 2_000_000 }]'
 
 
 def measure(nodes: int, queued: int) -> list[str]:
     with Lab() as lab:
-        fleet = Fleet(lab, nodes=nodes)
+        fleet = Fleet(lab, nodes=nodes, policy=POLICY)
         region = fleet.pids["east region"]
         lab.start("nodes", [LOAD, "nodes", fleet.site("east") / "nodes"])
         fleet.await_nodes()
