@@ -69,7 +69,7 @@ def site_of_global(folder: Path) -> Path:
     return next(file.parent for file in agents if json.loads(file.read_text())["role"]["kind"] == "global")
 
 
-def load(*words: str | int | Path) -> dict[str, float]:
+def load(*words: str | int | Path, timeout: float | None = None) -> dict[str, float]:
     """Runs `sunward-bench`, and returns its figures."""
-    figures: dict[str, float] = json.loads(subprocess.check_output([LOAD, *map(str, words)]))
+    figures: dict[str, float] = json.loads(subprocess.check_output([LOAD, *map(str, words)], timeout=timeout))
     return figures

@@ -1,12 +1,14 @@
 """Large fleets on virtual time."""
 
+import subprocess
 from pathlib import Path
 
 from bench import table
 from bench.fleet import load
 
 # GPUs, jobs that wait in each region from the start, and hours.
-RUNS = [(10_000, 0, 24), (100_000, 0, 24), (100_000, 10_000, 1), (100_000, 30_000, 1)]
+RUNS = [(10_000, 0, 24), (100_000, 0, 24), (10_000, 10_000, 1), (10_000, 30_000, 1), (100_000, 10_000, 1)]
+MOST_SECONDS = 600
 
 
 def run(scenario: Path | None) -> None:
@@ -16,7 +18,11 @@ def run(scenario: Path | None) -> None:
     )
     for gpus, backlog, hours in RUNS:
         sizes = ["--gpus", str(gpus), "--backlog", str(backlog), "--hours", str(hours)]
-        figures = load("simulate", *sizes, *([scenario] if scenario else []))
+        try:
+            figures = load("simulate", *sizes, *([scenario] if scenario else []), timeout=MOST_SECONDS)
+        except subprocess.TimeoutExpired:
+            table.row(f"{gpus:,}", f"{backlog:,}", f"{hours}", "", "", f"over {MOST_SECONDS} s")
+            continue
         table.row(
             *(f"{number:,.0f}" for number in [gpus, backlog, hours, figures["jobs"]]),
             f"{figures['load']:.0%}",
