@@ -3,8 +3,8 @@
 //! Everything is booked twice: by estimated run times, which say what will probably happen, and by time
 //! limits, which say what is sure. A job may jump the queue only if it delays a reservation by neither.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::ops::{Range, RangeInclusive};
 
 use sunward_domain::wire::Closure;
 use sunward_domain::{Bid, Duration, Haste, JobId, NodeName, Timestamp};
@@ -14,11 +14,15 @@ use crate::rights::Might;
 
 const LIKELY: usize = 0;
 const SURE: usize = 1;
+const NEVER: Timestamp = Timestamp::from_millis(i64::MAX);
 
 pub(crate) struct Calendar {
     now: Timestamp,
-    nodes: BTreeMap<NodeName, Diary>,
+    /// In the order of their nodes' names.
+    diaries: Vec<Diary>,
     reservations: Vec<Reservation>,
+    /// For each of the few nodes that have reservations, the index of its diary and those of the reservations.
+    reserved: BTreeMap<NodeName, (usize, Vec<usize>)>,
 }
 
 #[derive(Debug, Clone)]
@@ -40,11 +44,10 @@ impl Reservation {
 }
 
 struct Diary {
+    node: NodeName,
     capacity: [i64; 3],
     closure: Option<Closure>,
     bookings: Vec<Booking>,
-    /// Indexes into the calendar's reservations.
-    reservations: Vec<usize>,
 }
 
 struct Booking {
@@ -74,8 +77,8 @@ impl Diary {
         (0..3).all(|kind| used[kind] <= self.capacity[kind])
     }
 
-    /// The first time from `from` on at which one rank has room for its whole run.
-    fn earliest(&self, line: usize, from: Timestamp, bid: &Bid) -> Option<Timestamp> {
+    /// The first time at which one rank has room for its whole run.
+    fn earliest(&self, line: usize, within: RangeInclusive<Timestamp>, bid: &Bid) -> Option<Timestamp> {
         let (amount, length) = (amount_of(bid.needs.shape), lengths(bid)[line]);
         let spans = || self.bookings.iter().map(|booking| &booking.spans[line]);
         let fits = |start: &Timestamp| {
@@ -84,11 +87,11 @@ impl Diary {
             self.closure.as_ref().is_none_or(|closure| !closure.is_in_the_way(*start, bid.least_run))
                 && arrivals.chain([*start]).all(|time| self.has_room(line, time, amount, Might::of(bid)))
         };
-        let changes =
-            spans().map(|span| span.end).chain(self.closure.as_ref().and_then(|closure| closure.until));
-        let mut starts: Vec<_> = changes.filter(|time| *time > from).chain([from]).collect();
-        starts.sort_unstable();
-        starts.into_iter().find(fits)
+        let reopens = self.closure.as_ref().and_then(|closure| closure.until);
+        let next_change =
+            |after: &Timestamp| spans().map(|span| span.end).chain(reopens).filter(|time| time > after).min();
+        let starts = std::iter::successors(Some(*within.start()), next_change);
+        starts.take_while(|start| start <= within.end()).find(fits)
     }
 }
 
@@ -112,34 +115,30 @@ impl Calendar {
                 }
             });
             let closure = floor.closure_of(name).cloned();
-            (
-                name.clone(),
-                Diary {
-                    capacity: node.capacity,
-                    closure,
-                    bookings: bookings.collect(),
-                    reservations: Vec::new(),
-                },
-            )
+            Diary { node: name.clone(), capacity: node.capacity, closure, bookings: bookings.collect() }
         });
-        Self { now, nodes: diaries.collect(), reservations: Vec::new() }
+        Self { now, diaries: diaries.collect(), reservations: Vec::new(), reserved: BTreeMap::new() }
     }
 
     /// Books the nodes on which the job is likely to start first, among those that keep an earlier promise.
     pub fn reserve(&mut self, job: &JobId, bid: &Bid, promised: Option<Timestamp>) -> Option<&Reservation> {
-        let keeps_promise = |diary: &Diary| {
-            diary.earliest(SURE, self.now, bid).zip(promised).is_some_and(|(sure, by)| sure <= by)
+        let keeps_promise = |node: &usize| {
+            promised.is_some_and(|by| self.diaries[*node].earliest(SURE, self.now..=by, bid).is_some())
         };
-        let promising: Vec<_> =
-            self.nodes.iter().filter(|(_, diary)| promised.is_some() && keeps_promise(diary)).collect();
+        let all: Vec<_> = (0..self.diaries.len()).collect();
+        let promising: Vec<_> = all.iter().copied().filter(keeps_promise).collect();
         let (at, chosen) = self
-            .first_together(LIKELY, promising, bid)
-            .or_else(|| self.first_together(LIKELY, self.nodes.iter().collect(), bid))?;
-        let (by, _) =
-            self.first_together(SURE, chosen.iter().map(|name| (*name, &self.nodes[*name])).collect(), bid)?;
+            .first_together(LIKELY, &promising, bid)
+            .or_else(|| self.first_together(LIKELY, &all, bid))?;
+        let (by, _) = self.first_together(SURE, &chosen, bid)?;
         let starts = [at, by.max(at)];
-        for name in chosen.into_iter().cloned().collect::<Vec<_>>() {
-            let diary = self.nodes.get_mut(&name).expect("it was just chosen");
+        for node in chosen {
+            let diary = &mut self.diaries[node];
+            self.reserved
+                .entry(diary.node.clone())
+                .or_insert((node, Vec::new()))
+                .1
+                .push(self.reservations.len());
             let spans = [LIKELY, SURE].map(|line| starts[line]..starts[line] + lengths(bid)[line]);
             diary.bookings.push(Booking {
                 amount: amount_of(bid.needs.shape),
@@ -148,31 +147,28 @@ impl Calendar {
                 haste: None,
                 is_bound: bid.is_bound,
             });
-            diary.reservations.push(self.reservations.len());
         }
         self.reservations.push(Reservation { job: job.clone(), starts, might: Might::of(bid) });
         self.reservations.last()
     }
 
-    /// The first time at which enough of `among` have room at once, and those nodes.
-    fn first_together<'a>(
-        &self,
-        line: usize,
-        among: Vec<(&'a NodeName, &Diary)>,
-        bid: &Bid,
-    ) -> Option<(Timestamp, Vec<&'a NodeName>)> {
+    /// The first time at which enough of the nodes `among` have room at once, and those nodes.
+    fn first_together(&self, line: usize, among: &[usize], bid: &Bid) -> Option<(Timestamp, Vec<usize>)> {
         let (ranks, mut from) = (usize::from(bid.needs.shape.nodes), self.now);
         loop {
-            let mut times: Vec<_> = among
-                .iter()
-                .filter_map(|(name, diary)| Some((diary.earliest(line, from, bid)?, *name)))
-                .collect();
-            if times.len() < ranks {
-                return None;
+            let mut soonest: BinaryHeap<(Timestamp, usize)> = BinaryHeap::new();
+            for node in among.iter().copied() {
+                let to_beat =
+                    soonest.peek().filter(|_| soonest.len() == ranks).map_or(NEVER, |(time, _)| *time);
+                soonest
+                    .extend(self.diaries[node].earliest(line, from..=to_beat, bid).map(|time| (time, node)));
+                if soonest.len() > ranks {
+                    soonest.pop();
+                }
             }
-            let (last, _) = *times.select_nth_unstable(ranks - 1).1;
-            if times[..ranks].iter().all(|(time, _)| *time == last) {
-                return Some((last, times[..ranks].iter().map(|(_, name)| *name).collect()));
+            let (last, _) = *soonest.peek().filter(|_| soonest.len() == ranks)?;
+            if soonest.iter().all(|(time, _)| *time == last) {
+                return Some((last, soonest.into_iter().map(|(_, node)| node).collect()));
             }
             from = last;
         }
@@ -181,7 +177,8 @@ impl Calendar {
     /// The reservation that starting a rank of `bid` on `node` now could delay. One whose job could
     /// simply preempt it is in no danger.
     pub fn objection(&self, node: &NodeName, bid: &Bid) -> Option<&Reservation> {
-        let diary = self.nodes.get(node)?;
+        let (diary, reservations) = self.reserved.get(node)?;
+        let diary = &self.diaries[*diary];
         let is_delayed = |reservation: &&Reservation| {
             let is_crowded = |line: usize| {
                 let start = reservation.starts[line];
@@ -192,7 +189,7 @@ impl Calendar {
                 && reservation.might.at_the_latest().over(bid.priority, bid.haste, bid.is_bound).is_some();
             !would_yield && (is_crowded(LIKELY) || is_crowded(SURE))
         };
-        diary.reservations.iter().map(|index| &self.reservations[*index]).find(is_delayed)
+        reservations.iter().map(|index| &self.reservations[*index]).find(is_delayed)
     }
 
     /// Books a job that starts now.
@@ -205,10 +202,8 @@ impl Calendar {
             haste: bid.haste,
             is_bound: bid.is_bound,
         };
-        self.nodes
-            .get_mut(node)
-            .into_iter()
-            .zip([booking])
-            .for_each(|(diary, booking)| diary.bookings.push(booking));
+        if let Ok(at) = self.diaries.binary_search_by_key(&node, |diary| &diary.node) {
+            self.diaries[at].bookings.push(booking);
+        }
     }
 }

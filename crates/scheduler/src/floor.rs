@@ -243,6 +243,13 @@ impl Floor {
         self.nodes.get(name)
     }
 
+    pub fn named<'a>(
+        &'a self,
+        names: impl IntoIterator<Item = &'a NodeName>,
+    ) -> impl Iterator<Item = (&'a NodeName, &'a Node)> {
+        names.into_iter().filter_map(|name| self.nodes.get_key_value(name))
+    }
+
     pub fn ready_nodes(&self) -> impl Iterator<Item = (&NodeName, &Node)> {
         self.nodes.iter().filter(|(_, node)| node.is_ready)
     }

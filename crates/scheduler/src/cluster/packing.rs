@@ -90,14 +90,13 @@ impl Choice<'_> {
 
 /// Slots for at least `shape.nodes` ranks, or none, and for up to `most_nodes` where that needs no waiting.
 /// Room that is free now beats room that others are still leaving.
-pub(super) fn pack(
-    floor: &Floor,
+pub(super) fn pack<'a>(
+    among: impl Iterator<Item = (&'a NodeName, &'a Node)>,
     mix: &Mix,
     shape: Shape,
     most_nodes: u16,
-    is_allowed: impl Fn(&NodeName) -> bool,
 ) -> Option<Arc<[Slot]>> {
-    let fitting = floor.ready_nodes().filter(|(name, node)| node.soon.fits(shape) && is_allowed(name));
+    let fitting = among.filter(|(_, node)| node.soon.fits(shape));
     let mut choices: Vec<_> = fitting
         .map(|(name, node)| {
             let must_wait = !node.now.fits(shape);
@@ -144,7 +143,8 @@ impl Packer {
 
     pub fn place(&mut self, shape: Shape, is_allowed: impl Fn(&NodeName) -> bool) -> Option<Arc<[Slot]>> {
         self.mix.observe(shape);
-        let slots = pack(&self.floor, &self.mix, shape, shape.nodes, is_allowed)?;
+        let allowed = self.floor.ready_nodes().filter(|(name, _)| is_allowed(name));
+        let slots = pack(allowed, &self.mix, shape, shape.nodes)?;
         slots.iter().for_each(|slot| self.floor.take_for_good(shape, slot));
         Some(slots)
     }

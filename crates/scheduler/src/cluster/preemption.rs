@@ -1,5 +1,7 @@
 //! Chooses victims: elastic jobs that can shrink, then the lowest priorities, then the least work lost.
 
+use std::collections::BTreeSet;
+
 use sunward_domain::reason::Rule;
 use sunward_domain::{Duration, Gpus, Haste, JobId, NodeName, Shape, Timestamp};
 
@@ -50,6 +52,14 @@ impl Loss {
     }
 }
 
+/// What it would take to clear a node that is full.
+struct Appraisal {
+    name: NodeName,
+    cheapest: Option<(Loss, Vec<JobId>)>,
+    /// Its losses change once fewer nodes than this are missing.
+    widest_gang: usize,
+}
+
 pub(super) struct Eviction<'a> {
     pub claimant: Claimant<'a>,
     pub now: Timestamp,
@@ -57,17 +67,39 @@ pub(super) struct Eviction<'a> {
 
 impl Eviction<'_> {
     /// Marks victims as leaving until the claimant fits, and returns them. If it cannot, nothing changes.
-    pub fn clear_room(
-        &self,
-        floor: &mut Floor,
-        is_allowed: impl Fn(&NodeName) -> bool,
-    ) -> Option<Vec<JobId>> {
+    /// `among` is in order.
+    pub fn clear_room(&self, floor: &mut Floor, among: &[&NodeName]) -> Option<Vec<JobId>> {
+        let shape = self.claimant.bid.needs.shape;
+        let still_missing = |full: usize| usize::from(shape.nodes).saturating_sub(among.len() - full);
+        let full: Vec<_> =
+            floor.named(among.iter().copied()).filter(|(_, node)| !node.soon.fits(shape)).collect();
+        let mut missing = still_missing(full.len());
+        let mut full: Vec<_> =
+            full.into_iter().map(|(name, node)| self.appraise(name, node, missing)).collect();
+        // An eviction never takes another node's chance away, so only this first look can fail.
+        if full.iter().filter(|node| node.cheapest.is_some()).count() < missing {
+            return None;
+        }
+        // One node at a time: a gang that leaves it frees other nodes too.
         let mut victims = Vec::new();
-        // One node at a time: a gang that leaves it frees other nodes too. An eviction never takes
-        // another node's chance away, so only the first look can fail.
-        while let Some(next) = self.next_victims(floor, &is_allowed)? {
-            next.iter().for_each(|job| floor.set_standing(TenantId::Attempt(job.clone()), Standing::Leaving));
+        while missing > 0 {
+            let (_, next) = full.iter().filter_map(|node| node.cheapest.as_ref()).min()?.clone();
+            let mut touched = BTreeSet::new();
+            for id in next.iter().cloned().map(TenantId::Attempt) {
+                touched.extend(floor.tenant(&id)?.slots.iter().map(|slot| slot.node.clone()));
+                floor.set_standing(id, Standing::Leaving);
+            }
             victims.extend(next);
+            let is_clear = |name| floor.node(name).is_some_and(|node| node.soon.fits(shape));
+            for name in touched.iter().filter(|name| is_clear(name)) {
+                _ = full.binary_search_by_key(&name, |node| &node.name).map(|at| full.remove(at));
+            }
+            missing = still_missing(full.len());
+            let is_outdated =
+                |node: &&mut Appraisal| node.widest_gang > missing || touched.contains(&node.name);
+            for node in full.iter_mut().take_while(|_| missing > 0).filter(is_outdated) {
+                *node = self.appraise(&node.name, floor.node(&node.name)?, missing);
+            }
         }
         if self.is_too_dear(floor, &victims) {
             victims.into_iter().for_each(|job| floor.set_standing(TenantId::Attempt(job), Standing::Running));
@@ -95,27 +127,14 @@ impl Eviction<'_> {
         room.is_some_and(|room| room.fits(shape))
     }
 
-    /// `None` if too few nodes can be cleared, and `Some(None)` if enough are clear already.
-    fn next_victims(
-        &self,
-        floor: &Floor,
-        is_allowed: &impl Fn(&NodeName) -> bool,
-    ) -> Option<Option<Vec<JobId>>> {
-        let shape = self.claimant.bid.needs.shape;
-        let nodes = floor.ready_nodes().filter(|(name, _)| is_allowed(name));
-        let (clear, full): (Vec<_>, Vec<_>) = nodes.partition(|(_, node)| node.soon.fits(shape));
-        let missing = usize::from(shape.nodes).saturating_sub(clear.len());
-        if missing == 0 {
-            return Some(None);
-        }
-        let options: Vec<_> =
-            full.into_iter().filter_map(|(_, node)| self.victims_on(node, shape, missing)).collect();
-        (options.len() >= missing)
-            .then(|| options.into_iter().min().map(|(_, jobs)| jobs.into_iter().cloned().collect()))
+    fn appraise(&self, name: &NodeName, node: &Node, missing: usize) -> Appraisal {
+        let widths = node.occupants.iter().map(|occupant| usize::from(occupant.tenant.shape.nodes));
+        let cheapest = self.victims_on(node, self.claimant.bid.needs.shape, missing);
+        Appraisal { name: name.clone(), cheapest, widest_gang: widths.max().unwrap_or(0) }
     }
 
     /// The cheapest jobs whose leaving makes room for one rank on `node`.
-    fn victims_on<'a>(&self, node: &'a Node, shape: Shape, missing: usize) -> Option<(Loss, Vec<&'a JobId>)> {
+    fn victims_on(&self, node: &Node, shape: Shape, missing: usize) -> Option<(Loss, Vec<JobId>)> {
         let mut eligible: Vec<_> = (node.occupants.iter())
             .filter_map(|occupant| {
                 let loss =
@@ -139,7 +158,7 @@ impl Eviction<'_> {
             if !room.fits(shape) {
                 room.give_back(theirs, gpus);
                 total = total.and(loss);
-                victims.push(job);
+                victims.push(job.clone());
             }
         }
         Some((total, victims))

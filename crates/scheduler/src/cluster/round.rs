@@ -1,6 +1,6 @@
 //! One pass over the candidates, in order: free room, else victims, else a reservation.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use sunward_domain::policy::Backfill;
 use sunward_domain::wire::{Candidate, Proposal, Turn, Verdict, Within};
@@ -114,8 +114,11 @@ impl<'a> Round<'a> {
     /// Whether there is room but for reservations and closures. Most candidates end here, cheaply.
     fn might_fit(&mut self, Candidate { bid, may_preempt, .. }: &Candidate, turn: Turn) -> bool {
         let claimant = Claimant { bid, packs: false, within: turn.within, surplus: &self.surplus };
-        let nodes = self.usable_nodes.count(self.floor, &Eviction { claimant, now: self.now }, *may_preempt);
-        nodes >= bid.needs.shape.nodes.into()
+        let nodes = match may_preempt {
+            true => self.usable_nodes.clearable(self.floor, &Eviction { claimant, now: self.now }),
+            false => self.usable_nodes.with_room(self.floor, bid.needs.shape),
+        };
+        nodes.len() >= bid.needs.shape.nodes.into()
     }
 
     /// Whether the GPUs that stand idle, in scraps, would be most of what the job needs.
@@ -160,8 +163,9 @@ impl<'a> Round<'a> {
         let is_unreserved = |node: &NodeName| {
             self.calendar.as_ref().is_none_or(|calendar| calendar.objection(node, bid).is_none())
         };
-        let is_usable = |node: &NodeName| !closed.contains(node) && is_unreserved(node);
-        if let Some(slots) = pack(self.floor, self.mix, shape, turn.most_nodes, is_usable) {
+        let free = self.usable_nodes.with_room(self.floor, shape).iter();
+        let free = free.filter(|node| !closed.contains(*node) && is_unreserved(node));
+        if let Some(slots) = pack(self.floor.named(free), self.mix, shape, turn.most_nodes) {
             return Some(Proposal { slots, victims: Vec::new() });
         }
         if !candidate.may_preempt {
@@ -169,25 +173,29 @@ impl<'a> Round<'a> {
         }
         // No reservation shields GPUs that a team has borrowed.
         let may_reclaim = turn.within != Within::Nothing && !self.surplus.is_empty();
-        let borrowed = self.floor.ready_nodes().take_while(|_| may_reclaim).filter(|(_, node)| {
-            !node.soon.fits(shape)
-                && node.occupants.iter().any(|it| self.surplus.contains_key(&it.tenant.stay.team))
-        });
-        let borrowed: BTreeSet<_> = borrowed.map(|(name, _)| name.clone()).collect();
-        let is_usable =
-            |node: &NodeName| !closed.contains(node) && (borrowed.contains(node) || is_unreserved(node));
+        let is_borrowed = |name: &NodeName| {
+            may_reclaim
+                && self.floor.node(name).is_some_and(|node| {
+                    !node.soon.fits(shape)
+                        && node.occupants.iter().any(|it| self.surplus.contains_key(&it.tenant.stay.team))
+                })
+        };
         let eviction = Eviction {
             claimant: Claimant { bid, packs, within: turn.within, surplus: &self.surplus },
             now: self.now,
         };
-        let victims = eviction.clear_room(self.floor, is_usable)?;
+        let clearable = self.usable_nodes.clearable(self.floor, &eviction).iter();
+        let among: Vec<_> = clearable
+            .filter(|node| !closed.contains(*node) && (is_unreserved(node) || is_borrowed(node)))
+            .collect();
+        let victims = eviction.clear_room(self.floor, &among)?;
         let slots =
-            pack(self.floor, self.mix, shape, shape.nodes, is_usable).expect("the victims have made room");
+            pack(self.floor.named(among), self.mix, shape, shape.nodes).expect("the victims have made room");
         Some(Proposal { slots, victims })
     }
 
-    fn refusal(&self, bid: &Bid) -> Verdict {
-        let mut nodes = self.floor.nodes_with_room(bid.needs.shape);
+    fn refusal(&mut self, bid: &Bid) -> Verdict {
+        let mut nodes = self.usable_nodes.with_room(self.floor, bid.needs.shape).iter();
         match self.calendar.as_ref().and_then(|calendar| nodes.find_map(|node| calendar.objection(node, bid)))
         {
             Some(reservation) => Verdict::HeldFor { job: reservation.job.clone(), until: reservation.by() },

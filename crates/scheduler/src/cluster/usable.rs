@@ -1,4 +1,4 @@
-//! How many nodes could take one rank of each kind of candidate. It is kept from round to round, and only
+//! Which nodes could take one rank of each kind of candidate. It is kept from round to round, and only
 //! nodes that have changed are looked at again.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,15 +20,22 @@ struct Kind {
     might: Option<Might>,
     /// By what right its team takes GPUs back, and from which teams.
     reclaims: Option<Box<(Within, TeamName, Vec<TeamName>)>>,
+    /// The team whose small jobs it may move.
+    packs: Option<TeamName>,
 }
 
 impl Kind {
-    fn of(Claimant { bid, within, surplus, .. }: Claimant, may_preempt: bool) -> Self {
+    fn free(shape: Shape) -> Self {
+        Self { shape: Shape { nodes: 1, ..shape }, might: None, reclaims: None, packs: None }
+    }
+
+    fn of(Claimant { bid, within, surplus, packs }: Claimant) -> Self {
         let borrowers = || surplus.iter().filter(|(_, over)| over.milli() > 0).map(|(team, _)| team.clone());
         Self {
             shape: bid.needs.shape,
-            might: may_preempt.then(|| Might::of(bid)),
-            reclaims: (may_preempt && within != Within::Nothing && !surplus.is_empty())
+            might: Some(Might::of(bid)),
+            packs: packs.then(|| bid.account.team.clone()),
+            reclaims: (!packs && within != Within::Nothing && !surplus.is_empty())
                 .then(|| (within, bid.account.team.clone(), borrowers().collect()).into()),
         }
     }
@@ -39,15 +46,24 @@ impl Kind {
 pub(super) struct UsableNodes(BTreeMap<Kind, (BTreeSet<NodeName>, usize)>);
 
 impl UsableNodes {
-    pub fn count(&mut self, floor: &Floor, eviction: &Eviction, may_preempt: bool) -> usize {
+    pub fn with_room(&mut self, floor: &Floor, shape: Shape) -> &BTreeSet<NodeName> {
+        self.update(Kind::free(shape), floor, |node| node.soon.fits(shape))
+    }
+
+    /// Those with room, and those that would have it once all that must give way have.
+    pub fn clearable(&mut self, floor: &Floor, eviction: &Eviction) -> &BTreeSet<NodeName> {
+        let shape = eviction.claimant.bid.needs.shape;
+        self.update(Kind::of(eviction.claimant), floor, |node| {
+            node.soon.fits(shape) || eviction.could_clear(node)
+        })
+    }
+
+    fn update(&mut self, kind: Kind, floor: &Floor, will_do: impl Fn(&Node) -> bool) -> &BTreeSet<NodeName> {
         if self.0.len() > KINDS_KEPT {
             self.0.clear();
         }
-        let shape = eviction.claimant.bid.needs.shape;
-        let is_usable = |node: &Node| {
-            node.is_ready && (node.soon.fits(shape) || (may_preempt && eviction.could_clear(node)))
-        };
-        let (nodes, as_of) = self.0.entry(Kind::of(eviction.claimant, may_preempt)).or_default();
+        let is_usable = |node: &Node| node.is_ready && will_do(node);
+        let (nodes, as_of) = self.0.entry(kind).or_default();
         match floor.changed_since(std::mem::replace(as_of, floor.revision())) {
             Some(changed) => changed.for_each(|name| match floor.node(name).is_some_and(is_usable) {
                 true => _ = nodes.insert(name.clone()),
@@ -58,6 +74,6 @@ impl UsableNodes {
                 *nodes = usable.map(|(name, _)| name.clone()).collect();
             }
         }
-        nodes.len()
+        nodes
     }
 }
