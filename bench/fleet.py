@@ -1,5 +1,6 @@
 """A Sunward fleet as `sunward init` writes it, with TLS and a NATS server for each site."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -17,18 +18,41 @@ REGION = """
 [[region]]
 name = "{name}"
 timezone = "UTC"
-cluster = [{{ name = "{name}-a", purchase = "owned", gpu_model = "H100", gpus_per_node = 8, nodes = {nodes} }}]
+store = "{store}"
+
+[[region.cluster]]
+name = "{name}-a"
+purchase = "owned"
+gpu_model = "H100"
+gpus_per_node = 8
+nodes = {nodes}
+direct_store = {direct}
+"""
+LINK = """
+[[link]]
+from = "{}"
+to = "{}"
+usd_per_gb = 0
+gbit_per_s = 10
+direct_store = {direct}
 """
 
 
 class Fleet:
     def __init__(
-        self, lab: Lab, regions: Sequence[str] = ("east",), nodes: int = 1, policy: str = ""
+        self,
+        lab: Lab,
+        regions: Sequence[str] = ("east",),
+        nodes: int = 1,
+        policy: str = "",
+        direct: bool = False,
     ) -> None:
         self.lab, self.regions, self.nodes = lab, regions, nodes
         self.pids: dict[str, int] = {}
-        self.client_file = lab.folder / "fleet/client.json"
-        topology = "".join(REGION.format(name=name, nodes=nodes) for name in regions)
+        self.client_file, self.store = lab.folder / "fleet/client.json", lab.folder / "store"
+        fields = {"store": self.store, "nodes": nodes, "direct": json.dumps(direct)}
+        topology = "".join(REGION.format(name=name, **fields) for name in regions)
+        topology += "".join(LINK.format(*ends, **fields) for ends in itertools.permutations(regions, 2))
         files = ["--topology", lab.write("t.toml", topology), "--policy", lab.write("p.toml", policy)]
         lab.run([SUNWARD, "init", "--out", "fleet", *map(str, files)])
         lab.environment["SUNWARD_CLIENT"] = str(self.client_file)

@@ -1,14 +1,22 @@
 """A job with a large checkpoint moves to another region, and back with nothing changed."""
 
 import os
+import statistics
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from bench import table
 from bench.fleet import Fleet
 from bench.lab import Lab, files_in
 
-MEGABYTES = 1000
+MEGABYTES, RUNS = 1000, 3
+
+
+class Move(NamedTuple):
+    pause: float
+    megabytes: float
+    seconds: float
 
 
 def chunks(store: Path) -> list[os.stat_result]:
@@ -24,25 +32,38 @@ def plain_copy_seconds(lab: Lab, store: Path) -> float:
     return time.monotonic() - began
 
 
-def run() -> None:
+def move(fleet: Fleet, job: str, target: str) -> Move:
+    os.sync()
+    fleet.ask("migrate", job, "--to", target)
+    stopped_at, resumed_at = fleet.lab.next_stamp(), fleet.lab.next_stamp()
+    written = [file for file in chunks(fleet.store / target) if file.st_mtime > stopped_at]
+    times = [file.st_mtime for file in written] or [0]
+    return Move(resumed_at - stopped_at, sum(file.st_size for file in written) / 1e6, max(times) - min(times))
+
+
+def there_and_back(direct: bool) -> list[float]:
     with Lab() as lab:
-        fleet = Fleet(lab, ["east", "west"], policy="planner.enabled = false")
+        fleet = Fleet(lab, ["east", "west"], policy="planner.enabled = false", direct=direct)
         fleet.start_nodes()
-        stores = {region: lab.folder / region / "store" for region in fleet.regions}
         script = f"""cd $SUNWARD_CHECKPOINT_DIR
             [ -e weights ] || {{ head -c {MEGABYTES}MB /dev/urandom >weights; sync; }}
             trap '{lab.stamp}; exit 0' TERM; {lab.stamp}; sleep inf & wait"""
         job = fleet.ask("submit", "--resumable", "--", "bash", "-c", script)
         lab.next_stamp()
+        there, back = move(fleet, job, "west"), move(fleet, job, "east")
+        plain_rate = MEGABYTES / plain_copy_seconds(lab, fleet.store / "east")
+        return [there.pause, there.megabytes / there.seconds, plain_rate, back.pause, back.megabytes]
 
-        table.heading(f"A migration with {MEGABYTES:,} MB", "", "Pause", "Written to the target's store")
-        for title, target in [("New content", "west"), ("Back, unchanged", "east")]:
-            os.sync()
-            fleet.ask("migrate", job, "--to", target)
-            stopped_at, resumed_at = lab.next_stamp(), lab.next_stamp()
-            written = [file for file in chunks(stores[target]) if file.st_mtime > stopped_at]
-            size, times = sum(file.st_size for file in written) / 1e6, [file.st_mtime for file in written]
-            rate = f" at {size / (max(times) - min(times)):.0f} MB/s" if size > 1 else ""
-            table.row(title, table.figure(resumed_at - stopped_at, "s"), table.figure(size, "MB") + rate)
-        rate = f"at {MEGABYTES / plain_copy_seconds(lab, stores['east']):.0f} MB/s"
-        table.row("`cp` of the store, and `sync`", "", rate)
+
+def run() -> None:
+    columns = {
+        "Pause": "s",
+        "Store to store": "MB/s",
+        "`cp` and `sync`": "MB/s",
+        "Pause, unchanged": "s",
+        "Moved, unchanged": "MB",
+    }
+    table.heading(f"A migration with {MEGABYTES:,} MB, median of {RUNS}", "", *columns)
+    for title, direct in [("With `direct_store`", True), ("Through NATS", False)]:
+        medians = map(statistics.median, zip(*(there_and_back(direct) for _ in range(RUNS)), strict=True))
+        table.row(title, *map(table.figure, medians, columns.values()))

@@ -32,7 +32,7 @@ def run(minutes: int) -> None:
         fleet = Fleet(lab, policy=POLICY)
         fleet.start_nodes()
         agents = ["global", "east region", "east nats", "east-a-0"]
-        folders = ["east/records", "east/store", "east/audit", "east-a-0"]
+        folders = ["east/records", "store", "east/audit", "east-a-0"]
         table.heading(
             "Five jobs a second, in MiB", "Minute", "Jobs", *agents, *(f"`{name}`" for name in folders)
         )

@@ -1,4 +1,4 @@
-//! What a region's store keeps and deletes, in a folder and in S3.
+//! What a region's store keeps and deletes, and who reaches it how, in a folder and in S3.
 
 use std::process::Command;
 
@@ -133,6 +133,11 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
     assert_eq!(fleet.wait(&id), 0);
     fleet.ok(&format!("fetch {id} --out fetched"));
     bash(&format!("cd {}; cmp big fetched/big", fleet.path("").display()));
+
+    let mut direct = Deployed::init(&with_direct_store("s3://jobs/direct"), NO_PLANNER);
+    direct.env = fleet.env.clone();
+    direct.start_all();
+    assert!(move_20_mb(&direct) < 5_000_000);
 }
 
 /// It does not sync what it has acknowledged unless it is given time.
@@ -140,4 +145,64 @@ fn kill_gently(fleet: &mut Deployed, name: &str) {
     nix::sys::signal::kill(fleet.pid(name), nix::sys::signal::SIGTERM).unwrap();
     eventually("it to stop", || (!is_alive(&fleet.pid(name).to_string())).then_some(()));
     fleet.kill(name);
+}
+
+/// Tokyo and Oslo keep their files in `store`, which their nodes and each other may open.
+fn with_direct_store(store: &str) -> String {
+    let link = |from, to| {
+        format!(
+            "[[link]]\nfrom = '{from}'\nto = '{to}'\nusd_per_gb = 0\ngbit_per_s = 1\ndirect_store = true\n"
+        )
+    };
+    let oslo = format!("{TOKYO}{ONE_NODE}").replace("tokyo", "oslo");
+    format!("{TOKYO}{ONE_NODE}{oslo}{}{}", link("tokyo", "oslo"), link("oslo", "tokyo"))
+        .replace("timezone", &format!("store = '{store}'\ntimezone"))
+        .replace("purchase", "direct_store = true\npurchase")
+}
+
+/// Returns how many bytes the fleet's NATS servers wrote meanwhile.
+fn move_20_mb(fleet: &Deployed) -> u64 {
+    let written = || -> u64 {
+        let of = |server| bash(&format!("awk '/wchar/ {{ print $2 }}' /proc/{}/io", fleet.pid(server)));
+        ["nats-hub", "nats-tokyo", "nats-oslo"]
+            .map(|server| of(server).trim().parse::<u64>().unwrap())
+            .iter()
+            .sum()
+    };
+    let before = written();
+    let id = fleet.submit(
+        "--resumable",
+        "cd $SUNWARD_CHECKPOINT_DIR; [ $SUNWARD_ATTEMPT = 1 ] || exec cmp state $TEST/original
+        head -c 20M /dev/urandom | tee state > $TEST/original; trap 'exit 0' TERM; echo ready; sleep 600 & wait",
+    );
+    fleet.await_log(&id, "ready");
+    fleet.ok(&format!("migrate {id} --to oslo"));
+    assert_eq!(fleet.wait(&id), 0);
+    written() - before
+}
+
+#[test]
+fn a_checkpoint_goes_past_nats_where_the_store_can_be_reached() {
+    let shared = tempfile::tempdir().unwrap();
+    let fleet = Deployed::started(&with_direct_store(shared.path().to_str().unwrap()), NO_PLANNER);
+
+    assert!(move_20_mb(&fleet) < 5_000_000);
+}
+
+#[test]
+fn a_checkpoint_is_relayed_where_the_store_is_not_the_one_that_its_region_sees() {
+    // To each process, this path is a folder within the one that it runs in.
+    let mut fleet = Deployed::init(&with_direct_store("/proc/self/cwd/shared"), NO_PLANNER);
+    std::fs::create_dir_all(fleet.path("elsewhere/shared/tokyo")).unwrap();
+    for (region, node) in [("tokyo", "tokyo-a-0"), ("oslo", "oslo-a-0")] {
+        let mut agent =
+            fleet.command(&format!("node --site ../fleet/sites/{region}/nodes/{node} --dir ../state/{node}"));
+        agent.current_dir(fleet.path("elsewhere"));
+        fleet.spawn(node, &mut agent);
+    }
+    fleet.start_all();
+
+    assert!(move_20_mb(&fleet) > 40_000_000, "from one node, and to the other");
+    assert!(fleet.log("tokyo-a-0").contains("the region does not see what is written there"));
+    assert!(fleet.log("oslo-a-0").contains("cannot be used directly"));
 }

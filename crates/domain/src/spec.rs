@@ -93,7 +93,7 @@ pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub priority: i16,
     #[serde(skip_serializing_if = "is_default")]
-    pub array: Option<Array>,
+    pub array: Option<Box<Array>>,
     /// Jobs that must end first, each in the way that it names.
     #[serde(skip_serializing_if = "is_default")]
     pub after: Vec<Dependency>,
@@ -139,7 +139,7 @@ pub struct JobSpec {
     pub workdir: Option<PathBuf>,
     /// An uploaded working directory.
     #[serde(skip_serializing_if = "is_default")]
-    pub inputs: Option<FileSet>,
+    pub inputs: Option<Box<FileSet>>,
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -149,6 +149,10 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl JobSpec {
     pub const MAX_BYTES: usize = 64 << 10;
     const MAX_GRACE: Duration = Duration::hours(1);
+
+    pub fn inputs(&self) -> Option<FileSet> {
+        self.inputs.as_deref().copied()
+    }
 
     /// The checks that hold once flags and file have been merged, which a file alone need not pass.
     pub fn check_complete(&self) -> Result<(), Invalid> {

@@ -173,7 +173,7 @@ impl Container {
         ]
         .concat();
         options.push(format!("--label=sunward.job={}", run.attempt.job));
-        options.extend(run.spec.inputs.map(|_| format!("--workdir={}", folder.work().display())));
+        options.extend(run.spec.inputs().map(|_| format!("--workdir={}", folder.work().display())));
         let (ours, sunward) = own_files(sunward)?;
         fchown(File::create(folder.inner_exit())?, user.map(|user| user.uid), user.map(|user| user.gid))?;
         // Each by itself, so that the job can put nothing else in their place.

@@ -43,6 +43,10 @@ pub trait Store {
     async fn put(&self, chunk: Bytes) -> Result<(), Error>;
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error>;
+
+    async fn get_verified(&self, digest: Digest) -> Result<Bytes, Error> {
+        verified(self.get(digest).await?, digest)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,8 +76,7 @@ pub fn digest(chunk: &[u8]) -> Digest {
     Digest(blake3::hash(chunk).into())
 }
 
-async fn get_verified(store: &impl Store, wanted: Digest) -> Result<Bytes, Error> {
-    let chunk = store.get(wanted).await?;
+pub fn verified(chunk: Bytes, wanted: Digest) -> Result<Bytes, Error> {
     if digest(&chunk) == wanted { Ok(chunk) } else { Err(Error::Damaged(wanted)) }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::document::Version;
 use sunward_domain::{Digest, FileSet};
 
-use crate::{CHUNK_BYTES, Error, Store, digest, get_verified};
+use crate::{CHUNK_BYTES, Error, Store, digest};
 
 /// 128 MiB of manifest, which is about 700,000 files.
 const MAX_MANIFEST_CHUNKS: usize = 256;
@@ -59,11 +59,11 @@ impl Manifest {
     pub async fn load(store: &impl Store, files: FileSet) -> Result<(Self, Vec<Digest>), Error> {
         let bad = |error: serde_json::Error| Error::BadManifest(error.to_string());
         let Root { manifest: mut own_chunks, .. } =
-            serde_json::from_slice(&get_verified(store, files.root).await?).map_err(bad)?;
+            serde_json::from_slice(&store.get_verified(files.root).await?).map_err(bad)?;
         check_size(own_chunks.len())?;
         let mut json = Vec::new();
         for chunk in &own_chunks {
-            json.extend_from_slice(&get_verified(store, *chunk).await?);
+            json.extend_from_slice(&store.get_verified(*chunk).await?);
         }
         let manifest: Self = serde_json::from_slice(&json).map_err(bad)?;
         manifest.check()?;

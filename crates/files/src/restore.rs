@@ -11,7 +11,7 @@ use sunward_domain::FileSet;
 use tokio::io::AsyncWriteExt;
 
 use crate::manifest::{Content, Entry, Manifest};
-use crate::{Error, Store, WINDOW, get_verified};
+use crate::{Error, Store, WINDOW};
 
 /// Writes `files`, or only what its top folder `within` holds, into `folder`. Nothing that exists is
 /// ever overwritten or followed. Returns how many entries it wrote.
@@ -26,7 +26,7 @@ pub async fn restore(
     let entries: Vec<_> =
         manifest.0.iter().filter_map(|(path, entry)| Some((path.strip_prefix(&prefix)?, entry))).collect();
     let digests = entries.iter().filter_map(|(_, entry)| entry.content()).flat_map(|content| &content.chunks);
-    let mut chunks = stream::iter(digests).map(|digest| get_verified(store, *digest)).buffered(WINDOW);
+    let mut chunks = stream::iter(digests).map(|digest| store.get_verified(*digest)).buffered(WINDOW);
     tokio::fs::create_dir_all(folder).await.map_err(Error::at(folder))?;
     for (path, entry) in &entries {
         let path = folder.join(path);

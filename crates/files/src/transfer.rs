@@ -6,16 +6,19 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sunward_domain::{Digest, FileSet};
 
 use crate::manifest::Manifest;
-use crate::{DIGESTS_PER_QUERY, Error, Store, WINDOW, get_verified};
+use crate::{DIGESTS_PER_QUERY, Error, Store, WINDOW};
+
+/// A window's worth is being read while another is written.
+const COPIES_AT_ONCE: usize = 2 * WINDOW;
 
 /// Sends the chunks that `to` lacks. Called again after a failure, it goes on where it left off.
 pub async fn copy(from: &impl Store, to: &impl Store, files: FileSet) -> Result<(), Error> {
     let (manifest, own_chunks) = Manifest::load(from, files).await?;
-    let send = async |digest| to.put(get_verified(from, digest).await?).await;
+    let send = async |digest| to.put(from.get_verified(digest).await?).await;
     for batch in distinct_chunks(&manifest).chunks(DIGESTS_PER_QUERY).chain(own_chunks.chunks(1)) {
         stream::iter(to.missing(batch).await?)
             .map(&send)
-            .buffer_unordered(WINDOW)
+            .buffer_unordered(COPIES_AT_ONCE)
             .try_collect::<()>()
             .await?;
     }
@@ -36,7 +39,7 @@ pub async fn verify(store: &impl Store, files: FileSet) -> Result<(), Error> {
 /// As [`verify`], and also reads each chunk and checks it against its name.
 pub async fn read_through(store: &impl Store, files: FileSet) -> Result<(), Error> {
     let (manifest, _) = Manifest::load(store, files).await?;
-    let read = async |digest| get_verified(store, digest).await.map(drop);
+    let read = async |digest| store.get_verified(digest).await.map(drop);
     stream::iter(distinct_chunks(&manifest)).map(read).buffer_unordered(WINDOW).try_collect().await
 }
 

@@ -1,8 +1,6 @@
 //! Calls between agents over NATS: chunks, logs, settings, secrets and users' forwarded requests.
 //! NATS is thus the only port that a site must open.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,9 +12,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::api::{ApiError, Caller, ErrorCode, Verb};
 use sunward_domain::wire::Address;
 use sunward_domain::{AttemptId, ClusterName, Digest, JobId, Owner, RegionName, TeamName};
-use sunward_files::Store;
 
-use crate::window::Window;
 use crate::{bus, subjects};
 
 const CALL_HEADER: &str = "Sunward-Call";
@@ -93,13 +89,11 @@ pub(crate) struct LogId {
 pub(crate) struct Relay {
     pub nats: async_nats::Client,
     from: Address,
-    /// For each region that chunks are exchanged with.
-    windows: Rc<RefCell<HashMap<RegionName, Rc<Window>>>>,
 }
 
 impl Relay {
     pub fn new(nats: async_nats::Client, from: Address) -> Self {
-        Self { nats, from, windows: Rc::default() }
+        Self { nats, from }
     }
 
     pub async fn call(&self, region: &RegionName, call: &Call, body: Bytes) -> Result<Bytes, ApiError> {
@@ -166,17 +160,6 @@ impl Relay {
         });
         self.nats.publish_with_headers(reply_to, headers, reply).await.ok()
     }
-
-    pub fn store(&self, region: &RegionName, team: &TeamName) -> RemoteStore {
-        let window = self.windows.borrow_mut().entry(region.clone()).or_default().clone();
-        RemoteStore {
-            relay: self.clone(),
-            region: region.clone(),
-            team: team.clone(),
-            window,
-            bytes_read: Cell::new(0),
-        }
-    }
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> Bytes {
@@ -188,67 +171,4 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, ApiError>
     let brief =
         |problem: String| ErrorCode::InvalidRequest.because(problem.chars().take(1000).collect::<String>());
     sunward_domain::document::from_json(json).map_err(|problem| brief(problem.to_string()))
-}
-
-/// One team's chunks in a region's store, seen from afar. Each call waits out an outage, so a transfer
-/// goes on from the chunk at which it was cut.
-pub(crate) struct RemoteStore {
-    relay: Relay,
-    region: RegionName,
-    team: TeamName,
-    window: Rc<Window>,
-    bytes_read: Cell<u64>,
-}
-
-pub(crate) fn unavailable(error: ApiError) -> sunward_files::Error {
-    sunward_files::Error::Unavailable(error.message)
-}
-
-impl RemoteStore {
-    pub fn bytes_read(&self) -> u64 {
-        self.bytes_read.get()
-    }
-
-    async fn call(&self, call: Call, body: Bytes) -> Result<Bytes, sunward_files::Error> {
-        let explain = |error: ApiError| match (error.code, &call) {
-            (ErrorCode::NotFound, Call::Get { digest, .. }) => sunward_files::Error::Missing(*digest),
-            _ => unavailable(error),
-        };
-        let once = async || {
-            self.window.pass(self.relay.call(&self.region, &call, body.clone())).await.map_err(explain)
-        };
-        through_outages(once)
-            .await
-            .inspect(|reply| self.bytes_read.update(|bytes| bytes + reply.len() as u64))
-    }
-}
-
-impl Store for RemoteStore {
-    async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, sunward_files::Error> {
-        from_json(&self.call(Call::Missing { team: self.team.clone() }, to_json(&digests)).await?)
-            .map_err(unavailable)
-    }
-
-    async fn put(&self, chunk: Bytes) -> Result<(), sunward_files::Error> {
-        self.call(Call::Put { team: self.team.clone() }, chunk).await.map(drop)
-    }
-
-    async fn get(&self, digest: Digest) -> Result<Bytes, sunward_files::Error> {
-        self.call(Call::Get { team: self.team.clone(), digest }, Bytes::new()).await
-    }
-}
-
-/// Tries until the store answers, however long that takes.
-pub(crate) async fn through_outages<T>(
-    mut attempt: impl AsyncFnMut() -> Result<T, sunward_files::Error>,
-) -> Result<T, sunward_files::Error> {
-    let mut pause = Duration::from_millis(50);
-    loop {
-        match attempt().await {
-            Err(sunward_files::Error::Unavailable(why)) => tracing::debug!("will try again: {why}"),
-            result => return result,
-        }
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(Duration::from_secs(2));
-    }
 }

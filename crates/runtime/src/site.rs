@@ -61,6 +61,7 @@ impl AgentFile {
     }
 }
 
+#[derive(Clone)]
 pub struct Site {
     pub folder: PathBuf,
     pub agent: AgentFile,
@@ -97,6 +98,15 @@ impl Site {
             policy: Arc::new(policy),
             policy_text,
         })
+    }
+
+    /// Emulated regions keep their files beside their records, and touch no store that the topology names.
+    pub(crate) fn as_run(&self, is_emulated: bool) -> Self {
+        let mut site = self.clone();
+        if is_emulated {
+            Arc::make_mut(&mut site.topology).regions.iter_mut().for_each(|region| region.store = None);
+        }
+        site
     }
 
     /// The folder with which a rented cluster's nodes are started.

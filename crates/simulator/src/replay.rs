@@ -168,7 +168,7 @@ fn spec_of(job: &JobRow, index: u64) -> JobSpec {
         deadline: job.deadline.map(|deadline| Deadline::At(deadline.max(job.submit))),
         resumable: job.class != Class::Development,
         residency: job.residency.clone(),
-        inputs: (job.data_bytes > 0).then_some(FileSet { root: Digest(root), bytes: job.data_bytes }),
+        inputs: (job.data_bytes > 0).then(|| FileSet { root: Digest(root), bytes: job.data_bytes }.into()),
         ..JobSpec::default()
     }
 }

@@ -127,6 +127,9 @@ pub struct Cluster {
     /// The only folders of its nodes that containers can have.
     #[serde(default)]
     pub mounts: BTreeMap<MountName, Mount>,
+    /// Its nodes read and write the region's `store` themselves, instead of through NATS.
+    #[serde(default)]
+    pub direct_store: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -169,7 +172,16 @@ impl Region {
         for name in self.clusters.iter().flat_map(|cluster| cluster.node_names.iter().flatten()) {
             ensure(names.insert(name), &field("node_names"), format!("has {name} twice; rename one"))?;
         }
-        self.clusters.iter().try_for_each(|cluster| cluster.check_hosting(self))
+        self.clusters.iter().try_for_each(|cluster| {
+            self.check_direct(cluster.direct_store, &format!("cluster {}: direct_store", cluster.name))?;
+            cluster.check_hosting(self)
+        })
+    }
+
+    fn check_direct(&self, is_direct: bool, field: &str) -> Result<(), Invalid> {
+        let mend =
+            format!("needs a bucket or a shared folder; give region {} a `store`, or remove it", self.name);
+        ensure(!is_direct || self.store.is_some(), field, mend)
     }
 }
 
@@ -273,6 +285,9 @@ pub struct Link {
     pub gbit_per_s: f64,
     /// A round trip. Without it, no job with a `max_latency` goes this way.
     pub latency: Option<Duration>,
+    /// `to` reads the `store` of `from` itself, instead of through NATS.
+    #[serde(default)]
+    pub direct_store: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -318,6 +333,11 @@ impl Topology {
         self.links.iter().find(|link| link.from == *from && link.to == *to)
     }
 
+    /// The store of `from`, if `to` may read it itself.
+    pub fn direct_store(&self, from: &RegionName, to: &RegionName) -> Option<&str> {
+        self.link(from, to).filter(|link| link.direct_store).and(self.region(from)?.store.as_deref())
+    }
+
     pub fn transfer(&self, from: &RegionName, to: &RegionName, bytes: u64) -> Transfer {
         if bytes == 0 || from == to {
             return Transfer::default();
@@ -343,6 +363,8 @@ impl Topology {
         let is_first = self.link(&link.from, &link.to).is_some_and(|first| std::ptr::eq(first, link));
         ensure(is_first, &field("to"), "is given twice; keep one")?;
         check_latency(link.latency, &field("latency"))?;
+        self.region(&link.from)
+            .map_or(Ok(()), |from| from.check_direct(link.direct_store, &field("direct_store")))?;
         ensure(is_price(link.usd_per_gb), &field("usd_per_gb"), "must be zero or more")?;
         ensure((1e-3..=1e6).contains(&link.gbit_per_s), &field("gbit_per_s"), "must be from 0.001 to 1000000")
     }
@@ -472,6 +494,7 @@ mod tests {
         for (fields, complaint) in [
             ("host = 'nats.example.net:4222'".into(), "with no port"),
             ("store = 's3://key:secret@bucket'".into(), "with no login"),
+            (format!("{owned}direct_store = true"), "a `store`, or remove it"),
             ("accounts = { Research = 'svc' }".into(), "in lower case"),
             ("[hub]\nhosts = ['a', 'b']".into(), "one server, or three"),
             (

@@ -21,6 +21,9 @@ pub struct NodeSettings {
     pub heartbeat: Duration,
     pub checkpoint_every: Duration,
     pub log_limit: Bytes,
+    /// The region's `store`, if the node may open it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub direct_store: Option<String>,
 }
 
 impl NodeSettings {
@@ -38,6 +41,7 @@ impl NodeSettings {
             heartbeat: policy.timing.heartbeat,
             checkpoint_every: policy.jobs.checkpoint_every,
             log_limit: policy.jobs.log_limit,
+            direct_store: region.store.clone().filter(|_| cluster.direct_store),
         }
     }
 

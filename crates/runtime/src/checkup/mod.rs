@@ -8,8 +8,10 @@ use std::fmt::Display;
 use std::path::Path;
 
 use serde::Serialize;
-use sunward_domain::{Duration, Timestamp};
+use sunward_domain::{Duration, RegionName, Timestamp};
 
+use crate::objects::Place;
+use crate::shortcut::Shortcut;
 use crate::subjects::Permissions;
 use crate::{AgentFile, Error, Role, Site, wall_clock};
 
@@ -96,4 +98,16 @@ pub async fn check_agent(
         }
     }
     Ok(nats)
+}
+
+async fn check_direct_store(findings: &mut Findings, region: &RegionName, store: &str) {
+    let place = Place::of(region, store);
+    match Shortcut::to(place.clone()).probe().await {
+        Ok(()) => findings.ok("direct store", format!("{place} can be reached")),
+        Err(problem) => findings.warn(
+            "direct store",
+            format!("{place}: {:.400}; files go through NATS instead", problem.to_string()),
+            "mount it, or put a bucket's credentials in this folder's file `environment`, or remove `direct_store`",
+        ),
+    }
 }

@@ -49,6 +49,9 @@ pub(super) async fn check(
             format!("mount it, or correct `mounts.{name}`"),
         );
     }
+    if let Some(store) = settings.as_ref().and_then(|settings| settings.direct_store.as_ref()) {
+        super::check_direct_store(findings, region, store).await;
+    }
     check_isolation(findings);
     let wanted = settings.map_or(Engine::Auto, |settings| settings.containers);
     match ContainerEngine::find(wanted).and_then(|engine| engine.run(&["info"])) {

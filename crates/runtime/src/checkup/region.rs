@@ -5,7 +5,7 @@ use std::path::Path;
 use sunward_domain::wire::Address;
 
 use super::login::{ping, relay_as};
-use super::{Findings, LOCAL_PROVIDER};
+use super::{Findings, LOCAL_PROVIDER, check_direct_store};
 use crate::provider::Remote;
 use crate::region::RegionStore;
 use crate::site::read_secret;
@@ -35,15 +35,20 @@ pub(super) async fn check(
         (Some(place), _) if place.starts_with('/') && !Path::new(place).join(spec.name.as_str()).exists() => {
             Some((place.clone(), Err(Error::Config("the region has not made its folder there".into()))))
         }
-        (Some(place), _) => Some((place.clone(), RegionStore::open(spec, Path::new(""), false))),
+        (Some(place), _) => Some((place.clone(), RegionStore::open(spec, Path::new("")))),
         (None, state) => state
             .filter(|state| state.join("store").exists())
-            .map(|state| (state.join("store").display().to_string(), RegionStore::open(spec, state, false))),
+            .map(|state| (state.join("store").display().to_string(), RegionStore::open(spec, state))),
     };
     if let Some((place, store)) = store {
         match async { store.map_err(|error| error.to_string())?.probe().await.map_err(|error| error.to_string()) }.await {
             Ok(()) => findings.ok("store", format!("{place} can be written, read, listed and cleared")),
             Err(problem) => findings.fault("store", format!("{place}: {problem:.400}"), "see that it exists and has room, and that a bucket's credentials are in the site's file `environment`"),
+        }
+    }
+    for peer in &site.topology.regions {
+        if let Some(store) = site.topology.direct_store(&peer.name, &spec.name) {
+            check_direct_store(findings, &peer.name, store).await;
         }
     }
     for name in

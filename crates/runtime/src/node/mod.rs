@@ -32,6 +32,7 @@ use self::rank::Rank;
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
 use crate::relay::{Call, Relay, from_json, to_json};
+use crate::remote_store::RemoteStores;
 use crate::{AgentFile, Error, Role, claim_folder};
 
 pub use self::folder::NodeFolder;
@@ -70,6 +71,7 @@ struct Host {
     cgroups: Option<Cgroups>,
     settings: watch::Receiver<Arc<NodeSettings>>,
     relay: Relay,
+    stores: RemoteStores,
     clock: Clock,
     mailbox: Mailbox<Event>,
 }
@@ -125,6 +127,7 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
             devices,
             cgroups,
             settings,
+            stores: RemoteStores::new(relay.clone()),
             relay,
             clock,
             mailbox,

@@ -21,7 +21,8 @@ use super::Host;
 use super::launch::Prepared;
 use super::shipper::Shipper;
 use super::visits::Visits;
-use crate::relay::{LogId, RemoteStore, through_outages};
+use crate::relay::LogId;
+use crate::remote_store::{RemoteStore, through_outages};
 
 /// How soon a checkpoint request, or the end of an adopted job, is noticed.
 const WATCH_EVERY: Duration = Duration::from_millis(50);
@@ -48,7 +49,7 @@ impl Rank {
     pub fn new(host: Rc<Host>, order: &RankOrder) -> Self {
         let (attempt, team) = (order.run.attempt.clone(), order.run.owner.team.clone());
         let folder = host.folder.attempt(&attempt);
-        let store = host.relay.store(&host.region, &team);
+        let store = host.stores.of(&host.region, &team, host.settings.borrow().direct_store.as_deref());
         let shipper = Shipper {
             file: folder.log(),
             log: LogId { team, attempt: attempt.clone() },
@@ -130,7 +131,7 @@ impl Rank {
             return unprepared(&error, false);
         }
         for (files, folder, is_checkpoint) in [
-            (order.run.spec.inputs, self.folder.work(), false),
+            (order.run.spec.inputs(), self.folder.work(), false),
             (order.run.resume, self.folder.files(), true),
         ] {
             let Some(files) = files else { continue };

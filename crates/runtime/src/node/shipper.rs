@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use sunward_domain::RegionName;
 use sunward_files::Error;
 
-use crate::relay::{Call, LogId, Relay, unavailable};
+use crate::relay::{Call, LogId, Relay};
+use crate::remote_store::unavailable;
 
 /// A log is stored in pages of this size, of which only the last ever changes.
 pub(crate) const LOG_PAGE_BYTES: u64 = 64 << 10;

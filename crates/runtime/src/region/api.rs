@@ -332,7 +332,7 @@ impl Api {
         {
             return Err(ErrorCode::NotFound.because(format!("`after`: {error}")));
         }
-        let Some(inputs) = request.job.inputs else { return Ok(request) };
+        let Some(inputs) = request.job.inputs() else { return Ok(request) };
         let _turn = self.manifests.acquire().await;
         match sunward_files::verify(&self.store.of(team_of(caller)?), inputs).await {
             Ok(()) => Ok(request),

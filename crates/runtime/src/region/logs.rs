@@ -171,7 +171,7 @@ mod tests {
     #[tokio::test]
     async fn no_character_is_split_between_pages_or_reads() {
         let folder = tempfile::tempdir().unwrap();
-        let store = RegionStore::in_folder(folder.path()).unwrap();
+        let store = RegionStore::at(&crate::objects::Place::Folder(folder.path().into())).unwrap();
         let log = LogId {
             team: "t".parse().unwrap(),
             attempt: AttemptId { job: "r-1".parse().unwrap(), number: 1, placed_at: Default::default() },

@@ -62,6 +62,7 @@ pub struct RegionOptions {
 
 /// Runs until the process is ended. Call it inside an actix system.
 pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallible, Error> {
+    let site = &site.as_run(options.is_emulated);
     let (spec, state) =
         (site.region()?, std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(Site::CARBON));
@@ -83,7 +84,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
             lease.cluster
         );
     }
-    let store = RegionStore::open(spec, &state, options.is_emulated)?;
+    let store = RegionStore::open(spec, &state)?;
     if stored.counters.session == 0 {
         refuse_if_backed_up(&store, &state).await?;
     }
@@ -102,7 +103,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
             mailbox,
             replies.clone(),
             store.clone(),
-            relay.clone(),
+            (relay.clone(), site.topology.clone(), spec.name.clone()),
             clock,
             state.clone(),
             forecaster,

@@ -3,22 +3,17 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::gcp::GoogleCloudStorageBuilder;
-use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::prefix::PrefixStore;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
-use sunward_domain::{Digest, FileSet, JobId, RegionName, TeamName, topology};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+use sunward_domain::{Digest, FileSet, JobId, TeamName, topology};
 use sunward_files::{Error, Store};
 use tokio::sync::Mutex;
 
 use super::shelves::Shelves;
+use crate::objects::{Place, chunk_path};
 use crate::relay::LogId;
 
 const LOOKUPS_AT_ONCE: usize = 32;
@@ -28,7 +23,7 @@ const DELETIONS_AT_ONCE: usize = 250;
 pub(crate) struct RegionStore {
     objects: Arc<dyn ObjectStore>,
     /// What the last sweep found no use for, and nobody has asked about since. The next one deletes it.
-    /// Only this process writes to the store, and a restart merely spares everything once more.
+    /// Whoever else writes to the store asks here afterwards. A restart merely spares everything once more.
     condemned: Arc<Mutex<HashSet<u64>>>,
 }
 
@@ -73,63 +68,24 @@ impl Marks {
 }
 
 impl RegionStore {
-    fn new(objects: impl ObjectStore) -> Self {
-        Self { objects: Arc::new(objects), condemned: Arc::default() }
+    pub fn open(region: &topology::Region, state: &std::path::Path) -> Result<Self, crate::Error> {
+        let store = region.store.as_ref();
+        Self::at(
+            &store.map_or_else(|| Place::Folder(state.join("store")), |store| Place::of(&region.name, store)),
+        )
     }
 
-    /// An emulated region keeps its files beside its record, whatever its topology says.
-    pub fn open(
-        region: &topology::Region,
-        state: &std::path::Path,
-        is_emulated: bool,
-    ) -> Result<Self, crate::Error> {
-        match region.store.as_ref().filter(|_| !is_emulated) {
-            Some(folder) if folder.starts_with('/') => {
-                Self::in_folder(&std::path::Path::new(folder).join(region.name.as_str()))
-            }
-            Some(url) => Self::in_bucket(url, &region.name),
-            None => Self::in_folder(&state.join("store")),
+    pub(super) fn at(place: &Place) -> Result<Self, crate::Error> {
+        if let Place::Folder(folder) = place {
+            sunward_executor::make_private_folder(folder).map_err(crate::Error::at(folder))?;
         }
+        let objects =
+            place.open().map_err(|error| crate::Error::Config(format!("the store {place}: {error}")))?;
+        Ok(Self { objects, condemned: Arc::default() })
     }
 
     pub(super) fn shelves(&self) -> Shelves {
         Shelves(self.objects.clone())
-    }
-
-    pub(super) fn in_folder(folder: &std::path::Path) -> Result<Self, crate::Error> {
-        sunward_executor::make_private_folder(folder).map_err(crate::Error::at(folder))?;
-        let local = LocalFileSystem::new_with_prefix(folder).map_err(crate::Error::at(folder))?;
-        Ok(Self::new(local.with_fsync(true).with_automatic_cleanup(true)))
-    }
-
-    /// Under the region's name, so that regions can share a bucket. Credentials come from the environment.
-    fn in_bucket(url: &str, region: &RegionName) -> Result<Self, crate::Error> {
-        sunward_client::install_tls();
-        let (scheme, place) = url.split_once("://").unwrap_or_default();
-        let (bucket, path) = place.split_once('/').unwrap_or((place, ""));
-        // Our callers try again themselves, and have their own timeouts.
-        let retry =
-            RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
-        let objects: object_store::Result<Box<dyn ObjectStore>> = match scheme {
-            "s3" => AmazonS3Builder::from_env()
-                .with_bucket_name(bucket)
-                .with_retry(retry)
-                .build()
-                .map(|store| Box::new(store) as _),
-            "gs" => GoogleCloudStorageBuilder::from_env()
-                .with_bucket_name(bucket)
-                .with_retry(retry)
-                .build()
-                .map(|store| Box::new(store) as _),
-            _ => MicrosoftAzureBuilder::from_env()
-                .with_container_name(bucket)
-                .with_retry(retry)
-                .build()
-                .map(|store| Box::new(store) as _),
-        };
-        let objects =
-            objects.map_err(|error| crate::Error::Config(format!("`region {region}: store`: {error}")))?;
-        Ok(Self::new(PrefixStore::new(objects, format!("{path}/{region}"))))
     }
 
     /// Does once all that the region will do, where no sweep looks.
@@ -206,10 +162,6 @@ impl RegionStore {
     }
 }
 
-fn chunk_path(team: &TeamName, digest: Digest) -> Path {
-    format!("v1/{team}/chunks/{:02x}/{digest}", digest.0[0]).into()
-}
-
 fn log_path(LogId { team, attempt }: &LogId, rank: u16, page: u64) -> Path {
     format!("v1/{team}/logs/{}/{}-{}/{rank}-{page}", attempt.job, attempt.number, attempt.placed_at.millis())
         .into()
@@ -269,7 +221,7 @@ mod tests {
     async fn a_damaged_chunk_is_asked_for_again_once_it_has_been_read() {
         let folder = tempfile::tempdir().unwrap();
         let (team, digest) = ("t".parse().unwrap(), sunward_files::digest(b"weights"));
-        let store = RegionStore::in_folder(folder.path()).unwrap().of(&team);
+        let store = RegionStore::at(&Place::Folder(folder.path().into())).unwrap().of(&team);
         store.put("weights".into()).await.unwrap();
         std::fs::write(folder.path().join(chunk_path(&team, digest).as_ref()), "weighs").unwrap();
 
@@ -281,7 +233,8 @@ mod tests {
     #[tokio::test]
     async fn a_chunk_goes_only_if_two_sweeps_find_no_use_for_it_and_nobody_asks_between_them() {
         let folder = tempfile::tempdir().unwrap();
-        let (store, team) = (RegionStore::in_folder(folder.path()).unwrap(), "t".parse().unwrap());
+        let (store, team) =
+            (RegionStore::at(&Place::Folder(folder.path().into())).unwrap(), "t".parse().unwrap());
         let chunks = ["kept", "asked about", "unused", "new"].map(Bytes::from);
         let digests = chunks.clone().map(|chunk| sunward_files::digest(&chunk));
         let (own, mut marks) = (store.of(&team), Marks::default());

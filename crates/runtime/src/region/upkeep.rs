@@ -59,6 +59,7 @@ pub struct Restored {
 
 impl Premises {
     pub fn of(site: &Site, state: &Path, is_emulated: bool) -> Result<Self, Error> {
+        let site = site.as_run(is_emulated);
         let (spec, state) = (site.region()?, std::path::absolute(state).map_err(Error::at(state))?);
         let unusable = |advice: &str| Err(Error::Config(format!("{}: {advice}", state.display())));
         match state.metadata() {
@@ -74,7 +75,7 @@ impl Premises {
             }
             Ok(_) => {}
         }
-        let store = RegionStore::open(spec, &state, is_emulated)?;
+        let store = RegionStore::open(spec, &state)?;
         Ok(Self { region: spec.name.clone(), state, store })
     }
 
@@ -119,7 +120,7 @@ impl Premises {
         let (jobs, mut verdicts) = (stored.jobs.values().map(|record| &record.job), BTreeMap::new());
         for job in jobs.clone().filter(|job| job.progress.ending.is_none()) {
             let inputs =
-                job.spec.inputs.filter(|_| [&job.id.home, &job.progress.holder].contains(&&self.region));
+                job.spec.inputs().filter(|_| [&job.id.home, &job.progress.holder].contains(&&self.region));
             let held = |checkpoint: Option<sunward_domain::Checkpoint>| {
                 Some(checkpoint?.files).filter(|_| job.progress.holder == self.region)
             };

@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use sunward_domain::JobId;
 use sunward_domain::api::ApiError;
 use sunward_domain::demand::{ForecastRequest, Notice};
+use sunward_domain::{JobId, RegionName, Topology};
 use sunward_forecast::Forecaster;
 use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Task};
 use tokio::sync::oneshot;
@@ -18,7 +18,8 @@ use tokio::task::JoinHandle;
 use super::prefetch;
 use super::store::RegionStore;
 use crate::driver::{Clock, Mailbox};
-use crate::relay::{Relay, through_outages};
+use crate::relay::Relay;
+use crate::remote_store::{RemoteStores, through_outages};
 
 const TELL_PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -56,7 +57,9 @@ pub(super) struct Worker {
     mailbox: Mailbox<Event>,
     replies: Replies,
     store: RegionStore,
-    relay: Relay,
+    peers: Rc<RemoteStores>,
+    topology: Arc<Topology>,
+    region: RegionName,
     clock: Clock,
     state: PathBuf,
     forecasts: mpsc::Sender<ForecastRequest>,
@@ -68,15 +71,26 @@ impl Worker {
         mailbox: Mailbox<Event>,
         replies: Replies,
         store: RegionStore,
-        relay: Relay,
+        (relay, topology, region): (Relay, Arc<Topology>, RegionName),
         clock: Clock,
         state: PathBuf,
         forecaster: Forecaster,
     ) -> Self {
         let (forecasts, requests) = mpsc::channel();
-        let region = mailbox.clone();
-        std::thread::spawn(move || forecast(forecaster, &requests, &region));
-        Self { mailbox, replies, store, relay, clock, state, forecasts, copies: Rc::default() }
+        let (machine, peers) = (mailbox.clone(), RemoteStores::new(relay).into());
+        std::thread::spawn(move || forecast(forecaster, &requests, &machine));
+        Self {
+            mailbox,
+            replies,
+            store,
+            peers,
+            topology,
+            region,
+            clock,
+            state,
+            forecasts,
+            copies: Rc::default(),
+        }
     }
 
     pub fn start(&self, task: Task) {
@@ -115,7 +129,8 @@ impl Worker {
     }
 
     async fn copy(self, CopyFiles { job, team, from, files, patience }: CopyFiles) {
-        let (source, target) = (self.relay.store(&from, &team), self.store.of(&team));
+        let source = self.peers.of(&from, &team, self.topology.direct_store(&from, &self.region));
+        let target = self.store.of(&team);
         let copying = through_outages(async || {
             sunward_files::copy(&source, &target, files).await?;
             // The first chunks of a very slow copy may have been collected by now.

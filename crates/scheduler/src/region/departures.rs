@@ -74,7 +74,7 @@ impl Region {
             bid: bid.into(),
             is_running: job.progress.live().is_some(),
             hold_room: (cluster.is_some() && !can_queue) || job.progress.live().is_some(),
-            inputs: job.spec.inputs.filter(|_| !has_inputs),
+            inputs: job.spec.inputs().filter(|_| !has_inputs),
             checkpoint: None,
             patience: self.patience(job, &to, cluster.is_some()),
             cluster,
@@ -99,7 +99,8 @@ impl Region {
             .into_iter()
             .flat_map(|region| &region.clusters)
             .map(|cluster| cluster.boot());
-        let inputs = self.topology.transfer(&job.id.home, to, job.spec.inputs.map_or(0, |files| files.bytes));
+        let inputs =
+            self.topology.transfer(&job.id.home, to, job.spec.inputs().map_or(0, |files| files.bytes));
         let waits = boots.max().unwrap_or_default() + self.policy.jobs.grace + job.terms.grace;
         let datasets =
             job.spec.datasets.iter().filter_map(|name| self.topology.dataset(name)).filter(|_| !is_planned);
@@ -229,7 +230,7 @@ impl Region {
     fn hand_over(&mut self, id: &JobId, to: RegionName) {
         self.moves.remove(id);
         self.setbacks.remove(id);
-        let has_inputs = self.job(id).spec.inputs.is_some();
+        let has_inputs = self.job(id).spec.inputs().is_some();
         let (from, roll_call) = (self.name.clone(), self.roll(&id.home).number);
         let progress = self.change(id);
         progress.leave_checkpoint_in(&from);

@@ -164,7 +164,7 @@ impl Region {
             most_usd_per_node_hour: None,
             running_in: job.progress.live().map(|attempt| attempt.cluster.clone()),
             checkpoint_bytes: job.progress.checkpoint.map_or(0, |checkpoint| checkpoint.files.bytes),
-            input_bytes: job.spec.inputs.map_or(0, |files| files.bytes),
+            input_bytes: job.spec.inputs().map_or(0, |files| files.bytes),
             inputs_in: job.progress.inputs_in.clone(),
         }
     }

@@ -81,7 +81,7 @@ fn files_of(job: &Job, store: &RegionName) -> [Option<FileSet>; 5] {
     let [last, before, base] = checkpoints.map(|checkpoint| checkpoint.map(|checkpoint| checkpoint.files));
     let outputs = progress.outputs.as_deref().copied();
     match progress.ending {
-        None => [job.spec.inputs, last, before, base, outputs],
+        None => [job.spec.inputs(), last, before, base, outputs],
         Some(_) if progress.holder == *store => [None, last, None, None, outputs],
         Some(_) => [None; 5],
     }

@@ -173,7 +173,7 @@ impl World {
         request: SubmitRequest,
         program: Program,
     ) -> Result<JobId, ApiError> {
-        request.job.inputs.into_iter().for_each(|inputs| self.put(home, inputs));
+        request.job.inputs().into_iter().for_each(|inputs| self.put(home, inputs));
         let next = JobId { home: home.clone(), serial: self.stored(home).counters.last_job + 1, task: None };
         // Before it is answered, since a job may be stored and its answer lost.
         self.programs.insert(next, program);

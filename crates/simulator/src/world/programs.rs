@@ -125,7 +125,7 @@ impl World {
         let news = match work {
             Work::Prepare(order) => {
                 self.onlooker.see(self.now, Sighting::Restoring(region, &order));
-                let mut needed = order.run.resume.into_iter().chain(order.run.spec.inputs);
+                let mut needed = order.run.resume.into_iter().chain(order.run.spec.inputs());
                 assert!(
                     needed.all(|files| self.stores.has(region, files)),
                     "{attempt} lacks its files in {region}"

@@ -119,7 +119,7 @@ impl Chaos {
         self.checker.borrow_mut().uploaded(inputs, residency.clone());
         job.spec.command = Command(vec![format!("{COMMAND}{}", residency.as_deref().unwrap_or_default())]);
         (job.spec.residency, job.spec.inputs, job.key) =
-            (residency, Some(inputs), Some(inputs.root.to_string()));
+            (residency, Some(inputs.into()), Some(inputs.root.to_string()));
         job.saving_every("1m").by(team.as_deref().unwrap_or(self.pick(&["x", "y"])))
     }
 

@@ -123,7 +123,7 @@ impl Checker {
                 self.makers.insert(files.root, attempt.clone());
             }
             Sighting::Restoring(region, RankOrder { run, .. }) => {
-                for files in run.resume.iter().chain(&run.spec.inputs) {
+                for files in run.resume.iter().chain(run.spec.inputs.as_deref()) {
                     promise!(
                         3,
                         self.stores.contains(&(region.clone(), files.root)),

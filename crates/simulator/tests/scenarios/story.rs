@@ -164,7 +164,7 @@ impl Job {
     }
 
     pub fn with_data_gb(mut self, gb: u64) -> Self {
-        self.spec.inputs = Some(FileSet { root: Digest([1; 32]), bytes: gb * 1_000_000_000 });
+        self.spec.inputs = Some(FileSet { root: Digest([1; 32]), bytes: gb * 1_000_000_000 }.into());
         self
     }
 }

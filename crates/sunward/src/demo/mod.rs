@@ -111,7 +111,7 @@ async fn tell_the_story(
         gpus: GpuRequest { amount: Gpus::whole(4), model: None },
         time: Some(Duration::minutes(3)),
         resumable: true,
-        inputs: Some(client.upload(trainer).await?),
+        inputs: Some(client.upload(trainer).await?.into()),
         ..JobSpec::default()
     };
     let id = client.submit(job, None).await?;

@@ -126,7 +126,8 @@ impl Options {
         let mut spec = self.into_spec()?;
         let client = connect().await?;
         if let Some(folder) = spec.workdir.take() {
-            spec.inputs = Some(client.upload(&folder).await.context("cannot upload the working directory")?);
+            spec.inputs =
+                Some(client.upload(&folder).await.context("cannot upload the working directory")?.into());
         }
         let id = client.submit(spec, key).await?;
         Ok((client, id))
@@ -192,7 +193,7 @@ impl Options {
             gpu_memory: self.gpu_memory.or(file.gpu_memory),
             project: self.project.or(file.project),
             priority: self.priority.unwrap_or(file.priority),
-            array: self.array.or(file.array),
+            array: self.array.map(Box::new).or(file.array),
             after: if self.after.is_empty() { file.after } else { self.after },
             start_after: self.start_after.or(file.start_after),
             hold: self.hold || file.hold,

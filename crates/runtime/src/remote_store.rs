@@ -1,0 +1,132 @@
+//! A region's store as nodes and other regions see it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sunward_domain::api::{ApiError, ErrorCode};
+use sunward_domain::{Digest, RegionName, TeamName};
+use sunward_files::{Error, Store};
+
+use crate::objects::Place;
+use crate::relay::{Call, Relay, from_json, to_json};
+use crate::shortcut::Shortcut;
+use crate::window::Window;
+
+/// What all of a process's transfers share.
+pub(crate) struct RemoteStores {
+    relay: Relay,
+    windows: RefCell<HashMap<RegionName, Rc<Window>>>,
+    shortcuts: RefCell<HashMap<Place, Rc<Shortcut>>>,
+}
+
+impl RemoteStores {
+    pub fn new(relay: Relay) -> Self {
+        Self { relay, windows: RefCell::default(), shortcuts: RefCell::default() }
+    }
+
+    /// `direct` is the region's `store`, if this agent may open it.
+    pub fn of(&self, region: &RegionName, team: &TeamName, direct: Option<&str>) -> RemoteStore {
+        let shortcut = direct.map(|store| {
+            let mut known = self.shortcuts.borrow_mut();
+            known
+                .entry(Place::of(region, store))
+                .or_insert_with_key(|place| Shortcut::to(place.clone()).into())
+                .clone()
+        });
+        RemoteStore {
+            relay: self.relay.clone(),
+            region: region.clone(),
+            team: team.clone(),
+            window: self.windows.borrow_mut().entry(region.clone()).or_default().clone(),
+            shortcut,
+            bytes_read: Cell::new(0),
+        }
+    }
+}
+
+/// One team's chunks. Each call waits out an outage, so a transfer goes on from the chunk at which it was cut.
+pub(crate) struct RemoteStore {
+    relay: Relay,
+    region: RegionName,
+    team: TeamName,
+    window: Rc<Window>,
+    shortcut: Option<Rc<Shortcut>>,
+    bytes_read: Cell<u64>,
+}
+
+pub(crate) fn unavailable(error: ApiError) -> Error {
+    Error::Unavailable(error.message)
+}
+
+impl RemoteStore {
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read.get()
+    }
+
+    async fn call(&self, call: Call, body: Bytes) -> Result<Bytes, Error> {
+        let explain = |error: ApiError| match (error.code, &call) {
+            (ErrorCode::NotFound, Call::Get { digest, .. }) => Error::Missing(*digest),
+            _ => unavailable(error),
+        };
+        let once = async || {
+            self.window.pass(self.relay.call(&self.region, &call, body.clone())).await.map_err(explain)
+        };
+        through_outages(once).await.inspect(|reply| self.count(reply))
+    }
+
+    fn count(&self, read: &Bytes) {
+        self.bytes_read.update(|bytes| bytes + read.len() as u64);
+    }
+}
+
+impl Store for RemoteStore {
+    async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, Error> {
+        from_json(&self.call(Call::Missing { team: self.team.clone() }, to_json(&digests)).await?)
+            .map_err(unavailable)
+    }
+
+    async fn put(&self, chunk: Bytes) -> Result<(), Error> {
+        if let Some(shortcut) = &self.shortcut
+            && let Some(digest) = shortcut.put(&self.team, &chunk).await
+        {
+            // The same name may lead elsewhere from here, as a folder does that is not mounted.
+            if self.missing(&[digest]).await?.is_empty() {
+                return Ok(());
+            }
+            shortcut.avoid("the region does not see what is written there");
+        }
+        self.call(Call::Put { team: self.team.clone() }, chunk).await.map(drop)
+    }
+
+    async fn get(&self, digest: Digest) -> Result<Bytes, Error> {
+        self.call(Call::Get { team: self.team.clone(), digest }, Bytes::new()).await
+    }
+
+    async fn get_verified(&self, digest: Digest) -> Result<Bytes, Error> {
+        if let Some(shortcut) = &self.shortcut
+            && let Some(chunk) = shortcut.get(&self.team, digest).await
+        {
+            self.count(&chunk);
+            return Ok(chunk);
+        }
+        sunward_files::verified(self.get(digest).await?, digest)
+    }
+}
+
+/// Tries until the store answers, however long that takes.
+pub(crate) async fn through_outages<T>(
+    mut attempt: impl AsyncFnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let mut pause = Duration::from_millis(50);
+    loop {
+        match attempt().await {
+            Err(Error::Unavailable(why)) => tracing::debug!("will try again: {why}"),
+            result => return result,
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(2));
+    }
+}
