@@ -13,7 +13,7 @@ for place in bash:bash-completion/completions/sunward zsh:zsh/vendor-completions
     "$binary" completions "${place%%:*}" | install -D -m 644 /dev/stdin "$root/usr/share/${place#*:}"
 done
 mkdir -p "$root/usr/share/sunward" "$root/usr/share/doc/sunward" "$root/DEBIAN"
-tar -C "$source" -c --exclude '.*_cache' --exclude __pycache__ examples policies topology | tar -C "$root/usr/share/sunward" -x --no-same-permissions
+tar -C "$source" -c --exclude '.*_cache' --exclude __pycache__ examples policies python topology | tar -C "$root/usr/share/sunward" -x --no-same-permissions
 cp -R "$source/README.md" "$source/docs" "$root/usr/share/doc/sunward"
 
 glibc=$(objdump -T "$binary" | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1)

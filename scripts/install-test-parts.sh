@@ -13,3 +13,5 @@ done
         python=3.12 pytorch-cpu etcd kubernetes-client kubernetes-server seaweedfs
 [ -x "$parts/aws/bin/moto_server" ] ||
     { python3 -m venv "$parts/aws" && "$parts/aws/bin/pip" install --quiet --disable-pip-version-check awscli 'moto[server]'; }
+"$parts/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
+    accelerate lightning transformers

@@ -39,13 +39,7 @@ impl User {
 }
 
 pub fn nats_py_client() -> Option<Command> {
-    let python = repository().join(".tools/python/bin/python");
-    if !Command::new(&python).args(["-c", "import nats"]).output().is_ok_and(|output| output.status.success())
-    {
-        skip("the nats-py test needs `make python-tools`");
-        return None;
-    }
-    let mut client = Command::new(python);
+    let mut client = crate::python::python()?;
     client.arg(repository().join("examples/nats_client.py"));
     Some(client)
 }

@@ -6,30 +6,29 @@ torchrun hides how its workers ended, so they commit their checkpoint by asking 
 import argparse
 import hashlib
 import os
-import signal
 import time
 from pathlib import Path
-from types import FrameType
 
 import torch
 import torch.distributed as dist
+from sunward import checkpoint
+from sunward.checkpoint import Wish
+
+BATCH = 64
 
 
 def commit(path: Path, state: dict[str, object]) -> None:
     """Every worker calls this. Sunward gives each node of the next attempt what any node has saved."""
     if dist.get_rank() == 0:
         torch.save(state, path)
-        ready = Path(os.environ["SUNWARD_CHECKPOINT_READY"])
-        ready.touch()
-        while ready.exists():
-            time.sleep(0.05)
+        checkpoint.commit()
     dist.barrier()
 
 
-def all_agree(opinion: bool) -> bool:
-    votes = torch.tensor(int(opinion))
+def agreed(wish: Wish) -> Wish:
+    votes = torch.tensor(int(wish))
     dist.all_reduce(votes, op=dist.ReduceOp.MIN)
-    return bool(votes)
+    return Wish(int(votes))
 
 
 def main() -> None:
@@ -37,45 +36,40 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
     options = parser.parse_args()
-    signals = 0
 
-    def note_signal(_signal: int, _frame: FrameType | None) -> None:
-        nonlocal signals
-        signals += 1
-
-    signal.signal(signal.SIGTERM, note_signal)
+    watch, path = checkpoint.Watch(), checkpoint.folder() / "state.pt"
     dist.init_process_group("gloo")
-    rank = dist.get_rank()
+    rank, workers = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
+    samples = torch.rand(options.steps * workers * BATCH, 1) * 6 - 3
     model = torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    checkpoint = Path(os.environ["SUNWARD_CHECKPOINT_DIR"], "state.pt")
-    wanted = Path(os.environ["SUNWARD_CHECKPOINT_WANTED"])
     step = 0
-    if checkpoint.exists():
-        state = torch.load(checkpoint)
+    if path.exists():
+        state = torch.load(path)
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         step = state["step"]
     parallel = torch.nn.parallel.DistributedDataParallel(model)
+    # A resumed run gets the batches that it would have.
+    remaining = range(step * workers * BATCH + rank, len(samples), workers)
+    batches = torch.utils.data.DataLoader(
+        samples, BATCH, sampler=remaining, num_workers=1, worker_init_fn=checkpoint.spare_worker
+    )
     print(f"worker {rank} starts at step {step} in {os.environ['SUNWARD_REGION']}")
 
-    while step < options.steps:
-        # Seeded by the step, so that a resumed run draws the batches that it would have.
-        draw = torch.Generator().manual_seed(step * dist.get_world_size() + rank)
-        x = torch.rand(64, 1, generator=draw) * 6 - 3
+    for x in batches:
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(parallel(x), x.sin()).backward()
         optimizer.step()
         step += 1
-        # Nodes get the signal at different moments, and must all stop after the same step.
-        must_stop = all_agree(signals > 0)
-        if must_stop or all_agree(wanted.exists()):
-            commit(
-                checkpoint, {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-            )
-            print(f"worker {rank} saved step {step}, after {signals} signals")
-        if must_stop:
+        if step % 20 == 0:
+            print(f"worker {rank} is at step {step}")
+        wish = agreed(watch.wish())
+        if wish >= Wish.SAVE:
+            commit(path, {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step})
+            print(f"worker {rank} saved step {step}")
+        if wish == Wish.SAVE_AND_STOP:
             return
         time.sleep(options.pause)
 

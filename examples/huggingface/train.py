@@ -1,0 +1,92 @@
+"""Training with the Hugging Face Trainer that can be stopped and moved at any step.
+
+Copy `SaveForSunward` into your own. The model is a tiny one with random weights, so nothing is downloaded.
+"""
+
+import argparse
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+import transformers
+from sunward import checkpoint
+from sunward.checkpoint import Wish
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
+
+
+class SaveForSunward(TrainerCallback):
+    """Has the Trainer save when Sunward wishes it, and commits every save that the Trainer makes."""
+
+    def __init__(self) -> None:
+        self.watch, self.wish = checkpoint.Watch(), Wish.GO_ON
+
+    def on_step_end(
+        self, args: TrainingArguments, _: TrainerState, control: TrainerControl, **__: object
+    ) -> None:
+        votes = torch.tensor(int(self.watch.wish()), device=args.device)
+        if dist.is_initialized():
+            dist.all_reduce(votes, op=dist.ReduceOp.MIN)
+        self.wish = Wish(int(votes))
+        control.should_save |= self.wish >= Wish.SAVE
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, _: TrainerControl, **__: object) -> None:
+        barrier = dist.barrier if dist.is_initialized() else lambda: None
+        barrier()
+        if state.is_world_process_zero:
+            checkpoint.commit()
+            print(f"saved step {state.global_step}")
+        barrier()
+        if self.wish == Wish.SAVE_AND_STOP:
+            sys.exit(0)
+
+
+class Dawdle(TrainerCallback):
+    """Leaves time to move the job."""
+
+    def __init__(self, pause: float) -> None:
+        self.pause = pause
+
+    def on_train_begin(self, _: TrainingArguments, state: TrainerState, *__: object, **___: object) -> None:
+        if state.is_world_process_zero:
+            print(f"starts at step {state.global_step}")
+
+    def on_step_end(self, _: TrainingArguments, state: TrainerState, *__: object, **___: object) -> None:
+        time.sleep(self.pause)
+        if state.is_world_process_zero and state.global_step % 20 == 0:
+            print(f"is at step {state.global_step}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
+    options = parser.parse_args()
+
+    transformers.set_seed(0)
+    folder = str(checkpoint.folder())
+    shape = transformers.GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=1, n_head=2)
+    counting = (torch.randint(48, (4096, 1)) + torch.arange(16)).tolist()
+    trainer = transformers.Trainer(
+        transformers.GPT2LMHeadModel(shape),
+        TrainingArguments(
+            folder,
+            max_steps=options.steps,
+            save_total_limit=1,
+            use_cpu=not torch.cuda.is_available(),
+            disable_tqdm=True,
+            report_to="none",
+        ),
+        train_dataset=[{"input_ids": tokens, "labels": tokens} for tokens in counting],
+        callbacks=[SaveForSunward(), Dawdle(options.pause)],
+    )
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
+    trainer.save_model(os.environ["SUNWARD_OUTPUT_DIR"])
+    if trainer.is_world_process_zero():
+        print(f"ended at step {trainer.state.global_step}")
+
+
+if __name__ == "__main__":
+    main()

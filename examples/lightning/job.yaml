@@ -1,0 +1,8 @@
+name: lightning
+# Lightning finds its rendezvous and its node's rank in the environment, and starts a worker for each GPU.
+command: [python3, train.py, --steps, "600"]
+workdir: .
+nodes: 2
+gpus: 1
+time: 20m
+resumable: true

@@ -1,0 +1,1 @@
+"""`sunward.client` submits and follows jobs. `sunward.checkpoint` is for use inside one."""

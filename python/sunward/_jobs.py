@@ -1,0 +1,87 @@
+"""What is sent and received about a job. docs/jobs.md explains each field."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict
+
+Class = Literal["inference", "development", "training", "tuning", "batch"]
+State = Literal["pending", "running", "succeeded", "failed", "cancelled"]
+
+
+class FileSet(TypedDict):
+    root: str
+    bytes: int
+
+
+Job = TypedDict(
+    "Job",
+    {
+        "command": Sequence[str] | str,
+        "name": str,
+        "env": Mapping[str, str],
+        "secrets": Mapping[str, str],
+        "image": str,
+        "mounts": Mapping[str, str],
+        "shared_memory": str,
+        "gpus": float | str,
+        "nodes": int | str,
+        "gpu_memory": str,
+        "labels": Mapping[str, str],
+        "cpus": float,
+        "memory": str,
+        "class": Class,
+        "project": str,
+        "priority": int,
+        "array": str,
+        "after": Sequence[str],
+        "start_after": str,
+        "hold": bool,
+        "time": str,
+        "deadline": str,
+        "resumable": bool,
+        "exclusive": bool,
+        "signal": str,
+        "grace": str,
+        "retries": int,
+        "regions": Sequence[str],
+        "residency": str,
+        "datasets": Sequence[str],
+        "max_latency": str,
+        "inputs": FileSet,
+    },
+    total=False,
+)
+
+
+class Attempt(TypedDict):
+    number: int
+    region: str
+    cluster: str
+    nodes: int
+    started_at: str
+    ended_at: str | None
+    outcome: str | None
+    exit_code: int | None
+
+
+class Status(TypedDict):
+    """The fields most used, of those that `sunward status --json` gives."""
+
+    id: str
+    name: str | None
+    state: State
+    terminal: bool
+    reason: str
+    region: str
+    exit_code: int | None
+    is_array: bool
+    tasks: dict[State, int] | None
+    attempts: list[Attempt]
+
+
+class LogPart(TypedDict):
+    """A stretch of one rank's output, which need not end with its line."""
+
+    attempt: int
+    region: str
+    rank: int
+    text: str
