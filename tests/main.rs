@@ -14,6 +14,7 @@ mod forecasts;
 mod formats;
 mod gangs;
 mod gpus;
+mod importing;
 mod installation;
 mod isolation;
 mod migration;

@@ -166,7 +166,10 @@ fn it_runs_on_a_nats_server_in_operator_mode() {
     assert_eq!(fleet.run("", "echo ran"), "ran\n");
     assert!(fleet.ok("doctor").contains("is refused others"));
     let Some(mut python) = crate::python::python() else { return };
-    python.args(["-c", "from sunward.client import Client; print(Client('fleet/client.json').status('tokyo-1')['state'])"]);
+    python.args([
+        "-c",
+        "from sunward.client import Client; print(Client('fleet/client.json').status('tokyo-1')['state'])",
+    ]);
     assert_eq!(succeeded(python.current_dir(fleet.path("")).output().unwrap()), "succeeded\n");
 }
 

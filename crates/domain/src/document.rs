@@ -1,9 +1,11 @@
 //! Reads the files and requests that people write, with errors that name the place and the mend.
 
 use std::fmt;
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use flate2::read::MultiGzDecoder;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -124,23 +126,41 @@ pub fn load<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, Malformed>) ->
 
 /// Reads UTF-8 or UTF-16, with or without a byte-order mark, and with any system's line ends.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, FileError> {
-    let fail = |message: String| Malformed::new(None, message).in_file(path);
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes));
+    let not_text = || Malformed::new(None, "is not UTF-8 or UTF-16 text; save it as UTF-8").in_file(path);
+    decode(read_bytes(File::open(path), path, max_bytes)?).map(|text| tidy(&text)).map_err(|_| not_text())
+}
+
+/// The same for what a program has written: it may be gzipped, and pass on names in any encoding.
+pub fn read_export(path: &Path, max_bytes: u64) -> Result<String, FileError> {
+    let mut bytes = read_bytes(File::open(path), path, max_bytes)?;
+    if bytes.starts_with(&[0x1f, 0x8b]) {
+        bytes = read_bytes(Ok(MultiGzDecoder::new(&bytes[..])), path, max_bytes)?;
+    }
+    Ok(tidy(&decode(bytes).unwrap_or_else(|bytes| String::from_utf8_lossy(&bytes).into())))
+}
+
+fn read_bytes(source: io::Result<impl Read>, path: &Path, max_bytes: u64) -> Result<Vec<u8>, FileError> {
+    let (fail, mut bytes) = (|message: String| Malformed::new(None, message).in_file(path), Vec::new());
+    let read = source.and_then(|source| source.take(max_bytes + 1).read_to_end(&mut bytes));
     if read.map_err(|error| fail(error.to_string()))? as u64 > max_bytes {
         return Err(fail(format!("is larger than the limit of {} MiB", max_bytes >> 20)));
     }
-    let text = decode(bytes).ok_or_else(|| fail("is not UTF-8 or UTF-16 text; save it as UTF-8".into()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(bytes)
 }
 
-fn decode(bytes: Vec<u8>) -> Option<String> {
+fn tidy(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Gives the bytes back if they are not text.
+fn decode(bytes: Vec<u8>) -> Result<String, Vec<u8>> {
     let unit: fn([u8; 2]) -> u16 = match bytes[..] {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
+        _ => return String::from_utf8(bytes).map_err(|error| error.into_bytes()),
     };
-    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+    let text: Result<_, _> = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect();
+    text.map_err(|_| bytes)
 }
 
 /// Serde lists every known field after an unknown one; a person wants the nearest.

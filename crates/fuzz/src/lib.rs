@@ -19,7 +19,7 @@ use sunward_domain::{
 };
 use sunward_files::{Error, Store, digest};
 use sunward_forecast::{Calendar, Series, Workload};
-use sunward_simulator::Scenario;
+use sunward_simulator::{Scenario, import, jobs_file};
 use tempfile::TempDir;
 
 const NOW: Timestamp = Timestamp::from_millis(1_780_272_000_000);
@@ -66,6 +66,7 @@ impl Bench {
                 let mut calendar = Calendar::new(Tz::Europe__Berlin, None);
                 calendar.read(&self.write("input", input)).map(|()| calendar.moment(NOW)).is_ok()
             }
+            "history" => self.import(input),
             "carbon" => Intensity::read(&self.write("input", input)).is_ok(),
             "scenario" | "topology" | "jobs" | "market" => {
                 let (name, valid) =
@@ -83,6 +84,17 @@ impl Bench {
         let path = self.0.path().join(name);
         std::fs::write(&path, content).expect("room in the temporary folder");
         path
+    }
+
+    /// Every job that is imported must be read again from the file that is written.
+    fn import(&self, input: &[u8]) -> bool {
+        let read = |content: &[u8]| {
+            import::read(&self.write("input", content), None, Tz::Europe__Berlin, &Default::default())
+        };
+        let Ok(imported) = read(input) else { return false };
+        let again = read(jobs_file(&imported.jobs).as_bytes()).map(|again| again.jobs.len());
+        assert_eq!(again.map_err(|error| error.to_string()), Ok(imported.jobs.len()));
+        true
     }
 
     fn read_policy(&self, text: &str) -> bool {

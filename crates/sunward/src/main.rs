@@ -12,6 +12,7 @@ mod environment;
 mod events;
 mod fleet;
 mod forecast;
+mod import;
 mod init;
 mod jobs;
 mod plan;
@@ -61,6 +62,10 @@ enum Command {
     Up(up::Options),
     /// Watch a training job follow the sun, on a fleet whose day takes under a minute
     Demo(demo::Options),
+    /// Turn Slurm's accounting, an SWF log or a CSV into a jobs file
+    Import(import::Options),
+    /// Replay several sites' histories, to see what Sunward would have saved
+    Assess(import::assess::Options),
     /// Replay jobs and markets through the scheduler, on virtual time
     Simulate(simulate::Options),
     /// Forecast GPU demand, from a file or in a running region
@@ -119,6 +124,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         command,
         Command::Forecast(_)
             | Command::Simulate(_)
+            | Command::Assess(_)
             | Command::Reserve(_)
             | Command::Agent(agents::Command::Region { .. })
     );
@@ -131,6 +137,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Reserve(options) => reserve::run(&options)?,
         Command::Up(options) => block_on(up::run(options))?,
         Command::Demo(options) => block_on(demo::run(options))?,
+        Command::Import(options) => import::run(&options)?,
+        Command::Assess(options) => import::assess::run(&options)?,
         Command::Simulate(options) => simulate::run(&options)?,
         Command::Forecast(command) => command.run()?,
         Command::Init(options) => init::run(options)?,

@@ -47,7 +47,7 @@ pub struct Options {
     what_if: WhatIf,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "What if, shown beside the scenario as it is")]
 struct WhatIf {
     /// The fleet were this one
@@ -124,6 +124,19 @@ struct Results<'a> {
 }
 
 impl Options {
+    pub fn beside_a_queue_per_region(scenario: PathBuf) -> Self {
+        Self {
+            scenario: Some(scenario),
+            policy: vec![BUILT_IN[0].0.into(), BUILT_IN[3].0.into()],
+            compare: false,
+            forecast: Forecast::Learned,
+            seed: 1,
+            ledger: None,
+            format: Format { json: false },
+            what_if: WhatIf::default(),
+        }
+    }
+
     fn policies(&self) -> Vec<PathBuf> {
         let mut names = if self.policy.is_empty() { vec![BUILT_IN[0].0.into()] } else { self.policy.clone() };
         let is_a_first_look = self.scenario.is_none() && names.len() == 1;

@@ -2,6 +2,7 @@
 //! any case. What could mean two things is refused, with its line.
 
 mod times;
+mod unquoted;
 
 use std::fmt::Display;
 use std::path::Path;
@@ -47,41 +48,77 @@ pub(crate) fn read_table_of<T>(
 fn parse<T>(
     text: &str,
     required: &[&[&str]],
-    mut read: impl FnMut(&Row) -> Result<T, Malformed>,
+    read: impl FnMut(&Row) -> Result<T, Malformed>,
 ) -> Result<Vec<T>, Malformed> {
-    let (title_lines, separator, header) = find_header(text, required)?;
-    let body_at: usize = text.split_inclusive('\n').take(title_lines + 1).map(str::len).sum();
-    let (body, lines_above) = (&text[body_at..], title_lines as u64 + 1);
-    let (mut reader, mut record, mut rows) = (reader(body, separator), StringRecord::new(), Vec::new());
-    while reader.read_record(&mut record).map_err(|error| Malformed::new(None, error))? {
-        // The reader's position is where it began to look, which may be blank lines earlier.
-        let (looked_from, line) =
-            record.position().map_or((0, 1), |position| (position.byte() as usize, position.line()));
-        let line =
-            lines_above + line + body[looked_from..].bytes().take_while(|byte| *byte == b'\n').count() as u64;
-        let is_header_again = record.iter().map(column_name).eq(header.iter().cloned());
-        if record.iter().all(str::is_empty)
-            || record[0].starts_with('#') && record.len() == 1
-            || is_header_again
-        {
-            continue;
-        }
-        if record.iter().skip(header.len()).any(|cell| !cell.is_empty()) {
-            let message = format!(
-                "has {} cells under {} columns; quote any cell that holds the separator",
-                record.len(),
-                header.len()
-            );
-            return Err(Malformed::new(Some(line), message));
-        }
-        rows.push(read(&Row {
-            header: &header,
-            record: &record,
-            line,
-            has_decimal_commas: separator != b',',
-        })?);
+    Table::find(text, required)?.read(read)
+}
+
+pub struct Table<'a> {
+    header: Vec<String>,
+    has_quoted_header: bool,
+    separator: u8,
+    body: &'a str,
+    lines_above: u64,
+}
+
+impl<'a> Table<'a> {
+    /// It begins at the first line that has one name of each of the `required` columns.
+    pub fn find(text: &'a str, required: &[&[&str]]) -> Result<Self, Malformed> {
+        let (title_lines, separator, header) = find_header(text, required)?;
+        let has_quoted_header = text.lines().nth(title_lines).is_some_and(|line| line.contains('"'));
+        let body_at: usize = text.split_inclusive('\n').take(title_lines + 1).map(str::len).sum();
+        Ok(Self {
+            header,
+            has_quoted_header,
+            separator,
+            body: &text[body_at..],
+            lines_above: title_lines as u64 + 1,
+        })
     }
-    Ok(rows)
+
+    pub fn has_any(&self, columns: &[&str]) -> bool {
+        has_any(&self.header, columns)
+    }
+
+    pub fn read<T>(&self, mut read: impl FnMut(&Row) -> Result<T, Malformed>) -> Result<Vec<T>, Malformed> {
+        let (body, columns) = (self.body, self.header.len());
+        let (mut reader, mut record, mut rows) =
+            (reader(body, self.separator), StringRecord::new(), Vec::new());
+        while reader.read_record(&mut record).map_err(|error| Malformed::new(None, error))? {
+            // The reader's position is where it began to look, which may be blank lines earlier.
+            let (looked_from, line) =
+                record.position().map_or((0, 1), |position| (position.byte() as usize, position.line()));
+            let blank_lines = body[looked_from..].bytes().take_while(|byte| *byte == b'\n').count() as u64;
+            let line = self.lines_above + line + blank_lines;
+            if self.is_filler(&record) {
+                continue;
+            }
+            if record.iter().skip(columns).any(|cell| !cell.is_empty()) {
+                let message = format!(
+                    "has {} cells under {columns} columns; quote any cell that holds the separator",
+                    record.len()
+                );
+                return Err(Malformed::new(Some(line), message));
+            }
+            rows.push(read(&self.row(&record, line))?);
+        }
+        Ok(rows)
+    }
+
+    /// An empty row, a comment, or the header once more.
+    fn is_filler(&self, record: &StringRecord) -> bool {
+        record.iter().all(|cell| cell.trim().is_empty())
+            || record[0].starts_with('#') && record.len() == 1
+            || record.iter().map(column_name).eq(self.header.iter().cloned())
+    }
+
+    fn row<'row>(&'row self, record: &'row StringRecord, line: u64) -> Row<'row> {
+        Row { header: &self.header, record, line, has_decimal_commas: self.separator != b',' }
+    }
+}
+
+fn has_any(header: &[String], columns: &[&str]) -> bool {
+    header.iter().any(|name| columns.contains(&name.as_str()))
 }
 
 fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
@@ -108,11 +145,7 @@ fn find_header(text: &str, required: &[&[&str]]) -> Result<(usize, u8, Vec<Strin
         })
     });
     let missing = |names: &[String]| {
-        required
-            .iter()
-            .filter(|column| !names.iter().any(|name| column.contains(&name.as_str())))
-            .map(|column| column[0])
-            .collect::<Vec<_>>()
+        required.iter().filter(|column| !has_any(names, column)).map(|column| column[0]).collect::<Vec<_>>()
     };
     let (index, separator, names) =
         readings.min_by_key(|(.., names)| missing(names).len()).unwrap_or_default();
@@ -131,8 +164,16 @@ impl Row<'_> {
         Malformed::new(Some(self.line), format!("`{column}`: {problem}"))
     }
 
+    pub fn line(&self) -> u64 {
+        self.line
+    }
+
+    pub fn has_any(&self, columns: &[&str]) -> bool {
+        has_any(self.header, columns)
+    }
+
     /// The first of a required column's names that the file uses.
-    pub(crate) fn first_of<'a>(&self, names: &[&'a str]) -> &'a str {
+    pub fn first_of<'a>(&self, names: &[&'a str]) -> &'a str {
         names.iter().find(|name| self.header.iter().any(|column| column == *name)).unwrap_or(&names[0])
     }
 

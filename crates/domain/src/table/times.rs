@@ -7,7 +7,8 @@ use super::Row;
 use crate::Timestamp;
 use crate::document::Malformed;
 
-const DATES: [&str; 5] = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%Y.%m.%d"];
+const DATES: [&str; 8] =
+    ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%Y.%m.%d", "%d %B %Y", "%B %d, %Y", "%B %d %Y"];
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
 
 /// Reads a column of times. One without an offset is on the region's clocks.
@@ -51,7 +52,9 @@ impl LocalTimes {
 
 fn wall_clock(text: &str) -> Result<NaiveDateTime, &'static str> {
     const UNKNOWN: &str = "is not a time such as 2027-01-31T09:00:00Z or 2027-01-31 09:00";
-    let (date, clock) = text.split_once([' ', 'T']).unwrap_or((text, "00:00"));
+    let gap = text.find(':').and_then(|colon| text[..colon].rfind([' ', 'T']));
+    let (date, clock) =
+        gap.map_or((text, "00:00"), |gap| (text[..gap].trim_end_matches([' ', ',']), &text[gap + 1..]));
     let is_recent = |date: &NaiveDate| *date >= NaiveDate::default() - TimeDelta::days(1);
     let read = |format| NaiveDate::parse_from_str(date, format).ok().filter(is_recent);
     let Some(date) = DATES.into_iter().find_map(read) else {

@@ -14,8 +14,11 @@ use sunward_domain::document::{self, Document, FileError, Invalid, Malformed, Ve
 use sunward_domain::wire::Market;
 use sunward_domain::{Class, ClusterName, Duration, Gpus, RegionName, TeamName, Timestamp, Topology};
 
+pub use self::rows::jobs_file;
+pub(crate) use self::rows::{LONGEST_RUN, MOST_GB, MOST_GPUS_PER_NODE, MOST_NODES, gigabytes};
+
 /// The longest stretch of arrivals that a scenario may cover.
-const MAX_SPAN: Duration = Duration::hours(24 * 400);
+pub(crate) const MAX_SPAN: Duration = Duration::hours(24 * 400);
 
 #[derive(Debug, Clone)]
 pub struct Scenario {
@@ -68,6 +71,11 @@ pub struct MarketRow {
 impl JobRow {
     pub fn gpus(&self) -> Gpus {
         Gpus::from_milli(self.gpus_per_node.milli() * u64::from(self.nodes))
+    }
+
+    /// By arrival. Ties go by id, counting `j9` before `j10`, so that the order of a file's rows changes nothing.
+    pub(crate) fn sort(jobs: &mut [Self]) {
+        jobs.sort_by(|a, b| (a.submit, a.id.len(), &a.id).cmp(&(b.submit, b.id.len(), &b.id)));
     }
 
     fn as_past(&self) -> PastJob {

@@ -27,8 +27,44 @@ const JOB_COLUMNS: [&str; 13] = [
     "checkpoint_gb",
     "data_gb",
 ];
+const SECOND: Duration = Duration::seconds(1);
 const MARKET_COLUMNS: [&str; 4] = ["time", "cluster", "available_nodes", "usd_per_gpu_hour"];
-const YEAR_SECONDS: f64 = 366.0 * 86_400.0;
+pub(crate) const LONGEST_RUN: Duration = Duration::hours(366 * 24);
+pub(crate) const MOST_NODES: u32 = 1024;
+pub(crate) const MOST_GPUS_PER_NODE: u64 = 64;
+pub(crate) const MOST_GB: f64 = 1e6;
+
+pub fn jobs_file(jobs: &[JobRow]) -> String {
+    let mut file = csv::Writer::from_writer(Vec::new());
+    let (seconds, gb) =
+        (|time: Duration| time.per(SECOND).to_string(), |bytes: u64| (bytes as f64 / 1e9).to_string());
+    let time = |time: Timestamp| time.to_string().replace(".000Z", "Z");
+    let cells = |job: &JobRow| {
+        [
+            job.id.clone(),
+            time(job.submit),
+            job.region.to_string(),
+            job.team.to_string(),
+            job.class.to_string(),
+            job.nodes.to_string(),
+            job.gpus_per_node.to_string(),
+            seconds(job.runtime),
+            seconds(job.time_limit),
+            job.deadline.map(time).unwrap_or_default(),
+            job.residency.clone().unwrap_or_default(),
+            gb(job.checkpoint_bytes),
+            gb(job.data_bytes),
+        ]
+    };
+    for row in [JOB_COLUMNS.map(str::to_owned)].into_iter().chain(jobs.iter().map(cells)) {
+        file.write_record(row).expect("it is written to memory");
+    }
+    String::from_utf8_lossy(&file.into_inner().expect("it is written to memory")).into()
+}
+
+pub(crate) fn gigabytes(row: &Row, column: &str) -> Result<u64, Malformed> {
+    Ok((row.number(column, MOST_GB)?.unwrap_or(0.0) * 1e9).round() as u64)
+}
 
 /// `arrivals` is given for jobs that will be run, which must also be possible to run.
 pub(super) fn read_jobs(
@@ -44,15 +80,13 @@ pub(super) fn read_jobs(
         }
         arrivals.as_ref().map_or(Ok(()), |arrivals| check_runnable(row, &job, arrivals)).map(|()| job)
     })?;
-    // Ties go by id, counting `j9` before `j10`, so that the order of the rows changes nothing.
-    jobs.sort_by(|a, b| (a.submit, a.id.len(), &a.id).cmp(&(b.submit, b.id.len(), &b.id)));
+    JobRow::sort(&mut jobs);
     Ok(jobs)
 }
 
 fn read_job(row: &Row, topology: &Topology) -> Result<JobRow, Malformed> {
     let number = |column, most| row.require(column, |row, column| row.number(column, most));
-    let seconds = |column| number(column, YEAR_SECONDS).map(|seconds| Duration::seconds(1) * seconds);
-    let bytes = |column| row.number(column, 1e6).map(|gb| (gb.unwrap_or(0.0) * 1e9).round() as u64);
+    let seconds = |column| number(column, LONGEST_RUN.per(SECOND)).map(|seconds| SECOND * seconds);
     let region: RegionName = row.require("region", Row::word)?;
     topology.known_region(&region).map_err(|problem| row.error("region", problem))?;
     Ok(JobRow {
@@ -61,14 +95,16 @@ fn read_job(row: &Row, topology: &Topology) -> Result<JobRow, Malformed> {
         region,
         team: row.require("team", Row::word)?,
         class: row.require("class", Row::word)?,
-        nodes: row.require("nodes", |row, column| row.count(column, 1024))? as u16,
-        gpus_per_node: Gpus::from_milli((number("gpus_per_node", 64.0)? * 1000.0).round() as u64),
+        nodes: row.require("nodes", |row, column| row.count(column, MOST_NODES))? as u16,
+        gpus_per_node: Gpus::from_milli(
+            (number("gpus_per_node", MOST_GPUS_PER_NODE as f64)? * 1000.0).round() as u64,
+        ),
         runtime: seconds("runtime_s")?,
         time_limit: seconds("time_limit_s")?,
         deadline: row.time("deadline")?,
         residency: row.text("residency").map(str::to_lowercase),
-        checkpoint_bytes: bytes("checkpoint_gb")?,
-        data_bytes: bytes("data_gb")?,
+        checkpoint_bytes: gigabytes(row, "checkpoint_gb")?,
+        data_bytes: gigabytes(row, "data_gb")?,
     })
 }
 

@@ -33,7 +33,7 @@ pub struct Reading {
     step: Step,
 }
 
-fn timezone(name: &str) -> Result<Tz, &'static str> {
+pub fn timezone(name: &str) -> Result<Tz, &'static str> {
     name.trim().parse().map_err(|_| "use an IANA name, such as Asia/Tokyo or America/New_York")
 }
 

@@ -11,6 +11,8 @@ mod train;
 
 use clap::Subcommand;
 
+pub use self::inputs::{check_output, timezone};
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Forecast what follows a series, as CSV: time,p10,p50,p90

@@ -1,0 +1,99 @@
+//! Tables that quote nothing, as `sacct --parsable2` prints them. A cell may hold the separator or a line end.
+
+use csv::StringRecord;
+
+use super::{Row, Table};
+use crate::document::Malformed;
+
+/// Bounds the ways in which one row is tried.
+const MOST_TRIES: usize = 256;
+
+impl Table<'_> {
+    /// Whether bars separate its cells, and nothing has put quotes around them.
+    pub fn is_barred(&self) -> bool {
+        self.separator == b'|' && !self.has_quoted_header
+    }
+
+    /// Surplus bars are taken to be in the `free_text` columns, if only one reading comes of that.
+    pub fn read_unquoted<T: PartialEq>(
+        &self,
+        free_text: &[&str],
+        read: impl Fn(&Row) -> Result<T, Malformed>,
+    ) -> Vec<Result<T, Malformed>> {
+        let free: Vec<_> =
+            (0..self.header.len()).filter(|at| free_text.contains(&&*self.header[*at])).collect();
+        let is_short = |cells: usize| cells < self.header.len();
+        let count = |text: &str| text.split('|').count();
+        let lines = self.body.lines().zip(self.lines_above + 1..);
+        let (mut lines, mut rows) =
+            (lines.filter(|(text, _)| !self.is_filler(&text.split('|').collect())).peekable(), Vec::new());
+        while let Some((first, line)) = lines.next() {
+            let (mut text, mut cells) = (first.to_owned(), count(first));
+            let goes_on = |cells: usize, next: &str| {
+                is_short(cells) && (is_short(count(next)) || cells > 1 && !starts_a_row(next))
+            };
+            while let Some((next, _)) = lines.next_if(|(next, _)| goes_on(cells, next)) {
+                text.extend([" ", next]);
+                cells += count(next) - 1;
+            }
+            rows.push(self.read_cells(&text.split('|').collect::<Vec<_>>(), line, &free, &read));
+        }
+        rows
+    }
+
+    fn read_cells<T: PartialEq>(
+        &self,
+        cells: &[&str],
+        line: u64,
+        free: &[usize],
+        read: &impl Fn(&Row) -> Result<T, Malformed>,
+    ) -> Result<T, Malformed> {
+        let wrong = |problem: String| Malformed::new(Some(line), problem);
+        let uneven = || {
+            wrong(format!("has {} cells under {} columns; mend or remove it", cells.len(), self.header.len()))
+        };
+        let ways = spreads(cells.len().checked_sub(self.header.len()).ok_or_else(uneven)?, free.len());
+        let unclear = || {
+            let names: Vec<_> = free.iter().map(|at| &*self.header[*at]).collect();
+            wrong(format!(
+                "has a | in one of {}, and it is not clear which; export only one of them",
+                names.join(", ")
+            ))
+        };
+        if ways.len() > MOST_TRIES {
+            return Err(unclear());
+        }
+        let (mut found, mut problem) = (None, None);
+        for spread in ways {
+            let mut rest = cells.iter().copied();
+            let surplus = |column| free.iter().position(|at| *at == column).map_or(0, |at| spread[at]);
+            let cell = |column| rest.by_ref().take(1 + surplus(column)).collect::<Vec<_>>().join("|");
+            let record: StringRecord = (0..self.header.len()).map(cell).collect();
+            match read(&self.row(&record, line)) {
+                Ok(reading) if found.as_ref().is_some_and(|other| *other != reading) => return Err(unclear()),
+                Ok(reading) => found = Some(reading),
+                Err(error) => _ = problem.get_or_insert(error),
+            }
+        }
+        found.ok_or_else(|| problem.unwrap_or_else(uneven))
+    }
+}
+
+/// Ids begin with a digit.
+fn starts_a_row(line: &str) -> bool {
+    line.trim_start().starts_with(|c: char| c.is_ascii_digit())
+}
+
+/// The ways to share `surplus` among so many columns, or more than `MOST_TRIES` of them.
+fn spreads(surplus: usize, columns: usize) -> Vec<Vec<usize>> {
+    match columns {
+        0 => (surplus == 0).then(Vec::new).into_iter().collect(),
+        1 => vec![vec![surplus]],
+        _ => {
+            let with = |own| {
+                spreads(surplus - own, columns - 1).into_iter().map(move |rest| [rest, vec![own]].concat())
+            };
+            (0..=surplus).flat_map(with).take(MOST_TRIES + 1).collect()
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Makes one run of those that a job had.
+
+use super::{Assumed, Fate, Run, Skipped, Tally};
+
+/// A requeued job keeps its first submit, and its work is that of all its runs.
+pub(super) fn join(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) -> Vec<Run> {
+    // Of a run that two exports both have, the later view comes first.
+    runs.sort_by(|a, b| {
+        let order =
+            |run: &Run| (run.submit, run.start.is_none(), run.start, std::cmp::Reverse((run.fate, run.ran)));
+        (&a.cluster, &a.id, order(a)).cmp(&(&b.cluster, &b.id, order(b)))
+    });
+    runs.dedup_by(|later, first| {
+        let is_same = is_of_one_job(first, later)
+            && later.submit == first.submit
+            && (later.start.is_none() || later.start == first.start);
+        is_same.then(|| skipped.add(Skipped::Repeated, later.line)).is_some()
+    });
+    runs.dedup_by(|later, job| {
+        let goes_on = is_of_one_job(job, later) && matches!(job.fate, Fate::Requeued | Fate::Interrupted);
+        if goes_on {
+            (job.ran, job.fate, job.limit) = (job.ran + later.ran, later.fate, later.limit.or(job.limit));
+            if later.gpus > job.gpus {
+                (job.gpus, job.nodes) = (later.gpus, later.nodes);
+            }
+            if !job.assumed.contains(&Assumed::Requeued) {
+                job.assumed.push(Assumed::Requeued);
+            }
+        }
+        goes_on
+    });
+    runs
+}
+
+fn is_of_one_job(a: &Run, b: &Run) -> bool {
+    (&a.cluster, &a.id) == (&b.cluster, &b.id)
+}

@@ -1,0 +1,71 @@
+//! What an import left out and what it made up, for its user to see.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case", tag = "kind", content = "first_problem")]
+pub enum Skipped {
+    Step,
+    Repeated,
+    Unfinished,
+    NeverRan,
+    NoGpus,
+    TooLarge,
+    Unreadable(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case", tag = "kind")]
+pub enum Assumed {
+    TimeZone,
+    Epoch,
+    Seconds,
+    ProcessorsAreGpus,
+    Requeued,
+    Nodes,
+    EvenNodes,
+    Limit,
+    RaisedLimit,
+    Class,
+    Deadline,
+    Sizes,
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Step => "steps, which are parts of their jobs",
+            Self::Repeated => "rows that are in the file twice",
+            Self::Unfinished => "jobs that had not ended",
+            Self::NeverRan => "jobs that never started, or ran for no time",
+            Self::NoGpus => "jobs without GPUs",
+            Self::TooLarge => "jobs of over 1,024 nodes, 64 GPUs a node or a year",
+            Self::Unreadable(first) => return write!(f, "rows that cannot be read, such as: {first}"),
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Count {
+    pub rows: usize,
+    pub first_line: u64,
+}
+
+#[derive(Debug)]
+pub struct Tally<Why>(pub BTreeMap<Why, Count>);
+
+impl<Why> Default for Tally<Why> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<Why: Ord> Tally<Why> {
+    pub(super) fn add(&mut self, why: Why, line: u64) {
+        let count = self.0.entry(why).or_insert(Count { rows: 0, first_line: line });
+        (count.rows, count.first_line) = (count.rows + 1, count.first_line.min(line));
+    }
+}

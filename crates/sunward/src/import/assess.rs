@@ -1,0 +1,87 @@
+//! `sunward assess`: from each site's history to what Sunward would have saved.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use clap::Args;
+use sunward_domain::{RegionName, Topology, Usd, document};
+use sunward_simulator::import::{Prices, Site, StartingFleet};
+use sunward_simulator::jobs_file;
+
+use super::assuming::{Assuming, amount};
+use crate::forecast::timezone;
+use crate::simulate;
+use crate::terminal::plain;
+
+/// A cluster's name is its region's, with this much more.
+const LONGEST_REGION: usize = 40 - "-on-demand".len();
+const SCENARIO: &str = "scenario.toml";
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  sunward assess --site tokyo Asia/Tokyo tokyo.txt --site oslo Europe/Oslo oslo.txt --out ours"
+)]
+pub struct Options {
+    /// A site's name, its time zone, and its history as `import` reads it. Give one for each
+    #[arg(long, num_args = 3, value_names = ["NAME", "TZ", "FILE"], required = true)]
+    site: Vec<String>,
+    /// A new folder for the topology, the jobs and the scenario
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// The price of a GPU on demand, for work that a site cannot do in time
+    #[arg(long, value_name = "USD", default_value_t = 4.0, value_parser = amount)]
+    usd_per_gpu_hour: f64,
+    /// The price of moving data between sites
+    #[arg(long, value_name = "USD", default_value_t = 0.05, value_parser = amount)]
+    usd_per_gb: f64,
+    #[command(flatten)]
+    assuming: Assuming,
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let (out, assumptions, mut sites) = (&options.out, options.assuming.assumptions(), Vec::<Site>::new());
+    let is_new = !out.exists() || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(is_new, "{} is there already, and may hold your changes; give --out a new folder", out.display());
+    for [name, zone, file] in options.site.as_chunks().0 {
+        let region: RegionName = name.parse().context("--site")?;
+        ensure!(
+            region.as_str().len() <= LONGEST_REGION,
+            "--site {region}: use at most {LONGEST_REGION} letters"
+        );
+        ensure!(
+            sites.iter().all(|site| site.region != region),
+            "--site {region} is given twice; join its files"
+        );
+        let zone = timezone(zone).map_err(|mend| anyhow!("--site {region} {zone}: {mend}"))?;
+        let (history, summary) = super::read(Path::new(file), Some(&region), zone, &assumptions)?;
+        note!("{}\n", summary.text());
+        sites.push(Site { region, zone, history });
+    }
+    let prices = Prices { usd_per_gpu_hour: options.usd_per_gpu_hour, usd_per_gb: options.usd_per_gb };
+    let fleet = StartingFleet::of(&sites, assumptions.gpus_per_node, prices).map_err(anyhow::Error::msg)?;
+    document::from_toml::<Topology>(&fleet.topology).context("these sites make no fleet")?;
+
+    std::fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
+    super::write(&out.join("topology.toml"), &fleet.topology)?;
+    super::write(&out.join("jobs.csv"), &jobs_file(&fleet.jobs))?;
+    super::write(&out.join("history.csv"), &jobs_file(&fleet.history))?;
+    super::write(&out.join(SCENARIO), &fleet.scenario())?;
+    describe(&sites, &fleet, prices);
+    simulate::run(&simulate::Options::beside_a_queue_per_region(out.join(SCENARIO)))?;
+    let folder = plain(&out.display().to_string());
+    say!("\nCorrect {folder}/topology.toml, and run `sunward simulate {folder}/{SCENARIO} --compare`.");
+    Ok(())
+}
+
+fn describe(sites: &[Site], fleet: &StartingFleet, prices: Prices) {
+    say!("The fleet is assumed to be");
+    for (site, nodes) in sites.iter().zip(&fleet.nodes) {
+        let ground = if site.history.peak.is_some() { "the most in use at once" } else { "its mean load" };
+        say!("  {}: {nodes} nodes of {} GPUs, going by {ground}", site.region, fleet.gpus_per_node);
+    }
+    let (rent, egress) = (Usd(prices.usd_per_gpu_hour), prices.usd_per_gb);
+    say!(
+        "  as many again on demand, at {rent} a GPU-hour, and no spot; all GPUs alike; ${egress} a GB between sites"
+    );
+    say!("Replaying {} to {}, which every file covers\n", fleet.span.0, fleet.span.1);
+}

@@ -1,0 +1,138 @@
+//! `sunward import`.
+
+pub mod assess;
+mod assuming;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use serde::Serialize;
+use sunward_domain::RegionName;
+use sunward_domain::demand::Tz;
+use sunward_simulator::import::{self, Assumed, Assumptions, Imported, Skipped, Tally};
+use sunward_simulator::jobs_file;
+
+use self::assuming::Assuming;
+use crate::forecast::{check_output, timezone};
+use crate::jobs::Format;
+use crate::terminal::plain;
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  sunward import sacct.txt --timezone Asia/Tokyo --region tokyo --out jobs.csv"
+)]
+pub struct Options {
+    /// From `sacct --parsable2`, an SWF log or a CSV of jobs. It may be gzipped
+    file: PathBuf,
+    /// The jobs file to write, for `simulate`, `reserve` and `region --history`
+    #[arg(long, value_name = "JOBS.csv")]
+    out: PathBuf,
+    /// The jobs' home [default: the file's region or cluster, or else home]
+    #[arg(long, value_name = "NAME")]
+    region: Option<RegionName>,
+    /// Of the machine that wrote the file. Times without an offset are read in it
+    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone)]
+    timezone: Tz,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    assuming: Assuming,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    file: String,
+    format: &'static str,
+    jobs: usize,
+    gpu_hours: f64,
+    skipped: Vec<Entry<Skipped>>,
+    assumed: Vec<Entry<Assumed>>,
+}
+
+#[derive(Serialize)]
+struct Entry<Why> {
+    #[serde(flatten)]
+    why: Why,
+    text: String,
+    count: usize,
+    first_line: u64,
+}
+
+fn entries<Why: Clone>(tally: &Tally<Why>, text: impl Fn(&Why) -> String) -> Vec<Entry<Why>> {
+    let entries = tally.0.iter().map(|(why, count)| Entry {
+        why: why.clone(),
+        text: text(why),
+        count: count.rows,
+        first_line: count.first_line,
+    });
+    entries.collect()
+}
+
+impl Summary {
+    fn text(&self) -> String {
+        let Self { file, format, jobs, gpu_hours, .. } = self;
+        let mut lines = vec![format!("{file} ({format}): {jobs} jobs, {gpu_hours:.1} GPU-hours")];
+        lines.extend((!self.skipped.is_empty()).then(|| "Skipped".into()));
+        lines.extend(
+            self.skipped
+                .iter()
+                .map(|it| format!("{:>9}  {} (first on line {})", it.count, it.text, it.first_line)),
+        );
+        lines.extend((!self.assumed.is_empty()).then(|| "Assumed, for so many jobs".into()));
+        lines.extend(self.assumed.iter().map(|it| format!("{:>9}  {}", it.count, it.text)));
+        lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// A file without one job to use is refused, with why each was skipped.
+fn read(
+    file: &Path,
+    region: Option<&RegionName>,
+    zone: Tz,
+    assumptions: &Assumptions,
+) -> anyhow::Result<(Imported, Summary)> {
+    let imported = import::read(file, region, zone, assumptions)?;
+    let summary = Summary {
+        file: file.display().to_string(),
+        format: imported.format,
+        jobs: imported.jobs.len(),
+        gpu_hours: imported
+            .jobs
+            .iter()
+            .fold(0.0, |sum, job| sum + job.gpus().as_f64() * job.runtime.as_hours()),
+        skipped: entries(&imported.skipped, Skipped::to_string),
+        assumed: entries(&imported.assumed, |what| assuming::describe(*what, assumptions, zone)),
+    };
+    let lacks_gpus = imported.skipped.0.contains_key(&Skipped::NoGpus) && imported.format == "sacct";
+    let hint = if lacks_gpus { "\nSlurm records GPUs only with AccountingStorageTRES=gres/gpu." } else { "" };
+    ensure!(summary.jobs > 0, "there is no finished GPU job in {}{hint}", summary.text());
+    Ok((imported, summary))
+}
+
+/// Whole or not at all.
+fn write(path: &Path, text: &str) -> anyhow::Result<()> {
+    let write = || -> std::io::Result<()> {
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return std::fs::write(path, text);
+        }
+        let usual_mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+        let mut draft =
+            tempfile::Builder::new().permissions(usual_mode).tempfile_in(path.with_file_name("."))?;
+        draft.write_all(text.as_bytes())?;
+        Ok(draft.persist(path).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    check_output(&options.out, [&options.file])?;
+    let assumptions = options.assuming.assumptions();
+    let (imported, summary) = read(&options.file, options.region.as_ref(), options.timezone, &assumptions)?;
+    write(&options.out, &jobs_file(&imported.jobs))?;
+    options.format.print(&summary, |summary| {
+        say!("{}\nWrote {}", summary.text(), plain(&options.out.display().to_string()));
+    });
+    Ok(())
+}

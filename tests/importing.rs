@@ -1,0 +1,80 @@
+//! `sunward import` and `sunward assess`.
+
+use crate::fleet::*;
+
+/// Three days on one node. Each morning, `jobs` jobs of four hours want all of it.
+fn sacct(jobs: u32) -> String {
+    let rows = (4..7).flat_map(|day| {
+        (0..jobs).map(move |job| {
+            let (submit, start) =
+                (format!("2027-01-0{day}T00:00:00"), format!("2027-01-0{day}T{:02}:00:00", 4 * job));
+            format!("{day}{job}|\x1b[2J|nlp|COMPLETED|{submit}|{start}|04:00:00|05:00:00|1|gres/gpu=8\n")
+        })
+    });
+    format!(
+        "JobID|JobName|Account|State|Submit|Start|Elapsed|Timelimit|NNodes|AllocTRES\n{}",
+        rows.collect::<String>()
+    )
+}
+
+#[test]
+fn a_gzipped_export_becomes_a_jobs_file_under_the_assumptions_given() {
+    let folder = Fleet::unstarted(&[("jobs.txt", &sacct(1))]);
+    bash(&format!(
+        "cd {}; printf '41.0|\\xe9|nlp|||||||\\n' >> jobs.txt; gzip jobs.txt",
+        folder.path("").display()
+    ));
+
+    let said = json(
+        &folder
+            .ok("import jobs.txt.gz --out jobs.csv --timezone Asia/Tokyo --region tokyo --slack 1h --json"),
+    );
+
+    assert!(said["jobs"] == 3 && said["gpu_hours"] == 96.0 && said["skipped"][0]["kind"] == "step", "{said}");
+    assert_eq!(
+        folder.read("jobs.csv").lines().nth(1).unwrap(),
+        "40,2027-01-03T15:00:00Z,tokyo,nlp,training,1,8,14400,18000,2027-01-03T21:00:00Z,,32,50"
+    );
+}
+
+#[test]
+fn a_file_that_will_not_do_is_refused_and_nothing_is_overwritten() {
+    let (cpus, wrong) = (sacct(1).replace("gres/gpu", "cpu"), sacct(1).replace("04:00:00", "\x1b[2J"));
+    let folder = Fleet::unstarted(&[("cpus.txt", &cpus), ("wrong.txt", &wrong), ("jobs.csv", "kept")]);
+
+    for (file, complaint) in [
+        ("cpus.txt", "AccountingStorageTRES"),
+        ("wrong.txt", "wrong.txt: line 2: `elapsed`"),
+        ("jobs.csv", "an input too"),
+    ] {
+        let said = folder.refused(&format!("import {file} --out jobs.csv"));
+        assert!(said.contains(complaint) && !said.contains('\x1b'), "{said}");
+    }
+    assert_eq!(folder.read("jobs.csv"), "kept");
+}
+
+#[test]
+fn a_busy_site_and_a_quiet_one_give_a_saving_and_a_topology_to_start_from() {
+    let folder = Fleet::unstarted(&[("tokyo.txt", &sacct(4)), ("oslo.txt", &sacct(1))]);
+    let assess =
+        "assess --site tokyo Asia/Tokyo tokyo.txt --site oslo America/Los_Angeles oslo.txt --out ours";
+
+    let said = folder.ok(assess);
+
+    assert!(said.contains("tokyo: 1 nodes of 8 GPUs") && said.contains("A queue per region"), "{said}");
+    let runs =
+        json(&folder.ok("simulate ours/scenario.toml --policy default --policy queue-per-region --json"));
+    let spend = |run: usize| runs["runs"][run]["spend_usd"].as_f64().unwrap();
+    assert!(spend(0) < spend(1) / 2.0, "{said}");
+    folder.ok("init --topology ours/topology.toml --out fleet");
+    assert!(folder.refused(assess).contains("may hold your changes"));
+}
+
+#[test]
+fn sites_whose_days_do_not_meet_are_refused() {
+    let folder = Fleet::unstarted(&[("a.txt", &sacct(1)), ("b.txt", &sacct(1).replace("2027", "2026"))]);
+
+    assert!(
+        folder.refused("assess --site a UTC a.txt --site b UTC b.txt --out ours").contains("the same days")
+    );
+}
