@@ -1,9 +1,10 @@
 //! What `/proc` says of a job's processes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
@@ -66,17 +67,45 @@ fn all_pids() -> impl Iterator<Item = Pid> {
 
 /// Living descendants, each after its parent.
 pub(crate) fn descendants(root: Pid) -> Vec<Process> {
+    if Path::new("/proc/thread-self/children").exists() {
+        walk(root, listed_children)
+    } else {
+        walk(root, scanned_children())
+    }
+}
+
+fn walk(root: Pid, mut children_of: impl FnMut(Pid) -> Vec<Process>) -> Vec<Process> {
+    let (mut found, mut next) = (children_of(root), 0);
+    while let Some(process) = found.get(next) {
+        found.extend(children_of(process.pid));
+        next += 1;
+    }
+    found
+}
+
+/// The kernel's list may pass over a child while another exits, so it is read until it holds still.
+fn listed_children(parent: Pid) -> Vec<Process> {
+    const MOST_READS: usize = 8;
+    let list = || -> Vec<_> {
+        let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect()
+    };
+    let mut reads = vec![list(), list()];
+    while reads.len() < MOST_READS && reads[reads.len() - 1] != reads[reads.len() - 2] {
+        reads.push(list());
+    }
+    let pids =
+        reads.iter().flatten().flat_map(|list| list.split_whitespace()).filter_map(|pid| pid.parse().ok());
+    BTreeSet::from_iter(pids).into_iter().map(Pid::from_raw).filter_map(Process::read).collect()
+}
+
+/// For a kernel that keeps no such list. It looks at every process of the machine, which may be thousands.
+fn scanned_children() -> impl FnMut(Pid) -> Vec<Process> {
     let mut children: BTreeMap<Pid, Vec<Process>> = BTreeMap::new();
     all_pids()
         .filter_map(Process::read)
         .for_each(|process| children.entry(process.parent).or_default().push(process));
-    let mut found = children.remove(&root).unwrap_or_default();
-    let mut next = 0;
-    while let Some(process) = found.get(next) {
-        found.extend(children.remove(&process.pid).unwrap_or_default());
-        next += 1;
-    }
-    found
+    move |parent| children.remove(&parent).unwrap_or_default()
 }
 
 /// Processes whose environment holds exactly this `NAME=value`.
@@ -97,4 +126,31 @@ pub(crate) fn kill_all(find: impl Fn() -> Vec<Pid>) {
 
 pub(crate) fn kill_descendants() {
     kill_all(|| descendants(Pid::this()).iter().map(|process| process.pid).collect());
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_tree_is_found_whole_and_parents_first_with_or_without_the_kernels_lists() {
+        let script = "sleep 60 & (setsid sleep 60 & echo ready; wait) & wait";
+        let mut shell = Command::new("sh").args(["-c", script]).stdout(Stdio::piped()).spawn().unwrap();
+        BufReader::new(shell.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        let root = Pid::from_raw(shell.id() as i32);
+
+        let trees = [descendants(root), walk(root, scanned_children())];
+
+        trees[1].iter().for_each(|process| _ = kill(process.pid, Signal::SIGKILL));
+        shell.wait().unwrap();
+        for tree in trees {
+            assert_eq!(
+                tree.iter().map(|process| process.parent == root).collect::<Vec<_>>(),
+                [true, true, false]
+            );
+        }
+    }
 }
