@@ -78,3 +78,11 @@ fn sites_whose_days_do_not_meet_are_refused() {
         folder.refused("assess --site a UTC a.txt --site b UTC b.txt --out ours").contains("the same days")
     );
 }
+
+#[test]
+fn a_job_with_a_residency_can_run_at_its_own_site() {
+    let jobs = "submit,runtime_s,gpus,residency\n2027-01-04 09:00,60,1,EU\n2027-01-05 09:00,60,1,";
+    let folder = Fleet::unstarted(&[("jobs.csv", jobs)]);
+
+    assert!(folder.ok("assess --site a UTC jobs.csv --out ours").contains("2 jobs in 1 region"));
+}

@@ -1,5 +1,6 @@
 //! A first topology and a scenario, from the histories of several sites.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use sunward_domain::demand::Tz;
@@ -41,7 +42,7 @@ impl StartingFleet {
     pub fn of(sites: &[Site], gpus_per_node: u16, prices: Prices) -> Result<Self, String> {
         let (start, end) = common_span(sites)?;
         let all = sites.iter().flat_map(|site| &site.history.jobs);
-        let all = all.map(|job| JobRow { id: format!("{}-{}", job.region, job.id), ..job.clone() });
+        let all = all.map(|job| JobRow { id: format!("{}.{}", job.region, job.id), ..job.clone() });
         let (mut jobs, mut history): (Vec<_>, Vec<_>) = all.partition(|job| job.submit >= start);
         jobs.retain(|job| job.submit <= end);
         history.retain(|job| job.submit + job.runtime <= start);
@@ -101,14 +102,17 @@ fn topology(
     let mut text = String::from(
         "# A first guess, from each site's history. Put in your own sizes, models and prices.\n",
     );
-    for (Site { region, zone, .. }, nodes) in sites.iter().zip(nodes) {
+    for (Site { region, zone, history }, nodes) in sites.iter().zip(nodes) {
+        let jurisdictions: BTreeSet<_> =
+            history.jobs.iter().filter_map(|job| job.residency.as_ref()).collect();
         let cluster = |purchase| {
             format!(
                 "\n[[region.cluster]]\nname = \"{region}-{purchase}\"\npurchase = \"{purchase}\"\n\
                  gpu_model = \"GPU\"\ngpus_per_node = {gpus_per_node}\nnodes = {nodes}\n"
             )
         };
-        write!(text, "\n[[region]]\nname = \"{region}\"\ntimezone = \"{zone}\"\n{}", cluster("owned"))?;
+        writeln!(text, "\n[[region]]\nname = \"{region}\"\ntimezone = \"{zone}\"")?;
+        write!(text, "jurisdictions = {:?}\n{}", Vec::from_iter(jurisdictions), cluster("owned"))?;
         writeln!(
             text,
             "{}usd_per_gpu_hour = {:?}\nboot = \"3m\"",
