@@ -6,6 +6,7 @@ use sunward_domain::wire::Address;
 
 use super::login::{ping, relay_as};
 use super::{Findings, LOCAL_PROVIDER, check_direct_store};
+use crate::objects::Place;
 use crate::provider::Remote;
 use crate::region::RegionStore;
 use crate::site::read_secret;
@@ -32,7 +33,7 @@ pub(super) async fn check(
     }
     let store = match (&spec.store, state) {
         // Made here, as root, it would be closed to the region.
-        (Some(place), _) if place.starts_with('/') && !Path::new(place).join(spec.name.as_str()).exists() => {
+        (Some(place), _) if matches!(Place::of(&spec.name, place), Place::Folder(folder) if !folder.exists()) => {
             Some((place.clone(), Err(Error::Config("the region has not made its folder there".into()))))
         }
         (Some(place), _) => Some((place.clone(), RegionStore::open(spec, Path::new("")))),

@@ -86,8 +86,7 @@ fn common_span(sites: &[Site]) -> Result<(Timestamp, Timestamp), String> {
 
 fn nodes_of(history: &Imported, gpus_per_node: u64) -> u64 {
     let (first, last) = span_of(history);
-    let gpu_hours: f64 = history.jobs.iter().map(|job| job.gpus().as_f64() * job.runtime.as_hours()).sum();
-    let by_load = gpu_hours / (last - first).max(Duration::hours(24)).as_hours() / USUAL_LOAD;
+    let by_load = history.gpu_hours() / (last - first).max(Duration::hours(24)).as_hours() / USUAL_LOAD;
     let gpus = history.peak.map_or(by_load, |peak| peak.as_f64());
     let largest_job = history.jobs.iter().map(|job| job.nodes.into()).max().unwrap_or(1);
     ((gpus / gpus_per_node as f64).ceil().min(MOST_NODES) as u64).max(largest_job)

@@ -36,6 +36,13 @@ pub struct Imported {
     pub peak: Option<Gpus>,
 }
 
+impl Imported {
+    pub fn gpu_hours(&self) -> f64 {
+        // An empty `sum` is -0.
+        self.jobs.iter().fold(0.0, |sum, job| sum + job.gpus().as_f64() * job.runtime.as_hours())
+    }
+}
+
 /// One stretch for which a job held its GPUs, or was to.
 #[derive(Debug, Clone, Default, PartialEq)]
 struct Run {

@@ -98,10 +98,7 @@ fn read(
         file: file.display().to_string(),
         format: imported.format,
         jobs: imported.jobs.len(),
-        gpu_hours: imported
-            .jobs
-            .iter()
-            .fold(0.0, |sum, job| sum + job.gpus().as_f64() * job.runtime.as_hours()),
+        gpu_hours: imported.gpu_hours(),
         skipped: entries(&imported.skipped, Skipped::to_string),
         assumed: entries(&imported.assumed, |what| assuming::describe(*what, assumptions, zone)),
     };
