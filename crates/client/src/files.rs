@@ -5,16 +5,15 @@ use std::path::Path;
 use bytes::Bytes;
 use sunward_domain::api::{ApiError, Chunks, ErrorCode, GetChunkRequest, Verb};
 use sunward_domain::{Digest, FileSet, JobId};
-use sunward_files::{Selection, Store};
+use sunward_files::{Progress, Selection, Store};
 
 use crate::{Client, Error};
 
 impl Client {
     /// Uploads a working directory, for a job's `inputs`.
-    pub async fn upload(&self, folder: &Path) -> Result<FileSet, Error> {
-        let files =
-            sunward_files::snapshot(folder, Selection::Workdir, &ApiStore { client: self, job: None })
-                .await?;
+    pub async fn upload(&self, folder: &Path, progress: impl Fn(Progress)) -> Result<FileSet, Error> {
+        let store = ApiStore { client: self, job: None, progress };
+        let files = sunward_files::snapshot(folder, Selection::Workdir, &store).await?;
         Ok(files.expect("a working directory is a file set even when empty"))
     }
 
@@ -25,23 +24,25 @@ impl Client {
         files: FileSet,
         within: &str,
         folder: &Path,
+        progress: impl Fn(Progress),
     ) -> Result<usize, Error> {
-        Ok(sunward_files::restore(&ApiStore { client: self, job: Some(job) }, files, Some(within), folder)
-            .await?)
+        let store = ApiStore { client: self, job: Some(job), progress };
+        Ok(sunward_files::restore(&store, files, Some(within), folder).await?)
     }
 }
 
 /// Writes go to the region that the client speaks to; reads come from the holder of `job`.
-struct ApiStore<'a> {
+struct ApiStore<'a, Listener> {
     client: &'a Client,
     job: Option<&'a JobId>,
+    progress: Listener,
 }
 
 fn unavailable(error: impl ToString) -> sunward_files::Error {
     sunward_files::Error::Unavailable(error.to_string())
 }
 
-impl Store for ApiStore<'_> {
+impl<Listener: Fn(Progress)> Store for ApiStore<'_, Listener> {
     async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, sunward_files::Error> {
         let missing = self.client.call(Verb::MissingChunks, &Chunks { digests: digests.into() }).await;
         missing.map(|Chunks { digests }| digests).map_err(unavailable)
@@ -58,5 +59,9 @@ impl Store for ApiStore<'_> {
             ApiError { code: ErrorCode::NotFound, .. } => sunward_files::Error::Missing(digest),
             error => unavailable(error),
         })
+    }
+
+    fn report(&self, progress: Progress) {
+        (self.progress)(progress);
     }
 }

@@ -47,6 +47,16 @@ pub trait Store {
     async fn get_verified(&self, digest: Digest) -> Result<Bytes, Error> {
         verified(self.get(digest).await?, digest)
     }
+
+    /// Hears how far a [`snapshot`] into it, or a [`restore`] from it, has come.
+    fn report(&self, _: Progress) {}
+}
+
+/// In bytes of the files' content. What the store has already counts as sent.
+#[derive(Debug, Clone, Copy)]
+pub enum Progress {
+    Began { bytes: u64 },
+    Advanced { bytes: u64 },
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -11,7 +11,7 @@ use sunward_domain::FileSet;
 use tokio::io::AsyncWriteExt;
 
 use crate::manifest::{Content, Entry, Manifest};
-use crate::{Error, Store, WINDOW};
+use crate::{Error, Progress, Store, WINDOW};
 
 /// Writes `files`, or only what its top folder `within` holds, into `folder`. Nothing that exists is
 /// ever overwritten or followed. Returns how many entries it wrote.
@@ -25,8 +25,12 @@ pub async fn restore(
     let prefix = within.map(|top| format!("{top}/")).unwrap_or_default();
     let entries: Vec<_> =
         manifest.0.iter().filter_map(|(path, entry)| Some((path.strip_prefix(&prefix)?, entry))).collect();
-    let digests = entries.iter().filter_map(|(_, entry)| entry.content()).flat_map(|content| &content.chunks);
-    let mut chunks = stream::iter(digests).map(|digest| store.get_verified(*digest)).buffered(WINDOW);
+    let contents = || entries.iter().filter_map(|(_, entry)| entry.content());
+    store.report(Progress::Began { bytes: contents().map(|content| content.bytes).sum() });
+    let mut chunks = stream::iter(contents().flat_map(|content| &content.chunks))
+        .map(|digest| store.get_verified(*digest))
+        .buffered(WINDOW)
+        .inspect_ok(|chunk| store.report(Progress::Advanced { bytes: chunk.len() as u64 }));
     tokio::fs::create_dir_all(folder).await.map_err(Error::at(folder))?;
     for (path, entry) in &entries {
         let path = folder.join(path);

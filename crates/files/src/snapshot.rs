@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::confined::Held;
 use crate::manifest::{Content, Entry, Manifest};
-use crate::{CHUNK_BYTES, DIGESTS_PER_QUERY, Error, OUTPUT, Store, WINDOW, digest};
+use crate::{CHUNK_BYTES, DIGESTS_PER_QUERY, Error, OUTPUT, Progress, Store, WINDOW, digest};
 
 const IGNORE_FILE: &str = ".sunwardignore";
 /// Version control, and the folder in which a local fleet keeps its credentials.
@@ -40,9 +40,13 @@ pub async fn snapshot(
     store: &impl Store,
 ) -> Result<Option<FileSet>, Error> {
     let root = folder.to_owned();
-    let listing = tokio::task::spawn_blocking(move || list(&root, selection)).await;
+    let listing = tokio::task::spawn_blocking(move || {
+        list(&root, selection).map(|paths| (size_of_files(&paths), paths))
+    });
+    let (bytes, paths) = listing.await.map_err(|error| Error::at(folder)(error.into()))??;
+    store.report(Progress::Began { bytes });
     let (mut manifest, mut batch) = (Manifest::default(), Batch::default());
-    for path in listing.map_err(|error| Error::at(folder)(error.into()))?? {
+    for path in paths {
         match read_entry(folder, &path, selection, &mut batch, store).await {
             Ok(entry) => manifest.0.extend(entry.map(|entry| Ok((name(&path, folder)?, entry))).transpose()?),
             Err(Error::Local { error, .. })
@@ -87,6 +91,11 @@ fn list(folder: &Path, selection: Selection) -> Result<Vec<PathBuf>, Error> {
         .filter(|entry| !entry.as_ref().is_err_and(has_gone))
         .collect::<Result<_, _>>()
         .map_err(|error| Error::at(folder)(io::Error::other(error)))
+}
+
+fn size_of_files(paths: &[PathBuf]) -> u64 {
+    let files = paths.iter().filter_map(|path| path.symlink_metadata().ok()).filter(|found| found.is_file());
+    files.map(|file| file.len()).fold(0, u64::saturating_add)
 }
 
 /// A checkpoint must come back exactly. An output is better kept under a near name than lost.
@@ -157,9 +166,12 @@ impl Batch {
     }
 
     async fn flush(&mut self, store: &impl Store) -> Result<(), Error> {
-        let Self { mut chunks, .. } = std::mem::take(self);
+        let Self { mut chunks, bytes } = std::mem::take(self);
         let missing = store.missing(&chunks.keys().copied().collect::<Vec<_>>()).await?;
-        let puts = missing.iter().filter_map(|name| chunks.remove(name)).map(|chunk| store.put(chunk));
-        stream::iter(puts).buffer_unordered(WINDOW).try_collect().await
+        let missing: Vec<_> = missing.iter().filter_map(|name| chunks.remove(name)).collect();
+        let advance = |bytes: usize| store.report(Progress::Advanced { bytes: bytes as u64 });
+        advance(bytes - missing.iter().map(Bytes::len).sum::<usize>());
+        let put = async |chunk: Bytes| store.put(chunk.clone()).await.map(|()| advance(chunk.len()));
+        stream::iter(missing).map(&put).buffer_unordered(WINDOW).try_collect().await
     }
 }

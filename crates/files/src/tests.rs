@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -211,4 +212,42 @@ async fn an_output_whose_name_is_not_text_is_kept_under_a_near_one() {
     let files = bench.snapshot("job", Selection::Outputs).await;
 
     assert_eq!(bench.texts(files).await, texts([("output/caf\\xe9", "kept")]));
+}
+
+/// Keeps how many bytes it was told to expect, and how many have passed.
+struct Counting(FolderStore, Cell<(u64, u64)>);
+
+impl Store for Counting {
+    async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, Error> {
+        self.0.missing(digests).await
+    }
+
+    async fn put(&self, chunk: Bytes) -> Result<(), Error> {
+        self.0.put(chunk).await
+    }
+
+    async fn get(&self, digest: Digest) -> Result<Bytes, Error> {
+        self.0.get(digest).await
+    }
+
+    fn report(&self, progress: Progress) {
+        self.1.update(|(total, done)| match progress {
+            Progress::Began { bytes } => (bytes, 0),
+            Progress::Advanced { bytes } => (total, done + bytes),
+        });
+    }
+}
+
+#[tokio::test]
+async fn progress_reaches_its_total_even_when_chunks_repeat_or_only_a_part_is_restored() {
+    let bench = Bench::new();
+    let store = Counting(bench.store("store"), Cell::default());
+    bench.write("job/checkpoint/zeros", vec![0; 3 << 20]);
+    bench.write("job/output/result", "12345");
+
+    let files = snapshot(&bench.path("job"), Selection::Everything, &store).await.unwrap().unwrap();
+    assert_eq!(store.1.get(), (files.bytes, files.bytes));
+
+    restore(&store, files, Some(OUTPUT), &bench.path("to")).await.unwrap();
+    assert_eq!(store.1.get(), (5, 5));
 }

@@ -6,7 +6,7 @@ use sunward_domain::api::{AuditEntry, AuditRequest};
 use sunward_runtime::wall_clock;
 
 use crate::connect::connect;
-use crate::terminal::{local_time, plain};
+use crate::terminal::{local_time, plain, with_local_times};
 
 #[derive(Args)]
 pub struct Options {
@@ -45,5 +45,5 @@ fn line(AuditEntry { at, team, user, action, details, error }: &AuditEntry) -> S
         details.iter().map(|(name, value)| format!(" {name}={}", word(value.clone()))).collect();
     let error =
         error.map(|code| format!("  not done: {}", word(serde_json::json!(code)))).unwrap_or_default();
-    plain(&format!("{}  {who}  {action}{details}{error}", local_time(*at)))
+    plain(&format!("{}  {who}  {action}{}{error}", local_time(*at), with_local_times(&details)))
 }

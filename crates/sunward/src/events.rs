@@ -6,7 +6,7 @@ use clap::Args;
 use sunward_domain::api::Event;
 
 use crate::connect::connect;
-use crate::terminal::{local_time, plain};
+use crate::terminal::{exit_when_unread, local_time, plain, with_local_times};
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
@@ -23,6 +23,9 @@ pub struct Options {
 pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
     let (client, mut cursor, mut silent) = (connect().await?, None, Vec::new());
     let mut has_any = false;
+    if follow {
+        exit_when_unread();
+    }
     loop {
         let page = match client.events(cursor.clone()).await {
             Err(error) if follow && error.is_outage() => continue,
@@ -51,5 +54,5 @@ pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
 
 fn line(Event { region, job, reason }: &Event) -> String {
     let job = job.as_ref().map(|job| format!("{job}: ")).unwrap_or_default();
-    format!("{}  {region}  {job}{}", local_time(reason.at), plain(&reason.text))
+    format!("{}  {region}  {job}{}", local_time(reason.at), plain(&with_local_times(&reason.text)))
 }

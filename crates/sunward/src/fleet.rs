@@ -8,7 +8,7 @@ use sunward_domain::{ClusterName, NodeName, RegionName, Usd};
 
 use crate::connect::connect;
 use crate::jobs::Format;
-use crate::terminal::{headed_table, sparkline};
+use crate::terminal::{Table, colour, headed_table, sparkline};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -99,24 +99,34 @@ async fn declare_lost(client: &Client, region: RegionName, force: bool) -> anyho
     Ok(())
 }
 
-fn show(fleet: &Fleet) {
+fn show_regions(fleet: &Fleet) {
+    const DEMAND: &str = "NEW DEMAND, NEXT 24 HOURS";
     let answered = fleet.regions.iter().map(|region| {
+        let [demand, peak] = outlook(region);
         [
             region.name.to_string(),
             region.local_time.clone(),
             region.running.to_string(),
             region.pending.to_string(),
-            outlook(region),
+            demand,
+            peak,
         ]
     });
     let silent = fleet.unreachable.iter().map(|name| {
         let is_lost = fleet.regions.iter().any(|region| region.lost.contains(name));
-        [name.as_str(), if is_lost { "declared lost" } else { "unreachable" }, "", "", ""].map(str::to_owned)
+        [name.as_str(), if is_lost { "declared lost" } else { "unreachable" }, "", "", "", ""]
+            .map(str::to_owned)
     });
-    headed_table(
-        ["REGION", "LOCAL TIME", "RUNNING", "PENDING", "NEW DEMAND, NEXT 24 HOURS"],
-        answered.chain(silent),
-    );
+    let colours = fleet.regions.iter().map(|_| colour::NONE).chain(std::iter::repeat(colour::BAD));
+    Table::headed(["REGION", "LOCAL TIME", "RUNNING", "PENDING", DEMAND, "AT MOST"], answered.chain(silent))
+        .shortening(&[DEMAND])
+        .sparing(&["AT MOST"])
+        .colouring("LOCAL TIME", colours)
+        .print();
+}
+
+fn show(fleet: &Fleet) {
+    show_regions(fleet);
     say!("");
     let clusters = fleet.regions.iter().flat_map(|region| &region.clusters).map(|cluster| {
         let rent = if cluster.purchase.is_rented() {
@@ -176,8 +186,11 @@ fn show(fleet: &Fleet) {
     }
 }
 
-fn outlook(region: &RegionStatus) -> String {
+/// A sparkline, and its peak.
+fn outlook(region: &RegionStatus) -> [String; 2] {
     let medians: Vec<_> = region.forecast.iter().take(24).map(|gpus| gpus.p50).collect();
-    let Some(peak) = medians.iter().copied().reduce(f32::max) else { return "no history yet".into() };
-    format!("{} up to {peak:.0} GPUs", sparkline(&medians, 0.0..peak.max(1.0)))
+    let Some(peak) = medians.iter().copied().reduce(f32::max) else {
+        return ["no history yet".into(), String::new()];
+    };
+    [sparkline(&medians, 0.0..peak.max(1.0)), format!("{peak:.0} GPUs")]
 }

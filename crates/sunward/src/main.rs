@@ -10,8 +10,10 @@ mod demo;
 mod doctor;
 mod environment;
 mod events;
+mod examples;
 mod fleet;
 mod forecast;
+mod help;
 mod import;
 mod init;
 mod jobs;
@@ -94,15 +96,19 @@ fn main() -> ExitCode {
         return assist();
     }
     let passes_on_a_code = ["run", "wait", "exec"].iter().any(|command| first == *command);
-    let outcome = match Cli::try_parse() {
+    let outcome = match help::parse() {
         Ok(Cli { command }) => run(command),
-        Err(usage) if passes_on_a_code && usage.use_stderr() => {
-            usage.print().map(|()| OWN_FAILURE.into()).map_err(Into::into)
+        Err(usage) => {
+            help::print(&usage);
+            let is_own_failure = passes_on_a_code && usage.use_stderr();
+            return ExitCode::from(if is_own_failure { OWN_FAILURE } else { usage.exit_code() as u8 });
         }
-        Err(usage) => usage.exit(),
     };
     outcome.unwrap_or_else(|error| {
-        note!("error: {}", terminal::plain_lines(&format!("{error:#}")));
+        let causes = terminal::plain_lines(&format!("{error:#}"));
+        // A time that is quoted from a file must stay as the file has it.
+        let is_from_a_region = error.is::<sunward_client::Error>();
+        note!("error: {}", if is_from_a_region { terminal::with_local_times(&causes) } else { causes });
         if passes_on_a_code { OWN_FAILURE.into() } else { ExitCode::FAILURE }
     })
 }

@@ -9,7 +9,7 @@ use sunward_domain::{RegionName, Usd};
 
 use crate::connect::connect;
 use crate::jobs::Format;
-use crate::terminal::{headed_table, local_time, plain, sparkline};
+use crate::terminal::{Table, headed_table, local_time, plain, sparkline, with_local_times};
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -101,15 +101,15 @@ fn show(plan: &FleetPlan) {
     });
     let silent =
         plan.unreachable.iter().map(|name| [name.as_str(), "unreachable", "", "", ""].map(str::to_owned));
-    headed_table(
-        ["REGION", "PLANNER", "NOW", "AT MOST", "ONE MORE GPU-HOUR, OVER THE NEXT 72 HOURS"],
-        rows.chain(silent),
-    );
+    const PRICES: &str = "ONE MORE GPU-HOUR, OVER THE NEXT 72 HOURS";
+    Table::headed(["REGION", "PLANNER", "NOW", "AT MOST", PRICES], rows.chain(silent))
+        .shortening(&[PRICES])
+        .print();
     let bookings: Vec<_> = plan.regions.iter().flat_map(|plan| &plan.bookings).collect();
     if !bookings.is_empty() {
         say!("");
         for (job, booking) in bookings.iter().filter_map(|event| Some((event.job.as_ref()?, &event.reason))) {
-            say!("{job} is {}", plain(&booking.text));
+            say!("{job} is {}", plain(&with_local_times(&booking.text)));
         }
     }
     show_spend(plan);
@@ -153,7 +153,16 @@ fn show_hours(plan: &RegionPlan) {
     });
     let grid = if plan.hours[0].grams_per_kwh.is_some() { "CARBON" } else { "" };
     headed_table(
-        ["LOCAL TIME", "PAID FOR", "RUNNING", "WAITING", "FORECAST", "HEADROOM", "ONE MORE", grid],
+        [
+            &format!("IN {}", plan.region.as_str().to_uppercase()),
+            "PAID FOR",
+            "RUNNING",
+            "WAITING",
+            "FORECAST",
+            "HEADROOM",
+            "ONE MORE",
+            grid,
+        ],
         rows,
     );
 }

@@ -111,7 +111,7 @@ async fn tell_the_story(
         gpus: GpuRequest { amount: Gpus::whole(4), model: None },
         time: Some(Duration::minutes(3)),
         resumable: true,
-        inputs: Some(client.upload(trainer).await?.into()),
+        inputs: Some(client.upload(trainer, drop).await?.into()),
         ..JobSpec::default()
     };
     let id = client.submit(job, None).await?;
@@ -125,7 +125,7 @@ async fn tell_the_story(
 
     let fetched = trainer.with_file_name("fetched");
     client
-        .download(&id, job.outputs.context("the job left no weights")?, sunward_files::OUTPUT, &fetched)
+        .download(&id, job.outputs.context("the job left no weights")?, sunward_files::OUTPUT, &fetched, drop)
         .await?;
     ensure!(
         std::fs::read(fetched.join("weights.json"))? == undisturbed,

@@ -18,6 +18,7 @@ use sunward_runtime::{AgentFile, Role, Site, wall_clock};
 use crate::connect::find_client_file;
 use crate::init::{AUTHORITY, CERTIFICATE, KEY, NATS_CONFIG};
 use crate::jobs::Format;
+use crate::terminal::colour::{self, paint};
 use crate::terminal::{local_time, plain};
 
 const WARN_BEFORE_EXPIRY: Duration = Duration::hours(24 * 30);
@@ -55,12 +56,12 @@ pub async fn run(Options { site, dir, emulate, format }: Options) -> anyhow::Res
 }
 
 fn show(Finding { check, verdict, detail, mend }: &Finding) {
-    let verdict = match verdict {
-        Verdict::Ok => "ok",
-        Verdict::Warning => "warning",
-        Verdict::Fault => "FAULT",
+    let (verdict, style) = match verdict {
+        Verdict::Ok => ("ok", colour::GOOD),
+        Verdict::Warning => ("warning", colour::WARNING),
+        Verdict::Fault => ("FAULT", colour::BAD),
     };
-    say!("{verdict:8} {check:13} {}", plain(detail));
+    say!("{} {check:13} {}", paint(style, &format!("{verdict:8}")), plain(detail));
     mend.iter().for_each(|mend| say!("{:22} To mend it: {}", "", plain(mend)));
 }
 

@@ -5,7 +5,10 @@ use sunward_domain::Timestamp;
 use sunward_domain::demand::{Quantiles, Step, Tz};
 use sunward_forecast::{Series, round_step};
 
-const COLUMNS: usize = 72;
+use crate::terminal;
+
+const FEWEST_COLUMNS: usize = 24;
+const MOST_COLUMNS: usize = 72;
 const ROWS_PER_MARK: usize = 2;
 const MARKS: f32 = 6.0;
 
@@ -65,11 +68,13 @@ impl<'a> Chart<'a> {
         let rows = (marks.len() - 1) * ROWS_PER_MARK + 1;
         let row_of =
             |gpus: f32| ((gpus - marks[0]) / (marks[1] - marks[0]) * ROWS_PER_MARK as f32).round() as usize;
-        let mut columns = vec![vec![' '; rows]; COLUMNS];
+        let margin = marks[marks.len() - 1].to_string().len();
+        let room = terminal::size().map_or(usize::MAX, |size| size.columns).saturating_sub(margin + 2);
+        let width = room.clamp(FEWEST_COLUMNS, MOST_COLUMNS);
+        let mut columns = vec![vec![' '; rows]; width];
         for (column, cells) in columns.iter_mut().enumerate() {
             // A column that spans several steps shows the busiest.
-            let span =
-                column * steps / COLUMNS..((column + 1) * steps / COLUMNS).max(column * steps / COLUMNS + 1);
+            let span = column * steps / width..((column + 1) * steps / width).max(column * steps / width + 1);
             let forecast =
                 span.clone().filter_map(|index| self.forecast.get(index.checked_sub(self.origin)?));
             if let Some(step) = forecast.max_by(|a, b| a.p50.total_cmp(&b.p50)) {
@@ -80,7 +85,6 @@ impl<'a> Chart<'a> {
                 cells[row_of(gpus)] = '•';
             }
         }
-        let margin = marks[marks.len() - 1].to_string().len();
         let mut text = format!("{}\n", self.title);
         for row in (0..rows).rev() {
             let cells = columns.iter().map(|cells| cells[row]);
@@ -91,7 +95,10 @@ impl<'a> Chart<'a> {
         }
         let mut axis = String::new();
         for (index, label) in self.labels() {
-            if let Some(gap) = (index * COLUMNS).div_ceil(steps).checked_sub(axis.chars().count()) {
+            let column = (index * width).div_ceil(steps);
+            if let Some(gap) =
+                column.checked_sub(axis.chars().count()).filter(|_| column + label.len() < room)
+            {
                 axis += &format!("{:gap$}╵{label}", "");
             }
         }

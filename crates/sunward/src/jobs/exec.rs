@@ -12,10 +12,10 @@ use sunward_domain::api::{Base64, ExecInput, ExecOutput, ExecRequest, ExecStep, 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::INTERRUPTED;
 use crate::connect::connect;
 
 const BYTES_PER_INPUT: usize = 32 << 10;
-const INTERRUPTED: u8 = 130;
 
 #[derive(Args)]
 pub struct Options {

@@ -7,9 +7,9 @@ use sunward_client::{Backoff, Client, Error};
 use sunward_domain::api::{ClientFile, JobStatus, LogPart};
 use sunward_domain::{JobId, JobState};
 
-use super::{Format, show};
+use super::{Format, INTERRUPTED, show};
 use crate::connect::find_client_file;
-use crate::terminal::{self, plain};
+use crate::terminal;
 
 /// A job that waits longer than this is worth a word of explanation.
 const QUIET_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
@@ -32,9 +32,13 @@ async fn outlast<T>(mut call: impl AsyncFnMut() -> Result<T, Error>) -> Result<T
     }
 }
 
-pub async fn wait(id: &JobId, format: Format) -> anyhow::Result<ExitCode> {
+pub async fn connect_patiently() -> anyhow::Result<Client> {
     let file = ClientFile::read(&find_client_file()?)?;
-    let client = outlast(async || Client::connect(&file).await).await?;
+    Ok(outlast(async || Client::connect(&file).await).await?)
+}
+
+pub async fn wait(id: &JobId, format: Format) -> anyhow::Result<ExitCode> {
+    let client = connect_patiently().await?;
     let job = until(&client, id, |job| job.summary.terminal).await?;
     format.print(&job, report_trouble);
     Ok(exit_code(&job))
@@ -51,7 +55,10 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
         .await
         .is_err()
         {
-            note!("waiting: {}", plain(&outlast(async || client.status(id).await).await?.summary.reason));
+            note!(
+                "waiting: {}",
+                show::reason(&outlast(async || client.status(id).await).await?.summary.reason)
+            );
         }
         // An array has no output of its own.
         if !outlast(async || client.status(id).await).await?.summary.is_array {
@@ -67,7 +74,7 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
             note!("cancelling {id}; interrupt again to stop waiting for it");
             tokio::select! {
                 job = following => job?,
-                () = crate::up::stop_signal()? => return Ok(130.into()),
+                () = crate::up::stop_signal()? => return Ok(INTERRUPTED.into()),
             }
         }
     };
@@ -88,7 +95,7 @@ async fn until(client: &Client, id: &JobId, holds: impl Fn(&JobStatus) -> bool) 
 
 fn report_trouble(job: &JobStatus) {
     if job.summary.state != JobState::Succeeded {
-        note!("{}", show::one_line(&job.summary));
+        note!("{} {}: {}", job.summary.id, job.summary.state, show::reason(&job.summary.reason));
     }
 }
 

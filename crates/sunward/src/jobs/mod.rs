@@ -5,6 +5,7 @@ mod exec;
 mod follow;
 mod show;
 mod submit;
+mod watch;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,12 +19,12 @@ use sunward_domain::{JobId, JobState, RegionName};
 use crate::connect::connect;
 use crate::terminal;
 
+/// As if by SIGINT.
+const INTERRUPTED: u8 = 130;
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Submit a job and print its id
-    #[command(
-        after_help = "Examples:\n  sunward submit --gpus 8 --time 12h --resumable --workdir . -- python3 train.py\n  sunward submit -f job.yaml"
-    )]
     Submit {
         #[command(flatten)]
         job: submit::Options,
@@ -42,6 +43,9 @@ pub enum Command {
         /// Include finished jobs
         #[arg(long, short)]
         all: bool,
+        /// Keep the list up to date, until Ctrl-C
+        #[arg(long, short)]
+        watch: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -56,9 +60,6 @@ pub enum Command {
     /// Wait for a job to end, and exit with its code
     Wait(OneJob),
     /// Run a command, or a shell, inside your own running job
-    #[command(
-        after_help = "Examples:\n  sunward exec tokyo-42\n  sunward exec tokyo-42 --rank 1 -- nvidia-smi"
-    )]
     Exec(exec::Options),
     /// Cancel jobs, by id or by filter
     Cancel(change::Cancel),
@@ -123,10 +124,14 @@ impl Command {
                 return follow::run(&client, &id).await;
             }
             Self::Status(job) => job.format.print(&connect().await?.status(&job.id).await?, show::status),
-            Self::List { all, format } => {
+            Self::List { all, watch: true, format } => return watch::run(all, format).await,
+            Self::List { all, format, .. } => {
                 format.print(&connect().await?.list(all).await?, |jobs| show::list(jobs, all))
             }
             Self::Logs { follow, job } => {
+                if follow {
+                    terminal::exit_when_unread();
+                }
                 follow::logs(&connect().await?, &job.id, follow, job.format).await?
             }
             Self::Wait(job) => return follow::wait(&job.id, job.format).await,
@@ -181,7 +186,7 @@ async fn fetch(
     let folder = out.unwrap_or_else(|| id.to_string().into());
     let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} already holds something; name a new folder with --out", folder.display());
-    let entries = client.download(id, files, within, &folder).await?;
+    let entries = client.download(id, files, within, &folder, terminal::transfer_bar("Fetching")).await?;
     note!("fetched {entries} files and folders");
     say!("{}", folder.display());
     Ok(())

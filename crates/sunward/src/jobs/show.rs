@@ -1,12 +1,37 @@
 //! Jobs, for people.
 
-use sunward_domain::api::{Explanation, JobStatus, JobSummary, Outlook, Prospect};
-use sunward_domain::{Bytes, Duration};
+use sunward_domain::api::{Explanation, JobStatus, JobSummary, Outlook, Prospect, Reason};
+use sunward_domain::{Bytes, Duration, JobState, Outcome};
 
-use crate::terminal::{headed_table, local_time, plain, table};
+use crate::terminal::colour::{self, Style, paint};
+use crate::terminal::{Table, local_time, plain, table, with_local_times};
 
-pub fn one_line(job: &JobSummary) -> String {
-    format!("{} {}: {}", job.id, job.state, plain(&job.reason))
+/// A region's words, for a terminal.
+pub fn reason(text: &str) -> String {
+    plain(&with_local_times(text))
+}
+
+fn state_colour(state: JobState) -> Style {
+    match state {
+        JobState::Pending => colour::WARNING,
+        JobState::Running => colour::ACTIVE,
+        JobState::Succeeded => colour::GOOD,
+        JobState::Failed => colour::BAD,
+        JobState::Cancelled => colour::FAINT,
+    }
+}
+
+fn outcome_colour(outcome: Option<Outcome>) -> Style {
+    match outcome {
+        None => colour::ACTIVE,
+        Some(Outcome::Succeeded) => colour::GOOD,
+        Some(Outcome::Failed | Outcome::TimedOut) => colour::BAD,
+        Some(_) => colour::NONE,
+    }
+}
+
+fn one_line(job: &JobSummary) -> String {
+    format!("{} {}: {}", job.id, paint(state_colour(job.state), &job.state.to_string()), reason(&job.reason))
 }
 
 pub fn brief(job: &JobStatus) {
@@ -17,20 +42,25 @@ fn size(job: &JobSummary) -> String {
     if job.nodes == 1 { job.gpus.to_string() } else { format!("{}x{}", job.nodes, job.gpus) }
 }
 
+pub fn no_jobs(has_finished_ones: bool) -> &'static str {
+    if has_finished_ones { "no jobs" } else { "no jobs wait or run; --all shows finished ones" }
+}
+
 pub fn list(jobs: &[JobSummary], has_finished_ones: bool) {
-    if jobs.is_empty() {
-        return note!(
-            "{}",
-            if has_finished_ones { "no jobs" } else { "no jobs wait or run; --all shows finished ones" }
-        );
-    }
+    if jobs.is_empty() { note!("{}", no_jobs(has_finished_ones)) } else { job_table(jobs).print() }
+}
+
+pub fn job_table(jobs: &[JobSummary]) -> Table {
     let rows = jobs.iter().map(|job| {
         let name = job.name.clone().unwrap_or_default();
         let (user, class, state, region) =
             (job.user.to_string(), job.class.to_string(), job.state.to_string(), job.region.to_string());
-        [job.id.to_string(), name, user, class, size(job), state, region, job.reason.clone()]
+        [job.id.to_string(), name, user, class, size(job), state, region, with_local_times(&job.reason)]
     });
-    headed_table(["ID", "NAME", "USER", "CLASS", "GPUS", "STATE", "REGION", "REASON"], rows);
+    Table::headed(["ID", "NAME", "USER", "CLASS", "GPUS", "STATE", "REGION", "REASON"], rows)
+        .shortening(&["NAME", "REASON"])
+        .sparing(&["CLASS", "USER", "GPUS", "REGION", "NAME"])
+        .colouring("STATE", jobs.iter().map(|job| state_colour(job.state)))
 }
 
 pub fn status(status: &JobStatus) {
@@ -39,7 +69,8 @@ pub fn status(status: &JobStatus) {
     let fields = [
         ("id", Some(job.id.to_string())),
         ("name", job.name.clone()),
-        ("state", Some(format!("{}: {}", job.state, job.reason))),
+        ("state", Some(job.state.to_string())),
+        ("reason", Some(with_local_times(&job.reason))),
         ("region", Some(job.region.to_string())),
         ("owner", Some(format!("{} of {}", job.user, job.team))),
         ("command", Some(status.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "))),
@@ -62,7 +93,9 @@ pub fn status(status: &JobStatus) {
         ),
         ("outputs", status.outputs.map(|files| Bytes(files.bytes).rounded())),
     ];
-    table(fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])));
+    Table::new(fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])))
+        .colouring_value("state", state_colour(job.state))
+        .print();
     if status.attempts.is_empty() {
         return;
     }
@@ -84,7 +117,10 @@ pub fn status(status: &JobStatus) {
             code,
         ]
     });
-    headed_table(["ATTEMPT", "REGION", "CLUSTER", "STARTED", "RAN", "OUTCOME", "CODE"], rows);
+    Table::headed(["ATTEMPT", "REGION", "CLUSTER", "STARTED", "RAN", "OUTCOME", "CODE"], rows)
+        .sparing(&["CLUSTER"])
+        .colouring("OUTCOME", status.attempts.iter().map(|attempt| outcome_colour(attempt.outcome)))
+        .print();
 }
 
 /// As it would be typed in a shell.
@@ -99,13 +135,18 @@ pub fn explanation(explanation: &Explanation) {
         say!("");
         prospects(&explanation.regions);
     } else if !explanation.waits.is_empty() {
-        say!("\nWhy it waits");
-        explanation.waits.iter().for_each(|why| say!("  {}", plain(&why.text)));
+        say!("\n{}", paint(colour::HEADING, "Why it waits"));
+        indented(&explanation.waits);
     }
     if !explanation.history.is_empty() {
-        say!("\nWhat was decided");
-        explanation.history.iter().for_each(|note| say!("  {}  {}", local_time(note.at), plain(&note.text)));
+        say!("\n{}", paint(colour::HEADING, "What was decided"));
+        let row = |note: &Reason| [String::new(), local_time(note.at), with_local_times(&note.text)];
+        table(explanation.history.iter().map(row));
     }
+}
+
+fn indented(reasons: &[Reason]) {
+    table(reasons.iter().map(|why| [String::new(), with_local_times(&why.text)]));
 }
 
 pub fn prospects(regions: &[Prospect]) {
@@ -119,6 +160,6 @@ pub fn prospects(regions: &[Prospect]) {
             (Outlook::Never, _) => say!("{region}: never"),
             (Outlook::Unknown, _) => say!("{region}: did not answer"),
         }
-        reasons.iter().for_each(|why| say!("  {}", plain(&why.text)));
+        indented(reasons);
     }
 }

@@ -13,6 +13,7 @@ use sunward_domain::{
 };
 
 use crate::connect::connect;
+use crate::terminal::transfer_bar;
 
 /// A flag overrides the job file.
 #[derive(Args)]
@@ -126,8 +127,8 @@ impl Options {
         let mut spec = self.into_spec()?;
         let client = connect().await?;
         if let Some(folder) = spec.workdir.take() {
-            spec.inputs =
-                Some(client.upload(&folder).await.context("cannot upload the working directory")?.into());
+            let files = client.upload(&folder, transfer_bar("Uploading")).await;
+            spec.inputs = Some(files.context("cannot upload the working directory")?.into());
         }
         let id = client.submit(spec, key).await?;
         Ok((client, id))

@@ -1,0 +1,32 @@
+//! Reads the command line, and prints help and complaints about it as everything else is printed.
+
+use std::io;
+
+use clap::Parser;
+
+use crate::examples;
+use crate::terminal::{self, colour};
+
+/// Longer lines are hard to read.
+const WIDEST: usize = 100;
+
+pub fn parse<Arguments: Parser>() -> Result<Arguments, clap::Error> {
+    let command = examples::attach(Arguments::command());
+    let command = match terminal::size() {
+        Some(size) => command.term_width(size.columns.min(WIDEST)),
+        None => command,
+    };
+    Arguments::from_arg_matches_mut(&mut command.try_get_matches()?)
+}
+
+pub fn print(usage: &clap::Error) {
+    let text = usage.render();
+    if usage.use_stderr() {
+        // It may quote an argument, so none of its escapes can be trusted.
+        note!("{}", terminal::plain_lines(text.to_string().trim_end()));
+    } else if colour::is_wanted(io::stdout()) {
+        terminal::write(&text.ansi().to_string());
+    } else {
+        terminal::write(&text.to_string());
+    }
+}

@@ -1,0 +1,175 @@
+//! `sunward list --watch`.
+
+use std::convert::Infallible;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use sunward_client::{Client, Error};
+use sunward_domain::Timestamp;
+use sunward_domain::api::{JobPage, JobSummary, ListRequest};
+use sunward_runtime::wall_clock;
+use tokio::sync::watch;
+
+use super::{Format, INTERRUPTED, follow, show};
+use crate::terminal::colour::{self, paint};
+use crate::terminal::{self, Size, local_time};
+
+const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+/// However many jobs a region has, it is asked for five pages a second at most, on average.
+const PAUSE_PER_PAGE: Duration = Duration::from_millis(200);
+/// The client goes on trying for longer, but the user should know by then.
+const SILENCE: Duration = Duration::from_secs(3);
+/// More rows than a screen has.
+const SCREENFUL: usize = 200;
+const OUTAGE: &str = "the region does not answer; still trying";
+
+#[derive(Default)]
+struct Seen {
+    jobs: Vec<JobSummary>,
+    /// The region has jobs that were not read.
+    is_partial: bool,
+    at: Option<Timestamp>,
+    is_region_silent: bool,
+}
+
+/// Which of the jobs are read.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Every,
+    Oldest,
+    /// The oldest of all jobs ended long ago, and are nothing to watch.
+    Newest,
+}
+
+pub async fn run(all: bool, format: Format) -> anyhow::Result<ExitCode> {
+    terminal::exit_when_unread();
+    let client = follow::connect_patiently().await?;
+    let reach = match (terminal::can_redraw() && !format.json, all) {
+        (false, _) => Reach::Every,
+        (true, false) => Reach::Oldest,
+        (true, true) => Reach::Newest,
+    };
+    let (seen, shown) = watch::channel(Seen::default());
+    let showing = async {
+        match reach {
+            Reach::Every => print_changes(shown, all, format).await,
+            _ => Ok(terminal::fill_screen(shown, |seen, room| frame(seen, all, room)).await?),
+        }
+    };
+    let reader = Reader { client, reach, first: ListRequest { all, cursor: None }, seen };
+    tokio::select! {
+        failure = reader.keep_reading() => match failure? {},
+        ended = showing => ended.map(|()| INTERRUPTED.into()),
+    }
+}
+
+struct Reader {
+    client: Client,
+    reach: Reach,
+    /// Where a reading begins. It moves on past jobs that are too old to be shown.
+    first: ListRequest,
+    seen: watch::Sender<Seen>,
+}
+
+impl Reader {
+    async fn keep_reading(mut self) -> Result<Infallible, Error> {
+        loop {
+            let pages = match self.read().await {
+                Err(error) if error.is_outage() => 0,
+                pages => pages?,
+            };
+            tokio::time::sleep(pause_after(pages)).await;
+        }
+    }
+
+    /// Returns how many pages it took.
+    async fn read(&mut self) -> Result<u32, Error> {
+        let (mut jobs, mut request, mut pages) = (Vec::new(), self.first.clone(), 0);
+        loop {
+            let page = self.page(&request).await?;
+            if self.reach == Reach::Newest && page.jobs.len() >= SCREENFUL {
+                (jobs, self.first) = (Vec::new(), request.clone());
+            }
+            jobs.extend(page.jobs);
+            (request.cursor, pages) = (page.cursor, pages + 1);
+            if request.cursor.is_none() || (self.reach == Reach::Oldest && jobs.len() >= SCREENFUL) {
+                let is_partial = self.first.cursor.is_some() || request.cursor.is_some();
+                self.seen.send_replace(Seen {
+                    jobs,
+                    is_partial,
+                    at: Some(wall_clock()),
+                    is_region_silent: false,
+                });
+                return Ok(pages);
+            }
+        }
+    }
+
+    async fn page(&self, request: &ListRequest) -> Result<JobPage, Error> {
+        let mut reply = std::pin::pin!(self.client.list_page(request));
+        if let Ok(reply) = tokio::time::timeout(SILENCE, &mut reply).await {
+            return reply;
+        }
+        self.seen.send_if_modified(|seen| !std::mem::replace(&mut seen.is_region_silent, true));
+        reply.await
+    }
+}
+
+fn pause_after(pages: u32) -> Duration {
+    SHORTEST_PAUSE.max(PAUSE_PER_PAGE * pages)
+}
+
+fn frame(seen: &Seen, all: bool, room: Size) -> Vec<String> {
+    let Seen { jobs, is_partial, at, is_region_silent } = seen;
+    let time = at.map_or("asking".into(), |at| format!("as of {}", local_time(at)));
+    let mut lines = vec![paint(colour::FAINT, &format!("{time}; Ctrl-C ends this"))];
+    lines.push(if *is_region_silent { paint(colour::BAD, OUTAGE) } else { String::new() });
+    if jobs.is_empty() {
+        lines.extend(at.map(|_| show::no_jobs(all).to_owned()));
+        return lines;
+    }
+    // The headings take a row, and so does the count of what is left out.
+    let count = jobs.len().min(room.rows.saturating_sub(lines.len() + 2));
+    let shown = if all { &jobs[jobs.len() - count..] } else { &jobs[..count] };
+    lines.extend(show::job_table(shown).lines(room.columns));
+    if *is_partial || count < jobs.len() {
+        let (over, which) = (if *is_partial { "over " } else { "" }, if all { "older" } else { "newer" });
+        lines.push(paint(colour::FAINT, &format!("and {over}{} {which}", jobs.len() - count)));
+    }
+    lines
+}
+
+/// The whole list each time that it changes: a line of JSON, or the time and a table.
+async fn print_changes(mut shown: watch::Receiver<Seen>, all: bool, format: Format) -> anyhow::Result<()> {
+    let mut printed = None;
+    loop {
+        shown.changed().await?;
+        let seen = shown.borrow_and_update();
+        let Some(at) = seen.at.filter(|_| !seen.is_region_silent) else {
+            note!("warning: {OUTAGE}");
+            continue;
+        };
+        let undated = |job: &JobSummary| JobSummary { as_of: Timestamp::default(), ..job.clone() };
+        let jobs: Vec<_> = seen.jobs.iter().map(undated).collect();
+        if printed.as_ref() == Some(&jobs) {
+            continue;
+        }
+        if format.json {
+            say!("{}", serde_json::to_string(&seen.jobs)?);
+        } else {
+            say!("{}{}", if printed.is_some() { "\n" } else { "" }, local_time(at));
+            if jobs.is_empty() { say!("{}", show::no_jobs(all)) } else { show::job_table(&jobs).print() }
+        }
+        printed = Some(jobs);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_list_is_read_less_often() {
+        assert_eq!([1, 400].map(|pages| pause_after(pages).as_secs()), [2, 80]);
+    }
+}

@@ -1,0 +1,23 @@
+//! What people see. It fits their terminal, users' text stays text, and a pipe gets everything whole.
+
+#[macro_use]
+mod streams;
+
+pub mod colour;
+mod layout;
+mod progress;
+mod screen;
+mod size;
+mod sparkline;
+mod table;
+mod text;
+mod time;
+
+pub use self::progress::{transfer_bar, with_progress};
+pub use self::screen::{can_redraw, fill_screen};
+pub use self::size::{Size, size};
+pub use self::sparkline::sparkline;
+pub use self::streams::{exit_on_closed_pipe, exit_when_unread, json, write, write_job_output, write_note};
+pub use self::table::{Table, headed_table, table};
+pub use self::text::{plain, plain_lines};
+pub use self::time::{local_time, with_local_times};

@@ -1,0 +1,72 @@
+//! A view that is redrawn in place, on the terminal's alternate screen.
+
+use std::io;
+
+use nix::sys::signal::{Signal, raise};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use super::{Size, colour, size, write};
+
+const ENTER: &str = "\x1b[?1049h";
+const LEAVE: &str = "\x1b[?1049l";
+const HOME: &str = "\x1b[H";
+const CLEAR_LINE: &str = "\x1b[2K";
+const CLEAR_BELOW: &str = "\x1b[J";
+const WRAP_OFF: &str = "\x1b[?7l";
+const WRAP_ON: &str = "\x1b[?7h";
+
+pub fn can_redraw() -> bool {
+    colour::understands_escapes(io::stdout())
+}
+
+/// Draws whenever `shown` or the terminal's size changes, until the user ends it.
+pub async fn fill_screen<T>(
+    mut shown: watch::Receiver<T>,
+    draw: impl Fn(&T, Size) -> Vec<String>,
+) -> io::Result<()> {
+    let stopped = crate::up::stop_signal()?;
+    tokio::pin!(stopped);
+    let (mut quit, mut resized) = (signal(SignalKind::quit())?, signal(SignalKind::window_change())?);
+    let mut suspended = signal(SignalKind::from_raw(Signal::SIGTSTP as i32))?;
+    let mut screen = Screen::enter();
+    // Once the terminal has gone it has no size.
+    while let Some(Size { columns, rows }) = size() {
+        // The last row is the cursor's: a line there would scroll the first away.
+        let room = Size { columns, rows: rows - 1 };
+        screen.show(draw(&shown.borrow_and_update(), room).into_iter().take(room.rows));
+        tokio::select! {
+            Ok(()) = shown.changed() => {}
+            _ = resized.recv() => {}
+            _ = suspended.recv() => {
+                drop(screen);
+                raise(Signal::SIGSTOP)?;
+                screen = Screen::enter();
+            }
+            _ = quit.recv() => break,
+            () = &mut stopped => break,
+        }
+    }
+    Ok(())
+}
+
+/// When it is dropped, the terminal shows what it did before.
+struct Screen;
+
+impl Screen {
+    fn enter() -> Self {
+        write(ENTER);
+        Self
+    }
+
+    fn show(&self, lines: impl Iterator<Item = String>) {
+        let lines: String = lines.map(|line| format!("{CLEAR_LINE}{line}\n")).collect();
+        write(&format!("{WRAP_OFF}{HOME}{lines}{CLEAR_BELOW}{WRAP_ON}"));
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        write(LEAVE);
+    }
+}

@@ -1,0 +1,15 @@
+//! A series as a row of bars.
+
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+pub fn sparkline(values: &[f32], range: std::ops::Range<f32>) -> String {
+    let height = |value: &f32| ((value - range.start) / (range.end - range.start) * 7.0).round() as usize;
+    values.iter().map(|value| BARS[height(value).min(7)]).collect()
+}
+
+/// If `text` is a sparkline wider than `width`, the same stretch of time in fewer bars, with its peaks.
+pub(super) fn squeezed(text: &str, width: usize) -> Option<String> {
+    let bars: Vec<_> = text.chars().map(|c| BARS.contains(&c).then_some(c)).collect::<Option<_>>()?;
+    let peak = |bar: usize| bars[bar * bars.len() / width..(bar + 1) * bars.len() / width].iter().max();
+    (bars.len() > width).then(|| (0..width).filter_map(peak).collect())
+}

@@ -1,0 +1,70 @@
+//! Standard output and error. A closed pipe ends the command quietly.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::Serialize;
+
+use super::colour;
+use super::text::tamed;
+
+const AS_IF_BY_SIGPIPE: i32 = 141;
+
+/// A line of the result, on standard output.
+macro_rules! say {
+    ($($format:tt)*) => { $crate::terminal::write(&(format!($($format)*) + "\n")) };
+}
+
+/// A line of progress or an error, on standard error.
+macro_rules! note {
+    ($($format:tt)*) => { $crate::terminal::write_note(&format!($($format)*)) };
+}
+
+pub fn write(text: &str) {
+    let mut stdout = io::stdout().lock();
+    if let Err(error) = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        exit_on_closed_pipe(&error);
+        note!("error: cannot write the output: {error}");
+        std::process::exit(1);
+    }
+}
+
+/// Colours a leading `error:` or `warning:`.
+pub fn write_note(line: &str) {
+    let labels = [("error:", colour::BAD.bold()), ("warning:", colour::WARNING.bold())];
+    let coloured = labels
+        .into_iter()
+        .find_map(|(label, style)| Some((label, style, line.strip_prefix(label)?)))
+        .filter(|_| colour::is_wanted(io::stderr()))
+        .map(|(label, style, rest)| format!("{style}{label}{style:#}{rest}"));
+    _ = writeln!(io::stderr(), "{}", coloured.as_deref().unwrap_or(line));
+}
+
+pub fn json(value: &impl Serialize) {
+    say!("{}", serde_json::to_string_pretty(value).expect("replies are plain data"));
+}
+
+/// A job's output. A pipe gets it as it is; a terminal gets its colours and progress bars, and no more.
+pub fn write_job_output(text: &str) {
+    if io::stdout().is_terminal() { write(&tamed(text)) } else { write(text) }
+}
+
+pub fn exit_on_closed_pipe(error: &io::Error) {
+    if error.kind() == ErrorKind::BrokenPipe {
+        std::process::exit(AS_IF_BY_SIGPIPE);
+    }
+}
+
+/// For a command that follows something, and might not write again for hours after `head` has gone.
+pub fn exit_when_unread() {
+    std::thread::spawn(|| {
+        let stdout = io::stdout();
+        let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+        while poll(&mut watched, PollTimeout::NONE) == Err(Errno::EINTR) {}
+        if watched[0].revents().is_some_and(|events| events.contains(PollFlags::POLLERR)) {
+            std::process::exit(AS_IF_BY_SIGPIPE);
+        }
+    });
+}

@@ -1,0 +1,97 @@
+//! Users' text, made harmless and cut to a width. A wide character takes two columns.
+
+use unicode_width::UnicodeWidthStr;
+
+/// Spells out what a terminal would act on: control characters and changes of writing direction.
+pub fn plain(text: &str) -> String {
+    let is_active =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+pub fn plain_lines(text: &str) -> String {
+    text.split('\n').map(plain).collect::<Vec<_>>().join("\n")
+}
+
+/// Keeps what colours and progress bars need, and spells out the rest.
+pub(super) fn tamed(text: &str) -> String {
+    let is_harmless = |after_escape: &str| {
+        let command = after_escape
+            .strip_prefix('[')
+            .map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';'));
+        command.is_some_and(|command| command.starts_with(['m', 'K']))
+    };
+    let tame = |(at, c): (usize, char)| match c {
+        '\x1b' if is_harmless(&text[at + 1..]) => c.into(),
+        '\n' | '\r' | '\t' | '\x08' => c.into(),
+        _ => plain(c.encode_utf8(&mut [0; 4])),
+    };
+    text.char_indices().map(tame).collect()
+}
+
+/// As much as fits, and the rest.
+fn split_at_width(text: &str, width: usize) -> (&str, &str) {
+    let ends = text.char_indices().map(|(at, c)| at + c.len_utf8());
+    text.split_at(ends.take_while(|end| text[..*end].width() <= width).last().unwrap_or(0))
+}
+
+/// Ends with an ellipsis if it was too long. Part of an id or a number would read as another, so in a
+/// sentence a word with a digit stays whole or goes.
+pub(super) fn shortened(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.to_owned();
+    }
+    let (kept, rest) = split_at_width(text, width.saturating_sub(1));
+    let is_figure = |word: &str| word.contains(|c: char| c.is_ascii_digit());
+    let kept = match (kept.rsplit_once(' '), rest.split(' ').next()) {
+        (Some((before, head)), Some(tail)) if !tail.is_empty() && (is_figure(head) || is_figure(tail)) => {
+            before
+        }
+        _ => kept,
+    };
+    format!("{}…", kept.trim_end())
+}
+
+/// Breaks at spaces, and within a word only if it is longer than a line.
+pub(super) fn wrapped(mut text: &str, width: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    while text.width() > width {
+        let (fitting, rest) = split_at_width(text, width);
+        let end = if rest.starts_with(' ') { None } else { fitting.rfind(' ') };
+        let (line, rest) = text.split_at(end.unwrap_or(fitting.len()).max(text.ceil_char_boundary(1)));
+        lines.push(line.to_owned());
+        text = rest.strip_prefix(' ').unwrap_or(rest);
+    }
+    lines.push(text.to_owned());
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_drive_the_terminal() {
+        assert_eq!(plain("a\x1b[2J\nb\u{202e}日本"), "a\\u{1b}[2J\\nb\\u{202e}日本");
+    }
+
+    #[test]
+    fn a_log_keeps_its_colours_and_nothing_else() {
+        assert_eq!(tamed("\x1b[1;31mred\x1b[0m\r\n"), "\x1b[1;31mred\x1b[0m\r\n");
+        assert_eq!(tamed("\x1b]52;c;x\x07"), "\\u{1b}]52;c;x\\u{7}");
+    }
+
+    #[test]
+    fn shortening_splits_no_wide_character_id_or_number() {
+        assert_eq!(shortened("日本語の学習", 12), "日本語の学習");
+        assert_eq!(shortened("日本語の学習", 8), "日本語…");
+        assert_eq!(shortened("waiting for tokyo-421 to end", 20), "waiting for…");
+        assert_eq!(shortened("waiting for tokyo-421 to end", 22), "waiting for tokyo-421…");
+    }
+
+    #[test]
+    fn wrapping_loses_nothing() {
+        assert_eq!(wrapped("one two three", 7), ["one two", "three"]);
+        assert_eq!(wrapped("a 日本語の学習", 5), ["a", "日本", "語の", "学習"]);
+    }
+}
