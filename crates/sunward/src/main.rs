@@ -17,11 +17,13 @@ mod help;
 mod import;
 mod init;
 mod jobs;
+mod output;
 mod plan;
 mod record;
 mod reserve;
 mod schema;
 mod simulate;
+mod timezone;
 mod up;
 
 use std::process::ExitCode;

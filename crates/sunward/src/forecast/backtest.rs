@@ -1,7 +1,7 @@
 //! `sunward forecast backtest`.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::Args;
@@ -13,8 +13,8 @@ use super::chart::Chart;
 use super::inputs::{Forecasting, informed};
 use super::report;
 use crate::jobs::Format;
-use crate::terminal;
-use crate::terminal::with_progress;
+use crate::output;
+use crate::terminal::{self, local_time, with_progress};
 
 const MAX_ORIGINS: usize = 100_000;
 
@@ -57,7 +57,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     if forecasting.weights.is_some() {
         note!(
             "warning: these scores are fair only if --weights was trained on nothing from {} on",
-            series.time(origins[0])
+            local_time(series.time(origins[0]))
         );
     }
     let model = forecasting.fit(before)?;
@@ -70,8 +70,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let backtest = backtest.leaving_out(series.filled());
 
     if let Some(path) = &options.out {
-        write(path, &series, &backtest, horizon)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        output::write_with(path, |file| write(file, &series, &backtest, horizon))?;
     }
     let (last, forecast) = backtest.forecasts.last().expect("there is an origin");
     let title = format!("GPUs, and the last forecast of {kind}");
@@ -84,7 +83,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         scores: backtest.scores(horizon),
     };
     options.format.print(&summary, |Summary { origins, test_from, scores, .. }| {
-        say!("{kind}, from {origins} origins since {}\n", report::csv_time(*test_from));
+        say!("{kind}, from {origins} origins since {}\n", local_time(*test_from));
         report::scores(scores, series.step());
         if options.chart {
             terminal::write(&format!("\n{}", chart.for_terminal()));
@@ -119,8 +118,7 @@ fn origins(
     Ok((first..=last).step_by(every).collect())
 }
 
-fn write(path: &Path, series: &Series, backtest: &Backtest, horizon: usize) -> std::io::Result<()> {
-    let mut file = std::io::BufWriter::new(std::fs::File::create(path)?);
+fn write(file: &mut dyn Write, series: &Series, backtest: &Backtest, horizon: usize) -> std::io::Result<()> {
     writeln!(file, "origin,time,p10,p50,p90")?;
     for (origin, forecast) in &backtest.forecasts {
         let from = report::csv_time(series.time(*origin));
@@ -128,5 +126,5 @@ fn write(path: &Path, series: &Series, backtest: &Backtest, horizon: usize) -> s
             write!(file, "{from},{}", report::csv_row(series.time(index), *gpus))?;
         }
     }
-    file.flush()
+    Ok(())
 }

@@ -12,12 +12,13 @@ use sunward_forecast::{
 };
 
 use crate::terminal::{plain, with_progress};
+use crate::{output, timezone};
 
 #[derive(Args)]
 #[command(next_help_heading = "The series")]
 pub struct Reading {
     /// The region's, such as Asia/Tokyo. Times without an offset are read in it
-    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone)]
+    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone::parse)]
     pub timezone: Tz,
     /// Such as JP, for its weekend and holidays
     #[arg(long, value_name = "CC")]
@@ -31,10 +32,6 @@ pub struct Reading {
     /// 1h, or 5m for lstm, gru, arima and seasonal-naive
     #[arg(long, default_value = "1h")]
     step: Step,
-}
-
-pub fn timezone(name: &str) -> Result<Tz, &'static str> {
-    name.trim().parse().map_err(|_| "use an IANA name, such as Asia/Tokyo or America/New_York")
 }
 
 impl Reading {
@@ -147,23 +144,8 @@ impl Forecasting {
     pub fn check_outputs<'a>(&self, outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
         let inputs =
             [&self.series].into_iter().chain(&self.jobs).chain(&self.weights).chain(&self.reading.calendar);
-        outputs.into_iter().try_for_each(|output| check_output(output, inputs.clone()))
+        outputs.into_iter().try_for_each(|path| output::check(path, inputs.clone()))
     }
-}
-
-/// Finds out before the work, not after it, that a file cannot or must not be written.
-pub fn check_output<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
-    let is_input = output.canonicalize().is_ok_and(|output| {
-        inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == output))
-    });
-    anyhow::ensure!(!is_input, "{} is an input too; write the result to another file", output.display());
-    let has_folder = std::path::absolute(output)?.parent().is_some_and(Path::is_dir);
-    anyhow::ensure!(
-        has_folder && !output.is_dir(),
-        "{} is not a file in a folder that exists",
-        output.display()
-    );
-    Ok(())
 }
 
 pub fn informed(model: Fitted, workload: Option<Workload>, past: Past) -> anyhow::Result<Box<dyn Model>> {

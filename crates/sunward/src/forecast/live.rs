@@ -12,7 +12,8 @@ use super::chart::Chart;
 use super::report;
 use crate::connect::connect;
 use crate::jobs::Format;
-use crate::terminal::{self, headed_table, local_time, plain};
+use crate::output;
+use crate::terminal::{self, headed_table, local_time, table, with_local_times};
 
 #[derive(Args)]
 pub struct Options {
@@ -26,6 +27,7 @@ pub struct Options {
 }
 
 pub async fn run(Options { region, svg, format }: Options) -> anyhow::Result<()> {
+    svg.iter().try_for_each(|path| output::check(path, []))?;
     let live = connect().await?.forecast(region).await?;
     if let Some(path) = svg {
         anyhow::ensure!(!live.load.is_empty(), "{}", no_forecast(&live));
@@ -86,6 +88,6 @@ fn show(live: &RegionForecast) {
     }
     if !live.notices.is_empty() {
         say!("\nNotices:");
-        live.notices.iter().for_each(|notice| say!("  {}  {}", local_time(notice.at), plain(&notice.text)));
+        table(live.notices.iter().map(|it| [String::new(), local_time(it.at), with_local_times(&it.text)]));
     }
 }

@@ -11,8 +11,6 @@ mod train;
 
 use clap::Subcommand;
 
-pub use self::inputs::{check_output, timezone};
-
 #[derive(Subcommand)]
 pub enum Command {
     /// Forecast what follows a series, as CSV: time,p10,p50,p90

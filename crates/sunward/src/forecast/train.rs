@@ -6,7 +6,8 @@ use anyhow::Context;
 use clap::Args;
 use sunward_forecast::{Fitted, Kind};
 
-use super::inputs::{Learning, Reading, check_output};
+use super::inputs::{Learning, Reading};
+use crate::output;
 use crate::terminal::plain;
 
 #[derive(Args)]
@@ -23,7 +24,7 @@ pub struct Options {
 }
 
 pub fn run(Options { series, out, reading, learning }: &Options) -> anyhow::Result<()> {
-    check_output(out, series)?;
+    output::check(out, series)?;
     let model = match (learning.model, series) {
         (Kind::Pretrained, None) => learning.train(|training| Fitted::pretrain(1.0, training))?,
         (Kind::Pretrained, Some(_)) => {
@@ -40,7 +41,10 @@ pub fn run(Options { series, out, reading, learning }: &Options) -> anyhow::Resu
             anyhow::bail!("{kind} needs a series to learn from; give a file with the columns time,gpus")
         }
     };
-    model.save(out)?;
+    // A model saves itself by a rename, which would replace a link or a device.
+    let scratch = tempfile::NamedTempFile::new()?;
+    model.save(scratch.path())?;
+    output::write(out, std::fs::read(scratch.path())?)?;
     say!("{} is in {}", model.kind(), plain(&out.display().to_string()));
     Ok(())
 }

@@ -9,18 +9,14 @@ use sunward_simulator::import::{Prices, Site, StartingFleet};
 use sunward_simulator::jobs_file;
 
 use super::assuming::{Assuming, amount};
-use crate::forecast::timezone;
-use crate::simulate;
-use crate::terminal::plain;
+use crate::terminal::{local_time, plain};
+use crate::{output, simulate, timezone};
 
 /// A cluster's name is its region's, with this much more.
 const LONGEST_REGION: usize = 40 - "-on-demand".len();
 const SCENARIO: &str = "scenario.toml";
 
 #[derive(Args)]
-#[command(
-    after_help = "Example:\n  sunward assess --site tokyo Asia/Tokyo tokyo.txt --site oslo Europe/Oslo oslo.txt --out ours"
-)]
 pub struct Options {
     /// A site's name, its time zone, and its history as `import` reads it. Give one for each
     #[arg(long, num_args = 3, value_names = ["NAME", "TZ", "FILE"], required = true)]
@@ -52,7 +48,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
             sites.iter().all(|site| site.region != region),
             "--site {region} is given twice; join its files"
         );
-        let zone = timezone(zone).map_err(|mend| anyhow!("--site {region} {zone}: {mend}"))?;
+        let zone = timezone::parse(zone).map_err(|mend| anyhow!("--site {region} {zone}: {mend}"))?;
         let (history, summary) = super::read(Path::new(file), Some(&region), zone, &assumptions)?;
         note!("{}\n", summary.text());
         sites.push(Site { region, zone, history });
@@ -62,10 +58,10 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     document::from_toml::<Topology>(&fleet.topology).context("these sites make no fleet")?;
 
     std::fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
-    super::write(&out.join("topology.toml"), &fleet.topology)?;
-    super::write(&out.join("jobs.csv"), &jobs_file(&fleet.jobs))?;
-    super::write(&out.join("history.csv"), &jobs_file(&fleet.history))?;
-    super::write(&out.join(SCENARIO), &fleet.scenario())?;
+    output::write(&out.join("topology.toml"), &fleet.topology)?;
+    output::write(&out.join("jobs.csv"), jobs_file(&fleet.jobs))?;
+    output::write(&out.join("history.csv"), jobs_file(&fleet.history))?;
+    output::write(&out.join(SCENARIO), fleet.scenario())?;
     describe(&sites, &fleet, prices);
     simulate::run(&simulate::Options::beside_a_queue_per_region(out.join(SCENARIO)))?;
     let folder = plain(&out.display().to_string());
@@ -83,5 +79,5 @@ fn describe(sites: &[Site], fleet: &StartingFleet, prices: Prices) {
     say!(
         "  as many again on demand, at {rent} a GPU-hour, and no spot; all GPUs alike; ${egress} a GB between sites"
     );
-    say!("Replaying {} to {}, which every file covers\n", fleet.span.0, fleet.span.1);
+    say!("Replaying {} to {}, which every file covers\n", local_time(fleet.span.0), local_time(fleet.span.1));
 }

@@ -3,10 +3,9 @@
 pub mod assess;
 mod assuming;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::Args;
 use serde::Serialize;
 use sunward_domain::RegionName;
@@ -15,14 +14,11 @@ use sunward_simulator::import::{self, Assumed, Assumptions, Imported, Skipped, T
 use sunward_simulator::jobs_file;
 
 use self::assuming::Assuming;
-use crate::forecast::{check_output, timezone};
 use crate::jobs::Format;
 use crate::terminal::plain;
+use crate::{output, timezone};
 
 #[derive(Args)]
-#[command(
-    after_help = "Example:\n  sunward import sacct.txt --timezone Asia/Tokyo --region tokyo --out jobs.csv"
-)]
 pub struct Options {
     /// From `sacct --parsable2`, an SWF log or a CSV of jobs. It may be gzipped
     file: PathBuf,
@@ -33,7 +29,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     region: Option<RegionName>,
     /// Of the machine that wrote the file. Times without an offset are read in it
-    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone)]
+    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone::parse)]
     timezone: Tz,
     #[command(flatten)]
     format: Format,
@@ -108,26 +104,11 @@ fn read(
     Ok((imported, summary))
 }
 
-/// Whole or not at all.
-fn write(path: &Path, text: &str) -> anyhow::Result<()> {
-    let write = || -> std::io::Result<()> {
-        if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return std::fs::write(path, text);
-        }
-        let usual_mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-        let mut draft =
-            tempfile::Builder::new().permissions(usual_mode).tempfile_in(path.with_file_name("."))?;
-        draft.write_all(text.as_bytes())?;
-        Ok(draft.persist(path).map(drop)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    check_output(&options.out, [&options.file])?;
+    output::check(&options.out, [&options.file])?;
     let assumptions = options.assuming.assumptions();
     let (imported, summary) = read(&options.file, options.region.as_ref(), options.timezone, &assumptions)?;
-    write(&options.out, &jobs_file(&imported.jobs))?;
+    output::write(&options.out, jobs_file(&imported.jobs))?;
     options.format.print(&summary, |summary| {
         say!("{}\nWrote {}", summary.text(), plain(&options.out.display().to_string()));
     });

@@ -1,0 +1,125 @@
+//! The files that a user asks a command to write.
+//!
+//! Unlike an agent's state, they lie among the user's own files: the draft has a name that nothing else
+//! has, and the result the permissions of any other file.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use tempfile::NamedTempFile;
+
+use crate::terminal;
+
+/// Finds out before the work, not after it, that a file cannot or must not be written.
+pub fn check<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
+    let is_input = path.canonicalize().is_ok_and(|output| {
+        inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == output))
+    });
+    ensure!(!is_input, "{} is an input too; write the result to another file", path.display());
+    let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
+    ensure!(has_folder && !path.is_dir(), "{} is not a file in a folder that exists", path.display());
+    if let Target::File(file) = Target::at(path) {
+        draft_of(&file).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// A file is written whole or not at all. If `path` is standard output, whatever the command says
+/// afterwards goes to standard error, so that a pipe gets the content alone.
+pub fn write(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
+    write_with(path, |output| output.write_all(content.as_ref()))
+}
+
+/// As [`write`], for more than should be held in memory.
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+    let pour = |output: &mut dyn Write| {
+        let mut output = BufWriter::new(output);
+        fill(&mut output).and_then(|()| output.flush())
+    };
+    let written = match Target::at(path) {
+        Target::Stdout => pour(&mut io::stdout()).and_then(|()| Ok(nix::unistd::dup2_stdout(io::stderr())?)),
+        Target::Stream => File::create(path).and_then(|mut stream| pour(&mut stream)),
+        Target::File(file) => draft_of(&file).and_then(|mut draft| {
+            pour(draft.as_file_mut())?;
+            draft.as_file().sync_data()?;
+            Ok(draft.persist(&file).map(drop)?)
+        }),
+    };
+    written
+        .inspect_err(terminal::exit_on_closed_pipe)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+enum Target {
+    /// A pipe, or a file that the shell has opened and may be adding to.
+    Stdout,
+    /// A device or another pipe.
+    Stream,
+    /// Past any links, which stay links.
+    File(PathBuf),
+}
+
+impl Target {
+    fn at(path: &Path) -> Self {
+        match path.metadata() {
+            Ok(found) if !found.file_type().is_char_device() && is_stdout(&found) => Self::Stdout,
+            Ok(found) if !found.is_file() => Self::Stream,
+            _ => Self::File(path.canonicalize().unwrap_or_else(|_| path.into())),
+        }
+    }
+}
+
+fn is_stdout(found: &Metadata) -> bool {
+    let stdout = io::stdout().as_fd().try_clone_to_owned().and_then(|own| File::from(own).metadata());
+    stdout.is_ok_and(|stdout| (stdout.dev(), stdout.ino()) == (found.dev(), found.ino()))
+}
+
+/// With the permissions that `file` has, or else those that the umask allows.
+fn draft_of(file: &Path) -> io::Result<NamedTempFile> {
+    let draft = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(file.with_file_name("."))?;
+    if let Ok(before) = fs::metadata(file) {
+        draft.as_file().set_permissions(before.permissions())?;
+    }
+    Ok(draft)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_leaves_the_old_file_and_no_draft() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("jobs.csv");
+        write(&path, "old").unwrap();
+
+        let failed =
+            write_with(&path, |output| output.write_all(b"new").and(Err(io::ErrorKind::StorageFull.into())));
+
+        assert!(failed.is_err());
+        assert_eq!(fs::read_to_string(&path).unwrap(), "old");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_new_file_is_like_any_other_and_an_old_one_keeps_its_links_and_permissions() {
+        let folder = tempfile::tempdir().unwrap();
+        let [usual, file, link] = ["usual", "file", "link"].map(|name| folder.path().join(name));
+        let mode = |path: &Path| path.metadata().unwrap().mode() & 0o777;
+        fs::write(&usual, "").unwrap();
+        write(&file, "old").unwrap();
+        assert_eq!(mode(&file), mode(&usual));
+        fs::set_permissions(&file, Permissions::from_mode(0o640)).unwrap();
+        std::os::unix::fs::symlink(&file, &link).unwrap();
+
+        write(&link, "new").unwrap();
+
+        assert_eq!((fs::read_to_string(&file).unwrap().as_str(), mode(&file)), ("new", 0o640));
+    }
+}
