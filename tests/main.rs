@@ -31,3 +31,4 @@ mod rig;
 mod simulation;
 mod sites;
 mod stores;
+mod terminal;
