@@ -1,14 +1,19 @@
 //! Reads the files and requests that people write, with errors that name the place and the mend.
 
+mod mends;
+mod text;
+
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use flate2::read::MultiGzDecoder;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use self::mends::{with_mend, with_suggestion};
+
+pub use self::mends::nearest;
+pub use self::text::{read_export, read_text};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -81,7 +86,7 @@ impl From<Version> for u32 {
 pub fn from_toml<T: Document>(text: &str) -> Result<T, Malformed> {
     checked(toml::from_str(text).map_err(|error| {
         let line = error.span().map(|span| 1 + text[..span.start].matches('\n').count() as u64);
-        Malformed::new(line, with_suggestion(error.message()))
+        with_mend(text, line, error.message())
     })?)
 }
 
@@ -98,7 +103,7 @@ pub fn from_yaml<T: Document>(text: &str) -> Result<T, Malformed> {
             }
             what => what,
         };
-        Malformed::new(line, with_suggestion(message))
+        with_mend(text, line, message)
     })?)
 }
 
@@ -124,67 +129,10 @@ pub fn load<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, Malformed>) ->
     parse(&read_text(path, MAX_FILE_BYTES)?).map_err(|problem| problem.in_file(path))
 }
 
-/// Reads UTF-8 or UTF-16, with or without a byte-order mark, and with any system's line ends.
-pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, FileError> {
-    let not_text = || Malformed::new(None, "is not UTF-8 or UTF-16 text; save it as UTF-8").in_file(path);
-    decode(read_bytes(File::open(path), path, max_bytes)?).map(|text| tidy(&text)).map_err(|_| not_text())
-}
-
-/// The same for what a program has written: it may be gzipped, and pass on names in any encoding.
-pub fn read_export(path: &Path, max_bytes: u64) -> Result<String, FileError> {
-    let mut bytes = read_bytes(File::open(path), path, max_bytes)?;
-    if bytes.starts_with(&[0x1f, 0x8b]) {
-        bytes = read_bytes(Ok(MultiGzDecoder::new(&bytes[..])), path, max_bytes)?;
-    }
-    Ok(tidy(&decode(bytes).unwrap_or_else(|bytes| String::from_utf8_lossy(&bytes).into())))
-}
-
-fn read_bytes(source: io::Result<impl Read>, path: &Path, max_bytes: u64) -> Result<Vec<u8>, FileError> {
-    let (fail, mut bytes) = (|message: String| Malformed::new(None, message).in_file(path), Vec::new());
-    let read = source.and_then(|source| source.take(max_bytes + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| fail(error.to_string()))? as u64 > max_bytes {
-        return Err(fail(format!("is larger than the limit of {} MiB", max_bytes >> 20)));
-    }
-    Ok(bytes)
-}
-
-fn tidy(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
-}
-
-/// Gives the bytes back if they are not text.
-fn decode(bytes: Vec<u8>) -> Result<String, Vec<u8>> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).map_err(|error| error.into_bytes()),
-    };
-    let text: Result<_, _> = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect();
-    text.map_err(|_| bytes)
-}
-
-/// Serde lists every known field after an unknown one; a person wants the nearest.
-fn with_suggestion(message: &str) -> String {
-    let suggestion = || {
-        let (field, known) = message.strip_prefix("unknown field `")?.split_once("`, expected ")?;
-        let known = known.trim_start_matches("one of ").split(" at line ").next()?.replace(" or ", ",");
-        let nearest = nearest(field, known.split(',').map(|name| name.trim().trim_matches('`')))?;
-        Some(format!("unknown field `{}`; the nearest known one is `{nearest}`", field.escape_debug()))
-    };
-    suggestion().unwrap_or_else(|| message.to_owned())
-}
-
-/// The known word most like `word`.
-pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.to_lowercase().chars().take(64).collect();
-    let likeness = |name: &str| strsim::jaro_winkler(&word, name);
-    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Duration, JobSpec, Policy};
+    use crate::{Duration, JobSpec, Policy, Topology};
 
     fn yaml_error(text: &str) -> String {
         from_yaml::<JobSpec>(text).unwrap_err().to_string()
@@ -212,6 +160,29 @@ mod tests {
     fn a_batch_script_and_a_bare_null_are_named_for_what_they_are() {
         assert!(yaml_error("#!/bin/bash\n#SBATCH -N 2\nsrun train\n").contains("this is a script"));
         assert!(yaml_error("command: [echo, null]").contains("put it in quotes"));
+    }
+
+    #[test]
+    fn a_slip_of_typing_is_named_with_its_mend() {
+        let toml_error = |line: &str| from_toml::<Topology>(&format!("[[region]]\n{line}\n")).unwrap_err();
+        for (line, mend) in [
+            ("name\u{a0}= 'a'", "no-break space"),
+            ("name = “a”", "straight quotes"),
+            ("```", "code fence"),
+            ("timezone = 'europe/berlin'", "write Europe/Berlin"),
+            ("usd_per_gpu_hour = 1,5 # list price", "decimal point"),
+        ] {
+            let error = toml_error(line);
+            assert!(error.line == Some(2) && error.message.contains(mend), "{error}");
+        }
+        for (text, mend) in [
+            ("env:\n\tA: b\n", "indent with spaces"),
+            ("gpus: 1\ngpus: 2\n", "line 2: `gpus` is there twice; keep one"),
+            ("gpus: 1\n---\ngpus: 2\n", "keep one in a file"),
+            ("retries: \"2\"\n", "without quotes"),
+        ] {
+            assert!(yaml_error(text).contains(mend), "{}", yaml_error(text));
+        }
     }
 
     #[test]

@@ -1,0 +1,69 @@
+//! A file's bytes as text, in the encodings and with the line ends that systems save.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use flate2::read::MultiGzDecoder;
+
+use super::{FileError, Malformed};
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark.
+pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, FileError> {
+    let text = read_file(path, max_bytes).and_then(|bytes| match decode(&bytes) {
+        (text, false) => Ok(text),
+        (_, true) => Err("is not UTF-8 or UTF-16 text; save it as UTF-8".into()),
+    });
+    text.map_err(|problem| Malformed::new(None, problem).in_file(path))
+}
+
+/// The same for what a program has written: it may be gzipped, and pass on names in any encoding.
+pub fn read_export(path: &Path, max_bytes: u64) -> Result<String, FileError> {
+    let bytes = read_file(path, max_bytes).and_then(|bytes| match bytes[..] {
+        [0x1f, 0x8b, ..] => read_bytes(MultiGzDecoder::new(&bytes[..]), max_bytes),
+        _ => Ok(bytes),
+    });
+    bytes.map(|bytes| decode(&bytes).0).map_err(|problem| Malformed::new(None, problem).in_file(path))
+}
+
+fn read_file(path: &Path, max_bytes: u64) -> Result<Vec<u8>, String> {
+    let file = File::open(path).map_err(|error| error.to_string())?;
+    check_size(file.metadata().map_or(0, |metadata| metadata.len()), max_bytes)?;
+    read_bytes(file, max_bytes)
+}
+
+/// A pipe and a gzipped file do not say how much they hold.
+fn read_bytes(source: impl Read, max_bytes: u64) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    source.take(max_bytes + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+    check_size(bytes.len() as u64, max_bytes).map(|()| bytes)
+}
+
+fn check_size(bytes: u64, max_bytes: u64) -> Result<(), String> {
+    if bytes > max_bytes {
+        Err(format!("is larger than the limit of {} MiB", max_bytes >> 20))
+    } else {
+        Ok(())
+    }
+}
+
+/// With whether some bytes were not text, and have been replaced.
+fn decode(bytes: &[u8]) -> (String, bool) {
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    (text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"), is_damaged)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mark_and_line_end_gives_the_same_text() {
+        let saved = "\u{feff}é\r\nb\rc\n";
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| saved.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
+        for bytes in [saved.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+            assert_eq!(decode(&bytes), ("é\nb\nc\n".into(), false));
+        }
+        assert!(decode(b"caf\xe9").1);
+    }
+}
