@@ -11,7 +11,7 @@ const MOST_TRIES: usize = 256;
 impl Table<'_> {
     /// Whether bars separate its cells, and nothing has put quotes around them.
     pub fn is_barred(&self) -> bool {
-        self.separator == b'|' && !self.has_quoted_header
+        self.header.separator == b'|' && !self.header.is_quoted
     }
 
     /// Surplus bars are taken to be in the `free_text` columns, if only one reading comes of that.
@@ -21,10 +21,10 @@ impl Table<'_> {
         read: impl Fn(&Row) -> Result<T, Malformed>,
     ) -> Vec<Result<T, Malformed>> {
         let free: Vec<_> =
-            (0..self.header.len()).filter(|at| free_text.contains(&&*self.header[*at])).collect();
-        let is_short = |cells: usize| cells < self.header.len();
+            (0..self.header.names.len()).filter(|at| free_text.contains(&&*self.header.names[*at])).collect();
+        let is_short = |cells: usize| cells < self.header.names.len();
         let count = |text: &str| text.split('|').count();
-        let lines = self.body.lines().zip(self.lines_above + 1..);
+        let lines = self.body.lines().zip(self.header.line + 1..);
         let (mut lines, mut rows) =
             (lines.filter(|(text, _)| !self.is_filler(&text.split('|').collect())).peekable(), Vec::new());
         while let Some((first, line)) = lines.next() {
@@ -50,11 +50,15 @@ impl Table<'_> {
     ) -> Result<T, Malformed> {
         let wrong = |problem: String| Malformed::new(Some(line), problem);
         let uneven = || {
-            wrong(format!("has {} cells under {} columns; mend or remove it", cells.len(), self.header.len()))
+            wrong(format!(
+                "has {} cells under {} columns; mend or remove it",
+                cells.len(),
+                self.header.names.len()
+            ))
         };
-        let ways = spreads(cells.len().checked_sub(self.header.len()).ok_or_else(uneven)?, free.len());
+        let ways = spreads(cells.len().checked_sub(self.header.names.len()).ok_or_else(uneven)?, free.len());
         let unclear = || {
-            let names: Vec<_> = free.iter().map(|at| &*self.header[*at]).collect();
+            let names: Vec<_> = free.iter().map(|at| &*self.header.names[*at]).collect();
             wrong(format!(
                 "has a | in one of {}, and it is not clear which; export only one of them",
                 names.join(", ")
@@ -68,8 +72,8 @@ impl Table<'_> {
             let mut rest = cells.iter().copied();
             let surplus = |column| free.iter().position(|at| *at == column).map_or(0, |at| spread[at]);
             let cell = |column| rest.by_ref().take(1 + surplus(column)).collect::<Vec<_>>().join("|");
-            let record: StringRecord = (0..self.header.len()).map(cell).collect();
-            match read(&self.row(&record, line)) {
+            let record: StringRecord = (0..self.header.names.len()).map(cell).collect();
+            match read(&Row { table: self, record: &record, line }) {
                 Ok(reading) if found.as_ref().is_some_and(|other| *other != reading) => return Err(unclear()),
                 Ok(reading) => found = Some(reading),
                 Err(error) => _ = problem.get_or_insert(error),

@@ -26,6 +26,12 @@ impl Series {
         if times.has_local {
             repairs.push(format!("times without an offset are read as {}", calendar.timezone()));
         }
+        if let Some(time) = times.doubtful() {
+            repairs.push(format!(
+                "the clocks show {time} twice, and with rows out of order that hour may be misplaced; \
+                 write the times with offsets"
+            ));
+        }
         let last_row = rows.iter().map(|(time, _)| *time).max();
         let rows =
             merge_repeats(rows.into_iter().filter_map(|(time, gpus)| Some((time, gpus?))), &mut repairs);

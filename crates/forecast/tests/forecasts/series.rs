@@ -36,6 +36,15 @@ fn the_hour_that_the_clocks_show_twice_is_two_hours() {
 }
 
 #[test]
+fn that_hour_is_reported_when_the_order_of_the_rows_cannot_place_it() {
+    let is_reported =
+        |rows| read(rows).unwrap().1.iter().any(|note| note.contains("2026-10-25 02:00:00 twice"));
+
+    assert!(is_reported("2026-10-25 02:00,3; 2026-10-25 03:00,4; 2026-10-25 01:00,1; 2026-10-25 02:00,2"));
+    assert!(!is_reported("2026-10-25 01:00,1; 2026-10-25 02:00,2; 2026-10-25 02:00,3"));
+}
+
+#[test]
 fn gaps_hold_the_last_value_and_repeats_take_their_mean() {
     let (series, repairs) =
         read("2026-06-01 00:30Z,1; 2026-06-01 01:30Z,2; 2026-06-01 01:30Z,4; 2026-06-01 02:30Z,; 2026-06-01 04:30Z,9").unwrap();
