@@ -14,6 +14,8 @@ const LONGEST_EVENT_DAYS: i64 = 366;
 const LAST_YEAR: i32 = 2099;
 const MAX_REPEATS: u16 = 10_000;
 const MAX_DAYS: usize = 1_000_000;
+/// The properties that say which days an event covers. `DURATION` is left out: a description may say it.
+const DATED: [&str; 5] = ["DTSTART", "DTEND", "RRULE", "RDATE", "EXDATE"];
 
 #[derive(Default)]
 pub(super) struct Days {
@@ -43,7 +45,9 @@ impl Property {
             Some(utc) => time(utc).map(|utc| utc.and_utc().with_timezone(&zone).naive_local()),
             None => time(&plain).or(NaiveDate::parse_from_str(&plain, "%Y%m%d").ok().map(Into::into)),
         };
-        let read = read.filter(|time| (1..=9999).contains(&time.year()));
+        // With its zeros left out, 2027-1-12 would be the second of November.
+        let is_padded = plain.split('T').next().is_some_and(|date| date.len() == 8);
+        let read = read.filter(|time| is_padded && (1..=9999).contains(&time.year()));
         read.ok_or_else(|| self.error(format!("{text:?} is not a date such as 20270131")))
     }
 
@@ -128,8 +132,9 @@ impl Event {
     /// `None` for what gives nobody a day off: a meeting, a cancelled event or a mere observance.
     fn read(line: u64, properties: &[Property], zone: Tz) -> Result<Option<Self>, Malformed> {
         let all = |name: &'static str| properties.iter().filter(move |property| property.name == name);
-        let says =
-            |name, word| all(name).any(|property| property.value.split([',', '\\']).any(|it| it == word));
+        let says = |name, word| {
+            all(name).any(|property| property.value.split([',', '\\']).any(|it| it.trim() == word))
+        };
         let first =
             all("DTSTART").next().ok_or_else(|| Malformed::new(Some(line), "the event needs a DTSTART"))?;
         let start = first.times(zone)?[0];
@@ -168,22 +173,26 @@ impl Event {
 
 /// The line on which each event begins, and its properties in capitals, without those of its alarms.
 fn events(text: &str) -> Result<Vec<(u64, Vec<Property>)>, Malformed> {
-    let mut lines: Vec<(u64, String)> = Vec::new();
-    for (line, number) in text.lines().zip(1..) {
-        match (line.strip_prefix([' ', '\t']), lines.last_mut()) {
-            (Some(rest), Some((_, folded))) => folded.push_str(rest),
-            _ => lines.push((number, line.into())),
-        }
-    }
     let (mut events, mut open) = (Vec::<(u64, Vec<Property>)>::new(), Vec::new());
-    for (line, text) in lines {
-        let Some((name, value)) = split_property(&text.to_ascii_uppercase()) else { continue };
+    for (line, text) in unfolded(text) {
+        let wrong = |problem: String| Malformed::new(Some(line), problem);
+        let Some((name, value)) = split_property(&text) else {
+            // Some programs leave a description's line ends unfolded, so other such lines are let be.
+            match text.split(|c: char| !c.is_ascii_alphabetic()).next().filter(|name| DATED.contains(name)) {
+                Some(name) => return Err(wrong(format!("`{name}` needs a colon before its value"))),
+                None => continue,
+            }
+        };
         match name.as_str() {
             "BEGIN" => {
                 events.extend((value == "VEVENT").then(|| (line, Vec::new())));
                 open.push(value);
             }
-            "END" => _ = open.pop(),
+            "END" if open.last() == Some(&value) => _ = open.pop(),
+            "END" => {
+                let mend = "each END needs its BEGIN, and a line that is indented joins the one before";
+                return Err(wrong(format!("ends a {value:?} that is not the part that is open; {mend}")));
+            }
             _ if open.last().is_some_and(|part| part == "VEVENT") => {
                 events.last_mut().expect("an event is open").1.push(Property { line, name, value });
             }
@@ -194,6 +203,18 @@ fn events(text: &str) -> Result<Vec<(u64, Vec<Property>)>, Malformed> {
         Some(part) => Err(Malformed::new(None, format!("ends inside a {part:?}; export the calendar again"))),
         None => Ok(events),
     }
+}
+
+/// In capitals and with their numbers. A line that begins with a space or a tab continues the one before.
+fn unfolded(text: &str) -> Vec<(u64, String)> {
+    let mut lines: Vec<(u64, String)> = Vec::new();
+    for (line, number) in text.to_ascii_uppercase().lines().zip(1..).filter(|(line, _)| !line.is_empty()) {
+        match (line.strip_prefix([' ', '\t']), lines.last_mut()) {
+            (Some(rest), Some((_, folded))) => folded.push_str(rest),
+            _ => lines.push((number, line.into())),
+        }
+    }
+    lines
 }
 
 /// `NAME;PARAMETER="a:b":VALUE`

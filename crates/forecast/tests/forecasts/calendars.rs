@@ -101,7 +101,7 @@ fn days_off(event: &str) -> Result<Vec<i64>, String> {
 
 #[test]
 fn events_read_as_calendar_programs_export_them() {
-    let cases: [(&str, &[i64]); 13] = [
+    let cases: [(&str, &[i64]); 15] = [
         ("DTSTART:20260605T000000\nDURATION:PT86400S\nRRULE:FREQ=WEEKLY;UNTIL=20260611T150000Z", &[5, 12]),
         (
             "UID:a\nDTSTART:20200605\nRRULE:FREQ=YEARLY\nEND:VEVENT\nBEGIN:VEVENT\nUID:a\nRECURRENCE-ID:20260605\nDTSTART:20260608",
@@ -121,6 +121,8 @@ fn events_read_as_calendar_programs_export_them() {
         ("DTSTART:20260602T100000\nDTEND:20260602T110000", &[]),
         ("DTSTART:20260602\nSTATUS:CANCELLED", &[]),
         ("DTSTART:20260602\nDURATION:P20D", &[]),
+        ("DTSTART:20260602\r\nCATEGORIES:Office, Season", &[]),
+        ("DTSTART:20260605\r\r\nRRULE:FREQ=WEEKLY\r\r\n\t;COUNT=2", &[5, 12]),
     ];
     for (event, days) in cases {
         assert_eq!(days_off(event), Ok(days.into()), "{event}");
@@ -135,4 +137,16 @@ fn a_broken_event_is_named_by_its_line() {
     );
     assert!(days_off("DTSTART:20260602\nRRULE:FREQ=OFTEN").unwrap_err().starts_with("line 4: `RRULE`"));
     assert!(days_off("DTSTART:20260602\nDTEND:20260501").unwrap_err().contains("must end after it starts"));
+}
+
+#[test]
+fn a_slip_in_a_typed_event_is_not_passed_over() {
+    for (event, complaint) in [
+        ("DTSTART:2026-6-12", "line 3: `DTSTART`: \"2026-6-12\" is not a date"),
+        ("DTSTART:20260602\nDTEND 20260604", "line 4: `DTEND` needs a colon"),
+        ("  DTSTART:20260602", "line 4: ends a \"VEVENT\" that is not the part that is open"),
+    ] {
+        let error = days_off(event).unwrap_err();
+        assert!(error.starts_with(complaint), "{error}");
+    }
 }
