@@ -1,6 +1,6 @@
 //! The columns of jobs files and market files.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
@@ -126,20 +126,36 @@ fn check_runnable(row: &Row, job: &JobRow, arrivals: &RangeInclusive<Timestamp>)
 }
 
 pub(super) fn read_market(path: &Path, topology: &Topology) -> Result<Vec<MarketRow>, FileError> {
-    let mut rows = read_table(path, &MARKET_COLUMNS, |row| {
-        let cluster: ClusterName = row.require("cluster", Row::word)?;
-        if !topology.cluster(&cluster).is_some_and(|(_, spec)| spec.purchase.is_rented()) {
-            return Err(row.error("cluster", format!("the topology has no rented cluster {cluster}")));
+    let rows = read_table(path, &MARKET_COLUMNS, |row| Ok((row.line(), read_offer(row, topology)?)))?;
+    one_for_each_instant(rows).map_err(|problem| problem.in_file(path))
+}
+
+fn read_offer(row: &Row, topology: &Topology) -> Result<MarketRow, Malformed> {
+    let cluster: ClusterName = row.require("cluster", Row::word)?;
+    if !topology.cluster(&cluster).is_some_and(|(_, spec)| spec.purchase.is_rented()) {
+        return Err(row.error("cluster", format!("the topology has no rented cluster {cluster}")));
+    }
+    let market = Market {
+        nodes: row.require("available_nodes", |row, column| row.count(column, 1_000_000))?,
+        usd_per_gpu_hour: row.require("usd_per_gpu_hour", |row, column| row.number(column, 1e6))?,
+    };
+    Ok(MarketRow { time: row.require("time", Row::time)?, cluster, market })
+}
+
+/// Of two rows for one cluster and instant the later stands, but only in a log does later mean newer.
+fn one_for_each_instant(rows: Vec<(u64, MarketRow)>) -> Result<Vec<MarketRow>, Malformed> {
+    let mut latest = BTreeMap::new();
+    let is_log =
+        rows.iter().all(|(_, row)| latest.insert(&row.cluster, row.time).is_none_or(|last| last <= row.time));
+    let mut kept = BTreeMap::new();
+    for (line, row) in &rows {
+        if let Some((other_line, other)) = kept.insert((row.time, &row.cluster), (line, row))
+            && other != row
+            && !is_log
+        {
+            let problem = format!("differs from line {other_line}, for the same cluster and time; keep one");
+            return Err(Malformed::new(Some(*line), problem));
         }
-        let market = Market {
-            nodes: row.require("available_nodes", |row, column| row.count(column, 1_000_000))?,
-            usd_per_gpu_hour: row.require("usd_per_gpu_hour", |row, column| row.number(column, 1e6))?,
-        };
-        Ok(MarketRow { time: row.require("time", Row::time)?, cluster, market })
-    })?;
-    // Of two rows for one cluster and instant, the later in the file stands.
-    rows.reverse();
-    rows.sort_by(|a, b| (a.time, &a.cluster).cmp(&(b.time, &b.cluster)));
-    rows.dedup_by(|later, first| (later.time, &later.cluster) == (first.time, &first.cluster));
-    Ok(rows)
+    }
+    Ok(kept.into_values().map(|(_, row)| row.clone()).collect())
 }

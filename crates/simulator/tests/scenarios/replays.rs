@@ -24,10 +24,14 @@ fn one_generated_day() -> Scenario {
 
 /// One region with nothing but a spot market, whose price doubles at one o'clock.
 fn load(jobs: &str) -> Result<Scenario, String> {
+    load_with_market(jobs, "2026-01-01T01:00:00Z,s,1,2\n")
+}
+
+fn load_with_market(jobs: &str, market: &str) -> Result<Scenario, String> {
     let folder = TempDir::new().unwrap();
     let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
     write("jobs.csv", &format!("{JOBS}{jobs}"));
-    write("market.csv", "time,cluster,available_nodes,usd_per_gpu_hour\n2026-01-01T01:00:00Z,s,1,2\n");
+    write("market.csv", &format!("time,cluster,available_nodes,usd_per_gpu_hour\n{market}"));
     write(
         "topology.toml",
         "[[region]]\nname = 'a'\ntimezone = 'UTC'\n[[region.cluster]]\nname = 's'\npurchase = 'spot'\n\
@@ -100,6 +104,19 @@ fn a_bad_row_is_named_by_file_line_and_column() {
         let error = load(&format!("{good}{row}")).unwrap_err();
         assert!(error.contains(&format!("jobs.csv: line 3: {complaint}")), "{error}");
     }
+}
+
+#[test]
+fn the_order_of_a_markets_rows_matters_only_where_it_is_that_of_time() {
+    let prices = |rows: &[(u8, u8)]| {
+        let rows = rows.iter().map(|(hour, usd)| format!("2026/01/01 {hour}:00Z,s,1,{usd}\n"));
+        let market = load_with_market("", &rows.collect::<String>()).map(|scenario| scenario.market);
+        market.map(|rows| rows.iter().map(|row| row.market.usd_per_gpu_hour).collect::<Vec<_>>())
+    };
+
+    assert_eq!(prices(&[(2, 7), (1, 5), (2, 7)]), Ok(vec![5.0, 7.0]));
+    assert_eq!(prices(&[(1, 5), (2, 6), (2, 7)]), Ok(vec![5.0, 7.0]));
+    assert!(prices(&[(2, 7), (2, 6), (1, 5)]).unwrap_err().contains("line 3: differs from line 2"));
 }
 
 #[test]
