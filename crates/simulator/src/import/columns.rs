@@ -5,7 +5,7 @@ use sunward_domain::document::Malformed;
 use sunward_domain::table::{LocalTimes, Row, Table};
 use sunward_domain::{Duration, Gpus, Timestamp};
 
-use super::{Assumed, Fate, Reading, Run};
+use super::{Assumed, Fate, Reading, Run, Skipped};
 use crate::scenario::gigabytes;
 
 const SACCT: &str = "sacct --allusers --allocations --duplicates --parsable2 --starttime now-30days \
@@ -54,7 +54,10 @@ pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<Reading>),
         Malformed::new(problem.line, format!("{}; for Slurm, run\n  {SACCT}", problem.message))
     })?;
     let is_slurm = table.has_any(SLURM_ID);
-    let read = |row: &Row| read_row(row, zone, is_slurm);
+    let read = |row: &Row| match read_row(row, zone, is_slurm) {
+        Err(_) if row.is_total() => Ok(Reading::Skipped(Skipped::Total, row.line())),
+        reading => reading,
+    };
     let readings = match is_slurm && table.is_barred() {
         true => table.read_unquoted(FREE_TEXT, read),
         false => table.read(|row| Ok(read(row)))?,
@@ -73,7 +76,7 @@ fn read_row(row: &Row, zone: Tz, is_slurm: bool) -> Result<Reading, Malformed> {
     let cell = |columns| filled(row, columns).map(|(_, cell)| cell.to_owned());
     let id = cell(ID).unwrap_or_else(|| row.line().to_string());
     if is_slurm && id.contains('.') {
-        return Ok(Reading::Step(row.line()));
+        return Ok(Reading::Skipped(Skipped::Step, row.line()));
     }
     let mut assumed = Vec::new();
     let mut time = |columns| read_time(row, columns, zone, &mut assumed);
@@ -88,7 +91,7 @@ fn read_row(row: &Row, zone: Tz, is_slurm: bool) -> Result<Reading, Malformed> {
         line: row.line(),
         cluster: cell(&["region", "cluster"]),
         team: cell(TEAM),
-        submit: submit.ok_or_else(|| row.error(row.first_of(SUBMIT), "is empty; fill it in"))?,
+        submit: submit.ok_or_else(|| row.empty(row.first_of(SUBMIT)))?,
         start,
         ran,
         fate: cell(&["state", "status"])
@@ -136,6 +139,17 @@ fn is_bare_number(cell: &str) -> bool {
     !cell.contains(|c: char| c.is_alphabetic() || ":-".contains(c))
 }
 
+/// `1:30` is a minute and a half to Slurm, and an hour and a half to a spreadsheet.
+fn read_length(row: &Row, column: &str, cell: &str) -> Result<Duration, Malformed> {
+    let is_slurms = row.has_any(SLURM_ID) || ["elapsed", "timelimit"].contains(&column);
+    if !is_slurms && cell.matches(':').count() == 1 && !cell.contains('-') {
+        return Err(
+            row.refusal(column, "may be hours and minutes, or minutes and seconds; write it as 1:30:00")
+        );
+    }
+    row.require(column, Row::word)
+}
+
 fn read_run_time(
     row: &Row,
     span: Option<(Timestamp, Timestamp)>,
@@ -147,7 +161,7 @@ fn read_run_time(
             assumed.push(Assumed::Seconds);
             seconds(row, column)
         }
-        (_, Some((column, _)), _) => row.require(column, Row::word),
+        (_, Some((column, cell)), _) => read_length(row, column, cell),
         (.., Some((start, end))) if end >= start => Ok(end - start),
         (.., Some(_)) => {
             Err(row.error(row.first_of(END), "is before the start; give the run time in `runtime_s`"))
@@ -168,7 +182,7 @@ fn read_limit(row: &Row) -> Result<Option<Duration>, Malformed> {
             );
         }
         // A bare number is minutes, as in Slurm.
-        Some((column, cell)) if !is_none(cell) => row.require(column, Row::word)?,
+        Some((column, cell)) if !is_none(cell) => read_length(row, column, cell)?,
         _ => Duration::ZERO,
     };
     Ok((limit > Duration::ZERO).then_some(limit))

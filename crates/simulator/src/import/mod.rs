@@ -86,7 +86,8 @@ enum Fate {
 #[derive(Debug, Clone, PartialEq)]
 enum Reading {
     Run(Box<Run>),
-    Step(u64),
+    /// With its line.
+    Skipped(Skipped, u64),
     Unreadable(Malformed),
 }
 
@@ -110,10 +111,10 @@ fn parse(
     let (format, readings) =
         if swf::is_one(text) { ("SWF", swf::read(text)) } else { columns::read(text, zone)? };
     let (mut skipped, mut assumed) = (Tally::default(), Tally::default());
-    let runs = keep_runs(readings, &mut skipped)?;
+    let runs = requeues::without_repeats(keep_runs(readings, &mut skipped)?, &mut skipped);
     let peak = peak_of(&runs);
     let (mut jobs, mut ids) = (Vec::new(), HashSet::new());
-    for mut run in requeues::join(runs, &mut skipped) {
+    for mut run in requeues::join(runs) {
         match assumptions.complete(&mut run, region) {
             Ok(mut job) => {
                 // An id comes round again, and two clusters may both have it.
@@ -135,7 +136,7 @@ fn keep_runs(readings: Vec<Reading>, skipped: &mut Tally<Skipped>) -> Result<Vec
     for reading in readings {
         match reading {
             Reading::Run(run) => runs.push(*run),
-            Reading::Step(line) => skipped.add(Skipped::Step, line),
+            Reading::Skipped(why, line) => skipped.add(why, line),
             Reading::Unreadable(problem) => problems.push(problem),
         }
     }
@@ -150,10 +151,7 @@ fn keep_runs(readings: Vec<Reading>, skipped: &mut Tally<Skipped>) -> Result<Vec
 }
 
 fn peak_of(runs: &[Run]) -> Option<Gpus> {
-    let mut seen = HashSet::new();
-    let runs =
-        runs.iter().filter(|run| run.ran > Duration::ZERO && seen.insert((&run.cluster, &run.id, run.start)));
-    let changes = runs.map(|run| {
+    let changes = runs.iter().filter(|run| run.ran > Duration::ZERO).map(|run| {
         let (start, milli) = (run.start?, run.gpus.milli() as i64);
         Some([(start, milli), (start + run.ran, -milli)])
     });

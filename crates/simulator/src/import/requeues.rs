@@ -2,8 +2,8 @@
 
 use super::{Assumed, Fate, Run, Skipped, Tally};
 
-/// A requeued job keeps its first submit, and its work is that of all its runs.
-pub(super) fn join(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) -> Vec<Run> {
+/// Each run once, and a job's runs side by side in order of time.
+pub(super) fn without_repeats(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) -> Vec<Run> {
     // Of a run that two exports both have, the later view comes first.
     runs.sort_by(|a, b| {
         let order =
@@ -16,6 +16,12 @@ pub(super) fn join(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) -> Vec<Run>
             && (later.start.is_none() || later.start == first.start);
         is_same.then(|| skipped.add(Skipped::Repeated, later.line)).is_some()
     });
+    runs
+}
+
+/// Takes what `without_repeats` gives.
+/// A requeued job keeps its first submit, and its work is that of all its runs.
+pub(super) fn join(mut runs: Vec<Run>) -> Vec<Run> {
     runs.dedup_by(|later, job| {
         let goes_on = is_of_one_job(job, later) && matches!(job.fate, Fate::Requeued | Fate::Interrupted);
         if goes_on {

@@ -3,7 +3,7 @@
 use sunward_domain::document::Malformed;
 use sunward_domain::{Class, Duration, Gpus, Timestamp};
 
-use super::{Assumed, Reading, Run};
+use super::{Assumed, Reading, Run, Skipped};
 
 const FIELDS: usize = 18;
 /// Far above any log's seconds or processors, and far below an overflow.
@@ -43,7 +43,7 @@ fn read_job(fields: [f64; FIELDS], line: u64, epoch: Option<Timestamp>) -> Optio
         fields.map(|field| (field >= 0.0).then_some(field));
     // A job that was swapped out has a line for each stretch, beside the one for the whole.
     if status.is_some_and(|status| (2.0..=4.0).contains(&status)) {
-        return Some(Reading::Step(line));
+        return Some(Reading::Skipped(Skipped::Step, line));
     }
     let seconds = |seconds: f64| Duration::seconds(1) * seconds;
     let submit = epoch.unwrap_or(USUAL_EPOCH) + seconds(submit?);

@@ -9,6 +9,7 @@ use serde::Serialize;
 #[serde(rename_all = "snake_case", tag = "kind", content = "first_problem")]
 pub enum Skipped {
     Step,
+    Total,
     Repeated,
     Unfinished,
     NeverRan,
@@ -38,6 +39,7 @@ impl fmt::Display for Skipped {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Step => "steps, which are parts of their jobs",
+            Self::Total => "rows of totals",
             Self::Repeated => "rows that are in the file twice",
             Self::Unfinished => "jobs that had not ended",
             Self::NeverRan => "jobs that never started, or ran for no time",

@@ -170,3 +170,34 @@ fn an_empty_cell_is_not_taken_for_one_node() {
 
     assert!(error.starts_with("line 2: `nodes`: must be at least 1"), "{error}");
 }
+
+#[test]
+fn a_spreadsheet_is_read_by_the_order_that_its_dates_show_and_without_its_totals() {
+    let imported =
+        import("ID;Submit;Duration;GPUs\nb;25/12/2026 09:00;1:30:00;2\na;01/12/2026 09:00;60;1\nTotal;;;3")
+            .unwrap();
+
+    assert_eq!(jobs(&imported), ["a default training 1x1 1m/1d", "b default training 1x2 1h30m/1d"]);
+    assert_eq!(imported.jobs[0].submit.to_string(), "2026-12-01T00:00:00.000Z");
+    assert_eq!(skips(&imported), [(Skipped::Total, 1, 4)]);
+}
+
+#[test]
+fn only_slurm_is_known_to_mean_minutes_and_seconds() {
+    let error = import("submit,duration,gpus\n2027-01-04 09:00,1:30,1").err().unwrap();
+
+    assert!(error.starts_with("line 2: `duration`: \"1:30\" may be hours and minutes"), "{error}");
+}
+
+#[test]
+fn the_peak_counts_the_later_view_of_a_run_in_any_order_of_rows() {
+    let mut rows = [
+        "1|a|t|gpu|RUNNING|@1|@1|00:30:00|08:00:00|1|gres/gpu=1",
+        "2|b|t|gpu|COMPLETED|@2|@2|01:00:00|08:00:00|1|gres/gpu=2",
+        "1|a|t|gpu|COMPLETED|@1|@1|03:00:00|08:00:00|1|gres/gpu=1",
+    ];
+    for _ in 0..2 {
+        assert_eq!(sacct(&rows.join("\n")).peak, Some(Gpus::whole(3)));
+        rows.reverse();
+    }
+}
