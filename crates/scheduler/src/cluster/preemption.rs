@@ -70,42 +70,50 @@ impl Eviction<'_> {
     /// `among` is in order.
     pub fn clear_room(&self, floor: &mut Floor, among: &[&NodeName]) -> Option<Vec<JobId>> {
         let shape = self.claimant.bid.needs.shape;
-        let still_missing = |full: usize| usize::from(shape.nodes).saturating_sub(among.len() - full);
         let full: Vec<_> =
             floor.named(among.iter().copied()).filter(|(_, node)| !node.soon.fits(shape)).collect();
-        let mut missing = still_missing(full.len());
-        let mut full: Vec<_> =
-            full.into_iter().map(|(name, node)| self.appraise(name, node, missing)).collect();
+        let missing = usize::from(shape.nodes).saturating_sub(among.len() - full.len());
+        let full: Vec<_> = full.into_iter().map(|(name, node)| self.appraise(name, node, missing)).collect();
         // An eviction never takes another node's chance away, so only this first look can fail.
         if full.iter().filter(|node| node.cheapest.is_some()).count() < missing {
             return None;
         }
-        // One node at a time: a gang that leaves it frees other nodes too.
-        let mut victims = Vec::new();
-        while missing > 0 {
-            let (_, next) = full.iter().filter_map(|node| node.cheapest.as_ref()).min()?.clone();
-            let mut touched = BTreeSet::new();
-            for id in next.iter().cloned().map(TenantId::Attempt) {
-                touched.extend(floor.tenant(&id)?.slots.iter().map(|slot| slot.node.clone()));
-                floor.set_standing(id, Standing::Leaving);
-            }
-            victims.extend(next);
-            let is_clear = |name| floor.node(name).is_some_and(|node| node.soon.fits(shape));
-            for name in touched.iter().filter(|name| is_clear(name)) {
-                _ = full.binary_search_by_key(&name, |node| &node.name).map(|at| full.remove(at));
-            }
-            missing = still_missing(full.len());
-            let is_outdated =
-                |node: &&mut Appraisal| node.widest_gang > missing || touched.contains(&node.name);
-            for node in full.iter_mut().take_while(|_| missing > 0).filter(is_outdated) {
-                *node = self.appraise(&node.name, floor.node(&node.name)?, missing);
-            }
-        }
+        let victims = self.evict(floor, full, missing);
         if self.is_too_dear(floor, &victims) {
             victims.into_iter().for_each(|job| floor.set_standing(TenantId::Attempt(job), Standing::Running));
             return None;
         }
         Some(victims)
+    }
+
+    /// Clears `missing` of the `full` nodes, one at a time: a gang that leaves one frees others too.
+    fn evict(&self, floor: &mut Floor, mut full: Vec<Appraisal>, mut missing: usize) -> Vec<JobId> {
+        let (shape, mut victims) = (self.claimant.bid.needs.shape, Vec::new());
+        while missing > 0 {
+            let cheapest = full.iter().filter_map(|node| node.cheapest.as_ref()).min();
+            let (_, next) = cheapest.expect("enough nodes can be cleared").clone();
+            let mut touched = BTreeSet::new();
+            for id in next.iter().cloned().map(TenantId::Attempt) {
+                let victim = floor.tenant(&id).expect("a victim is on the floor");
+                touched.extend(victim.slots.iter().map(|slot| slot.node.clone()));
+                floor.set_standing(id, Standing::Leaving);
+            }
+            victims.extend(next);
+            let is_clear = |name| floor.node(name).is_some_and(|node| node.soon.fits(shape));
+            for name in touched.iter().filter(|name| is_clear(name)) {
+                if let Ok(at) = full.binary_search_by_key(&name, |node| &node.name) {
+                    full.remove(at);
+                    missing = missing.saturating_sub(1);
+                }
+            }
+            let is_outdated =
+                |node: &&mut Appraisal| node.widest_gang > missing || touched.contains(&node.name);
+            for node in full.iter_mut().take_while(|_| missing > 0).filter(is_outdated) {
+                let as_it_is = floor.node(&node.name).expect("an appraised node is on the floor");
+                *node = self.appraise(&node.name, as_it_is, missing);
+            }
+        }
+        victims
     }
 
     /// Than renting, or for what packing gains.
