@@ -19,11 +19,12 @@ deb:
 	scripts/build-deb.sh $${CARGO_TARGET_DIR:-target}/release/sunward sunward.deb
 
 test: nats-server
-	@$(MAKE) --no-print-directory python-tools || echo "*** nats-py could not be installed, so its test will be SKIPPED ***"
+	@$(MAKE) --no-print-directory python-tools || echo "*** nats-py and Playwright could not be installed, so their tests will be SKIPPED ***"
 	cargo test --workspace --locked --no-fail-fast
 
 test-full: export SUNWARD_TEST_HOST = 1
 test-full: nats-server python-tools $(NEWER_NATS)/nats-server
+	scripts/install-page-tools.sh
 	scripts/install-test-parts.sh $(PARTS)
 	SUNWARD_TEST_FULL=1 cargo test --workspace --locked --no-fail-fast
 	SUNWARD_TEST_FULL=1 PATH="$(CURDIR)/$(NEWER_NATS):$$PATH" cargo test --workspace --locked --test end_to_end

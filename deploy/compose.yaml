@@ -76,6 +76,15 @@ services:
     networks: [tokyo]
     volumes: ["clients:/clients:ro"]
 
+  # Only with `--profile dashboard`. It is the one port that is published, and only on loopback.
+  dashboard:
+    <<: *service
+    profiles: [dashboard]
+    command: sunward dashboard --clients /clients/tokyo --listen 0.0.0.0:7440
+    ports: ["127.0.0.1:7440:7440"]
+    networks: [tokyo]
+    volumes: ["clients:/clients:ro"]
+
   tokyo-nats:
     <<: *nats
     networks: [backbone, tokyo]

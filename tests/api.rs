@@ -12,14 +12,14 @@ use crate::fleet::*;
 /// Long enough for a message that was going to arrive to have done so.
 pub const SILENCE: Duration = Duration::from_millis(700);
 
-struct User {
-    nats: async_nats::Client,
+pub struct User {
+    pub nats: async_nats::Client,
     prefix: String,
     inbox: String,
 }
 
 impl User {
-    async fn of(fleet: &Fleet, client: &str) -> Self {
+    pub async fn of(fleet: &Fleet, client: &str) -> Self {
         let file: Value = serde_json::from_str(&fleet.read(&format!("fleet/clients/{client}.json"))).unwrap();
         let field = |name: &str| file[name].as_str().unwrap().to_owned();
         let options = async_nats::ConnectOptions::with_user_and_password(field("user"), field("password"));
@@ -31,7 +31,7 @@ impl User {
         Self { nats, prefix: field("subject_prefix"), inbox: field("inbox_prefix") }
     }
 
-    async fn ask(&self, verb: &str, body: impl ToString) -> Value {
+    pub async fn ask(&self, verb: &str, body: impl ToString) -> Value {
         let reply =
             self.nats.request(format!("{}.{verb}", self.prefix), body.to_string().into()).await.unwrap();
         serde_json::from_slice(&reply.payload).unwrap()

@@ -53,7 +53,7 @@ impl Drop for Compose {
         if std::thread::panicking() {
             eprintln!("{}", text(&self.run(&["logs", "--tail", "10"]).stdout));
         }
-        self.run(&["down", "--volumes", "--timeout", "2"]);
+        self.run(&["--profile", "dashboard", "down", "--volumes", "--timeout", "2"]);
     }
 }
 
@@ -79,4 +79,8 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     let undisturbed = compose
         .shell(&format!("python3 examples/train/train.py --steps {STEPS} --pause 0 >&2 && cat weights.json"));
     assert!(weights == undisturbed);
+
+    succeeded(compose.run(&["--profile", "dashboard", "up", "--detach", "--no-deps", "dashboard"]));
+    let link = compose.shell("sunward dashboard --link http://127.0.0.1:7440");
+    assert!(eventually("the dashboard", || crate::http::ask("GET", link.trim(), "")).body.contains(&id));
 }

@@ -54,6 +54,15 @@ pub fn host_has(what: &str, has_it: bool) -> bool {
     has_it
 }
 
+/// Whether a program that CI installs is there. If not, says so.
+pub fn has_program(name: &str) -> bool {
+    let is_there = Command::new(name).arg("--version").output().is_ok();
+    if !is_there {
+        skip(&format!("a test needs {name}; run scripts/install-page-tools.sh as root"));
+    }
+    is_there
+}
+
 pub fn is_root() -> bool {
     host_has("root", nix::unistd::geteuid().is_root())
 }
@@ -138,6 +147,7 @@ pub struct Fleet {
     pub port: u16,
     /// Without it, commands find the fleet by themselves.
     pub client: Option<PathBuf>,
+    pub more_flags: &'static str,
     up: Option<Child>,
 }
 
@@ -158,7 +168,13 @@ impl Fleet {
     }
 
     pub fn unstarted(files: &[(&str, &str)]) -> Self {
-        let fleet = Self { home: TempDir::new().unwrap(), port: free_ports(), client: None, up: None };
+        let fleet = Self {
+            home: TempDir::new().unwrap(),
+            port: free_ports(),
+            client: None,
+            more_flags: "",
+            up: None,
+        };
         // Jobs write here, and may be other users.
         fs::set_permissions(fleet.home.path(), fs::Permissions::from_mode(0o777)).unwrap();
         files.iter().for_each(|(name, content)| fleet.write(name, content));
@@ -173,7 +189,8 @@ impl Fleet {
         } else {
             "--topology topology.toml --policy policy.toml"
         };
-        let mut up = self.command(&format!("up {files} --dir fleet --port {}", self.port));
+        let mut up =
+            self.command(&format!("up {files} --dir fleet --port {} {}", self.port, self.more_flags));
         up.env("AGENT_SECRET", "hunter2").stderr(fs::File::create(self.path("up.log")).unwrap());
         let mut up = up.spawn().unwrap();
         eventually("the fleet", || {

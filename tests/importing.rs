@@ -66,6 +66,9 @@ fn a_busy_site_and_a_quiet_one_give_a_saving_and_a_topology_to_start_from() {
         json(&folder.ok("simulate ours/scenario.toml --policy default --policy queue-per-region --json"));
     let spend = |run: usize| runs["runs"][run]["spend_usd"].as_f64().unwrap();
     assert!(spend(0) < spend(1) / 2.0, "{said}");
+    assert!(
+        folder.read("ours/report.html").contains("Assumed for 12 of the 12 jobs of tokyo: it may wait 4h")
+    );
     folder.ok("init --topology ours/topology.toml --out fleet");
     assert!(folder.refused(assess).contains("may hold your changes"));
 }
@@ -85,4 +88,19 @@ fn a_job_with_a_residency_can_run_at_its_own_site() {
     let folder = Fleet::unstarted(&[("jobs.csv", jobs)]);
 
     assert!(folder.ok("assess --site a UTC jobs.csv --out ours").contains("2 jobs in 1 region"));
+}
+
+#[test]
+fn a_formula_or_an_escape_stays_text_in_the_files_that_are_written() {
+    let jobs = "submit,runtime_s,gpus,residency\n2027-01-04 09:00,60,1,=1+1\n2027-01-05 09:00,60,1,";
+    let folder = Fleet::unstarted(&[("jobs.csv", jobs)]);
+
+    folder.ok("assess --site a UTC jobs.csv --out ours");
+    let imported = folder.read("ours/jobs.csv");
+    folder.write("ours/jobs.csv", &imported.replace("a.2,", "=1+1,").replace("a.3,", "\x1b[2J,"));
+    folder.ok("simulate ours/scenario.toml --ledger ledger");
+
+    assert!(imported.contains(",x-1-1,"), "{imported}");
+    let ledger = folder.read("ledger/attempts.csv");
+    assert!(ledger.contains("\n'=1+1,") && ledger.contains("\n\\u{1b}[2J,"), "{ledger}");
 }

@@ -1,7 +1,5 @@
 //! Each cloud's word of a reclaim, from a stand-in for its metadata service on loopback.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
@@ -17,21 +15,9 @@ struct Service {
 
 impl Service {
     fn start() -> (Arc<Self>, String) {
-        let (service, listener) = (Arc::<Self>::default(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let (own, url) = (service.clone(), format!("http://{}", listener.local_addr().unwrap()));
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let lines =
-                    BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-                let (status, body) = own.answer(&lines.collect::<Vec<_>>().join("\n"));
-                _ = write!(
-                    stream,
-                    "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
-                    body.len()
-                );
-            }
-        });
-        (service, url)
+        let service = Arc::<Self>::default();
+        let own = service.clone();
+        (service, crate::http::serve(move |request, _| own.answer(request)))
     }
 
     fn answer(&self, request: &str) -> (u16, String) {

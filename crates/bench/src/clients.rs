@@ -46,7 +46,7 @@ pub async fn probe(file: &Path, seconds: u32) -> anyhow::Result<Value> {
     let newest = client.submit(job(0), None).await?;
     let any_job =
         |number: usize| JobId { serial: 1 + number as u64 * 7919 % newest.serial, ..newest.clone() };
-    let page = |number| ListRequest { all: false, cursor: Some(any_job(number).to_string()) };
+    let page = |number| ListRequest { cursor: Some(any_job(number).to_string()), ..ListRequest::default() };
     let (submit, status, list) = futures::try_join!(
         p99_ms(100, seconds, async |number| client.submit(job(number), None).await),
         p99_ms(100, seconds, async |number| client.status(&any_job(number)).await),

@@ -14,7 +14,7 @@ use sunward_domain::api::{
     Drain, ErrorCode, EventPage, EventsRequest, ExecReply, ExecRequest, Explanation, Failure, Fleet,
     FleetPlan, FleetRequest, JobPage, JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest,
     LostRequest, MigrateRequest, ModeRequest, PlannerMode, Preview, PriceRequest, ReclaimRequest, Reclaimed,
-    RegionForecast, RegionRequest, SubmitRequest, Submitted, UpdateRequest, Verb,
+    RegionForecast, RegionRequest, SubmitRequest, Submitted, UpdateRequest, UsagePage, UsageRequest, Verb,
 };
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
 
@@ -78,6 +78,7 @@ impl Backoff {
 pub struct Client {
     nats: async_nats::Client,
     subject_prefix: String,
+    patience: Duration,
 }
 
 impl Client {
@@ -93,7 +94,12 @@ impl Client {
                 (urls, _) => Error::Connect { urls, cause },
             }
         })?;
-        Ok(Self { nats, subject_prefix: file.subject_prefix.clone() })
+        Ok(Self { nats, subject_prefix: file.subject_prefix.clone(), patience: PATIENCE })
+    }
+
+    /// Makes each call once, for a caller that will soon ask again anyway.
+    pub fn without_retries(self) -> Self {
+        Self { patience: Duration::ZERO, ..self }
     }
 
     /// Without a `key`, a fresh one keeps this call's own retries from submitting twice.
@@ -152,7 +158,7 @@ impl Client {
 
     /// Reads every page.
     pub async fn list(&self, all: bool) -> Result<Vec<JobSummary>, Error> {
-        let (mut jobs, mut request) = (Vec::new(), ListRequest { all, cursor: None });
+        let (mut jobs, mut request) = (Vec::new(), ListRequest { all, ..ListRequest::default() });
         loop {
             let page = self.list_page(&request).await?;
             jobs.extend(page.jobs);
@@ -203,6 +209,22 @@ impl Client {
         self.call(Verb::Events, &EventsRequest { cursor }).await
     }
 
+    /// Reads every page.
+    pub async fn usage(&self, request: &UsageRequest) -> Result<UsagePage, Error> {
+        let mut whole: UsagePage = self.call(Verb::Usage, request).await?;
+        while let Some(cursor) = whole.cursor.take() {
+            let (from, to) = (Some(whole.from), Some(whole.to));
+            let next = UsageRequest { from, to, by: request.by.clone(), cursor: Some(cursor) };
+            let page: UsagePage = self.call(Verb::Usage, &next).await?;
+            whole.rows.extend(page.rows);
+            whole.unreachable.extend(page.unreachable);
+            whole.cursor = page.cursor;
+        }
+        whole.unreachable.sort();
+        whole.unreachable.dedup();
+        Ok(whole)
+    }
+
     pub async fn exec(&self, request: &ExecRequest) -> Result<ExecReply, Error> {
         self.call(Verb::Exec, request).await
     }
@@ -219,11 +241,11 @@ impl Client {
         let (began, mut backoff) = (Instant::now(), Backoff::default());
         loop {
             match self.send_once(verb, body.clone()).await {
-                Err(error) if error.code == ErrorCode::Unavailable && began.elapsed() < PATIENCE => {
+                Err(error) if error.code == ErrorCode::Unavailable && began.elapsed() < self.patience => {
                     backoff.pause().await
                 }
                 Err(ApiError { code: ErrorCode::RateLimited, retry_after_ms: Some(wait), .. })
-                    if began.elapsed() < PATIENCE =>
+                    if began.elapsed() < self.patience =>
                 {
                     tokio::time::sleep(Duration::from_millis(wait).min(PATIENCE)).await
                 }

@@ -7,6 +7,7 @@ mod scalar;
 pub mod api;
 mod batch;
 pub mod carbon;
+mod day;
 pub mod demand;
 pub mod document;
 mod fit;
@@ -17,11 +18,14 @@ mod quantity;
 pub mod reason;
 mod spec;
 pub mod table;
+pub mod text;
 mod time;
 pub mod topology;
 pub mod wire;
+pub mod zone;
 
 pub use batch::{Array, Condition, Dependency, NodeRange};
+pub use day::Day;
 pub use fit::{Account, Bid, Haste, Needs, Shape};
 pub use job::{
     Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,

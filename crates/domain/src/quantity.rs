@@ -210,9 +210,7 @@ impl fmt::Display for Usd {
         if self.0.abs() < 1000.0 {
             return write!(f, "${:.2}", self.0);
         }
-        let digits = format!("{:.0}", self.0.abs());
-        let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
-        write!(f, "{}${}", if self.0 < 0.0 { "-" } else { "" }, groups.join(","))
+        write!(f, "{}${}", if self.0 < 0.0 { "-" } else { "" }, crate::text::with_thousands(self.0.abs()))
     }
 }
 

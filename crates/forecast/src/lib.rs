@@ -26,7 +26,7 @@ pub use self::forecaster::Forecaster;
 pub use self::models::{Fitted, Kind};
 pub use self::neural::Primitive;
 pub use self::reservation::{Reservation, Terms};
-pub use self::risk::{Risk, round_step};
+pub use self::risk::Risk;
 pub use self::semantics::Workload;
 pub use self::series::{Past, Series};
 

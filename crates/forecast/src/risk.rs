@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use sunward_domain::demand::Quantiles;
+use sunward_domain::text::round_step;
 
 use crate::numbers::mean;
 
@@ -37,12 +38,6 @@ impl Risk {
         let marks = (low / spacing) as u32..=(high / spacing).ceil() as u32;
         marks.map(|mark| Self::at(mark as f32 * spacing, forecast)).collect()
     }
-}
-
-/// The least of 1, 2 or 5 times a power of ten that is at least `rough`.
-pub fn round_step(rough: f32) -> f32 {
-    let power = 10f32.powf(rough.max(1e-3).log10().floor());
-    [1.0, 2.0, 5.0].into_iter().map(|times| times * power).find(|step| *step >= rough).unwrap_or(10.0 * power)
 }
 
 fn exceedance(Quantiles { p10, p50, p90 }: Quantiles, capacity: f32) -> (f32, f32) {

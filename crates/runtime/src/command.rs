@@ -22,6 +22,7 @@ pub(crate) fn of(words: &sunward_domain::Command) -> Command {
     let mut command = Command::new(&words.0[0]);
     command
         .args(&words.0[1..])
+        .env_remove(crate::METRICS_VARIABLE)
         .process_group(0)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

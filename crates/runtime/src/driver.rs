@@ -94,13 +94,14 @@ struct Driver<M: Machine> {
     /// The last of them went to the writer.
     is_writing: bool,
     timer: Option<(Timestamp, SpawnHandle)>,
-    measure: fn(&M),
+    step_seconds: metrics::Histogram,
 }
 
 impl<M: Machine + Unpin + 'static> Driver<M> {
     fn step(&mut self, input: Input<M::Event>, context: &mut Context<Self>) {
+        let began = Instant::now();
         let effects = self.machine.handle(self.clock.now(), input);
-        (self.measure)(&self.machine);
+        self.step_seconds.record(began.elapsed());
         // A timer that is merely too early is left to fire: an extra tick does no harm.
         if let Some(wake_at) =
             effects.wake_at.filter(|wake_at| self.timer.is_none_or(|(set_for, _)| *wake_at < set_for))
@@ -158,12 +159,10 @@ pub(crate) struct Wiring<'a> {
 
 impl Wiring<'_> {
     /// Starts the machine. `worker` is given its mailbox, and returns what carries out its tasks.
-    /// `measure` records its gauges after each input.
     pub async fn start<M, W>(
         self,
         machine: M,
         disk: impl Disk<M::Record>,
-        measure: fn(&M),
         worker: impl FnOnce(Mailbox<M::Event>) -> W,
     ) -> Result<Mailbox<M::Event>, Error>
     where
@@ -183,7 +182,7 @@ impl Wiring<'_> {
             unfinished: unfinished.clone(),
             is_writing: false,
             timer: None,
-            measure,
+            step_seconds: metrics::histogram!("sunward_step_seconds", "actor" => self.address.to_string()),
         };
         let actor = driver.start().recipient();
         let mailbox = Mailbox(actor.clone());

@@ -7,7 +7,7 @@ use sunward_scheduler::global::Global;
 
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, NoDisk, Wiring};
-use crate::{Error, Role, Site};
+use crate::{Error, Role, Site, monitoring};
 
 /// Runs until the process is ended. Call it inside an actix system.
 pub async fn run_global(site: &Site) -> Result<Infallible, Error> {
@@ -23,6 +23,7 @@ pub async fn run_global(site: &Site) -> Result<Infallible, Error> {
         clock: Clock::start(),
         policies: site.follow_policy(None),
     };
-    let _mailbox = wiring.start(machine, NoDisk, |_| {}, |_| |task| match task {}).await?;
+    let _mailbox = wiring.start(machine, NoDisk, |_| |task| match task {}).await?;
+    monitoring::serve_scrapes(bus.nats.clone(), async || Ok(()));
     std::future::pending().await
 }

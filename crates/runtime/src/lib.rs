@@ -6,6 +6,7 @@ pub mod checkup;
 mod command;
 mod driver;
 mod global;
+mod monitoring;
 mod node;
 mod objects;
 mod policy_file;
@@ -22,6 +23,7 @@ use std::path::{Path, PathBuf};
 
 pub use driver::wall_clock;
 pub use global::run_global;
+pub use monitoring::{METRICS_VARIABLE, serve_metrics};
 pub use node::{NodeFolder, NodeOptions, run_node};
 pub use policy_file::PolicyFile;
 pub use provider::leased_nodes;
@@ -50,12 +52,6 @@ impl Error {
     fn at<E: Into<std::io::Error>>(path: &Path) -> impl FnOnce(E) -> Self {
         move |error| Self::File { path: path.into(), error: error.into() }
     }
-}
-
-/// Serves this process's metrics for Prometheus.
-pub fn serve_metrics(address: std::net::SocketAddr) -> Result<(), Error> {
-    let exporter = metrics_exporter_prometheus::PrometheusBuilder::new().with_http_listener(address);
-    exporter.install().map_err(|error| Error::Config(format!("cannot serve metrics on {address}: {error}")))
 }
 
 /// Makes a state folder that jobs can only pass through, and locks it for this process.

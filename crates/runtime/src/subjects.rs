@@ -7,7 +7,7 @@ use std::fmt::Display;
 
 use serde::Serialize;
 use sunward_domain::RegionName;
-use sunward_domain::api::{self, Caller};
+use sunward_domain::api::{self, Caller, Notification};
 use sunward_domain::wire::{Address, PREFIX};
 
 use crate::Role;
@@ -57,6 +57,7 @@ impl Permissions {
                     between(format_args!("{region}.*.*"), format_args!("{region}.cluster.*")),
                     format!("{PREFIX}.{region}.inbox.>"),
                     format!("_INBOX.{region}.>"),
+                    Notification::subjects(region, None),
                 ]);
                 subscribe.extend([format!("{}.{region}.>", api::PREFIX), SERVICE_DISCOVERY.into()]);
                 Self { publish, subscribe }
@@ -88,9 +89,13 @@ impl Permissions {
     }
 
     pub fn of_caller(region: &RegionName, caller: &Caller) -> Self {
+        let mut subscribe = vec![format!("{}.>", caller.inbox_prefix(region))];
+        if let Caller::Member(member) = caller {
+            subscribe.push(Notification::subjects(region, Some(&member.team)));
+        }
         Self {
             publish: vec![format!("{}.>", caller.subject_prefix(region)), SERVICE_DISCOVERY.into()],
-            subscribe: vec![format!("{}.>", caller.inbox_prefix(region))],
+            subscribe,
         }
     }
 }

@@ -31,18 +31,33 @@ pub struct Figures {
     pub development_late_work_pct: f64,
     /// Kept work on paid-for GPUs between the scenario's start and end. `None` if there are none.
     pub fleet_useful_pct: Option<f64>,
+    /// From submit to the first start.
+    pub median_wait_h: f64,
+    pub p95_wait_h: f64,
     pub mean_completion_h: f64,
     pub restarts: usize,
     pub moves: usize,
 }
 
 /// A job and its attempts, in order.
-struct Story<'a> {
-    job: &'a JobRow,
-    attempts: Vec<&'a AttemptRow>,
+pub(crate) struct Story<'a> {
+    pub job: &'a JobRow,
+    pub attempts: Vec<&'a AttemptRow>,
 }
 
-impl Story<'_> {
+impl<'a> Story<'a> {
+    pub fn all(scenario: &'a Scenario, ledger: &'a Ledger) -> Vec<Self> {
+        let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
+        for attempt in &ledger.attempts {
+            by_name.entry(&ledger.names[&attempt.job]).or_default().push(attempt);
+        }
+        scenario
+            .jobs
+            .iter()
+            .filter_map(|job| Some(Story { job, attempts: by_name.remove(&job.id)? }))
+            .collect()
+    }
+
     fn wait(&self) -> Duration {
         self.attempts[0].start - self.job.submit
     }
@@ -79,16 +94,7 @@ impl Story<'_> {
 impl Figures {
     /// `ledger` is from a finished replay of `scenario`.
     pub fn of(scenario: &Scenario, ledger: &Ledger) -> Self {
-        let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
-        ledger
-            .attempts
-            .iter()
-            .for_each(|attempt| by_name.entry(&ledger.names[&attempt.job]).or_default().push(attempt));
-        let stories: Vec<_> = scenario
-            .jobs
-            .iter()
-            .filter_map(|job| Some(Story { job, attempts: by_name.remove(&job.id)? }))
-            .collect();
+        let stories = Story::all(scenario, ledger);
         let egress: f64 = stories.iter().map(|story| story.egress(scenario)).sum();
         let rent = rent_by_purchase(scenario, &ledger.leases);
         let rent_of = |purchase| rent.get(&purchase).copied().unwrap_or(0.0);
@@ -100,6 +106,11 @@ impl Figures {
             |story| story.wait() > scenario.development_wait,
         );
         let completion: f64 = stories.iter().map(|story| (story.end() - story.job.submit).as_hours()).sum();
+        let mut waits: Vec<_> = stories.iter().map(Story::wait).collect();
+        waits.sort_unstable();
+        let wait_h = |share: f64| {
+            waits.get((waits.len() as f64 * share) as usize).map_or(0.0, |wait| round(wait.as_hours(), 2))
+        };
         let pairs = || stories.iter().flat_map(|story| story.attempts.windows(2));
         Self {
             jobs: stories.len(),
@@ -119,6 +130,8 @@ impl Figures {
             development_late_pct,
             development_late_work_pct,
             fleet_useful_pct: useful_pct(scenario, &stories),
+            median_wait_h: wait_h(0.5),
+            p95_wait_h: wait_h(0.95),
             mean_completion_h: round(completion / stories.len().max(1) as f64, 2),
             restarts: pairs().count(),
             moves: pairs().filter(|pair| pair[0].region != pair[1].region).count(),

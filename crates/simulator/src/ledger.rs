@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use sunward_domain::text::cell;
 use sunward_domain::{ClusterName, Duration, JobId, NodeName, RegionName, Timestamp, Usd};
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -59,7 +60,7 @@ impl Ledger {
                 Fate::Preempted => "preempted",
                 Fate::Reclaimed => "reclaimed",
             };
-            file.serialize((&self.names[&row.job], &row.cluster, nodes, row.start, row.end, outcome))?;
+            file.serialize((cell(&self.names[&row.job]), &row.cluster, nodes, row.start, row.end, outcome))?;
         }
         file.flush()?;
         let mut file = csv::Writer::from_path(folder.join("leases.csv"))?;

@@ -8,10 +8,12 @@ pub mod import;
 mod ledger;
 mod replay;
 mod scenario;
+mod timeline;
 mod world;
 
 pub use figures::Figures;
 pub use ledger::Ledger;
 pub use replay::{ForecastMode, Replay, ReplayError, replay, round_for};
 pub use scenario::{JobRow, Scenario, jobs_file, read_history, read_jobs};
+pub use timeline::{Crossings, RegionUse, Timeline, add_run};
 pub use world::{Backup, Crash, Faults, Forecaster, OnSignal, Program, Sighting, Watcher, World};

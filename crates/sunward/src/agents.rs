@@ -1,7 +1,6 @@
 //! The three agents, as they are deployed.
 
 use std::collections::BTreeSet;
-use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -11,8 +10,9 @@ use clap::{Args, Subcommand};
 use sunward_domain::NodeName;
 use sunward_executor::Cgroups;
 use sunward_forecast::{Calendar, Device, DeviceChoice};
-use sunward_runtime::{NodeOptions, RegionOptions, Site};
-use tracing_subscriber::EnvFilter;
+use sunward_runtime::{AgentFile, METRICS_VARIABLE, NodeOptions, RegionOptions, Site};
+
+use crate::logging::{self, LogFormat};
 
 /// The same on AWS, GCP and Azure.
 const CLOUD_METADATA: &str = "http://169.254.169.254";
@@ -83,9 +83,11 @@ pub struct Common {
     /// This agent's folder from `sunward init`
     #[arg(long)]
     site: PathBuf,
-    /// Serve Prometheus metrics here, such as 127.0.0.1:9400
-    #[arg(long, value_name = "ADDRESS")]
+    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:9400
+    #[arg(long, env = METRICS_VARIABLE, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
+    #[arg(long, env = "SUNWARD_LOG_FORMAT", value_enum, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
 }
 
 impl Command {
@@ -159,19 +161,10 @@ impl Common {
             report(panic);
             std::process::abort();
         }));
-        // These libraries' own lines can show what they send, credentials included.
-        let filter = EnvFilter::try_from_env("SUNWARD_LOG").unwrap_or_else(|_| "info".into());
-        let filter = ["async_nats", "object_store", "reqwest", "hyper", "h2", "rustls"]
-            .iter()
-            .try_fold(filter, |filter, library| {
-                format!("{library}=off").parse().map(|off| filter.add_directive(off))
-            })?;
-        tracing_subscriber::fmt()
-            .with_env_filter(filter)
-            .with_writer(std::io::stderr)
-            .with_ansi(std::io::stderr().is_terminal())
-            .init();
-        self.metrics.map(sunward_runtime::serve_metrics).transpose()?;
+        logging::start(self.log_format)?;
+        if let Some(address) = self.metrics {
+            sunward_runtime::serve_metrics(address, &AgentFile::read(&self.site)?.role)?;
+        }
         Ok(())
     }
 }

@@ -43,6 +43,15 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("plan advise", &["sunward plan advise"]),
     ("plan resume", &["sunward plan resume"]),
     ("events", &["sunward events --follow"]),
+    ("usage", &["sunward usage --by user,purchase", "sunward usage --month last --by team,region --csv"]),
+    (
+        "dashboard",
+        &[
+            "sunward dashboard",
+            "sunward dashboard --clients fleet/clients/tokyo --listen 127.0.0.1:8080",
+            "sunward dashboard --link https://sunward.example.com",
+        ],
+    ),
     ("reserve", &["sunward reserve jobs.csv --topology fleet.toml"]),
     ("up", &["sunward up", "sunward up --topology fleet.toml --policy policy.toml --dir trial --port 8000"]),
     ("demo", &["sunward demo"]),
@@ -51,7 +60,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     (
         "simulate",
         &[
-            "sunward simulate",
+            "sunward simulate --report report.html",
             "sunward simulate scenario.toml --compare",
             "sunward simulate scenario.toml --nodes tokyo-a=60 --load 1.25",
         ],

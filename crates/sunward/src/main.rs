@@ -6,6 +6,7 @@ mod terminal;
 mod agents;
 mod audit;
 mod connect;
+mod dashboard;
 mod demo;
 mod doctor;
 mod environment;
@@ -17,14 +18,15 @@ mod help;
 mod import;
 mod init;
 mod jobs;
+mod logging;
 mod output;
 mod plan;
 mod record;
 mod reserve;
 mod schema;
 mod simulate;
-mod timezone;
 mod up;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -60,6 +62,10 @@ enum Command {
     Plan(plan::Options),
     /// Show the latest moves, waits and rentals, with what each was expected to save
     Events(events::Options),
+    /// Show GPU-hours, cost, carbon, waits and deadlines by team, user, region or kind of purchase
+    Usage(usage::Options),
+    /// Print the link to your dashboard, and serve that unless it runs already
+    Dashboard(dashboard::Options),
     /// Advise from past jobs how many GPUs to reserve in each region
     Reserve(reserve::Options),
     /// Run a whole fleet on this machine, with emulated GPUs
@@ -142,6 +148,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Fleet(command) => block_on(command.run())?,
         Command::Plan(options) => block_on(plan::run(options))?,
         Command::Events(options) => block_on(events::run(options))?,
+        Command::Usage(options) => block_on(usage::run(options))?,
+        Command::Dashboard(options) => block_on(dashboard::run(options))?,
         Command::Reserve(options) => reserve::run(&options)?,
         Command::Up(options) => block_on(up::run(options))?,
         Command::Demo(options) => block_on(demo::run(options))?,

@@ -1,7 +1,5 @@
 //! `sunward plan`.
 
-use std::collections::BTreeMap;
-
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use sunward_domain::api::{FleetPlan, PlannerMode, RegionPlan};
@@ -117,17 +115,12 @@ fn show(plan: &FleetPlan) {
 
 fn show_spend(plan: &FleetPlan) {
     let Some(first) = plan.regions.first() else { return };
-    let mut holders = BTreeMap::new();
-    for part in plan.regions.iter().flat_map(|plan| &plan.spend) {
-        let (spent, committed, _) = holders.entry(&part.team).or_insert((0.0, 0.0, part.cap_usd));
-        (*spent, *committed) = (*spent + part.spent_usd, *committed + part.committed_usd);
-    }
-    let rows = holders.into_iter().map(|(team, (spent, committed, cap))| {
+    let rows = plan.spend().into_iter().map(|spend| {
         [
-            team.as_ref().map_or("the fleet".into(), |team| format!("team {team}")),
-            Usd(spent).to_string(),
-            Usd(committed).to_string(),
-            cap.map_or("none".into(), |cap| Usd(cap).to_string()),
+            spend.team.map_or("the fleet".into(), |team| format!("team {team}")),
+            Usd(spend.spent_usd).to_string(),
+            Usd(spend.committed_usd).to_string(),
+            spend.cap_usd.map_or("none".into(), |cap| Usd(cap).to_string()),
         ]
     });
     say!("");

@@ -9,10 +9,10 @@ use sunward_domain::demand::Step;
 use sunward_domain::topology::{Cluster, Region};
 use sunward_domain::{ClusterName, Duration, Purchase, RegionName, Topology, Usd, document};
 use sunward_forecast::{Calendar, Device, Fitted, Kind, Model, Reservation, Series, Terms, Training};
-use sunward_simulator::{JobRow, read_jobs};
+use sunward_simulator::{JobRow, add_run, read_jobs};
 
 use crate::jobs::Format;
-use crate::terminal::headed_table;
+use crate::terminal::Table;
 
 const LEAST_HISTORY: Duration = Duration::hours(7 * 24);
 /// Older days say little of what is to be bought now.
@@ -31,7 +31,7 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
-struct Advice {
+pub struct Advice {
     hours_of_history: usize,
     regions: Vec<RegionAdvice>,
     /// Regions that lack a priced reserved cluster, or an on-demand one of the same GPU model.
@@ -50,13 +50,17 @@ struct RegionAdvice {
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let topology: Topology = document::load(&options.topology, document::from_toml)?;
     let jobs = read_jobs(&options.jobs, &topology)?;
+    let inputs = || format!("{} on {}", options.jobs.display(), options.topology.display());
+    options.format.print(&advise(&topology, &jobs.iter().collect::<Vec<_>>()).with_context(inputs)?, show);
+    Ok(())
+}
+
+/// `jobs` are in order of arrival.
+pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
     let span = jobs.first().zip(jobs.last()).map(|(first, last)| (last.submit, last.submit - first.submit));
-    let (end, span) = span.filter(|(_, span)| *span >= LEAST_HISTORY).with_context(|| {
-        format!(
-            "{} covers less than a week, which would miss busy or quiet days; give more",
-            options.jobs.display()
-        )
-    })?;
+    let span = span.filter(|(_, span)| *span >= LEAST_HISTORY);
+    let (end, span) =
+        span.context("the history covers less than a week, which would miss busy or quiet days; give more")?;
     let mut advice = Advice {
         hours_of_history: span.min(MOST_HISTORY).as_hours() as usize,
         regions: Vec::new(),
@@ -69,9 +73,11 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
             continue;
         };
         let mut in_use = vec![0.0; advice.hours_of_history];
-        jobs.iter()
-            .filter(|job| job.region == region.name)
-            .for_each(|job| add_run(&mut in_use, job, (job.submit - start).as_hours()));
+        // Each as if it had started when it was submitted.
+        for job in jobs.iter().filter(|job| job.region == region.name) {
+            let from = (job.submit - start).as_hours();
+            add_run(&mut in_use, job.gpus().as_f64(), from..from + job.runtime.as_hours());
+        }
         let series = Series::new(start, Step::Hour, in_use, &Calendar::of(region));
         let training = Training { device: &Device::CPU, seed: 1, progress: &|_| {} };
         let forecast = Fitted::train(Kind::Auto, series.past(), training)?.forecast(series.past())?;
@@ -86,20 +92,10 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     }
     anyhow::ensure!(
         !advice.regions.is_empty(),
-        "{}: no region has both a reserved and an on-demand cluster of one GPU model, with prices; \
-         add the reserved cluster that you could buy, with `nodes = 0`",
-        options.topology.display()
+        "no region has both a reserved and an on-demand cluster of one GPU model, with prices; \
+         add the reserved cluster that you could buy, with `nodes = 0`"
     );
-    options.format.print(&advice, show);
-    Ok(())
-}
-
-/// As if it had started when it was submitted, at hour `from`.
-fn add_run(in_use: &mut [f32], job: &JobRow, from: f64) {
-    let until = from + job.runtime.as_hours();
-    for (hour, gpus) in in_use.iter_mut().enumerate().take(until.ceil() as usize).skip(from as usize) {
-        *gpus += (job.gpus().as_f64() * (until.min(hour as f64 + 1.0) - from.max(hour as f64))) as f32;
-    }
+    Ok(advice)
 }
 
 /// The cheapest reserved cluster that on-demand nodes could stand in for.
@@ -125,22 +121,29 @@ fn terms_of(region: &Region) -> Option<(&Cluster, Terms)> {
     offers.min_by(|(_, a), (_, b)| a.reserved_usd.total_cmp(&b.reserved_usd))
 }
 
+impl Advice {
+    /// The headings, and a row for each cluster.
+    pub fn table(&self) -> Vec<Vec<String>> {
+        let headings =
+            ["Cluster", "GPUs now", "Reserve", "As nodes", "Saving a month", "Break-even", "Still short"];
+        let rows = self.regions.iter().map(|RegionAdvice { cluster, gpus_now, reservation: it, .. }| {
+            [
+                cluster.to_string(),
+                gpus_now.to_string(),
+                it.gpus.to_string(),
+                it.nodes.to_string(),
+                Usd(it.saving_usd_per_month).to_string(),
+                format!("{:.0}% busy", 100.0 * it.break_even_use),
+                format!("{:.0}% of hours", 100.0 * it.chance_of_shortfall),
+            ]
+        });
+        [headings.map(str::to_owned)].into_iter().chain(rows).map(Vec::from).collect()
+    }
+}
+
 fn show(advice: &Advice) {
-    let rows = advice.regions.iter().map(|RegionAdvice { cluster, gpus_now, reservation: it, .. }| {
-        [
-            cluster.to_string(),
-            gpus_now.to_string(),
-            it.gpus.to_string(),
-            it.nodes.to_string(),
-            Usd(it.saving_usd_per_month).to_string(),
-            format!("{:.0}% busy", 100.0 * it.break_even_use),
-            format!("{:.0}% of hours", 100.0 * it.chance_of_shortfall),
-        ]
-    });
-    headed_table(
-        ["CLUSTER", "GPUS NOW", "RESERVE", "AS NODES", "SAVING A MONTH", "BREAK-EVEN", "STILL SHORT"],
-        rows,
-    );
+    let mut rows = advice.table();
+    Table::with_headings(rows.remove(0).iter().map(|heading| heading.to_uppercase()).collect(), rows).print();
     advice
         .unpriced
         .iter()

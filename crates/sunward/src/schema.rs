@@ -19,6 +19,7 @@ fn schemas() -> Vec<(&'static str, Schema)> {
         ("topology", schema_for!(Topology)),
         ("policy", schema_for!(Policy)),
         ("client", schema_for!(api::ClientFile)),
+        ("notification", schema_for!(api::Notification)),
         ("error", schema_for!(api::Failure)),
         ("job.submit.request", schema_for!(api::SubmitRequest)),
         ("job.submit.reply", schema_for!(api::Submitted)),
@@ -64,6 +65,8 @@ fn schemas() -> Vec<(&'static str, Schema)> {
         ("plan.mode.reply", schema_for!(api::FleetPlan)),
         ("event.list.request", schema_for!(api::EventsRequest)),
         ("event.list.reply", schema_for!(api::EventPage)),
+        ("usage.list.request", schema_for!(api::UsageRequest)),
+        ("usage.list.reply", schema_for!(api::UsagePage)),
     ]
 }
 

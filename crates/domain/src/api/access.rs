@@ -105,6 +105,9 @@ pub struct ClientFile {
     /// NATS credentials to use instead of the password, as text or as a path relative to this file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub creds: Option<String>,
+    /// Signs this user in to a dashboard that is running already. It is as secret as the password.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dashboard_url: Option<String>,
 }
 
 impl ClientFile {
@@ -114,7 +117,25 @@ impl ClientFile {
         caller: &Caller,
     ) -> Self {
         let (subject_prefix, inbox_prefix) = (caller.subject_prefix(region), caller.inbox_prefix(region));
-        Self { version: Version, urls, user, password, subject_prefix, inbox_prefix, ca, creds }
+        Self {
+            version: Version,
+            urls,
+            user,
+            password,
+            subject_prefix,
+            inbox_prefix,
+            ca,
+            creds,
+            dashboard_url: None,
+        }
+    }
+
+    /// Where its requests enter, and whose they are.
+    pub fn identity(&self) -> Option<(RegionName, Caller)> {
+        match self.subject_prefix.strip_prefix(PREFIX)?.split('.').collect::<Vec<_>>()[..] {
+            ["", region, team, user] => region.parse().ok().zip(Caller::from_tokens(team, user)),
+            _ => None,
+        }
     }
 
     /// Also reads the files that it names.

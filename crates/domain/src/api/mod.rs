@@ -3,11 +3,14 @@
 
 mod access;
 mod exec;
+mod notification;
 mod planning;
 mod recovery;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroUsize;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,12 +25,13 @@ pub use self::access::{AuditEntry, AuditPage, AuditRequest, Caller, ClientFile, 
 pub use self::exec::{
     Base64, ExecInput, ExecOutput, ExecReply, ExecRequest, ExecStep, Terminal, TerminalSize,
 };
+pub use self::notification::{Notification, NotificationKind};
 pub use self::planning::{
     Event, EventPage, EventsRequest, FleetPlan, ModeRequest, PlannedHour, PlannerMode, PriceRequest,
     RegionPlan, SpendStatus,
 };
-
 pub use self::recovery::{Backup, BackupRequest, Backups, LostRequest};
+pub use self::usage::{Grouping, UsageGroup, UsagePage, UsageRequest, UsageRow, UsageTotals};
 
 pub const PREFIX: &str = "sunward.v1";
 
@@ -56,6 +60,7 @@ keywords!(
         Mode => "plan.mode",
         Events => "event.list",
         Audit => "audit.list",
+        Usage => "usage.list",
         MissingChunks => "chunk.missing",
         PutChunk => "chunk.put",
         GetChunk => "chunk.get",
@@ -93,6 +98,13 @@ pub struct MigrateRequest {
 pub struct ListRequest {
     /// Include finished jobs.
     pub all: bool,
+    /// Only the jobs in this state, finished or not.
+    pub state: Option<JobState>,
+    /// List the jobs submitted there, instead of where the request enters.
+    pub home: Option<RegionName>,
+    pub newest_first: bool,
+    /// The most jobs on the page, up to the default of 250.
+    pub limit: Option<NonZeroUsize>,
     pub cursor: Option<String>,
 }
 
@@ -127,6 +139,13 @@ pub struct JobSummary {
     pub as_of: Timestamp,
 }
 
+impl JobSummary {
+    /// `8` for the GPUs of one node, and `4x8` for those of four.
+    pub fn size(&self) -> String {
+        if self.nodes == 1 { self.gpus.to_string() } else { format!("{}x{}", self.nodes, self.gpus) }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct JobStatus {
     #[serde(flatten)]
@@ -144,6 +163,8 @@ pub struct JobStatus {
     pub tasks: Option<BTreeMap<JobState, usize>>,
     pub attempts: Vec<AttemptStatus>,
     pub checkpoint: Option<FileSet>,
+    /// When the last checkpoint was committed.
+    pub checkpoint_at: Option<Timestamp>,
     pub outputs: Option<FileSet>,
     /// Its logs, outputs and checkpoint are past the policy's `keep_files`.
     pub files_expired: bool,
@@ -156,6 +177,8 @@ pub struct AttemptStatus {
     pub cluster: ClusterName,
     pub nodes: u16,
     pub started_at: Timestamp,
+    /// The work in the checkpoint that it began with. Null if it had none.
+    pub resumed_with: Option<Duration>,
     pub ended_at: Option<Timestamp>,
     /// Null while it runs.
     pub outcome: Option<Outcome>,
@@ -277,10 +300,16 @@ pub struct RegionStatus {
     pub name: RegionName,
     /// Weekday and time there, such as `Mon 09:30`.
     pub local_time: String,
+    #[schemars(with = "String")]
+    pub timezone: Tz,
     /// By the region's clock.
     pub as_of: Timestamp,
+    /// The time of its forecast and plan. It is `as_of`, unless a demonstration runs the day fast.
+    pub calendar_time: Timestamp,
     pub pending: usize,
     pub running: usize,
+    /// Up to 100 of the jobs that are on their way from here to another region.
+    pub departures: Vec<Departure>,
     pub clusters: Vec<ClusterStatus>,
     /// GPUs that jobs yet to arrive are forecast to take, hour by hour from this one. As a sum of many
     /// arrivals it is taken to be symmetric, so `p50` is also its mean.
@@ -294,6 +323,15 @@ pub struct RegionStatus {
     pub is_recovering: bool,
     /// The regions and clusters that it must hear from to settle a loss or a restore.
     pub awaits: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Departure {
+    /// Null for another team's.
+    pub job: Option<JobId>,
+    pub to: RegionName,
+    pub gpus: Gpus,
+    pub bytes_copied: u64,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -312,6 +350,8 @@ pub struct RegionForecast {
     pub begins_at: Timestamp,
     /// GPUs asked for in each hour, for up to a week.
     pub past: ByUrgency<Vec<f32>>,
+    /// What was forecast for each of those hours as it began. Null for hours before the region last started.
+    pub foreseen: ByUrgency<Vec<Option<Quantiles>>>,
     /// GPUs that will be asked for in each hour. Empty until the region has an hour of history.
     pub arrivals: ByUrgency<Vec<Quantiles>>,
     /// GPUs that those jobs will hold in each hour. It is taken to be symmetric, so `p50` is also its mean.
@@ -431,6 +471,12 @@ pub enum ErrorCode {
     /// A code from a later release.
     #[serde(other)]
     Unknown,
+}
+
+impl ApiError {
+    pub fn bad_cursor() -> Self {
+        ErrorCode::InvalidRequest.because("`cursor` must be one that an earlier page gave")
+    }
 }
 
 impl ErrorCode {

@@ -1,5 +1,7 @@
 //! The requests and replies about prices, the plan and what the planner has done.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +45,23 @@ pub struct FleetPlan {
     pub regions: Vec<RegionPlan>,
     /// Regions that did not answer.
     pub unreachable: Vec<RegionName>,
+}
+
+impl FleetPlan {
+    /// Of all the regions that answered together. The fleet's is first.
+    pub fn spend(&self) -> Vec<SpendStatus> {
+        let mut sums = BTreeMap::new();
+        for part in self.regions.iter().flat_map(|region| &region.spend) {
+            let sum = sums.entry(&part.team).or_insert(SpendStatus {
+                spent_usd: 0.0,
+                committed_usd: 0.0,
+                ..part.clone()
+            });
+            sum.spent_usd += part.spent_usd;
+            sum.committed_usd += part.committed_usd;
+        }
+        sums.into_values().collect()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,5 @@
 //! Turns what a parser says into what a person can do about it.
 
-use chrono_tz::TZ_VARIANTS;
-
 use super::Malformed;
 
 /// For an error on that `line` of `text`.
@@ -22,15 +20,7 @@ fn reworded(message: &str) -> Option<String> {
     if message.starts_with("multiple YAML documents") {
         return Some("a second document begins here; keep one in a file".into());
     }
-    if message.starts_with("tabs disallowed") {
-        return Some("YAML allows no tab here; indent with spaces".into());
-    }
-    let zone = message.strip_prefix("failed to parse timezone: ")?.trim_matches('\'');
-    let name = zone.trim().replace(' ', "_");
-    Some(match TZ_VARIANTS.iter().find(|known| known.name().eq_ignore_ascii_case(&name)) {
-        Some(known) => format!("{zone:?} is not a time zone; write {known}"),
-        None => format!("{zone:?} is not a time zone; use an IANA name, such as Asia/Tokyo"),
-    })
+    message.starts_with("tabs disallowed").then(|| "YAML allows no tab here; indent with spaces".into())
 }
 
 /// What web pages, word processors and other countries' habits leave in a line.

@@ -169,7 +169,7 @@ mod tests {
             ("name\u{a0}= 'a'", "no-break space"),
             ("name = “a”", "straight quotes"),
             ("```", "code fence"),
-            ("timezone = 'europe/berlin'", "write Europe/Berlin"),
+            ("timezone = 'Berlin'", "use an IANA name"),
             ("usd_per_gpu_hour = 1,5 # list price", "decimal point"),
         ] {
             let error = toml_error(line);

@@ -2,6 +2,7 @@
 
 mod maintenance;
 mod sharing;
+mod webhook;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,11 +14,13 @@ use crate::api::Caller;
 use crate::demand::Part;
 use crate::document::{self, Document, Invalid, Malformed, Version, ensure};
 use crate::{
-    Bytes, Class, ClusterName, Duration, Gpus, Owner, RegionName, TeamName, Timestamp, Topology, UserName,
+    Bytes, Class, ClusterName, Day, Duration, Gpus, Owner, RegionName, TeamName, Timestamp, Topology,
+    UserName,
 };
 
 pub use self::maintenance::{Weekday, Window};
 pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
+pub use self::webhook::Webhook;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -37,6 +40,8 @@ pub struct Policy {
     pub planner: Planner,
     pub timing: Timing,
     pub backups: Backups,
+    #[serde(rename = "webhook")]
+    pub webhooks: Vec<Webhook>,
 }
 
 impl Default for Policy {
@@ -54,6 +59,7 @@ impl Default for Policy {
             planner: Planner::default(),
             timing: Timing::default(),
             backups: Backups::default(),
+            webhooks: Vec::new(),
         }
     }
 }
@@ -274,14 +280,14 @@ keywords!(
 impl Period {
     /// The one that `time` lies in.
     pub fn around(self, time: Timestamp) -> std::ops::Range<Timestamp> {
-        let (date, day) = (time.utc(), Duration::hours(24).millis());
+        let date = time.utc();
         let (days_in, days) = match self {
             Self::Day => (0, 1),
             Self::Week => (date.weekday().num_days_from_monday(), 7),
             Self::Month => (date.day0(), date.num_days_in_month()),
         };
-        let first = time.millis().div_euclid(day) - i64::from(days_in);
-        Timestamp::from_millis(first * day)..Timestamp::from_millis((first + i64::from(days)) * day)
+        let first = Day::of(time).plus(-i64::from(days_in));
+        first.start()..first.plus(days.into()).start()
     }
 }
 
@@ -414,6 +420,8 @@ impl Document for Policy {
                 "has `user_weights` for someone not in `users`",
             )?;
         }
+        ensure(self.webhooks.len() <= 100, "webhook", "may be given at most 100 times")?;
+        self.webhooks.iter().try_for_each(|webhook| webhook.check(self))?;
         let lasts_a_while =
             |window: &Window| (Duration::seconds(1)..=Duration::hours(6 * 24)).contains(&window.lasts);
         ensure(self.maintenance.iter().all(lasts_a_while), "maintenance.lasts", "must be from 1s to 6d")?;

@@ -64,6 +64,7 @@ pub struct Region {
     pub name: RegionName,
     /// An IANA time zone, such as Asia/Tokyo.
     #[schemars(with = "String")]
+    #[serde(deserialize_with = "crate::zone::deserialize")]
     pub timezone: Tz,
     /// An ISO 3166 code, such as JP.
     pub country: Option<String>,

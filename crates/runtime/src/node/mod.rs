@@ -137,13 +137,14 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     };
     let wiring =
         Wiring { address: address.clone(), senders: vec![above.to_string()], bus: &bus, clock, policies };
-    let mailbox = wiring.start(machine, folder.clone(), |_| {}, worker).await?;
+    let mailbox = wiring.start(machine, folder.clone(), worker).await?;
 
     inventory.keep_watch(mailbox.clone());
     actix::spawn(disk::keep_watch(folder, ranks.clone(), mailbox.clone()));
     options.metadata.map(|service| notices::keep_watch(service, settings, mailbox)).transpose()?;
     let answer = async move |_, call, body| answer(&ranks, call, body).await;
     relay.serve(address.to_string(), &[Address::Region(region).to_string()], answer).await?;
+    crate::monitoring::serve_scrapes(bus.nats.clone(), async || Ok(()));
     std::future::pending().await
 }
 

@@ -80,7 +80,12 @@ impl LocalProvider {
         let log = File::options().create(true).append(true).mode(0o600).open(state.join("agent.log"))?;
         let mut command = Command::new(&self.program);
         command.args(["node", "--emulate", "--name", node.as_str()]);
-        command.arg("--site").arg(&self.node_site).arg("--dir").arg(&state);
+        command
+            .arg("--site")
+            .arg(&self.node_site)
+            .arg("--dir")
+            .arg(&state)
+            .env_remove(crate::METRICS_VARIABLE);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         // Like a rented machine, it outlives the region's process.
         let child =

@@ -231,6 +231,8 @@ impl Api {
             Verb::Events => {
                 return Ok(to_json(&self.events(caller, Cursor::read(from_json(json)?)?, body).await));
             }
+            Verb::Usage if hops > 0 => Request::Usage(from_json(json)?),
+            Verb::Usage => return Ok(to_json(&self.usage(caller, from_json(json)?).await?)),
             Verb::Logs => return Ok(to_json(&self.logs(caller, from_json(json)?).await?)),
             Verb::MissingChunks => return self.missing_chunks(team_of(caller)?, from_json(json)?).await,
             Verb::PutChunk => return self.put_chunk(team_of(caller)?, body).await,
@@ -257,6 +259,7 @@ impl Api {
             Response::Cluster(reply) => to_json(&reply),
             Response::Plan(reply) => to_json(&reply),
             Response::Events(reply) => to_json(&reply),
+            Response::Usage(reply) => to_json(&reply),
             Response::Whereabouts(place) => self.exec(place, from_json(json)?).await?,
             Response::Kept(reply) => to_json(&reply),
             Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,

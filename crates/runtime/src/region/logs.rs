@@ -113,7 +113,7 @@ fn parse_cursor(cursor: &str) -> Result<(u32, Vec<u64>), ApiError> {
             .map(|offset| offset.parse().ok().filter(|offset| *offset < 1 << 60));
         Some((number.parse().ok()?, offsets.collect::<Option<_>>()?))
     });
-    parsed.ok_or_else(|| ErrorCode::InvalidRequest.because("`cursor` must be one that an earlier page gave"))
+    parsed.ok_or_else(ApiError::bad_cursor)
 }
 
 pub(super) async fn read_log(

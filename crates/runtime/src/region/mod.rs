@@ -5,10 +5,12 @@ mod audit;
 mod backup_file;
 mod backups;
 mod collector;
+mod gauges;
 mod inside;
 mod journal;
 mod limits;
 mod logs;
+mod notifier;
 mod prefetch;
 mod relay_server;
 mod shelves;
@@ -34,13 +36,14 @@ use self::api::Api;
 use self::audit::AuditLog;
 use self::backups::Keeper;
 use self::journal::Journal;
+use self::notifier::Notifier;
 use self::shelves::Shelf;
 use self::worker::{Replies, Worker};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
 use crate::provider::Provider;
 use crate::relay::Relay;
-use crate::{Error, Site, claim_folder};
+use crate::{Error, Site, claim_folder, monitoring};
 
 pub(crate) use self::store::RegionStore;
 
@@ -106,14 +109,14 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
             (relay.clone(), site.topology.clone(), spec.name.clone()),
             clock,
             state.clone(),
-            forecaster,
+            (forecaster, Notifier::new(bus.nats.clone(), site.folder.clone())),
         );
         move |task| worker.start(task)
     };
     let mut senders = bus::regions(&site.topology, Some(&spec.name));
     senders.extend([bus::own_site(&spec.name), Address::Global.to_string()]);
     let mailbox = Wiring { address, senders: senders.clone(), bus: &bus, clock, policies: policies.clone() }
-        .start(region, journal.clone(), measure, worker)
+        .start(region, journal.clone(), worker)
         .await?;
     mailbox.tell(Event::History(options.history));
     if let Some((file, intensity)) = carbon_file.zip(carbon) {
@@ -131,7 +134,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
             clock,
             policies: policies.clone(),
         };
-        wiring.start(machine, NoDisk, |_| {}, |mailbox| provider.serve(mailbox)).await?;
+        wiring.start(machine, NoDisk, |mailbox| provider.serve(mailbox)).await?;
     }
 
     let keeper = Rc::new(Keeper::new(spec.name.clone(), journal, store.shelves(), &state, clock));
@@ -140,7 +143,8 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     actix::spawn(async move { keeper.keep_backing_up(policies).await });
     actix::spawn(collector::keep_collecting(api.clone()));
     relay_server::serve(api.clone(), &senders).await?;
-    let _service = api.serve(&bus.nats).await?;
+    let _service = api.clone().serve(&bus.nats).await?;
+    monitoring::serve_scrapes(bus.nats.clone(), async move || gauges::measure(&api).await);
     tracing::info!("region {} is serving", spec.name);
     std::future::pending().await
 }
@@ -177,10 +181,4 @@ fn follow_carbon(file: &Path, first: Intensity, region: &Mailbox<Event>) {
             Err(error) => tracing::error!("keeping the carbon intensity as it was: {error}"),
         }
     }
-}
-
-fn measure(region: &Region) {
-    let (pending, running) = region.load();
-    metrics::gauge!("sunward_jobs_pending").set(pending as f64);
-    metrics::gauge!("sunward_jobs_running").set(running as f64);
 }

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures::future::join_all;
 use sunward_domain::api::{
-    ApiError, Caller, ErrorCode, EventPage, EventsRequest, Fleet, FleetPlan, Outlook, Prospect, Verb,
+    ApiError, Caller, EventPage, EventsRequest, Fleet, FleetPlan, Outlook, Prospect, UsagePage, UsageRequest,
+    UsageTotals, Verb,
 };
-use sunward_domain::{Bid, JobId, RegionName};
+use sunward_domain::{Bid, Day, JobId, RegionName};
 
 use super::api::Api;
 use crate::relay::{Call, from_json, to_json};
+use crate::wall_clock;
 
 /// For each region, the number of its next event.
 pub(super) struct Cursor(BTreeMap<RegionName, u64>);
@@ -23,9 +25,7 @@ impl Cursor {
         };
         let places =
             cursor.iter().flat_map(|text| text.split_terminator(',')).map(place).collect::<Option<_>>();
-        places.map(Self).ok_or_else(|| {
-            ErrorCode::InvalidRequest.because("`cursor` must be one that an earlier page gave")
-        })
+        places.map(Self).ok_or_else(ApiError::bad_cursor)
     }
 
     pub fn of(&self, region: &RegionName) -> Option<u64> {
@@ -91,6 +91,20 @@ impl Api {
         all.events.sort_by_key(|event| event.reason.at);
         let places: Vec<_> = cursor.iter().map(|(region, next)| format!("{region}:{next}")).collect();
         EventPage { cursor: places.join(","), ..all }
+    }
+
+    /// Each region gives its first groups in order, so the first of the fleet's are whole.
+    pub(super) async fn usage(&self, caller: &Caller, request: UsageRequest) -> Result<UsagePage, ApiError> {
+        // Settled here, so that the regions agree on it and a mistake is not taken for their silence.
+        let ((from, to), _) = (request.days(Day::of(wall_clock()))?, request.after()?);
+        let body = to_json(&UsageRequest { from: Some(from), to: Some(to), ..request });
+        let (pages, unreachable) = self.ask_all::<UsagePage>(caller, Verb::Usage, body).await;
+        let has_more = pages.iter().any(|(_, page)| page.cursor.is_some());
+        let mut sums = BTreeMap::<_, UsageTotals>::new();
+        for row in pages.into_iter().flat_map(|(_, page)| page.rows) {
+            *sums.entry(row.group).or_default() += row.totals;
+        }
+        Ok(UsagePage { unreachable, ..UsagePage::new(from, to, sums, has_more) })
     }
 
     /// Only the job's figures travel, never its command.

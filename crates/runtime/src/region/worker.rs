@@ -15,6 +15,7 @@ use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Task};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
+use super::notifier::Notifier;
 use super::prefetch;
 use super::store::RegionStore;
 use crate::driver::{Clock, Mailbox};
@@ -64,6 +65,7 @@ pub(super) struct Worker {
     state: PathBuf,
     forecasts: mpsc::Sender<ForecastRequest>,
     copies: Rc<RefCell<Vec<Copying>>>,
+    notifier: Rc<RefCell<Notifier>>,
 }
 
 impl Worker {
@@ -74,7 +76,7 @@ impl Worker {
         (relay, topology, region): (Relay, Arc<Topology>, RegionName),
         clock: Clock,
         state: PathBuf,
-        forecaster: Forecaster,
+        (forecaster, notifier): (Forecaster, Notifier),
     ) -> Self {
         let (forecasts, requests) = mpsc::channel();
         let (machine, peers) = (mailbox.clone(), RemoteStores::new(relay).into());
@@ -90,6 +92,7 @@ impl Worker {
             state,
             forecasts,
             copies: Rc::default(),
+            notifier: Rc::new(notifier.into()),
         }
     }
 
@@ -104,6 +107,7 @@ impl Worker {
             Task::Fetch(fetch) => _ = actix::spawn(self.clone().fetch(fetch)),
             Task::Forecast(request) => _ = self.forecasts.send(request),
             Task::Announce(notice) => announce(&notice),
+            Task::Notify(notification, webhooks) => self.notifier.borrow_mut().send(&notification, webhooks),
         }
     }
 

@@ -35,7 +35,9 @@ impl Table<'_> {
             let moving = if short(site) + ONE_MORE_GPU > 0.0 { self.worth * toll } else { 0.0 };
             (if fleet_short > 0.0 { self.rent_of_last(fleet_short.into(), hour) } else { moving }) as f32
         });
-        (f64::from(Quantiles { p10, p50, p90 }.expect(|price| price)) * 100.0).round() / 100.0
+        // Prices are for real hours, and a demonstration's are shorter.
+        let usd = f64::from(Quantiles { p10, p50, p90 }.expect(|price| price)) * self.hour.as_hours();
+        (usd * 100.0).round() / 100.0
     }
 
     /// What the last of `gpus` would cost, were the cheapest that are not leased yet taken first.

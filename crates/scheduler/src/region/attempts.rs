@@ -119,6 +119,9 @@ impl Region {
         let progress = self.change(id);
         (progress.settled_at, progress.outputs) = (attempt.placed_at, None);
         progress.add_attempt(attempt);
+        if number == 1 {
+            self.count_first_start(id);
+        }
         self.moves.remove(id);
         self.setbacks.remove(id);
         self.drop_claim(id);
@@ -252,10 +255,14 @@ impl Region {
         if attempt.resumed_from.is_some() { self.policy.jobs.restore } else { Duration::ZERO }
     }
 
+    /// When the job's work would have begun, had it never stopped.
+    pub(super) fn work_began(&self, attempt: &Attempt) -> Timestamp {
+        attempt.running_since.unwrap_or(attempt.placed_at) + self.restore_allowance(attempt)
+            - attempt.kept_before()
+    }
+
     fn stay(&self, job: &Job, attempt: &Attempt, placement: &Placement) -> Stay {
-        let kept_before = attempt.kept_before();
-        let began = attempt.running_since.unwrap_or(attempt.placed_at) + self.restore_allowance(attempt)
-            - kept_before;
+        let began = self.work_began(attempt);
         let saved_at = job
             .progress
             .checkpoint
@@ -338,6 +345,7 @@ impl Region {
     }
 
     pub(super) fn end_attempt(&mut self, id: &JobId, outcome: Outcome, exit_code: Option<i32>) {
+        self.count_lost_work(id, outcome);
         let now = self.now;
         let progress = self.change(id);
         progress.settled_at = now;
@@ -422,6 +430,7 @@ impl Region {
         let ending = Ending { at: self.now, state, exit_code, reason };
         self.change(id).ending = Some(ending.into());
         self.setbacks.remove(id);
+        self.count_deadline(id, state);
         self.note_ending(id);
     }
 }

@@ -95,7 +95,7 @@ impl Region {
         let note = match result {
             Ok(()) => {
                 let place = dataset.prefetch_to[&self.name].clone();
-                self.meter.charge(self.now, None, dataset.source_for(&self.name, &self.topology).1.cost.0);
+                self.charge_egress(None, dataset.source_for(&self.name, &self.topology).1.cost);
                 self.out.records.push(Record::Fetched(name.clone(), place.clone()));
                 self.datasets.fetched.insert(name.clone(), place);
                 FleetNote::Fetched { dataset: name.clone() }

@@ -45,6 +45,21 @@ impl Region {
         }
     }
 
+    /// When its team is to be told that it may be late. One that has only just come to wait is given a round.
+    pub(super) fn at_risk_from(&self, job: &Job) -> Option<Timestamp> {
+        let deadline = job.terms.deadline?;
+        Some(match job.progress.live() {
+            None => {
+                let has_waited = job.progress.waiting_since() + self.policy.timing.plan_every;
+                self.last_start(job)?.max(has_waited).min(deadline)
+            }
+            Some(attempt) if self.work_began(attempt) + self.most_work(job) > deadline => {
+                deadline - self.policy.jobs.deadline_margin
+            }
+            Some(_) => deadline,
+        })
+    }
+
     fn most_work(&self, job: &Job) -> Duration {
         if self.policy.jobs.learn_limits { job.terms.time * self.limit_use.most() } else { job.terms.time }
     }

@@ -30,6 +30,8 @@ pub(super) struct Demand {
     asked_from: BTreeMap<Step, i64>,
     /// The latest hourly forecast, the GPUs that it has newcomers taking, and how far urgent ones may exceed that.
     latest: Option<(Forecast, Vec<Quantiles>, Vec<f32>)>,
+    /// For each hour of the last week, the first step of the forecast that was made as it began.
+    foreseen: BTreeMap<i64, ByUrgency<Option<Quantiles>>>,
     notices: VecDeque<Reason>,
     started_at: Timestamp,
 }
@@ -47,6 +49,7 @@ impl Demand {
             stays,
             asked_from: BTreeMap::new(),
             latest: None,
+            foreseen: BTreeMap::new(),
             started_at: now,
             notices: VecDeque::new(),
         }
@@ -178,6 +181,8 @@ impl Region {
         if forecast.step == Step::FiveMinutes {
             return self.warm_for(&forecast);
         }
+        self.demand.foreseen.insert(forecast.first, forecast.arrivals.map(|hours| hours.first().copied()));
+        self.demand.foreseen.retain(|hour, _| *hour >= forecast.first - WEEK_HOURS as i64);
         let mut load = [Load::default(); HORIZON];
         self.demand.stays.urgent.add_load(&forecast.arrivals.urgent, &mut load);
         let headroom = load.map(Load::quantiles).map(|urgent| urgent.p90 - urgent.p50);
@@ -194,13 +199,19 @@ impl Region {
 
     pub(super) fn live_forecast(&self) -> RegionForecast {
         let (demand, hour) = (&self.demand, self.demand.clock.hour_at(self.now));
+        let past = ByUrgency::from_fn(|part| {
+            demand.arrivals.history(part, &self.policy, Step::Hour, hour, WEEK_HOURS)
+        });
+        let foreseen = ByUrgency::from_fn(|part| {
+            let hours = hour - past.part(part).len() as i64..hour;
+            hours.map(|hour| *demand.foreseen.get(&hour)?.part(part)).collect()
+        });
         RegionForecast {
             region: self.name.clone(),
             timezone: self.spec().timezone,
             begins_at: demand.clock.calendar(demand.clock.start_of(hour)),
-            past: ByUrgency::from_fn(|part| {
-                demand.arrivals.history(part, &self.policy, Step::Hour, hour, WEEK_HOURS)
-            }),
+            past,
+            foreseen,
             arrivals: ByUrgency::from_fn(|part| demand.coming_arrivals(self.now, part).to_vec()),
             load: demand.coming_load(self.now).to_vec(),
             last_week: demand.arrivals.totals_since(hour - WEEK_HOURS as i64),

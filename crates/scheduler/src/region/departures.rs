@@ -21,7 +21,7 @@ pub(super) struct Move {
     route: Route,
     expires_at: Timestamp,
     /// What the target last said of its copy.
-    bytes_copied: u64,
+    pub bytes_copied: u64,
 }
 
 enum Route {

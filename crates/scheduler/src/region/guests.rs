@@ -134,20 +134,20 @@ impl Region {
             |guest: &&mut Guest| guest.refusal.is_none() && (has_room || !guest.prepare.hold_room);
         let Some(guest) = self.guests.get_mut(id).filter(is_worthwhile) else { return };
         let unasked = guest.files(id).filter(|(files, _)| !guest.asked_for.contains(files));
-        for (files, from) in unasked.map(|(files, from)| (files, from.clone())).collect::<Vec<_>>() {
-            guest.asked_for.push(files);
-            let team = guest.prepare.bid.account.team.clone();
-            self.meter.charge(
-                self.now,
-                Some(&team),
-                self.topology.transfer(&from, &self.name, files.bytes).cost.0,
+        let unasked: Vec<_> = unasked.map(|(files, from)| (files, from.clone())).collect();
+        guest.asked_for.extend(unasked.iter().map(|(files, _)| *files));
+        let (account, patience) = (guest.prepare.bid.account.clone(), guest.prepare.patience);
+        for (files, from) in unasked {
+            self.charge_egress(
+                Some(account.clone()),
+                self.topology.transfer(&from, &self.name, files.bytes).cost,
             );
             self.out.tasks.push(Task::Copy(CopyFiles {
                 job: id.clone(),
-                team,
+                team: account.team.clone(),
                 from,
                 files,
-                patience: guest.prepare.patience,
+                patience,
             }));
         }
     }

@@ -16,6 +16,7 @@ mod arrivals;
 mod attempts;
 mod bids;
 mod census;
+mod chargeback;
 mod checkpoints;
 mod claims;
 mod closures;
@@ -32,6 +33,8 @@ mod guests;
 mod homes;
 mod keys;
 mod limit_use;
+mod listing;
+mod notifications;
 mod placing;
 mod pool;
 mod prices;
@@ -51,6 +54,7 @@ mod salvage;
 mod shares;
 mod spending;
 mod stays;
+mod tabs;
 mod usage;
 mod views;
 mod warming;
@@ -58,9 +62,10 @@ mod warming;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use sunward_domain::api::{ApiError, Caller};
+use sunward_domain::api::{ApiError, Caller, Notification};
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
+use sunward_domain::policy::Webhook;
 use sunward_domain::reason::Note;
 use sunward_domain::wire::{Address, Daily, Frame, Message, PeerEntry, PeerKey, Roll};
 use sunward_domain::{
@@ -72,6 +77,7 @@ use self::advice::Planning;
 use self::alarms::Alarms;
 use self::attempts::Ranks;
 use self::census::Census;
+use self::chargeback::Chargeback;
 use self::datasets::Datasets;
 use self::demand::Demand;
 use self::departures::Move;
@@ -146,6 +152,8 @@ pub enum Task {
     Fetch(Fetch),
     Forecast(ForecastRequest),
     Announce(Notice),
+    /// Publish it, and post it to these.
+    Notify(Box<Notification>, Vec<Webhook>),
 }
 
 /// Copy files from another region's store into this one.
@@ -202,6 +210,9 @@ pub struct Region {
     warmth: Option<Warmth>,
     datasets: Datasets,
     meter: Meter,
+    chargeback: Chargeback,
+    /// Jobs and arrays that were said to be at risk, and of missing which deadline.
+    warned: BTreeMap<JobId, Timestamp>,
     carbon: Intensity,
     /// Worked out from `carbon` each quarter of an hour.
     grams_per_kwh: Option<Daily>,
@@ -240,6 +251,8 @@ impl Region {
             pools: pools.collect(),
             datasets: Datasets::new(stored.fetched),
             meter: Meter::new(stored.accounts, now),
+            chargeback: Chargeback::new(stored.charges, now),
+            warned: BTreeMap::new(),
             carbon: Intensity::default(),
             grams_per_kwh: None,
             next_quarter: now,
@@ -296,11 +309,6 @@ impl Region {
         self.counters.session
     }
 
-    /// How many of the jobs held here wait, and how many run.
-    pub fn load(&self) -> (usize, usize) {
-        (self.queue.wants.len(), self.running.len())
-    }
-
     fn settle(&mut self) {
         if self.is_recovering() {
             return self.store_changes();
@@ -341,6 +349,7 @@ impl Region {
             self.advance_move(id);
         }
         self.advance_placing(id);
+        self.watch_deadline(id);
         self.forget_if_done(id);
     }
 
@@ -458,6 +467,7 @@ impl Region {
             self.census.leave(&self.jobs[id].job);
             self.wake_dependents(id);
             self.marked.extend(id.task.map(|_| id.with_task(None)));
+            self.notify_of_ending(id);
         }
     }
 
@@ -528,6 +538,7 @@ impl Machine for Region {
     fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Record, Task> {
         self.now = now;
         self.meter_rent();
+        self.meter_use();
         self.keep_local_hour();
         self.marked.extend(self.alarms.take_due(now));
         self.settle();
@@ -556,6 +567,7 @@ impl Machine for Region {
         self.share_usage();
         self.out.wake_by(self.next_quarter);
         self.out.wake_by(self.accounts_due());
+        self.out.wake_by(self.charges_due());
         self.flush();
         std::mem::take(&mut self.out)
     }

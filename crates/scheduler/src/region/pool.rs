@@ -10,6 +10,7 @@ use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Purchase, Timestamp, to
 use super::Region;
 use super::reclaims::{Offers, Reclaims};
 use super::renting::Lease;
+use super::tabs::Tabs;
 use crate::floor::{Floor, Occupant, TenantId};
 use crate::link::Link;
 
@@ -29,6 +30,7 @@ pub(super) struct Pool {
     pub hour: usize,
     /// Rent that is not in the region's accounts yet, up to when the accounts were last metered.
     pub unbilled_usd: f64,
+    pub tabs: Tabs,
     /// Jobs that are to be run on nodes rented here.
     pub renters: BTreeSet<JobId>,
     /// Paid-for GPUs that are up and not drained, which is what shares are of.
@@ -53,6 +55,7 @@ impl Pool {
             quote: None,
             hour: 0,
             unbilled_usd: 0.0,
+            tabs: Tabs::default(),
             renters: BTreeSet::new(),
             paid_gpus: Gpus::default(),
             review_at: None,

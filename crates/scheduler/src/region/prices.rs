@@ -20,6 +20,7 @@ impl Region {
             self.next_quarter = Timestamp::from_millis((self.now.millis() / quarter + 1) * quarter);
             let hour = self.spec().hour_at(clock.calendar(self.now));
             self.grams_per_kwh = self.carbon.coming_day(clock.calendar(self.now));
+            self.chargeback.grams_per_kwh = self.carbon.at(clock.calendar(self.now));
             (0..self.pools.len()).for_each(|pool| self.turn_hour(pool, hour));
         }
     }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::{JobStatus, PlannerMode, PriceRequest};
+use sunward_domain::api::{
+    Grouping, JobStatus, PlannerMode, PriceRequest, UsageGroup, UsageRow, UsageTotals,
+};
 use sunward_domain::demand::ByUrgency;
 use sunward_domain::wire::{Roll, Usage};
 use sunward_domain::{ClusterName, DatasetName, Job, JobId, NodeName, RegionName, Timestamp};
@@ -74,6 +76,9 @@ pub enum Record {
     Price(PriceRequest),
     Reclaims(ClusterName, Box<Reclaims>),
     Accounts(Accounts),
+    /// What one account has used on one day and kind of purchase.
+    Charge(Box<UsageRow>),
+    ForgetCharge(Box<UsageGroup>),
     PlannerMode(PlannerMode),
     /// A dataset, and the place that it was copied to.
     Fetched(DatasetName, String),
@@ -104,6 +109,8 @@ impl Record {
             Self::Price(quote) => format!("price/{}", quote.cluster),
             Self::Reclaims(cluster, _) => format!("reclaims/{cluster}"),
             Self::Accounts(_) => "accounts".into(),
+            Self::Charge(row) => charge_key(&row.group),
+            Self::ForgetCharge(group) => charge_key(group),
             Self::PlannerMode(_) => "planner-mode".into(),
             Self::Fetched(dataset, _) => format!("fetched/{dataset}"),
             Self::Roll(home, _) => format!("roll/{home}"),
@@ -119,8 +126,14 @@ impl Record {
                 | Self::ForgetLease(_)
                 | Self::ForgetDrain(_)
                 | Self::ForgetArrivals(_)
+                | Self::ForgetCharge(_)
         )
     }
+}
+
+fn charge_key(group: &UsageGroup) -> String {
+    let parts = [Grouping::Day, Grouping::Team, Grouping::Project, Grouping::User, Grouping::Purchase];
+    format!("charge/{}", parts.map(|part| group.name(part).unwrap_or_default()).join("/"))
 }
 
 /// What a region finds on its disk when it starts.
@@ -138,6 +151,7 @@ pub struct Stored {
     pub prices: BTreeMap<ClusterName, PriceRequest>,
     pub reclaims: BTreeMap<ClusterName, Reclaims>,
     pub accounts: Accounts,
+    pub charges: BTreeMap<UsageGroup, UsageTotals>,
     pub planner_mode: PlannerMode,
     pub fetched: BTreeMap<DatasetName, String>,
     pub rolls: BTreeMap<RegionName, Roll>,
@@ -164,6 +178,8 @@ impl Stored {
             Record::Price(quote) => _ = self.prices.insert(quote.cluster.clone(), quote),
             Record::Reclaims(cluster, reclaims) => _ = self.reclaims.insert(cluster, *reclaims),
             Record::Accounts(accounts) => self.accounts = accounts,
+            Record::Charge(row) => _ = self.charges.insert(row.group, row.totals),
+            Record::ForgetCharge(group) => _ = self.charges.remove(&group),
             Record::PlannerMode(mode) => self.planner_mode = mode,
             Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
             Record::Roll(home, roll) => _ = self.rolls.insert(home, roll),
@@ -185,6 +201,7 @@ impl Stored {
             prices,
             reclaims,
             accounts,
+            charges,
             planner_mode,
             fetched,
             rolls,
@@ -204,6 +221,9 @@ impl Stored {
             .chain(drains.into_iter().map(|(place, force)| Record::Drain(place, force)))
             .chain(prices.into_values().map(Record::Price))
             .chain(reclaims.into_iter().map(|(cluster, reclaims)| Record::Reclaims(cluster, reclaims.into())))
+            .chain(
+                charges.into_iter().map(|(group, totals)| Record::Charge(UsageRow { group, totals }.into())),
+            )
             .chain(fetched.into_iter().map(|(dataset, place)| Record::Fetched(dataset, place)))
             .chain(rolls.into_iter().map(|(home, roll)| Record::Roll(home, roll)))
     }

@@ -1,21 +1,16 @@
 //! Serves users' requests. A reply goes out only after what it reports is on disk.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
 
 use sunward_domain::api::{
     ApiError, Caller, ClusterStatus, Drain, ErrorCode, EventPage, Explanation, JobPage, JobStatus,
     ListRequest, MigrateRequest, PlannerMode, PriceRequest, Prospect, Reclaimed, RegionForecast, RegionPlan,
-    RegionStatus, SubmitRequest, Submitted, UpdateRequest,
+    RegionStatus, SubmitRequest, Submitted, UpdateRequest, UsagePage, UsageRequest,
 };
 use sunward_domain::{AttemptId, Bid, JobId, JobSpec, JobState, NodeName, RegionName, SecretName};
 
 use super::views::cluster_status;
 use super::{Kept, KeptRequest, Region};
-
-/// Keeps a page under the NATS payload limit, and the work for one page small.
-const JOBS_PER_PAGE: usize = 250;
-const JOBS_SEARCHED_PER_PAGE: usize = 10_000;
 
 #[derive(Debug)]
 pub enum Request {
@@ -43,6 +38,8 @@ pub enum Request {
     Mode(PlannerMode),
     /// This region's, from that number on.
     Events(Option<u64>),
+    /// This region's part.
+    Usage(UsageRequest),
     /// Only a job's owner is told.
     Whereabouts(JobId),
     Kept(KeptRequest),
@@ -85,6 +82,7 @@ pub enum Response {
     Cluster(ClusterStatus),
     Plan(RegionPlan),
     Events(EventPage),
+    Usage(UsagePage),
     Whereabouts(Whereabouts),
     Kept(Kept),
     /// Only that region can answer.
@@ -138,7 +136,7 @@ impl Region {
             Request::Prospect(id, bid) => Ok(Response::Prospect(self.prospect(&id, &bid))),
             Request::Drain(drain) => self.set_drain(drain.clone(), true).map(|()| Response::Drain(drain)),
             Request::Undrain(drain) => self.set_drain(drain.clone(), false).map(|()| Response::Drain(drain)),
-            Request::Overview => Ok(Response::Overview(self.overview())),
+            Request::Overview => Ok(Response::Overview(self.overview(caller))),
             Request::Forecast(_) => Ok(Response::Forecast(self.live_forecast().into())),
             Request::Reclaim(node) => self.reclaim(node),
             Request::Price(quote) => {
@@ -151,10 +149,11 @@ impl Region {
                 Ok(Response::Plan(self.plan_status(caller, false)))
             }
             Request::Events(from) => Ok(Response::Events(self.events_from(caller, from))),
+            Request::Usage(request) => self.usage(caller, &request).map(Response::Usage),
             Request::Whereabouts(id) => self.whereabouts(caller, &id).map(Response::Whereabouts),
             Request::Kept(request) => caller.check_operator().map(|()| Response::Kept(self.kept(request))),
             Request::DeclareLost(region) => {
-                self.declare_lost(caller, region).map(|()| Response::Overview(self.overview()))
+                self.declare_lost(caller, region).map(|()| Response::Overview(self.overview(caller)))
             }
         }
     }
@@ -174,7 +173,9 @@ impl Region {
                     .filter(|region| **region != self.name)
                     .cloned());
             }
-            Request::Forecast(Some(region)) if *region != self.name => {
+            Request::Forecast(Some(region)) | Request::List(ListRequest { home: Some(region), .. })
+                if *region != self.name =>
+            {
                 let known = self.topology.known_region(region);
                 return known
                     .map(|_| Some(region.clone()))
@@ -243,31 +244,6 @@ impl Region {
             nodes: placement.slots.iter().map(|slot| slot.node.clone()).collect(),
             secrets,
         })
-    }
-
-    fn list(&self, caller: &Caller, request: &ListRequest) -> Result<JobPage, ApiError> {
-        let after = request.cursor.as_deref().map(str::parse::<JobId>).transpose();
-        let after = after.map_err(|_| {
-            ErrorCode::InvalidRequest.because("`cursor` must be one that an earlier page gave")
-        })?;
-        let mut records =
-            self.jobs.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-        let mut page = JobPage { jobs: Vec::new(), cursor: None };
-        for (searched, (id, record)) in records.by_ref().enumerate() {
-            let job = &record.job;
-            if (id.home == self.name || self.is_lost(&id.home))
-                && caller.may_see(&job.owner)
-                && (request.all || job.progress.ending.is_none())
-            {
-                page.jobs.push(self.summary(id));
-            }
-            if page.jobs.len() == JOBS_PER_PAGE || searched + 1 == JOBS_SEARCHED_PER_PAGE {
-                page.cursor = Some(id.to_string());
-                break;
-            }
-        }
-        page.cursor.take_if(|_| records.next().is_none());
-        Ok(page)
     }
 
     /// Takes a leased node away at once, as a spot market would.

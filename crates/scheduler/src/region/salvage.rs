@@ -47,7 +47,7 @@ impl Region {
                 Some((from, Checkpoint { files, .. })) => {
                     let team = job.owner.team.clone();
                     let egress = self.topology.transfer(&from, &self.name, files.bytes).cost;
-                    self.meter.charge(self.now, Some(&team), egress.0);
+                    self.charge_egress(Some(job.account()), egress);
                     self.salvaging.insert(id.clone());
                     self.out.tasks.push(Task::Copy(CopyFiles {
                         job: id.clone(),

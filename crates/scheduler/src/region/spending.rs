@@ -9,13 +9,12 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::api::{Caller, SpendStatus};
 use sunward_domain::reason::WhyPending;
 use sunward_domain::wire::{PeerEntry, Spend, Spending};
-use sunward_domain::{Bid, Duration, JobId, RegionName, TeamName, Timestamp, Usd};
+use sunward_domain::{Bid, Day, Duration, JobId, RegionName, TeamName, Timestamp, Usd};
 
 use super::pool::{Pool, PoolId};
 use super::queue::Want;
 use super::{Record, Region};
 
-const DAY: Duration = Duration::hours(24);
 /// The longest period of a cap.
 const DAYS_KEPT: i64 = 31;
 /// After a restart, the time since is billed for the leases that are still there.
@@ -50,17 +49,13 @@ impl Meter {
     }
 
     pub fn charge(&mut self, now: Timestamp, team: Option<&TeamName>, usd: f64) {
-        let today = day_of(now);
+        let today = Day::of(now).number();
         self.accounts.days.retain(|day, _| *day > today - DAYS_KEPT);
         let spend = self.accounts.days.entry(today).or_default();
         spend.fleet += usd;
         team.into_iter().for_each(|team| add(spend, team, usd));
         self.is_unstored |= usd > 0.0;
     }
-}
-
-fn day_of(time: Timestamp) -> i64 {
-    time.millis().div_euclid(DAY.millis())
 }
 
 fn add(spend: &mut Spend, team: &TeamName, usd: f64) {
@@ -170,7 +165,11 @@ impl Region {
     fn own_spending(&self, except: Option<&JobId>) -> Spending {
         let since = self.policy.renting.cap_period.around(self.now).start;
         let mut sums = Spending { since, ..Spending::default() };
-        self.meter.accounts.days.range(day_of(since)..).for_each(|(_, day)| merge(&mut sums.spent, day));
+        self.meter
+            .accounts
+            .days
+            .range(Day::of(since).number()..)
+            .for_each(|(_, day)| merge(&mut sums.spent, day));
         for pool in self.pools.iter().filter(|pool| pool.is_rented()) {
             let rate = full_rate(pool);
             sums.spent.fleet += pool.unbilled_usd;

@@ -126,6 +126,13 @@ impl Region {
             };
             (heading, amount_of(tenant.shape).map(|amount| amount * i64::from(tenant.shape.nodes)))
         });
+        let before = self.books.charges.get(&id);
+        if matches!(id, TenantId::Attempt(_)) && before != charge.as_ref() {
+            before
+                .into_iter()
+                .for_each(|(heading, amount)| pool.tabs.take(&heading.payer.account, -amount[0]));
+            charge.iter().for_each(|(heading, amount)| pool.tabs.take(&heading.payer.account, amount[0]));
+        }
         self.books.age(self.now, self.policy.queue.half_life);
         if self.books.charge(&id, charge) {
             self.queue.note_change();

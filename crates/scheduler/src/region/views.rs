@@ -1,8 +1,8 @@
 //! The region's state as users see it.
 
 use sunward_domain::api::{
-    AttemptStatus, ClusterStatus, Explanation, FaultStatus, JobStatus, JobSummary, Reason, RegionStatus,
-    TeamStatus,
+    AttemptStatus, Caller, ClusterStatus, Departure, Explanation, FaultStatus, JobStatus, JobSummary, Reason,
+    RegionStatus, TeamStatus,
 };
 use sunward_domain::reason::WhyPending;
 use sunward_domain::wire::{ClusterFact, FactKey, NodeState};
@@ -17,7 +17,6 @@ impl Region {
     pub(super) fn summary(&self, id: &JobId) -> JobSummary {
         let job = self.job(id);
         let progress = &job.progress;
-        let has_begun = job.is_array() && self.tasks_of(id).any(|task| task.progress.attempts_made() > 0);
         JobSummary {
             id: id.clone(),
             name: job.spec.name.clone(),
@@ -27,7 +26,7 @@ impl Region {
             is_array: job.is_array(),
             nodes: job.shape().nodes,
             gpus: job.shape().gpus,
-            state: if has_begun && progress.ending.is_none() { JobState::Running } else { progress.state() },
+            state: self.state_of(job),
             terminal: progress.ending.is_some(),
             reason: self.reason(job),
             region: progress.holder.clone(),
@@ -35,6 +34,13 @@ impl Region {
             submitted_at: job.terms.submitted_at,
             as_of: if self.holds(id) { self.now } else { progress.changed_at },
         }
+    }
+
+    /// An array runs from when its first task has started.
+    pub(super) fn state_of(&self, job: &Job) -> JobState {
+        let has_begun =
+            || job.is_array() && self.tasks_of(&job.id).any(|task| task.progress.attempts_made() > 0);
+        if job.progress.ending.is_none() && has_begun() { JobState::Running } else { job.progress.state() }
     }
 
     pub(super) fn status(&self, id: &JobId) -> JobStatus {
@@ -45,6 +51,7 @@ impl Region {
             cluster: attempt.cluster.clone(),
             nodes: attempt.nodes,
             started_at: attempt.placed_at,
+            resumed_with: attempt.resumed_from.map(|checkpoint| checkpoint.kept),
             ended_at: attempt.ended_at,
             outcome: attempt.outcome,
             exit_code: attempt.exit_code,
@@ -62,6 +69,7 @@ impl Region {
             tasks: job.is_array().then(|| self.count_tasks(id)),
             attempts: attempts.collect(),
             checkpoint: job.progress.checkpoint.map(|checkpoint| checkpoint.files).filter(|_| keeps_files),
+            checkpoint_at: job.progress.checkpoint.map(|checkpoint| checkpoint.committed_at),
             outputs: job.progress.outputs.as_deref().copied().filter(|_| keeps_files),
             files_expired: !keeps_files,
         }
@@ -103,9 +111,15 @@ impl Region {
         }
     }
 
-    pub(super) fn overview(&self) -> RegionStatus {
-        let local = self.demand.clock.calendar(self.now).utc().with_timezone(&self.spec().timezone);
-        let (pending, running) = self.load();
+    pub(super) fn overview(&self, caller: &Caller) -> RegionStatus {
+        let (calendar_time, timezone) = (self.demand.clock.calendar(self.now), self.spec().timezone);
+        let leaving = self.moves.iter().filter(|(_, moving)| moving.to != self.name);
+        let departures = leaving.take(PLACES_SHOWN).map(|(id, moving)| Departure {
+            job: caller.may_see(&self.job(id).owner).then(|| id.clone()),
+            to: moving.to.clone(),
+            gpus: self.job(id).shape().total_gpus(),
+            bytes_copied: moving.bytes_copied,
+        });
         let used_by = |team: &TeamName| {
             self.books
                 .in_use()
@@ -121,10 +135,13 @@ impl Region {
         });
         RegionStatus {
             name: self.name.clone(),
-            local_time: local.naive_local().format("%a %H:%M").to_string(),
+            local_time: calendar_time.utc().with_timezone(&timezone).format("%a %H:%M").to_string(),
+            timezone,
             as_of: self.now,
-            pending,
-            running,
+            calendar_time,
+            pending: self.queue.wants.len(),
+            running: self.running.len(),
+            departures: departures.collect(),
             clusters: self.pools.iter().map(cluster_status).collect(),
             forecast: self.demand.coming_load(self.now).to_vec(),
             teams: teams.collect(),

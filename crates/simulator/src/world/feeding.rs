@@ -64,6 +64,9 @@ impl World {
                 region::Task::Fetch(fetch) => self.fetch(name, fetch),
                 region::Task::DropCopies(job) => self.drop_copies(name, &job),
                 region::Task::Announce(_) => {}
+                region::Task::Notify(notification, webhooks) => {
+                    self.onlooker.see(self.now, Sighting::Notified(&notification, &webhooks))
+                }
                 region::Task::Forecast(request) => {
                     let forecast = (self.forecaster)(name, &request).map(region::Event::Forecast);
                     self.inbox.extend(forecast.map(|event| Delivery::Region(name.clone(), event)));

@@ -1,6 +1,8 @@
 //! What someone who could see every disk, wire and machine would see. It is for a checker that shares
 //! nothing with the scheduler.
 
+use sunward_domain::api::Notification;
+use sunward_domain::policy::Webhook;
 use sunward_domain::wire::{Address, Message, RankOrder};
 use sunward_domain::{AttemptId, FileSet, NodeName, RegionName, Timestamp};
 use sunward_scheduler::region::{Record, Stored};
@@ -36,6 +38,7 @@ pub enum Sighting<'a> {
     AskedFor(&'a RegionName, &'a NodeName),
     Rented(&'a NodeName),
     Returned(&'a NodeName),
+    Notified(&'a Notification, &'a [Webhook]),
 }
 
 pub type Watcher = Box<dyn FnMut(Timestamp, Sighting)>;

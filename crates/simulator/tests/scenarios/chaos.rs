@@ -315,7 +315,10 @@ impl Chaos {
         let probes =
             REGIONS.map(|home| self.story.submit(home, job("5s", "gpus: 0, class: development, time: 1m")));
         self.story.pass("2m");
-        probes.iter().for_each(|id| self.checker.borrow().ran_while_cut_off(&self.story.status(id)));
+        probes
+            .map(|id| self.story.status(&id))
+            .iter()
+            .for_each(|it| self.checker.borrow().ran_while_cut_off(it));
         REGIONS.into_iter().for_each(|region| assert_usage_is_the_live_attempts(&mut self.story, region));
     }
 

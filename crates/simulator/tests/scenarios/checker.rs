@@ -161,6 +161,7 @@ impl Checker {
                 self.instances.insert(node.clone());
                 self.machines.entry(node.clone()).or_default();
             }
+            Sighting::Notified(..) => {}
             Sighting::Returned(node) => {
                 self.instances.remove(node);
                 self.accounted_for.remove(node);

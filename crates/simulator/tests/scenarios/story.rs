@@ -27,7 +27,7 @@ pub fn node(region: &str, node: &str) -> Address {
     Address::Node(name(region), name(node))
 }
 
-fn operator() -> Caller {
+pub fn operator() -> Caller {
     Caller::Operator(name("operator"))
 }
 

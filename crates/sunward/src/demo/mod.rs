@@ -52,7 +52,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         people.clock.hour
     );
 
-    up::serve(&plan, Some(&history), async || {
+    up::serve(&plan, up::Extras { history: Some(&history), metrics: false }, async || {
+        let own = ClientFile::read(&plan.folder.join(init::DEFAULT_CLIENT))?;
+        own.dashboard_url.iter().for_each(|url| note!("Watch it in a browser: {url}"));
         let mut clients = Vec::new();
         for region in plan.regions() {
             clients.push(

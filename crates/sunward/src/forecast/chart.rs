@@ -3,7 +3,8 @@
 use chrono::Timelike;
 use sunward_domain::Timestamp;
 use sunward_domain::demand::{Quantiles, Step, Tz};
-use sunward_forecast::{Series, round_step};
+use sunward_domain::text::round_step;
+use sunward_forecast::Series;
 
 use crate::terminal;
 

@@ -11,14 +11,14 @@ use sunward_forecast::{
     Calendar, Device, DeviceChoice, Fitted, Kind, Model, Past, Series, Training, Workload,
 };
 
+use crate::output;
 use crate::terminal::{plain, with_progress};
-use crate::{output, timezone};
 
 #[derive(Args)]
 #[command(next_help_heading = "The series")]
 pub struct Reading {
     /// The region's, such as Asia/Tokyo. Times without an offset are read in it
-    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone::parse)]
+    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = sunward_domain::zone::parse)]
     pub timezone: Tz,
     /// Such as JP, for its weekend and holidays
     #[arg(long, value_name = "CC")]

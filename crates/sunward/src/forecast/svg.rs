@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use anyhow::Context;
 use sunward_domain::demand::Quantiles;
 
 use super::chart::Chart;
@@ -18,7 +17,7 @@ const FORECAST: &str = "#d9730d";
 
 impl Chart<'_> {
     pub fn write_svg(&self, path: &Path) -> anyhow::Result<()> {
-        std::fs::write(path, self.svg()).with_context(|| format!("cannot write {}", path.display()))
+        crate::output::write(path, self.svg())
     }
 
     fn svg(&self) -> String {

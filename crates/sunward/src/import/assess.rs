@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use clap::Args;
 use sunward_domain::{RegionName, Topology, Usd, document};
 use sunward_simulator::import::{Prices, Site, StartingFleet};
@@ -10,7 +10,7 @@ use sunward_simulator::jobs_file;
 
 use super::assuming::{Assuming, amount};
 use crate::terminal::{local_time, plain};
-use crate::{output, simulate, timezone};
+use crate::{output, simulate};
 
 /// A cluster's name is its region's, with this much more.
 const LONGEST_REGION: usize = 40 - "-on-demand".len();
@@ -21,7 +21,7 @@ pub struct Options {
     /// A site's name, its time zone, and its history as `import` reads it. Give one for each
     #[arg(long, num_args = 3, value_names = ["NAME", "TZ", "FILE"], required = true)]
     site: Vec<String>,
-    /// A new folder for the topology, the jobs and the scenario
+    /// A new folder for the report, the topology, the jobs and the scenario
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// The price of a GPU on demand, for work that a site cannot do in time
@@ -38,6 +38,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let (out, assumptions, mut sites) = (&options.out, options.assuming.assumptions(), Vec::<Site>::new());
     let is_new = !out.exists() || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_new, "{} is there already, and may hold your changes; give --out a new folder", out.display());
+    let mut assumed = Vec::new();
     for [name, zone, file] in options.site.as_chunks().0 {
         let region: RegionName = name.parse().context("--site")?;
         ensure!(
@@ -48,9 +49,12 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
             sites.iter().all(|site| site.region != region),
             "--site {region} is given twice; join its files"
         );
-        let zone = timezone::parse(zone).map_err(|mend| anyhow!("--site {region} {zone}: {mend}"))?;
+        let zone = sunward_domain::zone::parse(zone).with_context(|| format!("--site {region}"))?;
         let (history, summary) = super::read(Path::new(file), Some(&region), zone, &assumptions)?;
         note!("{}\n", summary.text());
+        assumed.extend(summary.assumed.iter().map(|it| {
+            format!("Assumed for {} of the {} jobs of {region}: {}.", it.count, summary.jobs, it.text)
+        }));
         sites.push(Site { region, zone, history });
     }
     let prices = Prices { usd_per_gpu_hour: options.usd_per_gpu_hour, usd_per_gb: options.usd_per_gb };
@@ -62,22 +66,30 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     output::write(&out.join("jobs.csv"), jobs_file(&fleet.jobs))?;
     output::write(&out.join("history.csv"), jobs_file(&fleet.history))?;
     output::write(&out.join(SCENARIO), fleet.scenario())?;
-    describe(&sites, &fleet, prices);
-    simulate::run(&simulate::Options::beside_a_queue_per_region(out.join(SCENARIO)))?;
+    let of_the_fleet = describe(&sites, &fleet, prices);
+    say!("The fleet is assumed to be\n  {}", of_the_fleet.join("\n  "));
+    say!("Replaying {} to {}, which every file covers\n", local_time(fleet.span.0), local_time(fleet.span.1));
+    assumed.insert(0, format!("The fleet is assumed to be {}.", of_the_fleet.join("; ")));
+    simulate::run(&simulate::Options::beside_a_queue_per_region(
+        out.join(SCENARIO),
+        out.join("report.html"),
+        assumed,
+    ))?;
     let folder = plain(&out.display().to_string());
-    say!("\nCorrect {folder}/topology.toml, and run `sunward simulate {folder}/{SCENARIO} --compare`.");
+    say!(
+        "Correct {folder}/topology.toml, and run `sunward simulate {folder}/{SCENARIO} --report {folder}/report.html`."
+    );
     Ok(())
 }
 
-fn describe(sites: &[Site], fleet: &StartingFleet, prices: Prices) {
-    say!("The fleet is assumed to be");
-    for (site, nodes) in sites.iter().zip(&fleet.nodes) {
+fn describe(sites: &[Site], fleet: &StartingFleet, prices: Prices) -> Vec<String> {
+    let own = sites.iter().zip(&fleet.nodes).map(|(site, nodes)| {
         let ground = if site.history.peak.is_some() { "the most in use at once" } else { "its mean load" };
-        say!("  {}: {nodes} nodes of {} GPUs, going by {ground}", site.region, fleet.gpus_per_node);
-    }
+        format!("{}: {nodes} nodes of {} GPUs, going by {ground}", site.region, fleet.gpus_per_node)
+    });
     let (rent, egress) = (Usd(prices.usd_per_gpu_hour), prices.usd_per_gb);
-    say!(
-        "  as many again on demand, at {rent} a GPU-hour, and no spot; all GPUs alike; ${egress} a GB between sites"
+    let rented = format!(
+        "as many again on demand, at {rent} a GPU-hour, and no spot; all GPUs alike; ${egress} a GB between sites"
     );
-    say!("Replaying {} to {}, which every file covers\n", local_time(fleet.span.0), local_time(fleet.span.1));
+    own.chain([rented]).collect()
 }

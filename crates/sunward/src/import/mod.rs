@@ -15,8 +15,8 @@ use sunward_simulator::jobs_file;
 
 use self::assuming::Assuming;
 use crate::jobs::Format;
+use crate::output;
 use crate::terminal::plain;
-use crate::{output, timezone};
 
 #[derive(Args)]
 pub struct Options {
@@ -29,7 +29,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     region: Option<RegionName>,
     /// Of the machine that wrote the file. Times without an offset are read in it
-    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = timezone::parse)]
+    #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = sunward_domain::zone::parse)]
     timezone: Tz,
     #[command(flatten)]
     format: Format,

@@ -132,8 +132,12 @@ impl Plan {
         self.site(region.as_str()).join(Site::NODES).join(node.as_str())
     }
 
+    pub fn clients_of(&self, region: &RegionName) -> PathBuf {
+        self.folder.join(CLIENTS).join(region.as_str())
+    }
+
     pub fn client_path(&self, region: &RegionName, caller: &Caller) -> PathBuf {
-        self.folder.join(CLIENTS).join(region.as_str()).join(format!("{caller}.json"))
+        self.clients_of(region).join(format!("{caller}.json"))
     }
 
     /// The first user of the first team.

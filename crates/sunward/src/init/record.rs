@@ -9,6 +9,7 @@ use sunward_domain::Timestamp;
 use sunward_domain::document::{self, Version};
 
 pub(super) const FILE: &str = "logins.json";
+const PORTS: u16 = 100;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Kept {
@@ -83,11 +84,16 @@ impl Record {
         self.before.passwords.keys().cloned().collect()
     }
 
+    pub fn spare_ports(&self) -> Vec<u16> {
+        let spare = (0..PORTS).filter(|offset| !self.now.ports.values().any(|taken| taken == offset));
+        spare.map(|offset| self.now.first_port + offset).collect()
+    }
+
     pub fn port(&mut self, purpose: &str) -> anyhow::Result<u16> {
         let is_free = |offset: &u16| {
             !self.before.ports.values().chain(self.now.ports.values()).any(|taken| taken == offset)
         };
-        let offset = self.before.ports.get(purpose).copied().or_else(|| (0..100).find(is_free));
+        let offset = self.before.ports.get(purpose).copied().or_else(|| (0..PORTS).find(is_free));
         let offset = offset
             .context("the fleet's 100 ports are used up; remove the old regions first, then add the new")?;
         self.now.ports.insert(purpose.into(), offset);

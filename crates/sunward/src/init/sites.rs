@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use sunward_dashboard::sign_in_url;
 use sunward_domain::RegionName;
 use sunward_domain::api::{Caller, ClientFile, Login};
 use sunward_domain::document::{self, Version};
@@ -32,6 +33,10 @@ pub struct Written {
     pub default_client: ClientFile,
     /// Of the fleet's own servers. The hub's is first.
     pub ports: Vec<u16>,
+    /// Only a fleet on one machine has one that its users' files name.
+    pub dashboard_port: Option<u16>,
+    /// The rest of the fleet's range.
+    pub spare_ports: Vec<u16>,
     pub(super) bundles: Vec<Bundle>,
     pub(super) changed: Vec<PathBuf>,
     pub(super) revoked: Vec<String>,
@@ -51,6 +56,7 @@ struct Writer<'a> {
     /// `None` where the operator runs NATS.
     servers: Option<Servers>,
     ca: Option<String>,
+    dashboard_port: Option<u16>,
     /// By the region whose server they log in to, or else the hub.
     users: BTreeMap<Option<RegionName>, Vec<User>>,
 }
@@ -89,6 +95,7 @@ impl Plan {
         let own_ca =
             own_nats.and_then(|nats| nats.ca.as_deref()).map(|name| self.own_authority(name)).transpose()?;
         let ca = own_ca.or(authority.as_ref().map(|authority| authority.certificate.clone()));
+        let dashboard_port = self.deployment.is_none().then(|| record.port("_dashboard")).transpose()?;
         let mut writer = Writer {
             plan: self,
             record,
@@ -96,6 +103,7 @@ impl Plan {
             bundles: Vec::new(),
             servers,
             ca,
+            dashboard_port,
             users: BTreeMap::new(),
         };
 
@@ -119,6 +127,8 @@ impl Plan {
             revoked: record.revoked(),
             default_client,
             ports,
+            dashboard_port,
+            spare_ports: record.spare_ports(),
             bundles,
         })
     }
@@ -146,7 +156,9 @@ impl Writer<'_> {
                     format!("{name}.{caller}"),
                     Permissions::of_caller(name, &caller),
                 )?;
-                let file = ClientFile::new(login, name, &caller);
+                let mut file = ClientFile::new(login, name, &caller);
+                file.dashboard_url =
+                    self.dashboard_port.map(|port| sign_in_url(&format!("http://127.0.0.1:{port}"), &file));
                 self.files
                     .add_json(plan.client_path(name, &caller).strip_prefix(&plan.folder)?.into(), &file);
                 let team = if let Caller::Member(owner) = &caller {

@@ -1,6 +1,7 @@
 //! Jobs, for people.
 
 use sunward_domain::api::{Explanation, JobStatus, JobSummary, Outlook, Prospect, Reason};
+use sunward_domain::text::command_line;
 use sunward_domain::{Bytes, Duration, JobState, Outcome};
 
 use crate::terminal::colour::{self, Style, paint};
@@ -38,10 +39,6 @@ pub fn brief(job: &JobStatus) {
     say!("{}", one_line(&job.summary));
 }
 
-fn size(job: &JobSummary) -> String {
-    if job.nodes == 1 { job.gpus.to_string() } else { format!("{}x{}", job.nodes, job.gpus) }
-}
-
 pub fn no_jobs(has_finished_ones: bool) -> &'static str {
     if has_finished_ones { "no jobs" } else { "no jobs wait or run; --all shows finished ones" }
 }
@@ -55,7 +52,7 @@ pub fn job_table(jobs: &[JobSummary]) -> Table {
         let name = job.name.clone().unwrap_or_default();
         let (user, class, state, region) =
             (job.user.to_string(), job.class.to_string(), job.state.to_string(), job.region.to_string());
-        [job.id.to_string(), name, user, class, size(job), state, region, with_local_times(&job.reason)]
+        [job.id.to_string(), name, user, class, job.size(), state, region, with_local_times(&job.reason)]
     });
     Table::headed(["ID", "NAME", "USER", "CLASS", "GPUS", "STATE", "REGION", "REASON"], rows)
         .shortening(&["NAME", "REASON"])
@@ -73,11 +70,11 @@ pub fn status(status: &JobStatus) {
         ("reason", Some(with_local_times(&job.reason))),
         ("region", Some(job.region.to_string())),
         ("owner", Some(format!("{} of {}", job.user, job.team))),
-        ("command", Some(status.command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "))),
+        ("command", Some(command_line(&status.command))),
         ("image", status.image.clone()),
         ("class", Some(job.class.to_string())),
         ("priority", (status.priority != 0).then(|| status.priority.to_string())),
-        ("gpus", Some(size(job))),
+        ("gpus", Some(job.size())),
         (
             "time limit",
             Some(if status.time == Duration::LONGEST { "none".into() } else { status.time.to_string() }),
@@ -121,12 +118,6 @@ pub fn status(status: &JobStatus) {
         .sparing(&["CLUSTER"])
         .colouring("OUTCOME", status.attempts.iter().map(|attempt| outcome_colour(attempt.outcome)))
         .print();
-}
-
-/// As it would be typed in a shell.
-fn quoted(word: &str) -> String {
-    let is_bare = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,+@".contains(c));
-    if is_bare { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 pub fn explanation(explanation: &Explanation) {

@@ -32,31 +32,21 @@ struct Seen {
     is_region_silent: bool,
 }
 
-/// Which of the jobs are read.
-#[derive(Clone, Copy, PartialEq)]
-enum Reach {
-    Every,
-    Oldest,
-    /// The oldest of all jobs ended long ago, and are nothing to watch.
-    Newest,
-}
-
 pub async fn run(all: bool, format: Format) -> anyhow::Result<ExitCode> {
     terminal::exit_when_unread();
     let client = follow::connect_patiently().await?;
-    let reach = match (terminal::can_redraw() && !format.json, all) {
-        (false, _) => Reach::Every,
-        (true, false) => Reach::Oldest,
-        (true, true) => Reach::Newest,
-    };
+    let fills_the_screen = terminal::can_redraw() && !format.json;
     let (seen, shown) = watch::channel(Seen::default());
     let showing = async {
-        match reach {
-            Reach::Every => print_changes(shown, all, format).await,
-            _ => Ok(terminal::fill_screen(shown, |seen, room| frame(seen, all, room)).await?),
+        match fills_the_screen {
+            true => Ok(terminal::fill_screen(shown, |seen, room| frame(seen, all, room)).await?),
+            false => print_changes(shown, all, format).await,
         }
     };
-    let reader = Reader { client, reach, first: ListRequest { all, cursor: None }, seen };
+    // The oldest of all jobs ended long ago, and are nothing to watch.
+    let first = ListRequest { all, newest_first: all && fills_the_screen, ..ListRequest::default() };
+    let reader =
+        Reader { client, first, enough: if fills_the_screen { SCREENFUL } else { usize::MAX }, seen };
     tokio::select! {
         failure = reader.keep_reading() => match failure? {},
         ended = showing => ended.map(|()| INTERRUPTED.into()),
@@ -65,14 +55,14 @@ pub async fn run(all: bool, format: Format) -> anyhow::Result<ExitCode> {
 
 struct Reader {
     client: Client,
-    reach: Reach,
-    /// Where a reading begins. It moves on past jobs that are too old to be shown.
     first: ListRequest,
+    /// No page is read beyond so many jobs.
+    enough: usize,
     seen: watch::Sender<Seen>,
 }
 
 impl Reader {
-    async fn keep_reading(mut self) -> Result<Infallible, Error> {
+    async fn keep_reading(self) -> Result<Infallible, Error> {
         loop {
             let pages = match self.read().await {
                 Err(error) if error.is_outage() => 0,
@@ -83,17 +73,17 @@ impl Reader {
     }
 
     /// Returns how many pages it took.
-    async fn read(&mut self) -> Result<u32, Error> {
+    async fn read(&self) -> Result<u32, Error> {
         let (mut jobs, mut request, mut pages) = (Vec::new(), self.first.clone(), 0);
         loop {
             let page = self.page(&request).await?;
-            if self.reach == Reach::Newest && page.jobs.len() >= SCREENFUL {
-                (jobs, self.first) = (Vec::new(), request.clone());
-            }
             jobs.extend(page.jobs);
             (request.cursor, pages) = (page.cursor, pages + 1);
-            if request.cursor.is_none() || (self.reach == Reach::Oldest && jobs.len() >= SCREENFUL) {
-                let is_partial = self.first.cursor.is_some() || request.cursor.is_some();
+            if request.cursor.is_none() || jobs.len() >= self.enough {
+                if request.newest_first {
+                    jobs.reverse();
+                }
+                let is_partial = request.cursor.is_some();
                 self.seen.send_replace(Seen {
                     jobs,
                     is_partial,

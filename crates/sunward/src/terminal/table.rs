@@ -5,8 +5,8 @@ use unicode_width::UnicodeWidthStr;
 use super::colour::{self, Style, paint};
 use super::layout::{GAP, Slot, arrange};
 use super::sparkline::squeezed;
-use super::text::{plain, shortened, wrapped};
-use super::{size, write};
+use super::text::{shortened, wrapped};
+use super::{plain, size, write};
 
 /// Free text is not shortened to less than this.
 const LEAST_SHORTENED: usize = 16;
@@ -44,8 +44,11 @@ impl Table {
     }
 
     pub fn headed<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
-        let header = header.map(str::to_owned);
-        let mut table = Self { headings: header.to_vec(), ..Self::new([header].into_iter().chain(rows)) };
+        Self::with_headings(header.map(str::to_owned).into(), rows.into_iter().map(Vec::from))
+    }
+
+    pub fn with_headings(headings: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> Self {
+        let mut table = Self { headings: headings.clone(), ..Self::new([headings].into_iter().chain(rows)) };
         table.rows[0].iter_mut().for_each(|cell| cell.style = colour::HEADING);
         table
     }

@@ -1,28 +1,12 @@
 //! Users' text, made harmless and cut to a width. A wide character takes two columns.
 
+use sunward_domain::text::{after_style, plain};
 use unicode_width::UnicodeWidthStr;
-
-/// Spells out what a terminal would act on: control characters and changes of writing direction.
-pub fn plain(text: &str) -> String {
-    let is_active =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
-}
-
-pub fn plain_lines(text: &str) -> String {
-    text.split('\n').map(plain).collect::<Vec<_>>().join("\n")
-}
 
 /// Keeps what colours and progress bars need, and spells out the rest.
 pub(super) fn tamed(text: &str) -> String {
-    let is_harmless = |after_escape: &str| {
-        let command = after_escape
-            .strip_prefix('[')
-            .map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';'));
-        command.is_some_and(|command| command.starts_with(['m', 'K']))
-    };
     let tame = |(at, c): (usize, char)| match c {
-        '\x1b' if is_harmless(&text[at + 1..]) => c.into(),
+        '\x1b' if after_style(&text[at..]).is_some() => c.into(),
         '\n' | '\r' | '\t' | '\x08' => c.into(),
         _ => plain(c.encode_utf8(&mut [0; 4])),
     };
@@ -69,11 +53,6 @@ pub(super) fn wrapped(mut text: &str, width: usize) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_name_cannot_drive_the_terminal() {
-        assert_eq!(plain("a\x1b[2J\nb\u{202e}日本"), "a\\u{1b}[2J\\nb\\u{202e}日本");
-    }
 
     #[test]
     fn a_log_keeps_its_colours_and_nothing_else() {

@@ -41,6 +41,7 @@ impl Children {
             .open(&log)
             .with_context(|| format!("cannot open {}", log.display()))?;
         let mut command = Command::new(program);
+        command.env_remove(sunward_runtime::METRICS_VARIABLE);
         // In a group of its own, it does not hear the terminal's Ctrl-C: `up` stops it in good order.
         command.args(arguments).stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).process_group(0);
         let child = command.spawn().with_context(|| format!("cannot start {}", program.display()))?;

@@ -2,6 +2,7 @@
 
 mod children;
 mod registry;
+mod targets;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -18,6 +19,7 @@ use sunward_runtime::{NodeFolder, PolicyFile, Site, leased_nodes};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::children::Children;
+use self::targets::Targets;
 use crate::init::{self, DEFAULT_CLIENT, FleetOptions, NATS_CONFIG, Plan, Source};
 
 pub use self::registry::{home, running_fleet};
@@ -36,14 +38,26 @@ pub struct Options {
     /// Where the fleet keeps its state and credentials [default: ~/.local/state/sunward/fleet]
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// Have each agent serve its metrics on a spare port, and list those in targets.json for Prometheus
+    #[arg(long)]
+    metrics: bool,
+}
+
+/// What the agents are started with, beyond their folders.
+#[derive(Default)]
+pub struct Extras<'a> {
+    pub history: Option<&'a Path>,
+    pub metrics: bool,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let plan = options.fleet.plan(&options.dir.map_or_else(|| home().map(|home| home.join("fleet")), Ok)?)?;
-    serve(&plan, None, async || {
+    serve(&plan, Extras { metrics: options.metrics, ..Extras::default() }, async || {
         let regions: Vec<_> = plan.regions().map(RegionName::as_str).collect();
         note!("Sunward is up in {}, with its state in {}.", regions.join(", "), plan.folder.display());
-        note!("In another terminal, try `sunward run -- hostname` or `sunward fleet`. Ctrl-C stops it all.");
+        note!(
+            "In another terminal, try `sunward run -- hostname` or `sunward dashboard`. Ctrl-C stops it all."
+        );
         std::future::pending().await
     })
     .await
@@ -63,15 +77,21 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
 /// Runs the fleet until `once_ready` returns or a signal comes, then stops it with all its jobs.
 pub async fn serve(
     plan: &Plan,
-    history: Option<&Path>,
+    extras: Extras<'_>,
     once_ready: impl AsyncFnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let (stopped, mut hung_up) = (stop_signal()?, signal(SignalKind::hangup())?);
     let mut fleet = LocalFleet::claim(plan)?;
     let written = plan.write()?;
     let client = written.default_client;
-    wait_for_ports(&written.ports)?;
-    fleet.start(history, written.ports[0])?;
+    let dashboard_port = written.dashboard_port.context("the fleet has no port for its dashboard")?;
+    wait_for_ports(&[&written.ports[..], &[dashboard_port]].concat())?;
+    let listener = tokio::net::TcpListener::bind(("127.0.0.1", dashboard_port)).await?;
+    let dashboard =
+        sunward_dashboard::serve(listener, plan.regions().map(|region| plan.clients_of(region)).collect());
+    let mut targets = Targets::on(if extras.metrics { written.spare_ports } else { Vec::new() });
+    fleet.start(extras.history, written.ports[0], &mut targets)?;
+    targets.write(&plan.folder)?;
     let work = async {
         tokio::time::timeout(START_TIMEOUT, until_ready(&client)).await.with_context(|| {
             format!(
@@ -86,6 +106,7 @@ pub async fn serve(
     };
     tokio::select! {
         done = work => done,
+        failure = dashboard => failure.context("the dashboard has stopped"),
         failure = fleet.tend() => failure.map(|never| match never {}),
         () = stopped => Ok(()),
         _ = hung_up.recv() => Ok(()),
@@ -156,7 +177,7 @@ impl<'a> LocalFleet<'a> {
         self.plan.folder.join("nodes").join(node.as_str())
     }
 
-    fn start(&mut self, history: Option<&Path>, hub_port: u16) -> anyhow::Result<()> {
+    fn start(&mut self, history: Option<&Path>, hub_port: u16, targets: &mut Targets) -> anyhow::Result<()> {
         let (plan, nats_server, sunward) = (self.plan, find_nats_server()?, std::env::current_exe()?);
         for site in ["hub"].into_iter().chain(plan.regions().map(RegionName::as_str)) {
             self.children.add(
@@ -169,8 +190,10 @@ impl<'a> LocalFleet<'a> {
                 wait_until(|| std::net::TcpStream::connect(("127.0.0.1", hub_port)).is_ok());
             }
         }
-        let agent =
-            |kind: &str, site: PathBuf| -> Vec<OsString> { vec![kind.into(), "--site".into(), site.into()] };
+        let mut agent = |kind: &str, site: PathBuf| -> Vec<OsString> {
+            let metrics = targets.add(&site);
+            [vec![kind.into(), "--site".into(), site.into()], metrics].concat()
+        };
         self.children.add("global".into(), &sunward, agent("global", plan.site("global")))?;
         for region in &plan.topology.value.regions {
             let mut arguments = [
@@ -250,6 +273,7 @@ impl Drop for LocalFleet<'_> {
             .chain(self.leased().map(|(_, folder)| folder))
             .for_each(|node| node.power_off());
         _ = std::fs::remove_file(self.plan.folder.join(PIDS));
+        _ = std::fs::remove_file(self.plan.folder.join(targets::FILE));
         _ = std::fs::remove_file(self.plan.folder.join(DEFAULT_CLIENT));
     }
 }

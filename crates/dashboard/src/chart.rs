@@ -1,0 +1,212 @@
+//! Amounts over time, as SVG. The plot stretches to any width, and its words keep their size.
+
+use std::fmt::Write;
+
+use chrono::Timelike;
+use maud::{Markup, html};
+use sunward_domain::demand::Tz;
+use sunward_domain::text::{amount, round_step};
+use sunward_domain::{Duration, Timestamp};
+
+use crate::parts::legend;
+
+const MOST_LEVELS: f32 = 4.0;
+const MOST_LABELS: usize = 6;
+/// The plot's own units, from its top to its foot.
+const HEIGHT: f32 = 1000.0;
+
+pub(crate) struct Chart {
+    pub title: String,
+    pub start: Timestamp,
+    pub step: Duration,
+    pub zone: Tz,
+    /// Goes before each amount.
+    pub currency: &'static str,
+    pub layers: Vec<Layer>,
+    /// The step at which the present begins.
+    pub now: Option<usize>,
+    /// The scale reaches at least this, so that charts can be compared.
+    pub least_top: f32,
+}
+
+pub(crate) struct Layer {
+    pub name: &'static str,
+    /// A class of the style sheet.
+    pub tone: &'static str,
+    is_line: bool,
+    /// For each step, from where to where it is drawn.
+    spans: Vec<Option<(f32, f32)>>,
+    is_a_range: bool,
+}
+
+impl Layer {
+    pub fn line(
+        name: &'static str,
+        tone: &'static str,
+        values: impl IntoIterator<Item = Option<f32>>,
+    ) -> Self {
+        let spans = values.into_iter().map(|value| Some((0.0, value?))).collect();
+        Self { name, tone, is_line: true, spans, is_a_range: false }
+    }
+
+    pub fn band(
+        name: &'static str,
+        tone: &'static str,
+        spans: impl IntoIterator<Item = Option<(f32, f32)>>,
+    ) -> Self {
+        Self { name, tone, is_line: false, spans: spans.into_iter().collect(), is_a_range: true }
+    }
+
+    /// Each lies on the ones before it.
+    pub fn stack(parts: impl IntoIterator<Item = (&'static str, &'static str, Vec<f32>)>) -> Vec<Self> {
+        let mut floor = Vec::new();
+        let layer = |(name, tone, values): (_, _, Vec<f32>)| {
+            floor.resize(values.len().max(floor.len()), 0.0);
+            let spans = floor.iter_mut().zip(values).map(|(floor, value)| {
+                *floor += value;
+                Some((*floor - value, *floor))
+            });
+            Self { name, tone, is_line: false, spans: spans.collect(), is_a_range: false }
+        };
+        parts.into_iter().map(layer).collect()
+    }
+
+    /// A step is one unit wide, and the plot `HEIGHT` high.
+    fn outline(&self, top: f32) -> String {
+        let (mut path, mut is_joined, y) =
+            (String::new(), false, |value: f32| (HEIGHT * (1.0 - value / top)).round());
+        for (x, span) in self.spans.iter().enumerate() {
+            _ = match *span {
+                Some((_, high)) if self.is_line && is_joined => write!(path, "V{}h1", y(high)),
+                Some((_, high)) if self.is_line => write!(path, "M{x} {}h1", y(high)),
+                Some((low, high)) if high > low => write!(path, "M{x} {}h1V{}h-1z", y(high), y(low)),
+                _ => Ok(()),
+            };
+            is_joined = span.is_some();
+        }
+        path
+    }
+}
+
+impl Chart {
+    pub fn hourly(title: impl Into<String>, start: Timestamp, zone: Tz, layers: Vec<Layer>) -> Self {
+        Self {
+            title: title.into(),
+            start,
+            step: Duration::hours(1),
+            zone,
+            currency: "",
+            layers,
+            now: None,
+            least_top: 1.0,
+        }
+    }
+
+    pub fn peak(&self) -> f32 {
+        self.layers
+            .iter()
+            .flat_map(|layer| layer.spans.iter().flatten())
+            .map(|(_, high)| *high)
+            .fold(0.0, f32::max)
+    }
+
+    fn steps(&self) -> usize {
+        self.layers.iter().map(|layer| layer.spans.len()).max().unwrap_or(0).max(1)
+    }
+
+    fn local(&self, step: usize) -> chrono::DateTime<Tz> {
+        (self.start + self.step * step as f64).utc().with_timezone(&self.zone)
+    }
+
+    /// The steps with which a local day begins, or in a short chart a quarter of one.
+    fn labels(&self) -> Vec<(usize, String)> {
+        let is_short =
+            self.step * (self.steps() as f64) < Duration::hours(48) && self.step < Duration::hours(6);
+        let period =
+            |step: usize| (self.local(step).date_naive(), is_short.then(|| self.local(step).hour() / 6));
+        let begins = |step: &usize| match step {
+            0 => self.local(0).hour() == 0,
+            _ => period(*step) != period(step - 1),
+        };
+        let starts: Vec<_> = (0..self.steps()).filter(begins).collect();
+        let form = if is_short { "%a %H:%M" } else { "%a %-d %b" };
+        let shown = starts.iter().step_by(starts.len().div_ceil(MOST_LABELS).max(1));
+        shown.map(|step| (*step, self.local(*step).format(form).to_string())).collect()
+    }
+
+    fn amount(&self, value: f32) -> String {
+        format!("{}{}", self.currency, amount(value.into()))
+    }
+
+    fn tooltip(&self, step: usize) -> String {
+        let figures = self.layers.iter().filter_map(|layer| {
+            let (low, high) = (*layer.spans.get(step)?)?;
+            Some(match layer.is_a_range {
+                true => format!("\n{}: {} to {}", layer.name, self.amount(low), self.amount(high)),
+                false => format!("\n{}: {}", layer.name, self.amount(high - low)),
+            })
+        });
+        self.local(step).format("%a %-d %b %H:%M").to_string() + &figures.collect::<String>()
+    }
+
+    pub fn draw(&self) -> Markup {
+        let (steps, peak) = (self.steps(), self.peak().max(self.least_top));
+        let spacing = round_step(peak / MOST_LEVELS);
+        let levels = (peak / spacing).ceil() as usize;
+        let across = |step: usize| format!("{:.2}%", 100.0 * step as f32 / steps as f32);
+        let down = |level: usize| format!("{:.2}%", 100.0 - 100.0 * level as f32 / levels as f32);
+        let summary = format!("{}, over time. The most is {}.", self.title, self.amount(self.peak()));
+        html! {
+            figure.chart {
+                figcaption { (self.title) }
+                svg.plot role="img" aria-label=(summary) {
+                    @for level in 0..=levels {
+                        line.grid x2="100%" y1=(down(level)) y2=(down(level)) {}
+                        text x="-8" y=(down(level)) dy="4" text-anchor="end" { (self.amount(spacing * level as f32)) }
+                    }
+                    @for (index, (step, label)) in self.labels().iter().enumerate() {
+                        line.grid x1=(across(*step)) x2=(across(*step)) y2="100%" {}
+                        @if step * 10 < steps * 9 {
+                            text.spare[index % 2 == 1] x=(across(*step)) y="100%" dy="18" { (label) }
+                        }
+                    }
+                    svg viewBox={ "0 0 " (steps) " " (HEIGHT) } preserveAspectRatio="none" {
+                        @for layer in &self.layers {
+                            path class={ (layer.tone) @if layer.is_line { " line" } } d=(layer.outline(spacing * levels as f32)) {}
+                        }
+                        @for step in 0..steps {
+                            rect.step x=(step) width="1" height=(HEIGHT) { title { (self.tooltip(step)) } }
+                        }
+                    }
+                    @if let Some(now) = self.now {
+                        line.now x1=(across(now)) x2=(across(now)) y2="100%" {}
+                        text x=(across(now)) y="-5" text-anchor="middle" { "now" }
+                    }
+                }
+                (legend(self.layers.iter().map(|layer| (layer.tone, layer.name))))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_breaks_where_it_has_no_value_and_a_stack_rests_on_what_is_below() {
+        let line = Layer::line("", "", [Some(1.0), Some(2.0), None, Some(4.0)]);
+        let stack = Layer::stack([("", "", vec![1.0, 0.0]), ("", "", vec![1.0, 2.0])]);
+
+        assert_eq!(line.outline(4.0), "M0 750h1V500h1M3 0h1");
+        assert_eq!(stack[1].outline(4.0), "M0 500h1V750h-1zM1 500h1V1000h-1z");
+    }
+
+    #[test]
+    fn days_begin_at_local_midnight_also_where_that_is_not_on_the_hour() {
+        let layers = vec![Layer::line("", "", [None; 60])];
+        let chart = Chart::hourly("", "2027-01-04T00:00:00Z".parse().unwrap(), Tz::Asia__Kolkata, layers);
+
+        assert_eq!(chart.labels(), [(19, "Tue 5 Jan".into()), (43, "Wed 6 Jan".into())]);
+    }
+}

@@ -1,0 +1,131 @@
+//! One job: what it is, why it waits, its attempts, checkpoints and log.
+
+use futures::join;
+use maud::{Markup, Render, html};
+use sunward_client::Error;
+use sunward_domain::api::{Explanation, JobStatus, Outlook, Reason};
+use sunward_domain::text::{command_line, plain_lines};
+use sunward_domain::{Bytes, Duration, JobId};
+
+use super::{Page, log};
+use crate::parts::{badge, card, empty, history, prose, table, time, warning};
+use crate::visitors::Visitor;
+
+const ATTEMPTS_SHOWN: usize = 50;
+
+pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
+    let client = visitor.client().await?;
+    let status = client.status(id).await?;
+    let (job, has_a_log) = (&status.summary, !status.summary.is_array && !status.attempts.is_empty());
+    let tail = async { if has_a_log { Some(visitor.recent.log(client, id).await) } else { None } };
+    // Its home answers for it even while its holder cannot be asked.
+    let (explanation, tail) = join!(client.explain(id), tail);
+    let notes = explanation.as_ref().map_or(&[][..], |explanation| &explanation.history);
+    let body = html! {
+        h1 { (id) " " @if let Some(name) = &job.name { span.muted { (prose(name)) } " " } (badge(job.state)) }
+        p.lead { (prose(&job.reason)) }
+        @match &explanation {
+            Ok(explanation) => (waits(explanation)),
+            Err(error) => (warning(html! { "This is as of " (time(job.as_of)) ": " (prose(&error.to_string())) })),
+        }
+        (card("Details", facts(&status)))
+        @if !status.attempts.is_empty() { (card("Attempts", attempts(&status))) }
+        @if let Some(tail) = tail { (card("Log", log::draw(id, tail))) }
+        div.pair { (card("What was decided", decisions(notes))) (card("Checkpoints", checkpoints(&status, notes))) }
+    };
+    Ok(Page::new(id.to_string(), body))
+}
+
+fn facts(status: &JobStatus) -> Markup {
+    let (job, text) = (&status.summary, |text: String| Some(text.render()));
+    let tasks = status.tasks.iter().flatten().map(|(state, count)| format!("{count} {state}"));
+    let facts = [
+        ("Owner", text(format!("{} of {}", job.user, job.team))),
+        ("Region", text(job.region.to_string())),
+        ("GPUs", text(job.size())),
+        ("Class", text(job.class.to_string())),
+        ("Tasks", text(tasks.collect::<Vec<_>>().join(", ")).filter(|_| job.is_array)),
+        ("Submitted", Some(time(job.submitted_at))),
+        ("Time limit", text(status.time.to_string()).filter(|_| status.time != Duration::LONGEST)),
+        ("Deadline", status.deadline.map(time)),
+        ("Outputs", status.outputs.map(|files| Bytes(files.bytes).rounded().render())),
+        ("Exit code", job.exit_code.map(|code| code.render())),
+        ("Image", status.image.as_deref().map(prose)),
+    ];
+    html! {
+        dl.facts {
+            @for (name, fact) in facts { @if let Some(fact) = fact { div { dt { (name) } dd { (fact) } } } }
+            div.wide { dt { "Command" } dd { pre.command { (plain_lines(&command_line(&status.command))) } } }
+        }
+    }
+}
+
+fn reasons(reasons: &[Reason]) -> Markup {
+    html! { @for why in reasons { div.sentence { (prose(&why.text)) } } }
+}
+
+fn waits(Explanation { waits, regions, .. }: &Explanation) -> Markup {
+    let rows = regions.iter().map(|prospect| {
+        let outlook = match prospect.outlook {
+            Outlook::Now => "has room now",
+            Outlook::NotYet => "not yet",
+            Outlook::Never => "never",
+            Outlook::Unknown => "did not answer",
+        };
+        let start = prospect.estimated_start.map(time).unwrap_or_default();
+        [html! { b { (prospect.region) } }, outlook.render(), start, reasons(&prospect.reasons)]
+    });
+    html! {
+        @if !regions.is_empty() {
+            (card("Why it waits", table("Regions", &["Region", "Outlook", "Estimated start", "Because"], rows)))
+        } @else if !waits.is_empty() {
+            (card("Why it waits", reasons(waits)))
+        }
+    }
+}
+
+fn attempts(status: &JobStatus) -> Markup {
+    let rows = status.attempts.iter().rev().take(ATTEMPTS_SHOWN).rev().map(|attempt| {
+        let ran = (attempt.ended_at.unwrap_or(status.summary.as_of) - attempt.started_at).at_least_zero();
+        [
+            attempt.number.render(),
+            attempt.outcome.map_or_else(|| badge("running"), badge),
+            html! { (attempt.region) },
+            html! { (attempt.cluster) },
+            time(attempt.started_at),
+            html! { @if let Some(work) = attempt.resumed_with { (work.rounded()) " of work" } },
+            html! { (ran.rounded()) },
+            attempt.exit_code.map(|code| code.render()).unwrap_or_default(),
+        ]
+    });
+    table(
+        "Attempts",
+        &["Attempt", "Outcome", "Region", "Cluster", "Started", "#Resumed with", "#Ran", "#Code"],
+        rows,
+    )
+}
+
+fn is_about_a_checkpoint(note: &Reason) -> bool {
+    matches!(note.detail["kind"].as_str(), Some("saved" | "checkpoint_refused" | "salvaged"))
+}
+
+fn decisions(notes: &[Reason]) -> Markup {
+    match notes.is_empty() {
+        true => empty("Nothing yet."),
+        false => history(notes.iter().rev().filter(|note| !is_about_a_checkpoint(note))),
+    }
+}
+
+fn checkpoints(status: &JobStatus, notes: &[Reason]) -> Markup {
+    html! {
+        @if let Some(at) = status.checkpoint_at {
+            p {
+                "The last is of " (time(at)) ", and holds " (status.kept.rounded()) " of work"
+                @if let Some(files) = status.checkpoint { " in " (Bytes(files.bytes).rounded()) } "."
+            }
+        } @else {
+            (empty(if status.can_resume { "It has not saved yet." } else { "It is not resumable, and has not saved." }))
+        }
+        (history(notes.iter().rev().filter(|note| is_about_a_checkpoint(note))))
+    }
+}

@@ -1,0 +1,83 @@
+//! The dashboard's pages. Each asks the API for what it shows, and writes it out.
+
+mod forecast;
+mod job;
+mod jobs;
+mod log;
+mod overview;
+mod plan;
+mod sky;
+mod teams;
+
+use std::str::FromStr;
+
+use maud::{Markup, html};
+use serde::Deserialize;
+use sunward_client::Error;
+use sunward_domain::api::{ApiError, ErrorCode};
+use sunward_domain::{Duration, ParseError};
+
+use crate::parts::{prose, warning};
+use crate::visitors::Visitor;
+
+pub(crate) const SECTIONS: [(&str, &str); 6] = [
+    ("/", "Overview"),
+    ("/queue", "Queue"),
+    ("/jobs", "Jobs"),
+    ("/forecast", "Forecast"),
+    ("/plan", "Plan"),
+    ("/teams", "Teams"),
+];
+
+pub(crate) struct Page {
+    pub title: String,
+    pub body: Markup,
+    pub refresh: Duration,
+}
+
+impl Page {
+    fn new(title: impl Into<String>, body: Markup) -> Self {
+        Self { title: title.into(), body, refresh: Duration::seconds(2) }
+    }
+}
+
+/// What a page's tabs and forms put in its address.
+#[derive(Deserialize)]
+pub(crate) struct Choices {
+    region: Option<String>,
+    state: Option<String>,
+    by: Option<String>,
+    id: Option<String>,
+}
+
+fn parse<T: FromStr<Err = ParseError>>(text: &str) -> Result<T, ApiError> {
+    text.parse().map_err(|error| ErrorCode::InvalidRequest.because(error))
+}
+
+fn chosen<T: FromStr<Err = ParseError>>(text: &Option<String>) -> Result<Option<T>, ApiError> {
+    text.as_deref().map(parse).transpose()
+}
+
+pub(crate) async fn at(path: &str, choices: &Choices, visitor: &Visitor) -> Result<Page, Error> {
+    let region = || chosen(&choices.region).map(|region| region.unwrap_or_else(|| visitor.region.clone()));
+    match (path, path.strip_prefix("/jobs/").or(choices.id.as_deref())) {
+        ("/", _) => overview::page(visitor).await,
+        ("/queue", _) => jobs::queue(visitor).await,
+        ("/forecast", _) => forecast::page(visitor, region()?).await,
+        ("/plan", _) => plan::page(visitor, region()?).await,
+        ("/teams", _) => teams::page(visitor, chosen(&choices.by)?).await,
+        (_, Some(id)) => job::page(visitor, &parse(id)?).await,
+        ("/jobs", None) => jobs::page(visitor, chosen(&choices.state)?).await,
+        _ => Err(ErrorCode::NotFound.because("there is no such page").into()),
+    }
+}
+
+pub(crate) fn trouble(error: &Error) -> Page {
+    let title = if error.is_outage() { "Waiting for the region" } else { "Nothing to show" };
+    let body = html! {
+        h1 { (title) }
+        (warning(prose(&error.to_string())))
+        @if error.is_outage() { p.muted { "Running jobs go on without it. This page comes back by itself." } }
+    };
+    Page::new(title, body)
+}

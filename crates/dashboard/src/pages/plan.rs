@@ -1,0 +1,89 @@
+//! Prices now, and the plan for the coming hours.
+
+use futures::try_join;
+use maud::{Markup, Render, html};
+use sunward_client::Error;
+use sunward_domain::api::{Fleet, PlannedHour, PlannerMode, RegionPlan};
+use sunward_domain::{RegionName, Usd};
+
+use super::Page;
+use crate::chart::{Chart, Layer};
+use crate::parts::{bar, card, empty, event_list, prose, region_tabs, silence, table, warning};
+use crate::visitors::Visitor;
+
+pub(super) async fn page(visitor: &Visitor, region: RegionName) -> Result<Page, Error> {
+    let client = visitor.client().await?;
+    let (fleet, plan) = try_join!(client.fleet(), client.plan(Some(region.clone())))?;
+    let body = html! {
+        h1 { "Prices and the plan" }
+        (silence(&plan.unreachable))
+        (card("Clusters", clusters(&fleet)))
+        (region_tabs("/plan", plan.regions.iter().map(|plan| &plan.region), &region))
+        @if let Some(plan) = plan.regions.iter().find(|plan| plan.region == region) { (coming_hours(plan)) }
+    };
+    Ok(Page::new(format!("Plan of {region}"), body))
+}
+
+fn clusters(fleet: &Fleet) -> Markup {
+    let clusters =
+        fleet.regions.iter().flat_map(|region| region.clusters.iter().map(move |it| (&region.name, it)));
+    let rows = clusters.map(|(region, cluster)| {
+        let is_rented = cluster.purchase.is_rented();
+        let tone = if is_rented { cluster.purchase.to_string() } else { "paid".into() };
+        [
+            html! { b { (cluster.name) } },
+            html! { (region) },
+            html! { (cluster.purchase) },
+            prose(&cluster.gpu_model),
+            html! { (cluster.nodes_ready) " of " (cluster.nodes_offered.unwrap_or(cluster.nodes_max)) },
+            html! { (cluster.gpus_used) " of " (cluster.gpus_ready) },
+            bar(&[(&tone, cluster.gpus_used.as_f64())], cluster.gpus_ready.as_f64()),
+            if is_rented {
+                Usd(cluster.usd_per_gpu_hour).to_string().render()
+            } else {
+                html! { span.muted { "paid for" } }
+            },
+        ]
+    });
+    table(
+        "Clusters",
+        &["Cluster", "Region", "Purchase", "Model", "#Nodes up", "#GPUs in use", "Use", "#A GPU-hour"],
+        rows,
+    )
+}
+
+fn coming_hours(plan: &RegionPlan) -> Markup {
+    let Some(first) = plan.hours.first() else {
+        let why = match plan.mode {
+            PlannerMode::Paused => "The planner is paused or off, so each region keeps to its own queue.",
+            _ => "The planner has not been heard lately. Jobs still start, and rent when they are due.",
+        };
+        return html! { section.card { (empty(why)) } };
+    };
+    let each = |of: fn(&PlannedHour) -> f32| plan.hours.iter().map(of).collect::<Vec<_>>();
+    let line = |name, tone, of| Layer::line(name, tone, each(of).into_iter().map(Some));
+    let chart = |title, layers| Chart::hourly(title, first.begins_at, plan.timezone, layers);
+    let mut gpus = Layer::stack([
+        ("Running", "paid", each(|hour| hour.gpus_running)),
+        ("Waiting", "guest", each(|hour| hour.gpus_waiting)),
+        ("Forecast to come", "expected", each(|hour| hour.gpus_forecast)),
+        ("Headroom for urgent work", "band", each(|hour| hour.gpus_headroom)),
+    ]);
+    gpus.push(line("Paid for", "limit", |hour| hour.gpus_paid));
+    let price = line("Expected cost to the fleet", "forecast", |hour| hour.marginal_usd_per_gpu_hour as f32);
+    let carbon = Layer::line(
+        "Of the grid",
+        "actual",
+        plan.hours.iter().map(|hour| hour.grams_per_kwh.map(|grams| grams as f32)),
+    );
+    html! {
+        @if plan.mode == PlannerMode::Advising { (warning("The planner only advises: what it would do is recorded, and not done.")) }
+        (card(&format!("The next {} hours in {}", plan.hours.len(), plan.region), html! {
+            (chart("GPUs", gpus).draw())
+            (Chart { currency: "$", ..chart("One more GPU, for an hour", vec![price]) }.draw())
+            @if first.grams_per_kwh.is_some() { (chart("Grams of CO₂ for a kWh", vec![carbon]).draw()) }
+            p.muted { "Times are those of " (plan.timezone) ". One more GPU costs nothing while paid-for ones are sure to be left." }
+        }))
+        @if !plan.bookings.is_empty() { (card("Waiting for a cheaper hour", event_list(plan.bookings.iter()))) }
+    }
+}

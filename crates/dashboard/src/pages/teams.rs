@@ -1,0 +1,131 @@
+//! Teams' shares now, and what they have used this month.
+
+use futures::try_join;
+use maud::{Markup, Render, html};
+use sunward_client::Error;
+use sunward_domain::api::{Fleet, FleetPlan, Grouping, SpendStatus, UsagePage, UsageRequest, UsageTotals};
+use sunward_domain::demand::Tz;
+use sunward_domain::{Duration, Purchase, Usd};
+
+use super::Page;
+use crate::chart::{Chart, Layer};
+use crate::parts::{bar, card, empty, legend, silence, table, tabs, time};
+use crate::visitors::Visitor;
+
+const DAYS_CHARTED: i64 = 30;
+const ROWS_SHOWN: usize = 200;
+
+pub(super) async fn page(visitor: &Visitor, by: Option<Grouping>) -> Result<Page, Error> {
+    let (client, by) = (visitor.client().await?, by.unwrap_or(Grouping::Team));
+    let of_the_month = UsageRequest { by: vec![by], ..UsageRequest::default() };
+    let (fleet, plan, month) = try_join!(client.fleet(), client.plan(None), client.usage(&of_the_month))?;
+    let (from, to) = (Some(month.to.plus(1 - DAYS_CHARTED)), Some(month.to));
+    let days = client
+        .usage(&UsageRequest { from, to, by: vec![Grouping::Day, Grouping::Purchase], cursor: None })
+        .await?;
+    let choices = [Grouping::Team, Grouping::Project, Grouping::User, Grouping::Region, Grouping::Purchase];
+    let body = html! {
+        h1 { "Teams" }
+        (silence(&month.unreachable))
+        div.pair { (card("Shares now", shares(&fleet))) (card("Rent and egress against the caps", caps(&plan))) }
+        (card(&format!("Usage from {} to {}", month.from, month.to), html! {
+            (tabs("Group by", choices.map(|other| (format!("/teams?by={other}"), format!("by {other}"), other == by))))
+            (usage(&month, &of_the_month.groupings()))
+            p.muted {
+                "Lost and idle are GPU-hours, and the wait is the mean to a first start. "
+                code { "sunward usage" } " has other days, and CSV."
+            }
+            (daily(&days))
+        }))
+    };
+    Ok(Page { refresh: Duration::seconds(10), ..Page::new("Teams", body) })
+}
+
+fn shares(fleet: &Fleet) -> Markup {
+    let teams =
+        fleet.regions.iter().flat_map(|region| region.teams.iter().map(move |team| (&region.name, team)));
+    let mut teams: Vec<_> =
+        teams.filter(|(_, team)| team.gpus_used.max(team.gpus_share).milli() > 0).collect();
+    teams.sort_by_key(|(_, team)| &team.team);
+    let most = teams.iter().map(|(_, team)| team.gpus_used.max(team.gpus_share).as_f64()).fold(0.0, f64::max);
+    let rows = teams.iter().map(|(region, team)| {
+        let (used, share) = (team.gpus_used.as_f64(), team.gpus_share.as_f64());
+        let parts = [("paid", used.min(share)), ("guest", (used - share).max(0.0))];
+        [
+            html! { b { (team.team) } },
+            html! { (region) },
+            html! { (team.gpus_used) },
+            html! { (team.gpus_share) },
+            bar(&parts, most),
+        ]
+    });
+    html! {
+        @if teams.is_empty() {
+            (empty("No team is using GPUs or waiting for them."))
+        } @else {
+            (table("Shares", &["Team", "Region", "#GPUs in use", "#Share", "Use"], rows))
+            (legend([("paid", "Within its share"), ("guest", "Borrowed or rented")]))
+        }
+    }
+}
+
+fn caps(plan: &FleetPlan) -> Markup {
+    let rows = plan.spend().into_iter().map(|SpendStatus { team, spent_usd, committed_usd, cap_usd }| {
+        let parts = [("on-demand", spent_usd), ("expected", committed_usd)];
+        [
+            html! { b { (team.as_ref().map_or("The fleet", |team| team.as_str())) } },
+            html! { (Usd(spent_usd)) },
+            html! { (Usd(committed_usd)) },
+            cap_usd.map_or_else(
+                || html! { span.muted { "none" } },
+                |cap| html! { (Usd(cap)) (bar(&parts, cap)) },
+            ),
+        ]
+    });
+    html! {
+        (table("Caps", &["Whose", "#Spent", "#Committed", "#Cap"], rows))
+        @if let Some(region) = plan.regions.first() { p.muted { "Since " (time(region.spent_since)) "." } }
+    }
+}
+
+fn usage(page: &UsagePage, groupings: &[Grouping]) -> Markup {
+    let figures = |totals: &UsageTotals| totals.columns().map(|(_, figure)| figure.render());
+    let rows = page.rows.iter().take(ROWS_SHOWN).map(|row| {
+        let names = groupings.iter().map(|by| match row.group.name(*by) {
+            Some(name) => html! { b { (name) } },
+            None => html! { span.muted { "none" } },
+        });
+        names.chain(figures(&row.totals)).collect::<Vec<_>>()
+    });
+    let labels = (0..groupings.len()).map(|index| html! { @if index == 0 { b { "Total" } } });
+    let total = (page.rows.len() > 1).then(|| labels.chain(figures(&page.total())).collect());
+    let of_figures = UsageTotals::default().columns().map(|(heading, _)| format!("#{heading}"));
+    let headings: Vec<_> = groupings.iter().map(Grouping::to_string).chain(of_figures).collect();
+    match page.rows.is_empty() {
+        true => empty("Nothing has run this month."),
+        false => table("Usage", &headings, rows.chain(total)),
+    }
+}
+
+fn daily(page: &UsagePage) -> Markup {
+    let hours_on = |kinds: &[Purchase]| {
+        let mut days = vec![0.0; DAYS_CHARTED as usize];
+        for row in page.rows.iter().filter(|row| row.group.purchase.is_some_and(|kind| kinds.contains(&kind)))
+        {
+            let day =
+                row.group.day.and_then(|day| days.get_mut((day.number() - page.from.number()) as usize));
+            day.into_iter().for_each(|hours| *hours += row.totals.gpu_hours as f32);
+        }
+        days
+    };
+    let layers = Layer::stack([
+        ("Paid for", "paid", hours_on(&[Purchase::Owned, Purchase::Reserved])),
+        ("Spot", "spot", hours_on(&[Purchase::Spot])),
+        ("On demand", "on-demand", hours_on(&[Purchase::OnDemand])),
+    ]);
+    Chart {
+        step: Duration::hours(24),
+        ..Chart::hourly("GPU-hours a day", page.from.start(), Tz::UTC, layers)
+    }
+    .draw()
+}

@@ -1,0 +1,203 @@
+//! A simulation as one page that needs no other file and no script.
+
+use maud::{Markup, PreEscaped, Render, html};
+use sunward_domain::text::{amount, plain};
+use sunward_domain::topology::Region;
+use sunward_domain::{Duration, Usd};
+use sunward_simulator::{Figures, Scenario, Timeline};
+
+use crate::chart::{Chart, Layer};
+use crate::frame::{STYLE, brand, document};
+use crate::parts::{bar, card, empty, legend, prose, table, tiles};
+
+pub struct Report<'a> {
+    /// What was replayed.
+    pub title: String,
+    /// What a reader must know to weigh the figures.
+    pub assumptions: &'a [String],
+    pub scenario: &'a Scenario,
+    /// The first is the one that the report is about.
+    pub runs: Vec<Run<'a>>,
+    /// The run that it is held against.
+    pub baseline: Option<usize>,
+    /// Each row has a name, and then a figure for each run.
+    pub figures: Vec<Vec<String>>,
+    /// A row of headings and the rows under it, or why there is no advice.
+    pub reservations: Result<Vec<Vec<String>>, String>,
+}
+
+pub struct Run<'a> {
+    pub heading: &'a str,
+    pub figures: &'a Figures,
+    pub timeline: &'a Timeline,
+}
+
+fn hours(hours: f64) -> String {
+    (Duration::minutes(1) * (hours * 60.0).round()).rounded().to_string()
+}
+
+impl Report<'_> {
+    pub fn html(&self) -> String {
+        let head = html! {
+            meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+            style { (PreEscaped(STYLE)) }
+        };
+        let body = html! {
+            header.top { (brand()) span.who { "Simulation report" } }
+            main {
+                h1 { (prose(&self.verdict())) }
+                p.lead { (prose(&self.title)) ", from " (self.scenario.start.utc().format("%-d %B %Y")) "." }
+                (self.headlines())
+                (card("Spend on rent and egress", self.spend()))
+                div.pair {
+                    (card("Deadlines missed", self.bars("Missed", |it| it.missed_pct, |share| format!("{share}%"))))
+                    (card("The wait that 95% of jobs stayed within", self.bars("Wait", |it| it.p95_wait_h, hours)))
+                }
+                (card("GPUs in use, by region", self.use_by_region()))
+                (card("Moves", self.moves()))
+                (card("What to reserve", self.reservations()))
+                (card("Every figure", self.every_figure()))
+                (card("How to read this", html! {
+                    ul { @for assumption in self.assumptions { li { (prose(assumption)) } } }
+                }))
+            }
+        };
+        document(&self.title, &head, &body).into_string()
+    }
+
+    fn compared(&self) -> (&Run<'_>, Option<&Run<'_>>) {
+        (&self.runs[0], self.baseline.map(|index| &self.runs[index]))
+    }
+
+    fn verdict(&self) -> String {
+        let (run, baseline) = self.compared();
+        let (name, spend) = (run.heading, run.figures.spend_usd);
+        let Some(Run { heading: other, figures: Figures { spend_usd: theirs, .. }, .. }) = baseline else {
+            return format!("{name} would have spent {} on rent and egress", Usd(spend));
+        };
+        let other = other.replacen("A queue", "a queue", 1);
+        let (amount, word) = match theirs - spend {
+            saving if saving > 0.0 => (format!("{:.0}% less", (100.0 * saving / theirs).floor()), "than"),
+            saving if saving < 0.0 => (format!("{} more", Usd(-saving)), "than"),
+            _ => ("the same".into(), "as"),
+        };
+        format!("{name} would have spent {amount} on rent and egress {word} {other}")
+    }
+
+    fn headlines(&self) -> Markup {
+        let (run, baseline) = self.compared();
+        let tile = |label, of: fn(&Figures) -> String| {
+            (
+                label,
+                of(run.figures),
+                baseline.map(|other| format!("against {}", of(other.figures))).unwrap_or_default(),
+            )
+        };
+        tiles([
+            tile("Rent and egress", |it| Usd(it.spend_usd).to_string()),
+            tile("Deadlines missed", |it| format!("{}%", it.missed_pct)),
+            tile("Mean time to finish", |it| hours(it.mean_completion_h)),
+            tile("Paid-for GPUs useful", |it| {
+                it.fleet_useful_pct.map_or("-".into(), |share| format!("{share}%"))
+            }),
+        ])
+    }
+
+    fn most(&self, of: fn(&Figures) -> f64) -> f64 {
+        self.runs.iter().map(|run| of(run.figures)).fold(0.0, f64::max)
+    }
+
+    fn spend(&self) -> Markup {
+        let rows = self.runs.iter().map(|Run { heading, figures: it, .. }| {
+            let parts = [("spot", it.spot_usd), ("on-demand", it.on_demand_usd), ("guest", it.egress_usd)];
+            [prose(heading), html! { (Usd(it.spend_usd)) }, bar(&parts, self.most(|it| it.spend_usd))]
+        });
+        html! {
+            div.bars { (table("Spend", &["Policy", "#Spend", "Compared"], rows)) }
+            (legend([("spot", "Spot"), ("on-demand", "On demand"), ("guest", "Egress")]))
+        }
+    }
+
+    fn bars(&self, name: &str, of: fn(&Figures) -> f64, text: fn(f64) -> String) -> Markup {
+        let rows = self.runs.iter().map(|run| {
+            [
+                prose(run.heading),
+                text(of(run.figures)).render(),
+                bar(&[("paid", of(run.figures))], self.most(of)),
+            ]
+        });
+        html! { div.bars { (table(name, &["Policy", &format!("#{name}"), "Compared"], rows)) } }
+    }
+
+    fn use_by_region(&self) -> Markup {
+        let (run, baseline) = self.compared();
+        html! {
+            @for region in &self.scenario.topology.regions {
+                @let charts: Vec<_> = [run].into_iter().chain(baseline).filter_map(|run| use_in(region, run)).collect();
+                @let least_top = charts.iter().map(Chart::peak).fold(1.0, f32::max);
+                h3 { (region.name) " " span.muted { "in the time of " (region.timezone) } }
+                div.pair { @for chart in charts { (Chart { least_top, ..chart }.draw()) } }
+            }
+        }
+    }
+
+    fn moves(&self) -> Markup {
+        let crossings = &self.runs[0].timeline.crossings;
+        let most = crossings.values().map(|it| it.waiting + it.by_checkpoint).max().unwrap_or(0) as f64;
+        let rows = crossings.iter().map(|((from, to), it)| {
+            let (waiting, running) = (it.waiting as f64, it.by_checkpoint as f64);
+            let both = bar(&[("guest", waiting), ("paid", running)], most);
+            [html! { (from) " → " (to) }, amount(waiting).render(), amount(running).render(), both]
+        });
+        html! {
+            @if crossings.is_empty() {
+                (empty("Every job ran where it was submitted."))
+            } @else {
+                div.bars { (table("Moves", &["Way", "#Before starting", "#After starting", "Compared"], rows)) }
+                (legend([("guest", "Before starting"), ("paid", "After starting, by checkpoint")]))
+            }
+        }
+    }
+
+    fn reservations(&self) -> Markup {
+        match self.reservations.as_ref().map(|rows| rows.split_first()) {
+            Ok(Some((headings, rows))) => html! {
+                (figure_table("Reservations", headings, rows))
+                p.muted {
+                    "This is for each region alone, with every job started at once and the rest on demand. "
+                    "Work that waits, moves or takes spot needs fewer: try it with " code { "--nodes CLUSTER=N" } "."
+                }
+            },
+            Ok(None) => Markup::default(),
+            Err(why) => empty(html! { "There is no advice: " (prose(why)) "." }),
+        }
+    }
+
+    fn every_figure(&self) -> Markup {
+        let headings: Vec<_> =
+            ["Figure"].into_iter().chain(self.runs.iter().map(|run| run.heading)).map(plain).collect();
+        figure_table("Figures", &headings, &self.figures)
+    }
+}
+
+/// Every column but the first is of numbers.
+fn figure_table(name: &str, headings: &[String], rows: &[Vec<String>]) -> Markup {
+    let marked =
+        headings.iter().enumerate().map(|(index, it)| if index == 0 { it.clone() } else { format!("#{it}") });
+    let cell = |text: &String| html! { span.indented[text.starts_with(' ')] { (plain(text)) } };
+    table(name, &marked.collect::<Vec<_>>(), rows.iter().map(|row| row.iter().map(cell)))
+}
+
+fn use_in(region: &Region, run: &Run) -> Option<Chart> {
+    let (Timeline { start, step, .. }, used) =
+        (run.timeline, run.timeline.regions.get(&region.name)?.clone());
+    let paid_for = vec![Some(region.paid_gpus().as_f64() as f32); used.own.len()];
+    let mut layers = Layer::stack([
+        ("Its own jobs", "paid", used.own),
+        ("From other regions", "guest", used.guests),
+        ("Spot", "spot", used.spot),
+        ("On demand", "on-demand", used.on_demand),
+    ]);
+    layers.push(Layer::line("Paid for", "limit", paid_for));
+    Some(Chart { step: *step, ..Chart::hourly(plain(run.heading), *start, region.timezone, layers) })
+}

@@ -1,0 +1,75 @@
+//! Values as people read them, in a terminal or on a page.
+
+/// Spells out what a terminal would act on: control characters and changes of writing direction.
+pub fn plain(text: &str) -> String {
+    let is_active =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+pub fn plain_lines(text: &str) -> String {
+    text.split('\n').map(plain).collect::<Vec<_>>().join("\n")
+}
+
+/// What follows the escape at the start of `text`, if that only sets colours or clears the line.
+pub fn after_style(text: &str) -> Option<&str> {
+    text.strip_prefix("\x1b[")?
+        .trim_start_matches(|c: char| c.is_ascii_digit() || c == ';')
+        .strip_prefix(['m', 'K'])
+}
+
+/// As it would be typed in a shell.
+pub fn command_line(words: &[String]) -> String {
+    let quoted = |word: &String| {
+        let is_bare =
+            !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,+@".contains(c));
+        if is_bare { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    };
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+}
+
+/// For a CSV file. A spreadsheet would run a cell that begins like a formula, and takes `'` to mean text.
+pub fn cell(text: &str) -> String {
+    let is_a_formula = text.starts_with(['=', '+', '-', '@']) && text.parse::<f64>().is_err();
+    format!("{}{}", if is_a_formula { "'" } else { "" }, plain(text))
+}
+
+/// With as many decimals as tell something: `0.25`, `12.5`, `1,250`.
+pub fn amount(value: f64) -> String {
+    let decimals = match value.abs() {
+        ..0.005 => return if value == 0.0 { "0" } else { "<0.01" }.into(),
+        ..10.0 => 2,
+        ..100.0 => 1,
+        _ => return with_thousands(value),
+    };
+    format!("{value:.decimals$}").trim_end_matches('0').trim_end_matches('.').into()
+}
+
+pub(crate) fn with_thousands(value: f64) -> String {
+    let digits = format!("{:.0}", value.abs());
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    format!("{}{}", if value < 0.0 { "-" } else { "" }, groups.join(","))
+}
+
+/// The least of 1, 2 or 5 times a power of ten that is no less.
+pub fn round_step(rough: f32) -> f32 {
+    let power = 10f32.powf(rough.max(1e-3).log10().floor());
+    [1.0, 2.0, 5.0].into_iter().map(|times| times * power).find(|step| *step >= rough).unwrap_or(10.0 * power)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_drive_the_terminal() {
+        assert_eq!(plain("a\x1b[2J\nb\u{202e}日本"), "a\\u{1b}[2J\\nb\\u{202e}日本");
+    }
+
+    #[test]
+    fn an_amount_has_about_three_figures() {
+        let amounts = [0.0, 0.001, 0.25, 9.999, 12.54, 99.99, 1250.4].map(amount);
+
+        assert_eq!(amounts, ["0", "<0.01", "0.25", "10", "12.5", "100", "1,250"]);
+    }
+}

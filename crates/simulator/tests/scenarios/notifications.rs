@@ -1,0 +1,106 @@
+//! What a team is told unasked.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use sunward_simulator::Sighting;
+
+use crate::story::*;
+
+/// Returns what gives the notifications since it was last called, each as its text and its webhooks.
+fn listen(story: &mut Story) -> impl Fn() -> Vec<String> + use<> {
+    let heard = Rc::new(RefCell::new(Vec::new()));
+    let ear = heard.clone();
+    story.world.watch(Box::new(move |_, sighting| {
+        if let Sighting::Notified(notification, webhooks) = sighting {
+            let names: String = webhooks.iter().map(|webhook| format!(" >{}", webhook.name)).collect();
+            ear.borrow_mut().push(notification.text.clone() + &names);
+        }
+    }));
+    move || heard.take()
+}
+
+#[test]
+fn the_home_tells_once_of_an_end_wherever_it_came() {
+    let mut story = fleet().site("a", 1).site("b", 1).no_planner().start();
+    let heard = listen(&mut story);
+    let id = story.submit("a", job("1h", "name: '<!channel>'"));
+    story.pass("10m");
+    story.migrate(&id, "b");
+
+    story.pass("2h");
+    story.world.restart_region(&name("a"));
+    story.pass("1h");
+
+    assert_eq!(heard(), ["Job a-1 of vision.user succeeded"]);
+}
+
+#[test]
+fn an_array_is_told_of_as_one() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let heard = listen(&mut story);
+
+    story.submit("a", job("1h", "gpus: 8, array: 0-3, time: 1h, deadline: 90m, resumable: false"));
+    story.pass("5h");
+
+    assert_eq!(
+        heard(),
+        [
+            "Job a-1.1 of vision.user may miss its deadline, and is pending in a",
+            "Job a-1 of vision.user succeeded"
+        ]
+    );
+}
+
+#[test]
+fn a_job_is_at_risk_once_it_waits_past_its_last_start_and_again_for_a_new_deadline() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let heard = listen(&mut story);
+    let id = story.submit("a", job("1h", "time: 1h, deadline: 3h, hold: true"));
+
+    story.pass("119m");
+    assert!(heard().is_empty());
+    story.pass("2m");
+    assert_eq!(heard(), ["Job a-1 of vision.user may miss its deadline, and is pending in a"]);
+    story.pass("10m");
+    story.update(&id, r#""deadline": "2h""#);
+    assert!(heard().is_empty());
+    story.pass("61m");
+    assert_eq!(heard().len(), 1);
+}
+
+#[test]
+fn a_running_job_is_at_risk_only_if_it_nears_a_deadline_that_its_limit_would_pass() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let heard = listen(&mut story);
+    story.submit("a", job("3h", "time: 4h, deadline: 2h"));
+    story.submit("a", job("115m", "time: 116m, deadline: 2h"));
+
+    story.pass("104m");
+    assert!(heard().is_empty());
+    story.pass("10m");
+
+    assert_eq!(heard(), ["Job a-1 of vision.user may miss its deadline, and is running in a"]);
+}
+
+#[test]
+fn a_webhook_gets_the_teams_and_kinds_that_it_names() {
+    let webhooks = "team = [{ name = 'vision' }, { name = 'speech' }]\n\
+        webhook = [{ name = 'all' }, { name = 'bad', on = ['failed'] }, { name = 'own', teams = ['speech'] }]";
+    let mut story = fleet().site("a", 1).policy(webhooks).start();
+    let heard = listen(&mut story);
+    story.submit("a", job("1m", "").failing(0, 3));
+    let id = story.submit("a", job("1h", "").by("speech"));
+    story.pass("10m");
+
+    story.cancel(&id);
+    story.pass("5m");
+
+    assert_eq!(
+        heard(),
+        [
+            "Job a-1 of vision.user failed with code 3 >all >bad",
+            "Job a-2 of speech.user was cancelled >all >own"
+        ]
+    );
+}

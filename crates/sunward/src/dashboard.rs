@@ -1,0 +1,72 @@
+//! `sunward dashboard`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use sunward_client::Client;
+use sunward_dashboard::sign_in_url;
+use sunward_domain::api::ClientFile;
+use tokio::net::TcpListener;
+
+use crate::connect::find_client_file;
+use crate::terminal::plain;
+
+const USUAL_ADDRESS: &str = "127.0.0.1:7440";
+
+#[derive(Args)]
+pub struct Options {
+    /// Where to serve it [default: 127.0.0.1:7440, unless your client file names one that runs already]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+    /// Serve everyone who has a client file in this folder, each with their own rights
+    #[arg(long, value_name = "DIR")]
+    clients: Option<PathBuf>,
+    /// Only print your own link to the shared dashboard at this address
+    #[arg(long, value_name = "URL", conflicts_with_all = ["listen", "clients"])]
+    link: Option<String>,
+}
+
+pub async fn run(Options { listen, clients, link }: Options) -> anyhow::Result<()> {
+    if let Some(folder) = clients {
+        let files =
+            folder.read_dir().with_context(|| format!("--clients: cannot read {}", folder.display()))?;
+        let users = files.flatten().filter(|file| ClientFile::read(&file.path()).is_ok()).count();
+        ensure!(users > 0, "{} has no client file; give a region's folder under clients/", folder.display());
+        let (listener, base) = open(listen).await?;
+        note!("Serving {users} logins at {base}. Each gets a link from `sunward dashboard --link URL`.");
+        return Ok(sunward_dashboard::serve(listener, vec![folder]).await?);
+    }
+    let path = find_client_file()?;
+    let file = ClientFile::read(&path)?;
+    if let Some(url) =
+        link.map(|base| sign_in_url(&base, &file)).or(file.dashboard_url.clone().filter(|_| listen.is_none()))
+    {
+        say!("{}", plain(&url));
+        return Ok(());
+    }
+    ensure!(file.identity().is_some(), "{}: `subject_prefix` names no region and user", path.display());
+    // A login that is refused is better said here. An outage is shown on the page, which outlasts it.
+    if let Some(error) = Client::connect(&file).await.err().filter(|error| !error.is_outage()) {
+        return Err(error.into());
+    }
+    let (listener, base) = open(listen).await?;
+    say!("{}", sign_in_url(&base, &file));
+    note!("That link signs you in, so keep it to yourself. Ctrl-C stops the dashboard.");
+    Ok(sunward_dashboard::serve(listener, vec![path]).await?)
+}
+
+async fn open(address: Option<SocketAddr>) -> anyhow::Result<(TcpListener, String)> {
+    let address = address.map_or_else(|| USUAL_ADDRESS.parse(), Ok)?;
+    let listener = TcpListener::bind(address).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {address}; give --listen another address"))?;
+    if !address.ip().is_loopback() {
+        note!(
+            "warning: the dashboard has no TLS, so links and pages cross the network in the clear; put a proxy before it"
+        );
+    }
+    let base = format!("http://{}", listener.local_addr()?);
+    Ok((listener, base))
+}

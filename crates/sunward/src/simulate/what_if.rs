@@ -1,0 +1,58 @@
+//! The changes to a scenario that can be tried from the command line.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Args;
+use sunward_domain::ClusterName;
+use sunward_simulator::Scenario;
+
+const MAX_LOAD: f64 = 10.0;
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "What if, shown beside the scenario as it is")]
+pub struct WhatIf {
+    /// The fleet were this one
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
+    /// A cluster had this many nodes. May be repeated
+    #[arg(long, value_name = "CLUSTER=N", value_parser = parse_nodes)]
+    nodes: Vec<(ClusterName, u32)>,
+    /// There were this many times as many jobs, such as 0.8 or 1.25
+    #[arg(long, value_name = "TIMES", value_parser = parse_load)]
+    load: Option<f64>,
+}
+
+fn parse_nodes(text: &str) -> anyhow::Result<(ClusterName, u32)> {
+    const FORM: &str = "give a cluster and a number of nodes, such as tokyo-a=12";
+    let (cluster, nodes) = text.split_once('=').context(FORM)?;
+    Ok((cluster.parse()?, nodes.trim().parse().ok().context(FORM)?))
+}
+
+fn parse_load(text: &str) -> Result<f64, String> {
+    let load = text.trim().parse().ok().filter(|load| *load > 0.0 && *load <= MAX_LOAD);
+    load.ok_or_else(|| format!("give a number above 0 and up to {MAX_LOAD}"))
+}
+
+impl WhatIf {
+    pub fn describe(&self, changed: &Scenario) -> String {
+        let topology = self.topology.iter().map(|path| format!("the fleet were {}", path.display()));
+        let nodes = self.nodes.iter().map(|(cluster, nodes)| format!("{cluster} had {nodes} nodes"));
+        let load = self.load.map(|_| format!("there were {} jobs", changed.jobs.len()));
+        topology.chain(nodes).chain(load).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn apply(&self, scenario: &Scenario, seed: u64) -> anyhow::Result<Option<Scenario>> {
+        if self.topology.is_none() && self.nodes.is_empty() && self.load.is_none() {
+            return Ok(None);
+        }
+        let mut changed = scenario.clone();
+        if let Some(path) = &self.topology {
+            changed = changed.on_topology(path)?;
+        }
+        for (cluster, nodes) in &self.nodes {
+            changed = changed.with_nodes(cluster, *nodes).map_err(anyhow::Error::msg).context("--nodes")?;
+        }
+        Ok(Some(self.load.into_iter().fold(changed, |changed, load| changed.with_load(load, seed))))
+    }
+}
