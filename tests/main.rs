@@ -19,6 +19,7 @@ mod http;
 mod importing;
 mod installation;
 mod isolation;
+mod manual;
 mod migration;
 mod monitoring;
 mod notices;
