@@ -120,3 +120,45 @@ fn each_known_failure_names_tests_that_exist() {
     }
     assert_eq!(rows.len(), 27);
 }
+
+#[test]
+fn slurms_words_and_a_script_that_would_stay_behind_are_met_with_what_to_do() {
+    let fleet = Fleet::start();
+    fleet.write("train.sh", "#!/bin/bash\n#SBATCH -N 2\n");
+
+    for (words, mend) in
+        [("sbatch x", "sunward submit"), ("submit --gres=gpu:2 x", "use --gpus"), ("run -p gpu x", "--class")]
+    {
+        assert!(fleet.refused(words).contains(mend), "{words}");
+    }
+    let said = text(&fleet.command("submit --hold -J kept bash train.sh").output().unwrap().stderr);
+    assert!(
+        said.contains("add --workdir .") && said.contains("#SBATCH lines of train.sh are not read"),
+        "{said}"
+    );
+    fleet.run("", "true");
+    let ids = |filter: &str| {
+        json(&fleet.ok(&format!("list --json {filter}")))
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|job| job["id"].clone())
+            .collect::<Vec<_>>()
+    };
+    assert!(
+        ids("-J kept -u user") == ["tokyo-1"]
+            && ids("--state succeeded") == ["tokyo-2"]
+            && ids("-u other").is_empty()
+    );
+}
+
+#[test]
+fn a_second_up_follows_the_policy_file_that_the_first_was_given() {
+    let mut fleet = Fleet::start();
+    fleet.end_up(nix::sys::signal::Signal::SIGTERM);
+    fleet.bring_up();
+
+    fleet.write("policy.toml", "planner.enabled = false\nrenting.cap = 555");
+
+    eventually("the new cap", || fleet.ok("plan").contains("$555").then_some(()));
+}

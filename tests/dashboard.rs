@@ -107,3 +107,18 @@ fn every_page_and_the_report_pass_their_tests_in_chromium() {
 
     assert!(output.status.success() && !text(&output.stderr).contains("Ran 0"), "{}", text(&output.stderr));
 }
+
+#[test]
+fn an_arrays_page_has_its_tasks_with_the_failed_ones_first_from_any_region() {
+    let fleet = Fleet::start();
+    fleet.run("", "true");
+    let id = fleet.submit("--array 0-2", "[ $SUNWARD_ARRAY_INDEX != 2 ]");
+    fleet.run("", "true");
+    fleet.wait(&id);
+
+    let page = visit(&link_of(&fleet, "oslo/research.user"), &format!("jobs/{id}")).body;
+
+    let links: Vec<_> =
+        page.split("href=\"/jobs/").skip(1).map(|rest| rest.split('"').next().unwrap()).collect();
+    assert_eq!(links, ["tokyo-2.2", "tokyo-2.0", "tokyo-2.1"]);
+}

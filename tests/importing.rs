@@ -66,9 +66,10 @@ fn a_busy_site_and_a_quiet_one_give_a_saving_and_a_topology_to_start_from() {
         json(&folder.ok("simulate ours/scenario.toml --policy default --policy queue-per-region --json"));
     let spend = |run: usize| runs["runs"][run]["spend_usd"].as_f64().unwrap();
     assert!(spend(0) < spend(1) / 2.0, "{said}");
-    assert!(
-        folder.read("ours/report.html").contains("Assumed for 12 of the 12 jobs of tokyo: it may wait 4h")
-    );
+    assert!(folder.read("ours/report.html").contains("Sites that only queue spend nothing"));
+    folder.ok("simulate ours/scenario.toml --policy queues-alone --report again.html");
+    assert!(folder.read("again.html").contains("would have spent $0 on") && said.contains("Queues alone"));
+    assert!(folder.read("again.html").contains("Assumed for 12 of the 12 jobs of tokyo: it may wait 4h"));
     folder.ok("init --topology ours/topology.toml --out fleet");
     assert!(folder.refused(assess).contains("may hold your changes"));
 }

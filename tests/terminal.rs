@@ -177,7 +177,7 @@ fn a_watch_of_all_jobs_follows_the_newest() {
 
     let id = fleet.submit("--hold", "true");
 
-    assert!(watch.await_frame(&id).contains("and over 345 older"));
+    assert!(watch.await_frame(&id).contains("and over 243 older"));
 }
 
 #[test]

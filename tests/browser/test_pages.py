@@ -67,7 +67,11 @@ class Pages(unittest.TestCase):
             ("overview", "", ["9 of 16 GPUs", f"tokyo → oslo {moving}", SCRIPT, "=1+1"]),
             ("queue", "queue", [waiting, r"a\u{1b}[2J\u{202e}b", "1 in tokyo"]),
             ("jobs", "jobs?state=succeeded", ["=1+1", "exited with code 0"]),
-            ("job", f"jobs/{moving}", [SCRIPT + r" \u{1b}]0;title\u{7}", "attempt 1 in tokyo", "of work in 2 B"]),
+            (
+                "job",
+                f"jobs/{moving}",
+                [SCRIPT + r" \u{1b}]0;title\u{7}", "attempt 1 in tokyo", "with 2 B. The work"],
+            ),
             ("waiting", f"jobs/{waiting}", ["Why it waits", "not yet", "never"]),
             ("forecast", "forecast", ["What happened", "held what happened in"]),
             ("plan", "plan?region=lima", ["lima-spot", "$2.00", "The next 72 hours in lima"]),
@@ -109,6 +113,15 @@ class Pages(unittest.TestCase):
         expect(page.locator("h1")).to_contain_text("tokyo-1 =1+1")
         page.get_by_role("button", name="Live").click()
         expect(page.get_by_role("button", name="Paused")).to_be_visible()
+
+    def test_a_page_that_cannot_be_refreshed_says_how_old_it_is_and_comes_back(self):
+        page = self.open(link)
+
+        page.evaluate("() => { [window.kept, window.fetch] = [fetch, () => Promise.reject()] }")
+        expect(page.get_by_role("status")).to_contain_text("This is how things stood at")
+
+        page.evaluate("() => { window.fetch = kept }")
+        expect(page.locator("#offline")).to_be_hidden()
 
     def test_the_keyboard_alone_reaches_a_job(self):
         page = self.open(link)

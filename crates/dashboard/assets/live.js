@@ -7,7 +7,9 @@ const button = document.getElementById("live");
 const clock = new Intl.DateTimeFormat(undefined, {
   month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23",
 });
+const offline = document.getElementById("offline");
 let isPaused = false;
+let readAt = new Date();
 
 function localise(root) {
   for (const time of root.querySelectorAll("time")) time.textContent = clock.format(new Date(time.dateTime));
@@ -39,6 +41,8 @@ function followingTheLog(change) {
 
 function say(state) {
   button.textContent = button.className = state;
+  offline.hidden = state !== "Offline";
+  offline.textContent = `The dashboard does not answer. This is how things stood at ${clock.format(readAt)}.`;
 }
 
 async function refresh() {
@@ -53,6 +57,7 @@ async function refresh() {
     main.querySelector(`a[href="${CSS.escape(link)}"]`)?.focus({ preventScroll: true });
   }
   document.title = page.title;
+  readAt = new Date();
   say("Live");
 }
 

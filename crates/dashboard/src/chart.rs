@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use chrono::Timelike;
 use maud::{Markup, html};
+use sunward_domain::axis::{Axis, round_step};
 use sunward_domain::demand::Tz;
-use sunward_domain::text::{amount, round_step};
-use sunward_domain::{Duration, Timestamp};
+use sunward_domain::text::amount;
+use sunward_domain::{Duration, Timestamp, Usd};
 
 use crate::parts::legend;
 
@@ -20,8 +20,7 @@ pub(crate) struct Chart {
     pub start: Timestamp,
     pub step: Duration,
     pub zone: Tz,
-    /// Goes before each amount.
-    pub currency: &'static str,
+    pub is_money: bool,
     pub layers: Vec<Layer>,
     /// The step at which the present begins.
     pub now: Option<usize>,
@@ -95,7 +94,7 @@ impl Chart {
             start,
             step: Duration::hours(1),
             zone,
-            currency: "",
+            is_money: false,
             layers,
             now: None,
             least_top: 1.0,
@@ -114,28 +113,21 @@ impl Chart {
         self.layers.iter().map(|layer| layer.spans.len()).max().unwrap_or(0).max(1)
     }
 
-    fn local(&self, step: usize) -> chrono::DateTime<Tz> {
-        (self.start + self.step * step as f64).utc().with_timezone(&self.zone)
+    fn axis(&self) -> Axis {
+        Axis { start: self.start, step: self.step, zone: self.zone }
     }
 
     /// The steps with which a local day begins, or in a short chart a quarter of one.
     fn labels(&self) -> Vec<(usize, String)> {
-        let is_short =
-            self.step * (self.steps() as f64) < Duration::hours(48) && self.step < Duration::hours(6);
-        let period =
-            |step: usize| (self.local(step).date_naive(), is_short.then(|| self.local(step).hour() / 6));
-        let begins = |step: &usize| match step {
-            0 => self.local(0).hour() == 0,
-            _ => period(*step) != period(step - 1),
-        };
-        let starts: Vec<_> = (0..self.steps()).filter(begins).collect();
-        let form = if is_short { "%a %H:%M" } else { "%a %-d %b" };
+        let is_short = self.step * (self.steps() as f64) < Duration::hours(48);
+        let (hours, form) = if is_short { (6, "%a %H:%M") } else { (24, "%a %-d %b") };
+        let starts: Vec<_> = self.axis().beginnings(Duration::hours(hours), self.steps()).collect();
         let shown = starts.iter().step_by(starts.len().div_ceil(MOST_LABELS).max(1));
-        shown.map(|step| (*step, self.local(*step).format(form).to_string())).collect()
+        shown.map(|step| (*step, self.axis().local(*step).format(form).to_string())).collect()
     }
 
     fn amount(&self, value: f32) -> String {
-        format!("{}{}", self.currency, amount(value.into()))
+        if self.is_money { Usd(value.into()).to_string() } else { amount(value.into()) }
     }
 
     fn tooltip(&self, step: usize) -> String {
@@ -146,7 +138,7 @@ impl Chart {
                 false => format!("\n{}: {}", layer.name, self.amount(high - low)),
             })
         });
-        self.local(step).format("%a %-d %b %H:%M").to_string() + &figures.collect::<String>()
+        self.axis().local(step).format("%a %-d %b %H:%M").to_string() + &figures.collect::<String>()
     }
 
     pub fn draw(&self) -> Markup {

@@ -57,6 +57,7 @@ pub(crate) fn around(page: &Page, path: &str, visitor: &Visitor) -> Markup {
             }
             button #live type="button" title="Pause or resume the updates" hidden { "Live" }
         }
+        p #offline .warning role="status" hidden {}
         main #main tabindex="-1" data-refresh-ms=(page.refresh.millis()) { (page.body) }
         script src="/live.js" {}
     };

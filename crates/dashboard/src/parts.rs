@@ -2,7 +2,7 @@
 
 use maud::{Markup, Render, html};
 use sunward_domain::api::{Event, JobSummary, Reason};
-use sunward_domain::text::plain;
+use sunward_domain::text::{pieces_and_times, plain};
 use sunward_domain::{JobId, RegionName, Timestamp};
 
 /// The page's script puts it in the reader's own time zone.
@@ -56,6 +56,16 @@ pub(crate) fn table<Cell: Render>(
             }
         }
     }
+}
+
+/// The columns after the first `names` are of numbers.
+pub(crate) fn figure_table(name: &str, names: usize, headings: &[String], rows: &[Vec<String>]) -> Markup {
+    let marked = headings
+        .iter()
+        .enumerate()
+        .map(|(index, it)| if index < names { it.clone() } else { format!("#{it}") });
+    let cell = |text: &String| html! { span.indented[text.starts_with(' ')] { (plain(text)) } };
+    table(name, &marked.collect::<Vec<_>>(), rows.iter().map(|row| row.iter().map(cell)))
 }
 
 /// Each part has a tone and an amount. The figures stand beside it in words.
@@ -121,7 +131,7 @@ pub(crate) fn job_link(id: &JobId) -> Markup {
 
 /// Anything that a user may have written.
 pub(crate) fn prose(text: &str) -> Markup {
-    html! { bdi.prose { (plain(text)) } }
+    html! { bdi.prose { @for (piece, at) in pieces_and_times(text) { (plain(piece)) @if let Some(at) = at { (time(at)) } } } }
 }
 
 pub(crate) fn job_table(jobs: &[JobSummary]) -> Markup {
@@ -137,7 +147,8 @@ pub(crate) fn job_table(jobs: &[JobSummary]) -> Markup {
             time(job.submitted_at),
         ]
     });
-    table("Jobs", &["Job", "State", "Name", "Reason", "#GPUs", "Region", "Owner", "Submitted"], rows)
+    let headings = ["Job", "State", "Name", "Reason", "#GPUs", "Region", "Owner", "Submitted"];
+    html! { div.jobs { (table("Jobs", &headings, rows)) } }
 }
 
 pub(crate) fn event_list<'a>(events: impl Iterator<Item = &'a Event>) -> Markup {

@@ -1,14 +1,14 @@
 //! A simulation as one page that needs no other file and no script.
 
 use maud::{Markup, PreEscaped, Render, html};
+use sunward_domain::Duration;
 use sunward_domain::text::{amount, plain};
 use sunward_domain::topology::Region;
-use sunward_domain::{Duration, Usd};
 use sunward_simulator::{Figures, Scenario, Timeline};
 
 use crate::chart::{Chart, Layer};
 use crate::frame::{STYLE, brand, document};
-use crate::parts::{bar, card, empty, legend, prose, table, tiles};
+use crate::parts::{bar, card, empty, figure_table, legend, prose, table, tiles};
 
 pub struct Report<'a> {
     /// What was replayed.
@@ -20,6 +20,8 @@ pub struct Report<'a> {
     pub runs: Vec<Run<'a>>,
     /// The run that it is held against.
     pub baseline: Option<usize>,
+    /// What that run stands for.
+    pub caveat: Option<&'a str>,
     /// Each row has a name, and then a figure for each run.
     pub figures: Vec<Vec<String>>,
     /// A row of headings and the rows under it, or why there is no advice.
@@ -30,6 +32,11 @@ pub struct Run<'a> {
     pub heading: &'a str,
     pub figures: &'a Figures,
     pub timeline: &'a Timeline,
+}
+
+/// The figures are rounded to whole ones.
+fn dollars(usd: f64) -> String {
+    format!("${}", amount(usd))
 }
 
 fn hours(hours: f64) -> String {
@@ -46,7 +53,7 @@ impl Report<'_> {
             header.top { (brand()) span.who { "Simulation report" } }
             main {
                 h1 { (prose(&self.verdict())) }
-                p.lead { (prose(&self.title)) ", from " (self.scenario.start.utc().format("%-d %B %Y")) "." }
+                p.lead { (prose(&self.title)) ", from " (self.scenario.start.utc().format("%-d %B %Y")) ". " (self.caveat.unwrap_or_default()) }
                 (self.headlines())
                 (card("Spend on rent and egress", self.spend()))
                 div.pair {
@@ -73,12 +80,12 @@ impl Report<'_> {
         let (run, baseline) = self.compared();
         let (name, spend) = (run.heading, run.figures.spend_usd);
         let Some(Run { heading: other, figures: Figures { spend_usd: theirs, .. }, .. }) = baseline else {
-            return format!("{name} would have spent {} on rent and egress", Usd(spend));
+            return format!("{name} would have spent {} on rent and egress", dollars(spend));
         };
         let other = other.replacen("A queue", "a queue", 1);
         let (amount, word) = match theirs - spend {
             saving if saving > 0.0 => (format!("{:.0}% less", (100.0 * saving / theirs).floor()), "than"),
-            saving if saving < 0.0 => (format!("{} more", Usd(-saving)), "than"),
+            saving if saving < 0.0 => (format!("{} more", dollars(-saving)), "than"),
             _ => ("the same".into(), "as"),
         };
         format!("{name} would have spent {amount} on rent and egress {word} {other}")
@@ -94,7 +101,7 @@ impl Report<'_> {
             )
         };
         tiles([
-            tile("Rent and egress", |it| Usd(it.spend_usd).to_string()),
+            tile("Rent and egress", |it| dollars(it.spend_usd)),
             tile("Deadlines missed", |it| format!("{}%", it.missed_pct)),
             tile("Mean time to finish", |it| hours(it.mean_completion_h)),
             tile("Paid-for GPUs useful", |it| {
@@ -110,7 +117,7 @@ impl Report<'_> {
     fn spend(&self) -> Markup {
         let rows = self.runs.iter().map(|Run { heading, figures: it, .. }| {
             let parts = [("spot", it.spot_usd), ("on-demand", it.on_demand_usd), ("guest", it.egress_usd)];
-            [prose(heading), html! { (Usd(it.spend_usd)) }, bar(&parts, self.most(|it| it.spend_usd))]
+            [prose(heading), html! { (dollars(it.spend_usd)) }, bar(&parts, self.most(|it| it.spend_usd))]
         });
         html! {
             div.bars { (table("Spend", &["Policy", "#Spend", "Compared"], rows)) }
@@ -162,7 +169,7 @@ impl Report<'_> {
     fn reservations(&self) -> Markup {
         match self.reservations.as_ref().map(|rows| rows.split_first()) {
             Ok(Some((headings, rows))) => html! {
-                (figure_table("Reservations", headings, rows))
+                (figure_table("Reservations", 1, headings, rows))
                 p.muted {
                     "This is for each region alone, with every job started at once and the rest on demand. "
                     "Work that waits, moves or takes spot needs fewer: try it with " code { "--nodes CLUSTER=N" } "."
@@ -176,16 +183,8 @@ impl Report<'_> {
     fn every_figure(&self) -> Markup {
         let headings: Vec<_> =
             ["Figure"].into_iter().chain(self.runs.iter().map(|run| run.heading)).map(plain).collect();
-        figure_table("Figures", &headings, &self.figures)
+        figure_table("Figures", 1, &headings, &self.figures)
     }
-}
-
-/// Every column but the first is of numbers.
-fn figure_table(name: &str, headings: &[String], rows: &[Vec<String>]) -> Markup {
-    let marked =
-        headings.iter().enumerate().map(|(index, it)| if index == 0 { it.clone() } else { format!("#{it}") });
-    let cell = |text: &String| html! { span.indented[text.starts_with(' ')] { (plain(text)) } };
-    table(name, &marked.collect::<Vec<_>>(), rows.iter().map(|row| row.iter().map(cell)))
 }
 
 fn use_in(region: &Region, run: &Run) -> Option<Chart> {

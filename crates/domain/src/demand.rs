@@ -173,9 +173,10 @@ impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::UnusualDemand { part, gpus, forecast: Quantiles { p10, p90, .. } } => {
+                let range = if p10.round() == p90.round() { String::new() } else { format!("{p10:.0} to ") };
                 write!(
                     f,
-                    "unusual demand: {part} jobs asked for {gpus:.0} GPUs in an hour forecast at {p10:.0} to {p90:.0}"
+                    "unusual demand: {part} jobs asked for {gpus:.0} GPUs in an hour, against a forecast of {range}{p90:.0}"
                 )
             }
             Self::ModelReplaced { part, step, old_loss, new_loss } => write!(

@@ -5,6 +5,7 @@
 mod scalar;
 
 pub mod api;
+pub mod axis;
 mod batch;
 pub mod carbon;
 mod day;

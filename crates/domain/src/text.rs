@@ -1,5 +1,7 @@
 //! Values as people read them, in a terminal or on a page.
 
+use crate::Timestamp;
+
 /// Spells out what a terminal would act on: control characters and changes of writing direction.
 pub fn plain(text: &str) -> String {
     let is_active =
@@ -16,6 +18,18 @@ pub fn after_style(text: &str) -> Option<&str> {
     text.strip_prefix("\x1b[")?
         .trim_start_matches(|c: char| c.is_ascii_digit() || c == ';')
         .strip_prefix(['m', 'K'])
+}
+
+/// Each piece of `text`, and the time that follows it where one is written as a region writes them.
+pub fn pieces_and_times(text: &str) -> impl Iterator<Item = (&str, Option<Timestamp>)> {
+    const LENGTH: usize = "2027-01-31T09:00:00.000Z".len();
+    text.split_inclusive('Z').map(|piece| {
+        let split = piece.len().checked_sub(LENGTH).and_then(|at| piece.split_at_checked(at));
+        let timed = split.and_then(|(before, written)| {
+            Some((before, Some(written.parse().ok().filter(|time: &Timestamp| time.to_string() == written)?)))
+        });
+        timed.unwrap_or((piece, None))
+    })
 }
 
 /// As it would be typed in a shell.
@@ -49,12 +63,6 @@ pub(crate) fn with_thousands(value: f64) -> String {
     let digits = format!("{:.0}", value.abs());
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     format!("{}{}", if value < 0.0 { "-" } else { "" }, groups.join(","))
-}
-
-/// The least of 1, 2 or 5 times a power of ten that is no less.
-pub fn round_step(rough: f32) -> f32 {
-    let power = 10f32.powf(rough.max(1e-3).log10().floor());
-    [1.0, 2.0, 5.0].into_iter().map(|times| times * power).find(|step| *step >= rough).unwrap_or(10.0 * power)
 }
 
 #[cfg(test)]

@@ -154,7 +154,10 @@ fn read_request(json: &[u8]) -> bool {
         document::from_json::<api::SubmitRequest>(json).ok().filter(|request| request.job.check().is_ok());
     let update = document::from_json::<api::UpdateRequest>(json)
         .map(|update| update.deadline.map(|deadline| deadline.resolve(NOW)));
+    let usage = document::from_json::<api::UsageRequest>(json)
+        .map(|usage| (usage.days(sunward_domain::Day::of(NOW)), usage.after(), usage.groupings()));
     submit.map(|request| admit(request.job)).is_some()
+        | usage.is_ok()
         | update.is_ok()
         | document::from_json::<api::ExecRequest>(json).is_ok()
 }

@@ -96,9 +96,11 @@ impl Diary {
 }
 
 impl Calendar {
+    pub const MOMENT: Duration = Duration::from_millis(1);
+
     pub fn new(floor: &Floor, now: Timestamp) -> Self {
         // What has overrun its estimate, or is leaving, may end at any moment, but has not ended yet.
-        let moment = now + Duration::from_millis(1);
+        let moment = now + Self::MOMENT;
         let diaries = floor.ready_nodes().map(|(name, node)| {
             let bookings = node.occupants.iter().map(|occupant| &occupant.tenant).map(|tenant| {
                 let ends = if tenant.standing == Standing::Leaving {

@@ -98,7 +98,7 @@ impl Command {
 
     /// Stopping needs no tidying up: everything that matters is on disk at all times.
     pub async fn run(self) -> anyhow::Result<()> {
-        let stopped = crate::up::stop_signal()?;
+        let stopped = crate::stop::signal()?;
         tokio::select! {
             failure = self.serve() => failure.map(|never| match never {}),
             () = stopped => std::process::exit(0),

@@ -17,8 +17,8 @@ const USUAL_ADDRESS: &str = "127.0.0.1:7440";
 
 #[derive(Args)]
 pub struct Options {
-    /// Where to serve it [default: 127.0.0.1:7440, unless your client file names one that runs already]
-    #[arg(long, value_name = "ADDRESS")]
+    /// An address and a port to serve it on [default: 127.0.0.1:7440, unless your client file names one that runs already]
+    #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
     /// Serve everyone who has a client file in this folder, each with their own rights
     #[arg(long, value_name = "DIR")]

@@ -4,8 +4,8 @@ use std::io;
 
 use clap::Parser;
 
-use crate::examples;
 use crate::terminal::{self, colour};
+use crate::{examples, slurm_habits};
 
 /// Longer lines are hard to read.
 const WIDEST: usize = 100;
@@ -21,7 +21,10 @@ pub fn parse<Arguments: Parser>() -> Result<Arguments, clap::Error> {
 
 pub fn print(usage: &clap::Error) {
     let text = usage.render();
-    if usage.use_stderr() {
+    let submits = std::env::args_os().nth(1).is_some_and(|command| command == "submit" || command == "run");
+    if let Some(complaint) = slurm_habits::complaint(usage, submits) {
+        note!("{complaint}");
+    } else if usage.use_stderr() {
         // It may quote an argument, so none of its escapes can be trusted.
         note!("{}", terminal::plain_lines(text.to_string().trim_end()));
     } else if colour::is_wanted(io::stdout()) {

@@ -25,6 +25,8 @@ mod record;
 mod reserve;
 mod schema;
 mod simulate;
+mod slurm_habits;
+mod stop;
 mod up;
 mod usage;
 

@@ -64,17 +64,9 @@ fn show(page: &UsagePage, groupings: &[Grouping]) {
     if page.rows.is_empty() {
         return note!("nothing was used from {} to {}", page.from, page.to);
     }
-    let figures = |totals: &UsageTotals| totals.columns().map(|(_, figure)| figure);
-    let rows = page.rows.iter().map(|row| {
-        let names = groupings.iter().map(|by| row.group.name(*by).unwrap_or_else(|| "-".into()));
-        names.chain(figures(&row.totals)).collect::<Vec<_>>()
-    });
-    let labels = (0..groupings.len()).map(|index| if index == 0 { "total".into() } else { String::new() });
-    let total = (page.rows.len() > 1).then(|| labels.chain(figures(&page.total())).collect());
-    let of_figures = UsageTotals::default().columns().map(|(heading, _)| heading.to_owned());
-    let headings = groupings.iter().map(Grouping::to_string).chain(of_figures).map(|it| it.to_uppercase());
+    let (headings, rows) = page.table(groupings);
     say!("From {} to {}, in UTC. Lost and idle are GPU-hours.\n", page.from, page.to);
-    Table::with_headings(headings.collect(), rows.chain(total)).print();
+    Table::with_headings(headings.iter().map(|heading| heading.to_uppercase()).collect(), rows).print();
 }
 
 /// Nothing needs quoting: a name has only letters, digits, `-` and `_`, and begins with neither of those.

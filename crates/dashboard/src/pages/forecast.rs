@@ -23,8 +23,8 @@ pub(super) async fn page(visitor: &Visitor, region: RegionName) -> Result<Page, 
         @if forecast.load.is_empty() {
             section.card {
                 (empty(html! {
-                    (region) " forecasts once it has an hour of history. To start with weeks of it, give it "
-                    code { "--history" } ", which " code { "sunward import" } " makes from Slurm's accounting."
+                    (region) " forecasts once it has an hour of history. To start with weeks of it, give "
+                    code { "sunward up" } " or " code { "sunward region" } " a " code { "--history" } ", which " code { "sunward import" } " makes from Slurm's accounting."
                 }))
             }
         } @else {

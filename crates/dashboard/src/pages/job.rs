@@ -1,17 +1,20 @@
 //! One job: what it is, why it waits, its attempts, checkpoints and log.
 
+use std::num::NonZeroUsize;
+
 use futures::join;
 use maud::{Markup, Render, html};
-use sunward_client::Error;
-use sunward_domain::api::{Explanation, JobStatus, Outlook, Reason};
+use sunward_client::{Client, Error};
+use sunward_domain::api::{Explanation, JobStatus, ListRequest, Outlook, Reason};
 use sunward_domain::text::{command_line, plain_lines};
-use sunward_domain::{Bytes, Duration, JobId};
+use sunward_domain::{Bytes, Duration, JobId, JobState};
 
 use super::{Page, log};
-use crate::parts::{badge, card, empty, history, prose, table, time, warning};
+use crate::parts::{badge, card, empty, history, job_table, prose, table, time, warning};
 use crate::visitors::Visitor;
 
 const ATTEMPTS_SHOWN: usize = 50;
+const TASKS_SHOWN: usize = 100;
 
 pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
     let client = visitor.client().await?;
@@ -31,7 +34,11 @@ pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
         (card("Details", facts(&status)))
         @if !status.attempts.is_empty() { (card("Attempts", attempts(&status))) }
         @if let Some(tail) = tail { (card("Log", log::draw(id, tail))) }
-        div.pair { (card("What was decided", decisions(notes))) (card("Checkpoints", checkpoints(&status, notes))) }
+        @if job.is_array {
+            (card("Tasks", tasks(client, id).await?))
+        } @else {
+            div.pair { (card("What was decided", decisions(notes))) (card("Checkpoints", checkpoints(&status, notes))) }
+        }
     };
     Ok(Page::new(id.to_string(), body))
 }
@@ -60,6 +67,20 @@ fn facts(status: &JobStatus) -> Markup {
     }
 }
 
+/// Those that failed come first, however far down they are.
+async fn tasks(client: &Client, array: &JobId) -> Result<Markup, Error> {
+    let (array, limit) = (Some(array.clone()), NonZeroUsize::new(TASKS_SHOWN));
+    let any = ListRequest { all: true, array, limit, ..ListRequest::default() };
+    let mut tasks =
+        client.list_page(&ListRequest { state: Some(JobState::Failed), ..any.clone() }).await?.jobs;
+    let first = client.list_page(&any).await?;
+    tasks.extend(first.jobs.into_iter().filter(|task| task.state != JobState::Failed));
+    Ok(html! {
+        (job_table(&tasks))
+        @if first.cursor.is_some() { p.muted { "Only the first are here. " code { "sunward list --all" } " has the rest." } }
+    })
+}
+
 fn reasons(reasons: &[Reason]) -> Markup {
     html! { @for why in reasons { div.sentence { (prose(&why.text)) } } }
 }
@@ -86,21 +107,22 @@ fn waits(Explanation { waits, regions, .. }: &Explanation) -> Markup {
 
 fn attempts(status: &JobStatus) -> Markup {
     let rows = status.attempts.iter().rev().take(ATTEMPTS_SHOWN).rev().map(|attempt| {
-        let ran = (attempt.ended_at.unwrap_or(status.summary.as_of) - attempt.started_at).at_least_zero();
+        let ran =
+            (attempt.ended_at.unwrap_or(chrono::Utc::now().into()) - attempt.started_at).at_least_zero();
         [
             attempt.number.render(),
             attempt.outcome.map_or_else(|| badge("running"), badge),
             html! { (attempt.region) },
             html! { (attempt.cluster) },
             time(attempt.started_at),
-            html! { @if let Some(work) = attempt.resumed_with { (work.rounded()) " of work" } },
+            html! { @if let Some(work) = attempt.resumed_with { (work.rounded()) } },
             html! { (ran.rounded()) },
             attempt.exit_code.map(|code| code.render()).unwrap_or_default(),
         ]
     });
     table(
         "Attempts",
-        &["Attempt", "Outcome", "Region", "Cluster", "Started", "#Resumed with", "#Ran", "#Code"],
+        &["Attempt", "Outcome", "Region", "Cluster", "Started", "#Limit used before", "#Ran", "#Code"],
         rows,
     )
 }
@@ -120,8 +142,9 @@ fn checkpoints(status: &JobStatus, notes: &[Reason]) -> Markup {
     html! {
         @if let Some(at) = status.checkpoint_at {
             p {
-                "The last is of " (time(at)) ", and holds " (status.kept.rounded()) " of work"
-                @if let Some(files) = status.checkpoint { " in " (Bytes(files.bytes).rounded()) } "."
+                "The last was committed at " (time(at))
+                @if let Some(files) = status.checkpoint { ", with " (Bytes(files.bytes).rounded()) } ". "
+                "The work in it counts as " (status.kept.rounded()) " of the time limit, after the allowances for saving and restoring."
             }
         } @else {
             (empty(if status.can_resume { "It has not saved yet." } else { "It is not resumable, and has not saved." }))

@@ -43,7 +43,8 @@ async fn newest_at(
     most: usize,
 ) -> (Vec<JobSummary>, bool) {
     let (home, limit, mut jobs) = (Some(home.clone()), NonZeroUsize::new(most), Vec::new());
-    let mut request = ListRequest { all: true, state, home, newest_first: true, limit, cursor: None };
+    let mut request =
+        ListRequest { all: true, state, home, newest_first: true, limit, ..ListRequest::default() };
     for _ in 0..PAGES_READ {
         let Ok(page) = client.list_page(&request).await else { break };
         jobs.extend(page.jobs);
@@ -73,7 +74,10 @@ pub(super) async fn queue(visitor: &Visitor) -> Result<Page, Error> {
         fleet.regions.iter().map(|region| format!("{} in {}", region.pending, region.name)).collect();
     let body = html! {
         h1 { "Queue" }
-        p.lead { "Of all teams, jobs that wait for room: " (waiting.join(", ")) ". Open one to see how each region looks for it." }
+        p.lead {
+            "Waiting for room, of all teams: " (waiting.join(", ")) ". "
+            "The list is newest first, and also has jobs that are held or wait for others."
+        }
         (list(client, &fleet, Some(JobState::Pending), "None of your jobs is waiting.").await)
     };
     Ok(Page::new("Queue", body))

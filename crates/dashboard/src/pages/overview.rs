@@ -97,11 +97,14 @@ fn moves(fleet: &Fleet) -> Markup {
 }
 
 fn decisions(events: &[Event]) -> Markup {
+    // The forecast's page has those.
+    let events: Vec<_> =
+        events.iter().filter(|event| event.reason.detail["kind"] != "model_replaced").collect();
     card(
         "Latest decisions",
         match events.is_empty() {
             true => empty("Moves, rentals and preemptions appear here, each with its reason."),
-            false => event_list(events.iter().take(EVENTS_SHOWN)),
+            false => event_list(events.into_iter().take(EVENTS_SHOWN)),
         },
     )
 }

@@ -32,22 +32,22 @@ fn clusters(fleet: &Fleet) -> Markup {
         let tone = if is_rented { cluster.purchase.to_string() } else { "paid".into() };
         [
             html! { b { (cluster.name) } },
-            html! { (region) },
-            html! { (cluster.purchase) },
-            prose(&cluster.gpu_model),
-            html! { (cluster.nodes_ready) " of " (cluster.nodes_offered.unwrap_or(cluster.nodes_max)) },
-            html! { (cluster.gpus_used) " of " (cluster.gpus_ready) },
-            bar(&[(&tone, cluster.gpus_used.as_f64())], cluster.gpus_ready.as_f64()),
             if is_rented {
                 Usd(cluster.usd_per_gpu_hour).to_string().render()
             } else {
                 html! { span.muted { "paid for" } }
             },
+            html! { (cluster.gpus_used) " of " (cluster.gpus_ready) },
+            bar(&[(&tone, cluster.gpus_used.as_f64())], cluster.gpus_ready.as_f64()),
+            html! { (region) },
+            html! { (cluster.purchase) },
+            prose(&cluster.gpu_model),
+            html! { (cluster.nodes_ready) " of " (cluster.nodes_offered.unwrap_or(cluster.nodes_max)) },
         ]
     });
     table(
         "Clusters",
-        &["Cluster", "Region", "Purchase", "Model", "#Nodes up", "#GPUs in use", "Use", "#A GPU-hour"],
+        &["Cluster", "#A GPU-hour", "#GPUs used", "Use", "Region", "Purchase", "Model", "#Nodes up"],
         rows,
     )
 }
@@ -80,7 +80,7 @@ fn coming_hours(plan: &RegionPlan) -> Markup {
         @if plan.mode == PlannerMode::Advising { (warning("The planner only advises: what it would do is recorded, and not done.")) }
         (card(&format!("The next {} hours in {}", plan.hours.len(), plan.region), html! {
             (chart("GPUs", gpus).draw())
-            (Chart { currency: "$", ..chart("One more GPU, for an hour", vec![price]) }.draw())
+            (Chart { is_money: true, ..chart("One more GPU, for an hour", vec![price]) }.draw())
             @if first.grams_per_kwh.is_some() { (chart("Grams of CO₂ for a kWh", vec![carbon]).draw()) }
             p.muted { "Times are those of " (plan.timezone) ". One more GPU costs nothing while paid-for ones are sure to be left." }
         }))

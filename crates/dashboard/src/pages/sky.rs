@@ -30,6 +30,7 @@ pub(super) fn draw(fleet: &Fleet, events: &[Event]) -> Markup {
             ("paid", "Paid for"),
             ("spot", "Spot"),
             ("on-demand", "On demand"),
+            ("present", "Now"),
             ("coming", "Forecast load of jobs to come, against the paid-for GPUs"),
         ]))
     }

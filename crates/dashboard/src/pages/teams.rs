@@ -1,15 +1,15 @@
 //! Teams' shares now, and what they have used this month.
 
 use futures::try_join;
-use maud::{Markup, Render, html};
+use maud::{Markup, html};
 use sunward_client::Error;
-use sunward_domain::api::{Fleet, FleetPlan, Grouping, SpendStatus, UsagePage, UsageRequest, UsageTotals};
+use sunward_domain::api::{Fleet, FleetPlan, Grouping, SpendStatus, UsagePage, UsageRequest};
 use sunward_domain::demand::Tz;
 use sunward_domain::{Duration, Purchase, Usd};
 
 use super::Page;
 use crate::chart::{Chart, Layer};
-use crate::parts::{bar, card, empty, legend, silence, table, tabs, time};
+use crate::parts::{bar, card, empty, figure_table, legend, silence, table, tabs, time};
 use crate::visitors::Visitor;
 
 const DAYS_CHARTED: i64 = 30;
@@ -28,7 +28,7 @@ pub(super) async fn page(visitor: &Visitor, by: Option<Grouping>) -> Result<Page
         h1 { "Teams" }
         (silence(&month.unreachable))
         div.pair { (card("Shares now", shares(&fleet))) (card("Rent and egress against the caps", caps(&plan))) }
-        (card(&format!("Usage from {} to {}", month.from, month.to), html! {
+        (card(&format!("Usage in {}", month.to.start().utc().format("%B %Y")), html! {
             (tabs("Group by", choices.map(|other| (format!("/teams?by={other}"), format!("by {other}"), other == by))))
             (usage(&month, &of_the_month.groupings()))
             p.muted {
@@ -89,21 +89,11 @@ fn caps(plan: &FleetPlan) -> Markup {
 }
 
 fn usage(page: &UsagePage, groupings: &[Grouping]) -> Markup {
-    let figures = |totals: &UsageTotals| totals.columns().map(|(_, figure)| figure.render());
-    let rows = page.rows.iter().take(ROWS_SHOWN).map(|row| {
-        let names = groupings.iter().map(|by| match row.group.name(*by) {
-            Some(name) => html! { b { (name) } },
-            None => html! { span.muted { "none" } },
-        });
-        names.chain(figures(&row.totals)).collect::<Vec<_>>()
-    });
-    let labels = (0..groupings.len()).map(|index| html! { @if index == 0 { b { "Total" } } });
-    let total = (page.rows.len() > 1).then(|| labels.chain(figures(&page.total())).collect());
-    let of_figures = UsageTotals::default().columns().map(|(heading, _)| format!("#{heading}"));
-    let headings: Vec<_> = groupings.iter().map(Grouping::to_string).chain(of_figures).collect();
-    match page.rows.is_empty() {
-        true => empty("Nothing has run this month."),
-        false => table("Usage", &headings, rows.chain(total)),
+    let (headings, mut rows) = page.table(groupings);
+    let left_out = rows.drain(ROWS_SHOWN.min(page.rows.len())..page.rows.len()).count();
+    html! {
+        @if rows.is_empty() { (empty("Nothing has run this month.")) } @else { (figure_table("Usage", groupings.len(), &headings, &rows)) }
+        @if left_out > 0 { p.muted { "The total includes " (left_out) " more rows." } }
     }
 }
 
@@ -125,7 +115,7 @@ fn daily(page: &UsagePage) -> Markup {
     ]);
     Chart {
         step: Duration::hours(24),
-        ..Chart::hourly("GPU-hours a day", page.from.start(), Tz::UTC, layers)
+        ..Chart::hourly("GPU-hours a day, over the last 30", page.from.start(), Tz::UTC, layers)
     }
     .draw()
 }

@@ -59,7 +59,7 @@ impl Caller {
             Self::Operator(_) => Ok(()),
             Self::Member(_) => {
                 Err(ErrorCode::Forbidden
-                    .because("only an operator may do this; use the operator's client file"))
+                    .because("only an operator may do this; set SUNWARD_CLIENT to an operator's client file, such as the fleet's clients/operator.json"))
             }
         }
     }

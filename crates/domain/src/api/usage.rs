@@ -71,10 +71,21 @@ impl UsagePage {
     /// Keeps a page under the NATS payload limit.
     const ROWS: usize = 1000;
 
-    pub fn total(&self) -> UsageTotals {
-        let mut total = UsageTotals::default();
-        self.rows.iter().for_each(|row| total += row.totals);
-        total
+    /// For people: the headings, and then the rows with their total. The first columns are the `groupings`.
+    pub fn table(&self, groupings: &[Grouping]) -> (Vec<String>, Vec<Vec<String>>) {
+        let (figures, mut total) =
+            (|totals: &UsageTotals| totals.columns().map(|(_, figure)| figure), UsageTotals::default());
+        let mut rows = Vec::new();
+        for row in &self.rows {
+            total += row.totals;
+            let names = groupings.iter().map(|by| row.group.name(*by).unwrap_or_else(|| "-".into()));
+            rows.push(names.chain(figures(&row.totals)).collect());
+        }
+        let labels =
+            (0..groupings.len()).map(|index| if index == 0 { "total".into() } else { String::new() });
+        rows.extend((rows.len() > 1).then(|| labels.chain(figures(&total)).collect()));
+        let of_figures = total.columns().map(|(heading, _)| heading.to_owned());
+        (groupings.iter().map(Grouping::to_string).chain(of_figures).collect(), rows)
     }
 
     /// The first of `sums`, in order. `has_more` says that later groups have been left out of them.
@@ -163,8 +174,7 @@ impl UsageTotals {
         self.gpu_usd + self.idle_usd + self.egress_usd
     }
 
-    /// For people, each under its heading.
-    pub fn columns(&self) -> [(&'static str, String); 8] {
+    fn columns(&self) -> [(&'static str, String); 8] {
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         let mean_wait = Duration::hours(1) * (self.wait_hours / self.jobs_started.max(1) as f64);
         [

@@ -50,8 +50,8 @@ pub enum WhyMove {
 }
 
 fn compare(f: &mut fmt::Formatter, cost: Usd, otherwise: Usd, alternative: impl fmt::Display) -> fmt::Result {
-    write!(f, "; an expected {cost} against {otherwise} {alternative}")?;
-    if cost < otherwise { write!(f, " saves {}", Usd(otherwise.0 - cost.0)) } else { Ok(()) }
+    write!(f, "; for its estimated run, {cost} against {otherwise} {alternative}")?;
+    if cost < otherwise { write!(f, ", which saves {}", Usd(otherwise.0 - cost.0)) } else { Ok(()) }
 }
 
 impl fmt::Display for WhyMove {

@@ -36,7 +36,7 @@ pub(super) fn parse(cell: &str, shows: impl Fn(Habit) -> bool) -> Result<Written
         return Ok(Written::Instant(time));
     }
     if numbers::is_number(cell) {
-        return unix_time(cell, shows).map(Written::Instant);
+        return unix_time(cell).map(Written::Instant);
     }
     let (date, clock) = split(cell);
     let (date, clock) = (read_date(date, shows)?, clock.to_uppercase());
@@ -50,9 +50,6 @@ pub(super) fn parse(cell: &str, shows: impl Fn(Habit) -> bool) -> Result<Written
 }
 
 pub(super) fn habit(cell: &str) -> Option<Habit> {
-    if cell.len() == 10 && is_digits(cell) {
-        return (!is_date_and_hour(cell)).then_some(Habit::UnixSeconds);
-    }
     match both_orders(split(cell).0) {
         [Some(_), None] => Some(Habit::DayFirst),
         [None, Some(_)] => Some(Habit::MonthFirst),
@@ -65,13 +62,13 @@ fn is_digits(text: &str) -> bool {
 }
 
 /// A spreadsheet's serial date is refused: its days count from 1900 or 1904, and a trace's seconds look alike.
-fn unix_time(cell: &str, shows: impl Fn(Habit) -> bool) -> Result<Timestamp, &'static str> {
+fn unix_time(cell: &str) -> Result<Timestamp, &'static str> {
     const BARE: &str = "is a number, such as a spreadsheet's count of days, but not Unix seconds; \
         format the column as dates with times";
     let (whole, fraction) = cell.split_once(['.', ',']).unwrap_or((cell, ""));
     let millis = match whole.len() {
         _ if !is_digits(whole) || !is_digits(fraction) => None,
-        10 if is_date_and_hour(cell) && !shows(Habit::UnixSeconds) => {
+        10 if is_date_and_hour(cell) => {
             return Err("may be Unix seconds or a date and an hour; write times as 2027-01-31T09:00:00Z");
         }
         10 if whole.parse::<u32>().is_ok() => format!("{whole}{fraction:0<3.3}").parse().ok(),

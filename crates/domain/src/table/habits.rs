@@ -13,15 +13,22 @@ pub(super) enum Habit {
     GroupedThousands,
     DayFirst,
     MonthFirst,
-    UnixSeconds,
+    /// A cell does not begin with `#`.
+    Uncommented,
 }
 
 impl Table<'_> {
+    /// The first question about a column reads all of it.
+    pub(super) fn shows(&self, at: usize, habit: Habit) -> bool {
+        self.habits[at].get_or_init(|| self.habits_of(at)).contains(&habit)
+    }
+
     fn habits_of(&self, at: usize) -> BTreeSet<Habit> {
         let mut habits = BTreeSet::new();
         for record in reader(self.body, self.header.separator).records().flatten() {
             if let Some(cell) = record.get(at).and_then(content) {
                 habits.extend(numbers::habits(cell).chain(dates::habit(cell)));
+                habits.extend((!cell.starts_with('#')).then_some(Habit::Uncommented));
             }
         }
         habits
@@ -29,10 +36,7 @@ impl Table<'_> {
 }
 
 impl Row<'_> {
-    /// The first question about a column reads all of it.
     pub(super) fn column_shows(&self, column: &str, habit: Habit) -> bool {
-        let table = self.table;
-        let shows = |at: usize| table.habits[at].get_or_init(|| table.habits_of(at)).contains(&habit);
-        table.header.position(column).is_some_and(shows)
+        self.table.header.position(column).is_some_and(|at| self.table.shows(at, habit))
     }
 }

@@ -97,7 +97,7 @@ impl<'a> Table<'a> {
     /// An empty row, a comment, or the header once more.
     fn is_filler(&self, record: &StringRecord) -> bool {
         record.iter().all(|cell| cell.trim().is_empty())
-            || record[0].starts_with('#') && record.len() == 1
+            || record[0].starts_with('#') && (record.len() == 1 || record[0].starts_with("# "))
             || self.header.is_repeated_by(record)
     }
 
@@ -107,6 +107,9 @@ impl<'a> Table<'a> {
             return Err(
                 "has a quote that is not closed, and would take in the next rows; close or remove it".into(),
             );
+        }
+        if record[0].starts_with('#') && self.shows(0, Habit::Uncommented) {
+            return Err("may be a comment or a row; put a space after the #, or remove that".into());
         }
         if record.iter().skip(columns).any(|cell| !cell.is_empty()) {
             return Err(format!(

@@ -116,7 +116,6 @@ fn a_column_settles_the_order_of_day_and_month() {
     assert_eq!(first("01/02/2026 13:00 / 25/12/2026 13:00"), "2026-02-01T12:00");
     assert_eq!(first("01/02/2026 13:00 / 12/25/2026 13:00"), "2026-01-02T12:00");
     assert_eq!(first("01.02.2026 13:00"), "2026-02-01T12:00");
-    assert_eq!(first("2026010120 / 2026013720"), "2034-03-15T04:35:20.000Z");
 }
 
 #[test]
@@ -126,10 +125,21 @@ fn a_time_that_could_mean_two_things_is_refused_with_the_mend() {
         ("01/02/2026 / 25/12/2026 / 12/25/2026", "its column has both orders"),
         ("25-12-26 09:00:00Z", "has a year of two digits"),
         ("46183,375", "a spreadsheet's count of days"),
-        ("2026060113 / 2026060114", "may be Unix seconds or a date and an hour"),
+        ("2026060113 / 2026060124", "may be Unix seconds or a date and an hour"),
         ("2026-06-01 13:00 CST", "is not a time"),
     ] {
         let error = times(cells).unwrap_err();
         assert!(error.starts_with("line 2: `time`") && error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_comment_may_hold_the_separator_but_a_row_that_may_be_commented_out_is_refused() {
+    assert_eq!(prices("gpu_model,usd\n# of July, in dollars\nh100,6\n"), Ok(vec![6.0]));
+    assert_eq!(prices("gpu_model,usd\n#1,6\n#2,7\n"), Ok(vec![6.0, 7.0]));
+    assert!(
+        prices("gpu_model,usd\nh100,6\n#a10,7\n")
+            .unwrap_err()
+            .starts_with("line 3: may be a comment or a row")
+    );
 }

@@ -1,12 +1,12 @@
 //! How a region's nodes run jobs: as whom, in what, and with which folders and secrets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Topology;
+use super::{Cluster, Region, Topology};
 use crate::document::{Invalid, ensure};
 use crate::{Owner, RegionName, SecretName, TeamName};
 
@@ -83,6 +83,83 @@ impl Secret {
             .iter()
             .flatten()
             .try_for_each(|region| topology.check_region_name(region, &field("regions")))
+    }
+}
+
+impl Region {
+    pub(super) fn check_hosting(&self) -> Result<(), Invalid> {
+        let field = |name: &str| format!("region {}: {name}", self.name);
+        let is_bucket = |url: &String| {
+            let place = ["s3://", "gs://", "az://"].iter().find_map(|scheme| url.strip_prefix(scheme));
+            place.is_some_and(|place| {
+                place.starts_with(|c: char| c.is_ascii_alphanumeric()) && !place.contains(['@', '?'])
+            })
+        };
+        ensure(
+            self.store.as_ref().is_none_or(|place| is_bucket(place) || place.starts_with('/')),
+            &field("store"),
+            "must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH, with no login, or an absolute path",
+        )?;
+        self.accounts.check(&field("accounts"))?;
+        let mut names = BTreeSet::new();
+        for name in self.clusters.iter().flat_map(|cluster| cluster.node_names.iter().flatten()) {
+            ensure(names.insert(name), &field("node_names"), format!("has {name} twice; rename one"))?;
+        }
+        self.clusters.iter().try_for_each(|cluster| {
+            self.check_direct(cluster.direct_store, &format!("cluster {}: direct_store", cluster.name))?;
+            cluster.check_hosting(self)
+        })
+    }
+
+    pub(super) fn check_direct(&self, is_direct: bool, field: &str) -> Result<(), Invalid> {
+        let mend =
+            format!("needs a bucket or a shared folder; give region {} a `store`, or remove it", self.name);
+        ensure(!is_direct || self.store.is_some(), field, mend)
+    }
+}
+
+impl Cluster {
+    fn check_hosting(&self, region: &Region) -> Result<(), Invalid> {
+        let (field, is_rented) =
+            (|name: &str| format!("cluster {}: {name}", self.name), self.purchase.is_rented());
+        if let Some(provider) = &self.provider {
+            ensure(
+                is_rented,
+                &field("provider"),
+                "needs the `purchase` spot or on-demand; the price may be 0",
+            )?;
+            provider.check(&field("provider"))?;
+        }
+        if let Some(names) = &self.node_names {
+            ensure(
+                !is_rented,
+                &field("node_names"),
+                "is not for a rented cluster, whose nodes are numbered",
+            )?;
+            let problem =
+                format!("has {} names, and `nodes` is {}; make them agree", names.len(), self.nodes);
+            ensure(names.len() == self.nodes as usize, &field("node_names"), problem)?;
+            for name in names {
+                let stem = name.stem_and_number().map_or(name.as_str(), |(stem, _)| stem);
+                let is_anothers = |other: &Self| {
+                    other.name.as_str() == name.as_str()
+                        || (other.name.as_str() == stem && other.name != self.name)
+                };
+                let problem = format!(
+                    "has {name}, which looks like a site, a cluster or another cluster's node; rename it"
+                );
+                let is_a_site = [region.name.as_str(), "hub", "global"].contains(&name.as_str());
+                ensure(
+                    !is_a_site && !region.clusters.iter().any(is_anothers),
+                    &field("node_names"),
+                    problem,
+                )?;
+            }
+        }
+        self.mounts.iter().try_for_each(|(name, Mount { path, .. })| {
+            let is_a_place = path.is_absolute() && !path.to_string_lossy().contains(':');
+            ensure(is_a_place, &field(&format!("mounts.{name}")), "needs an absolute path with no colon")
+        })
     }
 }
 

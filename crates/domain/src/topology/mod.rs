@@ -2,6 +2,7 @@
 
 mod dataset;
 mod hosting;
+mod link;
 mod network;
 mod provider;
 
@@ -18,11 +19,12 @@ use crate::document::{Document, Invalid, Version, ensure, nearest};
 use crate::policy::Weekday;
 use crate::{
     Bytes, ClusterName, Cpus, DatasetName, Duration, Gpus, MountName, NodeName, RegionName, SecretName,
-    Timestamp, Usd,
+    Timestamp,
 };
 
 pub use self::dataset::Dataset;
 pub use self::hosting::{Accounts, Cloud, Engine, Mount, Secret};
+pub use self::link::{Link, Transfer};
 pub use self::network::{Hub, OwnNats};
 pub use self::provider::{Kubernetes, Provider, Scripts};
 
@@ -154,38 +156,6 @@ impl Region {
     }
 }
 
-impl Region {
-    fn check_hosting(&self) -> Result<(), Invalid> {
-        let field = |name: &str| format!("region {}: {name}", self.name);
-        let is_bucket = |url: &String| {
-            let place = ["s3://", "gs://", "az://"].iter().find_map(|scheme| url.strip_prefix(scheme));
-            place.is_some_and(|place| {
-                place.starts_with(|c: char| c.is_ascii_alphanumeric()) && !place.contains(['@', '?'])
-            })
-        };
-        ensure(
-            self.store.as_ref().is_none_or(|place| is_bucket(place) || place.starts_with('/')),
-            &field("store"),
-            "must be s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH, with no login, or an absolute path",
-        )?;
-        self.accounts.check(&field("accounts"))?;
-        let mut names = BTreeSet::new();
-        for name in self.clusters.iter().flat_map(|cluster| cluster.node_names.iter().flatten()) {
-            ensure(names.insert(name), &field("node_names"), format!("has {name} twice; rename one"))?;
-        }
-        self.clusters.iter().try_for_each(|cluster| {
-            self.check_direct(cluster.direct_store, &format!("cluster {}: direct_store", cluster.name))?;
-            cluster.check_hosting(self)
-        })
-    }
-
-    fn check_direct(&self, is_direct: bool, field: &str) -> Result<(), Invalid> {
-        let mend =
-            format!("needs a bucket or a shared folder; give region {} a `store`, or remove it", self.name);
-        ensure(!is_direct || self.store.is_some(), field, mend)
-    }
-}
-
 impl Cluster {
     /// Whether shares and guarantees are of its GPUs. MIG slices are no substitute for whole ones.
     pub fn is_shared_out(&self) -> bool {
@@ -205,49 +175,6 @@ impl Cluster {
     pub fn engine(&self) -> Engine {
         let is_a_pod = matches!(self.provider, Some(Provider::Kubernetes(_)));
         self.containers.unwrap_or(if is_a_pod { Engine::None } else { Engine::Auto })
-    }
-
-    fn check_hosting(&self, region: &Region) -> Result<(), Invalid> {
-        let (field, is_rented) =
-            (|name: &str| format!("cluster {}: {name}", self.name), self.purchase.is_rented());
-        if let Some(provider) = &self.provider {
-            ensure(
-                is_rented,
-                &field("provider"),
-                "needs the `purchase` spot or on-demand; the price may be 0",
-            )?;
-            provider.check(&field("provider"))?;
-        }
-        if let Some(names) = &self.node_names {
-            ensure(
-                !is_rented,
-                &field("node_names"),
-                "is not for a rented cluster, whose nodes are numbered",
-            )?;
-            let problem =
-                format!("has {} names, and `nodes` is {}; make them agree", names.len(), self.nodes);
-            ensure(names.len() == self.nodes as usize, &field("node_names"), problem)?;
-            for name in names {
-                let stem = name.stem_and_number().map_or(name.as_str(), |(stem, _)| stem);
-                let is_anothers = |other: &Self| {
-                    other.name.as_str() == name.as_str()
-                        || (other.name.as_str() == stem && other.name != self.name)
-                };
-                let problem = format!(
-                    "has {name}, which looks like a site, a cluster or another cluster's node; rename it"
-                );
-                let is_a_site = [region.name.as_str(), "hub", "global"].contains(&name.as_str());
-                ensure(
-                    !is_a_site && !region.clusters.iter().any(is_anothers),
-                    &field("node_names"),
-                    problem,
-                )?;
-            }
-        }
-        self.mounts.iter().try_for_each(|(name, Mount { path, .. })| {
-            let is_a_place = path.is_absolute() && !path.to_string_lossy().contains(':');
-            ensure(is_a_place, &field(&format!("mounts.{name}")), "needs an absolute path with no colon")
-        })
     }
 
     pub fn rack_of(&self, node_index: u32) -> Option<String> {
@@ -276,32 +203,7 @@ impl Cluster {
     }
 }
 
-/// One direction of the path between two regions' stores.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Link {
-    pub from: RegionName,
-    pub to: RegionName,
-    pub usd_per_gb: f64,
-    pub gbit_per_s: f64,
-    /// A round trip. Without it, no job with a `max_latency` goes this way.
-    pub latency: Option<Duration>,
-    /// `to` reads the `store` of `from` itself, instead of through NATS.
-    #[serde(default)]
-    pub direct_store: bool,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Transfer {
-    pub time: Duration,
-    pub cost: Usd,
-}
-
 impl Topology {
-    /// Assumed where a link is left out. Never free, or the planner would move jobs for nothing.
-    const DEFAULT_USD_PER_GB: f64 = 0.09;
-    const DEFAULT_GBIT_PER_S: f64 = 1.0;
-
     pub fn region(&self, name: &RegionName) -> Option<&Region> {
         self.regions.iter().find(|region| region.name == *name)
     }
@@ -330,44 +232,9 @@ impl Topology {
         self.secrets.iter().find(|secret| secret.name == *name)
     }
 
-    pub fn link(&self, from: &RegionName, to: &RegionName) -> Option<&Link> {
-        self.links.iter().find(|link| link.from == *from && link.to == *to)
-    }
-
-    /// The store of `from`, if `to` may read it itself.
-    pub fn direct_store(&self, from: &RegionName, to: &RegionName) -> Option<&str> {
-        self.link(from, to).filter(|link| link.direct_store).and(self.region(from)?.store.as_deref())
-    }
-
-    pub fn transfer(&self, from: &RegionName, to: &RegionName, bytes: u64) -> Transfer {
-        if bytes == 0 || from == to {
-            return Transfer::default();
-        }
-        let (usd_per_gb, gbit_per_s) =
-            self.link(from, to).map_or((Self::DEFAULT_USD_PER_GB, Self::DEFAULT_GBIT_PER_S), |link| {
-                (link.usd_per_gb, link.gbit_per_s)
-            });
-        let gb = bytes as f64 / 1e9;
-        Transfer { time: Duration::seconds(1) * (gb * 8.0 / gbit_per_s), cost: Usd(gb * usd_per_gb) }
-    }
-
     pub(crate) fn check_region_name(&self, name: &RegionName, field: &str) -> Result<(), Invalid> {
         let wrong = |problem| Invalid { field: field.into(), problem: format!("is wrong: {problem}") };
         self.known_region(name).map(drop).map_err(wrong)
-    }
-
-    fn check_link(&self, link: &Link) -> Result<(), Invalid> {
-        let field = |name: &str| format!("link {} to {}: {name}", link.from, link.to);
-        for (name, end) in [("from", &link.from), ("to", &link.to)] {
-            self.check_region_name(end, &field(name))?;
-        }
-        let is_first = self.link(&link.from, &link.to).is_some_and(|first| std::ptr::eq(first, link));
-        ensure(is_first, &field("to"), "is given twice; keep one")?;
-        check_latency(link.latency, &field("latency"))?;
-        self.region(&link.from)
-            .map_or(Ok(()), |from| from.check_direct(link.direct_store, &field("direct_store")))?;
-        ensure(is_price(link.usd_per_gb), &field("usd_per_gb"), "must be zero or more")?;
-        ensure((1e-3..=1e6).contains(&link.gbit_per_s), &field("gbit_per_s"), "must be from 0.001 to 1000000")
     }
 }
 
@@ -447,6 +314,7 @@ impl Document for Topology {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Usd;
     use crate::document::from_toml;
 
     const REGION: &str = "[[region]]\nname = 'tokyo'\ntimezone = 'Asia/Tokyo'\n";

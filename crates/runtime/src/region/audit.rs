@@ -131,7 +131,7 @@ impl AuditLog {
             .unwrap_or("0:0")
             .split_once(':')
             .and_then(|(number, offset)| number.parse().ok().zip(offset.parse::<u64>().ok()));
-        let (least, offset): (u64, u64) = place.ok_or_else(|| ApiError::bad_cursor())?;
+        let (least, offset): (u64, u64) = place.ok_or_else(ApiError::bad_cursor)?;
         let is_recent = |number: &u64| {
             let written = fs::metadata(path_of(&self.folder, *number)).and_then(|file| file.modified()).ok();
             // A file's time may be a little behind the clock.

@@ -93,7 +93,10 @@ async fn post(
 ) -> Result<(), Refusal> {
     let for_good = |why| Refusal { why, may_pass: false };
     let url = webhook.url.clone().map_or_else(|| read_secret(site, &webhook.name), Ok);
-    let url = url.map_err(|problem| for_good(format!("it has no `url`, and in secrets/ {problem}")))?;
+    let file = site.join(crate::Site::SECRETS).join(webhook.name.as_str());
+    let url = url.map_err(|problem| {
+        for_good(format!("it has no `url`, so it needs {}, but {problem}", file.display()))
+    })?;
     let request = client.clone().map_err(for_good)?.post(url.trim()).header(CONTENT_TYPE, "application/json");
     match request.body(body).send().await.map(|reply| reply.status()) {
         Ok(status) if status.is_success() => Ok(()),

@@ -121,7 +121,10 @@ impl Region {
         }
         let projects: Vec<_> = self.policy.team(team).iter().flat_map(|team| team.projects.keys()).collect();
         if let Some(project) = job.spec.project.as_ref().filter(|project| !projects.contains(project)) {
-            return invalid(format!("`project`: team {team} has no project {project}; it has {projects:?}"));
+            let near = nearest(project.as_str(), projects.iter().map(|known| known.as_str()));
+            let hint =
+                near.map_or("the policy gives it none".into(), |near| format!("the nearest is {near}"));
+            return invalid(format!("`project`: team {team} has no project {project}; {hint}"));
         }
         let is_known = |id: &JobId| {
             self.peers.contains_key(&id.home)

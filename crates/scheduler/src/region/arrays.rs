@@ -58,13 +58,11 @@ impl Region {
 
     fn end_array(&mut self, id: &JobId) {
         let counts = self.count_tasks(id);
-        let state =
-            match (self.job(id).progress.cancelled, counts.keys().all(|state| *state == JobState::Succeeded))
-            {
-                (true, _) => JobState::Cancelled,
-                (false, true) => JobState::Succeeded,
-                (false, false) => JobState::Failed,
-            };
+        let state = match self.job(id).progress.cancelled {
+            false if counts.contains_key(&JobState::Failed) => JobState::Failed,
+            false if !counts.contains_key(&JobState::Cancelled) => JobState::Succeeded,
+            _ => JobState::Cancelled,
+        };
         let worst_code = self.tasks_of(id).filter_map(|task| task.progress.ending.as_ref()?.exit_code).max();
         self.end_job(id, state, worst_code, describe(&counts));
     }

@@ -13,9 +13,9 @@ use sunward_domain::{
 };
 
 use super::Region;
+use super::books::Payer;
 use super::checkpoints::SealKind;
 use super::pool::{Pool, PoolId};
-use super::usage::Payer;
 use crate::floor::{Occupant, Standing, Tenant, TenantId};
 
 /// A job that needs exactly its limit must not lose a race with it.

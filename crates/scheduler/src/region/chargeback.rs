@@ -3,6 +3,7 @@
 //! It errs in the users' favour: a restart loses up to a minute of it, and counts nothing for the time between.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use sunward_domain::api::{ApiError, Caller, UsageGroup, UsagePage, UsageRequest, UsageRow, UsageTotals};
 use sunward_domain::{Account, Day, Duration, JobId, JobState, Outcome, Purchase, Timestamp, Usd};
@@ -22,19 +23,20 @@ pub(super) struct Chargeback {
     /// What is posted goes to the day of this time. Every region wakes at midnight.
     stored_at: Timestamp,
     metered_at: Timestamp,
-    started_at: Timestamp,
+    /// From what was last stored before this process to its start.
+    uncounted: Range<Timestamp>,
     /// Of the grid, in this quarter of an hour.
     pub grams_per_kwh: Option<f64>,
 }
 
 impl Chargeback {
-    pub fn new(sums: BTreeMap<UsageGroup, UsageTotals>, now: Timestamp) -> Self {
+    pub fn new(sums: BTreeMap<UsageGroup, UsageTotals>, until: Timestamp, now: Timestamp) -> Self {
         Self {
             sums,
             unstored: BTreeSet::new(),
             stored_at: now,
             metered_at: now,
-            started_at: now,
+            uncounted: until..now,
             grams_per_kwh: None,
         }
     }
@@ -87,32 +89,33 @@ impl Region {
     }
 
     fn store_charges(&mut self) {
-        (0..self.pools.len()).for_each(|pool| self.post_tabs(pool));
+        self.post_all_tabs();
         let Chargeback { sums, unstored, stored_at, .. } = &mut self.chargeback;
         *stored_at = self.now;
+        self.out.records.extend((!unstored.is_empty()).then_some(Record::ChargedUntil(self.now)));
         let rows = std::mem::take(unstored).into_iter().map(|group| UsageRow { totals: sums[&group], group });
         self.out.records.extend(rows.map(|row| Record::Charge(row.into())));
         let stale = sums.extract_if(..first_of(Day::of(self.now).plus(-DAYS_KEPT)), |_, _| true);
         self.out.records.extend(stale.map(|(group, _)| Record::ForgetCharge(group.into())));
     }
 
-    /// The idle part of rented nodes goes to those who used them or waited for them, as it does for a cap.
-    fn post_tabs(&mut self, pool: PoolId) {
-        let hours = self.pools[pool].tabs.hours();
-        let ((held, idle), pool) = (self.pools[pool].tabs.post(), &self.pools[pool]);
-        let users =
-            held.iter().filter(|_| pool.is_rented()).map(|(account, used)| (account.clone(), used.gpu_hours));
-        let waiting = self
-            .renters_of(pool)
-            .map(|want| (want.bid.account.clone(), hours * want.bid.needs.shape.total_gpus().as_f64()));
-        let (causes, purchase): (Vec<_>, _) = (users.chain(waiting).collect(), Some(pool.spec.purchase));
-        let all: f64 = causes.iter().map(|(_, gpu_hours)| gpu_hours).sum();
-        if all == 0.0 {
+    fn post_all_tabs(&mut self) {
+        (0..self.pools.len()).for_each(|pool| self.post_tabs(pool, &self.shares_of_rent(pool)));
+    }
+
+    /// The idle part goes by `shares`, as it does for a cap.
+    pub(super) fn post_tabs(&mut self, pool: PoolId, shares: &BTreeMap<Account, f64>) {
+        let ((held, idle), purchase) = (self.pools[pool].tabs.post(), Some(self.pools[pool].spec.purchase));
+        if shares.is_empty() {
             self.chargeback.add(None, purchase, idle);
         }
-        for (account, own) in causes.into_iter().filter(|_| all > 0.0) {
-            let (idle_gpu_hours, idle_usd) = (idle.idle_gpu_hours * own / all, idle.idle_usd * own / all);
-            self.chargeback.add(Some(account), purchase, UsageTotals { idle_gpu_hours, idle_usd, ..idle });
+        for (account, share) in shares {
+            let (idle_gpu_hours, idle_usd) = (idle.idle_gpu_hours * share, idle.idle_usd * share);
+            self.chargeback.add(
+                Some(account.clone()),
+                purchase,
+                UsageTotals { idle_gpu_hours, idle_usd, ..idle },
+            );
         }
         held.into_iter().for_each(|(account, used)| self.chargeback.add(Some(account), purchase, used));
     }
@@ -148,7 +151,8 @@ impl Region {
         let must_redo = !is_its_own_end && !self.policy.class(job.spec.class).restarts;
         let Some(attempt) = job.progress.live().filter(|_| must_redo) else { return };
         let unsaved = self.now - attempt.placed_at - (job.progress.kept() - attempt.kept_before());
-        let lost = unsaved.min(self.now - self.chargeback.started_at).at_least_zero();
+        let Range { start, end } = self.chargeback.uncounted;
+        let lost = (unsaved - (end - start.max(self.now - unsaved)).at_least_zero()).at_least_zero();
         let lost_gpu_hours = lost.as_hours() * job.shape().total_gpus().as_f64();
         self.charge_job(id, UsageTotals { lost_gpu_hours, ..UsageTotals::default() });
     }
@@ -169,7 +173,7 @@ impl Region {
     /// This region's part, up to this moment.
     pub(super) fn usage(&mut self, caller: &Caller, request: &UsageRequest) -> Result<UsagePage, ApiError> {
         let ((from, to), after) = (request.days(Day::of(self.now))?, request.after()?);
-        (0..self.pools.len()).for_each(|pool| self.post_tabs(pool));
+        self.post_all_tabs();
         let is_visible = |group: &UsageGroup| match &group.team {
             Some(team) => caller.may_see_team(team),
             None => caller.check_operator().is_ok(),

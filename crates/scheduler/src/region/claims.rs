@@ -7,9 +7,9 @@ use sunward_domain::wire::{Claim, ClusterOrder, OrderKey, Proposal, Verdict};
 use sunward_domain::{Bid, JobId, Shape, Slot};
 
 use super::Region;
+use super::books::Payer;
 use super::pool::PoolId;
 use super::queue::Want;
-use super::usage::Payer;
 use crate::floor::{Standing, Tenant, TenantId};
 use crate::rights::Claimant;
 

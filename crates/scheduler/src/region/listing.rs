@@ -1,6 +1,6 @@
 //! A home's jobs, a page at a time.
 
-use std::ops::Bound;
+use std::ops::{Bound, RangeBounds};
 
 use sunward_domain::api::{ApiError, Caller, JobPage, ListRequest};
 use sunward_domain::{Job, JobId};
@@ -14,10 +14,19 @@ const JOBS_SEARCHED_PER_PAGE: usize = 10_000;
 impl Region {
     pub(super) fn list(&self, caller: &Caller, request: &ListRequest) -> Result<JobPage, ApiError> {
         let last = request.cursor.as_deref().map(str::parse::<JobId>).transpose();
-        let beyond = last.map_err(|_| ApiError::bad_cursor())?.map_or(Bound::Unbounded, Bound::Excluded);
+        let (mut from, mut to) = match &request.array {
+            Some(array) => {
+                (Bound::Excluded(array.with_task(None)), Bound::Included(array.with_task(Some(u32::MAX))))
+            }
+            None => (Bound::Unbounded, Bound::Unbounded),
+        };
+        if let Some(last) = last.map_err(|_| ApiError::bad_cursor())? {
+            (from.clone(), to.clone()).contains(&last).then_some(()).ok_or_else(ApiError::bad_cursor)?;
+            *if request.newest_first { &mut to } else { &mut from } = Bound::Excluded(last);
+        }
         let mut records: Box<dyn Iterator<Item = _>> = match request.newest_first {
-            true => Box::new(self.jobs.range((Bound::Unbounded, beyond)).rev()),
-            false => Box::new(self.jobs.range((beyond, Bound::Unbounded))),
+            true => Box::new(self.jobs.range((from, to)).rev()),
+            false => Box::new(self.jobs.range((from, to))),
         };
         let most = request.limit.map_or(JOBS_PER_PAGE, |limit| limit.get().min(JOBS_PER_PAGE));
         let mut page = JobPage { jobs: Vec::new(), cursor: None };

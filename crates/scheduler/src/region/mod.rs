@@ -15,6 +15,7 @@ mod arrays;
 mod arrivals;
 mod attempts;
 mod bids;
+mod books;
 mod census;
 mod chargeback;
 mod checkpoints;
@@ -25,6 +26,7 @@ mod datasets;
 mod deadlines;
 mod demand;
 mod departures;
+mod driving;
 mod elastic;
 mod events;
 mod gaps;
@@ -35,6 +37,7 @@ mod keys;
 mod limit_use;
 mod listing;
 mod notifications;
+mod peers;
 mod placing;
 mod pool;
 mod prices;
@@ -55,27 +58,21 @@ mod shares;
 mod spending;
 mod stays;
 mod tabs;
-mod usage;
 mod views;
 mod warming;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use sunward_domain::api::{ApiError, Caller, Notification};
 use sunward_domain::carbon::Intensity;
-use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
-use sunward_domain::policy::Webhook;
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{Address, Daily, Frame, Message, PeerEntry, PeerKey, Roll};
-use sunward_domain::{
-    AttemptId, DatasetName, Duration, FileSet, Job, JobId, NodeName, Policy, Progress, RegionName, TeamName,
-    Timestamp, Topology, topology,
-};
+use sunward_domain::wire::{Address, Daily, Message, PeerEntry, Roll};
+use sunward_domain::{Job, JobId, NodeName, Policy, Progress, RegionName, Timestamp, Topology, topology};
 
 use self::advice::Planning;
 use self::alarms::Alarms;
 use self::attempts::Ranks;
+use self::books::Books;
 use self::census::Census;
 use self::chargeback::Chargeback;
 use self::datasets::Datasets;
@@ -91,7 +88,6 @@ use self::pool::Pool;
 use self::queue::Queue;
 use self::run_times::RunTimes;
 use self::spending::Meter;
-use self::usage::Books;
 use self::warming::Warmth;
 use crate::link::Link;
 use crate::machine::next_session;
@@ -99,73 +95,12 @@ use crate::{Effects, Input, Machine};
 
 pub use self::checkpoints::{Seal, SealKind};
 pub use self::datasets::Fetch;
+pub use self::driving::{CopyFiles, Event, Task};
 pub use self::record::{
     Accounts, Arrived, Counters, JobRecord, LeaseRecord, Receipt, Reclaims, Record, Stays, Stored,
 };
 pub use self::requests::{Request, Response, Whereabouts};
 pub use self::retention::{Kept, KeptRequest};
-
-#[derive(Debug)]
-pub enum Event {
-    Request {
-        token: u64,
-        caller: Caller,
-        request: Request,
-    },
-    /// The parts are merged and whole in the store, or why that can never be.
-    Sealed {
-        attempt: AttemptId,
-        kind: SealKind,
-        result: Result<FileSet, String>,
-    },
-    /// The files are verified in this region's store, or why that can never be.
-    Copied {
-        job: JobId,
-        files: FileSet,
-        result: Result<(), String>,
-    },
-    /// A copy is getting on: this many bytes have crossed.
-    Copying {
-        job: JobId,
-        bytes: u64,
-    },
-    Fetched {
-        dataset: DatasetName,
-        result: Result<(), String>,
-    },
-    Carbon(Intensity),
-    Forecast(Forecast),
-    /// Past jobs to learn from, oldest first.
-    History(Vec<PastJob>),
-}
-
-#[derive(Debug)]
-pub enum Task {
-    Reply {
-        token: u64,
-        response: Result<Response, ApiError>,
-    },
-    Seal(Seal),
-    Copy(CopyFiles),
-    /// Nobody waits for the copies of this job's files any more.
-    DropCopies(JobId),
-    Fetch(Fetch),
-    Forecast(ForecastRequest),
-    Announce(Notice),
-    /// Publish it, and post it to these.
-    Notify(Box<Notification>, Vec<Webhook>),
-}
-
-/// Copy files from another region's store into this one.
-#[derive(Debug, Clone)]
-pub struct CopyFiles {
-    pub job: JobId,
-    pub team: TeamName,
-    pub from: RegionName,
-    pub files: FileSet,
-    /// It fails if nothing arrives for this long.
-    pub patience: Duration,
-}
 
 pub struct Region {
     name: RegionName,
@@ -211,8 +146,8 @@ pub struct Region {
     datasets: Datasets,
     meter: Meter,
     chargeback: Chargeback,
-    /// Jobs and arrays that were said to be at risk, and of missing which deadline.
-    warned: BTreeMap<JobId, Timestamp>,
+    /// Jobs and arrays that were said to be at risk, and of missing which deadlines.
+    warned: BTreeMap<JobId, BTreeSet<Timestamp>>,
     carbon: Intensity,
     /// Worked out from `carbon` each quarter of an hour.
     grams_per_kwh: Option<Daily>,
@@ -251,7 +186,7 @@ impl Region {
             pools: pools.collect(),
             datasets: Datasets::new(stored.fetched),
             meter: Meter::new(stored.accounts, now),
-            chargeback: Chargeback::new(stored.charges, now),
+            chargeback: Chargeback::new(stored.charges, stored.charged_until, now),
             warned: BTreeMap::new(),
             carbon: Intensity::default(),
             grams_per_kwh: None,
@@ -360,45 +295,6 @@ impl Region {
                 Some(record) => Record::Job(record.clone()),
                 None => Record::ForgetJob(id),
             });
-        }
-    }
-
-    fn hear_peer(&mut self, peer: RegionName, frame: Frame<PeerEntry>) {
-        let Some(link) = self.peers.get_mut(&peer) else { return };
-        let changes = link.receive(self.now, frame);
-        self.hear_roll(&peer);
-        self.drop_receipts(&peer);
-        for change in changes {
-            match (change.old, change.new) {
-                (_, Some(PeerEntry::Prepare(prepare))) => self.welcome(&peer, *prepare),
-                (_, Some(PeerEntry::Offer(job))) => self.answer_offer(&peer, *job),
-                (_, Some(PeerEntry::Reply { job, .. })) => self.mark(&job),
-                (_, Some(PeerEntry::Status { job, terms, progress })) => {
-                    self.hear_status(&peer, &job, terms, *progress)
-                }
-                (_, Some(PeerEntry::Watch { job, team })) if job.home == self.name => {
-                    self.add_watcher(&peer, job, team)
-                }
-                (Some(PeerEntry::Watch { job, team }), None) => self.remove_watcher(&peer, job, team),
-                (_, Some(PeerEntry::Ended { job, .. })) => self.wake_dependents(&job),
-                (_, Some(PeerEntry::Reminder(job))) => self.hear_reminder(&peer, *job),
-                (_, Some(PeerEntry::Usage(_))) => self.queue.note_change(),
-                (_, Some(PeerEntry::Spending(sums))) => {
-                    self.meter.hear(peer.clone(), Arc::unwrap_or_clone(sums))
-                }
-                (_, Some(PeerEntry::Cancel { job })) if job.home == peer => self.cancel(&job),
-                (Some(PeerEntry::Prepare(prepare)), None) => self.dismiss_guest_of(&peer, &prepare.job),
-                _ => {}
-            }
-        }
-        // A home that is recovering may not know the job yet, whatever it acknowledges.
-        if self.roll(&peer).is_recovering {
-            return;
-        }
-        let link = &self.peers[&peer];
-        let is_reported = |id: &&JobId| id.home == peer && link.is_delivered(&PeerKey::Status((*id).clone()));
-        for id in self.reporting.iter().filter(is_reported).cloned().collect::<Vec<_>>() {
-            self.forget(&id);
         }
     }
 

@@ -3,7 +3,7 @@
 
 use sunward_domain::api::{Notification, NotificationKind};
 use sunward_domain::document::Version;
-use sunward_domain::{JobId, JobState};
+use sunward_domain::{JobId, JobState, Outcome};
 
 use super::{Region, Task};
 
@@ -25,15 +25,20 @@ impl Region {
         let Some(job) = job.filter(|job| job.progress.ending.is_none() && !job.is_array()) else { return };
         let Some((deadline, risk_from)) = job.terms.deadline.zip(self.at_risk_from(job)) else { return };
         let whole = id.with_task(None);
-        if self.warned.get(&whole) != Some(&deadline) && self.is_time(id, risk_from) {
-            self.warned.insert(whole, deadline);
+        if self.warned.get(&whole).is_none_or(|said| !said.contains(&deadline)) && self.is_time(id, risk_from)
+        {
+            self.warned.entry(whole).or_default().insert(deadline);
             self.notify(id, NotificationKind::AtRisk);
         }
     }
 
     fn notify(&mut self, id: &JobId, kind: NotificationKind) {
         let (job, deadline) = (self.summary(id), self.job(id).terms.deadline);
+        let last_outcome = self.job(id).progress.attempts.last().and_then(|attempt| attempt.outcome);
         let what = match (kind, job.exit_code) {
+            (NotificationKind::Failed, _) if last_outcome == Some(Outcome::TimedOut) => {
+                "reached its time limit".into()
+            }
             (NotificationKind::AtRisk, _) => {
                 format!("may miss its deadline, and is {} in {}", job.state, job.region)
             }

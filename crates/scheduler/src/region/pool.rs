@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sunward_domain::api::PriceRequest;
 use sunward_domain::reason::Stop;
 use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, Frame, Hardware, Market, NodeState};
-use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Purchase, Timestamp, topology};
+use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Purchase, TeamName, Timestamp, topology};
 
 use super::Region;
 use super::reclaims::{Offers, Reclaims};
@@ -30,6 +30,8 @@ pub(super) struct Pool {
     pub hour: usize,
     /// Rent that is not in the region's accounts yet, up to when the accounts were last metered.
     pub unbilled_usd: f64,
+    /// The teams that were last billed for it.
+    pub payers: BTreeSet<TeamName>,
     pub tabs: Tabs,
     /// Jobs that are to be run on nodes rented here.
     pub renters: BTreeSet<JobId>,
@@ -55,6 +57,7 @@ impl Pool {
             quote: None,
             hour: 0,
             unbilled_usd: 0.0,
+            payers: BTreeSet::new(),
             tabs: Tabs::default(),
             renters: BTreeSet::new(),
             paid_gpus: Gpus::default(),

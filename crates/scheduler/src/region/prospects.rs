@@ -174,7 +174,10 @@ impl Region {
         for want in ahead {
             calendar.reserve(&want.rank.job, &want.bid, None);
         }
-        calendar.reserve(id, bid, None).map(|reservation| reservation.at())
+        let reservation = calendar.reserve(id, bid, None)?;
+        // What is in the way has outrun its estimate, so only its limit says anything.
+        let is_any_moment = reservation.at() == self.now + Calendar::MOMENT;
+        Some(if is_any_moment { reservation.by() } else { reservation.at() })
     }
 
     /// How this region looks for a job, whether it waits here, waits elsewhere or is only being thought of.

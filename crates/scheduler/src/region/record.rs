@@ -79,6 +79,7 @@ pub enum Record {
     /// What one account has used on one day and kind of purchase.
     Charge(Box<UsageRow>),
     ForgetCharge(Box<UsageGroup>),
+    ChargedUntil(Timestamp),
     PlannerMode(PlannerMode),
     /// A dataset, and the place that it was copied to.
     Fetched(DatasetName, String),
@@ -111,6 +112,7 @@ impl Record {
             Self::Accounts(_) => "accounts".into(),
             Self::Charge(row) => charge_key(&row.group),
             Self::ForgetCharge(group) => charge_key(group),
+            Self::ChargedUntil(_) => "charged-until".into(),
             Self::PlannerMode(_) => "planner-mode".into(),
             Self::Fetched(dataset, _) => format!("fetched/{dataset}"),
             Self::Roll(home, _) => format!("roll/{home}"),
@@ -152,6 +154,7 @@ pub struct Stored {
     pub reclaims: BTreeMap<ClusterName, Reclaims>,
     pub accounts: Accounts,
     pub charges: BTreeMap<UsageGroup, UsageTotals>,
+    pub charged_until: Timestamp,
     pub planner_mode: PlannerMode,
     pub fetched: BTreeMap<DatasetName, String>,
     pub rolls: BTreeMap<RegionName, Roll>,
@@ -180,6 +183,7 @@ impl Stored {
             Record::Accounts(accounts) => self.accounts = accounts,
             Record::Charge(row) => _ = self.charges.insert(row.group, row.totals),
             Record::ForgetCharge(group) => _ = self.charges.remove(&group),
+            Record::ChargedUntil(time) => self.charged_until = time,
             Record::PlannerMode(mode) => self.planner_mode = mode,
             Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
             Record::Roll(home, roll) => _ = self.rolls.insert(home, roll),
@@ -202,6 +206,7 @@ impl Stored {
             reclaims,
             accounts,
             charges,
+            charged_until,
             planner_mode,
             fetched,
             rolls,
@@ -211,6 +216,7 @@ impl Stored {
             Record::Stays(stays.into()),
             Record::Usage(usage.0, usage.1),
             Record::Accounts(accounts),
+            Record::ChargedUntil(charged_until),
             Record::PlannerMode(planner_mode),
         ];
         (single.into_iter())

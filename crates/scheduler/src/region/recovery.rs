@@ -88,7 +88,13 @@ impl Region {
             .is_none_or(|known| (known.epoch, known.revision) < (job.progress.epoch, job.progress.revision));
         if is_news && job.id.home == self.name && self.is_recovering() && !self.is_lost(from) {
             job.progress.cancelled |= known.is_some_and(|known| known.cancelled);
+            let has_just_ended =
+                job.progress.ending.is_some() && known.is_none_or(|known| known.ending.is_none());
+            let id = job.id.clone();
             self.replace_job(job);
+            if has_just_ended {
+                self.notify_of_ending(&id);
+            }
         }
     }
 

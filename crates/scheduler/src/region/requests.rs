@@ -173,7 +173,9 @@ impl Region {
                     .filter(|region| **region != self.name)
                     .cloned());
             }
-            Request::Forecast(Some(region)) | Request::List(ListRequest { home: Some(region), .. })
+            Request::Forecast(Some(region))
+            | Request::List(ListRequest { array: Some(JobId { home: region, .. }), .. })
+            | Request::List(ListRequest { home: Some(region), array: None, .. })
                 if *region != self.name =>
             {
                 let known = self.topology.known_region(region);

@@ -3,13 +3,13 @@
 //! A cap stops no job. So a node is rented only if the cap has room for it until the job's time limit,
 //! beyond what has been spent and what the nodes already rented may yet cost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::api::{Caller, SpendStatus};
 use sunward_domain::reason::WhyPending;
 use sunward_domain::wire::{PeerEntry, Spend, Spending};
-use sunward_domain::{Bid, Day, Duration, JobId, RegionName, TeamName, Timestamp, Usd};
+use sunward_domain::{Account, Bid, Day, Duration, JobId, RegionName, TeamName, Timestamp, Usd};
 
 use super::pool::{Pool, PoolId};
 use super::queue::Want;
@@ -35,6 +35,8 @@ pub(super) struct Meter {
     billed_at: Timestamp,
     stored_at: Timestamp,
     is_unstored: bool,
+    /// After a restart, the rent of a team that has left could no longer be told from the rest.
+    has_lost_a_payer: bool,
 }
 
 impl Meter {
@@ -110,7 +112,8 @@ impl Region {
         (0..self.pools.len()).for_each(|pool| self.bill(pool));
         let (meter, is_last) = (&mut self.meter, self.pools.iter().all(|pool| pool.leases.is_empty()));
         meter.billed_at = self.now;
-        if meter.is_unstored && ((is_last && was_renting) || self.now >= meter.stored_at + STORE_EVERY) {
+        let cannot_wait = std::mem::take(&mut meter.has_lost_a_payer) || (is_last && was_renting);
+        if meter.is_unstored && (cannot_wait || self.now >= meter.stored_at + STORE_EVERY) {
             (meter.stored_at, meter.is_unstored) = (self.now, false);
             self.out.records.push(Record::Accounts(meter.accounts.clone()));
         }
@@ -134,16 +137,33 @@ impl Region {
         if usd == 0.0 {
             return;
         }
-        let (pool, mut gpus) = (&self.pools[pool], Spend::default());
-        let tenants = pool.floor.tenants().map(|(_, tenant)| (&tenant.stay.team, tenant.shape));
-        let renters = self.renters_of(pool).map(|want| (&want.bid.account.team, want.bid.needs.shape));
-        // A job with no GPU still keeps a node leased.
-        tenants
-            .chain(renters)
-            .for_each(|(team, shape)| add(&mut gpus, team, shape.total_gpus().as_f64().max(1e-3)));
-        let all: f64 = gpus.teams.values().sum();
-        gpus.teams.iter().for_each(|(team, own)| self.meter.charge(self.now, Some(team), usd * own / all));
-        self.meter.charge(self.now, None, if all > 0.0 { 0.0 } else { usd });
+        let shares = self.shares_of_rent(pool);
+        shares
+            .iter()
+            .for_each(|(account, share)| self.meter.charge(self.now, Some(&account.team), usd * share));
+        self.meter.charge(self.now, None, if shares.is_empty() { usd } else { 0.0 });
+        self.post_tabs(pool, &shares);
+        let teams: BTreeSet<_> = shares.into_keys().map(|account| account.team).collect();
+        self.meter.has_lost_a_payer |= !self.pools[pool].payers.is_subset(&teams);
+        self.pools[pool].payers = teams;
+    }
+
+    /// Whose the pool's rent is: those who use it or wait for it, by their GPUs. Empty if it is paid for or nobody's.
+    pub(super) fn shares_of_rent(&self, pool: PoolId) -> BTreeMap<Account, f64> {
+        let (pool, mut shares) = (&self.pools[pool], BTreeMap::<_, f64>::new());
+        if !pool.is_rented() {
+            return shares;
+        }
+        let tenants =
+            pool.floor.tenants().filter_map(|(id, tenant)| Some((self.books.account_of(id)?, tenant.shape)));
+        let renters = self.renters_of(pool).map(|want| (&want.bid.account, want.bid.needs.shape));
+        for (account, shape) in tenants.chain(renters) {
+            // A job with no GPU still keeps a node leased.
+            *shares.entry(account.clone()).or_default() += shape.total_gpus().as_f64().max(1e-3);
+        }
+        let all: f64 = shares.values().sum();
+        shares.values_mut().for_each(|share| *share /= all);
+        shares
     }
 
     /// How long a rented node is yet to be paid for, so that its job can `run`. All of that counts now, or

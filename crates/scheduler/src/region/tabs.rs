@@ -58,10 +58,6 @@ impl Tabs {
         !self.open.is_empty()
     }
 
-    pub fn hours(&self) -> f64 {
-        self.per_gpu[0]
-    }
-
     /// Starts afresh. Returns what each account held, and what none did.
     pub fn post(&mut self) -> (Vec<(Account, UsageTotals)>, UsageTotals) {
         let (per_gpu, mut idle) = (std::mem::take(&mut self.per_gpu), std::mem::take(&mut self.capacity));

@@ -141,7 +141,7 @@ fn is_bare_number(cell: &str) -> bool {
 
 /// `1:30` is a minute and a half to Slurm, and an hour and a half to a spreadsheet.
 fn read_length(row: &Row, column: &str, cell: &str) -> Result<Duration, Malformed> {
-    let is_slurms = row.has_any(SLURM_ID) || ["elapsed", "timelimit"].contains(&column);
+    let is_slurms = row.has_any(SLURM_ID) || row.has_any(TRES);
     if !is_slurms && cell.matches(':').count() == 1 && !cell.contains('-') {
         return Err(
             row.refusal(column, "may be hours and minutes, or minutes and seconds; write it as 1:30:00")

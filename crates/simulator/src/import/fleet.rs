@@ -57,11 +57,14 @@ impl StartingFleet {
     }
 
     /// It names `topology.toml`, `jobs.csv` and `history.csv`.
-    pub fn scenario(&self) -> String {
+    pub fn scenario(&self, assumptions: &[String]) -> String {
         let (start, end) = self.span;
+        let assumptions: String =
+            assumptions.iter().map(|text| format!("    {},\n", toml::Value::from(text.as_str()))).collect();
         format!(
             "topology = \"topology.toml\"\njobs = \"jobs.csv\"\nhistory = \"history.csv\"\n\
              start = {start}\nend = {end}\ndevelopment_wait = \"10m\"\n\n\
+             # Only for the report to repeat. Correct them as you correct the files.\nassumptions = [\n{assumptions}]\n\n\
              [checkpoint]\nsave = \"1m\"\nrestore = \"2m\"\nevery = \"30m\"\n"
         )
     }

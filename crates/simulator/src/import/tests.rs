@@ -201,3 +201,11 @@ fn the_peak_counts_the_later_view_of_a_run_in_any_order_of_rows() {
         rows.reverse();
     }
 }
+
+#[test]
+fn a_column_named_as_slurm_names_it_does_not_make_a_spreadsheets_hours_into_minutes() {
+    let error =
+        import("name,submit,Elapsed,GPUs\na,2027-01-04 09:00,1:30,8").map(drop).unwrap_err().to_string();
+
+    assert!(error.contains("write it as 1:30:00"), "{error}");
+}

@@ -71,6 +71,7 @@ impl Scenario {
         history.retain(|job| job.submit + job.runtime <= start);
         Self {
             carbon: Default::default(),
+            assumptions: vec!["The jobs, the fleet and its prices are made up.".into()],
             market: spot_markets(&topology, start, &mut random),
             topology,
             start,

@@ -33,6 +33,8 @@ pub struct Scenario {
     /// In order of time.
     pub market: Vec<MarketRow>,
     pub carbon: BTreeMap<RegionName, Intensity>,
+    /// What was assumed in making it, for a report to say.
+    pub assumptions: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -102,6 +104,8 @@ struct ScenarioFile {
     start: toml::Value,
     end: toml::Value,
     development_wait: Duration,
+    #[serde(default)]
+    assumptions: Vec<String>,
     checkpoint: Checkpointing,
 }
 
@@ -152,6 +156,7 @@ impl Scenario {
             end,
             development_wait: file.development_wait,
             checkpoint: file.checkpoint,
+            assumptions: file.assumptions,
         })
     }
 

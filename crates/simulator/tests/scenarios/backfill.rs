@@ -140,3 +140,16 @@ fn a_job_whose_limit_is_raised_leaves_the_express_lane() {
 
     assert_eq!([story.state(&long[1]), story.state(&sneak)], [Running, Pending]);
 }
+
+#[test]
+fn behind_a_job_that_has_outrun_its_estimate_the_start_is_estimated_by_its_limit() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    (0..20).for_each(|_| _ = story.submit("a", job("1s", "time: 1h")));
+    story.pass("5m");
+    story.submit("a", job("1h", "time: 1h"));
+    story.pass("10m");
+
+    let large = story.submit("a", job("1m", "gpus: 8"));
+
+    assert_eq!(story.prospect(&large).estimated_start, Some(story.world.now() + time("50m")));
+}

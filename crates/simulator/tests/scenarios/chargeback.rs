@@ -167,3 +167,36 @@ fn days_are_forgotten_after_four_hundred() {
 
     assert!(story.world.stored(&name("a")).charges.keys().all(|group| group.team.is_none()));
 }
+
+#[test]
+fn work_from_before_a_restart_can_be_lost_but_not_the_time_that_was_never_counted() {
+    let mut story = reserved().start();
+    story.submit("a", job("9h", "gpus: 2, grace: 1s").ignoring_the_signal());
+    story.pass("20m");
+    story.world.kill_process(&sunward_domain::wire::Address::Region(name("a")), time("1h"));
+    story.pass("65m");
+
+    story.drain("a", true);
+    story.pass("5m");
+
+    let vision = of(&mut story, "a", Some("vision"));
+    assert!(vision.gpu_hours > 2.0 * 23.0 / 60.0, "{vision:?}");
+    assert_near(vision.lost_gpu_hours, vision.gpu_hours);
+}
+
+#[test]
+fn a_job_without_a_gpu_pays_for_the_node_that_it_keeps_and_a_restart_does_not_shift_that() {
+    let fleet =
+        fleet().region("a").cluster("dear", "on-demand", 1, 9.0).policy("team = [{ name = 'vision' }]");
+    let mut story = fleet.no_planner().start();
+    story.submit("a", job("630s", "gpus: 0"));
+    story.pass("710s");
+    let spent = |story: &mut Story| story.plan("a").spend.get(1).map_or(0.0, |team| team.spent_usd);
+    let before = (of(&mut story, "a", Some("vision")).usd(), spent(&mut story));
+
+    story.world.restart_region(&name("a"));
+    story.pass("5m");
+
+    assert_near(before.0, before.1);
+    assert!(before.1 > 72.0 * 0.18 && spent(&mut story) == before.1);
+}

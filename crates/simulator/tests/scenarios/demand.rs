@@ -67,8 +67,8 @@ fn an_hour_far_from_its_forecast_raises_a_notice() {
     assert_eq!(
         notices,
         [
-            "unusual demand: urgent jobs asked for 32 GPUs in an hour forecast at 0 to 0",
-            "unusual demand: urgent jobs asked for 0 GPUs in an hour forecast at 50 to 50"
+            "unusual demand: urgent jobs asked for 32 GPUs in an hour, against a forecast of 0",
+            "unusual demand: urgent jobs asked for 0 GPUs in an hour, against a forecast of 50"
         ]
     );
 }

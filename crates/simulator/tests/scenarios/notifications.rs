@@ -104,3 +104,53 @@ fn a_webhook_gets_the_teams_and_kinds_that_it_names() {
         ]
     );
 }
+
+#[test]
+fn tasks_with_deadlines_of_their_own_are_each_told_of_once() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let heard = listen(&mut story);
+    let array = story.submit("a", job("1h", "array: 0-2"));
+    story.pass("1m");
+
+    (0..3).for_each(|task| {
+        story.update(&array.with_task(Some(task)), &format!(r#""deadline": "{}m""#, 5 + task))
+    });
+    story.update(&array, r#""priority": 1"#);
+    story.pass("30m");
+
+    assert_eq!(heard().len(), 3);
+}
+
+#[test]
+fn a_time_limit_is_named_and_an_array_whose_tasks_were_cancelled_has_not_failed() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let heard = listen(&mut story);
+    story.submit("a", job("1h", "time: 1m"));
+    let array = story.submit("a", job("1h", "array: 0-1"));
+    story.pass("5m");
+
+    (0..2).for_each(|task| story.cancel(&array.with_task(Some(task))));
+    story.pass("5m");
+
+    assert_eq!(
+        heard(),
+        ["Job a-1 of vision.user reached its time limit", "Job a-2 of vision.user was cancelled"]
+    );
+}
+
+#[test]
+fn a_restored_home_tells_of_an_end_that_came_while_it_was_away() {
+    let mut story = fleet().site("a", 1).site("b", 1).no_planner().start();
+    let heard = listen(&mut story);
+    story.submit("a", job("10m", "regions: [b]"));
+    story.pass("5m");
+    let backup = story.world.back_up(&name("a"));
+    story.cut_hub();
+    story.pass("10m");
+
+    story.world.restore(backup);
+    story.world.heal();
+    story.pass("5m");
+
+    assert_eq!(heard(), ["Job a-1 of vision.user succeeded"]);
+}

@@ -49,7 +49,10 @@ fn events_say_what_a_move_saves_to_the_jobs_own_team_and_each_comes_once() {
     let cursor = page.cursor.parse().ok();
 
     assert!(
-        page.events[0].reason.text.ends_with("an expected $0.00 against $80.00 on demand saves $80.00"),
+        page.events[0]
+            .reason
+            .text
+            .ends_with("for its estimated run, $0.00 against $80.00 on demand, which saves $80.00"),
         "{page:?}"
     );
     assert!(kinds(&mut story, "speech").is_empty() && story.events("a", "vision", cursor).events.is_empty());

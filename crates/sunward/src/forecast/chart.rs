@@ -1,9 +1,8 @@
 //! A forecast beside what happened, and its drawing in a terminal.
 
-use chrono::Timelike;
-use sunward_domain::Timestamp;
+use sunward_domain::axis::{Axis, round_step};
 use sunward_domain::demand::{Quantiles, Step, Tz};
-use sunward_domain::text::round_step;
+use sunward_domain::{Duration, Timestamp};
 use sunward_forecast::Series;
 
 use crate::terminal;
@@ -55,13 +54,14 @@ impl<'a> Chart<'a> {
 
     /// The steps at which a local day begins, or in five-minute steps a half hour, with their names.
     pub(super) fn labels(&self) -> Vec<(usize, String)> {
-        let local =
-            |index: usize| (self.start + self.step.length() * index as f64).utc().with_timezone(&self.zone);
-        let label = |index: usize| match self.step {
-            Step::Hour => (local(index).hour() == 0).then(|| local(index).format("%a %-d %b")),
-            Step::FiveMinutes => (local(index).minute() % 30 == 0).then(|| local(index).format("%H:%M")),
+        let (period, form) = match self.step {
+            Step::Hour => (Duration::hours(24), "%a %-d %b"),
+            Step::FiveMinutes => (Duration::minutes(30), "%H:%M"),
         };
-        (0..self.steps()).filter_map(|index| Some((index, label(index)?.to_string()))).collect()
+        let axis = Axis { start: self.start, step: self.step.length(), zone: self.zone };
+        axis.beginnings(period, self.steps())
+            .map(|step| (step, axis.local(step).format(form).to_string()))
+            .collect()
     }
 
     pub fn for_terminal(&self) -> String {

@@ -65,19 +65,20 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     output::write(&out.join("topology.toml"), &fleet.topology)?;
     output::write(&out.join("jobs.csv"), jobs_file(&fleet.jobs))?;
     output::write(&out.join("history.csv"), jobs_file(&fleet.history))?;
-    output::write(&out.join(SCENARIO), fleet.scenario())?;
     let of_the_fleet = describe(&sites, &fleet, prices);
     say!("The fleet is assumed to be\n  {}", of_the_fleet.join("\n  "));
-    say!("Replaying {} to {}, which every file covers\n", local_time(fleet.span.0), local_time(fleet.span.1));
+    let outside = sites.iter().map(|site| site.history.jobs.len()).sum::<usize>() - fleet.jobs.len();
+    let (from, until) = (local_time(fleet.span.0), local_time(fleet.span.1));
+    say!("Replaying {from} to {until}, which every file covers. Jobs that came outside it: {outside}\n");
     assumed.insert(0, format!("The fleet is assumed to be {}.", of_the_fleet.join("; ")));
-    simulate::run(&simulate::Options::beside_a_queue_per_region(
-        out.join(SCENARIO),
-        out.join("report.html"),
-        assumed,
-    ))?;
+    output::write(&out.join(SCENARIO), fleet.scenario(&assumed))?;
+    simulate::run(&simulate::Options::beside_separate_sites(out.join(SCENARIO), out.join("report.html")))?;
+    say!(
+        "A queue per region rents at the last moment to meet the assumed deadlines. Queues alone rent nothing."
+    );
     let folder = plain(&out.display().to_string());
     say!(
-        "Correct {folder}/topology.toml, and run `sunward simulate {folder}/{SCENARIO} --report {folder}/report.html`."
+        "Correct {folder}/topology.toml, and run `sunward simulate {folder}/{SCENARIO} --report {folder}/corrected.html`."
     );
     Ok(())
 }

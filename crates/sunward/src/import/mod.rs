@@ -76,7 +76,7 @@ impl Summary {
                 .iter()
                 .map(|it| format!("{:>9}  {} (first on line {})", it.count, it.text, it.first_line)),
         );
-        lines.extend((!self.assumed.is_empty()).then(|| "Assumed, for so many jobs".into()));
+        lines.extend((!self.assumed.is_empty()).then(|| "Assumed, and for how many jobs".into()));
         lines.extend(self.assumed.iter().map(|it| format!("{:>9}  {}", it.count, it.text)));
         lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n")
     }

@@ -84,7 +84,7 @@ impl FleetOptions {
     }
 
     /// Takes the files that were given last time for those that are not given now, if they are still there.
-    pub(super) fn or_as_before(self, folder: &Path) -> anyhow::Result<Self> {
+    pub fn or_as_before(self, folder: &Path) -> anyhow::Result<Self> {
         let [topology, policy] = Record::open(folder, None)?.before.sources.map(|source| {
             let source = source?;
             match source.exists() {

@@ -3,9 +3,10 @@
 use anyhow::ensure;
 use clap::Args;
 use sunward_client::{Client, Error};
-use sunward_domain::api::{ErrorCode, JobSummary, UpdateRequest};
-use sunward_domain::{Class, Deadline, Duration, JobId, JobState, UserName};
+use sunward_domain::api::{ErrorCode, UpdateRequest};
+use sunward_domain::{Deadline, Duration, JobId, JobState};
 
+use super::filter::Filter;
 use super::{Format, OneJob, show};
 use crate::connect::connect;
 
@@ -13,64 +14,36 @@ use crate::connect::connect;
 #[derive(Args)]
 #[command(arg_required_else_help = true)]
 pub struct Cancel {
-    #[arg(conflicts_with = "Filter")]
+    #[arg(conflicts_with_all = ["Filter", "all"])]
     ids: Vec<JobId>,
+    /// Every unfinished job that you may cancel
+    #[arg(long)]
+    all: bool,
     #[command(flatten)]
     filter: Filter,
     #[command(flatten)]
     format: Format,
 }
 
-#[derive(Args, Default, PartialEq)]
-struct Filter {
-    /// Every unfinished job that you may cancel
-    #[arg(long)]
-    all: bool,
-    #[arg(long, short = 'J')]
-    name: Option<String>,
-    /// pending or running
-    #[arg(long)]
-    state: Option<JobState>,
-    #[arg(long)]
-    class: Option<Class>,
-    #[arg(long)]
-    user: Option<UserName>,
-}
-
-impl Filter {
-    /// An array has no state of its own to go by: its tasks are matched one by one.
-    fn matches(&self, job: &JobSummary) -> bool {
-        self.name.as_ref().is_none_or(|name| job.name.as_ref() == Some(name))
-            && self.state.is_none_or(|state| state == job.state && !job.is_array)
-            && self.class.is_none_or(|class| class == job.class)
-            && self.user.as_ref().is_none_or(|user| *user == job.user)
-    }
-
-    /// Waiting jobs first, or they would start in the room that the others leave.
-    async fn choose(&self, client: &Client) -> Result<Vec<JobId>, Error> {
-        let mut jobs: Vec<_> =
-            client.list(false).await?.into_iter().filter(|job| self.matches(job)).collect();
-        jobs.sort_by_key(|job| (!job.is_array, job.state == JobState::Running));
-        Ok(jobs.into_iter().map(|job| job.id).collect())
-    }
+/// Waiting jobs first, or they would start in the room that the others leave.
+async fn choose(client: &Client, filter: &Filter) -> Result<Vec<JobId>, Error> {
+    let mut jobs: Vec<_> = client.list(false).await?.into_iter().filter(|job| filter.matches(job)).collect();
+    jobs.sort_by_key(|job| (!job.is_array, job.state == JobState::Running));
+    Ok(jobs.into_iter().map(|job| job.id).collect())
 }
 
 impl Cancel {
     pub async fn run(self) -> anyhow::Result<()> {
-        let is_filtered = self.filter != Filter::default();
+        let is_filtered = self.all || self.filter != Filter::default();
         ensure!(is_filtered || !self.ids.is_empty(), "name a job, or give a filter such as --name or --all");
-        let is_unfinished = |state| matches!(state, JobState::Pending | JobState::Running);
-        ensure!(
-            self.filter.state.is_none_or(is_unfinished),
-            "--state must be pending or running; other jobs have ended"
-        );
+        ensure!(!self.filter.wants_ended_jobs(), "--state must be pending or running; other jobs have ended");
         let client = connect().await?;
         if let [id] = &self.ids[..] {
             self.format.print(&client.cancel(id).await?, show::brief);
             return Ok(());
         }
         let (mut cancelled, mut others, mut failures) = (Vec::new(), 0, 0);
-        for id in if is_filtered { self.filter.choose(&client).await? } else { self.ids } {
+        for id in if is_filtered { choose(&client, &self.filter).await? } else { self.ids } {
             match client.cancel(&id).await {
                 Ok(status) => cancelled.push(status),
                 Err(Error::Api(error)) if is_filtered && error.code == ErrorCode::Forbidden => others += 1,

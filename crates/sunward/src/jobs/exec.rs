@@ -43,7 +43,7 @@ pub async fn run(Options { id, rank, no_terminal, command }: Options) -> anyhow:
     let has_terminal = !no_terminal && io::stdin().is_terminal() && io::stdout().is_terminal();
     let terminal = has_terminal
         .then(|| Terminal { kind: std::env::var("TERM").unwrap_or("xterm".into()), size: size() });
-    let stopped = crate::up::stop_signal()?;
+    let stopped = crate::stop::signal()?;
     session.step(ExecStep::Open { command, terminal }).await?;
     let _raw = has_terminal.then(RawMode::enter).transpose()?;
     let code = tokio::select! {

@@ -45,7 +45,7 @@ pub async fn wait(id: &JobId, format: Format) -> anyhow::Result<ExitCode> {
 }
 
 pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
-    let interrupted = crate::up::stop_signal()?;
+    let interrupted = crate::stop::signal()?;
     note!("submitted {id}");
     let following = async {
         if tokio::time::timeout(
@@ -74,7 +74,7 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
             note!("cancelling {id}; interrupt again to stop waiting for it");
             tokio::select! {
                 job = following => job?,
-                () = crate::up::stop_signal()? => return Ok(INTERRUPTED.into()),
+                () = crate::stop::signal()? => return Ok(INTERRUPTED.into()),
             }
         }
     };

@@ -2,6 +2,7 @@
 
 mod change;
 mod exec;
+mod filter;
 mod follow;
 mod show;
 mod submit;
@@ -46,6 +47,8 @@ pub enum Command {
         /// Keep the list up to date, until Ctrl-C
         #[arg(long, short)]
         watch: bool,
+        #[command(flatten)]
+        filter: filter::Filter,
         #[command(flatten)]
         format: Format,
     },
@@ -124,9 +127,14 @@ impl Command {
                 return follow::run(&client, &id).await;
             }
             Self::Status(job) => job.format.print(&connect().await?.status(&job.id).await?, show::status),
-            Self::List { all, watch: true, format } => return watch::run(all, format).await,
-            Self::List { all, format, .. } => {
-                format.print(&connect().await?.list(all).await?, |jobs| show::list(jobs, all))
+            Self::List { all, watch, filter, format } => {
+                let all = all || filter.wants_ended_jobs();
+                if watch {
+                    return watch::run(all, filter, format).await;
+                }
+                let mut jobs = connect().await?.list(all).await?;
+                jobs.retain(|job| filter.matches(job));
+                format.print(&jobs, |jobs| show::list(jobs, all))
             }
             Self::Logs { follow, job } => {
                 if follow {
@@ -187,7 +195,7 @@ async fn fetch(
     let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} already holds something; name a new folder with --out", folder.display());
     let entries = client.download(id, files, within, &folder, terminal::transfer_bar("Fetching")).await?;
-    note!("fetched {entries} files and folders");
+    note!("fetched {entries} {}, into this folder:", if entries == 1 { "file" } else { "files and folders" });
     say!("{}", folder.display());
     Ok(())
 }

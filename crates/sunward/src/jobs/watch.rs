@@ -10,6 +10,7 @@ use sunward_domain::api::{JobPage, JobSummary, ListRequest};
 use sunward_runtime::wall_clock;
 use tokio::sync::watch;
 
+use super::filter::Filter;
 use super::{Format, INTERRUPTED, follow, show};
 use crate::terminal::colour::{self, paint};
 use crate::terminal::{self, Size, local_time};
@@ -32,7 +33,7 @@ struct Seen {
     is_region_silent: bool,
 }
 
-pub async fn run(all: bool, format: Format) -> anyhow::Result<ExitCode> {
+pub async fn run(all: bool, filter: Filter, format: Format) -> anyhow::Result<ExitCode> {
     terminal::exit_when_unread();
     let client = follow::connect_patiently().await?;
     let fills_the_screen = terminal::can_redraw() && !format.json;
@@ -46,7 +47,7 @@ pub async fn run(all: bool, format: Format) -> anyhow::Result<ExitCode> {
     // The oldest of all jobs ended long ago, and are nothing to watch.
     let first = ListRequest { all, newest_first: all && fills_the_screen, ..ListRequest::default() };
     let reader =
-        Reader { client, first, enough: if fills_the_screen { SCREENFUL } else { usize::MAX }, seen };
+        Reader { client, filter, first, enough: if fills_the_screen { SCREENFUL } else { usize::MAX }, seen };
     tokio::select! {
         failure = reader.keep_reading() => match failure? {},
         ended = showing => ended.map(|()| INTERRUPTED.into()),
@@ -55,6 +56,7 @@ pub async fn run(all: bool, format: Format) -> anyhow::Result<ExitCode> {
 
 struct Reader {
     client: Client,
+    filter: Filter,
     first: ListRequest,
     /// No page is read beyond so many jobs.
     enough: usize,
@@ -77,7 +79,7 @@ impl Reader {
         let (mut jobs, mut request, mut pages) = (Vec::new(), self.first.clone(), 0);
         loop {
             let page = self.page(&request).await?;
-            jobs.extend(page.jobs);
+            jobs.extend(page.jobs.into_iter().filter(|job| self.filter.matches(job)));
             (request.cursor, pages) = (page.cursor, pages + 1);
             if request.cursor.is_none() || jobs.len() >= self.enough {
                 if request.newest_first {

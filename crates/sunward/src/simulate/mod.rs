@@ -19,12 +19,15 @@ use crate::output;
 use crate::terminal::{self, with_progress};
 
 const BASELINE: &str = "queue-per-region";
+/// It cannot finish a scenario whose jobs need rented nodes, so it runs only when it is asked for.
+const NEVER_RENTS: &str = "queues-alone";
 /// Each with its heading, and its file under `policies/`.
-const BUILT_IN: [(&str, &str, &str); 4] = [
+const BUILT_IN: [(&str, &str, &str); 5] = [
     ("default", "Sunward", ""),
     ("reactive", "Reactive", include_str!("../../../../policies/reactive.toml")),
     ("cheapest", "Cheapest at once", include_str!("../../../../policies/cheapest.toml")),
     (BASELINE, "A queue per region", include_str!("../../../../policies/queue-per-region.toml")),
+    (NEVER_RENTS, "Queues alone", include_str!("../../../../policies/queues-alone.toml")),
 ];
 
 #[derive(Args)]
@@ -32,7 +35,7 @@ pub struct Options {
     /// Without it, a generated scenario is run beside a queue per region
     #[arg(value_name = "SCENARIO.toml")]
     scenario: Option<PathBuf>,
-    /// A file, or default, reactive, cheapest or queue-per-region. Several are shown side by side
+    /// A file, or default, reactive, cheapest, queue-per-region or queues-alone. Several are shown side by side
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
     /// Also run the three plain policies
@@ -49,9 +52,6 @@ pub struct Options {
     /// Write a page with charts, to read or pass on. Without --policy, it implies --compare
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
-    /// For the report: what was assumed in making the scenario.
-    #[arg(skip)]
-    assumed: Vec<String>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -69,16 +69,15 @@ enum Forecast {
 }
 
 impl Options {
-    pub fn beside_a_queue_per_region(scenario: PathBuf, report: PathBuf, assumed: Vec<String>) -> Self {
+    pub fn beside_separate_sites(scenario: PathBuf, report: PathBuf) -> Self {
         Self {
             scenario: Some(scenario),
-            policy: vec![BUILT_IN[0].0.into(), BASELINE.into()],
+            policy: vec![BUILT_IN[0].0.into(), BASELINE.into(), NEVER_RENTS.into()],
             compare: false,
             forecast: Forecast::Learned,
             seed: 1,
             ledger: None,
             report: Some(report),
-            assumed,
             format: Format { json: false },
             what_if: WhatIf::default(),
         }
@@ -88,8 +87,9 @@ impl Options {
         let mut names = if self.policy.is_empty() { vec![BUILT_IN[0].0.into()] } else { self.policy.clone() };
         let is_a_first_look = self.scenario.is_none() && names.len() == 1;
         let wants_all = self.compare || (self.report.is_some() && self.policy.is_empty());
-        let plain =
-            BUILT_IN[1..].iter().filter(|(name, ..)| wants_all || (is_a_first_look && *name == BASELINE));
+        let plain = BUILT_IN[1..].iter().filter(|(name, ..)| {
+            (wants_all && *name != NEVER_RENTS) || (is_a_first_look && *name == BASELINE)
+        });
         let plain: Vec<PathBuf> =
             plain.map(|(name, ..)| name.into()).filter(|name| !names.contains(name)).collect();
         names.extend(plain);
@@ -146,7 +146,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     if let Some(report) = &options.report {
         let foresight = matches!(options.forecast, Forecast::Oracle)
             .then(|| "The planner was told the true future arrivals.".into());
-        let assumed: Vec<_> = options.assumed.iter().chain(&what_if).chain(&foresight).cloned().collect();
+        let assumed: Vec<_> =
+            scenario.assumptions.iter().chain(&what_if).chain(&foresight).cloned().collect();
         output::write(report, results::page(title.clone(), &scenario, &runs, &assumed))?;
     }
     options.format.print(&Results { first: &runs[0].figures, runs: &runs }, |_| {

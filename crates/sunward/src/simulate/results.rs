@@ -60,6 +60,10 @@ pub fn page(title: String, scenario: &Scenario, runs: &[Run], assumed: &[String]
         scenario,
         runs: runs_shown.collect(),
         baseline: baseline.map(|(index, _)| index),
+        caveat: baseline.filter(|(_, run)| run.policy == BASELINE).map(|_| {
+            "A queue per region stands for separate sites that rent on demand at the last moment to meet the same \
+             deadlines. Sites that only queue spend nothing, and miss them."
+        }),
         figures: rows(runs),
         reservations: advice.map(|advice| advice.table()).map_err(|why| why.to_string()),
     };
@@ -100,6 +104,6 @@ fn lines(figures: &Figures, has_paid_for: bool) -> [(&'static str, Option<String
         ("95% waited at most", Some(format!("{} h", figures.p95_wait_h))),
         ("Mean completion", Some(format!("{} h", figures.mean_completion_h))),
         ("Restarts", Some(figures.restarts.to_string())),
-        ("Moves", Some(figures.moves.to_string())),
+        ("Moves by checkpoint", Some(figures.moves.to_string())),
     ]
 }

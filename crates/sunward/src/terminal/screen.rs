@@ -25,7 +25,7 @@ pub async fn fill_screen<T>(
     mut shown: watch::Receiver<T>,
     draw: impl Fn(&T, Size) -> Vec<String>,
 ) -> io::Result<()> {
-    let stopped = crate::up::stop_signal()?;
+    let stopped = crate::stop::signal()?;
     tokio::pin!(stopped);
     let (mut quit, mut resized) = (signal(SignalKind::quit())?, signal(SignalKind::window_change())?);
     let mut suspended = signal(SignalKind::from_raw(Signal::SIGTSTP as i32))?;

@@ -72,6 +72,10 @@ impl Books {
         true
     }
 
+    pub fn account_of(&self, id: &TenantId) -> Option<&Account> {
+        self.charges.get(id).map(|(heading, _)| &heading.payer.account)
+    }
+
     /// Live attempts. A claim uses nothing yet.
     pub fn in_use(&self) -> impl Iterator<Item = (&Payer, [f64; 3])> {
         let live = self.totals.iter().filter(|(heading, _)| heading.standing != Standing::Claimed);

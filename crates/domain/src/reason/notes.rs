@@ -1,0 +1,143 @@
+//! What a job's history is written in.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Booking, Stop, WhyMove};
+use crate::{
+    Bytes, ClusterName, Duration, JobState, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
+};
+
+/// One line of a job's history.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Note {
+    Placed {
+        attempt: u32,
+        cluster: ClusterName,
+        first_node: NodeName,
+        waited: Duration,
+        resumes: bool,
+    },
+    Stopping {
+        attempt: u32,
+        why: Stop,
+    },
+    Saved {
+        attempt: u32,
+        bytes: u64,
+    },
+    CheckpointRefused {
+        attempt: u32,
+        message: String,
+    },
+    Ended {
+        attempt: u32,
+        outcome: Outcome,
+    },
+    Renting {
+        cluster: ClusterName,
+        usd_per_gpu_hour: Usd,
+        cost: Usd,
+        start_by: Option<Timestamp>,
+    },
+    Booked(Booking),
+    Advised {
+        to: ClusterName,
+        why: WhyMove,
+    },
+    MoveBegun {
+        to: String,
+        why: WhyMove,
+    },
+    MoveAbandoned {
+        to: RegionName,
+        message: String,
+    },
+    Arrived {
+        from: RegionName,
+        to: RegionName,
+    },
+    Changed {
+        by: UserName,
+        what: String,
+    },
+    /// `is_held` for an exclusive job, which may be running there still.
+    TakenBack {
+        from: RegionName,
+        is_held: bool,
+    },
+    /// `from` is `None` if no checkpoint could be reached.
+    Salvaged {
+        from: Option<RegionName>,
+        kept: Duration,
+    },
+    /// Said by a region that was declared lost and has come back.
+    Superseded {
+        state: JobState,
+        attempts: u32,
+    },
+    Adopted {
+        attempt: u32,
+    },
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Placed { attempt, cluster, first_node, waited, resumes } => {
+                write!(
+                    f,
+                    "attempt {attempt} placed in {cluster} on {first_node} after {}",
+                    waited.rounded()
+                )?;
+                if *resumes { write!(f, ", to resume from its checkpoint") } else { Ok(()) }
+            }
+            Self::Stopping { attempt, why } => write!(f, "stopping attempt {attempt}: {why}"),
+            Self::Saved { attempt, bytes } => {
+                write!(f, "attempt {attempt} saved a checkpoint of {}", Bytes(*bytes).rounded())
+            }
+            Self::CheckpointRefused { attempt, message } => {
+                write!(f, "files of attempt {attempt} were not committed: {message}")
+            }
+            Self::Ended { attempt, outcome } => write!(f, "attempt {attempt} ended: {outcome}"),
+            Self::Renting { cluster, usd_per_gpu_hour, cost, start_by } => {
+                write!(f, "renting in {cluster} at {usd_per_gpu_hour} a GPU-hour, about {cost} in all, ")?;
+                match start_by {
+                    Some(start_by) => write!(f, "to start by {start_by}"),
+                    None => write!(f, "as no paid-for cluster here can run it"),
+                }
+            }
+            Self::Booked(booking) => booking.fmt(f),
+            Self::Advised { to, why } => {
+                write!(f, "would go to {to}, were the planner not only advising: {why}")
+            }
+            Self::MoveBegun { to, why } => write!(f, "going to {to}: {why}"),
+            Self::MoveAbandoned { to, message } => write!(f, "not moved to {to}: {message}"),
+            Self::TakenBack { from, is_held } => {
+                write!(f, "taken back by its home, as its record in {from} is lost")?;
+                if *is_held {
+                    write!(f, "; it is exclusive, so release it once nothing can be running there")
+                } else {
+                    Ok(())
+                }
+            }
+            Self::Salvaged { from: Some(from), kept } => {
+                write!(f, "goes on from its checkpoint in {from}, with {} of work", kept.rounded())
+            }
+            Self::Salvaged { from: None, .. } => {
+                write!(f, "starts over, as no checkpoint of it can be reached")
+            }
+            Self::Superseded { state, attempts } => write!(
+                f,
+                "superseded, as its home has taken it back: here it was {state} after {attempts} attempts"
+            ),
+            Self::Adopted { attempt } => {
+                write!(f, "attempt {attempt} was found running after a restore, and goes on")
+            }
+            Self::Changed { by, what } => write!(f, "{by} {what}"),
+            Self::Arrived { from, to } => write!(f, "handed over from {from} to {to}"),
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Why an attempt stops.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Duration, Gpus, JobId, NodeName, Outcome, TeamName};
+
+/// What entitles one job to another's GPUs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Rule {
+    /// The victim is elastic, and goes on with fewer nodes.
+    Shrink,
+    Priority {
+        theirs: u16,
+        own: u16,
+    },
+    /// Both have deadlines, and the victim has more time to spare.
+    Deadline,
+    /// Both are short of time, and only the victim may run in another region.
+    Bound,
+    /// The victim has time to spare, and is small. Without it, a larger job can use the idle GPUs around it.
+    Packing,
+    /// The other team is within its share or guarantee, and the victim's is `over` its own.
+    Share {
+        team: TeamName,
+        over: Gpus,
+    },
+}
+
+/// Why an attempt was told to stop.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Stop {
+    Cancelled,
+    TimeLimit {
+        limit: Duration,
+    },
+    Preempted {
+        by: JobId,
+        rule: Rule,
+    },
+    Growing {
+        from: u16,
+        to: u16,
+    },
+    Closed {
+        node: NodeName,
+        is_drain: bool,
+    },
+    Moving {
+        to: String,
+    },
+    RankFailed {
+        rank: u16,
+        code: i32,
+    },
+    /// A node could not fetch the job's files or start its supervisor.
+    Unprepared {
+        rank: u16,
+        message: String,
+        damaged_checkpoint: bool,
+    },
+    FilledDisk {
+        node: NodeName,
+        bytes: Bytes,
+    },
+    /// The node is about to be reclaimed.
+    Notice {
+        node: NodeName,
+    },
+    Reclaimed {
+        node: NodeName,
+    },
+    GpuFault {
+        node: NodeName,
+        gpu: u16,
+        why: String,
+    },
+    NodeLost {
+        node: NodeName,
+    },
+}
+
+impl Stop {
+    /// Whether what the job saves on the way out is worth committing.
+    pub fn wants_save(&self) -> bool {
+        matches!(
+            self,
+            Self::Preempted { .. }
+                | Self::Moving { .. }
+                | Self::Growing { .. }
+                | Self::Closed { .. }
+                | Self::Notice { .. }
+        )
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self::Cancelled => Outcome::Cancelled,
+            Self::TimeLimit { .. } => Outcome::TimedOut,
+            Self::Preempted { rule: Rule::Shrink, .. } | Self::Growing { .. } => Outcome::Resized,
+            Self::Preempted { .. } | Self::Closed { .. } => Outcome::Preempted,
+            Self::Moving { .. } => Outcome::Migrated,
+            Self::RankFailed { .. } | Self::Unprepared { .. } | Self::FilledDisk { .. } => Outcome::Failed,
+            Self::Notice { .. } | Self::Reclaimed { .. } => Outcome::Reclaimed,
+            Self::GpuFault { .. } | Self::NodeLost { .. } => Outcome::Lost,
+        }
+    }
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cancelled => write!(f, "cancelled"),
+            Self::TimeLimit { limit } => write!(f, "reached its time limit of {limit}"),
+            Self::Preempted { by, rule: Rule::Shrink } => write!(f, "shrinking to make room for {by}"),
+            Self::Preempted { by, rule: Rule::Priority { theirs, own } } => {
+                write!(f, "preempted by {by}, whose priority {theirs} is above its {own}")
+            }
+            Self::Preempted { by, rule: Rule::Deadline } => {
+                write!(f, "preempted by {by}, which has less time to spare before its deadline")
+            }
+            Self::Preempted { by, rule: Rule::Bound } => {
+                write!(f, "preempted by {by}, which is as short of time and may run in no other region")
+            }
+            Self::Preempted { by, rule: Rule::Packing } => {
+                write!(
+                    f,
+                    "making way for {by}, which is larger and can use the GPUs that stood idle around it"
+                )
+            }
+            Self::Preempted { by, rule: Rule::Share { team, over } } => {
+                write!(
+                    f,
+                    "preempted by {by}, as team {team} takes back its share and this team is {over} GPUs over its own"
+                )
+            }
+            Self::Growing { from, to } => write!(f, "growing from {from} to {to} nodes"),
+            Self::Closed { node, is_drain: true } => write!(f, "node {node} is drained"),
+            Self::Closed { node, is_drain: false } => write!(f, "node {node} is about to have maintenance"),
+            Self::Moving { to } => write!(f, "moving to {to}"),
+            Self::RankFailed { rank: 0, code } => write!(f, "exited with code {code}"),
+            Self::RankFailed { rank, code } => write!(f, "rank {rank} exited with code {code}"),
+            Self::Unprepared { rank, message, .. } => write!(f, "rank {rank} could not start: {message}"),
+            Self::FilledDisk { node, bytes } => {
+                write!(
+                    f,
+                    "the disk of node {node} was nearly full, and it had the most there: {}",
+                    bytes.rounded()
+                )
+            }
+            Self::Notice { node } => write!(f, "node {node} is about to be reclaimed"),
+            Self::GpuFault { node, gpu, why } => write!(f, "GPU {gpu} of node {node} failed: {why}"),
+            Self::Reclaimed { node } => write!(f, "node {node} was reclaimed"),
+            Self::NodeLost { node } => write!(f, "its processes on node {node} were lost"),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The paths between regions, and what a copy over one takes and costs.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Topology, check_latency, is_price};
+use crate::document::{Invalid, ensure};
+use crate::{Duration, RegionName, Usd};
+
+/// One direction of the path between two regions' stores.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Link {
+    pub from: RegionName,
+    pub to: RegionName,
+    pub usd_per_gb: f64,
+    pub gbit_per_s: f64,
+    /// A round trip. Without it, no job with a `max_latency` goes this way.
+    pub latency: Option<Duration>,
+    /// `to` reads the `store` of `from` itself, instead of through NATS.
+    #[serde(default)]
+    pub direct_store: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Transfer {
+    pub time: Duration,
+    pub cost: Usd,
+}
+
+impl Topology {
+    /// Assumed where a link is left out. Never free, or the planner would move jobs for nothing.
+    const DEFAULT_USD_PER_GB: f64 = 0.09;
+    const DEFAULT_GBIT_PER_S: f64 = 1.0;
+
+    pub fn link(&self, from: &RegionName, to: &RegionName) -> Option<&Link> {
+        self.links.iter().find(|link| link.from == *from && link.to == *to)
+    }
+
+    /// The store of `from`, if `to` may read it itself.
+    pub fn direct_store(&self, from: &RegionName, to: &RegionName) -> Option<&str> {
+        self.link(from, to).filter(|link| link.direct_store).and(self.region(from)?.store.as_deref())
+    }
+
+    pub fn transfer(&self, from: &RegionName, to: &RegionName, bytes: u64) -> Transfer {
+        if bytes == 0 || from == to {
+            return Transfer::default();
+        }
+        let (usd_per_gb, gbit_per_s) =
+            self.link(from, to).map_or((Self::DEFAULT_USD_PER_GB, Self::DEFAULT_GBIT_PER_S), |link| {
+                (link.usd_per_gb, link.gbit_per_s)
+            });
+        let gb = bytes as f64 / 1e9;
+        Transfer { time: Duration::seconds(1) * (gb * 8.0 / gbit_per_s), cost: Usd(gb * usd_per_gb) }
+    }
+
+    pub(super) fn check_link(&self, link: &Link) -> Result<(), Invalid> {
+        let field = |name: &str| format!("link {} to {}: {name}", link.from, link.to);
+        for (name, end) in [("from", &link.from), ("to", &link.to)] {
+            self.check_region_name(end, &field(name))?;
+        }
+        let is_first = self.link(&link.from, &link.to).is_some_and(|first| std::ptr::eq(first, link));
+        ensure(is_first, &field("to"), "is given twice; keep one")?;
+        check_latency(link.latency, &field("latency"))?;
+        self.region(&link.from)
+            .map_or(Ok(()), |from| from.check_direct(link.direct_store, &field("direct_store")))?;
+        ensure(is_price(link.usd_per_gb), &field("usd_per_gb"), "must be zero or more")?;
+        ensure((1e-3..=1e6).contains(&link.gbit_per_s), &field("gbit_per_s"), "must be from 0.001 to 1000000")
+    }
+}

@@ -1,0 +1,35 @@
+//! Which jobs `list` shows and `cancel` takes, so that the one can try out the other.
+
+use clap::Args;
+use sunward_domain::api::JobSummary;
+use sunward_domain::{Class, JobState, UserName};
+
+#[derive(Args, Default, PartialEq)]
+pub struct Filter {
+    /// Only jobs of this name
+    #[arg(long, short = 'J')]
+    name: Option<String>,
+    /// Only jobs in this state, such as pending or running
+    #[arg(long)]
+    pub state: Option<JobState>,
+    /// Only jobs of this class
+    #[arg(long)]
+    class: Option<Class>,
+    /// Only this user's jobs
+    #[arg(long, short)]
+    user: Option<UserName>,
+}
+
+impl Filter {
+    pub fn wants_ended_jobs(&self) -> bool {
+        self.state.is_some_and(|state| !matches!(state, JobState::Pending | JobState::Running))
+    }
+
+    /// An array has no state of its own to go by: its tasks are matched one by one.
+    pub fn matches(&self, job: &JobSummary) -> bool {
+        self.name.as_ref().is_none_or(|name| job.name.as_ref() == Some(name))
+            && self.state.is_none_or(|state| state == job.state && !job.is_array)
+            && self.class.is_none_or(|class| class == job.class)
+            && self.user.as_ref().is_none_or(|user| *user == job.user)
+    }
+}

@@ -1,0 +1,57 @@
+//! What to say to someone whose fingers know Slurm.
+
+use std::path::Path;
+
+use clap::error::{ContextKind, ErrorKind};
+use sunward_domain::{Command, document};
+
+const COMMANDS: [(&[&str], &str); 7] = [
+    (&["sbatch"], "use `sunward submit`"),
+    (&["srun", "salloc"], "use `sunward run`"),
+    (&["squeue", "queue"], "use `sunward list`"),
+    (&["scancel"], "use `sunward cancel`"),
+    (&["sinfo", "sshare"], "use `sunward fleet`"),
+    (&["scontrol"], "use `sunward status`, `hold`, `release`, `update` or `drain`"),
+    (&["sacct", "sreport"], "use `sunward list --all` or `sunward usage`"),
+];
+const FLAGS: [(&[&str], &str); 8] = [
+    (
+        &["--gres", "-G", "--gpus-per-node"],
+        "use --gpus, as in --gpus 8 or --gpus h100:8; it is for each node",
+    ),
+    (
+        &["-p", "--partition", "-q", "--qos"],
+        "use --class for the kind of work, and --regions or --label for where",
+    ),
+    (&["-C", "--constraint"], "use --label NAME=VALUE"),
+    (&["-A", "--account"], "your team comes with your client file, and --project divides it"),
+    (&["-o", "--output", "--error"], "the output is kept, and `sunward logs` shows it"),
+    (&["-n", "--ntasks", "--ntasks-per-node"], "the command runs once on each of --nodes"),
+    (&["--wrap"], "put the command after --, as in -- sh -c 'a; b'"),
+    (&["--mail-type", "--mail-user"], "your team is notified on NATS, and by the webhooks of the policy"),
+];
+
+/// In place of the parser's own complaint, whose guess at a near name would mislead.
+pub fn complaint(usage: &clap::Error, submits: bool) -> Option<String> {
+    let (typed, known) = match usage.kind() {
+        ErrorKind::InvalidSubcommand => (ContextKind::InvalidSubcommand, &COMMANDS[..]),
+        ErrorKind::UnknownArgument if submits => (ContextKind::InvalidArg, &FLAGS[..]),
+        _ => return None,
+    };
+    let typed = usage.get(typed)?.to_string();
+    let (_, mend) = known.iter().find(|(words, _)| words.contains(&typed.as_str()))?;
+    Some(format!("error: there is no {typed}; {mend}"))
+}
+
+/// About a script in this folder that the command names.
+pub fn warn_of_script(Command(words): &Command, is_uploaded: bool) {
+    let is_here = |word: &&String| Path::new(word).is_relative() && Path::new(word).is_file();
+    let Some(script) = words.iter().take(2).find(is_here) else { return };
+    let name = crate::terminal::plain(script);
+    if !is_uploaded {
+        note!("warning: {name} is in this folder, but the job starts in an empty one; add --workdir .");
+    }
+    if document::read_text(Path::new(script), 1 << 20).is_ok_and(|text| text.contains("\n#SBATCH")) {
+        note!("warning: the #SBATCH lines of {name} are not read; give them as flags, or in a job file");
+    }
+}

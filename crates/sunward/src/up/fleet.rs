@@ -1,0 +1,206 @@
+//! Starts the processes of a local fleet, keeps them up and on its policy, and stops them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use sunward_domain::{NodeName, Policy, RegionName};
+use sunward_executor::{PidLock, find_program, let_pass};
+use sunward_runtime::{NodeFolder, PolicyFile, Site, leased_nodes};
+
+use super::children::Children;
+use super::targets::Targets;
+use super::{LOCK, TEND_EVERY};
+use crate::init::{self, DEFAULT_CLIENT, NATS_CONFIG, Plan, Source};
+
+const PIDS: &str = "pids.json";
+/// Each node is a process.
+const MAX_NODES: u32 = 512;
+
+/// Stops everything when dropped.
+pub(super) struct LocalFleet<'a> {
+    plan: &'a Plan,
+    children: Children,
+    _lock: PidLock,
+}
+
+impl<'a> LocalFleet<'a> {
+    pub(super) fn claim(plan: &'a Plan) -> anyhow::Result<Self> {
+        plan.check_folder()?;
+        let mut names = std::collections::BTreeSet::new();
+        for node in
+            plan.topology.value.clusters().flat_map(|(_, cluster)| cluster.node_names.iter().flatten())
+        {
+            ensure!(
+                names.insert(node),
+                "two regions have a node named {node}, and `up` needs them apart; rename one"
+            );
+        }
+        let nodes: u32 = plan
+            .topology
+            .value
+            .clusters()
+            .filter(|(_, cluster)| !cluster.purchase.is_rented())
+            .map(|(_, cluster)| cluster.nodes)
+            .sum();
+        ensure!(
+            nodes <= MAX_NODES,
+            "the topology has {nodes} nodes, and `up` runs at most {MAX_NODES}; `sunward simulate` takes any size"
+        );
+        let_pass(&plan.folder).with_context(|| format!("cannot make {}", plan.folder.display()))?;
+        init::make_private_folder(&plan.folder.join("logs"))?;
+        let Some(lock) = PidLock::acquire(&plan.folder.join(LOCK))? else {
+            bail!(
+                "a fleet is already running in {}; stop it, or choose another --dir and --port",
+                plan.folder.display()
+            );
+        };
+        _ = std::fs::remove_file(plan.folder.join(DEFAULT_CLIENT));
+        super::children::end_leftovers(&plan.folder.join(PIDS), &plan.folder.join("sites"));
+        Ok(Self { plan, children: Children::new(plan.folder.join("logs")), _lock: lock })
+    }
+
+    fn region_state(&self, region: &RegionName) -> PathBuf {
+        self.plan.folder.join("state").join(region.as_str())
+    }
+
+    fn node_state(&self, node: &NodeName) -> PathBuf {
+        self.plan.folder.join("nodes").join(node.as_str())
+    }
+
+    pub(super) fn start(
+        &mut self,
+        history: Option<&Path>,
+        hub_port: u16,
+        targets: &mut Targets,
+    ) -> anyhow::Result<()> {
+        let (plan, nats_server, sunward) = (self.plan, find_nats_server()?, std::env::current_exe()?);
+        for site in ["hub"].into_iter().chain(plan.regions().map(RegionName::as_str)) {
+            self.children.add(
+                format!("nats/{site}"),
+                &nats_server,
+                vec!["-c".into(), plan.site(site).join(NATS_CONFIG).into()],
+            )?;
+            // A leaf that finds no hub waits a second or two before it tries again.
+            if site == "hub" {
+                wait_until(|| std::net::TcpStream::connect(("127.0.0.1", hub_port)).is_ok());
+            }
+        }
+        let mut agent = |kind: &str, site: PathBuf| -> Vec<OsString> {
+            let metrics = targets.add(&site);
+            [vec![kind.into(), "--site".into(), site.into()], metrics].concat()
+        };
+        self.children.add("global".into(), &sunward, agent("global", plan.site("global")))?;
+        for region in &plan.topology.value.regions {
+            let mut arguments = [
+                agent("region", plan.site(region.name.as_str())),
+                vec!["--emulate".into(), "--dir".into(), self.region_state(&region.name).into()],
+            ]
+            .concat();
+            arguments.extend(history.into_iter().flat_map(|file| ["--history".into(), file.into()]));
+            self.children.add(format!("region/{}", region.name), &sunward, arguments)?;
+            for cluster in &region.clusters {
+                for (node, index) in cluster.fixed_nodes().into_iter().zip(0..) {
+                    let mut arguments = agent("node", plan.node_site(&region.name, &node));
+                    arguments.extend(["--emulate".into(), "--dir".into(), self.node_state(&node).into()]);
+                    arguments.extend(
+                        cluster.rack_of(index).into_iter().flat_map(|rack| ["--rack".into(), rack.into()]),
+                    );
+                    self.children.add(format!("node/{node}"), &sunward, arguments)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn leased(&self) -> impl Iterator<Item = (NodeName, NodeFolder)> {
+        self.plan.regions().flat_map(|region| leased_nodes(&self.region_state(region)))
+    }
+
+    pub(super) async fn tend(&mut self) -> anyhow::Result<std::convert::Infallible> {
+        let (mut written, plan) = (BTreeMap::new(), self.plan);
+        let path = plan.policy.path.clone().unwrap_or_else(|| plan.site("global").join(Site::POLICY));
+        let mut policy_file = PolicyFile::new(path, &plan.policy.text);
+        loop {
+            tokio::select! {
+                edit = policy_file.next_edit(&plan.topology.value) => match edit.map_err(Into::into).and_then(|edit| self.reload(edit)) {
+                    Ok(()) => note!("The policy is reloaded."),
+                    Err(error) => note!("The policy stays as it was: {}", crate::terminal::plain_lines(&format!("{error:#}"))),
+                },
+                failure = self.keep_alive(&mut written) => return failure,
+            }
+        }
+    }
+
+    /// Each agent follows its own copy of the policy. NATS is told of any new logins.
+    fn reload(&self, (value, text): (Policy, String)) -> anyhow::Result<()> {
+        let mut plan = self.plan.clone();
+        plan.policy = Source { value, text, path: None };
+        plan.is_topology_new = false;
+        let client = plan.write()?.default_client;
+        plan.regions().for_each(|region| self.children.hang_up(&format!("nats/{region}")));
+        init::write_json(&plan.folder.join(DEFAULT_CLIENT), &client)
+    }
+
+    /// Restarts what dies, and keeps the list of pids current.
+    async fn keep_alive(
+        &mut self,
+        written: &mut BTreeMap<String, i32>,
+    ) -> anyhow::Result<std::convert::Infallible> {
+        loop {
+            self.children.restart_dead(self.plan.folder.join(DEFAULT_CLIENT).exists())?;
+            let leased =
+                self.leased().filter_map(|(node, folder)| Some((format!("node/{node}"), folder.agent()?)));
+            let pids: BTreeMap<_, _> = self.children.pids().chain(leased).collect();
+            if pids != *written && init::write_json(&self.plan.folder.join(PIDS), &pids).is_ok() {
+                *written = pids;
+            }
+            tokio::time::sleep(TEND_EVERY).await;
+        }
+    }
+}
+
+impl Drop for LocalFleet<'_> {
+    /// Agents go first, so that nothing records the jobs' deaths: the next `up` runs them again.
+    fn drop(&mut self) {
+        self.children.kill_all();
+        let own = std::fs::read_dir(self.plan.folder.join("nodes")).into_iter().flatten().flatten();
+        own.map(|entry| NodeFolder::at(entry.path()))
+            .chain(self.leased().map(|(_, folder)| folder))
+            .for_each(|node| node.power_off());
+        _ = std::fs::remove_file(self.plan.folder.join(PIDS));
+        _ = std::fs::remove_file(self.plan.folder.join(super::targets::FILE));
+        _ = std::fs::remove_file(self.plan.folder.join(DEFAULT_CLIENT));
+    }
+}
+
+/// Gives up after two seconds. Returns whether it came to hold.
+fn wait_until(holds: impl Fn() -> bool) -> bool {
+    let began = Instant::now();
+    while !holds() {
+        if began.elapsed() > Duration::from_secs(2) {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    true
+}
+
+fn find_nats_server() -> anyhow::Result<PathBuf> {
+    find_program("nats-server").context(
+        "nats-server is not installed; run `sudo apt-get install nats-server`, or put a release from \
+         https://github.com/nats-io/nats-server/releases on your PATH",
+    )
+}
+
+pub(super) fn wait_for_ports(ports: &[u16]) -> anyhow::Result<()> {
+    for &port in ports {
+        ensure!(
+            wait_until(|| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()),
+            "port {port} is in use; choose another range with --port"
+        );
+    }
+    Ok(())
+}
