@@ -70,6 +70,12 @@ impl Property {
     }
 
     fn repeats(&self, start: NaiveDateTime, zone: Tz) -> Result<Vec<NaiveDateTime>, Malformed> {
+        // The library cuts the text by bytes, and panics within a character.
+        if !self.value.is_ascii() {
+            return Err(
+                self.error("has a character that no rule has; write one such as FREQ=YEARLY;BYMONTH=1")
+            );
+        }
         let rule: RRule<Unvalidated> = self.value.parse().map_err(|error| self.error(error))?;
         // Wall-clock dates are all that matter here, so the rule is worked out as if in UTC.
         let as_utc = |time: NaiveDateTime| time.and_utc().with_timezone(&rrule::Tz::UTC);
