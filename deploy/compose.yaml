@@ -4,7 +4,7 @@
 #   docker compose up -d
 #   docker compose exec cli sunward run -f examples/train/job.yaml
 #
-# No port is published, NATS is on TLS, and each container sees only its own site's credentials.
+# No port is published by default, NATS is on TLS, and each container sees only its own site's credentials.
 
 x-service: &service
   image: ${SUNWARD_IMAGE:-sunward:local}

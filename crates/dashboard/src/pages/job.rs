@@ -107,8 +107,7 @@ fn waits(Explanation { waits, regions, .. }: &Explanation) -> Markup {
 
 fn attempts(status: &JobStatus) -> Markup {
     let rows = status.attempts.iter().rev().take(ATTEMPTS_SHOWN).rev().map(|attempt| {
-        let ran =
-            (attempt.ended_at.unwrap_or(chrono::Utc::now().into()) - attempt.started_at).at_least_zero();
+        let ran = attempt.ran(chrono::Utc::now().into());
         [
             attempt.number.render(),
             attempt.outcome.map_or_else(|| badge("running"), badge),

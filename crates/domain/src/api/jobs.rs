@@ -132,6 +132,13 @@ pub struct AttemptStatus {
     pub exit_code: Option<i32>,
 }
 
+impl AttemptStatus {
+    /// So far, if it has not ended. The reader's `now` may be behind the region's.
+    pub fn ran(&self, now: Timestamp) -> Duration {
+        (self.ended_at.unwrap_or(now) - self.started_at).at_least_zero()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Explanation {
     #[serde(flatten)]

@@ -3,6 +3,7 @@
 use sunward_domain::api::{Explanation, JobStatus, JobSummary, Outlook, Prospect, Reason};
 use sunward_domain::text::command_line;
 use sunward_domain::{Bytes, Duration, JobState, Outcome};
+use sunward_runtime::wall_clock;
 
 use crate::terminal::colour::{self, Style, paint};
 use crate::terminal::{Table, local_time, plain, table, with_local_times};
@@ -98,9 +99,7 @@ pub fn status(status: &JobStatus) {
     }
     say!("");
     let rows = status.attempts.iter().map(|attempt| {
-        let ran = (attempt.ended_at.unwrap_or(chrono::Utc::now().into()) - attempt.started_at)
-            .at_least_zero()
-            .rounded();
+        let ran = attempt.ran(wall_clock()).rounded();
         let outcome = attempt.outcome.map_or("running".into(), |outcome| outcome.to_string());
         let code = attempt.exit_code.map(|code| code.to_string()).unwrap_or_default();
         let (region, cluster) = (attempt.region.to_string(), attempt.cluster.to_string());
