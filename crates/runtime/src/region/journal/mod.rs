@@ -113,6 +113,7 @@ impl Journal {
         make_private_folder(folder)?;
         // sled's threads hold the lock for a moment after a database is closed, and sled does not wait for it.
         File::open(folder.join("db")).iter().try_for_each(File::lock)?;
+        remove_unfinished_snapshots(folder)?;
         let db = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
         let (mut stored, mut tally, sum) = load(&db)?;
         let (redo, redone) = Redo::open(&folder.join(REDO_FILE), tally.commits)?;
@@ -259,6 +260,18 @@ impl Writer {
         self.synced_blobs = blobs;
         Ok(())
     }
+}
+
+/// Deletes the snapshots that sled began and did not finish, as after a kill or on a full disk.
+/// sled would take one for its newest, fail to read it, and not try the whole one before it.
+fn remove_unfinished_snapshots(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "generating") {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
 }
 
 /// Also returns the tally that was stored, and the sum that was found. One thread reads while this one parses.

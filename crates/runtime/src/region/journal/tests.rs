@@ -36,6 +36,21 @@ fn the_last_record_of_each_thing_is_what_a_restart_finds() {
 }
 
 #[test]
+fn a_snapshot_that_sled_did_not_finish_loses_no_record() {
+    let state = tempfile::tempdir().unwrap();
+    for (written, start) in [&b""[..], b"the start of a snapshot"].into_iter().zip([0, 1000]) {
+        let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
+        journal.write((start..start + 1000).map(fetched).collect()).unwrap();
+        drop(journal);
+        fs::write(state.path().join("records/snap.00000000FFFFFFFF.generating"), written).unwrap();
+
+        let (_, stored) = Journal::open(state.path(), &tokyo()).unwrap();
+
+        assert_eq!(stored.fetched.len() as u64, start + 1000);
+    }
+}
+
+#[test]
 fn a_store_from_a_newer_build_or_another_region_is_refused_untouched() {
     let state = tempfile::tempdir().unwrap();
     for (format, complaint) in
