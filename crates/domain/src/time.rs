@@ -169,6 +169,7 @@ fn unit_millis(mut text: &str) -> Option<f64> {
             "m" | "min" | "mins" | "minute" | "minutes" => 6e4,
             "h" | "hr" | "hrs" | "hour" | "hours" => 3.6e6,
             "d" | "day" | "days" => 8.64e7,
+            "week" | "weeks" => 6.048e8,
             _ => return None,
         };
         total = Some(total.unwrap_or(0.0) + decimal(number)? * millis);
@@ -218,7 +219,12 @@ impl FromStr for Deadline {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let relative = text.trim().trim_start_matches("now").trim_start_matches('+');
+        // As in Slurm, a bare number is seconds after `now+`, though it is minutes in a duration.
+        let seconds = text.trim().strip_prefix("now+").filter(|number| decimal(number).is_some());
+        let relative = match seconds {
+            Some(seconds) => &format!("{seconds}s"),
+            None => text.trim().trim_start_matches("now").trim_start_matches('+'),
+        };
         // `18:00` reads as a time of day, but the duration rules would make it 18 minutes.
         let after = || relative.parse().ok().filter(|_| !relative.contains([':', '-'])).map(Self::After);
         text.parse().ok().map(Self::At).or_else(after).ok_or_else(|| {
@@ -319,6 +325,8 @@ mod tests {
             assert_eq!(text.parse(), Ok(nine), "{text}");
         }
         assert_eq!("now+8h".parse(), Ok(Deadline::After(Duration::hours(8))));
+        assert_eq!("now+60".parse(), Ok(Deadline::After(Duration::seconds(60))));
+        assert_eq!("now+2weeks".parse(), Ok(Deadline::After(Duration::hours(2 * 7 * 24))));
         for ambiguous in ["18:00", "2027-01-31T09:00:00", "01-31"] {
             assert!(ambiguous.parse::<Deadline>().is_err(), "{ambiguous}");
         }
