@@ -14,4 +14,4 @@ done
 [ -x "$parts/aws/bin/moto_server" ] ||
     { python3 -m venv "$parts/aws" && "$parts/aws/bin/pip" install --quiet --disable-pip-version-check awscli 'moto[server]'; }
 "$parts/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
-    accelerate lightning transformers
+    accelerate lightning tensorboard transformers

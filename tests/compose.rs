@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::process::{Command, Output};
 
 use crate::fleet::*;
-use crate::migration::STEPS;
 
 pub struct Compose {
     pub project: String,
@@ -64,20 +63,23 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     compose.up("--build");
 
     // It dawdles in Tokyo, since a new S3 server may take a quarter of a minute over its first chunk.
-    let id = compose.shell(&format!(
-        "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'pause=0; [ $SUNWARD_REGION = tokyo ] && pause=0.8; python3 train.py --steps {STEPS} --pause $pause; exit')
-        until sunward logs $id | grep -q starting; do sleep 0.1; done
+    let id = compose.shell(
+        "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'pause=0; [ $SUNWARD_REGION = tokyo ] && pause=0.1; echo in $SUNWARD_REGION; python3 train.py --steps 600 --pause $pause; exit')
+        until sunward status $id | grep -q committed; do sleep 0.1; done
         sunward migrate $id --to oregon >&2 && timeout 120 sunward wait $id && echo -n $id"
-    ));
+    );
 
     let status = serde_json::from_str(&compose.shell(&format!("sunward status {id} --json"))).unwrap();
     assert_eq!(attempts_of(&status), "tokyo migrated, oregon succeeded");
     assert_eq!(status["attempts"][1]["cluster"], "oregon-spot");
     let logs = compose.shell(&format!("sunward logs {id}"));
-    assert!(logs.contains("at step 0 in tokyo") && logs.contains("in oregon"), "{logs}");
-    let weights = compose.shell(&format!("sunward fetch {id} >&2 && cat {id}/weights.json"));
-    let undisturbed = compose
-        .shell(&format!("python3 examples/train/train.py --steps {STEPS} --pause 0 >&2 && cat weights.json"));
+    assert!(
+        logs.contains("in tokyo\nstarting at step 0") && logs.contains("in oregon\nresuming at step"),
+        "{logs}"
+    );
+    let weights = compose.shell(&format!("sunward fetch {id} >&2 && cat {id}/workdir/weights.json"));
+    let undisturbed =
+        compose.shell("python3 examples/train/train.py --steps 600 --pause 0 >&2 && cat weights.json");
     assert!(weights == undisturbed);
 
     succeeded(compose.run(&["--profile", "dashboard", "up", "--detach", "--no-deps", "dashboard"]));

@@ -39,6 +39,13 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
 }
 
+/// A new folder that jobs can reach, which they cannot in /tmp. Under root they are other users, to whom the
+/// checkout may be closed.
+pub fn shared_folder() -> TempDir {
+    let parent = if nix::unistd::geteuid().is_root() { "/var/cache" } else { env!("CARGO_TARGET_TMPDIR") };
+    tempfile::Builder::new().prefix("sunward-test-").tempdir_in(parent).unwrap()
+}
+
 /// Says that a test could not run, past the harness's capture. Under `make test-full` it is a failure.
 pub fn skip(why: &str) {
     assert!(std::env::var_os("SUNWARD_TEST_FULL").is_none(), "{why}");
@@ -168,13 +175,8 @@ impl Fleet {
     }
 
     pub fn unstarted(files: &[(&str, &str)]) -> Self {
-        let fleet = Self {
-            home: TempDir::new().unwrap(),
-            port: free_ports(),
-            client: None,
-            more_flags: "",
-            up: None,
-        };
+        let fleet =
+            Self { home: shared_folder(), port: free_ports(), client: None, more_flags: "", up: None };
         // Jobs write here, and may be other users.
         fs::set_permissions(fleet.home.path(), fs::Permissions::from_mode(0o777)).unwrap();
         files.iter().for_each(|(name, content)| fleet.write(name, content));
@@ -295,6 +297,20 @@ impl Fleet {
 
     pub fn reclaim_a_node(&self) {
         self.operate(&format!("reclaim {}", self.cluster(2)["leases"][0].as_str().unwrap()));
+    }
+
+    /// Has a job of a higher class take all of Tokyo for a moment.
+    pub fn preempt_tokyo(&self) {
+        self.submit("--class development --nodes 2 --gpus 8", "true");
+    }
+
+    /// Fetches a job's files into the folder `out`, and returns what a bash script prints there.
+    #[track_caller]
+    pub fn in_fetched(&self, words: &str, script: &str) -> String {
+        let out = self.path("out").display().to_string();
+        bash(&format!("chmod -R u+w {out} 2>/dev/null || true; rm -rf {out}"));
+        self.ok(&format!("fetch {words} --out out"));
+        bash(&format!("cd {out}; {script}"))
     }
 
     /// The status of the first cluster of the region at this place in the topology.

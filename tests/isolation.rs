@@ -12,16 +12,18 @@ fn a_job_can_read_neither_the_agents_login_nor_another_jobs_files() {
     }
     let fleet = Fleet::start();
     let neighbour =
-        fleet.submit("", "echo private > notes; echo $$ $PPID $PWD $(id -u) > $TEST/neighbour; sleep 600");
+        fleet.submit("", "echo private | tee notes /tmp/notes /dev/shm/notes; echo $$ $PPID $PWD $(id -u) > $TEST/neighbour; sleep 600");
     let facts = fleet.await_file("neighbour");
     let [pid, supervisor, folder, uid] = facts.split_whitespace().collect::<Vec<_>>()[..] else { panic!() };
     let agent = &fleet.pids()["node/tokyo-a-0"];
-    let run = folder.rsplit('/').nth(1).unwrap();
-    assert!(run.starts_with(&neighbour));
+    let on_node =
+        bash(&format!("echo {}/{neighbour}@*", fleet.path("fleet/nodes/tokyo-a-0/attempts").display()));
+    let (run, seen_from) = (on_node.rsplit('/').next().unwrap(), format!("/proc/{pid}/root"));
     let closed = [
         "$TEST/fleet/sites/tokyo/nodes/tokyo-a-0/agent.json $TEST/fleet/client.json $TEST/fleet/logins.json".into(),
         "$TEST/fleet/state/tokyo/records/db $TEST/fleet/nodes/tokyo-a-0/settings.json".into(),
-        format!("$TEST/fleet/nodes/tokyo-a-0/runs/{run}.json {folder}/notes {folder}/../log {folder}/../launch.json"),
+        format!("$TEST/fleet/nodes/tokyo-a-0/runs/{run}.json {on_node}/work/notes {on_node}/log {on_node}/launch.json"),
+        format!("{seen_from}{folder}/notes {seen_from}/tmp/notes {seen_from}/dev/shm/notes"),
         format!("/proc/{pid}/cwd/notes /proc/{pid}/environ /proc/{supervisor}/environ /proc/{agent}/environ"),
     ]
     .join(" ");

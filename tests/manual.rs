@@ -112,9 +112,14 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
 fn the_readme_moves_a_job_and_writes_a_report() {
     let said = follow("README.md", "");
 
-    for wanted in
-        ["/?token=", "in frankfurt", "handed over from tokyo to frankfurt", "GPU-HOURS", "report.html"]
-    {
+    for wanted in [
+        "/?token=",
+        "resuming at step",
+        "in frankfurt",
+        "handed over from tokyo to frankfurt",
+        "GPU-HOURS",
+        "report.html",
+    ] {
         assert!(said.contains(wanted), "{wanted} is not in {said}");
     }
 }
@@ -138,7 +143,7 @@ fn the_page_on_checkpoints() {
         "{A_FLEET}; sunward submit -- sh -c '{save}'; until sunward status tokyo-1 | grep ^checkpoint; do sleep 0.1; done"
     ));
 
-    assert!(said.ends_with("2 B"), "{said}");
+    assert!(said.contains("2 B, committed "), "{said}");
 }
 
 #[test]

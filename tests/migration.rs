@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::deployed::*;
 use crate::fleet::*;
 
-pub const STEPS: &str = "120";
+const STEPS: &str = "220";
 
 fn undisturbed_weights() -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
@@ -21,18 +21,14 @@ fn training_that_is_migrated_mid_run_ends_with_the_same_weights() {
     let fleet = Fleet::start();
     let flags = format!("--resumable --workdir {}", repository().join("examples/train").display());
     let id = fleet.submit(&flags, &format!("echo begin; python3 train.py --steps {STEPS}; exit"));
-    fleet.await_log(&id, "starting at step 0 in tokyo");
+    fleet.await_log(&id, "step 100");
 
     fleet.ok(&format!("migrate {id} --to oslo"));
 
     assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo migrated, oslo succeeded"));
     fleet.ok(&format!("fetch {id}"));
-    assert!(fs::read(fleet.path(&format!("{id}/weights.json"))).unwrap() == undisturbed_weights());
-    let logs = fleet.logs(&id);
-    assert!(
-        logs.contains("saved at step") && logs.contains("resuming at step") && logs.contains("in oslo"),
-        "{logs}"
-    );
+    assert!(fs::read(fleet.path(&format!("{id}/workdir/weights.json"))).unwrap() == undisturbed_weights());
+    assert!(fleet.logs(&id).contains("resuming at step 1"), "{}", fleet.logs(&id));
 }
 
 #[test]
@@ -108,7 +104,7 @@ fn a_damaged_checkpoint_is_never_resumed_and_the_one_before_is() {
     let digest = sunward_files::digest(b"22").to_string();
     fleet.write(&format!("fleet/state/tokyo/store/v1/research/chunks/{}/{digest}", &digest[..2]), "23");
 
-    fleet.submit("--class development --nodes 2 --gpus 8", "true");
+    fleet.preempt_tokyo();
 
     assert_eq!((fleet.wait(&id), fleet.logs(&id).as_str()), (0, "1"));
 }

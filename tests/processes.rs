@@ -33,7 +33,7 @@ fn after_a_checkpoint(rest: &str) -> String {
 fn preempt(fleet: &Fleet, flags: &str, script: &str) -> String {
     let id = fleet.submit(&format!("--class batch {flags}"), script);
     fleet.await_log(&id, "ready");
-    fleet.submit("--class development --nodes 2 --gpus 8", "true");
+    fleet.preempt_tokyo();
     assert_eq!(fleet.wait(&id), 0, "{}", fleet.logs(&id));
     id
 }

@@ -10,7 +10,7 @@ fn fleet() -> Fleet {
     ])
 }
 
-fn after<'a>(log: &'a str, words: &str) -> &'a str {
+pub fn after<'a>(log: &'a str, words: &str) -> &'a str {
     let rest = log.split_once(words).unwrap_or_else(|| panic!("no {words:?} in {log}")).1;
     rest.split([' ', ',', '\n']).next().unwrap()
 }

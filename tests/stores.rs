@@ -32,9 +32,10 @@ fn keeps_what_jobs_need_and_then_nothing(fleet: &Deployed, listing: impl Fn(&str
     // Oslo forgets the job once it has ended, and must keep its files on Tokyo's word.
     fleet.ok(&format!("migrate {id} --to oslo"));
     assert_eq!(fleet.wait(&id), 0);
-    eventually("the inputs to go", || {
-        (!["tokyo", "oslo"].iter().any(|region| listing(region).contains(&chunk("uploaded")))).then_some(())
+    eventually("the copy of the inputs to go", || {
+        (!listing("oslo").contains(&chunk("uploaded"))).then_some(())
     });
+    assert!(listing("tokyo").contains(&chunk("uploaded")), "its home keeps them, for `resubmit`");
     fleet.ok(&format!("fetch {id}"));
     assert_eq!(
         [fleet.read(&format!("{id}/result")), fleet.logs(&id)],

@@ -5,3 +5,4 @@ nodes: 2
 gpus: 1
 time: 20m
 resumable: true
+checkpoints: explicit

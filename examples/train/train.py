@@ -1,25 +1,22 @@
-"""Trains a small neural network, and can be stopped and moved at any step.
+"""Trains a small neural network. It saves every few steps, and goes on from its last save if it finds one.
 
-It needs only Python. Everything that the next step depends on is in the checkpoint, so the weights
-come out the same, bit for bit, however often the run is interrupted.
+It needs only Python, and knows nothing of Sunward. Everything that the next step depends on is in the
+checkpoint, so the weights come out the same, bit for bit, however often the run is interrupted.
 """
 
 import argparse
 import hashlib
 import json
 import math
-import os
 import random
-import signal
-import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import FrameType
 
 HIDDEN = 16
 BATCH = 16
 LEARNING_RATE = 0.05
+SAVE_EVERY = 10
 
 
 @dataclass
@@ -65,29 +62,19 @@ def main() -> None:
     parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
     options = parser.parse_args()
 
-    checkpoint = Path(os.environ.get("SUNWARD_CHECKPOINT_DIR", ".")) / "model.json"
+    checkpoint = Path("checkpoint.json")
     model = Model(**json.loads(checkpoint.read_text())) if checkpoint.exists() else Model.untrained()
-    must_stop = False
-
-    def stop_after_this_step(_signal: int, _frame: FrameType | None) -> None:
-        nonlocal must_stop
-        must_stop = True
-
-    signal.signal(signal.SIGTERM, stop_after_this_step)
-    region = os.environ.get("SUNWARD_REGION", "this shell")
-    print(f"{'resuming' if model.step else 'starting'} at step {model.step} in {region}")
+    print(f"{'resuming' if model.step else 'starting'} at step {model.step}")
 
     while model.step < options.steps:
         loss = model.train_one_step()
         if model.step % 100 == 0:
             print(f"step {model.step}: loss {loss:.5f}")
-        if must_stop:
+        if model.step % SAVE_EVERY == 0:
             model.save(checkpoint)
-            print(f"saved at step {model.step}")
-            sys.exit(0)
         time.sleep(options.pause)
 
-    weights = Path(os.environ.get("SUNWARD_OUTPUT_DIR", ".")) / "weights.json"
+    weights = Path("weights.json")
     model.save(weights)
     print(f"weights {hashlib.sha256(weights.read_bytes()).hexdigest()[:16]}")
 

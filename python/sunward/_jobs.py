@@ -38,6 +38,8 @@ Job = TypedDict(
         "time": str,
         "deadline": str,
         "resumable": bool,
+        "checkpoints": Literal["auto", "explicit"],
+        "settle": str,
         "exclusive": bool,
         "signal": str,
         "grace": str,
@@ -61,6 +63,7 @@ class Attempt(TypedDict):
     ended_at: str | None
     outcome: str | None
     exit_code: int | None
+    lost: str
 
 
 class Status(TypedDict):

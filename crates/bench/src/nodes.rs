@@ -8,7 +8,7 @@ use futures::StreamExt;
 use sunward_domain::wire::{Address, Exit, Hardware, PREFIX};
 use sunward_domain::{AttemptId, Duration, Policy, Timestamp};
 use sunward_runtime::{AgentFile, Role, wall_clock};
-use sunward_scheduler::node::{Event, News, Node, Stored, Work};
+use sunward_scheduler::node::{Collected, Event, News, Node, Stored, Work};
 use sunward_scheduler::{Input, Machine};
 use tokio::task::{JoinSet, LocalSet};
 
@@ -64,7 +64,7 @@ struct Processes(BTreeMap<AttemptId, Timestamp>);
 
 impl Processes {
     fn exits(&mut self) -> impl Iterator<Item = Input<Event>> {
-        let (now, success) = (wall_clock(), || News::Exited(Exit::Finished { code: 0 }));
+        let (now, success) = (wall_clock(), || News::Exited(Exit::SUCCESS));
         let ended = self.0.extract_if(.., move |_, end| *end <= now);
         ended.map(move |(id, _)| Input::Event(Event::Attempt(id, success())))
     }
@@ -82,7 +82,7 @@ impl Processes {
                 self.0.remove(&id);
                 News::Exited(Exit::Vanished)
             }
-            Work::Collect { .. } => News::Collected { leftovers: None, is_whole: true },
+            Work::Collect(_) => News::Collected(Collected { is_whole: true, ..Collected::default() }),
             _ => return None,
         };
         Some(Input::Event(Event::Attempt(id, news)))

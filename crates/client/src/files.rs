@@ -5,29 +5,27 @@ use std::path::Path;
 use bytes::Bytes;
 use sunward_domain::api::{ApiError, Chunks, ErrorCode, GetChunkRequest, Verb};
 use sunward_domain::{Digest, FileSet, JobId};
-use sunward_files::{Progress, Selection, Store};
+use sunward_files::{Downloaded, Progress, Store, Upload};
 
 use crate::{Client, Error};
 
 impl Client {
     /// Uploads a working directory, for a job's `inputs`.
-    pub async fn upload(&self, folder: &Path, progress: impl Fn(Progress)) -> Result<FileSet, Error> {
-        let store = ApiStore { client: self, job: None, progress };
-        let files = sunward_files::snapshot(folder, Selection::Workdir, &store).await?;
-        Ok(files.expect("a working directory is a file set even when empty"))
+    pub async fn upload(&self, folder: &Path, progress: impl Fn(Progress)) -> Result<Upload, Error> {
+        Ok(sunward_files::upload(folder, &ApiStore { client: self, job: None, progress }).await?)
     }
 
-    /// Downloads one top folder of a job's files, and returns how many entries it had.
+    /// Downloads one top folder of a job's files, with the changes to its working directory.
     pub async fn download(
         &self,
         job: &JobId,
         files: FileSet,
-        within: &str,
+        top: &'static str,
         folder: &Path,
         progress: impl Fn(Progress),
-    ) -> Result<usize, Error> {
+    ) -> Result<Downloaded, Error> {
         let store = ApiStore { client: self, job: Some(job), progress };
-        Ok(sunward_files::restore(&store, files, Some(within), folder).await?)
+        Ok(sunward_files::download(&store, files, top, folder).await?)
     }
 }
 

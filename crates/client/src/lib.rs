@@ -14,7 +14,8 @@ use sunward_domain::api::{
     Drain, ErrorCode, EventPage, EventsRequest, ExecReply, ExecRequest, Explanation, Failure, Fleet,
     FleetPlan, FleetRequest, JobPage, JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest,
     LostRequest, MigrateRequest, ModeRequest, PlannerMode, Preview, PriceRequest, ReclaimRequest, Reclaimed,
-    RegionForecast, RegionRequest, SubmitRequest, Submitted, UpdateRequest, UsagePage, UsageRequest, Verb,
+    RegionForecast, RegionRequest, ResubmitRequest, SubmitRequest, Submitted, UpdateRequest, UsagePage,
+    UsageRequest, Verb,
 };
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
 
@@ -105,7 +106,17 @@ impl Client {
     /// Without a `key`, a fresh one keeps this call's own retries from submitting twice.
     pub async fn submit(&self, job: JobSpec, key: Option<String>) -> Result<JobId, Error> {
         let key = key.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-        match self.call(Verb::Submit, &SubmitRequest { key: Some(key.clone()), job }).await {
+        self.create(Verb::Submit, &SubmitRequest { key: Some(key.clone()), job }, &key).await
+    }
+
+    /// Without a key in `request`, a fresh one does the same.
+    pub async fn resubmit(&self, mut request: ResubmitRequest) -> Result<JobId, Error> {
+        let key = request.key.get_or_insert_with(|| uuid::Uuid::new_v4().to_string()).clone();
+        self.create(Verb::Resubmit, &request, &key).await
+    }
+
+    async fn create(&self, verb: Verb, request: &impl Serialize, key: &str) -> Result<JobId, Error> {
+        match self.call(verb, request).await {
             Ok(Submitted { id }) => Ok(id),
             Err(Error::Api(error)) if error.code == ErrorCode::Unavailable => {
                 let message =
@@ -149,7 +160,11 @@ impl Client {
     }
 
     pub async fn logs(&self, id: &JobId, cursor: Option<String>) -> Result<LogPage, Error> {
-        self.call(Verb::Logs, &LogsRequest { id: id.clone(), cursor }).await
+        self.log_page(&LogsRequest::of(id.clone(), cursor)).await
+    }
+
+    pub async fn log_page(&self, request: &LogsRequest) -> Result<LogPage, Error> {
+        self.call(Verb::Logs, request).await
     }
 
     pub async fn list_page(&self, request: &ListRequest) -> Result<JobPage, Error> {

@@ -94,6 +94,8 @@ mod tests {
             region: "r".parse().unwrap(),
             rank: 0,
             text: text.into(),
+            bytes: None,
+            at: None,
         };
         let mut tail = Tail::default();
 

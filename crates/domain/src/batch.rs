@@ -64,7 +64,23 @@ pub struct Array {
 
 impl Array {
     const MAX_TASKS: u64 = 10_000;
-    const MAX_RANGES: usize = 100;
+
+    /// The array of these `indices`, which are in order.
+    pub fn of(indices: impl IntoIterator<Item = u32>, throttle: Option<u32>) -> Self {
+        let mut ranges: Vec<(u32, u32, u32)> = Vec::new();
+        for index in indices {
+            match ranges.last_mut() {
+                Some((_, last, _)) if *last + 1 == index => *last = index,
+                _ => ranges.push((index, index, 1)),
+            }
+        }
+        Self { ranges, throttle }
+    }
+
+    /// An upper bound on the written size, beyond that of a few ranges.
+    pub fn size_bound(&self) -> usize {
+        24 * self.ranges.len().saturating_sub(100)
+    }
 
     pub fn indices(&self) -> BTreeSet<u32> {
         self.ranges.iter().flat_map(|(first, last, step)| (*first..=*last).step_by(*step as usize)).collect()
@@ -81,9 +97,9 @@ impl Array {
             range(span).zip(positive(step)).map(|((first, last), step)| (first, last, step))
         };
         let ranges: Vec<_> =
-            list.split(',').take(Self::MAX_RANGES + 1).map(stepped).collect::<Option<_>>()?;
+            list.split(',').take(Self::MAX_TASKS as usize + 1).map(stepped).collect::<Option<_>>()?;
         let tasks: u64 = ranges.iter().map(|(first, last, step)| u64::from((last - first) / step) + 1).sum();
-        (ranges.len() <= Self::MAX_RANGES && tasks <= Self::MAX_TASKS).then_some(Self { ranges, throttle })
+        (tasks <= Self::MAX_TASKS).then_some(Self { ranges, throttle })
     }
 }
 
@@ -92,7 +108,7 @@ impl FromStr for Array {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         Self::parse(text).ok_or_else(|| {
-            ParseError::new(text, "an array of up to 10000 tasks in 100 ranges, such as 0-99%8 or 1,3,5-9:2")
+            ParseError::new(text, "an array of up to 10000 tasks, such as 0-99%8 or 1,3,5-9:2")
         })
     }
 }
@@ -100,6 +116,7 @@ impl FromStr for Array {
 impl fmt::Display for Array {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let written = self.ranges.iter().map(|(first, last, step)| match step {
+            _ if first == last => first.to_string(),
             1 => format!("{first}-{last}"),
             _ => format!("{first}-{last}:{step}"),
         });

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::reason::{Note, Stop};
 use crate::spec::is_default;
 use crate::{
-    Account, AttemptId, ClusterName, Dependency, Digest, Duration, JobId, JobSpec, Needs, NodeName, Policy,
-    RegionName, Shape, TeamName, Timestamp, UserName,
+    Account, AttemptId, Checkpoints, ClusterName, Dependency, Digest, Duration, JobId, JobSpec, Needs,
+    NodeName, Policy, RegionName, Shape, TeamName, Timestamp, UserName,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -60,13 +60,31 @@ pub struct Progress {
     /// Complete and verified in the holder's store.
     #[serde(default, skip_serializing_if = "is_default")]
     pub checkpoint: Option<Checkpoint>,
-    /// The one before, while the job stays with the same holder.
+    /// The one to fall back on.
     #[serde(default, skip_serializing_if = "is_default")]
     pub previous_checkpoint: Option<Box<Checkpoint>>,
+    /// The region whose store has that one, if it is not the holder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub previous_in: Option<RegionName>,
+    /// The two have changed places, as a resume from the newer failed at once.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_fallen_back: bool,
+    /// It has been seen to save when it is signalled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_saved_on_signal: bool,
+    /// It has asked for a commit, so nothing else is taken for a save.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub asks_for_commits: bool,
+    /// The job from which it was resubmitted, or the first of several. Its folders keep that job's name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub continues: Option<Box<JobId>>,
+    /// Which of its files could not be stored, and where they are kept.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unstored: Option<Box<str>>,
     /// For each region that has handed the job over, the checkpoint that it had then. Oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub left_behind: Vec<(RegionName, Checkpoint)>,
-    /// Its home has taken it back, and is fetching the newest of those.
+    /// Its holder is fetching the last of those, to resume from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_salvaging: bool,
     /// The number of its home's latest roll call, as the region that last handed it over knew it.
@@ -112,6 +130,9 @@ pub struct Checkpoint {
     /// The work that it holds, over all attempts.
     pub kept: Duration,
     pub committed_at: Timestamp,
+    /// For a save that was noticed, which the job has not vouched for: the size of its largest file.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub noticed_bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -130,6 +151,12 @@ pub struct Attempt {
     pub stop: Option<Stop>,
     /// The serial of the last checkpoint that this attempt asked for and the region answered.
     pub last_request: u32,
+    /// How long it had run when it made the last save that was committed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub saved_after: Option<Duration>,
+    /// Its work after that, if the job had to run again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lost: Duration,
     pub ended_at: Option<Timestamp>,
     pub outcome: Option<Outcome>,
     pub exit_code: Option<i32>,
@@ -206,6 +233,12 @@ impl Job {
             attempts: Vec::new(),
             checkpoint: None,
             previous_checkpoint: None,
+            previous_in: None,
+            has_fallen_back: false,
+            has_saved_on_signal: false,
+            asks_for_commits: false,
+            continues: None,
+            unstored: None,
             left_behind: Vec::new(),
             is_salvaging: false,
             roll_call: 0,
@@ -283,12 +316,48 @@ impl Job {
         self.spec.resumable || self.progress.checkpoint.is_some()
     }
 
+    /// Whether a signal can be expected to make it save.
+    pub fn saves_on_signal(&self) -> bool {
+        self.spec.resumable && (!self.is_watched() || self.progress.has_saved_on_signal)
+    }
+
+    /// Whether its own saves are committed once they have settled.
+    pub fn is_watched(&self) -> bool {
+        self.spec.resumable && self.spec.checkpoints == Checkpoints::Auto && !self.progress.asks_for_commits
+    }
+
     pub fn live_attempt_id(&self) -> Option<AttemptId> {
         self.progress.live().map(|attempt| attempt.id(&self.id))
     }
 }
 
 impl Attempt {
+    pub fn new(
+        number: u32,
+        region: RegionName,
+        cluster: ClusterName,
+        placement: Placement,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            number,
+            region,
+            cluster,
+            nodes: placement.slots.len() as u16,
+            placed_at: now,
+            running_since: None,
+            resumed_from: None,
+            placement: Some(placement),
+            stop: None,
+            last_request: 0,
+            saved_after: None,
+            lost: Duration::ZERO,
+            ended_at: None,
+            outcome: None,
+            exit_code: None,
+        }
+    }
+
     pub fn id(&self, job: &JobId) -> AttemptId {
         AttemptId { job: job.clone(), number: self.number, placed_at: self.placed_at }
     }
@@ -341,6 +410,28 @@ impl Progress {
         }
     }
 
+    /// Makes `checkpoint`, which lies in the store of `region`, the one to resume from. If that is not the
+    /// holder's, the job waits for a copy.
+    pub fn resume_from(&mut self, checkpoint: Checkpoint, region: Option<RegionName>) {
+        match region.filter(|region| *region != self.holder) {
+            None => self.checkpoint = Some(checkpoint),
+            Some(region) => {
+                self.left_behind.push((region, checkpoint));
+                self.checkpoint = None;
+                self.is_salvaging = true;
+            }
+        }
+    }
+
+    /// Swaps the checkpoint with the one before. Returns false if there is none.
+    pub fn fall_back(&mut self) -> bool {
+        let Some(previous) = self.previous_checkpoint.take() else { return false };
+        self.previous_checkpoint = self.checkpoint.map(Box::new);
+        let region = self.previous_in.take();
+        self.resume_from(*previous, region);
+        true
+    }
+
     pub fn add_attempt(&mut self, attempt: Attempt) {
         push_bounded(&mut self.attempts, attempt, Self::MAX_ATTEMPTS);
     }
@@ -352,7 +443,7 @@ impl Progress {
     /// An upper bound on the written size that is cheap to take.
     pub fn size_bound(&self) -> usize {
         let slots = self.live().map_or(0, |attempt| usize::from(attempt.nodes));
-        2048 + 800 * self.attempts.len() + 1024 * self.notes.len() + 256 * (slots + self.left_behind.len())
+        4096 + 800 * self.attempts.len() + 1024 * self.notes.len() + 256 * (slots + self.left_behind.len())
     }
 }
 

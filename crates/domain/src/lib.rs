@@ -12,6 +12,7 @@ mod day;
 pub mod demand;
 pub mod document;
 mod fit;
+pub mod folders;
 mod job;
 mod names;
 pub mod policy;
@@ -38,6 +39,6 @@ pub use names::{
 pub use policy::Policy;
 pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};
 pub use scalar::ParseError;
-pub use spec::{Class, Command, JobSpec, Signal};
+pub use spec::{Checkpoints, Class, Command, JobSpec, Signal};
 pub use time::{Deadline, Duration, Timestamp};
 pub use topology::{Purchase, Topology};

@@ -40,6 +40,18 @@ keywords!(
     }
 );
 
+keywords!(
+    /// What commits a resumable job's checkpoints.
+    #[derive(Default)]
+    Checkpoints, "a way to commit checkpoints", {
+        /// Also its own saves, once they have settled.
+        #[default]
+        Auto => "auto",
+        /// Only its requests, and a clean exit after the signal.
+        Explicit => "explicit",
+    }
+);
+
 /// Fields at their default are left out when written, so an older release reads every job that
 /// uses only what it knows.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -50,7 +62,7 @@ pub struct JobSpec {
     /// A label for people. It need not be unique.
     #[serde(skip_serializing_if = "is_default")]
     pub name: Option<String>,
-    /// The program and its arguments. A single string is run by `sh -c`.
+    /// The program and its arguments. A single string is run by `sh -c`, or by the interpreter of its `#!` line.
     pub command: Command,
     #[serde(skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, String>,
@@ -108,9 +120,15 @@ pub struct JobSpec {
     pub time: Option<Duration>,
     #[serde(skip_serializing_if = "is_default")]
     pub deadline: Option<Deadline>,
-    /// The job saves when signalled and resumes from what it saved, so it may be moved.
+    /// The job resumes from what it has saved, so it may be stopped and moved.
     #[serde(skip_serializing_if = "is_default")]
     pub resumable: bool,
+    /// `explicit` says that the job saves when it is signalled, and that nothing else is to be taken for a save.
+    #[serde(skip_serializing_if = "is_default")]
+    pub checkpoints: Checkpoints,
+    /// How long its files must be left alone before a save counts as finished. Default: the policy's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub settle: Option<Duration>,
     /// It must never run twice at once, so it is killed when its node is cut off from its region.
     #[serde(skip_serializing_if = "is_default")]
     pub exclusive: bool,
@@ -164,6 +182,11 @@ impl JobSpec {
         )?;
         let has_program = self.command.0.first().is_some_and(|program| !program.is_empty());
         ensure(has_program, "command", r#"is missing; give one, such as ["python3", "train.py"]"#)?;
+        ensure(
+            !self.command.shell_script().is_some_and(|script| script.contains("\r\n")),
+            "command",
+            "has Windows line ends (CRLF), which a shell takes for part of each line; save it with LF",
+        )?;
         for (field, is_given) in
             [("mounts", !self.mounts.is_empty()), ("shared_memory", self.shared_memory.is_some())]
         {
@@ -181,6 +204,7 @@ impl JobSpec {
         let words = self.command.0.iter().chain(self.env.keys()).chain(self.env.values());
         let words = words.chain(self.secrets.keys()).chain(&self.image).chain(self.mounts.values());
         (6144
+            + self.array.as_ref().map_or(0, |array| array.size_bound())
             + 80 * (self.after.len() + self.datasets.len() + self.secrets.len() + self.mounts.len())
             + words.map(|word| 4 + 6 * word.len()).sum::<usize>())
         .min(Self::MAX_BYTES)
@@ -198,6 +222,7 @@ impl Document for JobSpec {
         ensure(label_bytes <= 400, "labels", "may take at most 400 bytes")?;
         ensure(self.time.is_none_or(|time| time > Duration::ZERO), "time", "must be more than zero")?;
         ensure(self.grace.is_none_or(|grace| grace <= Self::MAX_GRACE), "grace", "must be at most 1h")?;
+        ensure(self.settle != Some(Duration::ZERO), "settle", "must be more than zero")?;
         ensure(self.retries <= 100, "retries", "must be at most 100")?;
         ensure(self.regions.len() <= 32, "regions", "may name at most 32 regions")?;
         check_latency(self.max_latency, "max_latency")?;
@@ -278,6 +303,16 @@ fn check_variable(table: &str, name: &str, value: &str) -> Result<(), Invalid> {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Command(pub Vec<String>);
+
+impl Command {
+    /// The text of a command that was given as one string.
+    pub fn shell_script(&self) -> Option<&str> {
+        match &self.0[..] {
+            [shell, flag, script] if shell == "sh" && flag == "-c" => Some(script),
+            _ => None,
+        }
+    }
+}
 
 impl<'de> Deserialize<'de> for Command {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

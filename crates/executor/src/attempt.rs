@@ -1,26 +1,28 @@
 //! An attempt's folder on a node, and what the agent does through it.
 //!
-//! The job owns four folders inside it, and can change nothing else. The agent may be root, so it never
-//! follows a link in those four.
+//! The job owns the folders of [`JobPaths`] inside it, and can change nothing else. The agent may be root, so it
+//! never follows a link in those.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::kill;
+use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 use sunward_domain::document::Version;
 use sunward_domain::wire::Exit;
 use sunward_domain::{Duration, Signal};
 
 use crate::ears::WAKE;
-use crate::folders::{can_anyone_reach, remove_if_bare, usage, walk};
-use crate::{Confinement, Container, PidLock, Program, User, remove_folder, tree};
+use crate::folders::{can_anyone_reach, remove_if_bare, usage};
+use crate::{Confinement, Container, JobPaths, PidLock, Program, User, remove_folder, tree};
 
 /// For attempts whose user could not get to the node's own folder.
 const REACHABLE: &str = "/var/tmp";
+/// The variable that tells one rank's processes from every other's on the machine.
+pub(crate) const MARK: &str = "SUNWARD_RANK_ID";
 
 /// What the supervisor is to run.
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,6 +52,10 @@ fn uptime() -> std::time::Duration {
     std::time::Duration::from_secs_f64(seconds.expect("/proc is there"))
 }
 
+fn unique_name() -> String {
+    format!("sunward-{}", uuid::Uuid::new_v4().simple())
+}
+
 #[derive(Debug, Clone)]
 pub struct AttemptFolder(PathBuf);
 
@@ -59,55 +65,68 @@ impl AttemptFolder {
         Self(path)
     }
 
-    /// If another user must get to it and could not, it is made elsewhere, with a link in its place.
-    pub fn create(&self, is_for_another_user: bool) -> io::Result<()> {
-        if self.0.exists() {
+    pub fn create(&self) -> io::Result<()> {
+        fs::DirBuilder::new().mode(0o700).create(self.path())?;
+        fs::create_dir(self.paths().files())
+    }
+
+    /// Makes it at the job's own `paths`, with a link in its place. It is for a node that cannot mount it there,
+    /// and fails while another attempt of the job has them.
+    pub fn create_at(&self, paths: &JobPaths) -> io::Result<()> {
+        fs::create_dir_all(sunward_domain::folders::ROOT)?;
+        fs::DirBuilder::new().mode(0o700).create(paths.root())?;
+        symlink(paths.root(), &self.0)?;
+        fs::create_dir(paths.files())
+    }
+
+    /// If another user could not get to it, it is made elsewhere, with a link in its place.
+    pub fn create_within_reach(&self) -> io::Result<()> {
+        if Uid::effective().is_root() && !self.0.parent().is_some_and(can_anyone_reach) {
+            symlink(Path::new(REACHABLE).join(unique_name()), &self.0)?;
+        }
+        self.create()
+    }
+
+    /// Gives up the job's own paths, if it has them, for the job's next attempt.
+    pub fn vacate(&self) -> io::Result<()> {
+        let Some(path) =
+            fs::read_link(&self.0).ok().filter(|path| path.starts_with(sunward_domain::folders::ROOT))
+        else {
             return Ok(());
-        }
-        if is_for_another_user && !self.0.parent().is_some_and(can_anyone_reach) {
-            symlink(
-                Path::new(REACHABLE).join(format!("sunward-{}", uuid::Uuid::new_v4().simple())),
-                &self.0,
-            )?;
-        }
-        fs::DirBuilder::new().mode(0o700).create(self.path())
+        };
+        // The link goes first, so that after a crash it cannot lead to that attempt's folder.
+        let (aside, draft) = (path.with_file_name(unique_name()), self.0.with_added_extension("draft"));
+        symlink(&aside, &draft)?;
+        fs::rename(draft, &self.0)?;
+        fs::rename(path, aside)
+    }
+
+    /// Its path in the node's folder, which may be a link.
+    pub fn name(&self) -> &Path {
+        &self.0
     }
 
     pub fn path(&self) -> PathBuf {
         fs::read_link(&self.0).unwrap_or_else(|_| self.0.clone())
     }
 
-    pub fn work(&self) -> PathBuf {
-        self.path().join("work")
+    /// The job's folders, as the agent reaches them.
+    pub fn paths(&self) -> JobPaths {
+        JobPaths(self.path())
     }
 
-    /// Holds the checkpoint and output folders.
-    pub fn files(&self) -> PathBuf {
-        self.path().join("files")
-    }
-
-    pub(crate) fn home(&self) -> PathBuf {
-        self.path().join("home")
-    }
-
-    fn control(&self) -> PathBuf {
-        self.path().join("control")
-    }
-
-    pub(crate) fn own_folders(&self) -> [PathBuf; 4] {
-        [self.work(), self.files(), self.home(), self.control()]
+    /// A word that no other attempt's folder on this machine has.
+    pub(crate) fn mark(&self) -> String {
+        blake3::hash(self.0.as_os_str().as_encoded_bytes()).to_hex()[..32].to_owned()
     }
 
     pub fn log(&self) -> PathBuf {
         self.path().join("log")
     }
 
-    pub fn ready(&self) -> PathBuf {
-        self.control().join("checkpoint-ready")
-    }
-
-    pub fn wanted(&self) -> PathBuf {
-        self.control().join("checkpoint-wanted")
+    /// Has a [`crate::TimeMark`] for each second in which the log grew.
+    pub fn log_times(&self) -> PathBuf {
+        self.path().join("log-times")
     }
 
     pub fn snapshot(&self, serial: u32) -> PathBuf {
@@ -148,16 +167,21 @@ impl AttemptFolder {
         self.path().join("exit.json")
     }
 
-    /// Makes what the job owns, gives it to `user`, and lets in this attempt's processes alone.
+    /// Makes the folders that the job owns, gives them to `user`, and lets in this attempt's processes alone.
+    /// What was restored into them is the user's already.
     pub fn hand_over(&self, user: Option<&User>) -> io::Result<()> {
-        self.own_folders().iter().try_for_each(fs::create_dir_all)?;
-        let Some(user) = user else { return Ok(()) };
-        let give = |path: &Path| lchown(path, Some(user.uid), Some(user.gid));
-        for folder in self.own_folders() {
-            walk(&folder, |entry| give(&entry.path()))?;
-            fs::set_permissions(&folder, fs::Permissions::from_mode(0o700))?;
-            give(&folder)?;
+        let paths = self.paths();
+        let private = paths.own_folders().map(|folder| (folder, 0o700));
+        let temporary = paths.temporary_folders().map(|(folder, _)| (folder, 0o1777));
+        let saved = [paths.checkpoint(), paths.output()].map(|folder| (folder, 0o755));
+        for (folder, mode) in private.into_iter().chain(temporary).chain(saved) {
+            if fs::symlink_metadata(&folder).is_err() {
+                fs::create_dir(&folder)?;
+                fs::set_permissions(&folder, fs::Permissions::from_mode(mode))?;
+            }
+            lchown(&folder, user.map(|user| user.uid), user.map(|user| user.gid))?;
         }
+        let Some(user) = user else { return Ok(()) };
         chown(self.path(), None, Some(user.gate))?;
         fs::set_permissions(self.path(), fs::Permissions::from_mode(0o710))
     }
@@ -186,7 +210,7 @@ impl AttemptFolder {
     }
 
     pub fn want_checkpoint(&self) {
-        _ = File::create_new(self.wanted());
+        _ = File::create_new(self.paths().wanted());
     }
 
     /// Has the job signalled once, however often this is called, and killed when its grace ends.
@@ -208,7 +232,7 @@ impl AttemptFolder {
     }
 
     pub fn has_asked_for_checkpoint(&self) -> bool {
-        fs::symlink_metadata(self.ready()).is_ok_and(|found| !found.is_dir())
+        fs::symlink_metadata(self.paths().ready()).is_ok_and(|found| !found.is_dir())
     }
 
     pub fn is_running(&self) -> bool {
@@ -248,15 +272,17 @@ impl AttemptFolder {
         self.kill_strays();
     }
 
-    /// A killed supervisor's processes belong to init, but their environment still names this folder.
+    /// A killed supervisor's processes belong to init, but their environment still has this attempt's mark.
     fn kill_strays(&self) {
-        if let Ok(Launch { confinement, container, .. }) = self.launch() {
-            container.inspect(|container| _ = container.remove());
-            confinement.cgroup.inspect(|cgroup| cgroup.remove());
+        let Ok(Launch { program, confinement, container, .. }) = self.launch() else { return };
+        container.inspect(|container| _ = container.remove());
+        confinement.cgroup.inspect(|cgroup| cgroup.remove());
+        // Under the first release there was no mark, and a job's paths were its attempt's alone.
+        let mark =
+            [MARK, "SUNWARD_CHECKPOINT_READY"].iter().find_map(|name| program.env.get_key_value(*name));
+        if let Some((name, value)) = mark {
+            tree::kill_all(|| tree::with_variable(format!("{name}={value}").as_ref()));
         }
-        let mut mark = OsStr::new("SUNWARD_CHECKPOINT_READY=").to_owned();
-        mark.push(self.ready());
-        tree::kill_all(|| tree::with_variable(&mark));
     }
 
     /// Bytes of its disk, or with `in_entries` inodes.
@@ -266,10 +292,12 @@ impl AttemptFolder {
 
     /// Deletes what the job wrote, and keeps its log.
     pub fn discard(&self) -> io::Result<()> {
-        self.own_folders().iter().try_for_each(|folder| remove_folder(folder))
+        let temporary = self.paths().temporary_folders().map(|(folder, _)| folder);
+        self.paths().own_folders().iter().chain(&temporary).try_for_each(|folder| remove_folder(folder))
     }
 
     pub fn remove(&self) -> io::Result<()> {
+        _ = self.vacate();
         let path = self.path();
         remove_if_bare(&path).or_else(|_| remove_folder(&path)).map(|()| _ = fs::remove_file(&self.0))
     }

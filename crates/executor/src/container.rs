@@ -22,7 +22,7 @@ use sunward_domain::wire::{Exit, RunOrder};
 use crate::ears::{Ears, Requests, Wish};
 use crate::folders::output_of;
 use crate::supervisor::{self, KILLED, since};
-use crate::{AttemptFolder, COMMAND, Confinement, Launch, User, find_program};
+use crate::{AttemptFolder, COMMAND, Confinement, JobPaths, Launch, User, find_program};
 
 /// Where our own files are in the container.
 const OURS: &str = "/.sunward";
@@ -147,12 +147,12 @@ fn own_files(sunward: &Path) -> io::Result<(Vec<Volume>, Vec<String>)> {
 }
 
 impl Container {
-    /// `gpus` are UUIDs. `volumes` must be ones that the operator allows.
+    /// `gpus` are UUIDs. `volumes` must be ones that the operator allows. The job has `folder` at `paths`.
     pub fn new(
         engine: ContainerEngine,
         sunward: &Path,
         run: &RunOrder,
-        folder: &AttemptFolder,
+        (folder, paths): (&AttemptFolder, &JobPaths),
         user: Option<&User>,
         gpus: &[String],
         volumes: Vec<Volume>,
@@ -173,12 +173,20 @@ impl Container {
         ]
         .concat();
         options.push(format!("--label=sunward.job={}", run.attempt.job));
-        options.extend(run.spec.inputs().map(|_| format!("--workdir={}", folder.work().display())));
+        options.extend(run.spec.inputs().map(|_| format!("--workdir={}", paths.work().display())));
         let (ours, sunward) = own_files(sunward)?;
         fchown(File::create(folder.inner_exit())?, user.map(|user| user.uid), user.map(|user| user.gid))?;
         // Each by itself, so that the job can put nothing else in their place.
+        let on_node = folder.paths();
+        let temporary = on_node.temporary_folders().map(|(source, target)| (source, target.into()));
+        let writable = on_node.own_folders().into_iter().zip(paths.own_folders()).chain(temporary);
+        let accounts = on_node.account_files().map(|(source, target)| Volume {
+            source,
+            target: target.into(),
+            is_writable: false,
+        });
         let own =
-            folder.own_folders().map(|path| Volume { source: path.clone(), target: path, is_writable: true });
+            writable.map(|(source, target)| Volume { source, target, is_writable: true }).chain(accounts);
         let result =
             Volume { source: folder.inner_exit(), target: Path::new(OURS).join("exit"), is_writable: true };
         for Volume { source, target, is_writable } in
@@ -288,7 +296,7 @@ pub(crate) fn supervise_outside(
     let was_away = container.remove_for_certain();
     Ok(match (told, code) {
         // The engine could not start it, and has said why in the log.
-        (Wish::Run, Some(code)) if code != KILLED && !was_away => Exit::Finished { code: code.max(1) },
+        (Wish::Run, Some(code)) if code != KILLED && !was_away => Exit::with_code(code.max(1)),
         (Wish::Run, _) => Exit::Vanished,
         _ => Exit::Stopped { code: KILLED, saved: false, elapsed: since(started) },
     })

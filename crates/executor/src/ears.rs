@@ -13,6 +13,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use crate::AttemptFolder;
+use crate::log::SAMPLE_EVERY;
 
 /// Tells the supervisor to look for a request in its folder.
 pub(crate) const WAKE: Signal = Signal::SIGUSR1;
@@ -41,6 +42,7 @@ pub(crate) struct Ears<'a> {
     signals: SignalFd,
     /// `None` once every writer has closed it.
     output: Option<PipeReader>,
+    heard_at: Instant,
     log: &'a mut dyn Write,
 }
 
@@ -55,12 +57,17 @@ impl<'a> Ears<'a> {
             Requests::Folder { folder, .. } => fs::write(folder.lock(), Pid::this().to_string())?,
             Requests::Pipe(pipe) => _ = fcntl(pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?,
         }
-        Ok(Self { requests, wish: Wish::Run, signals, output: Some(output), log })
+        Ok(Self { requests, wish: Wish::Run, signals, output: Some(output), heard_at: Instant::now(), log })
     }
 
     fn permit_left(&self) -> Option<Duration> {
         let Requests::Folder { folder, needs_permit: true } = self.requests else { return None };
         (self.wish < Wish::Kill).then(|| folder.permit_left())
+    }
+
+    /// When the job last printed anything.
+    pub fn heard_at(&self) -> Instant {
+        self.heard_at
     }
 
     pub fn wish(&mut self) -> Wish {
@@ -91,6 +98,9 @@ impl<'a> Ears<'a> {
         // A wait does not count the time that the machine sleeps.
         let left =
             left.into_iter().chain(self.permit_left().map(|left| left.min(Duration::from_secs(1)))).min();
+        // A log that is past its limit may be holding the last lines back.
+        let until_flush = (self.heard_at.elapsed() < 2 * SAMPLE_EVERY).then_some(SAMPLE_EVERY);
+        let left = left.into_iter().chain(until_flush).min();
         let timeout = left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
         let pipe = if let Requests::Pipe(pipe) = &self.requests { Some(pipe.as_fd()) } else { None };
         let sources = [Some(self.signals.as_fd()), self.output.as_ref().map(AsFd::as_fd), pipe];
@@ -106,6 +116,7 @@ impl<'a> Ears<'a> {
             }
         }
         self.keep_output();
+        _ = self.log.flush();
         Ok(())
     }
 
@@ -114,7 +125,10 @@ impl<'a> Ears<'a> {
         for _ in 0..READS_PER_TURN {
             match self.output.as_mut().map(|output| output.read(&mut buffer)) {
                 Some(Ok(0)) => self.output = None,
-                Some(Ok(read)) => _ = self.log.write_all(&buffer[..read]),
+                Some(Ok(read)) => {
+                    self.heard_at = Instant::now();
+                    _ = self.log.write_all(&buffer[..read]);
+                }
                 Some(Err(_)) | None => return,
             }
         }

@@ -6,22 +6,22 @@ use std::path::Path;
 use sunward_domain::RegionName;
 use sunward_domain::wire::RankOrder;
 
-use crate::{AttemptFolder, User};
+use crate::attempt::MARK;
+use crate::{AttemptFolder, Confinement, JobPaths, namespace};
 
 /// Enough to find programs and libraries and to speak the machine's language; none holds a secret.
 const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH"];
 
-/// `gpus` are the job's own, as CUDA is to know them.
+/// `gpus` are the job's own, as CUDA is to know them, and `paths` its folders as it sees them.
 pub fn environment(
     order: &RankOrder,
     region: &RegionName,
     gpus: &[String],
-    user: Option<&User>,
+    confinement: &Confinement,
     folder: &AttemptFolder,
-    checkpoint: &Path,
-    output: &Path,
+    paths: &JobPaths,
 ) -> BTreeMap<String, String> {
-    let run = &order.run;
+    let (run, user) = (&order.run, confinement.user.as_ref());
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let inherited = INHERITED.iter().filter(|_| run.spec.image.is_none());
     let mut env: BTreeMap<_, _> =
@@ -31,7 +31,13 @@ pub fn environment(
         let home = user.and_then(|user| user.home.clone()).filter(|_| run.spec.image.is_none());
         env.remove("TMPDIR");
         env.extend(["USER", "LOGNAME"].map(|variable| (variable.to_owned(), name.to_owned())));
-        env.insert("HOME".into(), text(&home.unwrap_or_else(|| folder.home())));
+        env.insert("HOME".into(), text(&home.unwrap_or_else(|| paths.home())));
+    }
+    if confinement.namespace.is_some() {
+        env.retain(|name, value| name != "TMPDIR" || !namespace::is_hidden(Path::new(value)));
+    } else if run.spec.image.is_none() {
+        // It shares the machine's /tmp, so it is at least pointed elsewhere.
+        env.entry("TMPDIR".into()).or_insert_with(|| text(&paths.tmp()));
     }
     // `LOCAL_RANK` and `RANK` are left to the launcher: Lightning stops spawning workers when it sees them.
     let defaults = [
@@ -55,10 +61,11 @@ pub fn environment(
         ("SUNWARD_REGION", region.to_string()),
         ("SUNWARD_NODES", run.shape.nodes.to_string()),
         ("SUNWARD_ARRAY_INDEX", run.attempt.job.task.unwrap_or(0).to_string()),
-        ("SUNWARD_CHECKPOINT_DIR", text(checkpoint)),
-        ("SUNWARD_CHECKPOINT_READY", text(&folder.ready())),
-        ("SUNWARD_CHECKPOINT_WANTED", text(&folder.wanted())),
-        ("SUNWARD_OUTPUT_DIR", text(output)),
+        ("SUNWARD_CHECKPOINT_DIR", text(&paths.checkpoint())),
+        ("SUNWARD_CHECKPOINT_READY", text(&paths.ready())),
+        ("SUNWARD_CHECKPOINT_WANTED", text(&paths.wanted())),
+        ("SUNWARD_OUTPUT_DIR", text(&paths.output())),
+        (MARK, folder.mark()),
         ("CUDA_VISIBLE_DEVICES", gpus.join(",")),
     ];
     env.extend(fixed.map(|(name, value)| (name.to_owned(), value)));

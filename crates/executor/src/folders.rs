@@ -104,18 +104,6 @@ pub(crate) fn can_anyone_reach(folder: &Path) -> bool {
     folder.ancestors().all(is_open) && folder.canonicalize().is_ok_and(|real| real.ancestors().all(is_open))
 }
 
-/// Calls `visit` on everything in `folder`. No link is followed.
-pub(crate) fn walk(folder: &Path, mut visit: impl FnMut(&fs::DirEntry) -> io::Result<()>) -> io::Result<()> {
-    let mut unread = vec![folder.to_owned()];
-    while let Some(folder) = unread.pop() {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            visit(&entry)?;
-            unread.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
-        }
-    }
-    Ok(())
-}
-
 /// Also looks in /usr/sbin, which is not on an ordinary user's path.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

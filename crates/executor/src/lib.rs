@@ -12,13 +12,18 @@ mod folders;
 mod gpus;
 mod lock;
 mod log;
+mod namespace;
+mod passwd;
+mod paths;
 mod program;
+mod script;
 mod spawner;
 mod stopping;
 mod supervisor;
 mod tree;
 mod user;
 mod visit;
+mod writers;
 
 use std::io;
 
@@ -29,10 +34,16 @@ pub use environment::environment;
 pub use folders::{find_program, let_pass, make_private_folder, remove_folder, write_atomically};
 pub use gpus::{Gpu, GpuDriver};
 pub use lock::PidLock;
+pub use log::TimeMark;
+pub use namespace::Namespace;
+pub use passwd::Account;
+pub use paths::JobPaths;
 pub use program::{Confinement, Program};
+pub use script::{crlf_complaint, words_for};
 pub use spawner::Spawner;
 pub use user::User;
 pub use visit::CUT_SHORT;
+pub use writers::Writers;
 
 /// The hidden command of the binary that leads to [`assist`].
 pub const COMMAND: &str = "assist";
@@ -43,6 +54,7 @@ pub fn assist(arguments: &[String]) -> io::Result<u8> {
         [role] if role == "supervise" => spawner::serve().map(|()| 0),
         [role] if role == "contain" => container::supervise_inside(),
         [role] if role == "visit" => visit::serve().map(|()| 0),
+        [role, folder] if role == "probe" => Namespace::answer_probe(folder.as_ref()).map(|()| 0),
         _ => Err(io::Error::other("only a node's agent runs this")),
     }
 }

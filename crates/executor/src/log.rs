@@ -1,25 +1,104 @@
-//! A job's output on its way to disk: secrets masked, and the whole capped.
+//! A job's output on its way to disk: secrets masked, the whole capped, and its times noted.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use sunward_domain::Bytes;
 
 const TAIL_BYTES: usize = 64 << 10;
+/// How fast a log may grow past its limit, on average. It is 84 MiB a day.
+const BYTES_PER_SECOND: f64 = 1024.0;
+/// How often the latest lines of a faster one are kept.
+pub(crate) const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 const MASK: &[u8] = b"***";
 
-/// The end is kept as well as the start, since that is where errors are.
+/// Says that a log's bytes from `offset` on were written in this second since 1970.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TimeMark {
+    pub offset: u64,
+    pub second: u32,
+}
+
+impl TimeMark {
+    pub const BYTES: usize = 12;
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&self.offset.to_le_bytes()[..], &self.second.to_le_bytes()].concat()
+    }
+
+    /// The whole marks in `bytes`.
+    pub fn read_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        bytes.chunks_exact(Self::BYTES).filter_map(|mark| {
+            let (offset, second) = (*mark.first_chunk()?, *mark.last_chunk()?);
+            Some(Self { offset: u64::from_le_bytes(offset), second: u32::from_le_bytes(second) })
+        })
+    }
+}
+
+/// The log's file, beside one of its [`TimeMark`]s.
+pub(crate) struct LogFile {
+    text: File,
+    times: File,
+    second: u32,
+}
+
+impl LogFile {
+    pub fn open(text: &Path, times: &Path) -> io::Result<Self> {
+        let open = |path| File::options().create(true).append(true).open(path);
+        Ok(Self { text: open(text)?, times: open(times)?, second: 0 })
+    }
+}
+
+impl Write for LogFile {
+    fn write(&mut self, output: &[u8]) -> io::Result<usize> {
+        let second = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as u32;
+        if std::mem::replace(&mut self.second, second) != second {
+            _ = self.times.write_all(&TimeMark { offset: self.text.metadata()?.len(), second }.to_bytes());
+        }
+        self.text.write(output)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Keeps all output up to a limit. Past it, the log grows slowly, with the latest lines, and ends with the last.
 /// Failed writes are ignored: a full disk must not block or kill the job.
 pub(crate) struct CappedLog<W> {
     file: W,
     limit: u64,
     seen: u64,
+    /// The last bytes that came past the limit.
     tail: VecDeque<u8>,
+    /// How many bytes have come since the last that was written.
+    unwritten: u64,
+    /// How many bytes had come before those that are in the file without a gap.
+    whole_from: u64,
+    /// How many bytes may be written now.
+    allowance: f64,
+    allowed_at: Instant,
+    written_at: Instant,
 }
 
 impl<W: Write> CappedLog<W> {
     pub fn new(file: W, limit: u64) -> Self {
-        Self { file, limit, seen: 0, tail: VecDeque::new() }
+        let now = Instant::now();
+        let tail = VecDeque::new();
+        Self {
+            file,
+            limit,
+            seen: 0,
+            tail,
+            unwritten: 0,
+            whole_from: 0,
+            allowance: 0.0,
+            allowed_at: now,
+            written_at: now,
+        }
     }
 
     pub fn add(&mut self, output: &[u8]) {
@@ -29,20 +108,51 @@ impl<W: Write> CappedLog<W> {
             let limit = Bytes(self.limit).rounded();
             _ = writeln!(
                 self.file,
-                "\nsunward: this log has reached its limit of {limit}; its end follows when the attempt ends"
+                "\nsunward: this log has reached its limit of {limit}; from here it keeps up to 1 KiB a second, and its end"
             );
         }
         self.seen += output.len() as u64;
+        self.unwritten += over.len() as u64;
         self.tail.extend(over);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
     }
 
-    pub fn finish(mut self) {
-        if !self.tail.is_empty() {
-            let left_out = Bytes(self.seen - self.limit - self.tail.len() as u64).rounded();
-            _ = writeln!(self.file, "sunward: {left_out} of output left out here");
-            _ = self.file.write_all(self.tail.make_contiguous());
+    /// Writes what has come past the limit, or if that is too much, its latest lines once a second.
+    pub fn catch_up(&mut self, now: Instant) {
+        let earned = (now - std::mem::replace(&mut self.allowed_at, now)).as_secs_f64() * BYTES_PER_SECOND;
+        self.allowance = (self.allowance + earned).min(TAIL_BYTES as f64 / 4.0);
+        let count = if self.unwritten <= self.allowance as u64 {
+            self.unwritten as usize
+        } else if now >= self.written_at + SAMPLE_EVERY {
+            let latest = self.tail.range(self.tail.len() - self.allowance as usize..);
+            let line_start = latest.take(self.allowance as usize / 2).position(|byte| *byte == b'\n');
+            self.allowance as usize - line_start.map_or(0, |newline| newline + 1)
+        } else {
+            return;
+        };
+        self.allowance -= count as f64;
+        self.written_at = now;
+        self.write_last(count);
+    }
+
+    fn write_last(&mut self, count: usize) {
+        let left_out = std::mem::take(&mut self.unwritten).saturating_sub(count as u64);
+        if left_out > 0 {
+            self.whole_from = self.seen - count as u64;
+            _ = writeln!(self.file, "\nsunward: {} of output left out here", Bytes(left_out).rounded());
         }
+        let start = self.tail.len() - count;
+        _ = self.file.write_all(&self.tail.make_contiguous()[start..]);
+    }
+
+    /// The end is kept without a gap, since that is where errors are.
+    pub fn finish(mut self) {
+        let tail = self.tail.len() as u64;
+        if self.unwritten < tail && self.seen - self.whole_from < tail {
+            _ = writeln!(self.file, "\nsunward: the last {} of output, in full:", Bytes(tail).rounded());
+            self.unwritten = tail;
+        }
+        self.write_last(self.unwritten.min(tail) as usize);
     }
 }
 
@@ -104,6 +214,7 @@ impl<W: Write> Write for Masked<W> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        self.log.catch_up(Instant::now());
         Ok(())
     }
 }
@@ -140,5 +251,25 @@ mod tests {
         assert!(text.starts_with("start\nsunward: this log has reached its limit of 5 B"));
         assert!(text.contains("sunward: 960.0 KiB of output left out here\n"));
         assert!(text.ends_with("...the end") && text.len() < TAIL_BYTES + 200);
+    }
+
+    #[test]
+    fn past_its_limit_a_log_shows_the_latest_lines_of_a_flood_and_all_of_a_trickle() {
+        let mut written = Vec::new();
+        let mut log = CappedLog::new(&mut written, 5);
+        let start = Instant::now();
+        for second in 1..=100 {
+            log.add(&b"a flood\n".repeat(if second <= 50 { 10_000 } else { 0 }));
+            log.add(format!("second {second}\n").as_bytes());
+            log.catch_up(start + Duration::from_secs(second));
+
+            assert!(log.file.ends_with(format!("\nsecond {second}\n").as_bytes()), "{second}");
+        }
+        assert!(log.file.len() < 60 << 10);
+        log.finish();
+
+        let text = String::from_utf8(written).unwrap();
+        let (_, end) = text.split_once("of output, in full:\n").unwrap();
+        assert!(end.len() == TAIL_BYTES && end.ends_with("second 100\n") && !end.contains("sunward"));
     }
 }

@@ -9,10 +9,11 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use fork::Fork;
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cgroup, User};
+use crate::{Cgroup, Namespace, User, script};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Program {
@@ -25,6 +26,29 @@ pub struct Program {
 pub struct Confinement {
     pub user: Option<User>,
     pub cgroup: Option<Cgroup>,
+    pub namespace: Option<Namespace>,
+}
+
+/// Whether a program is the job's own, or one that `sunward exec` starts beside it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Job,
+    Visitor,
+}
+
+impl Confinement {
+    fn apply(&self, role: Role) -> io::Result<()> {
+        self.cgroup.iter().try_for_each(Cgroup::join)?;
+        if let Some(namespace) = &self.namespace {
+            let entered = if role == Role::Job { namespace.enter() } else { namespace.join() };
+            entered
+                .map_err(|error| io::Error::other(format!("the job's folders cannot be mounted: {error}")))?;
+        } else if self.user.is_some() {
+            // It shares /tmp and /dev/shm with other teams' jobs.
+            umask(Mode::from_bits_truncate(0o077));
+        }
+        self.user.iter().try_for_each(User::assume)
+    }
 }
 
 impl Program {
@@ -34,12 +58,12 @@ impl Program {
         &self,
         confinement: &Confinement,
         streams: [BorrowedFd; 3],
-        leads_a_group: bool,
+        role: Role,
     ) -> io::Result<Pid> {
         if let Fork::Parent(child) = fork::fork()? {
             return Ok(Pid::from_raw(child));
         }
-        let Err(error) = self.replace_this_process(confinement, streams, leads_a_group);
+        let Err(error) = self.replace_this_process(confinement, streams, role);
         let (message, code) = self.failure(&error);
         _ = io::stderr().write_all(message.as_bytes());
         std::process::exit(code.into())
@@ -49,14 +73,16 @@ impl Program {
         &self,
         confinement: &Confinement,
         [input, output, errors]: [BorrowedFd; 3],
-        leads_a_group: bool,
+        role: Role,
     ) -> io::Result<Infallible> {
         dup2_stdin(input).and_then(|()| dup2_stdout(output)).and_then(|()| dup2_stderr(errors))?;
-        if leads_a_group {
+        if role == Role::Job {
             setpgid(Pid::this(), Pid::this())?;
         }
-        confinement.cgroup.iter().try_for_each(Cgroup::join)?;
-        confinement.user.iter().try_for_each(User::assume)?;
+        confinement.apply(role)?;
+        if let Some(complaint) = script::crlf_complaint(&self.command, &self.folder) {
+            writeln!(io::stderr(), "sunward: {complaint}")?;
+        }
         let mut command = Command::new(&self.command[0]);
         Err(command.args(&self.command[1..]).env_clear().envs(&self.env).current_dir(&self.folder).exec())
     }
@@ -80,9 +106,16 @@ impl Program {
             || (error.kind() == io::ErrorKind::PermissionDenied
                 && !self.command[0].contains('/')
                 && !folders.map(|folder| folder.join(&self.command[0])).any(|path| path.exists()));
-        match is_absent {
-            true => (format!("sunward: cannot run {:?}: there is no such program\n", self.command[0]), 127),
-            false => (format!("sunward: cannot run {:?}: {error}\n", self.command[0]), 126),
-        }
+        let program = &self.command[0];
+        let interpreter = program.contains('/').then(|| script::interpreter_of(&self.folder.join(program)));
+        let (problem, code) = match interpreter.flatten() {
+            _ if !is_absent => (error.to_string(), 126),
+            Some(_) if script::crlf_complaint(&self.command[..1], &self.folder).is_some() => {
+                ("its #! line ends in CRLF".into(), 126)
+            }
+            Some(interpreter) => (format!("there is no {interpreter:?}, which its #! line names"), 127),
+            None => ("there is no such program".into(), 127),
+        };
+        (format!("sunward: cannot run {program:?}: {problem}\n"), code)
     }
 }

@@ -1,31 +1,36 @@
 //! The supervisor: starts the job, keeps its log, stops it when asked, and leaves no process behind.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::time::Instant;
 
 use nix::errno::Errno;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, setsid};
 use sunward_domain::Duration;
 use sunward_domain::wire::Exit;
 
 use crate::ears::{Ears, Requests, Wish};
-use crate::log::{CappedLog, Masked};
+use crate::log::{CappedLog, LogFile, Masked};
+use crate::program::Role;
 use crate::stopping::{Fate, Stopping};
+use crate::user::as_user;
 use crate::{AttemptFolder, Launch, container, tree};
 
 pub(crate) const KILLED: i32 = 137;
+/// How long a filter that outlives the program may print nothing before it is killed.
+const FILTER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+const LOOK_AT_FILTERS_EVERY: std::time::Duration = std::time::Duration::from_millis(100);
 
 /// Runs the attempt in `folder` to its end, and writes the result there.
 pub(crate) fn supervise(folder: &AttemptFolder, secrets: BTreeMap<String, String>) -> io::Result<()> {
     let mut launch = folder.launch()?;
     // Its own session keeps it clear of signals meant for the agent.
     setsid()?;
-    let file = File::options().create(true).append(true).open(folder.log())?;
+    let file = LogFile::open(&folder.log(), &folder.log_times())?;
     let mut log = Masked::new(CappedLog::new(file, launch.log_limit), secrets.values());
     launch.program.env.extend(secrets);
     let exit = match launch.container.take() {
@@ -52,8 +57,11 @@ pub(crate) fn run<'a>(
     nix::sys::prctl::set_child_subreaper(true)?;
     let (output, input) = io::pipe()?;
     let nothing = File::open("/dev/null")?;
-    let root =
-        launch.program.start(&launch.confinement, [nothing.as_fd(), input.as_fd(), input.as_fd()], true)?;
+    let root = launch.program.start(
+        &launch.confinement,
+        [nothing.as_fd(), input.as_fd(), input.as_fd()],
+        Role::Job,
+    )?;
     drop(input);
     let ears = Ears::open(requests, output, log)?;
     Supervisor { launch, ears, root, root_fate: None, started: Instant::now(), stopping: None }.run()
@@ -76,6 +84,9 @@ struct Supervisor<'a> {
 impl Supervisor<'_> {
     fn run(mut self) -> io::Result<Exit> {
         let exit = self.watch()?;
+        if matches!(exit, Exit::Finished { .. }) {
+            self.wait_for_filters()?;
+        }
         while self.reap() {
             tree::kill_descendants();
             std::thread::sleep(std::time::Duration::from_millis(1));
@@ -88,7 +99,12 @@ impl Supervisor<'_> {
         loop {
             let (has_children, elapsed) = (self.reap(), since(self.started));
             match (&self.stopping, self.root_fate.map(Fate::code)) {
-                (None, Some(code)) => return Ok(Exit::Finished { code }),
+                (None, Some(code)) => {
+                    return Ok(Exit::Finished {
+                        code,
+                        by_signal: matches!(self.root_fate, Some(Fate::Killed(_))),
+                    });
+                }
                 (Some((stopping, _)), Some(code)) if !has_children => {
                     let clean = stopping.clean_exit();
                     return Ok(Exit::Stopped {
@@ -111,6 +127,32 @@ impl Supervisor<'_> {
         }
     }
 
+    /// Lets what the program's output is piped through, as by `exec > >(tee log)`, pass on its last lines.
+    /// Everything else is killed first, so that the pipes close. It takes the grace period at most.
+    fn wait_for_filters(&mut self) -> io::Result<()> {
+        let ended = Instant::now();
+        while self.reap() && self.ears.wish() == Wish::Run {
+            let is_silent = self.ears.heard_at().max(ended).elapsed() > FILTER_PATIENCE;
+            if is_silent || ended.elapsed() > self.launch.grace.to_std() {
+                break;
+            }
+            let mut filters = BTreeSet::new();
+            for process in tree::descendants(Pid::this()) {
+                let is_filter = || as_user(self.launch.confinement.user.as_ref(), || process.is_filter());
+                if filters.contains(&process.parent) || is_filter() {
+                    filters.insert(process.pid);
+                } else {
+                    _ = kill(process.pid, Signal::SIGKILL);
+                }
+            }
+            if filters.is_empty() {
+                break;
+            }
+            self.ears.sleep(Some(Instant::now() + LOOK_AT_FILTERS_EVERY))?;
+        }
+        Ok(())
+    }
+
     fn grace_ends(&self) -> Option<Instant> {
         self.stopping.as_ref().map(|(_, end)| *end)
     }
@@ -124,7 +166,7 @@ impl Supervisor<'_> {
                 Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Fate::Killed(signal)),
                 Err(Errno::ECHILD) => return false,
                 // A child killed by a real-time signal is reaped, but comes back as this error, without its pid.
-                Err(Errno::EINVAL) if nix::sys::signal::kill(self.root, None).is_err() => {
+                Err(Errno::EINVAL) if kill(self.root, None).is_err() => {
                     (self.root, Fate::Killed(Signal::SIGKILL))
                 }
                 Err(Errno::EINVAL) => continue,

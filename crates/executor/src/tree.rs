@@ -4,13 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "busybox"];
+/// The mode of a descriptor's link in /proc says how it was opened.
+const OPEN_TO_READ: u32 = 0o400;
+pub(crate) const OPEN_TO_WRITE: u32 = 0o200;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Process {
@@ -47,8 +51,13 @@ impl Process {
     }
 
     pub fn reads_a_pipe(&self) -> bool {
-        fs::read_link(format!("/proc/{}/fd/0", self.pid))
-            .is_ok_and(|input| input.as_os_str().as_bytes().starts_with(b"pipe:"))
+        is_pipe(Path::new(&format!("/proc/{}/fd/0", self.pid)))
+    }
+
+    /// Whether it reads a pipe, or is a shell that has just been forked to start something that will.
+    pub fn is_filter(&self) -> bool {
+        self.reads_a_pipe()
+            || (self.is_shell() && descriptors(self.pid, OPEN_TO_READ).any(|link| is_pipe(&link)))
     }
 
     pub fn has_handler_for(&self, signal: Signal) -> bool {
@@ -58,6 +67,22 @@ impl Process {
             .find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
         caught.is_some_and(|mask| mask >> (signal as i32 - 1) & 1 == 1)
     }
+}
+
+fn is_pipe(descriptor: &Path) -> bool {
+    fs::read_link(descriptor).is_ok_and(|file| file.as_os_str().as_bytes().starts_with(b"pipe:"))
+}
+
+/// The links in /proc of the process's descriptors that are open in this `way`.
+pub(crate) fn descriptors(pid: Pid, way: u32) -> impl Iterator<Item = PathBuf> {
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    links.filter(move |link| link.metadata().is_ok_and(|link| link.mode() & way != 0)).map(|link| link.path())
+}
+
+pub(crate) fn of_user(uid: u32) -> Vec<Pid> {
+    all_pids()
+        .filter(|pid| fs::metadata(format!("/proc/{pid}")).is_ok_and(|found| found.uid() == uid))
+        .collect()
 }
 
 fn all_pids() -> impl Iterator<Item = Pid> {

@@ -46,7 +46,7 @@ impl User {
         if !Uid::effective().is_root() {
             return Ok(None);
         }
-        let gate = id_for(folder.path().as_os_str().as_encoded_bytes(), GATES);
+        let gate = id_for(folder.mark().as_bytes(), GATES);
         let Some((name, is_literal)) = accounts.of(owner) else {
             let uid = id_for(format!("{}.{}", owner.team, owner.user).as_bytes(), STRANGERS);
             return Ok(Some(Self {
@@ -93,4 +93,14 @@ impl User {
         unistd::setuid(Uid::from_raw(self.uid))?;
         Ok(nix::sys::prctl::set_no_new_privs()?)
     }
+}
+
+/// Runs `look` with the user's rights to files, on this thread alone. Root in a container may lack the right to
+/// look into other users' processes, which they have themselves.
+pub(crate) fn as_user<T>(user: Option<&User>, look: impl FnOnce() -> T) -> T {
+    let Some(user) = user else { return look() };
+    let (gid, uid) = (unistd::setfsgid(Gid::from_raw(user.gid)), unistd::setfsuid(Uid::from_raw(user.uid)));
+    let found = look();
+    _ = (unistd::setfsuid(uid), unistd::setfsgid(gid));
+    found
 }

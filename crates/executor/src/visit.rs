@@ -20,6 +20,7 @@ use rustix::termios::{Winsize, tcsetwinsize};
 use serde::{Deserialize, Serialize};
 use sunward_domain::api::{Base64, ExecInput, ExecOutput, Terminal, TerminalSize};
 
+use crate::program::Role;
 use crate::supervisor::KILLED;
 use crate::{AttemptFolder, COMMAND, Confinement, Launch, PidLock, Program, tree};
 
@@ -49,6 +50,9 @@ impl AttemptFolder {
         let Launch { mut program, confinement, container, .. } = self.launch()?;
         if container.is_some() && self.inner_exit().metadata()?.len() == 0 {
             return Err(io::Error::other("its container is starting"));
+        }
+        if confinement.namespace.is_some() && self.paths().program_pid().metadata()?.len() == 0 {
+            return Err(io::Error::other("it is starting"));
         }
         program.command = if command.is_empty() { SHELL.map(str::to_owned).into() } else { command };
         program.env.extend(terminal.as_ref().map(|terminal| ("TERM".into(), terminal.kind.clone())));
@@ -130,7 +134,8 @@ fn start(
 ) -> io::Result<(Pid, Streams)> {
     let Some(size) = terminal else {
         let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
-        let child = program.start(confinement, [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], false)?;
+        let child =
+            program.start(confinement, [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], Role::Visitor)?;
         let [input, output, errors] =
             [input.into(), output.into(), errors.into()].map(|end: OwnedFd| File::from(end));
         return Ok((child, Streams { input, output, errors: Some(errors) }));
@@ -141,7 +146,7 @@ fn start(
         .try_for_each(|end| fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map(drop))?;
     rustix::process::ioctl_tiocsctty(&slave)?;
     resize(&master, size);
-    let child = program.start(confinement, [slave.as_fd(); 3], false)?;
+    let child = program.start(confinement, [slave.as_fd(); 3], Role::Visitor)?;
     Ok((child, Streams { input: master.try_clone()?.into(), output: master.into(), errors: None }))
 }
 

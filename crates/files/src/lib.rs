@@ -3,25 +3,41 @@
 //! A file is cut into chunks, each named by its hash. A manifest lists the files and is itself stored
 //! as chunks, under one root chunk. Every chunk is checked against its name when read, so a file set
 //! arrives whole or not at all, and only chunks that a store lacks are ever sent.
+//!
+//! [`upload`] and [`download`] are the user's side, [`JobFiles`] and [`Watcher`] are the node's, and
+//! [`merge`] and [`copy`] are the region's.
 
-mod confined;
-mod folder;
+mod cursor;
+mod download;
+mod folder_store;
+mod format;
+mod ignore_rules;
+mod job_files;
+mod layout;
 mod manifest;
 mod merge;
+mod names;
 mod restore;
+mod scan;
+mod settling;
 mod snapshot;
 mod transfer;
+mod upload;
+mod watcher;
 
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use sunward_domain::Digest;
 
-pub use folder::FolderStore;
-pub use merge::merge;
-pub use restore::restore;
-pub use snapshot::{Selection, snapshot};
+pub use download::{Downloaded, download};
+pub use folder_store::FolderStore;
+pub use job_files::{JobFiles, Selection, Snapshot, Survey};
+pub use merge::{Conflicts, Results, merge, results_of};
+pub use scan::Unstored;
 pub use transfer::{chunks_of, copy, read_through, verify};
+pub use upload::{Upload, upload};
+pub use watcher::Watcher;
 
 /// Fits a NATS message, so that any chunk can be relayed.
 pub const CHUNK_BYTES: usize = 512 << 10;
@@ -30,9 +46,11 @@ pub const DIGESTS_PER_QUERY: usize = 1024;
 /// Chunks in flight at once. It bounds memory, and the share of a link that a transfer takes.
 const WINDOW: usize = 8;
 
-/// The two folders of a checkpoint. A job's final files have the second alone.
+/// The top folders of a checkpoint. A job's results have the last two.
 pub const CHECKPOINT: &str = "checkpoint";
 pub const OUTPUT: &str = "output";
+/// What the job has created or changed in its working directory.
+pub const WORKDIR: &str = "workdir";
 
 /// One team's chunks, wherever they are kept.
 #[expect(async_fn_in_trait, reason = "stores are used on one thread, so their futures need not be Send")]
@@ -48,7 +66,7 @@ pub trait Store {
         verified(self.get(digest).await?, digest)
     }
 
-    /// Hears how far a [`snapshot`] into it, or a [`restore`] from it, has come.
+    /// Hears how far a transfer into it or out of it has come.
     fn report(&self, _: Progress) {}
 }
 
@@ -72,6 +90,8 @@ pub enum Error {
     BadManifest(String),
     #[error("ranks {} and {} changed {path:?} in different ways; give each rank its own file", ranks.0, ranks.1)]
     Conflict { path: String, ranks: (u16, u16) },
+    #[error("{0}")]
+    Unstored(Unstored),
     #[error("{}: {error}", path.display())]
     Local { path: PathBuf, error: std::io::Error },
 }
@@ -88,6 +108,11 @@ pub fn digest(chunk: &[u8]) -> Digest {
 
 pub fn verified(chunk: Bytes, wanted: Digest) -> Result<Bytes, Error> {
     if digest(&chunk) == wanted { Ok(chunk) } else { Err(Error::Damaged(wanted)) }
+}
+
+/// Runs `work` on a thread for blocking calls, so that the caller's thread goes on serving.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("a panic ends the process")
 }
 
 #[cfg(test)]

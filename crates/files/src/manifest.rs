@@ -1,124 +1,177 @@
-//! The list of a file set's entries, version 1.
+//! The list of a file set's entries.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use sunward_domain::document::Version;
-use sunward_domain::{Digest, FileSet};
+use sunward_domain::Digest;
 
-use crate::{CHUNK_BYTES, Error, Store, digest};
+use crate::{CHUNK_BYTES, Error, names};
 
-/// 128 MiB of manifest, which is about 700,000 files.
-const MAX_MANIFEST_CHUNKS: usize = 256;
-
-/// Entries by path. A folder sorts before what it holds.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Manifest(pub BTreeMap<String, Entry>);
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Entry {
-    Folder,
-    File {
-        content: Content,
-        modified_ms: Option<u64>,
-    },
-    /// Stored and restored as text, and never followed.
-    Link {
-        target: String,
-    },
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Manifest {
+    /// By path. A folder sorts before what it holds.
+    pub entries: BTreeMap<String, Entry>,
+    /// The entries that are one rank's own version of another entry, by their path.
+    pub rank_copies: BTreeMap<String, RankCopy>,
+    /// The first few paths that the ignore rules left out, for `fetch` to name.
+    pub ignored: BTreeSet<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// Times are in nanoseconds since 1970. An upload has none, so that the same content is the same file set.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Entry {
+    Folder(Folder),
+    File(File),
+    /// A symbolic link. It is stored and restored as text, and never followed.
+    Link {
+        target: String,
+        modified: Option<i64>,
+    },
+    /// An uploaded file or folder that the job has removed from its working directory.
+    Deleted,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Folder {
+    pub mode: u32,
+    #[serde(rename = "modified_ns")]
+    pub modified: Option<i64>,
+}
+
+impl Default for Folder {
+    fn default() -> Self {
+        Self { mode: 0o755, modified: None }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct File {
+    pub content: Content,
+    pub modified: Option<i64>,
+    /// It has holes, so its runs of zeros are restored as holes.
+    pub is_sparse: bool,
+    /// Files with the same name here and the same content are hard links to one another.
+    pub link_group: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Content {
     pub mode: u32,
     pub bytes: u64,
     pub chunks: Vec<Digest>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Root {
-    version: Version,
-    manifest: Vec<Digest>,
+/// What `rank` has at the path `of`, where an earlier rank has something else.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RankCopy {
+    pub of: String,
+    pub rank: u16,
 }
 
 impl Entry {
     pub fn content(&self) -> Option<&Content> {
-        if let Self::File { content, .. } = self { Some(content) } else { None }
+        if let Self::File(file) = self { Some(&file.content) } else { None }
     }
 
-    /// Equal but for when it was written.
+    pub fn is_folder(&self) -> bool {
+        matches!(self, Self::Folder(_))
+    }
+
+    pub fn modified(&self) -> Option<i64> {
+        match self {
+            Self::Folder(Folder { modified, .. })
+            | Self::File(File { modified, .. })
+            | Self::Link { modified, .. } => *modified,
+            Self::Deleted => None,
+        }
+    }
+
+    /// Equal but for when it was written and how it lies on the disk.
     pub fn is_like(&self, other: &Self) -> bool {
-        self == other || self.content().is_some_and(|content| Some(content) == other.content())
+        match (self, other) {
+            (Self::Folder(own), Self::Folder(other)) => own.mode == other.mode,
+            (Self::File(own), Self::File(other)) => own.content == other.content,
+            (Self::Link { target: own, .. }, Self::Link { target: other, .. }) => own == other,
+            _ => self == other,
+        }
     }
 }
 
 impl Manifest {
-    /// Also returns the chunks that hold the manifest, the root last.
-    pub async fn load(store: &impl Store, files: FileSet) -> Result<(Self, Vec<Digest>), Error> {
-        let bad = |error: serde_json::Error| Error::BadManifest(error.to_string());
-        let Root { manifest: mut own_chunks, .. } =
-            serde_json::from_slice(&store.get_verified(files.root).await?).map_err(bad)?;
-        check_size(own_chunks.len())?;
-        let mut json = Vec::new();
-        for chunk in &own_chunks {
-            json.extend_from_slice(&store.get_verified(*chunk).await?);
-        }
-        let manifest: Self = serde_json::from_slice(&json).map_err(bad)?;
-        manifest.check()?;
-        if manifest.bytes() != files.bytes {
-            return Err(Error::BadManifest(format!(
-                "it holds {} bytes, not {}",
-                manifest.bytes(),
-                files.bytes
-            )));
-        }
-        own_chunks.push(files.root);
-        Ok((manifest, own_chunks))
-    }
-
-    /// Call it once the files' chunks are stored: the root goes last, and makes the set whole.
-    pub async fn save(&self, store: &impl Store) -> Result<FileSet, Error> {
-        let json = Bytes::from(serde_json::to_vec(self).expect("a manifest is plain data"));
-        check_size(json.len().div_ceil(CHUNK_BYTES))?;
-        let root = Root { version: Version, manifest: json.chunks(CHUNK_BYTES).map(digest).collect() };
-        let root = Bytes::from(serde_json::to_vec(&root).expect("a root is plain data"));
-        let files = FileSet { root: digest(&root), bytes: self.bytes() };
-        for chunk in json.chunks(CHUNK_BYTES).map(|chunk| json.slice_ref(chunk)).chain([root]) {
-            store.put(chunk).await?;
-        }
-        Ok(files)
-    }
-
     pub fn contents(&self) -> impl Iterator<Item = &Content> {
-        self.0.values().filter_map(Entry::content)
+        self.entries.values().filter_map(Entry::content)
     }
 
-    fn bytes(&self) -> u64 {
-        self.contents().map(|content| content.bytes).sum()
+    pub fn bytes(&self) -> u64 {
+        self.contents().map(|content| content.bytes).fold(0, u64::saturating_add)
+    }
+
+    /// What the folder at `path` holds, at any depth.
+    pub fn inside(&self, path: &str) -> impl Iterator<Item = (&String, &Entry)> + use<'_> {
+        // '0' is the character after '/'.
+        self.entries.range(format!("{path}/")..format!("{path}0"))
+    }
+
+    /// Removes the entry at `path` with all that it holds, and returns them by their path below it.
+    pub fn take(&mut self, path: &str) -> Vec<(String, Entry)> {
+        let paths: Vec<_> = self.inside(path).map(|(inner, _)| inner.clone()).collect();
+        let mut take =
+            |inner: &str| Some((names::below(path, inner)?.to_owned(), self.entries.remove(inner)?));
+        [path].into_iter().chain(paths.iter().map(String::as_str)).filter_map(&mut take).collect()
+    }
+
+    /// Whether it has more than its empty top folders.
+    pub fn has_files(&self) -> bool {
+        self.entries.iter().any(|(path, entry)| path.contains('/') || !entry.is_folder())
+    }
+
+    /// Removes the entries whose folder is gone.
+    pub fn drop_orphans(&mut self) {
+        let orphans: Vec<_> =
+            self.entries.keys().filter(|path| !self.is_in_a_folder(path)).cloned().collect();
+        orphans.iter().for_each(|path| drop(self.take(path)));
+        self.rank_copies.retain(|path, _| self.entries.contains_key(path));
+    }
+
+    /// The files as `rank` is to have them: its own copies in their place, and no other rank's.
+    pub fn for_rank(mut self, rank: u16) -> Self {
+        let mut own = Vec::new();
+        for (path, copy) in std::mem::take(&mut self.rank_copies) {
+            let entries = self.take(&path);
+            if copy.rank == rank {
+                own.push((copy.of, entries));
+            }
+        }
+        for (path, entries) in own {
+            self.take(&path);
+            self.entries
+                .extend(entries.into_iter().map(|(inner, entry)| (names::join(&path, &inner), entry)));
+        }
+        self.drop_orphans();
+        self
+    }
+
+    fn is_in_a_folder(&self, path: &str) -> bool {
+        path.rsplit_once('/').is_none_or(|(folder, _)| self.entries.get(folder).is_some_and(Entry::is_folder))
     }
 
     /// Every entry lies in a folder of the same manifest, so none is reached through a link or `..`.
     pub fn check(&self) -> Result<(), Error> {
-        for (path, entry) in &self.0 {
-            let (parent, name) =
-                path.rsplit_once('/').map_or((None, path.as_str()), |(parent, name)| (Some(parent), name));
-            let is_in_folder = parent.is_none_or(|parent| self.0.get(parent) == Some(&Entry::Folder));
-            if !is_in_folder || ["", ".", ".."].contains(&name) || name.contains('\0') {
-                return Err(Error::BadManifest(format!("{path:?} is not inside one of its folders")));
-            }
-            if entry.content().is_some_and(|content| {
-                content.bytes.div_ceil(CHUNK_BYTES as u64) != content.chunks.len() as u64
-            }) {
-                return Err(Error::BadManifest(format!("the size of {path:?} does not match its chunks")));
-            }
+        let is_sound = |path: &str| {
+            let (_, name) = names::split(path);
+            self.is_in_a_folder(path) && !["", ".", ".."].contains(&name) && names::is_canonical(name)
+        };
+        let originals = self.rank_copies.values().map(|copy| &copy.of);
+        if let Some(path) = self.entries.keys().chain(originals).find(|path| !is_sound(path)) {
+            return Err(Error::BadManifest(format!("{path:?} is not inside one of its folders")));
         }
-        Ok(())
+        let is_miscounted =
+            |content: &Content| content.bytes.div_ceil(CHUNK_BYTES as u64) != content.chunks.len() as u64;
+        match self.entries.iter().find(|(_, entry)| entry.content().is_some_and(is_miscounted)) {
+            Some((path, _)) => {
+                Err(Error::BadManifest(format!("the size of {path:?} does not match its chunks")))
+            }
+            None => Ok(()),
+        }
     }
-}
-
-fn check_size(chunks: usize) -> Result<(), Error> {
-    let too_many = || Error::BadManifest("it is over 128 MiB; pack small files into an archive".into());
-    (chunks <= MAX_MANIFEST_CHUNKS).then_some(()).ok_or_else(too_many)
 }

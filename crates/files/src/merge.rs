@@ -1,79 +1,173 @@
 //! Joins the parts of a gang into one file set.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::FileSet;
 
-use crate::manifest::{Entry, Manifest};
-use crate::{Error, OUTPUT, Store, verify};
+use crate::manifest::{Entry, Manifest, RankCopy};
+use crate::{CHECKPOINT, Error, Store, names, verify};
 
-/// Applies each rank's changes and deletions to `base`, from which all of them started.
-///
-/// Two different changes to one checkpoint file are a conflict. Among outputs, where losing a result
-/// would be worse, the later rank's file is kept beside the first as `NAME.rank-N`.
+/// What becomes of a path in the checkpoint folder that two ranks have changed in different ways.
+/// Elsewhere both versions are always kept.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Conflicts {
+    Refuse,
+    /// The later rank's is kept as `NAME.rank-N`, and that rank finds it as `NAME` when it resumes.
+    KeepBoth,
+}
+
+/// Applies each rank's changes and deletions to `base`, from which all of them started, and checks that the
+/// store has all of the result.
 pub async fn merge(
     store: &impl Store,
     base: Option<FileSet>,
     parts: &[(u16, FileSet)],
+    conflicts: Conflicts,
 ) -> Result<FileSet, Error> {
-    let merged = match parts {
-        [(_, only)] => *only,
-        _ => merge_many(store, base, parts).await?.save(store).await?,
+    let merged = match (base, parts) {
+        (None, [(_, only)]) => *only,
+        _ => {
+            let base = if let Some(files) = base {
+                Manifest::load(store, files).await?
+            } else {
+                Manifest::default()
+            };
+            let mut merge = Merge { merged: base.clone(), base, changed_by: BTreeMap::new(), conflicts };
+            for (rank, files) in parts {
+                merge.add(*rank, &Manifest::load(store, *files).await?)?;
+            }
+            merge.merged.drop_orphans();
+            merge.merged.save(store).await?
+        }
     };
     verify(store, merged).await.map(|()| merged)
 }
 
-async fn merge_many(
-    store: &impl Store,
-    base: Option<FileSet>,
-    parts: &[(u16, FileSet)],
-) -> Result<Manifest, Error> {
-    let mut merged = match base {
-        Some(files) => Manifest::load(store, files).await?.0,
-        None => Manifest::default(),
-    };
-    let mut changes = Changes::default();
-    for (rank, files) in parts {
-        let (part, _) = Manifest::load(store, *files).await?;
-        let deleted =
-            merged.0.keys().filter(|path| !part.0.contains_key(*path)).map(|path| (path.clone(), None));
-        let written = part.0.iter().filter(|(path, entry)| merged.0.get(*path) != Some(entry));
-        let written = written.map(|(path, entry)| (path.clone(), Some(entry.clone())));
-        deleted.chain(written).try_for_each(|(path, entry)| changes.add(&merged, *rank, path, entry))?;
-    }
-    for (path, (_, entry)) in changes.0 {
-        match entry {
-            Some(entry) => merged.0.insert(path, entry),
-            None => merged.0.remove(&path),
-        };
-    }
-    // One rank may have deleted a folder in which another wrote.
-    merged.check().map(|()| merged)
+/// What a user fetches of a job's last files.
+#[derive(Default)]
+pub struct Results {
+    /// The outputs and the working directory's changes, if there are any.
+    pub files: Option<FileSet>,
+    /// The checkpoint folder, which is not among them, holds something.
+    pub has_checkpoint: bool,
 }
 
-/// The new entry for each changed path, `None` if deleted, and the first rank to change it.
-#[derive(Default)]
-struct Changes(BTreeMap<String, (u16, Option<Entry>)>);
+pub async fn results_of(store: &impl Store, files: FileSet) -> Result<Results, Error> {
+    let mut manifest = Manifest::load(store, files).await?;
+    let has_checkpoint = manifest.take(CHECKPOINT).len() > 1;
+    manifest.rank_copies.retain(|path, _| manifest.entries.contains_key(path));
+    let files = match (manifest.has_files(), has_checkpoint) {
+        (false, _) => None,
+        (true, false) => Some(files),
+        (true, true) => Some(manifest.save(store).await?),
+    };
+    Ok(Results { files, has_checkpoint })
+}
 
-impl Changes {
-    fn add(&mut self, base: &Manifest, rank: u16, path: String, entry: Option<Entry>) -> Result<(), Error> {
-        let Some((first_rank, first)) = self.0.get(&path) else {
-            self.0.insert(path, (rank, entry));
-            return Ok(());
-        };
-        let is_output = path.strip_prefix(OUTPUT).is_some_and(|rest| rest.starts_with('/'));
-        match (first, &entry) {
-            (None, None) => Ok(()),
-            (Some(first), Some(second)) if first.is_like(second) => Ok(()),
-            (_, None) if is_output => Ok(()),
-            (_, Some(Entry::File { .. } | Entry::Link { .. })) if is_output => {
-                // An earlier attempt may have been given the same name.
-                let names = std::iter::successors(Some(path), |name| Some(format!("{name}.rank-{rank}")));
-                let unused =
-                    names.skip(1).find(|name| !base.0.contains_key(name)).expect("names never run out");
-                self.add(base, rank, unused, entry)
-            }
-            _ => Err(Error::Conflict { ranks: (*first_rank, rank), path }),
+struct Merge {
+    base: Manifest,
+    merged: Manifest,
+    /// For each path of `merged` that has changed, the first rank to write or delete it.
+    changed_by: BTreeMap<String, u16>,
+    conflicts: Conflicts,
+}
+
+impl Merge {
+    fn add(&mut self, rank: u16, part: &Manifest) -> Result<(), Error> {
+        let before = self.base.clone().for_rank(rank);
+        let own = self.base.rank_copies.iter().filter(|(_, copy)| copy.rank == rank);
+        let mut copies = OwnCopies(own.map(|(path, copy)| (copy.of.clone(), path.clone())).collect());
+        for path in before.entries.keys().filter(|path| !part.entries.contains_key(*path)) {
+            self.delete(rank, copies.stored_as(path))?;
         }
+        // The folders of a change count as written, so that one which another rank deleted comes back.
+        let mut written = BTreeSet::new();
+        for (path, _) in part.entries.iter().filter(|(path, entry)| before.entries.get(*path) != Some(entry))
+        {
+            written.insert(path.as_str());
+            names::ancestors(path).all(|folder| written.insert(folder));
+        }
+        for path in written {
+            let (target, entry) = (copies.stored_as(path), &part.entries[path]);
+            if !self.write(rank, &target, entry)? {
+                copies.0.insert(path.to_owned(), self.keep_beside(rank, part, path));
+            }
+        }
+        self.merged.ignored.extend(part.ignored.iter().cloned());
+        Ok(())
+    }
+
+    /// The other rank that has changed `path`, if any.
+    fn rival(&self, rank: u16, path: &str) -> Option<u16> {
+        self.changed_by.get(path).copied().filter(|first| *first != rank)
+    }
+
+    fn allow_conflict(&self, ranks: (u16, u16), path: &str) -> Result<(), Error> {
+        if self.conflicts == Conflicts::Refuse && names::below(CHECKPOINT, path).is_some() {
+            return Err(Error::Conflict { path: names::shown(path), ranks });
+        }
+        Ok(())
+    }
+
+    /// What another rank has written stays.
+    fn delete(&mut self, rank: u16, path: String) -> Result<(), Error> {
+        match (self.rival(rank, &path), self.merged.entries.get(&path)) {
+            (Some(_), None | Some(Entry::Folder(_))) => Ok(()),
+            (Some(first), Some(_)) => self.allow_conflict((first, rank), &path),
+            (None, _) => {
+                self.merged.entries.remove(&path);
+                self.changed_by.insert(path, rank);
+                Ok(())
+            }
+        }
+    }
+
+    /// Returns false if another rank has put something else there, which stays.
+    fn write(&mut self, rank: u16, path: &str, entry: &Entry) -> Result<bool, Error> {
+        if let Some(first) = self.rival(rank, path) {
+            match self.merged.entries.get(path) {
+                Some(theirs) if theirs.is_like(entry) || (theirs.is_folder() && entry.is_folder()) => {
+                    if theirs.modified() >= entry.modified() {
+                        return Ok(true);
+                    }
+                }
+                None | Some(Entry::Deleted) if entry.is_folder() => {}
+                None | Some(Entry::Deleted) => self.allow_conflict((first, rank), path)?,
+                Some(_) if *entry == Entry::Deleted => return Ok(true),
+                Some(_) => return self.allow_conflict((first, rank), path).map(|()| false),
+            }
+        }
+        self.merged.entries.insert(path.to_owned(), entry.clone());
+        self.changed_by.entry(path.to_owned()).or_insert(rank);
+        Ok(true)
+    }
+
+    /// Stores the rank's entry at `path`, with all that it holds, under a name of its own. Returns that path.
+    fn keep_beside(&mut self, rank: u16, part: &Manifest, path: &str) -> String {
+        let (folder, name) = names::split(path);
+        let suffixes =
+            [format!(".rank-{rank}")].into_iter().chain((2..).map(|count| format!(".rank-{rank}-{count}")));
+        let mut candidates = suffixes.map(|suffix| names::join(folder, &names::fitted(name, &suffix)));
+        let copy = candidates
+            .find(|copy| !self.merged.entries.contains_key(copy) && !part.entries.contains_key(copy))
+            .expect("names never run out");
+        for (inner, entry) in part.entries.get_key_value(path).into_iter().chain(part.inside(path)) {
+            let target = format!("{copy}{}", &inner[path.len()..]);
+            self.changed_by.insert(target.clone(), rank);
+            self.merged.entries.insert(target, entry.clone());
+        }
+        self.merged.rank_copies.insert(copy.clone(), RankCopy { of: path.to_owned(), rank });
+        copy
+    }
+}
+
+/// One rank's own copies: for each path that it sees, the path under which that is stored.
+struct OwnCopies(BTreeMap<String, String>);
+
+impl OwnCopies {
+    fn stored_as(&self, path: &str) -> String {
+        let copy =
+            [path].into_iter().chain(names::ancestors(path)).find_map(|seen| self.0.get_key_value(seen));
+        copy.map_or_else(|| path.to_owned(), |(seen, stored)| format!("{stored}{}", &path[seen.len()..]))
     }
 }

@@ -1,65 +1,191 @@
-//! From a file set to a folder.
+//! Writes a file set's entries to a disk.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
-use std::time::{Duration, UNIX_EPOCH};
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
-use sunward_domain::FileSet;
-use tokio::io::AsyncWriteExt;
+use futures::{StreamExt, TryStreamExt, stream};
+use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT};
+use rustix::process::{Gid, Uid};
+use sunward_domain::Digest;
+use tokio::sync::mpsc;
 
-use crate::manifest::{Content, Entry, Manifest};
-use crate::{Error, Progress, Store, WINDOW};
+use crate::cursor::Cursor;
+use crate::layout::Layout;
+use crate::manifest::{Entry, File, Folder};
+use crate::scan::Stat;
+use crate::snapshot::{Known, ZERO_CHUNK};
+use crate::{CHUNK_BYTES, Error, Progress, Store, WINDOW, blocking, names};
 
-/// Writes `files`, or only what its top folder `within` holds, into `folder`. Nothing that exists is
-/// ever overwritten or followed. Returns how many entries it wrote.
-pub async fn restore(
-    store: &impl Store,
-    files: FileSet,
-    within: Option<&str>,
-    folder: &Path,
-) -> Result<usize, Error> {
-    let (manifest, _) = Manifest::load(store, files).await?;
-    let prefix = within.map(|top| format!("{top}/")).unwrap_or_default();
-    let entries: Vec<_> =
-        manifest.0.iter().filter_map(|(path, entry)| Some((path.strip_prefix(&prefix)?, entry))).collect();
-    let contents = || entries.iter().filter_map(|(_, entry)| entry.content());
-    store.report(Progress::Began { bytes: contents().map(|content| content.bytes).sum() });
-    let mut chunks = stream::iter(contents().flat_map(|content| &content.chunks))
-        .map(|digest| store.get_verified(*digest))
-        .buffered(WINDOW)
-        .inspect_ok(|chunk| store.report(Progress::Advanced { bytes: chunk.len() as u64 }));
-    tokio::fs::create_dir_all(folder).await.map_err(Error::at(folder))?;
-    for (path, entry) in &entries {
-        let path = folder.join(path);
+/// The unit in which a file system leaves holes.
+const BLOCK_BYTES: usize = 4096;
+
+pub(crate) struct Restore {
+    layout: Layout,
+    /// Those that have a place in the layout, by their path in the file set.
+    entries: BTreeMap<String, Entry>,
+    /// For each hard link, the path of the file that it links to.
+    hard_links: HashMap<String, String>,
+    /// The uid and gid to give everything.
+    pub owner: Option<(u32, u32)>,
+    /// The time to give files that have none.
+    pub default_time: Option<i64>,
+}
+
+impl Restore {
+    pub fn new(layout: Layout, mut entries: BTreeMap<String, Entry>) -> Self {
+        entries.retain(|path, entry| {
+            *entry != Entry::Deleted && layout.place(path).is_some_and(|place| !place.is_empty())
+        });
+        let (mut firsts, mut hard_links) = (HashMap::new(), HashMap::new());
+        for (path, entry) in &entries {
+            if let Entry::File(File { link_group: Some(group), content, .. }) = entry {
+                let first = *firsts.entry((group, content)).or_insert(path);
+                if first != path {
+                    hard_links.insert(path.clone(), first.clone());
+                }
+            }
+        }
+        Self { layout, entries, hard_links, owner: None, default_time: None }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Nothing that exists is ever overwritten or followed. Returns the files as they now lie on the disk.
+    pub async fn run(self, store: &impl Store) -> Result<Known, Error> {
+        let (plan, (chunks, fetched)) = (Arc::new(self), mpsc::channel(WINDOW));
+        let writer =
+            Writer { cursor: plan.layout.cursor()?, plan: plan.clone(), fetched, known: Known::new() };
+        let fetching = async move {
+            let wanted = || plan.files_to_write().flat_map(chunks_with_data);
+            store.report(Progress::Began { bytes: wanted().map(|(_, _, length)| length).sum() });
+            let mut arriving =
+                stream::iter(wanted()).map(|(_, digest, _)| store.get_verified(digest)).buffered(WINDOW);
+            while let Some(chunk) = arriving.try_next().await? {
+                store.report(Progress::Advanced { bytes: chunk.len() as u64 });
+                if chunks.send(chunk).await.is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        // Both are awaited, so that nothing is still being written when a failure is returned.
+        let (fetched, written) = futures::join!(fetching, blocking(move || writer.write()));
+        fetched.and(written)
+    }
+
+    fn files_to_write(&self) -> impl Iterator<Item = &File> {
+        self.entries.iter().filter_map(|(path, entry)| match entry {
+            Entry::File(file) if !self.hard_links.contains_key(path) => Some(file),
+            _ => None,
+        })
+    }
+
+    fn place(&self, path: &str) -> String {
+        self.layout.place(path).expect("the others were dropped")
+    }
+}
+
+/// The offset, name and length of each chunk that is not a hole.
+fn chunks_with_data(file: &File) -> impl Iterator<Item = (u64, Digest, u64)> {
+    let chunks = (0..).step_by(CHUNK_BYTES).zip(&file.content.chunks);
+    chunks
+        .filter(|(_, digest)| !file.is_sparse || **digest != ZERO_CHUNK.0)
+        .map(|(offset, digest)| (offset, *digest, (file.content.bytes - offset).min(CHUNK_BYTES as u64)))
+}
+
+/// The blocking half: takes the chunks in the order of the entries.
+struct Writer {
+    plan: Arc<Restore>,
+    cursor: Cursor,
+    fetched: mpsc::Receiver<Bytes>,
+    known: Known,
+}
+
+impl Writer {
+    fn write(mut self) -> Result<Known, Error> {
+        let plan = self.plan.clone();
+        for (path, entry) in &plan.entries {
+            let place = plan.place(path);
+            self.create(path, &place, entry).map_err(plan.layout.failure(&place))?;
+        }
+        // A folder gets its time and mode last, since filling it changes the one and may need the other.
+        let folders = plan.entries.iter().filter_map(|(path, entry)| match entry {
+            Entry::Folder(folder) => Some((plan.place(path), *folder)),
+            _ => None,
+        });
+        let (open, closed): (Vec<_>, Vec<_>) = folders.partition(|(_, folder)| folder.mode & 0o100 != 0);
+        for (place, folder) in open.into_iter().chain(closed.into_iter().rev()) {
+            self.finish_folder(&place, folder).map_err(plan.layout.failure(&place))?;
+        }
+        Ok(self.known)
+    }
+
+    fn create(&mut self, path: &str, place: &str, entry: &Entry) -> io::Result<()> {
+        if let Some(first) = self.plan.hard_links.get(path) {
+            let (folder, name) = self.cursor.parent(&self.plan.place(first))?;
+            let from = folder.try_clone_to_owned()?;
+            let (to, new_name) = self.cursor.parent(place)?;
+            return Ok(rustix::fs::linkat(from, name, to, new_name, AtFlags::empty())?);
+        }
+        let (folder, name) = self.cursor.parent(place)?;
         match entry {
-            Entry::Folder => tokio::fs::create_dir(&path).await.map_err(Error::at(&path))?,
-            Entry::Link { target } => tokio::fs::symlink(target, &path).await.map_err(Error::at(&path))?,
-            Entry::File { content, modified_ms } => {
-                write_file(&path, content, *modified_ms, &mut chunks).await?
+            Entry::Folder(_) => rustix::fs::mkdirat(folder, &name, Mode::RWXU)?,
+            Entry::Link { target, .. } => rustix::fs::symlinkat(names::decode(target), folder, &name)?,
+            Entry::File(file) => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let created =
+                    fs::File::from(rustix::fs::openat(folder, &name, flags, Mode::RUSR | Mode::WUSR)?);
+                fill(&created, file, &mut self.fetched)?;
+                rustix::fs::fchmod(created, Mode::from_raw_mode(file.content.mode & 0o777))?;
+            }
+            Entry::Deleted => {}
+        }
+        if let Some((uid, gid)) = self.plan.owner {
+            let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+            rustix::fs::chownat(folder, &name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        if let Some(time) = entry.modified().or(self.plan.default_time) {
+            rustix::fs::utimensat(folder, &name, &modified_at(time), AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        if let Some(content) = entry.content() {
+            let stat = Stat::of(&rustix::fs::statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW)?);
+            self.known.extend(stat.map(|stat| (path.to_owned(), (stat, content.chunks.clone()))));
+        }
+        Ok(())
+    }
+
+    fn finish_folder(&mut self, place: &str, Folder { mode, modified }: Folder) -> io::Result<()> {
+        let (folder, name) = self.cursor.parent(place)?;
+        if let Some(time) = modified.or(self.plan.default_time) {
+            rustix::fs::utimensat(folder, &name, &modified_at(time), AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        Ok(rustix::fs::chmodat(folder, &name, Mode::from_raw_mode(mode & 0o3777), AtFlags::empty())?)
+    }
+}
+
+fn fill(created: &fs::File, file: &File, fetched: &mut mpsc::Receiver<Bytes>) -> io::Result<()> {
+    for (offset, ..) in chunks_with_data(file) {
+        let chunk = fetched.blocking_recv().ok_or(io::ErrorKind::Interrupted)?;
+        let piece_bytes = if file.is_sparse { BLOCK_BYTES } else { CHUNK_BYTES };
+        for (offset, piece) in (offset..).step_by(piece_bytes).zip(chunk.chunks(piece_bytes)) {
+            if !file.is_sparse || piece != &ZERO_CHUNK.1[..piece.len()] {
+                created.write_all_at(piece, offset)?;
             }
         }
     }
-    Ok(entries.len())
+    if file.is_sparse { created.set_len(file.content.bytes) } else { Ok(()) }
 }
 
-async fn write_file(
-    path: &Path,
-    content: &Content,
-    modified_ms: Option<u64>,
-    chunks: &mut (impl Stream<Item = Result<Bytes, Error>> + Unpin),
-) -> Result<(), Error> {
-    let mut file = tokio::fs::File::create_new(path).await.map_err(Error::at(path))?;
-    let mut own = chunks.take(content.chunks.len());
-    while let Some(chunk) = own.try_next().await? {
-        file.write_all(&chunk).await.map_err(Error::at(path))?;
+fn modified_at(nanos: i64) -> Timestamps {
+    const SECOND: i64 = 1_000_000_000;
+    Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec { tv_sec: nanos.div_euclid(SECOND), tv_nsec: nanos.rem_euclid(SECOND) },
     }
-    file.flush().await.map_err(Error::at(path))?;
-    let file = file.into_std().await;
-    file.set_permissions(Permissions::from_mode(content.mode & 0o777)).map_err(Error::at(path))?;
-    // Programs often take the newest file for the latest checkpoint.
-    let modified = modified_ms.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
-    modified.map_or(Ok(()), |time| file.set_modified(time).map_err(Error::at(path)))
 }

@@ -1,177 +1,197 @@
-//! From a folder to a file set.
+//! Reads listed files into a store.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::str::Utf8Chunk;
-use std::time::UNIX_EPOCH;
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Read, Seek};
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use sunward_domain::{Digest, FileSet};
-use tokio::io::AsyncReadExt;
+use sunward_domain::Digest;
+use tokio::sync::mpsc;
 
-use crate::confined::Held;
-use crate::manifest::{Content, Entry, Manifest};
-use crate::{CHUNK_BYTES, DIGESTS_PER_QUERY, Error, OUTPUT, Progress, Store, WINDOW, digest};
+use crate::cursor::{Cursor, has_gone};
+use crate::layout::Layout;
+use crate::manifest::{Content, Entry, File, Folder};
+use crate::scan::{Kind, Listing, Stat, Unstored};
+use crate::{
+    CHECKPOINT, CHUNK_BYTES, DIGESTS_PER_QUERY, Error, Progress, Store, WINDOW, blocking, digest, names,
+};
 
-const IGNORE_FILE: &str = ".sunwardignore";
-/// Version control, and the folder in which a local fleet keeps its credentials.
-const NEVER_UPLOADED: [&str; 2] = [".git", ".sunward"];
+pub(crate) static ZERO_CHUNK: LazyLock<(Digest, Bytes)> = LazyLock::new(|| {
+    let zeros = Bytes::from(vec![0; CHUNK_BYTES]);
+    (digest(&zeros), zeros)
+});
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Selection {
-    /// A user's working directory, less what `.sunwardignore` names. Times are left out, so the same
-    /// content is always the same file set.
-    Workdir,
-    /// A job's checkpoint and output folders, even if empty.
-    Everything,
-    /// The same, or nothing if they are empty.
-    AnythingSaved,
-    /// A job's output folder, or nothing if it is empty.
-    Outputs,
+/// Files whose chunks the region's store has, by path, each with the metadata that it had then.
+/// One whose metadata is still the same is not read again.
+pub(crate) type Known = HashMap<String, (Stat, Vec<Digest>)>;
+
+/// The chunks of the file at `path`, if it is unchanged.
+pub(crate) fn known_chunks<'a>(known: &'a Known, path: &str, stat: &Stat) -> Option<&'a Vec<Digest>> {
+    known.get(path).filter(|(then, _)| then == stat).map(|(_, chunks)| chunks)
 }
 
-/// Stores what `folder` holds.
-pub async fn snapshot(
-    folder: &Path,
-    selection: Selection,
+pub(crate) fn bytes_to_read(listing: &Listing, known: &Known) -> u64 {
+    let unknown = listing.entries.iter().filter(|(path, stat)| known_chunks(known, path, stat).is_none());
+    unknown.map(|(_, stat)| stat.bytes).fold(0, u64::saturating_add)
+}
+
+/// Stores the content of every listed file that is not `known`. Returns the entries, and what could not be read.
+pub(crate) async fn store_entries(
+    layout: &Layout,
+    listing: Arc<Listing>,
+    known: Arc<Known>,
     store: &impl Store,
-) -> Result<Option<FileSet>, Error> {
-    let root = folder.to_owned();
-    let listing = tokio::task::spawn_blocking(move || {
-        list(&root, selection).map(|paths| (size_of_files(&paths), paths))
-    });
-    let (bytes, paths) = listing.await.map_err(|error| Error::at(folder)(error.into()))??;
-    store.report(Progress::Began { bytes });
-    let (mut manifest, mut batch) = (Manifest::default(), Batch::default());
-    for path in paths {
-        match read_entry(folder, &path, selection, &mut batch, store).await {
-            Ok(entry) => manifest.0.extend(entry.map(|entry| Ok((name(&path, folder)?, entry))).transpose()?),
-            Err(Error::Local { error, .. })
-                if error.kind() == io::ErrorKind::NotFound && is_output(&path, folder) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    if matches!(selection, Selection::AnythingSaved | Selection::Outputs)
-        && manifest.0.iter().all(|(path, entry)| *entry == Entry::Folder && !path.contains('/'))
-    {
-        return Ok(None);
-    }
-    batch.flush(store).await?;
-    manifest.save(store).await.map(Some)
-}
-
-fn relative<'a>(path: &'a Path, folder: &Path) -> &'a Path {
-    path.strip_prefix(folder).unwrap_or(path)
-}
-
-/// A job stands still for its checkpoint, but its helpers may go on rotating their outputs.
-fn is_output(path: &Path, folder: &Path) -> bool {
-    relative(path, folder).starts_with(OUTPUT)
-}
-
-fn list(folder: &Path, selection: Selection) -> Result<Vec<PathBuf>, Error> {
-    std::fs::read_dir(folder).map_err(Error::at(folder))?;
-    let mut walk = ignore::WalkBuilder::new(folder);
-    walk.standard_filters(false);
-    match selection {
-        Selection::Workdir => {
-            walk.add_custom_ignore_filename(IGNORE_FILE);
-            walk.filter_entry(|entry| NEVER_UPLOADED.iter().all(|name| entry.file_name() != *name))
-        }
-        Selection::Outputs => walk.filter_entry(|entry| entry.depth() > 1 || entry.file_name() == OUTPUT),
-        Selection::Everything | Selection::AnythingSaved => &mut walk,
+) -> Result<(BTreeMap<String, Entry>, Vec<Unstored>), Error> {
+    store.report(Progress::Began { bytes: bytes_to_read(&listing, &known) });
+    let (batches, mut ready) = mpsc::channel(1);
+    let reader = Reader {
+        cursor: layout.cursor()?,
+        layout: layout.clone(),
+        known,
+        link_groups: HashMap::new(),
+        batch: Batch::default(),
+        batches,
     };
-    let entries = walk.build().skip(1).map(|entry| entry.map(ignore::DirEntry::into_path));
-    let has_gone =
-        |error: &ignore::Error| error.io_error().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
-    entries
-        .filter(|entry| !entry.as_ref().is_err_and(has_gone))
-        .collect::<Result<_, _>>()
-        .map_err(|error| Error::at(folder)(io::Error::other(error)))
-}
-
-fn size_of_files(paths: &[PathBuf]) -> u64 {
-    let files = paths.iter().filter_map(|path| path.symlink_metadata().ok()).filter(|found| found.is_file());
-    files.map(|file| file.len()).fold(0, u64::saturating_add)
-}
-
-/// A checkpoint must come back exactly. An output is better kept under a near name than lost.
-fn name(path: &Path, folder: &Path) -> Result<String, Error> {
-    let relative = relative(path, folder);
-    let spell = |part: Utf8Chunk| format!("{}{}", part.valid(), part.invalid().escape_ascii());
-    let near = || relative.as_os_str().as_encoded_bytes().utf8_chunks().map(spell).collect();
-    text(relative).or_else(|error| is_output(path, folder).then(near).ok_or(error))
-}
-
-fn text(path: &Path) -> Result<String, Error> {
-    let not_text = || Error::at(path)(io::Error::other("the name is not UTF-8; rename it"));
-    path.to_str().map(str::to_owned).ok_or_else(not_text)
-}
-
-/// `None` for sockets, pipes and devices, which mean nothing on another machine.
-async fn read_entry(
-    folder: &Path,
-    path: &Path,
-    selection: Selection,
-    batch: &mut Batch,
-    store: &impl Store,
-) -> Result<Option<Entry>, Error> {
-    let held = Held::beneath(folder, relative(path, folder)).map_err(Error::at(path))?;
-    let metadata = held.metadata().map_err(Error::at(path))?;
-    if metadata.is_symlink() {
-        return Ok(Some(Entry::Link { target: text(&held.target().map_err(Error::at(path))?)? }));
-    }
-    if !metadata.is_file() {
-        return Ok(metadata.is_dir().then_some(Entry::Folder));
-    }
-    // No further than its size now, or a file that keeps growing would never end.
-    let mut file = tokio::fs::File::from_std(held.open().map_err(Error::at(path))?).take(metadata.len());
-    let mut content = Content { mode: metadata.permissions().mode() & 0o777, bytes: 0, chunks: Vec::new() };
-    loop {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES.min(file.limit() as usize));
-        let read =
-            (&mut file).take(CHUNK_BYTES as u64).read_to_end(&mut chunk).await.map_err(Error::at(path))?;
-        if read > 0 {
-            content.bytes += read as u64;
-            content.chunks.push(batch.add(chunk.into(), store).await?);
+    let reading = async { Ok(blocking(move || reader.read(&listing)).await) };
+    let storing = async move {
+        while let Some(batch) = ready.recv().await {
+            batch.store(store).await?;
         }
-        if read < CHUNK_BYTES {
-            let modified = metadata.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-            let modified_ms =
-                modified.filter(|_| selection != Selection::Workdir).map(|age| age.as_millis() as u64);
-            return Ok(Some(Entry::File { content, modified_ms }));
+        Ok(())
+    };
+    futures::try_join!(reading, storing).map(|(read, ())| read)
+}
+
+/// The blocking half: reads and hashes, and hands over one batch while it fills the next.
+struct Reader {
+    layout: Layout,
+    cursor: Cursor,
+    known: Arc<Known>,
+    /// The first entry that was read of each file with hard links, by its inode.
+    link_groups: HashMap<u64, File>,
+    batch: Batch,
+    batches: mpsc::Sender<Batch>,
+}
+
+impl Reader {
+    fn read(mut self, listing: &Listing) -> (BTreeMap<String, Entry>, Vec<Unstored>) {
+        let (mut entries, mut unstored) = (BTreeMap::new(), listing.unstored.clone());
+        for (path, stat) in &listing.entries {
+            match self.entry(path, stat) {
+                Ok(entry) => _ = entries.insert(path.clone(), entry),
+                // A job stands still for its checkpoint, but its helpers may go on rotating their outputs.
+                Err(error) if has_gone(&error) && names::below(CHECKPOINT, path).is_none() => {}
+                Err(_) if self.batches.is_closed() => break,
+                Err(error) => unstored.push(Unstored { path: path.clone(), why: error.to_string() }),
+            }
+        }
+        _ = self.batches.blocking_send(self.batch);
+        (entries, unstored)
+    }
+
+    fn entry(&mut self, path: &str, stat: &Stat) -> io::Result<Entry> {
+        let (place, modified) = (self.layout.place(path).expect("it was listed"), Some(stat.modified));
+        match stat.kind {
+            Kind::Folder => Ok(Entry::Folder(Folder { mode: stat.mode, modified })),
+            Kind::Link => {
+                let (folder, name) = self.cursor.parent(&place)?;
+                let target = rustix::fs::readlinkat(folder, name, Vec::new())?;
+                Ok(Entry::Link { target: names::encode(target.as_bytes()), modified })
+            }
+            Kind::File => self.file(path, &place, stat).map(Entry::File),
         }
     }
+
+    fn file(&mut self, path: &str, place: &str, stat: &Stat) -> io::Result<File> {
+        if let Some(first) = self.link_groups.get(&stat.inode).filter(|_| stat.has_hard_links) {
+            self.batch.bytes += stat.bytes;
+            return Ok(first.clone());
+        }
+        let (bytes, chunks) = match known_chunks(&self.known, path, stat) {
+            Some(chunks) => (stat.bytes, chunks.clone()),
+            None if stat.bytes == 0 => (0, Vec::new()),
+            None => self.chunks(place, stat)?,
+        };
+        let file = File {
+            content: Content { mode: stat.mode, bytes, chunks },
+            modified: Some(stat.modified),
+            is_sparse: stat.is_sparse,
+            link_group: stat.has_hard_links.then(|| format!("{:.16}", digest(path.as_bytes()).to_string())),
+        };
+        if stat.has_hard_links {
+            self.link_groups.insert(stat.inode, file.clone());
+        }
+        Ok(file)
+    }
+
+    /// Reads no further than the size that was listed, or a file that keeps growing would never end.
+    fn chunks(&mut self, place: &str, stat: &Stat) -> io::Result<(u64, Vec<Digest>)> {
+        let (mut file, mut offset, mut chunks) = (self.cursor.file(place)?, 0, Vec::new());
+        while offset < stat.bytes {
+            let wanted = (stat.bytes - offset).min(CHUNK_BYTES as u64);
+            let (name, chunk) = if stat.is_sparse && wanted == CHUNK_BYTES as u64 && is_hole(&file, offset) {
+                ZERO_CHUNK.clone()
+            } else {
+                let mut chunk = Vec::with_capacity(wanted as usize);
+                file.seek(io::SeekFrom::Start(offset))?;
+                (&file).take(wanted).read_to_end(&mut chunk)?;
+                (digest(&chunk), chunk.into())
+            };
+            let read = chunk.len() as u64;
+            if read > 0 {
+                offset += read;
+                chunks.push(name);
+                self.add(name, chunk)?;
+            }
+            if read < wanted {
+                break;
+            }
+        }
+        Ok((offset, chunks))
+    }
+
+    fn add(&mut self, name: Digest, chunk: Bytes) -> io::Result<()> {
+        let length = chunk.len();
+        self.batch.bytes += length as u64;
+        if self.batch.chunks.insert(name, chunk).is_none() {
+            self.batch.held += length;
+        }
+        if self.batch.held >= WINDOW * CHUNK_BYTES || self.batch.chunks.len() == DIGESTS_PER_QUERY {
+            self.batches
+                .blocking_send(std::mem::take(&mut self.batch))
+                .map_err(|_| io::ErrorKind::BrokenPipe)?;
+        }
+        Ok(())
+    }
 }
 
-/// Chunks read and not yet stored. Asking about many at once saves round trips.
+/// Whether the chunk at `offset` holds no data. It moves the file's position.
+fn is_hole(file: &std::fs::File, offset: u64) -> bool {
+    match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
+        Ok(next_data) => next_data >= offset + CHUNK_BYTES as u64,
+        Err(error) => error == rustix::io::Errno::NXIO,
+    }
+}
+
+/// Chunks that are read and not yet stored. Asking about many at once saves round trips.
 #[derive(Default)]
 struct Batch {
     chunks: BTreeMap<Digest, Bytes>,
-    bytes: usize,
+    /// The size of those chunks.
+    held: usize,
+    /// The size of the content that they stand for, in which a chunk may repeat.
+    bytes: u64,
 }
 
 impl Batch {
-    async fn add(&mut self, chunk: Bytes, store: &impl Store) -> Result<Digest, Error> {
-        let name = digest(&chunk);
-        self.bytes += chunk.len();
-        self.chunks.insert(name, chunk);
-        if self.bytes >= 2 * WINDOW * CHUNK_BYTES || self.chunks.len() == DIGESTS_PER_QUERY {
-            self.flush(store).await?;
-        }
-        Ok(name)
-    }
-
-    async fn flush(&mut self, store: &impl Store) -> Result<(), Error> {
-        let Self { mut chunks, bytes } = std::mem::take(self);
-        let missing = store.missing(&chunks.keys().copied().collect::<Vec<_>>()).await?;
-        let missing: Vec<_> = missing.iter().filter_map(|name| chunks.remove(name)).collect();
-        let advance = |bytes: usize| store.report(Progress::Advanced { bytes: bytes as u64 });
-        advance(bytes - missing.iter().map(Bytes::len).sum::<usize>());
-        let put = async |chunk: Bytes| store.put(chunk.clone()).await.map(|()| advance(chunk.len()));
+    async fn store(mut self, store: &impl Store) -> Result<(), Error> {
+        let names: Vec<_> = self.chunks.keys().copied().collect();
+        let missing = if names.is_empty() { names } else { store.missing(&names).await? };
+        let missing: Vec<_> = missing.iter().filter_map(|name| self.chunks.remove(name)).collect();
+        let advance = |bytes: u64| store.report(Progress::Advanced { bytes });
+        advance(self.bytes - missing.iter().map(|chunk| chunk.len() as u64).sum::<u64>());
+        let put = async |chunk: Bytes| store.put(chunk.clone()).await.map(|()| advance(chunk.len() as u64));
         stream::iter(missing).map(&put).buffer_unordered(WINDOW).try_collect().await
     }
 }

@@ -1,15 +1,19 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
+use std::process::Command;
 
 use sunward_domain::FileSet;
 use tempfile::TempDir;
 
-use crate::manifest::{Content, Entry, Manifest};
+use crate::manifest::{Entry, Folder, Manifest};
 use crate::*;
 
+/// Holds stores, and folders that stand for ranks.
 struct Bench(TempDir);
 
 impl Bench {
@@ -25,89 +29,128 @@ impl Bench {
         FolderStore::open(self.path(name)).unwrap()
     }
 
-    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
-        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
-        fs::write(self.path(name), content).unwrap();
+    /// Runs a bash script in the folder `name`, and returns what it prints.
+    #[track_caller]
+    fn bash(&self, name: &str, script: &str) -> String {
+        fs::create_dir_all(self.path(name)).unwrap();
+        let output =
+            Command::new("bash").args(["-ec", script]).current_dir(self.path(name)).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        output.stdout.escape_ascii().to_string()
     }
 
-    async fn snapshot(&self, name: &str, selection: Selection) -> FileSet {
-        snapshot(&self.path(name), selection, &self.store("store")).await.unwrap().unwrap()
+    /// Makes the folder `name` as a node does for a rank.
+    async fn start(&self, name: &str, inputs: Option<FileSet>, from: Option<FileSet>, rank: u16) -> JobFiles {
+        self.bash(name, "mkdir files");
+        let job = JobFiles::new(&self.path(name), inputs);
+        job.restore(&self.store("store"), from, rank, None).await.unwrap();
+        self.bash(name, "mkdir -p files/checkpoint files/output");
+        job
     }
 
-    async fn texts(&self, files: FileSet) -> BTreeMap<String, String> {
-        let mut texts = BTreeMap::new();
-        for (path, entry) in Manifest::load(&self.store("store"), files).await.unwrap().0.0 {
+    async fn snapshot(&self, job: &JobFiles) -> Snapshot {
+        let store = self.store("store");
+        job.snapshot(job.survey(Selection::Everything).await.unwrap(), &store, &store).await.unwrap()
+    }
+
+    /// Runs `script` as one rank, and stores its files.
+    async fn attempt(&self, name: &str, from: Option<FileSet>, rank: u16, script: &str) -> FileSet {
+        let job = self.start(name, None, from, rank).await;
+        self.bash(name, script);
+        let snapshot = self.snapshot(&job).await;
+        assert_eq!(snapshot.unstored, []);
+        snapshot.files
+    }
+
+    /// Runs a script on each rank, and merges their files.
+    async fn gang(
+        &self,
+        from: Option<FileSet>,
+        scripts: [&str; 2],
+        conflicts: Conflicts,
+    ) -> Result<FileSet, Error> {
+        let mut parts = Vec::new();
+        for (script, rank) in scripts.into_iter().zip(0..) {
+            _ = fs::remove_dir_all(self.path("rank"));
+            parts.push((rank, self.attempt("rank", from, rank, &format!("cd files; {script}")).await));
+        }
+        merge(&self.store("store"), from, &parts, conflicts).await
+    }
+
+    /// Each file's path and content, as `a=1, b=2`.
+    async fn texts(&self, files: FileSet) -> String {
+        let mut texts = Vec::new();
+        for (path, entry) in Manifest::load(&self.store("store"), files).await.unwrap().entries {
             if let Some(content) = entry.content() {
                 let chunk = self.store("store").get(content.chunks[0]).await.unwrap();
-                texts.insert(path, String::from_utf8(chunk.into()).unwrap());
+                texts.push(format!("{path}={}", str::from_utf8(&chunk).unwrap().trim().replace('\n', "+")));
             }
         }
-        texts
+        texts.join(", ")
     }
 
-    /// Two ranks that start from the same checkpoint.
-    async fn gang(&self) -> FileSet {
-        self.write("base/checkpoint/old", "old");
-        self.write("base/checkpoint/config", "same");
-        self.write("base/output/result.rank-1", "earlier");
-        let base = self.snapshot("base", Selection::Everything).await;
-        for rank in ["0", "1"] {
-            restore(&self.store("store"), base, None, &self.path(rank)).await.unwrap();
-        }
-        base
+    async fn upload(&self, name: &str) -> Upload {
+        upload(&self.path(name), &self.store("store")).await.unwrap()
     }
-
-    async fn merge(&self, base: FileSet) -> Result<FileSet, Error> {
-        let parts = [
-            (0, self.snapshot("0", Selection::Everything).await),
-            (1, self.snapshot("1", Selection::Everything).await),
-        ];
-        merge(&self.store("store"), Some(base), &parts).await
-    }
-}
-
-fn texts<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {
-    pairs.map(|(path, text)| (path.into(), text.into())).into()
 }
 
 #[tokio::test]
-async fn empty_folders_links_modes_and_times_arrive_the_same() {
+async fn a_tree_arrives_with_its_names_links_modes_times_and_holes() {
     let bench = Bench::new();
-    let large: Vec<u8> = (0..2 * CHUNK_BYTES + 7).map(|index| (index % 251) as u8).collect();
-    bench.write("from/checkpoint/weights", &large);
-    bench.write("from/checkpoint/nothing", "");
-    bench.write("from/checkpoint/a b/run.sh", "#!/bin/sh");
-    fs::set_permissions(bench.path("from/checkpoint/a b/run.sh"), fs::Permissions::from_mode(0o750)).unwrap();
-    fs::create_dir(bench.path("from/checkpoint/empty")).unwrap();
-    symlink("weights", bench.path("from/checkpoint/latest")).unwrap();
-    symlink("/nowhere", bench.path("from/checkpoint/dangling")).unwrap();
+    let make = r"cd files/checkpoint; mkdir -p empty 'a b/c'; head -c 1100000 /dev/urandom > big; ln big 'a b/same'
+        touch nothing $'r\xff' 'r\xff' $'new\nline' $(printf '\x88\x9f%.0s' {1..127}); chmod 750 nothing
+        ln -s big latest; ln -s /nowhere dangling; ln -s $'caf\xe9' latin
+        printf x > sparse; truncate -s 100M sparse; printf y >> sparse; touch -d 1960-01-01 'r\xff'
+        touch -d '2001-02-03 04:05:06.123456789' empty 'a b'; chmod 500 'a b'; chmod 1777 empty";
+    let describe = r"cd files/checkpoint; find . -mindepth 1 -printf '%p %y %m %n %l %T@\n' | LC_ALL=C sort
+        sha256sum big sparse; chmod -R u+w .";
+    let files = bench.attempt("from", None, 0, make).await;
 
-    let files = bench.snapshot("from", Selection::Everything).await;
-    copy(&bench.store("store"), &bench.store("far"), files).await.unwrap();
-    restore(&bench.store("far"), files, None, &bench.path("to")).await.unwrap();
+    bench.start("to", None, Some(files), 0).await;
 
-    assert_eq!(bench.snapshot("to", Selection::Everything).await, files);
-    assert_eq!(fs::read(bench.path("to/checkpoint/latest")).unwrap(), large);
-    assert_eq!(fs::read_link(bench.path("to/checkpoint/dangling")).unwrap(), PathBuf::from("/nowhere"));
-    assert_eq!(
-        fs::metadata(bench.path("to/checkpoint/a b/run.sh")).unwrap().permissions().mode() & 0o777,
-        0o750
-    );
-    assert!(bench.path("to/checkpoint/empty").is_dir());
+    assert_eq!(bench.bash("to", describe), bench.bash("from", describe));
+    assert!(bench.path("to/files/checkpoint/sparse").metadata().unwrap().blocks() < 100);
+}
+
+#[tokio::test]
+async fn a_path_longer_than_the_kernel_takes_is_kept_and_one_past_our_limit_is_named() {
+    let bench = Bench::new();
+    let descend = |levels| {
+        format!(
+            "cd files/output; name=$(printf 'd%.0s' {{1..200}}); for _ in {{1..{levels}}}; do mkdir -p $name; cd $name; done"
+        )
+    };
+    let job = bench.start("from", None, None, 0).await;
+    bench.bash("from", &format!("{}; echo kept > file", descend(30)));
+    bench.bash("from", &format!("{}; echo lost > file", descend(90)));
+
+    let snapshot = bench.snapshot(&job).await;
+    bench.start("to", None, Some(snapshot.files), 0).await;
+
+    assert_eq!(bench.bash("to", &format!("{}; cat file", descend(30))), "kept\\n");
+    assert!(matches!(&snapshot.unstored[..], [file] if file.to_string().ends_with("longer than 16 KiB")));
 }
 
 #[tokio::test]
 async fn no_path_in_a_manifest_reaches_outside_its_folder() {
     let bench = Bench::new();
-    let file =
-        Entry::File { content: Content { mode: 0o644, bytes: 0, chunks: Vec::new() }, modified_ms: None };
-    let outside = bench.path("escaped").to_str().unwrap().to_owned();
-    for path in ["../escaped", &outside, "folder/../../escaped", "link/escaped", "", "folder//escaped"] {
-        let link = Entry::Link { target: "..".into() };
-        let entries = [("folder".into(), Entry::Folder), ("link".into(), link), (path.into(), file.clone())];
-        let files = Manifest(entries.into()).save(&bench.store("store")).await.unwrap();
+    let outside = format!("output/{}", bench.path("escaped").display());
+    let paths = [
+        "output/../../escaped",
+        &outside,
+        "output/link/escaped",
+        "",
+        "output//escaped",
+        "output/..\x002fescaped",
+    ];
+    for path in paths {
+        let (folder, link) =
+            (Entry::Folder(Folder::default()), Entry::Link { target: "..".into(), modified: None });
+        let entries =
+            [("output".into(), folder.clone()), ("output/link".into(), link), (path.into(), folder)].into();
+        let files = Manifest { entries, ..Manifest::default() }.save(&bench.store("store")).await.unwrap();
 
-        let restored = restore(&bench.store("store"), files, None, &bench.path("to")).await;
+        let restored = download(&bench.store("store"), files, OUTPUT, &bench.path("to")).await.map(drop);
 
         assert!(matches!(restored, Err(Error::BadManifest(_))), "{path}: {restored:?}");
         assert!(!bench.path("escaped").exists() && !bench.path("to").exists());
@@ -115,103 +158,176 @@ async fn no_path_in_a_manifest_reaches_outside_its_folder() {
 }
 
 #[tokio::test]
+async fn a_name_that_is_too_long_for_a_disk_is_restored_under_a_shorter_one() {
+    let bench = Bench::new();
+    let names =
+        ["output".to_owned(), format!("output/{}a", "x".repeat(300)), format!("output/{}b", "x".repeat(300))];
+    let entries = names.map(|name| (name, Entry::Folder(Folder::default()))).into();
+    let files = Manifest { entries, ..Manifest::default() }.save(&bench.store("store")).await.unwrap();
+
+    download(&bench.store("store"), files, OUTPUT, &bench.path("to")).await.unwrap();
+
+    assert_eq!(bench.path("to").read_dir().unwrap().count(), 2);
+}
+
+#[tokio::test]
 async fn a_damaged_chunk_is_neither_restored_nor_copied() {
     let bench = Bench::new();
-    bench.write("from/checkpoint/weights", "good");
-    let files = bench.snapshot("from", Selection::Everything).await;
-    bench.write(&format!("store/{}", digest(b"good")), "evil");
+    let files = bench.attempt("from", None, 0, "printf good > files/checkpoint/weights").await;
+    fs::write(bench.path(&format!("store/{}", digest(b"good"))), "evil").unwrap();
 
-    assert!(matches!(
-        restore(&bench.store("store"), files, None, &bench.path("to")).await,
-        Err(Error::Damaged(_))
-    ));
+    let restored = download(&bench.store("store"), files, CHECKPOINT, &bench.path("to")).await.map(drop);
+
+    assert!(matches!(restored, Err(Error::Damaged(_))));
     assert!(matches!(copy(&bench.store("store"), &bench.store("far"), files).await, Err(Error::Damaged(_))));
     assert!(matches!(verify(&bench.store("far"), files).await, Err(Error::Missing(_))));
 }
 
 #[tokio::test]
-async fn only_missing_chunks_move() {
+async fn only_missing_chunks_move_and_a_restored_file_is_read_again_only_if_it_changes() {
     let bench = Bench::new();
-    bench.write("from/checkpoint/frozen", "frozen");
-    copy(&bench.store("store"), &bench.store("far"), bench.snapshot("from", Selection::Everything).await)
-        .await
-        .unwrap();
-    bench.write("from/checkpoint/head", "trained");
-    let files = bench.snapshot("from", Selection::Everything).await;
+    let first = bench
+        .attempt("first", None, 0, "cd files/checkpoint; printf frozen > frozen; printf old > head")
+        .await;
+    copy(&bench.store("store"), &bench.store("far"), first).await.unwrap();
+    let job = bench.start("second", None, Some(first), 0).await;
     fs::remove_file(bench.path(&format!("store/{}", digest(b"frozen")))).unwrap();
+    bench.bash("second", "printf new > files/checkpoint/head");
 
+    let files = bench.snapshot(&job).await.files;
     copy(&bench.store("store"), &bench.store("far"), files).await.unwrap();
 
-    verify(&bench.store("far"), files).await.unwrap();
+    assert!(verify(&bench.store("store"), files).await.is_err());
+    download(&bench.store("far"), files, CHECKPOINT, &bench.path("to")).await.unwrap();
+    assert_eq!(bench.bash("to", "cat frozen head"), "frozennew");
+}
+
+#[tokio::test]
+async fn of_a_working_directory_the_changes_are_kept_less_environments_and_what_is_ignored() {
+    let bench = Bench::new();
+    let project =
+        "mkdir -p src old; echo code > src/train.py; echo a > config; echo b > old/gone; echo c > same
+        echo outputs > .gitignore; printf 'scratch\r\n!.cache\r\n' > .sunwardignore";
+    bench.bash("project", project);
+    let inputs = Some(bench.upload("project").await.files);
+    let job = bench.start("first", inputs, None, 0).await;
+    let work = "cd work; mkdir -p outputs src/__pycache__ env scratch .cache; rm -r old; echo z > config; echo c > same
+        for file in outputs/model src/__pycache__/x env/pyvenv.cfg scratch/x .cache/kept; do echo new > $file; done";
+    bench.bash("first", work);
+
+    let files = bench.snapshot(&job).await.files;
+    bench.start("second", inputs, Some(files), 0).await;
+
+    assert_eq!(
+        bench.texts(files).await,
+        "workdir/.cache/kept=new, workdir/config=z, workdir/outputs/model=new"
+    );
+    assert_eq!(
+        bench.bash("second/work", "echo * src/*; cat config"),
+        "config outputs same src src/train.py\\nz\\n"
+    );
+    bench.bash("second/work", "[ outputs/model -nt src/train.py ]");
+    let fetched = download(&bench.store("store"), files, OUTPUT, &bench.path("fetched")).await.unwrap();
+    assert_eq!(fetched.ignored, ["env", "scratch", "src/__pycache__"]);
+}
+
+#[tokio::test]
+async fn a_download_makes_links_to_the_jobs_folders_relative_and_keeps_an_output_named_workdir() {
+    let bench = Bench::new();
+    let script = "echo model > work/best; mkdir files/output/workdir; cd files/output; echo w > w
+        ln -s /sunward/a-1/files/output/w workdir/final; ln -s /sunward/a-1/work/best best";
+    let files = bench.attempt("job", None, 0, script).await;
+
+    let fetched = download(&bench.store("store"), files, OUTPUT, &bench.path("to")).await.unwrap();
+
+    assert_eq!(fetched.workdir.unwrap(), "workdir-2");
+    assert_eq!(bench.bash("to", "cat workdir/final best"), "w\\nmodel\\n");
 }
 
 #[tokio::test]
 async fn a_gang_commits_every_ranks_changes_and_deletions() {
     let bench = Bench::new();
-    let base = bench.gang().await;
-    fs::remove_file(bench.path("0/checkpoint/old")).unwrap();
-    for rank in ["0", "1"] {
-        bench.write(&format!("{rank}/checkpoint/shard-{rank}"), rank);
-        bench.write(&format!("{rank}/checkpoint/step"), "7");
-        bench.write(&format!("{rank}/output/result"), rank);
-    }
-
-    let merged = bench.merge(base).await.unwrap();
-
-    let expected = [
-        ("checkpoint/config", "same"),
-        ("checkpoint/shard-0", "0"),
-        ("checkpoint/shard-1", "1"),
-        ("checkpoint/step", "7"),
-        ("output/result", "0"),
-        ("output/result.rank-1", "earlier"),
-        ("output/result.rank-1.rank-1", "1"),
+    let before = "cd files; mkdir checkpoint/{old,used}; for file in old/a used/a config; do echo 1 > checkpoint/$file; done";
+    let base = bench.attempt("base", None, 0, before).await;
+    let scripts = [
+        "cd checkpoint; rm -r old used; echo 0 > shard-0; echo 7 > step",
+        "cd checkpoint; echo 1 > used/b; echo 1 > shard-1; echo 7 > step",
     ];
-    assert_eq!(bench.texts(merged).await, texts(expected));
+
+    let merged = bench.gang(Some(base), scripts, Conflicts::Refuse).await.unwrap();
+
+    let expected = ["config=1", "shard-0=0", "shard-1=1", "step=7", "used/b=1"];
+    assert_eq!(bench.texts(merged).await, expected.map(|text| format!("checkpoint/{text}")).join(", "));
 }
 
 #[tokio::test]
-async fn two_different_changes_to_one_path_fail_the_commit() {
-    let bench = Bench::new();
-    let base = bench.gang().await;
-    bench.write("0/checkpoint/step", "7");
-    bench.write("1/checkpoint/step", "8");
+async fn two_different_changes_to_one_checkpoint_file_fail_a_commit_that_refuses_them() {
+    let (bench, scripts) = (Bench::new(), ["echo 7 > checkpoint/step", "echo 8 > checkpoint/step"]);
 
-    let conflict = bench.merge(base).await.unwrap_err();
+    let conflict = bench.gang(None, scripts, Conflicts::Refuse).await.unwrap_err();
+    let both = bench.gang(None, scripts, Conflicts::KeepBoth).await.unwrap();
 
     assert!(matches!(conflict, Error::Conflict { path, ranks: (0, 1) } if path == "checkpoint/step"));
+    assert_eq!(bench.texts(both).await, "checkpoint/step=7, checkpoint/step.rank-1=8");
 }
 
 #[tokio::test]
-async fn a_workdir_leaves_out_what_is_ignored_and_any_credentials() {
-    let bench = Bench::new();
-    for name in ["train.py", ".env.example", "data/big", ".git/HEAD", ".sunward/client.json"] {
-        bench.write(&format!("work/{name}"), "x");
+async fn each_rank_gets_its_own_version_of_an_output_back_however_often_the_gang_resumes() {
+    let (bench, mut files) = (Bench::new(), None);
+    for attempt in 1..=3 {
+        let [first, second] = ["a", "b"].map(|rank| format!("echo {rank}{attempt} >> output/metrics"));
+        files = Some(bench.gang(files, [&first, &second], Conflicts::Refuse).await.unwrap());
     }
-    bench.write("work/.sunwardignore", "data/");
 
-    let files = bench.snapshot("work", Selection::Workdir).await;
+    assert_eq!(bench.texts(files.unwrap()).await, "output/metrics=a1+a2+a3, output/metrics.rank-1=b1+b2+b3");
+}
+
+#[tokio::test]
+async fn a_file_and_a_folder_of_one_name_are_both_kept_under_names_that_a_disk_takes() {
+    let bench = Bench::new();
+    let long = "n".repeat(255);
+    let [file, folder] =
+        [format!("echo f >> output/{long}"), format!("mkdir -p output/{long}; echo d >> output/{long}/in")];
+    for (scripts, name) in [([&*file, &*folder], "one"), ([&*folder, &*file], "other")] {
+        let first = bench.gang(None, scripts, Conflicts::Refuse).await.unwrap();
+        let second = bench.gang(Some(first), scripts, Conflicts::Refuse).await.unwrap();
+
+        download(&bench.store("store"), second, OUTPUT, &bench.path(name)).await.unwrap();
+
+        assert_eq!(bench.bash(name, "ls | wc -l; grep -rh . | sort | xargs"), "2\\nd d f f\\n");
+    }
+}
+
+#[tokio::test]
+async fn an_upload_follows_gits_rules_unless_it_has_its_own_and_never_holds_credentials() {
+    let bench = Bench::new();
+    let repository = "mkdir -p .git/info job/{data,.venv,.sunward}; echo .env > .gitignore; echo notes > .git/info/exclude
+        cd job; echo .venv/ > .gitignore; for file in train.py .env notes data/big .venv/x .sunward/client.json; do echo x > $file; done";
+    bench.bash("repository", repository);
+
+    let by_git = bench.upload("repository/job").await;
+    bench.bash("repository/job", "echo data/ > .sunwardignore");
+    let by_its_own = bench.upload("repository/job").await;
+
+    assert_eq!(bench.texts(by_git.files).await, ".gitignore=.venv/, data/big=x, train.py=x");
+    assert_eq!([by_git.ignored.join(" "), by_its_own.ignored.join(" ")], [".env .venv notes", "data"]);
+}
+
+#[tokio::test]
+async fn an_upload_names_each_link_that_will_dangle() {
+    let bench = Bench::new();
+    let links = "mkdir src data; touch src/a; echo data > .gitignore; ln -s src good; ln -s ../good/a src/chained
+        ln -s .. out; ln -s $PWD/src absolute; ln -s data ignored; ln -s loop loop; ln -s ../project/src around";
+    bench.bash("project", links);
+    symlink(OsStr::from_bytes(b"caf\xe9"), bench.path("project/latin")).unwrap();
+
+    let dangling: BTreeMap<_, _> = bench.upload("project").await.dangling.into_iter().collect();
 
     assert_eq!(
-        bench.texts(files).await,
-        texts([(".env.example", "x"), (".sunwardignore", "data/"), ("train.py", "x")])
+        dangling.keys().collect::<Vec<_>>(),
+        ["absolute", "around", "ignored", "latin", "loop", "out"]
     );
-}
-
-#[tokio::test]
-async fn an_output_whose_name_is_not_text_is_kept_under_a_near_one() {
-    use std::os::unix::ffi::OsStrExt;
-    let bench = Bench::new();
-    bench.write("job/output/x", "kept");
-    fs::rename(
-        bench.path("job/output/x"),
-        bench.path("job/output").join(std::ffi::OsStr::from_bytes(b"caf\xe9")),
-    )
-    .unwrap();
-
-    let files = bench.snapshot("job", Selection::Outputs).await;
-
-    assert_eq!(bench.texts(files).await, texts([("output/caf\\xe9", "kept")]));
+    assert_eq!(dangling["latin"], "caf\\xe9");
 }
 
 /// Keeps how many bytes it was told to expect, and how many have passed.
@@ -242,12 +358,14 @@ impl Store for Counting {
 async fn progress_reaches_its_total_even_when_chunks_repeat_or_only_a_part_is_restored() {
     let bench = Bench::new();
     let store = Counting(bench.store("store"), Cell::default());
-    bench.write("job/checkpoint/zeros", vec![0; 3 << 20]);
-    bench.write("job/output/result", "12345");
+    bench.bash(
+        "job",
+        "mkdir checkpoint output; head -c 3M /dev/zero > checkpoint/zeros; printf 12345 > output/result",
+    );
 
-    let files = snapshot(&bench.path("job"), Selection::Everything, &store).await.unwrap().unwrap();
+    let files = upload(&bench.path("job"), &store).await.unwrap().files;
     assert_eq!(store.1.get(), (files.bytes, files.bytes));
 
-    restore(&store, files, Some(OUTPUT), &bench.path("to")).await.unwrap();
+    download(&store, files, OUTPUT, &bench.path("to")).await.unwrap();
     assert_eq!(store.1.get(), (5, 5));
 }

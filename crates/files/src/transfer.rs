@@ -13,9 +13,12 @@ const COPIES_AT_ONCE: usize = 2 * WINDOW;
 
 /// Sends the chunks that `to` lacks. Called again after a failure, it goes on where it left off.
 pub async fn copy(from: &impl Store, to: &impl Store, files: FileSet) -> Result<(), Error> {
-    let (manifest, own_chunks) = Manifest::load(from, files).await?;
+    let (manifest, own_chunks) = Manifest::load_with_chunks(from, files).await?;
     let send = async |digest| to.put(from.get_verified(digest).await?).await;
-    for batch in distinct_chunks(&manifest).chunks(DIGESTS_PER_QUERY).chain(own_chunks.chunks(1)) {
+    // The root goes last, and makes the set whole.
+    let (listing, root) = own_chunks.split_at(own_chunks.len() - 1);
+    let chunks = [&distinct_chunks(&manifest), listing].concat();
+    for batch in chunks.chunks(DIGESTS_PER_QUERY).chain([root]) {
         stream::iter(to.missing(batch).await?)
             .map(&send)
             .buffer_unordered(COPIES_AT_ONCE)
@@ -27,7 +30,7 @@ pub async fn copy(from: &impl Store, to: &impl Store, files: FileSet) -> Result<
 
 /// Checks that `store` has a valid manifest for `files`, and every chunk that it names.
 pub async fn verify(store: &impl Store, files: FileSet) -> Result<(), Error> {
-    let (manifest, _) = Manifest::load(store, files).await?;
+    let manifest = Manifest::load(store, files).await?;
     for batch in distinct_chunks(&manifest).chunks(DIGESTS_PER_QUERY) {
         if let Some(digest) = store.missing(batch).await?.first() {
             return Err(Error::Missing(*digest));
@@ -38,14 +41,14 @@ pub async fn verify(store: &impl Store, files: FileSet) -> Result<(), Error> {
 
 /// As [`verify`], and also reads each chunk and checks it against its name.
 pub async fn read_through(store: &impl Store, files: FileSet) -> Result<(), Error> {
-    let (manifest, _) = Manifest::load(store, files).await?;
+    let manifest = Manifest::load(store, files).await?;
     let read = async |digest| store.get_verified(digest).await.map(drop);
     stream::iter(distinct_chunks(&manifest)).map(read).buffer_unordered(WINDOW).try_collect().await
 }
 
 /// Every chunk that `files` is made of, its manifest's too.
 pub async fn chunks_of(store: &impl Store, files: FileSet) -> Result<Vec<Digest>, Error> {
-    let (manifest, own_chunks) = Manifest::load(store, files).await?;
+    let (manifest, own_chunks) = Manifest::load_with_chunks(store, files).await?;
     Ok([distinct_chunks(&manifest), own_chunks].concat())
 }
 

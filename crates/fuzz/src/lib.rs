@@ -17,7 +17,7 @@ use sunward_domain::{
     Array, Class, Cpus, Deadline, Dependency, Digest, Duration, FileSet, GpuRequest, Gpus, Job, JobId,
     JobSpec, NodeName, NodeRange, Owner, Policy, Timestamp, Topology, api,
 };
-use sunward_files::{Error, Store, digest};
+use sunward_files::{Conflicts, Error, Store, digest};
 use sunward_forecast::{Calendar, Series, Workload};
 use sunward_simulator::{Scenario, import, jobs_file};
 use tempfile::TempDir;
@@ -191,5 +191,11 @@ fn read_manifest(json: &[u8]) -> bool {
         FileSet { root: digest(&root), bytes: 10 },
         Listing(vec![root, Bytes::copy_from_slice(json)].into()),
     );
-    futures::executor::block_on(sunward_files::merge(&store, Some(files), &[(0, files), (1, files)])).is_ok()
+    futures::executor::block_on(sunward_files::merge(
+        &store,
+        Some(files),
+        &[(0, files), (1, files)],
+        Conflicts::KeepBoth,
+    ))
+    .is_ok()
 }

@@ -1,6 +1,7 @@
 //! Calls between agents over NATS: chunks, logs, settings, secrets and users' forwarded requests.
 //! NATS is thus the only port that a site must open.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -43,10 +44,19 @@ pub(crate) enum Call {
         rank: u16,
         page: u64,
     },
-    /// The body is each rank's offset, and the reply a `LogRead`.
-    ReadLog {
+    /// The body is the `TimeMark`s of that page.
+    PutLogTimes {
         log: LogId,
-        has_ended: bool,
+        rank: u16,
+        page: u64,
+    },
+    /// The body is the offset of each rank from `first_rank` on, and the reply a `LogRead`.
+    ReadLog(LogQuery),
+    /// The reply is a `LogTail`.
+    FindLogTail {
+        log: LogId,
+        ranks: Range<u16>,
+        lines: u32,
     },
     /// The body is a `Bid`, and the reply a `Prospect`.
     Prospect {
@@ -85,6 +95,16 @@ pub(crate) struct LogId {
     pub attempt: AttemptId,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct LogQuery {
+    pub log: LogId,
+    pub has_ended: bool,
+    #[serde(default)]
+    pub first_rank: u16,
+    #[serde(default)]
+    pub with_times: bool,
+}
+
 #[derive(Clone)]
 pub(crate) struct Relay {
     pub nats: async_nats::Client,
@@ -112,9 +132,11 @@ impl Relay {
         headers.insert(CALL_HEADER, serde_json::to_string(call).expect("a call is plain data"));
         let subject = subjects::between(receiver, &self.from);
         let timeout = match call {
-            Call::Missing { .. } | Call::Put { .. } | Call::Get { .. } | Call::PutLogPage { .. } => {
-                CHUNK_TIMEOUT
-            }
+            Call::Missing { .. }
+            | Call::Put { .. }
+            | Call::Get { .. }
+            | Call::PutLogPage { .. }
+            | Call::PutLogTimes { .. } => CHUNK_TIMEOUT,
             // It may be asked in the course of a forwarded question.
             Call::Prospect { .. } | Call::Exec { .. } => QUESTION_TIMEOUT / 2,
             _ => QUESTION_TIMEOUT,

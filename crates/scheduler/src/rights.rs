@@ -69,7 +69,8 @@ impl Claimant<'_> {
                 bid.haste == Some(Haste::Easy) && tenant.shape.total_gpus() <= most_packed_away(bid);
             // It loses nothing by waiting, whatever its class. Another team could take its share straight back.
             let is_own = stay.team == bid.account.team;
-            return (stay.haste == Some(Haste::Easy) && is_small && is_own).then_some(Rule::Packing);
+            let saves = stay.unsaved_since.is_none();
+            return (stay.haste == Some(Haste::Easy) && is_small && is_own && saves).then_some(Rule::Packing);
         }
         if own > bid.priority {
             return None;

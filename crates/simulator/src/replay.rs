@@ -6,8 +6,8 @@ use sunward_domain::api::{ApiError, Caller, SubmitRequest};
 use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, Part, Quantiles, Step};
 use sunward_domain::policy::Timing;
 use sunward_domain::{
-    Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobId, JobSpec, NodeRange, Owner,
-    Policy, RegionName, Timestamp, Topology,
+    Checkpoints, Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobId, JobSpec, NodeRange,
+    Owner, Policy, RegionName, Timestamp, Topology,
 };
 
 use crate::ledger::Fate;
@@ -167,6 +167,7 @@ fn spec_of(job: &JobRow, index: u64) -> JobSpec {
         time: Some(job.time_limit.max(Duration::seconds(1))),
         deadline: job.deadline.map(|deadline| Deadline::At(deadline.max(job.submit))),
         resumable: job.class != Class::Development,
+        checkpoints: Checkpoints::Explicit,
         residency: job.residency.clone(),
         inputs: (job.data_bytes > 0).then(|| FileSet { root: Digest(root), bytes: job.data_bytes }.into()),
         ..JobSpec::default()
@@ -179,6 +180,7 @@ fn program_of(job: &JobRow, scenario: &Scenario) -> Program {
         on_signal: OnSignal::Saves(scenario.checkpoint.save),
         restore: scenario.checkpoint.restore,
         saves_every: (job.class != Class::Development).then_some(scenario.checkpoint.every),
+        saves_unannounced: false,
         checkpoint_bytes: job.checkpoint_bytes,
         failure: None,
     }

@@ -23,6 +23,8 @@ fn schemas() -> Vec<(&'static str, Schema)> {
         ("error", schema_for!(api::Failure)),
         ("job.submit.request", schema_for!(api::SubmitRequest)),
         ("job.submit.reply", schema_for!(api::Submitted)),
+        ("job.resubmit.request", schema_for!(api::ResubmitRequest)),
+        ("job.resubmit.reply", schema_for!(api::Submitted)),
         ("job.preview.request", schema_for!(api::SubmitRequest)),
         ("job.preview.reply", schema_for!(api::Preview)),
         ("job.update.request", schema_for!(api::UpdateRequest)),

@@ -148,6 +148,7 @@ fn checkpoints(status: &JobStatus, notes: &[Reason]) -> Markup {
         } @else {
             (empty(if status.can_resume { "It has not saved yet." } else { "It is not resumable, and has not saved." }))
         }
+        @if let Some(lost) = status.lost_work() { p { "Work lost: " (lost) "." } }
         (history(notes.iter().rev().filter(|note| is_about_a_checkpoint(note))))
     }
 }

@@ -76,7 +76,7 @@ pub enum ExecOutput {
     Exit(i32),
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Base64(pub Vec<u8>);
 

@@ -6,7 +6,8 @@ use std::num::NonZeroUsize;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Reason;
+use super::{Base64, Reason};
+use crate::spec::is_default;
 use crate::{
     Class, ClusterName, Deadline, Duration, FileSet, Gpus, JobId, JobSpec, JobState, Outcome, RegionName,
     TeamName, Timestamp, UserName,
@@ -18,6 +19,20 @@ pub struct SubmitRequest {
     /// Makes a repeat harmless: the same key gives the same id.
     pub key: Option<String>,
     pub job: JobSpec,
+}
+
+/// Makes a new job that goes on from the checkpoint of one that has ended.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResubmitRequest {
+    pub id: JobId,
+    /// Makes a repeat harmless: the same key gives the same id.
+    pub key: Option<String>,
+    /// The new job's limit, counted from its own start. Default: that of the job that ended.
+    pub time: Option<Duration>,
+    /// Of an array, only the tasks that failed.
+    #[serde(default)]
+    pub failed: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -112,6 +127,7 @@ pub struct JobStatus {
     pub checkpoint: Option<FileSet>,
     /// When the last checkpoint was committed.
     pub checkpoint_at: Option<Timestamp>,
+    /// What it wrote to its output folder, and what it created or changed in its working directory.
     pub outputs: Option<FileSet>,
     /// Its logs, outputs and checkpoint are past the policy's `keep_files`.
     pub files_expired: bool,
@@ -130,6 +146,27 @@ pub struct AttemptStatus {
     /// Null while it runs.
     pub outcome: Option<Outcome>,
     pub exit_code: Option<i32>,
+    /// Its work after its last checkpoint, which the job had to do again.
+    #[serde(default)]
+    pub lost: Duration,
+}
+
+impl JobStatus {
+    /// Says how much work its restarts have cost, if any.
+    pub fn lost_work(&self) -> Option<String> {
+        let losses: Vec<_> = self.attempts.iter().filter(|attempt| attempt.lost > Duration::ZERO).collect();
+        let total = losses.iter().fold(Duration::ZERO, |total, attempt| total + attempt.lost).rounded();
+        let last = losses.last()?;
+        let next = self.attempts.iter().find(|attempt| attempt.number > last.number);
+        let has_checkpoint = next.map_or(self.checkpoint_at.is_some(), |next| next.resumed_with.is_some());
+        let from = if has_checkpoint { "the last checkpoint" } else { "the beginning, with no checkpoint" };
+        Some(match losses.len() {
+            1 => format!("{total}: after attempt {} it went back to {from}", last.number),
+            count => {
+                format!("{total} in {count} restarts: after attempt {} it went back to {from}", last.number)
+            }
+        })
+    }
 }
 
 impl AttemptStatus {
@@ -191,6 +228,25 @@ pub struct UpdateRequest {
 pub struct LogsRequest {
     pub id: JobId,
     pub cursor: Option<String>,
+    /// Only this attempt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attempt: Option<u32>,
+    /// Only this rank of a gang.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rank: Option<u16>,
+    /// Without a `cursor`: begin this many lines before the end of each rank's output.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tail: Option<u32>,
+    /// Cut the parts where the second changes, and give each its time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timestamps: bool,
+}
+
+impl LogsRequest {
+    /// All of a job's output, from `cursor` on.
+    pub fn of(id: JobId, cursor: Option<String>) -> Self {
+        Self { id, cursor, attempt: None, rank: None, tail: None, timestamps: false }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -200,7 +256,7 @@ pub struct LogPage {
     pub cursor: String,
     /// More has been written already.
     pub more: bool,
-    /// The job has ended, and this is the last of its output.
+    /// The job, or the attempt that was asked for, has ended, and this is the last of its output.
     pub done: bool,
 }
 
@@ -211,4 +267,16 @@ pub struct LogPart {
     pub rank: u16,
     /// Standard output and error, in order. Bytes that are not UTF-8 are replaced.
     pub text: String,
+    /// The output as it was written, if that is not `text`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bytes: Option<Base64>,
+    /// When it was written, to the second and by its node's clock. Only with `timestamps`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub at: Option<Timestamp>,
+}
+
+impl LogPart {
+    pub fn as_written(&self) -> &[u8] {
+        self.bytes.as_ref().map_or(self.text.as_bytes(), |Base64(bytes)| bytes)
+    }
 }

@@ -31,7 +31,8 @@ pub use self::fleet::{
 };
 pub use self::jobs::{
     AttemptStatus, Explanation, JobPage, JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogPart,
-    LogsRequest, MigrateRequest, Outlook, Preview, Prospect, SubmitRequest, Submitted, UpdateRequest,
+    LogsRequest, MigrateRequest, Outlook, Preview, Prospect, ResubmitRequest, SubmitRequest, Submitted,
+    UpdateRequest,
 };
 pub use self::notification::{Notification, NotificationKind};
 pub use self::planning::{
@@ -47,6 +48,7 @@ keywords!(
     /// The last two tokens of a subject.
     Verb, "a request", {
         Submit => "job.submit",
+        Resubmit => "job.resubmit",
         Preview => "job.preview",
         Status => "job.status",
         List => "job.list",

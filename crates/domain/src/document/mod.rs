@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use self::mends::{with_mend, with_suggestion};
 
 pub use self::mends::nearest;
-pub use self::text::{read_export, read_text};
+pub use self::text::{decode, read_export, read_text};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 

@@ -47,8 +47,8 @@ fn check_size(bytes: u64, max_bytes: u64) -> Result<(), String> {
     }
 }
 
-/// With whether some bytes were not text, and have been replaced.
-fn decode(bytes: &[u8]) -> (String, bool) {
+/// The text, and whether some bytes were not text and have been replaced.
+pub fn decode(bytes: &[u8]) -> (String, bool) {
     let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
     (text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"), is_damaged)
 }

@@ -211,6 +211,8 @@ pub struct Jobs {
     pub restore: Duration,
     /// How long a job may run unsaved before it is asked for a checkpoint.
     pub checkpoint_every: Duration,
+    /// How long a resumable job's files must be left alone before a save counts as finished.
+    pub settle: Duration,
     /// The priority of a job that must start now to meet its deadline.
     pub due_priority: u16,
     /// How much earlier than strictly needed a job becomes due.
@@ -221,7 +223,7 @@ pub struct Jobs {
     pub learn_limits: bool,
     /// After this many restarts a job is not moved by the planner, nor preempted unless it can only run by borrowing.
     pub max_restarts: u32,
-    /// The most output kept for each node of each attempt.
+    /// How much output is kept whole for each node of each attempt. Past it, a log grows slowly.
     pub log_limit: Bytes,
     /// How long a finished job and its key are remembered. At least 7d.
     pub keep_finished: Duration,
@@ -229,6 +231,8 @@ pub struct Jobs {
     pub keep_files: Option<Duration>,
     /// How long stored data that no job has is kept, at least. An upload or a copy must take less.
     pub keep_unused: Duration,
+    /// How long a node keeps an attempt's folder if its files could not all be stored.
+    pub keep_unstored: Duration,
 }
 
 impl Default for Jobs {
@@ -239,6 +243,7 @@ impl Default for Jobs {
             save: Duration::seconds(30),
             restore: Duration::seconds(30),
             checkpoint_every: Duration::minutes(30),
+            settle: Duration::seconds(5),
             due_priority: 300,
             deadline_margin: Duration::minutes(15),
             tight: Duration::hours(2),
@@ -248,6 +253,7 @@ impl Default for Jobs {
             keep_finished: Duration::hours(24 * 30),
             keep_files: None,
             keep_unused: Duration::hours(6),
+            keep_unstored: Duration::hours(24 * 7),
         }
     }
 }
@@ -431,6 +437,7 @@ impl Document for Policy {
             ("queue.aging", self.queue.aging),
             ("jobs.time", jobs.time),
             ("jobs.checkpoint_every", jobs.checkpoint_every),
+            ("jobs.settle", jobs.settle),
             ("jobs.keep_unused", jobs.keep_unused),
             ("backups.every", self.backups.every),
             ("timing.heartbeat", timing.heartbeat),

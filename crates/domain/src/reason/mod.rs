@@ -8,5 +8,5 @@ mod waits;
 
 pub use self::notes::Note;
 pub use self::planning::{Booking, FleetNote, WhyMove};
-pub use self::stops::{Rule, Stop};
+pub use self::stops::{Crashes, Rule, Stop};
 pub use self::waits::{Unfit, WhyPending};

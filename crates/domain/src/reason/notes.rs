@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Booking, Stop, WhyMove};
+use crate::spec::is_default;
 use crate::{
     Bytes, ClusterName, Duration, JobState, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
 };
@@ -35,6 +36,12 @@ pub enum Note {
     Ended {
         attempt: u32,
         outcome: Outcome,
+        /// Its work that no checkpoint holds, and that the job does again.
+        #[serde(default, skip_serializing_if = "is_default")]
+        lost: Duration,
+        /// Its checkpoint is damaged or may be, so the one before is tried.
+        #[serde(default, skip_serializing_if = "is_default")]
+        falls_back: bool,
     },
     Renting {
         cluster: ClusterName,
@@ -101,7 +108,18 @@ impl fmt::Display for Note {
             Self::CheckpointRefused { attempt, message } => {
                 write!(f, "files of attempt {attempt} were not committed: {message}")
             }
-            Self::Ended { attempt, outcome } => write!(f, "attempt {attempt} ended: {outcome}"),
+            Self::Ended { attempt, falls_back: true, .. } => {
+                write!(
+                    f,
+                    "attempt {attempt} failed at once, so the checkpoint before the one that it had is tried"
+                )
+            }
+            Self::Ended { attempt, outcome, lost: Duration::ZERO, .. } => {
+                write!(f, "attempt {attempt} ended: {outcome}")
+            }
+            Self::Ended { attempt, outcome, lost, .. } => {
+                write!(f, "attempt {attempt} ended: {outcome}; its last {} of work is lost", lost.rounded())
+            }
             Self::Renting { cluster, usd_per_gpu_hour, cost, start_by } => {
                 write!(f, "renting in {cluster} at {usd_per_gpu_hour} a GPU-hour, about {cost} in all, ")?;
                 match start_by {
@@ -122,6 +140,9 @@ impl fmt::Display for Note {
                 } else {
                     Ok(())
                 }
+            }
+            Self::Salvaged { from: Some(from), kept: Duration::ZERO } => {
+                write!(f, "goes on from its checkpoint in {from}")
             }
             Self::Salvaged { from: Some(from), kept } => {
                 write!(f, "goes on from its checkpoint in {from}, with {} of work", kept.rounded())

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::spec::is_default;
 use crate::{Bytes, Duration, Gpus, JobId, NodeName, Outcome, TeamName};
 
 /// What entitles one job to another's GPUs.
@@ -55,6 +56,9 @@ pub enum Stop {
     RankFailed {
         rank: u16,
         code: i32,
+        /// A signal killed it, and `code` is 128 plus the signal's number.
+        #[serde(default, skip_serializing_if = "is_default")]
+        by_signal: bool,
     },
     /// A node could not fetch the job's files or start its supervisor.
     Unprepared {
@@ -84,7 +88,12 @@ pub enum Stop {
 }
 
 impl Stop {
-    /// Whether what the job saves on the way out is worth committing.
+    /// Whether Sunward chose to stop a job that was running well, so that a clean exit vouches for a save.
+    pub fn is_ours(&self) -> bool {
+        self.wants_save() || matches!(self, Self::Cancelled | Self::TimeLimit { .. })
+    }
+
+    /// Whether the job is stopped only to run again from what it saves.
     pub fn wants_save(&self) -> bool {
         matches!(
             self,
@@ -141,8 +150,22 @@ impl fmt::Display for Stop {
             Self::Closed { node, is_drain: true } => write!(f, "node {node} is drained"),
             Self::Closed { node, is_drain: false } => write!(f, "node {node} is about to have maintenance"),
             Self::Moving { to } => write!(f, "moving to {to}"),
-            Self::RankFailed { rank: 0, code } => write!(f, "exited with code {code}"),
-            Self::RankFailed { rank, code } => write!(f, "rank {rank} exited with code {code}"),
+            Self::RankFailed { rank, code, by_signal } => {
+                if *rank > 0 {
+                    write!(f, "rank {rank} ")?;
+                }
+                match (signal_name(code - 128), by_signal) {
+                    (Some(name), true) => write!(f, "was killed by {name}"),
+                    (None, true) => write!(f, "was killed by signal {}", code - 128),
+                    (Some(name), false) => {
+                        write!(
+                            f,
+                            "exited with code {code}, as a shell does when its program is killed by {name}"
+                        )
+                    }
+                    (None, false) => write!(f, "exited with code {code}"),
+                }
+            }
             Self::Unprepared { rank, message, .. } => write!(f, "rank {rank} could not start: {message}"),
             Self::FilledDisk { node, bytes } => {
                 write!(
@@ -157,4 +180,31 @@ impl fmt::Display for Stop {
             Self::NodeLost { node } => write!(f, "its processes on node {node} were lost"),
         }
     }
+}
+
+/// The latest attempts of a job, which each ended by themselves within a minute.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Crashes {
+    pub count: usize,
+    /// How the last one ended.
+    pub last: String,
+}
+
+impl fmt::Display for Crashes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self { count: 1, last } => write!(f, "its last attempt ended within a minute ({last})"),
+            Self { count, last } => {
+                write!(f, "in a crash loop: {count} attempts in a row ended within a minute ({last})")
+            }
+        }
+    }
+}
+
+/// By its number on Linux.
+fn signal_name(number: i32) -> Option<String> {
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
+        CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    let name = NAMES.split(' ').nth(usize::try_from(number - 1).ok()?)?;
+    Some(format!("SIG{name}"))
 }

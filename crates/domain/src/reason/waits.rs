@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Booking;
+use super::Crashes;
 use crate::{
     Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, MountName,
     RegionName, SecretName, Timestamp, Usd,
@@ -92,6 +93,11 @@ pub enum WhyPending {
     NotBefore {
         time: Timestamp,
     },
+    /// A service keeps ending as soon as it starts, so its next start is put off until `time`.
+    Restarting {
+        crashes: Crashes,
+        time: Timestamp,
+    },
     /// `holder` is a team or a class.
     OverLimit {
         holder: String,
@@ -173,7 +179,7 @@ pub enum WhyPending {
     Moving {
         to: RegionName,
     },
-    /// Its home has taken it back, and is copying a checkpoint that holds `kept` of its work.
+    /// Its holder is copying from another region a checkpoint that holds `kept` of its work.
     Salvaging {
         from: RegionName,
         kept: Duration,
@@ -202,6 +208,7 @@ impl fmt::Display for WhyPending {
             },
             Self::Throttled => write!(f, "waiting for its turn in the array"),
             Self::NotBefore { time } => write!(f, "not to start before {time}"),
+            Self::Restarting { crashes, time } => write!(f, "{crashes}; the next attempt starts at {time}"),
             Self::OverLimit { holder, asked, used, limit } => {
                 write!(
                     f,

@@ -3,6 +3,7 @@
 mod frame;
 mod peer;
 mod plan;
+mod saves;
 mod settings;
 mod site;
 
@@ -13,11 +14,12 @@ use serde::{Deserialize, Serialize};
 pub use frame::{Entry, Frame};
 pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Roll, Spend, Spending, Usage};
 pub use plan::{Advice, ClusterReport, Daily, JobFigures, JobVersion, Plan, Report};
+pub use saves::{Autosave, Noticed, Round, Save, Saves, Settled};
 pub use settings::NodeSettings;
 pub use site::{
     AttemptOrder, Candidate, Claim, Closure, ClusterFact, ClusterOrder, Exit, FactKey, GpuFault, Hardware,
-    Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, Proposal, RankOrder, RankStatus, Ranking,
-    RunOrder, Stay, StopOrder, Turn, Verdict, Within,
+    KeptFolder, Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, Proposal, RankOrder,
+    RankStatus, Ranking, RunOrder, Stay, StopOrder, Turn, Verdict, Within,
 };
 
 use crate::{ClusterName, NodeName, RegionName};

@@ -21,6 +21,8 @@ pub struct NodeSettings {
     pub heartbeat: Duration,
     pub checkpoint_every: Duration,
     pub log_limit: Bytes,
+    #[serde(default = "default_keep_unstored")]
+    pub keep_unstored: Duration,
     /// The region's `store`, if the node may open it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct_store: Option<String>,
@@ -41,6 +43,7 @@ impl NodeSettings {
             heartbeat: policy.timing.heartbeat,
             checkpoint_every: policy.jobs.checkpoint_every,
             log_limit: policy.jobs.log_limit,
+            keep_unstored: policy.jobs.keep_unstored,
             direct_store: region.store.clone().filter(|_| cluster.direct_store),
         }
     }
@@ -49,6 +52,11 @@ impl NodeSettings {
     pub fn policy(&self) -> Policy {
         let mut policy = Policy::default();
         (policy.timing.heartbeat, policy.jobs.checkpoint_every) = (self.heartbeat, self.checkpoint_every);
+        policy.jobs.keep_unstored = self.keep_unstored;
         policy
     }
+}
+
+fn default_keep_unstored() -> Duration {
+    Policy::default().jobs.keep_unstored
 }

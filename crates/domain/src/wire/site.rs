@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Entry;
+use super::{Autosave, Entry, Noticed, Saves};
 use crate::spec::is_default;
 use crate::{
     AttemptId, Bid, Bytes, Cpus, DatasetName, Duration, FileSet, Gpus, Haste, JobId, JobSpec, NodeName,
@@ -183,6 +183,15 @@ pub struct RunOrder {
     pub release: u32,
     #[serde(default, skip_serializing_if = "is_default")]
     pub permits: Option<Arc<Permits>>,
+    /// Set for a job whose own saves are to be noticed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub autosave: Option<Autosave>,
+    /// The job that it continues, whose name its folders keep.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub continues: Option<JobId>,
+    /// Its files could not all be committed, so each node is to keep its own for a time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keep_files: bool,
 }
 
 /// An exclusive job's leave to run. A permit is counted from when its node asked, by that node's clock, so
@@ -197,16 +206,18 @@ pub struct Permits {
 impl RunOrder {
     fn size_bound(&self) -> usize {
         let permits = self.permits.as_ref().map_or(0, |permits| permits.granted.len());
-        1024 + 3200 * self.datasets.len() + 21 * permits + self.spec.size_bound()
+        let round = self.autosave.as_ref().and_then(|autosave| autosave.round.as_ref());
+        let versions = round.map_or(0, |round| round.versions.len());
+        1024 + 3200 * self.datasets.len() + 21 * (permits + versions) + self.spec.size_bound()
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StopOrder {
-    /// Signal it, and keep what it saves.
+    /// Signal it. It will run again, so its files matter only if they hold a save.
     Save,
-    /// Signal it, and keep only its outputs.
+    /// Signal it, and keep its results whether or not it saves.
     End,
 }
 
@@ -427,17 +438,39 @@ pub struct RankStatus {
     pub asked: u32,
     /// The serial of the latest local snapshot.
     pub taken: u32,
+    /// The serial of the latest snapshot that succeeded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub whole: u32,
+    /// `None` unless its files are watched.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub saves: Option<Saves>,
+    /// Its files are watched, and it wrote no save between our signal and its end.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ignored_signal: bool,
     /// The latest snapshot that is whole in the region's store.
     pub part: Option<Part>,
     pub exit: Option<Exit>,
     /// The processes are gone, and their log and `leftovers` are in the region's store.
     pub collected: bool,
-    /// The outputs, and after a clean save the checkpoint too. `None` if there are no files.
+    /// The results, and the checkpoint folder too if it holds a save. `None` if there are no files.
     pub leftovers: Option<FileSet>,
+    /// What could not be stored, and why.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unstored: Option<String>,
+    /// The node will keep the rank's folder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kept: Option<Box<KeptFolder>>,
+}
+
+/// Where and until when a node keeps files that could not be stored.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KeptFolder {
+    pub path: String,
+    pub until: Timestamp,
 }
 
 impl RankStatus {
-    const SIZE_BOUND: usize = 4096;
+    const SIZE_BOUND: usize = 6144;
 
     pub fn new(attempt: AttemptId, rank: u16) -> Self {
         Self {
@@ -447,10 +480,15 @@ impl RankStatus {
             wants_permit: 0,
             asked: 0,
             taken: 0,
+            whole: 0,
+            saves: None,
+            ignored_signal: false,
             part: None,
             exit: None,
             collected: false,
             leftovers: None,
+            unstored: None,
+            kept: None,
         }
     }
 }
@@ -462,6 +500,9 @@ pub struct Part {
     pub files: FileSet,
     /// How long the rank had run, by its node's clock.
     pub elapsed: Duration,
+    /// `None` if the job asked for it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub noticed: Option<Noticed>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -470,6 +511,9 @@ pub enum Exit {
     /// It ended by itself, before any signal of ours.
     Finished {
         code: i32,
+        /// A signal killed it, and `code` is 128 plus the signal's number.
+        #[serde(default, skip_serializing_if = "is_default")]
+        by_signal: bool,
     },
     /// It ended after our signal. `saved` if every process ended cleanly within the grace period.
     Stopped {
@@ -489,4 +533,13 @@ pub enum Exit {
     },
     /// Its supervisor is gone and left no result.
     Vanished,
+}
+
+impl Exit {
+    pub const SUCCESS: Self = Self::with_code(0);
+
+    /// The program called `exit`.
+    pub const fn with_code(code: i32) -> Self {
+        Self::Finished { code, by_signal: false }
+    }
 }

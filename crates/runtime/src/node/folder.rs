@@ -101,6 +101,11 @@ impl NodeFolder {
         AttemptFolder::at(self.attempts().join(id.to_string()))
     }
 
+    /// A folder like an attempt's, for finding out what the agent may do. It is removed with any stray one.
+    pub(super) fn probe(&self) -> AttemptFolder {
+        AttemptFolder::at(self.attempts().join("probe"))
+    }
+
     fn attempts(&self) -> PathBuf {
         self.0.join("attempts")
     }

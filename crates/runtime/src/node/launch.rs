@@ -1,52 +1,143 @@
-//! Gathers what a rank is started with, beyond its files: its user, its container and its secrets.
+//! Gathers what a rank is started with, beyond its files: its folders' paths, its user, its container and its secrets.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytes::Bytes;
+use nix::unistd::{Gid, Uid};
 use sunward_client::Backoff;
 use sunward_domain::api::ErrorCode;
 use sunward_domain::document::Version;
 use sunward_domain::wire::{RankOrder, RunOrder};
 use sunward_executor::{
-    AttemptFolder, Confinement, Container, ContainerEngine, Launch, Program, User, Volume,
+    Account, AttemptFolder, Confinement, Container, ContainerEngine, JobPaths, Launch, Namespace, Program,
+    User, Volume,
 };
-use sunward_files::{CHECKPOINT, OUTPUT};
+use tokio::time::Instant;
 
 use super::Host;
 use crate::relay::{Call, from_json};
 
+/// How long an attempt waits for the one before it to give up the job's paths, on a node that cannot mount.
+const WAIT_FOR_PATHS: Duration = Duration::from_secs(2);
+
+/// A rank's folder, made and still empty.
+pub(super) struct Made {
+    /// The paths that the job will know it by.
+    pub paths: JobPaths,
+    pub user: Option<User>,
+}
+
 /// Only ever in memory.
 pub(super) struct Prepared {
-    user: Option<User>,
+    paths: JobPaths,
+    command: Vec<String>,
+    confinement: Confinement,
     container: Option<Container>,
     secrets: BTreeMap<String, String>,
 }
 
+/// The paths that the job has in every attempt.
+pub(super) fn usual_paths(run: &RunOrder) -> JobPaths {
+    JobPaths::of(run.continues.as_ref().unwrap_or(&run.attempt.job))
+}
+
+fn dataset_paths(run: &RunOrder) -> impl Iterator<Item = PathBuf> {
+    run.datasets.iter().map(|(_, place)| PathBuf::from(place)).filter(|place| place.is_absolute())
+}
+
+/// Makes the folder at the job's own paths if it can, and otherwise among the node's. Returns the paths.
+async fn make_unmounted(run: &RunOrder, folder: &AttemptFolder) -> io::Result<JobPaths> {
+    let (paths, given_up_at, mut backoff) =
+        (usual_paths(run), Instant::now() + WAIT_FOR_PATHS, Backoff::default());
+    loop {
+        match folder.create_at(&paths) {
+            Ok(()) => return Ok(paths),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists && Instant::now() < given_up_at => {
+                backoff.pause().await
+            }
+            Err(_) => return folder.create_within_reach().map(|()| folder.paths()),
+        }
+    }
+}
+
+/// Has the job's user found in /etc/passwd, wherever it looks.
+fn add_account(
+    run: &RunOrder,
+    folder: &AttemptFolder,
+    Made { paths, user }: &Made,
+    can_mount: bool,
+) -> io::Result<()> {
+    let (home, name) = (paths.home(), user.as_ref().map_or(run.owner.user.as_str(), |user| &user.name));
+    let (uid, gid) =
+        user.as_ref().map_or((Uid::effective().into(), Gid::effective().into()), |user| (user.uid, user.gid));
+    let account = Account { name, uid, gid, home: &home };
+    match user {
+        _ if run.spec.image.is_some() => account.write_files(&folder.paths(), true),
+        None | Some(User { home: Some(_), .. }) => Ok(()),
+        Some(_) if can_mount => account.write_files(&folder.paths(), false),
+        Some(_) => {
+            let registered = Account { gid: uid, home: Path::new("/nonexistent"), ..account }.register();
+            registered
+                .inspect_err(|error| tracing::warn!("jobs have no entry in /etc/passwd: {error}"))
+                .or(Ok(()))
+        }
+    }
+}
+
 impl Host {
-    /// Call it once the job's files are in `folder`. It is the last that the agent writes among them.
-    pub(super) async fn prepare(&self, order: &RankOrder, folder: &AttemptFolder) -> io::Result<Prepared> {
-        let (run, settings, program) =
-            (order.run.clone(), self.settings.borrow().clone(), self.program.clone());
-        let gpus = if self.devices.are_emulated { Vec::new() } else { self.devices.names(&order.gpus) };
-        let (volumes, folder) = (self.volumes(&run)?, folder.clone());
-        let slow_part = move || {
-            [CHECKPOINT, OUTPUT]
-                .iter()
-                .try_for_each(|name| std::fs::create_dir_all(folder.files().join(name)))?;
-            let user = User::for_job(&run.owner, &settings.accounts, &folder)?;
-            folder.hand_over(user.as_ref())?;
-            let Some(image) = &run.spec.image else { return Ok((user, None)) };
-            let engine = ContainerEngine::find(settings.containers)?;
-            engine
-                .pull_if_absent(image)
-                .map_err(|error| io::Error::other(format!("cannot pull {image}: {error}")))?;
-            Container::new(engine, &program, &run, &folder, user.as_ref(), &gpus, volumes)
-                .map(|container| (user, Some(container)))
+    pub(super) async fn make_folder(&self, run: &RunOrder, folder: &AttemptFolder) -> io::Result<Made> {
+        let paths = if self.can_mount || run.spec.image.is_some() {
+            folder.create().map(|()| usual_paths(run))?
+        } else {
+            make_unmounted(run, folder).await?
         };
-        let (user, container) = tokio::task::spawn_blocking(slow_part).await??;
-        Ok(Prepared { user, container, secrets: self.secrets(&order.run).await? })
+        let (owner, settings, folder) = (run.owner.clone(), self.settings.borrow().clone(), folder.clone());
+        let user =
+            tokio::task::spawn_blocking(move || User::for_job(&owner, &settings.accounts, &folder)).await??;
+        Ok(Made { paths, user })
+    }
+
+    /// Call it once the job's files are in `folder`. It is the last that the agent writes among them.
+    pub(super) async fn prepare(
+        &self,
+        order: &RankOrder,
+        folder: &AttemptFolder,
+        made: Made,
+    ) -> io::Result<Prepared> {
+        let (run, engine, program) =
+            (order.run.clone(), self.settings.borrow().containers, self.program.clone());
+        let gpus = if self.devices.are_emulated { Vec::new() } else { self.devices.names(&order.gpus) };
+        let (volumes, folder, can_mount) = (self.volumes(&run)?, folder.clone(), self.can_mount);
+        let slow_part = move || {
+            folder.hand_over(made.user.as_ref())?;
+            add_account(&run, &folder, &made, can_mount)?;
+            let Made { paths, user } = made;
+            let command = sunward_executor::words_for(&run.spec.command, &folder.paths(), &paths)?;
+            let (mut container, mut namespace) = (None, None);
+            if let Some(image) = &run.spec.image {
+                let engine = ContainerEngine::find(engine)?;
+                let pulled = engine.pull_if_absent(image);
+                pulled.map_err(|error| io::Error::other(format!("cannot pull {image}: {error}")))?;
+                container = Some(Container::new(
+                    engine,
+                    &program,
+                    &run,
+                    (&folder, &paths),
+                    user.as_ref(),
+                    &gpus,
+                    volumes,
+                )?);
+            } else if can_mount {
+                namespace = Some(Namespace::new(&folder, &paths, dataset_paths(&run)));
+            }
+            let confinement = Confinement { user, cgroup: None, namespace };
+            io::Result::Ok(Prepared { paths, command, confinement, container, secrets: BTreeMap::new() })
+        };
+        let prepared = tokio::task::spawn_blocking(slow_part).await??;
+        Ok(Prepared { secrets: self.secrets(&order.run).await?, ..prepared })
     }
 
     fn volumes(&self, run: &RunOrder) -> io::Result<Vec<Volume>> {
@@ -59,13 +150,9 @@ impl Host {
                 .ok_or_else(|| io::Error::other(format!("the node offers no mount named {name}")))?;
             Ok(Volume { source, target: target.into(), is_writable })
         });
-        let datasets =
-            run.datasets.iter().map(|(_, place)| PathBuf::from(place)).filter(|place| place.is_absolute());
-        mounts
-            .chain(
-                datasets.map(|place| Ok(Volume { source: place.clone(), target: place, is_writable: false })),
-            )
-            .collect()
+        let datasets = dataset_paths(run)
+            .map(|place| Ok(Volume { source: place.clone(), target: place, is_writable: false }));
+        mounts.chain(datasets).collect()
     }
 
     async fn secrets(&self, run: &RunOrder) -> io::Result<BTreeMap<String, String>> {
@@ -97,30 +184,21 @@ impl Host {
         folder: &AttemptFolder,
         prepared: Prepared,
     ) -> io::Result<io::PipeReader> {
-        let (run, Prepared { user, container, secrets }) = (&order.run, prepared);
-        let within = |name: &str| folder.files().join(name);
+        let (run, Prepared { paths, command, confinement, container, secrets }) = (&order.run, prepared);
         let gpus = self.devices.names(&order.gpus);
-        let env = sunward_executor::environment(
-            order,
-            &self.region,
-            &gpus,
-            user.as_ref(),
-            folder,
-            &within(CHECKPOINT),
-            &within(OUTPUT),
-        );
+        let env = sunward_executor::environment(order, &self.region, &gpus, &confinement, folder, &paths);
         let cgroups = self.cgroups.as_ref().filter(|_| container.is_none());
         let cgroup = cgroups.map(|cgroups| {
             cgroups.create(&format!("{}-{}", self.name, run.attempt), run.shape.cpus, run.shape.memory)
         });
         let launch = Launch {
             version: Version,
-            program: Program { command: run.spec.command.0.clone(), env, folder: folder.work() },
+            program: Program { command, env, folder: paths.work() },
             signal: run.spec.signal,
             grace: run.grace,
             log_limit: self.settings.borrow().log_limit.0,
             is_exclusive: run.permits.is_some(),
-            confinement: Confinement { user, cgroup: cgroup.transpose()? },
+            confinement: Confinement { cgroup: cgroup.transpose()?, ..confinement },
             container,
         };
         self.spawner.borrow_mut().supervise(folder, &launch, &secrets)

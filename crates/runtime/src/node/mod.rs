@@ -1,6 +1,7 @@
 //! A node's process.
 
 mod disk;
+mod files;
 mod folder;
 mod inventory;
 mod launch;
@@ -9,6 +10,7 @@ mod rank;
 mod settings;
 mod shipper;
 mod visits;
+mod watching;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -23,7 +25,7 @@ use nix::sys::stat::{Mode, umask};
 use sunward_domain::api::{ApiError, ErrorCode, Login};
 use sunward_domain::wire::{Address, Hardware, NodeSettings};
 use sunward_domain::{AttemptId, NodeName, RegionName};
-use sunward_executor::{Cgroups, Spawner};
+use sunward_executor::{Cgroups, Namespace, Spawner};
 use sunward_scheduler::node::{Event, Node, Work};
 use tokio::sync::watch;
 
@@ -69,6 +71,8 @@ struct Host {
     spawner: RefCell<Spawner>,
     devices: Devices,
     cgroups: Option<Cgroups>,
+    /// It can give a plain job a mount namespace.
+    can_mount: bool,
     settings: watch::Receiver<Arc<NodeSettings>>,
     relay: Relay,
     stores: RemoteStores,
@@ -114,6 +118,7 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     let hardware = Hardware { gpus, faults, address: own_address, rack: options.rack, ..Hardware::default() };
     let (above, clock, ranks) = (Address::Cluster(region.clone(), cluster), Clock::start(), Ranks::default());
     let machine = Node::new(above.clone(), hardware, &policies.borrow(), stored, clock.now());
+    let can_mount = can_mount(&options.program, &folder);
     let worker = |mailbox| {
         let (region, folder, settings, relay) =
             (region.clone(), folder.clone(), settings.clone(), relay.clone());
@@ -122,6 +127,7 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
             name,
             region,
             folder,
+            can_mount,
             spawner: Spawner::new(options.program.clone()).into(),
             program: options.program,
             devices,
@@ -146,6 +152,13 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     relay.serve(address.to_string(), &[Address::Region(region).to_string()], answer).await?;
     crate::monitoring::serve_scrapes(bus.nats.clone(), async || Ok(()));
     std::future::pending().await
+}
+
+fn can_mount(sunward: &Path, folder: &NodeFolder) -> bool {
+    let probed = Namespace::probe(sunward, &folder.probe());
+    probed
+        .inspect_err(|error| tracing::warn!("plain jobs share /tmp, as this agent cannot mount: {error}"))
+        .is_ok()
 }
 
 fn open_cgroups(root: &Path) -> Option<Cgroups> {
@@ -179,11 +192,18 @@ fn dispatch(host: &Rc<Host>, ranks: &Ranks, attempt: AttemptId, work: Work) {
     if let Work::Prepare(order) | Work::Adopt(order) = &work {
         ranks.insert(attempt.clone(), Rank::new(host.clone(), order).into());
     }
-    let rank =
-        if matches!(work, Work::Remove) { ranks.remove(&attempt) } else { ranks.get(&attempt).cloned() };
+    let (is_removed, is_kept) = (matches!(work, Work::Remove), matches!(work, Work::Keep));
+    let rank = if is_removed || is_kept { ranks.remove(&attempt) } else { ranks.get(&attempt).cloned() };
     metrics::gauge!("sunward_node_attempts").set(ranks.len() as f64);
     if let Some(rank) = rank {
         rank.start(work);
+    }
+    if is_removed {
+        // The outcome is settled by now, and a clean-up that fails does not change it.
+        let folder = host.folder.attempt(&attempt);
+        tokio::task::spawn_blocking(move || {
+            folder.remove().inspect_err(|error| tracing::warn!("{attempt}: cannot clean up: {error}"))
+        });
     }
 }
 

@@ -4,31 +4,31 @@ use std::cell::{Cell, RefCell};
 use std::fs;
 use std::io::{self, Write};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use sunward_domain::AttemptId;
 use sunward_domain::api::{ApiError, ExecReply, ExecStep};
 use sunward_domain::wire::{Exit, RankOrder};
-use sunward_domain::{AttemptId, FileSet};
 use sunward_executor::AttemptFolder;
-use sunward_files::{Error, FolderStore, Selection};
-use sunward_scheduler::node::{Event, News, Work};
+use sunward_files::{Error, Selection, Unstored, Watcher};
+use sunward_scheduler::node::{Collected, Event, Leftovers, News, Work};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tokio::task::JoinHandle;
 
 use super::Host;
-use super::launch::Prepared;
+use super::files::{RankFiles, Unrestored};
+use super::launch::{Prepared, usual_paths};
 use super::shipper::Shipper;
 use super::visits::Visits;
+use super::watching::Watching;
 use crate::relay::LogId;
-use crate::remote_store::{RemoteStore, through_outages};
+use crate::remote_store::through_outages;
 
 /// How soon a checkpoint request, or the end of an adopted job, is noticed.
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 const SHIP_EVERY: Duration = Duration::from_millis(200);
-/// In a snapshot's folder, beside its chunks.
-const SNAPSHOT_ROOT: &str = "root.json";
 
 pub(super) struct Rank {
     host: Rc<Host>,
@@ -36,7 +36,14 @@ pub(super) struct Rank {
     pub folder: AttemptFolder,
     prepared: Cell<Option<Prepared>>,
     visits: Visits,
-    store: RemoteStore,
+    files: RankFiles,
+    /// It resumed from a checkpoint, so to have no files is a change.
+    has_resumed: bool,
+    /// `None` unless its saves are to be noticed.
+    watching: RefCell<Option<Watching>>,
+    /// Ends the reports of its saves.
+    unwatch: Notify,
+    is_copying: Cell<bool>,
     shipper: Mutex<Shipper>,
     /// The request now on disk has been reported.
     has_asked: Cell<bool>,
@@ -50,19 +57,18 @@ impl Rank {
         let (attempt, team) = (order.run.attempt.clone(), order.run.owner.team.clone());
         let folder = host.folder.attempt(&attempt);
         let store = host.stores.of(&host.region, &team, host.settings.borrow().direct_store.as_deref());
-        let shipper = Shipper {
-            file: folder.log(),
-            log: LogId { team, attempt: attempt.clone() },
-            rank: order.rank,
-            shipped: 0,
-        };
+        let shipper = Shipper::new(folder.clone(), LogId { team, attempt: attempt.clone() }, order.rank);
         Self {
             host,
             attempt,
+            files: RankFiles::new(folder.clone(), &order.run, store),
             folder,
             prepared: None.into(),
             visits: Visits::default(),
-            store,
+            has_resumed: order.run.resume.is_some(),
+            watching: RefCell::default(),
+            unwatch: Notify::new(),
+            is_copying: false.into(),
             shipper: shipper.into(),
             has_asked: false.into(),
             is_disturbed: false.into(),
@@ -72,34 +78,50 @@ impl Rank {
 
     pub fn start(self: Rc<Self>, work: Work) {
         match work {
-            Work::Prepare(order) => self.spawn(async move |rank| rank.prepare(&order).await),
+            Work::Prepare(order) => {
+                self.spawn(async move |rank| rank.prepare(&order).await.unwrap_or_else(|failure| failure))
+            }
             Work::Permit { until } => self.folder.permit((until - self.host.clock.now()).to_std()),
             Work::Launch(order) => match self.launch(&order) {
                 Ok(supervisor) => self.follow(Some(supervisor)),
                 Err(error) => self.tell(unprepared(&error, false)),
             },
-            Work::Adopt(_) => self.follow(None),
+            Work::Adopt(order) => {
+                let is_gang = order.run.shape.nodes > 1;
+                let watcher = order
+                    .run
+                    .autosave
+                    .map(|own| Watcher::for_running_job(self.folder.name(), own.settle, is_gang));
+                self.watching.replace(watcher.map(|watcher| Watching::new(self.folder.clone(), watcher)));
+                self.follow(None);
+            }
+            Work::Watch { elapsed } => {
+                let start = Instant::now().checked_sub(elapsed.to_std()).unwrap_or_else(Instant::now);
+                self.run(async move |rank| rank.report_saves(start).await)
+            }
             Work::Signal => {
                 self.is_disturbed.set(self.folder.has_asked_for_checkpoint());
-                self.folder.request_stop();
+                self.run(async |rank| rank.signal().await)
             }
             Work::Kill => self.folder.request_kill(),
             Work::WantCheckpoint => self.folder.want_checkpoint(),
-            Work::Snapshot { serial } => self.spawn(async move |rank| rank.snapshot(serial).await),
+            Work::Snapshot { serial, version } => {
+                self.spawn(async move |rank| rank.snapshot(serial, version).await)
+            }
             Work::Release => {
-                _ = fs::remove_file(self.folder.ready());
+                _ = fs::remove_file(self.folder.paths().ready());
                 self.has_asked.set(false);
                 self.is_disturbed.set(false);
             }
             Work::Upload { serial } => self.spawn(async move |rank| rank.upload(serial).await),
-            Work::DropSnapshot { serial } => {
-                _ = tokio::spawn(tokio::fs::remove_dir_all(self.folder.snapshot(serial)))
-            }
-            Work::Collect { with_checkpoint } => {
-                self.spawn(async move |rank| rank.collect(with_checkpoint).await)
-            }
+            Work::DropSnapshot { serial } => self.files.drop_snapshot(serial),
+            Work::Collect(leftovers) => self.spawn(async move |rank| rank.collect(leftovers).await),
             Work::Discard => self.spawn(async move |rank| rank.discard().await),
-            Work::Remove => self.remove(),
+            Work::Keep => {
+                self.abandon();
+                _ = self.folder.vacate();
+            }
+            Work::Remove => self.abandon(),
         }
     }
 
@@ -115,35 +137,50 @@ impl Rank {
         Ok(ExecReply::default())
     }
 
-    /// Runs `work` until it has news, or the rank is removed.
-    fn spawn(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> News + 'static) {
+    /// Runs `work` until it ends, or the rank is removed.
+    fn run(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) + 'static) {
         let (rank, mut tasks) = (self.clone(), self.tasks.borrow_mut());
         tasks.retain(|task| !task.is_finished());
-        tasks.push(actix::spawn(async move { rank.tell(work(&rank).await) }));
+        tasks.push(actix::spawn(async move { work(&rank).await }));
+    }
+
+    /// The same for work that ends with news.
+    fn spawn(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> News + 'static) {
+        self.run(async move |rank| rank.tell(work(rank).await));
     }
 
     fn tell(&self, news: News) {
         self.host.mailbox.tell(Event::Attempt(self.attempt.clone(), news));
     }
 
-    async fn prepare(&self, order: &RankOrder) -> News {
-        if let Err(error) = self.folder.create(nix::unistd::geteuid().is_root()) {
-            return unprepared(&error, false);
+    async fn prepare(&self, order: &RankOrder) -> Result<News, News> {
+        let run = &order.run;
+        let made =
+            self.host.make_folder(run, &self.folder).await.map_err(|error| unprepared(&error, false))?;
+        if run.spec.resumable && made.paths != usual_paths(run) {
+            let paths = usual_paths(run);
+            self.say(&format!(
+                "this node cannot put the job's folders in {}, so an absolute path that it saves will not hold after a restart",
+                paths.root().display()
+            ));
         }
-        for (files, folder, is_checkpoint) in [
-            (order.run.spec.inputs(), self.folder.work(), false),
-            (order.run.resume, self.folder.files(), true),
-        ] {
-            let Some(files) = files else { continue };
-            if let Err(error) = sunward_files::restore(&self.store, files, None, &folder).await {
-                return unprepared(&error, is_checkpoint && !matches!(error, Error::Local { .. }));
-            }
+        let restored = self.files.restore(run, order.rank, made.user.as_ref()).await;
+        restored.map_err(|Unrestored { error, is_checkpoint_damaged }| {
+            unprepared(&error, is_checkpoint_damaged)
+        })?;
+        let prepared = self.host.prepare(order, &self.folder, made).await;
+        self.prepared.set(Some(prepared.map_err(|error| unprepared(&error, false))?));
+        if let Some(autosave) = &run.autosave {
+            let (folder, settle, is_gang) = (self.folder.clone(), autosave.settle, run.shape.nodes > 1);
+            let watcher =
+                tokio::task::spawn_blocking(move || Watcher::before_start(folder.name(), settle, is_gang));
+            let watcher = watcher
+                .await
+                .expect("a panic ends the process")
+                .map_err(|error| unprepared(&error, false))?;
+            self.watching.replace(Some(Watching::new(self.folder.clone(), watcher)));
         }
-        match self.host.prepare(order, &self.folder).await {
-            Ok(prepared) => self.prepared.set(Some(prepared)),
-            Err(error) => return unprepared(&error, false),
-        }
-        News::Prepared
+        Ok(News::Prepared)
     }
 
     fn launch(&self, order: &RankOrder) -> io::Result<pipe::Receiver> {
@@ -153,14 +190,42 @@ impl Rank {
 
     fn follow(self: &Rc<Self>, supervisor: Option<pipe::Receiver>) {
         self.spawn(async move |rank| {
-            tokio::select! {
-                exit = rank.watch(supervisor) => News::Exited(exit),
+            let exit = tokio::select! {
+                exit = rank.wait_for_exit(supervisor) => exit,
                 never = rank.keep_shipping() => match never {},
+            };
+            if let Some(watching) = rank.stop_watching() {
+                rank.tell(watching.last_look(&exit).await);
             }
+            News::Exited(exit)
         });
     }
 
-    async fn watch(&self, mut supervisor: Option<pipe::Receiver>) -> Exit {
+    fn watching(&self) -> Option<Watching> {
+        self.watching.borrow().clone()
+    }
+
+    fn stop_watching(&self) -> Option<Watching> {
+        self.unwatch.notify_one();
+        self.watching.take()
+    }
+
+    async fn report_saves(&self, start: Instant) {
+        let Some(watching) = self.watching() else { return };
+        tokio::select! {
+            never = watching.report(start, || self.is_copying.get(), |saves| self.tell(News::Saves(saves))) => match never {},
+            () = self.unwatch.notified() => {}
+        }
+    }
+
+    async fn signal(&self) {
+        if let Some(watching) = self.watching() {
+            watching.note_signal().await;
+        }
+        self.folder.request_stop();
+    }
+
+    async fn wait_for_exit(&self, mut supervisor: Option<pipe::Receiver>) -> Exit {
         loop {
             if let Some(pipe) = &mut supervisor {
                 if tokio::time::timeout(WATCH_EVERY, pipe.read_u8()).await.is_ok() {
@@ -174,6 +239,7 @@ impl Rank {
                 return tokio::task::spawn_blocking(move || folder.exit()).await.unwrap_or(Exit::Vanished);
             }
             if self.folder.has_asked_for_checkpoint() && !self.has_asked.replace(true) {
+                self.stop_watching();
                 self.tell(News::CheckpointAsked);
             }
         }
@@ -190,74 +256,84 @@ impl Rank {
         self.shipper.lock().await.catch_up(&self.host.relay, &self.host.region).await
     }
 
-    async fn snapshot(&self, serial: u32) -> News {
-        _ = fs::remove_file(self.folder.wanted());
-        let taken = async {
-            let folder = self.folder.snapshot(serial);
-            let files = sunward_files::snapshot(
-                &self.folder.files(),
-                Selection::Everything,
-                &FolderStore::open(folder.clone())?,
-            )
-            .await?;
-            let path = folder.join(SNAPSHOT_ROOT);
-            fs::write(&path, crate::relay::to_json(&files)).map_err(|error| Error::Local { path, error })
+    /// With a `version` the job runs on, and the snapshot counts only if its files have not changed meanwhile.
+    async fn snapshot(&self, serial: u32, version: Option<u64>) -> News {
+        let watching = self.watching();
+        _ = fs::remove_file(self.folder.paths().wanted());
+        self.is_copying.set(true);
+        let taken = self.files.snapshot(serial, version.is_some()).await;
+        let has_kept_still = match (version, watching) {
+            (None, _) => !self.is_disturbed.get(),
+            (Some(version), Some(watching)) => watching.is_still_at(version).await,
+            (Some(_), None) => false,
         };
-        News::Snapshotted {
-            serial,
-            is_whole: self.or_log("take a checkpoint", taken.await).is_some() && !self.is_disturbed.get(),
+        self.is_copying.set(false);
+        if !has_kept_still {
+            return News::Snapshotted { serial, is_whole: false };
         }
+        let unstored = self.or_log("take a checkpoint", taken);
+        unstored
+            .as_deref()
+            .and_then(describe)
+            .inspect(|what| self.say(&format!("the checkpoint lacks {what}")));
+        News::Snapshotted { serial, is_whole: unstored.is_some() }
     }
 
     async fn upload(&self, serial: u32) -> News {
-        let folder = self.folder.snapshot(serial);
-        let root = fs::read(folder.join(SNAPSHOT_ROOT))
-            .ok()
-            .and_then(|json| serde_json::from_slice::<Option<FileSet>>(&json).ok());
-        let uploading = async {
-            let Some(files) = root.flatten() else { return Ok(None) };
-            sunward_files::copy(&FolderStore::open(folder.clone())?, &self.store, files)
-                .await
-                .map(|()| Some(files))
-        };
-        News::Uploaded { serial, files: self.or_log("upload a checkpoint", uploading.await).flatten() }
+        News::Uploaded { serial, files: self.or_log("upload a checkpoint", self.files.upload(serial).await) }
     }
 
-    async fn collect(&self, with_checkpoint: bool) -> News {
-        let (selection, files) = (
-            if with_checkpoint { Selection::AnythingSaved } else { Selection::Outputs },
-            self.folder.files(),
-        );
-        let leftovers = sunward_files::snapshot(&files, selection, &self.store).await;
-        let leftovers = self.or_log("keep the job's files", leftovers);
+    async fn collect(&self, leftovers: Leftovers) -> News {
+        let snapshot = match leftovers {
+            Leftovers::Nothing => Ok(None),
+            Leftovers::Results => self.files.collect(Selection::Results, self.has_resumed).await,
+            Leftovers::Everything => self.files.collect(Selection::Everything, self.has_resumed).await,
+        };
+        let mut collected =
+            Collected { folder: self.folder.name().display().to_string(), ..Collected::default() };
+        match snapshot {
+            Ok(None) => collected.is_whole = true,
+            Ok(Some(snapshot)) => {
+                collected.leftovers = Some(snapshot.files);
+                collected.is_whole = snapshot.missing_from_checkpoint().is_none();
+                collected.unstored = describe(&snapshot.unstored);
+            }
+            Err(error) => collected.unstored = Some(error.to_string()),
+        }
+        collected.unstored.iter().for_each(|what| self.say(&format!("could not store {what}")));
         _ = through_outages(async || self.ship_log().await).await;
-        News::Collected { is_whole: leftovers.is_some(), leftovers: leftovers.flatten() }
+        News::Collected(collected)
     }
 
     async fn discard(&self) -> News {
         let folder = self.folder.clone();
         _ = tokio::task::spawn_blocking(move || folder.discard()).await;
         _ = through_outages(async || self.ship_log().await).await;
-        News::Collected { leftovers: None, is_whole: false }
+        News::Collected(Collected::default())
     }
 
-    /// The job's own log is where its user will look.
+    /// Adds a line to the job's own log, which is where its user will look.
+    fn say(&self, message: &str) {
+        tracing::warn!("{}: {}", self.attempt, message.escape_debug());
+        let log = fs::File::options().append(true).create(true).open(self.folder.log());
+        _ = log.and_then(|mut log| log.write_all(format!("sunward: {message}\n").as_bytes()));
+    }
+
     fn or_log<T>(&self, what: &str, result: Result<T, Error>) -> Option<T> {
-        let complain = |error: &Error| {
-            tracing::warn!("{}: could not {what}: {error}", self.attempt);
-            let log = fs::File::options().append(true).create(true).open(self.folder.log());
-            _ = log.and_then(|mut log| writeln!(log, "sunward: could not {what}: {error}"));
-        };
-        result.inspect_err(complain).ok()
+        result.inspect_err(|error| self.say(&format!("could not {what}: {error}"))).ok()
     }
 
-    /// The outcome is settled by now, and a clean-up that fails does not change it.
-    fn remove(&self) {
+    fn abandon(&self) {
         self.tasks.take().iter().for_each(JoinHandle::abort);
-        let (folder, attempt) = (self.folder.clone(), self.attempt.clone());
-        tokio::task::spawn_blocking(move || {
-            folder.remove().inspect_err(|error| tracing::warn!("{attempt}: cannot clean up: {error}"))
-        });
+    }
+}
+
+/// Names the first of the files, and counts the rest.
+fn describe(unstored: &[Unstored]) -> Option<String> {
+    match unstored {
+        [] => None,
+        [only] => Some(only.to_string()),
+        [first, rest @ ..] => Some(format!("{first} (and {} more)", rest.len())),
     }
 }
 

@@ -1,10 +1,11 @@
 //! Copies a rank's log to the region's store as it grows, so that it outlives the node.
 
 use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 
 use sunward_domain::RegionName;
+use sunward_executor::{AttemptFolder, TimeMark};
 use sunward_files::Error;
 
 use crate::relay::{Call, LogId, Relay};
@@ -14,26 +15,58 @@ use crate::remote_store::unavailable;
 pub(crate) const LOG_PAGE_BYTES: u64 = 64 << 10;
 
 pub(super) struct Shipper {
-    pub file: PathBuf,
-    pub log: LogId,
-    pub rank: u16,
-    pub shipped: u64,
+    folder: AttemptFolder,
+    log: LogId,
+    rank: u16,
+    shipped: u64,
+    /// From the one that holds at the start of the page that is being shipped.
+    marks: Vec<TimeMark>,
+    /// How much of the file of marks has been read.
+    marks_read: u64,
+    /// The page whose marks were sent last, and how many it had.
+    marks_sent: Option<(u64, usize)>,
 }
 
 impl Shipper {
+    pub fn new(folder: AttemptFolder, log: LogId, rank: u16) -> Self {
+        Self { folder, log, rank, shipped: 0, marks: Vec::new(), marks_read: 0, marks_sent: None }
+    }
+
     pub async fn catch_up(&mut self, relay: &Relay, region: &RegionName) -> Result<(), Error> {
         // A job that has deleted its log has no more of it.
-        let length = std::fs::metadata(&self.file).map_or(0, |metadata| metadata.len());
+        let file = self.folder.log();
+        let length = std::fs::metadata(&file).map_or(0, |metadata| metadata.len());
         while self.shipped < length {
             let page = self.shipped / LOG_PAGE_BYTES;
             let (from, to) = (page * LOG_PAGE_BYTES, length.min((page + 1) * LOG_PAGE_BYTES));
             let mut text = vec![0; (to - from) as usize];
-            let read = File::open(&self.file).and_then(|file| file.read_exact_at(&mut text, from));
-            read.map_err(|error| Error::Local { path: self.file.clone(), error })?;
+            let read = File::open(&file).and_then(|file| file.read_exact_at(&mut text, from));
+            read.map_err(|error| Error::Local { path: file.clone(), error })?;
+            // The times go first, so that a reader finds them with their text.
+            let marks = self.marks_of(from, to);
+            if !marks.is_empty() && self.marks_sent != Some((page, marks.len())) {
+                let call = Call::PutLogTimes { log: self.log.clone(), rank: self.rank, page };
+                let bytes: Vec<_> = marks.iter().flat_map(|mark| mark.to_bytes()).collect();
+                relay.call(region, &call, bytes.into()).await.map_err(unavailable)?;
+                self.marks_sent = Some((page, marks.len()));
+            }
             let call = Call::PutLogPage { log: self.log.clone(), rank: self.rank, page };
             relay.call(region, &call, text.into()).await.map_err(unavailable)?;
             self.shipped = to;
         }
         Ok(())
+    }
+
+    /// The marks that give the times of the log's bytes from `from` to `to`. Earlier ones are let go.
+    fn marks_of(&mut self, from: u64, to: u64) -> Vec<TimeMark> {
+        let mut bytes = Vec::new();
+        _ = File::open(self.folder.log_times()).and_then(|mut file| {
+            file.seek(SeekFrom::Start(self.marks_read)).and_then(|_| file.read_to_end(&mut bytes))
+        });
+        self.marks.extend(TimeMark::read_all(&bytes));
+        self.marks_read += (bytes.len() - bytes.len() % TimeMark::BYTES) as u64;
+        let at_start = self.marks.partition_point(|mark| mark.offset <= from).saturating_sub(1);
+        self.marks.drain(..at_start);
+        self.marks.iter().copied().take_while(|mark| mark.offset < to).collect()
     }
 }

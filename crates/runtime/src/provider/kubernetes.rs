@@ -133,6 +133,8 @@ impl Kubernetes {
             "volumeMounts": [
                 {"name": "login", "mountPath": "/etc/sunward", "readOnly": true},
                 {"name": "state", "mountPath": "/var/lib/sunward"},
+                // A pod cannot mount, so its jobs' folders are made at the paths that they have everywhere.
+                {"name": "state", "subPath": "jobs", "mountPath": sunward_domain::folders::ROOT},
                 {"name": "shared-memory", "mountPath": "/dev/shm"},
             ],
         });

@@ -173,6 +173,7 @@ impl Api {
         let id = || from_json(json).map(|JobRequest { id }| id);
         let request = match verb {
             Verb::Submit => Request::Submit(self.check_references(caller, from_json(json)?).await?.into()),
+            Verb::Resubmit => Request::Resubmit(from_json(json)?),
             Verb::Preview => Request::Preview(from_json::<SubmitRequest>(json)?.job.into()),
             Verb::Update => Request::Update(from_json(json)?),
             Verb::Drain => Request::Drain(from_json(json)?),

@@ -73,7 +73,7 @@ impl AuditLog {
     pub fn record(&self, caller: &Caller, verb: Verb, request: &[u8], reply: &Result<Bytes, ApiError>) {
         let fields = |json: &[u8]| serde_json::from_slice::<Map<String, Value>>(json).unwrap_or_default();
         let mut details = match verb {
-            Verb::Submit => reply.as_deref().map(fields).unwrap_or_default(),
+            Verb::Submit | Verb::Resubmit => reply.as_deref().map(fields).unwrap_or_default(),
             Verb::Cancel
             | Verb::Migrate
             | Verb::Update

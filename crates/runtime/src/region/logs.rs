@@ -1,85 +1,163 @@
 //! Reads a job's logs in order: attempt by attempt, each from the region that ran it.
 
-use serde::{Deserialize, Serialize};
-use sunward_domain::api::{ApiError, AttemptStatus, Caller, ErrorCode, LogPage, LogPart, LogsRequest};
+use std::ops::Range;
+
+use bytes::Bytes;
+use sunward_domain::api::{
+    ApiError, AttemptStatus, Caller, ErrorCode, JobStatus, LogPage, LogPart, LogsRequest,
+};
 use sunward_domain::{AttemptId, RegionName};
 use sunward_scheduler::region::{Request, Response};
 
 use super::api::{Api, store_failure};
-use super::store::RegionStore;
-use crate::node::LOG_PAGE_BYTES;
-use crate::relay::{Call, LogId, from_json, to_json};
+use super::log_reader::{self, Detail, LogRead, LogTail, Piece};
+use crate::relay::{Call, LogId, LogQuery, from_json, to_json};
 
-/// Six times this, which is what JSON can make of it, still fits a NATS message.
-const BYTES_PER_READ: usize = 128 << 10;
-
-/// The next stretch of each rank's log.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct LogRead {
-    texts: Vec<(u16, String)>,
+/// Where a reader is. It is written `3:120,0`: attempt 3, with 120 bytes of one rank read and none of the next.
+#[derive(Default)]
+struct Cursor {
+    attempt: u32,
     offsets: Vec<u64>,
-    more: bool,
+}
+
+impl Cursor {
+    fn parse(text: &str) -> Option<Self> {
+        let (attempt, offsets) = text.split_once(':')?;
+        let offsets = offsets
+            .split_terminator(',')
+            .map(|offset| offset.parse().ok().filter(|offset| *offset < 1 << 60));
+        Some(Self { attempt: attempt.parse().ok()?, offsets: offsets.collect::<Option<_>>()? })
+    }
+
+    fn at_start_of(attempt: u32) -> Self {
+        Self { attempt, offsets: Vec::new() }
+    }
+
+    fn text(&self) -> String {
+        let offsets: Vec<_> = self.offsets.iter().map(u64::to_string).collect();
+        format!("{}:{}", self.attempt, offsets.join(","))
+    }
+}
+
+/// The part of a job's output that a request is for.
+struct Wanted<'a> {
+    request: &'a LogsRequest,
+    job: &'a JobStatus,
+}
+
+impl<'a> Wanted<'a> {
+    fn check(&self) -> Result<(), ApiError> {
+        let (id, job) = (&self.request.id, self.job);
+        let missing = |what: String| Err(ErrorCode::NotFound.because(what));
+        if job.summary.is_array {
+            let message = format!("{id} is an array; name one of its tasks, such as {id}.0");
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        if job.files_expired {
+            return missing(format!("the logs of {id} are past the policy's `jobs.keep_files`"));
+        }
+        if let Some(number) = self.request.attempt.filter(|_| self.attempts().next().is_none()) {
+            let made = job.attempts.last().map_or(0, |last| last.number);
+            return missing(format!("{id} has no attempt {number}; it has made {made}, numbered from 1"));
+        }
+        let nodes = self.attempts().map(|attempt| attempt.nodes).fold(job.summary.nodes, u16::max);
+        match self.request.rank.filter(|rank| *rank >= nodes) {
+            Some(rank) => missing(format!("{id} has no rank {rank}; its ranks are 0 to {}", nodes - 1)),
+            None => Ok(()),
+        }
+    }
+
+    fn attempts(&self) -> impl DoubleEndedIterator<Item = &'a AttemptStatus> + use<'a> {
+        let only = self.request.attempt;
+        self.job.attempts.iter().filter(move |attempt| only.is_none_or(|number| attempt.number == number))
+    }
+
+    fn ranks(&self, attempt: &AttemptStatus) -> Range<u16> {
+        self.request.rank.map_or(0..attempt.nodes, |rank| rank..rank + 1)
+    }
+
+    fn log(&self, attempt: &AttemptStatus) -> LogId {
+        let id =
+            AttemptId { job: self.request.id.clone(), number: attempt.number, placed_at: attempt.started_at };
+        LogId { team: self.job.summary.team.clone(), attempt: id }
+    }
+
+    /// Whether no further attempt can add to it.
+    fn is_closed(&self) -> bool {
+        self.job.summary.terminal || self.request.attempt.is_some()
+    }
 }
 
 impl Api {
-    pub(super) async fn logs(
-        &self,
-        caller: &Caller,
-        LogsRequest { id, cursor }: LogsRequest,
-    ) -> Result<LogPage, ApiError> {
-        let (number, mut offsets) = parse_cursor(cursor.as_deref().unwrap_or("1:"))?;
+    pub(super) async fn logs(&self, caller: &Caller, request: LogsRequest) -> Result<LogPage, ApiError> {
+        let cursor =
+            request.cursor.as_deref().map(|text| Cursor::parse(text).ok_or_else(ApiError::bad_cursor));
+        let cursor = cursor.transpose()?;
         // Read before the log, so that an attempt seen to have ended has all its output stored.
-        let job = self.status(caller, id.clone()).await?;
-        if job.summary.is_array {
-            return Err(ErrorCode::InvalidRequest
-                .because(format!("{id} is an array; name one of its tasks, such as {id}.0")));
-        }
-        if job.files_expired {
-            return Err(ErrorCode::NotFound
-                .because(format!("the logs of {id} are past the policy's `jobs.keep_files`")));
-        }
-        let Some(attempt) = job.attempts.iter().find(|attempt| attempt.number >= number) else {
-            return Ok(LogPage {
-                parts: Vec::new(),
-                cursor: format!("{number}:"),
-                more: false,
-                done: job.summary.terminal,
-            });
+        let job = self.status(caller, request.id.clone()).await?;
+        let wanted = Wanted { request: &request, job: &job };
+        wanted.check()?;
+        let mut cursor = match (cursor, request.tail) {
+            (Some(cursor), _) => cursor,
+            (None, Some(lines)) => self.find_tail(caller, &wanted, lines).await?,
+            (None, None) => Cursor::at_start_of(1),
         };
-        offsets.resize(attempt.nodes.into(), 0);
-        let log = LogId {
-            team: job.summary.team.clone(),
-            attempt: AttemptId { job: id, number: attempt.number, placed_at: attempt.started_at },
+        let Some(attempt) = wanted.attempts().find(|attempt| attempt.number >= cursor.attempt) else {
+            let cursor = Cursor::at_start_of(cursor.attempt).text();
+            return Ok(LogPage { parts: Vec::new(), cursor, more: false, done: wanted.is_closed() });
         };
-        let read = match self.read_attempt(log, attempt, offsets).await {
+        cursor.offsets.resize(wanted.ranks(attempt).len(), 0);
+        let read = match self.read_attempt(&wanted, attempt, cursor.offsets).await {
             Err(_) if attempt.outcome.is_some() && self.is_lost(caller, &attempt.region).await => {
                 let text = format!(
                     "sunward: this attempt's output is in {}, which has been declared lost\n",
                     attempt.region
                 );
-                LogRead { texts: vec![(0, text)], ..LogRead::default() }
+                LogRead { texts: vec![Piece(wanted.ranks(attempt).start, text, None)], ..LogRead::default() }
             }
             read => read?,
         };
-        let part =
-            |(rank, text)| LogPart { attempt: attempt.number, region: attempt.region.clone(), rank, text };
+        let part = |Piece(rank, text, detail)| {
+            let Detail { bytes, at } = detail.unwrap_or_default();
+            LogPart { attempt: attempt.number, region: attempt.region.clone(), rank, text, bytes, at }
+        };
         let parts = read.texts.into_iter().map(part).collect();
         if read.more || attempt.outcome.is_none() {
-            let offsets: Vec<_> = read.offsets.iter().map(u64::to_string).collect();
-            return Ok(LogPage {
-                parts,
-                cursor: format!("{}:{}", attempt.number, offsets.join(",")),
-                more: read.more,
-                done: false,
-            });
+            let cursor = Cursor { attempt: attempt.number, offsets: read.offsets }.text();
+            return Ok(LogPage { parts, cursor, more: read.more, done: false });
         }
-        let more = job.attempts.last().is_some_and(|last| last.number > attempt.number);
-        Ok(LogPage {
-            parts,
-            cursor: format!("{}:", attempt.number + 1),
-            more,
-            done: job.summary.terminal && !more,
-        })
+        let more = wanted.attempts().any(|later| later.number > attempt.number);
+        let cursor = Cursor::at_start_of(attempt.number + 1).text();
+        Ok(LogPage { parts, cursor, more, done: wanted.is_closed() && !more })
+    }
+
+    /// Goes back through the attempts until it has found that many lines.
+    async fn find_tail(
+        &self,
+        caller: &Caller,
+        wanted: &Wanted<'_>,
+        mut lines: u32,
+    ) -> Result<Cursor, ApiError> {
+        for attempt in wanted.attempts().rev() {
+            let (log, ranks) = (wanted.log(attempt), wanted.ranks(attempt));
+            let tail = if attempt.region == self.region {
+                log_reader::find_tail(&self.store, &log, ranks, lines).await.map_err(store_failure)?
+            } else if self.is_lost(caller, &attempt.region).await {
+                LogTail::default()
+            } else {
+                from_json(
+                    &self
+                        .relay
+                        .call(&attempt.region, &Call::FindLogTail { log, ranks, lines }, Bytes::new())
+                        .await?,
+                )?
+            };
+            lines = lines.saturating_sub(tail.lines);
+            if lines == 0 {
+                return Ok(Cursor { attempt: attempt.number, offsets: tail.offsets });
+            }
+        }
+        Ok(Cursor::at_start_of(1))
     }
 
     async fn is_lost(&self, caller: &Caller, region: &RegionName) -> bool {
@@ -88,106 +166,19 @@ impl Api {
 
     async fn read_attempt(
         &self,
-        log: LogId,
+        wanted: &Wanted<'_>,
         attempt: &AttemptStatus,
         offsets: Vec<u64>,
     ) -> Result<LogRead, ApiError> {
-        let has_ended = attempt.outcome.is_some();
-        match attempt.region == self.region {
-            true => read_log(&self.store, &log, offsets, has_ended).await,
-            false => from_json(
-                &self
-                    .relay
-                    .call(&attempt.region, &Call::ReadLog { log, has_ended }, to_json(&offsets))
-                    .await?,
-            ),
-        }
-    }
-}
-
-/// `3:120,0` is attempt 3, with 120 bytes of rank 0 read and none of rank 1.
-fn parse_cursor(cursor: &str) -> Result<(u32, Vec<u64>), ApiError> {
-    let parsed = cursor.split_once(':').and_then(|(number, offsets)| {
-        let offsets = offsets
-            .split_terminator(',')
-            .map(|offset| offset.parse().ok().filter(|offset| *offset < 1 << 60));
-        Some((number.parse().ok()?, offsets.collect::<Option<_>>()?))
-    });
-    parsed.ok_or_else(ApiError::bad_cursor)
-}
-
-pub(super) async fn read_log(
-    store: &RegionStore,
-    log: &LogId,
-    offsets: Vec<u64>,
-    has_ended: bool,
-) -> Result<LogRead, ApiError> {
-    let share = BYTES_PER_READ / offsets.len().max(1);
-    let mut read = LogRead::default();
-    for (offset, rank) in offsets.into_iter().zip(0..=u16::MAX) {
-        let mut bytes = read_from(store, log, rank, offset, share + 1).await?;
-        let has_more = bytes.len() > share;
-        bytes.truncate(share);
-        if has_more || !has_ended {
-            bytes.truncate(whole_characters(&bytes));
-        }
-        read.more |= has_more;
-        read.offsets.push(offset + bytes.len() as u64);
-        read.texts.extend((!bytes.is_empty()).then(|| (rank, String::from_utf8_lossy(&bytes).into_owned())));
-    }
-    Ok(read)
-}
-
-/// At least `wanted` bytes, unless the log ends sooner.
-async fn read_from(
-    store: &RegionStore,
-    log: &LogId,
-    rank: u16,
-    offset: u64,
-    wanted: usize,
-) -> Result<Vec<u8>, ApiError> {
-    let mut bytes = Vec::new();
-    loop {
-        let position = offset + bytes.len() as u64;
-        let page = store.log_page(log, rank, position / LOG_PAGE_BYTES).await.map_err(store_failure)?;
-        bytes.extend(page.get((position % LOG_PAGE_BYTES) as usize..).unwrap_or_default());
-        if bytes.len() >= wanted || (page.len() as u64) < LOG_PAGE_BYTES {
-            return Ok(bytes);
-        }
-    }
-}
-
-/// The length without a last character of which only the start has come.
-fn whole_characters(bytes: &[u8]) -> usize {
-    let last = bytes.utf8_chunks().last().map(|chunk| chunk.invalid()).unwrap_or_default();
-    let is_cut = std::str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
-    bytes.len() - if is_cut { last.len() } else { 0 }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn no_character_is_split_between_pages_or_reads() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = RegionStore::at(&crate::objects::Place::Folder(folder.path().into())).unwrap();
-        let log = LogId {
-            team: "t".parse().unwrap(),
-            attempt: AttemptId { job: "r-1".parse().unwrap(), number: 1, placed_at: Default::default() },
+        let query = LogQuery {
+            log: wanted.log(attempt),
+            has_ended: attempt.outcome.is_some(),
+            first_rank: wanted.ranks(attempt).start,
+            with_times: wanted.request.timestamps,
         };
-        let text = "日本語".repeat(50_000);
-        for (page, number) in text.as_bytes().chunks(LOG_PAGE_BYTES as usize).zip(0..) {
-            store.put_log_page(&log, 0, number, page.to_vec().into()).await.unwrap();
+        if attempt.region == self.region {
+            return log_reader::read(&self.store, &query, offsets).await.map_err(store_failure);
         }
-
-        let (mut whole, mut read) =
-            (String::new(), LogRead { offsets: vec![0], more: true, texts: Vec::new() });
-        while read.more {
-            read = read_log(&store, &log, read.offsets, true).await.unwrap();
-            whole.push_str(&read.texts[0].1);
-        }
-
-        assert!(whole == text);
+        from_json(&self.relay.call(&attempt.region, &Call::ReadLog(query), to_json(&offsets)).await?)
     }
 }

@@ -9,6 +9,7 @@ mod gauges;
 mod inside;
 mod journal;
 mod limits;
+mod log_reader;
 mod logs;
 mod notifier;
 mod prefetch;

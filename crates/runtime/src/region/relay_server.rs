@@ -7,7 +7,8 @@ use sunward_domain::{ClusterName, Digest, NodeName};
 use sunward_files::Store;
 
 use super::api::{Api, store_failure};
-use super::logs::read_log;
+use super::log_reader;
+use super::store::LogPageId;
 use crate::relay::{Call, from_json, to_json};
 use crate::{Error, subjects, wall_clock};
 
@@ -38,7 +39,12 @@ async fn answer_node(api: &Api, node: &NodeName, call: Call, body: Bytes) -> Res
             Ok(to_json(&missing.map_err(store_failure)?))
         }
         Call::Put { team } => done(api.store.of(&team).put(body).await),
-        Call::PutLogPage { log, rank, page } => done(api.store.put_log_page(&log, rank, page, body).await),
+        Call::PutLogPage { log, rank, page } => {
+            done(api.store.put_log_page(LogPageId::text(&log, rank, page), body).await)
+        }
+        Call::PutLogTimes { log, rank, page } => {
+            done(api.store.put_log_page(LogPageId::times(&log, rank, page), body).await)
+        }
         Call::Settings { cluster } => settings(api, &cluster),
         Call::Secrets { owner, attempt } => api.secrets(node, owner, &attempt).await,
         _ => Err(forbidden()),
@@ -49,10 +55,15 @@ async fn answer_node(api: &Api, node: &NodeName, call: Call, body: Bytes) -> Res
 async fn answer_region(api: &Api, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
     match call {
         Call::Get { team, digest } => api.store.of(&team).get(digest).await.map_err(store_failure),
-        Call::ReadLog { log, has_ended } => {
-            Ok(to_json(&read_log(&api.store, &log, from_json(&body)?, has_ended).await?))
+        Call::ReadLog(query) => Ok(to_json(
+            &log_reader::read(&api.store, &query, from_json(&body)?).await.map_err(store_failure)?,
+        )),
+        Call::FindLogTail { log, ranks, lines } => {
+            Ok(to_json(&log_reader::find_tail(&api.store, &log, ranks, lines).await.map_err(store_failure)?))
         }
-        Call::Forward { verb: Verb::Submit | Verb::PutChunk | Verb::Audit, .. } => Err(forbidden()),
+        Call::Forward { verb: Verb::Submit | Verb::Resubmit | Verb::PutChunk | Verb::Audit, .. } => {
+            Err(forbidden())
+        }
         Call::Forward { caller, verb, hops } => api.handle_and_record(&caller, verb, body, hops.max(1)).await,
         call => api.answer_peer(call, body).await,
     }

@@ -130,19 +130,21 @@ impl RegionStore {
     }
 
     /// A page only ever grows, so a shorter one is a late copy.
-    pub(super) async fn put_log_page(
-        &self,
-        log: &LogId,
-        rank: u16,
-        page: u64,
-        text: Bytes,
-    ) -> Result<(), Error> {
-        let path = log_path(log, rank, page);
-        if self.size(&path).await? < Some(text.len() as u64) { self.write(&path, text).await } else { Ok(()) }
+    pub(super) async fn put_log_page(&self, page: LogPageId<'_>, content: Bytes) -> Result<(), Error> {
+        let path = page.path();
+        if self.size(&path).await? < Some(content.len() as u64) {
+            self.write(&path, content).await
+        } else {
+            Ok(())
+        }
     }
 
-    pub(super) async fn log_page(&self, log: &LogId, rank: u16, page: u64) -> Result<Bytes, Error> {
-        Ok(self.read(&log_path(log, rank, page)).await?.unwrap_or_default())
+    pub(super) async fn log_page(&self, page: LogPageId<'_>) -> Result<Bytes, Error> {
+        Ok(self.read(&page.path()).await?.unwrap_or_default())
+    }
+
+    pub(super) async fn has_log_page(&self, page: LogPageId<'_>) -> Result<bool, Error> {
+        Ok(self.size(&page.path()).await?.is_some())
     }
 
     async fn size(&self, path: &Path) -> Result<Option<u64>, Error> {
@@ -162,9 +164,29 @@ impl RegionStore {
     }
 }
 
-fn log_path(LogId { team, attempt }: &LogId, rank: u16, page: u64) -> Path {
-    format!("v1/{team}/logs/{}/{}-{}/{rank}-{page}", attempt.job, attempt.number, attempt.placed_at.millis())
-        .into()
+/// One page of one rank's log, or the times of that page.
+#[derive(Clone, Copy)]
+pub(super) struct LogPageId<'a> {
+    log: &'a LogId,
+    rank: u16,
+    page: u64,
+    suffix: &'static str,
+}
+
+impl<'a> LogPageId<'a> {
+    pub fn text(log: &'a LogId, rank: u16, page: u64) -> Self {
+        Self { log, rank, page, suffix: "" }
+    }
+
+    pub fn times(log: &'a LogId, rank: u16, page: u64) -> Self {
+        Self { log, rank, page, suffix: ".times" }
+    }
+
+    fn path(self) -> Path {
+        let Self { log: LogId { team, attempt }, rank, page, suffix } = self;
+        let (job, number, placed_at) = (&attempt.job, attempt.number, attempt.placed_at.millis());
+        format!("v1/{team}/logs/{job}/{number}-{placed_at}/{rank}-{page}{suffix}").into()
+    }
 }
 
 fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {

@@ -127,7 +127,16 @@ impl Premises {
             let sets = [
                 ("working directory", inputs),
                 ("checkpoint", held(job.progress.checkpoint)),
-                ("checkpoint before the last", held(job.progress.previous_checkpoint.as_deref().copied())),
+                (
+                    "checkpoint before the last",
+                    held(
+                        job.progress
+                            .previous_checkpoint
+                            .as_deref()
+                            .copied()
+                            .filter(|_| job.progress.previous_in.is_none()),
+                    ),
+                ),
             ];
             for (what, files) in sets.into_iter().filter_map(|(what, files)| Some((what, files?))) {
                 // An array's tasks share their inputs.

@@ -10,8 +10,9 @@ use std::time::Duration;
 use sunward_domain::api::ApiError;
 use sunward_domain::demand::{ForecastRequest, Notice};
 use sunward_domain::{JobId, RegionName, Topology};
+use sunward_files::{Conflicts, Results};
 use sunward_forecast::Forecaster;
-use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Task};
+use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Sealed, Task};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -113,7 +114,17 @@ impl Worker {
 
     async fn seal(self, Seal { attempt, kind, team, base, parts }: Seal) {
         let store = self.store.of(&team);
-        let result = through_outages(async || sunward_files::merge(&store, base, &parts).await).await;
+        let conflicts = if kind.refuses_conflicts() { Conflicts::Refuse } else { Conflicts::KeepBoth };
+        let result = through_outages(async || {
+            let files = sunward_files::merge(&store, base, &parts, conflicts).await?;
+            let results = if kind.is_last {
+                sunward_files::results_of(&store, files).await?
+            } else {
+                Results::default()
+            };
+            Ok(Sealed { files, results: results.files, has_checkpoint: results.has_checkpoint })
+        })
+        .await;
         self.mailbox.tell(Event::Sealed { attempt, kind, result: result.map_err(|error| error.to_string()) });
     }
 

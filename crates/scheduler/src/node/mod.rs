@@ -1,11 +1,14 @@
 //! The node: runs the ranks that it is ordered to, and says how they stand.
 
+mod autosave;
 mod permit;
 mod run;
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{Address, Exit, Frame, GpuFault, Hardware, Message, NodeFact, NodeKey, RankOrder};
+use sunward_domain::wire::{
+    Address, Exit, Frame, GpuFault, Hardware, Message, NodeFact, NodeKey, RankOrder, Saves,
+};
 use sunward_domain::{AttemptId, Bytes, Duration, FileSet, Gpus, Policy, Timestamp};
 
 use self::run::{Context, Run};
@@ -54,12 +57,18 @@ pub enum Work {
     Launch(Box<RankOrder>),
     /// Find the processes that an earlier agent launched.
     Adopt(Box<RankOrder>),
+    /// Report from now on how its files stand. It has run for `elapsed`.
+    Watch {
+        elapsed: Duration,
+    },
     /// Send the checkpoint signal, and kill what is left after the grace period.
     Signal,
     Kill,
     WantCheckpoint,
+    /// With a `version`, it is whole only if the files are still at that version afterwards.
     Snapshot {
         serial: u32,
+        version: Option<u64>,
     },
     /// Let the job go on after asking for a checkpoint.
     Release,
@@ -69,14 +78,25 @@ pub enum Work {
     DropSnapshot {
         serial: u32,
     },
-    /// Upload the rest of the log and the outputs.
-    Collect {
-        with_checkpoint: bool,
-    },
+    /// Upload the rest of the log, and these of its files.
+    Collect(Leftovers),
     /// Delete its files, and upload the rest of the log.
     Discard,
+    /// Abandon all work on it, and leave its folders until it is removed.
+    Keep,
     /// Abandon all work on it, and delete its folders.
     Remove,
+}
+
+/// Which files of an attempt that has ended are worth storing.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Leftovers {
+    /// It runs again, and has made no save.
+    Nothing,
+    /// The output folder and the working directory.
+    Results,
+    /// The checkpoint folder as well.
+    Everything,
 }
 
 #[derive(Debug)]
@@ -101,6 +121,13 @@ pub enum Event {
 pub enum News {
     Prepared,
     CheckpointAsked,
+    /// How its files stand has changed.
+    Saves(Saves),
+    /// How it has left its files. It comes before [`News::Exited`], if they are watched.
+    LastSaves {
+        saves: Saves,
+        has_saved_on_signal: bool,
+    },
     Snapshotted {
         serial: u32,
         is_whole: bool,
@@ -111,11 +138,18 @@ pub enum News {
         files: Option<FileSet>,
     },
     Exited(Exit),
-    /// Not whole if the files could not be read.
-    Collected {
-        leftovers: Option<FileSet>,
-        is_whole: bool,
-    },
+    Collected(Collected),
+}
+
+#[derive(Debug, Default)]
+pub struct Collected {
+    pub leftovers: Option<FileSet>,
+    /// Nothing is missing from its checkpoint folder.
+    pub is_whole: bool,
+    /// What could not be stored, and why.
+    pub unstored: Option<String>,
+    /// Where its files are on this node.
+    pub folder: String,
 }
 
 pub struct Node {
@@ -123,11 +157,14 @@ pub struct Node {
     session: u64,
     link: Link<NodeFact, RankOrder>,
     runs: BTreeMap<AttemptId, Run>,
+    /// Attempts that are over and whose folders stay, each until that time.
+    kept: BTreeMap<AttemptId, Timestamp>,
     /// As the driver says it is, without the GPUs of stuck processes.
     hardware: Hardware,
     stuck_gpus: Vec<u16>,
     heartbeat: Duration,
     checkpoint_every: Duration,
+    keep_unstored: Duration,
     next_heartbeat: Timestamp,
     heard_at: Timestamp,
     out: Effects<Record, (AttemptId, Work)>,
@@ -147,19 +184,23 @@ impl Node {
             session,
             link: Link::new(session),
             runs: BTreeMap::new(),
+            kept: BTreeMap::new(),
             hardware: hardware.clone(),
             stuck_gpus: Vec::new(),
             heartbeat: policy.timing.heartbeat,
             checkpoint_every: policy.jobs.checkpoint_every,
+            keep_unstored: policy.jobs.keep_unstored,
             next_heartbeat: now,
             heard_at: now,
             out: Effects::default(),
         };
         node.out.records.push(Record::Session(session));
         node.link.set(NodeFact::Hardware(hardware));
-        for stored in stored.runs.into_values() {
-            let run = Run::adopt(stored, now, &mut node.out);
-            node.runs.insert(run.id().clone(), run);
+        for (id, stored) in stored.runs {
+            match stored.kept_until {
+                Some(until) => _ = node.kept.insert(id, until),
+                None => _ = node.runs.insert(id, Run::adopt(stored, now, &mut node.out)),
+            }
         }
         node
     }
@@ -184,8 +225,9 @@ impl Node {
     fn hear(&mut self, now: Timestamp, event: Event) {
         match event {
             Event::Attempt(id, news) => {
+                let context = self.context(now);
                 if let Some(run) = self.runs.get_mut(&id) {
-                    run.hear(now, news, &mut self.out);
+                    run.hear(&context, news, &mut self.out);
                 }
             }
             Event::Devices { gpus, faults } => {
@@ -242,14 +284,28 @@ impl Node {
         }
     }
 
-    fn advance_runs(&mut self, now: Timestamp) {
-        let context = Context {
+    fn context(&self, now: Timestamp) -> Context {
+        Context {
             now,
             cluster_away_at: self.heard_at + self.heartbeat * HEARTBEATS_UNTIL_AWAY,
             checkpoint_every: self.checkpoint_every,
-        };
+            keep_unstored: self.keep_unstored,
+        }
+    }
+
+    fn remove_expired_folders(&mut self, now: Timestamp) {
+        for (id, _) in self.kept.extract_if(.., |_, until| *until <= now) {
+            self.out.records.push(Record::Forget(id.clone()));
+            self.out.tasks.push((id, Work::Remove));
+        }
+        self.out.wake_by(self.kept.values().min().copied());
+    }
+
+    fn advance_runs(&mut self, now: Timestamp) {
+        let context = self.context(now);
         self.runs.retain(|id, run| {
             let stays = run.advance(&context, &mut self.out);
+            self.kept.extend(run.kept_until().map(|until| (id.clone(), until)));
             match stays {
                 true => self.link.set(NodeFact::Rank(run.status().clone())),
                 false => self.link.remove(NodeKey::Rank(id.clone())),
@@ -275,14 +331,16 @@ impl Machine for Node {
             }
             Input::Event(event) => self.hear(now, event),
             Input::Policy(policy) => {
-                (self.heartbeat, self.checkpoint_every) =
-                    (policy.timing.heartbeat, policy.jobs.checkpoint_every)
+                self.heartbeat = policy.timing.heartbeat;
+                self.checkpoint_every = policy.jobs.checkpoint_every;
+                self.keep_unstored = policy.jobs.keep_unstored;
             }
             Input::Message(..) | Input::Tick => {}
         }
         self.runs.values_mut().for_each(|run| run.renew_permit(now, self.session, &mut self.out));
         self.launch_where_free(now);
         self.advance_runs(now);
+        self.remove_expired_folders(now);
         self.watch_for_stuck_runs(now);
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + self.heartbeat;

@@ -1,11 +1,12 @@
 //! One rank on one node, from its order to its last upload.
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::wire::{Exit, Part, RankOrder, RankStatus, StopOrder};
-use sunward_domain::{AttemptId, Bytes, Duration, Timestamp};
+use sunward_domain::wire::{Exit, KeptFolder, Noticed, Part, RankOrder, RankStatus, Saves, StopOrder};
+use sunward_domain::{AttemptId, Bytes, Duration, FileSet, Timestamp};
 
+use super::autosave::Autosave;
 use super::permit::Permit;
-use super::{News, Record, Work};
+use super::{Collected, Leftovers, News, Record, Work};
 
 type Out = crate::Effects<Record, (AttemptId, Work)>;
 
@@ -17,6 +18,7 @@ pub(super) struct Context {
     pub now: Timestamp,
     pub cluster_away_at: Timestamp,
     pub checkpoint_every: Duration,
+    pub keep_unstored: Duration,
 }
 
 /// What must outlive the agent. It is on disk before the processes start.
@@ -28,12 +30,18 @@ pub struct StoredRun {
     taken: u32,
     /// The newest snapshot that the job was told is safe and that is not uploaded yet.
     unsent: Option<Snapshot>,
+    /// The attempt is over, and its folder stays until then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) kept_until: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Snapshot {
     serial: u32,
     elapsed: Duration,
+    /// `None` if the job asked for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    noticed: Option<Noticed>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -67,11 +75,16 @@ pub(super) struct Run {
     uploading: Option<Snapshot>,
     /// When the job last saved or was asked to.
     prompted_at: Timestamp,
+    /// `None` unless its files are watched.
+    autosave: Option<Autosave>,
+    /// Where its files are, once they have been collected.
+    folder: Option<String>,
 }
 
 impl Run {
     pub fn begin(order: RankOrder, gpus: u16, now: Timestamp, out: &mut Out) -> Self {
-        let stored = StoredRun { order, launched_at: now, asked: 0, taken: 0, unsent: None };
+        let stored =
+            StoredRun { order, launched_at: now, asked: 0, taken: 0, unsent: None, kept_until: None };
         let mut run = Self::new(stored, Phase::Preparing, now);
         if run.order().run.has_started {
             run.end_unstarted(Exit::Vanished);
@@ -88,6 +101,7 @@ impl Run {
         let mut run = Self::new(stored, Phase::Running, now);
         (run.is_on_disk, run.status.started) = (true, true);
         run.ask(Work::Adopt(run.order().clone().into()), out);
+        run.watch_files(Saves::Changing, now, out);
         run
     }
 
@@ -108,6 +122,8 @@ impl Run {
             held: None,
             uploading: None,
             prompted_at: now,
+            autosave: None,
+            folder: None,
         }
     }
 
@@ -121,6 +137,10 @@ impl Run {
 
     pub fn status(&self) -> &RankStatus {
         &self.status
+    }
+
+    pub fn kept_until(&self) -> Option<Timestamp> {
+        self.stored.kept_until
     }
 
     pub fn is_adoptable(&self) -> bool {
@@ -158,6 +178,14 @@ impl Run {
         (self.stored.launched_at, self.prompted_at) = (now, now);
         self.store(out);
         self.ask(Work::Launch(self.order().clone().into()), out);
+        self.watch_files(Saves::Settled(Default::default()), now, out);
+    }
+
+    fn watch_files(&mut self, saves: Saves, now: Timestamp, out: &mut Out) {
+        if self.order().run.autosave.is_some() {
+            self.autosave = Some(Autosave::new(saves, now));
+            self.ask(Work::Watch { elapsed: now - self.stored.launched_at }, out);
+        }
     }
 
     pub fn follow(&mut self, order: RankOrder) {
@@ -177,31 +205,34 @@ impl Run {
         }
     }
 
-    pub fn hear(&mut self, now: Timestamp, news: News, out: &mut Out) {
+    pub fn hear(&mut self, context: &Context, news: News, out: &mut Out) {
+        let now = context.now;
         match (self.phase, news) {
             (Phase::Preparing, News::Prepared) => self.phase = Phase::Prepared,
             (Phase::Preparing, News::Exited(exit)) => self.end_unstarted(exit),
             (Phase::Running, News::Exited(exit)) => {
                 let exit = self.evicted_for.map_or(exit, |bytes| Exit::FilledDisk { bytes });
+                // What was said of the files while it ran is not how it has left them.
+                if self.autosave.take().is_some() {
+                    self.status.saves = Some(Saves::Changing);
+                }
                 (self.phase, self.status.exit) = (Phase::Exited, Some(brief(exit)))
             }
             (Phase::Running, News::CheckpointAsked) => self.hear_request(now, out),
+            (Phase::Running, News::Saves(saves)) => {
+                if let Some(autosave) = &mut self.autosave {
+                    autosave.saves = saves;
+                }
+            }
+            (Phase::Running, News::LastSaves { saves, has_saved_on_signal }) => {
+                if self.autosave.take().is_some() {
+                    self.status.saves = Some(saves);
+                    self.status.ignored_signal = !has_saved_on_signal;
+                }
+            }
             (_, News::Snapshotted { serial, is_whole }) => self.hear_snapshot(now, serial, is_whole, out),
-            (_, News::Uploaded { serial, files }) => {
-                if let Some(Snapshot { elapsed, .. }) = self.uploading.take_if(|sent| sent.serial == serial) {
-                    self.status.part =
-                        files.map(|files| Part { serial, files, elapsed }).or(self.status.part);
-                    self.stored.unsent.take_if(|unsent| unsent.serial == serial);
-                    self.store(out);
-                    self.ask(Work::DropSnapshot { serial }, out);
-                }
-            }
-            (Phase::Collecting, News::Collected { leftovers, is_whole }) => {
-                if let Some(Exit::Stopped { saved, .. }) = &mut self.status.exit {
-                    *saved &= is_whole;
-                }
-                (self.phase, self.status.collected, self.status.leftovers) = (Phase::Done, true, leftovers);
-            }
+            (_, News::Uploaded { serial, files }) => self.hear_upload(context, serial, files, out),
+            (Phase::Collecting, News::Collected(collected)) => self.hear_collected(collected),
             _ => {}
         }
     }
@@ -226,11 +257,14 @@ impl Run {
             Phase::Running => {
                 self.signal_if_ordered(out);
                 self.join_gang_checkpoint(context, out);
+                self.take_settled_files(context.now, out);
                 self.prompt_if_unsaved(context, out);
             }
+            Phase::Done => self.keep_if_unstored(context),
             _ => {}
         }
         self.upload_newest(out);
+        self.report_saves(context.now, out);
         if self.phase == Phase::Exited && self.snapshotting.is_none() && self.uploading.is_none() {
             self.collect(out);
         }
@@ -250,7 +284,11 @@ impl Run {
             return self.ask(Work::Release, out);
         }
         self.job_waits = true;
-        self.stored.asked += 1;
+        // From here on only requests commit. A round may have been ordered with the next serial already.
+        let skipped = u32::from(self.autosave.take().is_some());
+        self.status.saves = None;
+        let latest = self.snapshotting.map_or(self.stored.taken, |snapshot| snapshot.serial);
+        self.stored.asked = self.stored.asked.max(latest) + skipped + 1;
         self.status.asked = self.stored.asked;
         self.store(out);
         if !self.is_gang() {
@@ -259,23 +297,115 @@ impl Run {
     }
 
     fn snapshot(&mut self, serial: u32, now: Timestamp, out: &mut Out) {
-        self.snapshotting = Some(Snapshot { serial, elapsed: now - self.stored.launched_at });
-        self.ask(Work::Snapshot { serial }, out);
+        self.snapshotting = Some(Snapshot { serial, elapsed: now - self.stored.launched_at, noticed: None });
+        self.ask(Work::Snapshot { serial, version: None }, out);
+    }
+
+    /// Takes this rank's part of the region's round, if its files are still as it reported them.
+    fn take_settled_files(&mut self, now: Timestamp, out: &mut Out) {
+        let RankOrder { run, rank, .. } = &self.stored.order;
+        let Some(round) = run.autosave.as_ref().and_then(|autosave| autosave.round.as_ref()) else { return };
+        if round.serial <= self.stored.taken || self.snapshotting.is_some() {
+            return;
+        }
+        let (serial, stamp) = (round.serial, round.stamp());
+        let version = round.versions.get(usize::from(*rank));
+        match self
+            .autosave
+            .as_ref()
+            .zip(version)
+            .and_then(|(autosave, version)| autosave.settled_at(*version))
+        {
+            Some(settled) => {
+                let noticed = Some(Noticed { stamp, last: settled.last });
+                self.snapshotting =
+                    Some(Snapshot { serial, elapsed: now - self.stored.launched_at, noticed });
+                self.autosave.iter_mut().for_each(|autosave| autosave.note_taken(settled.version));
+                self.ask(Work::Snapshot { serial, version: Some(settled.version) }, out);
+            }
+            None => (self.stored.taken, self.status.taken) = (serial, serial),
+        }
+    }
+
+    fn report_saves(&mut self, now: Timestamp, out: &mut Out) {
+        if let Some((autosave, order)) = self.autosave.as_ref().zip(self.stored.order.run.autosave.as_ref()) {
+            let is_uploading = self.snapshotting.is_some() || self.uploading.is_some();
+            let (saves, changes_at) = autosave.report(now, is_uploading, order.is_urgent);
+            self.status.saves = Some(saves);
+            out.wake_by(changes_at);
+        }
     }
 
     fn hear_snapshot(&mut self, now: Timestamp, serial: u32, is_whole: bool, out: &mut Out) {
-        let Some(snapshot) = self.snapshotting.take_if(|snapshot| snapshot.serial == serial) else { return };
-        (self.stored.taken, self.status.taken, self.prompted_at) = (serial, serial, now);
-        let is_awaited = self.job_waits && serial == self.stored.asked;
-        match (is_whole, self.is_gang(), self.order().rank) {
-            (true, true, 0) if is_awaited => self.held = Some(snapshot),
-            (true, false, _) | (true, true, 1..) => self.queue_upload(snapshot, out),
-            // The job went on meanwhile, or the disk failed.
-            _ => self.ask(Work::DropSnapshot { serial }, out),
+        let Some(snapshot) = self.snapshotting.take_if(|snapshot| snapshot.serial == serial) else {
+            return self.ask(Work::DropSnapshot { serial }, out);
+        };
+        (self.stored.taken, self.status.taken) = (serial, serial);
+        let is_requested = snapshot.noticed.is_none();
+        let waits_for_other_ranks = is_requested && self.is_gang() && self.order().rank == 0;
+        // Otherwise the job went on meanwhile, or the disk failed.
+        let is_usable =
+            is_whole && (!waits_for_other_ranks || (self.job_waits && serial == self.stored.asked));
+        if !is_usable {
+            let cost = now - self.stored.launched_at - snapshot.elapsed;
+            self.autosave.iter_mut().for_each(|autosave| autosave.pause_after_failure(now, cost));
+            self.ask(Work::DropSnapshot { serial }, out);
+        } else if waits_for_other_ranks {
+            self.held = Some(snapshot);
+        } else {
+            self.status.whole = serial;
+            self.queue_upload(snapshot, out);
         }
         self.store(out);
-        if !self.is_gang() {
-            self.release(out);
+        if is_requested {
+            self.prompted_at = now;
+            if !self.is_gang() {
+                self.release(out);
+            }
+        }
+    }
+
+    fn hear_upload(&mut self, context: &Context, serial: u32, files: Option<FileSet>, out: &mut Out) {
+        let Some(Snapshot { elapsed, noticed, .. }) = self.uploading.take_if(|sent| sent.serial == serial)
+        else {
+            return;
+        };
+        self.status.part = files.map(|files| Part { serial, files, elapsed, noticed }).or(self.status.part);
+        self.stored.unsent.take_if(|unsent| unsent.serial == serial);
+        let (age, longest) = (context.now - self.stored.launched_at, self.checkpoint_every(context));
+        if let Some(autosave) = &mut self.autosave {
+            autosave.pause_after_commit(context.now, age - elapsed, age, longest);
+        }
+        self.store(out);
+        self.ask(Work::DropSnapshot { serial }, out);
+    }
+
+    fn hear_collected(&mut self, Collected { leftovers, is_whole, unstored, folder }: Collected) {
+        if !is_whole {
+            self.disown_save();
+        }
+        self.phase = Phase::Done;
+        self.folder = Some(folder);
+        self.status.collected = true;
+        self.status.leftovers = leftovers;
+        self.status.unstored = unstored.map(|what| shortened(&what));
+    }
+
+    /// Says that what the job has left is no checkpoint.
+    fn disown_save(&mut self) {
+        if let Some(Exit::Stopped { saved, .. }) = &mut self.status.exit {
+            *saved = false;
+        }
+        if let Some(saves @ Saves::Settled(_)) = &mut self.status.saves {
+            *saves = Saves::Changing;
+        }
+    }
+
+    fn keep_if_unstored(&mut self, context: &Context) {
+        let is_needed = self.status.unstored.is_some() || self.order().run.keep_files;
+        if let Some(path) = self.folder.take_if(|_| is_needed) {
+            let until = context.now + context.keep_unstored;
+            self.status.kept = Some(KeptFolder { path: shortened(&path), until }.into());
         }
     }
 
@@ -347,8 +477,12 @@ impl Run {
         self.release(out);
     }
 
+    fn checkpoint_every(&self, context: &Context) -> Duration {
+        self.order().run.checkpoint_every.unwrap_or(context.checkpoint_every)
+    }
+
     fn prompt_if_unsaved(&mut self, context: &Context, out: &mut Out) {
-        let every = self.order().run.checkpoint_every.unwrap_or(context.checkpoint_every);
+        let every = self.checkpoint_every(context);
         if context.now >= self.prompted_at + every {
             self.prompted_at = context.now;
             self.ask(Work::WantCheckpoint, out);
@@ -356,25 +490,34 @@ impl Run {
         out.wake_by(self.prompted_at + every);
     }
 
-    /// Only a save that the region ordered counts as one.
     fn collect(&mut self, out: &mut Out) {
         self.phase = Phase::Collecting;
-        let is_ordered = self.order().run.stop == Some(StopOrder::Save);
+        // A clean exit vouches for a save only if the region sent the signal, and no save was seen to be cut short.
+        let is_cut_short = matches!(self.status.saves, Some(Saves::Unfinished { is_partial: true, .. }));
+        let stop = self.order().run.stop;
         if let Some(Exit::Stopped { saved, .. }) = &mut self.status.exit {
-            *saved &= is_ordered;
+            *saved &= stop.is_some() && !is_cut_short;
         }
-        let with_checkpoint = matches!(self.status.exit, Some(Exit::Stopped { saved: true, .. }));
-        self.ask(
-            if self.evicted_for.is_some() { Work::Discard } else { Work::Collect { with_checkpoint } },
-            out,
-        );
+        let leftovers = match (&self.status.exit, &self.status.saves) {
+            (Some(Exit::Finished { code: 0, .. } | Exit::Stopped { saved: true, .. }), _)
+            | (_, Some(Saves::Settled(_))) => Leftovers::Everything,
+            (Some(Exit::Stopped { .. }), _) if stop == Some(StopOrder::Save) => Leftovers::Nothing,
+            _ => Leftovers::Results,
+        };
+        self.ask(if self.evicted_for.is_some() { Work::Discard } else { Work::Collect(leftovers) }, out);
     }
 
     fn end_unstarted(&mut self, exit: Exit) {
         (self.phase, self.status.exit, self.status.collected) = (Phase::Done, Some(brief(exit)), true);
     }
 
-    fn remove(&self, out: &mut Out) -> bool {
+    fn remove(&mut self, out: &mut Out) -> bool {
+        if let Some(kept) = &self.status.kept {
+            self.stored.kept_until = Some(kept.until);
+            self.store(out);
+            self.ask(Work::Keep, out);
+            return false;
+        }
         if self.is_on_disk {
             out.records.push(Record::Forget(self.id().clone()));
         }
@@ -393,12 +536,15 @@ impl Run {
 }
 
 /// Messages end up in the job's record, which must stay small.
+fn shortened(message: &str) -> String {
+    message.chars().take(MAX_MESSAGE_CHARS).collect()
+}
+
 fn brief(exit: Exit) -> Exit {
     match exit {
-        Exit::Unprepared { message, damaged_checkpoint } => Exit::Unprepared {
-            message: message.chars().take(MAX_MESSAGE_CHARS).collect(),
-            damaged_checkpoint,
-        },
+        Exit::Unprepared { message, damaged_checkpoint } => {
+            Exit::Unprepared { message: shortened(&message), damaged_checkpoint }
+        }
         other => other,
     }
 }

@@ -1,12 +1,13 @@
 //! Takes a job in, or refuses it with the reason and the nearest thing that would do.
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode, SubmitRequest};
+use sunward_domain::api::{ApiError, Caller, ErrorCode, ResubmitRequest, SubmitRequest};
 use sunward_domain::document::nearest;
 use sunward_domain::reason::Unfit;
 use sunward_domain::{
     Bid, Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, SecretName, Timestamp, topology,
 };
 
+use super::resubmission::Resubmission;
 use super::{JobRecord, Record, Region};
 
 const MAX_KEY_BYTES: usize = 200;
@@ -23,6 +24,36 @@ impl Region {
         caller: &Caller,
         SubmitRequest { key, job: spec }: SubmitRequest,
     ) -> Result<JobId, ApiError> {
+        self.enter(caller, key, spec, |_| {})
+    }
+
+    /// Only a job's owner may, since the new job has its variables and runs as them.
+    pub(super) fn resubmit(&mut self, caller: &Caller, request: ResubmitRequest) -> Result<JobId, ApiError> {
+        let job = self.job(&request.id);
+        if *member(caller)? != job.owner {
+            let message = format!("{} belongs to {}; only they may resubmit it", job.id, job.owner.user);
+            return Err(ErrorCode::Forbidden.because(message));
+        }
+        let resubmission = Resubmission::new(&request, job, self.tasks_of(&job.id))?;
+        if !self.keeps_files(job)
+            || (job.is_array() && self.tasks_of(&job.id).any(|task| !self.keeps_files(task)))
+        {
+            let message =
+                format!("the files of {} are past the policy's `jobs.keep_files`; submit it anew", job.id);
+            return Err(ErrorCode::Conflict.because(message));
+        }
+        let now = self.now;
+        self.enter(caller, request.key, resubmission.spec.clone(), |job| resubmission.hand_on(job, now))
+    }
+
+    /// Stores a new job with its tasks. `prepare` is given each of them first.
+    fn enter(
+        &mut self,
+        caller: &Caller,
+        key: Option<String>,
+        spec: JobSpec,
+        prepare: impl Fn(&mut Job),
+    ) -> Result<JobId, ApiError> {
         if let Some(id) = self.find_by_key(member(caller)?, key.as_ref())? {
             let conflict = format!("this key was used for {id}, which is a different job; use a new key");
             return if *self.job(&id).spec == spec {
@@ -38,7 +69,8 @@ impl Region {
         let indices = job.spec.array.iter().flat_map(|array| array.indices());
         let tasks: Vec<_> = indices.map(|index| JobRecord::new(job.task(index), None)).collect();
         self.out.records.push(self.demand.count_arrival(&job, tasks.len().max(1)));
-        for record in tasks.into_iter().chain([JobRecord::new(job, key)]) {
+        for mut record in tasks.into_iter().chain([JobRecord::new(job, key)]) {
+            prepare(&mut record.job);
             self.changed.insert(record.job.id.clone());
             self.enrol(record);
         }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::reason::{Note, Stop};
 use sunward_domain::wire::{
-    AttemptOrder, ClusterOrder, Exit, NodeState, OrderKey, Part, Permits, RankStatus, RunOrder, Stay,
-    StopOrder,
+    AttemptOrder, Autosave, ClusterOrder, Exit, NodeState, OrderKey, Part, Permits, RankStatus, RunOrder,
+    Stay, StopOrder,
 };
 use sunward_domain::{
     Attempt, AttemptId, Duration, Ending, FileSet, Job, JobId, JobState, NodeName, Outcome, Placement,
@@ -16,6 +16,8 @@ use super::Region;
 use super::books::Payer;
 use super::checkpoints::SealKind;
 use super::pool::{Pool, PoolId};
+use super::restarts::{self, AfterFailure};
+use super::rounds::{Gang, Rounds};
 use crate::floor::{Occupant, Standing, Tenant, TenantId};
 
 /// A job that needs exactly its limit must not lose a race with it.
@@ -24,9 +26,14 @@ const LIMIT_SLACK: Duration = Duration::seconds(1);
 pub(super) const PERMIT_MARGIN: f64 = 1.1;
 /// Ends a job that takes its node down with it every time.
 const MAX_ATTEMPTS: u32 = 1000;
-/// A service that has run this long is started again at once.
-const STEADY_RUN: Duration = Duration::minutes(1);
-const LONGEST_RESTART_PAUSE: Duration = Duration::minutes(5);
+/// In settle times: how long a signal waits for a save to settle. It never waits for over half the grace period.
+const SETTLE_TIMES_BEFORE_SIGNAL: f64 = 3.0;
+/// The same where the node is about to be reclaimed, which may leave a job only 30 seconds to save.
+const WAIT_BEFORE_RECLAIM: Duration = Duration::seconds(1);
+/// How long a node has to say where it keeps files that could not be committed.
+const WAIT_FOR_KEPT_FOLDER: Duration = Duration::seconds(10);
+/// Less lost work than this is the time that messages take.
+const LEAST_LOSS: Duration = Duration::seconds(1);
 /// Rendezvous ports, below the range that Linux hands out by itself.
 const MASTER_PORTS: std::ops::Range<u16> = 22_000..32_000;
 
@@ -37,13 +44,53 @@ pub(super) struct Ranks {
     pub lost: BTreeSet<u16>,
     /// When the last of those was lost, and so last given a permit.
     lost_at: Option<Timestamp>,
-    /// Uploaded parts of requested checkpoints, by serial and rank.
+    /// When the first rank ended or was lost.
+    ended_at: Option<Timestamp>,
+    rounds: Rounds,
+    /// Uploaded parts of snapshots, by serial and rank.
     pub parts: BTreeMap<u32, BTreeMap<u16, Part>>,
     pub sealing: Option<SealKind>,
     pub has_sealed_leftovers: bool,
+    /// What they left has become the job's checkpoint.
+    pub has_committed_leftovers: bool,
+    /// The job has committed a checkpoint of its own accord since it was to stop.
+    pub has_saved_to_stop: bool,
+    /// Why their last files could not be committed, and since when that is known.
+    pub uncommitted: Option<(String, Timestamp)>,
 }
 
 impl Ranks {
+    pub fn gang(&self, attempt: &Attempt, now: Timestamp) -> Gang<'_> {
+        Gang { statuses: &self.statuses, nodes: attempt.nodes, least_bytes: least_save_bytes(attempt, now) }
+    }
+
+    /// Says which files are not in the store, and where they are kept.
+    fn unstored(&self, attempt: &Attempt) -> Option<String> {
+        let of_a_rank = || self.statuses.values().find_map(|status| status.unstored.as_ref());
+        let what = self.uncommitted.as_ref().map(|(message, _)| message).or_else(of_a_rank)?;
+        let mut keepers = self.statuses.values().filter_map(|status| {
+            Some((
+                &attempt.placement.as_ref()?.slots.get(usize::from(status.rank))?.node,
+                status.kept.as_ref()?,
+            ))
+        });
+        let Some((node, kept)) = keepers.next() else { return Some(what.clone()) };
+        let others = match keepers.count() {
+            0 => String::new(),
+            count => format!(", as do {count} more nodes"),
+        };
+        Some(format!("{what}; node {node} keeps them in {} until {}{others}", kept.path, kept.until))
+    }
+
+    /// How long the attempt worked after its last committed save.
+    fn unsaved_work(&self, attempt: &Attempt, now: Timestamp) -> Duration {
+        let Some(since) = attempt.running_since.filter(|_| !self.has_saved_to_stop) else {
+            return Duration::ZERO;
+        };
+        let unsaved = self.ended_at.unwrap_or(now) - since - attempt.saved_after.unwrap_or_default();
+        if unsaved < LEAST_LOSS { Duration::ZERO } else { unsaved }
+    }
+
     fn exits(&self) -> impl Iterator<Item = (u16, &Exit)> {
         self.statuses.iter().filter_map(|(rank, status)| Some((*rank, status.exit.as_ref()?)))
     }
@@ -70,16 +117,21 @@ impl Ranks {
     }
 
     pub fn have_succeeded(&self, nodes: u16) -> bool {
-        self.all(nodes, |status| status.collected && status.exit == Some(Exit::Finished { code: 0 }))
+        self.all(nodes, |status| status.collected && status.exit == Some(Exit::SUCCESS))
     }
 
     fn exit_code(&self) -> Option<i32> {
         let codes = self.exits().filter_map(|(_, exit)| match exit {
-            Exit::Finished { code } | Exit::Stopped { code, .. } => Some(*code),
+            Exit::Finished { code, .. } | Exit::Stopped { code, .. } => Some(*code),
             _ => None,
         });
         codes.reduce(|first, next| if first == 0 { next } else { first })
     }
+}
+
+/// While a resumed save is on trial, the small files that a program writes as it starts must not displace it.
+fn least_save_bytes(attempt: &Attempt, now: Timestamp) -> u64 {
+    restarts::save_on_trial(attempt, now).map_or(0, |bytes| bytes / 2)
 }
 
 impl Region {
@@ -99,20 +151,10 @@ impl Region {
         let (master_addr, master_port) =
             (hardware.address.clone(), self.master_port(pool, &first_node, id, number));
         let cluster = self.pools[pool].spec.name.clone();
+        let placement = Placement { slots, priority, safe_from, master_addr, master_port };
         let attempt = Attempt {
-            number,
-            region: self.name.clone(),
-            cluster: cluster.clone(),
-            nodes: slots.len() as u16,
-            placed_at: self.now,
-            running_since: None,
             resumed_from: job.progress.checkpoint,
-            placement: Some(Placement { slots, priority, safe_from, master_addr, master_port }),
-            stop: None,
-            last_request: 0,
-            ended_at: None,
-            outcome: None,
-            exit_code: None,
+            ..Attempt::new(number, self.name.clone(), cluster.clone(), placement, self.now)
         };
         let (waited, resumes) = (self.now - job.progress.waiting_since(), attempt.resumed_from.is_some());
         self.note(id, Note::Placed { attempt: number, cluster, first_node, waited, resumes });
@@ -160,6 +202,9 @@ impl Region {
             if let Some(part) = status.part {
                 ranks.parts.entry(part.serial).or_default().insert(status.rank, part);
             }
+            if status.exit.is_some() {
+                ranks.ended_at.get_or_insert(self.now);
+            }
             ranks.statuses.insert(status.rank, status);
             self.mark(&id);
         }
@@ -170,6 +215,7 @@ impl Region {
         if !ranks.statuses.get(&(rank as u16)).is_some_and(|status| status.collected) {
             if ranks.lost.insert(rank as u16) {
                 ranks.lost_at = Some(self.now);
+                ranks.ended_at.get_or_insert(self.now);
             }
             self.stop(id, why);
             self.mark(id);
@@ -208,12 +254,48 @@ impl Region {
         {
             self.stop(id, why);
         }
-        self.seal_requested(id);
-        if self.running[id].are_over(nodes) && self.permits_have_lapsed(id) && self.seal_leftovers(id) {
+        self.advance_rounds(id);
+        self.seal_snapshot(id);
+        let is_over = self.running[id].are_over(nodes) && self.permits_have_lapsed(id);
+        if is_over && self.seal_leftovers(id) && self.are_uncommitted_files_kept(id) {
             self.conclude(id);
         } else {
             self.order_attempt(pool, id);
         }
+    }
+
+    fn settle_time(&self, job: &Job) -> Duration {
+        job.spec.settle.unwrap_or(self.policy.jobs.settle)
+    }
+
+    /// Has a watched job's saves taken as they settle, and one more before it is signalled.
+    fn advance_rounds(&mut self, id: &JobId) {
+        let job = self.job(id);
+        let Some(attempt) = job.progress.live().filter(|_| job.is_watched()) else { return };
+        let longest = (self.settle_time(job) * SETTLE_TIMES_BEFORE_SIGNAL).min(job.terms.grace * 0.5);
+        let patience = attempt.stop.as_ref().map(|why| match why {
+            _ if !why.is_ours() || job.saves_on_signal() => Duration::ZERO,
+            Stop::Notice { .. } => longest.min(WAIT_BEFORE_RECLAIM),
+            _ => longest,
+        });
+        let (nodes, least_bytes) = (attempt.nodes, least_save_bytes(attempt, self.now));
+        let Ranks { statuses, rounds, .. } = self.running.get_mut(id).expect("it is running");
+        let gang = Gang { statuses, nodes, least_bytes };
+        if let Some(patience) = patience {
+            rounds.prepare_signal(gang, self.now, patience);
+        }
+        rounds.advance(gang);
+        if let Some(until) = rounds.holds_signal_until() {
+            self.alarms.set(id, until);
+        }
+    }
+
+    /// A node deletes an attempt's folder once its order is withdrawn, unless it has been told to keep it.
+    fn are_uncommitted_files_kept(&mut self, id: &JobId) -> bool {
+        let ranks = &self.running[id];
+        let Some((_, since)) = ranks.uncommitted else { return true };
+        ranks.statuses.values().all(|status| status.kept.is_some())
+            || self.is_time(id, since + WAIT_FOR_KEPT_FOLDER)
     }
 
     /// A rank that is lost may be running still. An exclusive job's attempt lasts until it cannot be.
@@ -231,7 +313,9 @@ impl Region {
             // Someone else signalled its supervisor, as a host does when it shuts down.
             Exit::Stopped { .. } if attempt.stop.is_none() => Some(Stop::NodeLost { node: node(rank)? }),
             Exit::FilledDisk { bytes } => Some(Stop::FilledDisk { node: node(rank)?, bytes: *bytes }),
-            Exit::Finished { code } if *code != 0 => Some(Stop::RankFailed { rank, code: *code }),
+            Exit::Finished { code, by_signal } if *code != 0 => {
+                Some(Stop::RankFailed { rank, code: *code, by_signal: *by_signal })
+            }
             Exit::Unprepared { message, damaged_checkpoint } => Some(Stop::Unprepared {
                 rank,
                 message: message.clone(),
@@ -263,10 +347,6 @@ impl Region {
 
     fn stay(&self, job: &Job, attempt: &Attempt, placement: &Placement) -> Stay {
         let began = self.work_began(attempt);
-        let saved_at = job
-            .progress
-            .checkpoint
-            .map_or(attempt.placed_at, |saved| saved.committed_at.max(attempt.placed_at));
         Stay {
             team: job.owner.team.clone(),
             ends_at: began + self.run_times.estimate(job),
@@ -276,7 +356,7 @@ impl Region {
             is_bound: job.needs(&self.policy).is_bound(&self.topology, &job.id.home),
             safe_from: placement.safe_from.clone(),
             spare_nodes: attempt.nodes.saturating_sub(job.spec.nodes.least),
-            unsaved_since: (!job.spec.resumable).then_some(saved_at),
+            unsaved_since: (!job.saves_on_signal()).then(|| restarts::last_saved_at(attempt)),
             restarts: attempt.number - 1,
         }
     }
@@ -285,7 +365,10 @@ impl Region {
         let job = self.job(id);
         let attempt = job.progress.live().expect("only live attempts are ordered");
         let placement = attempt.placement.as_ref().expect("a live attempt has a placement");
-        let (take, release) = self.running[id].gang_handshake(attempt.nodes);
+        let ranks = &self.running[id];
+        let (take, release) = ranks.gang_handshake(attempt.nodes);
+        let is_signal_held = job.is_watched() && ranks.rounds.holds_signal_until().is_some();
+        let will_run_again = |why: &Stop| why.wants_save() && !job.progress.cancelled;
         let Pool { spec, reclaims, hour, .. } = &self.pools[pool];
         let order = AttemptOrder {
             run: RunOrder {
@@ -312,12 +395,21 @@ impl Region {
                 stop: attempt
                     .stop
                     .as_ref()
-                    .map(|why| if why.wants_save() { StopOrder::Save } else { StopOrder::End }),
+                    .filter(|_| !is_signal_held)
+                    .map(|why| if will_run_again(why) { StopOrder::Save } else { StopOrder::End }),
                 take,
                 release,
-                permits: job.terms.permit.map(|length| {
-                    Permits { length, granted: self.running[id].permits_wanted(attempt.nodes) }.into()
+                permits: job
+                    .terms
+                    .permit
+                    .map(|length| Permits { length, granted: ranks.permits_wanted(attempt.nodes) }.into()),
+                autosave: job.is_watched().then(|| Autosave {
+                    settle: self.settle_time(job),
+                    is_urgent: is_signal_held,
+                    round: ranks.rounds.latest(),
                 }),
+                continues: job.progress.continues.as_deref().cloned(),
+                keep_files: ranks.uncommitted.is_some(),
             },
             slots: placement.slots.clone(),
             stay: self.stay(job, attempt, placement),
@@ -341,47 +433,60 @@ impl Region {
             Some(Stop::RankFailed { code, .. }) => (Outcome::Failed, Some(code)),
             why => (why.as_ref().map_or(Outcome::Lost, Stop::outcome), ranks.exit_code()),
         };
+        // What an attempt leaves matters if the job goes on from it, or ends with it.
+        let may_end = match outcome {
+            Outcome::Failed => job.progress.failures >= job.spec.retries,
+            _ => matches!(outcome, Outcome::Succeeded | Outcome::Cancelled | Outcome::TimedOut),
+        };
+        if let Some(unstored) = ranks.unstored(attempt).filter(|_| may_end || ranks.has_committed_leftovers) {
+            self.change(id).unstored = Some(unstored.into());
+        }
         self.end_attempt(id, outcome, code);
     }
 
     pub(super) fn end_attempt(&mut self, id: &JobId, outcome: Outcome, exit_code: Option<i32>) {
         self.count_lost_work(id, outcome);
-        let now = self.now;
+        let (now, ranks) = (self.now, self.running.remove(id).unwrap_or_default());
+        let job = self.job(id);
+        let (is_service, retries) = (self.policy.class(job.spec.class).restarts, job.spec.retries);
         let progress = self.change(id);
         progress.settled_at = now;
         let attempt = progress.live_mut().expect("only live attempts end");
         (attempt.outcome, attempt.exit_code, attempt.ended_at) = (Some(outcome), exit_code, Some(now));
         attempt.placement = None;
-        let (number, cluster, why) = (attempt.number, attempt.cluster.clone(), attempt.stop.clone());
-        let ran = now - attempt.placed_at;
-        self.running.remove(id);
+        let (number, cluster, ran) = (attempt.number, attempt.cluster.clone(), now - attempt.placed_at);
+        let reason = attempt.stop.as_ref().map(Stop::to_string).unwrap_or_default();
+        let unsaved = ranks.unsaved_work(attempt, now);
+        let mut has_fallen_back = false;
+        let ending = match outcome {
+            Outcome::Succeeded | Outcome::Failed | Outcome::Lost if is_service => {
+                restarts::restart_later(progress, ran, now);
+                None
+            }
+            Outcome::Succeeded => Some((JobState::Succeeded, "exited with code 0".into())),
+            Outcome::Cancelled => Some((JobState::Cancelled, "cancelled while running".into())),
+            Outcome::TimedOut => Some((JobState::Failed, reason)),
+            Outcome::Failed => {
+                let next = restarts::after_failure(progress, retries, now);
+                has_fallen_back = next == AfterFailure::FallsBack;
+                let crash_loop = restarts::crashes(progress, now).filter(|crashes| crashes.count > 2);
+                let reason = crash_loop.map_or(reason, |crashes| crashes.to_string());
+                (next == AfterFailure::Fails).then_some((JobState::Failed, reason))
+            }
+            _ if number >= MAX_ATTEMPTS && !is_service => {
+                Some((JobState::Failed, format!("gave up after {number} attempts; the last {reason}")))
+            }
+            _ => None,
+        };
+        // A service has done its work as it went.
+        let lost = if ending.is_some() || is_service { Duration::ZERO } else { unsaved };
+        progress.attempts.last_mut().expect("it has just ended").lost = lost;
         if let Some(pool) = self.pool_named(&cluster) {
             self.vacate(pool, id);
         }
-        self.note(id, Note::Ended { attempt: number, outcome });
-        let reason = why.as_ref().map(Stop::to_string).unwrap_or_default();
-        let restarts = self.policy.class(self.job(id).spec.class).restarts;
-        match outcome {
-            Outcome::Succeeded | Outcome::Failed | Outcome::Lost if restarts => self.restart_later(id, ran),
-            Outcome::Succeeded => {
-                self.end_job(id, JobState::Succeeded, exit_code, "exited with code 0".into())
-            }
-            Outcome::Cancelled => {
-                self.end_job(id, JobState::Cancelled, exit_code, "cancelled while running".into())
-            }
-            Outcome::TimedOut => self.end_job(id, JobState::Failed, exit_code, reason),
-            Outcome::Failed if !self.spend_retry(id, why.as_ref()) => {
-                self.end_job(id, JobState::Failed, exit_code, reason)
-            }
-            _ if number >= MAX_ATTEMPTS && !restarts => {
-                self.end_job(
-                    id,
-                    JobState::Failed,
-                    exit_code,
-                    format!("gave up after {number} attempts; the last {reason}"),
-                );
-            }
-            _ => {}
+        self.note(id, Note::Ended { attempt: number, outcome, lost, falls_back: has_fallen_back });
+        if let Some((state, reason)) = ending {
+            self.end_job(id, state, exit_code, reason);
         }
     }
 
@@ -403,30 +508,15 @@ impl Region {
         );
     }
 
-    /// A service that keeps dying young waits twice as long each time.
-    fn restart_later(&mut self, id: &JobId, ran: Duration) {
-        let now = self.now;
-        let progress = self.change(id);
-        progress.failures = if ran < STEADY_RUN { progress.failures.saturating_add(1) } else { 0 };
-        let pause = Duration::seconds(1) * (2_f64.powi(progress.failures.min(16).into()) - 1.0);
-        progress.not_before = Some(now + pause.min(LONGEST_RESTART_PAUSE));
-    }
-
-    /// Returns whether the job runs again. Falling back from a damaged checkpoint costs it nothing.
-    fn spend_retry(&mut self, id: &JobId, why: Option<&Stop>) -> bool {
-        let retries = self.job(id).spec.retries;
-        let progress = self.change(id);
-        if matches!(why, Some(Stop::Unprepared { damaged_checkpoint: true, .. }))
-            && progress.previous_checkpoint.is_some()
-        {
-            progress.checkpoint = progress.previous_checkpoint.take().map(|before| *before);
-            return true;
-        }
-        progress.failures += 1;
-        progress.failures <= retries
-    }
-
+    /// A job of which some files could not be stored has not succeeded, whatever it exited with.
     pub(super) fn end_job(&mut self, id: &JobId, state: JobState, exit_code: Option<i32>, reason: String) {
+        let (state, reason) = match &self.job(id).progress.unstored {
+            Some(unstored) => (
+                if state == JobState::Succeeded { JobState::Failed } else { state },
+                format!("{reason}, but not all its files could be stored: {unstored}"),
+            ),
+            None => (state, reason),
+        };
         let ending = Ending { at: self.now, state, exit_code, reason };
         self.change(id).ending = Some(ending.into());
         self.setbacks.remove(id);

@@ -235,6 +235,9 @@ impl Region {
         let progress = self.change(id);
         progress.leave_checkpoint_in(&from);
         progress.roll_call = roll_call;
+        if progress.previous_checkpoint.is_some() {
+            progress.previous_in.get_or_insert(from);
+        }
         if has_inputs && to != id.home && !progress.inputs_in.contains(&to) {
             progress.inputs_in.push(to.clone());
         }

@@ -6,7 +6,7 @@ use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
 use sunward_domain::policy::Webhook;
 use sunward_domain::{AttemptId, DatasetName, Duration, FileSet, JobId, RegionName, TeamName};
 
-use super::{Fetch, Request, Response, Seal, SealKind};
+use super::{Fetch, Request, Response, Seal, SealKind, Sealed};
 
 #[derive(Debug)]
 pub enum Event {
@@ -19,7 +19,7 @@ pub enum Event {
     Sealed {
         attempt: AttemptId,
         kind: SealKind,
-        result: Result<FileSet, String>,
+        result: Result<Sealed, String>,
     },
     /// The files are verified in this region's store, or why that can never be.
     Copied {

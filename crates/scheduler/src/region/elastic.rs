@@ -5,6 +5,7 @@ use sunward_domain::{Bid, JobId, Shape};
 
 use super::Region;
 use super::pool::PoolId;
+use super::restarts::can_stop_without_loss;
 use crate::floor::TenantId;
 
 impl Region {
@@ -45,7 +46,8 @@ impl Region {
             return None;
         }
         self.alarms.set(id, self.now + self.policy.timing.plan_every);
-        if self.queue.lanes.keys().any(|lane| lane.pools.contains(&pool)) {
+        let is_wanted = self.queue.lanes.keys().any(|lane| lane.pools.contains(&pool));
+        if is_wanted || !can_stop_without_loss(self.job(id), self.now) {
             return None;
         }
         let (floor, bid) = (&self.pools[pool].floor, self.urgency(self.job(id), self.now).bid);

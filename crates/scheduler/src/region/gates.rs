@@ -7,7 +7,7 @@ use sunward_domain::reason::WhyPending;
 use sunward_domain::wire::{PeerEntry, PeerKey};
 use sunward_domain::{Dependency, Job, JobId, JobState, RegionName, TeamName};
 
-use super::Region;
+use super::{Region, restarts};
 
 #[derive(Default)]
 pub(super) struct Dependencies {
@@ -40,7 +40,11 @@ impl Region {
             })
             .or_else(|| progress.awaits.first().map(|after| WhyPending::Dependency { after: after.clone() }))
             .or_else(|| {
-                progress.not_before.filter(|time| *time > self.now).map(|time| WhyPending::NotBefore { time })
+                let time = progress.not_before.filter(|time| *time > self.now)?;
+                Some(match restarts::crashes(progress, self.now) {
+                    Some(crashes) => WhyPending::Restarting { crashes, time },
+                    None => WhyPending::NotBefore { time },
+                })
             })
             .or_else(|| progress.is_throttled.then_some(WhyPending::Throttled))
     }

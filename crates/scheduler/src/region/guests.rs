@@ -248,7 +248,14 @@ impl Region {
         let now = self.now;
         let progress = self.change(&id);
         progress.cancelled |= is_cancelled;
-        (progress.settled_at, progress.previous_checkpoint) = (now, None);
+        progress.settled_at = now;
+        // The checkpoint before stays where it is. It is worth a copy only if the job may fail to read this one.
+        if progress.previous_in.is_none()
+            || progress.checkpoint.is_none_or(|last| last.noticed_bytes.is_none())
+        {
+            progress.previous_checkpoint = None;
+            progress.previous_in = None;
+        }
     }
 
     pub(super) fn state_receipt(&mut self, receipt: Receipt) {

@@ -50,8 +50,11 @@ mod recovery;
 mod renting;
 mod reports;
 mod requests;
+mod restarts;
+mod resubmission;
 mod retention;
 mod roll_calls;
+mod rounds;
 mod run_times;
 mod salvage;
 mod shares;
@@ -93,7 +96,7 @@ use crate::link::Link;
 use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
 
-pub use self::checkpoints::{Seal, SealKind};
+pub use self::checkpoints::{Seal, SealKind, Sealed};
 pub use self::datasets::Fetch;
 pub use self::driving::{CopyFiles, Event, Task};
 pub use self::record::{

@@ -194,30 +194,20 @@ impl Region {
         }
         // How much work a later checkpoint holds was lost with the record, so the time limit errs on the long side.
         let kept = progress.kept();
-        progress.checkpoint = run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at });
+        progress.checkpoint =
+            run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at, noticed_bytes: None });
+        progress.continues = run.continues.map(Box::new);
         (progress.is_held, progress.is_throttled, progress.is_salvaging) = (false, false, false);
         (progress.awaits, progress.settled_at) = (Vec::new(), placed_at);
         let RunOrder { master_addr, master_port, .. } = run;
+        let placement =
+            Placement { slots: slots.into(), priority, safe_from: Vec::new(), master_addr, master_port };
+        let attempt =
+            Attempt::new(number, self.name.clone(), self.pools[pool].spec.name.clone(), placement, placed_at);
         progress.add_attempt(Attempt {
-            number,
-            region: self.name.clone(),
-            cluster: self.pools[pool].spec.name.clone(),
-            nodes: slots.len() as u16,
-            placed_at,
             running_since: Some(placed_at),
             resumed_from: progress.checkpoint,
-            placement: Some(Placement {
-                slots: slots.into(),
-                priority,
-                safe_from: Vec::new(),
-                master_addr,
-                master_port,
-            }),
-            stop: None,
-            last_request: 0,
-            ended_at: None,
-            outcome: None,
-            exit_code: None,
+            ..attempt
         });
         self.replace_job(job);
         self.note(&id, Note::Adopted { attempt: number });

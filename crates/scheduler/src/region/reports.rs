@@ -10,6 +10,7 @@ use sunward_domain::wire::{Address, ClusterReport, Daily, JobFigures, JobVersion
 use sunward_domain::{Duration, Gpus, Haste, Job, JobId, Purchase, Timestamp};
 
 use super::pool::PoolId;
+use super::restarts::can_stop_without_loss;
 use super::{Region, bids};
 use crate::floor::{Node, Standing, Tenant, TenantId};
 
@@ -118,7 +119,7 @@ impl Region {
         let progress = &job.progress;
         let has_stayed = self.now >= progress.settled_at + self.policy.planner.min_stay;
         let is_settled = match progress.live() {
-            Some(attempt) => attempt.stop.is_none() && job.can_resume() && has_stayed,
+            Some(attempt) => attempt.stop.is_none() && can_stop_without_loss(job, self.now) && has_stayed,
             // A job that has just arrived and waits gets its chance here before it is sent on.
             None => has_stayed || !matches!(progress.notes.last(), Some((_, Note::Arrived { .. }))),
         };

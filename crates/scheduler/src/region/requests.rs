@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sunward_domain::api::{
     ApiError, Caller, ClusterStatus, Drain, ErrorCode, EventPage, Explanation, JobPage, JobStatus,
     ListRequest, MigrateRequest, PlannerMode, PriceRequest, Prospect, Reclaimed, RegionForecast, RegionPlan,
-    RegionStatus, SubmitRequest, Submitted, UpdateRequest, UsagePage, UsageRequest,
+    RegionStatus, ResubmitRequest, SubmitRequest, Submitted, UpdateRequest, UsagePage, UsageRequest,
 };
 use sunward_domain::{AttemptId, Bid, JobId, JobSpec, JobState, NodeName, RegionName, SecretName};
 
@@ -15,6 +15,7 @@ use super::{Kept, KeptRequest, Region};
 #[derive(Debug)]
 pub enum Request {
     Submit(Box<SubmitRequest>),
+    Resubmit(ResubmitRequest),
     Status(JobId),
     List(ListRequest),
     Cancel(JobId),
@@ -50,6 +51,7 @@ impl Request {
     fn job(&self) -> Option<&JobId> {
         match self {
             Self::Status(id) | Self::Cancel(id) | Self::Explain(id) | Self::Whereabouts(id) => Some(id),
+            Self::Resubmit(ResubmitRequest { id, .. }) => Some(id),
             Self::Migrate(MigrateRequest { id, .. }) | Self::Update(UpdateRequest { id, .. }) => Some(id),
             _ => None,
         }
@@ -117,6 +119,9 @@ impl Region {
             Request::Submit(request) => {
                 self.submit(caller, *request).map(|id| Response::Submitted(Submitted { id }))
             }
+            Request::Resubmit(request) => {
+                self.resubmit(caller, request).map(|id| Response::Submitted(Submitted { id }))
+            }
             Request::Status(id) => Ok(Response::Status(self.status(&id).into())),
             Request::List(request) => self.list(caller, &request).map(Response::Page),
             Request::Cancel(id) => self.act_on(caller, &id, |region| {
@@ -167,6 +172,12 @@ impl Region {
             | Request::Undrain(Drain { place, .. }) => {
                 return self.keeper_of(caller, place);
             }
+            // A job is started at its home or not at all.
+            Request::Resubmit(ResubmitRequest { id, .. }) if id.home != self.name => {
+                let message =
+                    format!("{id} was submitted to {0}; resubmit it with a client file of {0}", id.home);
+                return Err(ErrorCode::Forbidden.because(message));
+            }
             Request::Price(quote) => {
                 caller.check_operator()?;
                 return Ok(Some(self.region_that_rents(&quote.cluster)?)
@@ -186,7 +197,7 @@ impl Region {
             _ => {}
         }
         let Some(id) = request.job() else { return Ok(None) };
-        let needs_holder = !matches!(request, Request::Status(_) | Request::Cancel(_));
+        let needs_holder = !matches!(request, Request::Status(_) | Request::Cancel(_) | Request::Resubmit(_));
         if id.home != self.name
             && !((needs_holder || self.is_lost(&id.home)) && self.holds(id))
             && self.peers.contains_key(&id.home)

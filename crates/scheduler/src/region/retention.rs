@@ -80,9 +80,11 @@ fn files_of(job: &Job, store: &RegionName) -> [Option<FileSet>; 5] {
     ];
     let [last, before, base] = checkpoints.map(|checkpoint| checkpoint.map(|checkpoint| checkpoint.files));
     let outputs = progress.outputs.as_deref().copied();
+    // Its home keeps the upload, for `resubmit`.
+    let inputs_at_home = job.spec.inputs().filter(|_| job.id.home == *store);
     match progress.ending {
         None => [job.spec.inputs(), last, before, base, outputs],
-        Some(_) if progress.holder == *store => [None, last, None, None, outputs],
-        Some(_) => [None; 5],
+        Some(_) if progress.holder == *store => [inputs_at_home, last, None, None, outputs],
+        Some(_) => [inputs_at_home, None, None, None, None],
     }
 }

@@ -1,4 +1,5 @@
-//! A job that its home takes back, and the newest checkpoint of it that is still within reach.
+//! Fetches the checkpoint that a job is to resume from out of another region's store: after its home has taken it
+//! back, when it falls back on the checkpoint before a move, and when it continues a job that ended elsewhere.
 
 use sunward_domain::reason::Note;
 use sunward_domain::{Checkpoint, Duration, FileSet, JobId, Outcome, RegionName};
@@ -30,6 +31,7 @@ impl Region {
         progress.epoch += EPOCHS_SKIPPED;
         progress.inputs_in.clear();
         (progress.checkpoint, progress.previous_checkpoint, progress.outputs) = (None, None, None);
+        (progress.previous_in, progress.has_fallen_back) = (None, false);
         (progress.settled_at, progress.is_salvaging) = (now, true);
         progress.is_held |= is_held;
         self.mark(id);

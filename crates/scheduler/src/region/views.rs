@@ -9,7 +9,7 @@ use sunward_domain::wire::{ClusterFact, FactKey, NodeState};
 use sunward_domain::{Gpus, Job, JobId, JobState, TeamName};
 
 use super::pool::Pool;
-use super::{Region, arrays};
+use super::{Region, arrays, restarts};
 
 const PLACES_SHOWN: usize = 100;
 
@@ -55,6 +55,7 @@ impl Region {
             ended_at: attempt.ended_at,
             outcome: attempt.outcome,
             exit_code: attempt.exit_code,
+            lost: attempt.lost,
         });
         let keeps_files = self.keeps_files(job);
         JobStatus {
@@ -101,8 +102,13 @@ impl Region {
                 (None, Some(moving)) => {
                     format!("running in {}, while {} gets ready for it", attempt.cluster, moving.to)
                 }
-                (None, None) if attempt.running_since.is_none() => format!("starting in {}", attempt.cluster),
-                (None, None) => format!("running in {}", attempt.cluster),
+                (None, None) => {
+                    let doing = if attempt.running_since.is_some() { "running" } else { "starting" };
+                    let crash_loop =
+                        restarts::crashes(progress, self.now).filter(|crashes| crashes.count > 1);
+                    let crash_loop = crash_loop.map(|crashes| format!(", {crashes}")).unwrap_or_default();
+                    format!("{doing} in {}{crash_loop}", attempt.cluster)
+                }
             },
             (None, None) => self
                 .why_pending(job)

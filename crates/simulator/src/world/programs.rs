@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{Address, Exit, RankOrder};
-use sunward_domain::{AttemptId, ClusterName, Duration, FileSet, RegionName, Timestamp};
-use sunward_scheduler::node::{News, Work};
+use sunward_domain::wire::{Address, Exit, RankOrder, Save, Saves, Settled};
+use sunward_domain::{AttemptId, ClusterName, Duration, FileSet, JobId, RegionName, Timestamp};
+use sunward_scheduler::node::{Collected, Leftovers, News, Work};
 
 use super::agenda::Happening;
 use super::stores::{RETRY_EVERY, work_in};
@@ -20,6 +20,8 @@ pub struct Program {
     pub restore: Duration,
     /// It asks for a checkpoint, at no cost, after each stretch of this much work.
     pub saves_every: Option<Duration>,
+    /// It does not ask, and its node finds that those saves have settled.
+    pub saves_unannounced: bool,
     pub checkpoint_bytes: u64,
     /// At the end of the work, this rank exits with this code while the others hang.
     pub failure: Option<(u16, i32)>,
@@ -30,6 +32,8 @@ pub enum OnSignal {
     /// It spends this long saving, and exits cleanly.
     Saves(Duration),
     Ignores,
+    /// It has no handler, and dies at once.
+    Dies,
     /// It cannot be killed either.
     Hangs,
 }
@@ -58,6 +62,8 @@ pub(super) struct Process {
     start: Option<Timestamp>,
     /// All the work that its files hold.
     saved: Duration,
+    /// How its ranks' files stand, if it saves unannounced.
+    files: Settled,
     is_signalled: bool,
     is_in_ledger: bool,
 }
@@ -69,6 +75,7 @@ struct Rank {
     gpus: Vec<u16>,
     exit: Option<Exit>,
     is_signalled: bool,
+    is_watched: bool,
     is_removed: bool,
     snapshots: BTreeMap<u32, Duration>,
 }
@@ -87,9 +94,21 @@ impl Process {
         self.ranks.values_mut().find(|rank| rank.host == *host)
     }
 
+    fn note_save(&mut self, after: Duration) {
+        let (version, bytes) = (self.files.version + 1, self.program.checkpoint_bytes);
+        let period = self.files.last.map(|last| after - last.after);
+        let save = Save { after, bytes, count: version as u32, period, is_recent: true };
+        self.files = Settled { version, last: Some(save) };
+    }
+
     fn is_working(&self) -> bool {
         self.start.is_some() && !self.is_in_ledger
     }
+}
+
+/// The job that was submitted with the program: an array for its tasks, and the first for one that was resubmitted.
+fn first_job(order: &RankOrder) -> JobId {
+    order.run.continues.as_ref().unwrap_or(&order.run.attempt.job).with_task(None)
 }
 
 impl World {
@@ -111,7 +130,7 @@ impl World {
     pub(super) fn do_work(&mut self, host: &Address, cluster: &ClusterName, attempt: AttemptId, work: Work) {
         let Address::Node(region, _) = host else { return };
         let needs_the_store =
-            matches!(work, Work::Prepare(_) | Work::Upload { .. } | Work::Collect { .. } | Work::Discard);
+            matches!(work, Work::Prepare(_) | Work::Upload { .. } | Work::Collect(_) | Work::Discard);
         if needs_the_store && (!self.can_call(host, region) || self.mishaps.is_down(host)) {
             self.has_waiting_work = true;
             return self.agenda.add(
@@ -142,6 +161,10 @@ impl World {
                 .rank(&attempt, host)
                 .map_or(Some(Exit::Vanished), |rank| rank.exit.clone())
                 .map(News::Exited),
+            Work::Watch { .. } => self.processes.get_mut(&attempt).and_then(|process| {
+                process.rank_on(host)?.is_watched = true;
+                Some(News::Saves(Saves::Settled(process.files)))
+            }),
             Work::Signal => return self.signal(&attempt, host),
             Work::Kill if self.network.kill_lag() > Duration::ZERO => {
                 return self.agenda.add(
@@ -150,7 +173,7 @@ impl World {
                 );
             }
             Work::Kill => return self.kill(&attempt, host),
-            Work::Snapshot { serial } => self.snapshot(&attempt, host, serial),
+            Work::Snapshot { serial, version } => self.snapshot(&attempt, host, serial, version),
             Work::Upload { serial } => {
                 let work = self.rank(&attempt, host).and_then(|rank| rank.snapshots.remove(&serial));
                 Some(News::Uploaded {
@@ -158,16 +181,14 @@ impl World {
                     files: work.and_then(|work| self.upload(&attempt, region, work)),
                 })
             }
-            Work::Collect { with_checkpoint } => {
-                let work =
-                    self.processes.get(&attempt).filter(|_| with_checkpoint).map(|process| process.saved);
-                Some(News::Collected {
-                    leftovers: work.and_then(|work| self.upload(&attempt, region, work)),
-                    is_whole: true,
-                })
+            Work::Collect(leftovers) => {
+                let process = self.processes.get(&attempt).filter(|_| leftovers == Leftovers::Everything);
+                let leftovers =
+                    process.map(|process| process.saved).and_then(|work| self.upload(&attempt, region, work));
+                Some(News::Collected(Collected { leftovers, is_whole: true, ..Collected::default() }))
             }
-            Work::Discard => Some(News::Collected { leftovers: None, is_whole: true }),
-            Work::Remove => return self.remove(&attempt, host),
+            Work::Discard => Some(News::Collected(Collected::default())),
+            Work::Keep | Work::Remove => return self.remove(&attempt, host),
             Work::WantCheckpoint => {
                 self.checkpoints_wanted += 1;
                 None
@@ -187,7 +208,7 @@ impl World {
         self.assert_gpus_free(host, order);
         let done_before = order.run.resume.map_or(Duration::ZERO, work_in);
         let process = self.processes.entry(attempt.clone()).or_insert_with(|| Process {
-            program: self.programs[&attempt.job.with_task(None)],
+            program: self.programs[&first_job(order)],
             region: region.clone(),
             cluster: cluster.clone(),
             nodes: order.run.shape.nodes,
@@ -196,11 +217,21 @@ impl World {
             done_before,
             start: None,
             saved: done_before,
+            files: Settled::default(),
             is_signalled: false,
             is_in_ledger: false,
         });
         let (host, gpus, snapshots) = (host.clone(), order.gpus.clone(), BTreeMap::new());
-        let rank = Rank { host, share, gpus, exit: None, is_signalled: false, is_removed: false, snapshots };
+        let rank = Rank {
+            host,
+            share,
+            gpus,
+            exit: None,
+            is_signalled: false,
+            is_watched: false,
+            is_removed: false,
+            snapshots,
+        };
         assert!(
             process.ranks.insert(order.rank, rank).is_none(),
             "rank {} of {attempt} started twice",
@@ -240,7 +271,8 @@ impl World {
             return;
         };
         rank.is_signalled = true;
-        let grace_ends = self.now + process.grace;
+        let dies = matches!(process.program.on_signal, OnSignal::Dies);
+        let grace_ends = if dies { self.now } else { self.now + process.grace };
         if let (false, OnSignal::Saves(save)) =
             (std::mem::replace(&mut process.is_signalled, true), process.program.on_signal)
         {
@@ -250,13 +282,22 @@ impl World {
         self.agenda.add(grace_ends, Happening::Program(attempt.clone(), Step::GraceEnds));
     }
 
-    fn snapshot(&mut self, attempt: &AttemptId, host: &Address, serial: u32) -> Option<News> {
+    fn snapshot(
+        &mut self,
+        attempt: &AttemptId,
+        host: &Address,
+        serial: u32,
+        version: Option<u64>,
+    ) -> Option<News> {
         let process = self.processes.get_mut(attempt)?;
+        if version.is_some_and(|version| version != process.files.version) {
+            return Some(News::Snapshotted { serial, is_whole: false });
+        }
         // The job stands still from rank 0's request until every rank has its part.
         let work = process
             .ranks
             .values()
-            .find_map(|rank| rank.snapshots.get(&serial).copied())
+            .find_map(|rank| rank.snapshots.get(&serial).copied().filter(|_| version.is_none()))
             .unwrap_or(process.saved);
         process.rank_on(host)?.snapshots.insert(serial, work);
         Some(News::Snapshotted { serial, is_whole: true })
@@ -264,9 +305,8 @@ impl World {
 
     /// An attempt that kept nothing leaves nothing to restore.
     fn upload(&mut self, attempt: &AttemptId, region: &RegionName, work: Duration) -> Option<FileSet> {
-        let files = (work > Duration::ZERO).then(|| {
-            self.stores.checkpoint(work, self.programs[&attempt.job.with_task(None)].checkpoint_bytes)
-        })?;
+        let files = (work > Duration::ZERO)
+            .then(|| self.stores.checkpoint(work, self.processes[attempt].program.checkpoint_bytes))?;
         self.onlooker.see(self.now, Sighting::Saved(attempt, files));
         self.put(region, files);
         Some(files)
@@ -296,11 +336,14 @@ impl World {
             (Step::Finish, _) if process.is_working() && !is_saving => self.finish(attempt),
             (Step::Save, _) if process.is_working() && process.finish_at() > Some(now) => {
                 process.saved = process.done_before + worked;
-                self.inbox.push_back(Delivery::Node(
-                    process.ranks[&0].host.clone(),
-                    attempt.clone(),
-                    News::CheckpointAsked,
-                ));
+                let tell = |rank: &Rank, news| Delivery::Node(rank.host.clone(), attempt.clone(), news);
+                if program.saves_unannounced {
+                    process.note_save(elapsed);
+                    let news = || News::Saves(Saves::Settled(process.files));
+                    self.inbox.extend(process.ranks.values().map(|rank| tell(rank, news())));
+                } else {
+                    self.inbox.push_back(tell(&process.ranks[&0], News::CheckpointAsked));
+                }
                 self.agenda.add(
                     now + program.saves_every.unwrap_or_default(),
                     Happening::Program(attempt.clone(), Step::Save),
@@ -311,7 +354,7 @@ impl World {
                 self.enter_in_ledger(attempt, Fate::Preempted);
                 self.exit_ranks(attempt, |_, rank| match rank.is_signalled {
                     true => Some(Exit::Stopped { code: 0, saved: true, elapsed }),
-                    false => Some(Exit::Finished { code: 1 }),
+                    false => Some(Exit::with_code(1)),
                 });
             }
             (Step::ExitSaved | Step::GraceEnds, _) => {
@@ -326,17 +369,19 @@ impl World {
 
     fn finish(&mut self, attempt: &AttemptId) {
         let process = self.processes.get_mut(attempt).expect("it is working");
-        process.saved = process.program.work;
         let failure = process.program.failure;
+        if failure.is_none() || !process.program.saves_unannounced {
+            process.saved = process.program.work;
+        }
         self.completed += 1;
         self.onlooker.see(self.now, Sighting::Completed(attempt));
         self.enter_in_ledger(attempt, Fate::Completed);
         self.exit_ranks(attempt, |index, rank| match failure {
-            Some((failing, code)) => (index == failing).then_some(Exit::Finished { code }),
+            Some((failing, code)) => (index == failing).then_some(Exit::with_code(code)),
             None if rank.is_signalled => {
                 Some(Exit::Stopped { code: 0, saved: false, elapsed: Duration::ZERO })
             }
-            None => Some(Exit::Finished { code: 0 }),
+            None => Some(Exit::SUCCESS),
         });
     }
 
@@ -371,24 +416,24 @@ impl World {
             if self.rank(&attempt, host).is_some_and(|rank| rank.exit.is_none()) {
                 self.enter_in_ledger(&attempt, Fate::Reclaimed);
                 self.exit_ranks(&attempt, |_, rank| {
-                    Some(if rank.host == *host { Exit::Vanished } else { Exit::Finished { code: 1 } })
+                    Some(if rank.host == *host { Exit::Vanished } else { Exit::with_code(1) })
                 });
             }
         }
     }
 
     fn exit_ranks(&mut self, attempt: &AttemptId, exit: impl Fn(u16, &Rank) -> Option<Exit>) {
-        let ranks = self.processes.get_mut(attempt).into_iter().flat_map(|process| &mut process.ranks);
-        for (index, rank) in ranks.filter(|(_, rank)| rank.exit.is_none()) {
+        let Some(process) = self.processes.get_mut(attempt) else { return };
+        for (index, rank) in process.ranks.iter_mut().filter(|(_, rank)| rank.exit.is_none()) {
             rank.exit = exit(*index, rank);
-            if rank.exit.is_some() {
-                self.onlooker.see(self.now, Sighting::Exited(&rank.host, attempt));
-            }
-            self.inbox.extend(
-                rank.exit
-                    .clone()
-                    .map(|exit| Delivery::Node(rank.host.clone(), attempt.clone(), News::Exited(exit))),
-            );
+            let Some(exit) = rank.exit.clone() else { continue };
+            self.onlooker.see(self.now, Sighting::Exited(&rank.host, attempt));
+            let has_saved_on_signal = matches!(exit, Exit::Stopped { saved: true, .. });
+            let is_settled = process.program.saves_unannounced && !has_saved_on_signal;
+            let saves = if is_settled { Saves::Settled(process.files) } else { Saves::Changing };
+            let last_look = rank.is_watched.then_some(News::LastSaves { saves, has_saved_on_signal });
+            let news = last_look.into_iter().chain([News::Exited(exit)]);
+            self.inbox.extend(news.map(|news| Delivery::Node(rank.host.clone(), attempt.clone(), news)));
         }
     }
 

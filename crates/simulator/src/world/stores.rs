@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use sunward_domain::wire::Address;
 use sunward_domain::{Digest, Duration, FileSet, JobId, RegionName, Timestamp};
-use sunward_scheduler::region::{CopyFiles, Event, Fetch, Seal};
+use sunward_scheduler::region::{CopyFiles, Event, Fetch, Seal, Sealed};
 
 use super::agenda::{Happening, on_the_second};
 use super::{Delivery, Sighting, World};
@@ -60,8 +60,8 @@ impl World {
             parts.iter().all(|(_, part)| work_in(*part) == work_in(files)),
             "{attempt} committed parts that do not match"
         );
-        self.inbox
-            .push_back(Delivery::Region(region.clone(), Event::Sealed { attempt, kind, result: Ok(files) }));
+        let result = Ok(Sealed { files, results: None, has_checkpoint: false });
+        self.inbox.push_back(Delivery::Region(region.clone(), Event::Sealed { attempt, kind, result }));
     }
 
     pub(super) fn fetch(&mut self, region: &RegionName, Fetch { dataset, .. }: Fetch) {

@@ -112,7 +112,11 @@ impl Chaos {
                 "class: {class}, nodes: {nodes}, gpus: {gpus}, time: 2h, grace: 20s, retries: 50, {after}{more}"
             ),
         );
-        let mut job = if self.random.random_bool(0.2) { job.ignoring_the_signal() } else { job };
+        let mut job = match self.random.random_range(0..5) {
+            0 => job.ignoring_the_signal(),
+            1 => job.ordinary("1m"),
+            _ => job,
+        };
         let residency =
             self.random.random_bool(0.25).then(|| if home == "c" { "c" } else { "north" }.to_owned());
         let inputs = FileSet { root: Digest(self.random.random()), bytes: 1_000_000_000 };

@@ -20,6 +20,7 @@ mod machines;
 mod markets;
 mod notifications;
 mod operations;
+mod ordinary_scripts;
 mod outages;
 mod placement;
 mod planning;

@@ -7,7 +7,7 @@ use sunward_domain::api::{
 use sunward_domain::demand::{ByUrgency, Quantiles};
 use sunward_domain::wire::{Address, Market};
 use sunward_domain::{
-    Command, Digest, Duration, FileSet, JobId, JobSpec, JobState, Outcome, Owner, document,
+    Checkpoints, Command, Digest, Duration, FileSet, JobId, JobSpec, JobState, Outcome, Owner, document,
 };
 use sunward_scheduler::region::{Request, Response};
 use sunward_simulator::{Faults, OnSignal, Program, World};
@@ -121,7 +121,7 @@ pub struct Job {
     owner: Owner,
 }
 
-/// A resumable job on one GPU, with `work` to do. `yaml` overrides the fields of its job file.
+/// A job on one GPU that saves when it is signalled, with `work` to do. `yaml` overrides the fields of its job file.
 pub fn job(work: &str, yaml: &str) -> Job {
     let spec = document::from_yaml::<JobSpec>(&format!("{{{yaml}}}")).unwrap();
     let resumable = !yaml.contains("resumable") || spec.resumable;
@@ -130,11 +130,17 @@ pub fn job(work: &str, yaml: &str) -> Job {
         on_signal: OnSignal::Saves(time("10s")),
         restore: time("10s"),
         saves_every: None,
+        saves_unannounced: false,
         checkpoint_bytes: 1_000_000_000,
         failure: None,
     };
     Job {
-        spec: JobSpec { command: Command(vec!["train".into()]), resumable, ..spec },
+        spec: JobSpec {
+            command: Command(vec!["train".into()]),
+            resumable,
+            checkpoints: Checkpoints::Explicit,
+            ..spec
+        },
         program,
         key: None,
         owner: Owner { team: name("vision"), user: name("user") },
@@ -151,6 +157,13 @@ impl Job {
     pub fn saving_every(mut self, work: &str) -> Self {
         self.program.saves_every = Some(time(work));
         self
+    }
+
+    /// It knows nothing of Sunward: it saves after each stretch of this much work, and dies of the signal.
+    pub fn ordinary(mut self, saves_every: &str) -> Self {
+        self.spec.checkpoints = Checkpoints::Auto;
+        self.program = Program { on_signal: OnSignal::Dies, saves_unannounced: true, ..self.program };
+        self.saving_every(saves_every)
     }
 
     pub fn ignoring_the_signal(mut self) -> Self {

@@ -85,7 +85,9 @@ fn train_undisturbed(trainer: &Path) -> anyhow::Result<Vec<u8>> {
         String::from_utf8_lossy(&output.stderr)
     );
     let weights = std::fs::read(trainer.join("weights.json"))?;
-    std::fs::remove_file(trainer.join("weights.json"))?;
+    ["weights.json", "checkpoint.json"]
+        .iter()
+        .try_for_each(|name| std::fs::remove_file(trainer.join(name)))?;
     Ok(weights)
 }
 
@@ -113,7 +115,7 @@ async fn tell_the_story(
         gpus: GpuRequest { amount: Gpus::whole(4), model: None },
         time: Some(Duration::minutes(3)),
         resumable: true,
-        inputs: Some(client.upload(trainer, drop).await?.into()),
+        inputs: Some(client.upload(trainer, drop).await?.files.into()),
         ..JobSpec::default()
     };
     let id = client.submit(job, None).await?;
@@ -130,7 +132,7 @@ async fn tell_the_story(
         .download(&id, job.outputs.context("the job left no weights")?, sunward_files::OUTPUT, &fetched, drop)
         .await?;
     ensure!(
-        std::fs::read(fetched.join("weights.json"))? == undisturbed,
+        std::fs::read(fetched.join(sunward_files::WORKDIR).join("weights.json"))? == undisturbed,
         "the weights differ from those of an undisturbed run"
     );
     let route: Vec<_> = job.attempts.iter().map(|attempt| attempt.region.as_str()).collect();
@@ -154,9 +156,7 @@ async fn follow(people: &People<'_>, client: &Client, id: &JobId) -> anyhow::Res
             }
         }
         let lines = page.parts.iter().flat_map(|part| part.text.lines());
-        lines
-            .filter(|line| !line.starts_with("saved"))
-            .for_each(|line| narrate(people, now(), &format!("  | {line}")));
+        lines.for_each(|line| narrate(people, now(), &format!("  | {line}")));
         if page.done {
             return Ok(client.status(id).await?);
         }

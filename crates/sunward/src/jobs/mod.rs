@@ -2,18 +2,19 @@
 
 mod change;
 mod exec;
+mod fetch;
 mod filter;
 mod follow;
+mod logs;
+mod resubmit;
 mod show;
 mod submit;
 mod watch;
+mod workdir;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
-use sunward_client::Client;
 use sunward_domain::api::Submitted;
 use sunward_domain::{JobId, JobState, RegionName};
 
@@ -37,6 +38,8 @@ pub enum Command {
     },
     /// Submit a job, stream its output and exit with its code. Ctrl-C cancels it
     Run(submit::Options),
+    /// Submit an ended job again, to go on from its checkpoint, and print the new id
+    Resubmit(resubmit::Options),
     /// Show a job and its attempts
     Status(OneJob),
     /// List your team's jobs that were submitted to this region
@@ -53,13 +56,7 @@ pub enum Command {
         format: Format,
     },
     /// Print a job's output, from all its attempts
-    Logs {
-        /// Go on until the job ends
-        #[arg(long, short)]
-        follow: bool,
-        #[command(flatten)]
-        job: OneJob,
-    },
+    Logs(logs::Options),
     /// Wait for a job to end, and exit with its code
     Wait(OneJob),
     /// Run a command, or a shell, inside your own running job
@@ -81,16 +78,8 @@ pub enum Command {
         #[arg(long, value_name = "REGION")]
         to: RegionName,
     },
-    /// Download what a job wrote to $SUNWARD_OUTPUT_DIR
-    Fetch {
-        id: JobId,
-        /// A new or empty folder [default: ./ID]
-        #[arg(long, short, value_name = "DIR")]
-        out: Option<PathBuf>,
-        /// Download its last checkpoint instead
-        #[arg(long)]
-        checkpoint: bool,
-    },
+    /// Download what a job wrote to $SUNWARD_OUTPUT_DIR and to its working directory
+    Fetch(fetch::Options),
 }
 
 #[derive(Args, Clone, Copy)]
@@ -136,12 +125,8 @@ impl Command {
                 jobs.retain(|job| filter.matches(job));
                 format.print(&jobs, |jobs| show::list(jobs, all))
             }
-            Self::Logs { follow, job } => {
-                if follow {
-                    terminal::exit_when_unread();
-                }
-                follow::logs(&connect().await?, &job.id, follow, job.format).await?
-            }
+            Self::Resubmit(options) => resubmit::run(options).await?,
+            Self::Logs(options) => logs::run(options).await?,
             Self::Wait(job) => return follow::wait(&job.id, job.format).await,
             Self::Exec(options) => return exec::run(options).await,
             Self::Cancel(cancel) => cancel.run().await?,
@@ -164,38 +149,8 @@ impl Command {
                 }
                 job.format.print(&status, show::brief);
             }
-            Self::Fetch { id, out, checkpoint } => fetch(&connect().await?, &id, out, checkpoint).await?,
+            Self::Fetch(options) => fetch::run(options).await?,
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-async fn fetch(
-    client: &Client,
-    id: &JobId,
-    out: Option<PathBuf>,
-    wants_checkpoint: bool,
-) -> anyhow::Result<()> {
-    let job = client.status(id).await?;
-    ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
-    ensure!(!job.files_expired, "the files of {id} are past the policy's `jobs.keep_files`");
-    let (files, within) = if wants_checkpoint {
-        (
-            job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?,
-            sunward_files::CHECKPOINT,
-        )
-    } else {
-        // A job that did not finish still has the outputs that its last checkpoint holds.
-        let files = job.outputs.or(job.checkpoint.filter(|_| job.summary.state != JobState::Succeeded));
-        let why =
-            if job.summary.terminal { "it wrote nothing to $SUNWARD_OUTPUT_DIR" } else { "it has not ended" };
-        (files.with_context(|| format!("{id} has no outputs: {why}"))?, sunward_files::OUTPUT)
-    };
-    let folder = out.unwrap_or_else(|| id.to_string().into());
-    let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
-    ensure!(is_free, "{} already holds something; name a new folder with --out", folder.display());
-    let entries = client.download(id, files, within, &folder, terminal::transfer_bar("Fetching")).await?;
-    note!("fetched {entries} {}, into this folder:", if entries == 1 { "file" } else { "files and folders" });
-    say!("{}", folder.display());
-    Ok(())
 }

@@ -63,7 +63,13 @@ pub fn job_table(jobs: &[JobSummary]) -> Table {
 
 pub fn status(status: &JobStatus) {
     let job = &status.summary;
-    let checkpoint = status.checkpoint.map(|files| Bytes(files.bytes).rounded());
+    let checkpoint = match status.checkpoint.zip(status.checkpoint_at) {
+        Some((files, at)) => {
+            let age = (wall_clock() - at).at_least_zero().rounded();
+            Some(format!("{}, committed {age} ago", Bytes(files.bytes).rounded()))
+        }
+        None => (status.can_resume && !job.terminal && !job.is_array).then(|| "none yet".into()),
+    };
     let fields = [
         ("id", Some(job.id.to_string())),
         ("name", job.name.clone()),
@@ -89,6 +95,7 @@ pub fn status(status: &JobStatus) {
                 .checkpoint
                 .map(|_| format!("{} of the limit, as of that checkpoint", status.kept.rounded())),
         ),
+        ("work lost", status.lost_work()),
         ("outputs", status.outputs.map(|files| Bytes(files.bytes).rounded())),
     ];
     Table::new(fields.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])))

@@ -8,12 +8,12 @@ use sunward_client::Client;
 use sunward_domain::api::Preview;
 use sunward_domain::document::{self, Document};
 use sunward_domain::{
-    Array, Bytes, Class, Command, Cpus, DatasetName, Deadline, Dependency, Duration, GpuRequest, JobId,
-    JobSpec, NodeRange, ProjectName, RegionName, Signal,
+    Array, Bytes, Checkpoints, Class, Command, Cpus, DatasetName, Deadline, Dependency, Duration, GpuRequest,
+    JobId, JobSpec, NodeRange, ProjectName, RegionName, Signal,
 };
 
+use super::workdir;
 use crate::connect::connect;
-use crate::terminal::transfer_bar;
 
 /// A flag overrides the job file.
 #[derive(Args)]
@@ -83,9 +83,15 @@ pub struct Options {
     /// The size of the container's /dev/shm [default: half of --memory, or 8G]
     #[arg(long, alias = "shm-size")]
     shared_memory: Option<Bytes>,
-    /// The job saves when signalled and resumes from that, so it may be moved
+    /// The job resumes from what it has saved, so it may be stopped and moved
     #[arg(long)]
     resumable: bool,
+    /// auto also commits the job's own saves; explicit only its requests and its save on the signal [default: auto]
+    #[arg(long, value_name = "WAY")]
+    checkpoints: Option<Checkpoints>,
+    /// How long its files must be left alone before a save counts as finished [default: 5s]
+    #[arg(long, value_name = "TIME")]
+    settle: Option<Duration>,
     /// It must never run twice at once, so it is killed when its node is cut off. This is not a whole node
     #[arg(long)]
     exclusive: bool,
@@ -127,8 +133,10 @@ impl Options {
         let mut spec = self.into_spec()?;
         let client = connect().await?;
         if let Some(folder) = spec.workdir.take() {
-            let files = client.upload(&folder, transfer_bar("Uploading")).await;
-            spec.inputs = Some(files.context("cannot upload the working directory")?.into());
+            if let Some(complaint) = sunward_executor::crlf_complaint(&spec.command.0, &folder) {
+                note!("warning: {complaint}");
+            }
+            spec.inputs = Some(workdir::upload(&client, &folder).await?.into());
         }
         let id = client.submit(spec, key).await?;
         Ok((client, id))
@@ -148,7 +156,11 @@ impl Options {
         let mut file = JobSpec::default();
         if let Some(path) = &self.file {
             file = document::load(path, document::from_yaml)?;
-            file.workdir = file.workdir.map(|folder| path.with_file_name("").join(folder));
+            file.workdir = file
+                .workdir
+                .map(workdir::with_home)
+                .transpose()?
+                .map(|folder| path.with_file_name("").join(folder));
         }
         for setting in &self.env {
             let (name, value) = match setting.split_once('=') {
@@ -204,6 +216,8 @@ impl Options {
             time: self.time.or(file.time),
             deadline: self.deadline.or(file.deadline),
             resumable: self.resumable || file.resumable,
+            checkpoints: self.checkpoints.unwrap_or(file.checkpoints),
+            settle: self.settle.or(file.settle),
             exclusive: self.exclusive || file.exclusive,
             signal: self.signal.unwrap_or(file.signal),
             grace: self.grace.or(file.grace),
@@ -212,7 +226,7 @@ impl Options {
             residency: self.residency.or(file.residency),
             datasets: if self.datasets.is_empty() { file.datasets } else { self.datasets },
             max_latency: self.max_latency.or(file.max_latency),
-            workdir: self.workdir.or(file.workdir),
+            workdir: self.workdir.map(workdir::with_home).transpose()?.or(file.workdir),
             ..file
         };
         ensure!(

@@ -23,8 +23,12 @@ macro_rules! note {
 }
 
 pub fn write(text: &str) {
+    write_bytes(text.as_bytes());
+}
+
+fn write_bytes(bytes: &[u8]) {
     let mut stdout = io::stdout().lock();
-    if let Err(error) = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    if let Err(error) = stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         exit_on_closed_pipe(&error);
         note!("error: cannot write the output: {error}");
         std::process::exit(1);
@@ -47,8 +51,12 @@ pub fn json(value: &impl Serialize) {
 }
 
 /// A job's output. A pipe gets it as it is; a terminal gets its colours and progress bars, and no more.
-pub fn write_job_output(text: &str) {
-    if io::stdout().is_terminal() { write(&tamed(text)) } else { write(text) }
+pub fn write_job_output(output: &[u8]) {
+    if io::stdout().is_terminal() {
+        write(&tamed(&String::from_utf8_lossy(output)))
+    } else {
+        write_bytes(output)
+    }
 }
 
 pub fn exit_on_closed_pipe(error: &io::Error) {

@@ -1,0 +1,52 @@
+//! Which files a job's processes have open for writing.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+
+use nix::unistd::{Pid, Uid};
+
+use crate::user::as_user;
+use crate::{AttemptFolder, PidLock, User, tree};
+
+pub struct Writers {
+    folder: AttemptFolder,
+    user: Option<User>,
+    is_in_a_container: bool,
+}
+
+impl Writers {
+    pub fn of(folder: &AttemptFolder) -> io::Result<Self> {
+        let launch = folder.launch()?;
+        Ok(Self {
+            folder: folder.clone(),
+            user: launch.confinement.user,
+            is_in_a_container: launch.container.is_some(),
+        })
+    }
+
+    /// The device and inode of each such file in the job's own folders.
+    pub fn open_files(&self) -> HashSet<(u64, u64)> {
+        let pids = self.processes();
+        // Others are not even looked at, since a file server that is away would block that.
+        let is_own = |path: &str| ["/work/", "/files/"].iter().any(|folder| path.contains(folder));
+        as_user(self.user.as_ref(), || {
+            let descriptors = pids.into_iter().flat_map(|pid| tree::descriptors(pid, tree::OPEN_TO_WRITE));
+            descriptors
+                .filter(|link| fs::read_link(link).is_ok_and(|path| is_own(&path.to_string_lossy())))
+                .filter_map(|link| fs::metadata(link).ok())
+                .map(|file| (file.dev(), file.ino()))
+                .collect()
+        })
+    }
+
+    /// A container's processes are its engine's children, so all those of the job's user stand in for them.
+    fn processes(&self) -> Vec<Pid> {
+        if self.is_in_a_container {
+            return tree::of_user(self.user.as_ref().map_or(Uid::effective().as_raw(), |user| user.uid));
+        }
+        let processes = PidLock::holder(&self.folder.lock()).map(tree::descendants);
+        processes.into_iter().flatten().map(|process| process.pid).collect()
+    }
+}

@@ -1,0 +1,190 @@
+//! How a manifest is stored, version 1.
+//!
+//! The root chunk names the chunks of two JSON texts. The listing has every path, and is all that a reader
+//! needs for the files' content. The attributes, which are optional, have the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize, Serializer};
+use sunward_domain::document::Version;
+use sunward_domain::{Digest, FileSet};
+
+use crate::manifest::{Content, Entry, File, Folder, Manifest, RankCopy};
+use crate::{CHUNK_BYTES, Error, Store, WINDOW, blocking, digest};
+
+/// The most that the two texts may take together. It is about five million files.
+pub(crate) const MAX_MANIFEST_BYTES: usize = 1 << 30;
+const NANOS_PER_MILLI: i64 = 1_000_000;
+
+#[derive(Serialize, Deserialize)]
+struct Root {
+    version: Version,
+    manifest: Vec<Digest>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    attributes: Vec<Digest>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Listed {
+    Folder,
+    File {
+        content: Content,
+        modified_ms: Option<u64>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        modified_ns: Option<i64>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        sparse: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        link_group: Option<String>,
+    },
+    Link {
+        target: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        modified_ns: Option<i64>,
+    },
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Attributes {
+    folders: BTreeMap<String, Folder>,
+    deleted: Vec<String>,
+    rank_copies: BTreeMap<String, RankCopy>,
+    ignored: BTreeSet<String>,
+}
+
+impl Listed {
+    fn of(entry: &Entry) -> Option<Self> {
+        Some(match entry.clone() {
+            Entry::Folder(_) => Self::Folder,
+            Entry::File(File { content, modified, is_sparse, link_group }) => Self::File {
+                content,
+                modified_ms: modified.and_then(|nanos| (nanos / NANOS_PER_MILLI).try_into().ok()),
+                modified_ns: modified,
+                sparse: is_sparse,
+                link_group,
+            },
+            Entry::Link { target, modified } => Self::Link { target, modified_ns: modified },
+            Entry::Deleted => return None,
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Entry {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(match Listed::deserialize(deserializer)? {
+            Listed::Folder => Self::Folder(Folder::default()),
+            Listed::File { content, modified_ms, modified_ns, sparse, link_group } => {
+                let coarse = || i64::try_from(modified_ms?).ok()?.checked_mul(NANOS_PER_MILLI);
+                Self::File(File {
+                    content,
+                    modified: modified_ns.or_else(coarse),
+                    is_sparse: sparse,
+                    link_group,
+                })
+            }
+            Listed::Link { target, modified_ns } => Self::Link { target, modified: modified_ns },
+        })
+    }
+}
+
+/// An upper bound on what an entry adds to the stored manifest.
+pub(crate) fn size_bound(path: &str, bytes: u64) -> usize {
+    let escapes = path.bytes().filter(|byte| *byte < b' ' || b"\"\\".contains(byte)).count();
+    160 + 2 * (path.len() + 5 * escapes) + 67 * bytes.div_ceil(CHUNK_BYTES as u64) as usize
+}
+
+impl Manifest {
+    pub async fn load(store: &impl Store, files: FileSet) -> Result<Self, Error> {
+        Ok(Self::load_with_chunks(store, files).await?.0)
+    }
+
+    /// Also returns the chunks that hold the manifest, the root last.
+    pub async fn load_with_chunks(store: &impl Store, files: FileSet) -> Result<(Self, Vec<Digest>), Error> {
+        let root: Root = serde_json::from_slice(&store.get_verified(files.root).await?).map_err(not_valid)?;
+        check_size((root.manifest.len() + root.attributes.len()).saturating_sub(2) * CHUNK_BYTES)?;
+        let (listing, attributes) =
+            (read(store, &root.manifest).await?, read(store, &root.attributes).await?);
+        let is_large = listing.len() > CHUNK_BYTES;
+        let parse = move || Self::parse(&listing, &attributes);
+        let manifest = if is_large { blocking(parse).await } else { parse() }?;
+        if manifest.bytes() != files.bytes {
+            return Err(Error::BadManifest(format!(
+                "it holds {} bytes, not {}",
+                manifest.bytes(),
+                files.bytes
+            )));
+        }
+        Ok((manifest, [root.manifest, root.attributes, vec![files.root]].concat()))
+    }
+
+    fn parse(listing: &[u8], attributes: &[u8]) -> Result<Self, Error> {
+        let mut entries: BTreeMap<String, Entry> = serde_json::from_slice(listing).map_err(not_valid)?;
+        let Attributes { folders, deleted, rank_copies, ignored } = match attributes {
+            [] => Attributes::default(),
+            json => serde_json::from_slice(json).map_err(not_valid)?,
+        };
+        entries.extend(folders.into_iter().map(|(path, folder)| (path, Entry::Folder(folder))));
+        entries.extend(deleted.into_iter().map(|path| (path, Entry::Deleted)));
+        let manifest = Self { entries, rank_copies, ignored };
+        manifest.check().map(|()| manifest)
+    }
+
+    /// Call it once the files' chunks are stored: the root goes last, and makes the set whole.
+    pub async fn save(self, store: &impl Store) -> Result<FileSet, Error> {
+        let (bytes, is_large) = (self.bytes(), self.entries.len() > 1000);
+        let write = move || self.into_json().map_err(not_valid);
+        let (listing, attributes) = if is_large { blocking(write).await } else { write() }?;
+        check_size(listing.len() + attributes.len())?;
+        let root = Root {
+            version: Version,
+            manifest: write_chunks(store, listing.into()).await?,
+            attributes: write_chunks(store, attributes.into()).await?,
+        };
+        let root = Bytes::from(serde_json::to_vec(&root).map_err(not_valid)?);
+        store.put(root.clone()).await.map(|()| FileSet { root: digest(&root), bytes })
+    }
+
+    fn into_json(self) -> serde_json::Result<(Vec<u8>, Vec<u8>)> {
+        let mut listing = Vec::new();
+        let listed = self.entries.iter().filter_map(|(path, entry)| Some((path, Listed::of(entry)?)));
+        serde_json::Serializer::new(&mut listing).collect_map(listed)?;
+        let mut attributes =
+            Attributes { rank_copies: self.rank_copies, ignored: self.ignored, ..Attributes::default() };
+        for (path, entry) in self.entries {
+            match entry {
+                Entry::Folder(folder) if folder != Folder::default() => {
+                    _ = attributes.folders.insert(path, folder)
+                }
+                Entry::Deleted => attributes.deleted.push(path),
+                _ => {}
+            }
+        }
+        let is_plain = attributes == Attributes::default();
+        Ok((listing, if is_plain { Vec::new() } else { serde_json::to_vec(&attributes)? }))
+    }
+}
+
+async fn read(store: &impl Store, chunks: &[Digest]) -> Result<Vec<u8>, Error> {
+    let chunks = stream::iter(chunks).map(|chunk| store.get_verified(*chunk)).buffered(WINDOW);
+    chunks.map_ok(Vec::from).try_concat().await
+}
+
+async fn write_chunks(store: &impl Store, json: Bytes) -> Result<Vec<Digest>, Error> {
+    let put = async |chunk: &[u8]| store.put(json.slice_ref(chunk)).await.map(|()| digest(chunk));
+    stream::iter(json.chunks(CHUNK_BYTES)).map(put).buffered(WINDOW).try_collect().await
+}
+
+fn not_valid(error: serde_json::Error) -> Error {
+    Error::BadManifest(error.to_string())
+}
+
+fn check_size(bytes: usize) -> Result<(), Error> {
+    if bytes > MAX_MANIFEST_BYTES {
+        return Err(Error::BadManifest("it is over 1 GiB; pack small files into an archive".into()));
+    }
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! Lists a tree of folders with their metadata, and reads no file's content.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io;
+
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
+
+use crate::cursor::{Cursor, has_gone};
+use crate::format::{MAX_MANIFEST_BYTES, size_bound};
+use crate::ignore_rules::{IgnoreRules, Patterns};
+use crate::layout::Layout;
+use crate::{CHECKPOINT, Error, OUTPUT, names};
+
+/// The longest path that is stored. Each entry repeats its whole path, so the cost of depth is quadratic.
+const MAX_PATH_BYTES: usize = 16 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    Folder,
+    File,
+    Link,
+}
+
+/// An entry's metadata. If a file's is the same as before, so is its content.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Stat {
+    pub kind: Kind,
+    pub device: u64,
+    pub inode: u64,
+    pub mode: u32,
+    pub bytes: u64,
+    /// In nanoseconds since 1970, as `changed` is. A program can set this one, and not the other.
+    pub modified: i64,
+    pub changed: i64,
+    pub has_hard_links: bool,
+    pub is_sparse: bool,
+}
+
+impl Stat {
+    /// `None` for sockets, pipes and devices, which mean nothing on another machine.
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between architectures")]
+    pub fn of(stat: &rustix::fs::Stat) -> Option<Self> {
+        let kind = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory => Kind::Folder,
+            FileType::RegularFile => Kind::File,
+            FileType::Symlink => Kind::Link,
+            _ => return None,
+        };
+        let nanos = |seconds: i64, nanos: i64| seconds.saturating_mul(1_000_000_000).saturating_add(nanos);
+        let bytes = if kind == Kind::File { stat.st_size as u64 } else { 0 };
+        Some(Self {
+            kind,
+            device: stat.st_dev as u64,
+            inode: stat.st_ino as u64,
+            // A file's set-uid and set-gid bits are left out, since it is restored for another user.
+            mode: stat.st_mode & if kind == Kind::Folder { 0o3777 } else { 0o777 },
+            bytes,
+            modified: nanos(stat.st_mtime as i64, stat.st_mtime_nsec as i64),
+            changed: nanos(stat.st_ctime as i64, stat.st_ctime_nsec as i64),
+            has_hard_links: kind == Kind::File && stat.st_nlink > 1,
+            is_sparse: (stat.st_blocks as u64 + 8) * 512 <= bytes,
+        })
+    }
+}
+
+/// A file or folder that could not be stored.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Unstored {
+    pub path: String,
+    pub why: String,
+}
+
+impl fmt::Display for Unstored {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let cut = if self.path.chars().count() > 100 { "…" } else { "" };
+        write!(f, "{:.100}{cut}: {}", names::shown(&self.path), self.why)
+    }
+}
+
+/// All paths are those of the file set.
+#[derive(Default)]
+pub(crate) struct Listing {
+    pub entries: BTreeMap<String, Stat>,
+    /// What the ignore rules left out. Of a folder, only the folder itself is named.
+    pub ignored: Vec<String>,
+    pub unstored: Vec<Unstored>,
+}
+
+/// Lists every top folder of `layout`. The rules hold in a working directory, and not among checkpoints or outputs.
+pub(crate) fn scan(layout: &Layout, rules: &mut IgnoreRules) -> Result<Listing, Error> {
+    let mut scan =
+        Scan { layout, cursor: layout.cursor()?, listing: Listing::default(), room: MAX_MANIFEST_BYTES };
+    for (top, _) in &layout.tops {
+        let has_rules = ![CHECKPOINT, OUTPUT].contains(top);
+        scan.walk(top, has_rules.then_some(&mut *rules));
+    }
+    Ok(scan.listing)
+}
+
+struct Scan<'a> {
+    layout: &'a Layout,
+    cursor: Cursor,
+    listing: Listing,
+    /// Bytes that are left of the manifest's limit.
+    room: usize,
+}
+
+impl Scan<'_> {
+    /// It keeps its own stack, since a job may nest folders deep enough to overflow the thread's.
+    fn walk(&mut self, top: &str, mut rules: Option<&mut IgnoreRules>) {
+        let mut unvisited =
+            vec![(top.to_owned(), rules.as_ref().map(|rules| rules.outer.clone()).unwrap_or_default())];
+        while let Some((path, patterns)) = unvisited.pop() {
+            match self.visit(&path, path == top, patterns, rules.as_deref_mut()) {
+                Ok(inner) => unvisited.extend(inner),
+                Err(error) if has_gone(&error) => {}
+                Err(error) => self.listing.unstored.push(Unstored { path, why: error.to_string() }),
+            }
+        }
+    }
+
+    /// Lists one entry. Returns the paths inside it, each with the patterns that hold there.
+    fn visit(
+        &mut self,
+        path: &str,
+        is_top: bool,
+        mut patterns: Patterns,
+        rules: Option<&mut IgnoreRules>,
+    ) -> io::Result<Vec<(String, Patterns)>> {
+        let place = self.layout.place(path).expect("it lies in a top folder");
+        let (folder, name) = self.cursor.parent(&place)?;
+        let stat = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH)?;
+        let Some(stat) = Stat::of(&stat) else { return Ok(Vec::new()) };
+        let is_folder = stat.kind == Kind::Folder;
+        if !is_top && rules.as_ref().is_some_and(|rules| rules.ignores(&patterns, &place, is_folder)) {
+            self.listing.ignored.push(path.into());
+            return Ok(Vec::new());
+        }
+        let names = if is_folder { self.names_in(&place)? } else { Vec::new() };
+        if let Some(rules) = rules {
+            if !is_top && rules.ignores_for_content(&patterns, &place, &names) {
+                self.listing.ignored.push(path.into());
+                return Ok(Vec::new());
+            }
+            patterns = rules.enter(&mut self.cursor, &place, &names, patterns);
+        }
+        self.add(path, stat)?;
+        Ok(names.iter().map(|name| (names::join(path, name), patterns.clone())).collect())
+    }
+
+    fn names_in(&mut self, place: &str) -> io::Result<Vec<String>> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let entries = Dir::new(rustix::fs::openat(self.cursor.folder(place)?, ".", flags, Mode::empty())?)?;
+        let mut names = Vec::new();
+        for entry in entries {
+            names.push(names::encode(entry?.file_name().to_bytes()));
+        }
+        names.retain(|name| name != "." && name != "..");
+        Ok(names)
+    }
+
+    /// A folder whose path is too long is not listed, and is no loss unless a file turns up in it.
+    fn add(&mut self, path: &str, stat: Stat) -> io::Result<()> {
+        if path.len() > MAX_PATH_BYTES && stat.kind != Kind::Folder {
+            return Err(io::Error::other("its path is longer than 16 KiB"));
+        }
+        if (1..=MAX_PATH_BYTES).contains(&path.len()) {
+            let too_much =
+                || io::Error::other("the list of files has no room for it; pack small files into an archive");
+            self.room = self.room.checked_sub(size_bound(path, stat.bytes)).ok_or_else(too_much)?;
+            self.listing.entries.insert(path.into(), stat);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! A new job that goes on from one that has ended.
+
+use std::collections::BTreeMap;
+
+use sunward_domain::api::{ApiError, ErrorCode, ResubmitRequest};
+use sunward_domain::reason::Note;
+use sunward_domain::{
+    Array, Checkpoint, Deadline, Duration, Job, JobId, JobSpec, JobState, RegionName, Timestamp,
+};
+
+pub(super) struct Resubmission {
+    pub spec: JobSpec,
+    /// By task, or under `None` for a job that is not an array.
+    origins: BTreeMap<Option<u32>, Origin>,
+}
+
+/// What a new job takes over from the one that it continues.
+struct Origin {
+    job: JobId,
+    /// The first job of the line, whose name the folders have.
+    first: JobId,
+    /// With the region whose store has it.
+    checkpoint: Option<(Checkpoint, RegionName)>,
+}
+
+impl Resubmission {
+    /// `tasks` are those of `job`, if it is an array.
+    pub fn new<'a>(
+        request: &ResubmitRequest,
+        job: &'a Job,
+        tasks: impl Iterator<Item = &'a Job>,
+    ) -> Result<Self, ApiError> {
+        let refuse = |problem: &str| Err(ErrorCode::Conflict.because(format!("{} {problem}", job.id)));
+        if job.progress.ending.is_none() {
+            return refuse(
+                "has not ended; wait for it, cancel it, or give it more time with `sunward update`",
+            );
+        }
+        let mut chosen: Vec<_> = if job.is_array() { tasks.collect() } else { vec![job] };
+        chosen.retain(|job| !request.failed || job.progress.state() == JobState::Failed);
+        if chosen.is_empty() {
+            return refuse(if job.is_array() { "has no task that failed" } else { "did not fail" });
+        }
+        let indices = chosen.iter().filter_map(|job| job.id.task);
+        let spec = JobSpec {
+            array: job.spec.array.as_ref().map(|array| Array::of(indices, array.throttle).into()),
+            time: request.time.or(Some(job.terms.time)),
+            priority: job.terms.priority,
+            // These were about the first start, and a deadline at a fixed time about the first end.
+            after: Vec::new(),
+            start_after: None,
+            hold: false,
+            deadline: job.spec.deadline.filter(|deadline| matches!(deadline, Deadline::After(_))),
+            ..JobSpec::clone(&job.spec)
+        };
+        Ok(Self { spec, origins: chosen.into_iter().map(|job| (job.id.task, Origin::of(job))).collect() })
+    }
+
+    /// Gives the new job, or one of its tasks, the checkpoint and the folders of the one that it continues.
+    pub fn hand_on(&self, job: &mut Job, now: Timestamp) {
+        let Some(origin) = self.origins.get(&job.id.task) else { return };
+        let how = if origin.checkpoint.is_some() {
+            "to go on from its checkpoint"
+        } else {
+            "which has no checkpoint"
+        };
+        let what = format!("resubmitted {}, {how}", origin.job);
+        job.progress.note(now, Note::Changed { by: job.owner.user.clone(), what });
+        job.progress.continues = Some(origin.first.clone().into());
+        if let Some((checkpoint, region)) = origin.checkpoint.clone() {
+            // The new limit counts from here.
+            job.progress.resume_from(Checkpoint { kept: Duration::ZERO, ..checkpoint }, Some(region));
+        }
+    }
+}
+
+impl Origin {
+    fn of(Job { id, progress, .. }: &Job) -> Self {
+        Self {
+            job: id.clone(),
+            first: progress.continues.as_deref().unwrap_or(id).clone(),
+            checkpoint: progress.checkpoint.map(|checkpoint| (checkpoint, progress.holder.clone())),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! `sunward fetch`: downloads a job's results or its checkpoint.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use sunward_domain::{JobId, JobState};
+
+use crate::connect::connect;
+use crate::terminal::{self, plain};
+
+#[derive(Args)]
+pub struct Options {
+    id: JobId,
+    /// A new or empty folder [default: ./ID]
+    #[arg(long, short, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Download its last checkpoint instead
+    #[arg(long)]
+    checkpoint: bool,
+}
+
+pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()> {
+    let client = connect().await?;
+    let job = client.status(&id).await?;
+    ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
+    ensure!(!job.files_expired, "the files of {id} are past the policy's `jobs.keep_files`");
+    let (files, top) = if checkpoint {
+        (
+            job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?,
+            sunward_files::CHECKPOINT,
+        )
+    } else {
+        // A job that did not finish still has the results that its last checkpoint holds.
+        let files = job.outputs.or(job.checkpoint.filter(|_| job.summary.state != JobState::Succeeded));
+        let why = match job.summary.terminal {
+            true => "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory",
+            false => "it has not ended",
+        };
+        (files.with_context(|| format!("{id} has no outputs: {why}"))?, sunward_files::OUTPUT)
+    };
+    let folder = out.unwrap_or_else(|| id.to_string().into());
+    let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
+    ensure!(is_free, "{} already holds something; name a new folder with --out", folder.display());
+    let fetched = client.download(&id, files, top, &folder, terminal::transfer_bar("Fetching")).await?;
+    if let Some(name) = &fetched.workdir {
+        note!("what it wrote in its working directory is in {}", folder.join(name).display());
+    }
+    if !fetched.ignored.is_empty() {
+        note!("left out by the ignore rules: {}", plain(&fetched.ignored.join(", ")));
+    }
+    let entries = fetched.entries;
+    note!("fetched {entries} {}, into this folder:", if entries == 1 { "file" } else { "files and folders" });
+    say!("{}", folder.display());
+    Ok(())
+}

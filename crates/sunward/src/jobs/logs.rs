@@ -1,0 +1,182 @@
+//! `sunward logs`: reads a job's output page by page, and prints it with each line's rank and time.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use sunward_client::{Backoff, Client};
+use sunward_domain::Timestamp;
+use sunward_domain::api::{LogPart, LogsRequest};
+
+use super::follow::outlast;
+use super::{Format, OneJob};
+use crate::connect::connect;
+use crate::terminal;
+
+/// The most of an unfinished line that is held back for one rank, and for how long.
+const LONGEST_LINE: usize = 64 << 10;
+const LINE_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Args)]
+pub struct Options {
+    /// Go on until the job ends
+    #[arg(long, short)]
+    follow: bool,
+    /// Begin this many lines before the end; in a gang, of each rank
+    #[arg(long, short = 'n', value_name = "N")]
+    tail: Option<u32>,
+    /// Start each line with the time when it was written
+    #[arg(long, short)]
+    timestamps: bool,
+    /// Only this attempt; they count from 1
+    #[arg(long, value_name = "N")]
+    attempt: Option<u32>,
+    /// Only this rank of a gang, as it was written; they count from 0
+    #[arg(long, value_name = "N")]
+    rank: Option<u16>,
+    #[command(flatten)]
+    job: OneJob,
+}
+
+pub async fn run(Options { follow, tail, timestamps, attempt, rank, job }: Options) -> anyhow::Result<()> {
+    if follow {
+        terminal::exit_when_unread();
+    }
+    let request = LogsRequest { id: job.id, cursor: None, attempt, rank, tail, timestamps };
+    print(&connect().await?, request, follow, job.format).await
+}
+
+pub async fn print(
+    client: &Client,
+    mut request: LogsRequest,
+    follows: bool,
+    format: Format,
+) -> anyhow::Result<()> {
+    let status = async || client.status(&request.id).await;
+    let job = if follows { outlast(status).await? } else { status().await? };
+    let is_gang = job.summary.nodes > 1 || job.attempts.iter().any(|attempt| attempt.nodes > 1);
+    let mut printer = Printer {
+        shows_ranks: is_gang && request.rank.is_none(),
+        shows_times: request.timestamps,
+        ..Printer::default()
+    };
+    let (mut collected, mut backoff) = (Vec::new(), Backoff::default());
+    loop {
+        let read = async || client.log_page(&request).await;
+        let page = if follows { outlast(read).await? } else { read().await? };
+        match (format.json, follows) {
+            (false, _) => page.parts.iter().for_each(|part| printer.print(part)),
+            (true, true) => page
+                .parts
+                .iter()
+                .try_for_each(|part| serde_json::to_string(part).map(|line| say!("{line}")))?,
+            (true, false) => collected.extend(page.parts),
+        }
+        request.cursor = Some(page.cursor);
+        if page.done || !(page.more || follows) {
+            break;
+        }
+        if !page.more {
+            printer.print_waiting_lines();
+            backoff.pause().await;
+        }
+    }
+    printer.finish_lines();
+    if format.json && !follows {
+        terminal::json(&collected);
+    }
+    Ok(())
+}
+
+/// Marks where a later attempt begins, and starts each line with its time and its rank.
+#[derive(Default)]
+struct Printer {
+    shows_ranks: bool,
+    shows_times: bool,
+    attempt: u32,
+    /// By rank. They are held back so that another rank's output does not cut them in two.
+    unfinished: BTreeMap<u16, Line>,
+    /// The rank whose line the output is in the middle of.
+    open_line: Option<u16>,
+}
+
+struct Line {
+    text: Vec<u8>,
+    at: Option<Timestamp>,
+    received: Instant,
+}
+
+impl Printer {
+    fn print(&mut self, part: &LogPart) {
+        if std::mem::replace(&mut self.attempt, part.attempt) != part.attempt && part.attempt > 1 {
+            self.finish_lines();
+            note!("--- attempt {} in {} ---", part.attempt, part.region);
+        }
+        if !self.shows_ranks && !self.shows_times {
+            return terminal::write_job_output(part.as_written());
+        }
+        let mut output = Vec::new();
+        for piece in part.as_written().split_inclusive(|byte| *byte == b'\n') {
+            let begun = self.unfinished.remove(&part.rank);
+            let mut line =
+                begun.unwrap_or_else(|| Line { text: Vec::new(), at: part.at, received: Instant::now() });
+            line.text.extend(piece);
+            if piece.ends_with(b"\n") || line.text.len() > LONGEST_LINE {
+                self.render(part.rank, &line, &mut output);
+            } else {
+                self.unfinished.insert(part.rank, line);
+            }
+        }
+        terminal::write_job_output(&output);
+    }
+
+    /// Prints the progress bars, and the lines whose end is slow to come.
+    fn print_waiting_lines(&mut self) {
+        self.print_unfinished(|line| line.text.contains(&b'\r') || line.received.elapsed() > LINE_PATIENCE);
+    }
+
+    fn finish_lines(&mut self) {
+        self.print_unfinished(|_| true);
+        if self.open_line.take().is_some() {
+            terminal::write_job_output(b"\n");
+        }
+    }
+
+    fn print_unfinished(&mut self, is_due: impl Fn(&Line) -> bool) {
+        let due: Vec<_> = self.unfinished.extract_if(.., |_, line| is_due(line)).collect();
+        let mut output = Vec::new();
+        due.iter().for_each(|(rank, line)| self.render(*rank, line, &mut output));
+        terminal::write_job_output(&output);
+    }
+
+    /// A bar that goes back to the start of its line gets its label again.
+    fn render(&mut self, rank: u16, line: &Line, output: &mut Vec<u8>) {
+        let mut needs_label = self.open_line != Some(rank);
+        if needs_label && self.open_line.is_some() {
+            output.push(b'\n');
+        }
+        let label = self.label(rank, line.at);
+        for piece in line.text.split_inclusive(|byte| *byte == b'\r') {
+            let is_line_end = piece == b"\n" && output.ends_with(b"\r");
+            if needs_label && !is_line_end && piece != b"\r" {
+                output.extend(label.as_bytes());
+            }
+            output.extend(piece);
+            needs_label = true;
+        }
+        self.open_line = (!line.text.ends_with(b"\n")).then_some(rank);
+    }
+
+    fn label(&self, rank: u16, at: Option<Timestamp>) -> String {
+        let mut label = String::new();
+        if self.shows_times {
+            // The first release kept no times.
+            label += &at.map_or_else(|| "-".into(), terminal::local_time);
+            label += " ";
+        }
+        if self.shows_ranks {
+            label += &format!("[{rank}] ");
+        }
+        label
+    }
+}
