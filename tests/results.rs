@@ -38,6 +38,19 @@ fn the_last_save_of_a_job_that_succeeds_is_its_checkpoint() {
 }
 
 #[test]
+fn a_job_that_ends_with_no_checkpoint_has_its_checkpoint_folder_among_its_results() {
+    let fleet = Fleet::start();
+
+    let id = fleet.submit("--time 1s", "echo half > $SUNWARD_CHECKPOINT_DIR/state; sleep 600");
+
+    assert_eq!(
+        (fleet.wait(&id), fleet.in_fetched(&id, "grep -r .").as_str()),
+        (143, "checkpoint-uncommitted/state:half")
+    );
+    assert!(fleet.refused(&format!("fetch {id} --checkpoint")).contains("has committed no checkpoint"));
+}
+
+#[test]
 fn a_save_on_the_signal_at_the_limit_or_at_a_cancel_is_kept_and_resubmit_goes_on_from_it() {
     let fleet = Fleet::start();
     fleet.write("project/input", "uploaded");

@@ -25,6 +25,8 @@ while step < 300:
     print(f"is at step {step}")
     time.sleep(float(sys.argv[1]))
     if step % 2 == 0:
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, "checkpoint.pt")
+        torch.save(
+            {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, "checkpoint.pt"
+        )
 weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
 print("result", hashlib.sha256(weights.tobytes()).hexdigest())

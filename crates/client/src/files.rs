@@ -15,17 +15,18 @@ impl Client {
         Ok(sunward_files::upload(folder, &ApiStore { client: self, job: None, progress }).await?)
     }
 
-    /// Downloads one top folder of a job's files, with the changes to its working directory.
+    /// Downloads one top folder of a job's files, and those of `beside` into folders of their own.
     pub async fn download(
         &self,
         job: &JobId,
         files: FileSet,
         top: &'static str,
+        beside: &[(&'static str, &str)],
         folder: &Path,
         progress: impl Fn(Progress),
     ) -> Result<Downloaded, Error> {
         let store = ApiStore { client: self, job: Some(job), progress };
-        Ok(sunward_files::download(&store, files, top, folder).await?)
+        Ok(sunward_files::download(&store, files, top, beside, folder).await?)
     }
 }
 

@@ -12,28 +12,36 @@ use crate::{Error, Store, WORKDIR, names};
 pub struct Downloaded {
     /// How many files, links and folders were written.
     pub entries: usize,
-    /// The name of the folder that has the working directory's changes, if there are any.
-    pub workdir: Option<String>,
+    /// Each other top folder that held anything, with the name that it was given.
+    pub beside: Vec<(&'static str, String)>,
     /// Some of the paths in the working directory that the ignore rules left out.
     pub ignored: Vec<String>,
 }
 
-/// Writes what the top folder `top` holds into `folder`, and the working directory's changes into `workdir` there.
+/// Writes what the top folder `top` holds into `folder`. Each top folder of `beside` goes into a folder there, under
+/// the name that it is given with, or that name and a number if it is taken.
 pub async fn download(
     store: &impl Store,
     files: FileSet,
     top: &'static str,
+    beside: &[(&'static str, &str)],
     folder: &Path,
 ) -> Result<Downloaded, Error> {
     let mut manifest = Manifest::load(store, files).await?;
-    let mut layout = Layout { root: folder.into(), tops: vec![(top, String::new())] };
-    let mut workdir = None;
-    if manifest.inside(WORKDIR).any(|(_, entry)| *entry != Entry::Deleted) {
+    let free_name = |wanted: &str| {
         let mut candidates =
-            [WORKDIR.to_owned()].into_iter().chain((2..).map(|count| format!("{WORKDIR}-{count}")));
-        workdir = candidates.find(|name| !manifest.entries.contains_key(&names::join(top, name)));
-        layout.tops.extend(workdir.clone().map(|name| (WORKDIR, name)));
-    }
+            [wanted.to_owned()].into_iter().chain((2..).map(|count| format!("{wanted}-{count}")));
+        candidates
+            .find(|name| !manifest.entries.contains_key(&names::join(top, name)))
+            .expect("names never run out")
+    };
+    let has_files = |other: &str| manifest.inside(other).any(|(_, entry)| *entry != Entry::Deleted);
+    let beside: Vec<_> = beside
+        .iter()
+        .filter(|(other, _)| has_files(other))
+        .map(|(other, name)| (*other, free_name(name)))
+        .collect();
+    let layout = Layout { root: folder.into(), tops: [vec![(top, String::new())], beside.clone()].concat() };
     for (path, entry) in &mut manifest.entries {
         if let Entry::Link { target, .. } = entry
             && let Some(relative) = relative_target(&layout, path, target)
@@ -46,7 +54,7 @@ pub async fn download(
         manifest.ignored.iter().filter_map(|path| names::below(WORKDIR, path)).map(names::shown).collect();
     let restore = Restore::new(layout, manifest.entries);
     let entries = restore.len();
-    restore.run(store).await.map(|_| Downloaded { entries, workdir, ignored })
+    restore.run(store).await.map(|_| Downloaded { entries, beside, ignored })
 }
 
 /// For a link to one of the job's own folders by its absolute path: the way to the same file in the download.

@@ -46,17 +46,22 @@ pub async fn merge(
 /// What a user fetches of a job's last files.
 #[derive(Default)]
 pub struct Results {
-    /// The outputs and the working directory's changes, if there are any.
+    /// `None` if there is nothing.
     pub files: Option<FileSet>,
-    /// The checkpoint folder, which is not among them, holds something.
+    /// The checkpoint folder holds something.
     pub has_checkpoint: bool,
 }
 
-pub async fn results_of(store: &impl Store, files: FileSet) -> Result<Results, Error> {
+/// The outputs and the working directory's changes among `files`, and the checkpoint folder if it `stays`.
+pub async fn results_of(store: &impl Store, files: FileSet, stays: bool) -> Result<Results, Error> {
     let mut manifest = Manifest::load(store, files).await?;
-    let has_checkpoint = manifest.take(CHECKPOINT).len() > 1;
-    manifest.rank_copies.retain(|path, _| manifest.entries.contains_key(path));
-    let files = match (manifest.has_files(), has_checkpoint) {
+    let has_checkpoint = manifest.inside(CHECKPOINT).next().is_some();
+    let is_trimmed = has_checkpoint && !stays;
+    if is_trimmed {
+        manifest.take(CHECKPOINT);
+        manifest.drop_orphans();
+    }
+    let files = match (manifest.has_files(), is_trimmed) {
         (false, _) => None,
         (true, false) => Some(files),
         (true, true) => Some(manifest.save(store).await?),

@@ -150,7 +150,10 @@ async fn no_path_in_a_manifest_reaches_outside_its_folder() {
             [("output".into(), folder.clone()), ("output/link".into(), link), (path.into(), folder)].into();
         let files = Manifest { entries, ..Manifest::default() }.save(&bench.store("store")).await.unwrap();
 
-        let restored = download(&bench.store("store"), files, OUTPUT, &bench.path("to")).await.map(drop);
+        let restored =
+            download(&bench.store("store"), files, OUTPUT, &[(WORKDIR, "workdir")], &bench.path("to"))
+                .await
+                .map(drop);
 
         assert!(matches!(restored, Err(Error::BadManifest(_))), "{path}: {restored:?}");
         assert!(!bench.path("escaped").exists() && !bench.path("to").exists());
@@ -165,7 +168,7 @@ async fn a_name_that_is_too_long_for_a_disk_is_restored_under_a_shorter_one() {
     let entries = names.map(|name| (name, Entry::Folder(Folder::default()))).into();
     let files = Manifest { entries, ..Manifest::default() }.save(&bench.store("store")).await.unwrap();
 
-    download(&bench.store("store"), files, OUTPUT, &bench.path("to")).await.unwrap();
+    download(&bench.store("store"), files, OUTPUT, &[(WORKDIR, "workdir")], &bench.path("to")).await.unwrap();
 
     assert_eq!(bench.path("to").read_dir().unwrap().count(), 2);
 }
@@ -176,7 +179,10 @@ async fn a_damaged_chunk_is_neither_restored_nor_copied() {
     let files = bench.attempt("from", None, 0, "printf good > files/checkpoint/weights").await;
     fs::write(bench.path(&format!("store/{}", digest(b"good"))), "evil").unwrap();
 
-    let restored = download(&bench.store("store"), files, CHECKPOINT, &bench.path("to")).await.map(drop);
+    let restored =
+        download(&bench.store("store"), files, CHECKPOINT, &[(WORKDIR, "workdir")], &bench.path("to"))
+            .await
+            .map(drop);
 
     assert!(matches!(restored, Err(Error::Damaged(_))));
     assert!(matches!(copy(&bench.store("store"), &bench.store("far"), files).await, Err(Error::Damaged(_))));
@@ -198,7 +204,9 @@ async fn only_missing_chunks_move_and_a_restored_file_is_read_again_only_if_it_c
     copy(&bench.store("store"), &bench.store("far"), files).await.unwrap();
 
     assert!(verify(&bench.store("store"), files).await.is_err());
-    download(&bench.store("far"), files, CHECKPOINT, &bench.path("to")).await.unwrap();
+    download(&bench.store("far"), files, CHECKPOINT, &[(WORKDIR, "workdir")], &bench.path("to"))
+        .await
+        .unwrap();
     assert_eq!(bench.bash("to", "cat frozen head"), "frozennew");
 }
 
@@ -227,7 +235,10 @@ async fn of_a_working_directory_the_changes_are_kept_less_environments_and_what_
         "config outputs same src src/train.py\\nz\\n"
     );
     bench.bash("second/work", "[ outputs/model -nt src/train.py ]");
-    let fetched = download(&bench.store("store"), files, OUTPUT, &bench.path("fetched")).await.unwrap();
+    let fetched =
+        download(&bench.store("store"), files, OUTPUT, &[(WORKDIR, "workdir")], &bench.path("fetched"))
+            .await
+            .unwrap();
     assert_eq!(fetched.ignored, ["env", "scratch", "src/__pycache__"]);
 }
 
@@ -238,9 +249,11 @@ async fn a_download_makes_links_to_the_jobs_folders_relative_and_keeps_an_output
         ln -s /sunward/a-1/files/output/w workdir/final; ln -s /sunward/a-1/work/best best";
     let files = bench.attempt("job", None, 0, script).await;
 
-    let fetched = download(&bench.store("store"), files, OUTPUT, &bench.path("to")).await.unwrap();
+    let fetched = download(&bench.store("store"), files, OUTPUT, &[(WORKDIR, "workdir")], &bench.path("to"))
+        .await
+        .unwrap();
 
-    assert_eq!(fetched.workdir.unwrap(), "workdir-2");
+    assert_eq!(fetched.beside, [(WORKDIR, "workdir-2".into())]);
     assert_eq!(bench.bash("to", "cat workdir/final best"), "w\\nmodel\\n");
 }
 
@@ -292,7 +305,9 @@ async fn a_file_and_a_folder_of_one_name_are_both_kept_under_names_that_a_disk_t
         let first = bench.gang(None, scripts, Conflicts::Refuse).await.unwrap();
         let second = bench.gang(Some(first), scripts, Conflicts::Refuse).await.unwrap();
 
-        download(&bench.store("store"), second, OUTPUT, &bench.path(name)).await.unwrap();
+        download(&bench.store("store"), second, OUTPUT, &[(WORKDIR, "workdir")], &bench.path(name))
+            .await
+            .unwrap();
 
         assert_eq!(bench.bash(name, "ls | wc -l; grep -rh . | sort | xargs"), "2\\nd d f f\\n");
     }
@@ -366,6 +381,6 @@ async fn progress_reaches_its_total_even_when_chunks_repeat_or_only_a_part_is_re
     let files = upload(&bench.path("job"), &store).await.unwrap().files;
     assert_eq!(store.1.get(), (files.bytes, files.bytes));
 
-    download(&store, files, OUTPUT, &bench.path("to")).await.unwrap();
+    download(&store, files, OUTPUT, &[(WORKDIR, "workdir")], &bench.path("to")).await.unwrap();
     assert_eq!(store.1.get(), (5, 5));
 }

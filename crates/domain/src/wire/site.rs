@@ -22,7 +22,7 @@ pub enum ClusterOrder {
     Ranking(Ranking),
     Closures(Vec<Closure>),
     Claim(Claim),
-    Attempt(AttemptOrder),
+    Attempt(Box<AttemptOrder>),
     /// A node to have, or with `wanted` off, to delete.
     Lease {
         node: NodeName,
@@ -257,7 +257,7 @@ pub enum ClusterFact {
         node: NodeName,
         gpus: Gpus,
     },
-    Rank(RankStatus),
+    Rank(Box<RankStatus>),
     Market(Market),
     /// In a survey: a rank that has started on this node, as it was ordered.
     Found {
@@ -390,7 +390,7 @@ pub enum NodeFact {
     Hardware(Hardware),
     /// Its devices' utilisation, added up.
     Busy(Gpus),
-    Rank(RankStatus),
+    Rank(Box<RankStatus>),
     /// Of a rank that has started, until a cluster that has restarted has given its own orders. Its region may have none.
     Order(Box<RankOrder>),
 }

@@ -118,7 +118,7 @@ impl Worker {
         let result = through_outages(async || {
             let files = sunward_files::merge(&store, base, &parts, conflicts).await?;
             let results = if kind.is_last {
-                sunward_files::results_of(&store, files).await?
+                sunward_files::results_of(&store, files, kind.has_only_copy).await?
             } else {
                 Results::default()
             };

@@ -150,7 +150,7 @@ impl Cluster {
             if let Some(status) =
                 self.roster.status(&slot.node, &order.run.attempt).filter(|status| status.rank == rank)
             {
-                self.link.set(ClusterFact::Rank(status.clone()));
+                self.link.set(ClusterFact::Rank(status.clone().into()));
             }
         }
     }

@@ -121,7 +121,7 @@ impl Roster {
 
     pub fn status(&self, node: &NodeName, attempt: &AttemptId) -> Option<&RankStatus> {
         match self.nodes.get(node)?.link.mirrored(&NodeKey::Rank(attempt.clone()))? {
-            NodeFact::Rank(status) => Some(status),
+            NodeFact::Rank(status) => Some(&**status),
             _ => None,
         }
     }

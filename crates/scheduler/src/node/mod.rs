@@ -307,7 +307,7 @@ impl Node {
             let stays = run.advance(&context, &mut self.out);
             self.kept.extend(run.kept_until().map(|until| (id.clone(), until)));
             match stays {
-                true => self.link.set(NodeFact::Rank(run.status().clone())),
+                true => self.link.set(NodeFact::Rank(run.status().clone().into())),
                 false => self.link.remove(NodeKey::Rank(id.clone())),
             }
             match stays && !self.link.is_synced() && run.is_adoptable() {

@@ -224,11 +224,10 @@ impl Run {
                     autosave.saves = saves;
                 }
             }
-            (Phase::Running, News::LastSaves { saves, has_saved_on_signal }) => {
-                if self.autosave.take().is_some() {
-                    self.status.saves = Some(saves);
-                    self.status.ignored_signal = !has_saved_on_signal;
-                }
+            (Phase::Running, News::LastSaves { saves, has_saved_on_signal }) if self.autosave.is_some() => {
+                self.autosave = None;
+                self.status.saves = Some(saves);
+                self.status.ignored_signal = !has_saved_on_signal;
             }
             (_, News::Snapshotted { serial, is_whole }) => self.hear_snapshot(now, serial, is_whole, out),
             (_, News::Uploaded { serial, files }) => self.hear_upload(context, serial, files, out),
@@ -502,6 +501,8 @@ impl Run {
             (Some(Exit::Finished { code: 0, .. } | Exit::Stopped { saved: true, .. }), _)
             | (_, Some(Saves::Settled(_))) => Leftovers::Everything,
             (Some(Exit::Stopped { .. }), _) if stop == Some(StopOrder::Save) => Leftovers::Nothing,
+            // With no checkpoint to stand for it, even an unfinished save is better kept than dropped.
+            _ if self.order().run.resume.is_none() && self.status.part.is_none() => Leftovers::Everything,
             _ => Leftovers::Results,
         };
         self.ask(if self.evicted_for.is_some() { Work::Discard } else { Work::Collect(leftovers) }, out);

@@ -420,7 +420,7 @@ impl Region {
             is_firm: order.stay.yields_above.is_none(),
         };
         self.set_tenant(pool, TenantId::Attempt(id.clone()), Some((Tenant::from(&order), payer)));
-        self.pools[pool].link.set(ClusterOrder::Attempt(order));
+        self.pools[pool].link.set(ClusterOrder::Attempt(order.into()));
     }
 
     /// Every rank is over and its files are committed.

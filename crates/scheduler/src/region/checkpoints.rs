@@ -30,6 +30,8 @@ pub struct SealKind {
     save: Option<Saved>,
     /// The job may end with them, so its results are wanted as a file set of their own.
     pub is_last: bool,
+    /// The job has no checkpoint and these are none, so its checkpoint folder stays among its results.
+    pub has_only_copy: bool,
 }
 
 /// Why files count as a checkpoint. Each time is how long the attempt had run.
@@ -53,7 +55,7 @@ impl SealKind {
 #[derive(Debug, Clone, Copy)]
 pub struct Sealed {
     pub files: FileSet,
-    /// For the last files of a job: all but the checkpoint folder, if that is anything.
+    /// For the last files of a job: what its user fetches, if that is anything.
     pub results: Option<FileSet>,
     /// For the last files of a job: whether the checkpoint folder holds anything.
     pub has_checkpoint: bool,
@@ -103,7 +105,12 @@ impl Region {
         let mut complete =
             ranks.parts.iter().rev().filter(|(serial, parts)| **serial > answered && parts.len() == nodes);
         let newest = complete.find_map(|(serial, parts)| {
-            let kind = SealKind { serial: Some(*serial), save: Some(saved_in(parts)?), is_last: false };
+            let kind = SealKind {
+                serial: Some(*serial),
+                save: Some(saved_in(parts)?),
+                is_last: false,
+                has_only_copy: false,
+            };
             Some((kind, parts.iter().map(|(rank, part)| (*rank, part.files)).collect()))
         });
         ranks.parts.retain(|serial, _| *serial > answered && Some(*serial) >= passed_by_all);
@@ -127,6 +134,7 @@ impl Region {
         let (number, save) = (attempt.number, self.save_left(id));
         let parts: Vec<_> =
             ranks.statuses.values().filter_map(|status| Some((status.rank, status.leftovers?))).collect();
+        let has_only_copy = save.is_err() && job.progress.checkpoint.is_none();
         if let Err(Some(message)) = save.clone() {
             self.note(id, Note::CheckpointRefused { attempt: number, message });
         }
@@ -134,7 +142,7 @@ impl Region {
             self.running.get_mut(id).expect("it is running").has_sealed_leftovers = true;
             return true;
         }
-        self.seal(id, SealKind { serial: None, save: save.ok(), is_last }, parts);
+        self.seal(id, SealKind { serial: None, save: save.ok(), is_last, has_only_copy }, parts);
         false
     }
 

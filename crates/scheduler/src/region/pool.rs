@@ -139,7 +139,7 @@ impl Region {
                     self.hear_node(pool, &node, state);
                     has_node_news = true;
                 }
-                ClusterFact::Rank(status) => self.hear_rank(status),
+                ClusterFact::Rank(status) => self.hear_rank(*status),
                 ClusterFact::Market(_) => self.hear_market(pool),
                 ClusterFact::Listed(node) => self.adopt_lease(pool, node),
                 ClusterFact::Busy { .. } | ClusterFact::Found { .. } | ClusterFact::Surveyed => {}

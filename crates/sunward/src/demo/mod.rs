@@ -129,10 +129,17 @@ async fn tell_the_story(
 
     let fetched = trainer.with_file_name("fetched");
     client
-        .download(&id, job.outputs.context("the job left no weights")?, sunward_files::OUTPUT, &fetched, drop)
+        .download(
+            &id,
+            job.outputs.context("the job left no weights")?,
+            sunward_files::WORKDIR,
+            &[],
+            &fetched,
+            drop,
+        )
         .await?;
     ensure!(
-        std::fs::read(fetched.join(sunward_files::WORKDIR).join("weights.json"))? == undisturbed,
+        std::fs::read(fetched.join("weights.json"))? == undisturbed,
         "the weights differ from those of an undisturbed run"
     );
     let route: Vec<_> = job.attempts.iter().map(|attempt| attempt.region.as_str()).collect();

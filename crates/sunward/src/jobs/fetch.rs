@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sunward_domain::{JobId, JobState};
+use sunward_files::{CHECKPOINT, OUTPUT, WORKDIR};
 
 use crate::connect::connect;
 use crate::terminal::{self, plain};
@@ -26,10 +27,7 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
     ensure!(!job.files_expired, "the files of {id} are past the policy's `jobs.keep_files`");
     let (files, top) = if checkpoint {
-        (
-            job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?,
-            sunward_files::CHECKPOINT,
-        )
+        (job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?, CHECKPOINT)
     } else {
         // A job that did not finish still has the results that its last checkpoint holds.
         let files = job.outputs.or(job.checkpoint.filter(|_| job.summary.state != JobState::Succeeded));
@@ -37,14 +35,22 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
             true => "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory",
             false => "it has not ended",
         };
-        (files.with_context(|| format!("{id} has no outputs: {why}"))?, sunward_files::OUTPUT)
+        (files.with_context(|| format!("{id} has no outputs: {why}"))?, OUTPUT)
     };
     let folder = out.unwrap_or_else(|| id.to_string().into());
     let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} already holds something; name a new folder with --out", folder.display());
-    let fetched = client.download(&id, files, top, &folder, terminal::transfer_bar("Fetching")).await?;
-    if let Some(name) = &fetched.workdir {
-        note!("what it wrote in its working directory is in {}", folder.join(name).display());
+    // A job that ends with no checkpoint has its checkpoint folder among its results, as it left it.
+    let mut beside = vec![(WORKDIR, "workdir")];
+    beside.extend(job.checkpoint.is_none().then_some((CHECKPOINT, "checkpoint-uncommitted")));
+    let fetched =
+        client.download(&id, files, top, &beside, &folder, terminal::transfer_bar("Fetching")).await?;
+    for (top, name) in &fetched.beside {
+        let what = match *top {
+            WORKDIR => "what it wrote in its working directory",
+            _ => "its checkpoint folder, which may hold an unfinished save,",
+        };
+        note!("{what} is in {}", folder.join(name).display());
     }
     if !fetched.ignored.is_empty() {
         note!("left out by the ignore rules: {}", plain(&fetched.ignored.join(", ")));

@@ -27,7 +27,8 @@ pub async fn run(Options { job: OneJob { id, format }, time, failed, key }: Opti
     let ended = client.status(&id).await?;
     let new = client.resubmit(ResubmitRequest { id: id.clone(), key, time, failed }).await?;
     if !ended.summary.is_array && ended.checkpoint.is_none() {
-        note!("warning: {id} has no checkpoint, so {new} starts from the beginning");
+        let why = if ended.can_resume { "has no checkpoint" } else { "was not resumable" };
+        note!("warning: {id} {why}, so {new} starts from the beginning");
     }
     format.print(&Submitted { id: new }, |job| say!("{}", job.id));
     Ok(())
