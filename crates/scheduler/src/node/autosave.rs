@@ -27,13 +27,9 @@ impl Autosave {
         Self { saves, taken: 0, paused_until: now }
     }
 
-    /// The files, if they are settled at `version`.
-    pub fn settled_at(&self, version: u64) -> Option<Settled> {
-        self.saves.settled().filter(|settled| settled.version == version)
-    }
-
-    pub fn note_taken(&mut self, version: u64) {
-        self.taken = version;
+    /// Notes that the files are being put in a snapshot, and returns them, if they are settled at `version`.
+    pub fn take(&mut self, version: u64) -> Option<Settled> {
+        self.saves.settled().filter(|settled| settled.version == version).inspect(|_| self.taken = version)
     }
 
     /// After a snapshot that was of no use, and took `cost`.

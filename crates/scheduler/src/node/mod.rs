@@ -1,6 +1,7 @@
 //! The node: runs the ranks that it is ordered to, and says how they stand.
 
 mod autosave;
+mod checkpoints;
 mod permit;
 mod run;
 
@@ -11,7 +12,7 @@ use sunward_domain::wire::{
 };
 use sunward_domain::{AttemptId, Bytes, Duration, FileSet, Gpus, Policy, Timestamp};
 
-use self::run::{Context, Run};
+use self::run::Run;
 use crate::link::Link;
 use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
@@ -20,6 +21,16 @@ pub use self::run::StoredRun;
 
 /// A cluster unheard for this many heartbeats counts as away.
 const HEARTBEATS_UNTIL_AWAY: f64 = 3.0;
+
+type Out = Effects<Record, (AttemptId, Work)>;
+
+/// The time, and the settings that every run goes by.
+struct Context {
+    now: Timestamp,
+    cluster_away_at: Timestamp,
+    checkpoint_every: Duration,
+    keep_unstored: Duration,
+}
 
 #[derive(Debug)]
 pub enum Record {
@@ -167,7 +178,7 @@ pub struct Node {
     keep_unstored: Duration,
     next_heartbeat: Timestamp,
     heard_at: Timestamp,
-    out: Effects<Record, (AttemptId, Work)>,
+    out: Out,
 }
 
 impl Node {
@@ -196,10 +207,11 @@ impl Node {
         };
         node.out.records.push(Record::Session(session));
         node.link.set(NodeFact::Hardware(hardware));
+        let context = node.context(now);
         for (id, stored) in stored.runs {
             match stored.kept_until {
                 Some(until) => _ = node.kept.insert(id, until),
-                None => _ = node.runs.insert(id, Run::adopt(stored, now, &mut node.out)),
+                None => _ = node.runs.insert(id, Run::adopt(stored, &context, &mut node.out)),
             }
         }
         node
@@ -279,7 +291,8 @@ impl Node {
             let order = self.runs[&id].order();
             let used = |gpu: &u16| self.runs.values().map(|run| run.share_of(*gpu)).sum::<u64>();
             if order.gpus.iter().all(|gpu| used(gpu) + order.run.shape.gpus.share() <= 1000) {
-                self.runs.get_mut(&id).expect("just listed").launch(now, &mut self.out);
+                let context = self.context(now);
+                self.runs.get_mut(&id).expect("just listed").launch(&context, &mut self.out);
             }
         }
     }

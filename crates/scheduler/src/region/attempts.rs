@@ -1,23 +1,21 @@
 //! An attempt from its start to its outcome, and what that outcome means for the job.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use sunward_domain::reason::{Note, Stop};
 use sunward_domain::wire::{
-    AttemptOrder, Autosave, ClusterOrder, Exit, NodeState, OrderKey, Part, Permits, RankStatus, RunOrder,
-    Stay, StopOrder,
+    AttemptOrder, Autosave, ClusterOrder, Exit, NodeState, OrderKey, Permits, RankStatus, RunOrder, Stay,
+    StopOrder,
 };
 use sunward_domain::{
-    Attempt, AttemptId, Duration, Ending, FileSet, Job, JobId, JobState, NodeName, Outcome, Placement,
-    Purchase, Timestamp,
+    Attempt, AttemptId, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement, Purchase,
+    Timestamp,
 };
 
 use super::Region;
 use super::books::Payer;
-use super::checkpoints::SealKind;
 use super::pool::{Pool, PoolId};
 use super::restarts::{self, AfterFailure};
-use super::rounds::{Gang, Rounds};
 use crate::floor::{Occupant, Standing, Tenant, TenantId};
 
 /// A job that needs exactly its limit must not lose a race with it.
@@ -32,107 +30,8 @@ const SETTLE_TIMES_BEFORE_SIGNAL: f64 = 3.0;
 const WAIT_BEFORE_RECLAIM: Duration = Duration::seconds(1);
 /// How long a node has to say where it keeps files that could not be committed.
 const WAIT_FOR_KEPT_FOLDER: Duration = Duration::seconds(10);
-/// Less lost work than this is the time that messages take.
-const LEAST_LOSS: Duration = Duration::seconds(1);
 /// Rendezvous ports, below the range that Linux hands out by itself.
 const MASTER_PORTS: std::ops::Range<u16> = 22_000..32_000;
-
-/// What the region has heard from the ranks of a live attempt. Nodes repeat it all after a restart.
-#[derive(Default)]
-pub(super) struct Ranks {
-    pub statuses: BTreeMap<u16, RankStatus>,
-    pub lost: BTreeSet<u16>,
-    /// When the last of those was lost, and so last given a permit.
-    lost_at: Option<Timestamp>,
-    /// When the first rank ended or was lost.
-    ended_at: Option<Timestamp>,
-    rounds: Rounds,
-    /// Uploaded parts of snapshots, by serial and rank.
-    pub parts: BTreeMap<u32, BTreeMap<u16, Part>>,
-    pub sealing: Option<SealKind>,
-    pub has_sealed_leftovers: bool,
-    /// What they left has become the job's checkpoint.
-    pub has_committed_leftovers: bool,
-    /// The job has committed a checkpoint of its own accord since it was to stop.
-    pub has_saved_to_stop: bool,
-    /// Why their last files could not be committed, and since when that is known.
-    pub uncommitted: Option<(String, Timestamp)>,
-}
-
-impl Ranks {
-    pub fn gang(&self, attempt: &Attempt, now: Timestamp) -> Gang<'_> {
-        Gang { statuses: &self.statuses, nodes: attempt.nodes, least_bytes: least_save_bytes(attempt, now) }
-    }
-
-    /// Says which files are not in the store, and where they are kept.
-    fn unstored(&self, attempt: &Attempt) -> Option<String> {
-        let of_a_rank = || self.statuses.values().find_map(|status| status.unstored.as_ref());
-        let what = self.uncommitted.as_ref().map(|(message, _)| message).or_else(of_a_rank)?;
-        let mut keepers = self.statuses.values().filter_map(|status| {
-            Some((
-                &attempt.placement.as_ref()?.slots.get(usize::from(status.rank))?.node,
-                status.kept.as_ref()?,
-            ))
-        });
-        let Some((node, kept)) = keepers.next() else { return Some(what.clone()) };
-        let others = match keepers.count() {
-            0 => String::new(),
-            count => format!(", as do {count} more nodes"),
-        };
-        Some(format!("{what}; node {node} keeps them in {} until {}{others}", kept.path, kept.until))
-    }
-
-    /// How long the attempt worked after its last committed save.
-    fn unsaved_work(&self, attempt: &Attempt, now: Timestamp) -> Duration {
-        let Some(since) = attempt.running_since.filter(|_| !self.has_saved_to_stop) else {
-            return Duration::ZERO;
-        };
-        let unsaved = self.ended_at.unwrap_or(now) - since - attempt.saved_after.unwrap_or_default();
-        if unsaved < LEAST_LOSS { Duration::ZERO } else { unsaved }
-    }
-
-    fn exits(&self) -> impl Iterator<Item = (u16, &Exit)> {
-        self.statuses.iter().filter_map(|(rank, status)| Some((*rank, status.exit.as_ref()?)))
-    }
-
-    /// Uploaded, and not committed yet.
-    pub fn files(&self) -> impl Iterator<Item = FileSet> {
-        let parts = self.parts.values().flat_map(BTreeMap::values).map(|part| part.files);
-        parts.chain(self.statuses.values().filter_map(|status| status.leftovers))
-    }
-
-    pub fn all(&self, nodes: u16, holds: impl Fn(&RankStatus) -> bool) -> bool {
-        self.statuses.len() == usize::from(nodes) && self.statuses.values().all(holds)
-    }
-
-    /// Nothing more is heard from a rank once it is lost, so its permit is not renewed.
-    fn permits_wanted(&self, nodes: u16) -> Vec<u64> {
-        (0..nodes).map(|rank| self.statuses.get(&rank).map_or(0, |status| status.wants_permit)).collect()
-    }
-
-    fn are_over(&self, nodes: u16) -> bool {
-        (0..nodes).all(|rank| {
-            self.lost.contains(&rank) || self.statuses.get(&rank).is_some_and(|status| status.collected)
-        })
-    }
-
-    pub fn have_succeeded(&self, nodes: u16) -> bool {
-        self.all(nodes, |status| status.collected && status.exit == Some(Exit::SUCCESS))
-    }
-
-    fn exit_code(&self) -> Option<i32> {
-        let codes = self.exits().filter_map(|(_, exit)| match exit {
-            Exit::Finished { code, .. } | Exit::Stopped { code, .. } => Some(*code),
-            _ => None,
-        });
-        codes.reduce(|first, next| if first == 0 { next } else { first })
-    }
-}
-
-/// While a resumed save is on trial, the small files that a program writes as it starts must not displace it.
-fn least_save_bytes(attempt: &Attempt, now: Timestamp) -> u64 {
-    restarts::save_on_trial(attempt, now).map_or(0, |bytes| bytes / 2)
-}
 
 impl Region {
     pub(super) fn begin_attempt(&mut self, id: &JobId) {
@@ -199,13 +98,7 @@ impl Region {
         if let Some(ranks) =
             self.running.get_mut(&id).filter(|ranks| is_live && !ranks.lost.contains(&status.rank))
         {
-            if let Some(part) = status.part {
-                ranks.parts.entry(part.serial).or_default().insert(status.rank, part);
-            }
-            if status.exit.is_some() {
-                ranks.ended_at.get_or_insert(self.now);
-            }
-            ranks.statuses.insert(status.rank, status);
+            ranks.hear(status, self.now);
             self.mark(&id);
         }
     }
@@ -213,10 +106,7 @@ impl Region {
     pub(super) fn lose_rank(&mut self, id: &JobId, rank: usize, why: Stop) {
         let Some(ranks) = self.running.get_mut(id) else { return };
         if !ranks.statuses.get(&(rank as u16)).is_some_and(|status| status.collected) {
-            if ranks.lost.insert(rank as u16) {
-                ranks.lost_at = Some(self.now);
-                ranks.ended_at.get_or_insert(self.now);
-            }
+            ranks.lose(rank as u16, self.now);
             self.stop(id, why);
             self.mark(id);
         }
@@ -268,9 +158,8 @@ impl Region {
         job.spec.settle.unwrap_or(self.policy.jobs.settle)
     }
 
-    /// Has a watched job's saves taken as they settle, and one more before it is signalled.
     fn advance_rounds(&mut self, id: &JobId) {
-        let job = self.job(id);
+        let job = &self.jobs[id].job;
         let Some(attempt) = job.progress.live().filter(|_| job.is_watched()) else { return };
         let longest = (self.settle_time(job) * SETTLE_TIMES_BEFORE_SIGNAL).min(job.terms.grace * 0.5);
         let patience = attempt.stop.as_ref().map(|why| match why {
@@ -278,14 +167,9 @@ impl Region {
             Stop::Notice { .. } => longest.min(WAIT_BEFORE_RECLAIM),
             _ => longest,
         });
-        let (nodes, least_bytes) = (attempt.nodes, least_save_bytes(attempt, self.now));
-        let Ranks { statuses, rounds, .. } = self.running.get_mut(id).expect("it is running");
-        let gang = Gang { statuses, nodes, least_bytes };
-        if let Some(patience) = patience {
-            rounds.prepare_signal(gang, self.now, patience);
-        }
-        rounds.advance(gang);
-        if let Some(until) = rounds.holds_signal_until() {
+        let ranks = self.running.get_mut(id).expect("it is running");
+        ranks.advance_rounds(attempt, self.now, patience);
+        if let Some(until) = ranks.rounds().holds_signal_until() {
             self.alarms.set(id, until);
         }
     }
@@ -300,7 +184,7 @@ impl Region {
 
     /// A rank that is lost may be running still. An exclusive job's attempt lasts until it cannot be.
     fn permits_have_lapsed(&mut self, id: &JobId) -> bool {
-        let wait = self.running[id].lost_at.zip(self.job(id).terms.permit);
+        let wait = self.running[id].last_lost_at().zip(self.job(id).terms.permit);
         wait.is_none_or(|(lost_at, permit)| self.is_time(id, lost_at + permit * PERMIT_MARGIN))
     }
 
@@ -367,7 +251,7 @@ impl Region {
         let placement = attempt.placement.as_ref().expect("a live attempt has a placement");
         let ranks = &self.running[id];
         let (take, release) = ranks.gang_handshake(attempt.nodes);
-        let is_signal_held = job.is_watched() && ranks.rounds.holds_signal_until().is_some();
+        let is_signal_held = job.is_watched() && ranks.rounds().holds_signal_until().is_some();
         let will_run_again = |why: &Stop| why.wants_save() && !job.progress.cancelled;
         let Pool { spec, reclaims, hour, .. } = &self.pools[pool];
         let order = AttemptOrder {
@@ -406,7 +290,7 @@ impl Region {
                 autosave: job.is_watched().then(|| Autosave {
                     settle: self.settle_time(job),
                     is_urgent: is_signal_held,
-                    round: ranks.rounds.latest(),
+                    round: ranks.rounds().latest(),
                 }),
                 continues: job.progress.continues.as_deref().cloned(),
                 keep_files: ranks.uncommitted.is_some(),

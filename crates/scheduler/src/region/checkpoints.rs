@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::{Note, Stop};
-use sunward_domain::wire::{Exit, Part, Save};
+use sunward_domain::wire::{Part, Save};
 use sunward_domain::{AttemptId, Checkpoint, Duration, FileSet, JobId, Outcome, TeamName};
 
-use super::attempts::Ranks;
-use super::rounds::{main_save, unfinished_save};
+use super::rounds::{Gang, main_save, unfinished_save};
 use super::{Region, Task};
 
 /// Merge each rank's changes to `base` into one file set, and check that the store has all of it.
@@ -59,28 +58,6 @@ pub struct Sealed {
     pub results: Option<FileSet>,
     /// For the last files of a job: whether the checkpoint folder holds anything.
     pub has_checkpoint: bool,
-}
-
-impl Ranks {
-    /// The serial that every rank should snapshot, and the one that all of them have.
-    pub fn gang_handshake(&self, nodes: u16) -> (u32, u32) {
-        let asked = self.statuses.get(&0).filter(|_| nodes > 1).map_or(0, |first| first.asked);
-        let has_taken = |rank: u16| {
-            let status = self.statuses.get(&rank);
-            self.lost.contains(&rank)
-                || status.is_some_and(|status| status.taken >= asked || status.exit.is_some())
-        };
-        (asked, if (0..nodes).all(has_taken) { asked } else { 0 })
-    }
-
-    /// How long the attempt ran, if every rank ended cleanly after our signal.
-    fn stopped_cleanly_after(&self, nodes: u16) -> Option<Duration> {
-        let elapsed = |rank| match self.statuses.get(&rank).filter(|status| status.collected)?.exit {
-            Some(Exit::Stopped { saved: true, elapsed, .. }) => Some(elapsed),
-            _ => None,
-        };
-        (0..nodes).map(elapsed).min()?
-    }
 }
 
 /// `None` if the parts are not of one snapshot, though they have one serial.
@@ -161,7 +138,7 @@ impl Region {
         else {
             return Err(None);
         };
-        let gang = ranks.gang(attempt, self.now);
+        let gang = Gang::of(&ranks.statuses, attempt, self.now);
         // A job that merely exits on the signal has saved no more than it had before.
         let is_as_before = ranks.all(attempt.nodes, |status| {
             status.ignored_signal && status.saves.as_ref().is_some_and(|saves| saves.settled().is_some())

@@ -44,6 +44,7 @@ mod prices;
 mod prospects;
 mod queue;
 mod ranking;
+mod ranks;
 mod reclaims;
 mod record;
 mod recovery;
@@ -74,7 +75,6 @@ use sunward_domain::{Job, JobId, NodeName, Policy, Progress, RegionName, Timesta
 
 use self::advice::Planning;
 use self::alarms::Alarms;
-use self::attempts::Ranks;
 use self::books::Books;
 use self::census::Census;
 use self::chargeback::Chargeback;
@@ -89,6 +89,7 @@ use self::keys::Keys;
 use self::limit_use::LimitUse;
 use self::pool::Pool;
 use self::queue::Queue;
+use self::ranks::Ranks;
 use self::run_times::RunTimes;
 use self::spending::Meter;
 use self::warming::Warmth;

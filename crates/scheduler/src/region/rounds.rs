@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::wire::{RankStatus, Round, Save, Saves, Settled};
-use sunward_domain::{Duration, Timestamp};
+use sunward_domain::{Attempt, Duration, Timestamp};
+
+use super::restarts::save_on_trial;
 
 /// Ranks whose periods are within this factor are taken to write parts of the same saves.
 const ALIKE_PERIODS: f64 = 2.0;
@@ -14,13 +16,22 @@ const ALIKE_PERIODS: f64 = 2.0;
 /// What is known of one attempt's ranks.
 #[derive(Clone, Copy)]
 pub(super) struct Gang<'a> {
-    pub statuses: &'a BTreeMap<u16, RankStatus>,
-    pub nodes: u16,
+    statuses: &'a BTreeMap<u16, RankStatus>,
+    nodes: u16,
     /// A save whose largest file is smaller than this is not worth a commit.
-    pub least_bytes: u64,
+    least_bytes: u64,
 }
 
-impl Gang<'_> {
+impl<'a> Gang<'a> {
+    /// While a resumed save is on trial, the small files that a program writes as it starts must not displace it.
+    pub fn of(statuses: &'a BTreeMap<u16, RankStatus>, attempt: &Attempt, now: Timestamp) -> Self {
+        Self {
+            statuses,
+            nodes: attempt.nodes,
+            least_bytes: save_on_trial(attempt, now).map_or(0, |bytes| bytes / 2),
+        }
+    }
+
     /// By rank, if the files of every one have settled.
     fn settled(self) -> Option<Vec<Settled>> {
         (0..self.nodes).map(|rank| self.statuses.get(&rank)?.saves.as_ref()?.settled()).collect()
