@@ -27,6 +27,17 @@ fn what_a_job_writes_in_its_working_directory_is_fetched_though_git_ignores_it()
 }
 
 #[test]
+fn a_job_is_told_in_its_log_what_its_own_ignore_file_has_left_out() {
+    let fleet = Fleet::start();
+    fleet.write("project/.sunwardignore", "checkpoints/");
+
+    let log = fleet
+        .run("--workdir project", "mkdir checkpoints __pycache__; touch checkpoints/model __pycache__/x");
+
+    assert_eq!(log, "sunward: not kept, as .sunwardignore names them: checkpoints\n");
+}
+
+#[test]
 fn the_last_save_of_a_job_that_succeeds_is_its_checkpoint() {
     let fleet = Fleet::start();
 
@@ -140,18 +151,20 @@ fn what_cannot_be_stored_stays_on_the_node_for_a_time_and_the_job_does_not_read_
     let mut fleet = Deployed::started(&format!("{TOKYO}{ONE_NODE}"), "jobs.keep_unstored = '8s'");
     let too_deep = "import os\nfor _ in range(90): os.mkdir('d' * 200); os.chdir('d' * 200)\nopen('file', 'w').write('deep')";
 
-    let id = fleet.submit("", &format!("echo weights > model; python3 -c \"{too_deep}\""));
+    let id = fleet
+        .submit("", &format!("echo weights > model; cd $SUNWARD_CHECKPOINT_DIR; python3 -c \"{too_deep}\""));
 
     assert_eq!(fleet.wait(&id), 1);
     let status = fleet.status(&id);
     let reason = status["reason"].as_str().unwrap();
     assert!(status["state"] == "failed" && reason.starts_with("exited with code 0, but not all"), "{reason}");
+    assert!(status["checkpoint"].is_null(), "a checkpoint must be whole");
     assert!(reason.contains("longer than 16 KiB; node tokyo-a-0 keeps them in "), "{reason}");
     let folder = reason.split(" keeps them in ").nth(1).unwrap().split(" until ").next().unwrap();
     assert_eq!(fleet.in_fetched(&id, "cat workdir/model"), "weights");
     fleet.kill("tokyo-a-0");
     fleet.start_all();
-    assert_eq!(bash(&format!("find {folder}/work -name file -printf %s")), "4");
+    assert_eq!(bash(&format!("find {folder}/files -name file -printf %s")), "4");
     eventually("the folder to go", || (!std::path::Path::new(folder).exists()).then_some(()));
 }
 

@@ -116,6 +116,55 @@ fn a_save_that_the_job_cannot_read_is_replaced_by_the_one_before_with_no_retry_s
 }
 
 #[test]
+fn a_small_file_that_is_rewritten_all_the_time_does_not_keep_a_large_save_from_being_taken() {
+    let fleet = Fleet::start();
+    let script = "head -c 200M /dev/urandom > model.pt; while sleep 0.2; do echo $RANDOM > status.json; done";
+
+    let id = fleet.submit("--resumable --settle 500ms", script);
+
+    eventually("a commit", || {
+        (fleet.status(&id)["checkpoint"]["bytes"].as_u64() > Some(200 << 20)).then_some(())
+    });
+}
+
+#[test]
+fn a_gang_whose_first_rank_has_made_an_extra_save_is_committed() {
+    let fleet = Fleet::start();
+    let script = "save() { echo $1 > rank$NODE_RANK; }; [ $NODE_RANK = 1 ] || { save 0; sleep 0.2; }
+        while sleep $((2 - $(date +%s) % 2 - 1)).$(printf %03d $((999 - 10#$(date +%3N)))); do save $(date +%s); sleep 0.1; done";
+
+    let id = fleet.submit("--resumable --nodes 2", script);
+
+    eventually("a commit", || fleet.status(&id)["checkpoint"].as_object().map(drop));
+    assert_eq!(fleet.in_fetched(&format!("{id} --checkpoint"), "cat workdir/rank? | uniq -c | wc -l"), "1");
+}
+
+#[test]
+fn a_save_that_is_cut_short_is_not_committed_by_a_clean_exit_or_by_an_agent_that_was_away() {
+    let mut fleet = Deployed::started(&format!("{TOKYO}{ONE_NODE}"), "");
+    let script = "head -c 2000 /dev/zero > model.pt; until [ -e $TEST/$SUNWARD_JOB_ID ]; do sleep 0.02; done
+        trap 'exit 143' TERM; exec 3> model.pt; head -c 1000 /dev/zero >&3; echo $$ > $TEST/$SUNWARD_JOB_ID.pid; sleep 600 & wait";
+    let [cancelled, killed] = [(); 2].map(|()| fleet.submit("--resumable --settle 200ms", script));
+    let pids = [&cancelled, &killed].map(|id| {
+        eventually("a commit", || fleet.status(id)["checkpoint"].as_object().map(drop));
+        fleet.write(id, "");
+        fleet.await_file(&format!("{id}.pid"))
+    });
+
+    fleet.ok(&format!("cancel {cancelled}"));
+    fleet.wait(&cancelled);
+    fleet.kill("tokyo-a-0");
+    bash(&format!("kill -9 {}; sleep 1", pids[1].trim()));
+    fleet.start_all();
+    fleet.wait(&killed);
+
+    assert_eq!([&cancelled, &killed].map(|id| fleet.status(id)["checkpoint"]["bytes"].clone()), [2000; 2]);
+    assert!(
+        fleet.ok(&format!("explain {cancelled}")).contains("it ended during a save, at workdir/model.pt")
+    );
+}
+
+#[test]
 fn saves_are_still_noticed_after_the_nodes_agent_restarts() {
     let mut fleet = Deployed::started(&format!("{TOKYO}{ONE_NODE}"), "");
     let id = fleet.submit(

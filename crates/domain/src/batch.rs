@@ -79,7 +79,9 @@ impl Array {
 
     /// An upper bound on the written size, beyond that of a few ranges.
     pub fn size_bound(&self) -> usize {
-        24 * self.ranges.len().saturating_sub(100)
+        let digits = |number: u32| number.checked_ilog10().unwrap_or(0) as usize + 2;
+        let size = |(first, last, _): &(u32, u32, u32)| digits(*last) * if first == last { 1 } else { 3 };
+        self.ranges.iter().skip(100).map(size).sum()
     }
 
     pub fn indices(&self) -> BTreeSet<u32> {

@@ -1,7 +1,8 @@
 //! How a manifest is stored, version 1.
 //!
-//! The root chunk names the chunks of two JSON texts. The listing has every path, and is all that a reader
-//! needs for the files' content. The attributes, which are optional, have the rest.
+//! The root chunk names the chunks of the listing, a JSON text that has every path and is all that a reader needs
+//! for the files' content. The attributes, which are optional, have the rest. They are in the root, or if they are
+//! large, in chunks of their own.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,18 +13,22 @@ use sunward_domain::document::Version;
 use sunward_domain::{Digest, FileSet};
 
 use crate::manifest::{Content, Entry, File, Folder, Manifest, RankCopy};
-use crate::{CHUNK_BYTES, Error, Store, WINDOW, blocking, digest};
+use crate::{CHUNK_BYTES, Error, Store, WINDOW, blocking_if, digest};
 
-/// The most that the two texts may take together. It is about five million files.
+/// The most that the two texts may take together. It is about four million files.
 pub(crate) const MAX_MANIFEST_BYTES: usize = 1 << 30;
+/// Leaves room in the root for the digests of the largest listing.
+const MAX_INLINE_BYTES: usize = CHUNK_BYTES / 2;
 const NANOS_PER_MILLI: i64 = 1_000_000;
 
 #[derive(Serialize, Deserialize)]
 struct Root {
     version: Version,
     manifest: Vec<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    attributes: Option<Attributes>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    attributes: Vec<Digest>,
+    attribute_chunks: Vec<Digest>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -105,12 +110,15 @@ impl Manifest {
     /// Also returns the chunks that hold the manifest, the root last.
     pub async fn load_with_chunks(store: &impl Store, files: FileSet) -> Result<(Self, Vec<Digest>), Error> {
         let root: Root = serde_json::from_slice(&store.get_verified(files.root).await?).map_err(not_valid)?;
-        check_size((root.manifest.len() + root.attributes.len()).saturating_sub(2) * CHUNK_BYTES)?;
-        let (listing, attributes) =
-            (read(store, &root.manifest).await?, read(store, &root.attributes).await?);
-        let is_large = listing.len() > CHUNK_BYTES;
-        let parse = move || Self::parse(&listing, &attributes);
-        let manifest = if is_large { blocking(parse).await } else { parse() }?;
+        let Root { manifest: listing_chunks, attributes, attribute_chunks, .. } = root;
+        check_size((listing_chunks.len() + attribute_chunks.len()).saturating_sub(2) * CHUNK_BYTES)?;
+        let (listing, large_attributes) =
+            (read(store, &listing_chunks).await?, read(store, &attribute_chunks).await?);
+        let manifest = blocking_if(listing.len() > CHUNK_BYTES, move || match &large_attributes[..] {
+            [] => Self::parse(&listing, attributes.unwrap_or_default()),
+            json => Self::parse(&listing, serde_json::from_slice(json).map_err(not_valid)?),
+        })
+        .await?;
         if manifest.bytes() != files.bytes {
             return Err(Error::BadManifest(format!(
                 "it holds {} bytes, not {}",
@@ -118,15 +126,12 @@ impl Manifest {
                 files.bytes
             )));
         }
-        Ok((manifest, [root.manifest, root.attributes, vec![files.root]].concat()))
+        Ok((manifest, [listing_chunks, attribute_chunks, vec![files.root]].concat()))
     }
 
-    fn parse(listing: &[u8], attributes: &[u8]) -> Result<Self, Error> {
+    fn parse(listing: &[u8], attributes: Attributes) -> Result<Self, Error> {
         let mut entries: BTreeMap<String, Entry> = serde_json::from_slice(listing).map_err(not_valid)?;
-        let Attributes { folders, deleted, rank_copies, ignored } = match attributes {
-            [] => Attributes::default(),
-            json => serde_json::from_slice(json).map_err(not_valid)?,
-        };
+        let Attributes { folders, deleted, rank_copies, ignored } = attributes;
         entries.extend(folders.into_iter().map(|(path, folder)| (path, Entry::Folder(folder))));
         entries.extend(deleted.into_iter().map(|path| (path, Entry::Deleted)));
         let manifest = Self { entries, rank_copies, ignored };
@@ -135,20 +140,27 @@ impl Manifest {
 
     /// Call it once the files' chunks are stored: the root goes last, and makes the set whole.
     pub async fn save(self, store: &impl Store) -> Result<FileSet, Error> {
-        let (bytes, is_large) = (self.bytes(), self.entries.len() > 1000);
-        let write = move || self.into_json().map_err(not_valid);
-        let (listing, attributes) = if is_large { blocking(write).await } else { write() }?;
-        check_size(listing.len() + attributes.len())?;
-        let root = Root {
-            version: Version,
-            manifest: write_chunks(store, listing.into()).await?,
-            attributes: write_chunks(store, attributes.into()).await?,
-        };
+        let bytes = self.bytes();
+        let (listing, attributes, json) = blocking_if(self.is_large(), move || {
+            let (listing, attributes) = self.into_parts()?;
+            serde_json::to_vec(&attributes).map(|json| (listing, attributes, json))
+        })
+        .await
+        .map_err(not_valid)?;
+        check_size(listing.len() + json.len())?;
+        let manifest = write_chunks(store, listing.into()).await?;
+        let mut root = Root { version: Version, manifest, attributes: None, attribute_chunks: Vec::new() };
+        if json.len() > MAX_INLINE_BYTES {
+            root.attribute_chunks = write_chunks(store, json.into()).await?;
+        } else if attributes != Attributes::default() {
+            root.attributes = Some(attributes);
+        }
         let root = Bytes::from(serde_json::to_vec(&root).map_err(not_valid)?);
         store.put(root.clone()).await.map(|()| FileSet { root: digest(&root), bytes })
     }
 
-    fn into_json(self) -> serde_json::Result<(Vec<u8>, Vec<u8>)> {
+    /// The listing as JSON, and the attributes.
+    fn into_parts(self) -> serde_json::Result<(Vec<u8>, Attributes)> {
         let mut listing = Vec::new();
         let listed = self.entries.iter().filter_map(|(path, entry)| Some((path, Listed::of(entry)?)));
         serde_json::Serializer::new(&mut listing).collect_map(listed)?;
@@ -163,8 +175,7 @@ impl Manifest {
                 _ => {}
             }
         }
-        let is_plain = attributes == Attributes::default();
-        Ok((listing, if is_plain { Vec::new() } else { serde_json::to_vec(&attributes)? }))
+        Ok((listing, attributes))
     }
 }
 

@@ -103,7 +103,7 @@ impl IgnoreRules {
         if self.is_upload && NEVER_UPLOADED.contains(&name) {
             return true;
         }
-        let by_default = !self.is_upload && is_folder && NOT_RESULTS.contains(&name);
+        let by_default = !self.is_upload && is_folder && is_environment_or_cache(name);
         self.named(patterns, place, is_folder).unwrap_or(by_default)
     }
 
@@ -116,6 +116,10 @@ impl IgnoreRules {
     fn named(&self, patterns: &Patterns, place: &str, is_folder: bool) -> Option<bool> {
         patterns.0.as_ref().and_then(|_| patterns.ignores(&self.root.join(place), is_folder))
     }
+}
+
+pub(crate) fn is_environment_or_cache(name: &str) -> bool {
+    NOT_RESULTS.contains(&name)
 }
 
 /// A line that is no pattern is passed over, as git does.

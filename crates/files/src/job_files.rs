@@ -43,11 +43,29 @@ pub struct JobFiles {
 /// The job's files as they are listed, before any is read.
 pub struct Survey {
     listing: Arc<Listing>,
+    /// The files that need not be read.
     known: Arc<Known>,
+    /// Those among them whose metadata is trusted.
+    trusted: Arc<Known>,
     listed_at: i64,
 }
 
 impl Survey {
+    /// Counts on the chunks of an `earlier` snapshot, if that spares reading at least half. Returns whether it does.
+    pub fn build_on(&mut self, earlier: Snapshot) -> bool {
+        let is_worthwhile = bytes_to_read(&self.listing, &earlier.known) <= self.new_bytes() / 2;
+        if is_worthwhile {
+            self.known = earlier.known.into();
+        }
+        is_worthwhile
+    }
+
+    /// The first few paths in the working directory that `.sunwardignore` leaves out.
+    pub fn ignored_by_name(&self) -> Vec<String> {
+        let paths = self.listing.ignored_by_name.iter().filter_map(|path| names::below(WORKDIR, path));
+        paths.take(IGNORED_PATHS_NAMED).map(names::shown).collect()
+    }
+
     /// The size of the files that have changed since they were last stored.
     pub fn new_bytes(&self) -> u64 {
         bytes_to_read(&self.listing, &self.known)
@@ -70,7 +88,10 @@ pub struct Snapshot {
     /// It holds nothing but the empty top folders.
     pub is_empty: bool,
     pub unstored: Vec<Unstored>,
+    /// Every file in it.
     known: Known,
+    /// Those among them that changed too recently for their metadata to be trusted.
+    recent: Vec<String>,
 }
 
 impl Snapshot {
@@ -144,33 +165,43 @@ impl JobFiles {
         let (mut layout, listed_at) = (self.layout.clone(), now());
         layout.tops.retain(|(top, _)| selection == Selection::Everything || *top != CHECKPOINT);
         let listing = blocking(move || scan(&layout, &mut IgnoreRules::for_results(&layout.root))).await?;
-        Ok(Survey { listing: listing.into(), known: self.known.borrow().clone(), listed_at })
+        let known = self.known.borrow().clone();
+        Ok(Survey { listing: listing.into(), trusted: known.clone(), known, listed_at })
     }
 
     /// Stores into `target` what the `region`'s store is not known to have. The upload's list is read from there.
     pub async fn snapshot(
         &self,
-        Survey { listing, known, listed_at }: Survey,
+        Survey { listing, known, trusted, listed_at }: Survey,
         region: &impl Store,
         target: &impl Store,
     ) -> Result<Snapshot, Error> {
         let uploaded = self.uploaded(region).await?;
-        let (entries, unstored) = store_entries(&self.layout, listing.clone(), known.clone(), target).await?;
+        let (entries, unstored) = store_entries(&self.layout, listing.clone(), known, target).await?;
         let unread = unstored.clone();
-        let (manifest, known) = blocking(move || {
-            let known = trusted(&listing, &entries, &known, listed_at);
+        let (manifest, known, recent) = blocking(move || {
+            let known = files_among(&entries, &listing);
+            let is_recent = |path: &str, stat: &Stat| {
+                stat.changed >= listed_at - TRUSTED_AGE && known_chunks(&trusted, path, stat).is_none()
+            };
+            let recent = known
+                .iter()
+                .filter(|(path, (stat, _))| is_recent(path, stat))
+                .map(|(path, _)| path.clone())
+                .collect();
             let mut manifest = difference(entries, &uploaded, &listing, &unread);
             manifest.ignored = listing.ignored.iter().take(IGNORED_PATHS_NAMED).cloned().collect();
-            (manifest, known)
+            (manifest, known, recent)
         })
         .await;
         let is_empty = !manifest.has_files();
-        Ok(Snapshot { files: manifest.save(target).await?, is_empty, unstored, known })
+        Ok(Snapshot { files: manifest.save(target).await?, is_empty, unstored, known, recent })
     }
 
-    /// Notes that the region's store has all of `snapshot`, so that its files need not be read again.
-    pub fn remember(&self, snapshot: Snapshot) {
-        self.known.replace(snapshot.known.into());
+    /// Notes that the region's store has all of a snapshot, so that its files need not be read again.
+    pub fn remember(&self, Snapshot { mut known, recent, .. }: Snapshot) {
+        recent.iter().for_each(|path| _ = known.remove(path));
+        self.known.replace(known.into());
     }
 
     /// Has the next snapshot read every file, for when the region's store lacks one that it had.
@@ -183,13 +214,11 @@ pub(crate) fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_nanos() as i64)
 }
 
-/// The files among `entries` whose metadata can be trusted to change when their content does.
-fn trusted(listing: &Listing, entries: &BTreeMap<String, Entry>, before: &Known, listed_at: i64) -> Known {
-    let files = listing.entries.iter().filter(|(_, stat)| stat.kind == Kind::File);
-    files
-        .filter(|(path, stat)| {
-            stat.changed < listed_at - TRUSTED_AGE || known_chunks(before, path, stat).is_some()
-        })
+/// The files that were read to the size that they were listed with.
+fn files_among(entries: &BTreeMap<String, Entry>, listing: &Listing) -> Known {
+    listing
+        .entries
+        .iter()
         .filter_map(|(path, stat)| {
             let content = entries.get(path)?.content().filter(|content| content.bytes == stat.bytes)?;
             Some((path.clone(), (*stat, content.chunks.clone())))

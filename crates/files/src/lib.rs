@@ -115,5 +115,10 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
     tokio::task::spawn_blocking(work).await.expect("a panic ends the process")
 }
 
+/// The same for work that `is_long`. Any other costs less than the change of threads.
+async fn blocking_if<T: Send + 'static>(is_long: bool, work: impl FnOnce() -> T + Send + 'static) -> T {
+    if is_long { blocking(work).await } else { work() }
+}
+
 #[cfg(test)]
 mod tests;

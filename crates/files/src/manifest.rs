@@ -106,6 +106,11 @@ impl Manifest {
         self.contents().map(|content| content.bytes).fold(0, u64::saturating_add)
     }
 
+    /// Whether to go through it would hold up a thread that has other work.
+    pub fn is_large(&self) -> bool {
+        self.entries.len() > 10_000
+    }
+
     /// What the folder at `path` holds, at any depth.
     pub fn inside(&self, path: &str) -> impl Iterator<Item = (&String, &Entry)> + use<'_> {
         // '0' is the character after '/'.

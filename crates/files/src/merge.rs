@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sunward_domain::FileSet;
 
 use crate::manifest::{Entry, Manifest, RankCopy};
-use crate::{CHECKPOINT, Error, Store, names, verify};
+use crate::{CHECKPOINT, Error, Store, blocking_if, names, verify};
 
 /// What becomes of a path in the checkpoint folder that two ranks have changed in different ways.
 /// Elsewhere both versions are always kept.
@@ -34,7 +34,9 @@ pub async fn merge(
             };
             let mut merge = Merge { merged: base.clone(), base, changed_by: BTreeMap::new(), conflicts };
             for (rank, files) in parts {
-                merge.add(*rank, &Manifest::load(store, *files).await?)?;
+                let (rank, part) = (*rank, Manifest::load(store, *files).await?);
+                let is_large = part.is_large() || merge.base.is_large();
+                merge = blocking_if(is_large, move || merge.add(rank, &part).map(|()| merge)).await?;
             }
             merge.merged.drop_orphans();
             merge.merged.save(store).await?

@@ -8,7 +8,7 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 
 use crate::cursor::{Cursor, has_gone};
 use crate::format::{MAX_MANIFEST_BYTES, size_bound};
-use crate::ignore_rules::{IgnoreRules, Patterns};
+use crate::ignore_rules::{IgnoreRules, Patterns, is_environment_or_cache};
 use crate::layout::Layout;
 use crate::{CHECKPOINT, Error, OUTPUT, names};
 
@@ -84,6 +84,8 @@ pub(crate) struct Listing {
     pub entries: BTreeMap<String, Stat>,
     /// What the ignore rules left out. Of a folder, only the folder itself is named.
     pub ignored: Vec<String>,
+    /// Those among them that only a line of an ignore file leaves out.
+    pub ignored_by_name: Vec<String>,
     pub unstored: Vec<Unstored>,
 }
 
@@ -135,6 +137,9 @@ impl Scan<'_> {
         let is_folder = stat.kind == Kind::Folder;
         if !is_top && rules.as_ref().is_some_and(|rules| rules.ignores(&patterns, &place, is_folder)) {
             self.listing.ignored.push(path.into());
+            if !is_environment_or_cache(names::split(path).1) {
+                self.listing.ignored_by_name.push(path.into());
+            }
             return Ok(Vec::new());
         }
         let names = if is_folder { self.names_in(&place)? } else { Vec::new() };

@@ -76,7 +76,7 @@ impl Watcher {
 
     /// How a job that has ended has left its files. `has_exited` is false if a signal killed it.
     pub fn last_look(&mut self, has_exited: bool) -> Result<Saves, Error> {
-        // It ended while no agent was there, so nothing says how long its files had been left alone by then.
+        // It ended before it was ever looked at.
         if self.looked_at.is_none() {
             return Ok(Saves::Changing);
         }
@@ -91,6 +91,11 @@ impl Watcher {
 
     pub fn is_busy(&self) -> bool {
         self.settling.is_busy()
+    }
+
+    /// A file that keeps the job from settling, each time that that has gone on for long.
+    pub fn stalled_by(&mut self) -> Option<String> {
+        self.settling.stalled_by()
     }
 
     pub fn note_signal(&mut self) {

@@ -454,6 +454,9 @@ pub struct RankStatus {
     pub collected: bool,
     /// The results, and the checkpoint folder too if it holds a save. `None` if there are no files.
     pub leftovers: Option<FileSet>,
+    /// Nothing of the checkpoint folder is missing from `leftovers`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_checkpoint_folder: bool,
     /// What could not be stored, and why.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unstored: Option<String>,
@@ -487,6 +490,7 @@ impl RankStatus {
             exit: None,
             collected: false,
             leftovers: None,
+            has_checkpoint_folder: false,
             unstored: None,
             kept: None,
         }

@@ -19,6 +19,10 @@ use crate::names;
 
 /// In settle times: how long a file is waited for that came next in the last save.
 const WAIT_FOR_NEXT_FILE: f64 = 3.0;
+/// In settle times: how long a file is waited for that is much smaller than in the last save. Its writer may have died.
+const WAIT_FOR_SHRUNK_FILE: f64 = 12.0;
+/// In settle times: how long the files may stay unsettled before the job is told.
+const STALLED_AFTER: f64 = 60.0;
 /// In settle times: a text file that has only grown for this long is a log.
 const TEXT_BECOMES_LOG: f64 = 6.0;
 /// In settle times: small files under ever new names that have kept coming for this long are treated as a log.
@@ -28,6 +32,7 @@ const LARGEST_ITEM_BYTES: u64 = 64 << 20;
 const LOGS_COMMITTED_EVERY: f64 = 12.0;
 /// A large save has long pauses, in which the next part is gathered. This much adds a second to the settle time.
 const BYTES_PER_EXTRA_SECOND: u64 = 100_000_000;
+const LARGE_FILE_BYTES: u64 = 1 << 20;
 const LONGEST_EXTRA_TIME: Duration = Duration::minutes(2);
 /// File times are only as fine as the kernel's tick.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
@@ -73,8 +78,10 @@ pub(crate) struct Settling {
     events: VecDeque<Event>,
     /// By extension, when the present run of small files under new names began, and when its latest came.
     items: HashMap<String, (Duration, Duration)>,
-    /// What has been written since the last pause as long as the settle time.
-    burst_bytes: u64,
+    /// What has been written to large files since the last pause as long as the settle time, and when last.
+    burst: (u64, Duration),
+    /// When the files were last found settled, or the job was told that they are not.
+    settled_at: Duration,
     /// Rises with every change that a snapshot must not overlap.
     version: u64,
     version_at: Duration,
@@ -95,7 +102,8 @@ impl Settling {
             series_begun: 0,
             events: VecDeque::new(),
             items: HashMap::new(),
-            burst_bytes: 0,
+            burst: (0, Duration::ZERO),
+            settled_at: Duration::ZERO,
             version: first_version,
             version_at: Duration::ZERO,
             have_logs_changed: false,
@@ -137,15 +145,19 @@ impl Settling {
             self.have_logs_changed = true;
             return;
         }
-        let pattern = self.patterns.of(&change.path, change.kind == ChangeKind::NewFolder);
+        let mut pattern = self.patterns.of(&change.path, change.kind == ChangeKind::NewFolder);
         if change.kind == ChangeKind::Removed {
             return self.remove(pattern, change);
         }
         let is_growing = |series: &Series| change.kind == ChangeKind::Grown && series.path == change.path;
-        let is_log = match self.series.get(&pattern) {
+        let mut is_log = match self.series.get(&pattern) {
             Some(series) => series.is_log && is_growing(series),
             None => self.is_an_item(change),
         };
+        if is_log && naming::is_save(&change.path) {
+            // Its numbers have turned out to count saves after all.
+            (is_log, pattern) = (false, naming::without_numbers(&change.path));
+        }
         if is_log {
             self.have_logs_changed = true;
             return;
@@ -183,10 +195,11 @@ impl Settling {
         if let Some(series) = last.and_then(|last| self.series.get_mut(&last.series)) {
             series.latest.pause_after = pause_before;
         }
-        if pause_before >= self.settle_time() {
-            self.burst_bytes = 0;
+        if change.bytes >= LARGE_FILE_BYTES {
+            let (bytes, written_at) = self.burst;
+            let before = if change.at - written_at < self.settle_time() { bytes } else { 0 };
+            self.burst = (before + change.bytes.saturating_sub(grown_from.unwrap_or(0)), change.at);
         }
-        self.burst_bytes += change.bytes.saturating_sub(grown_from.unwrap_or(0));
         if self.events.len() == EVENTS_KEPT {
             self.events.pop_front();
         }
@@ -210,7 +223,7 @@ impl Settling {
     }
 
     fn settle_time(&self) -> Duration {
-        let extra = Duration::seconds((self.burst_bytes / BYTES_PER_EXTRA_SECOND) as i64);
+        let extra = Duration::seconds((self.burst.0 / BYTES_PER_EXTRA_SECOND) as i64);
         self.settle + extra.min(LONGEST_EXTRA_TIME)
     }
 
@@ -228,8 +241,21 @@ impl Settling {
         }
     }
 
+    /// A file that keeps the job from settling, each time that that has gone on for long.
+    pub fn stalled_by(&mut self) -> Option<String> {
+        let is_due = self.now - self.settled_at >= self.settle * STALLED_AFTER;
+        let unsettled = self.unsettled(false);
+        let path = unsettled.as_ref().filter(|_| is_due).map(Unsettled::path);
+        if is_due || unsettled.is_none() {
+            self.settled_at = self.now;
+        }
+        path
+    }
+
+    /// Call it just after a look.
     pub fn note_signal(&mut self) {
         self.signalled_at = Some(self.now);
+        self.series.values_mut().for_each(|series| series.was_open_at_signal = series.is_open);
     }
 
     /// Whether it has written since the signal a file about as large as any before.
@@ -239,7 +265,19 @@ impl Settling {
     }
 
     fn written_since_signal(&self) -> impl Iterator<Item = &Series> {
-        self.saves_so_far().filter(|series| self.signalled_at.is_some_and(|time| series.latest.ended >= time))
+        let is_since = |series: &&Series| self.signalled_at.is_some_and(|time| series.latest.ended >= time);
+        self.saves_so_far().filter(is_since).filter(|series| !series.was_open_at_signal)
+    }
+
+    /// A file that was being written at the signal, unless it has reached the size that it had before. A handler that
+    /// merely exits closes it in good order, unfinished as it is.
+    fn cut_short_by_signal(&self) -> Option<Unsettled<'_>> {
+        let may_be_a_log =
+            |series: &Series| series.is_text && series.latest.ended - series.latest.began >= self.settle;
+        let is_short =
+            |series: &Series| series.has_shrunk() || (series.previous.is_none() && !may_be_a_log(series));
+        let series = self.saves_so_far().find(|series| series.was_open_at_signal && is_short(series))?;
+        Some(Unsettled { series, is_partial: true })
     }
 
     /// Takes in the last `changes` of a job that has ended, and says how its files were left.
@@ -257,10 +295,10 @@ impl Settling {
         if self.have_logs_changed {
             self.next_version();
         }
-        match self.unsettled(true) {
-            Some(Unsettled { series, is_partial }) => Saves::Unfinished {
-                path: format!("{:.200}", names::shown(&series.path)),
-                is_partial: is_partial && self.written_since_signal().next().is_none(),
+        match self.cut_short_by_signal().or_else(|| self.unsettled(true)) {
+            Some(unsettled) => Saves::Unfinished {
+                path: unsettled.path(),
+                is_partial: unsettled.is_partial && self.written_since_signal().next().is_none(),
             },
             None => Saves::Settled(Settled { version: self.version, last: self.last_save() }),
         }
@@ -295,7 +333,8 @@ impl Settling {
     /// How long one file must be left alone. The share of its period keeps a rare save from being taken early
     /// because some other file is written all the time.
     fn rest_needed(&self, series: &Series, has_ended: bool) -> Duration {
-        match series.period().filter(|_| series.count >= self.trusted_after && !series.has_shrunk()) {
+        match series.period().filter(|_| series.count >= self.trusted_after) {
+            _ if series.has_shrunk() => self.settle_time().max(self.settle * WAIT_FOR_SHRUNK_FILE),
             Some(_) if has_ended => Duration::ZERO,
             Some(period) => (period * 0.1).max(SHORTEST_PAUSE).min(self.settle_time()),
             None => self.settle_time(),
@@ -333,12 +372,15 @@ impl Settling {
         (pause < (longest * 0.5).min(self.settle_time())).then_some(series)
     }
 
-    /// Described by the largest of the files that the job writes again and again, or else the largest of all.
+    /// Described by one file: one that is named as models are, then one that is written again and again, then the largest.
     fn last_save(&self) -> Option<Save> {
-        let main =
-            self.saves_so_far().max_by_key(|series| (series.count > 1, series.latest.bytes, series.order))?;
-        let latest = || self.saves_so_far().map(|series| series.latest.ended).max();
-        let after = if main.count > 1 { main.latest.ended } else { latest()? };
+        let is_model = |series: &Series| naming::is_save(&series.path);
+        let main = self
+            .saves_so_far()
+            .max_by_key(|series| (is_model(series), series.count > 1, series.latest.bytes, series.order))?;
+        let alike = self.saves_so_far().filter(|series| is_model(series) == is_model(main));
+        let after =
+            if main.count > 1 { main.latest.ended } else { alike.map(|series| series.latest.ended).max()? };
         Some(Save {
             after,
             bytes: main.latest.bytes,
@@ -353,6 +395,12 @@ struct Unsettled<'a> {
     series: &'a Series,
     /// The save is known to be unfinished, and is not merely too recent to tell.
     is_partial: bool,
+}
+
+impl Unsettled<'_> {
+    fn path(&self) -> String {
+        format!("{:.200}", names::shown(&self.series.path))
+    }
 }
 
 /// A file that is removed may be about to be replaced, until it has been gone for as long as it was there.

@@ -23,7 +23,7 @@ pub(super) fn is_log(path: &str) -> bool {
     LOG_EXTENSIONS.contains(&extension(path))
         || name.contains(".log.")
         || name.contains("tfevents")
-        || path.split('/').any(|folder| folder == "wandb")
+        || (path.split('/').any(|folder| folder == "wandb") && !is_save(path))
 }
 
 pub(super) fn is_save(path: &str) -> bool {
@@ -35,7 +35,13 @@ pub(super) fn is_text(path: &str) -> bool {
 }
 
 pub(super) fn is_temporary(path: &str) -> bool {
-    path.contains("tmp") || path.contains("temp")
+    let mut words = path.split(|c: char| !c.is_ascii_alphanumeric());
+    words.any(|word| word.starts_with("tmp") || word == "temp")
+}
+
+/// `path` with `#` for every number.
+pub(super) fn without_numbers(path: &str) -> String {
+    path.split(|c: char| c.is_ascii_digit()).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("#")
 }
 
 /// Turns a path into the pattern that it shares with the same file of other saves.

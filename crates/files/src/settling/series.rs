@@ -17,6 +17,8 @@ pub(super) struct Series {
     pub previous: Option<Write>,
     pub is_text: bool,
     pub is_open: bool,
+    /// The latest write was under way when the job was signalled.
+    pub was_open_at_signal: bool,
     /// Its growth is no part of any save.
     pub is_log: bool,
     pub removed_at: Option<Duration>,
@@ -48,6 +50,7 @@ impl Series {
             previous: None,
             is_text: is_text(change),
             is_open: false,
+            was_open_at_signal: false,
             is_log: false,
             removed_at: None,
         }

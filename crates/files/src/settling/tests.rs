@@ -190,6 +190,49 @@ fn a_save_that_begins_by_removing_the_last_is_not_taken_without_it() {
     assert_eq!(script.saves_noticed(), (2..=10).collect());
 }
 
+#[test]
+fn a_model_is_no_log_and_no_temporary_file_for_the_folder_that_it_is_in() {
+    for path in ["wandb/run/files/model.pt", "temporal/attempt_1/model.pt"] {
+        let script = training(10_000, |script, number| {
+            if number > 1 {
+                script.change(path, ChangeKind::Removed, 0);
+                script.sleep(1000);
+            }
+            script.write_slowly(path, 2000);
+        });
+
+        assert_eq!(script.saves_noticed().len(), 10, "{path}");
+    }
+}
+
+#[test]
+fn a_save_that_is_left_half_written_by_an_exit_on_the_signal_or_a_crash_under_a_launcher_is_partial_or_unsettled()
+ {
+    let mut script = training(10_000, |script, _| script.write("model.pt"));
+    let began = script.now;
+    script.change("model.pt", ChangeKind::Written, 500);
+    script.open.push(("model.pt".into(), began, began + 1000));
+
+    let (mut signalled, _) = script.watch(began + 1000);
+    signalled.note_signal();
+    let left = signalled.finish(Duration::from_millis(began + 9000), &[], true);
+    let (outlived, _) = script.watch(began + 30_000);
+
+    assert_eq!(left, Saves::Unfinished { path: "model.pt".into(), is_partial: true });
+    assert!(!signalled.has_saved_on_signal());
+    assert_eq!(outlived.saves(), Saves::Changing);
+}
+
+#[test]
+fn a_job_is_told_which_file_has_kept_it_from_settling_for_five_minutes() {
+    let mut script = Script::default();
+    script.write_slowly("features.bin", 3_600_000);
+
+    let stalled_after = |millis| script.watch(millis).0.stalled_by();
+
+    assert_eq!([stalled_after(290_000), stalled_after(310_000)], [None, Some("features.bin".into())]);
+}
+
 /// A writer of slow saves, with its files, pauses and logs drawn from `random`. No pause reaches the settle time.
 fn slow_writer(random: &mut ChaCha8Rng) -> Script {
     let layout = ["shard-P.bin", "step-N/shard-P.bin", "N/P.json", "ckpt_N_P.pt", "model_P"]

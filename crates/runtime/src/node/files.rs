@@ -15,6 +15,8 @@ use crate::remote_store::RemoteStore;
 
 /// In a snapshot's folder, beside its chunks.
 const SNAPSHOT_ROOT: &str = "root.json";
+/// The serial under which a draft's folder waits. No snapshot has it.
+const DRAFT: u32 = 0;
 
 pub(super) struct RankFiles {
     folder: AttemptFolder,
@@ -22,6 +24,8 @@ pub(super) struct RankFiles {
     store: RemoteStore,
     /// Local snapshots that are not uploaded yet, by serial.
     unsent: RefCell<HashMap<u32, Snapshot>>,
+    /// The last snapshot, if the job changed a file during it.
+    draft: RefCell<Option<Snapshot>>,
 }
 
 /// Why a rank's files could not be restored.
@@ -37,6 +41,7 @@ impl RankFiles {
             folder,
             store,
             unsent: RefCell::default(),
+            draft: RefCell::default(),
         }
     }
 
@@ -57,10 +62,16 @@ impl RankFiles {
     /// It goes to the node's disk, which is quick and needs no region. If that would take over half of the room
     /// left and the job `is_running_on`, it goes straight to the region's store.
     pub async fn snapshot(&self, serial: u32, is_running_on: bool) -> Result<Vec<Unstored>, Error> {
-        let (folder, survey) =
-            (self.folder.snapshot(serial), self.files.survey(Selection::Everything).await?);
+        let (folder, draft_folder) = (self.folder.snapshot(serial), self.folder.snapshot(DRAFT));
+        let mut survey = self.files.survey(Selection::Everything).await?;
+        let has_draft = self.draft.take().is_some_and(|draft| is_running_on && survey.build_on(draft));
+        if has_draft {
+            fs::rename(&draft_folder, &folder).map_err(|error| Error::Local { path: draft_folder, error })?;
+        } else {
+            _ = tokio::fs::remove_dir_all(draft_folder).await;
+        }
         let local = FolderStore::open(folder.clone())?;
-        let snapshot = if is_running_on && survey.new_bytes() > free_bytes(&folder) / 2 {
+        let snapshot = if is_running_on && !has_draft && survey.new_bytes() > free_bytes(&folder) / 2 {
             self.files.snapshot(survey, &self.store, &self.store).await?
         } else {
             self.files.snapshot(survey, &self.store, &local).await?
@@ -73,6 +84,13 @@ impl RankFiles {
             .map_err(|error| Error::Local { path, error })?;
         self.unsent.borrow_mut().insert(serial, snapshot);
         Ok(unstored)
+    }
+
+    /// Keeps a spoilt snapshot for the next to build on. That one then reads only what has changed, so a small file
+    /// that the job rewrites all the time cannot keep a large save from ever being taken.
+    pub fn keep_as_draft(&self, serial: u32) {
+        let is_set_aside = || fs::rename(self.folder.snapshot(serial), self.folder.snapshot(DRAFT)).is_ok();
+        self.draft.replace(self.unsent.borrow_mut().remove(&serial).filter(|_| is_set_aside()));
     }
 
     /// The snapshot may be one that an earlier agent took.
@@ -101,9 +119,19 @@ impl RankFiles {
     }
 
     /// Stores what a job that has ended has left. With `keeps_empty`, a set of no files is stored too.
-    pub async fn collect(&self, selection: Selection, keeps_empty: bool) -> Result<Option<Snapshot>, Error> {
+    /// `say_ignored` is given the paths that `.sunwardignore` leaves out, if any.
+    pub async fn collect(
+        &self,
+        selection: Selection,
+        keeps_empty: bool,
+        say_ignored: impl Fn(&[String]),
+    ) -> Result<Option<Snapshot>, Error> {
         let take = async || {
             let survey = self.files.survey(selection).await?;
+            let ignored = survey.ignored_by_name();
+            if !ignored.is_empty() {
+                say_ignored(&ignored);
+            }
             if survey.is_empty() && !keeps_empty {
                 return Ok(None);
             }

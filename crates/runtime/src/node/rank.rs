@@ -44,6 +44,7 @@ pub(super) struct Rank {
     /// Ends the reports of its saves.
     unwatch: Notify,
     is_copying: Cell<bool>,
+    last_said: RefCell<String>,
     shipper: Mutex<Shipper>,
     /// The request now on disk has been reported.
     has_asked: Cell<bool>,
@@ -69,6 +70,7 @@ impl Rank {
             watching: RefCell::default(),
             unwatch: Notify::new(),
             is_copying: false.into(),
+            last_said: RefCell::default(),
             shipper: shipper.into(),
             has_asked: false.into(),
             is_disturbed: false.into(),
@@ -86,19 +88,17 @@ impl Rank {
                 Ok(supervisor) => self.follow(Some(supervisor)),
                 Err(error) => self.tell(unprepared(&error, false)),
             },
-            Work::Adopt(order) => {
-                let is_gang = order.run.shape.nodes > 1;
-                let watcher = order
-                    .run
-                    .autosave
-                    .map(|own| Watcher::for_running_job(self.folder.name(), own.settle, is_gang));
-                self.watching.replace(watcher.map(|watcher| Watching::new(self.folder.clone(), watcher)));
-                self.follow(None);
-            }
-            Work::Watch { elapsed } => {
+            Work::Adopt(_) => self.follow(None),
+            Work::Watch { elapsed, settle, is_gang } => {
+                // Nothing says how long the files of a job that ended unwatched had been left alone by then.
+                if self.watching().is_none() && self.folder.is_running() {
+                    let watcher = Watcher::for_running_job(self.folder.name(), settle, is_gang);
+                    self.watching.replace(Some(Watching::new(self.folder.clone(), watcher)));
+                }
                 let start = Instant::now().checked_sub(elapsed.to_std()).unwrap_or_else(Instant::now);
                 self.run(async move |rank| rank.report_saves(start).await)
             }
+            Work::Unwatch => _ = self.stop_watching(),
             Work::Signal => {
                 self.is_disturbed.set(self.folder.has_asked_for_checkpoint());
                 self.run(async |rank| rank.signal().await)
@@ -212,8 +212,9 @@ impl Rank {
 
     async fn report_saves(&self, start: Instant) {
         let Some(watching) = self.watching() else { return };
+        let tell = |saves| self.tell(News::Saves(saves));
         tokio::select! {
-            never = watching.report(start, || self.is_copying.get(), |saves| self.tell(News::Saves(saves))) => match never {},
+            never = watching.report(start, || self.is_copying.get(), tell, |message| self.say(message)) => match never {},
             () = self.unwatch.notified() => {}
         }
     }
@@ -239,7 +240,6 @@ impl Rank {
                 return tokio::task::spawn_blocking(move || folder.exit()).await.unwrap_or(Exit::Vanished);
             }
             if self.folder.has_asked_for_checkpoint() && !self.has_asked.replace(true) {
-                self.stop_watching();
                 self.tell(News::CheckpointAsked);
             }
         }
@@ -269,6 +269,7 @@ impl Rank {
         };
         self.is_copying.set(false);
         if !has_kept_still {
+            self.files.keep_as_draft(serial);
             return News::Snapshotted { serial, is_whole: false };
         }
         let unstored = self.or_log("take a checkpoint", taken);
@@ -284,10 +285,15 @@ impl Rank {
     }
 
     async fn collect(&self, leftovers: Leftovers) -> News {
+        let say_ignored = |paths: &[String]| {
+            self.say(&format!("not kept, as .sunwardignore names them: {}", paths.join(", ")))
+        };
         let snapshot = match leftovers {
             Leftovers::Nothing => Ok(None),
-            Leftovers::Results => self.files.collect(Selection::Results, self.has_resumed).await,
-            Leftovers::Everything => self.files.collect(Selection::Everything, self.has_resumed).await,
+            Leftovers::Results => self.files.collect(Selection::Results, self.has_resumed, say_ignored).await,
+            Leftovers::Everything => {
+                self.files.collect(Selection::Everything, self.has_resumed, say_ignored).await
+            }
         };
         let mut collected =
             Collected { folder: self.folder.name().display().to_string(), ..Collected::default() };
@@ -312,8 +318,11 @@ impl Rank {
         News::Collected(Collected::default())
     }
 
-    /// Adds a line to the job's own log, which is where its user will look.
+    /// Adds a line to the job's own log, which is where its user will look. A line is not repeated.
     fn say(&self, message: &str) {
+        if self.last_said.replace(message.to_owned()) == message {
+            return;
+        }
         tracing::warn!("{}: {}", self.attempt, message.escape_debug());
         let log = fs::File::options().append(true).create(true).open(self.folder.log());
         _ = log.and_then(|mut log| log.write_all(format!("sunward: {message}\n").as_bytes()));

@@ -51,6 +51,7 @@ impl Watching {
         start: Instant,
         is_copying: impl Fn() -> bool,
         tell: impl Fn(Saves),
+        warn: impl Fn(&str),
     ) -> Infallible {
         self.with(move |watcher, _| watcher.set_start(start)).await;
         let (mut told, mut pause) = (None, LOOK_EVERY);
@@ -64,10 +65,16 @@ impl Watching {
                 }
                 let saves = own.look(watcher);
                 let least = if watcher.is_busy() { LOOK_EVERY } else { LOOK_EVERY_WHEN_IDLE };
-                (saves, least.max(began.elapsed() * PAUSE_PER_COST))
+                (saves, watcher.stalled_by(), least.max(began.elapsed() * PAUSE_PER_COST))
             };
-            let saves;
-            (saves, pause) = self.with(look).await;
+            let (saves, stalled_by);
+            (saves, stalled_by, pause) = self.with(look).await;
+            if let Some(path) = stalled_by {
+                warn(&format!(
+                    "no checkpoint is being taken, as {path} has not settled; if it is no part of a save, name it in \
+                     .sunwardignore or end its name with .log"
+                ));
+            }
             if told.as_ref() != Some(&saves) {
                 tell(told.insert(saves).clone());
             }
@@ -81,7 +88,11 @@ impl Watching {
     }
 
     pub async fn note_signal(&self) {
-        self.with(|watcher, _| watcher.note_signal()).await;
+        self.with(|watcher, own| {
+            own.look(watcher);
+            watcher.note_signal();
+        })
+        .await;
     }
 
     pub async fn last_look(&self, exit: &Exit) -> News {

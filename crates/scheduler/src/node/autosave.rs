@@ -13,39 +13,51 @@ const PAUSE_PER_AGE: f64 = 0.05;
 const SHORTEST_PAUSE: Duration = Duration::seconds(2);
 /// Unless the commit's own cost makes it longer.
 const LONGEST_PAUSE_FOR_AGE: Duration = Duration::minutes(5);
+const PAUSE_PER_FAILURE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE_FOR_FAILURES: Duration = Duration::seconds(10);
 
 pub(super) struct Autosave {
     /// As the driver last found them.
     pub saves: Saves,
     /// The version that was last put in a snapshot.
-    taken: u64,
+    taken: Option<u64>,
+    /// Snapshots of no use since the last commit.
+    failures: u32,
     paused_until: Timestamp,
 }
 
 impl Autosave {
     pub fn new(saves: Saves, now: Timestamp) -> Self {
-        Self { saves, taken: 0, paused_until: now }
+        Self { saves, taken: Some(0), failures: 0, paused_until: now }
     }
 
     /// Notes that the files are being put in a snapshot, and returns them, if they are settled at `version`.
     pub fn take(&mut self, version: u64) -> Option<Settled> {
-        self.saves.settled().filter(|settled| settled.version == version).inspect(|_| self.taken = version)
+        self.saves
+            .settled()
+            .filter(|settled| settled.version == version)
+            .inspect(|_| self.taken = Some(version))
     }
 
-    /// After a snapshot that was of no use, and took `cost`.
-    pub fn pause_after_failure(&mut self, now: Timestamp, cost: Duration) {
-        self.paused_until = now + cost * PAUSE_PER_COST;
+    /// After a snapshot that was of no use, and took `cost`. The next builds on it, so that one comes at once.
+    pub fn pause_after_failure(&mut self, now: Timestamp, cost: Duration, longest: Duration) {
+        let in_a_row = (PAUSE_PER_FAILURE * f64::from(self.failures)).min(LONGEST_PAUSE_FOR_FAILURES);
+        let pause = if self.failures == 0 { Duration::ZERO } else { in_a_row.max(cost * PAUSE_PER_COST) };
+        self.paused_until = now + pause.min(longest);
+        self.failures += 1;
+        self.taken = None;
     }
 
     /// After a snapshot and its upload, which took `cost`, of an attempt that has run for `age`.
     pub fn pause_after_commit(&mut self, now: Timestamp, cost: Duration, age: Duration, longest: Duration) {
+        self.failures = 0;
         let for_age = (age * PAUSE_PER_AGE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE_FOR_AGE);
         self.paused_until = now + for_age.max(cost * PAUSE_PER_COST).min(longest);
     }
 
     /// What to tell the region, and when that may change by itself.
     pub fn report(&self, now: Timestamp, is_uploading: bool, is_urgent: bool) -> (Saves, Option<Timestamp>) {
-        let is_new = self.saves.settled().is_some_and(|settled| settled.version != self.taken);
+        let is_new = self.saves.settled().is_some_and(|settled| Some(settled.version) != self.taken);
         if is_new && !is_urgent && (is_uploading || now < self.paused_until) {
             return (Saves::Changing, Some(self.paused_until).filter(|time| *time > now));
         }

@@ -66,6 +66,8 @@ pub(super) struct Checkpoints {
     prompted_at: Timestamp,
     /// `None` unless its files are being watched.
     autosave: Option<Autosave>,
+    /// They have not been yet, and the job has asked for no commit.
+    may_watch: bool,
 }
 
 impl Checkpoints {
@@ -80,6 +82,7 @@ impl Checkpoints {
             uploaded: None,
             prompted_at: now,
             autosave: None,
+            may_watch: serials.asked == 0,
         }
     }
 
@@ -91,13 +94,17 @@ impl Checkpoints {
         self.snapshotting.is_some() || self.uploading.is_some()
     }
 
-    /// For a rank whose processes have started, and whose files stand as `saves` says.
-    pub fn start(&mut self, saves: Saves, rank: &mut Rank) {
+    /// For a rank whose processes have just been launched, and so have changed nothing.
+    pub fn launch(&mut self, rank: &mut Rank) {
         self.prompted_at = rank.context.now;
-        if rank.order.run.autosave.is_some() && self.serials.asked == 0 {
-            self.autosave = Some(Autosave::new(saves, rank.context.now));
-            rank.ask(Work::Watch { elapsed: rank.elapsed });
-        }
+        self.watch_if_ordered(Saves::Settled(Default::default()), rank);
+    }
+
+    fn watch_if_ordered(&mut self, saves: Saves, rank: &mut Rank) {
+        let Some(order) = rank.order.run.autosave.as_ref().filter(|_| self.may_watch) else { return };
+        self.may_watch = false;
+        self.autosave = Some(Autosave::new(saves, rank.context.now));
+        rank.ask(Work::Watch { elapsed: rank.elapsed, settle: order.settle, is_gang: rank.is_in_a_gang() });
     }
 
     pub fn hear_saves(&mut self, saves: Saves) {
@@ -108,6 +115,7 @@ impl Checkpoints {
 
     /// Returns whether its files were being watched.
     pub fn stop_watching(&mut self) -> bool {
+        self.may_watch = false;
         self.autosave.take().is_some()
     }
 
@@ -117,9 +125,12 @@ impl Checkpoints {
         }
         self.job_waits = true;
         // From here on only requests commit. A round may have been ordered with the next serial already.
-        let skipped = u32::from(self.stop_watching());
+        let was_watched = self.stop_watching();
+        if was_watched {
+            rank.ask(Work::Unwatch);
+        }
         let latest = self.snapshotting.map_or(self.serials.taken, |snapshot| snapshot.serial);
-        self.serials.asked = self.serials.asked.max(latest) + skipped + 1;
+        self.serials.asked = self.serials.asked.max(latest) + u32::from(was_watched) + 1;
         if !rank.is_in_a_gang() {
             self.take_requested(self.serials.asked, rank);
         }
@@ -134,9 +145,7 @@ impl Checkpoints {
         let waits_for_other_ranks = is_requested && rank.is_in_a_gang() && rank.order.rank == 0;
         let has_job_gone_on = waits_for_other_ranks && !(self.job_waits && serial == self.serials.asked);
         if !is_whole || has_job_gone_on {
-            if let Some(autosave) = &mut self.autosave {
-                autosave.pause_after_failure(rank.context.now, rank.elapsed - snapshot.elapsed);
-            }
+            self.note_failure(snapshot.elapsed, rank);
             rank.ask(Work::DropSnapshot { serial });
         } else if waits_for_other_ranks {
             self.held = Some(snapshot);
@@ -159,7 +168,11 @@ impl Checkpoints {
         };
         self.uploaded = files.map(|files| Part { serial, files, elapsed, noticed }).or(self.uploaded);
         self.serials.unsent.take_if(|unsent| unsent.serial == serial);
-        if let Some(autosave) = &mut self.autosave {
+        if files.is_none() {
+            // The region then orders another round.
+            self.whole = self.whole.min(serial - 1);
+            self.note_failure(elapsed, rank);
+        } else if let Some(autosave) = &mut self.autosave {
             autosave.pause_after_commit(
                 rank.context.now,
                 rank.elapsed - elapsed,
@@ -181,6 +194,7 @@ impl Checkpoints {
 
     /// Does whatever is due while the job runs.
     pub fn advance(&mut self, rank: &mut Rank) {
+        self.watch_if_ordered(Saves::Changing, rank);
         self.join_gang_request(rank);
         self.join_round(rank);
         self.prompt_if_unsaved(rank);
@@ -203,6 +217,13 @@ impl Checkpoints {
             rank.out.wake_by(changes_at);
         } else if self.serials.asked > 0 {
             status.saves = None;
+        }
+    }
+
+    /// For a snapshot that was begun when the rank had run for `began`.
+    fn note_failure(&mut self, began: Duration, rank: &Rank) {
+        if let Some(autosave) = &mut self.autosave {
+            autosave.pause_after_failure(rank.context.now, rank.elapsed - began, rank.checkpoint_every());
         }
     }
 

@@ -71,7 +71,10 @@ pub enum Work {
     /// Report from now on how its files stand. It has run for `elapsed`.
     Watch {
         elapsed: Duration,
+        settle: Duration,
+        is_gang: bool,
     },
+    Unwatch,
     /// Send the checkpoint signal, and kill what is left after the grace period.
     Signal,
     Kill,
@@ -207,11 +210,10 @@ impl Node {
         };
         node.out.records.push(Record::Session(session));
         node.link.set(NodeFact::Hardware(hardware));
-        let context = node.context(now);
         for (id, stored) in stored.runs {
             match stored.kept_until {
                 Some(until) => _ = node.kept.insert(id, until),
-                None => _ = node.runs.insert(id, Run::adopt(stored, &context, &mut node.out)),
+                None => _ = node.runs.insert(id, Run::adopt(stored, now, &mut node.out)),
             }
         }
         node

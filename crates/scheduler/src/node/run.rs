@@ -67,11 +67,10 @@ impl Run {
         run
     }
 
-    pub fn adopt(stored: StoredRun, context: &Context, out: &mut Out) -> Self {
-        let mut run = Self::new(stored, Phase::Running, context.now);
+    pub fn adopt(stored: StoredRun, now: Timestamp, out: &mut Out) -> Self {
+        let mut run = Self::new(stored, Phase::Running, now);
         (run.is_on_disk, run.status.started) = (true, true);
         run.ask(Work::Adopt(run.order().clone().into()), out);
-        run.with_checkpoints(context, out, |checkpoints, rank| checkpoints.start(Saves::Changing, rank));
         run
     }
 
@@ -142,8 +141,7 @@ impl Run {
         self.stored.launched_at = context.now;
         self.store(out);
         self.ask(Work::Launch(self.order().clone().into()), out);
-        let unchanged = Saves::Settled(Default::default());
-        self.with_checkpoints(context, out, |checkpoints, rank| checkpoints.start(unchanged, rank));
+        self.with_checkpoints(context, out, Checkpoints::launch);
     }
 
     pub fn follow(&mut self, order: RankOrder) {
@@ -260,6 +258,7 @@ impl Run {
         self.folder = Some(folder);
         self.status.collected = true;
         self.status.leftovers = leftovers;
+        self.status.has_checkpoint_folder &= is_whole;
         self.status.unstored = unstored.map(|what| shortened(&what));
     }
 
@@ -307,6 +306,7 @@ impl Run {
             _ if self.order().run.resume.is_none() && self.status.part.is_none() => Leftovers::Everything,
             _ => Leftovers::Results,
         };
+        self.status.has_checkpoint_folder = leftovers == Leftovers::Everything;
         self.ask(if self.evicted_for.is_some() { Work::Discard } else { Work::Collect(leftovers) }, out);
     }
 

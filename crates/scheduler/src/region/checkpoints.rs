@@ -6,7 +6,7 @@ use sunward_domain::reason::{Note, Stop};
 use sunward_domain::wire::{Part, Save};
 use sunward_domain::{AttemptId, Checkpoint, Duration, FileSet, JobId, Outcome, TeamName};
 
-use super::rounds::{Gang, main_save, unfinished_save};
+use super::rounds::{Gang, main_save};
 use super::{Region, Task};
 
 /// Merge each rank's changes to `base` into one file set, and check that the store has all of it.
@@ -131,14 +131,15 @@ impl Region {
         if ranks.have_succeeded(attempt.nodes) {
             // A service is started again, and has not finished anything.
             let is_service = self.policy.class(job.spec.class).restarts;
-            return if is_service { Err(None) } else { Ok(Saved::OnSuccess(self.now - since)) };
+            let is_whole = ranks.all(attempt.nodes, |status| status.has_checkpoint_folder);
+            return if is_whole && !is_service { Ok(Saved::OnSuccess(self.now - since)) } else { Err(None) };
         }
         let Some(why) =
             attempt.stop.as_ref().filter(|why| why.is_ours() || matches!(why, Stop::RankFailed { .. }))
         else {
             return Err(None);
         };
-        let gang = Gang::of(&ranks.statuses, attempt, self.now);
+        let gang = Gang::of(&ranks.statuses, &ranks.started_at, attempt, self.now);
         // A job that merely exits on the signal has saved no more than it had before.
         let is_as_before = ranks.all(attempt.nodes, |status| {
             status.ignored_signal && status.saves.as_ref().is_some_and(|saves| saves.settled().is_some())
@@ -154,7 +155,7 @@ impl Region {
         let is_unclean = why.is_ours() && !job.is_watched() && (why.wants_save() || job.can_resume());
         let unclean =
             "on the signal, not every process exited by itself with 0 or 143 within the grace period";
-        Err(unfinished_save(&ranks.statuses).or_else(|| is_unclean.then(|| unclean.into())))
+        Err(gang.why_unsettled().or_else(|| is_unclean.then(|| unclean.into())))
     }
 
     fn seal(&mut self, id: &JobId, kind: SealKind, parts: Vec<(u16, FileSet)>) {

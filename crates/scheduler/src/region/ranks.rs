@@ -15,6 +15,8 @@ const LEAST_LOSS: Duration = Duration::seconds(1);
 #[derive(Default)]
 pub(super) struct Ranks {
     pub statuses: BTreeMap<u16, RankStatus>,
+    /// By rank, when it was first heard to have started.
+    pub started_at: BTreeMap<u16, Timestamp>,
     pub lost: BTreeSet<u16>,
     /// When the last of those was lost, and so last given a permit.
     lost_at: Option<Timestamp>,
@@ -37,6 +39,9 @@ impl Ranks {
     pub fn hear(&mut self, status: RankStatus, now: Timestamp) {
         if let Some(part) = status.part {
             self.parts.entry(part.serial).or_default().insert(status.rank, part);
+        }
+        if status.started {
+            self.started_at.entry(status.rank).or_insert(now);
         }
         if status.exit.is_some() {
             self.ended_at.get_or_insert(now);
@@ -61,7 +66,7 @@ impl Ranks {
 
     /// Has a watched job's saves taken as they settle. With `patience` it is to stop, and one more is taken first.
     pub fn advance_rounds(&mut self, attempt: &Attempt, now: Timestamp, patience: Option<Duration>) {
-        let gang = Gang::of(&self.statuses, attempt, now);
+        let gang = Gang::of(&self.statuses, &self.started_at, attempt, now);
         if let Some(patience) = patience {
             self.rounds.prepare_signal(gang, now, patience);
         }

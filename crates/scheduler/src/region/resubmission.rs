@@ -21,6 +21,8 @@ struct Origin {
     first: JobId,
     /// With the region whose store has it.
     checkpoint: Option<(Checkpoint, RegionName)>,
+    asks_for_commits: bool,
+    has_saved_on_signal: bool,
 }
 
 impl Resubmission {
@@ -67,6 +69,8 @@ impl Resubmission {
         let what = format!("resubmitted {}, {how}", origin.job);
         job.progress.note(now, Note::Changed { by: job.owner.user.clone(), what });
         job.progress.continues = Some(origin.first.clone().into());
+        job.progress.asks_for_commits = origin.asks_for_commits;
+        job.progress.has_saved_on_signal = origin.has_saved_on_signal;
         if let Some((checkpoint, region)) = origin.checkpoint.clone() {
             // The new limit counts from here.
             job.progress.resume_from(Checkpoint { kept: Duration::ZERO, ..checkpoint }, Some(region));
@@ -80,6 +84,8 @@ impl Origin {
             job: id.clone(),
             first: progress.continues.as_deref().unwrap_or(id).clone(),
             checkpoint: progress.checkpoint.map(|checkpoint| (checkpoint, progress.holder.clone())),
+            asks_for_commits: progress.asks_for_commits,
+            has_saved_on_signal: progress.has_saved_on_signal,
         }
     }
 }

@@ -12,11 +12,15 @@ use super::restarts::save_on_trial;
 
 /// Ranks whose periods are within this factor are taken to write parts of the same saves.
 const ALIKE_PERIODS: f64 = 2.0;
+/// Saves within this share of their period are one and the same, however often each rank has counted. One may have
+/// made an extra save at its start, or have begun to count anew when its agent restarted.
+const SAME_MOMENT: f64 = 0.1;
 
 /// What is known of one attempt's ranks.
 #[derive(Clone, Copy)]
 pub(super) struct Gang<'a> {
     statuses: &'a BTreeMap<u16, RankStatus>,
+    started_at: &'a BTreeMap<u16, Timestamp>,
     nodes: u16,
     /// A save whose largest file is smaller than this is not worth a commit.
     least_bytes: u64,
@@ -24,9 +28,15 @@ pub(super) struct Gang<'a> {
 
 impl<'a> Gang<'a> {
     /// While a resumed save is on trial, the small files that a program writes as it starts must not displace it.
-    pub fn of(statuses: &'a BTreeMap<u16, RankStatus>, attempt: &Attempt, now: Timestamp) -> Self {
+    pub fn of(
+        statuses: &'a BTreeMap<u16, RankStatus>,
+        started_at: &'a BTreeMap<u16, Timestamp>,
+        attempt: &Attempt,
+        now: Timestamp,
+    ) -> Self {
         Self {
             statuses,
+            started_at,
             nodes: attempt.nodes,
             least_bytes: save_on_trial(attempt, now).map_or(0, |bytes| bytes / 2),
         }
@@ -45,8 +55,41 @@ impl<'a> Gang<'a> {
     /// Whether every rank has ended between two saves, and between the same two.
     pub fn has_ended_settled(self) -> bool {
         self.settled().is_some_and(|settled| {
-            let mut counts = settled.iter().filter_map(|rank| Some(rank.last?.count));
-            counts.next().is_none_or(|first| counts.all(|count| count == first))
+            self.timed_saves(&settled).array_windows().all(|[one, other]| one.is_part_of(other))
+        })
+    }
+
+    /// Why the files that the ranks have left are no checkpoint, if they were watched.
+    pub fn why_unsettled(self) -> Option<String> {
+        let of_a_rank = self.statuses.values().find_map(|status| match status.saves.as_ref()? {
+            Saves::Unfinished { path, is_partial: true } => {
+                Some(format!("it ended during a save, at {path}"))
+            }
+            Saves::Unfinished { path, .. } => Some(format!("it ended before {path} had settled")),
+            Saves::Changing | Saves::Settled(_) => None,
+        });
+        of_a_rank.or_else(|| self.settled().map(|_| "its ranks had not all made the same save".into()))
+    }
+
+    /// The ranks' last saves, by period.
+    fn timed_saves(self, settled: &[Settled]) -> Vec<TimedSave> {
+        let timed = |(rank, settled): (u16, &Settled)| {
+            settled.last.map(|save| TimedSave {
+                save,
+                at: self.started_at.get(&rank).copied().unwrap_or_default() + save.after,
+            })
+        };
+        let mut saves: Vec<_> = (0..).zip(settled).filter_map(timed).collect();
+        saves.sort_by_key(|timed| timed.save.period);
+        saves
+    }
+
+    /// Whether one rank has written its part of a save that another, which saves as often, has yet to begin.
+    fn is_one_rank_ahead(self, settled: &[Settled]) -> bool {
+        self.timed_saves(settled).array_windows().any(|[one, other]| {
+            let periods = one.save.period.zip(other.save.period);
+            let are_alike = periods.is_some_and(|(shorter, longer)| longer <= shorter * ALIKE_PERIODS);
+            are_alike && !one.is_part_of(other) && (one.save.is_recent || other.save.is_recent)
         })
     }
 
@@ -67,14 +110,18 @@ pub(super) fn main_save(saves: impl Iterator<Item = Option<Save>>) -> Option<Sav
     saves.flatten().max_by_key(|save| (save.count > 1, save.bytes))
 }
 
-/// Whether one rank has written its part of a save that another, which saves as often, has yet to begin.
-fn is_one_rank_ahead(settled: &[Settled]) -> bool {
-    let mut saves: Vec<_> =
-        settled.iter().filter_map(|rank| Some((rank.last?.period?, rank.last?))).collect();
-    saves.sort_by_key(|(period, _)| *period);
-    saves.array_windows().any(|[(shorter, one), (longer, other)]| {
-        *longer <= *shorter * ALIKE_PERIODS && one.count != other.count && (one.is_recent || other.is_recent)
-    })
+/// A rank's last save, with its time by the region's clock.
+struct TimedSave {
+    save: Save,
+    at: Timestamp,
+}
+
+impl TimedSave {
+    fn is_part_of(&self, other: &Self) -> bool {
+        let apart = (self.at - other.at).max(other.at - self.at);
+        let period = self.save.period.into_iter().chain(other.save.period).min();
+        self.save.count == other.save.count || period.is_some_and(|period| apart <= period * SAME_MOMENT)
+    }
 }
 
 /// Only in memory. After a restart the ranks' reports lead to a new round.
@@ -113,7 +160,9 @@ impl Rounds {
         if !is_running || self.signal == Signal::Released || !self.is_over(gang) {
             return;
         }
-        if !self.has_ordered(&settled) && !is_one_rank_ahead(&settled) {
+        let has_failed =
+            self.latest.as_ref().is_some_and(|round| !gang.all(|status| status.whole >= round.serial));
+        if (has_failed || !self.has_ordered(&settled)) && !gang.is_one_rank_ahead(&settled) {
             let serial = gang.statuses.values().map(|status| status.taken).max().unwrap_or(0) + 1;
             self.latest = Some(Round { serial, versions: settled.iter().map(|rank| rank.version).collect() });
         }
@@ -146,15 +195,4 @@ impl Rounds {
     fn is_over(&self, gang: Gang) -> bool {
         self.latest.as_ref().is_none_or(|round| gang.all(|status| status.taken >= round.serial))
     }
-}
-
-/// Why the files that an attempt has left are no checkpoint, if a rank has said.
-pub(super) fn unfinished_save(statuses: &BTreeMap<u16, RankStatus>) -> Option<String> {
-    statuses.values().find_map(|status| match &status.saves {
-        Some(Saves::Unfinished { path, is_partial: true }) => {
-            Some(format!("it ended during a save, at {path}"))
-        }
-        Some(Saves::Unfinished { path, .. }) => Some(format!("it ended before {path} had settled")),
-        _ => None,
-    })
 }

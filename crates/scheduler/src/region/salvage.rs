@@ -2,7 +2,7 @@
 //! back, when it falls back on the checkpoint before a move, and when it continues a job that ended elsewhere.
 
 use sunward_domain::reason::Note;
-use sunward_domain::{Checkpoint, Duration, FileSet, JobId, Outcome, RegionName};
+use sunward_domain::{Checkpoint, Duration, FileSet, JobId, JobState, Outcome, RegionName};
 
 use super::{CopyFiles, Region, Task};
 
@@ -81,6 +81,12 @@ impl Region {
         let progress = self.change(id);
         (progress.checkpoint, progress.is_salvaging) = (checkpoint, false);
         let kept = progress.kept();
+        // A job that was resubmitted to go on from that checkpoint is not wanted without it.
+        let is_new = progress.continues.is_some() && progress.attempts.is_empty() && progress.epoch == 0;
+        if is_new && from.is_none() && progress.ending.is_none() {
+            let reason = "the checkpoint that it was to go on from cannot be reached; resubmit that job again, or submit it anew";
+            return self.end_job(id, JobState::Failed, None, reason.into());
+        }
         self.note(id, Note::Salvaged { from, kept });
     }
 }

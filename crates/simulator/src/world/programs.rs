@@ -193,7 +193,7 @@ impl World {
                 self.checkpoints_wanted += 1;
                 None
             }
-            Work::Release | Work::DropSnapshot { .. } => None,
+            Work::Release | Work::Unwatch | Work::DropSnapshot { .. } => None,
         };
         self.inbox.extend(news.map(|news| Delivery::Node(host.clone(), attempt, news)));
     }

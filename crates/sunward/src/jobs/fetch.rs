@@ -32,7 +32,9 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
         // A job that did not finish still has the results that its last checkpoint holds.
         let files = job.outputs.or(job.checkpoint.filter(|_| job.summary.state != JobState::Succeeded));
         let why = match job.summary.terminal {
-            true => "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory",
+            true => {
+                "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory, but for what the ignore rules name"
+            }
             false => "it has not ended",
         };
         (files.with_context(|| format!("{id} has no outputs: {why}"))?, OUTPUT)
