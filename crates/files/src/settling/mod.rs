@@ -9,6 +9,7 @@ mod naming;
 mod series;
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 use sunward_domain::Duration;
 use sunward_domain::wire::{Save, Saves, Settled};
@@ -191,8 +192,12 @@ impl Settling {
 
     fn record(&mut self, pattern: &str, change: &Change, grown_from: Option<u64>) {
         let last = self.events.back();
-        let pause_before = last.map_or(Duration::ZERO, |last| (change.at - last.at).at_least_zero());
+        let mut pause_before = last.map_or(Duration::ZERO, |last| (change.at - last.at).at_least_zero());
         if let Some(series) = last.and_then(|last| self.series.get_mut(&last.series)) {
+            if series.is_open && grown_from.is_some() && series.path == change.path {
+                // A wait within an open file says nothing of the pauses between files.
+                pause_before = Duration::ZERO;
+            }
             series.latest.pause_after = pause_before;
         }
         if change.bytes >= LARGE_FILE_BYTES {
@@ -346,14 +351,18 @@ impl Settling {
         let patience = self.settle_time() * WAIT_FOR_NEXT_FILE;
         let mut in_order: Vec<_> = self.saves_so_far().collect();
         in_order.sort_unstable_by_key(|series| series.order);
-        let mut last_save: Option<std::ops::Range<Duration>> = None;
+        // From a file's write before to its latest. Those that overlap are joined, so there are few.
+        let mut spans: Vec<Range<Duration>> = Vec::new();
         for series in in_order {
-            if last_save.as_ref().is_some_and(|span| span.contains(&series.latest.ended)) {
+            if spans.iter().any(|span| span.contains(&series.latest.ended)) {
                 return Some(series);
             }
             if let Some(previous) = series.previous.filter(|_| self.now - series.latest.ended < patience) {
-                let span = last_save.get_or_insert(previous.began..series.latest.began);
-                *span = span.start.min(previous.began)..span.end.max(series.latest.began);
+                let own = previous.began..series.latest.began;
+                match spans.iter_mut().find(|span| span.start <= own.end && own.start <= span.end) {
+                    Some(span) => *span = span.start.min(own.start)..span.end.max(own.end),
+                    None => spans.push(own),
+                }
             }
         }
         None

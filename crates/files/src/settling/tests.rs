@@ -167,6 +167,32 @@ fn samples_under_ever_new_names_hold_saves_back_for_a_minute_at_most() {
 }
 
 #[test]
+fn a_progress_file_a_plot_and_samples_do_not_keep_a_save_of_several_files_from_settling() {
+    // Each of the three delays a save by up to its own period, so some of the most frequent are passed over.
+    for (pause, least) in [(3000, 3), (10_000, 10), (30_000, 10)] {
+        let mut script = training(pause, |script, _| {
+            script.write("model.pt");
+            script.sleep(200);
+            script.write("optimizer.pt");
+        });
+        script.meanwhile(200, |script, _| script.write("progress.json"));
+        script.meanwhile(1000, |script, count| script.write(&format!("sample_{}.png", count * 5)));
+        script.meanwhile(2000, |script, _| script.write("loss.png"));
+
+        let noticed = script.saves_noticed();
+
+        assert!(noticed.len() >= least, "{pause}: {noticed:?}");
+    }
+}
+
+#[test]
+fn a_job_that_spends_most_of_its_time_saving_is_noticed_between_its_saves() {
+    let script = training(200, |script, _| script.write_slowly("model.pt", 500));
+
+    assert_eq!(script.saves_noticed(), (2..=10).collect());
+}
+
+#[test]
 fn the_next_file_of_a_save_is_waited_for_beyond_the_settle_time() {
     let script = training(60_000, |script, number| {
         script.write("model.pt");
@@ -253,6 +279,9 @@ fn slow_writer(random: &mut ChaCha8Rng) -> Script {
     });
     if random.random() {
         script.meanwhile(100, |script, count| script.change("train.log", ChangeKind::Grown, count));
+    }
+    if random.random() {
+        script.meanwhile(random.random_range(100..2000), |script, _| script.write("progress.txt"));
     }
     script
 }

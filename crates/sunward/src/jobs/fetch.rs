@@ -26,11 +26,13 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     let job = client.status(&id).await?;
     ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
     ensure!(!job.files_expired, "the files of {id} are past the policy's `jobs.keep_files`");
+    let was_cut_short = job.summary.state != JobState::Succeeded;
+    let has_later_files = !checkpoint && was_cut_short && job.outputs.is_some() && job.checkpoint.is_some();
     let (files, top) = if checkpoint {
         (job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?, CHECKPOINT)
     } else {
         // A job that did not finish still has the results that its last checkpoint holds.
-        let files = job.outputs.or(job.checkpoint.filter(|_| job.summary.state != JobState::Succeeded));
+        let files = job.outputs.or(job.checkpoint.filter(|_| was_cut_short));
         let why = match job.summary.terminal {
             true => {
                 "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory, but for what the ignore rules name"
@@ -56,6 +58,11 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     }
     if !fetched.ignored.is_empty() {
         note!("left out by the ignore rules: {}", plain(&fetched.ignored.join(", ")));
+    }
+    if has_later_files {
+        note!(
+            "these files are as the job left them, perhaps during a save; --checkpoint gives its last whole one"
+        );
     }
     let entries = fetched.entries;
     note!("fetched {entries} {}, into this folder:", if entries == 1 { "file" } else { "files and folders" });
