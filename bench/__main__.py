@@ -17,7 +17,8 @@ USUAL_PARTS = ["peers", "region", "simulated", "migration", "idle"]
 def isolate() -> int:
     """Runs this again where there is only loopback, and whence no process gets out."""
     namespaces = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-    with tempfile.TemporaryDirectory() as folder:
+    # Jobs write there, and each has a /tmp of its own.
+    with tempfile.TemporaryDirectory(dir="/var/cache") as folder:
         os.chmod(folder, 0o755)
         words = [*namespaces, sys.executable, "-m", "bench", *sys.argv[1:]]
         # HyperQueue would draw progress bars among the figures.

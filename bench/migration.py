@@ -48,7 +48,7 @@ def there_and_back(direct: bool) -> list[float]:
         script = f"""cd $SUNWARD_CHECKPOINT_DIR
             [ -e weights ] || {{ head -c {MEGABYTES}MB /dev/urandom >weights; sync; }}
             trap '{lab.stamp}; exit 0' TERM; {lab.stamp}; sleep inf & wait"""
-        job = fleet.ask("submit", "--resumable", "--", "bash", "-c", script)
+        job = fleet.ask("submit", "--resumable", "--checkpoints=explicit", "--", "bash", "-c", script)
         lab.next_stamp()
         there, back = move(fleet, job, "west"), move(fleet, job, "east")
         plain_rate = MEGABYTES / plain_copy_seconds(lab, fleet.store / "east")

@@ -89,6 +89,7 @@ fn saves_resumes_and_has_only_what_it_was_given(engine: &'static str) {
     fleet.write("project/save.sh", "trap 'sleep 1; echo saved > $SUNWARD_CHECKPOINT_DIR/state; exit 0' TERM; echo ready; sleep 600 & wait");
     let script = "[ $SUNWARD_ATTEMPT = 1 ] || exec cat $SUNWARD_CHECKPOINT_DIR/state
         echo $FROM_IMAGE $API_TOKEN $(cat /in/file) $(df -B1M --output=size /dev/shm); [ $(id -u) = 0 ] && echo root
+        id -un >/dev/null && [ $PWD = /sunward/$SUNWARD_JOB_ID/work ] || echo $PWD $(id)
         touch /mnt/scratch/made; touch /in/made 2>/dev/null && echo wrote; ls $TEST/fleet 2>/dev/null; bash save.sh; exit 9";
     let flags = format!(
         "--image {} --resumable --workdir project --secret api-token --mount data:/in --mount scratch --shared-memory 100M",
