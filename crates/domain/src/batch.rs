@@ -96,7 +96,8 @@ impl Array {
         };
         let stepped = |part: &str| {
             let (span, step) = part.split_once(':').unwrap_or((part, "1"));
-            range(span).zip(positive(step)).map(|((first, last), step)| (first, last, step))
+            let ((first, last), step) = range(span).zip(positive(step))?;
+            Some((first, last, if first == last { 1 } else { step }))
         };
         let ranges: Vec<_> =
             list.split(',').take(Self::MAX_TASKS as usize + 1).map(stepped).collect::<Option<_>>()?;
@@ -175,6 +176,7 @@ mod tests {
         let array: Array = "1,3,10-20:5%2".parse().unwrap();
         assert_eq!((array.indices(), array.throttle), ([1, 3, 10, 15, 20].into(), Some(2)));
         assert_eq!(array.to_string().parse(), Ok(array));
+        assert_eq!("7:3".parse::<Array>(), "7".parse());
         for text in ["", "5-1", "0-9%0", "0-9:0", "0-4294967295", "a"] {
             assert!(text.parse::<Array>().is_err(), "{text}");
         }
