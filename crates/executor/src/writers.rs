@@ -26,18 +26,23 @@ impl Writers {
         })
     }
 
-    /// The device and inode of each such file in the job's own folders.
-    pub fn open_files(&self) -> HashSet<(u64, u64)> {
+    /// The device and inode of each such file in the job's own folders. `None` if no process of the job can be
+    /// found, since a file that was closed by its writer's death must not be taken for finished.
+    pub fn open_files(&self) -> Option<HashSet<(u64, u64)>> {
         let pids = self.processes();
         // Others are not even looked at, since a file server that is away would block that.
         let is_own = |path: &str| ["/work/", "/files/"].iter().any(|folder| path.contains(folder));
+        // A dying process loses its descriptors before it leaves the tree.
+        let is_alive =
+            |pid: &Pid| fs::read_dir(format!("/proc/{pid}/fd")).is_ok_and(|mut all| all.next().is_some());
         as_user(self.user.as_ref(), || {
-            let descriptors = pids.into_iter().flat_map(|pid| tree::descriptors(pid, tree::OPEN_TO_WRITE));
-            descriptors
+            let descriptors = pids.iter().flat_map(|pid| tree::descriptors(*pid, tree::OPEN_TO_WRITE));
+            let open = descriptors
                 .filter(|link| fs::read_link(link).is_ok_and(|path| is_own(&path.to_string_lossy())))
                 .filter_map(|link| fs::metadata(link).ok())
                 .map(|file| (file.dev(), file.ino()))
-                .collect()
+                .collect();
+            pids.iter().any(is_alive).then_some(open)
         })
     }
 

@@ -63,13 +63,16 @@ impl Watcher {
         self.origin = start;
     }
 
-    /// `open_files` gives the device and inode of each file that the job has open for writing.
-    pub fn look(&mut self, open_files: impl FnOnce() -> HashSet<(u64, u64)>) -> Result<Saves, Error> {
+    /// `open_files` gives the device and inode of each file that the job has open for writing. If it cannot tell,
+    /// every file counts as open.
+    pub fn look(&mut self, open_files: impl FnOnce() -> Option<HashSet<(u64, u64)>>) -> Result<Saves, Error> {
         let (now, changes) = self.changes()?;
         let (open_files, listing) = (LazyCell::new(open_files), &self.listing);
         self.settling.observe(now, &changes, |path| {
             let file = listing.get(path).filter(|stat| stat.kind == Kind::File);
-            file.is_some_and(|stat| open_files.contains(&(stat.device, stat.inode)))
+            file.is_some_and(|stat| {
+                open_files.as_ref().is_none_or(|open| open.contains(&(stat.device, stat.inode)))
+            })
         });
         Ok(self.settling.saves())
     }

@@ -37,6 +37,8 @@ const LARGE_FILE_BYTES: u64 = 1 << 20;
 const LONGEST_EXTRA_TIME: Duration = Duration::minutes(2);
 /// File times are only as fine as the kernel's tick.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+/// How long a launcher may outlive a program that died while it wrote.
+const EXIT_TIME: Duration = Duration::seconds(1);
 const EVENTS_KEPT: usize = 1024;
 
 /// Times are since the attempt started.
@@ -280,7 +282,7 @@ impl Settling {
         let may_be_a_log =
             |series: &Series| series.is_text && series.latest.ended - series.latest.began >= self.settle;
         let is_short =
-            |series: &Series| series.has_shrunk() || (series.previous.is_none() && !may_be_a_log(series));
+            |series: &Series| series.is_smaller() || (series.previous.is_none() && !may_be_a_log(series));
         let series = self.saves_so_far().find(|series| series.was_open_at_signal && is_short(series))?;
         Some(Unsettled { series, is_partial: true })
     }
@@ -292,7 +294,10 @@ impl Settling {
     pub fn finish(&mut self, now: Duration, changes: &[Change], has_exited: bool) -> Saves {
         let last_look = std::mem::replace(&mut self.now, now);
         changes.iter().for_each(|change| self.add(change));
-        for series in self.series.values_mut().filter(|series| series.latest.ended >= last_look) {
+        let may_be_cut_short = |series: &Series| {
+            series.latest.ended >= last_look || (series.is_smaller() && now - series.latest.ended < EXIT_TIME)
+        };
+        for series in self.series.values_mut().filter(|series| may_be_cut_short(series)) {
             let is_whole =
                 has_exited && series.previous.is_some_and(|before| series.latest.bytes >= before.bytes);
             series.is_open = !is_whole && (series.is_open || series.latest.bytes > 0 || series.has_shrunk());

@@ -71,6 +71,10 @@ impl Series {
         self.previous.map(|previous| self.latest.ended - previous.ended)
     }
 
+    pub fn is_smaller(&self) -> bool {
+        self.previous.is_some_and(|previous| self.latest.bytes < previous.bytes)
+    }
+
     pub fn has_shrunk(&self) -> bool {
         let least =
             |previous: Write| previous.bytes.saturating_sub(SMALL_CHANGE_BYTES.max(previous.bytes / 10));

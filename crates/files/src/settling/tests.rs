@@ -250,6 +250,14 @@ fn a_save_that_is_left_half_written_by_an_exit_on_the_signal_or_a_crash_under_a_
 }
 
 #[test]
+fn a_file_that_lacks_a_few_bytes_is_unfinished_though_it_was_seen_closed_before_the_job_was_seen_to_end() {
+    let mut script = training(500, |script, _| script.write("model.pt"));
+    script.change("model.pt", ChangeKind::Written, 990);
+
+    assert!(!script.is_settled_if_killed_at(script.now + 400));
+}
+
+#[test]
 fn a_job_is_told_which_file_has_kept_it_from_settling_for_five_minutes() {
     let mut script = Script::default();
     script.write_slowly("features.bin", 3_600_000);

@@ -1,5 +1,6 @@
 //! Keeps looking at a resumable job's files, and tells the node machine when they have settled.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -37,12 +38,13 @@ impl Watching {
         tokio::task::spawn_blocking(locked).await.expect("a panic ends the process")
     }
 
+    fn open_files(&self) -> Option<HashSet<(u64, u64)>> {
+        self.writers.get_or_init(|| Writers::of(&self.folder).ok()).as_ref()?.open_files()
+    }
+
     /// Files that cannot be listed have not settled.
     fn look(&self, watcher: &mut Watcher) -> Saves {
-        let writers = self.writers.get_or_init(|| Writers::of(&self.folder).ok());
-        watcher
-            .look(|| writers.as_ref().map(Writers::open_files).unwrap_or_default())
-            .unwrap_or(Saves::Changing)
+        watcher.look(|| self.open_files()).unwrap_or(Saves::Changing)
     }
 
     /// `is_copying` says whether a snapshot is under way, which growing logs must not spoil.
@@ -81,10 +83,14 @@ impl Watching {
         }
     }
 
-    /// Looks once more, and says whether the files are still settled at `version`.
+    /// Looks once more, and says whether the job still runs and its files are still settled at `version`. Those of a
+    /// job that has died are left to the last look.
     pub async fn is_still_at(&self, version: u64) -> bool {
-        let saves = self.with(|watcher, own| own.look(watcher)).await;
-        saves.settled().is_some_and(|settled| settled.version == version)
+        self.with(move |watcher, own| {
+            own.look(watcher).settled().is_some_and(|settled| settled.version == version)
+                && own.open_files().is_some()
+        })
+        .await
     }
 
     pub async fn note_signal(&self) {
