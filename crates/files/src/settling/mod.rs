@@ -356,17 +356,28 @@ impl Settling {
         let patience = self.settle_time() * WAIT_FOR_NEXT_FILE;
         let mut in_order: Vec<_> = self.saves_so_far().collect();
         in_order.sort_unstable_by_key(|series| series.order);
-        // From a file's write before to its latest. Those that overlap are joined, so there are few.
-        let mut spans: Vec<Range<Duration>> = Vec::new();
+        // From a file's write before to its latest, with its number of writes. Those that overlap are joined.
+        let mut spans: Vec<(Range<Duration>, u32)> = Vec::new();
         for series in in_order {
-            if spans.iter().any(|span| span.contains(&series.latest.ended)) {
+            // Files with one time in the first save may be out of order. Such a file has had its turn already.
+            let has_kept_up = |span: &Range<Duration>, count: u32| {
+                series.count >= count
+                    && series.previous.is_some_and(|write| write.ended + SHORTEST_PAUSE >= span.start)
+            };
+            if spans
+                .iter()
+                .any(|(span, count)| span.contains(&series.latest.ended) && !has_kept_up(span, *count))
+            {
                 return Some(series);
             }
             if let Some(previous) = series.previous.filter(|_| self.now - series.latest.ended < patience) {
                 let own = previous.began..series.latest.began;
-                match spans.iter_mut().find(|span| span.start <= own.end && own.start <= span.end) {
-                    Some(span) => *span = span.start.min(own.start)..span.end.max(own.end),
-                    None => spans.push(own),
+                match spans.iter_mut().find(|(span, _)| span.start <= own.end && own.start <= span.end) {
+                    Some((span, count)) => {
+                        (*span, *count) =
+                            (span.start.min(own.start)..span.end.max(own.end), series.count.max(*count))
+                    }
+                    None => spans.push((own, series.count)),
                 }
             }
         }

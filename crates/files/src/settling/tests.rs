@@ -186,6 +186,17 @@ fn a_progress_file_a_plot_and_samples_do_not_keep_a_save_of_several_files_from_s
 }
 
 #[test]
+fn files_that_had_one_time_in_the_first_save_may_come_in_either_order_later() {
+    let script = training(4000, |script, number| {
+        script.write(if number == 1 { "optimizer.pt" } else { "arguments.bin" });
+        script.sleep(if number == 1 { 0 } else { 4 });
+        script.write(if number == 1 { "arguments.bin" } else { "optimizer.pt" });
+    });
+
+    assert_eq!(script.saves_noticed(), (2..=10).collect());
+}
+
+#[test]
 fn a_job_that_spends_most_of_its_time_saving_is_noticed_between_its_saves() {
     let script = training(200, |script, _| script.write_slowly("model.pt", 500));
 
