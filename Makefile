@@ -7,7 +7,7 @@ PARTS ?= /opt/sunward-test-parts
 # A folder of real traces with their referee, for test-full. See docs/development.md.
 TRACES ?=
 PEERS := .tools/peers
-# Arguments of the benchmark. See docs/performance.md.
+# Arguments of the benchmark. See docs/design/performance.md.
 BENCH ?=
 
 demo: nats-server

@@ -1,1 +1,1 @@
-"""Measures Sunward, beside its peers where it has any. See docs/performance.md."""
+"""Measures Sunward, beside its peers where it has any. See docs/design/performance.md."""

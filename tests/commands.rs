@@ -107,7 +107,7 @@ fn the_demo_moves_its_job_before_the_morning() {
 
 #[test]
 fn each_known_failure_names_tests_that_exist() {
-    let page = std::fs::read_to_string(repository().join("docs/failures.md")).unwrap();
+    let page = std::fs::read_to_string(repository().join("docs/design/failures.md")).unwrap();
     let sources = bash(&format!(
         "cd {}; grep -rHo --include=*.rs 'fn [a-z_0-9]*' tests crates",
         repository().display()

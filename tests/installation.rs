@@ -32,7 +32,7 @@ impl Drop for Network {
 
 /// The guide's shell blocks in order, with each TOML block written to the file that its first line names.
 fn guide_as_script() -> String {
-    let guide = std::fs::read_to_string(repository().join("docs/deploy.md")).unwrap();
+    let guide = std::fs::read_to_string(repository().join("docs/operating/deploy.md")).unwrap();
     let step = |block: &str| match block.split_once('\n').unwrap() {
         ("sh", commands) => commands.to_owned(),
         ("toml", text) => format!("cat > {} <<'END'\n{text}END\n", &text.lines().next().unwrap()[2..]),

@@ -32,14 +32,14 @@ const AN_OPERATOR: &str = "sunward up; export SUNWARD_CLIENT=$fleet/clients/oper
 /// How the blocks begin that need more than this machine, or are not for a reader's shell.
 const NOT_RUN_HERE: [(&str, &str); 8] = [
     // The test of the deployment guide runs all of it, in containers.
-    ("docs/deploy.md", ""),
+    ("docs/operating/deploy.md", ""),
     // The compose, container, Kubernetes and recovery tests do the same, in their own words.
-    ("docs/fleet.md", "cd deploy"),
-    ("docs/nodes.md", "sunward submit --image"),
-    ("docs/providers.md", "kubectl"),
-    ("docs/recovery.md", "sudo"),
-    ("docs/python.md", "pip install"),
-    ("docs/queue.md", "cargo run"),
+    ("docs/operating/fleet.md", "cd deploy"),
+    ("docs/operating/nodes.md", "sunward submit --image"),
+    ("docs/operating/providers.md", "kubectl"),
+    ("docs/operating/recovery.md", "sudo"),
+    ("docs/guides/python.md", "pip install"),
+    ("docs/design/queue.md", "cargo run"),
     ("docs/development.md", "scripts/"),
 ];
 
@@ -68,10 +68,20 @@ fn run(script: &str) -> String {
     ))
 }
 
+/// The README and every page under `docs/`, as paths from the repository's root.
 fn pages() -> Vec<String> {
-    let files = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().file_name());
-    let pages = files.map(|name| format!("docs/{}", name.display())).filter(|name| name.ends_with(".md"));
-    pages.chain(["README.md".into()]).collect()
+    let (mut pages, mut folders) = (vec!["README.md".to_owned()], vec!["docs".to_owned()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(repository().join(&folder)).unwrap().map(Result::unwrap) {
+            let path = format!("{folder}/{}", entry.file_name().display());
+            if entry.path().is_dir() {
+                folders.push(path);
+            } else if path.ends_with(".md") {
+                pages.push(path);
+            }
+        }
+    }
+    pages
 }
 
 #[test]
@@ -128,15 +138,15 @@ fn the_readme_moves_a_job_and_writes_a_report() {
 fn the_pages_on_jobs() {
     let files = "echo 'command: echo trained' > job.yaml; echo 'echo $SUNWARD_JOB_ID' > train.sh";
 
-    assert!(follow("docs/jobs.md", &format!("{A_FLEET}; {files}")).contains("trained"));
-    assert!(follow("docs/slurm.md", &format!("{A_FLEET}; {files}")).contains("succeeded"));
+    assert!(follow("docs/guides/jobs.md", &format!("{A_FLEET}; {files}")).contains("trained"));
+    assert!(follow("docs/start/slurm.md", &format!("{A_FLEET}; {files}")).contains("succeeded"));
 }
 
 #[test]
 fn the_page_on_checkpoints() {
     let save = format!(
         "echo 1 > $SUNWARD_CHECKPOINT_DIR/step\n{}sleep 600",
-        blocks_of("docs/checkpoints.md").concat()
+        blocks_of("docs/guides/checkpoints.md").concat()
     );
 
     let said = run(&format!(
@@ -149,17 +159,18 @@ fn the_page_on_checkpoints() {
 #[test]
 fn the_pages_for_operators() {
     assert!(
-        follow("docs/fleet.md", "export SUNWARD_CLIENT=$fleet/clients/operator.json").contains("tokyo-a-0")
+        follow("docs/operating/fleet.md", "export SUNWARD_CLIENT=$fleet/clients/operator.json")
+            .contains("tokyo-a-0")
     );
-    assert!(follow("docs/spending.md", AN_OPERATOR).contains("$4.50"));
+    assert!(follow("docs/operating/spending.md", AN_OPERATOR).contains("$4.50"));
     let lose = r#"kill -STOP $(grep '"region/frankfurt"' $fleet/pids.json | tr -dc 0-9)"#;
-    assert!(follow("docs/recovery.md", &format!("{AN_OPERATOR}; {lose}")).contains("backups/v1"));
-    assert!(follow("docs/usage.md", &format!("{A_FLEET}; sunward run -- true")).contains("research"));
+    assert!(follow("docs/operating/recovery.md", &format!("{AN_OPERATOR}; {lose}")).contains("backups/v1"));
+    assert!(follow("docs/guides/usage.md", &format!("{A_FLEET}; sunward run -- true")).contains("research"));
 }
 
 #[test]
 fn the_page_on_the_dashboard() {
-    let said = follow("docs/dashboard.md", &format!("{A_FLEET}; ln -s $fleet fleet"));
+    let said = follow("docs/guides/dashboard.md", &format!("{A_FLEET}; ln -s $fleet fleet"));
 
     assert!(
         said.contains("Serving 3 logins") && said.contains("https://sunward.example.com/?token="),
@@ -172,15 +183,15 @@ fn the_page_on_monitoring() {
     if has_program("promtool") {
         let server = "prometheus() { promtool check config ${1#*=} && grep -q instance $(dirname ${1#*=})/targets.json; }";
 
-        assert!(follow("docs/monitoring.md", server).contains("SUCCESS"));
+        assert!(follow("docs/operating/monitoring.md", server).contains("SUCCESS"));
     }
 }
 
 #[test]
 fn the_pages_on_histories_and_simulations() {
-    let assess = blocks_of("docs/importing.md").concat();
+    let assess = blocks_of("docs/start/importing.md").concat();
 
-    let said = follow("docs/simulation.md", &format!("sacct > oslo.txt; touch mine.toml\n{assess}"));
+    let said = follow("docs/guides/simulation.md", &format!("sacct > oslo.txt; touch mine.toml\n{assess}"));
 
     assert!(said.contains("Wrote jobs.csv") && said.contains("What if: tokyo-owned had 60 nodes"), "{said}");
 }
@@ -191,5 +202,7 @@ fn the_page_on_forecasting() {
     let series = "(echo time,gpus; for hour in {0..600}; do echo $((1786500000 + hour * 3600)),$((hour % 24)); done) > gpus.csv";
     let history = "echo 'planner.hour = \"1s\"' > fast.toml; sunward up --policy fast.toml; sleep 3";
 
-    assert!(follow("docs/forecasting.md", &format!("{series}; {history}")).contains("time,p10,p50,p90"));
+    assert!(
+        follow("docs/guides/forecasting.md", &format!("{series}; {history}")).contains("time,p10,p50,p90")
+    );
 }

@@ -84,7 +84,7 @@ fn the_checkpoint_helper_saves_when_that_is_wanted_and_stops_when_it_is_signalle
 fn the_examples_of_the_manual_run() {
     let Some(mut python) = python() else { return };
     let (fleet, page) =
-        (Fleet::start(), std::fs::read_to_string(repository().join("docs/python.md")).unwrap());
+        (Fleet::start(), std::fs::read_to_string(repository().join("docs/guides/python.md")).unwrap());
     let examples = page.split("```python").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     python.args(["-c", &(examples.collect::<String>() + "print(step)")]);
 

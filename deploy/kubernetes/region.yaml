@@ -1,4 +1,4 @@
-# One region, with its NATS server and the rights to rent pods of this cluster. See docs/providers.md.
+# One region, with its NATS server and the rights to rent pods of this cluster. See docs/operating/providers.md.
 # Set `image`, in three places, and the Service's `port`, which `sunward init` has printed.
 apiVersion: v1
 kind: Namespace

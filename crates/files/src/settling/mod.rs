@@ -2,7 +2,7 @@
 //!
 //! A file has settled when it is closed and has not changed for the settle time. A job that saves more often
 //! than that is judged by its last save: it has written again every file that it wrote then, in the same order,
-//! and has paused for half as long as it did then. Logs are left out of both. `docs/checkpoints.md` says the
+//! and has paused for half as long as it did then. Logs are left out of both. `docs/guides/checkpoints.md` says the
 //! same for users, with what this cannot see.
 
 mod naming;
