@@ -1,4 +1,4 @@
-"""What is sent and received about a job. docs/guides/jobs.md explains each field."""
+"""What is sent and received about a job. docs/reference/job-file.md explains each field."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict
