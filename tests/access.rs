@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use serde_json::json;
-use sunward_domain::api::{ClientFile, Login};
+use sunward_client::read_client_file;
+use sunward_protocol::api::Login;
 
 use crate::api::SILENCE;
 use crate::deployed::*;
@@ -76,7 +77,7 @@ async fn a_revoked_user_is_cut_off_at_once_and_their_job_runs_on() {
             &fleet.read(&format!("fleet/clients/tokyo/vision.{user}.json")),
         );
     }
-    let file = ClientFile::read(&fleet.path("fleet/clients/old-ana.json")).unwrap();
+    let file = read_client_file(&fleet.path("fleet/clients/old-ana.json")).unwrap();
     let connected = sunward_client::Client::connect(&file).await.unwrap();
     assert_eq!(connected.list(false).await.unwrap().len(), 1);
 

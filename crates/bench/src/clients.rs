@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use sunward_client::{Client, Error};
-use sunward_domain::api::{ClientFile, ListRequest};
+use sunward_client::{Client, Error, read_client_file};
 use sunward_domain::{Command, GpuRequest, Gpus, JobId, JobSpec};
+use sunward_protocol::api::ListRequest;
 use tokio::time::Instant;
 
 use crate::quantile_ms;
@@ -28,7 +28,7 @@ fn job(number: usize) -> JobSpec {
 }
 
 pub async fn submit(file: &Path, clients: usize, jobs: usize) -> anyhow::Result<Value> {
-    let file = ClientFile::read(file)?;
+    let file = read_client_file(file)?;
     let connections = try_join_all((0..clients).map(|_| Client::connect(&file))).await?;
     let began = Instant::now();
     let submit_share = async |(first, client): (usize, &Client)| {
@@ -42,7 +42,7 @@ pub async fn submit(file: &Path, clients: usize, jobs: usize) -> anyhow::Result<
 }
 
 pub async fn probe(file: &Path, seconds: u32) -> anyhow::Result<Value> {
-    let client = Client::connect(&ClientFile::read(file)?).await?;
+    let client = Client::connect(&read_client_file(file)?).await?;
     let newest = client.submit(job(0), None).await?;
     let any_job =
         |number: usize| JobId { serial: 1 + number as u64 * 7919 % newest.serial, ..newest.clone() };

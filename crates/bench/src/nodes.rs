@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, bail};
 use futures::StreamExt;
-use sunward_domain::wire::{Address, Exit, Hardware, PREFIX};
 use sunward_domain::{AttemptId, Duration, Policy, Timestamp};
-use sunward_runtime::{AgentFile, Role, wall_clock};
+use sunward_protocol::agent::{Address, Exit, Hardware, PREFIX, Role};
+use sunward_runtime::{AgentFile, wall_clock};
 use sunward_scheduler::node::{Collected, Event, News, Node, Stored, Work};
 use sunward_scheduler::{Input, Machine};
 use tokio::task::{JoinSet, LocalSet};

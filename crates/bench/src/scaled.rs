@@ -6,8 +6,10 @@ use std::fmt::Write;
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::{Class, Duration, Topology, document};
-use sunward_simulator::{JobRow, Scenario};
+use sunward_domain::{Class, Duration, Topology};
+use sunward_formats::document;
+use sunward_formats::jobs::JobRow;
+use sunward_simulator::Scenario;
 
 const REGIONS: usize = 12;
 const GPUS_PER_NODE: u32 = 8;

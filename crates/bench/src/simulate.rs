@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use anyhow::Context;
 use serde_json::{Value, json};
-use sunward_domain::wire::{Address, Message};
 use sunward_domain::{Duration, Gpus, Policy};
+use sunward_protocol::agent::{Address, Message};
 use sunward_simulator::{ForecastMode, Replay, Scenario, Sighting};
 
 use crate::{quantile_ms, scaled};

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use sunward_domain::api::{ApiError, Chunks, ErrorCode, GetChunkRequest, Verb};
 use sunward_domain::{Digest, FileSet, JobId};
 use sunward_files::{Downloaded, Progress, Store, Upload};
+use sunward_protocol::api::{ApiError, Chunks, ErrorCode, GetChunkRequest, Verb};
 
 use crate::{Client, Error};
 

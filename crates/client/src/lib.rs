@@ -9,17 +9,18 @@ use async_nats::{Message, RequestErrorKind};
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sunward_domain::api::{
+use sunward_domain::policy::PlannerMode;
+use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
+use sunward_protocol::api::{
     ApiError, AuditPage, AuditRequest, BackupRequest, Backups, CHUNK_HEADER, ClientFile, ClusterStatus,
     Drain, ErrorCode, EventPage, EventsRequest, ExecReply, ExecRequest, Explanation, Failure, Fleet,
     FleetPlan, FleetRequest, JobPage, JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogsRequest,
-    LostRequest, MigrateRequest, ModeRequest, PlannerMode, Preview, PriceRequest, ReclaimRequest, Reclaimed,
+    LostRequest, MigrateRequest, ModeRequest, Preview, PriceRequest, ReclaimRequest, Reclaimed,
     RegionForecast, RegionRequest, ResubmitRequest, SubmitRequest, Submitted, UpdateRequest, UsagePage,
     UsageRequest, Verb,
 };
-use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
 
-pub use self::login::{connect_options, install_tls};
+pub use self::login::{connect_options, install_tls, read_client_file};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 const PATIENCE: Duration = Duration::from_secs(15);

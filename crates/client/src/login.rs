@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use async_nats::ConnectOptions;
@@ -14,9 +14,19 @@ use async_nats::rustls::pki_types::CertificateDer;
 use async_nats::rustls::pki_types::pem::PemObject;
 use async_nats::rustls::{NamedGroup, RootCertStore};
 use rustix::fs::{MemfdFlags, memfd_create};
-use sunward_domain::api::Login;
+use sunward_formats::document::{self, FileError};
+use sunward_protocol::api::{ClientFile, Login};
 
 use crate::Error;
+
+/// Reads a client file, and the certificate and credentials files that it names.
+pub fn read_client_file(path: &Path) -> Result<ClientFile, FileError> {
+    let mut file: ClientFile = document::load(path, |text| document::from_json(text.as_bytes()))?;
+    for text in file.ca.iter_mut().chain(&mut file.creds).filter(|text| !text.contains("-----BEGIN")) {
+        *text = document::load(&path.with_file_name("").join(&text), |text| Ok(text.to_owned()))?;
+    }
+    Ok(file)
+}
 
 pub fn connect_options(Login { user, password, ca, creds, .. }: &Login) -> Result<ConnectOptions, Error> {
     let options = match creds {

@@ -3,11 +3,11 @@
 use std::fmt::Write;
 
 use maud::{Markup, html};
-use sunward_domain::axis::{Axis, round_step};
 use sunward_domain::demand::Tz;
-use sunward_domain::text::amount;
+use sunward_domain::text::{amount, round_step};
 use sunward_domain::{Duration, Timestamp, Usd};
 
+use crate::axis::Axis;
 use crate::parts::legend;
 
 const MOST_LEVELS: f32 = 4.0;

@@ -1,8 +1,8 @@
 //! What is around every page.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use sunward_domain::api::Caller;
 use sunward_domain::text::plain;
+use sunward_protocol::api::Caller;
 
 use crate::pages::{Page, SECTIONS};
 use crate::visitors::Visitor;

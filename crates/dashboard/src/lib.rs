@@ -3,6 +3,7 @@
 //! The dashboard is a client of the NATS API like any other. It asks with each visitor's own login, so it
 //! can show nobody more than the CLI would. Pages are written on the server by templates that escape every value.
 
+pub mod axis;
 mod chart;
 mod frame;
 mod pages;

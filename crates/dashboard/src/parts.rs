@@ -1,9 +1,9 @@
 //! The pieces that pages are made of.
 
 use maud::{Markup, Render, html};
-use sunward_domain::api::{Event, JobSummary, Reason};
 use sunward_domain::text::{pieces_and_times, plain};
 use sunward_domain::{JobId, RegionName, Timestamp};
+use sunward_protocol::api::{Event, JobSummary, Reason};
 
 /// The page's script puts it in the reader's own time zone.
 pub(crate) fn time(at: Timestamp) -> Markup {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use sunward_client::{Client, Error};
 use sunward_domain::JobId;
-use sunward_domain::api::{Event, LogPart};
+use sunward_protocol::api::{Event, LogPart};
 use tokio::sync::Mutex;
 
 const EVENTS_KEPT: usize = 200;

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use serde::Deserialize;
 use sunward_client::Error;
-use sunward_domain::api::ErrorCode;
+use sunward_protocol::api::ErrorCode;
 use tokio::net::TcpListener;
 
 use crate::frame::{self, ICON, SCRIPT, STYLE};

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sunward_client::Client;
+use sunward_client::{Client, read_client_file};
 use sunward_domain::RegionName;
-use sunward_domain::api::{Caller, ClientFile};
+use sunward_protocol::api::{Caller, ClientFile};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::recent::Recent;
@@ -63,7 +63,7 @@ impl Visitors {
         let (wanted, mut known) = (blake3::Hash::from_hex(text).ok()?, self.known.lock().await);
         if known.read_at.is_none_or(|read_at| read_at.elapsed() >= READ_AGAIN_AFTER) {
             let files = self.sources.iter().flat_map(|source| files_in(source));
-            let visitors = files.filter_map(|path| ClientFile::read(&path).ok()).filter_map(|file| {
+            let visitors = files.filter_map(|path| read_client_file(&path).ok()).filter_map(|file| {
                 let (token, (region, caller)) = (token(&file), file.identity()?);
                 let new =
                     || Visitor { region, caller, recent: Recent::default(), file, client: OnceCell::new() };

@@ -1,24 +1,9 @@
 //! A grid's carbon intensity, hour by hour, and what the coming day's is likely to be.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use chrono_tz::Tz;
+use crate::{Daily, Duration, Timestamp};
 
-use crate::document::{FileError, Malformed};
-use crate::table::{LocalTimes, read_table_of};
-use crate::wire::Daily;
-use crate::{Duration, Timestamp};
-
-/// The first of these that a file has is read: Electricity Maps' exports, old and new, or plain names.
-const TIMES: [&str; 3] = ["time", "datetime_(utc)", "datetime"];
-const GRAMS: [&str; 4] = [
-    "g_per_kwh",
-    "carbon_intensity_gco₂eq/kwh_(lca)",
-    "carbon_intensity_gco₂eq/kwh_(life_cycle)",
-    "carbon_intensity_gco₂eq/kwh_(direct)",
-];
-const MAX_GRAMS: f64 = 5000.0;
 const DAYS_OF_HABIT: usize = 14;
 /// Whole weeks, so that a weekday stands for a weekday.
 const YEAR_HOURS: i64 = 52 * 168;
@@ -46,25 +31,8 @@ fn mean<'a>(values: impl Iterator<Item = &'a f64>) -> Option<f64> {
 }
 
 impl Intensity {
-    /// Times without an offset are UTC.
-    pub fn read(path: &Path) -> Result<Self, FileError> {
-        let (mut times, mut seen) = (LocalTimes::new(Tz::UTC), BTreeMap::new());
-        read_table_of(path, &[&TIMES, &GRAMS], |row| {
-            let time = times.read(row, row.first_of(&TIMES))?;
-            let Some(grams) = row.number(row.first_of(&GRAMS), MAX_GRAMS)? else { return Ok(()) };
-            match seen.insert(time, grams).is_some_and(|earlier| earlier != grams) {
-                true => Err(row.error(
-                    row.first_of(&TIMES),
-                    "is given twice, with different intensities; keep one zone's rows",
-                )),
-                false => Ok(()),
-            }
-        })?;
-        let intensity: Self = seen.into_iter().collect();
-        match intensity.0.is_empty() {
-            true => Err(Malformed::new(None, "has no row with an intensity").in_file(path)),
-            false => Ok(intensity),
-        }
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// The hour that stands for `time`. A file that ended long ago is read at the same season, if it has it.

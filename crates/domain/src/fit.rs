@@ -6,11 +6,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::reason::Unfit;
-use crate::spec::is_default;
 use crate::topology::{Cluster, Engine, Region};
 use crate::{
     Bytes, Class, Cpus, DatasetName, Duration, Gpus, MountName, ProjectName, Purchase, RegionName,
-    SecretName, TeamName, Topology, UserName,
+    SecretName, TeamName, Topology, UserName, is_default,
 };
 
 /// How many nodes a job takes, and how much of each.

@@ -6,10 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::reason::{Note, Stop};
-use crate::spec::is_default;
 use crate::{
     Account, AttemptId, Checkpoints, ClusterName, Dependency, Digest, Duration, JobId, JobSpec, Needs,
-    NodeName, Policy, RegionName, Shape, TeamName, Timestamp, UserName,
+    NodeName, Policy, RegionName, Shape, TeamName, Timestamp, UserName, is_default,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,16 +1,14 @@
-//! The words that every part of Sunward shares: ids, quantities, jobs, files that people write,
-//! the public API and the messages between agents. Nothing here decides anything.
+//! Sunward's model: ids, quantities, time, jobs, the topology and the policy, and the rules for whether a
+//! job fits. This crate reads no files and defines no messages.
 
 #[macro_use]
-mod scalar;
+pub mod scalar;
 
-pub mod api;
-pub mod axis;
 mod batch;
 pub mod carbon;
+mod daily;
 mod day;
 pub mod demand;
-pub mod document;
 mod fit;
 pub mod folders;
 mod job;
@@ -19,14 +17,14 @@ pub mod policy;
 mod quantity;
 pub mod reason;
 mod spec;
-pub mod table;
 pub mod text;
 mod time;
 pub mod topology;
-pub mod wire;
+pub mod validation;
 pub mod zone;
 
 pub use batch::{Array, Condition, Dependency, NodeRange};
+pub use daily::Daily;
 pub use day::Day;
 pub use fit::{Account, Bid, Haste, Needs, Shape};
 pub use job::{
@@ -39,6 +37,6 @@ pub use names::{
 pub use policy::Policy;
 pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};
 pub use scalar::ParseError;
-pub use spec::{Checkpoints, Class, Command, JobSpec, Signal};
+pub use spec::{Checkpoints, Class, Command, JobSpec, Signal, is_default};
 pub use time::{Deadline, Duration, Timestamp};
 pub use topology::{Purchase, Topology};

@@ -19,7 +19,7 @@ impl ParseError {
     }
 }
 
-pub(crate) fn deserialize<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+pub fn deserialize<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
     T: FromStr<Err = ParseError>,
@@ -64,6 +64,7 @@ pub(crate) fn split_number(text: &str) -> (&str, &str) {
 }
 
 /// Reads a type through `FromStr` and describes it with the given JSON Schema.
+#[macro_export]
 macro_rules! read_as_word {
     ($type:ty, $schema:tt) => {
         impl<'de> serde::Deserialize<'de> for $type {
@@ -85,9 +86,10 @@ macro_rules! read_as_word {
 }
 
 /// As `read_as_word`, and writes the type through `Display`.
+#[macro_export]
 macro_rules! word {
     ($type:ty, $schema:tt) => {
-        read_as_word!($type, $schema);
+        $crate::read_as_word!($type, $schema);
 
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -98,6 +100,7 @@ macro_rules! word {
 }
 
 /// An enum whose variants are fixed words, read in any case and with `_` or a space for `-`.
+#[macro_export]
 macro_rules! keywords {
     ($(#[$meta:meta])* $name:ident, $expected:literal, { $($(#[$doc:meta])* $variant:ident => $text:literal $(| $alias:literal)*),+ $(,)? }) => {
         $(#[$meta])*
@@ -120,6 +123,6 @@ macro_rules! keywords {
             }
         }
 
-        word!($name, { "type": "string", "enum": [$($text),+] });
+        $crate::word!($name, { "type": "string", "enum": [$($text),+] });
     };
 }

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
-use crate::document::{Document, Invalid, Version, ensure};
 use crate::topology::check_latency;
+use crate::validation::{Document, Invalid, Version, ensure};
 use crate::{
     Array, Bytes, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest, MountName,
     NodeRange, ProjectName, RegionName, SecretName,
@@ -160,7 +160,8 @@ pub struct JobSpec {
     pub inputs: Option<Box<FileSet>>,
 }
 
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+/// Whether a field has its default value, for serde's `skip_serializing_if`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 

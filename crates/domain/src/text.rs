@@ -59,6 +59,12 @@ pub fn amount(value: f64) -> String {
     format!("{value:.decimals$}").trim_end_matches('0').trim_end_matches('.').into()
 }
 
+/// The least of 1, 2 or 5 times a power of ten that is no less.
+pub fn round_step(rough: f32) -> f32 {
+    let power = 10f32.powf(rough.max(1e-3).log10().floor());
+    [1.0, 2.0, 5.0].into_iter().map(|times| times * power).find(|step| *step >= rough).unwrap_or(10.0 * power)
+}
+
 pub(crate) fn with_thousands(value: f64) -> String {
     let digits = format!("{:.0}", value.abs());
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();

@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use nix::sys::signal::kill;
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
-use sunward_domain::document::Version;
-use sunward_domain::wire::Exit;
+use sunward_domain::validation::Version;
 use sunward_domain::{Duration, Signal};
+use sunward_protocol::agent::Exit;
 
 use crate::ears::WAKE;
 use crate::folders::{can_anyone_reach, remove_if_bare, usage};

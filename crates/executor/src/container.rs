@@ -17,7 +17,7 @@ use nix::unistd::{Gid, Uid};
 use serde::{Deserialize, Serialize};
 use sunward_domain::Bytes;
 use sunward_domain::topology::Engine;
-use sunward_domain::wire::{Exit, RunOrder};
+use sunward_protocol::agent::{Exit, RunOrder};
 
 use crate::ears::{Ears, Requests, Wish};
 use crate::folders::output_of;

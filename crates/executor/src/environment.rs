@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use sunward_domain::RegionName;
-use sunward_domain::wire::RankOrder;
+use sunward_protocol::agent::RankOrder;
 
 use crate::attempt::MARK;
 use crate::{AttemptFolder, Confinement, JobPaths, namespace};

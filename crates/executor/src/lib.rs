@@ -31,7 +31,7 @@ pub use attempt::{AttemptFolder, Launch};
 pub use cgroup::{Cgroup, Cgroups};
 pub use container::{Container, ContainerEngine, Volume};
 pub use environment::environment;
-pub use folders::{find_program, let_pass, make_private_folder, remove_folder, write_atomically};
+pub use folders::{find_program, remove_folder};
 pub use gpus::{Gpu, GpuDriver};
 pub use lock::PidLock;
 pub use log::TimeMark;

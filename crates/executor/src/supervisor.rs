@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, setsid};
 use sunward_domain::Duration;
-use sunward_domain::wire::Exit;
+use sunward_protocol::agent::Exit;
 
 use crate::ears::{Ears, Requests, Wish};
 use crate::log::{CappedLog, LogFile, Masked};

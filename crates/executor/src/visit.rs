@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use rustix::process::{WaitOptions, waitpid};
 use rustix::termios::{Winsize, tcsetwinsize};
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::{Base64, ExecInput, ExecOutput, Terminal, TerminalSize};
+use sunward_protocol::api::{Base64, ExecInput, ExecOutput, Terminal, TerminalSize};
 
 use crate::program::Role;
 use crate::supervisor::KILLED;

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize, Serializer};
-use sunward_domain::document::Version;
+use sunward_domain::validation::Version;
 use sunward_domain::{Digest, FileSet};
 
 use crate::manifest::{Content, Entry, File, Folder, Manifest, RankCopy};

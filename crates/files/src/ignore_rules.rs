@@ -125,7 +125,7 @@ pub(crate) fn is_environment_or_cache(name: &str) -> bool {
 /// A line that is no pattern is passed over, as git does.
 fn compile(folder: &Path, text: &[u8]) -> Arc<Gitignore> {
     let mut builder = GitignoreBuilder::new(folder);
-    for line in sunward_domain::document::decode(text).0.lines() {
+    for line in sunward_formats::document::decode(text).0.lines() {
         _ = builder.add_line(None, line);
     }
     builder.build().unwrap_or_else(|_| Gitignore::empty()).into()

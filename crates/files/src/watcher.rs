@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use sunward_domain::Duration;
-use sunward_domain::wire::Saves;
+use sunward_protocol::agent::Saves;
 
 use crate::cursor::Cursor;
 use crate::ignore_rules::IgnoreRules;

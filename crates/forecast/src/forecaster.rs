@@ -162,7 +162,7 @@ impl Forecaster {
 }
 
 /// Any member may read a notice, so it names the file without the region's folder.
-fn unusable(error: &sunward_domain::document::FileError) -> Notice {
+fn unusable(error: &sunward_formats::document::FileError) -> Notice {
     let file = error.path.file_name().unwrap_or_default().display();
     Notice::FileUnusable { problem: format!("{file} {}", error.problem) }
 }

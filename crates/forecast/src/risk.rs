@@ -1,8 +1,8 @@
 //! For an amount of capacity, how likely a shortfall is and how large.
 
 use serde::Serialize;
-use sunward_domain::axis::round_step;
 use sunward_domain::demand::Quantiles;
+use sunward_domain::text::round_step;
 
 use crate::numbers::mean;
 

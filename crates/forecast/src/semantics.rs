@@ -8,9 +8,9 @@ use std::path::Path;
 
 use nalgebra::{DMatrix, DVector};
 use sunward_domain::demand::{Quantiles, Tz};
-use sunward_domain::document::FileError;
-use sunward_domain::table::{LocalTimes, Row, read_table};
 use sunward_domain::{Duration, Timestamp};
+use sunward_formats::document::FileError;
+use sunward_formats::table::{LocalTimes, Row, read_table};
 
 use crate::backtest::bands;
 use crate::numbers::{ridge, tidy};
@@ -77,7 +77,7 @@ impl Workload {
                 (series.time(0), series.time(documents.len()), [KINDS, SIZES].concat().join(", "));
             let problem =
                 format!("has no job from {from} to {to}, which the series covers, with any of {columns}");
-            return Err(sunward_domain::document::Malformed::new(None, problem).in_file(path));
+            return Err(sunward_formats::document::Malformed::new(None, problem).in_file(path));
         }
         Ok(Self { documents })
     }

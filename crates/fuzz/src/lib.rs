@@ -9,17 +9,19 @@ use std::str::FromStr;
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Step, Tz};
-use sunward_domain::document::{self, Document};
-use sunward_domain::wire::{Address, Message};
+use sunward_domain::validation::Document;
 use sunward_domain::{
     Array, Class, Cpus, Deadline, Dependency, Digest, Duration, FileSet, GpuRequest, Gpus, Job, JobId,
-    JobSpec, NodeName, NodeRange, Owner, Policy, Timestamp, Topology, api,
+    JobSpec, NodeName, NodeRange, Owner, Policy, Timestamp, Topology,
 };
 use sunward_files::{Conflicts, Error, Store, digest};
 use sunward_forecast::{Calendar, Series, Workload};
-use sunward_simulator::{Scenario, import, jobs_file};
+use sunward_formats::jobs::jobs_file;
+use sunward_formats::{carbon, document, import};
+use sunward_protocol::agent::{Address, Message};
+use sunward_protocol::api;
+use sunward_simulator::Scenario;
 use tempfile::TempDir;
 
 const NOW: Timestamp = Timestamp::from_millis(1_780_272_000_000);
@@ -67,7 +69,7 @@ impl Bench {
                 calendar.read(&self.write("input", input)).map(|()| calendar.moment(NOW)).is_ok()
             }
             "history" => self.import(input),
-            "carbon" => Intensity::read(&self.write("input", input)).is_ok(),
+            "carbon" => carbon::read(&self.write("input", input)).is_ok(),
             "scenario" | "topology" | "jobs" | "market" => {
                 let (name, valid) =
                     SAMPLES.iter().find(|(name, _)| name.starts_with(parser)).expect("a sample");
@@ -100,7 +102,7 @@ impl Bench {
     fn read_policy(&self, text: &str) -> bool {
         let topology: Topology = document::load(&self.0.path().join("topology.toml"), document::from_toml)
             .expect("a valid sample");
-        let Ok(policy) = Policy::from_toml(text, &topology) else { return false };
+        let Ok(policy) = document::policy_from_toml(text, &topology) else { return false };
         for window in &policy.maintenance {
             window.upcoming(Tz::Europe__Berlin, NOW).next();
             window.longest_gap(Tz::Europe__Berlin, NOW);

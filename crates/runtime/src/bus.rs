@@ -9,13 +9,14 @@ use async_nats::connection::State;
 use async_nats::{Event, Subscriber};
 use futures::future::try_join_all;
 use futures::stream::{SelectAll, select_all};
-use sunward_domain::wire::{Address, Message};
 use sunward_domain::{RegionName, Topology};
+use sunward_protocol::agent::{Address, Message};
+use sunward_protocol::subjects;
 use sunward_scheduler::Envelope;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::{AgentFile, Error, subjects};
+use crate::{AgentFile, Error};
 
 /// Messages waiting to be published. Beyond this they are dropped; the machines repeat what matters.
 const OUTBOX: usize = 16_384;

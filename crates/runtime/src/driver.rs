@@ -15,14 +15,15 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use actix::{Actor, AsyncContext, Context, Handler, Recipient, SpawnHandle};
 use futures::StreamExt;
-use sunward_domain::wire::Address;
 use sunward_domain::{Duration, Policy, Timestamp};
+use sunward_protocol::agent::Address;
+use sunward_protocol::subjects;
 use sunward_scheduler::{Effects, Input, Machine};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 
+use crate::Error;
 use crate::bus::{self, Bus};
-use crate::{Error, subjects};
 
 /// The effects that may queue behind a disk that has stalled. Then the whole process waits for it.
 const UNWRITTEN: usize = 4096;

@@ -2,12 +2,12 @@
 
 use std::convert::Infallible;
 
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::{Address, Role};
 use sunward_scheduler::global::Global;
 
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, NoDisk, Wiring};
-use crate::{Error, Role, Site, monitoring};
+use crate::{Error, Site, monitoring};
 
 /// Runs until the process is ended. Call it inside an actix system.
 pub async fn run_global(site: &Site) -> Result<Infallible, Error> {

@@ -16,7 +16,6 @@ mod relay;
 mod remote_store;
 mod shortcut;
 mod site;
-pub mod subjects;
 mod window;
 
 use std::path::{Path, PathBuf};
@@ -28,14 +27,14 @@ pub use node::{NodeFolder, NodeOptions, run_node};
 pub use policy_file::PolicyFile;
 pub use provider::leased_nodes;
 pub use region::{RegionOptions, run_region, upkeep};
-pub use site::{AgentFile, Role, Site};
+pub use site::{AgentFile, Site};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}: {error}", path.display())]
     File { path: PathBuf, error: std::io::Error },
     #[error(transparent)]
-    Document(#[from] sunward_domain::document::FileError),
+    Document(#[from] sunward_formats::document::FileError),
     #[error("{} is in use by another agent; stop that one, or choose another folder", .0.display())]
     InUse(PathBuf),
     #[error("{} is damaged: {problem}. Nothing is run from it; `sunward record restore` goes back to the newest backup", path.display())]
@@ -56,7 +55,7 @@ impl Error {
 
 /// Makes a state folder that jobs can only pass through, and locks it for this process.
 fn claim_folder(folder: &Path, lock: &Path) -> Result<sunward_executor::PidLock, Error> {
-    sunward_executor::let_pass(folder).map_err(Error::at(folder))?;
+    sunward_files::let_pass(folder).map_err(Error::at(folder))?;
     sunward_executor::PidLock::acquire(lock)
         .map_err(Error::at(lock))?
         .ok_or_else(|| Error::InUse(folder.into()))

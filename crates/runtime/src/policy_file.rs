@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sunward_domain::document::{self, FileError};
 use sunward_domain::{Policy, Topology};
-use sunward_executor::write_atomically;
+use sunward_files::write_atomically;
+use sunward_formats::document::{self, FileError};
 use tokio::sync::watch;
 
 use crate::Site;
@@ -22,7 +22,7 @@ pub struct PolicyFile {
 }
 
 pub(crate) fn read(path: &Path, topology: &Topology) -> Result<(Policy, String), FileError> {
-    document::load(path, |text| Ok((Policy::from_toml(text, topology)?, text.to_owned())))
+    document::load(path, |text| Ok((document::policy_from_toml(text, topology)?, text.to_owned())))
 }
 
 /// An agent that restarts while its policy file is broken goes on with the last one that it accepted.
@@ -54,7 +54,7 @@ impl PolicyFile {
             let Ok(text) = document::load(&self.path, |text| Ok(text.to_owned())) else { continue };
             if std::mem::replace(&mut self.seen, text) == self.seen && self.seen != self.judged {
                 self.judged.clone_from(&self.seen);
-                let policy = Policy::from_toml(&self.judged, topology)
+                let policy = document::policy_from_toml(&self.judged, topology)
                     .map_err(|problem| problem.in_file(&self.path))?;
                 return Ok((policy, self.judged.clone()));
             }

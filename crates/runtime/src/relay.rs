@@ -10,11 +10,12 @@ use bytes::Bytes;
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::{ApiError, Caller, ErrorCode, Verb};
-use sunward_domain::wire::Address;
 use sunward_domain::{AttemptId, ClusterName, Digest, JobId, Owner, RegionName, TeamName};
+use sunward_protocol::agent::Address;
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, Verb};
+use sunward_protocol::subjects;
 
-use crate::{bus, subjects};
+use crate::bus;
 
 const CALL_HEADER: &str = "Sunward-Call";
 const ERROR_HEADER: &str = "Sunward-Error";
@@ -192,5 +193,5 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, ApiError>
     // A reader's complaint may quote the whole of what it was given.
     let brief =
         |problem: String| ErrorCode::InvalidRequest.because(problem.chars().take(1000).collect::<String>());
-    sunward_domain::document::from_json(json).map_err(|problem| brief(problem.to_string()))
+    sunward_formats::document::from_json(json).map_err(|problem| brief(problem.to_string()))
 }

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sunward_domain::api::{ApiError, ErrorCode};
 use sunward_domain::{Digest, RegionName, TeamName};
 use sunward_files::{Error, Store};
+use sunward_protocol::api::{ApiError, ErrorCode};
 
 use crate::objects::Place;
 use crate::relay::{Call, Relay, from_json, to_json};

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::Login;
-use sunward_domain::document::{self, Version};
-use sunward_domain::{ClusterName, NodeName, Policy, RegionName, SecretName, Topology, topology};
+use sunward_domain::validation::Version;
+use sunward_domain::{ClusterName, Policy, SecretName, Topology, topology};
+use sunward_formats::document;
+use sunward_protocol::agent::Role;
+use sunward_protocol::api::Login;
 
 use crate::{Error, policy_file};
 
@@ -20,31 +22,6 @@ pub struct AgentFile {
     pub fleet: String,
     pub role: Role,
     pub nats: Login,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
-pub enum Role {
-    Global,
-    Region {
-        region: RegionName,
-    },
-    /// The leases of a cluster share a login, which has no `name`.
-    Node {
-        region: RegionName,
-        cluster: ClusterName,
-        name: Option<NodeName>,
-    },
-}
-
-impl Role {
-    pub fn command(&self) -> &'static str {
-        match self {
-            Self::Global => "global",
-            Self::Region { .. } => "region",
-            Self::Node { .. } => "node",
-        }
-    }
 }
 
 impl AgentFile {

@@ -14,10 +14,10 @@ use std::time::Instant;
 use rand::SeedableRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::document::{self, FileError, Malformed};
-use sunward_domain::table::{Row, read_table};
-use sunward_domain::wire::Hardware;
 use sunward_domain::{Bytes, Cpus, Gpus, NodeName, Shape, topology};
+use sunward_formats::document::{self, FileError, Malformed};
+use sunward_formats::table::{Row, read_table};
+use sunward_protocol::agent::Hardware;
 use sunward_scheduler::cluster::Packer;
 
 const SEEDS: u64 = 10;

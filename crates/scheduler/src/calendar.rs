@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::{Range, RangeInclusive};
 
-use sunward_domain::wire::Closure;
 use sunward_domain::{Bid, Duration, Haste, JobId, NodeName, Timestamp};
+use sunward_protocol::agent::Closure;
 
 use crate::floor::{Floor, Standing, amount_of};
 use crate::rights::Might;

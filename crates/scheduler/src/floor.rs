@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::topology::Cluster;
-use sunward_domain::wire::{AttemptOrder, Claim, Closure, Hardware, Stay};
 use sunward_domain::{Bid, Duration, Gpus, JobId, NodeName, Shape, Slot, Timestamp};
+use sunward_protocol::agent::{AttemptOrder, Claim, Closure, Hardware, Stay};
 
 pub const WHOLE: i64 = 1000;
 /// Taken from a faulty device, so that nothing given back makes it look free.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use sunward_domain::wire::{Address, Message};
 use sunward_domain::{Policy, Timestamp};
+use sunward_protocol::agent::{Address, Message};
 
 pub trait Machine {
     /// What the driver reports: the end of a task, or a request.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::Rule;
-use sunward_domain::wire::Within;
 use sunward_domain::{Bid, Gpus, Haste, TeamName};
+use sunward_protocol::agent::Within;
 
 use crate::floor::{Standing, Tenant};
 

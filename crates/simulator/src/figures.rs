@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use serde::Serialize;
 use sunward_domain::{Class, Duration, Purchase, Timestamp};
+use sunward_formats::jobs::JobRow;
 
 use crate::ledger::{AttemptRow, LeaseRow};
-use crate::scenario::JobRow;
 use crate::{Ledger, Scenario};
 
 #[derive(Debug, Clone, PartialEq, Serialize)]

@@ -4,7 +4,6 @@
 //! makes no scheduling decision. [`replay`] feeds it a [`Scenario`] and keeps the ledger.
 
 mod figures;
-pub mod import;
 mod ledger;
 mod replay;
 mod scenario;
@@ -14,6 +13,6 @@ mod world;
 pub use figures::Figures;
 pub use ledger::Ledger;
 pub use replay::{ForecastMode, Replay, ReplayError, replay, round_for};
-pub use scenario::{JobRow, Scenario, jobs_file, read_history, read_jobs};
+pub use scenario::Scenario;
 pub use timeline::{Crossings, RegionUse, Timeline, add_run};
 pub use world::{Backup, Crash, Faults, Forecaster, OnSignal, Program, Sighting, Watcher, World};

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::api::{ApiError, Caller, SubmitRequest};
 use sunward_domain::demand::{ByUrgency, DemandClock, Forecast, ForecastRequest, Part, Quantiles, Step};
 use sunward_domain::policy::Timing;
 use sunward_domain::{
     Checkpoints, Class, Command, Deadline, Digest, Duration, FileSet, GpuRequest, JobId, JobSpec, NodeRange,
     Owner, Policy, RegionName, Timestamp, Topology,
 };
+use sunward_formats::jobs::JobRow;
+use sunward_protocol::api::{ApiError, Caller, SubmitRequest};
 
 use crate::ledger::Fate;
-use crate::scenario::JobRow;
 use crate::{Forecaster, Ledger, OnSignal, Program, Scenario, World};
 
 /// With no job finishing for this long after the last arrival, the rest never will.

@@ -113,7 +113,7 @@ impl Command {
                 let site = common.load(Some(&dir))?;
                 let history = match history {
                     Some(path) => {
-                        sunward_simulator::read_history(&path, &site.topology, &site.region()?.name)?
+                        sunward_formats::jobs::read_history(&path, &site.topology, &site.region()?.name)?
                     }
                     None => Vec::new(),
                 };

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use sunward_domain::Duration;
-use sunward_domain::api::{AuditEntry, AuditRequest};
+use sunward_protocol::api::{AuditEntry, AuditRequest};
 use sunward_runtime::wall_clock;
 
 use crate::connect::connect;

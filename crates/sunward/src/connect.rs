@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use sunward_client::Client;
-use sunward_domain::api::ClientFile;
+use sunward_client::{Client, read_client_file};
 
 use crate::{init, up};
 
@@ -15,5 +14,5 @@ pub fn find_client_file() -> anyhow::Result<PathBuf> {
 }
 
 pub async fn connect() -> anyhow::Result<Client> {
-    Ok(Client::connect(&ClientFile::read(&find_client_file()?)?).await?)
+    Ok(Client::connect(&read_client_file(&find_client_file()?)?).await?)
 }

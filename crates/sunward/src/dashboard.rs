@@ -5,9 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use sunward_client::Client;
+use sunward_client::{Client, read_client_file};
 use sunward_dashboard::sign_in_url;
-use sunward_domain::api::ClientFile;
 use tokio::net::TcpListener;
 
 use crate::connect::find_client_file;
@@ -32,14 +31,14 @@ pub async fn run(Options { listen, clients, link }: Options) -> anyhow::Result<(
     if let Some(folder) = clients {
         let files =
             folder.read_dir().with_context(|| format!("--clients: cannot read {}", folder.display()))?;
-        let users = files.flatten().filter(|file| ClientFile::read(&file.path()).is_ok()).count();
+        let users = files.flatten().filter(|file| read_client_file(&file.path()).is_ok()).count();
         ensure!(users > 0, "{} has no client file; give a region's folder under clients/", folder.display());
         let (listener, base) = open(listen).await?;
         note!("Serving {users} logins at {base}. Each gets a link from `sunward dashboard --link URL`.");
         return Ok(sunward_dashboard::serve(listener, vec![folder]).await?);
     }
     let path = find_client_file()?;
-    let file = ClientFile::read(&path)?;
+    let file = read_client_file(&path)?;
     if let Some(url) =
         link.map(|base| sign_in_url(&base, &file)).or(file.dashboard_url.clone().filter(|_| listen.is_none()))
     {

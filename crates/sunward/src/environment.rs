@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use anyhow::Context;
-use sunward_domain::document::{self, Malformed};
+use sunward_formats::document::{self, Malformed};
 
 /// In a site's folder, for credentials and settings that belong to one machine.
 pub const FILE: &str = "environment";

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use sunward_domain::api::Event;
+use sunward_protocol::api::Event;
 
 use crate::connect::connect;
 use crate::terminal::{exit_when_unread, local_time, plain, with_local_times};

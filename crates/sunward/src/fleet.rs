@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use clap::Subcommand;
 use sunward_client::Client;
-use sunward_domain::api::{Fleet, PriceRequest, RegionStatus};
 use sunward_domain::{ClusterName, NodeName, RegionName, Usd};
+use sunward_protocol::api::{Fleet, PriceRequest, RegionStatus};
 
 use crate::connect::connect;
 use crate::jobs::Format;

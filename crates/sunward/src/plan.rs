@@ -2,8 +2,9 @@
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use sunward_domain::api::{FleetPlan, PlannerMode, RegionPlan};
+use sunward_domain::policy::PlannerMode;
 use sunward_domain::{RegionName, Usd};
+use sunward_protocol::api::{FleetPlan, RegionPlan};
 
 use crate::connect::connect;
 use crate::jobs::Format;

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use anyhow::bail;
 use clap::{Args, Subcommand};
 use sunward_client::Backoff;
-use sunward_domain::api::{Backup, BackupRequest};
 use sunward_domain::{Bytes, RegionName};
+use sunward_protocol::api::{Backup, BackupRequest};
 use sunward_runtime::Site;
 use sunward_runtime::upkeep::{Checked, Premises, Restored, Source};
 

@@ -7,9 +7,11 @@ use clap::Args;
 use serde::Serialize;
 use sunward_domain::demand::Step;
 use sunward_domain::topology::{Cluster, Region};
-use sunward_domain::{ClusterName, Duration, Purchase, RegionName, Topology, Usd, document};
+use sunward_domain::{ClusterName, Duration, Purchase, RegionName, Topology, Usd};
 use sunward_forecast::{Calendar, Device, Fitted, Kind, Model, Reservation, Series, Terms, Training};
-use sunward_simulator::{JobRow, add_run, read_jobs};
+use sunward_formats::document;
+use sunward_formats::jobs::{JobRow, read_jobs};
+use sunward_simulator::add_run;
 
 use crate::jobs::Format;
 use crate::terminal::Table;

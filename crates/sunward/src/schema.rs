@@ -3,7 +3,8 @@
 use anyhow::Context;
 use clap::Args;
 use schemars::{Schema, schema_for};
-use sunward_domain::{JobSpec, Policy, Topology, api, document};
+use sunward_domain::{JobSpec, Policy, Topology, validation};
+use sunward_protocol::api;
 
 use crate::terminal;
 
@@ -82,7 +83,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let unknown = || {
         format!(
             "there is no schema {wanted:?}; the nearest is {}",
-            document::nearest(wanted, names()).unwrap_or_default()
+            validation::nearest(wanted, names()).unwrap_or_default()
         )
     };
     terminal::json(&schemas.iter().find(|(name, _)| name == wanted).with_context(unknown)?.1);

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use clap::error::{ContextKind, ErrorKind};
-use sunward_domain::{Command, document};
+use sunward_domain::Command;
+use sunward_formats::document;
 
 const COMMANDS: [(&[&str], &str); 7] = [
     (&["sbatch"], "use `sunward submit`"),

@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use clap::Args;
 use sunward_domain::Day;
-use sunward_domain::api::{Grouping, UsagePage, UsageRequest, UsageTotals};
 use sunward_domain::policy::Period;
+use sunward_protocol::api::{Grouping, UsagePage, UsageRequest, UsageTotals};
 use sunward_runtime::wall_clock;
 
 use crate::connect::connect;

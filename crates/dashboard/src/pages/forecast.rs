@@ -3,9 +3,9 @@
 use futures::try_join;
 use maud::{Markup, html};
 use sunward_client::Error;
-use sunward_domain::api::RegionForecast;
 use sunward_domain::demand::{HORIZON, Part, Quantiles};
 use sunward_domain::{Duration, RegionName};
+use sunward_protocol::api::RegionForecast;
 
 use super::Page;
 use crate::chart::{Chart, Layer};

@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use futures::join;
 use maud::{Markup, Render, html};
 use sunward_client::{Client, Error};
-use sunward_domain::api::{Explanation, JobStatus, ListRequest, Outlook, Reason};
 use sunward_domain::text::{command_line, plain_lines};
 use sunward_domain::{Bytes, Duration, JobId, JobState};
+use sunward_protocol::api::{Explanation, JobStatus, ListRequest, Outlook, Reason};
 
 use super::{Page, log};
 use crate::parts::{badge, card, empty, history, job_table, prose, table, time, warning};

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use futures::future::join_all;
 use maud::{Markup, html};
 use sunward_client::{Client, Error};
-use sunward_domain::api::{Fleet, JobSummary, ListRequest};
 use sunward_domain::{JobState, RegionName};
+use sunward_protocol::api::{Fleet, JobSummary, ListRequest};
 
 use super::Page;
 use crate::parts::{empty, job_table, silence, tabs};

@@ -14,8 +14,8 @@ use std::str::FromStr;
 use maud::{Markup, html};
 use serde::Deserialize;
 use sunward_client::Error;
-use sunward_domain::api::{ApiError, ErrorCode};
 use sunward_domain::{Duration, ParseError};
+use sunward_protocol::api::{ApiError, ErrorCode};
 
 use crate::parts::{prose, warning};
 use crate::visitors::Visitor;

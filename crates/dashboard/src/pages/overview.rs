@@ -3,9 +3,9 @@
 use futures::try_join;
 use maud::{Markup, html};
 use sunward_client::Error;
-use sunward_domain::api::{ClusterStatus, Event, Fleet, RegionStatus};
 use sunward_domain::text::amount;
 use sunward_domain::{Bytes, Usd};
+use sunward_protocol::api::{ClusterStatus, Event, Fleet, RegionStatus};
 
 use super::{Page, jobs, sky};
 use crate::parts::{card, empty, event_list, job_link, job_table, prose, silence, tiles, warning};

@@ -3,8 +3,9 @@
 use futures::try_join;
 use maud::{Markup, Render, html};
 use sunward_client::Error;
-use sunward_domain::api::{Fleet, PlannedHour, PlannerMode, RegionPlan};
+use sunward_domain::policy::PlannerMode;
 use sunward_domain::{RegionName, Usd};
+use sunward_protocol::api::{Fleet, PlannedHour, RegionPlan};
 
 use super::Page;
 use crate::chart::{Chart, Layer};

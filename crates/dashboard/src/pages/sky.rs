@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use chrono::Timelike;
 use maud::{Markup, html};
-use sunward_domain::api::{ClusterStatus, Event, Fleet, RegionStatus};
 use sunward_domain::text::amount;
 use sunward_domain::{Duration, Purchase};
+use sunward_protocol::api::{ClusterStatus, Event, Fleet, RegionStatus};
 
 use crate::parts::{bar, legend};
 

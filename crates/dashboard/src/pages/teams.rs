@@ -3,9 +3,9 @@
 use futures::try_join;
 use maud::{Markup, html};
 use sunward_client::Error;
-use sunward_domain::api::{Fleet, FleetPlan, Grouping, SpendStatus, UsagePage, UsageRequest};
 use sunward_domain::demand::Tz;
 use sunward_domain::{Duration, Purchase, Usd};
+use sunward_protocol::api::{Fleet, FleetPlan, Grouping, SpendStatus, UsagePage, UsageRequest};
 
 use super::Page;
 use crate::chart::{Chart, Layer};

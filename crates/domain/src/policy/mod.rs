@@ -10,17 +10,15 @@ use chrono::Datelike;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::api::Caller;
 use crate::demand::Part;
-use crate::document::{self, Document, Invalid, Malformed, Version, ensure};
+use crate::validation::{Document, Invalid, Version, ensure};
 use crate::{
-    Bytes, Class, ClusterName, Day, Duration, Gpus, Owner, RegionName, TeamName, Timestamp, Topology,
-    UserName,
+    Bytes, Class, ClusterName, Day, Duration, Gpus, RegionName, TeamName, Timestamp, Topology, UserName,
 };
 
 pub use self::maintenance::{Weekday, Window};
 pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
-pub use self::webhook::Webhook;
+pub use self::webhook::{NotificationKind, Webhook};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -77,23 +75,6 @@ impl Policy {
         self.teams.iter().find(|team| team.name == *name)
     }
 
-    /// Members first.
-    pub fn callers(&self) -> impl Iterator<Item = Caller> {
-        let members = self.teams.iter().flat_map(|team| {
-            team.users
-                .iter()
-                .map(|user| Caller::Member(Owner { team: team.name.clone(), user: user.clone() }))
-        });
-        members.chain(self.operators.iter().cloned().map(Caller::Operator))
-    }
-
-    /// Whether `caller` may change the jobs of `owner`, and see what they have done.
-    pub fn oversees(&self, caller: &Caller, owner: &Owner) -> bool {
-        let Caller::Member(member) = caller else { return true };
-        let is_admin = || self.team(&member.team).is_some_and(|team| team.admins.contains(&member.user));
-        member == owner || (member.team == owner.team && is_admin())
-    }
-
     pub fn has_quotas(&self) -> bool {
         self.teams.iter().any(|team| team.limit.is_some() || !team.guarantee.is_empty())
             || self.classes.values().any(|class| class.limit.is_some() || !class.guarantee.is_empty())
@@ -118,13 +99,8 @@ impl Policy {
         teams.copied().sum::<Gpus>().max(classes.copied().sum())
     }
 
-    /// Reads a policy and checks it against the fleet that it is for.
-    pub fn from_toml(text: &str, topology: &Topology) -> Result<Self, Malformed> {
-        let policy: Self = document::from_toml(text)?;
-        policy.check_places(topology).map(|()| policy).map_err(|invalid| Malformed::new(None, invalid))
-    }
-
-    fn check_places(&self, topology: &Topology) -> Result<(), Invalid> {
+    /// Checks the policy against the fleet that it is for.
+    pub fn check_places(&self, topology: &Topology) -> Result<(), Invalid> {
         let wrong =
             |field: &str, problem| Invalid { field: field.into(), problem: format!("is wrong: {problem}") };
         for window in &self.maintenance {
@@ -474,3 +450,14 @@ impl Document for Policy {
         ensure(spans_heartbeats, "timing.node_timeout", "must be at least three times `timing.heartbeat`")
     }
 }
+
+keywords!(
+    #[derive(Default)]
+    PlannerMode, "a mode of the planner", {
+        #[default]
+        Active => "active",
+        /// Its advice is recorded, and not followed.
+        Advising => "advising",
+        Paused => "paused",
+    }
+);

@@ -4,9 +4,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Policy;
-use crate::api::{Notification, NotificationKind};
-use crate::document::{Invalid, ensure, nearest};
+use crate::validation::{Invalid, ensure, nearest};
 use crate::{SecretName, TeamName};
+
+keywords!(NotificationKind, "a kind of notification", {
+    Succeeded => "succeeded",
+    Failed => "failed",
+    Cancelled => "cancelled",
+    /// It may miss its deadline.
+    AtRisk => "at-risk",
+});
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -21,11 +28,6 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    pub fn wants(&self, notification: &Notification) -> bool {
-        self.teams.as_ref().is_none_or(|teams| teams.contains(&notification.job.team))
-            && self.on.as_ref().is_none_or(|kinds| kinds.contains(&notification.kind))
-    }
-
     pub(super) fn check(&self, policy: &Policy) -> Result<(), Invalid> {
         let field = |name: &str| format!("webhook {}: {name}", self.name);
         let namesakes = policy.webhooks.iter().filter(|other| other.name == self.name);

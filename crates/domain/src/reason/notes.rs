@@ -5,9 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Booking, Stop, WhyMove};
-use crate::spec::is_default;
 use crate::{
     Bytes, ClusterName, Duration, JobState, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
+    is_default,
 };
 
 /// One line of a job's history.

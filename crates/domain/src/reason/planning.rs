@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::PlannerMode;
+use crate::policy::PlannerMode;
 use crate::{ClusterName, DatasetName, Duration, RegionName, Usd, UserName};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -4,8 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::spec::is_default;
-use crate::{Bytes, Duration, Gpus, JobId, NodeName, Outcome, TeamName};
+use crate::{Bytes, Duration, Gpus, JobId, NodeName, Outcome, TeamName, is_default};
 
 /// What entitles one job to another's GPUs.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

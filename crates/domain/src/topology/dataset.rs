@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Topology, Transfer};
-use crate::document::{Invalid, ensure};
+use crate::validation::{Invalid, ensure};
 use crate::{Bytes, Command, DatasetName, RegionName};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, Region, Topology};
-use crate::document::{Invalid, ensure};
+use crate::validation::{Invalid, ensure};
 use crate::{Owner, RegionName, SecretName, TeamName};
 
 keywords!(Engine, "a container engine", {
@@ -169,7 +169,8 @@ mod tests {
 
     #[test]
     fn the_most_exact_account_counts() {
-        let accounts: Accounts = toml::from_str("'a.b' = 'one'\na = 'svc-{team}'\n'*' = '{user}'").unwrap();
+        let accounts: Accounts =
+            serde_json::from_str(r#"{"a.b": "one", "a": "svc-{team}", "*": "{user}"}"#).unwrap();
         let of = |team: &str, user: &str| {
             accounts.of(&Owner { team: team.parse().unwrap(), user: user.parse().unwrap() }).unwrap()
         };

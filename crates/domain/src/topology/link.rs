@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Topology, check_latency, is_price};
-use crate::document::{Invalid, ensure};
+use crate::validation::{Invalid, ensure};
 use crate::{Duration, RegionName, Usd};
 
 /// One direction of the path between two regions' stores.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Topology;
 use crate::RegionName;
-use crate::document::{Invalid, ensure};
+use crate::validation::{Invalid, ensure};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -12,7 +12,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use sunward_domain::Duration;
-use sunward_domain::wire::{Save, Saves, Settled};
+use sunward_protocol::agent::{Save, Saves, Settled};
 
 use self::naming::Patterns;
 use self::series::Series;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use chrono::{Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
 use rrule::{RRule, Unvalidated};
 use sunward_domain::demand::Tz;
-use sunward_domain::document::Malformed;
+use sunward_formats::document::Malformed;
 
 /// Nobody is off for longer, so a longer event is a season.
 const LONGEST_HOLIDAY_DAYS: i64 = 14;

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use chrono::{Datelike, NaiveDate, Timelike};
 use sunward_domain::demand::Tz;
-use sunward_domain::document::{self, FileError};
 use sunward_domain::policy::Weekday;
 use sunward_domain::{Timestamp, topology};
+use sunward_formats::document::{self, FileError};
 
 use self::ical::Days;
 

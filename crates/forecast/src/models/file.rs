@@ -7,7 +7,8 @@ use std::path::Path;
 use safetensors::{SafeTensors, View};
 use serde::{Deserialize, Serialize};
 use sunward_domain::demand::Step;
-use sunward_domain::document::{FileError, Malformed, Version};
+use sunward_domain::validation::Version;
+use sunward_formats::document::{FileError, Malformed};
 
 use super::auto::{Auto, Blend};
 use super::{Fitted, Form, Kind};

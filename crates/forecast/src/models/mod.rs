@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::demand::{Quantiles, Step};
-use sunward_domain::document::nearest;
+use sunward_domain::validation::nearest;
 
 use self::auto::Auto;
 use self::baselines::{Arima, SeasonalTrend};

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use sunward_domain::document::{FileError, Malformed};
-use sunward_domain::table::{LocalTimes, read_table};
 use sunward_domain::{Duration, Timestamp};
+use sunward_formats::document::{FileError, Malformed};
+use sunward_formats::table::{LocalTimes, read_table};
 
 use super::{Series, Step};
 use crate::Calendar;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use async_nats::{ConnectErrorKind, Event, ServerError};
 use bytes::Bytes;
 use sunward_domain::RegionName;
-use sunward_domain::api::{self, Login};
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::Address;
+use sunward_protocol::api::{self, Login};
 use tokio::sync::mpsc;
 
 use super::Findings;

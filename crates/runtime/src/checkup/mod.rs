@@ -9,11 +9,12 @@ use std::path::Path;
 
 use serde::Serialize;
 use sunward_domain::{Duration, RegionName, Timestamp};
+use sunward_protocol::agent::Role;
+use sunward_protocol::subjects::Permissions;
 
 use crate::objects::Place;
 use crate::shortcut::Shortcut;
-use crate::subjects::Permissions;
-use crate::{AgentFile, Error, Role, Site, wall_clock};
+use crate::{AgentFile, Error, Site, wall_clock};
 
 pub use self::login::check_login;
 

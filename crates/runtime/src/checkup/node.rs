@@ -4,9 +4,9 @@ use std::path::Path;
 
 use bytes::Bytes;
 use sunward_domain::topology::Engine;
-use sunward_domain::wire::{Address, NodeSettings};
 use sunward_domain::{ClusterName, NodeName, RegionName};
 use sunward_executor::{Cgroups, ContainerEngine, GpuDriver};
+use sunward_protocol::agent::{Address, NodeSettings};
 
 use super::Findings;
 use super::login::{ping, relay_as};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::Address;
 
 use super::login::{ping, relay_as};
 use super::{Findings, LOCAL_PROVIDER, check_direct_store};

@@ -12,9 +12,10 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use metrics_exporter_prometheus::PrometheusBuilder;
+use sunward_protocol::agent::Role;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{Error, Role};
+use crate::Error;
 
 /// Its address is for one process, so an agent that starts another must not pass it on.
 pub const METRICS_VARIABLE: &str = "SUNWARD_METRICS";

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use nix::sys::statvfs::statvfs;
 use sunward_domain::FileSet;
-use sunward_domain::wire::RunOrder;
 use sunward_executor::{AttemptFolder, User};
 use sunward_files::{Error, FolderStore, JobFiles, Selection, Snapshot, Unstored};
+use sunward_protocol::agent::RunOrder;
 
 use crate::remote_store::RemoteStore;
 

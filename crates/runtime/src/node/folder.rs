@@ -1,16 +1,15 @@
 //! A node's state folder: a synced file for each attempt, beside the attempts' own folders.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sunward_domain::AttemptId;
-use sunward_domain::document::{self, Version};
-use sunward_executor::{
-    AttemptFolder, PidLock, let_pass, make_private_folder, remove_folder, write_atomically,
-};
+use sunward_domain::validation::Version;
+use sunward_executor::{AttemptFolder, PidLock, remove_folder};
+use sunward_files::{let_pass, make_private_folder, write_atomically};
+use sunward_formats::document;
 use sunward_scheduler::node::{Record, Stored, StoredRun};
 
 use crate::Error;

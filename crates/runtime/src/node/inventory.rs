@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use sunward_domain::Gpus;
-use sunward_domain::wire::{GpuFault, NodeSettings};
 use sunward_executor::{Gpu, GpuDriver};
+use sunward_protocol::agent::{GpuFault, NodeSettings};
 use sunward_scheduler::node::Event;
 use tokio::sync::watch;
 

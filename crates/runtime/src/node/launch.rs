@@ -8,13 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use nix::unistd::{Gid, Uid};
 use sunward_client::Backoff;
-use sunward_domain::api::ErrorCode;
-use sunward_domain::document::Version;
-use sunward_domain::wire::{RankOrder, RunOrder};
+use sunward_domain::validation::Version;
 use sunward_executor::{
     Account, AttemptFolder, Confinement, Container, ContainerEngine, JobPaths, Launch, Namespace, Program,
     User, Volume,
 };
+use sunward_protocol::agent::{RankOrder, RunOrder};
+use sunward_protocol::api::ErrorCode;
 use tokio::time::Instant;
 
 use super::Host;

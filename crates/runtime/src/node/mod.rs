@@ -22,10 +22,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use nix::sys::stat::{Mode, umask};
-use sunward_domain::api::{ApiError, ErrorCode, Login};
-use sunward_domain::wire::{Address, Hardware, NodeSettings};
 use sunward_domain::{AttemptId, NodeName, RegionName};
 use sunward_executor::{Cgroups, Namespace, Spawner};
+use sunward_protocol::agent::{Address, Hardware, NodeSettings, Role};
+use sunward_protocol::api::{ApiError, ErrorCode, Login};
 use sunward_scheduler::node::{Event, Node, Work};
 use tokio::sync::watch;
 
@@ -35,7 +35,7 @@ use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
 use crate::relay::{Call, Relay, from_json, to_json};
 use crate::remote_store::RemoteStores;
-use crate::{AgentFile, Error, Role, claim_folder};
+use crate::{AgentFile, Error, claim_folder};
 
 pub use self::folder::NodeFolder;
 pub(crate) use self::inventory::quarantined;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::{RequestBuilder, StatusCode};
 use serde_json::Value;
 use sunward_domain::topology::Cloud;
-use sunward_domain::wire::NodeSettings;
+use sunward_protocol::agent::NodeSettings;
 use sunward_scheduler::node::Event;
 use tokio::sync::watch;
 

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use sunward_domain::AttemptId;
-use sunward_domain::api::{ApiError, ExecReply, ExecStep};
-use sunward_domain::wire::{Exit, RankOrder};
 use sunward_executor::AttemptFolder;
 use sunward_files::{Error, Selection, Unstored, Watcher};
+use sunward_protocol::agent::{Exit, RankOrder};
+use sunward_protocol::api::{ApiError, ExecReply, ExecStep};
 use sunward_scheduler::node::{Collected, Event, Leftovers, News, Work};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;

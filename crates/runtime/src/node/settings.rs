@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sunward_client::Backoff;
-use sunward_domain::api::ApiError;
-use sunward_domain::wire::NodeSettings;
 use sunward_domain::{ClusterName, Policy, RegionName};
+use sunward_protocol::agent::NodeSettings;
+use sunward_protocol::api::ApiError;
 use tokio::sync::watch::{self, Receiver};
 use tokio::time::Instant;
 

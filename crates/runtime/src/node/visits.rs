@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use sunward_domain::api::{ApiError, Base64, ErrorCode, ExecInput, ExecOutput, ExecReply};
+use sunward_protocol::api::{ApiError, Base64, ErrorCode, ExecInput, ExecOutput, ExecReply};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, ChildStdout};
 use tokio::sync::{Mutex, Notify};

@@ -5,9 +5,9 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use sunward_domain::wire::{Exit, Saves};
 use sunward_executor::{AttemptFolder, Writers};
 use sunward_files::Watcher;
+use sunward_protocol::agent::{Exit, Saves};
 use sunward_scheduler::node::News;
 
 /// While the files keep changing. A job may save several times a second.

@@ -10,14 +10,14 @@ use async_nats::HeaderMap;
 use async_nats::service::{Service, ServiceExt};
 use bytes::Bytes;
 use futures::StreamExt;
-use sunward_domain::api::{
+use sunward_domain::policy::Team;
+use sunward_domain::{JobId, Policy, RegionName, TeamName, Topology};
+use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
+use sunward_protocol::api::{
     self, ApiError, BackupRequest, CHUNK_HEADER, Caller, Chunks, ErrorCode, ExecRequest, Failure,
     FleetRequest, GetChunkRequest, JobRequest, JobStatus, LostRequest, ModeRequest, Preview, ReclaimRequest,
     RegionRequest, SubmitRequest, Verb,
 };
-use sunward_domain::policy::Team;
-use sunward_domain::{JobId, Policy, RegionName, TeamName, Topology};
-use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
 use sunward_scheduler::region::{Event, Request, Response};
 use tokio::sync::{Semaphore, watch};
 

@@ -8,8 +8,10 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use serde_json::{Map, Value};
-use sunward_domain::api::{ApiError, AuditEntry, AuditPage, AuditRequest, Caller, ErrorCode, Verb};
 use sunward_domain::{Owner, Policy};
+use sunward_protocol::api::{
+    AccessPolicy, ApiError, AuditEntry, AuditPage, AuditRequest, Caller, ErrorCode, Verb,
+};
 
 use crate::{Error, wall_clock};
 

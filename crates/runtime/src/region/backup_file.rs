@@ -9,8 +9,9 @@ use flate2::Compression;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
-use sunward_domain::document::{self, Version};
+use sunward_domain::validation::Version;
 use sunward_domain::{RegionName, Timestamp};
+use sunward_formats::document;
 use sunward_scheduler::region::Record;
 
 use super::journal::Journal;

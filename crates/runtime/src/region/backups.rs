@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sunward_domain::api::{ApiError, Backups};
 use sunward_domain::{Duration, Policy, RegionName, Timestamp, policy};
+use sunward_protocol::api::{ApiError, Backups};
 use sunward_scheduler::region::Record;
 use tokio::sync::{Notify, watch};
 

@@ -3,8 +3,8 @@
 
 use bytes::Bytes;
 use sunward_domain::RegionName;
-use sunward_domain::api::{ApiError, Caller};
 use sunward_files::Error;
+use sunward_protocol::api::{ApiError, Caller};
 use sunward_scheduler::region::{Kept, KeptRequest, Request, Response};
 use tokio::time::{Duration, Instant};
 

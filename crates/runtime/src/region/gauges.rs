@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use metrics::gauge;
-use sunward_domain::api::{Caller, ClusterStatus, NotificationKind, PlannerMode, RegionPlan, RegionStatus};
+use sunward_domain::policy::{NotificationKind, PlannerMode};
 use sunward_domain::{RegionName, TeamName};
+use sunward_protocol::api::{Caller, ClusterStatus, RegionPlan, RegionStatus};
 use sunward_scheduler::region::{Request, Response};
 
 use super::api::Api;

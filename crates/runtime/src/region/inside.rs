@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use sunward_domain::api::{ApiError, Base64, Caller, ErrorCode, ExecInput, ExecRequest, ExecStep};
-use sunward_domain::wire::Address;
 use sunward_domain::{AttemptId, JobSpec, NodeName, Owner};
+use sunward_protocol::agent::Address;
+use sunward_protocol::api::{ApiError, Base64, Caller, ErrorCode, ExecInput, ExecRequest, ExecStep};
 use sunward_scheduler::region::{Request, Response, Whereabouts};
 
 use super::api::Api;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode};
 
 /// Four times the largest job, for escapes and indentation.
 const MAX_BYTES: usize = 256 << 10;

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::Timestamp;
-use sunward_domain::api::Base64;
 use sunward_executor::TimeMark;
 use sunward_files::Error;
+use sunward_protocol::api::Base64;
 
 use super::store::{LogPageId, RegionStore};
 use crate::node::LOG_PAGE_BYTES;

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use sunward_domain::api::{
+use sunward_domain::{AttemptId, RegionName};
+use sunward_protocol::api::{
     ApiError, AttemptStatus, Caller, ErrorCode, JobStatus, LogPage, LogPart, LogsRequest,
 };
-use sunward_domain::{AttemptId, RegionName};
 use sunward_scheduler::region::{Request, Response};
 
 use super::api::{Api, store_failure};

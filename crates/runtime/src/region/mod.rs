@@ -27,9 +27,10 @@ use std::time::Duration;
 
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::PastJob;
-use sunward_domain::wire::Address;
-use sunward_executor::make_private_folder;
+use sunward_files::make_private_folder;
 use sunward_forecast::{Calendar, Device, Forecaster};
+use sunward_formats::carbon;
+use sunward_protocol::agent::Address;
 use sunward_scheduler::cluster::Cluster;
 use sunward_scheduler::region::{Event, Region};
 
@@ -70,7 +71,7 @@ pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallibl
     let (spec, state) =
         (site.region()?, std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(Site::CARBON));
-    let carbon = carbon_file.as_deref().map(Intensity::read).transpose()?;
+    let carbon = carbon_file.as_deref().map(carbon::read).transpose()?;
     let _lock = claim_folder(&state, &state.join(LOCK))?;
     let (journal, stored) = Journal::open(&state, &spec.name)?;
     // Jobs of local leases pass through the state folder, so all that it holds is in closed ones.
@@ -177,7 +178,7 @@ fn follow_carbon(file: &Path, first: Intensity, region: &Mailbox<Event>) {
     region.tell(Event::Carbon(first));
     loop {
         std::thread::sleep(READ_CARBON_EVERY);
-        match Intensity::read(file) {
+        match carbon::read(file) {
             Ok(intensity) => region.tell(Event::Carbon(intensity)),
             Err(error) => tracing::error!("keeping the carbon intensity as it was: {error}"),
         }

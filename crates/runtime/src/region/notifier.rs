@@ -8,8 +8,8 @@ use bytes::Bytes;
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{StatusCode, redirect};
 use sunward_domain::SecretName;
-use sunward_domain::api::Notification;
 use sunward_domain::policy::Webhook;
+use sunward_protocol::api::Notification;
 use tokio::sync::mpsc;
 
 use crate::relay::to_json;

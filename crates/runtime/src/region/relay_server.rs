@@ -1,16 +1,17 @@
 //! Answers other agents' calls: those of this region's nodes, and of its peers.
 
 use bytes::Bytes;
-use sunward_domain::api::{ApiError, ErrorCode, Verb};
-use sunward_domain::wire::{Address, NodeSettings};
 use sunward_domain::{ClusterName, Digest, NodeName};
 use sunward_files::Store;
+use sunward_protocol::agent::{Address, NodeSettings};
+use sunward_protocol::api::{ApiError, ErrorCode, Verb};
+use sunward_protocol::subjects;
 
 use super::api::{Api, store_failure};
 use super::log_reader;
 use super::store::LogPageId;
 use crate::relay::{Call, from_json, to_json};
-use crate::{Error, subjects, wall_clock};
+use crate::{Error, wall_clock};
 
 pub(super) async fn serve(api: Api, senders: &[String]) -> Result<(), Error> {
     let (relay, receiver) = (api.relay.clone(), subjects::relay(&api.region));

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use object_store::buffered::BufWriter;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
-use sunward_domain::api::Backup;
 use sunward_domain::{Duration, Timestamp};
+use sunward_protocol::api::Backup;
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 

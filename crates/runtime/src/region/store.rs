@@ -77,7 +77,7 @@ impl RegionStore {
 
     pub(super) fn at(place: &Place) -> Result<Self, crate::Error> {
         if let Place::Folder(folder) = place {
-            sunward_executor::make_private_folder(folder).map_err(crate::Error::at(folder))?;
+            sunward_files::make_private_folder(folder).map_err(crate::Error::at(folder))?;
         }
         let objects =
             place.open().map_err(|error| crate::Error::Config(format!("the store {place}: {error}")))?;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use futures::future::join_all;
-use sunward_domain::api::{
+use sunward_domain::{Bid, Day, JobId, RegionName};
+use sunward_protocol::api::{
     ApiError, Caller, EventPage, EventsRequest, Fleet, FleetPlan, Outlook, Prospect, UsagePage, UsageRequest,
     UsageTotals, Verb,
 };
-use sunward_domain::{Bid, Day, JobId, RegionName};
 
 use super::api::Api;
 use crate::relay::{Call, from_json, to_json};

@@ -6,9 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use sunward_domain::api::{Backup, JobStatus};
-use sunward_domain::{JobId, RegionName, Timestamp, document};
+use sunward_domain::{JobId, RegionName, Timestamp};
 use sunward_executor::{PidLock, remove_folder};
+use sunward_formats::document;
+use sunward_protocol::api::{Backup, JobStatus};
 use sunward_scheduler::region::{Record, Stored};
 
 use super::backup_file::{self, Unread};

@@ -7,11 +7,11 @@ use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use sunward_domain::api::ApiError;
 use sunward_domain::demand::{ForecastRequest, Notice};
 use sunward_domain::{JobId, RegionName, Topology};
 use sunward_files::{Conflicts, Results};
 use sunward_forecast::Forecaster;
+use sunward_protocol::api::ApiError;
 use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Sealed, Task};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;

@@ -13,11 +13,11 @@ mod usable;
 use std::convert::Infallible;
 
 use sunward_domain::policy::Backfill;
-use sunward_domain::wire::{
+use sunward_domain::{Duration, JobId, NodeName, Policy, RegionName, Timestamp, topology};
+use sunward_protocol::agent::{
     Address, AttemptOrder, ClusterFact, ClusterOrder, FactKey, Frame, Market, Message, NodeFact, NodeState,
     OrderKey, RankOrder, RankStatus,
 };
-use sunward_domain::{Duration, JobId, NodeName, Policy, RegionName, Timestamp, topology};
 
 use self::leases::Leases;
 use self::proposals::Proposals;

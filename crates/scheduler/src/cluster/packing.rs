@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sunward_domain::wire::Hardware;
 use sunward_domain::{NodeName, Shape, Slot, topology};
+use sunward_protocol::agent::Hardware;
 
 use crate::floor::{Floor, Node, Room, WHOLE, amount_of};
 
@@ -152,7 +152,8 @@ impl Packer {
 
 #[cfg(test)]
 mod tests {
-    use sunward_domain::{Bytes, Cpus, Gpus, document};
+    use sunward_domain::{Bytes, Cpus, Gpus};
+    use sunward_formats::document;
 
     use super::*;
 

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use sunward_domain::policy::Backfill;
-use sunward_domain::wire::{Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Turn, Verdict};
 use sunward_domain::{JobId, Timestamp};
+use sunward_protocol::agent::{Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Turn, Verdict};
 
 use super::RegionLink;
 use super::packing::Mix;

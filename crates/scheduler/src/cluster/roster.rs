@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::policy::Timing;
-use sunward_domain::wire::{Frame, Hardware, NodeFact, NodeKey, RankOrder, RankStatus};
 use sunward_domain::{AttemptId, Duration, NodeName, Timestamp};
+use sunward_protocol::agent::{Frame, Hardware, NodeFact, NodeKey, RankOrder, RankStatus};
 
 use crate::link::Link;
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::policy::Backfill;
-use sunward_domain::wire::{Candidate, Proposal, Turn, Verdict, Within};
 use sunward_domain::{Bid, Duration, Gpus, JobId, NodeName, Shape, TeamName, Timestamp};
+use sunward_protocol::agent::{Candidate, Proposal, Turn, Verdict, Within};
 
 use super::packing::{Mix, pack};
 use super::preemption::Eviction;

@@ -1,7 +1,7 @@
 //! For a region that has been restored: what runs on the nodes, and what the provider has.
 
-use sunward_domain::wire::{ClusterFact, Entry, FactKey, OrderKey, RankOrder};
 use sunward_domain::{Duration, NodeName};
+use sunward_protocol::agent::{ClusterFact, Entry, FactKey, OrderKey, RankOrder};
 
 use super::Cluster;
 

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sunward_domain::wire::Within;
 use sunward_domain::{NodeName, Shape, TeamName};
+use sunward_protocol::agent::Within;
 
 use super::preemption::Eviction;
 use crate::floor::{Floor, Node};

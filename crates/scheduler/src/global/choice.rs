@@ -6,8 +6,8 @@
 
 use sunward_domain::reason::{Booking, WhyMove};
 use sunward_domain::topology::Cluster;
-use sunward_domain::wire::ClusterReport;
 use sunward_domain::{Duration, Haste, Purchase, Usd};
+use sunward_protocol::agent::ClusterReport;
 
 use super::offer::{Case, Offer};
 use super::table::{Place, Site};

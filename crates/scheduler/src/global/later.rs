@@ -1,8 +1,7 @@
 //! Starts in later hours: waiting out a peak, and buying before one.
 
 use sunward_domain::reason::{Booking, WhyMove};
-use sunward_domain::wire::Daily;
-use sunward_domain::{Duration, Haste, Purchase, Usd};
+use sunward_domain::{Daily, Duration, Haste, Purchase, Usd};
 
 use super::choice::Choice;
 use super::offer::{Case, Offer};

@@ -12,8 +12,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use sunward_domain::wire::{Address, Advice, Message, Plan, Report};
 use sunward_domain::{Haste, Policy, RegionName, Timestamp, Topology};
+use sunward_protocol::agent::{Address, Advice, Message, Plan, Report};
 
 use self::choice::Choice;
 use self::offer::Case;

@@ -1,8 +1,8 @@
 //! What it would cost to start one job in one cluster.
 
 use sunward_domain::topology::{Cluster, Transfer};
-use sunward_domain::wire::JobFigures;
 use sunward_domain::{Duration, Haste, Policy, Purchase, RegionName};
+use sunward_protocol::agent::JobFigures;
 
 use super::table::{Place, Site, Table};
 

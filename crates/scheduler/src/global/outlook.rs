@@ -1,7 +1,7 @@
 //! The table as operators see it, with the marginal price that comes out of it.
 
-use sunward_domain::api::PlannedHour;
 use sunward_domain::demand::{DemandClock, HORIZON, Quantiles};
+use sunward_protocol::api::PlannedHour;
 
 use super::table::{Site, Table};
 

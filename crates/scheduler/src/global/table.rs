@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::demand::{HORIZON, Quantiles, shares_of_hours};
-use sunward_domain::wire::{Daily, JobFigures, Report};
 use sunward_domain::{
-    ClusterName, DatasetName, Duration, Haste, Policy, Purchase, RegionName, Shape, Topology, topology,
+    ClusterName, Daily, DatasetName, Duration, Haste, Policy, Purchase, RegionName, Shape, Topology, topology,
 };
+use sunward_protocol::agent::{JobFigures, Report};
 
 /// The queues' unreported work is taken to be done over this many hours.
 const BACKLOG_HOURS: f32 = 24.0;

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sunward_domain::wire::{Entry, Frame};
 use sunward_domain::{Duration, Timestamp};
+use sunward_protocol::agent::{Entry, Frame};
 
 const FIRST_RESEND: Duration = Duration::from_millis(250);
 const LAST_RESEND: Duration = Duration::seconds(8);

@@ -3,8 +3,8 @@
 //! It keeps that to itself for a while after each commit, so that commits take a small share of the node's time
 //! and of the store, however often the job saves.
 
-use sunward_domain::wire::{Saves, Settled};
 use sunward_domain::{Duration, Timestamp};
+use sunward_protocol::agent::{Saves, Settled};
 
 /// The pause after a commit is this many times what the commit took.
 const PAUSE_PER_COST: f64 = 20.0;

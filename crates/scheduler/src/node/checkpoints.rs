@@ -1,8 +1,8 @@
 //! One rank's snapshots, from the job's request or the region's round to the end of their upload.
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::wire::{Noticed, Part, RankOrder, RankStatus, Saves};
 use sunward_domain::{Duration, FileSet, Timestamp};
+use sunward_protocol::agent::{Noticed, Part, RankOrder, RankStatus, Saves};
 
 use super::autosave::Autosave;
 use super::{Context, Out, Work};

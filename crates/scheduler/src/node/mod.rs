@@ -7,10 +7,10 @@ mod run;
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{
+use sunward_domain::{AttemptId, Bytes, Duration, FileSet, Gpus, Policy, Timestamp};
+use sunward_protocol::agent::{
     Address, Exit, Frame, GpuFault, Hardware, Message, NodeFact, NodeKey, RankOrder, Saves,
 };
-use sunward_domain::{AttemptId, Bytes, Duration, FileSet, Gpus, Policy, Timestamp};
 
 use self::run::Run;
 use crate::link::Link;

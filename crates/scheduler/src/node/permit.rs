@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use sunward_domain::wire::Permits;
 use sunward_domain::{Duration, Timestamp};
+use sunward_protocol::agent::Permits;
 
 /// So that a few may be lost.
 const REQUESTS_PER_PERMIT: f64 = 6.0;

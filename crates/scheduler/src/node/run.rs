@@ -1,8 +1,8 @@
 //! One rank on one node, from its order to its last upload.
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::wire::{Exit, KeptFolder, RankOrder, RankStatus, Saves, StopOrder};
 use sunward_domain::{AttemptId, Bytes, Duration, Timestamp};
+use sunward_protocol::agent::{Exit, KeptFolder, RankOrder, RankStatus, Saves, StopOrder};
 
 use super::checkpoints::{Checkpoints, Rank, Serials};
 use super::permit::Permit;

@@ -1,11 +1,11 @@
 //! Takes a job in, or refuses it with the reason and the nearest thing that would do.
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode, ResubmitRequest, SubmitRequest};
-use sunward_domain::document::nearest;
 use sunward_domain::reason::Unfit;
+use sunward_domain::validation::nearest;
 use sunward_domain::{
     Bid, Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, SecretName, Timestamp, topology,
 };
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, ResubmitRequest, SubmitRequest};
 
 use super::resubmission::Resubmission;
 use super::{JobRecord, Record, Region};

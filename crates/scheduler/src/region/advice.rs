@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::api::{Caller, Event, PlannedHour, PlannerMode, Reason, RegionPlan};
+use sunward_domain::policy::PlannerMode;
 use sunward_domain::reason::{Booking, FleetNote, Note};
-use sunward_domain::wire::{Advice, JobVersion, Plan};
 use sunward_domain::{JobId, Timestamp};
+use sunward_protocol::agent::{Advice, JobVersion, Plan};
+use sunward_protocol::api::{Caller, Event, PlannedHour, Reason, RegionPlan};
 
 use super::pool::PoolId;
 use super::{Record, Region};

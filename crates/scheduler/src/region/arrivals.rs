@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::ArrivalTotal;
 use sunward_domain::demand::{Part, Step};
 use sunward_domain::{Class, Policy};
+use sunward_protocol::api::ArrivalTotal;
 
 use super::Record;
 

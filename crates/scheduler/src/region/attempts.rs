@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use sunward_domain::reason::{Note, Stop};
-use sunward_domain::wire::{
-    AttemptOrder, Autosave, ClusterOrder, Exit, NodeState, OrderKey, Permits, RankStatus, RunOrder, Stay,
-    StopOrder,
-};
 use sunward_domain::{
     Attempt, AttemptId, Duration, Ending, Job, JobId, JobState, NodeName, Outcome, Placement, Purchase,
     Timestamp,
+};
+use sunward_protocol::agent::{
+    AttemptOrder, Autosave, ClusterOrder, Exit, NodeState, OrderKey, Permits, RankStatus, RunOrder, Stay,
+    StopOrder,
 };
 
 use super::Region;

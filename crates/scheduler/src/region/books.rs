@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sunward_domain::wire::{PeerEntry, PeerKey, Usage};
 use sunward_domain::{Account, Class, Duration, Timestamp};
+use sunward_protocol::agent::{PeerEntry, PeerKey, Usage};
 
 use super::pool::PoolId;
 use super::{Record, Region};

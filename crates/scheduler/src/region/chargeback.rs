@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use sunward_domain::api::{ApiError, Caller, UsageGroup, UsagePage, UsageRequest, UsageRow, UsageTotals};
 use sunward_domain::{Account, Day, Duration, JobId, JobState, Outcome, Purchase, Timestamp, Usd};
+use sunward_protocol::api::{ApiError, Caller, UsageGroup, UsagePage, UsageRequest, UsageRow, UsageTotals};
 
 use super::pool::PoolId;
 use super::tabs::Rates;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::{Note, Stop};
-use sunward_domain::wire::{Part, Save};
 use sunward_domain::{AttemptId, Checkpoint, Duration, FileSet, JobId, Outcome, TeamName};
+use sunward_protocol::agent::{Part, Save};
 
 use super::rounds::{Gang, main_save};
 use super::{Region, Task};

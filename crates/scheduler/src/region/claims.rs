@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use sunward_domain::reason::{Rule, Stop};
-use sunward_domain::wire::{Claim, ClusterOrder, OrderKey, Proposal, Verdict};
 use sunward_domain::{Bid, JobId, Shape, Slot};
+use sunward_protocol::agent::{Claim, ClusterOrder, OrderKey, Proposal, Verdict};
 
 use super::Region;
 use super::books::Payer;

@@ -1,9 +1,9 @@
 //! Drains and maintenance windows: where nothing may start, and who must leave.
 
-use sunward_domain::api::{ApiError, Drain, ErrorCode};
 use sunward_domain::reason::Stop;
-use sunward_domain::wire::{Closure, ClusterOrder};
 use sunward_domain::{Duration, JobId, NodeName, RegionName};
+use sunward_protocol::agent::{Closure, ClusterOrder};
+use sunward_protocol::api::{ApiError, Drain, ErrorCode};
 
 use super::pool::{Pool, PoolId};
 use super::{Record, Region};

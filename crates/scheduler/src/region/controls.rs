@@ -1,8 +1,8 @@
 //! Changes that users make to a job after submitting it.
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode, UpdateRequest};
 use sunward_domain::reason::{Note, WhyMove};
 use sunward_domain::{Duration, Job, JobId, JobState, RegionName, Terms};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, UpdateRequest};
 
 use super::Region;
 

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use sunward_domain::api::{Reason, RegionForecast};
 use sunward_domain::demand::{
     ByUrgency, DemandClock, Forecast, ForecastRequest, HORIZON, Notice, Part, PastJob, Quantiles, Step,
 };
 use sunward_domain::{Duration, Job, JobId, Policy, Timestamp};
+use sunward_protocol::api::{Reason, RegionForecast};
 
 use super::arrivals::{Arrivals, Arrived, HOURS_KEPT};
 use super::events::Happening;

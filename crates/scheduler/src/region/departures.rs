@@ -4,8 +4,8 @@
 //! included, leaves the job where it was.
 
 use sunward_domain::reason::{Note, Stop, WhyMove};
-use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
 use sunward_domain::{ClusterName, Duration, Haste, Job, JobId, JobState, RegionName, Timestamp, topology};
+use sunward_protocol::agent::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
 
 use super::Region;
 use super::pool::PoolId;

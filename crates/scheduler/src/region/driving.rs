@@ -1,10 +1,10 @@
 //! What passes between the region and its driver.
 
-use sunward_domain::api::{ApiError, Caller, Notification};
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, Notice, PastJob};
 use sunward_domain::policy::Webhook;
 use sunward_domain::{AttemptId, DatasetName, Duration, FileSet, JobId, RegionName, TeamName};
+use sunward_protocol::api::{ApiError, Caller, Notification};
 
 use super::{Fetch, Request, Response, Seal, SealKind, Sealed};
 

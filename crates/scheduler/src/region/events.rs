@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use sunward_domain::api::{Caller, Event, EventPage, Reason};
 use sunward_domain::demand::Notice;
 use sunward_domain::reason::{FleetNote, Note, Stop};
 use sunward_domain::{JobId, TeamName, Timestamp};
+use sunward_protocol::api::{Caller, Event, EventPage, Reason};
 
 use super::Region;
 

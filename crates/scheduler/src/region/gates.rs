@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::reason::WhyPending;
-use sunward_domain::wire::{PeerEntry, PeerKey};
 use sunward_domain::{Dependency, Job, JobId, JobState, RegionName, TeamName};
+use sunward_protocol::agent::{PeerEntry, PeerKey};
 
 use super::{Region, restarts};
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
 use sunward_domain::{FileSet, Job, JobId, RegionName, TeamName, Timestamp};
+use sunward_protocol::agent::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
 
 use super::placing::{Rent, Search};
 use super::queue::Rank;

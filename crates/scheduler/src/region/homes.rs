@@ -1,7 +1,7 @@
 //! A job away from home: its holder reports to the home, and the home forwards a cancel.
 
-use sunward_domain::wire::{PeerEntry, PeerKey};
 use sunward_domain::{Job, JobId, Progress, RegionName, Terms};
+use sunward_protocol::agent::{PeerEntry, PeerKey};
 
 use super::{Record, Region};
 

@@ -2,8 +2,8 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use sunward_domain::api::{ApiError, Caller, JobPage, ListRequest};
 use sunward_domain::{Job, JobId};
+use sunward_protocol::api::{ApiError, Caller, JobPage, ListRequest};
 
 use super::Region;
 

@@ -70,8 +70,10 @@ use std::sync::Arc;
 
 use sunward_domain::carbon::Intensity;
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{Address, Daily, Message, PeerEntry, Roll};
-use sunward_domain::{Job, JobId, NodeName, Policy, Progress, RegionName, Timestamp, Topology, topology};
+use sunward_domain::{
+    Daily, Job, JobId, NodeName, Policy, Progress, RegionName, Timestamp, Topology, topology,
+};
+use sunward_protocol::agent::{Address, Message, PeerEntry, Roll};
 
 use self::advice::Planning;
 use self::alarms::Alarms;

@@ -1,9 +1,10 @@
 //! What a home tells a team unasked: that a job has ended, or may miss its deadline. The home does it
 //! wherever the job runs, and once for a whole array.
 
-use sunward_domain::api::{Notification, NotificationKind};
-use sunward_domain::document::Version;
+use sunward_domain::policy::NotificationKind;
+use sunward_domain::validation::Version;
 use sunward_domain::{JobId, JobState, Outcome};
+use sunward_protocol::api::{Notification, NotificationFilter};
 
 use super::{Region, Task};
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use sunward_domain::wire::{Frame, PeerEntry, PeerKey};
 use sunward_domain::{JobId, RegionName};
+use sunward_protocol::agent::{Frame, PeerEntry, PeerKey};
 
 use super::Region;
 

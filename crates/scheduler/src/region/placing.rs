@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sunward_domain::api::PlannerMode;
+use sunward_domain::policy::PlannerMode;
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{Candidate, ClusterOrder, OrderKey};
 use sunward_domain::{Bid, Job, JobId, JobState, Needs, Purchase, Timestamp, Usd};
+use sunward_protocol::agent::{Candidate, ClusterOrder, OrderKey};
 
 use super::Region;
 use super::pool::{Pool, PoolId};

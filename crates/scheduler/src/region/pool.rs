@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sunward_domain::api::PriceRequest;
 use sunward_domain::reason::Stop;
-use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, Frame, Hardware, Market, NodeState};
 use sunward_domain::{ClusterName, Gpus, JobId, NodeName, Purchase, TeamName, Timestamp, topology};
+use sunward_protocol::agent::{ClusterFact, ClusterOrder, FactKey, Frame, Hardware, Market, NodeState};
+use sunward_protocol::api::PriceRequest;
 
 use super::Region;
 use super::reclaims::{Offers, Reclaims};

@@ -1,9 +1,9 @@
 //! What each rented cluster costs: by the hour of the region's day, and by what operators have said.
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode, PriceRequest};
-use sunward_domain::document::nearest;
 use sunward_domain::reason::FleetNote;
+use sunward_domain::validation::nearest;
 use sunward_domain::{ClusterName, Purchase, RegionName, Timestamp, Usd};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, PriceRequest};
 
 use super::pool::PoolId;
 use super::{Record, Region};

@@ -1,9 +1,9 @@
 //! Why a job is not running here, with the figures, and when it is likely to be.
 
-use sunward_domain::api::{Outlook, Prospect, Reason};
 use sunward_domain::reason::WhyPending;
-use sunward_domain::wire::Verdict;
 use sunward_domain::{Bid, Gpus, Job, JobId, JobState, Timestamp, Usd};
+use sunward_protocol::agent::Verdict;
+use sunward_protocol::api::{Outlook, Prospect, Reason};
 
 use super::Region;
 use super::pool::PoolId;

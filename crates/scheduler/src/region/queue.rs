@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::reason::WhyPending;
-use sunward_domain::wire::{Turn, Verdict};
 use sunward_domain::{Account, Bid, Class, Gpus, JobId, TeamName, Timestamp};
+use sunward_protocol::agent::{Turn, Verdict};
 
 use super::pool::PoolId;
 

@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, btree_set};
 
 use sunward_domain::reason::WhyPending;
-use sunward_domain::wire::{ClusterOrder, Ranking, Turn, Within};
 use sunward_domain::{Bid, JobId, TeamName};
+use sunward_protocol::agent::{ClusterOrder, Ranking, Turn, Within};
 
 use super::Region;
 use super::queue::{Lane, Place, Rank, Want};

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sunward_domain::wire::{Exit, Part, RankStatus};
 use sunward_domain::{Attempt, Duration, FileSet, Timestamp};
+use sunward_protocol::agent::{Exit, Part, RankStatus};
 
 use super::checkpoints::SealKind;
 use super::rounds::{Gang, Rounds};

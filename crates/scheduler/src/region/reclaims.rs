@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::policy::Jobs;
-use sunward_domain::wire::Daily;
-use sunward_domain::{Duration, Timestamp};
+use sunward_domain::{Daily, Duration, Timestamp};
 
 /// Markets change their mood within a day, and their daily habits over weeks.
 const MOOD_HALF_LIFE: Duration = Duration::hours(6);

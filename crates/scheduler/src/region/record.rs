@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::{
-    Grouping, JobStatus, PlannerMode, PriceRequest, UsageGroup, UsageRow, UsageTotals,
-};
 use sunward_domain::demand::ByUrgency;
-use sunward_domain::wire::{Roll, Usage};
+use sunward_domain::policy::PlannerMode;
 use sunward_domain::{ClusterName, DatasetName, Job, JobId, NodeName, RegionName, Timestamp};
+use sunward_protocol::agent::{Roll, Usage};
+use sunward_protocol::api::{Grouping, JobStatus, PriceRequest, UsageGroup, UsageRow, UsageTotals};
 
 pub use super::arrivals::Arrived;
 pub use super::reclaims::Reclaims;

@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::{FleetNote, Note};
-use sunward_domain::wire::{ClusterFact, ClusterOrder, FactKey, OrderKey, PeerEntry, RankOrder, RunOrder};
 use sunward_domain::{
     Attempt, AttemptId, Checkpoint, Duration, Job, JobId, NodeName, Outcome, Placement, RegionName, Slot,
     Timestamp,
 };
+use sunward_protocol::agent::{ClusterFact, ClusterOrder, FactKey, OrderKey, PeerEntry, RankOrder, RunOrder};
 
 use super::attempts::PERMIT_MARGIN;
 use super::pool::{Pool, PoolId};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use sunward_domain::wire::{ClusterOrder, OrderKey};
 use sunward_domain::{Bytes, Cpus, Duration, Gpus, NodeName, Shape, Timestamp};
+use sunward_protocol::agent::{ClusterOrder, OrderKey};
 
 use super::pool::{Pool, PoolId};
 use super::queue::Want;

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use sunward_domain::api::PlannerMode;
 use sunward_domain::demand::{HORIZON, shares_of_hours};
+use sunward_domain::policy::PlannerMode;
 use sunward_domain::reason::Note;
-use sunward_domain::wire::{Address, ClusterReport, Daily, JobFigures, JobVersion, Message, Report};
-use sunward_domain::{Duration, Gpus, Haste, Job, JobId, Purchase, Timestamp};
+use sunward_domain::{Daily, Duration, Gpus, Haste, Job, JobId, Purchase, Timestamp};
+use sunward_protocol::agent::{Address, ClusterReport, JobFigures, JobVersion, Message, Report};
 
 use super::pool::PoolId;
 use super::restarts::can_stop_without_loss;

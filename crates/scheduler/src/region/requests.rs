@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::api::{
-    ApiError, Caller, ClusterStatus, Drain, ErrorCode, EventPage, Explanation, JobPage, JobStatus,
-    ListRequest, MigrateRequest, PlannerMode, PriceRequest, Prospect, Reclaimed, RegionForecast, RegionPlan,
+use sunward_domain::policy::PlannerMode;
+use sunward_domain::{AttemptId, Bid, JobId, JobSpec, JobState, NodeName, RegionName, SecretName};
+use sunward_protocol::api::{
+    AccessPolicy, ApiError, Caller, ClusterStatus, Drain, ErrorCode, EventPage, Explanation, JobPage,
+    JobStatus, ListRequest, MigrateRequest, PriceRequest, Prospect, Reclaimed, RegionForecast, RegionPlan,
     RegionStatus, ResubmitRequest, SubmitRequest, Submitted, UpdateRequest, UsagePage, UsageRequest,
 };
-use sunward_domain::{AttemptId, Bid, JobId, JobSpec, JobState, NodeName, RegionName, SecretName};
 
 use super::views::cluster_status;
 use super::{Kept, KeptRequest, Region};

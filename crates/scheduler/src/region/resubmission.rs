@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::api::{ApiError, ErrorCode, ResubmitRequest};
 use sunward_domain::reason::Note;
 use sunward_domain::{
     Array, Checkpoint, Deadline, Duration, Job, JobId, JobSpec, JobState, RegionName, Timestamp,
 };
+use sunward_protocol::api::{ApiError, ErrorCode, ResubmitRequest};
 
 pub(super) struct Resubmission {
     pub spec: JobSpec,

@@ -6,10 +6,10 @@
 
 use std::collections::BTreeSet;
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode};
 use sunward_domain::reason::{FleetNote, Note};
-use sunward_domain::wire::{PeerEntry, PeerKey, Roll};
 use sunward_domain::{Job, JobId, RegionName};
+use sunward_protocol::agent::{PeerEntry, PeerKey, Roll};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode};
 
 use super::events::Happening;
 use super::{Record, Region};

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{RankStatus, Round, Save, Saves, Settled};
 use sunward_domain::{Attempt, Duration, Timestamp};
+use sunward_protocol::agent::{RankStatus, Round, Save, Saves, Settled};
 
 use super::restarts::save_on_trial;
 

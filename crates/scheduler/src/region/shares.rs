@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::WhyPending;
-use sunward_domain::wire::Within;
 use sunward_domain::{
     Account, Bid, Class, Gpus, Policy, ProjectName, RegionName, TeamName, Topology, topology,
 };
+use sunward_protocol::agent::Within;
 
 use super::Region;
 use super::pool::Pool;

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::api::{Caller, SpendStatus};
 use sunward_domain::reason::WhyPending;
-use sunward_domain::wire::{PeerEntry, Spend, Spending};
 use sunward_domain::{Account, Bid, Day, Duration, JobId, RegionName, TeamName, Timestamp, Usd};
+use sunward_protocol::agent::{PeerEntry, Spend, Spending};
+use sunward_protocol::api::{Caller, SpendStatus};
 
 use super::pool::{Pool, PoolId};
 use super::queue::Want;

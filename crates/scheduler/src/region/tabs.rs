@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::Account;
-use sunward_domain::api::UsageTotals;
+use sunward_protocol::api::UsageTotals;
 
 /// Below this, a difference of sums is rounding.
 const NEGLIGIBLE_HOURS: f64 = 1e-9;

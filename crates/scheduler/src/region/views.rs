@@ -1,12 +1,12 @@
 //! The region's state as users see it.
 
-use sunward_domain::api::{
+use sunward_domain::reason::WhyPending;
+use sunward_domain::{Gpus, Job, JobId, JobState, TeamName};
+use sunward_protocol::agent::{ClusterFact, FactKey, NodeState};
+use sunward_protocol::api::{
     AttemptStatus, Caller, ClusterStatus, Departure, Explanation, FaultStatus, JobStatus, JobSummary, Reason,
     RegionStatus, TeamStatus,
 };
-use sunward_domain::reason::WhyPending;
-use sunward_domain::wire::{ClusterFact, FactKey, NodeState};
-use sunward_domain::{Gpus, Job, JobId, JobState, TeamName};
 
 use super::pool::Pool;
 use super::{Region, arrays, restarts};

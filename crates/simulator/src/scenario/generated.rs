@@ -6,10 +6,12 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Distribution, LogNormal, Poisson};
 use sunward_domain::topology::Region;
-use sunward_domain::wire::Market;
-use sunward_domain::{Class, Duration, Gpus, Purchase, Timestamp, Topology, document};
+use sunward_domain::{Class, Duration, Gpus, Purchase, Timestamp, Topology};
+use sunward_formats::document;
+use sunward_formats::jobs::JobRow;
+use sunward_protocol::agent::Market;
 
-use super::{Checkpointing, JobRow, MarketRow, Scenario};
+use super::{Checkpointing, MarketRow, Scenario};
 
 const TOPOLOGY: &str = include_str!("../../../../topology/simulated.toml");
 /// A Monday.

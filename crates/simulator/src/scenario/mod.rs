@@ -1,7 +1,7 @@
 //! A fleet, its jobs and its markets over some days, read from files or generated.
 
 mod generated;
-mod rows;
+mod market;
 mod what_if;
 
 use std::collections::BTreeMap;
@@ -10,15 +10,12 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::PastJob;
-use sunward_domain::document::{self, Document, FileError, Invalid, Malformed, Version, ensure};
-use sunward_domain::wire::Market;
-use sunward_domain::{Class, ClusterName, Duration, Gpus, RegionName, TeamName, Timestamp, Topology};
-
-pub use self::rows::jobs_file;
-pub(crate) use self::rows::{LONGEST_RUN, MOST_GB, MOST_GPUS_PER_NODE, MOST_NODES, gigabytes};
-
-/// The longest stretch of arrivals that a scenario may cover.
-pub(crate) const MAX_SPAN: Duration = Duration::hours(24 * 400);
+use sunward_domain::validation::{Document, Invalid, Version, ensure};
+use sunward_domain::{ClusterName, Duration, RegionName, Timestamp, Topology};
+use sunward_formats::carbon;
+use sunward_formats::document::{self, FileError, Malformed};
+use sunward_formats::jobs::{JobRow, MAX_SPAN, past_jobs, read_jobs, read_runnable_jobs};
+use sunward_protocol::agent::Market;
 
 #[derive(Debug, Clone)]
 pub struct Scenario {
@@ -46,50 +43,10 @@ pub struct Checkpointing {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct JobRow {
-    pub id: String,
-    pub submit: Timestamp,
-    pub region: RegionName,
-    pub team: TeamName,
-    pub class: Class,
-    pub nodes: u16,
-    pub gpus_per_node: Gpus,
-    /// The truth, which the scheduler never sees.
-    pub runtime: Duration,
-    pub time_limit: Duration,
-    pub deadline: Option<Timestamp>,
-    pub residency: Option<String>,
-    pub checkpoint_bytes: u64,
-    pub data_bytes: u64,
-}
-
-#[derive(Debug, Clone, PartialEq)]
 pub struct MarketRow {
     pub time: Timestamp,
     pub cluster: ClusterName,
     pub market: Market,
-}
-
-impl JobRow {
-    pub fn gpus(&self) -> Gpus {
-        Gpus::from_milli(self.gpus_per_node.milli() * u64::from(self.nodes))
-    }
-
-    /// By arrival. Ties go by id, counting `j9` before `j10`, so that the order of a file's rows changes nothing.
-    pub(crate) fn sort(jobs: &mut [Self]) {
-        jobs.sort_by(|a, b| (a.submit, a.id.len(), &a.id).cmp(&(b.submit, b.id.len(), &b.id)));
-    }
-
-    fn as_past(&self) -> PastJob {
-        PastJob {
-            submitted_at: self.submit,
-            team: self.team.clone(),
-            class: self.class,
-            gpus: self.gpus(),
-            ran: self.runtime,
-            limit: self.time_limit,
-        }
-    }
 }
 
 #[derive(Deserialize)]
@@ -139,15 +96,15 @@ impl Scenario {
         let beside = |name: &Path| path.with_file_name("").join(name);
         let (topology, carbon) = load_topology(&beside(&file.topology))?;
         Ok(Self {
-            jobs: rows::read_jobs(&beside(&file.jobs), &topology, Some(start..=end))?,
+            jobs: read_runnable_jobs(&beside(&file.jobs), &topology, start..=end)?,
             history: file
                 .history
-                .map(|name| rows::read_jobs(&beside(&name), &topology, None))
+                .map(|name| read_jobs(&beside(&name), &topology))
                 .transpose()?
                 .unwrap_or_default(),
             market: file
                 .market
-                .map(|name| rows::read_market(&beside(&name), &topology))
+                .map(|name| market::read_market(&beside(&name), &topology))
                 .transpose()?
                 .unwrap_or_default(),
             topology,
@@ -165,30 +122,12 @@ impl Scenario {
     }
 }
 
-/// The jobs of one region in a jobs file, for that region to learn from.
-pub fn read_history(
-    path: &Path,
-    topology: &Topology,
-    region: &RegionName,
-) -> Result<Vec<PastJob>, FileError> {
-    Ok(past_jobs(&read_jobs(path, topology)?, region))
-}
-
-/// In order of arrival.
-pub fn read_jobs(path: &Path, topology: &Topology) -> Result<Vec<JobRow>, FileError> {
-    rows::read_jobs(path, topology, None)
-}
-
-fn past_jobs(jobs: &[JobRow], region: &RegionName) -> Vec<PastJob> {
-    jobs.iter().filter(|job| job.region == *region).map(JobRow::as_past).collect()
-}
-
 fn load_topology(path: &Path) -> Result<(Topology, BTreeMap<RegionName, Intensity>), FileError> {
     let topology: Topology = document::load(path, document::from_toml)?;
     check_links(&topology).map_err(|problem| problem.in_file(path))?;
     let files = topology.regions.iter().filter_map(|region| Some((&region.name, region.carbon.as_ref()?)));
-    let carbon = files
-        .map(|(region, file)| Ok((region.clone(), Intensity::read(&path.with_file_name("").join(file))?)));
+    let carbon =
+        files.map(|(region, file)| Ok((region.clone(), carbon::read(&path.with_file_name("").join(file))?)));
     let carbon = carbon.collect::<Result<_, FileError>>()?;
     Ok((topology, carbon))
 }
@@ -202,5 +141,25 @@ fn check_links(topology: &Topology) -> Result<(), Malformed> {
             Err(Malformed::new(None, format!("a scenario needs every link; add one from {from} to {to}")))
         }
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sunward_domain::demand::Tz;
+    use sunward_formats::import::{self, Assumptions};
+    use sunward_formats::jobs::jobs_file;
+
+    use super::*;
+
+    #[test]
+    fn a_jobs_file_comes_back_as_it_was() {
+        let jobs = Scenario::generated(1).jobs;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, jobs_file(&jobs)).unwrap();
+
+        let imported = import::read(file.path(), None, Tz::Asia__Tokyo, &Assumptions::default()).unwrap();
+
+        assert_eq!(imported.jobs, jobs);
     }
 }

@@ -4,10 +4,12 @@ use std::path::Path;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::document::{FileError, Malformed, nearest};
+use sunward_domain::validation::nearest;
 use sunward_domain::{ClusterName, Duration};
+use sunward_formats::document::{FileError, Malformed};
+use sunward_formats::jobs::JobRow;
 
-use super::{JobRow, Scenario, load_topology};
+use super::{Scenario, load_topology};
 
 const MAX_NODES: u32 = 100_000;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{Address, Market};
 use sunward_domain::{AttemptId, ClusterName, NodeName, RegionName, Timestamp};
+use sunward_protocol::agent::{Address, Market};
 use sunward_scheduler::node::Work;
 
 use super::Delivery;

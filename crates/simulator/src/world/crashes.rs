@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sunward_domain::wire::Address;
 use sunward_domain::{Duration, RegionName, Timestamp};
+use sunward_protocol::agent::Address;
 use sunward_scheduler::Effects;
 use sunward_scheduler::global::Global;
 use sunward_scheduler::region::Stored;

@@ -2,8 +2,8 @@
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::wire::Address;
 use sunward_domain::{Duration, RegionName};
+use sunward_protocol::agent::Address;
 use sunward_scheduler::Envelope;
 
 use super::agenda::Happening;

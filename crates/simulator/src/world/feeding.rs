@@ -1,7 +1,7 @@
 //! Gives an input to a machine, and carries out its effects in the order that the contract asks for.
 
 use sunward_domain::Timestamp;
-use sunward_domain::wire::{Address, Message};
+use sunward_protocol::agent::{Address, Message};
 use sunward_scheduler::{Effects, Input, Machine, cluster, node, region};
 
 use super::{Actor, Delivery, Sighting, World};

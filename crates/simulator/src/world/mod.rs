@@ -12,16 +12,16 @@ mod stores;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode, SubmitRequest};
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
-use sunward_domain::wire::{Address, Hardware, Message};
 use sunward_domain::{
     AttemptId, ClusterName, Duration, JobId, NodeName, Policy, RegionName, Timestamp, Topology,
 };
+use sunward_protocol::agent::{Address, Hardware, Message};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, SubmitRequest};
 use sunward_scheduler::global::Global;
-use sunward_scheduler::region::{Request, Response};
-use sunward_scheduler::{Input, cluster, node, region};
+use sunward_scheduler::region::{self, Request, Response};
+use sunward_scheduler::{Input, cluster, node};
 
 use self::agenda::{Agenda, Happening};
 use self::crashes::Mishaps;

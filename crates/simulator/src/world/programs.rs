@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{Address, Exit, RankOrder, Save, Saves, Settled};
 use sunward_domain::{AttemptId, ClusterName, Duration, FileSet, JobId, RegionName, Timestamp};
+use sunward_protocol::agent::{Address, Exit, RankOrder, Save, Saves, Settled};
 use sunward_scheduler::node::{Collected, Leftovers, News, Work};
 
 use super::agenda::Happening;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::wire::{Address, Market};
 use sunward_domain::{ClusterName, Duration, NodeName, RegionName, Timestamp, Topology};
+use sunward_protocol::agent::{Address, Market};
 use sunward_scheduler::cluster::{Event, Task};
 
 use super::agenda::Happening;

@@ -1,10 +1,10 @@
 //! What someone who could see every disk, wire and machine would see. It is for a checker that shares
 //! nothing with the scheduler.
 
-use sunward_domain::api::Notification;
 use sunward_domain::policy::Webhook;
-use sunward_domain::wire::{Address, Message, RankOrder};
 use sunward_domain::{AttemptId, FileSet, NodeName, RegionName, Timestamp};
+use sunward_protocol::agent::{Address, Message, RankOrder};
+use sunward_protocol::api::Notification;
 use sunward_scheduler::region::{Record, Stored};
 
 use super::World;

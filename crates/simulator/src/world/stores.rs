@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use sunward_domain::wire::Address;
 use sunward_domain::{Digest, Duration, FileSet, JobId, RegionName, Timestamp};
+use sunward_protocol::agent::Address;
 use sunward_scheduler::region::{CopyFiles, Event, Fetch, Seal, Sealed};
 
 use super::agenda::{Happening, on_the_second};

@@ -1,7 +1,7 @@
 //! Arrays, dependencies, holds and updates.
 
 use sunward_domain::JobState::*;
-use sunward_domain::api::ErrorCode;
+use sunward_protocol::api::ErrorCode;
 
 use crate::story::*;
 

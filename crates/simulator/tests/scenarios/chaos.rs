@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::api::{Drain, ErrorCode};
-use sunward_domain::wire::Address;
 use sunward_domain::{Command, Digest, Duration, FileSet, JobId, JobState};
+use sunward_protocol::agent::Address;
+use sunward_protocol::api::{Drain, ErrorCode};
 use sunward_scheduler::region::{Request, Response};
 use sunward_simulator::{Backup, Crash, Faults, Sighting};
 

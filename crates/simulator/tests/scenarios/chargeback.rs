@@ -1,7 +1,7 @@
 //! What each team is told that it has used.
 
-use sunward_domain::api::{Caller, Grouping, UsageRequest, UsageRow, UsageTotals};
 use sunward_domain::{Owner, Purchase};
+use sunward_protocol::api::{Caller, Grouping, UsageRequest, UsageRow, UsageTotals};
 use sunward_scheduler::region::{Request, Response};
 
 use crate::story::*;
@@ -161,7 +161,7 @@ fn days_are_forgotten_after_four_hundred() {
     story.pass("2h");
     assert!(story.world.stored(&name("a")).charges.keys().any(|group| group.team.is_some()));
 
-    story.world.set_clock(sunward_domain::wire::Address::Region(name("a")), time("402d"));
+    story.world.set_clock(sunward_protocol::agent::Address::Region(name("a")), time("402d"));
     story.world.restart_region(&name("a"));
     story.pass("20m");
 
@@ -173,7 +173,7 @@ fn work_from_before_a_restart_can_be_lost_but_not_the_time_that_was_never_counte
     let mut story = reserved().start();
     story.submit("a", job("9h", "gpus: 2, grace: 1s").ignoring_the_signal());
     story.pass("20m");
-    story.world.kill_process(&sunward_domain::wire::Address::Region(name("a")), time("1h"));
+    story.world.kill_process(&sunward_protocol::agent::Address::Region(name("a")), time("1h"));
     story.pass("65m");
 
     story.drain("a", true);

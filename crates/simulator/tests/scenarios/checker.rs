@@ -4,13 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use sunward_domain::api::{Explanation, JobStatus};
 use sunward_domain::reason::Stop;
-use sunward_domain::wire::{Address, Message, RankOrder, Roll};
 use sunward_domain::{
     Attempt, AttemptId, Digest, Duration, FileSet, Job, JobId, JobSpec, JobState, NodeName, Outcome,
     RegionName, Timestamp,
 };
+use sunward_protocol::agent::{Address, Message, RankOrder, Roll};
+use sunward_protocol::api::{Explanation, JobStatus};
 use sunward_scheduler::region::{Record, Stored};
 use sunward_simulator::Sighting;
 

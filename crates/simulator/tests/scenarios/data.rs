@@ -1,8 +1,8 @@
 //! Limits on place: datasets, latency and carbon.
 
 use sunward_domain::Duration;
-use sunward_domain::api::ErrorCode;
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::Address;
+use sunward_protocol::api::ErrorCode;
 
 use crate::story::*;
 

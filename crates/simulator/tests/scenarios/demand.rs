@@ -1,8 +1,8 @@
 //! What a region records of its demand, and what it does with forecasts of it.
 
-use sunward_domain::api::RegionForecast;
 use sunward_domain::demand::PastJob;
 use sunward_domain::{Class, Gpus};
+use sunward_protocol::api::RegionForecast;
 use sunward_scheduler::region::{Request, Response};
 
 use crate::story::*;

@@ -1,8 +1,8 @@
 //! Shares, guarantees and limits.
 
 use sunward_domain::JobState::*;
-use sunward_domain::api::ErrorCode;
 use sunward_domain::{JobId, Outcome};
+use sunward_protocol::api::ErrorCode;
 
 use crate::story::*;
 
@@ -227,7 +227,7 @@ fn a_new_policy_takes_effect_on_jobs_that_wait() {
 
     story
         .world
-        .set_policy(sunward_domain::document::from_toml("team = [{ name = 'a', limit = 5 }]").unwrap());
+        .set_policy(sunward_formats::document::from_toml("team = [{ name = 'a', limit = 5 }]").unwrap());
     story.pass("0s");
 
     assert_eq!(running(&mut story, &ids), 5);

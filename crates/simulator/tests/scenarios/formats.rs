@@ -10,7 +10,7 @@ use std::rc::Rc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use sunward_domain::wire::Message;
+use sunward_protocol::agent::Message;
 use sunward_scheduler::region::Record;
 use sunward_simulator::Sighting;
 

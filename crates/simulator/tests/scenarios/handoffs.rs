@@ -1,8 +1,8 @@
 //! Jobs that change region.
 
 use sunward_domain::JobState::*;
-use sunward_domain::api::ErrorCode;
 use sunward_domain::{Duration, JobId};
+use sunward_protocol::api::ErrorCode;
 use sunward_simulator::Faults;
 
 use crate::story::*;
@@ -197,7 +197,7 @@ fn a_save_that_is_slow_to_upload_is_waited_for() {
     let mut story = fleet().site("a", 1).site("b", 1).no_planner().start();
     let id = story.submit("a", job("9h", ""));
     story.pass("10m");
-    let uploads = (node("a", "a-0"), sunward_domain::wire::Address::Region(name("a")));
+    let uploads = (node("a", "a-0"), sunward_protocol::agent::Address::Region(name("a")));
     story.world.set_faults(sunward_simulator::Faults { one_way_cuts: vec![uploads], ..Default::default() });
 
     story.migrate(&id, "b");

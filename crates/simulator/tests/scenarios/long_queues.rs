@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use sunward_domain::JobState::*;
-use sunward_domain::wire::Message;
+use sunward_protocol::agent::Message;
 use sunward_simulator::Sighting;
 
 use crate::story::*;

@@ -1,8 +1,8 @@
 //! A region that an operator declares lost.
 
 use sunward_domain::JobState::*;
-use sunward_domain::api::Caller;
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::Address;
+use sunward_protocol::api::Caller;
 use sunward_scheduler::region::{Request, Response};
 use sunward_simulator::Faults;
 

@@ -1,7 +1,7 @@
 //! What nodes find out about their own machines, and what the topology says that they can run.
 
-use sunward_domain::wire::GpuFault;
 use sunward_domain::{AttemptId, Bytes, JobId, JobState};
+use sunward_protocol::agent::GpuFault;
 use sunward_scheduler::node::Event;
 
 use crate::story::*;

@@ -1,7 +1,7 @@
 //! Spot markets that change their prices, and take their nodes back.
 
 use sunward_domain::Timestamp;
-use sunward_domain::wire::Market;
+use sunward_protocol::agent::Market;
 
 use crate::story::*;
 

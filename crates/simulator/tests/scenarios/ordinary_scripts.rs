@@ -1,7 +1,7 @@
 //! Jobs that save by themselves and have no signal handler, and jobs that go on from ended ones.
 
-use sunward_domain::api::{ApiError, Caller, ErrorCode, ResubmitRequest};
 use sunward_domain::{Checkpoints, Duration, JobId, JobState, Owner};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, ResubmitRequest};
 use sunward_scheduler::region::{Request, Response};
 
 use crate::story::*;

@@ -1,7 +1,7 @@
 //! What goes on while parts of the fleet are down.
 
 use sunward_domain::JobState::*;
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::Address;
 use sunward_simulator::Faults;
 
 use crate::story::*;

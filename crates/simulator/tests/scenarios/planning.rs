@@ -1,6 +1,6 @@
 //! The global actor's advice, and what comes of it.
 
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::Address;
 use sunward_simulator::Faults;
 
 use crate::story::*;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use sunward_domain::JobState::*;
-use sunward_domain::api::ErrorCode;
+use sunward_protocol::api::ErrorCode;
 
 use crate::story::*;
 

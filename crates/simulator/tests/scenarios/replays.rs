@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use sunward_domain::topology::OffPeak;
-use sunward_domain::wire::Market;
-use sunward_domain::{Duration, Policy, document};
+use sunward_domain::{Duration, Policy};
+use sunward_formats::document;
+use sunward_protocol::agent::Market;
 use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, replay};
 use tempfile::TempDir;
 

@@ -1,8 +1,8 @@
 //! A region whose record is wiped, and restored from a backup.
 
 use sunward_domain::JobState::*;
-use sunward_domain::api::ErrorCode;
-use sunward_domain::wire::Address;
+use sunward_protocol::agent::Address;
+use sunward_protocol::api::ErrorCode;
 
 use crate::story::*;
 

@@ -1,13 +1,14 @@
 //! Builders that supply whatever a story does not care about.
 
-use sunward_domain::api::{
+use sunward_domain::demand::{ByUrgency, Quantiles};
+use sunward_domain::{
+    Checkpoints, Command, Digest, Duration, FileSet, JobId, JobSpec, JobState, Outcome, Owner,
+};
+use sunward_formats::document;
+use sunward_protocol::agent::{Address, Market};
+use sunward_protocol::api::{
     ApiError, Caller, Drain, EventPage, JobStatus, MigrateRequest, PriceRequest, Prospect, RegionPlan,
     RegionStatus, SubmitRequest,
-};
-use sunward_domain::demand::{ByUrgency, Quantiles};
-use sunward_domain::wire::{Address, Market};
-use sunward_domain::{
-    Checkpoints, Command, Digest, Duration, FileSet, JobId, JobSpec, JobState, Outcome, Owner, document,
 };
 use sunward_scheduler::region::{Request, Response};
 use sunward_simulator::{Faults, OnSignal, Program, World};
@@ -250,7 +251,7 @@ impl Story {
         else {
             panic!()
         };
-        let details = |reasons: Vec<sunward_domain::api::Reason>| {
+        let details = |reasons: Vec<sunward_protocol::api::Reason>| {
             reasons.into_iter().map(|reason| reason.detail).collect()
         };
         (details(explanation.waits), details(explanation.history))

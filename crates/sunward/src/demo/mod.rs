@@ -8,11 +8,11 @@ use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use sunward_client::Client;
-use sunward_domain::api::{ClientFile, JobStatus};
+use sunward_client::{Client, read_client_file};
 use sunward_domain::demand::DemandClock;
 use sunward_domain::topology::Region;
 use sunward_domain::{Command, Duration, GpuRequest, Gpus, JobId, JobSpec, JobState, Timestamp};
+use sunward_protocol::api::JobStatus;
 
 use self::people::People;
 use crate::init::{self, FleetOptions};
@@ -53,12 +53,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     );
 
     up::serve(&plan, up::Extras { history: Some(&history), metrics: false }, async || {
-        let own = ClientFile::read(&plan.folder.join(init::DEFAULT_CLIENT))?;
+        let own = read_client_file(&plan.folder.join(init::DEFAULT_CLIENT))?;
         own.dashboard_url.iter().for_each(|url| note!("Watch it in a browser: {url}"));
         let mut clients = Vec::new();
         for region in plan.regions() {
             clients.push(
-                Client::connect(&ClientFile::read(&plan.client_path(region, &plan.default_caller()))?)
+                Client::connect(&read_client_file(&plan.client_path(region, &plan.default_caller()))?)
                     .await?,
             );
         }

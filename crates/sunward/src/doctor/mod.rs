@@ -9,11 +9,11 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use clap::Args;
-use sunward_client::Client;
-use sunward_domain::api::ClientFile;
+use sunward_client::{Client, read_client_file};
 use sunward_domain::{Duration, Timestamp};
+use sunward_protocol::agent::Role;
 use sunward_runtime::checkup::{Finding, Findings, Verdict, check_agent, check_login};
-use sunward_runtime::{AgentFile, Role, Site, wall_clock};
+use sunward_runtime::{AgentFile, Site, wall_clock};
 
 use crate::connect::find_client_file;
 use crate::init::{AUTHORITY, CERTIFICATE, KEY, NATS_CONFIG};
@@ -111,7 +111,7 @@ async fn check_site(
 }
 
 async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()> {
-    let file = ClientFile::read(path)?;
+    let file = read_client_file(path)?;
     check_privacy(findings, path);
     check_authority(findings, file.ca.as_deref());
     if !check_login(findings, &file.login(), &[format!("{}.>", file.inbox_prefix)]).await {

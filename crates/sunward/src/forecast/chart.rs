@@ -1,7 +1,8 @@
 //! A forecast beside what happened, and its drawing in a terminal.
 
-use sunward_domain::axis::{Axis, round_step};
+use sunward_dashboard::axis::Axis;
 use sunward_domain::demand::{Quantiles, Step, Tz};
+use sunward_domain::text::round_step;
 use sunward_domain::{Duration, Timestamp};
 use sunward_forecast::Series;
 

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sunward_domain::RegionName;
-use sunward_domain::api::RegionForecast;
 use sunward_domain::demand::{Part, Quantiles, Step};
 use sunward_forecast::Risk;
+use sunward_protocol::api::RegionForecast;
 
 use super::chart::Chart;
 use super::report;

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use sunward_domain::{RegionName, Topology, Usd, document};
-use sunward_simulator::import::{Prices, Site, StartingFleet};
-use sunward_simulator::jobs_file;
+use sunward_domain::{RegionName, Topology, Usd};
+use sunward_formats::document;
+use sunward_formats::import::{Prices, Site, StartingFleet};
+use sunward_formats::jobs::jobs_file;
 
 use super::assuming::{Assuming, amount};
 use crate::terminal::{local_time, plain};

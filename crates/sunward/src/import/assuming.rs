@@ -3,7 +3,7 @@
 use clap::Args;
 use sunward_domain::Duration;
 use sunward_domain::demand::Tz;
-use sunward_simulator::import::{Assumed, Assumptions};
+use sunward_formats::import::{Assumed, Assumptions};
 
 #[derive(Args)]
 #[command(next_help_heading = "Assumptions, where the file does not say")]

@@ -10,8 +10,8 @@ use clap::Args;
 use serde::Serialize;
 use sunward_domain::RegionName;
 use sunward_domain::demand::Tz;
-use sunward_simulator::import::{self, Assumed, Assumptions, Imported, Skipped, Tally};
-use sunward_simulator::jobs_file;
+use sunward_formats::import::{self, Assumed, Assumptions, Imported, Skipped, Tally};
+use sunward_formats::jobs::jobs_file;
 
 use self::assuming::Assuming;
 use crate::jobs::Format;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde::Serialize;
-use sunward_executor::write_atomically;
+use sunward_files::write_atomically;
 
 /// By their paths within the fleet's folder. Nothing is written until all of them are known to be right.
 #[derive(Default)]
@@ -56,7 +56,7 @@ fn pretty(value: &impl Serialize) -> String {
 }
 
 pub fn make_private_folder(folder: &Path) -> anyhow::Result<()> {
-    sunward_executor::make_private_folder(folder).with_context(|| format!("cannot make {}", folder.display()))
+    sunward_files::make_private_folder(folder).with_context(|| format!("cannot make {}", folder.display()))
 }
 
 /// Only its owner can read it, and nobody ever sees half of it.

@@ -1,6 +1,6 @@
 //! The NATS servers' configuration. Its permissions are what make a subject proof of who sent it.
 
-use sunward_runtime::subjects::Permissions;
+use sunward_protocol::subjects::Permissions;
 
 use super::servers::{HubServer, Server, Servers};
 use super::tls::{AUTHORITY, CERTIFICATE, KEY};

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use sunward_domain::api::Caller;
-use sunward_domain::carbon::Intensity;
-use sunward_domain::document::{self, Malformed};
-use sunward_domain::{Duration, NodeName, Policy, RegionName, Topology};
+use sunward_domain::{Duration, NodeName, Policy, RegionName, Topology, validation};
+use sunward_formats::carbon;
+use sunward_formats::document::{self, Malformed};
+use sunward_protocol::api::{AccessPolicy, Caller};
 use sunward_runtime::Site;
 
 use super::record::Record;
@@ -111,7 +111,7 @@ impl FleetOptions {
         };
         let topology = Source::load(source(&self.topology, Site::TOPOLOGY), topology, document::from_toml)?;
         let policy = Source::load(source(&self.policy, Site::POLICY), policy, |text| {
-            Policy::from_toml(text, &topology.value)
+            document::policy_from_toml(text, &topology.value)
         })?;
         let (folder, is_topology_new) = (std::path::absolute(folder)?, self.topology.is_some());
         Ok(Plan { topology, policy, folder, is_topology_new, port: self.port, deployment: None })
@@ -175,7 +175,7 @@ impl Plan {
         for (field, name) in
             of_secrets.chain(of_accounts).filter(|(_, name)| !known.iter().any(|known| known == name))
         {
-            let nearest = document::nearest(name, known.iter().map(String::as_str)).unwrap_or_default();
+            let nearest = validation::nearest(name, known.iter().map(String::as_str)).unwrap_or_default();
             note!("warning: `{field}` names {name}, who is not in the policy; the nearest name is {nearest}");
         }
         Ok(())
@@ -198,7 +198,7 @@ impl Plan {
             ))
         });
         let read = |(region, file): (RegionName, PathBuf)| {
-            let text = Intensity::read(&file).and_then(|_| document::read_text(&file, u32::MAX.into()));
+            let text = carbon::read(&file).and_then(|_| document::read_text(&file, u32::MAX.into()));
             text.with_context(|| format!("`region {region}: carbon`")).map(|text| (region, text))
         };
         files.map(read).collect()

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use sunward_domain::Timestamp;
-use sunward_domain::document::{self, Version};
+use sunward_domain::validation::{self, Version};
+use sunward_formats::document;
 
 pub(super) const FILE: &str = "logins.json";
 const PORTS: u16 = 100;
@@ -74,7 +75,7 @@ impl Record {
                 || (name.contains('.') && login.split_once('.').is_some_and(|(_, caller)| caller == name))
         };
         let forgotten = passwords.extract_if(.., |login, _| is_meant(login)).count();
-        let nearest = document::nearest(name, passwords.keys().map(String::as_str)).unwrap_or("none");
+        let nearest = validation::nearest(name, passwords.keys().map(String::as_str)).unwrap_or("none");
         ensure!(forgotten > 0, "--rotate: there is no login {name:?}; the nearest is {nearest}");
         Ok(())
     }

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use sunward_dashboard::sign_in_url;
 use sunward_domain::RegionName;
-use sunward_domain::api::{Caller, ClientFile, Login};
-use sunward_domain::document::{self, Version};
 use sunward_domain::topology::{Provider, Region};
-use sunward_runtime::subjects::Permissions;
-use sunward_runtime::{AgentFile, Role, Site};
+use sunward_domain::validation::Version;
+use sunward_formats::document;
+use sunward_protocol::agent::Role;
+use sunward_protocol::api::{AccessPolicy, Caller, ClientFile, Login};
+use sunward_protocol::subjects::Permissions;
+use sunward_runtime::{AgentFile, Site};
 
 use super::files::Files;
 use super::nats::{self, User};

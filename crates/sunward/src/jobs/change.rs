@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use clap::Args;
 use sunward_client::{Client, Error};
-use sunward_domain::api::{ErrorCode, UpdateRequest};
 use sunward_domain::{Deadline, Duration, JobId, JobState};
+use sunward_protocol::api::{ErrorCode, UpdateRequest};
 
 use super::filter::Filter;
 use super::{Format, OneJob, show};

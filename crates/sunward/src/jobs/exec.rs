@@ -8,7 +8,7 @@ use clap::Args;
 use rustix::termios::{self, OptionalActions, Termios};
 use sunward_client::Client;
 use sunward_domain::JobId;
-use sunward_domain::api::{Base64, ExecInput, ExecOutput, ExecRequest, ExecStep, Terminal, TerminalSize};
+use sunward_protocol::api::{Base64, ExecInput, ExecOutput, ExecRequest, ExecStep, Terminal, TerminalSize};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 

@@ -1,8 +1,8 @@
 //! Which jobs `list` shows and `cancel` takes, so that the one can try out the other.
 
 use clap::Args;
-use sunward_domain::api::JobSummary;
 use sunward_domain::{Class, JobState, UserName};
+use sunward_protocol::api::JobSummary;
 
 #[derive(Args, Default, PartialEq)]
 pub struct Filter {

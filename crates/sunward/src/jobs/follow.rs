@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use sunward_client::{Backoff, Client, Error};
-use sunward_domain::api::{ClientFile, JobStatus, LogsRequest};
+use sunward_client::{Backoff, Client, Error, read_client_file};
 use sunward_domain::{JobId, JobState};
+use sunward_protocol::api::{JobStatus, LogsRequest};
 
 use super::{Format, INTERRUPTED, logs, show};
 use crate::connect::find_client_file;
@@ -29,7 +29,7 @@ pub async fn outlast<T>(mut call: impl AsyncFnMut() -> Result<T, Error>) -> Resu
 }
 
 pub async fn connect_patiently() -> anyhow::Result<Client> {
-    let file = ClientFile::read(&find_client_file()?)?;
+    let file = read_client_file(&find_client_file()?)?;
     Ok(outlast(async || Client::connect(&file).await).await?)
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use sunward_client::{Backoff, Client};
 use sunward_domain::Timestamp;
-use sunward_domain::api::{LogPart, LogsRequest};
+use sunward_protocol::api::{LogPart, LogsRequest};
 
 use super::follow::outlast;
 use super::{Format, OneJob};

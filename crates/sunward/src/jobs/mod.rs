@@ -15,8 +15,8 @@ mod workdir;
 use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
-use sunward_domain::api::Submitted;
 use sunward_domain::{JobId, JobState, RegionName};
+use sunward_protocol::api::Submitted;
 
 use crate::connect::connect;
 use crate::terminal;

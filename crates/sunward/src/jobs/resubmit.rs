@@ -2,7 +2,7 @@
 
 use clap::Args;
 use sunward_domain::Duration;
-use sunward_domain::api::{ResubmitRequest, Submitted};
+use sunward_protocol::api::{ResubmitRequest, Submitted};
 
 use super::OneJob;
 use crate::connect::connect;

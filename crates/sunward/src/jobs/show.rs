@@ -1,8 +1,8 @@
 //! Jobs, for people.
 
-use sunward_domain::api::{Explanation, JobStatus, JobSummary, Outlook, Prospect, Reason};
 use sunward_domain::text::command_line;
 use sunward_domain::{Bytes, Duration, JobState, Outcome};
+use sunward_protocol::api::{Explanation, JobStatus, JobSummary, Outlook, Prospect, Reason};
 use sunward_runtime::wall_clock;
 
 use crate::terminal::colour::{self, Style, paint};

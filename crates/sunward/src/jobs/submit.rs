@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use clap::Args;
 use sunward_client::Client;
-use sunward_domain::api::Preview;
-use sunward_domain::document::{self, Document};
+use sunward_domain::validation::Document;
 use sunward_domain::{
     Array, Bytes, Checkpoints, Class, Command, Cpus, DatasetName, Deadline, Dependency, Duration, GpuRequest,
     JobId, JobSpec, NodeRange, ProjectName, RegionName, Signal,
 };
+use sunward_formats::document;
+use sunward_protocol::api::Preview;
 
 use super::workdir;
 use crate::connect::connect;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sunward_client::{Client, Error};
 use sunward_domain::Timestamp;
-use sunward_domain::api::{JobPage, JobSummary, ListRequest};
+use sunward_protocol::api::{JobPage, JobSummary, ListRequest};
 use sunward_runtime::wall_clock;
 use tokio::sync::watch;
 

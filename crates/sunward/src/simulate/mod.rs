@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
-use sunward_domain::{Policy, document};
+use sunward_domain::Policy;
 use sunward_forecast::{Calendar, Device, Forecaster};
+use sunward_formats::document;
 use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, Timeline, replay, round_for};
 
 use self::results::{Results, Run};
@@ -99,7 +100,7 @@ impl Options {
 
 /// With its heading.
 fn read_policy(path: &Path, scenario: &Scenario) -> anyhow::Result<(String, Policy)> {
-    let parse = |text: &str| Policy::from_toml(text, &scenario.topology);
+    let parse = |text: &str| document::policy_from_toml(text, &scenario.topology);
     if let Some((_, heading, text)) = BUILT_IN.iter().find(|(name, ..)| path == Path::new(name)) {
         return Ok((heading.to_string(), parse(text)?));
     }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use sunward_domain::{NodeName, Policy, RegionName};
-use sunward_executor::{PidLock, find_program, let_pass};
+use sunward_executor::{PidLock, find_program};
+use sunward_files::let_pass;
 use sunward_runtime::{NodeFolder, PolicyFile, Site, leased_nodes};
 
 use super::children::Children;

@@ -12,7 +12,7 @@ use anyhow::Context;
 use clap::Args;
 use sunward_client::Client;
 use sunward_domain::RegionName;
-use sunward_domain::api::{ClientFile, Fleet};
+use sunward_protocol::api::{ClientFile, Fleet};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::fleet::{LocalFleet, wait_for_ports};

@@ -18,8 +18,10 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::{Deserialize, Serialize};
 use sunward_domain::RegionName;
-use sunward_domain::document::{self, Version};
-use sunward_executor::{make_private_folder, remove_folder, write_atomically};
+use sunward_domain::validation::Version;
+use sunward_executor::remove_folder;
+use sunward_files::{make_private_folder, write_atomically};
+use sunward_formats::document;
 use sunward_scheduler::region::{Record, Stored};
 
 use self::redo::Redo;

@@ -1,0 +1,28 @@
+//! Where a chart has its marks, in a terminal, a file or a page.
+
+use chrono::DateTime;
+use sunward_domain::demand::Tz;
+use sunward_domain::{Duration, Timestamp};
+
+/// Time, in steps of one length.
+#[derive(Clone, Copy)]
+pub struct Axis {
+    pub start: Timestamp,
+    pub step: Duration,
+    pub zone: Tz,
+}
+
+impl Axis {
+    pub fn local(&self, step: usize) -> DateTime<Tz> {
+        (self.start + self.step * step as f64).utc().with_timezone(&self.zone)
+    }
+
+    /// Of the first `steps`, those that are the first of a `period` on the zone's clocks. A day may have no 00:00.
+    pub fn beginnings(self, period: Duration, steps: usize) -> impl Iterator<Item = usize> {
+        let number = move |time: DateTime<Tz>| {
+            time.naive_local().and_utc().timestamp_millis().div_euclid(period.millis())
+        };
+        let before = move |step: usize| Self { start: self.start - self.step, ..self }.local(step);
+        (0..steps).filter(move |step| number(self.local(*step)) != number(before(*step)))
+    }
+}

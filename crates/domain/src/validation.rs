@@ -1,0 +1,55 @@
+//! The checks that a job, topology, policy or request must pass once it has been parsed.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Something a person writes, with rules beyond its shape.
+pub trait Document: DeserializeOwned {
+    fn check(&self) -> Result<(), Invalid>;
+}
+
+/// A field that breaks a rule.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("`{field}` {problem}")]
+pub struct Invalid {
+    pub field: String,
+    pub problem: String,
+}
+
+pub fn ensure(holds: bool, field: &str, problem: impl fmt::Display) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid { field: field.into(), problem: problem.to_string() }) }
+}
+
+/// The `version` of a file: 1 when absent, and refused when newer than this build.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "u32", into = "u32")]
+pub struct Version;
+
+impl TryFrom<u32> for Version {
+    type Error = String;
+
+    fn try_from(version: u32) -> Result<Self, String> {
+        match version {
+            1 => Ok(Self),
+            _ => Err(format!(
+                "this build reads version 1, not {version}; upgrade Sunward or correct `version`"
+            )),
+        }
+    }
+}
+
+impl From<Version> for u32 {
+    fn from(_: Version) -> Self {
+        1
+    }
+}
+
+/// The known word most like `word`.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.to_lowercase().chars().take(64).collect();
+    let likeness = |name: &str| strsim::jaro_winkler(&word, name);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}

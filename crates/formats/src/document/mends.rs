@@ -1,0 +1,57 @@
+//! Turns what a parser says into what a person can do about it.
+
+use sunward_domain::validation::nearest;
+
+use super::Malformed;
+
+/// For an error on that `line` of `text`.
+pub(super) fn with_mend(text: &str, line: Option<u64>, message: &str) -> Malformed {
+    let typed = line.and_then(|line| text.lines().nth((line as usize).checked_sub(1)?)).unwrap_or_default();
+    let message = reworded(message).unwrap_or_else(|| with_suggestion(message));
+    match slip_in(typed, &message) {
+        Some(mend) => Malformed::new(line, format!("{message}; {mend}")),
+        None => Malformed::new(line, message),
+    }
+}
+
+/// Some of the parsers' messages are meant for a programmer.
+fn reworded(message: &str) -> Option<String> {
+    if let Some(rest) = message.strip_prefix("duplicate mapping key: ") {
+        return Some(format!("`{}` is there twice; keep one", rest.split(", set ").next()?));
+    }
+    if message.starts_with("multiple YAML documents") {
+        return Some("a second document begins here; keep one in a file".into());
+    }
+    message.starts_with("tabs disallowed").then(|| "YAML allows no tab here; indent with spaces".into())
+}
+
+/// What web pages, word processors and other countries' habits leave in a line.
+fn slip_in(typed: &str, message: &str) -> Option<&'static str> {
+    let setting = typed.split('#').next()?;
+    let value = setting.split_once(['=', ':']).map_or("", |(_, value)| value.trim());
+    let is_number = |text: &str| text.parse::<f64>().is_ok();
+    let is_quoted_number = !is_number(value) && is_number(value.trim_matches(['"', '\'']));
+    let has_comma = value.split_once(',').is_some_and(|(whole, rest)| is_number(whole) && is_number(rest));
+    let slips = [
+        (setting.starts_with("```"), "remove the code fence"),
+        (setting.contains('\u{a0}'), "the line has a no-break space, so type a plain one"),
+        (value.starts_with(['“', '”', '„', '‘', '’']), "use straight quotes"),
+        (
+            has_comma && !message.starts_with("unknown field"),
+            "write a number with a decimal point, and without grouping",
+        ),
+        (is_quoted_number && message.starts_with("invalid"), "write the number without quotes"),
+    ];
+    slips.into_iter().find_map(|(is_there, mend)| is_there.then_some(mend))
+}
+
+/// Serde lists every known field after an unknown one; a person wants the nearest.
+pub(super) fn with_suggestion(message: &str) -> String {
+    let suggestion = || {
+        let (field, known) = message.strip_prefix("unknown field `")?.split_once("`, expected ")?;
+        let known = known.trim_start_matches("one of ").split(" at line ").next()?.replace(" or ", ",");
+        let nearest = nearest(field, known.split(',').map(|name| name.trim().trim_matches('`')))?;
+        Some(format!("unknown field `{}`; the nearest known one is `{nearest}`", field.escape_debug()))
+    };
+    suggestion().unwrap_or_else(|| message.to_owned())
+}

@@ -1,0 +1,158 @@
+//! What a scenario needs, and no history says. A run time shows only in a limit that it would exceed.
+
+use std::str::FromStr;
+
+use sunward_domain::{Class, Duration, Gpus, RegionName, Timestamp};
+
+use super::{Assumed, Fate, Run, Skipped};
+use crate::jobs::JobRow;
+use crate::jobs::{LONGEST_RUN, MOST_GB, MOST_GPUS_PER_NODE, MOST_NODES};
+
+#[derive(Debug, Clone)]
+pub struct Assumptions {
+    /// Words in a job's partition, QOS or name.
+    pub development: Vec<String>,
+    /// Words in its partition or QOS.
+    pub batch: Vec<String>,
+    pub time_limit: Duration,
+    /// From the end of its time limit, had it started at once, to its deadline.
+    pub slack: Duration,
+    pub batch_slack: Duration,
+    pub gpus_per_node: u16,
+    pub checkpoint_gb_per_gpu: f64,
+    pub data_gb: f64,
+}
+
+impl Default for Assumptions {
+    fn default() -> Self {
+        let words = |words: &str| words.split(' ').map(str::to_owned).collect();
+        Self {
+            development: words("interactive dev debug jupyter notebook"),
+            batch: words("low scavenger preempt preemptible spot"),
+            time_limit: Duration::hours(24),
+            slack: Duration::hours(4),
+            batch_slack: Duration::hours(24),
+            gpus_per_node: 8,
+            checkpoint_gb_per_gpu: 4.0,
+            data_gb: 50.0,
+        }
+    }
+}
+
+impl Assumptions {
+    /// Notes in `run` what was assumed.
+    pub(super) fn complete(&self, run: &mut Run, region: Option<&RegionName>) -> Result<JobRow, Skipped> {
+        match run {
+            Run { fate: Fate::Unfinished | Fate::Requeued, .. } => return Err(Skipped::Unfinished),
+            Run { ran: Duration::ZERO, .. } => return Err(Skipped::NeverRan),
+            Run { gpus, .. } if gpus.milli() == 0 => return Err(Skipped::NoGpus),
+            _ => {}
+        }
+        let (nodes, gpus_per_node) = self.shape(run);
+        if nodes > MOST_NODES.into()
+            || gpus_per_node > Gpus::whole(MOST_GPUS_PER_NODE)
+            || run.ran > LONGEST_RUN
+        {
+            return Err(Skipped::TooLarge);
+        }
+        let (time_limit, class) = (self.time_limit(run), run.class.unwrap_or_else(|| self.class(run)));
+        let deadline = run.deadline.unwrap_or_else(|| self.deadline(run, class, time_limit));
+        let (checkpoint_bytes, data_bytes) = self.sizes(run, class);
+        Ok(JobRow {
+            id: as_word(&run.id, 100, "-_+.#"),
+            submit: run.submit,
+            region: region.cloned().unwrap_or_else(|| as_name(run.cluster.as_deref().unwrap_or("home"))),
+            team: as_name(run.team.as_deref().unwrap_or("default")),
+            class,
+            nodes: nodes as u16,
+            gpus_per_node,
+            runtime: run.ran,
+            time_limit,
+            deadline,
+            residency: run.residency.as_deref().map(as_name),
+            checkpoint_bytes,
+            data_bytes,
+        })
+    }
+
+    fn shape(&self, run: &mut Run) -> (u64, Gpus) {
+        let (milli, full_node) = (run.gpus.milli(), Gpus::whole(self.gpus_per_node.into()).milli());
+        run.assumed.extend((run.nodes.is_none() && milli > full_node).then_some(Assumed::Nodes));
+        let nodes = run.nodes.map_or(milli.div_ceil(full_node), u64::from);
+        let each = milli.div_ceil(nodes);
+        let each = if nodes == 1 && each < 1000 { each } else { each.next_multiple_of(1000) };
+        run.assumed.extend((each * nodes != milli).then_some(Assumed::EvenNodes));
+        (nodes, Gpus::from_milli(each))
+    }
+
+    fn time_limit(&self, run: &mut Run) -> Duration {
+        let given = run.limit.unwrap_or(self.time_limit).max(Duration::seconds(1));
+        run.assumed.extend(run.limit.is_none().then_some(Assumed::Limit));
+        run.assumed.extend((run.limit.is_some() && run.ran > given).then_some(Assumed::RaisedLimit));
+        let mut limit = given;
+        while limit < run.ran {
+            // A job that is stopped at its own limit runs a little longer.
+            limit = if run.limit.is_some() { run.ran } else { limit + limit };
+        }
+        limit.min(LONGEST_RUN)
+    }
+
+    fn class(&self, run: &mut Run) -> Class {
+        run.assumed.push(Assumed::Class);
+        let has = |text: &str, words: &[String]| {
+            let mut own = text.split(|c: char| !c.is_alphanumeric()).filter(|own| !own.is_empty());
+            own.any(|own| words.iter().any(|word| word.eq_ignore_ascii_case(own)))
+        };
+        if has(&run.queues, &self.development) || has(&run.name, &self.development) {
+            Class::Development
+        } else if has(&run.queues, &self.batch) {
+            Class::Batch
+        } else if run.is_task {
+            Class::Tuning
+        } else {
+            Class::Training
+        }
+    }
+
+    fn deadline(&self, run: &mut Run, class: Class, limit: Duration) -> Option<Timestamp> {
+        let slack = match class {
+            Class::Development | Class::Inference => return None,
+            Class::Batch => self.batch_slack,
+            Class::Training | Class::Tuning => self.slack,
+        };
+        run.assumed.push(Assumed::Deadline);
+        Some(run.submit + limit + slack)
+    }
+
+    /// Of its checkpoint and its data.
+    fn sizes(&self, run: &mut Run, class: Class) -> (u64, u64) {
+        let may_move = class != Class::Development;
+        run.assumed.extend(
+            (may_move && run.checkpoint_bytes.and(run.data_bytes).is_none()).then_some(Assumed::Sizes),
+        );
+        let bytes = |gb: f64| if may_move { (gb.min(MOST_GB) * 1e9) as u64 } else { 0 };
+        (
+            run.checkpoint_bytes.unwrap_or(bytes(self.checkpoint_gb_per_gpu * run.gpus.as_f64())),
+            run.data_bytes.unwrap_or(bytes(self.data_gb)),
+        )
+    }
+}
+
+/// It begins with a letter or a digit, so no spreadsheet takes it for a formula.
+fn as_word(text: &str, longest: usize, marks: &str) -> String {
+    let lead = (!text.starts_with(|c: char| c.is_ascii_alphanumeric())).then_some('x');
+    let plain = |c: char| match c {
+        _ if c.is_ascii_alphanumeric() || marks.contains(c) => c.to_string(),
+        _ if c.is_ascii() => "-".into(),
+        // Or all names in another script would be one.
+        _ => format!("{:x}", u32::from(c)),
+    };
+    lead.into_iter()
+        .chain(text.chars().flat_map(|c| plain(c).into_bytes()).map(char::from))
+        .take(longest)
+        .collect()
+}
+
+fn as_name<Name: FromStr<Err: std::fmt::Debug>>(text: &str) -> Name {
+    as_word(&text.to_lowercase(), 40, "-_").parse().expect("it has been made a name")
+}

@@ -1,0 +1,85 @@
+//! Columns of times, with their own offsets or on a region's clocks.
+
+use chrono::{NaiveDateTime, TimeZone};
+use chrono_tz::Tz;
+use sunward_domain::Timestamp;
+
+use super::Row;
+use super::dates::{self, Written};
+use crate::document::Malformed;
+
+impl Row<'_> {
+    /// For files that span regions, where a time must say its offset.
+    pub fn time(&self, column: &str) -> Result<Option<Timestamp>, Malformed> {
+        match self.written_time(column)? {
+            Some(Written::Instant(time)) => Ok(Some(time)),
+            Some(Written::WallClock(_)) => {
+                Err(self
+                    .refusal(column, "is not a time with an offset; add Z for UTC, or one such as +09:00"))
+            }
+            None => Ok(None),
+        }
+    }
+
+    fn written_time(&self, column: &str) -> Result<Option<Written>, Malformed> {
+        let parse = |cell| dates::parse(cell, |habit| self.column_shows(column, habit));
+        self.text(column).map(parse).transpose().map_err(|problem| self.refusal(column, problem))
+    }
+}
+
+/// Reads a column of times. One without an offset is on the region's clocks.
+pub struct LocalTimes {
+    zone: Tz,
+    last: Option<Timestamp>,
+    is_newest_first: bool,
+    has_risen: bool,
+    has_fallen: bool,
+    shown_twice: Option<NaiveDateTime>,
+    pub has_local: bool,
+}
+
+impl LocalTimes {
+    pub fn new(zone: Tz) -> Self {
+        Self {
+            zone,
+            last: None,
+            is_newest_first: false,
+            has_risen: false,
+            has_fallen: false,
+            shown_twice: None,
+            has_local: false,
+        }
+    }
+
+    pub fn read(&mut self, row: &Row, column: &str) -> Result<Timestamp, Malformed> {
+        let time = match row.require(column, Row::written_time)? {
+            Written::Instant(time) => time,
+            Written::WallClock(local) => self.place(local).map_err(|problem| row.refusal(column, problem))?,
+        };
+        let last = self.last.replace(time).unwrap_or(time);
+        self.is_newest_first = time < last;
+        self.has_risen |= time > last;
+        self.has_fallen |= time < last;
+        Ok(time)
+    }
+
+    /// A time that the clocks show twice, in rows whose order does not say which is meant.
+    pub fn doubtful(&self) -> Option<NaiveDateTime> {
+        self.shown_twice.filter(|_| self.has_risen && self.has_fallen)
+    }
+
+    /// An hour that the clocks show twice is whichever of the two the rows come to next.
+    fn place(&mut self, local: NaiveDateTime) -> Result<Timestamp, &'static str> {
+        self.has_local = true;
+        let found = self.zone.from_local_datetime(&local).map(Timestamp::from);
+        if found.earliest() != found.latest() {
+            self.shown_twice.get_or_insert(local);
+        }
+        let is_first = |first: &Timestamp| match self.last {
+            Some(last) if self.is_newest_first || Some(last) > found.latest() => Some(last) <= found.latest(),
+            last => last.is_none_or(|last| last < *first),
+        };
+        let first = found.earliest().filter(is_first);
+        first.or(found.latest()).ok_or("is skipped by that time zone's clocks; write the times with offsets")
+    }
+}

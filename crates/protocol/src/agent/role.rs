@@ -1,0 +1,30 @@
+//! The kinds of agent.
+
+use serde::{Deserialize, Serialize};
+use sunward_domain::{ClusterName, NodeName, RegionName};
+
+/// The agent that a login belongs to.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Role {
+    Global,
+    Region {
+        region: RegionName,
+    },
+    /// The leases of a cluster share a login, which has no `name`.
+    Node {
+        region: RegionName,
+        cluster: ClusterName,
+        name: Option<NodeName>,
+    },
+}
+
+impl Role {
+    pub fn command(&self) -> &'static str {
+        match self {
+            Self::Global => "global",
+            Self::Region { .. } => "region",
+            Self::Node { .. } => "node",
+        }
+    }
+}

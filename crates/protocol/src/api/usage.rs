@@ -1,0 +1,210 @@
+//! Who has used what, and what that cost.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use sunward_domain::policy::Period;
+use sunward_domain::text::amount;
+use sunward_domain::{Day, Duration, ProjectName, Purchase, RegionName, TeamName, Usd, UserName, keywords};
+
+use super::{ApiError, ErrorCode};
+
+keywords!(Grouping, "something to group by", {
+    Day => "day",
+    Team => "team",
+    Project => "project",
+    User => "user",
+    Region => "region",
+    Purchase => "purchase",
+});
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct UsageRequest {
+    /// The first day, in UTC. Default: the first of the month of `to`.
+    pub from: Option<Day>,
+    /// The last day, which counts. Default: today.
+    pub to: Option<Day>,
+    /// Without any, there is one row. A project or a user brings its team along.
+    pub by: Vec<Grouping>,
+    pub cursor: Option<String>,
+}
+
+impl UsageRequest {
+    /// What tells its rows apart, in the order in which they are sorted.
+    pub fn groupings(&self) -> Vec<Grouping> {
+        let within_a_team = self.by.iter().filter(|by| matches!(by, Grouping::Project | Grouping::User));
+        let all: BTreeSet<_> = self.by.iter().copied().chain(within_a_team.map(|_| Grouping::Team)).collect();
+        all.into_iter().collect()
+    }
+
+    /// The first and the last.
+    pub fn days(&self, today: Day) -> Result<(Day, Day), ApiError> {
+        let to = self.to.unwrap_or(today);
+        match self.from.unwrap_or_else(|| Day::of(Period::Month.around(to.start()).start)) {
+            from if from <= to => Ok((from, to)),
+            from => Err(ErrorCode::InvalidRequest
+                .because(format!("`from` is {from}, which is after {to}; give an earlier day"))),
+        }
+    }
+
+    /// The last group of the page before.
+    pub fn after(&self) -> Result<Option<UsageGroup>, ApiError> {
+        self.cursor.as_deref().map(serde_json::from_str).transpose().map_err(|_| ApiError::bad_cursor())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UsagePage {
+    pub from: Day,
+    pub to: Day,
+    pub rows: Vec<UsageRow>,
+    /// Null on the last page.
+    pub cursor: Option<String>,
+    /// Regions that did not answer. The rows lack their part.
+    pub unreachable: Vec<RegionName>,
+}
+
+impl UsagePage {
+    /// Keeps a page under the NATS payload limit.
+    const ROWS: usize = 1000;
+
+    /// For people: the headings, and then the rows with their total. The first columns are the `groupings`.
+    pub fn table(&self, groupings: &[Grouping]) -> (Vec<String>, Vec<Vec<String>>) {
+        let (figures, mut total) =
+            (|totals: &UsageTotals| totals.columns().map(|(_, figure)| figure), UsageTotals::default());
+        let mut rows = Vec::new();
+        for row in &self.rows {
+            total += row.totals;
+            let names = groupings.iter().map(|by| row.group.name(*by).unwrap_or_else(|| "-".into()));
+            rows.push(names.chain(figures(&row.totals)).collect());
+        }
+        let labels =
+            (0..groupings.len()).map(|index| if index == 0 { "total".into() } else { String::new() });
+        rows.extend((rows.len() > 1).then(|| labels.chain(figures(&total)).collect()));
+        let of_figures = total.columns().map(|(heading, _)| heading.to_owned());
+        (groupings.iter().map(Grouping::to_string).chain(of_figures).collect(), rows)
+    }
+
+    /// The first of `sums`, in order. `has_more` says that later groups have been left out of them.
+    pub fn new(from: Day, to: Day, sums: BTreeMap<UsageGroup, UsageTotals>, has_more: bool) -> Self {
+        let has_more = has_more || sums.len() > Self::ROWS;
+        let rows: Vec<_> =
+            sums.into_iter().take(Self::ROWS).map(|(group, totals)| UsageRow { group, totals }).collect();
+        let cursor = rows.last().filter(|_| has_more).and_then(|row| serde_json::to_string(&row.group).ok());
+        Self { from, to, rows, cursor, unreachable: Vec::new() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UsageRow {
+    #[serde(flatten)]
+    pub group: UsageGroup,
+    #[serde(flatten)]
+    pub totals: UsageTotals,
+}
+
+/// A field is null where the rows are not grouped by it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct UsageGroup {
+    pub day: Option<Day>,
+    /// Also null for what is nobody's: idle GPUs, and copies of datasets.
+    pub team: Option<TeamName>,
+    pub project: Option<ProjectName>,
+    pub user: Option<UserName>,
+    pub region: Option<RegionName>,
+    /// Also null for egress, and for jobs that never ran.
+    pub purchase: Option<Purchase>,
+}
+
+impl UsageGroup {
+    pub fn reduced_to(self, by: &[Grouping]) -> Self {
+        let has = |grouping| by.contains(&grouping);
+        Self {
+            day: self.day.filter(|_| has(Grouping::Day)),
+            team: self.team.filter(|_| has(Grouping::Team)),
+            project: self.project.filter(|_| has(Grouping::Project)),
+            user: self.user.filter(|_| has(Grouping::User)),
+            region: self.region.filter(|_| has(Grouping::Region)),
+            purchase: self.purchase.filter(|_| has(Grouping::Purchase)),
+        }
+    }
+
+    pub fn name(&self, grouping: Grouping) -> Option<String> {
+        match grouping {
+            Grouping::Day => self.day.map(|day| day.to_string()),
+            Grouping::Team => self.team.as_ref().map(ToString::to_string),
+            Grouping::Project => self.project.as_ref().map(ToString::to_string),
+            Grouping::User => self.user.as_ref().map(ToString::to_string),
+            Grouping::Region => self.region.as_ref().map(ToString::to_string),
+            Grouping::Purchase => self.purchase.map(|purchase| purchase.to_string()),
+        }
+    }
+}
+
+/// Every figure is a sum, so rows can be added up.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct UsageTotals {
+    /// Held by attempts.
+    pub gpu_hours: f64,
+    /// Those hours, each at its cluster's price at the time.
+    pub gpu_usd: f64,
+    /// Paid for or rented, and held by no attempt.
+    pub idle_gpu_hours: f64,
+    pub idle_usd: f64,
+    pub egress_usd: f64,
+    /// The part of `gpu_hours` that a preemption, a move or a fault left in no checkpoint.
+    pub lost_gpu_hours: f64,
+    /// Of CO₂, from those `gpu_hours` whose grid is known. Null if none is.
+    pub carbon_kg: Option<f64>,
+    /// Jobs that started for the first time.
+    pub jobs_started: u64,
+    /// How long those had waited, together.
+    pub wait_hours: f64,
+    /// Jobs with a deadline that succeeded, or that failed after it.
+    pub deadlines: u64,
+    pub deadlines_met: u64,
+}
+
+impl UsageTotals {
+    pub fn usd(&self) -> f64 {
+        self.gpu_usd + self.idle_usd + self.egress_usd
+    }
+
+    fn columns(&self) -> [(&'static str, String); 8] {
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        let mean_wait = Duration::hours(1) * (self.wait_hours / self.jobs_started.max(1) as f64);
+        [
+            ("GPU-hours", amount(self.gpu_hours)),
+            ("Lost", amount(self.lost_gpu_hours)),
+            ("Idle", amount(self.idle_gpu_hours)),
+            ("Cost", Usd(self.usd()).to_string()),
+            ("kg CO2", or_dash(self.carbon_kg.map(amount))),
+            ("Jobs", amount(self.jobs_started as f64)),
+            ("Wait", or_dash((self.jobs_started > 0).then(|| mean_wait.rounded().to_string()))),
+            (
+                "On time",
+                or_dash((self.deadlines > 0).then(|| format!("{}/{}", self.deadlines_met, self.deadlines))),
+            ),
+        ]
+    }
+}
+
+impl AddAssign for UsageTotals {
+    fn add_assign(&mut self, more: Self) {
+        self.gpu_hours += more.gpu_hours;
+        self.gpu_usd += more.gpu_usd;
+        self.idle_gpu_hours += more.idle_gpu_hours;
+        self.idle_usd += more.idle_usd;
+        self.egress_usd += more.egress_usd;
+        self.lost_gpu_hours += more.lost_gpu_hours;
+        self.carbon_kg = self.carbon_kg.into_iter().chain(more.carbon_kg).reduce(|sum, kg| sum + kg);
+        self.jobs_started += more.jobs_started;
+        self.wait_hours += more.wait_hours;
+        self.deadlines += more.deadlines;
+        self.deadlines_met += more.deadlines_met;
+    }
+}
