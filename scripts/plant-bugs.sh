@@ -8,7 +8,7 @@ copy=$source/target/planted/source
 export CARGO_TARGET_DIR=$source/target/planted CARGO_PROFILE_DEV_DEBUG=false SUNWARD_CHAOS_SEEDS=200
 rm -rf "$copy"
 mkdir -p "$copy"
-cp -r Cargo.* crates models policies tests topology "$copy"
+cp -r Cargo.* bench crates models policies tests topology "$copy"
 cd "$copy"
 
 missed=0
