@@ -1,4 +1,4 @@
-# One image for every role: the NATS servers, the three agents and the client.
+# This one image serves every role: the NATS servers, the planner, regions, node agents and the client.
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
 
@@ -8,7 +8,7 @@ COPY . .
 RUN cargo install --locked --path crates/sunward --root /built
 
 FROM ${RUNTIME_IMAGE}
-# Python is for the example jobs. tini reaps the supervisors that outlive an agent.
+# The example jobs need Python. tini reaps the job supervisors that outlive a node agent.
 RUN dpkg -s ca-certificates nats-server python3 tini tzdata >/dev/null 2>&1 \
     || (apt-get update \
         && apt-get install -y --no-install-recommends ca-certificates nats-server python3 tini tzdata \

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Writes every container's folder. The S3 server's key is made once, and only it and Oregon get it.
+# Writes the configuration folder of every container. The S3 key is generated on the first run, and only the
+# S3 server and the Oregon region receive it.
 set -eu
 sunward init --topology /deploy/topology.toml --out /fleet "$@" >/dev/null
 [ -e /s3/environment ] || cat >/s3/environment <<END

@@ -1,10 +1,10 @@
-# A hub, the global planner and three regions that share nothing but the hub. Oregon is a cloud: it keeps
-# its files in S3, and rents spot nodes.
+# An example fleet with a NATS hub, the planner and three regions. The regions share nothing except the hub.
+# Oregon models a cloud region: it keeps its files in S3, and rents spot nodes.
 #
 #   docker compose up -d
 #   docker compose exec cli sunward run -f examples/train/job.yaml
 #
-# No port is published by default, NATS is on TLS, and each container sees only its own site's credentials.
+# No port is published by default, NATS uses TLS, and each container sees only its own site's credentials.
 
 x-service: &service
   image: ${SUNWARD_IMAGE:-sunward:local}
@@ -24,7 +24,7 @@ x-region: &region
   <<: *service
   command: sunward region --site /site --dir /state
 
-# Root, so that jobs run as users who are not.
+# Node agents run as root so that they can run each job as an unprivileged user.
 x-node: &node
   <<: *service
   user: root
@@ -76,7 +76,7 @@ services:
     networks: [tokyo]
     volumes: ["clients:/clients:ro"]
 
-  # Only with `--profile dashboard`. It is the one port that is published, and only on loopback.
+  # The dashboard starts only with `--profile dashboard`. Its port is the only one published, on loopback only.
   dashboard:
     <<: *service
     profiles: [dashboard]
@@ -132,7 +132,7 @@ services:
 
   oregon:
     <<: *region
-    # Its spot nodes are processes of this container.
+    # This region runs as root because its spot nodes' agents are processes in the same container.
     user: root
     networks: [oregon]
     volumes: ["oregon-site:/site:ro", "oregon-state:/state"]

@@ -1,5 +1,6 @@
-# One region, with its NATS server and the rights to rent pods of this cluster. See docs/operating/providers.md.
-# Set `image`, in three places, and the Service's `port`, which `sunward init` has printed.
+# Runs one region and its NATS server, with permission to create pods in this cluster as rented nodes.
+# Before you apply it, set `image` in all three places, and set the Service's `port` to the port that
+# `sunward init` printed. See docs/operating/providers.md.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -20,7 +21,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, delete, list]
-  # For the nodes' login.
+  # The region stores the login of its rented nodes in a Secret.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, patch]
@@ -57,7 +58,7 @@ metadata:
   name: sunward-region
   namespace: sunward
 spec:
-  # A region is one process.
+  # A region is a single process, so it must not have more than one replica.
   replicas: 1
   serviceName: sunward-nats
   selector:
@@ -75,7 +76,7 @@ spec:
         runAsUser: 1000
         fsGroup: 1000
       initContainers:
-        # A Secret cannot hold folders.
+        # A Secret cannot hold folders, so this container unpacks the region's folder from an archive.
         - name: unpack
           image: sunward:local
           command: [tar, -C, /site, -xzf, /packed/site.tgz, --strip-components=1]

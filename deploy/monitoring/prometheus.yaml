@@ -1,5 +1,5 @@
 # Give each agent `--metrics ADDRESS`, and list the addresses in targets.json beside this file.
-# `sunward up --metrics` writes such a file. The rules expect the job to be called sunward.
+# `sunward up --metrics` writes such a file. The alert rules expect the scrape job to be named `sunward`.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

@@ -5,7 +5,8 @@
 set -euo pipefail
 export AWS_PAGER=
 
-# Prints a field of each of this cluster's instances that is not on its way out. More filters may follow.
+# Prints the field $1 of each instance of this cluster that is not shutting down or terminated.
+# Any further arguments are extra filters.
 instances() {
     aws ec2 describe-instances --output text --query "Reservations[].Instances[].$1" --filters \
         "Name=tag:sunward-fleet,Values=$SUNWARD_FLEET" "Name=tag:sunward-cluster,Values=$SUNWARD_CLUSTER" \
@@ -19,8 +20,8 @@ create)
     {
         echo '#!/bin/sh'
         echo 'set -e'
-        # The metadata service gives out this script, password and all. Only root may ask it, by a rule
-        # that networkd must not clear away.
+        # The metadata service serves this script, which contains the node's password. A routing rule lets
+        # only root reach the service, and networkd is configured not to remove that rule.
         cat <<'END'
 mkdir -p /etc/systemd/networkd.conf.d
 printf '[Network]\nManageForeignRoutingPolicyRules=no\n' >/etc/systemd/networkd.conf.d/sunward.conf
@@ -32,14 +33,15 @@ END
     } >"$script"
     tags="{Key=Name,Value=$SUNWARD_NODE},{Key=sunward-node,Value=$SUNWARD_NODE}"
     tags+=",{Key=sunward-fleet,Value=$SUNWARD_FLEET},{Key=sunward-cluster,Value=$SUNWARD_CLUSTER}"
-    # With the token, a call that is repeated makes no second instance. A container is one hop too far.
+    # The client token keeps a repeated call from creating a second instance. The hop limit of 1 keeps
+    # containers from reaching the metadata service.
     token=$(echo "$SUNWARD_FLEET $SUNWARD_NODE" | sha256sum | cut -c 1-64)
     options=(--count 1 --client-token "$token" --user-data "file://$script")
     options+=(--metadata-options "HttpTokens=required,HttpPutResponseHopLimit=1")
     options+=(--tag-specifications "ResourceType=instance,Tags=[$tags]")
     [ "$SUNWARD_PURCHASE" != spot ] || options+=(--instance-market-options MarketType=spot)
     aws ec2 run-instances "${options[@]}" "${@:2}" >/dev/null
-    # A new instance takes a while to be listed, and one that is not listed counts as gone.
+    # Wait until EC2 lists the new instance, because Sunward treats an unlisted node as gone.
     until [ -n "$(instances InstanceId "Name=tag:sunward-node,Values=$SUNWARD_NODE")" ]; do sleep 2; done
     ;;
 delete)

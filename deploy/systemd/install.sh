@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs this folder as /etc/sunward/@NAME@, and starts its services. Run it again with a newer folder:
-# only what has changed is restarted, and no job is stopped.
+# Installs this folder as /etc/sunward/@NAME@, and starts its services. To update, run it again from a newer
+# folder. It restarts only the services whose files have changed, and stops no job.
 set -eu
 cd "$(dirname "$0")"
 target=/etc/sunward/@NAME@
@@ -16,7 +16,7 @@ differs() {
     return 1
 }
 
-# An agent follows its policy, secrets and carbon file by itself.
+# Find the services that need a restart. An agent reloads its policy, secrets and carbon file without one.
 stale=
 for unit in *.service; do
     case $unit in
