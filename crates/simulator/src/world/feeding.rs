@@ -1,5 +1,7 @@
 //! Gives an input to a machine, and carries out its effects in the order that the contract asks for.
 
+use std::fmt::Debug;
+
 use sunward_domain::Timestamp;
 use sunward_protocol::agent::{Address, Message};
 use sunward_scheduler::{Effects, Input, Machine, cluster, node, region};
@@ -47,6 +49,9 @@ impl World {
             return;
         };
         let mut effects = machine.handle(now, input);
+        if let Some(hash) = &mut self.effects_hash {
+            hash.add_json(&effects.records);
+        }
         let crash = self.mishaps.cut_short(&to, self.now, &mut effects);
         if let Some(Actor::Region(_, stored)) =
             effects.records.first().and_then(|_| self.hosts.get_mut(&to)).map(|host| &mut host.actor)
@@ -90,6 +95,9 @@ impl World {
     pub(super) fn feed_node(&mut self, to: Address, input: Input<node::Event>) {
         let Some((Actor::Node(machine, _, cluster), now)) = self.living(&to) else { return };
         let (mut effects, cluster) = (machine.handle(now, input), cluster.clone());
+        if let Some(hash) = &mut self.effects_hash {
+            hash.add_values(&effects.records);
+        }
         let crash = self.mishaps.cut_short(&to, self.now, &mut effects);
         if let Some(Actor::Node(_, stored, _)) =
             effects.records.first().and_then(|_| self.hosts.get_mut(&to)).map(|host| &mut host.actor)
@@ -103,7 +111,10 @@ impl World {
     }
 
     /// Sends the messages, notes the wake-up, and returns the tasks.
-    fn carry_out<R, T>(&mut self, from: &Address, effects: Effects<R, T>) -> Vec<T> {
+    fn carry_out<R, T: Debug>(&mut self, from: &Address, effects: Effects<R, T>) -> Vec<T> {
+        if let Some(hash) = &mut self.effects_hash {
+            hash.add_effects(self.now, from, &effects);
+        }
         let wake_at = effects.wake_at.map(|time| time - self.mishaps.skew(from));
         let host = self.hosts.get_mut(from).expect("it has just handled an input");
         if std::mem::replace(&mut host.wants_wake, wake_at) != wake_at || host.scheduled_wake.is_none() {

@@ -2,6 +2,7 @@
 
 mod agenda;
 mod crashes;
+mod effects_hash;
 mod faults;
 mod feeding;
 mod programs;
@@ -25,6 +26,7 @@ use sunward_scheduler::{Input, cluster, node};
 
 use self::agenda::{Agenda, Happening};
 use self::crashes::Mishaps;
+use self::effects_hash::EffectsHash;
 use self::faults::Network;
 use self::programs::Process;
 use self::providers::Provider;
@@ -53,6 +55,8 @@ pub struct World {
     network: Network,
     mishaps: Mishaps,
     onlooker: Onlooker,
+    /// `None` unless asked for, since hashing takes longer than simulating.
+    effects_hash: Option<EffectsHash>,
     /// Some node has had to wait for its region's store, so the agenda may hold work of its.
     has_waiting_work: bool,
     programs: HashMap<JobId, Program>,
@@ -104,6 +108,7 @@ impl World {
             network: Network::default(),
             mishaps: Mishaps::default(),
             onlooker: Onlooker::default(),
+            effects_hash: None,
             has_waiting_work: false,
             programs: HashMap::new(),
             processes: BTreeMap::new(),
@@ -130,6 +135,15 @@ impl World {
 
     pub fn now(&self) -> Timestamp {
         self.now
+    }
+
+    pub fn start_hashing_effects(&mut self) {
+        self.effects_hash = Some(EffectsHash::default());
+    }
+
+    /// A hash of every machine's effects since [`Self::start_hashing_effects`].
+    pub fn effects_hash(&self) -> Option<u64> {
+        self.effects_hash.as_ref().map(EffectsHash::value)
     }
 
     pub fn ledger(&self) -> &Ledger {

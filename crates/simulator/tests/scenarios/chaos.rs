@@ -54,6 +54,7 @@ impl Chaos {
             .policy("team = [{ name = 'x', weight = 2, guarantee = { c = 8 } }, { name = 'y', limit = 32 }]")
             .policy(if seed % 4 < 2 { "" } else { "queue.backfill = 'conservative'" })
             .start();
+        story.label = format!("fault seed {seed}");
         // The policy's minute, less two heartbeats for where the count begins and ends.
         let rules =
             Rules { jurisdictions: [("north", north), ("c", vec!["c"])].into(), least_silence: time("50s") };

@@ -9,6 +9,7 @@ mod checker;
 mod data;
 mod deadlines;
 mod demand;
+mod effects;
 mod fairness;
 mod formats;
 mod handoffs;

@@ -110,7 +110,9 @@ impl Fleet {
         let policy = format!("timing.heartbeat = '5s'\ntiming.plan_every = '10s'\n{}", self.policy);
         let (topology, policy) =
             (document::from_toml(&self.topology).unwrap(), document::from_toml(&policy).unwrap());
-        Story { world: World::new(topology, policy, start, Box::new(forecaster)) }
+        let mut world = World::new(topology, policy, start, Box::new(forecaster));
+        crate::effects::start_hashing_if_asked(&mut world);
+        Story { world, label: std::thread::current().name().unwrap_or_default().to_owned() }
     }
 }
 
@@ -185,6 +187,14 @@ impl Job {
 
 pub struct Story {
     pub world: World,
+    /// Names the story beside the hash of its effects.
+    pub label: String,
+}
+
+impl Drop for Story {
+    fn drop(&mut self) {
+        crate::effects::write_hash(&self.label, &self.world);
+    }
 }
 
 impl Story {
