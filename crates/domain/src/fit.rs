@@ -62,19 +62,22 @@ pub struct Account {
 /// How near a job is to missing its deadline. Between two jobs that have one, this decides who gives way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Haste {
-    Easy,
-    Tight,
-    Due,
+pub enum Urgency {
+    #[serde(rename = "easy")]
+    Low,
+    #[serde(rename = "tight")]
+    High,
+    #[serde(rename = "due")]
+    Critical,
 }
 
-impl Haste {
-    pub const ALL: [Self; 3] = [Self::Easy, Self::Tight, Self::Due];
+impl Urgency {
+    pub const ALL: [Self; 3] = [Self::Low, Self::High, Self::Critical];
 }
 
 /// A job as a queue sees it, here or in another region.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Bid {
+pub struct SchedulingRequest {
     pub account: Account,
     pub class: Class,
     /// Its shape has the least nodes that will do.
@@ -83,15 +86,19 @@ pub struct Bid {
     /// Orders it in the queue, and protects it once it runs.
     pub priority: u16,
     /// It may preempt jobs whose priority is below this. Never above its own, so preemption cannot loop.
-    pub force: u16,
+    #[serde(rename = "force")]
+    pub preempts_below: u16,
     /// `None` without a deadline.
-    pub haste: Option<Haste>,
+    #[serde(rename = "haste")]
+    pub urgency: Option<Urgency>,
     /// No other region may run it.
-    pub is_bound: bool,
+    #[serde(rename = "is_bound")]
+    pub is_pinned: bool,
     /// It rents rather than stop more GPUs than this, or a job that is due. `None` if it cannot rent in time.
     pub most_evicted: Option<Gpus>,
     /// It cannot be preempted, so it may not borrow.
-    pub is_firm: bool,
+    #[serde(rename = "is_firm")]
+    pub is_non_preemptible: bool,
     /// GPUs may stand idle so that it can start.
     pub may_reserve: bool,
     pub estimate: Duration,
@@ -132,7 +139,7 @@ impl Needs {
         self.check_jurisdiction(&topology.hub.jurisdictions, |residency| Unfit::NoLawfulPath { residency })
     }
 
-    pub fn is_bound(&self, topology: &Topology, home: &RegionName) -> bool {
+    pub fn is_pinned(&self, topology: &Topology, home: &RegionName) -> bool {
         topology
             .regions
             .iter()

@@ -84,11 +84,11 @@ pub struct Progress {
     #[serde(default, skip_serializing_if = "is_default")]
     pub left_behind: Vec<(RegionName, Checkpoint)>,
     /// Its holder is fetching the last of those, to resume from.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub is_salvaging: bool,
+    #[serde(rename = "is_salvaging", default, skip_serializing_if = "is_default")]
+    pub is_recovering_checkpoint: bool,
     /// The number of its home's latest roll call, as the region that last handed it over knew it.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub roll_call: u64,
+    #[serde(rename = "roll_call", default, skip_serializing_if = "is_default")]
+    pub sync_number: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub outputs: Option<Box<FileSet>>,
     /// Regions other than the home that have a copy of the inputs.
@@ -239,8 +239,8 @@ impl Job {
             continues: None,
             unstored: None,
             left_behind: Vec::new(),
-            is_salvaging: false,
-            roll_call: 0,
+            is_recovering_checkpoint: false,
+            sync_number: 0,
             outputs: None,
             inputs_in: Vec::new(),
             failures: 0,
@@ -417,7 +417,7 @@ impl Progress {
             Some(region) => {
                 self.left_behind.push((region, checkpoint));
                 self.checkpoint = None;
-                self.is_salvaging = true;
+                self.is_recovering_checkpoint = true;
             }
         }
     }

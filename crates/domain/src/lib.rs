@@ -26,7 +26,7 @@ pub mod zone;
 pub use batch::{Array, Condition, Dependency, NodeRange};
 pub use daily::Daily;
 pub use day::Day;
-pub use fit::{Account, Bid, Haste, Needs, Shape};
+pub use fit::{Account, Needs, SchedulingRequest, Shape, Urgency};
 pub use job::{
     Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,
 };

@@ -59,7 +59,7 @@ pub(crate) enum Call {
         ranks: Range<u16>,
         lines: u32,
     },
-    /// The body is a `Bid`, and the reply a `Prospect`.
+    /// The body is a `SchedulingRequest`, and the reply a `Prospect`.
     Prospect {
         caller: Caller,
         job: JobId,

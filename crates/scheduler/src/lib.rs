@@ -10,14 +10,12 @@
 //! No machine has a clock, socket, thread or tensor. A driver feeds it [`Input`] and carries out its
 //! [`Effects`], on real time in production and on virtual time in the simulator.
 
-mod calendar;
+mod allocation;
 pub mod cluster;
-mod floor;
 pub mod global;
 mod link;
 mod machine;
 pub mod node;
 pub mod region;
-mod rights;
 
 pub use machine::{Effects, Envelope, Input, Machine};

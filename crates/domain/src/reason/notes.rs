@@ -76,7 +76,8 @@ pub enum Note {
         is_held: bool,
     },
     /// `from` is `None` if no checkpoint could be reached.
-    Salvaged {
+    #[serde(rename = "salvaged")]
+    CheckpointRecovered {
         from: Option<RegionName>,
         kept: Duration,
     },
@@ -141,13 +142,13 @@ impl fmt::Display for Note {
                     Ok(())
                 }
             }
-            Self::Salvaged { from: Some(from), kept: Duration::ZERO } => {
+            Self::CheckpointRecovered { from: Some(from), kept: Duration::ZERO } => {
                 write!(f, "goes on from its checkpoint in {from}")
             }
-            Self::Salvaged { from: Some(from), kept } => {
+            Self::CheckpointRecovered { from: Some(from), kept } => {
                 write!(f, "goes on from its checkpoint in {from}, with {} of work", kept.rounded())
             }
-            Self::Salvaged { from: None, .. } => {
+            Self::CheckpointRecovered { from: None, .. } => {
                 write!(f, "starts over, as no checkpoint of it can be reached")
             }
             Self::Superseded { state, attempts } => write!(

@@ -180,7 +180,8 @@ pub enum WhyPending {
         to: RegionName,
     },
     /// Its holder is copying from another region a checkpoint that holds `kept` of its work.
-    Salvaging {
+    #[serde(rename = "salvaging")]
+    RecoveringCheckpoint {
         from: RegionName,
         kept: Duration,
     },
@@ -267,7 +268,7 @@ impl fmt::Display for WhyPending {
                 write!(f, "the dataset {dataset} could not be fetched, and is tried again: {failure}")
             }
             Self::Moving { to } => write!(f, "moving to {to}"),
-            Self::Salvaging { from, kept } => {
+            Self::RecoveringCheckpoint { from, kept } => {
                 write!(f, "fetching its checkpoint from {from}, with {} of work", kept.rounded())
             }
             Self::Never { place, why } => write!(f, "{place} cannot run it: {why}"),

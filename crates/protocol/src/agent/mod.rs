@@ -13,15 +13,15 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use frame::{Entry, Frame};
-pub use peer::{PeerEntry, PeerKey, Preparation, Prepare, Reply, Roll, Spend, Spending, Usage};
+pub use peer::{OwnershipSync, PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
 pub use plan::{Advice, ClusterReport, JobFigures, JobVersion, Plan, Report};
 pub use role::Role;
 pub use saves::{Autosave, Noticed, Round, Save, Saves, Settled};
 pub use settings::NodeSettings;
 pub use site::{
-    AttemptOrder, Candidate, Claim, Closure, ClusterFact, ClusterOrder, Exit, FactKey, GpuFault, Hardware,
-    KeptFolder, Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, Proposal, RankOrder,
-    RankStatus, Ranking, RunOrder, Stay, StopOrder, Turn, Verdict, Within,
+    Admission, AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Cordon, Exit, FactKey, GpuFault,
+    Hardware, KeptFolder, Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, PreemptionInfo,
+    Proposal, RankOrder, RankStatus, Ranking, RunOrder, StopOrder, Verdict, Within,
 };
 
 use sunward_domain::{ClusterName, NodeName, RegionName};

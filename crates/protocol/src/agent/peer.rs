@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Entry;
 use sunward_domain::{
-    Account, Bid, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, RegionName,
-    TeamName, Terms, Timestamp,
+    Account, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, RegionName,
+    SchedulingRequest, TeamName, Terms, Timestamp,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -33,17 +33,20 @@ pub enum PeerEntry {
     /// Sent only where there are spending caps.
     Spending(Arc<Spending>),
     /// The sender's latest roll call of the jobs that it is home to.
-    Roll(Roll),
+    #[serde(rename = "roll")]
+    OwnershipSync(OwnershipSync),
     /// The answer: the sender's `Status` rows name all those that it holds, and none is changing hands.
-    /// With `has_reminded`, its `Reminder` rows are complete too. `lost` is for a home that has forgotten some.
-    Present { number: u64, has_reminded: bool, lost: BTreeSet<RegionName> },
+    /// With `has_reminded`, its `JobResync` rows are complete too. `lost` is for a home that has forgotten some.
+    #[serde(rename = "present")]
+    SyncAck { number: u64, has_reminded: bool, lost: BTreeSet<RegionName> },
     /// To a region that is recovering: a job of which one of the two is the home, and the other the holder.
-    Reminder(Box<Job>),
+    #[serde(rename = "reminder")]
+    JobResync(Box<Job>),
 }
 
 /// A home finds out who holds its jobs, and takes back those that nobody does.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Roll {
+pub struct OwnershipSync {
     pub number: u64,
     /// No job of this home changes hands until it is closed.
     pub is_open: bool,
@@ -93,9 +96,12 @@ pub enum PeerKey {
     Ended(JobId, TeamName),
     Usage,
     Spending,
-    Roll,
-    Present,
-    Reminder(JobId),
+    #[serde(rename = "roll")]
+    OwnershipSync,
+    #[serde(rename = "present")]
+    SyncAck,
+    #[serde(rename = "reminder")]
+    JobResync(JobId),
 }
 
 impl Entry for PeerEntry {
@@ -112,16 +118,18 @@ impl Entry for PeerEntry {
             Self::Ended { job, team, .. } => PeerKey::Ended(job.clone(), team.clone()),
             Self::Usage(_) => PeerKey::Usage,
             Self::Spending(_) => PeerKey::Spending,
-            Self::Roll(_) => PeerKey::Roll,
-            Self::Present { .. } => PeerKey::Present,
-            Self::Reminder(job) => PeerKey::Reminder(job.id.clone()),
+            Self::OwnershipSync(_) => PeerKey::OwnershipSync,
+            Self::SyncAck { .. } => PeerKey::SyncAck,
+            Self::JobResync(job) => PeerKey::JobResync(job.id.clone()),
         }
     }
 
     fn size_bound(&self) -> usize {
         match self {
-            Self::Roll(Roll { lost, .. }) | Self::Present { lost, .. } => 256 + 50 * lost.len(),
-            Self::Offer(job) | Self::Reminder(job) => job.spec.size_bound() + job.progress.size_bound(),
+            Self::OwnershipSync(OwnershipSync { lost, .. }) | Self::SyncAck { lost, .. } => {
+                256 + 50 * lost.len()
+            }
+            Self::Offer(job) | Self::JobResync(job) => job.spec.size_bound() + job.progress.size_bound(),
             Self::Status { progress, .. } => progress.size_bound(),
             Self::Usage(rows) => 400 * rows.len(),
             Self::Spending(sums) => 256 + 80 * (sums.spent.teams.len() + sums.committed.teams.len()),
@@ -136,7 +144,8 @@ pub struct Prepare {
     pub job: JobId,
     /// Tells this try from earlier ones.
     pub ticket: u64,
-    pub bid: Arc<Bid>,
+    #[serde(rename = "bid")]
+    pub request: Arc<SchedulingRequest>,
     /// If so, its GPUs count against its quotas already.
     pub is_running: bool,
     /// Whether to hold room first. A job that is only changing queues needs none.
@@ -148,7 +157,8 @@ pub struct Prepare {
     /// To copy from the holder. Named once the job has stopped.
     pub checkpoint: Option<FileSet>,
     /// How long the target should keep at it, from when it first sees this.
-    pub patience: Duration,
+    #[serde(rename = "patience")]
+    pub timeout: Duration,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

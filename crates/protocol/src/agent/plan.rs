@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::demand::Quantiles;
 use sunward_domain::reason::{Booking, WhyMove};
 use sunward_domain::{
-    ClusterName, Daily, DatasetName, Duration, Haste, JobId, Needs, Progress, RegionName, Timestamp,
+    ClusterName, Daily, DatasetName, Duration, JobId, Needs, Progress, RegionName, Timestamp, Urgency,
 };
 
 use crate::api::PlannedHour;
@@ -38,7 +38,7 @@ pub struct Report {
 pub struct ClusterReport {
     pub name: ClusterName,
     pub gpus_ready: u32,
-    /// For a job of each `Haste`, how many nodes have 0, 1, 2… whole GPUs that are free or would be
+    /// For a job of each `Urgency`, how many nodes have 0, 1, 2… whole GPUs that are free or would be
     /// given up to it, counting nodes that could be leased.
     pub nodes_by_free_gpus: [Vec<u32>; 3],
     pub nodes_leased: u32,
@@ -61,7 +61,8 @@ pub struct JobFigures {
     /// Since it last started, stopped or changed hands.
     pub waited: Duration,
     /// `None` without a deadline.
-    pub haste: Option<Haste>,
+    #[serde(rename = "haste")]
+    pub urgency: Option<Urgency>,
     /// `None` while it waits.
     pub running_in: Option<ClusterName>,
     /// The GPUs whose rent it bears: its own, and its part of the idle ones beside them.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::{
-    AttemptId, Bid, Bytes, Cpus, DatasetName, Duration, FileSet, Gpus, Haste, JobId, JobSpec, NodeName,
-    Owner, Shape, Slot, TeamName, Timestamp, is_default,
+    AttemptId, Bytes, Cpus, DatasetName, Duration, FileSet, Gpus, JobId, JobSpec, NodeName, Owner,
+    SchedulingRequest, Shape, Slot, TeamName, Timestamp, Urgency, is_default,
 };
 
 use super::{Autosave, Entry, Noticed, Saves};
@@ -19,7 +19,8 @@ const SLOT_BYTES: usize = 300;
 pub enum ClusterOrder {
     Candidate(Candidate),
     Ranking(Ranking),
-    Closures(Vec<Closure>),
+    #[serde(rename = "closures")]
+    Cordons(Vec<Cordon>),
     Claim(Claim),
     Attempt(Box<AttemptOrder>),
     /// A node to have, or with `wanted` off, to delete.
@@ -28,7 +29,8 @@ pub enum ClusterOrder {
         wanted: bool,
     },
     /// The region has been restored. Find out what runs and what is rented, and change none of it.
-    Survey,
+    #[serde(rename = "survey")]
+    Inventory,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,11 +38,13 @@ pub enum ClusterOrder {
 pub enum OrderKey {
     Candidate(JobId),
     Ranking,
-    Closures,
+    #[serde(rename = "closures")]
+    Cordons,
     Claim(JobId),
     Attempt(JobId),
     Lease(NodeName),
-    Survey,
+    #[serde(rename = "survey")]
+    Inventory,
 }
 
 impl Entry for ClusterOrder {
@@ -50,11 +54,11 @@ impl Entry for ClusterOrder {
         match self {
             Self::Candidate(candidate) => OrderKey::Candidate(candidate.job.clone()),
             Self::Ranking(_) => OrderKey::Ranking,
-            Self::Closures(_) => OrderKey::Closures,
+            Self::Cordons(_) => OrderKey::Cordons,
             Self::Claim(claim) => OrderKey::Claim(claim.job.clone()),
             Self::Attempt(attempt) => OrderKey::Attempt(attempt.run.attempt.job.clone()),
             Self::Lease { node, .. } => OrderKey::Lease(node.clone()),
-            Self::Survey => OrderKey::Survey,
+            Self::Inventory => OrderKey::Inventory,
         }
     }
 
@@ -62,10 +66,10 @@ impl Entry for ClusterOrder {
         match self {
             Self::Claim(claim) => 512 + SLOT_BYTES * claim.slots.len(),
             Self::Attempt(attempt) => attempt.run.size_bound() + SLOT_BYTES * attempt.slots.len(),
-            Self::Ranking(ranking) => 100 * (1 + ranking.turns.len() + ranking.surplus.len()),
-            Self::Closures(closures) => 256 * (1 + closures.len()),
+            Self::Ranking(ranking) => 100 * (1 + ranking.admissions.len() + ranking.surplus.len()),
+            Self::Cordons(cordons) => 256 * (1 + cordons.len()),
             Self::Candidate(_) => 6144,
-            Self::Lease { .. } | Self::Survey => 512,
+            Self::Lease { .. } | Self::Inventory => 512,
         }
     }
 }
@@ -76,20 +80,22 @@ pub struct Candidate {
     pub job: JobId,
     /// New each time the region asks afresh. An answer counts only for the ticket that it names.
     pub ticket: u64,
-    pub bid: Arc<Bid>,
+    #[serde(rename = "bid")]
+    pub request: Arc<SchedulingRequest>,
     pub may_preempt: bool,
 }
 
 /// The order in which the candidates should get room.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ranking {
-    pub turns: Arc<[Turn]>,
+    #[serde(rename = "turns")]
+    pub admissions: Arc<[Admission]>,
     /// How far each team is over its share, which is what others may take back from it.
     pub surplus: BTreeMap<TeamName, Gpus>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Turn {
+pub struct Admission {
     pub ticket: u64,
     /// As many as the job wants and its quotas allow.
     pub most_nodes: u16,
@@ -107,14 +113,14 @@ pub enum Within {
 
 /// A time in which a node, or with no `node` the whole cluster, takes no work.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Closure {
+pub struct Cordon {
     pub node: Option<NodeName>,
     pub from: Timestamp,
     /// `None` for a drain.
     pub until: Option<Timestamp>,
 }
 
-impl Closure {
+impl Cordon {
     pub fn is_in_the_way(&self, start: Timestamp, run: Duration) -> bool {
         start + run >= self.from && self.until.is_none_or(|until| start < until)
     }
@@ -122,7 +128,7 @@ impl Closure {
 
 /// How long a tenant stays, and who may end that.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stay {
+pub struct PreemptionInfo {
     pub team: TeamName,
     pub ends_at: Timestamp,
     /// By its time limit.
@@ -130,9 +136,11 @@ pub struct Stay {
     /// Its priority, or `None` if it may not be preempted.
     pub yields_above: Option<u16>,
     /// `None` without a deadline.
-    pub haste: Option<Haste>,
+    #[serde(rename = "haste")]
+    pub urgency: Option<Urgency>,
     /// No other region may run it.
-    pub is_bound: bool,
+    #[serde(rename = "is_bound")]
+    pub is_pinned: bool,
     /// Teams that may not take it for their share.
     pub safe_from: Vec<TeamName>,
     /// Nodes beyond the least that it needs.
@@ -148,14 +156,16 @@ pub struct Claim {
     pub job: JobId,
     pub shape: Shape,
     pub slots: Arc<[Slot]>,
-    pub stay: Stay,
+    #[serde(rename = "stay")]
+    pub preemption: PreemptionInfo,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AttemptOrder {
     pub run: RunOrder,
     pub slots: Arc<[Slot]>,
-    pub stay: Stay,
+    #[serde(rename = "stay")]
+    pub preemption: PreemptionInfo,
 }
 
 /// What every rank of an attempt is told.
@@ -266,7 +276,8 @@ pub enum ClusterFact {
     /// In a survey: the provider has this node.
     Listed(NodeName),
     /// Every node has said what it runs, or has had its time.
-    Surveyed,
+    #[serde(rename = "surveyed")]
+    InventoryDone,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -279,7 +290,8 @@ pub enum FactKey {
     Market,
     Found(AttemptId, u16),
     Listed(NodeName),
-    Surveyed,
+    #[serde(rename = "surveyed")]
+    InventoryDone,
 }
 
 impl Entry for ClusterFact {
@@ -294,7 +306,7 @@ impl Entry for ClusterFact {
             Self::Market(_) => FactKey::Market,
             Self::Found { order, .. } => FactKey::Found(order.key(), order.rank),
             Self::Listed(node) => FactKey::Listed(node.clone()),
-            Self::Surveyed => FactKey::Surveyed,
+            Self::InventoryDone => FactKey::InventoryDone,
         }
     }
 
@@ -449,11 +461,12 @@ pub struct RankStatus {
     /// The latest snapshot that is whole in the region's store.
     pub part: Option<Part>,
     pub exit: Option<Exit>,
-    /// The processes are gone, and their log and `leftovers` are in the region's store.
+    /// The processes are gone, and their log and `final_files` are in the region's store.
     pub collected: bool,
     /// The results, and the checkpoint folder too if it holds a save. `None` if there are no files.
-    pub leftovers: Option<FileSet>,
-    /// Nothing of the checkpoint folder is missing from `leftovers`.
+    #[serde(rename = "leftovers")]
+    pub final_files: Option<FileSet>,
+    /// Nothing of the checkpoint folder is missing from `final_files`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_checkpoint_folder: bool,
     /// What could not be stored, and why.
@@ -488,7 +501,7 @@ impl RankStatus {
             part: None,
             exit: None,
             collected: false,
-            leftovers: None,
+            final_files: None,
             has_checkpoint_folder: false,
             unstored: None,
             kept: None,

@@ -11,7 +11,7 @@ use sunward_executor::AttemptFolder;
 use sunward_files::{Error, Selection, Unstored, Watcher};
 use sunward_protocol::agent::{Exit, RankOrder};
 use sunward_protocol::api::{ApiError, ExecReply, ExecStep};
-use sunward_scheduler::node::{Collected, Event, Leftovers, News, Work};
+use sunward_scheduler::node::{Collected, Event, FinalFiles, News, Work};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Notify};
@@ -115,7 +115,7 @@ impl Rank {
             }
             Work::Upload { serial } => self.spawn(async move |rank| rank.upload(serial).await),
             Work::DropSnapshot { serial } => self.files.drop_snapshot(serial),
-            Work::Collect(leftovers) => self.spawn(async move |rank| rank.collect(leftovers).await),
+            Work::Collect(final_files) => self.spawn(async move |rank| rank.collect(final_files).await),
             Work::Discard => self.spawn(async move |rank| rank.discard().await),
             Work::Keep => {
                 self.abandon();
@@ -284,14 +284,16 @@ impl Rank {
         News::Uploaded { serial, files: self.or_log("upload a checkpoint", self.files.upload(serial).await) }
     }
 
-    async fn collect(&self, leftovers: Leftovers) -> News {
+    async fn collect(&self, final_files: FinalFiles) -> News {
         let say_ignored = |paths: &[String]| {
             self.say(&format!("not kept, as .sunwardignore names them: {}", paths.join(", ")))
         };
-        let snapshot = match leftovers {
-            Leftovers::Nothing => Ok(None),
-            Leftovers::Results => self.files.collect(Selection::Results, self.has_resumed, say_ignored).await,
-            Leftovers::Everything => {
+        let snapshot = match final_files {
+            FinalFiles::Nothing => Ok(None),
+            FinalFiles::Results => {
+                self.files.collect(Selection::Results, self.has_resumed, say_ignored).await
+            }
+            FinalFiles::Everything => {
                 self.files.collect(Selection::Everything, self.has_resumed, say_ignored).await
             }
         };
@@ -300,7 +302,7 @@ impl Rank {
         match snapshot {
             Ok(None) => collected.is_whole = true,
             Ok(Some(snapshot)) => {
-                collected.leftovers = Some(snapshot.files);
+                collected.final_files = Some(snapshot.files);
                 collected.is_whole = snapshot.missing_from_checkpoint().is_none();
                 collected.unstored = describe(&snapshot.unstored);
             }

@@ -183,7 +183,7 @@ impl Api {
             Verb::Cancel => Request::Cancel(id()?),
             Verb::Migrate => Request::Migrate(from_json(json)?),
             Verb::Explain => Request::Explain(id()?),
-            Verb::Exec => Request::Whereabouts(from_json::<ExecRequest>(json)?.id),
+            Verb::Exec => Request::AttemptLocation(from_json::<ExecRequest>(json)?.id),
             Verb::Audit => {
                 return Ok(to_json(&self.audit.read(caller, &self.policies.borrow(), from_json(json)?)?));
             }
@@ -261,7 +261,7 @@ impl Api {
             Response::Plan(reply) => to_json(&reply),
             Response::Events(reply) => to_json(&reply),
             Response::Usage(reply) => to_json(&reply),
-            Response::Whereabouts(place) => self.exec(place, from_json(json)?).await?,
+            Response::AttemptLocation(place) => self.exec(place, from_json(json)?).await?,
             Response::Kept(reply) => to_json(&reply),
             Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
             Response::AskAround(regions) => self.ask_around(&regions, caller, verb, body, hops).await?,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use sunward_domain::{AttemptId, JobSpec, NodeName, Owner};
 use sunward_protocol::agent::Address;
 use sunward_protocol::api::{ApiError, Base64, Caller, ErrorCode, ExecInput, ExecRequest, ExecStep};
-use sunward_scheduler::region::{Request, Response, Whereabouts};
+use sunward_scheduler::region::{AttemptLocation, Request, Response};
 
 use super::api::Api;
 use crate::relay::{Call, to_json};
@@ -15,7 +15,7 @@ use crate::site::read_secret;
 const MAX_INPUT_BYTES: usize = 32 << 10;
 
 impl Api {
-    pub(super) async fn exec(&self, place: Whereabouts, request: ExecRequest) -> Result<Bytes, ApiError> {
+    pub(super) async fn exec(&self, place: AttemptLocation, request: ExecRequest) -> Result<Bytes, ApiError> {
         let ExecRequest { id, rank, session, step } = request;
         let problem = match &step {
             _ if !(1..=64).contains(&session.len())
@@ -54,13 +54,15 @@ impl Api {
         owner: Owner,
         attempt: &AttemptId,
     ) -> Result<Bytes, ApiError> {
-        let secrets =
-            match self.ask(&Caller::Member(owner), Request::Whereabouts(attempt.job.clone())).await? {
-                Response::Whereabouts(place) if place.attempt == *attempt && place.nodes.contains(node) => {
-                    place.secrets
-                }
-                _ => return Err(ErrorCode::Forbidden.because(format!("{attempt} is not placed on {node}"))),
-            };
+        let secrets = match self
+            .ask(&Caller::Member(owner), Request::AttemptLocation(attempt.job.clone()))
+            .await?
+        {
+            Response::AttemptLocation(place) if place.attempt == *attempt && place.nodes.contains(node) => {
+                place.secrets
+            }
+            _ => return Err(ErrorCode::Forbidden.because(format!("{attempt} is not placed on {node}"))),
+        };
         let values = secrets.into_iter().map(|(variable, name)| {
             let absent = |problem| ErrorCode::NotFound.because(format!("{} has no value for the secret {name}, as {problem}; an operator puts it in secrets/{name}", self.region));
             Ok((variable, read_secret(&self.site, &name).map_err(absent)?))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use futures::future::join_all;
-use sunward_domain::{Bid, Day, JobId, RegionName};
+use sunward_domain::{Day, JobId, RegionName, SchedulingRequest};
 use sunward_protocol::api::{
     ApiError, Caller, EventPage, EventsRequest, Fleet, FleetPlan, Outlook, Prospect, UsagePage, UsageRequest,
     UsageTotals, Verb,
@@ -108,7 +108,12 @@ impl Api {
     }
 
     /// Only the job's figures travel, never its command.
-    pub(super) async fn prospects(&self, caller: &Caller, job: &JobId, bid: &Bid) -> Vec<Prospect> {
+    pub(super) async fn prospects(
+        &self,
+        caller: &Caller,
+        job: &JobId,
+        bid: &SchedulingRequest,
+    ) -> Vec<Prospect> {
         let answers =
             self.survey(|| Call::Prospect { caller: caller.clone(), job: job.clone() }, to_json(bid)).await;
         let unknown = |region| Prospect {

@@ -188,7 +188,7 @@ impl Premises {
         let mut skipped = Vec::new();
         let Contents { taken_at, mut stored, archived } = self.read(source, &mut skipped).await?;
         let (now, first_release) = (wall_clock(), FIRST_RELEASE.parse().expect("a valid time"));
-        stored.reincarnate(&self.region, taken_at.unwrap_or(first_release), now);
+        stored.bump_incarnation(&self.region, taken_at.unwrap_or(first_release), now);
         let (jobs, old) = (stored.jobs.len(), self.state.join(format!("records.before-{}", now.millis())));
         Journal::replace(
             &self.state,

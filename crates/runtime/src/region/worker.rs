@@ -12,7 +12,7 @@ use sunward_domain::{JobId, RegionName, Topology};
 use sunward_files::{Conflicts, Results};
 use sunward_forecast::Forecaster;
 use sunward_protocol::api::ApiError;
-use sunward_scheduler::region::{CopyFiles, Event, Fetch, Response, Seal, Sealed, Task};
+use sunward_scheduler::region::{CommitFiles, Committed, CopyFiles, Event, Fetch, Response, Task};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -100,7 +100,7 @@ impl Worker {
     pub fn start(&self, task: Task) {
         match task {
             Task::Reply { token, response } => self.replies.answer(token, response),
-            Task::Seal(seal) => _ = actix::spawn(self.clone().seal(seal)),
+            Task::CommitFiles(seal) => _ = actix::spawn(self.clone().seal(seal)),
             Task::Copy(copy) => self.begin_copy(copy),
             Task::DropCopies(job) => {
                 self.copies.borrow().iter().filter(|(own, _)| *own == job).for_each(|(_, task)| task.abort())
@@ -112,7 +112,7 @@ impl Worker {
         }
     }
 
-    async fn seal(self, Seal { attempt, kind, team, base, parts }: Seal) {
+    async fn seal(self, CommitFiles { attempt, kind, team, base, parts }: CommitFiles) {
         let store = self.store.of(&team);
         let conflicts = if kind.refuses_conflicts() { Conflicts::Refuse } else { Conflicts::KeepBoth };
         let result = through_outages(async || {
@@ -122,10 +122,14 @@ impl Worker {
             } else {
                 Results::default()
             };
-            Ok(Sealed { files, results: results.files, has_checkpoint: results.has_checkpoint })
+            Ok(Committed { files, results: results.files, has_checkpoint: results.has_checkpoint })
         })
         .await;
-        self.mailbox.tell(Event::Sealed { attempt, kind, result: result.map_err(|error| error.to_string()) });
+        self.mailbox.tell(Event::Committed {
+            attempt,
+            kind,
+            result: result.map_err(|error| error.to_string()),
+        });
     }
 
     async fn fetch(self, fetch: Fetch) {
@@ -143,7 +147,7 @@ impl Worker {
         copies.push((copy.job.clone(), actix::spawn(self.clone().copy(copy))));
     }
 
-    async fn copy(self, CopyFiles { job, team, from, files, patience }: CopyFiles) {
+    async fn copy(self, CopyFiles { job, team, from, files, timeout }: CopyFiles) {
         let source = self.peers.of(&from, &team, self.topology.direct_store(&from, &self.region));
         let target = self.store.of(&team);
         let copying = through_outages(async || {
@@ -153,7 +157,7 @@ impl Worker {
         });
         let watching = async {
             let (mut told, mut told_at) = (0, self.clock.now());
-            while self.clock.now() < told_at + patience {
+            while self.clock.now() < told_at + timeout {
                 tokio::time::sleep(TELL_PROGRESS_EVERY).await;
                 if source.bytes_read() > told {
                     (told, told_at) = (source.bytes_read(), self.clock.now());
@@ -163,7 +167,7 @@ impl Worker {
         };
         let result = tokio::select! {
             result = copying => result.map_err(|error| error.to_string()),
-            () = watching => Err(format!("nothing of them arrived from {from} for {}", patience.rounded())),
+            () = watching => Err(format!("nothing of them arrived from {from} for {}", timeout.rounded())),
         };
         self.mailbox.tell(Event::Copied { job, files, result });
     }

@@ -22,8 +22,8 @@ use sunward_protocol::agent::{
 use self::leases::Leases;
 use self::proposals::Proposals;
 use self::roster::Roster;
-use self::survey::Survey;
-use crate::floor::{Floor, Standing, Tenant, TenantId};
+use self::survey::Inventory;
+use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable};
 use crate::link::{Change, Link};
 use crate::{Effects, Input, Machine};
 
@@ -60,11 +60,11 @@ pub struct Cluster {
     region: RegionName,
     spec: topology::Cluster,
     link: RegionLink,
-    floor: Floor,
+    table: AllocationTable,
     proposals: Proposals,
     roster: Roster,
     leases: Leases,
-    survey: Option<Survey>,
+    survey: Option<Inventory>,
     market: Market,
     backfill: Backfill,
     heartbeat: Duration,
@@ -87,7 +87,7 @@ impl Cluster {
         Self {
             region,
             link: Link::new(session),
-            floor: Floor::new(&spec),
+            table: AllocationTable::new(&spec),
             proposals: Proposals::default(),
             roster: Roster::new(session, &policy.timing),
             leases: Leases::default(),
@@ -114,8 +114,8 @@ impl Cluster {
                     self.withdraw_candidate(old);
                     self.proposals.add(candidate, is_new_job);
                 }
-                (_, Some(ClusterOrder::Closures(closures))) => {
-                    (self.floor.closures, self.proposals.is_round_due) = (closures, true);
+                (_, Some(ClusterOrder::Cordons(cordons))) => {
+                    (self.table.cordons, self.proposals.is_round_due) = (cordons, true);
                 }
                 (_, Some(ClusterOrder::Ranking(_))) => self.proposals.is_round_due = true,
                 (old @ Some(ClusterOrder::Candidate(_)), None) => self.withdraw_candidate(old),
@@ -125,7 +125,7 @@ impl Cluster {
                     self.follow_lease(node, wanted, was_synced)
                 }
                 (Some(ClusterOrder::Lease { node, .. }), None) => self.forget_lease(node),
-                (_, Some(ClusterOrder::Survey)) => self.begin_survey(),
+                (_, Some(ClusterOrder::Inventory)) => self.begin_survey(),
                 (_, None) => {}
             }
         }
@@ -175,30 +175,30 @@ impl Cluster {
 
     /// Makes the floor show the job's attempt as the region has ordered it.
     fn restore_attempt(&mut self, job: &JobId) {
-        let tenant = attempt_order(&self.link, job).map(|order| {
-            let tenant = Tenant::from(order);
+        let allocation = attempt_order(&self.link, job).map(|order| {
+            let allocation = Allocation::from(order);
             if self.proposals.is_victim(job) {
-                Tenant { standing: Standing::Leaving, ..tenant }
+                Allocation { state: AllocationState::Leaving, ..allocation }
             } else {
-                tenant
+                allocation
             }
         });
-        self.restore(TenantId::Attempt(job.clone()), tenant);
+        self.restore(AllocationId::Attempt(job.clone()), allocation);
     }
 
     fn restore_claim(&mut self, job: &JobId) {
-        let tenant = match self.link.mirrored(&OrderKey::Claim(job.clone())) {
+        let allocation = match self.link.mirrored(&OrderKey::Claim(job.clone())) {
             Some(ClusterOrder::Claim(claim)) => Some(claim.into()),
             _ if self.proposals.is_proposed(job) => return,
             _ => None,
         };
-        self.restore(TenantId::Claim(job.clone()), tenant);
+        self.restore(AllocationId::Claim(job.clone()), allocation);
     }
 
-    fn restore(&mut self, id: TenantId, tenant: Option<Tenant>) {
-        let has_changed = match tenant {
-            Some(tenant) => self.floor.put(id, tenant),
-            None => self.floor.remove(&id).is_some(),
+    fn restore(&mut self, id: AllocationId, allocation: Option<Allocation>) {
+        let has_changed = match allocation {
+            Some(allocation) => self.table.put(id, allocation),
+            None => self.table.remove(&id).is_some(),
         };
         self.proposals.is_round_due |= has_changed;
     }
@@ -207,7 +207,7 @@ impl Cluster {
         if wanted {
             self.roster.expect(&node, self.spec.boot());
         } else {
-            self.floor.close(&node);
+            self.table.close(&node);
         }
         self.leases.follow(node, wanted, is_new_order, &mut self.out.tasks);
     }
@@ -215,7 +215,7 @@ impl Cluster {
     fn forget_lease(&mut self, node: NodeName) {
         self.leases.forget(&node);
         self.roster.forget(&node);
-        self.floor.close(&node);
+        self.table.close(&node);
         self.link.remove(FactKey::Busy(node.clone()));
         self.link.remove(FactKey::Listed(node.clone()));
         self.link.remove(FactKey::Node(node));
@@ -268,9 +268,9 @@ impl Cluster {
     fn report_node(&mut self, node: NodeName, state: NodeState) {
         match &state {
             NodeState::Ready(hardware) if !(hardware.has_notice || self.leases.is_released(&node)) => {
-                self.floor.open(&node, hardware)
+                self.table.open(&node, hardware)
             }
-            _ => self.floor.close(&node),
+            _ => self.table.close(&node),
         }
         self.proposals.is_round_due = true;
         self.link.set(ClusterFact::Node { node, state });
@@ -309,7 +309,7 @@ impl Cluster {
     fn knows_its_nodes(&self) -> bool {
         self.echoes_heard >= WARM_UP_HEARTBEATS
             || self.spec.purchase.is_rented()
-            || self.floor.ready_nodes().count() >= self.spec.nodes as usize
+            || self.table.ready_nodes().count() >= self.spec.nodes as usize
     }
 
     fn flush(&mut self, now: Timestamp) {
@@ -364,7 +364,7 @@ impl Machine for Cluster {
             let may_refuse = self.knows_its_nodes();
             // Rented nodes are sized to the jobs that they are for, so none need a reservation.
             let backfill = if self.spec.purchase.is_rented() { Backfill::Off } else { self.backfill };
-            self.proposals.hold_round(now, &mut self.floor, &mut self.link, backfill, may_refuse);
+            self.proposals.hold_round(now, &mut self.table, &mut self.link, backfill, may_refuse);
         }
         self.report_survey();
         self.flush(now);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use sunward_domain::{NodeName, Shape, Slot, topology};
 use sunward_protocol::agent::Hardware;
 
-use crate::floor::{Floor, Node, Room, WHOLE, amount_of};
+use crate::allocation::{AllocationTable, FreeResources, Node, WHOLE, amount_of};
 
 /// After this many jobs, the older ones count half.
 const MEMORY: f64 = 20_000.0;
@@ -57,7 +57,7 @@ impl Mix {
     }
 
     /// How much a rank adds to the node's waste, in millionths of a GPU, and the device for a fraction.
-    fn cost(&self, room: &Room, shape: Shape) -> (i64, Option<u16>) {
+    fn cost(&self, room: &FreeResources, shape: Shape) -> (i64, Option<u16>) {
         let (share, before, taken) = (shape.gpus.share() as i64, room.free(), amount_of(shape));
         let starving =
             self.starved(std::array::from_fn(|kind| before[kind] - taken[kind])) - self.starved(before);
@@ -129,23 +129,23 @@ fn keep_together(choices: &mut [Choice], ranks: usize) {
 
 /// The cluster's packer by itself, for measuring it: tasks arrive one by one and never leave.
 pub struct Packer {
-    floor: Floor,
+    table: AllocationTable,
     mix: Mix,
 }
 
 impl Packer {
     /// No node may have more GPUs than `cluster` says.
     pub fn new(cluster: &topology::Cluster, nodes: &[(NodeName, Hardware)]) -> Self {
-        let mut floor = Floor::new(cluster);
-        nodes.iter().for_each(|(name, hardware)| floor.open(name, hardware));
-        Self { floor, mix: Mix::default() }
+        let mut table = AllocationTable::new(cluster);
+        nodes.iter().for_each(|(name, hardware)| table.open(name, hardware));
+        Self { table, mix: Mix::default() }
     }
 
     pub fn place(&mut self, shape: Shape, is_allowed: impl Fn(&NodeName) -> bool) -> Option<Arc<[Slot]>> {
         self.mix.observe(shape);
-        let allowed = self.floor.ready_nodes().filter(|(name, _)| is_allowed(name));
+        let allowed = self.table.ready_nodes().filter(|(name, _)| is_allowed(name));
         let slots = pack(allowed, &self.mix, shape, shape.nodes)?;
-        slots.iter().for_each(|slot| self.floor.take_for_good(shape, slot));
+        slots.iter().for_each(|slot| self.table.take_permanently(shape, slot));
         Some(slots)
     }
 }

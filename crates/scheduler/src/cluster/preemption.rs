@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use sunward_domain::reason::Rule;
-use sunward_domain::{Duration, Gpus, Haste, JobId, NodeName, Shape, Timestamp};
+use sunward_domain::{Duration, Gpus, JobId, NodeName, Shape, Timestamp, Urgency};
 
-use crate::floor::{Floor, Node, Standing, Tenant, TenantId};
-use crate::rights::{Claimant, most_packed_away};
+use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable, Node};
+use crate::allocation::{Claimant, most_packed_away};
 
 /// What any stop is taken to cost a job, so that few and small victims are preferred.
 const DISRUPTION: Duration = Duration::minutes(5);
@@ -27,17 +27,17 @@ struct Loss {
 impl Loss {
     /// Each restart that a job has had makes the next count for more, which spreads the pain. A gang's
     /// loss is shared among as many of its nodes as are `missing`.
-    fn of(tenant: &Tenant, rule: &Rule, missing: usize, now: Timestamp) -> Self {
-        let stay = &tenant.stay;
-        let unsaved = stay.unsaved_since.map_or(Duration::ZERO, |since| (now - since).at_least_zero());
-        let stop = DISRUPTION * (1.0 + f64::from(stay.restarts) * EACH_RESTART_ADDS);
-        let stop = if stay.haste == Some(Haste::Tight) { stop * TIGHT_WEIGHT } else { stop };
-        let gpus = tenant.shape.total_gpus().as_f64() + GPUS_PER_VICTIM;
+    fn of(allocation: &Allocation, rule: &Rule, missing: usize, now: Timestamp) -> Self {
+        let preemption = &allocation.preemption;
+        let unsaved = preemption.unsaved_since.map_or(Duration::ZERO, |since| (now - since).at_least_zero());
+        let stop = DISRUPTION * (1.0 + f64::from(preemption.restarts) * EACH_RESTART_ADDS);
+        let stop = if preemption.urgency == Some(Urgency::High) { stop * TIGHT_WEIGHT } else { stop };
+        let gpus = allocation.shape.total_gpus().as_f64() + GPUS_PER_VICTIM;
         let seconds = (stop + unsaved).per(Duration::seconds(1));
-        let nodes = usize::from(tenant.shape.nodes).min(missing);
+        let nodes = usize::from(allocation.shape.nodes).min(missing);
         // A job with time to spare before its deadline loses nothing by waiting, whatever its class.
-        let can_wait = stay.haste.is_some_and(|haste| haste < Haste::Due);
-        let priority = stay.yields_above.map(|own| if can_wait { 0 } else { own });
+        let can_wait = preemption.urgency.is_some_and(|urgency| urgency < Urgency::Critical);
+        let priority = preemption.yields_above.map(|own| if can_wait { 0 } else { own });
         Self {
             priority: priority.filter(|_| *rule != Rule::Shrink),
             gpu_seconds: (seconds * gpus / nodes as f64) as u64,
@@ -68,38 +68,40 @@ pub(super) struct Eviction<'a> {
 impl Eviction<'_> {
     /// Marks victims as leaving until the claimant fits, and returns them. If it cannot, nothing changes.
     /// `among` is in order.
-    pub fn clear_room(&self, floor: &mut Floor, among: &[&NodeName]) -> Option<Vec<JobId>> {
-        let shape = self.claimant.bid.needs.shape;
+    pub fn clear_room(&self, table: &mut AllocationTable, among: &[&NodeName]) -> Option<Vec<JobId>> {
+        let shape = self.claimant.request.needs.shape;
         let full: Vec<_> =
-            floor.named(among.iter().copied()).filter(|(_, node)| !node.soon.fits(shape)).collect();
+            table.named(among.iter().copied()).filter(|(_, node)| !node.soon.fits(shape)).collect();
         let missing = usize::from(shape.nodes).saturating_sub(among.len() - full.len());
         let full: Vec<_> = full.into_iter().map(|(name, node)| self.appraise(name, node, missing)).collect();
         // An eviction never takes another node's chance away, so only this first look can fail.
         if full.iter().filter(|node| node.cheapest.is_some()).count() < missing {
             return None;
         }
-        let victims = self.evict(floor, full, missing);
-        if self.is_too_dear(floor, &victims) {
-            victims.into_iter().for_each(|job| floor.set_standing(TenantId::Attempt(job), Standing::Running));
+        let victims = self.evict(table, full, missing);
+        if self.is_too_dear(table, &victims) {
+            victims
+                .into_iter()
+                .for_each(|job| table.set_state(AllocationId::Attempt(job), AllocationState::Running));
             return None;
         }
         Some(victims)
     }
 
     /// Clears `missing` of the `full` nodes, one at a time: a gang that leaves one frees others too.
-    fn evict(&self, floor: &mut Floor, mut full: Vec<Appraisal>, mut missing: usize) -> Vec<JobId> {
-        let (shape, mut victims) = (self.claimant.bid.needs.shape, Vec::new());
+    fn evict(&self, table: &mut AllocationTable, mut full: Vec<Appraisal>, mut missing: usize) -> Vec<JobId> {
+        let (shape, mut victims) = (self.claimant.request.needs.shape, Vec::new());
         while missing > 0 {
             let cheapest = full.iter().filter_map(|node| node.cheapest.as_ref()).min();
             let (_, next) = cheapest.expect("enough nodes can be cleared").clone();
             let mut touched = BTreeSet::new();
-            for id in next.iter().cloned().map(TenantId::Attempt) {
-                let victim = floor.tenant(&id).expect("a victim is on the floor");
+            for id in next.iter().cloned().map(AllocationId::Attempt) {
+                let victim = table.allocation(&id).expect("a victim is on the floor");
                 touched.extend(victim.slots.iter().map(|slot| slot.node.clone()));
-                floor.set_standing(id, Standing::Leaving);
+                table.set_state(id, AllocationState::Leaving);
             }
             victims.extend(next);
-            let is_clear = |name| floor.node(name).is_some_and(|node| node.soon.fits(shape));
+            let is_clear = |name| table.node(name).is_some_and(|node| node.soon.fits(shape));
             for name in touched.iter().filter(|name| is_clear(name)) {
                 if let Ok(at) = full.binary_search_by_key(&name, |node| &node.name) {
                     full.remove(at);
@@ -109,7 +111,7 @@ impl Eviction<'_> {
             let is_outdated =
                 |node: &&mut Appraisal| node.widest_gang > missing || touched.contains(&node.name);
             for node in full.iter_mut().take_while(|_| missing > 0).filter(is_outdated) {
-                let as_it_is = floor.node(&node.name).expect("an appraised node is on the floor");
+                let as_it_is = table.node(&node.name).expect("an appraised node is on the floor");
                 *node = self.appraise(&node.name, as_it_is, missing);
             }
         }
@@ -117,37 +119,51 @@ impl Eviction<'_> {
     }
 
     /// Than renting, or for what packing gains.
-    fn is_too_dear(&self, floor: &Floor, victims: &[JobId]) -> bool {
-        let Claimant { bid, packs, .. } = self.claimant;
-        let tenants = || victims.iter().filter_map(|job| floor.tenant(&TenantId::Attempt(job.clone())));
-        packs.then(|| most_packed_away(bid)).or(bid.most_evicted).is_some_and(|most| {
-            tenants().any(|tenant| tenant.stay.haste == Some(Haste::Due))
-                || tenants().map(|tenant| tenant.shape.total_gpus()).sum::<Gpus>() > most
+    fn is_too_dear(&self, table: &AllocationTable, victims: &[JobId]) -> bool {
+        let Claimant { request, packs, .. } = self.claimant;
+        let allocations =
+            || victims.iter().filter_map(|job| table.allocation(&AllocationId::Attempt(job.clone())));
+        packs.then(|| most_packed_away(request)).or(request.most_evicted).is_some_and(|most| {
+            allocations().any(|allocation| allocation.preemption.urgency == Some(Urgency::Critical))
+                || allocations().map(|allocation| allocation.shape.total_gpus()).sum::<Gpus>() > most
         })
     }
 
     /// Whether one rank would fit on `node` once all that must give way have.
     pub fn could_clear(&self, node: &Node) -> bool {
-        let (shape, mut room) = (self.claimant.bid.needs.shape, None);
-        for occupant in node.occupants.iter().filter(|it| self.claimant.right_to(&it.tenant).is_some()) {
-            room.get_or_insert_with(|| node.soon.clone()).give_back(occupant.tenant.shape, occupant.gpus());
+        let (shape, mut room) = (self.claimant.request.needs.shape, None);
+        for rank_allocation in
+            node.ranks.iter().filter(|it| self.claimant.rule_against(&it.allocation).is_some())
+        {
+            room.get_or_insert_with(|| node.soon.clone())
+                .give_back(rank_allocation.allocation.shape, rank_allocation.gpus());
         }
         room.is_some_and(|room| room.fits(shape))
     }
 
     fn appraise(&self, name: &NodeName, node: &Node, missing: usize) -> Appraisal {
-        let widths = node.occupants.iter().map(|occupant| usize::from(occupant.tenant.shape.nodes));
-        let cheapest = self.victims_on(node, self.claimant.bid.needs.shape, missing);
+        let widths =
+            node.ranks.iter().map(|rank_allocation| usize::from(rank_allocation.allocation.shape.nodes));
+        let cheapest = self.victims_on(node, self.claimant.request.needs.shape, missing);
         Appraisal { name: name.clone(), cheapest, widest_gang: widths.max().unwrap_or(0) }
     }
 
     /// The cheapest jobs whose leaving makes room for one rank on `node`.
     fn victims_on(&self, node: &Node, shape: Shape, missing: usize) -> Option<(Loss, Vec<JobId>)> {
-        let mut eligible: Vec<_> = (node.occupants.iter())
-            .filter_map(|occupant| {
-                let loss =
-                    Loss::of(&occupant.tenant, &self.claimant.right_to(&occupant.tenant)?, missing, self.now);
-                Some((loss, occupant.id.job(), occupant.tenant.shape, occupant.gpus()))
+        let mut eligible: Vec<_> = (node.ranks.iter())
+            .filter_map(|rank_allocation| {
+                let loss = Loss::of(
+                    &rank_allocation.allocation,
+                    &self.claimant.rule_against(&rank_allocation.allocation)?,
+                    missing,
+                    self.now,
+                );
+                Some((
+                    loss,
+                    rank_allocation.id.job(),
+                    rank_allocation.allocation.shape,
+                    rank_allocation.gpus(),
+                ))
             })
             .collect();
         if eligible.is_empty() {

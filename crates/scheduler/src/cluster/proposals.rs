@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use sunward_domain::policy::Backfill;
 use sunward_domain::{JobId, Timestamp};
-use sunward_protocol::agent::{Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Turn, Verdict};
+use sunward_protocol::agent::{Admission, Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Verdict};
 
 use super::RegionLink;
 use super::packing::Mix;
 use super::round::{Round, promise};
 use super::usable::UsableNodes;
-use crate::floor::Floor;
+use crate::allocation::AllocationTable;
 
 /// By ticket, with the verdict last given.
 type Waiting = BTreeMap<u64, (Candidate, Option<Verdict>)>;
@@ -30,7 +30,7 @@ pub(super) struct Proposals {
 impl Proposals {
     pub fn add(&mut self, candidate: Candidate, is_new_job: bool) {
         if is_new_job {
-            self.mix.observe(candidate.bid.needs.shape);
+            self.mix.observe(candidate.request.needs.shape);
         }
         self.waiting.insert(candidate.ticket, (candidate, None));
         self.is_round_due = true;
@@ -54,7 +54,7 @@ impl Proposals {
     pub fn hold_round(
         &mut self,
         now: Timestamp,
-        floor: &mut Floor,
+        table: &mut AllocationTable,
         link: &mut RegionLink,
         backfill: Backfill,
         may_refuse: bool,
@@ -62,10 +62,10 @@ impl Proposals {
         self.is_round_due = false;
         let Some(ClusterOrder::Ranking(ranking)) = link.mirrored(&OrderKey::Ranking) else { return };
         let mut round =
-            Round::new(now, floor, &self.mix, &mut self.usable_nodes, ranking.surplus.clone(), backfill);
+            Round::new(now, table, &self.mix, &mut self.usable_nodes, ranking.surplus.clone(), backfill);
         self.open.values().flatten().for_each(|victim| round.count_victim(victim));
-        for (turn, candidate, said) in in_order(&self.waiting, ranking) {
-            round.consider(candidate, turn, said);
+        for (admission, candidate, said) in in_order(&self.waiting, ranking) {
+            round.consider(candidate, admission, said);
         }
         for (ticket, verdict) in round.finish() {
             let Some((candidate, said)) = self.waiting.get_mut(&ticket) else { continue };
@@ -84,15 +84,18 @@ impl Proposals {
 }
 
 /// The region's order, except that a job with a reservation keeps its place ahead of its priority.
-fn in_order<'a>(waiting: &'a Waiting, ranking: &Ranking) -> Vec<(Turn, &'a Candidate, Option<&'a Verdict>)> {
-    let known = ranking.turns.iter().filter_map(|turn| {
-        let (candidate, said) = waiting.get(&turn.ticket)?;
-        Some((*turn, candidate, said.as_ref()))
+fn in_order<'a>(
+    waiting: &'a Waiting,
+    ranking: &Ranking,
+) -> Vec<(Admission, &'a Candidate, Option<&'a Verdict>)> {
+    let known = ranking.admissions.iter().filter_map(|admission| {
+        let (candidate, said) = waiting.get(&admission.ticket)?;
+        Some((*admission, candidate, said.as_ref()))
     });
-    let mut turns: Vec<_> = known.collect();
-    turns.sort_by_key(|(_, candidate, said)| {
+    let mut admissions: Vec<_> = known.collect();
+    admissions.sort_by_key(|(_, candidate, said)| {
         let promised = said.and_then(promise);
-        (Reverse(candidate.bid.priority), promised.is_none(), promised)
+        (Reverse(candidate.request.priority), promised.is_none(), promised)
     });
-    turns
+    admissions
 }

@@ -25,11 +25,11 @@ struct Watch {
     link: Link<RankOrder, NodeFact>,
     /// Negative while the node is booting.
     silence: Duration,
-    standing: Standing,
+    liveness: Liveness,
 }
 
 #[derive(PartialEq)]
-enum Standing {
+enum Liveness {
     Expected,
     Ready(Hardware),
     Silent,
@@ -54,7 +54,7 @@ impl Roster {
 
     fn watch(&mut self, node: &NodeName) -> &mut Watch {
         let link = || Link::new(self.session);
-        let watch = || Watch { link: link(), silence: Duration::ZERO, standing: Standing::Expected };
+        let watch = || Watch { link: link(), silence: Duration::ZERO, liveness: Liveness::Expected };
         self.nodes.entry(node.clone()).or_insert_with(watch)
     }
 
@@ -91,9 +91,9 @@ impl Roster {
         let Some(NodeFact::Hardware(hardware)) = watch.link.mirrored(&NodeKey::Hardware) else {
             return Heard { facts, became_ready: None };
         };
-        let is_news = !matches!(&watch.standing, Standing::Ready(known) if known == hardware);
+        let is_news = !matches!(&watch.liveness, Liveness::Ready(known) if known == hardware);
         if is_news {
-            watch.standing = Standing::Ready(hardware.clone());
+            watch.liveness = Liveness::Ready(hardware.clone());
         }
         Heard { facts, became_ready: is_news.then(|| hardware.clone()) }
     }
@@ -101,7 +101,7 @@ impl Roster {
     /// Adds a heartbeat to every node's silence, and returns those that have just timed out.
     pub fn count_silence(&mut self) -> Vec<NodeName> {
         let (mut overdue, mut watched) = (Vec::new(), 0);
-        for (node, watch) in self.nodes.iter_mut().filter(|(_, watch)| watch.standing != Standing::Silent) {
+        for (node, watch) in self.nodes.iter_mut().filter(|(_, watch)| watch.liveness != Liveness::Silent) {
             watch.silence += self.timing.heartbeat;
             watched += 1;
             overdue.extend((watch.silence > self.timing.node_timeout).then_some((node, watch)));
@@ -115,7 +115,7 @@ impl Roster {
         if !overdue.is_empty() {
             self.since_a_loss = Duration::ZERO;
         }
-        overdue.iter_mut().for_each(|(_, watch)| watch.standing = Standing::Silent);
+        overdue.iter_mut().for_each(|(_, watch)| watch.liveness = Liveness::Silent);
         overdue.into_iter().map(|(node, _)| node.clone()).collect()
     }
 
@@ -139,7 +139,7 @@ impl Roster {
             watch.link.is_withheld = withholds;
             frames.extend(watch.link.flush(now).map(|frame| (node.clone(), frame)));
             // A silent node is sent what it missed when it speaks again.
-            watch.link.wake_at().is_some() && watch.standing != Standing::Silent
+            watch.link.wake_at().is_some() && watch.liveness != Liveness::Silent
         });
         frames
     }

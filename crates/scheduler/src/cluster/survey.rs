@@ -5,7 +5,7 @@ use sunward_protocol::agent::{ClusterFact, Entry, FactKey, OrderKey, RankOrder};
 
 use super::Cluster;
 
-pub(super) struct Survey {
+pub(super) struct Inventory {
     /// It is known which nodes to wait for.
     has_listing: bool,
     waited: Duration,
@@ -13,7 +13,7 @@ pub(super) struct Survey {
     found: Vec<FactKey>,
 }
 
-impl Survey {
+impl Inventory {
     pub fn wait(&mut self, time: Duration) {
         if self.has_listing {
             self.waited += time;
@@ -24,7 +24,8 @@ impl Survey {
 impl Cluster {
     pub(super) fn begin_survey(&mut self) {
         let has_listing = !self.spec.purchase.is_rented();
-        self.survey = Some(Survey { has_listing, waited: Duration::ZERO, is_done: false, found: Vec::new() });
+        self.survey =
+            Some(Inventory { has_listing, waited: Duration::ZERO, is_done: false, found: Vec::new() });
     }
 
     /// A node without a lease is not a stray, since the lease may have been lost.
@@ -56,15 +57,15 @@ impl Cluster {
             if self.spec.purchase.is_rented() { watched } else { watched.max(self.spec.nodes as usize) };
         if heard >= expected || survey.waited > self.roster.timing.node_timeout {
             survey.is_done = true;
-            self.link.set(ClusterFact::Surveyed);
+            self.link.set(ClusterFact::InventoryDone);
         }
     }
 
     /// Not before the orders for all that was adopted are here too.
     pub(super) fn end_survey_if_told(&mut self) {
-        let is_told = self.link.is_whole() && self.link.mirrored(&OrderKey::Survey).is_none();
+        let is_told = self.link.is_whole() && self.link.mirrored(&OrderKey::Inventory).is_none();
         if let Some(survey) = self.survey.take_if(|_| is_told) {
-            survey.found.into_iter().chain([FactKey::Surveyed]).for_each(|key| self.link.remove(key));
+            survey.found.into_iter().chain([FactKey::InventoryDone]).for_each(|key| self.link.remove(key));
         }
     }
 }

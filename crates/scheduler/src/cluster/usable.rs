@@ -7,8 +7,8 @@ use sunward_domain::{NodeName, Shape, TeamName};
 use sunward_protocol::agent::Within;
 
 use super::preemption::Eviction;
-use crate::floor::{Floor, Node};
-use crate::rights::{Claimant, Might};
+use crate::allocation::{AllocationTable, Node};
+use crate::allocation::{Claimant, PreemptionRank};
 
 /// Twice what the head of a queue holds.
 const KINDS_KEPT: usize = 1024;
@@ -17,7 +17,7 @@ const KINDS_KEPT: usize = 1024;
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Kind {
     shape: Shape,
-    might: Option<Might>,
+    rank: Option<PreemptionRank>,
     /// By what right its team takes GPUs back, and from which teams.
     reclaims: Option<Box<(Within, TeamName, Vec<TeamName>)>>,
     /// The team whose small jobs it may move.
@@ -26,17 +26,17 @@ struct Kind {
 
 impl Kind {
     fn free(shape: Shape) -> Self {
-        Self { shape: Shape { nodes: 1, ..shape }, might: None, reclaims: None, packs: None }
+        Self { shape: Shape { nodes: 1, ..shape }, rank: None, reclaims: None, packs: None }
     }
 
-    fn of(Claimant { bid, within, surplus, packs }: Claimant) -> Self {
+    fn of(Claimant { request, within, surplus, packs }: Claimant) -> Self {
         let borrowers = || surplus.iter().filter(|(_, over)| over.milli() > 0).map(|(team, _)| team.clone());
         Self {
-            shape: bid.needs.shape,
-            might: Some(Might::of(bid)),
-            packs: packs.then(|| bid.account.team.clone()),
+            shape: request.needs.shape,
+            rank: Some(PreemptionRank::of(request)),
+            packs: packs.then(|| request.account.team.clone()),
             reclaims: (!packs && within != Within::Nothing && !surplus.is_empty())
-                .then(|| (within, bid.account.team.clone(), borrowers().collect()).into()),
+                .then(|| (within, request.account.team.clone(), borrowers().collect()).into()),
         }
     }
 }
@@ -46,31 +46,36 @@ impl Kind {
 pub(super) struct UsableNodes(BTreeMap<Kind, (BTreeSet<NodeName>, usize)>);
 
 impl UsableNodes {
-    pub fn with_room(&mut self, floor: &Floor, shape: Shape) -> &BTreeSet<NodeName> {
-        self.update(Kind::free(shape), floor, |node| node.soon.fits(shape))
+    pub fn with_room(&mut self, table: &AllocationTable, shape: Shape) -> &BTreeSet<NodeName> {
+        self.update(Kind::free(shape), table, |node| node.soon.fits(shape))
     }
 
     /// Those with room, and those that would have it once all that must give way have.
-    pub fn clearable(&mut self, floor: &Floor, eviction: &Eviction) -> &BTreeSet<NodeName> {
-        let shape = eviction.claimant.bid.needs.shape;
-        self.update(Kind::of(eviction.claimant), floor, |node| {
+    pub fn clearable(&mut self, table: &AllocationTable, eviction: &Eviction) -> &BTreeSet<NodeName> {
+        let shape = eviction.claimant.request.needs.shape;
+        self.update(Kind::of(eviction.claimant), table, |node| {
             node.soon.fits(shape) || eviction.could_clear(node)
         })
     }
 
-    fn update(&mut self, kind: Kind, floor: &Floor, will_do: impl Fn(&Node) -> bool) -> &BTreeSet<NodeName> {
+    fn update(
+        &mut self,
+        kind: Kind,
+        table: &AllocationTable,
+        will_do: impl Fn(&Node) -> bool,
+    ) -> &BTreeSet<NodeName> {
         if self.0.len() > KINDS_KEPT {
             self.0.clear();
         }
         let is_usable = |node: &Node| node.is_ready && will_do(node);
         let (nodes, as_of) = self.0.entry(kind).or_default();
-        match floor.changed_since(std::mem::replace(as_of, floor.revision())) {
-            Some(changed) => changed.for_each(|name| match floor.node(name).is_some_and(is_usable) {
+        match table.changed_since(std::mem::replace(as_of, table.revision())) {
+            Some(changed) => changed.for_each(|name| match table.node(name).is_some_and(is_usable) {
                 true => _ = nodes.insert(name.clone()),
                 false => _ = nodes.remove(name),
             }),
             None => {
-                let usable = floor.ready_nodes().filter(|(_, node)| is_usable(node));
+                let usable = table.ready_nodes().filter(|(_, node)| is_usable(node));
                 *nodes = usable.map(|(name, _)| name.clone()).collect();
             }
         }

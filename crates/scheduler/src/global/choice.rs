@@ -6,7 +6,7 @@
 
 use sunward_domain::reason::{Booking, WhyMove};
 use sunward_domain::topology::Cluster;
-use sunward_domain::{Duration, Haste, Purchase, Usd};
+use sunward_domain::{Duration, Purchase, Urgency, Usd};
 use sunward_protocol::agent::ClusterReport;
 
 use super::offer::{Case, Offer};
@@ -60,9 +60,9 @@ impl Case<'_> {
     }
 
     fn place_waiting(&self, sites: &dyn Fn(&Site) -> bool) -> Option<(Offer, WhyMove)> {
-        let must_start = self.job.haste == Some(Haste::Due) || !self.policy.planner.waits;
+        let must_start = self.job.urgency == Some(Urgency::Critical) || !self.policy.planner.waits;
         // The holder has already said that its own paid-for clusters have no room.
-        let best = self.best(self.job.haste.unwrap_or(Haste::Easy), |site, purchase| match purchase {
+        let best = self.best(self.job.urgency.unwrap_or(Urgency::Low), |site, purchase| match purchase {
             _ if !sites(site) => false,
             Purchase::Spot => true,
             Purchase::OnDemand => must_start,
@@ -88,7 +88,7 @@ impl Case<'_> {
         };
         match site.clusters[cluster].purchase {
             Purchase::OnDemand => self.is_here(site),
-            Purchase::Spot if !self.is_here(site) && job.haste == Some(Haste::Easy) => {
+            Purchase::Spot if !self.is_here(site) && job.urgency == Some(Urgency::Low) => {
                 job.slack.is_some_and(|slack| job.waited < slack * PATIENCE)
                     && here.clusters.iter().zip(&here.report.clusters).any(is_as_cheap)
             }
@@ -100,18 +100,20 @@ impl Case<'_> {
         let (here, spec) = (self.holder, self.holder.clusters[cluster]);
         let rent = self.job.rented_gpus * self.horizon().as_hours() * self.rate(here, cluster, 0);
         let staying = rent + self.carbon(here, spec, 0);
-        let haste = self.job.haste.filter(|_| spec.purchase == Purchase::OnDemand).unwrap_or(Haste::Easy);
+        let urgency =
+            self.job.urgency.filter(|_| spec.purchase == Purchase::OnDemand).unwrap_or(Urgency::Low);
         // A dearer kind of purchase is worth a look only once this one's price has passed its own.
         let is_overpriced = here.report.clusters[cluster].usd_per_gpu_hour.now() > self.table.worth;
-        let best = self
-            .best(haste, |site, purchase| sites(site) && (purchase != Purchase::OnDemand || is_overpriced))?;
+        let best = self.best(urgency, |site, purchase| {
+            sites(site) && (purchase != Purchase::OnDemand || is_overpriced)
+        })?;
         let why = WhyMove::Cheaper { cost: Usd(best.outlay), staying: Usd(staying) };
         self.is_clear_gain(best.outlay, staying).then_some((best, why))
     }
 
     fn follow_the_sun(&self, cluster: usize, sites: &dyn Fn(&Site) -> bool) -> Option<(Offer, WhyMove)> {
         // While others wait for room, leaving early only adds restarts: it can still give way when it must.
-        if self.job.haste.is_some() && !self.table.waiting.is_empty() {
+        if self.job.urgency.is_some() && !self.table.waiting.is_empty() {
             return None;
         }
         let (here, gpus) = (self.holder, self.gpus());
@@ -122,7 +124,7 @@ impl Case<'_> {
         if sunrise.is_none() && carbon == 0.0 {
             return None;
         }
-        let best = self.best(Haste::Easy, |site, purchase| {
+        let best = self.best(Urgency::Low, |site, purchase| {
             sites(site) && !purchase.is_rented() && !self.is_here(site)
         })?;
         let (cost, staying) =
@@ -137,14 +139,14 @@ impl Case<'_> {
     }
 
     /// A toll only chooses among paid-for places. It is no reason to leave them idle and pay rent.
-    fn best(&self, haste: Haste, is_of_interest: impl Fn(&Site, Purchase) -> bool) -> Option<Offer> {
+    fn best(&self, urgency: Urgency, is_of_interest: impl Fn(&Site, Purchase) -> bool) -> Option<Offer> {
         let cheapest = |are_rented: bool| {
             let places = self.table.places().filter(|(site, (_, cluster))| {
                 let purchase = site.clusters[*cluster].purchase;
                 purchase.is_rented() == are_rented && is_of_interest(site, purchase)
             });
             places
-                .filter_map(|(site, place)| self.offer(site, place, haste))
+                .filter_map(|(site, place)| self.offer(site, place, urgency))
                 .min_by(|a, b| a.cost().total_cmp(&b.cost()))
         };
         cheapest(false).into_iter().chain(cheapest(true)).min_by(|a, b| a.outlay.total_cmp(&b.outlay))

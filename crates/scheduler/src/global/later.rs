@@ -1,7 +1,7 @@
 //! Starts in later hours: waiting out a peak, and buying before one.
 
 use sunward_domain::reason::{Booking, WhyMove};
-use sunward_domain::{Daily, Duration, Haste, Purchase, Usd};
+use sunward_domain::{Daily, Duration, Purchase, Urgency, Usd};
 
 use super::choice::Choice;
 use super::offer::{Case, Offer};
@@ -14,7 +14,7 @@ impl Case<'_> {
     /// For a waiting job at ease.
     fn slack(&self) -> Option<Duration> {
         let (job, planner) = (self.job, &self.policy.planner);
-        let may_wait = job.running_in.is_none() && job.haste == Some(Haste::Easy);
+        let may_wait = job.running_in.is_none() && job.urgency == Some(Urgency::Low);
         job.slack.filter(|_| may_wait && planner.waits && planner.looks_ahead)
     }
 
@@ -31,7 +31,7 @@ impl Case<'_> {
         let price = &site.report.clusters[cluster].usd_per_gpu_hour;
         let hour = match (site.clusters[cluster].purchase.is_rented(), price) {
             (false, _) => site.first_room(self.gpus(), self.hours() as f32, last),
-            (true, Daily::ByHour(_)) if site.has_room(cluster, self.job.needs.shape, Haste::Easy) => (1
+            (true, Daily::ByHour(_)) if site.has_room(cluster, self.job.needs.shape, Urgency::Low) => (1
                 ..=last.min(24))
                 .min_by(|a, b| price.mean(*a, self.hours()).total_cmp(&price.mean(*b, self.hours()))),
             (true, _) => None,
@@ -74,7 +74,7 @@ impl Case<'_> {
             };
             let is_last_chance =
                 (1..=last.min(24)).all(|hour| price.mean(hour, self.hours()) > price.mean(0, self.hours()));
-            self.offer(site, place, Haste::Easy).filter(|_| is_last_chance)
+            self.offer(site, place, Urgency::Low).filter(|_| is_last_chance)
         };
         let of_kind = |is_wanted: fn(Purchase) -> bool| {
             self.places_with_its_data()

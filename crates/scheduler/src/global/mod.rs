@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use sunward_domain::{Haste, Policy, RegionName, Timestamp, Topology};
+use sunward_domain::{Policy, RegionName, Timestamp, Topology, Urgency};
 use sunward_protocol::agent::{Address, Advice, Message, Plan, Report};
 
 use self::choice::Choice;
@@ -74,7 +74,7 @@ impl Global {
             reported.iter().flat_map(|(region, jobs)| jobs.iter().map(move |job| (region, job))).collect();
         jobs.sort_by_cached_key(|(_, job)| {
             (
-                job.running_in.is_some() && job.haste != Some(Haste::Due),
+                job.running_in.is_some() && job.urgency != Some(Urgency::Critical),
                 job.slack.is_none(),
                 job.slack,
                 job.id.serial,

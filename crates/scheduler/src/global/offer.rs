@@ -1,7 +1,7 @@
 //! What it would cost to start one job in one cluster.
 
 use sunward_domain::topology::{Cluster, Transfer};
-use sunward_domain::{Duration, Haste, Policy, Purchase, RegionName};
+use sunward_domain::{Duration, Policy, Purchase, RegionName, Urgency};
 use sunward_protocol::agent::JobFigures;
 
 use super::table::{Place, Site, Table};
@@ -50,10 +50,10 @@ impl Offer {
 
 impl Case<'_> {
     /// What starting in `place` now would cost, if it has room and the job may and can get there in time.
-    pub fn offer(&self, site: &Site, place: Place, haste: Haste) -> Option<Offer> {
+    pub fn offer(&self, site: &Site, place: Place, urgency: Urgency) -> Option<Offer> {
         let (job, spec, jobs) = (self.job, site.clusters[place.1], &self.policy.jobs);
         let is_elsewhere = job.running_in.as_ref() != Some(&spec.name);
-        (site.has_room(place.1, job.needs.shape, haste) && is_elsewhere && self.may_use(site, place.1))
+        (site.has_room(place.1, job.needs.shape, urgency) && is_elsewhere && self.may_use(site, place.1))
             .then_some(())?;
         let trip = self.trip(&site.spec.name, spec.boot());
         if job.slack.is_some_and(|slack| slack < trip.delay + self.at_risk(spec.purchase))
@@ -64,7 +64,7 @@ impl Case<'_> {
         if self.overfills_a_link(site) {
             return None;
         }
-        let displaces = !site.has_room(place.1, job.needs.shape, Haste::Easy);
+        let displaces = !site.has_room(place.1, job.needs.shape, Urgency::Low);
         let restarts = u8::from(job.running_in.is_some()) + u8::from(displaces);
         let mut wasted = (jobs.save + jobs.restore) * restarts.into();
         if displaces {
@@ -132,7 +132,7 @@ impl Case<'_> {
                 > self.policy.planner.link_budget
         };
         let copies = self.job.copies(&self.holder.spec.name, &site.spec.name);
-        self.job.haste != Some(Haste::Due)
+        self.job.urgency != Some(Urgency::Critical)
             && copies.into_iter().any(|(from, bytes)| bytes > 0 && is_full(from))
     }
 
@@ -165,7 +165,8 @@ impl Case<'_> {
     fn has_nothing_to_lose(&self) -> bool {
         let can_rent = || self.fits_at_holder(|purchase| purchase == Purchase::OnDemand);
         self.job.running_in.is_none()
-            && (self.job.slack == Some(Duration::ZERO) || (self.job.haste == Some(Haste::Due) && !can_rent()))
+            && (self.job.slack == Some(Duration::ZERO)
+                || (self.job.urgency == Some(Urgency::Critical) && !can_rent()))
     }
 
     fn fits_at_holder(&self, is_of_interest: impl Fn(Purchase) -> bool) -> bool {
@@ -194,7 +195,7 @@ impl Case<'_> {
     fn gpus_to_rent(&self, site: &Site, cluster: usize) -> f64 {
         let (shape, node) = (self.job.needs.shape, f64::from(site.clusters[cluster].gpus_per_node));
         let has_a_choice = self.job.running_in.is_some()
-            || (self.job.haste.is_some() && self.fits_at_holder(|purchase| !purchase.is_rented()));
+            || (self.job.urgency.is_some() && self.fits_at_holder(|purchase| !purchase.is_rented()));
         if shape.gpus.as_f64() >= node || !has_a_choice || site.has_gaps(cluster, shape) {
             return shape.total_gpus().as_f64();
         }

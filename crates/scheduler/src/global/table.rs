@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use sunward_domain::demand::{HORIZON, Quantiles, shares_of_hours};
 use sunward_domain::{
-    ClusterName, Daily, DatasetName, Duration, Haste, Policy, Purchase, RegionName, Shape, Topology, topology,
+    ClusterName, Daily, DatasetName, Duration, Policy, Purchase, RegionName, Shape, Topology, Urgency,
+    topology,
 };
 use sunward_protocol::agent::{JobFigures, Report};
 
@@ -141,14 +142,14 @@ impl<'a> Site<'a> {
     }
 
     /// Whether a gang of this shape could start now, in whole nodes. At ease, it displaces nobody.
-    pub fn has_room(&self, cluster: usize, shape: Shape, haste: Haste) -> bool {
-        let nodes = &self.report.clusters[cluster].nodes_by_free_gpus[haste as usize];
+    pub fn has_room(&self, cluster: usize, shape: Shape, urgency: Urgency) -> bool {
+        let nodes = &self.report.clusters[cluster].nodes_by_free_gpus[urgency as usize];
         nodes.iter().skip(shape.gpus.devices()).sum::<u32>() >= shape.nodes.into()
     }
 
     /// Whether it would fit beside other jobs, on nodes that are leased anyway.
     pub fn has_gaps(&self, cluster: usize, shape: Shape) -> bool {
-        let nodes = &self.report.clusters[cluster].nodes_by_free_gpus[Haste::Easy as usize];
+        let nodes = &self.report.clusters[cluster].nodes_by_free_gpus[Urgency::Low as usize];
         nodes.iter().skip(shape.gpus.devices()).rev().skip(1).sum::<u32>() >= shape.nodes.into()
     }
 

@@ -93,7 +93,7 @@ pub enum Work {
         serial: u32,
     },
     /// Upload the rest of the log, and these of its files.
-    Collect(Leftovers),
+    Collect(FinalFiles),
     /// Delete its files, and upload the rest of the log.
     Discard,
     /// Abandon all work on it, and leave its folders until it is removed.
@@ -104,7 +104,7 @@ pub enum Work {
 
 /// Which files of an attempt that has ended are worth storing.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Leftovers {
+pub enum FinalFiles {
     /// It runs again, and has made no save.
     Nothing,
     /// The output folder and the working directory.
@@ -157,7 +157,7 @@ pub enum News {
 
 #[derive(Debug, Default)]
 pub struct Collected {
-    pub leftovers: Option<FileSet>,
+    pub final_files: Option<FileSet>,
     /// Nothing is missing from its checkpoint folder.
     pub is_whole: bool,
     /// What could not be stored, and why.

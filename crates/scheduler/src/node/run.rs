@@ -6,7 +6,7 @@ use sunward_protocol::agent::{Exit, KeptFolder, RankOrder, RankStatus, Saves, St
 
 use super::checkpoints::{Checkpoints, Rank, Serials};
 use super::permit::Permit;
-use super::{Collected, Context, Leftovers, News, Out, Record, Work};
+use super::{Collected, Context, FinalFiles, News, Out, Record, Work};
 
 const MAX_MESSAGE_CHARS: usize = 300;
 /// Processes that are still there this long after they were to be killed are stuck, as in a driver.
@@ -250,14 +250,14 @@ impl Run {
         result
     }
 
-    fn hear_collected(&mut self, Collected { leftovers, is_whole, unstored, folder }: Collected) {
+    fn hear_collected(&mut self, Collected { final_files, is_whole, unstored, folder }: Collected) {
         if !is_whole {
             self.disown_save();
         }
         self.phase = Phase::Done;
         self.folder = Some(folder);
         self.status.collected = true;
-        self.status.leftovers = leftovers;
+        self.status.final_files = final_files;
         self.status.has_checkpoint_folder &= is_whole;
         self.status.unstored = unstored.map(|what| shortened(&what));
     }
@@ -298,16 +298,16 @@ impl Run {
         if let Some(Exit::Stopped { saved, .. }) = &mut self.status.exit {
             *saved &= stop.is_some() && !is_cut_short;
         }
-        let leftovers = match (&self.status.exit, &self.status.saves) {
+        let final_files = match (&self.status.exit, &self.status.saves) {
             (Some(Exit::Finished { code: 0, .. } | Exit::Stopped { saved: true, .. }), _)
-            | (_, Some(Saves::Settled(_))) => Leftovers::Everything,
-            (Some(Exit::Stopped { .. }), _) if stop == Some(StopOrder::Save) => Leftovers::Nothing,
+            | (_, Some(Saves::Settled(_))) => FinalFiles::Everything,
+            (Some(Exit::Stopped { .. }), _) if stop == Some(StopOrder::Save) => FinalFiles::Nothing,
             // With no checkpoint to stand for it, even an unfinished save is better kept than dropped.
-            _ if self.order().run.resume.is_none() && self.status.part.is_none() => Leftovers::Everything,
-            _ => Leftovers::Results,
+            _ if self.order().run.resume.is_none() && self.status.part.is_none() => FinalFiles::Everything,
+            _ => FinalFiles::Results,
         };
-        self.status.has_checkpoint_folder = leftovers == Leftovers::Everything;
-        self.ask(if self.evicted_for.is_some() { Work::Discard } else { Work::Collect(leftovers) }, out);
+        self.status.has_checkpoint_folder = final_files == FinalFiles::Everything;
+        self.ask(if self.evicted_for.is_some() { Work::Discard } else { Work::Collect(final_files) }, out);
     }
 
     fn end_unstarted(&mut self, exit: Exit) {

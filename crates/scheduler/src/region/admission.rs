@@ -3,7 +3,8 @@
 use sunward_domain::reason::Unfit;
 use sunward_domain::validation::nearest;
 use sunward_domain::{
-    Bid, Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, SecretName, Timestamp, topology,
+    Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, SchedulingRequest, SecretName, Timestamp,
+    topology,
 };
 use sunward_protocol::api::{ApiError, Caller, ErrorCode, ResubmitRequest, SubmitRequest};
 
@@ -116,8 +117,8 @@ impl Region {
             );
             error
         })?;
-        let bid = self.urgency(&job, self.now).bid;
-        self.check_borrowing(&job).and_then(|()| self.check_maintenance(&bid)).map(|()| job)
+        let request = self.queue_terms(&job, self.now).request;
+        self.check_borrowing(&job).and_then(|()| self.check_maintenance(&request)).map(|()| job)
     }
 
     pub(super) fn check_ahead(&self, field: &str, time: Timestamp) -> Result<(), ApiError> {
@@ -277,7 +278,7 @@ impl Region {
     }
 
     /// A job that cannot be stopped needs a gap between maintenance windows as long as its limit.
-    pub(super) fn check_maintenance(&self, bid: &Bid) -> Result<(), ApiError> {
+    pub(super) fn check_maintenance(&self, request: &SchedulingRequest) -> Result<(), ApiError> {
         let gap = |(region, cluster): (&topology::Region, &topology::Cluster)| {
             let windows = self
                 .policy
@@ -287,13 +288,13 @@ impl Region {
             windows.map(|window| window.longest_gap(region.timezone, self.now)).min()
         };
         let gaps = self
-            .clusters_allowed(&bid.needs)
-            .filter(|(_, cluster)| bid.needs.check_cluster(cluster).is_ok())
+            .clusters_allowed(&request.needs)
+            .filter(|(_, cluster)| request.needs.check_cluster(cluster).is_ok())
             .map(gap);
-        match gaps.collect::<Option<Vec<_>>>().and_then(|gaps| gaps.into_iter().max()).filter(|gap| *gap <= bid.least_run) {
+        match gaps.collect::<Option<Vec<_>>>().and_then(|gaps| gaps.into_iter().max()).filter(|gap| *gap <= request.least_run) {
             Some(gap) => Err(ErrorCode::Unsatisfiable.because(format!(
                 "maintenance windows are at most {gap} apart, and the job needs {} with its grace; shorten `time`, or make it `resumable`",
-                bid.least_run
+                request.least_run
             ))),
             None => Ok(()),
         }

@@ -118,14 +118,15 @@ impl Region {
     }
 
     fn may_rent(&self, id: &JobId, pool: PoolId) -> bool {
-        self.queue.get(id).is_some_and(|want| self.over_cap(Some(id), &want.bid, pool).is_none())
+        self.queue.get(id).is_some_and(|want| self.over_cap(Some(id), &want.request, pool).is_none())
     }
 
     pub(super) fn plan_status(&self, caller: &Caller, with_hours: bool) -> RegionPlan {
         let hours =
             self.planning.hours.clone().filter(|(at, _)| self.is_within(PLANS_UNTIL_HOURS_EXPIRE, *at));
-        let is_visible =
-            |id: &&JobId| self.queue.get(id).is_some_and(|want| caller.may_see_team(&want.bid.account.team));
+        let is_visible = |id: &&JobId| {
+            self.queue.get(id).is_some_and(|want| caller.may_see_team(&want.request.account.team))
+        };
         let bookings = self.planning.bookings.keys().filter(is_visible).filter_map(|id| {
             let reason = Reason::new(self.planning.reported_at, &Note::Booked(self.booking(id)?.clone()));
             Some(Event { region: self.name.clone(), job: Some(id.clone()), reason })

@@ -8,15 +8,15 @@ use sunward_domain::{
     Timestamp,
 };
 use sunward_protocol::agent::{
-    AttemptOrder, Autosave, ClusterOrder, Exit, NodeState, OrderKey, Permits, RankStatus, RunOrder, Stay,
-    StopOrder,
+    AttemptOrder, Autosave, ClusterOrder, Exit, NodeState, OrderKey, Permits, PreemptionInfo, RankStatus,
+    RunOrder, StopOrder,
 };
 
 use super::Region;
 use super::books::Payer;
 use super::pool::{Pool, PoolId};
 use super::restarts::{self, AfterFailure};
-use crate::floor::{Occupant, Standing, Tenant, TenantId};
+use crate::allocation::{Allocation, AllocationId, AllocationState, RankAllocation};
 
 /// A job that needs exactly its limit must not lose a race with it.
 const LIMIT_SLACK: Duration = Duration::seconds(1);
@@ -40,7 +40,7 @@ impl Region {
         let number = job.progress.attempts_made() + 1;
         // Its slack stays as it is while it runs. If one more restart would make it due, it counts as due now.
         let one_restart = self.policy.jobs.save + self.policy.jobs.restore;
-        let priority = self.urgency(job, self.now + one_restart).bid.priority;
+        let priority = self.queue_terms(job, self.now + one_restart).request.priority;
         let safe_from = self.teams_owed(&job.owner.team);
         let first_node = slots[0].node.clone();
         let Some(NodeState::Ready(hardware)) = self.pools[pool].node_state(&first_node) else {
@@ -71,10 +71,12 @@ impl Region {
 
     /// Spread by job and region, since emulated nodes of several regions share one host.
     fn master_port(&self, pool: PoolId, node: &NodeName, id: &JobId, attempt: u32) -> u16 {
-        let neighbours = self.pools[pool].floor.node(node).into_iter().flat_map(|node| &node.occupants);
-        let port_of = |occupant: &Occupant| match &occupant.id {
-            TenantId::Attempt(job) => Some(self.job(job).progress.live()?.placement.as_ref()?.master_port),
-            TenantId::Claim(_) => None,
+        let neighbours = self.pools[pool].table.node(node).into_iter().flat_map(|node| &node.ranks);
+        let port_of = |rank_allocation: &RankAllocation| match &rank_allocation.id {
+            AllocationId::Attempt(job) => {
+                Some(self.job(job).progress.live()?.placement.as_ref()?.master_port)
+            }
+            AllocationId::Claim(_) => None,
         };
         let taken: BTreeSet<_> = neighbours.filter_map(port_of).collect();
         let seed =
@@ -229,15 +231,15 @@ impl Region {
             - attempt.kept_before()
     }
 
-    fn stay(&self, job: &Job, attempt: &Attempt, placement: &Placement) -> Stay {
+    fn preemption(&self, job: &Job, attempt: &Attempt, placement: &Placement) -> PreemptionInfo {
         let began = self.work_began(attempt);
-        Stay {
+        PreemptionInfo {
             team: job.owner.team.clone(),
             ends_at: began + self.run_times.estimate(job),
             ends_by: began + job.terms.time,
             yields_above: self.is_preemptible(job).then_some(placement.priority),
-            haste: self.haste_of_running(job, began),
-            is_bound: job.needs(&self.policy).is_bound(&self.topology, &job.id.home),
+            urgency: self.haste_of_running(job, began),
+            is_pinned: job.needs(&self.policy).is_pinned(&self.topology, &job.id.home),
             safe_from: placement.safe_from.clone(),
             spare_nodes: attempt.nodes.saturating_sub(job.spec.nodes.least),
             unsaved_since: (!job.saves_on_signal()).then(|| restarts::last_saved_at(attempt)),
@@ -296,14 +298,14 @@ impl Region {
                 keep_files: ranks.uncommitted.is_some(),
             },
             slots: placement.slots.clone(),
-            stay: self.stay(job, attempt, placement),
+            preemption: self.preemption(job, attempt, placement),
         };
         let payer = Payer {
             account: job.account(),
             class: job.spec.class,
-            is_firm: order.stay.yields_above.is_none(),
+            is_non_preemptible: order.preemption.yields_above.is_none(),
         };
-        self.set_tenant(pool, TenantId::Attempt(id.clone()), Some((Tenant::from(&order), payer)));
+        self.set_tenant(pool, AllocationId::Attempt(id.clone()), Some((Allocation::from(&order), payer)));
         self.pools[pool].link.set(ClusterOrder::Attempt(order.into()));
     }
 
@@ -376,18 +378,18 @@ impl Region {
 
     pub(super) fn vacate(&mut self, pool: PoolId, id: &JobId) {
         self.pools[pool].link.remove(OrderKey::Attempt(id.clone()));
-        let Some(tenant) = self.set_tenant(pool, TenantId::Attempt(id.clone()), None) else { return };
-        if tenant.standing == Standing::Running && !self.pools[pool].is_rented() {
-            self.gaps.count(self.now, tenant.shape.gpus.devices());
+        let Some(allocation) = self.set_tenant(pool, AllocationId::Attempt(id.clone()), None) else { return };
+        if allocation.state == AllocationState::Running && !self.pools[pool].is_rented() {
+            self.gaps.count(self.now, allocation.shape.gpus.devices());
         }
-        let neighbours = tenant
+        let neighbours = allocation
             .slots
             .iter()
-            .filter_map(|slot| self.pools[pool].floor.node(&slot.node))
-            .flat_map(|node| &node.occupants);
+            .filter_map(|slot| self.pools[pool].table.node(&slot.node))
+            .flat_map(|node| &node.ranks);
         self.marked.extend(
             neighbours
-                .filter(|other| matches!(other.id, TenantId::Claim(_)))
+                .filter(|other| matches!(other.id, AllocationId::Claim(_)))
                 .map(|claim| claim.id.job().clone()),
         );
     }

@@ -2,7 +2,7 @@
 //! Time limits guard deadlines here; estimated run times only ever weigh load and cost.
 
 use sunward_domain::policy::Preemptible;
-use sunward_domain::{Bid, Duration, Gpus, Haste, Job, Needs, Policy, Purchase, Timestamp};
+use sunward_domain::{Duration, Gpus, Job, Needs, Policy, Purchase, SchedulingRequest, Timestamp, Urgency};
 
 use super::Region;
 use super::pool::PoolId;
@@ -23,8 +23,8 @@ pub(super) fn restore_time(job: &Job, policy: &Policy) -> Duration {
     if job.progress.checkpoint.is_some() { policy.jobs.restore } else { Duration::ZERO }
 }
 
-pub(super) struct Urgency {
-    pub bid: Bid,
+pub(super) struct QueueTerms {
+    pub request: SchedulingRequest,
     /// Orders one user's jobs: the latest safe start, or without a deadline the order of arrival.
     pub start_by: Timestamp,
     /// From when it is worth on-demand prices. `None` if never.
@@ -36,7 +36,7 @@ pub(super) struct Urgency {
 }
 
 impl Region {
-    pub(super) fn urgency(&self, job: &Job, time: Timestamp) -> Urgency {
+    pub(super) fn queue_terms(&self, job: &Job, time: Timestamp) -> QueueTerms {
         let (policy, class, needs) =
             (&self.policy, self.policy.class(job.spec.class), job.needs(&self.policy));
         let (last_start, stages) = (self.last_start(job), self.stages(job, &needs));
@@ -46,29 +46,30 @@ impl Region {
             .or_else(|| Some(last_start? - class.max_wait? * WAIT_MARGIN - self.longest_boot(&needs)));
         let is_pressed = stages.is_some_and(|stages| stages.pressed <= time);
         let is_due = stages.is_some_and(|stages| stages.due <= time);
-        let haste = self.haste(job, stages, time);
+        let urgency = self.urgency(job, stages, time);
         let could_rent_instead = last_start.filter(|_| {
             job.progress.live().is_none()
-                && (haste == Some(Haste::Due) || (class.stays_home && !has_deadline))
+                && (urgency == Some(Urgency::Critical) || (class.stays_home && !has_deadline))
         });
 
-        let force = if is_due { class.priority.max(policy.jobs.due_priority) } else { class.priority };
+        let preempts_below =
+            if is_due { class.priority.max(policy.jobs.due_priority) } else { class.priority };
         let patient_until = self.waits_for_a_gap_until(job, &needs);
         let pressed = if is_pressed { policy.queue.aged_priority.min(policy.jobs.due_priority) } else { 0 };
         let (aged, ages_at) = self.aged_priority(job, class.priority);
         let limit = remaining_limit(job) + restore_time(job, policy);
         let rental = could_rent_instead.and_then(|last| self.most_evicted(job, &needs, last));
-        let mut bid = Bid {
+        let mut request = SchedulingRequest {
             account: job.account(),
             class: job.spec.class,
             most_evicted: None,
-            is_bound: needs.is_bound(&self.topology, &job.id.home),
+            is_pinned: needs.is_pinned(&self.topology, &job.id.home),
             needs,
             most_nodes: job.spec.nodes.most,
-            priority: force.max(pressed).max(aged),
-            force: if patient_until.is_some_and(|until| time < until) { 0 } else { force },
-            haste,
-            is_firm: !self.is_preemptible(job),
+            priority: preempts_below.max(pressed).max(aged),
+            preempts_below: if patient_until.is_some_and(|until| time < until) { 0 } else { preempts_below },
+            urgency,
+            is_non_preemptible: !self.is_preemptible(job),
             // One that has time to spare does not keep GPUs idle: it will preempt when it is due.
             may_reserve: is_pressed || !has_deadline,
             estimate: (self.run_times.estimate(job) - job.progress.kept()).clamp(Duration::ZERO, limit),
@@ -76,8 +77,9 @@ impl Region {
             least_run: job.terms.grace
                 + if self.outlives_a_stop(job) { limit.min(WORTHWHILE_RUN) } else { limit },
         };
-        let is_affordable = |(pool, _): &(PoolId, Gpus)| self.over_cap(Some(&job.id), &bid, *pool).is_none();
-        bid.most_evicted = rental.filter(is_affordable).map(|(_, gpus)| gpus);
+        let is_affordable =
+            |(pool, _): &(PoolId, Gpus)| self.over_cap(Some(&job.id), &request, *pool).is_none();
+        request.most_evicted = rental.filter(is_affordable).map(|(_, gpus)| gpus);
         let safe_start = last_start.filter(|_| has_deadline).map(|last| last - policy.jobs.deadline_margin);
         let by_arrival = job.terms.submitted_at + class.max_wait.unwrap_or(NO_HURRY);
         let steps = stages
@@ -86,8 +88,8 @@ impl Region {
         let changes = steps.chain([due_at, ages_at, patient_until, could_rent_instead].into_iter().flatten());
         let changes_at = changes.filter(|change| *change > time).min();
         let may_take_spot =
-            haste == Some(Haste::Tight) && stages.is_some_and(|stages| time < stages.last_spot);
-        Urgency { bid, may_take_spot, start_by: safe_start.unwrap_or(by_arrival), due_at, changes_at }
+            urgency == Some(Urgency::High) && stages.is_some_and(|stages| time < stages.last_spot);
+        QueueTerms { request, may_take_spot, start_by: safe_start.unwrap_or(by_arrival), due_at, changes_at }
     }
 
     /// The GPUs whose restart would waste as much as renting in that on-demand pool does, if that can be done in time.

@@ -8,7 +8,7 @@ use sunward_protocol::agent::{PeerEntry, PeerKey, Usage};
 
 use super::pool::PoolId;
 use super::{Record, Region};
-use crate::floor::{Standing, Tenant, TenantId, amount_of};
+use crate::allocation::{Allocation, AllocationId, AllocationState, amount_of};
 
 /// Rows that are told to peers and stored. Beyond this, the lightest users are left out.
 const ROWS_KEPT: usize = 1000;
@@ -22,19 +22,19 @@ const STORE_EVERY: Duration = Duration::minutes(1);
 pub(super) struct Payer {
     pub account: Account,
     pub class: Class,
-    pub is_firm: bool,
+    pub is_non_preemptible: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Heading {
     pub payer: Payer,
     pub is_paid_for: bool,
-    pub standing: Standing,
+    pub state: AllocationState,
 }
 
 #[derive(Default)]
 pub(super) struct Books {
-    charges: BTreeMap<TenantId, (Heading, [i64; 3])>,
+    charges: BTreeMap<AllocationId, (Heading, [i64; 3])>,
     /// The sums of the charges, and how many each is of. Whole numbers, so that they never drift.
     pub totals: BTreeMap<Heading, ([i64; 3], usize)>,
     pub averages: BTreeMap<(Account, Class), [f64; 3]>,
@@ -52,7 +52,7 @@ impl Books {
     }
 
     /// Returns whether anything changed.
-    fn charge(&mut self, id: &TenantId, charge: Option<(Heading, [i64; 3])>) -> bool {
+    fn charge(&mut self, id: &AllocationId, charge: Option<(Heading, [i64; 3])>) -> bool {
         if self.charges.get(id) == charge.as_ref() {
             return false;
         }
@@ -72,13 +72,13 @@ impl Books {
         true
     }
 
-    pub fn account_of(&self, id: &TenantId) -> Option<&Account> {
+    pub fn account_of(&self, id: &AllocationId) -> Option<&Account> {
         self.charges.get(id).map(|(heading, _)| &heading.payer.account)
     }
 
     /// Live attempts. A claim uses nothing yet.
     pub fn in_use(&self) -> impl Iterator<Item = (&Payer, [f64; 3])> {
-        let live = self.totals.iter().filter(|(heading, _)| heading.standing != Standing::Claimed);
+        let live = self.totals.iter().filter(|(heading, _)| heading.state != AllocationState::Claimed);
         live.map(|(heading, (sum, _))| (&heading.payer, sum.map(|amount| amount as f64)))
     }
 
@@ -118,20 +118,20 @@ impl Region {
     pub(super) fn set_tenant(
         &mut self,
         pool: PoolId,
-        id: TenantId,
-        tenant: Option<(Tenant, Payer)>,
-    ) -> Option<Arc<Tenant>> {
+        id: AllocationId,
+        allocation: Option<(Allocation, Payer)>,
+    ) -> Option<Arc<Allocation>> {
         let pool = &mut self.pools[pool];
-        let charge = tenant.as_ref().map(|(tenant, payer)| {
+        let charge = allocation.as_ref().map(|(allocation, payer)| {
             let heading = Heading {
                 payer: payer.clone(),
                 is_paid_for: pool.spec.is_shared_out(),
-                standing: tenant.standing,
+                state: allocation.state,
             };
-            (heading, amount_of(tenant.shape).map(|amount| amount * i64::from(tenant.shape.nodes)))
+            (heading, amount_of(allocation.shape).map(|amount| amount * i64::from(allocation.shape.nodes)))
         });
         let before = self.books.charges.get(&id);
-        if matches!(id, TenantId::Attempt(_)) && before != charge.as_ref() {
+        if matches!(id, AllocationId::Attempt(_)) && before != charge.as_ref() {
             before
                 .into_iter()
                 .for_each(|(heading, amount)| pool.tabs.take(&heading.payer.account, -amount[0]));
@@ -142,12 +142,12 @@ impl Region {
             self.queue.note_change();
             pool.review(self.now);
         }
-        match tenant {
-            Some((tenant, _)) => {
-                pool.floor.put(id, tenant);
+        match allocation {
+            Some((allocation, _)) => {
+                pool.table.put(id, allocation);
                 None
             }
-            None => pool.floor.remove(&id),
+            None => pool.table.remove(&id),
         }
     }
 

@@ -11,9 +11,9 @@ use super::{Region, Task};
 
 /// Merge each rank's changes to `base` into one file set, and check that the store has all of it.
 #[derive(Debug, Clone)]
-pub struct Seal {
+pub struct CommitFiles {
     pub attempt: AttemptId,
-    pub kind: SealKind,
+    pub kind: CommitKind,
     pub team: TeamName,
     /// `None` if the one part is the whole.
     pub base: Option<FileSet>,
@@ -22,7 +22,7 @@ pub struct Seal {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct SealKind {
+pub struct CommitKind {
     /// Of the snapshot that the parts are, or `None` for what the attempt has left.
     serial: Option<u32>,
     /// `None` if they hold no checkpoint.
@@ -43,7 +43,7 @@ enum Saved {
     Noticed(Option<Save>),
 }
 
-impl SealKind {
+impl CommitKind {
     /// Whether two ranks' different versions of a checkpoint file fail it. That tells a job which commits for
     /// itself of its mistake, while there is time to mend it.
     pub fn refuses_conflicts(self) -> bool {
@@ -52,7 +52,7 @@ impl SealKind {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Sealed {
+pub struct Committed {
     pub files: FileSet,
     /// For the last files of a job: what its user fetches, if that is anything.
     pub results: Option<FileSet>,
@@ -82,7 +82,7 @@ impl Region {
         let mut complete =
             ranks.parts.iter().rev().filter(|(serial, parts)| **serial > answered && parts.len() == nodes);
         let newest = complete.find_map(|(serial, parts)| {
-            let kind = SealKind {
+            let kind = CommitKind {
                 serial: Some(*serial),
                 save: Some(saved_in(parts)?),
                 is_last: false,
@@ -110,7 +110,7 @@ impl Region {
             || !attempt.stop.as_ref().is_some_and(is_requeued);
         let (number, save) = (attempt.number, self.save_left(id));
         let parts: Vec<_> =
-            ranks.statuses.values().filter_map(|status| Some((status.rank, status.leftovers?))).collect();
+            ranks.statuses.values().filter_map(|status| Some((status.rank, status.final_files?))).collect();
         let has_only_copy = save.is_err() && job.progress.checkpoint.is_none();
         if let Err(Some(message)) = save.clone() {
             self.note(id, Note::CheckpointRefused { attempt: number, message });
@@ -119,7 +119,7 @@ impl Region {
             self.running.get_mut(id).expect("it is running").has_sealed_leftovers = true;
             return true;
         }
-        self.seal(id, SealKind { serial: None, save: save.ok(), is_last, has_only_copy }, parts);
+        self.seal(id, CommitKind { serial: None, save: save.ok(), is_last, has_only_copy }, parts);
         false
     }
 
@@ -158,10 +158,10 @@ impl Region {
         Err(gang.why_unsettled().or_else(|| is_unclean.then(|| unclean.into())))
     }
 
-    fn seal(&mut self, id: &JobId, kind: SealKind, parts: Vec<(u16, FileSet)>) {
+    fn seal(&mut self, id: &JobId, kind: CommitKind, parts: Vec<(u16, FileSet)>) {
         let job = self.job(id);
         let base = job.progress.live().and_then(|attempt| attempt.resumed_from);
-        let seal = Seal {
+        let seal = CommitFiles {
             attempt: job.live_attempt_id().expect("only live attempts are sealed"),
             kind,
             team: job.owner.team.clone(),
@@ -169,14 +169,14 @@ impl Region {
             parts,
         };
         self.running.entry(id.clone()).or_default().sealing = Some(kind);
-        self.out.tasks.push(Task::Seal(seal));
+        self.out.tasks.push(Task::CommitFiles(seal));
     }
 
     pub(super) fn hear_sealed(
         &mut self,
         attempt: &AttemptId,
-        kind: SealKind,
-        result: Result<Sealed, String>,
+        kind: CommitKind,
+        result: Result<Committed, String>,
     ) {
         let id = &attempt.job;
         let (is_live, now) = (self.is_live(attempt), self.now);
@@ -203,8 +203,8 @@ impl Region {
     fn commit_files(
         &mut self,
         id: &JobId,
-        kind: SealKind,
-        Sealed { files, results, has_checkpoint }: Sealed,
+        kind: CommitKind,
+        Committed { files, results, has_checkpoint }: Committed,
     ) {
         if kind.is_last {
             self.change(id).outputs = results.map(Box::new);

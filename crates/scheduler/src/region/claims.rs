@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use sunward_domain::reason::{Rule, Stop};
-use sunward_domain::{Bid, JobId, Shape, Slot};
+use sunward_domain::{JobId, SchedulingRequest, Shape, Slot};
 use sunward_protocol::agent::{Claim, ClusterOrder, OrderKey, Proposal, Verdict};
 
 use super::Region;
 use super::books::Payer;
 use super::pool::PoolId;
 use super::queue::Want;
-use crate::floor::{Standing, Tenant, TenantId};
-use crate::rights::Claimant;
+use crate::allocation::Claimant;
+use crate::allocation::{Allocation, AllocationId, AllocationState};
 
 impl Region {
     pub(super) fn hear_answer(&mut self, pool: PoolId, id: &JobId, ticket: u64, verdict: Verdict) {
@@ -36,36 +36,39 @@ impl Region {
 
     /// A proposal comes from an old view, so it is checked afresh, and taken whole or not at all.
     fn commit(&mut self, pool: PoolId, want: &Want, Proposal { slots, victims }: Proposal) -> Option<()> {
-        let (id, bid) = (&want.rank.job, &*want.bid);
+        let (id, request) = (&want.rank.job, &*want.request);
         let turn =
             self.queue.head.get(id).filter(|place| place.bar.is_none() || want.rent == Some(pool))?.turn;
         if self.policy.has_quotas() {
-            let allowance = self.allowance(bid, want.lane.is_counted).ok()?;
+            let allowance = self.allowance(request, want.lane.is_counted).ok()?;
             let is_barred = allowance.bar.is_some() && want.rent != Some(pool);
             (!is_barred && slots.len() <= allowance.most_nodes.into()).then_some(())?;
         }
-        let claimant = Claimant { bid, packs: false, within: turn.within, surplus: &self.queue.surplus };
-        let floor = &mut self.pools[pool].floor;
-        let tenants =
-            victims.into_iter().filter_map(|job| Some((floor.tenant(&TenantId::Attempt(job.clone()))?, job)));
-        let running = tenants.filter(|(tenant, _)| tenant.standing == Standing::Running);
-        let right_to = |tenant| {
-            claimant.right_to(tenant).or_else(|| Claimant { packs: true, ..claimant }.right_to(tenant))
+        let claimant = Claimant { request, packs: false, within: turn.within, surplus: &self.queue.surplus };
+        let table = &mut self.pools[pool].table;
+        let allocations = victims
+            .into_iter()
+            .filter_map(|job| Some((table.allocation(&AllocationId::Attempt(job.clone()))?, job)));
+        let running = allocations.filter(|(allocation, _)| allocation.state == AllocationState::Running);
+        let rule_against = |allocation| {
+            claimant
+                .rule_against(allocation)
+                .or_else(|| Claimant { packs: true, ..claimant }.rule_against(allocation))
         };
         let victims: Vec<(JobId, Rule)> =
-            running.map(|(tenant, job)| Some((job, right_to(tenant)?))).collect::<Option<_>>()?;
+            running.map(|(allocation, job)| Some((job, rule_against(allocation)?))).collect::<Option<_>>()?;
 
-        let mut stand = |standing| {
-            victims.iter().for_each(|(job, _)| floor.set_standing(TenantId::Attempt(job.clone()), standing));
-            floor.can_claim(Shape { nodes: slots.len() as u16, ..bid.needs.shape }, &slots)
-                && (usize::from(bid.needs.shape.nodes)..=turn.most_nodes.into()).contains(&slots.len())
-                && slots.iter().all(|slot| floor.is_open(&slot.node, self.now, bid.least_run))
+        let mut stand = |state| {
+            victims.iter().for_each(|(job, _)| table.set_state(AllocationId::Attempt(job.clone()), state));
+            table.can_claim(Shape { nodes: slots.len() as u16, ..request.needs.shape }, &slots)
+                && (usize::from(request.needs.shape.nodes)..=turn.most_nodes.into()).contains(&slots.len())
+                && slots.iter().all(|slot| table.is_open(&slot.node, self.now, request.least_run))
         };
-        if !stand(Standing::Leaving) {
-            stand(Standing::Running);
+        if !stand(AllocationState::Leaving) {
+            stand(AllocationState::Running);
             return None;
         }
-        self.claim(pool, id, bid, slots);
+        self.claim(pool, id, request, slots);
         for (victim, rule) in victims {
             if rule == Rule::Shrink {
                 self.keep_remaining_nodes(pool, &victim);
@@ -75,31 +78,41 @@ impl Region {
         Some(())
     }
 
-    pub(super) fn claim(&mut self, pool: PoolId, id: &JobId, bid: &Bid, slots: Arc<[Slot]>) {
-        let tenant = Tenant::claim(bid, slots.clone(), self.now);
+    pub(super) fn claim(
+        &mut self,
+        pool: PoolId,
+        id: &JobId,
+        request: &SchedulingRequest,
+        slots: Arc<[Slot]>,
+    ) {
+        let allocation = Allocation::claim(request, slots.clone(), self.now);
         self.pools[pool].link.set(ClusterOrder::Claim(Claim {
             job: id.clone(),
-            shape: tenant.shape,
+            shape: allocation.shape,
             slots,
-            stay: tenant.stay.clone(),
+            preemption: allocation.preemption.clone(),
         }));
-        let payer = Payer { account: bid.account.clone(), class: bid.class, is_firm: bid.is_firm };
-        self.set_tenant(pool, TenantId::Claim(id.clone()), Some((tenant, payer)));
+        let payer = Payer {
+            account: request.account.clone(),
+            class: request.class,
+            is_non_preemptible: request.is_non_preemptible,
+        };
+        self.set_tenant(pool, AllocationId::Claim(id.clone()), Some((allocation, payer)));
         self.withdraw_want(id);
     }
 
-    pub(super) fn claim_of(&self, id: &JobId) -> Option<(PoolId, &Tenant)> {
-        let claim = TenantId::Claim(id.clone());
-        self.pools.iter().enumerate().find_map(|(index, pool)| Some((index, pool.floor.tenant(&claim)?)))
+    pub(super) fn claim_of(&self, id: &JobId) -> Option<(PoolId, &Allocation)> {
+        let claim = AllocationId::Claim(id.clone());
+        self.pools.iter().enumerate().find_map(|(index, pool)| Some((index, pool.table.allocation(&claim)?)))
     }
 
     pub(super) fn has_vacant_claim(&self, id: &JobId) -> bool {
-        self.claim_of(id).is_some_and(|(pool, claim)| self.pools[pool].floor.is_vacant(claim))
+        self.claim_of(id).is_some_and(|(pool, claim)| self.pools[pool].table.is_vacant(claim))
     }
 
     pub(super) fn drop_claim(&mut self, id: &JobId) {
         if let Some((pool, _)) = self.claim_of(id) {
-            self.set_tenant(pool, TenantId::Claim(id.clone()), None);
+            self.set_tenant(pool, AllocationId::Claim(id.clone()), None);
             self.pools[pool].link.remove(OrderKey::Claim(id.clone()));
         }
     }

@@ -76,7 +76,7 @@ impl Region {
         }
         if let Some(time) = request.time.filter(|_| self.job(id).progress.live().is_none()) {
             let lengthened = Job { terms: Terms { time, ..self.job(id).terms }, ..self.job(id).clone() };
-            self.check_maintenance(&self.urgency(&lengthened, self.now).bid)?;
+            self.check_maintenance(&self.queue_terms(&lengthened, self.now).request)?;
         }
         let tasks = self.tasks_of(id).filter(|_| id.task.is_none()).map(|task| task.id.clone());
         let ids: Vec<_> =

@@ -1,6 +1,6 @@
 //! The stages by which a deadline comes near, and how hard that makes a job to keep waiting or to stop.
 
-use sunward_domain::{Duration, Haste, Job, Needs, Timestamp};
+use sunward_domain::{Duration, Job, Needs, Timestamp, Urgency};
 
 use super::Region;
 use super::bids::{remaining_limit, restore_time};
@@ -82,24 +82,24 @@ impl Region {
     }
 
     /// The haste with which the job asks for room at `time`.
-    pub(super) fn haste(&self, job: &Job, stages: Option<Stages>, time: Timestamp) -> Option<Haste> {
+    pub(super) fn urgency(&self, job: &Job, stages: Option<Stages>, time: Timestamp) -> Option<Urgency> {
         stages.filter(|_| self.goes_by_haste(job)).map(|stages| match time {
-            _ if time >= stages.last_call => Haste::Due,
-            _ if time >= stages.tight => Haste::Tight,
-            _ => Haste::Easy,
+            _ if time >= stages.last_call => Urgency::Critical,
+            _ if time >= stages.tight => Urgency::High,
+            _ => Urgency::Low,
         })
     }
 
     /// The haste with which it keeps its room, if its work, had it never stopped, `began` then. It takes
     /// clearly more time to spare to give way than to ask it of others, so that two jobs do not take turns.
-    pub(super) fn haste_of_running(&self, job: &Job, began: Timestamp) -> Option<Haste> {
+    pub(super) fn haste_of_running(&self, job: &Job, began: Timestamp) -> Option<Urgency> {
         let jobs = &self.policy.jobs;
         let deadline = job.terms.deadline.filter(|_| self.goes_by_haste(job))?;
         let in_hand = jobs.deadline_margin + (jobs.save + jobs.restore) * (1.0 + RESTARTS_IN_HAND);
         Some(match deadline - (began + self.most_work(job)) - in_hand {
-            spare if spare > jobs.tight * AT_EASE => Haste::Easy,
-            spare if spare > jobs.tight * CAN_WAIT => Haste::Tight,
-            _ => Haste::Due,
+            spare if spare > jobs.tight * AT_EASE => Urgency::Low,
+            spare if spare > jobs.tight * CAN_WAIT => Urgency::High,
+            _ => Urgency::Critical,
         })
     }
 

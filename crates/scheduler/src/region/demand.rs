@@ -10,7 +10,7 @@ use sunward_protocol::api::{Reason, RegionForecast};
 
 use super::arrivals::{Arrivals, Arrived, HOURS_KEPT};
 use super::events::Happening;
-use super::stays::{Load, Stays};
+use super::stays::{DurationProfile, Load};
 use super::{Record, Region, Task};
 
 const WEEK_HOURS: usize = 168;
@@ -25,7 +25,7 @@ const UNUSUAL_GPUS: f32 = 8.0;
 pub(super) struct Demand {
     pub clock: DemandClock,
     pub arrivals: Arrivals,
-    stays: ByUrgency<Stays>,
+    stays: ByUrgency<DurationProfile>,
     /// For each length of step, the step from which a forecast was last asked.
     asked_from: BTreeMap<Step, i64>,
     /// The latest hourly forecast, the GPUs that it has newcomers taking, and how far urgent ones may exceed that.
@@ -40,7 +40,7 @@ impl Demand {
     pub fn new(
         policy: &Policy,
         arrivals: BTreeMap<i64, Vec<Arrived>>,
-        stays: ByUrgency<Stays>,
+        stays: ByUrgency<DurationProfile>,
         now: Timestamp,
     ) -> Self {
         Self {
@@ -138,7 +138,7 @@ impl Region {
         if let Some(hour) = self.turn(Step::Hour) {
             self.out.records.extend(self.demand.arrivals.forget_stale(hour));
             self.out.records.push(self.demand.arrivals.watch(hour));
-            self.out.records.push(Record::Stays(self.demand.stays.clone().into()));
+            self.out.records.push(Record::DurationProfile(self.demand.stays.clone().into()));
             self.ask_forecast(Step::Hour, hour);
         }
         if self.policy.renting.warm_nodes > 0

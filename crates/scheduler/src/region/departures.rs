@@ -4,7 +4,7 @@
 //! included, leaves the job where it was.
 
 use sunward_domain::reason::{Note, Stop, WhyMove};
-use sunward_domain::{ClusterName, Duration, Haste, Job, JobId, JobState, RegionName, Timestamp, topology};
+use sunward_domain::{ClusterName, Duration, Job, JobId, JobState, RegionName, Timestamp, Urgency, topology};
 use sunward_protocol::agent::{PeerEntry, PeerKey, Preparation, Prepare, Reply};
 
 use super::Region;
@@ -65,24 +65,24 @@ impl Region {
         let ticket = self.new_ticket();
         let job = self.job(id);
         let has_inputs = to == id.home || job.progress.inputs_in.contains(&to);
-        let bid = self.urgency(job, self.now).bid;
+        let request = self.queue_terms(job, self.now).request;
         // Jobs that are to make way need not stop until the files have crossed, if there is time for that.
-        let can_queue = matches!(why, WhyMove::Deadline { .. }) && bid.haste < Some(Haste::Due);
+        let can_queue = matches!(why, WhyMove::Deadline { .. }) && request.urgency < Some(Urgency::Critical);
         let prepare = Prepare {
             job: id.clone(),
             ticket,
-            bid: bid.into(),
+            request: request.into(),
             is_running: job.progress.live().is_some(),
             hold_room: (cluster.is_some() && !can_queue) || job.progress.live().is_some(),
             inputs: job.spec.inputs().filter(|_| !has_inputs),
             checkpoint: None,
-            patience: self.patience(job, &to, cluster.is_some()),
+            timeout: self.timeout(job, &to, cluster.is_some()),
             cluster,
         };
         let place =
             prepare.cluster.as_ref().map_or_else(|| to.to_string(), |cluster| format!("{cluster} in {to}"));
         self.note(id, Note::MoveBegun { to: place, why });
-        let expires_at = self.now + prepare.patience;
+        let expires_at = self.now + prepare.timeout;
         self.moves.insert(
             id.clone(),
             Move { to, route: Route::Handoff(prepare.into()), expires_at, bytes_copied: 0 },
@@ -92,7 +92,7 @@ impl Region {
 
     /// Time enough for the target to boot nodes and clear them, the job to save, and the files to cross.
     /// The planner sends a job only where its datasets are already.
-    fn patience(&self, job: &Job, to: &RegionName, is_planned: bool) -> Duration {
+    fn timeout(&self, job: &Job, to: &RegionName, is_planned: bool) -> Duration {
         let boots = self
             .topology
             .region(to)
@@ -184,21 +184,20 @@ impl Region {
         if is_stopped && prepare.checkpoint != checkpoint {
             let crossing = self.topology.transfer(&self.name, &to, checkpoint.map_or(0, |files| files.bytes));
             prepare.checkpoint = checkpoint;
-            prepare.patience =
+            prepare.timeout =
                 (*expires_at - self.now).max(self.policy.timing.handoff_timeout) + crossing.time * 2.0;
-            *expires_at = self.now + prepare.patience;
+            *expires_at = self.now + prepare.timeout;
         }
         // Its node may need longer to upload than any grace allows for, and giving up would not undo the stop.
-        if progress.live().is_some_and(|attempt| attempt.stop.is_some())
-            && prepare.patience < LONGEST_PATIENCE
+        if progress.live().is_some_and(|attempt| attempt.stop.is_some()) && prepare.timeout < LONGEST_PATIENCE
         {
-            if self.now + prepare.patience * 0.5 >= *expires_at {
-                prepare.patience = prepare.patience * 1.5;
-                *expires_at = self.now + prepare.patience;
+            if self.now + prepare.timeout * 0.5 >= *expires_at {
+                prepare.timeout = prepare.timeout * 1.5;
+                *expires_at = self.now + prepare.timeout;
             }
-            self.alarms.set(id, *expires_at - prepare.patience * 0.5);
+            self.alarms.set(id, *expires_at - prepare.timeout * 0.5);
         }
-        let patience = prepare.patience;
+        let timeout = prepare.timeout;
         let link = self.peers.get_mut(&to).expect("moves go to peers");
         link.set(PeerEntry::Prepare(prepare.clone()));
         let state = match link.mirrored(&PeerKey::Reply(id.clone())) {
@@ -214,16 +213,16 @@ impl Region {
             Preparation::Ready { .. } if !is_stopped => self.stop(id, Stop::Moving { to: to.to_string() }),
             Preparation::Ready { checkpoint: verified } if verified == checkpoint => self.hand_over(id, to),
             Preparation::Ready { .. } => {}
-            Preparation::Copying { bytes } => self.wait_for_copy(id, bytes, patience),
+            Preparation::Copying { bytes } => self.wait_for_copy(id, bytes, timeout),
         }
     }
 
     /// A copy that gets on is waited for, unless the job's deadline can wait no longer.
-    fn wait_for_copy(&mut self, id: &JobId, bytes: u64, patience: Duration) {
-        let can_wait = self.urgency(self.job(id), self.now).bid.haste < Some(Haste::Due);
+    fn wait_for_copy(&mut self, id: &JobId, bytes: u64, timeout: Duration) {
+        let can_wait = self.queue_terms(self.job(id), self.now).request.urgency < Some(Urgency::Critical);
         let moving = self.moves.get_mut(id).expect("it is moving");
         if std::mem::replace(&mut moving.bytes_copied, bytes) != bytes && can_wait {
-            moving.expires_at = self.now + patience;
+            moving.expires_at = self.now + timeout;
         }
     }
 
@@ -231,10 +230,10 @@ impl Region {
         self.moves.remove(id);
         self.setbacks.remove(id);
         let has_inputs = self.job(id).spec.inputs().is_some();
-        let (from, roll_call) = (self.name.clone(), self.roll(&id.home).number);
+        let (from, sync_number) = (self.name.clone(), self.roll(&id.home).number);
         let progress = self.change(id);
         progress.leave_checkpoint_in(&from);
-        progress.roll_call = roll_call;
+        progress.sync_number = sync_number;
         if progress.previous_checkpoint.is_some() {
             progress.previous_in.get_or_insert(from);
         }

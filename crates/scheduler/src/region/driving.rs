@@ -6,7 +6,7 @@ use sunward_domain::policy::Webhook;
 use sunward_domain::{AttemptId, DatasetName, Duration, FileSet, JobId, RegionName, TeamName};
 use sunward_protocol::api::{ApiError, Caller, Notification};
 
-use super::{Fetch, Request, Response, Seal, SealKind, Sealed};
+use super::{CommitFiles, CommitKind, Committed, Fetch, Request, Response};
 
 #[derive(Debug)]
 pub enum Event {
@@ -16,10 +16,10 @@ pub enum Event {
         request: Request,
     },
     /// The parts are merged and whole in the store, or why that can never be.
-    Sealed {
+    Committed {
         attempt: AttemptId,
-        kind: SealKind,
-        result: Result<Sealed, String>,
+        kind: CommitKind,
+        result: Result<Committed, String>,
     },
     /// The files are verified in this region's store, or why that can never be.
     Copied {
@@ -48,7 +48,7 @@ pub enum Task {
         token: u64,
         response: Result<Response, ApiError>,
     },
-    Seal(Seal),
+    CommitFiles(CommitFiles),
     Copy(CopyFiles),
     /// Nobody waits for the copies of this job's files any more.
     DropCopies(JobId),
@@ -67,5 +67,5 @@ pub struct CopyFiles {
     pub from: RegionName,
     pub files: FileSet,
     /// It fails if nothing arrives for this long.
-    pub patience: Duration,
+    pub timeout: Duration,
 }

@@ -1,32 +1,32 @@
 //! Jobs that run on any number of nodes in a range, and change it by checkpoint and restart.
 
 use sunward_domain::reason::Stop;
-use sunward_domain::{Bid, JobId, Shape};
+use sunward_domain::{JobId, SchedulingRequest, Shape};
 
 use super::Region;
 use super::pool::PoolId;
 use super::restarts::can_stop_without_loss;
-use crate::floor::TenantId;
+use crate::allocation::AllocationId;
 
 impl Region {
     /// A job that shrinks keeps the nodes that were not taken from it, so nothing can slip in meanwhile.
     pub(super) fn keep_remaining_nodes(&mut self, pool: PoolId, id: &JobId) {
-        let floor = &self.pools[pool].floor;
-        let Some(tenant) =
-            floor.tenant(&TenantId::Attempt(id.clone())).filter(|_| !self.moves.contains_key(id))
+        let table = &self.pools[pool].table;
+        let Some(allocation) =
+            table.allocation(&AllocationId::Attempt(id.clone())).filter(|_| !self.moves.contains_key(id))
         else {
             return;
         };
-        let one_rank = Shape { nodes: 1, ..tenant.shape };
-        let kept: Vec<_> = tenant
+        let one_rank = Shape { nodes: 1, ..allocation.shape };
+        let kept: Vec<_> = allocation
             .slots
             .iter()
-            .filter(|slot| floor.can_claim(one_rank, std::slice::from_ref(slot)))
+            .filter(|slot| table.can_claim(one_rank, std::slice::from_ref(slot)))
             .cloned()
             .collect();
-        let bid = self.urgency(self.job(id), self.now).bid;
-        if kept.len() >= bid.needs.shape.nodes.into() {
-            self.claim(pool, id, &bid, kept.into());
+        let request = self.queue_terms(self.job(id), self.now).request;
+        if kept.len() >= request.needs.shape.nodes.into() {
+            self.claim(pool, id, &request, kept.into());
             self.hold_local_move(id, pool);
         }
     }
@@ -50,17 +50,17 @@ impl Region {
         if is_wanted || !can_stop_without_loss(self.job(id), self.now) {
             return None;
         }
-        let (floor, bid) = (&self.pools[pool].floor, self.urgency(self.job(id), self.now).bid);
-        let own = &floor.tenant(&TenantId::Attempt(id.clone()))?.slots;
-        let free = floor
-            .nodes_with_room(bid.needs.shape)
-            .filter(|node| floor.is_open(node, self.now, bid.least_run));
+        let (table, request) = (&self.pools[pool].table, self.queue_terms(self.job(id), self.now).request);
+        let own = &table.allocation(&AllocationId::Attempt(id.clone()))?.slots;
+        let free = table
+            .nodes_that_fit(request.needs.shape)
+            .filter(|node| table.is_open(node, self.now, request.least_run));
         let extra = (free.filter(|node| own.iter().all(|slot| slot.node != **node)).count() as u16)
-            .min(bid.most_nodes - from);
+            .min(request.most_nodes - from);
         if extra == 0 {
             return None;
         }
-        let mut more = Bid { most_nodes: extra, ..bid };
+        let mut more = SchedulingRequest { most_nodes: extra, ..request };
         more.needs.shape.nodes = 1;
         self.allowance(&more, false).ok().map(|allowed| Stop::Growing { from, to: from + allowed.most_nodes })
     }

@@ -30,10 +30,10 @@ impl Region {
         if progress.state() != JobState::Pending {
             return None;
         }
-        let salvage = progress.left_behind.last().filter(|_| progress.is_salvaging);
+        let salvage = progress.left_behind.last().filter(|_| progress.is_recovering_checkpoint);
         (progress.is_held.then_some(WhyPending::Held))
             .or_else(|| {
-                salvage.map(|(from, checkpoint)| WhyPending::Salvaging {
+                salvage.map(|(from, checkpoint)| WhyPending::RecoveringCheckpoint {
                     from: from.clone(),
                     kept: checkpoint.kept,
                 })

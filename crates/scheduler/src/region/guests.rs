@@ -45,7 +45,7 @@ impl Region {
             // The sender has given the job away since it wrote this.
             return;
         }
-        let expires_at = self.now + prepare.patience;
+        let expires_at = self.now + prepare.timeout;
         match self
             .guests
             .get_mut(&id)
@@ -55,7 +55,7 @@ impl Region {
             None => {
                 self.dismiss_guest(&id);
                 self.advance_placing(&id);
-                let obstacles = prepare.bid.needs.obstacles(&self.topology, &id.home, self.spec());
+                let obstacles = prepare.request.needs.obstacles(&self.topology, &id.home, self.spec());
                 let guest = Guest {
                     from: from.clone(),
                     refusal: obstacles.first().map(|(place, why)| format!("{place}: {why}")),
@@ -75,9 +75,9 @@ impl Region {
     pub(super) fn guest_search(&self, id: &JobId) -> Option<Search> {
         let guest = self.guests.get(id).filter(|guest| guest.refusal.is_none() && guest.prepare.hold_room)?;
         // No GPU stands idle while a dataset crosses.
-        self.has_datasets(&guest.prepare.bid.needs.datasets).then_some(())?;
+        self.has_datasets(&guest.prepare.request.needs.datasets).then_some(())?;
         Some(Search {
-            bid: guest.prepare.bid.clone(),
+            request: guest.prepare.request.clone(),
             rank: Rank { own_priority: Default::default(), start_by: guest.arrived_at, job: id.clone() },
             is_express: false,
             is_counted: guest.prepare.is_running,
@@ -102,15 +102,16 @@ impl Region {
             self.refuse_guest(id, "the room had gone".into());
         }
         self.copy_for_guest(id);
-        let bid = self.guests[id].prepare.bid.clone();
+        let request = self.guests[id].prepare.request.clone();
         if let Some(next_try) =
-            self.guests[id].refusal.is_none().then(|| self.fetch(&bid.needs.datasets)).flatten()
+            self.guests[id].refusal.is_none().then(|| self.fetch(&request.needs.datasets)).flatten()
         {
             self.alarms.set(id, next_try);
         }
         let guest = &self.guests[id];
         let Prepare { ticket, inputs, checkpoint, hold_room, .. } = guest.prepare;
-        let has_data = guest.has(inputs) && guest.has(checkpoint) && self.has_datasets(&bid.needs.datasets);
+        let has_data =
+            guest.has(inputs) && guest.has(checkpoint) && self.has_datasets(&request.needs.datasets);
         let is_ready = has_data && (!hold_room || self.has_vacant_claim(id));
         let state = match &guest.refusal {
             Some(message) => Some(Preparation::Refused { message: message.clone() }),
@@ -136,7 +137,7 @@ impl Region {
         let unasked = guest.files(id).filter(|(files, _)| !guest.asked_for.contains(files));
         let unasked: Vec<_> = unasked.map(|(files, from)| (files, from.clone())).collect();
         guest.asked_for.extend(unasked.iter().map(|(files, _)| *files));
-        let (account, patience) = (guest.prepare.bid.account.clone(), guest.prepare.patience);
+        let (account, timeout) = (guest.prepare.request.account.clone(), guest.prepare.timeout);
         for (files, from) in unasked {
             self.charge_egress(
                 Some(account.clone()),
@@ -147,7 +148,7 @@ impl Region {
                 team: account.team.clone(),
                 from,
                 files,
-                patience,
+                timeout,
             }));
         }
     }
@@ -155,7 +156,7 @@ impl Region {
     pub(super) fn files_of_guests(&self) -> impl Iterator<Item = (TeamName, FileSet)> {
         let files =
             self.guests.iter().flat_map(|(id, guest)| guest.files(id).map(move |(files, _)| (guest, files)));
-        files.map(|(guest, files)| (guest.prepare.bid.account.team.clone(), files))
+        files.map(|(guest, files)| (guest.prepare.request.account.team.clone(), files))
     }
 
     pub(super) fn inbound_bytes(&self) -> BTreeMap<RegionName, u64> {
@@ -171,7 +172,7 @@ impl Region {
     /// The link may be slower than the topology says. Whether to go on waiting is for the holder to say.
     pub(super) fn hear_copying(&mut self, id: &JobId, bytes: u64) {
         if let Some(guest) = self.guests.get_mut(id) {
-            (guest.bytes_copied, guest.expires_at) = (bytes, self.now + guest.prepare.patience);
+            (guest.bytes_copied, guest.expires_at) = (bytes, self.now + guest.prepare.timeout);
             self.mark(id);
         }
     }
@@ -221,8 +222,8 @@ impl Region {
                 && guest.has(checkpoint)
         });
         let is_newer = self.jobs.get(&id).is_none_or(|known| known.job.progress.epoch < epoch);
-        let is_lawful =
-            job.progress.roll_call == self.roll(&id.home).number && self.bar_to_handoff(&id, from).is_none();
+        let is_lawful = job.progress.sync_number == self.roll(&id.home).number
+            && self.bar_to_handoff(&id, from).is_none();
         // The region that was restored may have said yes, and passed the job on. The home will find out.
         let accepted = self.is_recovering()
             || (is_prepared && is_newer && is_lawful && job.progress.holder == self.name);

@@ -40,7 +40,7 @@ impl Region {
                 Some(_) => link.set(PeerEntry::Cancel { job: id.clone() }),
                 None => link.remove(PeerKey::Cancel(id.clone())),
             }
-            if self.rolls.is_empty() {
+            if self.syncs.is_empty() {
                 continue;
             }
             let concerns_both = |job: &&Job| match id.home == self.name {
@@ -49,10 +49,10 @@ impl Region {
             };
             match job
                 .filter(concerns_both)
-                .filter(|_| self.rolls.get(peer).is_some_and(|roll| roll.is_recovering))
+                .filter(|_| self.syncs.get(peer).is_some_and(|roll| roll.is_recovering))
             {
-                Some(job) => link.set(PeerEntry::Reminder(job.clone().into())),
-                None => link.remove(PeerKey::Reminder(id.clone())),
+                Some(job) => link.set(PeerEntry::JobResync(job.clone().into())),
+                None => link.remove(PeerKey::JobResync(id.clone())),
             }
         }
     }

@@ -20,8 +20,8 @@ mod census;
 mod chargeback;
 mod checkpoints;
 mod claims;
-mod closures;
 mod controls;
+mod cordons;
 mod datasets;
 mod deadlines;
 mod demand;
@@ -73,7 +73,7 @@ use sunward_domain::reason::Note;
 use sunward_domain::{
     Daily, Job, JobId, NodeName, Policy, Progress, RegionName, Timestamp, Topology, topology,
 };
-use sunward_protocol::agent::{Address, Message, PeerEntry, Roll};
+use sunward_protocol::agent::{Address, Message, OwnershipSync, PeerEntry};
 
 use self::advice::Planning;
 use self::alarms::Alarms;
@@ -99,13 +99,14 @@ use crate::link::Link;
 use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
 
-pub use self::checkpoints::{Seal, SealKind, Sealed};
+pub use self::checkpoints::{CommitFiles, CommitKind, Committed};
 pub use self::datasets::Fetch;
 pub use self::driving::{CopyFiles, Event, Task};
 pub use self::record::{
-    Accounts, Arrived, Counters, JobRecord, LeaseRecord, Receipt, Reclaims, Record, Stays, Stored,
+    Arrived, Counters, DurationProfile, JobRecord, LeaseRecord, Receipt, Reclaims, Record, SpendHistory,
+    Stored,
 };
-pub use self::requests::{Request, Response, Whereabouts};
+pub use self::requests::{AttemptLocation, Request, Response};
 pub use self::retention::{Kept, KeptRequest};
 
 pub struct Region {
@@ -133,7 +134,7 @@ pub struct Region {
     /// Jobs whose offers have not been answered.
     offered: BTreeSet<JobId>,
     /// By home, this one among them. Empty until a region has been lost or restored.
-    rolls: BTreeMap<RegionName, Roll>,
+    syncs: BTreeMap<RegionName, OwnershipSync>,
     /// Jobs that were taken back, and whose checkpoints are being copied.
     salvaging: BTreeSet<JobId>,
     census: Census,
@@ -226,7 +227,7 @@ impl Region {
             receipts: BTreeMap::new(),
             reporting: BTreeSet::new(),
             offered: BTreeSet::new(),
-            rolls: stored.rolls,
+            syncs: stored.syncs,
             salvaging: BTreeSet::new(),
             alarms: Alarms::default(),
             next_report: now,
@@ -310,7 +311,7 @@ impl Region {
                 let response = self.serve(&caller, request);
                 self.out.tasks.push(Task::Reply { token, response });
             }
-            Event::Sealed { attempt, kind, result } => self.hear_sealed(&attempt, kind, result),
+            Event::Committed { attempt, kind, result } => self.hear_sealed(&attempt, kind, result),
             Event::Copied { job, files, result } if self.holds(&job) => {
                 self.hear_salvaged(&job, files, result)
             }

@@ -26,7 +26,7 @@ impl Region {
                 }
                 (Some(PeerEntry::Watch { job, team }), None) => self.remove_watcher(&peer, job, team),
                 (_, Some(PeerEntry::Ended { job, .. })) => self.wake_dependents(&job),
-                (_, Some(PeerEntry::Reminder(job))) => self.hear_reminder(&peer, *job),
+                (_, Some(PeerEntry::JobResync(job))) => self.hear_reminder(&peer, *job),
                 (_, Some(PeerEntry::Usage(_))) => self.queue.note_change(),
                 (_, Some(PeerEntry::Spending(sums))) => {
                     self.meter.hear(peer.clone(), Arc::unwrap_or_clone(sums))

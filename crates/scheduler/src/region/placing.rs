@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sunward_domain::policy::PlannerMode;
 use sunward_domain::reason::Note;
-use sunward_domain::{Bid, Job, JobId, JobState, Needs, Purchase, Timestamp, Usd};
+use sunward_domain::{Job, JobId, JobState, Needs, Purchase, SchedulingRequest, Timestamp, Usd};
 use sunward_protocol::agent::{Candidate, ClusterOrder, OrderKey};
 
 use super::Region;
@@ -18,7 +18,7 @@ const PLANS_BEFORE_RENTING: f64 = 2.0;
 
 /// What a job asks of this region's clusters, whether it waits here, is arriving or is changing cluster.
 pub(super) struct Search {
-    pub bid: Arc<Bid>,
+    pub request: Arc<SchedulingRequest>,
     pub rank: Rank,
     pub is_express: bool,
     /// It runs somewhere already.
@@ -65,19 +65,22 @@ impl Region {
             (JobState::Pending | JobState::Running, Some(moving)) => Some(moving.local_pool()?),
             _ => return None,
         };
-        let urgency = self.urgency(job, self.now);
-        urgency.bid.needs.check_region(&self.topology, &id.home, self.spec()).ok()?;
+        let queue_terms = self.queue_terms(job, self.now);
+        queue_terms.request.needs.check_region(&self.topology, &id.home, self.spec()).ok()?;
         self.has_datasets(&job.spec.datasets).then_some(())?;
-        let rank =
-            Rank { own_priority: Reverse(job.terms.priority), start_by: urgency.start_by, job: id.clone() };
+        let rank = Rank {
+            own_priority: Reverse(job.terms.priority),
+            start_by: queue_terms.start_by,
+            job: id.clone(),
+        };
         let (is_counted, rents_from) =
-            (job.progress.live().is_some(), self.rents_from(job, &urgency.bid.needs));
-        urgency.changes_at.into_iter().for_each(|time| self.alarms.set(id, time));
+            (job.progress.live().is_some(), self.rents_from(job, &queue_terms.request.needs));
+        queue_terms.changes_at.into_iter().for_each(|time| self.alarms.set(id, time));
         let rent = if only.is_some() {
             Rent::Cheapest
-        } else if urgency.due_at.is_some_and(|due_at| due_at <= self.now) {
+        } else if queue_terms.due_at.is_some_and(|due_at| due_at <= self.now) {
             Rent::Surest
-        } else if let Some(pool) = self.warm_pool_for(id, &urgency.bid.needs) {
+        } else if let Some(pool) = self.warm_pool_for(id, &queue_terms.request.needs) {
             Rent::Warm(pool)
         } else if rents_from.is_some_and(|time| self.is_time(id, time)) {
             Rent::Cheapest
@@ -85,12 +88,12 @@ impl Region {
             Rent::IfAdvised
         };
         Some(Search {
-            bid: self.queue.share_bid(urgency.bid),
+            request: self.queue.share_bid(queue_terms.request),
             rank,
             is_express: self.census.is_express(id),
             is_counted,
             only,
-            may_take_spot: urgency.may_take_spot && !is_counted,
+            may_take_spot: queue_terms.may_take_spot && !is_counted,
             rent,
         })
     }
@@ -113,7 +116,7 @@ impl Region {
 
     fn pools_searched(&self, search: &Search, are_rented: bool) -> Vec<PoolId> {
         let allowed =
-            self.pools_for(&search.bid.needs).filter(|pool| search.only.is_none_or(|only| only == *pool));
+            self.pools_for(&search.request.needs).filter(|pool| search.only.is_none_or(|only| only == *pool));
         allowed.filter(|pool| self.pools[*pool].is_rented() == are_rented).collect()
     }
 
@@ -123,18 +126,18 @@ impl Region {
         if search.may_take_spot && !pools.is_empty() {
             pools.extend(self.pools_searched(search, true).into_iter().filter(|pool| {
                 self.pools[*pool].spec.purchase == Purchase::Spot
-                    && self.over_cap(Some(&search.rank.job), &search.bid, *pool).is_none()
+                    && self.over_cap(Some(&search.rank.job), &search.request, *pool).is_none()
             }));
         }
         pools
     }
 
     fn state_want(&mut self, search: Search) {
-        let (id, bid) = (search.rank.job.clone(), &search.bid);
+        let (id, request) = (search.rank.job.clone(), &search.request);
         let lane = self.queue.share_lane(Lane {
-            tier: Reverse((bid.priority, search.is_express)),
-            account: bid.account.clone(),
-            class: bid.class,
+            tier: Reverse((request.priority, search.is_express)),
+            account: request.account.clone(),
+            class: request.class,
             pools: self.pools_without_a_lease(&search),
             is_counted: search.is_counted,
         });
@@ -143,17 +146,17 @@ impl Region {
         let is_same = |old: &Want| {
             old.lane == lane
                 && old.rank == search.rank
-                && (bid.most_evicted.is_some() || old.bid.most_evicted.is_none())
-                && *old.bid
-                    == Bid {
-                        estimate: old.bid.estimate,
-                        most_evicted: old.bid.most_evicted,
-                        ..Bid::clone(bid)
+                && (request.most_evicted.is_some() || old.request.most_evicted.is_none())
+                && *old.request
+                    == SchedulingRequest {
+                        estimate: old.request.estimate,
+                        most_evicted: old.request.most_evicted,
+                        ..SchedulingRequest::clone(request)
                     }
         };
         let rented_in = old.as_ref().and_then(|old| old.rent);
         let mut want = old.filter(is_same).unwrap_or_else(|| Want {
-            bid: bid.clone(),
+            request: request.clone(),
             rank: search.rank.clone(),
             ticket: self.new_ticket(),
             // With several pools, none may preempt until all have said that they have no free room.
@@ -190,7 +193,7 @@ impl Region {
         // The planner moves a running job to rented nodes only from dearer ones.
         let saves_rent = search.is_counted && search.only.is_some();
         let is_affordable =
-            |pool| saves_rent || self.over_cap(Some(&want.rank.job), &want.bid, pool).is_none();
+            |pool| saves_rent || self.over_cap(Some(&want.rank.job), &want.request, pool).is_none();
         let supplied = rentable.iter().copied().filter(|pool| {
             want.rent == Some(*pool) || (self.can_supply(*pool, want) && is_affordable(*pool))
         });
@@ -204,7 +207,7 @@ impl Region {
         let (id, Some(pool)) = (&want.rank.job, best.map(|pool| &self.pools[pool])) else { return };
         if self.holds(id) && search.only.is_none() {
             let (cluster, usd_per_gpu_hour) = (pool.spec.name.clone(), Usd(pool.usd_per_gpu_hour()));
-            let cost = self.expected_rent(&want.bid, pool);
+            let cost = self.expected_rent(&want.request, pool);
             let start_by = self.last_start(self.job(id)).filter(|_| search.rent == Rent::Surest);
             self.note(
                 id,
@@ -218,8 +221,8 @@ impl Region {
         }
     }
 
-    pub(super) fn expected_rent(&self, bid: &Bid, pool: &Pool) -> Usd {
-        Usd(pool.usd_per_gpu_hour() * bid.needs.shape.total_gpus().as_f64() * bid.estimate.as_hours())
+    pub(super) fn expected_rent(&self, request: &SchedulingRequest, pool: &Pool) -> Usd {
+        Usd(pool.usd_per_gpu_hour() * request.needs.shape.total_gpus().as_f64() * request.estimate.as_hours())
     }
 
     /// Whether it has had its turn and found neither room nor nodes to rent.
@@ -270,7 +273,7 @@ impl Region {
                 Some(want) => pool.link.set(ClusterOrder::Candidate(Candidate {
                     job: id.clone(),
                     ticket: want.ticket,
-                    bid: want.bid.clone(),
+                    request: want.request.clone(),
                     may_preempt: want.may_preempt && want.rent != Some(index),
                 })),
                 None => pool.link.remove(OrderKey::Candidate(id.clone())),

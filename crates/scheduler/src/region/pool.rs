@@ -11,7 +11,7 @@ use super::Region;
 use super::reclaims::{Offers, Reclaims};
 use super::renting::Lease;
 use super::tabs::Tabs;
-use crate::floor::{Floor, Occupant, TenantId};
+use crate::allocation::{AllocationId, AllocationTable, RankAllocation};
 use crate::link::Link;
 
 /// An index into the region's pools.
@@ -20,7 +20,7 @@ pub(super) type PoolId = usize;
 pub(super) struct Pool {
     pub spec: topology::Cluster,
     pub link: Link<ClusterOrder, ClusterFact>,
-    pub floor: Floor,
+    pub table: AllocationTable,
     pub leases: BTreeMap<NodeName, Lease>,
     pub offers: Offers,
     pub reclaims: Reclaims,
@@ -49,7 +49,7 @@ impl Pool {
     pub fn new(spec: topology::Cluster, session: u64) -> Self {
         Self {
             link: Link::new(session),
-            floor: Floor::new(&spec),
+            table: AllocationTable::new(&spec),
             spec,
             leases: BTreeMap::new(),
             offers: Offers::default(),
@@ -142,7 +142,7 @@ impl Region {
                 ClusterFact::Rank(status) => self.hear_rank(*status),
                 ClusterFact::Market(_) => self.hear_market(pool),
                 ClusterFact::Listed(node) => self.adopt_lease(pool, node),
-                ClusterFact::Busy { .. } | ClusterFact::Found { .. } | ClusterFact::Surveyed => {}
+                ClusterFact::Busy { .. } | ClusterFact::Found { .. } | ClusterFact::InventoryDone => {}
             }
         }
         if has_node_news {
@@ -156,9 +156,10 @@ impl Region {
     pub(super) fn count_capacity(&mut self, pool: PoolId) {
         let pool = &mut self.pools[pool];
         if pool.spec.is_shared_out() {
-            let undrained = pool.floor.ready_nodes().filter(|(name, _)| {
-                pool.floor.closure_of(name).is_none_or(|closure| closure.until.is_some())
-            });
+            let undrained = pool
+                .table
+                .ready_nodes()
+                .filter(|(name, _)| pool.table.cordon_of(name).is_none_or(|cordon| cordon.until.is_some()));
             pool.paid_gpus = undrained.map(|(_, node)| Gpus::whole(node.gpus() as u64)).sum();
             self.queue.is_stale = true;
         }
@@ -178,7 +179,7 @@ impl Region {
             NodeState::Ready(hardware) if hardware.has_notice => self.hear_notice(pool, node),
             NodeState::Ready(hardware) => {
                 if self.pools[pool].leases.get_mut(node).is_none_or(Lease::came_up) {
-                    self.pools[pool].floor.open(node, &hardware);
+                    self.pools[pool].table.open(node, &hardware);
                     self.pools[pool].failed_boots = 0;
                 }
                 self.leave_bad_gpus(pool, node, &hardware);
@@ -195,15 +196,16 @@ impl Region {
     }
 
     fn leave_bad_gpus(&mut self, pool: PoolId, node: &NodeName, hardware: &Hardware) {
-        let has_lost_a_gpu = |occupant: &Occupant| occupant.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
+        let has_lost_a_gpu =
+            |rank_allocation: &RankAllocation| rank_allocation.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
         self.turn_out(pool, node, has_lost_a_gpu, |region, job, _| {
             region.stop(job, Stop::NodeLost { node: node.clone() })
         });
         for fault in &hardware.faults {
             let why = Stop::GpuFault { node: node.clone(), gpu: fault.gpu, why: fault.why.clone() };
-            let must_go = |occupant: &Occupant| {
-                occupant.gpus().contains(&fault.gpu)
-                    && (fault.is_fatal || matches!(occupant.id, TenantId::Claim(_)))
+            let must_go = |rank_allocation: &RankAllocation| {
+                rank_allocation.gpus().contains(&fault.gpu)
+                    && (fault.is_fatal || matches!(rank_allocation.id, AllocationId::Claim(_)))
             };
             self.turn_out(pool, node, must_go, |region, job, _| region.stop(job, why.clone()));
         }
@@ -215,7 +217,7 @@ impl Region {
             self.pools[pool].pass(self.now);
             self.count_reclaim(pool);
         }
-        self.pools[pool].floor.close(node);
+        self.pools[pool].table.close(node);
         self.turn_out(
             pool,
             node,
@@ -225,7 +227,7 @@ impl Region {
     }
 
     fn write_off_node(&mut self, pool: PoolId, node: &NodeName, why: Stop) {
-        self.pools[pool].floor.close(node);
+        self.pools[pool].table.close(node);
         self.turn_out(pool, node, |_| true, |region, job, rank| region.lose_rank(job, rank, why.clone()));
     }
 
@@ -234,17 +236,16 @@ impl Region {
         &mut self,
         pool: PoolId,
         node: &NodeName,
-        must_go: impl Fn(&Occupant) -> bool,
+        must_go: impl Fn(&RankAllocation) -> bool,
         end_rank: impl Fn(&mut Self, &JobId, usize),
     ) {
-        let occupants =
-            self.pools[pool].floor.node(node).map(|node| node.occupants.clone()).unwrap_or_default();
-        for occupant in occupants.iter().filter(|occupant| must_go(occupant)) {
-            match &occupant.id {
-                TenantId::Attempt(job) => end_rank(self, job, occupant.rank),
-                TenantId::Claim(job) => self.drop_claim(job),
+        let ranks = self.pools[pool].table.node(node).map(|node| node.ranks.clone()).unwrap_or_default();
+        for rank_allocation in ranks.iter().filter(|rank_allocation| must_go(rank_allocation)) {
+            match &rank_allocation.id {
+                AllocationId::Attempt(job) => end_rank(self, job, rank_allocation.rank),
+                AllocationId::Claim(job) => self.drop_claim(job),
             }
-            self.mark(occupant.id.job());
+            self.mark(rank_allocation.id.job());
         }
     }
 }

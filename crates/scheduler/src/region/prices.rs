@@ -41,7 +41,7 @@ impl Region {
     }
 
     fn reconsider_checkpoints(&mut self, pool: PoolId) {
-        self.marked.extend(self.pools[pool].floor.tenants().map(|(id, _)| id.job().clone()));
+        self.marked.extend(self.pools[pool].table.allocations().map(|(id, _)| id.job().clone()));
     }
 
     pub(super) fn region_that_rents(&self, name: &ClusterName) -> Result<&RegionName, ApiError> {

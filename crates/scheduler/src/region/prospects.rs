@@ -1,14 +1,14 @@
 //! Why a job is not running here, with the figures, and when it is likely to be.
 
 use sunward_domain::reason::WhyPending;
-use sunward_domain::{Bid, Gpus, Job, JobId, JobState, Timestamp, Usd};
+use sunward_domain::{Gpus, Job, JobId, JobState, SchedulingRequest, Timestamp, Usd};
 use sunward_protocol::agent::Verdict;
 use sunward_protocol::api::{Outlook, Prospect, Reason};
 
 use super::Region;
 use super::pool::PoolId;
 use super::queue::Want;
-use crate::calendar::Calendar;
+use crate::allocation::ReservationTable;
 
 /// Behind more jobs than this, a start is not estimated.
 const JOBS_PLAYED_THROUGH: usize = 200;
@@ -34,7 +34,7 @@ impl Region {
             return vec![why];
         }
         let Some(want) = self.queue.get(id) else {
-            let never = self.why_never(id, &self.urgency(job, self.now).bid);
+            let never = self.why_never(id, &self.queue_terms(job, self.now).request);
             return if never.is_empty() {
                 self.why_no_data(&job.spec.datasets).into_iter().collect()
             } else {
@@ -47,26 +47,29 @@ impl Region {
                 .queue
                 .stopped
                 .contains_key(&*want.lane)
-                .then(|| self.bar_to(&want.bid).or_else(|| self.queue.stopped.get(&*want.lane).cloned()))
+                .then(|| self.bar_to(&want.request).or_else(|| self.queue.stopped.get(&*want.lane).cloned()))
                 .flatten(),
         };
-        let rents_from =
-            self.rents_from(job, &want.bid.needs).into_iter().chain(self.urgency(job, self.now).due_at).min();
-        self.why_not_here(&want.bid, Some(want), bar, rents_from)
+        let rents_from = self
+            .rents_from(job, &want.request.needs)
+            .into_iter()
+            .chain(self.queue_terms(job, self.now).due_at)
+            .min();
+        self.why_not_here(&want.request, Some(want), bar, rents_from)
     }
 
-    fn why_never(&self, id: &JobId, bid: &Bid) -> Vec<WhyPending> {
-        let obstacles = bid.needs.obstacles(&self.topology, &id.home, self.spec());
+    fn why_never(&self, id: &JobId, request: &SchedulingRequest) -> Vec<WhyPending> {
+        let obstacles = request.needs.obstacles(&self.topology, &id.home, self.spec());
         obstacles.into_iter().map(|(place, why)| WhyPending::Never { place, why }).collect()
     }
 
-    fn bar_to(&self, bid: &Bid) -> Option<WhyPending> {
-        self.allowance(bid, false).map_or_else(Some, |allowance| allowance.bar)
+    fn bar_to(&self, request: &SchedulingRequest) -> Option<WhyPending> {
+        self.allowance(request, false).map_or_else(Some, |allowance| allowance.bar)
     }
 
     fn why_not_here(
         &self,
-        bid: &Bid,
+        request: &SchedulingRequest,
         want: Option<&Want>,
         bar: Option<WhyPending>,
         rents_from: Option<Timestamp>,
@@ -74,9 +77,9 @@ impl Region {
         let id = want.map(|want| &want.rank.job);
         let booking = id.and_then(|id| self.booking(id)).cloned().map(WhyPending::Booked);
         let mut reasons: Vec<_> = bar.into_iter().chain(booking).collect();
-        for index in self.pools_for(&bid.needs) {
+        for index in self.pools_for(&request.needs) {
             let (pool, cluster) = (&self.pools[index], self.pools[index].spec.name.clone());
-            reasons.extend(self.why_closed(index, bid));
+            reasons.extend(self.why_closed(index, request));
             if want.is_some_and(|want| want.rent == Some(index)) {
                 let booting = pool.leases.values().filter(|lease| lease.is_booting()).count();
                 reasons.push(WhyPending::Renting {
@@ -85,17 +88,17 @@ impl Region {
                     available: pool.leasable(),
                     failed: pool.failed_boots,
                 });
-            } else if let Some(why) = pool.is_rented().then(|| self.over_cap(id, bid, index)).flatten() {
+            } else if let Some(why) = pool.is_rented().then(|| self.over_cap(id, request, index)).flatten() {
                 reasons.extend(Some(why).filter(|why| !reasons.contains(why)));
             } else if pool.is_rented() && want.is_none_or(|want| !want.is_unsupplied) {
                 reasons.push(WhyPending::NotRented {
                     cluster,
                     usd_per_gpu_hour: Usd(pool.usd_per_gpu_hour()),
-                    cost: self.expected_rent(bid, pool),
+                    cost: self.expected_rent(request, pool),
                     from: rents_from,
                 });
-            } else if self.stays_open(index, bid.least_run) {
-                reasons.extend(self.why_no_room(index, bid, want));
+            } else if self.stays_open(index, request.least_run) {
+                reasons.extend(self.why_no_room(index, request, want));
             }
         }
         reasons.sort_by_key(|why| match why {
@@ -109,26 +112,27 @@ impl Region {
         reasons
     }
 
-    fn why_closed(&self, pool: PoolId, bid: &Bid) -> Option<WhyPending> {
-        let (floor, cluster) = (&self.pools[pool].floor, &self.pools[pool].spec.name);
-        let mut closures =
-            floor.closures.iter().filter(|closure| closure.is_in_the_way(self.now, bid.least_run));
-        let closure = closures.find(|closure| {
-            closure
+    fn why_closed(&self, pool: PoolId, request: &SchedulingRequest) -> Option<WhyPending> {
+        let (table, cluster) = (&self.pools[pool].table, &self.pools[pool].spec.name);
+        let mut cordons =
+            table.cordons.iter().filter(|cordon| cordon.is_in_the_way(self.now, request.least_run));
+        let cordon = cordons.find(|cordon| {
+            cordon
                 .node
                 .as_ref()
-                .is_none_or(|node| floor.nodes_with_room(bid.needs.shape).any(|free| free == node))
+                .is_none_or(|node| table.nodes_that_fit(request.needs.shape).any(|free| free == node))
         })?;
-        let place = closure.node.as_ref().map_or(cluster.to_string(), ToString::to_string);
-        Some(WhyPending::Closed { place, window: closure.until.map(|until| (closure.from, until)) })
+        let place = cordon.node.as_ref().map_or(cluster.to_string(), ToString::to_string);
+        Some(WhyPending::Closed { place, window: cordon.until.map(|until| (cordon.from, until)) })
     }
 
-    fn why_no_room(&self, pool: PoolId, bid: &Bid, want: Option<&Want>) -> Vec<WhyPending> {
-        let (floor, shape, cluster) =
-            (&self.pools[pool].floor, bid.needs.shape, || self.pools[pool].spec.name.clone());
-        let open = || floor.ready_nodes().filter(|(name, _)| floor.is_open(name, self.now, bid.least_run));
-        let free: Gpus = match floor.closures.is_empty() {
-            true => floor.idle(),
+    fn why_no_room(&self, pool: PoolId, request: &SchedulingRequest, want: Option<&Want>) -> Vec<WhyPending> {
+        let (table, shape, cluster) =
+            (&self.pools[pool].table, request.needs.shape, || self.pools[pool].spec.name.clone());
+        let open =
+            || table.ready_nodes().filter(|(name, _)| table.is_open(name, self.now, request.least_run));
+        let free: Gpus = match table.cordons.is_empty() {
+            true => table.idle(),
             false => open().map(|(_, node)| node.soon.free_gpus()).sum(),
         };
         let with_room = || open().filter(|(_, node)| node.soon.fits(shape)).count();
@@ -146,7 +150,7 @@ impl Region {
                 nodes_asked: shape.nodes,
                 nodes_with_room: with_room(),
             },
-            _ => WhyPending::Queued { cluster: cluster(), ahead: self.jobs_ahead(pool, bid, want).len() },
+            _ => WhyPending::Queued { cluster: cluster(), ahead: self.jobs_ahead(pool, request, want).len() },
         }];
         if let Some(Verdict::Reserved { by }) = verdict {
             reasons.push(WhyPending::Reserved { cluster: cluster(), by: *by });
@@ -154,9 +158,9 @@ impl Region {
         reasons
     }
 
-    fn jobs_ahead(&self, pool: PoolId, bid: &Bid, own: Option<&Want>) -> Vec<&Want> {
+    fn jobs_ahead(&self, pool: PoolId, request: &SchedulingRequest, own: Option<&Want>) -> Vec<&Want> {
         let is_ahead = |other: &&Want| {
-            other.bid.priority >= bid.priority && own.is_none_or(|own| own.ticket != other.ticket)
+            other.request.priority >= request.priority && own.is_none_or(|own| own.ticket != other.ticket)
         };
         self.queue
             .head_in_order()
@@ -167,29 +171,30 @@ impl Region {
     }
 
     /// Plays the jobs ahead through the pool's calendar, and then this one.
-    fn estimate_start(&self, pool: PoolId, id: &JobId, bid: &Bid) -> Option<Timestamp> {
-        let ahead = Some(self.jobs_ahead(pool, bid, self.queue.get(id)))
+    fn estimate_start(&self, pool: PoolId, id: &JobId, request: &SchedulingRequest) -> Option<Timestamp> {
+        let ahead = Some(self.jobs_ahead(pool, request, self.queue.get(id)))
             .filter(|ahead| ahead.len() <= JOBS_PLAYED_THROUGH)?;
-        let mut calendar = Calendar::new(&self.pools[pool].floor, self.now);
+        let mut calendar = ReservationTable::new(&self.pools[pool].table, self.now);
         for want in ahead {
-            calendar.reserve(&want.rank.job, &want.bid, None);
+            calendar.reserve(&want.rank.job, &want.request, None);
         }
-        let reservation = calendar.reserve(id, bid, None)?;
+        let reservation = calendar.reserve(id, request, None)?;
         // What is in the way has outrun its estimate, so only its limit says anything.
-        let is_any_moment = reservation.at() == self.now + Calendar::MOMENT;
+        let is_any_moment = reservation.at() == self.now + ReservationTable::MOMENT;
         Some(if is_any_moment { reservation.by() } else { reservation.at() })
     }
 
     /// How this region looks for a job, whether it waits here, waits elsewhere or is only being thought of.
-    pub(super) fn prospect(&self, id: &JobId, bid: &Bid) -> Prospect {
-        let never = self.why_never(id, bid);
+    pub(super) fn prospect(&self, id: &JobId, request: &SchedulingRequest) -> Prospect {
+        let never = self.why_never(id, request);
         let can_run = never.is_empty();
-        let bar =
-            can_run.then(|| self.why_no_data(&bid.needs.datasets).or_else(|| self.bar_to(bid))).flatten();
+        let bar = can_run
+            .then(|| self.why_no_data(&request.needs.datasets).or_else(|| self.bar_to(request)))
+            .flatten();
         let paid = self
-            .pools_for(&bid.needs)
+            .pools_for(&request.needs)
             .filter(|pool| can_run && bar.is_none() && !self.pools[*pool].is_rented());
-        let estimated_start = paid.filter_map(|pool| self.estimate_start(pool, id, bid)).min();
+        let estimated_start = paid.filter_map(|pool| self.estimate_start(pool, id, request)).min();
         let (outlook, reasons) = if !can_run {
             (Outlook::Never, never)
         } else if self.holds(id) {
@@ -197,7 +202,7 @@ impl Region {
         } else if estimated_start == Some(self.now) {
             (Outlook::Now, Vec::new())
         } else {
-            (Outlook::NotYet, self.why_not_here(bid, None, bar, None))
+            (Outlook::NotYet, self.why_not_here(request, None, bar, None))
         };
         let reasons = reasons.iter().map(|why| Reason::new(self.now, why)).collect();
         Prospect { region: self.name.clone(), outlook, estimated_start, reasons }

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::reason::WhyPending;
-use sunward_domain::{Account, Bid, Class, Gpus, JobId, TeamName, Timestamp};
-use sunward_protocol::agent::{Turn, Verdict};
+use sunward_domain::{Account, Class, Gpus, JobId, SchedulingRequest, TeamName, Timestamp};
+use sunward_protocol::agent::{Admission, Verdict};
 
 use super::pool::PoolId;
 
@@ -34,7 +34,7 @@ pub(super) struct Lane {
 /// One job's search for room. It escalates: free room that is paid for, then preemption, then rent.
 #[derive(Debug, Clone)]
 pub(super) struct Want {
-    pub bid: Arc<Bid>,
+    pub request: Arc<SchedulingRequest>,
     pub lane: Arc<Lane>,
     pub rank: Rank,
     pub ticket: u64,
@@ -57,7 +57,7 @@ impl Want {
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Place {
     pub position: usize,
-    pub turn: Turn,
+    pub turn: Admission,
     /// Why it may not use paid-for nodes.
     pub bar: Option<Box<WhyPending>>,
 }
@@ -80,7 +80,7 @@ pub(super) struct Queue {
     pub departures_left: Option<usize>,
     unsupplied: BTreeSet<JobId>,
     /// Newest first.
-    recent_bids: VecDeque<Arc<Bid>>,
+    recent_bids: VecDeque<Arc<SchedulingRequest>>,
 }
 
 impl Queue {
@@ -106,11 +106,11 @@ impl Queue {
     }
 
     /// A long queue is mostly sweeps, whose jobs ask for the same.
-    pub fn share_bid(&mut self, bid: Bid) -> Arc<Bid> {
+    pub fn share_bid(&mut self, request: SchedulingRequest) -> Arc<SchedulingRequest> {
         const BIDS_KEPT: usize = 64;
-        self.recent_bids.iter().find(|known| ***known == bid).cloned().unwrap_or_else(|| {
+        self.recent_bids.iter().find(|known| ***known == request).cloned().unwrap_or_else(|| {
             self.recent_bids.truncate(BIDS_KEPT - 1);
-            self.recent_bids.push_front(bid.into());
+            self.recent_bids.push_front(request.into());
             self.recent_bids[0].clone()
         })
     }

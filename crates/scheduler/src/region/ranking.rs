@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, btree_set};
 
 use sunward_domain::reason::WhyPending;
-use sunward_domain::{Bid, JobId, TeamName};
-use sunward_protocol::agent::{ClusterOrder, Ranking, Turn, Within};
+use sunward_domain::{JobId, SchedulingRequest, TeamName};
+use sunward_protocol::agent::{Admission, ClusterOrder, Ranking, Within};
 
 use super::Region;
 use super::queue::{Lane, Place, Rank, Want};
@@ -31,7 +31,7 @@ struct Merged {
 impl Merged {
     /// Returns false if a limit keeps the job out.
     fn give_turn(&mut self, want: &Want, front: &mut Front, standings: &mut Standings) -> bool {
-        let allowance = match standings.admit(front.seat, &want.bid, front.lane.is_counted) {
+        let allowance = match standings.admit(front.seat, &want.request, front.lane.is_counted) {
             Ok(allowance) => allowance,
             Err(why) => {
                 self.stopped.entry(front.lane.clone()).or_insert(why);
@@ -40,9 +40,10 @@ impl Merged {
             }
         };
         if want.rent.is_some() {
-            standings.take(front.seat, want.bid.needs.shape.total_gpus().milli() as f64, false);
+            standings.take(front.seat, want.request.needs.shape.total_gpus().milli() as f64, false);
         }
-        let turn = Turn { ticket: want.ticket, most_nodes: allowance.most_nodes, within: allowance.within };
+        let turn =
+            Admission { ticket: want.ticket, most_nodes: allowance.most_nodes, within: allowance.within };
         self.head.push((
             want.rank.job.clone(),
             Place { position: self.head.len(), turn, bar: allowance.bar.map(Box::new) },
@@ -63,10 +64,14 @@ impl Region {
     }
 
     /// What the quotas allow this job, as things stand.
-    pub(super) fn allowance(&self, bid: &Bid, is_counted: bool) -> Result<Allowance, WhyPending> {
+    pub(super) fn allowance(
+        &self,
+        request: &SchedulingRequest,
+        is_counted: bool,
+    ) -> Result<Allowance, WhyPending> {
         let mut standings = self.standings();
-        let seat = standings.seat(&bid.account, bid.class);
-        standings.admit(seat, bid, is_counted)
+        let seat = standings.seat(&request.account, request.class);
+        standings.admit(seat, request, is_counted)
     }
 
     pub(super) fn rank_queue(&mut self) {
@@ -88,9 +93,9 @@ impl Region {
             let is_offered = |(job, place): &&(JobId, Place)| {
                 (place.bar.is_none() && searches_here(job)) || pool.renters.contains(job)
             };
-            let turns = head.iter().filter(is_offered).map(|(_, place)| place.turn).collect();
+            let admissions = head.iter().filter(is_offered).map(|(_, place)| place.turn).collect();
             let surplus = if pool.is_rented() { BTreeMap::new() } else { surplus.clone() };
-            pool.link.set(ClusterOrder::Ranking(Ranking { turns, surplus }));
+            pool.link.set(ClusterOrder::Ranking(Ranking { admissions, surplus }));
         }
         let before = std::mem::replace(&mut self.queue.head, head.into_iter().collect());
         let head = &self.queue.head;
@@ -151,7 +156,7 @@ impl Region {
         }
         let owed = self.queue.head.iter().filter(|(_, place)| place.turn.within != Within::Nothing);
         let mut teams: Vec<_> = owed
-            .map(|(job, _)| &self.queue.wants[job].bid.account.team)
+            .map(|(job, _)| &self.queue.wants[job].request.account.team)
             .filter(|team| *team != except)
             .collect();
         teams.sort_unstable();

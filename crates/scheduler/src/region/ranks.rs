@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sunward_domain::{Attempt, Duration, FileSet, Timestamp};
 use sunward_protocol::agent::{Exit, Part, RankStatus};
 
-use super::checkpoints::SealKind;
+use super::checkpoints::CommitKind;
 use super::rounds::{Gang, Rounds};
 
 /// Less lost work than this is the time that messages take.
@@ -25,7 +25,7 @@ pub(super) struct Ranks {
     rounds: Rounds,
     /// Uploaded parts of snapshots, by serial and rank.
     pub parts: BTreeMap<u32, BTreeMap<u16, Part>>,
-    pub sealing: Option<SealKind>,
+    pub sealing: Option<CommitKind>,
     pub has_sealed_leftovers: bool,
     /// What they left has become the job's checkpoint.
     pub has_committed_leftovers: bool,
@@ -127,7 +127,7 @@ impl Ranks {
     /// Uploaded, and not committed yet.
     pub fn files(&self) -> impl Iterator<Item = FileSet> {
         let parts = self.parts.values().flat_map(BTreeMap::values).map(|part| part.files);
-        parts.chain(self.statuses.values().filter_map(|status| status.leftovers))
+        parts.chain(self.statuses.values().filter_map(|status| status.final_files))
     }
 
     pub fn all(&self, nodes: u16, holds: impl Fn(&RankStatus) -> bool) -> bool {

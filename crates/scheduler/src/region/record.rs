@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::demand::ByUrgency;
 use sunward_domain::policy::PlannerMode;
 use sunward_domain::{ClusterName, DatasetName, Job, JobId, NodeName, RegionName, Timestamp};
-use sunward_protocol::agent::{Roll, Usage};
+use sunward_protocol::agent::{OwnershipSync, Usage};
 use sunward_protocol::api::{Grouping, JobStatus, PriceRequest, UsageGroup, UsageRow, UsageTotals};
 
 pub use super::arrivals::Arrived;
 pub use super::reclaims::Reclaims;
-pub use super::spending::Accounts;
-pub use super::stays::Stays;
+pub use super::spending::SpendHistory;
+pub use super::stays::DurationProfile;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
@@ -66,7 +66,8 @@ pub enum Record {
     /// GPUs asked for by the jobs that arrived in one hour.
     Arrivals(i64, Vec<Arrived>),
     ForgetArrivals(i64),
-    Stays(Box<ByUrgency<Stays>>),
+    #[serde(rename = "stays")]
+    DurationProfile(Box<ByUrgency<DurationProfile>>),
     /// Each account's average usage, as of a time.
     Usage(Timestamp, Vec<Usage>),
     /// A drained place, and whether by force.
@@ -74,7 +75,8 @@ pub enum Record {
     ForgetDrain(NodeName),
     Price(PriceRequest),
     Reclaims(ClusterName, Box<Reclaims>),
-    Accounts(Accounts),
+    #[serde(rename = "accounts")]
+    SpendHistory(SpendHistory),
     /// What one account has used on one day and kind of purchase.
     Charge(Box<UsageRow>),
     ForgetCharge(Box<UsageGroup>),
@@ -83,7 +85,8 @@ pub enum Record {
     /// A dataset, and the place that it was copied to.
     Fetched(DatasetName, String),
     /// The latest roll call of this region, or of another.
-    Roll(RegionName, Roll),
+    #[serde(rename = "roll")]
+    OwnershipSync(RegionName, OwnershipSync),
     /// A finished job that its home is forgetting. The driver moves these to the archive.
     Archived(Box<JobStatus>),
 }
@@ -103,18 +106,18 @@ impl Record {
             }
             Self::Lease(node, _) | Self::ForgetLease(node) => format!("lease/{node}"),
             Self::Arrivals(hour, _) | Self::ForgetArrivals(hour) => format!("arrivals/{hour}"),
-            Self::Stays(_) => "stays".into(),
+            Self::DurationProfile(_) => "stays".into(),
             Self::Usage(..) => "usage".into(),
             Self::Drain(place, _) | Self::ForgetDrain(place) => format!("drain/{place}"),
             Self::Price(quote) => format!("price/{}", quote.cluster),
             Self::Reclaims(cluster, _) => format!("reclaims/{cluster}"),
-            Self::Accounts(_) => "accounts".into(),
+            Self::SpendHistory(_) => "accounts".into(),
             Self::Charge(row) => charge_key(&row.group),
             Self::ForgetCharge(group) => charge_key(group),
             Self::ChargedUntil(_) => "charged-until".into(),
             Self::PlannerMode(_) => "planner-mode".into(),
             Self::Fetched(dataset, _) => format!("fetched/{dataset}"),
-            Self::Roll(home, _) => format!("roll/{home}"),
+            Self::OwnershipSync(home, _) => format!("roll/{home}"),
             Self::Archived(job) => format!("{}{}", Self::ARCHIVED, job.summary.id),
         }
     }
@@ -146,17 +149,17 @@ pub struct Stored {
     pub receipts: BTreeMap<(RegionName, JobId), Receipt>,
     pub leases: BTreeMap<NodeName, LeaseRecord>,
     pub arrivals: BTreeMap<i64, Vec<Arrived>>,
-    pub stays: ByUrgency<Stays>,
+    pub stays: ByUrgency<DurationProfile>,
     pub usage: (Timestamp, Vec<Usage>),
     pub drains: BTreeMap<NodeName, bool>,
     pub prices: BTreeMap<ClusterName, PriceRequest>,
     pub reclaims: BTreeMap<ClusterName, Reclaims>,
-    pub accounts: Accounts,
+    pub accounts: SpendHistory,
     pub charges: BTreeMap<UsageGroup, UsageTotals>,
     pub charged_until: Timestamp,
     pub planner_mode: PlannerMode,
     pub fetched: BTreeMap<DatasetName, String>,
-    pub rolls: BTreeMap<RegionName, Roll>,
+    pub syncs: BTreeMap<RegionName, OwnershipSync>,
 }
 
 impl Stored {
@@ -173,19 +176,19 @@ impl Stored {
             Record::ForgetLease(node) => drop(self.leases.remove(&node)),
             Record::Arrivals(hour, gpus) => _ = self.arrivals.insert(hour, gpus),
             Record::ForgetArrivals(hour) => _ = self.arrivals.remove(&hour),
-            Record::Stays(stays) => self.stays = *stays,
+            Record::DurationProfile(stays) => self.stays = *stays,
             Record::Usage(as_of, rows) => self.usage = (as_of, rows),
             Record::Drain(place, force) => _ = self.drains.insert(place, force),
             Record::ForgetDrain(place) => _ = self.drains.remove(&place),
             Record::Price(quote) => _ = self.prices.insert(quote.cluster.clone(), quote),
             Record::Reclaims(cluster, reclaims) => _ = self.reclaims.insert(cluster, *reclaims),
-            Record::Accounts(accounts) => self.accounts = accounts,
+            Record::SpendHistory(accounts) => self.accounts = accounts,
             Record::Charge(row) => _ = self.charges.insert(row.group, row.totals),
             Record::ForgetCharge(group) => _ = self.charges.remove(&group),
             Record::ChargedUntil(time) => self.charged_until = time,
             Record::PlannerMode(mode) => self.planner_mode = mode,
             Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
-            Record::Roll(home, roll) => _ = self.rolls.insert(home, roll),
+            Record::OwnershipSync(home, roll) => _ = self.syncs.insert(home, roll),
             Record::Archived(_) => {}
         }
     }
@@ -208,13 +211,13 @@ impl Stored {
             charged_until,
             planner_mode,
             fetched,
-            rolls,
+            syncs,
         } = self;
         let single = [
             Record::Counters(counters),
-            Record::Stays(stays.into()),
+            Record::DurationProfile(stays.into()),
             Record::Usage(usage.0, usage.1),
-            Record::Accounts(accounts),
+            Record::SpendHistory(accounts),
             Record::ChargedUntil(charged_until),
             Record::PlannerMode(planner_mode),
         ];
@@ -230,6 +233,6 @@ impl Stored {
                 charges.into_iter().map(|(group, totals)| Record::Charge(UsageRow { group, totals }.into())),
             )
             .chain(fetched.into_iter().map(|(dataset, place)| Record::Fetched(dataset, place)))
-            .chain(rolls.into_iter().map(|(home, roll)| Record::Roll(home, roll)))
+            .chain(syncs.into_iter().map(|(home, roll)| Record::OwnershipSync(home, roll)))
     }
 }

@@ -26,7 +26,7 @@ const RESTARTS: u64 = 10_000;
 impl Stored {
     /// Makes a backup of `region` the record of a new incarnation. Its ids lie above any that could have
     /// been given since, so it does not matter who remembers those, or how often this backup is restored.
-    pub fn reincarnate(&mut self, region: &RegionName, taken_at: Timestamp, now: Timestamp) {
+    pub fn bump_incarnation(&mut self, region: &RegionName, taken_at: Timestamp, now: Timestamp) {
         let seconds = ((now - taken_at).at_least_zero() + CLOCK_ALLOWANCE).millis().unsigned_abs() / 1000;
         let skip = |last: u64, rate: u64| (last + seconds * rate).next_multiple_of(rate);
         let counters = &mut self.counters;
@@ -39,7 +39,7 @@ impl Stored {
         self.jobs.values_mut().for_each(|record| record.is_offered = false);
         self.receipts.clear();
         self.leases.clear();
-        let roll = self.rolls.entry(region.clone()).or_default();
+        let roll = self.syncs.entry(region.clone()).or_default();
         (roll.number, roll.incarnation) = (counters.session, counters.session);
         (roll.is_open, roll.is_recovering) = (true, true);
     }
@@ -59,14 +59,14 @@ impl Region {
 
     pub(super) fn order_survey(&mut self) {
         if self.is_recovering() {
-            self.pools.iter_mut().for_each(|pool| pool.link.set(ClusterOrder::Survey));
+            self.pools.iter_mut().for_each(|pool| pool.link.set(ClusterOrder::Inventory));
         }
     }
 
     /// The regions and clusters that it must hear from to close its roll call, or to recover.
     pub(super) fn awaited(&self) -> Vec<String> {
         let is_surveyed =
-            |pool: &Pool| pool.link.is_whole() && pool.link.mirrored(&FactKey::Surveyed).is_some();
+            |pool: &Pool| pool.link.is_whole() && pool.link.mirrored(&FactKey::InventoryDone).is_some();
         let clusters = self.pools.iter().filter(|pool| self.is_recovering() && !is_surveyed(pool));
         self.unheard_peers()
             .map(ToString::to_string)
@@ -126,7 +126,7 @@ impl Region {
         {
             self.write_off_attempt(&id);
         }
-        self.pools.iter_mut().for_each(|pool| pool.link.remove(OrderKey::Survey));
+        self.pools.iter_mut().for_each(|pool| pool.link.remove(OrderKey::Inventory));
         self.answer_watchers();
         self.record(FleetNote::Recovered { jobs: self.jobs.len(), adopted: adopted.len() });
         true
@@ -139,7 +139,7 @@ impl Region {
             .filter(|(peer, _)| !self.is_lost(peer) && !self.roll(peer).lost.contains(&self.name));
         let reminders = homes.flat_map(|(home, link)| {
             link.mirrored_rows().filter_map(move |row| match row {
-                PeerEntry::Reminder(job) if job.id.home == *home => Some(Job::clone(job)),
+                PeerEntry::JobResync(job) if job.id.home == *home => Some(Job::clone(job)),
                 _ => None,
             })
         });
@@ -197,7 +197,7 @@ impl Region {
         progress.checkpoint =
             run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at, noticed_bytes: None });
         progress.continues = run.continues.map(Box::new);
-        (progress.is_held, progress.is_throttled, progress.is_salvaging) = (false, false, false);
+        (progress.is_held, progress.is_throttled, progress.is_recovering_checkpoint) = (false, false, false);
         (progress.awaits, progress.settled_at) = (Vec::new(), placed_at);
         let RunOrder { master_addr, master_port, .. } = run;
         let placement =

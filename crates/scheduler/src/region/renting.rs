@@ -9,7 +9,7 @@ use super::pool::{Pool, PoolId};
 use super::queue::Want;
 use super::record::LeaseRecord;
 use super::{Record, Region};
-use crate::floor::Room;
+use crate::allocation::FreeResources;
 
 /// Keeps a failing provider from being called in a loop.
 const PAUSE_AFTER_FAILURE: Duration = Duration::seconds(10);
@@ -42,21 +42,21 @@ impl Lease {
 /// A pool's nodes as they will be once all have booted, for trying renters on.
 struct Sketch {
     /// A node without a name is one that would have to be leased.
-    nodes: Vec<(Option<NodeName>, Room)>,
-    empty_node: Room,
+    nodes: Vec<(Option<NodeName>, FreeResources)>,
+    empty_node: FreeResources,
     leasable: usize,
     spoken_for: BTreeSet<NodeName>,
 }
 
 impl Sketch {
     fn of(pool: &Pool, now: Timestamp) -> Self {
-        let empty_node = Room::empty_node(&pool.spec);
+        let empty_node = FreeResources::empty_node(&pool.spec);
         let booting =
             pool.leases.iter().filter(|(_, lease)| lease.is_booting()).map(|(name, _)| (name, &empty_node));
-        let ready = pool.floor.ready_nodes().map(|(name, node)| (name, &node.soon));
+        let ready = pool.table.ready_nodes().map(|(name, node)| (name, &node.soon));
         let nodes = ready
             .chain(booting)
-            .filter(|(name, _)| pool.floor.is_open(name, now, Duration::ZERO))
+            .filter(|(name, _)| pool.table.is_open(name, now, Duration::ZERO))
             .map(|(name, room)| (Some(name.clone()), room.clone()))
             .collect();
         Self { nodes, leasable: pool.leasable() as usize, empty_node, spoken_for: BTreeSet::new() }
@@ -103,25 +103,26 @@ impl Region {
         let mut renters: Vec<_> = renters.chain(newcomer).collect();
         renters.sort_by_key(|want| (want.lane.tier, &want.rank));
         renters.retain(|want| {
-            !(self.stays_open(pool, want.bid.least_run) && sketch.place(want.bid.needs.shape))
+            !(self.stays_open(pool, want.request.least_run) && sketch.place(want.request.needs.shape))
         });
         (sketch, renters)
     }
 
     /// Whether a node leased now would get this long a run before the whole pool closes.
     pub(super) fn stays_open(&self, pool: PoolId, run: Duration) -> bool {
-        let Pool { floor, spec, .. } = &self.pools[pool];
-        floor
-            .closures
+        let Pool { table, spec, .. } = &self.pools[pool];
+        table
+            .cordons
             .iter()
-            .all(|closure| closure.node.is_some() || !closure.is_in_the_way(self.now, spec.boot() + run))
+            .all(|cordon| cordon.node.is_some() || !cordon.is_in_the_way(self.now, spec.boot() + run))
     }
 
     /// Whether the pool has nodes for `want` without taking another renter's.
     pub(super) fn can_supply(&self, pool: PoolId, want: &Want) -> bool {
         let renters = self.renters_of(&self.pools[pool]);
-        let most_needed: u32 = renters.chain([want]).map(|want| u32::from(want.bid.needs.shape.nodes)).sum();
-        self.stays_open(pool, want.bid.least_run)
+        let most_needed: u32 =
+            renters.chain([want]).map(|want| u32::from(want.request.needs.shape.nodes)).sum();
+        self.stays_open(pool, want.request.least_run)
             && (most_needed <= self.pools[pool].leasable() || self.sketch(pool, Some(want)).1.is_empty())
     }
 
@@ -200,11 +201,11 @@ impl Region {
     }
 
     fn release_idle(&mut self, pool: PoolId, spoken_for: &BTreeSet<NodeName>) {
-        let Pool { leases, floor, .. } = &mut self.pools[pool];
+        let Pool { leases, table, .. } = &mut self.pools[pool];
         let mut release_times = Vec::new();
         for (node, lease) in leases.iter_mut().filter(|(_, lease)| lease.is_wanted) {
             let is_idle =
-                !spoken_for.contains(node) && floor.node(node).is_none_or(|node| node.occupants.is_empty());
+                !spoken_for.contains(node) && table.node(node).is_none_or(|node| node.ranks.is_empty());
             lease.idle_since = is_idle.then(|| lease.idle_since.unwrap_or(self.now));
             let patience = if lease.has_notice { Duration::ZERO } else { self.policy.renting.idle_release };
             release_times.extend(lease.idle_since.map(|since| (node.clone(), since + patience)));
@@ -227,7 +228,7 @@ impl Region {
         let pool = &mut self.pools[pool];
         if let Some(lease) = pool.leases.get_mut(node).filter(|lease| lease.is_wanted) {
             lease.is_wanted = false;
-            pool.floor.close(node);
+            pool.table.close(node);
             pool.link.set(ClusterOrder::Lease { node: node.clone(), wanted: false });
             let record = LeaseRecord { cluster: pool.spec.name.clone(), is_wanted: false };
             self.out.records.push(Record::Lease(node.clone(), record));

@@ -6,13 +6,13 @@ use std::collections::BinaryHeap;
 use sunward_domain::demand::{HORIZON, shares_of_hours};
 use sunward_domain::policy::PlannerMode;
 use sunward_domain::reason::Note;
-use sunward_domain::{Daily, Duration, Gpus, Haste, Job, JobId, Purchase, Timestamp};
+use sunward_domain::{Daily, Duration, Gpus, Job, JobId, Purchase, Timestamp, Urgency};
 use sunward_protocol::agent::{Address, ClusterReport, JobFigures, JobVersion, Message, Report};
 
 use super::pool::PoolId;
 use super::restarts::can_stop_without_loss;
 use super::{Region, bids};
-use crate::floor::{Node, Standing, Tenant, TenantId};
+use crate::allocation::{Allocation, AllocationId, AllocationState, Node};
 
 /// How many waiting jobs a report names, and how many on rented nodes.
 const JOBS_REPORTED: usize = 128;
@@ -39,18 +39,18 @@ impl Region {
         let mut jobs = Vec::with_capacity(2 * JOBS_REPORTED + SETTLED_JOBS_REPORTED);
         let waiting = self.queue.head_in_order().into_iter();
         for want in waiting.filter(|want| want.rent.is_none() && self.queue.is_exhausted(want)) {
-            let bid = &want.bid;
+            let request = &want.request;
             match (jobs.len() < JOBS_REPORTED).then(|| self.plannable(&want.rank.job)).flatten() {
                 Some(job) => jobs.push(JobFigures {
-                    haste: bid.haste,
+                    urgency: request.urgency,
                     most_usd_per_node_hour: spending
                         .as_ref()
-                        .and_then(|sums| self.most_usd_per_node_hour(sums, bid)),
+                        .and_then(|sums| self.most_usd_per_node_hour(sums, request)),
                     ..self.figures(job)
                 }),
                 None => {
-                    backlog_gpu_hours +=
-                        bid.needs.shape.total_gpus().as_f64() * bid.estimate.per(self.demand.clock.hour)
+                    backlog_gpu_hours += request.needs.shape.total_gpus().as_f64()
+                        * request.estimate.per(self.demand.clock.hour)
                 }
             }
         }
@@ -74,35 +74,43 @@ impl Region {
     }
 
     /// The attempts on rented or on paid-for nodes, with the work that each is expected to have left.
-    fn attempts(&self, are_rented: bool) -> impl Iterator<Item = (PoolId, &JobId, &Tenant, Duration)> {
+    fn attempts(&self, are_rented: bool) -> impl Iterator<Item = (PoolId, &JobId, &Allocation, Duration)> {
         let (pools, usual_share) = (self.pools.iter().enumerate(), self.demand.usual_share_of_limit());
         pools.filter(move |(_, pool)| pool.is_rented() == are_rented).flat_map(move |(index, pool)| {
-            pool.floor.tenants().filter_map(move |(id, tenant)| {
-                let TenantId::Attempt(job) = id else { return None };
-                Some((index, job, tenant, (tenant.stay.ends_by - self.now).at_least_zero() * usual_share))
+            pool.table.allocations().filter_map(move |(id, allocation)| {
+                let AllocationId::Attempt(job) = id else { return None };
+                Some((
+                    index,
+                    job,
+                    allocation,
+                    (allocation.preemption.ends_by - self.now).at_least_zero() * usual_share,
+                ))
             })
         })
     }
 
     fn largest_running(&self, are_rented: bool, most: usize) -> impl Iterator<Item = JobFigures> {
-        let sized = self
-            .attempts(are_rented)
-            .map(|(pool, id, tenant, work)| (work * tenant.shape.total_gpus().as_f64(), Reverse(id), pool));
+        let sized = self.attempts(are_rented).map(|(pool, id, allocation, work)| {
+            (work * allocation.shape.total_gpus().as_f64(), Reverse(id), pool)
+        });
         let mut sized: BinaryHeap<_> = sized.collect();
         let figures = std::iter::from_fn(move || sized.pop()).filter_map(|(_, Reverse(id), pool)| {
-            let (job, tenant) =
-                (self.plannable(id)?, self.pools[pool].floor.tenant(&TenantId::Attempt(id.clone()))?);
+            let (job, allocation) =
+                (self.plannable(id)?, self.pools[pool].table.allocation(&AllocationId::Attempt(id.clone()))?);
             // A move is asked for with this haste, so the planner must count on no more.
-            let haste = self.haste(job, self.stages(job, &job.needs(&self.policy)), self.now);
-            Some(JobFigures { haste, rented_gpus: self.rented_gpus(pool, tenant), ..self.figures(job) })
+            let urgency = self.urgency(job, self.stages(job, &job.needs(&self.policy)), self.now);
+            Some(JobFigures { urgency, rented_gpus: self.rented_gpus(pool, allocation), ..self.figures(job) })
         });
         figures.take(most)
     }
 
-    fn rented_gpus(&self, pool: PoolId, tenant: &Tenant) -> f64 {
-        let (pool, own) = (&self.pools[pool], tenant.shape.gpus.as_f64());
-        let nodes =
-            tenant.slots.iter().filter_map(|slot| pool.floor.node(&slot.node)).filter(|_| pool.is_rented());
+    fn rented_gpus(&self, pool: PoolId, allocation: &Allocation) -> f64 {
+        let (pool, own) = (&self.pools[pool], allocation.shape.gpus.as_f64());
+        let nodes = allocation
+            .slots
+            .iter()
+            .filter_map(|slot| pool.table.node(&slot.node))
+            .filter(|_| pool.is_rented());
         let part = |node: &Node| {
             let all = node.gpus() as f64;
             all * own / (all - node.soon.free_gpus().as_f64()).max(own).max(f64::MIN_POSITIVE)
@@ -160,7 +168,7 @@ impl Region {
             remaining: self.expected_work(job),
             slack: last_start.map(|last| (last + self.unsaved_work(job) - self.now).at_least_zero()),
             waited: self.now - job.progress.waiting_since(),
-            haste: None,
+            urgency: None,
             rented_gpus: 0.0,
             most_usd_per_node_hour: None,
             running_in: job.progress.live().map(|attempt| attempt.cluster.clone()),
@@ -173,9 +181,9 @@ impl Region {
     fn report_cluster(&self, index: PoolId) -> ClusterReport {
         let pool = &self.pools[index];
         let open = || {
-            pool.floor.ready_nodes().filter(|(name, _)| pool.floor.is_open(name, self.now, Duration::ZERO))
+            pool.table.ready_nodes().filter(|(name, _)| pool.table.is_open(name, self.now, Duration::ZERO))
         };
-        let mut nodes_by_free_gpus = Haste::ALL.map(|_| vec![0; usize::from(pool.spec.gpus_per_node) + 1]);
+        let mut nodes_by_free_gpus = Urgency::ALL.map(|_| vec![0; usize::from(pool.spec.gpus_per_node) + 1]);
         let count = |free: [usize; 3]| {
             nodes_by_free_gpus.iter_mut().zip(free).for_each(|(nodes, free)| nodes[free] += 1)
         };
@@ -203,22 +211,23 @@ impl Region {
     /// Only jobs with deadlines are counted on to give way: nothing bounds how long others would wait.
     fn room_by_haste(&self, node: &Node) -> [usize; 3] {
         let free = node.soon.whole_gpus();
-        Haste::ALL.map(|haste| {
-            let yielding = node.occupants.iter().map(|occupant| &occupant.tenant).filter(|tenant| {
-                tenant.stay.haste.is_some_and(|own| own < haste)
-                    && tenant.standing == Standing::Running
-                    && tenant.stay.yields_above.is_some()
-            });
-            let yielded: Gpus = yielding.map(|tenant| tenant.shape.gpus).sum();
+        Urgency::ALL.map(|urgency| {
+            let yielding =
+                node.ranks.iter().map(|rank_allocation| &rank_allocation.allocation).filter(|allocation| {
+                    allocation.preemption.urgency.is_some_and(|own| own < urgency)
+                        && allocation.state == AllocationState::Running
+                        && allocation.preemption.yields_above.is_some()
+                });
+            let yielded: Gpus = yielding.map(|allocation| allocation.shape.gpus).sum();
             (free + yielded.as_f64() as usize).min(node.gpus())
         })
     }
 
     fn running_load(&self) -> Vec<f32> {
         let mut load = vec![0.0; HORIZON];
-        for (.., tenant, work) in self.attempts(false) {
+        for (.., allocation, work) in self.attempts(false) {
             let (gpus, hours) =
-                (tenant.shape.total_gpus().as_f64() as f32, work.per(self.demand.clock.hour) as f32);
+                (allocation.shape.total_gpus().as_f64() as f32, work.per(self.demand.clock.hour) as f32);
             load.iter_mut().zip(shares_of_hours(hours)).for_each(|(load, share)| *load += gpus * share);
         }
         load

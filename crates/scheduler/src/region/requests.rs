@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::policy::PlannerMode;
-use sunward_domain::{AttemptId, Bid, JobId, JobSpec, JobState, NodeName, RegionName, SecretName};
+use sunward_domain::{
+    AttemptId, JobId, JobSpec, JobState, NodeName, RegionName, SchedulingRequest, SecretName,
+};
 use sunward_protocol::api::{
     AccessPolicy, ApiError, Caller, ClusterStatus, Drain, ErrorCode, EventPage, Explanation, JobPage,
     JobStatus, ListRequest, MigrateRequest, PriceRequest, Prospect, Reclaimed, RegionForecast, RegionPlan,
@@ -26,7 +28,7 @@ pub enum Request {
     /// Checks a job as a submit would, and stores nothing.
     Preview(Box<JobSpec>),
     /// How this region looks for a job of any home.
-    Prospect(JobId, Box<Bid>),
+    Prospect(JobId, Box<SchedulingRequest>),
     Drain(Drain),
     Undrain(Drain),
     Overview,
@@ -43,7 +45,7 @@ pub enum Request {
     /// This region's part.
     Usage(UsageRequest),
     /// Only a job's owner is told.
-    Whereabouts(JobId),
+    AttemptLocation(JobId),
     Kept(KeptRequest),
     DeclareLost(RegionName),
 }
@@ -51,7 +53,7 @@ pub enum Request {
 impl Request {
     fn job(&self) -> Option<&JobId> {
         match self {
-            Self::Status(id) | Self::Cancel(id) | Self::Explain(id) | Self::Whereabouts(id) => Some(id),
+            Self::Status(id) | Self::Cancel(id) | Self::Explain(id) | Self::AttemptLocation(id) => Some(id),
             Self::Resubmit(ResubmitRequest { id, .. }) => Some(id),
             Self::Migrate(MigrateRequest { id, .. }) | Self::Update(UpdateRequest { id, .. }) => Some(id),
             _ => None,
@@ -61,7 +63,7 @@ impl Request {
 
 /// Where a job runs now, and what it may have there.
 #[derive(Debug)]
-pub struct Whereabouts {
+pub struct AttemptLocation {
     pub attempt: AttemptId,
     /// By rank.
     pub nodes: Vec<NodeName>,
@@ -75,8 +77,8 @@ pub enum Response {
     Status(Box<JobStatus>),
     Page(JobPage),
     /// With the bid to ask each region about, if the job waits for room.
-    Explanation(Box<Explanation>, Option<Box<Bid>>),
-    Admissible(JobId, Box<Bid>),
+    Explanation(Box<Explanation>, Option<Box<SchedulingRequest>>),
+    Admissible(JobId, Box<SchedulingRequest>),
     Prospect(Prospect),
     Drain(Drain),
     Overview(RegionStatus),
@@ -86,7 +88,7 @@ pub enum Response {
     Plan(RegionPlan),
     Events(EventPage),
     Usage(UsagePage),
-    Whereabouts(Whereabouts),
+    AttemptLocation(AttemptLocation),
     Kept(Kept),
     /// Only that region can answer.
     Ask(RegionName),
@@ -136,10 +138,10 @@ impl Region {
             Request::Update(update) => {
                 self.act_on(caller, &update.id, |region| region.update(caller, &update))
             }
-            Request::Preview(spec) => self
-                .admit(caller, *spec)
-                .map(|job| Response::Admissible(job.id.clone(), self.urgency(&job, self.now).bid.into())),
-            Request::Prospect(id, bid) => Ok(Response::Prospect(self.prospect(&id, &bid))),
+            Request::Preview(spec) => self.admit(caller, *spec).map(|job| {
+                Response::Admissible(job.id.clone(), self.queue_terms(&job, self.now).request.into())
+            }),
+            Request::Prospect(id, request) => Ok(Response::Prospect(self.prospect(&id, &request))),
             Request::Drain(drain) => self.set_drain(drain.clone(), true).map(|()| Response::Drain(drain)),
             Request::Undrain(drain) => self.set_drain(drain.clone(), false).map(|()| Response::Drain(drain)),
             Request::Overview => Ok(Response::Overview(self.overview(caller))),
@@ -156,7 +158,7 @@ impl Region {
             }
             Request::Events(from) => Ok(Response::Events(self.events_from(caller, from))),
             Request::Usage(request) => self.usage(caller, &request).map(Response::Usage),
-            Request::Whereabouts(id) => self.whereabouts(caller, &id).map(Response::Whereabouts),
+            Request::AttemptLocation(id) => self.whereabouts(caller, &id).map(Response::AttemptLocation),
             Request::Kept(request) => caller.check_operator().map(|()| Response::Kept(self.kept(request))),
             Request::DeclareLost(region) => {
                 self.declare_lost(caller, region).map(|()| Response::Overview(self.overview(caller)))
@@ -238,7 +240,7 @@ impl Region {
         Ok(Response::Status(self.status(id).into()))
     }
 
-    fn whereabouts(&self, caller: &Caller, id: &JobId) -> Result<Whereabouts, ApiError> {
+    fn whereabouts(&self, caller: &Caller, id: &JobId) -> Result<AttemptLocation, ApiError> {
         let job = self.job(id);
         if !matches!(caller, Caller::Member(member) if *member == job.owner) {
             return Err(ErrorCode::Forbidden
@@ -253,7 +255,7 @@ impl Region {
         secrets.retain(|_, name| {
             self.topology.secret(name).is_some_and(|secret| secret.teams.contains(&job.owner.team))
         });
-        Ok(Whereabouts {
+        Ok(AttemptLocation {
             attempt,
             nodes: placement.slots.iter().map(|slot| slot.node.clone()).collect(),
             secrets,
@@ -275,12 +277,12 @@ impl Region {
     }
 
     /// The job's bid, if it is waiting for room.
-    fn open_bid(&self, id: &JobId) -> Option<Box<Bid>> {
+    fn open_bid(&self, id: &JobId) -> Option<Box<SchedulingRequest>> {
         let job = self.job(id);
         let waits = self.holds(id)
             && job.progress.state() == JobState::Pending
             && !job.is_array()
             && self.gate(job).is_none();
-        waits.then(|| self.urgency(job, self.now).bid.into())
+        waits.then(|| self.queue_terms(job, self.now).request.into())
     }
 }

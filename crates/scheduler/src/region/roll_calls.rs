@@ -8,19 +8,19 @@ use std::collections::BTreeSet;
 
 use sunward_domain::reason::{FleetNote, Note};
 use sunward_domain::{Job, JobId, RegionName};
-use sunward_protocol::agent::{PeerEntry, PeerKey, Roll};
+use sunward_protocol::agent::{OwnershipSync, PeerEntry, PeerKey};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode};
 
 use super::events::Happening;
 use super::{Record, Region};
 use crate::machine::next_session;
 
-static NO_ROLL: Roll =
-    Roll { number: 0, is_open: false, lost: BTreeSet::new(), incarnation: 0, is_recovering: false };
+static NO_ROLL: OwnershipSync =
+    OwnershipSync { number: 0, is_open: false, lost: BTreeSet::new(), incarnation: 0, is_recovering: false };
 
 impl Region {
-    pub(super) fn roll(&self, home: &RegionName) -> &Roll {
-        self.rolls.get(home).unwrap_or(&NO_ROLL)
+    pub(super) fn roll(&self, home: &RegionName) -> &OwnershipSync {
+        self.syncs.get(home).unwrap_or(&NO_ROLL)
     }
 
     pub(super) fn is_lost(&self, region: &RegionName) -> bool {
@@ -29,7 +29,7 @@ impl Region {
 
     /// Why the job may not pass between this region and `other` now.
     pub(super) fn bar_to_handoff(&self, id: &JobId, other: &RegionName) -> Option<String> {
-        let Roll { is_open, lost, .. } = self.roll(&id.home);
+        let OwnershipSync { is_open, lost, .. } = self.roll(&id.home);
         match [other, &self.name].into_iter().find(|region| lost.contains(*region)) {
             Some(region) => Some(format!("{region} has been declared lost")),
             None => is_open.then(|| format!("{} is finding out who holds its jobs", id.home)),
@@ -55,24 +55,24 @@ impl Region {
         self.marked.extend(self.moves.keys().cloned());
     }
 
-    pub(super) fn change_roll(&mut self, change: impl FnOnce(&mut Roll)) {
-        let roll = self.rolls.entry(self.name.clone()).or_default();
+    pub(super) fn change_roll(&mut self, change: impl FnOnce(&mut OwnershipSync)) {
+        let roll = self.syncs.entry(self.name.clone()).or_default();
         change(roll);
-        self.out.records.push(Record::Roll(self.name.clone(), roll.clone()));
+        self.out.records.push(Record::OwnershipSync(self.name.clone(), roll.clone()));
         self.state_roll();
     }
 
     pub(super) fn state_roll(&mut self) {
-        if let Some(roll) = self.rolls.get(&self.name) {
-            self.peers.values_mut().for_each(|link| link.set(PeerEntry::Roll(roll.clone())));
+        if let Some(roll) = self.syncs.get(&self.name) {
+            self.peers.values_mut().for_each(|link| link.set(PeerEntry::OwnershipSync(roll.clone())));
         }
     }
 
     /// It is stored, so that a restart does not let a job through.
     pub(super) fn hear_roll(&mut self, home: &RegionName) {
-        let mut roll = match self.peers[home].mirrored(&PeerKey::Roll) {
-            Some(PeerEntry::Roll(roll)) => roll.clone(),
-            _ if self.peers[home].is_synced() => Roll::default(),
+        let mut roll = match self.peers[home].mirrored(&PeerKey::OwnershipSync) {
+            Some(PeerEntry::OwnershipSync(roll)) => roll.clone(),
+            _ if self.peers[home].is_synced() => OwnershipSync::default(),
             _ => return,
         };
         let known = self.roll(home);
@@ -83,8 +83,8 @@ impl Region {
         }
         // Once more when it has recovered, in case it did not wait for the reminders.
         let is_restored = (roll.incarnation, roll.is_recovering) != (known.incarnation, known.is_recovering);
-        self.out.records.push(Record::Roll(home.clone(), roll.clone()));
-        self.rolls.insert(home.clone(), roll.clone());
+        self.out.records.push(Record::OwnershipSync(home.clone(), roll.clone()));
+        self.syncs.insert(home.clone(), roll.clone());
         if is_restored {
             self.open_roll(None);
         }
@@ -118,8 +118,8 @@ impl Region {
     /// Whether `peer` has answered this region's latest roll call, and if so whether it has reminded it too.
     pub(super) fn answer_of(&self, peer: &RegionName) -> Option<bool> {
         let link = Some(&self.peers[peer]).filter(|link| link.is_whole())?;
-        match link.mirrored(&PeerKey::Present)? {
-            PeerEntry::Present { number, has_reminded, .. } if *number == self.roll(&self.name).number => {
+        match link.mirrored(&PeerKey::SyncAck)? {
+            PeerEntry::SyncAck { number, has_reminded, .. } if *number == self.roll(&self.name).number => {
                 Some(*has_reminded)
             }
             _ => None,
@@ -136,18 +136,18 @@ impl Region {
 
     /// Call it when every change has been stated. Returns whether there are more.
     pub(super) fn review_rolls(&mut self) -> bool {
-        if self.rolls.is_empty() {
+        if self.syncs.is_empty() {
             return false;
         }
         if self.recall_losses() || self.close_roll() || self.welcome_back() || self.finish_recovery() {
             return true;
         }
         for home in self.peers.keys().cloned().collect::<Vec<_>>() {
-            let Some(roll) = self.rolls.get(&home) else { continue };
+            let Some(roll) = self.syncs.get(&home) else { continue };
             let has_reminded = roll.is_recovering && !self.roll(&self.name).is_open && !self.is_lost(&home);
             if !(roll.is_open && self.offered.iter().any(|id| id.home == home)) {
                 let present =
-                    PeerEntry::Present { number: roll.number, has_reminded, lost: roll.lost.clone() };
+                    PeerEntry::SyncAck { number: roll.number, has_reminded, lost: roll.lost.clone() };
                 self.peers.get_mut(&home).expect("just listed").set(present);
             }
         }
@@ -157,9 +157,9 @@ impl Region {
     fn recall_losses(&mut self) -> bool {
         let roll = self.roll(&self.name);
         let mut answers =
-            self.peers.values().filter(|_| roll.is_open).filter_map(|link| link.mirrored(&PeerKey::Present));
+            self.peers.values().filter(|_| roll.is_open).filter_map(|link| link.mirrored(&PeerKey::SyncAck));
         let forgotten = answers.find_map(|answer| match answer {
-            PeerEntry::Present { number, lost, .. } if *number == roll.number && roll.is_recovering => {
+            PeerEntry::SyncAck { number, lost, .. } if *number == roll.number && roll.is_recovering => {
                 lost.difference(&roll.lost).next().cloned()
             }
             _ => None,

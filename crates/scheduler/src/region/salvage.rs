@@ -32,13 +32,13 @@ impl Region {
         progress.inputs_in.clear();
         (progress.checkpoint, progress.previous_checkpoint, progress.outputs) = (None, None, None);
         (progress.previous_in, progress.has_fallen_back) = (None, false);
-        (progress.settled_at, progress.is_salvaging) = (now, true);
+        (progress.settled_at, progress.is_recovering_checkpoint) = (now, true);
         progress.is_held |= is_held;
         self.mark(id);
     }
 
     pub(super) fn advance_salvage(&mut self, id: &JobId) {
-        while self.job(id).progress.is_salvaging && !self.salvaging.contains(id) {
+        while self.job(id).progress.is_recovering_checkpoint && !self.salvaging.contains(id) {
             let job = self.job(id);
             match job.progress.left_behind.last().cloned().filter(|_| job.progress.ending.is_none()) {
                 None => self.end_salvage(id, None),
@@ -56,7 +56,7 @@ impl Region {
                         team,
                         from,
                         files,
-                        patience: PATIENCE,
+                        timeout: PATIENCE,
                     }));
                 }
             }
@@ -79,7 +79,7 @@ impl Region {
     fn end_salvage(&mut self, id: &JobId, found: Option<(RegionName, Checkpoint)>) {
         let (from, checkpoint) = found.unzip();
         let progress = self.change(id);
-        (progress.checkpoint, progress.is_salvaging) = (checkpoint, false);
+        (progress.checkpoint, progress.is_recovering_checkpoint) = (checkpoint, false);
         let kept = progress.kept();
         // A job that was resubmitted to go on from that checkpoint is not wanted without it.
         let is_new = progress.continues.is_some() && progress.attempts.is_empty() && progress.epoch == 0;
@@ -87,6 +87,6 @@ impl Region {
             let reason = "the checkpoint that it was to go on from cannot be reached; resubmit that job again, or submit it anew";
             return self.end_job(id, JobState::Failed, None, reason.into());
         }
-        self.note(id, Note::Salvaged { from, kept });
+        self.note(id, Note::CheckpointRecovered { from, kept });
     }
 }

@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 
 use sunward_domain::reason::WhyPending;
 use sunward_domain::{
-    Account, Bid, Class, Gpus, Policy, ProjectName, RegionName, TeamName, Topology, topology,
+    Account, Class, Gpus, Policy, ProjectName, RegionName, SchedulingRequest, TeamName, Topology, topology,
 };
 use sunward_protocol::agent::Within;
 
 use super::Region;
 use super::pool::Pool;
-use crate::floor::{Standing, amount_of};
+use crate::allocation::{AllocationState, amount_of};
 
 /// Forgives the rounding of a share.
 const HAIR: f64 = 1e-6;
@@ -97,9 +97,9 @@ impl<'a> Standings<'a> {
         };
         for (heading, (sum, _)) in &region.books.totals {
             let seat = this.seat(&heading.payer.account, heading.payer.class);
-            let sum = if heading.standing == Standing::Leaving { &[0; 3] } else { sum };
+            let sum = if heading.state == AllocationState::Leaving { &[0; 3] } else { sum };
             this.count(seat, sum.map(|amount| amount as f64), heading.is_paid_for);
-            this.take(seat, sum[0] as f64, heading.is_paid_for && heading.payer.is_firm);
+            this.take(seat, sum[0] as f64, heading.is_paid_for && heading.payer.is_non_preemptible);
             this.tallies[seat.0[0]].is_active_here = true;
         }
         let own = region
@@ -221,7 +221,7 @@ impl<'a> Standings<'a> {
 
     /// The lower, the sooner: teams short of their share, then by what each level has used for its weight.
     pub fn order(&self, seat: Seat) -> (bool, [f64; 3]) {
-        let standing = |level: usize| {
+        let state = |level: usize| {
             let tally = &self.tallies[seat.0[level]];
             let beyond_share = (self.dominant(tally.used_here) - tally.share_here)
                 .max(self.dominant(tally.used) - tally.share);
@@ -231,7 +231,7 @@ impl<'a> Standings<'a> {
                 f64::INFINITY
             }
         };
-        (self.within(seat, [1.0, 0.0, 0.0]) == Within::Nothing, std::array::from_fn(standing))
+        (self.within(seat, [1.0, 0.0, 0.0]) == Within::Nothing, std::array::from_fn(state))
     }
 
     /// Where the team would stand with `amount` more.
@@ -252,17 +252,22 @@ impl<'a> Standings<'a> {
     }
 
     /// Gives the job its turn, unless that would pass a limit. One that `is_counted` runs somewhere already.
-    pub fn admit(&mut self, seat: Seat, bid: &Bid, is_counted: bool) -> Result<Allowance, WhyPending> {
-        let (shape, asked) = (bid.needs.shape, bid.needs.shape.total_gpus());
-        let mut most_nodes = bid.most_nodes;
+    pub fn admit(
+        &mut self,
+        seat: Seat,
+        request: &SchedulingRequest,
+        is_counted: bool,
+    ) -> Result<Allowance, WhyPending> {
+        let (shape, asked) = (request.needs.shape, request.needs.shape.total_gpus());
+        let mut most_nodes = request.most_nodes;
         for (level, tally) in [0, 3].map(|level| (level, &self.tallies[seat.0[level]])) {
             let Some(limit) = tally.limit.filter(|_| !is_counted && asked.milli() > 0) else { continue };
             most_nodes = most_nodes.min(((limit - tally.taken) / shape.gpus.milli() as f64) as u16);
             if most_nodes < shape.nodes {
                 let holder = if level == 0 {
-                    format!("team {}", bid.account.team)
+                    format!("team {}", request.account.team)
                 } else {
-                    format!("class {}", bid.class)
+                    format!("class {}", request.class)
                 };
                 return Err(WhyPending::OverLimit {
                     holder,
@@ -275,12 +280,12 @@ impl<'a> Standings<'a> {
         if !self
             .pools
             .iter()
-            .any(|pool| pool.spec.is_shared_out() && bid.needs.check_cluster(&pool.spec).is_ok())
+            .any(|pool| pool.spec.is_shared_out() && request.needs.check_cluster(&pool.spec).is_ok())
         {
             return Ok(Allowance { most_nodes, within: Within::Nothing, bar: None });
         }
         let mut bar = None;
-        if let Some(left) = self.firm_room(seat).filter(|_| bid.is_firm && asked.milli() > 0) {
+        if let Some(left) = self.firm_room(seat).filter(|_| request.is_non_preemptible && asked.milli() > 0) {
             most_nodes = most_nodes.min((left / shape.gpus.milli() as f64) as u16).max(shape.nodes);
             bar =
                 (left < asked.milli() as f64).then_some(WhyPending::CannotBorrow { asked, left: gpus(left) });

@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::reason::WhyPending;
-use sunward_domain::{Account, Bid, Day, Duration, JobId, RegionName, TeamName, Timestamp, Usd};
+use sunward_domain::{
+    Account, Day, Duration, JobId, RegionName, SchedulingRequest, TeamName, Timestamp, Usd,
+};
 use sunward_protocol::agent::{PeerEntry, Spend, Spending};
 use sunward_protocol::api::{Caller, SpendStatus};
 
@@ -21,7 +23,7 @@ const DAYS_KEPT: i64 = 31;
 const STORE_EVERY: Duration = Duration::minutes(1);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Accounts {
+pub struct SpendHistory {
     /// By days since 1970.
     days: BTreeMap<i64, Spend>,
     as_of: Timestamp,
@@ -31,7 +33,7 @@ pub struct Accounts {
 
 #[derive(Default)]
 pub(super) struct Meter {
-    accounts: Accounts,
+    accounts: SpendHistory,
     billed_at: Timestamp,
     stored_at: Timestamp,
     is_unstored: bool,
@@ -40,9 +42,9 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub fn new(accounts: Accounts, now: Timestamp) -> Self {
-        let as_of = if accounts == Accounts::default() { now } else { accounts.as_of };
-        Self { accounts: Accounts { as_of, ..accounts }, ..Self::default() }
+    pub fn new(accounts: SpendHistory, now: Timestamp) -> Self {
+        let as_of = if accounts == SpendHistory::default() { now } else { accounts.as_of };
+        Self { accounts: SpendHistory { as_of, ..accounts }, ..Self::default() }
     }
 
     pub fn hear(&mut self, peer: RegionName, spending: Spending) {
@@ -115,7 +117,7 @@ impl Region {
         let cannot_wait = std::mem::take(&mut meter.has_lost_a_payer) || (is_last && was_renting);
         if meter.is_unstored && (cannot_wait || self.now >= meter.stored_at + STORE_EVERY) {
             (meter.stored_at, meter.is_unstored) = (self.now, false);
-            self.out.records.push(Record::Accounts(meter.accounts.clone()));
+            self.out.records.push(Record::SpendHistory(meter.accounts.clone()));
         }
         if self.policy.has_caps() {
             let spending = PeerEntry::Spending(self.own_spending(None).into());
@@ -128,7 +130,7 @@ impl Region {
     pub(super) fn open_accounts(&mut self) {
         if self.pools.iter().all(|pool| pool.leases.is_empty()) {
             (0..self.pools.len()).for_each(|pool| self.bill(pool));
-            self.out.records.push(Record::Accounts(self.meter.accounts.clone()));
+            self.out.records.push(Record::SpendHistory(self.meter.accounts.clone()));
         }
     }
 
@@ -154,10 +156,12 @@ impl Region {
         if !pool.is_rented() {
             return shares;
         }
-        let tenants =
-            pool.floor.tenants().filter_map(|(id, tenant)| Some((self.books.account_of(id)?, tenant.shape)));
-        let renters = self.renters_of(pool).map(|want| (&want.bid.account, want.bid.needs.shape));
-        for (account, shape) in tenants.chain(renters) {
+        let allocations = pool
+            .table
+            .allocations()
+            .filter_map(|(id, allocation)| Some((self.books.account_of(id)?, allocation.shape)));
+        let renters = self.renters_of(pool).map(|want| (&want.request.account, want.request.needs.shape));
+        for (account, shape) in allocations.chain(renters) {
             // A job with no GPU still keeps a node leased.
             *shares.entry(account.clone()).or_default() += shape.total_gpus().as_f64().max(1e-3);
         }
@@ -175,10 +179,11 @@ impl Region {
     }
 
     /// What a job that has yet to rent would need, for at most a period.
-    fn node_hours(&self, bid: &Bid, boot: Duration) -> f64 {
+    fn node_hours(&self, request: &SchedulingRequest, boot: Duration) -> f64 {
         let (period, idle) =
             (self.policy.renting.cap_period.around(self.now), self.policy.renting.idle_release);
-        f64::from(bid.needs.shape.nodes) * (boot + bid.limit + idle).min(period.end - period.start).as_hours()
+        f64::from(request.needs.shape.nodes)
+            * (boot + request.limit + idle).min(period.end - period.start).as_hours()
     }
 
     /// Others may leave a node at any time, so each team there is committed to the whole of it.
@@ -193,19 +198,22 @@ impl Region {
         for pool in self.pools.iter().filter(|pool| pool.is_rented()) {
             let rate = full_rate(pool);
             sums.spent.fleet += pool.unbilled_usd;
-            for node in pool.leases.keys().filter_map(|node| pool.floor.node(node)) {
+            for node in pool.leases.keys().filter_map(|node| pool.table.node(node)) {
                 let mut most = Spend::default();
-                for stay in node.occupants.iter().map(|occupant| &occupant.tenant.stay) {
-                    let (usd, teams) = (rate * self.hours_billed(stay.ends_by - self.now), &mut most.teams);
-                    teams.entry(stay.team.clone()).and_modify(|own| *own = own.max(usd)).or_insert(usd);
+                for preemption in
+                    node.ranks.iter().map(|rank_allocation| &rank_allocation.allocation.preemption)
+                {
+                    let (usd, teams) =
+                        (rate * self.hours_billed(preemption.ends_by - self.now), &mut most.teams);
+                    teams.entry(preemption.team.clone()).and_modify(|own| *own = own.max(usd)).or_insert(usd);
                     most.fleet = most.fleet.max(usd);
                 }
                 merge(&mut sums.committed, &most);
             }
-            for Want { bid, .. } in self.renters_of(pool).filter(|want| Some(&want.rank.job) != except) {
-                let usd = rate * self.node_hours(bid, pool.spec.boot());
+            for Want { request, .. } in self.renters_of(pool).filter(|want| Some(&want.rank.job) != except) {
+                let usd = rate * self.node_hours(request, pool.spec.boot());
                 sums.committed.fleet += usd;
-                add(&mut sums.committed, &bid.account.team, usd);
+                add(&mut sums.committed, &request.account.team, usd);
             }
         }
         sums
@@ -247,15 +255,24 @@ impl Region {
         budgets.min_by(|a, b| a.left().total_cmp(&b.left()))
     }
 
-    pub(super) fn most_usd_per_node_hour(&self, sums: &Spending, bid: &Bid) -> Option<f64> {
-        let budget = self.budget(sums, Some(&bid.account.team))?;
-        Some(budget.left().max(0.0) / self.node_hours(bid, Duration::ZERO).max(f64::EPSILON))
+    pub(super) fn most_usd_per_node_hour(&self, sums: &Spending, request: &SchedulingRequest) -> Option<f64> {
+        let budget = self.budget(sums, Some(&request.account.team))?;
+        Some(budget.left().max(0.0) / self.node_hours(request, Duration::ZERO).max(f64::EPSILON))
     }
 
     /// The cap that keeps the job from renting in `pool`.
-    pub(super) fn over_cap(&self, id: Option<&JobId>, bid: &Bid, pool: PoolId) -> Option<WhyPending> {
+    pub(super) fn over_cap(
+        &self,
+        id: Option<&JobId>,
+        request: &SchedulingRequest,
+        pool: PoolId,
+    ) -> Option<WhyPending> {
         let (sums, pool) = (self.fleet_spending(id)?, &self.pools[pool]);
-        self.refusal(&sums, &bid.account.team, full_rate(pool) * self.node_hours(bid, pool.spec.boot()))
+        self.refusal(
+            &sums,
+            &request.account.team,
+            full_rate(pool) * self.node_hours(request, pool.spec.boot()),
+        )
     }
 
     /// The cap that keeps these jobs of one team from having `time` for a limit, on the nodes rented for them.

@@ -28,7 +28,7 @@ impl Load {
 
 /// How long finished jobs ran, weighted by their GPUs.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stays {
+pub struct DurationProfile {
     gpus: f64,
     /// GPU-hours spent in the first hour after starting, the second, and so on.
     gpu_hours_by_age: Vec<f64>,
@@ -37,7 +37,7 @@ pub struct Stays {
     gpu_hours_by_share: f64,
 }
 
-impl Stays {
+impl DurationProfile {
     pub(super) fn add(&mut self, job: &PastJob, hour: Duration) {
         let (gpus, hours) = (job.gpus.as_f64(), job.ran.per(hour));
         self.gpu_hours_by_age.resize(HORIZON, 0.0);

@@ -160,15 +160,15 @@ impl Region {
 }
 
 pub(super) fn cluster_status(pool: &Pool) -> ClusterStatus {
-    let gpus_ready: Gpus = pool.floor.ready_nodes().map(|(_, node)| Gpus::whole(node.gpus() as u64)).sum();
-    let free: Gpus = pool.floor.ready_nodes().map(|(_, node)| node.now.free_gpus()).sum();
-    let busy = pool.floor.ready_nodes().filter_map(|(node, _)| {
+    let gpus_ready: Gpus = pool.table.ready_nodes().map(|(_, node)| Gpus::whole(node.gpus() as u64)).sum();
+    let free: Gpus = pool.table.ready_nodes().map(|(_, node)| node.now.free_gpus()).sum();
+    let busy = pool.table.ready_nodes().filter_map(|(node, _)| {
         match pool.link.mirrored(&FactKey::Busy(node.clone()))? {
             ClusterFact::Busy { gpus, .. } => Some(gpus.milli()),
             _ => None,
         }
     });
-    let faults = pool.floor.ready_nodes().flat_map(|(node, _)| {
+    let faults = pool.table.ready_nodes().flat_map(|(node, _)| {
         let faults = if let Some(NodeState::Ready(hardware)) = pool.node_state(node) {
             &hardware.faults[..]
         } else {
@@ -182,7 +182,7 @@ pub(super) fn cluster_status(pool: &Pool) -> ClusterStatus {
         name: pool.spec.name.clone(),
         purchase: pool.spec.purchase,
         gpu_model: pool.spec.gpu_model.clone(),
-        nodes_ready: pool.floor.ready_nodes().count(),
+        nodes_ready: pool.table.ready_nodes().count(),
         nodes_max: pool.spec.nodes,
         nodes_offered: pool.is_rented().then(|| pool.offer().nodes),
         gpus_ready,

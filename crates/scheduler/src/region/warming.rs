@@ -75,8 +75,8 @@ impl Region {
     /// An urgent job takes a warm node at once, rather than wait beside it until it is due.
     pub(super) fn warm_pool_for(&self, id: &JobId, needs: &Needs) -> Option<PoolId> {
         let warm = self.warmth().filter(|_| needs.stays_home)?.pool;
-        let Pool { spec, floor, renters, .. } = &self.pools[warm];
-        let ready = floor.ready_nodes().filter(|(_, node)| node.soon.fits(needs.shape)).count();
+        let Pool { spec, table, renters, .. } = &self.pools[warm];
+        let ready = table.ready_nodes().filter(|(_, node)| node.soon.fits(needs.shape)).count();
         let ahead = renters.iter().filter(|renter| *renter != id).count();
         (needs.check_cluster(spec).is_ok() && ready >= ahead + usize::from(needs.shape.nodes)).then_some(warm)
     }

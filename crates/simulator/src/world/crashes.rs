@@ -111,7 +111,7 @@ impl World {
     /// The region's record is wiped, and it starts again from the backup. Its store stays.
     pub fn restore(&mut self, Backup { region, mut stored, taken_at }: Backup) {
         let address = Address::Region(region.clone());
-        stored.reincarnate(&region, taken_at, self.begin_life(&address));
+        stored.bump_incarnation(&region, taken_at, self.begin_life(&address));
         self.onlooker.see(self.now, Sighting::Restored(&region, &stored));
         if let Some(Actor::Region(_, disk)) = self.hosts.get_mut(&address).map(|host| &mut host.actor) {
             **disk = stored;

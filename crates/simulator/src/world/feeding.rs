@@ -64,7 +64,7 @@ impl World {
         for task in self.carry_out(&to, effects) {
             match task {
                 region::Task::Reply { response, .. } => self.reply = Some(response),
-                region::Task::Seal(seal) => self.seal(name, seal),
+                region::Task::CommitFiles(seal) => self.seal(name, seal),
                 region::Task::Copy(copy) => self.copy(name, copy),
                 region::Task::Fetch(fetch) => self.fetch(name, fetch),
                 region::Task::DropCopies(job) => self.drop_copies(name, &job),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sunward_domain::{AttemptId, ClusterName, Duration, FileSet, JobId, RegionName, Timestamp};
 use sunward_protocol::agent::{Address, Exit, RankOrder, Save, Saves, Settled};
-use sunward_scheduler::node::{Collected, Leftovers, News, Work};
+use sunward_scheduler::node::{Collected, FinalFiles, News, Work};
 
 use super::agenda::Happening;
 use super::stores::{RETRY_EVERY, work_in};
@@ -181,11 +181,11 @@ impl World {
                     files: work.and_then(|work| self.upload(&attempt, region, work)),
                 })
             }
-            Work::Collect(leftovers) => {
-                let process = self.processes.get(&attempt).filter(|_| leftovers == Leftovers::Everything);
-                let leftovers =
+            Work::Collect(final_files) => {
+                let process = self.processes.get(&attempt).filter(|_| final_files == FinalFiles::Everything);
+                let final_files =
                     process.map(|process| process.saved).and_then(|work| self.upload(&attempt, region, work));
-                Some(News::Collected(Collected { leftovers, is_whole: true, ..Collected::default() }))
+                Some(News::Collected(Collected { final_files, is_whole: true, ..Collected::default() }))
             }
             Work::Discard => Some(News::Collected(Collected::default())),
             Work::Keep | Work::Remove => return self.remove(&attempt, host),

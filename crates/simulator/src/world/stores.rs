@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use sunward_domain::{Digest, Duration, FileSet, JobId, RegionName, Timestamp};
 use sunward_protocol::agent::Address;
-use sunward_scheduler::region::{CopyFiles, Event, Fetch, Seal, Sealed};
+use sunward_scheduler::region::{CommitFiles, Committed, CopyFiles, Event, Fetch};
 
 use super::agenda::{Happening, on_the_second};
 use super::{Delivery, Sighting, World};
@@ -54,14 +54,18 @@ pub(super) fn work_in(checkpoint: FileSet) -> Duration {
 }
 
 impl World {
-    pub(super) fn seal(&mut self, region: &RegionName, Seal { attempt, kind, parts, .. }: Seal) {
+    pub(super) fn seal(
+        &mut self,
+        region: &RegionName,
+        CommitFiles { attempt, kind, parts, .. }: CommitFiles,
+    ) {
         let (_, files) = parts[0];
         assert!(
             parts.iter().all(|(_, part)| work_in(*part) == work_in(files)),
             "{attempt} committed parts that do not match"
         );
-        let result = Ok(Sealed { files, results: None, has_checkpoint: false });
-        self.inbox.push_back(Delivery::Region(region.clone(), Event::Sealed { attempt, kind, result }));
+        let result = Ok(Committed { files, results: None, has_checkpoint: false });
+        self.inbox.push_back(Delivery::Region(region.clone(), Event::Committed { attempt, kind, result }));
     }
 
     pub(super) fn fetch(&mut self, region: &RegionName, Fetch { dataset, .. }: Fetch) {
@@ -94,10 +98,10 @@ impl World {
     }
 
     pub(super) fn step_copy(&mut self, region: RegionName, mut transfer: Box<Transfer>) {
-        let (own, CopyFiles { job, from, files, patience, .. }) =
+        let (own, CopyFiles { job, from, files, timeout, .. }) =
             (Address::Region(region.clone()), transfer.copy.clone());
         if !self.can_call(&own, &from) || self.mishaps.is_down(&own) {
-            if self.now < transfer.moved_at + patience {
+            if self.now < transfer.moved_at + timeout {
                 return self.agenda.add(self.now + RETRY_EVERY, Happening::Copy(region, transfer));
             }
             let result = Err("they did not arrive in time".into());

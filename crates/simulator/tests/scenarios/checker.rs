@@ -9,7 +9,7 @@ use sunward_domain::{
     Attempt, AttemptId, Digest, Duration, FileSet, Job, JobId, JobSpec, JobState, NodeName, Outcome,
     RegionName, Timestamp,
 };
-use sunward_protocol::agent::{Address, Message, RankOrder, Roll};
+use sunward_protocol::agent::{Address, Message, OwnershipSync, RankOrder};
 use sunward_protocol::api::{Explanation, JobStatus};
 use sunward_scheduler::region::{Record, Stored};
 use sunward_simulator::Sighting;
@@ -74,7 +74,7 @@ pub struct Checker {
     /// Rented while their lease was on disk, and so never to be without it.
     accounted_for: BTreeSet<NodeName>,
     /// What each home has on its own disk of losses and restores.
-    rolls: BTreeMap<RegionName, Roll>,
+    syncs: BTreeMap<RegionName, OwnershipSync>,
     pub handoffs: usize,
 }
 
@@ -101,7 +101,7 @@ impl Checker {
             ever_asked: BTreeSet::new(),
             instances: BTreeSet::new(),
             accounted_for: BTreeSet::new(),
-            rolls: BTreeMap::new(),
+            syncs: BTreeMap::new(),
             handoffs: 0,
         }
     }
@@ -277,17 +277,17 @@ impl Checker {
                 );
                 self.leases.remove(node);
             }
-            Record::Roll(home, roll) if home == region => {
+            Record::OwnershipSync(home, roll) if home == region => {
                 // What it has written off stays so while it is finding out what it knew.
                 let mut roll = roll.clone();
                 roll.lost.extend(
-                    self.rolls
+                    self.syncs
                         .get(home)
                         .filter(|_| roll.is_recovering)
                         .into_iter()
                         .flat_map(|before| before.lost.clone()),
                 );
-                self.rolls.insert(home.clone(), roll);
+                self.syncs.insert(home.clone(), roll);
                 self.disturb_jobs();
             }
             _ => {}
@@ -295,7 +295,7 @@ impl Checker {
     }
 
     fn is_unsettled(&self) -> bool {
-        self.rolls.values().any(|roll| roll.is_open || roll.is_recovering || !roll.lost.is_empty())
+        self.syncs.values().any(|roll| roll.is_open || roll.is_recovering || !roll.lost.is_empty())
     }
 
     fn disturb_jobs(&mut self) {
@@ -315,15 +315,15 @@ impl Checker {
         }
         self.keys.retain(|(home, _), id| home != region || stored.jobs.contains_key(id));
         self.leases.retain(|_, lessee| lessee != region);
-        self.see_record(region, &Record::Roll(region.clone(), stored.rolls[region].clone()));
+        self.see_record(region, &Record::OwnershipSync(region.clone(), stored.syncs[region].clone()));
     }
 
     /// A region's claim is void while it recovers, and once the job's home has written it off.
     fn check_holders(&self, id: &JobId) {
         let is_void = |region: &RegionName| {
-            let home = self.rolls.get(&id.home);
+            let home = self.syncs.get(&id.home);
             home.is_some_and(|roll| roll.lost.contains(region) || roll.is_recovering)
-                || self.rolls.get(region).is_some_and(|roll| roll.is_recovering)
+                || self.syncs.get(region).is_some_and(|roll| roll.is_recovering)
         };
         let claims = self.jobs[id].copies.iter().filter(|(region, job)| job.progress.holder == **region);
         let holders: Vec<_> = claims.map(|(region, _)| region).filter(|region| !is_void(region)).collect();
@@ -344,7 +344,7 @@ impl Checker {
             "the id {id} was given to two jobs"
         );
         if let Some(before) =
-            before.as_ref().filter(|_| self.rolls.get(region).is_none_or(|roll| !roll.is_recovering))
+            before.as_ref().filter(|_| self.syncs.get(region).is_none_or(|roll| !roll.is_recovering))
         {
             promise!(
                 2,

@@ -2,12 +2,12 @@
 
 use sunward_domain::reason::Stop;
 use sunward_domain::{Duration, JobId, NodeName, RegionName};
-use sunward_protocol::agent::{Closure, ClusterOrder};
+use sunward_protocol::agent::{ClusterOrder, Cordon};
 use sunward_protocol::api::{ApiError, Drain, ErrorCode};
 
 use super::pool::{Pool, PoolId};
 use super::{Record, Region};
-use crate::floor::TenantId;
+use crate::allocation::AllocationId;
 
 impl Region {
     /// The region that has this region, cluster or node, going by its name.
@@ -58,7 +58,7 @@ impl Region {
         }
         for index in 0..self.pools.len() {
             let pool = &self.pools[index];
-            let drains = self.drains.keys().map(|place| Closure {
+            let drains = self.drains.keys().map(|place| Cordon {
                 node: (!self.covers_whole(place, pool)).then(|| place.clone()),
                 from: Default::default(),
                 until: None,
@@ -67,26 +67,26 @@ impl Region {
                 self.policy.maintenance.iter().filter(|window| window.covers(&self.name, &pool.spec.name));
             let windows = windows.filter_map(|window| {
                 let (from, until) = window.upcoming(self.spec().timezone, self.now).next()?;
-                Some(Closure { node: window.node.clone(), from, until: Some(until) })
+                Some(Cordon { node: window.node.clone(), from, until: Some(until) })
             });
-            let mut closures: Vec<_> = drains.chain(windows).collect();
-            closures.sort_by_key(|closure| closure.from);
+            let mut cordons: Vec<_> = drains.chain(windows).collect();
+            cordons.sort_by_key(|cordon| cordon.from);
             self.closures_due =
-                closures.iter().filter_map(|closure| closure.until).chain(self.closures_due).min();
-            self.close(index, closures);
+                cordons.iter().filter_map(|cordon| cordon.until).chain(self.closures_due).min();
+            self.close(index, cordons);
         }
     }
 
-    fn close(&mut self, index: PoolId, closures: Vec<Closure>) {
+    fn close(&mut self, index: PoolId, cordons: Vec<Cordon>) {
         let pool = &mut self.pools[index];
-        pool.link.set(ClusterOrder::Closures(closures.clone()));
-        pool.floor.closures = closures;
+        pool.link.set(ClusterOrder::Cordons(cordons.clone()));
+        pool.table.cordons = cordons;
         pool.review(self.now);
         self.marked
-            .extend(pool.floor.tenants().map(|(id, _)| id.job().clone()).chain(self.queue.unsupplied()));
-        let claims = pool.floor.tenants().filter(|(id, _)| matches!(id, TenantId::Claim(_)));
+            .extend(pool.table.allocations().map(|(id, _)| id.job().clone()).chain(self.queue.unsupplied()));
+        let claims = pool.table.allocations().filter(|(id, _)| matches!(id, AllocationId::Claim(_)));
         let shut_out = claims.filter(|(_, claim)| {
-            claim.slots.iter().any(|slot| !pool.floor.is_open(&slot.node, self.now, Duration::ZERO))
+            claim.slots.iter().any(|slot| !pool.table.is_open(&slot.node, self.now, Duration::ZERO))
         });
         for job in shut_out.map(|(id, _)| id.job().clone()).collect::<Vec<_>>() {
             self.drop_claim(&job);
@@ -99,22 +99,21 @@ impl Region {
     pub(super) fn reason_to_leave(&mut self, id: &JobId, pool: PoolId) -> Option<Stop> {
         let (job, pool) = (self.job(id), &self.pools[pool]);
         let slots = &job.progress.live()?.placement.as_ref()?.slots;
-        let must_leave = |closure: &Closure, node: &NodeName| {
+        let must_leave = |cordon: &Cordon, node: &NodeName| {
             let is_forced = || {
                 self.drains
                     .iter()
                     .any(|(place, force)| *force && (place == node || self.covers_whole(place, pool)))
             };
-            closure.node.as_ref().is_none_or(|only| only == node)
-                && (closure.until.is_some() || self.outlives_a_stop(job) || is_forced())
+            cordon.node.as_ref().is_none_or(|only| only == node)
+                && (cordon.until.is_some() || self.outlives_a_stop(job) || is_forced())
         };
-        let mut closures = pool.floor.closures.iter();
-        let (closure, slot) = closures.find_map(|closure| {
-            Some((closure, slots.iter().find(|slot| must_leave(closure, &slot.node))?))
-        })?;
+        let mut cordons = pool.table.cordons.iter();
+        let (cordon, slot) = cordons
+            .find_map(|cordon| Some((cordon, slots.iter().find(|slot| must_leave(cordon, &slot.node))?)))?;
         let (leaves_at, why) = (
-            closure.from - job.terms.grace,
-            Stop::Closed { node: slot.node.clone(), is_drain: closure.until.is_none() },
+            cordon.from - job.terms.grace,
+            Stop::Closed { node: slot.node.clone(), is_drain: cordon.until.is_none() },
         );
         self.is_time(id, leaves_at).then_some(why)
     }

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::topology::Cluster;
-use sunward_domain::{Bid, Duration, Gpus, JobId, NodeName, Shape, Slot, Timestamp};
-use sunward_protocol::agent::{AttemptOrder, Claim, Closure, Hardware, Stay};
+use sunward_domain::{Duration, Gpus, JobId, NodeName, SchedulingRequest, Shape, Slot, Timestamp};
+use sunward_protocol::agent::{AttemptOrder, Claim, Cordon, Hardware, PreemptionInfo};
 
 pub const WHOLE: i64 = 1000;
 /// Taken from a faulty device, so that nothing given back makes it look free.
@@ -22,7 +22,7 @@ pub fn amount_of(shape: Shape) -> [i64; 3] {
 
 /// What is free on one node. Amounts run negative where a claim overlaps an attempt that is leaving.
 #[derive(Debug, Clone)]
-pub struct Room {
+pub struct FreeResources {
     /// Thousandths of each device.
     devices: Vec<i64>,
     /// Devices from this index on are not there.
@@ -31,7 +31,7 @@ pub struct Room {
     memory: i64,
 }
 
-impl Room {
+impl FreeResources {
     pub fn empty_node(cluster: &Cluster) -> Self {
         Self {
             devices: vec![WHOLE; cluster.gpus_per_node.into()],
@@ -102,12 +102,12 @@ impl Room {
 
 /// A job has at most one of each on a floor.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum TenantId {
+pub enum AllocationId {
     Attempt(JobId),
     Claim(JobId),
 }
 
-impl TenantId {
+impl AllocationId {
     pub fn job(&self) -> &JobId {
         let (Self::Attempt(job) | Self::Claim(job)) = self;
         job
@@ -115,7 +115,7 @@ impl TenantId {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum AllocationState {
     Running,
     /// Told to stop. Its room may be claimed, but not used yet.
     Leaving,
@@ -123,65 +123,71 @@ pub enum Standing {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Tenant {
+pub struct Allocation {
     pub shape: Shape,
     pub slots: Arc<[Slot]>,
-    pub standing: Standing,
-    pub stay: Stay,
+    pub state: AllocationState,
+    pub preemption: PreemptionInfo,
 }
 
-impl Tenant {
-    pub fn claim(bid: &Bid, slots: Arc<[Slot]>, now: Timestamp) -> Self {
-        let stay = Stay {
-            team: bid.account.team.clone(),
-            ends_at: now + bid.estimate,
-            ends_by: now + bid.limit,
+impl Allocation {
+    pub fn claim(request: &SchedulingRequest, slots: Arc<[Slot]>, now: Timestamp) -> Self {
+        let preemption = PreemptionInfo {
+            team: request.account.team.clone(),
+            ends_at: now + request.estimate,
+            ends_by: now + request.limit,
             yields_above: None,
-            haste: bid.haste,
-            is_bound: bid.is_bound,
+            urgency: request.urgency,
+            is_pinned: request.is_pinned,
             safe_from: Vec::new(),
             spare_nodes: 0,
             unsaved_since: None,
             restarts: 0,
         };
         Self {
-            shape: Shape { nodes: slots.len() as u16, ..bid.needs.shape },
+            shape: Shape { nodes: slots.len() as u16, ..request.needs.shape },
             slots,
-            standing: Standing::Claimed,
-            stay,
+            state: AllocationState::Claimed,
+            preemption,
         }
     }
 }
 
-impl From<&Claim> for Tenant {
+impl From<&Claim> for Allocation {
     fn from(claim: &Claim) -> Self {
         Self {
             shape: claim.shape,
             slots: claim.slots.clone(),
-            standing: Standing::Claimed,
-            stay: claim.stay.clone(),
+            state: AllocationState::Claimed,
+            preemption: claim.preemption.clone(),
         }
     }
 }
 
-impl From<&AttemptOrder> for Tenant {
+impl From<&AttemptOrder> for Allocation {
     fn from(order: &AttemptOrder) -> Self {
-        let standing = if order.run.stop.is_some() { Standing::Leaving } else { Standing::Running };
-        Self { shape: order.run.shape, slots: order.slots.clone(), standing, stay: order.stay.clone() }
+        let state =
+            if order.run.stop.is_some() { AllocationState::Leaving } else { AllocationState::Running };
+        Self {
+            shape: order.run.shape,
+            slots: order.slots.clone(),
+            state,
+            preemption: order.preemption.clone(),
+        }
     }
 }
 
 /// One rank of a tenant.
 #[derive(Debug, Clone)]
-pub struct Occupant {
-    pub id: TenantId,
+pub struct RankAllocation {
+    pub id: AllocationId,
     pub rank: usize,
-    pub tenant: Arc<Tenant>,
+    pub allocation: Arc<Allocation>,
 }
 
-impl Occupant {
+impl RankAllocation {
     pub fn gpus(&self) -> &[u16] {
-        &self.tenant.slots[self.rank].gpus
+        &self.allocation.slots[self.rank].gpus
     }
 }
 
@@ -189,15 +195,15 @@ impl Occupant {
 pub struct Node {
     pub is_ready: bool,
     /// Free of every tenant.
-    pub now: Room,
+    pub now: FreeResources,
     /// Free once those leaving have left. Nothing is ever promised beyond this.
-    pub soon: Room,
+    pub soon: FreeResources,
     /// Free of processes, whatever is claimed.
-    vacant: Room,
+    vacant: FreeResources,
     pub capacity: [i64; 3],
     faulty: BTreeSet<u16>,
     pub rack: Option<String>,
-    pub occupants: Vec<Occupant>,
+    pub ranks: Vec<RankAllocation>,
 }
 
 impl Node {
@@ -205,37 +211,37 @@ impl Node {
         self.now.usable - self.faulty.len()
     }
 
-    fn rooms_used_by(&mut self, standing: Standing) -> impl Iterator<Item = &mut Room> {
-        let soon = (standing != Standing::Leaving).then_some(&mut self.soon);
-        let vacant = (standing != Standing::Claimed).then_some(&mut self.vacant);
+    fn rooms_used_by(&mut self, state: AllocationState) -> impl Iterator<Item = &mut FreeResources> {
+        let soon = (state != AllocationState::Leaving).then_some(&mut self.soon);
+        let vacant = (state != AllocationState::Claimed).then_some(&mut self.vacant);
         [Some(&mut self.now), soon, vacant].into_iter().flatten()
     }
 }
 
 #[derive(Debug)]
-pub struct Floor {
-    empty_node: Room,
+pub struct AllocationTable {
+    empty_node: FreeResources,
     nodes: BTreeMap<NodeName, Node>,
-    tenants: BTreeMap<TenantId, Arc<Tenant>>,
+    allocations: BTreeMap<AllocationId, Arc<Allocation>>,
     /// How many changes there have been, and to which nodes the latest were.
     revision: usize,
     changed: VecDeque<NodeName>,
     /// Counted at most once between changes.
     idle: OnceCell<Gpus>,
     /// Earliest first.
-    pub closures: Vec<Closure>,
+    pub cordons: Vec<Cordon>,
 }
 
-impl Floor {
+impl AllocationTable {
     pub fn new(cluster: &Cluster) -> Self {
         Self {
-            empty_node: Room::empty_node(cluster),
+            empty_node: FreeResources::empty_node(cluster),
             nodes: BTreeMap::new(),
-            tenants: BTreeMap::new(),
+            allocations: BTreeMap::new(),
             revision: 0,
             changed: VecDeque::new(),
             idle: OnceCell::new(),
-            closures: Vec::new(),
+            cordons: Vec::new(),
         }
     }
 
@@ -269,37 +275,37 @@ impl Floor {
         (changes <= self.changed.len().min(self.nodes.len())).then(|| self.changed.range(..changes))
     }
 
-    pub fn tenant(&self, id: &TenantId) -> Option<&Tenant> {
-        self.tenants.get(id).map(Arc::as_ref)
+    pub fn allocation(&self, id: &AllocationId) -> Option<&Allocation> {
+        self.allocations.get(id).map(Arc::as_ref)
     }
 
-    pub fn tenants(&self) -> impl Iterator<Item = (&TenantId, &Tenant)> {
-        self.tenants.iter().map(|(id, tenant)| (id, tenant.as_ref()))
+    pub fn allocations(&self) -> impl Iterator<Item = (&AllocationId, &Allocation)> {
+        self.allocations.iter().map(|(id, allocation)| (id, allocation.as_ref()))
     }
 
-    pub fn nodes_with_room(&self, shape: Shape) -> impl Iterator<Item = &NodeName> {
+    pub fn nodes_that_fit(&self, shape: Shape) -> impl Iterator<Item = &NodeName> {
         self.ready_nodes().filter(move |(_, node)| node.soon.fits(shape)).map(|(name, _)| name)
     }
 
     /// The closure that is in force on the node, or else its next.
-    pub fn closure_of(&self, node: &NodeName) -> Option<&Closure> {
-        self.closures.iter().find(|closure| closure.node.as_ref().is_none_or(|only| only == node))
+    pub fn cordon_of(&self, node: &NodeName) -> Option<&Cordon> {
+        self.cordons.iter().find(|cordon| cordon.node.as_ref().is_none_or(|only| only == node))
     }
 
     pub fn is_open(&self, node: &NodeName, now: Timestamp, run: Duration) -> bool {
-        self.closure_of(node).is_none_or(|closure| !closure.is_in_the_way(now, run))
+        self.cordon_of(node).is_none_or(|cordon| !cordon.is_in_the_way(now, run))
     }
 
     pub fn closed_to(&self, now: Timestamp, run: Duration) -> BTreeSet<NodeName> {
-        if self.closures.is_empty() {
+        if self.cordons.is_empty() {
             return BTreeSet::new();
         }
         self.nodes.keys().filter(|node| !self.is_open(node, now, run)).cloned().collect()
     }
 
-    pub fn take_for_good(&mut self, shape: Shape, slot: &Slot) {
+    pub fn take_permanently(&mut self, shape: Shape, slot: &Slot) {
         self.node_mut(&slot.node)
-            .rooms_used_by(Standing::Running)
+            .rooms_used_by(AllocationState::Running)
             .for_each(|room| room.take(shape, &slot.gpus));
     }
 
@@ -329,35 +335,36 @@ impl Floor {
     }
 
     /// Returns whether anything changed.
-    pub fn put(&mut self, id: TenantId, tenant: Tenant) -> bool {
-        if self.tenant(&id) == Some(&tenant) {
+    pub fn put(&mut self, id: AllocationId, allocation: Allocation) -> bool {
+        if self.allocation(&id) == Some(&allocation) {
             return false;
         }
         self.remove(&id);
-        let tenant = Arc::new(tenant);
-        for (rank, slot) in tenant.slots.iter().enumerate() {
+        let allocation = Arc::new(allocation);
+        for (rank, slot) in allocation.slots.iter().enumerate() {
             let node = self.node_mut(&slot.node);
-            node.rooms_used_by(tenant.standing).for_each(|room| room.take(tenant.shape, &slot.gpus));
-            node.occupants.push(Occupant { id: id.clone(), rank, tenant: tenant.clone() });
+            node.rooms_used_by(allocation.state).for_each(|room| room.take(allocation.shape, &slot.gpus));
+            node.ranks.push(RankAllocation { id: id.clone(), rank, allocation: allocation.clone() });
         }
-        self.tenants.insert(id, tenant);
+        self.allocations.insert(id, allocation);
         true
     }
 
-    pub fn remove(&mut self, id: &TenantId) -> Option<Arc<Tenant>> {
-        let tenant = self.tenants.remove(id)?;
-        for slot in tenant.slots.iter() {
+    pub fn remove(&mut self, id: &AllocationId) -> Option<Arc<Allocation>> {
+        let allocation = self.allocations.remove(id)?;
+        for slot in allocation.slots.iter() {
             let node = self.node_mut(&slot.node);
-            node.rooms_used_by(tenant.standing).for_each(|room| room.give_back(tenant.shape, &slot.gpus));
-            node.occupants.retain(|other| other.id != *id);
+            node.rooms_used_by(allocation.state)
+                .for_each(|room| room.give_back(allocation.shape, &slot.gpus));
+            node.ranks.retain(|other| other.id != *id);
             self.forget_if_unused(&slot.node);
         }
-        Some(tenant)
+        Some(allocation)
     }
 
-    pub fn set_standing(&mut self, id: TenantId, standing: Standing) {
-        if let Some(tenant) = self.tenant(&id) {
-            self.put(id, Tenant { standing, ..tenant.clone() });
+    pub fn set_state(&mut self, id: AllocationId, state: AllocationState) {
+        if let Some(allocation) = self.allocation(&id) {
+            self.put(id, Allocation { state, ..allocation.clone() });
         }
     }
 
@@ -375,7 +382,7 @@ impl Floor {
     }
 
     /// Whether the attempts that a claim waits for have all ended.
-    pub fn is_vacant(&self, claim: &Tenant) -> bool {
+    pub fn is_vacant(&self, claim: &Allocation) -> bool {
         claim.slots.iter().all(|slot| self.nodes[&slot.node].vacant.fits_on(claim.shape, &slot.gpus))
     }
 
@@ -394,13 +401,13 @@ impl Floor {
             capacity: room().free(),
             faulty: BTreeSet::new(),
             rack: None,
-            occupants: Vec::new(),
+            ranks: Vec::new(),
         };
         self.nodes.entry(name.clone()).or_insert_with(node)
     }
 
     fn forget_if_unused(&mut self, name: &NodeName) {
-        if self.nodes.get(name).is_some_and(|node| !node.is_ready && node.occupants.is_empty()) {
+        if self.nodes.get(name).is_some_and(|node| !node.is_ready && node.ranks.is_empty()) {
             self.nodes.remove(name);
         }
     }
