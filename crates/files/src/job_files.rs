@@ -41,7 +41,7 @@ pub struct JobFiles {
 }
 
 /// The job's files as they are listed, before any is read.
-pub struct Survey {
+pub struct FileScan {
     listing: Arc<Listing>,
     /// The files that need not be read.
     known: Arc<Known>,
@@ -50,7 +50,7 @@ pub struct Survey {
     listed_at: i64,
 }
 
-impl Survey {
+impl FileScan {
     /// Counts on the chunks of an `earlier` snapshot, if that spares reading at least half. Returns whether it does.
     pub fn build_on(&mut self, earlier: Snapshot) -> bool {
         let is_worthwhile = bytes_to_read(&self.listing, &earlier.known) <= self.new_bytes() / 2;
@@ -161,18 +161,18 @@ impl JobFiles {
             .any(|content| content.chunks.contains(digest))
     }
 
-    pub async fn survey(&self, selection: Selection) -> Result<Survey, Error> {
+    pub async fn scan(&self, selection: Selection) -> Result<FileScan, Error> {
         let (mut layout, listed_at) = (self.layout.clone(), now());
         layout.tops.retain(|(top, _)| selection == Selection::Everything || *top != CHECKPOINT);
         let listing = blocking(move || scan(&layout, &mut IgnoreRules::for_results(&layout.root))).await?;
         let known = self.known.borrow().clone();
-        Ok(Survey { listing: listing.into(), trusted: known.clone(), known, listed_at })
+        Ok(FileScan { listing: listing.into(), trusted: known.clone(), known, listed_at })
     }
 
     /// Stores into `target` what the `region`'s store is not known to have. The upload's list is read from there.
     pub async fn snapshot(
         &self,
-        Survey { listing, known, trusted, listed_at }: Survey,
+        FileScan { listing, known, trusted, listed_at }: FileScan,
         region: &impl Store,
         target: &impl Store,
     ) -> Result<Snapshot, Error> {

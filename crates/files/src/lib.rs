@@ -33,11 +33,11 @@ use sunward_domain::Digest;
 
 pub use download::{Downloaded, download};
 pub use folder_store::FolderStore;
-pub use job_files::{JobFiles, Selection, Snapshot, Survey};
+pub use job_files::{FileScan, JobFiles, Selection, Snapshot};
 pub use merge::{Conflicts, Results, merge, results_of};
-pub use private::{let_pass, make_private_folder, write_atomically};
+pub use private::{make_private_folder, make_traversable_folder, write_atomically};
 pub use scan::Unstored;
-pub use transfer::{chunks_of, copy, read_through, verify};
+pub use transfer::{chunks_of, copy, verify, verify_contents};
 pub use upload::{Upload, upload};
 pub use watcher::Watcher;
 

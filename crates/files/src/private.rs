@@ -22,12 +22,12 @@ pub fn make_private_folder(folder: &Path) -> io::Result<()> {
 }
 
 /// Makes `folder` one that jobs can pass through on the way to their own. What is new is closed to all else.
-pub fn let_pass(folder: &Path) -> io::Result<()> {
+pub fn make_traversable_folder(folder: &Path) -> io::Result<()> {
     if !folder.exists() {
         folder
             .parent()
             .filter(|parent| !parent.as_os_str().is_empty() && !parent.exists())
-            .map(let_pass)
+            .map(make_traversable_folder)
             .transpose()?;
         make_private_folder(folder)?;
     }

@@ -50,7 +50,7 @@ impl Bench {
 
     async fn snapshot(&self, job: &JobFiles) -> Snapshot {
         let store = self.store("store");
-        job.snapshot(job.survey(Selection::Everything).await.unwrap(), &store, &store).await.unwrap()
+        job.snapshot(job.scan(Selection::Everything).await.unwrap(), &store, &store).await.unwrap()
     }
 
     /// Runs `script` as one rank, and stores its files.

@@ -40,7 +40,7 @@ pub async fn verify(store: &impl Store, files: FileSet) -> Result<(), Error> {
 }
 
 /// As [`verify`], and also reads each chunk and checks it against its name.
-pub async fn read_through(store: &impl Store, files: FileSet) -> Result<(), Error> {
+pub async fn verify_contents(store: &impl Store, files: FileSet) -> Result<(), Error> {
     let manifest = Manifest::load(store, files).await?;
     let read = async |digest| store.get_verified(digest).await.map(drop);
     stream::iter(distinct_chunks(&manifest)).map(read).buffer_unordered(WINDOW).try_collect().await

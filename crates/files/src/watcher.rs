@@ -65,7 +65,7 @@ impl Watcher {
 
     /// `open_files` gives the device and inode of each file that the job has open for writing. If it cannot tell,
     /// every file counts as open.
-    pub fn look(&mut self, open_files: impl FnOnce() -> Option<HashSet<(u64, u64)>>) -> Result<Saves, Error> {
+    pub fn poll(&mut self, open_files: impl FnOnce() -> Option<HashSet<(u64, u64)>>) -> Result<Saves, Error> {
         let (now, changes) = self.changes()?;
         let (open_files, listing) = (LazyCell::new(open_files), &self.listing);
         self.settling.observe(now, &changes, |path| {
@@ -78,7 +78,7 @@ impl Watcher {
     }
 
     /// How a job that has ended has left its files. `has_exited` is false if a signal killed it.
-    pub fn last_look(&mut self, has_exited: bool) -> Result<Saves, Error> {
+    pub fn final_poll(&mut self, has_exited: bool) -> Result<Saves, Error> {
         // It ended before it was ever looked at.
         if self.looked_at.is_none() {
             return Ok(Saves::Changing);

@@ -55,7 +55,7 @@ impl Error {
 
 /// Makes a state folder that jobs can only pass through, and locks it for this process.
 fn claim_folder(folder: &Path, lock: &Path) -> Result<sunward_executor::PidLock, Error> {
-    sunward_files::let_pass(folder).map_err(Error::at(folder))?;
+    sunward_files::make_traversable_folder(folder).map_err(Error::at(folder))?;
     sunward_executor::PidLock::acquire(lock)
         .map_err(Error::at(lock))?
         .ok_or_else(|| Error::InUse(folder.into()))

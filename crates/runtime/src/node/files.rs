@@ -63,7 +63,7 @@ impl RankFiles {
     /// left and the job `is_running_on`, it goes straight to the region's store.
     pub async fn snapshot(&self, serial: u32, is_running_on: bool) -> Result<Vec<Unstored>, Error> {
         let (folder, draft_folder) = (self.folder.snapshot(serial), self.folder.snapshot(DRAFT));
-        let mut survey = self.files.survey(Selection::Everything).await?;
+        let mut survey = self.files.scan(Selection::Everything).await?;
         let has_draft = self.draft.take().is_some_and(|draft| is_running_on && survey.build_on(draft));
         if has_draft {
             fs::rename(&draft_folder, &folder).map_err(|error| Error::Local { path: draft_folder, error })?;
@@ -127,7 +127,7 @@ impl RankFiles {
         say_ignored: impl Fn(&[String]),
     ) -> Result<Option<Snapshot>, Error> {
         let take = async || {
-            let survey = self.files.survey(selection).await?;
+            let survey = self.files.scan(selection).await?;
             let ignored = survey.ignored_by_name();
             if !ignored.is_empty() {
                 say_ignored(&ignored);

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::AttemptId;
 use sunward_domain::validation::Version;
 use sunward_executor::{AttemptFolder, PidLock, remove_folder};
-use sunward_files::{let_pass, make_private_folder, write_atomically};
+use sunward_files::{make_private_folder, make_traversable_folder, write_atomically};
 use sunward_formats::document;
 use sunward_scheduler::node::{Record, Stored, StoredRun};
 
@@ -124,7 +124,7 @@ impl NodeFolder {
     /// Also clears away folders that a crash left without a record.
     pub(super) fn load(&self) -> Result<Stored, Error> {
         let made = make_private_folder(&self.runs());
-        made.and_then(|()| let_pass(&self.attempts())).map_err(Error::at(&self.0))?;
+        made.and_then(|()| make_traversable_folder(&self.attempts())).map_err(Error::at(&self.0))?;
         self.restore_ballast();
         let mut stored = Stored::default();
         if self.session_file().exists() {

@@ -44,7 +44,7 @@ impl Watching {
 
     /// Files that cannot be listed have not settled.
     fn look(&self, watcher: &mut Watcher) -> Saves {
-        watcher.look(|| self.open_files()).unwrap_or(Saves::Changing)
+        watcher.poll(|| self.open_files()).unwrap_or(Saves::Changing)
     }
 
     /// `is_copying` says whether a snapshot is under way, which growing logs must not spoil.
@@ -105,7 +105,7 @@ impl Watching {
         let has_exited =
             matches!(exit, Exit::Finished { by_signal: false, .. } | Exit::Stopped { saved: true, .. });
         let look = move |watcher: &mut Watcher, _: &Self| News::LastSaves {
-            saves: watcher.last_look(has_exited).unwrap_or(Saves::Changing),
+            saves: watcher.final_poll(has_exited).unwrap_or(Saves::Changing),
             has_saved_on_signal: watcher.has_saved_on_signal(),
         };
         self.with(look).await

@@ -76,7 +76,7 @@ impl LocalProvider {
 
     fn create(&mut self, node: &NodeName) -> io::Result<()> {
         let state = self.folder.join(node.as_str());
-        sunward_files::let_pass(&state)?;
+        sunward_files::make_traversable_folder(&state)?;
         let log = File::options().create(true).append(true).mode(0o600).open(state.join("agent.log"))?;
         let mut command = Command::new(&self.program);
         command.args(["node", "--emulate", "--name", node.as_str()]);

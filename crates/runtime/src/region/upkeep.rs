@@ -146,7 +146,7 @@ impl Premises {
                     file_sets += 1;
                     verdicts.insert(
                         key.clone(),
-                        sunward_files::read_through(&self.store.of(&key.0), files).await.err(),
+                        sunward_files::verify_contents(&self.store.of(&key.0), files).await.err(),
                     );
                 }
                 faults

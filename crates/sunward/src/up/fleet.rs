@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use sunward_domain::{NodeName, Policy, RegionName};
 use sunward_executor::{PidLock, find_program};
-use sunward_files::let_pass;
+use sunward_files::make_traversable_folder;
 use sunward_runtime::{NodeFolder, PolicyFile, Site, leased_nodes};
 
 use super::children::Children;
@@ -50,7 +50,8 @@ impl<'a> LocalFleet<'a> {
             nodes <= MAX_NODES,
             "the topology has {nodes} nodes, and `up` runs at most {MAX_NODES}; `sunward simulate` takes any size"
         );
-        let_pass(&plan.folder).with_context(|| format!("cannot make {}", plan.folder.display()))?;
+        make_traversable_folder(&plan.folder)
+            .with_context(|| format!("cannot make {}", plan.folder.display()))?;
         init::make_private_folder(&plan.folder.join("logs"))?;
         let Some(lock) = PidLock::acquire(&plan.folder.join(LOCK))? else {
             bail!(
