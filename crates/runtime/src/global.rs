@@ -7,10 +7,10 @@ use sunward_scheduler::global::Global;
 
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, NoDisk, Wiring};
-use crate::{Error, Site, monitoring};
+use crate::{AgentConfig, Error, monitoring};
 
 /// Runs until the process is ended. Call it inside an actix system.
-pub async fn run_global(site: &Site) -> Result<Infallible, Error> {
+pub async fn run_global(site: &AgentConfig) -> Result<Infallible, Error> {
     if !matches!(site.agent.role, Role::Global) {
         return Err(site.agent.misplaced(&site.folder));
     }

@@ -2,8 +2,10 @@
 //! the region, and real processes and stores. It decides nothing.
 
 mod bus;
-pub mod checkup;
 mod command;
+mod config;
+pub mod diagnostics;
+mod direct_store;
 mod driver;
 mod global;
 mod monitoring;
@@ -14,12 +16,11 @@ mod provider;
 mod region;
 mod relay;
 mod remote_store;
-mod shortcut;
-mod site;
 mod window;
 
 use std::path::{Path, PathBuf};
 
+pub use config::{AgentConfig, AgentFile};
 pub use driver::wall_clock;
 pub use global::run_global;
 pub use monitoring::{METRICS_VARIABLE, serve_metrics};
@@ -27,7 +28,6 @@ pub use node::{NodeFolder, NodeOptions, run_node};
 pub use policy_file::PolicyFile;
 pub use provider::leased_nodes;
 pub use region::{RegionOptions, run_region, upkeep};
-pub use site::{AgentFile, Site};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -62,7 +62,7 @@ fn claim_folder(folder: &Path, lock: &Path) -> Result<sunward_executor::PidLock,
 }
 
 /// With its causes, which an HTTP error does not show by itself.
-fn in_full(error: impl std::error::Error) -> String {
+fn with_causes(error: impl std::error::Error) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
     causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
 }

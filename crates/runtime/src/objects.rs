@@ -15,12 +15,12 @@ use object_store::{ObjectStore, RetryConfig};
 use sunward_domain::{Digest, RegionName, TeamName};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
+pub(crate) enum StoreLocation {
     Folder(PathBuf),
     Bucket(String),
 }
 
-impl Place {
+impl StoreLocation {
     /// Under the region's name, so that regions can share a folder or a bucket.
     pub fn of(region: &RegionName, store: &str) -> Self {
         match store.starts_with('/') {
@@ -40,7 +40,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for StoreLocation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Folder(folder) => folder.display().fmt(f),

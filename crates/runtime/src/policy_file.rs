@@ -9,7 +9,7 @@ use sunward_files::write_atomically;
 use sunward_formats::document::{self, FileError};
 use tokio::sync::watch;
 
-use crate::Site;
+use crate::AgentConfig;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const LAST_GOOD: &str = "policy.last-good.toml";
@@ -62,7 +62,7 @@ impl PolicyFile {
     }
 }
 
-impl Site {
+impl AgentConfig {
     pub(crate) fn follow_policy(&self, state: Option<&Path>) -> watch::Receiver<Arc<Policy>> {
         let (sender, receiver) = watch::channel(self.policy.clone());
         let (mut file, topology) =

@@ -10,16 +10,16 @@ use sunward_domain::{Digest, RegionName, TeamName};
 use sunward_files::{Error, Store};
 use sunward_protocol::api::{ApiError, ErrorCode};
 
-use crate::objects::Place;
+use crate::direct_store::DirectStore;
+use crate::objects::StoreLocation;
 use crate::relay::{Call, Relay, from_json, to_json};
-use crate::shortcut::Shortcut;
 use crate::window::Window;
 
 /// What all of a process's transfers share.
 pub(crate) struct RemoteStores {
     relay: Relay,
     windows: RefCell<HashMap<RegionName, Rc<Window>>>,
-    shortcuts: RefCell<HashMap<Place, Rc<Shortcut>>>,
+    shortcuts: RefCell<HashMap<StoreLocation, Rc<DirectStore>>>,
 }
 
 impl RemoteStores {
@@ -32,8 +32,8 @@ impl RemoteStores {
         let shortcut = direct.map(|store| {
             let mut known = self.shortcuts.borrow_mut();
             known
-                .entry(Place::of(region, store))
-                .or_insert_with_key(|place| Shortcut::to(place.clone()).into())
+                .entry(StoreLocation::of(region, store))
+                .or_insert_with_key(|place| DirectStore::to(place.clone()).into())
                 .clone()
         });
         RemoteStore {
@@ -53,7 +53,7 @@ pub(crate) struct RemoteStore {
     region: RegionName,
     team: TeamName,
     window: Rc<Window>,
-    shortcut: Option<Rc<Shortcut>>,
+    shortcut: Option<Rc<DirectStore>>,
     bytes_read: Cell<u64>,
 }
 
@@ -74,7 +74,7 @@ impl RemoteStore {
         let once = async || {
             self.window.pass(self.relay.call(&self.region, &call, body.clone())).await.map_err(explain)
         };
-        through_outages(once).await.inspect(|reply| self.count(reply))
+        retry_forever(once).await.inspect(|reply| self.count(reply))
     }
 
     fn count(&self, read: &Bytes) {
@@ -117,9 +117,7 @@ impl Store for RemoteStore {
 }
 
 /// Tries until the store answers, however long that takes.
-pub(crate) async fn through_outages<T>(
-    mut attempt: impl AsyncFnMut() -> Result<T, Error>,
-) -> Result<T, Error> {
+pub(crate) async fn retry_forever<T>(mut attempt: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
     let mut pause = Duration::from_millis(50);
     loop {
         match attempt().await {

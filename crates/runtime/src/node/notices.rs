@@ -11,7 +11,7 @@ use sunward_scheduler::node::Event;
 use tokio::sync::watch;
 
 use crate::driver::Mailbox;
-use crate::{Error, in_full};
+use crate::{Error, with_causes};
 
 /// Two of the clouds give only 30 seconds.
 const ASK_EVERY: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub(super) fn keep_watch(
     sunward_client::install_tls();
     let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT).build();
     let mut service =
-        Service { http: http.map_err(|error| Error::Config(in_full(error)))?, url, known: None };
+        Service { http: http.map_err(|error| Error::Config(with_causes(error)))?, url, known: None };
     actix::spawn(async move {
         let mut was_answering = true;
         while let Some(cloud) = settings
@@ -48,7 +48,9 @@ pub(super) fn keep_watch(
                     tracing::warn!("{cloud} is about to take this machine back");
                     return node.tell(Event::Notice);
                 }
-                (true, Err(error)) => tracing::warn!("cannot ask {cloud} about reclaims: {}", in_full(error)),
+                (true, Err(error)) => {
+                    tracing::warn!("cannot ask {cloud} about reclaims: {}", with_causes(error))
+                }
                 _ => {}
             }
             tokio::time::sleep(ASK_EVERY).await;

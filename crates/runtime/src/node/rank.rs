@@ -24,7 +24,7 @@ use super::shipper::Shipper;
 use super::visits::Visits;
 use super::watching::Watching;
 use crate::relay::LogId;
-use crate::remote_store::through_outages;
+use crate::remote_store::retry_forever;
 
 /// How soon a checkpoint request, or the end of an adopted job, is noticed.
 const WATCH_EVERY: Duration = Duration::from_millis(50);
@@ -309,14 +309,14 @@ impl Rank {
             Err(error) => collected.unstored = Some(error.to_string()),
         }
         collected.unstored.iter().for_each(|what| self.say(&format!("could not store {what}")));
-        _ = through_outages(async || self.ship_log().await).await;
+        _ = retry_forever(async || self.ship_log().await).await;
         News::Collected(collected)
     }
 
     async fn discard(&self) -> News {
         let folder = self.folder.clone();
         _ = tokio::task::spawn_blocking(move || folder.discard()).await;
-        _ = through_outages(async || self.ship_log().await).await;
+        _ = retry_forever(async || self.ship_log().await).await;
         News::Collected(Collected::default())
     }
 

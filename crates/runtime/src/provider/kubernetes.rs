@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use sunward_domain::{NodeName, topology};
 
 use super::lease_of;
-use crate::{AgentFile, Error, Site, in_full};
+use crate::{AgentConfig, AgentFile, Error, with_causes};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -49,7 +49,7 @@ impl Kubernetes {
             .and_then(|roots| reqwest::Client::builder().tls_certs_only(roots).timeout(TIMEOUT).build());
         let server = spec.server.as_deref().unwrap_or("https://kubernetes.default.svc").trim_end_matches('/');
         Ok(Self {
-            http: http.map_err(|error| unusable(in_full(error)))?,
+            http: http.map_err(|error| unusable(with_causes(error)))?,
             url: format!("{server}/api/v1/namespaces/{}", spec.namespace.as_deref().unwrap_or("sunward")),
             token: credentials.join("token"),
             cluster: cluster.clone(),
@@ -63,7 +63,7 @@ impl Kubernetes {
         if !self.has_stored_login.get() {
             let login = serde_json::to_string(&self.login).expect("a login is plain data");
             let name = self.name(self.cluster.name.as_str());
-            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {Site::AGENT: login}});
+            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {AgentConfig::AGENT: login}});
             self.call(
                 Method::PATCH,
                 &format!("secrets/{name}?fieldManager=sunward&force=true"),
@@ -180,9 +180,10 @@ impl Kubernetes {
             .body(body.map(|body| body.to_string()).unwrap_or_default())
             .send()
             .await
-            .map_err(in_full)?;
+            .map_err(with_causes)?;
         let status = response.status();
-        let answer: Value = response.json().await.map_err(|error| format!("{status}: {}", in_full(error)))?;
+        let answer: Value =
+            response.json().await.map_err(|error| format!("{status}: {}", with_causes(error)))?;
         match status.is_success() || Some(status) == harmless {
             true => Ok(answer),
             false => Err(format!("{status}: {:.500}", answer["message"].as_str().unwrap_or_default())),

@@ -17,7 +17,7 @@ use self::kubernetes::Kubernetes;
 use self::local::LocalProvider;
 use self::scripts::Scripts;
 use crate::driver::Mailbox;
-use crate::{AgentFile, Error, Site};
+use crate::{AgentConfig, AgentFile, Error};
 
 pub use self::local::leased_nodes;
 
@@ -36,7 +36,7 @@ pub(crate) enum Remote {
 impl Provider {
     /// An emulated region rents nothing real, whatever its topology says.
     pub fn open(
-        site: &Site,
+        site: &AgentConfig,
         cluster: &topology::Cluster,
         state: &Path,
         program: &Path,
@@ -44,7 +44,7 @@ impl Provider {
     ) -> Result<Self, Error> {
         let remote = if is_emulated { None } else { Remote::open(site, cluster)? };
         let local =
-            || LocalProvider::new(state, cluster, site.login_of_leases(&cluster.name), program.into());
+            || LocalProvider::new(state, cluster, site.leased_node_config(&cluster.name), program.into());
         Ok(remote.map_or_else(|| Self::Local(local()), |remote| Self::Remote(remote.into())))
     }
 
@@ -64,8 +64,8 @@ impl Provider {
 }
 
 impl Remote {
-    pub fn open(site: &Site, cluster: &topology::Cluster) -> Result<Option<Self>, Error> {
-        let login = || AgentFile::read(&site.login_of_leases(&cluster.name));
+    pub fn open(site: &AgentConfig, cluster: &topology::Cluster) -> Result<Option<Self>, Error> {
+        let login = || AgentFile::read(&site.leased_node_config(&cluster.name));
         Ok(match cluster.provider.clone() {
             None | Some(topology::Provider::Local {}) => None,
             Some(topology::Provider::Kubernetes(spec)) => {

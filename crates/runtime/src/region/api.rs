@@ -29,7 +29,7 @@ use super::survey::Cursor;
 use super::worker::Replies;
 use crate::driver::Mailbox;
 use crate::relay::{Call, Relay, from_json, to_json};
-use crate::{Error, Site};
+use crate::{AgentConfig, Error};
 
 /// Requests under way at once. More are told to come back.
 const MAX_REQUESTS: usize = 2048;
@@ -62,7 +62,7 @@ pub(super) fn store_failure(error: sunward_files::Error) -> ApiError {
 
 impl Api {
     pub fn new(
-        site: &Site,
+        site: &AgentConfig,
         policies: watch::Receiver<Arc<Policy>>,
         mailbox: Mailbox<Event>,
         replies: Replies,

@@ -9,8 +9,8 @@ use sunward_protocol::api::{ApiError, Base64, Caller, ErrorCode, ExecInput, Exec
 use sunward_scheduler::region::{AttemptLocation, Request, Response};
 
 use super::api::Api;
+use crate::config::read_secret;
 use crate::relay::{Call, to_json};
-use crate::site::read_secret;
 
 const MAX_INPUT_BYTES: usize = 32 << 10;
 

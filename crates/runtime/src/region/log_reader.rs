@@ -184,7 +184,7 @@ mod tests {
 
     async fn stored(text: &str) -> (tempfile::TempDir, RegionStore, LogId) {
         let folder = tempfile::tempdir().unwrap();
-        let store = RegionStore::at(&crate::objects::Place::Folder(folder.path().into())).unwrap();
+        let store = RegionStore::at(&crate::objects::StoreLocation::Folder(folder.path().into())).unwrap();
         let log = LogId {
             team: "t".parse().unwrap(),
             attempt: AttemptId { job: "r-1".parse().unwrap(), number: 1, placed_at: Default::default() },

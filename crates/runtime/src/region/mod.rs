@@ -45,7 +45,7 @@ use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
 use crate::provider::Provider;
 use crate::relay::Relay;
-use crate::{Error, Site, claim_folder, monitoring};
+use crate::{AgentConfig, Error, claim_folder, monitoring};
 
 pub(crate) use self::store::RegionStore;
 
@@ -66,11 +66,11 @@ pub struct RegionOptions {
 }
 
 /// Runs until the process is ended. Call it inside an actix system.
-pub async fn run_region(site: &Site, options: RegionOptions) -> Result<Infallible, Error> {
+pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<Infallible, Error> {
     let site = &site.as_run(options.is_emulated);
     let (spec, state) =
         (site.region()?, std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
-    let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(Site::CARBON));
+    let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(AgentConfig::CARBON));
     let carbon = carbon_file.as_deref().map(carbon::read).transpose()?;
     let _lock = claim_folder(&state, &state.join(LOCK))?;
     let (journal, stored) = Journal::open(&state, &spec.name)?;

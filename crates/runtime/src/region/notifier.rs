@@ -12,8 +12,8 @@ use sunward_domain::policy::Webhook;
 use sunward_protocol::api::Notification;
 use tokio::sync::mpsc;
 
+use crate::config::read_secret;
 use crate::relay::to_json;
-use crate::site::read_secret;
 
 /// For NATS, and for each webhook. Beyond this, they are dropped.
 const BACKLOG: usize = 10_000;
@@ -70,7 +70,7 @@ fn count_failure(webhook: &SecretName) {
 async fn keep_posting(site: PathBuf, mut queued: mpsc::Receiver<(Webhook, Bytes)>) {
     sunward_client::install_tls();
     let client = reqwest::Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none()).build();
-    let client = client.map_err(crate::in_full);
+    let client = client.map_err(crate::with_causes);
     while let Some((webhook, body)) = queued.recv().await {
         let mut pauses = PAUSES_BEFORE_RETRIES.into_iter();
         while let Err(Refusal { why, may_pass }) = post(&client, &site, &webhook, body.clone()).await {
@@ -93,7 +93,7 @@ async fn post(
 ) -> Result<(), Refusal> {
     let for_good = |why| Refusal { why, may_pass: false };
     let url = webhook.url.clone().map_or_else(|| read_secret(site, &webhook.name), Ok);
-    let file = site.join(crate::Site::SECRETS).join(webhook.name.as_str());
+    let file = site.join(crate::AgentConfig::SECRETS).join(webhook.name.as_str());
     let url = url.map_err(|problem| {
         for_good(format!("it has no `url`, so it needs {}, but {problem}", file.display()))
     })?;
@@ -105,7 +105,7 @@ async fn post(
             may_pass: status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS,
         }),
         Err(error) => {
-            Err(Refusal { may_pass: !error.is_builder(), why: crate::in_full(error.without_url()) })
+            Err(Refusal { may_pass: !error.is_builder(), why: crate::with_causes(error.without_url()) })
         }
     }
 }

@@ -13,7 +13,7 @@ use sunward_files::{Error, Store};
 use tokio::sync::Mutex;
 
 use super::shelves::Shelves;
-use crate::objects::{Place, chunk_path};
+use crate::objects::{StoreLocation, chunk_path};
 use crate::relay::LogId;
 
 const LOOKUPS_AT_ONCE: usize = 32;
@@ -70,13 +70,14 @@ impl Marks {
 impl RegionStore {
     pub fn open(region: &topology::Region, state: &std::path::Path) -> Result<Self, crate::Error> {
         let store = region.store.as_ref();
-        Self::at(
-            &store.map_or_else(|| Place::Folder(state.join("store")), |store| Place::of(&region.name, store)),
-        )
+        Self::at(&store.map_or_else(
+            || StoreLocation::Folder(state.join("store")),
+            |store| StoreLocation::of(&region.name, store),
+        ))
     }
 
-    pub(super) fn at(place: &Place) -> Result<Self, crate::Error> {
-        if let Place::Folder(folder) = place {
+    pub(super) fn at(place: &StoreLocation) -> Result<Self, crate::Error> {
+        if let StoreLocation::Folder(folder) = place {
             sunward_files::make_private_folder(folder).map_err(crate::Error::at(folder))?;
         }
         let objects =
@@ -243,7 +244,7 @@ mod tests {
     async fn a_damaged_chunk_is_asked_for_again_once_it_has_been_read() {
         let folder = tempfile::tempdir().unwrap();
         let (team, digest) = ("t".parse().unwrap(), sunward_files::digest(b"weights"));
-        let store = RegionStore::at(&Place::Folder(folder.path().into())).unwrap().of(&team);
+        let store = RegionStore::at(&StoreLocation::Folder(folder.path().into())).unwrap().of(&team);
         store.put("weights".into()).await.unwrap();
         std::fs::write(folder.path().join(chunk_path(&team, digest).as_ref()), "weighs").unwrap();
 
@@ -256,7 +257,7 @@ mod tests {
     async fn a_chunk_goes_only_if_two_sweeps_find_no_use_for_it_and_nobody_asks_between_them() {
         let folder = tempfile::tempdir().unwrap();
         let (store, team) =
-            (RegionStore::at(&Place::Folder(folder.path().into())).unwrap(), "t".parse().unwrap());
+            (RegionStore::at(&StoreLocation::Folder(folder.path().into())).unwrap(), "t".parse().unwrap());
         let chunks = ["kept", "asked about", "unused", "new"].map(Bytes::from);
         let digests = chunks.clone().map(|chunk| sunward_files::digest(&chunk));
         let (own, mut marks) = (store.of(&team), Marks::default());

@@ -18,7 +18,7 @@ use super::journal::{self, Journal};
 use super::shelves::{Shelf, Shelves};
 use super::store::RegionStore;
 use crate::driver::Clock;
-use crate::{Error, Site, claim_folder, wall_clock};
+use crate::{AgentConfig, Error, claim_folder, wall_clock};
 
 /// No record is older, so ids counted from here are new whatever was lost.
 const FIRST_RELEASE: &str = "2026-12-01T00:00:00Z";
@@ -59,7 +59,7 @@ pub struct Restored {
 }
 
 impl Premises {
-    pub fn of(site: &Site, state: &Path, is_emulated: bool) -> Result<Self, Error> {
+    pub fn of(site: &AgentConfig, state: &Path, is_emulated: bool) -> Result<Self, Error> {
         let site = site.as_run(is_emulated);
         let (spec, state) = (site.region()?, std::path::absolute(state).map_err(Error::at(state))?);
         let unusable = |advice: &str| Err(Error::Config(format!("{}: {advice}", state.display())));

@@ -21,7 +21,7 @@ use super::prefetch;
 use super::store::RegionStore;
 use crate::driver::{Clock, Mailbox};
 use crate::relay::Relay;
-use crate::remote_store::{RemoteStores, through_outages};
+use crate::remote_store::{RemoteStores, retry_forever};
 
 const TELL_PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -115,7 +115,7 @@ impl Worker {
     async fn seal(self, CommitFiles { attempt, kind, team, base, parts }: CommitFiles) {
         let store = self.store.of(&team);
         let conflicts = if kind.refuses_conflicts() { Conflicts::Refuse } else { Conflicts::KeepBoth };
-        let result = through_outages(async || {
+        let result = retry_forever(async || {
             let files = sunward_files::merge(&store, base, &parts, conflicts).await?;
             let results = if kind.is_last {
                 sunward_files::results_of(&store, files, kind.has_only_copy).await?
@@ -150,7 +150,7 @@ impl Worker {
     async fn copy(self, CopyFiles { job, team, from, files, timeout }: CopyFiles) {
         let source = self.peers.of(&from, &team, self.topology.direct_store(&from, &self.region));
         let target = self.store.of(&team);
-        let copying = through_outages(async || {
+        let copying = retry_forever(async || {
             sunward_files::copy(&source, &target, files).await?;
             // The first chunks of a very slow copy may have been collected by now.
             sunward_files::verify(&target, files).await

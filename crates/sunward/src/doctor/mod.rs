@@ -55,14 +55,14 @@ pub async fn run(Options { site, dir, emulate, format }: Options) -> anyhow::Res
     Ok(if has_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn show(Finding { check, verdict, detail, mend }: &Finding) {
+fn show(Finding { check, verdict, detail, fix }: &Finding) {
     let (verdict, style) = match verdict {
         Verdict::Ok => ("ok", colour::GOOD),
         Verdict::Warning => ("warning", colour::WARNING),
         Verdict::Fault => ("FAULT", colour::BAD),
     };
     say!("{} {check:13} {}", paint(style, &format!("{verdict:8}")), plain(detail));
-    mend.iter().for_each(|mend| say!("{:22} To mend it: {}", "", plain(mend)));
+    fix.iter().for_each(|mend| say!("{:22} To mend it: {}", "", plain(mend)));
 }
 
 async fn check_site(

@@ -16,19 +16,19 @@ use object_store::{ObjectStore, ObjectStoreExt};
 use sunward_domain::{Digest, TeamName};
 use tokio::runtime::{self, Runtime};
 
-use crate::objects::{Place, chunk_path};
+use crate::objects::{StoreLocation, chunk_path};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const AVOID_FOR: Duration = Duration::from_secs(60);
 
-pub(crate) struct Shortcut {
-    place: Place,
+pub(crate) struct DirectStore {
+    place: StoreLocation,
     opened: RefCell<Option<Rc<Opened>>>,
     failed_at: Cell<Option<Instant>>,
 }
 
-impl Shortcut {
-    pub fn to(place: Place) -> Self {
+impl DirectStore {
+    pub fn to(place: StoreLocation) -> Self {
         Self { place, opened: RefCell::default(), failed_at: Cell::default() }
     }
 
@@ -102,9 +102,9 @@ struct Opened {
 }
 
 impl Opened {
-    fn at(place: &Place) -> io::Result<Self> {
+    fn at(place: &StoreLocation) -> io::Result<Self> {
         let objects = place.open()?;
-        let Place::Folder(folder) = place else { return Ok(Self { objects, owner: None }) };
+        let StoreLocation::Folder(folder) = place else { return Ok(Self { objects, owner: None }) };
         let folder = folder.metadata()?;
         let become_owner =
             move || _ = (setfsgid(Gid::from_raw(folder.gid())), setfsuid(Uid::from_raw(folder.uid())));
@@ -140,7 +140,7 @@ mod tests {
         if Uid::effective().is_root() {
             std::os::unix::fs::chown(folder.path(), Some(12345), Some(12345)).unwrap();
         }
-        let shortcut = Shortcut::to(Place::Folder(folder.path().into()));
+        let shortcut = DirectStore::to(StoreLocation::Folder(folder.path().into()));
 
         let digest = shortcut.put(&team, &"weights".into()).await.unwrap();
 

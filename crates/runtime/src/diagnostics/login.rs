@@ -37,15 +37,15 @@ pub async fn check_login(findings: &mut Findings, login: &Login, hears: &[String
     {
         if refusal.contains(&foreign) { rightly += 1 } else { wrongly.push(refusal) }
     }
-    let mend = "give it exactly the permissions that `sunward init` writes, and reload the NATS server";
+    let fix = "give it exactly the permissions that `sunward init` writes, and reload the NATS server";
     match (wrongly.first(), rightly) {
         (Some(refusal), _) => {
-            findings.fault("permissions", format!("{} lacks one: {refusal}", login.user), mend)
+            findings.fault("permissions", format!("{} lacks one: {refusal}", login.user), fix)
         }
         (None, 2) => findings
             .ok("permissions", format!("{} may use its own subjects, and is refused others", login.user)),
         (None, _) => {
-            findings.fault("permissions", format!("{} may speak or listen as anyone", login.user), mend)
+            findings.fault("permissions", format!("{} may speak or listen as anyone", login.user), fix)
         }
     }
     true
@@ -84,7 +84,7 @@ async fn connect(
             Some((nats, refusals))
         }
         Err(error) => {
-            let mend = match error.kind() {
+            let fix = match error.kind() {
                 ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => format!("the login was revoked, or the server has not been given it; {NEW_FILES}"),
                 ConnectErrorKind::Dns => "correct the host in the topology, or add it to DNS".into(),
                 kind if kind == ConnectErrorKind::Tls || error.to_string().contains("certificate") => {
@@ -92,7 +92,7 @@ async fn connect(
                 }
                 _ => "start its NATS server, and open that port to this machine".into(),
             };
-            findings.fault("NATS", format!("{url}: {error}"), mend);
+            findings.fault("NATS", format!("{url}: {error}"), fix);
             None
         }
     }
@@ -103,13 +103,13 @@ pub(super) async fn relay_as(agent: &AgentFile, address: Address) -> Result<Rela
     Ok(Relay::new(bus::connect(agent, &address).await?, address))
 }
 
-pub(super) async fn ping(findings: &mut Findings, relay: &Relay, region: &RegionName, mend: &str) {
+pub(super) async fn ping(findings: &mut Findings, relay: &Relay, region: &RegionName, fix: &str) {
     let asked_at = wall_clock();
     match relay.call(region, &Call::Ping, Bytes::new()).await.and_then(|reply| from_json(&reply)) {
         Ok(theirs) => {
             findings.ok("regions", format!("{region} answers"));
             findings.compare_clocks(region, theirs, asked_at);
         }
-        Err(error) => findings.fault("regions", error, mend),
+        Err(error) => findings.fault("regions", error, fix),
     }
 }

@@ -12,9 +12,9 @@ use sunward_domain::{Duration, RegionName, Timestamp};
 use sunward_protocol::agent::Role;
 use sunward_protocol::subjects::Permissions;
 
-use crate::objects::Place;
-use crate::shortcut::Shortcut;
-use crate::{AgentFile, Error, Site, wall_clock};
+use crate::direct_store::DirectStore;
+use crate::objects::StoreLocation;
+use crate::{AgentConfig, AgentFile, Error, wall_clock};
 
 pub use self::login::check_login;
 
@@ -36,7 +36,8 @@ pub struct Finding {
     pub check: &'static str,
     pub verdict: Verdict,
     pub detail: String,
-    pub mend: Option<String>,
+    #[serde(rename = "mend")]
+    pub fix: Option<String>,
 }
 
 #[derive(Default)]
@@ -44,37 +45,37 @@ pub struct Findings(pub Vec<Finding>);
 
 impl Findings {
     pub fn ok(&mut self, check: &'static str, detail: impl Display) {
-        self.0.push(Finding { check, verdict: Verdict::Ok, detail: detail.to_string(), mend: None });
+        self.0.push(Finding { check, verdict: Verdict::Ok, detail: detail.to_string(), fix: None });
     }
 
-    pub fn warn(&mut self, check: &'static str, detail: impl Display, mend: impl Display) {
+    pub fn warn(&mut self, check: &'static str, detail: impl Display, fix: impl Display) {
         self.0.push(Finding {
             check,
             verdict: Verdict::Warning,
             detail: detail.to_string(),
-            mend: Some(mend.to_string()),
+            fix: Some(fix.to_string()),
         });
     }
 
-    pub fn fault(&mut self, check: &'static str, detail: impl Display, mend: impl Display) {
+    pub fn fault(&mut self, check: &'static str, detail: impl Display, fix: impl Display) {
         self.0.push(Finding {
             check,
             verdict: Verdict::Fault,
             detail: detail.to_string(),
-            mend: Some(mend.to_string()),
+            fix: Some(fix.to_string()),
         });
     }
 
     /// `theirs` was read at some moment between `asked_at` and now.
     pub fn compare_clocks(&mut self, whose: impl Display, theirs: Timestamp, asked_at: Timestamp) {
         let (ahead, behind) = (theirs - wall_clock(), asked_at - theirs);
-        let mend = "keep both machines on NTP (`timedatectl set-ntp true`), then restart the agent whose clock was set";
+        let fix = "keep both machines on NTP (`timedatectl set-ntp true`), then restart the agent whose clock was set";
         match (ahead > MOST_SKEW, behind > MOST_SKEW) {
             (true, _) => {
-                self.fault("clock", format!("{whose} is {} ahead of this machine", ahead.rounded()), mend)
+                self.fault("clock", format!("{whose} is {} ahead of this machine", ahead.rounded()), fix)
             }
             (_, true) => {
-                self.fault("clock", format!("{whose} is {} behind this machine", behind.rounded()), mend)
+                self.fault("clock", format!("{whose} is {} behind this machine", behind.rounded()), fix)
             }
             _ => self.ok("clock", format!("agrees with {whose}")),
         }
@@ -92,7 +93,9 @@ pub async fn check_agent(
     let nats = check_login(findings, &agent.nats, &Permissions::of_agent(&agent.role).subscribe).await;
     match &agent.role {
         Role::Global => {}
-        Role::Region { .. } => region::check(findings, &Site::load(folder, None)?, nats, state).await?,
+        Role::Region { .. } => {
+            region::check(findings, &AgentConfig::load(folder, None)?, nats, state).await?
+        }
         Role::Node { region, cluster, name } => {
             let name = name.clone().unwrap_or_else(|| cluster.node(0));
             node::check(findings, agent, nats, (region, cluster, name), state, is_emulated).await?
@@ -102,8 +105,8 @@ pub async fn check_agent(
 }
 
 async fn check_direct_store(findings: &mut Findings, region: &RegionName, store: &str) {
-    let place = Place::of(region, store);
-    match Shortcut::to(place.clone()).probe().await {
+    let place = StoreLocation::of(region, store);
+    match DirectStore::to(place.clone()).probe().await {
         Ok(()) => findings.ok("direct store", format!("{place} can be reached")),
         Err(problem) => findings.warn(
             "direct store",

@@ -6,15 +6,15 @@ use sunward_protocol::agent::Address;
 
 use super::login::{ping, relay_as};
 use super::{Findings, LOCAL_PROVIDER, check_direct_store};
-use crate::objects::Place;
+use crate::config::read_secret;
+use crate::objects::StoreLocation;
 use crate::provider::Remote;
 use crate::region::RegionStore;
-use crate::site::read_secret;
-use crate::{Error, Site};
+use crate::{AgentConfig, Error};
 
 pub(super) async fn check(
     findings: &mut Findings,
-    site: &Site,
+    site: &AgentConfig,
     is_connected: bool,
     state: Option<&Path>,
 ) -> Result<(), Error> {
@@ -22,18 +22,18 @@ pub(super) async fn check(
     if is_connected {
         let relay = relay_as(&site.agent, Address::Region(spec.name.clone())).await?;
         for peer in &site.topology.regions {
-            let mend = match peer.name == spec.name {
+            let fix = match peer.name == spec.name {
                 true => "start `sunward region` here",
                 false => {
                     "start it, with this topology; if no other region answers, this site's NATS server has no link to the hub, and its log says why"
                 }
             };
-            ping(findings, &relay, &peer.name, mend).await;
+            ping(findings, &relay, &peer.name, fix).await;
         }
     }
     let store = match (&spec.store, state) {
         // Made here, as root, it would be closed to the region.
-        (Some(place), _) if matches!(Place::of(&spec.name, place), Place::Folder(folder) if !folder.exists()) => {
+        (Some(place), _) if matches!(StoreLocation::of(&spec.name, place), StoreLocation::Folder(folder) if !folder.exists()) => {
             Some((place.clone(), Err(Error::Config("the region has not made its folder there".into()))))
         }
         (Some(place), _) => Some((place.clone(), RegionStore::open(spec, Path::new("")))),
@@ -60,7 +60,10 @@ pub(super) async fn check(
             Err(problem) => findings.fault(
                 "secrets",
                 format!("{name}: {problem}"),
-                format!("put its value in {}", site.folder.join(Site::SECRETS).join(name.as_str()).display()),
+                format!(
+                    "put its value in {}",
+                    site.folder.join(AgentConfig::SECRETS).join(name.as_str()).display()
+                ),
             ),
         }
     }

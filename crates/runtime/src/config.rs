@@ -26,7 +26,7 @@ pub struct AgentFile {
 
 impl AgentFile {
     pub fn read(folder: &Path) -> Result<Self, Error> {
-        Ok(document::load(&folder.join(Site::AGENT), |text| document::from_json(text.as_bytes()))?)
+        Ok(document::load(&folder.join(AgentConfig::AGENT), |text| document::from_json(text.as_bytes()))?)
     }
 
     pub(crate) fn misplaced(&self, folder: &Path) -> Error {
@@ -39,7 +39,7 @@ impl AgentFile {
 }
 
 #[derive(Clone)]
-pub struct Site {
+pub struct AgentConfig {
     pub folder: PathBuf,
     pub agent: AgentFile,
     pub topology: Arc<Topology>,
@@ -48,7 +48,7 @@ pub struct Site {
     pub(crate) policy_text: String,
 }
 
-impl Site {
+impl AgentConfig {
     pub const AGENT: &str = "agent.json";
     pub const TOPOLOGY: &str = "topology.toml";
     pub const POLICY: &str = "policy.toml";
@@ -87,7 +87,7 @@ impl Site {
     }
 
     /// The folder with which a rented cluster's nodes are started.
-    pub(crate) fn login_of_leases(&self, cluster: &ClusterName) -> PathBuf {
+    pub(crate) fn leased_node_config(&self, cluster: &ClusterName) -> PathBuf {
         self.folder.join(Self::NODES).join(cluster.as_str())
     }
 
@@ -103,7 +103,7 @@ impl Site {
 /// Read each time that a job starts, so a new value needs no restart.
 pub(crate) fn read_secret(site: &Path, name: &SecretName) -> Result<String, String> {
     const MAX_BYTES: usize = 32 << 10;
-    let path = site.join(Site::SECRETS).join(name.as_str());
+    let path = site.join(AgentConfig::SECRETS).join(name.as_str());
     let text = document::read_text(&path, 1 << 20)
         .map_err(|error| format!("its file cannot be read: {}", error.problem))?;
     match text.trim_end_matches('\n') {
