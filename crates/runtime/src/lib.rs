@@ -27,7 +27,7 @@ pub use monitoring::{METRICS_VARIABLE, serve_metrics};
 pub use node::{NodeFolder, NodeOptions, run_node};
 pub use policy_file::PolicyFile;
 pub use provider::leased_nodes;
-pub use region::{RegionOptions, run_region, upkeep};
+pub use region::{RegionOptions, admin, run_region};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

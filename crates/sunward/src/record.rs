@@ -9,7 +9,7 @@ use sunward_client::Backoff;
 use sunward_domain::{Bytes, RegionName};
 use sunward_protocol::api::{Backup, BackupRequest};
 use sunward_runtime::Site;
-use sunward_runtime::upkeep::{Checked, Premises, Restored, Source};
+use sunward_runtime::admin::{Checked, Premises, Restored, Source};
 
 use crate::connect::connect;
 use crate::jobs::Format;

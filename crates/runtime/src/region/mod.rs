@@ -1,24 +1,13 @@
 //! A region's process: the region actor, its cluster actors, the public API and the store.
 
+pub mod admin;
 mod api;
-mod audit;
-mod backup_file;
-mod backups;
-mod collector;
+mod backup;
 mod gauges;
-mod inside;
-mod journal;
-mod limits;
-mod log_reader;
-mod logs;
-mod notifier;
-mod prefetch;
+mod gc;
 mod relay_server;
-mod shelves;
-mod store;
-mod survey;
-pub mod upkeep;
-mod worker;
+mod storage;
+mod tasks;
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
@@ -35,19 +24,19 @@ use sunward_scheduler::cluster::Cluster;
 use sunward_scheduler::region::{Event, Region};
 
 use self::api::Api;
-use self::audit::AuditLog;
-use self::backups::Keeper;
-use self::journal::Journal;
-use self::notifier::Notifier;
-use self::shelves::Shelf;
-use self::worker::{Replies, Worker};
+use self::api::audit::AuditLog;
+use self::backup::service::Keeper;
+use self::backup::store::Shelf;
+use self::storage::journal::Journal;
+use self::tasks::notifier::Notifier;
+use self::tasks::{Replies, Worker};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
 use crate::provider::Provider;
 use crate::relay::Relay;
 use crate::{AgentConfig, Error, claim_folder, monitoring};
 
-pub(crate) use self::store::RegionStore;
+pub(crate) use self::storage::store::RegionStore;
 
 const LOCK: &str = "region.lock";
 const ASK_STORE_EVERY: Duration = Duration::from_secs(2);
@@ -143,7 +132,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let books = (AuditLog::open(&state)?, keeper.clone());
     let api = Api::new(site, policies.clone(), mailbox, replies, store, relay, books)?;
     actix::spawn(async move { keeper.keep_backing_up(policies).await });
-    actix::spawn(collector::keep_collecting(api.clone()));
+    actix::spawn(gc::keep_collecting(api.clone()));
     relay_server::serve(api.clone(), &senders).await?;
     let _service = api.clone().serve(&bus.nats).await?;
     monitoring::serve_scrapes(bus.nats.clone(), async move || gauges::measure(&api).await);

@@ -8,8 +8,8 @@ use sunward_protocol::api::{ApiError, ErrorCode, Verb};
 use sunward_protocol::subjects;
 
 use super::api::{Api, store_failure};
-use super::log_reader;
-use super::store::LogPageId;
+use super::storage::log_reader;
+use super::storage::store::LogPageId;
 use crate::relay::{Call, from_json, to_json};
 use crate::{Error, wall_clock};
 

@@ -21,7 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSES_BEFORE_RETRIES: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(5), Duration::from_secs(30)];
 
-pub(super) struct Notifier {
+pub(crate) struct Notifier {
     site: PathBuf,
     to_publish: mpsc::Sender<(String, Bytes)>,
     /// A queue for each, so that a dead one holds up no other.

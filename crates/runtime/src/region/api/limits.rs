@@ -11,7 +11,7 @@ const MAX_DEPTH: usize = 16;
 /// A caller may make this long's worth of requests at once.
 const BURST: Duration = Duration::from_secs(1);
 
-pub(super) fn check_shape(json: &[u8]) -> Result<(), ApiError> {
+pub(crate) fn check_shape(json: &[u8]) -> Result<(), ApiError> {
     let refuse = |problem: String| Err(ErrorCode::InvalidRequest.because(problem));
     if json.len() > MAX_BYTES {
         return refuse(format!(
@@ -42,7 +42,7 @@ pub(super) fn check_shape(json: &[u8]) -> Result<(), ApiError> {
 
 /// For each caller, when the requests so far would have been made at the allowed pace. Only those with a login get here.
 #[derive(Default)]
-pub(super) struct Rates(HashMap<String, Instant>);
+pub(crate) struct Rates(HashMap<String, Instant>);
 
 impl Rates {
     pub fn admit(&mut self, caller: &Caller, per_second: u32, now: Instant) -> Result<(), ApiError> {

@@ -28,7 +28,7 @@ use self::redo::Redo;
 use crate::Error;
 use crate::driver::Disk;
 
-pub(super) const FOLDER: &str = "records";
+pub(crate) const FOLDER: &str = "records";
 /// The region has every record in memory itself. sled takes several times what it is told.
 const CACHE_BYTES: u64 = 2 << 20;
 const TALLY: &str = "tally";
@@ -56,7 +56,7 @@ fn checksum(value: &[u8]) -> u64 {
 
 /// Clones share one database.
 #[derive(Clone)]
-pub(super) struct Journal {
+pub(crate) struct Journal {
     db: sled::Db,
     writer: Arc<Mutex<Writer>>,
 }

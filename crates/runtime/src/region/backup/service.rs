@@ -10,17 +10,17 @@ use sunward_protocol::api::{ApiError, Backups};
 use sunward_scheduler::region::Record;
 use tokio::sync::{Notify, watch};
 
-use super::backup_file::{self, LineWriter};
-use super::journal::{self, Journal};
-use super::shelves::{Shelf, Shelves};
+use super::file::{self, LineWriter};
+use super::store::{Shelf, Shelves};
 use crate::driver::Clock;
+use crate::region::storage::journal::{self, Journal};
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::minutes(1);
 /// How soon a new policy is noticed.
 const LOOK_EVERY: Duration = Duration::seconds(5);
 const JOBS_PER_ARCHIVE_FILE: usize = 100_000;
 
-pub(super) struct Keeper {
+pub(crate) struct Keeper {
     region: RegionName,
     journal: Journal,
     shelves: Shelves,
@@ -30,7 +30,7 @@ pub(super) struct Keeper {
     failure: RefCell<Option<String>>,
 }
 
-pub(super) fn scratch_file(state: &Path) -> PathBuf {
+pub(crate) fn scratch_file(state: &Path) -> PathBuf {
     state.join(journal::FOLDER).join("scratch.gz")
 }
 
@@ -84,7 +84,7 @@ impl Keeper {
     pub async fn back_up(&self) -> io::Result<()> {
         let (journal, region, path, now) =
             (self.journal.clone(), self.region.clone(), self.scratch.clone(), self.clock.now());
-        off_thread(move || backup_file::write(&journal, region, now, &path)).await?;
+        off_thread(move || file::write(&journal, region, now, &path)).await?;
         self.shelves.put(Shelf::Backups, now, &self.scratch).await?;
         metrics::gauge!("sunward_backup_timestamp_seconds").set(now.millis() as f64 / 1000.0);
         Ok(())
@@ -122,7 +122,9 @@ impl Keeper {
             self.wanted.notify_one();
         }
         let backups = self.shelves.list(Shelf::Backups).await;
-        let backups = backups.map_err(|error| super::api::store_failure(super::store::unavailable(error)))?;
+        let backups = backups.map_err(|error| {
+            crate::region::api::store_failure(crate::region::storage::store::unavailable(error))
+        })?;
         Ok(Backups { region: self.region.clone(), as_of, backups, failure: self.failure.borrow().clone() })
     }
 }

@@ -1,5 +1,8 @@
 //! Carries out the region machine's tasks.
 
+pub(super) mod notifier;
+mod prefetch;
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -16,10 +19,9 @@ use sunward_scheduler::region::{CommitFiles, Committed, CopyFiles, Event, Fetch,
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::notifier::Notifier;
-use super::prefetch;
-use super::store::RegionStore;
+use self::notifier::Notifier;
 use crate::driver::{Clock, Mailbox};
+use crate::region::storage::store::RegionStore;
 use crate::relay::Relay;
 use crate::remote_store::{RemoteStores, retry_forever};
 
@@ -30,7 +32,7 @@ type Reply = Result<Response, ApiError>;
 
 /// Requests that the machine has yet to answer.
 #[derive(Clone, Default)]
-pub(super) struct Replies(Rc<RefCell<Waiting>>);
+pub(crate) struct Replies(Rc<RefCell<Waiting>>);
 
 #[derive(Default)]
 struct Waiting {
@@ -55,7 +57,7 @@ impl Replies {
 }
 
 #[derive(Clone)]
-pub(super) struct Worker {
+pub(crate) struct Worker {
     mailbox: Mailbox<Event>,
     replies: Replies,
     store: RegionStore,

@@ -10,12 +10,12 @@ use sunward_protocol::api::{
     UsageTotals, Verb,
 };
 
-use super::api::Api;
+use super::Api;
 use crate::relay::{Call, from_json, to_json};
 use crate::wall_clock;
 
 /// For each region, the number of its next event.
-pub(super) struct Cursor(BTreeMap<RegionName, u64>);
+pub(crate) struct Cursor(BTreeMap<RegionName, u64>);
 
 impl Cursor {
     pub fn read(EventsRequest { cursor }: EventsRequest) -> Result<Self, ApiError> {
@@ -69,17 +69,17 @@ impl Api {
         (answers, unreachable)
     }
 
-    pub(super) async fn fleet(&self, caller: &Caller, verb: Verb, body: Bytes) -> Fleet {
+    pub(crate) async fn fleet(&self, caller: &Caller, verb: Verb, body: Bytes) -> Fleet {
         let (answers, unreachable) = self.ask_all(caller, verb, body).await;
         Fleet { regions: answers.into_iter().map(|(_, status)| status).collect(), unreachable }
     }
 
-    pub(super) async fn plan(&self, caller: &Caller, verb: Verb, body: Bytes) -> FleetPlan {
+    pub(crate) async fn plan(&self, caller: &Caller, verb: Verb, body: Bytes) -> FleetPlan {
         let (answers, unreachable) = self.ask_all(caller, verb, body).await;
         FleetPlan { regions: answers.into_iter().map(|(_, plan)| plan).collect(), unreachable }
     }
 
-    pub(super) async fn events(&self, caller: &Caller, Cursor(mut cursor): Cursor, body: Bytes) -> EventPage {
+    pub(crate) async fn events(&self, caller: &Caller, Cursor(mut cursor): Cursor, body: Bytes) -> EventPage {
         let (pages, unreachable) = self.ask_all::<EventPage>(caller, Verb::Events, body).await;
         let mut all = EventPage { unreachable, ..EventPage::default() };
         for (region, page) in pages {
@@ -94,7 +94,7 @@ impl Api {
     }
 
     /// Each region gives its first groups in order, so the first of the fleet's are whole.
-    pub(super) async fn usage(&self, caller: &Caller, request: UsageRequest) -> Result<UsagePage, ApiError> {
+    pub(crate) async fn usage(&self, caller: &Caller, request: UsageRequest) -> Result<UsagePage, ApiError> {
         // Settled here, so that the regions agree on it and a mistake is not taken for their silence.
         let ((from, to), _) = (request.days(Day::of(wall_clock()))?, request.after()?);
         let body = to_json(&UsageRequest { from: Some(from), to: Some(to), ..request });
@@ -108,7 +108,7 @@ impl Api {
     }
 
     /// Only the job's figures travel, never its command.
-    pub(super) async fn prospects(
+    pub(crate) async fn prospects(
         &self,
         caller: &Caller,
         job: &JobId,

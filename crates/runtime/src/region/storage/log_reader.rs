@@ -19,7 +19,7 @@ const PIECES_PER_READ: usize = 1024;
 
 /// The next stretch of each rank's log.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct LogRead {
+pub(crate) struct LogRead {
     pub texts: Vec<Piece>,
     pub offsets: Vec<u64>,
     pub more: bool,
@@ -27,14 +27,14 @@ pub(super) struct LogRead {
 
 /// A rank, some of its output as text, and what the text does not say.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Piece(
+pub(crate) struct Piece(
     pub u16,
     pub String,
     #[serde(default, skip_serializing_if = "Option::is_none")] pub Option<Detail>,
 );
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Detail {
+pub(crate) struct Detail {
     pub bytes: Option<Base64>,
     pub at: Option<Timestamp>,
 }
@@ -47,7 +47,7 @@ impl Piece {
     }
 }
 
-pub(super) async fn read(store: &RegionStore, query: &LogQuery, offsets: Vec<u64>) -> Result<LogRead, Error> {
+pub(crate) async fn read(store: &RegionStore, query: &LogQuery, offsets: Vec<u64>) -> Result<LogRead, Error> {
     let ranks = offsets.len().max(1);
     let (share, most_pieces) = (BYTES_PER_READ / ranks, (PIECES_PER_READ / ranks).max(1));
     let mut read = LogRead::default();
@@ -127,13 +127,13 @@ fn cut_at_marks<'a>(bytes: &'a [u8], offset: u64, marks: &[TimeMark]) -> Vec<(&'
 
 /// Where the last lines of each rank's log begin.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct LogTail {
+pub(crate) struct LogTail {
     pub offsets: Vec<u64>,
     /// The most lines that any rank has from there on. It is fewer than were asked for if all the logs are shorter.
     pub lines: u32,
 }
 
-pub(super) async fn find_tail(
+pub(crate) async fn find_tail(
     store: &RegionStore,
     log: &LogId,
     ranks: Range<u16>,

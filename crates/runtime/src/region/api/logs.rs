@@ -9,8 +9,8 @@ use sunward_protocol::api::{
 };
 use sunward_scheduler::region::{Request, Response};
 
-use super::api::{Api, store_failure};
-use super::log_reader::{self, Detail, LogRead, LogTail, Piece};
+use super::{Api, store_failure};
+use crate::region::storage::log_reader::{self, Detail, LogRead, LogTail, Piece};
 use crate::relay::{Call, LogId, LogQuery, from_json, to_json};
 
 /// Where a reader is. It is written `3:120,0`: attempt 3, with 120 bytes of one rank read and none of the next.
@@ -89,7 +89,7 @@ impl<'a> Wanted<'a> {
 }
 
 impl Api {
-    pub(super) async fn logs(&self, caller: &Caller, request: LogsRequest) -> Result<LogPage, ApiError> {
+    pub(crate) async fn logs(&self, caller: &Caller, request: LogsRequest) -> Result<LogPage, ApiError> {
         let cursor =
             request.cursor.as_deref().map(|text| Cursor::parse(text).ok_or_else(ApiError::bad_cursor));
         let cursor = cursor.transpose()?;

@@ -9,7 +9,7 @@ use sunward_scheduler::region::{Kept, KeptRequest, Request, Response};
 use tokio::time::{Duration, Instant};
 
 use super::api::{Api, store_failure};
-use super::store::Marks;
+use super::storage::store::Marks;
 use crate::relay::{Call, from_json, to_json};
 
 /// For the other regions to connect after a start, and between tries.

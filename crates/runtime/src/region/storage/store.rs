@@ -12,8 +12,8 @@ use sunward_domain::{Digest, FileSet, JobId, TeamName, topology};
 use sunward_files::{Error, Store};
 use tokio::sync::Mutex;
 
-use super::shelves::Shelves;
 use crate::objects::{StoreLocation, chunk_path};
+use crate::region::backup::store::Shelves;
 use crate::relay::LogId;
 
 const LOOKUPS_AT_ONCE: usize = 32;
@@ -36,7 +36,7 @@ fn fingerprint(thing: impl Hash) -> u64 {
 
 /// What a sweep must leave.
 #[derive(Default)]
-pub(super) struct Marks(HashSet<u64>);
+pub(crate) struct Marks(HashSet<u64>);
 
 impl Marks {
     pub fn is_new(&mut self, team: &TeamName, files: FileSet) -> bool {
@@ -76,7 +76,7 @@ impl RegionStore {
         ))
     }
 
-    pub(super) fn at(place: &StoreLocation) -> Result<Self, crate::Error> {
+    pub(crate) fn at(place: &StoreLocation) -> Result<Self, crate::Error> {
         if let StoreLocation::Folder(folder) = place {
             sunward_files::make_private_folder(folder).map_err(crate::Error::at(folder))?;
         }
@@ -85,7 +85,7 @@ impl RegionStore {
         Ok(Self { objects, condemned: Arc::default() })
     }
 
-    pub(super) fn shelves(&self) -> Shelves {
+    pub(crate) fn shelves(&self) -> Shelves {
         Shelves(self.objects.clone())
     }
 
@@ -99,7 +99,7 @@ impl RegionStore {
     }
 
     /// Deletes what this sweep and the one before both find unused, and returns how many bytes that was.
-    pub(super) async fn sweep(&self, marks: &Marks) -> Result<u64, Error> {
+    pub(crate) async fn sweep(&self, marks: &Marks) -> Result<u64, Error> {
         let (mut listing, mut bytes) =
             (self.objects.list(Some(&"v1".into())).try_chunks(DELETIONS_AT_ONCE), 0);
         while let Some(objects) = listing.try_next().await.map_err(|error| unavailable(error.1))? {
@@ -126,12 +126,12 @@ impl RegionStore {
         self.condemned.lock().await.remove(&fingerprint(path));
     }
 
-    pub(super) fn of(&self, team: &TeamName) -> TeamStore {
+    pub(crate) fn of(&self, team: &TeamName) -> TeamStore {
         TeamStore { objects: self.clone(), team: team.clone() }
     }
 
     /// A page only ever grows, so a shorter one is a late copy.
-    pub(super) async fn put_log_page(&self, page: LogPageId<'_>, content: Bytes) -> Result<(), Error> {
+    pub(crate) async fn put_log_page(&self, page: LogPageId<'_>, content: Bytes) -> Result<(), Error> {
         let path = page.path();
         if self.size(&path).await? < Some(content.len() as u64) {
             self.write(&path, content).await
@@ -140,11 +140,11 @@ impl RegionStore {
         }
     }
 
-    pub(super) async fn log_page(&self, page: LogPageId<'_>) -> Result<Bytes, Error> {
+    pub(crate) async fn log_page(&self, page: LogPageId<'_>) -> Result<Bytes, Error> {
         Ok(self.read(&page.path()).await?.unwrap_or_default())
     }
 
-    pub(super) async fn has_log_page(&self, page: LogPageId<'_>) -> Result<bool, Error> {
+    pub(crate) async fn has_log_page(&self, page: LogPageId<'_>) -> Result<bool, Error> {
         Ok(self.size(&page.path()).await?.is_some())
     }
 
@@ -167,7 +167,7 @@ impl RegionStore {
 
 /// One page of one rank's log, or the times of that page.
 #[derive(Clone, Copy)]
-pub(super) struct LogPageId<'a> {
+pub(crate) struct LogPageId<'a> {
     log: &'a LogId,
     rank: u16,
     page: u64,
@@ -198,12 +198,12 @@ fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {
 }
 
 /// The details name the bucket and the login, and are not for users.
-pub(super) fn unavailable(error: impl std::fmt::Display) -> Error {
+pub(crate) fn unavailable(error: impl std::fmt::Display) -> Error {
     tracing::warn!("the store failed: {error}");
     Error::Unavailable("an operator finds why in the region's log".into())
 }
 
-pub(super) struct TeamStore {
+pub(crate) struct TeamStore {
     objects: RegionStore,
     team: TeamName,
 }

@@ -8,14 +8,14 @@ use sunward_protocol::agent::Address;
 use sunward_protocol::api::{ApiError, Base64, Caller, ErrorCode, ExecInput, ExecRequest, ExecStep};
 use sunward_scheduler::region::{AttemptLocation, Request, Response};
 
-use super::api::Api;
+use super::Api;
 use crate::config::read_secret;
 use crate::relay::{Call, to_json};
 
 const MAX_INPUT_BYTES: usize = 32 << 10;
 
 impl Api {
-    pub(super) async fn exec(&self, place: AttemptLocation, request: ExecRequest) -> Result<Bytes, ApiError> {
+    pub(crate) async fn exec(&self, place: AttemptLocation, request: ExecRequest) -> Result<Bytes, ApiError> {
         let ExecRequest { id, rank, session, step } = request;
         let problem = match &step {
             _ if !(1..=64).contains(&session.len())
@@ -48,7 +48,7 @@ impl Api {
     }
 
     /// Only to a node on which that very attempt is placed now.
-    pub(super) async fn secrets(
+    pub(crate) async fn secrets(
         &self,
         node: &NodeName,
         owner: Owner,

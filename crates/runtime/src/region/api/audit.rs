@@ -38,7 +38,7 @@ const DETAILS: [&str; 16] = [
     "region",
 ];
 
-pub(super) struct AuditLog {
+pub(crate) struct AuditLog {
     folder: PathBuf,
     /// The newest file, and its number.
     current: RefCell<(File, u64)>,

@@ -9,7 +9,7 @@ use crate::command;
 
 /// What it prints could show credentials, so that goes to a file in the region's own folder, and users
 /// hear only how it ended.
-pub(super) async fn run(fetch: &Fetch, log: &Path, patience: Duration) -> Result<(), String> {
+pub(crate) async fn run(fetch: &Fetch, log: &Path, patience: Duration) -> Result<(), String> {
     let mut command = command::of(&fetch.command);
     let output = std::fs::File::create(log).and_then(|file| Ok((file.try_clone()?, file)));
     let (stdout, stderr) = output.map_err(|error| format!("its command could not be started: {error}"))?;

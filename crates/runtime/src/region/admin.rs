@@ -12,11 +12,11 @@ use sunward_formats::document;
 use sunward_protocol::api::{Backup, JobStatus};
 use sunward_scheduler::region::{Record, Stored};
 
-use super::backup_file::{self, Unread};
-use super::backups::Keeper;
-use super::journal::{self, Journal};
-use super::shelves::{Shelf, Shelves};
-use super::store::RegionStore;
+use super::backup::file::{self, Unread};
+use super::backup::service::Keeper;
+use super::backup::store::{Shelf, Shelves};
+use super::storage::journal::{self, Journal};
+use super::storage::store::RegionStore;
 use crate::driver::Clock;
 use crate::{AgentConfig, Error, claim_folder, wall_clock};
 
@@ -113,7 +113,7 @@ impl Premises {
         for backup in &backups {
             let gzipped = self.shelves().get(backup).await.map_err(store_failed)?;
             if let Err(Unread::Damaged(problem) | Unread::NotOurs(problem)) =
-                backup_file::read(&gzipped[..], &self.region, drop)
+                file::read(&gzipped[..], &self.region, drop)
             {
                 faults.push(format!("{}: {problem}", backup.name));
             }
@@ -247,7 +247,7 @@ impl Premises {
         for file in self.list(Shelf::Archive).await? {
             let (gzipped, path) =
                 (self.shelves().get(&file).await.map_err(store_failed)?, Path::new(&file.name));
-            for line in backup_file::read_lines(&gzipped[..]) {
+            for line in file::read_lines(&gzipped[..]) {
                 let job: JobStatus = document::from_json(&line.map_err(Error::at(path))?)
                     .map_err(|problem| problem.in_file(path))?;
                 if seen.insert(job.summary.id.clone()) {
@@ -269,7 +269,7 @@ struct Contents {
 impl Contents {
     fn read(gzipped: impl std::io::Read, region: &RegionName) -> Result<Self, Unread> {
         let mut contents = Self::default();
-        let taken_at = backup_file::read(gzipped, region, |record| match record {
+        let taken_at = file::read(gzipped, region, |record| match record {
             Record::Archived(_) => drop(contents.archived.insert(record.key(), record)),
             record => contents.stored.apply(record),
         })?;

@@ -1,5 +1,11 @@
 //! The public API: reads requests, takes them to the region that can answer, and writes the replies.
 
+pub(super) mod audit;
+mod exec;
+mod fan_out;
+mod limits;
+mod logs;
+
 use std::cell::RefCell;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -21,13 +27,13 @@ use sunward_protocol::api::{
 use sunward_scheduler::region::{Event, Request, Response};
 use tokio::sync::{Semaphore, watch};
 
-use super::audit::AuditLog;
-use super::backups::Keeper;
-use super::limits::{self, Rates};
-use super::store::RegionStore;
-use super::survey::Cursor;
-use super::worker::Replies;
+use self::audit::AuditLog;
+use self::fan_out::Cursor;
+use self::limits::Rates;
 use crate::driver::Mailbox;
+use crate::region::backup::service::Keeper;
+use crate::region::storage::store::RegionStore;
+use crate::region::tasks::Replies;
 use crate::relay::{Call, Relay, from_json, to_json};
 use crate::{AgentConfig, Error};
 
@@ -37,7 +43,7 @@ const MAX_REQUESTS: usize = 2048;
 const MAX_HOPS: u8 = 3;
 
 #[derive(Clone)]
-pub(super) struct Api {
+pub(crate) struct Api {
     pub region: RegionName,
     pub topology: Arc<Topology>,
     pub policies: watch::Receiver<Arc<Policy>>,
@@ -53,7 +59,7 @@ pub(super) struct Api {
     manifests: Arc<Semaphore>,
 }
 
-pub(super) fn store_failure(error: sunward_files::Error) -> ApiError {
+pub(crate) fn store_failure(error: sunward_files::Error) -> ApiError {
     match error {
         sunward_files::Error::Missing(_) => ErrorCode::NotFound.because(error),
         _ => ErrorCode::Unavailable.because(error),

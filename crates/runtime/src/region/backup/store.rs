@@ -14,7 +14,7 @@ use tokio::io::AsyncWriteExt;
 const ENDING: &str = ".jsonl.gz";
 
 #[derive(Clone, Copy)]
-pub(super) enum Shelf {
+pub(crate) enum Shelf {
     Backups,
     Archive,
 }
@@ -28,7 +28,7 @@ impl Shelf {
     }
 }
 
-pub(super) struct Shelves(pub Arc<dyn ObjectStore>);
+pub(crate) struct Shelves(pub Arc<dyn ObjectStore>);
 
 impl Shelves {
     /// Oldest first.

@@ -14,7 +14,7 @@ use sunward_domain::{RegionName, Timestamp};
 use sunward_formats::document;
 use sunward_scheduler::region::Record;
 
-use super::journal::Journal;
+use crate::region::storage::journal::Journal;
 
 /// Well above the longest record.
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -26,7 +26,7 @@ struct Heading {
     taken_at: Timestamp,
 }
 
-pub(super) struct LineWriter(BufWriter<GzEncoder<File>>);
+pub(crate) struct LineWriter(BufWriter<GzEncoder<File>>);
 
 impl LineWriter {
     pub fn create(path: &Path) -> io::Result<Self> {
@@ -43,7 +43,7 @@ impl LineWriter {
 }
 
 /// gzip's own checksum shows a file that is cut short or changed, so only the end without an error proves it whole.
-pub(super) fn read_lines(gzipped: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+pub(crate) fn read_lines(gzipped: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     let mut text = BufReader::new(MultiGzDecoder::new(gzipped));
     std::iter::from_fn(move || {
         let mut line = Vec::new();
@@ -52,7 +52,7 @@ pub(super) fn read_lines(gzipped: impl Read) -> impl Iterator<Item = io::Result<
     })
 }
 
-pub(super) fn write(
+pub(crate) fn write(
     journal: &Journal,
     region: RegionName,
     taken_at: Timestamp,
@@ -64,14 +64,14 @@ pub(super) fn write(
     file.finish()
 }
 
-pub(super) enum Unread {
+pub(crate) enum Unread {
     /// It is from a newer build, or of another region.
     NotOurs(String),
     Damaged(String),
 }
 
 /// Returns when it was taken.
-pub(super) fn read(
+pub(crate) fn read(
     gzipped: impl Read,
     region: &RegionName,
     mut take: impl FnMut(Record),
