@@ -1,25 +1,36 @@
 //! Clears the region's store of what no job needs any more. Every region must say what it needs of it,
 //! so nothing is deleted while one of them is away.
 
-use bytes::Bytes;
-use sunward_domain::RegionName;
+use std::sync::Arc;
+
+use sunward_domain::{Policy, RegionName, Topology};
 use sunward_files::Error;
 use sunward_protocol::api::{ApiError, Caller};
 use sunward_scheduler::region::{Kept, KeptRequest, Request, Response};
+use tokio::sync::watch;
 use tokio::time::{Duration, Instant};
 
-use super::api::{Api, store_failure};
-use super::storage::store::Marks;
-use crate::relay::{Call, from_json, to_json};
+use super::handle::RegionHandle;
+use super::storage::store::{Marks, RegionStore};
+use super::storage::store_failure;
+use crate::relay::{Call, Relay, from_json, to_json};
 
 /// For the other regions to connect after a start, and between tries.
 const PAUSE: Duration = Duration::from_secs(60);
 
-pub(super) async fn keep_collecting(api: Api) {
-    let period = || api.policies.borrow().jobs.keep_unused.to_std();
+pub(super) struct Collector {
+    pub region: RegionHandle,
+    pub topology: Arc<Topology>,
+    pub policies: watch::Receiver<Arc<Policy>>,
+    pub store: RegionStore,
+    pub relay: Relay,
+}
+
+pub(super) async fn keep_collecting(collector: Collector) {
+    let period = || collector.policies.borrow().jobs.keep_unused.to_std();
     loop {
         tokio::time::sleep(period().min(PAUSE)).await;
-        match collect(&api).await {
+        match collect(&collector).await {
             Ok(0) => {}
             Ok(bytes) => {
                 tracing::info!("deleted {} that no job needs", sunward_domain::Bytes(bytes).rounded())
@@ -34,20 +45,25 @@ pub(super) async fn keep_collecting(api: Api) {
     }
 }
 
-async fn collect(api: &Api) -> Result<u64, ApiError> {
+async fn collect(collector: &Collector) -> Result<u64, ApiError> {
     let mut marks = Marks::default();
     // This region first: it forgets a job only once the job's home knows all about it.
-    let others = api.topology.regions.iter().map(|region| &region.name).filter(|name| **name != api.region);
-    for region in [&api.region].into_iter().chain(others) {
+    let others = collector
+        .topology
+        .regions
+        .iter()
+        .map(|region| &region.name)
+        .filter(|name| *name != collector.region.name());
+    for region in [collector.region.name()].into_iter().chain(others) {
         let mut after = None;
         loop {
-            let page = ask(api, region, after).await?;
+            let page = ask(collector, region, after).await?;
             page.logs.iter().for_each(|job| marks.keep_logs(job));
             for (team, files) in page.files {
                 if !marks.is_new(&team, files) {
                     continue;
                 }
-                match sunward_files::chunks_of(&api.store.of(&team), files).await {
+                match sunward_files::chunks_of(&collector.store.of(&team), files).await {
                     Ok(chunks) => chunks.into_iter().for_each(|digest| marks.keep_chunk(&team, digest)),
                     // It lies in another region's store.
                     Err(Error::Missing(_)) => {}
@@ -66,24 +82,27 @@ async fn collect(api: &Api) -> Result<u64, ApiError> {
             }
         }
     }
-    api.store.sweep(&marks).await.map_err(store_failure)
+    collector.store.sweep(&marks).await.map_err(store_failure)
 }
 
-async fn ask(api: &Api, region: &RegionName, after: Option<sunward_domain::JobId>) -> Result<Kept, ApiError> {
-    let request = to_json(&KeptRequest { store: api.region.clone(), after });
-    from_json(&if *region == api.region {
-        api.kept(&request).await?
+async fn ask(
+    collector: &Collector,
+    region: &RegionName,
+    after: Option<sunward_domain::JobId>,
+) -> Result<Kept, ApiError> {
+    let request = KeptRequest { store: collector.region.name().clone(), after };
+    if region == collector.region.name() {
+        kept(&collector.region, request).await
     } else {
-        api.relay.call(region, &Call::Kept, request).await?
-    })
+        from_json(&collector.relay.call(region, &Call::Kept, to_json(&request)).await?)
+    }
 }
 
-impl Api {
-    pub(super) async fn kept(&self, request: &[u8]) -> Result<Bytes, ApiError> {
-        let collector = Caller::Operator("collector".parse().expect("a valid name"));
-        match self.ask(&collector, Request::Kept(from_json(request)?)).await? {
-            Response::Kept(kept) => Ok(to_json(&kept)),
-            other => unreachable!("what is kept was answered with {other:?}"),
-        }
+/// Asks this region's state machine for one page of what it needs from a region's store.
+pub(super) async fn kept(region: &RegionHandle, request: KeptRequest) -> Result<Kept, ApiError> {
+    let collector = Caller::Operator("collector".parse().expect("a valid name"));
+    match region.ask(&collector, Request::Kept(request)).await? {
+        Response::Kept(kept) => Ok(kept),
+        other => unreachable!("what is kept was answered with {other:?}"),
     }
 }

@@ -5,6 +5,7 @@ mod api;
 mod backup;
 mod gauges;
 mod gc;
+mod handle;
 mod relay_server;
 mod storage;
 mod tasks;
@@ -27,9 +28,11 @@ use self::api::Api;
 use self::api::audit::AuditLog;
 use self::backup::service::Keeper;
 use self::backup::store::Shelf;
+use self::gc::Collector;
+use self::handle::{PendingReplies, RegionHandle};
 use self::storage::journal::Journal;
+use self::tasks::Worker;
 use self::tasks::notifier::Notifier;
-use self::tasks::{Replies, Worker};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
 use crate::provider::Provider;
@@ -90,7 +93,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let region =
         Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
     let policies = site.follow_policy(Some(&state));
-    let (session, replies) = (region.session(), Replies::default());
+    let (session, replies) = (region.session(), PendingReplies::default());
     let forecaster = Forecaster::new(options.calendar, options.device, 1, Some(state.join("models")));
     let worker = |mailbox| {
         let worker = Worker::new(
@@ -130,9 +133,17 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
 
     let keeper = Rc::new(Keeper::new(spec.name.clone(), journal, store.shelves(), &state, clock));
     let books = (AuditLog::open(&state)?, keeper.clone());
-    let api = Api::new(site, policies.clone(), mailbox, replies, store, relay, books)?;
+    let region = RegionHandle::new(spec.name.clone(), mailbox, replies);
+    let collector = Collector {
+        region: region.clone(),
+        topology: site.topology.clone(),
+        policies: policies.clone(),
+        store: store.clone(),
+        relay: relay.clone(),
+    };
+    let api = Api::new(site, policies.clone(), region, store, relay, books)?;
     actix::spawn(async move { keeper.keep_backing_up(policies).await });
-    actix::spawn(gc::keep_collecting(api.clone()));
+    actix::spawn(gc::keep_collecting(collector));
     relay_server::serve(api.clone(), &senders).await?;
     let _service = api.clone().serve(&bus.nats).await?;
     monitoring::serve_scrapes(bus.nats.clone(), async move || gauges::measure(&api).await);

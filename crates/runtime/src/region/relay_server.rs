@@ -7,9 +7,10 @@ use sunward_protocol::agent::{Address, NodeSettings};
 use sunward_protocol::api::{ApiError, ErrorCode, Verb};
 use sunward_protocol::subjects;
 
-use super::api::{Api, store_failure};
+use super::api::Api;
 use super::storage::log_reader;
 use super::storage::store::LogPageId;
+use super::storage::store_failure;
 use crate::relay::{Call, from_json, to_json};
 use crate::{Error, wall_clock};
 

@@ -9,8 +9,9 @@ use sunward_protocol::api::{
 };
 use sunward_scheduler::region::{Request, Response};
 
-use super::{Api, store_failure};
+use super::Api;
 use crate::region::storage::log_reader::{self, Detail, LogRead, LogTail, Piece};
+use crate::region::storage::store_failure;
 use crate::relay::{Call, LogId, LogQuery, from_json, to_json};
 
 /// Where a reader is. It is written `3:120,0`: attempt 3, with 120 bytes of one rank read and none of the next.

@@ -24,16 +24,17 @@ use sunward_protocol::api::{
     FleetRequest, GetChunkRequest, JobRequest, JobStatus, LostRequest, ModeRequest, Preview, ReclaimRequest,
     RegionRequest, SubmitRequest, Verb,
 };
-use sunward_scheduler::region::{Event, Request, Response};
+use sunward_scheduler::region::{Request, Response};
 use tokio::sync::{Semaphore, watch};
 
 use self::audit::AuditLog;
 use self::fan_out::Cursor;
 use self::limits::Rates;
-use crate::driver::Mailbox;
 use crate::region::backup::service::Keeper;
+use crate::region::gc;
+use crate::region::handle::RegionHandle;
 use crate::region::storage::store::RegionStore;
-use crate::region::tasks::Replies;
+use crate::region::storage::store_failure;
 use crate::relay::{Call, Relay, from_json, to_json};
 use crate::{AgentConfig, Error};
 
@@ -51,27 +52,18 @@ pub(crate) struct Api {
     audit: Rc<AuditLog>,
     backups: Rc<Keeper>,
     rates: Rc<RefCell<Rates>>,
-    mailbox: Mailbox<Event>,
-    replies: Replies,
+    handle: RegionHandle,
     pub store: RegionStore,
     pub relay: Relay,
     /// A manifest is read whole and may be large, so few are checked at once.
     manifests: Arc<Semaphore>,
 }
 
-pub(crate) fn store_failure(error: sunward_files::Error) -> ApiError {
-    match error {
-        sunward_files::Error::Missing(_) => ErrorCode::NotFound.because(error),
-        _ => ErrorCode::Unavailable.because(error),
-    }
-}
-
 impl Api {
     pub fn new(
         site: &AgentConfig,
         policies: watch::Receiver<Arc<Policy>>,
-        mailbox: Mailbox<Event>,
-        replies: Replies,
+        handle: RegionHandle,
         store: RegionStore,
         relay: Relay,
         (audit, backups): (AuditLog, Rc<Keeper>),
@@ -87,8 +79,7 @@ impl Api {
             audit,
             backups,
             rates: Rc::default(),
-            mailbox,
-            replies,
+            handle,
             store,
             relay,
             manifests,
@@ -303,9 +294,7 @@ impl Api {
     }
 
     pub async fn ask(&self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
-        let (token, reply) = self.replies.expect();
-        self.mailbox.tell(Event::Request { token, caller: caller.clone(), request });
-        reply.await.unwrap_or_else(|_| Err(ErrorCode::Unavailable.because("the region is stopping")))
+        self.handle.ask(caller, request).await
     }
 
     async fn forward(
@@ -363,7 +352,7 @@ impl Api {
                     other => unreachable!("a prospect was answered with {other:?}"),
                 }
             }
-            Call::Kept => self.kept(&body).await,
+            Call::Kept => Ok(to_json(&gc::kept(&self.handle, from_json(&body)?).await?)),
             _ => Err(ErrorCode::Forbidden.because("another region may not make this call")),
         }
     }

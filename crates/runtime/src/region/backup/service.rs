@@ -123,7 +123,7 @@ impl Keeper {
         }
         let backups = self.shelves.list(Shelf::Backups).await;
         let backups = backups.map_err(|error| {
-            crate::region::api::store_failure(crate::region::storage::store::unavailable(error))
+            crate::region::storage::store_failure(crate::region::storage::store::unavailable(error))
         })?;
         Ok(Backups { region: self.region.clone(), as_of, backups, failure: self.failure.borrow().clone() })
     }

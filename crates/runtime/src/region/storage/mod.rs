@@ -3,3 +3,13 @@
 pub(super) mod journal;
 pub(super) mod log_reader;
 pub(super) mod store;
+
+use sunward_protocol::api::{ApiError, ErrorCode};
+
+/// Converts an error of the object store to the error that an API caller sees.
+pub(super) fn store_failure(error: sunward_files::Error) -> ApiError {
+    match error {
+        sunward_files::Error::Missing(_) => ErrorCode::NotFound.because(error),
+        _ => ErrorCode::Unavailable.because(error),
+    }
+}

@@ -4,7 +4,7 @@ pub(super) mod notifier;
 mod prefetch;
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
@@ -14,13 +14,12 @@ use sunward_domain::demand::{ForecastRequest, Notice};
 use sunward_domain::{JobId, RegionName, Topology};
 use sunward_files::{Conflicts, Results};
 use sunward_forecast::Forecaster;
-use sunward_protocol::api::ApiError;
-use sunward_scheduler::region::{CommitFiles, Committed, CopyFiles, Event, Fetch, Response, Task};
-use tokio::sync::oneshot;
+use sunward_scheduler::region::{CommitFiles, Committed, CopyFiles, Event, Fetch, Task};
 use tokio::task::JoinHandle;
 
 use self::notifier::Notifier;
 use crate::driver::{Clock, Mailbox};
+use crate::region::handle::PendingReplies;
 use crate::region::storage::store::RegionStore;
 use crate::relay::Relay;
 use crate::remote_store::{RemoteStores, retry_forever};
@@ -28,38 +27,11 @@ use crate::remote_store::{RemoteStores, retry_forever};
 const TELL_PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 type Copying = (JobId, JoinHandle<()>);
-type Reply = Result<Response, ApiError>;
-
-/// Requests that the machine has yet to answer.
-#[derive(Clone, Default)]
-pub(crate) struct Replies(Rc<RefCell<Waiting>>);
-
-#[derive(Default)]
-struct Waiting {
-    last_token: u64,
-    callers: HashMap<u64, oneshot::Sender<Reply>>,
-}
-
-impl Replies {
-    pub fn expect(&self) -> (u64, oneshot::Receiver<Reply>) {
-        let (mut waiting, (sender, receiver)) = (self.0.borrow_mut(), oneshot::channel());
-        waiting.last_token += 1;
-        let token = waiting.last_token;
-        waiting.callers.insert(token, sender);
-        (token, receiver)
-    }
-
-    fn answer(&self, token: u64, reply: Reply) {
-        if let Some(caller) = self.0.borrow_mut().callers.remove(&token) {
-            _ = caller.send(reply);
-        }
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Worker {
     mailbox: Mailbox<Event>,
-    replies: Replies,
+    replies: PendingReplies,
     store: RegionStore,
     peers: Rc<RemoteStores>,
     topology: Arc<Topology>,
@@ -74,7 +46,7 @@ pub(crate) struct Worker {
 impl Worker {
     pub fn new(
         mailbox: Mailbox<Event>,
-        replies: Replies,
+        replies: PendingReplies,
         store: RegionStore,
         (relay, topology, region): (Relay, Arc<Topology>, RegionName),
         clock: Clock,
@@ -101,7 +73,7 @@ impl Worker {
 
     pub fn start(&self, task: Task) {
         match task {
-            Task::Reply { token, response } => self.replies.answer(token, response),
+            Task::Reply { token, response } => self.replies.complete(token, response),
             Task::CommitFiles(seal) => _ = actix::spawn(self.clone().seal(seal)),
             Task::Copy(copy) => self.begin_copy(copy),
             Task::DropCopies(job) => {

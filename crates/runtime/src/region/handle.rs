@@ -1,0 +1,68 @@
+//! Requests to the region's state machine from async code.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use sunward_domain::RegionName;
+use sunward_protocol::api::{ApiError, Caller, ErrorCode};
+use sunward_scheduler::region::{Event, Request, Response};
+use tokio::sync::oneshot;
+
+use crate::driver::Mailbox;
+
+type Reply = Result<Response, ApiError>;
+
+/// A connection to the state machine of the region that this process runs.
+#[derive(Clone)]
+pub(super) struct RegionHandle {
+    name: RegionName,
+    mailbox: Mailbox<Event>,
+    pending: PendingReplies,
+}
+
+impl RegionHandle {
+    pub fn new(name: RegionName, mailbox: Mailbox<Event>, pending: PendingReplies) -> Self {
+        Self { name, mailbox, pending }
+    }
+
+    pub fn name(&self) -> &RegionName {
+        &self.name
+    }
+
+    /// Sends a request to the state machine and waits for its response.
+    /// The response arrives only after any change that the request made is durable.
+    pub async fn ask(&self, caller: &Caller, request: Request) -> Reply {
+        let (token, reply) = self.pending.register();
+        self.mailbox.tell(Event::Request { token, caller: caller.clone(), request });
+        reply.await.unwrap_or_else(|_| Err(ErrorCode::Unavailable.because("the region is stopping")))
+    }
+}
+
+/// The requests that the state machine has not answered yet, by token. Clones share one table.
+#[derive(Clone, Default)]
+pub(super) struct PendingReplies(Rc<RefCell<Table>>);
+
+#[derive(Default)]
+struct Table {
+    last_token: u64,
+    senders: HashMap<u64, oneshot::Sender<Reply>>,
+}
+
+impl PendingReplies {
+    fn register(&self) -> (u64, oneshot::Receiver<Reply>) {
+        let (sender, receiver) = oneshot::channel();
+        let mut table = self.0.borrow_mut();
+        table.last_token += 1;
+        let token = table.last_token;
+        table.senders.insert(token, sender);
+        (token, receiver)
+    }
+
+    /// Hands the state machine's reply to the task that waits for it, unless that task has been dropped.
+    pub fn complete(&self, token: u64, reply: Reply) {
+        if let Some(sender) = self.0.borrow_mut().senders.remove(&token) {
+            _ = sender.send(reply);
+        }
+    }
+}
