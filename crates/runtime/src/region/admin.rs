@@ -103,7 +103,7 @@ impl Premises {
     }
 
     fn shelves(&self) -> Shelves {
-        self.store.shelves()
+        Shelves(self.store.objects())
     }
 
     /// Reads every record, every backup, and every chunk that a job counts on finding here.

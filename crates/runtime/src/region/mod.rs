@@ -27,7 +27,7 @@ use sunward_scheduler::region::{Event, Region};
 use self::api::Api;
 use self::api::audit::AuditLog;
 use self::backup::service::Keeper;
-use self::backup::store::Shelf;
+use self::backup::store::{Shelf, Shelves};
 use self::gc::Collector;
 use self::handle::{PendingReplies, RegionHandle};
 use self::storage::journal::Journal;
@@ -131,7 +131,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         wiring.start(machine, NoDisk, |mailbox| provider.serve(mailbox)).await?;
     }
 
-    let keeper = Rc::new(Keeper::new(spec.name.clone(), journal, store.shelves(), &state, clock));
+    let keeper = Rc::new(Keeper::new(spec.name.clone(), journal, Shelves(store.objects()), &state, clock));
     let books = (AuditLog::open(&state)?, keeper.clone());
     let region = RegionHandle::new(spec.name.clone(), mailbox, replies);
     let collector = Collector {
@@ -154,7 +154,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
 /// A region that began anew would give its ids out again, and kill the jobs that it no longer knows.
 async fn refuse_if_backed_up(store: &RegionStore, state: &Path) -> Result<(), Error> {
     let mut backups = loop {
-        match store.shelves().list(Shelf::Backups).await {
+        match Shelves(store.objects()).list(Shelf::Backups).await {
             Ok(backups) => break backups,
             Err(error) => {
                 tracing::warn!("a region with no record waits to see that it has no backups: {error}")

@@ -13,7 +13,6 @@ use sunward_files::{Error, Store};
 use tokio::sync::Mutex;
 
 use crate::objects::{StoreLocation, chunk_path};
-use crate::region::backup::store::Shelves;
 use crate::relay::LogId;
 
 const LOOKUPS_AT_ONCE: usize = 32;
@@ -85,8 +84,9 @@ impl RegionStore {
         Ok(Self { objects, condemned: Arc::default() })
     }
 
-    pub(crate) fn shelves(&self) -> Shelves {
-        Shelves(self.objects.clone())
+    /// The underlying object store, for files outside the prefix that garbage collection sweeps.
+    pub(crate) fn objects(&self) -> Arc<dyn ObjectStore> {
+        self.objects.clone()
     }
 
     /// Does once all that the region will do, where no sweep looks.
