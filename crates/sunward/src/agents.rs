@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use sunward_domain::NodeName;
 use sunward_executor::Cgroups;
 use sunward_forecast::{Calendar, Device, DeviceChoice};
-use sunward_runtime::{AgentFile, METRICS_VARIABLE, NodeOptions, RegionOptions, Site};
+use sunward_runtime::{AgentConfig, AgentFile, METRICS_VARIABLE, NodeOptions, RegionOptions};
 
 use crate::logging::{self, LogFormat};
 
@@ -149,9 +149,9 @@ impl Node {
 }
 
 impl Common {
-    fn load(&self, state: Option<&Path>) -> anyhow::Result<Site> {
+    fn load(&self, state: Option<&Path>) -> anyhow::Result<AgentConfig> {
         self.start()?;
-        Ok(Site::load(&self.site, state)?)
+        Ok(AgentConfig::load(&self.site, state)?)
     }
 
     fn start(&self) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use sunward_client::Backoff;
 use sunward_domain::{Bytes, RegionName};
 use sunward_protocol::api::{Backup, BackupRequest};
-use sunward_runtime::Site;
+use sunward_runtime::AgentConfig;
 use sunward_runtime::admin::{Checked, Premises, Restored, Source};
 
 use crate::connect::connect;
@@ -72,7 +72,7 @@ pub struct Place {
 
 impl Place {
     fn open(&self) -> anyhow::Result<Premises> {
-        Ok(Premises::of(&Site::load(&self.site, None)?, &self.dir, self.emulate)?)
+        Ok(Premises::of(&AgentConfig::load(&self.site, None)?, &self.dir, self.emulate)?)
     }
 }
 

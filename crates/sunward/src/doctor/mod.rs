@@ -12,8 +12,8 @@ use clap::Args;
 use sunward_client::{Client, read_client_file};
 use sunward_domain::{Duration, Timestamp};
 use sunward_protocol::agent::Role;
-use sunward_runtime::checkup::{Finding, Findings, Verdict, check_agent, check_login};
-use sunward_runtime::{AgentFile, Site, wall_clock};
+use sunward_runtime::diagnostics::{Finding, Findings, Verdict, check_agent, check_login};
+use sunward_runtime::{AgentConfig, AgentFile, wall_clock};
 
 use crate::connect::find_client_file;
 use crate::init::{AUTHORITY, CERTIFICATE, KEY, NATS_CONFIG};
@@ -71,13 +71,13 @@ async fn check_site(
     state: Option<&Path>,
     is_emulated: bool,
 ) -> anyhow::Result<()> {
-    let (has_server, has_agent) = (site.join(NATS_CONFIG).exists(), site.join(Site::AGENT).exists());
+    let (has_server, has_agent) = (site.join(NATS_CONFIG).exists(), site.join(AgentConfig::AGENT).exists());
     ensure!(
         has_server || has_agent,
         "{} is not a site's or a node's folder, or is closed to you; try as root",
         site.display()
     );
-    for file in [NATS_CONFIG, Site::AGENT, crate::environment::FILE, KEY, Site::SECRETS] {
+    for file in [NATS_CONFIG, AgentConfig::AGENT, crate::environment::FILE, KEY, AgentConfig::SECRETS] {
         check_privacy(findings, &site.join(file));
     }
     if let Ok(pem) = std::fs::read_to_string(site.join(CERTIFICATE)) {
@@ -100,7 +100,7 @@ async fn check_site(
     };
     processes::check_agent(findings, site, agent.role.command());
     if !matches!(agent.role, Role::Node { .. }) {
-        zones::check(findings, &Site::load(site, None)?.topology);
+        zones::check(findings, &AgentConfig::load(site, None)?.topology);
     }
 
     // A server that answers may well be in another container.

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use sunward_runtime::checkup::Findings;
+use sunward_runtime::diagnostics::Findings;
 
 use crate::init::NATS_CONFIG;
 

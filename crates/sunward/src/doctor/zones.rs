@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use chrono::Offset;
 use sunward_domain::demand::Tz;
 use sunward_domain::{Duration, Timestamp, Topology};
-use sunward_runtime::checkup::Findings;
+use sunward_runtime::diagnostics::Findings;
 use sunward_runtime::wall_clock;
 
 const CHECK: &str = "time zones";

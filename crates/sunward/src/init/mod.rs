@@ -71,7 +71,7 @@ fn report(plan: &Plan, out: &Path, written: &Written) {
         );
     }
     for (_, cluster) in plan.topology.value.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
-        note!("warning: {} {}", cluster.name, sunward_runtime::checkup::LOCAL_PROVIDER);
+        note!("warning: {} {}", cluster.name, sunward_runtime::diagnostics::LOCAL_PROVIDER);
     }
     let folders: BTreeSet<_> = written.bundles.iter().map(|bundle| bundle.folder.as_path()).collect();
     let changed: BTreeSet<_> = written

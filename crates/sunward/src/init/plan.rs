@@ -9,7 +9,7 @@ use sunward_domain::{Duration, NodeName, Policy, RegionName, Topology, validatio
 use sunward_formats::carbon;
 use sunward_formats::document::{self, Malformed};
 use sunward_protocol::api::{AccessPolicy, Caller};
-use sunward_runtime::Site;
+use sunward_runtime::AgentConfig;
 
 use super::record::Record;
 use super::sites::{CLIENTS, OWN_NATS, SITES};
@@ -109,8 +109,9 @@ impl FleetOptions {
                 .clone()
                 .or(Some(folder.join(SITES).join("global").join(name)).filter(|earlier| earlier.exists()))
         };
-        let topology = Source::load(source(&self.topology, Site::TOPOLOGY), topology, document::from_toml)?;
-        let policy = Source::load(source(&self.policy, Site::POLICY), policy, |text| {
+        let topology =
+            Source::load(source(&self.topology, AgentConfig::TOPOLOGY), topology, document::from_toml)?;
+        let policy = Source::load(source(&self.policy, AgentConfig::POLICY), policy, |text| {
             document::policy_from_toml(text, &topology.value)
         })?;
         let (folder, is_topology_new) = (std::path::absolute(folder)?, self.topology.is_some());
@@ -129,7 +130,7 @@ impl Plan {
     }
 
     pub fn node_site(&self, region: &RegionName, node: &NodeName) -> PathBuf {
-        self.site(region.as_str()).join(Site::NODES).join(node.as_str())
+        self.site(region.as_str()).join(AgentConfig::NODES).join(node.as_str())
     }
 
     pub fn clients_of(&self, region: &RegionName) -> PathBuf {
@@ -194,7 +195,10 @@ impl Plan {
         let files = self.topology.value.regions.iter().filter_map(|region| {
             Some((
                 region.name.clone(),
-                self.named_file(region.carbon.as_ref()?, self.site(region.name.as_str()).join(Site::CARBON)),
+                self.named_file(
+                    region.carbon.as_ref()?,
+                    self.site(region.name.as_str()).join(AgentConfig::CARBON),
+                ),
             ))
         });
         let read = |(region, file): (RegionName, PathBuf)| {

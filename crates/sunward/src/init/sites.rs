@@ -12,7 +12,7 @@ use sunward_formats::document;
 use sunward_protocol::agent::Role;
 use sunward_protocol::api::{AccessPolicy, Caller, ClientFile, Login};
 use sunward_protocol::subjects::Permissions;
-use sunward_runtime::{AgentFile, Site};
+use sunward_runtime::{AgentConfig, AgentFile};
 
 use super::files::Files;
 use super::nats::{self, User};
@@ -147,7 +147,7 @@ impl Writer<'_> {
         self.add_bundle(site("global"), &[Service::Global], "any machine that reaches the hub".into());
         plan.carbon()?
             .into_iter()
-            .for_each(|(region, text)| self.files.add(site(region.as_str()).join(Site::CARBON), text));
+            .for_each(|(region, text)| self.files.add(site(region.as_str()).join(AgentConfig::CARBON), text));
         let mut firsts = BTreeMap::new();
         for region in &plan.topology.value.regions {
             self.add_region(region)?;
@@ -190,13 +190,13 @@ impl Writer<'_> {
             let role = |name| Role::Node { region: region.clone(), cluster: cluster.name.clone(), name };
             if cluster.purchase.is_rented() {
                 self.add_agent(
-                    &folder.join(Site::NODES).join(cluster.name.as_str()),
+                    &folder.join(AgentConfig::NODES).join(cluster.name.as_str()),
                     format!("{region}{LEASES}{}", cluster.name),
                     role(None),
                 )?;
             }
             for node in cluster.fixed_nodes() {
-                let folder = folder.join(Site::NODES).join(node.as_str());
+                let folder = folder.join(AgentConfig::NODES).join(node.as_str());
                 self.add_agent(&folder, format!("{region}._node.{node}"), role(Some(node)))?;
                 self.add_bundle(folder, &[Service::Node], format!("a node of {}", cluster.name));
             }
@@ -211,11 +211,11 @@ impl Writer<'_> {
         };
         let nats = self.login(region, name, Permissions::of_agent(&role))?;
         if !matches!(role, Role::Node { .. }) {
-            self.files.add(folder.join(Site::TOPOLOGY), &self.plan.topology.text);
-            self.files.add(folder.join(Site::POLICY), &self.plan.policy.text);
+            self.files.add(folder.join(AgentConfig::TOPOLOGY), &self.plan.topology.text);
+            self.files.add(folder.join(AgentConfig::POLICY), &self.plan.policy.text);
         }
         self.files.add_json(
-            folder.join(Site::AGENT),
+            folder.join(AgentConfig::AGENT),
             &AgentFile { version: Version, fleet: self.record.now.fleet.clone(), role, nats },
         );
         Ok(())

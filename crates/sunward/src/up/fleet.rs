@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use sunward_domain::{NodeName, Policy, RegionName};
 use sunward_executor::{PidLock, find_program};
 use sunward_files::make_traversable_folder;
-use sunward_runtime::{NodeFolder, PolicyFile, Site, leased_nodes};
+use sunward_runtime::{AgentConfig, NodeFolder, PolicyFile, leased_nodes};
 
 use super::children::Children;
 use super::targets::Targets;
@@ -123,7 +123,7 @@ impl<'a> LocalFleet<'a> {
 
     pub(super) async fn tend(&mut self) -> anyhow::Result<std::convert::Infallible> {
         let (mut written, plan) = (BTreeMap::new(), self.plan);
-        let path = plan.policy.path.clone().unwrap_or_else(|| plan.site("global").join(Site::POLICY));
+        let path = plan.policy.path.clone().unwrap_or_else(|| plan.site("global").join(AgentConfig::POLICY));
         let mut policy_file = PolicyFile::new(path, &plan.policy.text);
         loop {
             tokio::select! {
