@@ -16,7 +16,7 @@ const TEAMS: &str = "operators = ['olga']\n[[team]]\nname = 'vision'\nusers = ['
     [[team]]\nname = 'speech'\nusers = ['dev']\nadmins = ['dev']\n";
 
 async fn connect(login: &Login) -> async_nats::Client {
-    sunward_client::connect_options(login).unwrap().connect(&login.urls).await.unwrap()
+    sunward_connection::connect_options(login).unwrap().connect(&login.urls).await.unwrap()
 }
 
 /// Publishes on each of `subjects`, and returns those that `listener` heard.
@@ -146,7 +146,7 @@ async fn a_node_speaks_only_as_itself_and_gets_no_secret_of_a_job_elsewhere() {
     let attempt = json!({"job": id, "number": 1, "placed_at": placed_at});
     for (number, is_told) in [(0, true), (1, false)] {
         let login = login(&format!("tokyo-a-{number}"));
-        let options = sunward_client::connect_options(&login)
+        let options = sunward_connection::connect_options(&login)
             .unwrap()
             .custom_inbox_prefix(format!("{AGENTS}.tokyo.inbox.node-tokyo-a.{number}"));
         let mut headers = async_nats::HeaderMap::new();

@@ -31,7 +31,7 @@ async fn emulate(agent: AgentFile) -> anyhow::Result<()> {
     let Role::Node { region, cluster, name: Some(name) } = agent.role else { bail!("not a node's login") };
     let hardware = Hardware { gpus: 8, address: name.to_string(), ..Hardware::default() };
     let (own, above) = (Address::Node(region.clone(), name), Address::Cluster(region, cluster));
-    let options = sunward_client::connect_options(&agent.nats)?.retry_on_initial_connect();
+    let options = sunward_connection::connect_options(&agent.nats)?.retry_on_initial_connect();
     let nats = options.connect(&agent.nats.urls).await?;
     let (mut orders, subject) =
         (nats.subscribe(format!("{PREFIX}.{own}.{above}")).await?, format!("{PREFIX}.{above}.{own}"));

@@ -1,16 +1,19 @@
 //! A client of Sunward's NATS API. Every call is safe to repeat, and is repeated through a short outage.
 
 mod files;
-mod login;
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use async_nats::{Message, RequestErrorKind};
+use backon::Retryable;
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sunward_connection::{LoginError, QUICK_BACKOFF, connect_options};
 use sunward_domain::policy::PlannerMode;
 use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
+use sunward_formats::document::{self, FileError};
 use sunward_protocol::api::{
     ApiError, AuditPage, AuditRequest, BackupRequest, Backups, CHUNK_HEADER, ClientFile, ClusterStatus,
     Drain, ErrorCode, EventPage, EventsRequest, ExecReply, ExecRequest, Explanation, Failure, Fleet,
@@ -20,10 +23,10 @@ use sunward_protocol::api::{
     UsageRequest, Verb,
 };
 
-pub use self::login::{connect_options, install_tls, read_client_file};
-
+/// How long one try of a request waits for its reply.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
-const PATIENCE: Duration = Duration::from_secs(15);
+/// How long after its first try a failed request is still retried.
+const RETRY_PERIOD: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -35,8 +38,8 @@ pub enum Error {
         "{urls} refused the login {user}: it was revoked or replaced, or the site has yet to be given it; ask an operator"
     )]
     Refused { urls: String, user: String },
-    #[error("the login cannot be used: {0}")]
-    Login(&'static str),
+    #[error(transparent)]
+    Login(#[from] LoginError),
     #[error(transparent)]
     Api(#[from] ApiError),
     #[error(transparent)]
@@ -76,18 +79,25 @@ impl Backoff {
     }
 }
 
+/// Reads a client file, and the certificate and credentials files that it names.
+pub fn read_client_file(path: &Path) -> Result<ClientFile, FileError> {
+    let mut file: ClientFile = document::load(path, |text| document::from_json(text.as_bytes()))?;
+    for text in file.ca.iter_mut().chain(&mut file.creds).filter(|text| !text.contains("-----BEGIN")) {
+        *text = document::load(&path.with_file_name("").join(&text), |text| Ok(text.to_owned()))?;
+    }
+    Ok(file)
+}
+
 #[derive(Clone)]
 pub struct Client {
     nats: async_nats::Client,
     subject_prefix: String,
-    patience: Duration,
+    retry_period: Duration,
 }
 
 impl Client {
     pub async fn connect(file: &ClientFile) -> Result<Self, Error> {
-        let options = connect_options(&file.login())?
-            .custom_inbox_prefix(&file.inbox_prefix)
-            .reconnect_delay_callback(|tries| if tries > 1 { LONGEST_PAUSE } else { Duration::ZERO });
+        let options = connect_options(&file.login())?.custom_inbox_prefix(&file.inbox_prefix);
         let nats = options.connect(&file.urls).await.map_err(|cause| {
             match (file.urls.join(", "), cause.kind()) {
                 (urls, async_nats::ConnectErrorKind::AuthorizationViolation) => {
@@ -96,12 +106,12 @@ impl Client {
                 (urls, _) => Error::Connect { urls, cause },
             }
         })?;
-        Ok(Self { nats, subject_prefix: file.subject_prefix.clone(), patience: PATIENCE })
+        Ok(Self { nats, subject_prefix: file.subject_prefix.clone(), retry_period: RETRY_PERIOD })
     }
 
     /// Makes each call once, for a caller that will soon ask again anyway.
     pub fn without_retries(self) -> Self {
-        Self { patience: Duration::ZERO, ..self }
+        Self { retry_period: Duration::ZERO, ..self }
     }
 
     /// Without a `key`, a fresh one keeps this call's own retries from submitting twice.
@@ -254,20 +264,14 @@ impl Client {
     }
 
     async fn send(&self, verb: Verb, body: Bytes) -> Result<Bytes, ApiError> {
-        let (began, mut backoff) = (Instant::now(), Backoff::default());
-        loop {
-            match self.send_once(verb, body.clone()).await {
-                Err(error) if error.code == ErrorCode::Unavailable && began.elapsed() < self.patience => {
-                    backoff.pause().await
-                }
-                Err(ApiError { code: ErrorCode::RateLimited, retry_after_ms: Some(wait), .. })
-                    if began.elapsed() < self.patience =>
-                {
-                    tokio::time::sleep(Duration::from_millis(wait).min(PATIENCE)).await
-                }
-                reply => return reply,
-            }
-        }
+        let started = Instant::now();
+        let is_retryable =
+            |error: &ApiError| error.code == ErrorCode::Unavailable || retry_after(error).is_some();
+        (|| self.send_once(verb, body.clone()))
+            .retry(QUICK_BACKOFF)
+            .when(|error| is_retryable(error) && started.elapsed() < self.retry_period)
+            .adjust(|error, delay| retry_after(error).or(delay))
+            .await
     }
 
     /// The timeout is ours, since the library's does not run while it is disconnected.
@@ -283,6 +287,16 @@ impl Client {
             Ok(Err(error)) => Err(unavailable(&format!("cannot be asked: {error}"))),
             Err(_) => Err(unavailable("did not answer")),
         }
+    }
+}
+
+/// The delay that a rate-limited reply asks for, up to [`RETRY_PERIOD`].
+fn retry_after(error: &ApiError) -> Option<Duration> {
+    match error {
+        ApiError { code: ErrorCode::RateLimited, retry_after_ms: Some(millis), .. } => {
+            Some(Duration::from_millis(*millis).min(RETRY_PERIOD))
+        }
+        _ => None,
     }
 }
 

@@ -22,17 +22,15 @@ use crate::{AgentFile, Error};
 const OUTBOX: usize = 16_384;
 /// A frame that only acknowledges waits this long, since the next on its link will say the same and more.
 const ACKNOWLEDGE_WITHIN: Duration = Duration::from_millis(10);
-const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Does not wait for the server: an agent does what it can while NATS is down.
 pub(crate) async fn connect(agent: &AgentFile, address: &Address) -> Result<async_nats::Client, Error> {
-    let options = sunward_client::connect_options(&agent.nats)?
+    let options = sunward_connection::connect_options(&agent.nats)?
         .name(address)
         .custom_inbox_prefix(subjects::inbox(address))
         .ping_interval(PING_INTERVAL)
         .retry_on_initial_connect()
-        .reconnect_delay_callback(|tries| if tries > 1 { RECONNECT_PAUSE } else { Duration::ZERO })
         .event_callback(|event| async move {
             match event {
                 Event::Connected => tracing::info!("connected to NATS"),

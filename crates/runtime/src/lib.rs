@@ -16,6 +16,7 @@ mod provider;
 mod region;
 mod relay;
 mod remote_store;
+mod retry;
 mod window;
 
 use std::path::{Path, PathBuf};
@@ -42,7 +43,7 @@ pub enum Error {
     #[error("{0}")]
     Config(String),
     #[error(transparent)]
-    Login(#[from] sunward_client::Error),
+    Login(#[from] sunward_connection::LoginError),
     #[error("NATS: {0}")]
     Nats(#[from] async_nats::Error),
 }

@@ -50,7 +50,7 @@ impl fmt::Display for StoreLocation {
 }
 
 fn open_bucket(url: &str) -> object_store::Result<Arc<dyn ObjectStore>> {
-    sunward_client::install_tls();
+    sunward_connection::install_tls();
     let (scheme, place) = url.split_once("://").unwrap_or_default();
     let (bucket, path) = place.split_once('/').unwrap_or_default();
     // Our callers try again themselves, and have their own timeouts.

@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use sunward_domain::{Digest, RegionName, TeamName};
@@ -13,6 +12,7 @@ use sunward_protocol::api::{ApiError, ErrorCode};
 use crate::direct_store::DirectStore;
 use crate::objects::StoreLocation;
 use crate::relay::{Call, Relay, from_json, to_json};
+use crate::retry::retry_forever;
 use crate::window::Window;
 
 /// What all of a process's transfers share.
@@ -113,18 +113,5 @@ impl Store for RemoteStore {
             return Ok(chunk);
         }
         sunward_files::verified(self.get(digest).await?, digest)
-    }
-}
-
-/// Tries until the store answers, however long that takes.
-pub(crate) async fn retry_forever<T>(mut attempt: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
-    let mut pause = Duration::from_millis(50);
-    loop {
-        match attempt().await {
-            Err(Error::Unavailable(why)) => tracing::debug!("will try again: {why}"),
-            result => return result,
-        }
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(Duration::from_secs(2));
     }
 }

@@ -57,7 +57,7 @@ async fn connect(
     url: &str,
 ) -> Option<(async_nats::Client, mpsc::UnboundedReceiver<String>)> {
     let (refused, refusals) = mpsc::unbounded_channel();
-    let options = sunward_client::connect_options(login)
+    let options = sunward_connection::connect_options(login)
         .inspect_err(|error| findings.fault("login", error, NEW_FILES))
         .ok()?;
     let options = options.event_callback(move |event| {

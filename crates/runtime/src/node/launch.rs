@@ -5,9 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use backon::Retryable;
 use bytes::Bytes;
 use nix::unistd::{Gid, Uid};
-use sunward_client::Backoff;
+use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::validation::Version;
 use sunward_executor::{
     Account, AttemptFolder, Confinement, Container, ContainerEngine, JobPaths, Launch, Namespace, Program,
@@ -50,16 +51,15 @@ fn dataset_paths(run: &RunOrder) -> impl Iterator<Item = PathBuf> {
 
 /// Makes the folder at the job's own paths if it can, and otherwise among the node's. Returns the paths.
 async fn make_unmounted(run: &RunOrder, folder: &AttemptFolder) -> io::Result<JobPaths> {
-    let (paths, given_up_at, mut backoff) =
-        (usual_paths(run), Instant::now() + WAIT_FOR_PATHS, Backoff::default());
-    loop {
-        match folder.create_at(&paths) {
-            Ok(()) => return Ok(paths),
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists && Instant::now() < given_up_at => {
-                backoff.pause().await
-            }
-            Err(_) => return folder.create_within_reach().map(|()| folder.paths()),
-        }
+    let paths = usual_paths(run);
+    let started = Instant::now();
+    let created = (|| async { folder.create_at(&paths) })
+        .retry(QUICK_BACKOFF)
+        .when(|error| error.kind() == io::ErrorKind::AlreadyExists && started.elapsed() < WAIT_FOR_PATHS)
+        .await;
+    match created {
+        Ok(()) => Ok(paths),
+        Err(_) => folder.create_within_reach().map(|()| folder.paths()),
     }
 }
 
@@ -159,18 +159,15 @@ impl Host {
         if run.spec.secrets.is_empty() {
             return Ok(BTreeMap::new());
         }
-        let (call, mut backoff) =
-            (Call::Secrets { owner: run.owner.clone(), attempt: run.attempt.clone() }, Backoff::default());
-        let secrets: BTreeMap<String, String> = loop {
-            match self.relay.call(&self.region, &call, Bytes::new()).await {
-                Err(error) if error.code == ErrorCode::Unavailable => backoff.pause().await,
-                // A reader's complaint might quote one.
-                reply => {
-                    break from_json(&reply.map_err(io::Error::other)?)
-                        .map_err(|_| io::Error::other("its secrets came damaged"))?;
-                }
-            }
-        };
+        let call = Call::Secrets { owner: run.owner.clone(), attempt: run.attempt.clone() };
+        let reply = (|| self.relay.call(&self.region, &call, Bytes::new()))
+            .retry(QUICK_BACKOFF)
+            .when(|error| error.code == ErrorCode::Unavailable)
+            .await
+            .map_err(io::Error::other)?;
+        // The parser's error is dropped, because it might quote a secret.
+        let secrets: BTreeMap<String, String> = from_json(&reply)
+            .map_err(|_| io::Error::other("the region's reply with the job's secrets is unreadable"))?;
         match run.spec.secrets.iter().find(|(variable, _)| !secrets.contains_key(*variable)) {
             Some((_, name)) => Err(io::Error::other(format!("its team no longer has the secret {name}"))),
             None => Ok(secrets),

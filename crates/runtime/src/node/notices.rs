@@ -30,7 +30,7 @@ pub(super) fn keep_watch(
     mut settings: watch::Receiver<Arc<NodeSettings>>,
     node: Mailbox<Event>,
 ) -> Result<(), Error> {
-    sunward_client::install_tls();
+    sunward_connection::install_tls();
     let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT).build();
     let mut service =
         Service { http: http.map_err(|error| Error::Config(with_causes(error)))?, url, known: None };

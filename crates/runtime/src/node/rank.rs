@@ -24,7 +24,7 @@ use super::shipper::Shipper;
 use super::visits::Visits;
 use super::watching::Watching;
 use crate::relay::LogId;
-use crate::remote_store::retry_forever;
+use crate::retry::retry_forever;
 
 /// How soon a checkpoint request, or the end of an adopted job, is noticed.
 const WATCH_EVERY: Duration = Duration::from_millis(50);

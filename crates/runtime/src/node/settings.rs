@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::Retryable;
 use bytes::Bytes;
-use sunward_client::Backoff;
+use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::{ClusterName, Policy, RegionName};
 use sunward_protocol::agent::NodeSettings;
 use sunward_protocol::api::ApiError;
@@ -13,6 +14,7 @@ use tokio::time::Instant;
 
 use super::folder::{self, NodeFolder};
 use crate::relay::{Call, Relay, from_json};
+use crate::retry::OutageWarnings;
 
 const ASK_EVERY: Duration = Duration::from_secs(10);
 
@@ -29,7 +31,7 @@ pub(super) async fn follow(
     let mut kept: Option<NodeSettings> = folder::read(&file).ok();
     let first = match kept.clone() {
         Some(settings) => settings,
-        None => insist(&ask).await,
+        None => wait_for_region(&ask).await,
     };
     let (policies, settings) =
         (watch::Sender::new(Arc::new(first.policy())), watch::Sender::new(Arc::new(first)));
@@ -47,17 +49,13 @@ pub(super) async fn follow(
     receivers
 }
 
-async fn insist(ask: impl AsyncFn() -> Result<NodeSettings, ApiError>) -> NodeSettings {
-    let (mut backoff, mut quiet_since) = (Backoff::default(), Instant::now());
-    loop {
-        match ask().await {
-            Ok(settings) => return settings,
-            Err(error) if quiet_since.elapsed() > ASK_EVERY => {
-                tracing::warn!("waiting to join: {error}; `sunward doctor --site` says more");
-                quiet_since = Instant::now();
-            }
-            Err(_) => {}
+async fn wait_for_region(ask: impl AsyncFn() -> Result<NodeSettings, ApiError>) -> NodeSettings {
+    let started = Instant::now();
+    let warnings = OutageWarnings::default();
+    let retrying = (|| ask()).retry(QUICK_BACKOFF).notify(|error, _| {
+        if warnings.should_warn(started) {
+            tracing::warn!("waiting to join: {error}; run `sunward doctor --site` to find the cause");
         }
-        backoff.pause().await;
-    }
+    });
+    retrying.await.expect("the retries end only with a success")
 }

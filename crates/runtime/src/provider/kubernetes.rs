@@ -44,7 +44,7 @@ impl Kubernetes {
             ))
         };
         let pem = std::fs::read(credentials.join("ca.crt")).map_err(|error| unusable(error.to_string()))?;
-        sunward_client::install_tls();
+        sunward_connection::install_tls();
         let http = Certificate::from_pem_bundle(&pem)
             .and_then(|roots| reqwest::Client::builder().tls_certs_only(roots).timeout(TIMEOUT).build());
         let server = spec.server.as_deref().unwrap_or("https://kubernetes.default.svc").trim_end_matches('/');

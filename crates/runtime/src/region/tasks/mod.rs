@@ -22,7 +22,8 @@ use crate::driver::{Clock, Mailbox};
 use crate::region::handle::PendingReplies;
 use crate::region::storage::store::RegionStore;
 use crate::relay::Relay;
-use crate::remote_store::{RemoteStores, retry_forever};
+use crate::remote_store::RemoteStores;
+use crate::retry::retry_forever;
 
 const TELL_PROGRESS_EVERY: Duration = Duration::from_secs(2);
 

@@ -68,7 +68,7 @@ fn count_failure(webhook: &SecretName) {
 }
 
 async fn keep_posting(site: PathBuf, mut queued: mpsc::Receiver<(Webhook, Bytes)>) {
-    sunward_client::install_tls();
+    sunward_connection::install_tls();
     let client = reqwest::Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none()).build();
     let client = client.map_err(crate::with_causes);
     while let Some((webhook, body)) = queued.recv().await {
