@@ -11,7 +11,7 @@ use sunward_protocol::api::{ApiError, ErrorCode};
 
 use crate::direct_store::DirectStore;
 use crate::objects::StoreLocation;
-use crate::relay::{Call, Relay, from_json, to_json};
+use crate::relay::{CallError, Relay, Rpc, calls};
 use crate::retry::retry_forever;
 use crate::window::Window;
 
@@ -57,8 +57,8 @@ pub(crate) struct RemoteStore {
     bytes_read: Cell<u64>,
 }
 
-pub(crate) fn unavailable(error: ApiError) -> Error {
-    Error::Unavailable(error.message)
+pub(crate) fn unavailable(error: CallError) -> Error {
+    Error::Unavailable(ApiError::from(error).message)
 }
 
 impl RemoteStore {
@@ -66,15 +66,20 @@ impl RemoteStore {
         self.bytes_read.get()
     }
 
-    async fn call(&self, call: Call, body: Bytes) -> Result<Bytes, Error> {
-        let explain = |error: ApiError| match (error.code, &call) {
-            (ErrorCode::NotFound, Call::Get { digest, .. }) => Error::Missing(*digest),
-            _ => unavailable(error),
-        };
+    /// Makes a call, and repeats it for as long as `convert` turns its error into [`Error::Unavailable`].
+    async fn call<C: Rpc<Request: Clone> + Clone>(
+        &self,
+        call: C,
+        request: C::Request,
+        convert: impl Fn(CallError) -> Error,
+    ) -> Result<C::Reply, Error> {
         let once = async || {
-            self.window.pass(self.relay.call(&self.region, &call, body.clone())).await.map_err(explain)
+            self.window
+                .pass(self.relay.call(&self.region, call.clone(), request.clone()))
+                .await
+                .map_err(&convert)
         };
-        retry_forever(once).await.inspect(|reply| self.count(reply))
+        retry_forever(once).await
     }
 
     fn count(&self, read: &Bytes) {
@@ -84,8 +89,7 @@ impl RemoteStore {
 
 impl Store for RemoteStore {
     async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, Error> {
-        from_json(&self.call(Call::Missing { team: self.team.clone() }, to_json(&digests)).await?)
-            .map_err(unavailable)
+        self.call(calls::MissingChunks { team: self.team.clone() }, digests.to_vec(), unavailable).await
     }
 
     async fn put(&self, chunk: Bytes) -> Result<(), Error> {
@@ -98,11 +102,17 @@ impl Store for RemoteStore {
             }
             shortcut.avoid("the region does not see what is written there");
         }
-        self.call(Call::Put { team: self.team.clone() }, chunk).await.map(drop)
+        self.call(calls::PutChunk { team: self.team.clone() }, chunk, unavailable).await
     }
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error> {
-        self.call(Call::Get { team: self.team.clone(), digest }, Bytes::new()).await
+        let convert = |error: CallError| match error.code() {
+            ErrorCode::NotFound => Error::Missing(digest),
+            _ => unavailable(error),
+        };
+        let chunk = self.call(calls::GetChunk { team: self.team.clone(), digest }, (), convert).await?;
+        self.count(&chunk);
+        Ok(chunk)
     }
 
     async fn get_verified(&self, digest: Digest) -> Result<Bytes, Error> {

@@ -10,7 +10,7 @@ use sunward_protocol::api::{self, Login};
 use tokio::sync::mpsc;
 
 use super::Findings;
-use crate::relay::{Call, Relay, from_json};
+use crate::relay::{Relay, calls};
 use crate::{AgentFile, Error, bus, wall_clock};
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -105,7 +105,7 @@ pub(super) async fn relay_as(agent: &AgentFile, address: Address) -> Result<Rela
 
 pub(super) async fn ping(findings: &mut Findings, relay: &Relay, region: &RegionName, fix: &str) {
     let asked_at = wall_clock();
-    match relay.call(region, &Call::Ping, Bytes::new()).await.and_then(|reply| from_json(&reply)) {
+    match relay.call(region, calls::Ping, ()).await {
         Ok(theirs) => {
             findings.ok("regions", format!("{region} answers"));
             findings.compare_clocks(region, theirs, asked_at);

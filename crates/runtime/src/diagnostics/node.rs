@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use bytes::Bytes;
 use sunward_domain::topology::Engine;
 use sunward_domain::{ClusterName, NodeName, RegionName};
 use sunward_executor::{Cgroups, ContainerEngine, GpuDriver};
@@ -11,7 +10,7 @@ use sunward_protocol::agent::{Address, NodeSettings};
 use super::Findings;
 use super::login::{ping, relay_as};
 use crate::node::quarantined;
-use crate::relay::{Call, from_json};
+use crate::relay::calls;
 use crate::{AgentFile, Error, NodeFolder};
 
 pub(super) async fn check(
@@ -27,9 +26,9 @@ pub(super) async fn check(
         let relay = relay_as(agent, Address::Node(region.clone(), name)).await?;
         ping(findings, &relay, region, "start `sunward region` at this site").await;
         match relay
-            .call(region, &Call::Settings { cluster: cluster.clone() }, Bytes::new())
+            .call(region, calls::GetSettings { cluster: cluster.clone() }, ())
             .await
-            .and_then(|reply| from_json(&reply))
+            .map_err(sunward_protocol::api::ApiError::from)
         {
             Ok(said) => settings = Some(said),
             Err(error) if error.retryable => {}

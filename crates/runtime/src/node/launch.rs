@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use backon::Retryable;
-use bytes::Bytes;
 use nix::unistd::{Gid, Uid};
 use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::validation::Version;
@@ -19,7 +18,7 @@ use sunward_protocol::api::ErrorCode;
 use tokio::time::Instant;
 
 use super::Host;
-use crate::relay::{Call, from_json};
+use crate::relay::calls::{GetSecrets, SecretValues};
 
 /// How long an attempt waits for the one before it to give up the job's paths, on a node that cannot mount.
 const WAIT_FOR_PATHS: Duration = Duration::from_secs(2);
@@ -159,15 +158,12 @@ impl Host {
         if run.spec.secrets.is_empty() {
             return Ok(BTreeMap::new());
         }
-        let call = Call::Secrets { owner: run.owner.clone(), attempt: run.attempt.clone() };
-        let reply = (|| self.relay.call(&self.region, &call, Bytes::new()))
+        let call = GetSecrets { owner: run.owner.clone(), attempt: run.attempt.clone() };
+        let SecretValues(secrets) = (|| self.relay.call(&self.region, call.clone(), ()))
             .retry(QUICK_BACKOFF)
-            .when(|error| error.code == ErrorCode::Unavailable)
+            .when(|error| error.code() == ErrorCode::Unavailable)
             .await
             .map_err(io::Error::other)?;
-        // The parser's error is dropped, because it might quote a secret.
-        let secrets: BTreeMap<String, String> = from_json(&reply)
-            .map_err(|_| io::Error::other("the region's reply with the job's secrets is unreadable"))?;
         match run.spec.secrets.iter().find(|(variable, _)| !secrets.contains_key(*variable)) {
             Some((_, name)) => Err(io::Error::other(format!("its team no longer has the secret {name}"))),
             None => Ok(secrets),

@@ -33,7 +33,7 @@ use self::inventory::{Devices, Inventory};
 use self::rank::Rank;
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
-use crate::relay::{Call, Relay, from_json, to_json};
+use crate::relay::{Call, Relay, Rpc};
 use crate::remote_store::RemoteStores;
 use crate::{AgentFile, Error, claim_folder};
 
@@ -208,11 +208,11 @@ fn dispatch(host: &Rc<Host>, ranks: &Ranks, attempt: AttemptId, work: Work) {
 }
 
 async fn answer(ranks: &Ranks, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
-    let Call::Exec { attempt, session } = call else {
+    let Call::Exec(call) = call else {
         return Err(ErrorCode::Forbidden.because("a node takes no such call"));
     };
-    let rank = ranks.borrow().get(&attempt).cloned();
-    let rank =
-        rank.ok_or_else(|| ErrorCode::Unavailable.because(format!("{} is still starting", attempt.job)))?;
-    rank.visit(session, from_json(&body)?).await.map(|reply| to_json(&reply))
+    let rank = ranks.borrow().get(&call.attempt).cloned();
+    let rank = rank
+        .ok_or_else(|| ErrorCode::Unavailable.because(format!("{} is still starting", call.attempt.job)))?;
+    call.answer(body, async |call, step| rank.visit(call.session, step).await).await
 }

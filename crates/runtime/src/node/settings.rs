@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::Retryable;
-use bytes::Bytes;
 use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::{ClusterName, Policy, RegionName};
 use sunward_protocol::agent::NodeSettings;
@@ -13,7 +12,7 @@ use tokio::sync::watch::{self, Receiver};
 use tokio::time::Instant;
 
 use super::folder::{self, NodeFolder};
-use crate::relay::{Call, Relay, from_json};
+use crate::relay::{Relay, calls};
 use crate::retry::OutageWarnings;
 
 const ASK_EVERY: Duration = Duration::from_secs(10);
@@ -26,8 +25,8 @@ pub(super) async fn follow(
     folder: &NodeFolder,
 ) -> (Receiver<Arc<NodeSettings>>, Receiver<Arc<Policy>>) {
     let (relay, region, call, file) =
-        (relay.clone(), region.clone(), Call::Settings { cluster: cluster.clone() }, folder.settings());
-    let ask = async move || from_json::<NodeSettings>(&relay.call(&region, &call, Bytes::new()).await?);
+        (relay.clone(), region.clone(), calls::GetSettings { cluster: cluster.clone() }, folder.settings());
+    let ask = async move || relay.call(&region, call.clone(), ()).await.map_err(ApiError::from);
     let mut kept: Option<NodeSettings> = folder::read(&file).ok();
     let first = match kept.clone() {
         Some(settings) => settings,

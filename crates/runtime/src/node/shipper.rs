@@ -8,7 +8,7 @@ use sunward_domain::RegionName;
 use sunward_executor::{AttemptFolder, TimeMark};
 use sunward_files::Error;
 
-use crate::relay::{Call, LogId, Relay};
+use crate::relay::{LogId, Relay, calls};
 use crate::remote_store::unavailable;
 
 /// A log is stored in pages of this size, of which only the last ever changes.
@@ -45,13 +45,13 @@ impl Shipper {
             // The times go first, so that a reader finds them with their text.
             let marks = self.marks_of(from, to);
             if !marks.is_empty() && self.marks_sent != Some((page, marks.len())) {
-                let call = Call::PutLogTimes { log: self.log.clone(), rank: self.rank, page };
+                let call = calls::PutLogTimes { log: self.log.clone(), rank: self.rank, page };
                 let bytes: Vec<_> = marks.iter().flat_map(|mark| mark.to_bytes()).collect();
-                relay.call(region, &call, bytes.into()).await.map_err(unavailable)?;
+                relay.call(region, call, bytes.into()).await.map_err(unavailable)?;
                 self.marks_sent = Some((page, marks.len()));
             }
-            let call = Call::PutLogPage { log: self.log.clone(), rank: self.rank, page };
-            relay.call(region, &call, text.into()).await.map_err(unavailable)?;
+            let call = calls::PutLogPage { log: self.log.clone(), rank: self.rank, page };
+            relay.call(region, call, text.into()).await.map_err(unavailable)?;
             self.shipped = to;
         }
         Ok(())

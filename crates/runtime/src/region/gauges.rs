@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use metrics::gauge;
 use sunward_domain::policy::{NotificationKind, PlannerMode};
 use sunward_domain::{RegionName, TeamName};
@@ -11,7 +10,7 @@ use sunward_scheduler::region::{Request, Response};
 
 use super::api::Api;
 use crate::monitoring::Readiness;
-use crate::relay::Call;
+use crate::relay::calls;
 
 /// A health check must not wait long for a region that is cut off.
 const PEER_PATIENCE: Duration = Duration::from_millis(800);
@@ -76,7 +75,7 @@ fn measure_plan(api: &Api, plan: &RegionPlan) {
 }
 
 async fn measure_peer(api: &Api, peer: &RegionName) {
-    let answer = tokio::time::timeout(PEER_PATIENCE, api.relay.call(peer, &Call::Ping, Bytes::new())).await;
+    let answer = tokio::time::timeout(PEER_PATIENCE, api.relay.call(peer, calls::Ping, ())).await;
     gauge!("sunward_peer_reachable", "peer" => peer.to_string()).set(u8::from(matches!(answer, Ok(Ok(_)))));
 }
 

@@ -13,7 +13,7 @@ use tokio::time::{Duration, Instant};
 use super::handle::RegionHandle;
 use super::storage::store::{Marks, RegionStore};
 use super::storage::store_failure;
-use crate::relay::{Call, Relay, from_json, to_json};
+use crate::relay::{Relay, calls};
 
 /// For the other regions to connect after a start, and between tries.
 const PAUSE: Duration = Duration::from_secs(60);
@@ -94,7 +94,7 @@ async fn ask(
     if region == collector.region.name() {
         kept(&collector.region, request).await
     } else {
-        from_json(&collector.relay.call(region, &Call::Kept, to_json(&request)).await?)
+        Ok(collector.relay.call(region, calls::ListKept, request).await?)
     }
 }
 

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use sunward_domain::{AttemptId, JobSpec, NodeName, Owner};
-use sunward_protocol::agent::Address;
 use sunward_protocol::api::{ApiError, Base64, Caller, ErrorCode, ExecInput, ExecRequest, ExecStep};
 use sunward_scheduler::region::{AttemptLocation, Request, Response};
 
 use super::Api;
 use crate::config::read_secret;
-use crate::relay::{Call, to_json};
+use crate::relay::calls::{self, SecretValues};
+use crate::relay::to_json;
 
 const MAX_INPUT_BYTES: usize = 32 << 10;
 
@@ -39,12 +39,8 @@ impl Api {
                 .because(format!("`rank`: {id} has ranks from 0 to {}", place.nodes.len() - 1))
         };
         let node = place.nodes.get(usize::from(rank)).ok_or_else(no_rank)?;
-        let receiver = Address::Node(self.region.clone(), node.clone()).to_string();
-        let reply = self
-            .relay
-            .call_on(receiver, &Call::Exec { attempt: place.attempt, session }, to_json(&step))
-            .await;
-        reply.ok_or_else(|| ErrorCode::Unavailable.because(format!("node {node} did not answer")))?
+        let call = calls::Exec { attempt: place.attempt, session };
+        Ok(to_json(&self.relay.call_node(&self.region, node, call, step).await?))
     }
 
     /// Only to a node on which that very attempt is placed now.
@@ -53,7 +49,7 @@ impl Api {
         node: &NodeName,
         owner: Owner,
         attempt: &AttemptId,
-    ) -> Result<Bytes, ApiError> {
+    ) -> Result<SecretValues, ApiError> {
         let secrets = match self
             .ask(&Caller::Member(owner), Request::AttemptLocation(attempt.job.clone()))
             .await?
@@ -67,6 +63,6 @@ impl Api {
             let absent = |problem| ErrorCode::NotFound.because(format!("{} has no value for the secret {name}, as {problem}; an operator puts it in secrets/{name}", self.region));
             Ok((variable, read_secret(&self.site, &name).map_err(absent)?))
         });
-        Ok(to_json(&values.collect::<Result<BTreeMap<_, _>, ApiError>>()?))
+        Ok(SecretValues(values.collect::<Result<BTreeMap<_, _>, ApiError>>()?))
     }
 }

@@ -11,7 +11,7 @@ use sunward_protocol::api::{
 };
 
 use super::Api;
-use crate::relay::{Call, from_json, to_json};
+use crate::relay::{Payload, Rpc, calls, from_json, to_json};
 use crate::wall_clock;
 
 /// For each region, the number of its next event.
@@ -35,17 +35,23 @@ impl Cursor {
 
 impl Api {
     /// Each region's answer to `call`, or `None`. This region answers itself.
-    async fn survey<T: serde::de::DeserializeOwned>(
+    async fn survey<C: Rpc + Clone>(
         &self,
-        call: impl Fn() -> Call,
-        body: Bytes,
-    ) -> Vec<(RegionName, Option<T>)> {
+        call: C,
+        request: C::Request,
+    ) -> Vec<(RegionName, Option<C::Reply>)>
+    where
+        C::Request: Clone,
+    {
         let ask = async |region: &RegionName| {
-            let reply = match *region == self.region {
-                true => Box::pin(self.answer_peer(call(), body.clone())).await,
-                false => self.relay.call(region, &call(), body.clone()).await,
+            let reply = if *region == self.region {
+                Box::pin(self.answer_peer(call.clone().into_call(), request.clone().encode()))
+                    .await
+                    .and_then(Payload::decode)
+            } else {
+                self.relay.call(region, call.clone(), request.clone()).await.map_err(ApiError::from)
             };
-            (region.clone(), reply.and_then(|json| from_json(&json)).ok())
+            (region.clone(), reply.ok())
         };
         join_all(self.topology.regions.iter().map(|region| ask(&region.name))).await
     }
@@ -59,9 +65,9 @@ impl Api {
     ) -> (Vec<(RegionName, T)>, Vec<RegionName>) {
         let (mut answers, mut unreachable) = (Vec::new(), Vec::new());
         for (region, answer) in
-            self.survey(|| Call::Forward { caller: caller.clone(), verb, hops: 1 }, body).await
+            self.survey(calls::Forward { caller: caller.clone(), verb, hops: 1 }, body).await
         {
-            match answer {
+            match answer.and_then(|json| from_json(&json).ok()) {
                 Some(answer) => answers.push((region, answer)),
                 None => unreachable.push(region),
             }
@@ -115,7 +121,7 @@ impl Api {
         bid: &SchedulingRequest,
     ) -> Vec<Prospect> {
         let answers =
-            self.survey(|| Call::Prospect { caller: caller.clone(), job: job.clone() }, to_json(bid)).await;
+            self.survey(calls::GetProspect { caller: caller.clone(), job: job.clone() }, bid.clone()).await;
         let unknown = |region| Prospect {
             region,
             outlook: Outlook::Unknown,

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
 use sunward_domain::{AttemptId, RegionName};
 use sunward_protocol::api::{
     ApiError, AttemptStatus, Caller, ErrorCode, JobStatus, LogPage, LogPart, LogsRequest,
@@ -10,9 +9,9 @@ use sunward_protocol::api::{
 use sunward_scheduler::region::{Request, Response};
 
 use super::Api;
-use crate::region::storage::log_reader::{self, Detail, LogRead, LogTail, Piece};
+use crate::region::storage::log_reader;
 use crate::region::storage::store_failure;
-use crate::relay::{Call, LogId, LogQuery, from_json, to_json};
+use crate::relay::{LogId, LogPiece, LogRead, LogTail, PieceDetail, calls};
 
 /// Where a reader is. It is written `3:120,0`: attempt 3, with 120 bytes of one rank read and none of the next.
 #[derive(Default)]
@@ -114,15 +113,18 @@ impl Api {
                     "sunward: this attempt's output is in {}, which has been declared lost\n",
                     attempt.region
                 );
-                LogRead { texts: vec![Piece(wanted.ranks(attempt).start, text, None)], ..LogRead::default() }
+                LogRead {
+                    pieces: vec![LogPiece(wanted.ranks(attempt).start, text, None)],
+                    ..LogRead::default()
+                }
             }
             read => read?,
         };
-        let part = |Piece(rank, text, detail)| {
-            let Detail { bytes, at } = detail.unwrap_or_default();
+        let part = |LogPiece(rank, text, detail)| {
+            let PieceDetail { bytes, at } = detail.unwrap_or_default();
             LogPart { attempt: attempt.number, region: attempt.region.clone(), rank, text, bytes, at }
         };
-        let parts = read.texts.into_iter().map(part).collect();
+        let parts = read.pieces.into_iter().map(part).collect();
         if read.more || attempt.outcome.is_none() {
             let cursor = Cursor { attempt: attempt.number, offsets: read.offsets }.text();
             return Ok(LogPage { parts, cursor, more: read.more, done: false });
@@ -146,12 +148,7 @@ impl Api {
             } else if self.is_lost(caller, &attempt.region).await {
                 LogTail::default()
             } else {
-                from_json(
-                    &self
-                        .relay
-                        .call(&attempt.region, &Call::FindLogTail { log, ranks, lines }, Bytes::new())
-                        .await?,
-                )?
+                self.relay.call(&attempt.region, calls::FindLogTail { log, ranks, lines }, ()).await?
             };
             lines = lines.saturating_sub(tail.lines);
             if lines == 0 {
@@ -171,7 +168,7 @@ impl Api {
         attempt: &AttemptStatus,
         offsets: Vec<u64>,
     ) -> Result<LogRead, ApiError> {
-        let query = LogQuery {
+        let query = calls::ReadLog {
             log: wanted.log(attempt),
             has_ended: attempt.outcome.is_some(),
             first_rank: wanted.ranks(attempt).start,
@@ -180,6 +177,6 @@ impl Api {
         if attempt.region == self.region {
             return log_reader::read(&self.store, &query, offsets).await.map_err(store_failure);
         }
-        from_json(&self.relay.call(&attempt.region, &Call::ReadLog(query), to_json(&offsets)).await?)
+        Ok(self.relay.call(&attempt.region, query, offsets).await?)
     }
 }

@@ -35,7 +35,7 @@ use crate::region::gc;
 use crate::region::handle::RegionHandle;
 use crate::region::storage::store::RegionStore;
 use crate::region::storage::store_failure;
-use crate::relay::{Call, Relay, from_json, to_json};
+use crate::relay::{Call, Relay, Rpc, calls, from_json, to_json};
 use crate::{AgentConfig, Error};
 
 /// Requests under way at once. More are told to come back.
@@ -308,7 +308,7 @@ impl Api {
         if hops >= MAX_HOPS {
             return Err(ErrorCode::Unavailable.because("the job is changing hands; try again"));
         }
-        self.relay.call(to, &Call::Forward { caller: caller.clone(), verb, hops: hops + 1 }, body).await
+        Ok(self.relay.call(to, calls::Forward { caller: caller.clone(), verb, hops: hops + 1 }, body).await?)
     }
 
     /// Also settles whether the caller may see the job.
@@ -345,14 +345,18 @@ impl Api {
     /// Serves a call that another region makes for one of its users.
     pub async fn answer_peer(&self, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
         match call {
-            Call::Forward { caller, verb, hops } => self.handle(&caller, verb, body, hops).await,
-            Call::Prospect { caller, job } => {
+            Call::Forward(calls::Forward { caller, verb, hops }) => {
+                self.handle(&caller, verb, body, hops).await
+            }
+            Call::GetProspect(calls::GetProspect { caller, job }) => {
                 match self.ask(&caller, Request::Prospect(job, from_json(&body)?)).await? {
                     Response::Prospect(prospect) => Ok(to_json(&prospect)),
                     other => unreachable!("a prospect was answered with {other:?}"),
                 }
             }
-            Call::Kept => Ok(to_json(&gc::kept(&self.handle, from_json(&body)?).await?)),
+            Call::ListKept => {
+                calls::ListKept.answer(body, async |_, request| gc::kept(&self.handle, request).await).await
+            }
             _ => Err(ErrorCode::Forbidden.because("another region may not make this call")),
         }
     }
@@ -383,7 +387,7 @@ impl Api {
         let job = self.status(caller, id).await?.summary;
         match job.region == self.region {
             true => self.store.of(&job.team).get(digest).await.map_err(store_failure),
-            false => self.relay.call(&job.region, &Call::Get { team: job.team, digest }, Bytes::new()).await,
+            false => Ok(self.relay.call(&job.region, calls::GetChunk { team: job.team, digest }, ()).await?),
         }
     }
 }

@@ -2,52 +2,21 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
 use sunward_domain::Timestamp;
 use sunward_executor::TimeMark;
 use sunward_files::Error;
-use sunward_protocol::api::Base64;
 
 use super::store::{LogPageId, RegionStore};
 use crate::node::LOG_PAGE_BYTES;
-use crate::relay::{LogId, LogQuery};
+use crate::relay::calls::ReadLog;
+use crate::relay::{LogId, LogPiece, LogRead, LogTail};
 
 /// JSON can make six times this of the text, and more than once again of the bytes. With the pieces' other fields
 /// that still fits a NATS message.
 const BYTES_PER_READ: usize = 96 << 10;
 const PIECES_PER_READ: usize = 1024;
 
-/// The next stretch of each rank's log.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct LogRead {
-    pub texts: Vec<Piece>,
-    pub offsets: Vec<u64>,
-    pub more: bool,
-}
-
-/// A rank, some of its output as text, and what the text does not say.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Piece(
-    pub u16,
-    pub String,
-    #[serde(default, skip_serializing_if = "Option::is_none")] pub Option<Detail>,
-);
-
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Detail {
-    pub bytes: Option<Base64>,
-    pub at: Option<Timestamp>,
-}
-
-impl Piece {
-    fn new(rank: u16, bytes: &[u8], at: Option<Timestamp>) -> Self {
-        let text = String::from_utf8_lossy(bytes).into_owned();
-        let bytes = (text.as_bytes() != bytes).then(|| Base64(bytes.into()));
-        Self(rank, text, (bytes.is_some() || at.is_some()).then_some(Detail { bytes, at }))
-    }
-}
-
-pub(crate) async fn read(store: &RegionStore, query: &LogQuery, offsets: Vec<u64>) -> Result<LogRead, Error> {
+pub(crate) async fn read(store: &RegionStore, query: &ReadLog, offsets: Vec<u64>) -> Result<LogRead, Error> {
     let ranks = offsets.len().max(1);
     let (share, most_pieces) = (BYTES_PER_READ / ranks, (PIECES_PER_READ / ranks).max(1));
     let mut read = LogRead::default();
@@ -64,7 +33,7 @@ pub(crate) async fn read(store: &RegionStore, query: &LogQuery, offsets: Vec<u64
         let mut length = 0;
         for (piece, at) in cut_at_marks(&bytes, offset, &marks).into_iter().take(most_pieces) {
             length += piece.len();
-            read.texts.push(Piece::new(rank, piece, at));
+            read.pieces.push(LogPiece::new(rank, piece, at));
         }
         read.more |= has_more || length < bytes.len();
         read.offsets.push(offset + length as u64);
@@ -123,14 +92,6 @@ fn cut_at_marks<'a>(bytes: &'a [u8], offset: u64, marks: &[TimeMark]) -> Vec<(&'
     pieces.push((&bytes[start..], at));
     pieces.retain(|(piece, _)| !piece.is_empty());
     pieces
-}
-
-/// Where the last lines of each rank's log begin.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct LogTail {
-    pub offsets: Vec<u64>,
-    /// The most lines that any rank has from there on. It is fewer than were asked for if all the logs are shorter.
-    pub lines: u32,
 }
 
 pub(crate) async fn find_tail(
@@ -199,13 +160,13 @@ mod tests {
     async fn no_character_is_split_between_pages_or_reads() {
         let text = "日本語".repeat(50_000);
         let (_folder, store, log) = stored(&text).await;
-        let query = LogQuery { log, has_ended: true, first_rank: 0, with_times: false };
+        let query = ReadLog { log, has_ended: true, first_rank: 0, with_times: false };
 
         let (mut whole, mut page) =
-            (String::new(), LogRead { offsets: vec![0], more: true, texts: Vec::new() });
+            (String::new(), LogRead { offsets: vec![0], more: true, pieces: Vec::new() });
         while page.more {
             page = read(&store, &query, page.offsets).await.unwrap();
-            whole.push_str(&page.texts[0].1);
+            whole.push_str(&page.pieces[0].1);
         }
 
         assert!(whole == text);
