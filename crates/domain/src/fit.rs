@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::reason::Unfit;
 use crate::topology::{Cluster, Engine, Region};
 use crate::{
-    Bytes, Class, Cpus, DatasetName, Duration, Gpus, MountName, ProjectName, Purchase, RegionName,
-    SecretName, TeamName, Topology, UserName, is_default,
+    Account, Bytes, Class, Cpus, DatasetName, Duration, Gpus, MountName, Purchase, RegionName, SecretName,
+    Topology, is_default,
 };
 
 /// How many nodes a job takes, and how much of each.
@@ -49,14 +49,6 @@ pub struct Needs {
     pub max_latency: Option<Duration>,
     pub stays_home: bool,
     pub may_use_spot: bool,
-}
-
-/// Whom usage is counted against.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Account {
-    pub team: TeamName,
-    pub project: Option<ProjectName>,
-    pub user: UserName,
 }
 
 /// How near a job is to missing its deadline. Between two jobs that have one, this decides who gives way.

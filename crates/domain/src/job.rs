@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::reason::{Note, Stop};
 use crate::{
-    Account, AttemptId, Checkpoints, ClusterName, Dependency, Digest, Duration, JobId, JobSpec, Needs,
-    NodeName, Policy, RegionName, Shape, TeamName, Timestamp, UserName, is_default,
+    Account, AttemptId, Checkpoints, ClusterName, Dependency, Duration, FileSet, JobId, JobSpec, JobState,
+    Needs, NodeName, Outcome, Owner, Policy, RegionName, Shape, TeamName, Timestamp, is_default,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -18,12 +17,6 @@ pub struct Job {
     pub spec: Arc<JobSpec>,
     pub terms: Terms,
     pub progress: Progress,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Owner {
-    pub team: TeamName,
-    pub user: UserName,
 }
 
 /// Defaults as they stood at submit, so that a later policy does not change a job. Only `update` does.
@@ -116,13 +109,6 @@ pub struct Progress {
     pub notes: Vec<(Timestamp, Note)>,
 }
 
-/// A folder in a store: the digest of its root chunk, and the size of its files.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct FileSet {
-    pub root: Digest,
-    pub bytes: u64,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub files: FileSet,
@@ -178,28 +164,6 @@ pub struct Slot {
     pub node: NodeName,
     pub gpus: Vec<u16>,
 }
-
-keywords!(Outcome, "an outcome", {
-    Succeeded => "succeeded",
-    Failed => "failed",
-    Cancelled => "cancelled",
-    TimedOut => "timed-out",
-    Preempted => "preempted",
-    Migrated => "migrated",
-    Resized => "resized",
-    Reclaimed => "reclaimed",
-    Lost => "lost",
-    /// Its home took the job back from a region that was lost. Nothing that it did counts.
-    Superseded => "superseded",
-});
-
-keywords!(JobState, "a job state", {
-    Pending => "pending",
-    Running => "running",
-    Succeeded => "succeeded",
-    Failed => "failed",
-    Cancelled => "cancelled",
-});
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Ending {

@@ -6,17 +6,23 @@ pub mod scalar;
 
 mod batch;
 pub mod carbon;
+mod class;
+mod command;
 mod daily;
 mod day;
+mod defaults;
 pub mod demand;
+mod file_set;
 mod fit;
 pub mod folders;
 mod job;
 mod names;
+mod owner;
 pub mod policy;
 mod quantity;
 pub mod reason;
 mod spec;
+mod state;
 pub mod text;
 mod time;
 pub mod topology;
@@ -24,19 +30,23 @@ pub mod validation;
 pub mod zone;
 
 pub use batch::{Array, Condition, Dependency, NodeRange};
+pub use class::Class;
+pub use command::Command;
 pub use daily::Daily;
 pub use day::Day;
-pub use fit::{Account, Needs, SchedulingRequest, Shape, Urgency};
-pub use job::{
-    Attempt, Checkpoint, Ending, FileSet, Job, JobState, Outcome, Owner, Placement, Progress, Slot, Terms,
-};
+pub use defaults::is_default;
+pub use file_set::FileSet;
+pub use fit::{Needs, SchedulingRequest, Shape, Urgency};
+pub use job::{Attempt, Checkpoint, Ending, Job, Placement, Progress, Slot, Terms};
 pub use names::{
     AttemptId, ClusterName, DatasetName, Digest, JobId, MountName, NodeName, ProjectName, RegionName,
     SecretName, TeamName, UserName,
 };
+pub use owner::{Account, Owner};
 pub use policy::Policy;
 pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};
 pub use scalar::ParseError;
-pub use spec::{Checkpoints, Class, Command, JobSpec, Signal, is_default};
+pub use spec::{Checkpoints, JobSpec, Signal};
+pub use state::{JobState, Outcome};
 pub use time::{Deadline, Duration, Timestamp};
 pub use topology::{Purchase, Topology};

@@ -1,31 +1,16 @@
 //! What a user asks for: the fields of a job file and of a submit request.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
-use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
-use crate::topology::check_latency;
-use crate::validation::{Document, Invalid, Version, ensure};
+use crate::validation::{Document, Invalid, Version, check_latency, ensure};
 use crate::{
-    Array, Bytes, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest, MountName,
-    NodeRange, ProjectName, RegionName, SecretName,
+    Array, Bytes, Class, Command, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest,
+    MountName, NodeRange, ProjectName, RegionName, SecretName, is_default,
 };
-
-keywords!(
-    #[derive(Default)]
-    Class, "a class", {
-        Inference => "inference",
-        Development => "development",
-        #[default]
-        Training => "training",
-        Tuning => "tuning",
-        Batch => "batch",
-    }
-);
 
 keywords!(
     /// The signal that tells a job to save and exit.
@@ -158,11 +143,6 @@ pub struct JobSpec {
     /// An uploaded working directory.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Option<Box<FileSet>>,
-}
-
-/// Whether a field has its default value, for serde's `skip_serializing_if`.
-pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 impl JobSpec {
@@ -300,52 +280,4 @@ fn check_variable(table: &str, name: &str, value: &str) -> Result<(), Invalid> {
     let is_ours =
         name.starts_with("SUNWARD_") || ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].contains(&name);
     ensure(!is_ours, &field, "is set by Sunward; remove it")
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
-pub struct Command(pub Vec<String>);
-
-impl Command {
-    /// The text of a command that was given as one string.
-    pub fn shell_script(&self) -> Option<&str> {
-        match &self.0[..] {
-            [shell, flag, script] if shell == "sh" && flag == "-c" => Some(script),
-            _ => None,
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Command {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(CommandVisitor)
-    }
-}
-
-struct CommandVisitor;
-
-impl<'de> Visitor<'de> for CommandVisitor {
-    type Value = Command;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a list of words, or one string for the shell")
-    }
-
-    fn visit_str<E: de::Error>(self, script: &str) -> Result<Command, E> {
-        Ok(Command(vec!["sh".into(), "-c".into(), script.into()]))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, words: A) -> Result<Command, A::Error> {
-        let words = Box::<[String]>::deserialize(de::value::SeqAccessDeserializer::new(words))?;
-        Ok(Command(words.into()))
-    }
-}
-
-impl JsonSchema for Command {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        "Command".into()
-    }
-
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "type": ["array", "string"], "items": { "type": "string" } })
-    }
 }

@@ -6,6 +6,8 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Duration;
+
 /// Something a person writes, with rules beyond its shape.
 pub trait Document: DeserializeOwned {
     fn check(&self) -> Result<(), Invalid>;
@@ -21,6 +23,15 @@ pub struct Invalid {
 
 pub fn ensure(holds: bool, field: &str, problem: impl fmt::Display) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid { field: field.into(), problem: problem.to_string() }) }
+}
+
+/// A bare number is minutes, which nobody means here.
+pub(crate) fn check_latency(latency: Option<Duration>, field: &str) -> Result<(), Invalid> {
+    ensure(
+        latency.is_none_or(|time| time <= Duration::seconds(5)),
+        field,
+        "must be at most 5s; write it with its unit, as in 80ms",
+    )
 }
 
 /// The `version` of a file: 1 when absent, and refused when newer than this build.

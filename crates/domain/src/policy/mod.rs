@@ -1,6 +1,7 @@
 //! The choices an operator makes for the fleet. Every field has a default.
 
 mod maintenance;
+mod planner_mode;
 mod sharing;
 mod webhook;
 
@@ -17,6 +18,7 @@ use crate::{
 };
 
 pub use self::maintenance::{Weekday, Window};
+pub use self::planner_mode::PlannerMode;
 pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
 pub use self::webhook::{NotificationKind, Webhook};
 
@@ -450,14 +452,3 @@ impl Document for Policy {
         ensure(spans_heartbeats, "timing.node_timeout", "must be at least three times `timing.heartbeat`")
     }
 }
-
-keywords!(
-    #[derive(Default)]
-    PlannerMode, "a mode of the planner", {
-        #[default]
-        Active => "active",
-        /// Its advice is recorded, and not followed.
-        Advising => "advising",
-        Paused => "paused",
-    }
-);

@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Topology, check_latency, is_price};
-use crate::validation::{Invalid, ensure};
+use super::{Topology, is_price};
+use crate::validation::{Invalid, check_latency, ensure};
 use crate::{Duration, RegionName, Usd};
 
 /// One direction of the path between two regions' stores.

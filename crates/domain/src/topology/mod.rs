@@ -238,15 +238,6 @@ impl Topology {
     }
 }
 
-/// A bare number is minutes, which nobody means here.
-pub(crate) fn check_latency(latency: Option<Duration>, field: &str) -> Result<(), Invalid> {
-    ensure(
-        latency.is_none_or(|time| time <= Duration::seconds(5)),
-        field,
-        "must be at most 5s; write it with its unit, as in 80ms",
-    )
-}
-
 fn is_price(usd: f64) -> bool {
     usd.is_finite() && usd >= 0.0
 }
