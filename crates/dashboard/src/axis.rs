@@ -1,10 +1,10 @@
-//! Where a chart has its marks, in a terminal, a file or a page.
+//! The time axis that terminal charts and SVG charts share.
 
 use chrono::DateTime;
 use sunward_domain::demand::Tz;
 use sunward_domain::{Duration, Timestamp};
 
-/// Time, in steps of one length.
+/// A time axis with steps of equal length.
 #[derive(Clone, Copy)]
 pub struct Axis {
     pub start: Timestamp,
@@ -17,7 +17,8 @@ impl Axis {
         (self.start + self.step * step as f64).utc().with_timezone(&self.zone)
     }
 
-    /// Of the first `steps`, those that are the first of a `period` on the zone's clocks. A day may have no 00:00.
+    /// Returns the indexes, among the first `steps`, at which a new `period` begins in local time.
+    /// Periods are compared by number, because a day may have no 00:00 when the clocks change.
     pub fn beginnings(self, period: Duration, steps: usize) -> impl Iterator<Item = usize> {
         let number = move |time: DateTime<Tz>| {
             time.naive_local().and_utc().timestamp_millis().div_euclid(period.millis())

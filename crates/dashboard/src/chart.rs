@@ -1,4 +1,5 @@
-//! Amounts over time, as SVG. The plot stretches to any width, and its words keep their size.
+//! Time-series charts as SVG, for a page or a standalone file. The plot stretches to any width,
+//! while its text keeps its size.
 
 use std::fmt::Write;
 
@@ -12,7 +13,7 @@ use crate::parts::legend;
 
 const MOST_LEVELS: f32 = 4.0;
 const MOST_LABELS: usize = 6;
-/// The plot's own units, from its top to its foot.
+/// The height of the plot in its own coordinates.
 const HEIGHT: f32 = 1000.0;
 
 pub(crate) struct Chart {
@@ -22,18 +23,18 @@ pub(crate) struct Chart {
     pub zone: Tz,
     pub is_money: bool,
     pub layers: Vec<Layer>,
-    /// The step at which the present begins.
+    /// The step at which to draw the "now" marker.
     pub now: Option<usize>,
-    /// The scale reaches at least this, so that charts can be compared.
+    /// The minimum top of the vertical axis, so that several charts can share a scale.
     pub least_top: f32,
 }
 
 pub(crate) struct Layer {
     pub name: &'static str,
-    /// A class of the style sheet.
+    /// The CSS class that sets the layer's colour.
     pub tone: &'static str,
     is_line: bool,
-    /// For each step, from where to where it is drawn.
+    /// The low and high value at each step, or `None` where there is no data.
     spans: Vec<Option<(f32, f32)>>,
     is_a_range: bool,
 }
@@ -70,7 +71,8 @@ impl Layer {
         parts.into_iter().map(layer).collect()
     }
 
-    /// A step is one unit wide, and the plot `HEIGHT` high.
+    /// Returns the layer's SVG path. A step is one unit wide, and the value `top` is `HEIGHT` units
+    /// high.
     fn outline(&self, top: f32) -> String {
         let (mut path, mut is_joined, y) =
             (String::new(), false, |value: f32| (HEIGHT * (1.0 - value / top)).round());
@@ -117,7 +119,8 @@ impl Chart {
         Axis { start: self.start, step: self.step, zone: self.zone }
     }
 
-    /// The steps with which a local day begins, or in a short chart a quarter of one.
+    /// Returns the labels of the time axis with their steps. They mark local days, or shorter
+    /// periods in a short chart.
     fn labels(&self) -> Vec<(usize, String)> {
         let is_short = self.step * (self.steps() as f64) < Duration::hours(48);
         let (hours, form) = if is_short { (6, "%a %H:%M") } else { (24, "%a %-d %b") };

@@ -1,4 +1,4 @@
-//! What is around every page.
+//! The layout that surrounds every page: the HTML head, the navigation bar and the sign-in page.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sunward_domain::text::plain;

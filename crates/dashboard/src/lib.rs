@@ -1,7 +1,8 @@
-//! Sunward as web pages: the live dashboard, and the report of a simulation.
+//! Sunward's web pages: the live dashboard, and the report of a simulation.
 //!
-//! The dashboard is a client of the NATS API like any other. It asks with each visitor's own login, so it
-//! can show nobody more than the CLI would. Pages are written on the server by templates that escape every value.
+//! The dashboard is an ordinary client of the NATS API. It makes each request with the visitor's
+//! own login, so it shows nobody more than the CLI would. Pages are rendered on the server, by
+//! templates that escape every value.
 
 pub mod axis;
 mod chart;

@@ -1,11 +1,11 @@
-//! The pieces that pages are made of.
+//! The HTML components that the pages share.
 
 use maud::{Markup, Render, html};
 use sunward_domain::text::{pieces_and_times, plain};
 use sunward_domain::{JobId, RegionName, Timestamp};
 use sunward_protocol::api::{Event, JobSummary, Reason};
 
-/// The page's script puts it in the reader's own time zone.
+/// Renders a time in UTC. The page's script converts it to the reader's time zone.
 pub(crate) fn time(at: Timestamp) -> Markup {
     html! { time datetime=(at) { (at.utc().format("%-d %b %H:%M:%S UTC")) } }
 }
@@ -18,7 +18,7 @@ pub(crate) fn empty(text: impl Render) -> Markup {
     html! { p.empty { (text) } }
 }
 
-/// Each has a label, a figure and a remark.
+/// Renders a row of headline figures. A tile is (label, figure, remark).
 pub(crate) fn tiles<const N: usize>(tiles: [(&str, String, String); N]) -> Markup {
     html! {
         dl.tiles {
@@ -29,7 +29,8 @@ pub(crate) fn tiles<const N: usize>(tiles: [(&str, String, String); N]) -> Marku
     }
 }
 
-/// A heading that begins with `#` is over numbers. On a narrow screen the table scrolls, also by keyboard.
+/// Renders a table. A leading `#` in a heading marks a numeric column. On a narrow screen the table
+/// scrolls, by keyboard too.
 pub(crate) fn table<Cell: Render>(
     name: &str,
     headings: &[impl AsRef<str>],
@@ -58,7 +59,7 @@ pub(crate) fn table<Cell: Render>(
     }
 }
 
-/// The columns after the first `names` are of numbers.
+/// Renders a table whose first `names` columns are text, and whose other columns are numeric.
 pub(crate) fn figure_table(name: &str, names: usize, headings: &[String], rows: &[Vec<String>]) -> Markup {
     let marked = headings
         .iter()
@@ -68,7 +69,8 @@ pub(crate) fn figure_table(name: &str, names: usize, headings: &[String], rows: 
     table(name, &marked.collect::<Vec<_>>(), rows.iter().map(|row| row.iter().map(cell)))
 }
 
-/// Each part has a tone and an amount. The figures stand beside it in words.
+/// Renders a stacked bar from (tone, amount) parts. Screen readers skip the bar, so the caller must
+/// also show the figures as text.
 pub(crate) fn bar(parts: &[(&str, f64)], whole: f64) -> Markup {
     let whole = whole.max(parts.iter().map(|(_, amount)| amount).sum()).max(f64::MIN_POSITIVE);
     let percent = |amount: f64| format!("{:.1}%", 100.0 * amount / whole);
@@ -86,7 +88,7 @@ pub(crate) fn legend<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) 
     html! { ul.legend { @for (tone, name) in entries { li class=(tone) { (name) } } } }
 }
 
-/// Each has its link, its name, and whether it is the one shown.
+/// Renders a row of tabs. A choice is (link, text, whether it is selected).
 pub(crate) fn tabs(name: &str, choices: impl IntoIterator<Item = (String, String, bool)>) -> Markup {
     html! {
         nav.tabs aria-label=(name) {
@@ -110,6 +112,7 @@ pub(crate) fn warning(text: impl Render) -> Markup {
     html! { p.warning { (text) } }
 }
 
+/// Renders a warning that names the unreachable regions, if there are any.
 pub(crate) fn silence(regions: &[RegionName]) -> Markup {
     let names: Vec<_> = regions.iter().map(RegionName::as_str).collect();
     html! {
@@ -119,7 +122,7 @@ pub(crate) fn silence(regions: &[RegionName]) -> Markup {
     }
 }
 
-/// `word` is a state or an outcome.
+/// Renders a job's state or an attempt's outcome as a coloured badge.
 pub(crate) fn badge(word: impl ToString) -> Markup {
     let word = word.to_string();
     html! { span class={ "badge " (word) } { (word) } }
@@ -129,7 +132,8 @@ pub(crate) fn job_link(id: &JobId) -> Markup {
     html! { a.id href={ "/jobs/" (id) } { (id) } }
 }
 
-/// Anything that a user may have written.
+/// Renders text that a user may have written, with control characters escaped and times marked for
+/// conversion.
 pub(crate) fn prose(text: &str) -> Markup {
     html! { bdi.prose { @for (piece, at) in pieces_and_times(text) { (plain(piece)) @if let Some(at) = at { (time(at)) } } } }
 }

@@ -1,4 +1,5 @@
-//! The ends of a visitor's events and logs. The API reads both forwards, so each refresh goes on from the last.
+//! A cache of one visitor's latest events and log tails. The API reads both from the oldest entry,
+//! so each refresh continues from the previous cursor.
 
 use std::collections::VecDeque;
 
@@ -15,22 +16,22 @@ const PAGES_PER_REFRESH: usize = 40;
 #[derive(Default)]
 pub(crate) struct Recent {
     events: Mutex<(Option<String>, Vec<Event>)>,
-    /// The one that was looked at last is first.
+    /// The cached log tails, most recently viewed first.
     logs: Mutex<VecDeque<(JobId, Tail)>>,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Tail {
     pub parts: VecDeque<LogPart>,
-    /// Its beginning has been dropped.
+    /// Whether the beginning of the log has been dropped.
     pub is_cut: bool,
-    /// More has been written than has been read.
+    /// Whether the job has written more than has been read.
     pub is_behind: bool,
     cursor: Option<String>,
 }
 
 impl Recent {
-    /// Newest first.
+    /// Fetches any new events, and returns the latest ones, newest first.
     pub async fn events(&self, client: &Client) -> Result<Vec<Event>, Error> {
         let (cursor, events) = &mut *self.events.lock().await;
         for _ in 0..PAGES_PER_REFRESH {
@@ -39,7 +40,7 @@ impl Recent {
             events.splice(..0, page.events.into_iter().rev());
             events.sort_by_key(|event| std::cmp::Reverse(event.reason.at));
             events.truncate(EVENTS_KEPT);
-            // Each further page would wait for the silent regions again.
+            // Stop if a region is unreachable, because each further page would wait for it again.
             if !page.more || !page.unreachable.is_empty() {
                 break;
             }

@@ -1,4 +1,4 @@
-//! A simulation as one page that needs no other file and no script.
+//! The report of a simulation: one self-contained HTML page with no script.
 
 use maud::{Markup, PreEscaped, Render, html};
 use sunward_domain::Duration;
@@ -11,20 +11,20 @@ use crate::frame::{STYLE, brand, document};
 use crate::parts::{bar, card, empty, figure_table, legend, prose, table, tiles};
 
 pub struct Report<'a> {
-    /// What was replayed.
+    /// A description of the scenario that was replayed.
     pub title: String,
-    /// What a reader must know to weigh the figures.
+    /// The assumptions that a reader needs in order to interpret the figures.
     pub assumptions: &'a [String],
     pub scenario: &'a Scenario,
-    /// The first is the one that the report is about.
+    /// The runs to show. The first is the subject of the report.
     pub runs: Vec<Run<'a>>,
-    /// The run that it is held against.
+    /// The index of the run that the first run is compared with.
     pub baseline: Option<usize>,
-    /// What that run stands for.
+    /// A note that explains what the baseline represents.
     pub caveat: Option<&'a str>,
-    /// Each row has a name, and then a figure for each run.
+    /// The table of all figures. Each row has a name, followed by a figure for each run.
     pub figures: Vec<Vec<String>>,
-    /// A row of headings and the rows under it, or why there is no advice.
+    /// The table of reservation advice, headings first, or the reason why there is none.
     pub reservations: Result<Vec<Vec<String>>, String>,
 }
 
@@ -34,7 +34,7 @@ pub struct Run<'a> {
     pub timeline: &'a Timeline,
 }
 
-/// The figures are rounded to whole ones.
+/// Formats an amount from `Figures`, which is already rounded to whole dollars.
 fn dollars(usd: f64) -> String {
     format!("${}", amount(usd))
 }

@@ -1,4 +1,4 @@
-//! HTTP: signing in, routes, and what the browser is told to forbid. No request changes anything.
+//! The HTTP server: sign-in, routes and security headers. Every request is read-only.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ const RULES: [(header::HeaderName, &str); 4] = [
 
 struct Dashboard {
     visitors: Visitors,
-    /// Browsers share cookies between the ports of a host, so it names this one.
+    /// The name of the session cookie. It includes the port, because browsers share cookies between
+    /// the ports of a host.
     cookie: String,
 }
 
@@ -39,7 +40,8 @@ struct SignIn {
     token: Option<String>,
 }
 
-/// Serves the users of `clients`, which are client files or folders of them, until it is dropped.
+/// Serves the dashboard until the future is dropped. `clients` lists the client files, or folders
+/// of them, whose users may sign in.
 pub async fn serve(listener: TcpListener, clients: Vec<PathBuf>) -> std::io::Result<()> {
     let cookie = format!("sunward-{}", listener.local_addr()?.port());
     let asset = |kind: &'static str, content: &'static str| get(([(header::CONTENT_TYPE, kind)], content));

@@ -1,4 +1,4 @@
-//! Who may sign in: whoever has one of the client files that the dashboard was given.
+//! Sign-in. A visitor is a user whose client file was given to the dashboard.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -12,16 +12,18 @@ use tokio::sync::{Mutex, OnceCell};
 
 use crate::recent::Recent;
 
-/// So a login that is added, replaced or revoked counts within this time.
+/// How long the client files are cached. An added, replaced or revoked login takes effect within
+/// this time.
 const READ_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
-/// It follows from the login, so it needs no storing and ends with it. The login does not follow from it.
+/// Derives a sign-in token from a login with a one-way hash. The token needs no storage, and stops
+/// working when the login changes.
 fn token(file: &ClientFile) -> blake3::Hash {
     let login = [&file.subject_prefix, &file.password, file.creds.as_deref().unwrap_or_default()].join("\n");
     blake3::derive_key("sunward dashboard token 1", login.as_bytes()).into()
 }
 
-/// The link that signs the user of `file` in to the dashboard at `base`.
+/// Returns the link that signs the user of `file` in to the dashboard at `base`.
 pub fn sign_in_url(base: &str, file: &ClientFile) -> String {
     format!("{}/?token={}", base.trim_end_matches('/'), token(file))
 }

@@ -1,4 +1,4 @@
-//! The three agents, as they are deployed.
+//! `sunward global`, `region` and `node`: the long-running processes of a fleet.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -14,34 +14,35 @@ use sunward_runtime::{AgentConfig, AgentFile, METRICS_VARIABLE, NodeOptions, Reg
 
 use crate::logging::{self, LogFormat};
 
-/// The same on AWS, GCP and Azure.
+/// The address of the instance metadata service, which is the same on AWS, GCP and Azure.
 const CLOUD_METADATA: &str = "http://169.254.169.254";
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run the global planner
+    /// Run the planner, which advises the regions where jobs are cheapest to run
     Global(Common),
-    /// Run a region, with its clusters
+    /// Run the scheduler of one region and its clusters
     Region {
         #[command(flatten)]
         common: Common,
-        /// Where the region keeps its record and its store
+        /// The folder for the region's state database and store
         #[arg(long)]
         dir: PathBuf,
-        /// A jobs file of past work, for a new region's forecast to learn from
+        /// A jobs file of past jobs, to train a new region's forecast on
         #[arg(long, value_name = "JOBS.csv")]
         history: Option<PathBuf>,
-        /// Holidays and seasons for its forecast, beyond its country's. May be given several times
+        /// Holidays and seasons for the forecast, in addition to the country's. May be repeated
         #[arg(long = "calendar", value_name = "FILE.ics")]
         calendars: Vec<PathBuf>,
-        /// Where its forecasts are made: auto, cpu or cuda
+        /// The device that computes forecasts: auto, cpu or cuda
         #[arg(long, default_value = "cpu")]
         device: DeviceChoice,
-        /// Keep files in its folder and lease local processes, whatever the topology says
+        /// Ignore the topology's store and providers: keep files in --dir, and run rented nodes as
+        /// local processes
         #[arg(long)]
         emulate: bool,
     },
-    /// Run a node's agent. Its jobs go on when it stops
+    /// Run a node agent. Jobs keep running if the agent stops
     Node(Node),
 }
 
@@ -49,43 +50,47 @@ pub enum Command {
 pub struct Node {
     #[command(flatten)]
     common: Common,
-    /// Where the node keeps its attempts
+    /// The folder for the files of this node's attempts
     #[arg(long)]
     dir: PathBuf,
-    /// For a leased node, the name that its provider was given
+    /// The name of a rented node, as Sunward passed it to the provider
     #[arg(long)]
     name: Option<NodeName>,
-    /// Where the other nodes of a gang reach this one [default: the address from which it reaches NATS]
+    /// The address at which the other nodes of a gang reach this node [default: the local address
+    /// of its NATS connection]
     #[arg(long, env = "SUNWARD_ADDRESS")]
     address: Option<String>,
-    /// The only GPUs or MIG slices to hand out, by UUID or index
+    /// Offer only these GPUs or MIG slices, by UUID or index
     #[arg(long, env = "SUNWARD_DEVICES", value_delimiter = ',', value_name = "A,B")]
     devices: Option<Vec<String>>,
-    /// Gangs stay within one rack or fabric where they can
+    /// This node's rack or network fabric. Gangs are placed within one rack where possible
     #[arg(long, env = "SUNWARD_RACK")]
     rack: Option<String>,
-    /// Pretend to have the cluster's GPUs, CPUs and memory
+    /// Report the GPUs, CPUs and memory that the topology lists, without detecting any hardware
     #[arg(long, env = "SUNWARD_EMULATE", value_parser = BoolishValueParser::new())]
     emulate: bool,
-    /// The cgroup under which plain jobs get theirs [default: /sys/fs/cgroup/sunward, unless emulating]
+    /// The parent cgroup for jobs that do not run in containers [default: /sys/fs/cgroup/sunward,
+    /// or none with --emulate]
     #[arg(long, env = "SUNWARD_CGROUP", value_name = "DIR")]
     cgroup: Option<PathBuf>,
-    /// Leave jobs in the agent's own cgroup
+    /// Do not create cgroups; run jobs in the agent's own cgroup
     #[arg(long, env = "SUNWARD_NO_CGROUP", value_parser = BoolishValueParser::new())]
     no_cgroup: bool,
-    /// Where a cluster with `spot_notices` asks [default: the cloud's own service, unless emulating]
+    /// The metadata service to poll if the cluster sets `spot_notices` [default: the cloud's own,
+    /// or none with --emulate]
     #[arg(long, env = "SUNWARD_METADATA", value_name = "URL")]
     metadata: Option<String>,
 }
 
 #[derive(Args)]
 pub struct Common {
-    /// This agent's folder from `sunward init`
+    /// The configuration folder that `sunward init` wrote for this process
     #[arg(long)]
     site: PathBuf,
-    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:9400
+    /// Serve /metrics, /healthz and /readyz on this address, such as 127.0.0.1:9400
     #[arg(long, env = METRICS_VARIABLE, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
+    /// The format of the log on standard error
     #[arg(long, env = "SUNWARD_LOG_FORMAT", value_enum, value_name = "FORMAT", default_value = "text")]
     log_format: LogFormat,
 }
@@ -96,7 +101,8 @@ impl Command {
         &common.site
     }
 
-    /// Stopping needs no tidying up: everything that matters is on disk at all times.
+    /// Runs the agent until it fails or is signalled. There is no shutdown step, because all
+    /// durable state is always on disk.
     pub async fn run(self) -> anyhow::Result<()> {
         let stopped = crate::stop::signal()?;
         tokio::select! {
@@ -154,8 +160,10 @@ impl Common {
         Ok(AgentConfig::load(&self.site, state)?)
     }
 
+    /// Sets up the process: its panic hook, log and metrics endpoint.
     fn start(&self) -> anyhow::Result<()> {
-        // actix would carry on without an actor that panicked. A restart rebuilds it from the disk.
+        // Abort on any panic. Otherwise actix would continue without the failed actor, whereas a
+        // restart rebuilds it from disk.
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             report(panic);

@@ -1,4 +1,4 @@
-//! `sunward audit`.
+//! `sunward audit`: prints the region's audit log.
 
 use clap::Args;
 use sunward_domain::Duration;
@@ -10,10 +10,10 @@ use crate::terminal::{local_time, plain, with_local_times};
 
 #[derive(Args)]
 pub struct Options {
-    /// How far to look back
+    /// Show the entries of this most recent period
     #[arg(long, value_name = "TIME", default_value = "7d")]
     last: Duration,
-    /// Print a line of JSON for each
+    /// Print each entry as one line of JSON
     #[arg(long)]
     json: bool,
 }

@@ -1,4 +1,4 @@
-//! `sunward dashboard`.
+//! `sunward dashboard`: serves the web dashboard, or prints a link to one.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -16,13 +16,14 @@ const USUAL_ADDRESS: &str = "127.0.0.1:7440";
 
 #[derive(Args)]
 pub struct Options {
-    /// An address and a port to serve it on [default: 127.0.0.1:7440, unless your client file names one that runs already]
+    /// The address and port to listen on [default: 127.0.0.1:7440, unless your client file names a
+    /// running dashboard]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
-    /// Serve everyone who has a client file in this folder, each with their own rights
+    /// Serve every user whose client file is in this folder, each with their own permissions
     #[arg(long, value_name = "DIR")]
     clients: Option<PathBuf>,
-    /// Only print your own link to the shared dashboard at this address
+    /// Print your sign-in link for the shared dashboard at this URL, and exit
     #[arg(long, value_name = "URL", conflicts_with_all = ["listen", "clients"])]
     link: Option<String>,
 }
@@ -46,7 +47,8 @@ pub async fn run(Options { listen, clients, link }: Options) -> anyhow::Result<(
         return Ok(());
     }
     ensure!(file.identity().is_some(), "{}: `subject_prefix` names no region and user", path.display());
-    // A login that is refused is better said here. An outage is shown on the page, which outlasts it.
+    // Report a refused login now. An outage is not fatal: the page shows it, and recovers when it
+    // ends.
     if let Some(error) = Client::connect(&file).await.err().filter(|error| !error.is_outage()) {
         return Err(error.into());
     }

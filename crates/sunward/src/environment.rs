@@ -1,4 +1,7 @@
-//! Variables that this process must have from its start. Only a new program can be given them safely.
+//! Environment variables that must be set when the process starts.
+//!
+//! Changing the environment of a running process is unsafe, so the process executes itself again
+//! with them set.
 
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
@@ -7,10 +10,12 @@ use std::path::Path;
 use anyhow::Context;
 use sunward_formats::document::{self, Malformed};
 
-/// In a site's folder, for credentials and settings that belong to one machine.
+/// The name of the optional file in a site's folder that holds one machine's credentials and
+/// settings.
 pub const FILE: &str = "environment";
 
-/// Starts this program anew if it lacks any of them. Variables that it has already stay as they are.
+/// Executes this program again if any variable of the site's file is unset. Variables that are
+/// already set keep their values.
 ///
 /// Small networks are fastest on one thread, and unless it is told so, Candle reads /proc/cpuinfo before
 /// every product.
@@ -28,7 +33,7 @@ pub fn complete(site: Option<&Path>, computes: bool) -> anyhow::Result<()> {
         .context("cannot start again")
 }
 
-/// A complaint never quotes the line, which may hold a secret.
+/// Parses `NAME=VALUE` lines. An error never quotes the line, which may hold a secret.
 fn parse(text: &str) -> Result<BTreeMap<String, String>, Malformed> {
     let lines =
         text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));

@@ -1,4 +1,4 @@
-//! `sunward events`.
+//! `sunward events`: prints the fleet's recent scheduling decisions.
 
 use std::time::Duration;
 
@@ -12,10 +12,10 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Options {
-    /// Go on as more happen
+    /// Keep printing new events as they happen
     #[arg(long, short)]
     follow: bool,
-    /// Print a line of JSON for each
+    /// Print each event as one line of JSON
     #[arg(long)]
     json: bool,
 }

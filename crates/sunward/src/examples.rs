@@ -2,7 +2,8 @@
 
 use clap::Command;
 
-/// By the words that name a command. Each has one to three, which are split at spaces when tested.
+/// One to three examples for each command, keyed by the command's words. The tests split them at
+/// spaces, so they cannot use quotes.
 const EXAMPLES: &[(&str, &[&str])] = &[
     (
         "submit",

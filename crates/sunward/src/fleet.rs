@@ -1,4 +1,4 @@
-//! The commands about the fleet as a whole.
+//! `sunward fleet`, and the operators' commands that change nodes, clusters and regions.
 
 use anyhow::ensure;
 use clap::Subcommand;
@@ -12,37 +12,41 @@ use crate::terminal::{Table, colour, headed_table, sparkline};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show every region: its local time, queue, forecast and clusters
+    /// Show each region's local time, queue, forecast and clusters
     Fleet(Format),
-    /// Start nothing more on a node, cluster or region, and move off what can resume. For operators
+    /// Stop placing jobs on a node, cluster or region, and move its resumable jobs away (operators
+    /// only)
     Drain {
+        /// The name of a node, cluster or region
         place: NodeName,
-        /// Also stop jobs that would have to start over
+        /// Also stop jobs that are not resumable and would have to start over
         #[arg(long)]
         force: bool,
     },
-    /// Use a drained node, cluster or region again. For operators
+    /// Return a drained node, cluster or region to service (operators only)
     Undrain { place: NodeName },
-    /// Give up on a region, so that the others take back the jobs that they had sent there. For operators
+    /// Declare a region lost, so that the other regions take back the jobs they sent there
+    /// (operators only)
     DeclareLost {
         region: RegionName,
-        /// Even though it answers. Its guests are stopped, and lose the work that they did there
+        /// Proceed even if the region responds. Other regions' jobs there are stopped, and lose the
+        /// work they did there
         #[arg(long)]
         force: bool,
     },
-    /// Take a leased node away at once, as a spot market would. For operators
+    /// Remove a rented node immediately, as a spot reclaim would (operators only)
     Reclaim { node: NodeName },
-    /// Say what a rented cluster costs from now on, or how many nodes are to be had. For operators
+    /// Set a rented cluster's price, or how many of its nodes are available (operators only)
     #[command(group = clap::ArgGroup::new("quote").required(true).multiple(true), override_usage = "sunward price <CLUSTER> [USD] [--nodes N] [--reset]")]
     Price {
         cluster: ClusterName,
-        /// For a GPU-hour, before any off-peak discount
+        /// The price of a GPU-hour, before any off-peak discount
         #[arg(group = "quote", value_parser = parse_usd)]
         usd: Option<f64>,
-        /// Take no lease beyond this many
+        /// The most nodes that may be rented
         #[arg(long, group = "quote")]
         nodes: Option<u32>,
-        /// Go back to the topology's price and size
+        /// Return to the price and size in the topology
         #[arg(long, group = "quote", conflicts_with_all = ["usd", "nodes"])]
         reset: bool,
     },
@@ -186,7 +190,8 @@ fn show(fleet: &Fleet) {
     }
 }
 
-/// A sparkline, and its peak.
+/// Returns a sparkline of the region's median forecast for the next 24 hours, and the peak of that
+/// forecast.
 fn outlook(region: &RegionStatus) -> [String; 2] {
     let medians: Vec<_> = region.forecast.iter().take(24).map(|gpus| gpus.p50).collect();
     let Some(peak) = medians.iter().copied().reduce(f32::max) else {

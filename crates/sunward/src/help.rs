@@ -1,4 +1,4 @@
-//! Reads the command line, and prints help and complaints about it as everything else is printed.
+//! Parses the command line, and prints help and usage errors through the `terminal` module.
 
 use std::io;
 
@@ -7,7 +7,7 @@ use clap::Parser;
 use crate::terminal::{self, colour};
 use crate::{examples, slurm_habits};
 
-/// Longer lines are hard to read.
+/// The maximum width of help text, in columns. Longer lines are hard to read.
 const WIDEST: usize = 100;
 
 pub fn parse<Arguments: Parser>() -> Result<Arguments, clap::Error> {
@@ -25,7 +25,7 @@ pub fn print(usage: &clap::Error) {
     if let Some(complaint) = slurm_habits::complaint(usage, submits) {
         note!("{complaint}");
     } else if usage.use_stderr() {
-        // It may quote an argument, so none of its escapes can be trusted.
+        // The error may quote an argument, so escape any control characters in it.
         note!("{}", terminal::plain_lines(text.to_string().trim_end()));
     } else if colour::is_wanted(io::stdout()) {
         terminal::write(&text.ansi().to_string());

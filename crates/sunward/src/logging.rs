@@ -1,17 +1,19 @@
-//! An agent's own log, on standard error.
+//! Sets up an agent's log, which goes to standard error.
 
 use clap::ValueEnum;
 use tracing_subscriber::EnvFilter;
 
 use crate::terminal::colour;
 
-/// Their own lines can show what they send, credentials included.
+/// Libraries whose logging is always off, because it can show what they send, including
+/// credentials.
 const SILENCED: [&str; 7] = ["async_nats", "object_store", "reqwest", "hyper", "h2", "rustls", "axum"];
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
+    /// Plain text
     Text,
-    /// An object on each line
+    /// One JSON object on each line
     Json,
 }
 

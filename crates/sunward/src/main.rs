@@ -34,16 +34,19 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// The machines pass many small messages, and the system's allocator makes a replay a good deal slower.
+/// The allocator. The state machines pass many small messages, and a replay is much slower with the
+/// system's allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// What `run`, `wait` and `exec` exit with when they fail themselves, so that it is not taken for the job's code.
+/// The exit code of `run`, `wait` and `exec` when the command itself fails, chosen so that it is
+/// not mistaken for the job's.
 const OWN_FAILURE: u8 = 125;
 
 /// A multi-region GPU scheduler that follows the sun.
 ///
-/// Commands about jobs use the client file that SUNWARD_CLIENT names, or else a running `sunward up`.
+/// Commands connect with the client file that SUNWARD_CLIENT names. If it is unset, they connect to
+/// a running `sunward up`.
 #[derive(Parser)]
 #[command(
     version,
@@ -60,43 +63,44 @@ enum Command {
     Jobs(Box<jobs::Command>),
     #[command(flatten)]
     Fleet(fleet::Command),
-    /// Show the next 72 hours, the price of one more GPU in each region and the spend; or pause the planner
+    /// Show the planner's 72-hour plan, each region's marginal GPU price and the spend, or pause
+    /// the planner
     Plan(plan::Options),
-    /// Show the latest moves, waits and rentals, with what each was expected to save
+    /// Show recent moves, waits and rentals, with the expected saving of each
     Events(events::Options),
-    /// Show GPU-hours, cost, carbon, waits and deadlines by team, user, region or kind of purchase
+    /// Report GPU-hours, cost, carbon, waits and deadlines by team, user, region or purchase type
     Usage(usage::Options),
-    /// Print the link to your dashboard, and serve that unless it runs already
+    /// Print the link to your dashboard, and serve the dashboard if it is not already running
     Dashboard(dashboard::Options),
-    /// Advise from past jobs how many GPUs to reserve in each region
+    /// Recommend how many GPUs to reserve in each region, based on past jobs
     Reserve(reserve::Options),
     /// Run a whole fleet on this machine, with emulated GPUs
     Up(up::Options),
-    /// Watch a training job follow the sun, on a fleet whose day takes under a minute
+    /// Watch a training job move between regions, on a local fleet whose day lasts under a minute
     Demo(demo::Options),
-    /// Turn Slurm's accounting, an SWF log or a CSV into a jobs file
+    /// Convert Slurm accounting data, an SWF log or a CSV file into a jobs file
     Import(import::Options),
-    /// Replay several sites' histories, to see what Sunward would have saved
+    /// Replay several sites' job histories to estimate what Sunward would have saved
     Assess(import::assess::Options),
-    /// Replay jobs and markets through the scheduler, on virtual time
+    /// Replay jobs and spot markets through the scheduler, on virtual time
     Simulate(simulate::Options),
-    /// Forecast GPU demand, from a file or in a running region
+    /// Forecast GPU demand from a file, or show a running region's forecast
     #[command(subcommand)]
     Forecast(Box<forecast::Command>),
-    /// Write every site's configuration, certificates, logins and services
+    /// Generate each site's configuration, certificates, logins and systemd units
     Init(init::Options),
-    /// Check a site, a node or your own client file, and say how to mend what is wrong
+    /// Check a site, a node or your client file, and suggest how to fix any problems
     Doctor(doctor::Options),
-    /// Back up, check, compact or restore a region's record
+    /// Back up, check, compact or restore a region's state database
     #[command(subcommand)]
     Record(record::Command),
-    /// Show who did what in your region
+    /// Show your region's audit log
     Audit(audit::Options),
     #[command(flatten)]
     Agent(agents::Command),
     /// Print the JSON Schema of a file, request or reply
     Schema(schema::Options),
-    /// Print the script that completes these commands in a shell
+    /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
 }
 
@@ -116,14 +120,15 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         let causes = terminal::plain_lines(&format!("{error:#}"));
-        // A time that is quoted from a file must stay as the file has it.
+        // Convert only a region's times. A time quoted from a file must stay as the file has it.
         let is_from_a_region = error.is::<sunward_client::Error>();
         note!("error: {}", if is_from_a_region { terminal::with_local_times(&causes) } else { causes });
         if passes_on_a_code { OWN_FAILURE.into() } else { ExitCode::FAILURE }
     })
 }
 
-/// Apart from the other commands, as its arguments are a job's own.
+/// Runs the executor's hidden helper command. It bypasses the argument parser, because its
+/// arguments belong to a job.
 fn assist() -> ExitCode {
     let code = sunward_executor::assist(&std::env::args().skip(2).collect::<Vec<_>>());
     code.inspect_err(|error| note!("sunward: {error}")).unwrap_or(OWN_FAILURE).into()

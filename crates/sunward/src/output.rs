@@ -1,7 +1,7 @@
-//! The files that a user asks a command to write.
+//! Writes the output files that a user names on the command line.
 //!
-//! Unlike an agent's state, they lie among the user's own files: the draft has a name that nothing else
-//! has, and the result the permissions of any other file.
+//! Unlike an agent's state, these files sit among the user's own. The temporary file therefore gets
+//! a unique name, and the result gets ordinary permissions.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, Write};
@@ -14,7 +14,8 @@ use tempfile::NamedTempFile;
 
 use crate::terminal;
 
-/// Finds out before the work, not after it, that a file cannot or must not be written.
+/// Checks that `path` can be written and is not one of `inputs`. Call this first, so that a bad
+/// path does not waste a long computation.
 pub fn check<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
     let is_input = path.canonicalize().is_ok_and(|output| {
         inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == output))
@@ -28,13 +29,14 @@ pub fn check<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> 
     Ok(())
 }
 
-/// A file is written whole or not at all. If `path` is standard output, whatever the command says
-/// afterwards goes to standard error, so that a pipe gets the content alone.
+/// Writes a file atomically. If `path` is standard output, the command's later output goes to
+/// standard error, so that a pipe receives only `content`.
 pub fn write(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
     write_with(path, |output| output.write_all(content.as_ref()))
 }
 
-/// As [`write`], for more than should be held in memory.
+/// Streams the content of a file that is too large to hold in memory. Otherwise the same as
+/// [`write`].
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
     let pour = |output: &mut dyn Write| {
         let mut output = BufWriter::new(output);
@@ -55,11 +57,11 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<(
 }
 
 enum Target {
-    /// A pipe, or a file that the shell has opened and may be adding to.
+    /// Standard output: a pipe, or a file that the shell has opened and may be appending to.
     Stdout,
-    /// A device or another pipe.
+    /// A device, or a pipe other than standard output.
     Stream,
-    /// Past any links, which stay links.
+    /// A regular file. Symbolic links are resolved, so that writing does not replace them.
     File(PathBuf),
 }
 
@@ -78,7 +80,8 @@ fn is_stdout(found: &Metadata) -> bool {
     stdout.is_ok_and(|stdout| (stdout.dev(), stdout.ino()) == (found.dev(), found.ino()))
 }
 
-/// With the permissions that `file` has, or else those that the umask allows.
+/// Creates a temporary file beside `file`, with `file`'s permissions if it exists and the umask's
+/// otherwise.
 fn draft_of(file: &Path) -> io::Result<NamedTempFile> {
     let draft = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o666))

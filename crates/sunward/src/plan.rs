@@ -1,4 +1,4 @@
-//! `sunward plan`.
+//! `sunward plan`: shows the planner's prices and bookings, or changes its mode.
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
@@ -15,7 +15,7 @@ use crate::terminal::{Table, headed_table, local_time, plain, sparkline, with_lo
 pub struct Options {
     #[command(subcommand)]
     change: Option<Change>,
-    /// Show this region alone, hour by hour
+    /// Show the hourly plan of one region
     #[arg(long)]
     region: Option<RegionName>,
     #[command(flatten)]
@@ -24,11 +24,12 @@ pub struct Options {
 
 #[derive(Subcommand)]
 enum Change {
-    /// Begin no more moves. Each region still keeps its own deadlines. For operators
+    /// Start no new moves. Each region still schedules its own jobs to meet their deadlines
+    /// (operators only)
     Pause,
-    /// Only record what the planner would do, in `events` and `explain`. For operators
+    /// Record the planner's advice in `events` and `explain` without acting on it (operators only)
     Advise,
-    /// Follow the planner again. For operators
+    /// Act on the planner's advice again (operators only)
     Resume,
 }
 

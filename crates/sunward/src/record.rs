@@ -1,4 +1,4 @@
-//! `sunward record`.
+//! `sunward record`: backup and maintenance of a region's state database.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -17,55 +17,58 @@ use crate::terminal::{headed_table, local_time, plain};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Have a running region back its record up now, beside its scheduled backups. For operators
+    /// Back up a running region's state database now, in addition to its scheduled backups
+    /// (operators only)
     Backup {
-        /// Default: the region of your client file
+        /// The region to back up [default: the region of your client file]
         region: Option<RegionName>,
-        /// Only list the backups that it has
+        /// List the existing backups without making one
         #[arg(long)]
         list: bool,
         #[command(flatten)]
         format: Format,
     },
-    /// Read a stopped region's record, its backups and its unfinished jobs' files, and report any damage
+    /// Check a stopped region's state database, backups and unfinished jobs' files for damage
     Check {
         #[command(flatten)]
         place: Place,
         #[command(flatten)]
         format: Format,
     },
-    /// Write a stopped region's record anew, without the room that old jobs took
+    /// Rewrite a stopped region's state database to free the disk space that old jobs used
     Compact(Place),
-    /// Give a stopped region the record of a backup. Once started, it adopts whatever is still running
+    /// Restore a stopped region's state database from a backup. When started, the region adopts
+    /// jobs that are still running
     Restore {
         #[command(flatten)]
         place: Place,
-        /// A file, or the name of a backup in the region's store [default: the newest there that is whole]
+        /// A file, or the name of a backup in the region's store [default: the newest undamaged
+        /// backup in the store]
         #[arg(long, value_name = "BACKUP")]
         from: Option<PathBuf>,
-        /// There is no backup: keep only what nodes and other regions know
+        /// Start from an empty database, and recover only what the nodes and other regions know
         #[arg(long, conflicts_with = "from")]
         empty: bool,
-        /// Even if the record that is there is in good order. It is set aside, not deleted
+        /// Restore even if the current database is undamaged. It is moved aside, not deleted
         #[arg(long)]
         force: bool,
         #[command(flatten)]
         format: Format,
     },
-    /// Print the jobs that a region has forgotten, as a line of `status --json` each
+    /// Print the jobs that a region has archived, one line of `status --json` for each
     Archive(Place),
 }
 
-/// As `sunward region` is given them.
+/// A region's folders, given with the same flags as to `sunward region`.
 #[derive(Args)]
 pub struct Place {
-    /// The region's folder from `sunward init`
+    /// The configuration folder that `sunward init` wrote for the region
     #[arg(long)]
     site: PathBuf,
-    /// Where the region keeps its record
+    /// The folder that holds the region's state database
     #[arg(long)]
     dir: PathBuf,
-    /// The region is run with --emulate
+    /// Set this if the region runs with --emulate
     #[arg(long)]
     emulate: bool,
 }

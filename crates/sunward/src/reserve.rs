@@ -1,4 +1,4 @@
-//! `sunward reserve`.
+//! `sunward reserve`: recommends how many GPUs to reserve, from a history of jobs.
 
 use std::path::PathBuf;
 
@@ -17,15 +17,15 @@ use crate::jobs::Format;
 use crate::terminal::Table;
 
 const LEAST_HISTORY: Duration = Duration::hours(7 * 24);
-/// Older days say little of what is to be bought now.
+/// The longest history that is used. Older demand is a poor guide to what to buy now.
 const MOST_HISTORY: Duration = Duration::hours(8 * 7 * 24);
 
 #[derive(Args)]
 pub struct Options {
-    /// Past jobs, as for `simulate`
+    /// A jobs file of past jobs, in the format that `simulate` reads
     #[arg(value_name = "JOBS.csv")]
     jobs: PathBuf,
-    /// The fleet, with the prices of its reserved and on-demand clusters
+    /// The topology, which gives the prices of the reserved and on-demand clusters
     #[arg(long, value_name = "FILE")]
     topology: PathBuf,
     #[command(flatten)]
@@ -57,7 +57,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// `jobs` are in order of arrival.
+/// Computes the best reservation for each region. `jobs` must be sorted by submit time.
 pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
     let span = jobs.first().zip(jobs.last()).map(|(first, last)| (last.submit, last.submit - first.submit));
     let span = span.filter(|(_, span)| *span >= LEAST_HISTORY);
@@ -75,7 +75,7 @@ pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
             continue;
         };
         let mut in_use = vec![0.0; advice.hours_of_history];
-        // Each as if it had started when it was submitted.
+        // Count each job as if it had started when it was submitted.
         for job in jobs.iter().filter(|job| job.region == region.name) {
             let from = (job.submit - start).as_hours();
             add_run(&mut in_use, job.gpus().as_f64(), from..from + job.runtime.as_hours());
@@ -100,7 +100,8 @@ pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
     Ok(advice)
 }
 
-/// The cheapest reserved cluster that on-demand nodes could stand in for.
+/// Finds the region's cheapest reserved cluster that has an on-demand alternative with the same GPU
+/// model, and returns the prices of both.
 fn terms_of(region: &Region) -> Option<(&Cluster, Terms)> {
     let of_kind = |purchase| region.clusters.iter().filter(move |cluster| cluster.purchase == purchase);
     let offers =
@@ -124,7 +125,7 @@ fn terms_of(region: &Region) -> Option<(&Cluster, Terms)> {
 }
 
 impl Advice {
-    /// The headings, and a row for each cluster.
+    /// Returns a row of headings, followed by a row for each cluster.
     pub fn table(&self) -> Vec<Vec<String>> {
         let headings =
             ["Cluster", "GPUs now", "Reserve", "As nodes", "Saving a month", "Break-even", "Still short"];

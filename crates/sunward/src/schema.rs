@@ -1,4 +1,5 @@
-//! JSON Schemas, generated from the types that read and write the real thing.
+//! `sunward schema`: JSON Schemas, generated from the types that parse the files, requests and
+//! replies.
 
 use anyhow::Context;
 use clap::Args;
@@ -10,7 +11,7 @@ use crate::terminal;
 
 #[derive(Args)]
 pub struct Options {
-    /// Such as job, topology or job.submit.request. Without it, the names are listed
+    /// A schema name, such as job, topology or job.submit.request. Omit it to list the names
     name: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! What to say to someone whose fingers know Slurm.
+//! Hints for users who type a Slurm command or flag.
 
 use std::path::Path;
 
@@ -32,7 +32,8 @@ const FLAGS: [(&[&str], &str); 8] = [
     (&["--mail-type", "--mail-user"], "your team is notified on NATS, and by the webhooks of the policy"),
 ];
 
-/// In place of the parser's own complaint, whose guess at a near name would mislead.
+/// Returns the Sunward equivalent of an unknown Slurm command or flag. It replaces the parser's
+/// error, whose suggestion of a similar name would mislead.
 pub fn complaint(usage: &clap::Error, submits: bool) -> Option<String> {
     let (typed, known) = match usage.kind() {
         ErrorKind::InvalidSubcommand => (ContextKind::InvalidSubcommand, &COMMANDS[..]),
@@ -44,7 +45,8 @@ pub fn complaint(usage: &clap::Error, submits: bool) -> Option<String> {
     Some(format!("error: there is no {typed}; {mend}"))
 }
 
-/// About a script in this folder that the command names.
+/// Warns if the job's command names a local script that will not be uploaded, or that has `#SBATCH`
+/// lines.
 pub fn warn_of_script(Command(words): &Command, is_uploaded: bool) {
     let is_here = |word: &&String| Path::new(word).is_relative() && Path::new(word).is_file();
     let Some(script) = words.iter().take(2).find(is_here) else { return };

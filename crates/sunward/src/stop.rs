@@ -1,8 +1,9 @@
-//! How a command that runs until it is stopped hears of that.
+//! The shutdown signal for long-running commands.
 
 use tokio::signal::unix::{self, SignalKind};
 
-/// Resolves on Ctrl-C or SIGTERM, which from this call on no longer end the process by themselves.
+/// Returns a future that resolves on Ctrl-C or SIGTERM. After this call, those signals no longer
+/// terminate the process.
 pub fn signal() -> std::io::Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) =
         (unix::signal(SignalKind::interrupt())?, unix::signal(SignalKind::terminate())?);

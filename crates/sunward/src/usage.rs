@@ -1,4 +1,4 @@
-//! `sunward usage`.
+//! `sunward usage`: reports GPU-hours and cost as a table, CSV or JSON.
 
 use anyhow::ensure;
 use clap::Args;
@@ -12,16 +12,16 @@ use crate::terminal::{self, Table};
 
 #[derive(Args)]
 pub struct Options {
-    /// Any of day, team, project, user, region and purchase
+    /// Group by any of day, team, project, user, region and purchase
     #[arg(long, value_name = "A,B", value_delimiter = ',', default_value = "team")]
     by: Vec<Grouping>,
-    /// A whole month, such as 2027-01, or last
+    /// Report one calendar month, such as 2027-01, or `last` for the previous month
     #[arg(long, value_parser = first_of_month, conflicts_with_all = ["from", "to"])]
     month: Option<Day>,
     /// The first day, in UTC [default: the first of the month]
     #[arg(long, value_name = "DAY")]
     from: Option<Day>,
-    /// The last day, which counts [default: today]
+    /// The last day, inclusive [default: today]
     #[arg(long, value_name = "DAY")]
     to: Option<Day>,
     /// Print every figure, as CSV
@@ -32,7 +32,7 @@ pub struct Options {
     json: bool,
 }
 
-/// Its first day and its last.
+/// Returns the first and last days of the month that contains `day`.
 fn month_of(day: Day) -> (Day, Day) {
     let month = Period::Month.around(day.start());
     (Day::of(month.start), Day::of(month.end).plus(-1))
@@ -54,7 +54,8 @@ pub async fn run(Options { by, month, from, to, csv, json }: Options) -> anyhow:
         (_, true) => terminal::json(&page),
         _ => show(&page, &request.groupings()),
     }
-    // A bill that lacks a region must not pass for a whole one.
+    // Fail if a region is missing, so that a script cannot mistake a partial bill for a complete
+    // one.
     let silent: Vec<_> = page.unreachable.iter().map(|region| region.as_str()).collect();
     ensure!(silent.is_empty(), "{} did not answer, so these figures are incomplete", silent.join(", "));
     Ok(())
@@ -69,7 +70,8 @@ fn show(page: &UsagePage, groupings: &[Grouping]) {
     Table::with_headings(headings.iter().map(|heading| heading.to_uppercase()).collect(), rows).print();
 }
 
-/// Nothing needs quoting: a name has only letters, digits, `-` and `_`, and begins with neither of those.
+/// Formats the page as CSV. No cell needs quoting, because a name has only letters, digits, `-` and
+/// `_`, and starts with a letter or digit.
 fn as_csv(page: &UsagePage, groupings: &[Grouping]) -> String {
     let figures = |it: &UsageTotals| {
         let decimal = |value: f64| format!("{value:.4}");

@@ -1,4 +1,4 @@
-//! A region's forecast, beside what happened.
+//! The forecast page: a region's forecast and its actual demand.
 
 use futures::try_join;
 use maud::{Markup, html};

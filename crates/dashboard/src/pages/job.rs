@@ -1,4 +1,4 @@
-//! One job: what it is, why it waits, its attempts, checkpoints and log.
+//! The page of one job: its details, why it is waiting, its attempts, its checkpoints and its log.
 
 use std::num::NonZeroUsize;
 
@@ -21,7 +21,8 @@ pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
     let status = client.status(id).await?;
     let (job, has_a_log) = (&status.summary, !status.summary.is_array && !status.attempts.is_empty());
     let tail = async { if has_a_log { Some(visitor.recent.log(client, id).await) } else { None } };
-    // Its home answers for it even while its holder cannot be asked.
+    // These may fail without failing the page: the home reports a job's status even while the
+    // holder is unreachable.
     let (explanation, tail) = join!(client.explain(id), tail);
     let notes = explanation.as_ref().map_or(&[][..], |explanation| &explanation.history);
     let body = html! {
@@ -67,7 +68,7 @@ fn facts(status: &JobStatus) -> Markup {
     }
 }
 
-/// Those that failed come first, however far down they are.
+/// Lists an array's tasks. Failed tasks come first, whatever their index.
 async fn tasks(client: &Client, array: &JobId) -> Result<Markup, Error> {
     let (array, limit) = (Some(array.clone()), NonZeroUsize::new(TASKS_SHOWN));
     let any = ListRequest { all: true, array, limit, ..ListRequest::default() };

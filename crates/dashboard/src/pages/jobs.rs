@@ -1,4 +1,4 @@
-//! Lists of jobs: the queue, and the latest in any state.
+//! The job lists: the queue, and the latest jobs in any state.
 
 use std::num::NonZeroUsize;
 
@@ -13,10 +13,11 @@ use crate::parts::{empty, job_table, silence, tabs};
 use crate::visitors::Visitor;
 
 const JOBS_SHOWN: usize = 100;
-/// A home searches a bounded number of jobs for a page, which may so be empty.
+/// The most pages to read from one region. A region scans a bounded number of jobs for each page,
+/// so a page may be empty.
 const PAGES_READ: usize = 5;
 
-/// The latest jobs of all homes, newest first, and whether there may be more.
+/// Returns the latest jobs from all regions, newest first, and whether there may be more.
 pub(super) async fn newest(
     client: &Client,
     fleet: &Fleet,

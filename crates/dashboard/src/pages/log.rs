@@ -1,4 +1,4 @@
-//! The end of a job's log, as a terminal would have left it.
+//! Renders the tail of a job's log as a terminal would show it.
 
 use maud::{Markup, html};
 use sunward_client::Error;
@@ -27,7 +27,8 @@ pub(super) fn draw(id: &JobId, tail: Result<Tail, Error>) -> Markup {
     }
 }
 
-/// Colours are dropped, a progress bar shows its last state, and any other escape is spelled out.
+/// Converts terminal output to plain text. Colours are dropped, a progress bar keeps its last
+/// state, and other control characters are escaped.
 fn as_left(text: &str) -> String {
     let line = |line: &str| {
         let last = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default();

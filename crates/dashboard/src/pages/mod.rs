@@ -1,4 +1,4 @@
-//! The dashboard's pages. Each asks the API for what it shows, and writes it out.
+//! The dashboard's pages. Each fetches its data from the API and renders it.
 
 mod forecast;
 mod job;
@@ -41,7 +41,7 @@ impl Page {
     }
 }
 
-/// What a page's tabs and forms put in its address.
+/// The query parameters that a page's tabs and forms set.
 #[derive(Deserialize)]
 pub(crate) struct Choices {
     region: Option<String>,

@@ -1,4 +1,4 @@
-//! The first page: the fleet at a glance.
+//! The overview page, which summarises the fleet.
 
 use futures::try_join;
 use maud::{Markup, html};
@@ -97,7 +97,7 @@ fn moves(fleet: &Fleet) -> Markup {
 }
 
 fn decisions(events: &[Event]) -> Markup {
-    // The forecast's page has those.
+    // Changes of forecast model are shown on the forecast page instead.
     let events: Vec<_> =
         events.iter().filter(|event| event.reason.detail["kind"] != "model_replaced").collect();
     card(

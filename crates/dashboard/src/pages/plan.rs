@@ -1,4 +1,4 @@
-//! Prices now, and the plan for the coming hours.
+//! The plan page: current prices, and the plan for the coming hours.
 
 use futures::try_join;
 use maud::{Markup, Render, html};

@@ -1,4 +1,5 @@
-//! The regions on one timeline: day and night in each, its use, and the jobs that cross between them.
+//! The overview's timeline: each region's day and night, its GPU usage, and the jobs that are
+//! moving between regions.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +13,8 @@ use crate::parts::{bar, legend};
 
 const HOURS_BEFORE: f32 = 6.0;
 const HOURS_SHOWN: f32 = 24.0;
-/// A small job crosses between two refreshes, so its way stays for a while.
+/// How long a route stays drawn after a move. Otherwise a small job could move between two
+/// refreshes and never be shown.
 const TRAIL: Duration = Duration::seconds(12);
 
 pub(super) fn draw(fleet: &Fleet, events: &[Event]) -> Markup {
@@ -36,12 +38,13 @@ pub(super) fn draw(fleet: &Fleet, events: &[Event]) -> Markup {
     }
 }
 
-/// On the region's clocks, with its fraction.
+/// Returns the region's local time of day, in fractional hours.
 fn local_hour(region: &RegionStatus) -> f32 {
     region.calendar_time.utc().with_timezone(&region.timezone).num_seconds_from_midnight() as f32 / 3600.0
 }
 
-/// By the clock alone. It is people's hours that matter, not the season.
+/// Returns the CSS class for a local hour. The bands ignore the season, because demand follows
+/// working hours and not daylight.
 fn light_at(hour: f32) -> &'static str {
     match hour.rem_euclid(24.0) {
         7.5..17.0 => "day",
@@ -81,7 +84,7 @@ fn strip(region: &RegionStatus, paid_gpus: f32) -> Markup {
     let hours = || (first.floor() as i32..=(first + HOURS_SHOWN).ceil() as i32).map(|hour| hour as f32);
     let is_labelled =
         |hour: &f32| hour % 3.0 == 0.0 && (first + 0.8..first + HOURS_SHOWN - 0.8).contains(hour);
-    // The forecast's hours are those of UTC.
+    // Forecast hours begin on the hour in UTC, which may not be on the hour locally.
     let this_hour = first + HOURS_BEFORE - region.calendar_time.utc().minute() as f32 / 60.0;
     let coming =
         || region.forecast.iter().take((HOURS_SHOWN - HOURS_BEFORE) as usize + 1).map(|hour| hour.p50);
@@ -107,7 +110,8 @@ fn strip(region: &RegionStatus, paid_gpus: f32) -> Markup {
     }
 }
 
-/// An arc in the margin for each pair of regions between which a job is moving. Every row is as high as the others.
+/// Draws an arc in the margin for each pair of regions between which a job is moving. The arcs
+/// assume that all rows have the same height.
 fn routes(fleet: &Fleet, events: &[Event]) -> Markup {
     let names: Vec<_> = fleet.regions.iter().map(|region| &region.name).chain(&fleet.unreachable).collect();
     let middle = |name: &str| names.iter().position(|other| other.as_str() == name).map(|row| 2 * row + 1);

@@ -1,4 +1,4 @@
-//! Teams' shares now, and what they have used this month.
+//! The teams page: each team's current share, and its usage this month.
 
 use futures::try_join;
 use maud::{Markup, html};

@@ -1,4 +1,5 @@
-//! `sunward demo`: a real fleet on a fast clock, and a real training job that the planner moves.
+//! `sunward demo`: runs a local fleet on an accelerated clock, with a real training job that the
+//! planner moves.
 
 mod people;
 
@@ -22,7 +23,7 @@ use crate::up;
 const TOPOLOGY: &str = include_str!("../../../../topology/demo.toml");
 const POLICY: &str = include_str!("../../../../policies/demo.toml");
 const TRAINER: &str = include_str!("../../../../examples/train/train.py");
-/// At the trainer's pace, most of a fast day.
+/// The number of training steps, which takes most of one demo day.
 const STEPS: u32 = 800;
 const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(100);
 
@@ -74,6 +75,7 @@ fn now() -> Timestamp {
     chrono::DateTime::<chrono::Utc>::from(SystemTime::now()).into()
 }
 
+/// Runs the trainer locally without interruption, and returns its weights for comparison.
 fn train_undisturbed(trainer: &Path) -> anyhow::Result<Vec<u8>> {
     let mut python = std::process::Command::new("python3");
     python.args(["train.py", "--pause", "0", "--steps", &STEPS.to_string()]).current_dir(trainer);
@@ -148,7 +150,7 @@ async fn tell_the_story(
     say_what_next(&id).await
 }
 
-/// Prints the scheduler's own reasons and the job's own words as they come.
+/// Prints the scheduler's decisions and the job's output as they arrive, until the job ends.
 async fn follow(people: &People<'_>, client: &Client, id: &JobId) -> anyhow::Result<JobStatus> {
     let (mut told, mut cursor) = (Vec::new(), None);
     loop {

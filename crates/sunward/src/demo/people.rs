@@ -11,9 +11,11 @@ use super::now;
 const OFFICE_HOURS: std::ops::Range<u32> = 9..17;
 const HISTORY_HOURS: i64 = 14 * 24;
 const GPUS: u64 = 8;
-/// Each job ends in time for the next.
+/// The fraction of a demo hour for which each job runs, so that it ends before the next one
+/// arrives.
 const SHARE_OF_HOUR: f64 = 0.9;
 
+/// The simulated users of every region.
 pub(super) struct People<'a> {
     pub clock: DemandClock,
     pub regions: &'a [Region],
@@ -28,13 +30,14 @@ impl People<'_> {
         OFFICE_HOURS.contains(&self.local_time(region, self.clock.start_of(hour)).hour())
     }
 
-    /// A morning so near that a job would hardly have started counts as tomorrow's.
+    /// Returns the hours until the region's office hours begin. A morning less than four hours away
+    /// is skipped, because a job would barely have started by then.
     pub fn hours_until_morning(&self, region: &Region) -> u32 {
         let hours = (OFFICE_HOURS.start + 24 - self.local_time(region, now()).hour()) % 24;
         if hours < 4 { hours + 24 } else { hours }
     }
 
-    /// The days before `now`, as a jobs file.
+    /// Returns a jobs file with these users' jobs in the two weeks before `now`.
     pub fn history(&self, now: Timestamp) -> String {
         let seconds = (self.clock.hour * SHARE_OF_HOUR).to_std().as_secs_f64();
         let mut file = "id,submit,region,team,class,nodes,gpus_per_node,runtime_s,time_limit_s,deadline,residency,checkpoint_gb,data_gb\n".to_owned();
@@ -49,7 +52,8 @@ impl People<'_> {
         file
     }
 
-    /// `clients` are in step with the regions.
+    /// Submits a job in each office hour of each region, forever. `clients` must be in the same
+    /// order as the regions.
     pub async fn work(&self, clients: &[Client]) -> anyhow::Result<std::convert::Infallible> {
         let job = JobSpec {
             name: Some("notebook".into()),

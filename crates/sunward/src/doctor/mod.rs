@@ -1,4 +1,4 @@
-//! `sunward doctor`.
+//! `sunward doctor`: checks a site, a node or a client file, and suggests fixes.
 
 mod processes;
 mod zones;
@@ -25,13 +25,13 @@ const WARN_BEFORE_EXPIRY: Duration = Duration::hours(24 * 30);
 
 #[derive(Args)]
 pub struct Options {
-    /// A site's or a node's folder from `sunward init`. Without it, your client file is checked
+    /// The folder that `sunward init` wrote for a site or node. Omit it to check your client file
     #[arg(long)]
     pub site: Option<PathBuf>,
-    /// That agent's own folder [default: the one that its service has]
+    /// The agent's state folder [default: the one that its systemd unit uses]
     #[arg(long, requires = "site")]
     dir: Option<PathBuf>,
-    /// The node has no real GPUs
+    /// Set this if the node runs with --emulate, and has no real GPUs
     #[arg(long, env = "SUNWARD_EMULATE", value_parser = clap::builder::BoolishValueParser::new())]
     emulate: bool,
     #[command(flatten)]
@@ -103,7 +103,8 @@ async fn check_site(
         zones::check(findings, &AgentConfig::load(site, None)?.topology);
     }
 
-    // A server that answers may well be in another container.
+    // Look for a local NATS server only if the agent cannot connect. A working server may be in
+    // another container.
     if !check_agent(findings, site, &agent, state, is_emulated).await? {
         processes::check_server(findings, site);
     }

@@ -1,4 +1,4 @@
-//! Whether what a folder is for is running on this machine.
+//! Checks that a site's NATS server and agent are running on this machine.
 
 use std::ffi::OsStr;
 use std::fs;

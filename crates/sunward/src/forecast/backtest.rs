@@ -1,4 +1,5 @@
-//! `sunward forecast backtest`.
+//! `sunward forecast backtest`: scores a model on past data. An origin is a past time from which
+//! one forecast is made.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -20,16 +21,17 @@ const MAX_ORIGINS: usize = 100_000;
 
 #[derive(Args)]
 pub struct Options {
-    /// The first origin. The model learns only from what is before it [default: the last fifth]
+    /// The time of the first forecast. The model is trained only on earlier data [default: the
+    /// start of the last fifth of the series]
     #[arg(long, value_name = "TIME")]
     test_from: Option<Timestamp>,
-    /// From one origin to the next
+    /// The interval between forecasts
     #[arg(long, default_value = "7h")]
     every: Duration,
-    /// Write every forecast here: origin,time,p10,p50,p90
+    /// Write every forecast to this file, with the columns origin,time,p10,p50,p90
     #[arg(long, value_name = "FILE.csv")]
     out: Option<PathBuf>,
-    /// Also show the last forecast against what happened
+    /// Also chart the last forecast against the actual values
     #[arg(long, conflicts_with = "json")]
     chart: bool,
     #[command(flatten)]
@@ -92,7 +94,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Those that have a value before them and a whole horizon after.
+/// Returns the indexes of the origins. Each has at least one value before it, and a full horizon
+/// after it.
 fn origins(
     series: &Series,
     from: Option<Timestamp>,

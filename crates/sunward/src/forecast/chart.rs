@@ -15,18 +15,19 @@ const MARKS: f32 = 6.0;
 
 pub struct Chart<'a> {
     pub title: String,
-    /// When the first step begins.
+    /// The time at which the first step begins.
     pub start: Timestamp,
     pub step: Step,
     pub zone: Tz,
-    /// From the first step. In a backtest it goes on past the origin.
+    /// The actual values, from the first step. In a backtest they continue past the origin.
     pub actual: &'a [f32],
+    /// The index of the step at which the forecast begins.
     pub origin: usize,
     pub forecast: &'a [Quantiles],
 }
 
 impl<'a> Chart<'a> {
-    /// With a horizon of the past before the forecast.
+    /// Builds a chart that shows one horizon of the series before the forecast.
     pub fn of_series(
         title: String,
         series: &'a Series,
@@ -75,7 +76,7 @@ impl<'a> Chart<'a> {
         let width = room.clamp(FEWEST_COLUMNS, MOST_COLUMNS);
         let mut columns = vec![vec![' '; rows]; width];
         for (column, cells) in columns.iter_mut().enumerate() {
-            // A column that spans several steps shows the busiest.
+            // A column that spans several steps shows the highest value.
             let span = column * steps / width..((column + 1) * steps / width).max(column * steps / width + 1);
             let forecast =
                 span.clone().filter_map(|index| self.forecast.get(index.checked_sub(self.origin)?));

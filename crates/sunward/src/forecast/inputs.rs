@@ -1,4 +1,5 @@
-//! The options that the commands on a series share, and what they stand for.
+//! The options that `predict`, `backtest` and `train` share, and the loading of the series and
+//! model that they name.
 
 use std::path::{Path, PathBuf};
 
@@ -17,19 +18,19 @@ use crate::terminal::{plain, with_progress};
 #[derive(Args)]
 #[command(next_help_heading = "The series")]
 pub struct Reading {
-    /// The region's, such as Asia/Tokyo. Times without an offset are read in it
+    /// The region's time zone, such as Asia/Tokyo. It applies to times that have no UTC offset
     #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = sunward_domain::zone::parse)]
     pub timezone: Tz,
-    /// Such as JP, for its weekend and holidays
+    /// The region's country code, such as JP, which sets its weekend and holidays
     #[arg(long, value_name = "CC")]
     country: Option<String>,
-    /// Such as fri,sat [default: the country's]
+    /// The days of the weekend, such as fri,sat [default: the country's]
     #[arg(long, value_name = "DAYS", value_delimiter = ',')]
     weekend: Option<Vec<Weekday>>,
-    /// More holidays and seasons. May be given several times
+    /// A calendar of additional holidays and seasons. May be repeated
     #[arg(long, value_name = "FILE.ics")]
     calendar: Vec<PathBuf>,
-    /// 1h, or 5m for lstm, gru, arima and seasonal-naive
+    /// The interval between values: 1h, or 5m for the models lstm, gru, arima and seasonal-naive
     #[arg(long, default_value = "1h")]
     step: Step,
 }
@@ -54,14 +55,14 @@ impl Reading {
 #[derive(Args)]
 #[command(next_help_heading = "The model")]
 pub struct Learning {
-    /// auto, pretrained, seasonal-naive, arima, seasonal-trend, tcn, informer-lite, tft-lite, lstm, gru,
-    /// transgru or prism
+    /// The model: auto, pretrained, seasonal-naive, arima, seasonal-trend, tcn, informer-lite,
+    /// tft-lite, lstm, gru, transgru or prism
     #[arg(long, value_name = "NAME", default_value = "auto")]
     pub model: Kind,
-    /// auto, cpu or cuda
+    /// The device to compute on: auto, cpu or cuda
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
-    /// The same seed gives the same model
+    /// The random seed. The same seed gives the same model
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }
@@ -79,32 +80,33 @@ impl Learning {
 
 #[derive(Args)]
 pub struct Forecasting {
-    /// Columns: time,gpus
+    /// A CSV file with the columns time,gpus
     #[arg(value_name = "SERIES.csv")]
     pub series: PathBuf,
-    /// How far ahead [default and most: 72h, or 50m in steps of 5m]
+    /// How far ahead to forecast [default and maximum: 72h, or 50m with --step 5m]
     #[arg(long)]
     horizon: Option<Duration>,
-    /// Draw the chart into this file
+    /// Write the chart to this SVG file
     #[arg(long, value_name = "FILE.svg")]
     pub svg: Option<PathBuf>,
     #[command(flatten)]
     pub reading: Reading,
     #[command(flatten)]
     learning: Learning,
-    /// A model from `forecast train`, in place of training one
+    /// Load a model that `forecast train` saved, instead of training one
     #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "seed"])]
     pub weights: Option<PathBuf>,
-    /// Correct the forecast by what kinds of job have been arriving
+    /// Adjust the forecast for the kinds of job that have been arriving, as listed in this jobs
+    /// file
     #[arg(long, value_name = "JOBS.csv")]
     jobs: Option<PathBuf>,
-    /// For a jobs file with seconds in `creation_time`: the time that they count from
+    /// The time from which `creation_time` counts, if the jobs file gives it in seconds
     #[arg(long, value_name = "TIME", requires = "jobs")]
     jobs_epoch: Option<Timestamp>,
 }
 
 impl Forecasting {
-    /// In steps.
+    /// Returns the forecast horizon, in steps.
     pub fn horizon(&self) -> anyhow::Result<usize> {
         let step = self.reading.step;
         let steps = self.horizon.map_or(Ok(step.horizon()), |length| self.steps("--horizon", length))?;
@@ -140,7 +142,7 @@ impl Forecasting {
         }
     }
 
-    /// Refuses to write a result over the file that it came from.
+    /// Checks that each output can be written, and would not overwrite an input.
     pub fn check_outputs<'a>(&self, outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
         let inputs =
             [&self.series].into_iter().chain(&self.jobs).chain(&self.weights).chain(&self.reading.calendar);

@@ -1,4 +1,4 @@
-//! `sunward forecast live`.
+//! `sunward forecast live`: shows a running region's forecast.
 
 use std::path::PathBuf;
 
@@ -17,9 +17,9 @@ use crate::terminal::{self, headed_table, local_time, table, with_local_times};
 
 #[derive(Args)]
 pub struct Options {
-    /// [default: the one that you are connected to]
+    /// The region [default: the region of your client file]
     region: Option<RegionName>,
-    /// Draw the chart of new load into this file
+    /// Write the chart of the load from future jobs to this SVG file
     #[arg(long, value_name = "FILE.svg")]
     svg: Option<PathBuf>,
     #[command(flatten)]

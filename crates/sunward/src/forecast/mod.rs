@@ -1,4 +1,4 @@
-//! `sunward forecast`.
+//! `sunward forecast` and its subcommands.
 
 mod backtest;
 mod chart;
@@ -13,11 +13,11 @@ use clap::Subcommand;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Forecast what follows a series, as CSV: time,p10,p50,p90
+    /// Forecast the continuation of a series, and print it as CSV: time,p10,p50,p90
     Predict(predict::Options),
-    /// Forecast from past origins, each knowing only what came before it, and score the results
+    /// Score a model by forecasting from past times, using only the data before each
     Backtest(backtest::Options),
-    /// Train a model and keep it in a file, for --weights
+    /// Train a model, and save it to a file for --weights
     Train(train::Options),
     /// Show a running region's forecast
     Live(live::Options),

@@ -1,4 +1,4 @@
-//! `sunward forecast predict`.
+//! `sunward forecast predict`: forecasts the continuation of a series.
 
 use clap::Args;
 use serde::Serialize;
@@ -14,7 +14,8 @@ use crate::terminal;
 
 #[derive(Args)]
 pub struct Options {
-    /// Show a chart, the risk curve and any primitives, in place of CSV
+    /// Show a chart, the shortfall risk and any daily patterns (primitives) that the model learned,
+    /// instead of CSV
     #[arg(long, conflicts_with = "json")]
     chart: bool,
     #[command(flatten)]

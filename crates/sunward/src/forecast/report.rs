@@ -1,4 +1,4 @@
-//! Forecasts and their scores as rows and tables.
+//! Formats forecasts and their scores as CSV rows and tables.
 
 use chrono::SecondsFormat;
 use sunward_domain::Timestamp;
@@ -11,7 +11,7 @@ pub fn csv_time(time: Timestamp) -> String {
     time.utc().to_rfc3339_opts(SecondsFormat::Secs, true)
 }
 
-/// With at least five significant digits, however small the numbers.
+/// Formats one CSV row, with enough decimals (2 to 9) to give p90 five significant digits.
 pub fn csv_row(time: Timestamp, Quantiles { p10, p50, p90 }: Quantiles) -> String {
     let decimals = if p90 > 0.0 { (4.0 - p90.log10().floor()).clamp(2.0, 9.0) as usize } else { 2 };
     format!("{},{p10:.decimals$},{p50:.decimals$},{p90:.decimals$}\n", csv_time(time))

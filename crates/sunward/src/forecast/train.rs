@@ -1,4 +1,4 @@
-//! `sunward forecast train`.
+//! `sunward forecast train`: trains a model and saves its weights.
 
 use std::path::PathBuf;
 
@@ -12,9 +12,11 @@ use crate::terminal::plain;
 
 #[derive(Args)]
 pub struct Options {
-    /// Columns: time,gpus. The model `pretrained` takes none: it is trained on generated series
+    /// A CSV file with the columns time,gpus. Omit it for the model `pretrained`, which is trained
+    /// on generated series
     #[arg(value_name = "SERIES.csv")]
     series: Option<PathBuf>,
+    /// The file to save the model to
     #[arg(long, value_name = "FILE.safetensors")]
     out: PathBuf,
     #[command(flatten)]
@@ -41,7 +43,8 @@ pub fn run(Options { series, out, reading, learning }: &Options) -> anyhow::Resu
             anyhow::bail!("{kind} needs a series to learn from; give a file with the columns time,gpus")
         }
     };
-    // A model saves itself by a rename, which would replace a link or a device.
+    // Save to a temporary file first. `save` renames over its target, which would replace a link or
+    // a device.
     let scratch = tempfile::NamedTempFile::new()?;
     model.save(scratch.path())?;
     output::write(out, std::fs::read(scratch.path())?)?;

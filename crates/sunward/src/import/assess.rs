@@ -1,4 +1,4 @@
-//! `sunward assess`: from each site's history to what Sunward would have saved.
+//! `sunward assess`: imports each site's history, and simulates what Sunward would have saved.
 
 use std::path::{Path, PathBuf};
 
@@ -13,22 +13,24 @@ use super::assuming::{Assuming, amount};
 use crate::terminal::{local_time, plain};
 use crate::{output, simulate};
 
-/// A cluster's name is its region's, with this much more.
+/// The longest region name that leaves space for a cluster suffix within the 40-character limit on
+/// names.
 const LONGEST_REGION: usize = 40 - "-on-demand".len();
 const SCENARIO: &str = "scenario.toml";
 
 #[derive(Args)]
 pub struct Options {
-    /// A site's name, its time zone, and its history as `import` reads it. Give one for each
+    /// A site's name, its time zone, and its history in a format that `import` reads. Repeat for
+    /// each site
     #[arg(long, num_args = 3, value_names = ["NAME", "TZ", "FILE"], required = true)]
     site: Vec<String>,
     /// A new folder for the report, the topology, the jobs and the scenario
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The price of a GPU on demand, for work that a site cannot do in time
+    /// The on-demand price of a GPU-hour, for jobs that a site cannot finish in time
     #[arg(long, value_name = "USD", default_value_t = 4.0, value_parser = amount)]
     usd_per_gpu_hour: f64,
-    /// The price of moving data between sites
+    /// The price of moving one GB between sites
     #[arg(long, value_name = "USD", default_value_t = 0.05, value_parser = amount)]
     usd_per_gb: f64,
     #[command(flatten)]

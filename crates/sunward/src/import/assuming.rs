@@ -1,4 +1,4 @@
-//! The assumptions of an import, as flags and in words.
+//! The assumptions that fill gaps in an imported history: their flags, and their descriptions.
 
 use clap::Args;
 use sunward_domain::Duration;
@@ -8,29 +8,30 @@ use sunward_formats::import::{Assumed, Assumptions};
 #[derive(Args)]
 #[command(next_help_heading = "Assumptions, where the file does not say")]
 pub struct Assuming {
-    /// A job with one of these in its partition, QOS or name must start at once, and stays where it is
+    /// A job with one of these words in its partition, QOS or name is a development job, which must
+    /// start immediately and is never moved
     #[arg(long, value_name = "WORDS", value_delimiter = ',', default_values_t = Assumptions::default().development)]
     development: Vec<String>,
-    /// A job with one of these in its partition or QOS is a batch job
+    /// A job with one of these words in its partition or QOS is a batch job
     #[arg(long, value_name = "WORDS", value_delimiter = ',', default_values_t = Assumptions::default().batch)]
     batch: Vec<String>,
-    /// For a job without one. It is doubled for as long as the job ran longer
+    /// The time limit of a job that has none. It is doubled until it covers the job's run time
     #[arg(long, value_name = "TIME", default_value_t = Assumptions::default().time_limit)]
     time_limit: Duration,
-    /// A job is due at its submit, plus its time limit, plus this
+    /// How long a job may wait. Its deadline is its submit time, plus its time limit, plus this
     #[arg(long, value_name = "TIME", default_value_t = Assumptions::default().slack)]
     slack: Duration,
-    /// The same, for a batch job
+    /// How long a batch job may wait
     #[arg(long, value_name = "TIME", default_value_t = Assumptions::default().batch_slack)]
     batch_slack: Duration,
-    /// The size of a node
+    /// The number of GPUs in a node
     #[arg(long, value_name = "N", default_value_t = Assumptions::default().gpus_per_node)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=64))]
     gpus_per_node: u16,
-    /// A checkpoint's size, for each GPU
+    /// The size of a checkpoint, per GPU
     #[arg(long, value_name = "GB", default_value_t = Assumptions::default().checkpoint_gb_per_gpu, value_parser = amount)]
     checkpoint_gb: f64,
-    /// What must cross before a job runs in another region
+    /// The data that must be copied before a job can run in another region
     #[arg(long, value_name = "GB", default_value_t = Assumptions::default().data_gb, value_parser = amount)]
     data_gb: f64,
 }

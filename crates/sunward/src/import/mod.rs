@@ -1,4 +1,4 @@
-//! `sunward import`.
+//! `sunward import`: converts a site's job history into a jobs file.
 
 pub mod assess;
 mod assuming;
@@ -20,15 +20,16 @@ use crate::terminal::plain;
 
 #[derive(Args)]
 pub struct Options {
-    /// From `sacct --parsable2`, an SWF log or a CSV of jobs. It may be gzipped
+    /// The output of `sacct --parsable2`, an SWF log or a CSV file of jobs. It may be gzipped
     file: PathBuf,
     /// The jobs file to write, for `simulate`, `reserve` and `region --history`
     #[arg(long, value_name = "JOBS.csv")]
     out: PathBuf,
-    /// The jobs' home [default: the file's region or cluster, or else home]
+    /// The jobs' home region [default: the region or cluster that the file names, or else `home`]
     #[arg(long, value_name = "NAME")]
     region: Option<RegionName>,
-    /// Of the machine that wrote the file. Times without an offset are read in it
+    /// The time zone of the machine that wrote the file. It applies to times that have no UTC
+    /// offset
     #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = sunward_domain::zone::parse)]
     timezone: Tz,
     #[command(flatten)]
@@ -82,7 +83,7 @@ impl Summary {
     }
 }
 
-/// A file without one job to use is refused, with why each was skipped.
+/// Imports a file. If it has no usable job, the error lists why its rows were skipped.
 fn read(
     file: &Path,
     region: Option<&RegionName>,

@@ -1,4 +1,4 @@
-//! Private files, written only where they differ.
+//! Writes files that only their owner can read, and skips those that have not changed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -9,7 +9,8 @@ use anyhow::Context;
 use serde::Serialize;
 use sunward_files::write_atomically;
 
-/// By their paths within the fleet's folder. Nothing is written until all of them are known to be right.
+/// The files to write, keyed by their path within the fleet's folder. They are collected first, so
+/// that an error leaves the folder unchanged.
 #[derive(Default)]
 pub(super) struct Files(BTreeMap<PathBuf, String>);
 
@@ -26,7 +27,8 @@ impl Files {
         self.0.keys().cloned().collect()
     }
 
-    /// Also deletes those of `earlier` that are no longer among them. Returns the ones that it wrote.
+    /// Writes the files that differ from those on disk, and deletes the `earlier` files that are no
+    /// longer wanted. Returns the paths that it wrote.
     pub fn write(self, root: &Path, earlier: &BTreeSet<PathBuf>) -> anyhow::Result<Vec<PathBuf>> {
         for stale in earlier.iter().filter(|path| !self.0.contains_key(*path)) {
             _ = fs::remove_file(root.join(stale));
@@ -59,7 +61,7 @@ pub fn make_private_folder(folder: &Path) -> anyhow::Result<()> {
     sunward_files::make_private_folder(folder).with_context(|| format!("cannot make {}", folder.display()))
 }
 
-/// Only its owner can read it, and nobody ever sees half of it.
+/// Writes a file atomically, readable only by its owner.
 pub fn write_text(path: &Path, text: &str) -> anyhow::Result<()> {
     path.parent().map(make_private_folder).transpose()?;
     write_atomically(path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))

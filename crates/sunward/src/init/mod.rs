@@ -1,4 +1,5 @@
-//! Writes a folder for each site and node, and a client file for each user. `up` starts here too.
+//! `sunward init`: writes a folder for each site and node, and a client file for each user.
+//! `sunward up` uses the same code.
 
 mod files;
 mod nats;
@@ -31,16 +32,18 @@ pub const DEFAULT_PORT: u16 = 7450;
 pub struct Options {
     #[command(flatten)]
     fleet: FleetOptions,
-    /// Keep it: running this again on the same folder changes only what must change
+    /// The folder to write. Keep it: running `init` on it again preserves its passwords and ports
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Give every server a new certificate. Without this, only those with less than a quarter of their time left
+    /// Renew every server's certificate. By default, only those with less than a quarter of their
+    /// lifetime left are renewed
     #[arg(long)]
     renew: bool,
-    /// How long a new certificate is good for
+    /// The lifetime of a new certificate
     #[arg(long, value_name = "TIME", default_value = "365d")]
     valid_for: Duration,
-    /// Give a login a new password: the `user` of its file, or TEAM.USER for that user in every region
+    /// Give this login a new password. LOGIN is the `user` field of its file, or TEAM.USER for that
+    /// user in every region
     #[arg(long, value_name = "LOGIN")]
     rotate: Vec<String>,
 }

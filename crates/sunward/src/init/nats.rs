@@ -1,4 +1,5 @@
-//! The NATS servers' configuration. Its permissions are what make a subject proof of who sent it.
+//! Generates the NATS servers' configuration. Its permissions restrict each login to its own
+//! subjects, so a message's subject proves who sent it.
 
 use sunward_protocol::subjects::Permissions;
 
@@ -41,7 +42,7 @@ pub(super) fn hub(servers: &Servers, own: &HubServer, route_password: &str, user
             own.server.listen(port)
         );
     }
-    // By default, a dead link to a leaf goes unnoticed for minutes.
+    // Ping often. With the default interval, a dead link to a leaf goes unnoticed for minutes.
     server(servers, &own.server, "2s", &links, users)
 }
 
@@ -60,7 +61,7 @@ pub(super) fn leaf(
     let tls = tls(servers, &[("ca_file", AUTHORITY)]);
     let links =
         format!("leafnodes {{\n  reconnect: 1\n  remotes: [{{\n    urls: {urls:?}\n    {tls}\n  }}]\n}}\n");
-    // Longer than the hub's, since a user's program may be slow to answer a ping.
+    // Ping less often than the hub does, because a user's program may be slow to reply.
     server(servers, own, "20s", &links, users)
 }
 
@@ -76,7 +77,7 @@ fn server(servers: &Servers, own: &Server, ping_interval: &str, links: &str, use
     )
 }
 
-/// For a server of the operator's own to include.
+/// Returns the logins as a file that an operator's own NATS configuration can include.
 pub(super) fn users_file(users: &[User]) -> String {
     format!("# Written by `sunward init`. It holds passwords.\nSUNWARD_USERS = {}\n", list(users))
 }

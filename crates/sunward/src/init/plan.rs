@@ -1,4 +1,5 @@
-//! A fleet as its operator has described it, and where its files go.
+//! A fleet's topology and policy as the operator supplied them, and the layout of the fleet's
+//! folder.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,23 +21,26 @@ const DEFAULT_POLICY: &str =
 
 #[derive(Args)]
 pub struct FleetOptions {
-    /// The regions and clusters [default: as last time in this folder, or three built-in regions]
+    /// The topology file, which lists the regions and clusters [default: the one last used with
+    /// this folder, or three built-in regions]
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
-    /// The teams, users and rules [default: as last time in this folder, or the built-in ones]
+    /// The policy file, which lists the teams, users and settings [default: the one last used with
+    /// this folder, or the built-in policy]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// The first of the 100 ports that the fleet may use [default: as last time in this folder, or 7450]
+    /// The first of the 100 ports that the fleet may use [default: the one last used with this
+    /// folder, or 7450]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=65436))]
     port: Option<u16>,
 }
 
-/// A file as read, and as its author wrote it.
+/// A parsed file, together with its original text.
 #[derive(Clone)]
 pub struct Source<T> {
     pub value: T,
     pub text: String,
-    /// `None` if it is built in.
+    /// The file's path, or `None` for a built-in default.
     pub path: Option<PathBuf>,
 }
 
@@ -54,15 +58,18 @@ impl<T> Source<T> {
     }
 }
 
+/// Everything that is needed to generate a fleet's folder.
 #[derive(Clone)]
 pub struct Plan {
     pub topology: Source<Topology>,
     pub policy: Source<Policy>,
     pub folder: PathBuf,
-    /// The files that the topology names are beside it only if it was given anew.
+    /// Whether the topology was read from the operator's file. If not, it is the copy from the last
+    /// run, and the files that it names are not beside it.
     pub is_topology_new: bool,
     pub(super) port: Option<u16>,
-    /// Without it, everything is on loopback, and needs no TLS and no services.
+    /// The settings for a real deployment. `None` means that everything runs on loopback, without
+    /// TLS or systemd units.
     pub(super) deployment: Option<Deployment>,
 }
 
@@ -83,7 +90,8 @@ impl FleetOptions {
         Self { topology: None, policy: None, port: Some(port) }
     }
 
-    /// Takes the files that were given last time for those that are not given now, if they are still there.
+    /// Fills in any omitted topology or policy with the path that was given last time, if that file
+    /// still exists.
     pub fn or_as_before(self, folder: &Path) -> anyhow::Result<Self> {
         let [topology, policy] = Record::open(folder, None)?.before.sources.map(|source| {
             let source = source?;
@@ -102,7 +110,8 @@ impl FleetOptions {
         self.plan_or(folder, LOCAL_TOPOLOGY, DEFAULT_POLICY)
     }
 
-    /// A folder that has been used keeps its fleet unless it is given another. A new one gets these texts.
+    /// Loads the topology and the policy. An omitted one comes from the copy in `folder`, or for a
+    /// new folder from the given default text.
     pub fn plan_or(&self, folder: &Path, topology: &str, policy: &str) -> anyhow::Result<Plan> {
         let source = |given: &Option<PathBuf>, name| {
             given
@@ -124,7 +133,7 @@ impl Plan {
         self.topology.value.regions.iter().map(|region| &region.name)
     }
 
-    /// `name` is `hub`, `global` or a region's.
+    /// Returns a site's folder. `name` is `hub`, `global` or the name of a region.
     pub fn site(&self, name: &str) -> PathBuf {
         self.folder.join(SITES).join(name)
     }
@@ -141,12 +150,13 @@ impl Plan {
         self.clients_of(region).join(format!("{caller}.json"))
     }
 
-    /// The first user of the first team.
+    /// Returns the first user of the first team, for whom the default client file is written.
     pub fn default_caller(&self) -> Caller {
         self.policy.value.callers().next().expect("a policy has a team")
     }
 
-    /// The files of the operator's own that it was read from.
+    /// Returns the paths of the operator's topology and policy, or `None` for one that is built in
+    /// or a copy.
     pub(super) fn sources(&self) -> [Option<PathBuf>; 2] {
         let given = |path: &Option<PathBuf>| {
             std::path::absolute(path.as_ref()?).ok().filter(|path| !path.starts_with(self.site("global")))
@@ -154,7 +164,7 @@ impl Plan {
         [&self.topology.path, &self.policy.path].map(given)
     }
 
-    /// The mistakes that only matter in a real fleet.
+    /// Checks for mistakes that matter only in a real deployment.
     pub(super) fn check_for_deployment(&self) -> anyhow::Result<()> {
         let topology = &self.topology.value;
         for (region, cluster) in topology.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
@@ -182,7 +192,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Where to read a file that the topology names, of which `copy` is the one from last time.
+    /// Returns the path of a file that the topology names: beside the operator's topology, or else
+    /// `copy`, which the last run made.
     fn named_file(&self, name: &Path, copy: PathBuf) -> PathBuf {
         self.topology
             .path

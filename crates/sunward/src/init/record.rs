@@ -1,4 +1,5 @@
-//! What was generated last time, so that a second `init` locks nobody out and moves no server.
+//! The passwords, ports and certificates that `init` has generated. They are saved so that a later
+//! run keeps every login and address valid.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -12,18 +13,19 @@ use sunward_formats::document;
 pub(super) const FILE: &str = "logins.json";
 const PORTS: u16 = 100;
 
+/// The contents of `logins.json`.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Kept {
     version: Version,
     pub fleet: String,
     pub first_port: u16,
-    /// The operator's own topology and policy, where they have been given.
+    /// The paths of the operator's topology and policy, if they were given.
     pub sources: [Option<PathBuf>; 2],
-    /// Above the first.
+    /// Each port's offset from `first_port`, keyed by its purpose.
     ports: BTreeMap<String, u16>,
     passwords: BTreeMap<String, String>,
     pub certificates: BTreeMap<String, Issued>,
-    /// Only these are ever deleted.
+    /// The files that `init` wrote. It never deletes any others.
     pub files: BTreeSet<PathBuf>,
 }
 
@@ -33,13 +35,14 @@ pub(super) struct Issued {
     pub renew_at: Timestamp,
 }
 
-/// Only what is asked for again is kept, so a user who is removed and added again gets a new password.
+/// The generated values of the previous run and of this one. A value is carried over only if this
+/// run requests it, so a user who is removed and added again gets a new password.
 pub(super) struct Record {
     pub before: Kept,
     pub now: Kept,
 }
 
-/// 122 random bits from the operating system.
+/// Returns 122 random bits from the operating system, in hexadecimal.
 fn random() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
@@ -80,7 +83,8 @@ impl Record {
         Ok(())
     }
 
-    /// Call it last: the logins that nobody has asked for again.
+    /// Returns the previous run's logins that this run has not requested. Call this after every
+    /// call to `password`.
     pub fn revoked(&self) -> Vec<String> {
         self.before.passwords.keys().cloned().collect()
     }

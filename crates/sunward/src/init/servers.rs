@@ -1,4 +1,4 @@
-//! The NATS servers that a fleet has of its own: where each listens, and how it is reached.
+//! The addresses and ports of the NATS servers that Sunward runs for a fleet.
 
 use std::net::IpAddr;
 
@@ -18,7 +18,7 @@ pub(super) struct Server {
 pub(super) struct HubServer {
     pub server: Server,
     pub leaf_port: u16,
-    /// Where the hub has three.
+    /// The port for connections between the hub's servers, if the hub has three.
     pub route_port: Option<u16>,
 }
 
@@ -75,7 +75,8 @@ impl Server {
         }
     }
 
-    /// Every interface, unless it is reached on loopback: its host may be a name, or lie behind NAT.
+    /// Returns the address to listen on. That is every interface unless the host is loopback,
+    /// because the host may be a DNS name or behind NAT.
     pub fn listen(&self, port: u16) -> String {
         match self.host.parse::<IpAddr>() {
             Ok(address) if address.is_loopback() => self.address(port),

@@ -1,4 +1,4 @@
-//! Works out every file of a fleet, and writes those that have changed.
+//! Generates every file of a fleet, and writes those that have changed.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -33,18 +33,18 @@ const PROVIDER_SCRIPTS: [(&str, &str); 2] = [
 
 pub struct Written {
     pub default_client: ClientFile,
-    /// Of the fleet's own servers. The hub's is first.
+    /// The ports of the fleet's NATS servers. The hub's client port is first.
     pub ports: Vec<u16>,
-    /// Only a fleet on one machine has one that its users' files name.
+    /// The dashboard's port. Only a local fleet has one, which its client files name.
     pub dashboard_port: Option<u16>,
-    /// The rest of the fleet's range.
+    /// The unused ports of the fleet's range.
     pub spare_ports: Vec<u16>,
     pub(super) bundles: Vec<Bundle>,
     pub(super) changed: Vec<PathBuf>,
     pub(super) revoked: Vec<String>,
 }
 
-/// A folder that goes to one machine.
+/// A folder to install on one machine, with a description of that machine.
 pub(super) struct Bundle {
     pub folder: PathBuf,
     pub place: String,
@@ -55,11 +55,11 @@ struct Writer<'a> {
     record: Record,
     files: Files,
     bundles: Vec<Bundle>,
-    /// `None` where the operator runs NATS.
+    /// The fleet's NATS servers, or `None` if the operator runs NATS.
     servers: Option<Servers>,
     ca: Option<String>,
     dashboard_port: Option<u16>,
-    /// By the region whose server they log in to, or else the hub.
+    /// The NATS users, keyed by the region whose server they log in to. `None` is the hub.
     users: BTreeMap<Option<RegionName>, Vec<User>>,
 }
 
@@ -79,7 +79,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Writes everything but the default client file.
+    /// Writes all of the fleet's files except the default client file.
     pub fn write(&self) -> anyhow::Result<Written> {
         self.check_folder()?;
         let mut record = Record::open(&self.folder, self.port)?;
@@ -271,7 +271,7 @@ impl Writer<'_> {
         Ok(login)
     }
 
-    /// Returns their ports.
+    /// Adds the configuration of every NATS server, and returns their ports.
     fn add_servers(&mut self, servers: &Servers, authority: Option<&Authority>) -> anyhow::Result<Vec<u16>> {
         let (mut at_the_hub, mut ports) = (self.users.remove(&None).unwrap_or_default(), Vec::new());
         for (region, server) in &servers.leaves {

@@ -1,5 +1,5 @@
-//! The fleet's own authority, and a certificate from it for each NATS server. Its key never leaves the
-//! folder that `init` writes.
+//! The fleet's certificate authority, which issues a certificate to each NATS server. The
+//! authority's key never leaves the folder that `init` writes.
 
 use std::fs;
 use std::path::Path;
@@ -17,18 +17,18 @@ use super::plan::Renewal;
 use super::record::{Issued, Record};
 use super::servers::Server;
 
-/// In a server's folder.
+// Paths within a server's folder.
 pub const AUTHORITY: &str = "tls/ca.pem";
 pub const CERTIFICATE: &str = "tls/cert.pem";
 pub const KEY: &str = "tls/key.pem";
-/// In the fleet's folder.
+// Paths within the fleet's folder.
 pub(super) const OWN_KEY: &str = "authority/key.pem";
 const OWN_CERTIFICATE: &str = "authority/ca.pem";
 
 pub(super) struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pub certificate: String,
-    /// Its key, if that has yet to be saved.
+    /// The key of a new authority, until `save` writes it.
     unsaved: Option<String>,
 }
 
@@ -58,14 +58,16 @@ impl Authority {
         Ok(Self { issuer: Issuer::new(params, key), certificate, unsaved: None })
     }
 
-    /// Apart from the files that may be deleted.
+    /// Writes a new authority's key and certificate. They are kept out of `Files`, whose stale
+    /// entries a later run deletes.
     pub fn save(&self, root: &Path) -> anyhow::Result<()> {
         let Some(key) = &self.unsaved else { return Ok(()) };
         super::write_text(&root.join(OWN_KEY), key)?;
         super::write_text(&root.join(OWN_CERTIFICATE), &self.certificate)
     }
 
-    /// Adds the server's certificate to its `folder`: the one from last time, if that will still do.
+    /// Adds the server's certificate to its `folder`, reusing the existing one unless it needs
+    /// renewal.
     pub fn certify(
         &self,
         server: &Server,
@@ -104,7 +106,7 @@ impl Authority {
         );
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        // The hub's servers show theirs to each other.
+        // The hub's servers also present their certificates to each other, as clients.
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         Ok((params.signed_by(&key, &self.issuer)?.pem(), key.serialize_pem()))

@@ -10,13 +10,14 @@ use super::filter::Filter;
 use super::{Format, OneJob, show};
 use crate::connect::connect;
 
-/// Filters choose among the jobs that `list` shows, and all must hold.
+/// A filter selects from the jobs that `list` shows. A job must match every filter.
 #[derive(Args)]
 #[command(arg_required_else_help = true)]
 pub struct Cancel {
+    /// The jobs to cancel
     #[arg(conflicts_with_all = ["Filter", "all"])]
     ids: Vec<JobId>,
-    /// Every unfinished job that you may cancel
+    /// Cancel every unfinished job that you are allowed to cancel
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -25,7 +26,8 @@ pub struct Cancel {
     format: Format,
 }
 
-/// Waiting jobs first, or they would start in the room that the others leave.
+/// Lists the jobs that match `filter`. Pending jobs come before running ones, so that they cannot
+/// start on the GPUs that cancelling frees.
 async fn choose(client: &Client, filter: &Filter) -> Result<Vec<JobId>, Error> {
     let mut jobs: Vec<_> = client.list(false).await?.into_iter().filter(|job| filter.matches(job)).collect();
     jobs.sort_by_key(|job| (!job.is_array, job.state == JobState::Running));
@@ -80,13 +82,13 @@ pub struct Update {
 #[derive(Args, Default)]
 #[group(required = true)]
 struct Changes {
-    /// The new limit on kept work
+    /// The new time limit. Only kept work counts against it
     #[arg(long, short)]
     time: Option<Duration>,
-    /// 8h (from now) or 2027-01-31T09:00:00Z
+    /// The new deadline: 8h (from now) or 2027-01-31T09:00:00Z
     #[arg(long)]
     deadline: Option<Deadline>,
-    /// Among your own jobs of one class, higher goes first
+    /// The new priority among your own jobs of the same class. Higher runs first
     #[arg(long, allow_negative_numbers = true)]
     priority: Option<i16>,
 }

@@ -20,10 +20,10 @@ const BYTES_PER_INPUT: usize = 32 << 10;
 #[derive(Args)]
 pub struct Options {
     id: JobId,
-    /// Which of a gang's nodes
+    /// The rank to run in, for a multi-node job
     #[arg(long, default_value_t = 0)]
     rank: u16,
-    /// Give it no terminal, even if this is one
+    /// Do not allocate a pseudo-terminal
     #[arg(long, short = 'T')]
     no_terminal: bool,
     /// The program and its arguments [default: a shell]
@@ -51,7 +51,7 @@ pub async fn run(Options { id, rank, no_terminal, command }: Options) -> anyhow:
         failure = session.send(has_terminal) => match failure? {},
         () = stopped => INTERRUPTED,
     };
-    // The node ends a session by itself if this is lost.
+    // If this request is lost, the node agent times the session out.
     _ = tokio::time::timeout(std::time::Duration::from_secs(1), session.step(ExecStep::Close)).await;
     Ok(code.into())
 }
@@ -75,7 +75,7 @@ impl Session {
                     ExecOutput::Exit(code) => return Ok(code as u8),
                 };
                 match written {
-                    // As if by SIGPIPE.
+                    // Exit with the code of a process that SIGPIPE killed.
                     Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(141),
                     written => written?,
                 }
@@ -91,7 +91,8 @@ impl Session {
                 _ = resized.recv(), if has_terminal => ExecInput::Resize(size()),
                 else => std::future::pending().await,
             };
-            // A command may be slow to read. If it is a real outage, `receive` gives up.
+            // Retry a timeout, because the command may just be slow to read. In a real outage,
+            // `receive` fails and ends the session.
             while let Err(error) = self.step(ExecStep::Write { number, input: input.clone() }).await {
                 if !error.is_outage() {
                     return Err(error.into());
@@ -102,7 +103,7 @@ impl Session {
     }
 }
 
-/// On a thread that nothing waits for, since a read cannot be called off.
+/// Reads standard input on a detached thread, because a blocking read cannot be cancelled.
 fn read_stdin() -> mpsc::Receiver<ExecInput> {
     let (sender, receiver) = mpsc::channel(1);
     std::thread::spawn(move || {
@@ -122,7 +123,7 @@ fn size() -> TerminalSize {
     })
 }
 
-/// Every key goes to the command, until this is dropped.
+/// A guard that keeps the terminal in raw mode, so that every key goes to the remote command.
 struct RawMode(Termios);
 
 impl RawMode {

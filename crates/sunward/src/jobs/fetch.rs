@@ -16,7 +16,7 @@ pub struct Options {
     /// A new or empty folder [default: ./ID]
     #[arg(long, short, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Download its last checkpoint instead
+    /// Download the job's last checkpoint instead of its results
     #[arg(long)]
     checkpoint: bool,
 }

@@ -1,4 +1,5 @@
-//! Which jobs `list` shows and `cancel` takes, so that the one can try out the other.
+//! The job filter that `list` and `cancel` share, so that `list` can preview what `cancel` would
+//! do.
 
 use clap::Args;
 use sunward_domain::{Class, JobState, UserName};
@@ -6,7 +7,7 @@ use sunward_protocol::api::JobSummary;
 
 #[derive(Args, Default, PartialEq)]
 pub struct Filter {
-    /// Only jobs of this name
+    /// Only jobs with this name
     #[arg(long, short = 'J')]
     name: Option<String>,
     /// Only jobs in this state, such as pending or running
@@ -25,7 +26,8 @@ impl Filter {
         self.state.is_some_and(|state| !matches!(state, JobState::Pending | JobState::Running))
     }
 
-    /// An array has no state of its own to go by: its tasks are matched one by one.
+    /// Returns whether `job` passes every filter. An array never matches `--state`; its tasks are
+    /// matched individually.
     pub fn matches(&self, job: &JobSummary) -> bool {
         self.name.as_ref().is_none_or(|name| job.name.as_ref() == Some(name))
             && self.state.is_none_or(|state| state == job.state && !job.is_array)

@@ -1,4 +1,4 @@
-//! The commands that stay with a job: `wait` and `run`.
+//! `sunward wait` and `sunward run`: the commands that follow a job until it ends.
 
 use std::process::ExitCode;
 
@@ -9,7 +9,7 @@ use sunward_protocol::api::{JobStatus, LogsRequest};
 use super::{Format, INTERRUPTED, logs, show};
 use crate::connect::find_client_file;
 
-/// A job that waits longer than this is worth a word of explanation.
+/// How long `run` lets a job stay pending before it prints the reason.
 const QUIET_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// Repeats `call` for as long as an outage lasts.
@@ -56,7 +56,7 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
                 show::reason(&outlast(async || client.status(id).await).await?.summary.reason)
             );
         }
-        // An array has no output of its own.
+        // An array has no log of its own; only its tasks do.
         if !outlast(async || client.status(id).await).await?.summary.is_array {
             logs::print(client, LogsRequest::of(id.clone(), None), true, Format { json: false }).await?;
         }
@@ -95,7 +95,8 @@ fn report_trouble(job: &JobStatus) {
     }
 }
 
-/// A job that was cancelled or ran out of time may have exited with 0, but did not succeed.
+/// Maps a finished job to an exit code. A job that was cancelled or timed out is a failure, even if
+/// its process exited with 0.
 fn exit_code(job: &JobStatus) -> ExitCode {
     match (job.summary.state, job.summary.exit_code) {
         (JobState::Succeeded, _) => ExitCode::SUCCESS,

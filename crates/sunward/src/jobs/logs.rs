@@ -13,25 +13,26 @@ use super::{Format, OneJob};
 use crate::connect::connect;
 use crate::terminal;
 
-/// The most of an unfinished line that is held back for one rank, and for how long.
+/// The most bytes of one rank's unfinished line that are buffered before they are printed.
 const LONGEST_LINE: usize = 64 << 10;
+/// How long an unfinished line is buffered before it is printed.
 const LINE_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Options {
-    /// Go on until the job ends
+    /// Keep printing output until the job ends
     #[arg(long, short)]
     follow: bool,
-    /// Begin this many lines before the end; in a gang, of each rank
+    /// Start with the last N lines of each rank
     #[arg(long, short = 'n', value_name = "N")]
     tail: Option<u32>,
-    /// Start each line with the time when it was written
+    /// Prefix each line with the time at which it was written
     #[arg(long, short)]
     timestamps: bool,
-    /// Only this attempt; they count from 1
+    /// Print only this attempt. Attempts are numbered from 1
     #[arg(long, value_name = "N")]
     attempt: Option<u32>,
-    /// Only this rank of a gang, as it was written; they count from 0
+    /// Print only this rank, without a rank prefix. Ranks are numbered from 0
     #[arg(long, value_name = "N")]
     rank: Option<u16>,
     #[command(flatten)]
@@ -88,15 +89,16 @@ pub async fn print(
     Ok(())
 }
 
-/// Marks where a later attempt begins, and starts each line with its time and its rank.
+/// Prints log parts, with a separator between attempts and an optional time and rank before each
+/// line.
 #[derive(Default)]
 struct Printer {
     shows_ranks: bool,
     shows_times: bool,
     attempt: u32,
-    /// By rank. They are held back so that another rank's output does not cut them in two.
+    /// Each rank's unfinished line, buffered so that another rank's output cannot split it.
     unfinished: BTreeMap<u16, Line>,
-    /// The rank whose line the output is in the middle of.
+    /// The rank whose unfinished line was printed last, if the output does not end in a newline.
     open_line: Option<u16>,
 }
 
@@ -130,7 +132,7 @@ impl Printer {
         terminal::write_job_output(&output);
     }
 
-    /// Prints the progress bars, and the lines whose end is slow to come.
+    /// Prints the unfinished lines that are progress bars or have been buffered for too long.
     fn print_waiting_lines(&mut self) {
         self.print_unfinished(|line| line.text.contains(&b'\r') || line.received.elapsed() > LINE_PATIENCE);
     }
@@ -149,7 +151,8 @@ impl Printer {
         terminal::write_job_output(&output);
     }
 
-    /// A bar that goes back to the start of its line gets its label again.
+    /// Appends `line` to `output` with its label. The label is repeated after a carriage return,
+    /// which progress bars use to redraw.
     fn render(&mut self, rank: u16, line: &Line, output: &mut Vec<u8>) {
         let mut needs_label = self.open_line != Some(rank);
         if needs_label && self.open_line.is_some() {
@@ -170,7 +173,7 @@ impl Printer {
     fn label(&self, rank: u16, at: Option<Timestamp>) -> String {
         let mut label = String::new();
         if self.shows_times {
-            // The first release kept no times.
+            // Logs written by the first release have no timestamps.
             label += &at.map_or_else(|| "-".into(), terminal::local_time);
             label += " ";
         }

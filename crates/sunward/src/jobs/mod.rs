@@ -1,4 +1,4 @@
-//! The commands about jobs.
+//! The commands that submit, inspect and change jobs.
 
 mod change;
 mod exec;
@@ -21,7 +21,7 @@ use sunward_protocol::api::Submitted;
 use crate::connect::connect;
 use crate::terminal;
 
-/// As if by SIGINT.
+/// The exit code of a process that SIGINT killed.
 const INTERRUPTED: u8 = 130;
 
 #[derive(Subcommand)]
@@ -30,15 +30,15 @@ pub enum Command {
     Submit {
         #[command(flatten)]
         job: submit::Options,
-        /// Submit nothing; say where and when the job would start
+        /// Show where and when the job would start, without submitting it
         #[arg(long, visible_alias = "test-only")]
         dry_run: bool,
         #[command(flatten)]
         format: Format,
     },
-    /// Submit a job, stream its output and exit with its code. Ctrl-C cancels it
+    /// Submit a job, stream its output and exit with its exit code. Ctrl-C cancels the job
     Run(submit::Options),
-    /// Submit an ended job again, to go on from its checkpoint, and print the new id
+    /// Submit a finished job again, resuming from its checkpoint, and print the new id
     Resubmit(resubmit::Options),
     /// Show a job and its attempts
     Status(OneJob),
@@ -47,7 +47,7 @@ pub enum Command {
         /// Include finished jobs
         #[arg(long, short)]
         all: bool,
-        /// Keep the list up to date, until Ctrl-C
+        /// Refresh the list until Ctrl-C
         #[arg(long, short)]
         watch: bool,
         #[command(flatten)]
@@ -57,7 +57,7 @@ pub enum Command {
     },
     /// Print a job's output, from all its attempts
     Logs(logs::Options),
-    /// Wait for a job to end, and exit with its code
+    /// Wait for a job to end, and exit with its exit code
     Wait(OneJob),
     /// Run a command, or a shell, inside your own running job
     Exec(exec::Options),
@@ -65,16 +65,17 @@ pub enum Command {
     Cancel(change::Cancel),
     /// Change a job's time limit, deadline or priority
     Update(change::Update),
-    /// Keep a waiting job from starting
+    /// Prevent a pending job from starting
     Hold(OneJob),
-    /// Let a held job start
+    /// Allow a held job to start
     Release(OneJob),
-    /// Say why a job waits, and what has been decided about it
+    /// Show why a job is waiting, and the scheduler's decisions about it
     Explain(OneJob),
-    /// Move a job to another region, by checkpoint if it is running
+    /// Move a job to another region. A running job is checkpointed and resumes there
     Migrate {
         #[command(flatten)]
         job: OneJob,
+        /// The destination region
         #[arg(long, value_name = "REGION")]
         to: RegionName,
     },
@@ -97,6 +98,7 @@ impl Format {
 
 #[derive(Args)]
 pub struct OneJob {
+    /// The job's id, such as tokyo-42
     id: JobId,
     #[command(flatten)]
     format: Format,

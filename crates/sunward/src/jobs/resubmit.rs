@@ -1,4 +1,4 @@
-//! `sunward resubmit`: a new job that goes on from one that has ended.
+//! `sunward resubmit`: submits a new job that resumes from a finished one.
 
 use clap::Args;
 use sunward_domain::Duration;
@@ -11,13 +11,13 @@ use crate::connect::connect;
 pub struct Options {
     #[command(flatten)]
     job: OneJob,
-    /// The new job's limit, counted from its own start [default: that of the job that ended]
+    /// The new job's time limit, counted from its own start [default: the old job's limit]
     #[arg(long, short)]
     time: Option<Duration>,
-    /// Of an array, only the tasks that failed
+    /// For an array, resubmit only the tasks that failed
     #[arg(long)]
     failed: bool,
-    /// Resubmitting again with the same key gives the same job
+    /// An idempotency key: repeating the command with the same key returns the same job
     #[arg(long)]
     key: Option<String>,
 }

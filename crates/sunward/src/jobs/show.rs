@@ -1,4 +1,4 @@
-//! Jobs, for people.
+//! Formats jobs for the terminal.
 
 use sunward_domain::text::command_line;
 use sunward_domain::{Bytes, Duration, JobState, Outcome};
@@ -8,7 +8,8 @@ use sunward_runtime::wall_clock;
 use crate::terminal::colour::{self, Style, paint};
 use crate::terminal::{Table, local_time, plain, table, with_local_times};
 
-/// A region's words, for a terminal.
+/// Formats a reason from a region for the terminal, with local times and control characters
+/// escaped.
 pub fn reason(text: &str) -> String {
     plain(&with_local_times(text))
 }

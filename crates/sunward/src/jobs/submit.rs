@@ -1,4 +1,4 @@
-//! From flags and a job file to a submitted job.
+//! `sunward submit`: builds a job spec from flags and a job file, and submits it.
 
 use std::path::PathBuf;
 
@@ -16,24 +16,26 @@ use sunward_protocol::api::Preview;
 use super::workdir;
 use crate::connect::connect;
 
-/// A flag overrides the job file.
+/// Flags override the job file.
 #[derive(Args)]
 pub struct Options {
     /// A job file, in YAML
     #[arg(long, short)]
     file: Option<PathBuf>,
+    /// A name for the job
     #[arg(long, short = 'J', alias = "job-name")]
     name: Option<String>,
     /// GPUs per node: 8, 0.25 or h100:8 [default: 1]
     #[arg(long)]
     gpus: Option<GpuRequest>,
-    /// Nodes, started together; 2-8 makes the job elastic [default: 1]
+    /// The number of nodes, all started together. A range such as 2-8 makes the job elastic
+    /// [default: 1]
     #[arg(long, short = 'N')]
     nodes: Option<NodeRange>,
-    /// The least memory that its share of each GPU must have, such as 40G
+    /// The minimum memory of the job's share of each GPU, such as 40G
     #[arg(long)]
     gpu_memory: Option<Bytes>,
-    /// A label that the cluster must have. May be repeated
+    /// Run only on clusters that have this label. May be repeated
     #[arg(long, value_name = "NAME=VALUE")]
     label: Vec<String>,
     /// CPUs per node
@@ -42,85 +44,91 @@ pub struct Options {
     /// Memory per node, such as 16G
     #[arg(long, visible_alias = "mem")]
     memory: Option<Bytes>,
-    /// inference, development, training, tuning or batch [default: training]
+    /// The job's class: inference, development, training, tuning or batch [default: training]
     #[arg(long)]
     class: Option<Class>,
-    /// One of your team's projects
+    /// Charge the job to this project of your team
     #[arg(long)]
     project: Option<ProjectName>,
-    /// Among your own jobs of one class, higher goes first [default: 0]
+    /// The priority among your own jobs of the same class. Higher runs first [default: 0]
     #[arg(long, allow_negative_numbers = true)]
     priority: Option<i16>,
-    /// Run it once for each index: 0-99, or 0-99%8 for eight at a time
+    /// Submit a job array with these indexes: 0-99, or 0-99%8 to run eight at a time
     #[arg(long, short)]
     array: Option<Array>,
-    /// Start after this job succeeds; or failure:ID, or any:ID. May be repeated
+    /// Start after job ID succeeds. Use failure:ID to start after it fails, or any:ID after it
+    /// ends. May be repeated
     #[arg(long, short = 'd', alias = "dependency", value_delimiter = ',', value_name = "ID")]
     after: Vec<Dependency>,
-    /// Not before this: 8h (from now) or 2027-01-31T09:00:00Z
+    /// The earliest start: 8h (from now) or 2027-01-31T09:00:00Z
     #[arg(long, alias = "begin", value_name = "TIME")]
     start_after: Option<Deadline>,
-    /// Not until `sunward release`
+    /// Hold the job until `sunward release`
     #[arg(long)]
     hold: bool,
-    /// The limit on kept work: 2h, 90 (minutes) or 1-12:00:00
+    /// The time limit: 2h, 90 (minutes) or 1-12:00:00. Work that is lost to a restart does not
+    /// count
     #[arg(long, short)]
     time: Option<Duration>,
-    /// When it should be done: 8h (from now) or 2027-01-31T09:00:00Z
+    /// When the job should be finished: 8h (from now) or 2027-01-31T09:00:00Z
     #[arg(long)]
     deadline: Option<Deadline>,
-    /// Set a variable; a name alone passes on its value here. May be repeated
+    /// Set an environment variable. NAME alone copies its value from your shell. May be repeated
     #[arg(long, short, value_name = "NAME=VALUE")]
     env: Vec<String>,
-    /// Set a variable to a secret of the topology; hf-token alone sets HF_TOKEN. May be repeated
+    /// Set an environment variable to a secret that the topology lists. hf-token alone sets
+    /// HF_TOKEN. May be repeated
     #[arg(long, value_name = "[VARIABLE=]NAME")]
     secret: Vec<String>,
-    /// A container image to run in
+    /// Run the job in this container image
     #[arg(long)]
     image: Option<String>,
-    /// Put a mount that the cluster offers in the container; a name alone goes to /mnt/NAME. May be repeated
+    /// Add one of the cluster's named mounts to the container, at PATH or /mnt/NAME. May be
+    /// repeated
     #[arg(long, value_name = "NAME[:PATH]")]
     mount: Vec<String>,
     /// The size of the container's /dev/shm [default: half of --memory, or 8G]
     #[arg(long, alias = "shm-size")]
     shared_memory: Option<Bytes>,
-    /// The job resumes from what it has saved, so it may be stopped and moved
+    /// Declare that the job resumes from its saved files, so that Sunward may stop and move it
     #[arg(long)]
     resumable: bool,
-    /// auto also commits the job's own saves; explicit only its requests and its save on the signal [default: auto]
+    /// Which saves become checkpoints: auto (every save that Sunward detects) or explicit (only
+    /// those that the job requests or makes when signalled) [default: auto]
     #[arg(long, value_name = "WAY")]
     checkpoints: Option<Checkpoints>,
-    /// How long its files must be left alone before a save counts as finished [default: 5s]
+    /// How long the job's files must stay unchanged before a save counts as complete [default: 5s]
     #[arg(long, value_name = "TIME")]
     settle: Option<Duration>,
-    /// It must never run twice at once, so it is killed when its node is cut off. This is not a whole node
+    /// Never run two attempts at the same time: kill the job if its node is cut off. Unlike in
+    /// Slurm, this does not reserve a whole node
     #[arg(long)]
     exclusive: bool,
-    /// The signal that tells it to save [default: SIGTERM]
+    /// The signal that asks the job to save and exit [default: SIGTERM]
     #[arg(long)]
     signal: Option<Signal>,
-    /// How long it has to save
+    /// How long the job has to save and exit after the signal
     #[arg(long)]
     grace: Option<Duration>,
-    /// How often to run it again after it fails [default: 0]
+    /// How many times to retry the job if it fails [default: 0]
     #[arg(long)]
     retries: Option<u16>,
-    /// The only regions that may run it
+    /// Run only in these regions
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     regions: Vec<RegionName>,
-    /// The jurisdiction that it must stay in
+    /// Keep the job and its data within this jurisdiction
     #[arg(long)]
     residency: Option<String>,
-    /// A dataset of the topology that it reads. May be repeated
+    /// A dataset that the job reads, as named in the topology. May be repeated
     #[arg(long = "dataset", value_delimiter = ',', value_name = "NAME")]
     datasets: Vec<DatasetName>,
-    /// The longest round trip from its home to where it runs, such as 80ms
+    /// The maximum round-trip time from the job's home to the region that runs it, such as 80ms
     #[arg(long, value_name = "TIME")]
     max_latency: Option<Duration>,
-    /// A folder to upload and run in
+    /// Upload this folder, and use it as the job's working directory
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
-    /// Submitting again with the same key gives the same job
+    /// An idempotency key: repeating the command with the same key returns the same job
     #[arg(long)]
     key: Option<String>,
     /// The program and its arguments
@@ -182,7 +190,7 @@ impl Options {
         for secret in &self.secret {
             let usual = secret.to_uppercase().replace('-', "_");
             let (variable, name) = secret.split_once('=').unwrap_or((&usual, secret));
-            // The complaint must not quote it: it may be the value itself.
+            // The error must not quote the argument, which may be the secret's value.
             let name = name
                 .parse()
                 .ok()

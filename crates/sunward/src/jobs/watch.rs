@@ -1,4 +1,4 @@
-//! `sunward list --watch`.
+//! `sunward list --watch`: polls the job list and redraws it.
 
 use std::convert::Infallible;
 use std::process::ExitCode;
@@ -16,18 +16,21 @@ use crate::terminal::colour::{self, paint};
 use crate::terminal::{self, Size, local_time};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
-/// However many jobs a region has, it is asked for five pages a second at most, on average.
+/// The pause for each page that was read. It keeps the average load on a region to five pages a
+/// second, however many jobs it has.
 const PAUSE_PER_PAGE: Duration = Duration::from_millis(200);
-/// The client goes on trying for longer, but the user should know by then.
+/// How long a request may take before the screen shows an outage. The client itself keeps trying
+/// for longer.
 const SILENCE: Duration = Duration::from_secs(3);
-/// More rows than a screen has.
+/// The number of jobs to read for a full-screen list, which is more than any screen has rows.
 const SCREENFUL: usize = 200;
 const OUTAGE: &str = "the region does not answer; still trying";
 
+/// The latest result of reading the list.
 #[derive(Default)]
 struct Seen {
     jobs: Vec<JobSummary>,
-    /// The region has jobs that were not read.
+    /// Whether the region has more jobs than were read.
     is_partial: bool,
     at: Option<Timestamp>,
     is_region_silent: bool,
@@ -44,7 +47,7 @@ pub async fn run(all: bool, filter: Filter, format: Format) -> anyhow::Result<Ex
             false => print_changes(shown, all, format).await,
         }
     };
-    // The oldest of all jobs ended long ago, and are nothing to watch.
+    // With --all, fill the screen with the newest jobs. The oldest ones finished long ago.
     let first = ListRequest { all, newest_first: all && fills_the_screen, ..ListRequest::default() };
     let reader =
         Reader { client, filter, first, enough: if fills_the_screen { SCREENFUL } else { usize::MAX }, seen };
@@ -58,7 +61,7 @@ struct Reader {
     client: Client,
     filter: Filter,
     first: ListRequest,
-    /// No page is read beyond so many jobs.
+    /// The number of jobs after which no further page is read.
     enough: usize,
     seen: watch::Sender<Seen>,
 }
@@ -74,7 +77,7 @@ impl Reader {
         }
     }
 
-    /// Returns how many pages it took.
+    /// Reads the list and publishes it. Returns the number of pages that were read.
     async fn read(&self) -> Result<u32, Error> {
         let (mut jobs, mut request, mut pages) = (Vec::new(), self.first.clone(), 0);
         loop {
@@ -120,7 +123,7 @@ fn frame(seen: &Seen, all: bool, room: Size) -> Vec<String> {
         lines.extend(at.map(|_| show::no_jobs(all).to_owned()));
         return lines;
     }
-    // The headings take a row, and so does the count of what is left out.
+    // Leave one row for the headings, and one for the count of omitted jobs.
     let count = jobs.len().min(room.rows.saturating_sub(lines.len() + 2));
     let shown = if all { &jobs[jobs.len() - count..] } else { &jobs[..count] };
     lines.extend(show::job_table(shown).lines(room.columns));
@@ -131,7 +134,7 @@ fn frame(seen: &Seen, all: bool, room: Size) -> Vec<String> {
     lines
 }
 
-/// The whole list each time that it changes: a line of JSON, or the time and a table.
+/// Prints the whole list each time it changes, as a line of JSON or as the time and a table.
 async fn print_changes(mut shown: watch::Receiver<Seen>, all: bool, format: Format) -> anyhow::Result<()> {
     let mut printed = None;
     loop {

@@ -1,4 +1,4 @@
-//! Uploads a job's working directory, and says what the job will not find in it.
+//! Uploads a job's working directory, and warns about files that the upload leaves out.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,8 @@ use crate::terminal::{plain, transfer_bar};
 
 const PATHS_NAMED: usize = 10;
 
-/// A shell expands `~` in an argument, but not after `=` or in a job file.
+/// Expands a leading `~`. A shell does that in a separate argument, but not after `=` or in a job
+/// file.
 pub fn with_home(folder: PathBuf) -> anyhow::Result<PathBuf> {
     let Ok(rest) = folder.strip_prefix("~") else { return Ok(folder) };
     Ok(std::env::home_dir().context("`workdir` begins with ~, and HOME is not set")?.join(rest))

@@ -1,4 +1,4 @@
-//! `sunward simulate`.
+//! `sunward simulate`: replays a scenario under one or more policies.
 
 mod results;
 mod what_if;
@@ -20,9 +20,10 @@ use crate::output;
 use crate::terminal::{self, with_progress};
 
 const BASELINE: &str = "queue-per-region";
-/// It cannot finish a scenario whose jobs need rented nodes, so it runs only when it is asked for.
+/// The baseline that never rents. It runs only on request, because it cannot finish a scenario
+/// whose jobs need rented nodes.
 const NEVER_RENTS: &str = "queues-alone";
-/// Each with its heading, and its file under `policies/`.
+/// The built-in policies, as (name, column heading, TOML text).
 const BUILT_IN: [(&str, &str, &str); 5] = [
     ("default", "Sunward", ""),
     ("reactive", "Reactive", include_str!("../../../../policies/reactive.toml")),
@@ -33,24 +34,28 @@ const BUILT_IN: [(&str, &str, &str); 5] = [
 
 #[derive(Args)]
 pub struct Options {
-    /// Without it, a generated scenario is run beside a queue per region
+    /// The scenario to replay. Omit it to compare Sunward with queue-per-region on a generated
+    /// scenario
     #[arg(value_name = "SCENARIO.toml")]
     scenario: Option<PathBuf>,
-    /// A file, or default, reactive, cheapest, queue-per-region or queues-alone. Several are shown side by side
+    /// A policy file, or one of default, reactive, cheapest, queue-per-region and queues-alone.
+    /// Repeat it to compare policies
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
-    /// Also run the three plain policies
+    /// Also run the baseline policies: reactive, cheapest and queue-per-region
     #[arg(long)]
     compare: bool,
+    /// The forecast that the planner uses
     #[arg(long, value_enum, default_value_t = Forecast::Learned)]
     forecast: Forecast,
-    /// The same seed gives the same run. Others show how much is chance
+    /// The random seed. The same seed gives the same result; try several to see how much results
+    /// vary
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// Write the first run's attempts.csv and leases.csv here
+    /// Write the first run's attempts.csv and leases.csv to this folder
     #[arg(long, value_name = "DIR")]
     ledger: Option<PathBuf>,
-    /// Write a page with charts, to read or pass on. Without --policy, it implies --compare
+    /// Write a self-contained HTML report with charts. Implies --compare unless --policy is given
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
     #[command(flatten)]
@@ -61,15 +66,17 @@ pub struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Forecast {
-    /// Each region's flat average
+    /// Each region's average demand, with no daily pattern
     None,
-    /// The pretrained model, adapted to each region's own past
+    /// The pretrained model, adapted to each region's history
     Learned,
     /// The true future arrivals
     Oracle,
 }
 
 impl Options {
+    /// Returns the options for `assess`, which compares Sunward with both baselines for separate
+    /// sites.
     pub fn beside_separate_sites(scenario: PathBuf, report: PathBuf) -> Self {
         Self {
             scenario: Some(scenario),
@@ -98,7 +105,7 @@ impl Options {
     }
 }
 
-/// With its heading.
+/// Loads a built-in policy or a policy file, and returns its column heading with it.
 fn read_policy(path: &Path, scenario: &Scenario) -> anyhow::Result<(String, Policy)> {
     let parse = |text: &str| document::policy_from_toml(text, &scenario.topology);
     if let Some((_, heading, text)) = BUILT_IN.iter().find(|(name, ..)| path == Path::new(name)) {
@@ -182,7 +189,7 @@ fn play(
         })
         .collect();
     let mode = match options.forecast {
-        // A policy that would not read a forecast is spared the training.
+        // Skip training for a policy that never reads a forecast.
         _ if !(policy.planner.enabled && policy.planner.looks_ahead) && policy.renting.warm_nodes == 0 => {
             ForecastMode::None
         }

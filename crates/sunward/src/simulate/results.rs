@@ -1,4 +1,4 @@
-//! The runs side by side: in a terminal, as JSON and as a page.
+//! Formats the runs side by side, for the terminal, as JSON and as an HTML report.
 
 use serde::Serialize;
 use sunward_dashboard::Report;
@@ -21,7 +21,8 @@ pub struct Run {
     pub timeline: Timeline,
 }
 
-/// The first run's figures stand at the top, however many there are.
+/// The JSON output. The first run's figures are repeated at the top level, so their place does not
+/// depend on the number of runs.
 #[derive(Serialize)]
 pub struct Results<'a> {
     #[serde(flatten)]
@@ -70,7 +71,7 @@ pub fn page(title: String, scenario: &Scenario, runs: &[Run], assumed: &[String]
     report.html()
 }
 
-/// A figure that no run has is left out.
+/// Returns a row for each figure, with a column for each run. A figure that no run has is omitted.
 fn rows(runs: &[Run]) -> Vec<Vec<String>> {
     let has_paid_for = runs.iter().any(|run| run.figures.paid_for_usd > 0.0);
     let columns: Vec<_> = runs.iter().map(|run| lines(&run.figures, has_paid_for)).collect();

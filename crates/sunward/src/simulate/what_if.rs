@@ -12,13 +12,13 @@ const MAX_LOAD: f64 = 10.0;
 #[derive(Args, Default)]
 #[command(next_help_heading = "What if, shown beside the scenario as it is")]
 pub struct WhatIf {
-    /// The fleet were this one
+    /// Use this topology instead of the scenario's
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
-    /// A cluster had this many nodes. May be repeated
+    /// Give a cluster this many nodes. May be repeated
     #[arg(long, value_name = "CLUSTER=N", value_parser = parse_nodes)]
     nodes: Vec<(ClusterName, u32)>,
-    /// There were this many times as many jobs, such as 0.8 or 1.25
+    /// Multiply the number of jobs by this factor, such as 0.8 or 1.25
     #[arg(long, value_name = "TIMES", value_parser = parse_load)]
     load: Option<f64>,
 }

@@ -1,4 +1,4 @@
-//! The few colours, and when they are wanted.
+//! The colour palette, and the rules for when to use colour.
 
 use std::io::IsTerminal;
 
@@ -21,7 +21,7 @@ pub(super) fn understands_escapes(stream: impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
 }
 
-/// For standard output.
+/// Applies `style` to `text` if standard output accepts colour.
 pub fn paint(style: Style, text: &str) -> String {
     let is_painted = style != NONE && !text.is_empty() && is_wanted(std::io::stdout());
     if is_painted { format!("{style}{text}{style:#}") } else { text.to_owned() }

@@ -1,15 +1,17 @@
-//! Shares a line's width among a table's columns.
+//! Divides the terminal's width among a table's columns.
 
-/// Between two columns.
+/// The number of spaces between two columns.
 pub const GAP: usize = 2;
-/// A terminal that leaves less than this for a column is left to break the lines itself.
+/// The narrowest that a column is made by breaking words. Below this, the terminal wraps the line
+/// instead.
 const SLIVER: usize = 12;
 
+/// The width assigned to one column.
 #[derive(Clone, Copy)]
 pub struct Slot {
     pub column: usize,
     pub width: usize,
-    /// The narrowest at which it can still be read.
+    /// The minimum width at which the column is still readable.
     pub least: usize,
 }
 
@@ -17,8 +19,8 @@ fn span(slots: &[Slot], width: impl Fn(&Slot) -> usize) -> usize {
     slots.iter().map(|slot| width(slot) + GAP).sum::<usize>().saturating_sub(GAP)
 }
 
-/// Narrows the columns. If that is not enough it leaves out `spare` ones, in that order, and then goes on
-/// in further blocks, each of which begins with the first column.
+/// Fits the columns into `room` characters. It narrows them first, then drops the `spare` columns
+/// in order, and finally splits the table into blocks that each repeat the first column.
 pub fn arrange(mut slots: Vec<Slot>, spare: &[usize], room: usize) -> Vec<Vec<Slot>> {
     let least = |slots: &[Slot]| span(slots, |slot| slot.least);
     for column in spare {
@@ -44,7 +46,7 @@ fn narrow(slots: &mut [Slot], room: usize) {
         if let Some(loosest) = loose.max_by_key(|slot| slot.width - slot.least) {
             loosest.width -= 1;
         } else if let [_, last] = slots {
-            // Not even one column fits beside the first, so its words must be broken.
+            // Even one column does not fit beside the first, so its words must be broken.
             last.width -= usize::from(last.width > SLIVER);
         }
     }

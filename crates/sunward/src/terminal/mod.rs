@@ -1,4 +1,5 @@
-//! What people see. It fits their terminal, users' text stays text, and a pipe gets everything whole.
+//! Terminal output. Tables fit the terminal's width, control characters in users' text are escaped,
+//! and output to a pipe is never truncated.
 
 #[macro_use]
 mod streams;

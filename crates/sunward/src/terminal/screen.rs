@@ -20,7 +20,7 @@ pub fn can_redraw() -> bool {
     colour::understands_escapes(io::stdout())
 }
 
-/// Draws whenever `shown` or the terminal's size changes, until the user ends it.
+/// Redraws the screen whenever `shown` or the terminal's size changes, until the user quits.
 pub async fn fill_screen<T>(
     mut shown: watch::Receiver<T>,
     draw: impl Fn(&T, Size) -> Vec<String>,
@@ -30,9 +30,9 @@ pub async fn fill_screen<T>(
     let (mut quit, mut resized) = (signal(SignalKind::quit())?, signal(SignalKind::window_change())?);
     let mut suspended = signal(SignalKind::from_raw(Signal::SIGTSTP as i32))?;
     let mut screen = Screen::enter();
-    // Once the terminal has gone it has no size.
+    // The size is `None` once the terminal has closed.
     while let Some(Size { columns, rows }) = size() {
-        // The last row is the cursor's: a line there would scroll the first away.
+        // Keep the last row for the cursor. A line there would scroll the first row off the screen.
         let room = Size { columns, rows: rows - 1 };
         screen.show(draw(&shown.borrow_and_update(), room).into_iter().take(room.rows));
         tokio::select! {
@@ -50,7 +50,7 @@ pub async fn fill_screen<T>(
     Ok(())
 }
 
-/// When it is dropped, the terminal shows what it did before.
+/// A guard for the alternate screen. Dropping it restores the terminal's previous contents.
 struct Screen;
 
 impl Screen {

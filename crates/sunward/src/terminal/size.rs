@@ -1,4 +1,4 @@
-//! How large the terminal is.
+//! The terminal's size.
 
 use std::io::{self, IsTerminal};
 
@@ -8,7 +8,8 @@ pub struct Size {
     pub rows: usize,
 }
 
-/// Of standard output, if that is a terminal. `COLUMNS` and `LINES` override what it says of itself.
+/// Returns the size of standard output, if it is a terminal. `COLUMNS` and `LINES` override the
+/// size that the terminal reports.
 pub fn size() -> Option<Size> {
     let own = rustix::termios::tcgetwinsize(io::stdout()).ok();
     let measure = |variable: &str, own: Option<u16>, usual: u16| {

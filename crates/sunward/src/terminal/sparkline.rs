@@ -1,4 +1,4 @@
-//! A series as a row of bars.
+//! Sparklines: a series drawn as one row of block characters.
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -7,7 +7,8 @@ pub fn sparkline(values: &[f32], range: std::ops::Range<f32>) -> String {
     values.iter().map(|value| BARS[height(value).min(7)]).collect()
 }
 
-/// If `text` is a sparkline wider than `width`, the same stretch of time in fewer bars, with its peaks.
+/// Resamples a sparkline to `width` bars, keeping its peaks. Returns `None` if `text` is not a
+/// sparkline or already fits.
 pub(super) fn squeezed(text: &str, width: usize) -> Option<String> {
     let bars: Vec<_> = text.chars().map(|c| BARS.contains(&c).then_some(c)).collect::<Option<_>>()?;
     let peak = |bar: usize| bars[bar * bars.len() / width..(bar + 1) * bars.len() / width].iter().max();

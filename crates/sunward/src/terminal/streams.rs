@@ -12,12 +12,12 @@ use super::text::tamed;
 
 const AS_IF_BY_SIGPIPE: i32 = 141;
 
-/// A line of the result, on standard output.
+/// Prints a line of the command's result to standard output.
 macro_rules! say {
     ($($format:tt)*) => { $crate::terminal::write(&(format!($($format)*) + "\n")) };
 }
 
-/// A line of progress or an error, on standard error.
+/// Prints a progress message, a warning or an error to standard error.
 macro_rules! note {
     ($($format:tt)*) => { $crate::terminal::write_note(&format!($($format)*)) };
 }
@@ -35,7 +35,7 @@ fn write_bytes(bytes: &[u8]) {
     }
 }
 
-/// Colours a leading `error:` or `warning:`.
+/// Writes a line to standard error, and colours a leading `error:` or `warning:`.
 pub fn write_note(line: &str) {
     let labels = [("error:", colour::BAD.bold()), ("warning:", colour::WARNING.bold())];
     let coloured = labels
@@ -50,7 +50,8 @@ pub fn json(value: &impl Serialize) {
     say!("{}", serde_json::to_string_pretty(value).expect("replies are plain data"));
 }
 
-/// A job's output. A pipe gets it as it is; a terminal gets its colours and progress bars, and no more.
+/// Writes a job's output. A pipe gets the bytes unchanged. A terminal gets colours and progress
+/// bars, with all other control sequences escaped.
 pub fn write_job_output(output: &[u8]) {
     if io::stdout().is_terminal() {
         write(&tamed(&String::from_utf8_lossy(output)))
@@ -65,7 +66,8 @@ pub fn exit_on_closed_pipe(error: &io::Error) {
     }
 }
 
-/// For a command that follows something, and might not write again for hours after `head` has gone.
+/// Exits the process as soon as the reader of standard output closes the pipe. Otherwise a command
+/// such as `logs -f | head` would run until its next write, which may be hours away.
 pub fn exit_when_unread() {
     std::thread::spawn(|| {
         let stdout = io::stdout();

@@ -1,4 +1,5 @@
-//! Tables that fit the terminal. Unless a column is marked as one that may give way, nothing is lost.
+//! Tables that fit the terminal. No text is dropped, except from columns that are marked as
+//! truncatable or optional.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -8,11 +9,12 @@ use super::sparkline::squeezed;
 use super::text::{shortened, wrapped};
 use super::{plain, size, write};
 
-/// Free text is not shortened to less than this.
+/// The minimum width of a truncated column.
 const LEAST_SHORTENED: usize = 16;
-/// Enough for a time, or a figure with its unit, to stay on one line.
+/// The minimum width of a wrapped column: enough to keep a time, or a figure and its unit, on one
+/// line.
 const LEAST_WRAPPED: usize = 24;
-/// Enough for any id to stay on one line.
+/// The longest word that is kept on one line, which is enough for any id.
 const LONGEST_WORD: usize = 56;
 
 pub fn table(rows: impl IntoIterator<Item: AsRef<[String]>>) {
@@ -25,9 +27,11 @@ pub fn headed_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<I
 
 pub struct Table {
     rows: Vec<Vec<Cell>>,
-    /// Of the columns, if the first row has headings.
+    /// The column headings, which are also the first row. Empty if the table has none.
     headings: Vec<String>,
+    /// The columns that are truncated instead of wrapped.
     free_text: Vec<usize>,
+    /// The columns that may be dropped, in order.
     spare: Vec<usize>,
 }
 
@@ -53,24 +57,25 @@ impl Table {
         table
     }
 
-    /// These columns stay on one line: their text ends in an ellipsis, and their sparklines are squeezed.
+    /// Truncates these columns instead of wrapping them. Text ends in an ellipsis, and sparklines
+    /// are resampled.
     pub fn shortening(self, headings: &[&str]) -> Self {
         Self { free_text: headings.iter().map(|heading| self.column(heading)).collect(), ..self }
     }
 
-    /// A narrow terminal does without these columns, in this order.
+    /// Allows these columns to be dropped, in this order, if the terminal is too narrow.
     pub fn sparing(self, headings: &[&str]) -> Self {
         Self { spare: headings.iter().map(|heading| self.column(heading)).collect(), ..self }
     }
 
-    /// With a style for each row.
+    /// Colours one column, with a style for each row.
     pub fn colouring(mut self, heading: &str, styles: impl IntoIterator<Item = Style>) -> Self {
         let column = self.column(heading);
         self.rows[1..].iter_mut().zip(styles).for_each(|(row, style)| row[column].style = style);
         self
     }
 
-    /// In a table of labels and values.
+    /// Colours the value beside `label`, in a two-column table of labels and values.
     pub fn colouring_value(mut self, label: &str, style: Style) -> Self {
         self.rows.iter_mut().filter(|row| row[0].text == label).for_each(|row| row[1].style = style);
         self
@@ -143,7 +148,7 @@ mod tests {
 
     fn one_row<const N: usize>(header: [&str; N], row: [&str; N]) -> Table {
         let mut table = Table::headed(header, [row.map(str::to_owned)]);
-        // The tests may be run on a terminal.
+        // Remove the headings' style, which would be applied if the tests ran on a terminal.
         table.rows[0].iter_mut().for_each(|cell| cell.style = colour::NONE);
         table
     }

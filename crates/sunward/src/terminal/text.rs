@@ -1,9 +1,10 @@
-//! Users' text, made harmless and cut to a width. A wide character takes two columns.
+//! Escapes, truncates and wraps users' text. Widths are in terminal columns, so a wide character
+//! counts as two.
 
 use sunward_domain::text::{after_style, plain};
 use unicode_width::UnicodeWidthStr;
 
-/// Keeps what colours and progress bars need, and spells out the rest.
+/// Escapes all control sequences except those that colours and progress bars need.
 pub(super) fn tamed(text: &str) -> String {
     let tame = |(at, c): (usize, char)| match c {
         '\x1b' if after_style(&text[at..]).is_some() => c.into(),
@@ -13,14 +14,14 @@ pub(super) fn tamed(text: &str) -> String {
     text.char_indices().map(tame).collect()
 }
 
-/// As much as fits, and the rest.
+/// Splits `text` into the longest prefix that fits `width`, and the rest.
 fn split_at_width(text: &str, width: usize) -> (&str, &str) {
     let ends = text.char_indices().map(|(at, c)| at + c.len_utf8());
     text.split_at(ends.take_while(|end| text[..*end].width() <= width).last().unwrap_or(0))
 }
 
-/// Ends with an ellipsis if it was too long. Part of an id or a number would read as another, so in a
-/// sentence a word with a digit stays whole or goes.
+/// Truncates `text` to `width`, ending it with an ellipsis. A word that contains a digit is kept
+/// whole or dropped, because part of an id or a number would read as a different one.
 pub(super) fn shortened(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.to_owned();

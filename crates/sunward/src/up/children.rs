@@ -1,4 +1,4 @@
-//! The processes of a local fleet.
+//! Starts, restarts and kills the child processes of a local fleet.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use anyhow::{Context, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-/// Keeps a process that dies at once from being restarted in a tight loop.
+/// The minimum time between restarts of one process, which prevents a tight crash loop.
 const RESTART_AT_MOST_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Children {
@@ -42,7 +42,8 @@ impl Children {
             .with_context(|| format!("cannot open {}", log.display()))?;
         let mut command = Command::new(program);
         command.env_remove(sunward_runtime::METRICS_VARIABLE);
-        // In a group of its own, it does not hear the terminal's Ctrl-C: `up` stops it in good order.
+        // A separate process group keeps the terminal's Ctrl-C from the child, so that `up`
+        // controls the order of shutdown.
         command.args(arguments).stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).process_group(0);
         let child = command.spawn().with_context(|| format!("cannot start {}", program.display()))?;
         self.members.insert(name, Member { command, log, child, started: Instant::now() });
@@ -53,7 +54,8 @@ impl Children {
         self.members.iter().map(|(name, member)| (name.clone(), member.child.id() as i32))
     }
 
-    /// Until the fleet has been ready once, a process that fails is a mistake to report.
+    /// Restarts the processes that have died. Before the fleet is first ready, a process that exits
+    /// is an error instead, because it is probably misconfigured.
     pub fn restart_dead(&mut self, has_been_ready: bool) -> anyhow::Result<()> {
         for (name, member) in &mut self.members {
             let Some(status) = member.child.try_wait()? else { continue };
@@ -90,8 +92,9 @@ impl Children {
     }
 }
 
-/// Ends the processes of an `up` that was killed. A pid counts only while its command line still
-/// names this fleet's `sites`. Leased nodes and jobs run on, and are adopted.
+/// Kills the processes left by an `up` that was itself killed. Pids are reused, so a process is
+/// killed only if its command line names this fleet's `sites`. Rented nodes and jobs keep running,
+/// and the new fleet adopts them.
 pub(super) fn end_leftovers(pids_file: &Path, sites: &Path) {
     let pids: BTreeMap<String, i32> =
         fs::read(pids_file).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();

@@ -1,4 +1,5 @@
-//! Starts the processes of a local fleet, keeps them up and on its policy, and stops them.
+//! Supervises a local fleet: starts its processes, restarts them, reloads the policy and stops
+//! them.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -17,10 +18,10 @@ use super::{LOCK, TEND_EVERY};
 use crate::init::{self, DEFAULT_CLIENT, NATS_CONFIG, Plan, Source};
 
 const PIDS: &str = "pids.json";
-/// Each node is a process.
+/// The most nodes in a local fleet, where each node is a process.
 const MAX_NODES: u32 = 512;
 
-/// Stops everything when dropped.
+/// A running local fleet. Dropping it stops all of its processes and jobs.
 pub(super) struct LocalFleet<'a> {
     plan: &'a Plan,
     children: Children,
@@ -85,7 +86,8 @@ impl<'a> LocalFleet<'a> {
                 &nats_server,
                 vec!["-c".into(), plan.site(site).join(NATS_CONFIG).into()],
             )?;
-            // A leaf that finds no hub waits a second or two before it tries again.
+            // Wait for the hub, because a leaf that cannot connect waits a second or two before it
+            // retries.
             if site == "hub" {
                 wait_until(|| std::net::TcpStream::connect(("127.0.0.1", hub_port)).is_ok());
             }
@@ -136,7 +138,8 @@ impl<'a> LocalFleet<'a> {
         }
     }
 
-    /// Each agent follows its own copy of the policy. NATS is told of any new logins.
+    /// Rewrites each agent's copy of the policy, which the agent watches, and signals the NATS
+    /// servers to load any new logins.
     fn reload(&self, (value, text): (Policy, String)) -> anyhow::Result<()> {
         let mut plan = self.plan.clone();
         plan.policy = Source { value, text, path: None };
@@ -146,7 +149,7 @@ impl<'a> LocalFleet<'a> {
         init::write_json(&plan.folder.join(DEFAULT_CLIENT), &client)
     }
 
-    /// Restarts what dies, and keeps the list of pids current.
+    /// Restarts processes that die, and keeps `pids.json` up to date.
     async fn keep_alive(
         &mut self,
         written: &mut BTreeMap<String, i32>,
@@ -165,7 +168,8 @@ impl<'a> LocalFleet<'a> {
 }
 
 impl Drop for LocalFleet<'_> {
-    /// Agents go first, so that nothing records the jobs' deaths: the next `up` runs them again.
+    /// Kills the agents before the jobs, so that no agent records a job as failed. The next `up`
+    /// then runs the jobs again.
     fn drop(&mut self) {
         self.children.kill_all();
         let own = std::fs::read_dir(self.plan.folder.join("nodes")).into_iter().flatten().flatten();
@@ -178,7 +182,7 @@ impl Drop for LocalFleet<'_> {
     }
 }
 
-/// Gives up after two seconds. Returns whether it came to hold.
+/// Polls `holds` for up to two seconds, and returns whether it became true.
 fn wait_until(holds: impl Fn() -> bool) -> bool {
     let began = Instant::now();
     while !holds() {

@@ -1,4 +1,4 @@
-//! `sunward up`: a whole fleet on this machine, as the processes that a real one would have.
+//! `sunward up`: runs a whole fleet on this machine, with the same processes as a real deployment.
 
 mod children;
 mod fleet;
@@ -29,18 +29,19 @@ const TEND_EVERY: Duration = Duration::from_millis(50);
 pub struct Options {
     #[command(flatten)]
     fleet: FleetOptions,
-    /// Where the fleet keeps its state and credentials [default: ~/.local/state/sunward/fleet]
+    /// The folder for the fleet's state and credentials [default: ~/.local/state/sunward/fleet]
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// Have each agent serve its metrics on a spare port, and list those in targets.json for Prometheus
+    /// Serve each agent's metrics on a spare port, and list the ports in targets.json for
+    /// Prometheus
     #[arg(long)]
     metrics: bool,
-    /// A jobs file of past work, for the regions' forecasts to learn from
+    /// A jobs file of past jobs, to train the regions' forecasts on
     #[arg(long, value_name = "JOBS.csv")]
     history: Option<PathBuf>,
 }
 
-/// What the agents are started with, beyond their folders.
+/// Optional settings for the agents of a local fleet.
 pub struct Extras<'a> {
     pub history: Option<&'a Path>,
     pub metrics: bool,
@@ -60,7 +61,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     .await
 }
 
-/// Runs the fleet until `once_ready` returns or a signal comes, then stops it with all its jobs.
+/// Runs the fleet until `once_ready` returns or a signal arrives, then stops the fleet and all its
+/// jobs.
 pub async fn serve(
     plan: &Plan,
     extras: Extras<'_>,

@@ -1,4 +1,5 @@
-//! How a client finds a running `up`: each leaves a link to its folder in the user's state folder.
+//! The registry through which clients find a running `up`. Each `up` adds a link to its fleet's
+//! folder under the user's state folder.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ pub fn home() -> anyhow::Result<PathBuf> {
     Ok(state.context("there is no home folder; set HOME")?.join("sunward"))
 }
 
-/// Removes the link when dropped.
+/// A fleet's link in the registry. Dropping it removes the link.
 pub(super) struct Entry(PathBuf);
 
 impl Drop for Entry {
@@ -35,7 +36,7 @@ pub(super) fn register(fleet: &Path) -> anyhow::Result<Entry> {
     Ok(Entry(link))
 }
 
-/// The folder of the `up` that started last, of those still running.
+/// Returns the folder of the most recently started `up` that is still running.
 pub fn running_fleet() -> Option<PathBuf> {
     let running = links(&home().ok()?.join("running")).filter(|link| PidLock::is_held(&link.join(LOCK)));
     fs::read_link(running.max_by_key(|link| link.symlink_metadata().and_then(|link| link.modified()).ok())?)

@@ -1,4 +1,5 @@
-//! Where a local fleet's agents serve their metrics, as a file for Prometheus's `file_sd_configs`.
+//! Assigns metrics ports to a local fleet's agents, and lists them in a file for Prometheus's
+//! `file_sd_configs`.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -18,7 +19,8 @@ impl Targets {
         Self { ports: ports.into_iter(), listed: Vec::new(), left_out: 0 }
     }
 
-    /// Returns the arguments for the agent whose folder is `site`.
+    /// Assigns a port to the agent whose folder is `site`, and returns the agent's `--metrics`
+    /// arguments. They are empty if no port is left.
     pub fn add(&mut self, site: &Path) -> Vec<OsString> {
         let Some(address) = self.ports.next().map(|port| format!("127.0.0.1:{port}")) else {
             self.left_out += 1;
