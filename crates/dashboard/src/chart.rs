@@ -4,19 +4,21 @@
 use std::fmt::Write;
 
 use maud::{Markup, html};
-use sunward_domain::demand::Tz;
+use sunward_domain::demand::{Quantiles, Tz};
 use sunward_domain::text::{amount, round_step};
 use sunward_domain::{Duration, Timestamp, Usd};
 
 use crate::axis::Axis;
 use crate::parts::legend;
 
+/// The style of a standalone file. It has no CSS variables, which many SVG viewers do not support.
+const FILE_STYLE: &str = include_str!("../assets/chart-file.css");
 const MOST_LEVELS: f32 = 4.0;
 const MOST_LABELS: usize = 6;
 /// The height of the plot in its own coordinates.
 const HEIGHT: f32 = 1000.0;
 
-pub(crate) struct Chart {
+pub struct Chart {
     pub title: String,
     pub start: Timestamp,
     pub step: Duration,
@@ -29,7 +31,8 @@ pub(crate) struct Chart {
     pub least_top: f32,
 }
 
-pub(crate) struct Layer {
+/// One series of a chart, drawn as a line or as a filled area.
+pub struct Layer {
     pub name: &'static str,
     /// The CSS class that sets the layer's colour.
     pub tone: &'static str,
@@ -57,7 +60,22 @@ impl Layer {
         Self { name, tone, is_line: false, spans: spans.into_iter().collect(), is_a_range: true }
     }
 
-    /// Each lies on the ones before it.
+    /// Returns the layers of a forecast: its range from p10 to p90, and its median.
+    pub fn forecast(steps: Vec<Option<Quantiles>>) -> Vec<Self> {
+        let range = steps.iter().map(|step| step.map(|step| (step.p10, step.p90)));
+        vec![
+            Self::band("Likely range, p10 to p90", "band", range),
+            Self::line("Forecast", "forecast", steps.iter().map(|step| step.map(|step| step.p50))),
+        ]
+    }
+
+    /// Returns the line of actual values to draw over a forecast.
+    pub fn actual(values: &[f32]) -> Self {
+        Self::line("Actual", "actual", values.iter().copied().map(Some))
+    }
+
+    /// Returns stacked areas, each drawn on top of the previous ones. A part is (name, tone,
+    /// values).
     pub fn stack(parts: impl IntoIterator<Item = (&'static str, &'static str, Vec<f32>)>) -> Vec<Self> {
         let mut floor = Vec::new();
         let layer = |(name, tone, values): (_, _, Vec<f32>)| {
@@ -122,9 +140,15 @@ impl Chart {
     /// Returns the labels of the time axis with their steps. They mark local days, or shorter
     /// periods in a short chart.
     fn labels(&self) -> Vec<(usize, String)> {
-        let is_short = self.step * (self.steps() as f64) < Duration::hours(48);
-        let (hours, form) = if is_short { (6, "%a %H:%M") } else { (24, "%a %-d %b") };
-        let starts: Vec<_> = self.axis().beginnings(Duration::hours(hours), self.steps()).collect();
+        let length = self.step * self.steps() as f64;
+        let (period, form) = if length < Duration::hours(6) {
+            (Duration::minutes(30), "%H:%M")
+        } else if length < Duration::hours(48) {
+            (Duration::hours(6), "%a %H:%M")
+        } else {
+            (Duration::hours(24), "%a %-d %b")
+        };
+        let starts: Vec<_> = self.axis().beginnings(period, self.steps()).collect();
         let shown = starts.iter().step_by(starts.len().div_ceil(MOST_LABELS).max(1));
         shown.map(|step| (*step, self.axis().local(*step).format(form).to_string())).collect()
     }
@@ -136,49 +160,79 @@ impl Chart {
     fn tooltip(&self, step: usize) -> String {
         let figures = self.layers.iter().filter_map(|layer| {
             let (low, high) = (*layer.spans.get(step)?)?;
-            Some(match layer.is_a_range {
-                true => format!("\n{}: {} to {}", layer.name, self.amount(low), self.amount(high)),
-                false => format!("\n{}: {}", layer.name, self.amount(high - low)),
+            Some(if layer.is_a_range {
+                format!("\n{}: {} to {}", layer.name, self.amount(low), self.amount(high))
+            } else {
+                format!("\n{}: {}", layer.name, self.amount(high - low))
             })
         });
         self.axis().local(step).format("%a %-d %b %H:%M").to_string() + &figures.collect::<String>()
     }
 
-    pub fn draw(&self) -> Markup {
+    /// Draws the chart as part of an HTML page.
+    pub(crate) fn draw(&self) -> Markup {
+        html! {
+            figure.chart {
+                figcaption { (self.title) }
+                svg.plot role="img" aria-label=(self.summary()) { (self.plot()) }
+                (legend(self.layers.iter().map(|layer| (layer.tone, layer.name))))
+            }
+        }
+    }
+
+    /// Draws the chart as a standalone SVG file. Only the layers of a forecast have colours there.
+    pub fn svg_file(&self) -> String {
+        let file = html! {
+            svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 380" role="img" aria-label=(self.summary()) {
+                title { (self.title) }
+                style { (FILE_STYLE) }
+                rect.backdrop width="100%" height="100%" {}
+                text.caption x="70" y="24" { (self.title) }
+                svg x="70" y="44" width="810" height="280" { (self.plot()) }
+                text x="70" y="368" {
+                    @for layer in &self.layers {
+                        tspan class=(layer.tone) { "■ " } (layer.name) "\u{2003}"
+                    }
+                    "Times in " (self.zone)
+                }
+            }
+        };
+        file.into_string()
+    }
+
+    fn summary(&self) -> String {
+        format!("{}, over time. The maximum is {}.", self.title, self.amount(self.peak()))
+    }
+
+    /// Draws the grid, the axes and the layers, to fill the enclosing `svg` element.
+    fn plot(&self) -> Markup {
         let (steps, peak) = (self.steps(), self.peak().max(self.least_top));
         let spacing = round_step(peak / MOST_LEVELS);
         let levels = (peak / spacing).ceil() as usize;
         let across = |step: usize| format!("{:.2}%", 100.0 * step as f32 / steps as f32);
         let down = |level: usize| format!("{:.2}%", 100.0 - 100.0 * level as f32 / levels as f32);
-        let summary = format!("{}, over time. The most is {}.", self.title, self.amount(self.peak()));
         html! {
-            figure.chart {
-                figcaption { (self.title) }
-                svg.plot role="img" aria-label=(summary) {
-                    @for level in 0..=levels {
-                        line.grid x2="100%" y1=(down(level)) y2=(down(level)) {}
-                        text x="-8" y=(down(level)) dy="4" text-anchor="end" { (self.amount(spacing * level as f32)) }
-                    }
-                    @for (index, (step, label)) in self.labels().iter().enumerate() {
-                        line.grid x1=(across(*step)) x2=(across(*step)) y2="100%" {}
-                        @if step * 10 < steps * 9 {
-                            text.spare[index % 2 == 1] x=(across(*step)) y="100%" dy="18" { (label) }
-                        }
-                    }
-                    svg viewBox={ "0 0 " (steps) " " (HEIGHT) } preserveAspectRatio="none" {
-                        @for layer in &self.layers {
-                            path class={ (layer.tone) @if layer.is_line { " line" } } d=(layer.outline(spacing * levels as f32)) {}
-                        }
-                        @for step in 0..steps {
-                            rect.step x=(step) width="1" height=(HEIGHT) { title { (self.tooltip(step)) } }
-                        }
-                    }
-                    @if let Some(now) = self.now {
-                        line.now x1=(across(now)) x2=(across(now)) y2="100%" {}
-                        text x=(across(now)) y="-5" text-anchor="middle" { "now" }
-                    }
+            @for level in 0..=levels {
+                line.grid x2="100%" y1=(down(level)) y2=(down(level)) {}
+                text x="-8" y=(down(level)) dy="4" text-anchor="end" { (self.amount(spacing * level as f32)) }
+            }
+            @for (index, (step, label)) in self.labels().iter().enumerate() {
+                line.grid x1=(across(*step)) x2=(across(*step)) y2="100%" {}
+                @if step * 10 < steps * 9 {
+                    text.spare[index % 2 == 1] x=(across(*step)) y="100%" dy="18" { (label) }
                 }
-                (legend(self.layers.iter().map(|layer| (layer.tone, layer.name))))
+            }
+            svg viewBox={ "0 0 " (steps) " " (HEIGHT) } preserveAspectRatio="none" {
+                @for layer in &self.layers {
+                    path class={ (layer.tone) @if layer.is_line { " line" } } d=(layer.outline(spacing * levels as f32)) {}
+                }
+                @for step in 0..steps {
+                    rect.step x=(step) width="1" height=(HEIGHT) { title { (self.tooltip(step)) } }
+                }
+            }
+            @if let Some(now) = self.now {
+                line.now x1=(across(now)) x2=(across(now)) y2="100%" {}
+                text x=(across(now)) y="-5" text-anchor="middle" { "now" }
             }
         }
     }

@@ -5,7 +5,7 @@
 //! templates that escape every value.
 
 pub mod axis;
-mod chart;
+pub mod chart;
 mod frame;
 mod pages;
 mod parts;

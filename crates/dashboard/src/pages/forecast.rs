@@ -3,7 +3,7 @@
 use futures::try_join;
 use maud::{Markup, html};
 use sunward_client::Error;
-use sunward_domain::demand::{HORIZON, Part, Quantiles};
+use sunward_domain::demand::{HORIZON, Part};
 use sunward_domain::{Duration, RegionName};
 use sunward_protocol::api::RegionForecast;
 
@@ -28,14 +28,14 @@ pub(super) async fn page(visitor: &Visitor, region: RegionName) -> Result<Page, 
                 }))
             }
         } @else {
-            p.lead { "Times are those of " (forecast.timezone) ". An hour that is past shows the forecast that was made as it began." }
-            (card("Urgent jobs, which stay at home", arrivals(&forecast, Part::Urgent)))
+            p.lead { "Times are in " (forecast.timezone) ". Each past hour shows the forecast that was made at its start." }
+            (card("Urgent jobs, which stay in their home region", arrivals(&forecast, Part::Urgent)))
             (card("Flexible jobs, which may wait or move", arrivals(&forecast, Part::Flexible)))
             (card("Load", Chart::hourly(
-                "GPUs that all those jobs to come will hold",
+                "GPUs that future jobs of both kinds will use",
                 forecast.begins_at,
                 forecast.timezone,
-                bands(forecast.load.iter().copied().map(Some).collect()),
+                Layer::forecast(forecast.load.iter().copied().map(Some).collect()),
             ).draw()))
         }
         @if !forecast.notices.is_empty() {
@@ -45,32 +45,21 @@ pub(super) async fn page(visitor: &Visitor, region: RegionName) -> Result<Page, 
     Ok(Page::new(format!("Forecast of {region}"), body))
 }
 
-fn bands(hours: Vec<Option<Quantiles>>) -> Vec<Layer> {
-    vec![
-        Layer::band(
-            "Likely range, p10 to p90",
-            "band",
-            hours.iter().map(|hour| hour.map(|hour| (hour.p10, hour.p90))),
-        ),
-        Layer::line("Forecast", "forecast", hours.iter().map(|hour| hour.map(|hour| hour.p50))),
-    ]
-}
-
 fn arrivals(forecast: &RegionForecast, part: Part) -> Markup {
     let (past, foreseen) = (forecast.past.part(part), forecast.foreseen.part(part));
     let (first, shown) = (past.len().saturating_sub(HORIZON), past.len().min(HORIZON));
     let coming = forecast.arrivals.part(part).iter().copied().map(Some);
-    let mut layers = bands(foreseen.iter().skip(first).copied().chain(coming).collect());
-    layers.push(Layer::line("What happened", "actual", past[first..].iter().copied().map(Some)));
+    let mut layers = Layer::forecast(foreseen.iter().skip(first).copied().chain(coming).collect());
+    layers.push(Layer::actual(&past[first..]));
     let start = forecast.begins_at - Duration::hours(shown as i64);
     let judged: Vec<_> =
         past.iter().zip(foreseen).filter_map(|(gpus, hour)| Some((gpus, (*hour)?))).collect();
     let within =
         judged.iter().filter(|(gpus, hour)| (hour.p10.floor()..=hour.p90.ceil()).contains(gpus)).count();
     html! {
-        (Chart { now: Some(shown), ..Chart::hourly("GPUs asked for in each hour", start, forecast.timezone, layers) }.draw())
+        (Chart { now: Some(shown), ..Chart::hourly("GPUs requested each hour", start, forecast.timezone, layers) }.draw())
         @if !judged.is_empty() {
-            p.muted { "The range, in whole GPUs, held what happened in " (within) " of the last " (judged.len()) " hours. It is meant to in eight of ten." }
+            p.muted { "Actual demand was within the likely range, rounded to whole GPUs, in " (within) " of the last " (judged.len()) " hours. The target is 80%." }
         }
     }
 }

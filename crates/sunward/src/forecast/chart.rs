@@ -1,6 +1,9 @@
-//! A forecast beside what happened, and its drawing in a terminal.
+//! A chart of a forecast and the actual values, drawn in the terminal or as SVG.
+
+use std::path::Path;
 
 use sunward_dashboard::axis::Axis;
+use sunward_dashboard::chart::{self, Layer};
 use sunward_domain::demand::{Quantiles, Step, Tz};
 use sunward_domain::text::round_step;
 use sunward_domain::{Duration, Timestamp};
@@ -41,12 +44,23 @@ impl<'a> Chart<'a> {
         Self { title, start: series.time(first), step, zone, actual, origin: origin - first, forecast }
     }
 
-    pub(super) fn steps(&self) -> usize {
+    pub fn write_svg(&self, path: &Path) -> anyhow::Result<()> {
+        let forecast = std::iter::repeat_n(None, self.origin).chain(self.forecast.iter().copied().map(Some));
+        let mut layers = Layer::forecast(forecast.collect());
+        if !self.actual.is_empty() {
+            layers.push(Layer::actual(self.actual));
+        }
+        let hourly = chart::Chart::hourly(&self.title, self.start, self.zone, layers);
+        crate::output::write(path, chart::Chart { step: self.step.length(), ..hourly }.svg_file())
+    }
+
+    fn steps(&self) -> usize {
         self.origin + self.forecast.len()
     }
 
-    /// Round amounts, evenly spaced, from below the lowest value to above the highest. At least two.
-    pub(super) fn marks(&self) -> Vec<f32> {
+    /// Returns the ticks of the vertical axis: at least two evenly spaced round numbers that span
+    /// all the values.
+    fn marks(&self) -> Vec<f32> {
         let all = || self.actual.iter().copied().chain(self.forecast.iter().flat_map(|step| step.levels()));
         let (low, high) = (all().reduce(f32::min).unwrap_or(0.0), all().fold(0.0, f32::max));
         let spacing = round_step(((high - low) / MARKS).max(high / 1000.0)).max(1.0);
@@ -54,8 +68,9 @@ impl<'a> Chart<'a> {
         (first..=((high / spacing).ceil() as u32).max(first + 1)).map(|mark| mark as f32 * spacing).collect()
     }
 
-    /// The steps at which a local day begins, or in five-minute steps a half hour, with their names.
-    pub(super) fn labels(&self) -> Vec<(usize, String)> {
+    /// Returns the labels of the time axis with their steps: one for each local day, or for each
+    /// half hour if steps are five minutes.
+    fn labels(&self) -> Vec<(usize, String)> {
         let (period, form) = match self.step {
             Step::Hour => (Duration::hours(24), "%a %-d %b"),
             Step::FiveMinutes => (Duration::minutes(30), "%H:%M"),
@@ -99,9 +114,8 @@ impl<'a> Chart<'a> {
         let mut axis = String::new();
         for (index, label) in self.labels() {
             let column = (index * width).div_ceil(steps);
-            if let Some(gap) =
-                column.checked_sub(axis.chars().count()).filter(|_| column + label.len() < room)
-            {
+            if column >= axis.chars().count() && column + label.len() < room {
+                let gap = column - axis.chars().count();
                 axis += &format!("{:gap$}╵{label}", "");
             }
         }

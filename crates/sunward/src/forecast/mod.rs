@@ -6,7 +6,6 @@ mod inputs;
 mod live;
 mod predict;
 mod report;
-mod svg;
 mod train;
 
 use clap::Subcommand;
