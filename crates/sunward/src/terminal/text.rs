@@ -37,18 +37,11 @@ pub(super) fn shortened(text: &str, width: usize) -> String {
     format!("{}…", kept.trim_end())
 }
 
-/// Breaks at spaces, and within a word only if it is longer than a line.
-pub(super) fn wrapped(mut text: &str, width: usize) -> Vec<String> {
-    let mut lines = Vec::new();
-    while text.width() > width {
-        let (fitting, rest) = split_at_width(text, width);
-        let end = if rest.starts_with(' ') { None } else { fitting.rfind(' ') };
-        let (line, rest) = text.split_at(end.unwrap_or(fitting.len()).max(text.ceil_char_boundary(1)));
-        lines.push(line.to_owned());
-        text = rest.strip_prefix(' ').unwrap_or(rest);
-    }
-    lines.push(text.to_owned());
-    lines
+/// Wraps `text` at spaces, and within a word only if the word is longer than a line.
+pub(super) fn wrapped(text: &str, width: usize) -> Vec<String> {
+    // Ids contain hyphens, so a hyphen is not a place to break.
+    let options = textwrap::Options::new(width).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(text, options).into_iter().map(String::from).collect()
 }
 
 #[cfg(test)]
