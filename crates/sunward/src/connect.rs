@@ -3,16 +3,42 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use sunward_client::{Client, read_client_file};
+use sunward_client::{Backoff, Client, Error, read_client_file};
 
 use crate::{init, up};
 
 pub fn find_client_file() -> anyhow::Result<PathBuf> {
     let named = std::env::var_os("SUNWARD_CLIENT").filter(|path| !path.is_empty()).map(PathBuf::from);
     let path = named.or_else(|| Some(up::running_fleet()?.join(init::DEFAULT_CLIENT)));
-    path.context("no fleet to talk to; start one with `sunward up`, or set SUNWARD_CLIENT to a client file")
+    path.context(
+        "no fleet to connect to; start one with `sunward up`, or set SUNWARD_CLIENT to a client file",
+    )
 }
 
 pub async fn connect() -> anyhow::Result<Client> {
     Ok(Client::connect(&read_client_file(&find_client_file()?)?).await?)
+}
+
+/// Connects like [`connect`], but waits for an outage to end instead of failing.
+pub async fn connect_with_retries() -> anyhow::Result<Client> {
+    let file = read_client_file(&find_client_file()?)?;
+    Ok(retry_through_outage(async || Client::connect(&file).await).await?)
+}
+
+/// Repeats `call` for as long as it fails with an outage, and reports the outage once.
+pub async fn retry_through_outage<T>(mut call: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
+    let mut backoff = Backoff::default();
+    let mut is_reported = false;
+    loop {
+        match call().await {
+            Err(error) if error.is_outage() => {
+                if !is_reported {
+                    note!("{error}; still trying");
+                    is_reported = true;
+                }
+                backoff.pause().await;
+            }
+            result => return result,
+        }
+    }
 }

@@ -18,7 +18,7 @@ use clap::Args;
 use sunward_domain::Duration;
 
 pub use self::files::{make_private_folder, write_json, write_text};
-use self::plan::{Deployment, Renewal};
+use self::plan::{CLIENTS, Deployment, OWN_NATS, Renewal};
 pub use self::plan::{FleetOptions, Plan, Source};
 use self::sites::Written;
 pub use self::tls::{AUTHORITY, CERTIFICATE, KEY};
@@ -70,7 +70,7 @@ fn report(plan: &Plan, out: &Path, written: &Written) {
         .for_each(|login| note!("The login {login} is revoked once its NATS server has the new files."));
     if written.revoked.iter().any(|login| login.contains(sites::LEASES)) {
         note!(
-            "warning: a rented cluster is gone. Nothing will delete the nodes that it still has; see that it has none."
+            "warning: a rented cluster was removed. Sunward will not delete its remaining nodes; check that it has none."
         );
     }
     for (_, cluster) in plan.topology.value.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
@@ -88,17 +88,16 @@ fn report(plan: &Plan, out: &Path, written: &Written) {
         .filter(|bundle| changed.contains(bundle.folder.as_path()))
         .map(|bundle| [out.join(&bundle.folder).display().to_string(), bundle.place.clone()])
         .collect();
-    match rows.is_empty() {
-        true => note!("No site or node has changed."),
-        false => {
-            note!("Copy each of these to its machine, and run its install.sh there as root:");
-            headed_table(["FOLDER", "FOR"], rows);
-        }
+    if rows.is_empty() {
+        note!("No site or node has changed.");
+    } else {
+        note!("Copy each of these to its machine, and run its install.sh there as root:");
+        headed_table(["FOLDER", "FOR"], rows);
     }
-    if written.changed.iter().any(|file| file.starts_with(sites::OWN_NATS)) {
-        note!("Give your NATS system the logins in {}, and reload it.", out.join(sites::OWN_NATS).display());
+    if written.changed.iter().any(|file| file.starts_with(OWN_NATS)) {
+        note!("Give your NATS system the logins in {}, and reload it.", out.join(OWN_NATS).display());
     }
-    if written.changed.iter().any(|file| file.starts_with(sites::CLIENTS)) {
-        note!("Users' files are in {}.", out.join(sites::CLIENTS).display());
+    if written.changed.iter().any(|file| file.starts_with(CLIENTS)) {
+        note!("Users' files are in {}.", out.join(CLIENTS).display());
     }
 }

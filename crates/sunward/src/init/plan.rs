@@ -13,7 +13,13 @@ use sunward_protocol::api::{AccessPolicy, Caller};
 use sunward_runtime::AgentConfig;
 
 use super::record::Record;
-use super::sites::{CLIENTS, OWN_NATS, SITES};
+
+/// The subfolder with a folder for each site.
+pub(super) const SITES: &str = "sites";
+/// The subfolder with the users' client files.
+pub(super) const CLIENTS: &str = "clients";
+/// The subfolder with the files for a NATS system that the operator runs.
+pub(super) const OWN_NATS: &str = "nats";
 
 const LOCAL_TOPOLOGY: &str = include_str!("../../../../topology/local.toml");
 const DEFAULT_POLICY: &str =
@@ -95,13 +101,11 @@ impl FleetOptions {
     pub fn or_as_before(self, folder: &Path) -> anyhow::Result<Self> {
         let [topology, policy] = Record::open(folder, None)?.before.sources.map(|source| {
             let source = source?;
-            match source.exists() {
-                true => Some(source),
-                false => {
-                    note!("{} is no longer there, so the copy from last time is used.", source.display());
-                    None
-                }
+            if !source.exists() {
+                note!("{} is no longer there, so the copy from last time is used.", source.display());
+                return None;
             }
+            Some(source)
         });
         Ok(Self { topology: self.topology.or(topology), policy: self.policy.or(policy), ..self })
     }
@@ -195,11 +199,10 @@ impl Plan {
     /// Returns the path of a file that the topology names: beside the operator's topology, or else
     /// `copy`, which the last run made.
     fn named_file(&self, name: &Path, copy: PathBuf) -> PathBuf {
-        self.topology
-            .path
-            .as_ref()
-            .filter(|_| self.is_topology_new)
-            .map_or(copy, |topology| topology.with_file_name("").join(name))
+        match &self.topology.path {
+            Some(topology) if self.is_topology_new => topology.with_file_name("").join(name),
+            _ => copy,
+        }
     }
 
     pub(super) fn carbon(&self) -> anyhow::Result<BTreeMap<RegionName, String>> {

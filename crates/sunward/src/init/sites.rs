@@ -16,16 +16,15 @@ use sunward_runtime::{AgentConfig, AgentFile};
 
 use super::files::Files;
 use super::nats::{self, User};
+use super::plan::{CLIENTS, OWN_NATS, SITES};
 use super::record::{self, Record};
 use super::servers::{Server, Servers};
 use super::services::{self, Service};
 use super::tls::{self, Authority};
 use super::{NATS_CONFIG, Plan};
 
-pub(super) const SITES: &str = "sites";
-pub(super) const CLIENTS: &str = "clients";
+/// The part of a login's name that marks it as the login of a cluster's rented nodes.
 pub(super) const LEASES: &str = "._leases.";
-pub(super) const OWN_NATS: &str = "nats";
 const PROVIDER_SCRIPTS: [(&str, &str); 2] = [
     ("providers/ec2.sh", include_str!("../../../../deploy/providers/ec2.sh")),
     ("providers/slurm.sh", include_str!("../../../../deploy/providers/slurm.sh")),
@@ -87,7 +86,7 @@ impl Plan {
             .iter()
             .flat_map(|deployment| &deployment.rotate)
             .try_for_each(|login| record.forget_password(login))?;
-        let own_nats = self.topology.value.nats.as_ref().filter(|_| self.deployment.is_some());
+        let own_nats = if self.deployment.is_some() { self.topology.value.nats.as_ref() } else { None };
         let servers = own_nats.is_none().then(|| Servers::of(self, &mut record)).transpose()?;
         let authority = servers
             .as_ref()
@@ -290,7 +289,7 @@ impl Writer<'_> {
             self.add_server(&hub.server, nats::hub(servers, hub, &route_password, &at_the_hub), authority)?;
             let routes = hub.route_port.map(|port| format!(", {port} to the other two")).unwrap_or_default();
             let place = format!(
-                "{}, with port {} open to the regions{routes} and {} to the global actor",
+                "{}, with port {} open to the regions{routes} and {} to the planner",
                 hub.server.host, hub.leaf_port, hub.server.port
             );
             self.add_bundle(site(&hub.server.site), &[Service::Nats], place);

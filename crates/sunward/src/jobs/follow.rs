@@ -2,39 +2,18 @@
 
 use std::process::ExitCode;
 
-use sunward_client::{Backoff, Client, Error, read_client_file};
+use sunward_client::{Backoff, Client, Error};
 use sunward_domain::{JobId, JobState};
 use sunward_protocol::api::{JobStatus, LogsRequest};
 
 use super::{Format, INTERRUPTED, logs, show};
-use crate::connect::find_client_file;
+use crate::connect::{connect_with_retries, retry_through_outage};
 
 /// How long `run` lets a job stay pending before it prints the reason.
 const QUIET_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 
-/// Repeats `call` for as long as an outage lasts.
-pub async fn outlast<T>(mut call: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
-    let (mut backoff, mut has_said) = (Backoff::default(), false);
-    loop {
-        match call().await {
-            Err(error) if error.is_outage() => {
-                if !std::mem::replace(&mut has_said, true) {
-                    note!("{error}; still trying");
-                }
-                backoff.pause().await;
-            }
-            result => return result,
-        }
-    }
-}
-
-pub async fn connect_patiently() -> anyhow::Result<Client> {
-    let file = read_client_file(&find_client_file()?)?;
-    Ok(outlast(async || Client::connect(&file).await).await?)
-}
-
 pub async fn wait(id: &JobId, format: Format) -> anyhow::Result<ExitCode> {
-    let client = connect_patiently().await?;
+    let client = connect_with_retries().await?;
     let job = until(&client, id, |job| job.summary.terminal).await?;
     format.print(&job, report_trouble);
     Ok(exit_code(&job))
@@ -53,11 +32,11 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
         {
             note!(
                 "waiting: {}",
-                show::reason(&outlast(async || client.status(id).await).await?.summary.reason)
+                show::reason(&retry_through_outage(async || client.status(id).await).await?.summary.reason)
             );
         }
         // An array has no log of its own; only its tasks do.
-        if !outlast(async || client.status(id).await).await?.summary.is_array {
+        if !retry_through_outage(async || client.status(id).await).await?.summary.is_array {
             logs::print(client, LogsRequest::of(id.clone(), None), true, Format { json: false }).await?;
         }
         anyhow::Ok(until(client, id, |job| job.summary.terminal).await?)
@@ -81,7 +60,7 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
 async fn until(client: &Client, id: &JobId, holds: impl Fn(&JobStatus) -> bool) -> Result<JobStatus, Error> {
     let mut backoff = Backoff::default();
     loop {
-        let job = outlast(async || client.status(id).await).await?;
+        let job = retry_through_outage(async || client.status(id).await).await?;
         if holds(&job) {
             return Ok(job);
         }

@@ -8,9 +8,8 @@ use sunward_client::{Backoff, Client};
 use sunward_domain::Timestamp;
 use sunward_protocol::api::{LogPart, LogsRequest};
 
-use super::follow::outlast;
 use super::{Format, OneJob};
-use crate::connect::connect;
+use crate::connect::{connect, retry_through_outage};
 use crate::terminal;
 
 /// The most bytes of one rank's unfinished line that are buffered before they are printed.
@@ -54,7 +53,7 @@ pub async fn print(
     format: Format,
 ) -> anyhow::Result<()> {
     let status = async || client.status(&request.id).await;
-    let job = if follows { outlast(status).await? } else { status().await? };
+    let job = if follows { retry_through_outage(status).await? } else { status().await? };
     let is_gang = job.summary.nodes > 1 || job.attempts.iter().any(|attempt| attempt.nodes > 1);
     let mut printer = Printer {
         shows_ranks: is_gang && request.rank.is_none(),
@@ -64,7 +63,7 @@ pub async fn print(
     let (mut collected, mut backoff) = (Vec::new(), Backoff::default());
     loop {
         let read = async || client.log_page(&request).await;
-        let page = if follows { outlast(read).await? } else { read().await? };
+        let page = if follows { retry_through_outage(read).await? } else { read().await? };
         match (format.json, follows) {
             (false, _) => page.parts.iter().for_each(|part| printer.print(part)),
             (true, true) => page

@@ -11,7 +11,8 @@ use sunward_runtime::wall_clock;
 use tokio::sync::watch;
 
 use super::filter::Filter;
-use super::{Format, INTERRUPTED, follow, show};
+use super::{Format, INTERRUPTED, show};
+use crate::connect::connect_with_retries;
 use crate::terminal::colour::{self, paint};
 use crate::terminal::{self, Size, local_time};
 
@@ -24,7 +25,7 @@ const PAUSE_PER_PAGE: Duration = Duration::from_millis(200);
 const SILENCE: Duration = Duration::from_secs(3);
 /// The number of jobs to read for a full-screen list, which is more than any screen has rows.
 const SCREENFUL: usize = 200;
-const OUTAGE: &str = "the region does not answer; still trying";
+const OUTAGE: &str = "the region is not responding; still trying";
 
 /// The latest result of reading the list.
 #[derive(Default)]
@@ -38,13 +39,14 @@ struct Seen {
 
 pub async fn run(all: bool, filter: Filter, format: Format) -> anyhow::Result<ExitCode> {
     terminal::exit_when_unread();
-    let client = follow::connect_patiently().await?;
+    let client = connect_with_retries().await?;
     let fills_the_screen = terminal::can_redraw() && !format.json;
     let (seen, shown) = watch::channel(Seen::default());
     let showing = async {
-        match fills_the_screen {
-            true => Ok(terminal::fill_screen(shown, |seen, room| frame(seen, all, room)).await?),
-            false => print_changes(shown, all, format).await,
+        if fills_the_screen {
+            Ok(terminal::fill_screen(shown, |seen, room| frame(seen, all, room)).await?)
+        } else {
+            print_changes(shown, all, format).await
         }
     };
     // With --all, fill the screen with the newest jobs. The oldest ones finished long ago.
@@ -83,7 +85,8 @@ impl Reader {
         loop {
             let page = self.page(&request).await?;
             jobs.extend(page.jobs.into_iter().filter(|job| self.filter.matches(job)));
-            (request.cursor, pages) = (page.cursor, pages + 1);
+            request.cursor = page.cursor;
+            pages += 1;
             if request.cursor.is_none() || jobs.len() >= self.enough {
                 if request.newest_first {
                     jobs.reverse();
@@ -116,8 +119,8 @@ fn pause_after(pages: u32) -> Duration {
 
 fn frame(seen: &Seen, all: bool, room: Size) -> Vec<String> {
     let Seen { jobs, is_partial, at, is_region_silent } = seen;
-    let time = at.map_or("asking".into(), |at| format!("as of {}", local_time(at)));
-    let mut lines = vec![paint(colour::FAINT, &format!("{time}; Ctrl-C ends this"))];
+    let time = at.map_or("loading".into(), |at| format!("as of {}", local_time(at)));
+    let mut lines = vec![paint(colour::FAINT, &format!("{time}; Ctrl-C to quit"))];
     lines.push(if *is_region_silent { paint(colour::BAD, OUTAGE) } else { String::new() });
     if jobs.is_empty() {
         lines.extend(at.map(|_| show::no_jobs(all).to_owned()));
@@ -140,7 +143,7 @@ async fn print_changes(mut shown: watch::Receiver<Seen>, all: bool, format: Form
     loop {
         shown.changed().await?;
         let seen = shown.borrow_and_update();
-        let Some(at) = seen.at.filter(|_| !seen.is_region_silent) else {
+        let (Some(at), false) = (seen.at, seen.is_region_silent) else {
             note!("warning: {OUTAGE}");
             continue;
         };
