@@ -70,7 +70,7 @@ pub(crate) fn signed_out(has_tried: bool) -> Markup {
         main #main {
             h1 { "Sign in" }
             section.card {
-                @if has_tried { p { "That link is not, or no longer, good for this dashboard." } }
+                @if has_tried { p { "That link is not valid for this dashboard, or its login has changed." } }
                 p { "Run " code { "sunward dashboard" } " and open the link that it prints." }
                 p.muted { "For a dashboard that your team shares, add " code { "--link" } " and this page's address." }
             }

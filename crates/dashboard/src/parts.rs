@@ -117,7 +117,7 @@ pub(crate) fn silence(regions: &[RegionName]) -> Markup {
     let names: Vec<_> = regions.iter().map(RegionName::as_str).collect();
     html! {
         @if !names.is_empty() {
-            (warning(format!("No answer from {}. What is there is left out here, and may be running still.", names.join(", "))))
+            (warning(format!("No answer from {}. Jobs there are not shown, and may still be running.", names.join(", "))))
         }
     }
 }

@@ -56,7 +56,8 @@ impl Recent {
         let tail = &mut logs[0].1;
         for _ in 0..PAGES_PER_REFRESH {
             let page = client.logs(id, tail.cursor.clone()).await?;
-            (tail.cursor, tail.is_behind) = (Some(page.cursor), page.more);
+            tail.cursor = Some(page.cursor);
+            tail.is_behind = page.more;
             page.parts.into_iter().for_each(|part| tail.add(part));
             if !page.more {
                 break;

@@ -58,12 +58,12 @@ impl Report<'_> {
                 (card("Spend on rent and egress", self.spend()))
                 div.pair {
                     (card("Deadlines missed", self.bars("Missed", |it| it.missed_pct, |share| format!("{share}%"))))
-                    (card("The wait that 95% of jobs stayed within", self.bars("Wait", |it| it.p95_wait_h, hours)))
+                    (card("Wait, 95th percentile", self.bars("Wait", |it| it.p95_wait_h, hours)))
                 }
                 (card("GPUs in use, by region", self.use_by_region()))
                 (card("Moves", self.moves()))
                 (card("What to reserve", self.reservations()))
-                (card("Every figure", self.every_figure()))
+                (card("All figures", self.every_figure()))
                 (card("How to read this", html! {
                     ul { @for assumption in self.assumptions { li { (prose(assumption)) } } }
                 }))
@@ -142,7 +142,7 @@ impl Report<'_> {
             @for region in &self.scenario.topology.regions {
                 @let charts: Vec<_> = [run].into_iter().chain(baseline).filter_map(|run| use_in(region, run)).collect();
                 @let least_top = charts.iter().map(Chart::peak).fold(1.0, f32::max);
-                h3 { (region.name) " " span.muted { "in the time of " (region.timezone) } }
+                h3 { (region.name) " " span.muted { "times in " (region.timezone) } }
                 div.pair { @for chart in charts { (Chart { least_top, ..chart }.draw()) } }
             }
         }
@@ -160,7 +160,7 @@ impl Report<'_> {
             @if crossings.is_empty() {
                 (empty("Every job ran where it was submitted."))
             } @else {
-                div.bars { (table("Moves", &["Way", "#Before starting", "#After starting", "Compared"], rows)) }
+                div.bars { (table("Moves", &["Route", "#Before starting", "#After starting", "Compared"], rows)) }
                 (legend([("guest", "Before starting"), ("paid", "After starting, by checkpoint")]))
             }
         }
@@ -171,8 +171,8 @@ impl Report<'_> {
             Ok(Some((headings, rows))) => html! {
                 (figure_table("Reservations", 1, headings, rows))
                 p.muted {
-                    "This is for each region alone, with every job started at once and the rest on demand. "
-                    "Work that waits, moves or takes spot needs fewer: try it with " code { "--nodes CLUSTER=N" } "."
+                    "These figures treat each region separately, and assume that no job waits and that extra GPUs are rented on demand. "
+                    "You need fewer GPUs if jobs can wait, move or use spot nodes. Test that with " code { "--nodes CLUSTER=N" } "."
                 }
             },
             Ok(None) => Markup::default(),
@@ -192,7 +192,7 @@ fn use_in(region: &Region, run: &Run) -> Option<Chart> {
         (run.timeline, run.timeline.regions.get(&region.name)?.clone());
     let paid_for = vec![Some(region.paid_gpus().as_f64() as f32); used.own.len()];
     let mut layers = Layer::stack([
-        ("Its own jobs", "paid", used.own),
+        ("Local jobs", "paid", used.own),
         ("From other regions", "guest", used.guests),
         ("Spot", "spot", used.spot),
         ("On demand", "on-demand", used.on_demand),

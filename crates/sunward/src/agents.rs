@@ -123,7 +123,8 @@ impl Command {
                     }
                     None => Vec::new(),
                 };
-                let (mut calendar, device) = (Calendar::of(site.region()?), Device::open(device)?);
+                let mut calendar = Calendar::of(site.region()?);
+                let device = Device::open(device)?;
                 calendars.iter().try_for_each(|file| calendar.read(file))?;
                 let options =
                     RegionOptions { state: dir, program, history, calendar, device, is_emulated: emulate };
@@ -146,9 +147,9 @@ impl Node {
         );
         ensure!(rack.as_ref().is_none_or(|rack| rack.len() <= 63), "--rack may be at most 63 bytes");
         let are_distinct = |names: &Vec<String>| names.iter().collect::<BTreeSet<_>>().len() == names.len();
-        ensure!(devices.as_ref().is_none_or(are_distinct), "--devices names a device twice");
+        ensure!(devices.as_ref().is_none_or(are_distinct), "--devices lists a device twice");
         let cgroup =
-            self.cgroup.or((!is_emulated).then(|| Cgroups::USUAL.into())).filter(|_| !self.no_cgroup);
+            if self.no_cgroup { None } else { self.cgroup.or((!is_emulated).then(|| Cgroups::USUAL.into())) };
         let metadata = self.metadata.or((!is_emulated).then(|| CLOUD_METADATA.into()));
         Ok(NodeOptions { name, address, rack, devices, is_emulated, cgroup, metadata, state, program })
     }

@@ -19,21 +19,22 @@ pub struct Options {
 }
 
 pub async fn run(Options { last, json }: Options) -> anyhow::Result<()> {
-    let (client, mut request) =
-        (connect().await?, AuditRequest { since: Some(wall_clock() - last), cursor: None });
+    let client = connect().await?;
+    let mut request = AuditRequest { since: Some(wall_clock() - last), cursor: None };
     let mut has_any = false;
     loop {
         let page = client.audit(&request).await?;
         for entry in &page.entries {
             say!("{}", if json { serde_json::to_string(entry)? } else { line(entry) });
         }
-        (has_any, request.cursor) = (has_any || !page.entries.is_empty(), page.cursor);
+        has_any |= !page.entries.is_empty();
+        request.cursor = page.cursor;
         if request.cursor.is_none() {
             break;
         }
     }
     if !has_any {
-        note!("Nothing that you may see was done in the last {last}.");
+        note!("There are no audit entries that you can see in the last {last}.");
     }
     Ok(())
 }

@@ -35,14 +35,15 @@ pub async fn run(Options { listen, clients, link }: Options) -> anyhow::Result<(
         let users = files.flatten().filter(|file| read_client_file(&file.path()).is_ok()).count();
         ensure!(users > 0, "{} has no client file; give a region's folder under clients/", folder.display());
         let (listener, base) = open(listen).await?;
-        note!("Serving {users} logins at {base}. Each gets a link from `sunward dashboard --link URL`.");
+        note!(
+            "Serving {users} logins at {base}. Each user gets a sign-in link from `sunward dashboard --link URL`."
+        );
         return Ok(sunward_dashboard::serve(listener, vec![folder]).await?);
     }
     let path = find_client_file()?;
     let file = read_client_file(&path)?;
-    if let Some(url) =
-        link.map(|base| sign_in_url(&base, &file)).or(file.dashboard_url.clone().filter(|_| listen.is_none()))
-    {
+    let already_running = if listen.is_none() { file.dashboard_url.clone() } else { None };
+    if let Some(url) = link.map(|base| sign_in_url(&base, &file)).or(already_running) {
         say!("{}", plain(&url));
         return Ok(());
     }
@@ -54,7 +55,7 @@ pub async fn run(Options { listen, clients, link }: Options) -> anyhow::Result<(
     }
     let (listener, base) = open(listen).await?;
     say!("{}", sign_in_url(&base, &file));
-    note!("That link signs you in, so keep it to yourself. Ctrl-C stops the dashboard.");
+    note!("Do not share this link: it signs anyone in as you. Ctrl-C stops the dashboard.");
     Ok(sunward_dashboard::serve(listener, vec![path]).await?)
 }
 
@@ -65,7 +66,7 @@ async fn open(address: Option<SocketAddr>) -> anyhow::Result<(TcpListener, Strin
         listener.with_context(|| format!("cannot listen on {address}; give --listen another address"))?;
     if !address.ip().is_loopback() {
         note!(
-            "warning: the dashboard has no TLS, so links and pages cross the network in the clear; put a proxy before it"
+            "warning: the dashboard has no TLS, so sign-in links and pages are sent unencrypted; put it behind a TLS proxy"
         );
     }
     let base = format!("http://{}", listener.local_addr()?);

@@ -17,20 +17,20 @@ pub const FILE: &str = "environment";
 /// Executes this program again if any variable of the site's file is unset. Variables that are
 /// already set keep their values.
 ///
-/// Small networks are fastest on one thread, and unless it is told so, Candle reads /proc/cpuinfo before
-/// every product.
-pub fn complete(site: Option<&Path>, computes: bool) -> anyhow::Result<()> {
+/// `runs_models` adds `RAYON_NUM_THREADS=1`. Small networks are fastest on one thread, and without
+/// the variable Candle reads /proc/cpuinfo before every matrix product.
+pub fn reexec_if_missing(site: Option<&Path>, runs_models: bool) -> anyhow::Result<()> {
     let file = site.map(|site| site.join(FILE)).filter(|file| file.exists());
     let mut variables = file.map(|file| document::load(&file, parse)).transpose()?.unwrap_or_default();
-    variables.extend(computes.then(|| ("RAYON_NUM_THREADS".into(), "1".into())));
+    variables.extend(runs_models.then(|| ("RAYON_NUM_THREADS".into(), "1".into())));
     variables.retain(|name, _| std::env::var_os(name).is_none());
     if variables.is_empty() {
         return Ok(());
     }
-    let (mut arguments, mut command) =
-        (std::env::args_os(), std::process::Command::new(std::env::current_exe()?));
+    let mut arguments = std::env::args_os();
+    let mut command = std::process::Command::new(std::env::current_exe()?);
     Err(command.arg0(arguments.next().unwrap_or_default()).args(arguments).envs(variables).exec())
-        .context("cannot start again")
+        .context("cannot restart with the required environment variables")
 }
 
 /// Parses `NAME=VALUE` lines. An error never quotes the line, which may hold a secret.

@@ -31,7 +31,9 @@ pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
             Err(error) if follow && error.is_outage() => continue,
             page => page?,
         };
-        page.gaps.iter().for_each(|region| note!("warning: {region} no longer has some of its events"));
+        page.gaps
+            .iter()
+            .for_each(|region| note!("warning: some events of {region} have expired and are not shown"));
         for region in page.unreachable.iter().filter(|region| !silent.contains(*region)) {
             note!("warning: {region} did not answer");
         }

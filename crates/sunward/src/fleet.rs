@@ -74,7 +74,7 @@ impl Command {
                     if usd.is_some_and(|usd| now.usd_per_gpu_hour < usd) { " off-peak" } else { "" };
                 let (price, offered) = (Usd(now.usd_per_gpu_hour), now.nodes_offered.unwrap_or_default());
                 say!(
-                    "{} now costs {price} a GPU-hour{discount}, with {offered} of its {} nodes on offer",
+                    "{} now costs {price} a GPU-hour{discount}, with {offered} of its {} nodes available",
                     now.name,
                     now.nodes_max
                 );
@@ -88,17 +88,21 @@ async fn declare_lost(client: &Client, region: RegionName, force: bool) -> anyho
     let answers = client.fleet().await?.regions.iter().any(|other| other.name == region);
     ensure!(
         force || !answers,
-        "{region} still answers; `sunward drain {region}` empties it with no work lost, or give --force"
+        "{region} still responds; use `sunward drain {region}` to empty it without losing work, or add --force"
     );
     let fleet = client.declare_lost(region.clone()).await?;
-    let untold: Vec<_> = fleet.unreachable.iter().filter(|other| **other != region).collect();
-    let is_lost = |other: &RegionName| fleet.regions.iter().any(|told| told.lost.contains(other));
-    let untold: Vec<_> = untold.into_iter().filter(|other| !is_lost(other)).map(RegionName::as_str).collect();
+    let is_lost = |other: &RegionName| fleet.regions.iter().any(|status| status.lost.contains(other));
+    let unreachable: Vec<_> = fleet
+        .unreachable
+        .iter()
+        .filter(|other| **other != region && !is_lost(other))
+        .map(RegionName::as_str)
+        .collect();
     say!("{region} is declared lost");
     ensure!(
-        untold.is_empty(),
-        "no job is taken back without {}, which did not answer; run this again when it does, or declare it lost too",
-        untold.join(" and ")
+        unreachable.is_empty(),
+        "{} did not answer, and no job can be taken back until it does; run this again later, or declare it lost too",
+        unreachable.join(" and ")
     );
     Ok(())
 }
@@ -182,11 +186,11 @@ fn show(fleet: &Fleet) {
     }
     for region in fleet.regions.iter().filter(|region| !region.awaits.is_empty()) {
         let what = if region.is_recovering {
-            "has been restored, and takes no jobs"
+            "has been restored, and accepts no jobs"
         } else {
-            "is finding out who holds its jobs, and moves none"
+            "is checking which regions hold its jobs, and moves none"
         };
-        say!("\n{} {what} until it hears from: {}", region.name, region.awaits.join(" "));
+        say!("\n{} {what} until it gets a reply from: {}", region.name, region.awaits.join(" "));
     }
 }
 

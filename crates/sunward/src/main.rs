@@ -141,7 +141,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Record(command) => command.site(),
         _ => None,
     };
-    let computes = matches!(
+    let runs_models = matches!(
         command,
         Command::Forecast(_)
             | Command::Simulate(_)
@@ -149,7 +149,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             | Command::Reserve(_)
             | Command::Agent(agents::Command::Region { .. })
     );
-    environment::complete(site, computes)?;
+    environment::reexec_if_missing(site, runs_models)?;
     match command {
         Command::Jobs(command) => return block_on(command.run()),
         Command::Fleet(command) => block_on(command.run())?,

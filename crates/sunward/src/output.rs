@@ -20,7 +20,7 @@ pub fn check<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> 
     let is_input = path.canonicalize().is_ok_and(|output| {
         inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == output))
     });
-    ensure!(!is_input, "{} is an input too; write the result to another file", path.display());
+    ensure!(!is_input, "{} is also an input; write the result to another file", path.display());
     let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
     ensure!(has_folder && !path.is_dir(), "{} is not a file in a folder that exists", path.display());
     if let Target::File(file) = Target::at(path) {

@@ -72,15 +72,18 @@ fn confirm(plan: &FleetPlan, mode: PlannerMode) -> anyhow::Result<()> {
         off.is_empty(),
         "the policy turns the planner off in {off}; set `planner.enabled = true`"
     );
-    anyhow::ensure!(silent.is_empty(), "{silent} did not answer, and may be as before; run this again later");
+    anyhow::ensure!(
+        silent.is_empty(),
+        "{silent} did not answer, so its mode may be unchanged; run this again later"
+    );
     Ok(())
 }
 
 fn why_no_hours(plan: &RegionPlan) -> &'static str {
     if plan.mode == PlannerMode::Paused {
-        "no plan while it is paused"
+        "no plan while the planner is paused"
     } else {
-        "the planner has not been heard lately"
+        "no recent plan from the planner"
     }
 }
 

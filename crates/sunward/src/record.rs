@@ -102,7 +102,7 @@ impl Command {
             }
             Self::Compact(place) => {
                 let [before, after] = place.open()?.compact()?.map(|bytes| Bytes(bytes).rounded());
-                say!("The record took {before}, and now takes {after}");
+                say!("Compacted the state database from {before} to {after}");
             }
             Self::Restore { place, from, empty, force, format } => {
                 let source = if empty { Source::Nothing } else { from.map_or(Source::Newest, Source::Named) };
@@ -124,15 +124,12 @@ async fn back_up(region: Option<RegionName>, only_lists: bool) -> anyhow::Result
     loop {
         backoff.pause().await;
         let mut now = client.backups(&BackupRequest { region: region.clone(), now: false }).await?;
-        match (
-            now.backups
-                .pop()
-                .filter(|newest| newest.taken_at >= first.as_of && !first.backups.contains(newest)),
-            now.failure,
-        ) {
-            (Some(newest), _) => return Ok(vec![newest]),
-            (None, Some(failure)) => bail!("the backup failed: {failure}"),
-            (None, None) => {}
+        let is_new = |backup: &Backup| backup.taken_at >= first.as_of && !first.backups.contains(backup);
+        if let Some(newest) = now.backups.pop().filter(is_new) {
+            return Ok(vec![newest]);
+        }
+        if let Some(failure) = now.failure {
+            bail!("the backup failed: {failure}");
         }
     }
 }
@@ -145,8 +142,8 @@ fn show_backups(backups: &[Backup]) {
 }
 
 fn show_check(Checked { jobs, unfinished, file_sets, backups, faults }: &Checked) {
-    say!("The record is whole, with {jobs} jobs, of which {unfinished} are unfinished.");
-    say!("Read {file_sets} sets of their files and {backups} backups: {} damaged or missing.", faults.len());
+    say!("The state database is undamaged, with {jobs} jobs, of which {unfinished} are unfinished.");
+    say!("Read {file_sets} sets of job files and {backups} backups: {} damaged or missing.", faults.len());
     faults.iter().for_each(|fault| say!("  {}", plain(fault)));
 }
 
@@ -154,10 +151,10 @@ fn show_restore(Restored { taken_at, jobs, skipped, set_aside }: &Restored) {
     skipped.iter().for_each(|backup| note!("Skipped {}", plain(backup)));
     match taken_at {
         Some(time) => say!("Restored {jobs} jobs from the backup of {}.", local_time(*time)),
-        None => say!("Made an empty record."),
+        None => say!("Created an empty state database."),
     }
-    set_aside.iter().for_each(|folder| say!("The record that was there is now in {}.", folder.display()));
+    set_aside.iter().for_each(|folder| say!("Moved the previous database to {}.", folder.display()));
     say!(
-        "Start the region. It takes jobs once it has heard from its nodes and the other regions; `sunward fleet` says from which it has not."
+        "Start the region. It accepts jobs once its nodes and the other regions have replied; `sunward fleet` lists those that have not."
     );
 }

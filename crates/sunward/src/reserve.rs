@@ -61,8 +61,9 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
 pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
     let span = jobs.first().zip(jobs.last()).map(|(first, last)| (last.submit, last.submit - first.submit));
     let span = span.filter(|(_, span)| *span >= LEAST_HISTORY);
-    let (end, span) =
-        span.context("the history covers less than a week, which would miss busy or quiet days; give more")?;
+    let (end, span) = span.context(
+        "the history covers less than a week, which would miss busy or quiet days; give a longer one",
+    )?;
     let mut advice = Advice {
         hours_of_history: span.min(MOST_HISTORY).as_hours() as usize,
         regions: Vec::new(),
@@ -104,8 +105,9 @@ pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
 /// model, and returns the prices of both.
 fn terms_of(region: &Region) -> Option<(&Cluster, Terms)> {
     let of_kind = |purchase| region.clusters.iter().filter(move |cluster| cluster.purchase == purchase);
-    let offers =
-        of_kind(Purchase::Reserved).filter(|cluster| cluster.gpus_per_node > 0).filter_map(|cluster| {
+    let offers = of_kind(Purchase::Reserved)
+        .filter(|cluster| cluster.gpus_per_node > 0 && !cluster.mig)
+        .filter_map(|cluster| {
             let alike = of_kind(Purchase::OnDemand)
                 .filter(|other| other.gpu_model.eq_ignore_ascii_case(&cluster.gpu_model));
             let mean_price = |other: &Cluster| {
@@ -119,7 +121,7 @@ fn terms_of(region: &Region) -> Option<(&Cluster, Terms)> {
                 gpus_per_node,
                 nodes_now,
             };
-            Some((cluster, terms)).filter(|_| !cluster.mig)
+            Some((cluster, terms))
         });
     offers.min_by(|(_, a), (_, b)| a.reserved_usd.total_cmp(&b.reserved_usd))
 }
@@ -154,9 +156,9 @@ fn show(advice: &Advice) {
     let nodes: Vec<_> =
         advice.regions.iter().map(|it| format!("--nodes {}={}", it.cluster, it.reservation.nodes)).collect();
     say!(
-        "\nThis is for each region alone, with every job started at once, over {} days.",
+        "\nThese figures cover {} days. They treat each region separately, and assume that no job waits.",
         advice.hours_of_history / 24
     );
-    say!("Work that waits, moves or takes spot needs fewer. To see what that changes:\n");
+    say!("You need fewer GPUs if jobs can wait, move or use spot nodes. To see the effect, run:\n");
     say!("  sunward simulate SCENARIO.toml {}", nodes.join(" "));
 }

@@ -25,8 +25,8 @@ const FLAGS: [(&[&str], &str); 8] = [
         "use --class for the kind of work, and --regions or --label for where",
     ),
     (&["-C", "--constraint"], "use --label NAME=VALUE"),
-    (&["-A", "--account"], "your team comes with your client file, and --project divides it"),
-    (&["-o", "--output", "--error"], "the output is kept, and `sunward logs` shows it"),
+    (&["-A", "--account"], "your client file sets your team; use --project to divide its usage"),
+    (&["-o", "--output", "--error"], "Sunward stores the output; read it with `sunward logs`"),
     (&["-n", "--ntasks", "--ntasks-per-node"], "the command runs once on each of --nodes"),
     (&["--wrap"], "put the command after --, as in -- sh -c 'a; b'"),
     (&["--mail-type", "--mail-user"], "your team is notified on NATS, and by the webhooks of the policy"),
@@ -55,6 +55,6 @@ pub fn warn_of_script(Command(words): &Command, is_uploaded: bool) {
         note!("warning: {name} is in this folder, but the job starts in an empty one; add --workdir .");
     }
     if document::read_text(Path::new(script), 1 << 20).is_ok_and(|text| text.contains("\n#SBATCH")) {
-        note!("warning: the #SBATCH lines of {name} are not read; give them as flags, or in a job file");
+        note!("warning: the #SBATCH lines of {name} are ignored; give them as flags, or in a job file");
     }
 }

@@ -49,10 +49,12 @@ pub async fn run(Options { by, month, from, to, csv, json }: Options) -> anyhow:
     let (first, last) = month.map(month_of).unzip();
     let request = UsageRequest { from: from.or(first), to: to.or(last), by, cursor: None };
     let page = connect().await?.usage(&request).await?;
-    match (csv, json) {
-        (true, _) => terminal::write(&as_csv(&page, &request.groupings())),
-        (_, true) => terminal::json(&page),
-        _ => show(&page, &request.groupings()),
+    if csv {
+        terminal::write(&as_csv(&page, &request.groupings()));
+    } else if json {
+        terminal::json(&page);
+    } else {
+        show(&page, &request.groupings());
     }
     // Fail if a region is missing, so that a script cannot mistake a partial bill for a complete
     // one.
@@ -66,7 +68,7 @@ fn show(page: &UsagePage, groupings: &[Grouping]) {
         return note!("nothing was used from {} to {}", page.from, page.to);
     }
     let (headings, rows) = page.table(groupings);
-    say!("From {} to {}, in UTC. Lost and idle are GPU-hours.\n", page.from, page.to);
+    say!("From {} to {}, in UTC. LOST and IDLE are in GPU-hours.\n", page.from, page.to);
     Table::with_headings(headings.iter().map(|heading| heading.to_uppercase()).collect(), rows).print();
 }
 

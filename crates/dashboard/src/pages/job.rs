@@ -38,7 +38,7 @@ pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
         @if job.is_array {
             (card("Tasks", tasks(client, id).await?))
         } @else {
-            div.pair { (card("What was decided", decisions(notes))) (card("Checkpoints", checkpoints(&status, notes))) }
+            div.pair { (card("History", decisions(notes))) (card("Checkpoints", checkpoints(&status, notes))) }
         }
     };
     Ok(Page::new(id.to_string(), body))
@@ -52,9 +52,9 @@ fn facts(status: &JobStatus) -> Markup {
         ("Region", text(job.region.to_string())),
         ("GPUs", text(job.size())),
         ("Class", text(job.class.to_string())),
-        ("Tasks", text(tasks.collect::<Vec<_>>().join(", ")).filter(|_| job.is_array)),
+        ("Tasks", job.is_array.then(|| tasks.collect::<Vec<_>>().join(", ").render())),
         ("Submitted", Some(time(job.submitted_at))),
-        ("Time limit", text(status.time.to_string()).filter(|_| status.time != Duration::LONGEST)),
+        ("Time limit", (status.time != Duration::LONGEST).then(|| status.time.to_string().render())),
         ("Deadline", status.deadline.map(time)),
         ("Outputs", status.outputs.map(|files| Bytes(files.bytes).rounded().render())),
         ("Exit code", job.exit_code.map(|code| code.render())),
@@ -78,7 +78,7 @@ async fn tasks(client: &Client, array: &JobId) -> Result<Markup, Error> {
     tasks.extend(first.jobs.into_iter().filter(|task| task.state != JobState::Failed));
     Ok(html! {
         (job_table(&tasks))
-        @if first.cursor.is_some() { p.muted { "Only the first are here. " code { "sunward list --all" } " has the rest." } }
+        @if first.cursor.is_some() { p.muted { "Only the first tasks are shown. " code { "sunward list --all" } " has the rest." } }
     })
 }
 
@@ -89,7 +89,7 @@ fn reasons(reasons: &[Reason]) -> Markup {
 fn waits(Explanation { waits, regions, .. }: &Explanation) -> Markup {
     let rows = regions.iter().map(|prospect| {
         let outlook = match prospect.outlook {
-            Outlook::Now => "has room now",
+            Outlook::Now => "can start now",
             Outlook::NotYet => "not yet",
             Outlook::Never => "never",
             Outlook::Unknown => "did not answer",
@@ -99,9 +99,9 @@ fn waits(Explanation { waits, regions, .. }: &Explanation) -> Markup {
     });
     html! {
         @if !regions.is_empty() {
-            (card("Why it waits", table("Regions", &["Region", "Outlook", "Estimated start", "Because"], rows)))
+            (card("Why the job is waiting", table("Regions", &["Region", "Outlook", "Estimated start", "Reasons"], rows)))
         } @else if !waits.is_empty() {
-            (card("Why it waits", reasons(waits)))
+            (card("Why the job is waiting", reasons(waits)))
         }
     }
 }
@@ -132,22 +132,22 @@ fn is_about_a_checkpoint(note: &Reason) -> bool {
 }
 
 fn decisions(notes: &[Reason]) -> Markup {
-    match notes.is_empty() {
-        true => empty("Nothing yet."),
-        false => history(notes.iter().rev().filter(|note| !is_about_a_checkpoint(note))),
+    if notes.is_empty() {
+        return empty("Nothing yet.");
     }
+    history(notes.iter().rev().filter(|note| !is_about_a_checkpoint(note)))
 }
 
 fn checkpoints(status: &JobStatus, notes: &[Reason]) -> Markup {
     html! {
         @if let Some(at) = status.checkpoint_at {
             p {
-                "The last was committed at " (time(at))
+                "The last checkpoint was committed at " (time(at))
                 @if let Some(files) = status.checkpoint { ", with " (Bytes(files.bytes).rounded()) } ". "
-                "The work in it counts as " (status.kept.rounded()) " of the time limit, after the allowances for saving and restoring."
+                "Its work counts as " (status.kept.rounded()) " of the time limit, after the allowances for saving and restoring."
             }
         } @else {
-            (empty(if status.can_resume { "It has not saved yet." } else { "It is not resumable, and has not saved." }))
+            (empty(if status.can_resume { "The job has not saved yet." } else { "The job is not resumable, and has not saved." }))
         }
         @if let Some(lost) = status.lost_work() { p { "Work lost: " (lost) "." } }
         (history(notes.iter().rev().filter(|note| is_about_a_checkpoint(note))))

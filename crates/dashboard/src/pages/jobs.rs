@@ -63,7 +63,7 @@ async fn list(client: &Client, fleet: &Fleet, state: Option<JobState>, if_empty:
         (silence(&fleet.unreachable))
         section.card {
             @if !jobs.is_empty() { (job_table(&jobs)) } @else if !is_partial { (empty(if_empty)) }
-            @if is_partial { p.muted { "Only the newest are here. " code { "sunward list --all" } " has the rest." } }
+            @if is_partial { p.muted { "Only the newest jobs are shown. " code { "sunward list --all" } " has the rest." } }
         }
     }
 }
@@ -76,8 +76,8 @@ pub(super) async fn queue(visitor: &Visitor) -> Result<Page, Error> {
     let body = html! {
         h1 { "Queue" }
         p.lead {
-            "Waiting for room, of all teams: " (waiting.join(", ")) ". "
-            "The list is newest first, and also has jobs that are held or wait for others."
+            "Jobs waiting for capacity, across all teams: " (waiting.join(", ")) ". "
+            "The list is newest first, and includes jobs that are held or waiting for dependencies."
         }
         (list(client, &fleet, Some(JobState::Pending), "None of your jobs is waiting.").await)
     };
@@ -99,7 +99,7 @@ pub(super) async fn page(visitor: &Visitor, state: Option<JobState>) -> Result<P
                 button { "Open" }
             }
         }
-        (list(client, &fleet, state, "There are none.").await)
+        (list(client, &fleet, state, "No jobs to show.").await)
     };
     Ok(Page::new("Jobs", body))
 }

@@ -10,7 +10,7 @@ use crate::recent::Tail;
 
 pub(super) fn draw(id: &JobId, tail: Result<Tail, Error>) -> Markup {
     let tail = match tail {
-        Ok(tail) if tail.parts.is_empty() && !tail.is_behind => return empty("It has printed nothing."),
+        Ok(tail) if tail.parts.is_empty() && !tail.is_behind => return empty("The job has printed nothing."),
         Ok(tail) => tail,
         Err(error) => return warning(prose(&error.to_string())),
     };
@@ -22,8 +22,8 @@ pub(super) fn draw(id: &JobId, tail: Result<Tail, Error>) -> Markup {
                 span { (as_left(&part.text)) }
             }
         }
-        @if tail.is_behind { p.muted { "Reading on towards its end…" } }
-        @if tail.is_cut { p.muted { "This is its end. " code { "sunward logs " (id) } " has all of it." } }
+        @if tail.is_behind { p.muted { "Loading the rest of the log…" } }
+        @if tail.is_cut { p.muted { "Only the end of the log is shown. " code { "sunward logs " (id) } " has all of it." } }
     }
 }
 

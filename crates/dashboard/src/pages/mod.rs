@@ -77,7 +77,7 @@ pub(crate) fn trouble(error: &Error) -> Page {
     let body = html! {
         h1 { (title) }
         (warning(prose(&error.to_string())))
-        @if error.is_outage() { p.muted { "Running jobs go on without it. This page comes back by itself." } }
+        @if error.is_outage() { p.muted { "Running jobs are not affected. This page reloads automatically." } }
     };
     Page::new(title, body)
 }

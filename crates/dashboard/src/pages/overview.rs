@@ -49,8 +49,8 @@ fn totals(fleet: &Fleet) -> Markup {
             format!("of {} that are up", amount(sum(|cluster| cluster.gpus_ready.as_f64()))),
         ),
         ("Running", count(|region| region.running), "jobs of all teams".into()),
-        ("Waiting", count(|region| region.pending), "for room".into()),
-        ("Rent an hour", Usd(rent).to_string(), format!("for {} rented GPUs", amount(rented))),
+        ("Waiting", count(|region| region.pending), "for capacity".into()),
+        ("Rent per hour", Usd(rent).to_string(), format!("for {} rented GPUs", amount(rented))),
     ])
 }
 
@@ -58,7 +58,7 @@ fn troubles(region: &RegionStatus) -> Markup {
     let drained: Vec<_> = region.drained.iter().map(|place| place.as_str()).collect();
     html! {
         @if !region.awaits.is_empty() {
-            (warning(format!("{} is settling a loss or a restore, and has yet to hear from {}.", region.name, region.awaits.join(", "))))
+            (warning(format!("{} is recovering from a restore or a lost region, and is waiting for a reply from {}.", region.name, region.awaits.join(", "))))
         }
         @if !drained.is_empty() { (warning(format!("Drained: {}.", drained.join(", ")))) }
         @for cluster in &region.clusters {
@@ -67,7 +67,7 @@ fn troubles(region: &RegionStatus) -> Markup {
             }
             @if let Some(first) = cluster.faults.first() {
                 (warning(html! {
-                    "GPU " (first.gpu) " of " (first.node) " gets no work: " (prose(&first.why))
+                    "GPU " (first.gpu) " of " (first.node) " is out of service: " (prose(&first.why))
                     @if cluster.faults.len() > 1 { " (and " (cluster.faults.len() - 1) " more in " (cluster.name) ")" }
                 }))
             }
@@ -102,9 +102,10 @@ fn decisions(events: &[Event]) -> Markup {
         events.iter().filter(|event| event.reason.detail["kind"] != "model_replaced").collect();
     card(
         "Latest decisions",
-        match events.is_empty() {
-            true => empty("Moves, rentals and preemptions appear here, each with its reason."),
-            false => event_list(events.into_iter().take(EVENTS_SHOWN)),
+        if events.is_empty() {
+            empty("Moves, rentals and preemptions appear here, each with its reason.")
+        } else {
+            event_list(events.into_iter().take(EVENTS_SHOWN))
         },
     )
 }

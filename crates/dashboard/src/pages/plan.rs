@@ -48,7 +48,7 @@ fn clusters(fleet: &Fleet) -> Markup {
     });
     table(
         "Clusters",
-        &["Cluster", "#A GPU-hour", "#GPUs used", "Use", "Region", "Purchase", "Model", "#Nodes up"],
+        &["Cluster", "#Price per GPU-hour", "#GPUs used", "Use", "Region", "Purchase", "Model", "#Nodes up"],
         rows,
     )
 }
@@ -56,8 +56,12 @@ fn clusters(fleet: &Fleet) -> Markup {
 fn coming_hours(plan: &RegionPlan) -> Markup {
     let Some(first) = plan.hours.first() else {
         let why = match plan.mode {
-            PlannerMode::Paused => "The planner is paused or off, so each region keeps to its own queue.",
-            _ => "The planner has not been heard lately. Jobs still start, and rent when they are due.",
+            PlannerMode::Paused => {
+                "The planner is paused or off, so each region schedules only its own queue."
+            }
+            _ => {
+                "There is no recent plan from the planner. Jobs still start, and nodes are still rented to meet deadlines."
+            }
         };
         return html! { section.card { (empty(why)) } };
     };
@@ -67,23 +71,23 @@ fn coming_hours(plan: &RegionPlan) -> Markup {
     let mut gpus = Layer::stack([
         ("Running", "paid", each(|hour| hour.gpus_running)),
         ("Waiting", "guest", each(|hour| hour.gpus_waiting)),
-        ("Forecast to come", "expected", each(|hour| hour.gpus_forecast)),
+        ("Forecast arrivals", "expected", each(|hour| hour.gpus_forecast)),
         ("Headroom for urgent work", "band", each(|hour| hour.gpus_headroom)),
     ]);
     gpus.push(line("Paid for", "limit", |hour| hour.gpus_paid));
     let price = line("Expected cost to the fleet", "forecast", |hour| hour.marginal_usd_per_gpu_hour as f32);
     let carbon = Layer::line(
-        "Of the grid",
+        "Grid carbon intensity",
         "actual",
         plan.hours.iter().map(|hour| hour.grams_per_kwh.map(|grams| grams as f32)),
     );
     html! {
-        @if plan.mode == PlannerMode::Advising { (warning("The planner only advises: what it would do is recorded, and not done.")) }
+        @if plan.mode == PlannerMode::Advising { (warning("The planner is in advise mode: its advice is recorded, but the regions do not act on it.")) }
         (card(&format!("The next {} hours in {}", plan.hours.len(), plan.region), html! {
             (chart("GPUs", gpus).draw())
-            (Chart { is_money: true, ..chart("One more GPU, for an hour", vec![price]) }.draw())
-            @if first.grams_per_kwh.is_some() { (chart("Grams of CO₂ for a kWh", vec![carbon]).draw()) }
-            p.muted { "Times are those of " (plan.timezone) ". One more GPU costs nothing while paid-for ones are sure to be left." }
+            (Chart { is_money: true, ..chart("Marginal price of a GPU-hour", vec![price]) }.draw())
+            @if first.grams_per_kwh.is_some() { (chart("Grams of CO₂ per kWh", vec![carbon]).draw()) }
+            p.muted { "Times are in " (plan.timezone) ". The marginal price is zero while paid-for GPUs are certain to be idle." }
         }))
         @if !plan.bookings.is_empty() { (card("Waiting for a cheaper hour", event_list(plan.bookings.iter()))) }
     }

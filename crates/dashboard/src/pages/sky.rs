@@ -33,7 +33,7 @@ pub(super) fn draw(fleet: &Fleet, events: &[Event]) -> Markup {
             ("spot", "Spot"),
             ("on-demand", "On demand"),
             ("present", "Now"),
-            ("coming", "Forecast load of jobs to come, against the paid-for GPUs"),
+            ("coming", "Forecast load of future jobs, relative to the paid-for GPUs"),
         ]))
     }
 }

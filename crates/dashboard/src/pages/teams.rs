@@ -32,8 +32,8 @@ pub(super) async fn page(visitor: &Visitor, by: Option<Grouping>) -> Result<Page
             (tabs("Group by", choices.map(|other| (format!("/teams?by={other}"), format!("by {other}"), other == by))))
             (usage(&month, &of_the_month.groupings()))
             p.muted {
-                "Lost and idle are GPU-hours, and the wait is the mean to a first start. "
-                code { "sunward usage" } " has other days, and CSV."
+                "Lost and idle are in GPU-hours. The wait is the mean time from submission to first start. "
+                code { "sunward usage" } " reports other periods, and exports CSV."
             }
             (daily(&days))
         }))
@@ -83,7 +83,7 @@ fn caps(plan: &FleetPlan) -> Markup {
         ]
     });
     html! {
-        (table("Caps", &["Whose", "#Spent", "#Committed", "#Cap"], rows))
+        (table("Caps", &["Owner", "#Spent", "#Committed", "#Cap"], rows))
         @if let Some(region) = plan.regions.first() { p.muted { "Since " (time(region.spent_since)) "." } }
     }
 }
@@ -115,7 +115,7 @@ fn daily(page: &UsagePage) -> Markup {
     ]);
     Chart {
         step: Duration::hours(24),
-        ..Chart::hourly("GPU-hours a day, over the last 30", page.from.start(), Tz::UTC, layers)
+        ..Chart::hourly("GPU-hours per day, over the last 30 days", page.from.start(), Tz::UTC, layers)
     }
     .draw()
 }

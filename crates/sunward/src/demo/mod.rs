@@ -49,7 +49,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     init::write_text(&history, &people.history(now()))?;
     say!("Starting three regions, each with its own NATS server and one node of 8 emulated GPUs.");
     say!(
-        "An hour here takes {}. From 09:00 to 17:00 local time, a region's own people need all its GPUs.",
+        "An hour here takes {}. From 09:00 to 17:00 local time, a region's local users need all its GPUs.",
         people.clock.hour
     );
 

@@ -62,7 +62,7 @@ fn show(Finding { check, verdict, detail, fix }: &Finding) {
         Verdict::Fault => ("FAULT", colour::BAD),
     };
     say!("{} {check:13} {}", paint(style, &format!("{verdict:8}")), plain(detail));
-    fix.iter().for_each(|mend| say!("{:22} To mend it: {}", "", plain(mend)));
+    fix.iter().for_each(|fix| say!("{:22} To fix it: {}", "", plain(fix)));
 }
 
 async fn check_site(
@@ -74,7 +74,7 @@ async fn check_site(
     let (has_server, has_agent) = (site.join(NATS_CONFIG).exists(), site.join(AgentConfig::AGENT).exists());
     ensure!(
         has_server || has_agent,
-        "{} is not a site's or a node's folder, or is closed to you; try as root",
+        "{} is not a site's or a node's folder, or you cannot read it; try as root",
         site.display()
     );
     for file in [NATS_CONFIG, AgentConfig::AGENT, crate::environment::FILE, KEY, AgentConfig::SECRETS] {
@@ -122,7 +122,7 @@ async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()
     let fleet = match Client::connect(&file).await?.fleet().await {
         Ok(fleet) => fleet,
         Err(error) => {
-            findings.fault("regions", error, "an operator starts `sunward region` there");
+            findings.fault("regions", error, "ask an operator to start `sunward region` there");
             return Ok(());
         }
     };
@@ -130,7 +130,7 @@ async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()
         findings.fault(
             "regions",
             format!("{region} does not answer"),
-            "an operator runs `sunward doctor --site` there",
+            "ask an operator to run `sunward doctor --site` there",
         );
     }
     for region in &fleet.regions {
@@ -142,13 +142,17 @@ async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()
                     "{} has {} of its {} nodes",
                     cluster.name, cluster.nodes_ready, cluster.nodes_max
                 );
-                findings.warn("nodes", detail, "an operator runs `sunward doctor --site` on the others");
+                findings.warn(
+                    "nodes",
+                    detail,
+                    "ask an operator to run `sunward doctor --site` on the missing nodes",
+                );
             }
             for fault in &cluster.faults {
                 findings.warn(
                     "GPUs",
-                    format!("GPU {} of {} gets no work: {}", fault.gpu, fault.node, fault.why),
-                    "an operator runs `sunward doctor --site` there",
+                    format!("GPU {} of {} is out of service: {}", fault.gpu, fault.node, fault.why),
+                    "ask an operator to run `sunward doctor --site` there",
                 );
             }
         }
@@ -176,7 +180,7 @@ fn check_authority(findings: &mut Findings, ca: Option<&str>) {
             findings,
             "the authority's certificate",
             pem,
-            "delete `authority` in the folder of `sunward init`, run that again, and hand out every file",
+            "delete `authority` in the folder of `sunward init`, run that again, and redistribute every file",
         );
     }
 }
@@ -193,6 +197,6 @@ fn check_expiry(findings: &mut Findings, what: &str, pem: &str, mend: &str) {
         Some(end) if end < wall_clock() + WARN_BEFORE_EXPIRY => {
             findings.warn("certificates", format!("{what} expires at {}", local_time(end)), mend)
         }
-        Some(end) => findings.ok("certificates", format!("{what} is good until {}", local_time(end))),
+        Some(end) => findings.ok("certificates", format!("{what} is valid until {}", local_time(end))),
     }
 }

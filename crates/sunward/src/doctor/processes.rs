@@ -48,10 +48,9 @@ pub(super) fn check_agent(findings: &mut Findings, site: &Path, command: &str) {
         };
         words.get(1) == Some(&command.as_bytes()) && words.iter().any(is_the_site)
     };
-    match fs::read_dir("/proc").into_iter().flatten().flatten().any(|entry| runs_it(&entry.path())) {
-        true => findings.ok(CHECK, format!("`sunward {command}` is running")),
-        false => {
-            findings.fault(CHECK, format!("`sunward {command}` is not running here with this folder"), MEND)
-        }
+    if fs::read_dir("/proc").into_iter().flatten().flatten().any(|entry| runs_it(&entry.path())) {
+        findings.ok(CHECK, format!("`sunward {command}` is running"));
+    } else {
+        findings.fault(CHECK, format!("`sunward {command}` is not running here with this folder"), MEND);
     }
 }

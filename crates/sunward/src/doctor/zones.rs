@@ -35,7 +35,7 @@ pub(super) fn check(findings: &mut Findings, topology: &Topology) {
         }
     }
     if findings.0.len() == before {
-        findings.ok(CHECK, "Sunward's agree with this machine's for the next year");
+        findings.ok(CHECK, "Sunward's time zone data matches this machine's for the next year");
     }
 }
 

@@ -58,7 +58,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let (before, workload) = (series.past().until(origins[0]), forecasting.workload(&series)?);
     if forecasting.weights.is_some() {
         note!(
-            "warning: these scores are fair only if --weights was trained on nothing from {} on",
+            "warning: these scores are fair only if --weights was trained only on data from before {}",
             local_time(series.time(origins[0]))
         );
     }

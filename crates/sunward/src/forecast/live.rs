@@ -38,7 +38,7 @@ pub async fn run(Options { region, svg, format }: Options) -> anyhow::Result<()>
 }
 
 fn no_forecast(live: &RegionForecast) -> String {
-    format!("{} has no forecast yet; it makes one when the hour turns", live.region)
+    format!("{} has no forecast yet; it makes one at the start of the next hour", live.region)
 }
 
 fn chart<'a>(
@@ -60,7 +60,7 @@ fn chart<'a>(
 }
 
 fn load_chart(live: &RegionForecast) -> Chart<'_> {
-    chart(live, format!("GPUs that jobs yet to arrive in {} will hold", live.region), &[], &live.load)
+    chart(live, format!("GPUs that future jobs in {} will use", live.region), &[], &live.load)
 }
 
 fn show(live: &RegionForecast) {
@@ -68,7 +68,7 @@ fn show(live: &RegionForecast) {
         say!("{}", no_forecast(live));
     } else {
         for part in Part::BOTH {
-            let (title, past) = (format!("GPUs that {part} jobs ask for in an hour"), live.past.part(part));
+            let (title, past) = (format!("GPUs requested each hour by {part} jobs"), live.past.part(part));
             let recent = &past[past.len().saturating_sub(live.load.len())..];
             say!("{}", chart(live, title, recent, live.arrivals.part(part)).for_terminal());
         }

@@ -36,7 +36,7 @@ pub fn scores(scores: &[Scores], step: Step) {
     });
     headed_table(["AHEAD", "SMAPE", "MASE", "PINBALL", "RMSE", "R²", "AT PEAKS", "IN P10-P90"], rows);
     say!(
-        "\nMASE and pinball are relative to the error of the same time yesterday. About 80% belong in p10-p90."
+        "\nMASE and pinball are relative to the error of repeating yesterday's value. About 80% of values should fall in p10-p90."
     );
 }
 

@@ -62,7 +62,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     }
     let prices = Prices { usd_per_gpu_hour: options.usd_per_gpu_hour, usd_per_gb: options.usd_per_gb };
     let fleet = StartingFleet::of(&sites, assumptions.gpus_per_node, prices).map_err(anyhow::Error::msg)?;
-    document::from_toml::<Topology>(&fleet.topology).context("these sites make no fleet")?;
+    document::from_toml::<Topology>(&fleet.topology).context("these sites do not form a valid topology")?;
 
     std::fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     output::write(&out.join("topology.toml"), &fleet.topology)?;
@@ -72,12 +72,14 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     say!("The fleet is assumed to be\n  {}", of_the_fleet.join("\n  "));
     let outside = sites.iter().map(|site| site.history.jobs.len()).sum::<usize>() - fleet.jobs.len();
     let (from, until) = (local_time(fleet.span.0), local_time(fleet.span.1));
-    say!("Replaying {from} to {until}, which every file covers. Jobs that came outside it: {outside}\n");
+    say!(
+        "Replaying {from} to {until}, which every file covers. Jobs submitted outside that period: {outside}\n"
+    );
     assumed.insert(0, format!("The fleet is assumed to be {}.", of_the_fleet.join("; ")));
     output::write(&out.join(SCENARIO), fleet.scenario(&assumed))?;
     simulate::run(&simulate::Options::beside_separate_sites(out.join(SCENARIO), out.join("report.html")))?;
     say!(
-        "A queue per region rents at the last moment to meet the assumed deadlines. Queues alone rent nothing."
+        "The baseline \"A queue per region\" rents at the last moment to meet the assumed deadlines. \"Queues alone\" never rents."
     );
     let folder = plain(&out.display().to_string());
     say!(
@@ -88,12 +90,12 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
 
 fn describe(sites: &[Site], fleet: &StartingFleet, prices: Prices) -> Vec<String> {
     let own = sites.iter().zip(&fleet.nodes).map(|(site, nodes)| {
-        let ground = if site.history.peak.is_some() { "the most in use at once" } else { "its mean load" };
-        format!("{}: {nodes} nodes of {} GPUs, going by {ground}", site.region, fleet.gpus_per_node)
+        let ground = if site.history.peak.is_some() { "its peak usage" } else { "its mean load" };
+        format!("{}: {nodes} nodes of {} GPUs, based on {ground}", site.region, fleet.gpus_per_node)
     });
     let (rent, egress) = (Usd(prices.usd_per_gpu_hour), prices.usd_per_gb);
     let rented = format!(
-        "as many again on demand, at {rent} a GPU-hour, and no spot; all GPUs alike; ${egress} a GB between sites"
+        "the same number of nodes on demand, at {rent} a GPU-hour, and no spot; all GPUs alike; ${egress} a GB between sites"
     );
     own.chain([rented]).collect()
 }

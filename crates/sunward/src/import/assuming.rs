@@ -6,7 +6,7 @@ use sunward_domain::demand::Tz;
 use sunward_formats::import::{Assumed, Assumptions};
 
 #[derive(Args)]
-#[command(next_help_heading = "Assumptions, where the file does not say")]
+#[command(next_help_heading = "Assumptions for data that the file lacks")]
 pub struct Assuming {
     /// A job with one of these words in its partition, QOS or name is a development job, which must
     /// start immediately and is never moved

@@ -49,9 +49,10 @@ fn random() -> String {
 
 impl Record {
     pub fn open(folder: &Path, first_port: Option<u16>) -> anyhow::Result<Self> {
-        let before = match folder.join(FILE).exists() {
-            true => document::load(&folder.join(FILE), |text| document::from_json(text.as_bytes()))?,
-            false => Kept { fleet: random()[..8].into(), first_port: super::DEFAULT_PORT, ..Kept::default() },
+        let before = if folder.join(FILE).exists() {
+            document::load(&folder.join(FILE), |text| document::from_json(text.as_bytes()))?
+        } else {
+            Kept { fleet: random()[..8].into(), first_port: super::DEFAULT_PORT, ..Kept::default() }
         };
         let now = Kept {
             fleet: before.fleet.clone(),

@@ -31,8 +31,10 @@ pub(super) struct Servers {
 impl Servers {
     pub fn of(plan: &Plan, record: &mut Record) -> anyhow::Result<Self> {
         let (topology, is_deployed) = (&plan.topology.value, plan.deployment.is_some());
-        let host =
-            |named: Option<&String>| named.filter(|_| is_deployed).map_or(LOOPBACK.into(), String::clone);
+        let host = |named: Option<&String>| match named {
+            Some(host) if is_deployed => host.clone(),
+            _ => LOOPBACK.into(),
+        };
         let sites = if is_deployed && topology.hub.hosts.len() == 3 {
             &["hub", "hub-2", "hub-3"][..]
         } else {

@@ -35,8 +35,9 @@ pub(super) struct Authority {
 fn valid_for(time: Duration, name: &str, hosts: Vec<String>) -> anyhow::Result<CertificateParams> {
     let mut params = CertificateParams::new(hosts)?;
     let now = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_millis(wall_clock().millis()).to_std();
-    // A machine's clock may be behind.
-    (params.not_before, params.not_after) = (now - Duration::hours(24).to_std(), now + time.to_std());
+    // Backdate the certificate, because another machine's clock may be behind.
+    params.not_before = now - Duration::hours(24).to_std();
+    params.not_after = now + time.to_std();
     params.distinguished_name.push(DnType::CommonName, name);
     Ok(params)
 }

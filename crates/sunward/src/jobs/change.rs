@@ -63,7 +63,7 @@ impl Cancel {
         note!("cancelled {count} job{}", if count == 1 { "" } else { "s" });
         if others > 0 {
             note!(
-                "left {others} that belong to teammates, which only they, an admin or an operator may cancel"
+                "skipped {others} that belong to teammates; only their owner, an admin or an operator may cancel them"
             );
         }
         ensure!(failures == 0, "{failures} could not be cancelled");

@@ -25,34 +25,35 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     let client = connect().await?;
     let job = client.status(&id).await?;
     ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
-    ensure!(!job.files_expired, "the files of {id} are past the policy's `jobs.keep_files`");
+    ensure!(!job.files_expired, "the files of {id} have expired under the policy's `jobs.keep_files`");
     let was_cut_short = job.summary.state != JobState::Succeeded;
     let has_later_files = !checkpoint && was_cut_short && job.outputs.is_some() && job.checkpoint.is_some();
     let (files, top) = if checkpoint {
         (job.checkpoint.with_context(|| format!("{id} has committed no checkpoint"))?, CHECKPOINT)
     } else {
-        // A job that did not finish still has the results that its last checkpoint holds.
-        let files = job.outputs.or(job.checkpoint.filter(|_| was_cut_short));
-        let why = match job.summary.terminal {
-            true => {
-                "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory, but for what the ignore rules name"
-            }
-            false => "it has not ended",
+        // A job that did not succeed may have no outputs, but its last checkpoint holds the results
+        // so far.
+        let files = if was_cut_short { job.outputs.or(job.checkpoint) } else { job.outputs };
+        let why = if job.summary.terminal {
+            "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory, apart from ignored files"
+        } else {
+            "it has not ended"
         };
         (files.with_context(|| format!("{id} has no outputs: {why}"))?, OUTPUT)
     };
     let folder = out.unwrap_or_else(|| id.to_string().into());
     let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
-    ensure!(is_free, "{} already holds something; name a new folder with --out", folder.display());
-    // A job that ends with no checkpoint has its checkpoint folder among its results, as it left it.
+    ensure!(is_free, "{} is not empty; name a new folder with --out", folder.display());
+    // If the job committed no checkpoint, its results include its checkpoint folder as the job left
+    // it.
     let mut beside = vec![(WORKDIR, "workdir")];
     beside.extend(job.checkpoint.is_none().then_some((CHECKPOINT, "checkpoint-uncommitted")));
     let fetched =
         client.download(&id, files, top, &beside, &folder, terminal::transfer_bar("Fetching")).await?;
     for (top, name) in &fetched.beside {
         let what = match *top {
-            WORKDIR => "what it wrote in its working directory",
-            _ => "its checkpoint folder, which may hold an unfinished save,",
+            WORKDIR => "what the job wrote to its working directory",
+            _ => "the job's checkpoint folder, which may hold an unfinished save,",
         };
         note!("{what} is in {}", folder.join(name).display());
     }
@@ -61,7 +62,7 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     }
     if has_later_files {
         note!(
-            "these files are as the job left them, perhaps during a save; --checkpoint gives its last whole one"
+            "these files are as the job left them, perhaps during a save; use --checkpoint for its last complete save"
         );
     }
     let entries = fetched.entries;

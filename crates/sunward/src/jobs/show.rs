@@ -42,7 +42,7 @@ pub fn brief(job: &JobStatus) {
 }
 
 pub fn no_jobs(has_finished_ones: bool) -> &'static str {
-    if has_finished_ones { "no jobs" } else { "no jobs wait or run; --all shows finished ones" }
+    if has_finished_ones { "no jobs" } else { "no pending or running jobs; --all shows finished ones" }
 }
 
 pub fn list(jobs: &[JobSummary], has_finished_ones: bool) {
@@ -133,11 +133,11 @@ pub fn explanation(explanation: &Explanation) {
         say!("");
         prospects(&explanation.regions);
     } else if !explanation.waits.is_empty() {
-        say!("\n{}", paint(colour::HEADING, "Why it waits"));
+        say!("\n{}", paint(colour::HEADING, "Why the job is waiting"));
         indented(&explanation.waits);
     }
     if !explanation.history.is_empty() {
-        say!("\n{}", paint(colour::HEADING, "What was decided"));
+        say!("\n{}", paint(colour::HEADING, "History"));
         let row = |note: &Reason| [String::new(), local_time(note.at), with_local_times(&note.text)];
         table(explanation.history.iter().map(row));
     }
@@ -150,7 +150,7 @@ fn indented(reasons: &[Reason]) {
 pub fn prospects(regions: &[Prospect]) {
     for Prospect { region, outlook, estimated_start, reasons } in regions {
         match (outlook, estimated_start) {
-            (Outlook::Now, _) => say!("{region}: has room now"),
+            (Outlook::Now, _) => say!("{region}: can start now"),
             (Outlook::NotYet, Some(start)) => {
                 say!("{region}: not yet; estimated start {}", local_time(*start))
             }

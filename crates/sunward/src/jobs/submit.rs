@@ -155,7 +155,7 @@ impl Options {
         let spec = JobSpec { workdir: None, ..self.into_spec()? };
         if spec.hold || spec.start_after.is_some() || !spec.after.is_empty() {
             note!(
-                "This is how the fleet looks now. The job would first wait for its release, start time or dependencies."
+                "This preview shows the fleet's current state. The job would first wait for its release, start time or dependencies."
             );
         }
         Ok(connect().await?.preview(spec).await?)

@@ -27,7 +27,7 @@ pub async fn upload(client: &Client, folder: &Path) -> anyhow::Result<FileSet> {
         let links: Vec<_> =
             upload.dangling.iter().map(|(link, target)| format!("{link} -> {target}")).collect();
         note!(
-            "warning: these links lead to nothing that is uploaded, so they dangle unless the node has the target: {}",
+            "warning: these symbolic links point outside the upload, so they are broken unless the node has the target: {}",
             some_of(&links)
         );
     }

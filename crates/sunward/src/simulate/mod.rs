@@ -95,12 +95,12 @@ impl Options {
         let mut names = if self.policy.is_empty() { vec![BUILT_IN[0].0.into()] } else { self.policy.clone() };
         let is_a_first_look = self.scenario.is_none() && names.len() == 1;
         let wants_all = self.compare || (self.report.is_some() && self.policy.is_empty());
-        let plain = BUILT_IN[1..].iter().filter(|(name, ..)| {
+        let baselines = BUILT_IN[1..].iter().filter(|(name, ..)| {
             (wants_all && *name != NEVER_RENTS) || (is_a_first_look && *name == BASELINE)
         });
-        let plain: Vec<PathBuf> =
-            plain.map(|(name, ..)| name.into()).filter(|name| !names.contains(name)).collect();
-        names.extend(plain);
+        let baselines: Vec<PathBuf> =
+            baselines.map(|(name, ..)| name.into()).filter(|name| !names.contains(name)).collect();
+        names.extend(baselines);
         names
     }
 }
@@ -112,7 +112,7 @@ fn read_policy(path: &Path, scenario: &Scenario) -> anyhow::Result<(String, Poli
         return Ok((heading.to_string(), parse(text)?));
     }
     let names = BUILT_IN.map(|(name, ..)| name).join(", ");
-    ensure!(path.exists(), "--policy {} is no file, and none of {names}", path.display());
+    ensure!(path.exists(), "--policy {} is neither a file nor one of {names}", path.display());
     Ok((path.display().to_string(), document::load(path, parse)?))
 }
 
@@ -141,7 +141,9 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         let label = format!("{} of {count}: {}", runs.len() + 1, terminal::plain(&heading));
         let ledger = with_progress(label, |progress| play(scenario, &policy, options, progress));
         let ledger = if count > 1 { ledger.with_context(|| heading.clone())? } else { ledger? };
-        if let Some(folder) = options.ledger.as_ref().filter(|_| runs.is_empty()) {
+        if let Some(folder) = &options.ledger
+            && runs.is_empty()
+        {
             ledger
                 .write(folder)
                 .with_context(|| format!("cannot write the ledger to {}", folder.display()))?;
@@ -153,7 +155,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let what_if = changed.map(|changed| format!("What if: {}", options.what_if.describe(&changed)));
     if let Some(report) = &options.report {
         let foresight = matches!(options.forecast, Forecast::Oracle)
-            .then(|| "The planner was told the true future arrivals.".into());
+            .then(|| "The planner was given the true future arrivals.".into());
         let assumed: Vec<_> =
             scenario.assumptions.iter().chain(&what_if).chain(&foresight).cloned().collect();
         output::write(report, results::page(title.clone(), &scenario, &runs, &assumed))?;

@@ -41,10 +41,10 @@ pub fn show(runs: &[Run]) {
 pub fn page(title: String, scenario: &Scenario, runs: &[Run], assumed: &[String]) -> String {
     let (saving, restoring) = (scenario.checkpoint.save, scenario.checkpoint.restore);
     let method = [
-        "These are the scheduler's own decisions, replayed on virtual time. It knew each job's time limit, and not how long that would run.".into(),
-        format!("Every job but a development one is taken to be able to checkpoint, in {saving}, and to resume in {restoring}."),
+        "These are the scheduler's own decisions, replayed on virtual time. It knew each job's time limit, but not its actual run time.".into(),
+        format!("Every job except a development job is assumed to checkpoint in {saving}, and to resume in {restoring}."),
         "Spend is rent and egress. Owned and reserved nodes are already paid for.".into(),
-        "No node or network fails, and a job is as fast on one GPU as on another.".into(),
+        "No node or network fails, and a job runs equally fast on every GPU model.".into(),
     ];
     let jobs: Vec<_> = scenario.history.iter().chain(&scenario.jobs).collect();
     let advice = reserve::advise(&scenario.topology, &jobs);
@@ -62,7 +62,7 @@ pub fn page(title: String, scenario: &Scenario, runs: &[Run], assumed: &[String]
         runs: runs_shown.collect(),
         baseline: baseline.map(|(index, _)| index),
         caveat: baseline.filter(|(_, run)| run.policy == BASELINE).map(|_| {
-            "A queue per region stands for separate sites that rent on demand at the last moment to meet the same \
+            "A queue per region represents separate sites that rent on demand at the last moment to meet the same \
              deadlines. Sites that only queue spend nothing, and miss them."
         }),
         figures: rows(runs),
@@ -87,7 +87,7 @@ fn rows(runs: &[Run]) -> Vec<Vec<String>> {
 
 fn lines(figures: &Figures, has_paid_for: bool) -> [(&'static str, Option<String>); 17] {
     let usd = |amount| Some(Usd(amount).to_string().replace(".00", ""));
-    let paid_for = |amount| usd(amount).filter(|_| has_paid_for);
+    let paid_for = |amount| if has_paid_for { usd(amount) } else { None };
     [
         ("Spend", usd(figures.spend_usd)),
         ("  on spot", usd(figures.spot_usd)),

@@ -10,7 +10,7 @@ use sunward_simulator::Scenario;
 const MAX_LOAD: f64 = 10.0;
 
 #[derive(Args, Default)]
-#[command(next_help_heading = "What if, shown beside the scenario as it is")]
+#[command(next_help_heading = "What-if changes, shown beside the unchanged scenario")]
 pub struct WhatIf {
     /// Use this topology instead of the scenario's
     #[arg(long, value_name = "FILE")]

@@ -38,12 +38,14 @@ fn write_bytes(bytes: &[u8]) {
 /// Writes a line to standard error, and colours a leading `error:` or `warning:`.
 pub fn write_note(line: &str) {
     let labels = [("error:", colour::BAD.bold()), ("warning:", colour::WARNING.bold())];
-    let coloured = labels
-        .into_iter()
-        .find_map(|(label, style)| Some((label, style, line.strip_prefix(label)?)))
-        .filter(|_| colour::is_wanted(io::stderr()))
-        .map(|(label, style, rest)| format!("{style}{label}{style:#}{rest}"));
-    _ = writeln!(io::stderr(), "{}", coloured.as_deref().unwrap_or(line));
+    let labelled =
+        labels.into_iter().find_map(|(label, style)| Some((label, style, line.strip_prefix(label)?)));
+    _ = match labelled {
+        Some((label, style, rest)) if colour::is_wanted(io::stderr()) => {
+            writeln!(io::stderr(), "{style}{label}{style:#}{rest}")
+        }
+        _ => writeln!(io::stderr(), "{line}"),
+    };
 }
 
 pub fn json(value: &impl Serialize) {

@@ -37,7 +37,7 @@ impl<'a> LocalFleet<'a> {
         {
             ensure!(
                 names.insert(node),
-                "two regions have a node named {node}, and `up` needs them apart; rename one"
+                "two regions have a node named {node}, and `up` needs unique names; rename one"
             );
         }
         let nodes: u32 = plan
@@ -131,7 +131,7 @@ impl<'a> LocalFleet<'a> {
             tokio::select! {
                 edit = policy_file.next_edit(&plan.topology.value) => match edit.map_err(Into::into).and_then(|edit| self.reload(edit)) {
                     Ok(()) => note!("The policy is reloaded."),
-                    Err(error) => note!("The policy stays as it was: {}", crate::terminal::plain_lines(&format!("{error:#}"))),
+                    Err(error) => note!("The policy was not reloaded: {}", crate::terminal::plain_lines(&format!("{error:#}"))),
                 },
                 failure = self.keep_alive(&mut written) => return failure,
             }

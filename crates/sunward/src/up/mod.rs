@@ -90,7 +90,7 @@ pub async fn serve(
         if let Some(other) = running_fleet() {
             let file = other.join(DEFAULT_CLIENT);
             note!(
-                "Commands now go to this fleet. For the one that ran already, set SUNWARD_CLIENT={}",
+                "Commands now use this fleet. To use the one that was already running, set SUNWARD_CLIENT={}",
                 file.display()
             );
         }
