@@ -1,4 +1,4 @@
-//! Roles, revocation, the audit log, and what an agent's login cannot do.
+//! Tests of roles, revoked logins, the audit log, and the limits on an agent's login.
 
 use std::time::Duration;
 
@@ -19,7 +19,8 @@ async fn connect(login: &Login) -> async_nats::Client {
     sunward_connection::connect_options(login).unwrap().connect(&login.urls).await.unwrap()
 }
 
-/// Publishes on each of `subjects`, and returns those that `listener` heard.
+/// Publishes on each of `subjects` as `speaker`, and returns the subjects on which `listener`
+/// received the message.
 async fn heard(speaker: &Login, listener: &Login, listens_to: &str, subjects: &[String]) -> Vec<String> {
     let (speaker, listener) = (connect(speaker).await, connect(listener).await);
     let mut messages = listener.subscribe(listens_to.to_owned()).await.unwrap();

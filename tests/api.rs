@@ -1,4 +1,4 @@
-//! The NATS API, without our own client.
+//! Tests of the NATS API with a plain NATS client instead of Sunward's.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::fleet::*;
 
-/// Long enough for a message that was going to arrive to have done so.
+/// How long to wait before concluding that a message will not arrive.
 pub const SILENCE: Duration = Duration::from_millis(700);
 
 pub struct User {

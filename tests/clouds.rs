@@ -1,4 +1,5 @@
-//! The providers, against a real Kubernetes API server, a real Slurm, and moto for EC2.
+//! Tests of the providers against a real Kubernetes API server, a real Slurm, and moto (an EC2
+//! emulator).
 
 use std::process::Command;
 
@@ -20,7 +21,8 @@ fn works(script: &str) -> Option<String> {
         .map(|output| text(&output.stdout).trim().into())
 }
 
-/// A region that containers on Docker's own network can reach.
+/// Returns the topology of a region that listens on Docker's bridge address, so that containers can
+/// reach it.
 fn reachable_region() -> String {
     format!("{TOKYO}host = '{}'\n", bash("ip -4 -brief address show docker0 | grep -o '[0-9.]*/' | tr -d /"))
 }
@@ -56,7 +58,8 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
         "kubectl --server https://127.0.0.1:{port} --certificate-authority {home}/kube/apiserver.crt --token root --cache-dir {home}/cache -n sunward"
     );
     eventually("the API server", || works(&format!("{kubectl} get --raw /readyz")));
-    // A whole cluster has a controller that makes each namespace's default account.
+    // Create the namespace's default service account. In a full cluster a controller does that, but
+    // here only the API server runs.
     bash(&format!(
         "{kubectl} apply -f {}/deploy/kubernetes/region.yaml; {kubectl} create serviceaccount default; cd {home}; mkdir fleet/sites/tokyo/kubernetes
         {kubectl} create token sunward-region > fleet/sites/tokyo/kubernetes/token; cp kube/apiserver.crt fleet/sites/tokyo/kubernetes/ca.crt

@@ -1,4 +1,4 @@
-//! The command line as people use it.
+//! Tests of everyday use of the command line.
 
 use std::process::{Command, Stdio};
 

@@ -1,4 +1,4 @@
-//! The fleet of `deploy/compose.yaml`.
+//! Tests of the fleet that `deploy/compose.yaml` describes.
 
 use std::collections::BTreeMap;
 use std::process::{Command, Output};
@@ -11,7 +11,8 @@ pub struct Compose {
 }
 
 impl Compose {
-    /// `images` is an argument of `local-base-images.sh`.
+    /// Builds the base images, by passing `images` to `local-base-images.sh`, and names a new
+    /// Compose project.
     pub fn new(name: &str, images: &str) -> Self {
         let images = succeeded(
             Command::new(repository().join("scripts/local-base-images.sh")).arg(images).output().unwrap(),
@@ -62,7 +63,8 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     let compose = Compose::new("test", "build");
     compose.up("--build");
 
-    // It dawdles in Tokyo, since a new S3 server may take a quarter of a minute over its first chunk.
+    // The job runs slowly in Tokyo, because a new S3 server may take 15 seconds to store its first
+    // chunk.
     let id = compose.shell(
         "id=$(sunward submit --resumable --workdir examples/train -- bash -c 'pause=0; [ $SUNWARD_REGION = tokyo ] && pause=0.1; echo in $SUNWARD_REGION; python3 train.py --steps 600 --pause $pause; exit')
         until sunward status $id | grep -q committed; do sleep 0.1; done

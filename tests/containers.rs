@@ -1,4 +1,4 @@
-//! Jobs in containers.
+//! Tests of jobs that run in containers.
 
 use std::process::Command;
 
@@ -7,13 +7,14 @@ use crate::exec::at_a_shell;
 use crate::fleet::*;
 use crate::isolation::SECRET;
 
-/// A Debian machine.
+/// Builds a Debian base image, and returns its name.
 pub fn base_image() -> String {
     bash(&repository().join("scripts/local-base-images.sh").display().to_string())
         .replace("SUNWARD_RUNTIME_IMAGE=", "")
 }
 
-/// One of the test's own, with the built binary in it. It is removed when dropped.
+/// A Docker container with the binary under test mounted in it. Dropping this removes the
+/// container.
 pub struct Container(pub String);
 
 impl Container {
@@ -31,7 +32,7 @@ impl Drop for Container {
     }
 }
 
-/// A few of this machine's programs, and nothing else.
+/// A minimal container image, built from a few of this machine's programs.
 struct SmallImage {
     engine: &'static str,
     name: String,
@@ -75,7 +76,8 @@ fn fleet_for(engine: &str) -> Deployed {
     );
     fleet.write("fleet/sites/tokyo/secrets/api-token", "hunter2");
     bash(&format!("mkdir -m 777 {data} {scratch}; echo input > {data}/file"));
-    // By default Podman raises these, which a confined root may not.
+    // By default Podman raises these limits, which root is not allowed to do in a confined
+    // environment.
     fleet.write("containers.conf", "[containers]\ndefault_ulimits = ['nofile=1024:1024', 'nproc=1024:1024']");
     fleet.env.insert("CONTAINERS_CONF", fleet.path("containers.conf").display().to_string());
     fleet.init_again("");

@@ -1,4 +1,5 @@
-//! The dashboard and the report: who gets in, what they see, and how it looks in a browser.
+//! Tests of the dashboard and the report: sign-in, what each user may see, and rendering in a
+//! browser.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -97,8 +98,11 @@ fn a_region_that_is_cut_off_shows_its_own_and_says_what_is_missing() {
 
 #[test]
 fn every_page_and_the_report_pass_their_tests_in_chromium() {
-    let Some(mut python) = crate::python::python().filter(|_| has_program("chromium")) else { return };
-    // On a fast clock, there is soon an hour of history to forecast from.
+    let Some(mut python) = crate::python::python() else { return };
+    if !has_program("chromium") {
+        return;
+    }
+    // Shorten the planner's hour, so that there is soon an hour of history to forecast from.
     let fleet = Fleet::with_policy("planner = { hour = '2s', min_stay = '1h' }\ntiming.plan_every = '500ms'");
 
     python.args(["-m", "unittest", "discover", "-s"]).arg(repository().join("tests/browser"));

@@ -1,4 +1,5 @@
-//! A fleet from `sunward init`, with TLS, whose processes a test starts and stops one by one.
+//! A test harness for a fleet that `sunward init` generated, with TLS. A test starts and stops its
+//! processes individually.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -13,7 +14,8 @@ use sunward_runtime::{AgentFile, NodeFolder, leased_nodes};
 use crate::fleet::*;
 
 pub const NO_PLANNER: &str = "planner.enabled = false\n";
-/// A node of this is `tokyo-a-0`, and so on.
+/// The topology of the region Tokyo, without clusters. With `ONE_NODE` appended, its node is
+/// `tokyo-a-0`.
 pub const TOKYO: &str = "[[region]]\nname = 'tokyo'\ntimezone = 'Asia/Tokyo'\n";
 pub const ONE_NODE: &str = "[[region.cluster]]\nname = 'tokyo-a'\npurchase = 'owned'\ngpu_model = 'H100'\ngpus_per_node = 4\nnodes = 1\n";
 pub const SPOT: &str = "[[region.cluster]]\nname = 'spot'\npurchase = 'spot'\ngpu_model = 'H100'\ngpus_per_node = 2\nnodes = 2\nusd_per_gpu_hour = 1\n";
@@ -21,7 +23,7 @@ pub const SPOT: &str = "[[region.cluster]]\nname = 'spot'\npurchase = 'spot'\ngp
 pub struct Deployed {
     fleet: Fleet,
     children: BTreeMap<String, Child>,
-    /// For the processes that are started from now on.
+    /// Environment variables for the processes that are started after they are set.
     pub env: BTreeMap<&'static str, String>,
 }
 
@@ -34,7 +36,7 @@ impl Deref for Deployed {
 }
 
 impl Deployed {
-    /// Nothing is started yet.
+    /// Runs `sunward init`, without starting any process.
     pub fn init(topology: &str, policy: &str) -> Self {
         let mut fleet = Fleet::unstarted(&[
             ("topology.toml", topology),
@@ -54,7 +56,7 @@ impl Deployed {
         deployed
     }
 
-    /// Returns the folders that it says have changed.
+    /// Runs `sunward init` again, and returns the folders that it reports as changed.
     #[track_caller]
     pub fn init_again(&self, flags: &str) -> Vec<String> {
         let said = self.ok(&format!(
@@ -71,7 +73,7 @@ impl Deployed {
         names
     }
 
-    /// Starts whatever is not running, and waits for the fleet to be whole.
+    /// Starts every process that is not running, and waits until the whole fleet is ready.
     pub fn start_all(&mut self) {
         for site in self.folders_in("fleet/sites") {
             let folder = format!("fleet/sites/{site}");
@@ -109,7 +111,7 @@ impl Deployed {
         });
     }
 
-    /// It is stopped with the fleet, and its output is in [`Self::log`].
+    /// Starts an extra process, which is stopped with the fleet. [`Self::log`] returns its output.
     pub fn spawn(&mut self, name: &str, command: &mut Command) {
         if !self.children.contains_key(name) {
             let log = File::options()
@@ -160,7 +162,8 @@ impl Drop for Deployed {
 pub struct SmallDisk(pub PathBuf);
 
 impl SmallDisk {
-    /// `None`, with a loud skip, where that is not allowed.
+    /// Mounts a small tmpfs on `folder`. If mounting is not allowed, this reports a skipped test
+    /// and returns `None`.
     pub fn mount(folder: PathBuf) -> Option<Self> {
         fs::create_dir_all(&folder).unwrap();
         let mounted = Command::new("mount")

@@ -1,11 +1,12 @@
-//! Each fault that `sunward doctor` looks for, with its mend.
+//! Tests of each fault that `sunward doctor` detects, and of the fix that it suggests.
 
 use serde_json::Value;
 
 use crate::deployed::*;
 use crate::fleet::*;
 
-/// What is not in order, as `verdict check: detail → mend`.
+/// Runs `sunward doctor`, and returns its warnings and faults in the form `verdict check: detail →
+/// fix`.
 pub fn troubles(fleet: &Deployed, words: &str) -> String {
     let output = fleet.command(&format!("doctor --json {words}")).envs(&fleet.env).output().unwrap();
     let findings: Vec<Value> =

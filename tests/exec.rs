@@ -1,4 +1,4 @@
-//! `sunward exec`.
+//! Tests of `sunward exec`.
 
 use std::io::{Read, Write};
 use std::process::Stdio;
@@ -6,7 +6,8 @@ use std::process::Stdio;
 use crate::fleet::*;
 use crate::sites::WANDERER;
 
-/// Types `keys` at a shell inside the job, on a terminal of 30 by 100, and returns what it showed.
+/// Types `keys` into a shell inside the job, on a terminal of 30 rows and 100 columns. Returns the
+/// output and the exit code.
 pub fn at_a_shell(fleet: &Fleet, id: &str, keys: &[(&str, &str)]) -> (String, Option<i32>) {
     let size = nix::pty::Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 };
     let terminal = nix::pty::openpty(Some(&size), None).unwrap();

@@ -1,4 +1,4 @@
-//! Starts `sunward up` for a test, and speaks to it as a user would.
+//! A test harness that starts `sunward up`, and drives it through the command line as a user would.
 
 use std::fs;
 use std::io::Write;
@@ -17,7 +17,7 @@ use tempfile::TempDir;
 pub const SUNWARD: &str = env!("CARGO_BIN_EXE_sunward");
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Tokyo owns two nodes; Oslo owns one; Lima can only rent.
+/// The default test topology. Tokyo owns two nodes, Oslo owns one, and Lima can only rent.
 pub const TOPOLOGY: &str = r#"
 [[region]]
 name = "tokyo"
@@ -39,20 +39,22 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
 }
 
-/// A new folder that jobs can reach, which they cannot in /tmp. Under root they are other users, to whom the
-/// checkout may be closed.
+/// Creates a folder that both the test and its jobs can reach. Jobs cannot see the host's /tmp, and
+/// under root they run as other users, who may not be able to read the checkout.
 pub fn shared_folder() -> TempDir {
     let parent = if nix::unistd::geteuid().is_root() { "/var/cache" } else { env!("CARGO_TARGET_TMPDIR") };
     tempfile::Builder::new().prefix("sunward-test-").tempdir_in(parent).unwrap()
 }
 
-/// Says that a test could not run, past the harness's capture. Under `make test-full` it is a failure.
+/// Reports a skipped test, bypassing the harness's output capture. Under `make test-full` it fails
+/// the test instead.
 pub fn skip(why: &str) {
     assert!(std::env::var_os("SUNWARD_TEST_FULL").is_none(), "{why}");
     loudly(&format!("SKIPPED: {why}"));
 }
 
-/// Whether the machine has something that CI need not have. If not, says so; under `make test-full` it must.
+/// Returns `has_it`, which is whether the machine has a capability that CI may lack. If not, the
+/// test is reported as skipped, or fails under `make test-full`.
 pub fn host_has(what: &str, has_it: bool) -> bool {
     assert!(has_it || std::env::var_os("SUNWARD_TEST_HOST").is_none(), "this test needs {what}");
     if !has_it {
@@ -61,7 +63,7 @@ pub fn host_has(what: &str, has_it: bool) -> bool {
     has_it
 }
 
-/// Whether a program that CI installs is there. If not, says so.
+/// Returns whether a program that CI installs is present, and reports a skipped test if not.
 pub fn has_program(name: &str) -> bool {
     let is_there = Command::new(name).arg("--version").output().is_ok();
     if !is_there {
@@ -74,7 +76,7 @@ pub fn is_root() -> bool {
     host_has("root", nix::unistd::geteuid().is_root())
 }
 
-/// Runs a bash script, and returns what it prints.
+/// Runs a bash script, asserts that it succeeds, and returns its trimmed output.
 #[track_caller]
 pub fn bash(script: &str) -> String {
     succeeded(Command::new("bash").args(["-euc", script]).stdin(Stdio::null()).output().unwrap())
@@ -86,7 +88,8 @@ pub fn json(text: &str) -> Value {
     serde_json::from_str(text).unwrap()
 }
 
-/// The folder of real traces and their checks, or a loud skip.
+/// Returns the folder of real traces and their checks. If none is configured, this reports a
+/// skipped test.
 pub fn traces() -> Option<PathBuf> {
     let folder = std::env::var_os("SUNWARD_TRACES").filter(|folder| !folder.is_empty());
     if folder.is_none() {
@@ -125,7 +128,7 @@ pub fn is_alive(pid: &str) -> bool {
     fs::read_to_string(format!("/proc/{}/stat", pid.trim())).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
-/// Each attempt's region and outcome, as `tokyo migrated, oslo running`.
+/// Summarises each attempt's region and outcome, as in `tokyo migrated, oslo running`.
 pub fn attempts_of(status: &Value) -> String {
     let attempt = |attempt: &Value| {
         format!(
@@ -137,7 +140,8 @@ pub fn attempts_of(status: &Value) -> String {
     status["attempts"].as_array().unwrap().iter().map(attempt).collect::<Vec<_>>().join(", ")
 }
 
-/// Below the ports that jobs and the kernel hand out, and apart from other test processes.
+/// Returns the first of 20 free ports. They lie below the ranges that jobs and the kernel use, and
+/// differ between test processes.
 pub fn free_ports() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     loop {
@@ -152,14 +156,15 @@ pub fn free_ports() -> u16 {
 pub struct Fleet {
     home: TempDir,
     pub port: u16,
-    /// Without it, commands find the fleet by themselves.
+    /// The client file for commands to use. With `None`, they discover the running `up`.
     pub client: Option<PathBuf>,
     pub more_flags: &'static str,
     up: Option<Child>,
 }
 
 impl Fleet {
-    /// With the planner off, a job is only ever where the test put it.
+    /// Starts the default fleet with the planner off, so that a job moves only when the test moves
+    /// it.
     pub fn start() -> Self {
         Self::with_policy("planner.enabled = false")
     }
@@ -177,7 +182,7 @@ impl Fleet {
     pub fn unstarted(files: &[(&str, &str)]) -> Self {
         let fleet =
             Self { home: shared_folder(), port: free_ports(), client: None, more_flags: "", up: None };
-        // Jobs write here, and may be other users.
+        // Jobs write to this folder, and may run as other users.
         fs::set_permissions(fleet.home.path(), fs::Permissions::from_mode(0o777)).unwrap();
         files.iter().for_each(|(name, content)| fleet.write(name, content));
         fleet
@@ -185,7 +190,7 @@ impl Fleet {
 
     pub fn bring_up(&mut self) {
         _ = fs::remove_file(self.path("fleet/client.json"));
-        // A second `up` must remember its files.
+        // Omit the files on a second `up`, which must remember them.
         let files = if self.path("fleet/sites").exists() {
             ""
         } else {
@@ -222,7 +227,7 @@ impl Fleet {
         fs::write(self.path(name), content).unwrap();
     }
 
-    /// `sunward` with these words as arguments.
+    /// Builds a `sunward` command, splitting `words` at whitespace for its arguments.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(SUNWARD);
         command.args(words.split_whitespace()).current_dir(self.home.path()).stdin(Stdio::null());
@@ -242,7 +247,7 @@ impl Fleet {
         succeeded(self.command(words).output().unwrap())
     }
 
-    /// Returns the complaint.
+    /// Runs a command that must fail, and returns its standard error.
     #[track_caller]
     pub fn refused(&self, words: &str) -> String {
         let output = self.command(words).output().unwrap();
@@ -250,7 +255,8 @@ impl Fleet {
         text(&output.stderr)
     }
 
-    /// Submits a bash script. In it, `$TEST` is a folder that the test shares with the job.
+    /// Submits a bash script and returns the job's id. In the script, `$TEST` is a folder that is
+    /// shared with the test.
     #[track_caller]
     pub fn submit(&self, flags: &str, script: &str) -> String {
         let mut command = self.command(&format!("submit {flags} --env TEST={}", self.home.path().display()));
@@ -290,7 +296,7 @@ impl Fleet {
         eventually("pids.json", || serde_json::from_str(&self.read("fleet/pids.json")).ok())
     }
 
-    /// `process` is a name from `pids.json`.
+    /// Sends a signal to the process that has this name in `pids.json`.
     pub fn signal(&self, process: &str, signal: Signal) {
         kill(Pid::from_raw(self.pids()[process].as_i64().unwrap() as i32), signal).unwrap();
     }
@@ -299,12 +305,14 @@ impl Fleet {
         self.operate(&format!("reclaim {}", self.cluster(2)["leases"][0].as_str().unwrap()));
     }
 
-    /// Has a job of a higher class take all of Tokyo for a moment.
+    /// Preempts every job in Tokyo, by submitting a short job of a higher class that needs all its
+    /// GPUs.
     pub fn preempt_tokyo(&self) {
         self.submit("--class development --nodes 2 --gpus 8", "true");
     }
 
-    /// Fetches a job's files into the folder `out`, and returns what a bash script prints there.
+    /// Fetches a job's files into the folder `out`, runs a bash script there, and returns the
+    /// script's output.
     #[track_caller]
     pub fn in_fetched(&self, words: &str, script: &str) -> String {
         let out = self.path("out").display().to_string();
@@ -313,12 +321,12 @@ impl Fleet {
         bash(&format!("cd {out}; {script}"))
     }
 
-    /// The status of the first cluster of the region at this place in the topology.
+    /// Returns the status of the first cluster of the region with this index in the topology.
     pub fn cluster(&self, region: usize) -> Value {
         json(&self.ok("fleet --json"))["regions"][region]["clusters"][0].clone()
     }
 
-    /// Runs a bash script to its end, and returns its log.
+    /// Runs a bash script as a job, asserts that it succeeds, and returns its log.
     #[track_caller]
     pub fn run(&self, flags: &str, script: &str) -> String {
         let id = self.submit(flags, script);
@@ -326,7 +334,7 @@ impl Fleet {
         self.logs(&id)
     }
 
-    /// Returns the complaint.
+    /// Runs a command that must fail with the given client file, and returns its standard error.
     #[track_caller]
     pub fn refused_to(&self, client: &str, words: &str) -> String {
         let output = self.command_as(client, words).output().unwrap();

@@ -1,4 +1,5 @@
-//! A job's folders have the same paths everywhere, and its temporary ones and its account are its own.
+//! Tests that a job's folders have the same paths on every node, and that its temporary folders and
+//! account are private to it.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -6,7 +7,7 @@ use std::process::Command;
 use crate::deployed::*;
 use crate::fleet::*;
 
-/// Saves absolute paths and links, fails, and on its second attempt follows them.
+/// A job script that saves absolute paths and links, fails, and follows them on its second attempt.
 const STORES_PATHS: &str = r#"cd $SUNWARD_CHECKPOINT_DIR
     if [ -e best ]; then
         cat latest/w $(cat best); echo weights > $SUNWARD_OUTPUT_DIR/w; ln -s $SUNWARD_OUTPUT_DIR/w $SUNWARD_OUTPUT_DIR/final; exit
@@ -21,7 +22,7 @@ fn paths_hold_after_a_retry(fleet: &Fleet) {
     assert_eq!(fleet.in_fetched(&id, "cat final"), "weights");
 }
 
-/// Whether this user can have a mount namespace, without which jobs are not kept apart.
+/// Returns whether this user can create a mount namespace, which Sunward needs to isolate jobs.
 fn can_mount() -> bool {
     let flags = if nix::unistd::geteuid().is_root() { "-m" } else { "-Urm" };
     host_has(
@@ -85,7 +86,8 @@ fn a_dataset_in_the_machines_tmp_is_still_there_for_its_job() {
     assert_eq!(fleet.run("--dataset images", "cat $SUNWARD_DATASET_IMAGES/shard"), "samples");
 }
 
-/// A fleet whose node's agent is started by these words, in a mount namespace where `prepare` has run.
+/// Starts a fleet whose node agent runs under the command `wrapper`, in a mount namespace that the
+/// script `prepare` has set up.
 fn with_agent_under(prepare: &str, wrapper: &str) -> Deployed {
     let mut fleet = Deployed::init(&format!("{TOKYO}{ONE_NODE}"), "");
     let (site, home) = ("fleet/sites/tokyo/nodes/tokyo-a-0", fleet.path("").display().to_string());

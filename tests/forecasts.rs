@@ -1,4 +1,4 @@
-//! `sunward forecast`.
+//! Tests of `sunward forecast`.
 
 use std::fs;
 use std::process::{Command, Output};
@@ -8,7 +8,8 @@ use tempfile::TempDir;
 
 use crate::fleet::*;
 
-/// A folder with `series.csv`: 20 days of June in Tokyo, busy from nine to five, with one row missing.
+/// A temporary folder with a `series.csv`: 20 days of June in Tokyo, busy from nine to five, with
+/// one row missing.
 struct Desk(TempDir);
 
 impl Desk {

@@ -1,4 +1,5 @@
-//! What earlier builds have stored, as `scripts/keep-formats.sh` keeps it. These files never change.
+//! Tests that this build reads the files that earlier builds stored. `scripts/keep-formats.sh`
+//! records those files, and they never change.
 
 use std::fs;
 

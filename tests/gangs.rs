@@ -1,4 +1,4 @@
-//! Jobs on several nodes.
+//! Tests of multi-node jobs.
 
 use nix::sys::signal::Signal;
 

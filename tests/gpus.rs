@@ -1,4 +1,4 @@
-//! Nodes that ask NVIDIA's library, for which `nvml.c` stands in.
+//! Tests of GPU detection and faults, with `nvml.c` as a fake of NVIDIA's management library.
 
 use std::path::Path;
 

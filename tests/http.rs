@@ -1,4 +1,4 @@
-//! As much HTTP as the tests need, on loopback.
+//! A minimal HTTP client and server for the tests, on loopback.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -14,7 +14,8 @@ pub fn get(url: &str) -> Reply {
     ask("GET", url, "").unwrap()
 }
 
-/// Each of `headers` ends its line. `None` if nothing listens there.
+/// Sends a request, and returns `None` if nothing is listening. Each line of `headers` must include
+/// its line ending.
 pub fn ask(method: &str, url: &str, headers: &str) -> Option<Reply> {
     let (address, path) = url.strip_prefix("http://").unwrap().split_once('/').unwrap();
     let (mut stream, mut reply) = (TcpStream::connect(address).ok()?, String::new());
@@ -24,7 +25,8 @@ pub fn ask(method: &str, url: &str, headers: &str) -> Option<Reply> {
     Some(Reply { status: head[9..12].parse().unwrap(), head: head.into(), body: body.into() })
 }
 
-/// `answer` is given each request's head and body, and returns a status and a body. Returns the server's URL.
+/// Starts a server and returns its URL. `answer` maps each request's head and body to a status and
+/// a body.
 pub fn serve(mut answer: impl FnMut(&str, &str) -> (u16, String) + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

@@ -1,8 +1,9 @@
-//! `sunward import` and `sunward assess`.
+//! Tests of `sunward import` and `sunward assess`.
 
 use crate::fleet::*;
 
-/// Three days on one node. Each morning, `jobs` jobs of four hours want all of it.
+/// Returns `sacct` output for three days on one node. Each morning, `jobs` four-hour jobs each
+/// request the whole node.
 fn sacct(jobs: u32) -> String {
     let rows = (4..7).flat_map(|day| {
         (0..jobs).map(move |job| {

@@ -1,11 +1,13 @@
-//! Sunward as it is installed: from the package, by the deployment guide's own commands, and from git.
+//! Tests of installing Sunward: from the package, with the deployment guide's commands, and from
+//! git.
 
 use std::process::Command;
 
 use crate::containers::{Container, base_image};
 use crate::fleet::*;
 
-/// Each machine of the guide, and its networks. Sites share nothing but the hub's.
+/// Each machine in the deployment guide, with its networks. The only network that sites share is
+/// the hub's.
 const MACHINES: [(&str, &[&str]); 8] = [
     ("desk", &["hub", "tokyo", "oslo", "lima"]),
     ("hub.example.net", &["hub"]),
@@ -16,7 +18,7 @@ const MACHINES: [(&str, &[&str]); 8] = [
     ("gpu-1.oslo.example.net", &["oslo"]),
     ("gpu-1.lima.example.net", &["lima"]),
 ];
-/// systemd, in a cgroup hierarchy of the container's own.
+/// A script that boots systemd in a container, with a cgroup hierarchy of its own.
 const BOOT: &str = "umount -R /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; cp /files/libnvidia-ml.so.1 /usr/lib
     mkdir -p /root/.ssh; cp /files/key /root/.ssh/id_ed25519; cp /files/key.pub /root/.ssh/authorized_keys
     echo StrictHostKeyChecking accept-new > /root/.ssh/config; echo 127.0.0.1 $(hostname) >> /etc/hosts
@@ -30,7 +32,8 @@ impl Drop for Network {
     }
 }
 
-/// The guide's shell blocks in order, with each TOML block written to the file that its first line names.
+/// Converts the deployment guide to a script. The script runs the shell blocks in order, and writes
+/// each TOML block to the file that its first line names.
 fn guide_as_script() -> String {
     let guide = std::fs::read_to_string(repository().join("docs/operating/deploy.md")).unwrap();
     let step = |block: &str| match block.split_once('\n').unwrap() {
@@ -105,7 +108,8 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
 #[ignore = "SKIPPED: builds the last commit anew; run `make test-full`"]
 fn installed_from_a_git_url_it_runs_a_job_and_a_simulation() {
     let (desk, repository) = (Fleet::unstarted(&[]), repository().display().to_string());
-    // Dependencies are shared with the checkout. Cargo would mistake its crates for the commit's, and back.
+    // Share the checkout's target folder to reuse its dependencies. Clean Sunward's own crates
+    // before and after, because Cargo would confuse the checkout's with the commit's.
     let script = format!(
         "cd {}; export XDG_STATE_HOME=$PWD CARGO_TARGET_DIR={repository}/target
         clean() {{ cargo clean --quiet --release --workspace --manifest-path {repository}/Cargo.toml; }}

@@ -1,4 +1,4 @@
-//! What a job cannot get at, and what it cannot do to others.
+//! Tests that a job cannot reach Sunward's files or interfere with other jobs.
 
 use crate::deployed::*;
 use crate::fleet::*;

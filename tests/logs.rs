@@ -1,4 +1,4 @@
-//! A job's output arrives whole, unchanged and while it runs.
+//! Tests that a job's output arrives complete and unchanged, and while the job is running.
 
 use std::io::Read;
 use std::process::Stdio;

@@ -1,4 +1,4 @@
-//! The built binary, with real NATS servers and real processes.
+//! End-to-end tests of the built binary, with real NATS servers and real processes.
 
 mod access;
 mod api;

@@ -1,11 +1,12 @@
-//! The shell blocks of the README and the manual, run as they are written, page by page.
+//! Runs the shell blocks of the README and the manual exactly as written, one page at a time.
 
 use std::fs;
 
 use crate::fleet::*;
 
-/// What a reader does in another terminal is done in the background, on ports of the test's own. `make`
-/// and `cargo` would build what is being tested, and `sacct` needs a Slurm with a history.
+/// The shell prelude for each page. Commands that a reader would run in another terminal run in the
+/// background, on the test's ports. `make` and `cargo` are stubbed because they would rebuild the
+/// binary under test, and `sacct` because it needs Slurm.
 const SHELL: &str = r#"
 set -o pipefail
 trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
@@ -29,11 +30,12 @@ mkdir work; cd work; ln -s "$REPOSITORY"/{crates,deploy} .; cp -r "$REPOSITORY/e
 const A_FLEET: &str = "sunward up";
 const AN_OPERATOR: &str = "sunward up; export SUNWARD_CLIENT=$fleet/clients/operator.json";
 
-/// How the blocks begin that need more than this machine, or are not for a reader's shell.
+/// The blocks to skip, as (page, start of the block). They need more than this machine, or are not
+/// meant for a reader's shell.
 const NOT_RUN_HERE: [(&str, &str); 8] = [
-    // The test of the deployment guide runs all of it, in containers.
+    // `installation.rs` runs the whole deployment guide, in containers.
     ("docs/operating/deploy.md", ""),
-    // The compose, container, Kubernetes and recovery tests do the same, in their own words.
+    // The compose, container, Kubernetes and recovery tests run equivalent commands.
     ("docs/operating/fleet.md", "cd deploy"),
     ("docs/operating/nodes.md", "sunward submit --image"),
     ("docs/operating/providers.md", "kubectl"),
@@ -51,7 +53,8 @@ fn blocks_of(page: &str) -> Vec<String> {
     blocks.filter(is_run).map(str::to_owned).collect()
 }
 
-/// `before` makes what the page takes its reader to have. Returns all that was printed.
+/// Runs a page's shell blocks, and returns their output. The script `before` sets up whatever the
+/// page assumes.
 #[track_caller]
 fn follow(page: &str, before: &str) -> String {
     run(&format!("{before}\n{}", blocks_of(page).concat()))
@@ -68,7 +71,7 @@ fn run(script: &str) -> String {
     ))
 }
 
-/// The README and every page under `docs/`, as paths from the repository's root.
+/// Returns the paths of the README and every page under `docs/`, relative to the repository's root.
 fn pages() -> Vec<String> {
     let (mut pages, mut folders) = (vec!["README.md".to_owned()], vec!["docs".to_owned()]);
     while let Some(folder) = folders.pop() {

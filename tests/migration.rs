@@ -1,4 +1,4 @@
-//! Jobs and their files between regions.
+//! Tests of moving jobs and their files between regions.
 
 use std::fs;
 use std::process::Command;

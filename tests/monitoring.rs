@@ -1,4 +1,5 @@
-//! Metrics, health checks and logs, and the rules and panels that read them.
+//! Tests of metrics, health checks and logs, and of the alert rules and Grafana panels that use
+//! them.
 
 use std::collections::BTreeSet;
 use std::process::Stdio;
@@ -15,7 +16,7 @@ fn monitored(policy: &str) -> Fleet {
     fleet
 }
 
-/// Each agent's name and URL.
+/// Returns each agent's name and metrics URL.
 fn targets(fleet: &Fleet) -> Vec<(String, String)> {
     let listed = json(&fleet.read("fleet/targets.json"));
     let target = |it: &serde_json::Value| {
@@ -62,7 +63,7 @@ fn promtool_accepts_every_agents_metrics_and_the_rules_and_panels_name_only_thos
     let [alerts, panels] =
         ["alerts.yaml", "grafana.json"].map(|name| std::fs::read_to_string(deploy.join(name)).unwrap());
     let (used, served) = (&metric_names(&alerts) | &metric_names(&panels), metric_names(&all));
-    // Emulated GPUs have none.
+    // Emulated GPUs report no utilisation.
     assert_eq!(Vec::from_iter(&used - &served), ["sunward_gpu_utilisation"]);
     let panels = json(&panels.replace("$__rate_interval", "1m"));
     let queries =

@@ -1,4 +1,4 @@
-//! Each cloud's word of a reclaim, from a stand-in for its metadata service on loopback.
+//! Tests of each cloud's spot reclaim notice, served by a fake metadata service on loopback.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -9,7 +9,7 @@ use crate::fleet::*;
 #[derive(Default)]
 struct Service {
     requests: AtomicUsize,
-    /// It is given to one machine only.
+    /// Whether a notice is pending. It is delivered to only one machine.
     has_notice: AtomicBool,
 }
 

@@ -1,4 +1,4 @@
-//! Notifications, on NATS and at a webhook.
+//! Tests of notifications, on NATS and through a webhook.
 
 use std::sync::mpsc;
 use std::time::Duration;

@@ -1,6 +1,6 @@
-// A stand-in for NVIDIA's management library. The folder $NVML_STAND_IN holds its state:
+// A fake of NVIDIA's management library. Files in the folder $NVML_STAND_IN set its state:
 //   N.lost  GPU N has fallen off its bus     N.ecc  it has an uncorrected error
-//   N.mig   it is cut into two slices        N.xid  an event, taken when it is read
+//   N.mig   it is split into two slices      N.xid  an Xid event, consumed when it is read
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -54,7 +54,7 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Device device, unsigned place, Device *s
 }
 int nvmlEventSetCreate(void **set) { return *set = handle(0, 0), SUCCESS; }
 int nvmlEventSetFree(void *set) { return set ? SUCCESS : NOT_FOUND; }
-// The last GPU is of a kind that has no events.
+// The last GPU is a model that does not support events.
 int nvmlDeviceRegisterEvents(Device device, unsigned long long types, void *set) {
     return set && types == XID_EVENT && device->gpu < GPUS - 1 ? SUCCESS : NOT_SUPPORTED;
 }

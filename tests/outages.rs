@@ -1,4 +1,4 @@
-//! Processes that die, hang and come back.
+//! Tests of processes that crash, hang and restart.
 
 use std::collections::BTreeSet;
 

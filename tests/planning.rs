@@ -1,10 +1,10 @@
-//! The planner on a live fleet: prices, reclaims, datasets, and what people see of it.
+//! Tests of the planner on a live fleet: prices, reclaims, datasets, and how commands show them.
 
 use serde_json::Value;
 
 use crate::fleet::*;
 
-/// Two regions that can only rent, and a dataset that one of them has.
+/// A topology with two regions that can only rent, and a dataset that one of them has.
 const MARKETS: &str = r#"
 [[region]]
 name = "lima"
@@ -25,7 +25,8 @@ prefetch_to = { oslo = "copied-words" }
 prefetch = 'cp "$SUNWARD_FROM" "$SUNWARD_TO"'
 "#;
 
-/// Counts its attempts in its checkpoint, which it commits at once and again when signalled.
+/// A job script that counts its attempts in its checkpoint. It requests a commit when it starts,
+/// and saves again when signalled.
 const COUNTER: &str = r#"echo >> $SUNWARD_CHECKPOINT_DIR/runs; touch $SUNWARD_CHECKPOINT_READY
     trap 'exit 0' TERM; echo run $(wc -l < $SUNWARD_CHECKPOINT_DIR/runs) in $SUNWARD_REGION; sleep 600 & wait"#;
 

@@ -1,11 +1,12 @@
-//! Signals, saves and clean-up, with the process trees that people really run.
+//! Tests of signals, saves and clean-up, with realistic process trees.
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::fleet::*;
 
-/// Takes two seconds to save, counts the signals that it gets, and shows what it resumes from.
+/// A job script that takes two seconds to save, counts the signals that it receives, and prints the
+/// state it resumes from.
 const SLOW_SAVER: &str = r#"
 import os, pathlib, signal, sys, time
 state = pathlib.Path(os.environ["SUNWARD_CHECKPOINT_DIR"], "state")
@@ -20,7 +21,8 @@ time.sleep(2)
 state.write_text(f"after {len(signals)} signal")
 "#;
 
-/// Commits `one`, then on the first attempt runs `rest`. A later attempt shows what it found.
+/// Returns a job script whose first attempt commits the state `one` and then runs `rest`. A later
+/// attempt prints the state that it found.
 fn after_a_checkpoint(rest: &str) -> String {
     format!(
         r#"cd $SUNWARD_CHECKPOINT_DIR; [ $SUNWARD_ATTEMPT = 1 ] || {{ echo "resumed $(cat state)"; exit; }}
@@ -29,7 +31,7 @@ fn after_a_checkpoint(rest: &str) -> String {
     )
 }
 
-/// Runs `script` until it is ready, has it preempted, and returns its id once it has finished.
+/// Submits `script`, preempts it once it is ready, waits for it to finish, and returns its id.
 fn preempt(fleet: &Fleet, flags: &str, script: &str) -> String {
     let id = fleet.submit(&format!("--class batch {flags}"), script);
     fleet.await_log(&id, "ready");

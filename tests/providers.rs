@@ -1,10 +1,11 @@
-//! The lease rules, with a provider of shell commands whose instances are files.
+//! Tests of the rules for leases, with a command provider whose instances are just files.
 
 use crate::deployed::*;
 use crate::fleet::*;
 
 const POLICY: &str = "planner.enabled = false\nrenting.idle_release = '200ms'\ntiming.heartbeat = '100ms'";
-/// A creation waits for the file `go`. Deletions fail while `refusals` has fewer than five lines.
+/// The fake provider's settings. Creating an instance waits for the file `go`, and deleting one
+/// fails until `refusals` has five lines.
 const PROVIDER: &str = r#"[region.cluster.provider]
 kind = "command"
 create = "cd ../../..; echo $SUNWARD_NODE > asked; until [ -e go ]; do sleep 0.02; done; cat > cloud/$SUNWARD_NODE"
@@ -63,7 +64,8 @@ fn the_script_that_an_instance_is_given_joins_it_and_a_listing_that_is_garbled_c
     let mut fleet = fleet();
     fleet.write("go", "");
     let id = fleet.submit("--resumable", "echo ready; until [ -e $TEST/end ]; do sleep 0.02; done");
-    // The agent takes the script's place, so that the test can end it.
+    // Make the boot script `exec` the agent, so that the test can kill the agent through the
+    // script's pid.
     let boot = fleet.await_file("cloud/spot-1").replace("until ", "exec ").replace("; do sleep 1; done", "");
     let mut instance = std::process::Command::new("sh");
     fleet.spawn(

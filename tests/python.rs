@@ -1,11 +1,12 @@
-//! The Python package, against live fleets.
+//! Tests of the Python package against live fleets.
 
 use std::process::{Command, Stdio};
 
 use crate::deployed::*;
 use crate::fleet::*;
 
-/// One that has nats-py and the package, or a loud skip.
+/// Returns a Python command that can import nats-py and the package. If there is none, this reports
+/// a skipped test.
 pub fn python() -> Option<Command> {
     let python = repository().join(".tools/python/bin/python");
     if !Command::new(&python).args(["-c", "import nats"]).output().is_ok_and(|output| output.status.success())
@@ -18,7 +19,8 @@ pub fn python() -> Option<Command> {
     Some(command)
 }
 
-/// Returns the flag with which a job finds the package. The checkout may be closed to the job's user.
+/// Copies the package to where jobs can read it, and returns the flag that puts it on their path. A
+/// job's user may not be able to read the checkout.
 pub fn install_for_jobs(fleet: &Fleet) -> String {
     let (package, folder) = (repository().join("python/sunward"), fleet.path("packages"));
     bash(&format!("mkdir {0}; cp -r {1} {0}; chmod -R a+rX {0}", folder.display(), package.display()));

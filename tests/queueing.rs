@@ -1,4 +1,4 @@
-//! The queue's features, through the command line.
+//! Tests of the queue's features, through the command line.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Real torchrun, Lightning and Transformers, on CPUs.
+//! Tests with real torchrun, Lightning and Transformers, on CPUs.
 
 use crate::fleet::*;
 use crate::python::install_for_jobs;
@@ -15,12 +15,13 @@ pub fn after<'a>(log: &'a str, words: &str) -> &'a str {
     rest.split([' ', ',', '\n']).next().unwrap()
 }
 
-/// Tests share a host, on which the same id would give them the same rendezvous.
+/// Returns flags that give a job a unique rendezvous port. Tests share a host, so jobs with the
+/// same id would otherwise get the same port.
 fn own_port() -> String {
     format!("--env MASTER_PORT={0} --env PET_MASTER_PORT={0}", free_ports())
 }
 
-/// Runs an example on two nodes, moves it on the way, and returns its log.
+/// Runs an example on two nodes, migrates it while it runs, and returns its log.
 fn migrated(fleet: &Fleet, example: &str, flags: &str) -> String {
     let job = repository().join("examples").join(example).join("job.yaml");
     let id = fleet.ok(&format!("submit -f {} {} {flags}", job.display(), own_port())).trim().to_owned();

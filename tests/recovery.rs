@@ -1,4 +1,4 @@
-//! Backups, restores, damaged records and regions that are declared lost.
+//! Tests of backups, restores, damaged state databases and regions that are declared lost.
 
 use std::fs;
 
@@ -10,7 +10,8 @@ use crate::fleet::*;
 const UNTIL_TOLD: &str = "echo $SUNWARD_JOB_ID >> $TEST/starts; echo ready; until [ -e $TEST/finish ]; do sleep 0.05; done; echo done";
 const TOKYO_RECORD: &str = "--site fleet/sites/tokyo --dir state/tokyo";
 
-/// Tokyo's store is on another disk than its record, and it can rent.
+/// Starts a fleet in which Tokyo can rent, and keeps its store in a different folder from its state
+/// database.
 fn with_a_store_apart(policy: &str) -> Deployed {
     let mut fleet = Deployed::init(TOPOLOGY, policy);
     let store = fleet.path("other-disk");
@@ -25,7 +26,8 @@ fn with_a_store_apart(policy: &str) -> Deployed {
 
 fn wipe_tokyo(fleet: &mut Deployed) {
     fleet.kill("tokyo");
-    // The machines of its local provider lie in the same folder.
+    // Keep `leases`, which holds the local provider's machines. Real ones would survive the loss of
+    // the region's disk.
     bash(&format!("cd {}; ls | grep -v leases | xargs rm -r", fleet.path("state/tokyo").display()));
 }
 

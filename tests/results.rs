@@ -1,4 +1,4 @@
-//! What a job leaves comes back, whatever its names and however it ends.
+//! Tests that a job's files can be fetched, whatever their names and however the job ends.
 
 use crate::deployed::*;
 use crate::fleet::*;

@@ -1,4 +1,4 @@
-//! Scripts that save by themselves, and know nothing of Sunward.
+//! Tests of detecting the saves of scripts that have no Sunward code in them.
 
 use std::time::Duration;
 
@@ -11,11 +11,12 @@ use crate::deployed::*;
 use crate::fleet::*;
 use crate::recipes::after;
 
-/// Counts in its working directory, with a log that stays open. It says where it starts, and each step.
+/// A job script that counts steps in its working directory, and keeps a log file open there. It
+/// prints its starting step and each later one.
 const COUNTER: &str = "exec 3>> history; step=$(cat state 2>/dev/null || echo 0); echo starts at step $step
     while sleep 0.1; do step=$((step + 1)); echo $step >&3; echo is at step $step; ((step % 2)) || echo $step > state; [ $step != ${FAILS_AT:-0} ] || exit 1; done 2>/dev/null";
 
-/// The step that `attempt` starts from, once it has started.
+/// Waits for `attempt` to start, and returns the step that it starts from.
 fn start_of(fleet: &Fleet, id: &str, attempt: u32) -> u32 {
     eventually(&format!("attempt {attempt}"), || {
         let log = text(&fleet.command(&format!("logs {id} --attempt {attempt}")).output().unwrap().stdout);
@@ -28,8 +29,9 @@ fn last_step_of(fleet: &Fleet, id: &str, attempt: u32) -> u32 {
     log.lines().rev().find_map(|line| line.strip_prefix("is at step ")).unwrap().parse().unwrap()
 }
 
-/// Preempts the job, moves it to a rented node and takes that away, each once it has gone `stretch` steps further.
-/// After the first two it has lost no more than the steps since its last save, which come `every` so many.
+/// Interrupts a job three times, `stretch` steps apart: preempts it, moves it to a rented node, and
+/// reclaims that node. Asserts that the first two lose at most `every` steps, which is the interval
+/// between saves.
 fn is_disturbed_thrice(fleet: &Fleet, id: &str, every: u32, stretch: u32) {
     let await_progress = |attempt| {
         let step = start_of(fleet, id, attempt) + stretch;
@@ -183,8 +185,9 @@ fn saves_are_still_noticed_after_the_nodes_agent_restarts() {
     await_commit(&fleet, 3);
 }
 
-/// Stops one slow writer again and again: by a move, by killing a rank, or by killing its supervisor as a lost node
-/// would. Returns how often it came back further on.
+/// Stops a slow writer `stops` times, each by a move, by killing a rank, or by killing its
+/// supervisor to imitate a lost node. Returns how many attempts started at a later step than the
+/// one before.
 fn stop_at_random(fleet: &Fleet, id: &str, nodes: u32, stops: u32, seed: u64) -> u32 {
     let (mut random, mut steps) = (ChaCha8Rng::seed_from_u64(seed), Vec::<u32>::new());
     for attempt in 1..=stops + 1 {

@@ -1,4 +1,4 @@
-//! Commands as people write them, and what they are told when those go wrong.
+//! Tests of the ways in which users write commands, and of the errors for common mistakes.
 
 use std::os::unix::fs::PermissionsExt;
 

@@ -1,4 +1,4 @@
-//! `sunward simulate`.
+//! Tests of `sunward simulate`.
 
 use std::fs;
 use std::path::Path;
@@ -29,7 +29,8 @@ fn the_built_in_scenario_is_shown_beside_a_queue_per_region_and_repeats_exactly(
     assert!(files_of(first.path()) == files_of(second.path()));
 }
 
-/// A fortnight in which one node is nearly always busy and another for a quarter of each day.
+/// Writes a two-week scenario in which one node is nearly always busy, and another is busy for a
+/// quarter of each day.
 fn small_scenario() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     let cluster = |name, nodes, usd| {
@@ -108,7 +109,8 @@ fn on_real_traces_the_referee_agrees_and_spend_and_deadlines_hold() {
         assert!(figure("missed_pct") <= 0.5 && figure("missed_work_pct") <= 0.5);
         assert!(figure("development_late_pct") <= 1.0 && figure("development_late_work_pct") <= 1.0);
     }
-    // Near-identical runs of the rented fleet differ by about $10,000.
+    // The limit has a margin, because near-identical runs of the rented fleet differ by about
+    // $10,000.
     assert!(rented("spend_usd") < 590_000.0 && rented("restarts") <= 15_000.0);
     assert!(
         owned("missed_pct") <= 0.2 && owned("missed_work_pct") <= 0.2 && owned("worst_overrun_h") <= 12.0

@@ -1,4 +1,4 @@
-//! What `sunward init` writes, and how a running fleet takes its changes.
+//! Tests of what `sunward init` writes, and of applying its changes to a running fleet.
 
 use std::process::Command;
 
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::deployed::*;
 use crate::fleet::*;
 
-/// Says where it is, and saves at once when signalled.
+/// A job script that prints its region, and saves immediately when signalled.
 pub const WANDERER: &str =
     "echo $SUNWARD_REGION | tee -a $SUNWARD_CHECKPOINT_DIR/route; trap 'exit 0' TERM; sleep 600 & wait";
 const OSLO: &str = "[[region]]\nname = 'oslo'\ntimezone = 'Europe/Oslo'\n\
@@ -52,7 +52,7 @@ fn a_region_a_node_and_new_certificates_come_without_stopping_a_job() {
     let before = read(&fleet);
     assert_eq!(fleet.init_again(""), [""; 0]);
 
-    // Oslo comes first, and must not take Tokyo's port.
+    // Oslo is listed first, but Tokyo must keep its port.
     fleet.write("topology.toml", &format!("{OSLO}{TOKYO}{}", ONE_NODE.replace("nodes = 1", "nodes = 2")));
     assert_eq!(
         fleet.init_again(""),
@@ -122,7 +122,7 @@ fn it_runs_on_a_nats_server_of_the_operators_own() {
     assert!(!fleet.path("fleet/sites/hub").exists() && fleet.ok("doctor").contains("is refused others"));
 }
 
-/// A claim about `subject`, as NATS's own tools write one.
+/// Returns a signed JWT about `subject`, in the format that NATS's own tools write.
 fn jwt(issuer: &KeyPair, subject: &KeyPair, mut nats: Value) -> String {
     nats["version"] = 2.into();
     let claims = json!({"iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "nats": nats});

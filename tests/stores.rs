@@ -1,4 +1,5 @@
-//! What a region's store keeps and deletes, and who reaches it how, in a folder and in S3.
+//! Tests of what a region's store keeps and deletes, and of direct access to it, for both a folder
+//! and S3.
 
 use std::process::Command;
 
@@ -6,7 +7,8 @@ use crate::deployed::*;
 use crate::fleet::*;
 
 const QUICK: &str = "planner.enabled = false\njobs.keep_unused = '2s'\n";
-/// Commits `a`, `bb` and `ccc`, saves `dddd` on the signal, and at last writes what it found as its output.
+/// A job script that commits `a`, `bb` and `ccc`, and saves `dddd` when signalled. A later attempt
+/// writes the state that it found as its output.
 const SAVER: &str = "cd $SUNWARD_CHECKPOINT_DIR; echo in $SUNWARD_REGION; [ $SUNWARD_ATTEMPT = 1 ] || { cat state $OLDPWD/input > $SUNWARD_OUTPUT_DIR/result; exit; }
     for state in a bb ccc; do printf $state > state; touch $SUNWARD_CHECKPOINT_READY; until [ -e $TEST/$state ]; do sleep 0.02; done; done
     trap 'printf dddd > state; exit 0' TERM; echo ready; sleep 600 & wait";
@@ -15,7 +17,8 @@ fn chunk(content: &str) -> String {
     sunward_files::digest(content.as_bytes()).to_string()
 }
 
-/// `listing` gives the names of what a region's store holds.
+/// Checks that the stores keep the files that jobs need, and delete them afterwards. `listing`
+/// returns the names in a region's store.
 fn keeps_what_jobs_need_and_then_nothing(fleet: &Deployed, listing: impl Fn(&str) -> String) {
     fleet.write("project/input", "uploaded");
     let id = fleet.submit("--resumable --workdir project", SAVER);
@@ -29,7 +32,8 @@ fn keeps_what_jobs_need_and_then_nothing(fleet: &Deployed, listing: impl Fn(&str
     eventually("the oldest checkpoint to go", || (!listing("tokyo").contains(&chunk("a"))).then_some(()));
     assert!(["bb", "ccc", "uploaded"].iter().all(|content| listing("tokyo").contains(&chunk(content))));
 
-    // Oslo forgets the job once it has ended, and must keep its files on Tokyo's word.
+    // Oslo drops the job when it ends, but must keep its files for as long as Tokyo, its home,
+    // needs them.
     fleet.ok(&format!("migrate {id} --to oslo"));
     assert_eq!(fleet.wait(&id), 0);
     eventually("the copy of the inputs to go", || {
@@ -141,14 +145,16 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
     assert!(move_20_mb(&direct) < 5_000_000);
 }
 
-/// It does not sync what it has acknowledged unless it is given time.
+/// Stops a server with SIGTERM and waits for it. The S3 server does not sync acknowledged writes
+/// unless it shuts down cleanly.
 fn kill_gently(fleet: &mut Deployed, name: &str) {
     nix::sys::signal::kill(fleet.pid(name), nix::sys::signal::SIGTERM).unwrap();
     eventually("it to stop", || (!is_alive(&fleet.pid(name).to_string())).then_some(()));
     fleet.kill(name);
 }
 
-/// Tokyo and Oslo keep their files in `store`, which their nodes and each other may open.
+/// Returns a topology in which Tokyo and Oslo keep their files in `store`, and their nodes and each
+/// other access it directly.
 fn with_direct_store(store: &str) -> String {
     let link = |from, to| {
         format!(
@@ -161,7 +167,8 @@ fn with_direct_store(store: &str) -> String {
         .replace("purchase", "direct_store = true\npurchase")
 }
 
-/// Returns how many bytes the fleet's NATS servers wrote meanwhile.
+/// Migrates a job with a 20 MB checkpoint, and returns how many bytes the NATS servers wrote during
+/// the move.
 fn move_20_mb(fleet: &Deployed) -> u64 {
     let written = || -> u64 {
         let of = |server| bash(&format!("awk '/wchar/ {{ print $2 }}' /proc/{}/io", fleet.pid(server)));
@@ -192,7 +199,7 @@ fn a_checkpoint_goes_past_nats_where_the_store_can_be_reached() {
 
 #[test]
 fn a_checkpoint_is_relayed_where_the_store_is_not_the_one_that_its_region_sees() {
-    // To each process, this path is a folder within the one that it runs in.
+    // This path resolves to a different folder for each process, under its own working directory.
     let mut fleet = Deployed::init(&with_direct_store("/proc/self/cwd/shared"), NO_PLANNER);
     std::fs::create_dir_all(fleet.path("elsewhere/shared/tokyo")).unwrap();
     for (region, node) in [("tokyo", "tokyo-a-0"), ("oslo", "oslo-a-0")] {

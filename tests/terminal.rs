@@ -1,4 +1,4 @@
-//! What the commands show on a terminal, and what they give a pipe.
+//! Tests of the commands' output on a terminal and in a pipe.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
@@ -40,7 +40,7 @@ impl OnTerminal {
         text(&self.shown).replace("\r\n", "\n")
     }
 
-    /// The latest drawing that is whole, once it has `wanted`.
+    /// Waits until the latest complete frame contains `wanted`, and returns that frame.
     #[track_caller]
     fn await_frame(&mut self, wanted: &str) -> String {
         eventually(wanted, || {

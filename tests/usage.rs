@@ -1,4 +1,4 @@
-//! `sunward usage`, across regions.
+//! Tests of `sunward usage` across regions.
 
 use nix::sys::signal::Signal;
 

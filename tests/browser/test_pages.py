@@ -1,4 +1,4 @@
-"""The pages in headless Chromium, on the running fleet. SUNWARD_SCREENSHOTS=FOLDER keeps a picture of each."""
+"""Tests of the pages in headless Chromium, against a running fleet. SUNWARD_SCREENSHOTS=FOLDER saves screenshots."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ def setUpModule():
     base = link.split("?")[0]
     sunward("run --name =1+1 --deadline 2d -- true")
     sunward("submit --gpus 1 -- sleep 600")
-    # It saves once and then ignores its signal, so its move stays in flight.
+    # This job saves once and then ignores its signal, so its move stays in progress.
     script = f"""trap '' TERM; echo 1 > $SUNWARD_CHECKPOINT_DIR/step; touch $SUNWARD_CHECKPOINT_READY
         printf '\\033[31m{SCRIPT}\\033[0m \\033]0;title\\007\\n'; touch {Path.cwd()}/begun; sleep 600"""
     moving = sunward("submit --gpus 8 --resumable --grace 10m --name", SCRIPT, "--", "bash", "-c", script)

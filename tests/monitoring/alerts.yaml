@@ -1,4 +1,4 @@
-# For `promtool test rules`.
+# Unit tests of the alert rules, for `promtool test rules`.
 rule_files: [../../deploy/monitoring/alerts.yaml]
 evaluation_interval: 1m
 

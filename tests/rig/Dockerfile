@@ -1,4 +1,4 @@
-# As the last stage of deploy/Dockerfile, around a binary that is already built.
+# The same as the last stage of deploy/Dockerfile, but with a binary that is already built.
 ARG RUNTIME_IMAGE
 FROM ${RUNTIME_IMAGE}
 RUN useradd --create-home sunward && install -d -o sunward -m 0700 /state

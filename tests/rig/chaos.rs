@@ -1,5 +1,6 @@
-//! Kills, freezes, cuts off and restarts every container while users submit, move and cancel jobs. It is
-//! judged by what those users were told and what the jobs say that they did.
+//! A chaos test. It kills, freezes, disconnects and restarts every container while users submit,
+//! move and cancel jobs. It then checks the replies that the users got against the jobs' own logs
+//! of what they did.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -47,7 +48,8 @@ fn inflict(rig: &Rig, service: &str, fault: Fault, time: Duration) {
     }
 }
 
-/// Each kind on each container, in a new order each round. They overlap, and some outlast the node timeout.
+/// Injects each kind of fault into each container, in a new order each round, and returns how many
+/// it injected. Faults overlap, and some last longer than the node timeout.
 fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
     let kinds = [Fault::Kill, Fault::Freeze, Fault::BlackHole, Fault::Restart];
     let (mut random, mut round, mut count) =
@@ -73,7 +75,7 @@ fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
     count
 }
 
-/// A line of the jobs' own account.
+/// One line of the log in which the jobs record what they did.
 struct Deed<'a> {
     id: &'a str,
     attempt: u64,
@@ -110,7 +112,7 @@ fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, deeds: &[Deed]
     assert!(status["outputs"]["bytes"] == key.len() + 1, "{status}");
 }
 
-/// Returns how many attempts had each outcome.
+/// Checks every job that was submitted, and returns how many attempts had each outcome.
 fn check_jobs(rig: &Rig, submitted: u64) -> BTreeMap<String, usize> {
     let (told, done) = (rig.witnessed("told"), rig.witnessed("jobs"));
     let (mut answers, mut deeds) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
@@ -162,7 +164,8 @@ fn list(rig: &Rig, flags: &str) -> Vec<Value> {
     REGIONS.into_iter().flat_map(|home| json(&at(home)).as_array().unwrap().clone()).collect()
 }
 
-/// Under tini, and with its spawner if it has started a job. A supervisor is never the agent's own child.
+/// Returns whether a container runs only tini, the agent and possibly the agent's spawner. A job's
+/// supervisor is never the agent's direct child, so it cannot be mistaken for the spawner.
 fn has_only_its_agent(container: &str) -> bool {
     let table = bash(&format!("docker top {container} -o pid,ppid,args --forest | tail -n +2"));
     match &table.lines().map(|line| line.split_whitespace().collect()).collect::<Vec<Vec<_>>>()[..] {
@@ -201,7 +204,8 @@ fn under_real_faults_no_job_is_lost_counted_twice_or_badly_resumed_and_nothing_i
         (rig.ask("fleet")["regions"][2]["clusters"][0]["leases"] == json("[]")).then_some(())
     });
     for machine in MACHINES {
-        // A leased node would be a process and a folder of Oregon's.
+        // Oregon's rented nodes run inside its container, so a leaked one would show there as a
+        // process and a folder.
         let container = rig.container(machine);
         let folders = format!(
             "docker exec {container} sh -c 'ls -d /state/attempts/* /state/leases/*/* 2>/dev/null' || true"

@@ -1,4 +1,4 @@
-# Laid over deploy/compose.yaml. Jobs and the client write what they see to one folder of the test's.
+# Overrides for deploy/compose.yaml. Jobs and the client log what they observe to a folder that the test reads.
 
 x-witnessed: &witnessed
   volumes: ["${SUNWARD_WITNESS}:/witness"]

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Takes STEPS steps, saves in a way that can be caught half way, and tells the witness all that it does.
+# A job that runs STEPS steps and logs each start, save and finish to /witness. Its save is not atomic,
+# so the next attempt can detect a checkpoint that was taken part-way through one.
 cd "$SUNWARD_CHECKPOINT_DIR" || exit
 tell() { echo "$KEY $SUNWARD_JOB_ID $SUNWARD_ATTEMPT $NODE_RANK $*" >>/witness/jobs; }
 weights() { printf "$KEY $1 %.0s" {1..2000}; }

@@ -1,5 +1,5 @@
-//! The compose fleet around the binary under test, with a folder that it shares with the test, and with
-//! the means to harm each container's own network.
+//! A test rig: the Compose fleet with the binary under test, a folder that it shares with the test,
+//! and ways to disrupt each container's network.
 
 mod chaos;
 mod slow_link;
@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::compose::Compose;
 use crate::fleet::*;
 
-/// Each of these tests is enough for the machine.
+/// A lock that runs these tests one at a time, because each needs the whole machine.
 static TURN: Mutex<()> = Mutex::new(());
 
 struct Rig {
@@ -23,7 +23,7 @@ struct Rig {
     _turn: MutexGuard<'static, ()>,
 }
 
-/// A number from the environment, for the runs at full size.
+/// Reads a number from the environment. Full-size runs use this to override the defaults.
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
@@ -59,7 +59,8 @@ impl Rig {
         bash(&format!("docker ps --all --quiet {labels}"))
     }
 
-    /// Runs this machine's own tools inside that container's network.
+    /// Runs a script with this machine's tools, inside the network namespace of a service's
+    /// container.
     fn in_network(&self, service: &str, script: &str) -> String {
         let pid = bash(&format!("docker inspect --format '{{{{.State.Pid}}}}' {}", self.container(service)));
         assert_ne!(pid, "0", "{service} is not running");
@@ -71,7 +72,7 @@ impl Rig {
         )
     }
 
-    /// Nothing gets in or out, and nobody is told.
+    /// Turns on or off the silent dropping of all packets to and from a service.
     fn set_black_hole(&self, service: &str, is_on: bool) {
         let action = if is_on { "-I" } else { "-D" };
         self.in_network(

@@ -1,4 +1,5 @@
-//! A large checkpoint over links that are slow, lose packets, and are cut in the middle.
+//! A test of copying a large checkpoint over links that are slow, lose packets, and are cut
+//! part-way through.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -6,8 +7,9 @@ use std::time::{Duration, Instant};
 use super::{Rig, setting};
 use crate::fleet::*;
 
-/// Less patience than the copy takes, and than the defaults have. A cut can stall it for a minute: a site
-/// takes up to 40 s to find its connection dead, and a chunk that was lost is asked for again after 20 s.
+/// A policy whose stall timeout is shorter than both the default and the whole copy. A cut can
+/// stall the copy for a minute: a site takes up to 40 s to detect a dead connection, and a lost
+/// chunk is requested again after 20 s.
 const POLICY: &str =
     "planner.enabled = false\ntiming = { node_timeout = '10s', handoff_timeout = '70s' }\njobs.grace = '5s'";
 const CUT: Duration = Duration::from_secs(20);
@@ -41,7 +43,8 @@ fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut(
     await_slowly("the file", patience, || {
         rig.compose.shell(&format!("sunward logs {id}")).contains("written")
     });
-    // The nodes' heartbeats share these links too. Each has half a second's queue, and loses 1%.
+    // The nodes' heartbeats share these links. Each link queues up to half a second of traffic, and
+    // loses 1% of packets.
     for service in ["tokyo-a-0", "tokyo-a-1", "tokyo-nats", "frankfurt-nats"] {
         rig.in_network(service, &format!(
             "for link in $(ip -o link | grep -Eo 'eth[0-9]+'); do tc qdisc add dev $link root tbf rate {megabits}mbit burst 256k latency 500ms; done

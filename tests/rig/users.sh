@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# One region's users: users.sh REGION JOBS SECONDS. They repeat a submit until it is answered, move some
-# jobs and cancel some, and tell the witness every answer.
+# Simulates one region's users: users.sh REGION JOBS SECONDS. It retries each submit until it succeeds,
+# moves some jobs, cancels others, and logs the result of each submit and cancel to /witness.
 region=$1 jobs=$2 seconds=$3
 export SUNWARD_CLIENT=/clients/$region/research.user.json
 regions=(tokyo frankfurt oregon)

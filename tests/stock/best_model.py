@@ -1,4 +1,4 @@
-"""Lightning with ModelCheckpoint. Its validation loss is lowest early, so the best model must outlive each restart."""
+"""A Lightning script with ModelCheckpoint. Its validation loss is lowest early, so the best model must survive restarts."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""Plain PyTorch, which saves in place with torch.save."""
+"""A plain PyTorch script, which overwrites its save in place with torch.save."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""Saves three files slowly on each rank, for ever, and tells a witness what it found when it started."""
+"""Saves three files slowly on each rank, forever. At startup it reports the files that it found to the test."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer, with save_steps, loader workers and TensorBoard logs."""
+"""A Hugging Face Trainer script, with save_steps, data loader workers and TensorBoard logs."""
 
 import hashlib
 import os

@@ -1,5 +1,5 @@
-// Keeps the page current. The server writes all of it; this only fetches it again and patches what differs,
-// so that focus, selections, scrolling and half-typed text stay as they are.
+// Keeps the page up to date. The server renders all of it; this script fetches it again and patches the differences,
+// which preserves focus, selections, scroll positions and half-typed text.
 "use strict";
 
 const main = document.getElementById("main");
@@ -19,7 +19,7 @@ function patch(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
   if (old.nodeType === Node.TEXT_NODE) {
-    // A log only grows, and appending keeps a selection in it.
+    // Append to a log instead of replacing it, so that selected text stays selected.
     if (fresh.data.startsWith(old.data)) old.appendData(fresh.data.slice(old.length));
     else old.data = fresh.data;
     return;
@@ -39,10 +39,10 @@ function followingTheLog(change) {
   if (log && wasAtEnd) log.scrollTop = log.scrollHeight;
 }
 
-function say(state) {
+function showState(state) {
   button.textContent = button.className = state;
   offline.hidden = state !== "Offline";
-  offline.textContent = `The dashboard does not answer. This is how things stood at ${clock.format(readAt)}.`;
+  offline.textContent = `The dashboard is not responding. This page was last updated at ${clock.format(readAt)}.`;
 }
 
 async function refresh() {
@@ -50,7 +50,7 @@ async function refresh() {
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
   if (isPaused) return;
   localise(page);
-  // A row may have become another job's, and the keyboard must stay on the link that it was on.
+  // A row may show a different job after the patch. Keep keyboard focus on the same link.
   const link = main.contains(document.activeElement) && document.activeElement.getAttribute("href");
   followingTheLog(() => patch(main, page.getElementById("main")));
   if (link && document.activeElement.getAttribute("href") !== link) {
@@ -58,17 +58,17 @@ async function refresh() {
   }
   document.title = page.title;
   readAt = new Date();
-  say("Live");
+  showState("Live");
 }
 
 async function keepRefreshing() {
   for (;;) {
     await new Promise((resume) => setTimeout(resume, Number(main.dataset.refreshMs ?? 5000)));
-    if (!isPaused && !document.hidden) await refresh().catch(() => say("Offline"));
+    if (!isPaused && !document.hidden) await refresh().catch(() => showState("Offline"));
   }
 }
 
-// The cookie has it now, and the address may be copied or shown.
+// Remove the token from the address, which may be copied or shown. The cookie holds it from here on.
 const address = new URL(location.href);
 address.searchParams.delete("token");
 history.replaceState(null, "", address);
@@ -76,9 +76,9 @@ history.replaceState(null, "", address);
 button.hidden = false;
 button.addEventListener("click", () => {
   isPaused = !isPaused;
-  say(isPaused ? "Paused" : "Live");
+  showState(isPaused ? "Paused" : "Live");
 });
-say("Live");
+showState("Live");
 localise(document);
 for (const log of main.querySelectorAll(".log")) log.scrollTop = log.scrollHeight;
 keepRefreshing();

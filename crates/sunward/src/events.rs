@@ -41,7 +41,8 @@ pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
             say!("{}", if json { serde_json::to_string(event)? } else { line(event) });
         }
         has_any |= !page.events.is_empty();
-        (cursor, silent) = (Some(page.cursor), page.unreachable);
+        cursor = Some(page.cursor);
+        silent = page.unreachable;
         match (page.more, follow) {
             (true, _) => {}
             (false, true) => tokio::time::sleep(LOOK_EVERY).await,
