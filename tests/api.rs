@@ -123,12 +123,9 @@ async fn a_bad_request_gets_a_typed_error_and_harms_nothing() {
 
     for (verb, body, code, hint) in cases {
         let error = user.ask(verb, body).await["error"].clone();
-        assert!(
-            error["code"] == code
-                && error["retryable"] == false
-                && error["message"].as_str().unwrap().contains(hint),
-            "{error}"
-        );
+        assert_eq!(error["code"], code, "{error}");
+        assert_eq!(error["retryable"], false, "{error}");
+        assert!(error["message"].as_str().unwrap().contains(hint), "{error}");
     }
 
     assert_eq!(user.ask("job.list", json!({"all": true})).await, json!({"jobs": [], "cursor": null}));
@@ -195,10 +192,8 @@ fn passwords_are_generated_private_and_never_logged() {
     let said = logs.collect::<String>() + &first.read("up.log") + &first.logs("tokyo-1");
 
     for (user, password) in passwords(&first).as_object().unwrap() {
-        assert!(
-            !said.contains(password.as_str().unwrap()) && passwords(&second)[user] != *password,
-            "{user}"
-        );
+        assert!(!said.contains(password.as_str().unwrap()), "{user}");
+        assert!(passwords(&second)[user] != *password, "{user}");
     }
     assert_eq!(first.path("fleet/client.json").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }

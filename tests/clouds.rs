@@ -99,7 +99,8 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
     ));
 
     assert_eq!(fleet.wait(&id), 0);
-    assert!(fleet.logs(&id).contains(" 0,1\n") && !fleet.logs(&id).starts_with("0 "), "{}", fleet.logs(&id));
+    assert!(fleet.logs(&id).contains(" 0,1\n"), "{}", fleet.logs(&id));
+    assert!(!fleet.logs(&id).starts_with("0 "), "{}", fleet.logs(&id));
     assert_eq!(
         (&container["resources"]["limits"], &pod["nodeSelector"]["pool"]),
         (&json(r#"{"cpu": "8", "nvidia.com/gpu": "2"}"#), &"gpu".into())

@@ -102,7 +102,8 @@ fn the_demo_moves_its_job_before_the_morning() {
 
     let story = succeeded(demo.output().unwrap());
 
-    assert!(story.contains("the forecast leaves this region") && story.contains("bit for bit"), "{story}");
+    assert!(story.contains("the forecast leaves this region"), "{story}");
+    assert!(story.contains("bit for bit"), "{story}");
 }
 
 #[test]
@@ -132,10 +133,8 @@ fn slurms_words_and_a_script_that_would_stay_behind_are_met_with_what_to_do() {
         assert!(fleet.refused(words).contains(mend), "{words}");
     }
     let said = text(&fleet.command("submit --hold -J kept bash train.sh").output().unwrap().stderr);
-    assert!(
-        said.contains("add --workdir .") && said.contains("#SBATCH lines of train.sh are not read"),
-        "{said}"
-    );
+    assert!(said.contains("add --workdir ."), "{said}");
+    assert!(said.contains("#SBATCH lines of train.sh are not read"), "{said}");
     fleet.run("", "true");
     let ids = |filter: &str| {
         json(&fleet.ok(&format!("list --json {filter}")))
@@ -145,11 +144,9 @@ fn slurms_words_and_a_script_that_would_stay_behind_are_met_with_what_to_do() {
             .map(|job| job["id"].clone())
             .collect::<Vec<_>>()
     };
-    assert!(
-        ids("-J kept -u user") == ["tokyo-1"]
-            && ids("--state succeeded") == ["tokyo-2"]
-            && ids("-u other").is_empty()
-    );
+    assert_eq!(ids("-J kept -u user"), ["tokyo-1"]);
+    assert_eq!(ids("--state succeeded"), ["tokyo-2"]);
+    assert!(ids("-u other").is_empty());
 }
 
 #[test]

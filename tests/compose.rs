@@ -75,10 +75,8 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     assert_eq!(attempts_of(&status), "tokyo migrated, oregon succeeded");
     assert_eq!(status["attempts"][1]["cluster"], "oregon-spot");
     let logs = compose.shell(&format!("sunward logs {id}"));
-    assert!(
-        logs.contains("in tokyo\nstarting at step 0") && logs.contains("in oregon\nresuming at step"),
-        "{logs}"
-    );
+    assert!(logs.contains("in tokyo\nstarting at step 0"), "{logs}");
+    assert!(logs.contains("in oregon\nresuming at step"), "{logs}");
     let weights = compose.shell(&format!("sunward fetch {id} >&2 && cat {id}/workdir/weights.json"));
     let undisturbed =
         compose.shell("python3 examples/train/train.py --steps 600 --pause 0 >&2 && cat weights.json");

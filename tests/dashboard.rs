@@ -26,14 +26,18 @@ fn nothing_is_shown_without_a_token_and_a_removed_user_loses_theirs() {
     let link = json(&fleet.read("fleet/client.json"))["dashboard_url"].as_str().unwrap().to_owned();
     let (base, token) = link.split_once("?token=").unwrap();
 
-    assert!(base.starts_with("http://127.0.0.1:") && link == link_of(&fleet, "research"));
+    assert!(base.starts_with("http://127.0.0.1:"));
+    assert_eq!(link, link_of(&fleet, "research"));
     for page in PAGES.iter().chain(&["jobs/tokyo-1", "?token=", &format!("?token={}", "0".repeat(64))]) {
         let refusal = http::get(&format!("{base}{page}"));
-        assert!(refusal.status == 401 && !refusal.body.contains("tokyo"), "{page}");
+        assert_eq!(refusal.status, 401, "{page}");
+        assert!(!refusal.body.contains("tokyo"), "{page}");
     }
     let first = http::get(&link);
     let cookie = first.head.lines().find_map(|line| line.strip_prefix("set-cookie: ")).unwrap();
-    assert!(first.status == 200 && cookie.contains("HttpOnly") && !first.body.contains(token));
+    assert_eq!(first.status, 200);
+    assert!(cookie.contains("HttpOnly"));
+    assert!(!first.body.contains(token));
     let cookie = format!("Cookie: other=1; {}\r\n", cookie.split(';').next().unwrap());
     assert_eq!(["GET", "POST"].map(|method| http::ask(method, base, &cookie).unwrap().status), [200, 405]);
 
@@ -55,18 +59,14 @@ fn another_teams_job_is_on_no_page_and_an_operator_sees_it() {
 
     for page in PAGES {
         let Reply { status, body, .. } = visit(&stranger, page);
-        assert!(
-            status == 200 && !["moonshot", "tokyo-1", "tokyo-2"].iter().any(|word| body.contains(word)),
-            "{page}: {body}"
-        );
+        assert_eq!(status, 200, "{page}: {body}");
+        assert!(!["moonshot", "tokyo-1", "tokyo-2"].iter().any(|word| body.contains(word)), "{page}: {body}");
     }
 
     assert!(visit(&stranger, "").body.contains("another team's job"));
     assert_eq!([&stranger, &operator].map(|link| visit(link, "jobs/tokyo-1").status), [404, 200]);
-    assert!(
-        visit(&operator, "jobs/tokyo-1").body.contains("hush")
-            && visit(&operator, "queue").body.contains("tokyo-2")
-    );
+    assert!(visit(&operator, "jobs/tokyo-1").body.contains("hush"));
+    assert!(visit(&operator, "queue").body.contains("tokyo-2"));
 }
 
 #[test]
@@ -86,14 +86,14 @@ fn a_region_that_is_cut_off_shows_its_own_and_says_what_is_missing() {
     let down = visit(link.trim(), "");
     own.kill().and_then(|()| own.wait()).unwrap();
 
-    assert!(whole.body.contains("oslo-1") && !whole.body.contains("No answer"));
-    assert!(
-        cut_off.body.contains("No answer from oslo, lima") && cut_off.body.contains("tokyo-1"),
-        "{}",
-        cut_off.body
-    );
-    assert!(job.status == 200 && job.body.contains("local\n"));
-    assert!(down.status == 503 && down.body.contains("Waiting for the region"));
+    assert!(whole.body.contains("oslo-1"));
+    assert!(!whole.body.contains("No answer"));
+    assert!(cut_off.body.contains("No answer from oslo, lima"), "{}", cut_off.body);
+    assert!(cut_off.body.contains("tokyo-1"), "{}", cut_off.body);
+    assert_eq!(job.status, 200);
+    assert!(job.body.contains("local\n"));
+    assert_eq!(down.status, 503);
+    assert!(down.body.contains("Waiting for the region"));
 }
 
 #[test]
@@ -109,7 +109,8 @@ fn every_page_and_the_report_pass_their_tests_in_chromium() {
     python.env("SUNWARD", SUNWARD).env("XDG_STATE_HOME", fleet.path("")).current_dir(fleet.path(""));
     let output = python.output().unwrap();
 
-    assert!(output.status.success() && !text(&output.stderr).contains("Ran 0"), "{}", text(&output.stderr));
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    assert!(!text(&output.stderr).contains("Ran 0"), "{}", text(&output.stderr));
 }
 
 #[test]

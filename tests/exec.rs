@@ -62,7 +62,8 @@ fn a_shell_has_a_terminal_on_which_ctrl_c_stops_only_its_command() {
     ];
     let (shown, code) = at_a_shell(&fleet, &id, &keys);
 
-    assert!(shown.contains("30 100") && code == Some(5), "{shown}");
+    assert!(shown.contains("30 100"), "{shown}");
+    assert_eq!(code, Some(5), "{shown}");
     assert_eq!(fleet.attempts(&id), "tokyo running");
 }
 
@@ -98,6 +99,7 @@ fn a_command_spoils_no_save_and_ends_with_its_job() {
 
     assert!(!is_alive(&pid));
     let output = visitor.wait_with_output().unwrap();
-    assert!(!output.status.success() && !output.stderr.is_empty());
+    assert!(!output.status.success());
+    assert!(!output.stderr.is_empty());
     assert!(fleet.status(&id)["checkpoint"].is_object());
 }

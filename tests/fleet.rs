@@ -251,7 +251,8 @@ impl Fleet {
     #[track_caller]
     pub fn refused(&self, words: &str) -> String {
         let output = self.command(words).output().unwrap();
-        assert!(!output.status.success() && output.stdout.is_empty(), "{}", text(&output.stdout));
+        assert!(!output.status.success(), "{}", text(&output.stdout));
+        assert!(output.stdout.is_empty(), "{}", text(&output.stdout));
         text(&output.stderr)
     }
 

@@ -51,7 +51,8 @@ fn a_prediction_is_csv_with_its_repairs_told_apart() {
     assert_eq!([3, 13].map(|row| rows[row][2].parse::<f32>().unwrap() > 55.0), [false, true]);
     assert!(desk.read("chart.svg").contains("Sun 21 Jun"));
     let chart = succeeded(desk.forecast("predict series.csv --chart"));
-    assert!(chart.contains("╵Sun 21 Jun") && chart.contains("CHANCE OF BEING SHORT"), "{chart}");
+    assert!(chart.contains("╵Sun 21 Jun"), "{chart}");
+    assert!(chart.contains("CHANCE OF BEING SHORT"), "{chart}");
 }
 
 #[test]
@@ -94,11 +95,8 @@ fn a_mistake_is_refused_with_its_mend() {
         ("backtest series.csv --out ./series.csv", "is an input too"),
     ] {
         let output = desk.forecast(words);
-        assert!(
-            !output.status.success() && text(&output.stderr).contains(mend),
-            "{words}: {}",
-            text(&output.stderr)
-        );
+        assert!(!output.status.success(), "{words}: {}", text(&output.stderr));
+        assert!(text(&output.stderr).contains(mend), "{words}: {}", text(&output.stderr));
     }
 }
 
@@ -114,10 +112,8 @@ fn a_running_region_forecasts_its_own_arrivals_and_says_when_its_model_file_is_d
         Some(fleet.ok("forecast live")).filter(|shown| shown.contains("p10 to p90"))
     });
 
-    assert!(
-        shown.contains("development  H100  4") && shown.contains("urgent-1h.safetensors is damaged"),
-        "{shown}"
-    );
+    assert!(shown.contains("development  H100  4"), "{shown}");
+    assert!(shown.contains("urgent-1h.safetensors is damaged"), "{shown}");
     let oslo: Value = serde_json::from_str(&fleet.ok("forecast live oslo --json")).unwrap();
     assert_eq!((&oslo["region"], &oslo["last_week"]), (&Value::from("oslo"), &Value::Array(vec![])));
     assert!(fleet.refused("forecast live olso").contains("oslo"));
@@ -133,9 +129,7 @@ fn on_real_series_auto_is_within_reach_of_the_best_pretrained_model() {
 
     let scores: Value = serde_json::from_str(&succeeded(scored.unwrap())).unwrap();
     let number = |value: &Value| value.as_f64().unwrap();
-    assert!(
-        number(&scores["pinball"]) <= 0.477 && (0.75..=0.85).contains(&number(&scores["coverage"])),
-        "{scores}"
-    );
+    assert!(number(&scores["pinball"]) <= 0.477, "{scores}");
+    assert!((0.75..=0.85).contains(&number(&scores["coverage"])), "{scores}");
     assert!(scores["mae_by_series"].as_object().unwrap().values().all(|mae| number(mae) <= 1.0), "{scores}");
 }

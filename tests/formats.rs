@@ -100,7 +100,8 @@ fn jobs_past_their_time_go_to_the_archive_and_are_in_it_once() {
     [(); 2].into_iter().for_each(|()| drop(fleet.operate("record backup")));
 
     let archived = json(&fleet.ok(&format!("record archive {tokyo}")));
-    assert!(archived["id"] == "tokyo-1" && archived["state"] == "succeeded");
+    assert_eq!(archived["id"], "tokyo-1");
+    assert_eq!(archived["state"], "succeeded");
     assert_eq!(
         bash(&format!("ls {} | wc -l", fleet.path("fleet/state/tokyo/store/archive/v1").display())),
         "1"

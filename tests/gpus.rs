@@ -87,10 +87,8 @@ fn a_gpu_with_an_xid_is_in_quarantine_across_a_restart_until_it_is_let_out() {
     fleet.start_all();
     let waiting = fleet.submit("--gpus 2", SHOW);
     let said = troubles(&fleet, "--site fleet/sites/tokyo/nodes/tokyo-a-0 --dir state/tokyo-a-0");
-    assert!(
-        said.contains("GPU-0 is in quarantine after Xid 48") && said.contains("quarantine/GPU-0"),
-        "{said}"
-    );
+    assert!(said.contains("GPU-0 is in quarantine after Xid 48"), "{said}");
+    assert!(said.contains("quarantine/GPU-0"), "{said}");
     await_faults(&fleet, "0: Xid 48");
     assert_eq!(fleet.attempts(&waiting), "");
     std::fs::remove_file(fleet.path("state/tokyo-a-0/quarantine/GPU-0")).unwrap();

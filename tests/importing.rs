@@ -31,7 +31,9 @@ fn a_gzipped_export_becomes_a_jobs_file_under_the_assumptions_given() {
             .ok("import jobs.txt.gz --out jobs.csv --timezone Asia/Tokyo --region tokyo --slack 1h --json"),
     );
 
-    assert!(said["jobs"] == 3 && said["gpu_hours"] == 96.0 && said["skipped"][0]["kind"] == "step", "{said}");
+    assert_eq!(said["jobs"], 3, "{said}");
+    assert_eq!(said["gpu_hours"], 96.0, "{said}");
+    assert_eq!(said["skipped"][0]["kind"], "step", "{said}");
     assert_eq!(
         folder.read("jobs.csv").lines().nth(1).unwrap(),
         "40,2027-01-03T15:00:00Z,tokyo,nlp,training,1,8,14400,18000,2027-01-03T21:00:00Z,,32,50"
@@ -49,7 +51,8 @@ fn a_file_that_will_not_do_is_refused_and_nothing_is_overwritten() {
         ("jobs.csv", "an input too"),
     ] {
         let said = folder.refused(&format!("import {file} --out jobs.csv"));
-        assert!(said.contains(complaint) && !said.contains('\x1b'), "{said}");
+        assert!(said.contains(complaint), "{said}");
+        assert!(!said.contains('\x1b'), "{said}");
     }
     assert_eq!(folder.read("jobs.csv"), "kept");
 }
@@ -62,14 +65,16 @@ fn a_busy_site_and_a_quiet_one_give_a_saving_and_a_topology_to_start_from() {
 
     let said = folder.ok(assess);
 
-    assert!(said.contains("tokyo: 1 nodes of 8 GPUs") && said.contains("A queue per region"), "{said}");
+    assert!(said.contains("tokyo: 1 nodes of 8 GPUs"), "{said}");
+    assert!(said.contains("A queue per region"), "{said}");
     let runs =
         json(&folder.ok("simulate ours/scenario.toml --policy default --policy queue-per-region --json"));
     let spend = |run: usize| runs["runs"][run]["spend_usd"].as_f64().unwrap();
     assert!(spend(0) < spend(1) / 2.0, "{said}");
     assert!(folder.read("ours/report.html").contains("Sites that only queue spend nothing"));
     folder.ok("simulate ours/scenario.toml --policy queues-alone --report again.html");
-    assert!(folder.read("again.html").contains("would have spent $0 on") && said.contains("Queues alone"));
+    assert!(folder.read("again.html").contains("would have spent $0 on"));
+    assert!(said.contains("Queues alone"));
     assert!(folder.read("again.html").contains("Assumed for 12 of the 12 jobs of tokyo: it may wait 4h"));
     folder.ok("init --topology ours/topology.toml --out fleet");
     assert!(folder.refused(assess).contains("may hold your changes"));
@@ -104,5 +109,6 @@ fn a_formula_or_an_escape_stays_text_in_the_files_that_are_written() {
 
     assert!(imported.contains(",x-1-1,"), "{imported}");
     let ledger = folder.read("ledger/attempts.csv");
-    assert!(ledger.contains("\n'=1+1,") && ledger.contains("\n\\u{1b}[2J,"), "{ledger}");
+    assert!(ledger.contains("\n'=1+1,"), "{ledger}");
+    assert!(ledger.contains("\n\\u{1b}[2J,"), "{ledger}");
 }

@@ -94,10 +94,9 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
     let status =
         json(&succeeded(run(0, "SUNWARD_CLIENT=fleet/clients/operator.json sunward status tokyo-2 --json")));
     assert_eq!(attempts_of(&status), "tokyo migrated, oslo succeeded");
-    assert!(
-        said.contains("over TLS") && said.contains("GPU-0,GPU-1") && said.contains("resuming at step"),
-        "{said}"
-    );
+    assert!(said.contains("over TLS"), "{said}");
+    assert!(said.contains("GPU-0,GPU-1"), "{said}");
+    assert!(said.contains("resuming at step"), "{said}");
     assert!(
         succeeded(run(0, "cd /; sunward simulate; test -s /usr/share/bash-completion/completions/sunward"))
             .contains("Deadlines")
@@ -123,5 +122,6 @@ fn installed_from_a_git_url_it_runs_a_job_and_a_simulation() {
 
     let said = bash(&script);
 
-    assert!(said.starts_with("tokyo\n") && said.contains("Deadlines"), "{said}");
+    assert!(said.starts_with("tokyo\n"), "{said}");
+    assert!(said.contains("Deadlines"), "{said}");
 }

@@ -36,7 +36,8 @@ fn a_job_can_read_neither_the_agents_login_nor_another_jobs_files() {
         ),
     );
 
-    assert!(uid != "0" && said == format!("{uid}\n"), "{said}");
+    assert!(uid != "0", "{said}");
+    assert_eq!(said, format!("{uid}\n"), "{said}");
     let stranger = succeeded(fleet.command_as("product", "run -- id -u").output().unwrap());
     assert_ne!(stranger.trim(), uid);
 }
@@ -137,10 +138,8 @@ fn a_secret_reaches_its_job_and_no_record_log_or_reply() {
         ""
     );
     let unset = fleet.submit("--regions lima --resumable --secret api-token", "true");
-    assert!(
-        fleet.wait(&unset) != 0
-            && fleet.ok(&format!("status {unset}")).contains("lima has no value for the secret api-token")
-    );
+    assert!(fleet.wait(&unset) != 0);
+    assert!(fleet.ok(&format!("status {unset}")).contains("lima has no value for the secret api-token"));
 }
 
 #[test]

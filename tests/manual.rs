@@ -175,10 +175,8 @@ fn the_pages_for_operators() {
 fn the_page_on_the_dashboard() {
     let said = follow("docs/guides/dashboard.md", &format!("{A_FLEET}; ln -s $fleet fleet"));
 
-    assert!(
-        said.contains("Serving 3 logins") && said.contains("https://sunward.example.com/?token="),
-        "{said}"
-    );
+    assert!(said.contains("Serving 3 logins"), "{said}");
+    assert!(said.contains("https://sunward.example.com/?token="), "{said}");
 }
 
 #[test]
@@ -196,7 +194,8 @@ fn the_pages_on_histories_and_simulations() {
 
     let said = follow("docs/guides/simulation.md", &format!("sacct > oslo.txt; touch mine.toml\n{assess}"));
 
-    assert!(said.contains("Wrote jobs.csv") && said.contains("What if: tokyo-owned had 60 nodes"), "{said}");
+    assert!(said.contains("Wrote jobs.csv"), "{said}");
+    assert!(said.contains("What if: tokyo-owned had 60 nodes"), "{said}");
 }
 
 #[test]

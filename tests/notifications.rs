@@ -42,7 +42,9 @@ async fn a_team_hears_of_its_jobs_and_nobody_else_can() {
     assert_eq!(ending.subject.as_str(), "sunward.notify.v1.tokyo.research.user.failed");
     let ending = json(&text(&ending.payload));
     assert_eq!(ending["text"], "Job tokyo-1 of research.user failed with code 3");
-    assert!(ending["version"] == 1 && ending["job"]["name"] == "=1+1" && ending["job"]["region"] == "oslo");
+    assert_eq!(ending["version"], 1);
+    assert_eq!(ending["job"]["name"], "=1+1");
+    assert_eq!(ending["job"]["region"], "oslo");
     assert!(tokio::time::timeout(SILENCE, futures::stream::select_all(overheard).next()).await.is_err());
 }
 
@@ -75,5 +77,6 @@ fn a_webhook_is_tried_again_and_its_secret_address_is_in_no_log() {
     posts.sort_by_key(|(line, _)| line.clone());
     assert_eq!(posts.map(|(line, _)| line[5..10].to_owned()), ["/chat", "/chat", "/gone"]);
     let log = fleet.read("fleet/logs/region-tokyo.log");
-    assert!(log.contains("it answered 404 Not Found webhook=old") && !log.contains("hunter2"), "{log}");
+    assert!(log.contains("it answered 404 Not Found webhook=old"), "{log}");
+    assert!(!log.contains("hunter2"), "{log}");
 }

@@ -101,7 +101,8 @@ fn a_cancel_reaches_a_job_in_mid_handoff_or_in_a_region_that_is_down_across_a_re
         assert_ne!(fleet.wait(id), 0);
         assert_eq!(fleet.status(id)["state"], "cancelled");
     }
-    assert!(!is_alive(&fleet.read("tokyo")) && !is_alive(&fleet.read("oslo")));
+    assert!(!is_alive(&fleet.read("tokyo")));
+    assert!(!is_alive(&fleet.read("oslo")));
 }
 
 #[test]

@@ -118,7 +118,8 @@ fn a_detached_grandchild_is_dead_before_its_gpu_is_used_again() {
         fleet.submit("--gpus 8", "[ ! -e /proc/$(cat $TEST/pid0) ] && [ ! -e /proc/$(cat $TEST/pid1) ]");
 
     assert_eq!(fleet.wait(&next), 0);
-    assert!(!fleet.read("pid0").is_empty() && !fleet.read("pid1").is_empty());
+    assert!(!fleet.read("pid0").is_empty());
+    assert!(!fleet.read("pid1").is_empty());
 }
 
 #[test]

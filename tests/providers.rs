@@ -41,7 +41,8 @@ fn a_cancel_while_a_node_is_made_leaves_nothing_though_five_deletions_fail() {
     assert_eq!(fleet.cluster(0)["leases"][0], "spot-1");
     await_nothing_left(&fleet);
     let (log, password) = (fleet.log("tokyo"), fleet.agent("tokyo/nodes/spot").nats.password);
-    assert!(log.contains("failed to delete spot-1") && !log.contains(&password), "{log}");
+    assert!(log.contains("failed to delete spot-1"), "{log}");
+    assert!(!log.contains(&password), "{log}");
 }
 
 #[test]

@@ -37,7 +37,8 @@ fn the_client_finds_a_running_fleet_and_passes_its_own_tests() {
 
     let output = python.output().unwrap();
 
-    assert!(output.status.success() && !text(&output.stderr).contains("Ran 0"), "{}", text(&output.stderr));
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    assert!(!text(&output.stderr).contains("Ran 0"), "{}", text(&output.stderr));
 }
 
 #[test]

@@ -63,10 +63,8 @@ fn jobs_are_held_updated_delayed_and_cancelled_by_filter() {
 
     assert_eq!((fleet.wait(&limited), fleet.attempts(&limited).as_str()), (143, "tokyo timed-out"));
     let waiting = fleet.ok("list");
-    assert!(
-        waiting.contains("held until it is released") && waiting.contains("not to start before"),
-        "{waiting}"
-    );
+    assert!(waiting.contains("held until it is released"), "{waiting}");
+    assert!(waiting.contains("not to start before"), "{waiting}");
     assert!(fleet.refused("cancel tokyo-99").contains("there is no job"));
     fleet.ok("cancel --all");
     assert_eq!([fleet.wait(&held), fleet.wait(&later)], [1, 1]);

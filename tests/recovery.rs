@@ -74,7 +74,8 @@ fn a_damaged_record_is_refused_and_a_restore_passes_over_a_damaged_backup() {
     let newest = format!("other-disk/tokyo/{}", newest.as_str().unwrap());
     bash(&format!("cd {}; truncate -s -9 {newest}", fleet.path("").display()));
     let check = fleet.command(&format!("record check {TOKYO_RECORD}")).output().unwrap();
-    assert!(!check.status.success() && text(&check.stdout).contains("not a whole backup"));
+    assert!(!check.status.success());
+    assert!(text(&check.stdout).contains("not a whole backup"));
     bash(&format!("cd {}; truncate -s 300 state/tokyo/records/db", fleet.path("").display()));
     assert!(fleet.refused(&format!("record restore {TOKYO_RECORD}-typo")).contains("correct --dir"));
 
@@ -170,7 +171,8 @@ fn a_job_in_a_region_that_is_declared_lost_goes_on_at_home_and_the_old_attempt_d
     fleet.await_log(&id, "which has been declared lost\ntokyo tokyo\n");
     assert_eq!(fleet.attempts(&id), "tokyo migrated, oslo superseded, tokyo running");
     assert_eq!(fleet.attempts(&orphan), "lima running");
-    assert!(fleet.ok("fleet").contains("declared lost") && is_alive(&fleet.read("oslo")));
+    assert!(fleet.ok("fleet").contains("declared lost"));
+    assert!(is_alive(&fleet.read("oslo")));
     fleet.start_all();
     eventually("the old attempt to die", || (!is_alive(&fleet.read("oslo"))).then_some(()));
     eventually("its return", || fleet.ok("events").contains("oslo is back").then_some(()));

@@ -157,7 +157,8 @@ fn what_cannot_be_stored_stays_on_the_node_for_a_time_and_the_job_does_not_read_
     assert_eq!(fleet.wait(&id), 1);
     let status = fleet.status(&id);
     let reason = status["reason"].as_str().unwrap();
-    assert!(status["state"] == "failed" && reason.starts_with("exited with code 0, but not all"), "{reason}");
+    assert_eq!(status["state"], "failed", "{reason}");
+    assert!(reason.starts_with("exited with code 0, but not all"), "{reason}");
     assert!(status["checkpoint"].is_null(), "a checkpoint must be whole");
     assert!(reason.contains("longer than 16 KiB; node tokyo-a-0 keeps them in "), "{reason}");
     let folder = reason.split(" keeps them in ").nth(1).unwrap().split(" until ").next().unwrap();
@@ -202,5 +203,6 @@ fn an_upload_leaves_out_what_git_ignores_names_a_link_that_will_dangle_and_expan
 
     let said = text(&run.stderr);
     assert_eq!(succeeded(run), ".gitignore\ncommon\n");
-    assert!(said.contains(".sunwardignore: .env, .venv\n") && said.contains("common -> ../shared"), "{said}");
+    assert!(said.contains(".sunwardignore: .env, .venv\n"), "{said}");
+    assert!(said.contains("common -> ../shared"), "{said}");
 }

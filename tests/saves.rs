@@ -96,7 +96,8 @@ fn a_job_that_is_explicit_or_has_asked_for_a_commit_has_no_other_save_taken_and_
 
         assert_eq!(start_of(&fleet, &id, 2), 0);
         let status = fleet.ok(&format!("status {id}"));
-        assert!(status.contains("work lost") && status.contains(went_back_to), "{status}");
+        assert!(status.contains("work lost"), "{status}");
+        assert!(status.contains(went_back_to), "{status}");
     }
 }
 

@@ -33,7 +33,8 @@ fn a_script_with_windows_line_ends_is_told_so_however_it_is_run() {
     for command in ["./train.sh", "bash train.sh", "./train.py", "sh -c ./train.sh"] {
         let output = run(command);
 
-        assert!(!output.status.success() && text(&output.stderr).contains("(CRLF)"), "{command}");
+        assert!(!output.status.success(), "{command}");
+        assert!(text(&output.stderr).contains("(CRLF)"), "{command}");
         assert!(text(&output.stdout).contains("has Windows line ends (CRLF)"), "{command}");
     }
     assert_eq!(succeeded(run("python3 train.py")), "ran\n");

@@ -106,16 +106,21 @@ fn on_real_traces_the_referee_agrees_and_spend_and_deadlines_hold() {
         ["fleet/rented.toml", "fleet/owned.toml", "daylight/scenario.toml", "spot/scenario.toml"].map(judge);
 
     for figure in [&rented, &owned, &daylight, &spot] {
-        assert!(figure("missed_pct") <= 0.5 && figure("missed_work_pct") <= 0.5);
-        assert!(figure("development_late_pct") <= 1.0 && figure("development_late_work_pct") <= 1.0);
+        assert!(figure("missed_pct") <= 0.5);
+        assert!(figure("missed_work_pct") <= 0.5);
+        assert!(figure("development_late_pct") <= 1.0);
+        assert!(figure("development_late_work_pct") <= 1.0);
     }
     // The limit has a margin, because near-identical runs of the rented fleet differ by about
     // $10,000.
-    assert!(rented("spend_usd") < 590_000.0 && rented("restarts") <= 15_000.0);
-    assert!(
-        owned("missed_pct") <= 0.2 && owned("missed_work_pct") <= 0.2 && owned("worst_overrun_h") <= 12.0
-    );
-    assert!(owned("fleet_useful_pct") >= 94.0 && owned("egress_usd") <= 15_000.0);
+    assert!(rented("spend_usd") < 590_000.0);
+    assert!(rented("restarts") <= 15_000.0);
+    assert!(owned("missed_pct") <= 0.2);
+    assert!(owned("missed_work_pct") <= 0.2);
+    assert!(owned("worst_overrun_h") <= 12.0);
+    assert!(owned("fleet_useful_pct") >= 94.0);
+    assert!(owned("egress_usd") <= 15_000.0);
     assert!(daylight("spend_usd") <= 330_000.0);
-    assert!(spot("spend_usd") <= 1766.0 * 1.08 && spot("missed_pct") == 0.0);
+    assert!(spot("spend_usd") <= 1766.0 * 1.08);
+    assert_eq!(spot("missed_pct"), 0.0);
 }

@@ -119,7 +119,8 @@ fn it_runs_on_a_nats_server_of_the_operators_own() {
 
     move_to(&fleet, &id, "oslo");
 
-    assert!(!fleet.path("fleet/sites/hub").exists() && fleet.ok("doctor").contains("is refused others"));
+    assert!(!fleet.path("fleet/sites/hub").exists());
+    assert!(fleet.ok("doctor").contains("is refused others"));
 }
 
 /// Returns a signed JWT about `subject`, in the format that NATS's own tools write.

@@ -87,7 +87,8 @@ fn tables_fit_a_terminal_and_a_pipe_gets_them_whole() {
         }
     }
     let list = shown(&fleet, "list", 60, &[]);
-    assert!(list.contains(&format!("{id}  学習")) && list.contains('…'), "{list}");
+    assert!(list.contains(&format!("{id}  学習")), "{list}");
+    assert!(list.contains('…'), "{list}");
     assert_eq!(shown(&fleet, &format!("status {id}"), 60, &[]).matches('学').count(), 25);
     assert!(succeeded(fleet.command("list").env("COLUMNS", "60").output().unwrap()).contains(&name));
 }
@@ -115,7 +116,8 @@ fn a_name_or_an_argument_cannot_drive_the_terminal() {
     assert!(shown(&fleet, "list", 60, &[]).contains("\\u{1b}]0;<b>"));
     for words in ["list", "status tokyo-1", "status \x1b]0;<b>\x07"] {
         let said = shown(&fleet, words, 60, &[]);
-        assert!(!said.contains("\x1b]") && !said.contains('\x07'), "{said:?}");
+        assert!(!said.contains("\x1b]"), "{said:?}");
+        assert!(!said.contains('\x07'), "{said:?}");
     }
 }
 
@@ -141,8 +143,10 @@ fn a_transfer_shows_its_progress_on_a_terminal_alone() {
     fleet.run("--workdir work", "head -c 2M data > $SUNWARD_OUTPUT_DIR/data");
     let fetched = shown(&fleet, "fetch tokyo-2", 80, &[]);
 
-    assert!(submitted.contains("Uploading") && submitted.contains("of 3.00 MiB"), "{submitted:?}");
-    assert!(fetched.contains("Fetching") && fetched.contains("of 2.00 MiB"), "{fetched:?}");
+    assert!(submitted.contains("Uploading"), "{submitted:?}");
+    assert!(submitted.contains("of 3.00 MiB"), "{submitted:?}");
+    assert!(fetched.contains("Fetching"), "{fetched:?}");
+    assert!(fetched.contains("of 2.00 MiB"), "{fetched:?}");
     let piped = fleet.command("submit --workdir work -- true").env("TERM", "xterm").output().unwrap();
     assert_eq!([text(&piped.stdout), text(&piped.stderr)], ["tokyo-3\n", ""]);
 }
@@ -155,7 +159,8 @@ fn a_watch_fits_the_screen_outlasts_an_outage_and_gives_the_screen_back() {
 
     fleet.submit("--hold --array 0-599", "true");
     let frame = watch.await_frame("and over 243 newer");
-    assert!(frame.lines().count() < usize::from(ROWS) && widest(&frame) <= 60, "{frame}");
+    assert!(frame.lines().count() < usize::from(ROWS), "{frame}");
+    assert!(widest(&frame) <= 60, "{frame}");
 
     fleet.signal("region/tokyo", Signal::SIGSTOP);
     assert!(watch.await_frame("does not answer").contains("tokyo-1.0"));
@@ -165,7 +170,8 @@ fn a_watch_fits_the_screen_outlasts_an_outage_and_gives_the_screen_back() {
 
     kill(Pid::from_raw(watch.child.id() as i32), Signal::SIGINT).unwrap();
     let all = watch.finish();
-    assert!(all.starts_with("\x1b[?1049h") && all.ends_with("\x1b[?7h\x1b[?1049l"), "{all:?}");
+    assert!(all.starts_with("\x1b[?1049h"), "{all:?}");
+    assert!(all.ends_with("\x1b[?7h\x1b[?1049l"), "{all:?}");
 }
 
 #[test]

@@ -18,8 +18,11 @@ fn usage_adds_up_the_regions_shows_each_role_its_part_and_fails_if_one_is_missin
     assert_eq!(groups, ["research user lima spot", "research user tokyo owned"]);
     let own = &json(&fleet.ok("usage --json"))["rows"][0];
     let gpu_seconds = own["gpu_hours"].as_f64().unwrap() * 3600.0;
-    assert!(gpu_seconds >= 12.0 && own["gpu_usd"].as_f64() >= Some(2.0 * 4.0 / 3600.0), "{own}");
-    assert!(own["jobs_started"] == 2 && own["deadlines"] == 1 && own["deadlines_met"] == 1, "{own}");
+    assert!(gpu_seconds >= 12.0, "{own}");
+    assert!(own["gpu_usd"].as_f64() >= Some(2.0 * 4.0 / 3600.0), "{own}");
+    assert_eq!(own["jobs_started"], 2, "{own}");
+    assert_eq!(own["deadlines"], 1, "{own}");
+    assert_eq!(own["deadlines_met"], 1, "{own}");
     let table = fleet.operate("usage");
     let teams: Vec<_> = table.lines().skip(2).filter_map(|line| line.split(' ').next()).collect();
     assert_eq!(teams, ["TEAM", "-", "product", "research", "total"]);

@@ -105,7 +105,8 @@ fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, deeds: &[Deed]
     if status["state"] == "cancelled" {
         return assert!(counted.is_empty() && (was_told("cancelled") || was_told("doubted")), "{status}");
     }
-    assert!(status["state"] == "succeeded" && counted == [attempts.last().unwrap()], "{status}");
+    assert_eq!(status["state"], "succeeded", "{status}");
+    assert_eq!(counted, [attempts.last().unwrap()], "{status}");
     let finished =
         deeds.iter().filter(|deed| deed.what == "finished" && counted[0]["number"] == deed.attempt);
     assert!(counted[0]["nodes"] == finished.count(), "{id} succeeded without finishing");

@@ -105,7 +105,9 @@ mod tests {
             .into_iter()
             .for_each(|part| tail.add(part));
 
-        assert!(tail.is_cut && tail.parts.len() == 1 && tail.parts[0].text.ends_with("日end"));
+        assert!(tail.is_cut);
+        assert_eq!(tail.parts.len(), 1);
+        assert!(tail.parts[0].text.ends_with("日end"));
         assert!((LOG_BYTES_KEPT - 3..=LOG_BYTES_KEPT).contains(&tail.parts[0].text.len()));
     }
 }

@@ -64,7 +64,8 @@ mod tests {
         assert_eq!(variables.into_values().collect::<Vec<_>>(), ["x y", "a=b#c", "$D"]);
         for line in ["hunter2", "A=\"hunter2", "A=hunter2 # note"] {
             let error = parse(&format!("\n{line}")).unwrap_err().to_string();
-            assert!(error.starts_with("line 2: ") && !error.contains("hunter2"), "{error}");
+            assert!(error.starts_with("line 2: "), "{error}");
+            assert!(!error.contains("hunter2"), "{error}");
         }
     }
 }
