@@ -22,7 +22,8 @@ async fn connect(login: &Login) -> async_nats::Client {
 /// Publishes on each of `subjects` as `speaker`, and returns the subjects on which `listener`
 /// received the message.
 async fn heard(speaker: &Login, listener: &Login, listens_to: &str, subjects: &[String]) -> Vec<String> {
-    let (speaker, listener) = (connect(speaker).await, connect(listener).await);
+    let speaker = connect(speaker).await;
+    let listener = connect(listener).await;
     let mut messages = listener.subscribe(listens_to.to_owned()).await.unwrap();
     tokio::time::sleep(SILENCE).await;
     for subject in subjects {
@@ -100,7 +101,8 @@ async fn a_site_can_neither_speak_as_another_nor_hear_it() {
     let fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
     let password = json(&fleet.read("fleet/logins.json"))["passwords"]["oslo.leaf"].as_str().unwrap().into();
     let oslo = Login { user: "oslo.leaf".into(), password, ..fleet.agent("global").nats };
-    let (lima, tokyo) = (fleet.agent("lima").nats, fleet.agent("tokyo").nats);
+    let lima = fleet.agent("lima").nats;
+    let tokyo = fleet.agent("tokyo").nats;
     let to_lima = |from: &str| format!("{AGENTS}.lima.region.lima.{from}");
 
     for (from, arrives) in [

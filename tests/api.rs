@@ -59,7 +59,8 @@ fn nats_py_submits_repeats_a_key_polls_and_cancels() {
 #[tokio::test]
 async fn a_key_gives_the_same_job_even_after_a_restart_and_only_to_its_own_user() {
     let fleet = Fleet::start();
-    let (user, stranger) = (User::of(&fleet, "research").await, User::of(&fleet, "product").await);
+    let user = User::of(&fleet, "research").await;
+    let stranger = User::of(&fleet, "product").await;
     let request = json!({"key": "k", "job": {"command": ["true"], "deadline": "9h"}});
     let first = user.ask("job.submit", &request).await;
 
@@ -136,7 +137,8 @@ async fn a_bad_request_gets_a_typed_error_and_harms_nothing() {
 async fn a_login_speaks_and_listens_only_for_its_own_team() {
     let fleet = Fleet::start();
     let id = fleet.submit("", "echo secret; sleep 600");
-    let (owner, stranger) = (User::of(&fleet, "research").await, User::of(&fleet, "product").await);
+    let owner = User::of(&fleet, "research").await;
+    let stranger = User::of(&fleet, "product").await;
     let mut owners_inbox = owner.nats.subscribe(format!("{}.bait", owner.inbox)).await.unwrap();
     let mut overheard = stranger.nats.subscribe("sunward.>").await.unwrap();
     owner.nats.flush().await.unwrap();
@@ -145,7 +147,8 @@ async fn a_login_speaks_and_listens_only_for_its_own_team() {
         assert_eq!(stranger.ask(verb, json!({"id": id})).await["error"]["code"], "not_found");
     }
     for (verb, body) in [("cancel", json!({"id": id})), ("submit", json!({"job": {"command": ["true"]}}))] {
-        let (subject, reply) = (format!("{}.job.{verb}", owner.prefix), format!("{}.bait", owner.inbox));
+        let subject = format!("{}.job.{verb}", owner.prefix);
+        let reply = format!("{}.bait", owner.inbox);
         stranger.nats.publish_with_reply(subject, reply, body.to_string().into()).await.unwrap();
     }
     stranger

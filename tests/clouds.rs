@@ -36,17 +36,16 @@ fn await_no_leases(fleet: &Fleet) {
 #[test]
 #[ignore = "SKIPPED: needs kube-apiserver, etcd and Docker; run `make test-full`"]
 fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
-    let (port, image) = (free_ports(), base_image());
+    let port = free_ports();
+    let image = base_image();
     let provider = format!(
         "cpus_per_node = 8\n[region.cluster.provider]\nkind = 'kubernetes'\nimage = 'sunward:test'\nserver = 'https://127.0.0.1:{port}'\n\
          credentials = 'kubernetes'\npod.nodeSelector.pool = 'gpu'\ncontainer.env = [{{ name = 'SUNWARD_EMULATE', value = 'true' }}]"
     );
     let mut fleet = Deployed::init(&format!("{}{SPOT}{provider}", reachable_region()), POLICY);
-    let (home, etcd, peer) = (
-        fleet.path("").display().to_string(),
-        format!("http://127.0.0.1:{}", port + 1),
-        format!("http://127.0.0.1:{}", port + 2),
-    );
+    let home = fleet.path("").display().to_string();
+    let etcd = format!("http://127.0.0.1:{}", port + 1);
+    let peer = format!("http://127.0.0.1:{}", port + 2);
     fleet.write("tokens.csv", "root,admin,1,system:masters");
     fleet.spawn("etcd", &mut shell(&format!("exec etcd --data-dir {home}/etcd --listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer}")));
     fleet.spawn("kube", &mut shell(&format!(
@@ -90,7 +89,8 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
         secret["defaultMode"].as_u64().unwrap()
     ));
     let words: Vec<_> = container["command"].as_array().unwrap().iter().map(ToString::to_string).collect();
-    let (variable, mount) = (&container["env"][0], &container["volumeMounts"][0]["mountPath"]);
+    let variable = &container["env"][0];
+    let mount = &container["volumeMounts"][0]["mountPath"];
     let _node = Container::start(&format!(
         "-v {home}/mounted:{mount}:ro -e {}={} {image} {}",
         variable["name"],
@@ -112,7 +112,8 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
 #[test]
 #[ignore = "SKIPPED: needs moto, the AWS CLI and Docker; run `make test-full`"]
 fn an_instance_is_made_joins_by_its_user_data_runs_a_job_and_is_terminated() {
-    let (port, image) = (free_ports(), base_image());
+    let port = free_ports();
+    let image = base_image();
     let provider = "[region.cluster.provider]\nkind = 'command'\ndelete = 'providers/ec2.sh delete'\nlist = 'providers/ec2.sh list'\n\
         create = 'providers/ec2.sh create --image-id ami-12c6146b --instance-type p5.48xlarge'\nenv.SETUP = 'export SUNWARD_EMULATE=true'";
     let mut fleet = Deployed::init(&format!("{}{SPOT}{provider}", reachable_region()), POLICY);
@@ -165,7 +166,8 @@ fn a_slurm_job_becomes_a_node_with_the_gpus_that_slurm_gave_it() {
          list = 'providers/slurm.sh list'\nenv.SETUP = 'export SUNWARD_EMULATE=true SUNWARD_PROGRAM={SUNWARD}'"
     );
     let mut fleet = Deployed::init(&format!("{TOKYO}{SPOT}{provider}"), POLICY);
-    let (home, host) = (fleet.path("slurm").display().to_string(), bash("hostname -s"));
+    let home = fleet.path("slurm").display().to_string();
+    let host = bash("hostname -s");
     let settings = [
         format!("ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmctldPort={port}\nSlurmdPort={}\nSlurmUser=root", port + 1),
         format!("AuthInfo=socket={home}/munge\nStateSaveLocation={home}\nSlurmdSpoolDir={home}/spool\nSlurmctldPidFile={home}/1.pid\nSlurmdPidFile={home}/2.pid"),

@@ -129,7 +129,8 @@ fn under_podman_a_job_saves_resumes_and_has_only_what_it_was_given() {
 #[test]
 fn a_container_ends_with_its_grace_its_supervisor_or_its_program() {
     let Some(image) = SmallImage::new("docker") else { return };
-    let (fleet, flags) = (fleet_for("docker"), format!("--image {} --grace 1s", image.name));
+    let fleet = fleet_for("docker");
+    let flags = format!("--image {} --grace 1s", image.name);
     let stubborn = fleet.submit(&format!("{flags} --nodes 2"), "trap '' TERM; echo ready; sleep 600");
     eventually("a place", || (fleet.attempts(&stubborn) == "tokyo running").then_some(()));
     assert_eq!(fleet.ok(&format!("exec {stubborn} -- bash -c echo")), "\n");

@@ -75,13 +75,14 @@ fn a_region_that_is_cut_off_shows_its_own_and_says_what_is_missing() {
     fleet.run("", "echo local");
     succeeded(fleet.command_as("oslo/research.user", "run -- true").output().unwrap());
     let mut command = fleet.command("dashboard --listen 127.0.0.1:0");
-    let (mut own, mut link) =
-        (command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(), String::new());
+    let mut own = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut link = String::new();
     BufReader::new(own.stdout.take().unwrap()).read_line(&mut link).unwrap();
     let whole = visit(link.trim(), "");
 
     fleet.signal("nats/hub", Signal::SIGSTOP);
-    let (cut_off, job) = (visit(link.trim(), ""), visit(link.trim(), "jobs/tokyo-1"));
+    let cut_off = visit(link.trim(), "");
+    let job = visit(link.trim(), "jobs/tokyo-1");
     fleet.signal("region/tokyo", Signal::SIGSTOP);
     let down = visit(link.trim(), "");
     own.kill().and_then(|()| own.wait()).unwrap();

@@ -106,8 +106,8 @@ fn a_login_with_too_much_or_too_little_is_found_out() {
 
 #[test]
 fn a_clock_that_is_off_is_a_fault_and_a_slow_answer_is_not() {
-    let (mut findings, now) =
-        (sunward_runtime::diagnostics::Findings::default(), sunward_runtime::wall_clock());
+    let mut findings = sunward_runtime::diagnostics::Findings::default();
+    let now = sunward_runtime::wall_clock();
     let minutes = sunward_domain::Duration::minutes;
 
     for theirs in [now - minutes(1), now - minutes(7), now + minutes(60)] {

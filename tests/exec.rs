@@ -18,7 +18,8 @@ pub fn at_a_shell(fleet: &Fleet, id: &str, keys: &[(&str, &str)]) -> (String, Op
         .spawn()
         .unwrap();
     nix::fcntl::fcntl(&terminal.master, nix::fcntl::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK)).unwrap();
-    let (mut master, mut shown) = (std::fs::File::from(terminal.master), Vec::new());
+    let mut master = std::fs::File::from(terminal.master);
+    let mut shown = Vec::new();
     for (awaited, typed) in keys {
         eventually(awaited, || {
             _ = master.read_to_end(&mut shown);
@@ -70,7 +71,8 @@ fn a_shell_has_a_terminal_on_which_ctrl_c_stops_only_its_command() {
 #[test]
 fn only_its_owner_enters_a_job_and_only_while_it_runs() {
     let fleet = Fleet::with_policy("[[team]]\nname = 'vision'\nusers = ['ana', 'cho']\nadmins = ['cho']");
-    let (id, held) = (fleet.submit("--nodes 2", "echo ready; sleep 600"), fleet.submit("--hold", "true"));
+    let id = fleet.submit("--nodes 2", "echo ready; sleep 600");
+    let held = fleet.submit("--hold", "true");
     fleet.await_log(&id, "[1] ready");
 
     assert_eq!(fleet.ok(&format!("exec {id} --rank 1 -- printenv NODE_RANK")), "1\n");

@@ -90,7 +90,8 @@ fn a_dataset_in_the_machines_tmp_is_still_there_for_its_job() {
 /// script `prepare` has set up.
 fn with_agent_under(prepare: &str, wrapper: &str) -> Deployed {
     let mut fleet = Deployed::init(&format!("{TOKYO}{ONE_NODE}"), "");
-    let (site, home) = ("fleet/sites/tokyo/nodes/tokyo-a-0", fleet.path("").display().to_string());
+    let site = "fleet/sites/tokyo/nodes/tokyo-a-0";
+    let home = fleet.path("").display().to_string();
     let script = format!(
         "cd {home}; cp {SUNWARD} sunward; cp -r {site} site; mkdir -p state/tokyo-a-0; {prepare}
         exec {wrapper} ./sunward node --site site --dir state/tokyo-a-0"

@@ -18,7 +18,8 @@ impl Desk {
             let gpus = if (9..17).contains(&(hour % 24)) { 100 } else { 10 } + hour * hour % 7;
             format!("2026-06-{:02} {:02}:00;{gpus}\n", 1 + hour / 24, hour % 24)
         };
-        let (folder, rows) = (TempDir::new().unwrap(), (0..480).filter(|hour| *hour != 50).map(row));
+        let folder = TempDir::new().unwrap();
+        let rows = (0..480).filter(|hour| *hour != 50).map(row);
         fs::write(folder.path().join("series.csv"), format!("Time;GPUs\n{}", rows.collect::<String>()))
             .unwrap();
         Self(folder)

@@ -18,7 +18,8 @@ pub fn get(url: &str) -> Reply {
 /// its line ending.
 pub fn ask(method: &str, url: &str, headers: &str) -> Option<Reply> {
     let (address, path) = url.strip_prefix("http://").unwrap().split_once('/').unwrap();
-    let (mut stream, mut reply) = (TcpStream::connect(address).ok()?, String::new());
+    let mut stream = TcpStream::connect(address).ok()?;
+    let mut reply = String::new();
     write!(stream, "{method} /{path} HTTP/1.0\r\n{headers}\r\n").ok()?;
     stream.read_to_string(&mut reply).ok()?;
     let (head, body) = reply.split_once("\r\n\r\n")?;
@@ -32,7 +33,8 @@ pub fn serve(mut answer: impl FnMut(&str, &str) -> (u16, String) + Send + 'stati
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            let (mut request, mut body) = (BufReader::new(&stream), String::new());
+            let mut request = BufReader::new(&stream);
+            let mut body = String::new();
             let head: Vec<_> =
                 request.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
             let length = head

@@ -7,8 +7,8 @@ use crate::fleet::*;
 fn sacct(jobs: u32) -> String {
     let rows = (4..7).flat_map(|day| {
         (0..jobs).map(move |job| {
-            let (submit, start) =
-                (format!("2027-01-0{day}T00:00:00"), format!("2027-01-0{day}T{:02}:00:00", 4 * job));
+            let submit = format!("2027-01-0{day}T00:00:00");
+            let start = format!("2027-01-0{day}T{:02}:00:00", 4 * job);
             format!("{day}{job}|\x1b[2J|nlp|COMPLETED|{submit}|{start}|04:00:00|05:00:00|1|gres/gpu=8\n")
         })
     });
@@ -42,7 +42,8 @@ fn a_gzipped_export_becomes_a_jobs_file_under_the_assumptions_given() {
 
 #[test]
 fn a_file_that_will_not_do_is_refused_and_nothing_is_overwritten() {
-    let (cpus, wrong) = (sacct(1).replace("gres/gpu", "cpu"), sacct(1).replace("04:00:00", "\x1b[2J"));
+    let cpus = sacct(1).replace("gres/gpu", "cpu");
+    let wrong = sacct(1).replace("04:00:00", "\x1b[2J");
     let folder = Fleet::unstarted(&[("cpus.txt", &cpus), ("wrong.txt", &wrong), ("jobs.csv", "kept")]);
 
     for (file, complaint) in [

@@ -47,8 +47,9 @@ fn guide_as_script() -> String {
 #[test]
 #[ignore = "SKIPPED: needs Docker, root and debootstrap; run `make test-full`"]
 fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_sites() {
-    let (desk, image, repository) =
-        (Fleet::unstarted(&[("boot.sh", BOOT)]), base_image(), repository().display().to_string());
+    let desk = Fleet::unstarted(&[("boot.sh", BOOT)]);
+    let image = base_image();
+    let repository = repository().display().to_string();
     let files = desk.path("").display().to_string();
     crate::gpus::build_stand_in(&desk.path(""));
     bash(&format!(
@@ -106,7 +107,8 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
 #[test]
 #[ignore = "SKIPPED: builds the last commit anew; run `make test-full`"]
 fn installed_from_a_git_url_it_runs_a_job_and_a_simulation() {
-    let (desk, repository) = (Fleet::unstarted(&[]), repository().display().to_string());
+    let desk = Fleet::unstarted(&[]);
+    let repository = repository().display().to_string();
     // Share the checkout's target folder to reuse its dependencies. Clean Sunward's own crates
     // before and after, because Cargo would confuse the checkout's with the commit's.
     let script = format!(

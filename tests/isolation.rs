@@ -18,7 +18,8 @@ fn a_job_can_read_neither_the_agents_login_nor_another_jobs_files() {
     let agent = &fleet.pids()["node/tokyo-a-0"];
     let on_node =
         bash(&format!("echo {}/{neighbour}@*", fleet.path("fleet/nodes/tokyo-a-0/attempts").display()));
-    let (run, seen_from) = (on_node.rsplit('/').next().unwrap(), format!("/proc/{pid}/root"));
+    let run = on_node.rsplit('/').next().unwrap();
+    let seen_from = format!("/proc/{pid}/root");
     let closed = [
         "$TEST/fleet/sites/tokyo/nodes/tokyo-a-0/agent.json $TEST/fleet/client.json $TEST/fleet/logins.json".into(),
         "$TEST/fleet/state/tokyo/records/db $TEST/fleet/nodes/tokyo-a-0/settings.json".into(),

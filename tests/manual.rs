@@ -63,7 +63,9 @@ fn follow(page: &str, before: &str) -> String {
 #[track_caller]
 fn run(script: &str) -> String {
     let desk = Fleet::unstarted(&[]);
-    let (home, repository, port) = (desk.path(""), repository(), desk.port);
+    let home = desk.path("");
+    let repository = repository();
+    let port = desk.port;
     bash(&format!(
         "unset SUNWARD_CLIENT; export XDG_STATE_HOME={0}; cd {0}; SUNWARD={SUNWARD} REPOSITORY={1} PORT={port}{SHELL}{script}",
         home.display(),
@@ -73,7 +75,8 @@ fn run(script: &str) -> String {
 
 /// Returns the paths of the README and every page under `docs/`, relative to the repository's root.
 fn pages() -> Vec<String> {
-    let (mut pages, mut folders) = (vec!["README.md".to_owned()], vec!["docs".to_owned()]);
+    let mut pages = vec!["README.md".to_owned()];
+    let mut folders = vec!["docs".to_owned()];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(repository().join(&folder)).unwrap().map(Result::unwrap) {
             let path = format!("{folder}/{}", entry.file_name().display());

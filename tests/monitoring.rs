@@ -42,7 +42,8 @@ fn promtool_accepts_every_agents_metrics_and_the_rules_and_panels_name_only_thos
     fleet.run("", "true");
     let id = fleet.submit("--gpus 3", "echo up; sleep 600");
     fleet.await_log(&id, "up");
-    let (mut all, deploy) = (String::new(), repository().join("deploy/monitoring"));
+    let mut all = String::new();
+    let deploy = repository().join("deploy/monitoring");
 
     for (name, url) in targets(&fleet) {
         let metrics = http::get(&format!("{url}/metrics")).body;
@@ -62,7 +63,8 @@ fn promtool_accepts_every_agents_metrics_and_the_rules_and_panels_name_only_thos
     }
     let [alerts, panels] =
         ["alerts.yaml", "grafana.json"].map(|name| std::fs::read_to_string(deploy.join(name)).unwrap());
-    let (used, served) = (&metric_names(&alerts) | &metric_names(&panels), metric_names(&all));
+    let used = &metric_names(&alerts) | &metric_names(&panels);
+    let served = metric_names(&all);
     // Emulated GPUs report no utilisation.
     assert_eq!(Vec::from_iter(&used - &served), ["sunward_gpu_utilisation"]);
     let panels = json(&panels.replace("$__rate_interval", "1m"));

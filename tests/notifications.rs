@@ -50,7 +50,8 @@ async fn a_team_hears_of_its_jobs_and_nobody_else_can() {
 
 #[test]
 fn a_webhook_is_tried_again_and_its_secret_address_is_in_no_log() {
-    let ((posted, posts), mut tries) = (mpsc::channel(), 0);
+    let (posted, posts) = mpsc::channel();
+    let mut tries = 0;
     let server = http::serve(move |head, body| {
         tries += usize::from(head.starts_with("POST /chat/hunter2 "));
         _ = posted.send((head.lines().next().unwrap().to_owned(), json(body)["text"].clone()));

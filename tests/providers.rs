@@ -40,7 +40,8 @@ fn a_cancel_while_a_node_is_made_leaves_nothing_though_five_deletions_fail() {
     fleet.await_file("refusals");
     assert_eq!(fleet.cluster(0)["leases"][0], "spot-1");
     await_nothing_left(&fleet);
-    let (log, password) = (fleet.log("tokyo"), fleet.agent("tokyo/nodes/spot").nats.password);
+    let log = fleet.log("tokyo");
+    let password = fleet.agent("tokyo/nodes/spot").nats.password;
     assert!(log.contains("failed to delete spot-1"), "{log}");
     assert!(!log.contains(&password), "{log}");
 }

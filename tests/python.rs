@@ -22,7 +22,8 @@ pub fn python() -> Option<Command> {
 /// Copies the package to where jobs can read it, and returns the flag that puts it on their path. A
 /// job's user may not be able to read the checkout.
 pub fn install_for_jobs(fleet: &Fleet) -> String {
-    let (package, folder) = (repository().join("python/sunward"), fleet.path("packages"));
+    let package = repository().join("python/sunward");
+    let folder = fleet.path("packages");
     bash(&format!("mkdir {0}; cp -r {1} {0}; chmod -R a+rX {0}", folder.display(), package.display()));
     format!("--env PYTHONPATH={}", folder.display())
 }
@@ -86,8 +87,8 @@ fn the_checkpoint_helper_saves_when_that_is_wanted_and_stops_when_it_is_signalle
 #[test]
 fn the_examples_of_the_manual_run() {
     let Some(mut python) = python() else { return };
-    let (fleet, page) =
-        (Fleet::start(), std::fs::read_to_string(repository().join("docs/guides/python.md")).unwrap());
+    let fleet = Fleet::start();
+    let page = std::fs::read_to_string(repository().join("docs/guides/python.md")).unwrap();
     let examples = page.split("```python").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     python.args(["-c", &(examples.collect::<String>() + "print(step)")]);
 

@@ -30,7 +30,8 @@ fn migrated(fleet: &Fleet, example: &str, flags: &str) -> String {
     fleet.ok(&format!("migrate {id} --to oslo"));
 
     eventually("the move", || (fleet.logs(&id).matches("starts at step").count() > 1).then_some(()));
-    let (code, log) = (fleet.wait(&id), fleet.logs(&id));
+    let code = fleet.wait(&id);
+    let log = fleet.logs(&id);
     assert_eq!((code, fleet.attempts(&id).as_str()), (0, "tokyo migrated, oslo succeeded"), "{log}");
     let step = after(&log, "saved step ");
     assert!((20..150).contains(&step.parse::<u32>().unwrap()), "{log}");
@@ -41,7 +42,8 @@ fn migrated(fleet: &Fleet, example: &str, flags: &str) -> String {
 #[test]
 #[ignore = "SKIPPED: needs PyTorch; run `make test-full`"]
 fn two_nodes_are_migrated_resume_at_the_step_they_saved_and_end_with_the_same_weights() {
-    let (fleet, job) = (fleet(), repository().join("examples/torchrun/job.yaml").display().to_string());
+    let fleet = fleet();
+    let job = repository().join("examples/torchrun/job.yaml").display().to_string();
     let flags = format!("{} -- torchrun train.py --steps 150", install_for_jobs(&fleet));
     let undisturbed = fleet.ok(&format!("run -f {job} {} {flags} --pause 0", own_port()));
 
@@ -58,8 +60,8 @@ fn two_nodes_are_migrated_resume_at_the_step_they_saved_and_end_with_the_same_we
 #[test]
 #[ignore = "SKIPPED: needs Lightning; run `make test-full`"]
 fn lightning_is_migrated_and_resumes_at_the_step_it_saved() {
-    let (fleet, python) =
-        (fleet(), sunward_executor::find_program("torchrun").unwrap().with_file_name("python3"));
+    let fleet = fleet();
+    let python = sunward_executor::find_program("torchrun").unwrap().with_file_name("python3");
     let flags = format!("{} -- {} train.py --steps 150", install_for_jobs(&fleet), python.display());
 
     assert_eq!(after(&migrated(&fleet, "lightning", &flags), "ended at step "), "150");

@@ -190,7 +190,8 @@ fn saves_are_still_noticed_after_the_nodes_agent_restarts() {
 /// supervisor to imitate a lost node. Returns how many attempts started at a later step than the
 /// one before.
 fn stop_at_random(fleet: &Fleet, id: &str, nodes: u32, stops: u32, seed: u64) -> u32 {
-    let (mut random, mut steps) = (ChaCha8Rng::seed_from_u64(seed), Vec::<u32>::new());
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
+    let mut steps = Vec::<u32>::new();
     for attempt in 1..=stops + 1 {
         let found: Vec<_> =
             (0..nodes).map(|rank| fleet.await_file(&format!("{id}-{attempt}.started.{rank}"))).collect();
@@ -253,8 +254,8 @@ fn nor_does_one_that_is_stopped_300_times_alone_and_300_as_a_gang() {
 }
 
 fn ends_as_if_undisturbed(script: &str, saves_every: u32) -> (Fleet, String) {
-    let (fleet, python) =
-        (Fleet::start(), sunward_executor::find_program("torchrun").unwrap().with_file_name("python3"));
+    let fleet = Fleet::start();
+    let python = sunward_executor::find_program("torchrun").unwrap().with_file_name("python3");
     let flags = format!(
         "--resumable --env OMP_NUM_THREADS=1 --workdir {}",
         repository().join("tests/stock").display()

@@ -86,7 +86,8 @@ fn the_reservation_that_is_advised_costs_less_in_a_what_if_under_every_policy() 
 fn on_real_traces_the_referee_agrees_and_spend_and_deadlines_hold() {
     let Some(traces) = traces() else { return };
     let judge = |scenario: &str| {
-        let (path, ledger) = (traces.join("data").join(scenario), tempfile::tempdir().unwrap());
+        let path = traces.join("data").join(scenario);
+        let ledger = tempfile::tempdir().unwrap();
         let ours: Value =
             serde_json::from_str(&simulate(&[path.to_str().unwrap(), "--json"], ledger.path())).unwrap();
         let referee = Command::new("python3")

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::deployed::*;
 use crate::fleet::*;
 
-/// A job script that prints its region, and saves immediately when signalled.
+/// A job script that appends its region to its checkpoint, and exits promptly when signalled.
 pub const WANDERER: &str =
     "echo $SUNWARD_REGION | tee -a $SUNWARD_CHECKPOINT_DIR/route; trap 'exit 0' TERM; sleep 600 & wait";
 const OSLO: &str = "[[region]]\nname = 'oslo'\ntimezone = 'Europe/Oslo'\n\
@@ -88,7 +88,8 @@ fn what_would_ruin_a_deployment_is_refused_before_anything_is_written() {
 
 #[test]
 fn nobody_gets_in_without_tls_or_trusts_another_fleets_server() {
-    let (fleet, other) = (Deployed::started(TOKYO, ""), Deployed::init(TOKYO, ""));
+    let fleet = Deployed::started(TOKYO, "");
+    let other = Deployed::init(TOKYO, "");
     let mut file = json(&fleet.read("fleet/client.json"));
     file["ca"] = other.path("fleet/authority/ca.pem").to_str().into();
     fleet.write("fleet/clients/stranger.json", &file.to_string());
@@ -135,7 +136,9 @@ fn jwt(issuer: &KeyPair, subject: &KeyPair, mut nats: Value) -> String {
 
 #[test]
 fn it_runs_on_a_nats_server_in_operator_mode() {
-    let (port, operator, account) = (free_ports(), KeyPair::new_operator(), KeyPair::new_account());
+    let port = free_ports();
+    let operator = KeyPair::new_operator();
+    let account = KeyPair::new_account();
     let mut fleet =
         Deployed::init(&format!("nats.urls = ['nats://127.0.0.1:{port}']\n{TOKYO}{ONE_NODE}"), "");
     for (login, may) in json(&fleet.read("fleet/nats/permissions.json")).as_object().unwrap() {
@@ -150,10 +153,8 @@ fn it_runs_on_a_nats_server_in_operator_mode() {
     }
     fleet.init_again("");
     let limits = json!({"type": "account", "limits": {"subs": -1, "data": -1, "payload": -1, "conn": -1}});
-    let (own, accounts) = (
-        jwt(&operator, &operator, json!({"type": "operator"})),
-        format!("{}: {:?}", account.public_key(), jwt(&operator, &account, limits)),
-    );
+    let own = jwt(&operator, &operator, json!({"type": "operator"}));
+    let accounts = format!("{}: {:?}", account.public_key(), jwt(&operator, &account, limits));
     fleet.write(
         "own.conf",
         &format!(

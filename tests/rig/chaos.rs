@@ -52,8 +52,9 @@ fn inflict(rig: &Rig, service: &str, fault: Fault, time: Duration) {
 /// it injected. Faults overlap, and some last longer than the node timeout.
 fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
     let kinds = [Fault::Kill, Fault::Freeze, Fault::BlackHole, Fault::Restart];
-    let (mut random, mut round, mut count) =
-        (ChaCha8Rng::seed_from_u64(setting("SUNWARD_CHAOS_SEED", 0)), Vec::new(), 0);
+    let mut random = ChaCha8Rng::seed_from_u64(setting("SUNWARD_CHAOS_SEED", 0));
+    let mut round = Vec::new();
+    let mut count = 0;
     let turns: BTreeMap<_, _> =
         MACHINES.into_iter().chain(OTHERS).map(|service| (service, Mutex::new(()))).collect();
     scope(|scope| {
@@ -62,8 +63,8 @@ fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
                 round.extend(turns.iter().flat_map(|service| kinds.map(|kind| (service, kind))));
                 round.shuffle(&mut random);
             }
-            let (((service, turn), fault), time) =
-                (round.pop().unwrap(), Duration::from_secs(random.random_range(1..=25)));
+            let ((service, turn), fault) = round.pop().unwrap();
+            let time = Duration::from_secs(random.random_range(1..=25));
             scope.spawn(move || {
                 let _turn = turn.lock();
                 inflict(rig, service, fault, time)
@@ -85,7 +86,8 @@ struct Deed<'a> {
 }
 
 fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, deeds: &[Deed]) {
-    let (id, attempts) = (answers[0].0, status["attempts"].as_array().unwrap());
+    let id = answers[0].0;
+    let attempts = status["attempts"].as_array().unwrap();
     let was_told = |what| answers.contains(&(id, what));
     assert!(deeds.iter().all(|deed| deed.id == id), "{key} ran under two ids");
     let starts: Vec<_> = deeds.iter().filter(|deed| deed.what == "started").collect();
@@ -115,8 +117,10 @@ fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, deeds: &[Deed]
 
 /// Checks every job that was submitted, and returns how many attempts had each outcome.
 fn check_jobs(rig: &Rig, submitted: u64) -> BTreeMap<String, usize> {
-    let (told, done) = (rig.witnessed("told"), rig.witnessed("jobs"));
-    let (mut answers, mut deeds) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    let told = rig.witnessed("told");
+    let done = rig.witnessed("jobs");
+    let mut answers = BTreeMap::<_, Vec<_>>::new();
+    let mut deeds = BTreeMap::<_, Vec<_>>::new();
     for line in told.lines().chain(done.lines()) {
         match line.split(' ').collect::<Vec<_>>()[..] {
             [key, id, what] => answers.entry(key).or_default().push((id, what)),
@@ -181,18 +185,21 @@ fn has_only_its_agent(container: &str) -> bool {
 #[test]
 #[ignore = "SKIPPED: needs Docker, root, debootstrap and iptables; run `make test-full`"]
 fn under_real_faults_no_job_is_lost_counted_twice_or_badly_resumed_and_nothing_is_left_behind() {
-    let (rig, minutes) = (Rig::up("chaos", POLICY), setting("SUNWARD_CHAOS_MINUTES", 1));
-    let (jobs_each, seconds) = (minutes * JOBS_PER_MINUTE / 3, minutes * 60);
+    let rig = Rig::up("chaos", POLICY);
+    let minutes = setting("SUNWARD_CHAOS_MINUTES", 1);
+    let jobs_each = minutes * JOBS_PER_MINUTE / 3;
+    let seconds = minutes * 60;
 
     let faults = scope(|scope| {
         for region in REGIONS {
-            let (compose, users) =
-                (&rig.compose, format!("bash /witness/users.sh {region} {jobs_each} {seconds}"));
+            let compose = &rig.compose;
+            let users = format!("bash /witness/users.sh {region} {jobs_each} {seconds}");
             scope.spawn(move || compose.shell(&users));
         }
         wreak_havoc(&rig, Instant::now() + Duration::from_secs(seconds))
     });
-    let (mut left, mut shrank_at) = (list(&rig, ""), Instant::now());
+    let mut left = list(&rig, "");
+    let mut shrank_at = Instant::now();
     while !left.is_empty() {
         assert!(shrank_at.elapsed() < Duration::from_secs(180), "these do not end: {left:?}");
         sleep(Duration::from_secs(3));

@@ -30,13 +30,15 @@ fn setting(name: &str, default: u64) -> u64 {
 
 impl Rig {
     fn up(name: &str, policy: &str) -> Self {
-        let (_turn, witness) = (TURN.lock().unwrap_or_else(PoisonError::into_inner), TempDir::new().unwrap());
-        let (own, folder) = (repository().join("tests/rig"), witness.path().display().to_string());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let witness = TempDir::new().unwrap();
+        let own = repository().join("tests/rig");
+        let folder = witness.path().display().to_string();
         fs::write(witness.path().join("policy.toml"), policy).unwrap();
         bash(&format!("cd {folder}; cp {}/*.sh .; touch jobs told; chmod -R a+rwX .", own.display()));
         let mut compose = Compose::new(name, "s3");
-        let (binary, context) =
-            (std::env::var("SUNWARD_BINARY").unwrap_or(SUNWARD.into()), TempDir::new().unwrap());
+        let binary = std::env::var("SUNWARD_BINARY").unwrap_or(SUNWARD.into());
+        let context = TempDir::new().unwrap();
         bash(&format!(
             "cd {}; cp {}/Dockerfile .; strip -o sunward {binary}; docker build -q -t sunward:rig --build-arg RUNTIME_IMAGE={} .",
             context.path().display(),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::{Rig, setting};
 use crate::fleet::*;
 
-/// A policy whose stall timeout is shorter than both the default and the whole copy. A cut can
+/// A policy whose handoff timeout is shorter than both the default and the whole copy. A cut can
 /// stall the copy for a minute: a site takes up to 40 s to detect a dead connection, and a lost
 /// chunk is requested again after 20 s.
 const POLICY: &str =
@@ -25,8 +25,10 @@ fn await_slowly(what: &str, patience: Duration, mut holds: impl FnMut() -> bool)
 #[test]
 #[ignore = "SKIPPED: needs Docker, root, debootstrap, tc and iptables; run `make test-full`"]
 fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut() {
-    let (megabytes, megabits) = (setting("SUNWARD_LINK_MB", 20), setting("SUNWARD_LINK_MBIT", 4));
-    let (rig, patience) = (Rig::up("link", POLICY), Duration::from_secs(120 + megabytes * 8 * 5 / megabits));
+    let megabytes = setting("SUNWARD_LINK_MB", 20);
+    let megabits = setting("SUNWARD_LINK_MBIT", 4);
+    let rig = Rig::up("link", POLICY);
+    let patience = Duration::from_secs(120 + megabytes * 8 * 5 / megabits);
     let submit = |flags: &str, script: &str| {
         rig.compose.shell(&format!("sunward submit {flags} -- bash -c '{script}'")).trim().to_owned()
     };

@@ -92,8 +92,9 @@ impl Layer {
     /// Returns the layer's SVG path. A step is one unit wide, and the value `top` is `HEIGHT` units
     /// high.
     fn outline(&self, top: f32) -> String {
-        let (mut path, mut is_joined, y) =
-            (String::new(), false, |value: f32| (HEIGHT * (1.0 - value / top)).round());
+        let mut path = String::new();
+        let mut is_joined = false;
+        let y = |value: f32| (HEIGHT * (1.0 - value / top)).round();
         for (x, span) in self.spans.iter().enumerate() {
             _ = match *span {
                 Some((_, high)) if self.is_line && is_joined => write!(path, "V{}h1", y(high)),
@@ -206,7 +207,8 @@ impl Chart {
 
     /// Draws the grid, the axes and the layers, to fill the enclosing `svg` element.
     fn plot(&self) -> Markup {
-        let (steps, peak) = (self.steps(), self.peak().max(self.least_top));
+        let steps = self.steps();
+        let peak = self.peak().max(self.least_top);
         let spacing = round_step(peak / MOST_LEVELS);
         let levels = (peak / spacing).ceil() as usize;
         let across = |step: usize| format!("{:.2}%", 100.0 * step as f32 / steps as f32);

@@ -78,7 +78,8 @@ impl Report<'_> {
 
     fn verdict(&self) -> String {
         let (run, baseline) = self.compared();
-        let (name, spend) = (run.heading, run.figures.spend_usd);
+        let name = run.heading;
+        let spend = run.figures.spend_usd;
         let Some(Run { heading: other, figures: Figures { spend_usd: theirs, .. }, .. }) = baseline else {
             return format!("{name} would have spent {} on rent and egress", dollars(spend));
         };
@@ -152,7 +153,8 @@ impl Report<'_> {
         let crossings = &self.runs[0].timeline.crossings;
         let most = crossings.values().map(|it| it.waiting + it.by_checkpoint).max().unwrap_or(0) as f64;
         let rows = crossings.iter().map(|((from, to), it)| {
-            let (waiting, running) = (it.waiting as f64, it.by_checkpoint as f64);
+            let waiting = it.waiting as f64;
+            let running = it.by_checkpoint as f64;
             let both = bar(&[("guest", waiting), ("paid", running)], most);
             [html! { (from) " → " (to) }, amount(waiting).render(), amount(running).render(), both]
         });
@@ -188,8 +190,8 @@ impl Report<'_> {
 }
 
 fn use_in(region: &Region, run: &Run) -> Option<Chart> {
-    let (Timeline { start, step, .. }, used) =
-        (run.timeline, run.timeline.regions.get(&region.name)?.clone());
+    let Timeline { start, step, .. } = run.timeline;
+    let used = run.timeline.regions.get(&region.name)?.clone();
     let paid_for = vec![Some(region.paid_gpus().as_f64() as f32); used.own.len()];
     let mut layers = Layer::stack([
         ("Local jobs", "paid", used.own),

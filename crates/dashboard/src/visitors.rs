@@ -62,11 +62,13 @@ impl Visitors {
     }
 
     pub async fn with_token(&self, text: &str) -> Option<Arc<Visitor>> {
-        let (wanted, mut known) = (blake3::Hash::from_hex(text).ok()?, self.known.lock().await);
+        let wanted = blake3::Hash::from_hex(text).ok()?;
+        let mut known = self.known.lock().await;
         if known.read_at.is_none_or(|read_at| read_at.elapsed() >= READ_AGAIN_AFTER) {
             let files = self.sources.iter().flat_map(|source| files_in(source));
             let visitors = files.filter_map(|path| read_client_file(&path).ok()).filter_map(|file| {
-                let (token, (region, caller)) = (token(&file), file.identity()?);
+                let token = token(&file);
+                let (region, caller) = file.identity()?;
                 let new =
                     || Visitor { region, caller, recent: Recent::default(), file, client: OnceCell::new() };
                 Some((token, known.by_token.get(&token).cloned().unwrap_or_else(|| new().into())))

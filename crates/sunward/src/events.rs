@@ -21,7 +21,9 @@ pub struct Options {
 }
 
 pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
-    let (client, mut cursor, mut silent) = (connect().await?, None, Vec::new());
+    let client = connect().await?;
+    let mut cursor = None;
+    let mut silent = Vec::new();
     let mut has_any = false;
     if follow {
         exit_when_unread();

@@ -72,7 +72,8 @@ impl Command {
                     client.set_price(&PriceRequest { cluster, usd_per_gpu_hour: usd, nodes, reset }).await?;
                 let discount =
                     if usd.is_some_and(|usd| now.usd_per_gpu_hour < usd) { " off-peak" } else { "" };
-                let (price, offered) = (Usd(now.usd_per_gpu_hour), now.nodes_offered.unwrap_or_default());
+                let price = Usd(now.usd_per_gpu_hour);
+                let offered = now.nodes_offered.unwrap_or_default();
                 say!(
                     "{} now costs {price} a GPU-hour{discount}, with {offered} of its {} nodes available",
                     now.name,

@@ -64,7 +64,9 @@ fn confirm(plan: &FleetPlan, mode: PlannerMode) -> anyhow::Result<()> {
     let of_mode = |is: bool| {
         list(plan.regions.iter().filter(|it| (it.mode == mode) == is).map(|it| &it.region).collect())
     };
-    let (changed, off, silent) = (of_mode(true), of_mode(false), list(plan.unreachable.iter().collect()));
+    let changed = of_mode(true);
+    let off = of_mode(false);
+    let silent = list(plan.unreachable.iter().collect());
     if !changed.is_empty() {
         say!("The planner is {mode} in {changed}");
     }

@@ -115,7 +115,8 @@ impl Command {
 }
 
 async fn back_up(region: Option<RegionName>, only_lists: bool) -> anyhow::Result<Vec<Backup>> {
-    let (client, mut backoff) = (connect().await?, Backoff::default());
+    let client = connect().await?;
+    let mut backoff = Backoff::default();
     let first = client.backups(&BackupRequest { region: region.clone(), now: !only_lists }).await?;
     if only_lists {
         first.failure.iter().for_each(|failure| note!("The last backup failed: {}", plain(failure)));

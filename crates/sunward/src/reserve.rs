@@ -85,7 +85,8 @@ pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
         let training = Training { device: &Device::CPU, seed: 1, progress: &|_| {} };
         let forecast = Fitted::train(Kind::Auto, series.past(), training)?.forecast(series.past())?;
         let reservation = Reservation::best(series.values(), &forecast, terms);
-        let (region, cluster) = (region.name.clone(), cluster.name.clone());
+        let region = region.name.clone();
+        let cluster = cluster.name.clone();
         advice.regions.push(RegionAdvice {
             region,
             cluster,
@@ -113,7 +114,8 @@ fn terms_of(region: &Region) -> Option<(&Cluster, Terms)> {
             let mean_price = |other: &Cluster| {
                 other.list_rent() * (0..24).map(|hour| other.tariff(hour)).sum::<f64>() / 24.0
             };
-            let (gpus_per_node, nodes_now) = (u32::from(cluster.gpus_per_node), cluster.nodes);
+            let gpus_per_node = u32::from(cluster.gpus_per_node);
+            let nodes_now = cluster.nodes;
             let terms = Terms {
                 reserved_usd: cluster.usd_per_gpu_hour?,
                 on_demand_usd: alike.map(mean_price).reduce(f64::min).filter(|usd| *usd > 0.0)?,

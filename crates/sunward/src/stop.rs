@@ -5,8 +5,8 @@ use tokio::signal::unix::{self, SignalKind};
 /// Returns a future that resolves on Ctrl-C or SIGTERM. After this call, those signals no longer
 /// terminate the process.
 pub fn signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) =
-        (unix::signal(SignalKind::interrupt())?, unix::signal(SignalKind::terminate())?);
+    let mut interrupt = unix::signal(SignalKind::interrupt())?;
+    let mut terminate = unix::signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

@@ -46,8 +46,10 @@ pub(super) async fn page(visitor: &Visitor, region: RegionName) -> Result<Page, 
 }
 
 fn arrivals(forecast: &RegionForecast, part: Part) -> Markup {
-    let (past, foreseen) = (forecast.past.part(part), forecast.foreseen.part(part));
-    let (first, shown) = (past.len().saturating_sub(HORIZON), past.len().min(HORIZON));
+    let past = forecast.past.part(part);
+    let foreseen = forecast.foreseen.part(part);
+    let first = past.len().saturating_sub(HORIZON);
+    let shown = past.len().min(HORIZON);
     let coming = forecast.arrivals.part(part).iter().copied().map(Some);
     let mut layers = Layer::forecast(foreseen.iter().skip(first).copied().chain(coming).collect());
     layers.push(Layer::actual(&past[first..]));

@@ -19,7 +19,8 @@ const TASKS_SHOWN: usize = 100;
 pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
     let client = visitor.client().await?;
     let status = client.status(id).await?;
-    let (job, has_a_log) = (&status.summary, !status.summary.is_array && !status.attempts.is_empty());
+    let job = &status.summary;
+    let has_a_log = !status.summary.is_array && !status.attempts.is_empty();
     let tail = async { if has_a_log { Some(visitor.recent.log(client, id).await) } else { None } };
     // These may fail without failing the page: the home reports a job's status even while the
     // holder is unreachable.
@@ -45,7 +46,8 @@ pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
 }
 
 fn facts(status: &JobStatus) -> Markup {
-    let (job, text) = (&status.summary, |text: String| Some(text.render()));
+    let job = &status.summary;
+    let text = |text: String| Some(text.render());
     let tasks = status.tasks.iter().flatten().map(|(state, count)| format!("{count} {state}"));
     let facts = [
         ("Owner", text(format!("{} of {}", job.user, job.team))),
@@ -70,7 +72,8 @@ fn facts(status: &JobStatus) -> Markup {
 
 /// Lists an array's tasks. Failed tasks come first, whatever their index.
 async fn tasks(client: &Client, array: &JobId) -> Result<Markup, Error> {
-    let (array, limit) = (Some(array.clone()), NonZeroUsize::new(TASKS_SHOWN));
+    let array = Some(array.clone());
+    let limit = NonZeroUsize::new(TASKS_SHOWN);
     let any = ListRequest { all: true, array, limit, ..ListRequest::default() };
     let mut tasks =
         client.list_page(&ListRequest { state: Some(JobState::Failed), ..any.clone() }).await?.jobs;

@@ -43,7 +43,9 @@ async fn newest_at(
     state: Option<JobState>,
     most: usize,
 ) -> (Vec<JobSummary>, bool) {
-    let (home, limit, mut jobs) = (Some(home.clone()), NonZeroUsize::new(most), Vec::new());
+    let home = Some(home.clone());
+    let limit = NonZeroUsize::new(most);
+    let mut jobs = Vec::new();
     let mut request =
         ListRequest { all: true, state, home, newest_first: true, limit, ..ListRequest::default() };
     for _ in 0..PAGES_READ {

@@ -16,10 +16,12 @@ const DAYS_CHARTED: i64 = 30;
 const ROWS_SHOWN: usize = 200;
 
 pub(super) async fn page(visitor: &Visitor, by: Option<Grouping>) -> Result<Page, Error> {
-    let (client, by) = (visitor.client().await?, by.unwrap_or(Grouping::Team));
+    let client = visitor.client().await?;
+    let by = by.unwrap_or(Grouping::Team);
     let of_the_month = UsageRequest { by: vec![by], ..UsageRequest::default() };
     let (fleet, plan, month) = try_join!(client.fleet(), client.plan(None), client.usage(&of_the_month))?;
-    let (from, to) = (Some(month.to.plus(1 - DAYS_CHARTED)), Some(month.to));
+    let from = Some(month.to.plus(1 - DAYS_CHARTED));
+    let to = Some(month.to);
     let days = client
         .usage(&UsageRequest { from, to, by: vec![Grouping::Day, Grouping::Purchase], cursor: None })
         .await?;
@@ -49,7 +51,8 @@ fn shares(fleet: &Fleet) -> Markup {
     teams.sort_by_key(|(_, team)| &team.team);
     let most = teams.iter().map(|(_, team)| team.gpus_used.max(team.gpus_share).as_f64()).fold(0.0, f64::max);
     let rows = teams.iter().map(|(region, team)| {
-        let (used, share) = (team.gpus_used.as_f64(), team.gpus_share.as_f64());
+        let used = team.gpus_used.as_f64();
+        let share = team.gpus_share.as_f64();
         let parts = [("paid", used.min(share)), ("guest", (used - share).max(0.0))];
         [
             html! { b { (team.team) } },

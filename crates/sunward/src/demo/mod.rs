@@ -152,9 +152,11 @@ async fn tell_the_story(
 
 /// Prints the scheduler's decisions and the job's output as they arrive, until the job ends.
 async fn follow(people: &People<'_>, client: &Client, id: &JobId) -> anyhow::Result<JobStatus> {
-    let (mut told, mut cursor) = (Vec::new(), None);
+    let mut told = Vec::new();
+    let mut cursor = None;
     loop {
-        let (page, explanation) = (client.logs(id, cursor).await?, client.explain(id).await?);
+        let page = client.logs(id, cursor).await?;
+        let explanation = client.explain(id).await?;
         for note in explanation.history {
             if !told.contains(&note)
                 && ["move_begun", "move_abandoned", "placed", "saved"]

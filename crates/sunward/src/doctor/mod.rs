@@ -71,7 +71,8 @@ async fn check_site(
     state: Option<&Path>,
     is_emulated: bool,
 ) -> anyhow::Result<()> {
-    let (has_server, has_agent) = (site.join(NATS_CONFIG).exists(), site.join(AgentConfig::AGENT).exists());
+    let has_server = site.join(NATS_CONFIG).exists();
+    let has_agent = site.join(AgentConfig::AGENT).exists();
     ensure!(
         has_server || has_agent,
         "{} is not a site's or a node's folder, or you cannot read it; try as root",

@@ -50,12 +50,14 @@ struct Summary {
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let forecasting = &options.forecasting;
-    let (horizon, every) = (forecasting.horizon()?, forecasting.steps("--every", options.every)?);
+    let horizon = forecasting.horizon()?;
+    let every = forecasting.steps("--every", options.every)?;
     forecasting.check_outputs(options.out.iter().chain(&forecasting.svg))?;
     let series = forecasting.reading.read(&forecasting.series)?;
     let origins = origins(&series, options.test_from, every, horizon)
         .with_context(|| forecasting.series.display().to_string())?;
-    let (before, workload) = (series.past().until(origins[0]), forecasting.workload(&series)?);
+    let before = series.past().until(origins[0]);
+    let workload = forecasting.workload(&series)?;
     if forecasting.weights.is_some() {
         note!(
             "warning: these scores are fair only if --weights was trained only on data from before {}",
@@ -63,7 +65,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         );
     }
     let model = forecasting.fit(before)?;
-    let (kind, model) = (model.kind(), informed(model, workload, before)?);
+    let kind = model.kind();
+    let model = informed(model, workload, before)?;
     let backtest = with_progress("Forecasting".into(), |progress| {
         let counted =
             origins.iter().zip(0..).inspect(|(_, done)| progress(*done as f32 / origins.len() as f32));
@@ -102,7 +105,8 @@ fn origins(
     every: usize,
     horizon: usize,
 ) -> anyhow::Result<Vec<usize>> {
-    let (steps, reach) = (series.values().len(), series.step().length() * horizon as f64);
+    let steps = series.values().len();
+    let reach = series.step().length() * horizon as f64;
     anyhow::ensure!(
         steps > horizon,
         "a backtest needs more than its horizon of {reach}; give a longer series or a shorter --horizon"

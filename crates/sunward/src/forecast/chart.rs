@@ -38,7 +38,8 @@ impl<'a> Chart<'a> {
         forecast: &'a [Quantiles],
         zone: Tz,
     ) -> Self {
-        let (step, values) = (series.step(), series.values());
+        let step = series.step();
+        let values = series.values();
         let first = origin.saturating_sub(step.horizon());
         let actual = &values[first..values.len().min(origin + forecast.len())];
         Self { title, start: series.time(first), step, zone, actual, origin: origin - first, forecast }
@@ -62,7 +63,8 @@ impl<'a> Chart<'a> {
     /// all the values.
     fn marks(&self) -> Vec<f32> {
         let all = || self.actual.iter().copied().chain(self.forecast.iter().flat_map(|step| step.levels()));
-        let (low, high) = (all().reduce(f32::min).unwrap_or(0.0), all().fold(0.0, f32::max));
+        let low = all().reduce(f32::min).unwrap_or(0.0);
+        let high = all().fold(0.0, f32::max);
         let spacing = round_step(((high - low) / MARKS).max(high / 1000.0)).max(1.0);
         let first = (low / spacing) as u32;
         (first..=((high / spacing).ceil() as u32).max(first + 1)).map(|mark| mark as f32 * spacing).collect()
@@ -82,7 +84,8 @@ impl<'a> Chart<'a> {
     }
 
     pub fn for_terminal(&self) -> String {
-        let (marks, steps) = (self.marks(), self.steps());
+        let marks = self.marks();
+        let steps = self.steps();
         let rows = (marks.len() - 1) * ROWS_PER_MARK + 1;
         let row_of =
             |gpus: f32| ((gpus - marks[0]) / (marks[1] - marks[0]) * ROWS_PER_MARK as f32).round() as usize;

@@ -72,7 +72,8 @@ impl Learning {
         &self,
         how: impl FnOnce(Training) -> Result<Fitted, E>,
     ) -> anyhow::Result<Fitted> {
-        let (device, label) = (Device::open(self.device)?, format!("Training {}", self.model));
+        let device = Device::open(self.device)?;
+        let label = format!("Training {}", self.model);
         with_progress(label, |progress| how(Training { device: &device, seed: self.seed, progress }))
             .map_err(Into::into)
     }
@@ -119,7 +120,8 @@ impl Forecasting {
     }
 
     pub fn steps(&self, flag: &str, length: Duration) -> anyhow::Result<usize> {
-        let (step, steps) = (self.reading.step, length.per(self.reading.step.length()));
+        let step = self.reading.step;
+        let steps = length.per(self.reading.step.length());
         anyhow::ensure!(
             steps >= 1.0 && steps.fract() == 0.0,
             "{flag} is {length}, but must be a whole number of steps of {step}"

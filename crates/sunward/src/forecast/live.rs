@@ -47,7 +47,8 @@ fn chart<'a>(
     actual: &'a [f32],
     forecast: &'a [Quantiles],
 ) -> Chart<'a> {
-    let (step, origin) = (Step::Hour, actual.len());
+    let step = Step::Hour;
+    let origin = actual.len();
     Chart {
         title,
         start: live.begins_at - step.length() * origin as f64,
@@ -68,7 +69,8 @@ fn show(live: &RegionForecast) {
         say!("{}", no_forecast(live));
     } else {
         for part in Part::BOTH {
-            let (title, past) = (format!("GPUs requested each hour by {part} jobs"), live.past.part(part));
+            let title = format!("GPUs requested each hour by {part} jobs");
+            let past = live.past.part(part);
             let recent = &past[past.len().saturating_sub(live.load.len())..];
             say!("{}", chart(live, title, recent, live.arrivals.part(part)).for_terminal());
         }

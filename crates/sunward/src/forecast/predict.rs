@@ -43,9 +43,12 @@ pub fn run(Options { chart: wants_chart, format, forecasting }: &Options) -> any
     let horizon = forecasting.horizon()?;
     forecasting.check_outputs(&forecasting.svg)?;
     let series = forecasting.reading.read(&forecasting.series)?;
-    let (past, origin, workload) = (series.past(), series.values().len(), forecasting.workload(&series)?);
+    let past = series.past();
+    let origin = series.values().len();
+    let workload = forecasting.workload(&series)?;
     let model = forecasting.fit(past)?;
-    let (kind, primitives) = (model.kind(), model.primitives(past)?);
+    let kind = model.kind();
+    let primitives = model.primitives(past)?;
     let mut forecast = informed(model, workload, past)?.forecast(past)?;
     forecast.truncate(horizon);
 

@@ -38,7 +38,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let (out, assumptions, mut sites) = (&options.out, options.assuming.assumptions(), Vec::<Site>::new());
+    let out = &options.out;
+    let assumptions = options.assuming.assumptions();
+    let mut sites = Vec::<Site>::new();
     let is_new = !out.exists() || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_new, "{} is there already, and may hold your changes; give --out a new folder", out.display());
     let mut assumed = Vec::new();
@@ -71,7 +73,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     let of_the_fleet = describe(&sites, &fleet, prices);
     say!("The fleet is assumed to be\n  {}", of_the_fleet.join("\n  "));
     let outside = sites.iter().map(|site| site.history.jobs.len()).sum::<usize>() - fleet.jobs.len();
-    let (from, until) = (local_time(fleet.span.0), local_time(fleet.span.1));
+    let from = local_time(fleet.span.0);
+    let until = local_time(fleet.span.1);
     say!(
         "Replaying {from} to {until}, which every file covers. Jobs submitted outside that period: {outside}\n"
     );
@@ -93,7 +96,8 @@ fn describe(sites: &[Site], fleet: &StartingFleet, prices: Prices) -> Vec<String
         let ground = if site.history.peak.is_some() { "its peak usage" } else { "its mean load" };
         format!("{}: {nodes} nodes of {} GPUs, based on {ground}", site.region, fleet.gpus_per_node)
     });
-    let (rent, egress) = (Usd(prices.usd_per_gpu_hour), prices.usd_per_gb);
+    let rent = Usd(prices.usd_per_gpu_hour);
+    let egress = prices.usd_per_gb;
     let rented = format!(
         "the same number of nodes on demand, at {rent} a GPU-hour, and no spot; all GPUs alike; ${egress} a GB between sites"
     );

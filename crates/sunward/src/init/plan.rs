@@ -127,7 +127,8 @@ impl FleetOptions {
         let policy = Source::load(source(&self.policy, AgentConfig::POLICY), policy, |text| {
             document::policy_from_toml(text, &topology.value)
         })?;
-        let (folder, is_topology_new) = (std::path::absolute(folder)?, self.topology.is_some());
+        let folder = std::path::absolute(folder)?;
+        let is_topology_new = self.topology.is_some();
         Ok(Plan { topology, policy, folder, is_topology_new, port: self.port, deployment: None })
     }
 }

@@ -30,7 +30,8 @@ pub(super) struct Servers {
 
 impl Servers {
     pub fn of(plan: &Plan, record: &mut Record) -> anyhow::Result<Self> {
-        let (topology, is_deployed) = (&plan.topology.value, plan.deployment.is_some());
+        let topology = &plan.topology.value;
+        let is_deployed = plan.deployment.is_some();
         let host = |named: Option<&String>| match named {
             Some(host) if is_deployed => host.clone(),
             _ => LOOPBACK.into(),

@@ -65,7 +65,8 @@ struct Writer<'a> {
 impl Plan {
     pub fn check_folder(&self) -> anyhow::Result<()> {
         let is_deployed = self.site("global").join(services::SCRIPT).exists();
-        let (folder, has_authority) = (self.folder.display(), self.folder.join(tls::OWN_KEY).exists());
+        let folder = self.folder.display();
+        let has_authority = self.folder.join(tls::OWN_KEY).exists();
         ensure!(
             self.deployment.is_some() || !is_deployed,
             "{folder} is from `sunward init`, and `up` would overwrite it; choose another --dir"
@@ -272,7 +273,8 @@ impl Writer<'_> {
 
     /// Adds the configuration of every NATS server, and returns their ports.
     fn add_servers(&mut self, servers: &Servers, authority: Option<&Authority>) -> anyhow::Result<Vec<u16>> {
-        let (mut at_the_hub, mut ports) = (self.users.remove(&None).unwrap_or_default(), Vec::new());
+        let mut at_the_hub = self.users.remove(&None).unwrap_or_default();
+        let mut ports = Vec::new();
         for (region, server) in &servers.leaves {
             let leaf = self.user(format!("{region}.leaf"), Permissions::of_site(region));
             let config = nats::leaf(servers, server, &leaf, &self.users[&Some(region.clone())]);
@@ -319,8 +321,8 @@ impl Writer<'_> {
     }
 
     fn add_logins_for_own_nats(&mut self) -> Vec<u16> {
-        let (users, folder): (Vec<_>, _) =
-            (std::mem::take(&mut self.users).into_values().flatten().collect(), Path::new(OWN_NATS));
+        let users: Vec<_> = std::mem::take(&mut self.users).into_values().flatten().collect();
+        let folder = Path::new(OWN_NATS);
         let permissions: BTreeMap<_, _> = users.iter().map(|user| (&user.name, &user.permissions)).collect();
         self.files.add(folder.join("users.conf"), nats::users_file(&users));
         self.files.add_json(folder.join("permissions.json"), &permissions);

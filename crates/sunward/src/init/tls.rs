@@ -49,7 +49,8 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let Ok(certificate) = fs::read_to_string(root.join(OWN_CERTIFICATE)) else {
             let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
-            let (certificate, unsaved) = (params.self_signed(&key)?.pem(), Some(key.serialize_pem()));
+            let certificate = params.self_signed(&key)?.pem();
+            let unsaved = Some(key.serialize_pem());
             return Ok(Self { issuer: Issuer::new(params, key), certificate, unsaved });
         };
         let key = fs::read_to_string(root.join(OWN_KEY))
@@ -101,10 +102,8 @@ impl Authority {
     }
 
     fn issue(&self, server: &Server, time: Duration) -> anyhow::Result<(String, String)> {
-        let (mut params, key) = (
-            valid_for(time, &server.site, vec![server.host.clone()])?,
-            KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?,
-        );
+        let mut params = valid_for(time, &server.site, vec![server.host.clone()])?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         // The hub's servers also present their certificates to each other, as clients.

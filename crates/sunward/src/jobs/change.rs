@@ -44,7 +44,9 @@ impl Cancel {
             self.format.print(&client.cancel(id).await?, show::brief);
             return Ok(());
         }
-        let (mut cancelled, mut others, mut failures) = (Vec::new(), 0, 0);
+        let mut cancelled = Vec::new();
+        let mut others = 0;
+        let mut failures = 0;
         for id in if is_filtered { choose(&client, &self.filter).await? } else { self.ids } {
             match client.cancel(&id).await {
                 Ok(status) => cancelled.push(status),

@@ -84,7 +84,9 @@ impl Session {
     }
 
     async fn send(&self, has_terminal: bool) -> anyhow::Result<Infallible> {
-        let (mut typed, mut resized, mut number) = (read_stdin(), signal(SignalKind::window_change())?, 0);
+        let mut typed = read_stdin();
+        let mut resized = signal(SignalKind::window_change())?;
+        let mut number = 0;
         loop {
             let input = tokio::select! {
                 Some(input) = typed.recv() => input,

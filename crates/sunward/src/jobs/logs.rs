@@ -60,7 +60,8 @@ pub async fn print(
         shows_times: request.timestamps,
         ..Printer::default()
     };
-    let (mut collected, mut backoff) = (Vec::new(), Backoff::default());
+    let mut collected = Vec::new();
+    let mut backoff = Backoff::default();
     loop {
         let read = async || client.log_page(&request).await;
         let page = if follows { retry_through_outage(read).await? } else { read().await? };

@@ -52,8 +52,10 @@ pub fn list(jobs: &[JobSummary], has_finished_ones: bool) {
 pub fn job_table(jobs: &[JobSummary]) -> Table {
     let rows = jobs.iter().map(|job| {
         let name = job.name.clone().unwrap_or_default();
-        let (user, class, state, region) =
-            (job.user.to_string(), job.class.to_string(), job.state.to_string(), job.region.to_string());
+        let user = job.user.to_string();
+        let class = job.class.to_string();
+        let state = job.state.to_string();
+        let region = job.region.to_string();
         [job.id.to_string(), name, user, class, job.size(), state, region, with_local_times(&job.reason)]
     });
     Table::headed(["ID", "NAME", "USER", "CLASS", "GPUS", "STATE", "REGION", "REASON"], rows)
@@ -110,7 +112,8 @@ pub fn status(status: &JobStatus) {
         let ran = attempt.ran(wall_clock()).rounded();
         let outcome = attempt.outcome.map_or("running".into(), |outcome| outcome.to_string());
         let code = attempt.exit_code.map(|code| code.to_string()).unwrap_or_default();
-        let (region, cluster) = (attempt.region.to_string(), attempt.cluster.to_string());
+        let region = attempt.region.to_string();
+        let cluster = attempt.cluster.to_string();
         [
             attempt.number.to_string(),
             region,

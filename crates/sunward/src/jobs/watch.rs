@@ -81,7 +81,9 @@ impl Reader {
 
     /// Reads the list and publishes it. Returns the number of pages that were read.
     async fn read(&self) -> Result<u32, Error> {
-        let (mut jobs, mut request, mut pages) = (Vec::new(), self.first.clone(), 0);
+        let mut jobs = Vec::new();
+        let mut request = self.first.clone();
+        let mut pages = 0;
         loop {
             let page = self.page(&request).await?;
             jobs.extend(page.jobs.into_iter().filter(|job| self.filter.matches(job)));
@@ -131,7 +133,8 @@ fn frame(seen: &Seen, all: bool, room: Size) -> Vec<String> {
     let shown = if all { &jobs[jobs.len() - count..] } else { &jobs[..count] };
     lines.extend(show::job_table(shown).lines(room.columns));
     if *is_partial || count < jobs.len() {
-        let (over, which) = (if *is_partial { "over " } else { "" }, if all { "older" } else { "newer" });
+        let over = if *is_partial { "over " } else { "" };
+        let which = if all { "older" } else { "newer" };
         lines.push(paint(colour::FAINT, &format!("and {over}{} {which}", jobs.len() - count)));
     }
     lines

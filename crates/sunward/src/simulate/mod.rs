@@ -134,7 +134,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         .report
         .iter()
         .try_for_each(|report| output::check(report, options.scenario.iter().chain(&options.policy)))?;
-    let (count, mut runs) = (wanted.len(), Vec::new());
+    let count = wanted.len();
+    let mut runs = Vec::new();
     for (name, what_if, scenario, (heading, mut policy)) in wanted {
         policy.timing.plan_every = policy.timing.plan_every.max(round_for(options.seed));
         let heading = if what_if { format!("{heading}, what if") } else { heading };
@@ -148,7 +149,8 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
                 .write(folder)
                 .with_context(|| format!("cannot write the ledger to {}", folder.display()))?;
         }
-        let (figures, timeline) = (Figures::of(scenario, &ledger), Timeline::of(scenario, &ledger));
+        let figures = Figures::of(scenario, &ledger);
+        let timeline = Timeline::of(scenario, &ledger);
         runs.push(Run { heading, policy: name, what_if, figures, timeline });
     }
     let title = title(&scenario, options.scenario.is_none());
@@ -173,8 +175,10 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
 }
 
 fn title(scenario: &Scenario, is_generated: bool) -> String {
-    let (regions, days) = (scenario.topology.regions.len(), (scenario.end - scenario.start).rounded());
-    let (kind, plural) = (if is_generated { "generated " } else { "" }, if regions == 1 { "" } else { "s" });
+    let regions = scenario.topology.regions.len();
+    let days = (scenario.end - scenario.start).rounded();
+    let kind = if is_generated { "generated " } else { "" };
+    let plural = if regions == 1 { "" } else { "s" };
     format!("{} {kind}jobs in {regions} region{plural} over {days}", scenario.jobs.len())
 }
 

@@ -39,7 +39,8 @@ pub fn show(runs: &[Run]) {
 }
 
 pub fn page(title: String, scenario: &Scenario, runs: &[Run], assumed: &[String]) -> String {
-    let (saving, restoring) = (scenario.checkpoint.save, scenario.checkpoint.restore);
+    let saving = scenario.checkpoint.save;
+    let restoring = scenario.checkpoint.restore;
     let method = [
         "These are the scheduler's own decisions, replayed on virtual time. It knew each job's time limit, but not its actual run time.".into(),
         format!("Every job except a development job is assumed to checkpoint in {saving}, and to resume in {restoring}."),

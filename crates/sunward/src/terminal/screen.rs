@@ -27,7 +27,8 @@ pub async fn fill_screen<T>(
 ) -> io::Result<()> {
     let stopped = crate::stop::signal()?;
     tokio::pin!(stopped);
-    let (mut quit, mut resized) = (signal(SignalKind::quit())?, signal(SignalKind::window_change())?);
+    let mut quit = signal(SignalKind::quit())?;
+    let mut resized = signal(SignalKind::window_change())?;
     let mut suspended = signal(SignalKind::from_raw(Signal::SIGTSTP as i32))?;
     let mut screen = Screen::enter();
     // The size is `None` once the terminal has closed.

@@ -79,7 +79,9 @@ impl<'a> LocalFleet<'a> {
         hub_port: u16,
         targets: &mut Targets,
     ) -> anyhow::Result<()> {
-        let (plan, nats_server, sunward) = (self.plan, find_nats_server()?, std::env::current_exe()?);
+        let plan = self.plan;
+        let nats_server = find_nats_server()?;
+        let sunward = std::env::current_exe()?;
         for site in ["hub"].into_iter().chain(plan.regions().map(RegionName::as_str)) {
             self.children.add(
                 format!("nats/{site}"),
@@ -124,7 +126,8 @@ impl<'a> LocalFleet<'a> {
     }
 
     pub(super) async fn tend(&mut self) -> anyhow::Result<std::convert::Infallible> {
-        let (mut written, plan) = (BTreeMap::new(), self.plan);
+        let mut written = BTreeMap::new();
+        let plan = self.plan;
         let path = plan.policy.path.clone().unwrap_or_else(|| plan.site("global").join(AgentConfig::POLICY));
         let mut policy_file = PolicyFile::new(path, &plan.policy.text);
         loop {

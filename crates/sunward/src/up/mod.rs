@@ -68,7 +68,8 @@ pub async fn serve(
     extras: Extras<'_>,
     once_ready: impl AsyncFnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let (stopped, mut hung_up) = (crate::stop::signal()?, signal(SignalKind::hangup())?);
+    let stopped = crate::stop::signal()?;
+    let mut hung_up = signal(SignalKind::hangup())?;
     let mut fleet = LocalFleet::claim(plan)?;
     let written = plan.write()?;
     let client = written.default_client;
