@@ -7,7 +7,7 @@ use serde_json::json;
 use sunward_client::read_client_file;
 use sunward_protocol::api::Login;
 
-use crate::api::SILENCE;
+use crate::api::NO_MESSAGE_WAIT;
 use crate::deployed::*;
 use crate::fleet::*;
 
@@ -21,22 +21,22 @@ async fn connect(login: &Login) -> async_nats::Client {
 
 /// Publishes on each of `subjects` as `speaker`, and returns the subjects on which `listener`
 /// received the message.
-async fn heard(speaker: &Login, listener: &Login, listens_to: &str, subjects: &[String]) -> Vec<String> {
+async fn received(speaker: &Login, listener: &Login, listens_to: &str, subjects: &[String]) -> Vec<String> {
     let speaker = connect(speaker).await;
     let listener = connect(listener).await;
     let mut messages = listener.subscribe(listens_to.to_owned()).await.unwrap();
-    tokio::time::sleep(SILENCE).await;
+    tokio::time::sleep(NO_MESSAGE_WAIT).await;
     for subject in subjects {
         speaker.publish(subject.clone(), "test".into()).await.unwrap();
     }
-    let mut heard = Vec::new();
+    let mut received = Vec::new();
     let listening = async {
         while let Some(message) = messages.next().await {
-            heard.extend((message.payload == "test").then(|| message.subject.to_string()));
+            received.extend((message.payload == "test").then(|| message.subject.to_string()));
         }
     };
-    _ = tokio::time::timeout(SILENCE, listening).await;
-    heard
+    _ = tokio::time::timeout(NO_MESSAGE_WAIT, listening).await;
+    received
 }
 
 #[test]
@@ -111,12 +111,12 @@ async fn a_site_can_neither_speak_as_another_nor_hear_it() {
         ("global.global.global", 0),
         ("lima.node-lima-spot.1", 0),
     ] {
-        assert_eq!(heard(&oslo, &lima, &to_lima(from), &[to_lima(from)]).await.len(), arrives, "{from}");
+        assert_eq!(received(&oslo, &lima, &to_lima(from), &[to_lima(from)]).await.len(), arrives, "{from}");
     }
     let request = "sunward.v1.lima.research.user.job.submit";
-    assert_eq!(heard(&oslo, &lima, request, &[request.into()]).await, [""; 0]);
+    assert_eq!(received(&oslo, &lima, request, &[request.into()]).await, [""; 0]);
     let private = to_lima("tokyo.region.tokyo");
-    assert_eq!(heard(&tokyo, &oslo, &private, std::slice::from_ref(&private)).await, [""; 0]);
+    assert_eq!(received(&tokyo, &oslo, &private, std::slice::from_ref(&private)).await, [""; 0]);
 }
 
 #[tokio::test]
@@ -140,10 +140,14 @@ async fn a_node_speaks_only_as_itself_and_gets_no_secret_of_a_job_elsewhere() {
     let subjects = subjects.map(|rest| format!("{AGENTS}.tokyo.cluster.{rest}"));
 
     for (node, own) in [("tokyo-a-1", 1), ("spot", 3)] {
-        let heard =
-            heard(&login(node), &fleet.agent("tokyo").nats, &format!("{AGENTS}.tokyo.cluster.>"), &subjects)
-                .await;
-        assert_eq!(heard, [subjects[own].as_str()]);
+        let received = received(
+            &login(node),
+            &fleet.agent("tokyo").nats,
+            &format!("{AGENTS}.tokyo.cluster.>"),
+            &subjects,
+        )
+        .await;
+        assert_eq!(received, [subjects[own].as_str()]);
     }
     let placed_at = &fleet.status(&id)["attempts"][0]["started_at"];
     let attempt = json!({"job": id, "number": 1, "placed_at": placed_at});

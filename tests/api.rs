@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::fleet::*;
 
 /// How long to wait before concluding that a message will not arrive.
-pub const SILENCE: Duration = Duration::from_millis(700);
+pub const NO_MESSAGE_WAIT: Duration = Duration::from_millis(700);
 
 pub struct User {
     pub nats: async_nats::Client,
@@ -161,7 +161,7 @@ async fn a_login_speaks_and_listens_only_for_its_own_team() {
         .await
         .unwrap();
 
-    assert!(tokio::time::timeout(SILENCE, owners_inbox.next()).await.is_err());
+    assert!(tokio::time::timeout(NO_MESSAGE_WAIT, owners_inbox.next()).await.is_err());
     assert!(tokio::time::timeout(Duration::ZERO, overheard.next()).await.is_err());
     assert_eq!(stranger.ask("job.list", "").await["jobs"], json!([]));
     assert_eq!((fleet.attempts(&id).as_str(), fleet.ok("list --all").lines().count()), ("tokyo running", 2));
@@ -192,10 +192,10 @@ fn passwords_are_generated_private_and_never_logged() {
     let logs = std::fs::read_dir(first.path("fleet/logs"))
         .unwrap()
         .map(|log| std::fs::read_to_string(log.unwrap().path()).unwrap());
-    let said = logs.collect::<String>() + &first.read("up.log") + &first.logs("tokyo-1");
+    let printed = logs.collect::<String>() + &first.read("up.log") + &first.logs("tokyo-1");
 
     for (user, password) in passwords(&first).as_object().unwrap() {
-        assert!(!said.contains(password.as_str().unwrap()), "{user}");
+        assert!(!printed.contains(password.as_str().unwrap()), "{user}");
         assert!(passwords(&second)[user] != *password, "{user}");
     }
     assert_eq!(first.path("fleet/client.json").metadata().unwrap().permissions().mode() & 0o777, 0o600);

@@ -187,10 +187,10 @@ fn a_slurm_job_becomes_a_node_with_the_gpus_that_slurm_gave_it() {
     });
     fleet.start_all();
 
-    let said = fleet.run("--resumable --gpus 2", "echo $CUDA_VISIBLE_DEVICES");
+    let printed = fleet.run("--resumable --gpus 2", "echo $CUDA_VISIBLE_DEVICES");
 
     await_no_leases(&fleet);
-    assert_eq!((said.as_str(), bash(&format!("{slurm} squeue -h -o %j")).as_str()), ("1,2\n", "other"));
+    assert_eq!((printed.as_str(), bash(&format!("{slurm} squeue -h -o %j")).as_str()), ("1,2\n", "other"));
     bash(&format!("{slurm} scancel {stranger}"));
     eventually("Slurm to be idle", || works(&format!("{slurm} squeue -h")).filter(String::is_empty));
 }

@@ -38,8 +38,8 @@ fn a_mistake_is_named_with_its_mend() {
         (&format!("fetch {id}"), "it has not ended"),
         ("up --dir fleet", "a fleet is already running"),
     ];
-    for (words, complaint) in cases {
-        assert!(fleet.refused(words).contains(complaint), "{words}: {}", fleet.refused(words));
+    for (words, error_text) in cases {
+        assert!(fleet.refused(words).contains(error_text), "{words}: {}", fleet.refused(words));
     }
     assert_eq!(fleet.command("run --gpus many -- true").output().unwrap().status.code(), Some(125));
 }
@@ -132,9 +132,9 @@ fn slurms_words_and_a_script_that_would_stay_behind_are_met_with_what_to_do() {
     {
         assert!(fleet.refused(words).contains(mend), "{words}");
     }
-    let said = text(&fleet.command("submit --hold -J kept bash train.sh").output().unwrap().stderr);
-    assert!(said.contains("add --workdir ."), "{said}");
-    assert!(said.contains("#SBATCH lines of train.sh are not read"), "{said}");
+    let printed = text(&fleet.command("submit --hold -J kept bash train.sh").output().unwrap().stderr);
+    assert!(printed.contains("add --workdir ."), "{printed}");
+    assert!(printed.contains("#SBATCH lines of train.sh are not read"), "{printed}");
     fleet.run("", "true");
     let ids = |filter: &str| {
         json(&fleet.ok(&format!("list --json {filter}")))

@@ -153,13 +153,13 @@ fn a_container_ends_with_its_grace_its_supervisor_or_its_program() {
 #[test]
 fn what_could_be_taken_for_an_engines_option_is_refused() {
     let fleet = Fleet::unstarted(&[]);
-    for (flags, complaint) in [
+    for (flags, error_text) in [
         ("--image=--privileged", "`image` must be the name of one"),
         ("--image docker-archive:/root/x.tar", "`image` must be the name of one"),
         ("--image x --mount /etc:/etc", "not a path of the node"),
         ("--image x --mount data:/in:rw", "`mounts.data` must be a path"),
         ("--image x --env NVIDIA_VISIBLE_DEVICES=all", "is set by Sunward"),
     ] {
-        assert!(fleet.refused(&format!("submit {flags} -- true")).contains(complaint), "{flags}");
+        assert!(fleet.refused(&format!("submit {flags} -- true")).contains(error_text), "{flags}");
     }
 }

@@ -59,11 +59,15 @@ impl Deployed {
     /// Runs `sunward init` again, and returns the folders that it reports as changed.
     #[track_caller]
     pub fn init_again(&self, flags: &str) -> Vec<String> {
-        let said = self.ok(&format!(
+        let printed = self.ok(&format!(
             "init --topology topology.toml --policy policy.toml --out fleet --port {} {flags}",
             self.port
         ));
-        said.lines().skip(1).map(|line| line.split(' ').next().unwrap().replace("fleet/sites/", "")).collect()
+        printed
+            .lines()
+            .skip(1)
+            .map(|line| line.split(' ').next().unwrap().replace("fleet/sites/", ""))
+            .collect()
     }
 
     fn folders_in(&self, folder: &str) -> Vec<String> {

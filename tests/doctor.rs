@@ -7,7 +7,7 @@ use crate::fleet::*;
 
 /// Runs `sunward doctor`, and returns its warnings and faults in the form `verdict check: detail →
 /// fix`.
-pub fn troubles(fleet: &Deployed, words: &str) -> String {
+pub fn problems(fleet: &Deployed, words: &str) -> String {
     let output = fleet.command(&format!("doctor --json {words}")).envs(&fleet.env).output().unwrap();
     let findings: Vec<Value> =
         serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
@@ -21,8 +21,8 @@ pub fn troubles(fleet: &Deployed, words: &str) -> String {
 }
 
 #[track_caller]
-fn assert_finds(troubles: &str, wanted: &[&str]) {
-    wanted.iter().for_each(|text| assert!(troubles.contains(text), "{text:?} is not in:\n{troubles}"));
+fn assert_finds(problems: &str, wanted: &[&str]) {
+    wanted.iter().for_each(|text| assert!(problems.contains(text), "{text:?} is not in:\n{problems}"));
 }
 
 #[test]
@@ -34,26 +34,26 @@ fn a_sound_fleet_has_no_fault_and_each_outage_is_named() {
         "--site fleet/sites/hub",
         "--site fleet/sites/global",
     ] {
-        assert!(!troubles(&fleet, words).contains("fault"), "{}", troubles(&fleet, words));
+        assert!(!problems(&fleet, words).contains("fault"), "{}", problems(&fleet, words));
     }
 
     fleet.kill("oslo");
-    assert_finds(&troubles(&fleet, ""), &["fault regions: oslo does not answer"]);
+    assert_finds(&problems(&fleet, ""), &["fault regions: oslo does not answer"]);
     assert_finds(
-        &troubles(&fleet, "--site fleet/sites/oslo/nodes/oslo-a-0"),
+        &problems(&fleet, "--site fleet/sites/oslo/nodes/oslo-a-0"),
         &["region oslo did not answer → start `sunward region`"],
     );
-    for (process, folder, complaint) in [
+    for (process, folder, error_text) in [
         ("global", "global", "`sunward global` is not running"),
         ("tokyo-a-0", "tokyo/nodes/tokyo-a-0", "`sunward node` is not running"),
         ("nats-hub", "hub", "its NATS server does not listen"),
     ] {
         fleet.kill(process);
-        assert_finds(&troubles(&fleet, &format!("--site fleet/sites/{folder}")), &[complaint]);
+        assert_finds(&problems(&fleet, &format!("--site fleet/sites/{folder}")), &[error_text]);
     }
     fleet.kill("nats-tokyo");
-    assert_finds(&troubles(&fleet, ""), &["fault NATS: tls://127.0.0.1", "start its NATS server"]);
-    assert_finds(&troubles(&fleet, "--site fleet/sites/tokyo"), &["its NATS server does not listen"]);
+    assert_finds(&problems(&fleet, ""), &["fault NATS: tls://127.0.0.1", "start its NATS server"]);
+    assert_finds(&problems(&fleet, "--site fleet/sites/tokyo"), &["its NATS server does not listen"]);
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn what_is_wrong_with_a_sites_files_is_named() {
     ));
     fleet.env.insert("TZDIR", fleet.path("fleet").display().to_string());
 
-    let troubles = troubles(&fleet, "--site fleet/sites/tokyo");
+    let problems = problems(&fleet, "--site fleet/sites/tokyo");
 
     let wanted = [
         "warning certificates: this server's certificate expires at",
@@ -84,8 +84,8 @@ fn what_is_wrong_with_a_sites_files_is_named() {
         "secrets/token",
         "fault providers: spot: its command ended with exit status: 1: no quota",
     ];
-    assert_finds(&troubles, &wanted);
-    assert!(!troubles.contains("hunter2"));
+    assert_finds(&problems, &wanted);
+    assert!(!problems.contains("hunter2"));
 }
 
 #[test]
@@ -93,14 +93,14 @@ fn a_login_with_too_much_or_too_little_is_found_out() {
     let fleet = Deployed::started(TOKYO, "");
     let config = fleet.read("fleet/sites/tokyo/nats.conf");
 
-    for (own, other, complaint) in [
+    for (own, other, error_text) in [
         ("sunward.v1.tokyo.research.user.>", ">", "may speak or listen as anyone"),
         ("_INBOX.tokyo.research.user.>", "nothing", "lacks one"),
         ("\"tokyo.research.user\"", "\"another\"", "the login was revoked"),
     ] {
         fleet.write("fleet/sites/tokyo/nats.conf", &config.replace(own, other));
         fleet.reload("nats-tokyo");
-        assert_finds(&troubles(&fleet, ""), &[complaint]);
+        assert_finds(&problems(&fleet, ""), &[error_text]);
     }
 }
 

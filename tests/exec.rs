@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::process::Stdio;
 
 use crate::fleet::*;
-use crate::sites::WANDERER;
+use crate::sites::RECORDS_REGION;
 
 /// Types `keys` into a shell inside the job, on a terminal of 30 rows and 100 columns. Returns the
 /// output and the exit code.
@@ -87,7 +87,7 @@ fn only_its_owner_enters_a_job_and_only_while_it_runs() {
 #[test]
 fn a_command_spoils_no_save_and_ends_with_its_job() {
     let fleet = Fleet::start();
-    let id = fleet.submit("--resumable", WANDERER);
+    let id = fleet.submit("--resumable", RECORDS_REGION);
     fleet.await_log(&id, "tokyo");
     let mut command = fleet.command(&format!("exec {id} -- bash -c"));
     let visitor = command

@@ -15,7 +15,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const SUNWARD: &str = env!("CARGO_BIN_EXE_sunward");
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The default test topology. Tokyo owns two nodes, Oslo owns one, and Lima can only rent.
 pub const TOPOLOGY: &str = r#"
@@ -50,7 +50,7 @@ pub fn shared_folder() -> TempDir {
 /// the test instead.
 pub fn skip(why: &str) {
     assert!(std::env::var_os("SUNWARD_TEST_FULL").is_none(), "{why}");
-    loudly(&format!("SKIPPED: {why}"));
+    print_uncaptured(&format!("SKIPPED: {why}"));
 }
 
 /// Returns `has_it`, which is whether the machine has a capability that CI may lack. If not, the
@@ -58,7 +58,7 @@ pub fn skip(why: &str) {
 pub fn host_has(what: &str, has_it: bool) -> bool {
     assert!(has_it || std::env::var_os("SUNWARD_TEST_HOST").is_none(), "this test needs {what}");
     if !has_it {
-        loudly(&format!("SKIPPED: a test needs {what}; run `make test-full`"));
+        print_uncaptured(&format!("SKIPPED: a test needs {what}; run `make test-full`"));
     }
     has_it
 }
@@ -93,12 +93,14 @@ pub fn json(text: &str) -> Value {
 pub fn traces() -> Option<PathBuf> {
     let folder = std::env::var_os("SUNWARD_TRACES").filter(|folder| !folder.is_empty());
     if folder.is_none() {
-        loudly("SKIPPED: the real traces are not in this repository; name their folder with TRACES=DIR");
+        print_uncaptured(
+            "SKIPPED: the real traces are not in this repository; name their folder with TRACES=DIR",
+        );
     }
     folder.map(PathBuf::from)
 }
 
-pub fn loudly(message: &str) {
+pub fn print_uncaptured(message: &str) {
     std::io::stderr().write_all(format!("\n*** {message} ***\n").as_bytes()).unwrap();
 }
 
@@ -109,7 +111,7 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(40));
     }
 }

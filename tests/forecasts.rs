@@ -10,9 +10,9 @@ use crate::fleet::*;
 
 /// A temporary folder with a `series.csv`: 20 days of June in Tokyo, busy from nine to five, with
 /// one row missing.
-struct Desk(TempDir);
+struct Workspace(TempDir);
 
-impl Desk {
+impl Workspace {
     fn new() -> Self {
         let row = |hour: usize| {
             let gpus = if (9..17).contains(&(hour % 24)) { 100 } else { 10 } + hour * hour % 7;
@@ -38,9 +38,9 @@ impl Desk {
 
 #[test]
 fn a_prediction_is_csv_with_its_repairs_told_apart() {
-    let desk = Desk::new();
+    let workspace = Workspace::new();
 
-    let output = desk.forecast("predict series.csv --svg chart.svg");
+    let output = workspace.forecast("predict series.csv --svg chart.svg");
 
     assert!(text(&output.stderr).contains("repeat the one before: 1 of 480"));
     let csv = succeeded(output);
@@ -50,31 +50,31 @@ fn a_prediction_is_csv_with_its_repairs_told_apart() {
         (73, &["time", "p10", "p50", "p90"][..], "2026-06-20T15:00:00Z")
     );
     assert_eq!([3, 13].map(|row| rows[row][2].parse::<f32>().unwrap() > 55.0), [false, true]);
-    assert!(desk.read("chart.svg").contains("Sun 21 Jun"));
-    let chart = succeeded(desk.forecast("predict series.csv --chart"));
+    assert!(workspace.read("chart.svg").contains("Sun 21 Jun"));
+    let chart = succeeded(workspace.forecast("predict series.csv --chart"));
     assert!(chart.contains("╵Sun 21 Jun"), "{chart}");
     assert!(chart.contains("CHANCE OF BEING SHORT"), "{chart}");
 }
 
 #[test]
 fn a_trained_file_forecasts_as_the_model_did() {
-    let desk = Desk::new();
+    let workspace = Workspace::new();
 
-    succeeded(desk.forecast("train series.csv --out auto.safetensors"));
+    succeeded(workspace.forecast("train series.csv --out auto.safetensors"));
 
     let [kept, fresh] = ["--weights auto.safetensors", ""]
-        .map(|flag| succeeded(desk.forecast(&format!("predict series.csv {flag}"))));
+        .map(|flag| succeeded(workspace.forecast(&format!("predict series.csv {flag}"))));
     assert_eq!(kept, fresh);
 }
 
 #[test]
 fn a_backtest_writes_each_origin_that_has_a_whole_horizon() {
-    let desk = Desk::new();
+    let workspace = Workspace::new();
 
     let words = "backtest series.csv --test-from 2026-06-17T00:00+09:00 --every 12h --horizon 72h --out all.csv --json";
-    let summary: Value = serde_json::from_str(&succeeded(desk.forecast(words))).unwrap();
+    let summary: Value = serde_json::from_str(&succeeded(workspace.forecast(words))).unwrap();
 
-    let all = desk.read("all.csv");
+    let all = workspace.read("all.csv");
     assert_eq!((all.lines().count(), &summary["origins"]), (1 + 3 * 72, &Value::from(3)));
     assert!(all.starts_with("origin,time,p10,p50,p90\n2026-06-16T15:00:00Z,2026-06-16T15:00:00Z,"));
     assert!(summary["scores"][2]["r2"].as_f64().unwrap() > 0.9, "{summary}");
@@ -82,7 +82,7 @@ fn a_backtest_writes_each_origin_that_has_a_whole_horizon() {
 
 #[test]
 fn a_mistake_is_refused_with_its_mend() {
-    let desk = Desk::new();
+    let workspace = Workspace::new();
     for (words, mend) in [
         ("predict series.csv --model lstn", "the nearest model is lstm"),
         ("predict series.csv --horizon 4d", "--horizon may be at most 3d"),
@@ -95,7 +95,7 @@ fn a_mistake_is_refused_with_its_mend() {
         ),
         ("backtest series.csv --out ./series.csv", "is an input too"),
     ] {
-        let output = desk.forecast(words);
+        let output = workspace.forecast(words);
         assert!(!output.status.success(), "{words}: {}", text(&output.stderr));
         assert!(text(&output.stderr).contains(mend), "{words}: {}", text(&output.stderr));
     }

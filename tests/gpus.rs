@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::deployed::*;
-use crate::doctor::troubles;
+use crate::doctor::problems;
 use crate::fleet::*;
 
 const SHOW: &str = "echo $CUDA_VISIBLE_DEVICES; sleep 600";
@@ -52,7 +52,7 @@ fn gpus_and_slices_are_found_and_handed_out_by_uuid() {
         .for_each(|(id, devices)| fleet.await_log(id, devices));
     eventually("the utilisation", || (fleet.cluster(0)["gpus_busy"] == 1.3).then_some(()));
     assert!(
-        troubles(&fleet, "--site fleet/sites/tokyo/nodes/tokyo-a-0")
+        problems(&fleet, "--site fleet/sites/tokyo/nodes/tokyo-a-0")
             .contains("the driver has 3 whole GPUs, and the cluster's nodes should have 4")
     );
 }
@@ -86,9 +86,9 @@ fn a_gpu_with_an_xid_is_in_quarantine_across_a_restart_until_it_is_let_out() {
     fleet.kill("tokyo-a-0");
     fleet.start_all();
     let waiting = fleet.submit("--gpus 2", SHOW);
-    let said = troubles(&fleet, "--site fleet/sites/tokyo/nodes/tokyo-a-0 --dir state/tokyo-a-0");
-    assert!(said.contains("GPU-0 is in quarantine after Xid 48"), "{said}");
-    assert!(said.contains("quarantine/GPU-0"), "{said}");
+    let printed = problems(&fleet, "--site fleet/sites/tokyo/nodes/tokyo-a-0 --dir state/tokyo-a-0");
+    assert!(printed.contains("GPU-0 is in quarantine after Xid 48"), "{printed}");
+    assert!(printed.contains("quarantine/GPU-0"), "{printed}");
     await_faults(&fleet, "0: Xid 48");
     assert_eq!(fleet.attempts(&waiting), "");
     std::fs::remove_file(fleet.path("state/tokyo-a-0/quarantine/GPU-0")).unwrap();

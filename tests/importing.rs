@@ -26,14 +26,14 @@ fn a_gzipped_export_becomes_a_jobs_file_under_the_assumptions_given() {
         folder.path("").display()
     ));
 
-    let said = json(
+    let printed = json(
         &folder
             .ok("import jobs.txt.gz --out jobs.csv --timezone Asia/Tokyo --region tokyo --slack 1h --json"),
     );
 
-    assert_eq!(said["jobs"], 3, "{said}");
-    assert_eq!(said["gpu_hours"], 96.0, "{said}");
-    assert_eq!(said["skipped"][0]["kind"], "step", "{said}");
+    assert_eq!(printed["jobs"], 3, "{printed}");
+    assert_eq!(printed["gpu_hours"], 96.0, "{printed}");
+    assert_eq!(printed["skipped"][0]["kind"], "step", "{printed}");
     assert_eq!(
         folder.read("jobs.csv").lines().nth(1).unwrap(),
         "40,2027-01-03T15:00:00Z,tokyo,nlp,training,1,8,14400,18000,2027-01-03T21:00:00Z,,32,50"
@@ -46,14 +46,14 @@ fn a_file_that_will_not_do_is_refused_and_nothing_is_overwritten() {
     let wrong = sacct(1).replace("04:00:00", "\x1b[2J");
     let folder = Fleet::unstarted(&[("cpus.txt", &cpus), ("wrong.txt", &wrong), ("jobs.csv", "kept")]);
 
-    for (file, complaint) in [
+    for (file, error_text) in [
         ("cpus.txt", "AccountingStorageTRES"),
         ("wrong.txt", "wrong.txt: line 2: `elapsed`"),
         ("jobs.csv", "an input too"),
     ] {
-        let said = folder.refused(&format!("import {file} --out jobs.csv"));
-        assert!(said.contains(complaint), "{said}");
-        assert!(!said.contains('\x1b'), "{said}");
+        let printed = folder.refused(&format!("import {file} --out jobs.csv"));
+        assert!(printed.contains(error_text), "{printed}");
+        assert!(!printed.contains('\x1b'), "{printed}");
     }
     assert_eq!(folder.read("jobs.csv"), "kept");
 }
@@ -64,18 +64,18 @@ fn a_busy_site_and_a_quiet_one_give_a_saving_and_a_topology_to_start_from() {
     let assess =
         "assess --site tokyo Asia/Tokyo tokyo.txt --site oslo America/Los_Angeles oslo.txt --out ours";
 
-    let said = folder.ok(assess);
+    let printed = folder.ok(assess);
 
-    assert!(said.contains("tokyo: 1 nodes of 8 GPUs"), "{said}");
-    assert!(said.contains("A queue per region"), "{said}");
+    assert!(printed.contains("tokyo: 1 nodes of 8 GPUs"), "{printed}");
+    assert!(printed.contains("A queue per region"), "{printed}");
     let runs =
         json(&folder.ok("simulate ours/scenario.toml --policy default --policy queue-per-region --json"));
     let spend = |run: usize| runs["runs"][run]["spend_usd"].as_f64().unwrap();
-    assert!(spend(0) < spend(1) / 2.0, "{said}");
+    assert!(spend(0) < spend(1) / 2.0, "{printed}");
     assert!(folder.read("ours/report.html").contains("Sites that only queue spend nothing"));
     folder.ok("simulate ours/scenario.toml --policy queues-alone --report again.html");
     assert!(folder.read("again.html").contains("would have spent $0 on"));
-    assert!(said.contains("Queues alone"));
+    assert!(printed.contains("Queues alone"));
     assert!(folder.read("again.html").contains("Assumed for 12 of the 12 jobs of tokyo: it may wait 4h"));
     folder.ok("init --topology ours/topology.toml --out fleet");
     assert!(folder.refused(assess).contains("may hold your changes"));

@@ -47,11 +47,11 @@ fn guide_as_script() -> String {
 #[test]
 #[ignore = "SKIPPED: needs Docker, root and debootstrap; run `make test-full`"]
 fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_sites() {
-    let desk = Fleet::unstarted(&[("boot.sh", BOOT)]);
+    let workspace = Fleet::unstarted(&[("boot.sh", BOOT)]);
     let image = base_image();
     let repository = repository().display().to_string();
-    let files = desk.path("").display().to_string();
-    crate::gpus::build_stand_in(&desk.path(""));
+    let files = workspace.path("").display().to_string();
+    crate::gpus::build_stand_in(&workspace.path(""));
     bash(&format!(
         "cd {files}; ssh-keygen -q -t ed25519 -N '' -f key; DPKG_DEB_COMPRESSOR_TYPE=none {repository}/scripts/build-deb.sh {SUNWARD} sunward.deb"
     ));
@@ -90,14 +90,14 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
         eventually("sshd", || run(machine, "systemctl is-active ssh").status.success().then_some(()))
     });
 
-    let said = succeeded(run(0, &format!("cp /files/sunward.deb .\n{}", guide_as_script())));
+    let printed = succeeded(run(0, &format!("cp /files/sunward.deb .\n{}", guide_as_script())));
 
     let status =
         json(&succeeded(run(0, "SUNWARD_CLIENT=fleet/clients/operator.json sunward status tokyo-2 --json")));
     assert_eq!(attempts_of(&status), "tokyo migrated, oslo succeeded");
-    assert!(said.contains("over TLS"), "{said}");
-    assert!(said.contains("GPU-0,GPU-1"), "{said}");
-    assert!(said.contains("resuming at step"), "{said}");
+    assert!(printed.contains("over TLS"), "{printed}");
+    assert!(printed.contains("GPU-0,GPU-1"), "{printed}");
+    assert!(printed.contains("resuming at step"), "{printed}");
     assert!(
         succeeded(run(0, "cd /; sunward simulate; test -s /usr/share/bash-completion/completions/sunward"))
             .contains("Deadlines")
@@ -107,7 +107,7 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
 #[test]
 #[ignore = "SKIPPED: builds the last commit anew; run `make test-full`"]
 fn installed_from_a_git_url_it_runs_a_job_and_a_simulation() {
-    let desk = Fleet::unstarted(&[]);
+    let workspace = Fleet::unstarted(&[]);
     let repository = repository().display().to_string();
     // Share the checkout's target folder to reuse its dependencies. Clean Sunward's own crates
     // before and after, because Cargo would confuse the checkout's with the commit's.
@@ -118,12 +118,12 @@ fn installed_from_a_git_url_it_runs_a_job_and_a_simulation() {
         bin/sunward up --port {} & trap 'kill $!; wait' EXIT
         until [ -e sunward/fleet/client.json ]; do kill -0 $!; sleep 0.1; done
         bin/sunward run -- printenv SUNWARD_REGION; bin/sunward simulate",
-        desk.path("").display(),
-        desk.port
+        workspace.path("").display(),
+        workspace.port
     );
 
-    let said = bash(&script);
+    let printed = bash(&script);
 
-    assert!(said.starts_with("tokyo\n"), "{said}");
-    assert!(said.contains("Deadlines"), "{said}");
+    assert!(printed.starts_with("tokyo\n"), "{printed}");
+    assert!(printed.contains("Deadlines"), "{printed}");
 }

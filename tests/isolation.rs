@@ -30,15 +30,15 @@ fn a_job_can_read_neither_the_agents_login_nor_another_jobs_files() {
     .join(" ");
     bash(&format!("TEST={}; cat {closed} >/dev/null", fleet.path("").display()));
 
-    let said = fleet.run(
+    let printed = fleet.run(
         "",
         &format!(
             "id -u; for file in {closed}; do head -c 1 $file >/dev/null 2>&1 && echo read $file; done; true"
         ),
     );
 
-    assert!(uid != "0", "{said}");
-    assert_eq!(said, format!("{uid}\n"), "{said}");
+    assert!(uid != "0", "{printed}");
+    assert_eq!(printed, format!("{uid}\n"), "{printed}");
     let stranger = succeeded(fleet.command_as("product", "run -- id -u").output().unwrap());
     assert_ne!(stranger.trim(), uid);
 }
@@ -63,10 +63,10 @@ fn a_job_can_open_its_own_streams_and_leave_folders_nested_past_all_reason() {
     let fleet = Fleet::start();
     let nest = "import os\nfor _ in range(30_000): os.mkdir('d'); os.chdir('d')";
 
-    let said =
+    let printed =
         fleet.run("", &format!("echo out > /dev/stdout; echo error > /dev/stderr; python3 -c \"{nest}\""));
 
-    assert_eq!(said, "out\nerror\n");
+    assert_eq!(printed, "out\nerror\n");
     eventually("the clean-up", || {
         fleet.path("fleet/nodes/tokyo-a-0/attempts").read_dir().unwrap().next().is_none().then_some(())
     });

@@ -62,10 +62,10 @@ fn follow(page: &str, before: &str) -> String {
 
 #[track_caller]
 fn run(script: &str) -> String {
-    let desk = Fleet::unstarted(&[]);
-    let home = desk.path("");
+    let workspace = Fleet::unstarted(&[]);
+    let home = workspace.path("");
     let repository = repository();
-    let port = desk.port;
+    let port = workspace.port;
     bash(&format!(
         "unset SUNWARD_CLIENT; export XDG_STATE_HOME={0}; cd {0}; SUNWARD={SUNWARD} REPOSITORY={1} PORT={port}{SHELL}{script}",
         home.display(),
@@ -126,7 +126,7 @@ fn every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page() {
 
 #[test]
 fn the_readme_moves_a_job_and_writes_a_report() {
-    let said = follow("README.md", "");
+    let printed = follow("README.md", "");
 
     for wanted in [
         "/?token=",
@@ -136,7 +136,7 @@ fn the_readme_moves_a_job_and_writes_a_report() {
         "GPU-HOURS",
         "report.html",
     ] {
-        assert!(said.contains(wanted), "{wanted} is not in {said}");
+        assert!(printed.contains(wanted), "{wanted} is not in {printed}");
     }
 }
 
@@ -155,11 +155,11 @@ fn the_page_on_checkpoints() {
         blocks_of("docs/guides/checkpoints.md").concat()
     );
 
-    let said = run(&format!(
+    let printed = run(&format!(
         "{A_FLEET}; sunward submit -- sh -c '{save}'; until sunward status tokyo-1 | grep ^checkpoint; do sleep 0.1; done"
     ));
 
-    assert!(said.contains("2 B, committed "), "{said}");
+    assert!(printed.contains("2 B, committed "), "{printed}");
 }
 
 #[test]
@@ -176,10 +176,10 @@ fn the_pages_for_operators() {
 
 #[test]
 fn the_page_on_the_dashboard() {
-    let said = follow("docs/guides/dashboard.md", &format!("{A_FLEET}; ln -s $fleet fleet"));
+    let printed = follow("docs/guides/dashboard.md", &format!("{A_FLEET}; ln -s $fleet fleet"));
 
-    assert!(said.contains("Serving 3 logins"), "{said}");
-    assert!(said.contains("https://sunward.example.com/?token="), "{said}");
+    assert!(printed.contains("Serving 3 logins"), "{printed}");
+    assert!(printed.contains("https://sunward.example.com/?token="), "{printed}");
 }
 
 #[test]
@@ -195,10 +195,11 @@ fn the_page_on_monitoring() {
 fn the_pages_on_histories_and_simulations() {
     let assess = blocks_of("docs/start/importing.md").concat();
 
-    let said = follow("docs/guides/simulation.md", &format!("sacct > oslo.txt; touch mine.toml\n{assess}"));
+    let printed =
+        follow("docs/guides/simulation.md", &format!("sacct > oslo.txt; touch mine.toml\n{assess}"));
 
-    assert!(said.contains("Wrote jobs.csv"), "{said}");
-    assert!(said.contains("What if: tokyo-owned had 60 nodes"), "{said}");
+    assert!(printed.contains("Wrote jobs.csv"), "{printed}");
+    assert!(printed.contains("What if: tokyo-owned had 60 nodes"), "{printed}");
 }
 
 #[test]

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
-use crate::api::{SILENCE, User};
+use crate::api::{NO_MESSAGE_WAIT, User};
 use crate::fleet::*;
 use crate::http;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[tokio::test]
 async fn a_team_hears_of_its_jobs_and_nobody_else_can() {
     let fleet = Fleet::with_policy("planner.enabled = false\ntiming.plan_every = '200ms'");
     let own = User::of(&fleet, "research").await;
-    let mut heard = own.nats.subscribe("sunward.notify.v1.tokyo.research.>").await.unwrap();
+    let mut received = own.nats.subscribe("sunward.notify.v1.tokyo.research.>").await.unwrap();
     own.ask("fleet.status", "{}").await;
     let mut overheard = Vec::new();
     for client in ["product", "operator", "oslo/product.user"] {
@@ -26,7 +26,7 @@ async fn a_team_hears_of_its_jobs_and_nobody_else_can() {
         other.nats.publish("sunward.notify.v1.tokyo.research.user.failed", "forged".into()).await.unwrap();
         other.ask("fleet.status", "{}").await;
     }
-    let mut next = async || tokio::time::timeout(PATIENCE, heard.next()).await.unwrap().unwrap();
+    let mut next = async || tokio::time::timeout(WAIT_TIMEOUT, received.next()).await.unwrap().unwrap();
 
     let id = fleet.submit(
         "--regions oslo --time 1h --deadline 2h --name =1+1",
@@ -45,7 +45,9 @@ async fn a_team_hears_of_its_jobs_and_nobody_else_can() {
     assert_eq!(ending["version"], 1);
     assert_eq!(ending["job"]["name"], "=1+1");
     assert_eq!(ending["job"]["region"], "oslo");
-    assert!(tokio::time::timeout(SILENCE, futures::stream::select_all(overheard).next()).await.is_err());
+    assert!(
+        tokio::time::timeout(NO_MESSAGE_WAIT, futures::stream::select_all(overheard).next()).await.is_err()
+    );
 }
 
 #[test]
@@ -73,7 +75,7 @@ fn a_webhook_is_tried_again_and_its_secret_address_is_in_no_log() {
 
     fleet.run("", "true");
 
-    let mut posts = [(); 3].map(|()| posts.recv_timeout(PATIENCE).unwrap());
+    let mut posts = [(); 3].map(|()| posts.recv_timeout(WAIT_TIMEOUT).unwrap());
     assert!(posts.iter().all(|(_, text)| text == "Job tokyo-1 of research.user succeeded"));
     posts.sort_by_key(|(line, _)| line.clone());
     assert_eq!(posts.map(|(line, _)| line[5..10].to_owned()), ["/chat", "/chat", "/gone"]);

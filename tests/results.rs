@@ -201,8 +201,8 @@ fn an_upload_leaves_out_what_git_ignores_names_a_link_that_will_dangle_and_expan
 
     let run = fleet.command("run -f job.yaml").env("HOME", fleet.path("")).output().unwrap();
 
-    let said = text(&run.stderr);
+    let printed = text(&run.stderr);
     assert_eq!(succeeded(run), ".gitignore\ncommon\n");
-    assert!(said.contains(".sunwardignore: .env, .venv\n"), "{said}");
-    assert!(said.contains("common -> ../shared"), "{said}");
+    assert!(printed.contains(".sunwardignore: .env, .venv\n"), "{printed}");
+    assert!(printed.contains("common -> ../shared"), "{printed}");
 }

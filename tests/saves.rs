@@ -32,7 +32,7 @@ fn last_step_of(fleet: &Fleet, id: &str, attempt: u32) -> u32 {
 /// Interrupts a job three times, `stretch` steps apart: preempts it, moves it to a rented node, and
 /// reclaims that node. Asserts that the first two lose at most `every` steps, which is the interval
 /// between saves.
-fn is_disturbed_thrice(fleet: &Fleet, id: &str, every: u32, stretch: u32) {
+fn interrupt_three_times(fleet: &Fleet, id: &str, every: u32, stretch: u32) {
     let await_progress = |attempt| {
         let step = start_of(fleet, id, attempt) + stretch;
         fleet.await_log(id, &format!("is at step {step}\n"));
@@ -68,7 +68,7 @@ fn a_script_with_no_handler_goes_on_from_its_last_save_after_a_preemption_a_move
     let fleet = Fleet::start();
     let id = fleet.submit("--resumable --settle 1s", COUNTER);
 
-    is_disturbed_thrice(&fleet, &id, 2, 6);
+    interrupt_three_times(&fleet, &id, 2, 6);
 
     assert!(fleet.ok(&format!("status {id}")).contains("committed "));
 }
@@ -264,7 +264,7 @@ fn ends_as_if_undisturbed(script: &str, saves_every: u32) -> (Fleet, String) {
     let undisturbed = fleet.run(&flags, &command("0"));
     let id = fleet.submit(&flags, &command("0.15"));
 
-    is_disturbed_thrice(&fleet, &id, saves_every, 35);
+    interrupt_three_times(&fleet, &id, saves_every, 35);
 
     fleet.ok(&format!("wait {id}"));
     assert_eq!(after(&fleet.logs(&id), "\nresult "), after(&undisturbed, "\nresult "));

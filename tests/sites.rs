@@ -10,7 +10,7 @@ use crate::deployed::*;
 use crate::fleet::*;
 
 /// A job script that appends its region to its checkpoint, and exits promptly when signalled.
-pub const WANDERER: &str =
+pub const RECORDS_REGION: &str =
     "echo $SUNWARD_REGION | tee -a $SUNWARD_CHECKPOINT_DIR/route; trap 'exit 0' TERM; sleep 600 & wait";
 const OSLO: &str = "[[region]]\nname = 'oslo'\ntimezone = 'Europe/Oslo'\n\
     cluster = [{ name = 'oslo-a', purchase = 'owned', gpu_model = 'H100', gpus_per_node = 4, nodes = 1, node_names = ['fjord'] }]\n";
@@ -26,7 +26,7 @@ fn a_hub_of_three_carries_jobs_with_any_two() {
         &format!("hub.hosts = ['127.0.0.1', '127.0.0.2', '127.0.0.3']\n{TOKYO}{ONE_NODE}{OSLO}"),
         NO_PLANNER,
     );
-    let id = fleet.submit("--resumable", WANDERER);
+    let id = fleet.submit("--resumable", RECORDS_REGION);
     fleet.await_log(&id, "tokyo");
 
     for (server, to) in [("nats-hub", "oslo"), ("nats-hub-2", "tokyo"), ("nats-hub-3", "oslo")] {
@@ -41,7 +41,7 @@ fn a_hub_of_three_carries_jobs_with_any_two() {
 #[test]
 fn a_region_a_node_and_new_certificates_come_without_stopping_a_job() {
     let mut fleet = Deployed::started(&format!("{TOKYO}{ONE_NODE}"), NO_PLANNER);
-    let id = fleet.submit("--resumable", WANDERER);
+    let id = fleet.submit("--resumable", RECORDS_REGION);
     fleet.await_log(&id, "tokyo");
     let kept = [
         "clients/tokyo/research.user.json",
@@ -115,7 +115,7 @@ fn it_runs_on_a_nats_server_of_the_operators_own() {
     let mut nats = Command::new(sunward_executor::find_program("nats-server").unwrap());
     fleet.spawn("nats", nats.arg("-c").arg(fleet.path("own.conf")));
     fleet.start_all();
-    let id = fleet.submit("--resumable", WANDERER);
+    let id = fleet.submit("--resumable", RECORDS_REGION);
     fleet.await_log(&id, "tokyo");
 
     move_to(&fleet, &id, "oslo");
@@ -180,7 +180,7 @@ fn nats_py_connects_over_tls_with_a_client_file_alone() {
     let Some(mut client) = crate::api::nats_py_client() else { return };
     let fleet = Deployed::started(&format!("{TOKYO}{ONE_NODE}"), "");
 
-    let said = succeeded(client.env("SUNWARD_CLIENT", fleet.path("fleet/client.json")).output().unwrap());
+    let printed = succeeded(client.env("SUNWARD_CLIENT", fleet.path("fleet/client.json")).output().unwrap());
 
-    assert!(said.ends_with("tokyo-1 is cancelled\n"), "{said}");
+    assert!(printed.ends_with("tokyo-1 is cancelled\n"), "{printed}");
 }

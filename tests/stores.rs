@@ -117,7 +117,7 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
     start_s3(&mut fleet);
     eventually("the bucket", || aws("mb s3://jobs").status.success().then_some(()));
     eventually("the store", || {
-        (!crate::doctor::troubles(&fleet, "--site fleet/sites/tokyo").contains("fault store")).then_some(())
+        (!crate::doctor::problems(&fleet, "--site fleet/sites/tokyo").contains("fault store")).then_some(())
     });
     fleet.start_all();
 
@@ -133,7 +133,7 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
     );
     fleet.await_file("written");
     std::thread::sleep(std::time::Duration::from_millis(500));
-    kill_gently(&mut fleet, "s3");
+    terminate(&mut fleet, "s3");
     start_s3(&mut fleet);
     assert_eq!(fleet.wait(&id), 0);
     fleet.ok(&format!("fetch {id} --out fetched"));
@@ -147,7 +147,7 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
 
 /// Stops a server with SIGTERM and waits for it. The S3 server does not sync acknowledged writes
 /// unless it shuts down cleanly.
-fn kill_gently(fleet: &mut Deployed, name: &str) {
+fn terminate(fleet: &mut Deployed, name: &str) {
     nix::sys::signal::kill(fleet.pid(name), nix::sys::signal::SIGTERM).unwrap();
     eventually("it to stop", || (!is_alive(&fleet.pid(name).to_string())).then_some(()));
     fleet.kill(name);

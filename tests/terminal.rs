@@ -115,9 +115,9 @@ fn a_name_or_an_argument_cannot_drive_the_terminal() {
 
     assert!(shown(&fleet, "list", 60, &[]).contains("\\u{1b}]0;<b>"));
     for words in ["list", "status tokyo-1", "status \x1b]0;<b>\x07"] {
-        let said = shown(&fleet, words, 60, &[]);
-        assert!(!said.contains("\x1b]"), "{said:?}");
-        assert!(!said.contains('\x07'), "{said:?}");
+        let printed = shown(&fleet, words, 60, &[]);
+        assert!(!printed.contains("\x1b]"), "{printed:?}");
+        assert!(!printed.contains('\x07'), "{printed:?}");
     }
 }
 

@@ -32,7 +32,7 @@ enum Fault {
     Restart,
 }
 
-fn inflict(rig: &Rig, service: &str, fault: Fault, time: Duration) {
+fn inject(rig: &Rig, service: &str, fault: Fault, time: Duration) {
     let docker = |verb: &str| drop(bash(&format!("docker {verb} {}", rig.container(service))));
     match fault {
         Fault::Kill => docker("kill"),
@@ -50,7 +50,7 @@ fn inflict(rig: &Rig, service: &str, fault: Fault, time: Duration) {
 
 /// Injects each kind of fault into each container, in a new order each round, and returns how many
 /// it injected. Faults overlap, and some last longer than the node timeout.
-fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
+fn inject_faults(rig: &Rig, until: Instant) -> usize {
     let kinds = [Fault::Kill, Fault::Freeze, Fault::BlackHole, Fault::Restart];
     let mut random = ChaCha8Rng::seed_from_u64(setting("SUNWARD_CHAOS_SEED", 0));
     let mut round = Vec::new();
@@ -67,7 +67,7 @@ fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
             let time = Duration::from_secs(random.random_range(1..=25));
             scope.spawn(move || {
                 let _turn = turn.lock();
-                inflict(rig, service, fault, time)
+                inject(rig, service, fault, time)
             });
             count += 1;
             sleep(FAULT_EVERY);
@@ -77,7 +77,7 @@ fn wreak_havoc(rig: &Rig, until: Instant) -> usize {
 }
 
 /// One line of the log in which the jobs record what they did.
-struct Deed<'a> {
+struct JobLogLine<'a> {
     id: &'a str,
     attempt: u64,
     rank: &'a str,
@@ -85,24 +85,25 @@ struct Deed<'a> {
     step: &'a str,
 }
 
-fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, deeds: &[Deed]) {
+fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, entries: &[JobLogLine]) {
     let id = answers[0].0;
     let attempts = status["attempts"].as_array().unwrap();
     let was_told = |what| answers.contains(&(id, what));
-    assert!(deeds.iter().all(|deed| deed.id == id), "{key} ran under two ids");
-    let starts: Vec<_> = deeds.iter().filter(|deed| deed.what == "started").collect();
-    let distinct: BTreeSet<_> = starts.iter().map(|deed| (deed.attempt, deed.rank)).collect();
+    assert!(entries.iter().all(|entry| entry.id == id), "{key} ran under two ids");
+    let starts: Vec<_> = entries.iter().filter(|entry| entry.what == "started").collect();
+    let distinct: BTreeSet<_> = starts.iter().map(|entry| (entry.attempt, entry.rank)).collect();
     assert_eq!(starts.len(), distinct.len(), "a rank of {id} was started twice");
     for start in starts {
-        let is_its_source =
-            |deed: &Deed| deed.what == "saved" && deed.step == start.step && deed.attempt < start.attempt;
+        let is_its_source = |entry: &JobLogLine| {
+            entry.what == "saved" && entry.step == start.step && entry.attempt < start.attempt
+        };
         assert!(
-            start.step == "0" || deeds.iter().any(is_its_source),
+            start.step == "0" || entries.iter().any(is_its_source),
             "{id} resumed from a step that it never saved"
         );
         assert!(attempts.iter().any(|attempt| attempt["number"] == start.attempt), "{id} ran unrecorded");
     }
-    assert!(deeds.iter().all(|deed| deed.what != "torn"), "{id} resumed from half a checkpoint");
+    assert!(entries.iter().all(|entry| entry.what != "torn"), "{id} resumed from half a checkpoint");
     let counted: Vec<_> = attempts.iter().filter(|attempt| attempt["outcome"] == "succeeded").collect();
     if status["state"] == "cancelled" {
         return assert!(counted.is_empty() && (was_told("cancelled") || was_told("doubted")), "{status}");
@@ -110,7 +111,7 @@ fn check_job(key: &str, answers: &[(&str, &str)], status: &Value, deeds: &[Deed]
     assert_eq!(status["state"], "succeeded", "{status}");
     assert_eq!(counted, [attempts.last().unwrap()], "{status}");
     let finished =
-        deeds.iter().filter(|deed| deed.what == "finished" && counted[0]["number"] == deed.attempt);
+        entries.iter().filter(|entry| entry.what == "finished" && counted[0]["number"] == entry.attempt);
     assert!(counted[0]["nodes"] == finished.count(), "{id} succeeded without finishing");
     assert!(status["outputs"]["bytes"] == key.len() + 1, "{status}");
 }
@@ -120,11 +121,11 @@ fn check_jobs(rig: &Rig, submitted: u64) -> BTreeMap<String, usize> {
     let told = rig.witnessed("told");
     let done = rig.witnessed("jobs");
     let mut answers = BTreeMap::<_, Vec<_>>::new();
-    let mut deeds = BTreeMap::<_, Vec<_>>::new();
+    let mut entries = BTreeMap::<_, Vec<_>>::new();
     for line in told.lines().chain(done.lines()) {
         match line.split(' ').collect::<Vec<_>>()[..] {
             [key, id, what] => answers.entry(key).or_default().push((id, what)),
-            [key, id, attempt, rank, what, step] => deeds.entry(key).or_default().push(Deed {
+            [key, id, attempt, rank, what, step] => entries.entry(key).or_default().push(JobLogLine {
                 id,
                 attempt: attempt.parse().unwrap(),
                 rank,
@@ -150,13 +151,13 @@ fn check_jobs(rig: &Rig, submitted: u64) -> BTreeMap<String, usize> {
     let statuses: BTreeMap<_, _> =
         statuses.map(|status| (status["id"].as_str().unwrap().to_owned(), status)).collect();
     for (key, answers) in &answers {
-        check_job(key, answers, &statuses[answers[0].0], deeds.get(key).map_or(&[], Vec::as_slice));
+        check_job(key, answers, &statuses[answers[0].0], entries.get(key).map_or(&[], Vec::as_slice));
     }
     let mut outcomes = BTreeMap::new();
     for attempt in statuses.values().flat_map(|status| status["attempts"].as_array().unwrap()) {
         *outcomes.entry(attempt["outcome"].as_str().unwrap().into()).or_default() += 1;
     }
-    let resumes = deeds.values().flatten().filter(|deed| deed.what == "started" && deed.step != "0");
+    let resumes = entries.values().flatten().filter(|entry| entry.what == "started" && entry.step != "0");
     outcomes.insert("ranks that resumed".into(), resumes.count());
     outcomes
 }
@@ -196,7 +197,7 @@ fn under_real_faults_no_job_is_lost_counted_twice_or_badly_resumed_and_nothing_i
             let users = format!("bash /witness/users.sh {region} {jobs_each} {seconds}");
             scope.spawn(move || compose.shell(&users));
         }
-        wreak_havoc(&rig, Instant::now() + Duration::from_secs(seconds))
+        inject_faults(&rig, Instant::now() + Duration::from_secs(seconds))
     });
     let mut left = list(&rig, "");
     let mut shrank_at = Instant::now();
@@ -222,7 +223,7 @@ fn under_real_faults_no_job_is_lost_counted_twice_or_badly_resumed_and_nothing_i
             (has_only_its_agent(&container) && bash(&folders).is_empty()).then_some(())
         });
     }
-    loudly(&format!(
+    print_uncaptured(&format!(
         "{} jobs and {faults} faults in {minutes} minutes; attempts: {outcomes:?}",
         jobs_each * 3
     ));

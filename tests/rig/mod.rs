@@ -15,7 +15,7 @@ use crate::compose::Compose;
 use crate::fleet::*;
 
 /// A lock that runs these tests one at a time, because each needs the whole machine.
-static TURN: Mutex<()> = Mutex::new(());
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
 struct Rig {
     compose: Compose,
@@ -30,7 +30,7 @@ fn setting(name: &str, default: u64) -> u64 {
 
 impl Rig {
     fn up(name: &str, policy: &str) -> Self {
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let witness = TempDir::new().unwrap();
         let own = repository().join("tests/rig");
         let folder = witness.path().display().to_string();

@@ -74,7 +74,7 @@ fn a_migration_over_a_slow_lossy_link_times_no_node_out_and_goes_on_after_a_cut(
     assert_eq!(attempts(&id), "tokyo migrated, frankfurt succeeded", "{}", rig.ask(&format!("explain {id}")));
     assert_eq!(bystanders.map(|id| attempts(&id)), ["tokyo running", "frankfurt running"]);
     assert!(relayed() < megabytes * 14 / 10, "the copy began anew: {} MB crossed", relayed());
-    loudly(&format!(
+    print_uncaptured(&format!(
         "{megabytes} MB at {megabits} Mbit/s in {} s; {} MB crossed the hub",
         began.elapsed().as_secs(),
         relayed()

@@ -9,12 +9,12 @@ use sunward_domain::text::{amount, round_step};
 use sunward_domain::{Duration, Timestamp, Usd};
 
 use crate::axis::Axis;
-use crate::parts::legend;
+use crate::components::legend;
 
 /// The style of a standalone file. It has no CSS variables, which many SVG viewers do not support.
 const FILE_STYLE: &str = include_str!("../assets/chart-file.css");
-const MOST_LEVELS: f32 = 4.0;
-const MOST_LABELS: usize = 6;
+const MAX_LEVELS: f32 = 4.0;
+const MAX_LABELS: usize = 6;
 /// The height of the plot in its own coordinates.
 const HEIGHT: f32 = 1000.0;
 
@@ -28,7 +28,7 @@ pub struct Chart {
     /// The step at which to draw the "now" marker.
     pub now: Option<usize>,
     /// The minimum top of the vertical axis, so that several charts can share a scale.
-    pub least_top: f32,
+    pub min_top: f32,
 }
 
 /// One series of a chart, drawn as a line or as a filled area.
@@ -77,12 +77,12 @@ impl Layer {
     /// Returns stacked areas, each drawn on top of the previous ones. A part is (name, tone,
     /// values).
     pub fn stack(parts: impl IntoIterator<Item = (&'static str, &'static str, Vec<f32>)>) -> Vec<Self> {
-        let mut floor = Vec::new();
+        let mut base = Vec::new();
         let layer = |(name, tone, values): (_, _, Vec<f32>)| {
-            floor.resize(values.len().max(floor.len()), 0.0);
-            let spans = floor.iter_mut().zip(values).map(|(floor, value)| {
-                *floor += value;
-                Some((*floor - value, *floor))
+            base.resize(values.len().max(base.len()), 0.0);
+            let spans = base.iter_mut().zip(values).map(|(base, value)| {
+                *base += value;
+                Some((*base - value, *base))
             });
             Self { name, tone, is_line: false, spans: spans.collect(), is_a_range: false }
         };
@@ -118,7 +118,7 @@ impl Chart {
             is_money: false,
             layers,
             now: None,
-            least_top: 1.0,
+            min_top: 1.0,
         }
     }
 
@@ -150,7 +150,7 @@ impl Chart {
             (Duration::hours(24), "%a %-d %b")
         };
         let starts: Vec<_> = self.axis().beginnings(period, self.steps()).collect();
-        let shown = starts.iter().step_by(starts.len().div_ceil(MOST_LABELS).max(1));
+        let shown = starts.iter().step_by(starts.len().div_ceil(MAX_LABELS).max(1));
         shown.map(|step| (*step, self.axis().local(*step).format(form).to_string())).collect()
     }
 
@@ -208,8 +208,8 @@ impl Chart {
     /// Draws the grid, the axes and the layers, to fill the enclosing `svg` element.
     fn plot(&self) -> Markup {
         let steps = self.steps();
-        let peak = self.peak().max(self.least_top);
-        let spacing = round_step(peak / MOST_LEVELS);
+        let peak = self.peak().max(self.min_top);
+        let spacing = round_step(peak / MAX_LEVELS);
         let levels = (peak / spacing).ceil() as usize;
         let across = |step: usize| format!("{:.2}%", 100.0 * step as f32 / steps as f32);
         let down = |level: usize| format!("{:.2}%", 100.0 - 100.0 * level as f32 / levels as f32);

@@ -6,9 +6,9 @@
 
 pub mod axis;
 pub mod chart;
-mod frame;
+mod components;
+mod layout;
 mod pages;
-mod parts;
 mod recent;
 mod report;
 mod server;

@@ -7,8 +7,8 @@ use sunward_domain::topology::Region;
 use sunward_simulator::{Figures, Scenario, Timeline};
 
 use crate::chart::{Chart, Layer};
-use crate::frame::{STYLE, brand, document};
-use crate::parts::{bar, card, empty, figure_table, legend, prose, table, tiles};
+use crate::components::{bar, card, empty, figure_table, legend, table, tiles, user_text};
+use crate::layout::{STYLE, brand, document};
 
 pub struct Report<'a> {
     /// A description of the scenario that was replayed.
@@ -52,8 +52,8 @@ impl Report<'_> {
         let body = html! {
             header.top { (brand()) span.who { "Simulation report" } }
             main {
-                h1 { (prose(&self.verdict())) }
-                p.lead { (prose(&self.title)) ", from " (self.scenario.start.utc().format("%-d %B %Y")) ". " (self.caveat.unwrap_or_default()) }
+                h1 { (user_text(&self.verdict())) }
+                p.lead { (user_text(&self.title)) ", from " (self.scenario.start.utc().format("%-d %B %Y")) ". " (self.caveat.unwrap_or_default()) }
                 (self.headlines())
                 (card("Spend on rent and egress", self.spend()))
                 div.pair {
@@ -65,7 +65,7 @@ impl Report<'_> {
                 (card("What to reserve", self.reservations()))
                 (card("All figures", self.every_figure()))
                 (card("How to read this", html! {
-                    ul { @for assumption in self.assumptions { li { (prose(assumption)) } } }
+                    ul { @for assumption in self.assumptions { li { (user_text(assumption)) } } }
                 }))
             }
         };
@@ -117,19 +117,20 @@ impl Report<'_> {
 
     fn spend(&self) -> Markup {
         let rows = self.runs.iter().map(|Run { heading, figures: it, .. }| {
-            let parts = [("spot", it.spot_usd), ("on-demand", it.on_demand_usd), ("guest", it.egress_usd)];
-            [prose(heading), html! { (dollars(it.spend_usd)) }, bar(&parts, self.most(|it| it.spend_usd))]
+            let parts =
+                [("spot", it.spot_usd), ("on-demand", it.on_demand_usd), ("secondary", it.egress_usd)];
+            [user_text(heading), html! { (dollars(it.spend_usd)) }, bar(&parts, self.most(|it| it.spend_usd))]
         });
         html! {
             div.bars { (table("Spend", &["Policy", "#Spend", "Compared"], rows)) }
-            (legend([("spot", "Spot"), ("on-demand", "On demand"), ("guest", "Egress")]))
+            (legend([("spot", "Spot"), ("on-demand", "On demand"), ("secondary", "Egress")]))
         }
     }
 
     fn bars(&self, name: &str, of: fn(&Figures) -> f64, text: fn(f64) -> String) -> Markup {
         let rows = self.runs.iter().map(|run| {
             [
-                prose(run.heading),
+                user_text(run.heading),
                 text(of(run.figures)).render(),
                 bar(&[("paid", of(run.figures))], self.most(of)),
             ]
@@ -142,9 +143,9 @@ impl Report<'_> {
         html! {
             @for region in &self.scenario.topology.regions {
                 @let charts: Vec<_> = [run].into_iter().chain(baseline).filter_map(|run| use_in(region, run)).collect();
-                @let least_top = charts.iter().map(Chart::peak).fold(1.0, f32::max);
+                @let min_top = charts.iter().map(Chart::peak).fold(1.0, f32::max);
                 h3 { (region.name) " " span.muted { "times in " (region.timezone) } }
-                div.pair { @for chart in charts { (Chart { least_top, ..chart }.draw()) } }
+                div.pair { @for chart in charts { (Chart { min_top, ..chart }.draw()) } }
             }
         }
     }
@@ -155,7 +156,7 @@ impl Report<'_> {
         let rows = crossings.iter().map(|((from, to), it)| {
             let waiting = it.waiting as f64;
             let running = it.by_checkpoint as f64;
-            let both = bar(&[("guest", waiting), ("paid", running)], most);
+            let both = bar(&[("secondary", waiting), ("paid", running)], most);
             [html! { (from) " → " (to) }, amount(waiting).render(), amount(running).render(), both]
         });
         html! {
@@ -163,7 +164,7 @@ impl Report<'_> {
                 (empty("Every job ran where it was submitted."))
             } @else {
                 div.bars { (table("Moves", &["Route", "#Before starting", "#After starting", "Compared"], rows)) }
-                (legend([("guest", "Before starting"), ("paid", "After starting, by checkpoint")]))
+                (legend([("secondary", "Before starting"), ("paid", "After starting, by checkpoint")]))
             }
         }
     }
@@ -178,7 +179,7 @@ impl Report<'_> {
                 }
             },
             Ok(None) => Markup::default(),
-            Err(why) => empty(html! { "There is no advice: " (prose(why)) "." }),
+            Err(why) => empty(html! { "There is no advice: " (user_text(why)) "." }),
         }
     }
 
@@ -195,7 +196,7 @@ fn use_in(region: &Region, run: &Run) -> Option<Chart> {
     let paid_for = vec![Some(region.paid_gpus().as_f64() as f32); used.own.len()];
     let mut layers = Layer::stack([
         ("Local jobs", "paid", used.own),
-        ("From other regions", "guest", used.guests),
+        ("From other regions", "secondary", used.guests),
         ("Spot", "spot", used.spot),
         ("On demand", "on-demand", used.on_demand),
     ]);

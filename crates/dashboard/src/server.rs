@@ -13,11 +13,11 @@ use sunward_client::Error;
 use sunward_protocol::api::ErrorCode;
 use tokio::net::TcpListener;
 
-use crate::frame::{self, ICON, SCRIPT, STYLE};
-use crate::pages::{self, Choices};
+use crate::layout::{self, ICON, SCRIPT, STYLE};
+use crate::pages::{self, Params};
 use crate::visitors::Visitors;
 
-const RULES: [(header::HeaderName, &str); 4] = [
+const SECURITY_HEADERS: [(header::HeaderName, &str); 4] = [
     (
         header::CONTENT_SECURITY_POLICY,
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -52,26 +52,26 @@ pub async fn serve(listener: TcpListener, clients: Vec<PathBuf>) -> std::io::Res
         .fallback_service(
             get(page).with_state(Arc::new(Dashboard { visitors: Visitors::new(clients), cookie })),
         )
-        .layer(axum::middleware::map_response(async |response: Response| (RULES, response)));
+        .layer(axum::middleware::map_response(async |response: Response| (SECURITY_HEADERS, response)));
     axum::serve(listener, routes).await
 }
 
 async fn page(
     State(dashboard): State<Arc<Dashboard>>,
     Query(SignIn { token: offered }): Query<SignIn>,
-    Query(choices): Query<Choices>,
+    Query(choices): Query<Params>,
     uri: Uri,
     headers: HeaderMap,
 ) -> Response {
     let token = offered.as_deref().or_else(|| cookie(&headers, &dashboard.cookie)).unwrap_or_default();
     let Some(visitor) = dashboard.visitors.with_token(token).await else {
-        return (StatusCode::UNAUTHORIZED, frame::signed_out(!token.is_empty())).into_response();
+        return (StatusCode::UNAUTHORIZED, layout::signed_out(!token.is_empty())).into_response();
     };
     let (status, page) = match pages::at(uri.path(), &choices, &visitor).await {
         Ok(page) => (StatusCode::OK, page),
-        Err(error) => (status_of(&error), pages::trouble(&error)),
+        Err(error) => (status_of(&error), pages::error_page(&error)),
     };
-    let mut response = (status, frame::around(&page, uri.path(), &visitor)).into_response();
+    let mut response = (status, layout::wrap_page(&page, uri.path(), &visitor)).into_response();
     if offered.is_some() {
         let is_https = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
         let secure = if is_https { "; Secure" } else { "" };

@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use crate::connect::find_client_file;
 use crate::terminal::plain;
 
-const USUAL_ADDRESS: &str = "127.0.0.1:7440";
+const DEFAULT_ADDRESS: &str = "127.0.0.1:7440";
 
 #[derive(Args)]
 pub struct Options {
@@ -60,7 +60,7 @@ pub async fn run(Options { listen, clients, link }: Options) -> anyhow::Result<(
 }
 
 async fn open(address: Option<SocketAddr>) -> anyhow::Result<(TcpListener, String)> {
-    let address = address.map_or_else(|| USUAL_ADDRESS.parse(), Ok)?;
+    let address = address.map_or_else(|| DEFAULT_ADDRESS.parse(), Ok)?;
     let listener = TcpListener::bind(address).await;
     let listener =
         listener.with_context(|| format!("cannot listen on {address}; give --listen another address"))?;

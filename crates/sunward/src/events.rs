@@ -6,9 +6,9 @@ use clap::Args;
 use sunward_protocol::api::Event;
 
 use crate::connect::connect;
-use crate::terminal::{exit_when_unread, local_time, plain, with_local_times};
+use crate::terminal::{exit_when_reader_closes, local_time, plain, with_local_times};
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Options {
@@ -23,10 +23,10 @@ pub struct Options {
 pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
     let client = connect().await?;
     let mut cursor = None;
-    let mut silent = Vec::new();
+    let mut unreachable = Vec::new();
     let mut has_any = false;
     if follow {
-        exit_when_unread();
+        exit_when_reader_closes();
     }
     loop {
         let page = match client.events(cursor.clone()).await {
@@ -36,7 +36,7 @@ pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
         page.gaps
             .iter()
             .for_each(|region| note!("warning: some events of {region} have expired and are not shown"));
-        for region in page.unreachable.iter().filter(|region| !silent.contains(*region)) {
+        for region in page.unreachable.iter().filter(|region| !unreachable.contains(*region)) {
             note!("warning: {region} did not answer");
         }
         for event in &page.events {
@@ -44,10 +44,10 @@ pub async fn run(Options { follow, json }: Options) -> anyhow::Result<()> {
         }
         has_any |= !page.events.is_empty();
         cursor = Some(page.cursor);
-        silent = page.unreachable;
+        unreachable = page.unreachable;
         match (page.more, follow) {
             (true, _) => {}
-            (false, true) => tokio::time::sleep(LOOK_EVERY).await,
+            (false, true) => tokio::time::sleep(POLL_INTERVAL).await,
             (false, false) => break,
         }
     }

@@ -7,7 +7,7 @@ use sunward_domain::{ClusterName, NodeName, RegionName, Usd};
 use sunward_protocol::api::{Fleet, PriceRequest, RegionStatus};
 
 use crate::connect::connect;
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::terminal::{Table, colour, headed_table, sparkline};
 
 #[derive(Subcommand)]
@@ -121,17 +121,20 @@ fn show_regions(fleet: &Fleet) {
             peak,
         ]
     });
-    let silent = fleet.unreachable.iter().map(|name| {
+    let unreachable = fleet.unreachable.iter().map(|name| {
         let is_lost = fleet.regions.iter().any(|region| region.lost.contains(name));
         [name.as_str(), if is_lost { "declared lost" } else { "unreachable" }, "", "", "", ""]
             .map(str::to_owned)
     });
     let colours = fleet.regions.iter().map(|_| colour::NONE).chain(std::iter::repeat(colour::BAD));
-    Table::headed(["REGION", "LOCAL TIME", "RUNNING", "PENDING", DEMAND, "AT MOST"], answered.chain(silent))
-        .shortening(&[DEMAND])
-        .sparing(&["AT MOST"])
-        .colouring("LOCAL TIME", colours)
-        .print();
+    Table::headed(
+        ["REGION", "LOCAL TIME", "RUNNING", "PENDING", DEMAND, "AT MOST"],
+        answered.chain(unreachable),
+    )
+    .truncating(&[DEMAND])
+    .optional_columns(&["AT MOST"])
+    .colouring("LOCAL TIME", colours)
+    .print();
 }
 
 fn show(fleet: &Fleet) {

@@ -24,7 +24,7 @@ pub fn check<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> 
     let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
     ensure!(has_folder && !path.is_dir(), "{} is not a file in a folder that exists", path.display());
     if let Target::File(file) = Target::at(path) {
-        draft_of(&file).with_context(|| format!("cannot write {}", path.display()))?;
+        temp_file_beside(&file).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
 }
@@ -38,15 +38,17 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
 /// Streams the content of a file that is too large to hold in memory. Otherwise the same as
 /// [`write`].
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-    let pour = |output: &mut dyn Write| {
+    let write_buffered = |output: &mut dyn Write| {
         let mut output = BufWriter::new(output);
         fill(&mut output).and_then(|()| output.flush())
     };
     let written = match Target::at(path) {
-        Target::Stdout => pour(&mut io::stdout()).and_then(|()| Ok(nix::unistd::dup2_stdout(io::stderr())?)),
-        Target::Stream => File::create(path).and_then(|mut stream| pour(&mut stream)),
-        Target::File(file) => draft_of(&file).and_then(|mut draft| {
-            pour(draft.as_file_mut())?;
+        Target::Stdout => {
+            write_buffered(&mut io::stdout()).and_then(|()| Ok(nix::unistd::dup2_stdout(io::stderr())?))
+        }
+        Target::Stream => File::create(path).and_then(|mut stream| write_buffered(&mut stream)),
+        Target::File(file) => temp_file_beside(&file).and_then(|mut draft| {
+            write_buffered(draft.as_file_mut())?;
             draft.as_file().sync_data()?;
             Ok(draft.persist(&file).map(drop)?)
         }),
@@ -82,7 +84,7 @@ fn is_stdout(found: &Metadata) -> bool {
 
 /// Creates a temporary file beside `file`, with `file`'s permissions if it exists and the umask's
 /// otherwise.
-fn draft_of(file: &Path) -> io::Result<NamedTempFile> {
+fn temp_file_beside(file: &Path) -> io::Result<NamedTempFile> {
     let draft = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(file.with_file_name("."))?;

@@ -7,7 +7,7 @@ use sunward_domain::{RegionName, Usd};
 use sunward_protocol::api::{FleetPlan, RegionPlan};
 
 use crate::connect::connect;
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::terminal::{Table, headed_table, local_time, plain, sparkline, with_local_times};
 
 #[derive(Args)]
@@ -66,7 +66,7 @@ fn confirm(plan: &FleetPlan, mode: PlannerMode) -> anyhow::Result<()> {
     };
     let changed = of_mode(true);
     let off = of_mode(false);
-    let silent = list(plan.unreachable.iter().collect());
+    let unreachable = list(plan.unreachable.iter().collect());
     if !changed.is_empty() {
         say!("The planner is {mode} in {changed}");
     }
@@ -75,8 +75,8 @@ fn confirm(plan: &FleetPlan, mode: PlannerMode) -> anyhow::Result<()> {
         "the policy turns the planner off in {off}; set `planner.enabled = true`"
     );
     anyhow::ensure!(
-        silent.is_empty(),
-        "{silent} did not answer, so its mode may be unchanged; run this again later"
+        unreachable.is_empty(),
+        "{unreachable} did not answer, so its mode may be unchanged; run this again later"
     );
     Ok(())
 }
@@ -90,7 +90,7 @@ fn why_no_hours(plan: &RegionPlan) -> &'static str {
 }
 
 fn show(plan: &FleetPlan) {
-    let dearest =
+    let max_price =
         plan.regions.iter().flat_map(|plan| &plan.marginal_usd_per_gpu_hour).fold(0.01, |a, b| b.max(a))
             as f32;
     let rows = plan.regions.iter().map(|plan| {
@@ -101,14 +101,14 @@ fn show(plan: &FleetPlan) {
             plan.mode.to_string(),
             usd(prices.first().copied()),
             usd(prices.iter().copied().reduce(f32::max)),
-            if prices.is_empty() { why_no_hours(plan).into() } else { sparkline(&prices, 0.0..dearest) },
+            if prices.is_empty() { why_no_hours(plan).into() } else { sparkline(&prices, 0.0..max_price) },
         ]
     });
-    let silent =
+    let unreachable =
         plan.unreachable.iter().map(|name| [name.as_str(), "unreachable", "", "", ""].map(str::to_owned));
     const PRICES: &str = "ONE MORE GPU-HOUR, OVER THE NEXT 72 HOURS";
-    Table::headed(["REGION", "PLANNER", "NOW", "AT MOST", PRICES], rows.chain(silent))
-        .shortening(&[PRICES])
+    Table::headed(["REGION", "PLANNER", "NOW", "AT MOST", PRICES], rows.chain(unreachable))
+        .truncating(&[PRICES])
         .print();
     let bookings: Vec<_> = plan.regions.iter().flat_map(|plan| &plan.bookings).collect();
     if !bookings.is_empty() {

@@ -12,7 +12,7 @@ use sunward_runtime::AgentConfig;
 use sunward_runtime::admin::{Checked, Premises, Restored, Source};
 
 use crate::connect::connect;
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::terminal::{headed_table, local_time, plain};
 
 #[derive(Subcommand)]
@@ -31,17 +31,17 @@ pub enum Command {
     /// Check a stopped region's state database, backups and unfinished jobs' files for damage
     Check {
         #[command(flatten)]
-        place: Place,
+        folders: RegionFolders,
         #[command(flatten)]
         format: Format,
     },
     /// Rewrite a stopped region's state database to free the disk space that old jobs used
-    Compact(Place),
+    Compact(RegionFolders),
     /// Restore a stopped region's state database from a backup. When started, the region adopts
     /// jobs that are still running
     Restore {
         #[command(flatten)]
-        place: Place,
+        folders: RegionFolders,
         /// A file, or the name of a backup in the region's store [default: the newest undamaged
         /// backup in the store]
         #[arg(long, value_name = "BACKUP")]
@@ -56,12 +56,12 @@ pub enum Command {
         format: Format,
     },
     /// Print the jobs that a region has archived, one line of `status --json` for each
-    Archive(Place),
+    Archive(RegionFolders),
 }
 
 /// A region's folders, given with the same flags as to `sunward region`.
 #[derive(Args)]
-pub struct Place {
+pub struct RegionFolders {
     /// The configuration folder that `sunward init` wrote for the region
     #[arg(long)]
     site: PathBuf,
@@ -73,7 +73,7 @@ pub struct Place {
     emulate: bool,
 }
 
-impl Place {
+impl RegionFolders {
     fn open(&self) -> anyhow::Result<Premises> {
         Ok(Premises::of(&AgentConfig::load(&self.site, None)?, &self.dir, self.emulate)?)
     }
@@ -83,10 +83,10 @@ impl Command {
     pub fn site(&self) -> Option<&Path> {
         match self {
             Self::Backup { .. } => None,
-            Self::Check { place, .. }
-            | Self::Restore { place, .. }
-            | Self::Compact(place)
-            | Self::Archive(place) => Some(&place.site),
+            Self::Check { folders, .. }
+            | Self::Restore { folders, .. }
+            | Self::Compact(folders)
+            | Self::Archive(folders) => Some(&folders.site),
         }
     }
 
@@ -95,20 +95,22 @@ impl Command {
             Self::Backup { region, list, format } => {
                 format.print(&back_up(region, list).await?, |backups| show_backups(backups))
             }
-            Self::Check { place, format } => {
-                let checked = place.open()?.check().await?;
+            Self::Check { folders, format } => {
+                let checked = folders.open()?.check().await?;
                 format.print(&checked, show_check);
                 return Ok(if checked.faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
             }
-            Self::Compact(place) => {
-                let [before, after] = place.open()?.compact()?.map(|bytes| Bytes(bytes).rounded());
+            Self::Compact(folders) => {
+                let [before, after] = folders.open()?.compact()?.map(|bytes| Bytes(bytes).rounded());
                 say!("Compacted the state database from {before} to {after}");
             }
-            Self::Restore { place, from, empty, force, format } => {
+            Self::Restore { folders, from, empty, force, format } => {
                 let source = if empty { Source::Nothing } else { from.map_or(Source::Newest, Source::Named) };
-                format.print(&place.open()?.restore(source, force).await?, show_restore);
+                format.print(&folders.open()?.restore(source, force).await?, show_restore);
             }
-            Self::Archive(place) => place.open()?.archive(|job| say!("{}", serde_json::json!(job))).await?,
+            Self::Archive(folders) => {
+                folders.open()?.archive(|job| say!("{}", serde_json::json!(job))).await?
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -13,12 +13,12 @@ use sunward_formats::document;
 use sunward_formats::jobs::{JobRow, read_jobs};
 use sunward_simulator::add_run;
 
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::terminal::Table;
 
-const LEAST_HISTORY: Duration = Duration::hours(7 * 24);
+const MIN_HISTORY: Duration = Duration::hours(7 * 24);
 /// The longest history that is used. Older demand is a poor guide to what to buy now.
-const MOST_HISTORY: Duration = Duration::hours(8 * 7 * 24);
+const MAX_HISTORY: Duration = Duration::hours(8 * 7 * 24);
 
 #[derive(Args)]
 pub struct Options {
@@ -60,12 +60,12 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
 /// Computes the best reservation for each region. `jobs` must be sorted by submit time.
 pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
     let span = jobs.first().zip(jobs.last()).map(|(first, last)| (last.submit, last.submit - first.submit));
-    let span = span.filter(|(_, span)| *span >= LEAST_HISTORY);
+    let span = span.filter(|(_, span)| *span >= MIN_HISTORY);
     let (end, span) = span.context(
         "the history covers less than a week, which would miss busy or quiet days; give a longer one",
     )?;
     let mut advice = Advice {
-        hours_of_history: span.min(MOST_HISTORY).as_hours() as usize,
+        hours_of_history: span.min(MAX_HISTORY).as_hours() as usize,
         regions: Vec::new(),
         unpriced: Vec::new(),
     };

@@ -58,8 +58,12 @@ pub async fn run(Options { by, month, from, to, csv, json }: Options) -> anyhow:
     }
     // Fail if a region is missing, so that a script cannot mistake a partial bill for a complete
     // one.
-    let silent: Vec<_> = page.unreachable.iter().map(|region| region.as_str()).collect();
-    ensure!(silent.is_empty(), "{} did not answer, so these figures are incomplete", silent.join(", "));
+    let unreachable: Vec<_> = page.unreachable.iter().map(|region| region.as_str()).collect();
+    ensure!(
+        unreachable.is_empty(),
+        "{} did not answer, so these figures are incomplete",
+        unreachable.join(", ")
+    );
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use sunward_protocol::api::RegionForecast;
 
 use super::Page;
 use crate::chart::{Chart, Layer};
-use crate::parts::{card, empty, history, region_tabs};
+use crate::components::{card, empty, history, region_tabs};
 use crate::visitors::Visitor;
 
 const NOTICES_SHOWN: usize = 8;

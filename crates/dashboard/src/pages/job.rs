@@ -10,7 +10,7 @@ use sunward_domain::{Bytes, Duration, JobId, JobState};
 use sunward_protocol::api::{Explanation, JobStatus, ListRequest, Outlook, Reason};
 
 use super::{Page, log};
-use crate::parts::{badge, card, empty, history, job_table, prose, table, time, warning};
+use crate::components::{badge, card, empty, history, job_table, table, time, user_text, warning};
 use crate::visitors::Visitor;
 
 const ATTEMPTS_SHOWN: usize = 50;
@@ -27,11 +27,11 @@ pub(super) async fn page(visitor: &Visitor, id: &JobId) -> Result<Page, Error> {
     let (explanation, tail) = join!(client.explain(id), tail);
     let notes = explanation.as_ref().map_or(&[][..], |explanation| &explanation.history);
     let body = html! {
-        h1 { (id) " " @if let Some(name) = &job.name { span.muted { (prose(name)) } " " } (badge(job.state)) }
-        p.lead { (prose(&job.reason)) }
+        h1 { (id) " " @if let Some(name) = &job.name { span.muted { (user_text(name)) } " " } (badge(job.state)) }
+        p.lead { (user_text(&job.reason)) }
         @match &explanation {
             Ok(explanation) => (waits(explanation)),
-            Err(error) => (warning(html! { "This is as of " (time(job.as_of)) ": " (prose(&error.to_string())) })),
+            Err(error) => (warning(html! { "This is as of " (time(job.as_of)) ": " (user_text(&error.to_string())) })),
         }
         (card("Details", facts(&status)))
         @if !status.attempts.is_empty() { (card("Attempts", attempts(&status))) }
@@ -60,7 +60,7 @@ fn facts(status: &JobStatus) -> Markup {
         ("Deadline", status.deadline.map(time)),
         ("Outputs", status.outputs.map(|files| Bytes(files.bytes).rounded().render())),
         ("Exit code", job.exit_code.map(|code| code.render())),
-        ("Image", status.image.as_deref().map(prose)),
+        ("Image", status.image.as_deref().map(user_text)),
     ];
     html! {
         dl.facts {
@@ -86,7 +86,7 @@ async fn tasks(client: &Client, array: &JobId) -> Result<Markup, Error> {
 }
 
 fn reasons(reasons: &[Reason]) -> Markup {
-    html! { @for why in reasons { div.sentence { (prose(&why.text)) } } }
+    html! { @for why in reasons { div.sentence { (user_text(&why.text)) } } }
 }
 
 fn waits(Explanation { waits, regions, .. }: &Explanation) -> Markup {

@@ -9,7 +9,7 @@ use sunward_domain::{JobState, RegionName};
 use sunward_protocol::api::{Fleet, JobSummary, ListRequest};
 
 use super::Page;
-use crate::parts::{empty, job_table, silence, tabs};
+use crate::components::{empty, job_table, tabs, unreachable_warning};
 use crate::visitors::Visitor;
 
 const JOBS_SHOWN: usize = 100;
@@ -62,7 +62,7 @@ async fn newest_at(
 async fn list(client: &Client, fleet: &Fleet, state: Option<JobState>, if_empty: &str) -> Markup {
     let (jobs, is_partial) = newest(client, fleet, state, JOBS_SHOWN).await;
     html! {
-        (silence(&fleet.unreachable))
+        (unreachable_warning(&fleet.unreachable))
         section.card {
             @if !jobs.is_empty() { (job_table(&jobs)) } @else if !is_partial { (empty(if_empty)) }
             @if is_partial { p.muted { "Only the newest jobs are shown. " code { "sunward list --all" } " has the rest." } }

@@ -5,21 +5,21 @@ use sunward_client::Error;
 use sunward_domain::JobId;
 use sunward_domain::text::{after_style, plain};
 
-use crate::parts::{empty, prose, warning};
+use crate::components::{empty, user_text, warning};
 use crate::recent::Tail;
 
 pub(super) fn draw(id: &JobId, tail: Result<Tail, Error>) -> Markup {
     let tail = match tail {
         Ok(tail) if tail.parts.is_empty() && !tail.is_behind => return empty("The job has printed nothing."),
         Ok(tail) => tail,
-        Err(error) => return warning(prose(&error.to_string())),
+        Err(error) => return warning(user_text(&error.to_string())),
     };
     let is_a_gang = tail.parts.iter().any(|part| part.rank > 0);
     html! {
         pre.log tabindex="0" role="group" aria-label="Log" {
             @for part in &tail.parts {
                 b { "attempt " (part.attempt) " in " (part.region) @if is_a_gang { ", rank " (part.rank) } }
-                span { (as_left(&part.text)) }
+                span { (as_plain_text(&part.text)) }
             }
         }
         @if tail.is_behind { p.muted { "Loading the rest of the log…" } }
@@ -29,7 +29,7 @@ pub(super) fn draw(id: &JobId, tail: Result<Tail, Error>) -> Markup {
 
 /// Converts terminal output to plain text. Colours are dropped, a progress bar keeps its last
 /// state, and other control characters are escaped.
-fn as_left(text: &str) -> String {
+fn as_plain_text(text: &str) -> String {
     let line = |line: &str| {
         let last = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default();
         last.split('\t').map(plain).collect::<Vec<_>>().join("\t")
@@ -56,6 +56,6 @@ mod tests {
     fn a_log_reads_as_a_terminal_would_have_left_it() {
         let log = "\x1b[1;31mred\x1b[0m\tcell\r\n 10%\r\x1b[K100%\n\x1b]0;title\x07";
 
-        assert_eq!(as_left(log), "red\tcell\n100%\n\\u{1b}]0;title\\u{7}");
+        assert_eq!(as_plain_text(log), "red\tcell\n100%\n\\u{1b}]0;title\\u{7}");
     }
 }

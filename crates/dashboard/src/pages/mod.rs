@@ -6,8 +6,8 @@ mod jobs;
 mod log;
 mod overview;
 mod plan;
-mod sky;
 mod teams;
+mod timeline;
 
 use std::str::FromStr;
 
@@ -17,7 +17,7 @@ use sunward_client::Error;
 use sunward_domain::{Duration, ParseError};
 use sunward_protocol::api::{ApiError, ErrorCode};
 
-use crate::parts::{prose, warning};
+use crate::components::{user_text, warning};
 use crate::visitors::Visitor;
 
 pub(crate) const SECTIONS: [(&str, &str); 6] = [
@@ -43,7 +43,7 @@ impl Page {
 
 /// The query parameters that a page's tabs and forms set.
 #[derive(Deserialize)]
-pub(crate) struct Choices {
+pub(crate) struct Params {
     region: Option<String>,
     state: Option<String>,
     by: Option<String>,
@@ -58,7 +58,7 @@ fn chosen<T: FromStr<Err = ParseError>>(text: &Option<String>) -> Result<Option<
     text.as_deref().map(parse).transpose()
 }
 
-pub(crate) async fn at(path: &str, choices: &Choices, visitor: &Visitor) -> Result<Page, Error> {
+pub(crate) async fn at(path: &str, choices: &Params, visitor: &Visitor) -> Result<Page, Error> {
     let region = || chosen(&choices.region).map(|region| region.unwrap_or_else(|| visitor.region.clone()));
     match (path, path.strip_prefix("/jobs/").or(choices.id.as_deref())) {
         ("/", _) => overview::page(visitor).await,
@@ -72,11 +72,11 @@ pub(crate) async fn at(path: &str, choices: &Choices, visitor: &Visitor) -> Resu
     }
 }
 
-pub(crate) fn trouble(error: &Error) -> Page {
+pub(crate) fn error_page(error: &Error) -> Page {
     let title = if error.is_outage() { "Waiting for the region" } else { "Nothing to show" };
     let body = html! {
         h1 { (title) }
-        (warning(prose(&error.to_string())))
+        (warning(user_text(&error.to_string())))
         @if error.is_outage() { p.muted { "Running jobs are not affected. This page reloads automatically." } }
     };
     Page::new(title, body)

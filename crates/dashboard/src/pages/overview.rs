@@ -7,8 +7,10 @@ use sunward_domain::text::amount;
 use sunward_domain::{Bytes, Usd};
 use sunward_protocol::api::{ClusterStatus, Event, Fleet, RegionStatus};
 
-use super::{Page, jobs, sky};
-use crate::parts::{card, empty, event_list, job_link, job_table, prose, silence, tiles, warning};
+use super::{Page, jobs, timeline};
+use crate::components::{
+    card, empty, event_list, job_link, job_table, tiles, unreachable_warning, user_text, warning,
+};
 use crate::visitors::Visitor;
 
 const JOBS_SHOWN: usize = 8;
@@ -20,10 +22,10 @@ pub(super) async fn page(visitor: &Visitor) -> Result<Page, Error> {
     let (latest, _) = jobs::newest(client, &fleet, None, JOBS_SHOWN).await;
     let body = html! {
         h1 { "Overview" }
-        (silence(&fleet.unreachable))
-        @for region in &fleet.regions { (troubles(region)) }
+        (unreachable_warning(&fleet.unreachable))
+        @for region in &fleet.regions { (warnings(region)) }
         (totals(&fleet))
-        (card("Regions", html! { (sky::draw(&fleet, &events)) (moves(&fleet)) }))
+        (card("Regions", html! { (timeline::draw(&fleet, &events)) (moves(&fleet)) }))
         (card("Latest jobs", html! {
             @if latest.is_empty() {
                 (empty(html! { "No jobs yet. Try " code { "sunward run -- hostname" } "." }))
@@ -54,7 +56,7 @@ fn totals(fleet: &Fleet) -> Markup {
     ])
 }
 
-fn troubles(region: &RegionStatus) -> Markup {
+fn warnings(region: &RegionStatus) -> Markup {
     let drained: Vec<_> = region.drained.iter().map(|place| place.as_str()).collect();
     html! {
         @if !region.awaits.is_empty() {
@@ -67,7 +69,7 @@ fn troubles(region: &RegionStatus) -> Markup {
             }
             @if let Some(first) = cluster.faults.first() {
                 (warning(html! {
-                    "GPU " (first.gpu) " of " (first.node) " is out of service: " (prose(&first.why))
+                    "GPU " (first.gpu) " of " (first.node) " is out of service: " (user_text(&first.why))
                     @if cluster.faults.len() > 1 { " (and " (cluster.faults.len() - 1) " more in " (cluster.name) ")" }
                 }))
             }

@@ -9,7 +9,9 @@ use sunward_protocol::api::{Fleet, PlannedHour, RegionPlan};
 
 use super::Page;
 use crate::chart::{Chart, Layer};
-use crate::parts::{bar, card, empty, event_list, prose, region_tabs, silence, table, warning};
+use crate::components::{
+    bar, card, empty, event_list, region_tabs, table, unreachable_warning, user_text, warning,
+};
 use crate::visitors::Visitor;
 
 pub(super) async fn page(visitor: &Visitor, region: RegionName) -> Result<Page, Error> {
@@ -17,7 +19,7 @@ pub(super) async fn page(visitor: &Visitor, region: RegionName) -> Result<Page, 
     let (fleet, plan) = try_join!(client.fleet(), client.plan(Some(region.clone())))?;
     let body = html! {
         h1 { "Prices and the plan" }
-        (silence(&plan.unreachable))
+        (unreachable_warning(&plan.unreachable))
         (card("Clusters", clusters(&fleet)))
         (region_tabs("/plan", plan.regions.iter().map(|plan| &plan.region), &region))
         @if let Some(plan) = plan.regions.iter().find(|plan| plan.region == region) { (coming_hours(plan)) }
@@ -42,7 +44,7 @@ fn clusters(fleet: &Fleet) -> Markup {
             bar(&[(&tone, cluster.gpus_used.as_f64())], cluster.gpus_ready.as_f64()),
             html! { (region) },
             html! { (cluster.purchase) },
-            prose(&cluster.gpu_model),
+            user_text(&cluster.gpu_model),
             html! { (cluster.nodes_ready) " of " (cluster.nodes_offered.unwrap_or(cluster.nodes_max)) },
         ]
     });
@@ -70,7 +72,7 @@ fn coming_hours(plan: &RegionPlan) -> Markup {
     let chart = |title, layers| Chart::hourly(title, first.begins_at, plan.timezone, layers);
     let mut gpus = Layer::stack([
         ("Running", "paid", each(|hour| hour.gpus_running)),
-        ("Waiting", "guest", each(|hour| hour.gpus_waiting)),
+        ("Waiting", "secondary", each(|hour| hour.gpus_waiting)),
         ("Forecast arrivals", "expected", each(|hour| hour.gpus_forecast)),
         ("Headroom for urgent work", "band", each(|hour| hour.gpus_headroom)),
     ]);

@@ -9,7 +9,7 @@ use sunward_protocol::api::{Fleet, FleetPlan, Grouping, SpendStatus, UsagePage, 
 
 use super::Page;
 use crate::chart::{Chart, Layer};
-use crate::parts::{bar, card, empty, figure_table, legend, silence, table, tabs, time};
+use crate::components::{bar, card, empty, figure_table, legend, table, tabs, time, unreachable_warning};
 use crate::visitors::Visitor;
 
 const DAYS_CHARTED: i64 = 30;
@@ -28,7 +28,7 @@ pub(super) async fn page(visitor: &Visitor, by: Option<Grouping>) -> Result<Page
     let choices = [Grouping::Team, Grouping::Project, Grouping::User, Grouping::Region, Grouping::Purchase];
     let body = html! {
         h1 { "Teams" }
-        (silence(&month.unreachable))
+        (unreachable_warning(&month.unreachable))
         div.pair { (card("Shares now", shares(&fleet))) (card("Rent and egress against the caps", caps(&plan))) }
         (card(&format!("Usage in {}", month.to.start().utc().format("%B %Y")), html! {
             (tabs("Group by", choices.map(|other| (format!("/teams?by={other}"), format!("by {other}"), other == by))))
@@ -53,7 +53,7 @@ fn shares(fleet: &Fleet) -> Markup {
     let rows = teams.iter().map(|(region, team)| {
         let used = team.gpus_used.as_f64();
         let share = team.gpus_share.as_f64();
-        let parts = [("paid", used.min(share)), ("guest", (used - share).max(0.0))];
+        let parts = [("paid", used.min(share)), ("secondary", (used - share).max(0.0))];
         [
             html! { b { (team.team) } },
             html! { (region) },
@@ -67,7 +67,7 @@ fn shares(fleet: &Fleet) -> Markup {
             (empty("No team is using GPUs or waiting for them."))
         } @else {
             (table("Shares", &["Team", "Region", "#GPUs in use", "#Share", "Use"], rows))
-            (legend([("paid", "Within its share"), ("guest", "Borrowed or rented")]))
+            (legend([("paid", "Within its share"), ("secondary", "Borrowed or rented")]))
         }
     }
 }

@@ -1,7 +1,7 @@
 //! `sunward demo`: runs a local fleet on an accelerated clock, with a real training job that the
 //! planner moves.
 
-mod people;
+mod users;
 
 use std::io::IsTerminal;
 use std::path::Path;
@@ -15,7 +15,7 @@ use sunward_domain::topology::Region;
 use sunward_domain::{Command, Duration, GpuRequest, Gpus, JobId, JobSpec, JobState, Timestamp};
 use sunward_protocol::api::JobStatus;
 
-use self::people::People;
+use self::users::Users;
 use crate::init::{self, FleetOptions};
 use crate::terminal::plain;
 use crate::up;
@@ -25,7 +25,7 @@ const POLICY: &str = include_str!("../../../../policies/demo.toml");
 const TRAINER: &str = include_str!("../../../../examples/train/train.py");
 /// The number of training steps, which takes most of one demo day.
 const STEPS: u32 = 800;
-const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(100);
+const POLL_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct Options {
@@ -40,32 +40,32 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     init::write_text(&trainer.join("train.py"), TRAINER)?;
     let undisturbed = train_undisturbed(&trainer)?;
 
-    let plan = FleetOptions::on_port(options.port).plan_or(folder.path(), TOPOLOGY, POLICY)?;
-    let people = People {
-        clock: DemandClock { hour: plan.policy.value.planner.hour },
-        regions: &plan.topology.value.regions,
+    let spec = FleetOptions::on_port(options.port).load_or(folder.path(), TOPOLOGY, POLICY)?;
+    let users = Users {
+        clock: DemandClock { hour: spec.policy.value.planner.hour },
+        regions: &spec.topology.value.regions,
     };
     let history = folder.path().join("history.csv");
-    init::write_text(&history, &people.history(now()))?;
+    init::write_text(&history, &users.history(now()))?;
     say!("Starting three regions, each with its own NATS server and one node of 8 emulated GPUs.");
     say!(
         "An hour here takes {}. From 09:00 to 17:00 local time, a region's local users need all its GPUs.",
-        people.clock.hour
+        users.clock.hour
     );
 
-    up::serve(&plan, up::Extras { history: Some(&history), metrics: false }, async || {
-        let own = read_client_file(&plan.folder.join(init::DEFAULT_CLIENT))?;
+    up::serve(&spec, up::AgentOptions { history: Some(&history), metrics: false }, async || {
+        let own = read_client_file(&spec.folder.join(init::DEFAULT_CLIENT))?;
         own.dashboard_url.iter().for_each(|url| note!("Watch it in a browser: {url}"));
         let mut clients = Vec::new();
-        for region in plan.regions() {
+        for region in spec.regions() {
             clients.push(
-                Client::connect(&read_client_file(&plan.client_path(region, &plan.default_caller()))?)
+                Client::connect(&read_client_file(&spec.client_path(region, &spec.default_caller()))?)
                     .await?,
             );
         }
         tokio::select! {
-            failure = people.work(&clients) => failure.map(|never| match never {}),
-            told = tell_the_story(&people, &clients, &trainer, &undisturbed) => told,
+            failure = users.work(&clients) => failure.map(|never| match never {}),
+            outcome = run_training_job(&users, &clients, &trainer, &undisturbed) => outcome,
         }
     })
     .await
@@ -93,21 +93,21 @@ fn train_undisturbed(trainer: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(weights)
 }
 
-async fn tell_the_story(
-    people: &People<'_>,
+async fn run_training_job(
+    users: &Users<'_>,
     clients: &[Client],
     trainer: &Path,
     undisturbed: &[u8],
 ) -> anyhow::Result<()> {
     while clients[0].fleet().await?.regions.iter().any(|region| region.forecast.is_empty()) {
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     say!("Each region has trained a forecast on two weeks of its own arrivals.\n");
-    let (home, client) = people
+    let (home, client) = users
         .regions
         .iter()
         .zip(clients)
-        .min_by_key(|(region, _)| people.hours_until_morning(region))
+        .min_by_key(|(region, _)| users.hours_until_morning(region))
         .context("no regions")?;
     let job = JobSpec {
         name: Some("sine".into()),
@@ -121,12 +121,12 @@ async fn tell_the_story(
         ..JobSpec::default()
     };
     let id = client.submit(job, None).await?;
-    narrate(
-        people,
+    print_with_clocks(
+        users,
         now(),
         &format!("submitted {id}, a training job on 4 GPUs, in {}, where it is night", home.name),
     );
-    let job = follow(people, client, &id).await?;
+    let job = follow(users, client, &id).await?;
     ensure!(job.summary.state == JobState::Succeeded, "{id} {}: {}", job.summary.state, job.summary.reason);
 
     let fetched = trainer.with_file_name("fetched");
@@ -147,42 +147,41 @@ async fn tell_the_story(
     let route: Vec<_> = job.attempts.iter().map(|attempt| attempt.region.as_str()).collect();
     say!("\nThe job ran in {}.", route.join(", then "));
     say!("Its weights are the same, bit for bit, as those of a run that was never stopped.\n");
-    say_what_next(&id).await
+    print_next_steps(&id).await
 }
 
 /// Prints the scheduler's decisions and the job's output as they arrive, until the job ends.
-async fn follow(people: &People<'_>, client: &Client, id: &JobId) -> anyhow::Result<JobStatus> {
-    let mut told = Vec::new();
+async fn follow(users: &Users<'_>, client: &Client, id: &JobId) -> anyhow::Result<JobStatus> {
+    let mut printed = Vec::new();
     let mut cursor = None;
     loop {
         let page = client.logs(id, cursor).await?;
         let explanation = client.explain(id).await?;
         for note in explanation.history {
-            if !told.contains(&note)
+            if !printed.contains(&note)
                 && ["move_begun", "move_abandoned", "placed", "saved"]
                     .contains(&note.detail["kind"].as_str().unwrap_or_default())
             {
-                narrate(people, note.at, &note.text);
-                told.push(note);
+                print_with_clocks(users, note.at, &note.text);
+                printed.push(note);
             }
         }
         let lines = page.parts.iter().flat_map(|part| part.text.lines());
-        lines.for_each(|line| narrate(people, now(), &format!("  | {line}")));
+        lines.for_each(|line| print_with_clocks(users, now(), &format!("  | {line}")));
         if page.done {
             return Ok(client.status(id).await?);
         }
         cursor = Some(page.cursor);
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-fn narrate(people: &People, at: Timestamp, text: &str) {
-    let clock =
-        |region: &Region| format!("{} {}", region.name, people.local_time(region, at).format("%H:%M"));
-    say!("{}  {}", people.regions.iter().map(clock).collect::<Vec<_>>().join("  "), plain(text));
+fn print_with_clocks(users: &Users, at: Timestamp, text: &str) {
+    let clock = |region: &Region| format!("{} {}", region.name, users.local_time(region, at).format("%H:%M"));
+    say!("{}  {}", users.regions.iter().map(clock).collect::<Vec<_>>().join("  "), plain(text));
 }
 
-async fn say_what_next(id: &JobId) -> anyhow::Result<()> {
+async fn print_next_steps(id: &JobId) -> anyhow::Result<()> {
     let sunward = std::env::args().next().unwrap_or_default();
     if !std::io::stdin().is_terminal() {
         say!("Next, start a fleet of your own with `{sunward} up`, and in another terminal try:");

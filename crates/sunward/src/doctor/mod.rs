@@ -16,8 +16,8 @@ use sunward_runtime::diagnostics::{Finding, Findings, Verdict, check_agent, chec
 use sunward_runtime::{AgentConfig, AgentFile, wall_clock};
 
 use crate::connect::find_client_file;
+use crate::format::Format;
 use crate::init::{AUTHORITY, CERTIFICATE, KEY, NATS_CONFIG};
-use crate::jobs::Format;
 use crate::terminal::colour::{self, paint};
 use crate::terminal::{local_time, plain};
 
@@ -186,17 +186,17 @@ fn check_authority(findings: &mut Findings, ca: Option<&str>) {
     }
 }
 
-fn check_expiry(findings: &mut Findings, what: &str, pem: &str, mend: &str) {
+fn check_expiry(findings: &mut Findings, what: &str, pem: &str, fix: &str) {
     let certificate = x509_parser::pem::parse_x509_pem(pem.as_bytes()).ok();
     let expiry =
         certificate.and_then(|(_, pem)| Some(pem.parse_x509().ok()?.validity().not_after.timestamp()));
     match expiry.map(|seconds| Timestamp::from_millis(seconds * 1000)) {
-        None => findings.fault("certificates", format!("{what} cannot be read"), mend),
+        None => findings.fault("certificates", format!("{what} cannot be read"), fix),
         Some(end) if end < wall_clock() => {
-            findings.fault("certificates", format!("{what} expired at {}", local_time(end)), mend)
+            findings.fault("certificates", format!("{what} expired at {}", local_time(end)), fix)
         }
         Some(end) if end < wall_clock() + WARN_BEFORE_EXPIRY => {
-            findings.warn("certificates", format!("{what} expires at {}", local_time(end)), mend)
+            findings.warn("certificates", format!("{what} expires at {}", local_time(end)), fix)
         }
         Some(end) => findings.ok("certificates", format!("{what} is valid until {}", local_time(end))),
     }

@@ -13,7 +13,7 @@ use sunward_runtime::diagnostics::Findings;
 use crate::init::NATS_CONFIG;
 
 const CHECK: &str = "services";
-const MEND: &str = "run this folder's install.sh, or see why it stopped with `journalctl -u 'sunward-*'`";
+const FIX: &str = "run this folder's install.sh, or see why it stopped with `journalctl -u 'sunward-*'`";
 
 pub(super) fn check_server(findings: &mut Findings, site: &Path) {
     let config = match fs::read_to_string(site.join(NATS_CONFIG)) {
@@ -28,7 +28,7 @@ pub(super) fn check_server(findings: &mut Findings, site: &Path) {
     match listen.map(|address| (address, TcpStream::connect_timeout(&address, Duration::from_secs(2)))) {
         Some((address, Ok(_))) => findings.ok(CHECK, format!("its NATS server listens on {address}")),
         Some((address, Err(_))) => {
-            findings.fault(CHECK, format!("its NATS server does not listen on {address}"), MEND)
+            findings.fault(CHECK, format!("its NATS server does not listen on {address}"), FIX)
         }
         None => {}
     }
@@ -51,6 +51,6 @@ pub(super) fn check_agent(findings: &mut Findings, site: &Path, command: &str) {
     if fs::read_dir("/proc").into_iter().flatten().flatten().any(|entry| runs_it(&entry.path())) {
         findings.ok(CHECK, format!("`sunward {command}` is running"));
     } else {
-        findings.fault(CHECK, format!("`sunward {command}` is not running here with this folder"), MEND);
+        findings.fault(CHECK, format!("`sunward {command}` is not running here with this folder"), FIX);
     }
 }

@@ -11,9 +11,9 @@ use sunward_domain::{Duration, Timestamp};
 use sunward_forecast::{Backtest, Kind, Scores, Series};
 
 use super::chart::Chart;
-use super::inputs::{Forecasting, informed};
+use super::inputs::{ForecastOptions, with_workload};
 use super::report;
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::output;
 use crate::terminal::{self, local_time, with_progress};
 
@@ -37,7 +37,7 @@ pub struct Options {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    forecasting: Forecasting,
+    forecast_options: ForecastOptions,
 }
 
 #[derive(Serialize)]
@@ -49,24 +49,24 @@ struct Summary {
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let forecasting = &options.forecasting;
-    let horizon = forecasting.horizon()?;
-    let every = forecasting.steps("--every", options.every)?;
-    forecasting.check_outputs(options.out.iter().chain(&forecasting.svg))?;
-    let series = forecasting.reading.read(&forecasting.series)?;
+    let forecast_options = &options.forecast_options;
+    let horizon = forecast_options.horizon()?;
+    let every = forecast_options.steps("--every", options.every)?;
+    forecast_options.check_outputs(options.out.iter().chain(&forecast_options.svg))?;
+    let series = forecast_options.series_options.read(&forecast_options.series)?;
     let origins = origins(&series, options.test_from, every, horizon)
-        .with_context(|| forecasting.series.display().to_string())?;
+        .with_context(|| forecast_options.series.display().to_string())?;
     let before = series.past().until(origins[0]);
-    let workload = forecasting.workload(&series)?;
-    if forecasting.weights.is_some() {
+    let workload = forecast_options.workload(&series)?;
+    if forecast_options.weights.is_some() {
         note!(
             "warning: these scores are fair only if --weights was trained only on data from before {}",
             local_time(series.time(origins[0]))
         );
     }
-    let model = forecasting.fit(before)?;
+    let model = forecast_options.fit(before)?;
     let kind = model.kind();
-    let model = informed(model, workload, before)?;
+    let model = with_workload(model, workload, before)?;
     let backtest = with_progress("Forecasting".into(), |progress| {
         let counted =
             origins.iter().zip(0..).inspect(|(_, done)| progress(*done as f32 / origins.len() as f32));
@@ -79,8 +79,14 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     }
     let (last, forecast) = backtest.forecasts.last().expect("there is an origin");
     let title = format!("GPUs, and the last forecast of {kind}");
-    let chart = Chart::of_series(title, &series, *last, &forecast[..horizon], forecasting.reading.timezone);
-    forecasting.svg.as_deref().map(|path| chart.write_svg(path)).transpose()?;
+    let chart = Chart::of_series(
+        title,
+        &series,
+        *last,
+        &forecast[..horizon],
+        forecast_options.series_options.timezone,
+    );
+    forecast_options.svg.as_deref().map(|path| chart.write_svg(path)).transpose()?;
     let summary = Summary {
         model: kind,
         origins: origins.len(),

@@ -11,10 +11,10 @@ use sunward_forecast::Series;
 
 use crate::terminal;
 
-const FEWEST_COLUMNS: usize = 24;
-const MOST_COLUMNS: usize = 72;
-const ROWS_PER_MARK: usize = 2;
-const MARKS: f32 = 6.0;
+const MIN_COLUMNS: usize = 24;
+const MAX_COLUMNS: usize = 72;
+const ROWS_PER_TICK: usize = 2;
+const TICKS: f32 = 6.0;
 
 pub struct Chart<'a> {
     pub title: String,
@@ -61,13 +61,13 @@ impl<'a> Chart<'a> {
 
     /// Returns the ticks of the vertical axis: at least two evenly spaced round numbers that span
     /// all the values.
-    fn marks(&self) -> Vec<f32> {
+    fn ticks(&self) -> Vec<f32> {
         let all = || self.actual.iter().copied().chain(self.forecast.iter().flat_map(|step| step.levels()));
         let low = all().reduce(f32::min).unwrap_or(0.0);
         let high = all().fold(0.0, f32::max);
-        let spacing = round_step(((high - low) / MARKS).max(high / 1000.0)).max(1.0);
+        let spacing = round_step(((high - low) / TICKS).max(high / 1000.0)).max(1.0);
         let first = (low / spacing) as u32;
-        (first..=((high / spacing).ceil() as u32).max(first + 1)).map(|mark| mark as f32 * spacing).collect()
+        (first..=((high / spacing).ceil() as u32).max(first + 1)).map(|tick| tick as f32 * spacing).collect()
     }
 
     /// Returns the labels of the time axis with their steps: one for each local day, or for each
@@ -84,14 +84,14 @@ impl<'a> Chart<'a> {
     }
 
     pub fn for_terminal(&self) -> String {
-        let marks = self.marks();
+        let ticks = self.ticks();
         let steps = self.steps();
-        let rows = (marks.len() - 1) * ROWS_PER_MARK + 1;
+        let rows = (ticks.len() - 1) * ROWS_PER_TICK + 1;
         let row_of =
-            |gpus: f32| ((gpus - marks[0]) / (marks[1] - marks[0]) * ROWS_PER_MARK as f32).round() as usize;
-        let margin = marks[marks.len() - 1].to_string().len();
-        let room = terminal::size().map_or(usize::MAX, |size| size.columns).saturating_sub(margin + 2);
-        let width = room.clamp(FEWEST_COLUMNS, MOST_COLUMNS);
+            |gpus: f32| ((gpus - ticks[0]) / (ticks[1] - ticks[0]) * ROWS_PER_TICK as f32).round() as usize;
+        let margin = ticks[ticks.len() - 1].to_string().len();
+        let available = terminal::size().map_or(usize::MAX, |size| size.columns).saturating_sub(margin + 2);
+        let width = available.clamp(MIN_COLUMNS, MAX_COLUMNS);
         let mut columns = vec![vec![' '; rows]; width];
         for (column, cells) in columns.iter_mut().enumerate() {
             // A column that spans several steps shows the highest value.
@@ -109,15 +109,15 @@ impl<'a> Chart<'a> {
         let mut text = format!("{}\n", self.title);
         for row in (0..rows).rev() {
             let cells = columns.iter().map(|cells| cells[row]);
-            let mark =
-                if row % ROWS_PER_MARK == 0 { marks[row / ROWS_PER_MARK].to_string() } else { String::new() };
-            text += format!("{mark:>margin$} │{}", String::from_iter(cells)).trim_end();
+            let tick =
+                if row % ROWS_PER_TICK == 0 { ticks[row / ROWS_PER_TICK].to_string() } else { String::new() };
+            text += format!("{tick:>margin$} │{}", String::from_iter(cells)).trim_end();
             text += "\n";
         }
         let mut axis = String::new();
         for (index, label) in self.labels() {
             let column = (index * width).div_ceil(steps);
-            if column >= axis.chars().count() && column + label.len() < room {
+            if column >= axis.chars().count() && column + label.len() < available {
                 let gap = column - axis.chars().count();
                 axis += &format!("{:gap$}╵{label}", "");
             }

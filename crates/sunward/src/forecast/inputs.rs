@@ -17,7 +17,7 @@ use crate::terminal::{plain, with_progress};
 
 #[derive(Args)]
 #[command(next_help_heading = "The series")]
-pub struct Reading {
+pub struct SeriesOptions {
     /// The region's time zone, such as Asia/Tokyo. It applies to times that have no UTC offset
     #[arg(long, value_name = "TZ", default_value = "UTC", value_parser = sunward_domain::zone::parse)]
     pub timezone: Tz,
@@ -35,7 +35,7 @@ pub struct Reading {
     step: Step,
 }
 
-impl Reading {
+impl SeriesOptions {
     pub fn read(&self, path: &Path) -> anyhow::Result<Series> {
         let mut calendar = Calendar::new(self.timezone, self.country.as_deref());
         if let Some(days) = &self.weekend {
@@ -54,7 +54,7 @@ impl Reading {
 
 #[derive(Args)]
 #[command(next_help_heading = "The model")]
-pub struct Learning {
+pub struct ModelOptions {
     /// The model: auto, pretrained, seasonal-naive, arima, seasonal-trend, tcn, informer-lite,
     /// tft-lite, lstm, gru, transgru or prism
     #[arg(long, value_name = "NAME", default_value = "auto")]
@@ -67,7 +67,7 @@ pub struct Learning {
     seed: u64,
 }
 
-impl Learning {
+impl ModelOptions {
     pub fn train<E: Into<anyhow::Error>>(
         &self,
         how: impl FnOnce(Training) -> Result<Fitted, E>,
@@ -80,7 +80,7 @@ impl Learning {
 }
 
 #[derive(Args)]
-pub struct Forecasting {
+pub struct ForecastOptions {
     /// A CSV file with the columns time,gpus
     #[arg(value_name = "SERIES.csv")]
     pub series: PathBuf,
@@ -91,9 +91,9 @@ pub struct Forecasting {
     #[arg(long, value_name = "FILE.svg")]
     pub svg: Option<PathBuf>,
     #[command(flatten)]
-    pub reading: Reading,
+    pub series_options: SeriesOptions,
     #[command(flatten)]
-    learning: Learning,
+    model_options: ModelOptions,
     /// Load a model that `forecast train` saved, instead of training one
     #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "seed"])]
     pub weights: Option<PathBuf>,
@@ -106,10 +106,10 @@ pub struct Forecasting {
     jobs_epoch: Option<Timestamp>,
 }
 
-impl Forecasting {
+impl ForecastOptions {
     /// Returns the forecast horizon, in steps.
     pub fn horizon(&self) -> anyhow::Result<usize> {
-        let step = self.reading.step;
+        let step = self.series_options.step;
         let steps = self.horizon.map_or(Ok(step.horizon()), |length| self.steps("--horizon", length))?;
         anyhow::ensure!(
             steps <= step.horizon(),
@@ -120,8 +120,8 @@ impl Forecasting {
     }
 
     pub fn steps(&self, flag: &str, length: Duration) -> anyhow::Result<usize> {
-        let step = self.reading.step;
-        let steps = length.per(self.reading.step.length());
+        let step = self.series_options.step;
+        let steps = length.per(self.series_options.step.length());
         anyhow::ensure!(
             steps >= 1.0 && steps.fract() == 0.0,
             "{flag} is {length}, but must be a whole number of steps of {step}"
@@ -130,15 +130,15 @@ impl Forecasting {
     }
 
     pub fn workload(&self, series: &Series) -> anyhow::Result<Option<Workload>> {
-        let read = |path| Workload::read(path, series, self.reading.timezone, self.jobs_epoch);
+        let read = |path| Workload::read(path, series, self.series_options.timezone, self.jobs_epoch);
         Ok(self.jobs.as_deref().map(read).transpose()?)
     }
 
     pub fn fit(&self, past: Past) -> anyhow::Result<Fitted> {
         match &self.weights {
-            Some(path) => Ok(Fitted::load(path, &Device::open(self.learning.device)?)?),
-            None => self.learning.train(|training| {
-                Fitted::train(self.learning.model, past, training)
+            Some(path) => Ok(Fitted::load(path, &Device::open(self.model_options.device)?)?),
+            None => self.model_options.train(|training| {
+                Fitted::train(self.model_options.model, past, training)
                     .with_context(|| self.series.display().to_string())
             }),
         }
@@ -146,13 +146,20 @@ impl Forecasting {
 
     /// Checks that each output can be written, and would not overwrite an input.
     pub fn check_outputs<'a>(&self, outputs: impl IntoIterator<Item = &'a PathBuf>) -> anyhow::Result<()> {
-        let inputs =
-            [&self.series].into_iter().chain(&self.jobs).chain(&self.weights).chain(&self.reading.calendar);
+        let inputs = [&self.series]
+            .into_iter()
+            .chain(&self.jobs)
+            .chain(&self.weights)
+            .chain(&self.series_options.calendar);
         outputs.into_iter().try_for_each(|path| output::check(path, inputs.clone()))
     }
 }
 
-pub fn informed(model: Fitted, workload: Option<Workload>, past: Past) -> anyhow::Result<Box<dyn Model>> {
+pub fn with_workload(
+    model: Fitted,
+    workload: Option<Workload>,
+    past: Past,
+) -> anyhow::Result<Box<dyn Model>> {
     Ok(match workload {
         Some(workload) => workload.inform(Box::new(model), past)?,
         None => Box::new(model),

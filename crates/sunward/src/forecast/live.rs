@@ -11,7 +11,7 @@ use sunward_protocol::api::RegionForecast;
 use super::chart::Chart;
 use super::report;
 use crate::connect::connect;
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::output;
 use crate::terminal::{self, headed_table, local_time, table, with_local_times};
 

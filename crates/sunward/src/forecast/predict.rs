@@ -7,9 +7,9 @@ use sunward_domain::demand::Quantiles;
 use sunward_forecast::{Kind, Primitive, Risk};
 
 use super::chart::Chart;
-use super::inputs::{Forecasting, informed};
+use super::inputs::{ForecastOptions, with_workload};
 use super::report;
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::terminal;
 
 #[derive(Args)]
@@ -21,7 +21,7 @@ pub struct Options {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    forecasting: Forecasting,
+    forecast_options: ForecastOptions,
 }
 
 #[derive(Serialize)]
@@ -39,22 +39,22 @@ struct Step {
     gpus: Quantiles,
 }
 
-pub fn run(Options { chart: wants_chart, format, forecasting }: &Options) -> anyhow::Result<()> {
-    let horizon = forecasting.horizon()?;
-    forecasting.check_outputs(&forecasting.svg)?;
-    let series = forecasting.reading.read(&forecasting.series)?;
+pub fn run(Options { chart: wants_chart, format, forecast_options }: &Options) -> anyhow::Result<()> {
+    let horizon = forecast_options.horizon()?;
+    forecast_options.check_outputs(&forecast_options.svg)?;
+    let series = forecast_options.series_options.read(&forecast_options.series)?;
     let past = series.past();
     let origin = series.values().len();
-    let workload = forecasting.workload(&series)?;
-    let model = forecasting.fit(past)?;
+    let workload = forecast_options.workload(&series)?;
+    let model = forecast_options.fit(past)?;
     let kind = model.kind();
     let primitives = model.primitives(past)?;
-    let mut forecast = informed(model, workload, past)?.forecast(past)?;
+    let mut forecast = with_workload(model, workload, past)?.forecast(past)?;
     forecast.truncate(horizon);
 
     let title = format!("GPUs, and the forecast of {kind}");
-    let chart = Chart::of_series(title, &series, origin, &forecast, forecasting.reading.timezone);
-    forecasting.svg.as_deref().map(|path| chart.write_svg(path)).transpose()?;
+    let chart = Chart::of_series(title, &series, origin, &forecast, forecast_options.series_options.timezone);
+    forecast_options.svg.as_deref().map(|path| chart.write_svg(path)).transpose()?;
     let risk = Risk::curve(&forecast);
     let steps =
         forecast.iter().zip(origin..).map(|(gpus, index)| Step { time: series.time(index), gpus: *gpus });

@@ -6,7 +6,7 @@ use anyhow::Context;
 use clap::Args;
 use sunward_forecast::{Fitted, Kind};
 
-use super::inputs::{Learning, Reading};
+use super::inputs::{ModelOptions, SeriesOptions};
 use crate::output;
 use crate::terminal::plain;
 
@@ -20,23 +20,23 @@ pub struct Options {
     #[arg(long, value_name = "FILE.safetensors")]
     out: PathBuf,
     #[command(flatten)]
-    reading: Reading,
+    series_options: SeriesOptions,
     #[command(flatten)]
-    learning: Learning,
+    model_options: ModelOptions,
 }
 
-pub fn run(Options { series, out, reading, learning }: &Options) -> anyhow::Result<()> {
+pub fn run(Options { series, out, series_options, model_options }: &Options) -> anyhow::Result<()> {
     output::check(out, series)?;
-    let model = match (learning.model, series) {
-        (Kind::Pretrained, None) => learning.train(|training| Fitted::pretrain(1.0, training))?,
+    let model = match (model_options.model, series) {
+        (Kind::Pretrained, None) => model_options.train(|training| Fitted::pretrain(1.0, training))?,
         (Kind::Pretrained, Some(_)) => {
             anyhow::bail!(
                 "the model pretrained learns from generated series alone; to adapt it to this one, use auto"
             )
         }
         (kind, Some(path)) => {
-            let series = reading.read(path)?;
-            let trained = learning.train(|training| Fitted::train(kind, series.past(), training));
+            let series = series_options.read(path)?;
+            let trained = model_options.train(|training| Fitted::train(kind, series.past(), training));
             trained.with_context(|| path.display().to_string())?
         }
         (kind, None) => {

@@ -9,7 +9,7 @@ use sunward_formats::document;
 use sunward_formats::import::{Prices, Site, StartingFleet};
 use sunward_formats::jobs::jobs_file;
 
-use super::assuming::{Assuming, amount};
+use super::assumption_flags::{AssumptionFlags, amount};
 use crate::terminal::{local_time, plain};
 use crate::{output, simulate};
 
@@ -34,12 +34,12 @@ pub struct Options {
     #[arg(long, value_name = "USD", default_value_t = 0.05, value_parser = amount)]
     usd_per_gb: f64,
     #[command(flatten)]
-    assuming: Assuming,
+    assumption_flags: AssumptionFlags,
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let out = &options.out;
-    let assumptions = options.assuming.assumptions();
+    let assumptions = options.assumption_flags.assumptions();
     let mut sites = Vec::<Site>::new();
     let is_new = !out.exists() || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_new, "{} is there already, and may hold your changes; give --out a new folder", out.display());
@@ -80,7 +80,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     );
     assumed.insert(0, format!("The fleet is assumed to be {}.", of_the_fleet.join("; ")));
     output::write(&out.join(SCENARIO), fleet.scenario(&assumed))?;
-    simulate::run(&simulate::Options::beside_separate_sites(out.join(SCENARIO), out.join("report.html")))?;
+    simulate::run(&simulate::Options::for_assessment(out.join(SCENARIO), out.join("report.html")))?;
     say!(
         "The baseline \"A queue per region\" rents at the last moment to meet the assumed deadlines. \"Queues alone\" never rents."
     );

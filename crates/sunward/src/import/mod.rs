@@ -1,7 +1,7 @@
 //! `sunward import`: converts a site's job history into a jobs file.
 
 pub mod assess;
-mod assuming;
+mod assumption_flags;
 
 use std::path::{Path, PathBuf};
 
@@ -13,8 +13,8 @@ use sunward_domain::demand::Tz;
 use sunward_formats::import::{self, Assumed, Assumptions, Imported, Skipped, Tally};
 use sunward_formats::jobs::jobs_file;
 
-use self::assuming::Assuming;
-use crate::jobs::Format;
+use self::assumption_flags::AssumptionFlags;
+use crate::format::Format;
 use crate::output;
 use crate::terminal::plain;
 
@@ -35,7 +35,7 @@ pub struct Options {
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    assuming: Assuming,
+    assumption_flags: AssumptionFlags,
 }
 
 #[derive(Serialize)]
@@ -97,7 +97,7 @@ fn read(
         jobs: imported.jobs.len(),
         gpu_hours: imported.gpu_hours(),
         skipped: entries(&imported.skipped, Skipped::to_string),
-        assumed: entries(&imported.assumed, |what| assuming::describe(*what, assumptions, zone)),
+        assumed: entries(&imported.assumed, |what| assumption_flags::describe(*what, assumptions, zone)),
     };
     let lacks_gpus = imported.skipped.0.contains_key(&Skipped::NoGpus) && imported.format == "sacct";
     let hint = if lacks_gpus { "\nSlurm records GPUs only with AccountingStorageTRES=gres/gpu." } else { "" };
@@ -107,7 +107,7 @@ fn read(
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
     output::check(&options.out, [&options.file])?;
-    let assumptions = options.assuming.assumptions();
+    let assumptions = options.assumption_flags.assumptions();
     let (imported, summary) = read(&options.file, options.region.as_ref(), options.timezone, &assumptions)?;
     output::write(&options.out, jobs_file(&imported.jobs))?;
     options.format.print(&summary, |summary| {

@@ -2,12 +2,12 @@
 //! `sunward up` uses the same code.
 
 mod files;
+mod generate;
 mod nats;
-mod plan;
-mod record;
 mod servers;
 mod services;
-mod sites;
+mod spec;
+mod state;
 mod tls;
 
 use std::collections::BTreeSet;
@@ -18,9 +18,10 @@ use clap::Args;
 use sunward_domain::Duration;
 
 pub use self::files::{make_private_folder, write_json, write_text};
-use self::plan::{CLIENTS, Deployment, OWN_NATS, Renewal};
-pub use self::plan::{FleetOptions, Plan, Source};
-use self::sites::Written;
+use self::generate::Written;
+pub use self::generate::{check_folder, write_fleet};
+use self::spec::{CLIENTS, Deployment, OWN_NATS, Renewal};
+pub use self::spec::{FleetOptions, FleetSpec, Source};
 pub use self::tls::{AUTHORITY, CERTIFICATE, KEY};
 use crate::terminal::headed_table;
 
@@ -54,26 +55,26 @@ pub fn run(Options { fleet, out, renew, valid_for, rotate }: Options) -> anyhow:
         "--valid-for must be at least a day; write it with its unit, as in 90d"
     );
     let deployment = Deployment { renewal: Renewal { is_forced: renew, valid_for }, rotate };
-    let mut plan = fleet.or_as_before(&out)?.plan(&out)?;
-    plan.deployment = Some(deployment);
-    plan.check_for_deployment()?;
-    let written = plan.write()?;
-    write_json(&plan.folder.join(DEFAULT_CLIENT), &written.default_client)?;
-    report(&plan, &out, &written);
+    let mut spec = fleet.with_previous_paths(&out)?.load(&out)?;
+    spec.deployment = Some(deployment);
+    spec.check_for_deployment()?;
+    let written = write_fleet(&spec)?;
+    write_json(&spec.folder.join(DEFAULT_CLIENT), &written.default_client)?;
+    report(&spec, &out, &written);
     Ok(())
 }
 
-fn report(plan: &Plan, out: &Path, written: &Written) {
+fn report(spec: &FleetSpec, out: &Path, written: &Written) {
     written
         .revoked
         .iter()
         .for_each(|login| note!("The login {login} is revoked once its NATS server has the new files."));
-    if written.revoked.iter().any(|login| login.contains(sites::LEASES)) {
+    if written.revoked.iter().any(|login| login.contains(generate::LEASES)) {
         note!(
             "warning: a rented cluster was removed. Sunward will not delete its remaining nodes; check that it has none."
         );
     }
-    for (_, cluster) in plan.topology.value.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
+    for (_, cluster) in spec.topology.value.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
         note!("warning: {} {}", cluster.name, sunward_runtime::diagnostics::LOCAL_PROVIDER);
     }
     let folders: BTreeSet<_> = written.bundles.iter().map(|bundle| bundle.folder.as_path()).collect();
@@ -86,7 +87,7 @@ fn report(plan: &Plan, out: &Path, written: &Written) {
         .bundles
         .iter()
         .filter(|bundle| changed.contains(bundle.folder.as_path()))
-        .map(|bundle| [out.join(&bundle.folder).display().to_string(), bundle.place.clone()])
+        .map(|bundle| [out.join(&bundle.folder).display().to_string(), bundle.destination.clone()])
         .collect();
     if rows.is_empty() {
         note!("No site or node has changed.");

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use sunward_domain::RegionName;
 
-use super::Plan;
-use super::record::Record;
+use super::FleetSpec;
+use super::state::InitState;
 
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -29,9 +29,9 @@ pub(super) struct Servers {
 }
 
 impl Servers {
-    pub fn of(plan: &Plan, record: &mut Record) -> anyhow::Result<Self> {
-        let topology = &plan.topology.value;
-        let is_deployed = plan.deployment.is_some();
+    pub fn of(spec: &FleetSpec, state: &mut InitState) -> anyhow::Result<Self> {
+        let topology = &spec.topology.value;
+        let is_deployed = spec.deployment.is_some();
         let host = |named: Option<&String>| match named {
             Some(host) if is_deployed => host.clone(),
             _ => LOOPBACK.into(),
@@ -47,17 +47,17 @@ impl Servers {
                 server: Server {
                     site: site.to_string(),
                     host: host(topology.hub.hosts.get(index)),
-                    port: record.port(site)?,
+                    port: state.port(site)?,
                 },
-                leaf_port: record.port(&format!("{site}.leaves"))?,
-                route_port: (sites.len() > 1).then(|| record.port(&format!("{site}.routes"))).transpose()?,
+                leaf_port: state.port(&format!("{site}.leaves"))?,
+                route_port: (sites.len() > 1).then(|| state.port(&format!("{site}.routes"))).transpose()?,
             });
         }
         for region in &topology.regions {
             let server = Server {
                 site: region.name.to_string(),
                 host: host(region.host.as_ref()),
-                port: record.port(region.name.as_str())?,
+                port: state.port(region.name.as_str())?,
             };
             servers.leaves.push((region.name.clone(), server));
         }

@@ -13,9 +13,9 @@ use sunward_domain::Duration;
 use sunward_runtime::wall_clock;
 
 use super::files::Files;
-use super::plan::Renewal;
-use super::record::{Issued, Record};
 use super::servers::Server;
+use super::spec::Renewal;
+use super::state::{InitState, Issued};
 
 // Paths within a server's folder.
 pub const AUTHORITY: &str = "tls/ca.pem";
@@ -76,7 +76,7 @@ impl Authority {
         renewal: Renewal,
         root: &Path,
         folder: &Path,
-        record: &mut Record,
+        state: &mut InitState,
         files: &mut Files,
     ) -> anyhow::Result<()> {
         let read = |name| fs::read_to_string(root.join(folder).join(name)).ok();
@@ -86,7 +86,7 @@ impl Authority {
                 && wall_clock() < issued.renew_at
                 && read(AUTHORITY).as_ref() == Some(&self.certificate)
         };
-        let earlier = record.before.certificates.get(&server.site).filter(is_good).cloned();
+        let earlier = state.previous.certificates.get(&server.site).filter(is_good).cloned();
         let (issued, (certificate, key)) = match earlier.zip(read(CERTIFICATE).zip(read(KEY))) {
             Some(kept) => kept,
             None => (
@@ -94,7 +94,7 @@ impl Authority {
                 self.issue(server, renewal.valid_for)?,
             ),
         };
-        record.now.certificates.insert(server.site.clone(), issued);
+        state.current.certificates.insert(server.site.clone(), issued);
         [(AUTHORITY, self.certificate.clone()), (CERTIFICATE, certificate), (KEY, key)]
             .into_iter()
             .for_each(|(name, text)| files.add(folder.join(name), text));

@@ -7,8 +7,9 @@ use sunward_domain::{Deadline, Duration, JobId, JobState};
 use sunward_protocol::api::{ErrorCode, UpdateRequest};
 
 use super::filter::Filter;
-use super::{Format, OneJob, show};
+use super::{OneJob, show};
 use crate::connect::connect;
+use crate::format::Format;
 
 /// A filter selects from the jobs that `list` shows. A job must match every filter.
 #[derive(Args)]

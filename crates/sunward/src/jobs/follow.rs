@@ -6,16 +6,17 @@ use sunward_client::{Backoff, Client, Error};
 use sunward_domain::{JobId, JobState};
 use sunward_protocol::api::{JobStatus, LogsRequest};
 
-use super::{Format, INTERRUPTED, logs, show};
+use super::{INTERRUPTED, logs, show};
 use crate::connect::{connect_with_retries, retry_through_outage};
+use crate::format::Format;
 
 /// How long `run` lets a job stay pending before it prints the reason.
-const QUIET_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
+const EXPLAIN_AFTER: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub async fn wait(id: &JobId, format: Format) -> anyhow::Result<ExitCode> {
     let client = connect_with_retries().await?;
     let job = until(&client, id, |job| job.summary.terminal).await?;
-    format.print(&job, report_trouble);
+    format.print(&job, report_failure);
     Ok(exit_code(&job))
 }
 
@@ -24,7 +25,7 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
     note!("submitted {id}");
     let following = async {
         if tokio::time::timeout(
-            QUIET_WAIT,
+            EXPLAIN_AFTER,
             until(client, id, |job| job.summary.terminal || job.summary.state == JobState::Running),
         )
         .await
@@ -53,7 +54,7 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
             }
         }
     };
-    report_trouble(&job);
+    report_failure(&job);
     Ok(exit_code(&job))
 }
 
@@ -68,7 +69,7 @@ async fn until(client: &Client, id: &JobId, holds: impl Fn(&JobStatus) -> bool) 
     }
 }
 
-fn report_trouble(job: &JobStatus) {
+fn report_failure(job: &JobStatus) {
     if job.summary.state != JobState::Succeeded {
         note!("{} {}: {}", job.summary.id, job.summary.state, show::reason(&job.summary.reason));
     }

@@ -8,14 +8,15 @@ use sunward_client::{Backoff, Client};
 use sunward_domain::Timestamp;
 use sunward_protocol::api::{LogPart, LogsRequest};
 
-use super::{Format, OneJob};
+use super::OneJob;
 use crate::connect::{connect, retry_through_outage};
+use crate::format::Format;
 use crate::terminal;
 
 /// The most bytes of one rank's unfinished line that are buffered before they are printed.
-const LONGEST_LINE: usize = 64 << 10;
+const MAX_BUFFERED_BYTES: usize = 64 << 10;
 /// How long an unfinished line is buffered before it is printed.
-const LINE_PATIENCE: Duration = Duration::from_millis(500);
+const FLUSH_LINE_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Options {
@@ -40,7 +41,7 @@ pub struct Options {
 
 pub async fn run(Options { follow, tail, timestamps, attempt, rank, job }: Options) -> anyhow::Result<()> {
     if follow {
-        terminal::exit_when_unread();
+        terminal::exit_when_reader_closes();
     }
     let request = LogsRequest { id: job.id, cursor: None, attempt, rank, tail, timestamps };
     print(&connect().await?, request, follow, job.format).await
@@ -123,7 +124,7 @@ impl Printer {
             let mut line =
                 begun.unwrap_or_else(|| Line { text: Vec::new(), at: part.at, received: Instant::now() });
             line.text.extend(piece);
-            if piece.ends_with(b"\n") || line.text.len() > LONGEST_LINE {
+            if piece.ends_with(b"\n") || line.text.len() > MAX_BUFFERED_BYTES {
                 self.render(part.rank, &line, &mut output);
             } else {
                 self.unfinished.insert(part.rank, line);
@@ -134,7 +135,9 @@ impl Printer {
 
     /// Prints the unfinished lines that are progress bars or have been buffered for too long.
     fn print_waiting_lines(&mut self) {
-        self.print_unfinished(|line| line.text.contains(&b'\r') || line.received.elapsed() > LINE_PATIENCE);
+        self.print_unfinished(|line| {
+            line.text.contains(&b'\r') || line.received.elapsed() > FLUSH_LINE_AFTER
+        });
     }
 
     fn finish_lines(&mut self) {

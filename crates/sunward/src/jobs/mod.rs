@@ -19,7 +19,7 @@ use sunward_domain::{JobId, JobState, RegionName};
 use sunward_protocol::api::Submitted;
 
 use crate::connect::connect;
-use crate::terminal;
+use crate::format::Format;
 
 /// The exit code of a process that SIGINT killed.
 const INTERRUPTED: u8 = 130;
@@ -81,19 +81,6 @@ pub enum Command {
     },
     /// Download what a job wrote to $SUNWARD_OUTPUT_DIR and to its working directory
     Fetch(fetch::Options),
-}
-
-#[derive(Args, Clone, Copy)]
-pub struct Format {
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-impl Format {
-    pub fn print<T: serde::Serialize>(self, value: &T, for_people: impl FnOnce(&T)) {
-        if self.json { terminal::json(value) } else { for_people(value) }
-    }
 }
 
 #[derive(Args)]

@@ -59,8 +59,8 @@ pub fn job_table(jobs: &[JobSummary]) -> Table {
         [job.id.to_string(), name, user, class, job.size(), state, region, with_local_times(&job.reason)]
     });
     Table::headed(["ID", "NAME", "USER", "CLASS", "GPUS", "STATE", "REGION", "REASON"], rows)
-        .shortening(&["NAME", "REASON"])
-        .sparing(&["CLASS", "USER", "GPUS", "REGION", "NAME"])
+        .truncating(&["NAME", "REASON"])
+        .optional_columns(&["CLASS", "USER", "GPUS", "REGION", "NAME"])
         .colouring("STATE", jobs.iter().map(|job| state_colour(job.state)))
 }
 
@@ -125,7 +125,7 @@ pub fn status(status: &JobStatus) {
         ]
     });
     Table::headed(["ATTEMPT", "REGION", "CLUSTER", "STARTED", "RAN", "OUTCOME", "CODE"], rows)
-        .sparing(&["CLUSTER"])
+        .optional_columns(&["CLUSTER"])
         .colouring("OUTCOME", status.attempts.iter().map(|attempt| outcome_colour(attempt.outcome)))
         .print();
 }

@@ -243,7 +243,7 @@ impl Options {
             "there is no command; give one after --, or as `command` in a job file"
         );
         spec.check()?;
-        crate::slurm_habits::warn_of_script(&spec.command, spec.workdir.is_some());
+        crate::slurm_hints::warn_of_script(&spec.command, spec.workdir.is_some());
         Ok(spec)
     }
 }

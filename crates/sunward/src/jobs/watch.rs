@@ -11,8 +11,9 @@ use sunward_runtime::wall_clock;
 use tokio::sync::watch;
 
 use super::filter::Filter;
-use super::{Format, INTERRUPTED, show};
+use super::{INTERRUPTED, show};
 use crate::connect::connect_with_retries;
+use crate::format::Format;
 use crate::terminal::colour::{self, paint};
 use crate::terminal::{self, Size, local_time};
 
@@ -22,37 +23,42 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_PER_PAGE: Duration = Duration::from_millis(200);
 /// How long a request may take before the screen shows an outage. The client itself keeps trying
 /// for longer.
-const SILENCE: Duration = Duration::from_secs(3);
+const SHOW_OUTAGE_AFTER: Duration = Duration::from_secs(3);
 /// The number of jobs to read for a full-screen list, which is more than any screen has rows.
 const SCREENFUL: usize = 200;
 const OUTAGE: &str = "the region is not responding; still trying";
 
 /// The latest result of reading the list.
 #[derive(Default)]
-struct Seen {
+struct Snapshot {
     jobs: Vec<JobSummary>,
     /// Whether the region has more jobs than were read.
     is_partial: bool,
     at: Option<Timestamp>,
-    is_region_silent: bool,
+    is_unreachable: bool,
 }
 
 pub async fn run(all: bool, filter: Filter, format: Format) -> anyhow::Result<ExitCode> {
-    terminal::exit_when_unread();
+    terminal::exit_when_reader_closes();
     let client = connect_with_retries().await?;
     let fills_the_screen = terminal::can_redraw() && !format.json;
-    let (seen, shown) = watch::channel(Seen::default());
+    let (snapshot, shown) = watch::channel(Snapshot::default());
     let showing = async {
         if fills_the_screen {
-            Ok(terminal::fill_screen(shown, |seen, room| frame(seen, all, room)).await?)
+            Ok(terminal::fill_screen(shown, |snapshot, available| frame(snapshot, all, available)).await?)
         } else {
             print_changes(shown, all, format).await
         }
     };
     // With --all, fill the screen with the newest jobs. The oldest ones finished long ago.
     let first = ListRequest { all, newest_first: all && fills_the_screen, ..ListRequest::default() };
-    let reader =
-        Reader { client, filter, first, enough: if fills_the_screen { SCREENFUL } else { usize::MAX }, seen };
+    let reader = Reader {
+        client,
+        filter,
+        first,
+        enough: if fills_the_screen { SCREENFUL } else { usize::MAX },
+        snapshot,
+    };
     tokio::select! {
         failure = reader.keep_reading() => match failure? {},
         ended = showing => ended.map(|()| INTERRUPTED.into()),
@@ -65,7 +71,7 @@ struct Reader {
     first: ListRequest,
     /// The number of jobs after which no further page is read.
     enough: usize,
-    seen: watch::Sender<Seen>,
+    snapshot: watch::Sender<Snapshot>,
 }
 
 impl Reader {
@@ -94,11 +100,11 @@ impl Reader {
                     jobs.reverse();
                 }
                 let is_partial = request.cursor.is_some();
-                self.seen.send_replace(Seen {
+                self.snapshot.send_replace(Snapshot {
                     jobs,
                     is_partial,
                     at: Some(wall_clock()),
-                    is_region_silent: false,
+                    is_unreachable: false,
                 });
                 return Ok(pages);
             }
@@ -107,10 +113,10 @@ impl Reader {
 
     async fn page(&self, request: &ListRequest) -> Result<JobPage, Error> {
         let mut reply = std::pin::pin!(self.client.list_page(request));
-        if let Ok(reply) = tokio::time::timeout(SILENCE, &mut reply).await {
+        if let Ok(reply) = tokio::time::timeout(SHOW_OUTAGE_AFTER, &mut reply).await {
             return reply;
         }
-        self.seen.send_if_modified(|seen| !std::mem::replace(&mut seen.is_region_silent, true));
+        self.snapshot.send_if_modified(|snapshot| !std::mem::replace(&mut snapshot.is_unreachable, true));
         reply.await
     }
 }
@@ -119,19 +125,19 @@ fn pause_after(pages: u32) -> Duration {
     SHORTEST_PAUSE.max(PAUSE_PER_PAGE * pages)
 }
 
-fn frame(seen: &Seen, all: bool, room: Size) -> Vec<String> {
-    let Seen { jobs, is_partial, at, is_region_silent } = seen;
+fn frame(snapshot: &Snapshot, all: bool, available: Size) -> Vec<String> {
+    let Snapshot { jobs, is_partial, at, is_unreachable } = snapshot;
     let time = at.map_or("loading".into(), |at| format!("as of {}", local_time(at)));
     let mut lines = vec![paint(colour::FAINT, &format!("{time}; Ctrl-C to quit"))];
-    lines.push(if *is_region_silent { paint(colour::BAD, OUTAGE) } else { String::new() });
+    lines.push(if *is_unreachable { paint(colour::BAD, OUTAGE) } else { String::new() });
     if jobs.is_empty() {
         lines.extend(at.map(|_| show::no_jobs(all).to_owned()));
         return lines;
     }
     // Leave one row for the headings, and one for the count of omitted jobs.
-    let count = jobs.len().min(room.rows.saturating_sub(lines.len() + 2));
+    let count = jobs.len().min(available.rows.saturating_sub(lines.len() + 2));
     let shown = if all { &jobs[jobs.len() - count..] } else { &jobs[..count] };
-    lines.extend(show::job_table(shown).lines(room.columns));
+    lines.extend(show::job_table(shown).lines(available.columns));
     if *is_partial || count < jobs.len() {
         let over = if *is_partial { "over " } else { "" };
         let which = if all { "older" } else { "newer" };
@@ -141,22 +147,26 @@ fn frame(seen: &Seen, all: bool, room: Size) -> Vec<String> {
 }
 
 /// Prints the whole list each time it changes, as a line of JSON or as the time and a table.
-async fn print_changes(mut shown: watch::Receiver<Seen>, all: bool, format: Format) -> anyhow::Result<()> {
+async fn print_changes(
+    mut shown: watch::Receiver<Snapshot>,
+    all: bool,
+    format: Format,
+) -> anyhow::Result<()> {
     let mut printed = None;
     loop {
         shown.changed().await?;
-        let seen = shown.borrow_and_update();
-        let (Some(at), false) = (seen.at, seen.is_region_silent) else {
+        let snapshot = shown.borrow_and_update();
+        let (Some(at), false) = (snapshot.at, snapshot.is_unreachable) else {
             note!("warning: {OUTAGE}");
             continue;
         };
         let undated = |job: &JobSummary| JobSummary { as_of: Timestamp::default(), ..job.clone() };
-        let jobs: Vec<_> = seen.jobs.iter().map(undated).collect();
+        let jobs: Vec<_> = snapshot.jobs.iter().map(undated).collect();
         if printed.as_ref() == Some(&jobs) {
             continue;
         }
         if format.json {
-            say!("{}", serde_json::to_string(&seen.jobs)?);
+            say!("{}", serde_json::to_string(&snapshot.jobs)?);
         } else {
             say!("{}{}", if printed.is_some() { "\n" } else { "" }, local_time(at));
             if jobs.is_empty() { say!("{}", show::no_jobs(all)) } else { show::job_table(&jobs).print() }

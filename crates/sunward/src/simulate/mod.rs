@@ -15,7 +15,7 @@ use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, Timeline, repla
 
 use self::results::{Results, Run};
 use self::what_if::WhatIf;
-use crate::jobs::Format;
+use crate::format::Format;
 use crate::output;
 use crate::terminal::{self, with_progress};
 
@@ -77,7 +77,7 @@ enum Forecast {
 impl Options {
     /// Returns the options for `assess`, which compares Sunward with both baselines for separate
     /// sites.
-    pub fn beside_separate_sites(scenario: PathBuf, report: PathBuf) -> Self {
+    pub fn for_assessment(scenario: PathBuf, report: PathBuf) -> Self {
         Self {
             scenario: Some(scenario),
             policy: vec![BUILT_IN[0].0.into(), BASELINE.into(), NEVER_RENTS.into()],
@@ -140,7 +140,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         policy.timing.plan_every = policy.timing.plan_every.max(round_for(options.seed));
         let heading = if what_if { format!("{heading}, what if") } else { heading };
         let label = format!("{} of {count}: {}", runs.len() + 1, terminal::plain(&heading));
-        let ledger = with_progress(label, |progress| play(scenario, &policy, options, progress));
+        let ledger = with_progress(label, |progress| replay_policy(scenario, &policy, options, progress));
         let ledger = if count > 1 { ledger.with_context(|| heading.clone())? } else { ledger? };
         if let Some(folder) = &options.ledger
             && runs.is_empty()
@@ -182,7 +182,7 @@ fn title(scenario: &Scenario, is_generated: bool) -> String {
     format!("{} {kind}jobs in {regions} region{plural} over {days}", scenario.jobs.len())
 }
 
-fn play(
+fn replay_policy(
     scenario: &Scenario,
     policy: &Policy,
     options: &Options,

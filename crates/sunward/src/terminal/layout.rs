@@ -4,7 +4,7 @@
 pub const GAP: usize = 2;
 /// The narrowest that a column is made by breaking words. Below this, the terminal wraps the line
 /// instead.
-const SLIVER: usize = 12;
+const MIN_BROKEN_WIDTH: usize = 12;
 
 /// The width assigned to one column.
 #[derive(Clone, Copy)]
@@ -12,19 +12,19 @@ pub struct Slot {
     pub column: usize,
     pub width: usize,
     /// The minimum width at which the column is still readable.
-    pub least: usize,
+    pub min_width: usize,
 }
 
 fn span(slots: &[Slot], width: impl Fn(&Slot) -> usize) -> usize {
     slots.iter().map(|slot| width(slot) + GAP).sum::<usize>().saturating_sub(GAP)
 }
 
-/// Fits the columns into `room` characters. It narrows them first, then drops the `spare` columns
+/// Fits the columns into `available` characters. It narrows them first, then drops the `optional` columns
 /// in order, and finally splits the table into blocks that each repeat the first column.
-pub fn arrange(mut slots: Vec<Slot>, spare: &[usize], room: usize) -> Vec<Vec<Slot>> {
-    let least = |slots: &[Slot]| span(slots, |slot| slot.least);
-    for column in spare {
-        if least(&slots) > room {
+pub fn arrange(mut slots: Vec<Slot>, optional: &[usize], available: usize) -> Vec<Vec<Slot>> {
+    let min_width = |slots: &[Slot]| span(slots, |slot| slot.min_width);
+    for column in optional {
+        if min_width(&slots) > available {
             slots.retain(|slot| slot.column != *column);
         }
     }
@@ -32,22 +32,24 @@ pub fn arrange(mut slots: Vec<Slot>, spare: &[usize], room: usize) -> Vec<Vec<Sl
     for slot in &slots {
         match blocks.last_mut() {
             None => blocks.push(vec![*slot]),
-            Some(block) if block.len() == 1 || least(block) + GAP + slot.least <= room => block.push(*slot),
+            Some(block) if block.len() == 1 || min_width(block) + GAP + slot.min_width <= available => {
+                block.push(*slot)
+            }
             Some(_) => blocks.push(vec![slots[0], *slot]),
         }
     }
-    blocks.iter_mut().for_each(|block| narrow(block, room));
+    blocks.iter_mut().for_each(|block| narrow(block, available));
     blocks
 }
 
-fn narrow(slots: &mut [Slot], room: usize) {
-    for _ in room..span(slots, |slot| slot.width) {
-        let loose = slots.iter_mut().filter(|slot| slot.width > slot.least);
-        if let Some(loosest) = loose.max_by_key(|slot| slot.width - slot.least) {
+fn narrow(slots: &mut [Slot], available: usize) {
+    for _ in available..span(slots, |slot| slot.width) {
+        let loose = slots.iter_mut().filter(|slot| slot.width > slot.min_width);
+        if let Some(loosest) = loose.max_by_key(|slot| slot.width - slot.min_width) {
             loosest.width -= 1;
         } else if let [_, last] = slots {
             // Even one column does not fit beside the first, so its words must be broken.
-            last.width -= usize::from(last.width > SLIVER);
+            last.width -= usize::from(last.width > MIN_BROKEN_WIDTH);
         }
     }
 }

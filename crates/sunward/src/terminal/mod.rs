@@ -20,6 +20,8 @@ pub use self::progress::{transfer_bar, with_progress};
 pub use self::screen::{can_redraw, fill_screen};
 pub use self::size::{Size, size};
 pub use self::sparkline::sparkline;
-pub use self::streams::{exit_on_closed_pipe, exit_when_unread, json, write, write_job_output, write_note};
+pub use self::streams::{
+    exit_on_closed_pipe, exit_when_reader_closes, json, write, write_job_output, write_note,
+};
 pub use self::table::{Table, headed_table, table};
 pub use self::time::{local_time, with_local_times};

@@ -34,8 +34,8 @@ pub async fn fill_screen<T>(
     // The size is `None` once the terminal has closed.
     while let Some(Size { columns, rows }) = size() {
         // Keep the last row for the cursor. A line there would scroll the first row off the screen.
-        let room = Size { columns, rows: rows - 1 };
-        screen.show(draw(&shown.borrow_and_update(), room).into_iter().take(room.rows));
+        let available = Size { columns, rows: rows - 1 };
+        screen.show(draw(&shown.borrow_and_update(), available).into_iter().take(available.rows));
         tokio::select! {
             Ok(()) = shown.changed() => {}
             _ = resized.recv() => {}

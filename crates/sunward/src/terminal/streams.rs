@@ -8,9 +8,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
 use super::colour;
-use super::text::tamed;
+use super::text::sanitized;
 
-const AS_IF_BY_SIGPIPE: i32 = 141;
+const SIGPIPE_EXIT_CODE: i32 = 141;
 
 /// Prints a line of the command's result to standard output.
 macro_rules! say {
@@ -56,7 +56,7 @@ pub fn json(value: &impl Serialize) {
 /// bars, with all other control sequences escaped.
 pub fn write_job_output(output: &[u8]) {
     if io::stdout().is_terminal() {
-        write(&tamed(&String::from_utf8_lossy(output)))
+        write(&sanitized(&String::from_utf8_lossy(output)))
     } else {
         write_bytes(output)
     }
@@ -64,19 +64,19 @@ pub fn write_job_output(output: &[u8]) {
 
 pub fn exit_on_closed_pipe(error: &io::Error) {
     if error.kind() == ErrorKind::BrokenPipe {
-        std::process::exit(AS_IF_BY_SIGPIPE);
+        std::process::exit(SIGPIPE_EXIT_CODE);
     }
 }
 
 /// Exits the process as soon as the reader of standard output closes the pipe. Otherwise a command
 /// such as `logs -f | head` would run until its next write, which may be hours away.
-pub fn exit_when_unread() {
+pub fn exit_when_reader_closes() {
     std::thread::spawn(|| {
         let stdout = io::stdout();
         let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
         while poll(&mut watched, PollTimeout::NONE) == Err(Errno::EINTR) {}
         if watched[0].revents().is_some_and(|events| events.contains(PollFlags::POLLERR)) {
-            std::process::exit(AS_IF_BY_SIGPIPE);
+            std::process::exit(SIGPIPE_EXIT_CODE);
         }
     });
 }

@@ -5,15 +5,15 @@ use unicode_width::UnicodeWidthStr;
 
 use super::colour::{self, Style, paint};
 use super::layout::{GAP, Slot, arrange};
-use super::sparkline::squeezed;
-use super::text::{shortened, wrapped};
+use super::sparkline::resampled;
+use super::text::{truncated, wrapped};
 use super::{plain, size, write};
 
 /// The minimum width of a truncated column.
-const LEAST_SHORTENED: usize = 16;
+const MIN_TRUNCATED_WIDTH: usize = 16;
 /// The minimum width of a wrapped column: enough to keep a time, or a figure and its unit, on one
 /// line.
-const LEAST_WRAPPED: usize = 24;
+const MIN_WRAPPED_WIDTH: usize = 24;
 /// The longest word that is kept on one line, which is enough for any id.
 const LONGEST_WORD: usize = 56;
 
@@ -30,9 +30,9 @@ pub struct Table {
     /// The column headings, which are also the first row. Empty if the table has none.
     headings: Vec<String>,
     /// The columns that are truncated instead of wrapped.
-    free_text: Vec<usize>,
+    truncatable: Vec<usize>,
     /// The columns that may be dropped, in order.
-    spare: Vec<usize>,
+    optional: Vec<usize>,
 }
 
 struct Cell {
@@ -44,7 +44,7 @@ impl Table {
     pub fn new(rows: impl IntoIterator<Item: AsRef<[String]>>) -> Self {
         let cell = |text: &String| Cell { text: plain(text), style: colour::NONE };
         let rows = rows.into_iter().map(|row| row.as_ref().iter().map(cell).collect()).collect();
-        Self { rows, headings: Vec::new(), free_text: Vec::new(), spare: Vec::new() }
+        Self { rows, headings: Vec::new(), truncatable: Vec::new(), optional: Vec::new() }
     }
 
     pub fn headed<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
@@ -59,13 +59,13 @@ impl Table {
 
     /// Truncates these columns instead of wrapping them. Text ends in an ellipsis, and sparklines
     /// are resampled.
-    pub fn shortening(self, headings: &[&str]) -> Self {
-        Self { free_text: headings.iter().map(|heading| self.column(heading)).collect(), ..self }
+    pub fn truncating(self, headings: &[&str]) -> Self {
+        Self { truncatable: headings.iter().map(|heading| self.column(heading)).collect(), ..self }
     }
 
     /// Allows these columns to be dropped, in this order, if the terminal is too narrow.
-    pub fn sparing(self, headings: &[&str]) -> Self {
-        Self { spare: headings.iter().map(|heading| self.column(heading)).collect(), ..self }
+    pub fn optional_columns(self, headings: &[&str]) -> Self {
+        Self { optional: headings.iter().map(|heading| self.column(heading)).collect(), ..self }
     }
 
     /// Colours one column, with a style for each row.
@@ -86,12 +86,12 @@ impl Table {
         write(&lines.into_iter().map(|line| line + "\n").collect::<String>());
     }
 
-    pub fn lines(&self, room: usize) -> Vec<String> {
+    pub fn lines(&self, available: usize) -> Vec<String> {
         let slots = (0..).map_while(|column| self.slot(column)).collect();
         let block = |slots: &Vec<Slot>| -> Vec<String> {
             (0..self.rows.len()).flat_map(|row| self.lines_of_row(row, slots)).collect()
         };
-        arrange(slots, &self.spare, room).iter().map(block).collect::<Vec<_>>().join(&String::new())
+        arrange(slots, &self.optional, available).iter().map(block).collect::<Vec<_>>().join(&String::new())
     }
 
     fn column(&self, heading: &str) -> usize {
@@ -105,28 +105,28 @@ impl Table {
     fn slot(&self, column: usize) -> Option<Slot> {
         let texts =
             || self.rows.iter().zip(0..).filter_map(|(cells, row)| Some((row, &cells.get(column)?.text)));
-        let least = |(row, text): (usize, &String)| {
+        let min_width = |(row, text): (usize, &String)| {
             let longest_word = || text.split(' ').map(str::width).max().unwrap_or(0).min(LONGEST_WORD);
             if self.is_heading(row) {
                 longest_word()
-            } else if self.free_text.contains(&column) {
-                text.width().min(LEAST_SHORTENED)
+            } else if self.truncatable.contains(&column) {
+                text.width().min(MIN_TRUNCATED_WIDTH)
             } else {
-                text.width().min(LEAST_WRAPPED).max(longest_word())
+                text.width().min(MIN_WRAPPED_WIDTH).max(longest_word())
             }
         };
         Some(Slot {
             column,
             width: texts().map(|(_, text)| text.width()).max()?,
-            least: texts().map(least).max()?,
+            min_width: texts().map(min_width).max()?,
         })
     }
 
     fn lines_of_row(&self, row: usize, slots: &[Slot]) -> Vec<String> {
         let fit = |&Slot { column, width, .. }: &Slot| match self.rows[row].get(column) {
             None => (Vec::new(), colour::NONE),
-            Some(Cell { text, style }) if self.free_text.contains(&column) && !self.is_heading(row) => {
-                (vec![squeezed(text, width).unwrap_or_else(|| shortened(text, width))], *style)
+            Some(Cell { text, style }) if self.truncatable.contains(&column) && !self.is_heading(row) => {
+                (vec![resampled(text, width).unwrap_or_else(|| truncated(text, width))], *style)
             }
             Some(Cell { text, style }) => (wrapped(text, width), *style),
         };
@@ -156,8 +156,8 @@ mod tests {
     #[test]
     fn free_text_is_shortened_before_a_column_is_left_out() {
         let table = one_row(["ID", "USER", "REASON"], ["tokyo-1", "ana", "held until it is released"])
-            .shortening(&["REASON"])
-            .sparing(&["USER"]);
+            .truncating(&["REASON"])
+            .optional_columns(&["USER"]);
 
         assert_eq!(table.lines(40)[1], "tokyo-1  ana   held until it is released");
         assert_eq!(table.lines(32)[1], "tokyo-1  ana   held until it is…");
@@ -177,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_narrowed_sparkline_keeps_its_last_peak() {
-        let table = one_row(["PRICE"], [&("▁".repeat(71) + "█")]).shortening(&["PRICE"]);
+        let table = one_row(["PRICE"], [&("▁".repeat(71) + "█")]).truncating(&["PRICE"]);
 
         assert_eq!(table.lines(20)[1], "▁".repeat(19) + "█");
     }

@@ -5,13 +5,13 @@ use sunward_domain::text::{after_style, plain};
 use unicode_width::UnicodeWidthStr;
 
 /// Escapes all control sequences except those that colours and progress bars need.
-pub(super) fn tamed(text: &str) -> String {
-    let tame = |(at, c): (usize, char)| match c {
+pub(super) fn sanitized(text: &str) -> String {
+    let sanitize = |(at, c): (usize, char)| match c {
         '\x1b' if after_style(&text[at..]).is_some() => c.into(),
         '\n' | '\r' | '\t' | '\x08' => c.into(),
         _ => plain(c.encode_utf8(&mut [0; 4])),
     };
-    text.char_indices().map(tame).collect()
+    text.char_indices().map(sanitize).collect()
 }
 
 /// Splits `text` into the longest prefix that fits `width`, and the rest.
@@ -22,7 +22,7 @@ fn split_at_width(text: &str, width: usize) -> (&str, &str) {
 
 /// Truncates `text` to `width`, ending it with an ellipsis. A word that contains a digit is kept
 /// whole or dropped, because part of an id or a number would read as a different one.
-pub(super) fn shortened(text: &str, width: usize) -> String {
+pub(super) fn truncated(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.to_owned();
     }
@@ -50,16 +50,16 @@ mod tests {
 
     #[test]
     fn a_log_keeps_its_colours_and_nothing_else() {
-        assert_eq!(tamed("\x1b[1;31mred\x1b[0m\r\n"), "\x1b[1;31mred\x1b[0m\r\n");
-        assert_eq!(tamed("\x1b]52;c;x\x07"), "\\u{1b}]52;c;x\\u{7}");
+        assert_eq!(sanitized("\x1b[1;31mred\x1b[0m\r\n"), "\x1b[1;31mred\x1b[0m\r\n");
+        assert_eq!(sanitized("\x1b]52;c;x\x07"), "\\u{1b}]52;c;x\\u{7}");
     }
 
     #[test]
     fn shortening_splits_no_wide_character_id_or_number() {
-        assert_eq!(shortened("日本語の学習", 12), "日本語の学習");
-        assert_eq!(shortened("日本語の学習", 8), "日本語…");
-        assert_eq!(shortened("waiting for tokyo-421 to end", 20), "waiting for…");
-        assert_eq!(shortened("waiting for tokyo-421 to end", 22), "waiting for tokyo-421…");
+        assert_eq!(truncated("日本語の学習", 12), "日本語の学習");
+        assert_eq!(truncated("日本語の学習", 8), "日本語…");
+        assert_eq!(truncated("waiting for tokyo-421 to end", 20), "waiting for…");
+        assert_eq!(truncated("waiting for tokyo-421 to end", 22), "waiting for tokyo-421…");
     }
 
     #[test]

@@ -95,7 +95,7 @@ impl Children {
 /// Kills the processes left by an `up` that was itself killed. Pids are reused, so a process is
 /// killed only if its command line names this fleet's `sites`. Rented nodes and jobs keep running,
 /// and the new fleet adopts them.
-pub(super) fn end_leftovers(pids_file: &Path, sites: &Path) {
+pub(super) fn kill_orphans(pids_file: &Path, sites: &Path) {
     let pids: BTreeMap<String, i32> =
         fs::read(pids_file).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
     let is_under =

@@ -14,8 +14,8 @@ use sunward_runtime::{AgentConfig, NodeFolder, PolicyFile, leased_nodes};
 
 use super::children::Children;
 use super::targets::Targets;
-use super::{LOCK, TEND_EVERY};
-use crate::init::{self, DEFAULT_CLIENT, NATS_CONFIG, Plan, Source};
+use super::{LOCK, POLL_INTERVAL};
+use crate::init::{self, DEFAULT_CLIENT, FleetSpec, NATS_CONFIG, Source};
 
 const PIDS: &str = "pids.json";
 /// The most nodes in a local fleet, where each node is a process.
@@ -23,24 +23,24 @@ const MAX_NODES: u32 = 512;
 
 /// A running local fleet. Dropping it stops all of its processes and jobs.
 pub(super) struct LocalFleet<'a> {
-    plan: &'a Plan,
+    spec: &'a FleetSpec,
     children: Children,
     _lock: PidLock,
 }
 
 impl<'a> LocalFleet<'a> {
-    pub(super) fn claim(plan: &'a Plan) -> anyhow::Result<Self> {
-        plan.check_folder()?;
+    pub(super) fn claim(spec: &'a FleetSpec) -> anyhow::Result<Self> {
+        init::check_folder(spec)?;
         let mut names = std::collections::BTreeSet::new();
         for node in
-            plan.topology.value.clusters().flat_map(|(_, cluster)| cluster.node_names.iter().flatten())
+            spec.topology.value.clusters().flat_map(|(_, cluster)| cluster.node_names.iter().flatten())
         {
             ensure!(
                 names.insert(node),
                 "two regions have a node named {node}, and `up` needs unique names; rename one"
             );
         }
-        let nodes: u32 = plan
+        let nodes: u32 = spec
             .topology
             .value
             .clusters()
@@ -51,26 +51,26 @@ impl<'a> LocalFleet<'a> {
             nodes <= MAX_NODES,
             "the topology has {nodes} nodes, and `up` runs at most {MAX_NODES}; `sunward simulate` takes any size"
         );
-        make_traversable_folder(&plan.folder)
-            .with_context(|| format!("cannot make {}", plan.folder.display()))?;
-        init::make_private_folder(&plan.folder.join("logs"))?;
-        let Some(lock) = PidLock::acquire(&plan.folder.join(LOCK))? else {
+        make_traversable_folder(&spec.folder)
+            .with_context(|| format!("cannot make {}", spec.folder.display()))?;
+        init::make_private_folder(&spec.folder.join("logs"))?;
+        let Some(lock) = PidLock::acquire(&spec.folder.join(LOCK))? else {
             bail!(
                 "a fleet is already running in {}; stop it, or choose another --dir and --port",
-                plan.folder.display()
+                spec.folder.display()
             );
         };
-        _ = std::fs::remove_file(plan.folder.join(DEFAULT_CLIENT));
-        super::children::end_leftovers(&plan.folder.join(PIDS), &plan.folder.join("sites"));
-        Ok(Self { plan, children: Children::new(plan.folder.join("logs")), _lock: lock })
+        _ = std::fs::remove_file(spec.folder.join(DEFAULT_CLIENT));
+        super::children::kill_orphans(&spec.folder.join(PIDS), &spec.folder.join("sites"));
+        Ok(Self { spec, children: Children::new(spec.folder.join("logs")), _lock: lock })
     }
 
     fn region_state(&self, region: &RegionName) -> PathBuf {
-        self.plan.folder.join("state").join(region.as_str())
+        self.spec.folder.join("state").join(region.as_str())
     }
 
     fn node_state(&self, node: &NodeName) -> PathBuf {
-        self.plan.folder.join("nodes").join(node.as_str())
+        self.spec.folder.join("nodes").join(node.as_str())
     }
 
     pub(super) fn start(
@@ -79,14 +79,14 @@ impl<'a> LocalFleet<'a> {
         hub_port: u16,
         targets: &mut Targets,
     ) -> anyhow::Result<()> {
-        let plan = self.plan;
+        let spec = self.spec;
         let nats_server = find_nats_server()?;
         let sunward = std::env::current_exe()?;
-        for site in ["hub"].into_iter().chain(plan.regions().map(RegionName::as_str)) {
+        for site in ["hub"].into_iter().chain(spec.regions().map(RegionName::as_str)) {
             self.children.add(
                 format!("nats/{site}"),
                 &nats_server,
-                vec!["-c".into(), plan.site(site).join(NATS_CONFIG).into()],
+                vec!["-c".into(), spec.site(site).join(NATS_CONFIG).into()],
             )?;
             // Wait for the hub, because a leaf that cannot connect waits a second or two before it
             // retries.
@@ -98,10 +98,10 @@ impl<'a> LocalFleet<'a> {
             let metrics = targets.add(&site);
             [vec![kind.into(), "--site".into(), site.into()], metrics].concat()
         };
-        self.children.add("global".into(), &sunward, agent("global", plan.site("global")))?;
-        for region in &plan.topology.value.regions {
+        self.children.add("global".into(), &sunward, agent("global", spec.site("global")))?;
+        for region in &spec.topology.value.regions {
             let mut arguments = [
-                agent("region", plan.site(region.name.as_str())),
+                agent("region", spec.site(region.name.as_str())),
                 vec!["--emulate".into(), "--dir".into(), self.region_state(&region.name).into()],
             ]
             .concat();
@@ -109,7 +109,7 @@ impl<'a> LocalFleet<'a> {
             self.children.add(format!("region/{}", region.name), &sunward, arguments)?;
             for cluster in &region.clusters {
                 for (node, index) in cluster.fixed_nodes().into_iter().zip(0..) {
-                    let mut arguments = agent("node", plan.node_site(&region.name, &node));
+                    let mut arguments = agent("node", spec.node_site(&region.name, &node));
                     arguments.extend(["--emulate".into(), "--dir".into(), self.node_state(&node).into()]);
                     arguments.extend(
                         cluster.rack_of(index).into_iter().flat_map(|rack| ["--rack".into(), rack.into()]),
@@ -122,17 +122,17 @@ impl<'a> LocalFleet<'a> {
     }
 
     fn leased(&self) -> impl Iterator<Item = (NodeName, NodeFolder)> {
-        self.plan.regions().flat_map(|region| leased_nodes(&self.region_state(region)))
+        self.spec.regions().flat_map(|region| leased_nodes(&self.region_state(region)))
     }
 
-    pub(super) async fn tend(&mut self) -> anyhow::Result<std::convert::Infallible> {
+    pub(super) async fn supervise(&mut self) -> anyhow::Result<std::convert::Infallible> {
         let mut written = BTreeMap::new();
-        let plan = self.plan;
-        let path = plan.policy.path.clone().unwrap_or_else(|| plan.site("global").join(AgentConfig::POLICY));
-        let mut policy_file = PolicyFile::new(path, &plan.policy.text);
+        let spec = self.spec;
+        let path = spec.policy.path.clone().unwrap_or_else(|| spec.site("global").join(AgentConfig::POLICY));
+        let mut policy_file = PolicyFile::new(path, &spec.policy.text);
         loop {
             tokio::select! {
-                edit = policy_file.next_edit(&plan.topology.value) => match edit.map_err(Into::into).and_then(|edit| self.reload(edit)) {
+                edit = policy_file.next_edit(&spec.topology.value) => match edit.map_err(Into::into).and_then(|edit| self.reload(edit)) {
                     Ok(()) => note!("The policy is reloaded."),
                     Err(error) => note!("The policy was not reloaded: {}", crate::terminal::plain_lines(&format!("{error:#}"))),
                 },
@@ -144,12 +144,12 @@ impl<'a> LocalFleet<'a> {
     /// Rewrites each agent's copy of the policy, which the agent watches, and signals the NATS
     /// servers to load any new logins.
     fn reload(&self, (value, text): (Policy, String)) -> anyhow::Result<()> {
-        let mut plan = self.plan.clone();
-        plan.policy = Source { value, text, path: None };
-        plan.is_topology_new = false;
-        let client = plan.write()?.default_client;
-        plan.regions().for_each(|region| self.children.hang_up(&format!("nats/{region}")));
-        init::write_json(&plan.folder.join(DEFAULT_CLIENT), &client)
+        let mut spec = self.spec.clone();
+        spec.policy = Source { value, text, path: None };
+        spec.is_topology_new = false;
+        let client = init::write_fleet(&spec)?.default_client;
+        spec.regions().for_each(|region| self.children.hang_up(&format!("nats/{region}")));
+        init::write_json(&spec.folder.join(DEFAULT_CLIENT), &client)
     }
 
     /// Restarts processes that die, and keeps `pids.json` up to date.
@@ -158,14 +158,14 @@ impl<'a> LocalFleet<'a> {
         written: &mut BTreeMap<String, i32>,
     ) -> anyhow::Result<std::convert::Infallible> {
         loop {
-            self.children.restart_dead(self.plan.folder.join(DEFAULT_CLIENT).exists())?;
+            self.children.restart_dead(self.spec.folder.join(DEFAULT_CLIENT).exists())?;
             let leased =
                 self.leased().filter_map(|(node, folder)| Some((format!("node/{node}"), folder.agent()?)));
             let pids: BTreeMap<_, _> = self.children.pids().chain(leased).collect();
-            if pids != *written && init::write_json(&self.plan.folder.join(PIDS), &pids).is_ok() {
+            if pids != *written && init::write_json(&self.spec.folder.join(PIDS), &pids).is_ok() {
                 *written = pids;
             }
-            tokio::time::sleep(TEND_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }
@@ -175,13 +175,13 @@ impl Drop for LocalFleet<'_> {
     /// then runs the jobs again.
     fn drop(&mut self) {
         self.children.kill_all();
-        let own = std::fs::read_dir(self.plan.folder.join("nodes")).into_iter().flatten().flatten();
+        let own = std::fs::read_dir(self.spec.folder.join("nodes")).into_iter().flatten().flatten();
         own.map(|entry| NodeFolder::at(entry.path()))
             .chain(self.leased().map(|(_, folder)| folder))
             .for_each(|node| node.power_off());
-        _ = std::fs::remove_file(self.plan.folder.join(PIDS));
-        _ = std::fs::remove_file(self.plan.folder.join(super::targets::FILE));
-        _ = std::fs::remove_file(self.plan.folder.join(DEFAULT_CLIENT));
+        _ = std::fs::remove_file(self.spec.folder.join(PIDS));
+        _ = std::fs::remove_file(self.spec.folder.join(super::targets::FILE));
+        _ = std::fs::remove_file(self.spec.folder.join(DEFAULT_CLIENT));
     }
 }
 

@@ -9,17 +9,17 @@ use sunward_domain::text::amount;
 use sunward_domain::{Duration, Purchase};
 use sunward_protocol::api::{ClusterStatus, Event, Fleet, RegionStatus};
 
-use crate::parts::{bar, legend};
+use crate::components::{bar, legend};
 
 const HOURS_BEFORE: f32 = 6.0;
 const HOURS_SHOWN: f32 = 24.0;
 /// How long a route stays drawn after a move. Otherwise a small job could move between two
 /// refreshes and never be shown.
-const TRAIL: Duration = Duration::seconds(12);
+const ROUTE_SHOWN_FOR: Duration = Duration::seconds(12);
 
 pub(super) fn draw(fleet: &Fleet, events: &[Event]) -> Markup {
     html! {
-        div.sky {
+        div.timeline {
             (routes(fleet, events))
             ul {
                 @for region in &fleet.regions { (row(region)) }
@@ -91,10 +91,10 @@ fn strip(region: &RegionStatus, paid_gpus: f32) -> Markup {
     let full = coming().fold(paid_gpus.max(1.0), f32::max);
     html! {
         svg.strip aria-hidden="true" {
-            linearGradient id={ "sky-" (region.name) } {
+            linearGradient id={ "daylight-" (region.name) } {
                 @for hour in hours() { stop class=(light_at(hour)) offset=(across(hour)) {} }
             }
-            rect width="100%" height="100%" fill={ "url(#sky-" (region.name) ")" } {}
+            rect width="100%" height="100%" fill={ "url(#daylight-" (region.name) ")" } {}
             @for (gpus, ahead) in coming().zip(0_u8..) {
                 @let height = 58.0 * gpus / full;
                 rect.coming x=(across(this_hour + f32::from(ahead) + 0.08)) width="3.5%"
@@ -119,7 +119,7 @@ fn routes(fleet: &Fleet, events: &[Event]) -> Markup {
         region.departures.iter().filter_map(|it| middle(region.name.as_str()).zip(middle(it.to.as_str())))
     });
     let now = fleet.regions.iter().map(|region| region.as_of).max().unwrap_or_default();
-    let lately = events.iter().map(|event| &event.reason).take_while(|it| now - it.at < TRAIL);
+    let lately = events.iter().map(|event| &event.reason).take_while(|it| now - it.at < ROUTE_SHOWN_FOR);
     let arrivals = lately
         .filter(|it| it.detail["kind"] == "arrived")
         .filter_map(|it| middle(it.detail["from"].as_str()?).zip(middle(it.detail["to"].as_str()?)));

@@ -12,7 +12,7 @@ use sunward_formats::document::{self, Malformed};
 use sunward_protocol::api::{AccessPolicy, Caller};
 use sunward_runtime::AgentConfig;
 
-use super::record::Record;
+use super::state::InitState;
 
 /// The subfolder with a folder for each site.
 pub(super) const SITES: &str = "sites";
@@ -66,7 +66,7 @@ impl<T> Source<T> {
 
 /// Everything that is needed to generate a fleet's folder.
 #[derive(Clone)]
-pub struct Plan {
+pub struct FleetSpec {
     pub topology: Source<Topology>,
     pub policy: Source<Policy>,
     pub folder: PathBuf,
@@ -98,8 +98,8 @@ impl FleetOptions {
 
     /// Fills in any omitted topology or policy with the path that was given last time, if that file
     /// still exists.
-    pub fn or_as_before(self, folder: &Path) -> anyhow::Result<Self> {
-        let [topology, policy] = Record::open(folder, None)?.before.sources.map(|source| {
+    pub fn with_previous_paths(self, folder: &Path) -> anyhow::Result<Self> {
+        let [topology, policy] = InitState::open(folder, None)?.previous.sources.map(|source| {
             let source = source?;
             if !source.exists() {
                 note!("{} is no longer there, so the copy from last time is used.", source.display());
@@ -110,13 +110,13 @@ impl FleetOptions {
         Ok(Self { topology: self.topology.or(topology), policy: self.policy.or(policy), ..self })
     }
 
-    pub fn plan(&self, folder: &Path) -> anyhow::Result<Plan> {
-        self.plan_or(folder, LOCAL_TOPOLOGY, DEFAULT_POLICY)
+    pub fn load(&self, folder: &Path) -> anyhow::Result<FleetSpec> {
+        self.load_or(folder, LOCAL_TOPOLOGY, DEFAULT_POLICY)
     }
 
     /// Loads the topology and the policy. An omitted one comes from the copy in `folder`, or for a
     /// new folder from the given default text.
-    pub fn plan_or(&self, folder: &Path, topology: &str, policy: &str) -> anyhow::Result<Plan> {
+    pub fn load_or(&self, folder: &Path, topology: &str, policy: &str) -> anyhow::Result<FleetSpec> {
         let source = |given: &Option<PathBuf>, name| {
             given
                 .clone()
@@ -129,11 +129,11 @@ impl FleetOptions {
         })?;
         let folder = std::path::absolute(folder)?;
         let is_topology_new = self.topology.is_some();
-        Ok(Plan { topology, policy, folder, is_topology_new, port: self.port, deployment: None })
+        Ok(FleetSpec { topology, policy, folder, is_topology_new, port: self.port, deployment: None })
     }
 }
 
-impl Plan {
+impl FleetSpec {
     pub fn regions(&self) -> impl Iterator<Item = &RegionName> {
         self.topology.value.regions.iter().map(|region| &region.name)
     }
@@ -223,7 +223,7 @@ impl Plan {
         files.map(read).collect()
     }
 
-    pub(super) fn own_authority(&self, name: &Path) -> anyhow::Result<String> {
+    pub(super) fn operator_ca(&self, name: &Path) -> anyhow::Result<String> {
         let file = self.named_file(name, self.folder.join(OWN_NATS).join("ca.pem"));
         let text = document::read_text(&file, 1 << 20).context("`nats.ca`")?;
         let is_public = text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY");

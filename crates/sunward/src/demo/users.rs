@@ -16,12 +16,12 @@ const GPUS: u64 = 8;
 const SHARE_OF_HOUR: f64 = 0.9;
 
 /// The simulated users of every region.
-pub(super) struct People<'a> {
+pub(super) struct Users<'a> {
     pub clock: DemandClock,
     pub regions: &'a [Region],
 }
 
-impl People<'_> {
+impl Users<'_> {
     pub fn local_time(&self, region: &Region, time: Timestamp) -> NaiveTime {
         self.clock.calendar(time).utc().with_timezone(&region.timezone).time()
     }

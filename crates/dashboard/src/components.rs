@@ -113,7 +113,7 @@ pub(crate) fn warning(text: impl Render) -> Markup {
 }
 
 /// Renders a warning that names the unreachable regions, if there are any.
-pub(crate) fn silence(regions: &[RegionName]) -> Markup {
+pub(crate) fn unreachable_warning(regions: &[RegionName]) -> Markup {
     let names: Vec<_> = regions.iter().map(RegionName::as_str).collect();
     html! {
         @if !names.is_empty() {
@@ -134,7 +134,7 @@ pub(crate) fn job_link(id: &JobId) -> Markup {
 
 /// Renders text that a user may have written, with control characters escaped and times marked for
 /// conversion.
-pub(crate) fn prose(text: &str) -> Markup {
+pub(crate) fn user_text(text: &str) -> Markup {
     html! { bdi.prose { @for (piece, at) in pieces_and_times(text) { (plain(piece)) @if let Some(at) = at { (time(at)) } } } }
 }
 
@@ -143,8 +143,8 @@ pub(crate) fn job_table(jobs: &[JobSummary]) -> Markup {
         [
             job_link(&job.id),
             badge(job.state),
-            html! { span.name { (prose(job.name.as_deref().unwrap_or_default())) } },
-            html! { span.sentence { (prose(&job.reason)) } },
+            html! { span.name { (user_text(job.name.as_deref().unwrap_or_default())) } },
+            html! { span.sentence { (user_text(&job.reason)) } },
             job.size().render(),
             html! { (job.region) },
             html! { (job.team) "." (job.user) },
@@ -163,7 +163,7 @@ pub(crate) fn event_list<'a>(events: impl Iterator<Item = &'a Event>) -> Markup 
                     (time(event.reason.at))
                     span {
                         @match &event.job { Some(id) => (job_link(id)), None => b { (event.region) } }
-                        " " (prose(&event.reason.text))
+                        " " (user_text(&event.reason.text))
                     }
                 }
             }
@@ -172,5 +172,5 @@ pub(crate) fn event_list<'a>(events: impl Iterator<Item = &'a Event>) -> Markup 
 }
 
 pub(crate) fn history<'a>(notes: impl Iterator<Item = &'a Reason>) -> Markup {
-    html! { ol.history { @for note in notes { li { (time(note.at)) (prose(&note.text)) } } } }
+    html! { ol.history { @for note in notes { li { (time(note.at)) (user_text(&note.text)) } } } }
 }

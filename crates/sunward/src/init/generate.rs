@@ -16,12 +16,12 @@ use sunward_runtime::{AgentConfig, AgentFile};
 
 use super::files::Files;
 use super::nats::{self, User};
-use super::plan::{CLIENTS, OWN_NATS, SITES};
-use super::record::{self, Record};
 use super::servers::{Server, Servers};
 use super::services::{self, Service};
+use super::spec::{CLIENTS, OWN_NATS, SITES};
+use super::state::{self, InitState};
 use super::tls::{self, Authority};
-use super::{NATS_CONFIG, Plan};
+use super::{FleetSpec, NATS_CONFIG};
 
 /// The part of a login's name that marks it as the login of a cluster's rented nodes.
 pub(super) const LEASES: &str = "._leases.";
@@ -46,12 +46,12 @@ pub struct Written {
 /// A folder to install on one machine, with a description of that machine.
 pub(super) struct Bundle {
     pub folder: PathBuf,
-    pub place: String,
+    pub destination: String,
 }
 
 struct Writer<'a> {
-    plan: &'a Plan,
-    record: Record,
+    spec: &'a FleetSpec,
+    state: InitState,
     files: Files,
     bundles: Vec<Bundle>,
     /// The fleet's NATS servers, or `None` if the operator runs NATS.
@@ -62,78 +62,77 @@ struct Writer<'a> {
     users: BTreeMap<Option<RegionName>, Vec<User>>,
 }
 
-impl Plan {
-    pub fn check_folder(&self) -> anyhow::Result<()> {
-        let is_deployed = self.site("global").join(services::SCRIPT).exists();
-        let folder = self.folder.display();
-        let has_authority = self.folder.join(tls::OWN_KEY).exists();
-        ensure!(
-            self.deployment.is_some() || !is_deployed,
-            "{folder} is from `sunward init`, and `up` would overwrite it; choose another --dir"
-        );
-        ensure!(
-            self.folder.join(record::FILE).exists() || !(is_deployed || has_authority),
-            "{folder} has lost its {}, without which every password would change; restore it, or choose a new --out",
-            record::FILE
-        );
-        Ok(())
-    }
+/// Refuses a folder that `up` would wrongly overwrite, or that has lost its passwords.
+pub fn check_folder(spec: &FleetSpec) -> anyhow::Result<()> {
+    let is_deployed = spec.site("global").join(services::SCRIPT).exists();
+    let folder = spec.folder.display();
+    let has_authority = spec.folder.join(tls::OWN_KEY).exists();
+    ensure!(
+        spec.deployment.is_some() || !is_deployed,
+        "{folder} is from `sunward init`, and `up` would overwrite it; choose another --dir"
+    );
+    ensure!(
+        spec.folder.join(state::FILE).exists() || !(is_deployed || has_authority),
+        "{folder} has lost its {}, without which every password would change; restore it, or choose a new --out",
+        state::FILE
+    );
+    Ok(())
+}
 
-    /// Writes all of the fleet's files except the default client file.
-    pub fn write(&self) -> anyhow::Result<Written> {
-        self.check_folder()?;
-        let mut record = Record::open(&self.folder, self.port)?;
-        self.deployment
-            .iter()
-            .flat_map(|deployment| &deployment.rotate)
-            .try_for_each(|login| record.forget_password(login))?;
-        let own_nats = if self.deployment.is_some() { self.topology.value.nats.as_ref() } else { None };
-        let servers = own_nats.is_none().then(|| Servers::of(self, &mut record)).transpose()?;
-        let authority = servers
-            .as_ref()
-            .filter(|servers| servers.has_tls)
-            .map(|_| Authority::open(&self.folder, &record.now.fleet))
-            .transpose()?;
-        let own_ca =
-            own_nats.and_then(|nats| nats.ca.as_deref()).map(|name| self.own_authority(name)).transpose()?;
-        let ca = own_ca.or(authority.as_ref().map(|authority| authority.certificate.clone()));
-        let dashboard_port = self.deployment.is_none().then(|| record.port("_dashboard")).transpose()?;
-        let mut writer = Writer {
-            plan: self,
-            record,
-            files: Files::default(),
-            bundles: Vec::new(),
-            servers,
-            ca,
-            dashboard_port,
-            users: BTreeMap::new(),
-        };
+/// Writes all of the fleet's files except the default client file.
+pub fn write_fleet(spec: &FleetSpec) -> anyhow::Result<Written> {
+    check_folder(spec)?;
+    let mut state = InitState::open(&spec.folder, spec.port)?;
+    spec.deployment
+        .iter()
+        .flat_map(|deployment| &deployment.rotate)
+        .try_for_each(|login| state.forget_password(login))?;
+    let own_nats = if spec.deployment.is_some() { spec.topology.value.nats.as_ref() } else { None };
+    let servers = own_nats.is_none().then(|| Servers::of(spec, &mut state)).transpose()?;
+    let authority = servers
+        .as_ref()
+        .filter(|servers| servers.has_tls)
+        .map(|_| Authority::open(&spec.folder, &state.current.fleet))
+        .transpose()?;
+    let own_ca =
+        own_nats.and_then(|nats| nats.ca.as_deref()).map(|name| spec.operator_ca(name)).transpose()?;
+    let ca = own_ca.or(authority.as_ref().map(|authority| authority.certificate.clone()));
+    let dashboard_port = spec.deployment.is_none().then(|| state.port("_dashboard")).transpose()?;
+    let mut writer = Writer {
+        spec,
+        state,
+        files: Files::default(),
+        bundles: Vec::new(),
+        servers,
+        ca,
+        dashboard_port,
+        users: BTreeMap::new(),
+    };
 
-        let default_client = writer.add_agents_and_users()?;
-        let ports = match writer.servers.take() {
-            Some(servers) => writer.add_servers(&servers, authority.as_ref())?,
-            None => writer.add_logins_for_own_nats(),
-        };
-        let Writer { mut record, files, mut bundles, .. } = writer;
-        record.now.files = files.paths();
-        for (kept, given) in record.now.sources.iter_mut().zip(self.sources()) {
-            *kept = given.or(kept.take());
-        }
-        record.save(&self.folder)?;
-        authority.iter().try_for_each(|authority| authority.save(&self.folder))?;
-        bundles.sort_by_key(|bundle| {
-            (!bundle.folder.to_string_lossy().starts_with("sites/hub"), bundle.folder.components().count())
-        });
-        Ok(Written {
-            changed: files.write(&self.folder, &record.before.files)?,
-            revoked: record.revoked(),
-            default_client,
-            ports,
-            dashboard_port,
-            spare_ports: record.spare_ports(),
-            bundles,
-        })
+    let default_client = writer.add_agents_and_users()?;
+    let ports = match writer.servers.take() {
+        Some(servers) => writer.add_servers(&servers, authority.as_ref())?,
+        None => writer.add_logins_for_own_nats(),
+    };
+    let Writer { mut state, files, mut bundles, .. } = writer;
+    state.current.files = files.paths();
+    for (kept, given) in state.current.sources.iter_mut().zip(spec.sources()) {
+        *kept = given.or(kept.take());
     }
+    state.save(&spec.folder)?;
+    authority.iter().try_for_each(|authority| authority.save(&spec.folder))?;
+    bundles.sort_by_key(|bundle| {
+        (!bundle.folder.to_string_lossy().starts_with("sites/hub"), bundle.folder.components().count())
+    });
+    Ok(Written {
+        changed: files.write(&spec.folder, &state.previous.files)?,
+        revoked: state.revoked(),
+        default_client,
+        ports,
+        dashboard_port,
+        spare_ports: state.spare_ports(),
+        bundles,
+    })
 }
 
 fn site(name: &str) -> PathBuf {
@@ -142,16 +141,16 @@ fn site(name: &str) -> PathBuf {
 
 impl Writer<'_> {
     fn add_agents_and_users(&mut self) -> anyhow::Result<ClientFile> {
-        let plan = self.plan;
+        let spec = self.spec;
         self.add_agent(&site("global"), "global".into(), Role::Global)?;
         self.add_bundle(site("global"), &[Service::Global], "any machine that reaches the hub".into());
-        plan.carbon()?
+        spec.carbon()?
             .into_iter()
             .for_each(|(region, text)| self.files.add(site(region.as_str()).join(AgentConfig::CARBON), text));
         let mut firsts = BTreeMap::new();
-        for region in &plan.topology.value.regions {
+        for region in &spec.topology.value.regions {
             self.add_region(region)?;
-            for caller in plan.policy.value.callers() {
+            for caller in spec.policy.value.callers() {
                 let name = &region.name;
                 let login = self.login(
                     Some(name),
@@ -162,7 +161,7 @@ impl Writer<'_> {
                 file.dashboard_url =
                     self.dashboard_port.map(|port| sign_in_url(&format!("http://127.0.0.1:{port}"), &file));
                 self.files
-                    .add_json(plan.client_path(name, &caller).strip_prefix(&plan.folder)?.into(), &file);
+                    .add_json(spec.client_path(name, &caller).strip_prefix(&spec.folder)?.into(), &file);
                 let team = if let Caller::Member(owner) = &caller {
                     owner.team.to_string()
                 } else {
@@ -174,7 +173,7 @@ impl Writer<'_> {
         firsts.iter().for_each(|(team, file)| {
             self.files.add_json(Path::new(CLIENTS).join(format!("{team}.json")), file)
         });
-        firsts.remove(plan.policy.value.teams[0].name.as_str()).context("the topology has no region")
+        firsts.remove(spec.policy.value.teams[0].name.as_str()).context("the topology has no region")
     }
 
     fn add_region(&mut self, Region { name: region, clusters, .. }: &Region) -> anyhow::Result<()> {
@@ -211,25 +210,25 @@ impl Writer<'_> {
         };
         let nats = self.login(region, name, Permissions::of_agent(&role))?;
         if !matches!(role, Role::Node { .. }) {
-            self.files.add(folder.join(AgentConfig::TOPOLOGY), &self.plan.topology.text);
-            self.files.add(folder.join(AgentConfig::POLICY), &self.plan.policy.text);
+            self.files.add(folder.join(AgentConfig::TOPOLOGY), &self.spec.topology.text);
+            self.files.add(folder.join(AgentConfig::POLICY), &self.spec.policy.text);
         }
         self.files.add_json(
             folder.join(AgentConfig::AGENT),
-            &AgentFile { version: Version, fleet: self.record.now.fleet.clone(), role, nats },
+            &AgentFile { version: Version, fleet: self.state.current.fleet.clone(), role, nats },
         );
         Ok(())
     }
 
-    fn add_bundle(&mut self, folder: PathBuf, units: &[Service], place: String) {
-        if self.plan.deployment.is_some() {
+    fn add_bundle(&mut self, folder: PathBuf, units: &[Service], destination: String) {
+        if self.spec.deployment.is_some() {
             services::add(&mut self.files, &folder, units);
-            self.bundles.push(Bundle { folder, place });
+            self.bundles.push(Bundle { folder, destination });
         }
     }
 
     fn user(&mut self, name: String, permissions: Permissions) -> User {
-        User { password: self.record.password(&name), name, permissions }
+        User { password: self.state.password(&name), name, permissions }
     }
 
     fn login(
@@ -248,7 +247,7 @@ impl Writer<'_> {
                 .map(|(_, leaf)| servers.url(leaf))
                 .collect(),
             (None, _) => self
-                .plan
+                .spec
                 .topology
                 .value
                 .nats
@@ -257,7 +256,7 @@ impl Writer<'_> {
                 .cloned()
                 .collect(),
         };
-        let creds = Some(self.plan.folder.join(OWN_NATS).join(format!("creds/{}.creds", user.name)))
+        let creds = Some(self.spec.folder.join(OWN_NATS).join(format!("creds/{}.creds", user.name)))
             .filter(|file| self.servers.is_none() && file.exists());
         let creds = creds.map(|file| document::read_text(&file, 1 << 20)).transpose()?;
         let login = Login {
@@ -287,14 +286,14 @@ impl Writer<'_> {
             at_the_hub.push(leaf);
         }
         for hub in &servers.hubs {
-            let route_password = hub.route_port.map(|_| self.record.password("route")).unwrap_or_default();
+            let route_password = hub.route_port.map(|_| self.state.password("route")).unwrap_or_default();
             self.add_server(&hub.server, nats::hub(servers, hub, &route_password, &at_the_hub), authority)?;
             let routes = hub.route_port.map(|port| format!(", {port} to the other two")).unwrap_or_default();
-            let place = format!(
+            let destination = format!(
                 "{}, with port {} open to the regions{routes} and {} to the planner",
                 hub.server.host, hub.leaf_port, hub.server.port
             );
-            self.add_bundle(site(&hub.server.site), &[Service::Nats], place);
+            self.add_bundle(site(&hub.server.site), &[Service::Nats], destination);
             ports.extend([hub.server.port, hub.leaf_port]);
         }
         Ok(ports.into_iter().chain(servers.leaves.iter().map(|(_, server)| server.port)).collect())
@@ -307,15 +306,15 @@ impl Writer<'_> {
         authority: Option<&Authority>,
     ) -> anyhow::Result<()> {
         self.files.add(site(&server.site).join(NATS_CONFIG), config);
-        let Some((authority, deployment)) = authority.zip(self.plan.deployment.as_ref()) else {
+        let Some((authority, deployment)) = authority.zip(self.spec.deployment.as_ref()) else {
             return Ok(());
         };
         authority.certify(
             server,
             deployment.renewal,
-            &self.plan.folder,
+            &self.spec.folder,
             &site(&server.site),
-            &mut self.record,
+            &mut self.state,
             &mut self.files,
         )
     }

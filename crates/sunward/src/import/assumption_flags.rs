@@ -7,7 +7,7 @@ use sunward_formats::import::{Assumed, Assumptions};
 
 #[derive(Args)]
 #[command(next_help_heading = "Assumptions for data that the file lacks")]
-pub struct Assuming {
+pub struct AssumptionFlags {
     /// A job with one of these words in its partition, QOS or name is a development job, which must
     /// start immediately and is never moved
     #[arg(long, value_name = "WORDS", value_delimiter = ',', default_values_t = Assumptions::default().development)]
@@ -44,7 +44,7 @@ pub fn amount(text: &str) -> Result<f64, &'static str> {
         .ok_or("give a number from 0 to 1000000")
 }
 
-impl Assuming {
+impl AssumptionFlags {
     pub fn assumptions(&self) -> Assumptions {
         Assumptions {
             development: self.development.clone(),

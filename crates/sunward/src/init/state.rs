@@ -15,7 +15,7 @@ const PORTS: u16 = 100;
 
 /// The contents of `logins.json`.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Kept {
+pub(super) struct Generated {
     version: Version,
     pub fleet: String,
     pub first_port: u16,
@@ -37,9 +37,9 @@ pub(super) struct Issued {
 
 /// The generated values of the previous run and of this one. A value is carried over only if this
 /// run requests it, so a user who is removed and added again gets a new password.
-pub(super) struct Record {
-    pub before: Kept,
-    pub now: Kept,
+pub(super) struct InitState {
+    pub previous: Generated,
+    pub current: Generated,
 }
 
 /// Returns 122 random bits from the operating system, in hexadecimal.
@@ -47,33 +47,33 @@ fn random() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
-impl Record {
+impl InitState {
     pub fn open(folder: &Path, first_port: Option<u16>) -> anyhow::Result<Self> {
-        let before = if folder.join(FILE).exists() {
+        let previous = if folder.join(FILE).exists() {
             document::load(&folder.join(FILE), |text| document::from_json(text.as_bytes()))?
         } else {
-            Kept { fleet: random()[..8].into(), first_port: super::DEFAULT_PORT, ..Kept::default() }
+            Generated { fleet: random()[..8].into(), first_port: super::DEFAULT_PORT, ..Generated::default() }
         };
-        let now = Kept {
-            fleet: before.fleet.clone(),
-            sources: before.sources.clone(),
-            first_port: first_port.unwrap_or(before.first_port),
-            ..Kept::default()
+        let current = Generated {
+            fleet: previous.fleet.clone(),
+            sources: previous.sources.clone(),
+            first_port: first_port.unwrap_or(previous.first_port),
+            ..Generated::default()
         };
-        Ok(Self { before, now })
+        Ok(Self { previous, current })
     }
 
     pub fn save(&self, folder: &Path) -> anyhow::Result<()> {
-        super::write_json(&folder.join(FILE), &self.now)
+        super::write_json(&folder.join(FILE), &self.current)
     }
 
     pub fn password(&mut self, login: &str) -> String {
-        let earlier = || self.before.passwords.remove(login).unwrap_or_else(random);
-        self.now.passwords.entry(login.into()).or_insert_with(earlier).clone()
+        let earlier = || self.previous.passwords.remove(login).unwrap_or_else(random);
+        self.current.passwords.entry(login.into()).or_insert_with(earlier).clone()
     }
 
     pub fn forget_password(&mut self, name: &str) -> anyhow::Result<()> {
-        let passwords = &mut self.before.passwords;
+        let passwords = &mut self.previous.passwords;
         let is_meant = |login: &String| {
             login == name
                 || (name.contains('.') && login.split_once('.').is_some_and(|(_, caller)| caller == name))
@@ -87,22 +87,22 @@ impl Record {
     /// Returns the previous run's logins that this run has not requested. Call this after every
     /// call to `password`.
     pub fn revoked(&self) -> Vec<String> {
-        self.before.passwords.keys().cloned().collect()
+        self.previous.passwords.keys().cloned().collect()
     }
 
     pub fn spare_ports(&self) -> Vec<u16> {
-        let spare = (0..PORTS).filter(|offset| !self.now.ports.values().any(|taken| taken == offset));
-        spare.map(|offset| self.now.first_port + offset).collect()
+        let spare = (0..PORTS).filter(|offset| !self.current.ports.values().any(|taken| taken == offset));
+        spare.map(|offset| self.current.first_port + offset).collect()
     }
 
     pub fn port(&mut self, purpose: &str) -> anyhow::Result<u16> {
         let is_free = |offset: &u16| {
-            !self.before.ports.values().chain(self.now.ports.values()).any(|taken| taken == offset)
+            !self.previous.ports.values().chain(self.current.ports.values()).any(|taken| taken == offset)
         };
-        let offset = self.before.ports.get(purpose).copied().or_else(|| (0..PORTS).find(is_free));
+        let offset = self.previous.ports.get(purpose).copied().or_else(|| (0..PORTS).find(is_free));
         let offset = offset
             .context("the fleet's 100 ports are used up; remove the old regions first, then add the new")?;
-        self.now.ports.insert(purpose.into(), offset);
-        Ok(self.now.first_port + offset)
+        self.current.ports.insert(purpose.into(), offset);
+        Ok(self.current.first_port + offset)
     }
 }

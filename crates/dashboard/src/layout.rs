@@ -37,7 +37,7 @@ fn served_head() -> Markup {
     }
 }
 
-pub(crate) fn around(page: &Page, path: &str, visitor: &Visitor) -> Markup {
+pub(crate) fn wrap_page(page: &Page, path: &str, visitor: &Visitor) -> Markup {
     let is_current = |section: &str| path == section || (section != "/" && path.starts_with(section));
     let body = html! {
         a.skip href="#main" { "Skip to the page" }

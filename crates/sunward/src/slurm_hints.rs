@@ -34,15 +34,15 @@ const FLAGS: [(&[&str], &str); 8] = [
 
 /// Returns the Sunward equivalent of an unknown Slurm command or flag. It replaces the parser's
 /// error, whose suggestion of a similar name would mislead.
-pub fn complaint(usage: &clap::Error, submits: bool) -> Option<String> {
+pub fn hint(usage: &clap::Error, submits: bool) -> Option<String> {
     let (typed, known) = match usage.kind() {
         ErrorKind::InvalidSubcommand => (ContextKind::InvalidSubcommand, &COMMANDS[..]),
         ErrorKind::UnknownArgument if submits => (ContextKind::InvalidArg, &FLAGS[..]),
         _ => return None,
     };
     let typed = usage.get(typed)?.to_string();
-    let (_, mend) = known.iter().find(|(words, _)| words.contains(&typed.as_str()))?;
-    Some(format!("error: there is no {typed}; {mend}"))
+    let (_, fix) = known.iter().find(|(words, _)| words.contains(&typed.as_str()))?;
+    Some(format!("error: there is no {typed}; {fix}"))
 }
 
 /// Warns if the job's command names a local script that will not be uploaded, or that has `#SBATCH`
