@@ -134,7 +134,7 @@ fn slurms_words_and_a_script_that_would_stay_behind_are_met_with_what_to_do() {
     }
     let printed = text(&fleet.command("submit --hold -J kept bash train.sh").output().unwrap().stderr);
     assert!(printed.contains("add --workdir ."), "{printed}");
-    assert!(printed.contains("#SBATCH lines of train.sh are not read"), "{printed}");
+    assert!(printed.contains("#SBATCH lines of train.sh are ignored"), "{printed}");
     fleet.run("", "true");
     let ids = |filter: &str| {
         json(&fleet.ok(&format!("list --json {filter}")))

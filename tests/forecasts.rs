@@ -93,7 +93,7 @@ fn a_mistake_is_refused_with_its_mend() {
             "backtest series.csv --test-from 2027-01-01T00:00Z",
             "must be from 2026-05-31T16:00:00Z to 2026-06-17T15:00:00Z",
         ),
-        ("backtest series.csv --out ./series.csv", "is an input too"),
+        ("backtest series.csv --out ./series.csv", "is also an input"),
     ] {
         let output = workspace.forecast(words);
         assert!(!output.status.success(), "{words}: {}", text(&output.stderr));

@@ -49,7 +49,7 @@ fn a_file_that_will_not_do_is_refused_and_nothing_is_overwritten() {
     for (file, error_text) in [
         ("cpus.txt", "AccountingStorageTRES"),
         ("wrong.txt", "wrong.txt: line 2: `elapsed`"),
-        ("jobs.csv", "an input too"),
+        ("jobs.csv", "also an input"),
     ] {
         let printed = folder.refused(&format!("import {file} --out jobs.csv"));
         assert!(printed.contains(error_text), "{printed}");

@@ -86,7 +86,7 @@ fn a_checkpoint_and_the_outputs_so_far_arrive_as_they_were() {
     fleet.ok(&format!("fetch {id} --out outputs"));
     fleet.ok(&format!("fetch {id} --checkpoint --out saved"));
     assert_eq!([fleet.read("outputs/route"), fleet.read("saved/link")], ["tokyo\noslo\n", "true\n"]);
-    assert!(fleet.refused(&format!("fetch {id} --out outputs")).contains("already holds something"));
+    assert!(fleet.refused(&format!("fetch {id} --out outputs")).contains("is not empty"));
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn a_paused_planner_moves_nothing_and_the_plan_shows_prices_and_spend() {
     assert_eq!((fleet.attempts(&id).as_str(), &plan()["mode"]), ("lima running", &"paused".into()));
     assert_eq!([&advising["hours"][0]["grams_per_kwh"], &advising["spend"][0]["cap_usd"]], [420.0, 5000.0]);
     assert!(advising["spend"][1]["spent_usd"].as_f64() > Some(0.0), "{}", advising["spend"]);
-    assert!(fleet.ok("plan").contains("no plan while it is paused"));
+    assert!(fleet.ok("plan").contains("no plan while the planner is paused"));
     assert!(fleet.refused("plan resume").contains("operator"));
 }
 

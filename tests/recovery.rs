@@ -163,7 +163,7 @@ fn a_job_in_a_region_that_is_declared_lost_goes_on_at_home_and_the_old_attempt_d
     fleet.await_log(&id, "tokyo");
     fleet.ok(&format!("migrate {id} --to oslo"));
     fleet.await_log(&id, "tokyo oslo");
-    assert!(fleet.refused_to("operator", "declare-lost oslo").contains("still answers"));
+    assert!(fleet.refused_to("operator", "declare-lost oslo").contains("still responds"));
 
     fleet.kill("oslo");
     fleet.operate("declare-lost oslo");

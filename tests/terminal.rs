@@ -163,10 +163,10 @@ fn a_watch_fits_the_screen_outlasts_an_outage_and_gives_the_screen_back() {
     assert!(widest(&frame) <= 60, "{frame}");
 
     fleet.signal("region/tokyo", Signal::SIGSTOP);
-    assert!(watch.await_frame("does not answer").contains("tokyo-1.0"));
+    assert!(watch.await_frame("is not responding").contains("tokyo-1.0"));
     fleet.signal("region/tokyo", Signal::SIGKILL);
     fleet.ok("cancel tokyo-1");
-    assert!(!watch.await_frame("no jobs").contains("does not answer"));
+    assert!(!watch.await_frame("no jobs").contains("is not responding"));
 
     kill(Pid::from_raw(watch.child.id() as i32), Signal::SIGINT).unwrap();
     let all = watch.finish();

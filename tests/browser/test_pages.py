@@ -70,12 +70,12 @@ class Pages(unittest.TestCase):
             (
                 "job",
                 f"jobs/{moving}",
-                [SCRIPT + r" \u{1b}]0;title\u{7}", "attempt 1 in tokyo", "with 2 B. The work"],
+                [SCRIPT + r" \u{1b}]0;title\u{7}", "attempt 1 in tokyo", "with 2 B. Its work"],
             ),
-            ("waiting", f"jobs/{waiting}", ["Why it waits", "not yet", "never"]),
-            ("forecast", "forecast", ["What happened", "held what happened in"]),
+            ("waiting", f"jobs/{waiting}", ["Why the job is waiting", "not yet", "never"]),
+            ("forecast", "forecast", ["Actual", "was within the likely range, rounded to whole GPUs, in"]),
             ("plan", "plan?region=lima", ["lima-spot", "$2.00", "The next 72 hours in lima"]),
-            ("teams", "teams?by=user", ["research", "1/1", "GPU-hours a day"]),
+            ("teams", "teams?by=user", ["research", "1/1", "GPU-hours per day"]),
         ]
         for screen in SCREENS:
             page = self.open(link, screen)
@@ -90,8 +90,8 @@ class Pages(unittest.TestCase):
 
         self.assertEqual(page.url, base)
         expect(page.locator(".routes path")).to_have_count(1)
-        expect(page.locator(".sky li")).to_have_count(3)
-        for row in page.locator(".sky li").all():
+        expect(page.locator(".timeline li")).to_have_count(3)
+        for row in page.locator(".timeline li").all():
             place, light = row.evaluate(
                 "it => [it.querySelector('.place').innerText, it.querySelector('.orb').ariaLabel]"
             )
@@ -118,7 +118,7 @@ class Pages(unittest.TestCase):
         page = self.open(link)
 
         page.evaluate("() => { [window.kept, window.fetch] = [fetch, () => Promise.reject()] }")
-        expect(page.get_by_role("status")).to_contain_text("This is how things stood at")
+        expect(page.get_by_role("status")).to_contain_text("This page was last updated at")
 
         page.evaluate("() => { window.fetch = kept }")
         expect(page.locator("#offline")).to_be_hidden()

@@ -11,7 +11,7 @@ pub fn find_client_file() -> anyhow::Result<PathBuf> {
     let named = std::env::var_os("SUNWARD_CLIENT").filter(|path| !path.is_empty()).map(PathBuf::from);
     let path = named.or_else(|| Some(up::running_fleet()?.join(init::DEFAULT_CLIENT)));
     path.context(
-        "no fleet to connect to; start one with `sunward up`, or set SUNWARD_CLIENT to a client file",
+        "no fleet to talk to; start one with `sunward up`, or set SUNWARD_CLIENT to a client file",
     )
 }
 
