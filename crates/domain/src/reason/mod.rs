@@ -1,5 +1,7 @@
-//! Why a job waits, stops or moves, as data, with the figures that decided it.
-//! The wording here is the only wording; no code matches on it.
+//! The reasons why a job waits, stops or moves, as data with the figures behind each decision.
+//!
+//! The `Display` implementations here are the only source of their wording, and no code matches on
+//! it.
 
 mod notes;
 mod planning;

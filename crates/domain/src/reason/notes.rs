@@ -1,4 +1,4 @@
-//! What a job's history is written in.
+//! The entries of a job's history.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use crate::{
     is_default,
 };
 
-/// One line of a job's history.
+/// One entry in a job's history, as `sunward explain` shows it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Note {
@@ -36,10 +36,11 @@ pub enum Note {
     Ended {
         attempt: u32,
         outcome: Outcome,
-        /// Its work that no checkpoint holds, and that the job does again.
+        /// The attempt's work since its last checkpoint, which the job must repeat.
         #[serde(default, skip_serializing_if = "is_default")]
         lost: Duration,
-        /// Its checkpoint is damaged or may be, so the one before is tried.
+        /// Whether the next attempt uses the previous checkpoint, because the latest may be
+        /// damaged.
         #[serde(default, skip_serializing_if = "is_default")]
         falls_back: bool,
     },
@@ -50,6 +51,7 @@ pub enum Note {
         start_by: Option<Timestamp>,
     },
     Booked(Booking),
+    /// A move that the planner recommended in advise mode, and that was not made.
     Advised {
         to: ClusterName,
         why: WhyMove,
@@ -70,22 +72,26 @@ pub enum Note {
         by: UserName,
         what: String,
     },
-    /// `is_held` for an exclusive job, which may be running there still.
+    /// The home took the job back from a lost region. An exclusive job is then held (`is_held`),
+    /// because it may still be running there.
     TakenBack {
         from: RegionName,
         is_held: bool,
     },
-    /// `from` is `None` if no checkpoint could be reached.
+    /// The result of searching for the checkpoint of a job that was taken back. `from` is `None` if
+    /// none was reachable.
     #[serde(rename = "salvaged")]
     CheckpointRecovered {
         from: Option<RegionName>,
         kept: Duration,
     },
-    /// Said by a region that was declared lost and has come back.
+    /// The job's state in a region that was declared lost and has returned, after the home took the
+    /// job back.
     Superseded {
         state: JobState,
         attempts: u32,
     },
+    /// A restored region found this attempt still running, and kept it.
     Adopted {
         attempt: u32,
     },

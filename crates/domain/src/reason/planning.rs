@@ -1,4 +1,4 @@
-//! The reasons that are given in money: each names what was chosen, and what it was weighed against.
+//! The planner's reasons. Each gives the cost of the chosen option and of the alternative.
 
 use std::fmt;
 
@@ -7,42 +7,45 @@ use serde::{Deserialize, Serialize};
 use crate::policy::PlannerMode;
 use crate::{ClusterName, DatasetName, Duration, RegionName, Usd, UserName};
 
+/// Why a job moves to another cluster or region. `cost` is the estimated cost of running it there.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum WhyMove {
     Asked {
         by: UserName,
     },
-    /// The holder has no cluster that may run the job, or lacks its data.
+    /// The holder has no cluster that can run the job, or lacks the job's data.
     CannotRunHere,
-    /// A waiting job: the cheapest room in the fleet, against what its work would cost on demand.
+    /// A pending job moves to the cheapest free capacity in the fleet. `worth` is its cost on
+    /// demand.
     Room {
         cost: Usd,
         worth: Usd,
     },
-    /// A waiting job that is short of time: the jobs there have more, and can make way.
+    /// A pending job that is near its deadline moves to where it can preempt jobs with more slack.
     Deadline {
         cost: Usd,
         worth: Usd,
     },
-    /// A waiting job that will have to rent: the price is lower now than at its last start.
+    /// A pending job that will have to rent does so now, because the price is lower than at its
+    /// latest possible start.
     OffPeak {
         cost: Usd,
         later: Usd,
     },
-    /// A job on rented nodes: there is room that is paid for, or costs less.
+    /// A job on rented nodes moves to capacity that is paid for or cheaper.
     Cheaper {
         cost: Usd,
         staying: Usd,
     },
-    /// A running job: the forecast says that its region will soon need the GPUs.
+    /// A running job moves because the forecast shows that its region will soon need the GPUs.
     Sunrise {
         cost: Usd,
         staying: Usd,
         short_gpus: f64,
         within: Duration,
     },
-    /// A running job: the grid there is cleaner, by enough at the policy's price for carbon.
+    /// A running job moves to a cleaner grid, because at the policy's carbon price that is cheaper.
     Greener {
         cost: Usd,
         staying: Usd,
@@ -79,13 +82,15 @@ impl fmt::Display for WhyMove {
     }
 }
 
-/// A job that could start on rented nodes now, and is cheaper later.
+/// A planned later start, for a job that could start on rented nodes now but will cost less if it
+/// waits.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Booking {
     pub cluster: ClusterName,
     pub starts_in: Duration,
     pub cost: Usd,
-    /// `None` for on-demand nodes at the fleet's lowest price.
+    /// The cluster that could run the job now. `None` means on-demand nodes at the fleet's lowest
+    /// price.
     pub instead_of: Option<ClusterName>,
     pub cost_now: Usd,
 }
@@ -100,7 +105,7 @@ impl fmt::Display for Booking {
     }
 }
 
-/// An event that is about no one job.
+/// An event that is not about any one job.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum FleetNote {

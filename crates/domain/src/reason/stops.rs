@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Duration, Gpus, JobId, NodeName, Outcome, TeamName, is_default};
 
-/// What entitles one job to another's GPUs.
+/// The rule that allows one job to preempt another, which is called the victim.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Rule {
-    /// The victim is elastic, and goes on with fewer nodes.
+    /// The victim is elastic, and continues with fewer nodes.
     Shrink,
     Priority {
         theirs: u16,
@@ -18,9 +18,10 @@ pub enum Rule {
     },
     /// Both have deadlines, and the victim has more time to spare.
     Deadline,
-    /// Both are short of time, and only the victim may run in another region.
+    /// Both jobs are near their deadlines, and only the victim can run in another region.
     Bound,
-    /// The victim has time to spare, and is small. Without it, a larger job can use the idle GPUs around it.
+    /// The victim is small and has slack. Stopping it lets a larger job use the idle GPUs on the
+    /// same nodes.
     Packing,
     /// The other team is within its share or guarantee, and the victim's is `over` its own.
     Share {
@@ -29,7 +30,7 @@ pub enum Rule {
     },
 }
 
-/// Why an attempt was told to stop.
+/// Why an attempt was stopped.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Stop {
@@ -45,6 +46,7 @@ pub enum Stop {
         from: u16,
         to: u16,
     },
+    /// The node is being drained, or is about to enter a maintenance window.
     Closed {
         node: NodeName,
         is_drain: bool,
@@ -55,7 +57,7 @@ pub enum Stop {
     RankFailed {
         rank: u16,
         code: i32,
-        /// A signal killed it, and `code` is 128 plus the signal's number.
+        /// Whether a signal killed the rank. If so, `code` is 128 plus the signal's number.
         #[serde(default, skip_serializing_if = "is_default")]
         by_signal: bool,
     },
@@ -87,12 +89,13 @@ pub enum Stop {
 }
 
 impl Stop {
-    /// Whether Sunward chose to stop a job that was running well, so that a clean exit vouches for a save.
+    /// Whether Sunward chose to stop a healthy job. If so, a clean exit shows that the job's save
+    /// is complete.
     pub fn is_ours(&self) -> bool {
         self.wants_save() || matches!(self, Self::Cancelled | Self::TimeLimit { .. })
     }
 
-    /// Whether the job is stopped only to run again from what it saves.
+    /// Whether the job is being stopped so that it can resume from what it saves.
     pub fn wants_save(&self) -> bool {
         matches!(
             self,
@@ -181,11 +184,12 @@ impl fmt::Display for Stop {
     }
 }
 
-/// The latest attempts of a job, which each ended by themselves within a minute.
+/// A run of consecutive attempts, up to the latest, that each exited within a minute without being
+/// stopped.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Crashes {
     pub count: usize,
-    /// How the last one ended.
+    /// How the latest attempt ended.
     pub last: String,
 }
 
@@ -200,7 +204,7 @@ impl fmt::Display for Crashes {
     }
 }
 
-/// By its number on Linux.
+/// Returns the name of a signal, given its number on Linux.
 fn signal_name(number: i32) -> Option<String> {
     const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
         CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";

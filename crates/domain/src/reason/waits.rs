@@ -1,4 +1,4 @@
-//! Why a job does not run, for now or for good.
+//! Why a job is not running: either not yet, or never.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use crate::{
     RegionName, SecretName, Timestamp, Usd,
 };
 
-/// Why a place can never run a job. Waiting will not help.
+/// Why a region or cluster can never run a job. Waiting will not help.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Unfit {
@@ -81,6 +81,7 @@ impl fmt::Display for Unfit {
     }
 }
 
+/// Why a pending job has not started.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum WhyPending {
@@ -88,63 +89,65 @@ pub enum WhyPending {
     Dependency {
         after: Dependency,
     },
-    /// Its array has not let it go yet.
+    /// The job is a task of an array, and the array has not released it to the queue yet.
     Throttled,
     NotBefore {
         time: Timestamp,
     },
-    /// A service keeps ending as soon as it starts, so its next start is put off until `time`.
+    /// A service keeps exiting as soon as it starts, so its next attempt is delayed until `time`.
     Restarting {
         crashes: Crashes,
         time: Timestamp,
     },
-    /// `holder` is a team or a class.
+    /// The job would exceed the GPU limit of `holder`, which is a team or a class.
     OverLimit {
         holder: String,
         asked: Gpus,
         used: Gpus,
         limit: Gpus,
     },
-    /// It cannot be preempted, and what is left is guaranteed to others.
+    /// The job is not preemptible, so it cannot borrow GPUs that are guaranteed to others. Only
+    /// `left` are not.
     CannotBorrow {
         asked: Gpus,
         left: Gpus,
     },
-    /// It has a reservation, and by the time limits of others starts no later than `by`.
+    /// The job has a reservation. Given the running jobs' time limits, it starts no later than
+    /// `by`.
     Reserved {
         cluster: ClusterName,
         by: Timestamp,
     },
-    /// There is room, but the job might still be running when another's reservation begins.
+    /// There is capacity, but this job might still be running when the reservation of `job` begins.
     HeldFor {
         cluster: ClusterName,
         job: JobId,
         until: Timestamp,
     },
-    /// Drained if `window` is `None`.
+    /// `place` has a maintenance window, or is drained if `window` is `None`.
     Closed {
         place: String,
         window: Option<(Timestamp, Timestamp)>,
     },
-    /// Too few GPUs are free in all.
+    /// The cluster has too few free GPUs in total.
     Busy {
         cluster: ClusterName,
         asked: Gpus,
         free: Gpus,
     },
-    /// Enough GPUs are free, but too few nodes have room for a rank.
+    /// The cluster has enough free GPUs in total, but too few nodes can each fit a rank.
     Fragmented {
         cluster: ClusterName,
         per_node: Gpus,
         nodes_asked: u16,
         nodes_with_room: usize,
     },
-    /// There is room, and the job's turn has not come.
+    /// There is capacity, but other jobs are ahead in the queue.
     Queued {
         cluster: ClusterName,
         ahead: usize,
     },
-    /// Room is held for the job while other attempts stop.
+    /// The job has a claim on GPUs, and is waiting for the attempts on them to stop.
     Clearing {
         cluster: ClusterName,
     },
@@ -152,10 +155,11 @@ pub enum WhyPending {
         cluster: ClusterName,
         booting: usize,
         available: u32,
-        /// Nodes in a row that never came up.
+        /// The number of consecutive rented nodes that failed to start.
         failed: u32,
     },
-    /// `cost` is what waiting may save, and `from` is when the region will rent by itself.
+    /// The job could rent nodes, but waiting may save `cost`. At `from`, the region rents without
+    /// the planner's advice.
     NotRented {
         cluster: ClusterName,
         usd_per_gpu_hour: Usd,
@@ -163,7 +167,8 @@ pub enum WhyPending {
         from: Option<Timestamp>,
     },
     Booked(Booking),
-    /// `holder` is a team or the fleet. `asked` is the rent for the job's time limit, or for a period if that is less.
+    /// Renting would exceed the spending cap of `holder`, which is a team or the fleet. `asked` is
+    /// the rent for the job's time limit, or for one billing period if that is shorter.
     OverCap {
         holder: String,
         cap: Usd,
@@ -171,7 +176,8 @@ pub enum WhyPending {
         committed: Usd,
         asked: Usd,
     },
-    /// With `failure`, it is tried again.
+    /// A dataset is being copied to the region. `failure` is the error of the last try, which will
+    /// be repeated.
     Fetching {
         dataset: DatasetName,
         failure: Option<String>,
@@ -179,7 +185,8 @@ pub enum WhyPending {
     Moving {
         to: RegionName,
     },
-    /// Its holder is copying from another region a checkpoint that holds `kept` of its work.
+    /// The holder is copying the job's checkpoint from another region. The checkpoint holds `kept`
+    /// of the job's work.
     #[serde(rename = "salvaging")]
     RecoveringCheckpoint {
         from: RegionName,
