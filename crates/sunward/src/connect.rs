@@ -10,9 +10,7 @@ use crate::{init, up};
 pub fn find_client_file() -> anyhow::Result<PathBuf> {
     let named = std::env::var_os("SUNWARD_CLIENT").filter(|path| !path.is_empty()).map(PathBuf::from);
     let path = named.or_else(|| Some(up::running_fleet()?.join(init::DEFAULT_CLIENT)));
-    path.context(
-        "no fleet to talk to; start one with `sunward up`, or set SUNWARD_CLIENT to a client file",
-    )
+    path.context("no fleet to talk to; start one with `sunward up`, or set SUNWARD_CLIENT to a client file")
 }
 
 pub async fn connect() -> anyhow::Result<Client> {
