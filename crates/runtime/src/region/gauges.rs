@@ -1,46 +1,73 @@
-//! A region's gauges, from the same views that its users get.
+//! A region's Prometheus gauges, computed at each scrape from the same views that the API returns.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::gauge;
 use sunward_domain::policy::{NotificationKind, PlannerMode};
-use sunward_domain::{RegionName, TeamName};
+use sunward_domain::{Policy, RegionName, TeamName, Topology};
 use sunward_protocol::api::{Caller, ClusterStatus, RegionPlan, RegionStatus};
 use sunward_scheduler::region::{Request, Response};
+use tokio::sync::watch;
 
-use super::api::Api;
+use super::handle::RegionHandle;
 use crate::monitoring::Readiness;
-use crate::relay::calls;
+use crate::relay::{Relay, calls};
 
-/// A health check must not wait long for a region that is cut off.
-const PEER_PATIENCE: Duration = Duration::from_millis(800);
+/// The timeout of a ping to another region. It is short, because a health check waits for the pings.
+const PING_TIMEOUT: Duration = Duration::from_millis(800);
 
-pub(super) async fn measure(api: &Api) -> Readiness {
-    let caller = Caller::Operator(api.policies.borrow().operators[0].clone());
-    let Ok(Response::Overview(region)) = api.ask(&caller, Request::Overview).await else {
-        return Err("it is stopping".into());
-    };
-    measure_load(api, &region);
-    if let Ok(Response::Plan(plan)) = api.ask(&caller, Request::Plan { with_hours: false }).await {
-        measure_plan(api, &plan);
+pub(super) struct Gauges {
+    region: RegionHandle,
+    topology: Arc<Topology>,
+    policies: watch::Receiver<Arc<Policy>>,
+    relay: Relay,
+}
+
+impl Gauges {
+    pub fn new(
+        region: RegionHandle,
+        topology: Arc<Topology>,
+        policies: watch::Receiver<Arc<Policy>>,
+        relay: Relay,
+    ) -> Self {
+        Self { region, topology, policies, relay }
     }
-    let peers = api.topology.regions.iter().map(|peer| &peer.name).filter(|peer| **peer != api.region);
-    futures::future::join_all(peers.map(|peer| measure_peer(api, peer))).await;
-    start_counters(api);
-    match region.is_recovering {
-        true => Err(format!("it has been restored, and has yet to hear from {}", region.awaits.join(", "))),
-        false => Ok(()),
+
+    /// Updates every gauge, and returns whether the region is ready to serve.
+    pub async fn measure(&self) -> Readiness {
+        let policy = self.policies.borrow().clone();
+        let caller = Caller::Operator(policy.operators[0].clone());
+        let Ok(status) = self.region.status(&caller).await else {
+            return Err("it is stopping".into());
+        };
+        measure_load(&policy, &status);
+        if let Ok(Response::Plan(plan)) = self.region.ask(&caller, Request::Plan { with_hours: false }).await
+        {
+            measure_plan(&policy, &plan);
+        }
+        let peers =
+            self.topology.regions.iter().map(|peer| &peer.name).filter(|peer| *peer != self.region.name());
+        futures::future::join_all(peers.map(|peer| measure_peer(&self.relay, peer))).await;
+        register_counters(&policy);
+        if status.is_recovering {
+            return Err(format!(
+                "it has been restored, and has yet to hear from {}",
+                status.awaits.join(", ")
+            ));
+        }
+        Ok(())
     }
 }
 
-fn measure_load(api: &Api, region: &RegionStatus) {
+fn measure_load(policy: &Policy, region: &RegionStatus) {
     gauge!("sunward_jobs_pending").set(region.pending as f64);
     gauge!("sunward_jobs_running").set(region.running as f64);
     gauge!("sunward_jobs_departing").set(region.departures.len() as f64);
     gauge!("sunward_gpus_forecast").set(region.forecast.first().map_or(0.0, |hour| hour.p50));
     region.clusters.iter().for_each(measure_cluster);
-    // A team that has fallen idle is not in the status, and must not keep its last value.
-    for team in &api.policies.borrow().teams {
+    // The status leaves out idle teams, whose gauges must still drop to zero.
+    for team in &policy.teams {
         let status = region.teams.iter().find(|status| status.team == team.name);
         let labels = [("team", team.name.to_string())];
         gauge!("sunward_team_gpus_used", &labels).set(status.map_or(0.0, |it| it.gpus_used.as_f64()));
@@ -54,17 +81,18 @@ fn measure_cluster(cluster: &ClusterStatus) {
     gauge!("sunward_gpus_ready", &labels).set(cluster.gpus_ready.as_f64());
     gauge!("sunward_gpus_used", &labels).set(cluster.gpus_used.as_f64());
     gauge!("sunward_gpus_faulty", &labels).set(cluster.faults.len() as f64);
-    match cluster.purchase.is_rented() {
-        true => gauge!("sunward_gpu_hour_usd", &labels).set(cluster.usd_per_gpu_hour),
-        false => gauge!("sunward_nodes_missing", &labels)
-            .set((cluster.nodes_max as usize).saturating_sub(cluster.nodes_ready) as f64),
+    if cluster.purchase.is_rented() {
+        gauge!("sunward_gpu_hour_usd", &labels).set(cluster.usd_per_gpu_hour);
+    } else {
+        let missing = (cluster.nodes_max as usize).saturating_sub(cluster.nodes_ready);
+        gauge!("sunward_nodes_missing", &labels).set(missing as f64);
     }
 }
 
-fn measure_plan(api: &Api, plan: &RegionPlan) {
+fn measure_plan(policy: &Policy, plan: &RegionPlan) {
     gauge!("sunward_planner_heard")
         .set(u8::from(plan.mode == PlannerMode::Paused || plan.planned_at.is_some()));
-    let policy = api.policies.borrow();
+    // `None` selects the spend of the whole fleet.
     for team in [None].into_iter().chain(policy.teams.iter().map(|team| Some(&team.name))) {
         let spend = plan.spend.iter().find(|spend| spend.team.as_ref() == team);
         let labels = [("team", team.map_or("_fleet", TeamName::as_str).to_owned())];
@@ -74,18 +102,19 @@ fn measure_plan(api: &Api, plan: &RegionPlan) {
     }
 }
 
-async fn measure_peer(api: &Api, peer: &RegionName) {
-    let answer = tokio::time::timeout(PEER_PATIENCE, api.relay.call(peer, calls::Ping, ())).await;
+async fn measure_peer(relay: &Relay, peer: &RegionName) {
+    let answer = tokio::time::timeout(PING_TIMEOUT, relay.call(peer, calls::Ping, ())).await;
     gauge!("sunward_peer_reachable", "peer" => peer.to_string()).set(u8::from(matches!(answer, Ok(Ok(_)))));
 }
 
-/// Prometheus sees no rise in a counter that first appears at 1, so an alert would miss the first failure.
-fn start_counters(api: &Api) {
+/// Exports the counters that alerts watch, at zero if nothing has been counted.
+/// Prometheus sees no increase in a counter that first appears at 1, so an alert would miss the first failure.
+fn register_counters(policy: &Policy) {
     use NotificationKind::{AtRisk, Cancelled, Failed, Succeeded};
     for kind in [Succeeded, Failed, Cancelled, AtRisk] {
         metrics::counter!("sunward_notifications_total", "kind" => kind.to_string()).increment(0);
     }
-    for webhook in &api.policies.borrow().webhooks {
+    for webhook in &policy.webhooks {
         metrics::counter!("sunward_webhook_failures_total", "webhook" => webhook.name.to_string())
             .increment(0);
     }

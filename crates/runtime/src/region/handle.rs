@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use sunward_domain::RegionName;
-use sunward_protocol::api::{ApiError, Caller, ErrorCode};
+use sunward_domain::{JobId, RegionName, SchedulingRequest};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, Prospect, RegionStatus};
 use sunward_scheduler::region::{Event, Request, Response};
 use tokio::sync::oneshot;
 
@@ -36,6 +36,28 @@ impl RegionHandle {
         let (token, reply) = self.pending.register();
         self.mailbox.tell(Event::Request { token, caller: caller.clone(), request });
         reply.await.unwrap_or_else(|_| Err(ErrorCode::Unavailable.because("the region is stopping")))
+    }
+
+    /// Returns the region's part of the fleet's status.
+    pub async fn status(&self, caller: &Caller) -> Result<RegionStatus, ApiError> {
+        let Response::Overview(status) = self.ask(caller, Request::Overview).await? else {
+            unreachable!("a region always answers for its own status");
+        };
+        Ok(status)
+    }
+
+    /// Returns whether and when this region could start a job, which may have any home.
+    pub async fn prospect(
+        &self,
+        caller: &Caller,
+        job: JobId,
+        needs: SchedulingRequest,
+    ) -> Result<Prospect, ApiError> {
+        let Response::Prospect(prospect) = self.ask(caller, Request::Prospect(job, needs.into())).await?
+        else {
+            unreachable!("a region always answers for its own prospects");
+        };
+        Ok(prospect)
     }
 }
 

@@ -24,12 +24,14 @@ use sunward_protocol::agent::Address;
 use sunward_scheduler::cluster::Cluster;
 use sunward_scheduler::region::{Event, Region};
 
-use self::api::Api;
-use self::api::audit::AuditLog;
+use self::api::endpoint::Endpoint;
+use self::api::{Api, AuditLog};
 use self::backup::service::Keeper;
 use self::backup::store::{Shelf, Shelves};
+use self::gauges::Gauges;
 use self::gc::Collector;
 use self::handle::{PendingReplies, RegionHandle};
+use self::relay_server::RelayServer;
 use self::storage::journal::Journal;
 use self::tasks::Worker;
 use self::tasks::notifier::Notifier;
@@ -132,7 +134,6 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     }
 
     let keeper = Rc::new(Keeper::new(spec.name.clone(), journal, Shelves(store.objects()), &state, clock));
-    let books = (AuditLog::open(&state)?, keeper.clone());
     let region = RegionHandle::new(spec.name.clone(), mailbox, replies);
     let collector = Collector {
         region: region.clone(),
@@ -141,12 +142,24 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         store: store.clone(),
         relay: relay.clone(),
     };
-    let api = Api::new(site, policies.clone(), region, store, relay, books)?;
-    actix::spawn(async move { keeper.keep_backing_up(policies).await });
+    let api = Rc::new(Api::new(
+        region.clone(),
+        site.topology.clone(),
+        policies.clone(),
+        store.clone(),
+        relay.clone(),
+        AuditLog::open(&state)?,
+        keeper.clone(),
+    ));
+    let backup_policies = policies.clone();
+    actix::spawn(async move { keeper.keep_backing_up(backup_policies).await });
     actix::spawn(gc::keep_collecting(collector));
-    relay_server::serve(api.clone(), &senders).await?;
-    let _service = api.clone().serve(&bus.nats).await?;
-    monitoring::serve_scrapes(bus.nats.clone(), async move || gauges::measure(&api).await);
+    RelayServer::new(site, region.clone(), api.clone(), store, policies.clone())
+        .serve(&relay, &senders)
+        .await?;
+    let _service = Endpoint::new(spec.name.clone(), api, policies.clone()).serve(&bus.nats).await?;
+    let gauges = Gauges::new(region, site.topology.clone(), policies, relay);
+    monitoring::serve_scrapes(bus.nats.clone(), async move || gauges.measure().await);
     tracing::info!("region {} is serving", spec.name);
     std::future::pending().await
 }

@@ -1,123 +1,218 @@
-//! Answers other agents' calls: those of this region's nodes, and of its peers.
+//! Serves the relay calls that this region receives from its own nodes and from other regions.
+//!
+//! NATS permissions guarantee the sender's address, and each kind of sender has its own list of allowed calls.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use sunward_domain::{ClusterName, NodeName};
+use sunward_domain::{ClusterName, NodeName, Policy, Topology};
 use sunward_files::Store;
 use sunward_protocol::agent::{Address, NodeSettings};
-use sunward_protocol::api::{ApiError, ErrorCode, Verb};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode};
 use sunward_protocol::subjects;
+use sunward_scheduler::region::{Request, Response};
+use tokio::sync::watch;
 
-use super::api::Api;
-use super::storage::log_reader;
-use super::storage::store::LogPageId;
-use super::storage::store_failure;
-use crate::relay::{Call, Rpc, calls};
-use crate::{Error, wall_clock};
+use super::api::{Api, ApiRequest};
+use super::gc;
+use super::handle::RegionHandle;
+use super::storage::store::{LogPageId, RegionStore};
+use super::storage::{log_reader, store_failure};
+use crate::config::read_secret;
+use crate::relay::calls::{self, SecretValues};
+use crate::relay::{Call, Relay, Rpc};
+use crate::{AgentConfig, Error, wall_clock};
 
-pub(super) async fn serve(api: Api, senders: &[String]) -> Result<(), Error> {
-    let (relay, receiver) = (api.relay.clone(), subjects::relay(&api.region));
-    let answer = async move |from, call, body| match (from, call) {
-        (_, Call::Ping) => calls::Ping.answer(body, async |_, ()| Ok(wall_clock())).await,
-        (Address::Node(region, node), call) if region == api.region => {
-            answer_node(&api, &node, call, body).await
+pub(super) struct RelayServer {
+    region: RegionHandle,
+    api: Rc<Api>,
+    store: RegionStore,
+    topology: Arc<Topology>,
+    policies: watch::Receiver<Arc<Policy>>,
+    /// The folder of the region's configuration, which holds the values of secrets.
+    config_folder: PathBuf,
+}
+
+impl RelayServer {
+    pub fn new(
+        config: &AgentConfig,
+        region: RegionHandle,
+        api: Rc<Api>,
+        store: RegionStore,
+        policies: watch::Receiver<Arc<Policy>>,
+    ) -> Self {
+        Self {
+            region,
+            api,
+            store,
+            topology: config.topology.clone(),
+            policies,
+            config_folder: config.folder.clone(),
         }
-        (Address::Region(_), call) => answer_region(&api, call, body).await,
-        _ => Err(forbidden()),
-    };
-    relay.serve(receiver, senders, answer).await
+    }
+
+    /// Starts to answer the calls of the agents that match the subject patterns `senders`.
+    pub async fn serve(self, relay: &Relay, senders: &[String]) -> Result<(), Error> {
+        let receiver = subjects::relay(self.region.name());
+        relay
+            .serve(receiver, senders, async move |sender, call, body| self.answer(sender, call, body).await)
+            .await
+    }
+
+    async fn answer(&self, sender: Address, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
+        match sender {
+            Address::Node(region, node) if region == *self.region.name() => {
+                self.answer_node(&node, call, body).await
+            }
+            Address::Region(_) => self.answer_region(call, body).await,
+            _ if matches!(call, Call::Ping) => ping(body).await,
+            _ => Err(forbidden()),
+        }
+    }
+
+    /// Answers one of this region's nodes. No other agent may write to the region's store through the relay.
+    #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+    async fn answer_node(&self, node: &NodeName, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
+        let store = &self.store;
+        match call {
+            Call::Ping => ping(body).await,
+            Call::GetChunk(call) => self.get_chunk(call, body).await,
+            Call::MissingChunks(call) => {
+                call.answer(body, async |call, digests| {
+                    store.of(&call.team).missing(&digests).await.map_err(store_failure)
+                })
+                .await
+            }
+            Call::PutChunk(call) => {
+                call.answer(body, async |call, chunk| {
+                    store.of(&call.team).put(chunk).await.map_err(store_failure)
+                })
+                .await
+            }
+            Call::PutLogPage(call) => {
+                call.answer(body, async |call, text| {
+                    let page = LogPageId::text(&call.log, call.rank, call.page);
+                    store.put_log_page(page, text).await.map_err(store_failure)
+                })
+                .await
+            }
+            Call::PutLogTimes(call) => {
+                call.answer(body, async |call, times| {
+                    let page = LogPageId::times(&call.log, call.rank, call.page);
+                    store.put_log_page(page, times).await.map_err(store_failure)
+                })
+                .await
+            }
+            Call::GetSettings(call) => call.answer(body, async |call, ()| self.settings(&call.cluster)).await,
+            Call::GetSecrets(call) => {
+                call.answer(body, async |call, ()| self.secrets(node, call).await).await
+            }
+            Call::ReadLog(_)
+            | Call::FindLogTail(_)
+            | Call::GetProspect(_)
+            | Call::Forward(_)
+            | Call::ListKept
+            | Call::Exec(_) => Err(forbidden()),
+        }
+    }
+
+    /// Answers another region. No other agent may make a request on behalf of a user.
+    #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+    async fn answer_region(&self, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
+        let store = &self.store;
+        match call {
+            Call::Ping => ping(body).await,
+            Call::GetChunk(call) => self.get_chunk(call, body).await,
+            Call::ReadLog(call) => {
+                call.answer(body, async |call, offsets| {
+                    log_reader::read(store, &call, offsets).await.map_err(store_failure)
+                })
+                .await
+            }
+            Call::FindLogTail(call) => {
+                call.answer(body, async |call, ()| {
+                    log_reader::find_tail(store, &call.log, call.ranks, call.lines)
+                        .await
+                        .map_err(store_failure)
+                })
+                .await
+            }
+            Call::GetProspect(call) => {
+                call.answer(body, async |call, needs| {
+                    self.region.prospect(&call.caller, call.job, needs).await
+                })
+                .await
+            }
+            Call::Forward(call) => {
+                call.answer(body, async |call, body| {
+                    self.api.handle(&ApiRequest::forwarded(call, body)?).await
+                })
+                .await
+            }
+            Call::ListKept => {
+                calls::ListKept.answer(body, async |_, request| gc::kept(&self.region, request).await).await
+            }
+            Call::MissingChunks(_)
+            | Call::PutChunk(_)
+            | Call::PutLogPage(_)
+            | Call::PutLogTimes(_)
+            | Call::GetSettings(_)
+            | Call::GetSecrets(_)
+            | Call::Exec(_) => Err(forbidden()),
+        }
+    }
+
+    async fn get_chunk(&self, call: calls::GetChunk, body: Bytes) -> Result<Bytes, ApiError> {
+        call.answer(body, async |call, ()| {
+            self.store.of(&call.team).get(call.digest).await.map_err(store_failure)
+        })
+        .await
+    }
+
+    fn settings(&self, cluster: &ClusterName) -> Result<NodeSettings, ApiError> {
+        let own_name = self.region.name();
+        match self.topology.cluster(cluster) {
+            Some((region, cluster)) if region.name == *own_name => {
+                Ok(NodeSettings::new(region, cluster, &self.policies.borrow()))
+            }
+            _ => Err(ErrorCode::NotFound
+                .because(format!("{own_name} has no cluster {cluster}; restart it with the new topology"))),
+        }
+    }
+
+    /// Returns the values of an attempt's secrets, provided that this attempt is currently placed on `node`.
+    async fn secrets(&self, node: &NodeName, call: calls::GetSecrets) -> Result<SecretValues, ApiError> {
+        let calls::GetSecrets { owner, attempt } = call;
+        let not_placed = || ErrorCode::Forbidden.because(format!("{attempt} is not placed on {node}"));
+        let query = Request::AttemptLocation(attempt.job.clone());
+        let Response::AttemptLocation(location) = self.region.ask(&Caller::Member(owner), query).await?
+        else {
+            return Err(not_placed());
+        };
+        if location.attempt != attempt || !location.nodes.contains(node) {
+            return Err(not_placed());
+        }
+        let mut values = BTreeMap::new();
+        for (variable, name) in location.secrets {
+            let value = read_secret(&self.config_folder, &name).map_err(|problem| {
+                ErrorCode::NotFound.because(format!(
+                    "{} has no value for the secret {name}, as {problem}; ask an operator to put it in secrets/{name}",
+                    self.region.name()
+                ))
+            })?;
+            values.insert(variable, value);
+        }
+        Ok(SecretValues(values))
+    }
+}
+
+async fn ping(body: Bytes) -> Result<Bytes, ApiError> {
+    calls::Ping.answer(body, async |_, ()| Ok(wall_clock())).await
 }
 
 fn forbidden() -> ApiError {
     ErrorCode::Forbidden.because("this agent may not make this call")
-}
-
-/// Only this region's nodes write to its store.
-async fn answer_node(api: &Api, node: &NodeName, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
-    let store = &api.store;
-    match call {
-        Call::GetChunk(call) => {
-            call.answer(body, async |call, ()| {
-                store.of(&call.team).get(call.digest).await.map_err(store_failure)
-            })
-            .await
-        }
-        Call::MissingChunks(call) => {
-            call.answer(body, async |call, digests| {
-                store.of(&call.team).missing(&digests).await.map_err(store_failure)
-            })
-            .await
-        }
-        Call::PutChunk(call) => {
-            call.answer(body, async |call, chunk| {
-                store.of(&call.team).put(chunk).await.map_err(store_failure)
-            })
-            .await
-        }
-        Call::PutLogPage(call) => {
-            call.answer(body, async |call, text| {
-                store
-                    .put_log_page(LogPageId::text(&call.log, call.rank, call.page), text)
-                    .await
-                    .map_err(store_failure)
-            })
-            .await
-        }
-        Call::PutLogTimes(call) => {
-            call.answer(body, async |call, times| {
-                store
-                    .put_log_page(LogPageId::times(&call.log, call.rank, call.page), times)
-                    .await
-                    .map_err(store_failure)
-            })
-            .await
-        }
-        Call::GetSettings(call) => call.answer(body, async |call, ()| settings(api, &call.cluster)).await,
-        Call::GetSecrets(call) => {
-            call.answer(body, async |call, ()| api.secrets(node, call.owner, &call.attempt).await).await
-        }
-        _ => Err(forbidden()),
-    }
-}
-
-/// Only other regions speak for users, and never to start a job: that is done at its home or not at all.
-async fn answer_region(api: &Api, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
-    let store = &api.store;
-    match call {
-        Call::GetChunk(call) => {
-            call.answer(body, async |call, ()| {
-                store.of(&call.team).get(call.digest).await.map_err(store_failure)
-            })
-            .await
-        }
-        Call::ReadLog(call) => {
-            call.answer(body, async |call, offsets| {
-                log_reader::read(store, &call, offsets).await.map_err(store_failure)
-            })
-            .await
-        }
-        Call::FindLogTail(call) => {
-            call.answer(body, async |call, ()| {
-                log_reader::find_tail(store, &call.log, call.ranks, call.lines).await.map_err(store_failure)
-            })
-            .await
-        }
-        Call::Forward(calls::Forward {
-            verb: Verb::Submit | Verb::Resubmit | Verb::PutChunk | Verb::Audit,
-            ..
-        }) => Err(forbidden()),
-        Call::Forward(calls::Forward { caller, verb, hops }) => {
-            api.handle_and_record(&caller, verb, body, hops.max(1)).await
-        }
-        call => api.answer_peer(call, body).await,
-    }
-}
-
-fn settings(api: &Api, cluster: &ClusterName) -> Result<NodeSettings, ApiError> {
-    let found = api.topology.cluster(cluster).filter(|(region, _)| region.name == api.region);
-    let unknown = || {
-        ErrorCode::NotFound
-            .because(format!("{} has no cluster {cluster}; restart it with the new topology", api.region))
-    };
-    let (region, cluster) = found.ok_or_else(unknown)?;
-    Ok(NodeSettings::new(region, cluster, &api.policies.borrow()))
 }

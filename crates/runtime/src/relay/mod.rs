@@ -20,7 +20,8 @@ use sunward_protocol::subjects;
 
 pub(crate) use self::calls::{Call, Rpc};
 pub(crate) use self::logs::{LogId, LogPiece, LogRead, LogTail, PieceDetail};
-pub(crate) use self::payload::{Payload, from_json, to_json};
+use self::payload::Payload;
+pub(crate) use self::payload::{from_json, to_json};
 use crate::bus;
 
 /// The request header that holds the [`Call`], as JSON.

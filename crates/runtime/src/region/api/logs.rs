@@ -1,70 +1,179 @@
 //! Reads a job's logs in order: attempt by attempt, each from the region that ran it.
 
+use std::fmt;
 use std::ops::Range;
 
 use sunward_domain::{AttemptId, RegionName};
 use sunward_protocol::api::{
     ApiError, AttemptStatus, Caller, ErrorCode, JobStatus, LogPage, LogPart, LogsRequest,
 };
-use sunward_scheduler::region::{Request, Response};
 
-use super::Api;
-use crate::region::storage::log_reader;
-use crate::region::storage::store_failure;
-use crate::relay::{LogId, LogPiece, LogRead, LogTail, PieceDetail, calls};
+use crate::region::handle::RegionHandle;
+use crate::region::storage::store::RegionStore;
+use crate::region::storage::{log_reader, store_failure};
+use crate::relay::{LogId, LogPiece, LogRead, LogTail, PieceDetail, Relay, calls};
 
-/// Where a reader is. It is written `3:120,0`: attempt 3, with 120 bytes of one rank read and none of the next.
-#[derive(Default)]
-struct Cursor {
+/// The bound on a byte offset in a cursor, so that arithmetic on an offset cannot overflow.
+const OFFSET_LIMIT: u64 = 1 << 60;
+
+pub(super) struct LogService {
+    region: RegionHandle,
+    store: RegionStore,
+    relay: Relay,
+}
+
+impl LogService {
+    pub fn new(region: RegionHandle, store: RegionStore, relay: Relay) -> Self {
+        Self { region, store, relay }
+    }
+
+    /// Returns the next page of a job's logs. `status` looks the job up, and fails unless the caller may see it.
+    pub async fn read(
+        &self,
+        caller: &Caller,
+        request: &LogsRequest,
+        status: impl Future<Output = Result<JobStatus, ApiError>>,
+    ) -> Result<LogPage, ApiError> {
+        let cursor = request.cursor.as_deref().map(LogCursor::parse).transpose()?;
+        // The status is read before the log. If it shows that an attempt has ended, all the output is stored.
+        let job = status.await?;
+        let selection = Selection { request, job: &job };
+        selection.check()?;
+        let cursor = match (cursor, request.tail) {
+            (Some(cursor), _) => cursor,
+            (None, Some(lines)) => self.find_tail(caller, &selection, lines).await?,
+            (None, None) => LogCursor::at_start_of(1),
+        };
+        let Some(attempt) = selection.attempts().find(|attempt| attempt.number >= cursor.attempt) else {
+            let cursor = LogCursor::at_start_of(cursor.attempt).to_string();
+            return Ok(LogPage { parts: Vec::new(), cursor, more: false, done: selection.is_closed() });
+        };
+        let read = match self.read_attempt(&selection, attempt, cursor.offsets).await {
+            Err(_) if attempt.outcome.is_some() && self.is_lost(caller, &attempt.region).await => {
+                lost_output_notice(&attempt.region, selection.ranks(attempt).start)
+            }
+            read => read?,
+        };
+        Ok(selection.page(attempt, read))
+    }
+
+    /// Returns the cursor of the job's last `lines` lines, which may span several attempts.
+    async fn find_tail(
+        &self,
+        caller: &Caller,
+        selection: &Selection<'_>,
+        mut lines: u32,
+    ) -> Result<LogCursor, ApiError> {
+        for attempt in selection.attempts().rev() {
+            let log = selection.log(attempt);
+            let ranks = selection.ranks(attempt);
+            let tail = if attempt.region == *self.region.name() {
+                log_reader::find_tail(&self.store, &log, ranks, lines).await.map_err(store_failure)?
+            } else if self.is_lost(caller, &attempt.region).await {
+                LogTail::default()
+            } else {
+                self.relay.call(&attempt.region, calls::FindLogTail { log, ranks, lines }, ()).await?
+            };
+            lines = lines.saturating_sub(tail.lines);
+            if lines == 0 {
+                return Ok(LogCursor { attempt: attempt.number, offsets: tail.offsets });
+            }
+        }
+        Ok(LogCursor::at_start_of(1))
+    }
+
+    async fn read_attempt(
+        &self,
+        selection: &Selection<'_>,
+        attempt: &AttemptStatus,
+        mut offsets: Vec<u64>,
+    ) -> Result<LogRead, ApiError> {
+        let ranks = selection.ranks(attempt);
+        offsets.resize(ranks.len(), 0);
+        let query = calls::ReadLog {
+            log: selection.log(attempt),
+            has_ended: attempt.outcome.is_some(),
+            first_rank: ranks.start,
+            with_times: selection.request.timestamps,
+        };
+        if attempt.region == *self.region.name() {
+            log_reader::read(&self.store, &query, offsets).await.map_err(store_failure)
+        } else {
+            Ok(self.relay.call(&attempt.region, query, offsets).await?)
+        }
+    }
+
+    async fn is_lost(&self, caller: &Caller, region: &RegionName) -> bool {
+        self.region.status(caller).await.is_ok_and(|status| status.lost.contains(region))
+    }
+}
+
+/// The line that takes the place of an attempt's output if the region that stored the output is lost.
+fn lost_output_notice(region: &RegionName, rank: u16) -> LogRead {
+    let text = format!("sunward: this attempt's output is in {region}, which has been declared lost\n");
+    LogRead { pieces: vec![LogPiece(rank, text, None)], ..LogRead::default() }
+}
+
+/// A position in a job's logs: an attempt, and the number of bytes that have been read from each rank.
+/// `3:120,0` means attempt 3, with 120 bytes read from the first selected rank and none from the second.
+struct LogCursor {
     attempt: u32,
     offsets: Vec<u64>,
 }
 
-impl Cursor {
-    fn parse(text: &str) -> Option<Self> {
-        let (attempt, offsets) = text.split_once(':')?;
-        let offsets = offsets
-            .split_terminator(',')
-            .map(|offset| offset.parse().ok().filter(|offset| *offset < 1 << 60));
-        Some(Self { attempt: attempt.parse().ok()?, offsets: offsets.collect::<Option<_>>()? })
+impl LogCursor {
+    fn parse(text: &str) -> Result<Self, ApiError> {
+        let parse_offset = |offset: &str| offset.parse().ok().filter(|offset| *offset < OFFSET_LIMIT);
+        let cursor = text.split_once(':').and_then(|(attempt, offsets)| {
+            let offsets = offsets.split_terminator(',').map(parse_offset).collect::<Option<_>>()?;
+            Some(Self { attempt: attempt.parse().ok()?, offsets })
+        });
+        cursor.ok_or_else(ApiError::bad_cursor)
     }
 
     fn at_start_of(attempt: u32) -> Self {
         Self { attempt, offsets: Vec::new() }
     }
+}
 
-    fn text(&self) -> String {
+impl fmt::Display for LogCursor {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let offsets: Vec<_> = self.offsets.iter().map(u64::to_string).collect();
-        format!("{}:{}", self.attempt, offsets.join(","))
+        write!(formatter, "{}:{}", self.attempt, offsets.join(","))
     }
 }
 
-/// The part of a job's output that a request is for.
-struct Wanted<'a> {
+/// The attempts and ranks of a job whose output a request asks for.
+struct Selection<'a> {
     request: &'a LogsRequest,
     job: &'a JobStatus,
 }
 
-impl<'a> Wanted<'a> {
+impl<'a> Selection<'a> {
+    /// Checks that the job has logs, and that the requested attempt and rank exist.
     fn check(&self) -> Result<(), ApiError> {
-        let (id, job) = (&self.request.id, self.job);
-        let missing = |what: String| Err(ErrorCode::NotFound.because(what));
-        if job.summary.is_array {
+        let id = &self.request.id;
+        let not_found = |message: String| Err(ErrorCode::NotFound.because(message));
+        if self.job.summary.is_array {
             let message = format!("{id} is an array; name one of its tasks, such as {id}.0");
             return Err(ErrorCode::InvalidRequest.because(message));
         }
-        if job.files_expired {
-            return missing(format!("the logs of {id} are past the policy's `jobs.keep_files`"));
+        if self.job.files_expired {
+            return not_found(format!("the logs of {id} are past the policy's `jobs.keep_files`"));
         }
-        if let Some(number) = self.request.attempt.filter(|_| self.attempts().next().is_none()) {
-            let made = job.attempts.last().map_or(0, |last| last.number);
-            return missing(format!("{id} has no attempt {number}; it has made {made}, numbered from 1"));
+        if let Some(number) = self.request.attempt
+            && self.attempts().next().is_none()
+        {
+            let made = self.job.attempts.last().map_or(0, |last| last.number);
+            return not_found(format!("{id} has no attempt {number}; it has made {made}, numbered from 1"));
         }
-        let nodes = self.attempts().map(|attempt| attempt.nodes).fold(job.summary.nodes, u16::max);
-        match self.request.rank.filter(|rank| *rank >= nodes) {
-            Some(rank) => missing(format!("{id} has no rank {rank}; its ranks are 0 to {}", nodes - 1)),
-            None => Ok(()),
+        let nodes = self.attempts().map(|attempt| attempt.nodes).fold(self.job.summary.nodes, u16::max);
+        if let Some(rank) = self.request.rank
+            && rank >= nodes
+        {
+            return not_found(format!("{id} has no rank {rank}; its ranks are 0 to {}", nodes - 1));
         }
+        Ok(())
     }
 
     fn attempts(&self) -> impl DoubleEndedIterator<Item = &'a AttemptStatus> + use<'a> {
@@ -82,101 +191,24 @@ impl<'a> Wanted<'a> {
         LogId { team: self.job.summary.team.clone(), attempt: id }
     }
 
-    /// Whether no further attempt can add to it.
+    /// Returns true if no future attempt can belong to the selection.
     fn is_closed(&self) -> bool {
         self.job.summary.terminal || self.request.attempt.is_some()
     }
-}
 
-impl Api {
-    pub(crate) async fn logs(&self, caller: &Caller, request: LogsRequest) -> Result<LogPage, ApiError> {
-        let cursor =
-            request.cursor.as_deref().map(|text| Cursor::parse(text).ok_or_else(ApiError::bad_cursor));
-        let cursor = cursor.transpose()?;
-        // Read before the log, so that an attempt seen to have ended has all its output stored.
-        let job = self.status(caller, request.id.clone()).await?;
-        let wanted = Wanted { request: &request, job: &job };
-        wanted.check()?;
-        let mut cursor = match (cursor, request.tail) {
-            (Some(cursor), _) => cursor,
-            (None, Some(lines)) => self.find_tail(caller, &wanted, lines).await?,
-            (None, None) => Cursor::at_start_of(1),
-        };
-        let Some(attempt) = wanted.attempts().find(|attempt| attempt.number >= cursor.attempt) else {
-            let cursor = Cursor::at_start_of(cursor.attempt).text();
-            return Ok(LogPage { parts: Vec::new(), cursor, more: false, done: wanted.is_closed() });
-        };
-        cursor.offsets.resize(wanted.ranks(attempt).len(), 0);
-        let read = match self.read_attempt(&wanted, attempt, cursor.offsets).await {
-            Err(_) if attempt.outcome.is_some() && self.is_lost(caller, &attempt.region).await => {
-                let text = format!(
-                    "sunward: this attempt's output is in {}, which has been declared lost\n",
-                    attempt.region
-                );
-                LogRead {
-                    pieces: vec![LogPiece(wanted.ranks(attempt).start, text, None)],
-                    ..LogRead::default()
-                }
-            }
-            read => read?,
-        };
-        let part = |LogPiece(rank, text, detail)| {
+    /// Builds the reply from one read. The cursor moves to the next attempt once this one is read to its end.
+    fn page(&self, attempt: &AttemptStatus, read: LogRead) -> LogPage {
+        let to_part = |LogPiece(rank, text, detail)| {
             let PieceDetail { bytes, at } = detail.unwrap_or_default();
             LogPart { attempt: attempt.number, region: attempt.region.clone(), rank, text, bytes, at }
         };
-        let parts = read.pieces.into_iter().map(part).collect();
+        let parts = read.pieces.into_iter().map(to_part).collect();
         if read.more || attempt.outcome.is_none() {
-            let cursor = Cursor { attempt: attempt.number, offsets: read.offsets }.text();
-            return Ok(LogPage { parts, cursor, more: read.more, done: false });
+            let cursor = LogCursor { attempt: attempt.number, offsets: read.offsets }.to_string();
+            return LogPage { parts, cursor, more: read.more, done: false };
         }
-        let more = wanted.attempts().any(|later| later.number > attempt.number);
-        let cursor = Cursor::at_start_of(attempt.number + 1).text();
-        Ok(LogPage { parts, cursor, more, done: wanted.is_closed() && !more })
-    }
-
-    /// Goes back through the attempts until it has found that many lines.
-    async fn find_tail(
-        &self,
-        caller: &Caller,
-        wanted: &Wanted<'_>,
-        mut lines: u32,
-    ) -> Result<Cursor, ApiError> {
-        for attempt in wanted.attempts().rev() {
-            let (log, ranks) = (wanted.log(attempt), wanted.ranks(attempt));
-            let tail = if attempt.region == self.region {
-                log_reader::find_tail(&self.store, &log, ranks, lines).await.map_err(store_failure)?
-            } else if self.is_lost(caller, &attempt.region).await {
-                LogTail::default()
-            } else {
-                self.relay.call(&attempt.region, calls::FindLogTail { log, ranks, lines }, ()).await?
-            };
-            lines = lines.saturating_sub(tail.lines);
-            if lines == 0 {
-                return Ok(Cursor { attempt: attempt.number, offsets: tail.offsets });
-            }
-        }
-        Ok(Cursor::at_start_of(1))
-    }
-
-    async fn is_lost(&self, caller: &Caller, region: &RegionName) -> bool {
-        matches!(self.ask(caller, Request::Overview).await, Ok(Response::Overview(own)) if own.lost.contains(region))
-    }
-
-    async fn read_attempt(
-        &self,
-        wanted: &Wanted<'_>,
-        attempt: &AttemptStatus,
-        offsets: Vec<u64>,
-    ) -> Result<LogRead, ApiError> {
-        let query = calls::ReadLog {
-            log: wanted.log(attempt),
-            has_ended: attempt.outcome.is_some(),
-            first_rank: wanted.ranks(attempt).start,
-            with_times: wanted.request.timestamps,
-        };
-        if attempt.region == self.region {
-            return log_reader::read(&self.store, &query, offsets).await.map_err(store_failure);
-        }
-        Ok(self.relay.call(&attempt.region, query, offsets).await?)
+        let more = self.attempts().any(|later| later.number > attempt.number);
+        let cursor = LogCursor::at_start_of(attempt.number + 1).to_string();
+        LogPage { parts, cursor, more, done: self.is_closed() && !more }
     }
 }

@@ -1,254 +1,148 @@
-//! The public API: reads requests, takes them to the region that can answer, and writes the replies.
+//! The region's public API.
+//!
+//! [`endpoint`] receives a request from NATS. [`Api`] routes the request by its verb to the region's state
+//! machine, to another region, or to the part of this module that serves it, and then audits it.
+//!
+//! Every match that routes, authorises or audits lists all of its variants, so a new verb does not compile
+//! until each match handles it. Two Clippy lints on those functions forbid a catch-all arm.
 
-pub(super) mod audit;
+mod audit;
+mod chunks;
+pub(super) mod endpoint;
 mod exec;
 mod fan_out;
+mod forward;
 mod limits;
 mod logs;
+mod request;
 
-use std::cell::RefCell;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
 
-use async_nats::HeaderMap;
-use async_nats::service::{Service, ServiceExt};
 use bytes::Bytes;
-use futures::StreamExt;
-use sunward_domain::policy::Team;
-use sunward_domain::{JobId, Policy, RegionName, TeamName, Topology};
-use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sunward_domain::{JobId, JobSpec, Policy, RegionName, Topology};
 use sunward_protocol::api::{
-    self, ApiError, BackupRequest, CHUNK_HEADER, Caller, Chunks, ErrorCode, ExecRequest, Failure,
-    FleetRequest, GetChunkRequest, JobRequest, JobStatus, LostRequest, ModeRequest, Preview, ReclaimRequest,
-    RegionRequest, SubmitRequest, Verb,
+    ApiError, BackupRequest, Caller, ErrorCode, ExecRequest, FleetRequest, GetChunkRequest, JobRequest,
+    JobStatus, LogsRequest, LostRequest, ModeRequest, Preview, ReclaimRequest, RegionRequest, SubmitRequest,
+    Verb,
 };
 use sunward_scheduler::region::{Request, Response};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
-use self::audit::AuditLog;
-use self::fan_out::Cursor;
-use self::limits::Rates;
-use crate::region::backup::service::Keeper;
-use crate::region::gc;
-use crate::region::handle::RegionHandle;
-use crate::region::storage::store::RegionStore;
-use crate::region::storage::store_failure;
-use crate::relay::{Call, Relay, Rpc, calls, from_json, to_json};
-use crate::{AgentConfig, Error};
+pub(super) use self::audit::AuditLog;
+use self::chunks::ChunkService;
+use self::exec::ExecProxy;
+use self::fan_out::{Answers, EventCursor, FanOut};
+use self::forward::Forwarder;
+use self::logs::LogService;
+pub(super) use self::request::ApiRequest;
+use super::backup::service::Keeper;
+use super::handle::RegionHandle;
+use super::storage::store::RegionStore;
+use crate::relay::{Relay, from_json, to_json};
 
-/// Requests under way at once. More are told to come back.
-const MAX_REQUESTS: usize = 2048;
-/// From where it entered, to the home, to the holder, and once more for a job on the move.
-const MAX_HOPS: u8 = 3;
+/// The number of a submitted job's dependencies, from the first, that may be looked up in other regions.
+const MAX_DEPENDENCY_LOOKUPS: usize = 100;
 
-#[derive(Clone)]
-pub(crate) struct Api {
-    pub region: RegionName,
-    pub topology: Arc<Topology>,
-    pub policies: watch::Receiver<Arc<Policy>>,
-    pub site: PathBuf,
-    audit: Rc<AuditLog>,
+/// The router of API requests.
+pub(super) struct Api {
+    region: RegionHandle,
+    topology: Arc<Topology>,
+    policies: watch::Receiver<Arc<Policy>>,
+    audit: AuditLog,
     backups: Rc<Keeper>,
-    rates: Rc<RefCell<Rates>>,
-    handle: RegionHandle,
-    pub store: RegionStore,
-    pub relay: Relay,
-    /// A manifest is read whole and may be large, so few are checked at once.
-    manifests: Arc<Semaphore>,
+    chunks: ChunkService,
+    exec: ExecProxy,
+    fan_out: FanOut,
+    forwarder: Forwarder,
+    logs: LogService,
 }
 
 impl Api {
     pub fn new(
-        site: &AgentConfig,
+        region: RegionHandle,
+        topology: Arc<Topology>,
         policies: watch::Receiver<Arc<Policy>>,
-        handle: RegionHandle,
         store: RegionStore,
         relay: Relay,
-        (audit, backups): (AuditLog, Rc<Keeper>),
-    ) -> Result<Self, Error> {
-        let (region, topology, site) =
-            (site.region()?.name.clone(), site.topology.clone(), site.folder.clone());
-        let (audit, manifests) = (audit.into(), Semaphore::new(2).into());
-        Ok(Self {
+        audit: AuditLog,
+        backups: Rc<Keeper>,
+    ) -> Self {
+        Self {
+            chunks: ChunkService::new(region.name().clone(), store.clone(), relay.clone()),
+            exec: ExecProxy::new(region.name().clone(), relay.clone()),
+            fan_out: FanOut::new(region.clone(), topology.clone(), relay.clone()),
+            forwarder: Forwarder::new(relay.clone()),
+            logs: LogService::new(region.clone(), store, relay),
             region,
             topology,
             policies,
-            site,
             audit,
             backups,
-            rates: Rc::default(),
-            handle,
-            store,
-            relay,
-            manifests,
-        })
-    }
-
-    /// Serves for as long as the returned service is kept.
-    pub async fn serve(self, nats: &async_nats::Client) -> Result<Service, Error> {
-        let description = format!("The Sunward API of region {}", self.region);
-        let service = nats
-            .service_builder()
-            .description(description)
-            .start("sunward", env!("CARGO_PKG_VERSION"))
-            .await?;
-        // One endpoint takes every verb, so that an unknown one gets an error rather than silence.
-        let subject = format!("{}.{}.*.*.>", api::PREFIX, self.region);
-        let mut requests = service.endpoint_builder().name("api").add(subject).await?;
-        let (api, admission) = (Rc::new(self), Arc::new(Semaphore::new(MAX_REQUESTS)));
-        actix::spawn(async move {
-            while let Some(request) = requests.next().await {
-                let (api, permit) = (api.clone(), admission.clone().try_acquire_owned());
-                actix::spawn(
-                    async move { api.respond(request, permit.is_ok()).await.map(|()| drop(permit)) },
-                );
-            }
-        });
-        Ok(service)
-    }
-
-    async fn respond(&self, request: async_nats::service::Request, is_admitted: bool) -> Option<()> {
-        let message = &request.message;
-        let mut tokens = message.subject.splitn(6, '.').skip(3);
-        let (caller, verb) = (Caller::from_tokens(tokens.next()?, tokens.next()?)?, tokens.next()?);
-        // The caller chooses the reply subject, and could otherwise make us publish into another team's.
-        message
-            .reply
-            .as_ref()?
-            .strip_prefix(&caller.inbox_prefix(&self.region))
-            .filter(|rest| rest.starts_with('.'))?;
-        let verb = verb.parse::<Verb>().map_err(|error| ErrorCode::InvalidRequest.because(error));
-        let reply = match self.count_request(&caller).and(verb.clone()) {
-            Ok(verb) if is_admitted => {
-                self.handle_and_record(&caller, verb, message.payload.clone(), 0).await
-            }
-            Ok(_) => Err(ErrorCode::Unavailable.because("the region is busy; try again shortly")),
-            Err(error) => Err(error),
-        };
-        metrics::counter!("sunward_requests_total", "outcome" => if reply.is_ok() { "ok" } else { "error" })
-            .increment(1);
-        let mut headers = HeaderMap::new();
-        if reply.is_ok() && verb == Ok(Verb::GetChunk) {
-            headers.insert(CHUNK_HEADER, "1");
         }
-        request
-            .respond_with_headers(Ok(reply.unwrap_or_else(|error| to_json(&Failure { error }))), headers)
-            .await
-            .ok()
     }
 
-    /// At the region where it enters, so that one caller cannot crowd out the others there.
-    fn count_request(&self, caller: &Caller) -> Result<(), ApiError> {
-        let Caller::Member(member) = caller else { return Ok(()) };
-        let per_second = self
-            .policies
-            .borrow()
-            .team(&member.team)
-            .map_or_else(Team::default_requests_per_second, |team| team.requests_per_second);
-        self.rates.borrow_mut().admit(caller, per_second, Instant::now())
-    }
-
-    pub async fn handle_and_record(
-        &self,
-        caller: &Caller,
-        verb: Verb,
-        body: Bytes,
-        hops: u8,
-    ) -> Result<Bytes, ApiError> {
-        let reply = self.handle(caller, verb, body.clone(), hops).await;
-        self.audit.record(caller, verb, &body, &reply);
+    /// Serves a request from a client or from another region, and audits it.
+    pub async fn handle(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        let reply = self.route(request).await;
+        self.audit.record(&request.caller, request.verb, &request.body, &reply);
         reply
     }
 
-    async fn handle(&self, caller: &Caller, verb: Verb, body: Bytes, hops: u8) -> Result<Bytes, ApiError> {
-        let json = if body.is_empty() { b"{}" } else { &body[..] };
-        if verb != Verb::PutChunk {
-            limits::check_shape(json)?;
+    #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+    async fn route(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        if request.verb != Verb::PutChunk {
+            limits::check_shape(request.json())?;
         }
-        let id = || from_json(json).map(|JobRequest { id }| id);
-        let request = match verb {
-            Verb::Submit => Request::Submit(self.check_references(caller, from_json(json)?).await?.into()),
-            Verb::Resubmit => Request::Resubmit(from_json(json)?),
-            Verb::Preview => Request::Preview(from_json::<SubmitRequest>(json)?.job.into()),
-            Verb::Update => Request::Update(from_json(json)?),
-            Verb::Drain => Request::Drain(from_json(json)?),
-            Verb::Undrain => Request::Undrain(from_json(json)?),
-            Verb::Status => Request::Status(id()?),
-            Verb::List => Request::List(from_json(json)?),
-            Verb::Cancel => Request::Cancel(id()?),
-            Verb::Migrate => Request::Migrate(from_json(json)?),
-            Verb::Explain => Request::Explain(id()?),
-            Verb::Exec => Request::AttemptLocation(from_json::<ExecRequest>(json)?.id),
+        let caller = &request.caller;
+        let job_id = || request.parse().map(|JobRequest { id }| id);
+        let ask = |query| self.ask(request, query);
+        match request.verb {
+            Verb::Submit => self.submit(request).await,
+            Verb::Resubmit => ask(Request::Resubmit(request.parse()?)).await,
+            Verb::Preview => ask(Request::Preview(request.parse::<SubmitRequest>()?.job.into())).await,
+            Verb::Status => ask(Request::Status(job_id()?)).await,
+            Verb::List => ask(Request::List(request.parse()?)).await,
+            Verb::Logs => self.read_logs(caller, request.parse()?).await,
+            Verb::Cancel => ask(Request::Cancel(job_id()?)).await,
+            Verb::Migrate => ask(Request::Migrate(request.parse()?)).await,
+            Verb::Update => ask(Request::Update(request.parse()?)).await,
+            Verb::Explain => ask(Request::Explain(job_id()?)).await,
+            Verb::Exec => ask(Request::AttemptLocation(request.parse::<ExecRequest>()?.id)).await,
+            Verb::Fleet => self.fleet_status(request).await,
+            Verb::Drain => ask(Request::Drain(request.parse()?)).await,
+            Verb::Undrain => ask(Request::Undrain(request.parse()?)).await,
+            Verb::Forecast => ask(Request::Forecast(request.parse::<RegionRequest>()?.region)).await,
+            Verb::Lost => self.declare_lost(request).await,
+            Verb::Backup => self.backup(request).await,
+            Verb::Reclaim => ask(Request::Reclaim(request.parse::<ReclaimRequest>()?.node)).await,
+            Verb::Price => ask(Request::Price(request.parse()?)).await,
+            Verb::Plan => self.plan_status(request).await,
+            Verb::Mode => self.set_planner_mode(request).await,
+            Verb::Events => self.events(request).await,
             Verb::Audit => {
-                return Ok(to_json(&self.audit.read(caller, &self.policies.borrow(), from_json(json)?)?));
+                Ok(to_json(&self.audit.read(caller, &self.policies.borrow(), request.parse()?)?))
             }
-            Verb::Reclaim => Request::Reclaim(from_json(json).map(|ReclaimRequest { node }| node)?),
-            Verb::Forecast => Request::Forecast(from_json(json).map(|RegionRequest { region }| region)?),
-            Verb::Fleet if hops > 0 => Request::Overview,
-            Verb::Fleet => {
-                let FleetRequest {} = from_json(json)?;
-                return Ok(to_json(&self.fleet(caller, verb, body).await));
+            Verb::Usage => self.usage(request).await,
+            Verb::MissingChunks => {
+                Ok(to_json(&self.chunks.missing(request.team()?, request.parse()?).await?))
             }
-            Verb::Lost => {
-                let LostRequest { region } = from_json(json)?;
-                caller.check_operator().and_then(|()| self.check_region(&region))?;
-                if hops == 0 {
-                    return Ok(to_json(&self.fleet(caller, verb, body).await));
-                }
-                Request::DeclareLost(region)
-            }
-            Verb::Backup => {
-                let BackupRequest { region, now } = from_json(json)?;
-                caller.check_operator()?;
-                region.iter().try_for_each(|region| self.check_region(region))?;
-                return match region.filter(|region| *region != self.region) {
-                    Some(region) => self.forward(&region, caller, verb, body, hops).await,
-                    None => Ok(to_json(&self.backups.status(now).await?)),
-                };
-            }
-            Verb::Price => Request::Price(from_json(json)?),
-            Verb::Plan => {
-                let RegionRequest { region } = from_json(json)?;
-                region.iter().try_for_each(|region| self.check_region(region))?;
-                if hops == 0 {
-                    return Ok(to_json(&self.plan(caller, verb, body).await));
-                }
-                Request::Plan { with_hours: region.as_ref() == Some(&self.region) }
-            }
-            Verb::Mode => {
-                let ModeRequest { mode } = from_json(json)?;
-                caller.check_operator()?;
-                if hops == 0 {
-                    return Ok(to_json(&self.plan(caller, verb, body).await));
-                }
-                Request::Mode(mode)
-            }
-            Verb::Events if hops > 0 => Request::Events(Cursor::read(from_json(json)?)?.of(&self.region)),
-            Verb::Events => {
-                return Ok(to_json(&self.events(caller, Cursor::read(from_json(json)?)?, body).await));
-            }
-            Verb::Usage if hops > 0 => Request::Usage(from_json(json)?),
-            Verb::Usage => return Ok(to_json(&self.usage(caller, from_json(json)?).await?)),
-            Verb::Logs => return Ok(to_json(&self.logs(caller, from_json(json)?).await?)),
-            Verb::MissingChunks => return self.missing_chunks(team_of(caller)?, from_json(json)?).await,
-            Verb::PutChunk => return self.put_chunk(team_of(caller)?, body).await,
-            Verb::GetChunk => return self.get_chunk(caller, from_json(json)?).await,
-        };
-        Ok(match self.ask(caller, request).await? {
+            Verb::PutChunk => self.put_chunk(request).await,
+            Verb::GetChunk => self.get_chunk(caller, request.parse()?).await,
+        }
+    }
+
+    /// Sends `query` to the region's state machine, and turns the response into the reply to `request`.
+    /// Some responses need a further step first, such as forwarding `request` to another region.
+    #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+    async fn ask(&self, request: &ApiRequest, query: Request) -> Result<Bytes, ApiError> {
+        let caller = &request.caller;
+        Ok(match self.region.ask(caller, query).await? {
             Response::Submitted(reply) => to_json(&reply),
             Response::Status(reply) => to_json(&reply),
             Response::Page(reply) => to_json(&reply),
-            Response::Explanation(mut reply, bid) => {
-                if let Some(bid) = bid {
-                    reply.regions = self.prospects(caller, &reply.summary.id, &bid).await;
-                }
-                to_json(&reply)
-            }
-            Response::Admissible(id, bid) => {
-                to_json(&Preview { regions: self.prospects(caller, &id, &bid).await })
-            }
             Response::Prospect(reply) => to_json(&reply),
             Response::Drain(reply) => to_json(&reply),
             Response::Overview(reply) => to_json(&reply),
@@ -258,145 +152,144 @@ impl Api {
             Response::Plan(reply) => to_json(&reply),
             Response::Events(reply) => to_json(&reply),
             Response::Usage(reply) => to_json(&reply),
-            Response::AttemptLocation(place) => self.exec(place, from_json(json)?).await?,
             Response::Kept(reply) => to_json(&reply),
-            Response::Ask(region) => self.forward(&region, caller, verb, body, hops).await?,
-            Response::AskAround(regions) => self.ask_around(&regions, caller, verb, body, hops).await?,
+            Response::Explanation(mut reply, needs) => {
+                if let Some(needs) = needs {
+                    reply.regions = self.fan_out.prospects(caller, &reply.summary.id, &needs).await;
+                }
+                to_json(&reply)
+            }
+            Response::Admissible(id, needs) => {
+                to_json(&Preview { regions: self.fan_out.prospects(caller, &id, &needs).await })
+            }
+            Response::AttemptLocation(location) => {
+                to_json(&self.exec.step(location, request.parse()?).await?)
+            }
+            Response::Ask(region) => self.forwarder.forward(&region, request).await?,
+            Response::AskAround(regions) => self.forwarder.forward_to_holder(&regions, request).await?,
         })
+    }
+
+    /// Serves a request to which every region contributes a part. `query` asks for this region's part.
+    /// The region that the client called merges the parts, and every other region returns only its own.
+    async fn ask_every_region<Part: DeserializeOwned, Merged: Serialize>(
+        &self,
+        request: &ApiRequest,
+        query: Request,
+        merge: impl FnOnce(Answers<Part>) -> Merged,
+    ) -> Result<Bytes, ApiError> {
+        let own_part = self.ask(request, query);
+        if request.is_forwarded() {
+            return own_part.await;
+        }
+        Ok(to_json(&merge(self.fan_out.gather(request, own_part).await)))
+    }
+
+    /// Returns a job's status from whichever region has it. It fails unless the caller may see the job.
+    async fn job_status(&self, caller: &Caller, id: JobId) -> Result<JobStatus, ApiError> {
+        let request = ApiRequest::new(caller.clone(), Verb::Status, to_json(&JobRequest { id: id.clone() }));
+        from_json(&self.ask(&request, Request::Status(id)).await?)
+    }
+
+    /// Submits a job, provided that the files and the jobs that it names exist.
+    async fn submit(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        let submission: SubmitRequest = request.parse()?;
+        self.check_remote_dependencies(&request.caller, &submission.job).await?;
+        if let Some(inputs) = submission.job.inputs() {
+            self.chunks.verify_inputs(request.team()?, inputs).await?;
+        }
+        self.ask(request, Request::Submit(submission.into())).await
+    }
+
+    /// Refuses a job that depends on a job which its home region does not know, most likely a mistyped id.
+    /// If that region does not answer, the dependency passes, and the state machine resolves it later.
+    async fn check_remote_dependencies(&self, caller: &Caller, job: &JobSpec) -> Result<(), ApiError> {
+        let lookups = job
+            .after
+            .iter()
+            .take(MAX_DEPENDENCY_LOOKUPS)
+            .filter(|dependency| dependency.job.home != *self.region.name())
+            .map(|dependency| self.job_status(caller, dependency.job.clone()));
+        let mut errors = futures::future::join_all(lookups).await.into_iter().filter_map(Result::err);
+        match errors.find(|error| error.code == ErrorCode::NotFound) {
+            Some(error) => Err(ErrorCode::NotFound.because(format!("`after`: {error}"))),
+            None => Ok(()),
+        }
+    }
+
+    async fn read_logs(&self, caller: &Caller, request: LogsRequest) -> Result<Bytes, ApiError> {
+        let status = self.job_status(caller, request.id.clone());
+        Ok(to_json(&self.logs.read(caller, &request, status).await?))
+    }
+
+    async fn put_chunk(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        self.chunks.put(request.team()?, request.body.clone()).await?;
+        Ok(Bytes::from_static(b"{}"))
+    }
+
+    async fn get_chunk(&self, caller: &Caller, request: GetChunkRequest) -> Result<Bytes, ApiError> {
+        let job = self.job_status(caller, request.id).await?.summary;
+        self.chunks.get(&job.region, job.team, request.digest).await
+    }
+
+    async fn fleet_status(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        if !request.is_forwarded() {
+            let FleetRequest {} = request.parse()?;
+        }
+        self.ask_every_region(request, Request::Overview, fan_out::merge_statuses).await
+    }
+
+    async fn declare_lost(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        let LostRequest { region } = request.parse()?;
+        request.caller.check_operator()?;
+        self.check_region(&region)?;
+        self.ask_every_region(request, Request::DeclareLost(region), fan_out::merge_statuses).await
+    }
+
+    async fn plan_status(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        let RegionRequest { region } = request.parse()?;
+        if let Some(region) = &region {
+            self.check_region(region)?;
+        }
+        let with_hours = region.as_ref() == Some(self.region.name());
+        self.ask_every_region(request, Request::Plan { with_hours }, fan_out::merge_plans).await
+    }
+
+    async fn set_planner_mode(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        let ModeRequest { mode } = request.parse()?;
+        request.caller.check_operator()?;
+        self.ask_every_region(request, Request::Mode(mode), fan_out::merge_plans).await
+    }
+
+    async fn events(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        let cursor = EventCursor::parse(request.parse()?)?;
+        let query = Request::Events(cursor.next_event(self.region.name()));
+        self.ask_every_region(request, query, |pages| fan_out::merge_events(cursor, pages)).await
+    }
+
+    async fn usage(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        if request.is_forwarded() {
+            return self.ask(request, Request::Usage(request.parse()?)).await;
+        }
+        let (usage, days) = fan_out::resolve_usage_days(request.parse()?)?;
+        let request = ApiRequest::new(request.caller.clone(), Verb::Usage, to_json(&usage));
+        self.ask_every_region(&request, Request::Usage(usage), |pages| fan_out::merge_usage(days, pages))
+            .await
+    }
+
+    async fn backup(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
+        let BackupRequest { region, now } = request.parse()?;
+        request.caller.check_operator()?;
+        if let Some(region) = &region {
+            self.check_region(region)?;
+            if region != self.region.name() {
+                return self.forwarder.forward(region, request).await;
+            }
+        }
+        Ok(to_json(&self.backups.status(now).await?))
     }
 
     fn check_region(&self, region: &RegionName) -> Result<(), ApiError> {
         self.topology.known_region(region).map(drop).map_err(|problem| ErrorCode::NotFound.because(problem))
-    }
-
-    /// The answer of whichever holds the job. None of them passes the question on.
-    async fn ask_around(
-        &self,
-        regions: &[RegionName],
-        caller: &Caller,
-        verb: Verb,
-        body: Bytes,
-        hops: u8,
-    ) -> Result<Bytes, ApiError> {
-        let asked = regions.iter().filter(|_| hops < MAX_HOPS);
-        let answers = futures::future::join_all(
-            asked.map(|region| self.forward(region, caller, verb, body.clone(), MAX_HOPS - 1)),
-        )
-        .await;
-        let unheld = || {
-            Err(ErrorCode::Unavailable
-                .because("the job's home has been declared lost, and no region that answers holds the job"))
-        };
-        answers
-            .into_iter()
-            .find(|answer| answer.as_ref().err().is_none_or(|error| error.code != ErrorCode::Unavailable))
-            .unwrap_or_else(unheld)
-    }
-
-    pub async fn ask(&self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
-        self.handle.ask(caller, request).await
-    }
-
-    async fn forward(
-        &self,
-        to: &RegionName,
-        caller: &Caller,
-        verb: Verb,
-        body: Bytes,
-        hops: u8,
-    ) -> Result<Bytes, ApiError> {
-        if hops >= MAX_HOPS {
-            return Err(ErrorCode::Unavailable.because("the job is changing hands; try again"));
-        }
-        Ok(self.relay.call(to, calls::Forward { caller: caller.clone(), verb, hops: hops + 1 }, body).await?)
-    }
-
-    /// Also settles whether the caller may see the job.
-    pub async fn status(&self, caller: &Caller, id: JobId) -> Result<JobStatus, ApiError> {
-        from_json(&Box::pin(self.handle(caller, Verb::Status, to_json(&JobRequest { id }), 0)).await?)
-    }
-
-    /// A job is acknowledged only if the files and jobs that it names exist.
-    async fn check_references(
-        &self,
-        caller: &Caller,
-        request: SubmitRequest,
-    ) -> Result<SubmitRequest, ApiError> {
-        // A mistyped dependency is better refused now. If its home is away, it is judged later.
-        let elsewhere = request.job.after.iter().take(100).filter(|after| after.job.home != self.region);
-        let answers =
-            futures::future::join_all(elsewhere.map(|after| self.status(caller, after.job.clone()))).await;
-        if let Some(error) =
-            answers.into_iter().filter_map(Result::err).find(|error| error.code == ErrorCode::NotFound)
-        {
-            return Err(ErrorCode::NotFound.because(format!("`after`: {error}")));
-        }
-        let Some(inputs) = request.job.inputs() else { return Ok(request) };
-        let _turn = self.manifests.acquire().await;
-        match sunward_files::verify(&self.store.of(team_of(caller)?), inputs).await {
-            Ok(()) => Ok(request),
-            Err(error @ sunward_files::Error::Unavailable(_)) => Err(store_failure(error)),
-            Err(error) => {
-                Err(ErrorCode::InvalidRequest.because(format!("`inputs`: {error}; upload the folder again")))
-            }
-        }
-    }
-
-    /// Serves a call that another region makes for one of its users.
-    pub async fn answer_peer(&self, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
-        match call {
-            Call::Forward(calls::Forward { caller, verb, hops }) => {
-                self.handle(&caller, verb, body, hops).await
-            }
-            Call::GetProspect(calls::GetProspect { caller, job }) => {
-                match self.ask(&caller, Request::Prospect(job, from_json(&body)?)).await? {
-                    Response::Prospect(prospect) => Ok(to_json(&prospect)),
-                    other => unreachable!("a prospect was answered with {other:?}"),
-                }
-            }
-            Call::ListKept => {
-                calls::ListKept.answer(body, async |_, request| gc::kept(&self.handle, request).await).await
-            }
-            _ => Err(ErrorCode::Forbidden.because("another region may not make this call")),
-        }
-    }
-
-    async fn missing_chunks(&self, team: &TeamName, Chunks { digests }: Chunks) -> Result<Bytes, ApiError> {
-        if digests.len() > DIGESTS_PER_QUERY {
-            return Err(
-                ErrorCode::InvalidRequest.because(format!("`digests` may hold at most {DIGESTS_PER_QUERY}"))
-            );
-        }
-        Ok(to_json(&Chunks { digests: self.store.of(team).missing(&digests).await.map_err(store_failure)? }))
-    }
-
-    async fn put_chunk(&self, team: &TeamName, chunk: Bytes) -> Result<Bytes, ApiError> {
-        if chunk.len() > CHUNK_BYTES {
-            return Err(
-                ErrorCode::InvalidRequest.because(format!("a chunk may be at most {CHUNK_BYTES} bytes"))
-            );
-        }
-        self.store.of(team).put(chunk).await.map_err(store_failure).map(|()| Bytes::from_static(b"{}"))
-    }
-
-    async fn get_chunk(
-        &self,
-        caller: &Caller,
-        GetChunkRequest { id, digest }: GetChunkRequest,
-    ) -> Result<Bytes, ApiError> {
-        let job = self.status(caller, id).await?.summary;
-        match job.region == self.region {
-            true => self.store.of(&job.team).get(digest).await.map_err(store_failure),
-            false => Ok(self.relay.call(&job.region, calls::GetChunk { team: job.team, digest }, ()).await?),
-        }
-    }
-}
-
-fn team_of(caller: &Caller) -> Result<&TeamName, ApiError> {
-    match caller {
-        Caller::Member(owner) => Ok(&owner.team),
-        Caller::Operator(_) => {
-            Err(ErrorCode::Forbidden.because("an operator belongs to no team; use a team's client file"))
-        }
     }
 }
