@@ -1,40 +1,23 @@
 //! Uploads and downloads, through the API's chunk requests.
 
-use std::path::Path;
-
 use bytes::Bytes;
-use sunward_domain::{Digest, FileSet, JobId};
-use sunward_files::{Downloaded, Progress, Store, Upload};
+use sunward_domain::{Digest, JobId};
+use sunward_files::{Progress, Store};
 use sunward_protocol::api::{ApiError, Chunks, ErrorCode, GetChunkRequest, Verb};
 
-use crate::{Client, Error};
-
-impl Client {
-    /// Uploads a working directory, for a job's `inputs`.
-    pub async fn upload(&self, folder: &Path, progress: impl Fn(Progress)) -> Result<Upload, Error> {
-        Ok(sunward_files::upload(folder, &ApiStore { client: self, job: None, progress }).await?)
-    }
-
-    /// Downloads one top folder of a job's files, and those of `beside` into folders of their own.
-    pub async fn download(
-        &self,
-        job: &JobId,
-        files: FileSet,
-        top: &'static str,
-        beside: &[(&'static str, &str)],
-        folder: &Path,
-        progress: impl Fn(Progress),
-    ) -> Result<Downloaded, Error> {
-        let store = ApiStore { client: self, job: Some(job), progress };
-        Ok(sunward_files::download(&store, files, top, beside, folder).await?)
-    }
-}
+use crate::Client;
 
 /// Writes go to the region that the client speaks to; reads come from the holder of `job`.
-struct ApiStore<'a, Listener> {
+pub(crate) struct ApiStore<'a, Listener> {
     client: &'a Client,
     job: Option<&'a JobId>,
     progress: Listener,
+}
+
+impl<'a, Listener> ApiStore<'a, Listener> {
+    pub fn new(client: &'a Client, job: Option<&'a JobId>, progress: Listener) -> Self {
+        Self { client, job, progress }
+    }
 }
 
 fn unavailable(error: impl ToString) -> sunward_files::Error {

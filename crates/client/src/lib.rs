@@ -12,7 +12,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sunward_connection::{LoginError, QUICK_BACKOFF, connect_options};
 use sunward_domain::policy::PlannerMode;
-use sunward_domain::{JobId, JobSpec, NodeName, RegionName};
+use sunward_domain::{FileSet, JobId, JobSpec, NodeName, RegionName};
+use sunward_files::{Downloaded, Progress, Upload};
 use sunward_formats::document::{self, FileError};
 use sunward_protocol::api::{
     ApiError, AuditPage, AuditRequest, BackupRequest, Backups, CHUNK_HEADER, ClientFile, ClusterStatus,
@@ -22,6 +23,8 @@ use sunward_protocol::api::{
     RegionForecast, RegionRequest, ResubmitRequest, SubmitRequest, Submitted, UpdateRequest, UsagePage,
     UsageRequest, Verb,
 };
+
+use self::files::ApiStore;
 
 /// How long one try of a request waits for its reply.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
@@ -257,6 +260,25 @@ impl Client {
 
     pub async fn audit(&self, request: &AuditRequest) -> Result<AuditPage, Error> {
         self.call(Verb::Audit, request).await
+    }
+
+    /// Uploads a working directory, for a job's `inputs`.
+    pub async fn upload(&self, folder: &Path, progress: impl Fn(Progress)) -> Result<Upload, Error> {
+        Ok(sunward_files::upload(folder, &ApiStore::new(self, None, progress)).await?)
+    }
+
+    /// Downloads one top folder of a job's files, and those of `beside` into folders of their own.
+    pub async fn download(
+        &self,
+        job: &JobId,
+        files: FileSet,
+        top: &'static str,
+        beside: &[(&'static str, &str)],
+        folder: &Path,
+        progress: impl Fn(Progress),
+    ) -> Result<Downloaded, Error> {
+        let store = ApiStore::new(self, Some(job), progress);
+        Ok(sunward_files::download(&store, files, top, beside, folder).await?)
     }
 
     async fn call<T: DeserializeOwned>(&self, verb: Verb, request: &impl Serialize) -> Result<T, Error> {

@@ -8,35 +8,21 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use nix::sys::signal::kill;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 use sunward_domain::validation::Version;
-use sunward_domain::{Duration, Signal};
 use sunward_protocol::agent::Exit;
 
-use crate::ears::WAKE;
 use crate::folders::{can_anyone_reach, remove_if_bare, usage};
-use crate::{Confinement, Container, JobPaths, PidLock, Program, User, remove_folder, tree};
+use crate::{JobPaths, PidLock, User, remove_folder};
 
 /// For attempts whose user could not get to the node's own folder.
 const REACHABLE: &str = "/var/tmp";
 /// The variable that tells one rank's processes from every other's on the machine.
 pub(crate) const MARK: &str = "SUNWARD_RANK_ID";
-
-/// What the supervisor is to run.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Launch {
-    pub version: Version,
-    pub program: Program,
-    pub signal: Signal,
-    pub grace: Duration,
-    pub log_limit: u64,
-    /// It runs only while it has a permit.
-    pub is_exclusive: bool,
-    pub confinement: Confinement,
-    pub container: Option<Container>,
-}
+/// The signal that makes a supervisor look for a request file in its folder.
+pub(crate) const WAKE: Signal = Signal::SIGUSR1;
 
 /// A supervisor may have been started by the release before the agent that reads this.
 #[derive(Serialize, Deserialize)]
@@ -116,7 +102,7 @@ impl AttemptFolder {
     }
 
     /// A word that no other attempt's folder on this machine has.
-    pub(crate) fn mark(&self) -> String {
+    pub fn mark(&self) -> String {
         blake3::hash(self.0.as_os_str().as_encoded_bytes()).to_hex()[..32].to_owned()
     }
 
@@ -133,7 +119,7 @@ impl AttemptFolder {
         self.path().join(format!("snapshot-{serial}"))
     }
 
-    fn launch_file(&self) -> PathBuf {
+    pub(crate) fn launch_file(&self) -> PathBuf {
         self.path().join("launch.json")
     }
 
@@ -187,14 +173,9 @@ impl AttemptFolder {
     }
 
     /// Returns the lock, for the supervisor to be given.
-    pub(crate) fn begin(&self, launch: &Launch) -> io::Result<File> {
-        fs::write(self.launch_file(), serde_json::to_vec(launch)?)?;
+    pub(crate) fn acquire_lock(&self) -> io::Result<File> {
         let lock = PidLock::acquire_blank(&self.lock())?;
         Ok(lock.ok_or_else(|| io::Error::other("it is already running"))?.into_file())
-    }
-
-    pub(crate) fn launch(&self) -> io::Result<Launch> {
-        Ok(serde_json::from_slice(&fs::read(self.launch_file())?)?)
     }
 
     /// Lets an exclusive job run for this long from now. If it cannot be written, the permit before it holds.
@@ -227,7 +208,7 @@ impl AttemptFolder {
         let is_written = File::create(file).is_ok();
         if let Some(supervisor) = PidLock::holder(&self.lock()) {
             // On a full disk, the signal alone still asks for a stop.
-            _ = kill(supervisor, if is_written { WAKE } else { nix::sys::signal::SIGTERM });
+            _ = kill(supervisor, if is_written { WAKE } else { Signal::SIGTERM });
         }
     }
 
@@ -241,17 +222,9 @@ impl AttemptFolder {
     }
 
     /// How an attempt that is not running ended. It blocks until no process of it is left.
-    pub fn exit(&self) -> Exit {
-        let written = fs::read(self.exit_file()).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        if let Some(ExitFile { exit, .. }) = written {
-            return exit;
-        }
-        self.kill_strays();
-        self.launch()
-            .ok()
-            .and_then(|launch| launch.container)
-            .inspect(|container| _ = container.remove_for_certain());
-        Exit::Vanished
+    pub(crate) fn read_exit(&self) -> Option<Exit> {
+        let ExitFile { exit, .. } = serde_json::from_slice(&fs::read(self.exit_file()).ok()?).ok()?;
+        Some(exit)
     }
 
     /// It is not synced, as the job's own files are not. After a power cut, an attempt without it runs again.
@@ -259,30 +232,6 @@ impl AttemptFolder {
         // If the job has filled the disk, this makes room for its result.
         _ = fs::remove_file(self.launch_file());
         fs::write(self.exit_file(), serde_json::to_vec(&ExitFile { version: Version, exit })?)
-    }
-
-    /// Ends everything at once and leaves no result, as losing the machine would.
-    pub fn abort(&self) {
-        if let Some(supervisor) = PidLock::holder(&self.lock()) {
-            // Frozen, it cannot record its job's death as the job's own doing.
-            _ = kill(supervisor, nix::sys::signal::SIGSTOP);
-            tree::kill_all(|| tree::descendants(supervisor).iter().map(|process| process.pid).collect());
-        }
-        PidLock::kill_holder(&self.lock());
-        self.kill_strays();
-    }
-
-    /// A killed supervisor's processes belong to init, but their environment still has this attempt's mark.
-    fn kill_strays(&self) {
-        let Ok(Launch { program, confinement, container, .. }) = self.launch() else { return };
-        container.inspect(|container| _ = container.remove());
-        confinement.cgroup.inspect(|cgroup| cgroup.remove());
-        // Under the first release there was no mark, and a job's paths were its attempt's alone.
-        let mark =
-            [MARK, "SUNWARD_CHECKPOINT_READY"].iter().find_map(|name| program.env.get_key_value(*name));
-        if let Some((name, value)) = mark {
-            tree::kill_all(|| tree::with_variable(format!("{name}={value}").as_ref()));
-        }
     }
 
     /// Bytes of its disk, or with `in_entries` inodes.

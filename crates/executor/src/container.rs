@@ -5,31 +5,28 @@
 //! on its standard input, which keeps the job's secrets out of the engine's records.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
+use std::fs::File;
+use std::io;
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
 use nix::unistd::{Gid, Uid};
 use serde::{Deserialize, Serialize};
 use sunward_domain::Bytes;
 use sunward_domain::topology::Engine;
-use sunward_protocol::agent::{Exit, RunOrder};
+use sunward_protocol::agent::RunOrder;
 
-use crate::ears::{Ears, Requests, Wish};
 use crate::folders::output_of;
-use crate::supervisor::{self, KILLED, since};
-use crate::{AttemptFolder, COMMAND, Confinement, JobPaths, Launch, User, find_program};
+use crate::{AttemptFolder, COMMAND, JobPaths, User, find_program};
 
 /// Where our own files are in the container.
-const OURS: &str = "/.sunward";
+pub(crate) const OURS: &str = "/.sunward";
 const RDMA_DEVICES: &str = "/dev/infiniband";
 const SHARED_MEMORY: Bytes = Bytes(8 << 30);
 /// After the grace period, or a kill, the supervisor inside has this long to say so itself.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+const REMOVE_RETRY_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ContainerEngine {
@@ -212,7 +209,21 @@ impl Container {
         Ok(Self { engine, name, options, image: run.spec.image.clone().unwrap_or_default(), sunward })
     }
 
-    pub(crate) fn visit(&self) -> Command {
+    /// The command that runs the container, with the inner supervisor as its first process.
+    pub(crate) fn run_command(&self) -> Command {
+        let mut command = Command::new(&self.engine.program);
+        command
+            .args(["run", "--rm", "--interactive", "--name", &self.name, "--entrypoint", &self.sunward[0]])
+            .args(&self.options)
+            .arg(&self.image)
+            .args(&self.sunward[1..])
+            .arg("contain")
+            .env_clear()
+            .envs(ContainerEngine::environment());
+        command
+    }
+
+    pub(crate) fn exec_command(&self) -> Command {
         let mut command = Command::new(&self.engine.program);
         command.args(["exec", "--interactive", &self.name]).args(&self.sunward).arg("visit");
         command
@@ -230,93 +241,8 @@ impl Container {
     /// A container may outlive its engine, with its GPUs. Returns whether the engine was away.
     pub(crate) fn remove_for_certain(&self) -> bool {
         let failures = std::iter::repeat_with(|| self.remove()).take_while(|is_gone| !is_gone);
-        failures.inspect(|_| std::thread::sleep(LAST_WORDS)).count() > 0
+        failures.inspect(|_| std::thread::sleep(REMOVE_RETRY_DELAY)).count() > 0
     }
-}
-
-/// Runs the container, passes requests in, and returns what the supervisor inside made of it.
-pub(crate) fn supervise_outside(
-    container: &Container,
-    launch: &Launch,
-    folder: &AttemptFolder,
-    log: &mut dyn Write,
-) -> io::Result<Exit> {
-    let (output, input) = io::pipe()?;
-    let mut engine = Command::new(&container.engine.program)
-        .args([
-            "run",
-            "--rm",
-            "--interactive",
-            "--name",
-            &container.name,
-            "--entrypoint",
-            &container.sunward[0],
-        ])
-        .args(&container.options)
-        .arg(&container.image)
-        .args(&container.sunward[1..])
-        .arg("contain")
-        .env_clear()
-        .envs(ContainerEngine::environment())
-        .stdin(Stdio::piped())
-        .stdout(input.try_clone()?)
-        .stderr(input)
-        .spawn()?;
-    let (mut ears, mut pipe) = (
-        Ears::open(Requests::Folder { folder, needs_permit: launch.is_exclusive }, output, log)?,
-        engine.stdin.take(),
-    );
-    let line = serde_json::to_string(launch)? + "\n";
-    pipe.iter_mut().for_each(|pipe| _ = pipe.write_all(line.as_bytes()));
-    let (started, mut told, mut deadline) = (Instant::now(), Wish::Run, None);
-    while engine.try_wait()?.is_none() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-        match ears.wish() {
-            Wish::Stop if told < Wish::Stop => {
-                pipe.iter_mut().for_each(|pipe| _ = pipe.write_all(b"."));
-                (told, deadline) = (Wish::Stop, Some(Instant::now() + launch.grace.to_std() + LAST_WORDS));
-            }
-            Wish::Kill if told < Wish::Kill => {
-                (pipe, told, deadline) = (None, Wish::Kill, Some(Instant::now() + LAST_WORDS))
-            }
-            _ => {}
-        }
-        ears.sleep(deadline)?;
-    }
-    ears.keep_output();
-    let code = engine.try_wait()?.and_then(|status| status.code());
-    let mut result = Vec::new();
-    File::open(folder.inner_exit())?.take(1024).read_to_end(&mut result)?;
-    // The job can write that file too, so it proves nothing unless the container has ended well.
-    if let (Some(0), Ok(exit @ (Exit::Finished { .. } | Exit::Stopped { .. }))) =
-        (code, serde_json::from_slice(&result))
-    {
-        return Ok(exit);
-    }
-    _ = engine.kill();
-    let was_away = container.remove_for_certain();
-    Ok(match (told, code) {
-        // The engine could not start it, and has said why in the log.
-        (Wish::Run, Some(code)) if code != KILLED && !was_away => Exit::with_code(code.max(1)),
-        (Wish::Run, _) => Exit::Vanished,
-        _ => Exit::Stopped { code: KILLED, saved: false, elapsed: since(started) },
-    })
-}
-
-pub(crate) fn supervise_inside() -> io::Result<u8> {
-    let mut pipe = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (mut line, mut byte) = (Vec::new(), [0]);
-    // A byte at a time, as a request may follow at once.
-    while pipe.read(&mut byte)? == 1 && byte != *b"\n" {
-        line.extend(byte);
-    }
-    let launch: Launch = serde_json::from_slice(&line)?;
-    let launch =
-        Launch { program: launch.program.within_image(), confinement: Confinement::default(), ..launch };
-    // Blank, to show that it can be visited.
-    fs::write(Path::new(OURS).join("exit"), " ")?;
-    let mut log = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let exit = supervisor::run(&launch, Requests::Pipe(pipe), &mut log)?;
-    fs::write(Path::new(OURS).join("exit"), serde_json::to_vec(&exit)?).map(|()| 0)
 }
 
 #[cfg(test)]

@@ -6,10 +6,11 @@
 mod attempt;
 mod cgroup;
 mod container;
-mod ears;
 mod environment;
+mod exec;
 mod folders;
 mod gpus;
+mod launch;
 mod lock;
 mod log;
 mod namespace;
@@ -18,21 +19,22 @@ mod paths;
 mod program;
 mod script;
 mod spawner;
-mod stopping;
 mod supervisor;
+mod teardown;
 mod tree;
 mod user;
-mod visit;
 mod writers;
 
 use std::io;
 
-pub use attempt::{AttemptFolder, Launch};
+pub use attempt::AttemptFolder;
 pub use cgroup::{Cgroup, Cgroups};
 pub use container::{Container, ContainerEngine, Volume};
 pub use environment::environment;
+pub use exec::{CUT_SHORT, exec_command};
 pub use folders::{find_program, remove_folder};
 pub use gpus::{Gpu, GpuDriver};
+pub use launch::Launch;
 pub use lock::PidLock;
 pub use log::TimeMark;
 pub use namespace::Namespace;
@@ -41,8 +43,8 @@ pub use paths::JobPaths;
 pub use program::{Confinement, Program};
 pub use script::{crlf_complaint, words_for};
 pub use spawner::Spawner;
+pub use teardown::{abort_attempt, collect_exit};
 pub use user::User;
-pub use visit::CUT_SHORT;
 pub use writers::Writers;
 
 /// The hidden command of the binary that leads to [`assist`].
@@ -52,8 +54,8 @@ pub const COMMAND: &str = "assist";
 pub fn assist(arguments: &[String]) -> io::Result<u8> {
     match arguments {
         [role] if role == "supervise" => spawner::serve().map(|()| 0),
-        [role] if role == "contain" => container::supervise_inside(),
-        [role] if role == "visit" => visit::serve().map(|()| 0),
+        [role] if role == "contain" => supervisor::supervise_inside(),
+        [role] if role == "visit" => exec::serve().map(|()| 0),
         [role, folder] if role == "probe" => Namespace::answer_probe(folder.as_ref()).map(|()| 0),
         _ => Err(io::Error::other("only a node's agent runs this")),
     }

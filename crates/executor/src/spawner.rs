@@ -47,7 +47,9 @@ impl Spawner {
         launch: &Launch,
         secrets: &BTreeMap<String, String>,
     ) -> io::Result<PipeReader> {
-        let (lock, (end, life)) = (folder.begin(launch)?, io::pipe()?);
+        launch.write(folder)?;
+        let lock = folder.acquire_lock()?;
+        let (end, life) = io::pipe()?;
         let mut brief = File::from(memfd_create("brief", MemfdFlags::CLOEXEC)?);
         brief.write_all(&serde_json::to_vec(&(folder.path(), secrets))?)?;
         brief.rewind()?;

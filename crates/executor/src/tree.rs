@@ -11,6 +11,8 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+/// The exit code that a shell reports for a process killed by SIGKILL.
+pub(crate) const KILLED: i32 = 137;
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "busybox"];
 /// The mode of a descriptor's link in /proc says how it was opened.
 const OPEN_TO_READ: u32 = 0o400;

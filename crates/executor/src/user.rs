@@ -12,8 +12,6 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::Owner;
 use sunward_domain::topology::Accounts;
 
-use crate::AttemptFolder;
-
 /// Above what systemd sets aside for containers, and below what programs take for negative.
 const STRANGERS: std::ops::Range<u32> = 0x7000_0000..0x7800_0000;
 const GATES: std::ops::Range<u32> = 0x7800_0000..0x7f00_0000;
@@ -42,11 +40,11 @@ impl User {
     ///
     /// Without an account, a person has the same uid on every node, so that files on shared storage stay
     /// theirs. Their group is the gate: the kernel then keeps two of their jobs out of each other's /proc.
-    pub fn for_job(owner: &Owner, accounts: &Accounts, folder: &AttemptFolder) -> io::Result<Option<Self>> {
+    pub fn for_job(owner: &Owner, accounts: &Accounts, attempt_mark: &str) -> io::Result<Option<Self>> {
         if !Uid::effective().is_root() {
             return Ok(None);
         }
-        let gate = id_for(folder.mark().as_bytes(), GATES);
+        let gate = id_for(attempt_mark.as_bytes(), GATES);
         let Some((name, is_literal)) = accounts.of(owner) else {
             let uid = id_for(format!("{}.{}", owner.team, owner.user).as_bytes(), STRANGERS);
             return Ok(Some(Self {

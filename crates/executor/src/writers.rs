@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use nix::unistd::{Pid, Uid};
 
 use crate::user::as_user;
-use crate::{AttemptFolder, PidLock, User, tree};
+use crate::{AttemptFolder, Launch, PidLock, User, tree};
 
 pub struct Writers {
     folder: AttemptFolder,
@@ -18,7 +18,7 @@ pub struct Writers {
 
 impl Writers {
     pub fn of(folder: &AttemptFolder) -> io::Result<Self> {
-        let launch = folder.launch()?;
+        let launch = Launch::read(folder)?;
         Ok(Self {
             folder: folder.clone(),
             user: launch.confinement.user,

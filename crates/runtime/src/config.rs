@@ -9,8 +9,10 @@ use sunward_domain::{ClusterName, Policy, SecretName, Topology, topology};
 use sunward_formats::document;
 use sunward_protocol::agent::Role;
 use sunward_protocol::api::Login;
+use tokio::sync::watch;
 
-use crate::{Error, policy_file};
+use crate::Error;
+use crate::policy_file::{self, PolicyFile};
 
 /// All that a node is given. A region and the global actor also have the topology and the policy.
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,7 +47,7 @@ pub struct AgentConfig {
     pub topology: Arc<Topology>,
     /// As it was when the agent started.
     pub policy: Arc<Policy>,
-    pub(crate) policy_text: String,
+    policy_text: String,
 }
 
 impl AgentConfig {
@@ -75,6 +77,12 @@ impl AgentConfig {
             policy: Arc::new(policy),
             policy_text,
         })
+    }
+
+    /// Watches the policy file for edits. `state` is the agent's state folder, if it has one.
+    pub(crate) fn follow_policy(&self, state: Option<&Path>) -> watch::Receiver<Arc<Policy>> {
+        let file = PolicyFile::new(self.folder.join(Self::POLICY), &self.policy_text);
+        policy_file::follow(file, self.policy.clone(), self.topology.clone(), state)
     }
 
     /// Emulated regions keep their files beside their records, and touch no store that the topology names.

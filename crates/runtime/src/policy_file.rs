@@ -9,8 +9,6 @@ use sunward_files::write_atomically;
 use sunward_formats::document::{self, FileError};
 use tokio::sync::watch;
 
-use crate::AgentConfig;
-
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const LAST_GOOD: &str = "policy.last-good.toml";
 
@@ -62,27 +60,31 @@ impl PolicyFile {
     }
 }
 
-impl AgentConfig {
-    pub(crate) fn follow_policy(&self, state: Option<&Path>) -> watch::Receiver<Arc<Policy>> {
-        let (sender, receiver) = watch::channel(self.policy.clone());
-        let (mut file, topology) =
-            (PolicyFile::new(self.folder.join(Self::POLICY), &self.policy_text), self.topology.clone());
-        let last_good = state.map(|state| state.join(LAST_GOOD));
-        let keep =
-            move |text: &str| last_good.iter().for_each(|path| _ = write_atomically(path, text.as_bytes()));
-        keep(&self.policy_text);
-        actix::spawn(async move {
-            loop {
-                match file.next_edit(&topology).await {
-                    Ok((policy, text)) => {
-                        keep(&text);
-                        tracing::info!("the policy is reloaded");
-                        sender.send_replace(policy.into());
-                    }
-                    Err(error) => tracing::error!("keeping the policy as it was: {error}"),
+/// Watches `file` in the background, and publishes each valid edit. `current` is the policy that `file` began with.
+///
+/// Each accepted policy is also saved in the agent's `state` folder, if it has one.
+pub(crate) fn follow(
+    mut file: PolicyFile,
+    current: Arc<Policy>,
+    topology: Arc<Topology>,
+    state: Option<&Path>,
+) -> watch::Receiver<Arc<Policy>> {
+    let (sender, receiver) = watch::channel(current);
+    let last_good = state.map(|state| state.join(LAST_GOOD));
+    let keep =
+        move |text: &str| last_good.iter().for_each(|path| _ = write_atomically(path, text.as_bytes()));
+    keep(&file.judged);
+    actix::spawn(async move {
+        loop {
+            match file.next_edit(&topology).await {
+                Ok((policy, text)) => {
+                    keep(&text);
+                    tracing::info!("the policy is reloaded");
+                    sender.send_replace(policy.into());
                 }
+                Err(error) => tracing::error!("keeping the policy as it was: {error}"),
             }
-        });
-        receiver
-    }
+        }
+    });
+    receiver
 }

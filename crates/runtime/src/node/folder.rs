@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sunward_domain::AttemptId;
 use sunward_domain::validation::Version;
-use sunward_executor::{AttemptFolder, PidLock, remove_folder};
+use sunward_executor::{AttemptFolder, PidLock, abort_attempt, remove_folder};
 use sunward_files::{make_private_folder, make_traversable_folder, write_atomically};
 use sunward_formats::document;
 use sunward_scheduler::node::{Record, Stored, StoredRun};
@@ -42,7 +42,7 @@ impl NodeFolder {
     /// Kills the agent and every job, as if the machine had lost power.
     pub fn power_off(&self) {
         PidLock::kill_holder(&self.lock());
-        entries(&self.attempts()).for_each(|path| AttemptFolder::at(path).abort());
+        entries(&self.attempts()).for_each(|path| abort_attempt(&AttemptFolder::at(path)));
     }
 
     /// Some of its attempts' folders may lie elsewhere.
@@ -138,7 +138,7 @@ impl NodeFolder {
         let recorded: Vec<_> = stored.runs.keys().map(|id| self.attempts().join(id.to_string())).collect();
         for stray in entries(&self.attempts()).filter(|path| !recorded.contains(path)).map(AttemptFolder::at)
         {
-            stray.abort();
+            abort_attempt(&stray);
             _ = stray
                 .remove()
                 .inspect_err(|error| tracing::warn!("cannot clear away an old attempt: {error}"));

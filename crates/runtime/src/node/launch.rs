@@ -1,23 +1,28 @@
 //! Gathers what a rank is started with, beyond its files: its folders' paths, its user, its container and its secrets.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use backon::Retryable;
 use nix::unistd::{Gid, Uid};
 use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::validation::Version;
+use sunward_domain::{NodeName, RegionName};
 use sunward_executor::{
-    Account, AttemptFolder, Confinement, Container, ContainerEngine, JobPaths, Launch, Namespace, Program,
-    User, Volume,
+    Account, AttemptFolder, Cgroups, Confinement, Container, ContainerEngine, JobPaths, Launch, Namespace,
+    Program, Spawner, User, Volume,
 };
-use sunward_protocol::agent::{RankOrder, RunOrder};
+use sunward_protocol::agent::{NodeSettings, RankOrder, RunOrder};
 use sunward_protocol::api::ErrorCode;
+use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Host;
+use super::inventory::Devices;
+use crate::relay::Relay;
 use crate::relay::calls::{GetSecrets, SecretValues};
 
 /// How long an attempt waits for the one before it to give up the job's paths, on a node that cannot mount.
@@ -86,7 +91,22 @@ fn add_account(
     }
 }
 
-impl Host {
+/// Everything on this node that is needed to start a rank's processes.
+pub(super) struct Launcher {
+    pub name: NodeName,
+    pub region: RegionName,
+    /// The `sunward` binary.
+    pub program: PathBuf,
+    pub spawner: RefCell<Spawner>,
+    pub devices: Devices,
+    pub cgroups: Option<Cgroups>,
+    /// Whether the agent can give a job without a container its own mount namespace.
+    pub can_mount: bool,
+    pub settings: watch::Receiver<Arc<NodeSettings>>,
+    pub relay: Relay,
+}
+
+impl Launcher {
     pub(super) async fn make_folder(&self, run: &RunOrder, folder: &AttemptFolder) -> io::Result<Made> {
         let paths = if self.can_mount || run.spec.image.is_some() {
             folder.create().map(|()| usual_paths(run))?
@@ -95,7 +115,8 @@ impl Host {
         };
         let (owner, settings, folder) = (run.owner.clone(), self.settings.borrow().clone(), folder.clone());
         let user =
-            tokio::task::spawn_blocking(move || User::for_job(&owner, &settings.accounts, &folder)).await??;
+            tokio::task::spawn_blocking(move || User::for_job(&owner, &settings.accounts, &folder.mark()))
+                .await??;
         Ok(Made { paths, user })
     }
 

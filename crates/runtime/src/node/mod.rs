@@ -29,7 +29,8 @@ use sunward_protocol::api::{ApiError, ErrorCode, Login};
 use sunward_scheduler::node::{Event, Node, Work};
 use tokio::sync::watch;
 
-use self::inventory::{Devices, Inventory};
+use self::inventory::Inventory;
+use self::launch::Launcher;
 use self::rank::Rank;
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
@@ -64,15 +65,9 @@ type Ranks = Rc<RefCell<HashMap<AttemptId, Rc<Rank>>>>;
 
 /// What every rank on this node shares.
 struct Host {
-    name: NodeName,
     region: RegionName,
     folder: NodeFolder,
-    program: PathBuf,
-    spawner: RefCell<Spawner>,
-    devices: Devices,
-    cgroups: Option<Cgroups>,
-    /// It can give a plain job a mount namespace.
-    can_mount: bool,
+    launcher: Launcher,
     settings: watch::Receiver<Arc<NodeSettings>>,
     relay: Relay,
     stores: RemoteStores,
@@ -118,23 +113,25 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     let hardware = Hardware { gpus, faults, address: own_address, rack: options.rack, ..Hardware::default() };
     let (above, clock, ranks) = (Address::Cluster(region.clone(), cluster), Clock::start(), Ranks::default());
     let machine = Node::new(above.clone(), hardware, &policies.borrow(), stored, clock.now());
-    let can_mount = can_mount(&options.program, &folder);
+    let launcher = Launcher {
+        name,
+        region: region.clone(),
+        can_mount: can_mount(&options.program, &folder),
+        spawner: Spawner::new(options.program.clone()).into(),
+        program: options.program,
+        devices: inventory.devices(),
+        cgroups: options.cgroup.as_deref().and_then(open_cgroups),
+        settings: settings.clone(),
+        relay: relay.clone(),
+    };
     let worker = |mailbox| {
-        let (region, folder, settings, relay) =
-            (region.clone(), folder.clone(), settings.clone(), relay.clone());
-        let (devices, cgroups) = (inventory.devices(), options.cgroup.as_deref().and_then(open_cgroups));
         let host = Rc::new(Host {
-            name,
-            region,
-            folder,
-            can_mount,
-            spawner: Spawner::new(options.program.clone()).into(),
-            program: options.program,
-            devices,
-            cgroups,
-            settings,
+            region: region.clone(),
+            folder: folder.clone(),
+            launcher,
+            settings: settings.clone(),
             stores: RemoteStores::new(relay.clone()),
-            relay,
+            relay: relay.clone(),
             clock,
             mailbox,
         });

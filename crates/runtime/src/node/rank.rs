@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use sunward_domain::AttemptId;
-use sunward_executor::AttemptFolder;
+use sunward_executor::{AttemptFolder, collect_exit, exec_command};
 use sunward_files::{Error, Selection, Unstored, Watcher};
 use sunward_protocol::agent::{Exit, RankOrder};
 use sunward_protocol::api::{ApiError, ExecReply, ExecStep};
@@ -128,7 +128,11 @@ impl Rank {
     pub async fn visit(&self, session: String, step: ExecStep) -> Result<ExecReply, ApiError> {
         match step {
             ExecStep::Open { command, terminal } => {
-                self.visits.open(session, || self.folder.visit(&self.host.program, command, terminal)).await?
+                self.visits
+                    .open(session, || {
+                        exec_command(&self.folder, &self.host.launcher.program, command, terminal)
+                    })
+                    .await?
             }
             ExecStep::Write { number, input } => self.visits.get(&session)?.write(number, &input).await?,
             ExecStep::Read { from } => return self.visits.get(&session)?.read(from).await,
@@ -155,8 +159,12 @@ impl Rank {
 
     async fn prepare(&self, order: &RankOrder) -> Result<News, News> {
         let run = &order.run;
-        let made =
-            self.host.make_folder(run, &self.folder).await.map_err(|error| unprepared(&error, false))?;
+        let made = self
+            .host
+            .launcher
+            .make_folder(run, &self.folder)
+            .await
+            .map_err(|error| unprepared(&error, false))?;
         if run.spec.resumable && made.paths != usual_paths(run) {
             let paths = usual_paths(run);
             self.say(&format!(
@@ -168,7 +176,7 @@ impl Rank {
         restored.map_err(|Unrestored { error, is_checkpoint_damaged }| {
             unprepared(&error, is_checkpoint_damaged)
         })?;
-        let prepared = self.host.prepare(order, &self.folder, made).await;
+        let prepared = self.host.launcher.prepare(order, &self.folder, made).await;
         self.prepared.set(Some(prepared.map_err(|error| unprepared(&error, false))?));
         if let Some(autosave) = &run.autosave {
             let (folder, settle, is_gang) = (self.folder.clone(), autosave.settle, run.shape.nodes > 1);
@@ -185,7 +193,9 @@ impl Rank {
 
     fn launch(&self, order: &RankOrder) -> io::Result<pipe::Receiver> {
         let prepared = self.prepared.take().expect("only a prepared rank is launched");
-        pipe::Receiver::from_owned_fd(self.host.start_supervisor(order, &self.folder, prepared)?.into())
+        pipe::Receiver::from_owned_fd(
+            self.host.launcher.start_supervisor(order, &self.folder, prepared)?.into(),
+        )
     }
 
     fn follow(self: &Rc<Self>, supervisor: Option<pipe::Receiver>) {
@@ -237,7 +247,9 @@ impl Rank {
             }
             if supervisor.is_none() && !self.folder.is_running() {
                 let folder = self.folder.clone();
-                return tokio::task::spawn_blocking(move || folder.exit()).await.unwrap_or(Exit::Vanished);
+                return tokio::task::spawn_blocking(move || collect_exit(&folder))
+                    .await
+                    .unwrap_or(Exit::Vanished);
             }
             if self.folder.has_asked_for_checkpoint() && !self.has_asked.replace(true) {
                 self.tell(News::CheckpointAsked);

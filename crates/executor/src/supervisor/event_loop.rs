@@ -13,21 +13,20 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use crate::AttemptFolder;
+use crate::attempt::WAKE;
 use crate::log::SAMPLE_EVERY;
 
-/// Tells the supervisor to look for a request in its folder.
-pub(crate) const WAKE: Signal = Signal::SIGUSR1;
 /// Reads between looks at signals, so that a job that prints without end can still be stopped.
 const READS_PER_TURN: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Wish {
+pub(super) enum Wish {
     Run,
     Stop,
     Kill,
 }
 
-pub(crate) enum Requests<'a> {
+pub(super) enum Requests<'a> {
     Folder {
         folder: &'a AttemptFolder,
         needs_permit: bool,
@@ -36,7 +35,7 @@ pub(crate) enum Requests<'a> {
     Pipe(File),
 }
 
-pub(crate) struct Ears<'a> {
+pub(super) struct Ears<'a> {
     requests: Requests<'a>,
     wish: Wish,
     signals: SignalFd,

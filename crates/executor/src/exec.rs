@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use sunward_protocol::api::{Base64, ExecInput, ExecOutput, Terminal, TerminalSize};
 
 use crate::program::Role;
-use crate::supervisor::KILLED;
+use crate::tree::KILLED;
 use crate::{AttemptFolder, COMMAND, Confinement, Launch, PidLock, Program, tree};
 
 pub const CUT_SHORT: &str =
@@ -39,37 +39,35 @@ struct Visit {
     attempt: Option<PathBuf>,
 }
 
-impl AttemptFolder {
-    /// The process that serves a visit, and the first line to give it. The job's secrets are left out.
-    pub fn visit(
-        &self,
-        sunward: &Path,
-        command: Vec<String>,
-        terminal: Option<Terminal>,
-    ) -> io::Result<(Command, String)> {
-        let Launch { mut program, confinement, container, .. } = self.launch()?;
-        if container.is_some() && self.inner_exit().metadata()?.len() == 0 {
-            return Err(io::Error::other("its container is starting"));
-        }
-        if confinement.namespace.is_some() && self.paths().program_pid().metadata()?.len() == 0 {
-            return Err(io::Error::other("it is starting"));
-        }
-        program.command = if command.is_empty() { SHELL.map(str::to_owned).into() } else { command };
-        program.env.extend(terminal.as_ref().map(|terminal| ("TERM".into(), terminal.kind.clone())));
-        let terminal = terminal.map(|terminal| terminal.size);
-        let (server, visit) = match container {
-            Some(container) => (
-                container.visit(),
-                Visit { program, confinement: Confinement::default(), terminal, attempt: None },
-            ),
-            None => {
-                let mut server = Command::new(sunward);
-                server.args([COMMAND, "visit"]).env_clear();
-                (server, Visit { program, confinement, terminal, attempt: Some(self.path()) })
-            }
-        };
-        Ok((server, serde_json::to_string(&visit)? + "\n"))
+/// The process that serves a visit, and the first line to give it. The job's secrets are left out.
+pub fn exec_command(
+    folder: &AttemptFolder,
+    sunward: &Path,
+    command: Vec<String>,
+    terminal: Option<Terminal>,
+) -> io::Result<(Command, String)> {
+    let Launch { mut program, confinement, container, .. } = Launch::read(folder)?;
+    if container.is_some() && folder.inner_exit().metadata()?.len() == 0 {
+        return Err(io::Error::other("its container is starting"));
     }
+    if confinement.namespace.is_some() && folder.paths().program_pid().metadata()?.len() == 0 {
+        return Err(io::Error::other("it is starting"));
+    }
+    program.command = if command.is_empty() { SHELL.map(str::to_owned).into() } else { command };
+    program.env.extend(terminal.as_ref().map(|terminal| ("TERM".into(), terminal.kind.clone())));
+    let terminal = terminal.map(|terminal| terminal.size);
+    let (server, visit) = match container {
+        Some(container) => (
+            container.exec_command(),
+            Visit { program, confinement: Confinement::default(), terminal, attempt: None },
+        ),
+        None => {
+            let mut server = Command::new(sunward);
+            server.args([COMMAND, "visit"]).env_clear();
+            (server, Visit { program, confinement, terminal, attempt: Some(folder.path()) })
+        }
+    };
+    Ok((server, serde_json::to_string(&visit)? + "\n"))
 }
 
 pub(crate) fn serve() -> io::Result<()> {

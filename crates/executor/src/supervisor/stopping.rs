@@ -9,7 +9,7 @@ use crate::tree::{self, Process};
 
 /// How a process that the supervisor reaped had ended.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Fate {
+pub(super) enum Fate {
     Exited(i32),
     Killed(Signal),
 }
@@ -37,7 +37,7 @@ struct Member {
     fate: Option<Fate>,
 }
 
-pub(crate) struct Stopping {
+pub(super) struct Stopping {
     signal: Signal,
     members: BTreeMap<Pid, Member>,
 }

@@ -1,54 +1,31 @@
 //! The supervisor: starts the job, keeps its log, stops it when asked, and leaves no process behind.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::{Pid, setsid};
-use sunward_domain::Duration;
+use nix::unistd::Pid;
 use sunward_protocol::agent::Exit;
 
-use crate::ears::{Ears, Requests, Wish};
-use crate::log::{CappedLog, LogFile, Masked};
+use super::event_loop::{Ears, Requests, Wish};
+use super::since;
+use super::stopping::{Fate, Stopping};
+use crate::Launch;
 use crate::program::Role;
-use crate::stopping::{Fate, Stopping};
+use crate::tree::{self, KILLED};
 use crate::user::as_user;
-use crate::{AttemptFolder, Launch, container, tree};
 
-pub(crate) const KILLED: i32 = 137;
 /// How long a filter that outlives the program may print nothing before it is killed.
-const FILTER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
-const LOOK_AT_FILTERS_EVERY: std::time::Duration = std::time::Duration::from_millis(100);
-
-/// Runs the attempt in `folder` to its end, and writes the result there.
-pub(crate) fn supervise(folder: &AttemptFolder, secrets: BTreeMap<String, String>) -> io::Result<()> {
-    let mut launch = folder.launch()?;
-    // Its own session keeps it clear of signals meant for the agent.
-    setsid()?;
-    let file = LogFile::open(&folder.log(), &folder.log_times())?;
-    let mut log = Masked::new(CappedLog::new(file, launch.log_limit), secrets.values());
-    launch.program.env.extend(secrets);
-    let exit = match launch.container.take() {
-        Some(container) => container::supervise_outside(&container, &launch, folder, &mut log)?,
-        None => run(&launch, Requests::Folder { folder, needs_permit: launch.is_exclusive }, &mut log)?,
-    };
-    if let Some(cgroup) = &launch.confinement.cgroup {
-        if cgroup.ran_out_of_memory() {
-            writeln!(log, "sunward: a process was killed for lack of memory; ask for more with `memory`")?;
-        }
-        cgroup.remove();
-    }
-    log.finish().finish();
-    folder.write_exit(exit)
-}
+const FILTER_PATIENCE: Duration = Duration::from_secs(10);
+const LOOK_AT_FILTERS_EVERY: Duration = Duration::from_millis(100);
 
 /// Runs the program as a child of this process, until nothing of it is left.
-pub(crate) fn run<'a>(
+pub(super) fn run<'a>(
     launch: &'a Launch,
     requests: Requests<'a>,
     log: &'a mut dyn Write,
@@ -65,10 +42,6 @@ pub(crate) fn run<'a>(
     drop(input);
     let ears = Ears::open(requests, output, log)?;
     Supervisor { launch, ears, root, root_fate: None, started: Instant::now(), stopping: None }.run()
-}
-
-pub(crate) fn since(start: Instant) -> Duration {
-    Duration::from_millis(start.elapsed().as_millis() as i64)
 }
 
 struct Supervisor<'a> {
@@ -89,7 +62,7 @@ impl Supervisor<'_> {
         }
         while self.reap() {
             tree::kill_descendants();
-            std::thread::sleep(std::time::Duration::from_millis(1));
+            std::thread::sleep(Duration::from_millis(1));
         }
         self.ears.keep_output();
         Ok(exit)

@@ -1,0 +1,33 @@
+//! The description of a rank that the node agent writes, and that the rank's supervisor reads.
+
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+use sunward_domain::validation::Version;
+use sunward_domain::{Duration, Signal};
+
+use crate::{AttemptFolder, Confinement, Container, Program};
+
+/// What the supervisor is to run.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub version: Version,
+    pub program: Program,
+    pub signal: Signal,
+    pub grace: Duration,
+    pub log_limit: u64,
+    /// It runs only while it has a permit.
+    pub is_exclusive: bool,
+    pub confinement: Confinement,
+    pub container: Option<Container>,
+}
+
+impl Launch {
+    pub(crate) fn read(folder: &AttemptFolder) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(folder.launch_file())?)?)
+    }
+
+    pub(crate) fn write(&self, folder: &AttemptFolder) -> io::Result<()> {
+        fs::write(folder.launch_file(), serde_json::to_vec(self)?)
+    }
+}

@@ -1,0 +1,47 @@
+//! The supervisor: the process that starts a job, writes its log, stops it on request and reaps its processes.
+
+mod container;
+mod event_loop;
+mod process;
+mod stopping;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Instant;
+
+use nix::unistd::setsid;
+use sunward_domain::Duration;
+
+use self::event_loop::Requests;
+use crate::log::{CappedLog, LogFile, Masked};
+use crate::{AttemptFolder, Launch};
+
+pub(crate) use self::container::supervise_inside;
+
+/// Runs the attempt in `folder` to its end, and writes the result there.
+pub(crate) fn supervise(folder: &AttemptFolder, secrets: BTreeMap<String, String>) -> io::Result<()> {
+    let mut launch = Launch::read(folder)?;
+    // Its own session keeps it clear of signals meant for the agent.
+    setsid()?;
+    let file = LogFile::open(&folder.log(), &folder.log_times())?;
+    let mut log = Masked::new(CappedLog::new(file, launch.log_limit), secrets.values());
+    launch.program.env.extend(secrets);
+    let exit = match launch.container.take() {
+        Some(container) => container::supervise_outside(&container, &launch, folder, &mut log)?,
+        None => {
+            process::run(&launch, Requests::Folder { folder, needs_permit: launch.is_exclusive }, &mut log)?
+        }
+    };
+    if let Some(cgroup) = &launch.confinement.cgroup {
+        if cgroup.ran_out_of_memory() {
+            writeln!(log, "sunward: a process was killed for lack of memory; ask for more with `memory`")?;
+        }
+        cgroup.remove();
+    }
+    log.finish().finish();
+    folder.write_exit(exit)
+}
+
+fn since(start: Instant) -> Duration {
+    Duration::from_millis(start.elapsed().as_millis() as i64)
+}
