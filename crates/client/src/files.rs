@@ -1,4 +1,4 @@
-//! Uploads and downloads, through the API's chunk requests.
+//! The API's chunk requests, presented as a [`Store`] for uploads and downloads.
 
 use bytes::Bytes;
 use sunward_domain::{Digest, JobId};
@@ -7,7 +7,7 @@ use sunward_protocol::api::{ApiError, Chunks, ErrorCode, GetChunkRequest, Verb};
 
 use crate::Client;
 
-/// Writes go to the region that the client speaks to; reads come from the holder of `job`.
+/// A store that writes to the client's own region, and reads from the holder of `job`.
 pub(crate) struct ApiStore<'a, Listener> {
     client: &'a Client,
     job: Option<&'a JobId>,

@@ -1,4 +1,4 @@
-//! A client of Sunward's NATS API. Every call is safe to repeat, and is repeated through a short outage.
+//! A client of Sunward's NATS API. Every call is idempotent, and is retried during a short outage.
 
 mod files;
 
@@ -38,7 +38,7 @@ pub enum Error {
     #[error("cannot connect to {urls}: {cause}")]
     Connect { urls: String, cause: async_nats::ConnectError },
     #[error(
-        "{urls} refused the login {user}: it was revoked or replaced, or the site has yet to be given it; ask an operator"
+        "{urls} refused the login {user}: it was revoked or replaced, or the site's NATS server does not have it yet; ask an operator"
     )]
     Refused { urls: String, user: String },
     #[error(transparent)]
@@ -52,7 +52,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// The region, or the way to it, is down, and may come back.
+    /// Whether the region or the connection to it is down, so that a later try may succeed.
     pub fn is_outage(&self) -> bool {
         match self {
             Self::Connect { cause, .. } => matches!(
@@ -112,18 +112,19 @@ impl Client {
         Ok(Self { nats, subject_prefix: file.subject_prefix.clone(), retry_period: RETRY_PERIOD })
     }
 
-    /// Makes each call once, for a caller that will soon ask again anyway.
+    /// Disables retries, for a caller that polls and will soon repeat the call anyway.
     pub fn without_retries(self) -> Self {
         Self { retry_period: Duration::ZERO, ..self }
     }
 
-    /// Without a `key`, a fresh one keeps this call's own retries from submitting twice.
+    /// Submits a job. If there is no idempotency `key`, a random one is used, so that a retry cannot submit
+    /// it twice.
     pub async fn submit(&self, job: JobSpec, key: Option<String>) -> Result<JobId, Error> {
         let key = key.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
         self.create(Verb::Submit, &SubmitRequest { key: Some(key.clone()), job }, &key).await
     }
 
-    /// Without a key in `request`, a fresh one does the same.
+    /// Submits a copy of an earlier job. A missing idempotency key is generated as in [`Self::submit`].
     pub async fn resubmit(&self, mut request: ResubmitRequest) -> Result<JobId, Error> {
         let key = request.key.get_or_insert_with(|| uuid::Uuid::new_v4().to_string()).clone();
         self.create(Verb::Resubmit, &request, &key).await
@@ -185,9 +186,10 @@ impl Client {
         self.call(Verb::List, request).await
     }
 
-    /// Reads every page.
+    /// Lists jobs, reading every page.
     pub async fn list(&self, all: bool) -> Result<Vec<JobSummary>, Error> {
-        let (mut jobs, mut request) = (Vec::new(), ListRequest { all, ..ListRequest::default() });
+        let mut jobs = Vec::new();
+        let mut request = ListRequest { all, ..ListRequest::default() };
         loop {
             let page = self.list_page(&request).await?;
             jobs.extend(page.jobs);
@@ -202,7 +204,7 @@ impl Client {
         self.call(Verb::Fleet, &FleetRequest {}).await
     }
 
-    /// Of `region`, or of the one that this client is connected to.
+    /// Returns the forecast of `region`, or by default of the region that this client is connected to.
     pub async fn forecast(&self, region: Option<RegionName>) -> Result<RegionForecast, Error> {
         self.call(Verb::Forecast, &RegionRequest { region }).await
     }
@@ -215,17 +217,18 @@ impl Client {
         self.call(Verb::Price, request).await
     }
 
-    /// With the hours of `region` in full.
+    /// Returns the fleet's plan, with hourly detail for `region`.
     pub async fn plan(&self, region: Option<RegionName>) -> Result<FleetPlan, Error> {
         self.call(Verb::Plan, &RegionRequest { region }).await
     }
 
-    /// Regions that are unreachable keep the mode that they had.
+    /// Sets the planner's mode in every reachable region. An unreachable region keeps its previous mode.
     pub async fn set_planner_mode(&self, mode: PlannerMode) -> Result<FleetPlan, Error> {
         self.call(Verb::Mode, &ModeRequest { mode }).await
     }
 
-    /// Returns each region as it stands after being told. Those that are unreachable have not been.
+    /// Declares `region` lost, and returns each region's state afterwards. An unreachable region does not
+    /// receive the declaration.
     pub async fn declare_lost(&self, region: RegionName) -> Result<Fleet, Error> {
         self.call(Verb::Lost, &LostRequest { region }).await
     }
@@ -238,12 +241,16 @@ impl Client {
         self.call(Verb::Events, &EventsRequest { cursor }).await
     }
 
-    /// Reads every page.
+    /// Returns a usage report, reading every page.
     pub async fn usage(&self, request: &UsageRequest) -> Result<UsagePage, Error> {
         let mut whole: UsagePage = self.call(Verb::Usage, request).await?;
         while let Some(cursor) = whole.cursor.take() {
-            let (from, to) = (Some(whole.from), Some(whole.to));
-            let next = UsageRequest { from, to, by: request.by.clone(), cursor: Some(cursor) };
+            let next = UsageRequest {
+                from: Some(whole.from),
+                to: Some(whole.to),
+                by: request.by.clone(),
+                cursor: Some(cursor),
+            };
             let page: UsagePage = self.call(Verb::Usage, &next).await?;
             whole.rows.extend(page.rows);
             whole.unreachable.extend(page.unreachable);
@@ -267,7 +274,8 @@ impl Client {
         Ok(sunward_files::upload(folder, &ApiStore::new(self, None, progress)).await?)
     }
 
-    /// Downloads one top folder of a job's files, and those of `beside` into folders of their own.
+    /// Downloads the top-level folder `top` of a job's files into `folder`. Each entry of `beside` is another
+    /// top-level folder, with the name of the subfolder that it is written to.
     pub async fn download(
         &self,
         job: &JobId,
@@ -285,6 +293,7 @@ impl Client {
         Ok(serde_json::from_slice(&self.send(verb, serde_json::to_vec(request)?.into()).await?)?)
     }
 
+    /// Sends a request, and retries it while the region is unavailable or rate-limits the caller.
     async fn send(&self, verb: Verb, body: Bytes) -> Result<Bytes, ApiError> {
         let started = Instant::now();
         let is_retryable =
@@ -296,7 +305,8 @@ impl Client {
             .await
     }
 
-    /// The timeout is ours, since the library's does not run while it is disconnected.
+    /// Sends a request once. The timeout is applied here, because async-nats's own does not run while it is
+    /// disconnected.
     async fn send_once(&self, verb: Verb, body: Bytes) -> Result<Bytes, ApiError> {
         let request = self.nats.request(format!("{}.{verb}", self.subject_prefix), body);
         let region = self.subject_prefix.split('.').nth(2).unwrap_or_default();
@@ -306,7 +316,7 @@ impl Client {
             Ok(Err(error)) if error.kind() == RequestErrorKind::NoResponders => {
                 Err(unavailable("is not running"))
             }
-            Ok(Err(error)) => Err(unavailable(&format!("cannot be asked: {error}"))),
+            Ok(Err(error)) => Err(unavailable(&format!("cannot be reached: {error}"))),
             Err(_) => Err(unavailable("did not answer")),
         }
     }

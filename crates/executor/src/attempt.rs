@@ -1,7 +1,7 @@
-//! An attempt's folder on a node, and what the agent does through it.
+//! An attempt's folder on a node, through which the node agent and the supervisor communicate.
 //!
-//! The job owns the folders of [`JobPaths`] inside it, and can change nothing else. The agent may be root, so it
-//! never follows a link in those.
+//! The job owns the subfolders that [`JobPaths`] lists, and can change nothing else. The agent may be root,
+//! so it never follows a symbolic link inside those subfolders.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,24 +14,28 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::validation::Version;
 use sunward_protocol::agent::Exit;
 
-use crate::folders::{can_anyone_reach, remove_if_bare, usage};
+use crate::folders::{can_anyone_reach, remove_if_shallow, usage};
 use crate::{JobPaths, PidLock, User, remove_folder};
 
-/// For attempts whose user could not get to the node's own folder.
+/// Where an attempt's folder is created if the job's user cannot traverse the node's state folder.
 const REACHABLE: &str = "/var/tmp";
-/// The variable that tells one rank's processes from every other's on the machine.
+/// The environment variable that identifies one rank's processes among all those on the machine.
 pub(crate) const MARK: &str = "SUNWARD_RANK_ID";
 /// The signal that makes a supervisor look for a request file in its folder.
 pub(crate) const WAKE: Signal = Signal::SIGUSR1;
 
-/// A supervisor may have been started by the release before the agent that reads this.
+/// The content of `exit.json`. It has a version because an agent may be one release newer than the
+/// supervisor.
 #[derive(Serialize, Deserialize)]
 struct ExitFile {
     version: Version,
     exit: Exit,
 }
 
-/// The same for the agent and the supervisor. Nobody can set it, and it runs on while the machine sleeps.
+/// The time since boot, which is the clock for permits.
+///
+/// The agent and the supervisor read the same value, nobody can set it, and it advances while the machine is
+/// suspended.
 fn uptime() -> std::time::Duration {
     let text = fs::read_to_string("/proc/uptime").unwrap_or_default();
     let seconds = text.split(' ').next().and_then(|seconds| seconds.parse().ok());
@@ -46,7 +50,7 @@ fn unique_name() -> String {
 pub struct AttemptFolder(PathBuf);
 
 impl AttemptFolder {
-    /// `path` must be absolute, since the job runs elsewhere and is told of it.
+    /// `path` must be absolute, because it is passed to processes that have another working directory.
     pub fn at(path: PathBuf) -> Self {
         Self(path)
     }
@@ -56,8 +60,10 @@ impl AttemptFolder {
         fs::create_dir(self.paths().files())
     }
 
-    /// Makes it at the job's own `paths`, with a link in its place. It is for a node that cannot mount it there,
-    /// and fails while another attempt of the job has them.
+    /// Creates the folder at the job's own `paths`, and a symbolic link to it in the node's state folder.
+    ///
+    /// A node that cannot mount uses this to give the job its usual paths. It fails while another attempt of
+    /// the job occupies them.
     pub fn create_at(&self, paths: &JobPaths) -> io::Result<()> {
         fs::create_dir_all(sunward_domain::folders::ROOT)?;
         fs::DirBuilder::new().mode(0o700).create(paths.root())?;
@@ -65,7 +71,8 @@ impl AttemptFolder {
         fs::create_dir(paths.files())
     }
 
-    /// If another user could not get to it, it is made elsewhere, with a link in its place.
+    /// Creates the folder where the job's user can reach it: in the node's state folder, or else under
+    /// [`REACHABLE`] with a symbolic link to it.
     pub fn create_within_reach(&self) -> io::Result<()> {
         if Uid::effective().is_root() && !self.0.parent().is_some_and(can_anyone_reach) {
             symlink(Path::new(REACHABLE).join(unique_name()), &self.0)?;
@@ -73,35 +80,37 @@ impl AttemptFolder {
         self.create()
     }
 
-    /// Gives up the job's own paths, if it has them, for the job's next attempt.
+    /// Moves the folder away from the job's own paths, if it is there, so that the job's next attempt can use
+    /// them.
     pub fn vacate(&self) -> io::Result<()> {
-        let Some(path) =
-            fs::read_link(&self.0).ok().filter(|path| path.starts_with(sunward_domain::folders::ROOT))
-        else {
+        let Ok(path) = fs::read_link(&self.0) else { return Ok(()) };
+        if !path.starts_with(sunward_domain::folders::ROOT) {
             return Ok(());
-        };
-        // The link goes first, so that after a crash it cannot lead to that attempt's folder.
-        let (aside, draft) = (path.with_file_name(unique_name()), self.0.with_added_extension("draft"));
+        }
+        // The link is changed first, so that after a crash it cannot point to the next attempt's folder.
+        let aside = path.with_file_name(unique_name());
+        let draft = self.0.with_added_extension("draft");
         symlink(&aside, &draft)?;
         fs::rename(draft, &self.0)?;
         fs::rename(path, aside)
     }
 
-    /// Its path in the node's folder, which may be a link.
+    /// The folder's path in the node's state folder, which may be a symbolic link.
     pub fn name(&self) -> &Path {
         &self.0
     }
 
+    /// The folder's real path.
     pub fn path(&self) -> PathBuf {
         fs::read_link(&self.0).unwrap_or_else(|_| self.0.clone())
     }
 
-    /// The job's folders, as the agent reaches them.
+    /// The job's folders, at the paths by which the agent reaches them.
     pub fn paths(&self) -> JobPaths {
         JobPaths(self.path())
     }
 
-    /// A word that no other attempt's folder on this machine has.
+    /// An id that is unique to this attempt's folder on this machine: a hash of its path.
     pub fn mark(&self) -> String {
         blake3::hash(self.0.as_os_str().as_encoded_bytes()).to_hex()[..32].to_owned()
     }
@@ -110,7 +119,7 @@ impl AttemptFolder {
         self.path().join("log")
     }
 
-    /// Has a [`crate::TimeMark`] for each second in which the log grew.
+    /// The file that holds a [`crate::TimeMark`] for each second in which the log grew.
     pub fn log_times(&self) -> PathBuf {
         self.path().join("log-times")
     }
@@ -127,8 +136,8 @@ impl AttemptFolder {
         self.path().join("supervisor.lock")
     }
 
-    /// Shared by the commands of `sunward exec`.
-    pub(crate) fn visitors(&self) -> PathBuf {
+    /// The file on which each exec session holds a shared lock.
+    pub(crate) fn exec_lock(&self) -> PathBuf {
         self.path().join("visitors.lock")
     }
 
@@ -144,7 +153,7 @@ impl AttemptFolder {
         self.path().join("permit")
     }
 
-    /// Written from inside a container.
+    /// The file in which the supervisor inside a container writes the job's exit.
     pub(crate) fn inner_exit(&self) -> PathBuf {
         self.path().join("inner-exit.json")
     }
@@ -153,8 +162,10 @@ impl AttemptFolder {
         self.path().join("exit.json")
     }
 
-    /// Makes the folders that the job owns, gives them to `user`, and lets in this attempt's processes alone.
-    /// What was restored into them is the user's already.
+    /// Creates the job's folders, makes `user` their owner, and restricts the attempt's folder to its own
+    /// processes.
+    ///
+    /// Files that were restored into these folders already belong to the user.
     pub fn hand_over(&self, user: Option<&User>) -> io::Result<()> {
         let paths = self.paths();
         let private = paths.own_folders().map(|folder| (folder, 0o700));
@@ -168,33 +179,37 @@ impl AttemptFolder {
             lchown(&folder, user.map(|user| user.uid), user.map(|user| user.gid))?;
         }
         let Some(user) = user else { return Ok(()) };
-        chown(self.path(), None, Some(user.gate))?;
+        chown(self.path(), None, Some(user.access_group))?;
         fs::set_permissions(self.path(), fs::Permissions::from_mode(0o710))
     }
 
-    /// Returns the lock, for the supervisor to be given.
+    /// Takes the supervisor's lock, so that it can be passed to the supervisor.
     pub(crate) fn acquire_lock(&self) -> io::Result<File> {
         let lock = PidLock::acquire_blank(&self.lock())?;
-        Ok(lock.ok_or_else(|| io::Error::other("it is already running"))?.into_file())
+        Ok(lock.ok_or_else(|| io::Error::other("the attempt is already running"))?.into_file())
     }
 
-    /// Lets an exclusive job run for this long from now. If it cannot be written, the permit before it holds.
+    /// Allows an exclusive job to run for `time` from now. If the write fails, the previous permit stays in
+    /// force.
     pub fn permit(&self, time: std::time::Duration) {
         let draft = self.permit_file().with_extension("draft");
         _ = fs::write(&draft, (uptime() + time).as_millis().to_string())
             .and_then(|()| fs::rename(draft, self.permit_file()));
     }
 
+    /// The time until the permit expires, or zero if there is no permit.
     pub(crate) fn permit_left(&self) -> std::time::Duration {
         let until = fs::read_to_string(self.permit_file()).ok().and_then(|millis| millis.parse().ok());
         std::time::Duration::from_millis(until.unwrap_or(0)).saturating_sub(uptime())
     }
 
+    /// Asks the job for a checkpoint, by creating the file `SUNWARD_CHECKPOINT_WANTED`.
     pub fn want_checkpoint(&self) {
         _ = File::create_new(self.paths().wanted());
     }
 
-    /// Has the job signalled once, however often this is called, and killed when its grace ends.
+    /// Asks the supervisor to signal the job, and to kill it when the grace period ends. Repeated calls send
+    /// no further signal.
     pub fn request_stop(&self) {
         self.request(&self.stop_request());
     }
@@ -203,11 +218,12 @@ impl AttemptFolder {
         self.request(&self.kill_request());
     }
 
-    /// A supervisor that has not written its pid yet looks for requests once it has.
+    /// Creates a request file and wakes the supervisor. A supervisor that has not yet written its pid gets no
+    /// signal, but checks for requests after writing it.
     fn request(&self, file: &Path) {
         let is_written = File::create(file).is_ok();
         if let Some(supervisor) = PidLock::holder(&self.lock()) {
-            // On a full disk, the signal alone still asks for a stop.
+            // If the disk is too full for the file, SIGTERM requests a stop instead.
             _ = kill(supervisor, if is_written { WAKE } else { Signal::SIGTERM });
         }
     }
@@ -216,30 +232,34 @@ impl AttemptFolder {
         fs::symlink_metadata(self.paths().ready()).is_ok_and(|found| !found.is_dir())
     }
 
+    /// Whether the supervisor or any exec session is still alive.
     pub fn is_running(&self) -> bool {
         PidLock::is_held(&self.lock())
-            || File::open(self.visitors()).is_ok_and(|file| file.try_lock().is_err())
+            || File::open(self.exec_lock()).is_ok_and(|file| file.try_lock().is_err())
     }
 
-    /// How an attempt that is not running ended. It blocks until no process of it is left.
+    /// The result that the supervisor wrote, if any.
     pub(crate) fn read_exit(&self) -> Option<Exit> {
         let ExitFile { exit, .. } = serde_json::from_slice(&fs::read(self.exit_file()).ok()?).ok()?;
         Some(exit)
     }
 
-    /// It is not synced, as the job's own files are not. After a power cut, an attempt without it runs again.
+    /// Records how the attempt ended.
+    ///
+    /// The file is not synced, because the job's own files are not either. If a power cut loses it, the job
+    /// runs again.
     pub(crate) fn write_exit(&self, exit: Exit) -> io::Result<()> {
-        // If the job has filled the disk, this makes room for its result.
+        // Deleting the launch file frees space for the result, in case the job has filled the disk.
         _ = fs::remove_file(self.launch_file());
         fs::write(self.exit_file(), serde_json::to_vec(&ExitFile { version: Version, exit })?)
     }
 
-    /// Bytes of its disk, or with `in_entries` inodes.
-    pub fn usage(&self, in_entries: bool) -> u64 {
-        usage(&self.path(), in_entries)
+    /// The folder's disk usage, in bytes or in inodes.
+    pub fn usage(&self, in_inodes: bool) -> u64 {
+        usage(&self.path(), in_inodes)
     }
 
-    /// Deletes what the job wrote, and keeps its log.
+    /// Deletes the files that the job wrote, but keeps its log.
     pub fn discard(&self) -> io::Result<()> {
         let temporary = self.paths().temporary_folders().map(|(folder, _)| folder);
         self.paths().own_folders().iter().chain(&temporary).try_for_each(|folder| remove_folder(folder))
@@ -248,6 +268,6 @@ impl AttemptFolder {
     pub fn remove(&self) -> io::Result<()> {
         _ = self.vacate();
         let path = self.path();
-        remove_if_bare(&path).or_else(|_| remove_folder(&path)).map(|()| _ = fs::remove_file(&self.0))
+        remove_if_shallow(&path).or_else(|_| remove_folder(&path)).map(|()| _ = fs::remove_file(&self.0))
     }
 }

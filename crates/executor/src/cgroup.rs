@@ -1,4 +1,4 @@
-//! Limits on a plain job's memory and CPUs, through cgroup v2.
+//! Memory and CPU limits for jobs without a container, through cgroup v2.
 
 use std::fs;
 use std::io;
@@ -13,15 +13,16 @@ use crate::tree;
 const CONTROLLERS: [&str; 2] = ["memory", "cpu"];
 const PERIOD_MICROS: u64 = 100_000;
 
-/// The group under which each attempt gets its own.
+/// The parent cgroup, under which each attempt gets its own.
 pub struct Cgroups {
     root: PathBuf,
-    /// Controllers that the host does not hand down.
-    pub lacks: Vec<&'static str>,
+    /// The controllers that the host does not delegate to this cgroup.
+    pub missing_controllers: Vec<&'static str>,
 }
 
 impl Cgroups {
-    /// Apart from the agent's own group, which its service manager must be free to start it in again.
+    /// The default parent cgroup. It is outside the agent's own cgroup, so that the service manager can
+    /// restart the agent while jobs run.
     pub const USUAL: &str = "/sys/fs/cgroup/sunward";
 
     pub fn open(root: &Path) -> io::Result<Self> {
@@ -30,33 +31,33 @@ impl Cgroups {
         let enable = |group: &Path, controller: &str| {
             fs::write(group.join("cgroup.subtree_control"), format!("+{controller}"))
         };
-        // Memory first: a group with processes of its own refuses that, but would take `cpu`, and then
-        // nothing could join the groups below it.
+        // `memory` is enabled first. A cgroup that has processes of its own refuses `memory` but accepts
+        // `cpu`, and after that no process could join its child groups.
         for controller in CONTROLLERS {
             if enable(parent, controller).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
-                return Err(io::Error::other("the group above it has processes of its own"));
+                return Err(io::Error::other("its parent cgroup has processes of its own"));
             }
         }
         fs::create_dir_all(root)?;
         if fs::read_to_string(root.join("cgroup.type")).is_ok_and(|kind| kind.trim() != "domain") {
-            return Err(io::Error::other("it lies among groups of threads"));
+            return Err(io::Error::other("it is in a threaded cgroup subtree"));
         }
         Ok(Self {
             root: root.into(),
-            lacks: CONTROLLERS.into_iter().filter(|name| enable(root, name).is_err()).collect(),
+            missing_controllers: CONTROLLERS.into_iter().filter(|name| enable(root, name).is_err()).collect(),
         })
     }
 
-    /// A limit of zero is none.
+    /// Creates an attempt's cgroup. A limit of zero means no limit.
     pub fn create(&self, name: &str, cpus: Cpus, memory: Bytes) -> io::Result<Cgroup> {
         let path = self.root.join(name);
         fs::create_dir_all(&path)?;
-        if memory.0 > 0 && !self.lacks.contains(&"memory") {
+        if memory.0 > 0 && !self.missing_controllers.contains(&"memory") {
             fs::write(path.join("memory.max"), memory.0.to_string())?;
             // A kernel without swap has no such file.
             _ = fs::write(path.join("memory.swap.max"), "0");
         }
-        if cpus.milli() > 0 && !self.lacks.contains(&"cpu") {
+        if cpus.milli() > 0 && !self.missing_controllers.contains(&"cpu") {
             let micros = (cpus.milli() * PERIOD_MICROS / 1000).max(1000);
             fs::write(path.join("cpu.max"), format!("{micros} {PERIOD_MICROS}"))?;
         }
@@ -64,10 +65,12 @@ impl Cgroups {
     }
 }
 
+/// One attempt's cgroup.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
+    /// Moves the calling process into the cgroup.
     pub(crate) fn join(&self) -> io::Result<()> {
         fs::write(self.0.join("cgroup.procs"), "0")
     }
@@ -77,7 +80,7 @@ impl Cgroup {
         events.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
     }
 
-    /// Kills whatever is still in it.
+    /// Kills the cgroup's remaining processes, and removes it.
     pub(crate) fn remove(&self) {
         tree::kill_all(|| {
             let members = fs::read_to_string(self.0.join("cgroup.procs")).unwrap_or_default();

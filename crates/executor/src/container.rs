@@ -1,8 +1,8 @@
-//! A job in a container of Docker's or Podman's.
+//! The Docker or Podman commands that run a job in a container.
 //!
-//! The container's first process is a second supervisor, so signals and saves work as they do outside. It
-//! is this very binary, mounted with its loader and libraries, and so runs in any image. The launch comes
-//! on its standard input, which keeps the job's secrets out of the engine's records.
+//! The container's first process is a second supervisor, so that signals and saves work as they do outside.
+//! That supervisor is the node's own `sunward` binary. It is mounted with its loader and libraries, so it
+//! runs in any image.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -21,11 +21,12 @@ use sunward_protocol::agent::RunOrder;
 use crate::folders::output_of;
 use crate::{AttemptFolder, COMMAND, JobPaths, User, find_program};
 
-/// Where our own files are in the container.
-pub(crate) const OURS: &str = "/.sunward";
+/// The folder in the container where Sunward's own files are mounted.
+pub(crate) const SUNWARD_MOUNT: &str = "/.sunward";
 const RDMA_DEVICES: &str = "/dev/infiniband";
-const SHARED_MEMORY: Bytes = Bytes(8 << 30);
-/// After the grace period, or a kill, the supervisor inside has this long to say so itself.
+/// The size of `/dev/shm` for a job that sets neither `shared_memory` nor a memory limit.
+const DEFAULT_SHARED_MEMORY: Bytes = Bytes(8 << 30);
+/// The pause between tries to remove a container.
 const REMOVE_RETRY_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub struct Container {
     name: String,
     options: Vec<String>,
     image: String,
-    /// What starts this binary inside.
+    /// The command line that starts the `sunward` binary inside the container.
     sunward: Vec<String>,
 }
 
@@ -61,10 +62,10 @@ impl ContainerEngine {
         let found = names
             .iter()
             .find_map(|name| Some(Self { program: find_program(name)?, is_podman: *name == "podman" }));
-        found.ok_or_else(|| io::Error::other("the node has no container engine; an operator installs Docker or Podman, or sets `containers`"))
+        found.ok_or_else(|| io::Error::other("the node has no container engine; ask an operator to install Docker or Podman, or to set `containers`"))
     }
 
-    /// What an engine needs of the agent's environment.
+    /// The variables of the agent's environment that a container engine needs.
     pub(crate) fn environment() -> impl Iterator<Item = (OsString, OsString)> {
         let prefixes = ["PATH", "HOME", "TMPDIR", "XDG_", "DBUS_", "DOCKER_", "CONTAINER", "REGISTRY_"];
         std::env::vars_os()
@@ -81,7 +82,7 @@ impl ContainerEngine {
 
     fn gpu_options(&self, gpus: &[String]) -> Vec<String> {
         match gpus {
-            // NVIDIA's images ask for every GPU unless they are told otherwise.
+            // NVIDIA's images request every GPU unless this variable is overridden.
             [] => vec!["--env=NVIDIA_VISIBLE_DEVICES=void".into()],
             _ if self.is_podman => {
                 let devices = gpus.iter().map(|gpu| format!("--device=nvidia.com/gpu={gpu}"));
@@ -102,15 +103,19 @@ impl ContainerEngine {
 }
 
 fn resource_options(run: &RunOrder) -> Vec<String> {
-    let (cpus, memory) = (run.shape.cpus, run.shape.memory.0);
-    let shared = run.spec.shared_memory.unwrap_or(if memory > 0 { Bytes(memory / 2) } else { SHARED_MEMORY });
+    let cpus = run.shape.cpus;
+    let memory = run.shape.memory.0;
+    let shared =
+        run.spec.shared_memory.unwrap_or(if memory > 0 { Bytes(memory / 2) } else { DEFAULT_SHARED_MEMORY });
     let mut options = vec![format!("--shm-size={}", shared.0)];
-    // An engine refuses more CPUs than the machine has, which an emulated node may well promise.
-    let most = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
-    options.extend((cpus.milli() > 0).then(|| format!("--cpus={}", cpus.as_f64().clamp(0.01, most))));
-    options.extend(
-        ["memory", "memory-swap"].iter().filter(|_| memory > 0).map(|flag| format!("--{flag}={memory}")),
-    );
+    // An engine refuses more CPUs than the machine has, and an emulated node may advertise more.
+    let machine_cpus = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
+    if cpus.milli() > 0 {
+        options.push(format!("--cpus={}", cpus.as_f64().clamp(0.01, machine_cpus)));
+    }
+    if memory > 0 {
+        options.extend([format!("--memory={memory}"), format!("--memory-swap={memory}")]);
+    }
     if run.shape.nodes > 1 {
         options.push("--network=host".into());
         if Path::new(RDMA_DEVICES).exists() {
@@ -120,31 +125,36 @@ fn resource_options(run: &RunOrder) -> Vec<String> {
     options
 }
 
-/// The files that `sunward` needs, and the words that start it where they are mounted.
-fn own_files(sunward: &Path) -> io::Result<(Vec<Volume>, Vec<String>)> {
+/// Returns the volumes that hold the `sunward` binary, its loader and its libraries, and the command line
+/// that starts it from them.
+fn sunward_volumes(sunward: &Path) -> io::Result<(Vec<Volume>, Vec<String>)> {
     let listing = Command::new(sunward).arg("--version").env("LD_TRACE_LOADED_OBJECTS", "1").output()?.stdout;
     let volume = |source: &Path, name: &str| Volume {
         source: source.into(),
-        target: Path::new(OURS).join(name),
+        target: Path::new(SUNWARD_MOUNT).join(name),
         is_writable: false,
     };
-    let (mut volumes, mut words) = (vec![volume(sunward, "sunward")], Vec::new());
+    let mut volumes = vec![volume(sunward, "sunward")];
+    let mut words = Vec::new();
     for line in String::from_utf8_lossy(&listing).lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             [name, "=>", path, _] if !name.contains('/') => volumes.push(volume(Path::new(path), name)),
             [path, ..] if path.starts_with('/') => {
                 volumes.push(volume(Path::new(path), "loader"));
-                words = vec![format!("{OURS}/loader"), "--library-path".into(), OURS.into()];
+                words =
+                    vec![format!("{SUNWARD_MOUNT}/loader"), "--library-path".into(), SUNWARD_MOUNT.into()];
             }
             _ => {}
         }
     }
-    words.extend([format!("{OURS}/sunward"), COMMAND.into()]);
+    words.extend([format!("{SUNWARD_MOUNT}/sunward"), COMMAND.into()]);
     Ok((volumes, words))
 }
 
 impl Container {
-    /// `gpus` are UUIDs. `volumes` must be ones that the operator allows. The job has `folder` at `paths`.
+    /// Describes the container for one rank, in which the attempt's `folder` appears at `paths`.
+    ///
+    /// `gpus` are UUIDs. The caller must have checked that the operator allows `volumes`.
     pub fn new(
         engine: ContainerEngine,
         sunward: &Path,
@@ -170,10 +180,12 @@ impl Container {
         ]
         .concat();
         options.push(format!("--label=sunward.job={}", run.attempt.job));
-        options.extend(run.spec.inputs().map(|_| format!("--workdir={}", paths.work().display())));
-        let (ours, sunward) = own_files(sunward)?;
+        if run.spec.inputs().is_some() {
+            options.push(format!("--workdir={}", paths.work().display()));
+        }
+        let (binary_volumes, sunward) = sunward_volumes(sunward)?;
         fchown(File::create(folder.inner_exit())?, user.map(|user| user.uid), user.map(|user| user.gid))?;
-        // Each by itself, so that the job can put nothing else in their place.
+        // Each folder is a separate mount, so that the job cannot replace one with something else.
         let on_node = folder.paths();
         let temporary = on_node.temporary_folders().map(|(source, target)| (source, target.into()));
         let writable = on_node.own_folders().into_iter().zip(paths.own_folders()).chain(temporary);
@@ -184,24 +196,27 @@ impl Container {
         });
         let own =
             writable.map(|(source, target)| Volume { source, target, is_writable: true }).chain(accounts);
-        let result =
-            Volume { source: folder.inner_exit(), target: Path::new(OURS).join("exit"), is_writable: true };
+        let result = Volume {
+            source: folder.inner_exit(),
+            target: Path::new(SUNWARD_MOUNT).join("exit"),
+            is_writable: true,
+        };
         for Volume { source, target, is_writable } in
-            ours.into_iter().chain(own).chain([result]).chain(volumes)
+            binary_volumes.into_iter().chain(own).chain([result]).chain(volumes)
         {
-            let at_fault =
+            let mount_error =
                 |problem: &str| io::Error::other(format!("cannot mount {}: {problem}", source.display()));
-            // An engine would make a missing folder, as root.
-            let source = source.canonicalize().map_err(|error| at_fault(&error.to_string()))?;
+            // A missing source is an error here, because the engine would create it as root.
+            let source = source.canonicalize().map_err(|error| mount_error(&error.to_string()))?;
             let volume = format!(
                 "{}:{}:{}",
                 source.display(),
                 target.display(),
                 if is_writable { "rw" } else { "ro" }
             );
-            (volume.matches(':').count() == 2)
-                .then_some(())
-                .ok_or_else(|| at_fault("its path has a colon"))?;
+            if volume.matches(':').count() != 2 {
+                return Err(mount_error("its path has a colon"));
+            }
             options.push(format!("--volume={volume}"));
         }
         let name =
@@ -223,13 +238,14 @@ impl Container {
         command
     }
 
+    /// The command that starts an exec session's server inside the container.
     pub(crate) fn exec_command(&self) -> Command {
         let mut command = Command::new(&self.engine.program);
         command.args(["exec", "--interactive", &self.name]).args(&self.sunward).arg("visit");
         command
     }
 
-    /// Returns whether the engine says that it is gone.
+    /// Kills and removes the container. Returns whether the engine confirms that it is gone.
     pub(crate) fn remove(&self) -> bool {
         _ = self.engine.run(&["kill", &self.name]);
         _ = self.engine.run(&["rm", "--force", &self.name]);
@@ -238,10 +254,16 @@ impl Container {
             .is_ok_and(|ids| ids.trim().is_empty())
     }
 
-    /// A container may outlive its engine, with its GPUs. Returns whether the engine was away.
-    pub(crate) fn remove_for_certain(&self) -> bool {
-        let failures = std::iter::repeat_with(|| self.remove()).take_while(|is_gone| !is_gone);
-        failures.inspect(|_| std::thread::sleep(REMOVE_RETRY_DELAY)).count() > 0
+    /// Retries the removal until the engine confirms it, and returns whether a retry was needed.
+    ///
+    /// A container can keep running, and keep its GPUs, while its engine is down.
+    pub(crate) fn remove_until_gone(&self) -> bool {
+        let mut has_retried = false;
+        while !self.remove() {
+            has_retried = true;
+            std::thread::sleep(REMOVE_RETRY_DELAY);
+        }
+        has_retried
     }
 }
 

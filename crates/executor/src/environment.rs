@@ -1,4 +1,4 @@
-//! The variables that a job sees. Nothing else of the agent's environment reaches it.
+//! A job's environment variables. No other variable of the agent's environment reaches the job.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,10 +9,12 @@ use sunward_protocol::agent::RankOrder;
 use crate::attempt::MARK;
 use crate::{AttemptFolder, Confinement, JobPaths, namespace};
 
-/// Enough to find programs and libraries and to speak the machine's language; none holds a secret.
+/// The agent's variables that a job without a container inherits: search paths, user and locale. None is
+/// secret.
 const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH"];
 
-/// `gpus` are the job's own, as CUDA is to know them, and `paths` its folders as it sees them.
+/// Builds a rank's environment. `gpus` are its devices' CUDA names, and `paths` are its folders as it sees
+/// them.
 pub fn environment(
     order: &RankOrder,
     region: &RegionName,
@@ -21,22 +23,25 @@ pub fn environment(
     folder: &AttemptFolder,
     paths: &JobPaths,
 ) -> BTreeMap<String, String> {
-    let (run, user) = (&order.run, confinement.user.as_ref());
+    let run = &order.run;
+    let user = confinement.user.as_ref();
+    let is_in_container = run.spec.image.is_some();
     let text = |path: &Path| path.to_string_lossy().into_owned();
-    let inherited = INHERITED.iter().filter(|_| run.spec.image.is_none());
-    let mut env: BTreeMap<_, _> =
-        inherited.filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?))).collect();
-    if user.is_some() || run.spec.image.is_some() {
+    let mut env = BTreeMap::new();
+    if !is_in_container {
+        env.extend(INHERITED.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?))));
+    }
+    if user.is_some() || is_in_container {
         let name = user.map_or(run.owner.user.as_str(), |user| &user.name);
-        let home = user.and_then(|user| user.home.clone()).filter(|_| run.spec.image.is_none());
+        let home = if is_in_container { None } else { user.and_then(|user| user.home.clone()) };
         env.remove("TMPDIR");
         env.extend(["USER", "LOGNAME"].map(|variable| (variable.to_owned(), name.to_owned())));
         env.insert("HOME".into(), text(&home.unwrap_or_else(|| paths.home())));
     }
     if confinement.namespace.is_some() {
         env.retain(|name, value| name != "TMPDIR" || !namespace::is_hidden(Path::new(value)));
-    } else if run.spec.image.is_none() {
-        // It shares the machine's /tmp, so it is at least pointed elsewhere.
+    } else if !is_in_container {
+        // The job shares the machine's /tmp, so `TMPDIR` directs it to a private folder.
         env.entry("TMPDIR".into()).or_insert_with(|| text(&paths.tmp()));
     }
     // `LOCAL_RANK` and `RANK` are left to the launcher: Lightning stops spawning workers when it sees them.
@@ -50,7 +55,7 @@ pub fn environment(
         ("PET_NNODES", run.shape.nodes.to_string()),
         ("PET_NODE_RANK", order.rank.to_string()),
         ("PET_NPROC_PER_NODE", order.gpus.len().max(1).to_string()),
-        // Or torchrun kills its workers 30 s after the signal, whatever the grace period.
+        // Without this, torchrun kills its workers 30 s after the signal, whatever the grace period.
         ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", run.grace.to_std().as_secs().max(1).to_string()),
     ];
     env.extend(defaults.map(|(name, value)| (name.to_owned(), value)));

@@ -1,7 +1,9 @@
-//! A command beside a running job, for `sunward exec`: as its user, in its folder or its container.
+//! The server of a `sunward exec` session. It runs a command beside a job: as the job's user, and in the
+//! job's folder or container.
 //!
-//! It is not among the job's processes, so it cannot spoil a save. It ends with the job, or with the agent.
-//! The agent writes lines of JSON to this process, a [`Visit`] and then inputs, and reads lines of outputs.
+//! The command is outside the job's process tree, so it does not affect the detection of saves. It is killed
+//! when the job or the agent ends. The agent writes lines of JSON to the server, first a [`SessionSpec`] and
+//! then inputs, and reads outputs as lines of JSON.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -24,22 +26,26 @@ use crate::program::Role;
 use crate::tree::KILLED;
 use crate::{AttemptFolder, COMMAND, Confinement, Launch, PidLock, Program, tree};
 
+/// The message for the user when the command is killed because its job ended.
 pub const CUT_SHORT: &str =
     "sunward: the command was cut short, as the job has ended, or is being moved or restarted\n";
+/// The default command: `bash` if it exists, and otherwise `sh`.
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
-const WATCH_EVERY_MS: u16 = 50;
+const POLL_INTERVAL_MS: u16 = 50;
 const BYTES_PER_OUTPUT: usize = 32 << 10;
 
 #[derive(Serialize, Deserialize)]
-struct Visit {
+struct SessionSpec {
     program: Program,
     confinement: Confinement,
     terminal: Option<TerminalSize>,
-    /// `None` in a container, which takes its visitors with it.
+    /// The attempt's folder. It is `None` in a container, where the session dies with the container.
     attempt: Option<PathBuf>,
 }
 
-/// The process that serves a visit, and the first line to give it. The job's secrets are left out.
+/// Returns the command that starts a session's server, and the first line to write to it.
+///
+/// The session does not get the job's secrets.
 pub fn exec_command(
     folder: &AttemptFolder,
     sunward: &Path,
@@ -48,40 +54,41 @@ pub fn exec_command(
 ) -> io::Result<(Command, String)> {
     let Launch { mut program, confinement, container, .. } = Launch::read(folder)?;
     if container.is_some() && folder.inner_exit().metadata()?.len() == 0 {
-        return Err(io::Error::other("its container is starting"));
+        return Err(io::Error::other("the job's container is starting"));
     }
     if confinement.namespace.is_some() && folder.paths().program_pid().metadata()?.len() == 0 {
-        return Err(io::Error::other("it is starting"));
+        return Err(io::Error::other("the job is starting"));
     }
     program.command = if command.is_empty() { SHELL.map(str::to_owned).into() } else { command };
     program.env.extend(terminal.as_ref().map(|terminal| ("TERM".into(), terminal.kind.clone())));
     let terminal = terminal.map(|terminal| terminal.size);
-    let (server, visit) = match container {
+    let (server, spec) = match container {
         Some(container) => (
             container.exec_command(),
-            Visit { program, confinement: Confinement::default(), terminal, attempt: None },
+            SessionSpec { program, confinement: Confinement::default(), terminal, attempt: None },
         ),
         None => {
             let mut server = Command::new(sunward);
             server.args([COMMAND, "visit"]).env_clear();
-            (server, Visit { program, confinement, terminal, attempt: Some(folder.path()) })
+            (server, SessionSpec { program, confinement, terminal, attempt: Some(folder.path()) })
         }
     };
-    Ok((server, serde_json::to_string(&visit)? + "\n"))
+    Ok((server, serde_json::to_string(&spec)? + "\n"))
 }
 
+/// The server's main function.
 pub(crate) fn serve() -> io::Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    let Visit { program, confinement, terminal, attempt } = serde_json::from_str(&line)?;
+    let SessionSpec { program, confinement, terminal, attempt } = serde_json::from_str(&line)?;
     let attempt = attempt.map(AttemptFolder::at);
     let program = if attempt.is_some() { program } else { program.within_image() };
-    let presence = attempt.as_ref().map(announce).transpose()?;
+    let attempt_lock = attempt.as_ref().map(lock_attempt).transpose()?;
     nix::sys::prctl::set_child_subreaper(true)?;
-    // It may be the leader of a session already.
+    // This fails harmlessly if the process is already a session leader.
     _ = nix::unistd::setsid();
     let (child, streams) = start(&program, &confinement, terminal)?;
-    // The terminal sends these to the command's group, which is ours too.
+    // The terminal sends these signals to the command's process group, which includes this process.
     SigSet::from_iter([
         Signal::SIGINT,
         Signal::SIGQUIT,
@@ -92,33 +99,40 @@ pub(crate) fn serve() -> io::Result<()> {
     ])
     .thread_block()?;
     let watched = attempt.clone();
-    thread::spawn(move || watch(watched, presence));
-    thread::spawn(move || feed(streams.input, terminal.is_some()));
+    thread::spawn(move || kill_when_job_or_agent_ends(watched, attempt_lock));
+    thread::spawn(move || forward_input(streams.input, terminal.is_some()));
     let outputs = [
         Some((streams.output, ExecOutput::Stdout as fn(_) -> _)),
         streams.errors.map(|file| (file, ExecOutput::Stderr as _)),
     ];
-    let pumps: Vec<_> =
-        outputs.into_iter().flatten().map(|(file, kind)| thread::spawn(move || pump(file, kind))).collect();
+    let forwarders: Vec<_> = outputs
+        .into_iter()
+        .flatten()
+        .map(|(file, kind)| thread::spawn(move || forward_output(file, kind)))
+        .collect();
     let status = waitpid(rustix::process::Pid::from_raw(child.as_raw()), WaitOptions::empty())?;
     let code = status.and_then(|(_, status)| {
         status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))
     });
     tree::kill_descendants();
-    pumps.into_iter().for_each(|pump| _ = pump.join());
+    forwarders.into_iter().for_each(|forward_output| _ = forward_output.join());
     if attempt.is_some_and(|attempt| !PidLock::is_held(&attempt.lock())) {
-        say(&ExecOutput::Stderr(Base64(CUT_SHORT.into())))?;
+        write_output(&ExecOutput::Stderr(Base64(CUT_SHORT.into())))?;
     }
-    say(&ExecOutput::Exit(code.unwrap_or(KILLED)))
+    write_output(&ExecOutput::Exit(code.unwrap_or(KILLED)))
 }
 
-/// Until this is dropped, the attempt does not count as over, and its GPUs go to no other.
-fn announce(attempt: &AttemptFolder) -> io::Result<File> {
-    let file = File::options().create(true).append(true).mode(0o600).open(attempt.visitors())?;
+/// Takes a shared lock that makes the attempt count as running, so that no other job gets its GPUs meanwhile.
+fn lock_attempt(attempt: &AttemptFolder) -> io::Result<File> {
+    let file = File::options().create(true).append(true).mode(0o600).open(attempt.exec_lock())?;
     file.lock_shared()?;
-    PidLock::is_held(&attempt.lock()).then_some(file).ok_or_else(|| io::Error::other("the job has ended"))
+    if !PidLock::is_held(&attempt.lock()) {
+        return Err(io::Error::other("the job has ended"));
+    }
+    Ok(file)
 }
 
+/// The server's ends of the command's standard streams. With a terminal there is no separate stderr.
 struct Streams {
     input: File,
     output: File,
@@ -131,12 +145,18 @@ fn start(
     terminal: Option<TerminalSize>,
 ) -> io::Result<(Pid, Streams)> {
     let Some(size) = terminal else {
-        let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+        let (stdin, input) = io::pipe()?;
+        let (output, stdout) = io::pipe()?;
+        let (errors, stderr) = io::pipe()?;
         let child =
-            program.start(confinement, [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], Role::Visitor)?;
-        let [input, output, errors] =
-            [input.into(), output.into(), errors.into()].map(|end: OwnedFd| File::from(end));
-        return Ok((child, Streams { input, output, errors: Some(errors) }));
+            program.start(confinement, [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], Role::Exec)?;
+        let file = |end: OwnedFd| File::from(end);
+        let streams = Streams {
+            input: file(input.into()),
+            output: file(output.into()),
+            errors: Some(file(errors.into())),
+        };
+        return Ok((child, streams));
     };
     let nix::pty::OpenptyResult { master, slave } = nix::pty::openpty(None, None)?;
     [&master, &slave]
@@ -144,7 +164,7 @@ fn start(
         .try_for_each(|end| fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map(drop))?;
     rustix::process::ioctl_tiocsctty(&slave)?;
     resize(&master, size);
-    let child = program.start(confinement, [slave.as_fd(); 3], Role::Visitor)?;
+    let child = program.start(confinement, [slave.as_fd(); 3], Role::Exec)?;
     Ok((child, Streams { input: master.try_clone()?.into(), output: master.into(), errors: None }))
 }
 
@@ -155,17 +175,17 @@ fn resize(terminal: impl AsFd, size: TerminalSize) {
     );
 }
 
-fn watch(attempt: Option<AttemptFolder>, presence: Option<File>) {
+fn kill_when_job_or_agent_ends(attempt: Option<AttemptFolder>, attempt_lock: Option<File>) {
     let stdin = io::stdin();
-    // A hang-up shows even while input that the command has not read is still in the pipe.
-    let is_agent_there =
-        || poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::empty())], WATCH_EVERY_MS) != Ok(1);
-    while is_agent_there() && attempt.as_ref().is_none_or(|attempt| PidLock::is_held(&attempt.lock())) {}
+    // poll reports a hang-up even while the pipe still holds input that the command has not read.
+    let is_agent_alive =
+        || poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::empty())], POLL_INTERVAL_MS) != Ok(1);
+    while is_agent_alive() && attempt.as_ref().is_none_or(|attempt| PidLock::is_held(&attempt.lock())) {}
     tree::kill_descendants();
-    drop(presence);
+    drop(attempt_lock);
 }
 
-fn feed(input: File, is_terminal: bool) {
+fn forward_input(input: File, is_terminal: bool) {
     const END_OF_FILE: &[u8] = b"\x04";
     let mut input = Some(input);
     for line in io::stdin().lines().map_while(Result::ok) {
@@ -180,13 +200,13 @@ fn feed(input: File, is_terminal: bool) {
     tree::kill_descendants();
 }
 
-fn pump(mut file: File, kind: fn(Base64) -> ExecOutput) {
+fn forward_output(mut file: File, kind: fn(Base64) -> ExecOutput) {
     let mut buffer = [0; BYTES_PER_OUTPUT];
     while let Ok(read @ 1..) = file.read(&mut buffer) {
-        _ = say(&kind(Base64(buffer[..read].into())));
+        _ = write_output(&kind(Base64(buffer[..read].into())));
     }
 }
 
-fn say(output: &ExecOutput) -> io::Result<()> {
+fn write_output(output: &ExecOutput) -> io::Result<()> {
     io::stdout().write_all((serde_json::to_string(output)? + "\n").as_bytes())
 }

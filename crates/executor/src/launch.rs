@@ -8,15 +8,17 @@ use sunward_domain::{Duration, Signal};
 
 use crate::{AttemptFolder, Confinement, Container, Program};
 
-/// What the supervisor is to run.
+/// The program that a supervisor runs, and how it confines and stops the program.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub version: Version,
     pub program: Program,
+    /// The signal that asks the job to save and exit.
     pub signal: Signal,
     pub grace: Duration,
+    /// The size in bytes beyond which the log is only sampled.
     pub log_limit: u64,
-    /// It runs only while it has a permit.
+    /// Whether the job may run only while it has a permit.
     pub is_exclusive: bool,
     pub confinement: Confinement,
     pub container: Option<Container>,

@@ -1,7 +1,7 @@
 //! Runs one rank of an attempt as real processes, on real GPUs.
 //!
-//! Each rank gets a folder and a small supervisor process. The supervisor outlives the node agent, and
-//! the two speak only through files in that folder, so a restarted agent finds everything as it was.
+//! Each rank gets a folder and a small supervisor process. The supervisor outlives the node agent. The two
+//! communicate through files in that folder, so a restarted agent can adopt the running job.
 
 mod attempt;
 mod cgroup;
@@ -47,16 +47,18 @@ pub use teardown::{abort_attempt, collect_exit};
 pub use user::User;
 pub use writers::Writers;
 
-/// The hidden command of the binary that leads to [`assist`].
+/// The hidden subcommand of `sunward` that calls [`assist`].
 pub const COMMAND: &str = "assist";
 
-/// Runs as one of the small processes that a node starts around a job, and returns its exit code.
+/// Runs as one of the helper processes that a node agent starts, and returns that process's exit code.
+///
+/// The role names must not change, because a running agent may start a binary of another release.
 pub fn assist(arguments: &[String]) -> io::Result<u8> {
     match arguments {
         [role] if role == "supervise" => spawner::serve().map(|()| 0),
         [role] if role == "contain" => supervisor::supervise_inside(),
         [role] if role == "visit" => exec::serve().map(|()| 0),
-        [role, folder] if role == "probe" => Namespace::answer_probe(folder.as_ref()).map(|()| 0),
+        [role, folder] if role == "probe" => Namespace::run_probe(folder.as_ref()).map(|()| 0),
         _ => Err(io::Error::other("only a node's agent runs this")),
     }
 }

@@ -1,5 +1,5 @@
-//! A file whose lock says that a process is alive, and whose text says which. A pid alone may have
-//! been given to another process since it was written.
+//! A pid file with a lock. The lock shows that the process is alive, which the pid alone cannot, as pids are
+//! reused.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
@@ -10,15 +10,15 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-const POLL: Duration = Duration::from_millis(10);
-/// Long enough for a predecessor that was just killed to be gone.
-const POLLS: usize = 200;
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How many times a lock is tried. The total, 2 s, is enough for a holder that was just killed to exit.
+const MAX_POLLS: usize = 200;
 
-/// Held until dropped.
+/// An exclusive lock on a pid file, held until this value is dropped.
 pub struct PidLock(File);
 
 impl PidLock {
-    /// Locks `path` for this process. `None` if another process has it.
+    /// Locks `path` and writes this process's pid in it. Returns `None` if another process holds the lock.
     pub fn acquire(path: &Path) -> io::Result<Option<Self>> {
         let Some(mut lock) = Self::acquire_blank(path)? else { return Ok(None) };
         lock.0.write_all(std::process::id().to_string().as_bytes())?;
@@ -29,10 +29,10 @@ impl PidLock {
     pub(crate) fn acquire_blank(path: &Path) -> io::Result<Option<Self>> {
         let file =
             File::options().create(true).truncate(false).write(true).read(true).mode(0o600).open(path)?;
-        for _ in 0..POLLS {
+        for _ in 0..MAX_POLLS {
             match file.try_lock() {
                 Ok(()) => return file.set_len(0).map(|()| Some(Self(file))),
-                Err(TryLockError::WouldBlock) => std::thread::sleep(POLL),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(POLL_INTERVAL),
                 Err(TryLockError::Error(error)) => return Err(error),
             }
         }
@@ -54,11 +54,14 @@ impl PidLock {
 
     /// Kills the holder, if any, and waits for it to be gone.
     pub fn kill_holder(path: &Path) {
-        for _ in (0..POLLS).take_while(|_| Self::is_held(path)) {
+        for _ in 0..MAX_POLLS {
+            if !Self::is_held(path) {
+                return;
+            }
             if let Some(pid) = Self::holder(path) {
                 _ = kill(pid, Signal::SIGKILL);
             }
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 }

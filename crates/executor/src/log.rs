@@ -1,4 +1,4 @@
-//! A job's output on its way to disk: secrets masked, the whole capped, and its times noted.
+//! The writers that store a job's output. They mask secrets, cap the log's size and record timestamps.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -8,17 +8,19 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use sunward_domain::Bytes;
 
+/// How much of the end of a capped log is always kept.
 const TAIL_BYTES: usize = 64 << 10;
-/// How fast a log may grow past its limit, on average. It is 84 MiB a day.
+/// The average rate at which a log may grow past its limit. It comes to 84 MiB a day.
 const BYTES_PER_SECOND: f64 = 1024.0;
-/// How often the latest lines of a faster one are kept.
+/// How often the latest lines are written, when a job past its limit prints faster than that rate.
 pub(crate) const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 const MASK: &[u8] = b"***";
 
-/// Says that a log's bytes from `offset` on were written in this second since 1970.
+/// A timestamp in a log: the bytes from `offset` onwards were written in the Unix second `second`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct TimeMark {
     pub offset: u64,
+    /// Unix time, in seconds.
     pub second: u32,
 }
 
@@ -29,7 +31,7 @@ impl TimeMark {
         [&self.offset.to_le_bytes()[..], &self.second.to_le_bytes()].concat()
     }
 
-    /// The whole marks in `bytes`.
+    /// Decodes the marks in `bytes`, and ignores a partial one at the end.
     pub fn read_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
         bytes.chunks_exact(Self::BYTES).filter_map(|mark| {
             let (offset, second) = (*mark.first_chunk()?, *mark.last_chunk()?);
@@ -38,7 +40,7 @@ impl TimeMark {
     }
 }
 
-/// The log's file, beside one of its [`TimeMark`]s.
+/// A log file, together with the file of its [`TimeMark`]s.
 pub(crate) struct LogFile {
     text: File,
     times: File,
@@ -66,21 +68,24 @@ impl Write for LogFile {
     }
 }
 
-/// Keeps all output up to a limit. Past it, the log grows slowly, with the latest lines, and ends with the last.
-/// Failed writes are ignored: a full disk must not block or kill the job.
+/// A log that keeps all output up to a limit, then samples of the latest lines, and finally the end of the
+/// output.
+///
+/// Failed writes are ignored, because a full disk must not block or kill the job.
 pub(crate) struct CappedLog<W> {
     file: W,
     limit: u64,
+    /// The total bytes of output so far.
     seen: u64,
-    /// The last bytes that came past the limit.
+    /// The latest output beyond the limit, up to [`TAIL_BYTES`].
     tail: VecDeque<u8>,
-    /// How many bytes have come since the last that was written.
+    /// The number of bytes received since the last byte that was written.
     unwritten: u64,
-    /// How many bytes had come before those that are in the file without a gap.
-    whole_from: u64,
-    /// How many bytes may be written now.
+    /// The offset in the output from which the file has no gap.
+    contiguous_from: u64,
+    /// The number of bytes that may be written now: a token bucket that refills at [`BYTES_PER_SECOND`].
     allowance: f64,
-    allowed_at: Instant,
+    refilled_at: Instant,
     written_at: Instant,
 }
 
@@ -94,9 +99,9 @@ impl<W: Write> CappedLog<W> {
             seen: 0,
             tail,
             unwritten: 0,
-            whole_from: 0,
+            contiguous_from: 0,
             allowance: 0.0,
-            allowed_at: now,
+            refilled_at: now,
             written_at: now,
         }
     }
@@ -117,9 +122,10 @@ impl<W: Write> CappedLog<W> {
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
     }
 
-    /// Writes what has come past the limit, or if that is too much, its latest lines once a second.
-    pub fn catch_up(&mut self, now: Instant) {
-        let earned = (now - std::mem::replace(&mut self.allowed_at, now)).as_secs_f64() * BYTES_PER_SECOND;
+    /// Writes the output beyond the limit if the allowance covers it, and otherwise its latest lines once a
+    /// second.
+    pub fn write_sample(&mut self, now: Instant) {
+        let earned = (now - std::mem::replace(&mut self.refilled_at, now)).as_secs_f64() * BYTES_PER_SECOND;
         self.allowance = (self.allowance + earned).min(TAIL_BYTES as f64 / 4.0);
         let count = if self.unwritten <= self.allowance as u64 {
             self.unwritten as usize
@@ -135,20 +141,21 @@ impl<W: Write> CappedLog<W> {
         self.write_last(count);
     }
 
+    /// Writes the last `count` bytes of output, after a note of how much was skipped before them.
     fn write_last(&mut self, count: usize) {
         let left_out = std::mem::take(&mut self.unwritten).saturating_sub(count as u64);
         if left_out > 0 {
-            self.whole_from = self.seen - count as u64;
+            self.contiguous_from = self.seen - count as u64;
             _ = writeln!(self.file, "\nsunward: {} of output left out here", Bytes(left_out).rounded());
         }
         let start = self.tail.len() - count;
         _ = self.file.write_all(&self.tail.make_contiguous()[start..]);
     }
 
-    /// The end is kept without a gap, since that is where errors are.
+    /// Writes the end of the output without a gap, because that is where error messages are.
     pub fn finish(mut self) {
         let tail = self.tail.len() as u64;
-        if self.unwritten < tail && self.seen - self.whole_from < tail {
+        if self.unwritten < tail && self.seen - self.contiguous_from < tail {
             _ = writeln!(self.file, "\nsunward: the last {} of output, in full:", Bytes(tail).rounded());
             self.unwritten = tail;
         }
@@ -156,13 +163,13 @@ impl<W: Write> CappedLog<W> {
     }
 }
 
-/// Replaces secrets, even where one comes in two pieces.
+/// A writer that replaces secrets with `***`, even if a secret is split between two writes.
 pub(crate) struct Masked<W> {
     log: CappedLog<W>,
-    /// Longest first.
+    /// The secrets, longest first, so that a secret which begins with another is masked whole.
     secrets: Vec<Vec<u8>>,
-    /// It may be the start of a secret.
-    held: Vec<u8>,
+    /// Output that is held back because it may be the start of a secret.
+    pending: Vec<u8>,
 }
 
 impl<W: Write> Masked<W> {
@@ -170,13 +177,14 @@ impl<W: Write> Masked<W> {
         let mut secrets: Vec<_> =
             secrets.filter(|secret| !secret.is_empty()).map(|secret| secret.as_bytes().to_vec()).collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        Self { log, secrets, held: Vec::new() }
+        Self { log, secrets, pending: Vec::new() }
     }
 
-    fn pass_on(&mut self, more_may_come: bool) {
-        let (mut from, mut at) = (0, 0);
-        while at < self.held.len() {
-            let rest = &self.held[at..];
+    fn write_masked(&mut self, more_may_come: bool) {
+        let mut from = 0;
+        let mut at = 0;
+        while at < self.pending.len() {
+            let rest = &self.pending[at..];
             if more_may_come
                 && self.secrets.iter().any(|secret| secret.len() > rest.len() && secret.starts_with(rest))
             {
@@ -184,7 +192,7 @@ impl<W: Write> Masked<W> {
             }
             match self.secrets.iter().find(|secret| rest[0] == secret[0] && rest.starts_with(secret)) {
                 Some(secret) => {
-                    self.log.add(&self.held[from..at]);
+                    self.log.add(&self.pending[from..at]);
                     self.log.add(MASK);
                     at += secret.len();
                     from = at;
@@ -192,12 +200,12 @@ impl<W: Write> Masked<W> {
                 None => at += 1,
             }
         }
-        self.log.add(&self.held[from..at]);
-        self.held.drain(..at);
+        self.log.add(&self.pending[from..at]);
+        self.pending.drain(..at);
     }
 
     pub fn finish(mut self) -> CappedLog<W> {
-        self.pass_on(false);
+        self.write_masked(false);
         self.log
     }
 }
@@ -207,14 +215,14 @@ impl<W: Write> Write for Masked<W> {
         if self.secrets.is_empty() {
             self.log.add(output);
         } else {
-            self.held.extend(output);
-            self.pass_on(true);
+            self.pending.extend(output);
+            self.write_masked(true);
         }
         Ok(output.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.log.catch_up(Instant::now());
+        self.log.write_sample(Instant::now());
         Ok(())
     }
 }
@@ -250,7 +258,8 @@ mod tests {
         let text = String::from_utf8(written).unwrap();
         assert!(text.starts_with("start\nsunward: this log has reached its limit of 5 B"));
         assert!(text.contains("sunward: 960.0 KiB of output left out here\n"));
-        assert!(text.ends_with("...the end") && text.len() < TAIL_BYTES + 200);
+        assert!(text.ends_with("...the end"));
+        assert!(text.len() < TAIL_BYTES + 200);
     }
 
     #[test]
@@ -261,7 +270,7 @@ mod tests {
         for second in 1..=100 {
             log.add(&b"a flood\n".repeat(if second <= 50 { 10_000 } else { 0 }));
             log.add(format!("second {second}\n").as_bytes());
-            log.catch_up(start + Duration::from_secs(second));
+            log.write_sample(start + Duration::from_secs(second));
 
             assert!(log.file.ends_with(format!("\nsecond {second}\n").as_bytes()), "{second}");
         }
@@ -270,6 +279,8 @@ mod tests {
 
         let text = String::from_utf8(written).unwrap();
         let (_, end) = text.split_once("of output, in full:\n").unwrap();
-        assert!(end.len() == TAIL_BYTES && end.ends_with("second 100\n") && !end.contains("sunward"));
+        assert!(end.ends_with("second 100\n"));
+        assert_eq!(end.len(), TAIL_BYTES);
+        assert!(!end.contains("sunward"));
     }
 }

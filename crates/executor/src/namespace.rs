@@ -1,4 +1,5 @@
-//! A plain job's own mounts: its folders at the same paths on every node, and private temporary folders.
+//! The mount namespace of a job without a container. It gives the job the same paths on every node, and
+//! private temporary folders.
 //!
 //! An agent that is not root gets the right to mount from a user namespace, in which it keeps its own uid.
 
@@ -20,16 +21,17 @@ use crate::folders::output_of;
 use crate::{AttemptFolder, COMMAND, JobPaths};
 
 const SHARED_MEMORY: &str = "/dev/shm";
-/// A name service's cache would answer from the machine's own /etc/passwd.
+/// The folder of nscd's socket. It is hidden from jobs, because nscd would answer from the machine's
+/// /etc/passwd.
 const NAME_CACHE: &str = "/var/run/nscd";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Namespace {
     /// The attempt's folder on the node.
     folder: PathBuf,
-    /// Where the job has that folder.
+    /// The path at which the job sees that folder.
     path: PathBuf,
-    /// Paths in the machine's temporary folders that the job is to see all the same.
+    /// Paths inside the machine's temporary folders that must stay visible to the job.
     shown: Vec<PathBuf>,
 }
 
@@ -40,8 +42,9 @@ impl Namespace {
         Self { folder: folder.path(), path: paths.root().into(), shown }
     }
 
-    /// Tries to make one, around a `scratch` folder. It fails in most containers, and for users whom the machine
-    /// allows no user namespace.
+    /// Tests whether this agent can create a namespace, by trying it on a `scratch` folder.
+    ///
+    /// The test fails in most containers, and for users who are not allowed to create a user namespace.
     pub fn probe(sunward: &Path, scratch: &AttemptFolder) -> io::Result<()> {
         scratch.create()?;
         scratch.hand_over(None)?;
@@ -49,22 +52,23 @@ impl Namespace {
         scratch.remove().and(entered.map(drop))
     }
 
-    pub(crate) fn answer_probe(folder: &Path) -> io::Result<()> {
+    /// The part of [`Self::probe`] that runs in a child process.
+    pub(crate) fn run_probe(folder: &Path) -> io::Result<()> {
         Self { folder: folder.into(), path: Path::new(folders::ROOT).join("probe"), shown: Vec::new() }
             .enter()
     }
 
-    /// Makes the namespace and moves this process, which must have one thread, into it.
+    /// Creates the namespace and moves this process into it. The process must have only one thread.
     pub(crate) fn enter(&self) -> io::Result<()> {
         unshare_mounts()?;
         if fs::create_dir_all(folders::ROOT).is_err() {
             rebuild_root(&JobPaths(self.folder.clone()).tmp())?;
         }
-        // They are opened now, since the mounts below may cover their paths.
+        // The sources are opened first, because the mounts below may hide their paths.
         let folder = Source::open(&self.folder)?;
         let shown: Vec<_> = self.shown.iter().map(|path| Source::open(path)).collect::<io::Result<_>>()?;
         mount_tmpfs(Path::new(folders::ROOT), "mode=755")?;
-        folder.show_at(&self.path)?;
+        folder.bind_at(&self.path)?;
         let own = JobPaths(self.path.clone());
         for (source, target) in own.temporary_folders().into_iter().chain(own.account_files()) {
             if source.exists() && target.exists() {
@@ -76,11 +80,11 @@ impl Namespace {
                 mount_tmpfs(Path::new(target), options)?;
             }
         }
-        shown.iter().zip(&self.shown).try_for_each(|(source, path)| source.show_at(path))?;
+        shown.iter().zip(&self.shown).try_for_each(|(source, path)| source.bind_at(path))?;
         fs::write(own.program_pid(), std::process::id().to_string())
     }
 
-    /// Moves this process, which must have one thread, into the namespace that the job has made.
+    /// Moves this process into the running job's namespace. The process must have only one thread.
     pub(crate) fn join(&self) -> io::Result<()> {
         let pid = fs::read_to_string(JobPaths(self.folder.clone()).program_pid())?;
         let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
@@ -106,12 +110,14 @@ fn unshare_mounts() -> io::Result<()> {
         fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
         fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
     }
-    // What the machine mounts later, as an automounter does, still arrives. Nothing goes the other way.
+    // Later mounts on the host, such as an automounter's, reach the job. The job's mounts do not reach the
+    // host.
     set_propagation(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_SLAVE)
 }
 
-/// Changes to a root that has all that the machine's has, and a place for the jobs' folders. It is for an agent
-/// that cannot write to `/`. The new root is put together on `staging`.
+/// Pivots to a new root, assembled on `staging`, that has the host's top-level entries and a folder for jobs.
+///
+/// An agent that cannot write to `/` needs this in order to create that folder.
 fn rebuild_root(staging: &Path) -> io::Result<()> {
     mount_tmpfs(staging, "mode=755")?;
     set_propagation(staging, MsFlags::MS_UNBINDABLE)?;
@@ -120,7 +126,7 @@ fn rebuild_root(staging: &Path) -> io::Result<()> {
         let copy = staging.join(entry.file_name());
         match fs::read_link(entry.path()) {
             Ok(target) => symlink(target, copy)?,
-            Err(_) => Source::open(&entry.path())?.show_at(&copy)?,
+            Err(_) => Source::open(&entry.path())?.bind_at(&copy)?,
         }
     }
     fs::create_dir(staging.join(folders::ROOT.trim_start_matches('/')))?;
@@ -130,7 +136,7 @@ fn rebuild_root(staging: &Path) -> io::Result<()> {
     Ok(chdir("/")?)
 }
 
-/// A file or folder that stays within reach whatever is mounted over its path.
+/// An open handle to a file or folder, which can still be bind-mounted after another mount hides its path.
 struct Source(File);
 
 impl Source {
@@ -138,7 +144,7 @@ impl Source {
         File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(path).map(Self)
     }
 
-    fn show_at(&self, target: &Path) -> io::Result<()> {
+    fn bind_at(&self, target: &Path) -> io::Result<()> {
         if self.0.metadata()?.is_dir() {
             fs::create_dir_all(target)?;
         } else if !target.exists() {

@@ -1,4 +1,5 @@
-//! An entry in /etc/passwd for a user whom the machine does not know. `ssh`, `git` and `whoami` need one.
+//! An /etc/passwd entry for a job's user that has no account on the machine. `ssh`, `git` and `whoami` need
+//! one.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -8,7 +9,7 @@ use nix::unistd::{self, Uid};
 
 use crate::JobPaths;
 
-/// The accounts that a container has besides the job's, in the place of its image's.
+/// The base content of /etc/passwd and /etc/group in a container. It replaces the image's own files.
 const CONTAINER_FILES: [&str; 2] = [
     "root:*:0:0::/root:/bin/sh\nnobody:*:65534:65534::/nonexistent:/bin/false\n",
     "root:*:0:\nnogroup:*:65534:\n",
@@ -22,7 +23,7 @@ pub struct Account<'a> {
 }
 
 impl Account<'_> {
-    /// Its lines of /etc/passwd and /etc/group.
+    /// The account's line in /etc/passwd, and its line in /etc/group.
     fn lines(&self) -> [String; 2] {
         let Self { name, uid, gid, home } = self;
         [
@@ -31,9 +32,10 @@ impl Account<'_> {
         ]
     }
 
-    /// Writes the files that the job is shown in the place of the machine's, or of its image's.
+    /// Writes the passwd and group files that are mounted over the machine's, or over the image's.
     ///
-    /// Its line goes last, so that a name which the machine has too goes on meaning the machine's account.
+    /// The job's line comes last, so that a name which the machine also has still resolves to the machine's
+    /// account.
     pub fn write_files(&self, folder: &JobPaths, is_for_a_container: bool) -> io::Result<()> {
         for (((file, original), line), fixed) in
             folder.account_files().into_iter().zip(self.lines()).zip(CONTAINER_FILES)
@@ -45,7 +47,8 @@ impl Account<'_> {
         Ok(())
     }
 
-    /// Adds it to the machine's own list, once. It is for an agent that cannot mount, as in a pod.
+    /// Appends the account to the machine's /etc/passwd, unless its uid is already known. An agent that
+    /// cannot mount, as in a pod, uses this in place of [`Self::write_files`].
     pub fn register(&self) -> io::Result<()> {
         let mut passwd = File::options().append(true).open("/etc/passwd")?;
         passwd.lock()?;

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use sunward_domain::{JobId, folders};
 
-/// Its root is the attempt's folder for the agent, and usually `/sunward/JOB` for the job.
+/// The paths of a job's folders. The agent uses the attempt's folder as the root, and the job usually sees
+/// the same folders under `/sunward/JOB`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct JobPaths(pub(crate) PathBuf);
 
@@ -30,7 +31,7 @@ impl JobPaths {
         self.0.join(folders::OUTPUT)
     }
 
-    /// Holds the checkpoint and output folders.
+    /// The parent of the checkpoint and output folders.
     pub(crate) fn files(&self) -> PathBuf {
         self.0.join("files")
     }
@@ -43,15 +44,17 @@ impl JobPaths {
         self.0.join("control")
     }
 
+    /// The file that the job creates to ask for a checkpoint.
     pub fn ready(&self) -> PathBuf {
         self.control().join("checkpoint-ready")
     }
 
+    /// The file that the agent creates to ask the job to save.
     pub fn wanted(&self) -> PathBuf {
         self.control().join("checkpoint-wanted")
     }
 
-    /// A command that is a script with a `#!` line.
+    /// The file that holds the job's command, if that command is a script with a `#!` line.
     pub(crate) fn script(&self) -> PathBuf {
         self.control().join("script")
     }
@@ -64,17 +67,17 @@ impl JobPaths {
         [self.work(), self.files(), self.home(), self.control()]
     }
 
-    /// The folders that stand in for the machine's temporary ones, each with the path that it has for the job.
+    /// The job's private temporary folders, each with the path at which it is mounted.
     pub(crate) fn temporary_folders(&self) -> [(PathBuf, &'static Path); 2] {
         [(self.tmp(), Path::new("/tmp")), (self.0.join("var-tmp"), Path::new("/var/tmp"))]
     }
 
-    /// The files that stand in for the machine's lists of users and groups, in the same way.
+    /// The job's private passwd and group files, each with the path at which it is mounted.
     pub(crate) fn account_files(&self) -> [(PathBuf, &'static Path); 2] {
         [(self.0.join("passwd"), Path::new("/etc/passwd")), (self.0.join("group"), Path::new("/etc/group"))]
     }
 
-    /// Has the id of a process in the job's mount namespace.
+    /// The file that holds the pid of a process in the job's mount namespace.
     pub(crate) fn program_pid(&self) -> PathBuf {
         self.0.join("program.pid")
     }

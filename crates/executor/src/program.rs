@@ -1,4 +1,4 @@
-//! Starts a user's program, with no more rights than it should have.
+//! Starts a user's program with its privileges dropped.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -22,6 +22,7 @@ pub struct Program {
     pub folder: PathBuf,
 }
 
+/// The user, cgroup and mount namespace in which a program runs.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Confinement {
     pub user: Option<User>,
@@ -29,11 +30,11 @@ pub struct Confinement {
     pub namespace: Option<Namespace>,
 }
 
-/// Whether a program is the job's own, or one that `sunward exec` starts beside it.
+/// Whether a program is the job itself, or a command that `sunward exec` starts beside it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
     Job,
-    Visitor,
+    Exec,
 }
 
 impl Confinement {
@@ -44,7 +45,7 @@ impl Confinement {
             entered
                 .map_err(|error| io::Error::other(format!("the job's folders cannot be mounted: {error}")))?;
         } else if self.user.is_some() {
-            // It shares /tmp and /dev/shm with other teams' jobs.
+            // Without a namespace, the job shares /tmp and /dev/shm with other teams' jobs.
             umask(Mode::from_bits_truncate(0o077));
         }
         self.user.iter().try_for_each(User::assume)
@@ -52,8 +53,11 @@ impl Confinement {
 }
 
 impl Program {
-    /// Forks, so call it while this process has one thread. If the program cannot be run, the child says why
-    /// on the last of its three `streams`, and exits as a shell would.
+    /// Starts the program with `streams` as its stdin, stdout and stderr. This forks, so the caller must have
+    /// only one thread.
+    ///
+    /// If the program cannot be run, the child prints the reason to stderr and exits with 126 or 127, as a
+    /// shell would.
     pub(crate) fn start(
         &self,
         confinement: &Confinement,
@@ -80,27 +84,31 @@ impl Program {
             setpgid(Pid::this(), Pid::this())?;
         }
         confinement.apply(role)?;
-        if let Some(complaint) = script::crlf_complaint(&self.command, &self.folder) {
-            writeln!(io::stderr(), "sunward: {complaint}")?;
+        if let Some(warning) = script::crlf_complaint(&self.command, &self.folder) {
+            writeln!(io::stderr(), "sunward: {warning}")?;
         }
         let mut command = Command::new(&self.command[0]);
         Err(command.args(&self.command[1..]).env_clear().envs(&self.env).current_dir(&self.folder).exec())
     }
 
-    /// Inside a container, the image's variables hold unless the job has its own. So does the image's
-    /// folder, if it has one and nothing was uploaded.
+    /// Applies the container image's defaults. Call it inside the container.
+    ///
+    /// The image's variables apply unless the job overrides them. The image's working directory applies if it
+    /// has one and the job uploaded no folder.
     pub(crate) fn within_image(mut self) -> Self {
-        let of_image = std::env::vars_os()
+        let image_env = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        self.env = of_image.chain(self.env).collect();
+        self.env = image_env.chain(self.env).collect();
         self.folder =
             std::env::current_dir().ok().filter(|folder| folder.parent().is_some()).unwrap_or(self.folder);
         self
     }
 
-    /// A line for the user, and the code that a shell would give.
+    /// Explains why the program could not be run. Returns a line for the user, and the exit code that a shell
+    /// would give.
     fn failure(&self, error: &io::Error) -> (String, u8) {
-        // Looking for a program in a folder that is closed to us says "denied", though there is none.
+        // A search of `PATH` fails with "permission denied" if one folder is unreadable, even when the
+        // program does not exist.
         let folders = self.env.get("PATH").into_iter().flat_map(std::env::split_paths);
         let is_absent = error.kind() == io::ErrorKind::NotFound
             || (error.kind() == io::ErrorKind::PermissionDenied

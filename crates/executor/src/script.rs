@@ -1,4 +1,4 @@
-//! Commands that are scripts: one with a `#!` line, and one that was saved with Windows line ends.
+//! Support for commands that are scripts: `#!` lines, and the detection of Windows line ends.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -8,12 +8,14 @@ use sunward_domain::Command;
 
 use crate::JobPaths;
 
-/// As much as the kernel reads of a `#!` line.
+/// The number of bytes of a `#!` line that the kernel reads.
 const HEAD_BYTES: u64 = 256;
 const SHELLS: [&str; 3] = ["sh", "bash", "zsh"];
 
-/// The words that run `command`. A block with a `#!` line is written into `folder`, which the job knows as
-/// `paths`, and given to that interpreter as the kernel would give it.
+/// Returns the argument vector that runs `command`.
+///
+/// An inline script with a `#!` line is written into `folder`, which the job sees as `paths`. It is then
+/// passed to its interpreter in the way that the kernel would pass it.
 pub fn words_for(command: &Command, folder: &JobPaths, paths: &JobPaths) -> io::Result<Vec<String>> {
     let script = command.shell_script().map(str::trim_start).unwrap_or_default();
     let Some(line) = interpreter_line(script) else { return Ok(command.0.clone()) };
@@ -26,7 +28,7 @@ fn interpreter_line(script: &str) -> Option<&str> {
     Some(script.strip_prefix("#!")?.lines().next()?.trim()).filter(|line| !line.is_empty())
 }
 
-/// The start of the file at `path`. A pipe is not opened, since that would block.
+/// Reads the start of the regular file at `path`. A pipe is not opened, since that would block.
 fn head(path: &Path) -> Option<String> {
     let mut bytes = Vec::new();
     path.is_file().then(|| File::open(path)?.take(HEAD_BYTES).read_to_end(&mut bytes))?.ok()?;
@@ -38,8 +40,10 @@ pub(crate) fn interpreter_of(path: &Path) -> Option<String> {
     Some(interpreter_line(&head(path)?)?.split_whitespace().next()?.to_owned())
 }
 
-/// Says what is wrong if `command` runs a script in `folder` whose lines end in CRLF. A shell, or the kernel in a
-/// `#!` line, takes the CR for part of the last word, and complains of something else.
+/// Returns a warning if `command` runs a script in `folder` whose lines end in CRLF.
+///
+/// A shell, or the kernel in a `#!` line, treats the CR as part of the last word and gives a misleading
+/// error.
 pub fn crlf_complaint(command: &[String], folder: &Path) -> Option<String> {
     let words: Vec<_> =
         command.iter().flat_map(|word| word.split([' ', '\t', '\n', ';'])).take(200).collect();

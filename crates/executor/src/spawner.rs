@@ -1,5 +1,5 @@
-//! One small process that forks every supervisor. Starting this binary anew for each would cost more than
-//! all the rest of a launch.
+//! The spawner: one small process that forks every supervisor. Executing the binary afresh for each
+//! supervisor would take longer than the rest of a launch.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -22,14 +22,17 @@ use rustix::process::{WaitOptions, wait};
 
 use crate::{AttemptFolder, COMMAND, ContainerEngine, Launch, supervisor};
 
-/// A request is three descriptors, so that it arrives whole or not at all:
-/// - the attempt's lock, which is thus held from before the supervisor exists;
-/// - a file in memory with the attempt's folder and secrets, which only that supervisor reads;
-/// - a pipe that closes when the supervisor ends. They are let go of in this order.
+/// A request for a supervisor. It is three file descriptors in one message, so it arrives whole or not at
+/// all:
+/// - the attempt's lock, which is therefore held before the supervisor exists;
+/// - an in-memory file with the attempt's folder and secrets, which only that supervisor reads;
+/// - the write end of a pipe, which closes when the supervisor exits.
+///
+/// They are closed in this order, so the lock is free by the time the agent sees the pipe close.
 type Request<Descriptor> = [Descriptor; 3];
 const REQUEST_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
 
-/// The agent's end. The process is started when it is first needed, and ends with the agent.
+/// The agent's handle to the spawner process, which starts on first use and exits with the agent.
 pub struct Spawner {
     sunward: PathBuf,
     running: Option<(Child, OwnedFd)>,
@@ -40,7 +43,7 @@ impl Spawner {
         Self { sunward, running: None }
     }
 
-    /// Starts a supervisor. Nothing comes through the pipe that this returns, which closes when it has ended.
+    /// Starts a supervisor. The returned pipe carries no data, and closes when the supervisor exits.
     pub fn supervise(
         &mut self,
         folder: &AttemptFolder,
@@ -49,16 +52,16 @@ impl Spawner {
     ) -> io::Result<PipeReader> {
         launch.write(folder)?;
         let lock = folder.acquire_lock()?;
-        let (end, life) = io::pipe()?;
-        let mut brief = File::from(memfd_create("brief", MemfdFlags::CLOEXEC)?);
-        brief.write_all(&serde_json::to_vec(&(folder.path(), secrets))?)?;
-        brief.rewind()?;
-        let request = [lock.as_fd(), brief.as_fd(), life.as_fd()];
+        let (exit_reader, exit_writer) = io::pipe()?;
+        let mut arguments = File::from(memfd_create("arguments", MemfdFlags::CLOEXEC)?);
+        arguments.write_all(&serde_json::to_vec(&(folder.path(), secrets))?)?;
+        arguments.rewind()?;
+        let request = [lock.as_fd(), arguments.as_fd(), exit_writer.as_fd()];
         if self.running.as_ref().is_none_or(|(_, socket)| send(socket, request).is_err()) {
             send(self.restart()?, request)?;
         }
         drop(lock);
-        Ok(end)
+        Ok(exit_reader)
     }
 
     fn restart(&mut self) -> io::Result<&OwnedFd> {
@@ -82,7 +85,7 @@ fn send(socket: &OwnedFd, request: Request<BorrowedFd>) -> io::Result<()> {
     Ok(())
 }
 
-/// `None` once the agent has gone.
+/// Receives the next request, or `None` once the agent has exited.
 fn receive(socket: BorrowedFd) -> io::Result<Option<Request<OwnedFd>>> {
     let mut space = [MaybeUninit::uninit(); REQUEST_BYTES];
     let mut descriptors = RecvAncillaryBuffer::new(&mut space);
@@ -91,11 +94,14 @@ fn receive(socket: BorrowedFd) -> io::Result<Option<Request<OwnedFd>>> {
     Ok(request.collect::<Vec<_>>().try_into().ok())
 }
 
-/// The spawner's life. It has one thread, which is what makes a fork safe. A fork returns from here too.
+/// The spawner's main loop. Each forked supervisor also returns from this function when its job ends.
+///
+/// The process has only one thread, which makes forking safe.
 pub(crate) fn serve() -> io::Result<()> {
-    let (stdin, endings) = (io::stdin(), SigSet::from(Signal::SIGCHLD));
-    endings.thread_block()?;
-    let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let stdin = io::stdin();
+    let child_exits = SigSet::from(Signal::SIGCHLD);
+    child_exits.thread_block()?;
+    let signals = SignalFd::with_flags(&child_exits, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     loop {
         let mut sources =
             [stdin.as_fd(), signals.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
@@ -105,16 +111,16 @@ pub(crate) fn serve() -> io::Result<()> {
         if sources[0].any() == Some(false) {
             continue;
         }
-        let Some([lock, brief, life]) = receive(stdin.as_fd())? else { return Ok(()) };
+        let Some([lock, arguments, exit_writer]) = receive(stdin.as_fd())? else { return Ok(()) };
         let Ok(Fork::Child) = fork::fork() else {
-            drop((lock, brief, life));
+            drop((lock, arguments, exit_writer));
             continue;
         };
         nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
-        endings.thread_unblock()?;
-        let (folder, secrets) = serde_json::from_str(&io::read_to_string(File::from(brief))?)?;
+        child_exits.thread_unblock()?;
+        let (folder, secrets) = serde_json::from_str(&io::read_to_string(File::from(arguments))?)?;
         let result = supervisor::supervise(&AttemptFolder::at(folder), secrets);
-        drop((lock, life));
+        drop((lock, exit_writer));
         return result;
     }
 }

@@ -15,7 +15,7 @@ pub fn collect_exit(folder: &AttemptFolder) -> Exit {
     }
     kill_orphans(folder);
     if let Ok(Launch { container: Some(container), .. }) = Launch::read(folder) {
-        container.remove_for_certain();
+        container.remove_until_gone();
     }
     Exit::Vanished
 }

@@ -1,4 +1,4 @@
-//! What `/proc` says of a job's processes.
+//! Inspects and kills a job's process tree, through `/proc`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 /// The exit code that a shell reports for a process killed by SIGKILL.
 pub(crate) const KILLED: i32 = 137;
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "busybox"];
-/// The mode of a descriptor's link in /proc says how it was opened.
+/// The mode bit of a link in `/proc/PID/fd` that shows that the descriptor is open for reading.
 const OPEN_TO_READ: u32 = 0o400;
 pub(crate) const OPEN_TO_WRITE: u32 = 0o200;
 
@@ -26,16 +26,18 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// `None` for a process that has ended, reaped or not.
+    /// Reads a process from `/proc`. Returns `None` if it has ended, whether or not it has been reaped.
     fn read(pid: Pid) -> Option<Self> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The name before these fields may hold anything, brackets included.
+        // The fields start after the last `)`, because the process's name may itself contain brackets.
         let mut fields =
             std::str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace();
         let is_zombie = fields.next()? == "Z";
         let mut number = |skipped| fields.nth(skipped)?.parse::<i64>().ok();
-        let (parent, session, threads) = (number(0)?, number(1)?, number(13)?);
-        // A process whose main thread has exited shows as a zombie while its other threads run on.
+        let parent = number(0)?;
+        let session = number(1)?;
+        let threads = number(13)?;
+        // A process whose main thread has exited shows as a zombie while its other threads still run.
         (!is_zombie || threads > 1).then(|| Self {
             pid,
             parent: Pid::from_raw(parent as i32),
@@ -56,7 +58,7 @@ impl Process {
         is_pipe(Path::new(&format!("/proc/{}/fd/0", self.pid)))
     }
 
-    /// Whether it reads a pipe, or is a shell that has just been forked to start something that will.
+    /// Whether the process reads a pipe, or is a shell that was just forked to start a program that will.
     pub fn is_filter(&self) -> bool {
         self.reads_a_pipe()
             || (self.is_shell() && descriptors(self.pid, OPEN_TO_READ).any(|link| is_pipe(&link)))
@@ -75,10 +77,13 @@ fn is_pipe(descriptor: &Path) -> bool {
     fs::read_link(descriptor).is_ok_and(|file| file.as_os_str().as_bytes().starts_with(b"pipe:"))
 }
 
-/// The links in /proc of the process's descriptors that are open in this `way`.
-pub(crate) fn descriptors(pid: Pid, way: u32) -> impl Iterator<Item = PathBuf> {
+/// The links in `/proc/PID/fd` whose descriptors are open with `access`: [`OPEN_TO_READ`] or
+/// [`OPEN_TO_WRITE`].
+pub(crate) fn descriptors(pid: Pid, access: u32) -> impl Iterator<Item = PathBuf> {
     let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    links.filter(move |link| link.metadata().is_ok_and(|link| link.mode() & way != 0)).map(|link| link.path())
+    links
+        .filter(move |link| link.metadata().is_ok_and(|link| link.mode() & access != 0))
+        .map(|link| link.path())
 }
 
 pub(crate) fn of_user(uid: u32) -> Vec<Pid> {
@@ -92,7 +97,7 @@ fn all_pids() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
 }
 
-/// Living descendants, each after its parent.
+/// The living descendants of `root`, each listed after its parent.
 pub(crate) fn descendants(root: Pid) -> Vec<Process> {
     if Path::new("/proc/thread-self/children").exists() {
         walk(root, listed_children)
@@ -102,7 +107,8 @@ pub(crate) fn descendants(root: Pid) -> Vec<Process> {
 }
 
 fn walk(root: Pid, mut children_of: impl FnMut(Pid) -> Vec<Process>) -> Vec<Process> {
-    let (mut found, mut next) = (children_of(root), 0);
+    let mut found = children_of(root);
+    let mut next = 0;
     while let Some(process) = found.get(next) {
         found.extend(children_of(process.pid));
         next += 1;
@@ -110,15 +116,17 @@ fn walk(root: Pid, mut children_of: impl FnMut(Pid) -> Vec<Process>) -> Vec<Proc
     found
 }
 
-/// The kernel's list may pass over a child while another exits, so it is read until it holds still.
+/// The children of `parent`, from the kernel's `children` files.
+///
+/// A read can skip one child while another exits, so the files are read until two reads agree.
 fn listed_children(parent: Pid) -> Vec<Process> {
-    const MOST_READS: usize = 8;
+    const MAX_READS: usize = 8;
     let list = || -> Vec<_> {
         let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
         threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect()
     };
     let mut reads = vec![list(), list()];
-    while reads.len() < MOST_READS && reads[reads.len() - 1] != reads[reads.len() - 2] {
+    while reads.len() < MAX_READS && reads[reads.len() - 1] != reads[reads.len() - 2] {
         reads.push(list());
     }
     let pids =
@@ -126,7 +134,8 @@ fn listed_children(parent: Pid) -> Vec<Process> {
     BTreeSet::from_iter(pids).into_iter().map(Pid::from_raw).filter_map(Process::read).collect()
 }
 
-/// For a kernel that keeps no such list. It looks at every process of the machine, which may be thousands.
+/// The fallback for a kernel without `children` files. It scans every process on the machine, which may be
+/// thousands.
 fn scanned_children() -> impl FnMut(Pid) -> Vec<Process> {
     let mut children: BTreeMap<Pid, Vec<Process>> = BTreeMap::new();
     all_pids()
@@ -135,7 +144,7 @@ fn scanned_children() -> impl FnMut(Pid) -> Vec<Process> {
     move |parent| children.remove(&parent).unwrap_or_default()
 }
 
-/// Processes whose environment holds exactly this `NAME=value`.
+/// The processes whose environment has exactly this `NAME=value` entry.
 pub(crate) fn with_variable(variable: &OsStr) -> Vec<Pid> {
     let has_it = |env: Vec<u8>| env.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes());
     all_pids().filter(|pid| fs::read(format!("/proc/{pid}/environ")).is_ok_and(has_it)).collect()
@@ -146,7 +155,7 @@ pub(crate) fn kill_all(find: impl Fn() -> Vec<Pid>) {
     let mut pause = Duration::from_millis(2);
     while find().into_iter().filter(|pid| kill(*pid, Signal::SIGKILL).is_ok()).count() > 0 {
         std::thread::sleep(pause);
-        // One that is stuck in a driver may never go.
+        // The pause grows, because a process that is stuck in a driver may never exit.
         pause = (pause * 5 / 4).min(Duration::from_secs(1));
     }
 }

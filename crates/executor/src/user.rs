@@ -1,4 +1,4 @@
-//! Whom a job runs as, where the agent is root.
+//! The Unix user that a job runs as when the agent is root.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -12,10 +12,13 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::Owner;
 use sunward_domain::topology::Accounts;
 
-/// Above what systemd sets aside for containers, and below what programs take for negative.
-const STRANGERS: std::ops::Range<u32> = 0x7000_0000..0x7800_0000;
-const GATES: std::ops::Range<u32> = 0x7800_0000..0x7f00_0000;
-const FIRST_PERSON: u32 = 1000;
+/// The uids for users who have no account on the machine. The range is above systemd's ranges for containers,
+/// and below 2^31, which some programs treat as negative.
+const SYNTHETIC_UIDS: std::ops::Range<u32> = 0x7000_0000..0x7800_0000;
+/// The gids for [`User::access_group`].
+const ACCESS_GROUPS: std::ops::Range<u32> = 0x7800_0000..0x7f00_0000;
+/// The lowest uid that is not a system account.
+const FIRST_REGULAR_UID: u32 = 1000;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct User {
@@ -23,12 +26,14 @@ pub struct User {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
-    /// A group of this attempt alone, without which nobody gets into its folder.
-    pub gate: u32,
-    /// `None` for a user that the machine does not know.
+    /// A group that only this attempt has. Only its members can enter the attempt's folder.
+    #[serde(rename = "gate")]
+    pub access_group: u32,
+    /// The home folder, or `None` if the user has no account on the machine.
     pub home: Option<PathBuf>,
 }
 
+/// Hashes `name` to an id in the range `ids`.
 fn id_for(name: &[u8], ids: std::ops::Range<u32>) -> u32 {
     let hash = blake3::hash(name);
     ids.start
@@ -36,48 +41,52 @@ fn id_for(name: &[u8], ids: std::ops::Range<u32>) -> u32 {
 }
 
 impl User {
-    /// `None` if the agent is not root, and so can only run jobs as itself.
+    /// Chooses the user for an attempt. Returns `None` if the agent is not root, and so can run jobs only as
+    /// itself.
     ///
-    /// Without an account, a person has the same uid on every node, so that files on shared storage stay
-    /// theirs. Their group is the gate: the kernel then keeps two of their jobs out of each other's /proc.
+    /// An owner without an account gets the same uid on every node, so that they keep their files on shared
+    /// storage. Their primary group is the attempt's access group, so the kernel denies two of their jobs
+    /// access to each other's `/proc`.
     pub fn for_job(owner: &Owner, accounts: &Accounts, attempt_mark: &str) -> io::Result<Option<Self>> {
         if !Uid::effective().is_root() {
             return Ok(None);
         }
-        let gate = id_for(attempt_mark.as_bytes(), GATES);
+        let access_group = id_for(attempt_mark.as_bytes(), ACCESS_GROUPS);
         let Some((name, is_literal)) = accounts.of(owner) else {
-            let uid = id_for(format!("{}.{}", owner.team, owner.user).as_bytes(), STRANGERS);
+            let uid = id_for(format!("{}.{}", owner.team, owner.user).as_bytes(), SYNTHETIC_UIDS);
             return Ok(Some(Self {
                 name: owner.user.to_string(),
                 uid,
-                gid: gate,
+                gid: access_group,
                 groups: Vec::new(),
-                gate,
+                access_group,
                 home: None,
             }));
         };
         let refusal = |problem| {
-            io::Error::other(format!("the account {name:?} {problem}; an operator corrects `accounts`"))
+            io::Error::other(format!("the account {name:?} {problem}; ask an operator to correct `accounts`"))
         };
         let account = unistd::User::from_name(&name)?.ok_or_else(|| refusal("is not on this node"))?;
-        if account.uid.as_raw() < FIRST_PERSON && !is_literal {
+        if account.uid.as_raw() < FIRST_REGULAR_UID && !is_literal {
             return Err(refusal("is the system's own"));
         }
         let groups = unistd::getgrouplist(&CString::new(name.as_str())?, account.gid)?;
-        let groups = groups.into_iter().map(Gid::as_raw).chain([gate]).collect();
+        let groups = groups.into_iter().map(Gid::as_raw).chain([access_group]).collect();
         Ok(Some(Self {
             name,
             uid: account.uid.as_raw(),
             gid: account.gid.as_raw(),
             groups,
-            gate,
+            access_group,
             home: Some(account.dir),
         }))
     }
 
-    /// For good: not even a set-uid program gives more rights afterwards.
+    /// Switches this process to the user permanently. Not even a setuid program can regain privileges
+    /// afterwards.
     pub(crate) fn assume(&self) -> io::Result<()> {
-        // Or it could not open /dev/stdout. /dev/null stays as it is.
+        // The user must own its pipes and terminal, or it could not open /dev/stdout. /dev/null keeps its
+        // owner.
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         for stream in [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()] {
             if stream.is_terminal()
@@ -93,12 +102,15 @@ impl User {
     }
 }
 
-/// Runs `look` with the user's rights to files, on this thread alone. Root in a container may lack the right to
-/// look into other users' processes, which they have themselves.
-pub(crate) fn as_user<T>(user: Option<&User>, look: impl FnOnce() -> T) -> T {
-    let Some(user) = user else { return look() };
-    let (gid, uid) = (unistd::setfsgid(Gid::from_raw(user.gid)), unistd::setfsuid(Uid::from_raw(user.uid)));
-    let found = look();
-    _ = (unistd::setfsuid(uid), unistd::setfsgid(gid));
-    found
+/// Runs `action` with the user's file-system permissions, on this thread only.
+///
+/// Root in a container may lack the capability to inspect another user's processes, while that user can.
+pub(crate) fn as_user<T>(user: Option<&User>, action: impl FnOnce() -> T) -> T {
+    let Some(user) = user else { return action() };
+    let previous_gid = unistd::setfsgid(Gid::from_raw(user.gid));
+    let previous_uid = unistd::setfsuid(Uid::from_raw(user.uid));
+    let result = action();
+    unistd::setfsuid(previous_uid);
+    unistd::setfsgid(previous_gid);
+    result
 }

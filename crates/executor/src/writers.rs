@@ -1,4 +1,4 @@
-//! Which files a job's processes have open for writing.
+//! Finds the files that a job's processes have open for writing.
 
 use std::collections::HashSet;
 use std::fs;
@@ -26,11 +26,13 @@ impl Writers {
         })
     }
 
-    /// The device and inode of each such file in the job's own folders. `None` if no process of the job can be
-    /// found, since a file that was closed by its writer's death must not be taken for finished.
+    /// The device and inode of each file in the job's own folders that is open for writing.
+    ///
+    /// Returns `None` if the job has no living process. A file that was closed because its writer died must
+    /// not be mistaken for a finished one.
     pub fn open_files(&self) -> Option<HashSet<(u64, u64)>> {
         let pids = self.processes();
-        // Others are not even looked at, since a file server that is away would block that.
+        // Files elsewhere are skipped before `stat`, which would block on a file server that is down.
         let is_own = |path: &str| ["/work/", "/files/"].iter().any(|folder| path.contains(folder));
         // A dying process loses its descriptors before it leaves the tree.
         let is_alive =
@@ -46,7 +48,8 @@ impl Writers {
         })
     }
 
-    /// A container's processes are its engine's children, so all those of the job's user stand in for them.
+    /// The job's processes. A container's processes are children of the engine, so all of the user's
+    /// processes are taken in their place.
     fn processes(&self) -> Vec<Pid> {
         if self.is_in_a_container {
             return tree::of_user(self.user.as_ref().map_or(Uid::effective().as_raw(), |user| user.uid));

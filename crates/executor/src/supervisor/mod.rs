@@ -18,10 +18,10 @@ use crate::{AttemptFolder, Launch};
 
 pub(crate) use self::container::supervise_inside;
 
-/// Runs the attempt in `folder` to its end, and writes the result there.
+/// Runs the attempt in `folder` until it ends, and writes the result there.
 pub(crate) fn supervise(folder: &AttemptFolder, secrets: BTreeMap<String, String>) -> io::Result<()> {
     let mut launch = Launch::read(folder)?;
-    // Its own session keeps it clear of signals meant for the agent.
+    // A session of its own shields the supervisor from signals that are meant for the agent.
     setsid()?;
     let file = LogFile::open(&folder.log(), &folder.log_times())?;
     let mut log = Masked::new(CappedLog::new(file, launch.log_limit), secrets.values());
@@ -42,6 +42,6 @@ pub(crate) fn supervise(folder: &AttemptFolder, secrets: BTreeMap<String, String
     folder.write_exit(exit)
 }
 
-fn since(start: Instant) -> Duration {
+fn elapsed_since(start: Instant) -> Duration {
     Duration::from_millis(start.elapsed().as_millis() as i64)
 }

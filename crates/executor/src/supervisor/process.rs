@@ -1,4 +1,4 @@
-//! The supervisor: starts the job, keeps its log, stops it when asked, and leaves no process behind.
+//! Supervises a job that runs as a child of this process.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -12,46 +12,44 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use sunward_protocol::agent::Exit;
 
-use super::event_loop::{Ears, Requests, Wish};
-use super::since;
-use super::stopping::{Fate, Stopping};
+use super::elapsed_since;
+use super::event_loop::{DesiredState, EventLoop, Requests};
+use super::stopping::{GracefulStop, Termination};
 use crate::Launch;
 use crate::program::Role;
 use crate::tree::{self, KILLED};
 use crate::user::as_user;
 
-/// How long a filter that outlives the program may print nothing before it is killed.
-const FILTER_PATIENCE: Duration = Duration::from_secs(10);
-const LOOK_AT_FILTERS_EVERY: Duration = Duration::from_millis(100);
+/// How long a pipeline filter that outlives the program may print nothing before it is killed.
+const FILTER_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const FILTER_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Runs the program as a child of this process, until nothing of it is left.
+/// Runs the program, and returns when all of its processes are gone.
 pub(super) fn run<'a>(
     launch: &'a Launch,
     requests: Requests<'a>,
     log: &'a mut dyn Write,
 ) -> io::Result<Exit> {
-    // As a subreaper it inherits every orphan, so nothing that the job starts can leave the tree.
+    // A subreaper inherits every orphan, so no process that the job starts can leave the tree.
     nix::sys::prctl::set_child_subreaper(true)?;
     let (output, input) = io::pipe()?;
-    let nothing = File::open("/dev/null")?;
-    let root = launch.program.start(
-        &launch.confinement,
-        [nothing.as_fd(), input.as_fd(), input.as_fd()],
-        Role::Job,
-    )?;
+    let null = File::open("/dev/null")?;
+    let root =
+        launch.program.start(&launch.confinement, [null.as_fd(), input.as_fd(), input.as_fd()], Role::Job)?;
     drop(input);
-    let ears = Ears::open(requests, output, log)?;
-    Supervisor { launch, ears, root, root_fate: None, started: Instant::now(), stopping: None }.run()
+    let events = EventLoop::open(requests, output, log)?;
+    Supervisor { launch, events, root, root_termination: None, started: Instant::now(), stopping: None }.run()
 }
 
 struct Supervisor<'a> {
     launch: &'a Launch,
-    ears: Ears<'a>,
+    events: EventLoop<'a>,
+    /// The job's first process.
     root: Pid,
-    root_fate: Option<Fate>,
+    root_termination: Option<Termination>,
     started: Instant,
-    /// With the end of the grace period.
-    stopping: Option<(Stopping, Instant)>,
+    /// The stop in progress, and the time at which its grace period ends.
+    stopping: Option<(GracefulStop, Instant)>,
 }
 
 impl Supervisor<'_> {
@@ -64,18 +62,19 @@ impl Supervisor<'_> {
             tree::kill_descendants();
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.ears.keep_output();
+        self.events.drain_output();
         Ok(exit)
     }
 
     fn watch(&mut self) -> io::Result<Exit> {
         loop {
-            let (has_children, elapsed) = (self.reap(), since(self.started));
-            match (&self.stopping, self.root_fate.map(Fate::code)) {
+            let has_children = self.reap();
+            let elapsed = elapsed_since(self.started);
+            match (&self.stopping, self.root_termination.map(Termination::code)) {
                 (None, Some(code)) => {
                     return Ok(Exit::Finished {
                         code,
-                        by_signal: matches!(self.root_fate, Some(Fate::Killed(_))),
+                        by_signal: matches!(self.root_termination, Some(Termination::Killed(_))),
                     });
                 }
                 (Some((stopping, _)), Some(code)) if !has_children => {
@@ -88,24 +87,28 @@ impl Supervisor<'_> {
                 }
                 _ => {}
             }
-            let wish = self.ears.wish();
-            if wish == Wish::Kill || self.grace_ends().is_some_and(|end| Instant::now() >= end) {
+            let desired_state = self.events.desired_state();
+            if desired_state == DesiredState::Kill
+                || self.grace_ends().is_some_and(|end| Instant::now() >= end)
+            {
                 return Ok(Exit::Stopped { code: KILLED, saved: false, elapsed });
             }
-            if wish == Wish::Stop && self.stopping.is_none() {
-                let stopping = Stopping::begin(self.launch.signal.to_string().parse()?);
+            if desired_state == DesiredState::Stop && self.stopping.is_none() {
+                let stopping = GracefulStop::begin(self.launch.signal.to_string().parse()?);
                 self.stopping = Some((stopping, Instant::now() + self.launch.grace.to_std()));
             }
-            self.ears.sleep(self.grace_ends())?;
+            self.events.wait(self.grace_ends())?;
         }
     }
 
-    /// Lets what the program's output is piped through, as by `exec > >(tee log)`, pass on its last lines.
-    /// Everything else is killed first, so that the pipes close. It takes the grace period at most.
+    /// Waits for filters of the job's output, as in `exec > >(tee log)`, to write their last lines.
+    ///
+    /// All other processes are killed first, so that the pipes close. The wait lasts at most the grace
+    /// period.
     fn wait_for_filters(&mut self) -> io::Result<()> {
         let ended = Instant::now();
-        while self.reap() && self.ears.wish() == Wish::Run {
-            let is_silent = self.ears.heard_at().max(ended).elapsed() > FILTER_PATIENCE;
+        while self.reap() && self.events.desired_state() == DesiredState::Run {
+            let is_silent = self.events.last_output_at().max(ended).elapsed() > FILTER_IDLE_TIMEOUT;
             if is_silent || ended.elapsed() > self.launch.grace.to_std() {
                 break;
             }
@@ -121,7 +124,7 @@ impl Supervisor<'_> {
             if filters.is_empty() {
                 break;
             }
-            self.ears.sleep(Some(Instant::now() + LOOK_AT_FILTERS_EVERY))?;
+            self.events.wait(Some(Instant::now() + FILTER_POLL_INTERVAL))?;
         }
         Ok(())
     }
@@ -130,28 +133,31 @@ impl Supervisor<'_> {
         self.stopping.as_ref().map(|(_, end)| *end)
     }
 
-    /// Collects the children that have ended, and returns whether any are left.
+    /// Reaps the children that have ended, and returns whether any are left.
     fn reap(&mut self) -> bool {
         let mut has_reaped = false;
         loop {
-            let (pid, fate) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, code)) => (pid, Fate::Exited(code)),
-                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Fate::Killed(signal)),
+            let (pid, termination) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::Exited(pid, code)) => (pid, Termination::Exited(code)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Termination::Killed(signal)),
                 Err(Errno::ECHILD) => return false,
-                // A child killed by a real-time signal is reaped, but comes back as this error, without its pid.
+                // nix returns this error, without a pid, after reaping a child that a real-time signal
+                // killed.
                 Err(Errno::EINVAL) if kill(self.root, None).is_err() => {
-                    (self.root, Fate::Killed(Signal::SIGKILL))
+                    (self.root, Termination::Killed(Signal::SIGKILL))
                 }
                 Err(Errno::EINVAL) => continue,
                 Ok(_) | Err(_) => break,
             };
             has_reaped = true;
-            self.root_fate = self.root_fate.or((pid == self.root).then_some(fate));
+            if pid == self.root {
+                self.root_termination.get_or_insert(termination);
+            }
             if let Some((stopping, _)) = &mut self.stopping {
-                stopping.note(pid, fate);
+                stopping.record_exit(pid, termination);
             }
         }
-        if let Some((stopping, _)) = self.stopping.as_mut().filter(|_| has_reaped) {
+        if has_reaped && let Some((stopping, _)) = &mut self.stopping {
             stopping.signal_orphans();
         }
         true

@@ -1,4 +1,4 @@
-//! Signals a job's whole tree, each process once, and judges whether it saved.
+//! A graceful stop: signals each process of a job once, and decides from their exits whether the job saved.
 
 use std::collections::BTreeMap;
 
@@ -7,15 +7,15 @@ use nix::unistd::Pid;
 
 use crate::tree::{self, Process};
 
-/// How a process that the supervisor reaped had ended.
+/// How a reaped process ended.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Fate {
+pub(super) enum Termination {
     Exited(i32),
     Killed(Signal),
 }
 
-impl Fate {
-    /// As a shell would report it.
+impl Termination {
+    /// The exit code as a shell would report it.
     pub fn code(self) -> i32 {
         match self {
             Self::Exited(code) => code,
@@ -24,26 +24,31 @@ impl Fate {
     }
 }
 
+/// One process of the job that is being stopped.
 struct Member {
     parent: Pid,
     is_shell: bool,
+    /// Whether the process has a handler for the stop signal.
     has_handler: bool,
-    /// Further down a shell's pipeline, like `tee`. It ends when the program does, and killing it
-    /// would break the program's output.
+    /// Whether the process is a later stage of a shell pipeline, such as `tee`. A filter is not signalled: it
+    /// ends when its input does, and killing it would break the program's output.
     is_filter: bool,
-    /// Its death costs nothing.
-    is_idler: bool,
+    /// Whether the process is `sleep`, which loses no work when it is killed.
+    is_sleep: bool,
     is_signalled: bool,
-    fate: Option<Fate>,
+    termination: Option<Termination>,
 }
 
-pub(super) struct Stopping {
+pub(super) struct GracefulStop {
     signal: Signal,
     members: BTreeMap<Pid, Member>,
 }
 
-impl Stopping {
-    /// Parents go first, so that a wrapper shell dies before it can reap its program and hide its fate.
+impl GracefulStop {
+    /// Sends `signal` to the job's processes.
+    ///
+    /// Parents are signalled first, so that a wrapper shell dies before it can reap its program and hide how
+    /// that program ended.
     pub fn begin(signal: Signal) -> Self {
         let mut stopping = Self { signal, members: BTreeMap::new() };
         let processes = tree::descendants(Pid::this());
@@ -51,15 +56,15 @@ impl Stopping {
             processes.iter().map(|process| (process.pid, process.session)).collect();
         let mut spared = Vec::new();
         for process in &processes {
-            // A launcher that puts its workers in sessions of their own passes the signal on itself,
-            // and a second one could break their save.
+            // A launcher that puts its workers in their own sessions forwards the signal itself. The workers
+            // are skipped, because a second signal could interrupt their save.
             let is_launcher = |parent: &Member| parent.has_handler && !parent.is_shell;
             let is_worker = stopping.members.get(&process.parent).is_some_and(is_launcher)
                 && sessions.get(&process.parent) != Some(&process.session);
             if is_worker || spared.contains(&process.parent) {
                 spared.push(process.pid);
             }
-            stopping.enrol(process);
+            stopping.add_member(process);
         }
         processes
             .iter()
@@ -68,7 +73,7 @@ impl Stopping {
         stopping
     }
 
-    fn enrol(&mut self, process: &Process) {
+    fn add_member(&mut self, process: &Process) {
         let has_handler = process.has_handler_for(self.signal);
         let is_under_shell = self.members.get(&process.parent).is_some_and(|parent| parent.is_shell);
         self.members.entry(process.pid).or_insert_with(|| Member {
@@ -76,9 +81,9 @@ impl Stopping {
             is_shell: process.is_shell(),
             has_handler,
             is_filter: is_under_shell && !has_handler && process.reads_a_pipe(),
-            is_idler: process.runs(&["sleep"]),
+            is_sleep: process.runs(&["sleep"]),
             is_signalled: false,
-            fate: None,
+            termination: None,
         });
     }
 
@@ -91,44 +96,46 @@ impl Stopping {
         }
     }
 
-    /// Once all that were signalled have ended, whatever is left has nobody to tell it but us.
+    /// Signals the remaining processes once every signalled one has ended, since no launcher is left to do
+    /// it.
     pub fn signal_orphans(&mut self) {
         let alive = tree::descendants(Pid::this());
         if alive
             .iter()
             .all(|process| self.members.get(&process.pid).is_none_or(|member| !member.is_signalled))
         {
-            alive.iter().for_each(|process| self.enrol(process));
+            alive.iter().for_each(|process| self.add_member(process));
             alive.iter().for_each(|process| self.send(process.pid));
         }
     }
 
-    pub fn note(&mut self, pid: Pid, fate: Fate) {
-        let stranger = Member {
+    pub fn record_exit(&mut self, pid: Pid, termination: Termination) {
+        let unknown = Member {
             parent: Pid::this(),
             is_shell: false,
             has_handler: false,
             is_filter: false,
-            is_idler: false,
+            is_sleep: false,
             is_signalled: false,
-            fate: None,
+            termination: None,
         };
-        self.members.entry(pid).or_insert(stranger).fate = Some(fate);
+        self.members.entry(pid).or_insert(unknown).termination = Some(termination);
     }
 
-    /// The program's exit code, if it ended cleanly and nothing else ended badly.
+    /// The program's exit code, if the program exited cleanly and no other process failed. Otherwise `None`.
     pub fn clean_exit(&self) -> Option<i32> {
         let mut code = None;
         for member in self.members.values() {
-            match member.fate {
+            match member.termination {
                 None if self.is_reported_killed(member) => return None,
                 None => {}
-                Some(Fate::Killed(signal))
-                    if signal == self.signal && (member.is_shell || self.is_vouched_for(member)) => {}
-                Some(fate) if !is_clean(fate) => return None,
-                // A shell with no handler only passes on what its child did, and a filter does nothing.
-                Some(fate) if member.is_signalled && (member.has_handler || !member.is_shell) => {
-                    code = code.or(Some(fate.code()))
+                Some(Termination::Killed(signal))
+                    if signal == self.signal && (member.is_shell || self.has_parent_that_saved(member)) => {}
+                Some(termination) if !is_clean(termination) => return None,
+                // Filters and shells without a handler do not count: such a shell only repeats its child's
+                // code.
+                Some(termination) if member.is_signalled && (member.has_handler || !member.is_shell) => {
+                    code = code.or(Some(termination.code()))
                 }
                 Some(_) => {}
             }
@@ -136,21 +143,29 @@ impl Stopping {
         code
     }
 
-    /// A wrapper that reaps a program which our signal killed exits with 143, just as a clean save may.
+    /// Whether the stop signal probably killed `member`, which its parent then reaped.
+    ///
+    /// Such a parent exits with 143, which would otherwise be taken for a clean save.
     fn is_reported_killed(&self, member: &Member) -> bool {
-        let is_doomed = member.is_signalled && !(member.has_handler || member.is_shell || member.is_idler);
-        is_doomed
-            && self.members.get(&member.parent).is_some_and(|parent| parent.fate == Some(Fate::Exited(143)))
+        let dies_of_signal =
+            member.is_signalled && !(member.has_handler || member.is_shell || member.is_sleep);
+        dies_of_signal
+            && self
+                .members
+                .get(&member.parent)
+                .is_some_and(|parent| parent.termination == Some(Termination::Exited(143)))
     }
 
-    /// A helper that died of our signal is the business of its parent, if that handled it and saved.
-    fn is_vouched_for(&self, helper: &Member) -> bool {
+    /// Whether the parent of `helper` handled the signal and exited cleanly. If so, the helper's death is
+    /// harmless.
+    fn has_parent_that_saved(&self, helper: &Member) -> bool {
         self.members
             .get(&helper.parent)
-            .is_some_and(|parent| parent.has_handler && parent.fate.is_some_and(is_clean))
+            .is_some_and(|parent| parent.has_handler && parent.termination.is_some_and(is_clean))
     }
 }
 
-fn is_clean(fate: Fate) -> bool {
-    matches!(fate, Fate::Exited(0 | 143))
+/// Whether a process exited with 0, or with 143, the conventional code after handling SIGTERM.
+fn is_clean(termination: Termination) -> bool {
+    matches!(termination, Termination::Exited(0 | 143))
 }

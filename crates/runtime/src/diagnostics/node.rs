@@ -66,7 +66,7 @@ pub(super) async fn check(
 }
 
 fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: Option<&Path>) {
-    let gpus = match GpuDriver::open().and_then(|driver| driver.survey(settings.is_some_and(|settings| settings.mig))) {
+    let gpus = match GpuDriver::open().and_then(|driver| driver.list_gpus(settings.is_some_and(|settings| settings.mig))) {
         Ok(gpus) => gpus,
         Err(_) if settings.is_some_and(|settings| settings.gpus == 0) => return,
         Err(problem) => return findings.fault("GPUs", problem, "install NVIDIA's driver and start the machine again; to try Sunward without GPUs, set SUNWARD_EMULATE=true"),

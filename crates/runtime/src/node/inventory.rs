@@ -136,7 +136,7 @@ impl Inventory {
 
     fn look(&mut self, driver: Result<&GpuDriver, &String>) -> Report {
         let settings = self.settings.borrow().clone();
-        let survey = driver.map_err(String::clone).and_then(|driver| driver.survey(settings.mig));
+        let survey = driver.map_err(String::clone).and_then(|driver| driver.list_gpus(settings.mig));
         let complaint = survey.as_ref().err().cloned();
         if std::mem::replace(&mut self.complaint, complaint.clone()) != complaint && settings.gpus > 0 {
             complaint.inspect(|problem| tracing::error!("{problem}; without real GPUs, use --emulate"));

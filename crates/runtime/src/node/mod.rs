@@ -164,7 +164,7 @@ fn open_cgroups(root: &Path) -> Option<Cgroups> {
     };
     let cgroups = Cgroups::open(root).inspect_err(|error| unlimited(error)).ok()?;
     cgroups
-        .lacks
+        .missing_controllers
         .iter()
         .for_each(|controller| unlimited(&format_args!("it lacks the {controller} controller")));
     Some(cgroups)
