@@ -18,13 +18,14 @@ use tokio::time::Instant;
 
 use crate::{AgentFile, Error};
 
-/// Messages waiting to be published. Beyond this they are dropped; the machines repeat what matters.
-const OUTBOX: usize = 16_384;
-/// A frame that only acknowledges waits this long, since the next on its link will say the same and more.
-const ACKNOWLEDGE_WITHIN: Duration = Duration::from_millis(10);
+/// The most messages that may wait to be published. Further ones are dropped, and the link protocol resends
+/// them.
+const OUTBOX_CAPACITY: usize = 16_384;
+/// How long a message that only acknowledges is delayed, because the next one on its link would supersede it.
+const ACK_DELAY: Duration = Duration::from_millis(10);
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Does not wait for the server: an agent does what it can while NATS is down.
+/// Returns a client that connects in the background, so that an agent can start while NATS is down.
 pub(crate) async fn connect(agent: &AgentFile, address: &Address) -> Result<async_nats::Client, Error> {
     let options = sunward_connection::connect_options(&agent.nats)?
         .name(address)
@@ -41,7 +42,7 @@ pub(crate) async fn connect(agent: &AgentFile, address: &Address) -> Result<asyn
     options.connect(&agent.nats.urls).await.map_err(|error| Error::Nats(error.into()))
 }
 
-/// Carries the machines' messages. Sending never blocks, and may lose a message.
+/// The transport for the state machines' messages. Sending never blocks, and may lose a message.
 #[derive(Clone)]
 pub(crate) struct Bus {
     pub nats: async_nats::Client,
@@ -51,13 +52,13 @@ pub(crate) struct Bus {
 impl Bus {
     pub async fn connect(agent: &AgentFile, address: &Address) -> Result<Self, Error> {
         let nats = connect(agent, address).await?;
-        let (outbox, queued) = mpsc::channel(OUTBOX);
-        tokio::spawn(keep_publishing(nats.clone(), queued));
+        let (outbox, queued) = mpsc::channel(OUTBOX_CAPACITY);
+        tokio::spawn(publish_queued(nats.clone(), queued));
         Ok(Self { nats, outbox })
     }
 
     pub fn send(&self, from: &Address, Envelope { to, message }: Envelope) {
-        // What piles up during an outage would be stale by the time it arrived.
+        // Messages are dropped while disconnected, because they would be stale by the time they arrived.
         let is_sent = self.nats.connection_state() != State::Disconnected
             && self.outbox.try_send((subjects::between(to, from), message)).is_ok();
         metrics::counter!(if is_sent {
@@ -69,30 +70,31 @@ impl Bus {
     }
 }
 
-async fn keep_publishing(nats: async_nats::Client, mut queued: mpsc::Receiver<(String, Message)>) {
+async fn publish_queued(nats: async_nats::Client, mut queued: mpsc::Receiver<(String, Message)>) {
     let publish = async |subject: String, message: Message| {
         let payload = serde_json::to_vec(&message).expect("a message is plain data");
         if let Err(error) = nats.publish(subject.clone(), payload.into()).await {
             tracing::warn!("cannot publish to {subject}: {error}");
         }
     };
-    let (mut held, mut due) = (HashMap::new(), pin!(tokio::time::sleep(Duration::ZERO)));
+    let mut delayed_acks = HashMap::new();
+    let mut ack_timer = pin!(tokio::time::sleep(Duration::ZERO));
     loop {
         tokio::select! {
             next = queued.recv() => {
                 let Some((subject, message)) = next else { return };
                 if !message.only_acknowledges() {
-                    held.remove(&subject);
+                    delayed_acks.remove(&subject);
                     publish(subject, message).await;
                     continue;
                 }
-                if held.is_empty() {
-                    due.as_mut().reset(Instant::now() + ACKNOWLEDGE_WITHIN);
+                if delayed_acks.is_empty() {
+                    ack_timer.as_mut().reset(Instant::now() + ACK_DELAY);
                 }
-                held.insert(subject, message);
+                delayed_acks.insert(subject, message);
             }
-            () = &mut due, if !held.is_empty() => {
-                for (subject, message) in std::mem::take(&mut held) {
+            () = &mut ack_timer, if !delayed_acks.is_empty() => {
+                for (subject, message) in std::mem::take(&mut delayed_acks) {
                     publish(subject, message).await;
                 }
             }
@@ -100,8 +102,10 @@ async fn keep_publishing(nats: async_nats::Client, mut queued: mpsc::Receiver<(S
     }
 }
 
-/// Hears what is sent to `receiver` by each of `senders`. One wide subscription would not do: the hub
-/// passes a subscription to a site only if that site may publish to all of it.
+/// Subscribes to the messages that each of `senders` sends to `receiver`.
+///
+/// One wildcard subscription would not work: the hub passes a subscription to a site only if that site may
+/// publish to every subject that the subscription matches.
 pub(crate) async fn subscribe(
     nats: &async_nats::Client,
     receiver: impl Display,
@@ -111,12 +115,12 @@ pub(crate) async fn subscribe(
     Ok(select_all(try_join_all(subscribing).await.map_err(|error| Error::Nats(error.into()))?))
 }
 
-/// The actors of one site, as a sender.
+/// The sender pattern that matches every actor within one region.
 pub(crate) fn own_site(region: &RegionName) -> String {
     format!("{region}.>")
 }
 
-/// Every region but `except`, as senders.
+/// The sender patterns of all regions other than `except`.
 pub(crate) fn regions(topology: &Topology, except: Option<&RegionName>) -> Vec<String> {
     let names = topology.regions.iter().map(|region| &region.name).filter(|name| Some(*name) != except);
     names.map(|name| Address::Region(name.clone()).to_string()).collect()

@@ -1,4 +1,6 @@
-//! Runs a command of the operator's, for a limited time. It has the region's environment, for its credentials.
+//! Runs a command that the operator has configured, with a timeout.
+//!
+//! The command inherits the region's environment, which holds its credentials.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -11,17 +13,20 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 
 pub(crate) struct Failure {
+    /// How the command failed, in words that are safe to show to users.
     pub how: String,
-    /// Its standard error, which may show credentials and is for operators alone.
-    pub said: String,
+    /// The command's stderr. It may contain credentials, so only operators may see it.
+    pub error_output: String,
 }
 
+/// Prepares a command, with piped streams and in its own process group.
+///
 /// # Panics
-/// If `words` is empty, which a topology's are not.
-pub(crate) fn of(words: &sunward_domain::Command) -> Command {
-    let mut command = Command::new(&words.0[0]);
+/// If `argv` is empty. Validation of the topology rules that out.
+pub(crate) fn of(argv: &sunward_domain::Command) -> Command {
+    let mut command = Command::new(&argv.0[0]);
     command
-        .args(&words.0[1..])
+        .args(&argv.0[1..])
         .env_remove(crate::METRICS_VARIABLE)
         .process_group(0)
         .stdin(Stdio::piped())
@@ -30,26 +35,32 @@ pub(crate) fn of(words: &sunward_domain::Command) -> Command {
     command
 }
 
-/// Returns its standard output.
-pub(crate) async fn run(command: Command, input: &str, patience: Duration) -> Result<String, Failure> {
-    let failure = |how: String| Failure { how: format!("its command {how}"), said: String::new() };
+/// Runs `command` with `input` on its stdin, and returns its stdout. On a timeout, its process group is
+/// killed.
+pub(crate) async fn run(command: Command, input: &str, timeout: Duration) -> Result<String, Failure> {
+    let failure = |how: String| Failure { how: format!("its command {how}"), error_output: String::new() };
     let mut child = tokio::process::Command::from(command)
         .spawn()
         .map_err(|error| failure(format!("could not be started: {error}")))?;
-    let (group, stdin, stdout, stderr) =
-        (child.id(), child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let group = child.id();
+    let stdin = child.stdin.take();
+    let stdout = child.stdout.take();
+    let stderr = child.stderr.take();
     let feed = async { stdin?.write_all(input.as_bytes()).await.ok() };
-    let whole = async { tokio::join!(feed, read(stdout), read(stderr), child.wait()) };
-    let Ok((_, output, said, status)) = tokio::time::timeout(patience, whole).await else {
-        group.into_iter().for_each(|id| _ = killpg(Pid::from_raw(id as i32), Signal::SIGKILL));
+    let finished = async { tokio::join!(feed, read(stdout), read(stderr), child.wait()) };
+    let Ok((_, output, error_output, status)) = tokio::time::timeout(timeout, finished).await else {
+        if let Some(group) = group {
+            _ = killpg(Pid::from_raw(group as i32), Signal::SIGKILL);
+        }
         return Err(failure("took too long, and was stopped".into()));
     };
     match status.map_err(|error| failure(error.to_string()))? {
         status if status.success() => Ok(output),
-        status => Err(Failure { said, ..failure(format!("ended with {status}")) }),
+        status => Err(Failure { error_output, ..failure(format!("ended with {status}")) }),
     }
 }
 
+/// Reads a pipe to its end, and keeps the first [`MAX_OUTPUT_BYTES`].
 async fn read(pipe: Option<impl AsyncRead + Unpin>) -> String {
     let mut bytes = Vec::new();
     if let Some(mut pipe) = pipe {

@@ -1,4 +1,4 @@
-//! The folder that `sunward init` writes for each agent: its login, the topology and the policy.
+//! The configuration folder that `sunward init` writes for each agent, and that `--site` names.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,13 +14,14 @@ use tokio::sync::watch;
 use crate::Error;
 use crate::policy_file::{self, PolicyFile};
 
-/// All that a node is given. A region and the global actor also have the topology and the policy.
+/// The content of `agent.json`: an agent's role and login. A node agent has no other configuration file.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AgentFile {
     #[serde(default)]
     pub version: Version,
-    /// Tags what a provider makes, so that two fleets in one account leave each other's nodes alone.
+    /// The fleet's id. Providers tag nodes with it, so that two fleets in one account never touch each
+    /// other's nodes.
     pub fleet: String,
     pub role: Role,
     pub nats: Login,
@@ -31,7 +32,8 @@ impl AgentFile {
         Ok(document::load(&folder.join(AgentConfig::AGENT), |text| document::from_json(text.as_bytes()))?)
     }
 
-    pub(crate) fn misplaced(&self, folder: &Path) -> Error {
+    /// The error for a folder that was given to the wrong kind of agent.
+    pub(crate) fn wrong_role(&self, folder: &Path) -> Error {
         let command = self.role.command();
         Error::Config(format!(
             "{} is a folder for `sunward {command}`; give --site another",
@@ -40,12 +42,13 @@ impl AgentFile {
     }
 }
 
+/// The configuration of a region or of the planner: its login, the topology and the policy.
 #[derive(Clone)]
 pub struct AgentConfig {
     pub folder: PathBuf,
     pub agent: AgentFile,
     pub topology: Arc<Topology>,
-    /// As it was when the agent started.
+    /// The policy at the time that the agent started.
     pub policy: Arc<Policy>,
     policy_text: String,
 }
@@ -54,18 +57,20 @@ impl AgentConfig {
     pub const AGENT: &str = "agent.json";
     pub const TOPOLOGY: &str = "topology.toml";
     pub const POLICY: &str = "policy.toml";
-    /// In the folder of a region whose topology names a `carbon` file.
+    /// The carbon intensity file. A region's folder has one if the topology sets `carbon` for that region.
     pub const CARBON: &str = "carbon.csv";
-    /// In a region's folder: a folder for each of its nodes, and one for each cluster that it rents.
+    /// The subfolder of a region's folder that holds a configuration for each paid-for node and each rented
+    /// cluster.
     pub const NODES: &str = "nodes";
-    /// In a region's folder: a file for each secret.
+    /// The subfolder of a region's folder that holds one file for each secret.
     pub const SECRETS: &str = "secrets";
 
-    /// `state` is the agent's own folder, if it has one.
+    /// Loads the configuration in `folder`. `state` is the agent's state folder, if it has one, which holds
+    /// the last good policy.
     pub fn load(folder: &Path, state: Option<&Path>) -> Result<Self, Error> {
         let agent = AgentFile::read(folder)?;
         if matches!(agent.role, Role::Node { .. }) {
-            return Err(agent.misplaced(folder));
+            return Err(agent.wrong_role(folder));
         }
         let topology = document::load(&folder.join(Self::TOPOLOGY), document::from_toml)?;
         let (policy, policy_text) =
@@ -85,30 +90,31 @@ impl AgentConfig {
         policy_file::follow(file, self.policy.clone(), self.topology.clone(), state)
     }
 
-    /// Emulated regions keep their files beside their records, and touch no store that the topology names.
+    /// The configuration to run with. An emulated region ignores the stores in the topology, and keeps its
+    /// files in its state folder.
     pub(crate) fn as_run(&self, is_emulated: bool) -> Self {
-        let mut site = self.clone();
+        let mut config = self.clone();
         if is_emulated {
-            Arc::make_mut(&mut site.topology).regions.iter_mut().for_each(|region| region.store = None);
+            Arc::make_mut(&mut config.topology).regions.iter_mut().for_each(|region| region.store = None);
         }
-        site
+        config
     }
 
-    /// The folder with which a rented cluster's nodes are started.
+    /// The configuration folder that all nodes of a rented cluster start with.
     pub(crate) fn leased_node_config(&self, cluster: &ClusterName) -> PathBuf {
         self.folder.join(Self::NODES).join(cluster.as_str())
     }
 
     pub fn region(&self) -> Result<&topology::Region, Error> {
         let Role::Region { region } = &self.agent.role else {
-            return Err(self.agent.misplaced(&self.folder));
+            return Err(self.agent.wrong_role(&self.folder));
         };
         let wrong = |problem| Error::Config(format!("{}: {problem}", self.folder.display()));
         self.topology.known_region(region).map_err(wrong)
     }
 }
 
-/// Read each time that a job starts, so a new value needs no restart.
+/// Reads a secret's value. The file is read whenever a job starts, so a new value needs no restart.
 pub(crate) fn read_secret(site: &Path, name: &SecretName) -> Result<String, String> {
     const MAX_BYTES: usize = 32 << 10;
     let path = site.join(AgentConfig::SECRETS).join(name.as_str());

@@ -3,8 +3,8 @@
 //! ```text
 //! NATS, timers, finished tasks → actor → writer thread (group commit) → NATS and tasks
 //! ```
-//! The actor does not wait for the disk. Effects queue behind it in order, so nothing is said or done
-//! before the records that justify it are durable.
+//! The actor does not wait for the disk. Its effects queue in order behind the writer, so no message is sent
+//! and no task is started before the records that justify it are durable.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -25,14 +25,14 @@ use tokio::sync::watch;
 use crate::Error;
 use crate::bus::{self, Bus};
 
-/// The effects that may queue behind a disk that has stalled. Then the whole process waits for it.
-const UNWRITTEN: usize = 4096;
+/// The most effects that may wait for a stalled disk. When the queue is full, the whole agent blocks.
+const WRITE_QUEUE_CAPACITY: usize = 4096;
 
 pub fn wall_clock() -> Timestamp {
     Timestamp::from_millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64)
 }
 
-/// The wall clock as it stood at the start, moved on by the monotonic clock, so that it never jumps.
+/// A clock that never jumps: the wall time at start-up, plus the monotonic time since then.
 #[derive(Clone, Copy)]
 pub(crate) struct Clock {
     started: Instant,
@@ -49,9 +49,9 @@ impl Clock {
     }
 }
 
-/// Where a machine's records go.
+/// Durable storage for a machine's records.
 pub(crate) trait Disk<Record>: Send + 'static {
-    /// Returns once they are durable.
+    /// Writes `records`, and returns once they are durable.
     fn write(&mut self, records: Vec<Record>) -> io::Result<()>;
 }
 
@@ -63,14 +63,14 @@ impl Disk<Infallible> for NoDisk {
     }
 }
 
-struct Feed<Event>(Input<Event>);
+struct MachineInput<Event>(Input<Event>);
 
-impl<Event> actix::Message for Feed<Event> {
+impl<Event> actix::Message for MachineInput<Event> {
     type Result = ();
 }
 
-/// Brings events to a machine.
-pub(crate) struct Mailbox<Event: Send + 'static>(Recipient<Feed<Event>>);
+/// A handle for sending events to a running machine.
+pub(crate) struct Mailbox<Event: Send + 'static>(Recipient<MachineInput<Event>>);
 
 impl<Event: Send> Clone for Mailbox<Event> {
     fn clone(&self) -> Self {
@@ -80,19 +80,20 @@ impl<Event: Send> Clone for Mailbox<Event> {
 
 impl<Event: Send> Mailbox<Event> {
     pub fn tell(&self, event: Event) {
-        self.0.do_send(Feed(Input::Event(event)));
+        self.0.do_send(MachineInput(Input::Event(event)));
     }
 }
 
 struct Driver<M: Machine> {
     machine: M,
     clock: Clock,
+    /// The queue to the writer thread.
     writer: mpsc::SyncSender<Effects<M::Record, M::Task>>,
-    /// Where the writer puts them, once their records are durable.
+    /// The queue of effects that are ready to be carried out, because their records are durable.
     written: UnboundedSender<Effects<M::Record, M::Task>>,
-    /// Effects that have been given to either, and are not carried out yet.
+    /// The number of effects that have entered either queue and have not been carried out yet.
     unfinished: Rc<Cell<usize>>,
-    /// The last of them went to the writer.
+    /// Whether the most recent effects went to the writer thread.
     is_writing: bool,
     timer: Option<(Timestamp, SpawnHandle)>,
     step_seconds: metrics::Histogram,
@@ -103,7 +104,7 @@ impl<M: Machine + Unpin + 'static> Driver<M> {
         let began = Instant::now();
         let effects = self.machine.handle(self.clock.now(), input);
         self.step_seconds.record(began.elapsed());
-        // A timer that is merely too early is left to fire: an extra tick does no harm.
+        // The timer is only ever moved earlier. One that fires too soon causes a harmless extra tick.
         if let Some(wake_at) =
             effects.wake_at.filter(|wake_at| self.timer.is_none_or(|(set_for, _)| *wake_at < set_for))
         {
@@ -116,12 +117,13 @@ impl<M: Machine + Unpin + 'static> Driver<M> {
             }
         }
         if !(effects.records.is_empty() && effects.messages.is_empty() && effects.tasks.is_empty()) {
-            self.pass_on(effects);
+            self.enqueue(effects);
         }
     }
 
-    /// With nothing to store and nothing to wait behind, they spare the writer's thread a wake-up.
-    fn pass_on(&mut self, effects: Effects<M::Record, M::Task>) {
+    /// Queues effects. Those that have no records, and no write to wait behind, bypass the writer thread to
+    /// save it a wake-up.
+    fn enqueue(&mut self, effects: Effects<M::Record, M::Task>) {
         let ahead = self.unfinished.replace(self.unfinished.get() + 1);
         self.is_writing = !effects.records.is_empty() || (self.is_writing && ahead > 0);
         if self.is_writing {
@@ -140,18 +142,18 @@ impl<M: Machine + Unpin + 'static> Actor for Driver<M> {
     }
 }
 
-impl<M: Machine + Unpin + 'static> Handler<Feed<M::Event>> for Driver<M> {
+impl<M: Machine + Unpin + 'static> Handler<MachineInput<M::Event>> for Driver<M> {
     type Result = ();
 
-    fn handle(&mut self, Feed(input): Feed<M::Event>, context: &mut Context<Self>) {
+    fn handle(&mut self, MachineInput(input): MachineInput<M::Event>, context: &mut Context<Self>) {
         self.step(input, context);
     }
 }
 
-/// What an actor is connected to.
+/// An actor's connections to the rest of the system.
 pub(crate) struct Wiring<'a> {
     pub address: Address,
-    /// Subject patterns for those whom it hears.
+    /// The subject patterns of the senders whose messages the actor receives.
     pub senders: Vec<String>,
     pub bus: &'a Bus,
     pub clock: Clock,
@@ -159,7 +161,8 @@ pub(crate) struct Wiring<'a> {
 }
 
 impl Wiring<'_> {
-    /// Starts the machine. `worker` is given its mailbox, and returns what carries out its tasks.
+    /// Starts the machine. `worker` receives the machine's mailbox, and returns the function that runs its
+    /// tasks.
     pub async fn start<M, W>(
         self,
         machine: M,
@@ -171,9 +174,10 @@ impl Wiring<'_> {
         W: FnMut(M::Task) + 'static,
     {
         let mut messages = bus::subscribe(&self.bus.nats, &self.address, &self.senders).await?;
-        let (writer, unwritten) = mpsc::sync_channel(UNWRITTEN);
+        let (writer, unwritten) = mpsc::sync_channel(WRITE_QUEUE_CAPACITY);
         let (written, mut durable) = unbounded_channel();
-        let (after_sync, unfinished) = (written.clone(), Rc::new(Cell::new(0)));
+        let after_sync = written.clone();
+        let unfinished = Rc::new(Cell::new(0));
         std::thread::spawn(move || commit_in_groups(disk, &unwritten, &after_sync));
         let driver = Driver {
             machine,
@@ -188,13 +192,15 @@ impl Wiring<'_> {
         let actor = driver.start().recipient();
         let mailbox = Mailbox(actor.clone());
 
-        let (mut policies, follower) = (self.policies, actor.clone());
+        let mut policies = self.policies;
+        let policy_recipient = actor.clone();
         actix::spawn(async move {
             while policies.changed().await.is_ok() {
-                follower.do_send(Feed(Input::Policy(policies.borrow_and_update().clone())));
+                policy_recipient.do_send(MachineInput(Input::Policy(policies.borrow_and_update().clone())));
             }
         });
-        let (bus, mut work) = (self.bus.clone(), worker(mailbox.clone()));
+        let bus = self.bus.clone();
+        let mut work = worker(mailbox.clone());
         actix::spawn(async move {
             while let Some(Effects { messages, tasks, .. }) = durable.recv().await {
                 messages.into_iter().for_each(|envelope| bus.send(&self.address, envelope));
@@ -205,8 +211,10 @@ impl Wiring<'_> {
         actix::spawn(async move {
             while let Some(message) = messages.next().await {
                 match (subjects::sender(&message.subject), serde_json::from_slice(&message.payload)) {
-                    // Waiting for each to be handled is what bounds the mailbox.
-                    (Some(from), Ok(message)) => _ = actor.send(Feed(Input::Message(from, message))).await,
+                    // Waiting until each message is handled keeps the actor's mailbox bounded.
+                    (Some(from), Ok(message)) => {
+                        _ = actor.send(MachineInput(Input::Message(from, message))).await
+                    }
                     _ => {
                         tracing::warn!("ignored an unreadable message on {}", message.subject.escape_debug())
                     }
@@ -217,20 +225,21 @@ impl Wiring<'_> {
     }
 }
 
-/// Everything that queued up during one sync shares the next.
+/// The writer thread's loop. All the records that were queued during one sync are written in the next.
 fn commit_in_groups<R, T>(
     mut disk: impl Disk<R>,
     unwritten: &mpsc::Receiver<Effects<R, T>>,
     written: &UnboundedSender<Effects<R, T>>,
 ) {
     while let Ok(first) = unwritten.recv() {
-        let mut group: Vec<_> = [first].into_iter().chain(unwritten.try_iter().take(UNWRITTEN)).collect();
+        let mut group: Vec<_> =
+            [first].into_iter().chain(unwritten.try_iter().take(WRITE_QUEUE_CAPACITY)).collect();
         let records: Vec<_> = group.iter_mut().flat_map(|effects| effects.records.drain(..)).collect();
         if !records.is_empty() {
             let began = Instant::now();
             metrics::counter!("sunward_records_written_total").increment(records.len() as u64);
             if let Err(error) = disk.write(records) {
-                // The machine believes what the disk does not hold. Only a restart makes them agree.
+                // The machine's memory is now ahead of the disk, and only a restart makes the two agree.
                 tracing::error!("stopping, as the state cannot be written ({}): {error}", error.kind());
                 std::process::exit(1);
             }

@@ -1,4 +1,4 @@
-//! The global actor's process.
+//! The planner's process, `sunward global`.
 
 use std::convert::Infallible;
 
@@ -9,19 +9,19 @@ use crate::bus::{self, Bus};
 use crate::driver::{Clock, NoDisk, Wiring};
 use crate::{AgentConfig, Error, monitoring};
 
-/// Runs until the process is ended. Call it inside an actix system.
-pub async fn run_global(site: &AgentConfig) -> Result<Infallible, Error> {
-    if !matches!(site.agent.role, Role::Global) {
-        return Err(site.agent.misplaced(&site.folder));
+/// Runs the planner until the process is terminated. Call it inside an actix system.
+pub async fn run_global(config: &AgentConfig) -> Result<Infallible, Error> {
+    if !matches!(config.agent.role, Role::Global) {
+        return Err(config.agent.wrong_role(&config.folder));
     }
-    let bus = Bus::connect(&site.agent, &Address::Global).await?;
-    let machine = Global::new(site.topology.clone(), site.policy.clone());
+    let bus = Bus::connect(&config.agent, &Address::Global).await?;
+    let machine = Global::new(config.topology.clone(), config.policy.clone());
     let wiring = Wiring {
         address: Address::Global,
-        senders: bus::regions(&site.topology, None),
+        senders: bus::regions(&config.topology, None),
         bus: &bus,
         clock: Clock::start(),
-        policies: site.follow_policy(None),
+        policies: config.follow_policy(None),
     };
     let _mailbox = wiring.start(machine, NoDisk, |_| |task| match task {}).await?;
     monitoring::serve_scrapes(bus.nats.clone(), async || Ok(()));

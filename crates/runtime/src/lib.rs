@@ -1,5 +1,5 @@
-//! The production driver: runs the state machines as actix actors, with NATS between them, sled behind
-//! the region, and real processes and stores. It decides nothing.
+//! The production driver. It runs the state machines as actix actors, with NATS between them, sled as the
+//! region's state database, and real processes and stores. Scheduling decisions belong to the machines.
 
 mod bus;
 mod command;
@@ -38,7 +38,7 @@ pub enum Error {
     Document(#[from] sunward_formats::document::FileError),
     #[error("{} is in use by another agent; stop that one, or choose another folder", .0.display())]
     InUse(PathBuf),
-    #[error("{} is damaged: {problem}. Nothing is run from it; `sunward record restore` goes back to the newest backup", path.display())]
+    #[error("{} is damaged: {problem}. Nothing is run from it; run `sunward record restore` to return to the newest backup", path.display())]
     Damaged { path: PathBuf, problem: String },
     #[error("{0}")]
     Config(String),
@@ -54,7 +54,7 @@ impl Error {
     }
 }
 
-/// Makes a state folder that jobs can only pass through, and locks it for this process.
+/// Creates a state folder that jobs can traverse but not list, and locks it for this process.
 fn claim_folder(folder: &Path, lock: &Path) -> Result<sunward_executor::PidLock, Error> {
     sunward_files::make_traversable_folder(folder).map_err(Error::at(folder))?;
     sunward_executor::PidLock::acquire(lock)
@@ -62,7 +62,7 @@ fn claim_folder(folder: &Path, lock: &Path) -> Result<sunward_executor::PidLock,
         .ok_or_else(|| Error::InUse(folder.into()))
 }
 
-/// With its causes, which an HTTP error does not show by itself.
+/// Formats an error with its chain of causes, which an HTTP error's own message leaves out.
 fn with_causes(error: impl std::error::Error) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
     causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))

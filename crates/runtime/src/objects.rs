@@ -1,4 +1,4 @@
-//! Where a region's store lies, and how it is opened.
+//! The location of a region's store, and the means to open it.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -21,15 +21,17 @@ pub(crate) enum StoreLocation {
 }
 
 impl StoreLocation {
-    /// Under the region's name, so that regions can share a folder or a bucket.
+    /// The location of `region`'s store: a subfolder of `store` with the region's name, so that regions can
+    /// share a folder or a bucket.
     pub fn of(region: &RegionName, store: &str) -> Self {
-        match store.starts_with('/') {
-            true => Self::Folder(PathBuf::from(store).join(region.as_str())),
-            false => Self::Bucket(format!("{}/{region}", store.trim_end_matches('/'))),
+        if store.starts_with('/') {
+            Self::Folder(PathBuf::from(store).join(region.as_str()))
+        } else {
+            Self::Bucket(format!("{}/{region}", store.trim_end_matches('/')))
         }
     }
 
-    /// A folder must be there. A bucket's credentials come from the environment.
+    /// Opens the store. A folder must already exist, and a bucket's credentials come from the environment.
     pub fn open(&self) -> object_store::Result<Arc<dyn ObjectStore>> {
         match self {
             Self::Folder(folder) => Ok(Arc::new(
@@ -51,9 +53,9 @@ impl fmt::Display for StoreLocation {
 
 fn open_bucket(url: &str) -> object_store::Result<Arc<dyn ObjectStore>> {
     sunward_connection::install_tls();
-    let (scheme, place) = url.split_once("://").unwrap_or_default();
-    let (bucket, path) = place.split_once('/').unwrap_or_default();
-    // Our callers try again themselves, and have their own timeouts.
+    let (scheme, location) = url.split_once("://").unwrap_or_default();
+    let (bucket, path) = location.split_once('/').unwrap_or_default();
+    // Few retries are needed here, because callers have their own retries and timeouts.
     let retry =
         RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
     let objects: Box<dyn ObjectStore> = match scheme {

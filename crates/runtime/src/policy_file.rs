@@ -1,4 +1,5 @@
-//! Follows a policy file as it is edited. A bad edit is refused, and the policy before it stays.
+//! Reloads the policy file when it is edited. An invalid edit is rejected, and the previous policy stays in
+//! force.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,21 +10,24 @@ use sunward_files::write_atomically;
 use sunward_formats::document::{self, FileError};
 use tokio::sync::watch;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// The copy of the last accepted policy, in the agent's state folder.
 const LAST_GOOD: &str = "policy.last-good.toml";
 
 pub struct PolicyFile {
     path: PathBuf,
-    /// What the file held at the last look, and when it was last judged.
-    seen: String,
-    judged: String,
+    /// The file's text at the last poll.
+    last_read: String,
+    /// The text that was last accepted or rejected.
+    last_parsed: String,
 }
 
 pub(crate) fn read(path: &Path, topology: &Topology) -> Result<(Policy, String), FileError> {
     document::load(path, |text| Ok((document::policy_from_toml(text, topology)?, text.to_owned())))
 }
 
-/// An agent that restarts while its policy file is broken goes on with the last one that it accepted.
+/// Reads the policy file. If it is invalid, falls back to the last accepted policy, so that an agent can
+/// still restart.
 pub(crate) fn read_or_last_good(
     path: &Path,
     state: Option<&Path>,
@@ -39,22 +43,26 @@ pub(crate) fn read_or_last_good(
 }
 
 impl PolicyFile {
-    /// `text` is the policy now in force.
+    /// `text` is the text of the policy that is in force.
     pub fn new(path: PathBuf, text: &str) -> Self {
-        Self { path, seen: text.into(), judged: text.into() }
+        Self { path, last_read: text.into(), last_parsed: text.into() }
     }
 
-    /// Waits for an edit, and returns the policy with its text. It must read the same twice running,
-    /// since an editor may empty the file first, and an empty policy is a valid one.
+    /// Waits for an edit, and returns the new policy with its text.
+    ///
+    /// The file must be the same in two consecutive polls. An editor may truncate it before writing, and an
+    /// empty policy is valid.
     pub async fn next_edit(&mut self, topology: &Topology) -> Result<(Policy, String), FileError> {
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             let Ok(text) = document::load(&self.path, |text| Ok(text.to_owned())) else { continue };
-            if std::mem::replace(&mut self.seen, text) == self.seen && self.seen != self.judged {
-                self.judged.clone_from(&self.seen);
-                let policy = document::policy_from_toml(&self.judged, topology)
+            let is_stable = text == self.last_read;
+            self.last_read = text;
+            if is_stable && self.last_read != self.last_parsed {
+                self.last_parsed.clone_from(&self.last_read);
+                let policy = document::policy_from_toml(&self.last_parsed, topology)
                     .map_err(|problem| problem.in_file(&self.path))?;
-                return Ok((policy, self.judged.clone()));
+                return Ok((policy, self.last_parsed.clone()));
             }
         }
     }
@@ -73,7 +81,7 @@ pub(crate) fn follow(
     let last_good = state.map(|state| state.join(LAST_GOOD));
     let keep =
         move |text: &str| last_good.iter().for_each(|path| _ = write_atomically(path, text.as_bytes()));
-    keep(&file.judged);
+    keep(&file.last_parsed);
     actix::spawn(async move {
         loop {
             match file.next_edit(&topology).await {

@@ -1,4 +1,5 @@
-//! A region's store as nodes and other regions see it.
+//! A region's store, as its nodes and other regions reach it: through the relay, or directly where that is
+//! allowed.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -15,25 +16,27 @@ use crate::relay::{CallError, Relay, Rpc, calls};
 use crate::retry::retry_forever;
 use crate::window::Window;
 
-/// What all of a process's transfers share.
+/// The state that all of a process's transfers share: a congestion window for each region, and open direct
+/// stores.
 pub(crate) struct RemoteStores {
     relay: Relay,
     windows: RefCell<HashMap<RegionName, Rc<Window>>>,
-    shortcuts: RefCell<HashMap<StoreLocation, Rc<DirectStore>>>,
+    direct_stores: RefCell<HashMap<StoreLocation, Rc<DirectStore>>>,
 }
 
 impl RemoteStores {
     pub fn new(relay: Relay) -> Self {
-        Self { relay, windows: RefCell::default(), shortcuts: RefCell::default() }
+        Self { relay, windows: RefCell::default(), direct_stores: RefCell::default() }
     }
 
-    /// `direct` is the region's `store`, if this agent may open it.
+    /// Returns a handle to `team`'s chunks in `region`. `direct` is the region's `store` setting, if this
+    /// agent may open that store itself.
     pub fn of(&self, region: &RegionName, team: &TeamName, direct: Option<&str>) -> RemoteStore {
-        let shortcut = direct.map(|store| {
-            let mut known = self.shortcuts.borrow_mut();
+        let direct_store = direct.map(|store| {
+            let mut known = self.direct_stores.borrow_mut();
             known
                 .entry(StoreLocation::of(region, store))
-                .or_insert_with_key(|place| DirectStore::to(place.clone()).into())
+                .or_insert_with_key(|location| DirectStore::to(location.clone()).into())
                 .clone()
         });
         RemoteStore {
@@ -41,19 +44,20 @@ impl RemoteStores {
             region: region.clone(),
             team: team.clone(),
             window: self.windows.borrow_mut().entry(region.clone()).or_default().clone(),
-            shortcut,
+            direct_store,
             bytes_read: Cell::new(0),
         }
     }
 }
 
-/// One team's chunks. Each call waits out an outage, so a transfer goes on from the chunk at which it was cut.
+/// One team's chunks in a region's store. Each call retries through an outage, so an interrupted transfer
+/// resumes at the chunk that failed.
 pub(crate) struct RemoteStore {
     relay: Relay,
     region: RegionName,
     team: TeamName,
     window: Rc<Window>,
-    shortcut: Option<Rc<DirectStore>>,
+    direct_store: Option<Rc<DirectStore>>,
     bytes_read: Cell<u64>,
 }
 
@@ -75,7 +79,7 @@ impl RemoteStore {
     ) -> Result<C::Reply, Error> {
         let once = async || {
             self.window
-                .pass(self.relay.call(&self.region, call.clone(), request.clone()))
+                .run(self.relay.call(&self.region, call.clone(), request.clone()))
                 .await
                 .map_err(&convert)
         };
@@ -93,14 +97,15 @@ impl Store for RemoteStore {
     }
 
     async fn put(&self, chunk: Bytes) -> Result<(), Error> {
-        if let Some(shortcut) = &self.shortcut
-            && let Some(digest) = shortcut.put(&self.team, &chunk).await
+        if let Some(direct_store) = &self.direct_store
+            && let Some(digest) = direct_store.put(&self.team, &chunk).await
         {
-            // The same name may lead elsewhere from here, as a folder does that is not mounted.
+            // The region must confirm the write, because the path may lead elsewhere here, as an unmounted
+            // folder does.
             if self.missing(&[digest]).await?.is_empty() {
                 return Ok(());
             }
-            shortcut.avoid("the region does not see what is written there");
+            direct_store.suspend("the region does not see what is written there");
         }
         self.call(calls::PutChunk { team: self.team.clone() }, chunk, unavailable).await
     }
@@ -116,8 +121,8 @@ impl Store for RemoteStore {
     }
 
     async fn get_verified(&self, digest: Digest) -> Result<Bytes, Error> {
-        if let Some(shortcut) = &self.shortcut
-            && let Some(chunk) = shortcut.get(&self.team, digest).await
+        if let Some(direct_store) = &self.direct_store
+            && let Some(chunk) = direct_store.get(&self.team, digest).await
         {
             self.count(&chunk);
             return Ok(chunk);

@@ -1,7 +1,7 @@
-//! How many chunks may be on their way over one link.
+//! A congestion window: an adaptive limit on the number of chunks in flight to one region.
 //!
-//! Between two NATS servers everything shares one connection, so whatever is queued there is ahead of every
-//! ping and of the regions' own messages. On a slow link that must stay at about a second's worth.
+//! All traffic between two NATS servers shares one connection, so queued chunks delay pings and the regions'
+//! own messages. The window keeps that queue to about one second of data, even on a slow link.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -9,32 +9,36 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-const WIDEST: usize = 32;
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+const MAX_WIDTH: usize = 32;
+const MAX_LATENCY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Window {
-    turns: Semaphore,
+    slots: Semaphore,
     width: Cell<usize>,
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Self { turns: Semaphore::new(1), width: Cell::new(1) }
+        Self { slots: Semaphore::new(1), width: Cell::new(1) }
     }
 }
 
 impl Window {
-    /// Each call that is slow or fails narrows it by one, and each that is quick widens it, if it was full.
-    pub async fn pass<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        let turn = self.turns.acquire().await.expect("it is never closed");
+    /// Runs `call` when the window has a free slot.
+    ///
+    /// A call that fails or takes over [`MAX_LATENCY`] narrows the window by one. A call that takes under
+    /// half of that widens it by one, if the window was full.
+    pub async fn run<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        let slot = self.slots.acquire().await.expect("the semaphore is never closed");
         let began = Instant::now();
         let reply = call.await;
-        let (took, width) = (if reply.is_ok() { began.elapsed() } else { Duration::MAX }, self.width.get());
-        if took > LONGEST_WAIT && width > 1 {
-            turn.forget();
+        let latency = if reply.is_ok() { began.elapsed() } else { Duration::MAX };
+        let width = self.width.get();
+        if latency > MAX_LATENCY && width > 1 {
+            slot.forget();
             self.width.set(width - 1);
-        } else if took < LONGEST_WAIT / 2 && width < WIDEST && self.turns.available_permits() == 0 {
-            self.turns.add_permits(1);
+        } else if latency < MAX_LATENCY / 2 && width < MAX_WIDTH && self.slots.available_permits() == 0 {
+            self.slots.add_permits(1);
             self.width.set(width + 1);
         }
         reply
@@ -49,10 +53,11 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn it_opens_on_a_fast_link_and_closes_when_that_slows_down() {
-        let (window, link) = (Window::default(), Mutex::new(()));
+    async fn the_window_widens_on_a_fast_link_and_narrows_when_the_link_slows_down() {
+        let window = Window::default();
+        let link = Mutex::new(());
         let send = async |millis| {
-            let _turn = link.lock().await;
+            let _guard = link.lock().await;
             tokio::time::sleep(Duration::from_millis(millis)).await;
             Ok::<_, ()>(())
         };
@@ -60,11 +65,11 @@ mod tests {
 
         for millis in [5, 400, 3000] {
             stream::iter(0..200)
-                .for_each_concurrent(64, async |_| window.pass(send(millis)).await.unwrap())
+                .for_each_concurrent(64, async |_| window.run(send(millis)).await.unwrap())
                 .await;
             widths.push(window.width.get());
         }
 
-        assert_eq!(widths, [WIDEST, 2, 1]);
+        assert_eq!(widths, [MAX_WIDTH, 2, 1]);
     }
 }

@@ -1,4 +1,4 @@
-//! Whether a login gets in, may do what it must, and may do no more.
+//! Checks that a NATS login is accepted, and that it has exactly the permissions that it needs.
 
 use std::time::Duration;
 
@@ -13,34 +13,38 @@ use super::Findings;
 use crate::relay::{Relay, calls};
 use crate::{AgentFile, Error, bus, wall_clock};
 
-const PATIENCE: Duration = Duration::from_secs(2);
-const NEW_FILES: &str =
+/// How long to wait for the server to report a permission violation.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+const REINSTALL_LOGIN: &str =
     "run `sunward init` again, and install both this file and the NATS server's folder from it";
 
-/// Returns whether it got in.
-pub async fn check_login(findings: &mut Findings, login: &Login, hears: &[String]) -> bool {
+/// Checks `login`, which must be allowed the subjects `subscribes_to`. Returns whether any server accepted
+/// it.
+pub async fn check_login(findings: &mut Findings, login: &Login, subscribes_to: &[String]) -> bool {
     let mut connection = None;
     for url in &login.urls {
         connection = connect(findings, login, url).await.or(connection);
     }
     let Some((nats, mut refusals)) = connection else { return false };
-    // Nobody has this. Refusals come in order, so its refusal is the last.
+    // No login may use this subject, so a subscription and a publish to it must both be refused. Refusals
+    // arrive in order, so those two come last.
     let foreign = format!("{}._doctor.nobody.nobody.job.list", api::PREFIX);
     let mut subscriptions = Vec::new();
-    for subject in hears.iter().chain([&foreign]) {
+    for subject in subscribes_to.iter().chain([&foreign]) {
         subscriptions.push(nats.subscribe(subject.clone()).await);
     }
     _ = nats.publish(foreign.clone(), Bytes::new()).await;
-    let (mut wrongly, mut rightly) = (Vec::new(), 0);
-    while rightly < 2
-        && let Ok(Some(refusal)) = tokio::time::timeout(PATIENCE, refusals.recv()).await
+    let mut unexpected = Vec::new();
+    let mut expected = 0;
+    while expected < 2
+        && let Ok(Some(refusal)) = tokio::time::timeout(REFUSAL_TIMEOUT, refusals.recv()).await
     {
-        if refusal.contains(&foreign) { rightly += 1 } else { wrongly.push(refusal) }
+        if refusal.contains(&foreign) { expected += 1 } else { unexpected.push(refusal) }
     }
-    let fix = "give it exactly the permissions that `sunward init` writes, and reload the NATS server";
-    match (wrongly.first(), rightly) {
+    let fix = "give the login exactly the permissions that `sunward init` writes, and reload the NATS server";
+    match (unexpected.first(), expected) {
         (Some(refusal), _) => {
-            findings.fault("permissions", format!("{} lacks one: {refusal}", login.user), fix)
+            findings.fault("permissions", format!("{} lacks a permission: {refusal}", login.user), fix)
         }
         (None, 2) => findings
             .ok("permissions", format!("{} may use its own subjects, and is refused others", login.user)),
@@ -51,6 +55,8 @@ pub async fn check_login(findings: &mut Findings, login: &Login, hears: &[String
     true
 }
 
+/// Connects to one server. Returns the client, and a channel of the permission violations that the server
+/// reports.
 async fn connect(
     findings: &mut Findings,
     login: &Login,
@@ -58,7 +64,7 @@ async fn connect(
 ) -> Option<(async_nats::Client, mpsc::UnboundedReceiver<String>)> {
     let (refused, refusals) = mpsc::unbounded_channel();
     let options = sunward_connection::connect_options(login)
-        .inspect_err(|error| findings.fault("login", error, NEW_FILES))
+        .inspect_err(|error| findings.fault("login", error, REINSTALL_LOGIN))
         .ok()?;
     let options = options.event_callback(move |event| {
         if let Event::ServerError(ServerError::Other(refusal)) = event {
@@ -71,24 +77,25 @@ async fn connect(
             let is_secure =
                 login.ca.is_some() || url.starts_with("tls://") || nats.server_info().tls_required;
             let is_local = url.contains("//127.");
-            match is_secure || is_local {
-                true => {
-                    findings.ok("NATS", format!("{url} answers{}", if is_secure { ", over TLS" } else { "" }))
-                }
-                false => findings.warn(
+            if is_secure {
+                findings.ok("NATS", format!("{url} answers, over TLS"));
+            } else if is_local {
+                findings.ok("NATS", format!("{url} answers"));
+            } else {
+                findings.warn(
                     "NATS",
                     format!("{url} answers, but not over TLS"),
-                    "turn TLS on there, and use a tls:// URL",
-                ),
+                    "enable TLS on that server, and use a tls:// URL",
+                );
             }
             Some((nats, refusals))
         }
         Err(error) => {
             let fix = match error.kind() {
-                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => format!("the login was revoked, or the server has not been given it; {NEW_FILES}"),
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => format!("the login was revoked, or the server has not been given it; {REINSTALL_LOGIN}"),
                 ConnectErrorKind::Dns => "correct the host in the topology, or add it to DNS".into(),
                 kind if kind == ConnectErrorKind::Tls || error.to_string().contains("certificate") => {
-                    "its certificate has expired or is another fleet's, or a clock is wrong; run `sunward init --renew`, and install the server's folder".into()
+                    "the server's certificate has expired or belongs to another fleet, or a clock is wrong; run `sunward init --renew`, and install the server's folder".into()
                 }
                 _ => "start its NATS server, and open that port to this machine".into(),
             };
@@ -98,17 +105,18 @@ async fn connect(
     }
 }
 
-/// A way to call regions as `address`, once it is connected.
+/// Opens a relay that makes calls as `address`. It connects in the background.
 pub(super) async fn relay_as(agent: &AgentFile, address: Address) -> Result<Relay, Error> {
     Ok(Relay::new(bus::connect(agent, &address).await?, address))
 }
 
+/// Checks that `region` answers, and that its clock agrees with this machine's.
 pub(super) async fn ping(findings: &mut Findings, relay: &Relay, region: &RegionName, fix: &str) {
     let asked_at = wall_clock();
     match relay.call(region, calls::Ping, ()).await {
-        Ok(theirs) => {
+        Ok(their_time) => {
             findings.ok("regions", format!("{region} answers"));
-            findings.compare_clocks(region, theirs, asked_at);
+            findings.compare_clocks(region, their_time, asked_at);
         }
         Err(error) => findings.fault("regions", error, fix),
     }

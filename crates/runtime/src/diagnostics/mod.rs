@@ -1,4 +1,4 @@
-//! What `sunward doctor` can find out about an agent's surroundings.
+//! The checks that `sunward doctor` makes of an agent's login, peers and machine.
 
 mod login;
 mod node;
@@ -18,10 +18,12 @@ use crate::{AgentConfig, AgentFile, Error, wall_clock};
 
 pub use self::login::check_login;
 
+/// The warning for a rented cluster that has no `provider`. It follows the cluster's name.
 pub const LOCAL_PROVIDER: &str = "runs its jobs on the region's machine, with emulated GPUs, and unless the region \
-    is root, they can read all its passwords and secrets";
-/// Deadlines and certificates go by the clock. Timeouts do not.
-const MOST_SKEW: Duration = Duration::seconds(2);
+    is root, those jobs can read all its passwords and secrets";
+/// The largest acceptable difference between two clocks. Deadlines and certificates depend on the wall clock,
+/// although timeouts do not.
+const MAX_CLOCK_SKEW: Duration = Duration::seconds(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,11 +33,13 @@ pub enum Verdict {
     Fault,
 }
 
+/// The result of one check.
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub check: &'static str,
     pub verdict: Verdict,
     pub detail: String,
+    /// What the operator should do about a warning or a fault.
     #[serde(rename = "mend")]
     pub fix: Option<String>,
 }
@@ -66,23 +70,24 @@ impl Findings {
         });
     }
 
-    /// `theirs` was read at some moment between `asked_at` and now.
-    pub fn compare_clocks(&mut self, whose: impl Display, theirs: Timestamp, asked_at: Timestamp) {
-        let (ahead, behind) = (theirs - wall_clock(), asked_at - theirs);
-        let fix = "keep both machines on NTP (`timedatectl set-ntp true`), then restart the agent whose clock was set";
-        match (ahead > MOST_SKEW, behind > MOST_SKEW) {
-            (true, _) => {
-                self.fault("clock", format!("{whose} is {} ahead of this machine", ahead.rounded()), fix)
-            }
-            (_, true) => {
-                self.fault("clock", format!("{whose} is {} behind this machine", behind.rounded()), fix)
-            }
-            _ => self.ok("clock", format!("agrees with {whose}")),
+    /// Checks the clock of `other`, which read `their_time` at some moment between `asked_at` and now.
+    pub fn compare_clocks(&mut self, other: impl Display, their_time: Timestamp, asked_at: Timestamp) {
+        let ahead = their_time - wall_clock();
+        let behind = asked_at - their_time;
+        let fix = "keep both machines on NTP (`timedatectl set-ntp true`), then restart the agent whose clock was changed";
+        if ahead > MAX_CLOCK_SKEW {
+            self.fault("clock", format!("{other} is {} ahead of this machine", ahead.rounded()), fix);
+        } else if behind > MAX_CLOCK_SKEW {
+            self.fault("clock", format!("{other} is {} behind this machine", behind.rounded()), fix);
+        } else {
+            self.ok("clock", format!("agrees with {other}"));
         }
     }
 }
 
-/// `state` is the agent's `--dir`, if it is known. Returns whether NATS took its login.
+/// Runs the checks for the agent that `folder` configures. Returns whether NATS accepted its login.
+///
+/// `state` is the agent's `--dir`, if that is known.
 pub async fn check_agent(
     findings: &mut Findings,
     folder: &Path,
@@ -90,28 +95,29 @@ pub async fn check_agent(
     state: Option<&Path>,
     is_emulated: bool,
 ) -> Result<bool, Error> {
-    let nats = check_login(findings, &agent.nats, &Permissions::of_agent(&agent.role).subscribe).await;
+    let is_connected =
+        check_login(findings, &agent.nats, &Permissions::of_agent(&agent.role).subscribe).await;
     match &agent.role {
         Role::Global => {}
         Role::Region { .. } => {
-            region::check(findings, &AgentConfig::load(folder, None)?, nats, state).await?
+            region::check(findings, &AgentConfig::load(folder, None)?, is_connected, state).await?
         }
         Role::Node { region, cluster, name } => {
             let name = name.clone().unwrap_or_else(|| cluster.node(0));
-            node::check(findings, agent, nats, (region, cluster, name), state, is_emulated).await?
+            node::check(findings, agent, is_connected, (region, cluster, name), state, is_emulated).await?
         }
     }
-    Ok(nats)
+    Ok(is_connected)
 }
 
 async fn check_direct_store(findings: &mut Findings, region: &RegionName, store: &str) {
-    let place = StoreLocation::of(region, store);
-    match DirectStore::to(place.clone()).probe().await {
-        Ok(()) => findings.ok("direct store", format!("{place} can be reached")),
+    let location = StoreLocation::of(region, store);
+    match DirectStore::to(location.clone()).probe().await {
+        Ok(()) => findings.ok("direct store", format!("{location} can be reached")),
         Err(problem) => findings.warn(
             "direct store",
-            format!("{place}: {:.400}; files go through NATS instead", problem.to_string()),
-            "mount it, or put a bucket's credentials in this folder's file `environment`, or remove `direct_store`",
+            format!("{location}: {:.400}; files go through NATS instead", problem.to_string()),
+            "mount the store, or put a bucket's credentials in this folder's file `environment`, or remove `direct_store`",
         ),
     }
 }

@@ -1,4 +1,4 @@
-//! A node's GPUs, and its means of keeping jobs apart.
+//! Checks a node's GPUs, mounts and container engine, and its ability to isolate jobs.
 
 use std::path::Path;
 
@@ -30,21 +30,22 @@ pub(super) async fn check(
             .await
             .map_err(sunward_protocol::api::ApiError::from)
         {
-            Ok(said) => settings = Some(said),
+            Ok(received) => settings = Some(received),
             Err(error) if error.retryable => {}
             Err(error) => findings.fault("regions", error, "install the region's folder from `sunward init`"),
         }
     }
-    match is_emulated {
-        true => findings.ok("GPUs", "they are emulated"),
-        false => check_gpus(findings, settings.as_ref(), state),
+    if is_emulated {
+        findings.ok("GPUs", "the GPUs are emulated");
+    } else {
+        check_gpus(findings, settings.as_ref(), state);
     }
     for (name, (path, _)) in
         settings.iter().flat_map(|settings| &settings.mounts).filter(|(_, (path, _))| !path.exists())
     {
         findings.fault(
             "mounts",
-            format!("{} is not there", path.display()),
+            format!("{} does not exist", path.display()),
             format!("mount it, or correct `mounts.{name}`"),
         );
     }
@@ -55,7 +56,7 @@ pub(super) async fn check(
     let wanted = settings.map_or(Engine::Auto, |settings| settings.containers);
     match ContainerEngine::find(wanted).and_then(|engine| engine.run(&["info"])) {
         _ if wanted == Engine::None => {}
-        Ok(_) => findings.ok("containers", "the engine answers"),
+        Ok(_) => findings.ok("containers", "the container engine answers"),
         Err(error) => findings.warn(
             "containers",
             error,
@@ -66,11 +67,18 @@ pub(super) async fn check(
 }
 
 fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: Option<&Path>) {
-    let gpus = match GpuDriver::open().and_then(|driver| driver.list_gpus(settings.is_some_and(|settings| settings.mig))) {
-        Ok(gpus) => gpus,
-        Err(_) if settings.is_some_and(|settings| settings.gpus == 0) => return,
-        Err(problem) => return findings.fault("GPUs", problem, "install NVIDIA's driver and start the machine again; to try Sunward without GPUs, set SUNWARD_EMULATE=true"),
-    };
+    let gpus =
+        match GpuDriver::open()
+            .and_then(|driver| driver.list_gpus(settings.is_some_and(|settings| settings.mig)))
+        {
+            Ok(gpus) => gpus,
+            Err(_) if settings.is_some_and(|settings| settings.gpus == 0) => return,
+            Err(problem) => return findings.fault(
+                "GPUs",
+                problem,
+                "install NVIDIA's driver and reboot; to try Sunward without GPUs, set SUNWARD_EMULATE=true",
+            ),
+        };
     if let Some(NodeSettings { gpus: wanted, mig, gpu_model, .. }) = settings {
         let kind = if *mig { "MIG slices" } else { "whole GPUs" };
         if gpus.len() < usize::from(*wanted) {
@@ -80,9 +88,9 @@ fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: O
                 "see `nvidia-smi -L`, or correct `gpus_per_node` and `mig`",
             );
         }
-        let letters = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+        let normalize = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
         if let Some(other) =
-            gpus.iter().find(|gpu| !mig && !letters(&gpu.model).contains(&letters(gpu_model)))
+            gpus.iter().find(|gpu| !mig && !normalize(&gpu.model).contains(&normalize(gpu_model)))
         {
             findings.warn(
                 "GPUs",
@@ -93,7 +101,7 @@ fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: O
     }
     for gpu in gpus {
         let reset = format!(
-            "stop the agent, which stops no job, reset it with `nvidia-smi --gpu-reset -i {}`",
+            "stop the agent (its jobs keep running), reset the GPU with `nvidia-smi --gpu-reset -i {}`",
             gpu.card
         );
         match state.and_then(|state| quarantined(&NodeFolder::at(state.into()), &gpu.card)) {
@@ -105,7 +113,7 @@ fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: O
             Some((file, why)) => findings.fault(
                 "GPUs",
                 format!("{} is in quarantine after {why}", gpu.uuid),
-                format!("{reset} and delete {}, or start the machine again", file.display()),
+                format!("{reset} and delete {}, or reboot", file.display()),
             ),
             None => findings.ok("GPUs", format!("{} {}", gpu.uuid, gpu.model)),
         }
@@ -113,18 +121,21 @@ fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: O
 }
 
 fn check_isolation(findings: &mut Findings) {
-    match nix::unistd::geteuid().is_root() {
-        true => findings.ok("users", "jobs run as unprivileged users"),
-        false => findings.warn("users", "an agent that is not root runs jobs as itself, so they can read its login and each other's files", "run the node's agent as root"),
+    if nix::unistd::geteuid().is_root() {
+        findings.ok("users", "jobs run as unprivileged users");
+    } else {
+        findings.warn("users", "an agent that is not root runs jobs as itself, so they can read its login and each other's files", "run the node's agent as root");
     }
     let controllers = std::fs::read_to_string(Path::new(Cgroups::USUAL).with_file_name("cgroup.controllers"))
         .unwrap_or_default();
-    match ["cpu", "memory"].iter().all(|needed| controllers.split_whitespace().any(|name| name == *needed)) {
-        true => findings.ok("limits", "cgroup v2 can limit jobs' CPUs and memory"),
-        false => findings.warn(
+    let has_controller = |needed| controllers.split_whitespace().any(|name| name == needed);
+    if has_controller("cpu") && has_controller("memory") {
+        findings.ok("limits", "cgroup v2 can limit jobs' CPUs and memory");
+    } else {
+        findings.warn(
             "limits",
-            "without cgroup v2, the CPUs and memory of plain jobs are not limited",
+            "without cgroup v2, jobs outside containers have no CPU or memory limits",
             "boot with systemd.unified_cgroup_hierarchy=1",
-        ),
+        );
     }
 }

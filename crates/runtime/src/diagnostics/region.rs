@@ -1,4 +1,4 @@
-//! A region's peers, store, secrets and providers.
+//! Checks a region's peers, store, secrets and providers.
 
 use std::path::Path;
 
@@ -14,62 +14,66 @@ use crate::{AgentConfig, Error};
 
 pub(super) async fn check(
     findings: &mut Findings,
-    site: &AgentConfig,
+    config: &AgentConfig,
     is_connected: bool,
     state: Option<&Path>,
 ) -> Result<(), Error> {
-    let spec = site.region()?;
+    let spec = config.region()?;
     if is_connected {
-        let relay = relay_as(&site.agent, Address::Region(spec.name.clone())).await?;
-        for peer in &site.topology.regions {
-            let fix = match peer.name == spec.name {
-                true => "start `sunward region` here",
-                false => {
-                    "start it, with this topology; if no other region answers, this site's NATS server has no link to the hub, and its log says why"
-                }
+        let relay = relay_as(&config.agent, Address::Region(spec.name.clone())).await?;
+        for peer in &config.topology.regions {
+            let fix = if peer.name == spec.name {
+                "start `sunward region` here"
+            } else {
+                "start that region, with this topology; if no other region answers, this site's NATS server has no link to the hub, and its log gives the reason"
             };
             ping(findings, &relay, &peer.name, fix).await;
         }
     }
     let store = match (&spec.store, state) {
-        // Made here, as root, it would be closed to the region.
-        (Some(place), _) if matches!(StoreLocation::of(&spec.name, place), StoreLocation::Folder(folder) if !folder.exists()) => {
-            Some((place.clone(), Err(Error::Config("the region has not made its folder there".into()))))
+        // Opening the store would create the folder, perhaps as root, and the region could then not use it.
+        (Some(location), _) if matches!(StoreLocation::of(&spec.name, location), StoreLocation::Folder(folder) if !folder.exists()) => {
+            Some((location.clone(), Err(Error::Config("the region has not made its folder there".into()))))
         }
-        (Some(place), _) => Some((place.clone(), RegionStore::open(spec, Path::new("")))),
+        (Some(location), _) => Some((location.clone(), RegionStore::open(spec, Path::new("")))),
         (None, state) => state
             .filter(|state| state.join("store").exists())
             .map(|state| (state.join("store").display().to_string(), RegionStore::open(spec, state))),
     };
-    if let Some((place, store)) = store {
-        match async { store.map_err(|error| error.to_string())?.probe().await.map_err(|error| error.to_string()) }.await {
-            Ok(()) => findings.ok("store", format!("{place} can be written, read, listed and cleared")),
-            Err(problem) => findings.fault("store", format!("{place}: {problem:.400}"), "see that it exists and has room, and that a bucket's credentials are in the site's file `environment`"),
+    if let Some((location, store)) = store {
+        let probed = match store {
+            Ok(store) => store.probe().await.map_err(|error| error.to_string()),
+            Err(error) => Err(error.to_string()),
+        };
+        let fix = "check that the store exists and has free space, and that a bucket's credentials are in the site's file `environment`";
+        match probed {
+            Ok(()) => findings.ok("store", format!("{location} can be written, read, listed and cleared")),
+            Err(problem) => findings.fault("store", format!("{location}: {problem:.400}"), fix),
         }
     }
-    for peer in &site.topology.regions {
-        if let Some(store) = site.topology.direct_store(&peer.name, &spec.name) {
+    for peer in &config.topology.regions {
+        if let Some(store) = config.topology.direct_store(&peer.name, &spec.name) {
             check_direct_store(findings, &peer.name, store).await;
         }
     }
     for name in
-        site.topology.secrets.iter().filter(|secret| secret.is_in(&spec.name)).map(|secret| &secret.name)
+        config.topology.secrets.iter().filter(|secret| secret.is_in(&spec.name)).map(|secret| &secret.name)
     {
-        match read_secret(&site.folder, name) {
+        match read_secret(&config.folder, name) {
             Ok(_) => findings.ok("secrets", format!("{name} has a value")),
             Err(problem) => findings.fault(
                 "secrets",
                 format!("{name}: {problem}"),
                 format!(
                     "put its value in {}",
-                    site.folder.join(AgentConfig::SECRETS).join(name.as_str()).display()
+                    config.folder.join(AgentConfig::SECRETS).join(name.as_str()).display()
                 ),
             ),
         }
     }
     for cluster in spec.clusters.iter().filter(|cluster| cluster.purchase.is_rented()) {
         let listing = async {
-            Ok::<_, String>(match Remote::open(site, cluster).map_err(|error| error.to_string())? {
+            Ok::<_, String>(match Remote::open(config, cluster).map_err(|error| error.to_string())? {
                 Some(remote) => Some(remote.list().await?.len()),
                 None => None,
             })
@@ -79,12 +83,12 @@ pub(super) async fn check(
             Ok(None) => findings.warn(
                 "providers",
                 format!("{} {LOCAL_PROVIDER}", cluster.name),
-                "give it a `provider` in the topology",
+                "give the cluster a `provider` in the topology",
             ),
             Err(problem) => findings.fault(
                 "providers",
                 format!("{}: {problem}", cluster.name),
-                "correct its `provider`, or the credentials that it uses",
+                "correct the cluster's `provider`, or the credentials that it uses",
             ),
         }
     }

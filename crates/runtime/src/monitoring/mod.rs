@@ -1,5 +1,6 @@
-//! An agent's endpoint for Prometheus and for health checks. It is served by the thread of the agent's
-//! actors, so an answer shows that they are not stuck.
+//! An agent's HTTP endpoint for Prometheus and for health checks.
+//!
+//! It runs on the same thread as the agent's actors, so a reply proves that they are not stuck.
 
 mod catalogue;
 
@@ -17,21 +18,23 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::Error;
 
-/// Its address is for one process, so an agent that starts another must not pass it on.
+/// The environment variable that sets the endpoint's address. Only one process can bind that address, so an
+/// agent removes the variable from its children's environment.
 pub const METRICS_VARIABLE: &str = "SUNWARD_METRICS";
 
 const BUCKETS_SECONDS: [f64; 9] = [0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0];
-/// Histograms keep each sample until they are folded, whether or not anyone scrapes.
-const FOLD_EVERY: Duration = Duration::from_secs(5);
-const LONGEST_LOOK: Duration = Duration::from_secs(5);
+/// How often samples are moved into histogram buckets. Otherwise they would accumulate while nobody scrapes.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
+const READINESS_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Why the agent is not ready, if it is not.
+/// `Ok` if the agent is ready, and otherwise the reason that it is not.
 pub(crate) type Readiness = Result<(), String>;
 
-/// Like the recorder of metrics, it is one for the process. It is set when the agent has started.
-static AGENT: OnceLock<mpsc::Sender<oneshot::Sender<Readiness>>> = OnceLock::new();
+/// The channel for asking the agent whether it is ready. It is set once the agent has started, and is global
+/// like the metrics recorder.
+static READINESS_REQUESTS: OnceLock<mpsc::Sender<oneshot::Sender<Readiness>>> = OnceLock::new();
 
-/// Call it inside an actix system, before the agent is run.
+/// Starts the endpoint. Call it inside an actix system, before running the agent.
 pub fn serve_metrics(address: SocketAddr, role: &Role) -> Result<(), Error> {
     let unusable = |error: &dyn std::fmt::Display| {
         Error::Config(format!("cannot serve metrics on {address}: {error}; give --metrics another address"))
@@ -48,19 +51,22 @@ pub fn serve_metrics(address: SocketAddr, role: &Role) -> Result<(), Error> {
     let recorder = builder.set_buckets(&BUCKETS_SECONDS).and_then(PrometheusBuilder::install_recorder);
     let recorder = recorder.map_err(|error| unusable(&error))?;
     describe();
-    let folder = recorder.clone();
+    let upkeep_handle = recorder.clone();
     tokio::spawn(async move {
         loop {
-            tokio::time::sleep(FOLD_EVERY).await;
-            folder.run_upkeep();
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
+            upkeep_handle.run_upkeep();
         }
     });
     let scrape = async move || {
-        metrics::gauge!("sunward_ready").set(u8::from(look().await.is_ok()));
+        metrics::gauge!("sunward_ready").set(u8::from(check_readiness().await.is_ok()));
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], recorder.render())
     };
     let ready = async || {
-        look().await.map(|()| "ready\n").map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"))
+        check_readiness()
+            .await
+            .map(|()| "ready\n")
+            .map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"))
     };
     let routes = Router::new()
         .route("/metrics", get(scrape))
@@ -77,24 +83,29 @@ fn describe() {
     metrics::gauge!("sunward_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
 }
 
-/// Says that the agent has started. `measure` sets the gauges that are worked out only when they are asked for.
+/// Marks the agent as started, and answers readiness checks from then on. `measure` runs for each check, and
+/// sets the gauges that are computed on demand.
 pub(crate) fn serve_scrapes(nats: async_nats::Client, measure: impl AsyncFn() -> Readiness + 'static) {
-    let (agent, mut asked) = mpsc::channel::<oneshot::Sender<Readiness>>(16);
-    _ = AGENT.set(agent);
+    let (agent, mut requests) = mpsc::channel::<oneshot::Sender<Readiness>>(16);
+    _ = READINESS_REQUESTS.set(agent);
     actix::spawn(async move {
-        while let Some(asker) = asked.recv().await {
+        while let Some(reply_to) = requests.recv().await {
             let connected = match nats.connection_state() {
                 State::Connected => Ok(()),
-                _ => Err("it is not connected to NATS".into()),
+                _ => Err("the agent is not connected to NATS".into()),
             };
-            _ = asker.send(connected.and(measure().await));
+            _ = reply_to.send(connected.and(measure().await));
         }
     });
 }
 
-async fn look() -> Readiness {
-    let (asker, answer) = oneshot::channel();
-    AGENT.get().ok_or("it is starting")?.try_send(asker).map_err(|_| "it is busy")?;
-    let answer = tokio::time::timeout(LONGEST_LOOK, answer).await;
-    answer.ok().and_then(Result::ok).ok_or("it does not answer; its disk may have stalled")?
+async fn check_readiness() -> Readiness {
+    let (reply_to, answer) = oneshot::channel();
+    READINESS_REQUESTS
+        .get()
+        .ok_or("the agent is starting")?
+        .try_send(reply_to)
+        .map_err(|_| "the agent is busy")?;
+    let answer = tokio::time::timeout(READINESS_TIMEOUT, answer).await;
+    answer.ok().and_then(Result::ok).ok_or("the agent does not answer; its disk may have stalled")?
 }

@@ -1,4 +1,4 @@
-//! Carries one rank's files between its folder and the region's store.
+//! Transfers one rank's files between its folder and the region's store.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -13,9 +13,9 @@ use sunward_protocol::agent::RunOrder;
 
 use crate::remote_store::RemoteStore;
 
-/// In a snapshot's folder, beside its chunks.
+/// The file in a snapshot's folder that names the snapshot's root chunk.
 const SNAPSHOT_ROOT: &str = "root.json";
-/// The serial under which a draft's folder waits. No snapshot has it.
+/// The serial number of the draft's folder. No real snapshot has this number.
 const DRAFT: u32 = 0;
 
 pub(super) struct RankFiles {
@@ -23,13 +23,13 @@ pub(super) struct RankFiles {
     files: JobFiles,
     store: RemoteStore,
     /// Local snapshots that are not uploaded yet, by serial.
-    unsent: RefCell<HashMap<u32, Snapshot>>,
-    /// The last snapshot, if the job changed a file during it.
+    not_uploaded: RefCell<HashMap<u32, Snapshot>>,
+    /// The last snapshot, if it was invalid because the job changed a file while it was being taken.
     draft: RefCell<Option<Snapshot>>,
 }
 
 /// Why a rank's files could not be restored.
-pub(super) struct Unrestored {
+pub(super) struct RestoreError {
     pub error: Error,
     pub is_checkpoint_damaged: bool,
 }
@@ -40,13 +40,13 @@ impl RankFiles {
             files: JobFiles::new(folder.name(), run.spec.inputs()),
             folder,
             store,
-            unsent: RefCell::default(),
+            not_uploaded: RefCell::default(),
             draft: RefCell::default(),
         }
     }
 
-    pub async fn restore(&self, run: &RunOrder, rank: u16, user: Option<&User>) -> Result<(), Unrestored> {
-        let failure = |error, is_checkpoint_damaged| Unrestored { error, is_checkpoint_damaged };
+    pub async fn restore(&self, run: &RunOrder, rank: u16, user: Option<&User>) -> Result<(), RestoreError> {
+        let failure = |error, is_checkpoint_damaged| RestoreError { error, is_checkpoint_damaged };
         self.files.load_inputs(&self.store).await.map_err(|error| failure(error, false))?;
         let restored =
             self.files.restore(&self.store, run.resume, rank, user.map(|user| (user.uid, user.gid))).await;
@@ -57,50 +57,59 @@ impl RankFiles {
         })
     }
 
-    /// Takes a snapshot, and returns what it lacks outside the checkpoint folder.
+    /// Takes a snapshot, and returns the files outside the checkpoint folder that could not be stored.
     ///
-    /// It goes to the node's disk, which is quick and needs no region. If that would take over half of the room
-    /// left and the job `is_running_on`, it goes straight to the region's store.
-    pub async fn snapshot(&self, serial: u32, is_running_on: bool) -> Result<Vec<Unstored>, Error> {
-        let (folder, draft_folder) = (self.folder.snapshot(serial), self.folder.snapshot(DRAFT));
-        let mut survey = self.files.scan(Selection::Everything).await?;
-        let has_draft = self.draft.take().is_some_and(|draft| is_running_on && survey.build_on(draft));
+    /// The snapshot is written to the node's disk, which is fast and works without the region. If it would
+    /// fill over half of the free space, and the `job_keeps_running` during it, it is written straight to the
+    /// region's store.
+    pub async fn snapshot(&self, serial: u32, job_keeps_running: bool) -> Result<Vec<Unstored>, Error> {
+        let folder = self.folder.snapshot(serial);
+        let draft_folder = self.folder.snapshot(DRAFT);
+        let mut scan = self.files.scan(Selection::Everything).await?;
+        let has_draft = self.draft.take().is_some_and(|draft| job_keeps_running && scan.build_on(draft));
         if has_draft {
             fs::rename(&draft_folder, &folder).map_err(|error| Error::Local { path: draft_folder, error })?;
         } else {
             _ = tokio::fs::remove_dir_all(draft_folder).await;
         }
         let local = FolderStore::open(folder.clone())?;
-        let snapshot = if is_running_on && !has_draft && survey.new_bytes() > free_bytes(&folder) / 2 {
-            self.files.snapshot(survey, &self.store, &self.store).await?
+        let snapshot = if job_keeps_running && !has_draft && scan.new_bytes() > free_bytes(&folder) / 2 {
+            self.files.snapshot(scan, &self.store, &self.store).await?
         } else {
-            self.files.snapshot(survey, &self.store, &local).await?
+            self.files.snapshot(scan, &self.store, &local).await?
         };
         if let Some(file) = snapshot.missing_from_checkpoint() {
             return Err(Error::Unstored(file.clone()));
         }
-        let (path, unstored) = (folder.join(SNAPSHOT_ROOT), snapshot.unstored.clone());
+        let path = folder.join(SNAPSHOT_ROOT);
+        let unstored = snapshot.unstored.clone();
         fs::write(&path, crate::relay::to_json(&snapshot.files))
             .map_err(|error| Error::Local { path, error })?;
-        self.unsent.borrow_mut().insert(serial, snapshot);
+        self.not_uploaded.borrow_mut().insert(serial, snapshot);
         Ok(unstored)
     }
 
-    /// Keeps a spoilt snapshot for the next to build on. That one then reads only what has changed, so a small file
-    /// that the job rewrites all the time cannot keep a large save from ever being taken.
+    /// Keeps an invalid snapshot as the draft, which the next snapshot builds on.
+    ///
+    /// The next one then reads only the files that changed. Otherwise a small file that the job rewrites
+    /// constantly could prevent a large save from ever being captured.
     pub fn keep_as_draft(&self, serial: u32) {
-        let is_set_aside = || fs::rename(self.folder.snapshot(serial), self.folder.snapshot(DRAFT)).is_ok();
-        self.draft.replace(self.unsent.borrow_mut().remove(&serial).filter(|_| is_set_aside()));
+        let mut draft = self.not_uploaded.borrow_mut().remove(&serial);
+        if draft.is_some() && fs::rename(self.folder.snapshot(serial), self.folder.snapshot(DRAFT)).is_err() {
+            draft = None;
+        }
+        self.draft.replace(draft);
     }
 
-    /// The snapshot may be one that an earlier agent took.
+    /// Uploads a snapshot to the region's store. It may be one that was taken before the agent restarted.
     pub async fn upload(&self, serial: u32) -> Result<FileSet, Error> {
-        let (folder, snapshot) = (self.folder.snapshot(serial), self.unsent.borrow_mut().remove(&serial));
+        let folder = self.folder.snapshot(serial);
+        let snapshot = self.not_uploaded.borrow_mut().remove(&serial);
         let path = folder.join(SNAPSHOT_ROOT);
         let files = fs::read(&path).and_then(|json| Ok(serde_json::from_slice::<FileSet>(&json)?));
         let files = files.map_err(|error| Error::Local { path, error })?;
         let uploaded = match sunward_files::copy(&FolderStore::open(folder)?, &self.store, files).await {
-            // It went straight to the region's store.
+            // A snapshot without a local root chunk was written straight to the region's store.
             Err(Error::Missing(digest)) if digest == files.root => {
                 sunward_files::verify(&self.store, files).await
             }
@@ -114,37 +123,40 @@ impl RankFiles {
     }
 
     pub fn drop_snapshot(&self, serial: u32) {
-        self.unsent.borrow_mut().remove(&serial);
+        self.not_uploaded.borrow_mut().remove(&serial);
         tokio::spawn(tokio::fs::remove_dir_all(self.folder.snapshot(serial)));
     }
 
-    /// Stores what a job that has ended has left. With `keeps_empty`, a set of no files is stored too.
-    /// `say_ignored` is given the paths that `.sunwardignore` leaves out, if any.
+    /// Stores the final files of a job that has ended. Returns `None` if there are none, unless `keeps_empty`
+    /// is set.
+    ///
+    /// `report_ignored` receives the paths that `.sunwardignore` excludes, if there are any.
     pub async fn collect(
         &self,
         selection: Selection,
         keeps_empty: bool,
-        say_ignored: impl Fn(&[String]),
+        report_ignored: impl Fn(&[String]),
     ) -> Result<Option<Snapshot>, Error> {
         let take = async || {
-            let survey = self.files.scan(selection).await?;
-            let ignored = survey.ignored_by_name();
+            let scan = self.files.scan(selection).await?;
+            let ignored = scan.ignored_by_name();
             if !ignored.is_empty() {
-                say_ignored(&ignored);
+                report_ignored(&ignored);
             }
-            if survey.is_empty() && !keeps_empty {
+            if scan.is_empty() && !keeps_empty {
                 return Ok(None);
             }
-            let relies_on_the_store = survey.has_known_files();
-            let snapshot = self.files.snapshot(survey, &self.store, &self.store).await?;
+            let relies_on_the_store = scan.has_known_files();
+            let snapshot = self.files.snapshot(scan, &self.store, &self.store).await?;
             if relies_on_the_store {
                 sunward_files::verify(&self.store, snapshot.files).await?;
             }
-            Ok(Some(snapshot)
-                .filter(|snapshot| keeps_empty || !snapshot.is_empty || !snapshot.unstored.is_empty()))
+            let is_worth_keeping = keeps_empty || !snapshot.is_empty || !snapshot.unstored.is_empty();
+            Ok(is_worth_keeping.then_some(snapshot))
         };
         match take().await {
-            // The store has dropped a chunk that it had, and the file is still here.
+            // The store no longer has a chunk that was uploaded earlier. The file is still here, so it is
+            // sent again.
             Err(Error::Missing(_)) => {
                 self.files.forget();
                 take().await

@@ -1,4 +1,4 @@
-//! A node's state folder: a synced file for each attempt, beside the attempts' own folders.
+//! A node's state folder. It holds one durable record for each attempt, and the attempts' own folders.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -15,7 +15,8 @@ use sunward_scheduler::node::{Record, Stored, StoredRun};
 use crate::Error;
 use crate::driver::Disk;
 
-/// Files that are given up, one at a time, so that records can be written while a job fills the disk.
+/// The number of ballast files. These reserve disk space, and are deleted one by one so that records can
+/// still be written when a job fills the disk.
 const BALLAST_FILES: usize = 16;
 const BALLAST_BYTES: usize = 32 << 10;
 
@@ -45,7 +46,7 @@ impl NodeFolder {
         entries(&self.attempts()).for_each(|path| abort_attempt(&AttemptFolder::at(path)));
     }
 
-    /// Some of its attempts' folders may lie elsewhere.
+    /// Deletes the state folder, including the attempts' folders that it only links to.
     pub(crate) fn remove(&self) -> io::Result<()> {
         entries(&self.attempts()).try_for_each(|path| AttemptFolder::at(path).remove())?;
         remove_folder(&self.0)
@@ -55,10 +56,12 @@ impl NodeFolder {
         self.0.join("settings.json")
     }
 
+    /// The file that records which GPU is in each slot.
     pub(super) fn slots(&self) -> PathBuf {
         self.0.join("gpus.json")
     }
 
+    /// The folder that has one file for each quarantined GPU.
     pub(super) fn quarantine(&self) -> PathBuf {
         self.0.join("quarantine")
     }
@@ -71,6 +74,7 @@ impl NodeFolder {
         (0..BALLAST_FILES).map(|number| self.0.join(format!("ballast/{number}")))
     }
 
+    /// Recreates the ballast files that were deleted.
     pub(super) fn restore_ballast(&self) {
         for file in self.ballast().take_while(|file| !file.exists()) {
             _ = make_private_folder(&self.0.join("ballast"))
@@ -78,12 +82,13 @@ impl NodeFolder {
         }
     }
 
-    /// Returns whether there was any left.
+    /// Deletes one ballast file, and returns whether there was one.
     fn drop_ballast(&self) -> bool {
         self.ballast().any(|file| fs::remove_file(file).is_ok())
     }
 
-    fn keep(&self, path: &Path, content: impl Serialize) -> io::Result<()> {
+    /// Writes a record, and deletes ballast as needed if the disk is full.
+    fn write_record(&self, path: &Path, content: impl Serialize) -> io::Result<()> {
         loop {
             match write(path, &content) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull && self.drop_ballast() => {}
@@ -100,7 +105,8 @@ impl NodeFolder {
         AttemptFolder::at(self.attempts().join(id.to_string()))
     }
 
-    /// A folder like an attempt's, for finding out what the agent may do. It is removed with any stray one.
+    /// A scratch attempt folder, for testing whether the agent can mount. [`Self::load`] removes one that is
+    /// left over.
     pub(super) fn probe(&self) -> AttemptFolder {
         AttemptFolder::at(self.attempts().join("probe"))
     }
@@ -121,7 +127,7 @@ impl NodeFolder {
         self.0.join("session.json")
     }
 
-    /// Also clears away folders that a crash left without a record.
+    /// Loads the stored records. Also kills and removes any attempt that a crash left without a record.
     pub(super) fn load(&self) -> Result<Stored, Error> {
         let made = make_private_folder(&self.runs());
         made.and_then(|()| make_traversable_folder(&self.attempts())).map_err(Error::at(&self.0))?;
@@ -141,7 +147,7 @@ impl NodeFolder {
             abort_attempt(&stray);
             _ = stray
                 .remove()
-                .inspect_err(|error| tracing::warn!("cannot clear away an old attempt: {error}"));
+                .inspect_err(|error| tracing::warn!("cannot remove the folder of an old attempt: {error}"));
         }
         Ok(stored)
     }
@@ -159,13 +165,14 @@ pub(super) fn write(path: &Path, content: impl Serialize) -> io::Result<()> {
     write_atomically(path, &serde_json::to_vec(&Versioned { version: Version, content })?)
 }
 
-/// Each record stands alone, so a crash between two of them does no harm.
+/// The records are independent of each other, so a crash between two writes is harmless.
 impl Disk<Record> for NodeFolder {
     fn write(&mut self, records: Vec<Record>) -> io::Result<()> {
         records.into_iter().try_for_each(|record| match record {
-            Record::Session(session) => self.keep(&self.session_file(), session),
-            Record::Run(run) => self.keep(&self.run_file(&run.order.run.attempt), run),
-            // If this is lost, the attempt is adopted, found to be unordered, and forgotten again.
+            Record::Session(session) => self.write_record(&self.session_file(), session),
+            Record::Run(run) => self.write_record(&self.run_file(&run.order.run.attempt), run),
+            // A failure is harmless: after a restart the attempt is adopted, found to have no order, and
+            // forgotten again.
             Record::Forget(id) => fs::remove_file(self.run_file(&id)).or(Ok(())),
         })
     }

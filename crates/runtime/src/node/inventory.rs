@@ -1,6 +1,7 @@
-//! The node's GPUs, each in a numbered slot, and which of them are fit for work.
+//! The node's GPUs and their health. Each GPU has a numbered slot, by which the scheduler refers to it.
 //!
-//! Slots are on disk. Were a GPU to vanish and the others move up, running jobs would share theirs.
+//! The slots are stored on disk. If a GPU vanished and the others were renumbered, two jobs could get the
+//! same GPU.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,11 +18,11 @@ use super::folder::{self, NodeFolder};
 use crate::Error;
 use crate::driver::Mailbox;
 
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// Each change of utilisation goes all the way to the region.
-const REPORT_USE_EVERY: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// How often utilisation is reported. The interval is long because each change is sent on to the region.
+const UTILISATION_REPORT_INTERVAL: Duration = Duration::from_secs(30);
 
-/// What CUDA calls the device in each slot.
+/// The CUDA name of the device in each slot.
 #[derive(Clone)]
 pub(super) struct Devices {
     slots: Arc<Mutex<Vec<String>>>,
@@ -38,20 +39,28 @@ impl Devices {
 pub(super) struct Inventory {
     folder: NodeFolder,
     devices: Devices,
+    /// The only devices that may be used, if the operator restricted them.
     allowed: Option<Vec<String>>,
     settings: watch::Receiver<Arc<NodeSettings>>,
+    /// The sum of the GPUs' utilisations at the last scan.
     busy: Option<Gpus>,
-    complaint: Option<String>,
+    /// The driver's error at the last scan, if any.
+    driver_error: Option<String>,
 }
 
-type Report = (u16, Vec<GpuFault>);
+#[derive(Clone, PartialEq)]
+pub(super) struct Report {
+    /// The number of occupied slots, including those whose GPU is faulty.
+    pub gpus: u16,
+    pub faults: Vec<GpuFault>,
+}
 
-/// A quarantine lasts until its file is deleted, or the machine starts again.
+/// The kernel's id for this boot. Quarantine files record it, so that a reboot ends a quarantine.
 fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
-/// The file that keeps `card` out of use, and the reason.
+/// If `card` is in quarantine, returns the reason and the file whose deletion ends the quarantine.
 pub(crate) fn quarantined(folder: &NodeFolder, card: &str) -> Option<(PathBuf, String)> {
     let file = folder.quarantine().join(card);
     let (boot, why): (String, String) = folder::read(&file).ok()?;
@@ -65,92 +74,101 @@ impl Inventory {
         are_emulated: bool,
         settings: watch::Receiver<Arc<NodeSettings>>,
     ) -> Result<Self, Error> {
-        let slots = Some(folder.slots())
-            .filter(|file| file.exists() && !are_emulated)
-            .as_deref()
-            .map(folder::read)
-            .transpose()?;
-        let devices = Devices { slots: Mutex::new(slots.unwrap_or_default()).into(), are_emulated };
-        Ok(Self { folder: folder.clone(), devices, allowed, settings, busy: None, complaint: None })
+        let file = folder.slots();
+        let slots = if file.exists() && !are_emulated { folder::read(&file)? } else { Vec::new() };
+        let devices = Devices { slots: Mutex::new(slots).into(), are_emulated };
+        Ok(Self { folder: folder.clone(), devices, allowed, settings, busy: None, driver_error: None })
     }
 
     pub fn devices(&self) -> Devices {
         self.devices.clone()
     }
 
-    pub fn first_look(&mut self) -> Report {
+    pub fn first_scan(&mut self) -> Report {
         if !self.devices.are_emulated {
-            return self.look(GpuDriver::open().as_ref());
+            return self.scan(GpuDriver::open().as_ref());
         }
         let count = self.settings.borrow().gpus;
         let names =
             self.allowed.clone().unwrap_or_else(|| (0..count).map(|index| index.to_string()).collect());
         let gpus = count.min(names.len() as u16);
         *self.devices.slots.lock().expect("a panic aborts") = names;
-        (gpus, Vec::new())
+        Report { gpus, faults: Vec::new() }
     }
 
-    /// Calls to the driver may block, so they have a thread to themselves.
-    pub fn keep_watch(mut self, node: Mailbox<Event>) {
+    /// Reports changes of the GPUs to the node machine. It runs on its own thread, because driver calls may
+    /// block.
+    pub fn monitor(mut self, node: Mailbox<Event>) {
         if self.devices.are_emulated {
             return;
         }
         std::thread::spawn(move || {
-            let (mut told, mut told_use_at) = (None, None::<Instant>);
+            let mut last_report = None;
+            let mut utilisation_reported_at: Option<Instant> = None;
             loop {
                 let driver = GpuDriver::open();
                 let mut wait_for_xid = driver.as_ref().ok().map(GpuDriver::watch);
                 loop {
-                    let report = self.look(driver.as_ref());
-                    if told.replace(report.clone()).as_ref() != Some(&report) {
-                        report.1.iter().for_each(|fault| {
+                    let report = self.scan(driver.as_ref());
+                    if last_report.replace(report.clone()).as_ref() != Some(&report) {
+                        report.faults.iter().for_each(|fault| {
                             tracing::warn!("GPU {} gets no work: {}", fault.gpu, fault.why)
                         });
-                        node.tell(Event::Devices { gpus: report.0, faults: report.1 });
-                        // A card that has come back is not among those watched.
+                        node.tell(Event::Devices { gpus: report.gpus, faults: report.faults });
+                        // The Xid watch is renewed, so that it includes any card that has reappeared.
                         wait_for_xid = driver.as_ref().ok().map(GpuDriver::watch);
                     }
-                    if let Some(busy) =
-                        self.busy.filter(|_| told_use_at.is_none_or(|at| at.elapsed() >= REPORT_USE_EVERY))
+                    if let Some(busy) = self.busy
+                        && utilisation_reported_at
+                            .is_none_or(|at| at.elapsed() >= UTILISATION_REPORT_INTERVAL)
                     {
-                        told_use_at = Some(Instant::now());
+                        utilisation_reported_at = Some(Instant::now());
                         node.tell(Event::Busy(busy));
                     }
-                    let Some(wait) = wait_for_xid.as_mut().filter(|_| self.complaint.is_none()) else {
+                    // After a driver error, the outer loop opens the driver again.
+                    if self.driver_error.is_some() {
                         break;
-                    };
-                    wait(LOOK_EVERY).into_iter().for_each(|(card, why)| self.quarantine(&card, &why));
+                    }
+                    let Some(wait) = &mut wait_for_xid else { break };
+                    if let Some((card, why)) = wait(POLL_INTERVAL) {
+                        self.quarantine(&card, &why);
+                    }
                 }
-                std::thread::sleep(LOOK_EVERY);
+                std::thread::sleep(POLL_INTERVAL);
             }
         });
     }
 
     fn quarantine(&self, card: &str, why: &str) {
-        let (folder, file) = (self.folder.quarantine(), self.folder.quarantine().join(card));
+        let folder = self.folder.quarantine();
+        let file = folder.join(card);
         let written = fs::create_dir_all(folder).and_then(|()| folder::write(&file, (boot_id(), why)));
         _ = written.inspect_err(|error| {
-            tracing::error!("{card} has failed with {why}, and that cannot be kept: {error}")
+            tracing::error!("{card} has failed with {why}, and its quarantine cannot be recorded: {error}")
         });
     }
 
-    fn look(&mut self, driver: Result<&GpuDriver, &String>) -> Report {
+    fn scan(&mut self, driver: Result<&GpuDriver, &String>) -> Report {
         let settings = self.settings.borrow().clone();
-        let survey = driver.map_err(String::clone).and_then(|driver| driver.list_gpus(settings.mig));
-        let complaint = survey.as_ref().err().cloned();
-        if std::mem::replace(&mut self.complaint, complaint.clone()) != complaint && settings.gpus > 0 {
-            complaint.inspect(|problem| tracing::error!("{problem}; without real GPUs, use --emulate"));
+        let listing = driver.map_err(String::clone).and_then(|driver| driver.list_gpus(settings.mig));
+        let driver_error = listing.as_ref().err().cloned();
+        if let Some(problem) = &driver_error
+            && driver_error != self.driver_error
+            && settings.gpus > 0
+        {
+            tracing::error!("{problem}; without real GPUs, use --emulate");
         }
+        self.driver_error = driver_error;
         let mut slots = self.devices.slots.lock().expect("a panic aborts").clone();
-        if let Ok(found) = &survey {
-            slots = self.seat(slots, found, settings.gpus.into(), &self.folder.slots());
+        if let Ok(found) = &listing {
+            slots = self.assign_slots(slots, found, settings.gpus.into(), &self.folder.slots());
             self.devices.slots.lock().expect("a panic aborts").clone_from(&slots);
             self.busy = measure(found.iter().filter(|gpu| slots.contains(&gpu.uuid)));
         }
         let fault = |(uuid, gpu): (&String, u16)| {
             let (why, is_fatal) =
-                match survey.as_ref().map(|found| found.iter().find(|device| device.uuid == *uuid)) {
-                    // As after an upgrade of the driver's files. What runs goes on running.
+                match listing.as_ref().map(|found| found.iter().find(|device| device.uuid == *uuid)) {
+                    // This happens after an upgrade of the driver's files. Running jobs are unaffected.
                     Err(problem) => (problem.chars().take(200).collect(), false),
                     Ok(None) => ("it has gone".into(), true),
                     Ok(Some(device)) if device.ecc_errors > 0 => {
@@ -160,21 +178,25 @@ impl Inventory {
                 };
             Some(GpuFault { gpu, why, is_fatal })
         };
-        (
-            settings.gpus.min(slots.len() as u16),
-            slots.iter().zip(0..settings.gpus).filter_map(fault).collect(),
-        )
+        Report {
+            gpus: settings.gpus.min(slots.len() as u16),
+            faults: slots.iter().zip(0..settings.gpus).filter_map(fault).collect(),
+        }
     }
 
-    /// A new device takes a free slot, or that of one which has gone, once nothing can still be running there.
-    fn seat(&self, before: Vec<String>, found: &[Gpu], most: usize, file: &Path) -> Vec<String> {
+    /// Assigns slots to newly found devices, and stores the result in `file`. If that write fails, nothing
+    /// changes.
+    ///
+    /// A new device takes the slot of one that has vanished only while the node is idle, since a job may
+    /// still hold that slot. Otherwise it takes an unused slot, if there is one.
+    fn assign_slots(&self, before: Vec<String>, found: &[Gpu], max_slots: usize, file: &Path) -> Vec<String> {
         let is_allowed = |gpu: &&Gpu| {
             let names = [&gpu.uuid, &gpu.card, &gpu.card_index.to_string()];
             self.allowed.as_ref().is_none_or(|allowed| names.iter().any(|name| allowed.contains(name)))
         };
         let mut slots = before.clone();
         for gpu in found.iter().filter(is_allowed).filter(|gpu| !before.contains(&gpu.uuid)) {
-            let is_full = slots.len() >= most;
+            let is_full = slots.len() >= max_slots;
             match slots
                 .iter_mut()
                 .find(|uuid| found.iter().all(|gpu| gpu.uuid != **uuid) && self.folder.is_idle())

@@ -1,4 +1,4 @@
-//! Gathers what a rank is started with, beyond its files: its folders' paths, its user, its container and its secrets.
+//! Prepares a rank's folder, user, container and secrets, and starts its supervisor.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -25,17 +25,17 @@ use super::inventory::Devices;
 use crate::relay::Relay;
 use crate::relay::calls::{GetSecrets, SecretValues};
 
-/// How long an attempt waits for the one before it to give up the job's paths, on a node that cannot mount.
-const WAIT_FOR_PATHS: Duration = Duration::from_secs(2);
+/// How long an attempt waits for the previous attempt to vacate the job's paths, on a node that cannot mount.
+const PATHS_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A rank's folder, made and still empty.
-pub(super) struct Made {
-    /// The paths that the job will know it by.
+/// A rank's folder that has been created, and is still empty.
+pub(super) struct CreatedFolder {
+    /// The paths at which the job will see the folder.
     pub paths: JobPaths,
     pub user: Option<User>,
 }
 
-/// Only ever in memory.
+/// A rank that is ready to start. It holds secrets, so it is never written to disk.
 pub(super) struct Prepared {
     paths: JobPaths,
     command: Vec<String>,
@@ -50,16 +50,17 @@ pub(super) fn usual_paths(run: &RunOrder) -> JobPaths {
 }
 
 fn dataset_paths(run: &RunOrder) -> impl Iterator<Item = PathBuf> {
-    run.datasets.iter().map(|(_, place)| PathBuf::from(place)).filter(|place| place.is_absolute())
+    run.datasets.iter().map(|(_, path)| PathBuf::from(path)).filter(|path| path.is_absolute())
 }
 
-/// Makes the folder at the job's own paths if it can, and otherwise among the node's. Returns the paths.
+/// Creates the folder on a node that cannot mount: at the job's usual paths if possible, and otherwise in the
+/// node's state folder. Returns the paths that the job will use.
 async fn make_unmounted(run: &RunOrder, folder: &AttemptFolder) -> io::Result<JobPaths> {
     let paths = usual_paths(run);
     let started = Instant::now();
     let created = (|| async { folder.create_at(&paths) })
         .retry(QUICK_BACKOFF)
-        .when(|error| error.kind() == io::ErrorKind::AlreadyExists && started.elapsed() < WAIT_FOR_PATHS)
+        .when(|error| error.kind() == io::ErrorKind::AlreadyExists && started.elapsed() < PATHS_TIMEOUT)
         .await;
     match created {
         Ok(()) => Ok(paths),
@@ -67,14 +68,15 @@ async fn make_unmounted(run: &RunOrder, folder: &AttemptFolder) -> io::Result<Jo
     }
 }
 
-/// Has the job's user found in /etc/passwd, wherever it looks.
+/// Ensures that the job's user has an entry in the /etc/passwd that the job sees.
 fn add_account(
     run: &RunOrder,
     folder: &AttemptFolder,
-    Made { paths, user }: &Made,
+    CreatedFolder { paths, user }: &CreatedFolder,
     can_mount: bool,
 ) -> io::Result<()> {
-    let (home, name) = (paths.home(), user.as_ref().map_or(run.owner.user.as_str(), |user| &user.name));
+    let home = paths.home();
+    let name = user.as_ref().map_or(run.owner.user.as_str(), |user| &user.name);
     let (uid, gid) =
         user.as_ref().map_or((Uid::effective().into(), Gid::effective().into()), |user| (user.uid, user.gid));
     let account = Account { name, uid, gid, home: &home };
@@ -107,36 +109,47 @@ pub(super) struct Launcher {
 }
 
 impl Launcher {
-    pub(super) async fn make_folder(&self, run: &RunOrder, folder: &AttemptFolder) -> io::Result<Made> {
+    pub(super) async fn make_folder(
+        &self,
+        run: &RunOrder,
+        folder: &AttemptFolder,
+    ) -> io::Result<CreatedFolder> {
         let paths = if self.can_mount || run.spec.image.is_some() {
             folder.create().map(|()| usual_paths(run))?
         } else {
             make_unmounted(run, folder).await?
         };
-        let (owner, settings, folder) = (run.owner.clone(), self.settings.borrow().clone(), folder.clone());
+        let owner = run.owner.clone();
+        let settings = self.settings.borrow().clone();
+        let folder = folder.clone();
         let user =
             tokio::task::spawn_blocking(move || User::for_job(&owner, &settings.accounts, &folder.mark()))
                 .await??;
-        Ok(Made { paths, user })
+        Ok(CreatedFolder { paths, user })
     }
 
-    /// Call it once the job's files are in `folder`. It is the last that the agent writes among them.
+    /// Finishes preparing a rank whose files have been restored into `folder`. After this, the agent writes
+    /// nothing more among the job's files.
     pub(super) async fn prepare(
         &self,
         order: &RankOrder,
         folder: &AttemptFolder,
-        made: Made,
+        created: CreatedFolder,
     ) -> io::Result<Prepared> {
-        let (run, engine, program) =
-            (order.run.clone(), self.settings.borrow().containers, self.program.clone());
+        let run = order.run.clone();
+        let engine = self.settings.borrow().containers;
+        let program = self.program.clone();
         let gpus = if self.devices.are_emulated { Vec::new() } else { self.devices.names(&order.gpus) };
-        let (volumes, folder, can_mount) = (self.volumes(&run)?, folder.clone(), self.can_mount);
-        let slow_part = move || {
-            folder.hand_over(made.user.as_ref())?;
-            add_account(&run, &folder, &made, can_mount)?;
-            let Made { paths, user } = made;
+        let volumes = self.volumes(&run)?;
+        let folder = folder.clone();
+        let can_mount = self.can_mount;
+        let blocking_part = move || {
+            folder.hand_over(created.user.as_ref())?;
+            add_account(&run, &folder, &created, can_mount)?;
+            let CreatedFolder { paths, user } = created;
             let command = sunward_executor::words_for(&run.spec.command, &folder.paths(), &paths)?;
-            let (mut container, mut namespace) = (None, None);
+            let mut container = None;
+            let mut namespace = None;
             if let Some(image) = &run.spec.image {
                 let engine = ContainerEngine::find(engine)?;
                 let pulled = engine.pull_if_absent(image);
@@ -156,7 +169,7 @@ impl Launcher {
             let confinement = Confinement { user, cgroup: None, namespace };
             io::Result::Ok(Prepared { paths, command, confinement, container, secrets: BTreeMap::new() })
         };
-        let prepared = tokio::task::spawn_blocking(slow_part).await??;
+        let prepared = tokio::task::spawn_blocking(blocking_part).await??;
         Ok(Prepared { secrets: self.secrets(&order.run).await?, ..prepared })
     }
 
@@ -171,7 +184,7 @@ impl Launcher {
             Ok(Volume { source, target: target.into(), is_writable })
         });
         let datasets = dataset_paths(run)
-            .map(|place| Ok(Volume { source: place.clone(), target: place, is_writable: false }));
+            .map(|path| Ok(Volume { source: path.clone(), target: path, is_writable: false }));
         mounts.chain(datasets).collect()
     }
 
@@ -191,20 +204,26 @@ impl Launcher {
         }
     }
 
-    /// Returns a pipe that closes when the supervisor has ended.
+    /// Starts the rank's supervisor, and returns a pipe that closes when the supervisor exits.
     pub(super) fn start_supervisor(
         &self,
         order: &RankOrder,
         folder: &AttemptFolder,
         prepared: Prepared,
     ) -> io::Result<io::PipeReader> {
-        let (run, Prepared { paths, command, confinement, container, secrets }) = (&order.run, prepared);
+        let run = &order.run;
+        let Prepared { paths, command, confinement, container, secrets } = prepared;
         let gpus = self.devices.names(&order.gpus);
         let env = sunward_executor::environment(order, &self.region, &gpus, &confinement, folder, &paths);
-        let cgroups = self.cgroups.as_ref().filter(|_| container.is_none());
-        let cgroup = cgroups.map(|cgroups| {
-            cgroups.create(&format!("{}-{}", self.name, run.attempt), run.shape.cpus, run.shape.memory)
-        });
+        // A container's limits are set by its engine.
+        let cgroup = match &self.cgroups {
+            Some(cgroups) if container.is_none() => Some(cgroups.create(
+                &format!("{}-{}", self.name, run.attempt),
+                run.shape.cpus,
+                run.shape.memory,
+            )?),
+            _ => None,
+        };
         let launch = Launch {
             version: Version,
             program: Program { command, env, folder: paths.work() },
@@ -212,7 +231,7 @@ impl Launcher {
             grace: run.grace,
             log_limit: self.settings.borrow().log_limit.0,
             is_exclusive: run.permits.is_some(),
-            confinement: Confinement { cgroup: cgroup.transpose()?, ..confinement },
+            confinement: Confinement { cgroup, ..confinement },
             container,
         };
         self.spawner.borrow_mut().supervise(folder, &launch, &secrets)

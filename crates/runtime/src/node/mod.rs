@@ -1,16 +1,16 @@
-//! A node's process.
+//! The node agent's process, `sunward node`.
 
 mod disk;
+mod exec;
 mod files;
 mod folder;
 mod inventory;
 mod launch;
 mod notices;
 mod rank;
+mod saves;
 mod settings;
 mod shipper;
-mod visits;
-mod watching;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -29,7 +29,7 @@ use sunward_protocol::api::{ApiError, ErrorCode, Login};
 use sunward_scheduler::node::{Event, Node, Work};
 use tokio::sync::watch;
 
-use self::inventory::Inventory;
+use self::inventory::{Inventory, Report};
 use self::launch::Launcher;
 use self::rank::Rank;
 use crate::bus::{self, Bus};
@@ -43,18 +43,19 @@ pub(crate) use self::inventory::quarantined;
 pub(crate) use self::shipper::LOG_PAGE_BYTES;
 
 pub struct NodeOptions {
-    /// For a leased node. Any other has its name from its login.
+    /// The name of a leased node. A paid-for node takes its name from its login.
     pub name: Option<NodeName>,
-    /// By default, the address from which it reaches NATS.
+    /// The address at which other ranks reach this node. The default is the address from which it reaches
+    /// NATS.
     pub address: Option<String>,
     pub rack: Option<String>,
-    /// The only GPUs or MIG slices to hand out, by index or UUID.
+    /// The only GPUs or MIG slices that jobs may use, by index or UUID.
     pub devices: Option<Vec<String>>,
-    /// It pretends to have the cluster's GPUs, CPUs and memory.
+    /// Whether the node pretends to have the GPUs, CPUs and memory that its cluster specifies.
     pub is_emulated: bool,
-    /// The cgroup under which jobs get theirs.
+    /// The parent cgroup of the jobs' cgroups.
     pub cgroup: Option<PathBuf>,
-    /// The cloud's metadata service, if this node may watch one.
+    /// The URL of the cloud's metadata service, if this node may poll one for reclaim notices.
     pub metadata: Option<String>,
     pub state: PathBuf,
     /// The `sunward` binary, for starting supervisors.
@@ -75,10 +76,11 @@ struct Host {
     mailbox: Mailbox<Event>,
 }
 
-/// Runs until the process is ended, which leaves its jobs running. Call it inside an actix system.
+/// Runs the node agent until the process is terminated, which leaves its jobs running. Call it inside an
+/// actix system.
 pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, Error> {
     let agent = AgentFile::read(site)?;
-    let Role::Node { region, cluster, name } = agent.role.clone() else { return Err(agent.misplaced(site)) };
+    let Role::Node { region, cluster, name } = agent.role.clone() else { return Err(agent.wrong_role(site)) };
     let name = match (name, options.name) {
         (Some(own), None) => own,
         (Some(own), Some(given)) if own == given => own,
@@ -95,24 +97,27 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
             )));
         }
     };
-    // Jobs inherit it, and a checkpoint's folders come back with it.
+    // Jobs inherit this umask, and it sets the mode of the folders that are restored from a checkpoint.
     umask(Mode::from_bits_truncate(0o022));
     let folder = NodeFolder::at(std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
     let _lock = claim_folder(&options.state, &folder.lock())?;
-    let (stored, address) = (folder.load()?, Address::Node(region.clone(), name.clone()));
+    let stored = folder.load()?;
+    let address = Address::Node(region.clone(), name.clone());
     let bus = Bus::connect(&agent, &address).await?;
-    // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
+    // File transfers use a second connection, so that they cannot delay a heartbeat.
     let relay = Relay::new(bus::connect(&agent, &address).await?, address.clone());
     let (settings, policies) = settings::follow(&relay, &region, &cluster, &folder).await;
 
     let mut inventory = Inventory::open(&folder, options.devices, options.is_emulated, settings.clone())?;
-    let (gpus, faults) = inventory.first_look();
+    let Report { gpus, faults } = inventory.first_scan();
     let own_address = options.address.or_else(|| address_towards(&agent.nats));
     let own_address =
         own_address.ok_or_else(|| Error::Config("cannot tell this node's address; give --address".into()))?;
     let hardware = Hardware { gpus, faults, address: own_address, rack: options.rack, ..Hardware::default() };
-    let (above, clock, ranks) = (Address::Cluster(region.clone(), cluster), Clock::start(), Ranks::default());
-    let machine = Node::new(above.clone(), hardware, &policies.borrow(), stored, clock.now());
+    let cluster_address = Address::Cluster(region.clone(), cluster);
+    let clock = Clock::start();
+    let ranks = Ranks::default();
+    let machine = Node::new(cluster_address.clone(), hardware, &policies.borrow(), stored, clock.now());
     let launcher = Launcher {
         name,
         region: region.clone(),
@@ -138,13 +143,20 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
         let ranks = ranks.clone();
         move |(attempt, work)| dispatch(&host, &ranks, attempt, work)
     };
-    let wiring =
-        Wiring { address: address.clone(), senders: vec![above.to_string()], bus: &bus, clock, policies };
+    let wiring = Wiring {
+        address: address.clone(),
+        senders: vec![cluster_address.to_string()],
+        bus: &bus,
+        clock,
+        policies,
+    };
     let mailbox = wiring.start(machine, folder.clone(), worker).await?;
 
-    inventory.keep_watch(mailbox.clone());
-    actix::spawn(disk::keep_watch(folder, ranks.clone(), mailbox.clone()));
-    options.metadata.map(|service| notices::keep_watch(service, settings, mailbox)).transpose()?;
+    inventory.monitor(mailbox.clone());
+    actix::spawn(disk::monitor(folder, ranks.clone(), mailbox.clone()));
+    if let Some(service) = options.metadata {
+        notices::monitor(service, settings, mailbox)?;
+    }
     let answer = async move |_, call, body| answer(&ranks, call, body).await;
     relay.serve(address.to_string(), &[Address::Region(region).to_string()], answer).await?;
     crate::monitoring::serve_scrapes(bus.nats.clone(), async || Ok(()));
@@ -154,49 +166,55 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
 fn can_mount(sunward: &Path, folder: &NodeFolder) -> bool {
     let probed = Namespace::probe(sunward, &folder.probe());
     probed
-        .inspect_err(|error| tracing::warn!("plain jobs share /tmp, as this agent cannot mount: {error}"))
+        .inspect_err(|error| {
+            tracing::warn!("jobs without a container share /tmp, because this agent cannot mount: {error}")
+        })
         .is_ok()
 }
 
 fn open_cgroups(root: &Path) -> Option<Cgroups> {
-    let unlimited = |why: &dyn std::fmt::Display| {
-        tracing::warn!("plain jobs have no limits in {}: {why}", root.display())
+    let warn_unlimited = |why: &dyn std::fmt::Display| {
+        tracing::warn!("jobs without a container have no limits in {}: {why}", root.display())
     };
-    let cgroups = Cgroups::open(root).inspect_err(|error| unlimited(error)).ok()?;
+    let cgroups = Cgroups::open(root).inspect_err(|error| warn_unlimited(error)).ok()?;
     cgroups
         .missing_controllers
         .iter()
-        .for_each(|controller| unlimited(&format_args!("it lacks the {controller} controller")));
+        .for_each(|controller| warn_unlimited(&format_args!("it lacks the {controller} controller")));
     Some(cgroups)
 }
 
-/// Connecting a UDP socket sends nothing. It only has the kernel choose a route.
+/// The local IP address from which this machine reaches NATS, preferring IPv4.
+///
+/// Connecting a UDP socket sends no packet. It only makes the kernel choose a route.
 fn address_towards(login: &Login) -> Option<String> {
     let servers = login.urls.iter().filter_map(|url| url.parse::<async_nats::ServerAddr>().ok());
-    let mut places: Vec<_> = servers
+    let mut addresses: Vec<_> = servers
         .filter_map(|server| (server.host(), server.port()).to_socket_addrs().ok())
         .flatten()
         .collect();
-    places.sort_by_key(|place| place.is_ipv6());
-    places.into_iter().find_map(|place| {
-        let socket = UdpSocket::bind(if place.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-        Some(socket.connect(place).and_then(|()| socket.local_addr()).ok()?.ip().to_string())
+    addresses.sort_by_key(|target| target.is_ipv6());
+    addresses.into_iter().find_map(|target| {
+        let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+        Some(socket.connect(target).and_then(|()| socket.local_addr()).ok()?.ip().to_string())
     })
 }
 
+/// Passes a task of the node machine to the rank that it concerns, and keeps `ranks` up to date.
 fn dispatch(host: &Rc<Host>, ranks: &Ranks, attempt: AttemptId, work: Work) {
     let mut ranks = ranks.borrow_mut();
     if let Work::Prepare(order) | Work::Adopt(order) = &work {
         ranks.insert(attempt.clone(), Rank::new(host.clone(), order).into());
     }
-    let (is_removed, is_kept) = (matches!(work, Work::Remove), matches!(work, Work::Keep));
+    let is_removed = matches!(work, Work::Remove);
+    let is_kept = matches!(work, Work::Keep);
     let rank = if is_removed || is_kept { ranks.remove(&attempt) } else { ranks.get(&attempt).cloned() };
     metrics::gauge!("sunward_node_attempts").set(ranks.len() as f64);
     if let Some(rank) = rank {
         rank.start(work);
     }
     if is_removed {
-        // The outcome is settled by now, and a clean-up that fails does not change it.
+        // The attempt's outcome is already final, so a failed clean-up is only logged.
         let folder = host.folder.attempt(&attempt);
         tokio::task::spawn_blocking(move || {
             folder.remove().inspect_err(|error| tracing::warn!("{attempt}: cannot clean up: {error}"))
@@ -204,6 +222,7 @@ fn dispatch(host: &Rc<Host>, ranks: &Ranks, attempt: AttemptId, work: Work) {
     }
 }
 
+/// Serves a relay call from the region. A node accepts only the steps of exec sessions.
 async fn answer(ranks: &Ranks, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
     let Call::Exec(call) = call else {
         return Err(ErrorCode::Forbidden.because("a node takes no such call"));
@@ -211,5 +230,5 @@ async fn answer(ranks: &Ranks, call: Call, body: Bytes) -> Result<Bytes, ApiErro
     let rank = ranks.borrow().get(&call.attempt).cloned();
     let rank = rank
         .ok_or_else(|| ErrorCode::Unavailable.because(format!("{} is still starting", call.attempt.job)))?;
-    call.answer(body, async |call, step| rank.visit(call.session, step).await).await
+    call.answer(body, async |call, step| rank.exec(call.session, step).await).await
 }

@@ -1,4 +1,4 @@
-//! Watches a cloud's metadata service for word that this machine is about to be taken back.
+//! Polls a cloud's metadata service for a notice that this spot node is about to be reclaimed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,27 +13,30 @@ use tokio::sync::watch;
 use crate::driver::Mailbox;
 use crate::{Error, with_causes};
 
-/// Two of the clouds give only 30 seconds.
-const ASK_EVERY: Duration = Duration::from_secs(1);
+/// The time between polls. It is short because GCP and Azure give only 30 seconds' notice.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-struct Service {
+struct MetadataService {
     http: reqwest::Client,
     url: String,
-    /// AWS's session token, or Azure's name for this machine. It is asked for again after a failure.
-    known: Option<String>,
+    /// The cached AWS session token, or Azure's name for this machine. It is fetched again after any failure.
+    identity: Option<String>,
 }
 
-/// Nothing is asked unless the cluster has `spot_notices`.
-pub(super) fn keep_watch(
+/// Starts polling. No request is made unless the cluster sets `spot_notices`.
+pub(super) fn monitor(
     url: String,
     mut settings: watch::Receiver<Arc<NodeSettings>>,
     node: Mailbox<Event>,
 ) -> Result<(), Error> {
     sunward_connection::install_tls();
     let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT).build();
-    let mut service =
-        Service { http: http.map_err(|error| Error::Config(with_causes(error)))?, url, known: None };
+    let mut service = MetadataService {
+        http: http.map_err(|error| Error::Config(with_causes(error)))?,
+        url,
+        identity: None,
+    };
     actix::spawn(async move {
         let mut was_answering = true;
         while let Some(cloud) = settings
@@ -45,7 +48,7 @@ pub(super) fn keep_watch(
             let answer = service.has_notice(cloud).await;
             match (std::mem::replace(&mut was_answering, answer.is_ok()), answer) {
                 (_, Ok(true)) => {
-                    tracing::warn!("{cloud} is about to take this machine back");
+                    tracing::warn!("{cloud} is about to reclaim this machine");
                     return node.tell(Event::Notice);
                 }
                 (true, Err(error)) => {
@@ -53,20 +56,20 @@ pub(super) fn keep_watch(
                 }
                 _ => {}
             }
-            tokio::time::sleep(ASK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     });
     Ok(())
 }
 
-impl Service {
+impl MetadataService {
     fn get(&self, path: &str, header: &str, value: &str) -> RequestBuilder {
         self.http.get(format!("{}{path}", self.url)).header(header, value)
     }
 
     async fn has_notice(&mut self, cloud: Cloud) -> reqwest::Result<bool> {
-        let known = match (self.known.take(), cloud) {
-            (Some(known), _) => known,
+        let identity = match (self.identity.take(), cloud) {
+            (Some(identity), _) => identity,
             (None, Cloud::Aws) => {
                 let request = self.http.put(format!("{}/latest/api/token", self.url));
                 text(request.header("X-aws-ec2-metadata-token-ttl-seconds", "21600")).await?
@@ -85,7 +88,7 @@ impl Service {
             Cloud::Aws => match text(self.get(
                 "/latest/meta-data/spot/instance-action",
                 "X-aws-ec2-metadata-token",
-                &known,
+                &identity,
             ))
             .await
             {
@@ -101,9 +104,11 @@ impl Service {
                     &text(self.get("/metadata/scheduledevents?api-version=2020-07-01", "Metadata", "true"))
                         .await?,
                 );
-                // It also lists what is to befall the other machines of a scale set.
+                // The list also has the events of the other machines in the scale set.
                 let is_ours = |event: &Value| {
-                    event["Resources"].as_array().is_some_and(|names| names.contains(&known.as_str().into()))
+                    event["Resources"]
+                        .as_array()
+                        .is_some_and(|names| names.contains(&identity.as_str().into()))
                 };
                 document["Events"]
                     .as_array()
@@ -112,7 +117,7 @@ impl Service {
                     .any(|event| event["EventType"] == "Preempt" && is_ours(event))
             }
         };
-        self.known = Some(known);
+        self.identity = Some(identity);
         Ok(has_notice)
     }
 }

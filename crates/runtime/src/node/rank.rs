@@ -1,4 +1,4 @@
-//! Carries out the node machine's work on one rank.
+//! Runs the node machine's tasks for one rank, and reports their results.
 
 use std::cell::{Cell, RefCell};
 use std::fs;
@@ -18,44 +18,48 @@ use tokio::sync::{Mutex, Notify};
 use tokio::task::JoinHandle;
 
 use super::Host;
-use super::files::{RankFiles, Unrestored};
+use super::exec::ExecSessions;
+use super::files::{RankFiles, RestoreError};
 use super::launch::{Prepared, usual_paths};
+use super::saves::SaveMonitor;
 use super::shipper::Shipper;
-use super::visits::Visits;
-use super::watching::Watching;
 use crate::relay::LogId;
 use crate::retry::retry_forever;
 
-/// How soon a checkpoint request, or the end of an adopted job, is noticed.
-const WATCH_EVERY: Duration = Duration::from_millis(50);
-const SHIP_EVERY: Duration = Duration::from_millis(200);
+/// How often the rank's folder is checked for a checkpoint request, or for the exit of an adopted job.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const LOG_SHIP_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Rank {
     host: Rc<Host>,
     attempt: AttemptId,
     pub folder: AttemptFolder,
     prepared: Cell<Option<Prepared>>,
-    visits: Visits,
+    exec_sessions: ExecSessions,
     files: RankFiles,
-    /// It resumed from a checkpoint, so to have no files is a change.
+    /// Whether the attempt resumed from a checkpoint. If so, an empty set of final files is a change, and is
+    /// stored.
     has_resumed: bool,
-    /// `None` unless its saves are to be noticed.
-    watching: RefCell<Option<Watching>>,
-    /// Ends the reports of its saves.
+    /// The monitor that detects the job's saves, or `None` while they are not being detected.
+    save_monitor: RefCell<Option<SaveMonitor>>,
+    /// The signal that stops the task which reports saves.
     unwatch: Notify,
-    is_copying: Cell<bool>,
-    last_said: RefCell<String>,
+    is_snapshotting: Cell<bool>,
+    /// The last line that the agent added to the job's log.
+    last_message: RefCell<String>,
     shipper: Mutex<Shipper>,
-    /// The request now on disk has been reported.
-    has_asked: Cell<bool>,
-    /// The job was signalled while that request stood, so it may not have kept still.
-    is_disturbed: Cell<bool>,
+    /// Whether the job's pending checkpoint request has been reported to the node machine.
+    is_request_reported: Cell<bool>,
+    /// Whether the job was signalled while that request was pending. If so, it may have written during the
+    /// snapshot.
+    was_signalled_during_request: Cell<bool>,
     tasks: RefCell<Vec<JoinHandle<()>>>,
 }
 
 impl Rank {
     pub fn new(host: Rc<Host>, order: &RankOrder) -> Self {
-        let (attempt, team) = (order.run.attempt.clone(), order.run.owner.team.clone());
+        let attempt = order.run.attempt.clone();
+        let team = order.run.owner.team.clone();
         let folder = host.folder.attempt(&attempt);
         let store = host.stores.of(&host.region, &team, host.settings.borrow().direct_store.as_deref());
         let shipper = Shipper::new(folder.clone(), LogId { team, attempt: attempt.clone() }, order.rank);
@@ -65,58 +69,61 @@ impl Rank {
             files: RankFiles::new(folder.clone(), &order.run, store),
             folder,
             prepared: None.into(),
-            visits: Visits::default(),
+            exec_sessions: ExecSessions::default(),
             has_resumed: order.run.resume.is_some(),
-            watching: RefCell::default(),
+            save_monitor: RefCell::default(),
             unwatch: Notify::new(),
-            is_copying: false.into(),
-            last_said: RefCell::default(),
+            is_snapshotting: false.into(),
+            last_message: RefCell::default(),
             shipper: shipper.into(),
-            has_asked: false.into(),
-            is_disturbed: false.into(),
+            is_request_reported: false.into(),
+            was_signalled_during_request: false.into(),
             tasks: RefCell::default(),
         }
     }
 
     pub fn start(self: Rc<Self>, work: Work) {
         match work {
-            Work::Prepare(order) => {
-                self.spawn(async move |rank| rank.prepare(&order).await.unwrap_or_else(|failure| failure))
-            }
+            Work::Prepare(order) => self.run_and_report(async move |rank| {
+                rank.prepare(&order).await.unwrap_or_else(|failure| failure)
+            }),
             Work::Permit { until } => self.folder.permit((until - self.host.clock.now()).to_std()),
             Work::Launch(order) => match self.launch(&order) {
-                Ok(supervisor) => self.follow(Some(supervisor)),
-                Err(error) => self.tell(unprepared(&error, false)),
+                Ok(supervisor) => self.track_until_exit(Some(supervisor)),
+                Err(error) => self.report(unprepared(&error, false)),
             },
-            Work::Adopt(_) => self.follow(None),
+            Work::Adopt(_) => self.track_until_exit(None),
             Work::Watch { elapsed, settle, is_gang } => {
-                // Nothing says how long the files of a job that ended unwatched had been left alone by then.
-                if self.watching().is_none() && self.folder.is_running() {
+                // A job that ended unmonitored gets no monitor, because nothing shows whether its files had
+                // settled.
+                if self.save_monitor().is_none() && self.folder.is_running() {
                     let watcher = Watcher::for_running_job(self.folder.name(), settle, is_gang);
-                    self.watching.replace(Some(Watching::new(self.folder.clone(), watcher)));
+                    self.save_monitor.replace(Some(SaveMonitor::new(self.folder.clone(), watcher)));
                 }
                 let start = Instant::now().checked_sub(elapsed.to_std()).unwrap_or_else(Instant::now);
                 self.run(async move |rank| rank.report_saves(start).await)
             }
-            Work::Unwatch => _ = self.stop_watching(),
+            Work::Unwatch => _ = self.stop_monitoring(),
             Work::Signal => {
-                self.is_disturbed.set(self.folder.has_asked_for_checkpoint());
+                self.was_signalled_during_request.set(self.folder.has_asked_for_checkpoint());
                 self.run(async |rank| rank.signal().await)
             }
             Work::Kill => self.folder.request_kill(),
             Work::WantCheckpoint => self.folder.want_checkpoint(),
             Work::Snapshot { serial, version } => {
-                self.spawn(async move |rank| rank.snapshot(serial, version).await)
+                self.run_and_report(async move |rank| rank.snapshot(serial, version).await)
             }
             Work::Release => {
                 _ = fs::remove_file(self.folder.paths().ready());
-                self.has_asked.set(false);
-                self.is_disturbed.set(false);
+                self.is_request_reported.set(false);
+                self.was_signalled_during_request.set(false);
             }
-            Work::Upload { serial } => self.spawn(async move |rank| rank.upload(serial).await),
+            Work::Upload { serial } => self.run_and_report(async move |rank| rank.upload(serial).await),
             Work::DropSnapshot { serial } => self.files.drop_snapshot(serial),
-            Work::Collect(final_files) => self.spawn(async move |rank| rank.collect(final_files).await),
-            Work::Discard => self.spawn(async move |rank| rank.discard().await),
+            Work::Collect(final_files) => {
+                self.run_and_report(async move |rank| rank.collect(final_files).await)
+            }
+            Work::Discard => self.run_and_report(async move |rank| rank.discard().await),
             Work::Keep => {
                 self.abandon();
                 _ = self.folder.vacate();
@@ -125,68 +132,73 @@ impl Rank {
         }
     }
 
-    pub async fn visit(&self, session: String, step: ExecStep) -> Result<ExecReply, ApiError> {
+    /// Performs one step of a `sunward exec` session.
+    pub async fn exec(&self, session: String, step: ExecStep) -> Result<ExecReply, ApiError> {
         match step {
             ExecStep::Open { command, terminal } => {
-                self.visits
+                self.exec_sessions
                     .open(session, || {
                         exec_command(&self.folder, &self.host.launcher.program, command, terminal)
                     })
                     .await?
             }
-            ExecStep::Write { number, input } => self.visits.get(&session)?.write(number, &input).await?,
-            ExecStep::Read { from } => return self.visits.get(&session)?.read(from).await,
-            ExecStep::Close => self.visits.close(&session),
+            ExecStep::Write { number, input } => {
+                self.exec_sessions.get(&session)?.write(number, &input).await?
+            }
+            ExecStep::Read { from } => return self.exec_sessions.get(&session)?.read(from).await,
+            ExecStep::Close => self.exec_sessions.close(&session),
         }
         Ok(ExecReply::default())
     }
 
-    /// Runs `work` until it ends, or the rank is removed.
+    /// Runs `work` in the background, until it finishes or the rank is removed.
     fn run(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) + 'static) {
         let (rank, mut tasks) = (self.clone(), self.tasks.borrow_mut());
         tasks.retain(|task| !task.is_finished());
         tasks.push(actix::spawn(async move { work(&rank).await }));
     }
 
-    /// The same for work that ends with news.
-    fn spawn(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> News + 'static) {
-        self.run(async move |rank| rank.tell(work(rank).await));
+    /// Runs `work` as [`Self::run`] does, and reports its result to the node machine.
+    fn run_and_report(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> News + 'static) {
+        self.run(async move |rank| rank.report(work(rank).await));
     }
 
-    fn tell(&self, news: News) {
+    fn report(&self, news: News) {
         self.host.mailbox.tell(Event::Attempt(self.attempt.clone(), news));
     }
 
     async fn prepare(&self, order: &RankOrder) -> Result<News, News> {
         let run = &order.run;
-        let made = self
+        let created = self
             .host
             .launcher
             .make_folder(run, &self.folder)
             .await
             .map_err(|error| unprepared(&error, false))?;
-        if run.spec.resumable && made.paths != usual_paths(run) {
+        if run.spec.resumable && created.paths != usual_paths(run) {
             let paths = usual_paths(run);
-            self.say(&format!(
-                "this node cannot put the job's folders in {}, so an absolute path that it saves will not hold after a restart",
+            self.log_to_job(&format!(
+                "this node cannot put the job's folders in {}, so an absolute path that it saves will not be valid after a restart",
                 paths.root().display()
             ));
         }
-        let restored = self.files.restore(run, order.rank, made.user.as_ref()).await;
-        restored.map_err(|Unrestored { error, is_checkpoint_damaged }| {
+        let restored = self.files.restore(run, order.rank, created.user.as_ref()).await;
+        restored.map_err(|RestoreError { error, is_checkpoint_damaged }| {
             unprepared(&error, is_checkpoint_damaged)
         })?;
-        let prepared = self.host.launcher.prepare(order, &self.folder, made).await;
+        let prepared = self.host.launcher.prepare(order, &self.folder, created).await;
         self.prepared.set(Some(prepared.map_err(|error| unprepared(&error, false))?));
         if let Some(autosave) = &run.autosave {
-            let (folder, settle, is_gang) = (self.folder.clone(), autosave.settle, run.shape.nodes > 1);
+            let folder = self.folder.clone();
+            let settle = autosave.settle;
+            let is_gang = run.shape.nodes > 1;
             let watcher =
                 tokio::task::spawn_blocking(move || Watcher::before_start(folder.name(), settle, is_gang));
             let watcher = watcher
                 .await
                 .expect("a panic ends the process")
                 .map_err(|error| unprepared(&error, false))?;
-            self.watching.replace(Some(Watching::new(self.folder.clone(), watcher)));
+            self.save_monitor.replace(Some(SaveMonitor::new(self.folder.clone(), watcher)));
         }
         Ok(News::Prepared)
     }
@@ -198,40 +210,42 @@ impl Rank {
         )
     }
 
-    fn follow(self: &Rc<Self>, supervisor: Option<pipe::Receiver>) {
-        self.spawn(async move |rank| {
+    /// Ships the job's log until the job exits, and then reports the exit. `supervisor` is a pipe that closes
+    /// when the supervisor exits. An adopted job has none.
+    fn track_until_exit(self: &Rc<Self>, supervisor: Option<pipe::Receiver>) {
+        self.run_and_report(async move |rank| {
             let exit = tokio::select! {
                 exit = rank.wait_for_exit(supervisor) => exit,
                 never = rank.keep_shipping() => match never {},
             };
-            if let Some(watching) = rank.stop_watching() {
-                rank.tell(watching.last_look(&exit).await);
+            if let Some(save_monitor) = rank.stop_monitoring() {
+                rank.report(save_monitor.final_poll(&exit).await);
             }
             News::Exited(exit)
         });
     }
 
-    fn watching(&self) -> Option<Watching> {
-        self.watching.borrow().clone()
+    fn save_monitor(&self) -> Option<SaveMonitor> {
+        self.save_monitor.borrow().clone()
     }
 
-    fn stop_watching(&self) -> Option<Watching> {
+    fn stop_monitoring(&self) -> Option<SaveMonitor> {
         self.unwatch.notify_one();
-        self.watching.take()
+        self.save_monitor.take()
     }
 
     async fn report_saves(&self, start: Instant) {
-        let Some(watching) = self.watching() else { return };
-        let tell = |saves| self.tell(News::Saves(saves));
+        let Some(save_monitor) = self.save_monitor() else { return };
+        let tell = |saves| self.report(News::Saves(saves));
         tokio::select! {
-            never = watching.report(start, || self.is_copying.get(), tell, |message| self.say(message)) => match never {},
+            never = save_monitor.report(start, || self.is_snapshotting.get(), tell, |message| self.log_to_job(message)) => match never {},
             () = self.unwatch.notified() => {}
         }
     }
 
     async fn signal(&self) {
-        if let Some(watching) = self.watching() {
-            watching.note_signal().await;
+        if let Some(save_monitor) = self.save_monitor() {
+            save_monitor.note_signal().await;
         }
         self.folder.request_stop();
     }
@@ -239,11 +253,11 @@ impl Rank {
     async fn wait_for_exit(&self, mut supervisor: Option<pipe::Receiver>) -> Exit {
         loop {
             if let Some(pipe) = &mut supervisor {
-                if tokio::time::timeout(WATCH_EVERY, pipe.read_u8()).await.is_ok() {
+                if tokio::time::timeout(POLL_INTERVAL, pipe.read_u8()).await.is_ok() {
                     supervisor = None;
                 }
             } else {
-                tokio::time::sleep(WATCH_EVERY).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
             if supervisor.is_none() && !self.folder.is_running() {
                 let folder = self.folder.clone();
@@ -251,15 +265,15 @@ impl Rank {
                     .await
                     .unwrap_or(Exit::Vanished);
             }
-            if self.folder.has_asked_for_checkpoint() && !self.has_asked.replace(true) {
-                self.tell(News::CheckpointAsked);
+            if self.folder.has_asked_for_checkpoint() && !self.is_request_reported.replace(true) {
+                self.report(News::CheckpointAsked);
             }
         }
     }
 
     async fn keep_shipping(&self) -> std::convert::Infallible {
         loop {
-            tokio::time::sleep(SHIP_EVERY).await;
+            tokio::time::sleep(LOG_SHIP_INTERVAL).await;
             _ = self.ship_log().await;
         }
     }
@@ -268,27 +282,27 @@ impl Rank {
         self.shipper.lock().await.catch_up(&self.host.relay, &self.host.region).await
     }
 
-    /// With a `version` the job runs on, and the snapshot counts only if its files have not changed meanwhile.
+    /// Takes a snapshot. With a `version`, the job keeps running, and the snapshot is valid only if its files
+    /// are still at that version afterwards. Without one, the job asked for the checkpoint and is waiting.
     async fn snapshot(&self, serial: u32, version: Option<u64>) -> News {
-        let watching = self.watching();
+        let save_monitor = self.save_monitor();
         _ = fs::remove_file(self.folder.paths().wanted());
-        self.is_copying.set(true);
+        self.is_snapshotting.set(true);
         let taken = self.files.snapshot(serial, version.is_some()).await;
-        let has_kept_still = match (version, watching) {
-            (None, _) => !self.is_disturbed.get(),
-            (Some(version), Some(watching)) => watching.is_still_at(version).await,
+        let is_consistent = match (version, save_monitor) {
+            (None, _) => !self.was_signalled_during_request.get(),
+            (Some(version), Some(save_monitor)) => save_monitor.is_settled_at(version).await,
             (Some(_), None) => false,
         };
-        self.is_copying.set(false);
-        if !has_kept_still {
+        self.is_snapshotting.set(false);
+        if !is_consistent {
             self.files.keep_as_draft(serial);
             return News::Snapshotted { serial, is_whole: false };
         }
         let unstored = self.or_log("take a checkpoint", taken);
-        unstored
-            .as_deref()
-            .and_then(describe)
-            .inspect(|what| self.say(&format!("the checkpoint lacks {what}")));
+        if let Some(what) = unstored.as_deref().and_then(describe) {
+            self.log_to_job(&format!("the checkpoint lacks {what}"));
+        }
         News::Snapshotted { serial, is_whole: unstored.is_some() }
     }
 
@@ -297,16 +311,16 @@ impl Rank {
     }
 
     async fn collect(&self, final_files: FinalFiles) -> News {
-        let say_ignored = |paths: &[String]| {
-            self.say(&format!("not kept, as .sunwardignore names them: {}", paths.join(", ")))
+        let report_ignored = |paths: &[String]| {
+            self.log_to_job(&format!("not kept, as .sunwardignore names them: {}", paths.join(", ")))
         };
         let snapshot = match final_files {
             FinalFiles::Nothing => Ok(None),
             FinalFiles::Results => {
-                self.files.collect(Selection::Results, self.has_resumed, say_ignored).await
+                self.files.collect(Selection::Results, self.has_resumed, report_ignored).await
             }
             FinalFiles::Everything => {
-                self.files.collect(Selection::Everything, self.has_resumed, say_ignored).await
+                self.files.collect(Selection::Everything, self.has_resumed, report_ignored).await
             }
         };
         let mut collected =
@@ -320,7 +334,9 @@ impl Rank {
             }
             Err(error) => collected.unstored = Some(error.to_string()),
         }
-        collected.unstored.iter().for_each(|what| self.say(&format!("could not store {what}")));
+        if let Some(what) = &collected.unstored {
+            self.log_to_job(&format!("could not store {what}"));
+        }
         _ = retry_forever(async || self.ship_log().await).await;
         News::Collected(collected)
     }
@@ -332,9 +348,10 @@ impl Rank {
         News::Collected(Collected::default())
     }
 
-    /// Adds a line to the job's own log, which is where its user will look. A line is not repeated.
-    fn say(&self, message: &str) {
-        if self.last_said.replace(message.to_owned()) == message {
+    /// Adds a line to the job's own log, where its user will look, and to the agent's. An immediate repeat is
+    /// dropped.
+    fn log_to_job(&self, message: &str) {
+        if self.last_message.replace(message.to_owned()) == message {
             return;
         }
         tracing::warn!("{}: {}", self.attempt, message.escape_debug());
@@ -342,8 +359,9 @@ impl Rank {
         _ = log.and_then(|mut log| log.write_all(format!("sunward: {message}\n").as_bytes()));
     }
 
+    /// Logs an error as a failure to do `what`, and discards it.
     fn or_log<T>(&self, what: &str, result: Result<T, Error>) -> Option<T> {
-        result.inspect_err(|error| self.say(&format!("could not {what}: {error}"))).ok()
+        result.inspect_err(|error| self.log_to_job(&format!("could not {what}: {error}"))).ok()
     }
 
     fn abandon(&self) {
@@ -351,7 +369,7 @@ impl Rank {
     }
 }
 
-/// Names the first of the files, and counts the rest.
+/// Names the first of the files that could not be stored, and counts the rest.
 fn describe(unstored: &[Unstored]) -> Option<String> {
     match unstored {
         [] => None,

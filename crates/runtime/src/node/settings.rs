@@ -1,4 +1,5 @@
-//! Follows what the region says of this node's cluster. The last word is kept, for a start during an outage.
+//! Polls the region for the settings of this node's cluster. They are cached on disk, so that the agent can
+//! start while the region is down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,43 +16,47 @@ use super::folder::{self, NodeFolder};
 use crate::relay::{Relay, calls};
 use crate::retry::OutageWarnings;
 
-const ASK_EVERY: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Waits for the region only if the node has never heard from it.
+/// Returns channels of the current settings and policy. It waits for the region only if nothing is cached.
 pub(super) async fn follow(
     relay: &Relay,
     region: &RegionName,
     cluster: &ClusterName,
     folder: &NodeFolder,
 ) -> (Receiver<Arc<NodeSettings>>, Receiver<Arc<Policy>>) {
-    let (relay, region, call, file) =
-        (relay.clone(), region.clone(), calls::GetSettings { cluster: cluster.clone() }, folder.settings());
-    let ask = async move || relay.call(&region, call.clone(), ()).await.map_err(ApiError::from);
-    let mut kept: Option<NodeSettings> = folder::read(&file).ok();
-    let first = match kept.clone() {
+    let relay = relay.clone();
+    let region = region.clone();
+    let call = calls::GetSettings { cluster: cluster.clone() };
+    let file = folder.settings();
+    let fetch = async move || relay.call(&region, call.clone(), ()).await.map_err(ApiError::from);
+    let mut cached: Option<NodeSettings> = folder::read(&file).ok();
+    let first = match cached.clone() {
         Some(settings) => settings,
-        None => wait_for_region(&ask).await,
+        None => wait_for_region(&fetch).await,
     };
-    let (policies, settings) =
-        (watch::Sender::new(Arc::new(first.policy())), watch::Sender::new(Arc::new(first)));
+    let policies = watch::Sender::new(Arc::new(first.policy()));
+    let settings = watch::Sender::new(Arc::new(first));
     let receivers = (settings.subscribe(), policies.subscribe());
     actix::spawn(async move {
         loop {
-            if let Some(said) = ask().await.ok().filter(|said| kept.as_ref() != Some(said)) {
-                kept = folder::write(&file, &said).ok().map(|()| said.clone());
-                policies.send_replace(said.policy().into());
-                settings.send_replace(said.into());
+            if let Ok(latest) = fetch().await
+                && cached.as_ref() != Some(&latest)
+            {
+                cached = folder::write(&file, &latest).ok().map(|()| latest.clone());
+                policies.send_replace(latest.policy().into());
+                settings.send_replace(latest.into());
             }
-            tokio::time::sleep(ASK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     });
     receivers
 }
 
-async fn wait_for_region(ask: impl AsyncFn() -> Result<NodeSettings, ApiError>) -> NodeSettings {
+async fn wait_for_region(fetch: impl AsyncFn() -> Result<NodeSettings, ApiError>) -> NodeSettings {
     let started = Instant::now();
     let warnings = OutageWarnings::default();
-    let retrying = (|| ask()).retry(QUICK_BACKOFF).notify(|error, _| {
+    let retrying = (|| fetch()).retry(QUICK_BACKOFF).notify(|error, _| {
         if warnings.should_warn(started) {
             tracing::warn!("waiting to join: {error}; run `sunward doctor --site` to find the cause");
         }

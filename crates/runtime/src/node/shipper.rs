@@ -1,4 +1,4 @@
-//! Copies a rank's log to the region's store as it grows, so that it outlives the node.
+//! Copies a rank's log to the region's store as it grows, so that the log outlives the node.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -11,19 +11,20 @@ use sunward_files::Error;
 use crate::relay::{LogId, Relay, calls};
 use crate::remote_store::unavailable;
 
-/// A log is stored in pages of this size, of which only the last ever changes.
+/// The size of the pages in which a log is stored. Only the last page ever changes.
 pub(crate) const LOG_PAGE_BYTES: u64 = 64 << 10;
 
 pub(super) struct Shipper {
     folder: AttemptFolder,
     log: LogId,
     rank: u16,
+    /// The number of bytes of the log that the region has stored.
     shipped: u64,
-    /// From the one that holds at the start of the page that is being shipped.
+    /// The log's timestamps, starting with the one that applies at the start of the current page.
     marks: Vec<TimeMark>,
-    /// How much of the file of marks has been read.
+    /// The number of bytes that have been read from the file of timestamps.
     marks_read: u64,
-    /// The page whose marks were sent last, and how many it had.
+    /// The last page whose timestamps were sent, and how many were sent.
     marks_sent: Option<(u64, usize)>,
 }
 
@@ -32,17 +33,19 @@ impl Shipper {
         Self { folder, log, rank, shipped: 0, marks: Vec::new(), marks_read: 0, marks_sent: None }
     }
 
+    /// Sends everything that the log has gained since the last call.
     pub async fn catch_up(&mut self, relay: &Relay, region: &RegionName) -> Result<(), Error> {
-        // A job that has deleted its log has no more of it.
+        // A log that the job has deleted counts as empty.
         let file = self.folder.log();
         let length = std::fs::metadata(&file).map_or(0, |metadata| metadata.len());
         while self.shipped < length {
             let page = self.shipped / LOG_PAGE_BYTES;
-            let (from, to) = (page * LOG_PAGE_BYTES, length.min((page + 1) * LOG_PAGE_BYTES));
+            let from = page * LOG_PAGE_BYTES;
+            let to = length.min(from + LOG_PAGE_BYTES);
             let mut text = vec![0; (to - from) as usize];
             let read = File::open(&file).and_then(|file| file.read_exact_at(&mut text, from));
             read.map_err(|error| Error::Local { path: file.clone(), error })?;
-            // The times go first, so that a reader finds them with their text.
+            // The timestamps are sent first, so that a reader never finds text without them.
             let marks = self.marks_of(from, to);
             if !marks.is_empty() && self.marks_sent != Some((page, marks.len())) {
                 let call = calls::PutLogTimes { log: self.log.clone(), rank: self.rank, page };
@@ -57,7 +60,7 @@ impl Shipper {
         Ok(())
     }
 
-    /// The marks that give the times of the log's bytes from `from` to `to`. Earlier ones are let go.
+    /// Returns the timestamps that cover the log's bytes from `from` to `to`, and discards earlier ones.
     fn marks_of(&mut self, from: u64, to: u64) -> Vec<TimeMark> {
         let mut bytes = Vec::new();
         _ = File::open(self.folder.log_times()).and_then(|mut file| {

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes this machine the node @NODE@. It holds a password.
+# Runs the node agent for @NODE@ on this machine. This script contains a password.
 set -eu
 home=$(mktemp -d "${SUNWARD_SCRATCH:-/var/tmp}/sunward-@NODE@.XXXXXX")
 trap 'rm -rf "$home"' EXIT

@@ -1,4 +1,4 @@
-//! The provider whose nodes are pods. Four calls of the API are all that it needs.
+//! The provider that runs each node as a Kubernetes pod. It needs only four calls of the Kubernetes API.
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use reqwest::{Certificate, Method, StatusCode};
 use serde_json::{Map, Value, json};
 use sunward_domain::{NodeName, topology};
 
-use super::lease_of;
+use super::parse_leased_node;
 use crate::{AgentConfig, AgentFile, Error, with_causes};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -20,10 +20,11 @@ pub(crate) struct Kubernetes {
     cluster: topology::Cluster,
     login: AgentFile,
     http: reqwest::Client,
-    /// Of the namespace.
+    /// The API URL of the namespace.
     url: String,
-    /// Read for each call, as the cluster replaces it.
+    /// The file with the bearer token. It is read for each call, because Kubernetes rotates the token.
     token: PathBuf,
+    /// Whether the Secret with the nodes' login is known to exist. A failure to create a pod resets it.
     has_stored_login: Cell<bool>,
 }
 
@@ -88,16 +89,19 @@ impl Kubernetes {
         .map(drop)
     }
 
-    /// A pod that has ended is a machine that has, and is cleared away.
+    /// Lists the cluster's pods. A pod that has terminated counts as a dead node, and is deleted.
     pub async fn list(&self) -> Result<Vec<NodeName>, String> {
         let query = format!(
             "pods?labelSelector=sunward/fleet%3D{},sunward/cluster%3D{}",
             self.login.fleet, self.cluster.name
         );
-        let (listing, mut nodes) = (self.call(Method::GET, &query, None, None).await?, Vec::new());
+        let listing = self.call(Method::GET, &query, None, None).await?;
+        let mut nodes = Vec::new();
         for pod in listing["items"].as_array().ok_or("the answer is not a list of pods")? {
-            let node =
-                lease_of(&self.cluster, pod["metadata"]["labels"][NODE_LABEL].as_str().unwrap_or_default())?;
+            let node = parse_leased_node(
+                &self.cluster,
+                pod["metadata"]["labels"][NODE_LABEL].as_str().unwrap_or_default(),
+            )?;
             let has_ended = matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
             if !has_ended || self.delete(&node).await.is_err() {
                 nodes.push(node);
@@ -111,11 +115,11 @@ impl Kubernetes {
     }
 
     fn pod(&self, node: &NodeName) -> Value {
-        let (spec, cluster) = (&self.spec, &self.cluster);
+        let Self { spec, cluster, .. } = self;
         let resources = [
             (
                 spec.gpu_resource.as_deref().unwrap_or("nvidia.com/gpu"),
-                Some(u64::from(cluster.gpus_per_node)).filter(|gpus| *gpus > 0).map(|gpus| gpus.to_string()),
+                (cluster.gpus_per_node > 0).then(|| cluster.gpus_per_node.to_string()),
             ),
             ("cpu", cluster.cpus_per_node.map(|cpus| format!("{}m", cpus.milli()))),
             ("memory", cluster.memory_per_node.map(|memory| memory.0.to_string())),
@@ -125,15 +129,15 @@ impl Kubernetes {
         let mut container = json!({
             "name": "node",
             "image": spec.image,
-            // The pod has its own limits, which jobs must not leave.
+            // With `--no-cgroup`, jobs stay in the pod's cgroup and under its limits.
             "command": ["sunward", "node", "--site", "/etc/sunward", "--dir", "/var/lib/sunward", "--name", node, "--no-cgroup"],
             "resources": {"limits": limits},
-            // So that it can run each job as a user who cannot read its login.
+            // The agent is root so that it can run each job as a user who cannot read the agent's login.
             "securityContext": {"runAsUser": 0, "allowPrivilegeEscalation": false},
             "volumeMounts": [
                 {"name": "login", "mountPath": "/etc/sunward", "readOnly": true},
                 {"name": "state", "mountPath": "/var/lib/sunward"},
-                // A pod cannot mount, so its jobs' folders are made at the paths that they have everywhere.
+                // An agent in a pod cannot mount, so it creates jobs' folders directly at their usual paths.
                 {"name": "state", "subPath": "jobs", "mountPath": sunward_domain::folders::ROOT},
                 {"name": "shared-memory", "mountPath": "/dev/shm"},
             ],
@@ -145,7 +149,7 @@ impl Kubernetes {
             "terminationGracePeriodSeconds": 5,
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            // Then the pod's first process reaps what is orphaned.
+            // With a shared process namespace, the pod's pause process reaps orphans.
             "shareProcessNamespace": true,
             "volumes": [
                 {"name": "login", "secret": {"secretName": self.name(cluster.name.as_str()), "defaultMode": 0o400}},
@@ -159,13 +163,14 @@ impl Kubernetes {
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name(node.as_str()), "labels": labels}, "spec": pod})
     }
 
-    /// `harmless` is the status which says that it had been done already.
+    /// Calls the API. The status `already_done` means that the change was made earlier, and counts as a
+    /// success.
     async fn call(
         &self,
         method: Method,
         path: &str,
         body: Option<Value>,
-        harmless: Option<StatusCode>,
+        already_done: Option<StatusCode>,
     ) -> Result<Value, String> {
         let token = tokio::fs::read_to_string(&self.token)
             .await
@@ -184,14 +189,16 @@ impl Kubernetes {
         let status = response.status();
         let answer: Value =
             response.json().await.map_err(|error| format!("{status}: {}", with_causes(error)))?;
-        match status.is_success() || Some(status) == harmless {
-            true => Ok(answer),
-            false => Err(format!("{status}: {:.500}", answer["message"].as_str().unwrap_or_default())),
+        if status.is_success() || Some(status) == already_done {
+            Ok(answer)
+        } else {
+            Err(format!("{status}: {:.500}", answer["message"].as_str().unwrap_or_default()))
         }
     }
 }
 
-/// Tables are merged and lists joined. Anything else is replaced.
+/// Applies `changes` to a JSON object. Objects are merged, arrays are concatenated, and other values are
+/// replaced.
 fn merge(into: &mut Value, changes: &Map<String, Value>) {
     for (key, change) in changes {
         match (&mut into[key], change) {

@@ -1,4 +1,4 @@
-//! The provider whose nodes are processes on the region's own machine.
+//! The provider that runs each node as a process on the region's own machine.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -19,11 +19,12 @@ use crate::driver::Mailbox;
 const LEASES: &str = "leases";
 
 pub(crate) struct LocalProvider {
-    /// Holds a folder for each node. The folder is the instance: it is made first and deleted last.
+    /// The parent of the nodes' state folders. A node exists for as long as its folder does, so the folder is
+    /// created first and deleted last.
     folder: PathBuf,
-    node_site: PathBuf,
+    node_config: PathBuf,
     program: PathBuf,
-    /// The nodes that this process started, and so must reap.
+    /// The node agents that this process started, and must therefore reap.
     children: BTreeMap<NodeName, Child>,
 }
 
@@ -44,14 +45,15 @@ impl LocalProvider {
     pub fn new(
         region_state: &Path,
         cluster: &topology::Cluster,
-        node_site: PathBuf,
+        node_config: PathBuf,
         program: PathBuf,
     ) -> Self {
         let folder = region_state.join(LEASES).join(cluster.name.as_str());
-        Self { folder, node_site, program, children: BTreeMap::new() }
+        Self { folder, node_config, program, children: BTreeMap::new() }
     }
 
-    /// One thread makes the calls in turn, so a listing never sees half a node.
+    /// Returns the function that runs the cluster's tasks. One thread runs them in order, so a listing never
+    /// sees a node that is half created.
     pub fn serve(mut self, cluster: Mailbox<Event>) -> impl FnMut(Task) + use<> {
         let (calls, queued) = mpsc::channel();
         std::thread::spawn(move || {
@@ -61,14 +63,14 @@ impl LocalProvider {
     }
 
     fn call(&mut self, task: Task) -> Option<Event> {
-        let complain = |error: &io::Error| tracing::warn!("the provider failed to {task:?}: {error}");
+        let log_failure = |error: &io::Error| tracing::warn!("the provider failed to {task:?}: {error}");
         match &task {
-            Task::Create(node) => Some(match self.create(node).inspect_err(complain) {
+            Task::Create(node) => Some(match self.create(node).inspect_err(log_failure) {
                 Ok(()) => Event::Created(node.clone()),
                 Err(_) => Event::CreateFailed(node.clone()),
             }),
             Task::Delete(node) => {
-                self.delete(node).inspect_err(complain).ok().map(|()| Event::Gone(node.clone()))
+                self.delete(node).inspect_err(log_failure).ok().map(|()| Event::Gone(node.clone()))
             }
             Task::List => Some(Event::Listed(self.list())),
         }
@@ -82,12 +84,13 @@ impl LocalProvider {
         command.args(["node", "--emulate", "--name", node.as_str()]);
         command
             .arg("--site")
-            .arg(&self.node_site)
+            .arg(&self.node_config)
             .arg("--dir")
             .arg(&state)
             .env_remove(crate::METRICS_VARIABLE);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-        // Like a rented machine, it outlives the region's process.
+        // The node gets its own process group, so that it outlives the region's process as a rented machine
+        // would.
         let child =
             self.children.entry(node.clone()).insert_entry(command.process_group(0).spawn()?).into_mut();
         while NodeFolder::at(state.clone()).agent().is_none() {
@@ -108,7 +111,8 @@ impl LocalProvider {
         NodeFolder::at(state).remove()
     }
 
-    /// A node whose agent has died is a machine that has: nothing of it may live on.
+    /// Lists the live nodes. A node whose agent has died counts as a dead machine, so it is deleted with its
+    /// jobs.
     fn list(&mut self) -> Vec<NodeName> {
         let nodes = nodes_in(&self.folder).into_iter();
         nodes

@@ -1,4 +1,4 @@
-//! Providers of rented nodes. They create, delete and list; the cluster machine decides when.
+//! Providers, which create, delete and list rented nodes. The cluster's state machine decides when to do so.
 
 mod kubernetes;
 mod local;
@@ -21,30 +21,32 @@ use crate::{AgentConfig, AgentFile, Error};
 
 pub use self::local::leased_nodes;
 
-const CHANGES_AT_ONCE: usize = 8;
+const MAX_CONCURRENT_CHANGES: usize = 8;
 
 pub(crate) enum Provider {
     Local(LocalProvider),
     Remote(Box<Remote>),
 }
 
+/// A provider whose nodes run on other machines.
 pub(crate) enum Remote {
     Kubernetes(Kubernetes),
     Scripts(Scripts),
 }
 
 impl Provider {
-    /// An emulated region rents nothing real, whatever its topology says.
+    /// Opens the provider of `cluster`. An emulated region always uses the local one, so that it rents
+    /// nothing real.
     pub fn open(
-        site: &AgentConfig,
+        config: &AgentConfig,
         cluster: &topology::Cluster,
         state: &Path,
         program: &Path,
         is_emulated: bool,
     ) -> Result<Self, Error> {
-        let remote = if is_emulated { None } else { Remote::open(site, cluster)? };
+        let remote = if is_emulated { None } else { Remote::open(config, cluster)? };
         let local =
-            || LocalProvider::new(state, cluster, site.leased_node_config(&cluster.name), program.into());
+            || LocalProvider::new(state, cluster, config.leased_node_config(&cluster.name), program.into());
         Ok(remote.map_or_else(|| Self::Local(local()), |remote| Self::Remote(remote.into())))
     }
 
@@ -53,29 +55,29 @@ impl Provider {
             Self::Local(local) => return Box::new(local.serve(cluster)),
             Self::Remote(remote) => *remote,
         };
-        let calls = Rc::new(Calls {
+        let runner = Rc::new(TaskRunner {
             remote,
             cluster,
-            turns: Semaphore::new(CHANGES_AT_ONCE),
+            slots: Semaphore::new(MAX_CONCURRENT_CHANGES),
             deleting: RefCell::default(),
         });
-        Box::new(move |task| _ = actix::spawn(calls.clone().make(task)))
+        Box::new(move |task| _ = actix::spawn(runner.clone().run(task)))
     }
 }
 
 impl Remote {
-    pub fn open(site: &AgentConfig, cluster: &topology::Cluster) -> Result<Option<Self>, Error> {
-        let login = || AgentFile::read(&site.leased_node_config(&cluster.name));
+    pub fn open(config: &AgentConfig, cluster: &topology::Cluster) -> Result<Option<Self>, Error> {
+        let login = || AgentFile::read(&config.leased_node_config(&cluster.name));
         Ok(match cluster.provider.clone() {
             None | Some(topology::Provider::Local {}) => None,
             Some(topology::Provider::Kubernetes(spec)) => {
-                Some(Self::Kubernetes(Kubernetes::open(spec, cluster, login()?, &site.folder)?))
+                Some(Self::Kubernetes(Kubernetes::open(spec, cluster, login()?, &config.folder)?))
             }
             Some(topology::Provider::Command(spec)) => Some(Self::Scripts(Scripts {
                 spec,
                 cluster: cluster.clone(),
                 login: login()?,
-                folder: site.folder.clone(),
+                folder: config.folder.clone(),
             })),
         })
     }
@@ -102,42 +104,43 @@ impl Remote {
     }
 }
 
-struct Calls {
+struct TaskRunner {
     remote: Remote,
     cluster: Mailbox<Event>,
-    turns: Semaphore,
-    /// Each listing asks again for what is still under way.
+    slots: Semaphore,
+    /// The nodes whose deletion is in progress. The cluster repeats the request after each listing that still
+    /// shows the node, and those repeats are ignored.
     deleting: RefCell<BTreeSet<NodeName>>,
 }
 
-impl Calls {
-    async fn make(self: Rc<Self>, task: Task) {
-        let complain = |what: String, problem: &str| {
+impl TaskRunner {
+    async fn run(self: Rc<Self>, task: Task) {
+        let log_failure = |what: String, problem: &str| {
             metrics::counter!("sunward_provider_failures_total").increment(1);
             tracing::warn!("the provider failed to {what}: {}", problem.escape_debug());
         };
         match task {
             Task::Create(node) => {
-                let _turn = self.turns.acquire().await;
+                let _slot = self.slots.acquire().await;
                 let created = self
                     .remote
                     .create(&node)
                     .await
-                    .inspect_err(|problem| complain(format!("create {node}"), problem));
+                    .inspect_err(|problem| log_failure(format!("create {node}"), problem));
                 self.cluster.tell(if created.is_ok() {
                     Event::Created(node)
                 } else {
                     Event::CreateFailed(node)
                 });
             }
-            // Only a listing confirms it.
+            // A deletion sends no event. The cluster treats a node as gone only when a listing omits it.
             Task::Delete(node) if self.deleting.borrow_mut().insert(node.clone()) => {
-                let _turn = self.turns.acquire().await;
+                let _slot = self.slots.acquire().await;
                 _ = self
                     .remote
                     .delete(&node)
                     .await
-                    .inspect_err(|problem| complain(format!("delete {node}"), problem));
+                    .inspect_err(|problem| log_failure(format!("delete {node}"), problem));
                 self.deleting.borrow_mut().remove(&node);
             }
             Task::Delete(_) => {}
@@ -146,19 +149,22 @@ impl Calls {
                     .remote
                     .list()
                     .await
-                    .inspect_err(|problem| complain("list its nodes".into(), problem));
+                    .inspect_err(|problem| log_failure("list its nodes".into(), problem));
                 self.cluster.tell(listed.map_or(Event::ListFailed, Event::Listed));
             }
         }
     }
 }
 
-/// Whatever a listing shows that has no lease is deleted, so it may show nothing but this cluster's own.
-fn lease_of(cluster: &topology::Cluster, name: &str) -> Result<NodeName, String> {
+/// Parses a name from a provider's listing, and rejects one that does not belong to `cluster`.
+///
+/// The cluster deletes every listed node that has no lease, so a listing must never include another cluster's
+/// nodes.
+fn parse_leased_node(cluster: &topology::Cluster, name: &str) -> Result<NodeName, String> {
     let is_ours =
         |node: &NodeName| node.stem_and_number().is_some_and(|(stem, _)| stem == cluster.name.as_str());
     name.parse()
         .ok()
         .filter(is_ours)
-        .ok_or_else(|| format!("it lists {name:.80}, which is not a name like {}-1", cluster.name))
+        .ok_or_else(|| format!("the provider lists {name:.80}, which is not a name like {}-1", cluster.name))
 }

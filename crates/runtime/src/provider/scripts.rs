@@ -1,16 +1,16 @@
-//! The provider that runs the operator's own commands.
+//! The provider that runs commands which the operator supplies.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use sunward_domain::{Command, NodeName, topology};
 
-use super::lease_of;
+use super::parse_leased_node;
 use crate::AgentFile;
 use crate::command::{self, Failure};
 
-const BOOT: &str = include_str!("boot.sh");
-const PATIENCE: Duration = Duration::from_secs(300);
+const BOOT_SCRIPT: &str = include_str!("boot.sh");
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) struct Scripts {
     pub spec: topology::Scripts,
@@ -25,7 +25,7 @@ impl Scripts {
         self.run(
             &self.spec.create,
             Some(node),
-            &BOOT.replace("@NODE@", node.as_str()).replace("@LOGIN@", &login),
+            &BOOT_SCRIPT.replace("@NODE@", node.as_str()).replace("@LOGIN@", &login),
         )
         .await
         .map(drop)
@@ -39,13 +39,13 @@ impl Scripts {
         self.run(&self.spec.list, None, "")
             .await?
             .split_whitespace()
-            .map(|name| lease_of(&self.cluster, name))
+            .map(|name| parse_leased_node(&self.cluster, name))
             .collect()
     }
 
-    async fn run(&self, words: &Command, node: Option<&NodeName>, input: &str) -> Result<String, String> {
+    async fn run(&self, argv: &Command, node: Option<&NodeName>, input: &str) -> Result<String, String> {
         let cluster = &self.cluster;
-        let facts = [
+        let variables = [
             ("SUNWARD_FLEET", Some(self.login.fleet.clone())),
             ("SUNWARD_CLUSTER", Some(cluster.name.to_string())),
             ("SUNWARD_PURCHASE", Some(cluster.purchase.to_string())),
@@ -57,19 +57,19 @@ impl Scripts {
                 cluster.memory_per_node.map(|memory| memory.0.div_ceil(1 << 20).to_string()),
             ),
         ];
-        let mut command = command::of(words);
+        let mut command = command::of(argv);
         command
             .current_dir(&self.folder)
             .envs(&self.spec.env)
-            .envs(facts.into_iter().filter_map(|(name, value)| Some((name, value?))));
-        command::run(command, input, PATIENCE).await.map_err(|Failure { how, said }| {
-            // A tool may quote the script that it was given.
+            .envs(variables.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        command::run(command, input, COMMAND_TIMEOUT).await.map_err(|Failure { how, error_output }| {
+            // The login is masked, because a tool's error may quote the boot script that it was given.
             let login = &self.login.nats;
             let secrets = login.creds.iter().flat_map(|creds| creds.lines()).chain([login.password.as_str()]);
-            let said = secrets
+            let error_output = secrets
                 .filter(|secret| secret.len() > 8)
-                .fold(said, |said, secret| said.replace(secret, "***"));
-            format!("{how}: {:.500}", said.trim().lines().last().unwrap_or_default())
+                .fold(error_output, |error_output, secret| error_output.replace(secret, "***"));
+            format!("{how}: {:.500}", error_output.trim().lines().last().unwrap_or_default())
         })
     }
 }
