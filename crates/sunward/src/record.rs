@@ -9,7 +9,7 @@ use sunward_client::Backoff;
 use sunward_domain::{Bytes, RegionName};
 use sunward_protocol::api::{Backup, BackupRequest};
 use sunward_runtime::AgentConfig;
-use sunward_runtime::admin::{Checked, Premises, Restored, Source};
+use sunward_runtime::admin::{Checked, RegionAdmin, Restored, Source};
 
 use crate::connect::connect;
 use crate::format::Format;
@@ -74,8 +74,8 @@ pub struct RegionFolders {
 }
 
 impl RegionFolders {
-    fn open(&self) -> anyhow::Result<Premises> {
-        Ok(Premises::of(&AgentConfig::load(&self.site, None)?, &self.dir, self.emulate)?)
+    fn open(&self) -> anyhow::Result<RegionAdmin> {
+        Ok(RegionAdmin::open(&AgentConfig::load(&self.site, None)?, &self.dir, self.emulate)?)
     }
 }
 

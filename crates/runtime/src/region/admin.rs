@@ -1,252 +1,176 @@
-//! What an operator does to a region's record on its own machine: check, compact and restore it.
+//! An operator's commands on a region's own machine: check, compact and restore the state database, and read
+//! the archive. All but the last need the region to be stopped.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Serialize;
-use sunward_domain::{JobId, RegionName, Timestamp};
+use sunward_domain::{FileSet, Job, RegionName, Timestamp};
 use sunward_executor::{PidLock, remove_folder};
 use sunward_formats::document;
 use sunward_protocol::api::{Backup, JobStatus};
 use sunward_scheduler::region::{Record, Stored};
 
-use super::backup::file::{self, Unread};
-use super::backup::service::Keeper;
-use super::backup::store::{Shelf, Shelves};
-use super::storage::journal::{self, Journal};
+use super::backup::file::{self, ReadError};
+use super::backup::{BackupService, BackupStore, Collection};
+use super::storage::journal::Journal;
+use super::storage::sled_journal::SledJournal;
 use super::storage::store::RegionStore;
 use crate::driver::Clock;
 use crate::{AgentConfig, Error, claim_folder, wall_clock};
 
-/// No record is older, so ids counted from here are new whatever was lost.
+/// The time that a restore without a backup uses as the time of the backup.
+/// No state database is older, so ids that are counted from this time cannot repeat a lost one.
 const FIRST_RELEASE: &str = "2026-12-01T00:00:00Z";
 
-/// A region's folder, and its store.
-pub struct Premises {
+/// Direct access to one region's state folder and store.
+pub struct RegionAdmin {
     region: RegionName,
     state: PathBuf,
     store: RegionStore,
+    backups: BackupStore,
 }
 
+/// The result of [`RegionAdmin::check`].
 #[derive(Serialize)]
 pub struct Checked {
     pub jobs: usize,
     pub unfinished: usize,
-    /// Working directories, checkpoints and outputs that were read through.
+    /// The number of distinct working directories and checkpoints whose contents were verified.
     pub file_sets: usize,
     pub backups: usize,
+    /// One line for each damaged or missing item.
     pub faults: Vec<String>,
 }
 
+/// The backup from which to restore.
 pub enum Source {
-    /// The newest in the store that is whole.
+    /// The newest undamaged backup in the region's store.
     Newest,
-    /// A file here, or one of the store's by its name.
+    /// A local file, or else the backup of that name in the region's store.
     Named(PathBuf),
+    /// No backup: the region starts with an empty database.
     Nothing,
 }
 
+/// The result of [`RegionAdmin::restore`].
 #[derive(Serialize)]
 pub struct Restored {
+    /// The time of the backup, or `None` if no backup was used.
     pub taken_at: Option<Timestamp>,
     pub jobs: usize,
-    /// Newer backups that could not be read.
+    /// The newer backups that were skipped as damaged, each with its problem.
     pub skipped: Vec<String>,
-    /// Where the record that was there before now is.
+    /// The folder to which the previous database was moved.
     pub set_aside: Option<PathBuf>,
 }
 
-impl Premises {
-    pub fn of(site: &AgentConfig, state: &Path, is_emulated: bool) -> Result<Self, Error> {
-        let site = site.as_run(is_emulated);
-        let (spec, state) = (site.region()?, std::path::absolute(state).map_err(Error::at(state))?);
-        let unusable = |advice: &str| Err(Error::Config(format!("{}: {advice}", state.display())));
-        match state.metadata() {
-            Err(error) => {
-                return unusable(&format!(
-                    "{error}; correct --dir, or make the folder and give it to the region's user"
-                ));
-            }
-            Ok(folder) if folder.uid() != nix::unistd::geteuid().as_raw() => {
-                return unusable(
-                    "it is another user's, who could not read what this writes; run this as that user",
-                );
-            }
-            Ok(_) => {}
+impl RegionAdmin {
+    /// Opens the region's store. It fails unless the state folder exists and belongs to the current user.
+    pub fn open(config: &AgentConfig, state: &Path, is_emulated: bool) -> Result<Self, Error> {
+        let config = config.as_run(is_emulated);
+        let spec = config.region()?;
+        let state = std::path::absolute(state).map_err(Error::at(state))?;
+        let folder = state.metadata().map_err(|error| {
+            let advice = "correct --dir, or make the folder and give it to the region's user";
+            problem_with(state.display(), format!("{error}; {advice}"))
+        })?;
+        if folder.uid() != nix::unistd::geteuid().as_raw() {
+            return Err(problem_with(
+                state.display(),
+                "it belongs to another user, who could not read what this command writes; run it as that user",
+            ));
         }
         let store = RegionStore::open(spec, &state)?;
-        Ok(Self { region: spec.name.clone(), state, store })
+        let backups = BackupStore::new(&store);
+        Ok(Self { region: spec.name.clone(), state, store, backups })
     }
 
-    fn lock(&self) -> Result<PidLock, Error> {
-        claim_folder(&self.state, &self.state.join(super::LOCK))
-    }
-
-    fn records(&self) -> PathBuf {
-        self.state.join(journal::FOLDER)
-    }
-
-    fn open(&self) -> Result<(Journal, Stored), Error> {
-        match self.records().exists() {
-            true => Journal::open(&self.state, &self.region),
-            false => Err(Error::Config(format!(
-                "{} has no record; give --dir the region's own folder",
-                self.state.display()
-            ))),
-        }
-    }
-
-    async fn list(&self, shelf: Shelf) -> Result<Vec<Backup>, Error> {
-        self.shelves().list(shelf).await.map_err(store_failed)
-    }
-
-    fn shelves(&self) -> Shelves {
-        Shelves(self.store.objects())
-    }
-
-    /// Reads every record, every backup, and every chunk that a job counts on finding here.
+    /// Verifies every record, every backup, and every chunk that an unfinished job needs from this region.
     pub async fn check(&self) -> Result<Checked, Error> {
-        let (_lock, (_, stored), backups) = (self.lock()?, self.open()?, self.list(Shelf::Backups).await?);
-        let (mut faults, mut file_sets) = (Vec::new(), 0);
-        for backup in &backups {
-            let gzipped = self.shelves().get(backup).await.map_err(store_failed)?;
-            if let Err(Unread::Damaged(problem) | Unread::NotOurs(problem)) =
-                file::read(&gzipped[..], &self.region, drop)
-            {
-                faults.push(format!("{}: {problem}", backup.name));
-            }
-        }
-        let (jobs, mut verdicts) = (stored.jobs.values().map(|record| &record.job), BTreeMap::new());
-        for job in jobs.clone().filter(|job| job.progress.ending.is_none()) {
-            let inputs =
-                job.spec.inputs().filter(|_| [&job.id.home, &job.progress.holder].contains(&&self.region));
-            let held = |checkpoint: Option<sunward_domain::Checkpoint>| {
-                Some(checkpoint?.files).filter(|_| job.progress.holder == self.region)
-            };
-            let sets = [
-                ("working directory", inputs),
-                ("checkpoint", held(job.progress.checkpoint)),
-                (
-                    "checkpoint before the last",
-                    held(
-                        job.progress
-                            .previous_checkpoint
-                            .as_deref()
-                            .copied()
-                            .filter(|_| job.progress.previous_in.is_none()),
-                    ),
-                ),
-            ];
-            for (what, files) in sets.into_iter().filter_map(|(what, files)| Some((what, files?))) {
-                // An array's tasks share their inputs.
-                let key = (job.owner.team.clone(), files.root);
-                if !verdicts.contains_key(&key) {
-                    file_sets += 1;
-                    verdicts.insert(
-                        key.clone(),
-                        sunward_files::verify_contents(&self.store.of(&key.0), files).await.err(),
-                    );
-                }
-                faults
-                    .extend(verdicts[&key].iter().map(|error| format!("the {what} of {}: {error}", job.id)));
-            }
-        }
-        let unfinished = jobs.filter(|job| job.progress.ending.is_none()).count();
-        Ok(Checked { jobs: stored.jobs.len(), unfinished, file_sets, backups: backups.len(), faults })
-    }
-
-    /// Returns its size on disk before and after.
-    pub fn compact(&self) -> Result<[u64; 2], Error> {
-        let (_lock, before, (journal, stored)) = (self.lock()?, size_of(&self.records()), self.open()?);
-        let archived: Vec<_> =
-            journal.archived().and_then(Iterator::collect).map_err(Error::at(&self.records()))?;
-        drop(journal);
-        let old = self.state.join("records.compacting");
-        Journal::replace(&self.state, &self.region, stored.into_records().chain(archived), &old)?;
-        remove_folder(&old).map_err(Error::at(&old))?;
-        Ok([before, size_of(&self.records())])
-    }
-
-    /// Without `force`, a record that is in good order is left alone.
-    pub async fn restore(&self, source: Source, force: bool) -> Result<Restored, Error> {
         let _lock = self.lock()?;
-        let has_record = match self.records().exists().then(|| self.open()).transpose() {
-            Ok(None) => false,
-            Ok(Some((_, stored))) if stored.counters.session == 0 => false,
-            Ok(Some(_)) if !force => {
-                let advice = "has a record in good order, and a backup would lose what has happened since; give --force to restore all the same";
-                return Err(Error::Config(format!("{} {advice}", self.state.display())));
-            }
-            Err(Error::Damaged { path, .. }) if path != self.records() => {
-                fs::remove_file(&path).map(|()| true).map_err(Error::at(&path))?
-            }
-            Ok(Some(_)) | Err(Error::Damaged { .. }) => true,
-            Err(error) => return Err(error),
-        };
-        let mut skipped = Vec::new();
-        let Contents { taken_at, mut stored, archived } = self.read(source, &mut skipped).await?;
-        let (now, first_release) = (wall_clock(), FIRST_RELEASE.parse().expect("a valid time"));
-        stored.bump_incarnation(&self.region, taken_at.unwrap_or(first_release), now);
-        let (jobs, old) = (stored.jobs.len(), self.state.join(format!("records.before-{}", now.millis())));
-        Journal::replace(
-            &self.state,
-            &self.region,
-            stored.into_records().chain(archived.into_values()),
-            &old,
-        )?;
-        if !has_record {
-            remove_folder(&old).map_err(Error::at(&old))?;
-        }
-        // So that the newest backup is always of the newest incarnation.
-        let keeper =
-            Keeper::new(self.region.clone(), self.open()?.0, self.shelves(), &self.state, Clock::start());
-        keeper.back_up().await.map_err(|error| {
-            Error::Config(format!("the record is restored, but a new backup of it failed: {error}"))
-        })?;
-        Ok(Restored { taken_at, jobs, skipped, set_aside: has_record.then_some(old) })
-    }
-
-    async fn read(&self, source: Source, skipped: &mut Vec<String>) -> Result<Contents, Error> {
-        let refuse =
-            |name: &dyn std::fmt::Display, problem: &str| Error::Config(format!("{name}: {problem}"));
-        let (wanted, mut backups) = match source {
-            Source::Nothing => return Ok(Contents::default()),
-            Source::Named(path) if path.exists() => {
-                let gzipped = fs::File::open(&path).map_err(Error::at(&path))?;
-                return Contents::read(gzipped, &self.region).map_err(
-                    |(Unread::Damaged(problem) | Unread::NotOurs(problem))| refuse(&path.display(), &problem),
-                );
-            }
-            Source::Named(name) => (Some(name), self.list(Shelf::Backups).await?),
-            Source::Newest => (None, self.list(Shelf::Backups).await?),
-        };
-        backups.retain(|backup| wanted.as_ref().is_none_or(|name| Path::new(&backup.name).ends_with(name)));
-        for backup in backups.iter().rev() {
-            match Contents::read(&self.shelves().get(backup).await.map_err(store_failed)?[..], &self.region) {
-                Ok(contents) => return Ok(contents),
-                Err(Unread::NotOurs(problem)) => return Err(refuse(&backup.name, &problem)),
-                Err(Unread::Damaged(problem)) => skipped.push(format!("{}: {problem}", backup.name)),
+        let (_, stored) = self.open_journal()?;
+        let backups = self.list(Collection::Backups).await?;
+        let mut faults = Vec::new();
+        for backup in &backups {
+            if let Err(error) = file::read(&self.download(backup).await?[..], &self.region, drop) {
+                faults.push(format!("{}: {error}", backup.name));
             }
         }
-        Err(match wanted {
-            Some(name) if skipped.is_empty() => {
-                refuse(&name.display(), "it is neither a file here nor a backup in the region's store")
+        let jobs = stored.jobs.values().map(|record| &record.job);
+        let unfinished: Vec<_> = jobs.filter(|job| job.progress.ending.is_none()).collect();
+        // Each file set is verified once, because an array's tasks share their working directory.
+        let mut results = BTreeMap::new();
+        for job in &unfinished {
+            let team = &job.owner.team;
+            for (what, files) in files_needed_in(&self.region, job) {
+                let result = match results.entry((team, files.root)) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => {
+                        new.insert(sunward_files::verify_contents(&self.store.of(team), files).await)
+                    }
+                };
+                if let Err(error) = result {
+                    faults.push(format!("the {what} of {}: {error}", job.id));
+                }
             }
-            _ => Error::Config(
-                skipped.iter().map(|line| format!("{line}\n")).collect::<String>()
-                    + "the region's store has no backup to restore; name a copy with --from, or give --empty to start from what is still running",
-            ),
+        }
+        Ok(Checked {
+            jobs: stored.jobs.len(),
+            unfinished: unfinished.len(),
+            file_sets: results.len(),
+            backups: backups.len(),
+            faults,
         })
     }
 
-    /// Gives each job of the archive once, oldest first. The region may be running.
+    /// Rewrites the database to free the space of deleted records. Returns its size in bytes before and after.
+    pub fn compact(&self) -> Result<[u64; 2], Error> {
+        let _lock = self.lock()?;
+        let database = self.database_folder();
+        let bytes_before = size_on_disk(&database);
+        let (journal, stored) = self.open_journal()?;
+        let to_archive: Vec<_> =
+            journal.jobs_to_archive().and_then(Iterator::collect).map_err(Error::at(&database))?;
+        drop(journal);
+        let old = self.state.join("records.compacting");
+        SledJournal::replace(&self.state, &self.region, stored.into_records().chain(to_archive), &old)?;
+        remove_folder(&old).map_err(Error::at(&old))?;
+        Ok([bytes_before, size_on_disk(&database)])
+    }
+
+    /// Replaces the database with a backup. An undamaged database is replaced only with `force`.
+    pub async fn restore(&self, source: Source, force: bool) -> Result<Restored, Error> {
+        let _lock = self.lock()?;
+        let had_database = self.prepare_to_replace(force)?;
+        let mut skipped = Vec::new();
+        let BackupContents { taken_at, mut stored, to_archive } =
+            self.read_source(source, &mut skipped).await?;
+        let now = wall_clock();
+        let first_release = FIRST_RELEASE.parse().expect("a valid time");
+        stored.bump_incarnation(&self.region, taken_at.unwrap_or(first_release), now);
+        let jobs = stored.jobs.len();
+        let old = self.state.join(format!("records.before-{}", now.millis()));
+        let records = stored.into_records().chain(to_archive.into_values());
+        SledJournal::replace(&self.state, &self.region, records, &old)?;
+        if !had_database {
+            remove_folder(&old).map_err(Error::at(&old))?;
+        }
+        self.back_up_restored().await?;
+        Ok(Restored { taken_at, jobs, skipped, set_aside: had_database.then_some(old) })
+    }
+
+    /// Passes each archived job to `take` once, oldest first. The region may be running.
     pub async fn archive(&self, mut take: impl FnMut(JobStatus)) -> Result<(), Error> {
-        let mut seen = std::collections::BTreeSet::<JobId>::new();
-        for file in self.list(Shelf::Archive).await? {
-            let (gzipped, path) =
-                (self.shelves().get(&file).await.map_err(store_failed)?, Path::new(&file.name));
+        let mut seen = BTreeSet::new();
+        for archive_file in self.list(Collection::Archive).await? {
+            let gzipped = self.download(&archive_file).await?;
+            let path = Path::new(&archive_file.name);
             for line in file::read_lines(&gzipped[..]) {
                 let job: JobStatus = document::from_json(&line.map_err(Error::at(path))?)
                     .map_err(|problem| problem.in_file(path))?;
@@ -257,33 +181,162 @@ impl Premises {
         }
         Ok(())
     }
+
+    /// Checks that a restore may replace the database, and returns whether there is one to set aside.
+    fn prepare_to_replace(&self, force: bool) -> Result<bool, Error> {
+        let database = self.database_folder();
+        if !database.exists() {
+            return Ok(false);
+        }
+        match self.open_journal() {
+            // No region has ever run from this database.
+            Ok((_, stored)) if stored.counters.session == 0 => Ok(false),
+            Ok(_) if force => Ok(true),
+            Ok(_) => Err(Error::Config(format!(
+                "{} has an undamaged state database, and a restore would lose every change since the backup; give --force to restore anyway",
+                self.state.display()
+            ))),
+            Err(Error::Damaged { path, .. }) => {
+                // A damaged `format.json` is deleted, so that the restore writes a new one.
+                if path != database {
+                    fs::remove_file(&path).map_err(Error::at(&path))?;
+                }
+                Ok(true)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Reads the backup that `source` selects, and adds to `skipped` the damaged backups that were tried first.
+    async fn read_source(&self, source: Source, skipped: &mut Vec<String>) -> Result<BackupContents, Error> {
+        let name = match source {
+            Source::Nothing => return Ok(BackupContents::default()),
+            Source::Named(path) if path.exists() => {
+                let gzipped = fs::File::open(&path).map_err(Error::at(&path))?;
+                return BackupContents::read(gzipped, &self.region)
+                    .map_err(|error| problem_with(path.display(), error));
+            }
+            Source::Named(name) => Some(name),
+            Source::Newest => None,
+        };
+        let mut backups = self.list(Collection::Backups).await?;
+        if let Some(name) = &name {
+            backups.retain(|backup| Path::new(&backup.name).ends_with(name));
+            if backups.is_empty() {
+                let problem = "it is neither a file here nor a backup in the region's store";
+                return Err(problem_with(name.display(), problem));
+            }
+        }
+        for backup in backups.iter().rev() {
+            match BackupContents::read(&self.download(backup).await?[..], &self.region) {
+                Ok(contents) => return Ok(contents),
+                Err(ReadError::Incompatible(problem)) => return Err(problem_with(&backup.name, problem)),
+                Err(ReadError::Damaged(problem)) => skipped.push(format!("{}: {problem}", backup.name)),
+            }
+        }
+        Err(Error::Config(
+            skipped.iter().map(|line| format!("{line}\n")).collect::<String>()
+                + "the region's store has no backup to restore; name a copy with --from, or give --empty to start from what is still running",
+        ))
+    }
+
+    /// Backs up the restored database, so that the newest backup is always of the newest incarnation.
+    async fn back_up_restored(&self) -> Result<(), Error> {
+        let (journal, _) = self.open_journal()?;
+        let service = BackupService::new(
+            self.region.clone(),
+            Arc::new(journal),
+            self.backups.clone(),
+            &self.database_folder(),
+            Clock::start(),
+        );
+        service.back_up().await.map_err(|error| {
+            Error::Config(format!("the state database is restored, but a new backup of it failed: {error}"))
+        })
+    }
+
+    /// Takes the lock that a running region holds.
+    fn lock(&self) -> Result<PidLock, Error> {
+        claim_folder(&self.state, &self.state.join(super::LOCK))
+    }
+
+    fn database_folder(&self) -> PathBuf {
+        SledJournal::folder(&self.state)
+    }
+
+    /// Opens the database, but does not create one.
+    fn open_journal(&self) -> Result<(SledJournal, Stored), Error> {
+        if !self.database_folder().exists() {
+            let state = self.state.display();
+            return Err(Error::Config(format!(
+                "{state} has no state database; give --dir the region's own folder"
+            )));
+        }
+        SledJournal::open(&self.state, &self.region)
+    }
+
+    async fn list(&self, collection: Collection) -> Result<Vec<Backup>, Error> {
+        self.backups.list(collection).await.map_err(store_failed)
+    }
+
+    async fn download(&self, file: &Backup) -> Result<bytes::Bytes, Error> {
+        self.backups.get(file).await.map_err(store_failed)
+    }
+}
+
+/// Returns the file sets that an unfinished job expects in the store of `region`, each with a description.
+fn files_needed_in(region: &RegionName, job: &Job) -> Vec<(&'static str, FileSet)> {
+    let progress = &job.progress;
+    let is_holder = progress.holder == *region;
+    let mut sets = Vec::new();
+    if is_holder || job.id.home == *region {
+        sets.extend(job.spec.inputs().map(|files| ("working directory", files)));
+    }
+    if is_holder {
+        sets.extend(progress.checkpoint.map(|checkpoint| ("checkpoint", checkpoint.files)));
+        if let Some(previous) = &progress.previous_checkpoint
+            && progress.previous_in.is_none()
+        {
+            sets.push(("checkpoint before the last", previous.files));
+        }
+    }
+    sets
 }
 
 #[derive(Default)]
-struct Contents {
+struct BackupContents {
     taken_at: Option<Timestamp>,
     stored: Stored,
-    archived: BTreeMap<String, Record>,
+    /// The records of jobs that waited to be archived, by key. [`Stored`] does not keep them.
+    to_archive: BTreeMap<String, Record>,
 }
 
-impl Contents {
-    fn read(gzipped: impl std::io::Read, region: &RegionName) -> Result<Self, Unread> {
+impl BackupContents {
+    fn read(gzipped: impl std::io::Read, region: &RegionName) -> Result<Self, ReadError> {
         let mut contents = Self::default();
-        let taken_at = file::read(gzipped, region, |record| match record {
-            Record::Archived(_) => drop(contents.archived.insert(record.key(), record)),
-            record => contents.stored.apply(record),
+        let taken_at = file::read(gzipped, region, |record| {
+            if matches!(record, Record::Archived(_)) {
+                contents.to_archive.insert(record.key(), record);
+            } else {
+                contents.stored.apply(record);
+            }
         })?;
         Ok(Self { taken_at: Some(taken_at), ..contents })
     }
 }
 
-pub(super) fn store_failed(error: std::io::Error) -> Error {
+fn problem_with(subject: impl Display, problem: impl Display) -> Error {
+    Error::Config(format!("{subject}: {problem}"))
+}
+
+fn store_failed(error: std::io::Error) -> Error {
     Error::Config(format!("the region's store failed: {error}"))
 }
 
-fn size_of(path: &Path) -> u64 {
+/// The total size in bytes of a file, or of all the files under a folder.
+fn size_on_disk(path: &Path) -> u64 {
     match fs::read_dir(path) {
-        Ok(entries) => entries.flatten().map(|entry| size_of(&entry.path())).sum(),
+        Ok(entries) => entries.flatten().map(|entry| size_on_disk(&entry.path())).sum(),
         Err(_) => path.metadata().map_or(0, |file| file.len()),
     }
 }

@@ -13,6 +13,7 @@ mod tasks;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sunward_domain::carbon::Intensity;
@@ -26,13 +27,13 @@ use sunward_scheduler::region::{Event, Region};
 
 use self::api::endpoint::Endpoint;
 use self::api::{Api, AuditLog};
-use self::backup::service::Keeper;
-use self::backup::store::{Shelf, Shelves};
+use self::backup::{BackupService, BackupStore, Collection};
 use self::gauges::Gauges;
 use self::gc::Collector;
 use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
 use self::storage::journal::Journal;
+use self::storage::sled_journal::SledJournal;
 use self::tasks::Worker;
 use self::tasks::notifier::Notifier;
 use crate::bus::{self, Bus};
@@ -67,7 +68,8 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(AgentConfig::CARBON));
     let carbon = carbon_file.as_deref().map(carbon::read).transpose()?;
     let _lock = claim_folder(&state, &state.join(LOCK))?;
-    let (journal, stored) = Journal::open(&state, &spec.name)?;
+    let (journal, stored) = SledJournal::open(&state, &spec.name)?;
+    let journal: Arc<dyn Journal> = Arc::new(journal);
     // Jobs of local leases pass through the state folder, so all that it holds is in closed ones.
     for folder in ["models", "audit", "prefetch"].map(|name| state.join(name)) {
         make_private_folder(&folder).map_err(Error::at(&folder))?;
@@ -133,7 +135,13 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         wiring.start(machine, NoDisk, |mailbox| provider.serve(mailbox)).await?;
     }
 
-    let keeper = Rc::new(Keeper::new(spec.name.clone(), journal, Shelves(store.objects()), &state, clock));
+    let backups = Rc::new(BackupService::new(
+        spec.name.clone(),
+        journal,
+        BackupStore::new(&store),
+        &SledJournal::folder(&state),
+        clock,
+    ));
     let region = RegionHandle::new(spec.name.clone(), mailbox, replies);
     let collector = Collector {
         region: region.clone(),
@@ -149,10 +157,9 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         store.clone(),
         relay.clone(),
         AuditLog::open(&state)?,
-        keeper.clone(),
+        backups.clone(),
     ));
-    let backup_policies = policies.clone();
-    actix::spawn(async move { keeper.keep_backing_up(backup_policies).await });
+    actix::spawn(backups.run(policies.clone()));
     actix::spawn(gc::keep_collecting(collector));
     RelayServer::new(site, region.clone(), api.clone(), store, policies.clone())
         .serve(&relay, &senders)
@@ -167,7 +174,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
 /// A region that began anew would give its ids out again, and kill the jobs that it no longer knows.
 async fn refuse_if_backed_up(store: &RegionStore, state: &Path) -> Result<(), Error> {
     let mut backups = loop {
-        match Shelves(store.objects()).list(Shelf::Backups).await {
+        match BackupStore::new(store).list(Collection::Backups).await {
             Ok(backups) => break backups,
             Err(error) => {
                 tracing::warn!("a region with no record waits to see that it has no backups: {error}")

@@ -38,7 +38,7 @@ use self::fan_out::{Answers, EventCursor, FanOut};
 use self::forward::Forwarder;
 use self::logs::LogService;
 pub(super) use self::request::ApiRequest;
-use super::backup::service::Keeper;
+use super::backup::BackupService;
 use super::handle::RegionHandle;
 use super::storage::store::RegionStore;
 use crate::relay::{Relay, from_json, to_json};
@@ -52,7 +52,7 @@ pub(super) struct Api {
     topology: Arc<Topology>,
     policies: watch::Receiver<Arc<Policy>>,
     audit: AuditLog,
-    backups: Rc<Keeper>,
+    backups: Rc<BackupService>,
     chunks: ChunkService,
     exec: ExecProxy,
     fan_out: FanOut,
@@ -68,7 +68,7 @@ impl Api {
         store: RegionStore,
         relay: Relay,
         audit: AuditLog,
-        backups: Rc<Keeper>,
+        backups: Rc<BackupService>,
     ) -> Self {
         Self {
             chunks: ChunkService::new(region.name().clone(), store.clone(), relay.clone()),

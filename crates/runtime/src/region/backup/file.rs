@@ -1,5 +1,6 @@
-//! A backup, version 1: gzipped lines of JSON. The first says whose it is. Each of the others is a record,
-//! which replaces any earlier one of the same thing.
+//! The format of a backup, version 1: gzipped lines of JSON.
+//!
+//! The first line is a header. Every other line is a record, which replaces any earlier record with its key.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -16,16 +17,17 @@ use sunward_scheduler::region::Record;
 
 use crate::region::storage::journal::Journal;
 
-/// Well above the longest record.
+/// The most bytes that are read as one line, which is well above the size of the longest record.
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Heading {
+struct Header {
     version: Version,
     region: RegionName,
     taken_at: Timestamp,
 }
 
+/// A writer of a gzipped file of lines.
 pub(crate) struct LineWriter(BufWriter<GzEncoder<File>>);
 
 impl LineWriter {
@@ -42,7 +44,8 @@ impl LineWriter {
     }
 }
 
-/// gzip's own checksum shows a file that is cut short or changed, so only the end without an error proves it whole.
+/// Reads the lines of a gzipped file.
+/// gzip's checksum comes last, so the file is known to be undamaged only once the iterator ends without an error.
 pub(crate) fn read_lines(gzipped: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     let mut text = BufReader::new(MultiGzDecoder::new(gzipped));
     std::iter::from_fn(move || {
@@ -52,46 +55,51 @@ pub(crate) fn read_lines(gzipped: impl Read) -> impl Iterator<Item = io::Result<
     })
 }
 
+/// Writes a backup of the journal to `path`.
 pub(crate) fn write(
-    journal: &Journal,
+    journal: &dyn Journal,
     region: RegionName,
     taken_at: Timestamp,
     path: &Path,
 ) -> io::Result<()> {
     let mut file = LineWriter::create(path)?;
-    file.line(&serde_json::to_vec(&Heading { version: Version, region, taken_at })?)?;
-    journal.export(|record| file.line(record))?;
+    file.line(&serde_json::to_vec(&Header { version: Version, region, taken_at })?)?;
+    journal.export(&mut |record| file.line(record))?;
     file.finish()
 }
 
-pub(crate) enum Unread {
-    /// It is from a newer build, or of another region.
-    NotOurs(String),
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ReadError {
+    /// The file is undamaged, but is from a newer build or of another region.
+    #[error("{0}")]
+    Incompatible(String),
+    #[error("{0}")]
     Damaged(String),
 }
 
-/// Returns when it was taken.
+/// Passes each record of a backup of `region` to `take`, and returns the time of the backup.
 pub(crate) fn read(
     gzipped: impl Read,
     region: &RegionName,
     mut take: impl FnMut(Record),
-) -> Result<Timestamp, Unread> {
-    let damaged = |error: io::Error| Unread::Damaged(format!("it is not a whole backup: {error}"));
+) -> Result<Timestamp, ReadError> {
+    let damaged = |error: io::Error| ReadError::Damaged(format!("it is not a whole backup: {error}"));
     let mut lines = read_lines(gzipped);
     let first = lines.next().unwrap_or(Err(io::Error::other("it is empty"))).map_err(damaged)?;
-    let heading = match document::from_json::<Heading>(&first) {
-        Ok(heading) if heading.region == *region => Ok(heading),
-        Ok(heading) => Err(format!("it is a backup of {}, not of {region}", heading.region)),
+    let header = match document::from_json::<Header>(&first) {
+        Ok(header) if header.region == *region => Ok(header),
+        Ok(header) => Err(format!("it is a backup of {}, not of {region}", header.region)),
         Err(problem) => Err(format!("line 1: {problem}")),
     };
+    // The file is read to its end even after a bad header, which may turn out to be damage.
     for (line, number) in lines.zip(2..) {
         let line = line.map_err(damaged)?;
-        if heading.is_ok() {
+        if header.is_ok() {
             take(
                 serde_json::from_slice(&line)
-                    .map_err(|error| Unread::Damaged(format!("line {number}: {error}")))?,
+                    .map_err(|error| ReadError::Damaged(format!("line {number}: {error}")))?,
             );
         }
     }
-    heading.map(|heading| heading.taken_at).map_err(Unread::NotOurs)
+    header.map(|header| header.taken_at).map_err(ReadError::Incompatible)
 }

@@ -1,5 +1,8 @@
-//! Backups of the state database, and the archive of finished jobs.
+//! Backups of the state database, and the archive of finished jobs. Both are kept in the region's store.
 
 pub(super) mod file;
-pub(super) mod service;
-pub(super) mod store;
+mod service;
+mod store;
+
+pub(super) use self::service::BackupService;
+pub(super) use self::store::{BackupStore, Collection};

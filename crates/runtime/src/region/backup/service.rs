@@ -1,8 +1,9 @@
-//! Copies the region's record to its store while it serves, and moves forgotten jobs to the archive there.
+//! Backs up the state database while the region serves, and moves expired jobs from it to the archive.
 
 use std::cell::RefCell;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use sunward_domain::{Duration, Policy, RegionName, Timestamp, policy};
@@ -11,133 +12,151 @@ use sunward_scheduler::region::Record;
 use tokio::sync::{Notify, watch};
 
 use super::file::{self, LineWriter};
-use super::store::{Shelf, Shelves};
+use super::store::{BackupStore, Collection};
 use crate::driver::Clock;
-use crate::region::storage::journal::{self, Journal};
+use crate::region::storage::journal::Journal;
+use crate::region::storage::store::unavailable;
+use crate::region::storage::store_failure;
 
-const PAUSE_AFTER_FAILURE: Duration = Duration::minutes(1);
-/// How soon a new policy is noticed.
-const LOOK_EVERY: Duration = Duration::seconds(5);
+/// The time between a failed backup and the next try, unless the policy's interval is shorter.
+const INTERVAL_AFTER_FAILURE: Duration = Duration::minutes(1);
+/// How often the service checks the policy for a new backup interval.
+const POLICY_CHECK_INTERVAL: Duration = Duration::seconds(5);
 const JOBS_PER_ARCHIVE_FILE: usize = 100_000;
 
-pub(crate) struct Keeper {
+pub(crate) struct BackupService {
     region: RegionName,
-    journal: Journal,
-    shelves: Shelves,
+    journal: Arc<dyn Journal>,
+    store: BackupStore,
+    /// The local file to which a backup or an archive file is written before its upload.
     scratch: PathBuf,
     clock: Clock,
-    wanted: Notify,
+    /// Signals that an operator has asked for an immediate backup.
+    requested: Notify,
+    /// The error of the last round, if that round failed.
     failure: RefCell<Option<String>>,
 }
 
-pub(crate) fn scratch_file(state: &Path) -> PathBuf {
-    state.join(journal::FOLDER).join("scratch.gz")
-}
+impl BackupService {
+    /// Creates the service. `private_folder` holds its scratch file, which contains every job.
+    pub fn new(
+        region: RegionName,
+        journal: Arc<dyn Journal>,
+        store: BackupStore,
+        private_folder: &Path,
+        clock: Clock,
+    ) -> Self {
+        let scratch = private_folder.join("scratch.gz");
+        Self { region, journal, store, scratch, clock, requested: Notify::new(), failure: None.into() }
+    }
 
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}
-
-impl Keeper {
-    pub fn new(region: RegionName, journal: Journal, shelves: Shelves, state: &Path, clock: Clock) -> Self {
-        Self {
-            region,
-            journal,
-            shelves,
-            scratch: scratch_file(state),
-            clock,
-            wanted: Notify::new(),
-            failure: None.into(),
+    /// Runs a round at the policy's interval and on request, until the process ends.
+    pub async fn run(self: Rc<Self>, policies: watch::Receiver<Arc<Policy>>) {
+        let newest = self.store.list(Collection::Backups).await.ok().and_then(|mut backups| backups.pop());
+        let mut last_round =
+            newest.map_or(Timestamp::default(), |backup| backup.taken_at.min(self.clock.now()));
+        loop {
+            let settings = policies.borrow().backups.clone();
+            let due = last_round + self.interval(&settings);
+            let wait = (due - self.clock.now()).min(POLICY_CHECK_INTERVAL).to_std();
+            let is_requested = tokio::time::timeout(wait, self.requested.notified()).await.is_ok();
+            if is_requested || self.clock.now() >= due {
+                self.run_round(&settings).await;
+                last_round = self.clock.now();
+            }
         }
     }
 
-    pub async fn keep_backing_up(&self, policies: watch::Receiver<Arc<Policy>>) {
-        let newest = self.shelves.list(Shelf::Backups).await.ok().and_then(|mut backups| backups.pop());
-        let mut tried_at =
-            newest.map_or(Timestamp::default(), |backup| backup.taken_at.min(self.clock.now()));
-        loop {
-            let rules = policies.borrow().backups.clone();
-            let pause = if self.failure.borrow().is_some() {
-                rules.every.min(PAUSE_AFTER_FAILURE)
-            } else {
-                rules.every
-            };
-            let wait = (tried_at + pause - self.clock.now()).min(LOOK_EVERY).to_std();
-            if tokio::time::timeout(wait, self.wanted.notified()).await.is_err()
-                && self.clock.now() < tried_at + pause
-            {
-                continue;
-            }
-            let done =
-                async { self.back_up().await.and(self.archive().await).and(self.prune(&rules).await) }.await;
-            if let Err(error) = &done {
-                metrics::counter!("sunward_backup_failures_total").increment(1);
-                tracing::error!("the backup failed: {error}");
-            }
-            *self.failure.borrow_mut() = done.err().map(|error| format!("{:.400}", error.to_string()));
-            tried_at = self.clock.now();
+    fn interval(&self, settings: &policy::Backups) -> Duration {
+        if self.failure.borrow().is_some() {
+            settings.every.min(INTERVAL_AFTER_FAILURE)
+        } else {
+            settings.every
         }
+    }
+
+    /// Backs up, archives and prunes. Each step runs even if an earlier one fails; the first error is kept.
+    async fn run_round(&self, settings: &policy::Backups) {
+        let backed_up = self.back_up().await;
+        let archived = self.archive().await;
+        let pruned = self.prune(settings).await;
+        let error = backed_up.and(archived).and(pruned).err();
+        if let Some(error) = &error {
+            metrics::counter!("sunward_backup_failures_total").increment(1);
+            tracing::error!("the backup failed: {error}");
+        }
+        self.failure.replace(error.map(|error| format!("{:.400}", error.to_string())));
     }
 
     pub async fn back_up(&self) -> io::Result<()> {
-        let (journal, region, path, now) =
-            (self.journal.clone(), self.region.clone(), self.scratch.clone(), self.clock.now());
-        off_thread(move || file::write(&journal, region, now, &path)).await?;
-        self.shelves.put(Shelf::Backups, now, &self.scratch).await?;
+        let now = self.clock.now();
+        let region = self.region.clone();
+        let scratch = self.scratch.clone();
+        self.with_journal(move |journal| file::write(journal, region, now, &scratch)).await?;
+        self.store.put(Collection::Backups, now, &self.scratch).await?;
         metrics::gauge!("sunward_backup_timestamp_seconds").set(now.millis() as f64 / 1000.0);
         Ok(())
     }
 
-    /// A crash in the middle leaves a job in the archive twice, never not at all.
+    /// Moves expired jobs from the journal to the archive.
+    /// A job is deleted only after its upload, so a crash may archive a job twice but cannot lose it.
     async fn archive(&self) -> io::Result<()> {
         loop {
-            let (journal, path) = (self.journal.clone(), self.scratch.clone());
-            let keys = off_thread(move || write_archive(&journal, &path)).await?;
+            let scratch = self.scratch.clone();
+            let keys = self.with_journal(move |journal| write_archive_file(journal, &scratch)).await?;
             if keys.is_empty() {
                 return tokio::fs::remove_file(&self.scratch).await;
             }
-            self.shelves.put(Shelf::Archive, self.clock.now(), &self.scratch).await?;
-            let journal = self.journal.clone();
-            off_thread(move || journal.remove(keys)).await?;
+            self.store.put(Collection::Archive, self.clock.now(), &self.scratch).await?;
+            self.with_journal(move |journal| journal.remove(keys)).await?;
         }
     }
 
-    async fn prune(&self, rules: &policy::Backups) -> io::Result<()> {
-        let backups = self.shelves.list(Shelf::Backups).await?.into_iter().rev().skip(rules.keep.into());
-        let archives = self.shelves.list(Shelf::Archive).await?.into_iter();
-        for file in
-            backups.chain(archives.filter(|file| file.taken_at + rules.keep_archive < self.clock.now()))
-        {
-            self.shelves.delete(&file).await?;
+    /// Deletes all but the newest `keep` backups, and the archive files that are older than `keep_archive`.
+    async fn prune(&self, settings: &policy::Backups) -> io::Result<()> {
+        let backups = self.store.list(Collection::Backups).await?;
+        let archive = self.store.list(Collection::Archive).await?;
+        let surplus = backups.iter().rev().skip(settings.keep.into());
+        let expired = archive.iter().filter(|file| file.taken_at + settings.keep_archive < self.clock.now());
+        for file in surplus.chain(expired) {
+            self.store.delete(file).await?;
         }
         Ok(())
     }
 
-    pub async fn status(&self, begins_one: bool) -> Result<Backups, ApiError> {
+    /// Lists the backups. With `start_backup`, it also starts a new round, but does not wait for it.
+    pub async fn status(&self, start_backup: bool) -> Result<Backups, ApiError> {
         let as_of = self.clock.now();
-        if begins_one {
+        if start_backup {
             self.failure.take();
-            self.wanted.notify_one();
+            self.requested.notify_one();
         }
-        let backups = self.shelves.list(Shelf::Backups).await;
-        let backups = backups.map_err(|error| {
-            crate::region::storage::store_failure(crate::region::storage::store::unavailable(error))
-        })?;
+        let backups =
+            self.store.list(Collection::Backups).await.map_err(|error| store_failure(unavailable(error)))?;
         Ok(Backups { region: self.region.clone(), as_of, backups, failure: self.failure.borrow().clone() })
+    }
+
+    /// Runs `work` on a thread that may block.
+    async fn with_journal<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&dyn Journal) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let journal = self.journal.clone();
+        tokio::task::spawn_blocking(move || work(&*journal)).await?
     }
 }
 
-/// Returns the keys of what it has written.
-fn write_archive(journal: &Journal, path: &Path) -> io::Result<Vec<String>> {
-    let (mut file, mut keys) = (LineWriter::create(path)?, Vec::new());
-    for record in journal.archived()?.take(JOBS_PER_ARCHIVE_FILE) {
+/// Writes the next batch of expired jobs to a file, and returns their keys in the journal.
+fn write_archive_file(journal: &dyn Journal, path: &Path) -> io::Result<Vec<String>> {
+    let mut file = LineWriter::create(path)?;
+    let mut keys = Vec::new();
+    for record in journal.jobs_to_archive()?.take(JOBS_PER_ARCHIVE_FILE) {
         let record = record?;
         if let Record::Archived(job) = &record {
             file.line(&serde_json::to_vec(job)?)?;
         }
         keys.push(record.key());
     }
-    file.finish().map(|()| keys)
+    file.finish()?;
+    Ok(keys)
 }

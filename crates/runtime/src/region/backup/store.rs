@@ -1,4 +1,6 @@
-//! Whole files in a region's store, named by their time. They lie where no sweep looks.
+//! The backups and archive files in a region's store, each named by its time.
+//!
+//! They are outside the prefix that garbage collection sweeps.
 
 use std::io;
 use std::sync::Arc;
@@ -11,15 +13,17 @@ use sunward_protocol::api::Backup;
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
-const ENDING: &str = ".jsonl.gz";
+use crate::region::storage::store::RegionStore;
+
+const EXTENSION: &str = ".jsonl.gz";
 
 #[derive(Clone, Copy)]
-pub(crate) enum Shelf {
+pub(crate) enum Collection {
     Backups,
     Archive,
 }
 
-impl Shelf {
+impl Collection {
     fn folder(self) -> &'static str {
         match self {
             Self::Backups => "backups/v1",
@@ -28,28 +32,39 @@ impl Shelf {
     }
 }
 
-pub(crate) struct Shelves(pub Arc<dyn ObjectStore>);
+#[derive(Clone)]
+pub(crate) struct BackupStore(Arc<dyn ObjectStore>);
 
-impl Shelves {
-    /// Oldest first.
-    pub async fn list(&self, shelf: Shelf) -> io::Result<Vec<Backup>> {
-        let objects: Vec<_> = self.0.list(Some(&shelf.folder().into())).try_collect().await?;
-        let read = |object: ObjectMeta| {
+impl BackupStore {
+    pub fn new(store: &RegionStore) -> Self {
+        Self(store.objects())
+    }
+
+    /// Lists a collection's files, oldest first.
+    pub async fn list(&self, collection: Collection) -> io::Result<Vec<Backup>> {
+        let objects: Vec<_> = self.0.list(Some(&collection.folder().into())).try_collect().await?;
+        let describe = |object: ObjectMeta| {
             let taken_at =
-                object.location.filename()?.strip_suffix(ENDING)?.replace('_', ":").parse().ok()?;
+                object.location.filename()?.strip_suffix(EXTENSION)?.replace('_', ":").parse().ok()?;
             Some(Backup { name: object.location.to_string(), taken_at, bytes: object.size })
         };
-        let mut files: Vec<_> = objects.into_iter().filter_map(read).collect();
+        let mut files: Vec<_> = objects.into_iter().filter_map(describe).collect();
         files.sort_by_key(|file| file.taken_at);
         Ok(files)
     }
 
-    /// It appears whole or not at all, and as the newest even if the clock has gone back.
-    pub async fn put(&self, shelf: Shelf, time: Timestamp, from: &std::path::Path) -> io::Result<()> {
-        let newest = self.list(shelf).await?.pop();
+    /// Uploads a local file atomically, under the name of `time`.
+    /// If the clock has gone back, a later time is used, so that the upload is always the newest file.
+    pub async fn put(
+        &self,
+        collection: Collection,
+        time: Timestamp,
+        from: &std::path::Path,
+    ) -> io::Result<()> {
+        let newest = self.list(collection).await?.pop();
         let time = newest.map_or(time, |newest| time.max(newest.taken_at + Duration::from_millis(1)));
-        // Not every file system takes a colon.
-        let name = format!("{}/{}{ENDING}", shelf.folder(), time.to_string().replace(':', "_"));
+        // Some file systems do not allow a colon in a name.
+        let name = format!("{}/{}{EXTENSION}", collection.folder(), time.to_string().replace(':', "_"));
         let mut object = BufWriter::new(self.0.clone(), name.into()).with_max_concurrency(2);
         match tokio::io::copy(&mut File::open(from).await?, &mut object).await {
             Ok(_) => object.shutdown().await,

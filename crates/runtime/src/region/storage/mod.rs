@@ -2,6 +2,7 @@
 
 pub(super) mod journal;
 pub(super) mod log_reader;
+pub(super) mod sled_journal;
 pub(super) mod store;
 
 use sunward_protocol::api::{ApiError, ErrorCode};

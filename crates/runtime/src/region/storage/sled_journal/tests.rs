@@ -22,14 +22,14 @@ fn copy_of(folder: &Path) -> tempfile::TempDir {
 }
 
 #[test]
-fn the_last_record_of_each_thing_is_what_a_restart_finds() {
+fn a_restart_finds_the_last_record_of_each_key() {
     let state = tempfile::tempdir().unwrap();
-    let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
-    journal.write(vec![counters(1), Record::Arrivals(5, Default::default()), counters(2)]).unwrap();
-    journal.write(vec![Record::Arrivals(6, Default::default()), Record::ForgetArrivals(5)]).unwrap();
+    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    journal.commit(vec![counters(1), Record::Arrivals(5, Default::default()), counters(2)]).unwrap();
+    journal.commit(vec![Record::Arrivals(6, Default::default()), Record::ForgetArrivals(5)]).unwrap();
     drop(journal);
 
-    let (_, stored) = Journal::open(state.path(), &tokyo()).unwrap();
+    let (_, stored) = SledJournal::open(state.path(), &tokyo()).unwrap();
 
     assert_eq!(stored.counters.last_job, 2);
     assert_eq!(stored.arrivals.into_keys().collect::<Vec<_>>(), [6]);
@@ -39,37 +39,37 @@ fn the_last_record_of_each_thing_is_what_a_restart_finds() {
 fn a_snapshot_that_sled_did_not_finish_loses_no_record() {
     let state = tempfile::tempdir().unwrap();
     for (written, start) in [&b""[..], b"the start of a snapshot"].into_iter().zip([0, 1000]) {
-        let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
-        journal.write((start..start + 1000).map(fetched).collect()).unwrap();
+        let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+        journal.commit((start..start + 1000).map(fetched).collect()).unwrap();
         drop(journal);
         fs::write(state.path().join("records/snap.00000000FFFFFFFF.generating"), written).unwrap();
 
-        let (_, stored) = Journal::open(state.path(), &tokyo()).unwrap();
+        let (_, stored) = SledJournal::open(state.path(), &tokyo()).unwrap();
 
         assert_eq!(stored.fetched.len() as u64, start + 1000);
     }
 }
 
 #[test]
-fn a_store_from_a_newer_build_or_another_region_is_refused_untouched() {
+fn a_database_from_a_newer_build_or_another_region_is_refused_untouched() {
     let state = tempfile::tempdir().unwrap();
-    for (format, complaint) in
+    for (format, expected) in
         [(r#"{"version":2,"region":"tokyo"}"#, "not 2"), (r#"{"version":1,"region":"oslo"}"#, "oslo")]
     {
         fs::write(state.path().join("format.json"), format).unwrap();
 
-        let error = Journal::open(state.path(), &tokyo()).err().unwrap().to_string();
+        let error = SledJournal::open(state.path(), &tokyo()).err().unwrap().to_string();
 
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected), "{error}");
         assert_eq!(fs::read_dir(state.path()).unwrap().count(), 1);
     }
 }
 
 #[test]
-fn an_export_is_of_one_moment_though_commits_go_on() {
+fn an_export_is_consistent_while_commits_continue() {
     let state = tempfile::tempdir().unwrap();
-    let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
-    let commit = |number| {
+    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let records = |number| {
         vec![
             counters(number),
             fetched(number),
@@ -77,40 +77,44 @@ fn an_export_is_of_one_moment_though_commits_go_on() {
             Record::ForgetArrivals(number as i64 - 1),
         ]
     };
-    (1..=20).for_each(|number| journal.write(commit(number)).unwrap());
+    (1..=20).for_each(|number| journal.commit(records(number)).unwrap());
 
-    let (mut exported, mut numbers) = (Stored::default(), 21..=30);
-    let emit = |json: &[u8]| {
+    let mut exported = Stored::default();
+    let mut numbers = 21..=30;
+    let mut emit = |json: &[u8]| {
         exported.apply(serde_json::from_slice(json)?);
-        numbers.next().map_or(Ok(()), |number| journal.clone().write(commit(number)))
+        numbers.next().map_or(Ok(()), |number| journal.commit(records(number)))
     };
-    journal.export(emit).unwrap();
+    journal.export(&mut emit).unwrap();
     drop(journal);
 
-    assert!(exported.counters.last_job == 30 && exported == Journal::open(state.path(), &tokyo()).unwrap().1);
+    assert_eq!(exported.counters.last_job, 30);
+    assert!(exported == SledJournal::open(state.path(), &tokyo()).unwrap().1);
 }
 
 #[test]
-fn a_damaged_database_opens_whole_or_says_that_it_is_damaged() {
+fn a_damaged_database_opens_complete_or_is_reported_as_damaged() {
     let good = tempfile::tempdir().unwrap();
-    let (mut journal, _) = Journal::open(good.path(), &tokyo()).unwrap();
+    let (journal, _) = SledJournal::open(good.path(), &tokyo()).unwrap();
     (1..=130).for_each(|last| {
-        journal.write((last * 10..last * 10 + 10).map(fetched).chain([counters(last)]).collect()).unwrap()
+        journal.commit((last * 10..last * 10 + 10).map(fetched).chain([counters(last)]).collect()).unwrap()
     });
     drop(journal);
 
     for file in ["records/db", "records/redo"] {
-        let (whole, mut refusals) = (fs::read(good.path().join(file)).unwrap(), 0);
-        for (place, kind) in (0..whole.len()).step_by(whole.len() / 40).zip((0..3).cycle()) {
-            let (state, mut bytes) = (copy_of(good.path()), whole.clone());
+        let whole = fs::read(good.path().join(file)).unwrap();
+        let mut refusals = 0;
+        for (offset, kind) in (0..whole.len()).step_by(whole.len() / 40).zip((0..3).cycle()) {
+            let state = copy_of(good.path());
+            let mut bytes = whole.clone();
             match kind {
-                0 => bytes.truncate(place),
-                1 => bytes[place] ^= 0x10,
-                _ => bytes[place..].iter_mut().take(4096).for_each(|byte| *byte = 0),
+                0 => bytes.truncate(offset),
+                1 => bytes[offset] ^= 0x10,
+                _ => bytes[offset..].iter_mut().take(4096).for_each(|byte| *byte = 0),
             }
             fs::write(state.path().join(file), bytes).unwrap();
 
-            match Journal::open(state.path(), &tokyo()) {
+            match SledJournal::open(state.path(), &tokyo()) {
                 Ok((_, stored)) => assert_eq!((stored.counters.last_job, stored.fetched.len()), (130, 1300)),
                 Err(Error::Damaged { .. }) => refusals += 1,
                 Err(other) => panic!("{other}"),
@@ -121,17 +125,18 @@ fn a_damaged_database_opens_whole_or_says_that_it_is_damaged() {
 }
 
 #[test]
-fn a_commit_that_was_torn_is_absent_whole_and_the_next_ones_count() {
+fn a_torn_commit_is_dropped_entirely_and_later_commits_are_kept() {
     let state = tempfile::tempdir().unwrap();
-    let (mut journal, _) = Journal::open(state.path(), &tokyo()).unwrap();
+    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
     let read = |file: &str| fs::read(state.path().join(FOLDER).join(file)).unwrap();
-    // Once round the redo file, so that old entries lie beyond the new.
-    (1..=500).for_each(|number| journal.write(vec![counters(number), fetched(number)]).unwrap());
-    let (before, commits) = (read(REDO_FILE), read(COMMITS_FILE));
-    journal.write(vec![counters(501), fetched(501)]).unwrap();
+    // These commits wrap around the redo log, so that stale entries follow the newest one.
+    (1..=500).for_each(|number| journal.commit(vec![counters(number), fetched(number)]).unwrap());
+    let before = read(REDO_FILE);
+    let commits = read(COMMITS_FILE);
+    journal.commit(vec![counters(501), fetched(501)]).unwrap();
     drop(journal);
     let after = read(REDO_FILE);
-    let changed: Vec<_> = (0..after.len()).filter(|place| before[*place] != after[*place]).collect();
+    let changed: Vec<_> = (0..after.len()).filter(|offset| before[*offset] != after[*offset]).collect();
     assert!(changed.len() > 4);
 
     for cut in changed.iter().step_by(changed.len() / 4) {
@@ -141,10 +146,10 @@ fn a_commit_that_was_torn_is_absent_whole_and_the_next_ones_count() {
         write(COMMITS_FILE, commits.clone());
 
         for last in 500..503 {
-            let (mut journal, stored) = Journal::open(state.path(), &tokyo()).unwrap();
+            let (journal, stored) = SledJournal::open(state.path(), &tokyo()).unwrap();
             assert_eq!((stored.counters.last_job, stored.fetched.len() as u64), (last, last));
-            journal.write(vec![fetched(last + 1)]).unwrap();
-            journal.write(vec![counters(last + 1)]).unwrap();
+            journal.commit(vec![fetched(last + 1)]).unwrap();
+            journal.commit(vec![counters(last + 1)]).unwrap();
         }
     }
 }

@@ -1,0 +1,377 @@
+//! The [`Journal`] in sled. No other module knows about sled or its files.
+//!
+//! A commit is appended to a [redo log](redo). When the redo log is full, all of its commits are flushed to
+//! sled as one batch.
+//!
+//! Both sled and the redo log treat corruption as a torn write, and silently open without whatever follows
+//! it. Two checks detect such a loss: sled holds the sum of all records' checksums, and a separate file holds
+//! the number of commits.
+
+mod format;
+mod redo;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::panic::{self, UnwindSafe};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, mpsc};
+
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use serde::{Deserialize, Serialize};
+use sunward_domain::RegionName;
+use sunward_executor::remove_folder;
+use sunward_files::make_private_folder;
+use sunward_scheduler::region::{Record, Stored};
+
+use self::redo::RedoLog;
+use super::journal::Journal;
+use crate::Error;
+
+/// The database's folder, within the region's state folder.
+const FOLDER: &str = "records";
+const COMMITS_FILE: &str = "commits";
+const REDO_FILE: &str = "redo";
+/// The key of the [`Totals`] in sled.
+const TOTALS_KEY: &str = "tally";
+/// The size of sled's cache, which in practice uses several times this much memory.
+/// It is small because the region keeps every record in memory anyway.
+const CACHE_BYTES: u64 = 2 << 20;
+const RECORDS_PER_BATCH: usize = 1000;
+
+pub(crate) struct SledJournal {
+    db: sled::Db,
+    writer: Mutex<Writer>,
+}
+
+struct Writer {
+    /// The number of commits, including those that are only in the redo log.
+    commits: u64,
+    /// The wrapping sum of the checksums of the records that are in sled.
+    checksum_sum: u64,
+    redo: RedoLog,
+    /// The changes that are not in sled yet.
+    unflushed: Changes,
+    commits_file: File,
+    sled_files: SledFiles,
+    /// The records, as JSON, that have been committed since the running export began.
+    export_backlog: Option<Vec<Vec<u8>>>,
+}
+
+/// The integrity data that is stored with each flush.
+#[derive(Default, Serialize, Deserialize)]
+struct Totals {
+    commits: u64,
+    /// The wrapping sum of every record's checksum.
+    #[serde(rename = "sum")]
+    checksum_sum: u64,
+}
+
+/// The latest change to each key.
+type Changes = BTreeMap<String, Change>;
+
+struct Change {
+    json: Vec<u8>,
+    is_removal: bool,
+}
+
+impl Change {
+    fn of(record: &Record) -> io::Result<Self> {
+        Ok(Self { json: serde_json::to_vec(record)?, is_removal: record.is_removal() })
+    }
+}
+
+fn checksum(value: &[u8]) -> u64 {
+    crc32fast::hash(value).into()
+}
+
+impl SledJournal {
+    /// The database's folder, which only the region's user can read.
+    pub fn folder(state: &Path) -> PathBuf {
+        state.join(FOLDER)
+    }
+
+    /// Opens or creates the database in a state folder, verifies it, and returns all that it holds.
+    pub fn open(state: &Path, region: &RegionName) -> Result<(Self, Stored), Error> {
+        format::check_or_create(state, region)?;
+        let folder = Self::folder(state);
+        let damaged = |problem: String| Error::Damaged { path: folder.clone(), problem };
+        let opened = catch_panic(|| Self::open_folder(&folder))
+            .ok_or_else(|| damaged("its database cannot be read".into()))?;
+        opened.map_err(|error| match error.kind() {
+            ErrorKind::PermissionDenied
+            | ErrorKind::StorageFull
+            | ErrorKind::QuotaExceeded
+            | ErrorKind::ReadOnlyFilesystem
+            | ErrorKind::OutOfMemory => Error::at(&folder)(error),
+            _ => damaged(error.to_string()),
+        })
+    }
+
+    /// Atomically replaces the database with a new one that holds `records`.
+    /// The new database is built at `old`, and the previous database ends up there.
+    pub fn replace(
+        state: &Path,
+        region: &RegionName,
+        records: impl Iterator<Item = Record>,
+        old: &Path,
+    ) -> Result<(), Error> {
+        format::check_or_create(state, region)?;
+        let folder = Self::folder(state);
+        let mut records = records.peekable();
+        let mut build_and_swap = || {
+            remove_folder(old)?;
+            let (journal, _) = Self::open_folder(old)?;
+            while records.peek().is_some() {
+                journal.commit(records.by_ref().take(RECORDS_PER_BATCH).collect())?;
+            }
+            drop(journal);
+            make_private_folder(&folder)?;
+            renameat2(AT_FDCWD, old, AT_FDCWD, &folder, RenameFlags::RENAME_EXCHANGE)?;
+            File::open(state)?.sync_all()
+        };
+        build_and_swap().map_err(Error::at(old))
+    }
+
+    fn open_folder(folder: &Path) -> io::Result<(Self, Stored)> {
+        make_private_folder(folder)?;
+        let db = open_sled(folder)?;
+        let Loaded { mut stored, totals, checksum_sum } = load(&db)?;
+        let (redo, redo_commits) = RedoLog::open(&folder.join(REDO_FILE), totals.commits)?;
+        let mut unflushed = Changes::new();
+        for line in redo_commits.iter().flat_map(|commit| commit.lines()) {
+            let record: Record = serde_json::from_str(line)?;
+            unflushed.insert(record.key(), Change::of(&record)?);
+            stored.apply(record);
+        }
+        let commits = totals.commits + redo_commits.len() as u64;
+
+        let (commits_file, expected_commits) = open_commits_file(&folder.join(COMMITS_FILE))?;
+        let damaged = |problem: String| Err(io::Error::new(ErrorKind::InvalidData, problem));
+        if commits < expected_commits {
+            return damaged(format!("it has {commits} of the {expected_commits} changes that were stored"));
+        }
+        if checksum_sum != totals.checksum_sum {
+            return damaged("some records are missing or changed".into());
+        }
+        let sled_files = SledFiles::open(folder)?;
+        let writer =
+            Writer { commits, checksum_sum, redo, unflushed, commits_file, sled_files, export_backlog: None };
+        Ok((Self { db, writer: Mutex::new(writer) }, stored))
+    }
+
+    fn writer(&self) -> MutexGuard<'_, Writer> {
+        self.writer.lock().expect("a panic ends the process")
+    }
+
+    /// Locks the writer, and flushes if necessary, so that sled holds every commit.
+    fn flushed_writer(&self) -> io::Result<MutexGuard<'_, Writer>> {
+        let mut writer = self.writer();
+        if !writer.unflushed.is_empty() {
+            writer.flush(&self.db)?;
+        }
+        Ok(writer)
+    }
+}
+
+impl Journal for SledJournal {
+    fn commit(&self, records: Vec<Record>) -> io::Result<()> {
+        let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
+        let changes: Changes = latest
+            .into_iter()
+            .map(|(key, record)| Ok((key, Change::of(record)?)))
+            .collect::<io::Result<_>>()?;
+        let lines = || changes.values().map(|change| &change.json[..]);
+        let writer = &mut *self.writer();
+        if let Some(backlog) = &mut writer.export_backlog {
+            backlog.extend(lines().map(Vec::from));
+        }
+        writer.commits += 1;
+        let is_durable = writer.redo.append(writer.commits, lines())?;
+        writer.unflushed.extend(changes);
+        if !is_durable {
+            writer.flush(&self.db)?;
+        }
+        writer.commits_file.write_all_at(format!("{:20}\n", writer.commits).as_bytes(), 0)
+    }
+
+    /// Scans sled, and then emits the records that were committed during the scan.
+    fn export(&self, emit: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.flushed_writer()?.export_backlog = Some(Vec::new());
+        let scan = self.db.iter().try_for_each(|entry| {
+            let (key, value) = entry?;
+            if key == TOTALS_KEY { Ok(()) } else { emit(&value) }
+        });
+        let backlog = self.writer().export_backlog.take().unwrap_or_default();
+        scan?;
+        backlog.iter().try_for_each(|json| emit(json))
+    }
+
+    fn jobs_to_archive(&self) -> io::Result<Box<dyn Iterator<Item = io::Result<Record>>>> {
+        drop(self.flushed_writer()?);
+        let values = self.db.scan_prefix(Record::ARCHIVED).values();
+        Ok(Box::new(values.map(|value| Ok(serde_json::from_slice(&value?)?))))
+    }
+
+    fn remove(&self, keys: Vec<String>) -> io::Result<()> {
+        let mut writer = self.writer();
+        for key in keys {
+            writer.unflushed.insert(key, Change { json: Vec::new(), is_removal: true });
+        }
+        writer.flush(&self.db)
+    }
+}
+
+impl Writer {
+    /// Writes the unflushed changes to sled durably, and empties the redo log.
+    /// After a failure the changes remain unflushed, and the redo log stays closed until a flush succeeds.
+    fn flush(&mut self, db: &sled::Db) -> io::Result<()> {
+        self.redo.close();
+        let mut batch = sled::Batch::default();
+        let mut checksum_sum = self.checksum_sum;
+        for (key, Change { json, is_removal }) in &self.unflushed {
+            if let Some(old) = db.get(key)? {
+                checksum_sum = checksum_sum.wrapping_sub(checksum(&old));
+            }
+            if *is_removal {
+                batch.remove(key.as_str());
+            } else {
+                checksum_sum = checksum_sum.wrapping_add(checksum(json));
+                batch.insert(key.as_str(), &json[..]);
+            }
+        }
+        batch.insert(TOTALS_KEY, serde_json::to_vec(&Totals { commits: self.commits, checksum_sum })?);
+        db.apply_batch(batch)?;
+        self.checksum_sum = checksum_sum;
+        db.flush()?;
+        self.sled_files.sync()?;
+        self.unflushed.clear();
+        self.redo.reset();
+        Ok(())
+    }
+}
+
+/// sled's own files, which the journal has to sync itself.
+/// sled's `flush` only starts the write-back, which does not survive a power cut.
+struct SledFiles {
+    main_file: File,
+    /// The folder in which sled gives each large page a file of its own.
+    blob_folder: PathBuf,
+    synced_blobs: BTreeSet<OsString>,
+}
+
+impl SledFiles {
+    /// Also syncs what sled may just have created: its configuration, and the folders' entries.
+    fn open(folder: &Path) -> io::Result<Self> {
+        for path in [&folder.join("conf"), folder, &folder.join("..")] {
+            File::open(path)?.sync_all()?;
+        }
+        let main_file = File::open(folder.join("db"))?;
+        Ok(Self { main_file, blob_folder: folder.join("blobs"), synced_blobs: BTreeSet::new() })
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        let blobs: BTreeSet<_> = fs::read_dir(&self.blob_folder)?
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<io::Result<_>>()?;
+        let mut unsynced: Vec<_> =
+            blobs.difference(&self.synced_blobs).map(|name| self.blob_folder.join(name)).collect();
+        if !unsynced.is_empty() {
+            unsynced.push(self.blob_folder.clone());
+        }
+        for path in unsynced {
+            match File::open(path) {
+                // sled has deleted the blob since it was listed.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                file => file?.sync_all()?,
+            }
+        }
+        self.synced_blobs = blobs;
+        self.main_file.sync_data()
+    }
+}
+
+/// Runs `open` with the process's panic hook replaced, and returns `None` if it panics.
+/// Some corruption makes sled panic, and an agent's hook would end the process with no advice on how to recover.
+fn catch_panic<T>(open: impl FnOnce() -> T + UnwindSafe) -> Option<T> {
+    let hook = panic::take_hook();
+    panic::set_hook(Box::new(|panic| tracing::debug!("{panic}")));
+    let result = panic::catch_unwind(open);
+    panic::set_hook(hook);
+    result.ok()
+}
+
+fn open_sled(folder: &Path) -> io::Result<sled::Db> {
+    // sled's threads keep this file locked for a moment after a database is closed, and sled fails to open
+    // a locked database. Taking the lock here waits for them.
+    if let Ok(main_file) = File::open(folder.join("db")) {
+        main_file.lock()?;
+    }
+    remove_unfinished_snapshots(folder)?;
+    Ok(sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?)
+}
+
+/// Deletes the snapshots that sled began and did not finish, as after a kill or on a full disk.
+/// sled would take such a snapshot for its newest, fail to read it, and not try the complete one before it.
+fn remove_unfinished_snapshots(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "generating") {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
+/// Opens the file that counts the commits, and returns the count, which is a lower bound.
+/// The file is written after a commit is durable and is never synced, so a power cut can only leave it behind.
+fn open_commits_file(path: &Path) -> io::Result<(File, u64)> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+    let commits = io::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+    Ok((file, commits))
+}
+
+/// The contents of sled.
+struct Loaded {
+    stored: Stored,
+    totals: Totals,
+    /// The sum of the checksums of the records that were found, to compare with `totals`.
+    checksum_sum: u64,
+}
+
+/// Reads every record. A second thread iterates over sled while this thread parses the JSON.
+fn load(db: &sled::Db) -> io::Result<Loaded> {
+    let (sender, batches) = mpsc::sync_channel(16);
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(move || {
+            let mut entries = db.iter().peekable();
+            let mut totals = Totals::default();
+            let mut checksum_sum = 0_u64;
+            while entries.peek().is_some() {
+                let mut values = Vec::new();
+                for entry in entries.by_ref().take(RECORDS_PER_BATCH) {
+                    let (key, value) = entry?;
+                    if key == TOTALS_KEY {
+                        totals = serde_json::from_slice(&value)?;
+                    } else {
+                        checksum_sum = checksum_sum.wrapping_add(checksum(&value));
+                        values.push(value);
+                    }
+                }
+                sender.send(values).map_err(io::Error::other)?;
+            }
+            io::Result::Ok((totals, checksum_sum))
+        });
+        let mut stored = Stored::default();
+        for value in batches.into_iter().flatten() {
+            stored.apply(serde_json::from_str(str::from_utf8(&value).map_err(io::Error::other)?)?);
+        }
+        let (totals, checksum_sum) = reader.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?;
+        Ok(Loaded { stored, totals, checksum_sum })
+    })
+}
+
+#[cfg(test)]
+mod tests;
