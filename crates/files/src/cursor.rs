@@ -1,7 +1,8 @@
-//! Opens folders below a root, one name at a time.
+//! Opens files and folders below a root, one path component at a time.
 //!
-//! No link is followed, since a job may replace a folder with one while an agent that is root reads it. Paths
-//! may also be longer than the kernel takes in one call.
+//! Symbolic links are never followed, because a job could replace a folder with a link while a node agent
+//! that runs as root is reading it. Opening by component also handles paths that are longer than the kernel
+//! accepts in one call.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -15,9 +16,11 @@ use crate::names;
 
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
+/// An open root folder, and the folder below it that was opened last.
 pub(crate) struct Cursor {
     root: OwnedFd,
-    /// The folder that was opened last. Paths come in order, so the next is mostly in it or below it.
+    /// The path and descriptor of the folder that was opened last. Callers go through paths in order, so the
+    /// next path is usually in this folder or below it.
     current: Option<(String, OwnedFd)>,
 }
 
@@ -37,13 +40,14 @@ impl Cursor {
         Ok(self.current.insert((path.to_owned(), open)).1.as_fd())
     }
 
-    /// The folder that holds `path`, and its name there.
+    /// Opens the folder that contains `path`, and returns it with the last component of `path`.
     pub fn parent(&mut self, path: &str) -> io::Result<(BorrowedFd<'_>, OsString)> {
         let (folder, name) = names::split(path);
         Ok((self.folder(folder)?, names::on_disk(name)))
     }
 
-    /// Opens a regular file to read. Anything else counts as not found, since to open a pipe would block.
+    /// Opens a regular file for reading. Any other kind of entry gives `NotFound`, because opening a pipe
+    /// would block.
     pub fn file(&mut self, path: &str) -> io::Result<File> {
         let (folder, name) = self.parent(path)?;
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -55,8 +59,8 @@ impl Cursor {
     }
 }
 
-/// Whether the entry has been removed or replaced since it was listed.
-pub(crate) fn has_gone(error: &io::Error) -> bool {
+/// Whether `error` means that the entry was removed or replaced after it was listed.
+pub(crate) fn has_disappeared(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
@@ -65,15 +69,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_folder_or_a_file_that_has_become_a_link_leads_nowhere() {
-        let (job, agent) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    fn a_folder_or_file_that_became_a_link_is_not_followed() {
+        let job = tempfile::tempdir().unwrap();
+        let agent = tempfile::tempdir().unwrap();
         std::fs::write(agent.path().join("login"), "secret").unwrap();
         std::os::unix::fs::symlink(agent.path(), job.path().join("was-a-folder")).unwrap();
         std::os::unix::fs::symlink(agent.path().join("login"), job.path().join("was-a-file")).unwrap();
         let mut cursor = Cursor::at(job.path()).unwrap();
 
         for path in ["was-a-folder/login", "was-a-file"] {
-            assert!(has_gone(&cursor.file(path).unwrap_err()), "{path}");
+            assert!(has_disappeared(&cursor.file(path).unwrap_err()), "{path}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A job's files, on their way to its user.
+//! Downloads a job's files into a local folder, for `sunward fetch`.
 
 use std::path::Path;
 
@@ -9,17 +9,20 @@ use crate::manifest::{Entry, Manifest};
 use crate::restore::Restore;
 use crate::{Error, Store, WORKDIR, names};
 
+/// A summary of a finished download.
 pub struct Downloaded {
-    /// How many files, links and folders were written.
+    /// The number of files, links and folders that were written.
     pub entries: usize,
-    /// Each other top folder that held anything, with the name that it was given.
+    /// Each extra top-level folder that had content, with the name of the subfolder that it was written to.
     pub beside: Vec<(&'static str, String)>,
-    /// Some of the paths in the working directory that the ignore rules left out.
+    /// The first few paths in the job's working directory that the ignore rules excluded.
     pub ignored: Vec<String>,
 }
 
-/// Writes what the top folder `top` holds into `folder`. Each top folder of `beside` goes into a folder there, under
-/// the name that it is given with, or that name and a number if it is taken.
+/// Writes the contents of the top-level folder `top` into `folder`.
+///
+/// `beside` lists extra top-level folders, each with the name of the subfolder of `folder` to write it to. A
+/// number is appended to that name if it is already taken.
 pub async fn download(
     store: &impl Store,
     files: FileSet,
@@ -51,17 +54,18 @@ pub async fn download(
     }
     std::fs::create_dir_all(folder).map_err(Error::at(folder))?;
     let ignored =
-        manifest.ignored.iter().filter_map(|path| names::below(WORKDIR, path)).map(names::shown).collect();
+        manifest.ignored.iter().filter_map(|path| names::below(WORKDIR, path)).map(names::display).collect();
     let restore = Restore::new(layout, manifest.entries);
     let entries = restore.len();
     restore.run(store).await.map(|_| Downloaded { entries, beside, ignored })
 }
 
-/// For a link to one of the job's own folders by its absolute path: the way to the same file in the download.
+/// Converts a link's absolute `target` inside the job's folders to a relative path to the same file in the
+/// download. Returns `None` if the target is not part of the download.
 fn relative_target(layout: &Layout, link: &str, target: &str) -> Option<String> {
     let (_job, in_job) = names::below(folders::ROOT, target)?.split_once('/')?;
     let in_set =
         JOB_FOLDERS.iter().find_map(|(top, place)| Some(names::join(top, names::below(place, in_job)?)))?;
-    let way = "../".repeat(layout.place(link)?.matches('/').count()) + &layout.place(&in_set)?;
-    Some(if way.is_empty() { ".".into() } else { way })
+    let relative = "../".repeat(layout.place(link)?.matches('/').count()) + &layout.place(&in_set)?;
+    Some(if relative.is_empty() { ".".into() } else { relative })
 }

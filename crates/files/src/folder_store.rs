@@ -1,4 +1,4 @@
-//! A scratch store in a local folder, for snapshots on their way to the region.
+//! A scratch store in a local folder, which holds a snapshot until it has been uploaded to the region.
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -8,6 +8,7 @@ use sunward_domain::Digest;
 
 use crate::{Error, Store, digest};
 
+/// A store that keeps each chunk in a file named after its digest.
 pub struct FolderStore(PathBuf);
 
 impl FolderStore {

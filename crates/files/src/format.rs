@@ -1,8 +1,8 @@
-//! How a manifest is stored, version 1.
+//! The stored format of a manifest, version 1.
 //!
-//! The root chunk names the chunks of the listing, a JSON text that has every path and is all that a reader needs
-//! for the files' content. The attributes, which are optional, have the rest. They are in the root, or if they are
-//! large, in chunks of their own.
+//! The root chunk lists the chunks of the *listing*, a JSON object with an entry for every path. The listing
+//! is all that a reader needs to recover the files' content. The optional *attributes* hold the remaining
+//! metadata. They are stored in the root chunk, or in separate chunks if they are large.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,17 +13,20 @@ use sunward_domain::validation::Version;
 use sunward_domain::{Digest, FileSet};
 
 use crate::manifest::{Content, Entry, File, Folder, Manifest, RankCopy};
-use crate::{CHUNK_BYTES, Error, Store, WINDOW, blocking_if, digest};
+use crate::{CHUNK_BYTES, CHUNKS_IN_FLIGHT, Error, Store, blocking_if, digest};
 
-/// The most that the two texts may take together. It is about four million files.
+/// The size limit of the listing and the attributes together: about four million files.
 pub(crate) const MAX_MANIFEST_BYTES: usize = 1 << 30;
-/// Leaves room in the root for the digests of the largest listing.
+/// The largest attributes that are stored in the root chunk. The other half of the chunk is reserved for the
+/// digests of the largest possible listing.
 const MAX_INLINE_BYTES: usize = CHUNK_BYTES / 2;
 const NANOS_PER_MILLI: i64 = 1_000_000;
 
+/// The JSON in a file set's root chunk.
 #[derive(Serialize, Deserialize)]
 struct Root {
     version: Version,
+    /// The chunks of the listing.
     manifest: Vec<Digest>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     attributes: Option<Attributes>,
@@ -31,6 +34,7 @@ struct Root {
     attribute_chunks: Vec<Digest>,
 }
 
+/// An entry as it is stored in the listing.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Listed {
@@ -52,6 +56,7 @@ enum Listed {
     },
 }
 
+/// The parts of a manifest that are not in the listing.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Attributes {
@@ -96,7 +101,7 @@ impl<'de> Deserialize<'de> for Entry {
     }
 }
 
-/// An upper bound on what an entry adds to the stored manifest.
+/// An upper bound, in bytes, on what the entry of a file of size `bytes` adds to the stored manifest.
 pub(crate) fn size_bound(path: &str, bytes: u64) -> usize {
     let escapes = path.bytes().filter(|byte| *byte < b' ' || b"\"\\".contains(byte)).count();
     160 + 2 * (path.len() + 5 * escapes) + 67 * bytes.div_ceil(CHUNK_BYTES as u64) as usize
@@ -107,13 +112,13 @@ impl Manifest {
         Ok(Self::load_with_chunks(store, files).await?.0)
     }
 
-    /// Also returns the chunks that hold the manifest, the root last.
+    /// Loads a manifest, and also returns the digests of the chunks that store it, with the root chunk last.
     pub async fn load_with_chunks(store: &impl Store, files: FileSet) -> Result<(Self, Vec<Digest>), Error> {
         let root: Root = serde_json::from_slice(&store.get_verified(files.root).await?).map_err(not_valid)?;
         let Root { manifest: listing_chunks, attributes, attribute_chunks, .. } = root;
         check_size((listing_chunks.len() + attribute_chunks.len()).saturating_sub(2) * CHUNK_BYTES)?;
-        let (listing, large_attributes) =
-            (read(store, &listing_chunks).await?, read(store, &attribute_chunks).await?);
+        let listing = read(store, &listing_chunks).await?;
+        let large_attributes = read(store, &attribute_chunks).await?;
         let manifest = blocking_if(listing.len() > CHUNK_BYTES, move || match &large_attributes[..] {
             [] => Self::parse(&listing, attributes.unwrap_or_default()),
             json => Self::parse(&listing, serde_json::from_slice(json).map_err(not_valid)?),
@@ -121,7 +126,7 @@ impl Manifest {
         .await?;
         if manifest.bytes() != files.bytes {
             return Err(Error::BadManifest(format!(
-                "it holds {} bytes, not {}",
+                "its files total {} bytes, but {} were expected",
                 manifest.bytes(),
                 files.bytes
             )));
@@ -138,7 +143,8 @@ impl Manifest {
         manifest.check().map(|()| manifest)
     }
 
-    /// Call it once the files' chunks are stored: the root goes last, and makes the set whole.
+    /// Stores a manifest, and returns the file set that it describes. Store the files' chunks first, because
+    /// the root chunk is written last and marks the file set as complete.
     pub async fn save(self, store: &impl Store) -> Result<FileSet, Error> {
         let bytes = self.bytes();
         let (listing, attributes, json) = blocking_if(self.is_large(), move || {
@@ -159,7 +165,7 @@ impl Manifest {
         store.put(root.clone()).await.map(|()| FileSet { root: digest(&root), bytes })
     }
 
-    /// The listing as JSON, and the attributes.
+    /// Splits a manifest into its listing, as JSON, and its attributes.
     fn into_parts(self) -> serde_json::Result<(Vec<u8>, Attributes)> {
         let mut listing = Vec::new();
         let listed = self.entries.iter().filter_map(|(path, entry)| Some((path, Listed::of(entry)?)));
@@ -180,13 +186,13 @@ impl Manifest {
 }
 
 async fn read(store: &impl Store, chunks: &[Digest]) -> Result<Vec<u8>, Error> {
-    let chunks = stream::iter(chunks).map(|chunk| store.get_verified(*chunk)).buffered(WINDOW);
+    let chunks = stream::iter(chunks).map(|chunk| store.get_verified(*chunk)).buffered(CHUNKS_IN_FLIGHT);
     chunks.map_ok(Vec::from).try_concat().await
 }
 
 async fn write_chunks(store: &impl Store, json: Bytes) -> Result<Vec<Digest>, Error> {
     let put = async |chunk: &[u8]| store.put(json.slice_ref(chunk)).await.map(|()| digest(chunk));
-    stream::iter(json.chunks(CHUNK_BYTES)).map(put).buffered(WINDOW).try_collect().await
+    stream::iter(json.chunks(CHUNK_BYTES)).map(put).buffered(CHUNKS_IN_FLIGHT).try_collect().await
 }
 
 fn not_valid(error: serde_json::Error) -> Error {

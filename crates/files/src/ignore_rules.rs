@@ -1,4 +1,4 @@
-//! Which paths of a working directory are left out of an upload, or out of a job's results.
+//! The rules that exclude paths of a working directory from an upload or from a job's results.
 
 use std::collections::HashMap;
 use std::io::Read;
@@ -14,10 +14,11 @@ use crate::names;
 const OWN_FILE: &str = ".sunwardignore";
 const GIT_FILE: &str = ".gitignore";
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Version control, and the folder in which a local fleet keeps its credentials.
+/// Names that are never uploaded: Git's folder, and the folder in which a local fleet keeps its credentials.
 pub(crate) const NEVER_UPLOADED: [&str; 2] = [".git", ".sunward"];
-/// Environments and caches, which a job makes again wherever it runs.
-const NOT_RESULTS: [&str; 9] = [
+/// The names of environment and cache folders. They are excluded from results because a job recreates them
+/// wherever it runs.
+const ENVIRONMENT_FOLDERS: [&str; 9] = [
     ".venv",
     "node_modules",
     "__pycache__",
@@ -28,13 +29,15 @@ const NOT_RESULTS: [&str; 9] = [
     ".ipynb_checkpoints",
     ".tox",
 ];
-/// A folder that holds one of these is an environment or a cache, whatever its name.
-const MARKS_OF_NO_RESULT: [&str; 3] = ["pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"];
+/// Names of entries that mark the folder containing them as an environment or a cache.
+const ENVIRONMENT_MARKERS: [&str; 3] = ["pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"];
 
-/// The patterns that hold in one folder: those of its own file, and then those of the folders above.
+/// The ignore patterns that apply in one folder. Patterns from the folder's own ignore file take precedence
+/// over those from its ancestors.
 #[derive(Clone, Default)]
 pub(crate) struct Patterns(Option<Arc<Level>>);
 
+/// The patterns of one ignore file, linked to those of the enclosing folders.
 struct Level {
     patterns: Arc<Gitignore>,
     above: Patterns,
@@ -45,7 +48,8 @@ impl Patterns {
         Self(Some(Arc::new(Level { patterns, above: self })))
     }
 
-    /// `Some(false)` if a `!` line takes the path back in, and `None` if no line names it.
+    /// Whether the patterns exclude `path`. Returns `Some(false)` if a `!` line re-includes the path, and
+    /// `None` if no line matches it.
     fn ignores(&self, path: &Path, is_folder: bool) -> Option<bool> {
         let mut levels = std::iter::successors(self.0.as_ref(), |level| level.above.0.as_ref());
         levels.find_map(|level| match level.patterns.matched(path, is_folder) {
@@ -55,19 +59,22 @@ impl Patterns {
     }
 }
 
+/// The ignore rules of one folder tree, either for an upload or for a job's results.
 pub(crate) struct IgnoreRules {
     root: PathBuf,
     is_upload: bool,
-    /// The files that are read in each folder. The first that is there counts.
+    /// The names of the ignore files to look for in each folder. Only the first one that exists is read.
     files: &'static [&'static str],
-    /// The patterns that hold from above the root.
+    /// The patterns that come from ignore files outside the root.
     pub outer: Patterns,
-    /// Each folder's file as it was last read, since a running job's folders are scanned again and again.
+    /// The text and compiled patterns of each folder's ignore file. They are cached because a running job's
+    /// folders are scanned repeatedly.
     compiled: HashMap<String, (Vec<u8>, Arc<Gitignore>)>,
 }
 
 impl IgnoreRules {
-    /// Git's rules hold unless `root`, which is absolute, has a `.sunwardignore`.
+    /// The rules for uploading `root`, an absolute path. Git's ignore files apply unless `root` has a
+    /// `.sunwardignore`.
     pub fn for_upload(root: &Path) -> Self {
         let own = Self { is_upload: true, ..Self::for_results(root) };
         if root.join(OWN_FILE).exists() {
@@ -76,13 +83,20 @@ impl IgnoreRules {
         Self { files: &[OWN_FILE, GIT_FILE], outer: of_repository(root), ..own }
     }
 
-    /// Git's rules never hold here, since they are written to name exactly what a run produces.
+    /// The rules for a job's results. Git's ignore files never apply, because they typically list exactly the
+    /// files that a run produces.
     pub fn for_results(root: &Path) -> Self {
-        let (outer, compiled) = (Patterns::default(), HashMap::new());
-        Self { root: root.into(), is_upload: false, files: &[OWN_FILE], outer, compiled }
+        Self {
+            root: root.into(),
+            is_upload: false,
+            files: &[OWN_FILE],
+            outer: Patterns::default(),
+            compiled: HashMap::new(),
+        }
     }
 
-    /// The patterns that hold inside the folder at `place`, which has entries of these `names`.
+    /// Returns the patterns that apply inside the folder at `place`: `outer`, plus the folder's own ignore
+    /// file if one is among its entries' `names`.
     pub fn enter(&mut self, cursor: &mut Cursor, place: &str, names: &[String], outer: Patterns) -> Patterns {
         let Some(file) = self.files.iter().find(|file| names.iter().any(|name| name == *file)) else {
             return outer;
@@ -104,25 +118,27 @@ impl IgnoreRules {
             return true;
         }
         let by_default = !self.is_upload && is_folder && is_environment_or_cache(name);
-        self.named(patterns, place, is_folder).unwrap_or(by_default)
+        self.verdict(patterns, place, is_folder).unwrap_or(by_default)
     }
 
-    /// Whether a folder that no pattern names is left out for what it holds.
+    /// Whether a folder is excluded from results because its entries' `names` mark it as an environment or a
+    /// cache. A pattern that matches the folder overrides this rule.
     pub fn ignores_for_content(&self, patterns: &Patterns, place: &str, names: &[String]) -> bool {
-        let is_marked = names.iter().any(|name| MARKS_OF_NO_RESULT.contains(&name.as_str()));
-        !self.is_upload && is_marked && self.named(patterns, place, true).is_none()
+        let is_marked = names.iter().any(|name| ENVIRONMENT_MARKERS.contains(&name.as_str()));
+        !self.is_upload && is_marked && self.verdict(patterns, place, true).is_none()
     }
 
-    fn named(&self, patterns: &Patterns, place: &str, is_folder: bool) -> Option<bool> {
-        patterns.0.as_ref().and_then(|_| patterns.ignores(&self.root.join(place), is_folder))
+    /// The patterns' verdict on `place`, or `None` if no pattern matches it.
+    fn verdict(&self, patterns: &Patterns, place: &str, is_folder: bool) -> Option<bool> {
+        if patterns.0.is_none() { None } else { patterns.ignores(&self.root.join(place), is_folder) }
     }
 }
 
 pub(crate) fn is_environment_or_cache(name: &str) -> bool {
-    NOT_RESULTS.contains(&name)
+    ENVIRONMENT_FOLDERS.contains(&name)
 }
 
-/// A line that is no pattern is passed over, as git does.
+/// Compiles the text of an ignore file in `folder`. Invalid lines are skipped, as Git skips them.
 fn compile(folder: &Path, text: &[u8]) -> Arc<Gitignore> {
     let mut builder = GitignoreBuilder::new(folder);
     for line in sunward_formats::document::decode(text).0.lines() {
@@ -131,7 +147,8 @@ fn compile(folder: &Path, text: &[u8]) -> Arc<Gitignore> {
     builder.build().unwrap_or_else(|_| Gitignore::empty()).into()
 }
 
-/// What git ignores in `root` by files outside it: the user's own, the repository's, and those of the folders between.
+/// The Git ignore patterns that reach `root` from outside it: the user's global excludes, the repository's
+/// `info/exclude`, and each `.gitignore` between the repository's top and `root`.
 fn of_repository(root: &Path) -> Patterns {
     let Some(top) = root.ancestors().find(|folder| folder.join(".git").exists()) else {
         return Patterns::default();

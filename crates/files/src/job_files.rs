@@ -1,6 +1,7 @@
-//! One rank's folders on its node: restored before it starts, and stored while it runs and when it has ended.
+//! One rank's folders on its node, which are restored before the rank starts, and stored while it runs and
+//! after it ends.
 //!
-//! Of the working directory only the difference from the upload is stored.
+//! For the working directory, only the differences from the upload are stored.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,15 +16,18 @@ use crate::layout::Layout;
 use crate::manifest::{Entry, Folder, Manifest};
 use crate::restore::Restore;
 use crate::scan::{Kind, Listing, Stat, Unstored, scan};
-use crate::snapshot::{Known, bytes_to_read, known_chunks, store_entries};
+use crate::snapshot::{StoredFiles, bytes_to_read, known_chunks, store_entries};
 use crate::{CHECKPOINT, Error, Store, WORKDIR, blocking, names};
 
-const SECOND: i64 = 1_000_000_000;
-/// A write through a memory map changes a file's times only if the page was clean. So a file's metadata is
-/// trusted only once it is older than the kernel keeps pages dirty.
-const TRUSTED_AGE: i64 = 60 * SECOND;
-const IGNORED_PATHS_NAMED: usize = 10;
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
+/// The age, in nanoseconds, after which unchanged metadata is taken to mean unchanged content. A write
+/// through a memory map updates a file's times only if the page was clean, so this must exceed the time for
+/// which the kernel keeps pages dirty.
+const TRUSTED_AGE: i64 = 60 * NANOS_PER_SECOND;
+/// The maximum number of ignored paths that are reported to the user.
+const MAX_IGNORED_PATHS: usize = 10;
 
+/// Which of a job's folders to scan.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Selection {
     /// The checkpoint folder, the output folder and the working directory.
@@ -32,26 +36,29 @@ pub enum Selection {
     Results,
 }
 
+/// One rank's folders, with a cache of the files that the region's store already has.
 pub struct JobFiles {
     layout: Layout,
     inputs: Option<FileSet>,
-    /// The entries of `inputs` under [`WORKDIR`], once they have been read.
+    /// The entries of `inputs`, placed under [`WORKDIR`]. `None` until they are loaded.
     uploaded: RefCell<Option<Arc<Manifest>>>,
-    known: RefCell<Arc<Known>>,
+    known: RefCell<Arc<StoredFiles>>,
 }
 
-/// The job's files as they are listed, before any is read.
+/// A listing of the job's files, taken before any content is read.
 pub struct FileScan {
     listing: Arc<Listing>,
-    /// The files that need not be read.
-    known: Arc<Known>,
-    /// Those among them whose metadata is trusted.
-    trusted: Arc<Known>,
+    /// The files whose chunks are already stored, and which therefore need not be read.
+    known: Arc<StoredFiles>,
+    /// The subset of `known` whose metadata is trusted (see [`TRUSTED_AGE`]).
+    trusted: Arc<StoredFiles>,
+    /// When the scan began, in nanoseconds since 1970.
     listed_at: i64,
 }
 
 impl FileScan {
-    /// Counts on the chunks of an `earlier` snapshot, if that spares reading at least half. Returns whether it does.
+    /// Reuses the chunks of an `earlier` snapshot if that at least halves the bytes to read, and returns
+    /// whether it did.
     pub fn build_on(&mut self, earlier: Snapshot) -> bool {
         let is_worthwhile = bytes_to_read(&self.listing, &earlier.known) <= self.new_bytes() / 2;
         if is_worthwhile {
@@ -60,10 +67,10 @@ impl FileScan {
         is_worthwhile
     }
 
-    /// The first few paths in the working directory that `.sunwardignore` leaves out.
+    /// The first few paths in the working directory that `.sunwardignore` excludes.
     pub fn ignored_by_name(&self) -> Vec<String> {
         let paths = self.listing.ignored_by_name.iter().filter_map(|path| names::below(WORKDIR, path));
-        paths.take(IGNORED_PATHS_NAMED).map(names::shown).collect()
+        paths.take(MAX_IGNORED_PATHS).map(names::display).collect()
     }
 
     /// The size of the files that have changed since they were last stored.
@@ -71,26 +78,27 @@ impl FileScan {
         bytes_to_read(&self.listing, &self.known)
     }
 
-    /// Whether there is nothing but the empty top folders, as there was at the start.
+    /// Whether the job has only its empty top-level folders, and also had no files before.
     pub fn is_empty(&self) -> bool {
         let is_top = |(path, stat): (&String, &Stat)| !path.contains('/') && stat.kind == Kind::Folder;
         self.listing.entries.iter().all(is_top) && self.listing.unstored.is_empty() && self.known.is_empty()
     }
 
-    /// Whether some files will not be read, since the region's store had them.
+    /// Whether a snapshot may skip some files because a store is known to have their chunks.
     pub fn has_known_files(&self) -> bool {
         !self.known.is_empty()
     }
 }
 
+/// A stored copy of a job's files.
 pub struct Snapshot {
     pub files: FileSet,
-    /// It holds nothing but the empty top folders.
+    /// Whether the snapshot contains only the empty top-level folders.
     pub is_empty: bool,
     pub unstored: Vec<Unstored>,
-    /// Every file in it.
-    known: Known,
-    /// Those among them that changed too recently for their metadata to be trusted.
+    /// The metadata and chunks of the files in the snapshot.
+    known: StoredFiles,
+    /// The paths in `known` that changed too recently for their metadata to be trusted.
     recent: Vec<String>,
 }
 
@@ -111,7 +119,7 @@ impl JobFiles {
         }
     }
 
-    /// Reads the list of the uploaded files, if that has not been done.
+    /// Loads the manifest of the uploaded files, unless it is already loaded.
     pub async fn load_inputs(&self, store: &impl Store) -> Result<(), Error> {
         if self.uploaded.borrow().is_some() {
             return Ok(());
@@ -130,7 +138,8 @@ impl JobFiles {
         Ok(self.uploaded.borrow().clone().expect("just loaded"))
     }
 
-    /// Writes the upload, and over it `rank`'s part of `checkpoint`. `owner` is a uid and a gid.
+    /// Writes the uploaded files to disk, overlaid with `rank`'s view of `checkpoint`. `owner` is the uid and
+    /// gid to give them.
     pub async fn restore(
         &self,
         store: &impl Store,
@@ -143,15 +152,17 @@ impl JobFiles {
             tree.entries.extend(Manifest::load(store, files).await?.for_rank(rank).entries);
             tree.drop_orphans();
         }
-        // Programs take the newest file for their latest save, so the upload must be older than all that they wrote.
+        // Programs often take the newest file to be their latest save, so uploaded files must get an earlier
+        // time than anything that the job wrote.
         let oldest = tree.entries.values().filter_map(Entry::modified).fold(now(), i64::min);
         let mut restore = Restore::new(self.layout.clone(), tree.entries);
-        (restore.owner, restore.default_time) = (owner, Some(oldest.saturating_sub(SECOND)));
+        restore.owner = owner;
+        restore.default_time = Some(oldest.saturating_sub(NANOS_PER_SECOND));
         self.known.replace(restore.run(store).await?.into());
         Ok(())
     }
 
-    /// Whether `error` names a chunk of the upload.
+    /// Whether `error` is about a missing or damaged chunk of the uploaded files.
     pub fn is_about_inputs(&self, error: &Error) -> bool {
         let (Error::Missing(digest) | Error::Damaged(digest)) = error else { return false };
         let uploaded = self.uploaded.borrow();
@@ -162,14 +173,16 @@ impl JobFiles {
     }
 
     pub async fn scan(&self, selection: Selection) -> Result<FileScan, Error> {
-        let (mut layout, listed_at) = (self.layout.clone(), now());
+        let mut layout = self.layout.clone();
+        let listed_at = now();
         layout.tops.retain(|(top, _)| selection == Selection::Everything || *top != CHECKPOINT);
         let listing = blocking(move || scan(&layout, &mut IgnoreRules::for_results(&layout.root))).await?;
         let known = self.known.borrow().clone();
         Ok(FileScan { listing: listing.into(), trusted: known.clone(), known, listed_at })
     }
 
-    /// Stores into `target` what the `region`'s store is not known to have. The upload's list is read from there.
+    /// Reads the scanned files, and writes to `target` whatever the `region`'s store is not known to have.
+    /// The upload's manifest is loaded from `region`.
     pub async fn snapshot(
         &self,
         FileScan { listing, known, trusted, listed_at }: FileScan,
@@ -190,7 +203,7 @@ impl JobFiles {
                 .map(|(path, _)| path.clone())
                 .collect();
             let mut manifest = difference(entries, &uploaded, &listing, &unread);
-            manifest.ignored = listing.ignored.iter().take(IGNORED_PATHS_NAMED).cloned().collect();
+            manifest.ignored = listing.ignored.iter().take(MAX_IGNORED_PATHS).cloned().collect();
             (manifest, known, recent)
         })
         .await;
@@ -198,24 +211,27 @@ impl JobFiles {
         Ok(Snapshot { files: manifest.save(target).await?, is_empty, unstored, known, recent })
     }
 
-    /// Notes that the region's store has all of a snapshot, so that its files need not be read again.
+    /// Records that the region's store has the whole snapshot, so that later snapshots can skip its unchanged
+    /// files.
     pub fn remember(&self, Snapshot { mut known, recent, .. }: Snapshot) {
         recent.iter().for_each(|path| _ = known.remove(path));
         self.known.replace(known.into());
     }
 
-    /// Has the next snapshot read every file, for when the region's store lacks one that it had.
+    /// Clears the cache of stored files, so that the next snapshot reads every file. Call this when the
+    /// region's store has lost a chunk.
     pub fn forget(&self) {
         self.known.take();
     }
 }
 
+/// The wall-clock time, in nanoseconds since 1970.
 pub(crate) fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_nanos() as i64)
 }
 
-/// The files that were read to the size that they were listed with.
-fn files_among(entries: &BTreeMap<String, Entry>, listing: &Listing) -> Known {
+/// The metadata and chunks of each file in `entries` whose size when read matched its size in `listing`.
+fn files_among(entries: &BTreeMap<String, Entry>, listing: &Listing) -> StoredFiles {
     listing
         .entries
         .iter()
@@ -226,7 +242,8 @@ fn files_among(entries: &BTreeMap<String, Entry>, listing: &Listing) -> Known {
         .collect()
 }
 
-/// Leaves out of `entries` what is still as it was uploaded, and marks the uploaded paths that are gone.
+/// Builds a manifest of the differences from the upload. It drops the entries that are unchanged, and marks
+/// uploaded paths that no longer exist as deleted.
 fn difference(
     mut entries: BTreeMap<String, Entry>,
     uploaded: &Manifest,
@@ -243,15 +260,15 @@ fn difference(
 
     let is_changed =
         |path: &str, entry: &Entry| uploaded.entries.get(path).is_none_or(|old| !old.is_like(entry));
-    // An uploaded folder stays if something in it has changed.
-    let mut holders = BTreeSet::from([WORKDIR.to_owned()]);
+    // An uploaded folder is kept if something inside it has changed.
+    let mut kept_folders = BTreeSet::from([WORKDIR.to_owned()]);
     for (path, _) in entries.iter().filter(|(path, entry)| is_changed(path, entry)) {
         for folder in names::ancestors(path).take_while(|folder| uploaded.entries.contains_key(*folder)) {
-            if !holders.insert(folder.to_owned()) {
+            if !kept_folders.insert(folder.to_owned()) {
                 break;
             }
         }
     }
-    entries.retain(|path, entry| is_changed(path, entry) || holders.contains(path));
+    entries.retain(|path, entry| is_changed(path, entry) || kept_folders.contains(path));
     Manifest { entries, ..Manifest::default() }
 }

@@ -1,11 +1,12 @@
-//! Folders as content-addressed chunks. Working directories, checkpoints and outputs all travel this way.
+//! Stores folders as content-addressed chunks. Working directories, checkpoints and outputs are all
+//! transferred in this form.
 //!
-//! A file is cut into chunks, each named by its hash. A manifest lists the files and is itself stored
-//! as chunks, under one root chunk. Every chunk is checked against its name when read, so a file set
-//! arrives whole or not at all, and only chunks that a store lacks are ever sent.
+//! A file is split into chunks, each named by its hash. A manifest lists the files, and is itself stored as
+//! chunks under one root chunk. Every chunk is verified against its hash when it is read, so a file set
+//! arrives complete or not at all. Only the chunks that a store lacks are sent.
 //!
-//! [`upload`] and [`download`] are the user's side, [`JobFiles`] and [`Watcher`] are the node's, and
-//! [`merge`] and [`copy`] are the region's.
+//! Clients use [`upload`] and [`download`], node agents use [`JobFiles`] and [`Watcher`], and regions use
+//! [`merge`] and [`copy`].
 
 mod cursor;
 mod download;
@@ -41,25 +42,29 @@ pub use transfer::{chunks_of, copy, verify, verify_contents};
 pub use upload::{Upload, upload};
 pub use watcher::Watcher;
 
-/// Fits a NATS message, so that any chunk can be relayed.
+/// The maximum size of a chunk. A chunk fits in one NATS message, so that any chunk can be relayed.
 pub const CHUNK_BYTES: usize = 512 << 10;
-/// The most digests that one call of [`Store::missing`] is given.
+/// The maximum number of digests in one call of [`Store::missing`].
 pub const DIGESTS_PER_QUERY: usize = 1024;
-/// Chunks in flight at once. It bounds memory, and the share of a link that a transfer takes.
-const WINDOW: usize = 8;
+/// The number of chunks in flight in one transfer. The limit bounds the transfer's memory and its share of a
+/// network link.
+const CHUNKS_IN_FLIGHT: usize = 8;
 
-/// The top folders of a checkpoint. A job's results have the last two.
+/// The top-level folder for the job's `$SUNWARD_CHECKPOINT_DIR`. A checkpoint has this folder, [`OUTPUT`] and
+/// [`WORKDIR`]; a job's results have the last two.
 pub const CHECKPOINT: &str = "checkpoint";
+/// The top-level folder for the job's `$SUNWARD_OUTPUT_DIR`.
 pub const OUTPUT: &str = "output";
-/// What the job has created or changed in its working directory.
+/// The top-level folder for what the job has created or changed in its working directory.
 pub const WORKDIR: &str = "workdir";
 
-/// One team's chunks, wherever they are kept.
+/// Storage for one team's chunks, whether local or remote.
 #[expect(async_fn_in_trait, reason = "stores are used on one thread, so their futures need not be Send")]
 pub trait Store {
+    /// Returns those of `digests` that the store does not have.
     async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, Error>;
 
-    /// The store names the chunk itself, so nobody can file one under a wrong name.
+    /// Stores a chunk. The store computes the digest, so a caller cannot store a chunk under the wrong one.
     async fn put(&self, chunk: Bytes) -> Result<(), Error>;
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error>;
@@ -68,11 +73,12 @@ pub trait Store {
         verified(self.get(digest).await?, digest)
     }
 
-    /// Hears how far a transfer into it or out of it has come.
+    /// Receives progress updates for a transfer to or from this store.
     fn report(&self, _: Progress) {}
 }
 
-/// In bytes of the files' content. What the store has already counts as sent.
+/// A progress update for a transfer, in bytes of file content. Chunks that the store already has count as
+/// sent.
 #[derive(Debug, Clone, Copy)]
 pub enum Progress {
     Began { bytes: u64 },
@@ -81,7 +87,7 @@ pub enum Progress {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Worth trying again.
+    /// A temporary failure, which the caller may retry.
     #[error("the store cannot be reached: {0}")]
     Unavailable(String),
     #[error("chunk {0} is missing from the store")]
@@ -108,16 +114,18 @@ pub fn digest(chunk: &[u8]) -> Digest {
     Digest(blake3::hash(chunk).into())
 }
 
+/// Returns `chunk` if its hash is `wanted`, and [`Error::Damaged`] otherwise.
 pub fn verified(chunk: Bytes, wanted: Digest) -> Result<Bytes, Error> {
     if digest(&chunk) == wanted { Ok(chunk) } else { Err(Error::Damaged(wanted)) }
 }
 
-/// Runs `work` on a thread for blocking calls, so that the caller's thread goes on serving.
+/// Runs `work` on Tokio's blocking thread pool, so that the caller's thread can run other tasks.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("a panic ends the process")
 }
 
-/// The same for work that `is_long`. Any other costs less than the change of threads.
+/// Runs `work` on the blocking thread pool if it `is_long`, and inline otherwise. Short work costs less than
+/// switching threads.
 async fn blocking_if<T: Send + 'static>(is_long: bool, work: impl FnOnce() -> T + Send + 'static) -> T {
     if is_long { blocking(work).await } else { work() }
 }

@@ -1,4 +1,4 @@
-//! The list of a file set's entries.
+//! The manifest, which lists every entry of a file set.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,15 +9,19 @@ use crate::{CHUNK_BYTES, Error, names};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Manifest {
-    /// By path. A folder sorts before what it holds.
+    /// The entries by path. A folder sorts before its contents.
     pub entries: BTreeMap<String, Entry>,
-    /// The entries that are one rank's own version of another entry, by their path.
+    /// The entries that hold one rank's conflicting version of another entry, by the path where they are
+    /// stored.
     pub rank_copies: BTreeMap<String, RankCopy>,
-    /// The first few paths that the ignore rules left out, for `fetch` to name.
+    /// The first few paths that the ignore rules excluded, which `sunward fetch` reports.
     pub ignored: BTreeSet<String>,
 }
 
-/// Times are in nanoseconds since 1970. An upload has none, so that the same content is the same file set.
+/// One file, folder or link in a manifest.
+///
+/// Times are in nanoseconds since 1970. An upload has no times, so that the same content always gives the
+/// same file set.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Entry {
     Folder(Folder),
@@ -48,9 +52,10 @@ impl Default for Folder {
 pub(crate) struct File {
     pub content: Content,
     pub modified: Option<i64>,
-    /// It has holes, so its runs of zeros are restored as holes.
+    /// Whether the file has holes. If so, its runs of zeros are restored as holes.
     pub is_sparse: bool,
-    /// Files with the same name here and the same content are hard links to one another.
+    /// An id shared by hard links. Files with the same id and the same content are restored as links to one
+    /// inode.
     pub link_group: Option<String>,
 }
 
@@ -61,7 +66,7 @@ pub(crate) struct Content {
     pub chunks: Vec<Digest>,
 }
 
-/// What `rank` has at the path `of`, where an earlier rank has something else.
+/// Marks an entry as `rank`'s version of the path `of`, to which an earlier rank wrote something different.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RankCopy {
     pub of: String,
@@ -86,7 +91,7 @@ impl Entry {
         }
     }
 
-    /// Equal but for when it was written and how it lies on the disk.
+    /// Whether two entries are equal, ignoring modification times, holes and hard links.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Folder(own), Self::Folder(other)) => own.mode == other.mode,
@@ -106,18 +111,18 @@ impl Manifest {
         self.contents().map(|content| content.bytes).fold(0, u64::saturating_add)
     }
 
-    /// Whether to go through it would hold up a thread that has other work.
+    /// Whether the manifest is so large that processing it should be moved to a blocking thread.
     pub fn is_large(&self) -> bool {
         self.entries.len() > 10_000
     }
 
-    /// What the folder at `path` holds, at any depth.
+    /// The entries inside the folder at `path`, at any depth.
     pub fn inside(&self, path: &str) -> impl Iterator<Item = (&String, &Entry)> + use<'_> {
         // '0' is the character after '/'.
         self.entries.range(format!("{path}/")..format!("{path}0"))
     }
 
-    /// Removes the entry at `path` with all that it holds, and returns them by their path below it.
+    /// Removes the entry at `path` and everything inside it, and returns them with paths relative to `path`.
     pub fn take(&mut self, path: &str) -> Vec<(String, Entry)> {
         let paths: Vec<_> = self.inside(path).map(|(inner, _)| inner.clone()).collect();
         let mut take =
@@ -125,12 +130,12 @@ impl Manifest {
         [path].into_iter().chain(paths.iter().map(String::as_str)).filter_map(&mut take).collect()
     }
 
-    /// Whether it has more than its empty top folders.
+    /// Whether the manifest has anything besides empty top-level folders.
     pub fn has_files(&self) -> bool {
         self.entries.iter().any(|(path, entry)| path.contains('/') || !entry.is_folder())
     }
 
-    /// Removes the entries whose folder is gone.
+    /// Removes the entries whose parent folder is not in the manifest.
     pub fn drop_orphans(&mut self) {
         let orphans: Vec<_> =
             self.entries.keys().filter(|path| !self.is_in_a_folder(path)).cloned().collect();
@@ -138,7 +143,8 @@ impl Manifest {
         self.rank_copies.retain(|path, _| self.entries.contains_key(path));
     }
 
-    /// The files as `rank` is to have them: its own copies in their place, and no other rank's.
+    /// The manifest as `rank` should see it. The rank's own copies replace the originals, and other ranks'
+    /// copies are dropped.
     pub fn for_rank(mut self, rank: u16) -> Self {
         let mut own = Vec::new();
         for (path, copy) in std::mem::take(&mut self.rank_copies) {
@@ -160,14 +166,15 @@ impl Manifest {
         path.rsplit_once('/').is_none_or(|(folder, _)| self.entries.get(folder).is_some_and(Entry::is_folder))
     }
 
-    /// Every entry lies in a folder of the same manifest, so none is reached through a link or `..`.
+    /// Validates the manifest. Every entry must be inside a folder of the same manifest, so that no path can
+    /// escape through a link or `..`, and every file's size must match its number of chunks.
     pub fn check(&self) -> Result<(), Error> {
-        let is_sound = |path: &str| {
+        let is_valid = |path: &str| {
             let (_, name) = names::split(path);
             self.is_in_a_folder(path) && !["", ".", ".."].contains(&name) && names::is_canonical(name)
         };
         let originals = self.rank_copies.values().map(|copy| &copy.of);
-        if let Some(path) = self.entries.keys().chain(originals).find(|path| !is_sound(path)) {
+        if let Some(path) = self.entries.keys().chain(originals).find(|path| !is_valid(path)) {
             return Err(Error::BadManifest(format!("{path:?} is not inside one of its folders")));
         }
         let is_miscounted =

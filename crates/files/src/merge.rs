@@ -1,4 +1,4 @@
-//! Joins the parts of a gang into one file set.
+//! Merges the files of a gang's ranks into one file set.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,17 +7,18 @@ use sunward_domain::FileSet;
 use crate::manifest::{Entry, Manifest, RankCopy};
 use crate::{CHECKPOINT, Error, Store, blocking_if, names, verify};
 
-/// What becomes of a path in the checkpoint folder that two ranks have changed in different ways.
-/// Elsewhere both versions are always kept.
+/// How to handle a path in the checkpoint folder that two ranks changed in different ways. In the other
+/// folders, both versions are always kept.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Conflicts {
+    /// Fail the merge with [`Error::Conflict`].
     Refuse,
-    /// The later rank's is kept as `NAME.rank-N`, and that rank finds it as `NAME` when it resumes.
+    /// Store the later rank's version as `NAME.rank-N`. That rank gets it back as `NAME` when it resumes.
     KeepBoth,
 }
 
-/// Applies each rank's changes and deletions to `base`, from which all of them started, and checks that the
-/// store has all of the result.
+/// Applies each rank's changes and deletions to `base`, the checkpoint that all ranks started from. Then
+/// verifies that the store has every chunk of the result.
 pub async fn merge(
     store: &impl Store,
     base: Option<FileSet>,
@@ -34,7 +35,8 @@ pub async fn merge(
             };
             let mut merge = Merge { merged: base.clone(), base, changed_by: BTreeMap::new(), conflicts };
             for (rank, files) in parts {
-                let (rank, part) = (*rank, Manifest::load(store, *files).await?);
+                let rank = *rank;
+                let part = Manifest::load(store, *files).await?;
                 let is_large = part.is_large() || merge.base.is_large();
                 merge = blocking_if(is_large, move || merge.add(rank, &part).map(|()| merge)).await?;
             }
@@ -45,36 +47,44 @@ pub async fn merge(
     verify(store, merged).await.map(|()| merged)
 }
 
-/// What a user fetches of a job's last files.
+/// The part of a job's final files that its owner can fetch.
 #[derive(Default)]
 pub struct Results {
-    /// `None` if there is nothing.
+    /// The results, or `None` if the job left no files.
     pub files: Option<FileSet>,
-    /// The checkpoint folder holds something.
+    /// Whether the job's checkpoint folder had any content.
     pub has_checkpoint: bool,
 }
 
-/// The outputs and the working directory's changes among `files`, and the checkpoint folder if it `stays`.
-pub async fn results_of(store: &impl Store, files: FileSet, stays: bool) -> Result<Results, Error> {
+/// Extracts a job's results from its final `files`: the outputs, the changes to the working directory and, if
+/// `keeps_checkpoint` is set, the checkpoint folder.
+pub async fn results_of(
+    store: &impl Store,
+    files: FileSet,
+    keeps_checkpoint: bool,
+) -> Result<Results, Error> {
     let mut manifest = Manifest::load(store, files).await?;
     let has_checkpoint = manifest.inside(CHECKPOINT).next().is_some();
-    let is_trimmed = has_checkpoint && !stays;
+    let is_trimmed = has_checkpoint && !keeps_checkpoint;
     if is_trimmed {
         manifest.take(CHECKPOINT);
         manifest.drop_orphans();
     }
-    let files = match (manifest.has_files(), is_trimmed) {
-        (false, _) => None,
-        (true, false) => Some(files),
-        (true, true) => Some(manifest.save(store).await?),
+    let files = if !manifest.has_files() {
+        None
+    } else if is_trimmed {
+        Some(manifest.save(store).await?)
+    } else {
+        Some(files)
     };
     Ok(Results { files, has_checkpoint })
 }
 
+/// A merge in progress, to which ranks are added one at a time.
 struct Merge {
     base: Manifest,
     merged: Manifest,
-    /// For each path of `merged` that has changed, the first rank to write or delete it.
+    /// The first rank that wrote or deleted each changed path of `merged`.
     changed_by: BTreeMap<String, u16>,
     conflicts: Conflicts,
 }
@@ -87,7 +97,8 @@ impl Merge {
         for path in before.entries.keys().filter(|path| !part.entries.contains_key(*path)) {
             self.delete(rank, copies.stored_as(path))?;
         }
-        // The folders of a change count as written, so that one which another rank deleted comes back.
+        // The ancestors of a changed entry count as written too. This restores a folder that another rank
+        // deleted.
         let mut written = BTreeSet::new();
         for (path, _) in part.entries.iter().filter(|(path, entry)| before.entries.get(*path) != Some(entry))
         {
@@ -95,7 +106,8 @@ impl Merge {
             names::ancestors(path).all(|folder| written.insert(folder));
         }
         for path in written {
-            let (target, entry) = (copies.stored_as(path), &part.entries[path]);
+            let target = copies.stored_as(path);
+            let entry = &part.entries[path];
             if !self.write(rank, &target, entry)? {
                 copies.0.insert(path.to_owned(), self.keep_beside(rank, part, path));
             }
@@ -104,23 +116,24 @@ impl Merge {
         Ok(())
     }
 
-    /// The other rank that has changed `path`, if any.
-    fn rival(&self, rank: u16, path: &str) -> Option<u16> {
+    /// The rank other than `rank` that has already changed `path`, if any.
+    fn other_writer(&self, rank: u16, path: &str) -> Option<u16> {
         self.changed_by.get(path).copied().filter(|first| *first != rank)
     }
 
-    fn allow_conflict(&self, ranks: (u16, u16), path: &str) -> Result<(), Error> {
+    /// Returns an error if a conflict at `path` must fail the merge.
+    fn check_conflict(&self, ranks: (u16, u16), path: &str) -> Result<(), Error> {
         if self.conflicts == Conflicts::Refuse && names::below(CHECKPOINT, path).is_some() {
-            return Err(Error::Conflict { path: names::shown(path), ranks });
+            return Err(Error::Conflict { path: names::display(path), ranks });
         }
         Ok(())
     }
 
-    /// What another rank has written stays.
+    /// Applies `rank`'s deletion of `path`. An entry that another rank has written there is kept.
     fn delete(&mut self, rank: u16, path: String) -> Result<(), Error> {
-        match (self.rival(rank, &path), self.merged.entries.get(&path)) {
+        match (self.other_writer(rank, &path), self.merged.entries.get(&path)) {
             (Some(_), None | Some(Entry::Folder(_))) => Ok(()),
-            (Some(first), Some(_)) => self.allow_conflict((first, rank), &path),
+            (Some(first), Some(_)) => self.check_conflict((first, rank), &path),
             (None, _) => {
                 self.merged.entries.remove(&path);
                 self.changed_by.insert(path, rank);
@@ -129,9 +142,10 @@ impl Merge {
         }
     }
 
-    /// Returns false if another rank has put something else there, which stays.
+    /// Applies `rank`'s write of `entry`. Returns false, and keeps the existing entry, if another rank has
+    /// written something different to `path`.
     fn write(&mut self, rank: u16, path: &str, entry: &Entry) -> Result<bool, Error> {
-        if let Some(first) = self.rival(rank, path) {
+        if let Some(first) = self.other_writer(rank, path) {
             match self.merged.entries.get(path) {
                 Some(theirs) if theirs.is_like(entry) || (theirs.is_folder() && entry.is_folder()) => {
                     if theirs.modified() >= entry.modified() {
@@ -139,9 +153,9 @@ impl Merge {
                     }
                 }
                 None | Some(Entry::Deleted) if entry.is_folder() => {}
-                None | Some(Entry::Deleted) => self.allow_conflict((first, rank), path)?,
+                None | Some(Entry::Deleted) => self.check_conflict((first, rank), path)?,
                 Some(_) if *entry == Entry::Deleted => return Ok(true),
-                Some(_) => return self.allow_conflict((first, rank), path).map(|()| false),
+                Some(_) => return self.check_conflict((first, rank), path).map(|()| false),
             }
         }
         self.merged.entries.insert(path.to_owned(), entry.clone());
@@ -149,12 +163,13 @@ impl Merge {
         Ok(true)
     }
 
-    /// Stores the rank's entry at `path`, with all that it holds, under a name of its own. Returns that path.
+    /// Stores `rank`'s entry at `path`, with everything inside it, under an unused `.rank-N` name. Returns
+    /// the new path.
     fn keep_beside(&mut self, rank: u16, part: &Manifest, path: &str) -> String {
         let (folder, name) = names::split(path);
         let suffixes =
             [format!(".rank-{rank}")].into_iter().chain((2..).map(|count| format!(".rank-{rank}-{count}")));
-        let mut candidates = suffixes.map(|suffix| names::join(folder, &names::fitted(name, &suffix)));
+        let mut candidates = suffixes.map(|suffix| names::join(folder, &names::shortened(name, &suffix)));
         let copy = candidates
             .find(|copy| !self.merged.entries.contains_key(copy) && !part.entries.contains_key(copy))
             .expect("names never run out");
@@ -168,7 +183,8 @@ impl Merge {
     }
 }
 
-/// One rank's own copies: for each path that it sees, the path under which that is stored.
+/// One rank's conflicting copies, as a map from the path that the rank sees to the path where the copy is
+/// stored.
 struct OwnCopies(BTreeMap<String, String>);
 
 impl OwnCopies {

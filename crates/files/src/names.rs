@@ -1,12 +1,12 @@
-//! Paths as a manifest has them: text that stands for any bytes which Linux allows.
+//! Path handling for manifests, which store paths as text that can represent any bytes that Linux allows.
 //!
-//! A byte that is not UTF-8 is written as NUL and two hex digits. No real name holds a NUL, so no two names
-//! share a spelling.
+//! A byte that is not valid UTF-8 is encoded as NUL followed by two hex digits. A real name never contains
+//! NUL, so the encoding is unambiguous.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-/// The longest name that Linux's file systems take.
+/// The maximum length of a file name on Linux, in bytes.
 const NAME_MAX: usize = 255;
 
 pub(crate) fn encode(bytes: &[u8]) -> String {
@@ -28,13 +28,14 @@ pub(crate) fn decode(text: &str) -> Vec<u8> {
     bytes
 }
 
-/// Whether [`encode`] could have written `text`. Any other escape might spell a `/` or a `..`.
+/// Whether [`encode`] could have produced `text`. A non-canonical escape could decode to `/` or `..`.
 pub(crate) fn is_canonical(text: &str) -> bool {
     !text.contains('\0') || encode(&decode(text)) == text
 }
 
-/// `name` with `suffix`, cut to a length that a file system takes. A hash stands in for what is cut.
-pub(crate) fn fitted(name: &str, suffix: &str) -> String {
+/// Appends `suffix` to `name`, truncating the name if the result would exceed [`NAME_MAX`]. A truncated name
+/// gets a hash of the full name, so that it stays distinct.
+pub(crate) fn shortened(name: &str, suffix: &str) -> String {
     let bytes = decode(name);
     if bytes.len() + suffix.len() <= NAME_MAX {
         return format!("{name}{suffix}");
@@ -43,17 +44,17 @@ pub(crate) fn fitted(name: &str, suffix: &str) -> String {
     encode(&bytes[..NAME_MAX - ending.len()]) + &ending
 }
 
-/// One name of a path, as it is on a disk.
+/// Decodes one path component to its name on disk, shortened if it is too long.
 pub(crate) fn on_disk(name: &str) -> OsString {
-    OsString::from_vec(decode(&fitted(name, "")))
+    OsString::from_vec(decode(&shortened(name, "")))
 }
 
-/// A path for a message, with `\xNN` for a byte that is not UTF-8.
-pub(crate) fn shown(path: &str) -> String {
+/// Formats a path for a message, with `\xNN` for each byte that is not valid UTF-8.
+pub(crate) fn display(path: &str) -> String {
     path.replace('\0', "\\x")
 }
 
-/// The folder, which is empty at the top, and the name.
+/// Splits `path` into its parent folder and its last component. The parent of a top-level entry is empty.
 pub(crate) fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
@@ -62,13 +63,13 @@ pub(crate) fn join(folder: &str, path: &str) -> String {
     if folder.is_empty() || path.is_empty() { format!("{folder}{path}") } else { format!("{folder}/{path}") }
 }
 
-/// The rest of `path` below `folder`, which is empty if they are the same.
+/// `path` relative to `folder`: empty if they are equal, and `None` if `path` is outside `folder`.
 pub(crate) fn below<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
     let rest = path.strip_prefix(folder)?;
     if folder.is_empty() || rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
 }
 
-/// The folders that hold `path`, the nearest first.
+/// The folders that contain `path`, nearest first.
 pub(crate) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
     path.rmatch_indices('/').map(|(end, _)| &path[..end])
 }

@@ -7,7 +7,8 @@ use std::path::Path;
 
 use rustix::process::geteuid;
 
-/// After a crash or a power cut, `path` has its old content or its new. Only its owner can read it.
+/// Replaces the file at `path`, so that after a crash or power cut it has either its old or its new content.
+/// Only the file's owner can read it.
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     let draft = path.with_added_extension("draft");
     let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
@@ -21,20 +22,23 @@ pub fn make_private_folder(folder: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-/// Makes `folder` one that jobs can pass through on the way to their own. What is new is closed to all else.
+/// Creates `folder` if necessary, and lets jobs traverse it to reach their own folders. Other users cannot
+/// list or write to a newly created folder.
 pub fn make_traversable_folder(folder: &Path) -> io::Result<()> {
     if !folder.exists() {
-        folder
-            .parent()
-            .filter(|parent| !parent.as_os_str().is_empty() && !parent.exists())
-            .map(make_traversable_folder)
-            .transpose()?;
+        if let Some(parent) = folder.parent()
+            && !parent.as_os_str().is_empty()
+            && !parent.exists()
+        {
+            make_traversable_folder(parent)?;
+        }
         make_private_folder(folder)?;
     }
     let mode = fs::metadata(folder)?.permissions().mode();
-    // A pod's volume comes writable by all. A folder such as /tmp is meant to be.
+    // A Kubernetes volume starts out world-writable, so remove group and other write access. A sticky folder
+    // such as /tmp is meant to be shared, and keeps it.
     let mode = if mode & 0o1000 == 0 { mode & !0o022 } else { mode };
-    // Only root runs jobs as others.
+    // Only a node agent that runs as root starts jobs as other users.
     if geteuid().is_root() {
         fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o011))
     } else {

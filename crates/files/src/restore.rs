@@ -1,4 +1,4 @@
-//! Writes a file set's entries to a disk.
+//! Writes a file set's entries to disk.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -17,21 +17,22 @@ use crate::cursor::Cursor;
 use crate::layout::Layout;
 use crate::manifest::{Entry, File, Folder};
 use crate::scan::Stat;
-use crate::snapshot::{Known, ZERO_CHUNK};
-use crate::{CHUNK_BYTES, Error, Progress, Store, WINDOW, blocking, names};
+use crate::snapshot::{StoredFiles, ZERO_CHUNK};
+use crate::{CHUNK_BYTES, CHUNKS_IN_FLIGHT, Error, Progress, Store, blocking, names};
 
-/// The unit in which a file system leaves holes.
+/// The granularity of holes in a sparse file.
 const BLOCK_BYTES: usize = 4096;
 
+/// A plan of the entries to write, and of where to write them.
 pub(crate) struct Restore {
     layout: Layout,
-    /// Those that have a place in the layout, by their path in the file set.
+    /// The entries that the layout includes, by their path in the file set.
     entries: BTreeMap<String, Entry>,
     /// For each hard link, the path of the file that it links to.
     hard_links: HashMap<String, String>,
-    /// The uid and gid to give everything.
+    /// The uid and gid to give every entry.
     pub owner: Option<(u32, u32)>,
-    /// The time to give files that have none.
+    /// The modification time for entries that have none, in nanoseconds since 1970.
     pub default_time: Option<i64>,
 }
 
@@ -40,7 +41,8 @@ impl Restore {
         entries.retain(|path, entry| {
             *entry != Entry::Deleted && layout.place(path).is_some_and(|place| !place.is_empty())
         });
-        let (mut firsts, mut hard_links) = (HashMap::new(), HashMap::new());
+        let mut firsts = HashMap::new();
+        let mut hard_links = HashMap::new();
         for (path, entry) in &entries {
             if let Entry::File(File { link_group: Some(group), content, .. }) = entry {
                 let first = *firsts.entry((group, content)).or_insert(path);
@@ -56,16 +58,19 @@ impl Restore {
         self.entries.len()
     }
 
-    /// Nothing that exists is ever overwritten or followed. Returns the files as they now lie on the disk.
-    pub async fn run(self, store: &impl Store) -> Result<Known, Error> {
-        let (plan, (chunks, fetched)) = (Arc::new(self), mpsc::channel(WINDOW));
+    /// Fetches the chunks and writes the entries, and returns the metadata and chunks of the new files. It
+    /// never overwrites an existing entry or follows a link.
+    pub async fn run(self, store: &impl Store) -> Result<StoredFiles, Error> {
+        let plan = Arc::new(self);
+        let (chunks, fetched) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let writer =
-            Writer { cursor: plan.layout.cursor()?, plan: plan.clone(), fetched, known: Known::new() };
+            Writer { cursor: plan.layout.cursor()?, plan: plan.clone(), fetched, known: StoredFiles::new() };
         let fetching = async move {
             let wanted = || plan.files_to_write().flat_map(chunks_with_data);
             store.report(Progress::Began { bytes: wanted().map(|(_, _, length)| length).sum() });
-            let mut arriving =
-                stream::iter(wanted()).map(|(_, digest, _)| store.get_verified(digest)).buffered(WINDOW);
+            let mut arriving = stream::iter(wanted())
+                .map(|(_, digest, _)| store.get_verified(digest))
+                .buffered(CHUNKS_IN_FLIGHT);
             while let Some(chunk) = arriving.try_next().await? {
                 store.report(Progress::Advanced { bytes: chunk.len() as u64 });
                 if chunks.send(chunk).await.is_err() {
@@ -87,11 +92,11 @@ impl Restore {
     }
 
     fn place(&self, path: &str) -> String {
-        self.layout.place(path).expect("the others were dropped")
+        self.layout.place(path).expect("entries outside the layout were dropped")
     }
 }
 
-/// The offset, name and length of each chunk that is not a hole.
+/// The offset, digest and length of each chunk of `file` that is not a hole.
 fn chunks_with_data(file: &File) -> impl Iterator<Item = (u64, Digest, u64)> {
     let chunks = (0..).step_by(CHUNK_BYTES).zip(&file.content.chunks);
     chunks
@@ -99,22 +104,24 @@ fn chunks_with_data(file: &File) -> impl Iterator<Item = (u64, Digest, u64)> {
         .map(|(offset, digest)| (offset, *digest, (file.content.bytes - offset).min(CHUNK_BYTES as u64)))
 }
 
-/// The blocking half: takes the chunks in the order of the entries.
+/// The part of a restore that runs on a blocking thread. It receives chunks in the order of the entries, and
+/// writes them.
 struct Writer {
     plan: Arc<Restore>,
     cursor: Cursor,
     fetched: mpsc::Receiver<Bytes>,
-    known: Known,
+    known: StoredFiles,
 }
 
 impl Writer {
-    fn write(mut self) -> Result<Known, Error> {
+    fn write(mut self) -> Result<StoredFiles, Error> {
         let plan = self.plan.clone();
         for (path, entry) in &plan.entries {
             let place = plan.place(path);
             self.create(path, &place, entry).map_err(plan.layout.failure(&place))?;
         }
-        // A folder gets its time and mode last, since filling it changes the one and may need the other.
+        // Set folders' times and modes last, because creating entries changes a folder's time and needs write
+        // permission. Folders that their owner cannot enter come at the very end, deepest first.
         let folders = plan.entries.iter().filter_map(|(path, entry)| match entry {
             Entry::Folder(folder) => Some((plan.place(path), *folder)),
             _ => None,
@@ -147,7 +154,8 @@ impl Writer {
             Entry::Deleted => {}
         }
         if let Some((uid, gid)) = self.plan.owner {
-            let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+            let uid = Some(Uid::from_raw(uid));
+            let gid = Some(Gid::from_raw(gid));
             rustix::fs::chownat(folder, &name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
         }
         if let Some(time) = entry.modified().or(self.plan.default_time) {

@@ -1,4 +1,4 @@
-//! Lists a tree of folders with their metadata, and reads no file's content.
+//! Lists a folder tree with each entry's metadata, without reading the files' content.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,13 +6,14 @@ use std::io;
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 
-use crate::cursor::{Cursor, has_gone};
+use crate::cursor::{Cursor, has_disappeared};
 use crate::format::{MAX_MANIFEST_BYTES, size_bound};
 use crate::ignore_rules::{IgnoreRules, Patterns, is_environment_or_cache};
 use crate::layout::Layout;
 use crate::{CHECKPOINT, Error, OUTPUT, names};
 
-/// The longest path that is stored. Each entry repeats its whole path, so the cost of depth is quadratic.
+/// The length of the longest path that is stored. Each entry repeats its whole path, so a manifest grows
+/// quadratically with folder depth.
 const MAX_PATH_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -22,7 +23,7 @@ pub(crate) enum Kind {
     Link,
 }
 
-/// An entry's metadata. If a file's is the same as before, so is its content.
+/// An entry's metadata. A file whose metadata is unchanged is assumed to have unchanged content.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Stat {
     pub kind: Kind,
@@ -30,15 +31,17 @@ pub(crate) struct Stat {
     pub inode: u64,
     pub mode: u32,
     pub bytes: u64,
-    /// In nanoseconds since 1970, as `changed` is. A program can set this one, and not the other.
+    /// The mtime, in nanoseconds since 1970. A program can set it to any value.
     pub modified: i64,
+    /// The ctime, in nanoseconds since 1970. A program cannot set it.
     pub changed: i64,
     pub has_hard_links: bool,
     pub is_sparse: bool,
 }
 
 impl Stat {
-    /// `None` for sockets, pipes and devices, which mean nothing on another machine.
+    /// Converts the result of `stat`. Returns `None` for sockets, pipes and devices, which would be
+    /// meaningless on another machine.
     #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between architectures")]
     pub fn of(stat: &rustix::fs::Stat) -> Option<Self> {
         let kind = match FileType::from_raw_mode(stat.st_mode) {
@@ -53,7 +56,7 @@ impl Stat {
             kind,
             device: stat.st_dev as u64,
             inode: stat.st_ino as u64,
-            // A file's set-uid and set-gid bits are left out, since it is restored for another user.
+            // A file's set-uid and set-gid bits are dropped, because it may be restored for another user.
             mode: stat.st_mode & if kind == Kind::Folder { 0o3777 } else { 0o777 },
             bytes,
             modified: nanos(stat.st_mtime as i64, stat.st_mtime_nsec as i64),
@@ -74,25 +77,31 @@ pub struct Unstored {
 impl fmt::Display for Unstored {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let cut = if self.path.chars().count() > 100 { "…" } else { "" };
-        write!(f, "{:.100}{cut}: {}", names::shown(&self.path), self.why)
+        write!(f, "{:.100}{cut}: {}", names::display(&self.path), self.why)
     }
 }
 
-/// All paths are those of the file set.
+/// The result of a scan. Its paths are paths in the file set, not on disk.
 #[derive(Default)]
 pub(crate) struct Listing {
     pub entries: BTreeMap<String, Stat>,
-    /// What the ignore rules left out. Of a folder, only the folder itself is named.
+    /// The paths that the ignore rules excluded. An excluded folder's contents are not listed.
     pub ignored: Vec<String>,
-    /// Those among them that only a line of an ignore file leaves out.
+    /// The subset of `ignored` that only a line in an ignore file excludes, and no built-in rule for
+    /// environments and caches.
     pub ignored_by_name: Vec<String>,
     pub unstored: Vec<Unstored>,
 }
 
-/// Lists every top folder of `layout`. The rules hold in a working directory, and not among checkpoints or outputs.
+/// Lists every top-level folder of `layout`. The ignore `rules` apply to the working directory, but not to
+/// the checkpoint and output folders.
 pub(crate) fn scan(layout: &Layout, rules: &mut IgnoreRules) -> Result<Listing, Error> {
-    let mut scan =
-        Scan { layout, cursor: layout.cursor()?, listing: Listing::default(), room: MAX_MANIFEST_BYTES };
+    let mut scan = Scan {
+        layout,
+        cursor: layout.cursor()?,
+        listing: Listing::default(),
+        bytes_left: MAX_MANIFEST_BYTES,
+    };
     for (top, _) in &layout.tops {
         let has_rules = ![CHECKPOINT, OUTPUT].contains(top);
         scan.walk(top, has_rules.then_some(&mut *rules));
@@ -104,25 +113,26 @@ struct Scan<'a> {
     layout: &'a Layout,
     cursor: Cursor,
     listing: Listing,
-    /// Bytes that are left of the manifest's limit.
-    room: usize,
+    /// The bytes that remain of [`MAX_MANIFEST_BYTES`].
+    bytes_left: usize,
 }
 
 impl Scan<'_> {
-    /// It keeps its own stack, since a job may nest folders deep enough to overflow the thread's.
+    /// Lists the tree under `top`. It uses an explicit stack, because a job can nest folders deeply enough to
+    /// overflow the thread's stack.
     fn walk(&mut self, top: &str, mut rules: Option<&mut IgnoreRules>) {
         let mut unvisited =
             vec![(top.to_owned(), rules.as_ref().map(|rules| rules.outer.clone()).unwrap_or_default())];
         while let Some((path, patterns)) = unvisited.pop() {
             match self.visit(&path, path == top, patterns, rules.as_deref_mut()) {
                 Ok(inner) => unvisited.extend(inner),
-                Err(error) if has_gone(&error) => {}
+                Err(error) if has_disappeared(&error) => {}
                 Err(error) => self.listing.unstored.push(Unstored { path, why: error.to_string() }),
             }
         }
     }
 
-    /// Lists one entry. Returns the paths inside it, each with the patterns that hold there.
+    /// Lists one entry, and returns its children's paths, each with the ignore patterns that apply to it.
     fn visit(
         &mut self,
         path: &str,
@@ -165,15 +175,17 @@ impl Scan<'_> {
         Ok(names)
     }
 
-    /// A folder whose path is too long is not listed, and is no loss unless a file turns up in it.
+    /// Adds an entry to the listing. A folder whose path is too long is skipped without an error, because
+    /// nothing is lost unless it contains a file.
     fn add(&mut self, path: &str, stat: Stat) -> io::Result<()> {
         if path.len() > MAX_PATH_BYTES && stat.kind != Kind::Folder {
             return Err(io::Error::other("its path is longer than 16 KiB"));
         }
         if (1..=MAX_PATH_BYTES).contains(&path.len()) {
-            let too_much =
-                || io::Error::other("the list of files has no room for it; pack small files into an archive");
-            self.room = self.room.checked_sub(size_bound(path, stat.bytes)).ok_or_else(too_much)?;
+            let too_many =
+                || io::Error::other("the job has too many files to list; pack small files into an archive");
+            self.bytes_left =
+                self.bytes_left.checked_sub(size_bound(path, stat.bytes)).ok_or_else(too_many)?;
             self.listing.entries.insert(path.into(), stat);
         }
         Ok(())

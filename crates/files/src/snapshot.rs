@@ -1,4 +1,4 @@
-//! Reads listed files into a store.
+//! Reads the files of a listing, and writes their chunks to a store.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read, Seek};
@@ -9,38 +9,41 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sunward_domain::Digest;
 use tokio::sync::mpsc;
 
-use crate::cursor::{Cursor, has_gone};
+use crate::cursor::{Cursor, has_disappeared};
 use crate::layout::Layout;
 use crate::manifest::{Content, Entry, File, Folder};
 use crate::scan::{Kind, Listing, Stat, Unstored};
 use crate::{
-    CHECKPOINT, CHUNK_BYTES, DIGESTS_PER_QUERY, Error, Progress, Store, WINDOW, blocking, digest, names,
+    CHECKPOINT, CHUNK_BYTES, CHUNKS_IN_FLIGHT, DIGESTS_PER_QUERY, Error, Progress, Store, blocking, digest,
+    names,
 };
 
+/// The digest and bytes of a full chunk of zeros, which represents a hole in a sparse file.
 pub(crate) static ZERO_CHUNK: LazyLock<(Digest, Bytes)> = LazyLock::new(|| {
     let zeros = Bytes::from(vec![0; CHUNK_BYTES]);
     (digest(&zeros), zeros)
 });
 
-/// Files whose chunks the region's store has, by path, each with the metadata that it had then.
-/// One whose metadata is still the same is not read again.
-pub(crate) type Known = HashMap<String, (Stat, Vec<Digest>)>;
+/// The files whose chunks are already stored, by path, each with its metadata at the time it was read. A file
+/// whose metadata is unchanged is not read again.
+pub(crate) type StoredFiles = HashMap<String, (Stat, Vec<Digest>)>;
 
-/// The chunks of the file at `path`, if it is unchanged.
-pub(crate) fn known_chunks<'a>(known: &'a Known, path: &str, stat: &Stat) -> Option<&'a Vec<Digest>> {
+/// The stored chunks of the file at `path`, if its metadata still equals `stat`.
+pub(crate) fn known_chunks<'a>(known: &'a StoredFiles, path: &str, stat: &Stat) -> Option<&'a Vec<Digest>> {
     known.get(path).filter(|(then, _)| then == stat).map(|(_, chunks)| chunks)
 }
 
-pub(crate) fn bytes_to_read(listing: &Listing, known: &Known) -> u64 {
+pub(crate) fn bytes_to_read(listing: &Listing, known: &StoredFiles) -> u64 {
     let unknown = listing.entries.iter().filter(|(path, stat)| known_chunks(known, path, stat).is_none());
     unknown.map(|(_, stat)| stat.bytes).fold(0, u64::saturating_add)
 }
 
-/// Stores the content of every listed file that is not `known`. Returns the entries, and what could not be read.
+/// Stores the content of every listed file that is not `known`. Returns the manifest entries, and the files
+/// that could not be read.
 pub(crate) async fn store_entries(
     layout: &Layout,
     listing: Arc<Listing>,
-    known: Arc<Known>,
+    known: Arc<StoredFiles>,
     store: &impl Store,
 ) -> Result<(BTreeMap<String, Entry>, Vec<Unstored>), Error> {
     store.report(Progress::Began { bytes: bytes_to_read(&listing, &known) });
@@ -63,12 +66,13 @@ pub(crate) async fn store_entries(
     futures::try_join!(reading, storing).map(|(read, ())| read)
 }
 
-/// The blocking half: reads and hashes, and hands over one batch while it fills the next.
+/// The part of a snapshot that runs on a blocking thread. It reads and hashes files, and fills the next batch
+/// while the previous one is being stored.
 struct Reader {
     layout: Layout,
     cursor: Cursor,
-    known: Arc<Known>,
-    /// The first entry that was read of each file with hard links, by its inode.
+    known: Arc<StoredFiles>,
+    /// The entry of each hard-linked file that has been read, by inode, for its other links to reuse.
     link_groups: HashMap<u64, File>,
     batch: Batch,
     batches: mpsc::Sender<Batch>,
@@ -76,12 +80,14 @@ struct Reader {
 
 impl Reader {
     fn read(mut self, listing: &Listing) -> (BTreeMap<String, Entry>, Vec<Unstored>) {
-        let (mut entries, mut unstored) = (BTreeMap::new(), listing.unstored.clone());
+        let mut entries = BTreeMap::new();
+        let mut unstored = listing.unstored.clone();
         for (path, stat) in &listing.entries {
             match self.entry(path, stat) {
                 Ok(entry) => _ = entries.insert(path.clone(), entry),
-                // A job stands still for its checkpoint, but its helpers may go on rotating their outputs.
-                Err(error) if has_gone(&error) && names::below(CHECKPOINT, path).is_none() => {}
+                // A file that has disappeared is an error only in the checkpoint folder. A job pauses for its
+                // checkpoint, but its helper processes may still be rotating their output files.
+                Err(error) if has_disappeared(&error) && names::below(CHECKPOINT, path).is_none() => {}
                 Err(_) if self.batches.is_closed() => break,
                 Err(error) => unstored.push(Unstored { path: path.clone(), why: error.to_string() }),
             }
@@ -91,7 +97,8 @@ impl Reader {
     }
 
     fn entry(&mut self, path: &str, stat: &Stat) -> io::Result<Entry> {
-        let (place, modified) = (self.layout.place(path).expect("it was listed"), Some(stat.modified));
+        let place = self.layout.place(path).expect("it was listed");
+        let modified = Some(stat.modified);
         match stat.kind {
             Kind::Folder => Ok(Entry::Folder(Folder { mode: stat.mode, modified })),
             Kind::Link => {
@@ -104,7 +111,9 @@ impl Reader {
     }
 
     fn file(&mut self, path: &str, place: &str, stat: &Stat) -> io::Result<File> {
-        if let Some(first) = self.link_groups.get(&stat.inode).filter(|_| stat.has_hard_links) {
+        if stat.has_hard_links
+            && let Some(first) = self.link_groups.get(&stat.inode)
+        {
             self.batch.bytes += stat.bytes;
             return Ok(first.clone());
         }
@@ -125,9 +134,12 @@ impl Reader {
         Ok(file)
     }
 
-    /// Reads no further than the size that was listed, or a file that keeps growing would never end.
+    /// Reads a file into batches, and returns the number of bytes read and the chunks' digests. It stops at
+    /// the listed size, so that it also finishes on a file that keeps growing.
     fn chunks(&mut self, place: &str, stat: &Stat) -> io::Result<(u64, Vec<Digest>)> {
-        let (mut file, mut offset, mut chunks) = (self.cursor.file(place)?, 0, Vec::new());
+        let mut file = self.cursor.file(place)?;
+        let mut offset = 0;
+        let mut chunks = Vec::new();
         while offset < stat.bytes {
             let wanted = (stat.bytes - offset).min(CHUNK_BYTES as u64);
             let (name, chunk) = if stat.is_sparse && wanted == CHUNK_BYTES as u64 && is_hole(&file, offset) {
@@ -157,7 +169,7 @@ impl Reader {
         if self.batch.chunks.insert(name, chunk).is_none() {
             self.batch.held += length;
         }
-        if self.batch.held >= WINDOW * CHUNK_BYTES || self.batch.chunks.len() == DIGESTS_PER_QUERY {
+        if self.batch.held >= CHUNKS_IN_FLIGHT * CHUNK_BYTES || self.batch.chunks.len() == DIGESTS_PER_QUERY {
             self.batches
                 .blocking_send(std::mem::take(&mut self.batch))
                 .map_err(|_| io::ErrorKind::BrokenPipe)?;
@@ -166,7 +178,7 @@ impl Reader {
     }
 }
 
-/// Whether the chunk at `offset` holds no data. It moves the file's position.
+/// Whether the whole chunk at `offset` is a hole. This moves the file's read position.
 fn is_hole(file: &std::fs::File, offset: u64) -> bool {
     match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
         Ok(next_data) => next_data >= offset + CHUNK_BYTES as u64,
@@ -174,13 +186,15 @@ fn is_hole(file: &std::fs::File, offset: u64) -> bool {
     }
 }
 
-/// Chunks that are read and not yet stored. Asking about many at once saves round trips.
+/// Chunks that have been read but not yet stored. One query to the store covers the whole batch, which saves
+/// round trips.
 #[derive(Default)]
 struct Batch {
     chunks: BTreeMap<Digest, Bytes>,
-    /// The size of those chunks.
+    /// The total size of `chunks`, in bytes.
     held: usize,
-    /// The size of the content that they stand for, in which a chunk may repeat.
+    /// The bytes of file content that the batch covers, for progress reports. A repeated chunk counts each
+    /// time.
     bytes: u64,
 }
 
@@ -192,6 +206,6 @@ impl Batch {
         let advance = |bytes: u64| store.report(Progress::Advanced { bytes });
         advance(self.bytes - missing.iter().map(|chunk| chunk.len() as u64).sum::<u64>());
         let put = async |chunk: Bytes| store.put(chunk.clone()).await.map(|()| advance(chunk.len() as u64));
-        stream::iter(missing).map(&put).buffer_unordered(WINDOW).try_collect().await
+        stream::iter(missing).map(&put).buffer_unordered(CHUNKS_IN_FLIGHT).try_collect().await
     }
 }

@@ -1,4 +1,4 @@
-//! A user's working directory, on its way to a job.
+//! Uploads a user's working directory for a job.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,19 +13,20 @@ use crate::scan::scan;
 use crate::snapshot::store_entries;
 use crate::{Error, Store, blocking, names};
 
-/// As many links as Linux follows in one path.
+/// The maximum number of symbolic links to follow in one path, as on Linux.
 const MAX_LINKS: usize = 40;
 
+/// A summary of a finished upload.
 pub struct Upload {
     pub files: FileSet,
-    /// What the ignore rules left out.
+    /// The paths that the ignore rules excluded.
     pub ignored: Vec<String>,
-    /// Each link that leads to nothing in the upload, with its target.
+    /// The path and target of each symbolic link that does not resolve inside the upload.
     pub dangling: Vec<(String, String)>,
 }
 
-/// Stores `folder`, less what the ignore rules name. Times are left out, so the same content is always the
-/// same file set.
+/// Stores the contents of `folder`, except what the ignore rules exclude. Modification times are omitted, so
+/// that the same content always gives the same file set.
 pub async fn upload(folder: &Path, store: &impl Store) -> Result<Upload, Error> {
     let layout = Layout::whole(&folder.canonicalize().map_err(Error::at(folder))?);
     let own = layout.clone();
@@ -48,20 +49,22 @@ pub async fn upload(folder: &Path, store: &impl Store) -> Result<Upload, Error> 
     }
     let dangling = entries.iter().filter_map(|(path, entry)| match entry {
         Entry::Link { target, .. } if !resolves(&entries, path) => {
-            Some((names::shown(path), names::shown(target)))
+            Some((names::display(path), names::display(target)))
         }
         _ => None,
     });
     let dangling = dangling.collect();
     let by_rule = listing.ignored.iter().filter(|path| !NEVER_UPLOADED.contains(&names::split(path).1));
-    let mut ignored: Vec<_> = by_rule.map(|path| names::shown(path)).collect();
+    let mut ignored: Vec<_> = by_rule.map(|path| names::display(path)).collect();
     ignored.sort();
     Ok(Upload { files: Manifest { entries, ..Manifest::default() }.save(store).await?, ignored, dangling })
 }
 
-/// Whether `path` leads to one of `entries`, by links that stay among them.
+/// Whether `path` resolves to one of `entries`, following only links that stay inside the upload.
 fn resolves(entries: &BTreeMap<String, Entry>, path: &str) -> bool {
-    let (mut at, mut ahead, mut links) = (String::new(), path.rsplit('/').collect::<Vec<_>>(), 0);
+    let mut at = String::new();
+    let mut ahead: Vec<_> = path.rsplit('/').collect();
+    let mut links = 0;
     while let Some(name) = ahead.pop() {
         let next = names::join(&at, name);
         match (name, entries.get(&next)) {

@@ -1,4 +1,4 @@
-//! Looks at a running job's folders again and again, and tells [`Settling`] what has changed.
+//! Polls a running job's folders, and passes the changes to the [`SaveDetector`].
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -13,49 +13,52 @@ use crate::cursor::Cursor;
 use crate::ignore_rules::IgnoreRules;
 use crate::layout::Layout;
 use crate::scan::{Kind, Stat, scan};
-use crate::settling::{Change, ChangeKind, Settling};
+use crate::settling::{Change, ChangeKind, SaveDetector};
 use crate::{Error, job_files, names};
 
-/// How much of a file's end is compared, to tell an append from a rewrite, and text from other content.
+/// The number of bytes at the end of a file that are examined, to distinguish an append from a rewrite, and
+/// text from binary content.
 const TAIL_BYTES: u64 = 64;
 
-/// Its methods block.
+/// Watches one rank's folders for finished saves. Its methods do blocking I/O.
 pub struct Watcher {
     layout: Layout,
     rules: IgnoreRules,
     listing: BTreeMap<String, Stat>,
     /// The last bytes of each file that has changed.
     tails: HashMap<String, Vec<u8>>,
-    settling: Settling,
-    /// When the attempt started.
+    detector: SaveDetector,
+    /// When the attempt started. All other times are measured from this instant.
     origin: Instant,
-    /// When the last look began, since then.
-    looked_at: Option<Duration>,
+    /// When the last poll began, or `None` if the folders have never been listed.
+    polled_at: Option<Duration>,
 }
 
 impl Watcher {
-    /// For a job that is about to start. What is in `folder` now is no change.
+    /// Creates a watcher for a job that is about to start. The files already in `folder` do not count as
+    /// changes.
     pub fn before_start(folder: &Path, settle: Duration, is_gang: bool) -> Result<Self, Error> {
-        let mut watcher = Self::new(folder, Settling::new(settle, is_gang, 0));
+        let mut watcher = Self::new(folder, SaveDetector::new(settle, is_gang, 0));
         watcher.listing = scan(&watcher.layout, &mut watcher.rules)?.entries;
-        watcher.looked_at = Some(Duration::ZERO);
+        watcher.polled_at = Some(Duration::ZERO);
         Ok(watcher)
     }
 
-    /// For a job that an earlier agent started. Everything counts as changed, under versions that are new.
+    /// Creates a watcher for a job that an earlier node agent started. Every existing file counts as changed,
+    /// and version numbers start from the wall-clock time so that they cannot repeat the earlier agent's.
     pub fn for_running_job(folder: &Path, settle: Duration, is_gang: bool) -> Self {
-        Self::new(folder, Settling::new(settle, is_gang, (job_files::now() / 1000).unsigned_abs()))
+        Self::new(folder, SaveDetector::new(settle, is_gang, (job_files::now() / 1000).unsigned_abs()))
     }
 
-    fn new(folder: &Path, settling: Settling) -> Self {
+    fn new(folder: &Path, detector: SaveDetector) -> Self {
         Self {
             layout: Layout::of_job(folder),
             rules: IgnoreRules::for_results(folder),
             listing: BTreeMap::new(),
             tails: HashMap::new(),
-            settling,
+            detector,
             origin: Instant::now(),
-            looked_at: None,
+            polled_at: None,
         }
     }
 
@@ -63,66 +66,79 @@ impl Watcher {
         self.origin = start;
     }
 
-    /// `open_files` gives the device and inode of each file that the job has open for writing. If it cannot tell,
-    /// every file counts as open.
+    /// Scans the folders once, and returns whether the files have settled.
+    ///
+    /// `open_files` returns the device and inode of each file that the job has open for writing. If it
+    /// returns `None`, every file counts as open.
     pub fn poll(&mut self, open_files: impl FnOnce() -> Option<HashSet<(u64, u64)>>) -> Result<Saves, Error> {
         let (now, changes) = self.changes()?;
-        let (open_files, listing) = (LazyCell::new(open_files), &self.listing);
-        self.settling.observe(now, &changes, |path| {
+        let open_files = LazyCell::new(open_files);
+        let listing = &self.listing;
+        self.detector.observe(now, &changes, |path| {
             let file = listing.get(path).filter(|stat| stat.kind == Kind::File);
             file.is_some_and(|stat| {
                 open_files.as_ref().is_none_or(|open| open.contains(&(stat.device, stat.inode)))
             })
         });
-        Ok(self.settling.saves())
+        Ok(self.detector.saves())
     }
 
-    /// How a job that has ended has left its files. `has_exited` is false if a signal killed it.
+    /// Scans the folders of a job that has ended, and returns the state in which it left its files.
+    /// `has_exited` is false if a signal killed the job.
     pub fn final_poll(&mut self, has_exited: bool) -> Result<Saves, Error> {
-        // It ended before it was ever looked at.
-        if self.looked_at.is_none() {
+        // The job ended before the first poll, so nothing is known about its saves.
+        if self.polled_at.is_none() {
             return Ok(Saves::Changing);
         }
         let (now, changes) = self.changes()?;
-        Ok(self.settling.finish(now, &changes, has_exited))
+        Ok(self.detector.finish(now, &changes, has_exited))
     }
 
-    /// Counts what the logs have gained as a change, if it is time. Call it when no snapshot is under way.
+    /// Starts a new version if only logs have changed and they are due for a commit. Do not call this during
+    /// a snapshot.
     pub fn count_logs(&mut self) {
-        self.settling.count_logs();
+        self.detector.count_logs();
     }
 
+    /// Whether a file other than a log has changed recently, in which case the caller should poll often.
     pub fn is_busy(&self) -> bool {
-        self.settling.is_busy()
+        self.detector.is_busy()
     }
 
-    /// A file that keeps the job from settling, each time that that has gone on for long.
+    /// The path of a file that has kept the job's files from settling for a long time. It is returned once
+    /// for each such period.
     pub fn stalled_by(&mut self) -> Option<String> {
-        self.settling.stalled_by()
+        self.detector.stalled_by()
     }
 
+    /// Records that the job is being signalled. Call this directly after a poll.
     pub fn note_signal(&mut self) {
-        self.settling.note_signal();
+        self.detector.note_signal();
     }
 
     pub fn has_saved_on_signal(&self) -> bool {
-        self.settling.has_saved_on_signal()
+        self.detector.has_saved_on_signal()
     }
 
     fn elapsed(&self) -> Duration {
         Duration::from_millis(self.origin.elapsed().as_millis() as i64)
     }
 
-    /// When this look began, and what has changed since the last, oldest first.
+    /// Scans the folders. Returns the time at which the scan began, and the changes since the previous scan,
+    /// oldest first.
     fn changes(&mut self) -> Result<(Duration, Vec<Change>), Error> {
-        let (now, wall_clock) = (self.elapsed(), job_files::now());
+        let now = self.elapsed();
+        let wall_clock = job_files::now();
         let before = std::mem::replace(&mut self.listing, scan(&self.layout, &mut self.rules)?.entries);
-        // A file's own time orders the changes between two looks. Bounding it keeps out a clock that was set.
-        let (earliest, latest) = (self.looked_at.replace(now).unwrap_or_default(), self.elapsed());
+        // Each file's ctime orders the changes between two polls. It is clamped to that interval, in case the
+        // wall clock was adjusted.
+        let earliest = self.polled_at.replace(now).unwrap_or_default();
+        let latest = self.elapsed();
         let time_of = |stat: &Stat| {
             (now - Duration::from_millis((wall_clock - stat.changed) / 1_000_000)).clamp(earliest, latest)
         };
-        let (mut cursor, mut changes) = (self.layout.cursor()?, BTreeMap::new());
+        let mut cursor = self.layout.cursor()?;
+        let mut changes = BTreeMap::new();
         for (path, stat) in &self.listing {
             let old = before.get(path).filter(|old| old.kind == stat.kind);
             let (kind, is_text) = match stat.kind {
@@ -149,14 +165,16 @@ impl Watcher {
     }
 }
 
-/// A new or a removed hard link changes a file's other metadata.
+/// Whether the metadata shows a file's content to be unchanged. The ctime is ignored for a hard-linked file,
+/// because adding or removing a link changes it.
 fn has_same_content(old: &Stat, new: &Stat) -> bool {
     let is_relinked = old.has_hard_links || new.has_hard_links;
     (old.inode, old.bytes, old.modified) == (new.inode, new.bytes, new.modified)
         && (old.changed == new.changed || is_relinked)
 }
 
-/// Whether a file that has changed was added to or written anew, and whether it is text. Updates its `tail`.
+/// Returns whether a changed file was appended to or rewritten, and whether it is text. Also updates the
+/// file's `tail`.
 fn classify(
     cursor: &mut Cursor,
     place: &str,
@@ -177,7 +195,8 @@ fn classify(
     (if has_grown { ChangeKind::Grown } else { ChangeKind::Written }, is_text)
 }
 
-/// By time, with a new folder before what is in it. Its own time is that of its latest entry.
+/// Sorts changes by time, with a new folder before its contents. A folder's own ctime is that of its latest
+/// entry, so the folder takes the time of its earliest.
 fn in_order(mut changes: BTreeMap<&String, Change>) -> Vec<Change> {
     let mut ordered: Vec<Change> = Vec::new();
     while let Some((path, change)) = changes.pop_last() {

@@ -1,9 +1,10 @@
-//! Tells from the changes to a job's files whether it is between two saves. It has no clock and reads no disk.
+//! Save detection: decides from the changes to a job's files whether the job is between two saves. This
+//! module does no I/O and has no clock.
 //!
-//! A file has settled when it is closed and has not changed for the settle time. A job that saves more often
-//! than that is judged by its last save: it has written again every file that it wrote then, in the same order,
-//! and has paused for half as long as it did then. Logs are left out of both. `docs/guides/checkpoints.md` says the
-//! same for users, with what this cannot see.
+//! A file has *settled* when it is closed and has not changed for the *settle time*. A job that saves more
+//! often than that is compared with its previous save instead: it must have rewritten the same files in the
+//! same order, and then paused for half as long as its longest pause since that save. Both rules ignore logs.
+//! `docs/guides/checkpoints.md` describes these rules for users, with the cases that they miss.
 
 mod naming;
 mod series;
@@ -70,7 +71,7 @@ struct Event {
     began_with: Option<u64>,
 }
 
-pub(crate) struct Settling {
+pub(crate) struct SaveDetector {
     settle: Duration,
     /// How often a file must have been written before its rhythm is trusted.
     trusted_after: u32,
@@ -92,7 +93,7 @@ pub(crate) struct Settling {
     signalled_at: Option<Duration>,
 }
 
-impl Settling {
+impl SaveDetector {
     /// A gang's ranks compare how often they have saved, which each knows only from its second save. So a rank
     /// trusts its rhythm from the third.
     pub fn new(settle: Duration, is_gang: bool, first_version: u64) -> Self {
@@ -424,7 +425,7 @@ struct Unsettled<'a> {
 
 impl Unsettled<'_> {
     fn path(&self) -> String {
-        format!("{:.200}", names::shown(&self.series.path))
+        format!("{:.200}", names::display(&self.series.path))
     }
 }
 

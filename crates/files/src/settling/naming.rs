@@ -1,13 +1,14 @@
-//! What a file's name says about its part in a save.
+//! Classifies files by name, as logs, temporary files or parts of a save.
 
 use std::collections::HashSet;
 
 use crate::names;
 
-/// A number after one of these counts saves, so `step-10` and `step-20` are one file in two saves.
+/// Words after which a number counts saves. For example, `step-10` and `step-20` are the same file in two
+/// saves.
 const COUNTER_WORDS: [&str; 8] =
     ["step", "epoch", "iter", "iteration", "ckpt", "checkpoint", "save", "snapshot"];
-/// A number after one of these counts the parts of one save.
+/// Words after which a number identifies a part of one save, as in `shard-1` and `shard-2`.
 const PART_WORDS: [&str; 8] = ["shard", "rank", "part", "chunk", "layer", "node", "worker", "of"];
 const LOG_EXTENSIONS: [&str; 6] = ["log", "out", "err", "wandb", "lock", "pid"];
 const SAVE_EXTENSIONS: [&str; 10] =
@@ -26,6 +27,7 @@ pub(super) fn is_log(path: &str) -> bool {
         || (path.split('/').any(|folder| folder == "wandb") && !is_save(path))
 }
 
+/// Whether `path` has an extension that is typical of model files.
 pub(super) fn is_save(path: &str) -> bool {
     SAVE_EXTENSIONS.contains(&extension(path))
 }
@@ -39,23 +41,24 @@ pub(super) fn is_temporary(path: &str) -> bool {
     words.any(|word| word.starts_with("tmp") || word == "temp")
 }
 
-/// `path` with `#` for every number.
+/// `path` with each run of digits inside it replaced by `#`.
 pub(super) fn without_numbers(path: &str) -> String {
     path.split(|c: char| c.is_ascii_digit()).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("#")
 }
 
-/// Turns a path into the pattern that it shares with the same file of other saves.
+/// Maps a path to its *pattern*, the key that it shares with the corresponding file of other saves.
 #[derive(Default)]
 pub(super) struct Patterns {
-    /// What has stood before a 0 or a 1 in a file's name. `model_0`, `model_1` and so on may be the parts of
-    /// one save, while `model_100` and `model_200` are two.
+    /// The prefixes that have been followed by the number 0 or 1 in a file name. `model_0` and `model_1` may
+    /// be parts of one save, whereas `model_100` and `model_200` are two saves.
     numbered_from_one: HashSet<String>,
 }
 
 impl Patterns {
-    /// `path` with `#` for each number that differs from save to save.
+    /// The pattern of `path`, which has `#` in place of each number that changes from save to save.
     pub fn of(&mut self, path: &str, is_folder: bool) -> String {
-        let (mut pattern, mut rest) = (String::new(), path);
+        let mut pattern = String::new();
+        let mut rest = path;
         while let Some(start) = rest.find(|c: char| c.is_ascii_digit()) {
             pattern.push_str(&rest[..start]);
             let (number, after) = split_number(&rest[start..]);
@@ -66,6 +69,7 @@ impl Patterns {
         pattern + rest
     }
 
+    /// Whether `number`, which follows the text `before`, is a counter that changes from save to save.
     fn counts_saves(&mut self, before: &str, number: &str, is_in_a_folder_name: bool) -> bool {
         let word = before.trim_end_matches(['-', '_', '=', '.']).to_ascii_lowercase();
         let follows = |words: &[&str]| words.iter().any(|known| word.trim_end_matches('s').ends_with(known));
@@ -82,7 +86,7 @@ impl Patterns {
     }
 }
 
-/// Splits off the whole or decimal number that `text` begins with.
+/// Splits `text` after the integer or decimal number that it starts with.
 fn split_number(text: &str) -> (&str, &str) {
     let digits = |text: &str| text.bytes().take_while(u8::is_ascii_digit).count();
     let whole = digits(text);

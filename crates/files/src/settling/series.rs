@@ -1,36 +1,40 @@
-//! The writes to one file, or to the files that stand for it in one save after another.
+//! The write history of one file, or of the files that share a pattern across successive saves.
 
 use sunward_domain::Duration;
 
 use super::{Change, naming};
 
-/// A file that is smaller than last time by more than a tenth, and by more than this, is taken for unfinished.
+/// The number of bytes that a file may lose between saves without counting as shrunk, if that is more than a
+/// tenth of its size.
 const SMALL_CHANGE_BYTES: u64 = 64;
 
+/// The last two writes of the files that share one pattern.
 pub(super) struct Series {
-    /// Of the latest write.
+    /// The path of the latest write.
     pub path: String,
-    /// How many series were begun before it. Saves write their files in this order.
+    /// The position of this series among all series, in order of first write. Later saves are expected to
+    /// write their files in the same order.
     pub order: usize,
+    /// The number of writes so far.
     pub count: u32,
     pub latest: Write,
     pub previous: Option<Write>,
     pub is_text: bool,
     pub is_open: bool,
-    /// The latest write was under way when the job was signalled.
+    /// Whether the latest write was in progress when the job was signalled.
     pub was_open_at_signal: bool,
-    /// Its growth is no part of any save.
+    /// Whether the file behaves as a log, in which case appends to it are not part of any save.
     pub is_log: bool,
     pub removed_at: Option<Duration>,
 }
 
-/// From a file's creation or replacement, through all that is added to it.
+/// One write of a file, from its creation or replacement to its last append.
 #[derive(Clone, Copy)]
 pub(super) struct Write {
     pub began: Duration,
     pub ended: Duration,
     pub bytes: u64,
-    /// How long it was until the job changed another file.
+    /// The time from this write until the job's next change to a file.
     pub pause_after: Duration,
 }
 
@@ -67,6 +71,7 @@ impl Series {
         self.is_text = is_text(change);
     }
 
+    /// The time between the ends of the last two writes.
     pub fn period(&self) -> Option<Duration> {
         self.previous.map(|previous| self.latest.ended - previous.ended)
     }
@@ -75,6 +80,7 @@ impl Series {
         self.previous.is_some_and(|previous| self.latest.bytes < previous.bytes)
     }
 
+    /// Whether the file is much smaller than after its previous write, which suggests that it is unfinished.
     pub fn has_shrunk(&self) -> bool {
         let least =
             |previous: Write| previous.bytes.saturating_sub(SMALL_CHANGE_BYTES.max(previous.bytes / 10));
