@@ -4,8 +4,9 @@ use std::path::Path;
 
 use sunward_domain::{FileSet, folders};
 
+use crate::format::load_manifest;
 use crate::layout::{JOB_FOLDERS, Layout};
-use crate::manifest::{Entry, Manifest};
+use crate::manifest::Entry;
 use crate::restore::Restore;
 use crate::{Error, Store, WORKDIR, names};
 
@@ -30,7 +31,7 @@ pub async fn download(
     beside: &[(&'static str, &str)],
     folder: &Path,
 ) -> Result<Downloaded, Error> {
-    let mut manifest = Manifest::load(store, files).await?;
+    let mut manifest = load_manifest(store, files).await?;
     let free_name = |wanted: &str| {
         let mut candidates =
             [wanted.to_owned()].into_iter().chain((2..).map(|count| format!("{wanted}-{count}")));

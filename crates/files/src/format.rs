@@ -107,82 +107,84 @@ pub(crate) fn size_bound(path: &str, bytes: u64) -> usize {
     160 + 2 * (path.len() + 5 * escapes) + 67 * bytes.div_ceil(CHUNK_BYTES as u64) as usize
 }
 
-impl Manifest {
-    pub async fn load(store: &impl Store, files: FileSet) -> Result<Self, Error> {
-        Ok(Self::load_with_chunks(store, files).await?.0)
-    }
+pub(crate) async fn load_manifest(store: &impl Store, files: FileSet) -> Result<Manifest, Error> {
+    Ok(load_manifest_with_chunks(store, files).await?.0)
+}
 
-    /// Loads a manifest, and also returns the digests of the chunks that store it, with the root chunk last.
-    pub async fn load_with_chunks(store: &impl Store, files: FileSet) -> Result<(Self, Vec<Digest>), Error> {
-        let root: Root = serde_json::from_slice(&store.get_verified(files.root).await?).map_err(not_valid)?;
-        let Root { manifest: listing_chunks, attributes, attribute_chunks, .. } = root;
-        check_size((listing_chunks.len() + attribute_chunks.len()).saturating_sub(2) * CHUNK_BYTES)?;
-        let listing = read(store, &listing_chunks).await?;
-        let large_attributes = read(store, &attribute_chunks).await?;
-        let manifest = blocking_if(listing.len() > CHUNK_BYTES, move || match &large_attributes[..] {
-            [] => Self::parse(&listing, attributes.unwrap_or_default()),
-            json => Self::parse(&listing, serde_json::from_slice(json).map_err(not_valid)?),
-        })
-        .await?;
-        if manifest.bytes() != files.bytes {
-            return Err(Error::BadManifest(format!(
-                "its files total {} bytes, but {} were expected",
-                manifest.bytes(),
-                files.bytes
-            )));
-        }
-        Ok((manifest, [listing_chunks, attribute_chunks, vec![files.root]].concat()))
+/// Loads a manifest, and also returns the digests of the chunks that store it, with the root chunk last.
+pub(crate) async fn load_manifest_with_chunks(
+    store: &impl Store,
+    files: FileSet,
+) -> Result<(Manifest, Vec<Digest>), Error> {
+    let root: Root = serde_json::from_slice(&store.get_verified(files.root).await?).map_err(not_valid)?;
+    let Root { manifest: listing_chunks, attributes, attribute_chunks, .. } = root;
+    check_size((listing_chunks.len() + attribute_chunks.len()).saturating_sub(2) * CHUNK_BYTES)?;
+    let listing = read(store, &listing_chunks).await?;
+    let large_attributes = read(store, &attribute_chunks).await?;
+    let manifest = blocking_if(listing.len() > CHUNK_BYTES, move || match &large_attributes[..] {
+        [] => parse(&listing, attributes.unwrap_or_default()),
+        json => parse(&listing, serde_json::from_slice(json).map_err(not_valid)?),
+    })
+    .await?;
+    if manifest.bytes() != files.bytes {
+        return Err(Error::BadManifest(format!(
+            "its files total {} bytes, but {} were expected",
+            manifest.bytes(),
+            files.bytes
+        )));
     }
+    Ok((manifest, [listing_chunks, attribute_chunks, vec![files.root]].concat()))
+}
 
-    fn parse(listing: &[u8], attributes: Attributes) -> Result<Self, Error> {
-        let mut entries: BTreeMap<String, Entry> = serde_json::from_slice(listing).map_err(not_valid)?;
-        let Attributes { folders, deleted, rank_copies, ignored } = attributes;
-        entries.extend(folders.into_iter().map(|(path, folder)| (path, Entry::Folder(folder))));
-        entries.extend(deleted.into_iter().map(|path| (path, Entry::Deleted)));
-        let manifest = Self { entries, rank_copies, ignored };
-        manifest.check().map(|()| manifest)
+fn parse(listing: &[u8], attributes: Attributes) -> Result<Manifest, Error> {
+    let mut entries: BTreeMap<String, Entry> = serde_json::from_slice(listing).map_err(not_valid)?;
+    let Attributes { folders, deleted, rank_copies, ignored } = attributes;
+    entries.extend(folders.into_iter().map(|(path, folder)| (path, Entry::Folder(folder))));
+    entries.extend(deleted.into_iter().map(|path| (path, Entry::Deleted)));
+    let manifest = Manifest { entries, rank_copies, ignored };
+    manifest.check().map(|()| manifest)
+}
+
+/// Stores a manifest, and returns the file set that it describes. Store the files' chunks first, because
+/// the root chunk is written last and marks the file set as complete.
+pub(crate) async fn save_manifest(manifest: Manifest, store: &impl Store) -> Result<FileSet, Error> {
+    let bytes = manifest.bytes();
+    let (listing, attributes, json) = blocking_if(manifest.is_large(), move || {
+        let (listing, attributes) = into_parts(manifest)?;
+        serde_json::to_vec(&attributes).map(|json| (listing, attributes, json))
+    })
+    .await
+    .map_err(not_valid)?;
+    check_size(listing.len() + json.len())?;
+    let listing_chunks = write_chunks(store, listing.into()).await?;
+    let mut root =
+        Root { version: Version, manifest: listing_chunks, attributes: None, attribute_chunks: Vec::new() };
+    if json.len() > MAX_INLINE_BYTES {
+        root.attribute_chunks = write_chunks(store, json.into()).await?;
+    } else if attributes != Attributes::default() {
+        root.attributes = Some(attributes);
     }
+    let root = Bytes::from(serde_json::to_vec(&root).map_err(not_valid)?);
+    store.put(root.clone()).await.map(|()| FileSet { root: digest(&root), bytes })
+}
 
-    /// Stores a manifest, and returns the file set that it describes. Store the files' chunks first, because
-    /// the root chunk is written last and marks the file set as complete.
-    pub async fn save(self, store: &impl Store) -> Result<FileSet, Error> {
-        let bytes = self.bytes();
-        let (listing, attributes, json) = blocking_if(self.is_large(), move || {
-            let (listing, attributes) = self.into_parts()?;
-            serde_json::to_vec(&attributes).map(|json| (listing, attributes, json))
-        })
-        .await
-        .map_err(not_valid)?;
-        check_size(listing.len() + json.len())?;
-        let manifest = write_chunks(store, listing.into()).await?;
-        let mut root = Root { version: Version, manifest, attributes: None, attribute_chunks: Vec::new() };
-        if json.len() > MAX_INLINE_BYTES {
-            root.attribute_chunks = write_chunks(store, json.into()).await?;
-        } else if attributes != Attributes::default() {
-            root.attributes = Some(attributes);
-        }
-        let root = Bytes::from(serde_json::to_vec(&root).map_err(not_valid)?);
-        store.put(root.clone()).await.map(|()| FileSet { root: digest(&root), bytes })
-    }
-
-    /// Splits a manifest into its listing, as JSON, and its attributes.
-    fn into_parts(self) -> serde_json::Result<(Vec<u8>, Attributes)> {
-        let mut listing = Vec::new();
-        let listed = self.entries.iter().filter_map(|(path, entry)| Some((path, Listed::of(entry)?)));
-        serde_json::Serializer::new(&mut listing).collect_map(listed)?;
-        let mut attributes =
-            Attributes { rank_copies: self.rank_copies, ignored: self.ignored, ..Attributes::default() };
-        for (path, entry) in self.entries {
-            match entry {
-                Entry::Folder(folder) if folder != Folder::default() => {
-                    _ = attributes.folders.insert(path, folder)
-                }
-                Entry::Deleted => attributes.deleted.push(path),
-                _ => {}
+/// Splits a manifest into its listing, as JSON, and its attributes.
+fn into_parts(manifest: Manifest) -> serde_json::Result<(Vec<u8>, Attributes)> {
+    let mut listing = Vec::new();
+    let listed = manifest.entries.iter().filter_map(|(path, entry)| Some((path, Listed::of(entry)?)));
+    serde_json::Serializer::new(&mut listing).collect_map(listed)?;
+    let mut attributes =
+        Attributes { rank_copies: manifest.rank_copies, ignored: manifest.ignored, ..Attributes::default() };
+    for (path, entry) in manifest.entries {
+        match entry {
+            Entry::Folder(folder) if folder != Folder::default() => {
+                _ = attributes.folders.insert(path, folder)
             }
+            Entry::Deleted => attributes.deleted.push(path),
+            _ => {}
         }
-        Ok((listing, attributes))
     }
+    Ok((listing, attributes))
 }
 
 async fn read(store: &impl Store, chunks: &[Digest]) -> Result<Vec<u8>, Error> {

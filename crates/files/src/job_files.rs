@@ -11,6 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use sunward_domain::FileSet;
 
+use crate::format::{load_manifest, save_manifest};
 use crate::ignore_rules::IgnoreRules;
 use crate::layout::Layout;
 use crate::manifest::{Entry, Folder, Manifest};
@@ -126,7 +127,7 @@ impl JobFiles {
         }
         let mut entries = BTreeMap::from([(WORKDIR.to_owned(), Entry::Folder(Folder::default()))]);
         if let Some(files) = self.inputs {
-            let uploaded = Manifest::load(store, files).await?.entries;
+            let uploaded = load_manifest(store, files).await?.entries;
             entries.extend(uploaded.into_iter().map(|(path, entry)| (names::join(WORKDIR, &path), entry)));
         }
         self.uploaded.replace(Some(Manifest { entries, ..Manifest::default() }.into()));
@@ -149,7 +150,7 @@ impl JobFiles {
     ) -> Result<(), Error> {
         let mut tree = Manifest::clone(&*self.uploaded(store).await?);
         if let Some(files) = checkpoint {
-            tree.entries.extend(Manifest::load(store, files).await?.for_rank(rank).entries);
+            tree.entries.extend(load_manifest(store, files).await?.for_rank(rank).entries);
             tree.drop_orphans();
         }
         // Programs often take the newest file to be their latest save, so uploaded files must get an earlier
@@ -208,7 +209,7 @@ impl JobFiles {
         })
         .await;
         let is_empty = !manifest.has_files();
-        Ok(Snapshot { files: manifest.save(target).await?, is_empty, unstored, known, recent })
+        Ok(Snapshot { files: save_manifest(manifest, target).await?, is_empty, unstored, known, recent })
     }
 
     /// Records that the region's store has the whole snapshot, so that later snapshots can skip its unchanged

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::FileSet;
 
+use crate::format::{load_manifest, save_manifest};
 use crate::manifest::{Entry, Manifest, RankCopy};
 use crate::{CHECKPOINT, Error, Store, blocking_if, names, verify};
 
@@ -28,20 +29,17 @@ pub async fn merge(
     let merged = match (base, parts) {
         (None, [(_, only)]) => *only,
         _ => {
-            let base = if let Some(files) = base {
-                Manifest::load(store, files).await?
-            } else {
-                Manifest::default()
-            };
+            let base =
+                if let Some(files) = base { load_manifest(store, files).await? } else { Manifest::default() };
             let mut merge = Merge { merged: base.clone(), base, changed_by: BTreeMap::new(), conflicts };
             for (rank, files) in parts {
                 let rank = *rank;
-                let part = Manifest::load(store, *files).await?;
+                let part = load_manifest(store, *files).await?;
                 let is_large = part.is_large() || merge.base.is_large();
                 merge = blocking_if(is_large, move || merge.add(rank, &part).map(|()| merge)).await?;
             }
             merge.merged.drop_orphans();
-            merge.merged.save(store).await?
+            save_manifest(merge.merged, store).await?
         }
     };
     verify(store, merged).await.map(|()| merged)
@@ -63,7 +61,7 @@ pub async fn results_of(
     files: FileSet,
     keeps_checkpoint: bool,
 ) -> Result<Results, Error> {
-    let mut manifest = Manifest::load(store, files).await?;
+    let mut manifest = load_manifest(store, files).await?;
     let has_checkpoint = manifest.inside(CHECKPOINT).next().is_some();
     let is_trimmed = has_checkpoint && !keeps_checkpoint;
     if is_trimmed {
@@ -73,7 +71,7 @@ pub async fn results_of(
     let files = if !manifest.has_files() {
         None
     } else if is_trimmed {
-        Some(manifest.save(store).await?)
+        Some(save_manifest(manifest, store).await?)
     } else {
         Some(files)
     };

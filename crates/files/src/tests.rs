@@ -10,6 +10,7 @@ use std::process::Command;
 use sunward_domain::FileSet;
 use tempfile::TempDir;
 
+use crate::format::{load_manifest, save_manifest};
 use crate::manifest::{Entry, Folder, Manifest};
 use crate::*;
 
@@ -80,7 +81,7 @@ impl Fixture {
     /// The path and content of each file in `files`, formatted as `a=1, b=2`.
     async fn texts(&self, files: FileSet) -> String {
         let mut texts = Vec::new();
-        for (path, entry) in Manifest::load(&self.store("store"), files).await.unwrap().entries {
+        for (path, entry) in load_manifest(&self.store("store"), files).await.unwrap().entries {
             if let Some(content) = entry.content() {
                 let chunk = self.store("store").get(content.chunks[0]).await.unwrap();
                 texts.push(format!("{path}={}", str::from_utf8(&chunk).unwrap().trim().replace('\n', "+")));
@@ -148,7 +149,9 @@ async fn no_path_in_a_manifest_reaches_outside_its_folder() {
         let link = Entry::Link { target: "..".into(), modified: None };
         let entries =
             [("output".into(), folder.clone()), ("output/link".into(), link), (path.into(), folder)].into();
-        let files = Manifest { entries, ..Manifest::default() }.save(&fixture.store("store")).await.unwrap();
+        let files = save_manifest(Manifest { entries, ..Manifest::default() }, &fixture.store("store"))
+            .await
+            .unwrap();
 
         let restored =
             download(&fixture.store("store"), files, OUTPUT, &[(WORKDIR, "workdir")], &fixture.path("to"))
@@ -167,7 +170,8 @@ async fn a_name_that_is_too_long_for_a_disk_is_restored_under_a_shorter_one() {
     let names =
         ["output".to_owned(), format!("output/{}a", "x".repeat(300)), format!("output/{}b", "x".repeat(300))];
     let entries = names.map(|name| (name, Entry::Folder(Folder::default()))).into();
-    let files = Manifest { entries, ..Manifest::default() }.save(&fixture.store("store")).await.unwrap();
+    let files =
+        save_manifest(Manifest { entries, ..Manifest::default() }, &fixture.store("store")).await.unwrap();
 
     download(&fixture.store("store"), files, OUTPUT, &[(WORKDIR, "workdir")], &fixture.path("to"))
         .await

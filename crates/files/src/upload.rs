@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use sunward_domain::FileSet;
 
+use crate::format::save_manifest;
 use crate::ignore_rules::{IgnoreRules, NEVER_UPLOADED};
 use crate::layout::Layout;
 use crate::manifest::{Entry, Folder, Manifest};
@@ -57,7 +58,11 @@ pub async fn upload(folder: &Path, store: &impl Store) -> Result<Upload, Error> 
     let by_rule = listing.ignored.iter().filter(|path| !NEVER_UPLOADED.contains(&names::split(path).1));
     let mut ignored: Vec<_> = by_rule.map(|path| names::display(path)).collect();
     ignored.sort();
-    Ok(Upload { files: Manifest { entries, ..Manifest::default() }.save(store).await?, ignored, dangling })
+    Ok(Upload {
+        files: save_manifest(Manifest { entries, ..Manifest::default() }, store).await?,
+        ignored,
+        dangling,
+    })
 }
 
 /// Whether `path` resolves to one of `entries`, following only links that stay inside the upload.
