@@ -2,7 +2,8 @@
 
 use sunward_domain::Duration;
 
-use super::{Change, naming};
+use super::change::{Change, ChangeKind};
+use super::naming;
 
 /// The number of bytes that a file may lose between saves without counting as shrunk, if that is more than a
 /// tenth of its size.
@@ -42,6 +43,10 @@ impl Write {
     fn of(change: &Change) -> Self {
         Self { began: change.at, ended: change.at, bytes: change.bytes, pause_after: Duration::ZERO }
     }
+
+    pub fn duration(self) -> Duration {
+        self.ended - self.began
+    }
 }
 
 impl Series {
@@ -69,6 +74,24 @@ impl Series {
         self.latest.ended = self.latest.ended.max(change.at);
         self.latest.bytes = change.bytes;
         self.is_text = is_text(change);
+    }
+
+    /// Whether the file may be part of a save: it exists, and is not a log.
+    pub fn is_save_file(&self) -> bool {
+        !self.is_log && self.removed_at.is_none()
+    }
+
+    pub fn is_appended_to_by(&self, change: &Change) -> bool {
+        change.kind == ChangeKind::Grown && self.path == change.path
+    }
+
+    /// Whether the file was removed and no replacement is expected. A replacement is expected until the file has
+    /// been absent for as long as it existed, up to `settle`. None is expected for a temporary file.
+    pub fn is_permanently_removed(&self, now: Duration, settle: Duration) -> bool {
+        self.removed_at.is_some_and(|removed_at| {
+            naming::is_temporary(&self.path)
+                || now - removed_at >= (removed_at - self.latest.began).min(settle)
+        })
     }
 
     /// The time between the ends of the last two writes.
