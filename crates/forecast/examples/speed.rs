@@ -1,5 +1,5 @@
-//! Times every model on one core, beside the same hour yesterday. With a GPU, it also times the networks
-//! there, and fails unless the same weights forecast the same on both.
+//! Measures how long each model takes to train and to forecast on one core. With a GPU, it also times the models
+//! there, and fails unless the same weights give the same forecast on both devices.
 //!
 //!     cargo run --release --example speed [-- SERIES.csv]
 
@@ -11,7 +11,8 @@ use sunward_domain::demand::{Quantiles, Step, Tz};
 use sunward_forecast::{Calendar, Device, DeviceChoice, Fitted, Kind, Model, Past, Series, Training};
 
 const FORECASTS: usize = 101;
-/// As a share of the largest value forecast.
+/// The largest allowed difference between the CPU's and the GPU's forecasts, as a fraction of the largest
+/// value.
 const TOLERANCE: f32 = 1e-3;
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -44,14 +45,15 @@ fn main() -> Outcome<()> {
 fn measure(label: &str, kind: Kind, past: Past, device: &Device) -> Outcome<Fitted> {
     let began = Instant::now();
     let model = Fitted::train(kind, past, Training { device, seed: 1, progress: &|_| {} })?;
-    let (training, mut times) = (began.elapsed(), Vec::new());
+    let training = began.elapsed().as_secs_f32();
+    let mut times = Vec::new();
     for _ in 0..FORECASTS {
         let began = Instant::now();
         model.forecast(past)?;
         times.push(began.elapsed());
     }
     times.sort();
-    let (training, forecast) = (training.as_secs_f32(), times[FORECASTS / 2].as_secs_f32() * 1000.0);
+    let forecast = times[FORECASTS / 2].as_secs_f32() * 1000.0;
     println!("{label:26} trains in {training:5.2} s, forecasts in {forecast:5.2} ms");
     Ok(model)
 }
@@ -62,8 +64,8 @@ fn compare(on_cpu: &Fitted, past: Past, gpu: &Device) -> Outcome<()> {
     on_cpu.save(&path)?;
     let levels =
         |forecast: Vec<Quantiles>| forecast.into_iter().flat_map(Quantiles::levels).collect::<Vec<_>>();
-    let (expected, found) =
-        (levels(on_cpu.forecast(past)?), levels(Fitted::load(&path, gpu)?.forecast(past)?));
+    let expected = levels(on_cpu.forecast(past)?);
+    let found = levels(Fitted::load(&path, gpu)?.forecast(past)?);
     let difference = expected.iter().zip(found).map(|(cpu, gpu)| (cpu - gpu).abs()).fold(0.0, f32::max);
     println!("{:26} the two differ by at most {difference:.6} GPUs", "");
     if difference > TOLERANCE * expected.into_iter().fold(0.0, f32::max) {

@@ -1,4 +1,4 @@
-//! Forecasts from past origins, and how they compare with what happened.
+//! Backtests, which run a model from origins in the past and score its forecasts against what happened.
 
 use serde::Serialize;
 use sunward_domain::demand::{Quantiles, Step};
@@ -6,36 +6,43 @@ use sunward_domain::demand::{Quantiles, Step};
 use crate::numbers::{mean, percentiles, pinball};
 use crate::{Error, Model, Past};
 
-/// Values above this share of those tested are the peaks.
+/// The quantile of the actual values from which a value counts as a peak.
 const PEAK_LEVEL: f32 = 0.9;
 
-/// A forecast from each origin.
+/// One model's forecasts from several origins of a known series.
 pub struct Backtest<'a> {
     known: Past<'a>,
+    /// Each origin, as a number of steps into the series, with the forecast made there.
     pub forecasts: Vec<(usize, Vec<Quantiles>)>,
-    /// Steps whose values were made up to fill a gap, in order.
+    /// The sorted indices of steps that are not scored, because their values only fill gaps in the data.
     unscored: &'a [usize],
 }
 
+/// A backtest's accuracy over one band of horizons.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Scores {
-    /// The steps ahead that these are for, counting from 1.
+    /// The first step ahead that the scores cover, counting from 1.
     pub from_step: usize,
+    /// The last step ahead that the scores cover.
     pub to_step: usize,
+    /// The symmetric mean absolute percentage error of the median.
     pub smape_pct: f32,
-    /// The mean error over that of the same time yesterday. Absent where yesterday was always right.
+    /// The mean absolute error, divided by that of a forecast that repeats yesterday. `None` if repeating
+    /// yesterday made no error.
     pub mase: Option<f32>,
-    /// The quantile loss, over the same.
+    /// The mean quantile loss, with the same divisor as `mase`.
     pub pinball: Option<f32>,
+    /// The root mean squared error of the median, in GPUs.
     pub rmse: f32,
-    /// Absent where demand never changed.
+    /// The coefficient of determination. `None` if demand never changed.
     pub r2: Option<f32>,
-    /// The mean error in the highest tenth of the values, as a share of them.
+    /// The mean absolute error on the highest tenth of the actual values, as a percentage of their mean.
     pub peak_error_pct: Option<f32>,
-    /// The share of values from p10 to p90.
+    /// The fraction of actual values that lie between p10 and p90.
     pub coverage: f32,
 }
 
+/// One step of one forecast, with the value that occurred.
 #[derive(Clone, Copy)]
 pub(crate) struct Outcome {
     pub origin: usize,
@@ -58,11 +65,12 @@ impl<'a> Backtest<'a> {
         Self { known, forecasts, unscored: &[] }
     }
 
+    /// Excludes the steps with the sorted indices `filled` from scoring.
     pub fn leaving_out(self, filled: &'a [usize]) -> Self {
         Self { unscored: filled, ..self }
     }
 
-    /// Every forecast step whose value is known.
+    /// Every forecast step whose actual value is known.
     pub(crate) fn outcomes(&self) -> impl Iterator<Item = Outcome> {
         self.forecasts.iter().flat_map(move |(origin, forecast)| {
             let steps = forecast.iter().zip(self.known.outcome(*origin)).enumerate();
@@ -82,7 +90,7 @@ impl<'a> Backtest<'a> {
         mean(self.outcomes().map(|outcome| pinball(outcome.forecast, outcome.actual)))
     }
 
-    /// For each band of horizons up to `horizon` steps.
+    /// The scores for each band of horizons, up to `horizon` steps ahead.
     pub fn scores(&self, horizon: usize) -> Vec<Scores> {
         let bands = bands(self.known.step).into_iter().map(|band| band.start..band.end.min(horizon));
         bands.filter_map(|band| self.score(band)).collect()
@@ -94,7 +102,8 @@ impl<'a> Backtest<'a> {
         let ratio = |part: f32, whole: f32| (whole > 0.0).then(|| part / whole);
         let error = |outcome: &Outcome| (outcome.actual - outcome.forecast.p50).abs();
         let naive = average(&|it| (it.actual - yesterday(self.known.until(it.origin), it.ahead)).abs());
-        let (level, squared) = (average(&|it| it.actual), average(&|it| error(it).powi(2)));
+        let level = average(&|it| it.actual);
+        let squared = average(&|it| error(it).powi(2));
         let [high] = percentiles(outcomes.iter().map(|it| it.actual), [PEAK_LEVEL]);
         let at_peaks = |of: &dyn Fn(&Outcome) -> f32| {
             average(&|it| if it.actual >= high && it.actual > 0.0 { of(it) } else { 0.0 })
@@ -113,15 +122,19 @@ impl<'a> Backtest<'a> {
     }
 }
 
-/// Near, middle and far horizons, whose errors differ most.
-pub(crate) fn bands(step: Step) -> [std::ops::Range<usize>; 3] {
+/// One value for each band of horizons: near, middle and far.
+pub(crate) type PerBand<T> = [T; 3];
+
+/// The steps ahead that belong to each band. Bands are scored separately because their errors differ widely.
+pub(crate) fn bands(step: Step) -> PerBand<std::ops::Range<usize>> {
     match step {
         Step::Hour => [0..6, 6..24, 24..step.horizon()],
         Step::FiveMinutes => [0..1, 1..4, 4..step.horizon()],
     }
 }
 
-/// The last day, repeated. With less than a day, the last value.
+/// The seasonal-naive forecast for the step `ahead`: the value at the same time on the last known day. With
+/// less than a day of history, it is the last value.
 pub(crate) fn yesterday(past: Past, ahead: usize) -> f32 {
     let day = past.step.per_day();
     past.values[past.len().checked_sub(day).map_or(past.len() - 1, |from| from + ahead % day)]

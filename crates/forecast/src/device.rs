@@ -1,4 +1,4 @@
-//! Where the networks run.
+//! The choice of device, CPU or GPU, on which the neural networks run.
 
 use std::str::FromStr;
 
@@ -6,7 +6,7 @@ use crate::Error;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum DeviceChoice {
-    /// A GPU if this build can use one and the machine has one.
+    /// Use a GPU if this build supports CUDA and the machine has one, and the CPU otherwise.
     #[default]
     Auto,
     Cpu,

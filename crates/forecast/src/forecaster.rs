@@ -1,6 +1,7 @@
-//! Keeps a region's models: answers its requests, retrains, and falls back when a model goes wrong.
+//! Manages a region's models. It answers forecast requests, retrains periodically, and falls back to
+//! seasonal-naive when a model fails or drifts.
 //!
-//! It has no clock or thread of its own, so production and the simulator get the same forecasts from it.
+//! It has no clock or thread of its own, so it gives the same forecasts in production and in the simulator.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,36 +12,39 @@ use crate::models::SeasonalNaive;
 use crate::{Backtest, Calendar, Device, Error, Fitted, Kind, Model, Past, Series, Training};
 
 const DAYS_BETWEEN_TRAININGS: i64 = 7;
-/// Models are judged on this many of the latest days, which a challenger has not seen.
-const DAYS_OF_TRIAL: usize = 3;
-const ORIGINS_OF_TRIAL: usize = 10;
-/// A model has drifted when its loss is this many times that of seasonal-naive.
-const DRIFT: f32 = 1.5;
-/// A loss of fewer GPUs than this troubles no plan.
+/// The number of most recent days on which models are compared. A candidate model is not trained on these
+/// days.
+const EVALUATION_DAYS: usize = 3;
+const EVALUATION_ORIGINS: usize = 10;
+/// The ratio of a model's loss to seasonal-naive's loss above which the model has drifted.
+const DRIFT_RATIO: f32 = 1.5;
+/// A loss, in GPUs, that is too small to affect planning. A model never counts as drifted below it.
 const NEGLIGIBLE_LOSS: f32 = 0.5;
 
 pub struct Forecaster {
     calendar: Calendar,
     device: Device,
     seed: u64,
-    /// Where models outlive a restart.
+    /// The folder in which trained models are saved, so that they survive a restart.
     folder: Option<PathBuf>,
-    streams: BTreeMap<(Step, Part), Stream>,
+    models: BTreeMap<(Step, Part), ModelState>,
     calendar_warning: Option<String>,
 }
 
-/// The model for one part of demand at one length of step.
-struct Stream {
+/// The model for one part of demand at one step length, and the state of its daily review.
+struct ModelState {
     model: Fitted,
-    /// The days on which it was last judged and last challenged.
+    /// The last day on which the model was reviewed.
     reviewed_on: Option<i64>,
-    challenged_on: Option<i64>,
-    is_set_aside: bool,
+    /// The last day on which a candidate was trained to replace it.
+    retrained_on: Option<i64>,
+    /// Whether the model has failed or drifted, so that seasonal-naive is used in its place.
+    is_suspended: bool,
 }
 
 impl Forecaster {
     pub fn new(calendar: Calendar, device: Device, seed: u64, folder: Option<PathBuf>) -> Self {
-        Self { calendar, device, seed, folder, streams: BTreeMap::new(), calendar_warning: None }
+        Self { calendar, device, seed, folder, models: BTreeMap::new(), calendar_warning: None }
     }
 
     pub fn forecast(&mut self, request: &ForecastRequest) -> Forecast {
@@ -60,44 +64,46 @@ impl Forecaster {
         part: Part,
         notices: &mut Vec<Notice>,
     ) -> Vec<Quantiles> {
-        let (step, history) = (request.step, request.history.part(part));
+        let step = request.step;
+        let history = request.history.part(part);
         if history.is_empty() {
             return Vec::new();
         }
         let start = request.begins_at - step.length() * history.len() as f64;
         let series = Series::new(start, step, history.clone(), &self.calendar);
         let day = request.first.div_euclid(step.per_day() as i64);
-        let forecast = self.ask_model(part, series.past(), day, notices).unwrap_or_else(|error| {
+        let forecast = self.run_model(part, series.past(), day, notices).unwrap_or_else(|error| {
             notices.push(Notice::ModelFailed { part, step, problem: error.to_string() });
-            // Tomorrow the first model gets the stream back, on a device that cannot be lost.
+            // Use seasonal-naive for the rest of the day, and the initial model from tomorrow. Switch to the
+            // CPU, in case the GPU caused the failure.
             self.device = Device::CPU;
-            if let Ok(model) = Fitted::first(step, &self.device) {
-                let stream =
-                    Stream { model, reviewed_on: Some(day), challenged_on: None, is_set_aside: true };
-                self.streams.insert((step, part), stream);
+            if let Ok(model) = Fitted::initial(step, &self.device) {
+                let state =
+                    ModelState { model, reviewed_on: Some(day), retrained_on: None, is_suspended: true };
+                self.models.insert((step, part), state);
             }
             None
         });
         forecast.or_else(|| SeasonalNaive.forecast(series.past()).ok()).unwrap_or_default()
     }
 
-    /// `None` while the model is set aside.
-    fn ask_model(
+    /// The forecast of the model for `part`, or `None` while that model is suspended.
+    fn run_model(
         &mut self,
         part: Part,
         past: Past,
         day: i64,
         notices: &mut Vec<Notice>,
     ) -> Result<Option<Vec<Quantiles>>, Error> {
-        let mut stream = match self.streams.remove(&(past.step, part)) {
-            Some(stream) => stream,
+        let mut state = match self.models.remove(&(past.step, part)) {
+            Some(state) => state,
             None => self.open(past.step, part, notices)?,
         };
-        if stream.reviewed_on.replace(day) != Some(day) {
-            self.review(&mut stream, part, past, day, notices)?;
+        if state.reviewed_on.replace(day) != Some(day) {
+            self.review(&mut state, part, past, day, notices)?;
         }
-        let forecast = (!stream.is_set_aside).then(|| stream.model.forecast(past)).transpose()?;
-        self.streams.insert((past.step, part), stream);
+        let forecast = if state.is_suspended { None } else { Some(state.model.forecast(past)?) };
+        self.models.insert((past.step, part), state);
         Ok(forecast)
     }
 
@@ -105,63 +111,71 @@ impl Forecaster {
         Some(self.folder.as_ref()?.join(format!("{part}-{step}.safetensors")))
     }
 
-    fn open(&self, step: Step, part: Part, notices: &mut Vec<Notice>) -> Result<Stream, Error> {
+    /// Loads the saved model, or uses the initial model if there is no usable file.
+    fn open(&self, step: Step, part: Part, notices: &mut Vec<Notice>) -> Result<ModelState, Error> {
         let stored = self.path(step, part).filter(|path| path.exists()).and_then(|path| {
             let loaded = Fitted::load(&path, &self.device);
             loaded.inspect_err(|error| notices.push(unusable(error))).ok()
         });
-        let model = stored.map_or_else(|| Fitted::first(step, &self.device), Ok)?;
-        Ok(Stream { model, reviewed_on: None, challenged_on: None, is_set_aside: false })
+        let model = stored.map_or_else(|| Fitted::initial(step, &self.device), Ok)?;
+        Ok(ModelState { model, reviewed_on: None, retrained_on: None, is_suspended: false })
     }
 
-    /// Tries the model on the last days against seasonal-naive and, when one is due, against a new model.
+    /// Backtests the model on the last few days, and suspends it if it has drifted. If retraining is due or
+    /// the model has drifted, first trains a candidate, which replaces the model if its loss is lower.
     fn review(
         &self,
-        stream: &mut Stream,
+        state: &mut ModelState,
         part: Part,
         past: Past,
         day: i64,
         notices: &mut Vec<Notice>,
     ) -> Result<(), Error> {
-        let (step, trial) = (past.step, DAYS_OF_TRIAL * past.step.per_day());
-        let Some(trial_from) = past.len().checked_sub(trial).filter(|before| *before >= trial) else {
-            stream.is_set_aside = false;
+        let step = past.step;
+        let test_steps = EVALUATION_DAYS * step.per_day();
+        let Some(test_from) = past.len().checked_sub(test_steps).filter(|before| *before >= test_steps)
+        else {
+            state.is_suspended = false;
             return Ok(());
         };
-        let origins = (trial_from..past.len()).step_by(trial / ORIGINS_OF_TRIAL);
+        let origins = (test_from..past.len()).step_by(test_steps / EVALUATION_ORIGINS);
         let loss_of =
             |model: &dyn Model| Backtest::run(model, past, origins.clone()).map(|backtest| backtest.loss());
-        let (mut loss, naive_loss) = (loss_of(&stream.model)?, loss_of(&SeasonalNaive)?);
-        let has_drifted = |loss: f32| loss > (naive_loss * DRIFT).max(NEGLIGIBLE_LOSS);
+        let mut loss = loss_of(&state.model)?;
+        let naive_loss = loss_of(&SeasonalNaive)?;
+        let has_drifted = |loss: f32| loss > (naive_loss * DRIFT_RATIO).max(NEGLIGIBLE_LOSS);
         if has_drifted(loss)
-            || stream.challenged_on.is_none_or(|last| (day - last).abs() >= DAYS_BETWEEN_TRAININGS)
+            || state.retrained_on.is_none_or(|last| (day - last).abs() >= DAYS_BETWEEN_TRAININGS)
         {
-            stream.challenged_on = Some(day);
+            state.retrained_on = Some(day);
             let kind = if step == Step::Hour { Kind::Auto } else { Kind::Gru };
             let training = Training { device: &self.device, seed: self.seed, progress: &|_| {} };
-            let challenger = Fitted::train(kind, past.until(trial_from), training);
-            // A challenger that fails has lost, and no more.
-            let tried = challenger.and_then(|challenger| Ok((loss_of(&challenger)?, challenger)));
-            if let Some((new_loss, challenger)) = tried.ok().filter(|(new_loss, _)| *new_loss < loss) {
+            let candidate = Fitted::train(kind, past.until(test_from), training);
+            // A candidate that fails is discarded, without affecting the current model.
+            let tested = candidate.and_then(|candidate| Ok((loss_of(&candidate)?, candidate)));
+            if let Ok((new_loss, candidate)) = tested
+                && new_loss < loss
+            {
                 notices.push(Notice::ModelReplaced { part, step, old_loss: loss, new_loss });
-                notices.extend(
-                    self.path(step, part)
-                        .and_then(|path| challenger.save(&path).err())
-                        .as_ref()
-                        .map(unusable),
-                );
-                (stream.model, loss) = (challenger, new_loss);
+                if let Some(path) = self.path(step, part)
+                    && let Err(error) = candidate.save(&path)
+                {
+                    notices.push(unusable(&error));
+                }
+                state.model = candidate;
+                loss = new_loss;
             }
         }
-        if has_drifted(loss) && !stream.is_set_aside {
+        if has_drifted(loss) && !state.is_suspended {
             notices.push(Notice::Drifted { part, step, loss, naive_loss });
         }
-        stream.is_set_aside = has_drifted(loss);
+        state.is_suspended = has_drifted(loss);
         Ok(())
     }
 }
 
-/// Any member may read a notice, so it names the file without the region's folder.
+/// The notice for a model file that cannot be read or written. Any user may read notices, so it omits the
+/// path of the region's folder.
 fn unusable(error: &sunward_formats::document::FileError) -> Notice {
     let file = error.path.file_name().unwrap_or_default().display();
     Notice::FileUnusable { problem: format!("{file} {}", error.problem) }

@@ -1,7 +1,8 @@
-//! Forecasts of GPU demand, each with a p10, a p50 and a p90.
+//! Probabilistic forecasts of GPU demand, with a p10, a p50 and a p90 for each step.
 //!
-//! A [`Series`] gives a [`Past`], which holds no later value. [`Fitted::train`] makes any [`Kind`] of
-//! [`Model`] from one, and a [`Backtest`] scores it. A [`Forecaster`] does all this for a running region.
+//! A [`Series`] holds demand at regular steps. An *origin* is the step from which a forecast is made, and a
+//! [`Past`] is the part of a series before an origin. [`Fitted::train`] trains any [`Kind`] of [`Model`] on a
+//! `Past`, and a [`Backtest`] scores it. A [`Forecaster`] does all of this for a running region.
 
 mod backtest;
 mod calendar;
@@ -31,16 +32,18 @@ pub use self::semantics::Workload;
 pub use self::series::{Past, Series};
 
 pub trait Model: Send + Sync {
-    /// The steps of one horizon, from the one after `past`, which has at least one value.
+    /// Forecasts one horizon of steps, starting with the step after `past`. `past` must have at least one
+    /// value.
     fn forecast(&self, past: Past) -> Result<Vec<Quantiles>, Error>;
 }
 
+/// The settings of a training run.
 #[derive(Clone, Copy)]
 pub struct Training<'a> {
     pub device: &'a Device,
-    /// The same seed gives the same model.
+    /// The random seed. Training with the same seed gives the same model.
     pub seed: u64,
-    /// Hears what share of the work is done.
+    /// A callback that receives the fraction of the work that is done, from 0 to 1.
     pub progress: &'a dyn Fn(f32),
 }
 

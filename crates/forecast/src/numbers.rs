@@ -1,18 +1,19 @@
-//! Small statistics.
+//! Small statistical helpers.
 
 use nalgebra::{DMatrix, DVector};
 use sunward_domain::demand::Quantiles;
 
+/// The probabilities of the three quantiles in a forecast.
 pub(crate) const LEVELS: [f32; 3] = [0.1, 0.5, 0.9];
 
-/// Zero for no values.
+/// The arithmetic mean, or zero if there are no values.
 pub(crate) fn mean(values: impl IntoIterator<Item = f32>) -> f32 {
     let (sum, count) =
         values.into_iter().fold((0.0, 0u32), |(sum, count), value| (sum + f64::from(value), count + 1));
     (sum / f64::from(count.max(1))) as f32
 }
 
-/// Zeros for no values.
+/// The linearly interpolated quantiles of `values` at `levels` from 0 to 1, or zeros if there are no values.
 pub(crate) fn percentiles<const N: usize>(
     values: impl IntoIterator<Item = f32>,
     levels: [f32; N],
@@ -22,25 +23,37 @@ pub(crate) fn percentiles<const N: usize>(
     let Some(last) = sorted.len().checked_sub(1) else { return [0.0; N] };
     levels.map(|level| {
         let place = level * last as f32;
-        let (below, above) = (sorted[place as usize], sorted[place.ceil() as usize]);
+        let below = sorted[place as usize];
+        let above = sorted[place.ceil() as usize];
         below + (above - below) * place.fract()
     })
 }
 
-/// In order and not below zero. A NaN stays one, so that it is noticed.
-pub(crate) fn tidy(mut levels: [f32; 3]) -> Quantiles {
-    levels.sort_unstable_by(f32::total_cmp);
-    let [p10, p50, p90] = levels.map(|gpus| if gpus < 0.0 { 0.0 } else { gpus });
+/// Names three values that are in the order of [`LEVELS`].
+pub(crate) fn quantiles_of([p10, p50, p90]: [f32; 3]) -> Quantiles {
     Quantiles { p10, p50, p90 }
 }
 
-/// Scaled so that a forecast with no spread scores its absolute error.
+pub(crate) fn map_quantiles(quantiles: Quantiles, f: impl FnMut(f32) -> f32) -> Quantiles {
+    quantiles_of(quantiles.levels().map(f))
+}
+
+/// Sorts the quantiles, and raises negative ones to zero. A NaN is kept, so that the caller can detect it.
+pub(crate) fn sort_and_clamp(quantiles: Quantiles) -> Quantiles {
+    let mut levels = quantiles.levels();
+    levels.sort_unstable_by(f32::total_cmp);
+    quantiles_of(levels.map(|gpus| if gpus < 0.0 { 0.0 } else { gpus }))
+}
+
+/// The mean quantile (pinball) loss, scaled so that it equals the absolute error for a forecast with no
+/// spread.
 pub(crate) fn pinball(forecast: Quantiles, actual: f32) -> f32 {
     let loss = |(level, guess): (f32, f32)| (level * (actual - guess)).max((level - 1.0) * (actual - guess));
     2.0 * mean(LEVELS.into_iter().zip(forecast.levels()).map(loss))
 }
 
-/// Least squares with each coefficient pulled toward zero, from `XᵀX` and `Xᵀy`.
+/// Solves a ridge regression, given `gram` (`XᵀX`), `moments` (`Xᵀy`) and each coefficient's penalty. Returns
+/// zeros if the system is singular.
 pub(crate) fn ridge(gram: DMatrix<f64>, moments: &DVector<f64>, penalties: &DVector<f64>) -> DVector<f64> {
     let system = (gram + DMatrix::from_diagonal(penalties)).cholesky();
     system.map_or_else(|| DVector::zeros(moments.len()), |system| system.solve(moments))

@@ -1,4 +1,5 @@
-//! How many GPUs are worth reserving: each is, while demand would use it often enough to repay its price.
+//! Calculates how many GPUs to reserve. A GPU is worth reserving if it would be busy often enough to cost
+//! less than renting on demand.
 
 use serde::Serialize;
 use sunward_domain::demand::Quantiles;
@@ -7,31 +8,36 @@ use crate::Risk;
 
 const HOURS_PER_MONTH: f64 = 730.0;
 
+/// The prices and the existing capacity on which a recommendation is based.
 #[derive(Debug, Clone, Copy)]
 pub struct Terms {
-    /// Both for a GPU-hour.
+    /// The price of a reserved GPU-hour.
     pub reserved_usd: f64,
+    /// The price of an on-demand GPU-hour.
     pub on_demand_usd: f64,
     pub gpus_per_node: u32,
+    /// The number of nodes that are currently reserved.
     pub nodes_now: u32,
-    /// Paid for in any case.
+    /// The other paid-for GPUs, which serve demand before any reserved node does.
     pub other_gpus: f32,
 }
 
+/// The recommended size of a reservation.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Reservation {
     pub nodes: u32,
     pub gpus: u32,
-    /// Against the nodes that are reserved now, with the rest on demand.
+    /// The saving compared with the current reservation, if all remaining demand is rented on demand.
     pub saving_usd_per_month: f64,
-    /// The share of the time that a reserved GPU must be busy to cost no more than on demand.
+    /// The fraction of the time for which a reserved GPU must be busy to cost no more than renting on demand.
     pub break_even_use: f64,
-    /// That some GPUs must still be rented, in an hour picked at random.
+    /// The probability that some GPUs must still be rented in a randomly chosen hour.
     pub chance_of_shortfall: f32,
 }
 
 impl Reservation {
-    /// Every hour of GPUs in use counts alike, whether it is past or forecast.
+    /// The reservation with the lowest expected cost. `past` and `forecast` are the GPUs in use in each hour,
+    /// and every hour has the same weight.
     pub fn best(past: &[f32], forecast: &[Quantiles], terms: Terms) -> Self {
         let hours: Vec<_> =
             past.iter().map(|gpus| Quantiles::certain(*gpus)).chain(forecast.iter().copied()).collect();
@@ -40,13 +46,18 @@ impl Reservation {
             f64::from(nodes * terms.gpus_per_node) * terms.reserved_usd
                 + f64::from(risk(nodes).expected_shortfall_gpus) * terms.on_demand_usd
         };
-        // The cost falls and then rises, so the best is the first that one more does not improve on.
+        // The cost is convex in the number of nodes, so bisect for the first count at which one more node
+        // saves nothing.
         let peak = hours.iter().map(|hour| hour.p90).fold(0.0, f32::max);
-        let (mut nodes, mut most) = (0, (peak / terms.gpus_per_node as f32).ceil() as u32);
+        let mut nodes = 0;
+        let mut most = (peak / terms.gpus_per_node as f32).ceil() as u32;
         while nodes < most {
             let middle = nodes.midpoint(most);
-            (nodes, most) =
-                if cost(middle + 1) < cost(middle) { (middle + 1, most) } else { (nodes, middle) };
+            if cost(middle + 1) < cost(middle) {
+                nodes = middle + 1;
+            } else {
+                most = middle;
+            }
         }
         Self {
             nodes,

@@ -1,4 +1,4 @@
-//! For an amount of capacity, how likely a shortfall is and how large.
+//! The probability and the expected size of a shortfall, for a given capacity.
 
 use serde::Serialize;
 use sunward_domain::demand::Quantiles;
@@ -6,31 +6,34 @@ use sunward_domain::text::round_step;
 
 use crate::numbers::mean;
 
-/// A logistic distribution's p90 lies this many scales above its median: ln 9.
+/// The distance from a logistic distribution's median to its p90, in units of its scale: ln 9.
 const SCALES_TO_P90: f32 = 2.197_224_6;
+/// The approximate number of points on a risk curve.
 const POINTS: f32 = 10.0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Risk {
     pub capacity_gpus: f32,
-    /// That demand is above the capacity, in a step picked at random.
+    /// The probability that demand exceeds the capacity in a randomly chosen step.
     pub chance: f32,
-    /// The mean over all steps, short or not.
+    /// The mean shortfall over all steps, including the steps that have none.
     pub expected_shortfall_gpus: f32,
 }
 
 impl Risk {
-    /// Each side of a step's median is taken as logistic, through its p10 or p90.
+    /// The risk at one capacity. Demand on each side of a step's median is modelled as a logistic
+    /// distribution through the p10 or the p90.
     pub fn at(capacity_gpus: f32, forecast: &[Quantiles]) -> Self {
-        let each = || forecast.iter().map(|step| exceedance(*step, capacity_gpus));
+        let each = || forecast.iter().map(|step| risk_of_step(*step, capacity_gpus));
         Self {
             capacity_gpus,
-            chance: mean(each().map(|(chance, _)| chance)),
-            expected_shortfall_gpus: mean(each().map(|(_, shortfall)| shortfall)),
+            chance: mean(each().map(|step| step.chance)),
+            expected_shortfall_gpus: mean(each().map(|step| step.expected_shortfall_gpus)),
         }
     }
 
-    /// At round amounts, from where a shortfall is likely to where it is rare.
+    /// The risk at evenly spaced round capacities, from one at which a shortfall is likely to one at which it
+    /// is rare.
     pub fn curve(forecast: &[Quantiles]) -> Vec<Self> {
         let low = forecast.iter().map(|step| step.p10).reduce(f32::min).unwrap_or_default();
         let high = forecast.iter().map(|step| step.p90 + (step.p90 - step.p50) / 2.0).fold(low, f32::max);
@@ -40,15 +43,18 @@ impl Risk {
     }
 }
 
-fn exceedance(Quantiles { p10, p50, p90 }: Quantiles, capacity: f32) -> (f32, f32) {
+fn risk_of_step(Quantiles { p10, p50, p90 }: Quantiles, capacity_gpus: f32) -> Risk {
     let scale = |spread: f32| (spread / SCALES_TO_P90).max(1e-9);
-    let (below, above) = (scale(p50 - p10), scale(p90 - p50));
+    let below = scale(p50 - p10);
+    let above = scale(p90 - p50);
+    let logistic = |x: f32| 1.0 / (1.0 + (-x).exp());
     let softplus = |x: f32| x.max(0.0) + (-x.abs()).exp().ln_1p();
-    if capacity >= p50 {
-        let distance = (p50 - capacity) / above;
-        let chance = if p90 > p50 { 1.0 / (1.0 + (-distance).exp()) } else { 0.0 };
-        return (chance, above * softplus(distance));
+    if capacity_gpus >= p50 {
+        let distance = (p50 - capacity_gpus) / above;
+        let chance = if p90 > p50 { logistic(distance) } else { 0.0 };
+        return Risk { capacity_gpus, chance, expected_shortfall_gpus: above * softplus(distance) };
     }
-    let distance = (p50 - capacity) / below;
-    (1.0 / (1.0 + (-distance).exp()), below * softplus(distance) + (above - below) * std::f32::consts::LN_2)
+    let distance = (p50 - capacity_gpus) / below;
+    let expected_shortfall_gpus = below * softplus(distance) + (above - below) * std::f32::consts::LN_2;
+    Risk { capacity_gpus, chance: logistic(distance), expected_shortfall_gpus }
 }

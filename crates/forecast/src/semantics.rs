@@ -1,7 +1,7 @@
-//! Workload semantics: what kinds of job arrived in each step, as a few numbers that correct a forecast.
+//! Workload semantics: corrects a forecast according to the kinds of job that arrived recently.
 //!
-//! A step's jobs are one document of words such as `team=vision`. TF-IDF and a truncated SVD turn it into
-//! covariates, and a ridge regression says what those have meant for the model's errors.
+//! The jobs of each step form one document of words such as `team=vision`. TF-IDF and a truncated SVD reduce
+//! the document to a few covariates, and a ridge regression predicts the model's error from them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,14 +13,16 @@ use sunward_formats::document::FileError;
 use sunward_formats::table::{LocalTimes, Row, read_table};
 
 use crate::backtest::bands;
-use crate::numbers::{ridge, tidy};
+use crate::numbers::{map_quantiles, ridge, sort_and_clamp};
 use crate::{Backtest, Error, Model, Past, Series};
 
 const COVARIATES: usize = 8;
 const VOCABULARY: usize = 200;
-/// Only what is known when a job is submitted. Its run time and its fate would give the future away.
+/// The categorical columns that become words. Only columns that are known at submission are used, because a
+/// job's run time or outcome would leak the future.
 const KINDS: [&str; 9] =
     ["team", "user", "class", "name", "region", "residency", "partition", "qos", "gpu_spec"];
+/// The numeric columns that become words, each rounded to a power of two.
 const SIZES: [&str; 9] = [
     "nodes",
     "gpus_per_node",
@@ -32,23 +34,25 @@ const SIZES: [&str; 9] = [
     "cpu_milli",
     "memory_mib",
 ];
-/// The covariates at an origin are the mean of this many steps before it.
+/// The number of steps before an origin over which the covariates are averaged.
 const RECENT_STEPS: usize = 6;
 const STEPS_LEARNED_FROM: usize = 8 * 168;
 const ORIGINS_APART: usize = 5;
-/// As if this many more origins had shown no effect. Neighbouring origins share most of their errors.
-const DOUBT: f64 = 500.0;
+/// The ridge penalty, equivalent to this many extra origins that showed no effect. It is large because
+/// neighbouring origins share most of their errors.
+const RIDGE_PENALTY: f64 = 500.0;
 
-/// How often each word came in each step of a series.
+/// The number of times that each word occurs in each step of a series.
 pub struct Workload {
     documents: Vec<BTreeMap<String, u32>>,
 }
 
 impl Workload {
-    /// `epoch` is the time from which a `creation_time` column counts its seconds.
+    /// Reads a table of jobs. With an `epoch`, submission times come from the column `creation_time`, in
+    /// seconds since that time. Otherwise they come from the column `submit`.
     pub fn read(path: &Path, series: &Series, zone: Tz, epoch: Option<Timestamp>) -> Result<Self, FileError> {
-        let (mut documents, mut times) =
-            (vec![BTreeMap::new(); series.values().len()], LocalTimes::new(zone));
+        let mut documents = vec![BTreeMap::new(); series.values().len()];
+        let mut times = LocalTimes::new(zone);
         let mut read = |row: &Row| {
             let time = match epoch {
                 Some(epoch) => {
@@ -59,7 +63,9 @@ impl Workload {
                 None => times.read(row, "submit")?,
             };
             let step = (time - series.time(0)).per(series.step().length());
-            if let Some(document) = documents.get_mut(step as usize).filter(|_| step >= 0.0) {
+            if step >= 0.0
+                && let Some(document) = documents.get_mut(step as usize)
+            {
                 words(row).for_each(|word| *document.entry(word).or_default() += 1);
             }
             Ok(())
@@ -68,21 +74,24 @@ impl Workload {
         result.map_err(|mut error| {
             if error.problem.message.ends_with("columns: submit") {
                 error.problem.message +=
-                    "; for seconds in `creation_time`, say when they start with --jobs-epoch";
+                    "; if `creation_time` holds seconds, give the time that they count from with --jobs-epoch";
             }
             error
         })?;
         if documents.iter().all(BTreeMap::is_empty) {
-            let (from, to, columns) =
-                (series.time(0), series.time(documents.len()), [KINDS, SIZES].concat().join(", "));
-            let problem =
-                format!("has no job from {from} to {to}, which the series covers, with any of {columns}");
+            let from = series.time(0);
+            let to = series.time(documents.len());
+            let columns = [KINDS, SIZES].concat().join(", ");
+            let problem = format!(
+                "has no job from {from} to {to} (the period of the series) with a value in any of {columns}"
+            );
             return Err(sunward_formats::document::Malformed::new(None, problem).in_file(path));
         }
         Ok(Self { documents })
     }
 
-    /// Every step's covariates. The vocabulary and the axes come from the first `known` steps alone.
+    /// The covariates, with a row for each step. The vocabulary and the principal axes come only from the
+    /// first `known` steps.
     fn covariates(&self, known: usize) -> DMatrix<f64> {
         let mut steps_with = BTreeMap::<&String, usize>::new();
         self.documents[..known]
@@ -108,32 +117,37 @@ impl Workload {
         order.truncate(COVARIATES);
         let mut covariates = weights * axes.eigenvectors.select_columns(&order);
         for mut column in covariates.column_iter_mut() {
-            let (centre, spread) = (column.rows(0, known).mean(), column.rows(0, known).variance().sqrt());
+            let centre = column.rows(0, known).mean();
+            let spread = column.rows(0, known).variance().sqrt();
             column.apply(|value| *value = (*value - centre) / spread.max(1e-6));
         }
         covariates
     }
 
-    /// `model`, corrected by what the workload said of its errors within `past`.
+    /// Wraps `model` in a correction, which is learned by regressing its errors within `past` on the
+    /// workload.
     pub fn inform(&self, model: Box<dyn Model>, past: Past) -> Result<Box<dyn Model>, Error> {
-        let mut informed = Informed { model, covariates: self.covariates(past.len()), effects: Vec::new() };
+        let mut corrected =
+            WorkloadCorrected { model, covariates: self.covariates(past.len()), effects: Vec::new() };
         let first = past.len().saturating_sub(STEPS_LEARNED_FROM).max(past.step.per_day());
-        let backtest = Backtest::run(&*informed.model, past, (first..past.len()).step_by(ORIGINS_APART))?;
-        let size = informed.covariates.ncols();
+        let backtest = Backtest::run(&*corrected.model, past, (first..past.len()).step_by(ORIGINS_APART))?;
+        let size = corrected.covariates.ncols();
         for band in bands(past.step) {
-            let (mut gram, mut moments) = (DMatrix::zeros(size, size), DVector::zeros(size));
+            let mut gram = DMatrix::zeros(size, size);
+            let mut moments = DVector::zeros(size);
             for outcome in backtest.outcomes().filter(|outcome| band.contains(&outcome.ahead)) {
-                let recent = informed.recent(outcome.origin);
-                // In widths of the forecast, and capped, so that one outage does not set the effect.
+                let recent = corrected.recent(outcome.origin);
+                // The error is in units of the forecast's width, and is clamped so that one outage cannot
+                // dominate the fit.
                 let error =
                     ((outcome.actual - outcome.forecast.p50) / width(outcome.forecast)).clamp(-1.0, 1.0);
                 gram += &recent * recent.transpose() / band.len() as f64;
                 moments += recent * f64::from(error) / band.len() as f64;
             }
-            let effect = ridge(gram, &moments, &DVector::repeat(size, DOUBT));
-            informed.effects.extend(band.map(|_| effect.clone()));
+            let effect = ridge(gram, &moments, &DVector::repeat(size, RIDGE_PENALTY));
+            corrected.effects.extend(band.map(|_| effect.clone()));
         }
-        Ok(Box::new(informed))
+        Ok(Box::new(corrected))
     }
 }
 
@@ -142,7 +156,7 @@ fn width(forecast: Quantiles) -> f32 {
 }
 
 fn words(row: &Row) -> impl Iterator<Item = String> {
-    // Numbers in a name tell runs apart, not kinds of run.
+    // Digits are removed from job names, because they identify single runs and not kinds of job.
     let kinds = KINDS.iter().filter_map(|column| {
         let text = row.text(column)?.to_lowercase();
         let text = if *column == "name" { text.replace(char::is_numeric, "") } else { text };
@@ -154,25 +168,26 @@ fn words(row: &Row) -> impl Iterator<Item = String> {
     kinds.chain(sizes)
 }
 
-struct Informed {
+/// A model whose forecasts are shifted according to the recent workload.
+struct WorkloadCorrected {
     model: Box<dyn Model>,
     covariates: DMatrix<f64>,
-    /// For each step ahead.
+    /// The regression coefficients for each step ahead.
     effects: Vec<DVector<f64>>,
 }
 
-impl Informed {
+impl WorkloadCorrected {
     fn recent(&self, origin: usize) -> DVector<f64> {
         let steps = RECENT_STEPS.min(origin);
         self.covariates.rows(origin - steps, steps).row_mean_tr()
     }
 }
 
-impl Model for Informed {
+impl Model for WorkloadCorrected {
     fn forecast(&self, past: Past) -> Result<Vec<Quantiles>, Error> {
         let recent = self.recent(past.len());
         let shift = |(step, effect): (Quantiles, &DVector<f64>)| {
-            tidy(step.levels().map(|gpus| gpus + effect.dot(&recent) as f32 * width(step)))
+            sort_and_clamp(map_quantiles(step, |gpus| gpus + effect.dot(&recent) as f32 * width(step)))
         };
         Ok(self.model.forecast(past)?.into_iter().zip(&self.effects).map(shift).collect())
     }

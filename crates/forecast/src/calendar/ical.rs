@@ -7,21 +7,23 @@ use rrule::{RRule, Unvalidated};
 use sunward_domain::demand::Tz;
 use sunward_formats::document::Malformed;
 
-/// Nobody is off for longer, so a longer event is a season.
+/// The length of the longest event that counts as a holiday. A longer event is a season.
 const LONGEST_HOLIDAY_DAYS: i64 = 14;
 const LONGEST_EVENT_DAYS: i64 = 366;
-/// Repeating events are followed this far.
+/// The last year for which repeating events are expanded.
 const LAST_YEAR: i32 = 2099;
 const MAX_REPEATS: u16 = 10_000;
 const MAX_DAYS: usize = 1_000_000;
-/// The properties that say which days an event covers. `DURATION` is left out: a description may say it.
+/// The properties that determine which days an event covers. A line that starts with one of them must be well
+/// formed. `DURATION` is omitted, because that word can also start a line of a description.
 const DATED: [&str; 5] = ["DTSTART", "DTEND", "RRULE", "RDATE", "EXDATE"];
 
+/// The dates that a calendar file marks.
 #[derive(Default)]
 pub(super) struct Days {
     pub holidays: BTreeSet<NaiveDate>,
     pub seasons: BTreeSet<NaiveDate>,
-    /// Of the holidays that do not repeat for ever.
+    /// The last year that has a holiday, ignoring holidays that repeat for ever.
     pub last_year: Option<i32>,
 }
 
@@ -37,7 +39,8 @@ impl Property {
         Malformed::new(Some(self.line), format!("`{}`: {problem}", self.name))
     }
 
-    /// A time in UTC is turned into the region's. Any other is taken as it stands.
+    /// Parses a date or a time. A UTC time is converted to `zone`, and any other time is taken as already
+    /// local.
     fn time(&self, text: &str, zone: Tz) -> Result<NaiveDateTime, Malformed> {
         let plain = text.trim().replace(['-', ':'], "");
         let time = |text| NaiveDateTime::parse_from_str(text, "%Y%m%dT%H%M%S").ok();
@@ -45,7 +48,7 @@ impl Property {
             Some(utc) => time(utc).map(|utc| utc.and_utc().with_timezone(&zone).naive_local()),
             None => time(&plain).or(NaiveDate::parse_from_str(&plain, "%Y%m%d").ok().map(Into::into)),
         };
-        // With its zeros left out, 2027-1-12 would be the second of November.
+        // The month and day must be zero-padded. Without this check, 2027-1-12 would be read as 2 November.
         let is_padded = plain.split('T').next().is_some_and(|date| date.len() == 8);
         let read = read.filter(|time| is_padded && (1..=9999).contains(&time.year()));
         read.ok_or_else(|| self.error(format!("{text:?} is not a date such as 20270131")))
@@ -70,14 +73,14 @@ impl Property {
     }
 
     fn repeats(&self, start: NaiveDateTime, zone: Tz) -> Result<Vec<NaiveDateTime>, Malformed> {
-        // The library cuts the text by bytes, and panics within a character.
+        // The `rrule` crate slices the text by bytes, and would panic inside a multi-byte character.
         if !self.value.is_ascii() {
-            return Err(
-                self.error("has a character that no rule has; write one such as FREQ=YEARLY;BYMONTH=1")
-            );
+            return Err(self.error(
+                "contains a character that is not ASCII; write a rule such as FREQ=YEARLY;BYMONTH=1",
+            ));
         }
         let rule: RRule<Unvalidated> = self.value.parse().map_err(|error| self.error(error))?;
-        // Wall-clock dates are all that matter here, so the rule is worked out as if in UTC.
+        // Only local dates matter here, so the rule is expanded as if its times were in UTC.
         let as_utc = |time: NaiveDateTime| time.and_utc().with_timezone(&rrule::Tz::UTC);
         let last = NaiveDate::from_ymd_opt(LAST_YEAR, 12, 31).expect("a date").into();
         let until = self.value.split(';').find_map(|part| part.strip_prefix("UNTIL="));
@@ -88,7 +91,8 @@ impl Property {
 }
 
 pub(super) fn parse(text: &str, zone: Tz) -> Result<Days, Malformed> {
-    let (mut days, mut budget) = (Days::default(), MAX_DAYS);
+    let mut days = Days::default();
+    let mut budget = MAX_DAYS;
     let mut events = events(text)?;
     exclude_overridden(&mut events);
     for (line, properties) in events {
@@ -96,8 +100,10 @@ pub(super) fn parse(text: &str, zone: Tz) -> Result<Days, Malformed> {
         let too_many =
             || Malformed::new(Some(line), format!("the events cover over {MAX_DAYS} days; keep fewer"));
         budget = budget.checked_sub(event.starts.len() * event.days).ok_or_else(too_many)?;
-        let last_year = event.starts.last().map(Datelike::year).filter(|year| *year < LAST_YEAR);
-        days.last_year = days.last_year.max(last_year.filter(|_| !event.is_season));
+        if !event.is_season {
+            let last_year = event.starts.last().map(Datelike::year).filter(|year| *year < LAST_YEAR);
+            days.last_year = days.last_year.max(last_year);
+        }
         let kind = if event.is_season { &mut days.seasons } else { &mut days.holidays };
         kind.extend(event.starts.iter().flat_map(|start| start.iter_days().take(event.days)));
     }
@@ -110,7 +116,8 @@ pub(super) fn parse(text: &str, zone: Tz) -> Result<Days, Malformed> {
     Ok(days)
 }
 
-/// An event with a `RECURRENCE-ID` stands in for that date of the repeating event with the same `UID`.
+/// Adds an `EXDATE` to a repeating event for each occurrence that another event overrides. The overriding
+/// event has the same `UID`, and names the occurrence in its `RECURRENCE-ID`.
 fn exclude_overridden(events: &mut [(u64, Vec<Property>)]) {
     let find = |properties: &[Property], name: &str| properties.iter().find(|it| it.name == name).cloned();
     let mut overridden = BTreeMap::<String, Vec<Property>>::new();
@@ -135,10 +142,11 @@ struct Event {
 }
 
 impl Event {
-    /// `None` for what gives nobody a day off: a meeting, a cancelled event or a mere observance.
+    /// Reads one event. Returns `None` if it marks no days: a meeting, a cancelled event, or an observance
+    /// that is not a day off.
     fn read(line: u64, properties: &[Property], zone: Tz) -> Result<Option<Self>, Malformed> {
         let all = |name: &'static str| properties.iter().filter(move |property| property.name == name);
-        let says = |name, word| {
+        let has_word = |name, word| {
             all(name).any(|property| property.value.split([',', '\\']).any(|it| it.trim() == word))
         };
         let first =
@@ -152,10 +160,11 @@ impl Event {
         if !(0..=LONGEST_EVENT_DAYS).contains(&length.num_days()) {
             return Err(first.error("the event must end after it starts, and within a year"));
         }
-        // Some programs end a one-day event on the day that it starts, or a minute before midnight.
+        // Some calendar programs end a one-day event on the day that it starts, or one minute before
+        // midnight.
         let is_one_day = length.is_zero() && start.time() == NaiveTime::MIN;
         let days = if is_one_day { 1 } else { (length + TimeDelta::hours(1)).num_days() };
-        if days == 0 || says("STATUS", "CANCELLED") || says("DESCRIPTION", "OBSERVANCE") {
+        if days == 0 || has_word("STATUS", "CANCELLED") || has_word("DESCRIPTION", "OBSERVANCE") {
             return Ok(None);
         }
         let mut starts = vec![start];
@@ -166,24 +175,27 @@ impl Event {
                 _ => {}
             }
         }
-        // A day off is the one whose noon the event covers.
+        // An event starts on the first day whose noon it covers.
         let day = |start: NaiveDateTime| (start + TimeDelta::hours(12)).date();
         let mut starts: BTreeSet<_> = starts.into_iter().map(day).collect();
         for property in all("EXDATE") {
             property.times(zone)?.into_iter().for_each(|time| _ = starts.remove(&day(time)));
         }
-        let is_season = days > LONGEST_HOLIDAY_DAYS || says("CATEGORIES", "SEASON");
+        let is_season = days > LONGEST_HOLIDAY_DAYS || has_word("CATEGORIES", "SEASON");
         Ok(Some(Self { starts: starts.into_iter().collect(), days: days as usize, is_season }))
     }
 }
 
-/// The line on which each event begins, and its properties in capitals, without those of its alarms.
+/// Splits a calendar into events. Returns each event's first line number and its properties in upper case,
+/// without those of nested components such as alarms.
 fn events(text: &str) -> Result<Vec<(u64, Vec<Property>)>, Malformed> {
-    let (mut events, mut open) = (Vec::<(u64, Vec<Property>)>::new(), Vec::new());
+    let mut events: Vec<(u64, Vec<Property>)> = Vec::new();
+    let mut open = Vec::new();
     for (line, text) in unfolded(text) {
         let wrong = |problem: String| Malformed::new(Some(line), problem);
         let Some((name, value)) = split_property(&text) else {
-            // Some programs leave a description's line ends unfolded, so other such lines are let be.
+            // Some programs do not fold the line breaks in a description, so a line without a colon is
+            // ignored unless it starts like a date property.
             match text.split(|c: char| !c.is_ascii_alphabetic()).next().filter(|name| DATED.contains(name)) {
                 Some(name) => return Err(wrong(format!("`{name}` needs a colon before its value"))),
                 None => continue,
@@ -196,8 +208,9 @@ fn events(text: &str) -> Result<Vec<(u64, Vec<Property>)>, Malformed> {
             }
             "END" if open.last() == Some(&value) => _ = open.pop(),
             "END" => {
-                let mend = "each END needs its BEGIN, and a line that is indented joins the one before";
-                return Err(wrong(format!("ends a {value:?} that is not the part that is open; {mend}")));
+                let hint =
+                    "each END must match the last BEGIN, and an indented line continues the previous line";
+                return Err(wrong(format!("ends a {value:?} that is not the open component; {hint}")));
             }
             _ if open.last().is_some_and(|part| part == "VEVENT") => {
                 events.last_mut().expect("an event is open").1.push(Property { line, name, value });
@@ -211,7 +224,8 @@ fn events(text: &str) -> Result<Vec<(u64, Vec<Property>)>, Malformed> {
     }
 }
 
-/// In capitals and with their numbers. A line that begins with a space or a tab continues the one before.
+/// The logical lines of `text` in upper case, with their line numbers. A line that starts with a space or a
+/// tab continues the previous line.
 fn unfolded(text: &str) -> Vec<(u64, String)> {
     let mut lines: Vec<(u64, String)> = Vec::new();
     for (line, number) in text.to_ascii_uppercase().lines().zip(1..).filter(|(line, _)| !line.is_empty()) {
@@ -223,7 +237,7 @@ fn unfolded(text: &str) -> Vec<(u64, String)> {
     lines
 }
 
-/// `NAME;PARAMETER="a:b":VALUE`
+/// Splits a line such as `NAME;PARAMETER="a:b":VALUE` into its name and value.
 fn split_property(line: &str) -> Option<(String, String)> {
     let mut is_quoted = false;
     let (head, value) = line.split_once(|c| {

@@ -1,4 +1,4 @@
-//! What an instant means to a region's people: the hour on their clocks, and whether they are at work.
+//! A region's calendar, which maps an instant to the local time of day and to the kind of day.
 
 mod ical;
 
@@ -13,7 +13,8 @@ use sunward_formats::document::{self, FileError};
 
 use self::ical::Days;
 
-const SHIPPED: [(&str, &str); 7] = [
+/// The built-in holiday calendars, by country code.
+const BUILT_IN: [(&str, &str); 7] = [
     ("BE", include_str!("../../../../policies/calendars/be.ics")),
     ("CN", include_str!("../../../../policies/calendars/cn.ics")),
     ("DE", include_str!("../../../../policies/calendars/de.ics")),
@@ -25,6 +26,7 @@ const SHIPPED: [(&str, &str); 7] = [
 const FRIDAY_AND_SATURDAY_OFF: [&str; 15] =
     ["BD", "BH", "DZ", "EG", "IL", "IQ", "JO", "KW", "LY", "MV", "OM", "QA", "SA", "SD", "YE"];
 
+/// A region's time zone, weekend, holidays and seasons.
 #[derive(Debug, Clone)]
 pub struct Calendar {
     timezone: Tz,
@@ -33,21 +35,22 @@ pub struct Calendar {
     seasons: BTreeSet<NaiveDate>,
     /// The last year for which holidays are known.
     last_year: Option<i32>,
-    /// A country for which no calendar ships, until a file is added.
-    uncovered: Option<String>,
+    /// The configured country, if it has no built-in calendar and no calendar file has been added.
+    unknown_country: Option<String>,
 }
 
+/// An instant in local terms, as a model sees it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Moment {
-    /// Since local midnight, by the wall clock.
+    /// The minutes since local midnight, by the wall clock.
     pub minute: u16,
-    /// Days since Monday.
+    /// The day of the week, with Monday as 0.
     pub weekday: u8,
-    /// The weekday, or on a holiday a day of the weekend.
-    pub feels_like: u8,
+    /// The day of the week that this day resembles: `weekday`, or the last day of the weekend on a holiday.
+    pub effective_weekday: u8,
     pub is_weekend: bool,
     pub is_holiday: bool,
-    /// In a slow stretch of working days, such as August or Ramadan.
+    /// Whether the day is in a *season*, a stretch of unusually quiet working days such as August or Ramadan.
     pub is_season: bool,
 }
 
@@ -62,7 +65,7 @@ impl Moment {
 }
 
 impl Calendar {
-    /// With the weekend of `country`, and its holidays if they ship.
+    /// Creates a calendar with the weekend of `country`, and with its holidays if they are built in.
     pub fn new(timezone: Tz, country: Option<&str>) -> Self {
         let country = country.map(|code| code.trim().to_ascii_uppercase());
         let weekend = match &country {
@@ -71,17 +74,17 @@ impl Calendar {
             }
             _ => [Weekday::Saturday, Weekday::Sunday],
         };
-        let shipped = SHIPPED.iter().find(|(code, _)| Some(*code) == country.as_deref());
+        let built_in = BUILT_IN.iter().find(|(code, _)| Some(*code) == country.as_deref());
         let mut calendar = Self {
             timezone,
             weekend: weekend.into(),
             holidays: BTreeSet::new(),
             seasons: BTreeSet::new(),
             last_year: None,
-            uncovered: country,
+            unknown_country: country,
         };
-        if let Some((_, text)) = shipped {
-            calendar.add(ical::parse(text, timezone).expect("shipped calendars are valid"));
+        if let Some((_, text)) = built_in {
+            calendar.add(ical::parse(text, timezone).expect("built-in calendars are valid"));
         }
         calendar
     }
@@ -107,7 +110,7 @@ impl Calendar {
         self.holidays.extend(holidays);
         self.seasons.extend(seasons);
         self.last_year = self.last_year.max(last_year);
-        self.uncovered = None;
+        self.unknown_country = None;
     }
 
     pub fn timezone(&self) -> Tz {
@@ -119,25 +122,31 @@ impl Calendar {
         let weekday = local.weekday().num_days_from_monday() as u8;
         let is_weekend = self.weekend.iter().any(|day| *day as u8 == weekday);
         let is_holiday = self.holidays.contains(&local.date());
-        let day_of_rest = self.weekend.last().filter(|_| is_holiday && !is_weekend);
+        let effective_weekday = match self.weekend.last() {
+            Some(day) if is_holiday && !is_weekend => *day as u8,
+            _ => weekday,
+        };
         Moment {
             minute: (local.hour() * 60 + local.minute()) as u16,
             weekday,
-            feels_like: day_of_rest.map_or(weekday, |day| *day as u8),
+            effective_weekday,
             is_weekend,
             is_holiday,
             is_season: self.seasons.contains(&local.date()),
         }
     }
 
-    /// Says so if holidays are wanted but not known as far as `time`.
+    /// A warning for the user if the country has no known holidays, or if they are not known for the year of
+    /// `time`.
     pub fn warning(&self, time: Timestamp) -> Option<String> {
-        const MEND: &str = "give an iCalendar file with --calendar";
-        if let Some(country) = &self.uncovered {
-            let shipped = SHIPPED.map(|(code, _)| code).join(", ");
-            return Some(format!("no holidays ship for {country:?}, only for {shipped}; {MEND}"));
+        const HINT: &str = "give an iCalendar file with --calendar";
+        if let Some(country) = &self.unknown_country {
+            let built_in = BUILT_IN.map(|(code, _)| code).join(", ");
+            return Some(format!(
+                "there are no built-in holidays for {country:?}, only for {built_in}; {HINT}"
+            ));
         }
         let year = self.last_year.filter(|last| *last < time.utc().with_timezone(&self.timezone).year())?;
-        Some(format!("the calendar runs out with {year}, so later holidays count as working days; {MEND}"))
+        Some(format!("the calendar ends in {year}, so later holidays count as working days; {HINT}"))
     }
 }

@@ -1,39 +1,46 @@
-//! The default: the pretrained network and the statistical models, weighted by recent backtests, with
-//! the spread calibrated on the same. Weeks of one series are thin evidence, so both lean to the network.
+//! `auto`, the default model: a weighted average of the pretrained network and the statistical models.
+//!
+//! Recent backtests set the weights and calibrate the spread. A few weeks of one series are weak evidence, so
+//! both are biased towards the network's own forecast.
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::demand::Quantiles;
 
 use super::baselines::{Arima, SeasonalNaive, SeasonalTrend};
 use crate::neural::Trained;
-use crate::numbers::{percentiles, tidy};
+use crate::numbers::{map_quantiles, percentiles, sort_and_clamp};
 use crate::{Backtest, Error, Model, Past, Training};
 
 const HOURS_TESTED: usize = 4 * 168;
-/// Prime to a day, so that origins fall at every hour.
+/// The spacing of backtest origins. It is coprime to 24, so that origins fall at every hour of the day.
 const HOURS_APART: usize = 11;
-/// A backtest from less history says nothing of how a model does now.
-const LEAST_HISTORY: usize = 168;
-/// The weights if all did equally well: the network, arima, seasonal-trend and seasonal-naive.
+/// The minimum history before a backtest origin, in hours. Errors made with less history do not predict
+/// current errors.
+const MIN_HISTORY: usize = 168;
+/// The members' weights if their losses were equal, in the order network, arima, seasonal-trend,
+/// seasonal-naive.
 const PRIOR: [f32; 4] = [0.8, 0.1, 0.05, 0.05];
-/// A weight falls with this power of the loss, so 12% more loss halves it.
+/// The exponent in `weight = prior × (lowest loss / loss) ^ SHARPNESS`. At 6, a loss that is 12% higher
+/// halves the weight.
 const SHARPNESS: i32 = 6;
-/// A model with a smaller share is not worth asking.
-const LEAST_SHARE: f32 = 0.02;
+/// The smallest weight for which a member is worth running. Smaller weights become zero.
+const MIN_SHARE: f32 = 0.02;
+/// The fraction of actual values that should lie between p10 and p90.
 const COVERAGE: f32 = 0.8;
-/// As if this many more origins had shown the spread to be right.
-const DOUBT: f32 = 100.0;
+/// The strength of the prior that the spread needs no correction, as a number of backtest origins.
+const PRIOR_ORIGINS: f32 = 100.0;
 
 pub(super) struct Auto {
     pub network: Trained,
     pub blend: Blend,
 }
 
+/// How `auto` combines its members' forecasts.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Blend {
-    /// In the order of `PRIOR`. They add up to 1.
+    /// The members' weights, in the order of [`PRIOR`]. They sum to 1.
     shares: [f32; 4],
-    /// What the distances from p50 to p10 and p90 are multiplied by.
+    /// The factor applied to the distances from p50 to p10 and to p90.
     widening: f32,
 }
 
@@ -43,13 +50,16 @@ impl Blend {
         forecasts: impl Iterator<Item = (f32, &'a [Quantiles])>,
         steps: usize,
     ) -> Vec<Quantiles> {
-        let mut sums = vec![[0.0; 3]; steps];
+        let mut sums = vec![Quantiles::default(); steps];
         for (share, forecast) in forecasts {
             for (sum, step) in sums.iter_mut().zip(forecast) {
-                sum.iter_mut().zip(step.levels()).for_each(|(sum, gpus)| *sum += share * gpus);
+                sum.p10 += share * step.p10;
+                sum.p50 += share * step.p50;
+                sum.p90 += share * step.p90;
             }
         }
-        sums.into_iter().map(|sum| tidy(sum.map(|gpus| sum[1] + (gpus - sum[1]) * self.widening))).collect()
+        let widen = |sum: Quantiles| map_quantiles(sum, |gpus| sum.p50 + (gpus - sum.p50) * self.widening);
+        sums.into_iter().map(widen).map(sort_and_clamp).collect()
     }
 }
 
@@ -58,9 +68,10 @@ impl Auto {
         [&self.network, &Arima, &SeasonalTrend, &SeasonalNaive]
     }
 
+    /// Fits the blend to backtests of each member on the recent part of `past`.
     pub fn adapt(network: Trained, past: Past, training: Training) -> Result<Self, Error> {
         let mut auto = Self { network, blend: Blend { shares: [1.0, 0.0, 0.0, 0.0], widening: 1.0 } };
-        let first = past.len().saturating_sub(HOURS_TESTED).max(LEAST_HISTORY);
+        let first = past.len().saturating_sub(HOURS_TESTED).max(MIN_HISTORY);
         let origins: Vec<_> = (first..past.len().saturating_sub(24)).step_by(HOURS_APART).collect();
         let mut backtests = Vec::new();
         for member in auto.members() {
@@ -88,21 +99,24 @@ fn shares(losses: &[f32]) -> [f32; 4] {
     let normalised = |weights: [f32; 4]| weights.map(|weight| weight / weights.iter().sum::<f32>());
     let weights =
         std::array::from_fn(|member| PRIOR[member] * (least / losses[member].max(least)).powi(SHARPNESS));
-    normalised(normalised(weights).map(|share| if share < LEAST_SHARE { 0.0 } else { share }))
+    normalised(normalised(weights).map(|share| if share < MIN_SHARE { 0.0 } else { share }))
 }
 
-/// Moves toward the factor at which the backtest would have had the right coverage.
+/// The factor by which to widen the spread. It moves from 1 towards the factor that would have given the
+/// backtest the target [`COVERAGE`], further when there is more evidence.
 fn widening(backtest: &Backtest) -> f32 {
-    // A band that ends at zero cannot be missed below, so it says nothing of the spread there.
+    // Demand cannot fall below an interval that starts at zero, so such intervals are no evidence about the
+    // spread.
     let informative = backtest.outcomes().filter(|outcome| outcome.forecast.p10 > 0.0);
     let distances = informative.map(|outcome| {
-        let (Quantiles { p10, p50, p90 }, actual) = (outcome.forecast, outcome.actual);
+        let Quantiles { p10, p50, p90 } = outcome.forecast;
+        let actual = outcome.actual;
         (actual - p50).abs() / (if actual > p50 { p90 - p50 } else { p50 - p10 }).max(f32::MIN_POSITIVE)
     });
     let distances: Vec<_> = distances.collect();
     let origins = distances.len() as f32 / sunward_domain::demand::HORIZON as f32;
     let [right] = percentiles(distances, [COVERAGE]);
-    right.clamp(0.5, 2.0).powf(origins / (origins + DOUBT))
+    right.clamp(0.5, 2.0).powf(origins / (origins + PRIOR_ORIGINS))
 }
 
 impl Model for Auto {

@@ -1,5 +1,5 @@
-//! The statistical models. Each is fitted afresh at every origin, and gives one path; its spread is the
-//! spread of the errors that the same fit makes from earlier origins.
+//! The statistical models. Each is refitted at every origin and gives a point forecast. Its quantiles come
+//! from the errors that the same fit makes at earlier origins.
 
 use std::f64::consts::TAU;
 
@@ -7,34 +7,41 @@ use nalgebra::{DMatrix, DVector};
 use sunward_domain::demand::Quantiles;
 
 use crate::backtest::yesterday;
-use crate::numbers::{LEVELS, mean, percentiles, ridge, tidy};
+use crate::numbers::{LEVELS, mean, percentiles, quantiles_of, ridge, sort_and_clamp};
 use crate::{Error, Model, Moment, Past};
 
 const STEPS_FITTED: usize = 6 * 168;
-const ORIGINS_REHEARSED: usize = 96;
-/// Prime to a day, so that rehearsals begin at every hour.
+const ERROR_ORIGINS: usize = 96;
+/// The spacing of the earlier origins at which errors are measured. It is coprime to 24, so that they fall at
+/// every hour of the day.
 const ORIGINS_APART: usize = 5;
 
-/// `path` gives the steps after an origin, from the values before it.
+/// Adds quantiles to a point forecast, from its errors at earlier origins. `path` returns the point forecast
+/// for an origin.
 fn with_spread(past: Past, path: impl Fn(usize) -> Vec<f32>) -> Vec<Quantiles> {
-    let origins = (1..past.len()).rev().step_by(ORIGINS_APART).take(ORIGINS_REHEARSED);
+    let origins = (1..past.len()).rev().step_by(ORIGINS_APART).take(ERROR_ORIGINS);
     let mut errors = vec![Vec::new(); past.step.horizon()];
     for origin in origins {
         for ((errors, guess), actual) in errors.iter_mut().zip(path(origin)).zip(past.outcome(origin)) {
             errors.push(actual - guess);
         }
     }
-    let mut spread = [0.0; 3];
+    let mut spread = Quantiles::default();
     let quantiles = |(guess, errors): (f32, Vec<f32>)| {
-        // A step further ahead than the history is long keeps the spread of the one before.
+        // With a short history, distant steps have too few errors. They reuse the spread of the previous step.
         if errors.len() >= 3 {
-            spread = percentiles(errors, LEVELS);
+            spread = quantiles_of(percentiles(errors, LEVELS));
         }
-        tidy([guess + spread[0].min(0.0), guess, guess + spread[2].max(0.0)])
+        sort_and_clamp(Quantiles {
+            p10: guess + spread.p10.min(0.0),
+            p50: guess,
+            p90: guess + spread.p90.max(0.0),
+        })
     };
     path(past.len()).into_iter().zip(errors).map(quantiles).collect()
 }
 
+/// The model that repeats the last day.
 pub(crate) struct SeasonalNaive;
 
 impl Model for SeasonalNaive {
@@ -46,7 +53,7 @@ impl Model for SeasonalNaive {
     }
 }
 
-/// ARIMA(48,0,0).
+/// An ARIMA(48,0,0) model, which is a plain autoregression on 48 lags.
 pub(crate) struct Arima;
 
 impl Model for Arima {
@@ -59,30 +66,33 @@ impl Model for Arima {
 
 pub(crate) struct Autoregression {
     mean: f32,
-    /// For the oldest lag first.
+    /// The coefficient of each lag, oldest first.
     weights: Vec<f32>,
 }
 
 impl Autoregression {
-    /// By the Yule-Walker equations, whose solution never explodes. A short series gets fewer lags.
+    /// Fits the coefficients by the Yule-Walker equations, whose solution is always stable. A short series
+    /// gets fewer lags.
     pub fn fit(values: &[f32]) -> Self {
         const LAGS: usize = 48;
         const NOISE_ADDED: f64 = 0.002;
-        let (lags, mean) = (LAGS.min(values.len() / 4), mean(values.iter().copied()));
+        let lags = LAGS.min(values.len() / 4);
+        let mean = mean(values.iter().copied());
         let centred =
             DVector::from_iterator(values.len(), values.iter().map(|value| f64::from(value - mean)));
-        let overlap =
+        let covariance =
             |lag: usize| centred.rows(lag, values.len() - lag).dot(&centred.rows(0, values.len() - lag));
-        let overlaps: Vec<_> = (0..=lags).map(overlap).collect();
-        let gram = DMatrix::from_fn(lags, lags, |row, column| overlaps[row.abs_diff(column)]);
+        let covariances: Vec<_> = (0..=lags).map(covariance).collect();
+        let gram = DMatrix::from_fn(lags, lags, |row, column| covariances[row.abs_diff(column)]);
         let weights = ridge(
             gram,
-            &DVector::from_row_slice(&overlaps[1..]),
-            &DVector::repeat(lags, overlaps[0] * NOISE_ADDED),
+            &DVector::from_row_slice(&covariances[1..]),
+            &DVector::repeat(lags, covariances[0] * NOISE_ADDED),
         );
         Self { mean, weights: weights.iter().rev().map(|weight| *weight as f32).collect() }
     }
 
+    /// Predicts the `steps` values that follow `values`.
     pub fn extend(&self, values: &[f32], steps: usize) -> Vec<f32> {
         let lags = self.weights.len();
         let mut path = vec![0.0; lags.saturating_sub(values.len())];
@@ -94,12 +104,14 @@ impl Autoregression {
     }
 }
 
-/// A trend that may bend each week, plus daily and weekly shapes, days off, holidays and seasons.
+/// A ridge regression on a piecewise-linear trend with a knot each week, daily and weekly harmonics, days
+/// off, holidays and seasons.
 pub(crate) struct SeasonalTrend;
 
 const WEEKS_BACK: usize = 6;
 const TERMS: usize = 1 + WEEKS_BACK + 3 + 8 + 4 + 4;
 
+/// The regressors of [`SeasonalTrend`] for one step.
 fn terms(weeks_ago: f64, moment: Moment) -> [f64; TERMS] {
     let day = f64::from(moment.minute) / 1440.0;
     let week = (f64::from(moment.weekday) + day) / 7.0;
@@ -107,7 +119,7 @@ fn terms(weeks_ago: f64, moment: Moment) -> [f64; TERMS] {
         (1..=count).flat_map(move |times| <[f64; 2]>::from((TAU * f64::from(times) * phase).sin_cos()))
     };
     let is_off = f64::from(moment.is_day_off());
-    // Each bend is zero from now on, so the trend carries on level rather than run away.
+    // Every trend term is zero in the future, so the forecast stays level and does not extrapolate a slope.
     let bends = (0..WEEKS_BACK).map(|week| (weeks_ago - week as f64).clamp(0.0, 1.0));
     let mut all = [1.0]
         .into_iter()
@@ -121,15 +133,15 @@ fn terms(weeks_ago: f64, moment: Moment) -> [f64; TERMS] {
 
 impl Model for SeasonalTrend {
     fn forecast(&self, past: Past) -> Result<Vec<Quantiles>, Error> {
-        /// As if this many more steps had shown no effect of each term.
-        const DOUBT: f64 = 5.0;
+        /// The ridge penalty, equivalent to this many extra steps in which a term had no effect.
+        const RIDGE_PENALTY: f64 = 5.0;
         let past = past.last(STEPS_FITTED);
         let weeks_ago = |step: usize| (past.len() as f64 - step as f64) / (7 * past.step.per_day()) as f64;
         let rows = past.moments.iter().enumerate().flat_map(|(step, moment)| terms(weeks_ago(step), *moment));
         let terms = DMatrix::from_iterator(TERMS, past.moments.len(), rows);
         let known = terms.columns(0, past.len());
         let values = DVector::from_iterator(past.len(), past.values.iter().map(|value| f64::from(*value)));
-        let penalties = DVector::from_fn(TERMS, |term, _| if term == 0 { 0.0 } else { DOUBT });
+        let penalties = DVector::from_fn(TERMS, |term, _| if term == 0 { 0.0 } else { RIDGE_PENALTY });
         let fitted = terms.tr_mul(&ridge(known * known.transpose(), &(known * values), &penalties));
         let path = |origin: usize| {
             fitted.rows(origin, past.step.horizon()).iter().map(|gpus| *gpus as f32).collect()

@@ -1,4 +1,4 @@
-//! Model files: safetensors, with a versioned header that says what they hold, and a checksum.
+//! The model file format: safetensors, with a versioned header that describes the model and holds a checksum.
 
 use std::collections::HashMap;
 use std::io::Read;
@@ -17,7 +17,7 @@ use crate::{Device, Error};
 
 const BUILT_IN: &[u8] = include_bytes!("../../../../models/pretrained.safetensors");
 const MAX_FILE_BYTES: u64 = 64 << 20;
-/// The one key of the metadata. With several, their order would differ from run to run.
+/// The only key in the safetensors metadata. Several keys would be written in a different order on each run.
 const HEADER: &str = "sunward";
 
 #[derive(Serialize, Deserialize)]
@@ -27,7 +27,8 @@ struct Header {
     step: Step,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     blend: Option<Blend>,
-    /// Of the header with this left empty, and then of each tensor's name and bytes, in order of name.
+    /// The BLAKE3 hash of the header with this field empty, followed by each tensor's name and bytes in name
+    /// order.
     blake3: String,
 }
 
@@ -48,7 +49,7 @@ pub(super) fn built_in(device: &Device) -> Result<Trained, Error> {
 }
 
 impl Fitted {
-    /// Replaces the file whole, or not at all.
+    /// Writes the model to `path` atomically.
     pub fn save(&self, path: &Path) -> Result<(), FileError> {
         let (weights, blend) = match &self.form {
             Form::Rule(_) => (&Weights::new(), None),
@@ -69,7 +70,8 @@ impl Fitted {
     }
 
     pub fn load(path: &Path, device: &Device) -> Result<Self, FileError> {
-        let (mut bytes, fail) = (Vec::new(), |problem: String| Malformed::new(None, problem).in_file(path));
+        let mut bytes = Vec::new();
+        let fail = |problem: String| Malformed::new(None, problem).in_file(path);
         let read =
             std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
         read.map_err(|error| fail(error.to_string()))?;

@@ -1,4 +1,4 @@
-//! Every model, behind one way to train it and one to ask it.
+//! [`Fitted`], the common interface for training, saving and running every kind of model.
 
 mod auto;
 mod baselines;
@@ -17,6 +17,7 @@ pub(crate) use self::baselines::{Autoregression, SeasonalNaive};
 use crate::neural::Trained;
 use crate::{Device, Error, Model, Past, Primitive, Training};
 
+/// A kind of model, as `--model` and model files name it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
@@ -50,7 +51,8 @@ impl Kind {
         (Self::Prism, "prism"),
     ];
 
-    /// The statistical models, which keep nothing between forecasts.
+    /// The implementation of a statistical model, or `None` for other kinds. These models keep no state
+    /// between forecasts.
     fn rule(self) -> Option<&'static dyn Model> {
         match self {
             Self::SeasonalNaive => Some(&SeasonalNaive),
@@ -77,11 +79,12 @@ impl FromStr for Kind {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (word, names) = (text.trim().to_lowercase().replace('_', "-"), Self::ALL.map(|(_, name)| name));
+        let word = text.trim().to_lowercase().replace('_', "-");
+        let names = Self::ALL.map(|(_, name)| name);
         let found = Self::ALL.iter().find(|(_, name)| *name == word).map(|(kind, _)| *kind);
         found.ok_or_else(|| {
             format!(
-                "the nearest model is {}, of {}",
+                "the nearest model is {}; the models are {}",
                 nearest(&word, names).unwrap_or_default(),
                 names.join(", ")
             )
@@ -114,7 +117,8 @@ impl Fitted {
         Ok(Self { kind, step: past.step, form })
     }
 
-    /// Trains the `pretrained` network afresh, on generated series. The built-in one had an `effort` of 1.
+    /// Trains the `pretrained` network from scratch on synthetic series. `effort` scales the number of series
+    /// and of training rounds, and was 1 for the built-in weights.
     pub fn pretrain(effort: f32, training: Training) -> Result<Self, Error> {
         Ok(Self {
             kind: Kind::Pretrained,
@@ -123,8 +127,8 @@ impl Fitted {
         })
     }
 
-    /// What serves a region that has learned nothing yet.
-    pub(crate) fn first(step: Step, device: &Device) -> Result<Self, Error> {
+    /// The model that a region uses until it has trained one.
+    pub(crate) fn initial(step: Step, device: &Device) -> Result<Self, Error> {
         Ok(match step {
             Step::Hour => Self { kind: Kind::Pretrained, step, form: Form::Network(file::built_in(device)?) },
             Step::FiveMinutes => Self { kind: Kind::Arima, step, form: Form::Rule(&Arima) },
@@ -135,7 +139,7 @@ impl Fitted {
         self.kind
     }
 
-    /// The shapes that `prism` describes `past` by. Other models have none.
+    /// The daily shapes with which a `prism` model describes `past`. The list is empty for other models.
     pub fn primitives(&self, past: Past) -> Result<Vec<Primitive>, Error> {
         match &self.form {
             Form::Network(network) if past.step == self.step => network.primitives(past),
@@ -157,7 +161,7 @@ impl Model for Fitted {
             Form::Network(network) => network.forecast(past),
             Form::Auto(auto) => auto.forecast(past),
         }?;
-        let is_sound = forecast.iter().flat_map(|step| step.levels()).all(f32::is_finite);
-        if is_sound { Ok(forecast) } else { Err(Error::NotANumber(self.kind)) }
+        let is_finite = forecast.iter().flat_map(|step| step.levels()).all(f32::is_finite);
+        if is_finite { Ok(forecast) } else { Err(Error::NotANumber(self.kind)) }
     }
 }

@@ -1,12 +1,13 @@
 //! The layers that the networks share.
 //!
-//! On Candle 0.11, `conv1d` has wrong gradients, the fused norms and softmax pass none, and `Linear`
-//! misreads a transposed tensor. So everything here is slices, `matmul` and plain operations.
+//! In Candle 0.11, `conv1d` has wrong gradients, the fused norms and softmax have no gradients, and `Linear`
+//! misreads a transposed tensor. These layers therefore use only slices, `matmul` and elementary operations.
 
 use candle_core::{D, Result, Tensor};
 use candle_nn::ops::{sigmoid, softmax};
 use candle_nn::{Init, Linear, Module, VarBuilder};
 
+/// A linear layer that makes its input contiguous first.
 pub(super) struct Dense(Linear);
 
 impl Dense {
@@ -25,6 +26,7 @@ impl Module for Dense {
     }
 }
 
+/// Layer normalisation.
 pub(super) struct Norm {
     gain: Tensor,
     bias: Tensor,
@@ -32,7 +34,8 @@ pub(super) struct Norm {
 
 impl Norm {
     pub fn new(width: usize, vars: VarBuilder) -> Result<Self> {
-        let (gain, bias) = (vars.get_with_hints(width, "gain", Init::Const(1.0))?, vars.get(width, "bias")?);
+        let gain = vars.get_with_hints(width, "gain", Init::Const(1.0))?;
+        let bias = vars.get(width, "bias")?;
         Ok(Self { gain, bias })
     }
 }
@@ -43,7 +46,7 @@ impl Module for Norm {
     }
 }
 
-/// Adds to its input as much of a small network's output as a gate lets through.
+/// A gated residual block, which adds a small network's output to its input, scaled by a learned gate.
 pub(super) struct Gated {
     hidden: Dense,
     value: Dense,
@@ -69,7 +72,8 @@ impl Module for Gated {
 
 const HEADS: usize = 2;
 
-/// Multi-head attention over (batch, token, width), added to its queries.
+/// Multi-head attention over tensors of shape (batch, token, width), with a residual connection from the
+/// queries.
 pub(super) struct Attention {
     query: Dense,
     key: Dense,
@@ -81,19 +85,20 @@ impl Attention {
     pub fn new(width: usize, vars: VarBuilder) -> Result<Self> {
         Ok(Self {
             query: Dense::new(width, width, vars.pp("query"))?,
-            // A bias would add the same to every score, and so could learn nothing.
+            // A bias on the keys would add the same amount to every score, and so would have no effect.
             key: Dense::without_bias(width, width, vars.pp("key"))?,
             value: Dense::new(width, width, vars.pp("value"))?,
             norm: Norm::new(width, vars.pp("norm"))?,
         })
     }
 
-    /// What the last token makes of them all, as (batch, width).
+    /// Attends from the last token to all tokens. The result has the shape (batch, width).
     pub fn last(&self, tokens: &Tensor) -> Result<Tensor> {
         self.attend(&tokens.narrow(1, tokens.dim(1)? - 1, 1)?, tokens, Ok)?.squeeze(1)
     }
 
-    /// Only the `active` queries whose scores are most uneven attend. The others take the mean.
+    /// Sparse self-attention, in which only the `active` queries with the most uneven scores attend. The
+    /// other queries get the mean of the values.
     pub fn sparse(&self, tokens: &Tensor, active: usize) -> Result<Tensor> {
         self.attend(tokens, tokens, |scores| {
             let fixed = scores.detach();
@@ -108,21 +113,22 @@ impl Attention {
         &self,
         queries: &Tensor,
         tokens: &Tensor,
-        sift: impl Fn(Tensor) -> Result<Tensor>,
+        mask: impl Fn(Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let (batch, _, width) = tokens.dims3()?;
         let heads = |input: &Tensor, layer: &Dense| {
             input.apply(layer)?.reshape((batch, (), HEADS, width / HEADS))?.transpose(1, 2)?.contiguous()
         };
         let scores = heads(queries, &self.query)?.matmul(&heads(tokens, &self.key)?.t()?.contiguous()?)?;
-        let weights = softmax(&sift((scores / ((width / HEADS) as f64).sqrt())?)?, D::Minus1)?;
+        let weights = softmax(&mask((scores / ((width / HEADS) as f64).sqrt())?)?, D::Minus1)?;
         let mixed =
             weights.matmul(&heads(tokens, &self.value)?)?.transpose(1, 2)?.reshape(queries.shape())?;
         (queries + mixed)?.apply(&self.norm)
     }
 }
 
-/// Gives each step's three quantiles, from the encoded past and that step's own features.
+/// The output layers, which compute each step's p10, p50 and p90 from the encoded past and the step's own
+/// features.
 pub(super) struct Head {
     step: Dense,
     hidden: Dense,
@@ -138,7 +144,8 @@ impl Head {
         })
     }
 
-    /// (batch, width) and (batch, step, feature) to (batch, step, 3).
+    /// Maps `encoded` of shape (batch, width) and `steps` of shape (batch, step, feature) to (batch, step,
+    /// quantile).
     pub fn forward(&self, encoded: &Tensor, steps: &Tensor) -> Result<Tensor> {
         let hidden = squash(steps)?.apply(&self.step)?.broadcast_add(&encoded.unsqueeze(1)?)?.relu()?;
         let output = hidden.apply(&self.hidden)?.relu()?.apply(&self.output)?;
@@ -151,7 +158,7 @@ impl Head {
     }
 }
 
-/// Tames outliers, and keeps their order.
+/// Computes `x / sqrt(1 + |x| / 2)`, which compresses outliers and preserves their order.
 pub(super) fn squash(input: &Tensor) -> Result<Tensor> {
     input / input.abs()?.affine(0.5, 1.0)?.sqrt()?
 }

@@ -1,4 +1,5 @@
-//! Some of Candle's operations give wrong gradients or none, and the loss still falls. These would notice.
+//! Compares each network's gradients with finite differences. Some Candle operations give wrong gradients or
+//! none, and the training loss still falls, so other tests would not notice.
 
 use candle_core::{DType, Device, Tensor};
 use rand::{Rng, SeedableRng};
@@ -14,13 +15,15 @@ use crate::{Calendar, Kind, Series};
 const BATCH: usize = 3;
 const NUDGE: f64 = 1e-6;
 
-/// Nudges each parameter tensor along a random direction, which tests all of its entries at once.
+/// Checks the derivative along a random direction for each parameter tensor, which tests all of the tensor's
+/// entries together.
 fn check(kind: Kind, step: Step) {
     let mut random = ChaCha8Rng::seed_from_u64(7);
     let values = (0..400).map(|step| (step % 24) as f32 + random.random_range(0.0..20.0)).collect();
     let series = Series::new(Timestamp::default(), step, values, &Calendar::new(Tz::UTC, None));
     let examples = Examples::of(kind, series.past(), 200..=300, BATCH, &mut random);
-    let (batch, parameters) = (examples.on(DType::F64, &Device::Cpu).unwrap(), Parameters::seeded(1));
+    let batch = examples.on(DType::F64, &Device::Cpu).unwrap();
+    let parameters = Parameters::seeded(1);
     let network = Network::new(kind, step, parameters.builder(DType::F64, &Device::Cpu)).unwrap();
     let number = |tensor: Tensor| tensor.sum_all().unwrap().to_scalar::<f64>().unwrap();
 
@@ -32,11 +35,13 @@ fn check(kind: Kind, step: Step) {
         let direction =
             Tensor::from_iter::<f64>(direction, &Device::Cpu).unwrap().reshape(var.shape()).unwrap();
         let start = var.as_tensor().copy().unwrap().detach();
-        let [above, below, _] = [NUDGE, -NUDGE, 0.0].map(|nudge| {
+        let loss_at = |nudge: f64| {
             var.set(&(&start + &direction * nudge).unwrap()).unwrap();
             number(batch.loss(&network).unwrap())
-        });
-        let (claimed, measured) = (number((gradient * &direction).unwrap()), (above - below) / (2.0 * NUDGE));
+        };
+        let measured = (loss_at(NUDGE) - loss_at(-NUDGE)) / (2.0 * NUDGE);
+        var.set(&start).unwrap();
+        let claimed = number((gradient * &direction).unwrap());
         assert!(measured.abs() > 1e-7, "{name} has no effect on the loss");
         assert!(
             (claimed - measured).abs() < 1e-4 * measured.abs() + 1e-9,

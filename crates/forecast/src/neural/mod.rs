@@ -1,4 +1,5 @@
-//! The networks. Each is an encoder of the past under one shared head, and all train the same way.
+//! The neural networks. Each is an encoder of the past followed by the same kind of output head, and all are
+//! trained in the same way.
 
 mod blocks;
 mod encoders;
@@ -18,13 +19,14 @@ pub use self::encoders::Primitive;
 use self::encoders::{Encoder, Informer, Prism, Recurrent, Tcn, Tft, TransGru, WIDTH};
 pub(crate) use self::parameters::Weights;
 use self::window::Window;
-use crate::numbers::tidy;
+use crate::numbers::{map_quantiles, quantiles_of, sort_and_clamp};
 use crate::{Device, Error, Kind, Model, Past};
 
-/// What a network is given at one origin. It answers in units of `scale`, counted from `centre`.
+/// A network's normalised inputs at one origin. An output `y` of the network means `centre + y × scale` GPUs.
 struct Inputs {
+    /// The features of the past, for the encoder.
     context: Vec<f32>,
-    /// The features of each step to forecast, one step after another.
+    /// The features of each step to forecast, concatenated, for the head.
     steps: Vec<f32>,
     centre: f32,
     scale: f32,
@@ -43,7 +45,9 @@ struct Network {
 
 impl Network {
     fn new(kind: Kind, step: Step, vars: VarBuilder) -> candle_core::Result<Self> {
-        let (window, head, vars) = (Window::of(step), vars.pp("head"), vars.pp("encoder"));
+        let window = Window::of(step);
+        let head = vars.pp("head");
+        let vars = vars.pp("encoder");
         let encoder: Box<dyn Encoder> = match kind {
             Kind::Pretrained => return pretrained::network(vars, head),
             Kind::Tcn => Box::new(Tcn::new(window, vars)?),
@@ -60,13 +64,14 @@ impl Network {
         Ok(Self { encoder, head: Head::new(WIDTH, window::STEP_FEATURES, head)? })
     }
 
-    /// (batch, context) and (batch, step, feature) to (batch, step, 3).
+    /// Maps `context` of shape (batch, context) and `steps` of shape (batch, step, feature) to (batch, step,
+    /// quantile).
     fn forward(&self, context: &Tensor, steps: &Tensor) -> candle_core::Result<Tensor> {
         self.head.forward(&self.encoder.encode(context)?, steps)
     }
 }
 
-/// A network whose weights no longer change.
+/// A trained network with fixed weights.
 pub(crate) struct Trained {
     kind: Kind,
     network: Network,
@@ -96,11 +101,8 @@ impl Model for Trained {
         let context = Tensor::new(context, &self.device.0)?.unsqueeze(0)?;
         let steps = Tensor::from_vec(steps, (1, past.step.horizon(), ()), &self.device.0)?;
         let levels: Vec<f32> = self.network.forward(&context, &steps)?.flatten_all()?.to_vec1()?;
-        Ok(levels
-            .as_chunks()
-            .0
-            .iter()
-            .map(|step: &[f32; 3]| tidy(step.map(|level| centre + level * scale)))
-            .collect())
+        let (by_step, _) = levels.as_chunks();
+        let to_gpus = |step| map_quantiles(step, |level| centre + level * scale);
+        Ok(by_step.iter().copied().map(quantiles_of).map(to_gpus).map(sort_and_clamp).collect())
     }
 }

@@ -1,4 +1,5 @@
-//! A network's parameters while it trains. Candle's own generator cannot be seeded, so they are made here.
+//! A network's parameters during training. They are initialised here because Candle's own random generator
+//! cannot be seeded.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -9,7 +10,7 @@ use candle_nn::{Init, VarBuilder};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-/// By name.
+/// A network's tensors, by name.
 pub(crate) type Weights = BTreeMap<String, Tensor>;
 
 pub(super) struct Parameters {
@@ -21,7 +22,7 @@ impl Parameters {
         Self { state: Mutex::new((ChaCha8Rng::seed_from_u64(seed), BTreeMap::new())) }
     }
 
-    /// Makes each parameter as a network asks for it.
+    /// A builder that creates and initialises each parameter when a network asks for it.
     pub fn builder(&self, dtype: DType, device: &Device) -> VarBuilder<'_> {
         VarBuilder::from_backend(Box::new(self), dtype, device.clone())
     }
@@ -30,7 +31,7 @@ impl Parameters {
         self.state.lock().expect("nothing panics while it is held").1.clone()
     }
 
-    /// A copy that training no longer changes.
+    /// A copy of the current weights, which further training does not change.
     pub fn snapshot(&self) -> Result<Weights> {
         self.vars().into_iter().map(|(name, var)| Ok((name, var.as_tensor().copy()?.detach()))).collect()
     }

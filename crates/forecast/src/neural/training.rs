@@ -1,4 +1,4 @@
-//! Examples, the quantile loss, and gradient descent.
+//! Training: the examples, the quantile loss and gradient descent.
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW};
@@ -8,27 +8,31 @@ use sunward_domain::demand::Step;
 
 use super::parameters::Parameters;
 use super::{Inputs, Network, Trained};
-use crate::backtest::bands;
+use crate::backtest::{PerBand, bands};
 use crate::numbers::{LEVELS, mean};
 use crate::{Error, Kind, Past, Training};
 
-/// An example has this many steps of each band of horizons, which teaches nearly as much as all would.
+/// The number of steps that an example samples from each band of horizons. A sample trains nearly as well as
+/// the whole horizon.
 const STEPS_PER_BAND: usize = 3;
 const STEPS: usize = 3 * STEPS_PER_BAND;
-/// The most that an example counts, as a multiple of a typical one.
-const HEAVIEST: f32 = 10.0;
+/// The largest weight of an example in the loss, as a multiple of a typical weight.
+const MAX_WEIGHT: f32 = 10.0;
+/// The fraction of the rounds over which the learning rate ramps up.
 const WARM_UP: f64 = 0.05;
-const CHECK_EVERY: usize = 25;
+const VALIDATE_EVERY: usize = 25;
 
-/// For a network that learns from one series.
-const OWN_SERIES: Schedule = Schedule { rounds: 400, batch: 32, rate: 5e-3 };
-const OWN_EXAMPLES: usize = 4096;
-const OWN_CHECKS: usize = 256;
-/// The share of the series, at its end, that picks the best round and is not trained on.
+/// The schedule for a network that is trained on one series.
+const SINGLE_SERIES: Schedule = Schedule { rounds: 400, batch: 32, rate: 5e-3 };
+const TRAINING_EXAMPLES: usize = 4096;
+const VALIDATION_EXAMPLES: usize = 256;
+/// The fraction at the end of the series that is held out from training, to select the best round.
 const HELD_OUT: f64 = 0.15;
-const LEAST_HORIZONS: usize = 4;
-const MOST_STEPS: usize = 26 * 168;
+/// The minimum history for training, in horizons.
+const MIN_HORIZONS: usize = 4;
+const MAX_STEPS: usize = 26 * 168;
 
+/// The number of optimiser steps, the batch size and the peak learning rate of a training run.
 #[derive(Clone, Copy)]
 pub(super) struct Schedule {
     pub rounds: usize,
@@ -36,6 +40,7 @@ pub(super) struct Schedule {
     pub rate: f64,
 }
 
+/// Training examples, as flat arrays that [`Examples::on`] converts to tensors.
 #[derive(Default)]
 pub(super) struct Examples {
     count: usize,
@@ -45,33 +50,43 @@ pub(super) struct Examples {
     weights: Vec<f32>,
 }
 
-/// For each band of horizons, the error of the better of two naive forecasts.
-/// Losses count relative to it, so that calm and wild series, and near and far steps, matter alike.
-pub(super) fn usual_errors(past: Past) -> [f32; 3] {
+/// For each band of horizons, the mean error of the better of two naive forecasts: the last value, and the
+/// value a day earlier. Losses are divided by it, so that calm and volatile series, and near and far steps,
+/// have equal influence.
+pub(super) fn naive_errors(past: Past) -> PerBand<f32> {
     let moves =
         |lag: usize| mean(past.values.iter().zip(past.values.iter().skip(lag)).map(|(a, b)| (a - b).abs()));
-    let daily = Some(moves(past.step.per_day())).filter(|error| *error > 0.0).unwrap_or(f32::MAX);
+    let daily = moves(past.step.per_day());
+    let daily = if daily > 0.0 { daily } else { f32::MAX };
     bands(past.step).map(|band| moves(band.start.midpoint(band.end).max(1)).min(daily) + 1e-6)
 }
 
 impl Examples {
-    /// `outcome` is the whole horizon that came after `past`.
-    pub fn add(&mut self, kind: Kind, past: Past, outcome: &[f32], usual: [f32; 3], random: &mut ChaCha8Rng) {
+    /// Adds one example. `outcome` is the whole horizon that followed `past`, and `naive` comes from
+    /// [`naive_errors`].
+    pub fn add(
+        &mut self,
+        kind: Kind,
+        past: Past,
+        outcome: &[f32],
+        naive: PerBand<f32>,
+        random: &mut ChaCha8Rng,
+    ) {
         let Inputs { context, steps, centre, scale } = Inputs::of(kind, past);
         let features = steps.len() / outcome.len();
         self.count += 1;
         self.context.extend(context);
-        for (band, usual) in bands(past.step).into_iter().zip(usual) {
+        for (band, naive) in bands(past.step).into_iter().zip(naive) {
             for _ in 0..STEPS_PER_BAND {
                 let ahead = random.random_range(band.clone());
                 self.steps.extend(&steps[ahead * features..][..features]);
                 self.targets.push(if scale > 0.0 { (outcome[ahead] - centre) / scale } else { 0.0 });
-                self.weights.push((scale / usual).min(HEAVIEST));
+                self.weights.push((scale / naive).min(MAX_WEIGHT));
             }
         }
     }
 
-    /// From `count` origins at random within `origins`.
+    /// Makes `count` examples, at origins drawn uniformly from `origins`.
     pub fn of(
         kind: Kind,
         past: Past,
@@ -79,10 +94,11 @@ impl Examples {
         count: usize,
         random: &mut ChaCha8Rng,
     ) -> Self {
-        let (mut examples, usual) = (Self::default(), usual_errors(past));
+        let mut examples = Self::default();
+        let naive = naive_errors(past);
         for _ in 0..count {
             let origin = random.random_range(origins.clone());
-            examples.add(kind, past.until(origin), past.outcome(origin), usual, random);
+            examples.add(kind, past.until(origin), past.outcome(origin), naive, random);
         }
         examples
     }
@@ -112,8 +128,12 @@ impl Batch {
         let picked =
             Tensor::from_iter((0..count).map(|_| random.random_range(0..all)), self.context.device())?;
         let pick = |tensor: &Tensor| tensor.index_select(&picked, 0);
-        let (context, steps) = (pick(&self.context)?, pick(&self.steps)?);
-        Ok(Self { context, steps, targets: pick(&self.targets)?, weights: pick(&self.weights)? })
+        Ok(Self {
+            context: pick(&self.context)?,
+            steps: pick(&self.steps)?,
+            targets: pick(&self.targets)?,
+            weights: pick(&self.weights)?,
+        })
     }
 
     fn quantile_loss(&self, network: &Network) -> Result<Tensor> {
@@ -128,49 +148,59 @@ impl Batch {
     }
 }
 
-/// Trains a new network. With `checks`, the weights kept are those that did best on them.
-pub(super) fn descend(
-    (kind, step): (Kind, Step),
+/// Trains a new network by gradient descent. If there are `validation` examples, it keeps the weights that
+/// had the lowest loss on them.
+pub(super) fn fit(
+    kind: Kind,
+    step: Step,
     examples: Examples,
-    checks: Option<Examples>,
+    validation: Option<Examples>,
     Schedule { rounds, batch, rate }: Schedule,
     Training { device, seed, progress }: Training,
 ) -> std::result::Result<Trained, Error> {
-    let (parameters, mut random) = (Parameters::seeded(seed), ChaCha8Rng::seed_from_u64(seed));
+    let parameters = Parameters::seeded(seed);
+    let mut random = ChaCha8Rng::seed_from_u64(seed);
     let network = Network::new(kind, step, parameters.builder(DType::F32, &device.0))?;
     let settings = ParamsAdamW { beta2: 0.99, weight_decay: 0.05, ..ParamsAdamW::default() };
     let mut optimizer = AdamW::new(parameters.vars().into_values().collect(), settings)?;
     let examples = examples.on(DType::F32, &device.0)?;
-    let checks = checks.map(|checks| checks.on(DType::F32, &device.0)).transpose()?;
-    let mut best = (f32::INFINITY, None);
+    let validation = validation.map(|validation| validation.on(DType::F32, &device.0)).transpose()?;
+    let mut best_loss = f32::INFINITY;
+    let mut best_weights = None;
     for round in 1..=rounds {
         let done = round as f64 / rounds as f64;
         optimizer.set_learning_rate(rate * (done / WARM_UP).min(1.0 - done));
         optimizer.backward_step(&examples.sample(batch, &mut random)?.loss(&network)?)?;
-        if let Some(checks) = checks.as_ref().filter(|_| round % CHECK_EVERY == 0) {
-            let loss = checks.quantile_loss(&network)?.to_scalar()?;
-            if loss < best.0 {
-                best = (loss, Some(parameters.snapshot()?));
+        if round % VALIDATE_EVERY == 0
+            && let Some(validation) = &validation
+        {
+            let loss = validation.quantile_loss(&network)?.to_scalar()?;
+            if loss < best_loss {
+                best_loss = loss;
+                best_weights = Some(parameters.snapshot()?);
             }
         }
         progress(done as f32);
     }
-    Trained::load(kind, step, best.1.map_or_else(|| parameters.snapshot(), Ok)?, device)
+    Trained::load(kind, step, best_weights.map_or_else(|| parameters.snapshot(), Ok)?, device)
 }
 
 impl Trained {
-    /// From nothing but this series.
+    /// Trains a network from scratch on one series.
     pub fn learn(kind: Kind, past: Past, training: Training) -> std::result::Result<Self, Error> {
-        let (past, horizon, length) = (past.last(MOST_STEPS), past.step.horizon(), past.step.length());
-        if past.len() < LEAST_HORIZONS * horizon {
-            let (needs, has) = (length * (LEAST_HORIZONS * horizon) as f64, length * past.len() as f64);
+        let past = past.last(MAX_STEPS);
+        let horizon = past.step.horizon();
+        if past.len() < MIN_HORIZONS * horizon {
+            let needs = past.step.length() * (MIN_HORIZONS * horizon) as f64;
+            let has = past.step.length() * past.len() as f64;
             return Err(Error::TooShort { kind, needs, has });
         }
         let mut random = ChaCha8Rng::seed_from_u64(training.seed);
         let last = past.len() - horizon;
         let split = last - (last as f64 * HELD_OUT) as usize;
-        let examples = Examples::of(kind, past, horizon / 3..=split - horizon, OWN_EXAMPLES, &mut random);
-        let checks = Examples::of(kind, past, split..=last, OWN_CHECKS, &mut random);
-        descend((kind, past.step), examples, Some(checks), OWN_SERIES, training)
+        let examples =
+            Examples::of(kind, past, horizon / 3..=split - horizon, TRAINING_EXAMPLES, &mut random);
+        let validation = Examples::of(kind, past, split..=last, VALIDATION_EXAMPLES, &mut random);
+        fit(kind, past.step, examples, Some(validation), SINGLE_SERIES, training)
     }
 }

@@ -1,4 +1,5 @@
-//! What the networks that learn from one series see: its last steps in patches, each with its calendar.
+//! The inputs of the networks that are trained on one series: the most recent steps in patches, each with its
+//! calendar features.
 
 use std::f32::consts::TAU;
 
@@ -12,7 +13,8 @@ pub(super) const CALENDAR_FEATURES: usize = 6;
 const GUESSES: usize = 4;
 pub(super) const STEP_FEATURES: usize = GUESSES + 2 + CALENDAR_FEATURES;
 
-/// Attention and recurrence cost too much over 168 steps, so a token holds several.
+/// The shape of the input window. Each token holds a *patch* of several steps, because attention and
+/// recurrence over 168 single steps would be too slow.
 #[derive(Clone, Copy)]
 pub(super) struct Window {
     pub tokens: usize,
@@ -37,7 +39,8 @@ impl Window {
 }
 
 fn calendar_features(moment: Moment) -> [f32; CALENDAR_FEATURES] {
-    let (hour, weekday) = (TAU * f32::from(moment.minute) / 1440.0, TAU * f32::from(moment.weekday) / 7.0);
+    let hour = TAU * f32::from(moment.minute) / 1440.0;
+    let weekday = TAU * f32::from(moment.weekday) / 7.0;
     [
         hour.sin(),
         hour.cos(),
@@ -49,12 +52,13 @@ fn calendar_features(moment: Moment) -> [f32; CALENDAR_FEATURES] {
 }
 
 pub(super) fn inputs(past: Past) -> Inputs {
-    let (window, day) = (Window::of(past.step), past.step.per_day());
+    let window = Window::of(past.step);
+    let day = past.step.per_day();
     let week = past.last(7 * day).values;
     let centre = mean(week.iter().copied());
     let scale = mean(week.iter().map(|value| (value - centre).abs())) + centre * 1e-3;
     let level = |value: f32| if scale > 0.0 { (value - centre) / scale } else { 0.0 };
-    // Before a short series began, its first step stands in.
+    // A series that is shorter than the window is padded with its first step.
     let index = |back: usize| past.len().saturating_sub(back);
     let value = |back: usize| level(past.values[index(back)]);
 

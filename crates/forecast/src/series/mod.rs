@@ -1,4 +1,4 @@
-//! Demand at regular steps, and the view of it that a model gets.
+//! A time series of demand at regular steps, and the view of it that a model receives.
 
 mod read;
 
@@ -12,7 +12,7 @@ pub struct Series {
     start: Timestamp,
     step: Step,
     values: Vec<f32>,
-    /// One for each value, and for a horizon beyond.
+    /// The local time of each value, and of each step of one horizon after the last value.
     moments: Vec<Moment>,
     filled: Vec<usize>,
 }
@@ -32,17 +32,17 @@ impl Series {
         &self.values
     }
 
-    /// The steps that had no value in the file, in order.
+    /// The sorted indices of the steps that had no value in the file, and were filled in.
     pub fn filled(&self) -> &[usize] {
         &self.filled
     }
 
-    /// When step `index` begins.
+    /// The time at which step `index` begins.
     pub fn time(&self, index: usize) -> Timestamp {
         self.start + self.step.length() * index as f64
     }
 
-    /// The first step that begins at or after `time`.
+    /// The index of the first step that begins at or after `time`.
     pub fn index_from(&self, time: Timestamp) -> usize {
         (time - self.start).per(self.step.length()).ceil() as usize
     }
@@ -52,17 +52,17 @@ impl Series {
     }
 }
 
-/// All that is known at one origin. It holds no later value, so no model can see one.
+/// The part of a series before one origin. It contains no later values, so a model cannot see the future.
 #[derive(Debug, Clone, Copy)]
 pub struct Past<'a> {
     pub(crate) step: Step,
     pub(crate) values: &'a [f32],
-    /// One for each value, and then for each step to forecast.
+    /// The local time of each value, and then of each step to forecast.
     pub(crate) moments: &'a [Moment],
 }
 
 impl<'a> Past<'a> {
-    /// What was known after the first `origin` steps.
+    /// The past as it was after the first `origin` steps.
     pub fn until(self, origin: usize) -> Self {
         let moments = &self.moments[..origin + self.step.horizon()];
         Self { values: &self.values[..origin], moments, ..self }
@@ -77,11 +77,12 @@ impl<'a> Past<'a> {
         self.values.len()
     }
 
+    /// The local time of each step to forecast.
     pub(crate) fn coming(self) -> &'a [Moment] {
         &self.moments[self.len()..]
     }
 
-    /// What came after `origin`: a horizon, or as much of one as is known.
+    /// The actual values from `origin` onwards, up to one horizon of them.
     pub(crate) fn outcome(self, origin: usize) -> &'a [f32] {
         &self.values[origin..self.len().min(origin + self.step.horizon())]
     }

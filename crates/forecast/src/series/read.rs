@@ -1,4 +1,5 @@
-//! Turns a file of `time,gpus` into regular steps. Every repair is reported, and none uses a later row.
+//! Reads a `time,gpus` table, and resamples it to regular steps. Every repair is reported, and no repair uses
+//! a later row.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,11 +13,12 @@ use crate::Calendar;
 
 const MAX_GPUS: f64 = 1e9;
 const MAX_STEPS: f64 = 1_000_000.0;
-/// Rows further apart than this many steps no longer show the shape that is to be forecast.
+/// The largest allowed median gap between rows, in steps. Sparser rows do not show the pattern that is to be
+/// forecast.
 const WIDEST_SPACING: f64 = 6.0;
 
 impl Series {
-    /// The series, and a sentence for each kind of repair that it needed.
+    /// Reads a series from a table. Also returns one message for each kind of repair that the data needed.
     pub fn read(path: &Path, step: Step, calendar: &Calendar) -> Result<(Self, Vec<String>), FileError> {
         let mut times = LocalTimes::new(calendar.timezone());
         let rows = read_table(path, &["time", "gpus"], |row| {
@@ -28,8 +30,8 @@ impl Series {
         }
         if let Some(time) = times.doubtful() {
             repairs.push(format!(
-                "the clocks show {time} twice, and with rows out of order that hour may be misplaced; \
-                 write the times with offsets"
+                "the clocks show {time} twice and the rows are out of order, so that hour may be misplaced; \
+                 write the times with UTC offsets"
             ));
         }
         let last_row = rows.iter().map(|(time, _)| *time).max();
@@ -43,6 +45,7 @@ impl Series {
     }
 }
 
+/// The mean and the count of the values with each key.
 fn means<K: Ord>(rows: impl Iterator<Item = (K, f64)>) -> BTreeMap<K, (f64, usize)> {
     let mut means = BTreeMap::<K, (f64, usize)>::new();
     for (key, value) in rows {
@@ -61,7 +64,9 @@ fn merge_repeats(
     let mut repeated = merged.iter().filter(|(_, (_, count))| *count > 1);
     if let Some((first, _)) = repeated.next() {
         let count = 1 + repeated.count();
-        repairs.push(format!("times given more than once take their mean: {count}, the first at {first}"));
+        repairs.push(format!(
+            "rows whose time occurs more than once are averaged: {count} such times, the first at {first}"
+        ));
     }
     merged.into_iter().map(|(time, (mean, _))| (time, mean)).collect()
 }
@@ -78,7 +83,7 @@ fn resample(
     let length = step.length();
     if (*last - *first).per(length) >= MAX_STEPS {
         return Err(format!(
-            "runs from {first} to {last}, over {MAX_STEPS} steps; check the dates or cut it"
+            "runs from {first} to {last}, which is over {MAX_STEPS} steps; check the dates or shorten the series"
         ));
     }
     let mut gaps: Vec<_> = rows.windows(2).map(|pair| pair[1].0 - pair[0].0).collect();
@@ -88,10 +93,11 @@ fn resample(
         let widest = length * WIDEST_SPACING;
         return Err(format!("has a row every {spacing}; steps of {length} need one at least every {widest}"));
     }
-    // Rows a step apart keep their own phase, which may be half past, and may be a few seconds off it.
+    // Rows that are about a step apart keep their own phase, such as half past the hour, and may be a few
+    // seconds off it. Denser rows are averaged over whole steps.
     let is_finer = spacing.per(length) < 0.75;
-    let (grid, slack) =
-        if is_finer { (length, Duration::ZERO) } else { (Duration::minutes(5), length * 0.1) };
+    let grid = if is_finer { length } else { Duration::minutes(5) };
+    let slack = if is_finer { Duration::ZERO } else { length * 0.1 };
     let start = Timestamp::from_millis(
         (*first + slack.min(grid * 0.1)).millis().div_euclid(grid.millis()) * grid.millis(),
     );
@@ -106,14 +112,17 @@ fn resample(
     let mut values: Vec<f32> = Vec::new();
     let mut filled = Vec::new();
     for (index, (gpus, _)) in &known {
-        if let Some(held) = values.last().copied().filter(|_| *index > values.len()) {
+        if *index > values.len()
+            && let Some(held) = values.last().copied()
+        {
             filled.extend(values.len()..*index);
             values.resize(*index, held);
         }
         values.push(*gpus as f32);
     }
     if let Some(time) = filled.first().map(|index| start + length * *index as f64) {
-        let (filled, all) = (filled.len(), values.len());
+        let filled = filled.len();
+        let all = values.len();
         if filled as f64 > known.len() as f64 * WIDEST_SPACING {
             return Err(format!(
                 "has a value for only {} of its {all} steps, from {first} to {last}; check the dates",

@@ -1,13 +1,15 @@
-//! Forecasts keep the hours and the days off of a region's own people.
+//! Tests that forecasts follow a region's local hours and days off, and that calendar files are read
+//! correctly.
 
 use sunward_domain::Duration;
 use sunward_domain::demand::{Step, Tz};
 use sunward_domain::policy::Weekday;
 use sunward_forecast::{Calendar, Kind, Series};
 
-use crate::made_up::*;
+use crate::fixtures::*;
 
-/// The hours after `origin` in which an office that has kept `calendar` for five weeks is forecast busy.
+/// The hours after `origin` that are forecast to be busy, after five weeks of office demand that follows
+/// `calendar`.
 fn busy_hours(calendar: &Calendar, origin: &str) -> Vec<usize> {
     let start = time(origin) - Duration::hours(5 * WEEK as i64);
     let series = Series::new(start, Step::Hour, office(start, 5 * WEEK, calendar), calendar);
@@ -73,26 +75,27 @@ fn august_ramadan_and_the_lunar_new_year_are_seasons() {
 }
 
 #[test]
-fn a_calendar_that_runs_out_or_is_missing_says_so() {
+fn a_calendar_that_has_ended_or_is_missing_gives_a_warning() {
     for country in ["BE", "CN", "DE", "JP", "SA", "SG", "US"] {
         let calendar = Calendar::new(Tz::UTC, Some(country));
         assert_eq!(calendar.warning(time("2030-12-31T00:00Z")), None);
-        assert!(calendar.warning(time("2031-01-01T00:00Z")).unwrap().contains("runs out with 2030"));
+        assert!(calendar.warning(time("2031-01-01T00:00Z")).unwrap().contains("ends in 2030"));
     }
     assert!(
         Calendar::new(Tz::UTC, Some("PE"))
             .warning(time(MONDAY))
             .unwrap()
-            .contains("no holidays ship for \"PE\"")
+            .contains("no built-in holidays for \"PE\"")
     );
     assert_eq!(utc().warning(time(MONDAY)), None);
 }
 
-/// The days of June 2026 that an event makes holidays, in Tokyo.
+/// The days of June 2026 that `event` marks as holidays in Tokyo's time zone.
 fn days_off(event: &str) -> Result<Vec<i64>, String> {
     let other = "BEGIN:VEVENT\nDTSTART:20200101\nEND:VEVENT";
     let text = format!("BEGIN:VCALENDAR\nBEGIN:VEVENT\n{event}\nEND:VEVENT\n{other}\nEND:VCALENDAR\n");
-    let ((_folder, path), mut calendar) = (file("days.ics", &text), Calendar::new(Tz::Asia__Tokyo, None));
+    let (_folder, path) = file("days.ics", &text);
+    let mut calendar = Calendar::new(Tz::Asia__Tokyo, None);
     calendar.read(&path).map_err(|error| error.problem.to_string())?;
     Ok((1..=30)
         .filter(|day| calendar.moment(time(MONDAY) + Duration::hours(24 * (day - 1))).is_holiday)
@@ -140,11 +143,11 @@ fn a_broken_event_is_named_by_its_line() {
 }
 
 #[test]
-fn a_slip_in_a_typed_event_is_not_passed_over() {
+fn a_typo_in_a_handwritten_event_is_an_error() {
     for (event, complaint) in [
         ("DTSTART:2026-6-12", "line 3: `DTSTART`: \"2026-6-12\" is not a date"),
         ("DTSTART:20260602\nDTEND 20260604", "line 4: `DTEND` needs a colon"),
-        ("  DTSTART:20260602", "line 4: ends a \"VEVENT\" that is not the part that is open"),
+        ("  DTSTART:20260602", "line 4: ends a \"VEVENT\" that is not the open component"),
     ] {
         let error = days_off(event).unwrap_err();
         assert!(error.starts_with(complaint), "{error}");

@@ -1,7 +1,7 @@
-//! The forecasts, through the crate's own interface.
+//! Tests of the forecast crate through its public interface.
 
 mod calendars;
-mod made_up;
+mod fixtures;
 mod models;
 mod region;
 mod scores;

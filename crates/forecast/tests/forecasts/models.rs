@@ -1,9 +1,9 @@
-//! What holds for every model.
+//! Tests of the properties that every model must have.
 
 use sunward_domain::demand::{Quantiles, Step};
 use sunward_forecast::{Backtest, Device, Error, Fitted, Kind, Model, Series, Training};
 
-use crate::made_up::*;
+use crate::fixtures::*;
 
 const ORIGIN: usize = 3 * WEEK;
 
@@ -11,7 +11,8 @@ fn offices(hours: usize) -> Vec<f32> {
     office(time(MONDAY), hours, &utc())
 }
 
-/// Trains twice, on two series that part at `ORIGIN`, so it also shows that training repeats.
+/// Checks that a model learns, survives saving and loading, and cannot see the future. It trains on two
+/// series that diverge at `ORIGIN`, which also shows that training is deterministic.
 fn check(kind: Kind) {
     let real = hourly(offices(ORIGIN + WEEK));
     let changed = hourly(
@@ -25,10 +26,9 @@ fn check(kind: Kind) {
 
     assert_eq!(before[..2], after[..2], "an earlier forecast saw the future");
     assert_ne!(before[2], after[2]);
-    assert!(
-        before[1].1.len() == 72
-            && before[1].1.iter().all(|step| step.levels().is_sorted() && step.p10 >= 0.0)
-    );
+    assert_eq!(before[1].1.len(), 72);
+    assert!(before[1].1.iter().all(|step| step.levels().is_sorted()));
+    assert!(before[1].1.iter().all(|step| step.p10 >= 0.0));
     let scores = Backtest::run(&model, real.past(), (ORIGIN..ORIGIN + WEEK).step_by(7)).unwrap().scores(72);
     assert!(scores[1].r2.unwrap() > if kind == Kind::SeasonalNaive { 0.2 } else { 0.5 }, "{scores:?}");
 
@@ -81,13 +81,14 @@ fn a_constant_or_very_short_series_is_forecast_to_stay_as_it_is() {
 }
 
 #[test]
-fn a_first_day_is_forecast_with_doubt() {
+fn a_forecast_from_one_hour_of_history_has_a_wide_spread() {
     let Quantiles { p10, p90, .. } = predict(Kind::Auto, &hourly(vec![40.0]))[24];
-    assert!(p10 < 35.0 && p90 > 45.0, "{p10} to {p90}");
+    assert!(p10 < 35.0, "{p10}");
+    assert!(p90 > 45.0, "{p90}");
 }
 
 #[test]
-fn a_network_says_how_much_history_it_needs() {
+fn a_network_reports_how_much_history_it_needs() {
     let error = Fitted::train(Kind::Tcn, hourly(offices(48)).past(), TRAINING).err().unwrap();
     assert!(error.to_string().starts_with("tcn needs 12d of history to learn from, and has 2d"), "{error}");
 }
@@ -154,7 +155,7 @@ fn a_damaged_or_newer_file_is_refused() {
 }
 
 #[test]
-fn the_built_in_weights_are_a_sound_file() {
+fn the_built_in_weights_are_a_valid_file() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/pretrained.safetensors");
     assert_eq!(Fitted::load(path.as_ref(), &Device::CPU).unwrap().kind(), Kind::Pretrained);
 }

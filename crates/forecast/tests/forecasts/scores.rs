@@ -1,9 +1,9 @@
-//! Scores and risks, against figures worked out by hand.
+//! Tests of scores and risks against directly calculated values.
 
 use sunward_domain::demand::Quantiles;
 use sunward_forecast::{Backtest, Error, Model, Past, Risk};
 
-use crate::made_up::*;
+use crate::fixtures::*;
 
 struct Always(Quantiles);
 

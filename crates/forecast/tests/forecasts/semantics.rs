@@ -1,17 +1,19 @@
-//! What kinds of job arrive can tell what demand will do.
+//! Tests that the kinds of job that arrive can improve a forecast.
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use sunward_domain::demand::{Quantiles, Tz};
 use sunward_forecast::{Backtest, Fitted, Kind, Model, Series, Workload};
 
-use crate::made_up::*;
+use crate::fixtures::*;
 
 const ORIGIN: usize = 8 * WEEK;
 
-/// Each `prepare` job is followed by 10 more GPUs for six hours. After `changed_from`, all are of a new kind.
+/// A series and its table of jobs, in which each `prepare` job adds 10 GPUs of demand for six hours, starting
+/// six hours later. From the hour `changed_from`, every job in the table has a new name.
 fn sweeps(changed_from: usize) -> (Series, String) {
-    let (mut random, mut gpus) = (ChaCha8Rng::seed_from_u64(2), vec![50.0; ORIGIN + 2 * WEEK]);
+    let mut random = ChaCha8Rng::seed_from_u64(2);
+    let mut gpus = vec![50.0; ORIGIN + 2 * WEEK];
     let mut names = Vec::new();
     for hour in 0..gpus.len() {
         let prepares = ((hour / 6 * 2_654_435_761) >> 7) % 3 == 0 && random.random_bool(0.9);
@@ -34,19 +36,21 @@ fn sweeps(changed_from: usize) -> (Series, String) {
 }
 
 fn informed(series: &Series, jobs: &str) -> Box<dyn Model> {
-    let ((_folder, path), past) = (file("jobs.csv", jobs), series.past().until(ORIGIN));
+    let (_folder, path) = file("jobs.csv", jobs);
+    let past = series.past().until(ORIGIN);
     let model = Fitted::train(Kind::SeasonalTrend, past, TRAINING).unwrap();
     Workload::read(&path, series, Tz::UTC, None).unwrap().inform(Box::new(model), past).unwrap()
 }
 
 #[test]
-fn jobs_that_herald_a_rise_improve_the_forecast() {
+fn jobs_that_precede_a_rise_improve_the_forecast() {
     let (series, jobs) = sweeps(usize::MAX);
     let error = |model: &dyn Model| {
         Backtest::run(model, series.past(), ORIGIN..ORIGIN + WEEK).unwrap().scores(6)[0].rmse
     };
 
-    let (plain, informed) = (error(&train(Kind::SeasonalTrend, &series)), error(&*informed(&series, &jobs)));
+    let plain = error(&train(Kind::SeasonalTrend, &series));
+    let informed = error(&*informed(&series, &jobs));
 
     assert!(informed < 0.9 * plain, "{informed} against {plain}");
 }
@@ -59,7 +63,8 @@ fn later_jobs_change_no_earlier_forecast() {
         [ORIGIN, ORIGIN + 3].map(|origin| model.forecast(series.past().until(origin)).unwrap())
     };
 
-    let (real, changed) = (forecasts(usize::MAX), forecasts(ORIGIN));
+    let real = forecasts(usize::MAX);
+    let changed = forecasts(ORIGIN);
 
     assert_eq!(real[0], changed[0]);
     assert_ne!(real[1], changed[1]);

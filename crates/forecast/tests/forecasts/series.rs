@@ -1,9 +1,9 @@
-//! Series files as people save them.
+//! Tests of reading series files in the forms in which people export them.
 
 use sunward_domain::demand::{Step, Tz};
 use sunward_forecast::{Calendar, Series};
 
-use crate::made_up::*;
+use crate::fixtures::*;
 
 fn read(rows: &str) -> Result<(Series, Vec<String>), String> {
     let (_folder, path) = file("series.csv", &format!("time,gpus\n{}", rows.replace("; ", "\n")));
@@ -36,7 +36,7 @@ fn the_hour_that_the_clocks_show_twice_is_two_hours() {
 }
 
 #[test]
-fn that_hour_is_reported_when_the_order_of_the_rows_cannot_place_it() {
+fn a_repeated_hour_is_reported_when_the_order_of_the_rows_cannot_place_it() {
     let is_reported =
         |rows| read(rows).unwrap().1.iter().any(|note| note.contains("2026-10-25 02:00:00 twice"));
 
@@ -49,22 +49,22 @@ fn gaps_hold_the_last_value_and_repeats_take_their_mean() {
     let (series, repairs) =
         read("2026-06-01 00:30Z,1; 2026-06-01 01:30Z,2; 2026-06-01 01:30Z,4; 2026-06-01 02:30Z,; 2026-06-01 04:30Z,9").unwrap();
 
-    assert_eq!(
-        (series.time(0), series.values()),
-        (time("2026-06-01 00:30Z"), &[1.0, 3.0, 3.0, 3.0, 9.0][..])
-    );
+    assert_eq!(series.time(0), time("2026-06-01 00:30Z"));
+    assert_eq!(series.values(), [1.0, 3.0, 3.0, 3.0, 9.0]);
     assert_eq!(series.filled(), [2, 3]);
-    assert!(repairs[0].contains("more than once") && repairs[1].contains("2 of 5"), "{repairs:?}");
+    assert!(repairs[0].contains("more than once"), "{repairs:?}");
+    assert!(repairs[1].contains("2 of 5"), "{repairs:?}");
 }
 
 #[test]
 fn finer_rows_are_averaged_over_each_hour() {
     let (series, _) = read("2026-06-01 00:30Z,1; 2026-06-01 01:00Z,2; 2026-06-01 01:30Z,4").unwrap();
-    assert_eq!((series.time(0), series.values()), (time(MONDAY), &[1.0, 3.0][..]));
+    assert_eq!(series.time(0), time(MONDAY));
+    assert_eq!(series.values(), [1.0, 3.0]);
 }
 
 #[test]
-fn what_cannot_be_read_soundly_is_refused_with_its_cause() {
+fn an_invalid_or_ambiguous_file_is_refused_with_its_cause() {
     for (rows, cause) in [
         ("", "has no row with a number"),
         ("06/01/2026 00:00,1", "line 2: `time`: \"06/01/2026 00:00\" may have the day or the month first"),

@@ -1,4 +1,5 @@
-//! Sparse attention, then distilling to half as many tokens, then attention again.
+//! The `informer-lite` encoder: sparse attention, max-pooling to half as many tokens, and then full
+//! attention.
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;

@@ -1,4 +1,5 @@
-//! A dictionary of day shapes that each past day is a mix of, then a learned filter with two bands.
+//! The `prism` encoder. It describes each past day as a mixture of learned daily shapes, and adds a learned
+//! spectral filter with a low and a high band.
 
 use std::f32::consts::TAU;
 
@@ -12,24 +13,25 @@ use crate::neural::blocks::Dense;
 
 const PRIMITIVES: usize = 6;
 const DAY: usize = 24;
-/// Cycles in the window, up to two a day, that make the low band.
+/// The number of frequencies in the low band, which covers up to two cycles a day.
 const LOW_CYCLES: usize = 15;
 const REBUILDING_WEIGHT: f64 = 0.1;
 const DISTINCTNESS_WEIGHT: f64 = 0.1;
 const SMOOTHNESS_WEIGHT: f64 = 0.1;
 
-/// One of the shapes that `prism` has learned to describe 24 hours by.
+/// One of the 24-hour shapes that `prism` has learned.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Primitive {
-    /// From local midnight, in mean departures from the week's mean.
+    /// The demand in each hour from local midnight, relative to the week's mean and in units of its mean
+    /// absolute deviation.
     pub shape: Vec<f32>,
-    /// Its share of the last week.
+    /// The shape's mean weight over the days of the last week.
     pub weight: f32,
 }
 
 pub(in crate::neural) struct Prism {
     dictionary: Tensor,
-    /// A cosine and a sine for each number of cycles, as (wave, step).
+    /// The Fourier basis, of shape (wave, step), with a cosine and a sine for each frequency.
     waves: Tensor,
     gains: Tensor,
     mixes: Dense,
@@ -42,9 +44,10 @@ impl Prism {
     pub fn new(window: Window, vars: VarBuilder) -> Result<Self> {
         let steps = window.steps();
         let wave = |index: usize| {
-            let (wave, step) = (index / steps, index % steps);
+            let wave = index / steps;
+            let step = index % steps;
             let (sine, cosine) = (TAU * (wave / 2 * step % steps) as f32 / steps as f32).sin_cos();
-            (if wave % 2 == 0 { cosine } else { sine })
+            (if wave.is_multiple_of(2) { cosine } else { sine })
                 * (if wave < 2 { 1.0 } else { 2.0 } / steps as f32).sqrt()
         };
         let waves =
@@ -64,7 +67,8 @@ impl Prism {
         })
     }
 
-    /// (batch × day, hour), each 24 hours turned to begin at local midnight, so that a shape has one meaning.
+    /// The window's values in the shape (batch × day, hour). Each day is rotated to start at local midnight,
+    /// so that a learned shape always refers to the same hours.
     fn days(&self, context: &Tensor) -> Result<Tensor> {
         let Window { tokens: count, patch } = self.window;
         let clocks =
@@ -79,7 +83,8 @@ impl Prism {
         values(context, self.window)?.reshape(((), DAY))?.contiguous()?.gather(&places, 1)
     }
 
-    /// (batch × day, primitive): the nearer a shape, the more of it.
+    /// The weight of each shape in each day, as (batch × day, primitive). A shape that is closer to the day
+    /// gets a larger weight.
     fn weights(&self, days: &Tensor) -> Result<Tensor> {
         const SHARPNESS: f64 = 4.0;
         let distances = days.unsqueeze(1)?.broadcast_sub(&self.dictionary)?.sqr()?.mean(2)?;
@@ -89,7 +94,8 @@ impl Prism {
 
 impl Encoder for Prism {
     fn encode(&self, context: &Tensor) -> Result<Tensor> {
-        let (batch, steps) = (context.dim(0)?, self.window.steps());
+        let batch = context.dim(0)?;
+        let steps = self.window.steps();
         let mixes = self.weights(&self.days(context)?)?.reshape((batch, ()))?.apply(&self.mixes)?;
         let spectrum = values(context, self.window)?.contiguous()?.matmul(&self.waves.t()?)?;
         let filtered =
@@ -97,12 +103,14 @@ impl Encoder for Prism {
         let band = |from, count| {
             filtered.narrow(1, from, count)?.contiguous()?.matmul(&self.waves.narrow(0, from, count)?)
         };
-        let (low, high) = (band(0, 2 * LOW_CYCLES)?, band(2 * LOW_CYCLES, steps - 2 * LOW_CYCLES)?);
-        // Bursts from days ago say nothing of the next.
+        let low = band(0, 2 * LOW_CYCLES)?;
+        let high = band(2 * LOW_CYCLES, steps - 2 * LOW_CYCLES)?;
+        // Only the last day of the high band is used, because older bursts do not predict the next one.
         (mixes + low.apply(&self.low)?)? + high.narrow(1, steps - DAY, DAY)?.apply(&self.high)?
     }
 
-    /// The shapes must rebuild the days, must not resemble each other, and must be smooth enough to read.
+    /// Penalises shapes that reconstruct the days badly, that resemble each other, or that are too rough to
+    /// interpret.
     fn penalty(&self, context: &Tensor) -> Result<Option<Tensor>> {
         let days = self.days(context)?;
         let missed = (self.weights(&days)?.matmul(&self.dictionary)? - days)?.sqr()?.mean_all()?;
@@ -110,8 +118,9 @@ impl Encoder for Prism {
             self.dictionary.broadcast_div(&(self.dictionary.sqr()?.sum_keepdim(1)? + 1e-6)?.sqrt()?)?;
         let others = Tensor::eye(PRIMITIVES, units.dtype(), units.device())?.affine(-1.0, 1.0)?;
         let likeness = (units.matmul(&units.t()?)? * others)?.sqr()?.mean_all()?;
-        let [earlier, later] = [0, 1].map(|from| self.dictionary.narrow(1, from, DAY - 1));
-        let roughness = (later? - earlier?)?.sqr()?.mean_all()?;
+        let earlier = self.dictionary.narrow(1, 0, DAY - 1)?;
+        let later = self.dictionary.narrow(1, 1, DAY - 1)?;
+        let roughness = (later - earlier)?.sqr()?.mean_all()?;
         let penalty = ((missed * REBUILDING_WEIGHT)? + (likeness * DISTINCTNESS_WEIGHT)?)?;
         (penalty + (roughness * SMOOTHNESS_WEIGHT)?).map(Some)
     }

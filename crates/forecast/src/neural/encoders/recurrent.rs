@@ -1,4 +1,4 @@
-//! An LSTM or a GRU, read to the last token.
+//! The `lstm` and `gru` encoders, whose summary is the hidden state after the last token.
 
 use candle_core::{Result, Tensor};
 use candle_nn::{GRU, LSTM, RNN, VarBuilder};

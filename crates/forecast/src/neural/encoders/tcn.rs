@@ -1,4 +1,4 @@
-//! Dilated causal convolutions, each with a residual.
+//! The `tcn` encoder: dilated causal convolutions, each with a residual connection.
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
@@ -6,7 +6,7 @@ use candle_nn::VarBuilder;
 use super::{Encoder, WIDTH, Window, tokens};
 use crate::neural::blocks::Dense;
 
-/// With a kernel of two, the last token then sees 32.
+/// The dilation of each layer. With a kernel size of two, the last token's receptive field is 32 tokens.
 const DILATIONS: [usize; 5] = [1, 2, 4, 8, 16];
 
 pub(in crate::neural) struct Tcn {

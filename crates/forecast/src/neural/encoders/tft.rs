@@ -1,4 +1,4 @@
-//! Variable selection, gating and attention.
+//! The `tft-lite` encoder: variable selection, gating and attention.
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
@@ -8,7 +8,8 @@ use super::{Encoder, WIDTH, Window, positions, tokens};
 use crate::neural::blocks::{Attention, Dense, Gated};
 
 pub(in crate::neural) struct Tft {
-    /// The demand, the hour, the weekday and the kind of day: how many features each has, and its embedding.
+    /// The feature count and the embedding of each input variable: the demand, the hour, the weekday and the
+    /// kind of day.
     variables: Vec<(usize, Dense)>,
     select: Dense,
     positions: Tensor,
@@ -39,7 +40,8 @@ impl Encoder for Tft {
     fn encode(&self, context: &Tensor) -> Result<Tensor> {
         let tokens = tokens(context, self.window)?;
         let weights = softmax(&tokens.apply(&self.select)?, 2)?;
-        let (mut selected, mut from) = (self.positions.clone(), 0);
+        let mut selected = self.positions.clone();
+        let mut from = 0;
         for (index, (size, embed)) in self.variables.iter().enumerate() {
             let embedded = tokens.narrow(2, from, *size)?.apply(embed)?;
             selected = embedded.broadcast_mul(&weights.narrow(2, index, 1)?)?.broadcast_add(&selected)?;

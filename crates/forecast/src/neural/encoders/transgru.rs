@@ -1,4 +1,5 @@
-//! A fast wavelet transform, a GRU in place of positions, then multi-head attention.
+//! The `transgru` encoder: a fast wavelet transform, a GRU in place of positional embeddings, and then
+//! multi-head attention.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
@@ -10,7 +11,8 @@ use crate::neural::blocks::Attention;
 use crate::neural::window::CALENDAR_FEATURES;
 
 const LEVELS: usize = 2;
-/// Patches to a token, so that each token has whole coefficients at every level.
+/// The number of patches that are merged into one token, so that a token's length can be halved at every
+/// wavelet level.
 const MERGED: usize = 2;
 
 pub(in crate::neural) struct TransGru {
@@ -31,9 +33,12 @@ impl TransGru {
     }
 }
 
-/// Haar's: the details of each level, then what is left of the signal. As many numbers as went in.
+/// The Haar wavelet transform of each token: the detail coefficients of each level, followed by the remaining
+/// approximation. The output has the same shape as the input.
 fn wavelets(signal: &Tensor) -> Result<Tensor> {
-    let ((batch, count, _), mut signal, mut bands) = (signal.dims3()?, signal.clone(), Vec::new());
+    let (batch, count, _) = signal.dims3()?;
+    let mut signal = signal.clone();
+    let mut bands = Vec::new();
     for _ in 0..LEVELS {
         let pairs = (signal.reshape((batch, count, (), 2))? * FRAC_1_SQRT_2)?;
         bands.push((pairs.narrow(3, 1, 1)? - pairs.narrow(3, 0, 1)?)?.squeeze(3)?);

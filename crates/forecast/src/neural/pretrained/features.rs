@@ -1,7 +1,9 @@
-//! What the pretrained network sees: statistics of the past, and simple guesses at each coming hour.
+//! The inputs of the pretrained network: statistics of the past, and simple predictions for each hour to
+//! forecast.
 //!
-//! The calendar only says which past hours are like a coming one. No hour or weekday means anything in
-//! itself, so a series in the wrong time zone loses little. The weights depend on every number here.
+//! The calendar is used only to find the past hours that resemble a future hour. No hour or weekday has a
+//! meaning of its own, so a series in the wrong time zone loses little accuracy. Changing any number in this
+//! file invalidates the built-in weights.
 
 use std::f32::consts::TAU;
 
@@ -18,39 +20,50 @@ pub(super) const STEP_FEATURES: usize = 14;
 
 const WEEK: usize = 168;
 const LAGS: [usize; 9] = [1, 2, 3, 6, 12, 24, 48, 84, WEEK];
-/// In scales from the median. Outliers count in full only in the last day.
+/// The distance from the median, in units of the scale, at which values are clipped. Most features that look
+/// further back than one day use the clipped values.
 const CLIP: f32 = 5.0;
 
-/// A way in which a series may repeat itself.
-struct Habit {
-    /// Hours in the same slot are alike.
+/// One candidate seasonality: a way to group hours that are expected to have similar demand.
+struct Seasonality {
+    /// Maps an hour to its group, or *slot*.
     slot: fn(Moment) -> usize,
+    /// The age at which an hour has half the weight of the latest hour.
     half_life_hours: f32,
-    /// The series is smoothed over this many hours, and its level over `level_hours` is taken out.
+    /// The width of the moving average that smooths the series.
     smooth_hours: usize,
+    /// The width of the moving average that is subtracted as the series' level.
     level_hours: usize,
 }
 
-const HABITS: [Habit; 4] = [
-    Habit { slot: Moment::hour, half_life_hours: 48.0, smooth_hours: 1, level_hours: 25 },
-    Habit { slot: Moment::hour, half_life_hours: 500.0, smooth_hours: 1, level_hours: 25 },
-    Habit {
+const SEASONALITIES: [Seasonality; 4] = [
+    Seasonality { slot: Moment::hour, half_life_hours: 48.0, smooth_hours: 1, level_hours: 25 },
+    Seasonality { slot: Moment::hour, half_life_hours: 500.0, smooth_hours: 1, level_hours: 25 },
+    Seasonality {
         slot: |moment| moment.hour() + 24 * usize::from(moment.is_day_off()),
         half_life_hours: 500.0,
         smooth_hours: 3,
         level_hours: WEEK + 1,
     },
-    Habit {
-        slot: |moment| moment.hour() + 24 * usize::from(moment.feels_like),
+    Seasonality {
+        slot: |moment| moment.hour() + 24 * usize::from(moment.effective_weekday),
         half_life_hours: 500.0,
         smooth_hours: 3,
         level_hours: WEEK + 1,
     },
 ];
 
-impl Habit {
-    /// The mean departure from the level in each slot, and figures of how well that has fitted.
-    fn measure(&self, values: &[f32], moments: &[Moment]) -> ([f32; WEEK], [f32; 5]) {
+/// A [`Seasonality`] fitted to a series.
+struct Profile {
+    /// The weighted mean deviation from the level in each slot.
+    shape: [f32; WEEK],
+    /// Context features: the profile's correlation with the series, its amplitude, and its mean over the last 1,
+    /// 6 and 24 hours.
+    features: [f32; 5],
+}
+
+impl Seasonality {
+    fn measure(&self, values: &[f32], moments: &[Moment]) -> Profile {
         let smoothed = moving_mean(values, self.smooth_hours).zip(moving_mean(values, self.level_hours));
         let fade = 0.5f32.powf(self.half_life_hours.recip());
         let mut weight = fade.powi(values.len() as i32);
@@ -59,24 +72,31 @@ impl Habit {
             ((self.slot)(*moment), weight, value - level)
         });
         let hours: Vec<_> = hours.collect();
-        let (mut totals, mut masses) = ([0.0; WEEK], [0.05; WEEK]);
-        for (slot, weight, departure) in &hours {
-            totals[*slot] += weight * departure;
+        let mut totals = [0.0; WEEK];
+        let mut masses = [0.05; WEEK];
+        for (slot, weight, deviation) in &hours {
+            totals[*slot] += weight * deviation;
             masses[*slot] += weight;
         }
-        // Each hour is held against the others in its slot, or one week would always seem to repeat itself.
-        let (mut agreement, mut expected, mut found, mut mass) = (0.0, 1e-3, 1e-3, 0.0);
-        for (slot, weight, departure) in &hours {
-            let others = (totals[*slot] - weight * departure) / (masses[*slot] - weight);
-            agreement += weight * others * departure;
+        // Compare each hour with the mean of the other hours in its slot. If the hour itself were included, a
+        // single week would always appear to repeat perfectly.
+        let mut agreement = 0.0;
+        let mut expected = 1e-3;
+        let mut found = 1e-3;
+        let mut mass = 0.0;
+        for (slot, weight, deviation) in &hours {
+            let others = (totals[*slot] - weight * deviation) / (masses[*slot] - weight);
+            agreement += weight * others * deviation;
             expected += weight * others * others;
-            found += weight * departure * departure;
+            found += weight * deviation * deviation;
             mass += weight;
         }
         let shape: [f32; WEEK] = std::array::from_fn(|slot| totals[slot] / masses[slot]);
-        let lately = |count| mean(tail(&hours, count).iter().map(|(slot, ..)| shape[*slot]));
+        let recent_mean = |count| mean(tail(&hours, count).iter().map(|(slot, ..)| shape[*slot]));
         let correlation = agreement / (expected * found).sqrt();
-        (shape, [3.0 * correlation, (expected / mass).sqrt(), lately(1), lately(6), lately(24)])
+        let features =
+            [3.0 * correlation, (expected / mass).sqrt(), recent_mean(1), recent_mean(6), recent_mean(24)];
+        Profile { shape, features }
     }
 }
 
@@ -88,13 +108,14 @@ fn moving_mean(values: &[f32], width: usize) -> impl Iterator<Item = f32> {
     let mut totals = vec![0.0];
     values.iter().for_each(|value| totals.push(totals[totals.len() - 1] + f64::from(*value)));
     (0..values.len()).map(move |index| {
-        let (from, to) = (index.saturating_sub(width / 2), values.len().min(index + width / 2 + 1));
+        let from = index.saturating_sub(width / 2);
+        let to = values.len().min(index + width / 2 + 1);
         ((totals[to] - totals[from]) / (to - from) as f64) as f32
     })
 }
 
-/// How far the series has moved over each lag, within the last `span` hours.
-fn restlessness(values: &[f32], span: usize) -> impl Iterator<Item = f32> {
+/// The logarithm of the mean absolute change over each of the [`LAGS`], within the last `span` hours.
+fn volatility(values: &[f32], span: usize) -> impl Iterator<Item = f32> {
     LAGS.into_iter().filter(move |lag| *lag <= span).map(move |lag| {
         let values = tail(values, span + lag);
         let moves = values.iter().zip(values.iter().skip(lag)).map(|(before, after)| (after - before).abs());
@@ -102,7 +123,7 @@ fn restlessness(values: &[f32], span: usize) -> impl Iterator<Item = f32> {
     })
 }
 
-/// For each hour of the day: its last value, and its median, least and most in the last week.
+/// For each hour of the day, its latest value and its median, minimum and maximum over the last week.
 fn by_hour(values: &[f32], moments: &[Moment]) -> [[f32; 4]; 24] {
     std::array::from_fn(|hour| {
         let week = tail(values, WEEK).iter().zip(tail(moments, WEEK));
@@ -112,16 +133,21 @@ fn by_hour(values: &[f32], moments: &[Moment]) -> [[f32; 4]; 24] {
     })
 }
 
-/// Everything is measured from the last value, in mean distances from the last week's median.
+/// Computes the network's inputs. Values are centred on the last value, and scaled by their mean distance
+/// from the last week's median.
 pub(in crate::neural) fn inputs(past: Past) -> Inputs {
     let past = past.last(HOURS_SEEN);
-    let (count, gpus, moments) = (past.len(), past.values, &past.moments[..past.len()]);
-    let (last, [median]) = (gpus[count - 1], percentiles(tail(gpus, WEEK).iter().copied(), [0.5]));
+    let count = past.len();
+    let gpus = past.values;
+    let moments = &past.moments[..count];
+    let last = gpus[count - 1];
+    let [median] = percentiles(tail(gpus, WEEK).iter().copied(), [0.5]);
     let distance = |gpus: &[f32]| mean(gpus.iter().map(|value| (value - median).abs()));
-    // A few hours cannot show how far a series moves, so its level stands in.
-    let doubt = median * (1e-4 + 0.3 / (count * count) as f32);
-    let scale = 0.7 * distance(tail(gpus, WEEK)) + 0.3 * distance(gpus) + doubt;
-    // Just after a spike, the way back down must stay within what the network has seen.
+    // A few hours of history cannot show how much a series varies, so a fraction of its level is added.
+    let prior = median * (1e-4 + 0.3 / (count * count) as f32);
+    let scale = 0.7 * distance(tail(gpus, WEEK)) + 0.3 * distance(gpus) + prior;
+    // Just after a spike, widen the scale so that a return to the median stays within the range seen in
+    // training.
     let scale = scale.max((last - median).abs() / 6.0);
     let scaled = |gpus: f32| gpus / scale.max(f32::MIN_POSITIVE);
     let values: Vec<_> = gpus.iter().map(|value| scaled(value - last)).collect();
@@ -136,18 +162,20 @@ pub(in crate::neural) fn inputs(past: Past) -> Inputs {
         context.extend(percentiles(tail(&values, span).iter().copied(), [0.0, 0.1, 0.5, 0.9, 1.0]));
     }
     for (values, span) in [(&values, 6), (&values, 24), (&clipped, WEEK), (&clipped, HOURS_SEEN)] {
-        context.extend(restlessness(values, span));
+        context.extend(volatility(values, span));
     }
-    let habits = HABITS.each_ref().map(|habit| habit.measure(&clipped, moments));
-    context.extend(habits.iter().flat_map(|(_, fit)| fit));
+    let profiles = SEASONALITIES.each_ref().map(|seasonality| seasonality.measure(&clipped, moments));
+    context.extend(profiles.iter().flat_map(|profile| profile.features));
 
-    let (regressed, by_hour) =
-        (Autoregression::fit(&clipped).extend(&clipped, HORIZON), by_hour(&values, moments));
+    let regressed = Autoregression::fit(&clipped).extend(&clipped, HORIZON);
+    let by_hour = by_hour(&values, moments);
     let in_season = mean(tail(moments, HORIZON).iter().map(|moment| moment.is_season.into()));
     let mut steps = Vec::with_capacity(HORIZON * STEP_FEATURES);
     for ((moment, regressed), ahead) in past.coming().iter().zip(regressed).zip(1u8..) {
         let ahead = f32::from(ahead);
-        steps.extend(HABITS.iter().zip(&habits).map(|(habit, (shape, _))| shape[(habit.slot)(*moment)]));
+        for (seasonality, profile) in SEASONALITIES.iter().zip(&profiles) {
+            steps.push(profile.shape[(seasonality.slot)(*moment)]);
+        }
         steps.extend(by_hour[moment.hour()]);
         steps.extend([regressed, ahead.ln() - 2.5, (TAU * ahead / 24.0).cos(), 2.0 / ahead]);
         steps.extend([

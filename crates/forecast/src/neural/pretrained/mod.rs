@@ -1,7 +1,8 @@
-//! The network that is trained once, on generated series, and then serves any series without training.
+//! The pretrained network, which is trained once on synthetic series, and then forecasts any series without
+//! further training.
 
 mod features;
-mod generated;
+mod synthetic;
 
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
@@ -11,10 +12,10 @@ use sunward_domain::demand::{HORIZON, Step};
 
 pub(super) use self::features::inputs;
 use self::features::{CONTEXT, HOURS_SEEN, STEP_FEATURES};
-use self::generated::{Generator, HOURS};
+use self::synthetic::{Generator, HOURS};
 use super::blocks::{Dense, Head, squash};
 use super::encoders::Encoder;
-use super::training::{Examples, Schedule, descend, usual_errors};
+use super::training::{Examples, Schedule, fit, naive_errors};
 use super::{Network, Trained};
 use crate::{Error, Kind, Past, Training};
 
@@ -24,11 +25,11 @@ const WIDTH: usize = 64;
 const SERIES: usize = 20_000;
 const ORIGINS_PER_SERIES: usize = 12;
 const FIRST_ORIGIN: usize = 400;
-/// The share of examples whose history is cut short, down to one hour, as a new region's is.
-const YOUNG: f64 = 0.2;
+/// The fraction of examples whose history is truncated, to as little as one hour, to imitate a new region.
+const SHORT_HISTORY_SHARE: f64 = 0.2;
 const SCHEDULE: Schedule = Schedule { rounds: 12_000, batch: 256, rate: 3e-3 };
-/// The share of the time that generating takes.
-const GENERATING: f32 = 0.3;
+/// The fraction of the pretraining time that is spent generating series, for progress reports.
+const GENERATION_SHARE: f32 = 0.3;
 
 struct Perceptron([Dense; 3]);
 
@@ -47,16 +48,18 @@ pub(super) fn network(encoder: VarBuilder, head: VarBuilder) -> Result<Network> 
 
 impl Trained {
     pub fn pretrain(effort: f32, training: Training) -> std::result::Result<Self, Error> {
-        let [series, rounds] =
-            [SERIES, SCHEDULE.rounds].map(|full| (full as f32 * effort).ceil().max(1.0) as usize);
-        let (mut examples, mut random) = (Examples::default(), ChaCha8Rng::seed_from_u64(training.seed));
+        let scaled = |full: usize| (full as f32 * effort).ceil().max(1.0) as usize;
+        let series = scaled(SERIES);
+        let rounds = scaled(SCHEDULE.rounds);
+        let mut examples = Examples::default();
+        let mut random = ChaCha8Rng::seed_from_u64(training.seed);
         for done in 0..series {
             let (values, moments) = Generator(&mut random).series();
             let whole = Past { step: Step::Hour, values: &values, moments: &moments };
-            let usual = usual_errors(whole);
+            let naive = naive_errors(whole);
             for _ in 0..ORIGINS_PER_SERIES {
                 let origin = random.random_range(FIRST_ORIGIN..HOURS - HORIZON);
-                let age = if random.random_bool(YOUNG) {
+                let age = if random.random_bool(SHORT_HISTORY_SHARE) {
                     500f32.powf(random.random()) as usize
                 } else {
                     HOURS_SEEN
@@ -65,15 +68,16 @@ impl Trained {
                     Kind::Pretrained,
                     whole.until(origin).last(age),
                     whole.outcome(origin),
-                    usual,
+                    naive,
                     &mut random,
                 );
             }
-            (training.progress)(GENERATING * done as f32 / series as f32);
+            (training.progress)(GENERATION_SHARE * done as f32 / series as f32);
         }
-        let progress = &|share| (training.progress)(GENERATING + (1.0 - GENERATING) * share);
-        descend(
-            (Kind::Pretrained, Step::Hour),
+        let progress = &|share| (training.progress)(GENERATION_SHARE + (1.0 - GENERATION_SHARE) * share);
+        fit(
+            Kind::Pretrained,
+            Step::Hour,
             examples,
             None,
             Schedule { rounds, ..SCHEDULE },

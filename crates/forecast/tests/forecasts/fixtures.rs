@@ -21,7 +21,7 @@ pub fn utc() -> Calendar {
     Calendar::new(Tz::UTC, None)
 }
 
-/// About 100 GPUs from nine to five on working days, and 10 otherwise.
+/// Hourly office demand: about 100 GPUs from nine to five on working days, and about 10 otherwise.
 pub fn office(start: Timestamp, hours: usize, calendar: &Calendar) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(1);
     let moments = (0..hours).map(|hour| calendar.moment(start + Duration::hours(hour as i64)));
