@@ -4,10 +4,12 @@
 //! [`Past`] is the part of a series before an origin. [`Fitted::train`] trains any [`Kind`] of [`Model`] on a
 //! `Past`, and a [`Backtest`] scores it. A [`Forecaster`] does all of this for a running region.
 
+mod autoregression;
 mod backtest;
 mod calendar;
 mod device;
 mod forecaster;
+mod kind;
 mod models;
 mod neural;
 mod numbers;
@@ -24,7 +26,8 @@ pub use self::calendar::Calendar;
 use self::calendar::Moment;
 pub use self::device::{Device, DeviceChoice};
 pub use self::forecaster::Forecaster;
-pub use self::models::{Fitted, Kind};
+pub use self::kind::Kind;
+pub use self::models::Fitted;
 pub use self::neural::Primitive;
 pub use self::reservation::{Reservation, Terms};
 pub use self::risk::Risk;

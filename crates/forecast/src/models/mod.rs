@@ -4,93 +4,17 @@ mod auto;
 mod baselines;
 mod file;
 
-use std::fmt;
-use std::str::FromStr;
+use std::path::Path;
 
-use serde::{Deserialize, Serialize};
 use sunward_domain::demand::{Quantiles, Step};
-use sunward_domain::validation::nearest;
+use sunward_formats::document::{FileError, Malformed};
 
 use self::auto::Auto;
+pub(crate) use self::baselines::SeasonalNaive;
 use self::baselines::{Arima, SeasonalTrend};
-pub(crate) use self::baselines::{Autoregression, SeasonalNaive};
-use crate::neural::Trained;
-use crate::{Device, Error, Model, Past, Primitive, Training};
-
-/// A kind of model, as `--model` and model files name it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Kind {
-    Auto,
-    Pretrained,
-    SeasonalNaive,
-    Arima,
-    SeasonalTrend,
-    Tcn,
-    InformerLite,
-    TftLite,
-    Lstm,
-    Gru,
-    Transgru,
-    Prism,
-}
-
-impl Kind {
-    pub const ALL: [(Self, &str); 12] = [
-        (Self::Auto, "auto"),
-        (Self::Pretrained, "pretrained"),
-        (Self::SeasonalNaive, "seasonal-naive"),
-        (Self::Arima, "arima"),
-        (Self::SeasonalTrend, "seasonal-trend"),
-        (Self::Tcn, "tcn"),
-        (Self::InformerLite, "informer-lite"),
-        (Self::TftLite, "tft-lite"),
-        (Self::Lstm, "lstm"),
-        (Self::Gru, "gru"),
-        (Self::Transgru, "transgru"),
-        (Self::Prism, "prism"),
-    ];
-
-    /// The implementation of a statistical model, or `None` for other kinds. These models keep no state
-    /// between forecasts.
-    fn rule(self) -> Option<&'static dyn Model> {
-        match self {
-            Self::SeasonalNaive => Some(&SeasonalNaive),
-            Self::Arima => Some(&Arima),
-            Self::SeasonalTrend => Some(&SeasonalTrend),
-            _ => None,
-        }
-    }
-
-    fn check_step(self, step: Step) -> Result<(), Error> {
-        let suits =
-            step == Step::Hour || matches!(self, Self::Lstm | Self::Gru | Self::Arima | Self::SeasonalNaive);
-        if suits { Ok(()) } else { Err(Error::WrongStep { kind: self, step }) }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(Self::ALL[*self as usize].1)
-    }
-}
-
-impl FromStr for Kind {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let word = text.trim().to_lowercase().replace('_', "-");
-        let names = Self::ALL.map(|(_, name)| name);
-        let found = Self::ALL.iter().find(|(_, name)| *name == word).map(|(kind, _)| *kind);
-        found.ok_or_else(|| {
-            format!(
-                "the nearest model is {}; the models are {}",
-                nearest(&word, names).unwrap_or_default(),
-                names.join(", ")
-            )
-        })
-    }
-}
+use self::file::ModelFile;
+use crate::neural::{self, Trained, Weights};
+use crate::{Device, Error, Kind, Model, Past, Primitive, Training};
 
 /// A model that is ready to forecast.
 pub struct Fitted {
@@ -100,7 +24,7 @@ pub struct Fitted {
 }
 
 enum Form {
-    Rule(&'static dyn Model),
+    Statistical(&'static dyn Model),
     Network(Trained),
     Auto(Auto),
 }
@@ -108,11 +32,11 @@ enum Form {
 impl Fitted {
     pub fn train(kind: Kind, past: Past, training: Training) -> Result<Self, Error> {
         kind.check_step(past.step)?;
-        let form = match (kind, kind.rule()) {
-            (_, Some(rule)) => Form::Rule(rule),
+        let form = match (kind, statistical_model(kind)) {
+            (_, Some(model)) => Form::Statistical(model),
             (Kind::Pretrained, _) => Form::Network(file::built_in(training.device)?),
             (Kind::Auto, _) => Form::Auto(Auto::adapt(file::built_in(training.device)?, past, training)?),
-            _ => Form::Network(Trained::learn(kind, past, training)?),
+            _ => Form::Network(neural::train(kind, past, training)?),
         };
         Ok(Self { kind, step: past.step, form })
     }
@@ -123,7 +47,7 @@ impl Fitted {
         Ok(Self {
             kind: Kind::Pretrained,
             step: Step::Hour,
-            form: Form::Network(Trained::pretrain(effort, training)?),
+            form: Form::Network(neural::pretrain(effort, training)?),
         })
     }
 
@@ -131,8 +55,38 @@ impl Fitted {
     pub(crate) fn initial(step: Step, device: &Device) -> Result<Self, Error> {
         Ok(match step {
             Step::Hour => Self { kind: Kind::Pretrained, step, form: Form::Network(file::built_in(device)?) },
-            Step::FiveMinutes => Self { kind: Kind::Arima, step, form: Form::Rule(&Arima) },
+            Step::FiveMinutes => Self { kind: Kind::Arima, step, form: Form::Statistical(&Arima) },
         })
+    }
+
+    /// Writes the model to `path` atomically.
+    pub fn save(&self, path: &Path) -> Result<(), FileError> {
+        let (weights, blend) = match &self.form {
+            Form::Statistical(_) => (Weights::new(), None),
+            Form::Network(network) => (network.weights().clone(), None),
+            Form::Auto(auto) => (auto.network.weights().clone(), Some(auto.blend)),
+        };
+        ModelFile { kind: self.kind, step: self.step, blend, weights }.write(path)
+    }
+
+    pub fn load(path: &Path, device: &Device) -> Result<Self, FileError> {
+        let loaded = ModelFile::read(path, device)
+            .and_then(|file| Self::from_file(file, device).map_err(file::damaged));
+        loaded.map_err(|problem| Malformed::new(None, problem).in_file(path))
+    }
+
+    fn from_file(
+        ModelFile { kind, step, blend, weights }: ModelFile,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        kind.check_step(step)?;
+        let network = |kind| Trained::load(kind, step, weights, device);
+        let form = match (statistical_model(kind), kind, blend) {
+            (Some(model), ..) => Form::Statistical(model),
+            (_, Kind::Auto, Some(blend)) => Form::Auto(Auto { network: network(Kind::Pretrained)?, blend }),
+            _ => Form::Network(network(kind)?),
+        };
+        Ok(Self { kind, step, form })
     }
 
     pub fn kind(&self) -> Kind {
@@ -157,11 +111,22 @@ impl Model for Fitted {
             return Err(Error::NoHistory);
         }
         let forecast = match &self.form {
-            Form::Rule(rule) => rule.forecast(past),
+            Form::Statistical(model) => model.forecast(past),
             Form::Network(network) => network.forecast(past),
             Form::Auto(auto) => auto.forecast(past),
         }?;
         let is_finite = forecast.iter().flat_map(|step| step.levels()).all(f32::is_finite);
         if is_finite { Ok(forecast) } else { Err(Error::NotANumber(self.kind)) }
+    }
+}
+
+/// The implementation of a statistical model, or `None` for other kinds. These models keep no state
+/// between forecasts.
+fn statistical_model(kind: Kind) -> Option<&'static dyn Model> {
+    match kind {
+        Kind::SeasonalNaive => Some(&SeasonalNaive),
+        Kind::Arima => Some(&Arima),
+        Kind::SeasonalTrend => Some(&SeasonalTrend),
+        _ => None,
     }
 }

@@ -18,6 +18,8 @@ use self::blocks::Head;
 pub use self::encoders::Primitive;
 use self::encoders::{Encoder, Informer, Prism, Recurrent, Tcn, Tft, TransGru, WIDTH};
 pub(crate) use self::parameters::Weights;
+pub(crate) use self::pretrained::pretrain;
+pub(crate) use self::training::train;
 use self::window::Window;
 use crate::numbers::{map_quantiles, quantiles_of, sort_and_clamp};
 use crate::{Device, Error, Kind, Model, Past};

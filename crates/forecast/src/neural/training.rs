@@ -185,22 +185,19 @@ pub(super) fn fit(
     Trained::load(kind, step, best_weights.map_or_else(|| parameters.snapshot(), Ok)?, device)
 }
 
-impl Trained {
-    /// Trains a network from scratch on one series.
-    pub fn learn(kind: Kind, past: Past, training: Training) -> std::result::Result<Self, Error> {
-        let past = past.last(MAX_STEPS);
-        let horizon = past.step.horizon();
-        if past.len() < MIN_HORIZONS * horizon {
-            let needs = past.step.length() * (MIN_HORIZONS * horizon) as f64;
-            let has = past.step.length() * past.len() as f64;
-            return Err(Error::TooShort { kind, needs, has });
-        }
-        let mut random = ChaCha8Rng::seed_from_u64(training.seed);
-        let last = past.len() - horizon;
-        let split = last - (last as f64 * HELD_OUT) as usize;
-        let examples =
-            Examples::of(kind, past, horizon / 3..=split - horizon, TRAINING_EXAMPLES, &mut random);
-        let validation = Examples::of(kind, past, split..=last, VALIDATION_EXAMPLES, &mut random);
-        fit(kind, past.step, examples, Some(validation), SINGLE_SERIES, training)
+/// Trains a network from scratch on one series.
+pub(crate) fn train(kind: Kind, past: Past, training: Training) -> std::result::Result<Trained, Error> {
+    let past = past.last(MAX_STEPS);
+    let horizon = past.step.horizon();
+    if past.len() < MIN_HORIZONS * horizon {
+        let needs = past.step.length() * (MIN_HORIZONS * horizon) as f64;
+        let has = past.step.length() * past.len() as f64;
+        return Err(Error::TooShort { kind, needs, has });
     }
+    let mut random = ChaCha8Rng::seed_from_u64(training.seed);
+    let last = past.len() - horizon;
+    let split = last - (last as f64 * HELD_OUT) as usize;
+    let examples = Examples::of(kind, past, horizon / 3..=split - horizon, TRAINING_EXAMPLES, &mut random);
+    let validation = Examples::of(kind, past, split..=last, VALIDATION_EXAMPLES, &mut random);
+    fit(kind, past.step, examples, Some(validation), SINGLE_SERIES, training)
 }

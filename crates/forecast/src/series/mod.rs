@@ -2,8 +2,11 @@
 
 mod read;
 
+use std::path::Path;
+
 use sunward_domain::Timestamp;
 use sunward_domain::demand::Step;
+use sunward_formats::document::FileError;
 
 use crate::{Calendar, Moment};
 
@@ -22,6 +25,11 @@ impl Series {
         let steps = 0..values.len() + step.horizon();
         let moments = steps.map(|index| calendar.moment(start + step.length() * index as f64)).collect();
         Self { start, step, values, moments, filled: Vec::new() }
+    }
+
+    /// Reads a series from a table. Also returns one message for each kind of repair that the data needed.
+    pub fn read(path: &Path, step: Step, calendar: &Calendar) -> Result<(Self, Vec<String>), FileError> {
+        read::read_series(path, step, calendar)
     }
 
     pub fn step(&self) -> Step {

@@ -17,32 +17,32 @@ const MAX_STEPS: f64 = 1_000_000.0;
 /// forecast.
 const WIDEST_SPACING: f64 = 6.0;
 
-impl Series {
-    /// Reads a series from a table. Also returns one message for each kind of repair that the data needed.
-    pub fn read(path: &Path, step: Step, calendar: &Calendar) -> Result<(Self, Vec<String>), FileError> {
-        let mut times = LocalTimes::new(calendar.timezone());
-        let rows = read_table(path, &["time", "gpus"], |row| {
-            Ok((times.read(row, "time")?, row.number("gpus", MAX_GPUS)?))
-        })?;
-        let mut repairs = Vec::new();
-        if times.has_local {
-            repairs.push(format!("times without an offset are read as {}", calendar.timezone()));
-        }
-        if let Some(time) = times.doubtful() {
-            repairs.push(format!(
-                "the clocks show {time} twice and the rows are out of order, so that hour may be misplaced; \
-                 write the times with UTC offsets"
-            ));
-        }
-        let last_row = rows.iter().map(|(time, _)| *time).max();
-        let rows =
-            merge_repeats(rows.into_iter().filter_map(|(time, gpus)| Some((time, gpus?))), &mut repairs);
-        if let Some((last, _)) = rows.last().filter(|(last, _)| Some(*last) < last_row) {
-            repairs.push(format!("the rows after {last} have no value, so the series ends there"));
-        }
-        let series = resample(&rows, step, calendar, &mut repairs);
-        Ok((series.map_err(|problem| Malformed::new(None, problem).in_file(path))?, repairs))
+pub(super) fn read_series(
+    path: &Path,
+    step: Step,
+    calendar: &Calendar,
+) -> Result<(Series, Vec<String>), FileError> {
+    let mut times = LocalTimes::new(calendar.timezone());
+    let rows = read_table(path, &["time", "gpus"], |row| {
+        Ok((times.read(row, "time")?, row.number("gpus", MAX_GPUS)?))
+    })?;
+    let mut repairs = Vec::new();
+    if times.has_local {
+        repairs.push(format!("times without an offset are read as {}", calendar.timezone()));
     }
+    if let Some(time) = times.doubtful() {
+        repairs.push(format!(
+            "the clocks show {time} twice and the rows are out of order, so that hour may be misplaced; \
+                 write the times with UTC offsets"
+        ));
+    }
+    let last_row = rows.iter().map(|(time, _)| *time).max();
+    let rows = merge_repeats(rows.into_iter().filter_map(|(time, gpus)| Some((time, gpus?))), &mut repairs);
+    if let Some((last, _)) = rows.last().filter(|(last, _)| Some(*last) < last_row) {
+        repairs.push(format!("the rows after {last} have no value, so the series ends there"));
+    }
+    let series = resample(&rows, step, calendar, &mut repairs);
+    Ok((series.map_err(|problem| Malformed::new(None, problem).in_file(path))?, repairs))
 }
 
 /// The mean and the count of the values with each key.

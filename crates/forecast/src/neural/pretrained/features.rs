@@ -9,7 +9,7 @@ use std::f32::consts::TAU;
 
 use sunward_domain::demand::HORIZON;
 
-use crate::models::Autoregression;
+use crate::autoregression::Autoregression;
 use crate::neural::Inputs;
 use crate::numbers::{mean, percentiles};
 use crate::{Moment, Past};

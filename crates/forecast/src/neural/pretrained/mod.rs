@@ -46,42 +46,41 @@ pub(super) fn network(encoder: VarBuilder, head: VarBuilder) -> Result<Network> 
     Ok(Network { encoder: Box::new(Perceptron(layers)), head: Head::new(WIDTH, STEP_FEATURES, head)? })
 }
 
-impl Trained {
-    pub fn pretrain(effort: f32, training: Training) -> std::result::Result<Self, Error> {
-        let scaled = |full: usize| (full as f32 * effort).ceil().max(1.0) as usize;
-        let series = scaled(SERIES);
-        let rounds = scaled(SCHEDULE.rounds);
-        let mut examples = Examples::default();
-        let mut random = ChaCha8Rng::seed_from_u64(training.seed);
-        for done in 0..series {
-            let (values, moments) = Generator(&mut random).series();
-            let whole = Past { step: Step::Hour, values: &values, moments: &moments };
-            let naive = naive_errors(whole);
-            for _ in 0..ORIGINS_PER_SERIES {
-                let origin = random.random_range(FIRST_ORIGIN..HOURS - HORIZON);
-                let age = if random.random_bool(SHORT_HISTORY_SHARE) {
-                    500f32.powf(random.random()) as usize
-                } else {
-                    HOURS_SEEN
-                };
-                examples.add(
-                    Kind::Pretrained,
-                    whole.until(origin).last(age),
-                    whole.outcome(origin),
-                    naive,
-                    &mut random,
-                );
-            }
-            (training.progress)(GENERATION_SHARE * done as f32 / series as f32);
+/// Trains the network from scratch. `effort` scales the number of series and of training rounds.
+pub(crate) fn pretrain(effort: f32, training: Training) -> std::result::Result<Trained, Error> {
+    let scaled = |full: usize| (full as f32 * effort).ceil().max(1.0) as usize;
+    let series = scaled(SERIES);
+    let rounds = scaled(SCHEDULE.rounds);
+    let mut examples = Examples::default();
+    let mut random = ChaCha8Rng::seed_from_u64(training.seed);
+    for done in 0..series {
+        let (values, moments) = Generator(&mut random).series();
+        let whole = Past { step: Step::Hour, values: &values, moments: &moments };
+        let naive = naive_errors(whole);
+        for _ in 0..ORIGINS_PER_SERIES {
+            let origin = random.random_range(FIRST_ORIGIN..HOURS - HORIZON);
+            let age = if random.random_bool(SHORT_HISTORY_SHARE) {
+                500f32.powf(random.random()) as usize
+            } else {
+                HOURS_SEEN
+            };
+            examples.add(
+                Kind::Pretrained,
+                whole.until(origin).last(age),
+                whole.outcome(origin),
+                naive,
+                &mut random,
+            );
         }
-        let progress = &|share| (training.progress)(GENERATION_SHARE + (1.0 - GENERATION_SHARE) * share);
-        fit(
-            Kind::Pretrained,
-            Step::Hour,
-            examples,
-            None,
-            Schedule { rounds, ..SCHEDULE },
-            Training { progress, ..training },
-        )
+        (training.progress)(GENERATION_SHARE * done as f32 / series as f32);
     }
+    let progress = &|share| (training.progress)(GENERATION_SHARE + (1.0 - GENERATION_SHARE) * share);
+    fit(
+        Kind::Pretrained,
+        Step::Hour,
+        examples,
+        None,
+        Schedule { rounds, ..SCHEDULE },
+        Training { progress, ..training },
+    )
 }
