@@ -4,10 +4,10 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 PYTHON_TOOLS := .tools/python
 NEWER_NATS := .tools/newer-nats
 PARTS ?= /opt/sunward-test-parts
-# A folder of real traces with their referee, for test-full. See docs/development.md.
+# An optional folder of real traces and their scoring scripts, for test-full. See docs/development.md.
 TRACES ?=
 PEERS := .tools/peers
-# Arguments of the benchmark. See docs/design/performance.md.
+# Arguments to pass to the benchmark. See docs/design/performance.md.
 BENCH ?=
 
 demo: nats-server
@@ -52,7 +52,8 @@ lint: python-tools
 	$(PYTHON_TOOLS)/bin/ruff format --check --exclude '*.md'
 	$(PYTHON_TOOLS)/bin/mypy
 
-# This binary does not start without a driver, so it is kept apart from the one for CPUs.
+# The CUDA build cannot start without an NVIDIA driver, so it goes in its own target folder, apart from the
+# CPU build.
 cuda:
 	scripts/with-cuda.sh cargo build --release --locked --features cuda --bin sunward --example speed --target-dir target/cuda
 

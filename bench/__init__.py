@@ -1,1 +1,1 @@
-"""Measures Sunward, beside its peers where it has any. See docs/design/performance.md."""
+"""Benchmarks of Sunward, compared with other schedulers where possible. See docs/design/performance.md."""

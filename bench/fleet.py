@@ -1,4 +1,4 @@
-"""A Sunward fleet as `sunward init` writes it, with TLS and a NATS server for each site."""
+"""Starts a Sunward fleet from the files of `sunward init`, with TLS and a NATS server for each site."""
 
 import itertools
 import json
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.lab import Lab, Words, wait_until
+from bench.lab import Argv, Lab, wait_until
 
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", "target"), "release").resolve()
 SUNWARD = Path(os.environ.get("SUNWARD_BINARY", BUILT / "sunward"))
@@ -47,9 +47,12 @@ class Fleet:
         policy: str = "",
         direct: bool = False,
     ) -> None:
-        self.lab, self.regions, self.nodes = lab, regions, nodes
+        self.lab = lab
+        self.regions = regions
+        self.nodes = nodes
         self.pids: dict[str, int] = {}
-        self.client_file, self.store = lab.folder / "fleet/client.json", lab.folder / "store"
+        self.client_file = lab.folder / "fleet/client.json"
+        self.store = lab.folder / "store"
         fields = {"store": self.store, "nodes": nodes, "direct": json.dumps(direct)}
         topology = "".join(REGION.format(name=name, **fields) for name in regions)
         topology += "".join(LINK.format(*ends, **fields) for ends in itertools.permutations(regions, 2))
@@ -62,8 +65,8 @@ class Fleet:
         for name in regions:
             self._start(f"{name} region", [SUNWARD, "region", "--site", self.site(name), "--dir", name])
 
-    def _start(self, name: str, words: Words, within: Path | None = None) -> None:
-        self.pids[name] = self.lab.start(name, words, within)
+    def _start(self, name: str, argv: Argv, cwd: Path | None = None) -> None:
+        self.pids[name] = self.lab.start(name, argv, cwd)
 
     def site(self, region: str) -> Path:
         return self.lab.folder / "fleet/sites" / region
@@ -84,8 +87,8 @@ class Fleet:
     def nodes_ready(self) -> int:
         return sum(cluster["nodes_ready"] for region in self.overview() for cluster in region["clusters"])
 
-    def ask(self, *words: str) -> str:
-        return self.lab.run([SUNWARD, *words])
+    def cli(self, *argv: str) -> str:
+        return self.lab.run([SUNWARD, *argv])
 
 
 def site_of_global(folder: Path) -> Path:
@@ -93,7 +96,7 @@ def site_of_global(folder: Path) -> Path:
     return next(file.parent for file in agents if json.loads(file.read_text())["role"]["kind"] == "global")
 
 
-def load(*words: str | int | Path, timeout: float | None = None) -> dict[str, float]:
-    """Runs `sunward-bench`, and returns its figures."""
-    figures: dict[str, float] = json.loads(subprocess.check_output([LOAD, *map(str, words)], timeout=timeout))
+def load(*argv: str | int | Path, timeout: float | None = None) -> dict[str, float]:
+    """Runs the load generator `sunward-bench`, and returns the measurements that it prints."""
+    figures: dict[str, float] = json.loads(subprocess.check_output([LOAD, *map(str, argv)], timeout=timeout))
     return figures

@@ -1,4 +1,4 @@
-"""A folder and the processes that one measurement starts in it."""
+"""The sandbox of one measurement: a temporary folder, and the processes that are started in it."""
 
 import os
 import select
@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-Words = Sequence[str | int | Path]
-PATIENCE_SECONDS = 120
+Argv = Sequence[str | int | Path]
+TIMEOUT_SECONDS = 120
 
 
-def wait_until(what: str, holds: Callable[[], object], every: float = 0.02, most: float = 0) -> None:
-    deadline = time.monotonic() + (most or PATIENCE_SECONDS)
-    while not holds():
+def wait_until(what: str, condition: Callable[[], object], every: float = 0.02, timeout: float = 0) -> None:
+    deadline = time.monotonic() + (timeout or TIMEOUT_SECONDS)
+    while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(every)
@@ -47,10 +47,10 @@ class Lab:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp())
         self.environment = dict(os.environ)
-        self._tidying: list[Callable[[], object]] = []
+        self._cleanups: list[Callable[[], object]] = []
         self._pipe = self.folder / "stamps"
         os.mkfifo(self._pipe)
-        # Jobs may run as other users.
+        # Jobs may run as other users, and must be able to write to the pipe.
         self.folder.chmod(0o755)
         self._pipe.chmod(0o666)
         self._stamps = os.open(self._pipe, os.O_RDWR)
@@ -59,28 +59,28 @@ class Lab:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        for tidy in reversed(self._tidying):
-            tidy()
+        for cleanup in reversed(self._cleanups):
+            cleanup()
         os.close(self._stamps)
         for log in sorted(self.folder.glob("*.log")) if failure else []:
             print(f"--- {log.name}", *log.read_text(errors="replace").splitlines()[-10:], sep="\n")
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def on_exit(self, tidy: Callable[[], object]) -> None:
-        """The last to be given is done first."""
-        self._tidying.append(tidy)
+    def on_exit(self, cleanup: Callable[[], object]) -> None:
+        """Registers a clean-up action. Actions run in reverse order of registration."""
+        self._cleanups.append(cleanup)
 
     def write(self, name: str, text: str) -> Path:
         path = self.folder / name
         path.write_text(text)
         return path
 
-    def start(self, name: str, words: Words, within: Path | None = None) -> int:
+    def start(self, name: str, argv: Argv, cwd: Path | None = None) -> int:
         """Starts a server that writes to NAME.log, and returns its pid."""
         with (self.folder / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
-                [str(word) for word in words],
-                cwd=within or self.folder,
+                [str(word) for word in argv],
+                cwd=cwd or self.folder,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -90,10 +90,10 @@ class Lab:
         self.on_exit(process.kill)
         return process.pid
 
-    def run(self, words: Words, may_fail: bool = False) -> str:
-        """Returns what a command prints, which is nothing if it fails and may."""
+    def run(self, argv: Argv, may_fail: bool = False) -> str:
+        """Runs a command and returns its output. With `may_fail`, a failure returns an empty string."""
         done = subprocess.run(
-            [str(word) for word in words],
+            [str(word) for word in argv],
             cwd=self.folder,
             env=self.environment,
             stdin=subprocess.DEVNULL,
@@ -102,16 +102,16 @@ class Lab:
             check=False,
         )
         if done.returncode and not may_fail:
-            raise RuntimeError(f"{words[0]} failed: {done.stderr}")
+            raise RuntimeError(f"{argv[0]} failed: {done.stderr}")
         return "" if done.returncode else done.stdout.strip()
 
     @property
     def stamp(self) -> str:
-        """A line of bash with which a job says what time it is."""
+        """A bash command with which a job writes the current time to the pipe that `next_stamp` reads."""
         return f"echo $EPOCHREALTIME >{self._pipe}"
 
     def next_stamp(self) -> float:
-        if not select.select([self._stamps], [], [], PATIENCE_SECONDS)[0]:
+        if not select.select([self._stamps], [], [], TIMEOUT_SECONDS)[0]:
             raise TimeoutError("gave up waiting for a job")
         line = b""
         while not line.endswith(b"\n"):

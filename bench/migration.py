@@ -1,4 +1,4 @@
-"""A job with a large checkpoint moves to another region, and back with nothing changed."""
+"""Measures moving a job with a large checkpoint to another region, and back with unchanged files."""
 
 import os
 import statistics
@@ -10,7 +10,8 @@ from bench import table
 from bench.fleet import Fleet
 from bench.lab import Lab, files_in
 
-MEGABYTES, RUNS = 1000, 3
+MEGABYTES = 1000
+RUNS = 3
 
 
 class Move(NamedTuple):
@@ -24,7 +25,7 @@ def chunks(store: Path) -> list[os.stat_result]:
 
 
 def plain_copy_seconds(lab: Lab, store: Path) -> float:
-    """Synced, as a store's chunks are."""
+    """Times `cp` of the store, including a sync, because a store also syncs its chunks."""
     os.sync()
     began = time.monotonic()
     lab.run(["cp", "--recursive", "--reflink=never", store, "copy"])
@@ -34,8 +35,9 @@ def plain_copy_seconds(lab: Lab, store: Path) -> float:
 
 def move(fleet: Fleet, job: str, target: str) -> Move:
     os.sync()
-    fleet.ask("migrate", job, "--to", target)
-    stopped_at, resumed_at = fleet.lab.next_stamp(), fleet.lab.next_stamp()
+    fleet.cli("migrate", job, "--to", target)
+    stopped_at = fleet.lab.next_stamp()
+    resumed_at = fleet.lab.next_stamp()
     written = [file for file in chunks(fleet.store / target) if file.st_mtime > stopped_at]
     times = [file.st_mtime for file in written] or [0]
     return Move(resumed_at - stopped_at, sum(file.st_size for file in written) / 1e6, max(times) - min(times))
@@ -48,9 +50,10 @@ def there_and_back(direct: bool) -> list[float]:
         script = f"""cd $SUNWARD_CHECKPOINT_DIR
             [ -e weights ] || {{ head -c {MEGABYTES}MB /dev/urandom >weights; sync; }}
             trap '{lab.stamp}; exit 0' TERM; {lab.stamp}; sleep inf & wait"""
-        job = fleet.ask("submit", "--resumable", "--checkpoints=explicit", "--", "bash", "-c", script)
+        job = fleet.cli("submit", "--resumable", "--checkpoints=explicit", "--", "bash", "-c", script)
         lab.next_stamp()
-        there, back = move(fleet, job, "west"), move(fleet, job, "east")
+        there = move(fleet, job, "west")
+        back = move(fleet, job, "east")
         plain_rate = MEGABYTES / plain_copy_seconds(lab, fleet.store / "east")
         return [there.pause, there.megabytes / there.seconds, plain_rate, back.pause, back.megabytes]
 

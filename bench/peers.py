@@ -1,4 +1,4 @@
-"""The same measurements of every system, each on a new installation."""
+"""Compares Sunward with other schedulers. Each measurement runs on a fresh installation."""
 
 import itertools
 import random
@@ -16,39 +16,43 @@ from bench.systems.slurm import Slurm
 from bench.systems.sunward import Sunward
 
 SYSTEMS: list[type[System]] = [Slurm, Nomad, HyperQueue, Sunward]
-STARTS, PREEMPTIONS, QUEUED = 31, 9, 10_000
-# The least time that a rate is measured over. Slurm starts an array, and HyperQueue reports it, a second late.
-SECONDS, ARRAY_SECONDS = 4, 10
+STARTS = 31
+PREEMPTIONS = 9
+QUEUED = 10_000
+# The minimum durations over which rates are measured. Arrays need longer, because Slurm starts an array a
+# second late, and HyperQueue reports its end a second late.
+SECONDS = 4
+ARRAY_SECONDS = 10
 
 Figures = Iterator[tuple[str, str]]
 
 
 def time_to_start(system: System, submit: Submit, gpus: int = 1, is_urgent: bool = False) -> float:
-    """From just before the submit to the job's own reading of the clock, in milliseconds."""
+    """The milliseconds from just before the submit until the job itself reads the clock."""
     began = time.time()
     submit(Job(system.lab.stamp, gpus, is_urgent))
     return (system.lab.next_stamp() - began) * 1000
 
 
 def take_every_gpu(system: System) -> str:
-    job = next(iter(system.ways.values()))(Job(f"{system.lab.stamp}; exec sleep 3600", GPUS))
+    job = next(iter(system.submit_methods.values()))(Job(f"{system.lab.stamp}; exec sleep 3600", GPUS))
     system.lab.next_stamp()
     return job
 
 
 def starts(system: System) -> Figures:
-    for way, submit in system.ways.items():
+    for method, submit in system.submit_methods.items():
         times = []
         for _ in range(STARTS):
-            # Out of step with any scheduling period.
+            # A random delay keeps the submits out of phase with any scheduling period.
             time.sleep(random.uniform(0.05, 0.3))
             times.append(time_to_start(system, submit))
             wait_until("an idle node", system.is_idle)
-        yield way, table.figure(statistics.median(times), "ms")
+        yield method, table.figure(statistics.median(times), "ms")
 
 
 def throughput(system: System) -> Figures:
-    """Arrays grow until one takes long enough."""
+    """Runs ever larger arrays until one takes `ARRAY_SECONDS`, and reports that one's tasks per second."""
     for tasks in (100 * 3**step for step in itertools.count()):
         began = time.monotonic()
         system.run_array(tasks)
@@ -59,13 +63,14 @@ def throughput(system: System) -> Figures:
 
 def acknowledgements(system: System) -> Figures:
     take_every_gpu(system)
-    # srun returns only when its job has ended.
-    for way, submit in (item for item in system.ways.items() if item[0] != "srun"):
-        began, count = time.monotonic(), 0
+    # Skip srun, which returns only when its job has ended.
+    for method, submit in (item for item in system.submit_methods.items() if item[0] != "srun"):
+        began = time.monotonic()
+        count = 0
         while (took := time.monotonic() - began) < SECONDS:
             submit(Job(f"true {count}"))
             count += 1
-        yield way, table.figure(count / took)
+        yield method, table.figure(count / took)
     if isinstance(system, Sunward):
         for clients, jobs in [(1, 10_000), (64, 100_000)]:
             rate = load("submit", system.fleet.client_file, "--clients", clients, "--jobs", jobs)[
@@ -75,8 +80,8 @@ def acknowledgements(system: System) -> Figures:
 
 
 def preemptions(system: System) -> Figures:
-    for way, submit in system.ways.items():
-        if not system.preempts or way == "srun":
+    for method, submit in system.submit_methods.items():
+        if not system.preempts or method == "srun":
             continue
         times = []
         for _ in range(PREEMPTIONS):
@@ -86,7 +91,7 @@ def preemptions(system: System) -> Figures:
             system.cancel(victim)
             wait_until("an idle node", system.is_idle)
             system.lab.drop_stamps()
-        yield way, table.figure(statistics.median(times), "ms")
+        yield method, table.figure(statistics.median(times), "ms")
 
 
 def memory(system: System) -> Figures:
@@ -104,7 +109,7 @@ MEASUREMENTS: dict[str, Callable[[System], Figures]] = {
     "Trivial jobs a second": throughput,
     "Acknowledgements a second": acknowledgements,
     "Preempt to start, median": preemptions,
-    "Resident, idle → 10,000 queued (less its files)": memory,
+    "Resident, idle → 10,000 queued (without mapped files)": memory,
 }
 
 

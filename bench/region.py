@@ -1,4 +1,4 @@
-"""One real region process with many emulated nodes and a long queue."""
+"""Measures one real region process, with many emulated nodes and a long queue."""
 
 import time
 
@@ -19,13 +19,14 @@ def measure(nodes: int, queued: int) -> list[str]:
         lab.start("nodes", [LOAD, "nodes", fleet.site("east") / "nodes"])
         fleet.await_nodes()
         began = time.monotonic()
-        # Jobs end meanwhile, so the queue is topped up.
+        # Jobs finish while the queue is being filled, so repeat until it is long enough.
         while (missing := queued - fleet.overview()[0]["pending"]) > 0:
             load("submit", fleet.client_file, "--clients", 64, "--jobs", missing + 2 * nodes * GPUS)
-        took, cpu = time.monotonic() - began, cpu_seconds(region)
+        took = time.monotonic() - began
+        cpu = cpu_seconds(region)
         times = load("probe", fleet.client_file, "--seconds", PROBE_SECONDS)
         (overview,) = fleet.overview()
-        written_off = (lab.folder / "nodes.log").read_text().count("written off")
+        stopped = (lab.folder / "nodes.log").read_text().count("was stopped by the region")
         return [
             f"{nodes:,}",
             f"{overview['pending']:,} and {overview['running']:,}",
@@ -33,12 +34,12 @@ def measure(nodes: int, queued: int) -> list[str]:
             table.figure(resident_mib(region, "VmHWM"), "MiB"),
             table.figure(resident_mib(fleet.pids["east nats"], "VmHWM"), "MiB"),
             *(table.figure(times[f"{request}_p99_ms"], "ms") for request in ["submit", "status", "list"]),
-            f"{written_off + nodes - fleet.nodes_ready()}",
+            f"{stopped + nodes - fleet.nodes_ready()}",
         ]
 
 
 def run() -> None:
-    columns = ["Nodes", "Queued and running", "Filled in", "Peak memory", "Of the NATS leaf"]
+    columns = ["Nodes", "Queued and running", "Time to fill", "Peak memory", "NATS leaf's peak memory"]
     table.heading("One region", *columns, "submit, p99", "status, p99", "list, p99", "False timeouts")
     for nodes, queued in SIZES:
         table.row(*measure(nodes, queued))

@@ -1,4 +1,4 @@
-"""Large fleets on virtual time."""
+"""Measures simulations of large fleets."""
 
 import subprocess
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 from bench import table
 from bench.fleet import load
 
-# GPUs, jobs that wait in each region from the start, and hours.
+# Each run's number of GPUs, initial backlog in each region, and simulated hours.
 RUNS = [(10_000, 0, 24), (100_000, 0, 24), (10_000, 10_000, 1), (10_000, 30_000, 1), (100_000, 10_000, 1)]
-MOST_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 
 def run(scenario: Path | None) -> None:
@@ -19,9 +19,9 @@ def run(scenario: Path | None) -> None:
     for gpus, backlog, hours in RUNS:
         sizes = ["--gpus", str(gpus), "--backlog", str(backlog), "--hours", str(hours)]
         try:
-            figures = load("simulate", *sizes, *([scenario] if scenario else []), timeout=MOST_SECONDS)
+            figures = load("simulate", *sizes, *([scenario] if scenario else []), timeout=TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            table.row(f"{gpus:,}", f"{backlog:,}", f"{hours}", "", "", f"over {MOST_SECONDS} s")
+            table.row(f"{gpus:,}", f"{backlog:,}", f"{hours}", "", "", f"over {TIMEOUT_SECONDS} s")
             continue
         table.row(
             *(f"{number:,.0f}" for number in [gpus, backlog, hours, figures["jobs"]]),

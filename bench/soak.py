@@ -1,4 +1,4 @@
-"""What the agents take when idle, and over a long stretch of steady work."""
+"""Measures the resources that the agents use when idle, and during a long run of steady work."""
 
 import time
 
@@ -6,8 +6,10 @@ from bench import table
 from bench.fleet import Fleet
 from bench.lab import Lab, cpu_seconds, files_in, resident_mib
 
-IDLE_SECONDS, ROWS = 30, 6
-# Files and backups level off within the run. The jobs' records cannot: they are kept for a week at least.
+IDLE_SECONDS = 30
+ROWS = 6
+# Short retention lets files and backups reach a steady size within the run. Job records keep growing, because
+# they are retained for at least a week.
 POLICY = """
 jobs = { keep_files = "2m", keep_unused = "1m" }
 backups = { every = "1m", keep = 3, keep_archive = "3m" }
@@ -20,7 +22,7 @@ def idle() -> None:
         fleet.start_nodes()
         before = {name: cpu_seconds(pid) for name, pid in fleet.pids.items()}
         time.sleep(IDLE_SECONDS)
-        table.heading("An idle fleet", "", "Of a core", "Resident", "Less its files")
+        table.heading("An idle fleet", "", "CPU, of one core", "Resident", "Without mapped files")
         for name, pid in fleet.pids.items():
             share = (cpu_seconds(pid) - before[name]) / IDLE_SECONDS
             sizes = (table.figure(resident_mib(pid, field), "MiB") for field in ["VmRSS", "RssAnon"])
@@ -36,10 +38,11 @@ def run(minutes: int) -> None:
         table.heading(
             "Five jobs a second, in MiB", "Minute", "Jobs", *agents, *(f"`{name}`" for name in folders)
         )
-        began, jobs = time.monotonic(), 0
+        began = time.monotonic()
+        jobs = 0
         for minute in (minutes * row / ROWS for row in range(1, ROWS + 1)):
             while time.monotonic() < began + minute * 60:
-                fleet.ask(
+                fleet.cli(
                     "submit", "--", "sh", "-c", f"echo {jobs} | tee $SUNWARD_OUTPUT_DIR/result; sleep 1"
                 )
                 jobs += 1

@@ -1,4 +1,4 @@
-"""Figures are printed as Markdown, a row as soon as it is known."""
+"""Prints results as Markdown tables, one row at a time as they are measured."""
 
 import math
 
@@ -14,6 +14,6 @@ def row(*cells: str) -> None:
 
 
 def figure(value: float, unit: str = "") -> str:
-    """To three digits, or to the unit."""
+    """Formats a number with three significant digits, but at most two decimals and all integer digits."""
     decimals = max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0
     return f"{value:,.{min(decimals, 2)}f} {unit}".strip()

@@ -38,7 +38,7 @@ async def main() -> None:
             await asyncio.sleep(0.1)
         return status
 
-    # After a timeout nobody knows whether a submit arrived. The key makes it safe to send again.
+    # After a timeout, a client cannot know whether its submit arrived. The key makes it safe to resend.
     submit = {"key": str(uuid.uuid4()), "job": {"command": ["sleep", "600"], "gpus": 1}}
     job = (await ask("job.submit", submit))["id"]
     print("submitted", job)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Packs a built binary as a Debian package: build-deb.sh BINARY OUT.deb
+# Packs a built binary as a Debian package.
+# Usage: build-deb.sh BINARY OUT.deb
 set -euo pipefail
 source=$(cd "$(dirname "$0")/.." && pwd)
 binary=$1
@@ -29,6 +30,6 @@ Installed-Size: $(du -sk "$root" | cut -f 1)
 Section: admin
 Priority: optional
 Description: multi-region GPU scheduler
- It starts nothing by itself: sunward init writes each machine's services.
+ The package starts no services. Run sunward init to generate them.
 END
 dpkg-deb --root-owner-group --build "$root" "$2" >&2

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs each parser under libFuzzer, from its samples: fuzz.sh [SECONDS] [PARSER...]
-# What breaks one is saved in target/fuzz. Mend it, and add the input to the samples.
+# Fuzzes each parser with libFuzzer, starting from its samples in crates/fuzz/samples.
+# An input that crashes a parser is saved in target/fuzz. Fix the bug, and add that input to the samples.
+# Usage: fuzz.sh [SECONDS] [PARSER...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-60}
@@ -8,7 +9,7 @@ shift || true
 work=$PWD/target/fuzz
 mkdir -p "$work"
 
-# Only our own crates count their branches, so the others need not be built again.
+# Instrument only the workspace's crates for coverage, so that dependencies need not be rebuilt.
 cat >"$work/rustc" <<'END'
 #!/bin/sh
 exec "$@" -C debug-assertions -C passes=sancov-module -C llvm-args=-sanitizer-coverage-level=4 \

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Makes sure that there is a nats-server: the system's package if it can be had, else the NATS
-# project's own release, in .tools/bin.
+# Installs nats-server if it is missing. It tries the system's package first, and otherwise downloads the NATS
+# project's release to .tools/bin.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -8,7 +8,7 @@ command -v chromium >/dev/null && command -v promtool >/dev/null && exit
 apt-get update -qq
 command -v chromium >/dev/null || apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core
 if ! command -v promtool >/dev/null; then
-    # Unpacked, since installing the package would start a server.
+    # Unpack the package without installing it, because installing would start a Prometheus server.
     package=$(mktemp -d)
     trap 'rm -r "$package"' EXIT
     (cd "$package" && apt-get download -qq prometheus && dpkg -x prometheus_*.deb .)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the schedulers that `make bench` runs beside Sunward. Needs root, Debian and micromamba.
+# Installs the schedulers that `make bench` compares with Sunward. Needs root, Debian and micromamba.
 set -euo pipefail
 peers=$(realpath --canonicalize-missing "$1")
 export PATH=$PATH:/usr/sbin

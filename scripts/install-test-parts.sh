@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the real systems that `make test-full` runs Sunward against. Needs root, Debian and micromamba.
-# They go outside the checkout, since jobs run as users who may not be able to enter it.
+# Installs the external systems that `make test-full` runs Sunward against. Needs root, Debian and micromamba.
+# They are installed outside the checkout, because jobs run as users who may not have access to it.
 set -euo pipefail
 parts=$1
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Has a binary write one of everything that it stores, and keeps that for later builds to open:
-# keep-formats.sh BINARY tests/formats/VERSION
+# Makes a binary write one example of each format that it stores, and archives the files. Tests then check that
+# later builds can still read them.
+# Usage: keep-formats.sh BINARY tests/formats/VERSION
 set -euo pipefail
 sunward=$(realpath "$1")
 mkdir -p "$2"
@@ -33,7 +34,7 @@ SUNWARD_CLIENT=fleet/clients/operator.json "$sunward" record backup
 kill -STOP "$(pid region/tokyo)"
 sleep 6
 
-# As a power cut would leave it, but for the passwords.
+# Copy the files while the region is frozen, as a power cut would leave them. Replace the passwords.
 mkdir -p kept/fleet
 cp -a fleet/{state,nodes} kept/fleet
 sed -E '/"passwords"/,/}/s/: "[0-9a-f]{32}"/: "not-a-secret"/' fleet/logins.json >kept/fleet/logins.json

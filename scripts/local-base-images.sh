@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Builds stand-ins for base images, for machines that can pull none, and prints their names.
+# Builds local substitutes for the base images, for machines that cannot pull images, and prints their names.
 # Needs root, debootstrap and a Debian mirror.
 #
-# With no argument: a Debian machine, with systemd and ssh. With `s3`: also an S3 server. With `build`:
-# also an image with this machine's Rust toolchain and crates, so that the Dockerfile builds without a network.
+# With no argument, it builds a Debian image with systemd and ssh. With `s3`, it also builds an S3 server image.
+# With `build`, it builds both, and an image with this machine's Rust toolchain and crates, so that the
+# Dockerfile can be built offline.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -43,9 +44,9 @@ if ! has "$build"; then
     mkdir -p "$root/more$cargo_home" "$root/more/target/release"
     cp -a "$(rustc --print sysroot)" "$root/more/rust"
     cp -a "$cargo_home/registry" "$root/more$cargo_home/"
-    # Dependencies that are already compiled here need not be compiled again.
+    # Copy the dependencies that are already compiled, so that the image need not compile them again.
     if [ -d target/release/deps ]; then
-        # Cargo holds this lock while it writes there.
+        # Take the lock that Cargo holds while it writes to that folder.
         flock target/release/.cargo-lock tar -C target/release -c --exclude='*sunward*' deps build .fingerprint |
             tar -C "$root/more/target/release" -x --preserve-permissions
     fi

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Moves a job with one large file of random bytes between two regions of a local fleet, and prints each
-# process's peak memory. It needs five times the size on disk: move-large-checkpoint.sh BINARY [SIZE]
+# process's peak memory. It needs free disk space of five times SIZE.
+# Usage: move-large-checkpoint.sh BINARY [SIZE]
 set -euo pipefail
 sunward=$1
 size=${2:-10GB}

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Queues jobs in one region, kills it five times, and prints how long it took from each start to the first
-# answer about a job: restart-with-long-queue.sh BINARY [TENS OF THOUSANDS]
+# Measures how long a region with a long queue takes to restart. It kills the region five times, and prints the
+# time from each start to the first reply about a job. The queue has ARRAYS arrays of 10,000 tasks (default 10).
+# Usage: restart-with-long-queue.sh BINARY [ARRAYS]
 set -euo pipefail
 sunward=$(realpath "$1")
 home=$(mktemp -d)
-# shellcheck disable=SC2046 # One word for each.
+# shellcheck disable=SC2046 # Word splitting is intended: each pid is a separate argument.
 trap 'kill $(jobs -p); wait; rm -rf "$home"' EXIT
 cd "$home"
 cat >topology.toml <<END

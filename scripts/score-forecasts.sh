@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Backtests every series in TRACES/data/demand, and prints the scores of TRACES/checks/score_forecast.py.
-#     scripts/score-forecasts.sh SUNWARD TRACES [OPTIONS FOR BACKTEST]
+# Backtests every series in TRACES/data/demand, and scores the forecasts with TRACES/checks/score_forecast.py.
+# Usage: score-forecasts.sh SUNWARD TRACES [BACKTEST OPTIONS...]
 set -euo pipefail
 
 sunward=$1 demand=$2/data/demand scorer=$2/checks/score_forecast.py

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs a command with a CUDA toolkit at hand: the system's, or else conda-forge's, in .tools/cuda.
+# Runs a command with a CUDA toolkit on the PATH. It uses the system's toolkit if there is one, and otherwise
+# installs conda-forge's in .tools/cuda.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -18,6 +19,6 @@ if ! command -v nvcc >/dev/null; then
     export LD_LIBRARY_PATH=$CUDA_ROOT/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
 
-# With no GPU to ask, the kernels are built for an H100.
+# If there is no GPU whose compute capability can be detected, build the kernels for an H100.
 command -v nvidia-smi >/dev/null || export CUDA_COMPUTE_CAP=${CUDA_COMPUTE_CAP:-90}
 exec "$@"

@@ -1,4 +1,4 @@
-"""Each scheduler, set up on one node with eight GPUs, behind one interface."""
+"""A common interface to the schedulers under test. Each is set up on one node with eight GPUs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,15 +20,15 @@ class Job:
         return ["/bin/bash", "-c", self.script]
 
 
-# Returns the job's id once the job is acknowledged.
+# A function that submits a job, and returns its id when the scheduler has acknowledged it.
 Submit = Callable[[Job], str]
 
 
 class System(ABC):
     name: str
-    # The ways in, by what their users call them. The first is the usual one.
-    ways: dict[str, Submit]
-    # The pid of each process whose memory counts.
+    # The ways to submit a job, by their usual names. The first is the most common one.
+    submit_methods: dict[str, Submit]
+    # The name and pid of each process whose memory is measured.
     servers: dict[str, int]
     preempts = True
 
@@ -46,10 +46,10 @@ class System(ABC):
 
     @abstractmethod
     def run_array(self, tasks: int) -> None:
-        """Runs /bin/true on one GPU this many times, and returns when the system says that all have ended."""
+        """Runs /bin/true `tasks` times on one GPU each, and waits until all are reported as ended."""
 
     def queue(self, jobs: int) -> None:
-        """Submits this many different jobs, by the fastest way."""
-        submit = list(self.ways.values())[-1]
+        """Submits `jobs` distinct jobs by the last of `submit_methods`, which must be the fastest."""
+        submit = list(self.submit_methods.values())[-1]
         for number in range(jobs):
             submit(Job(f"true {number}"))

@@ -12,19 +12,22 @@ from bench.systems import GPUS, System
 
 
 class HyperQueue(System):
-    """Its package has no command line, no journal and no preemption. A core stands for a GPU."""
+    """HyperQueue, whose Python package has no command line, journal or preemption.
+
+    Each CPU core is counted as one GPU.
+    """
 
     name = "HyperQueue"
     preempts = False
 
     def __init__(self, lab: Lab) -> None:
         super().__init__(lab)
-        words = [sys.executable, "-m", __name__, str(lab.folder)]
-        self.servers = {"server and worker": lab.start("hyperqueue", words, within=Path.cwd())}
+        argv = [sys.executable, "-m", __name__, str(lab.folder)]
+        self.servers = {"server and worker": lab.start("hyperqueue", argv, cwd=Path.cwd())}
         wait_until("HyperQueue", (lab.folder / "ready").exists)
         self._client = hyperqueue.Client(str(lab.folder / "server"))
         self._unfinished: list[object] = []
-        self.ways = {"Python API": lambda job: self._submit([job.command], job.gpus)}
+        self.submit_methods = {"Python API": lambda job: self._submit([job.command], job.gpus)}
 
     def _submit(self, commands: list[list[str]], gpus: int) -> str:
         job = hyperqueue.Job()
@@ -38,10 +41,11 @@ class HyperQueue(System):
         return importlib.metadata.version("hyperqueue")
 
     def cancel(self, job: str) -> None:
-        raise NotImplementedError("its Python API cannot cancel")
+        raise NotImplementedError("HyperQueue's Python API cannot cancel a job")
 
     def is_idle(self) -> bool:
-        unfinished, self._unfinished = self._unfinished, []
+        unfinished = self._unfinished
+        self._unfinished = []
         return bool(self._client.wait_for_jobs(unfinished))
 
     def run_array(self, tasks: int) -> None:

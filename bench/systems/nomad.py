@@ -3,12 +3,13 @@ import itertools
 import json
 from typing import Any
 
-from bench.lab import Lab, Words, wait_until
+from bench.lab import Argv, Lab, wait_until
 from bench.systems import GPUS, Job, System
 
-# It has no GPUs to count here, so this much CPU stands for one.
+# The amount of CPU that represents one GPU, because Nomad finds no real GPUs here.
 MHZ_PER_GPU = 1000
-# Its client would rearrange those of the whole machine. No other system here pays for them either.
+# A command prefix that hides the cgroups, which Nomad's client would otherwise rearrange for the whole
+# machine. The other schedulers under test do not use cgroups either.
 WITHOUT_CGROUPS = ["unshare", "--mount", "sh", "-c", 'umount --recursive /sys/fs/cgroup && exec "$@"', "sh"]
 
 COMMON = """
@@ -58,23 +59,22 @@ class Nomad(System):
 
     def __init__(self, lab: Lab) -> None:
         super().__init__(lab)
-        common, server = (
-            lab.write("common.hcl", COMMON),
-            lab.write("server.hcl", SERVER.format(folder=lab.folder)),
-        )
+        common = lab.write("common.hcl", COMMON)
+        server = lab.write("server.hcl", SERVER.format(folder=lab.folder))
         self.servers = {
             "server": lab.start("server", ["nomad", "agent", "-config", common, "-config", server])
         }
-        # A client that comes before the keys exist waits half a minute to try again.
+        # Wait for the server's keys, because a client that connects earlier retries only after 30 seconds.
         keys = ["nomad", "operator", "root", "keyring", "list"]
         wait_until("Nomad's server", lambda: "active" in lab.run(keys, may_fail=True), every=0.3)
         client = lab.write("client.hcl", CLIENT.format(folder=lab.folder, mhz=GPUS * MHZ_PER_GPU))
-        agent: Words = ["nomad", "agent", "-config", common, "-config", client]
+        agent: Argv = ["nomad", "agent", "-config", common, "-config", client]
         self.servers["client"] = lab.start("client", [*WITHOUT_CGROUPS, *agent])
         nodes = ["nomad", "node", "status"]
         wait_until("Nomad's client", lambda: "ready" in lab.run(nodes, may_fail=True), every=0.3)
-        self._http, self._numbers = http.client.HTTPConnection("127.0.0.1", 4646), itertools.count()
-        self.ways = {"nomad job run": self._run, "HTTP API": self._register}
+        self._http = http.client.HTTPConnection("127.0.0.1", 4646)
+        self._numbers = itertools.count()
+        self.submit_methods = {"nomad job run": self._run, "HTTP API": self._register}
 
     def _describe(self, job: Job, copies: int = 1) -> tuple[str, str]:
         name = f"job-{next(self._numbers)}"
@@ -121,4 +121,4 @@ class Nomad(System):
         def completed() -> Any:
             return self._call("GET", f"job/{name}/summary")["Summary"]["group"]["Complete"]
 
-        wait_until("the array", lambda: completed() == tasks, every=0.1, most=600)
+        wait_until("the array", lambda: completed() == tasks, every=0.1, timeout=600)

@@ -5,7 +5,8 @@ import stat
 from bench.lab import Lab, wait_until
 from bench.systems import GPUS, Job, System
 
-# Scheduling on every event, with no pause between passes. An epilog makes a job's end such an event.
+# These settings make Slurm schedule on every event, with no pause between passes. The epilog makes the end of
+# a job such an event.
 SETTINGS = """
 ClusterName=bench
 SlurmUser=root
@@ -41,7 +42,8 @@ class Slurm(System):
 
     def __init__(self, lab: Lab) -> None:
         super().__init__(lab)
-        folder, host = lab.folder, socket.gethostname().partition(".")[0]
+        folder = lab.folder
+        host = socket.gethostname().partition(".")[0]
         for gpu in range(GPUS):
             os.mknod(folder / f"gpu{gpu}", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
         lab.write("gres.conf", f"Name=gpu File={folder}/gpu[0-{GPUS - 1}]\n")
@@ -60,7 +62,7 @@ class Slurm(System):
         wait_until("slurmctld", lambda: "UP" in lab.run(["scontrol", "ping"], may_fail=True))
         self.servers["slurmd"] = lab.start("slurmd", ["slurmd", "-D", "-N", "node"])
         wait_until("slurmd", lambda: lab.run(["sinfo", "--noheader", "--format=%t"]) == "idle")
-        self.ways = {"sbatch": self._sbatch, "srun": self._srun}
+        self.submit_methods = {"sbatch": self._sbatch, "srun": self._srun}
 
     def _sbatch(self, job: Job, *more: str) -> str:
         partition = "urgent" if job.is_urgent else "usual"
@@ -82,7 +84,7 @@ class Slurm(System):
 
     def run_array(self, tasks: int) -> None:
         self._sbatch(Job("true"), f"--array=1-{tasks}")
-        wait_until("the array", self.is_idle, every=0.25, most=600)
+        wait_until("the array", self.is_idle, every=0.25, timeout=600)
 
     def queue(self, jobs: int) -> None:
         for number in range(jobs):

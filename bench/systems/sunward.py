@@ -24,13 +24,17 @@ class Sunward(System):
             "NATS leaf": pids["east nats"],
             "node": pids["east-a-0"],
         }
-        self._loop, login = asyncio.new_event_loop(), json.loads(fleet.client_file.read_text())
+        self._loop = asyncio.new_event_loop()
+        login = json.loads(fleet.client_file.read_text())
         self._prefix = login["subject_prefix"]
         fields = {name: login[name] for name in ["user", "password", "inbox_prefix"]}
         tls = ssl.create_default_context(cadata=login["ca"]) if "ca" in login else None
         self._nats = self._loop.run_until_complete(nats.connect(login["urls"], tls=tls, **fields))
         lab.on_exit(lambda: self._loop.run_until_complete(self._nats.close()))
-        self.ways = {"sunward submit": self._run, "NATS API": lambda job: self._submit(describe(job))}
+        self.submit_methods = {
+            "sunward submit": self._run,
+            "NATS API": lambda job: self._submit(describe(job)),
+        }
 
     def _call(self, verb: str, request: dict[str, Any]) -> Any:
         asking = self._nats.request(f"{self._prefix}.{verb}", json.dumps(request).encode(), timeout=10)
@@ -41,13 +45,13 @@ class Sunward(System):
 
     def _run(self, job: Job) -> str:
         flags = [f"--gpus={job.gpus}", f"--class={describe(job)['class']}", "--resumable"]
-        return self.fleet.ask("submit", *flags, "--", *job.command)
+        return self.fleet.cli("submit", *flags, "--", *job.command)
 
     def _submit(self, job: dict[str, Any]) -> str:
         return str(self._call("job.submit", {"key": str(uuid.uuid4()), "job": job})["id"])
 
     def version(self) -> str:
-        return self.fleet.ask("--version").split()[-1]
+        return self.fleet.cli("--version").split()[-1]
 
     def cancel(self, job: str) -> None:
         self._call("job.cancel", {"id": job})

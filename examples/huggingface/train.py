@@ -1,6 +1,7 @@
 """Training with the Hugging Face Trainer that can be stopped and moved at any step.
 
-Copy `SaveForSunward` into your own. The model is a tiny one with random weights, so nothing is downloaded.
+Copy `SaveForSunward` into your own script. The model is tiny and has random weights, so nothing is
+downloaded.
 """
 
 import argparse
@@ -18,10 +19,11 @@ from transformers.trainer_utils import get_last_checkpoint
 
 
 class SaveForSunward(TrainerCallback):
-    """Has the Trainer save when Sunward wishes it, and commits every save that the Trainer makes."""
+    """Makes the Trainer save when Sunward asks for it, and commits every save that the Trainer makes."""
 
     def __init__(self) -> None:
-        self.watch, self.wish = checkpoint.Watch(), Wish.GO_ON
+        self.watch = checkpoint.Watch()
+        self.wish = Wish.GO_ON
 
     def on_step_end(
         self, args: TrainingArguments, _: TrainerState, control: TrainerControl, **__: object
@@ -43,8 +45,8 @@ class SaveForSunward(TrainerCallback):
             sys.exit(0)
 
 
-class Dawdle(TrainerCallback):
-    """Leaves time to move the job."""
+class SlowProgress(TrainerCallback):
+    """Prints progress, and pauses after each step so that there is time to move this small job."""
 
     def __init__(self, pause: float) -> None:
         self.pause = pause
@@ -62,7 +64,7 @@ class Dawdle(TrainerCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
+    parser.add_argument("--pause", type=float, default=0.05, help="seconds to sleep after each step")
     options = parser.parse_args()
 
     transformers.set_seed(0)
@@ -80,7 +82,7 @@ def main() -> None:
             report_to="none",
         ),
         train_dataset=[{"input_ids": tokens, "labels": tokens} for tokens in counting],
-        callbacks=[SaveForSunward(), Dawdle(options.pause)],
+        callbacks=[SaveForSunward(), SlowProgress(options.pause)],
     )
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
     trainer.save_model(os.environ["SUNWARD_OUTPUT_DIR"])

@@ -1,5 +1,6 @@
 name: lightning
-# Lightning finds its rendezvous and its node's rank in the environment, and starts a worker for each GPU.
+# Lightning reads the rendezvous address and the node's rank from the environment, and starts a worker for
+# each GPU.
 command: [python3, train.py, --steps, "600"]
 workdir: .
 nodes: 2

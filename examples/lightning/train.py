@@ -1,4 +1,7 @@
-"""Training with Lightning that can be stopped and moved at any step. Copy `SaveForSunward` into your own."""
+"""Training with Lightning that can be stopped and moved at any step.
+
+Copy `SaveForSunward` into your own script.
+"""
 
 import argparse
 import os
@@ -17,7 +20,8 @@ class SaveForSunward(lightning.Callback):
         self.path = path
 
     def on_train_start(self, trainer: lightning.Trainer, _: lightning.LightningModule) -> None:
-        # Any earlier, and Lightning's own handler would also hear the signal, and exit without saving.
+        # Create the watch here. If it were created earlier, Lightning's own handler would also receive the
+        # signal, and would exit without saving.
         self.watch = checkpoint.Watch()
         trainer.print(f"starts at step {trainer.global_step}")
 
@@ -56,11 +60,12 @@ class Sine(lightning.LightningModule):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
+    parser.add_argument("--pause", type=float, default=0.05, help="seconds to sleep after each step")
     options = parser.parse_args()
 
     lightning.seed_everything(0)
-    model, path = Sine(options.pause), checkpoint.folder() / "last.ckpt"
+    model = Sine(options.pause)
+    path = checkpoint.folder() / "last.ckpt"
     batches = torch.utils.data.DataLoader(
         torch.rand(8192, 1) * 6 - 3, 64, num_workers=1, worker_init_fn=checkpoint.spare_worker
     )

@@ -1,5 +1,6 @@
 name: two-nodes
-# torchrun finds its rendezvous, its rank and a worker for each GPU in the environment.
+# torchrun reads the rendezvous address, the node's rank and the number of workers (one for each GPU) from the
+# environment.
 command: [torchrun, train.py, --steps, "600"]
 workdir: .
 nodes: 2

@@ -1,6 +1,7 @@
 """Data-parallel training under torchrun that can be stopped and moved at any step.
 
-torchrun hides how its workers ended, so they commit their checkpoint by asking for it.
+torchrun hides its workers' exit codes, so Sunward cannot see that they exited cleanly. The workers therefore
+ask for each commit explicitly.
 """
 
 import argparse
@@ -18,7 +19,10 @@ BATCH = 64
 
 
 def commit(path: Path, state: dict[str, object]) -> None:
-    """Every worker calls this. Sunward gives each node of the next attempt what any node has saved."""
+    """Saves and commits a checkpoint. Every worker must call this function.
+
+    Only rank 0 writes the file. Sunward restores it on every node of the next attempt.
+    """
     if dist.get_rank() == 0:
         torch.save(state, path)
         checkpoint.commit()
@@ -34,12 +38,14 @@ def agreed(wish: Wish) -> Wish:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
+    parser.add_argument("--pause", type=float, default=0.05, help="seconds to sleep after each step")
     options = parser.parse_args()
 
-    watch, path = checkpoint.Watch(), checkpoint.folder() / "state.pt"
+    watch = checkpoint.Watch()
+    path = checkpoint.folder() / "state.pt"
     dist.init_process_group("gloo")
-    rank, workers = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    workers = dist.get_world_size()
     torch.manual_seed(0)
     samples = torch.rand(options.steps * workers * BATCH, 1) * 6 - 3
     model = torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
@@ -51,7 +57,7 @@ def main() -> None:
         optimizer.load_state_dict(state["optimizer"])
         step = state["step"]
     parallel = torch.nn.parallel.DistributedDataParallel(model)
-    # A resumed run gets the batches that it would have.
+    # Skip the samples already used, so that a resumed run gets the same batches as an uninterrupted one.
     remaining = range(step * workers * BATCH + rank, len(samples), workers)
     batches = torch.utils.data.DataLoader(
         samples, BATCH, sampler=remaining, num_workers=1, worker_init_fn=checkpoint.spare_worker

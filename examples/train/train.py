@@ -1,7 +1,7 @@
-"""Trains a small neural network. It saves every few steps, and goes on from its last save if it finds one.
+"""Trains a small neural network. It saves every few steps, and resumes from its last save if there is one.
 
-It needs only Python, and knows nothing of Sunward. Everything that the next step depends on is in the
-checkpoint, so the weights come out the same, bit for bit, however often the run is interrupted.
+The script needs only Python, and contains no Sunward code. The checkpoint holds everything that the next step
+depends on, so the final weights are identical however often the run is interrupted.
 """
 
 import argparse
@@ -21,7 +21,7 @@ SAVE_EVERY = 10
 
 @dataclass
 class Model:
-    """One hidden layer that learns to trace a sine wave."""
+    """A network with one hidden layer, which learns to approximate a sine wave."""
 
     step: int
     slopes: list[float]
@@ -35,7 +35,7 @@ class Model:
         return cls(0, slopes, offsets, gains)
 
     def train_one_step(self) -> float:
-        # Seeded by the step, so that a resumed run draws the batches that it would have.
+        # Seed with the step, so that a resumed run draws the same batches as an uninterrupted one.
         draw = random.Random(self.step)
         loss = 0.0
         for _ in range(BATCH):
@@ -59,7 +59,7 @@ class Model:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--pause", type=float, default=0.05, help="seconds to rest after each step")
+    parser.add_argument("--pause", type=float, default=0.05, help="seconds to sleep after each step")
     options = parser.parse_args()
 
     checkpoint = Path("checkpoint.json")

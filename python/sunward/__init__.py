@@ -1,1 +1,4 @@
-"""`sunward.client` submits and follows jobs. `sunward.checkpoint` is for use inside one."""
+"""Sunward for Python.
+
+`sunward.client` submits and follows jobs. `sunward.checkpoint` saves checkpoints from inside a job.
+"""

@@ -1,4 +1,7 @@
-"""NATS on a thread of its own, so that it serves plain scripts and notebooks alike."""
+"""A blocking NATS connection.
+
+Its event loop runs on a separate thread, so that it works both in plain scripts and in notebooks.
+"""
 
 import asyncio
 import threading
@@ -17,7 +20,7 @@ T = TypeVar("T")
 
 
 class Connection:
-    """Connects when it is needed, and again after an outage."""
+    """A connection that opens on first use, and reopens after an outage."""
 
     def __init__(self, login: Login) -> None:
         self._login = login
@@ -68,12 +71,12 @@ class Connection:
             ) from None
 
     async def _connected(self) -> Nats:
-        async def say_nothing(_: Exception) -> None:
-            """The request that it concerns fails, and says why."""
+        async def ignore_error(_: Exception) -> None:
+            """Suppresses nats-py's logging, because the affected request raises the error anyway."""
 
         async with self._connecting:
             if not (self._nats and self._nats.is_connected):
                 self._nats = await nats.connect(
-                    self._login.urls, allow_reconnect=False, error_cb=say_nothing, **self._login.options
+                    self._login.urls, allow_reconnect=False, error_cb=ignore_error, **self._login.options
                 )
             return self._nats

@@ -1,4 +1,4 @@
-"""What is sent and received about a job. docs/reference/job-file.md explains each field."""
+"""The types of a job and of its status. docs/reference/job-file.md explains each field of a job."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict
@@ -67,7 +67,7 @@ class Attempt(TypedDict):
 
 
 class Status(TypedDict):
-    """The fields most used, of those that `sunward status --json` gives."""
+    """The most commonly used fields of `sunward status --json`."""
 
     id: str
     name: str | None
@@ -82,7 +82,7 @@ class Status(TypedDict):
 
 
 class LogPart(TypedDict):
-    """A stretch of one rank's output, which need not end with its line."""
+    """A piece of one rank's output. It may end in the middle of a line."""
 
     attempt: int
     region: str

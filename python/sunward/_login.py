@@ -25,8 +25,8 @@ def find() -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     if running := list(state.glob("sunward/running/*/client.json")):
         return max(running, key=lambda file: file.parent.lstat().st_mtime)
-    mend = "start one with `sunward up`, or set SUNWARD_CLIENT to a client file"
-    raise SunwardError("bad_login", f"no fleet to talk to; {mend}")
+    hint = "start one with `sunward up`, or set SUNWARD_CLIENT to a client file"
+    raise SunwardError("bad_login", f"no fleet to talk to; {hint}")
 
 
 def read(path: Path) -> Login:
@@ -36,7 +36,7 @@ def read(path: Path) -> Login:
     def text_or_file(value: str) -> str:
         return value if "-----BEGIN" in value else (path.parent / value).read_text()
 
-    # No cause is kept, since it may quote the password.
+    # The errors below omit their cause (`from None`), because the cause may quote the password.
     try:
         file = json.loads(path.read_bytes())
         if file.get("version", 1) != 1:

@@ -1,7 +1,7 @@
-"""Lets a job be stopped and moved without losing work.
+"""Helpers that let a job be stopped and moved without losing work.
 
-It needs only Python, so it can also be copied beside a script. Outside Sunward the script runs as well,
-and saves in `./checkpoint` when it is signalled.
+This module uses only the standard library, so it can also be copied next to a script. A script that uses it
+still runs outside Sunward, where it saves to `./checkpoint` when it is signalled.
 """
 
 import enum
@@ -15,7 +15,11 @@ __all__ = ["Watch", "Wish", "commit", "folder", "spare_worker"]
 
 
 class Wish(enum.IntEnum):
-    """Processes of one job hear of it at different moments. They agree by taking the least of theirs."""
+    """What Sunward is asking the job to do.
+
+    The processes of one job see a request at different moments. To agree on one, they take the minimum of
+    their values.
+    """
 
     GO_ON = 0
     SAVE = 1
@@ -23,7 +27,10 @@ class Wish(enum.IntEnum):
 
 
 class Watch:
-    """Takes over the job's `signal`. Make it in the main thread, and ask it after each step."""
+    """Watches for the job's stop signal, and for prompts to save.
+
+    It replaces the handler of `stop_signal`, so create it in the main thread. Call `wish` after each step.
+    """
 
     def __init__(self, stop_signal: signal.Signals = signal.SIGTERM) -> None:
         self._is_signalled = False
@@ -40,16 +47,17 @@ class Watch:
 
 
 def folder() -> Path:
-    """Where to save. It holds what was last committed."""
+    """Returns the folder to save in. When the job resumes, it contains the last committed checkpoint."""
     path = Path(os.environ.get("SUNWARD_CHECKPOINT_DIR", "checkpoint"))
     path.mkdir(exist_ok=True)
     return path
 
 
 def commit() -> None:
-    """Has the folder kept as it is now, and returns when it may be changed again.
+    """Asks Sunward to commit the job's files, and waits until they may be changed again.
 
-    Of several processes, only the first on the first node calls this, while the others wait for it.
+    In a job with several processes, only the first process on the first node calls this function. The others
+    must wait until it returns.
     """
     if ready := os.environ.get("SUNWARD_CHECKPOINT_READY"):
         Path(ready).touch()
@@ -58,9 +66,10 @@ def commit() -> None:
 
 
 def spare_worker(_worker_id: int) -> None:
-    """A `worker_init_fn` for PyTorch's DataLoader, after which a worker takes SIGTERM from its parent alone.
+    """A `worker_init_fn` for PyTorch's DataLoader that makes a worker obey SIGTERM only from its parent.
 
-    Every process of a job is signalled, and a worker that died of it would fail the step before the save.
+    Sunward signals every process of a job. A worker that died of the signal would fail the current step
+    before the job could save.
     """
     parent = os.getppid()
 

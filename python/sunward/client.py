@@ -16,15 +16,17 @@ from sunward._jobs import Job, LogPart, Status
 
 __all__ = ["Client", "Job", "LogPart", "Status", "SunwardError"]
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-_PASSING = ("unavailable", "rate_limited")
+_FIRST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.5
+_TRANSIENT_CODES = ("unavailable", "rate_limited")
 
 
 class Client:
-    """Every call is safe to repeat, and is repeated through an outage of up to `patience` seconds.
+    """A connection to a region's API. Threads may share a client.
 
-    `file` is a client file. By default it is the one that SUNWARD_CLIENT names, or that of a running
-    `sunward up`. Threads may share a client.
+    `file` is the path of a client file. The default is the file that SUNWARD_CLIENT names, or else that of a
+    running `sunward up`. Every call is idempotent, and is retried for up to `patience` seconds during an
+    outage.
     """
 
     def __init__(self, file: str | os.PathLike[str] | None = None, *, patience: float = 15) -> None:
@@ -41,15 +43,18 @@ class Client:
         self._connection.close()
 
     def submit(self, job: Job, *, key: str | None = None) -> str:
-        """Returns the job's id, once it is on disk. The same `key` gives the same job, also in a later run."""
+        """Submits a job, and returns its id once the region has stored it.
+
+        Submitting again with the same `key` returns the same job, even from another process.
+        """
         key = str(uuid.uuid4()) if key is None else key
         try:
             return str(self.call("job.submit", {"key": key, "job": job})["id"])
         except SunwardError as error:
             if error.code != "unavailable":
                 raise
-            doubt = f"{error}; the job may have been accepted, so submit it again with the key {key!r}"
-            raise SunwardError(error.code, doubt, error.retry_after) from None
+            hint = f"the job may have been accepted, so submit it again with the key {key!r}"
+            raise SunwardError(error.code, f"{error}; {hint}", error.retry_after) from None
 
     def status(self, job: str) -> Status:
         return cast(Status, self.call("job.status", {"id": job}))
@@ -58,15 +63,19 @@ class Client:
         return cast(Status, self.call("job.cancel", {"id": job}))
 
     def wait(self, job: str, *, timeout: float = math.inf) -> Status:
-        """Returns how the job ended, well or badly. It outlasts any outage, and raises TimeoutError."""
-        until, pauses = time.monotonic() + timeout, _pauses()
+        """Waits for the job to end, and returns its final status, whether or not it succeeded.
+
+        It keeps retrying during an outage, and raises TimeoutError after `timeout` seconds.
+        """
+        until = time.monotonic() + timeout
+        pauses = _pauses()
         while True:
             try:
                 status = cast(Status, self._call("job.status", {"id": job}, until))
             except SunwardError as error:
-                if error.code not in _PASSING:
+                if error.code not in _TRANSIENT_CODES:
                     raise
-                raise TimeoutError(f"{job} could not be asked about: {error}") from None
+                raise TimeoutError(f"could not get the status of {job}: {error}") from None
             if status["terminal"]:
                 return status
             if time.monotonic() >= until:
@@ -74,29 +83,36 @@ class Client:
             time.sleep(next(pauses))
 
     def logs(self, job: str, *, follow: bool = False) -> Iterator[LogPart]:
-        """The output so far. With `follow`, it goes on through moves and outages until the job has ended."""
-        cursor, pauses = None, _pauses()
+        """Yields the job's output so far.
+
+        With `follow`, it keeps yielding new output, through moves and outages, until the job has ended.
+        """
+        cursor = None
+        pauses = _pauses()
         while True:
             until = math.inf if follow else time.monotonic() + self._patience
             page = self._call("job.logs", {"id": job, "cursor": cursor}, until)
             yield from page["parts"]
             if page["done"] or not (page["more"] or follow):
                 return
-            cursor, pauses = page["cursor"], _pauses() if page["parts"] else pauses
+            cursor = page["cursor"]
+            if page["parts"]:
+                pauses = _pauses()
             if not page["more"]:
                 time.sleep(next(pauses))
 
     def call(self, verb: str, request: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Any request of the API that is JSON both ways, such as `call("job.explain", {"id": job})`."""
+        """Sends any API request whose body and reply are JSON, such as `call("job.explain", {"id": job})`."""
         return self._call(verb, request or {}, time.monotonic() + self._patience)
 
     def _call(self, verb: str, request: Mapping[str, Any], until: float) -> dict[str, Any]:
-        body, pauses = json.dumps(request, allow_nan=False, default=os.fspath).encode(), _pauses()
+        body = json.dumps(request, allow_nan=False, default=os.fspath).encode()
+        pauses = _pauses()
         while True:
             try:
                 return _read_reply(self._connection.request(verb, body))
             except SunwardError as error:
-                if error.code not in _PASSING or time.monotonic() >= until:
+                if error.code not in _TRANSIENT_CODES or time.monotonic() >= until:
                     raise
                 time.sleep(max(next(pauses), error.retry_after))
 

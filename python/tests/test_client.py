@@ -1,4 +1,4 @@
-"""Run by tests/python.rs, in the folder of a live fleet, with the binary's path in SUNWARD."""
+"""Tests of the client. tests/python.rs runs them in a live fleet's folder, with the binary in $SUNWARD."""
 
 import asyncio
 import json
@@ -33,11 +33,12 @@ class ClientTest(unittest.TestCase):
         status = self.client.wait(job)
 
         self.assertEqual("".join(part["text"] for part in parts), "één\ntwo\n")
-        self.assertEqual((status["state"], status["exit_code"]), ("failed", 3))
+        self.assertEqual(status["state"], "failed")
+        self.assertEqual(status["exit_code"], 3)
         self.assertEqual(set(parts[0]), set(LogPart.__annotations__))
         self.assertLessEqual(set(Status.__annotations__), set(status))
 
-    def test_a_log_of_several_pages_comes_whole(self):
+    def test_a_log_of_several_pages_is_returned_in_full(self):
         job = self.client.submit({"command": ["seq", "300000"]})
         self.client.wait(job)
 
@@ -45,7 +46,7 @@ class ClientTest(unittest.TestCase):
 
         self.assertTrue(text == "".join(f"{number}\n" for number in range(1, 300_001)))
 
-    def test_a_key_gives_the_same_job_or_says_that_it_is_another(self):
+    def test_a_repeated_key_returns_the_same_job_or_a_conflict(self):
         job = self.client.submit({"command": [Path("/bin/true")]}, key="k")
 
         self.assertEqual(self.client.submit({"command": ["/bin/true"]}, key="k"), job)
@@ -60,7 +61,7 @@ class ClientTest(unittest.TestCase):
 
         self.assertEqual(self.client.wait(job)["state"], "cancelled")
 
-    def test_a_bad_request_is_refused_at_once_and_names_the_field(self):
+    def test_a_bad_request_is_refused_without_retries_and_names_the_field(self):
         self.assertIn("gpus", str(self.refusal(self.client.submit, {"command": "true", "gpu": 1})))
         self.assertEqual(self.refusal(self.client.wait, "tokyo-99999").code, "not_found")
         self.assertEqual(self.refusal(self.client.submit, {"command": "x" * 2**24}).code, "invalid_request")
@@ -74,7 +75,7 @@ class ClientTest(unittest.TestCase):
 
         self.assertEqual([self.client.wait(job)["state"] for job in jobs], ["succeeded"] * 8)
 
-    def test_a_client_file_that_will_not_do_is_named_and_its_password_is_not(self):
+    def test_an_unusable_client_file_is_reported_without_its_password(self):
         def use(path):
             with Client(path) as client:
                 client.call("fleet.status")

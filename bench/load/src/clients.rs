@@ -1,4 +1,4 @@
-//! Users of the API.
+//! Load on the API, from clients that submit and query jobs.
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::quantile_ms;
 
 const GPUS: [u64; 7] = [1, 1, 1, 2, 2, 4, 8];
 
-/// No two are alike. On an emulated node, each runs for one to five minutes.
+/// A job that is unique to `number`. On an emulated node it runs for one to five minutes.
 fn job(number: usize) -> JobSpec {
     let seconds = 60 + number * 31 % 240;
     JobSpec {
@@ -55,7 +55,8 @@ pub async fn probe(file: &Path, seconds: u32) -> anyhow::Result<Value> {
     Ok(json!({ "submit_p99_ms": submit, "status_p99_ms": status, "list_p99_ms": list }))
 }
 
-/// Each is timed from when it was due, so a stall counts against every request that it holds up.
+/// Sends requests at a fixed rate, and returns their p99 latency in milliseconds. Latency is measured from
+/// each request's scheduled time, so a stall counts against every request that it delays.
 async fn p99_ms<T>(
     per_second: u32,
     seconds: u32,

@@ -1,4 +1,4 @@
-//! The loads of `make bench` that Python is too slow to make. Each prints its figures as JSON.
+//! Load generators for `make bench`, where Python would be too slow. Each prints its measurements as JSON.
 
 mod clients;
 mod nodes;
@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use clap::Parser;
 
-/// As in `sunward simulate`.
+/// The allocator that `sunward` uses, so that timings match those of `sunward simulate`.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 enum Command {
-    /// Submit jobs, each client waiting for one answer before it sends the next
+    /// Measure the submission rate, with each client waiting for a reply before its next submit
     Submit {
         client_file: PathBuf,
         #[arg(long)]
@@ -24,15 +24,15 @@ enum Command {
         #[arg(long)]
         jobs: usize,
     },
-    /// Time requests that are sent at a steady pace
+    /// Measure the latency of requests that are sent at a fixed rate
     Probe {
         client_file: PathBuf,
         #[arg(long)]
         seconds: u32,
     },
-    /// Be every node that has a login in this folder
+    /// Emulate every node that has a login in the folder
     Nodes { folder: PathBuf },
-    /// Time twelve regions on virtual time
+    /// Measure a simulation of twelve regions
     Simulate(simulate::Options),
 }
 

@@ -1,4 +1,5 @@
-//! Nodes by the thousand: the real state machine and a connection for each, but no disk and no processes.
+//! Emulates thousands of nodes. Each has the real state machine and its own NATS connection, but no disk and
+//! no processes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
@@ -12,7 +13,8 @@ use sunward_scheduler::node::{Collected, Event, News, Node, Stored, Work};
 use sunward_scheduler::{Input, Machine};
 use tokio::task::{JoinSet, LocalSet};
 
-/// Handshakes take time, and the server gives each only so long.
+/// The delay between two nodes' first connections. Without it, handshakes would queue up and exceed the
+/// server's timeout.
 const BETWEEN_CONNECTIONS: std::time::Duration = std::time::Duration::from_millis(4);
 
 pub async fn run(folder: &Path) -> anyhow::Result<()> {
@@ -30,14 +32,16 @@ pub async fn run(folder: &Path) -> anyhow::Result<()> {
 async fn emulate(agent: AgentFile) -> anyhow::Result<()> {
     let Role::Node { region, cluster, name: Some(name) } = agent.role else { bail!("not a node's login") };
     let hardware = Hardware { gpus: 8, address: name.to_string(), ..Hardware::default() };
-    let (own, above) = (Address::Node(region.clone(), name), Address::Cluster(region, cluster));
+    let own = Address::Node(region.clone(), name);
+    let parent = Address::Cluster(region, cluster);
     let options = sunward_connection::connect_options(&agent.nats)?.retry_on_initial_connect();
     let nats = options.connect(&agent.nats.urls).await?;
-    let (mut orders, subject) =
-        (nats.subscribe(format!("{PREFIX}.{own}.{above}")).await?, format!("{PREFIX}.{above}.{own}"));
-    let mut node = Node::new(above.clone(), hardware, &Policy::default(), Stored::default(), wall_clock());
-    let (mut inputs, mut processes, mut wake_at) =
-        (VecDeque::from([Input::Tick]), Processes::default(), None);
+    let mut orders = nats.subscribe(format!("{PREFIX}.{own}.{parent}")).await?;
+    let subject = format!("{PREFIX}.{parent}.{own}");
+    let mut node = Node::new(parent.clone(), hardware, &Policy::default(), Stored::default(), wall_clock());
+    let mut inputs = VecDeque::from([Input::Tick]);
+    let mut processes = Processes::default();
+    let mut wake_at = None;
     loop {
         inputs.extend(processes.exits());
         while let Some(input) = inputs.pop_front() {
@@ -50,23 +54,24 @@ async fn emulate(agent: AgentFile) -> anyhow::Result<()> {
         }
         let next = processes.0.values().copied().chain(wake_at).min().context("a node has heartbeats")?;
         inputs.push_back(match tokio::time::timeout((next - wall_clock()).to_std(), orders.next()).await {
-            Ok(order) => {
-                Input::Message(above.clone(), serde_json::from_slice(&order.context("NATS closed")?.payload)?)
-            }
+            Ok(order) => Input::Message(
+                parent.clone(),
+                serde_json::from_slice(&order.context("NATS closed")?.payload)?,
+            ),
             Err(_) => Input::Tick,
         });
     }
 }
 
-/// When each will end.
+/// The emulated processes of one node, as the time at which each attempt will exit.
 #[derive(Default)]
 struct Processes(BTreeMap<AttemptId, Timestamp>);
 
 impl Processes {
     fn exits(&mut self) -> impl Iterator<Item = Input<Event>> {
-        let (now, success) = (wall_clock(), || News::Exited(Exit::SUCCESS));
+        let now = wall_clock();
         let ended = self.0.extract_if(.., move |_, end| *end <= now);
-        ended.map(move |(id, _)| Input::Event(Event::Attempt(id, success())))
+        ended.map(|(id, _)| Input::Event(Event::Attempt(id, News::Exited(Exit::SUCCESS))))
     }
 
     fn work(&mut self, id: AttemptId, work: Work) -> Option<Input<Event>> {
@@ -78,7 +83,7 @@ impl Processes {
                 return None;
             }
             Work::Kill | Work::Signal => {
-                eprintln!("{id} was written off");
+                eprintln!("{id} was stopped by the region");
                 self.0.remove(&id);
                 News::Exited(Exit::Vanished)
             }

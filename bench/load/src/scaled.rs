@@ -1,4 +1,4 @@
-//! A large fleet whose jobs are drawn from a small one's, each keeping its time of day.
+//! Builds a large scenario by sampling the jobs of a small one. Each job keeps its time of day.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -13,14 +13,15 @@ use sunward_simulator::Scenario;
 
 const REGIONS: usize = 12;
 const GPUS_PER_NODE: u32 = 8;
-/// Work that arrives, for each GPU.
+/// The GPU time that arrives, as a fraction of the fleet's capacity.
 const OFFERED_LOAD: f64 = 0.95;
 const DAY: Duration = Duration::hours(24);
 
 pub fn scenario(small: &Scenario, gpus: u32, backlog: usize) -> anyhow::Result<Scenario> {
     let nodes = gpus.div_ceil(GPUS_PER_NODE * REGIONS as u32);
-    let (topology, mut random, mut jobs) =
-        (topology(small, nodes)?, ChaCha8Rng::seed_from_u64(1), Vec::new());
+    let topology = topology(small, nodes)?;
+    let mut random = ChaCha8Rng::seed_from_u64(1);
+    let mut jobs = Vec::new();
     for (region, model) in topology.regions.iter().zip(small.topology.regions.iter().cycle()) {
         let models: Vec<_> = small.jobs.iter().filter(|job| job.region == model.name).collect();
         let mut draw = || {
@@ -53,18 +54,20 @@ fn shifted(job: &JobRow, by: Duration) -> JobRow {
     JobRow { submit: job.submit + by, deadline: job.deadline.map(|deadline| deadline + by), ..job.clone() }
 }
 
-/// The job on the first day, and what is left of it from each day before, so that the fleet starts full.
+/// A copy of `job` on the first day, plus the unfinished remainder of its copy from each earlier day. The
+/// remainders make the fleet start at its steady load.
 fn on_every_day(job: &JobRow, small: &Scenario) -> Vec<JobRow> {
     let today = shifted(job, DAY * (small.start - job.submit).per(DAY).ceil());
     let earlier = (1..).map(|days| shifted(&today, DAY * -f64::from(days))).map_while(|job| {
         let done = small.start - job.submit;
-        let (runtime, time_limit) = (job.runtime - done, job.time_limit - done);
+        let runtime = job.runtime - done;
+        let time_limit = job.time_limit - done;
         (runtime > Duration::ZERO).then_some(JobRow { submit: small.start, runtime, time_limit, ..job })
     });
     earlier.chain([today.clone()]).collect()
 }
 
-/// One owned cluster in each region, and a link between every two.
+/// A topology with one owned cluster in each region, and a link between every pair of regions.
 fn topology(small: &Scenario, nodes: u32) -> anyhow::Result<Topology> {
     let mut text = String::new();
     for (number, model) in small.topology.regions.iter().cycle().take(REGIONS).enumerate() {

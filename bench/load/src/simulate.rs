@@ -1,4 +1,4 @@
-//! Times a simulated fleet, and each step of its clusters and its planner.
+//! Measures the wall-clock time of a simulation, and of each scheduling round and plan within it.
 
 use std::cell::RefCell;
 use std::path::PathBuf;
@@ -13,16 +13,17 @@ use sunward_simulator::{ForecastMode, Replay, Scenario, Sighting};
 
 use crate::{quantile_ms, scaled};
 
-/// The start, when a whole fleet's jobs arrive at once, is in the total time and in no other figure.
-const SETTLING: Duration = Duration::minutes(10);
+/// The simulated warm-up time, during which the whole fleet's initial jobs arrive. It counts towards the total
+/// time, but not towards the step timings. GPU use is sampled at the same interval.
+const WARM_UP: Duration = Duration::minutes(10);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Whose jobs to draw on [default: the built-in one]
+    /// The scenario from which jobs are sampled [default: the built-in one]
     scenario: Option<PathBuf>,
     #[arg(long)]
     gpus: u32,
-    /// Jobs that wait in each region from the start
+    /// The number of jobs that are queued in each region at the start
     #[arg(long, default_value_t = 0)]
     backlog: usize,
     #[arg(long, value_parser = 1..=24)]
@@ -38,13 +39,13 @@ struct Stopwatch {
 }
 
 impl Stopwatch {
-    fn see(&mut self, sighting: Sighting) {
+    fn observe(&mut self, sighting: Sighting) {
         match sighting {
             Sighting::Delivered { message: message @ (Message::Peer(_) | Message::Plan(_)), .. } => {
-                self.weigh(message)
+                self.count_bytes(message)
             }
             Sighting::Delivered { message: message @ Message::Report(_), .. } => {
-                self.weigh(message);
+                self.count_bytes(message);
                 self.began = Some(Instant::now());
             }
             Sighting::Delivered { message: Message::ClusterOrders(frame), .. }
@@ -60,7 +61,7 @@ impl Stopwatch {
         }
     }
 
-    fn weigh(&mut self, message: &Message) {
+    fn count_bytes(&mut self, message: &Message) {
         self.hub_bytes += serde_json::to_vec(message).expect("a message is plain data").len();
     }
 }
@@ -68,15 +69,17 @@ impl Stopwatch {
 pub fn run(options: &Options) -> anyhow::Result<Value> {
     let small = options.scenario.as_deref().map_or_else(|| Ok(Scenario::generated(1)), Scenario::load)?;
     let scenario = scaled::scenario(&small, options.gpus, options.backlog)?;
-    let (began, end) = (Instant::now(), scenario.start + Duration::hours(options.hours));
+    let began = Instant::now();
+    let end = scenario.start + Duration::hours(options.hours);
     let mut replay = Replay::new(&scenario, &Policy::default(), ForecastMode::None);
-    replay.run_until(scenario.start + SETTLING)?;
+    replay.run_until(scenario.start + WARM_UP)?;
 
-    let (stopwatch, mut gpus_in_use) = (Rc::new(RefCell::new(Stopwatch::default())), Vec::new());
+    let stopwatch = Rc::new(RefCell::new(Stopwatch::default()));
+    let mut gpus_in_use = Vec::new();
     let watcher = stopwatch.clone();
-    replay.world.watch(Box::new(move |_, sighting| watcher.borrow_mut().see(sighting)));
+    replay.world.watch(Box::new(move |_, sighting| watcher.borrow_mut().observe(sighting)));
     while replay.world.now() < end {
-        replay.run_until(replay.world.now() + SETTLING)?;
+        replay.run_until(replay.world.now() + WARM_UP)?;
         let jobs = scenario.topology.regions.iter().flat_map(|region| {
             let jobs = replay.world.stored(&region.name).jobs.values().map(|record| &record.job);
             jobs.filter(|job| job.progress.holder == region.name && job.progress.live().is_some())
