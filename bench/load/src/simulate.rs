@@ -13,8 +13,8 @@ use sunward_simulator::{ForecastMode, Replay, Scenario, Sighting};
 
 use crate::{quantile_ms, scaled};
 
-/// The simulated warm-up time, during which the whole fleet's initial jobs arrive. It counts towards the total
-/// time, but not towards the step timings. GPU use is sampled at the same interval.
+/// The simulated warm-up time, during which the whole fleet's initial jobs arrive. It counts towards the
+/// total time, but not towards the step timings. GPU use is sampled at the same interval.
 const WARM_UP: Duration = Duration::minutes(10);
 
 #[derive(clap::Args)]

@@ -1,5 +1,5 @@
-//! Measures how long each model takes to train and to forecast on one core. With a GPU, it also times the models
-//! there, and fails unless the same weights give the same forecast on both devices.
+//! Measures how long each model takes to train and to forecast on one core. With a GPU, it also times the
+//! models there, and fails unless the same weights give the same forecast on both devices.
 //!
 //!     cargo run --release --example speed [-- SERIES.csv]
 

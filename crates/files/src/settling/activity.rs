@@ -162,8 +162,8 @@ impl Activity {
         pause
     }
 
-    /// Records a removal. Removing a file of an older save is harmless, but removing the latest file of a series
-    /// may be the first step in replacing it.
+    /// Records a removal. Removing a file of an older save is harmless, but removing the latest file of a
+    /// series may be the first step in replacing it.
     fn remove(&mut self, pattern: String, change: &Change) {
         if !self.series.contains_key(&pattern) {
             // The file has existed since the attempt started. Treat it as written one settle time ago.

@@ -49,7 +49,8 @@ struct Stream {
 }
 
 impl FileStreams {
-    /// Records a file with a new name, and returns whether its stream has lasted long enough to count as a log.
+    /// Records a file with a new name, and returns whether its stream has lasted long enough to count as a
+    /// log.
     pub fn add(&mut self, change: &Change, settle: Duration) -> bool {
         if change.bytes > MAX_STREAM_FILE_BYTES {
             return false;

@@ -6,7 +6,8 @@
 //! same order, and then paused for half as long as its longest pause since that save. Both rules ignore logs.
 //! `docs/guides/checkpoints.md` describes these rules for users, with the cases that they miss.
 //!
-//! [`activity`] records the changes, [`rules`] judges them, and [`SaveDetector`] numbers the resulting states.
+//! [`activity`] records the changes, [`rules`] judges them, and [`SaveDetector`] numbers the resulting
+//! states.
 
 mod activity;
 mod change;
@@ -64,16 +65,16 @@ impl SaveDetector {
         }
     }
 
-    /// Records the `changes` up to `now`, which are sorted oldest first. `is_open` returns whether a process has
-    /// a path open for writing.
+    /// Records the `changes` up to `now`, which are sorted oldest first. `is_open` returns whether a process
+    /// has a path open for writing.
     pub fn observe(&mut self, now: Duration, changes: &[Change], is_open: impl FnMut(&str) -> bool) {
         let previous_poll = std::mem::replace(&mut self.now, now);
         self.add(changes);
         self.activity.refresh(previous_poll, now, is_open);
     }
 
-    /// Starts a new version if only logs have changed and they are due for a commit. Do not call this during a
-    /// snapshot.
+    /// Starts a new version if only logs have changed and they are due for a commit. Do not call this during
+    /// a snapshot.
     pub fn count_logs(&mut self) {
         if self.have_logs_changed && self.now >= self.version_at + self.settle() * LOG_COMMIT_INTERVAL {
             self.next_version();
@@ -94,8 +95,8 @@ impl SaveDetector {
         }
     }
 
-    /// The path of a file that has kept the job's files from settling for [`STALLED_AFTER`]. It is returned once
-    /// for each such period.
+    /// The path of a file that has kept the job's files from settling for [`STALLED_AFTER`]. It is returned
+    /// once for each such period.
     pub fn stalled_by(&mut self) -> Option<String> {
         let path = self.rules().unsettled().map(|unsettled| unsettled.path());
         let is_stalled = self.now - self.settled_at >= self.settle() * STALLED_AFTER;

@@ -12,8 +12,8 @@ use crate::names;
 
 /// How long to wait for the file that came next in the previous save, in settle times.
 const WAIT_FOR_NEXT_FILE: f64 = 3.0;
-/// How long to wait after a file has become much smaller than in the previous save, in settle times. The process
-/// that was writing it may have died.
+/// How long to wait after a file has become much smaller than in the previous save, in settle times. The
+/// process that was writing it may have died.
 const WAIT_FOR_SHRUNK_FILE: f64 = 12.0;
 /// The shortest pause that can be measured, because file times are only as precise as the kernel's tick.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
@@ -46,8 +46,8 @@ pub(super) struct Rules<'a> {
     pub now: Duration,
     /// The number of writes of a file after which its period is trusted.
     pub trusted_after: u32,
-    /// Whether the job has ended. No further pause can then be observed, so the pause at the same point of the
-    /// previous save is used instead.
+    /// Whether the job has ended. No further pause can then be observed, so the pause at the same point of
+    /// the previous save is used instead.
     pub has_ended: bool,
 }
 
@@ -60,8 +60,8 @@ impl<'a> Rules<'a> {
         self.recently_written().or_else(|| self.in_a_short_pause()).map(Unsettled::too_recent)
     }
 
-    /// A file that was open when the job was signalled, and has not reached its previous size. A signal handler
-    /// that simply exits closes such a file normally, although the file is unfinished.
+    /// A file that was open when the job was signalled, and has not reached its previous size. A signal
+    /// handler that simply exits closes such a file normally, although the file is unfinished.
     pub fn truncated_by_signal(&self) -> Option<Unsettled<'a>> {
         let settle = self.activity.settle().base();
         let may_be_a_log = |series: &Series| series.is_text && series.latest.duration() >= settle;
@@ -71,8 +71,8 @@ impl<'a> Rules<'a> {
         files.find(|series| series.was_open_at_signal && is_short(series)).map(Unsettled::partial)
     }
 
-    /// Describes the latest save by its main file. That is preferably a file named like a model, then one that
-    /// has been written more than once, and then the largest.
+    /// Describes the latest save by its main file. That is preferably a file named like a model, then one
+    /// that has been written more than once, and then the largest.
     pub fn last_save(&self) -> Option<Save> {
         let is_model = |series: &Series| naming::is_save(&series.path);
         let main = self
@@ -132,9 +132,9 @@ impl<'a> Rules<'a> {
         self.activity.save_files().find(|series| self.now - series.latest.ended < self.quiet_time(series))
     }
 
-    /// How long one file must stay unchanged: a tenth of its period if that is trusted, and otherwise the settle
-    /// time. Each file has its own time, so that a rare save is not accepted early merely because another file
-    /// is written constantly.
+    /// How long one file must stay unchanged: a tenth of its period if that is trusted, and otherwise the
+    /// settle time. Each file has its own time, so that a rare save is not accepted early merely because
+    /// another file is written constantly.
     fn quiet_time(&self, series: &Series) -> Duration {
         if series.has_shrunk() {
             return self.settle_time().max(self.activity.settle().base() * WAIT_FOR_SHRUNK_FILE);
@@ -159,7 +159,8 @@ impl<'a> Rules<'a> {
     }
 }
 
-/// The interval from a file's previous write to its latest, merged with the overlapping intervals of other files.
+/// The interval from a file's previous write to its latest, merged with the overlapping intervals of other
+/// files.
 ///
 /// A later file whose latest write falls inside the interval belongs to the previous save, and is still to be
 /// rewritten.
@@ -170,7 +171,8 @@ struct SaveCycle {
 }
 
 impl SaveCycle {
-    /// Whether `series` was last written during this cycle, and so has yet to be written for the current save.
+    /// Whether `series` was last written during this cycle, and so has yet to be written for the current
+    /// save.
     fn awaits(&self, series: &Series) -> bool {
         // Files that had the same timestamp in the first save may be in the wrong order. Such a file is up to
         // date if it has been written as often as the others.

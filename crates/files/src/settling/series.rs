@@ -85,8 +85,8 @@ impl Series {
         change.kind == ChangeKind::Grown && self.path == change.path
     }
 
-    /// Whether the file was removed and no replacement is expected. A replacement is expected until the file has
-    /// been absent for as long as it existed, up to `settle`. None is expected for a temporary file.
+    /// Whether the file was removed and no replacement is expected. A replacement is expected until the file
+    /// has been absent for as long as it existed, up to `settle`. None is expected for a temporary file.
     pub fn is_permanently_removed(&self, now: Duration, settle: Duration) -> bool {
         self.removed_at.is_some_and(|removed_at| {
             naming::is_temporary(&self.path)

@@ -29,7 +29,8 @@ fn with_spread(past: Past, path: impl Fn(usize) -> Vec<f32>) -> Vec<Quantiles> {
     }
     let mut spread = Quantiles::default();
     let quantiles = |(guess, errors): (f32, Vec<f32>)| {
-        // With a short history, distant steps have too few errors. They reuse the spread of the previous step.
+        // With a short history, distant steps have too few errors. They reuse the spread of the previous
+        // step.
         if errors.len() >= 3 {
             spread = quantiles_of(percentiles(errors, LEVELS));
         }

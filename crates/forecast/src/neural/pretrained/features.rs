@@ -20,8 +20,8 @@ pub(super) const STEP_FEATURES: usize = 14;
 
 const WEEK: usize = 168;
 const LAGS: [usize; 9] = [1, 2, 3, 6, 12, 24, 48, 84, WEEK];
-/// The distance from the median, in units of the scale, at which values are clipped. Most features that look
-/// further back than one day use the clipped values.
+/// The distance from the median, in units of the scale, at which values are clipped. The daily means, the
+/// seasonal profiles, the autoregression and the long-range volatility use the clipped values.
 const CLIP: f32 = 5.0;
 
 /// One candidate seasonality: a way to group hours that are expected to have similar demand.
@@ -57,8 +57,8 @@ const SEASONALITIES: [Seasonality; 4] = [
 struct Profile {
     /// The weighted mean deviation from the level in each slot.
     shape: [f32; WEEK],
-    /// Context features: the profile's correlation with the series, its amplitude, and its mean over the last 1,
-    /// 6 and 24 hours.
+    /// Context features: the profile's correlation with the series, its amplitude, and its mean over the last
+    /// 1, 6 and 24 hours.
     features: [f32; 5],
 }
 

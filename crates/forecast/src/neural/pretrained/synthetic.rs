@@ -86,7 +86,8 @@ impl Generator<'_> {
         let noise = self.drift(short, 1.0..24.0, 0.0);
         let trend = self.drift(long, 24.0..1000.0, 0.0);
         if self.chance(0.12) {
-            // A strict timetable, with almost no activity outside working hours, and usually none on days off.
+            // A strict timetable, with almost no activity outside working hours, and usually none on days
+            // off.
             let length = 4 + self.below(11);
             let depth = self.log_uniform(1.5, 8.0);
             let drift_scale = self.log_uniform(0.1, 1.0);
