@@ -16,6 +16,7 @@ pub mod global;
 mod link;
 mod machine;
 pub mod node;
+pub mod planner;
 pub mod region;
 
 pub use machine::{Effects, Envelope, Input, Machine};

@@ -1,0 +1,269 @@
+//! The planner's model of one region: the free capacity of each cluster now, and the paid-for GPUs that are left in
+//! each coming hour.
+//!
+//! An `hour` is a number of forecast hours from now, and is less than [`HORIZON`].
+
+use sunward_domain::demand::{HORIZON, Quantiles, shares_of_hours};
+use sunward_domain::{ClusterName, DatasetName, Purchase, RegionName, Shape, Topology, Urgency, topology};
+use sunward_protocol::agent::{ClusterReport, Report};
+
+use super::job::JobModel;
+
+/// The number of hours over which a region's backlog is spread. The backlog is the work of the waiting jobs that the
+/// report does not list.
+const BACKLOG_HOURS: f32 = 24.0;
+
+pub(super) struct RegionModel<'a> {
+    topology: &'a Topology,
+    spec: &'a topology::Region,
+    /// The region's position in the fleet model.
+    index: usize,
+    /// The region's report, without its jobs and minus the capacity that has been given out.
+    report: Report,
+    /// The topology's entry for each of `report.clusters`, in the same order.
+    cluster_specs: Vec<&'a topology::Cluster>,
+    /// The GPUs on the ready nodes of paid-for clusters.
+    paid_gpus: f32,
+    /// The paid-for GPUs that are set aside for waiting jobs, in each hour.
+    booked: [f32; HORIZON],
+}
+
+/// The position of a cluster in the fleet model.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct ClusterId {
+    pub region: usize,
+    /// The cluster's index within its region.
+    pub cluster: usize,
+}
+
+/// A read-only view of one cluster of a [`RegionModel`].
+#[derive(Clone, Copy)]
+pub(super) struct ClusterModel<'a> {
+    pub id: ClusterId,
+    pub region: &'a RegionModel<'a>,
+    pub spec: &'a topology::Cluster,
+    pub report: &'a ClusterReport,
+}
+
+impl<'a> RegionModel<'a> {
+    pub fn new(topology: &'a Topology, spec: &'a topology::Region, index: usize, report: &Report) -> Self {
+        let spec_of = |name: &ClusterName| spec.clusters.iter().find(|cluster| cluster.name == *name);
+        let mut report = without_jobs(report);
+        report.clusters.retain(|cluster| spec_of(&cluster.name).is_some());
+        report.running.resize(HORIZON, 0.0);
+        let cluster_specs: Vec<_> =
+            report.clusters.iter().filter_map(|cluster| spec_of(&cluster.name)).collect();
+        let paid = cluster_specs.iter().zip(&report.clusters).filter(|(spec, _)| !spec.purchase.is_rented());
+        let paid_gpus = paid.map(|(_, cluster)| cluster.gpus_ready as f32).sum();
+        let mut booked = [0.0; HORIZON];
+        add_load(&mut booked, report.backlog_gpu_hours / BACKLOG_HOURS, BACKLOG_HOURS);
+        Self { topology, spec, index, report, cluster_specs, paid_gpus, booked }
+    }
+
+    pub fn spec(&self) -> &'a topology::Region {
+        self.spec
+    }
+
+    pub fn name(&self) -> &'a RegionName {
+        &self.spec.name
+    }
+
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    pub fn into_report(self) -> Report {
+        self.report
+    }
+
+    pub fn cluster(&self, index: usize) -> ClusterModel<'_> {
+        ClusterModel {
+            id: ClusterId { region: self.index, cluster: index },
+            region: self,
+            spec: self.cluster_specs[index],
+            report: &self.report.clusters[index],
+        }
+    }
+
+    pub fn clusters(&self) -> impl Iterator<Item = ClusterModel<'_>> {
+        (0..self.cluster_specs.len()).map(|index| self.cluster(index))
+    }
+
+    /// The job's datasets of which the region has neither a replica nor a fetched copy.
+    pub fn missing_datasets<'j>(&self, job: &JobModel<'j>) -> impl Iterator<Item = &'j DatasetName> {
+        let has_replica = |name| {
+            self.topology.dataset(name).is_some_and(|dataset| dataset.replicas.contains_key(self.name()))
+        };
+        let datasets = job.figures.needs.datasets.iter();
+        datasets.filter(move |name| !has_replica(name) && !self.report.fetched.contains(name))
+    }
+
+    pub fn has_datasets_of(&self, job: &JobModel) -> bool {
+        self.missing_datasets(job).next().is_none()
+    }
+
+    pub fn paid_gpus(&self) -> f32 {
+        self.paid_gpus
+    }
+
+    /// The paid-for GPUs that are set aside for waiting jobs in `hour`.
+    pub fn booked_gpus(&self, hour: usize) -> f32 {
+        self.booked[hour]
+    }
+
+    /// The GPUs that jobs not yet submitted are forecast to use in `hour`. Zero without a forecast.
+    pub fn forecast_gpus(&self, hour: usize) -> Quantiles {
+        self.report.arrivals.get(hour).copied().unwrap_or_default()
+    }
+
+    /// The extra GPUs that urgent jobs would use in `hour` if their demand reached its 90th percentile.
+    pub fn headroom(&self, hour: usize) -> f32 {
+        self.report.headroom.get(hour).copied().unwrap_or_default()
+    }
+
+    /// The paid-for GPUs that the jobs running now leave unused in `hour`.
+    pub fn spare_gpus(&self, hour: usize) -> f32 {
+        self.paid_gpus - self.report.running[hour]
+    }
+
+    /// The first hour in `1..=last_hour` from which enough paid-for GPUs are unclaimed for the job's whole run.
+    /// Running jobs, the median forecast, headroom and earlier bookings all count as claims.
+    pub fn first_free_hour(&self, job: &JobModel, last_hour: usize) -> Option<usize> {
+        let unclaimed = |hour| {
+            self.spare_gpus(hour) - self.forecast_gpus(hour).p50 - self.headroom(hour) - self.booked[hour]
+        };
+        let gpus = job.gpus();
+        let length = (job.hours as f32).ceil().clamp(1.0, HORIZON as f32) as usize;
+        let mut start = 1;
+        while start <= last_hour.min(HORIZON - 1) {
+            match (start..HORIZON.min(start + length)).rfind(|hour| unclaimed(*hour) < gpus) {
+                Some(full_hour) => start = full_hour + 1,
+                None => return Some(start),
+            }
+        }
+        None
+    }
+
+    /// The number of paid-for GPUs that the region is expected to lack in `hour`, if `extra_gpus` more were in use.
+    pub fn expected_shortfall(&self, hour: usize, extra_gpus: f32) -> f32 {
+        self.forecast_gpus(hour).expect(|forecast| (forecast - self.spare_gpus(hour) + extra_gpus).max(0.0))
+    }
+
+    /// The rise in expected shortfall, in GPU-hours, from using `gpus` for the next `hours`. The starting point is
+    /// the reported load plus `load_offset` GPUs.
+    pub fn added_shortfall(&self, gpus: f32, hours: f32, load_offset: f32) -> f32 {
+        let rise = |hour| {
+            self.expected_shortfall(hour, load_offset + gpus) - self.expected_shortfall(hour, load_offset)
+        };
+        shares_of_hours(hours).enumerate().map(|(hour, share)| share * rise(hour)).sum()
+    }
+
+    /// Debits the capacity that the job needs to start now in `cluster`, and counts its files as being copied here.
+    pub fn add_job(&mut self, job: &JobModel, cluster: usize, holder: &RegionName) {
+        for (source, bytes) in job.figures.copies(holder, self.name()) {
+            *self.report.inbound.entry(source.clone()).or_default() += bytes;
+        }
+        let shape = job.shape();
+        if !self.cluster(cluster).is_rented() {
+            add_load(&mut self.report.running, job.gpus(), job.hours as f32);
+        } else if !self.cluster(cluster).fits_on_partly_used_nodes(shape) {
+            self.report.clusters[cluster].nodes_leased += u32::from(shape.nodes);
+        }
+        for histogram in &mut self.report.clusters[cluster].nodes_by_free_gpus {
+            take_fullest_nodes(histogram, shape);
+        }
+    }
+
+    /// Credits the hours that a departing job would have spent on the region's paid-for GPUs, if it runs on any.
+    pub fn remove_job(&mut self, job: &JobModel) {
+        if self.clusters().any(|cluster| cluster.runs(job) && !cluster.is_rented()) {
+            add_load(&mut self.report.running, -job.gpus(), job.hours as f32);
+        }
+    }
+
+    /// Sets aside paid-for GPUs for a waiting job that will start in `start_hour`, which may be beyond the horizon.
+    pub fn book(&mut self, job: &JobModel, start_hour: usize) {
+        add_load(&mut self.booked[start_hour.min(HORIZON)..], job.gpus(), job.hours as f32);
+    }
+
+    /// Counts the job's missing datasets as being fetched, and returns them.
+    pub fn begin_fetching(&mut self, job: &JobModel) -> Vec<DatasetName> {
+        let missing: Vec<_> = self.missing_datasets(job).cloned().collect();
+        self.report.fetching.extend_from_slice(&missing);
+        missing
+    }
+}
+
+impl ClusterModel<'_> {
+    pub fn purchase(self) -> Purchase {
+        self.spec.purchase
+    }
+
+    pub fn is_rented(self) -> bool {
+        self.spec.purchase.is_rented()
+    }
+
+    /// The current price, in dollars per GPU-hour.
+    pub fn price(self) -> f64 {
+        self.report.usd_per_gpu_hour.now()
+    }
+
+    pub fn runs(self, job: &JobModel) -> bool {
+        job.figures.running_in.as_ref() == Some(&self.spec.name)
+    }
+
+    pub fn is_in_holder_of(self, job: &JobModel) -> bool {
+        self.id.region == job.holder
+    }
+
+    /// Whether a gang of this shape could start now, counting the GPUs that a job of this urgency may preempt.
+    /// `Urgency::Low` counts only free GPUs.
+    pub fn has_capacity(self, shape: Shape, urgency: Urgency) -> bool {
+        let histogram = &self.report.nodes_by_free_gpus[urgency as usize];
+        histogram.iter().skip(shape.gpus.devices()).sum::<u32>() >= shape.nodes.into()
+    }
+
+    /// Whether a gang of this shape fits beside other jobs, so that no further node has to be rented for it.
+    pub fn fits_on_partly_used_nodes(self, shape: Shape) -> bool {
+        let histogram = &self.report.nodes_by_free_gpus[Urgency::Low as usize];
+        // The last entry counts the empty nodes.
+        let Some((_, partly_used)) = histogram.split_last() else { return false };
+        partly_used.iter().skip(shape.gpus.devices()).sum::<u32>() >= shape.nodes.into()
+    }
+}
+
+/// Copies a report except for its jobs, which are most of its size.
+fn without_jobs(report: &Report) -> Report {
+    Report {
+        made_at: report.made_at,
+        clusters: report.clusters.clone(),
+        arrivals: report.arrivals.clone(),
+        headroom: report.headroom.clone(),
+        running: report.running.clone(),
+        jobs: Vec::new(),
+        backlog_gpu_hours: report.backlog_gpu_hours,
+        fetched: report.fetched.clone(),
+        fetching: report.fetching.clone(),
+        inbound: report.inbound.clone(),
+        grams_per_kwh: report.grams_per_kwh.clone(),
+    }
+}
+
+/// Adds `gpus` to the first `hours` entries of an hourly load. A partial last hour gets its fraction.
+fn add_load(load: &mut [f32], gpus: f32, hours: f32) {
+    for (load, share) in load.iter_mut().zip(shares_of_hours(hours)) {
+        *load += gpus * share;
+    }
+}
+
+/// Puts a gang's ranks on the fullest nodes that fit them. `histogram[n]` is the number of nodes with `n` free GPUs.
+fn take_fullest_nodes(histogram: &mut [u32], shape: Shape) {
+    let devices = shape.gpus.devices();
+    let mut ranks_left = u32::from(shape.nodes);
+    for free in devices..histogram.len() {
+        let taken = histogram[free].min(ranks_left);
+        histogram[free] -= taken;
+        histogram[free - devices] += taken;
+        ranks_left -= taken;
+    }
+}
