@@ -30,8 +30,6 @@ use self::files::ApiStore;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long after its first try a failed request is still retried.
 const RETRY_PERIOD: Duration = Duration::from_secs(15);
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -63,22 +61,6 @@ impl Error {
             Self::Files(error) => matches!(error, sunward_files::Error::Unavailable(_)),
             Self::Refused { .. } | Self::Login(_) | Self::BadReply(_) => false,
         }
-    }
-}
-
-/// Pauses that start short and grow, for asking again about something that may change at any time.
-pub struct Backoff(Duration);
-
-impl Default for Backoff {
-    fn default() -> Self {
-        Self(FIRST_PAUSE)
-    }
-}
-
-impl Backoff {
-    pub async fn pause(&mut self) {
-        tokio::time::sleep(self.0).await;
-        self.0 = (self.0 * 3 / 2).min(LONGEST_PAUSE);
     }
 }
 

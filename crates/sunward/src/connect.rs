@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use sunward_client::{Backoff, Client, Error, read_client_file};
+use backon::Retryable;
+use sunward_client::{Client, Error, read_client_file};
+use sunward_connection::QUICK_BACKOFF;
 
 use crate::{init, up};
 
@@ -24,19 +26,13 @@ pub async fn connect_with_retries() -> anyhow::Result<Client> {
 }
 
 /// Repeats `call` for as long as it fails with an outage, and reports the outage once.
-pub async fn retry_through_outage<T>(mut call: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
-    let mut backoff = Backoff::default();
+pub async fn retry_through_outage<T>(call: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
     let mut is_reported = false;
-    loop {
-        match call().await {
-            Err(error) if error.is_outage() => {
-                if !is_reported {
-                    note!("{error}; still trying");
-                    is_reported = true;
-                }
-                backoff.pause().await;
-            }
-            result => return result,
+    let report = |error: &Error, _| {
+        if !is_reported {
+            note!("{error}; still trying");
+            is_reported = true;
         }
-    }
+    };
+    (|| call()).retry(QUICK_BACKOFF).when(Error::is_outage).notify(report).await
 }

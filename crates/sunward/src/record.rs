@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::bail;
+use backon::BackoffBuilder;
 use clap::{Args, Subcommand};
-use sunward_client::Backoff;
+use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::{Bytes, RegionName};
 use sunward_protocol::api::{Backup, BackupRequest};
 use sunward_runtime::AgentConfig;
@@ -118,14 +119,14 @@ impl Command {
 
 async fn back_up(region: Option<RegionName>, only_lists: bool) -> anyhow::Result<Vec<Backup>> {
     let client = connect().await?;
-    let mut backoff = Backoff::default();
+    let mut delays = QUICK_BACKOFF.build();
     let first = client.backups(&BackupRequest { region: region.clone(), now: !only_lists }).await?;
     if only_lists {
         first.failure.iter().for_each(|failure| note!("The last backup failed: {}", plain(failure)));
         return Ok(first.backups);
     }
     loop {
-        backoff.pause().await;
+        tokio::time::sleep(delays.next().expect("the back-off is unlimited")).await;
         let mut now = client.backups(&BackupRequest { region: region.clone(), now: false }).await?;
         let is_new = |backup: &Backup| backup.taken_at >= first.as_of && !first.backups.contains(backup);
         if let Some(newest) = now.backups.pop().filter(is_new) {

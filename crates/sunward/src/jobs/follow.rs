@@ -2,7 +2,9 @@
 
 use std::process::ExitCode;
 
-use sunward_client::{Backoff, Client, Error};
+use backon::BackoffBuilder;
+use sunward_client::{Client, Error};
+use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::{JobId, JobState};
 use sunward_protocol::api::{JobStatus, LogsRequest};
 
@@ -59,13 +61,13 @@ pub async fn run(client: &Client, id: &JobId) -> anyhow::Result<ExitCode> {
 }
 
 async fn until(client: &Client, id: &JobId, holds: impl Fn(&JobStatus) -> bool) -> Result<JobStatus, Error> {
-    let mut backoff = Backoff::default();
+    let mut delays = QUICK_BACKOFF.build();
     loop {
         let job = retry_through_outage(async || client.status(id).await).await?;
         if holds(&job) {
             return Ok(job);
         }
-        backoff.pause().await;
+        tokio::time::sleep(delays.next().expect("the back-off is unlimited")).await;
     }
 }
 

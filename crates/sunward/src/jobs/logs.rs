@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use backon::BackoffBuilder;
 use clap::Args;
-use sunward_client::{Backoff, Client};
+use sunward_client::Client;
+use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::Timestamp;
 use sunward_protocol::api::{LogPart, LogsRequest};
 
@@ -62,7 +64,7 @@ pub async fn print(
         ..Printer::default()
     };
     let mut collected = Vec::new();
-    let mut backoff = Backoff::default();
+    let mut delays = QUICK_BACKOFF.build();
     loop {
         let read = async || client.log_page(&request).await;
         let page = if follows { retry_through_outage(read).await? } else { read().await? };
@@ -80,7 +82,7 @@ pub async fn print(
         }
         if !page.more {
             printer.print_waiting_lines();
-            backoff.pause().await;
+            tokio::time::sleep(delays.next().expect("the back-off is unlimited")).await;
         }
     }
     printer.finish_lines();
