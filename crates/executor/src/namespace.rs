@@ -36,7 +36,8 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// `needed` are paths of the node that the job must be able to reach.
+    /// Describes a namespace in which `folder` appears at `paths`. `needed` lists paths on the node that the
+    /// job must still be able to reach.
     pub fn new(folder: &AttemptFolder, paths: &JobPaths, needed: impl Iterator<Item = PathBuf>) -> Self {
         let shown = needed.filter(|path| is_hidden(path) && path.exists()).collect();
         Self { folder: folder.path(), path: paths.root().into(), shown }

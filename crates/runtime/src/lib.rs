@@ -54,7 +54,7 @@ impl Error {
     }
 }
 
-/// Creates a state folder that jobs can traverse but not list, and locks it for this process.
+/// Creates a state folder that jobs can traverse to reach their own folders, and locks it for this process.
 fn claim_folder(folder: &Path, lock: &Path) -> Result<sunward_executor::PidLock, Error> {
     sunward_files::make_traversable_folder(folder).map_err(Error::at(folder))?;
     sunward_executor::PidLock::acquire(lock)

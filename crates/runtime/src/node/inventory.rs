@@ -210,7 +210,7 @@ impl Inventory {
     }
 }
 
-/// Sets the gauges, and returns the sum of the utilisations.
+/// Sets the GPU metrics, and returns the sum of the GPUs' utilisations, rounded to a tenth of a GPU.
 fn measure<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Option<Gpus> {
     let utilisations = gpus.filter_map(|gpu| {
         gpu.memory_used.inspect(|bytes| {
