@@ -78,15 +78,13 @@ pub(crate) fn follow(
     state: Option<&Path>,
 ) -> watch::Receiver<Arc<Policy>> {
     let (sender, receiver) = watch::channel(current);
-    let last_good = state.map(|state| state.join(LAST_GOOD));
-    let keep =
-        move |text: &str| last_good.iter().for_each(|path| _ = write_atomically(path, text.as_bytes()));
-    keep(&file.last_parsed);
+    let state = state.map(Path::to_owned);
+    save_last_good(state.as_deref(), &file.last_parsed);
     actix::spawn(async move {
         loop {
             match file.next_edit(&topology).await {
                 Ok((policy, text)) => {
-                    keep(&text);
+                    save_last_good(state.as_deref(), &text);
                     tracing::info!("the policy is reloaded");
                     sender.send_replace(policy.into());
                 }
@@ -95,4 +93,35 @@ pub(crate) fn follow(
         }
     });
     receiver
+}
+
+/// Saves an accepted policy for [`read_or_last_good`]. A failure is logged, and the policy still takes effect.
+fn save_last_good(state: Option<&Path>, text: &str) {
+    let Some(state) = state else { return };
+    let path = state.join(LAST_GOOD);
+    if let Err(error) = write_atomically(&path, text.as_bytes()) {
+        tracing::warn!(
+            "cannot save a copy of the policy in {}: {error}; if the policy file is invalid at the next restart, \
+             the agent will use an older policy or fail to start",
+            path.display()
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_to_save_the_last_good_policy_is_logged() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+        let not_a_folder = log.path();
+
+        tracing::subscriber::with_default(subscriber, || save_last_good(Some(not_a_folder), ""));
+
+        let logged = std::fs::read_to_string(log.path()).unwrap();
+        assert!(logged.contains("WARN"), "{logged}");
+        assert!(logged.contains(LAST_GOOD), "{logged}");
+    }
 }

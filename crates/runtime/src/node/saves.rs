@@ -79,8 +79,9 @@ impl SaveMonitor {
             pause = next_pause;
             if let Some(path) = stalled_by {
                 warn(&format!(
-                    "no checkpoint is being taken, as {path} has not settled; if it is no part of a save, name it in \
-                     .sunwardignore or end its name with .log"
+                    "no checkpoint is being taken, because {path} has not settled. If that file is not part of a save, \
+                     either end its name with .log, so that it is stored without waiting for it to settle, or list \
+                     it in .sunwardignore, in which case it is not kept in checkpoints or results"
                 ));
             }
             if last_reported.as_ref() != Some(&saves) {
