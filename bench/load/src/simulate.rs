@@ -9,7 +9,7 @@ use anyhow::Context;
 use serde_json::{Value, json};
 use sunward_domain::{Duration, Gpus, Policy};
 use sunward_protocol::agent::{Address, Message};
-use sunward_simulator::{ForecastMode, Replay, Scenario, Sighting};
+use sunward_simulator::{ForecastMode, Replay, Scenario, TraceEvent};
 
 use crate::{quantile_ms, scaled};
 
@@ -39,21 +39,21 @@ struct Stopwatch {
 }
 
 impl Stopwatch {
-    fn observe(&mut self, sighting: Sighting) {
-        match sighting {
-            Sighting::Delivered { message: message @ (Message::Peer(_) | Message::Plan(_)), .. } => {
+    fn observe(&mut self, event: TraceEvent) {
+        match event {
+            TraceEvent::Delivered { message: message @ (Message::Peer(_) | Message::Plan(_)), .. } => {
                 self.count_bytes(message)
             }
-            Sighting::Delivered { message: message @ Message::Report(_), .. } => {
+            TraceEvent::Delivered { message: message @ Message::Report(_), .. } => {
                 self.count_bytes(message);
                 self.began = Some(Instant::now());
             }
-            Sighting::Delivered { message: Message::ClusterOrders(frame), .. }
+            TraceEvent::Delivered { message: Message::ClusterOrders(frame), .. }
                 if frame.upto > frame.after =>
             {
                 self.began = Some(Instant::now())
             }
-            Sighting::Handled(actor) => {
+            TraceEvent::Handled(actor) => {
                 let times = if *actor == Address::Global { &mut self.plans } else { &mut self.rounds };
                 times.extend(self.began.take().map(|began| began.elapsed()));
             }
@@ -77,7 +77,7 @@ pub fn run(options: &Options) -> anyhow::Result<Value> {
     let stopwatch = Rc::new(RefCell::new(Stopwatch::default()));
     let mut gpus_in_use = Vec::new();
     let watcher = stopwatch.clone();
-    replay.world.watch(Box::new(move |_, sighting| watcher.borrow_mut().observe(sighting)));
+    replay.world.observe(Box::new(move |_, event| watcher.borrow_mut().observe(event)));
     while replay.world.now() < end {
         replay.run_until(replay.world.now() + WARM_UP)?;
         let jobs = scenario.topology.regions.iter().flat_map(|region| {

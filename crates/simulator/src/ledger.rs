@@ -25,7 +25,7 @@ pub struct AttemptRow {
     pub nodes: Vec<NodeName>,
     pub start: Timestamp,
     pub end: Timestamp,
-    pub fate: Fate,
+    pub outcome: AttemptEnd,
     /// When its restore ended.
     pub working_from: Timestamp,
     /// Work that it did and that was not lost.
@@ -33,7 +33,7 @@ pub struct AttemptRow {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum AttemptEnd {
     Completed,
     Preempted,
     Reclaimed,
@@ -55,10 +55,10 @@ impl Ledger {
         file.write_record(["job", "cluster", "nodes", "start", "end", "outcome"])?;
         for row in &self.attempts {
             let nodes = row.nodes.iter().map(NodeName::as_str).collect::<Vec<_>>().join(";");
-            let outcome = match row.fate {
-                Fate::Completed => "completed",
-                Fate::Preempted => "preempted",
-                Fate::Reclaimed => "reclaimed",
+            let outcome = match row.outcome {
+                AttemptEnd::Completed => "completed",
+                AttemptEnd::Preempted => "preempted",
+                AttemptEnd::Reclaimed => "reclaimed",
             };
             file.serialize((cell(&self.names[&row.job]), &row.cluster, nodes, row.start, row.end, outcome))?;
         }

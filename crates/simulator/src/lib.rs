@@ -15,4 +15,4 @@ pub use ledger::Ledger;
 pub use replay::{ForecastMode, Replay, ReplayError, replay, round_for};
 pub use scenario::Scenario;
 pub use timeline::{Crossings, RegionUse, Timeline, add_run};
-pub use world::{Backup, Crash, Faults, Forecaster, OnSignal, Program, Sighting, Watcher, World};
+pub use world::{Backup, Crash, Faults, Forecaster, Observer, OnSignal, Program, TraceEvent, World};

@@ -11,7 +11,7 @@ use sunward_domain::{
 use sunward_formats::jobs::JobRow;
 use sunward_protocol::api::{ApiError, Caller, SubmitRequest};
 
-use crate::ledger::Fate;
+use crate::ledger::AttemptEnd;
 use crate::{Forecaster, Ledger, OnSignal, Program, Scenario, World};
 
 /// With no job finishing for this long after the last arrival, the rest never will.
@@ -94,7 +94,8 @@ impl<'a> Replay<'a> {
     }
 
     fn into_stuck(mut self) -> ReplayError {
-        let completed = self.world.ledger().attempts.iter().filter(|row| row.fate == Fate::Completed);
+        let completed =
+            self.world.ledger().attempts.iter().filter(|row| row.outcome == AttemptEnd::Completed);
         completed.for_each(|row| drop(self.names.remove(&row.job)));
         ReplayError::Stuck {
             unfinished: self.names.len(),

@@ -1,55 +1,81 @@
-//! What befalls processes and machines: crashes between two effects, full disks, lost power and wrong clocks.
+//! Faults of Sunward's own processes: crashes between two effects, full disks and wrong clocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sunward_domain::{Duration, RegionName, Timestamp};
+use sunward_domain::{Duration, Timestamp};
 use sunward_protocol::agent::Address;
 use sunward_scheduler::Effects;
-use sunward_scheduler::global::Global;
-use sunward_scheduler::region::Stored;
 
-use super::agenda::Happening;
-use super::{Actor, Delivery, Sighting, World};
+/// The time after which a service manager restarts a process that exited because its disk was full.
+const RESTART_DELAY: Duration = Duration::seconds(5);
 
-/// How soon a service manager starts again a process that cannot write.
-const RESTART_PAUSE: Duration = Duration::seconds(5);
-
+/// A planned crash, which interrupts a process while it carries out the effects of one input.
 #[derive(Debug, Clone, Copy)]
 pub struct Crash {
-    /// Inputs with something to store that go well first.
+    /// The number of inputs that write to disk and complete normally before the one that crashes.
     pub after_writes: u32,
-    /// How many of the next one's effects happen, counting round. The sync is the first.
+    /// The number of effects that happen before the crash: first the disk sync, then messages, then tasks. A
+    /// number above the count of effects wraps around.
     pub effects_done: usize,
     pub down_for: Duration,
 }
 
-#[derive(Clone)]
-pub struct Backup {
-    region: RegionName,
-    stored: Stored,
-    taken_at: Timestamp,
-}
-
-/// All by process: a region's includes its clusters.
+/// The planned crashes, the processes that are down, and each process's clock error.
 #[derive(Default)]
-pub(super) struct Mishaps {
-    coming: BTreeMap<Address, Crash>,
-    full_until: BTreeMap<Address, Timestamp>,
+pub(super) struct CrashInjector {
+    planned: BTreeMap<Address, Crash>,
+    disk_full_until: BTreeMap<Address, Timestamp>,
     down: BTreeSet<Address>,
     skews: BTreeMap<Address, Duration>,
-    /// A process reads the wall clock only when it starts.
+    /// Clock errors that apply from each process's next start, because a process reads the wall clock only then.
     next_skews: BTreeMap<Address, Duration>,
 }
 
-fn process_of(actor: &Address) -> Address {
+/// The process in which an actor runs. Clusters run in their region's process.
+pub(super) fn process_of(actor: &Address) -> Address {
     if let Address::Cluster(region, _) = actor { Address::Region(region.clone()) } else { actor.clone() }
 }
 
-impl Mishaps {
+impl CrashInjector {
+    pub fn plan_crash(&mut self, process: Address, crash: Crash) {
+        self.planned.insert(process, crash);
+    }
+
+    pub fn fill_disk(&mut self, process: Address, until: Timestamp) {
+        self.disk_full_until.insert(process, until);
+    }
+
+    pub fn set_next_skew(&mut self, process: Address, skew: Duration) {
+        self.next_skews.insert(process, skew);
+    }
+
+    /// Cancels all planned crashes and full disks, and returns the processes that are down.
+    pub fn heal(&mut self) -> BTreeSet<Address> {
+        self.planned.clear();
+        self.disk_full_until.clear();
+        self.down.clone()
+    }
+
+    pub fn mark_down(&mut self, process: Address) {
+        self.down.insert(process);
+    }
+
+    /// Returns whether the process was down.
+    pub fn mark_up(&mut self, process: &Address) -> bool {
+        self.down.remove(process)
+    }
+
+    /// Marks the process as up, and gives it the clock error that was set for this start.
+    pub fn on_start(&mut self, process: &Address) {
+        self.mark_up(process);
+        self.skews.extend(self.next_skews.remove_entry(process));
+    }
+
     pub fn is_down(&self, actor: &Address) -> bool {
         !self.down.is_empty() && self.down.contains(&process_of(actor))
     }
 
+    /// How far the actor's clock is ahead of true time.
     pub fn skew(&self, actor: &Address) -> Duration {
         if self.skews.is_empty() {
             Duration::ZERO
@@ -58,115 +84,38 @@ impl Mishaps {
         }
     }
 
-    /// Drops the effects that a crash prevents, and returns for how long the process is then down.
-    pub fn cut_short<R, T>(
+    /// Crashes the process if a crash is due, by dropping the effects that it does not live to carry out. Returns
+    /// how long the process then stays down.
+    pub fn interrupt<R, T>(
         &mut self,
         process: &Address,
         now: Timestamp,
         effects: &mut Effects<R, T>,
     ) -> Option<Duration> {
-        effects.records.first()?;
-        let (done, down_for) = match self.coming.get_mut(process) {
-            _ if self.full_until.get(process).is_some_and(|until| now < *until) => (0, RESTART_PAUSE),
-            Some(crash) if crash.after_writes > 0 => {
-                crash.after_writes -= 1;
-                return None;
-            }
-            _ => self.coming.remove(process).map(|crash| (crash.effects_done, crash.down_for))?,
-        };
-        let done = done % (2 + effects.messages.len() + effects.tasks.len());
-        effects.records.retain(|_| done > 0);
+        if effects.records.is_empty() {
+            return None;
+        }
+        let crash = self.crash_on_write(process, now)?;
+        let effect_count = 1 + effects.messages.len() + effects.tasks.len();
+        let done = crash.effects_done % (effect_count + 1);
+        if done == 0 {
+            effects.records.clear();
+        }
         effects.tasks.truncate(done.saturating_sub(1 + effects.messages.len()));
         effects.messages.truncate(done.saturating_sub(1));
-        Some(down_for)
-    }
-}
-
-impl World {
-    pub fn crash_soon(&mut self, process: Address, crash: Crash) {
-        self.mishaps.coming.insert(process, crash);
+        Some(crash.down_for)
     }
 
-    /// A process that cannot write exits, and is started again.
-    pub fn fill_disk(&mut self, process: Address, time: Duration) {
-        self.mishaps.full_until.insert(process, self.now + time);
-    }
-
-    /// It takes effect when the process next starts.
-    pub fn set_clock(&mut self, process: Address, skew: Duration) {
-        self.mishaps.next_skews.insert(process, skew);
-    }
-
-    /// The machine's jobs die, and its disk stays.
-    pub fn cut_power(&mut self, node: &Address, down_for: Duration) {
-        self.kill_process(node, down_for);
-        self.lose_ranks(node);
-    }
-
-    pub fn back_up(&self, region: &RegionName) -> Backup {
-        let taken_at = self.now + self.mishaps.skew(&Address::Region(region.clone()));
-        Backup { region: region.clone(), stored: self.stored(region).clone(), taken_at }
-    }
-
-    /// The region's record is wiped, and it starts again from the backup. Its store stays.
-    pub fn restore(&mut self, Backup { region, mut stored, taken_at }: Backup) {
-        let address = Address::Region(region.clone());
-        stored.bump_incarnation(&region, taken_at, self.begin_life(&address));
-        self.onlooker.see(self.now, Sighting::Restored(&region, &stored));
-        if let Some(Actor::Region(_, disk)) = self.hosts.get_mut(&address).map(|host| &mut host.actor) {
-            **disk = stored;
+    /// Counts one write by the process, and returns the crash that this write triggers.
+    fn crash_on_write(&mut self, process: &Address, now: Timestamp) -> Option<Crash> {
+        if self.disk_full_until.get(process).is_some_and(|until| now < *until) {
+            return Some(Crash { after_writes: 0, effects_done: 0, down_for: RESTART_DELAY });
         }
-        self.restart_region(&region);
-    }
-
-    pub fn add_global(&mut self) {
-        if let Some(Actor::Global(globals)) = self.hosts.get_mut(&Address::Global).map(|host| &mut host.actor)
-        {
-            globals.push(Global::new(self.topology.clone(), self.policy.clone()));
+        let crash = self.planned.get_mut(process)?;
+        if crash.after_writes > 0 {
+            crash.after_writes -= 1;
+            return None;
         }
-    }
-
-    pub fn kill_process(&mut self, process: &Address, down_for: Duration) {
-        self.onlooker.see(self.now, Sighting::Crashed(process));
-        self.mishaps.down.insert(process.clone());
-        self.agenda.add(self.now + down_for, Happening::Restart(process.clone()));
-    }
-
-    pub(super) fn restart_if_down(&mut self, process: &Address) {
-        match (self.mishaps.down.remove(process), process, self.hosts.get(process).map(|host| &host.actor)) {
-            (true, Address::Region(region), _) => self.restart_region(region),
-            (true, Address::Node(_, node), Some(Actor::Node(_, _, cluster))) => {
-                self.start_node(&cluster.clone(), node.clone())
-            }
-            (true, Address::Global, _) => self.restart_global(),
-            _ => {}
-        }
-    }
-
-    /// Returns the time by its clock. What the process before it had under way is lost.
-    pub(super) fn begin_life(&mut self, process: &Address) -> Timestamp {
-        self.mishaps.down.remove(process);
-        self.mishaps.skews.extend(self.mishaps.next_skews.remove_entry(process));
-        if self.hosts.contains_key(process) {
-            let is_its_own = |delivery: &Delivery| match delivery {
-                Delivery::Region(region, _) => *process == Address::Region(region.clone()),
-                Delivery::Cluster(to, _) | Delivery::Node(to, ..) => process_of(to) == *process,
-                Delivery::Tick(_) | Delivery::Message { .. } => false,
-            };
-            self.inbox.retain(|delivery| !is_its_own(delivery));
-            self.agenda.retain(|happening| match happening {
-                Happening::Arrival(delivery) => !is_its_own(delivery),
-                Happening::Copy(region, _) => *process != Address::Region(region.clone()),
-                Happening::Work(node, ..) => node != process,
-                _ => true,
-            });
-        }
-        self.now + self.mishaps.skew(process)
-    }
-
-    pub(super) fn heal_processes(&mut self) {
-        self.mishaps.coming.clear();
-        self.mishaps.full_until.clear();
-        self.mishaps.down.clone().iter().for_each(|process| self.restart_if_down(process));
+        self.planned.remove(process)
     }
 }

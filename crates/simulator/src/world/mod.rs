@@ -1,16 +1,31 @@
-//! A whole fleet in one thread: the machines, and stand-ins for all that they touch.
+//! A whole fleet in one thread: the production state machines, and a simulation of everything that they touch.
+//!
+//! [`World`] routes events between these parts, each of which owns its data:
+//!
+//! | Part | Simulates |
+//! |---|---|
+//! | [`events`] | the clock, and the order in which things happen |
+//! | [`hosts`] | the state machines' disks and timers |
+//! | [`network`] | message loss, delay and partitions |
+//! | [`crashes`] | crashes, full disks and clock errors |
+//! | [`programs`], [`gang`] | users' programs on the nodes |
+//! | [`providers`] | rented nodes and their markets |
+//! | [`stores`], [`transfer`] | the regions' stores, and copies between them |
 
-mod agenda;
 mod crashes;
 mod effects_hash;
-mod faults;
-mod feeding;
+mod events;
+mod gang;
+mod hosts;
+mod network;
+mod observer;
+mod outputs;
 mod programs;
 mod providers;
-mod sightings;
 mod stores;
+mod transfer;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use sunward_domain::carbon::Intensity;
@@ -18,123 +33,183 @@ use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
 use sunward_domain::{
     AttemptId, ClusterName, Duration, JobId, NodeName, Policy, RegionName, Timestamp, Topology,
 };
-use sunward_protocol::agent::{Address, Hardware, Message};
+use sunward_protocol::agent::{Address, Hardware, Market, Message};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode, SubmitRequest};
 use sunward_scheduler::global::Global;
 use sunward_scheduler::region::{self, Request, Response};
-use sunward_scheduler::{Input, cluster, node};
+use sunward_scheduler::{Effects, Input, Machine, cluster, node};
 
-use self::agenda::{Agenda, Happening};
-use self::crashes::Mishaps;
+use self::crashes::CrashInjector;
 use self::effects_hash::EffectsHash;
-use self::faults::Network;
-use self::programs::Process;
-use self::providers::Provider;
-use self::sightings::Onlooker;
+use self::events::{Delivery, Event};
+use self::hosts::{Actor, Hosts};
+use self::network::Network;
+use self::outputs::Outputs;
+use self::programs::{NodeView, Programs};
+use self::providers::Providers;
 use self::stores::Stores;
+use self::transfer::Transfer;
 use crate::Ledger;
 
-pub use self::crashes::{Backup, Crash};
-pub use self::faults::Faults;
-pub use self::programs::{OnSignal, Program};
-pub use self::sightings::{Sighting, Watcher};
+pub use self::crashes::Crash;
+pub use self::gang::{OnSignal, Program};
+pub use self::network::Faults;
+pub use self::observer::{Observer, TraceEvent};
 
-/// Answers one region's request for a forecast, or has none to give.
+/// The most regions that one request visits: the first, the job's home, its holder, and one more if the job is
+/// moving.
+const MAX_REGIONS_ASKED: usize = 4;
+
+/// A callback that answers a region's request for a forecast, or returns `None` if it has no forecast.
 pub type Forecaster = Box<dyn FnMut(&RegionName, &ForecastRequest) -> Option<Forecast>>;
 
+/// A copy of a region's state database.
+#[derive(Clone)]
+pub struct Backup {
+    region: RegionName,
+    stored: region::Stored,
+    /// The time of the backup, by the region's clock.
+    taken_at: Timestamp,
+}
+
+/// The driver of all state machines of a fleet, on virtual time.
 pub struct World {
     topology: Arc<Topology>,
     policy: Arc<Policy>,
-    now: Timestamp,
-    hosts: HashMap<Address, Host>,
-    /// Inputs that arrive at this very instant.
-    inbox: VecDeque<Delivery>,
-    /// Hosts whose wish to be woken may have changed.
-    stirred: Vec<Address>,
-    agenda: Agenda,
+    out: Outputs,
+    hosts: Hosts,
     network: Network,
-    mishaps: Mishaps,
-    onlooker: Onlooker,
-    /// `None` unless asked for, since hashing takes longer than simulating.
-    effects_hash: Option<EffectsHash>,
-    /// Some node has had to wait for its region's store, so the agenda may hold work of its.
-    has_waiting_work: bool,
-    programs: HashMap<JobId, Program>,
-    processes: BTreeMap<AttemptId, Process>,
-    /// When the supervisor of each exclusive rank kills it.
-    permits: BTreeMap<(AttemptId, Address), Timestamp>,
-    providers: BTreeMap<ClusterName, Provider>,
+    crashes: CrashInjector,
+    programs: Programs,
+    providers: Providers,
     stores: Stores,
     forecaster: Forecaster,
-    reply: Option<Result<Response, ApiError>>,
-    ledger: Ledger,
-    completed: usize,
-    checkpoints_wanted: usize,
+    /// The hash of the machines' effects. It is off by default, because hashing takes longer than simulating.
+    effects_hash: Option<EffectsHash>,
 }
 
-struct Host {
-    actor: Actor,
-    wants_wake: Option<Timestamp>,
-    scheduled_wake: Option<Timestamp>,
-}
-
-/// A machine and its disk.
-enum Actor {
-    Global(Vec<Global>),
-    Region(Box<region::Region>, Box<region::Stored>),
-    Cluster(Box<cluster::Cluster>),
-    Node(Box<node::Node>, node::Stored, ClusterName),
-}
-
-enum Delivery {
-    Tick(Address),
-    Message { from: Address, to: Address, message: Message },
-    Region(RegionName, region::Event),
-    Cluster(Address, cluster::Event),
-    Node(Address, AttemptId, node::News),
-}
-
+/// Running the fleet, as its users and operators do.
 impl World {
     pub fn new(topology: Topology, policy: Policy, start: Timestamp, forecaster: Forecaster) -> Self {
         let mut world = Self {
-            providers: Provider::for_each_rented(&topology),
+            providers: Providers::new(&topology),
             topology: topology.into(),
             policy: policy.into(),
-            now: start,
-            hosts: HashMap::new(),
-            inbox: VecDeque::new(),
-            stirred: Vec::new(),
-            agenda: Agenda::default(),
+            out: Outputs::starting_at(start),
+            hosts: Hosts::default(),
             network: Network::default(),
-            mishaps: Mishaps::default(),
-            onlooker: Onlooker::default(),
-            effects_hash: None,
-            has_waiting_work: false,
-            programs: HashMap::new(),
-            processes: BTreeMap::new(),
-            permits: BTreeMap::new(),
+            crashes: CrashInjector::default(),
+            programs: Programs::default(),
             stores: Stores::default(),
             forecaster,
-            reply: None,
-            ledger: Ledger::default(),
-            completed: 0,
-            checkpoints_wanted: 0,
+            effects_hash: None,
         };
         world.restart_global();
         for region in &world.topology.clone().regions {
             world.restart_region(&region.name);
-            world.drain();
+            world.settle();
             for cluster in region.clusters.iter().filter(|cluster| !cluster.purchase.is_rented()) {
-                (0..cluster.nodes)
-                    .for_each(|index| world.start_node(&cluster.name, cluster.name.node(index.into())));
+                for index in 0..cluster.nodes {
+                    world.start_node(&cluster.name, cluster.name.node(index.into()));
+                }
             }
         }
-        world.drain();
+        world.settle();
         world
     }
 
+    pub fn run_for(&mut self, time: Duration) {
+        self.run_until(self.now() + time);
+    }
+
+    pub fn run_until(&mut self, end: Timestamp) {
+        self.settle();
+        while let Some(event) = self.out.events.advance_until(end) {
+            self.handle(event);
+            self.settle();
+        }
+    }
+
+    /// Uploads a job's inputs to its home, and submits the job there. The job will run `program`.
+    pub fn submit(
+        &mut self,
+        home: &RegionName,
+        caller: &Caller,
+        request: SubmitRequest,
+        program: Program,
+    ) -> Result<JobId, ApiError> {
+        if let Some(inputs) = request.job.inputs() {
+            self.stores.put(home, inputs, &mut self.out);
+        }
+        // The program is registered first, because the region may store the job and crash before it answers.
+        let next_id =
+            JobId { home: home.clone(), serial: self.stored(home).counters.last_job + 1, task: None };
+        self.programs.register(next_id, program);
+        match self.request(home, caller, || Request::Submit(request.clone().into()))? {
+            Response::Submitted(submitted) => Ok(submitted.id),
+            other => unreachable!("a submit was answered with {other:?}"),
+        }
+    }
+
+    /// Sends a request to `region`, and follows its referrals to other regions. The consequences of the request
+    /// happen when the world next runs.
+    pub fn request(
+        &mut self,
+        region: &RegionName,
+        caller: &Caller,
+        request: impl Fn() -> Request,
+    ) -> Result<Response, ApiError> {
+        let mut region = region.clone();
+        for _ in 0..MAX_REGIONS_ASKED {
+            let event = region::Event::Request { token: 0, caller: caller.clone(), request: request() };
+            let reply = self.feed_region(&region, Input::Event(event));
+            match reply.ok_or_else(|| ErrorCode::Unavailable.because("the region did not answer"))?? {
+                Response::Ask(other) => region = other,
+                response => return Ok(response),
+            }
+        }
+        Ok(Response::Ask(region))
+    }
+
+    /// Changes the policy of the running regions and clusters.
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy.into();
+        for region in &self.topology.clone().regions {
+            self.feed_region(&region.name, Input::Policy(self.policy.clone()));
+            for cluster in &region.clusters {
+                let address = Address::Cluster(region.name.clone(), cluster.name.clone());
+                self.feed_cluster(&address, Input::Policy(self.policy.clone()));
+            }
+        }
+    }
+
+    pub fn import_history(&mut self, region: &RegionName, jobs: Vec<PastJob>) {
+        self.out.events.deliver_now(Delivery::Region(region.clone(), region::Event::History(jobs)));
+    }
+
+    pub fn set_carbon(&mut self, region: &RegionName, intensity: Intensity) {
+        self.out.events.deliver_now(Delivery::Region(region.clone(), region::Event::Carbon(intensity)));
+    }
+
+    /// Schedules a change in a rented cluster's supply and price. The scheduler learns of it only at `time`.
+    pub fn schedule_market(&mut self, time: Timestamp, cluster: ClusterName, market: Market) {
+        self.out.events.schedule(time.max(self.now()), Event::MarketChange(cluster, market));
+    }
+
+    /// Gives a node agent an event about its own machine, such as a GPU fault.
+    pub fn tell_node(&mut self, node: Address, event: node::Event) {
+        self.feed_node(&node, Input::Event(event));
+    }
+}
+
+/// Observing the fleet.
+impl World {
     pub fn now(&self) -> Timestamp {
-        self.now
+        self.out.now()
+    }
+
+    pub fn observe(&mut self, observer: Observer) {
+        self.out.set_observer(observer);
     }
 
     pub fn start_hashing_effects(&mut self) {
@@ -147,150 +222,180 @@ impl World {
     }
 
     pub fn ledger(&self) -> &Ledger {
-        &self.ledger
+        &self.out.ledger
     }
 
     pub(crate) fn into_ledger(self) -> Ledger {
-        self.ledger
+        self.out.ledger
     }
 
-    /// How many programs have run to their end.
-    pub fn completed(&self) -> usize {
-        self.completed
-    }
-
-    /// How often a program has been asked for a checkpoint. None obliges: each saves by its own habit.
-    pub fn checkpoints_wanted(&self) -> usize {
-        self.checkpoints_wanted
-    }
-
-    /// What the region has on its disk.
+    /// The content of the region's state database.
     pub fn stored(&self, region: &RegionName) -> &region::Stored {
-        match &self.hosts[&Address::Region(region.clone())].actor {
-            Actor::Region(_, stored) => stored,
-            _ => unreachable!("a region's address holds a region"),
+        match self.hosts.get(&Address::Region(region.clone())) {
+            Some(Actor::Region(_, stored)) => stored,
+            _ => panic!("the topology has no region {region}"),
         }
     }
 
-    pub fn import_history(&mut self, region: &RegionName, jobs: Vec<PastJob>) {
-        self.inbox.push_back(Delivery::Region(region.clone(), region::Event::History(jobs)));
+    /// The number of programs that have run to their end.
+    pub fn completed(&self) -> usize {
+        self.programs.completed()
     }
 
-    pub fn set_carbon(&mut self, region: &RegionName, intensity: Intensity) {
-        self.inbox.push_back(Delivery::Region(region.clone(), region::Event::Carbon(intensity)));
+    /// The number of times that a node agent has asked a program for a checkpoint. Simulated programs ignore the
+    /// request, and save on their own schedule.
+    pub fn checkpoints_wanted(&self) -> usize {
+        self.programs.checkpoints_wanted()
     }
 
-    pub fn submit(
-        &mut self,
-        home: &RegionName,
-        caller: &Caller,
-        request: SubmitRequest,
-        program: Program,
-    ) -> Result<JobId, ApiError> {
-        request.job.inputs().into_iter().for_each(|inputs| self.put(home, inputs));
-        let next = JobId { home: home.clone(), serial: self.stored(home).counters.last_job + 1, task: None };
-        // Before it is answered, since a job may be stored and its answer lost.
-        self.programs.insert(next, program);
-        match self.request(home, caller, || Request::Submit(request.clone().into()))? {
-            Response::Submitted(submitted) => Ok(submitted.id),
-            other => unreachable!("a submit was answered with {other:?}"),
+    /// The number of ranks that are alive in the whole fleet.
+    pub fn live_ranks(&self) -> usize {
+        self.programs.live_ranks()
+    }
+
+    /// The GPUs that live ranks use in the whole fleet, in thousandths.
+    pub fn milli_gpus_in_use(&self) -> u64 {
+        self.programs.milli_gpus_in_use()
+    }
+
+    pub fn leased_nodes(&self) -> usize {
+        self.providers.leased_nodes()
+    }
+}
+
+/// Injecting faults.
+impl World {
+    pub fn set_faults(&mut self, faults: Faults) {
+        self.network.set_faults(faults);
+    }
+
+    /// Ends all network faults, planned crashes and full disks, and restarts every process that is down.
+    pub fn heal(&mut self) {
+        self.network.heal();
+        for process in self.crashes.heal() {
+            self.restart_if_down(&process);
         }
     }
 
-    /// Asks `region`, and whichever region it refers to. What follows from it happens at the next `run_`.
-    pub fn request(
-        &mut self,
-        region: &RegionName,
-        caller: &Caller,
-        request: impl Fn() -> Request,
-    ) -> Result<Response, ApiError> {
-        let mut region = region.clone();
-        for _ in 0..4 {
-            self.deliver(Delivery::Region(
-                region,
-                region::Event::Request { token: 0, caller: caller.clone(), request: request() },
-            ));
-            match self
-                .reply
-                .take()
-                .ok_or_else(|| ErrorCode::Unavailable.because("the region did not answer"))??
-            {
-                Response::Ask(other) => region = other,
-                response => return Ok(response),
+    pub fn record_messages(&mut self) {
+        self.network.start_recording();
+    }
+
+    /// Sends every message since [`Self::record_messages`] again, in order.
+    pub fn repeat_recorded_messages(&mut self) {
+        for (from, envelope) in self.network.take_recording() {
+            self.network.send(&from, envelope, &mut self.out.events);
+            self.settle();
+        }
+    }
+
+    pub fn crash_soon(&mut self, process: Address, crash: Crash) {
+        self.crashes.plan_crash(process, crash);
+    }
+
+    /// Fills a process's disk for `time`. Meanwhile the process exits at each write, and is restarted.
+    pub fn fill_disk(&mut self, process: Address, time: Duration) {
+        self.crashes.fill_disk(process, self.now() + time);
+    }
+
+    /// Sets a process's clock ahead of true time by `skew`, from the process's next start.
+    pub fn set_clock(&mut self, process: Address, skew: Duration) {
+        self.crashes.set_next_skew(process, skew);
+    }
+
+    /// Kills one of Sunward's processes, which restarts after `down_for`. The jobs on a node outlive its agent.
+    pub fn kill_process(&mut self, process: &Address, down_for: Duration) {
+        self.out.trace(TraceEvent::Crashed(process));
+        self.crashes.mark_down(process.clone());
+        self.out.events.schedule_in(down_for, Event::Restart(process.clone()));
+    }
+
+    /// Cuts a node's power. Its agent and its jobs die, and its disk survives.
+    pub fn cut_power(&mut self, node: &Address, down_for: Duration) {
+        self.kill_process(node, down_for);
+        if let Some(Actor::Node(_, disk, _)) = self.hosts.get(node) {
+            self.programs.lose_ranks(node, disk, &mut self.out);
+        }
+    }
+
+    /// Removes a node for good, with its jobs and its disk.
+    pub fn destroy_node(&mut self, node: &Address) {
+        self.out.events.cancel_work(node, |_| true);
+        if let Some(Actor::Node(_, disk, _)) = self.hosts.remove(node) {
+            self.programs.lose_ranks(node, &disk, &mut self.out);
+            for attempt in disk.runs.keys() {
+                self.programs.remove(node, attempt, &mut self.out.events);
             }
         }
-        Ok(Response::Ask(region))
     }
 
-    pub fn run_for(&mut self, time: Duration) {
-        self.run_until(self.now + time);
+    pub fn back_up(&self, region: &RegionName) -> Backup {
+        let taken_at = self.clock_of(&Address::Region(region.clone()));
+        Backup { region: region.clone(), stored: self.stored(region).clone(), taken_at }
     }
 
-    pub fn run_until(&mut self, end: Timestamp) {
-        self.drain();
-        while let Some((time, happening)) = self.agenda.pop_until(end) {
-            self.now = time;
-            match happening {
-                Happening::Program(attempt, step) => self.step_program(&attempt, step),
-                Happening::Market(cluster, market) => self.change_market(&cluster, market),
-                Happening::Booted(cluster, node) => self.boot(&cluster, node),
-                Happening::Arrival(delivery) => self.inbox.push_back(*delivery),
-                Happening::Deletion(cluster, node) => {
-                    self.call_provider(&cluster, cluster::Task::Delete(node))
-                }
-                Happening::Creation(cluster, node) => self.create(&cluster, node),
-                Happening::Copy(region, copy) => self.step_copy(region, copy),
-                Happening::Work(node, cluster, attempt, work) => {
-                    self.do_work(&node, &cluster, attempt, *work)
-                }
-                Happening::Restart(process) => self.restart_if_down(&process),
-                Happening::Wake(address) => self.wake(address),
-            }
-            self.drain();
+    /// Replaces a region's state database with a backup, and restarts the region. Its store is unaffected.
+    pub fn restore(&mut self, Backup { region, mut stored, taken_at }: Backup) {
+        let address = Address::Region(region.clone());
+        let now = self.prepare_start(&address);
+        stored.bump_incarnation(&region, taken_at, now);
+        self.out.trace(TraceEvent::Restored(&region, &stored));
+        if let Some(Actor::Region(_, disk)) = self.hosts.get_mut(&address) {
+            **disk = stored;
         }
-        self.now = self.now.max(end);
+        self.restart_region(&region);
     }
 
+    /// Starts one more planner beside those that are running.
+    pub fn add_global(&mut self) {
+        if let Some(Actor::Global(globals)) = self.hosts.get_mut(&Address::Global) {
+            globals.push(Global::new(self.topology.clone(), self.policy.clone()));
+        }
+    }
+}
+
+/// Starting and restarting processes.
+impl World {
     pub fn restart_global(&mut self) {
-        self.begin_life(&Address::Global);
-        self.start(
-            Address::Global,
-            Actor::Global(vec![Global::new(self.topology.clone(), self.policy.clone())]),
-        );
+        self.prepare_start(&Address::Global);
+        let global = Global::new(self.topology.clone(), self.policy.clone());
+        self.start(Address::Global, Actor::Global(vec![global]));
     }
 
     /// Kills the region's process, with the clusters that it hosts, and starts it again from its disk.
     pub fn restart_region(&mut self, name: &RegionName) {
         let address = Address::Region(name.clone());
-        let now = self.begin_life(&address);
-        let stored = match self.hosts.remove(&address).map(|host| host.actor) {
+        let now = self.prepare_start(&address);
+        let stored = match self.hosts.remove(&address) {
             Some(Actor::Region(_, stored)) => stored,
             _ => Box::default(),
         };
-        let (topology, policy) = (self.topology.clone(), self.policy.clone());
+        let topology = self.topology.clone();
         let region =
-            region::Region::new(name.clone(), topology.clone(), policy.clone(), *stored.clone(), now);
+            region::Region::new(name.clone(), topology.clone(), self.policy.clone(), *stored.clone(), now);
         let session = region.session();
         self.start(address, Actor::Region(region.into(), stored));
         for spec in topology.region(name).into_iter().flat_map(|region| &region.clusters) {
-            let cluster = cluster::Cluster::new(name.clone(), spec.clone(), &policy, session, now);
+            let cluster = cluster::Cluster::new(name.clone(), spec.clone(), &self.policy, session, now);
             self.start(Address::Cluster(name.clone(), spec.name.clone()), Actor::Cluster(cluster.into()));
-            self.announce_market(&spec.name);
+            if let Some(provider) = self.providers.find(&spec.name) {
+                provider.announce_market(&mut self.out.events);
+            }
         }
     }
 
-    /// Starts a node's agent, or restarts it. Its processes live on.
+    /// Starts or restarts a node agent. The jobs on the node keep running.
     pub fn start_node(&mut self, cluster: &ClusterName, name: NodeName) {
         self.start_node_with(cluster, name, u16::MAX);
     }
 
-    /// The same, on a machine that has no more than `gpus` left.
+    /// Like [`Self::start_node`], on a machine that has at most `gpus` working GPUs.
     pub fn start_node_with(&mut self, cluster: &ClusterName, name: NodeName, gpus: u16) {
         let topology = self.topology.clone();
         let (region, spec) = topology.cluster(cluster).expect("a known cluster");
         let address = Address::Node(region.name.clone(), name.clone());
-        let now = self.begin_life(&address);
-        let stored = match self.hosts.remove(&address).map(|host| host.actor) {
+        let now = self.prepare_start(&address);
+        let stored = match self.hosts.remove(&address) {
             Some(Actor::Node(_, stored, _)) => stored,
             _ => node::Stored::default(),
         };
@@ -301,77 +406,266 @@ impl World {
             rack,
             ..Hardware::default()
         };
-        let above = Address::Cluster(region.name.clone(), cluster.clone());
-        let node = node::Node::new(above, hardware, &self.policy, stored.clone(), now);
+        let parent = Address::Cluster(region.name.clone(), cluster.clone());
+        let node = node::Node::new(parent, hardware, &self.policy, stored.clone(), now);
         self.start(address, Actor::Node(node.into(), stored, cluster.clone()));
     }
 
-    /// What the node's agent finds out about its machine.
-    pub fn tell_node(&mut self, node: Address, event: node::Event) {
-        self.feed_node(node, Input::Event(event));
+    fn restart_if_down(&mut self, process: &Address) {
+        if !self.crashes.mark_up(process) {
+            return;
+        }
+        match (process, self.hosts.get(process)) {
+            (Address::Global, _) => self.restart_global(),
+            (Address::Region(region), _) => self.restart_region(region),
+            (Address::Node(_, node), Some(Actor::Node(_, _, cluster))) => {
+                self.start_node(&cluster.clone(), node.clone())
+            }
+            _ => {}
+        }
     }
 
-    /// Changes the policy of the running regions and clusters.
-    pub fn set_policy(&mut self, policy: Policy) {
-        self.policy = policy.into();
-        for region in &self.topology.clone().regions {
-            self.feed_region(Address::Region(region.name.clone()), Input::Policy(self.policy.clone()));
-            for cluster in &region.clusters {
-                self.feed_cluster(
-                    Address::Cluster(region.name.clone(), cluster.name.clone()),
-                    Input::Policy(self.policy.clone()),
-                );
-            }
+    /// Drops the tasks that the process's previous run had in progress, and returns the time by the new run's clock.
+    fn prepare_start(&mut self, process: &Address) -> Timestamp {
+        self.crashes.on_start(process);
+        if self.hosts.get(process).is_some() {
+            self.out.events.cancel_tasks_of(process);
         }
+        self.clock_of(process)
     }
 
     fn start(&mut self, address: Address, actor: Actor) {
-        self.hosts.insert(address.clone(), Host { actor, wants_wake: None, scheduled_wake: None });
-        self.deliver(Delivery::Tick(address));
+        self.hosts.insert(address.clone(), actor);
+        self.feed(&address, None);
     }
 
-    fn drain(&mut self) {
-        while let Some(delivery) = self.inbox.pop_front() {
-            self.deliver(delivery);
-        }
-        for address in std::mem::take(&mut self.stirred) {
-            let Some(host) = self.hosts.get_mut(&address) else { continue };
-            let wanted = host.wants_wake.map(|time| agenda::on_the_second(time.max(self.now)));
-            if let Some(time) =
-                wanted.filter(|time| host.scheduled_wake.is_none_or(|scheduled| *time < scheduled))
-            {
-                host.scheduled_wake = Some(time);
-                self.agenda.add(time, Happening::Wake(address));
+    fn clock_of(&self, actor: &Address) -> Timestamp {
+        self.now() + self.crashes.skew(actor)
+    }
+}
+
+/// The event loop: events become inputs of machines, and the machines' effects go to the parts of the world.
+impl World {
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Arrival(delivery) => self.out.events.deliver_now(*delivery),
+            Event::Wake(address) => self.hosts.wake(address, &mut self.out.events),
+            Event::Restart(process) => self.restart_if_down(&process),
+            Event::Program(attempt, step) => self.programs.step(&attempt, step, &mut self.out),
+            Event::RetryWork(node, attempt, work) => self.do_work(&node, attempt, *work),
+            Event::Copy(region, transfer) => self.step_copy(region, transfer),
+            Event::MarketChange(cluster, market) => self.change_market(&cluster, market),
+            Event::CreateNode(cluster, node) => self.providers.of(&cluster).create(node, &mut self.out),
+            Event::DeleteNode(cluster, node) => self.call_provider(&cluster, cluster::Task::Delete(node)),
+            Event::NodeBooted(cluster, node) => {
+                if self.providers.of(&cluster).has(&node) {
+                    self.start_node(&cluster, node);
+                }
             }
         }
     }
 
-    fn wake(&mut self, address: Address) {
-        let Some(host) = self.hosts.get_mut(&address).filter(|host| host.scheduled_wake == Some(self.now))
-        else {
-            return;
-        };
-        host.scheduled_wake = None;
-        match host.wants_wake.is_some_and(|time| time <= self.now) {
-            true => self.inbox.push_back(Delivery::Tick(address)),
-            false => self.stirred.push(address),
+    /// Delivers every input of the current instant, and then schedules the machines' timers.
+    fn settle(&mut self) {
+        while let Some(delivery) = self.out.events.pop_immediate() {
+            self.deliver(delivery);
         }
+        self.hosts.schedule_wakes(&mut self.out.events);
     }
 
     fn deliver(&mut self, delivery: Delivery) {
         match delivery {
-            Delivery::Tick(to) => self.feed(to, None),
-            Delivery::Message { to, .. } if self.mishaps.is_down(&to) => {}
+            Delivery::Tick(to) => self.feed(&to, None),
+            Delivery::Message { to, .. } if self.crashes.is_down(&to) => {}
             Delivery::Message { from, to, message } => {
-                self.onlooker.see(self.now, Sighting::Delivered { from: &from, to: &to, message: &message });
-                self.feed(to.clone(), Some((from, message)));
-                self.onlooker.see(self.now, Sighting::Handled(&to));
+                self.out.trace(TraceEvent::Delivered { from: &from, to: &to, message: &message });
+                self.feed(&to, Some((from, message)));
+                self.out.trace(TraceEvent::Handled(&to));
             }
-            Delivery::Region(name, event) => self.feed_region(Address::Region(name), Input::Event(event)),
-            Delivery::Cluster(to, event) => self.feed_cluster(to, Input::Event(event)),
+            Delivery::Region(name, event) => _ = self.feed_region(&name, Input::Event(event)),
+            Delivery::Cluster(to, event) => self.feed_cluster(&to, Input::Event(event)),
             Delivery::Node(to, attempt, news) => {
-                self.feed_node(to, Input::Event(node::Event::Attempt(attempt, news)))
+                self.feed_node(&to, Input::Event(node::Event::Attempt(attempt, news)))
             }
         }
     }
+
+    /// Gives any kind of machine a message, or a tick if `message` is `None`.
+    fn feed(&mut self, to: &Address, message: Option<(Address, Message)>) {
+        match to {
+            Address::Global => self.feed_globals(message),
+            Address::Region(name) => _ = self.feed_region(name, message_or_tick(message)),
+            Address::Cluster(..) => self.feed_cluster(to, message_or_tick(message)),
+            Address::Node(..) => self.feed_node(to, message_or_tick(message)),
+        }
+    }
+
+    /// The actor at an address, with the time by its own clock. Returns `None` if its process is down.
+    fn running(&mut self, address: &Address) -> Option<(&mut Actor, Timestamp)> {
+        if self.crashes.is_down(address) {
+            return None;
+        }
+        let now = self.clock_of(address);
+        Some((self.hosts.get_mut(address)?, now))
+    }
+
+    /// Gives every planner a message or a tick. The extra planners may miss a message that the first one receives.
+    fn feed_globals(&mut self, message: Option<(Address, Message)>) {
+        let extras_miss_it = self.network.draw_loss();
+        let Some((Actor::Global(globals), now)) = self.running(&Address::Global) else { return };
+        let (first, extras) = globals.split_first_mut().expect("at least one planner runs");
+        let for_extras = if extras_miss_it || extras.is_empty() { None } else { message.clone() };
+        let mut effects = first.handle(now, message_or_tick(message));
+        for extra in extras {
+            let more = extra.handle(now, message_or_tick(for_extras.clone()));
+            effects.messages.extend(more.messages);
+            effects.wake_at = effects.wake_at.into_iter().chain(more.wake_at).min();
+        }
+        self.carry_out(&Address::Global, effects);
+    }
+
+    /// Gives a region an input, and returns the region's reply if the input is a request.
+    fn feed_region(
+        &mut self,
+        name: &RegionName,
+        input: Input<region::Event>,
+    ) -> Option<Result<Response, ApiError>> {
+        let address = Address::Region(name.clone());
+        let Some((Actor::Region(machine, _), now)) = self.running(&address) else { return None };
+        let mut effects = machine.handle(now, input);
+        if let Some(hash) = &mut self.effects_hash {
+            hash.add_json(&effects.records);
+        }
+        let crash = self.crashes.interrupt(&address, self.now(), &mut effects);
+        if !effects.records.is_empty()
+            && let Some(Actor::Region(_, disk)) = self.hosts.get_mut(&address)
+        {
+            for record in effects.records.drain(..) {
+                self.out.trace(TraceEvent::Synced(name, &record));
+                disk.apply(record);
+            }
+        }
+        let mut reply = None;
+        for task in self.carry_out(&address, effects) {
+            match task {
+                region::Task::Reply { response, .. } => reply = Some(response),
+                region::Task::CommitFiles(commit) => self.stores.commit(name, commit, &mut self.out.events),
+                region::Task::Copy(copy) => {
+                    self.stores.start_copy(name, copy, &self.topology, &self.network, &mut self.out)
+                }
+                region::Task::DropCopies(job) => self.out.events.cancel_copies(name, &job),
+                region::Task::Fetch(fetch) => {
+                    stores::fetch_dataset(name, fetch, &self.topology, &self.network, &mut self.out)
+                }
+                region::Task::Forecast(request) => self.forecast(name, &request),
+                region::Task::Notify(notification, webhooks) => {
+                    self.out.trace(TraceEvent::Notified(&notification, &webhooks))
+                }
+                region::Task::Announce(_) => {}
+            }
+        }
+        if let Some(down_for) = crash {
+            self.kill_process(&address, down_for);
+        }
+        reply
+    }
+
+    fn feed_cluster(&mut self, to: &Address, input: Input<cluster::Event>) {
+        let Address::Cluster(_, name) = to else { return };
+        let Some((Actor::Cluster(machine), now)) = self.running(to) else { return };
+        let effects = machine.handle(now, input);
+        for task in self.carry_out(to, effects) {
+            self.call_provider(name, task);
+        }
+    }
+
+    fn feed_node(&mut self, to: &Address, input: Input<node::Event>) {
+        let Some((Actor::Node(machine, ..), now)) = self.running(to) else { return };
+        let mut effects = machine.handle(now, input);
+        if let Some(hash) = &mut self.effects_hash {
+            hash.add_values(&effects.records);
+        }
+        let crash = self.crashes.interrupt(to, self.now(), &mut effects);
+        if !effects.records.is_empty()
+            && let Some(Actor::Node(_, disk, _)) = self.hosts.get_mut(to)
+        {
+            effects.records.drain(..).for_each(|record| disk.apply(record));
+        }
+        for (attempt, work) in self.carry_out(to, effects) {
+            self.do_work(to, attempt, work);
+        }
+        if let Some(down_for) = crash {
+            self.kill_process(to, down_for);
+        }
+    }
+
+    /// Sets a machine's timer and sends its messages, and returns its tasks. The records must already be on disk.
+    fn carry_out<R, T: Debug>(&mut self, from: &Address, effects: Effects<R, T>) -> Vec<T> {
+        if let Some(hash) = &mut self.effects_hash {
+            hash.add_effects(self.out.now(), from, &effects);
+        }
+        self.hosts.request_wake(from, effects.wake_at.map(|time| time - self.crashes.skew(from)));
+        for envelope in effects.messages {
+            self.network.send(from, envelope, &mut self.out.events);
+        }
+        effects.tasks
+    }
+
+    /// Whether a call from `caller` would reach the region, and the reply would come back.
+    fn can_call(&self, caller: &Address, region: &RegionName) -> bool {
+        let callee = Address::Region(region.clone());
+        self.network.connects(caller, &callee)
+            && !self.crashes.is_down(&callee)
+            && !self.crashes.is_down(caller)
+    }
+
+    fn do_work(&mut self, address: &Address, attempt: AttemptId, work: node::Work) {
+        let Address::Node(region, _) = address else { return };
+        if programs::needs_store(&work) && !self.can_call(address, region) {
+            let retry = Event::RetryWork(address.clone(), attempt, work.into());
+            return self.out.events.schedule_in(stores::RETRY_INTERVAL, retry);
+        }
+        let Some(Actor::Node(_, disk, cluster)) = self.hosts.get(address) else { return };
+        let clock_skew = self.crashes.skew(address);
+        let node = NodeView { address, region, cluster, disk, clock_skew, kill_lag: self.network.kill_lag() };
+        self.programs.do_work(&node, attempt, work, &mut self.stores, &mut self.out);
+    }
+
+    fn step_copy(&mut self, to: RegionName, transfer: Box<Transfer>) {
+        if self.can_call(&Address::Region(to.clone()), &transfer.task().from) {
+            self.stores.advance_copy(to, transfer, &mut self.out);
+        } else {
+            stores::retry_copy(to, transfer, &mut self.out.events);
+        }
+    }
+
+    fn forecast(&mut self, region: &RegionName, request: &ForecastRequest) {
+        if let Some(forecast) = (self.forecaster)(region, request) {
+            self.out.events.deliver_now(Delivery::Region(region.clone(), region::Event::Forecast(forecast)));
+        }
+    }
+
+    fn change_market(&mut self, cluster: &ClusterName, market: Market) {
+        let Some(provider) = self.providers.find(cluster) else { return };
+        for node in provider.change_market(market, &mut self.out.events) {
+            self.delete_rented_node(cluster, node);
+        }
+    }
+
+    fn call_provider(&mut self, cluster: &ClusterName, task: cluster::Task) {
+        if let Some(node) = self.providers.of(cluster).call(task, &mut self.network, &mut self.out) {
+            self.delete_rented_node(cluster, node);
+        }
+    }
+
+    fn delete_rented_node(&mut self, cluster: &ClusterName, node: NodeName) {
+        if let Some(address) = self.providers.of(cluster).end_lease(&node, &mut self.out) {
+            self.destroy_node(&address);
+        }
+        self.providers.of(cluster).announce_deletion(node, &mut self.out.events);
+    }
+}
+
+fn message_or_tick<E>(message: Option<(Address, Message)>) -> Input<E> {
+    message.map_or(Input::Tick, |(from, message)| Input::Message(from, message))
 }

@@ -4,136 +4,138 @@ use std::collections::BTreeMap;
 
 use sunward_domain::{ClusterName, Duration, NodeName, RegionName, Timestamp, Topology};
 use sunward_protocol::agent::{Address, Market};
-use sunward_scheduler::cluster::{Event, Task};
+use sunward_scheduler::cluster::{self, Task};
 
-use super::agenda::Happening;
-use super::{Delivery, Sighting, World};
+use super::events::{Delivery, Event, EventQueue};
+use super::network::Network;
+use super::observer::TraceEvent;
+use super::outputs::Outputs;
 use crate::ledger::LeaseRow;
 
-const SLOW: Duration = Duration::seconds(40);
+/// The time that a slow call to a provider takes.
+const SLOW_CALL: Duration = Duration::seconds(40);
+
+/// One provider for each rented cluster.
+pub(super) struct Providers(BTreeMap<ClusterName, Provider>);
+
+impl Providers {
+    pub fn new(topology: &Topology) -> Self {
+        let rented = topology.clusters().filter(|(_, cluster)| cluster.purchase.is_rented());
+        let providers = rented.map(|(region, cluster)| {
+            let provider = Provider {
+                region: region.name.clone(),
+                cluster: cluster.name.clone(),
+                boot_time: cluster.boot(),
+                market: Market { nodes: cluster.nodes, usd_per_gpu_hour: cluster.list_rent() },
+                leases: Vec::new(),
+            };
+            (cluster.name.clone(), provider)
+        });
+        Self(providers.collect())
+    }
+
+    /// The provider of a cluster, or `None` if the cluster is not rented.
+    pub fn find(&mut self, cluster: &ClusterName) -> Option<&mut Provider> {
+        self.0.get_mut(cluster)
+    }
+
+    /// The provider of a cluster that is known to be rented.
+    pub fn of(&mut self, cluster: &ClusterName) -> &mut Provider {
+        self.find(cluster).expect("only rented clusters use a provider")
+    }
+
+    pub fn leased_nodes(&self) -> usize {
+        self.0.values().map(|provider| provider.leases.len()).sum()
+    }
+}
 
 pub(super) struct Provider {
     region: RegionName,
+    cluster: ClusterName,
+    boot_time: Duration,
     market: Market,
-    /// Oldest first.
+    /// The nodes that exist, each with the time of its creation, oldest first.
     leases: Vec<(NodeName, Timestamp)>,
 }
 
 impl Provider {
-    pub fn for_each_rented(topology: &Topology) -> BTreeMap<ClusterName, Self> {
-        let rented = topology.clusters().filter(|(_, cluster)| cluster.purchase.is_rented());
-        rented
-            .map(|(region, cluster)| {
-                let market = Market { nodes: cluster.nodes, usd_per_gpu_hour: cluster.list_rent() };
-                (cluster.name.clone(), Self { region: region.name.clone(), market, leases: Vec::new() })
-            })
-            .collect()
+    pub fn has(&self, node: &NodeName) -> bool {
+        self.leases.iter().any(|(leased, _)| leased == node)
+    }
+
+    /// Changes the market, and returns the nodes that the provider reclaims: the newest ones above the new supply.
+    pub fn change_market(&mut self, market: Market, events: &mut EventQueue) -> Vec<NodeName> {
+        self.market = market;
+        self.announce_market(events);
+        self.leases.iter().skip(market.nodes as usize).map(|(node, _)| node.clone()).collect()
+    }
+
+    pub fn announce_market(&self, events: &mut EventQueue) {
+        events.deliver_now(self.to_cluster(cluster::Event::Market(self.market)));
+    }
+
+    pub fn announce_deletion(&self, node: NodeName, events: &mut EventQueue) {
+        events.deliver_now(self.to_cluster(cluster::Event::Gone(node)));
+    }
+
+    /// Serves a call from the cluster, which may be slow or fail. Returns the node that the caller must now delete.
+    pub fn call(&mut self, task: Task, network: &mut Network, out: &mut Outputs) -> Option<NodeName> {
+        let is_slow = network.draw_provider_trouble();
+        let fails = network.draw_provider_trouble();
+        if let Task::Create(node) = &task {
+            out.trace(TraceEvent::NodeRequested(&self.region, node));
+        }
+        let answer = match task {
+            Task::Create(node) if self.is_sold_out() => cluster::Event::CreateFailed(node),
+            Task::Create(node) => {
+                if is_slow {
+                    out.events.schedule_in(SLOW_CALL, Event::CreateNode(self.cluster.clone(), node.clone()));
+                } else {
+                    self.create(node.clone(), out);
+                }
+                // A call that reports a failure may have created the node nevertheless.
+                if fails { cluster::Event::CreateFailed(node) } else { cluster::Event::Created(node) }
+            }
+            Task::Delete(_) if fails => return None,
+            // Returning an old lease must not save a newer one from a reclaim in the same instant.
+            Task::Delete(node) if out.events.is_market_change_due(&self.cluster) => {
+                out.events.schedule_in(Duration::ZERO, Event::DeleteNode(self.cluster.clone(), node));
+                return None;
+            }
+            Task::Delete(node) => return Some(node),
+            Task::List if fails => cluster::Event::ListFailed,
+            Task::List => cluster::Event::Listed(self.leases.iter().map(|(node, _)| node.clone()).collect()),
+        };
+        if is_slow {
+            out.events.deliver_at(out.now() + SLOW_CALL, self.to_cluster(answer));
+        } else {
+            out.events.deliver_now(self.to_cluster(answer));
+        }
+        None
+    }
+
+    pub fn create(&mut self, node: NodeName, out: &mut Outputs) {
+        assert!(!self.has(&node), "{node} was created twice");
+        out.trace(TraceEvent::Rented(&node));
+        self.leases.push((node.clone(), out.now()));
+        out.events.schedule_in(self.boot_time, Event::NodeBooted(self.cluster.clone(), node));
+    }
+
+    /// Stops charging for a node, and returns its address. Returns `None` if the node does not exist.
+    pub fn end_lease(&mut self, node: &NodeName, out: &mut Outputs) -> Option<Address> {
+        let index = self.leases.iter().position(|(leased, _)| leased == node)?;
+        let (_, start) = self.leases.remove(index);
+        let row = LeaseRow { cluster: self.cluster.clone(), node: node.clone(), start, end: out.now() };
+        out.ledger.leases.push(row);
+        out.trace(TraceEvent::Returned(node));
+        Some(Address::Node(self.region.clone(), node.clone()))
     }
 
     fn is_sold_out(&self) -> bool {
         self.leases.len() >= self.market.nodes as usize
     }
 
-    fn has(&self, node: &NodeName) -> bool {
-        self.leases.iter().any(|(leased, _)| leased == node)
-    }
-}
-
-impl World {
-    /// The scheduler learns of it at `time`, and no sooner.
-    pub fn schedule_market(&mut self, time: Timestamp, cluster: ClusterName, market: Market) {
-        self.agenda.add(time.max(self.now), Happening::Market(cluster, market));
-    }
-
-    pub fn leased_nodes(&self) -> usize {
-        self.providers.values().map(|provider| provider.leases.len()).sum()
-    }
-
-    pub(super) fn change_market(&mut self, cluster: &ClusterName, market: Market) {
-        let Some(provider) = self.providers.get_mut(cluster) else { return };
-        provider.market = market;
-        let excess: Vec<_> =
-            provider.leases.iter().skip(market.nodes as usize).map(|(node, _)| node.clone()).collect();
-        self.announce_market(cluster);
-        excess.into_iter().for_each(|node| self.end_lease(cluster, node));
-    }
-
-    pub(super) fn announce_market(&mut self, cluster: &ClusterName) {
-        if let Some(provider) = self.providers.get(cluster) {
-            self.tell_cluster(cluster, Event::Market(provider.market));
-        }
-    }
-
-    pub(super) fn call_provider(&mut self, cluster: &ClusterName, task: Task) {
-        let (is_slow, fails) = (self.network.troubles_a_provider(), self.network.troubles_a_provider());
-        let provider = self.providers.get(cluster).expect("only rented clusters call a provider");
-        if let Task::Create(node) = &task {
-            self.onlooker.see(self.now, Sighting::AskedFor(&provider.region, node));
-        }
-        let (address, answer) = (
-            Address::Cluster(provider.region.clone(), cluster.clone()),
-            match task {
-                Task::Create(node) if provider.is_sold_out() => Event::CreateFailed(node),
-                // A call that fails may have made the node all the same.
-                Task::Create(node) => {
-                    match is_slow {
-                        true => self
-                            .agenda
-                            .add(self.now + SLOW, Happening::Creation(cluster.clone(), node.clone())),
-                        false => self.create(cluster, node.clone()),
-                    }
-                    if fails { Event::CreateFailed(node) } else { Event::Created(node) }
-                }
-                Task::Delete(_) if fails => return,
-                // Giving an old lease back must not save a newer one from a reclaim of the same instant.
-                Task::Delete(node) if self.agenda.has_market(self.now, cluster) => {
-                    return self.agenda.add(self.now, Happening::Deletion(cluster.clone(), node));
-                }
-                Task::Delete(node) => return self.end_lease(cluster, node),
-                Task::List if fails => Event::ListFailed,
-                Task::List => Event::Listed(provider.leases.iter().map(|(node, _)| node.clone()).collect()),
-            },
-        );
-        match (is_slow, Delivery::Cluster(address, answer)) {
-            (true, answer) => self.agenda.add(self.now + SLOW, Happening::Arrival(answer.into())),
-            (false, answer) => self.inbox.push_back(answer),
-        }
-    }
-
-    pub(super) fn create(&mut self, cluster: &ClusterName, node: NodeName) {
-        let provider = self.providers.get_mut(cluster).expect("only rented clusters have leases");
-        assert!(!provider.has(&node), "{node} was created twice");
-        self.onlooker.see(self.now, Sighting::Rented(&node));
-        provider.leases.push((node.clone(), self.now));
-        let boot = self.topology.cluster(cluster).map(|(_, spec)| spec.boot()).unwrap_or_default();
-        self.agenda.add(self.now + boot, Happening::Booted(cluster.clone(), node));
-    }
-
-    pub(super) fn boot(&mut self, cluster: &ClusterName, node: NodeName) {
-        if self.providers[cluster].has(&node) {
-            self.start_node(cluster, node);
-        }
-    }
-
-    fn end_lease(&mut self, cluster: &ClusterName, node: NodeName) {
-        let provider = self.providers.get_mut(cluster).expect("only rented clusters have leases");
-        if let Some(index) = provider.leases.iter().position(|(leased, _)| *leased == node) {
-            let (_, start) = provider.leases.remove(index);
-            self.ledger.leases.push(LeaseRow {
-                cluster: cluster.clone(),
-                node: node.clone(),
-                start,
-                end: self.now,
-            });
-            let address = Address::Node(provider.region.clone(), node.clone());
-            self.onlooker.see(self.now, Sighting::Returned(&node));
-            self.destroy_node(&address);
-        }
-        self.tell_cluster(cluster, Event::Gone(node));
-    }
-
-    fn tell_cluster(&mut self, cluster: &ClusterName, event: Event) {
-        let address = Address::Cluster(self.providers[cluster].region.clone(), cluster.clone());
-        self.inbox.push_back(Delivery::Cluster(address, event));
+    fn to_cluster(&self, event: cluster::Event) -> Delivery {
+        Delivery::Cluster(Address::Cluster(self.region.clone(), self.cluster.clone()), event)
     }
 }

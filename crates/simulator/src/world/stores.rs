@@ -1,126 +1,129 @@
-//! Each region's store, and copies between them. A file set here is only its size and the work it holds.
+//! Each region's store, and copies between stores. A simulated file set has no content, only a size and the
+//! amount of work that it holds.
 
 use std::collections::HashSet;
 
-use sunward_domain::{Digest, Duration, FileSet, JobId, RegionName, Timestamp};
-use sunward_protocol::agent::Address;
-use sunward_scheduler::region::{CommitFiles, Committed, CopyFiles, Event, Fetch};
+use sunward_domain::{Digest, Duration, FileSet, RegionName, Topology};
+use sunward_scheduler::region::{self, CommitFiles, Committed, CopyFiles, Fetch};
 
-use super::agenda::{Happening, on_the_second};
-use super::{Delivery, Sighting, World};
+use super::events::{Delivery, Event, EventQueue, round_up_to_second};
+use super::network::Network;
+use super::observer::TraceEvent;
+use super::outputs::Outputs;
+use super::transfer::Transfer;
 
-/// For a transfer that cannot get through.
-pub(super) const RETRY_EVERY: Duration = Duration::seconds(2);
-
-pub(super) struct Transfer {
-    copy: CopyFiles,
-    time: Duration,
-    done: Duration,
-    moved_at: Timestamp,
-}
-
-impl Transfer {
-    /// Until it ends, or says how far it has come.
-    fn step(&self) -> Duration {
-        (self.time - self.done).min(Duration::minutes(1))
-    }
-}
+/// The time between attempts to reach a store that is unreachable.
+pub(super) const RETRY_INTERVAL: Duration = Duration::seconds(2);
 
 #[derive(Default)]
 pub(super) struct Stores {
     present: HashSet<(RegionName, Digest)>,
-    made: u64,
+    checkpoints_made: u64,
 }
 
 impl Stores {
-    /// A new checkpoint. It shares no chunk with any other.
-    pub fn checkpoint(&mut self, work: Duration, bytes: u64) -> FileSet {
-        self.made += 1;
+    /// Makes a checkpoint that shares no chunk with any other. Its digest encodes `work`, for [`work_in`].
+    pub fn new_checkpoint(&mut self, work: Duration, bytes: u64) -> FileSet {
+        self.checkpoints_made += 1;
         let mut root = [0xcc; 32];
         root[..8].copy_from_slice(&work.millis().to_le_bytes());
-        root[8..16].copy_from_slice(&self.made.to_le_bytes());
+        root[8..16].copy_from_slice(&self.checkpoints_made.to_le_bytes());
         FileSet { root: Digest(root), bytes }
     }
 
     pub fn has(&self, region: &RegionName, files: FileSet) -> bool {
         self.present.contains(&(region.clone(), files.root))
     }
-}
 
-pub(super) fn work_in(checkpoint: FileSet) -> Duration {
-    Duration::from_millis(i64::from_le_bytes(
-        *checkpoint.root.0.first_chunk().expect("a digest has 32 bytes"),
-    ))
-}
+    pub fn put(&mut self, region: &RegionName, files: FileSet, out: &mut Outputs) {
+        out.trace(TraceEvent::Stored(region, files));
+        self.present.insert((region.clone(), files.root));
+    }
 
-impl World {
-    pub(super) fn seal(
-        &mut self,
-        region: &RegionName,
-        CommitFiles { attempt, kind, parts, .. }: CommitFiles,
-    ) {
+    /// Commits the ranks' parts of a checkpoint. Each part holds the same work, so the first represents them all.
+    pub fn commit(&self, region: &RegionName, task: CommitFiles, events: &mut EventQueue) {
+        let CommitFiles { attempt, kind, parts, .. } = task;
         let (_, files) = parts[0];
         assert!(
             parts.iter().all(|(_, part)| work_in(*part) == work_in(files)),
             "{attempt} committed parts that do not match"
         );
         let result = Ok(Committed { files, results: None, has_checkpoint: false });
-        self.inbox.push_back(Delivery::Region(region.clone(), Event::Committed { attempt, kind, result }));
+        events.deliver_now(Delivery::Region(
+            region.clone(),
+            region::Event::Committed { attempt, kind, result },
+        ));
     }
 
-    pub(super) fn fetch(&mut self, region: &RegionName, Fetch { dataset, .. }: Fetch) {
-        let (_, transfer) =
-            self.topology.dataset(&dataset).expect("a known dataset").source_for(region, &self.topology);
-        self.ledger.egress.0 += transfer.cost.0;
-        let result = if self.network.is_hub_down() { Err("the network is down".into()) } else { Ok(()) };
-        let fetched = Delivery::Region(region.clone(), Event::Fetched { dataset, result });
-        self.agenda.add(on_the_second(self.now + transfer.time), Happening::Arrival(fetched.into()));
-    }
-
-    pub(super) fn put(&mut self, region: &RegionName, files: FileSet) {
-        self.onlooker.see(self.now, Sighting::Stored(region, files));
-        self.stores.present.insert((region.clone(), files.root));
-    }
-
-    pub(super) fn copy(&mut self, region: &RegionName, copy: CopyFiles) {
+    pub fn start_copy(
+        &self,
+        to: &RegionName,
+        task: CopyFiles,
+        topology: &Topology,
+        network: &Network,
+        out: &mut Outputs,
+    ) {
         assert!(
-            self.stores.has(&copy.from, copy.files),
-            "{region} was told to copy files of {} that {} does not have",
-            copy.job,
-            copy.from
+            self.has(&task.from, task.files),
+            "{to} was asked to copy files of {} that {} does not have",
+            task.job,
+            task.from
         );
-        let transfer = self.topology.transfer(&copy.from, region, copy.files.bytes);
-        self.ledger.egress.0 += transfer.cost.0;
-        let time = transfer.time * self.network.copy_slowdown();
-        let transfer = Transfer { copy, time, done: Duration::ZERO, moved_at: self.now };
-        self.agenda
-            .add(on_the_second(self.now + transfer.step()), Happening::Copy(region.clone(), transfer.into()));
+        let estimate = topology.transfer(&task.from, to, task.files.bytes);
+        out.ledger.egress.0 += estimate.cost.0;
+        let transfer = Transfer::new(task, estimate.time * network.copy_slowdown(), out.now());
+        schedule_next_step(to.clone(), transfer.into(), &mut out.events);
     }
 
-    pub(super) fn step_copy(&mut self, region: RegionName, mut transfer: Box<Transfer>) {
-        let (own, CopyFiles { job, from, files, timeout, .. }) =
-            (Address::Region(region.clone()), transfer.copy.clone());
-        if !self.can_call(&own, &from) || self.mishaps.is_down(&own) {
-            if self.now < transfer.moved_at + timeout {
-                return self.agenda.add(self.now + RETRY_EVERY, Happening::Copy(region, transfer));
-            }
-            let result = Err("they did not arrive in time".into());
-            return self.inbox.push_back(Delivery::Region(region, Event::Copied { job, files, result }));
-        }
-        (transfer.done, transfer.moved_at) = (transfer.done + transfer.step(), self.now);
-        let event = if transfer.done < transfer.time {
-            let bytes = (files.bytes as f64 * transfer.done.per(transfer.time)) as u64;
-            self.agenda
-                .add(on_the_second(self.now + transfer.step()), Happening::Copy(region.clone(), transfer));
-            Event::Copying { job, bytes }
+    /// Completes one step of a copy, and reports the progress or the result to the receiving region.
+    pub fn advance_copy(&mut self, to: RegionName, mut transfer: Box<Transfer>, out: &mut Outputs) {
+        let CopyFiles { job, files, .. } = transfer.task().clone();
+        transfer.complete_step(out.now());
+        let report = if transfer.is_complete() {
+            self.put(&to, files, out);
+            region::Event::Copied { job, files, result: Ok(()) }
         } else {
-            self.put(&region, files);
-            Event::Copied { job, files, result: Ok(()) }
+            let bytes = transfer.bytes_copied();
+            schedule_next_step(to.clone(), transfer, &mut out.events);
+            region::Event::Copying { job, bytes }
         };
-        self.inbox.push_back(Delivery::Region(region, event));
+        out.events.deliver_now(Delivery::Region(to, report));
     }
+}
 
-    pub(super) fn drop_copies(&mut self, region: &RegionName, job: &JobId) {
-        self.agenda.retain(|happening| !matches!(happening, Happening::Copy(to, transfer) if (to, &transfer.copy.job) == (region, job)));
+fn schedule_next_step(to: RegionName, transfer: Box<Transfer>, events: &mut EventQueue) {
+    events.schedule(round_up_to_second(events.now() + transfer.next_step()), Event::Copy(to, transfer));
+}
+
+/// Retries a copy whose source is unreachable, or fails it once it has timed out.
+pub(super) fn retry_copy(to: RegionName, transfer: Box<Transfer>, events: &mut EventQueue) {
+    if transfer.has_timed_out(events.now()) {
+        let CopyFiles { job, files, .. } = transfer.task().clone();
+        let result = Err("they did not arrive in time".into());
+        events.deliver_now(Delivery::Region(to, region::Event::Copied { job, files, result }));
+    } else {
+        events.schedule_in(RETRY_INTERVAL, Event::Copy(to, transfer));
     }
+}
+
+/// Prefetches a dataset into a region. The prefetch fails if the hub is down when it starts.
+pub(super) fn fetch_dataset(
+    to: &RegionName,
+    Fetch { dataset, .. }: Fetch,
+    topology: &Topology,
+    network: &Network,
+    out: &mut Outputs,
+) {
+    let (_, estimate) = topology.dataset(&dataset).expect("a known dataset").source_for(to, topology);
+    out.ledger.egress.0 += estimate.cost.0;
+    let result = if network.is_hub_down() { Err("the network is down".into()) } else { Ok(()) };
+    let fetched = Delivery::Region(to.clone(), region::Event::Fetched { dataset, result });
+    out.events.deliver_at(round_up_to_second(out.now() + estimate.time), fetched);
+}
+
+/// The work that a checkpoint from [`Stores::new_checkpoint`] holds.
+pub(super) fn work_in(checkpoint: FileSet) -> Duration {
+    Duration::from_millis(i64::from_le_bytes(
+        *checkpoint.root.0.first_chunk().expect("a digest has 32 bytes"),
+    ))
 }

@@ -13,7 +13,7 @@ use sunward_domain::{Command, Digest, Duration, FileSet, JobId, JobState};
 use sunward_protocol::agent::Address;
 use sunward_protocol::api::{Drain, ErrorCode};
 use sunward_scheduler::region::{Request, Response};
-use sunward_simulator::{Backup, Crash, Faults, Sighting};
+use sunward_simulator::{Backup, Crash, Faults, TraceEvent};
 
 use crate::checker::{COMMAND, Checker, Rules};
 use crate::stability::assert_usage_is_the_live_attempts;
@@ -38,7 +38,7 @@ struct Chaos {
 
 impl Chaos {
     /// The jurisdiction `north` has `a` and `b`, and for odd seeds the hub too.
-    fn new(seed: u64, mut onlooker: impl FnMut(&Sighting) + 'static) -> Self {
+    fn new(seed: u64, mut observer: impl FnMut(&TraceEvent) + 'static) -> Self {
         let north = if seed % 2 == 1 { vec!["a", "b", "hub"] } else { vec!["a", "b"] };
         let hub = if north.contains(&"hub") { "'north'" } else { "" };
         let mut story = fleet()
@@ -60,9 +60,9 @@ impl Chaos {
             Rules { jurisdictions: [("north", north), ("c", vec!["c"])].into(), least_silence: time("50s") };
         let checker = Rc::new(RefCell::new(Checker::new(rules)));
         let watcher = checker.clone();
-        story.world.watch(Box::new(move |now, sighting| {
-            onlooker(&sighting);
-            watcher.borrow_mut().see(now, sighting)
+        story.world.observe(Box::new(move |now, event| {
+            observer(&event);
+            watcher.borrow_mut().see(now, event)
         }));
         // The simulator tells attempts apart by number and time alone, so no two regions' clocks agree.
         for (region, millis) in REGIONS.into_iter().zip(0..) {
@@ -362,8 +362,8 @@ impl Chaos {
     }
 }
 
-pub fn run(seed: u64, onlooker: impl FnMut(&Sighting) + 'static) {
-    let mut chaos = Chaos::new(seed, onlooker);
+pub fn run(seed: u64, observer: impl FnMut(&TraceEvent) + 'static) {
+    let mut chaos = Chaos::new(seed, observer);
     while chaos.jobs.len() < LEAST_JOBS || chaos.handoffs_under_faults == 0 {
         chaos.step();
     }

@@ -12,7 +12,7 @@ use sunward_domain::{
 use sunward_protocol::agent::{Address, Message, OwnershipSync, RankOrder};
 use sunward_protocol::api::{Explanation, JobStatus};
 use sunward_scheduler::region::{Record, Stored};
-use sunward_simulator::Sighting;
+use sunward_simulator::TraceEvent;
 
 macro_rules! promise {
     ($number:literal, $holds:expr, $($message:tt)*) => {
@@ -106,23 +106,23 @@ impl Checker {
         }
     }
 
-    pub fn see(&mut self, now: Timestamp, sighting: Sighting) {
+    pub fn see(&mut self, now: Timestamp, event: TraceEvent) {
         self.now = now;
-        match sighting {
-            Sighting::Synced(region, record) => self.see_record(region, record),
-            Sighting::Restored(region, stored) => self.see_restore(region, stored),
-            Sighting::Delivered { from, to, message } => self.see_message(from, to, message),
-            Sighting::Handled(_) => {}
-            Sighting::Stored(region, files) => {
+        match event {
+            TraceEvent::Synced(region, record) => self.see_record(region, record),
+            TraceEvent::Restored(region, stored) => self.see_restore(region, stored),
+            TraceEvent::Delivered { from, to, message } => self.see_message(from, to, message),
+            TraceEvent::Handled(_) => {}
+            TraceEvent::Stored(region, files) => {
                 self.check_place(self.residencies.get(&files.root), region.as_str(), "files");
                 self.stores.insert((region.clone(), files.root));
             }
-            Sighting::Saved(attempt, files) => {
+            TraceEvent::Saved(attempt, files) => {
                 let residency = self.jobs[&attempt.job].spec.as_ref().unwrap().residency.clone();
                 self.residencies.extend(residency.map(|residency| (files.root, residency)));
                 self.makers.insert(files.root, attempt.clone());
             }
-            Sighting::Restoring(region, RankOrder { run, .. }) => {
+            TraceEvent::Restoring(region, RankOrder { run, .. }) => {
                 for files in run.resume.iter().chain(run.spec.inputs.as_deref()) {
                     promise!(
                         3,
@@ -132,8 +132,8 @@ impl Checker {
                     );
                 }
             }
-            Sighting::Launched(host, order) => self.see_launch(host, order),
-            Sighting::Stopped(host, attempt) => {
+            TraceEvent::Launched(host, order) => self.see_launch(host, order),
+            TraceEvent::Stopped(host, attempt) => {
                 let account = &self.jobs[&attempt.job];
                 promise!(
                     4,
@@ -141,28 +141,28 @@ impl Checker {
                     "{host} stopped {attempt}, which no region had stored a wish for"
                 );
             }
-            Sighting::Exited(host, attempt) => {
+            TraceEvent::Exited(host, attempt) => {
                 _ = self.machine(host).map(|machine| machine.ranks.remove(attempt))
             }
-            Sighting::Completed(attempt) => {
+            TraceEvent::Completed(attempt) => {
                 _ = self.jobs.get_mut(&attempt.job).unwrap().completed.insert(attempt.clone())
             }
-            Sighting::Crashed(process) => {
+            TraceEvent::Crashed(process) => {
                 self.machine(process).into_iter().for_each(|machine| machine.troubled_at = now)
             }
-            Sighting::AskedFor(region, node) => {
+            TraceEvent::NodeRequested(region, node) => {
                 promise!(
                     6,
                     self.leases.contains_key(node) && self.ever_asked.insert(node.clone()),
                     "{region} asked for {node} twice, or with no lease on disk"
                 )
             }
-            Sighting::Rented(node) => {
+            TraceEvent::Rented(node) => {
                 self.instances.insert(node.clone());
                 self.machines.entry(node.clone()).or_default();
             }
-            Sighting::Notified(..) => {}
-            Sighting::Returned(node) => {
+            TraceEvent::Notified(..) => {}
+            TraceEvent::Returned(node) => {
                 self.instances.remove(node);
                 self.accounted_for.remove(node);
             }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sunward_protocol::agent::Message;
 use sunward_scheduler::region::Record;
-use sunward_simulator::Sighting;
+use sunward_simulator::TraceEvent;
 
 /// Every field and variant in it, each with the field that holds it.
 fn add_shape(value: &Value, holder: &str, shape: &mut BTreeSet<String>) {
@@ -35,10 +35,10 @@ fn keep(folder: &Path) {
     let kept = Rc::new(RefCell::new((BTreeSet::new(), [String::new(), String::new()])));
     for seed in 0..60 {
         let kept = kept.clone();
-        crate::chaos::run(seed, move |sighting| {
-            let (file, value) = match sighting {
-                Sighting::Delivered { message, .. } => (0, serde_json::json!(message)),
-                Sighting::Synced(_, record) => (1, serde_json::json!(record)),
+        crate::chaos::run(seed, move |event| {
+            let (file, value) = match event {
+                TraceEvent::Delivered { message, .. } => (0, serde_json::json!(message)),
+                TraceEvent::Synced(_, record) => (1, serde_json::json!(record)),
                 _ => return,
             };
             let (shapes, files) = &mut *kept.borrow_mut();

@@ -3,7 +3,7 @@
 use sunward_domain::JobState::*;
 
 use sunward_scheduler::region::Record;
-use sunward_simulator::Sighting;
+use sunward_simulator::TraceEvent;
 
 use crate::story::*;
 
@@ -98,8 +98,8 @@ fn a_finished_job_is_archived_after_its_time_and_its_id_is_not_reused() {
     let first = story.submit("a", job("1m", ""));
 
     let (archive, archived) = std::sync::mpsc::channel();
-    story.world.watch(Box::new(move |_, sighting| {
-        if let Sighting::Synced(_, Record::Archived(job)) = sighting {
+    story.world.observe(Box::new(move |_, event| {
+        if let TraceEvent::Synced(_, Record::Archived(job)) = event {
             archive.send(job.summary.clone()).unwrap()
         }
     }));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use sunward_domain::JobState::*;
 use sunward_protocol::agent::Message;
-use sunward_simulator::Sighting;
+use sunward_simulator::TraceEvent;
 
 use crate::story::*;
 
@@ -28,8 +28,8 @@ fn a_newcomer_is_ranked_only_if_it_can_enter_the_head() {
     (0..600).for_each(|_| drop(story.submit("a", job("1m", "gpus: 8"))));
     let orders = Rc::new(Cell::new(0));
     let counted = orders.clone();
-    story.world.watch(Box::new(move |_, sighting| {
-        if let Sighting::Delivered { message: Message::ClusterOrders(frame), .. } = sighting {
+    story.world.observe(Box::new(move |_, event| {
+        if let TraceEvent::Delivered { message: Message::ClusterOrders(frame), .. } = event {
             counted.update(|orders| orders + frame.put.len());
         }
     }));

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use sunward_simulator::Sighting;
+use sunward_simulator::TraceEvent;
 
 use crate::story::*;
 
@@ -11,8 +11,8 @@ use crate::story::*;
 fn listen(story: &mut Story) -> impl Fn() -> Vec<String> + use<> {
     let heard = Rc::new(RefCell::new(Vec::new()));
     let ear = heard.clone();
-    story.world.watch(Box::new(move |_, sighting| {
-        if let Sighting::Notified(notification, webhooks) = sighting {
+    story.world.observe(Box::new(move |_, event| {
+        if let TraceEvent::Notified(notification, webhooks) = event {
             let names: String = webhooks.iter().map(|webhook| format!(" >{}", webhook.name)).collect();
             ear.borrow_mut().push(notification.text.clone() + &names);
         }
