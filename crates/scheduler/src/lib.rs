@@ -1,4 +1,4 @@
-//! Every decision that Sunward makes, as four state machines.
+//! Every decision that Sunward makes, as five state machines.
 //!
 //! | Machine | Decides | Keeps on disk |
 //! |---|---|---|
@@ -6,12 +6,14 @@
 //! | [`region`] | what runs, stops, moves and is rented; it commits | jobs, leases, demand |
 //! | [`cluster`] | which GPUs and which victims; it only proposes | nothing |
 //! | [`node`] | when a process may start, and what to upload | its attempts |
+//! | [`gc`] | which files a region's store deletes | nothing |
 //!
 //! No machine has a clock, socket, thread or tensor. A driver feeds it [`Input`] and carries out its
 //! [`Effects`], on real time in production and on virtual time in the simulator.
 
 mod allocation;
 pub mod cluster;
+pub mod gc;
 pub mod global;
 mod link;
 mod machine;

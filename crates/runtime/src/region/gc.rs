@@ -1,24 +1,22 @@
-//! Clears the region's store of what no job needs any more. Every region must say what it needs of it,
-//! so nothing is deleted while one of them is away.
+//! The driver of garbage collection. It carries out the tasks of the scheduler's [`Collector`], which makes the
+//! decisions.
 
 use std::sync::Arc;
 
-use sunward_domain::{Policy, RegionName, Topology};
+use sunward_domain::{Bytes, FileSet, Policy, RegionName, TeamName, Topology};
 use sunward_files::Error;
 use sunward_protocol::api::{ApiError, Caller};
+use sunward_scheduler::gc::{Collector, Event, ManifestRead, Marks, Task};
 use sunward_scheduler::region::{Kept, KeptRequest, Request, Response};
+use sunward_scheduler::{Input, Machine};
 use tokio::sync::watch;
-use tokio::time::{Duration, Instant};
 
 use super::handle::RegionHandle;
-use super::storage::store::{Marks, RegionStore};
-use super::storage::store_failure;
+use super::storage::store::RegionStore;
+use crate::driver::Clock;
 use crate::relay::{Relay, calls};
 
-/// For the other regions to connect after a start, and between tries.
-const PAUSE: Duration = Duration::from_secs(60);
-
-pub(super) struct Collector {
+pub(super) struct GcDriver {
     pub region: RegionHandle,
     pub topology: Arc<Topology>,
     pub policies: watch::Receiver<Arc<Policy>>,
@@ -26,76 +24,78 @@ pub(super) struct Collector {
     pub relay: Relay,
 }
 
-pub(super) async fn keep_collecting(collector: Collector) {
-    let period = || collector.policies.borrow().jobs.keep_unused.to_std();
-    loop {
-        tokio::time::sleep(period().min(PAUSE)).await;
-        match collect(&collector).await {
-            Ok(0) => {}
-            Ok(bytes) => {
-                tracing::info!("deleted {} that no job needs", sunward_domain::Bytes(bytes).rounded())
-            }
-            Err(error) => tracing::warn!("the store was not cleared: {error}"),
-        }
-        // What one round condemns the next deletes, so this is how long an upload is safe.
-        let ended = Instant::now();
-        while ended.elapsed() < period() {
-            tokio::time::sleep(period().min(PAUSE)).await;
-        }
-    }
-}
-
-async fn collect(collector: &Collector) -> Result<u64, ApiError> {
-    let mut marks = Marks::default();
-    // This region first: it forgets a job only once the job's home knows all about it.
-    let others = collector
-        .topology
-        .regions
-        .iter()
-        .map(|region| &region.name)
-        .filter(|name| *name != collector.region.name());
-    for region in [collector.region.name()].into_iter().chain(others) {
-        let mut after = None;
+impl GcDriver {
+    pub async fn run(mut self, clock: Clock) {
+        let policy = self.policies.borrow_and_update().clone();
+        let mut collector = Collector::new(self.region.name().clone(), &self.topology, &policy, clock.now());
+        let mut input = Input::Tick;
         loop {
-            let page = ask(collector, region, after).await?;
-            page.logs.iter().for_each(|job| marks.keep_logs(job));
-            for (team, files) in page.files {
-                if !marks.is_new(&team, files) {
-                    continue;
+            let mut effects = collector.handle(clock.now(), input);
+            input = if let Some(task) = effects.tasks.pop() {
+                Input::Event(self.carry_out(task).await)
+            } else {
+                let next_round = effects.wake_at.expect("a collector with no task waits for its next round");
+                tokio::select! {
+                    () = tokio::time::sleep((next_round - clock.now()).at_least_zero().to_std()) => Input::Tick,
+                    Ok(()) = self.policies.changed() => Input::Policy(self.policies.borrow_and_update().clone()),
                 }
-                match sunward_files::chunks_of(&collector.store.of(&team), files).await {
-                    Ok(chunks) => chunks.into_iter().for_each(|digest| marks.keep_chunk(&team, digest)),
-                    // It lies in another region's store.
-                    Err(Error::Missing(_)) => {}
-                    Err(error @ Error::Unavailable(_)) => return Err(store_failure(error)),
-                    Err(error) => {
-                        tracing::warn!(
-                            "keeping all chunks of team {team}, as a list of its files cannot be read: {error}"
-                        );
-                        marks.keep_team(&team);
-                    }
+            };
+        }
+    }
+
+    async fn carry_out(&self, task: Task) -> Event {
+        match task {
+            Task::ListKept(region, request) => match self.list_kept(&region, request).await {
+                Ok(page) => Event::Kept(page),
+                Err(error) => {
+                    log_failed_round(error);
+                    Event::RegionUnavailable
                 }
-            }
-            after = page.after;
-            if after.is_none() {
-                break;
+            },
+            Task::ReadManifest(team, files) => Event::Manifest(self.read_manifest(&team, files).await),
+            Task::Sweep(marks) => {
+                self.sweep(&marks).await;
+                Event::SweepEnded
             }
         }
     }
-    collector.store.sweep(&marks).await.map_err(store_failure)
+
+    async fn list_kept(&self, region: &RegionName, request: KeptRequest) -> Result<Kept, ApiError> {
+        if region == self.region.name() {
+            kept(&self.region, request).await
+        } else {
+            Ok(self.relay.call(region, calls::ListKept, request).await?)
+        }
+    }
+
+    async fn read_manifest(&self, team: &TeamName, files: FileSet) -> ManifestRead {
+        match sunward_files::chunks_of(&self.store.of(team), files).await {
+            Ok(chunks) => ManifestRead::Chunks(chunks),
+            Err(Error::Missing(_)) => ManifestRead::Missing,
+            Err(error @ Error::Unavailable(_)) => {
+                log_failed_round(error);
+                ManifestRead::StoreUnavailable
+            }
+            Err(error) => {
+                tracing::warn!(
+                    "keeping all chunks of team {team}, because one of its manifests cannot be read: {error}"
+                );
+                ManifestRead::Unreadable
+            }
+        }
+    }
+
+    async fn sweep(&self, marks: &Marks) {
+        match self.store.sweep(marks).await {
+            Ok(0) => {}
+            Ok(bytes) => tracing::info!("deleted {} that no job needs", Bytes(bytes).rounded()),
+            Err(error) => log_failed_round(error),
+        }
+    }
 }
 
-async fn ask(
-    collector: &Collector,
-    region: &RegionName,
-    after: Option<sunward_domain::JobId>,
-) -> Result<Kept, ApiError> {
-    let request = KeptRequest { store: collector.region.name().clone(), after };
-    if region == collector.region.name() {
-        kept(&collector.region, request).await
-    } else {
-        Ok(collector.relay.call(region, calls::ListKept, request).await?)
-    }
+fn log_failed_round(error: impl std::fmt::Display) {
+    tracing::warn!("the store was not cleared: {error}");
 }
 
 /// Asks this region's state machine for one page of what it needs from a region's store.
@@ -103,6 +103,6 @@ pub(super) async fn kept(region: &RegionHandle, request: KeptRequest) -> Result<
     let collector = Caller::Operator("collector".parse().expect("a valid name"));
     match region.ask(&collector, Request::Kept(request)).await? {
         Response::Kept(kept) => Ok(kept),
-        other => unreachable!("what is kept was answered with {other:?}"),
+        other => unreachable!("a request for the kept files was answered with {other:?}"),
     }
 }

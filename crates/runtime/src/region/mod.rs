@@ -29,7 +29,7 @@ use self::api::endpoint::Endpoint;
 use self::api::{Api, AuditLog};
 use self::backup::{BackupService, BackupStore, Collection};
 use self::gauges::Gauges;
-use self::gc::Collector;
+use self::gc::GcDriver;
 use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
 use self::storage::journal::Journal;
@@ -143,7 +143,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         clock,
     ));
     let region = RegionHandle::new(spec.name.clone(), mailbox, replies);
-    let collector = Collector {
+    let collector = GcDriver {
         region: region.clone(),
         topology: site.topology.clone(),
         policies: policies.clone(),
@@ -160,7 +160,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         backups.clone(),
     ));
     actix::spawn(backups.run(policies.clone()));
-    actix::spawn(gc::keep_collecting(collector));
+    actix::spawn(collector.run(clock));
     RelayServer::new(site, region.clone(), api.clone(), store, policies.clone())
         .serve(&relay, &senders)
         .await?;

@@ -1,68 +1,37 @@
-//! The region's store of chunks and log pages, kept apart per team.
+//! The region's object store of chunks and log pages. Each team's objects are under a prefix of their own.
 
-use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
-use sunward_domain::{Digest, FileSet, JobId, TeamName, topology};
+use object_store::{ObjectStore, ObjectStoreExt};
+use sunward_domain::{Digest, TeamName, topology};
 use sunward_files::{Error, Store};
+use sunward_scheduler::gc::{Condemned, Marks, Object};
 use tokio::sync::Mutex;
 
 use crate::objects::{StoreLocation, chunk_path};
 use crate::relay::LogId;
 
-const LOOKUPS_AT_ONCE: usize = 32;
-const DELETIONS_AT_ONCE: usize = 250;
+const CONCURRENT_LOOKUPS: usize = 32;
+/// The number of objects that a sweep examines, and at most deletes, while it holds the lock.
+const SWEEP_BATCH: usize = 250;
 
 #[derive(Clone)]
 pub(crate) struct RegionStore {
     objects: Arc<dyn ObjectStore>,
-    /// What the last sweep found no use for, and nobody has asked about since. The next one deletes it.
-    /// Whoever else writes to the store asks here afterwards. A restart merely spares everything once more.
-    condemned: Arc<Mutex<HashSet<u64>>>,
+    /// The objects that the next sweep may delete. Every access spares its object. A node that writes to the
+    /// store directly looks its chunks up here afterwards, which spares them too.
+    condemned: Arc<Mutex<Condemned>>,
 }
 
-/// Eight bytes stand for each thing, as there may be millions.
-fn fingerprint(thing: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    thing.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// What a sweep must leave.
-#[derive(Default)]
-pub(crate) struct Marks(HashSet<u64>);
-
-impl Marks {
-    pub fn is_new(&mut self, team: &TeamName, files: FileSet) -> bool {
-        self.0.insert(fingerprint((team, files.root, files.bytes)))
-    }
-
-    pub fn keep_chunk(&mut self, team: &TeamName, digest: Digest) {
-        self.0.insert(fingerprint(chunk_path(team, digest)));
-    }
-
-    pub fn keep_team(&mut self, team: &TeamName) {
-        self.0.insert(fingerprint(("team", team.as_str())));
-    }
-
-    pub fn keep_logs(&mut self, job: &JobId) {
-        self.0.insert(fingerprint(("logs", job.to_string().as_str())));
-    }
-
-    /// Also what is not of a kind that we write.
-    fn keeps(&self, path: &Path) -> bool {
-        match path.as_ref().split('/').collect::<Vec<_>>()[..] {
-            [_, team, "chunks", _, _] => {
-                self.0.contains(&fingerprint(path)) || self.0.contains(&fingerprint(("team", team)))
-            }
-            [_, _, "logs", job, _, _] => self.0.contains(&fingerprint(("logs", job))),
-            _ => true,
-        }
+/// What the object at `path` is. This reverses [`chunk_path`] and [`LogPageId::path`].
+fn object_at(path: &Path) -> Object<'_> {
+    match path.as_ref().split('/').collect::<Vec<_>>()[..] {
+        [_, team, "chunks", _, digest] => Object::Chunk { team, digest },
+        [_, _, "logs", job, _, _] => Object::LogPage { job },
+        _ => Object::Unknown,
     }
 }
 
@@ -89,7 +58,8 @@ impl RegionStore {
         self.objects.clone()
     }
 
-    /// Does once all that the region will do, where no sweep looks.
+    /// Checks that the store allows a write, a read, a listing and a deletion. The test object is outside the
+    /// prefix that garbage collection sweeps.
     pub async fn probe(&self) -> object_store::Result<()> {
         let path = Path::from(format!("probe/{}", uuid::Uuid::new_v4()));
         self.objects.put(&path, "probe".into()).await?;
@@ -98,23 +68,21 @@ impl RegionStore {
         self.objects.delete(&path).await
     }
 
-    /// Deletes what this sweep and the one before both find unused, and returns how many bytes that was.
+    /// Deletes the objects that both this sweep and the previous one find unused, and returns their size in
+    /// bytes.
     pub(crate) async fn sweep(&self, marks: &Marks) -> Result<u64, Error> {
-        let (mut listing, mut bytes) =
-            (self.objects.list(Some(&"v1".into())).try_chunks(DELETIONS_AT_ONCE), 0);
-        while let Some(objects) = listing.try_next().await.map_err(|error| unavailable(error.1))? {
-            // Held while deleting, so that nobody is told that a chunk is there just before it goes.
+        let mut listing = self.objects.list(Some(&"v1".into())).try_chunks(SWEEP_BATCH);
+        let mut bytes = 0;
+        while let Some(mut batch) = listing.try_next().await.map_err(|error| unavailable(error.1))? {
+            // The lock is held during the deletions, so that no lookup reports a chunk that is about to
+            // disappear.
             let mut condemned = self.condemned.lock().await;
-            let is_due = |object: &ObjectMeta| {
-                let (key, is_unused) = (fingerprint(&object.location), !marks.keeps(&object.location));
-                let was_condemned = condemned.remove(&key);
-                condemned.extend((is_unused && !was_condemned).then_some(key));
-                is_unused && was_condemned
-            };
-            let due: Vec<_> = objects.into_iter().filter(is_due).collect();
-            bytes += due.iter().map(|object| object.size).sum::<u64>();
+            batch.retain(|object| {
+                condemned.should_delete(&object.location, object_at(&object.location), marks)
+            });
+            bytes += batch.iter().map(|object| object.size).sum::<u64>();
             let mut deletions =
-                self.objects.delete_stream(stream::iter(due).map(|object| Ok(object.location)).boxed());
+                self.objects.delete_stream(stream::iter(batch).map(|object| Ok(object.location)).boxed());
             while let Some(deleted) = deletions.next().await {
                 if_found(deleted)?;
             }
@@ -123,14 +91,15 @@ impl RegionStore {
     }
 
     async fn spare(&self, path: &Path) {
-        self.condemned.lock().await.remove(&fingerprint(path));
+        self.condemned.lock().await.spare(path);
     }
 
     pub(crate) fn of(&self, team: &TeamName) -> TeamStore {
-        TeamStore { objects: self.clone(), team: team.clone() }
+        TeamStore { store: self.clone(), team: team.clone() }
     }
 
-    /// A page only ever grows, so a shorter one is a late copy.
+    /// Writes a log page, unless the stored page is at least as long. A page only grows, so a shorter one is
+    /// a delayed upload.
     pub(crate) async fn put_log_page(&self, page: LogPageId<'_>, content: Bytes) -> Result<(), Error> {
         let path = page.path();
         if self.size(&path).await? < Some(content.len() as u64) {
@@ -165,7 +134,7 @@ impl RegionStore {
     }
 }
 
-/// One page of one rank's log, or the times of that page.
+/// The name of one page of a rank's log, or of the timestamps for that page.
 #[derive(Clone, Copy)]
 pub(crate) struct LogPageId<'a> {
     log: &'a LogId,
@@ -197,39 +166,42 @@ fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {
     }
 }
 
-/// The details name the bucket and the login, and are not for users.
+/// Logs a failure of the object store, and returns an error without the details. The details name the bucket
+/// and the login, which users must not see.
 pub(crate) fn unavailable(error: impl std::fmt::Display) -> Error {
     tracing::warn!("the store failed: {error}");
-    Error::Unavailable("an operator finds why in the region's log".into())
+    Error::Unavailable("an operator can find the cause in the region's log".into())
 }
 
+/// One team's chunks in the region's store.
 pub(crate) struct TeamStore {
-    objects: RegionStore,
+    store: RegionStore,
     team: TeamName,
 }
 
 impl Store for TeamStore {
     async fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>, Error> {
         let look_up = async |digest: &Digest| {
-            Ok(self.objects.size(&chunk_path(&self.team, *digest)).await?.is_none().then_some(*digest))
+            Ok(self.store.size(&chunk_path(&self.team, *digest)).await?.is_none().then_some(*digest))
         };
         let found: Vec<_> =
-            stream::iter(digests).map(look_up).buffered(LOOKUPS_AT_ONCE).try_collect().await?;
+            stream::iter(digests).map(look_up).buffered(CONCURRENT_LOOKUPS).try_collect().await?;
         Ok(found.into_iter().flatten().collect())
     }
 
     async fn put(&self, chunk: Bytes) -> Result<(), Error> {
-        self.objects.write(&chunk_path(&self.team, sunward_files::digest(&chunk)), chunk).await
+        self.store.write(&chunk_path(&self.team, sunward_files::digest(&chunk)), chunk).await
     }
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error> {
         let path = chunk_path(&self.team, digest);
-        let chunk = self.objects.read(&path).await?.ok_or(Error::Missing(digest))?;
-        // Its reader will refuse it. Left there, it would pass for a part of every later checkpoint with that content.
+        let chunk = self.store.read(&path).await?.ok_or(Error::Missing(digest))?;
+        // The reader verifies the chunk and refuses a damaged one. It is moved aside, because otherwise every
+        // later checkpoint with the same content would skip the upload and refer to it.
         if sunward_files::digest(&chunk) != digest {
             tracing::error!("{path} is damaged, and is moved to damaged/");
             _ = if_found(
-                self.objects.objects.rename(&path, &format!("damaged/{}/{digest}", self.team).into()).await,
+                self.store.objects.rename(&path, &format!("damaged/{}/{digest}", self.team).into()).await,
             );
         }
         Ok(chunk)
@@ -243,7 +215,8 @@ mod tests {
     #[tokio::test]
     async fn a_damaged_chunk_is_asked_for_again_once_it_has_been_read() {
         let folder = tempfile::tempdir().unwrap();
-        let (team, digest) = ("t".parse().unwrap(), sunward_files::digest(b"weights"));
+        let team = "t".parse().unwrap();
+        let digest = sunward_files::digest(b"weights");
         let store = RegionStore::at(&StoreLocation::Folder(folder.path().into())).unwrap().of(&team);
         store.put("weights".into()).await.unwrap();
         std::fs::write(folder.path().join(chunk_path(&team, digest).as_ref()), "weighs").unwrap();
@@ -256,11 +229,12 @@ mod tests {
     #[tokio::test]
     async fn a_chunk_goes_only_if_two_sweeps_find_no_use_for_it_and_nobody_asks_between_them() {
         let folder = tempfile::tempdir().unwrap();
-        let (store, team) =
-            (RegionStore::at(&StoreLocation::Folder(folder.path().into())).unwrap(), "t".parse().unwrap());
+        let store = RegionStore::at(&StoreLocation::Folder(folder.path().into())).unwrap();
+        let team = "t".parse().unwrap();
         let chunks = ["kept", "asked about", "unused", "new"].map(Bytes::from);
         let digests = chunks.clone().map(|chunk| sunward_files::digest(&chunk));
-        let (own, mut marks) = (store.of(&team), Marks::default());
+        let own = store.of(&team);
+        let mut marks = Marks::default();
         for chunk in &chunks[..3] {
             own.put(chunk.clone()).await.unwrap();
         }
