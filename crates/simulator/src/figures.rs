@@ -1,4 +1,4 @@
-//! What a run cost and how well it kept its promises, worked out from the ledger alone.
+//! The cost and service levels of a replay, computed from the scenario and the ledger alone.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -13,25 +13,32 @@ use crate::{Ledger, Scenario};
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Figures {
     pub jobs: usize,
-    /// Rent, and the egress that attempts used. Owned and reserved nodes are already paid for.
+    /// The rent, plus the cost of the copies that attempts used. Owned and reserved nodes are not included.
     pub spend_usd: f64,
     pub spot_usd: f64,
     pub on_demand_usd: f64,
     pub egress_usd: f64,
-    /// Copies that no attempt used, such as for a handoff that was called off. Not part of the spend.
+    /// The cost of copies that no attempt used, such as those for an aborted handoff. It is not part of
+    /// `spend_usd`.
     pub unused_egress_usd: f64,
-    /// Owned and reserved nodes at the topology's prices, between the scenario's start and end.
+    /// The cost of owned and reserved nodes at the topology's prices, from the scenario's start to its end.
     pub paid_for_usd: f64,
-    /// Of CO₂, from the GPUs while jobs held them.
+    /// The CO₂ emitted for GPUs while jobs held them.
     pub carbon_tonnes: Option<f64>,
+    /// The percentage of jobs with a deadline that missed it.
     pub missed_pct: f64,
+    /// The same as `missed_pct`, with each job weighted by its GPU-hours.
     pub missed_work_pct: f64,
+    /// The most hours by which a job missed its deadline.
     pub worst_overrun_h: f64,
+    /// The percentage of development jobs that waited longer than the scenario's `development_wait`.
     pub development_late_pct: f64,
+    /// The same as `development_late_pct`, with each job weighted by its GPU-hours.
     pub development_late_work_pct: f64,
-    /// Kept work on paid-for GPUs between the scenario's start and end. `None` if there are none.
+    /// The percentage of owned and reserved GPU time, from the scenario's start to its end, that went into
+    /// kept work. It is `None` if the fleet has no such GPUs.
     pub fleet_useful_pct: Option<f64>,
-    /// From submit to the first start.
+    /// The median of the hours from a job's submission to its first start.
     pub median_wait_h: f64,
     pub p95_wait_h: f64,
     pub mean_completion_h: f64,
@@ -40,12 +47,12 @@ pub struct Figures {
 }
 
 /// A job and its attempts, in order.
-pub(crate) struct Story<'a> {
+pub(crate) struct JobRun<'a> {
     pub job: &'a JobRow,
     pub attempts: Vec<&'a AttemptRow>,
 }
 
-impl<'a> Story<'a> {
+impl<'a> JobRun<'a> {
     pub fn all(scenario: &'a Scenario, ledger: &'a Ledger) -> Vec<Self> {
         let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
         for attempt in &ledger.attempts {
@@ -54,7 +61,7 @@ impl<'a> Story<'a> {
         scenario
             .jobs
             .iter()
-            .filter_map(|job| Some(Story { job, attempts: by_name.remove(&job.id)? }))
+            .filter_map(|job| Some(JobRun { job, attempts: by_name.remove(&job.id)? }))
             .collect()
     }
 
@@ -74,9 +81,11 @@ impl<'a> Story<'a> {
         self.job.gpus().as_f64() * self.job.runtime.as_hours()
     }
 
+    /// The cost in dollars of the copies that the job needed: its data once to each region that it ran in,
+    /// and its checkpoint at each move.
     fn egress(&self, scenario: &Scenario) -> f64 {
-        let (home, transfer) =
-            (&self.job.region, |from, to, bytes| scenario.topology.transfer(from, to, bytes).cost.0);
+        let home = &self.job.region;
+        let transfer = |from, to, bytes| scenario.topology.transfer(from, to, bytes).cost.0;
         let mut usd = 0.0;
         for (index, attempt) in self.attempts.iter().enumerate() {
             let earlier = &self.attempts[..index];
@@ -92,47 +101,44 @@ impl<'a> Story<'a> {
 }
 
 impl Figures {
-    /// `ledger` is from a finished replay of `scenario`.
+    /// Computes the figures from the ledger of a finished replay of `scenario`.
     pub fn of(scenario: &Scenario, ledger: &Ledger) -> Self {
-        let stories = Story::all(scenario, ledger);
-        let egress: f64 = stories.iter().map(|story| story.egress(scenario)).sum();
+        let runs = JobRun::all(scenario, ledger);
+        let egress: f64 = runs.iter().map(|run| run.egress(scenario)).sum();
         let rent = rent_by_purchase(scenario, &ledger.leases);
         let rent_of = |purchase| rent.get(&purchase).copied().unwrap_or(0.0);
         let (missed_pct, missed_work_pct) =
-            shares(&stories, |job| job.deadline.is_some(), |story| story.overrun() > Duration::ZERO);
-        let (development_late_pct, development_late_work_pct) = shares(
-            &stories,
+            failure_pcts(&runs, |job| job.deadline.is_some(), |run| run.overrun() > Duration::ZERO);
+        let (development_late_pct, development_late_work_pct) = failure_pcts(
+            &runs,
             |job| job.class == Class::Development,
-            |story| story.wait() > scenario.development_wait,
+            |run| run.wait() > scenario.development_wait,
         );
-        let completion: f64 = stories.iter().map(|story| (story.end() - story.job.submit).as_hours()).sum();
-        let mut waits: Vec<_> = stories.iter().map(Story::wait).collect();
+        let completion: f64 = runs.iter().map(|run| (run.end() - run.job.submit).as_hours()).sum();
+        let mut waits: Vec<_> = runs.iter().map(JobRun::wait).collect();
         waits.sort_unstable();
         let wait_h = |share: f64| {
             waits.get((waits.len() as f64 * share) as usize).map_or(0.0, |wait| round(wait.as_hours(), 2))
         };
-        let pairs = || stories.iter().flat_map(|story| story.attempts.windows(2));
+        let pairs = || runs.iter().flat_map(|run| run.attempts.windows(2));
         Self {
-            jobs: stories.len(),
+            jobs: runs.len(),
             spend_usd: round(rent.values().sum::<f64>() + egress, 0),
             spot_usd: round(rent_of(Purchase::Spot), 0),
             on_demand_usd: round(rent_of(Purchase::OnDemand), 0),
             egress_usd: round(egress, 0),
             unused_egress_usd: round((ledger.egress.0 - egress).max(0.0), 0),
             paid_for_usd: round(paid_for_usd(scenario), 0),
-            carbon_tonnes: carbon_tonnes(scenario, &stories),
+            carbon_tonnes: carbon_tonnes(scenario, &runs),
             missed_pct,
             missed_work_pct,
-            worst_overrun_h: round(
-                stories.iter().map(Story::overrun).max().unwrap_or_default().as_hours(),
-                1,
-            ),
+            worst_overrun_h: round(runs.iter().map(JobRun::overrun).max().unwrap_or_default().as_hours(), 1),
             development_late_pct,
             development_late_work_pct,
-            fleet_useful_pct: useful_pct(scenario, &stories),
+            fleet_useful_pct: useful_pct(scenario, &runs),
             median_wait_h: wait_h(0.5),
             p95_wait_h: wait_h(0.95),
-            mean_completion_h: round(completion / stories.len().max(1) as f64, 2),
+            mean_completion_h: round(completion / runs.len().max(1) as f64, 2),
             restarts: pairs().count(),
             moves: pairs().filter(|pair| pair[0].region != pair[1].region).count(),
         }
@@ -144,22 +150,23 @@ fn round(value: f64, decimals: i32) -> f64 {
     (value * 10_f64.powi(decimals)).round() / 10_f64.powi(decimals) + 0.0
 }
 
-/// Of the jobs that count, the percentage that failed: by number, and by work.
-fn shares(
-    stories: &[Story],
+/// The percentage of the jobs selected by `counts` that failed, first by number and then by GPU-hours.
+fn failure_pcts(
+    runs: &[JobRun],
     counts: impl Fn(&JobRow) -> bool,
-    failed: impl Fn(&Story) -> bool,
+    failed: impl Fn(&JobRun) -> bool,
 ) -> (f64, f64) {
-    let share = |weight: fn(&Story) -> f64| {
-        let counted = || stories.iter().filter(|story| counts(story.job));
-        let (bad, all): (f64, f64) =
-            (counted().filter(|story| failed(story)).map(weight).sum(), counted().map(weight).sum());
+    let share = |weight: fn(&JobRun) -> f64| {
+        let counted = || runs.iter().filter(|run| counts(run.job));
+        let bad: f64 = counted().filter(|run| failed(run)).map(weight).sum();
+        let all: f64 = counted().map(weight).sum();
         if all > 0.0 { round(100.0 * bad / all, 2) } else { 0.0 }
     };
-    (share(|_| 1.0), share(|story| story.gpu_hours()))
+    (share(|_| 1.0), share(|run| run.gpu_hours()))
 }
 
-/// `span`, cut where an hour may begin in some time zone.
+/// Splits `span` at each quarter of an hour, because an hour of local time may begin at any of them. Yields
+/// the start of each quarter, and how much of it is inside `span`.
 fn quarters(span: Range<Timestamp>) -> impl Iterator<Item = (Timestamp, Duration)> {
     let quarter = Duration::minutes(15).millis();
     (span.start.millis().div_euclid(quarter)..).map_while(move |number| {
@@ -181,10 +188,12 @@ fn rent_by_purchase(scenario: &Scenario, leases: &[LeaseRow]) -> BTreeMap<Purcha
             let first_change = prices.partition_point(|row| row.time <= lease.start);
             let mut price =
                 prices[..first_change].last().map_or(cluster.list_rent(), |row| row.market.usd_per_gpu_hour);
-            let (mut since, mut usd_per_gpu) = (lease.start, 0.0);
+            let mut since = lease.start;
+            let mut usd_per_gpu = 0.0;
             for row in prices[first_change..].iter().take_while(|row| row.time < lease.end) {
                 usd_per_gpu += hours_charged(since..row.time) * price;
-                (since, price) = (row.time, row.market.usd_per_gpu_hour);
+                since = row.time;
+                price = row.market.usd_per_gpu_hour;
             }
             usd_per_gpu += hours_charged(since..lease.end) * price;
             *rent.entry(cluster.purchase).or_default() += usd_per_gpu * f64::from(cluster.gpus_per_node);
@@ -201,21 +210,23 @@ fn paid_for_usd(scenario: &Scenario) -> f64 {
     each_hour.sum::<f64>() * (scenario.end - scenario.start).as_hours()
 }
 
-/// `None` unless the intensity of every grid that was used is known.
-fn carbon_tonnes(scenario: &Scenario, stories: &[Story]) -> Option<f64> {
-    let tonnes = |story: &Story, attempt: &AttemptRow| {
-        let (grid, (_, spec)) =
-            (scenario.carbon.get(&attempt.region)?, scenario.topology.cluster(&attempt.cluster)?);
+/// The tonnes of CO₂ emitted, or `None` unless the carbon intensity is known for every region that ran a job.
+fn carbon_tonnes(scenario: &Scenario, runs: &[JobRun]) -> Option<f64> {
+    if scenario.carbon.is_empty() {
+        return None;
+    }
+    let tonnes = |run: &JobRun, attempt: &AttemptRow| {
+        let grid = scenario.carbon.get(&attempt.region)?;
+        let (_, spec) = scenario.topology.cluster(&attempt.cluster)?;
         let parts = quarters(attempt.start..attempt.end)
             .map(|(at, length)| Some(spec.tonnes(grid.at(at)?) * length.as_hours()));
-        Some(parts.sum::<Option<f64>>()? * story.job.gpus().as_f64())
+        Some(parts.sum::<Option<f64>>()? * run.job.gpus().as_f64())
     };
-    let each =
-        stories.iter().flat_map(|story| story.attempts.iter().map(move |attempt| tonnes(story, attempt)));
-    each.sum::<Option<f64>>().filter(|_| !scenario.carbon.is_empty()).map(|tonnes| round(tonnes, 2))
+    let each = runs.iter().flat_map(|run| run.attempts.iter().map(move |attempt| tonnes(run, attempt)));
+    each.sum::<Option<f64>>().map(|tonnes| round(tonnes, 2))
 }
 
-fn useful_pct(scenario: &Scenario, stories: &[Story]) -> Option<f64> {
+fn useful_pct(scenario: &Scenario, runs: &[JobRun]) -> Option<f64> {
     let paid: Vec<_> = scenario
         .topology
         .clusters()
@@ -229,9 +240,9 @@ fn useful_pct(scenario: &Scenario, stories: &[Story]) -> Option<f64> {
         let kept = (attempt.working_from + attempt.kept).min(scenario.end) - attempt.working_from;
         if is_paid { kept.at_least_zero().as_hours() } else { 0.0 }
     };
-    let useful: f64 = stories
+    let useful: f64 = runs
         .iter()
-        .map(|story| story.job.gpus().as_f64() * story.attempts.iter().map(kept_hours).sum::<f64>())
+        .map(|run| run.job.gpus().as_f64() * run.attempts.iter().map(kept_hours).sum::<f64>())
         .sum();
     (gpus > 0.0).then(|| round(100.0 * useful / (gpus * (scenario.end - scenario.start).as_hours()), 1))
 }

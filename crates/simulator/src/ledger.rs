@@ -1,4 +1,4 @@
-//! What happened on the nodes, whatever the scheduler believed.
+//! The ledger: what really ran and was rented in a simulation, independent of the scheduler's own records.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,10 +8,10 @@ use sunward_domain::{ClusterName, Duration, JobId, NodeName, RegionName, Timesta
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Ledger {
-    /// In order of ending.
+    /// The attempts, in the order in which they ended.
     pub attempts: Vec<AttemptRow>,
     pub leases: Vec<LeaseRow>,
-    /// Every copy between regions, used or not.
+    /// The cost of all copies between regions, including those that no attempt used.
     pub egress: Usd,
     /// The scenario's own name for each job.
     pub names: BTreeMap<JobId, String>,
@@ -26,16 +26,20 @@ pub struct AttemptRow {
     pub start: Timestamp,
     pub end: Timestamp,
     pub outcome: AttemptEnd,
-    /// When its restore ended.
+    /// The time at which the attempt had loaded its checkpoint and began to work.
     pub working_from: Timestamp,
-    /// Work that it did and that was not lost.
+    /// The work that the attempt did and saved or completed.
     pub kept: Duration,
 }
 
+/// How an attempt ended.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum AttemptEnd {
+    /// The program reached the end of its work.
     Completed,
+    /// The attempt was stopped with the checkpoint signal.
     Preempted,
+    /// The attempt was killed without a signal, or lost a node.
     Reclaimed,
 }
 

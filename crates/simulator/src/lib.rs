@@ -1,7 +1,7 @@
 //! The production state machines on virtual time.
 //!
-//! [`World`] is the driver: it stands in for the network, disks, processes, stores and providers, and
-//! makes no scheduling decision. [`replay`] feeds it a [`Scenario`] and keeps the ledger.
+//! [`World`] is the driver. It simulates the network, disks, processes, stores and providers, and makes no
+//! scheduling decision. [`replay()`] submits the jobs of a [`Scenario`] to it, and returns the [`Ledger`].
 
 mod figures;
 mod ledger;

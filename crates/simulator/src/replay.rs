@@ -14,16 +14,20 @@ use sunward_protocol::api::{ApiError, Caller, SubmitRequest};
 use crate::ledger::AttemptEnd;
 use crate::{Forecaster, Ledger, OnSignal, Program, Scenario, World};
 
-/// With no job finishing for this long after the last arrival, the rest never will.
-const PATIENCE: Duration = Duration::hours(24 * 30);
+/// The time without a finished job, beyond the scenario's end and its longest job, after which a replay
+/// counts as stuck.
+const STALL_LIMIT: Duration = Duration::hours(24 * 30);
 const SHORTEST_ROUND: Duration = Duration::minutes(1);
+/// The number of different lengths that [`round_for`] chooses from, one second apart.
 const ROUND_LENGTHS: u64 = 10;
 
+/// The source of the demand forecasts that the planner gets in a replay.
 pub enum ForecastMode {
-    /// The same planner, given each region's flat average.
+    /// Each region's average demand so far, for every future step.
     None,
+    /// A forecaster that learns from past demand, as in production.
     Learned(Forecaster),
-    /// The true arrivals. The only mode that sees the future.
+    /// The scenario's true arrivals. This is the only mode that uses knowledge of the future.
     Oracle,
 }
 
@@ -37,18 +41,18 @@ pub enum ReplayError {
     Stuck { unfinished: usize, first: String },
 }
 
-/// The length of a planning round. A second more or less changes many later choices, so seeds that differ
-/// in it show how much of a difference between two runs is chance.
+/// The length of a planning round for a seed. One second more or less changes many later decisions, so
+/// comparing seeds shows how much of a difference between two runs is chance.
 pub fn round_for(seed: u64) -> Duration {
     SHORTEST_ROUND + Duration::seconds((seed.wrapping_sub(1) % ROUND_LENGTHS) as i64)
 }
 
-/// A scenario part of the way through.
+/// A replay in progress.
 pub struct Replay<'a> {
     pub world: World,
     scenario: &'a Scenario,
     policy: Policy,
-    /// Of the jobs submitted so far.
+    /// The scenario's own name for each job that has been submitted so far.
     names: BTreeMap<JobId, String>,
 }
 
@@ -60,8 +64,12 @@ impl<'a> Replay<'a> {
             ForecastMode::Learned(forecaster) => forecaster,
             ForecastMode::Oracle => oracle(scenario, &policy),
         };
-        let mut world =
-            World::new(with_lawful_links(&scenario.topology), policy.clone(), scenario.start, forecaster);
+        let mut world = World::new(
+            with_hub_in_every_jurisdiction(&scenario.topology),
+            policy.clone(),
+            scenario.start,
+            forecaster,
+        );
         for region in &scenario.topology.regions {
             world.import_history(&region.name, scenario.history_of(&region.name));
         }
@@ -76,7 +84,8 @@ impl<'a> Replay<'a> {
     pub fn run_until(&mut self, end: Timestamp) -> Result<(), ReplayError> {
         while let Some(job) = self.scenario.jobs.get(self.names.len()).filter(|job| job.submit <= end) {
             self.world.run_until(job.submit);
-            // A policy that gives teams no shares is not asked to keep them fair.
+            // Teams that the policy does not list are merged into one, so that no fair share applies between
+            // them.
             let team = self
                 .policy
                 .team(&job.team)
@@ -104,21 +113,26 @@ impl<'a> Replay<'a> {
     }
 }
 
-/// `on_progress` hears how many jobs have finished, once for each simulated hour.
+/// Replays a scenario until every job has finished and every lease has ended. `on_progress` receives the
+/// number of finished jobs after each simulated hour.
 pub fn replay(
     scenario: &Scenario,
     policy: &Policy,
     forecast: ForecastMode,
     mut on_progress: impl FnMut(usize),
 ) -> Result<Ledger, ReplayError> {
-    let (mut replay, mut last_progress) = (Replay::new(scenario, policy, forecast), (0, scenario.end));
+    let mut replay = Replay::new(scenario, policy, forecast);
+    let mut last_completed = 0;
+    let mut last_progress_at = scenario.end;
     while replay.world.completed() < scenario.jobs.len() || replay.world.leased_nodes() > 0 {
         replay.run_until(replay.world.now() + Duration::hours(1))?;
-        let (completed, now) = (replay.world.completed(), replay.world.now());
+        let completed = replay.world.completed();
+        let now = replay.world.now();
         on_progress(completed);
-        if completed > last_progress.0 {
-            last_progress = (completed, now.max(scenario.end));
-        } else if now > last_progress.1 + PATIENCE + longest_runtime(scenario) {
+        if completed > last_completed {
+            last_completed = completed;
+            last_progress_at = now.max(scenario.end);
+        } else if now > last_progress_at + STALL_LIMIT + longest_runtime(scenario) {
             return Err(replay.into_stuck());
         }
     }
@@ -129,15 +143,15 @@ fn longest_runtime(scenario: &Scenario) -> Duration {
     scenario.jobs.iter().map(|job| job.runtime).max().unwrap_or_default()
 }
 
-/// Tells the policy what the scenario says of its jobs. The timings are stretched because this network
-/// never fails, and a heartbeat every second would be nearly all of the work.
+/// Adapts a policy to the scenario's checkpoint times and wait target. Heartbeats become rare, because a
+/// replay's network never fails and frequent heartbeats would take nearly all of the running time.
 fn fit_to(scenario: &Scenario, mut policy: Policy) -> Policy {
     policy.jobs.save = scenario.checkpoint.save;
     policy.jobs.restore = scenario.checkpoint.restore;
     policy.jobs.checkpoint_every = scenario.checkpoint.every;
     policy.jobs.grace = policy.jobs.grace.max(scenario.checkpoint.save);
     policy.classes.entry(Class::Development).or_default().max_wait.get_or_insert(scenario.development_wait);
-    // Every job of a scenario has its work, and then ends.
+    // Every job of a scenario ends after its run time, so even an inference job must not be restarted.
     policy.classes.entry(Class::Inference).or_default().restarts = Some(false);
     policy.planner.hour = Duration::hours(1);
     policy.timing = Timing {
@@ -149,14 +163,15 @@ fn fit_to(scenario: &Scenario, mut policy: Policy) -> Policy {
     policy
 }
 
-/// A scenario's links are direct, so no job crosses the hub's jurisdiction.
-fn with_lawful_links(topology: &Topology) -> Topology {
+/// Puts the hub in every jurisdiction. A scenario's links are direct, so the hub must not restrict any move.
+fn with_hub_in_every_jurisdiction(topology: &Topology) -> Topology {
     let mut topology = topology.clone();
     topology.hub.jurisdictions =
         topology.regions.iter().flat_map(|region| region.jurisdictions.clone()).collect();
     topology
 }
 
+/// The job file for a scenario's job. `index` makes the digest of its inputs unique.
 fn spec_of(job: &JobRow, index: u64) -> JobSpec {
     let mut root = [0xda; 32];
     root[..8].copy_from_slice(&index.to_le_bytes());

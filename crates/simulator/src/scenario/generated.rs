@@ -1,4 +1,5 @@
-//! The built-in scenario: three regions whose people submit by day, and spot markets that come and go.
+//! The built-in scenario: three regions whose users submit during their working day, and spot markets whose
+//! supply varies.
 
 use chrono::{Datelike, Timelike};
 use rand::seq::IndexedRandom;
@@ -14,20 +15,21 @@ use sunward_protocol::agent::Market;
 use super::{Checkpointing, MarketRow, Scenario};
 
 const TOPOLOGY: &str = include_str!("../../../../topology/simulated.toml");
-/// A Monday.
+/// The start of the scenario, which is a Monday.
 const START: &str = "2026-03-02T00:00:00Z";
 const DAYS: i64 = 4;
 const HISTORY_DAYS: i64 = 21;
 const GB: u64 = 1_000_000_000;
 
-/// One kind of job, as it arrives in each region.
+/// The arrival process of one class of job. It is the same in every region, by local time.
 struct Stream {
     class: Class,
+    /// The mean number of arrivals in the busiest hour of a weekday.
     per_busy_hour: f64,
     median_hours: f64,
-    /// Nodes and GPUs per node, drawn evenly.
+    /// Pairs of node count and GPUs per node. Each job draws one uniformly.
     shapes: &'static [(u16, u64)],
-    /// The deadline, in time limits after the submit.
+    /// The time from submission to the deadline, as a multiple of the time limit. One hour is added to it.
     deadline: Option<f64>,
 }
 
@@ -65,7 +67,7 @@ impl Scenario {
             for (region, stream) in
                 topology.regions.iter().flat_map(|region| STREAMS.iter().map(move |stream| (region, stream)))
             {
-                stream.arrive(region, start + Duration::hours(hour), &mut random, &mut jobs);
+                stream.add_arrivals(region, start + Duration::hours(hour), &mut random, &mut jobs);
             }
         }
         jobs.sort_by_key(|job| job.submit);
@@ -91,7 +93,13 @@ impl Scenario {
 }
 
 impl Stream {
-    fn arrive(&self, region: &Region, hour: Timestamp, random: &mut ChaCha8Rng, jobs: &mut Vec<JobRow>) {
+    fn add_arrivals(
+        &self,
+        region: &Region,
+        hour: Timestamp,
+        random: &mut ChaCha8Rng,
+        jobs: &mut Vec<JobRow>,
+    ) {
         let local = hour.utc().with_timezone(&region.timezone);
         let daylight = (-((f64::from(local.hour()) - 13.0) / 4.5).powi(2)).exp();
         let weekday = if local.weekday().number_from_monday() <= 5 { 1.0 } else { 0.3 };
@@ -115,7 +123,10 @@ impl Stream {
                 runtime,
                 time_limit,
                 deadline: self.deadline.map(|limits| submit + time_limit * limits + Duration::hours(1)),
-                residency: region.jurisdictions.first().filter(|_| random.random_bool(0.1)).cloned(),
+                residency: match region.jurisdictions.first() {
+                    Some(own) if random.random_bool(0.1) => Some(own.clone()),
+                    _ => None,
+                },
                 checkpoint_bytes: 4 * GB * gpus * u64::from(nodes),
                 data_bytes: GB * random.random_range(1..100),
             });

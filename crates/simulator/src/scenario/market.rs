@@ -29,7 +29,8 @@ fn read_offer(row: &Row, topology: &Topology) -> Result<MarketRow, Malformed> {
     Ok(MarketRow { time: row.require("time", Row::time)?, cluster, market })
 }
 
-/// Of two rows for one cluster and instant the later stands, but only in a log does later mean newer.
+/// Keeps one row for each cluster and instant. If each cluster's rows are in order of time, the file is a log
+/// and the later row wins. Otherwise two rows that differ are an error.
 fn one_for_each_instant(rows: Vec<(u64, MarketRow)>) -> Result<Vec<MarketRow>, Malformed> {
     let mut latest = BTreeMap::new();
     let is_log =

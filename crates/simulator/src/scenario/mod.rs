@@ -1,4 +1,4 @@
-//! A fleet, its jobs and its markets over some days, read from files or generated.
+//! A scenario: a fleet with its jobs and markets over a period, either read from files or generated.
 
 mod generated;
 mod market;
@@ -22,18 +22,21 @@ pub struct Scenario {
     pub topology: Topology,
     pub start: Timestamp,
     pub end: Timestamp,
+    /// The longest wait for a development job that still counts as on time.
     pub development_wait: Duration,
     pub checkpoint: Checkpointing,
-    /// In order of arrival.
+    /// The jobs to replay, in order of submission.
     pub jobs: Vec<JobRow>,
+    /// Earlier jobs, which regions learn demand from but do not run.
     pub history: Vec<JobRow>,
-    /// In order of time.
+    /// The changes of the markets, in order of time.
     pub market: Vec<MarketRow>,
     pub carbon: BTreeMap<RegionName, Intensity>,
-    /// What was assumed in making it, for a report to say.
+    /// The assumptions behind the scenario, which reports repeat.
     pub assumptions: Vec<String>,
 }
 
+/// How long every job takes to save and to restore a checkpoint, and how often it saves.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Checkpointing {
@@ -67,7 +70,7 @@ struct ScenarioFile {
 }
 
 impl ScenarioFile {
-    /// TOML's own date-times and quoted ones read alike.
+    /// The start and the end. Each may be a TOML date-time or a quoted string.
     fn span(&self) -> Result<(Timestamp, Timestamp), Invalid> {
         let read = |field: &str, value: &toml::Value| {
             let text =
@@ -132,7 +135,8 @@ fn load_topology(path: &Path) -> Result<(Topology, BTreeMap<RegionName, Intensit
     Ok((topology, carbon))
 }
 
-/// A live fleet may lean on a default link. A scenario's figures must not.
+/// Checks that the topology has a link between every two regions. A live fleet may rely on the default link,
+/// but a scenario's figures must not.
 fn check_links(topology: &Topology) -> Result<(), Malformed> {
     let names = || topology.regions.iter().map(|region| &region.name);
     let mut pairs = names().flat_map(|from| names().map(move |to| (from, to)));

@@ -1,4 +1,4 @@
-//! The same days, on another fleet or with more or less work.
+//! Variations of a scenario: another fleet, or more or less load.
 
 use std::path::Path;
 
@@ -14,7 +14,8 @@ use super::{Scenario, load_topology};
 const MAX_NODES: u32 = 100_000;
 
 impl Scenario {
-    /// A market whose cluster is no longer rented is left out.
+    /// Replaces the fleet with the topology at `path`. Market rows are dropped if their cluster is not rented
+    /// there.
     pub fn on_topology(mut self, path: &Path) -> Result<Self, FileError> {
         (self.topology, self.carbon) = load_topology(path)?;
         let topology = &self.topology;
@@ -47,9 +48,11 @@ impl Scenario {
         Ok(self)
     }
 
-    /// Keeps a random share of the jobs, or adds copies of them, each on another day at the same hour.
+    /// Scales the number of jobs by `load`. Below 1 a random share of the jobs is kept. Above 1 copies are
+    /// added, each at the same time of day on a random day.
     pub fn with_load(mut self, load: f64, seed: u64) -> Self {
-        let (mut random, days) = (ChaCha8Rng::seed_from_u64(seed), Duration::hours(24));
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let day = Duration::hours(24);
         for jobs in [&mut self.jobs, &mut self.history] {
             let Some((first, last)) =
                 jobs.first().zip(jobs.last()).map(|(first, last)| (first.submit, last.submit))
@@ -59,15 +62,17 @@ impl Scenario {
             let mut scaled = Vec::new();
             for job in jobs.drain(..) {
                 let copies = load as usize + usize::from(random.random::<f64>() < load.fract());
-                let (before, after) =
-                    ((job.submit - first).per(days) as i64, (last - job.submit).per(days) as i64);
+                let before = (job.submit - first).per(day) as i64;
+                let after = (last - job.submit).per(day) as i64;
                 for copy in 1..copies {
-                    let shift = days * random.random_range(-before..=after) as f64;
-                    let (submit, deadline) =
-                        (job.submit + shift, job.deadline.map(|deadline| deadline + shift));
+                    let shift = day * random.random_range(-before..=after) as f64;
+                    let submit = job.submit + shift;
+                    let deadline = job.deadline.map(|deadline| deadline + shift);
                     scaled.push(JobRow { id: format!("{}+{copy}", job.id), submit, deadline, ..job.clone() });
                 }
-                scaled.extend((copies > 0).then_some(job));
+                if copies > 0 {
+                    scaled.push(job);
+                }
             }
             scaled.sort_by_key(|job| job.submit);
             *jobs = scaled;

@@ -1,4 +1,4 @@
-//! Reservations, and the jobs that may slip in before them.
+//! Backfill: reservations for waiting jobs, and the jobs that may start ahead of them.
 
 use sunward_domain::JobState::*;
 use sunward_domain::Timestamp;
@@ -30,7 +30,8 @@ fn a_large_job_starts_by_its_reservation_though_small_ones_arrive_without_end() 
     }
 }
 
-/// Half of a node is busy for an hour, and a job waits for all of it.
+/// A fleet of one node, half of which is busy for an hour. Also returns the job that waits for the whole
+/// node.
 fn reserved_node(policy: &str) -> (Story, sunward_domain::JobId) {
     let mut story = fleet().site("a", 1).policy(policy).start();
     story.submit("a", job("1h", "gpus: 4, time: 1h"));

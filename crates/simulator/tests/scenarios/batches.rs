@@ -41,8 +41,8 @@ fn an_array_fails_if_a_task_does_and_a_cancel_reaches_tasks_in_other_regions() {
 fn a_dependent_runs_or_ends_saying_why_in_any_region() {
     for home in ["a", "b"] {
         let mut story = fleet().site("a", 1).site("b", 1).start();
-        let (good, bad) =
-            (story.submit("a", job("10m", "regions: [b]")), story.submit("a", job("10m", "").failing(0, 1)));
+        let good = story.submit("a", job("10m", "regions: [b]"));
+        let bad = story.submit("a", job("10m", "").failing(0, 1));
         let afters = [
             format!("{good}"),
             format!("{bad}"),

@@ -1,8 +1,8 @@
-//! Spending caps: no lease is taken that a cap has no room for, and no job is stopped for one.
+//! Spending caps. No node is rented beyond a cap, and no running job is stopped because of one.
 
 use crate::story::*;
 
-/// Eight GPUs cost $80 an hour in each region.
+/// Two regions with only on-demand nodes, each of which costs $80 an hour.
 fn renting(policy: &str) -> Story {
     let fleet =
         fleet().region("a").cluster("a", "on-demand", 4, 10.0).region("b").cluster("b", "on-demand", 4, 10.0);
@@ -22,13 +22,15 @@ fn a_team_rents_up_to_its_cap_in_all_regions_together_and_again_the_next_day() {
     story.submit("b", two_hours());
     story.pass("15m");
 
-    let (over, other) = (story.submit("a", two_hours()), story.submit("a", two_hours().by("speech")));
+    let over = story.submit("a", two_hours());
+    let other = story.submit("a", two_hours().by("speech"));
     story.pass("23h");
     let why = story.wait(&over, "over_cap");
     assert_eq!([story.attempts(&over), story.attempts(&other)], ["", "a succeeded"]);
     story.pass("4h");
 
-    // Two boots and two runs. The idle minutes are the fleet's.
+    // The team pays for two boots and two runs. The minutes in which the nodes were idle are charged to the
+    // fleet.
     assert_eq!(
         (why["holder"].as_str(), why["spent"].as_f64().map(f64::round)),
         (Some("team vision"), Some(323.0))
@@ -134,5 +136,6 @@ fn the_minute_before_a_restart_is_still_billed_to_the_team() {
     }
 
     let spend = story.plan("a").spend;
-    assert!(spend[0].spent_usd > 90.0 && spend[1].spent_usd > 0.98 * spend[0].spent_usd, "{spend:?}");
+    assert!(spend[0].spent_usd > 90.0, "{spend:?}");
+    assert!(spend[1].spent_usd > 0.98 * spend[0].spent_usd, "{spend:?}");
 }

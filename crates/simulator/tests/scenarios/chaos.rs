@@ -1,5 +1,6 @@
-//! Random jobs, cancels and moves under random faults, watched by the checker. Then the faults heal, and
-//! every job must end. `SUNWARD_CHAOS_SEEDS` is a count of seeds, or a range such as `17..18`.
+//! The fault simulation: random submits, cancels and moves under random faults, verified by the checker. The
+//! faults then end, and every job must end too. `SUNWARD_CHAOS_SEEDS` is a number of seeds, or a range such
+//! as `17..18`.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,24 +21,25 @@ use crate::stability::assert_usage_is_the_live_attempts;
 use crate::story::*;
 
 const REGIONS: [&str; 3] = ["a", "b", "c"];
-const LEAST_JOBS: usize = 50;
+const MIN_JOBS: usize = 50;
 
 struct Chaos {
     story: Story,
     checker: Rc<RefCell<Checker>>,
     random: ChaCha8Rng,
     jobs: Vec<JobId>,
-    /// Submits that had no answer, which a client repeats with the same key.
+    /// Submits that got no answer. A client repeats each with the same idempotency key.
     unanswered: Vec<(&'static str, Job)>,
     cancelled: BTreeSet<JobId>,
     is_network_faulty: bool,
     handoffs_under_faults: usize,
-    /// In a third of the seeds, regions are declared lost and restored from these.
+    /// Each region's latest backup. It is `Some` in the third of the seeds in which regions are restored and
+    /// declared lost.
     backups: Option<BTreeMap<&'static str, Backup>>,
 }
 
 impl Chaos {
-    /// The jurisdiction `north` has `a` and `b`, and for odd seeds the hub too.
+    /// Starts three regions. The jurisdiction `north` contains `a` and `b`, and for odd seeds also the hub.
     fn new(seed: u64, mut observer: impl FnMut(&TraceEvent) + 'static) -> Self {
         let north = if seed % 2 == 1 { vec!["a", "b", "hub"] } else { vec!["a", "b"] };
         let hub = if north.contains(&"hub") { "'north'" } else { "" };
@@ -55,16 +57,18 @@ impl Chaos {
             .policy(if seed % 4 < 2 { "" } else { "queue.backfill = 'conservative'" })
             .start();
         story.label = format!("fault seed {seed}");
-        // The policy's minute, less two heartbeats for where the count begins and ends.
+        // The node timeout is one minute. Two heartbeats are subtracted, because the count can be off by one
+        // at each end.
         let rules =
-            Rules { jurisdictions: [("north", north), ("c", vec!["c"])].into(), least_silence: time("50s") };
+            Rules { jurisdictions: [("north", north), ("c", vec!["c"])].into(), min_silence: time("50s") };
         let checker = Rc::new(RefCell::new(Checker::new(rules)));
-        let watcher = checker.clone();
+        let shared = checker.clone();
         story.world.observe(Box::new(move |now, event| {
             observer(&event);
-            watcher.borrow_mut().see(now, event)
+            shared.borrow_mut().observe(now, event)
         }));
-        // The simulator tells attempts apart by number and time alone, so no two regions' clocks agree.
+        // The simulator identifies an attempt only by its job, number and time, so no two regions' clocks may
+        // agree.
         for (region, millis) in REGIONS.into_iter().zip(0..) {
             story.world.set_clock(Address::Region(name(region)), Duration::from_millis(-millis));
             story.world.restart_region(&name(region));
@@ -99,11 +103,12 @@ impl Chaos {
             ("2", "8"),
             ("1-2", "8"),
         ]);
-        let (work, more) = (
-            self.pick(&["20s", "3m", "12m"]),
-            self.pick(&["", "", "deadline: 3h", "array: 0-2%2", "exclusive: true"]),
-        );
-        let earlier = self.jobs.last().filter(|_| self.random.random_bool(0.1));
+        let work = self.pick(&["20s", "3m", "12m"]);
+        let more = self.pick(&["", "", "deadline: 3h", "array: 0-2%2", "exclusive: true"]);
+        let earlier = match self.jobs.last() {
+            Some(id) if self.random.random_bool(0.1) => Some(id),
+            _ => None,
+        };
         let team = earlier
             .and_then(|id| Some(self.story.world.stored(&id.home).jobs.get(id)?.job.owner.team.to_string()));
         let after = earlier.map(|id| format!("after: ['any:{id}'], ")).unwrap_or_default();
@@ -121,17 +126,18 @@ impl Chaos {
         let residency =
             self.random.random_bool(0.25).then(|| if home == "c" { "c" } else { "north" }.to_owned());
         let inputs = FileSet { root: Digest(self.random.random()), bytes: 1_000_000_000 };
-        self.checker.borrow_mut().uploaded(inputs, residency.clone());
+        self.checker.borrow_mut().register_inputs(inputs, residency.clone());
         job.spec.command = Command(vec![format!("{COMMAND}{}", residency.as_deref().unwrap_or_default())]);
-        (job.spec.residency, job.spec.inputs, job.key) =
-            (residency, Some(inputs.into()), Some(inputs.root.to_string()));
+        job.spec.residency = residency;
+        job.spec.inputs = Some(inputs.into());
+        job.key = Some(inputs.root.to_string());
         job.saving_every("1m").by(team.as_deref().unwrap_or(self.pick(&["x", "y"])))
     }
 
     fn submit(&mut self, home: &'static str, job: Job) {
         match self.story.try_submit(home, job.clone()) {
             Ok(id) => {
-                self.checker.borrow_mut().acknowledged(&id, job.key.as_ref().unwrap());
+                self.checker.borrow_mut().check_acknowledged(&id, job.key.as_ref().unwrap());
                 self.jobs.push(id);
             }
             Err(error) if error.code == ErrorCode::Unavailable => self.unanswered.push((home, job)),
@@ -150,15 +156,15 @@ impl Chaos {
         self.cancelled.insert(id);
     }
 
-    fn question(&mut self, id: &JobId) {
+    fn check_explanation_of(&mut self, id: &JobId) {
         if let Ok(Response::Explanation(explanation, _)) = self.story.ask(id, || Request::Explain(id.clone()))
         {
-            let holder = &self.story.world.stored(&explanation.summary.region).jobs;
-            let attempts = holder
-                .get(id)
-                .filter(|_| explanation.summary.region == id.home)
-                .map_or(0, |record| record.job.progress.attempts.len());
-            self.checker.borrow().explained(&explanation, attempts);
+            let at_home = self.story.world.stored(&id.home).jobs.get(id);
+            let attempts = match at_home {
+                Some(record) if explanation.summary.region == id.home => record.job.progress.attempts.len(),
+                _ => 0,
+            };
+            self.checker.borrow().check_explanation(&explanation, attempts);
         }
     }
 
@@ -193,8 +199,9 @@ impl Chaos {
         self.story.world.set_faults(faults);
     }
 
-    /// A job moves on from where it is a guest, and its home hears from there only afterwards.
-    fn outrun_the_news(&mut self) {
+    /// Moves a job from one foreign region to another, while the first one's messages to the job's home are
+    /// delayed. The home then receives their reports out of order.
+    fn move_before_home_is_updated(&mut self) {
         let away = |id: &&JobId| {
             let progress = &self.story.world.stored(&id.home).jobs.get(id)?.job.progress;
             (progress.holder != id.home && progress.ending.is_none()).then(|| progress.holder.clone())
@@ -209,7 +216,7 @@ impl Chaos {
         drop(self.story.try_migrate(&id, third));
     }
 
-    /// Until it is given up, and then it is back at once, with its jobs still there.
+    /// Isolates a busy node until it is declared lost, and then reconnects it with its jobs still running.
     fn silence_a_node(&mut self, region: &str) {
         let jobs = self.story.world.stored(&name(region)).jobs.values();
         let placements = jobs
@@ -222,7 +229,7 @@ impl Chaos {
         self.story.world.set_faults(Faults { kill_lag: time("20s"), ..Faults::default() });
     }
 
-    fn strike(&mut self, process: Address) {
+    fn crash_process(&mut self, process: Address) {
         let down_for = time(self.pick(&["0s", "2s", "20s", "90s"]));
         let crash = Crash {
             after_writes: self.random.random_range(0..3),
@@ -243,11 +250,14 @@ impl Chaos {
         }
     }
 
-    /// Whatever state the region is in: an operator may be wrong about it.
-    fn bring_disaster(&mut self) {
-        let (region, roll) = (self.pick(&REGIONS), self.random.random_range(0..40));
-        let (world, backups) = (&mut self.story.world, self.backups.as_mut().unwrap());
-        match (roll, backups.get(region).cloned()) {
+    /// Sometimes backs up a region, restores it, or declares it lost. The region may be healthy, because an
+    /// operator can be wrong.
+    fn maybe_restore_or_lose_region(&mut self) {
+        let region = self.pick(&REGIONS);
+        let draw = self.random.random_range(0..40);
+        let world = &mut self.story.world;
+        let backups = self.backups.as_mut().unwrap();
+        match (draw, backups.get(region).cloned()) {
             (0..=3, _) => drop(backups.insert(region, world.back_up(&name(region)))),
             (4, Some(backup)) => {
                 world.restore(backup);
@@ -257,8 +267,8 @@ impl Chaos {
                 if self.random.random() {
                     self.story.isolate(Address::Region(name(region)));
                 }
-                let told: Vec<_> = REGIONS.into_iter().filter(|_| self.random.random_bool(0.9)).collect();
-                told.into_iter().for_each(|other| drop(self.story.try_declare_lost(other, region)));
+                let informed: Vec<_> = REGIONS.into_iter().filter(|_| self.random.random_bool(0.9)).collect();
+                informed.into_iter().for_each(|other| drop(self.story.try_declare_lost(other, region)));
             }
             _ => {}
         }
@@ -266,17 +276,18 @@ impl Chaos {
 
     fn step(&mut self) {
         if self.backups.is_some() {
-            self.bring_disaster();
+            self.maybe_restore_or_lose_region();
         }
-        let (region, handoffs) = (self.pick(&REGIONS), self.checker.borrow().handoffs);
+        let region = self.pick(&REGIONS);
+        let handoffs = self.checker.borrow().handoffs;
         let node_name = format!("{region}-{}", self.pick(&[0, 1]));
         let some_job = self.jobs[self.jobs.len().saturating_sub(12)..].choose(&mut self.random).cloned();
         match (self.random.random_range(0..29), some_job.clone()) {
             (0..=5, Some(id)) => drop(self.story.try_migrate(&id, region)),
             (6, Some(id)) => self.cancel(id),
-            (7..=9, _) => self.strike(Address::Region(name(region))),
-            (10 | 11, _) => self.strike(node(region, &node_name)),
-            (12, _) if self.random.random() => self.strike(Address::Global),
+            (7..=9, _) => self.crash_process(Address::Region(name(region))),
+            (10 | 11, _) => self.crash_process(node(region, &node_name)),
+            (12, _) if self.random.random() => self.crash_process(Address::Global),
             (12, _) => self.story.world.add_global(),
             (13, _) => self.story.offer("spot", self.random.random_range(0..3), 1.0),
             (14 | 15, _) => self.change_network(region, node(region, &node_name)),
@@ -293,7 +304,7 @@ impl Chaos {
                 drop(self.story.operate(|| Request::Undrain(drain.clone())));
             }
             (18, Some(id)) => drop(self.story.try_update(&id, r#""priority": 1"#)),
-            (19, _) => self.outrun_the_news(),
+            (19, _) => self.move_before_home_is_updated(),
             _ => {
                 let (home, job) = self.unanswered.pop().unwrap_or_else(|| (region, self.new_job(region)));
                 self.submit(home, job);
@@ -301,16 +312,16 @@ impl Chaos {
         }
         let pause = self.pick(&["0s", "1s", "7s", "25s"]);
         self.story.pass(pause);
-        some_job.iter().for_each(|id| self.question(id));
+        some_job.iter().for_each(|id| self.check_explanation_of(id));
         self.handoffs_under_faults +=
             usize::from(self.is_network_faulty) * (self.checker.borrow().handoffs - handoffs);
     }
 
-    /// Everything mends but the hub, and each region must take a job and run it.
+    /// Ends all faults but cuts the hub, and checks that each region still accepts and runs a job.
     fn cut_regions_off(&mut self) {
         self.story.world.heal();
         if self.backups.is_some() {
-            // A region that has been restored needs its peers.
+            // A restored region needs its peers to finish its recovery.
             self.story.pass("3m");
         }
         self.story.cut_hub();
@@ -323,11 +334,12 @@ impl Chaos {
         probes
             .map(|id| self.story.status(&id))
             .iter()
-            .for_each(|it| self.checker.borrow().ran_while_cut_off(it));
+            .for_each(|it| self.checker.borrow().check_ran_while_cut_off(it));
         REGIONS.into_iter().for_each(|region| assert_usage_is_the_live_attempts(&mut self.story, region));
     }
 
-    /// Exclusive jobs that were taken back wait for a person.
+    /// Releases the exclusive jobs that their homes took back from a lost region and put on hold for an
+    /// operator.
     fn release_held_jobs(&mut self) {
         let records = REGIONS.iter().flat_map(|region| self.story.world.stored(&name(region)).jobs.values());
         let held: Vec<_> = records
@@ -337,23 +349,26 @@ impl Chaos {
         held.iter().for_each(|id| drop(self.story.try_update(id, r#""hold": false"#)));
     }
 
-    fn come_to_rest(mut self) {
+    fn heal_and_finish(mut self) {
         self.story.world.heal();
         std::mem::take(&mut self.unanswered).into_iter().for_each(|(home, job)| self.submit(home, job));
-        let checker = self.checker.clone();
-        for _ in (0..100).take_while(|_| checker.borrow().unfinished() > 0) {
+        for _ in 0..100 {
+            if self.checker.borrow().unfinished() == 0 {
+                break;
+            }
             self.story.pass("5m");
             self.release_held_jobs();
         }
         self.story.pass("5m");
-        for job in self.checker.borrow().at_rest() {
-            let (ending, array) = (job.progress.ending.as_ref().unwrap(), job.id.with_task(None));
+        for job in self.checker.borrow().check_final_state() {
+            let ending = job.progress.ending.as_ref().unwrap();
+            let array = job.id.with_task(None);
             let lost_its_dependency = self.backups.is_some() && !job.spec.after.is_empty();
             let may_be_cancelled = self.cancelled.contains(&array) || lost_its_dependency;
             let is_right = match ending.state {
                 JobState::Succeeded => true,
                 JobState::Cancelled => may_be_cancelled,
-                // A restore forgets an array's cancel, but not that of its tasks in other regions.
+                // A restore can lose the cancel of an array, while its tasks in other regions stay cancelled.
                 _ => job.is_array() && self.backups.is_some() && may_be_cancelled,
             };
             assert!(is_right, "{} is {}: {}; {:?}", job.id, ending.state, ending.reason, job.progress);
@@ -364,18 +379,19 @@ impl Chaos {
 
 pub fn run(seed: u64, observer: impl FnMut(&TraceEvent) + 'static) {
     let mut chaos = Chaos::new(seed, observer);
-    while chaos.jobs.len() < LEAST_JOBS || chaos.handoffs_under_faults == 0 {
+    while chaos.jobs.len() < MIN_JOBS || chaos.handoffs_under_faults == 0 {
         chaos.step();
     }
     chaos.cut_regions_off();
-    chaos.come_to_rest();
+    chaos.heal_and_finish();
 }
 
 #[test]
 fn the_seven_promises_hold_under_faults_and_once_those_heal_every_job_ends() {
     let seeds = std::env::var("SUNWARD_CHAOS_SEEDS").unwrap_or("200".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    let (next, end) = (AtomicU64::new(first.parse().unwrap()), end.parse().unwrap());
+    let next = AtomicU64::new(first.parse().unwrap());
+    let end = end.parse().unwrap();
     let work = || {
         for seed in
             std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < end)

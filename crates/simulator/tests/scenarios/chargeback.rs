@@ -1,4 +1,4 @@
-//! What each team is told that it has used.
+//! The usage and cost that are reported for each team.
 
 use sunward_domain::{Owner, Purchase};
 use sunward_protocol::api::{Caller, Grouping, UsageRequest, UsageRow, UsageTotals};
@@ -14,8 +14,8 @@ fn rows(story: &mut Story, region: &str, caller: &Caller, by: &[Grouping]) -> Ve
     }
 }
 
-/// Of the team with that name, or of nobody.
-fn of(story: &mut Story, region: &str, team: Option<&str>) -> UsageTotals {
+/// A region's usage totals for one team. `None` selects the usage that is charged to no team.
+fn totals_of(story: &mut Story, region: &str, team: Option<&str>) -> UsageTotals {
     let rows = rows(story, region, &operator(), &[Grouping::Team]);
     rows.iter().find(|row| row.group.team == team.map(name)).map(|row| row.totals).unwrap_or_default()
 }
@@ -38,7 +38,7 @@ fn each_team_pays_for_the_gpus_that_it_held_and_the_idle_rest_is_nobodys() {
     story.pass("3h");
 
     let [vision, speech, nobody] =
-        [Some("vision"), Some("speech"), None].map(|team| of(&mut story, "a", team));
+        [Some("vision"), Some("speech"), None].map(|team| totals_of(&mut story, "a", team));
     assert_near(vision.gpu_hours, 8.0);
     assert_near(vision.usd(), 16.0);
     assert_near(speech.gpu_hours, 0.5);
@@ -90,7 +90,7 @@ fn rent_follows_the_price_and_comes_to_what_the_cap_counts() {
     story.set_price("spot", Some(3.0), None);
     story.pass("2h");
 
-    let vision = of(&mut story, "a", Some("vision"));
+    let vision = totals_of(&mut story, "a", Some("vision"));
     assert_near(vision.gpu_usd, 2.0 * (1.0 + 3.0));
     assert!(vision.idle_gpu_hours > 6.0 * 2.0, "{vision:?}");
     let all = rows(&mut story, "a", &operator(), &[Grouping::Purchase]);
@@ -108,8 +108,8 @@ fn what_a_stop_leaves_in_no_checkpoint_is_lost() {
     story.drain("a", true);
     story.pass("5m");
 
-    assert_near(of(&mut story, "a", Some("vision")).lost_gpu_hours, 2.0 * 25.0 / 60.0);
-    assert!(of(&mut story, "a", Some("speech")).lost_gpu_hours < 0.02);
+    assert_near(totals_of(&mut story, "a", Some("vision")).lost_gpu_hours, 2.0 * 25.0 / 60.0);
+    assert!(totals_of(&mut story, "a", Some("speech")).lost_gpu_hours < 0.02);
 }
 
 #[test]
@@ -121,7 +121,7 @@ fn a_move_is_charged_where_it_arrives() {
     story.migrate(&id, "b");
     story.pass("2h");
 
-    let [there, here] = ["b", "a"].map(|region| of(&mut story, region, Some("vision")));
+    let [there, here] = ["b", "a"].map(|region| totals_of(&mut story, region, Some("vision")));
     assert_near(there.egress_usd * 100.0, 9.0);
     assert_near(there.gpu_hours + here.gpu_hours, 2.0);
     assert_eq!((here.jobs_started, there.jobs_started), (1, 0));
@@ -136,7 +136,7 @@ fn waits_and_deadlines_are_counted() {
 
     story.pass("3h");
 
-    let vision = of(&mut story, "a", Some("vision"));
+    let vision = totals_of(&mut story, "a", Some("vision"));
     assert_eq!((vision.jobs_started, vision.deadlines, vision.deadlines_met), (2, 2, 1));
     assert_near(vision.wait_hours, 1.0);
 }
@@ -151,7 +151,7 @@ fn carbon_is_that_of_the_grid_while_the_gpus_were_held() {
     story.submit("a", job("2h", "gpus: 8"));
     story.pass("3h");
 
-    assert_near(of(&mut story, "a", Some("vision")).carbon_kg.unwrap(), 8.0 * (0.1 + 0.2));
+    assert_near(totals_of(&mut story, "a", Some("vision")).carbon_kg.unwrap(), 8.0 * (0.1 + 0.2));
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn work_from_before_a_restart_can_be_lost_but_not_the_time_that_was_never_counte
     story.drain("a", true);
     story.pass("5m");
 
-    let vision = of(&mut story, "a", Some("vision"));
+    let vision = totals_of(&mut story, "a", Some("vision"));
     assert!(vision.gpu_hours > 2.0 * 23.0 / 60.0, "{vision:?}");
     assert_near(vision.lost_gpu_hours, vision.gpu_hours);
 }
@@ -192,11 +192,12 @@ fn a_job_without_a_gpu_pays_for_the_node_that_it_keeps_and_a_restart_does_not_sh
     story.submit("a", job("630s", "gpus: 0"));
     story.pass("710s");
     let spent = |story: &mut Story| story.plan("a").spend.get(1).map_or(0.0, |team| team.spent_usd);
-    let before = (of(&mut story, "a", Some("vision")).usd(), spent(&mut story));
+    let before = (totals_of(&mut story, "a", Some("vision")).usd(), spent(&mut story));
 
     story.world.restart_region(&name("a"));
     story.pass("5m");
 
     assert_near(before.0, before.1);
-    assert!(before.1 > 72.0 * 0.18 && spent(&mut story) == before.1);
+    assert!(before.1 > 72.0 * 0.18);
+    assert_eq!(spent(&mut story), before.1);
 }

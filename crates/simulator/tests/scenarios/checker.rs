@@ -1,5 +1,5 @@
-//! Holds the fleet to its seven promises, from what can be seen of disks, wires and machines.
-//! It calls none of the scheduler's code, and keeps its own account of everything.
+//! The independent checker of the seven promises. It reads the simulator's trace, calls none of the
+//! scheduler's code, and keeps its own model of every job, node and store.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -20,60 +20,66 @@ macro_rules! promise {
     };
 }
 
-/// Every job's command begins so, and goes on with its residency.
+/// The prefix of every job's command. The job's residency follows it, so that the checker can find commands
+/// in messages.
 pub const COMMAND: &str = "private-command-";
 
-/// What the checker is told of the fleet, apart from the topology file.
+/// The checker's own description of the fleet, independent of the topology file.
 pub struct Rules {
-    /// By jurisdiction, the regions within it, and `hub` if that is.
+    /// The places in each jurisdiction: regions, and `hub` if the hub is in it.
     pub jurisdictions: BTreeMap<&'static str, Vec<&'static str>>,
-    /// No node is given up before it has been unheard for this long.
-    pub least_silence: Duration,
+    /// The shortest silence after which a node may be declared lost.
+    pub min_silence: Duration,
 }
 
 #[derive(Default)]
-struct Machine {
-    heard_at: Timestamp,
-    /// When it last crashed, or was heard after a long silence.
+struct NodeModel {
+    last_message_at: Timestamp,
+    /// The last time that the node crashed, or sent a message after a long silence.
     troubled_at: Timestamp,
+    /// The live ranks, each with its GPUs and its share of each in thousandths.
     ranks: BTreeMap<AttemptId, (Vec<u16>, u64)>,
 }
 
 #[derive(Default)]
-struct Account {
-    /// As each region's disk has it.
+struct JobModel {
+    /// The job as each region's state database has it.
     copies: BTreeMap<RegionName, Job>,
-    /// The last to have held it, at which epoch.
+    /// The region that last held the job, and the epoch at which it did.
     holder: Option<(RegionName, u32)>,
     committed: Option<FileSet>,
-    /// Where and when each attempt was stored.
+    /// The region that first stored each attempt, and the time.
     attempts: BTreeMap<AttemptId, (RegionName, Timestamp)>,
     launched: BTreeSet<(AttemptId, u16)>,
     completed: BTreeSet<AttemptId>,
-    /// Those whose holder has stored that they are to stop, or are over.
-    doomed: BTreeSet<u32>,
+    /// The numbers of the attempts whose holder has stored a decision to stop them, or their outcome.
+    stop_requested: BTreeSet<u32>,
     spec: Option<Arc<JobSpec>>,
-    /// A region was lost or restored in its time, so its story may have gone back to an earlier page.
+    /// Whether a region was lost or restored during the job's life, so that the job may have gone back to an
+    /// earlier state.
     is_disturbed: bool,
-    /// It was submitted after the backup from which its home was restored.
-    is_unsaved: bool,
+    /// Whether the job was submitted after the backup from which its home was restored.
+    is_missing_from_backup: bool,
 }
 
 pub struct Checker {
     rules: Rules,
     now: Timestamp,
-    jobs: BTreeMap<JobId, Account>,
+    jobs: BTreeMap<JobId, JobModel>,
     keys: BTreeMap<(RegionName, String), JobId>,
-    machines: BTreeMap<NodeName, Machine>,
+    nodes: BTreeMap<NodeName, NodeModel>,
     stores: BTreeSet<(RegionName, Digest)>,
-    makers: BTreeMap<Digest, AttemptId>,
+    /// The attempt that produced each file set.
+    saved_by: BTreeMap<Digest, AttemptId>,
+    /// The jurisdiction that each file set must stay in.
     residencies: BTreeMap<Digest, String>,
     leases: BTreeMap<NodeName, RegionName>,
-    ever_asked: BTreeSet<NodeName>,
+    ever_requested: BTreeSet<NodeName>,
+    /// The rented nodes that exist at their providers.
     instances: BTreeSet<NodeName>,
-    /// Rented while their lease was on disk, and so never to be without it.
-    accounted_for: BTreeSet<NodeName>,
-    /// What each home has on its own disk of losses and restores.
+    /// Rented nodes on which a job has been placed. Their leases must stay on disk for as long as they exist.
+    must_keep_lease: BTreeSet<NodeName>,
+    /// Each region's own stored record of lost and restored regions.
     syncs: BTreeMap<RegionName, OwnershipSync>,
     pub handoffs: usize,
 }
@@ -93,25 +99,25 @@ impl Checker {
             now: Timestamp::default(),
             jobs: BTreeMap::new(),
             keys: BTreeMap::new(),
-            machines: BTreeMap::new(),
+            nodes: BTreeMap::new(),
             stores: BTreeSet::new(),
-            makers: BTreeMap::new(),
+            saved_by: BTreeMap::new(),
             residencies: BTreeMap::new(),
             leases: BTreeMap::new(),
-            ever_asked: BTreeSet::new(),
+            ever_requested: BTreeSet::new(),
             instances: BTreeSet::new(),
-            accounted_for: BTreeSet::new(),
+            must_keep_lease: BTreeSet::new(),
             syncs: BTreeMap::new(),
             handoffs: 0,
         }
     }
 
-    pub fn see(&mut self, now: Timestamp, event: TraceEvent) {
+    pub fn observe(&mut self, now: Timestamp, event: TraceEvent) {
         self.now = now;
         match event {
-            TraceEvent::Synced(region, record) => self.see_record(region, record),
-            TraceEvent::Restored(region, stored) => self.see_restore(region, stored),
-            TraceEvent::Delivered { from, to, message } => self.see_message(from, to, message),
+            TraceEvent::Synced(region, record) => self.on_record(region, record),
+            TraceEvent::Restored(region, stored) => self.on_restore(region, stored),
+            TraceEvent::Delivered { from, to, message } => self.on_message(from, to, message),
             TraceEvent::Handled(_) => {}
             TraceEvent::Stored(region, files) => {
                 self.check_place(self.residencies.get(&files.root), region.as_str(), "files");
@@ -120,7 +126,7 @@ impl Checker {
             TraceEvent::Saved(attempt, files) => {
                 let residency = self.jobs[&attempt.job].spec.as_ref().unwrap().residency.clone();
                 self.residencies.extend(residency.map(|residency| (files.root, residency)));
-                self.makers.insert(files.root, attempt.clone());
+                self.saved_by.insert(files.root, attempt.clone());
             }
             TraceEvent::Restoring(region, RankOrder { run, .. }) => {
                 for files in run.resume.iter().chain(run.spec.inputs.as_deref()) {
@@ -132,52 +138,53 @@ impl Checker {
                     );
                 }
             }
-            TraceEvent::Launched(host, order) => self.see_launch(host, order),
+            TraceEvent::Launched(host, order) => self.on_launch(host, order),
             TraceEvent::Stopped(host, attempt) => {
-                let account = &self.jobs[&attempt.job];
+                let model = &self.jobs[&attempt.job];
                 promise!(
                     4,
-                    account.is_disturbed || account.doomed.contains(&attempt.number),
-                    "{host} stopped {attempt}, which no region had stored a wish for"
+                    model.is_disturbed || model.stop_requested.contains(&attempt.number),
+                    "{host} stopped {attempt}, although no region had stored the decision to stop it"
                 );
             }
             TraceEvent::Exited(host, attempt) => {
-                _ = self.machine(host).map(|machine| machine.ranks.remove(attempt))
+                _ = self.node(host).map(|machine| machine.ranks.remove(attempt))
             }
             TraceEvent::Completed(attempt) => {
                 _ = self.jobs.get_mut(&attempt.job).unwrap().completed.insert(attempt.clone())
             }
             TraceEvent::Crashed(process) => {
-                self.machine(process).into_iter().for_each(|machine| machine.troubled_at = now)
+                self.node(process).into_iter().for_each(|machine| machine.troubled_at = now)
             }
             TraceEvent::NodeRequested(region, node) => {
                 promise!(
                     6,
-                    self.leases.contains_key(node) && self.ever_asked.insert(node.clone()),
-                    "{region} asked for {node} twice, or with no lease on disk"
-                )
+                    self.leases.contains_key(node),
+                    "{region} asked for {node} with no lease on disk"
+                );
+                promise!(6, self.ever_requested.insert(node.clone()), "{region} asked for {node} twice");
             }
             TraceEvent::Rented(node) => {
                 self.instances.insert(node.clone());
-                self.machines.entry(node.clone()).or_default();
+                self.nodes.entry(node.clone()).or_default();
             }
             TraceEvent::Notified(..) => {}
             TraceEvent::Returned(node) => {
                 self.instances.remove(node);
-                self.accounted_for.remove(node);
+                self.must_keep_lease.remove(node);
             }
         }
     }
 
-    fn machine(&mut self, address: &Address) -> Option<&mut Machine> {
-        Some(self.machines.entry(node_of(address)?.1.clone()).or_default())
+    fn node(&mut self, address: &Address) -> Option<&mut NodeModel> {
+        Some(self.nodes.entry(node_of(address)?.1.clone()).or_default())
     }
 
-    pub fn uploaded(&mut self, files: FileSet, residency: Option<String>) {
+    pub fn register_inputs(&mut self, files: FileSet, residency: Option<String>) {
         self.residencies.extend(residency.map(|residency| (files.root, residency)));
     }
 
-    pub fn acknowledged(&mut self, id: &JobId, key: &str) {
+    pub fn check_acknowledged(&mut self, id: &JobId, key: &str) {
         let stored = self.keys.get(&(id.home.clone(), key.into()));
         promise!(
             1,
@@ -187,19 +194,22 @@ impl Checker {
     }
 
     fn check_place(&self, residency: Option<&String>, place: &str, what: &str) {
-        let is_lawful = |residency: &String| self.rules.jurisdictions[residency.as_str()].contains(&place);
+        let is_allowed = |residency: &String| self.rules.jurisdictions[residency.as_str()].contains(&place);
         promise!(
             5,
-            residency.is_none_or(is_lawful),
+            residency.is_none_or(is_allowed),
             "the {what} of a job bound to {residency:?} reached {place}"
         );
     }
 
-    fn see_message(&mut self, from: &Address, to: &Address, message: &Message) {
-        let (now, least_silence) = (self.now, self.rules.least_silence);
-        if let Some(machine) = self.machine(from) {
-            let was_silent = now - std::mem::replace(&mut machine.heard_at, now) >= least_silence;
-            machine.troubled_at = if was_silent { now } else { machine.troubled_at };
+    fn on_message(&mut self, from: &Address, to: &Address, message: &Message) {
+        let now = self.now;
+        let min_silence = self.rules.min_silence;
+        if let Some(machine) = self.node(from) {
+            if now - machine.last_message_at >= min_silence {
+                machine.troubled_at = now;
+            }
+            machine.last_message_at = now;
         }
         let place = match (from, to) {
             (Address::Region(_), Address::Region(region)) => region.as_str(),
@@ -212,11 +222,12 @@ impl Checker {
         }
     }
 
-    fn see_launch(&mut self, host: &Address, RankOrder { run, rank, gpus }: &RankOrder) {
-        let (region, attempt) = (node_of(host).unwrap().0, &run.attempt);
+    fn on_launch(&mut self, host: &Address, RankOrder { run, rank, gpus }: &RankOrder) {
+        let (region, _) = node_of(host).unwrap();
+        let attempt = &run.attempt;
         self.check_place(run.spec.residency.as_ref(), region.as_str(), "processes");
-        let account = self.jobs.entry(attempt.job.clone()).or_default();
-        let stored_by = account.attempts.get(attempt).map(|(region, _)| region);
+        let model = self.jobs.entry(attempt.job.clone()).or_default();
+        let stored_by = model.attempts.get(attempt).map(|(region, _)| region);
         promise!(
             2,
             stored_by == Some(region),
@@ -224,13 +235,13 @@ impl Checker {
         );
         promise!(
             2,
-            account.launched.insert((attempt.clone(), *rank)),
+            model.launched.insert((attempt.clone(), *rank)),
             "rank {rank} of {attempt} started twice"
         );
-        let mut alive = self.machines.values().flat_map(|machine| machine.ranks.keys());
+        let mut alive = self.nodes.values().flat_map(|machine| machine.ranks.keys());
         let rival = alive.find(|other| run.spec.exclusive && other.job == attempt.job && *other != attempt);
         promise!(2, rival.is_none(), "the exclusive {attempt} started while {rival:?} ran");
-        let ranks = &mut self.machine(host).unwrap().ranks;
+        let ranks = &mut self.node(host).unwrap().ranks;
         ranks.insert(attempt.clone(), (gpus.clone(), run.shape.gpus.milli().min(1000)));
         for gpu in gpus {
             let used: u64 =
@@ -239,7 +250,7 @@ impl Checker {
         }
     }
 
-    fn see_record(&mut self, region: &RegionName, record: &Record) {
+    fn on_record(&mut self, region: &RegionName, record: &Record) {
         match record {
             Record::Job(record) => {
                 if let Some(key) = record.key.clone() {
@@ -251,18 +262,18 @@ impl Checker {
                         record.job.id
                     );
                 }
-                self.see_job(region, &record.job);
+                self.on_job(region, &record.job);
             }
             Record::ForgetJob(id) => {
                 promise!(1, id.home != *region, "{id} was forgotten by its home");
-                let is_unsettled = self.is_unsettled();
-                let Account { copies, is_disturbed, .. } = self.jobs.get_mut(id).unwrap();
+                let is_ownership_unsettled = self.is_ownership_unsettled();
+                let JobModel { copies, is_disturbed, .. } = self.jobs.get_mut(id).unwrap();
                 let own =
                     copies.remove(region).map(|job| (job.progress.epoch, job.progress.ending.is_some()));
                 let is_kept = |job: &Job| Some((job.progress.epoch, job.progress.ending.is_some())) >= own;
                 promise!(
                     1,
-                    *is_disturbed || is_unsettled || copies.values().any(is_kept),
+                    *is_disturbed || is_ownership_unsettled || copies.values().any(is_kept),
                     "{region} forgot {id} while no other disk had all that it knew"
                 );
             }
@@ -272,79 +283,79 @@ impl Checker {
             Record::ForgetLease(node) => {
                 promise!(
                     6,
-                    !self.accounted_for.contains(node),
+                    !self.must_keep_lease.contains(node),
                     "the lease of {node} was forgotten while it ran"
                 );
                 self.leases.remove(node);
             }
-            Record::OwnershipSync(home, roll) if home == region => {
-                // What it has written off stays so while it is finding out what it knew.
-                let mut roll = roll.clone();
-                roll.lost.extend(
-                    self.syncs
-                        .get(home)
-                        .filter(|_| roll.is_recovering)
-                        .into_iter()
-                        .flat_map(|before| before.lost.clone()),
-                );
-                self.syncs.insert(home.clone(), roll);
+            Record::OwnershipSync(home, sync) if home == region => {
+                // Regions that the home had declared lost stay lost while the home recovers from a restore.
+                let mut sync = sync.clone();
+                if sync.is_recovering
+                    && let Some(before) = self.syncs.get(home)
+                {
+                    sync.lost.extend(before.lost.clone());
+                }
+                self.syncs.insert(home.clone(), sync);
                 self.disturb_jobs();
             }
             _ => {}
         }
     }
 
-    fn is_unsettled(&self) -> bool {
-        self.syncs.values().any(|roll| roll.is_open || roll.is_recovering || !roll.lost.is_empty())
+    fn is_ownership_unsettled(&self) -> bool {
+        self.syncs.values().any(|sync| sync.is_open || sync.is_recovering || !sync.lost.is_empty())
     }
 
     fn disturb_jobs(&mut self) {
-        for account in self.jobs.values_mut() {
-            account.is_disturbed |=
-                account.copies.len() != 1 || account.copies.values().any(|job| job.progress.ending.is_none());
+        for model in self.jobs.values_mut() {
+            model.is_disturbed |=
+                model.copies.len() != 1 || model.copies.values().any(|job| job.progress.ending.is_none());
         }
     }
 
-    fn see_restore(&mut self, region: &RegionName, stored: &Stored) {
-        for (id, account) in &mut self.jobs {
-            let (was, is) =
-                (account.copies.remove(region), stored.jobs.get(id).map(|record| record.job.clone()));
-            account.is_disturbed |= was != is;
-            account.is_unsaved |= id.home == *region && is.is_none();
-            account.copies.extend(is.map(|job| (region.clone(), job)));
+    fn on_restore(&mut self, region: &RegionName, stored: &Stored) {
+        for (id, model) in &mut self.jobs {
+            let was = model.copies.remove(region);
+            let is = stored.jobs.get(id).map(|record| record.job.clone());
+            model.is_disturbed |= was != is;
+            model.is_missing_from_backup |= id.home == *region && is.is_none();
+            model.copies.extend(is.map(|job| (region.clone(), job)));
         }
         self.keys.retain(|(home, _), id| home != region || stored.jobs.contains_key(id));
         self.leases.retain(|_, lessee| lessee != region);
-        self.see_record(region, &Record::OwnershipSync(region.clone(), stored.syncs[region].clone()));
+        self.on_record(region, &Record::OwnershipSync(region.clone(), stored.syncs[region].clone()));
     }
 
-    /// A region's claim is void while it recovers, and once the job's home has written it off.
+    /// Checks that at most one region claims to hold a job. A claim is void while the claimant or the job's
+    /// home is recovering, and once the home has declared the claimant lost.
     fn check_holders(&self, id: &JobId) {
         let is_void = |region: &RegionName| {
             let home = self.syncs.get(&id.home);
-            home.is_some_and(|roll| roll.lost.contains(region) || roll.is_recovering)
-                || self.syncs.get(region).is_some_and(|roll| roll.is_recovering)
+            home.is_some_and(|sync| sync.lost.contains(region) || sync.is_recovering)
+                || self.syncs.get(region).is_some_and(|sync| sync.is_recovering)
         };
         let claims = self.jobs[id].copies.iter().filter(|(region, job)| job.progress.holder == **region);
         let holders: Vec<_> = claims.map(|(region, _)| region).filter(|region| !is_void(region)).collect();
         promise!(2, holders.len() <= 1, "{id} is held by {holders:?}");
     }
 
-    fn see_job(&mut self, region: &RegionName, job: &Job) {
-        let (id, progress) = (&job.id, &job.progress);
+    fn on_job(&mut self, region: &RegionName, job: &Job) {
+        let Job { id, progress, .. } = job;
         self.check_place(job.spec.residency.as_ref(), region.as_str(), "record");
-        let is_unsettled = self.is_unsettled();
-        let account = self.jobs.entry(id.clone()).or_default();
-        account.is_disturbed |= is_unsettled;
-        let (before, is_disturbed) =
-            (account.copies.insert(region.clone(), job.clone()), account.is_disturbed);
+        let is_ownership_unsettled = self.is_ownership_unsettled();
+        let model = self.jobs.entry(id.clone()).or_default();
+        model.is_disturbed |= is_ownership_unsettled;
+        let before = model.copies.insert(region.clone(), job.clone());
+        let is_disturbed = model.is_disturbed;
         promise!(
             1,
-            *account.spec.get_or_insert(job.spec.clone()) == job.spec,
+            *model.spec.get_or_insert(job.spec.clone()) == job.spec,
             "the id {id} was given to two jobs"
         );
-        if let Some(before) =
-            before.as_ref().filter(|_| self.syncs.get(region).is_none_or(|roll| !roll.is_recovering))
+        let is_recovering = self.syncs.get(region).is_some_and(|sync| sync.is_recovering);
+        if let Some(before) = &before
+            && !is_recovering
         {
             promise!(
                 2,
@@ -363,9 +374,9 @@ impl Checker {
         if progress.holder != *region {
             return;
         }
-        let account = self.jobs.get_mut(id).unwrap();
+        let model = self.jobs.get_mut(id).unwrap();
         if let Some((earlier, epoch)) =
-            account.holder.replace((region.clone(), progress.epoch)).filter(|(earlier, _)| earlier != region)
+            model.holder.replace((region.clone(), progress.epoch)).filter(|(earlier, _)| earlier != region)
         {
             promise!(
                 2,
@@ -378,30 +389,31 @@ impl Checker {
         let checkpoint = progress.checkpoint.map(|checkpoint| checkpoint.files);
         let is_here = checkpoint.is_none_or(|files| self.stores.contains(&(region.clone(), files.root)));
         promise!(3, is_here, "{region} holds {id} without its checkpoint");
-        if std::mem::replace(&mut account.committed, checkpoint) != checkpoint {
-            let maker = checkpoint.map(|files| &self.makers[&files.root]);
-            promise!(3, maker.is_none_or(|maker| maker.job == *id), "{id} has a checkpoint of {maker:?}");
-            let maker = maker.map(|maker| maker.number);
+        if std::mem::replace(&mut model.committed, checkpoint) != checkpoint {
+            let saver = checkpoint.map(|files| &self.saved_by[&files.root]);
+            promise!(3, saver.is_none_or(|saver| saver.job == *id), "{id} has a checkpoint of {saver:?}");
+            let saver = saver.map(|saver| saver.number);
             let counted = before.as_ref().and_then(open_attempt).map(|attempt| attempt.number);
             promise!(
                 2,
-                is_disturbed || (maker.is_some() && maker == counted),
-                "{id} has a checkpoint of attempt {maker:?}, while {counted:?} counted"
+                is_disturbed || (saver.is_some() && saver == counted),
+                "{id} has a checkpoint of attempt {saver:?}, while {counted:?} counted"
             );
         }
-        self.see_attempts(region, job, before.as_ref());
+        self.on_attempts(region, job, before.as_ref());
     }
 
-    fn see_attempts(&mut self, region: &RegionName, job: &Job, before: Option<&Job>) {
-        let (id, account) = (&job.id, self.jobs.get_mut(&job.id).unwrap());
+    fn on_attempts(&mut self, region: &RegionName, job: &Job, before: Option<&Job>) {
+        let id = &job.id;
+        let model = self.jobs.get_mut(id).unwrap();
         let count =
             |outcome| job.progress.attempts.iter().filter(|attempt| attempt.outcome == outcome).count();
         promise!(2, count(None) + count(Some(Outcome::Succeeded)) <= 1, "two attempts of {id} count");
         for attempt in &job.progress.attempts {
-            let (number, name) = (attempt.number, attempt.id(id));
-            let is_new = !account.attempts.contains_key(&name);
-            let (place, stored_at) =
-                account.attempts.entry(name.clone()).or_insert((region.clone(), self.now));
+            let number = attempt.number;
+            let name = attempt.id(id);
+            let is_new = !model.attempts.contains_key(&name);
+            let (place, stored_at) = model.attempts.entry(name.clone()).or_insert((region.clone(), self.now));
             promise!(
                 2,
                 *place == attempt.region,
@@ -411,65 +423,63 @@ impl Checker {
             let resumes_from = attempt.resumed_from.map(|checkpoint| checkpoint.files);
             promise!(
                 3,
-                !is_new || resumes_from == account.committed,
+                !is_new || resumes_from == model.committed,
                 "attempt {number} of {id} is not given the last checkpoint"
             );
             promise!(
                 2,
-                attempt.outcome != Some(Outcome::Succeeded) || account.completed.contains(&name),
+                attempt.outcome != Some(Outcome::Succeeded) || model.completed.contains(&name),
                 "{id} succeeded with work left"
             );
-            account.doomed.extend((attempt.stop.is_some() || attempt.outcome.is_some()).then_some(number));
+            if attempt.stop.is_some() || attempt.outcome.is_some() {
+                model.stop_requested.insert(number);
+            }
             let earlier =
                 before.and_then(|job| job.progress.attempts.iter().find(|earlier| earlier.number == number));
-            let is_news = !job.spec.exclusive
-                && !account.is_disturbed
+            let is_new_stop = !job.spec.exclusive
+                && !model.is_disturbed
                 && attempt.region == *region
                 && earlier.is_some_and(|earlier| earlier.outcome.is_none() && earlier.stop != attempt.stop);
-            if let Some(Stop::NodeLost { node }) = attempt.stop.as_ref().filter(|_| is_news) {
-                // The cluster may have given it up a while before the region heard.
-                let machine = &self.machines[node];
-                let is_silent = self.now - machine.heard_at >= self.rules.least_silence;
+            if is_new_stop && let Some(Stop::NodeLost { node }) = &attempt.stop {
+                // The cluster may have declared the node lost some time before the region learned of it.
+                let machine = &self.nodes[node];
+                let is_silent = self.now - machine.last_message_at >= self.rules.min_silence;
                 promise!(
                     4,
-                    is_silent || machine.troubled_at + self.rules.least_silence >= *stored_at,
-                    "{id} was restarted, though {node} was well and heard"
+                    is_silent || machine.troubled_at + self.rules.min_silence >= *stored_at,
+                    "{id} was restarted, though {node} was healthy and its messages arrived"
                 );
             }
         }
-        // A node that a job has been placed on has been heard of, so nothing excuses forgetting it.
+        // The region knows that a node exists once it has placed a job there, so it must not forget the
+        // lease.
         let slots = open_attempt(job)
             .and_then(|attempt| attempt.placement.as_ref())
             .into_iter()
             .flat_map(|placement| placement.slots.iter());
-        self.accounted_for
+        self.must_keep_lease
             .extend(slots.map(|slot| slot.node.clone()).filter(|node| self.instances.contains(node)));
     }
 
-    pub fn explained(&self, Explanation { summary, waits, history, .. }: &Explanation, attempts: usize) {
+    pub fn check_explanation(
+        &self,
+        Explanation { summary, waits, history, .. }: &Explanation,
+        attempts: usize,
+    ) {
         let waits_for_nothing = summary.state == JobState::Pending
             && !summary.is_array
             && waits.is_empty()
             && summary.reason != "being cancelled";
-        promise!(
-            7,
-            !waits_for_nothing && !summary.reason.is_empty(),
-            "{} is {} for no reason: {}",
-            summary.id,
-            summary.state,
-            summary.reason
-        );
+        promise!(7, !waits_for_nothing, "{} waits for no reason: {}", summary.id, summary.reason);
+        promise!(7, !summary.reason.is_empty(), "{} is {} for no reason", summary.id, summary.state);
         promise!(7, attempts == 0 || !history.is_empty(), "{} has attempts and no history", summary.id);
         for reason in waits.iter().chain(history) {
-            promise!(
-                7,
-                !reason.text.is_empty() && reason.detail["kind"].is_string(),
-                "{reason:?} is not data"
-            );
+            promise!(7, !reason.text.is_empty(), "{reason:?} has no text");
+            promise!(7, reason.detail["kind"].is_string(), "{reason:?} is not data");
         }
     }
 
-    pub fn ran_while_cut_off(&self, status: &JobStatus) {
+    pub fn check_ran_while_cut_off(&self, status: &JobStatus) {
         promise!(
             4,
             status.summary.state == JobState::Succeeded,
@@ -479,26 +489,23 @@ impl Checker {
         );
     }
 
-    /// Once the faults have healed and the fleet has had its time. Returns the jobs, as their homes have them.
-    pub fn at_rest(&self) -> Vec<Job> {
-        promise!(
-            6,
-            self.instances.is_empty() && self.leases.is_empty(),
-            "{:?} are still rented, under {:?}",
-            self.instances,
-            self.leases
-        );
-        for (node, machine) in &self.machines {
+    /// Checks that nothing runs or is rented, and that every job has ended. Returns the jobs as their homes
+    /// have them.
+    pub fn check_final_state(&self) -> Vec<Job> {
+        promise!(6, self.instances.is_empty(), "{:?} are still rented", self.instances);
+        promise!(6, self.leases.is_empty(), "the leases {:?} are still on disk", self.leases);
+        for (node, machine) in &self.nodes {
             promise!(6, machine.ranks.is_empty(), "{node} still runs {:?}", machine.ranks);
         }
-        let ended = |(id, account): (&JobId, &Account)| {
-            let job = account.copies.get(&id.home);
-            let has_ended = job.map_or(account.is_unsaved, |job| job.progress.ending.is_some());
+        let ended = |(id, model): (&JobId, &JobModel)| {
+            let job = model.copies.get(&id.home);
+            let has_ended = job.map_or(model.is_missing_from_backup, |job| job.progress.ending.is_some());
+            promise!(1, has_ended, "{id} has not ended at its home: {:?}", model.copies);
             promise!(
                 1,
-                has_ended && account.copies.len() == usize::from(job.is_some()),
-                "{id} has not come to an end at its home: {:?}",
-                account.copies
+                model.copies.len() == usize::from(job.is_some()),
+                "{id} is still stored outside its home: {:?}",
+                model.copies
             );
             job.cloned()
         };
@@ -508,7 +515,7 @@ impl Checker {
     pub fn unfinished(&self) -> usize {
         self.jobs
             .values()
-            .filter(|account| account.copies.values().any(|job| job.progress.ending.is_none()))
+            .filter(|model| model.copies.values().any(|job| job.progress.ending.is_none()))
             .count()
     }
 }

@@ -1,4 +1,4 @@
-//! Limits on place: datasets, latency and carbon.
+//! Placement constraints: datasets, latency and carbon.
 
 use sunward_domain::Duration;
 use sunward_protocol::agent::Address;
@@ -6,7 +6,8 @@ use sunward_protocol::api::ErrorCode;
 
 use crate::story::*;
 
-/// Its hundred gibibytes take a quarter of an hour to cross, and cost about $10.
+/// Three regions and a dataset of 100 GiB. A copy between regions takes a quarter of an hour, and costs about
+/// $10.
 fn with_dataset(places: &str) -> Story {
     let dataset = format!("[[dataset]]\nname = 'web'\nsize = '100G'\nprefetch = 'copy'\n{places}");
     fleet().site("a", 1).site("b", 1).site("c", 1).topology(&dataset).start()
@@ -96,7 +97,7 @@ fn a_job_moves_to_a_cleaner_grid_once_carbon_has_a_price_that_repays_the_move() 
         let fleet = fleet().site("a", 1).site("b", 1).site("c", 1);
         let mut story = fleet.policy(&format!("planner.carbon_usd_per_tonne = {usd_per_tonne}")).start();
         let yesterday = story.world.now() - Duration::hours(24);
-        // Nothing is known of the grid in `b`, which must not pass for clean.
+        // Region `b` has no carbon data, and the planner must not treat it as clean.
         for (region, grams) in [("a", 600.0), ("c", 50.0)] {
             story.world.set_carbon(&name(region), [(yesterday, grams)].into_iter().collect());
         }

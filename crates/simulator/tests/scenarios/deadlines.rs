@@ -1,4 +1,4 @@
-//! Jobs with deadlines: who gives way to whom, and when renting is better than either.
+//! Jobs with deadlines: which jobs they preempt, and when they rent instead.
 
 use crate::story::*;
 

@@ -1,4 +1,4 @@
-//! What a region records of its demand, and what it does with forecasts of it.
+//! The demand that a region records, and its use of demand forecasts.
 
 use sunward_domain::demand::PastJob;
 use sunward_domain::{Class, Gpus};
@@ -14,12 +14,11 @@ fn live(story: &mut Story) -> RegionForecast {
 
 /// A development job of the team `vision`, on eight GPUs.
 fn past_job(story: &Story, ago: &str, ran: &str, limit: &str) -> PastJob {
-    let (submitted_at, gpus) = (story.world.now() - time(ago), Gpus::whole(8));
     PastJob {
-        submitted_at,
+        submitted_at: story.world.now() - time(ago),
         team: name("vision"),
         class: Class::Development,
-        gpus,
+        gpus: Gpus::whole(8),
         ran: time(ran),
         limit: time(limit),
     }
@@ -40,7 +39,8 @@ fn arrivals_are_recorded_by_class_and_gpu_model_and_survive_a_restart() {
     assert_eq!((live.past.urgent, live.past.flexible), (vec![2.0, 0.0], vec![0.0, 5.0]));
     let totals: Vec<_> =
         live.last_week.iter().map(|total| (total.gpu_model.as_deref(), total.gpus)).collect();
-    assert!(totals.len() == 3 && totals.contains(&(Some("H100"), 4.0)), "{totals:?}");
+    assert_eq!(totals.len(), 3, "{totals:?}");
+    assert!(totals.contains(&(Some("H100"), 4.0)), "{totals:?}");
 }
 
 #[test]

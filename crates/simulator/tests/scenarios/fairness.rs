@@ -45,7 +45,8 @@ fn saturating_teams_weighted_two_to_one_get_gpu_hours_within_five_percent_of_tha
         [(1, "gpus: 1", 300), (1, "gpus: 4", 100), (2, "gpus: 2, resumable: false", 300)]
     {
         let mut story = two_teams(nodes, "weight = 2", "weight = 1").start();
-        let (a, b) = (many(&mut story, "a", jobs, "5m", asks), many(&mut story, "b", jobs, "7m", asks));
+        let a = many(&mut story, "a", jobs, "5m", asks);
+        let b = many(&mut story, "b", jobs, "7m", asks);
 
         story.pass("4h");
 
@@ -123,7 +124,7 @@ fn a_share_is_of_whichever_resource_a_team_uses_most() {
 
     story.pass("1m");
 
-    // Four jobs of 16 CPUs are half of the CPUs, though a quarter of the GPUs.
+    // Four jobs of 16 CPUs use half of the CPUs, although they use only a quarter of the GPUs.
     assert_eq!(running(&mut story, &hungry), 4);
     assert!(running(&mut story, &lean) >= 8);
 }
@@ -152,7 +153,8 @@ fn usage_in_another_region_counts_against_a_share_and_a_limit() {
     story.submit("far", job("9h", "nodes: 2, gpus: 8").by("a"));
     story.submit("r", job("10m", "gpus: 8, resumable: false"));
     story.pass("1m");
-    let (a, b) = (many(&mut story, "a", 8, "9h", ""), many(&mut story, "b", 8, "1h", ""));
+    let a = many(&mut story, "a", 8, "9h", "");
+    let b = many(&mut story, "b", 8, "1h", "");
 
     story.pass("20m");
     assert_eq!([running(&mut story, &a), running(&mut story, &b)], [0, 8]);

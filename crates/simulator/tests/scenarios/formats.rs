@@ -1,5 +1,6 @@
-//! Messages and records as earlier builds wrote them, one of each shape that the fault simulation showed.
-//! `SUNWARD_KEEP_FORMATS=FOLDER` writes a new set. A set that has been released never changes.
+//! Compatibility with the messages and records that earlier builds wrote. The fixtures have one of each shape
+//! that the fault simulation produced. `SUNWARD_KEEP_FORMATS=FOLDER` writes a new set, and a released set
+//! never changes.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -14,24 +15,24 @@ use sunward_protocol::agent::Message;
 use sunward_scheduler::region::Record;
 use sunward_simulator::TraceEvent;
 
-/// Every field and variant in it, each with the field that holds it.
-fn add_shape(value: &Value, holder: &str, shape: &mut BTreeSet<String>) {
+/// Adds each field and enum variant of `value` to `shape`, qualified by the name of the field that contains
+/// it.
+fn add_shape(value: &Value, parent: &str, shape: &mut BTreeSet<String>) {
     match value {
         Value::Object(fields) => {
             for (name, field) in fields.iter().filter(|(_, field)| !field.is_null()) {
-                let variant = field
-                    .as_str()
-                    .filter(|_| ["kind", "state", "outcome", "exit", "stop"].contains(&name.as_str()));
-                shape.insert(format!("{holder}.{name}={variant:?}"));
+                let is_tag = ["kind", "state", "outcome", "exit", "stop"].contains(&name.as_str());
+                let variant = if is_tag { field.as_str() } else { None };
+                shape.insert(format!("{parent}.{name}={variant:?}"));
                 add_shape(field, name, shape);
             }
         }
-        Value::Array(items) => items.iter().for_each(|item| add_shape(item, holder, shape)),
+        Value::Array(items) => items.iter().for_each(|item| add_shape(item, parent, shape)),
         _ => {}
     }
 }
 
-fn keep(folder: &Path) {
+fn write_fixtures(folder: &Path) {
     let kept = Rc::new(RefCell::new((BTreeSet::new(), [String::new(), String::new()])));
     for seed in 0..60 {
         let kept = kept.clone();
@@ -54,14 +55,14 @@ fn keep(folder: &Path) {
     }
 }
 
-/// Fields may have been added.
-fn says_all_of(new: &Value, old: &Value) -> bool {
+/// Whether `new` has every value of `old`. It may have further fields.
+fn includes(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Object(new), Value::Object(old)) => {
-            old.iter().all(|(name, old)| says_all_of(new.get(name).unwrap_or(&Value::Null), old))
+            old.iter().all(|(name, old)| includes(new.get(name).unwrap_or(&Value::Null), old))
         }
         (Value::Array(new), Value::Array(old)) => {
-            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| says_all_of(new, old))
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| includes(new, old))
         }
         (Value::Number(new), Value::Number(old)) if old.is_f64() => {
             new.as_f64().map(|new| new as f32) == old.as_f64().map(|old| old as f32)
@@ -76,7 +77,7 @@ fn check<T: Serialize + DeserializeOwned>(file: &Path) -> usize {
         let read: T =
             serde_json::from_str(line).unwrap_or_else(|error| panic!("{}:{number}: {error}", file.display()));
         assert!(
-            says_all_of(&serde_json::json!(read), &serde_json::from_str(line).unwrap()),
+            includes(&serde_json::json!(read), &serde_json::from_str(line).unwrap()),
             "{}:{number}",
             file.display()
         );
@@ -87,7 +88,7 @@ fn check<T: Serialize + DeserializeOwned>(file: &Path) -> usize {
 #[test]
 fn what_earlier_builds_sent_and_stored_is_read_and_written_the_same() {
     let kept = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/formats");
-    std::env::var_os("SUNWARD_KEEP_FORMATS").iter().for_each(|folder| keep(&kept.join(folder)));
+    std::env::var_os("SUNWARD_KEEP_FORMATS").iter().for_each(|folder| write_fixtures(&kept.join(folder)));
 
     let versions =
         fs::read_dir(kept).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());

@@ -1,4 +1,4 @@
-//! Jobs that change region.
+//! Handoffs of jobs between regions.
 
 use sunward_domain::JobState::*;
 use sunward_domain::{Duration, JobId};
@@ -95,7 +95,8 @@ fn a_job_never_leaves_its_jurisdiction_or_crosses_a_hub_outside_it() {
     let roaming = story.submit("a", job("1h", "residency: earth"));
     for (id, why) in [(&bound, "outside the jurisdiction"), (&roaming, "crosses the hub")] {
         let error = story.try_migrate(id, "b").unwrap_err();
-        assert!(error.code == ErrorCode::Unsatisfiable && error.message.contains(why), "{error}");
+        assert_eq!(error.code, ErrorCode::Unsatisfiable, "{error}");
+        assert!(error.message.contains(why), "{error}");
     }
 
     let mut story = three_sites().topology("[hub]\njurisdictions = ['earth']").start();
@@ -105,7 +106,8 @@ fn a_job_never_leaves_its_jurisdiction_or_crosses_a_hub_outside_it() {
     assert_eq!(story.attempts(&roaming), "a migrated, b running");
 }
 
-/// With every message taking up to 3 s, each second finds the handoff at another step.
+/// Runs a handoff 70 times, and interrupts it one second later each time. Messages take up to 3 s, so the
+/// interruptions fall on different steps of the handoff.
 fn at_each_step_of_a_handoff(
     mut interrupt: impl FnMut(&mut Story, &JobId),
     check: impl Fn(&mut Story, &JobId, u64),
@@ -161,9 +163,11 @@ fn start_and_handoff_messages_that_arrive_again_after_the_end_start_nothing() {
         story.pass("1m");
         story.migrate(&id, "b");
         story.pass("10m");
-        for site in ["a", "b"].into_iter().filter(|_| restarts_first) {
-            story.world.restart_region(&name(site));
-            story.world.start_node(&name(site), name(&format!("{site}-0")));
+        if restarts_first {
+            for site in ["a", "b"] {
+                story.world.restart_region(&name(site));
+                story.world.start_node(&name(site), name(&format!("{site}-0")));
+            }
         }
 
         story.world.repeat_recorded_messages();

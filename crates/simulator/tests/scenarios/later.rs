@@ -1,10 +1,10 @@
-//! The coming hours: waiting out a peak, buying off-peak, and the price of one more GPU.
+//! Planning ahead: waiting out a peak, renting off-peak, and the marginal price of a GPU.
 
 use crate::story::*;
 
 const CAN_WAIT: &str = "gpus: 8, time: 4h, deadline: 16h";
 
-/// The one node is taken for three hours.
+/// Starts the fleet with a job that occupies one node of region `a` for three hours.
 fn busy(fleet: Fleet) -> Story {
     let mut story = fleet.start();
     story.submit("a", job("3h", "gpus: 8, time: 3h, class: development"));

@@ -1,4 +1,4 @@
-//! Queues longer than the head that clusters see.
+//! Queues that are longer than the head, which is the part that a region sends to its clusters.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -13,7 +13,7 @@ use crate::story::*;
 fn every_job_of_a_long_queue_runs_in_its_turn_and_no_gpu_waits() {
     let mut story = fleet().site("a", 1).start();
     let ids: Vec<_> = (0..1200).map(|_| story.submit("a", job("1s", "gpus: 8"))).collect();
-    // Those around the end of the head.
+    // These jobs are on both sides of the end of the queue's head.
     ids[500..530].iter().for_each(|id| story.cancel(id));
 
     story.pass("1171s");

@@ -1,4 +1,4 @@
-//! What nodes find out about their own machines, and what the topology says that they can run.
+//! Faults that node agents detect on their machines, and the capabilities that the topology gives nodes.
 
 use sunward_domain::{AttemptId, Bytes, JobId, JobState};
 use sunward_protocol::agent::GpuFault;

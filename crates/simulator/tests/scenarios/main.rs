@@ -1,4 +1,4 @@
-//! Stories of the four machines together, on virtual time.
+//! Stories: short tests that run the state machines together on virtual time.
 
 mod backfill;
 mod batches;

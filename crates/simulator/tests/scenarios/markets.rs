@@ -5,7 +5,7 @@ use sunward_protocol::agent::Market;
 
 use crate::story::*;
 
-/// A job on the cheaper of two markets, in regions that have nothing else.
+/// Two regions that have only a spot market each, and a job that runs in the cheaper market.
 fn running_on_spot(dear_usd: f64) -> (Story, sunward_domain::JobId) {
     let fleet = fleet().region("a").cluster("cheap", "spot", 1, 2.0);
     let mut story = fleet.region("b").cluster("dear", "spot", 1, dear_usd).start();
@@ -68,10 +68,8 @@ fn a_job_that_one_zone_reclaims_again_and_again_goes_elsewhere() {
     (0..6).for_each(|_| reclaim(&mut story));
 
     let attempts = story.attempts(&id);
-    assert!(
-        attempts.ends_with("cheap reclaimed, dear running") && attempts.matches("dear").count() == 1,
-        "{attempts}"
-    );
+    assert!(attempts.ends_with("cheap reclaimed, dear running"), "{attempts}");
+    assert_eq!(attempts.matches("dear").count(), 1, "{attempts}");
 }
 
 #[test]

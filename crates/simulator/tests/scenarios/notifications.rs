@@ -1,4 +1,4 @@
-//! What a team is told unasked.
+//! The notifications that teams receive about their jobs.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -7,23 +7,24 @@ use sunward_simulator::TraceEvent;
 
 use crate::story::*;
 
-/// Returns what gives the notifications since it was last called, each as its text and its webhooks.
+/// Starts to record notifications. The returned function takes those since its last call, each as its text
+/// followed by its webhooks.
 fn listen(story: &mut Story) -> impl Fn() -> Vec<String> + use<> {
-    let heard = Rc::new(RefCell::new(Vec::new()));
-    let ear = heard.clone();
+    let received = Rc::new(RefCell::new(Vec::new()));
+    let recorder = received.clone();
     story.world.observe(Box::new(move |_, event| {
         if let TraceEvent::Notified(notification, webhooks) = event {
             let names: String = webhooks.iter().map(|webhook| format!(" >{}", webhook.name)).collect();
-            ear.borrow_mut().push(notification.text.clone() + &names);
+            recorder.borrow_mut().push(notification.text.clone() + &names);
         }
     }));
-    move || heard.take()
+    move || received.take()
 }
 
 #[test]
 fn the_home_tells_once_of_an_end_wherever_it_came() {
     let mut story = fleet().site("a", 1).site("b", 1).no_planner().start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
     let id = story.submit("a", job("1h", "name: '<!channel>'"));
     story.pass("10m");
     story.migrate(&id, "b");
@@ -32,19 +33,19 @@ fn the_home_tells_once_of_an_end_wherever_it_came() {
     story.world.restart_region(&name("a"));
     story.pass("1h");
 
-    assert_eq!(heard(), ["Job a-1 of vision.user succeeded"]);
+    assert_eq!(received(), ["Job a-1 of vision.user succeeded"]);
 }
 
 #[test]
 fn an_array_is_told_of_as_one() {
     let mut story = fleet().site("a", 1).no_planner().start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
 
     story.submit("a", job("1h", "gpus: 8, array: 0-3, time: 1h, deadline: 90m, resumable: false"));
     story.pass("5h");
 
     assert_eq!(
-        heard(),
+        received(),
         [
             "Job a-1.1 of vision.user may miss its deadline, and is pending in a",
             "Job a-1 of vision.user succeeded"
@@ -55,32 +56,32 @@ fn an_array_is_told_of_as_one() {
 #[test]
 fn a_job_is_at_risk_once_it_waits_past_its_last_start_and_again_for_a_new_deadline() {
     let mut story = fleet().site("a", 1).no_planner().start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
     let id = story.submit("a", job("1h", "time: 1h, deadline: 3h, hold: true"));
 
     story.pass("119m");
-    assert!(heard().is_empty());
+    assert!(received().is_empty());
     story.pass("2m");
-    assert_eq!(heard(), ["Job a-1 of vision.user may miss its deadline, and is pending in a"]);
+    assert_eq!(received(), ["Job a-1 of vision.user may miss its deadline, and is pending in a"]);
     story.pass("10m");
     story.update(&id, r#""deadline": "2h""#);
-    assert!(heard().is_empty());
+    assert!(received().is_empty());
     story.pass("61m");
-    assert_eq!(heard().len(), 1);
+    assert_eq!(received().len(), 1);
 }
 
 #[test]
 fn a_running_job_is_at_risk_only_if_it_nears_a_deadline_that_its_limit_would_pass() {
     let mut story = fleet().site("a", 1).no_planner().start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
     story.submit("a", job("3h", "time: 4h, deadline: 2h"));
     story.submit("a", job("115m", "time: 116m, deadline: 2h"));
 
     story.pass("104m");
-    assert!(heard().is_empty());
+    assert!(received().is_empty());
     story.pass("10m");
 
-    assert_eq!(heard(), ["Job a-1 of vision.user may miss its deadline, and is running in a"]);
+    assert_eq!(received(), ["Job a-1 of vision.user may miss its deadline, and is running in a"]);
 }
 
 #[test]
@@ -88,7 +89,7 @@ fn a_webhook_gets_the_teams_and_kinds_that_it_names() {
     let webhooks = "team = [{ name = 'vision' }, { name = 'speech' }]\n\
         webhook = [{ name = 'all' }, { name = 'bad', on = ['failed'] }, { name = 'own', teams = ['speech'] }]";
     let mut story = fleet().site("a", 1).policy(webhooks).start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
     story.submit("a", job("1m", "").failing(0, 3));
     let id = story.submit("a", job("1h", "").by("speech"));
     story.pass("10m");
@@ -97,7 +98,7 @@ fn a_webhook_gets_the_teams_and_kinds_that_it_names() {
     story.pass("5m");
 
     assert_eq!(
-        heard(),
+        received(),
         [
             "Job a-1 of vision.user failed with code 3 >all >bad",
             "Job a-2 of speech.user was cancelled >all >own"
@@ -108,7 +109,7 @@ fn a_webhook_gets_the_teams_and_kinds_that_it_names() {
 #[test]
 fn tasks_with_deadlines_of_their_own_are_each_told_of_once() {
     let mut story = fleet().site("a", 1).no_planner().start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
     let array = story.submit("a", job("1h", "array: 0-2"));
     story.pass("1m");
 
@@ -118,13 +119,13 @@ fn tasks_with_deadlines_of_their_own_are_each_told_of_once() {
     story.update(&array, r#""priority": 1"#);
     story.pass("30m");
 
-    assert_eq!(heard().len(), 3);
+    assert_eq!(received().len(), 3);
 }
 
 #[test]
 fn a_time_limit_is_named_and_an_array_whose_tasks_were_cancelled_has_not_failed() {
     let mut story = fleet().site("a", 1).no_planner().start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
     story.submit("a", job("1h", "time: 1m"));
     let array = story.submit("a", job("1h", "array: 0-1"));
     story.pass("5m");
@@ -133,7 +134,7 @@ fn a_time_limit_is_named_and_an_array_whose_tasks_were_cancelled_has_not_failed(
     story.pass("5m");
 
     assert_eq!(
-        heard(),
+        received(),
         ["Job a-1 of vision.user reached its time limit", "Job a-2 of vision.user was cancelled"]
     );
 }
@@ -141,7 +142,7 @@ fn a_time_limit_is_named_and_an_array_whose_tasks_were_cancelled_has_not_failed(
 #[test]
 fn a_restored_home_tells_of_an_end_that_came_while_it_was_away() {
     let mut story = fleet().site("a", 1).site("b", 1).no_planner().start();
-    let heard = listen(&mut story);
+    let received = listen(&mut story);
     story.submit("a", job("10m", "regions: [b]"));
     story.pass("5m");
     let backup = story.world.back_up(&name("a"));
@@ -152,5 +153,5 @@ fn a_restored_home_tells_of_an_end_that_came_while_it_was_away() {
     story.world.heal();
     story.pass("5m");
 
-    assert_eq!(heard(), ["Job a-1 of vision.user succeeded"]);
+    assert_eq!(received(), ["Job a-1 of vision.user succeeded"]);
 }

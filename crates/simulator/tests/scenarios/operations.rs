@@ -67,7 +67,8 @@ fn when_a_full_node_drops_to_six_gpus_nothing_new_lands_there_and_its_gang_goes_
 
     assert_eq!(stays.map(|id| story.attempts(&id)), ["a running"; 2]);
     assert_eq!(story.attempts(&gang), "a lost");
-    assert!(story.world.milli_gpus_in_use() <= 14_000 && story.state(&newcomers[1]) == Pending);
+    assert!(story.world.milli_gpus_in_use() <= 14_000);
+    assert_eq!(story.state(&newcomers[1]), Pending);
 }
 
 const NIGHTLY: &str = "maintenance = [{ region = 'a', at = '02:30', lasts = '1h' }]";

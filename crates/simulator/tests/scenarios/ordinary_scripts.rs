@@ -1,4 +1,5 @@
-//! Jobs that save by themselves and have no signal handler, and jobs that go on from ended ones.
+//! Scripts that save on their own schedule and have no signal handler, and resubmitted jobs that continue
+//! from an ended job's checkpoint.
 
 use sunward_domain::{Checkpoints, Duration, JobId, JobState, Owner};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode, ResubmitRequest};
@@ -108,7 +109,7 @@ fn the_planner_moves_a_job_only_soon_after_a_save() {
 #[test]
 fn a_resume_that_fails_at_once_tries_the_save_before_even_from_another_region() {
     let mut story = two_sites();
-    // It fails 30 seconds after its third save.
+    // The job fails 30 seconds after its third save.
     let id = story.submit("a", job("30m30s", "").ordinary("10m").failing(0, 1));
     story.pass("30m10s");
 

@@ -1,4 +1,4 @@
-//! What goes on while parts of the fleet are down.
+//! What keeps working while parts of the fleet are down.
 
 use sunward_domain::JobState::*;
 use sunward_protocol::agent::Address;

@@ -1,4 +1,4 @@
-//! The global actor's advice, and what comes of it.
+//! The planner's advice, and how regions act on it.
 
 use sunward_protocol::agent::Address;
 use sunward_simulator::Faults;
@@ -114,7 +114,7 @@ fn a_link_is_given_no_more_copies_than_its_budget() {
     let mut story = fleet().site("a", 1).site("b", 4).start();
     story.submit("a", job("20h", "gpus: 8"));
 
-    // Each takes 40 minutes to cross.
+    // Copying each job's data to the other region takes 40 minutes.
     let ids = [(); 3].map(|()| story.submit("a", job("20h", "gpus: 8, deadline: 90h").with_data_gb(300)));
     story.pass("45m");
     assert_eq!(ids.each_ref().map(|id| story.attempts(id)), ["b running", "b running", ""]);

@@ -1,4 +1,4 @@
-//! Who gets a region's GPUs.
+//! The order in which a region's waiting jobs get GPUs.
 
 use serde_json::json;
 use sunward_domain::JobState::*;
@@ -107,7 +107,8 @@ fn a_job_that_can_never_run_is_refused_with_the_reason() {
     ];
     for (asks, reason) in cases {
         let error = story.try_submit("a", job("1h", asks)).unwrap_err();
-        assert!(error.code == ErrorCode::Unsatisfiable && error.message.contains(reason), "{error}");
+        assert_eq!(error.code, ErrorCode::Unsatisfiable, "{error}");
+        assert!(error.message.contains(reason), "{error}");
     }
     assert!(story.try_submit("a", job("1h", "gpus: 'h100:8'")).is_ok());
 }

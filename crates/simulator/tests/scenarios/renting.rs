@@ -1,4 +1,4 @@
-//! Leases: taken when needed, and never forgotten.
+//! Rented nodes: each is leased when a job needs it, and no lease is forgotten.
 
 use sunward_domain::JobState::*;
 

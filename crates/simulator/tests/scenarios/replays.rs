@@ -1,4 +1,4 @@
-//! Scenarios from files, and what may and may not change a replay.
+//! Scenarios read from files, and which changes of input may affect a replay.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,7 +23,7 @@ fn one_generated_day() -> Scenario {
     scenario
 }
 
-/// One region with nothing but a spot market, whose price doubles at one o'clock.
+/// Loads a scenario of one region that has only a spot market, whose price doubles at one o'clock.
 fn load(jobs: &str) -> Result<Scenario, String> {
     load_with_market(jobs, "2026-01-01T01:00:00Z,s,1,2\n")
 }
@@ -53,7 +53,8 @@ fn rent_is_billed_from_the_start_of_the_lease_at_each_moments_price() {
 
     let figures = Figures::of(&scenario, &play(&scenario, &policy));
 
-    // Three minutes of boot, 116 of work and one idle make an hour at $1 and an hour at $2, on eight GPUs.
+    // The lease lasts two hours: 3 minutes of boot, 116 of work and 1 idle. Eight GPUs cost $1 each in the
+    // first hour, and $2 in the second.
     assert_eq!((figures.spend_usd, figures.spot_usd), (24.0, 24.0));
 }
 
@@ -68,7 +69,8 @@ fn off_peak_hours_and_carbon_are_in_the_accounts() {
     let figures =
         Figures::of(&scenario, &play(&scenario, &document::from_toml("planner.enabled = false").unwrap()));
 
-    // An hour at $1 and one at a quarter of $2. Eight GPUs of a kilowatt emit 16 kg in each.
+    // The first hour costs $1 a GPU, and the second a quarter of $2. Eight GPUs of one kilowatt emit 16 kg in
+    // each hour.
     assert_eq!((figures.spend_usd, figures.carbon_tonnes), (12.0, Some(0.03)));
 }
 
@@ -80,14 +82,12 @@ fn more_load_is_the_same_kinds_of_job_within_the_same_days() {
         let jobs = scenario.clone().with_load(load, 1).jobs;
 
         let ids: BTreeSet<_> = jobs.iter().map(|job| &job.id).collect();
-        assert!(
-            (ids.len() as f64 / scenario.jobs.len() as f64 - load).abs() < 0.05 && ids.len() == jobs.len()
-        );
-        assert!(jobs.is_sorted_by_key(|job| job.submit) && jobs[0].submit >= scenario.start);
-        assert!(
-            jobs.iter()
-                .all(|job| job.submit <= scenario.end && job.deadline.is_none_or(|it| it > job.submit))
-        );
+        assert!((ids.len() as f64 / scenario.jobs.len() as f64 - load).abs() < 0.05);
+        assert_eq!(ids.len(), jobs.len());
+        assert!(jobs.is_sorted_by_key(|job| job.submit));
+        assert!(jobs[0].submit >= scenario.start);
+        assert!(jobs.iter().all(|job| job.submit <= scenario.end));
+        assert!(jobs.iter().all(|job| job.deadline.is_none_or(|it| it > job.submit)));
     }
 }
 
@@ -128,10 +128,8 @@ fn planning_costs_less_than_a_queue_per_region_and_misses_no_more() {
     let [planned, alone] =
         [Policy::default(), alone].map(|policy| Figures::of(&scenario, &play(&scenario, &policy)));
 
-    assert!(
-        planned.spend_usd < alone.spend_usd && planned.missed_pct <= alone.missed_pct,
-        "{planned:?} {alone:?}"
-    );
+    assert!(planned.spend_usd < alone.spend_usd, "{planned:?} {alone:?}");
+    assert!(planned.missed_pct <= alone.missed_pct, "{planned:?} {alone:?}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A region whose record is wiped, and restored from a backup.
+//! A region whose state database is wiped and then restored from a backup.
 
 use sunward_domain::JobState::*;
 use sunward_protocol::agent::Address;
@@ -46,7 +46,8 @@ fn whatever_runs_is_adopted_whether_or_not_the_backup_knows_it() {
 #[test]
 fn no_id_is_given_twice_even_if_one_backup_is_restored_twice() {
     let mut story = two_sites();
-    let (backup, mut serials) = (story.world.back_up(&name("a")), Vec::new());
+    let backup = story.world.back_up(&name("a"));
+    let mut serials = Vec::new();
 
     for _ in 0..3 {
         serials.extend([(); 2].map(|()| story.submit("a", job("1m", "labels: {kind: spot}")).serial));
@@ -85,7 +86,8 @@ fn nothing_is_started_or_stopped_until_every_peer_has_spoken_or_is_declared_lost
 
     assert_eq!((story.world.live_ranks(), story.world.leased_nodes()), (2, 1));
     let refusal = story.try_submit("a", job("1m", "")).unwrap_err();
-    assert!(refusal.code == ErrorCode::Unavailable && refusal.message.ends_with("hear from b"), "{refusal}");
+    assert_eq!(refusal.code, ErrorCode::Unavailable, "{refusal}");
+    assert!(refusal.message.ends_with("hear from b"), "{refusal}");
     story.try_declare_lost("a", "b").unwrap();
     story.pass("1m");
     assert_eq!(story.attempts(&moved), "a lost, a running");

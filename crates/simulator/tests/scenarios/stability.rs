@@ -1,4 +1,4 @@
-//! A region with random jobs and no faults comes to rest.
+//! A region with random jobs and no faults reaches a steady state.
 
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -29,8 +29,8 @@ fn under_fixed_demand_gangs_are_whole_and_a_settled_region_changes_nothing() {
         let mut story =
             fleet().site("a", 4).no_planner().policy(&teams).policy("planner.min_stay = '5m'").start();
         for _ in 0..25 {
-            let (class, nodes) =
-                (pick(&["training", "training", "tuning", "batch"]), pick(&["1", "1", "1", "2", "1-3"]));
+            let class = pick(&["training", "training", "tuning", "batch"]);
+            let nodes = pick(&["1", "1", "1", "2", "1-3"]);
             let asks =
                 format!("class: {class}, nodes: {nodes}, gpus: {}", pick(&["0.3", "1", "2", "3", "8"]));
             story.submit("a", job("20h", &asks).by(pick(&["x", "y", "z"])));

@@ -1,4 +1,4 @@
-//! What operators do to the planner, and what everyone sees of it.
+//! Operators' controls of the planner, and how its decisions are shown to users.
 
 use crate::story::*;
 
@@ -55,7 +55,8 @@ fn events_say_what_a_move_saves_to_the_jobs_own_team_and_each_comes_once() {
             .ends_with("for its estimated run, $0.00 against $80.00 on demand, which saves $80.00"),
         "{page:?}"
     );
-    assert!(kinds(&mut story, "speech").is_empty() && story.events("a", "vision", cursor).events.is_empty());
+    assert!(kinds(&mut story, "speech").is_empty());
+    assert!(story.events("a", "vision", cursor).events.is_empty());
     story.world.restart_region(&name("a"));
     assert_eq!(story.events("a", "vision", cursor).gaps, [name("a")]);
 }

@@ -1,4 +1,4 @@
-//! Builders that supply whatever a story does not care about.
+//! Builders for fleets, jobs and requests. They supply defaults for everything that a story does not mention.
 
 use sunward_domain::demand::{ByUrgency, Quantiles};
 use sunward_domain::{
@@ -13,7 +13,7 @@ use sunward_protocol::api::{
 use sunward_scheduler::region::{Request, Response};
 use sunward_simulator::{Faults, OnSignal, Program, World};
 
-/// A Monday, and midnight in every region of a story.
+/// The start of every story: midnight on a Monday, in the time zone of all its regions.
 const START: &str = "2026-06-01T00:00:00Z";
 
 pub fn time(text: &str) -> Duration {
@@ -36,7 +36,8 @@ pub fn operator() -> Caller {
 pub struct Fleet {
     topology: String,
     policy: String,
-    /// A region, and the hours after the start in which its own people will take this many GPUs.
+    /// The forecast of a peak: a region, the hours after the start, and the GPUs that urgent jobs will ask
+    /// for in each.
     rush: Option<(String, std::ops::Range<i64>, f32)>,
 }
 
@@ -45,7 +46,7 @@ pub fn fleet() -> Fleet {
 }
 
 impl Fleet {
-    /// A region whose jurisdiction is its own name and `earth`.
+    /// Adds a region that is in two jurisdictions: its own name, and `earth`.
     pub fn region(self, name: &str) -> Self {
         self.region_in(name, "earth")
     }
@@ -57,7 +58,7 @@ impl Fleet {
         self
     }
 
-    /// Nodes of eight GPUs.
+    /// Adds a cluster of nodes with eight GPUs to the last region. `usd` is the price of a GPU-hour.
     pub fn cluster(mut self, name: &str, purchase: &str, nodes: u32, usd: f64) -> Self {
         self.topology += &format!(
             "[[region.cluster]]\nname = '{name}'\npurchase = '{purchase}'\ngpu_model = 'H100'\ngpus_per_node = 8\n\
@@ -66,7 +67,7 @@ impl Fleet {
         self
     }
 
-    /// A region with one owned cluster of the same name.
+    /// Adds a region with one owned cluster of the same name.
     pub fn site(self, name: &str, nodes: u32) -> Self {
         self.region(name).cluster(name, "owned", nodes, 0.0)
     }
@@ -108,8 +109,8 @@ impl Fleet {
             Some(request.answer(ByUrgency { urgent, flexible: Vec::new() }))
         };
         let policy = format!("timing.heartbeat = '5s'\ntiming.plan_every = '10s'\n{}", self.policy);
-        let (topology, policy) =
-            (document::from_toml(&self.topology).unwrap(), document::from_toml(&policy).unwrap());
+        let policy = document::from_toml(&policy).unwrap();
+        let topology = document::from_toml(&self.topology).unwrap();
         let mut world = World::new(topology, policy, start, Box::new(forecaster));
         crate::effects::start_hashing_if_asked(&mut world);
         Story { world, label: std::thread::current().name().unwrap_or_default().to_owned() }
@@ -151,7 +152,7 @@ pub fn job(work: &str, yaml: &str) -> Job {
 }
 
 impl Job {
-    /// `team`, or `team.user`.
+    /// Sets the job's owner, given as `team` or `team.user`.
     pub fn by(self, who: &str) -> Self {
         let (team, user) = who.split_once('.').unwrap_or((who, "user"));
         Self { owner: Owner { team: name(team), user: name(user) }, ..self }
@@ -162,7 +163,8 @@ impl Job {
         self
     }
 
-    /// It knows nothing of Sunward: it saves after each stretch of this much work, and dies of the signal.
+    /// Makes the job an ordinary script, which saves after each `saves_every` of work without announcing it,
+    /// and dies of the signal.
     pub fn ordinary(mut self, saves_every: &str) -> Self {
         self.spec.checkpoints = Checkpoints::Auto;
         self.program = Program { on_signal: OnSignal::Dies, saves_unannounced: true, ..self.program };
@@ -187,7 +189,7 @@ impl Job {
 
 pub struct Story {
     pub world: World,
-    /// Names the story beside the hash of its effects.
+    /// The name under which the hash of the story's effects is written.
     pub label: String,
 }
 
@@ -213,6 +215,7 @@ impl Story {
         self.try_submit(home, job).unwrap()
     }
 
+    /// Advances virtual time.
     pub fn pass(&mut self, duration: &str) {
         self.world.run_for(time(duration));
     }
@@ -255,7 +258,7 @@ impl Story {
             .join(", ")
     }
 
-    /// The reasons for waiting and the history, as data.
+    /// The job's reasons for waiting and its history, as structured data.
     pub fn explain(&mut self, id: &JobId) -> (Vec<serde_json::Value>, Vec<serde_json::Value>) {
         let Response::Explanation(explanation, _) = self.ask(id, || Request::Explain(id.clone())).unwrap()
         else {
@@ -267,14 +270,14 @@ impl Story {
         (details(explanation.waits), details(explanation.history))
     }
 
-    /// How the job's holder looks for it.
+    /// The holder's assessment of whether and when it could run the job.
     pub fn prospect(&mut self, id: &JobId) -> Prospect {
-        let Response::Explanation(_, Some(bid)) = self.ask(id, || Request::Explain(id.clone())).unwrap()
+        let Response::Explanation(_, Some(request)) = self.ask(id, || Request::Explain(id.clone())).unwrap()
         else {
             panic!()
         };
         let Response::Prospect(prospect) =
-            self.ask(id, || Request::Prospect(id.clone(), bid.clone())).unwrap()
+            self.ask(id, || Request::Prospect(id.clone(), request.clone())).unwrap()
         else {
             panic!()
         };
@@ -296,6 +299,7 @@ impl Story {
         self.update(id, &format!(r#""hold": {is_held}"#));
     }
 
+    /// Sends an operator's request to region `a`, and lets its immediate consequences happen.
     pub fn operate(&mut self, request: impl Fn() -> Request) -> Result<Response, ApiError> {
         let response = self.world.request(&name("a"), &operator(), request);
         self.pass("0s");
@@ -332,7 +336,7 @@ impl Story {
         plan
     }
 
-    /// As a member of `team` sees them.
+    /// The region's events, as a member of `team` sees them.
     pub fn events(&mut self, region: &str, team: &str, from: Option<u64>) -> EventPage {
         let caller = Caller::Member(Owner { team: name(team), user: name("user") });
         let Ok(Response::Events(page)) = self.world.request(&name(region), &caller, || Request::Events(from))
@@ -346,7 +350,7 @@ impl Story {
         self.world.request(&name(region), &operator(), || Request::Mode(name(mode))).unwrap();
     }
 
-    /// With neither, it is reset.
+    /// Overrides a cluster's price or supply. With both `None`, it removes the override.
     pub fn set_price(&mut self, cluster: &str, usd_per_gpu_hour: Option<f64>, nodes: Option<u32>) {
         self.operate(|| {
             Request::Price(PriceRequest {
@@ -359,7 +363,7 @@ impl Story {
         .unwrap();
     }
 
-    /// The figures of the job's first reason for waiting that is of this `kind`.
+    /// The details of the job's first reason for waiting that is of this `kind`.
     pub fn wait(&mut self, id: &JobId, kind: &str) -> serde_json::Value {
         let waits = self.explain(id).0;
         waits.iter().find(|why| why["kind"] == kind).unwrap_or_else(|| panic!("{waits:?}")).clone()
@@ -373,6 +377,7 @@ impl Story {
         self.world.set_faults(Faults { hub_is_down: true, ..Faults::default() });
     }
 
+    /// Sets a rented cluster's supply and price.
     pub fn offer(&mut self, cluster: &str, nodes: u32, usd_per_gpu_hour: f64) {
         self.world.schedule_market(self.world.now(), name(cluster), Market { nodes, usd_per_gpu_hour });
         self.pass("0s");
