@@ -1,4 +1,16 @@
-//! A region's process: the region actor, its cluster actors, the public API and the store.
+//! A region's process: the state machines of the region and its clusters, and the services around them.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`handle`] | Sends requests to the region's state machine, and waits for the responses |
+//! | [`tasks`] | Runs what the state machine starts: transfers, prefetches, forecasts and notifications |
+//! | [`api`] | Serves users' requests |
+//! | [`relay_server`] | Serves the calls of nodes and of other regions |
+//! | [`storage`] | Holds the state database, and the store of chunks and logs |
+//! | [`backup`] | Backs up the state database, and archives old jobs |
+//! | [`gc`] | Deletes the files that no job needs |
+//! | [`gauges`] | Computes the region's metrics |
+//! | [`admin`] | Checks, compacts and restores the database of a stopped region |
 
 pub mod admin;
 mod api;
@@ -16,14 +28,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::PastJob;
+use sunward_domain::topology;
 use sunward_files::make_private_folder;
 use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_formats::carbon;
 use sunward_protocol::agent::Address;
 use sunward_scheduler::cluster::Cluster;
-use sunward_scheduler::region::{Event, Region};
+use sunward_scheduler::region::{Event, Region, Stored};
 
 use self::api::endpoint::Endpoint;
 use self::api::{Api, AuditLog};
@@ -34,8 +48,7 @@ use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
 use self::storage::journal::Journal;
 use self::storage::sled_journal::SledJournal;
-use self::tasks::Worker;
-use self::tasks::notifier::Notifier;
+use self::tasks::{ForecastThread, Notifier, Prefetcher, TaskRunner, Transfers};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
 use crate::provider::Provider;
@@ -45,71 +58,73 @@ use crate::{AgentConfig, Error, claim_folder, monitoring};
 pub(crate) use self::storage::store::RegionStore;
 
 const LOCK: &str = "region.lock";
-const ASK_STORE_EVERY: Duration = Duration::from_secs(2);
-const READ_CARBON_EVERY: Duration = Duration::from_secs(15 * 60);
+/// The delay between tries to list the backups at start-up. With jitter, it is 2 seconds on average.
+const STORE_BACKOFF: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(1333)).with_jitter().without_max_times();
+const CARBON_RELOAD_INTERVAL: Duration = Duration::from_secs(15 * 60);
 
 pub struct RegionOptions {
+    /// The region's state folder.
     pub state: PathBuf,
-    /// The `sunward` binary, for starting leased nodes.
+    /// The `sunward` binary, with which the local provider starts leased nodes.
     pub program: PathBuf,
-    /// Past jobs for a new region to learn from.
+    /// Past jobs, from which a new region learns its demand.
     pub history: Vec<PastJob>,
     pub calendar: Calendar,
     pub device: Device,
-    /// It keeps its files in a folder and leases local processes, whatever the topology says.
+    /// True if the region ignores the topology's stores and providers.
+    /// An emulated region keeps its files in the state folder, and its leased nodes are local processes.
     pub is_emulated: bool,
 }
 
-/// Runs until the process is ended. Call it inside an actix system.
+/// Runs a region until the process ends. It must be called inside an actix system.
 pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<Infallible, Error> {
     let site = &site.as_run(options.is_emulated);
-    let (spec, state) =
-        (site.region()?, std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
+    let spec = site.region()?;
+    let state = std::path::absolute(&options.state).map_err(Error::at(&options.state))?;
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(AgentConfig::CARBON));
     let carbon = carbon_file.as_deref().map(carbon::read).transpose()?;
     let _lock = claim_folder(&state, &state.join(LOCK))?;
     let (journal, stored) = SledJournal::open(&state, &spec.name)?;
     let journal: Arc<dyn Journal> = Arc::new(journal);
-    // Jobs of local leases pass through the state folder, so all that it holds is in closed ones.
+    // Jobs on local leases can traverse the state folder, so all of its data is in private subfolders.
     for folder in ["models", "audit", "prefetch"].map(|name| state.join(name)) {
         make_private_folder(&folder).map_err(Error::at(&folder))?;
     }
 
-    for (node, lease) in stored
-        .leases
-        .iter()
-        .filter(|(_, lease)| spec.clusters.iter().all(|cluster| cluster.name != lease.cluster))
-    {
-        tracing::error!(
-            "{node} may still be rented, but its cluster {} has left the topology; put that back, and it is given back",
-            lease.cluster
-        );
-    }
+    log_leases_without_cluster(&stored, spec);
     let store = RegionStore::open(spec, &state)?;
     if stored.counters.session == 0 {
         refuse_if_backed_up(&store, &state).await?;
     }
-    let (address, clock) = (Address::Region(spec.name.clone()), Clock::start());
+    let address = Address::Region(spec.name.clone());
+    let clock = Clock::start();
     let bus = Bus::connect(&site.agent, &address).await?;
-    // Files have a connection of their own, so that a transfer cannot hold up a heartbeat.
+    // The relay has its own connection, so that a file transfer cannot delay a heartbeat.
     let relay = Relay::new(bus::connect(&site.agent, &address).await?, address.clone());
 
     let region =
         Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
     let policies = site.follow_policy(Some(&state));
-    let (session, replies) = (region.session(), PendingReplies::default());
+    let session = region.session();
+    let replies = PendingReplies::default();
     let forecaster = Forecaster::new(options.calendar, options.device, 1, Some(state.join("models")));
-    let worker = |mailbox| {
-        let worker = Worker::new(
-            mailbox,
-            replies.clone(),
-            store.clone(),
-            (relay.clone(), site.topology.clone(), spec.name.clone()),
-            clock,
-            state.clone(),
-            (forecaster, Notifier::new(bus.nats.clone(), site.folder.clone())),
-        );
-        move |task| worker.start(task)
+    let worker = |mailbox: Mailbox<Event>| {
+        let mut runner = TaskRunner {
+            replies: replies.clone(),
+            transfers: Transfers::new(
+                spec.name.clone(),
+                mailbox.clone(),
+                site.topology.clone(),
+                store.clone(),
+                relay.clone(),
+                clock,
+            ),
+            prefetcher: Prefetcher::new(mailbox.clone(), state.join("prefetch"), clock),
+            forecasts: ForecastThread::spawn(forecaster, mailbox),
+            notifier: Notifier::new(bus.nats.clone(), site.folder.clone()),
+        };
+        move |task| runner.start(task)
     };
     let mut senders = bus::regions(&site.topology, Some(&spec.name));
     senders.extend([bus::own_site(&spec.name), Address::Global.to_string()]);
@@ -171,36 +186,52 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     std::future::pending().await
 }
 
-/// A region that began anew would give its ids out again, and kill the jobs that it no longer knows.
-async fn refuse_if_backed_up(store: &RegionStore, state: &Path) -> Result<(), Error> {
-    let mut backups = loop {
-        match BackupStore::new(store).list(Collection::Backups).await {
-            Ok(backups) => break backups,
-            Err(error) => {
-                tracing::warn!("a region with no record waits to see that it has no backups: {error}")
-            }
+fn log_leases_without_cluster(stored: &Stored, spec: &topology::Region) {
+    for (node, lease) in &stored.leases {
+        if spec.clusters.iter().all(|cluster| cluster.name != lease.cluster) {
+            tracing::error!(
+                "{node} may still be rented, but its cluster {} is no longer in the topology; add the cluster again, so that the node is released",
+                lease.cluster
+            );
         }
-        // Some servers make a bucket only when it is first written to.
-        _ = store.probe().await;
-        tokio::time::sleep(ASK_STORE_EVERY).await;
+    }
+}
+
+/// Refuses to start with an empty state database if the store has a backup, and waits for the store to answer.
+/// A region that has lost its database would reuse job ids, and kill the running jobs that it no longer knows.
+async fn refuse_if_backed_up(store: &RegionStore, state: &Path) -> Result<(), Error> {
+    let list_backups = || async {
+        let listing = BackupStore::new(store).list(Collection::Backups).await;
+        if let Err(error) = &listing {
+            tracing::warn!(
+                "the region has no state database, and waits to see whether its store has backups: {error}"
+            );
+            // Some servers create a bucket only at the first write, which the probe makes.
+            _ = store.probe().await;
+        }
+        listing
     };
+    let mut backups = list_backups.retry(STORE_BACKOFF).await.expect("the retries end only with a success");
     match backups.pop() {
         None => Ok(()),
         Some(newest) => Err(Error::Config(format!(
-            "{} has no record, but the region's store has a backup of {}; run `sunward record restore`, or correct --dir",
+            "{} has no state database, but the region's store has a backup from {}; run `sunward record restore`, or correct --dir",
             state.display(),
             newest.taken_at
         ))),
     }
 }
 
+/// Sends the carbon intensity to the state machine, and reloads it from `file` until the process ends.
 fn follow_carbon(file: &Path, first: Intensity, region: &Mailbox<Event>) {
     region.tell(Event::Carbon(first));
     loop {
-        std::thread::sleep(READ_CARBON_EVERY);
+        std::thread::sleep(CARBON_RELOAD_INTERVAL);
         match carbon::read(file) {
             Ok(intensity) => region.tell(Event::Carbon(intensity)),
-            Err(error) => tracing::error!("keeping the carbon intensity as it was: {error}"),
+            Err(error) => tracing::error!(
+                "cannot reload the carbon intensity, so the previous figures stay in use: {error}"
+            ),
         }
     }
 }

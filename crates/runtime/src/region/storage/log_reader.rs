@@ -11,27 +11,30 @@ use crate::node::LOG_PAGE_BYTES;
 use crate::relay::calls::ReadLog;
 use crate::relay::{LogId, LogPiece, LogRead, LogTail};
 
-/// JSON can make six times this of the text, and more than once again of the bytes. With the pieces' other fields
-/// that still fits a NATS message.
+/// The most bytes of output in one read, over all ranks.
+/// In JSON the text can grow sixfold, and the raw bytes add over one more copy. With the pieces' other fields,
+/// the reply then still fits in one NATS message.
 const BYTES_PER_READ: usize = 96 << 10;
 const PIECES_PER_READ: usize = 1024;
 
+/// Reads each rank's log from its offset. The ranks share the limits on one read equally.
 pub(crate) async fn read(store: &RegionStore, query: &ReadLog, offsets: Vec<u64>) -> Result<LogRead, Error> {
     let ranks = offsets.len().max(1);
-    let (share, most_pieces) = (BYTES_PER_READ / ranks, (PIECES_PER_READ / ranks).max(1));
+    let max_bytes = BYTES_PER_READ / ranks;
+    let max_pieces = (PIECES_PER_READ / ranks).max(1);
     let mut read = LogRead::default();
     for (offset, rank) in offsets.into_iter().zip(query.first_rank..=u16::MAX) {
-        let mut bytes = read_from(store, &query.log, rank, offset, share + 1).await?;
-        let has_more = bytes.len() > share;
-        bytes.truncate(share);
+        let mut bytes = read_from(store, &query.log, rank, offset, max_bytes + 1).await?;
+        let has_more = bytes.len() > max_bytes;
+        bytes.truncate(max_bytes);
         if has_more || !query.has_ended {
-            bytes.truncate(whole_characters(&bytes));
+            bytes.truncate(complete_length(&bytes));
         }
         let span = offset..offset + bytes.len() as u64;
         let marks =
-            if query.with_times { marks_of(store, &query.log, rank, span).await? } else { Vec::new() };
+            if query.with_times { time_marks(store, &query.log, rank, span).await? } else { Vec::new() };
         let mut length = 0;
-        for (piece, at) in cut_at_marks(&bytes, offset, &marks).into_iter().take(most_pieces) {
+        for (piece, at) in split_at_marks(&bytes, offset, &marks).into_iter().take(max_pieces) {
             length += piece.len();
             read.pieces.push(LogPiece::new(rank, piece, at));
         }
@@ -41,7 +44,7 @@ pub(crate) async fn read(store: &RegionStore, query: &ReadLog, offsets: Vec<u64>
     Ok(read)
 }
 
-/// At least `wanted` bytes, unless the log ends sooner.
+/// Reads at least `wanted` bytes of a rank's log from `offset`, or fewer if the log ends before that.
 async fn read_from(
     store: &RegionStore,
     log: &LogId,
@@ -60,14 +63,15 @@ async fn read_from(
     }
 }
 
-/// The length without a last character of which only the start has come.
-fn whole_characters(bytes: &[u8]) -> usize {
+/// Returns the length of `bytes` without any incomplete UTF-8 character at the end.
+fn complete_length(bytes: &[u8]) -> usize {
     let last = bytes.utf8_chunks().last().map(|chunk| chunk.invalid()).unwrap_or_default();
     let is_cut = std::str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
     bytes.len() - if is_cut { last.len() } else { 0 }
 }
 
-async fn marks_of(
+/// Returns the time marks of every page that overlaps the byte range `span`.
+async fn time_marks(
     store: &RegionStore,
     log: &LogId,
     rank: u16,
@@ -80,20 +84,28 @@ async fn marks_of(
     Ok(marks)
 }
 
-/// Cuts `bytes`, which begin at `offset` of the log, where their time changes.
-fn cut_at_marks<'a>(bytes: &'a [u8], offset: u64, marks: &[TimeMark]) -> Vec<(&'a [u8], Option<Timestamp>)> {
-    let (mut pieces, mut start, mut at) = (Vec::new(), 0, None);
+/// Splits `bytes`, which begin at `offset` in the log, at each time mark, and gives each piece its time.
+fn split_at_marks<'a>(
+    bytes: &'a [u8],
+    offset: u64,
+    marks: &[TimeMark],
+) -> Vec<(&'a [u8], Option<Timestamp>)> {
+    let mut pieces = Vec::new();
+    let mut start = 0;
+    let mut at = None;
     for mark in marks {
         let end = (mark.offset.saturating_sub(offset) as usize).clamp(start, bytes.len());
-        let end = if end < bytes.len() { start + whole_characters(&bytes[start..end]) } else { end };
+        let end = if end < bytes.len() { start + complete_length(&bytes[start..end]) } else { end };
         pieces.push((&bytes[start..end], at));
-        (start, at) = (end, Some(Timestamp::from_millis(i64::from(mark.second) * 1000)));
+        start = end;
+        at = Some(Timestamp::from_millis(i64::from(mark.second) * 1000));
     }
     pieces.push((&bytes[start..], at));
     pieces.retain(|(piece, _)| !piece.is_empty());
     pieces
 }
 
+/// Finds where the last `lines` lines of each rank's log begin.
 pub(crate) async fn find_tail(
     store: &RegionStore,
     log: &LogId,
@@ -105,15 +117,17 @@ pub(crate) async fn find_tail(
     Ok(LogTail { offsets, lines: found.into_iter().max().unwrap_or(0) })
 }
 
-/// The offset of the rank's last `wanted` lines, and how many there are.
+/// Returns the offset of the rank's last `wanted` lines, and their number, which is lower if the log is shorter.
 async fn tail_of(store: &RegionStore, log: &LogId, rank: u16, wanted: u32) -> Result<(u64, u32), Error> {
+    // The number of lines after the current byte, or `None` before the log's last byte has been seen.
     let mut found = None;
     for number in (0..count_pages(store, log, rank).await?).rev() {
         let page = store.log_page(LogPageId::text(log, rank, number)).await?;
         for (index, byte) in page.iter().enumerate().rev() {
-            // The log's last byte ends a line, whatever it is.
+            // The log's last byte ends a line, even if it is not a newline.
             if found.is_none() || *byte == b'\n' {
-                let lines = *found.insert(found.map_or(0, |lines| lines + 1));
+                let lines = found.map_or(0, |lines| lines + 1);
+                found = Some(lines);
                 if lines == wanted {
                     return Ok((number * LOG_PAGE_BYTES + index as u64 + 1, lines));
                 }
@@ -123,18 +137,21 @@ async fn tail_of(store: &RegionStore, log: &LogId, rank: u16, wanted: u32) -> Re
     Ok((0, found.map_or(0, |lines| lines + 1)))
 }
 
-/// Pages are stored in order, so a search for the first that is missing finds their number.
+/// Counts the pages of a rank's log, by an exponential and then a binary search for the first missing page.
+/// A node stores pages in order, so there are no gaps.
 async fn count_pages(store: &RegionStore, log: &LogId, rank: u16) -> Result<u64, Error> {
     let has = async |count: u64| store.has_log_page(LogPageId::text(log, rank, count - 1)).await;
-    let (mut least, mut too_many) = (0, 1);
+    let mut at_least = 0;
+    let mut too_many = 1;
     while has(too_many).await? {
-        (least, too_many) = (too_many, too_many * 2);
+        at_least = too_many;
+        too_many *= 2;
     }
-    while least + 1 < too_many {
-        let middle = least.midpoint(too_many);
-        if has(middle).await? { least = middle } else { too_many = middle }
+    while at_least + 1 < too_many {
+        let middle = at_least.midpoint(too_many);
+        if has(middle).await? { at_least = middle } else { too_many = middle }
     }
-    Ok(least)
+    Ok(at_least)
 }
 
 #[cfg(test)]
@@ -162,8 +179,8 @@ mod tests {
         let (_folder, store, log) = stored(&text).await;
         let query = ReadLog { log, has_ended: true, first_rank: 0, with_times: false };
 
-        let (mut whole, mut page) =
-            (String::new(), LogRead { offsets: vec![0], more: true, pieces: Vec::new() });
+        let mut whole = String::new();
+        let mut page = LogRead { offsets: vec![0], more: true, pieces: Vec::new() };
         while page.more {
             page = read(&store, &query, page.offsets).await.unwrap();
             whole.push_str(&page.pieces[0].1);
