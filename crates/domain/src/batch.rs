@@ -1,4 +1,4 @@
-//! The parts of a job that Slurm users write in shorthand: node ranges, arrays and dependencies.
+//! The parts of a job that use Slurm's shorthand: node ranges, job arrays and dependencies.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 
 use crate::{JobId, JobState, ParseError};
 
-/// `4`, or `2-8` for an elastic job.
+/// The number of nodes that a job asks for: `4`, or a range such as `2-8` for an elastic job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NodeRange {
     pub least: u16,
@@ -54,18 +54,19 @@ fn range(text: &str) -> Option<(u32, u32)> {
     Some((first.trim().parse().ok()?, last.trim().parse().ok()?)).filter(|(first, last)| first <= last)
 }
 
-/// `0-99`, `1,3,5` or `0-20:4`, and after `%` the most tasks that may be under way at once.
+/// The task indices of a job array, in Slurm's syntax: `0-99`, `1,3,5` or `0-20:4`, with an optional `%N`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Array {
-    /// First, last and step.
+    /// The indices, as inclusive ranges of (first, last, step).
     ranges: Vec<(u32, u32, u32)>,
+    /// The most tasks that may be queued or running at the same time, written after `%`.
     pub throttle: Option<u32>,
 }
 
 impl Array {
     const MAX_TASKS: u64 = 10_000;
 
-    /// The array of these `indices`, which are in order.
+    /// Builds an array from `indices`, which must be in ascending order.
     pub fn of(indices: impl IntoIterator<Item = u32>, throttle: Option<u32>) -> Self {
         let mut ranges: Vec<(u32, u32, u32)> = Vec::new();
         for index in indices {
@@ -77,7 +78,8 @@ impl Array {
         Self { ranges, throttle }
     }
 
-    /// An upper bound on the written size, beyond that of a few ranges.
+    /// An upper bound on the serialized size, in bytes, of the ranges after the first 100.
+    /// `JobSpec::size_bound` has a fixed allowance for those 100.
     pub fn size_bound(&self) -> usize {
         let digits = |number: u32| number.checked_ilog10().unwrap_or(0) as usize + 2;
         let size = |(first, last, _): &(u32, u32, u32)| digits(*last) * if first == last { 1 } else { 3 };
@@ -130,14 +132,18 @@ impl fmt::Display for Array {
 
 word!(Array, { "type": ["string", "integer"], "description": "Such as 0-99%8 or 1,3,5-9:2." });
 
-keywords!(Condition, "a condition", {
-    Success => "success" | "ok" | "afterok",
-    /// It failed or was cancelled.
-    Failure => "failure" | "notok" | "afternotok",
-    Any => "any" | "afterany",
-});
+keywords!(
+    /// How a job must end for a dependency on it to be met.
+    Condition, "a condition", {
+        Success => "success" | "ok" | "afterok",
+        /// The job failed or was cancelled.
+        Failure => "failure" | "notok" | "afternotok",
+        Any => "any" | "afterany",
+    }
+);
 
-/// `tokyo-7` (its success), `failure:tokyo-7` or `any:tokyo-7`.
+/// A job that must end before another job may start. It is written as `tokyo-7` (which must succeed),
+/// `failure:tokyo-7` or `any:tokyo-7`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Dependency {
     pub job: JobId,

@@ -1,14 +1,15 @@
-//! A grid's carbon intensity, hour by hour, and what the coming day's is likely to be.
+//! The hourly carbon intensity of a power grid, and an estimate of it for the coming day.
 
 use std::collections::BTreeMap;
 
 use crate::{Daily, Duration, Timestamp};
 
+/// The number of recent days that the estimate averages over.
 const DAYS_OF_HABIT: usize = 14;
-/// Whole weeks, so that a weekday stands for a weekday.
+/// A year of 52 whole weeks, so that going back a year keeps the day of the week.
 const YEAR_HOURS: i64 = 52 * 168;
 
-/// Grams of CO₂ for a kilowatt-hour, by hours since 1970.
+/// A grid's carbon intensity in grams of CO₂ per kilowatt-hour, keyed by hours since 1970.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Intensity(BTreeMap<i64, f64>);
 
@@ -17,7 +18,7 @@ fn hour_of(time: Timestamp) -> i64 {
 }
 
 impl FromIterator<(Timestamp, f64)> for Intensity {
-    /// Rows within one hour take their mean.
+    /// Averages the rows that fall within the same hour.
     fn from_iter<Rows: IntoIterator<Item = (Timestamp, f64)>>(rows: Rows) -> Self {
         let mut hours = BTreeMap::<_, Vec<_>>::new();
         rows.into_iter().for_each(|(time, grams)| hours.entry(hour_of(time)).or_default().push(grams));
@@ -35,7 +36,8 @@ impl Intensity {
         self.0.is_empty()
     }
 
-    /// The hour that stands for `time`. A file that ended long ago is read at the same season, if it has it.
+    /// The hour of the data to use for `time`. If the data ended long before `time`, this is the same season
+    /// of an earlier year, provided that the data covers it.
     fn stand_in(&self, time: Timestamp) -> Option<i64> {
         let (hour, first, last) = (hour_of(time), *self.0.keys().next()?, *self.0.keys().next_back()?);
         let years = (hour - last + YEAR_HOURS - 1).div_euclid(YEAR_HOURS);
@@ -43,7 +45,8 @@ impl Intensity {
         Some(Some(hour - years * YEAR_HOURS).filter(|earlier| is_stale && *earlier > first).unwrap_or(hour))
     }
 
-    /// For each hour from that of `now`, the mean of the latest days before it. No later row is used.
+    /// Estimates the intensity of the 24 hours from `now`. Each is the mean of the same hour on the latest
+    /// days before `now`; no later data is used.
     pub fn coming_day(&self, now: Timestamp) -> Option<Daily> {
         let hour = self.stand_in(now)?;
         let recent = || self.0.range(..hour).rev().take(24 * DAYS_OF_HABIT);
@@ -54,7 +57,7 @@ impl Intensity {
         }))
     }
 
-    /// What it was at `time`, for the accounts.
+    /// The intensity at `time`, for usage reports. If the data lacks that hour, this is the estimate for it.
     pub fn at(&self, time: Timestamp) -> Option<f64> {
         let known = self.0.get(&self.stand_in(time)?).copied();
         known.or_else(|| Some(self.coming_day(time)?.now()))
@@ -65,7 +68,8 @@ impl Intensity {
 mod tests {
     use super::*;
 
-    /// A year whose noons are clean, and whose second half is twice as dirty.
+    /// A year of data in which noon has a third of the usual intensity, and the second half has twice that of
+    /// the first.
     fn year() -> (Timestamp, Intensity) {
         let start: Timestamp = "2024-01-01T00:00:00Z".parse().unwrap();
         let grams = |hour: i64| (if hour % 24 == 12 { 100 } else { 300 } * (1 + hour / 4392)) as f64;

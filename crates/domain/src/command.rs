@@ -6,11 +6,13 @@ use schemars::JsonSchema;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
+/// A program and its arguments.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Command(pub Vec<String>);
 
 impl Command {
-    /// The text of a command that was given as one string.
+    /// The script, if the command has the form `sh -c SCRIPT`. A command that was given as one string has
+    /// that form.
     pub fn shell_script(&self) -> Option<&str> {
         match &self.0[..] {
             [shell, flag, script] if shell == "sh" && flag == "-c" => Some(script),

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::demand::shares_of_hours;
 
-/// A figure that repeats each day, for each hour from this one.
+/// A value that repeats every 24 hours. Index 0 of `ByHour` is the current hour.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Daily {
@@ -26,7 +26,8 @@ impl Daily {
         self.mean(0, 1.0)
     }
 
-    /// Over a run of `hours`, up to a day, that begins `from` hours ahead.
+    /// The mean over a period of `hours` that begins `from` hours ahead. The length is clamped to between 1
+    /// and 24 hours.
     pub fn mean(&self, from: usize, hours: f64) -> f64 {
         let (values, hours) = match self {
             Self::Flat(value) => return *value,

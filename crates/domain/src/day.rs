@@ -1,4 +1,4 @@
-//! A calendar day in UTC, which is what accounts are kept by.
+//! A calendar day in UTC, the unit by which usage and spending are recorded.
 
 use std::fmt;
 use std::str::FromStr;
@@ -17,7 +17,7 @@ impl Day {
         Self(time.millis().div_euclid(Self::LENGTH.millis()))
     }
 
-    /// Days since 1970.
+    /// The number of days since 1970-01-01.
     pub fn number(self) -> i64 {
         self.0
     }
@@ -41,7 +41,7 @@ impl FromStr for Day {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        // Without the whole year, 01-02-03 would be read as a day in the year 1.
+        // Require a four-digit year, or 01-02-03 would be read as a day in the year 1.
         let date = text.trim().parse::<NaiveDate>().ok().filter(|_| text.trim().find('-') == Some(4));
         date.map(|date| Self::of(date.and_time(NaiveTime::MIN).and_utc().into()))
             .ok_or_else(|| ParseError::new(text, "a day, such as 2027-01-31"))

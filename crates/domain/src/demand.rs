@@ -1,4 +1,4 @@
-//! The plain numbers that pass between a region and its forecaster.
+//! The data that a region exchanges with its demand forecaster.
 
 use std::fmt;
 
@@ -8,18 +8,22 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Class, Duration, Gpus, TeamName, Timestamp};
 
-/// How many hours ahead forecasts and plans reach.
+/// The number of hours that forecasts and plans look ahead.
 pub const HORIZON: usize = 72;
 
-/// How much of each coming hour a run of `hours` fills.
+/// The fraction of each coming hour that a run of `hours` occupies, if it starts now. A run of 2.5 hours
+/// gives 1, 1 and 0.5.
 pub fn shares_of_hours(hours: f32) -> impl Iterator<Item = f32> {
     (0..HORIZON).map(move |hour| (hours - hour as f32).min(1.0)).take_while(|share| *share > 0.0)
 }
 
-keywords!(Step, "a forecast's step", {
-    Hour => "1h",
-    FiveMinutes => "5m",
-});
+keywords!(
+    /// The time resolution of a forecast.
+    Step, "a forecast's step", {
+        Hour => "1h",
+        FiveMinutes => "5m",
+    }
+);
 
 impl Step {
     pub const fn per_hour(self) -> usize {
@@ -37,7 +41,7 @@ impl Step {
         Duration::minutes(60 / self.per_hour() as i64)
     }
 
-    /// How many steps a forecast has.
+    /// The number of steps in one forecast.
     pub fn horizon(self) -> usize {
         match self {
             Self::Hour => HORIZON,
@@ -46,6 +50,7 @@ impl Step {
     }
 }
 
+/// A forecast value, as its 10th, 50th and 90th percentiles.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Quantiles {
     pub p10: f32,
@@ -68,21 +73,27 @@ impl Quantiles {
     }
 }
 
-keywords!(Part, "a part of demand", {
-    /// Classes that stay at home.
-    Urgent => "urgent",
-    Flexible => "flexible",
-});
+keywords!(
+    /// One of the two parts into which demand is split for forecasting.
+    Part, "a part of demand", {
+        /// Jobs of the classes that must run in their home region.
+        Urgent => "urgent",
+        /// Jobs of the classes that may run in other regions.
+        Flexible => "flexible",
+    }
+);
 
 impl Part {
     pub const BOTH: [Self; 2] = [Self::Urgent, Self::Flexible];
 }
 
-/// Demand is forecast in two parts, because they keep different hours and stay for different times.
+/// One value for urgent jobs and one for flexible jobs. The two are forecast separately, because they arrive
+/// at different hours and run for different lengths of time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ByUrgency<T> {
-    /// Classes that stay at home.
+    /// The value for the classes that must run in their home region.
     pub urgent: T,
+    /// The value for the classes that may run in other regions.
     pub flexible: T,
 }
 
@@ -104,7 +115,7 @@ impl<T> ByUrgency<T> {
     }
 }
 
-/// Asks for a horizon of arrivals, from the step after the history ends.
+/// A request to forecast job arrivals for one horizon, starting with the step after the history ends.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ForecastRequest {
     pub step: Step,
@@ -112,8 +123,8 @@ pub struct ForecastRequest {
     pub first: i64,
     /// The calendar time at which that step begins.
     pub begins_at: Timestamp,
-    /// GPUs asked for by the jobs that arrived in each whole step so far, oldest first.
-    /// A part that is not to be forecast is empty.
+    /// The GPUs requested by the jobs that arrived in each complete past step, oldest first. A part that
+    /// should not be forecast is empty.
     pub history: ByUrgency<Vec<f32>>,
 }
 
@@ -123,15 +134,17 @@ impl ForecastRequest {
     }
 }
 
+/// The forecaster's reply to a `ForecastRequest`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Forecast {
     pub step: Step,
     pub first: i64,
+    /// The GPUs that arriving jobs are expected to request in each step, starting with step number `first`.
     pub arrivals: ByUrgency<Vec<Quantiles>>,
     pub notices: Vec<Notice>,
 }
 
-/// What an operator should know about a region's demand or its forecaster.
+/// A message for operators about a region's demand or its forecaster.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Notice {
@@ -140,13 +153,16 @@ pub enum Notice {
         gpus: f32,
         forecast: Quantiles,
     },
-    /// The losses are in GPUs, on recent days that the new model had not seen.
+    /// A newly trained model has replaced the old one. The losses are in GPUs, measured on recent days that
+    /// the new model was not trained on.
     ModelReplaced {
         part: Part,
         step: Step,
         old_loss: f32,
         new_loss: f32,
     },
+    /// The model's loss has drifted above that of the seasonal-naive baseline, so the baseline is used
+    /// instead.
     Drifted {
         part: Part,
         step: Step,
@@ -202,7 +218,7 @@ impl fmt::Display for Notice {
     }
 }
 
-/// A job from before the region kept its own record.
+/// A job from an imported history, which ran before the region began to record jobs itself.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PastJob {
     pub submitted_at: Timestamp,
@@ -213,9 +229,10 @@ pub struct PastJob {
     pub limit: Duration,
 }
 
-/// Numbers the hours of demand. They are real hours unless a demonstration runs the day fast.
+/// The clock that numbers the hours and steps of demand.
 #[derive(Debug, Clone, Copy)]
 pub struct DemandClock {
+    /// The real length of one demand hour. It is one hour, unless a demo runs the day faster.
     pub hour: Duration,
 }
 
@@ -237,12 +254,14 @@ impl DemandClock {
         Timestamp::from_millis((number * self.hour.millis() + per_hour - 1).div_euclid(per_hour))
     }
 
-    /// The time that the wall clocks of a region show at `time`.
+    /// The calendar time that the real instant `time` represents. The two are equal unless the clock runs
+    /// fast.
     pub fn calendar(self, time: Timestamp) -> Timestamp {
         if self.hour == Duration::hours(1) {
             return time;
         }
-        // A fast clock circles through eight weeks from this Monday, in which no zone of note changes its offset.
+        // A fast clock cycles through the eight weeks from this Monday, in which no major time zone changes
+        // its UTC offset.
         const JANUARY_2024: Timestamp = Timestamp::from_millis(1_704_067_200_000);
         let into_cycle = time.millis().rem_euclid(8 * 168 * self.hour.millis());
         JANUARY_2024 + Duration::hours(1) * Duration::from_millis(into_cycle).per(self.hour)

@@ -1,5 +1,5 @@
-//! Where a job could ever run, whatever else is running. Admission, the regions and the planner
-//! all ask here, so they cannot disagree.
+//! Feasibility checks: where a job could ever run, regardless of what else is running. Admission, the regions
+//! and the planner all use these checks, so they cannot disagree.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::{
     Topology, is_default,
 };
 
-/// How many nodes a job takes, and how much of each.
+/// The size of a job: its number of nodes, and the GPUs, CPUs and memory that it takes on each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Shape {
     pub nodes: u16,
@@ -29,14 +29,14 @@ impl Shape {
     }
 }
 
-/// What placement needs to know of a job. It holds no command or file, so it may cross any border.
+/// A job's placement constraints. They contain no command or file, so they may be sent to any jurisdiction.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Needs {
     pub shape: Shape,
     pub gpu_model: Option<String>,
     pub gpu_memory: Option<Bytes>,
     pub labels: BTreeMap<String, String>,
-    /// Empty when any region will do.
+    /// The regions that may run the job. An empty list allows every region.
     pub regions: Vec<RegionName>,
     pub residency: Option<String>,
     pub datasets: Vec<DatasetName>,
@@ -51,7 +51,8 @@ pub struct Needs {
     pub may_use_spot: bool,
 }
 
-/// How near a job is to missing its deadline. Between two jobs that have one, this decides who gives way.
+/// How close a job is to missing its deadline. Between two jobs that both have a deadline, it decides which
+/// may preempt the other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Urgency {
@@ -67,40 +68,46 @@ impl Urgency {
     pub const ALL: [Self; 3] = [Self::Low, Self::High, Self::Critical];
 }
 
-/// A job as a queue sees it, here or in another region.
+/// A job's resource request and priority: all that a queue needs to know, in the job's own region or another.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SchedulingRequest {
     pub account: Account,
     pub class: Class,
-    /// Its shape has the least nodes that will do.
+    /// The placement constraints. Their shape has the minimum number of nodes that the job can run on.
     pub needs: Needs,
+    /// The most nodes that the job can use. It is above the minimum only for an elastic job.
     pub most_nodes: u16,
-    /// Orders it in the queue, and protects it once it runs.
+    /// The priority that orders the job in the queue, and protects it from preemption once it runs.
     pub priority: u16,
-    /// It may preempt jobs whose priority is below this. Never above its own, so preemption cannot loop.
+    /// The job may preempt jobs whose priority is below this value. The value is never above the job's own
+    /// priority, so preemption cannot form a cycle.
     #[serde(rename = "force")]
     pub preempts_below: u16,
-    /// `None` without a deadline.
+    /// How close the job is to missing its deadline, or `None` if it has no deadline.
     #[serde(rename = "haste")]
     pub urgency: Option<Urgency>,
-    /// No other region may run it.
+    /// Whether only one region is able to run the job.
     #[serde(rename = "is_bound")]
     pub is_pinned: bool,
-    /// It rents rather than stop more GPUs than this, or a job that is due. `None` if it cannot rent in time.
+    /// The most GPUs that the job may take by preemption. The job rents nodes instead if it would have to
+    /// stop more than this, or stop a job of critical urgency. `None` if it cannot rent in time.
     pub most_evicted: Option<Gpus>,
-    /// It cannot be preempted, so it may not borrow.
+    /// Whether the job cannot be preempted. Such a job may not borrow GPUs that are guaranteed to others.
     #[serde(rename = "is_firm")]
     pub is_non_preemptible: bool,
-    /// GPUs may stand idle so that it can start.
+    /// Whether the job may get a backfill reservation, which keeps GPUs idle until it can start.
     pub may_reserve: bool,
+    /// The expected run time.
     pub estimate: Duration,
+    /// The longest that the next attempt can run, by the job's time limit.
     pub limit: Duration,
-    /// It is not worth starting on a node that closes sooner than this.
+    /// The shortest run that is worth starting. The job is not placed on a node that will be cordoned sooner
+    /// than this.
     pub least_run: Duration,
 }
 
 impl Needs {
-    /// Whether the job may be in `region`, and may travel there from `home`.
+    /// Checks that the job may run in `region`, and may be sent there from `home`.
     pub fn check_region(&self, topology: &Topology, home: &RegionName, region: &Region) -> Result<(), Unfit> {
         let is_home = region.name == *home;
         if self.stays_home && !is_home {
@@ -131,6 +138,7 @@ impl Needs {
         self.check_jurisdiction(&topology.hub.jurisdictions, |residency| Unfit::NoLawfulPath { residency })
     }
 
+    /// Whether at most one region passes `check_region`, so that the job cannot move.
     pub fn is_pinned(&self, topology: &Topology, home: &RegionName) -> bool {
         topology
             .regions
@@ -140,6 +148,7 @@ impl Needs {
             .is_none()
     }
 
+    /// Checks that the job's residency, if it has one, is among the `offered` jurisdictions.
     pub fn check_jurisdiction(&self, offered: &[String], refusal: fn(String) -> Unfit) -> Result<(), Unfit> {
         match &self.residency {
             Some(residency) if !offered.iter().any(|name| name.eq_ignore_ascii_case(residency)) => {
@@ -149,6 +158,7 @@ impl Needs {
         }
     }
 
+    /// Checks that `cluster` could run the job if the cluster were empty.
     pub fn check_cluster(&self, cluster: &Cluster) -> Result<(), Unfit> {
         let Shape { nodes, gpus, cpus, memory } = self.shape;
         if let Some(asked) =
@@ -191,7 +201,8 @@ impl Needs {
     }
 
     fn check_devices(&self, cluster: &Cluster) -> Result<(), Unfit> {
-        // A process can use one MIG slice only, and nobody should be given a slice unasked.
+        // A process can use only one MIG slice, and a job gets a slice only if it names a GPU model or an
+        // amount of GPU memory.
         let takes_a_slice =
             self.shape.gpus == Gpus::whole(1) && (self.gpu_model.is_some() || self.gpu_memory.is_some());
         if cluster.mig && !takes_a_slice {
@@ -203,7 +214,8 @@ impl Needs {
             .map_or(Ok(()), |asked| Err(Unfit::TooLittleGpuMemory { asked, has }))
     }
 
-    /// Why `region` can never run the job, cluster by cluster. Empty if it can.
+    /// The reasons why `region` can never run the job, each with the name of the region or cluster that it
+    /// applies to. The list is empty if any cluster there can run the job.
     pub fn obstacles(&self, topology: &Topology, home: &RegionName, region: &Region) -> Vec<(String, Unfit)> {
         if let Err(unfit) = self.check_region(topology, home, region) {
             return vec![(region.name.to_string(), unfit)];

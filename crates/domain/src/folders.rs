@@ -1,6 +1,7 @@
-//! A job's folders, by the paths that it sees. They are the same in every attempt and on every node.
+//! The paths of a job's folders, as the job sees them. They are the same in every attempt and on every node.
 
-/// Holds a folder named for each job. The others lie in that.
+/// The parent of each job's own folder, which is named after the job. The other paths here are relative to
+/// the job's folder.
 pub const ROOT: &str = "/sunward";
 pub const WORK: &str = "work";
 pub const HOME: &str = "home";

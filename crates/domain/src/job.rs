@@ -1,4 +1,4 @@
-//! A job as its holder stores it: what was asked, the terms fixed at submit, and what has happened.
+//! A job as its holder stores it: the specification, the terms fixed at submission, and the progress so far.
 
 use std::sync::Arc;
 
@@ -19,107 +19,122 @@ pub struct Job {
     pub progress: Progress,
 }
 
-/// Defaults as they stood at submit, so that a later policy does not change a job. Only `update` does.
+/// A job's settings, with the policy's defaults filled in at submission. A later change of policy does not
+/// affect them; only an update request does.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     pub submitted_at: Timestamp,
+    /// The time limit on kept work, summed over all attempts.
     pub time: Duration,
     pub grace: Duration,
     pub deadline: Option<Timestamp>,
+    /// The priority among the user's own jobs of the same class.
     pub priority: i16,
-    /// For an exclusive job: how long it may run on after its region has last said so.
+    /// The length of an exclusive job's permit: how long the job may keep running after its region last
+    /// confirmed that it may. `None` for other jobs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub permit: Option<Duration>,
 }
 
-/// Everything about a job that changes. Only the holder writes it, and it reports it to the home.
-/// A region may have a million of these, so the large parts that a waiting job lacks are boxed.
+/// The mutable state of a job. Only the holder writes it, and the holder reports it to the home.
+///
+/// A region may hold a million of these, so the large fields that a waiting job lacks are boxed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
+    /// The one region that may run the job at present.
     pub holder: RegionName,
-    /// Rises with each handoff.
+    /// A counter that increases with each handoff.
     #[serde(default, skip_serializing_if = "is_default")]
     pub epoch: u32,
-    /// Rises with each change.
+    /// A counter that increases with each change to this state.
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: u64,
     pub changed_at: Timestamp,
-    /// When the job last started, stopped or changed hands.
+    /// When the job last started, stopped or was handed off.
     pub settled_at: Timestamp,
-    /// The latest `MAX_ATTEMPTS`, oldest first.
+    /// The latest `MAX_ATTEMPTS` attempts, oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub attempts: Vec<Attempt>,
-    /// Complete and verified in the holder's store.
+    /// The checkpoint to resume from. It is complete and verified in the holder's store.
     #[serde(default, skip_serializing_if = "is_default")]
     pub checkpoint: Option<Checkpoint>,
-    /// The one to fall back on.
+    /// The checkpoint to fall back on if the job cannot resume from `checkpoint`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub previous_checkpoint: Option<Box<Checkpoint>>,
-    /// The region whose store has that one, if it is not the holder.
+    /// The region whose store has `previous_checkpoint`, if that region is not the holder.
     #[serde(default, skip_serializing_if = "is_default")]
     pub previous_in: Option<RegionName>,
-    /// The two have changed places, as a resume from the newer failed at once.
+    /// Whether `checkpoint` and `previous_checkpoint` have been swapped, because the job failed soon after it
+    /// resumed from the newer one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_fallen_back: bool,
-    /// It has been seen to save when it is signalled.
+    /// Whether the job has been observed to save in response to the stop signal.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_saved_on_signal: bool,
-    /// It has asked for a commit, so nothing else is taken for a save.
+    /// Whether the job has ever requested a commit. If it has, Sunward stops detecting its saves from its
+    /// files.
     #[serde(default, skip_serializing_if = "is_default")]
     pub asks_for_commits: bool,
-    /// The job from which it was resubmitted, or the first of several. Its folders keep that job's name.
+    /// The original job, if this one is a resubmission: the first job in the chain of resubmissions. This
+    /// job's folders keep the original's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub continues: Option<Box<JobId>>,
-    /// Which of its files could not be stored, and where they are kept.
+    /// A message that names the files that could not be stored, and where a node is keeping them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unstored: Option<Box<str>>,
-    /// For each region that has handed the job over, the checkpoint that it had then. Oldest first.
+    /// The checkpoints that other regions still store, oldest first. Each region that hands the job off keeps
+    /// the checkpoint that it had at that time.
     #[serde(default, skip_serializing_if = "is_default")]
     pub left_behind: Vec<(RegionName, Checkpoint)>,
-    /// Its holder is fetching the last of those, to resume from.
+    /// Whether the holder is fetching the last checkpoint in `left_behind`, for the job to resume from.
     #[serde(rename = "is_salvaging", default, skip_serializing_if = "is_default")]
     pub is_recovering_checkpoint: bool,
-    /// The number of its home's latest roll call, as the region that last handed it over knew it.
+    /// The number of the home's latest ownership sync, as known to the region that last handed the job off.
+    /// The target refuses the handoff if it knows a different number.
     #[serde(rename = "roll_call", default, skip_serializing_if = "is_default")]
     pub sync_number: u64,
+    /// The job's result files.
     #[serde(default, skip_serializing_if = "is_default")]
     pub outputs: Option<Box<FileSet>>,
-    /// Regions other than the home that have a copy of the inputs.
+    /// The regions, other than the home, that have a copy of the job's inputs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inputs_in: Vec<RegionName>,
-    /// Attempts that failed by themselves, which is what `retries` limits.
+    /// The number of attempts in which the job's own program failed. `JobSpec::retries` limits this number.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failures: u16,
     #[serde(default, skip_serializing_if = "is_default")]
     pub cancelled: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_held: bool,
-    /// A task that its array has not let go yet.
+    /// Whether this is an array task that the array's throttle has not yet released to the queue.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_throttled: bool,
-    /// Dependencies that are not met yet.
+    /// The dependencies that are not met yet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub awaits: Vec<Dependency>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub not_before: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ending: Option<Box<Ending>>,
-    /// The latest `MAX_NOTES` decisions, oldest first.
+    /// The latest `MAX_NOTES` scheduling decisions about the job, oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub notes: Vec<(Timestamp, Note)>,
 }
 
+/// A stored copy of a job's save, from which a later attempt can resume.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub files: FileSet,
-    /// The work that it holds, over all attempts.
+    /// The run time that this checkpoint preserves, summed over all attempts.
     pub kept: Duration,
     pub committed_at: Timestamp,
-    /// For a save that was noticed, which the job has not vouched for: the size of its largest file.
+    /// The size in bytes of the save's largest file, if Sunward detected the save by watching files. `None`
+    /// if the job itself confirmed the save.
     #[serde(default, skip_serializing_if = "is_default")]
     pub noticed_bytes: Option<u64>,
 }
 
+/// One run of a job on one set of nodes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub number: u32,
@@ -127,19 +142,20 @@ pub struct Attempt {
     pub cluster: ClusterName,
     pub nodes: u16,
     pub placed_at: Timestamp,
-    /// When every rank's process had started.
+    /// When the last rank's process started, or `None` until every rank has started.
     pub running_since: Option<Timestamp>,
     pub resumed_from: Option<Checkpoint>,
-    /// Dropped when the attempt ends, to keep the record small.
+    /// Where the attempt runs. It is dropped when the attempt ends, to keep the stored job small.
     pub placement: Option<Placement>,
-    /// Our record of having asked it to stop. This decides a requeue, never the exit code.
+    /// Why the region asked the attempt to stop, if it did. This field, never the exit code, decides whether
+    /// the job is requeued.
     pub stop: Option<Stop>,
-    /// The serial of the last checkpoint that this attempt asked for and the region answered.
+    /// The serial number of the attempt's latest checkpoint request that the region has handled.
     pub last_request: u32,
-    /// How long it had run when it made the last save that was committed.
+    /// How long the attempt had run when it made its last committed save.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saved_after: Option<Duration>,
-    /// Its work after that, if the job had to run again.
+    /// The run time after the last committed save, if the job had to run again and repeat it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lost: Duration,
     pub ended_at: Option<Timestamp>,
@@ -147,24 +163,29 @@ pub struct Attempt {
     pub exit_code: Option<i32>,
 }
 
+/// The nodes and GPUs that a live attempt runs on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
-    /// One for each rank, in order.
+    /// The node and GPUs of each rank, in rank order.
     pub slots: Arc<[Slot]>,
+    /// The priority that protects the attempt from preemption.
     pub priority: u16,
-    /// Teams that were waiting for their share when it was placed, and lost to it fairly.
+    /// The teams that may not preempt the attempt to reclaim their fair share. They were already waiting for
+    /// their share when it was placed, and it started ahead of them by the rules.
     pub safe_from: Vec<TeamName>,
+    /// The address of rank 0, at which the ranks of a gang rendezvous.
     pub master_addr: String,
     pub master_port: u16,
 }
 
-/// Devices on one node.
+/// A node, and the indices of the GPUs that one rank uses on it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
     pub node: NodeName,
     pub gpus: Vec<u16>,
 }
 
+/// When and how a job ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
     pub at: Timestamp,
@@ -219,7 +240,8 @@ impl Job {
         Self { id, owner, spec: Arc::new(spec), terms, progress }
     }
 
-    /// As it runs, or the least that it can start with.
+    /// The shape of the live attempt, or the smallest shape that the job can start with if no attempt is
+    /// live.
     pub fn shape(&self) -> Shape {
         let spec = &self.spec;
         Shape {
@@ -258,12 +280,13 @@ impl Job {
         }
     }
 
-    /// The array itself, which never runs. Its tasks are jobs of their own.
+    /// Whether this is the parent job of an array. The parent never runs; its tasks are separate jobs.
     pub fn is_array(&self) -> bool {
         self.spec.array.is_some() && self.id.task.is_none()
     }
 
-    /// Dependencies, a start time and a hold at submit are the array's to wait for.
+    /// Creates task `index` of this array. The task has no dependencies, start time or hold, because the
+    /// parent waits for those.
     pub fn task(&self, index: u32) -> Self {
         let progress = Progress {
             is_throttled: true,
@@ -279,12 +302,12 @@ impl Job {
         self.spec.resumable || self.progress.checkpoint.is_some()
     }
 
-    /// Whether a signal can be expected to make it save.
+    /// Whether the job can be expected to save when it receives the stop signal.
     pub fn saves_on_signal(&self) -> bool {
         self.spec.resumable && (!self.is_watched() || self.progress.has_saved_on_signal)
     }
 
-    /// Whether its own saves are committed once they have settled.
+    /// Whether Sunward watches the job's files, to detect its saves and commit them.
     pub fn is_watched(&self) -> bool {
         self.spec.resumable && self.spec.checkpoints == Checkpoints::Auto && !self.progress.asks_for_commits
     }
@@ -325,7 +348,7 @@ impl Attempt {
         AttemptId { job: job.clone(), number: self.number, placed_at: self.placed_at }
     }
 
-    /// The work in the checkpoint that it resumed from.
+    /// The kept work in the checkpoint that this attempt resumed from, or zero if there was none.
     pub fn kept_before(&self) -> Duration {
         self.resumed_from.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
     }
@@ -352,7 +375,7 @@ impl Progress {
         self.attempts.last_mut().filter(|attempt| attempt.outcome.is_none())
     }
 
-    /// Since when nothing but the lack of room has kept it from running.
+    /// The time since which the job has waited only for capacity.
     pub fn waiting_since(&self) -> Timestamp {
         self.settled_at.max(self.not_before.unwrap_or_default())
     }
@@ -361,11 +384,12 @@ impl Progress {
         self.attempts.last().map_or(0, |attempt| attempt.number)
     }
 
+    /// The run time that the current checkpoint preserves.
     pub fn kept(&self) -> Duration {
         self.checkpoint.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
     }
 
-    /// Notes that `region` keeps a copy of the checkpoint as it is now.
+    /// Records that `region` keeps a copy of the current checkpoint.
     pub fn leave_checkpoint_in(&mut self, region: &RegionName) {
         if let Some(checkpoint) = self.checkpoint {
             self.left_behind.retain(|(place, _)| place != region);
@@ -373,8 +397,8 @@ impl Progress {
         }
     }
 
-    /// Makes `checkpoint`, which lies in the store of `region`, the one to resume from. If that is not the
-    /// holder's, the job waits for a copy.
+    /// Makes `checkpoint` the one to resume from. `region` is the region whose store has it, or `None` for
+    /// the holder. If another region has it, the job waits until the holder has fetched a copy.
     pub fn resume_from(&mut self, checkpoint: Checkpoint, region: Option<RegionName>) {
         match region.filter(|region| *region != self.holder) {
             None => self.checkpoint = Some(checkpoint),
@@ -386,7 +410,7 @@ impl Progress {
         }
     }
 
-    /// Swaps the checkpoint with the one before. Returns false if there is none.
+    /// Swaps the checkpoint with the previous one. Returns false if there is no previous checkpoint.
     pub fn fall_back(&mut self) -> bool {
         let Some(previous) = self.previous_checkpoint.take() else { return false };
         self.previous_checkpoint = self.checkpoint.map(Box::new);
@@ -403,7 +427,7 @@ impl Progress {
         push_bounded(&mut self.notes, (at, note), Self::MAX_NOTES);
     }
 
-    /// An upper bound on the written size that is cheap to take.
+    /// An upper bound on the serialized size in bytes, computed without serializing.
     pub fn size_bound(&self) -> usize {
         let slots = self.live().map_or(0, |attempt| usize::from(attempt.nodes));
         4096 + 800 * self.attempts.len() + 1024 * self.notes.len() + 256 * (slots + self.left_behind.len())
@@ -414,7 +438,8 @@ fn push_bounded<T>(items: &mut Vec<T>, item: T, most: usize) {
     if items.len() == most {
         items.remove(0);
     }
-    // Most jobs have one attempt and two notes, and a finished job is kept for a long time.
+    // Grow by one element only: most jobs have one attempt and two notes, and finished jobs are kept for a
+    // long time.
     items.reserve_exact(1);
     items.push(item);
 }

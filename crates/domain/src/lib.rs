@@ -1,5 +1,5 @@
-//! Sunward's model: ids, quantities, time, jobs, the topology and the policy, and the rules for whether a
-//! job fits. This crate reads no files and defines no messages.
+//! Sunward's model: ids, quantities, time, jobs, the topology and the policy, and the rules for where a job
+//! can run. This crate reads no files and defines no messages.
 
 #[macro_use]
 pub mod scalar;

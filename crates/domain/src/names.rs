@@ -1,4 +1,5 @@
-//! Names and ids. Each is checked when made, so it is safe in a NATS subject and in a path.
+//! Names and ids. Each is validated when it is created, so it is safe to use in a NATS subject or a file
+//! path.
 
 use std::cell::RefCell;
 use std::cmp::Ordering;
@@ -18,8 +19,10 @@ fn is_name(text: &str, longest: usize) -> bool {
         && text.bytes().all(|byte| plain(byte) || byte == b'-' || byte == b'_')
 }
 
-/// Equal names share one allocation, so that they compare by address. A region that starts reads millions.
-/// The pointer is half the size of an `Arc<str>`, and a queued job has ten.
+/// Interns a name, so that equal names share one allocation and can be compared by address. A region reads
+/// millions of names when it starts.
+///
+/// An `Arc<String>` is half the size of an `Arc<str>`, which matters because a queued job has ten names.
 fn shared(name: &str) -> Arc<String> {
     const MOST: usize = 16_384;
     thread_local!(static KNOWN: RefCell<HashMap<String, Arc<String>>> = RefCell::default());
@@ -33,13 +36,15 @@ fn shared(name: &str) -> Arc<String> {
     })
 }
 
+/// Defines a type for validated, lower-case names of at most `$longest` characters.
 macro_rules! name {
     ($name:ident, $longest:literal) => {
         #[derive(Clone, PartialEq, Eq, Hash)]
         pub struct $name(Arc<String>);
 
         impl Ord for $name {
-            /// Equal names are nearly always clones of one, and maps compare them all the time.
+            /// Compares by address first. Equal names nearly always share an allocation, and maps compare
+            /// names very often.
             #[inline]
             fn cmp(&self, other: &Self) -> Ordering {
                 if Arc::ptr_eq(&self.0, &other.0) { Ordering::Equal } else { self.0.cmp(&other.0) }
@@ -98,7 +103,7 @@ name!(SecretName, 40);
 name!(MountName, 40);
 
 impl NodeName {
-    /// `gpu-17` as `gpu` and `17`.
+    /// Splits a numbered name, such as `gpu-17` into `gpu` and `17`.
     pub fn stem_and_number(&self) -> Option<(&str, &str)> {
         let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
         self.0.rsplit_once('-').filter(|(_, number)| is_number(number))
@@ -106,13 +111,14 @@ impl NodeName {
 }
 
 impl ClusterName {
-    /// The usual name of this cluster's node number `serial`.
+    /// The default name of this cluster's node number `serial`.
     pub fn node(&self, serial: u64) -> NodeName {
         NodeName(format!("{self}-{serial}").into())
     }
 }
 
-/// `tokyo-42`: the home, and a serial that the home never reuses. `tokyo-42.7` is a task of that array.
+/// A job's id, such as `tokyo-42`: its home region, and a serial number that the home never reuses.
+/// `tokyo-42.7` is task 7 of the array `tokyo-42`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId {
     pub serial: u64,
@@ -165,7 +171,8 @@ word!(JobId, { "type": "string", "description": "The job's home and a serial, su
 pub struct AttemptId {
     pub job: JobId,
     pub number: u32,
-    /// A number is given twice if the record of its first attempt was lost with a region.
+    /// When the attempt was placed. This keeps ids unique, because an attempt number is used again if the
+    /// record of its first use was lost with a region.
     pub placed_at: Timestamp,
 }
 
@@ -175,7 +182,7 @@ impl fmt::Display for AttemptId {
     }
 }
 
-/// The BLAKE3 hash that names a chunk.
+/// The BLAKE3 hash that identifies a chunk in a store.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest(pub [u8; 32]);
 

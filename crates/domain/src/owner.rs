@@ -4,13 +4,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ProjectName, TeamName, UserName};
 
+/// The team and user that submitted a job.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Owner {
     pub team: TeamName,
     pub user: UserName,
 }
 
-/// Whom usage is counted against.
+/// The team, project and user that a job's usage is charged to.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Account {
     pub team: TeamName,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::scalar::{ParseError, decimal, split_number};
 
+/// Defines a non-negative quantity that is stored in thousandths and written as a decimal number.
 macro_rules! thousandths {
     ($(#[$doc:meta])* $name:ident, $expected:literal) => {
         $(#[$doc])*
@@ -70,25 +71,25 @@ macro_rules! thousandths {
 }
 
 thousandths!(
-    /// Counted in thousandths, so that fractions add up exactly.
+    /// A number of GPUs. It is stored in thousandths, so that fractions add up exactly.
     Gpus,
     "a number of GPUs, such as 8 or 0.25"
 );
 thousandths!(Cpus, "a number of CPUs, such as 4 or 0.5");
 
 impl Gpus {
-    /// How many devices this amount touches on one node.
+    /// The number of devices that this amount uses on one node, counting a fraction as one device.
     pub fn devices(self) -> usize {
         self.0.div_ceil(1000) as usize
     }
 
-    /// Thousandths taken from each of those devices.
+    /// The thousandths of each device that this amount uses: 1000, unless it is a fraction of one GPU.
     pub fn share(self) -> u64 {
         self.0.min(1000)
     }
 }
 
-/// GPUs per node, and the model if it matters: `8`, `0.25`, `h100:8` or `h100`.
+/// The GPUs that a job asks for on each node, with an optional model: `8`, `0.25`, `h100:8` or `h100`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GpuRequest {
     pub amount: Gpus,
@@ -151,14 +152,14 @@ read_as_word!(GpuRequest, {
     "description": "GPUs per node: 8, 0.25, or with a model, h100:8."
 });
 
-/// An amount of memory. As in Slurm, units are powers of 1024 and a bare number is MiB.
+/// An amount of memory or storage. As in Slurm, units are powers of 1024 and a bare number is parsed as MiB.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bytes(pub u64);
 
 const PREFIXES: [&str; 5] = ["", "K", "M", "G", "T"];
 
 impl Bytes {
-    /// Three digits or so, for people.
+    /// Formats the amount for display, with one decimal in the largest unit that fits, such as `1.5 GiB`.
     pub fn rounded(self) -> String {
         let power = (self.0.max(1).ilog2() / 10).min(4);
         match power {
@@ -202,6 +203,7 @@ word!(Bytes, {
     "description": "Such as 16G, 1.5Gi or 512M, in powers of 1024. A bare number is MiB."
 });
 
+/// An amount of US dollars.
 #[derive(Debug, Clone, Copy, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct Usd(pub f64);
 

@@ -1,4 +1,4 @@
-//! Values that people write as one word, and that files may hold as a string or a bare number.
+//! Parsing and serialization for values that are written as a single string or number, such as `16G` or `90`.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use serde::de::{self, Deserializer, Visitor};
 
+/// An error from parsing a value. It quotes the text, and describes what was expected.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not {expected}")]
 pub struct ParseError {
@@ -19,6 +20,7 @@ impl ParseError {
     }
 }
 
+/// Deserializes a string or a number through `T`'s `FromStr`.
 pub fn deserialize<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
@@ -53,7 +55,7 @@ impl<T: FromStr<Err = ParseError>> Visitor<'_> for Word<T> {
     }
 }
 
-/// A plain decimal such as `1.5`. Rust's own parser also takes `inf`, `-1` and `1e9`.
+/// Parses a plain decimal such as `1.5`. Unlike Rust's own parser, it rejects `inf`, `-1` and `1e9`.
 pub(crate) fn decimal(text: &str) -> Option<f64> {
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
 }
@@ -63,7 +65,7 @@ pub(crate) fn split_number(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()))
 }
 
-/// Reads a type through `FromStr` and describes it with the given JSON Schema.
+/// Implements `Deserialize` through the type's `FromStr`, and `JsonSchema` with the given schema.
 #[macro_export]
 macro_rules! read_as_word {
     ($type:ty, $schema:tt) => {
@@ -85,7 +87,7 @@ macro_rules! read_as_word {
     };
 }
 
-/// As `read_as_word`, and writes the type through `Display`.
+/// Implements the traits of `read_as_word!`, and also `Serialize` through the type's `Display`.
 #[macro_export]
 macro_rules! word {
     ($type:ty, $schema:tt) => {
@@ -99,7 +101,8 @@ macro_rules! word {
     };
 }
 
-/// An enum whose variants are fixed words, read in any case and with `_` or a space for `-`.
+/// Defines an enum whose variants are written as fixed words. Parsing ignores case, and accepts `_` or a
+/// space in place of `-`.
 #[macro_export]
 macro_rules! keywords {
     ($(#[$meta:meta])* $name:ident, $expected:literal, { $($(#[$doc:meta])* $variant:ident => $text:literal $(| $alias:literal)*),+ $(,)? }) => {

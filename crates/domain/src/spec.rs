@@ -1,4 +1,4 @@
-//! What a user asks for: the fields of a job file and of a submit request.
+//! The job specification: the fields of a job file and of a submit request.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use crate::{
 };
 
 keywords!(
-    /// The signal that tells a job to save and exit.
+    /// The signal that asks a job to save its state and exit.
     #[derive(Default)]
     Signal, "a checkpoint signal", {
         #[default]
@@ -26,121 +26,136 @@ keywords!(
 );
 
 keywords!(
-    /// What commits a resumable job's checkpoints.
+    /// The events on which Sunward commits a checkpoint of a resumable job.
     #[derive(Default)]
     Checkpoints, "a way to commit checkpoints", {
-        /// Also its own saves, once they have settled.
+        /// The `explicit` events, and also each save that Sunward detects by watching the job's files.
         #[default]
         Auto => "auto",
-        /// Only its requests, and a clean exit after the signal.
+        /// Only a request by the job, or a clean exit after the stop signal.
         Explicit => "explicit",
     }
 );
 
-/// Fields at their default are left out when written, so an older release reads every job that
-/// uses only what it knows.
+/// A job, as written in a job file or a submit request. Fields that have their default value are left out
+/// when a job is written, so an older release can read any job that uses no newer field.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub version: Version,
-    /// A label for people. It need not be unique.
+    /// A name to show in job lists. It need not be unique.
     #[serde(skip_serializing_if = "is_default")]
     pub name: Option<String>,
-    /// The program and its arguments. A single string is run by `sh -c`, or by the interpreter of its `#!` line.
+    /// The program and its arguments. A single string is run by `sh -c`, or by the interpreter that its `#!`
+    /// line names.
     pub command: Command,
+    /// Environment variables to set for the job.
     #[serde(skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, String>,
-    /// Variables, each with the secret of the topology that is its value.
+    /// Environment variables that take their values from secrets. Each key is a variable, and each value is
+    /// the name of a secret in the topology.
     #[serde(skip_serializing_if = "is_default")]
     pub secrets: BTreeMap<String, SecretName>,
-    /// A container image to run in.
+    /// The container image to run the job in.
     #[serde(skip_serializing_if = "is_default")]
     pub image: Option<String>,
-    /// Mounts that the cluster offers, each with its place in the container.
+    /// Folders of the node to mount in the container. Each key is a mount that the cluster offers, and each
+    /// value is a path in the container.
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: BTreeMap<MountName, String>,
     /// The size of the container's /dev/shm. Default: half of `memory`, or 8G.
     #[serde(skip_serializing_if = "is_default")]
     pub shared_memory: Option<Bytes>,
-    /// GPUs per node. Default: 1.
+    /// The number of GPUs on each node. Default: 1.
     #[serde(skip_serializing_if = "is_default")]
     pub gpus: GpuRequest,
-    /// Nodes, started together in one cluster. A range makes the job elastic. Default: 1.
+    /// The number of nodes, which start together in one cluster. A range makes the job elastic. Default: 1.
     #[serde(skip_serializing_if = "is_default")]
     pub nodes: NodeRange,
-    /// The least memory that its share of each GPU must have.
+    /// The minimum GPU memory that the job needs on each GPU, or in its fraction of a GPU.
     #[serde(skip_serializing_if = "is_default")]
     pub gpu_memory: Option<Bytes>,
     /// Labels that the cluster must have.
     #[serde(skip_serializing_if = "is_default")]
     pub labels: BTreeMap<String, String>,
-    /// CPUs set aside on each node.
+    /// The number of CPUs to reserve on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub cpus: Cpus,
-    /// Memory set aside on each node.
+    /// The amount of memory to reserve on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub memory: Bytes,
+    /// The kind of work, which sets the job's priority and whether it may be preempted or moved. Default:
+    /// training.
     #[serde(skip_serializing_if = "is_default")]
     pub class: Class,
-    /// One of the team's projects.
+    /// The project to charge the job to. It must be one of the team's projects.
     #[serde(skip_serializing_if = "is_default")]
     pub project: Option<ProjectName>,
-    /// Orders your own jobs of one class: higher goes first.
+    /// The job's priority among your own jobs of the same class. A higher value starts first.
     #[serde(skip_serializing_if = "is_default")]
     pub priority: i16,
+    /// The task indices of a job array. Each task runs as a job of its own.
     #[serde(skip_serializing_if = "is_default")]
     pub array: Option<Box<Array>>,
-    /// Jobs that must end first, each in the way that it names.
+    /// Dependencies: jobs that must end, each in the stated way, before this job may start.
     #[serde(skip_serializing_if = "is_default")]
     pub after: Vec<Dependency>,
-    /// Not before this.
+    /// The earliest time at which the job may start.
     #[serde(skip_serializing_if = "is_default")]
     pub start_after: Option<Deadline>,
-    /// Not until it is released.
+    /// If true, the job does not start until it is released.
     #[serde(skip_serializing_if = "is_default")]
     pub hold: bool,
-    /// The limit on kept work, over all attempts. Default: the policy's.
+    /// The time limit, summed over all attempts. Work that is lost in a restart does not count. Default: the
+    /// policy's `jobs.time`.
     #[serde(skip_serializing_if = "is_default")]
     pub time: Option<Duration>,
+    /// The time by which the job should have finished.
     #[serde(skip_serializing_if = "is_default")]
     pub deadline: Option<Deadline>,
-    /// The job resumes from what it has saved, so it may be stopped and moved.
+    /// If true, the job can continue from the files that it saves, so Sunward may stop it and move it.
     #[serde(skip_serializing_if = "is_default")]
     pub resumable: bool,
-    /// `explicit` says that the job saves when it is signalled, and that nothing else is to be taken for a save.
+    /// When to commit a checkpoint. With `auto`, Sunward also detects saves by watching the job's files.
+    /// `explicit` turns that off, and declares that the job saves when it is signalled.
     #[serde(skip_serializing_if = "is_default")]
     pub checkpoints: Checkpoints,
-    /// How long its files must be left alone before a save counts as finished. Default: the policy's.
+    /// How long the job's files must stay unchanged before a save counts as finished. Default: the policy's
+    /// `jobs.settle`.
     #[serde(skip_serializing_if = "is_default")]
     pub settle: Option<Duration>,
-    /// It must never run twice at once, so it is killed when its node is cut off from its region.
+    /// If true, two attempts of the job never run at the same time. To ensure that, the job is killed when
+    /// its node loses contact with its region.
     #[serde(skip_serializing_if = "is_default")]
     pub exclusive: bool,
+    /// The signal that asks the job to save and exit. Default: SIGTERM.
     #[serde(skip_serializing_if = "is_default")]
     pub signal: Signal,
-    /// How long the job has to save after the signal. Default: the policy's.
+    /// How long the job has to save and exit after the signal. Default: the policy's `jobs.grace`.
     #[serde(skip_serializing_if = "is_default")]
     pub grace: Option<Duration>,
-    /// How often the job is run again after failing by itself.
+    /// How many times to run the job again after its own program fails.
     #[serde(skip_serializing_if = "is_default")]
     pub retries: u16,
     /// The only regions that may run the job. Default: any.
     #[serde(skip_serializing_if = "is_default")]
     pub regions: Vec<RegionName>,
-    /// The jurisdiction that the job's command, files and logs must stay in.
+    /// The jurisdiction in which the job's command, files and logs must stay.
     #[serde(skip_serializing_if = "is_default")]
     pub residency: Option<String>,
-    /// Datasets of the topology. The job runs only where it can have them all.
+    /// The datasets that the job reads, by their names in the topology. The job runs only in a region that
+    /// has them all or can fetch them.
     #[serde(skip_serializing_if = "is_default")]
     pub datasets: Vec<DatasetName>,
-    /// The longest round trip from its home to a region that runs it.
+    /// The longest allowed network round trip between the job's home region and the region that runs it.
     #[serde(skip_serializing_if = "is_default")]
     pub max_latency: Option<Duration>,
-    /// A folder to upload and run in, relative to the job file. The client replaces it with `inputs`.
+    /// A folder to upload and run the job in, relative to the job file. The client uploads it and replaces
+    /// this field with `inputs`.
     #[serde(skip_serializing_if = "is_default")]
     pub workdir: Option<PathBuf>,
-    /// An uploaded working directory.
+    /// The working directory, after it has been uploaded.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Option<Box<FileSet>>,
 }
@@ -153,7 +168,8 @@ impl JobSpec {
         self.inputs.as_deref().copied()
     }
 
-    /// The checks that hold once flags and file have been merged, which a file alone need not pass.
+    /// Checks a job that is ready to submit, after command-line flags have been merged into the job file. A
+    /// job file alone has to pass only `check`.
     pub fn check_complete(&self) -> Result<(), Invalid> {
         self.check()?;
         ensure(
@@ -180,7 +196,7 @@ impl JobSpec {
         ensure(self.workdir.is_none(), "workdir", "is a folder on your machine; upload it and pass `inputs`")
     }
 
-    /// An upper bound on the written size that is cheap to take.
+    /// An upper bound on the serialized size in bytes, computed without serializing.
     pub fn size_bound(&self) -> usize {
         let words = self.command.0.iter().chain(self.env.keys()).chain(self.env.values());
         let words = words.chain(self.secrets.keys()).chain(&self.image).chain(self.mounts.values());
@@ -229,12 +245,13 @@ impl Document for JobSpec {
 }
 
 impl JobSpec {
-    /// These end up among a container engine's arguments, where they must not be taken for anything else.
+    /// Checks the container fields. Their values become arguments of a container engine, which must not be
+    /// able to mistake them for anything else.
     fn check_container(&self) -> Result<(), Invalid> {
         let is_made_of = |text: &str, marks: &str| {
             text.len() <= 400 && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
         };
-        // Podman would take these for files of the node.
+        // Podman would resolve an image name with one of these prefixes to a file on the node.
         let is_local = |image: &str| {
             [
                 "dir",

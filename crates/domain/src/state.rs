@@ -1,23 +1,30 @@
 //! The states of a job and the outcomes of an attempt.
 
-keywords!(Outcome, "an outcome", {
-    Succeeded => "succeeded",
-    Failed => "failed",
-    Cancelled => "cancelled",
-    TimedOut => "timed-out",
-    Preempted => "preempted",
-    Migrated => "migrated",
-    Resized => "resized",
-    Reclaimed => "reclaimed",
-    Lost => "lost",
-    /// Its home took the job back from a region that was lost. Nothing that it did counts.
-    Superseded => "superseded",
-});
+keywords!(
+    /// How an attempt ended.
+    Outcome, "an outcome", {
+        Succeeded => "succeeded",
+        Failed => "failed",
+        Cancelled => "cancelled",
+        TimedOut => "timed-out",
+        Preempted => "preempted",
+        Migrated => "migrated",
+        Resized => "resized",
+        Reclaimed => "reclaimed",
+        Lost => "lost",
+        /// The attempt ran in a region that was declared lost, and the job's home took the job back. None of the
+        /// attempt's work counts.
+        Superseded => "superseded",
+    }
+);
 
-keywords!(JobState, "a job state", {
-    Pending => "pending",
-    Running => "running",
-    Succeeded => "succeeded",
-    Failed => "failed",
-    Cancelled => "cancelled",
-});
+keywords!(
+    /// The state of a job, as users see it.
+    JobState, "a job state", {
+        Pending => "pending",
+        Running => "running",
+        Succeeded => "succeeded",
+        Failed => "failed",
+        Cancelled => "cancelled",
+    }
+);

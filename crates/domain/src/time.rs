@@ -1,4 +1,4 @@
-//! Instants and lengths of time, to the millisecond, and the ways people write them.
+//! Timestamps and durations with millisecond precision, and the text forms that they are parsed from.
 
 use std::fmt;
 use std::ops::{Add, AddAssign, Mul, Sub};
@@ -8,6 +8,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 
 use crate::scalar::{ParseError, decimal, split_number};
 
+/// An instant, in milliseconds since the Unix epoch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(i64);
 
@@ -52,7 +53,7 @@ impl FromStr for Timestamp {
 
 word!(Timestamp, { "type": "string", "format": "date-time" });
 
-/// Signed, since slack runs negative once a job is late.
+/// A length of time, in milliseconds. It is signed, because a late job has negative slack.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Duration(i64);
 
@@ -60,7 +61,8 @@ const UNITS: [(&str, i64); 5] = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_0
 
 impl Duration {
     pub const ZERO: Self = Self(0);
-    /// The longest that can be written, which keeps all arithmetic on times far from overflow.
+    /// The longest duration that can be parsed or serialized. The limit keeps arithmetic on times far from
+    /// overflow.
     pub const LONGEST: Self = Self::hours(24 * 3650);
 
     pub const fn from_millis(millis: i64) -> Self {
@@ -87,7 +89,7 @@ impl Duration {
         self.0 as f64 / 3_600_000.0
     }
 
-    /// How many times `unit` goes into this.
+    /// This duration divided by `unit`.
     pub fn per(self, unit: Self) -> f64 {
         self.0 as f64 / unit.0 as f64
     }
@@ -100,7 +102,7 @@ impl Duration {
         std::time::Duration::from_millis(self.0.max(0).unsigned_abs())
     }
 
-    /// Keeps the two largest units, for people: `2h5m`, not `2h5m3s120ms`.
+    /// Truncates to the two largest units for display, so `2h5m3s120ms` becomes `2h5m`.
     pub fn rounded(self) -> Self {
         let largest = UNITS.iter().position(|(_, millis)| self.0.abs() >= *millis).unwrap_or(4);
         let unit = UNITS[if largest >= 3 { largest } else { largest + 1 }].1;
@@ -141,7 +143,7 @@ impl FromStr for Duration {
     }
 }
 
-/// Slurm's forms: `minutes`, `m:s`, `h:m:s`, `d-h`, `d-h:m` and `d-h:m:s`.
+/// Parses Slurm's forms into milliseconds: `minutes`, `m:s`, `h:m:s`, `d-h`, `d-h:m` and `d-h:m:s`.
 fn slurm_millis(text: &str) -> Option<f64> {
     let (days, clock) = match text.split_once('-') {
         Some((days, clock)) => (Some(decimal(days)?), clock),
@@ -157,6 +159,7 @@ fn slurm_millis(text: &str) -> Option<f64> {
     Some((days.unwrap_or(0.0) * 86_400.0 + seconds) * 1000.0)
 }
 
+/// Parses numbers with units, such as `1h 30 min`, into milliseconds.
 fn unit_millis(mut text: &str) -> Option<f64> {
     let mut total = None;
     while !text.is_empty() {
@@ -178,7 +181,8 @@ fn unit_millis(mut text: &str) -> Option<f64> {
     total
 }
 
-/// Whatever is written must read back, or one odd value would make a whole message unreadable.
+/// Clamps the duration to the range that can be parsed. Otherwise one negative or huge value would make a
+/// whole message unreadable.
 impl serde::Serialize for Duration {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self.clamp(&Self::ZERO, &Self::LONGEST))
@@ -190,7 +194,7 @@ read_as_word!(Duration, {
     "description": "Such as 90s, 2h, 1h30m, 1:30:00 or 1-12:00:00. A bare number is minutes."
 });
 
-/// An instant, or so long from now.
+/// A time that is given either as an instant or as a duration from the job's submission.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Deadline {
     At(Timestamp),
@@ -225,7 +229,8 @@ impl FromStr for Deadline {
             Some(seconds) => &format!("{seconds}s"),
             None => text.trim().trim_start_matches("now").trim_start_matches('+'),
         };
-        // `18:00` reads as a time of day, but the duration rules would make it 18 minutes.
+        // Refuse clock forms: a user means `18:00` as a time of day, but `Duration` would parse it as 18
+        // minutes.
         let after = || relative.parse().ok().filter(|_| !relative.contains([':', '-'])).map(Self::After);
         text.parse().ok().map(Self::At).or_else(after).ok_or_else(|| {
             ParseError::new(text, "a time, such as 8h (from now) or 2027-01-31T09:00:00Z (with an offset)")

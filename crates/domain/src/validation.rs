@@ -1,4 +1,4 @@
-//! The checks that a job, topology, policy or request must pass once it has been parsed.
+//! Validation of a job, topology, policy or request after it has been parsed.
 
 use std::fmt;
 
@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::Duration;
 
-/// Something a person writes, with rules beyond its shape.
+/// A file or request that a person writes, and that has rules which deserialization alone does not check.
 pub trait Document: DeserializeOwned {
     fn check(&self) -> Result<(), Invalid>;
 }
 
-/// A field that breaks a rule.
+/// A validation error: the field that breaks a rule, and what is wrong with it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("`{field}` {problem}")]
 pub struct Invalid {
@@ -21,11 +21,14 @@ pub struct Invalid {
     pub problem: String,
 }
 
+/// Returns an error about `field` unless `holds` is true. `problem` completes a sentence that starts with the
+/// field's name.
 pub fn ensure(holds: bool, field: &str, problem: impl fmt::Display) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid { field: field.into(), problem: problem.to_string() }) }
 }
 
-/// A bare number is minutes, which nobody means here.
+/// Checks that a latency is at most five seconds. This catches a missing unit, since a bare number is read as
+/// minutes.
 pub(crate) fn check_latency(latency: Option<Duration>, field: &str) -> Result<(), Invalid> {
     ensure(
         latency.is_none_or(|time| time <= Duration::seconds(5)),
@@ -34,7 +37,7 @@ pub(crate) fn check_latency(latency: Option<Duration>, field: &str) -> Result<()
     )
 }
 
-/// The `version` of a file: 1 when absent, and refused when newer than this build.
+/// The version of the file's format. It is 1 if absent. A version that this build does not know is refused.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "u32", into = "u32")]
 pub struct Version;
@@ -58,7 +61,7 @@ impl From<Version> for u32 {
     }
 }
 
-/// The known word most like `word`.
+/// The entry of `known` that is most similar to `word`, to suggest after a typo.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.to_lowercase().chars().take(64).collect();
     let likeness = |name: &str| strsim::jaro_winkler(&word, name);

@@ -1,4 +1,4 @@
-//! Time zones, by their IANA names in any case.
+//! Parsing of IANA time zone names, ignoring case.
 
 use chrono_tz::{TZ_VARIANTS, Tz};
 use serde::{Deserialize, Deserializer, de};

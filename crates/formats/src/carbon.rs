@@ -9,7 +9,8 @@ use sunward_domain::carbon::Intensity;
 use crate::document::{FileError, Malformed};
 use crate::table::{LocalTimes, read_table_of};
 
-/// The first of these that a file has is read: Electricity Maps' exports, old and new, or plain names.
+/// The accepted names of each column, in order of preference: plain names, and those of Electricity Maps' old
+/// and new exports.
 const TIMES: [&str; 3] = ["time", "datetime_(utc)", "datetime"];
 const GRAMS: [&str; 4] = [
     "g_per_kwh",
@@ -19,7 +20,7 @@ const GRAMS: [&str; 4] = [
 ];
 const MAX_GRAMS: f64 = 5000.0;
 
-/// Times without an offset are UTC.
+/// Reads a file with a time column and an intensity column. A time without an offset is in UTC.
 pub fn read(path: &Path) -> Result<Intensity, FileError> {
     let (mut times, mut seen) = (LocalTimes::new(Tz::UTC), BTreeMap::new());
     read_table_of(path, &[&TIMES, &GRAMS], |row| {

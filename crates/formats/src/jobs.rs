@@ -1,4 +1,4 @@
-//! Jobs files: CSV with one row for each job. They hold a scenario's jobs, or a region's history.
+//! Jobs files: CSV files with one row for each job. They hold a scenario's jobs, or a region's history.
 
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
@@ -10,7 +10,8 @@ use sunward_domain::{Class, Duration, Gpus, RegionName, TeamName, Timestamp, Top
 use crate::document::{FileError, Malformed};
 use crate::table::{Row, read_table};
 
-/// Every column is required, even where its cells may be empty: a mistyped `deadline` must not read as none.
+/// The columns of a jobs file. All are required, even those whose cells may be empty, so that a misspelled
+/// `deadline` header is not read as jobs without deadlines.
 const JOB_COLUMNS: [&str; 13] = [
     "id",
     "submit",
@@ -31,9 +32,10 @@ pub(crate) const LONGEST_RUN: Duration = Duration::hours(366 * 24);
 pub(crate) const MOST_NODES: u32 = 1024;
 pub(crate) const MOST_GPUS_PER_NODE: u64 = 64;
 pub(crate) const MOST_GB: f64 = 1e6;
-/// The longest stretch of arrivals that a scenario may cover.
+/// The longest period of arrivals that a scenario may cover.
 pub const MAX_SPAN: Duration = Duration::hours(24 * 400);
 
+/// One job of a jobs file.
 #[derive(Debug, Clone, PartialEq)]
 pub struct JobRow {
     pub id: String,
@@ -43,7 +45,7 @@ pub struct JobRow {
     pub class: Class,
     pub nodes: u16,
     pub gpus_per_node: Gpus,
-    /// The truth, which the scheduler never sees.
+    /// The job's actual run time, which the scheduler is never given.
     pub runtime: Duration,
     pub time_limit: Duration,
     pub deadline: Option<Timestamp>,
@@ -57,7 +59,8 @@ impl JobRow {
         Gpus::from_milli(self.gpus_per_node.milli() * u64::from(self.nodes))
     }
 
-    /// By arrival. Ties go by id, counting `j9` before `j10`, so that the order of a file's rows changes nothing.
+    /// Sorts jobs by submit time, and then by id with `j9` before `j10`. The order of a file's rows therefore
+    /// has no effect.
     pub fn sort(jobs: &mut [Self]) {
         jobs.sort_by(|a, b| (a.submit, a.id.len(), &a.id).cmp(&(b.submit, b.id.len(), &b.id)));
     }
@@ -74,6 +77,7 @@ impl JobRow {
     }
 }
 
+/// Formats `jobs` as the text of a jobs file.
 pub fn jobs_file(jobs: &[JobRow]) -> String {
     let mut file = csv::Writer::from_writer(Vec::new());
     let (seconds, gb) =
@@ -106,7 +110,7 @@ pub(crate) fn gigabytes(row: &Row, column: &str) -> Result<u64, Malformed> {
     Ok((row.number(column, MOST_GB)?.unwrap_or(0.0) * 1e9).round() as u64)
 }
 
-/// The jobs of one region in a jobs file, for that region to learn from.
+/// Reads one region's jobs from a jobs file, as history for that region's estimates and forecasts.
 pub fn read_history(
     path: &Path,
     topology: &Topology,
@@ -115,7 +119,7 @@ pub fn read_history(
     Ok(past_jobs(&read_jobs(path, topology)?, region))
 }
 
-/// In order of arrival.
+/// Reads every job of a jobs file, in order of submit time.
 pub fn read_jobs(path: &Path, topology: &Topology) -> Result<Vec<JobRow>, FileError> {
     read_rows(path, topology, None)
 }
@@ -133,7 +137,8 @@ pub fn read_runnable_jobs(
     read_rows(path, topology, Some(arrivals))
 }
 
-/// `arrivals` is given for jobs that will be run, which must also be possible to run.
+/// Reads and sorts a jobs file. If `arrivals` is given, the jobs will be simulated, so each must also pass
+/// `check_runnable`.
 fn read_rows(
     path: &Path,
     topology: &Topology,

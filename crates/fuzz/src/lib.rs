@@ -1,5 +1,7 @@
-//! Every parser behind one function. Whatever it is given, it must not panic or hang, and what it accepts
-//! must read the same after being written, since that is how it is stored and sent.
+//! A fuzzing harness that puts every parser behind one function.
+//!
+//! No input may make a parser panic or hang. Any value that a parser accepts must also be unchanged by a
+//! round trip through JSON, because that is how it is stored and sent.
 
 use std::cell::RefCell;
 use std::fmt::{Debug, Display};
@@ -33,7 +35,7 @@ const SAMPLES: [(&str, &[u8]); 5] = [
     ("carbon.csv", include_bytes!("../samples/carbon/plain")),
 ];
 
-/// A folder with a valid scenario, in which one file at a time is replaced.
+/// A temporary folder with a valid scenario, in which one file at a time is replaced with the input.
 pub struct Bench(TempDir);
 
 impl Default for Bench {
@@ -45,7 +47,8 @@ impl Default for Bench {
 }
 
 impl Bench {
-    /// `parser` is the name of a folder of `samples`. Returns whether the input was accepted.
+    /// Runs one parser on `input`, and returns whether it accepted the input. `parser` is the name of a
+    /// folder in `samples`.
     pub fn read(&self, parser: &str, input: &[u8]) -> bool {
         let text = String::from_utf8_lossy(input);
         match parser {
@@ -88,7 +91,7 @@ impl Bench {
         path
     }
 
-    /// Every job that is imported must be read again from the file that is written.
+    /// Imports a history, and checks that a jobs file written from it imports to the same number of jobs.
     fn import(&self, input: &[u8]) -> bool {
         let read = |content: &[u8]| {
             import::read(&self.write("input", content), None, Tz::Europe__Berlin, &Default::default())
@@ -142,7 +145,8 @@ fn read_word(word: &str) -> bool {
     parsers.map(|read| read(word)).contains(&true)
 }
 
-/// A region that stored a job which it cannot read back would never start again.
+/// Builds the job as a region would, and checks its round trip. A region that stored a job that it cannot
+/// read back could never restart.
 fn admit(spec: JobSpec) {
     let (id, policy) = ("a-1".parse().expect("an id"), Policy::default());
     let owner = Owner { team: policy.teams[0].name.clone(), user: policy.teams[0].users[0].clone() };
@@ -169,7 +173,7 @@ fn read_series(path: &Path) -> Option<Series> {
     Series::read(path, Step::Hour, &calendar).ok().map(|(series, _)| series)
 }
 
-/// It claims to have every chunk.
+/// An in-memory store that reports no chunk as missing.
 struct Listing(RefCell<Vec<Bytes>>);
 
 impl Store for Listing {

@@ -1,4 +1,4 @@
-//! Under libFuzzer, as `scripts/fuzz.sh` runs it.
+//! The libFuzzer target, which `scripts/fuzz.sh` runs.
 
 #![no_main]
 

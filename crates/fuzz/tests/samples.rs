@@ -1,4 +1,5 @@
-//! Each sample, and seeded damage to it. Those named `refused-…` or `read-…` once broke a parser.
+//! Runs each parser on its samples, and on seeded random mutations of them. Samples named `refused-…` must be
+//! refused; those and the ones named `read-…` are regression cases.
 
 use std::fs;
 use std::path::Path;

@@ -1,7 +1,7 @@
-//! Agents' subjects, and who may use which.
+//! The NATS subjects that agents use, and the permissions of each login.
 //!
-//! A subject is the prefix, three tokens for the receiver and three for the sender. NATS permissions pin
-//! the sender's tokens to its login, so they can be believed.
+//! A subject consists of the prefix, three tokens for the receiver's address and three for the sender's. NATS
+//! permissions tie the sender's tokens to its login, so a receiver can trust them.
 
 use std::fmt::Display;
 
@@ -13,22 +13,24 @@ use crate::api::{self, Caller, Notification};
 
 const SERVICE_DISCOVERY: &str = "$SRV.>";
 
+/// The subject of messages from one agent to another.
 pub fn between(to: impl Display, from: impl Display) -> String {
     format!("{PREFIX}.{to}.{from}")
 }
 
-/// Where replies to this agent's requests go.
+/// The subject prefix on which this agent receives replies to its requests.
 pub fn inbox(address: impl Display) -> String {
     let tokens = address.to_string();
     let (site, actor) = tokens.split_once('.').expect("an address has three tokens");
     format!("{PREFIX}.{site}.inbox.{actor}")
 }
 
-/// Where a region takes calls.
+/// The address tokens at which a region receives remote calls from its nodes and from other regions.
 pub fn relay(region: &RegionName) -> String {
     format!("{region}.relay.{region}")
 }
 
+/// The sender's address in an agent's subject.
 pub fn sender(subject: &str) -> Option<Address> {
     match subject.strip_prefix(PREFIX)?.split('.').collect::<Vec<_>>()[..] {
         ["", _, _, _, site, kind, name] => Address::from_tokens(site, kind, name),
@@ -36,7 +38,7 @@ pub fn sender(subject: &str) -> Option<Address> {
     }
 }
 
-/// What one login may do, and no more than it needs.
+/// The subjects that one login may publish and subscribe to. Each login gets only those that it needs.
 #[derive(Serialize)]
 pub struct Permissions {
     pub publish: Vec<String>,
@@ -76,7 +78,8 @@ impl Permissions {
         }
     }
 
-    /// A region's NATS server, at the hub. It can speak only as itself, and hear only what is addressed to it.
+    /// The permissions of a region's NATS server at the hub. The server can publish only as its own region,
+    /// and receives only what is addressed to that region.
     pub fn of_site(region: &RegionName) -> Self {
         Self {
             publish: vec![

@@ -1,4 +1,4 @@
-//! Recurring maintenance windows, in a region's own time.
+//! Recurring maintenance windows, in a region's local time.
 
 use std::fmt;
 use std::str::FromStr;
@@ -42,18 +42,19 @@ impl fmt::Display for TimeOfDay {
 
 word!(TimeOfDay, { "type": "string", "description": "Such as 02:30." });
 
+/// A recurring time during which a region, a cluster or a node is out of use.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
     pub region: RegionName,
-    /// Only this cluster.
+    /// Limits the window to this cluster.
     pub cluster: Option<ClusterName>,
-    /// Only this node.
+    /// Limits the window to this node.
     pub node: Option<NodeName>,
-    /// In the region's time zone.
+    /// The time of day at which the window opens, in the region's time zone.
     pub at: TimeOfDay,
     pub lasts: Duration,
-    /// Default: every day.
+    /// The days of the week on which the window opens. Default: every day.
     #[serde(default)]
     pub days: Vec<Weekday>,
 }
@@ -63,8 +64,8 @@ impl Window {
         self.region == *region && self.cluster.as_ref().is_none_or(|only| only == cluster)
     }
 
-    /// The start and end of each window that is not over at `now`. It depends on nothing but the time,
-    /// so a restart can neither skip a window nor repeat one.
+    /// The start and end of each window that has not ended at `now`, in order. The result depends only on the
+    /// time, so a restart can neither skip a window nor repeat one.
     pub fn upcoming(&self, zone: Tz, now: Timestamp) -> impl Iterator<Item = (Timestamp, Timestamp)> {
         let first_day = (now - self.lasts).utc().with_timezone(&zone).date_naive() - TimeDelta::days(1);
         let is_due = |day: &NaiveDate| {
@@ -81,7 +82,8 @@ impl Window {
         windows.windows(2).map(|pair| pair[1].0 - pair[0].1).max().unwrap_or_default()
     }
 
-    /// A time that occurs twice counts the first time. One that is skipped comes as late as the clocks jumped.
+    /// The start of the window on `day`. If daylight saving makes the local time occur twice, the first
+    /// counts. If it skips the local time, the window opens later by the length of the jump.
     fn start_on(&self, day: NaiveDate, zone: Tz) -> Timestamp {
         let local = day.and_time(self.at.0);
         let before_the_jump =

@@ -1,4 +1,5 @@
-//! The choices an operator makes for the fleet. Every field has a default.
+//! The policy: the teams, users and scheduling settings that an operator chooses for the fleet. Every field
+//! has a default.
 
 mod maintenance;
 mod planner_mode;
@@ -22,15 +23,17 @@ pub use self::planner_mode::PlannerMode;
 pub use self::sharing::{ClassChanges, ClassRules, Preemptible, Team};
 pub use self::webhook::{NotificationKind, Webhook};
 
+/// The teams, users and scheduling settings of a fleet. Every field has a default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     pub version: Version,
-    /// Each gets a login that may see and change every job, and the fleet. Default: one, named `operator`.
+    /// The operators. Each gets a login that may see and change every job, and the fleet. Default: one, named
+    /// `operator`.
     pub operators: Vec<UserName>,
     #[serde(rename = "team")]
     pub teams: Vec<Team>,
-    /// Changes to the built-in rules of each class.
+    /// Overrides of the built-in rules of each class.
     #[serde(rename = "class")]
     pub classes: BTreeMap<Class, ClassChanges>,
     pub queue: Queue,
@@ -69,6 +72,7 @@ impl Policy {
         ClassRules::of(class, self.classes.get(&class))
     }
 
+    /// The part of demand that jobs of `class` are forecast in.
     pub fn part_of(&self, class: Class) -> Part {
         if self.class(class).stays_home { Part::Urgent } else { Part::Flexible }
     }
@@ -86,7 +90,8 @@ impl Policy {
         self.renting.cap.is_some() || self.teams.iter().any(|team| team.cap.is_some())
     }
 
-    /// The GPUs in `region` that this team's jobs of this class may only borrow.
+    /// The number of GPUs in `region` that are guaranteed to other teams or to other classes, whichever is
+    /// larger. A job of this team and class may only borrow them.
     pub fn guaranteed_to_others(&self, region: &RegionName, team: &TeamName, class: Class) -> Gpus {
         let teams = self
             .teams
@@ -101,7 +106,8 @@ impl Policy {
         teams.copied().sum::<Gpus>().max(classes.copied().sum())
     }
 
-    /// Checks the policy against the fleet that it is for.
+    /// Checks the policy against the topology: its regions and clusters must exist, and its guarantees must
+    /// fit.
     pub fn check_places(&self, topology: &Topology) -> Result<(), Invalid> {
         let wrong =
             |field: &str, problem| Invalid { field: field.into(), problem: format!("is wrong: {problem}") };
@@ -134,30 +140,38 @@ impl Policy {
     }
 }
 
-keywords!(Backfill, "a kind of backfill", {
-    /// The first waiting job of each priority has a reservation.
-    Easy => "easy",
-    /// The first 64 waiting jobs have one.
-    Conservative => "conservative",
-    /// None has, and a large job may wait for ever.
-    Off => "off",
-});
+keywords!(
+    /// Which waiting jobs get a reservation that later jobs may not delay.
+    Backfill, "a kind of backfill", {
+        /// The first waiting job of each priority has a reservation.
+        Easy => "easy",
+        /// Each of the first 64 waiting jobs has a reservation.
+        Conservative => "conservative",
+        /// No job has a reservation, so a large job may wait forever.
+        Off => "off",
+    }
+);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Queue {
+    /// Which waiting jobs get a reservation that later jobs may not delay.
     pub backfill: Backfill,
-    /// Past usage counts half as much after this long.
+    /// The time after which past usage counts half as much toward fair share.
     pub half_life: Duration,
-    /// A team takes its weighted share back by preemption. When off, only its guarantee.
+    /// If true, a team may preempt other teams' jobs to get its weighted share. If false, it may do so only
+    /// to get its guarantee.
     pub reclaim_shares: bool,
-    /// A waiting job gains `aging_step` in priority after each such wait, up to `aged_priority`.
+    /// The aging period. A waiting job gains `aging_step` in priority after each period, up to
+    /// `aged_priority`.
     pub aging: Duration,
     pub aging_step: u16,
     pub aged_priority: u16,
-    /// A job with a limit up to this goes first in its priority, if its user has no other that short.
+    /// The longest time limit of an express job. An express job goes ahead of other jobs of its priority, if
+    /// its user has no other job that short.
     pub express: Duration,
-    /// Where jobs end often, one that must stay at home waits up to half its `max_wait` for a gap before it preempts.
+    /// If true, a job that must run in its home region waits for another job to end before it preempts one.
+    /// It waits for up to half of its `max_wait`, and only in a region where jobs end often.
     pub gaps_first: bool,
 }
 
@@ -179,37 +193,42 @@ impl Default for Queue {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Jobs {
-    /// The time limit of a job that names none.
+    /// The time limit of a job that does not set one.
     pub time: Duration,
-    /// The grace period of a job that names none.
+    /// The grace period of a job that does not set one.
     pub grace: Duration,
-    /// Allowed for each save that Sunward asks for, and not counted against the time limit.
+    /// The time allowed for each save that Sunward asks for. It does not count against the time limit.
     pub save: Duration,
-    /// Allowed for each restore, and not counted against the time limit.
+    /// The time allowed for loading a checkpoint. It does not count against the time limit.
     pub restore: Duration,
-    /// How long a job may run unsaved before it is asked for a checkpoint.
+    /// How long a job may run without saving before Sunward asks it for a checkpoint.
     pub checkpoint_every: Duration,
-    /// How long a resumable job's files must be left alone before a save counts as finished.
+    /// How long a resumable job's files must stay unchanged before a save counts as finished.
     pub settle: Duration,
-    /// The priority of a job that must start now to meet its deadline.
+    /// The priority of a job that is due, which means that it must start now to meet its deadline.
     pub due_priority: u16,
-    /// How much earlier than strictly needed a job becomes due.
+    /// A safety margin: a job becomes due this much earlier than strictly necessary.
     pub deadline_margin: Duration,
-    /// A job with less than this to spare may displace one that has clearly more.
+    /// The slack below which a job with a deadline may preempt a job that has clearly more slack.
     pub tight: Duration,
-    /// Plan deadlines for the most of its time limit that any recent job has used, rather than for all of it.
+    /// If true, deadline planning assumes that a job needs only the largest fraction of its time limit that
+    /// any recent job has used. If false, it assumes the whole time limit.
     pub learn_limits: bool,
-    /// After this many restarts a job is not moved by the planner, nor preempted unless it can only run by borrowing.
+    /// The number of restarts after which a job is no longer moved by the planner or preempted. A job that
+    /// can run only on borrowed GPUs can still be preempted.
     pub max_restarts: u32,
-    /// How much output is kept whole for each node of each attempt. Past it, a log grows slowly.
+    /// How much output is kept in full from each node of each attempt. Past this size, the log grows by at
+    /// most 1 KiB per second.
     pub log_limit: Bytes,
-    /// How long a finished job and its key are remembered. At least 7d.
+    /// How long a region remembers a finished job and its idempotency key. At least 7d.
     pub keep_finished: Duration,
-    /// How long a finished job's logs, outputs and checkpoint are kept. Default: as long as the job.
+    /// How long a finished job's logs, outputs and checkpoint are kept. Default: as long as the job is
+    /// remembered.
     pub keep_files: Option<Duration>,
-    /// How long stored data that no job has is kept, at least. An upload or a copy must take less.
+    /// The minimum time for which stored data that belongs to no job is kept. Every upload or copy must
+    /// finish in less time than this.
     pub keep_unused: Duration,
-    /// How long a node keeps an attempt's folder if its files could not all be stored.
+    /// How long a node keeps an attempt's folder if some of its files could not be stored.
     pub keep_unstored: Duration,
 }
 
@@ -239,21 +258,22 @@ impl Default for Jobs {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Renting {
-    /// The share of on-demand rent that is a loss. The rest is made up by the paid-for GPUs that it frees.
+    /// The fraction of on-demand rent that counts as waste when a region chooses between renting and
+    /// preempting. The rest is offset by the paid-for GPUs that renting leaves free.
     pub premium: f64,
-    /// How long a leased node may stand idle before it is given back.
+    /// How long a leased node may be idle before it is released.
     pub idle_release: Duration,
-    /// The longest job that may run on spot although it cannot resume.
+    /// The longest time limit with which a job that cannot resume may run on spot nodes.
     pub unsaved_on_spot: Duration,
-    /// The most on-demand nodes that a region keeps empty for urgent jobs that are forecast to come.
+    /// The most on-demand nodes that a region keeps empty for urgent jobs that its forecast expects.
     pub warm_nodes: u32,
-    /// The most US dollars that the fleet's rent and egress may come to in a `cap_period`.
+    /// The fleet's spending cap: the most US dollars of rent and egress in each `cap_period`.
     pub cap: Option<f64>,
     pub cap_period: Period,
 }
 
 keywords!(
-    /// By the calendar, in UTC. A week begins on Monday.
+    /// A calendar day, week or month, in UTC. A week begins on Monday.
     Period, "a period", {
         Day => "day",
         Week => "week",
@@ -262,7 +282,7 @@ keywords!(
 );
 
 impl Period {
-    /// The one that `time` lies in.
+    /// The start and end of the period that contains `time`.
     pub fn around(self, time: Timestamp) -> std::ops::Range<Timestamp> {
         let date = time.utc();
         let (days_in, days) = match self {
@@ -291,27 +311,33 @@ impl Default for Renting {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Planner {
-    /// When off, each region is a queue of its own.
+    /// If false, the planner is off and each region works as a separate queue.
     pub enabled: bool,
-    /// When off, a job rents on demand as soon as there is nothing cheaper, however far off its deadline.
+    /// If false, a job rents on-demand nodes as soon as nothing cheaper is available, however distant its
+    /// deadline is.
     pub waits: bool,
-    /// When off, it goes by the present alone: it neither follows the sun nor books later hours.
+    /// If false, the planner ignores the forecast. It neither moves jobs ahead of a region's working day nor
+    /// plans a start in a later hour.
     pub looks_ahead: bool,
-    /// How long a job runs before the planner may move it, or it may be grown.
+    /// The move cool-down: how long a job must run before it may be moved by the planner or given more nodes.
     pub min_stay: Duration,
-    /// The share of the cost of staying that a move must save.
+    /// The fraction of the cost of staying that a move must save.
     pub min_gain: f64,
-    /// Egress counts this many times its price, since room often turns up without it.
+    /// The factor by which the planner multiplies the price of egress, because capacity often becomes free
+    /// without a move.
     pub egress_weight: f64,
-    /// No move is added to a link whose copies would take longer than this, except for a job at its last call.
+    /// The limit on the transfer backlog of a link. The planner adds no move to a link whose copies would
+    /// take longer than this, unless the job is about to be due.
     pub link_budget: Duration,
-    /// The share of the on-demand price that a paid-for GPU counts as, while forecast jobs would lack it.
+    /// The congestion cost: the fraction of the on-demand price that the planner charges for a paid-for GPU
+    /// in hours when forecast jobs would need that GPU.
     pub toll: f64,
-    /// What a GPU-hour is worth where none is free and the fleet has no on-demand price.
+    /// The reference price of a GPU-hour in US dollars, for a fleet that has no on-demand price. It applies
+    /// where no GPU is free.
     pub gpu_hour_usd: f64,
-    /// What a tonne of CO₂ counts as, beside the money.
+    /// The cost that the planner gives to one tonne of CO₂, in US dollars.
     pub carbon_usd_per_tonne: f64,
-    /// The length of a forecast's hour. Shorter than 1h, it runs the day fast, for demonstrations.
+    /// The length of one forecast hour. A value below 1h runs the day faster than real time, for demos.
     pub hour: Duration,
 }
 
@@ -336,13 +362,13 @@ impl Default for Planner {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timing {
-    /// How often a node says that it is alive.
+    /// How often a node reports that it is alive.
     pub heartbeat: Duration,
     /// How long a node may be silent before its jobs restart elsewhere.
     pub node_timeout: Duration,
-    /// How often regions report and the planner plans.
+    /// How often regions report to the planner and the planner makes a plan.
     pub plan_every: Duration,
-    /// How long each step of a handoff may take, beyond boot, grace and transfer times.
+    /// How long each step of a handoff may take, in addition to the boot, grace and transfer times.
     pub handoff_timeout: Duration,
 }
 
@@ -360,11 +386,11 @@ impl Default for Timing {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Backups {
-    /// How often each region copies its record to its store.
+    /// How often each region backs up its state database to its store.
     pub every: Duration,
-    /// How many of those it keeps.
+    /// How many backups each region keeps.
     pub keep: u16,
-    /// How long finished jobs stay in the archive, once their home has forgotten them.
+    /// How long a finished job stays in the archive after `jobs.keep_finished` has passed.
     pub keep_archive: Duration,
 }
 

@@ -1,4 +1,4 @@
-//! Teams and classes: their weights, quotas and rights.
+//! Teams and classes: their weights, quotas and preemption rules.
 
 use std::collections::BTreeMap;
 
@@ -7,36 +7,40 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Class, Duration, Gpus, ProjectName, RegionName, TeamName, UserName};
 
+/// A group of users. Fair share, quotas and spending caps apply to teams.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Team {
     pub name: TeamName,
-    /// Each gets a login. Default: one, named `user`.
+    /// The team's users, each of whom gets a login. Default: one, named `user`.
     #[serde(default = "Team::default_users")]
     pub users: Vec<UserName>,
-    /// Those of its users who may change any of its jobs, and read its part of the audit log.
+    /// The users who may change any of the team's jobs, and read the team's part of the audit log.
     #[serde(default)]
     pub admins: Vec<UserName>,
-    /// Its share against other teams. With 0 it gets only what nobody else wants.
+    /// The team's fair-share weight, relative to other teams. With 0, the team gets only the GPUs that no
+    /// other team wants.
     #[serde(default = "Team::default_weight")]
     pub weight: f64,
-    /// The projects that its jobs may name, with their weights. Jobs that name none count as one of weight 1.
+    /// The projects that the team's jobs may name, with their weights. All jobs without a project together
+    /// count as one project of weight 1.
     #[serde(default)]
     pub projects: BTreeMap<ProjectName, f64>,
-    /// Users whose weight is not 1.
+    /// The fair-share weights of individual users. A user who is not listed has weight 1.
     #[serde(default)]
     pub user_weights: BTreeMap<UserName, f64>,
-    /// Paid-for GPUs, by region, that others may only borrow.
+    /// The number of paid-for GPUs that are set aside for the team in each region. Other teams may only
+    /// borrow them.
     #[serde(default)]
     pub guarantee: BTreeMap<RegionName, Gpus>,
-    /// The most GPUs that it may use at once, in the whole fleet.
+    /// The most GPUs that the team may use at the same time, in the whole fleet.
     pub limit: Option<Gpus>,
-    /// The most US dollars that its rent and egress may come to in a `renting.cap_period`.
+    /// The team's spending cap: the most US dollars of rent and egress in each `renting.cap_period`.
     pub cap: Option<f64>,
-    /// The most unfinished jobs that it may have at each home.
+    /// The most unfinished jobs that the team may have submitted to any one region.
     #[serde(default = "Team::default_max_queued")]
     pub max_queued: usize,
-    /// The most requests that each of its users may make of a region in a second.
+    /// The most API requests that each of the team's users may send to each region in a second.
     #[serde(default = "Team::default_requests_per_second")]
     pub requests_per_second: u32,
 }
@@ -75,13 +79,18 @@ impl Team {
     }
 }
 
-keywords!(Preemptible, "a preemption rule", {
-    Never => "never",
-    /// Only a job that is `resumable` or has committed a checkpoint.
-    IfResumable => "if-resumable",
-    Always => "always",
-});
+keywords!(
+    /// Which jobs of a class can be preempted.
+    Preemptible, "a preemption rule", {
+        Never => "never",
+        /// Only a job that is `resumable` or has committed a checkpoint.
+        IfResumable => "if-resumable",
+        Always => "always",
+    }
+);
 
+/// The rules in force for a class: the built-in rules with the policy's overrides applied. `ClassChanges`
+/// describes each field.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct ClassRules {
     pub priority: u16,
@@ -93,23 +102,27 @@ pub struct ClassRules {
     pub limit: Option<Gpus>,
 }
 
+/// Overrides of a class's built-in rules. A field that is absent keeps its built-in value.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClassChanges {
-    /// A job starts before, and may preempt, jobs of a lower priority.
+    /// The priority of the class's jobs. A job starts before jobs of a lower priority, and may preempt them.
     pub priority: Option<u16>,
+    /// Which of the class's jobs can be preempted.
     pub preemptible: Option<Preemptible>,
-    /// The job runs only in the region that it was submitted to.
+    /// If true, a job runs only in the region that it was submitted to.
     pub stays_home: Option<bool>,
-    /// The job may run on spot nodes.
+    /// If true, a job may run on spot nodes.
     pub spot: Option<bool>,
-    /// The job is started again whenever it ends, and by default has no time limit.
+    /// If true, a job is started again whenever it ends, as for a service, and by default has no time limit.
     pub restarts: Option<bool>,
-    /// A job with no deadline gets on-demand nodes in time to start within this.
+    /// The longest that a job without a deadline should wait. Sunward rents on-demand nodes early enough for
+    /// the job to start within this time.
     pub max_wait: Option<Duration>,
-    /// Paid-for GPUs, by region, that other classes may only borrow.
+    /// The number of paid-for GPUs that are set aside for the class in each region. Other classes may only
+    /// borrow them.
     pub guarantee: BTreeMap<RegionName, Gpus>,
-    /// The most GPUs that the class may use at once, in the whole fleet.
+    /// The most GPUs that the class may use at the same time, in the whole fleet.
     pub limit: Option<Gpus>,
 }
 

@@ -1,4 +1,4 @@
-//! Where notifications are posted.
+//! Webhooks: the URLs that notifications about jobs are posted to.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,19 +11,21 @@ keywords!(NotificationKind, "a kind of notification", {
     Succeeded => "succeeded",
     Failed => "failed",
     Cancelled => "cancelled",
-    /// It may miss its deadline.
+    /// The job may miss its deadline.
     AtRisk => "at-risk",
 });
 
+/// A URL that notifications about jobs are posted to.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Webhook {
-    /// For logs and metrics. Without a `url`, each region reads that from its file `secrets/NAME`.
+    /// The webhook's name in logs and metrics.
     pub name: SecretName,
+    /// The URL to post to. If it is absent, each region reads the URL from its file `secrets/NAME`.
     pub url: Option<String>,
-    /// Default: all.
+    /// The teams whose jobs the webhook receives notifications about. Default: all teams.
     pub teams: Option<Vec<TeamName>>,
-    /// Default: all.
+    /// The kinds of notification to post. Default: all kinds.
     pub on: Option<Vec<NotificationKind>>,
 }
 

@@ -1,4 +1,4 @@
-//! Data too large to travel with a job: where it is, and where it may be copied.
+//! Datasets: data that is too large to copy with each job, with the regions that have it or may fetch it.
 
 use std::collections::BTreeMap;
 
@@ -9,34 +9,36 @@ use super::{Topology, Transfer};
 use crate::validation::{Invalid, ensure};
 use crate::{Bytes, Command, DatasetName, RegionName};
 
+/// A named set of data that jobs can ask for, and that is too large to copy with each job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Dataset {
     pub name: DatasetName,
     pub size: Bytes,
-    /// The regions that have it, each with the path or URL at which its jobs find it.
+    /// The regions that have the dataset, each with the path or URL at which jobs there find it.
     pub replicas: BTreeMap<RegionName, String>,
-    /// The regions that may get a copy, each with the place for it.
+    /// The regions that may fetch a copy, each with the path or URL to copy it to.
     #[serde(default)]
     pub prefetch_to: BTreeMap<RegionName, String>,
-    /// Copies `$SUNWARD_FROM` to `$SUNWARD_TO`. The receiving region runs it, perhaps more than once.
+    /// The command that copies `$SUNWARD_FROM` to `$SUNWARD_TO`. The receiving region runs it, possibly more
+    /// than once.
     pub prefetch: Option<Command>,
 }
 
 impl DatasetName {
-    /// The variable that tells a job where it is.
+    /// The name of the environment variable that gives a job the dataset's location.
     pub fn variable(&self) -> String {
         format!("SUNWARD_DATASET_{}", self.as_str().to_uppercase().replace('-', "_"))
     }
 }
 
 impl Dataset {
-    /// Where it is in `region`, or would be once fetched.
+    /// The dataset's path or URL in `region`: its replica there, or the destination of a fetch.
     pub fn place_in(&self, region: &RegionName) -> Option<&String> {
         self.replicas.get(region).or_else(|| self.prefetch_to.get(region))
     }
 
-    /// The replica that is cheapest to copy to `region`, and what that takes.
+    /// The location of the replica that is cheapest to copy to `region`, with the time and cost of that copy.
     pub fn source_for(&self, region: &RegionName, topology: &Topology) -> (&String, Transfer) {
         let sources =
             self.replicas.iter().map(|(from, place)| (place, topology.transfer(from, region, self.size.0)));

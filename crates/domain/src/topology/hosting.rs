@@ -1,4 +1,4 @@
-//! How a region's nodes run jobs: as whom, in what, and with which folders and secrets.
+//! How a region's nodes run jobs: Unix accounts, container engines, mounts and secrets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use crate::validation::{Invalid, ensure};
 use crate::{Owner, RegionName, SecretName, TeamName};
 
 keywords!(Engine, "a container engine", {
-    /// Docker if the node has it, or else Podman.
+    /// Docker if the node has it, and otherwise Podman.
     Auto => "auto",
     Docker => "docker",
     Podman => "podman",
@@ -24,7 +24,7 @@ keywords!(Cloud, "a cloud", {
     Azure => "azure",
 });
 
-/// A folder of a cluster's nodes that containers may ask for.
+/// A folder on a cluster's nodes that jobs may mount in their containers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mount {
@@ -33,12 +33,13 @@ pub struct Mount {
     pub writable: bool,
 }
 
-/// Unix accounts by `TEAM.USER`, `TEAM` or `*`. In an account, `{user}` and `{team}` are filled in.
+/// The Unix accounts that jobs run as. Each key is `TEAM.USER`, `TEAM` or `*`, and the most specific one
+/// applies. In an account name, `{user}` and `{team}` are replaced with the job's user and team.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Accounts(BTreeMap<String, String>);
 
 impl Accounts {
-    /// The account's name, and whether the operator wrote it out in full.
+    /// The name of the account for an owner's jobs, and whether the operator wrote it without placeholders.
     pub fn of(&self, Owner { team, user }: &Owner) -> Option<(String, bool)> {
         let written = [format!("{team}.{user}"), team.to_string(), "*".into()]
             .iter()
@@ -48,7 +49,7 @@ impl Accounts {
         Some((name, is_literal))
     }
 
-    /// The teams and users that it names.
+    /// The `TEAM` and `TEAM.USER` keys of the table.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str).filter(|key| *key != "*")
     }
@@ -60,14 +61,15 @@ impl Accounts {
     }
 }
 
-/// Only its name is here. Its value is a file at each region that has it.
+/// A secret that jobs may receive in an environment variable. The topology holds only its name. Its value is
+/// a file in each region that has the secret.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
     pub name: SecretName,
-    /// The teams whose jobs may ask for it.
+    /// The teams whose jobs may use the secret.
     pub teams: Vec<TeamName>,
-    /// The regions that have it. Default: all.
+    /// The regions that have the secret. Default: all regions.
     pub regions: Option<Vec<RegionName>>,
 }
 

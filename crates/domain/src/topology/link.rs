@@ -1,4 +1,4 @@
-//! The paths between regions, and what a copy over one takes and costs.
+//! The network links between regions, and the time and cost of copying data over them.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -7,21 +7,24 @@ use super::{Topology, is_price};
 use crate::validation::{Invalid, check_latency, ensure};
 use crate::{Duration, RegionName, Usd};
 
-/// One direction of the path between two regions' stores.
+/// One direction of the network path between two regions' stores.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Link {
     pub from: RegionName,
     pub to: RegionName,
+    /// The egress price, in US dollars for each gigabyte.
     pub usd_per_gb: f64,
+    /// The bandwidth, in gigabits per second.
     pub gbit_per_s: f64,
-    /// A round trip. Without it, no job with a `max_latency` goes this way.
+    /// The round-trip time. If it is absent, no job with a `max_latency` is sent over this link.
     pub latency: Option<Duration>,
-    /// `to` reads the `store` of `from` itself, instead of through NATS.
+    /// If true, region `to` reads the `store` of region `from` directly, instead of through NATS.
     #[serde(default)]
     pub direct_store: bool,
 }
 
+/// The time and the egress cost of one copy between regions.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Transfer {
     pub time: Duration,
@@ -29,7 +32,8 @@ pub struct Transfer {
 }
 
 impl Topology {
-    /// Assumed where a link is left out. Never free, or the planner would move jobs for nothing.
+    /// The egress price of a link that the topology does not list. It is not zero, because the planner would
+    /// then move jobs for no real gain.
     const DEFAULT_USD_PER_GB: f64 = 0.09;
     const DEFAULT_GBIT_PER_S: f64 = 1.0;
 
@@ -37,7 +41,7 @@ impl Topology {
         self.links.iter().find(|link| link.from == *from && link.to == *to)
     }
 
-    /// The store of `from`, if `to` may read it itself.
+    /// The location of the store of `from`, if `to` may read it directly.
     pub fn direct_store(&self, from: &RegionName, to: &RegionName) -> Option<&str> {
         self.link(from, to).filter(|link| link.direct_store).and(self.region(from)?.store.as_deref())
     }

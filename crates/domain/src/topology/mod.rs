@@ -1,4 +1,4 @@
-//! The fleet: regions, their clusters, and the links between them.
+//! The topology: a fleet's regions, their clusters, and the links between them.
 
 mod dataset;
 mod hosting;
@@ -28,20 +28,25 @@ pub use self::link::{Link, Transfer};
 pub use self::network::{Hub, OwnNats};
 pub use self::provider::{Kubernetes, Provider, Scripts};
 
-keywords!(Purchase, "a kind of purchase", {
-    Owned => "owned",
-    Reserved => "reserved",
-    Spot => "spot",
-    OnDemand => "on-demand" | "ondemand",
-});
+keywords!(
+    /// How a cluster's nodes are paid for.
+    Purchase, "a kind of purchase", {
+        Owned => "owned",
+        Reserved => "reserved",
+        Spot => "spot",
+        OnDemand => "on-demand" | "ondemand",
+    }
+);
 
 impl Purchase {
-    /// Rented nodes are leased one by one. The others are paid for whether used or not.
+    /// Whether nodes are leased one at a time, as they are needed. Owned and reserved nodes cost the same
+    /// whether they are busy or idle.
     pub fn is_rented(self) -> bool {
         matches!(self, Self::Spot | Self::OnDemand)
     }
 }
 
+/// A fleet's hardware: its regions, their clusters, and the links between them.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Topology {
@@ -60,96 +65,110 @@ pub struct Topology {
     pub secrets: Vec<Secret>,
 }
 
+/// One site, with its own queue, state database, store and NATS server.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Region {
     pub name: RegionName,
-    /// An IANA time zone, such as Asia/Tokyo.
+    /// The region's IANA time zone, such as Asia/Tokyo.
     #[schemars(with = "String")]
     #[serde(deserialize_with = "crate::zone::deserialize")]
     pub timezone: Tz,
-    /// An ISO 3166 code, such as JP.
+    /// The region's ISO 3166 country code, such as JP.
     pub country: Option<String>,
-    /// The days off, where they are not the country's usual ones.
+    /// The days of the weekend, if they differ from the country's usual ones.
     pub weekend: Option<Vec<Weekday>>,
+    /// The jurisdictions that the region is in, such as eu. A job with a `residency` runs only in a region
+    /// that lists it.
     #[serde(default)]
     pub jurisdictions: Vec<String>,
-    /// A CSV file of its grid's hourly carbon intensity, relative to this file.
+    /// A CSV file with the hourly carbon intensity of the region's power grid. The path is relative to this
+    /// file.
     pub carbon: Option<PathBuf>,
-    /// The name or address at which its nodes and users reach its NATS server. Default: loopback.
+    /// The host name or IP address at which nodes and users reach the region's NATS server. Default:
+    /// loopback.
     pub host: Option<String>,
-    /// s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or /FOLDER. Default: a folder beside its record.
+    /// Where the region stores jobs' files: s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or
+    /// /FOLDER. Default: a folder beside the region's state database.
     pub store: Option<String>,
-    /// The accounts that jobs run as. Default: one for each user that no machine knows.
+    /// The Unix accounts that jobs run as. By default, each user's jobs run under a user id of their own that
+    /// belongs to no account on the node.
     #[serde(default)]
     pub accounts: Accounts,
     #[serde(default, rename = "cluster")]
     pub clusters: Vec<Cluster>,
 }
 
+/// A group of identical nodes within a region.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Cluster {
-    /// Unique in the fleet.
+    /// The cluster's name, which must be unique in the fleet.
     pub name: ClusterName,
     pub purchase: Purchase,
     pub gpu_model: String,
     pub gpus_per_node: u16,
-    /// When absent, CPUs do not limit placement.
+    /// The number of CPUs of each node. If it is absent, CPUs do not limit placement.
     pub cpus_per_node: Option<Cpus>,
-    /// When absent, memory does not limit placement.
+    /// The memory of each node. If it is absent, memory does not limit placement.
     pub memory_per_node: Option<Bytes>,
-    /// Of each device. Without it, no job that asks for GPU memory runs here.
+    /// The memory of each GPU. If it is absent, no job that asks for GPU memory runs here.
     pub gpu_memory: Option<Bytes>,
-    /// Each device is a MIG slice. Only jobs that ask for this model, or for GPU memory, get one.
+    /// If true, each device is a MIG slice. A job gets a slice only if it asks for this GPU model or for an
+    /// amount of GPU memory.
     #[serde(default)]
     pub mig: bool,
-    /// What jobs may ask for by `labels`.
+    /// Labels that jobs can require with their own `labels`.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
-    /// For emulated nodes. A real node is told its rack when it starts.
+    /// The number of emulated nodes in each rack. A real node is given its rack when it starts.
     pub nodes_per_rack: Option<NonZeroU32>,
-    /// For a rented cluster, the most that may be leased at once.
+    /// The number of nodes. For a rented cluster, the most that may be leased at the same time.
     pub nodes: u32,
-    /// Required for a rented cluster.
+    /// The price of one GPU-hour, in US dollars. A rented cluster must have one.
     pub usd_per_gpu_hour: Option<f64>,
     /// How long a leased node takes to become usable. Default: 3m.
     pub boot: Option<Duration>,
-    /// The hours in which a rented cluster costs less.
+    /// The hours of the day in which a rented cluster has a discount.
     pub off_peak: Option<OffPeak>,
-    /// With its share of the node and the cooling. Default: 1000.
+    /// The power that one GPU draws, in watts, including its share of the node and the cooling. Default:
+    /// 1000.
     pub watts_per_gpu: Option<f64>,
-    /// For a cluster that is not rented. Default: CLUSTER-0, CLUSTER-1 and so on.
+    /// The names of the nodes of an owned or reserved cluster. Default: CLUSTER-0, CLUSTER-1 and so on.
     pub node_names: Option<Vec<NodeName>>,
-    /// For a rented cluster. Default: local.
+    /// What creates and deletes the nodes of a rented cluster. Default: local.
     pub provider: Option<Provider>,
-    /// The cloud whose metadata service its nodes watch for word of a reclaim. Default: none.
+    /// The cloud whose metadata service the nodes poll for spot reclaim notices. Default: none.
     pub spot_notices: Option<Cloud>,
-    /// Default: auto, or none on Kubernetes.
+    /// The container engine that the nodes use. Default: auto, or none on Kubernetes.
     pub containers: Option<Engine>,
-    /// The only folders of its nodes that containers can have.
+    /// The folders on the nodes that jobs may mount in their containers. No other folder can be mounted.
     #[serde(default)]
     pub mounts: BTreeMap<MountName, Mount>,
-    /// Its nodes read and write the region's `store` themselves, instead of through NATS.
+    /// If true, the nodes read and write the region's `store` directly, instead of through NATS.
     #[serde(default)]
     pub direct_store: bool,
 }
 
+/// A daily period in which a rented cluster costs less.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct OffPeak {
-    /// An hour on the region's clocks, from 0 to 23.
+    /// The hour at which the discount starts, from 0 to 23, in the region's time zone.
     pub from: u8,
+    /// The hour at which the discount ends. The period may span midnight.
     pub until: u8,
-    /// The share of the price that is taken off.
+    /// The fraction of the price that is taken off, from 0 to 1.
     pub discount: f64,
 }
 
 impl Region {
+    /// The hour of the day at `time`, in the region's time zone.
     pub fn hour_at(&self, time: Timestamp) -> usize {
         time.utc().with_timezone(&self.timezone).hour() as usize
     }
 
+    /// The number of the region's GPUs that count toward fair shares and guarantees.
     pub fn paid_gpus(&self) -> Gpus {
         let paid = self.clusters.iter().filter(|cluster| cluster.is_shared_out());
         paid.map(|cluster| Gpus::whole(u64::from(cluster.nodes) * u64::from(cluster.gpus_per_node))).sum()
@@ -157,17 +176,19 @@ impl Region {
 }
 
 impl Cluster {
-    /// Whether shares and guarantees are of its GPUs. MIG slices are no substitute for whole ones.
+    /// Whether the cluster's GPUs count toward fair shares and guarantees. Rented GPUs do not, and neither do
+    /// MIG slices, which cannot replace whole GPUs.
     pub fn is_shared_out(&self) -> bool {
         !self.purchase.is_rented() && !self.mig
     }
 
-    /// Leases are not among them.
+    /// The names of the cluster's permanent nodes. A rented cluster has none.
     pub fn fixed_nodes(&self) -> Vec<NodeName> {
         let count = if self.purchase.is_rented() { 0 } else { self.nodes.into() };
         self.node_names.clone().unwrap_or_else(|| (0..count).map(|index| self.name.node(index)).collect())
     }
 
+    /// Whether the cluster is rented from the local provider, which emulates nodes on the region's machine.
     pub fn is_leased_locally(&self) -> bool {
         self.purchase.is_rented() && matches!(self.provider, None | Some(Provider::Local {}))
     }
@@ -185,19 +206,19 @@ impl Cluster {
         if self.purchase.is_rented() { self.boot.unwrap_or(Duration::minutes(3)) } else { Duration::ZERO }
     }
 
-    /// The share of its price that is charged in this hour of the region's day.
+    /// The fraction of the list price that is charged in this `hour` of the region's day.
     pub fn tariff(&self, hour: usize) -> f64 {
         let since = |start: u8, hour: usize| (hour + 24 - usize::from(start)) % 24;
         let applies = |off: &OffPeak| since(off.from, hour) < since(off.from, off.until.into());
         self.off_peak.filter(applies).map_or(1.0, |off| 1.0 - off.discount)
     }
 
-    /// Tonnes of CO₂ from one GPU-hour, on a grid that emits so many grams for a kilowatt-hour.
+    /// The tonnes of CO₂ that one GPU-hour emits, on a grid with a carbon intensity of `grams_per_kwh`.
     pub fn tonnes(&self, grams_per_kwh: f64) -> f64 {
         self.watts_per_gpu.unwrap_or(1000.0) / 1e3 * grams_per_kwh / 1e6
     }
 
-    /// What one more GPU-hour costs: nothing where the nodes are already paid for.
+    /// The list price of one more GPU-hour, in US dollars. It is zero if the nodes are already paid for.
     pub fn list_rent(&self) -> f64 {
         self.usd_per_gpu_hour.filter(|_| self.purchase.is_rented()).unwrap_or(0.0)
     }
@@ -208,7 +229,7 @@ impl Topology {
         self.regions.iter().find(|region| region.name == *name)
     }
 
-    /// As `region`, with a message for the person who mistyped it.
+    /// Looks up a region. If there is none of that name, the error suggests the most similar name.
     pub fn known_region(&self, name: &RegionName) -> Result<&Region, String> {
         self.region(name).ok_or_else(|| {
             let near = nearest(name.as_str(), self.regions.iter().map(|region| region.name.as_str()));

@@ -1,4 +1,4 @@
-//! Where the NATS servers are.
+//! The parts of the topology that locate the NATS servers.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -11,24 +11,28 @@ use super::Topology;
 use crate::RegionName;
 use crate::validation::{Invalid, ensure};
 
+/// The central NATS server that connects the regions' own servers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hub {
-    /// Jobs cross the hub when they move, so one with a residency moves only if it is listed here.
+    /// The jurisdictions that the hub is in. A job passes through the hub when it moves, so a job with a
+    /// `residency` can move only if that residency is listed here.
     pub jurisdictions: Vec<String>,
-    /// The names or addresses of its servers: one, or three that form a cluster. Default: loopback.
+    /// The host names or IP addresses of the hub's servers: one, or three that form a NATS cluster. Default:
+    /// loopback.
     pub hosts: Vec<String>,
 }
 
-/// A NATS system that is already running, to use instead of a hub and leaves of Sunward's own.
+/// An existing NATS system to use, instead of the hub and leaf servers that Sunward would run.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct OwnNats {
     pub urls: Vec<String>,
-    /// Regions that connect elsewhere, such as to a leaf of their own.
+    /// Other URLs for particular regions, such as that of a region's own leaf server.
     #[serde(default)]
     pub regions: BTreeMap<RegionName, Vec<String>>,
-    /// Its authority's certificate, relative to this file. Default: the system's authorities.
+    /// The certificate of the authority that signed the servers' certificates. The path is relative to this
+    /// file. Default: the system's certificate authorities.
     pub ca: Option<PathBuf>,
 }
 

@@ -1,4 +1,4 @@
-//! Where a rented cluster's nodes come from.
+//! Providers, which create and delete the nodes of a rented cluster.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,45 +13,50 @@ use crate::validation::{Invalid, ensure};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Provider {
-    /// Processes on the region's machine, with emulated GPUs.
+    /// Each node is a process on the region's machine, with emulated GPUs.
     Local {},
-    /// A node is a pod.
+    /// Each node is a Kubernetes pod.
     Kubernetes(Kubernetes),
-    /// Programs of the operator's.
+    /// Commands that the operator supplies create, delete and list the nodes.
     Command(Scripts),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Kubernetes {
-    /// It must have `sunward` on its path, and whatever the jobs need.
+    /// The container image of each node. It must have `sunward` on its path, and everything that the jobs
+    /// need.
     pub image: String,
-    /// Default: sunward.
+    /// The namespace to create pods in. Default: sunward.
     pub namespace: Option<String>,
-    /// The API server's URL. Default: the cluster that the region runs in.
+    /// The API server's URL. Default: the Kubernetes cluster that the region runs in.
     pub server: Option<String>,
-    /// A folder with `token` and `ca.crt`, relative to the region's. Default: the pod's service account.
+    /// A folder with the files `token` and `ca.crt`, relative to the region's configuration folder. Default:
+    /// the pod's service account.
     pub credentials: Option<PathBuf>,
-    /// Default: nvidia.com/gpu.
+    /// The name of the Kubernetes resource for GPUs. Default: nvidia.com/gpu.
     pub gpu_resource: Option<String>,
-    /// Merged into the pod's `spec`.
+    /// Fields to merge into the pod's `spec`.
     #[serde(default)]
     pub pod: Map<String, Value>,
-    /// Merged into its container.
+    /// Fields to merge into the pod's container.
     #[serde(default)]
     pub container: Map<String, Value>,
 }
 
-/// Each runs in the region's folder, with the region's environment.
+/// The commands that manage a cluster's nodes. Each runs in the region's configuration folder, with the
+/// region's environment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Scripts {
-    /// Makes `$SUNWARD_NODE`, and has it run the shell script that comes on standard input.
+    /// The command that creates the node `$SUNWARD_NODE`. It must make the node run the shell script that is
+    /// passed on standard input.
     pub create: Command,
-    /// Deletes `$SUNWARD_NODE`, if it exists.
+    /// The command that deletes the node `$SUNWARD_NODE`, if that node exists.
     pub delete: Command,
-    /// Prints the name of each node that exists.
+    /// The command that prints the name of each node that exists.
     pub list: Command,
+    /// Additional environment variables for the three commands.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
 }

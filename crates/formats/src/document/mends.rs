@@ -1,10 +1,10 @@
-//! Turns what a parser says into what a person can do about it.
+//! Hints that turn a parser's error message into one that tells a person how to fix the file.
 
 use sunward_domain::validation::nearest;
 
 use super::Malformed;
 
-/// For an error on that `line` of `text`.
+/// Builds the error for a parser's `message` about a `line` of `text`, with a hint if one applies.
 pub(super) fn with_mend(text: &str, line: Option<u64>, message: &str) -> Malformed {
     let typed = line.and_then(|line| text.lines().nth((line as usize).checked_sub(1)?)).unwrap_or_default();
     let message = reworded(message).unwrap_or_else(|| with_suggestion(message));
@@ -14,7 +14,7 @@ pub(super) fn with_mend(text: &str, line: Option<u64>, message: &str) -> Malform
     }
 }
 
-/// Some of the parsers' messages are meant for a programmer.
+/// A plain replacement for a parser's message that was written for programmers, if `message` is one of those.
 fn reworded(message: &str) -> Option<String> {
     if let Some(rest) = message.strip_prefix("duplicate mapping key: ") {
         return Some(format!("`{}` is there twice; keep one", rest.split(", set ").next()?));
@@ -25,7 +25,8 @@ fn reworded(message: &str) -> Option<String> {
     message.starts_with("tabs disallowed").then(|| "YAML allows no tab here; indent with spaces".into())
 }
 
-/// What web pages, word processors and other countries' habits leave in a line.
+/// A hint for a common mistake in the line `typed`, such as a character pasted from a web page or a word
+/// processor, or a decimal comma.
 fn slip_in(typed: &str, message: &str) -> Option<&'static str> {
     let setting = typed.split('#').next()?;
     let value = setting.split_once(['=', ':']).map_or("", |(_, value)| value.trim());
@@ -45,7 +46,7 @@ fn slip_in(typed: &str, message: &str) -> Option<&'static str> {
     slips.into_iter().find_map(|(is_there, mend)| is_there.then_some(mend))
 }
 
-/// Serde lists every known field after an unknown one; a person wants the nearest.
+/// Replaces serde's list of all known fields, in an "unknown field" message, with the most similar one.
 pub(super) fn with_suggestion(message: &str) -> String {
     let suggestion = || {
         let (field, known) = message.strip_prefix("unknown field `")?.split_once("`, expected ")?;

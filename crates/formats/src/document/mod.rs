@@ -1,4 +1,5 @@
-//! Reads the files and requests that people write, with errors that name the place and the mend.
+//! Readers for the TOML, YAML and JSON files and requests that people write. Errors name the line or field,
+//! and the fix.
 
 mod mends;
 mod text;
@@ -16,7 +17,7 @@ pub use self::text::{decode, read_export, read_text};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// What is wrong with a text, and on which line if that is known.
+/// An error in a text, with its line number if that is known.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
 pub struct Malformed {
@@ -34,6 +35,7 @@ impl Malformed {
     }
 }
 
+/// An error in a file, with the file's path.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
 pub struct FileError {
@@ -48,7 +50,7 @@ pub fn from_toml<T: Document>(text: &str) -> Result<T, Malformed> {
     })?)
 }
 
-/// Reads a policy and checks it against the fleet that it is for.
+/// Parses a policy and checks it against the fleet's topology.
 pub fn policy_from_toml(text: &str, topology: &Topology) -> Result<Policy, Malformed> {
     let policy: Policy = from_toml(text)?;
     policy.check_places(topology).map(|()| policy).map_err(|invalid| Malformed::new(None, invalid))
@@ -88,7 +90,7 @@ fn checked<T: Document>(document: T) -> Result<T, Malformed> {
     document.check().map(|()| document).map_err(|invalid| Malformed::new(None, invalid))
 }
 
-/// Reads a small file with one of the `from_` functions.
+/// Reads a file of up to 4 MiB and parses it with `parse`, such as `from_toml`.
 pub fn load<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, Malformed>) -> Result<T, FileError> {
     parse(&read_text(path, MAX_FILE_BYTES)?).map_err(|problem| problem.in_file(path))
 }

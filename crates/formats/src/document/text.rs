@@ -1,4 +1,4 @@
-//! A file's bytes as text, in the encodings and with the line ends that systems save.
+//! Reading a file as text, in the encodings and with the line endings that common systems use.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,7 +8,7 @@ use flate2::read::MultiGzDecoder;
 
 use super::{FileError, Malformed};
 
-/// Reads UTF-8, or UTF-16 with a byte-order mark.
+/// Reads a file in UTF-8, or in UTF-16 with a byte-order mark. Any other encoding is an error.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, FileError> {
     let text = read_file(path, max_bytes).and_then(|bytes| match decode(&bytes) {
         (text, false) => Ok(text),
@@ -17,7 +17,8 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, FileError> {
     text.map_err(|problem| Malformed::new(None, problem).in_file(path))
 }
 
-/// The same for what a program has written: it may be gzipped, and pass on names in any encoding.
+/// Reads a file that another program exported. Unlike `read_text`, it accepts gzip, and replaces invalid
+/// bytes, because such a file may contain names in any encoding.
 pub fn read_export(path: &Path, max_bytes: u64) -> Result<String, FileError> {
     let bytes = read_file(path, max_bytes).and_then(|bytes| match bytes[..] {
         [0x1f, 0x8b, ..] => read_bytes(MultiGzDecoder::new(&bytes[..]), max_bytes),
@@ -32,7 +33,8 @@ fn read_file(path: &Path, max_bytes: u64) -> Result<Vec<u8>, String> {
     read_bytes(file, max_bytes)
 }
 
-/// A pipe and a gzipped file do not say how much they hold.
+/// Reads at most `max_bytes`. The limit is checked while reading, because the size of a pipe or of gzipped
+/// data is not known in advance.
 fn read_bytes(source: impl Read, max_bytes: u64) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     source.take(max_bytes + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
@@ -47,7 +49,8 @@ fn check_size(bytes: u64, max_bytes: u64) -> Result<(), String> {
     }
 }
 
-/// The text, and whether some bytes were not text and have been replaced.
+/// Decodes UTF-8 or, given a byte-order mark, UTF-16, and converts all line endings to `\n`. Returns the
+/// text, and whether any invalid bytes were replaced.
 pub fn decode(bytes: &[u8]) -> (String, bool) {
     let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
     (text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"), is_damaged)

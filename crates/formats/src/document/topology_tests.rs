@@ -1,4 +1,4 @@
-//! What a topology file may and may not contain.
+//! Tests of what a topology file may and may not contain.
 
 use sunward_domain::topology::Transfer;
 use sunward_domain::{Duration, Topology, Usd};

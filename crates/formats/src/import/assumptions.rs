@@ -1,4 +1,6 @@
-//! What a scenario needs, and no history says. A run time shows only in a limit that it would exceed.
+//! Assumptions that fill in what a scenario needs and a history does not record.
+//!
+//! A job's actual run time affects them in only one way: a time limit that it would exceed is raised.
 
 use std::str::FromStr;
 
@@ -10,13 +12,15 @@ use crate::jobs::{LONGEST_RUN, MOST_GB, MOST_GPUS_PER_NODE, MOST_NODES};
 
 #[derive(Debug, Clone)]
 pub struct Assumptions {
-    /// Words in a job's partition, QOS or name.
+    /// Words that mark a job as development work, if they appear in its partition, QOS or name.
     pub development: Vec<String>,
-    /// Words in its partition or QOS.
+    /// Words that mark a job as batch work, if they appear in its partition or QOS.
     pub batch: Vec<String>,
+    /// The time limit of a job that has none.
     pub time_limit: Duration,
-    /// From the end of its time limit, had it started at once, to its deadline.
+    /// The slack of an assumed deadline: deadline = submit time + time limit + slack.
     pub slack: Duration,
+    /// The slack for batch jobs.
     pub batch_slack: Duration,
     pub gpus_per_node: u16,
     pub checkpoint_gb_per_gpu: f64,
@@ -40,7 +44,8 @@ impl Default for Assumptions {
 }
 
 impl Assumptions {
-    /// Notes in `run` what was assumed.
+    /// Converts `run` to a job, or returns why it is skipped. Each assumption that is used is added to
+    /// `run.assumed`.
     pub(super) fn complete(&self, run: &mut Run, region: Option<&RegionName>) -> Result<JobRow, Skipped> {
         match run {
             Run { fate: Fate::Unfinished | Fate::Requeued, .. } => return Err(Skipped::Unfinished),
@@ -91,7 +96,8 @@ impl Assumptions {
         run.assumed.extend((run.limit.is_some() && run.ran > given).then_some(Assumed::RaisedLimit));
         let mut limit = given;
         while limit < run.ran {
-            // A job that is stopped at its own limit runs a little longer.
+            // A job that was stopped at its own limit ran slightly past it, so raise a given limit only to
+            // the run time. Double an assumed limit.
             limit = if run.limit.is_some() { run.ran } else { limit + limit };
         }
         limit.min(LONGEST_RUN)
@@ -124,7 +130,7 @@ impl Assumptions {
         Some(run.submit + limit + slack)
     }
 
-    /// Of its checkpoint and its data.
+    /// The sizes of the job's checkpoint and of its data, in bytes.
     fn sizes(&self, run: &mut Run, class: Class) -> (u64, u64) {
         let may_move = class != Class::Development;
         run.assumed.extend(
@@ -138,13 +144,14 @@ impl Assumptions {
     }
 }
 
-/// It begins with a letter or a digit, so no spreadsheet takes it for a formula.
+/// Reduces `text` to at most `longest` ASCII letters, digits and `marks`. The result starts with a letter or
+/// digit, so a spreadsheet cannot take it for a formula.
 fn as_word(text: &str, longest: usize, marks: &str) -> String {
     let lead = (!text.starts_with(|c: char| c.is_ascii_alphanumeric())).then_some('x');
     let plain = |c: char| match c {
         _ if c.is_ascii_alphanumeric() || marks.contains(c) => c.to_string(),
         _ if c.is_ascii() => "-".into(),
-        // Or all names in another script would be one.
+        // Use the code point, or all names in a non-Latin script would become the same.
         _ => format!("{:x}", u32::from(c)),
     };
     lead.into_iter()

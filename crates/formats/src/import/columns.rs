@@ -1,4 +1,5 @@
-//! Tables of jobs: what `sacct` prints, a jobs file, or a CSV whose columns go by usual names.
+//! The importer for tables of jobs: the output of `sacct`, a jobs file, or any CSV file with commonly used
+//! column names.
 
 use sunward_domain::demand::Tz;
 use sunward_domain::{Duration, Gpus, Timestamp};
@@ -23,7 +24,7 @@ const TRES: &[&str] = &["alloctres", "reqtres"];
 const GPUS: &[&str] = &["gpus", "gpu_num", "num_gpus", "num_gpu", "ngpus", "gpu_count"];
 const NODES: &[&str] = &["nodes", "nnodes", "allocnodes", "reqnodes", "node_num", "num_nodes"];
 const TEAM: &[&str] = &["team", "account", "project", "group", "user"];
-/// Columns of `sacct` that people fill in, and that may hold its separator.
+/// The columns of `sacct` that contain free text, and so may contain its separator.
 const FREE_TEXT: &[&str] = &[
     "jobname",
     "comment",
@@ -39,10 +40,10 @@ const FREE_TEXT: &[&str] = &[
     "stderr",
 ];
 const MOST_SECONDS: f64 = 4e9;
-/// The year 2100.
+/// The latest plausible time: the start of the year 2100.
 const LATEST: Timestamp = Timestamp::from_millis(4_102_444_800_000);
 
-/// With the name of the format.
+/// Parses every row, and returns the rows with the name of the detected format.
 pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<Reading>), Malformed> {
     let is_ruler = |line: &str| line.contains("- -") && line.chars().all(|c| "- ".contains(c));
     if let Some(line) = text.lines().take(5).position(is_ruler) {
@@ -66,7 +67,7 @@ pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<Reading>),
     Ok((if is_slurm { "sacct" } else { "CSV" }, readings.collect()))
 }
 
-/// The first of these columns whose cell says something.
+/// The name and text of the first of `columns` that has a known value in this row.
 fn filled<'a>(row: &'a Row, columns: &[&'static str]) -> Option<(&'static str, &'a str)> {
     let is_known = |cell: &&str| !["unknown", "invalid"].iter().any(|word| cell.eq_ignore_ascii_case(word));
     columns.iter().find_map(|column| Some((*column, row.text(column).filter(is_known)?)))
@@ -139,7 +140,8 @@ fn is_bare_number(cell: &str) -> bool {
     !cell.contains(|c: char| c.is_alphabetic() || ":-".contains(c))
 }
 
-/// `1:30` is a minute and a half to Slurm, and an hour and a half to a spreadsheet.
+/// Reads a duration. `1:30` is refused unless the file is from Slurm, because it means a minute and a half to
+/// Slurm but an hour and a half to a spreadsheet.
 fn read_length(row: &Row, column: &str, cell: &str) -> Result<Duration, Malformed> {
     let is_slurms = row.has_any(SLURM_ID) || row.has_any(TRES);
     if !is_slurms && cell.matches(':').count() == 1 && !cell.contains('-') {
@@ -188,7 +190,7 @@ fn read_limit(row: &Row) -> Result<Option<Duration>, Malformed> {
     Ok((limit > Duration::ZERO).then_some(limit))
 }
 
-/// `sacct` writes 2048 as 2K, and a request may be a range.
+/// Reads a node count. `sacct` writes 2048 as `2K`, and a request may be a range, whose minimum is used.
 fn read_nodes(row: &Row, column: &str) -> Result<u32, Malformed> {
     let cell = row.text(column).unwrap_or_default();
     let thousands = || Some((cell.strip_suffix('K')?.parse::<f64>().ok()? * 1024.0) as u32);
@@ -198,6 +200,7 @@ fn read_nodes(row: &Row, column: &str) -> Result<u32, Malformed> {
         .map_or_else(|| row.require(column, |row, column| row.count(column, 1 << 24)), Ok)
 }
 
+/// The value of `name` in a Slurm TRES list, such as `cpu=8,node=2`.
 fn amount_in<'a>(tres: &'a str, name: &str) -> Option<&'a str> {
     tres.split(',').find_map(|entry| entry.trim().strip_prefix(name)?.strip_prefix('='))
 }
@@ -219,7 +222,8 @@ fn read_gpus(row: &Row, nodes: Option<u32>) -> Result<Gpus, Malformed> {
     Ok(Gpus::from_milli(milli.min(1 << 40)))
 }
 
-/// Slurm may list the same GPUs twice: in all, and by model.
+/// The number of GPUs in a Slurm TRES list. Slurm may list the same GPUs twice, as a total and by model, so
+/// this takes the larger of the two sums.
 fn gpus_in(tres: &str) -> Option<u64> {
     let entries = tres.split(',').map(|entry| entry.trim().split_once('=')).collect::<Option<Vec<_>>>()?;
     let sum = |is_wanted: fn(&str) -> bool| -> Option<u64> {

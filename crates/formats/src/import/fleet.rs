@@ -1,4 +1,4 @@
-//! A first topology and a scenario, from the histories of several sites.
+//! A starting topology and scenario, generated from the histories of several sites.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -10,7 +10,7 @@ use super::Imported;
 use crate::jobs::JobRow;
 use crate::jobs::MAX_SPAN;
 
-/// Of a site's GPUs, where its history does not say when jobs started.
+/// The assumed utilisation of a site's GPUs, used to estimate its size if its history has no start times.
 const USUAL_LOAD: f64 = 0.8;
 const MOST_NODES: f64 = 100_000.0;
 
@@ -27,14 +27,15 @@ pub struct Prices {
 }
 
 pub struct StartingFleet {
-    /// The stretch that every site's history covers. Outside it, a site would seem idle.
+    /// The period that every site's history covers. Outside it, a site without data would seem idle.
     pub span: (Timestamp, Timestamp),
     pub jobs: Vec<JobRow>,
-    /// Those that had ended by the start.
+    /// The jobs that ended before `span` starts.
     pub history: Vec<JobRow>,
     pub gpus_per_node: u64,
-    /// For each site.
+    /// The estimated number of nodes at each site, in the order of the sites.
     pub nodes: Vec<u64>,
+    /// The text of the topology file.
     pub topology: String,
 }
 
@@ -56,7 +57,7 @@ impl StartingFleet {
         Ok(Self { span: (start, end), jobs, history, gpus_per_node, nodes, topology })
     }
 
-    /// It names `topology.toml`, `jobs.csv` and `history.csv`.
+    /// The text of the scenario file. It refers to `topology.toml`, `jobs.csv` and `history.csv`.
     pub fn scenario(&self, assumptions: &[String]) -> String {
         let (start, end) = self.span;
         let assumptions: String =

@@ -1,7 +1,7 @@
-//! Another scheduler's history, as the jobs of a scenario.
+//! Importers that convert another scheduler's history into the jobs of a scenario.
 //!
-//! `columns` and `swf` read a file into runs, `requeues` joins the runs of each job, and `assumptions` fills in
-//! what no history says. `fleet` makes a scenario of several sites.
+//! `columns` and `swf` parse a file into runs, `requeues` merges the runs of each job, and `assumptions`
+//! fills in what the history does not record. `fleet` builds a scenario from several sites.
 
 mod assumptions;
 mod columns;
@@ -24,27 +24,28 @@ pub use self::tally::{Assumed, Count, Skipped, Tally};
 use crate::jobs::JobRow;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// More rows than this that cannot be read, and the file is not what it was taken for.
+/// The largest fraction of rows that may be unreadable. Above it, the file is probably not in the detected
+/// format, and the import fails.
 const MOST_UNREADABLE: f64 = 0.01;
 
 pub struct Imported {
     pub format: &'static str,
-    /// In order of arrival.
+    /// The jobs, in order of submit time.
     pub jobs: Vec<JobRow>,
     pub skipped: Tally<Skipped>,
     pub assumed: Tally<Assumed>,
-    /// The most GPUs that were in use at once, if the file says when jobs started.
+    /// The most GPUs that were in use at the same time, if the file has start times.
     pub peak: Option<Gpus>,
 }
 
 impl Imported {
     pub fn gpu_hours(&self) -> f64 {
-        // An empty `sum` is -0.
+        // `sum` of no values would be -0, so fold from 0.
         self.jobs.iter().fold(0.0, |sum, job| sum + job.gpus().as_f64() * job.runtime.as_hours())
     }
 }
 
-/// One stretch for which a job held its GPUs, or was to.
+/// One run of a job, as one row of a history records it. A requeued job has several runs.
 #[derive(Debug, Clone, Default, PartialEq)]
 struct Run {
     line: u64,
@@ -57,14 +58,15 @@ struct Run {
     fate: Fate,
     limit: Option<Duration>,
     nodes: Option<u32>,
-    /// Over all its nodes.
+    /// The GPUs of all the run's nodes together.
     gpus: Gpus,
-    /// Its partition and its quality of service.
+    /// The run's partition and quality of service (QOS), separated by a space.
     queues: String,
     name: String,
     is_task: bool,
     class: Option<Class>,
-    /// `None` without such a column. In one, an empty cell is meant.
+    /// `None` if the file has no deadline column. `Some(None)` for an empty cell, which means that the job
+    /// has no deadline.
     deadline: Option<Option<Timestamp>>,
     residency: Option<String>,
     checkpoint_bytes: Option<u64>,
@@ -72,27 +74,29 @@ struct Run {
     assumed: Vec<Assumed>,
 }
 
+/// How a run ended, if it did.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Fate {
     Unfinished,
-    /// Another run follows.
+    /// The job was requeued, so another run follows.
     Requeued,
-    /// Another run may follow.
+    /// The run was preempted or its node failed, so another run may follow.
     Interrupted,
     #[default]
     Ended,
 }
 
-/// What one row turned out to be.
+/// The result of parsing one row.
 #[derive(Debug, Clone, PartialEq)]
 enum Reading {
     Run(Box<Run>),
-    /// With its line.
+    /// A row that is not a run, with the reason and its line number.
     Skipped(Skipped, u64),
     Unreadable(Malformed),
 }
 
-/// Times without an offset are read in `zone`. Without a `region`, each job's is its cluster.
+/// Imports a history file. Times without an offset are read in `zone`. If `region` is `None`, each job's
+/// region is named after its cluster.
 pub fn read(
     path: &Path,
     region: Option<&RegionName>,
@@ -118,7 +122,7 @@ fn parse(
     for mut run in requeues::join(runs) {
         match assumptions.complete(&mut run, region) {
             Ok(mut job) => {
-                // An id comes round again, and two clusters may both have it.
+                // Make the id unique. Schedulers reuse ids, and two clusters may have the same one.
                 while !ids.insert(job.id.clone()) {
                     job.id = format!("{}#{}", job.id, run.line);
                 }

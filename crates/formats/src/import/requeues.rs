@@ -1,10 +1,10 @@
-//! Makes one run of those that a job had.
+//! Merging the runs of a requeued job into one.
 
 use super::{Assumed, Fate, Run, Skipped, Tally};
 
-/// Each run once, and a job's runs side by side in order of time.
+/// Removes duplicate runs, and sorts the rest by job and then by time.
 pub(super) fn without_repeats(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) -> Vec<Run> {
-    // Of a run that two exports both have, the later view comes first.
+    // If two exports both contain a run, sort the more recent record first, so that it is kept.
     runs.sort_by(|a, b| {
         let order =
             |run: &Run| (run.submit, run.start.is_none(), run.start, std::cmp::Reverse((run.fate, run.ran)));
@@ -19,8 +19,8 @@ pub(super) fn without_repeats(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) 
     runs
 }
 
-/// Takes what `without_repeats` gives.
-/// A requeued job keeps its first submit, and its work is that of all its runs.
+/// Merges the runs of each requeued job, given the output of `without_repeats`. The merged run has the first
+/// submit time and the sum of the run times.
 pub(super) fn join(mut runs: Vec<Run>) -> Vec<Run> {
     runs.dedup_by(|later, job| {
         let goes_on = is_of_one_job(job, later) && matches!(job.fate, Fate::Requeued | Fate::Interrupted);

@@ -1,4 +1,5 @@
-//! The Standard Workload Format: comments after `;`, and eighteen numbers for each job, with -1 for unknown.
+//! The importer for the Standard Workload Format (SWF). Each job is a line of 18 numbers, in which -1 means
+//! unknown, and a comment starts with `;`.
 
 use sunward_domain::{Class, Duration, Gpus, Timestamp};
 
@@ -6,9 +7,10 @@ use super::{Assumed, Reading, Run, Skipped};
 use crate::document::Malformed;
 
 const FIELDS: usize = 18;
-/// Far above any log's seconds or processors, and far below an overflow.
+/// The largest accepted value of a field. It is far above any real number of seconds or processors, and far
+/// below an overflow.
 const LARGEST: f64 = 4e9;
-/// A Monday.
+/// The start time of a log that states none: Monday 2024-01-01.
 const USUAL_EPOCH: Timestamp = Timestamp::from_millis(1_704_067_200_000);
 
 fn rows(text: &str) -> impl Iterator<Item = (&str, u64)> {
@@ -41,7 +43,8 @@ pub(super) fn read(text: &str) -> Vec<Reading> {
 fn read_job(fields: [f64; FIELDS], line: u64, epoch: Option<Timestamp>) -> Option<Reading> {
     let [id, submit, wait, ran, given, _, _, asked, limit, _, status, _, group, _, queue, ..] =
         fields.map(|field| (field >= 0.0).then_some(field));
-    // A job that was swapped out has a line for each stretch, beside the one for the whole.
+    // Skip partial executions. A job that was swapped out has one line for each part, in addition to the line
+    // for the whole job.
     if status.is_some_and(|status| (2.0..=4.0).contains(&status)) {
         return Some(Reading::Skipped(Skipped::Step, line));
     }

@@ -1,10 +1,11 @@
-//! What an import left out and what it made up, for its user to see.
+//! Counts of the rows that an import skipped and the values that it assumed, to report to the user.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
 
+/// The reason why a row was not imported.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case", tag = "kind", content = "first_problem")]
 pub enum Skipped {
@@ -18,6 +19,7 @@ pub enum Skipped {
     Unreadable(String),
 }
 
+/// A value that an import had to assume for a job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case", tag = "kind")]
 pub enum Assumed {
@@ -56,6 +58,7 @@ pub struct Count {
     pub first_line: u64,
 }
 
+/// The number of rows for each reason, with the first line of each.
 #[derive(Debug)]
 pub struct Tally<Why>(pub BTreeMap<Why, Count>);
 

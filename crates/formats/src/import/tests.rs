@@ -6,7 +6,7 @@ fn import(text: &str) -> Result<Imported, String> {
     parse(text, None, Tz::Asia__Tokyo, &Assumptions::default()).map_err(|problem| problem.to_string())
 }
 
-/// `@9` is nine o'clock.
+/// Imports `rows` below `HEADER`. `@9` in a row stands for nine o'clock on a fixed day.
 fn sacct(rows: &str) -> Imported {
     let times = (0..10).fold(rows.to_owned(), |rows, hour| {
         rows.replace(&format!("@{hour}"), &format!("2027-01-04T0{hour}:00:00"))

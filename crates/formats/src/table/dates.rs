@@ -1,4 +1,4 @@
-//! The spellings of a date and a time, as spreadsheets and monitoring tools write them.
+//! Parsing of dates and times in the forms that spreadsheets and monitoring tools write.
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
 
@@ -22,14 +22,16 @@ const MONTH_FIRST: [&str; 3] = ["%m/%d/%Y", "%m-%d-%Y", "%m.%d.%Y"];
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
 const UNKNOWN: &str = "is not a time such as 2027-01-31T09:00:00Z";
 
+/// A parsed time, which has either a UTC offset or none.
 pub(super) enum Written {
     Instant(Timestamp),
     WallClock(NaiveDateTime),
 }
 
-/// `shows` answers for the other cells of its column.
+/// Parses a cell as a time. `shows` reports whether any cell of the same column has a given format, which
+/// decides between day-first and month-first dates.
 pub(super) fn parse(cell: &str, shows: impl Fn(Habit) -> bool) -> Result<Written, &'static str> {
-    // Without its century, 25-12-26 would be in the year 25.
+    // Require a four-digit year, or 25-12-26 would be read as a day in the year 25.
     if cell.get(..4).is_some_and(is_digits)
         && let Ok(time) = cell.parse()
     {
@@ -49,6 +51,7 @@ pub(super) fn parse(cell: &str, shows: impl Fn(Habit) -> bool) -> Result<Written
     }
 }
 
+/// The order of day and month in `cell`, if only one order gives a valid date.
 pub(super) fn habit(cell: &str) -> Option<Habit> {
     match both_orders(split(cell).0) {
         [Some(_), None] => Some(Habit::DayFirst),
@@ -61,7 +64,8 @@ fn is_digits(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// A spreadsheet's serial date is refused: its days count from 1900 or 1904, and a trace's seconds look alike.
+/// Parses Unix seconds or milliseconds. A spreadsheet's serial date is refused, because its days may count
+/// from 1900 or 1904, and it looks like the relative seconds of a trace.
 fn unix_time(cell: &str) -> Result<Timestamp, &'static str> {
     const BARE: &str = "is a number, such as a spreadsheet's count of days, but not Unix seconds; \
         format the column as dates with times";
@@ -78,12 +82,12 @@ fn unix_time(cell: &str) -> Result<Timestamp, &'static str> {
     millis.map(Timestamp::from_millis).ok_or(BARE)
 }
 
-/// Such as 2027013109.
+/// Whether a ten-digit number could be a date and an hour, such as 2027013109.
 fn is_date_and_hour(cell: &str) -> bool {
     cell.starts_with("20") && NaiveDateTime::parse_from_str(&format!("{cell}00"), "%Y%m%d%H%M").is_ok()
 }
 
-/// Into the date and the rest.
+/// Splits a cell into its date and its time of day, which is midnight if absent.
 fn split(cell: &str) -> (&str, &str) {
     let is_gap = |c: char| c.is_whitespace() || c.eq_ignore_ascii_case(&'t');
     let gap = cell.find(':').and_then(|colon| cell[..colon].rmatch_indices(is_gap).next());
@@ -101,7 +105,7 @@ fn read_date(text: &str, shows: impl Fn(Habit) -> bool) -> Result<NaiveDate, &'s
             match (shows(Habit::DayFirst), shows(Habit::MonthFirst)) {
                 (true, false) => Ok(day_first),
                 (false, true) => Ok(month_first),
-                // Where dates have points, the day is first.
+                // Dates that are written with dots put the day first by convention.
                 (false, false) if text.contains('.') => Ok(day_first),
                 (false, false) => Err("may have the day or the month first; write dates as 2027-01-31"),
                 (true, true) => Err("may have the day or the month first, and its column has both orders; \
@@ -118,11 +122,13 @@ fn dates(text: &str, formats: &[&str]) -> impl Iterator<Item = NaiveDate> {
     formats.iter().filter_map(move |format| NaiveDate::parse_from_str(text, format).ok())
 }
 
+/// The first of `formats` that reads `text` as a date from 1969-12-31 on. The cut-off rejects two-digit
+/// years.
 fn recent_date(text: &str, formats: &[&str]) -> Option<NaiveDate> {
     dates(text, formats).find(|date| *date >= NaiveDate::default() - TimeDelta::days(1))
 }
 
-/// With the day first, and with the month first.
+/// Parses `text` twice: with the day first, and with the month first.
 fn both_orders(text: &str) -> [Option<NaiveDate>; 2] {
     [DAY_FIRST, MONTH_FIRST].map(|formats| recent_date(text, &formats))
 }
@@ -131,7 +137,8 @@ fn lacks_century(text: &str) -> bool {
     dates(text, &[&ONE_MEANING[..], &DAY_FIRST, &MONTH_FIRST].concat()).any(|date| date.year() < 100)
 }
 
-/// Names such as CST stand for several offsets, so only UTC and GMT are known.
+/// Applies a UTC offset to a local time. The only zone names accepted are UTC and GMT, because names such as
+/// CST are ambiguous.
 fn with_offset(local: NaiveDateTime, offset: &str) -> Option<Timestamp> {
     let offset = match offset.strip_prefix("UTC").or(offset.strip_prefix("GMT")) {
         Some("") => "Z",

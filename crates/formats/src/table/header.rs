@@ -1,4 +1,4 @@
-//! Finds a table's header below its title lines, and with it the separator.
+//! Detection of a table's header line and separator.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use super::reader;
 use crate::document::Malformed;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
-/// How far down the header may be.
+/// The number of lines at the top of a file that are searched for the header.
 const TITLE_LINES: usize = 30;
 
 pub(super) struct Header {
@@ -20,6 +20,8 @@ pub(super) struct Header {
 }
 
 impl Header {
+    /// Finds the line and separator that give the most `required` columns. Each required column is a list of
+    /// accepted names.
     pub fn find(text: &str, required: &[&[&str]]) -> Result<Self, Malformed> {
         let readings = text.lines().take(TITLE_LINES).zip(1..).flat_map(|(text, line)| {
             SEPARATORS.map(|separator| {
@@ -55,7 +57,8 @@ impl Header {
     }
 }
 
-/// Files that were joined end to end keep a byte-order mark before each header.
+/// Normalizes a header cell to lower case with underscores. It strips byte-order marks too, because
+/// concatenated files have one before each header.
 fn column_name(cell: &str) -> String {
     let name =
         cell.trim_matches(|c: char| c.is_whitespace() || ['"', '\u{feff}'].contains(&c)).to_lowercase();

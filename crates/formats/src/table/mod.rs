@@ -1,5 +1,5 @@
-//! Reads a CSV file as people save it: any common separator, title lines, blank rows, and headers in
-//! any case. What could mean two things is refused, with its line.
+//! A reader for CSV files as people save them: with any common separator, title lines, blank rows, and
+//! headers in any case. An ambiguous value is refused, with its line number.
 
 mod dates;
 mod habits;
@@ -24,7 +24,7 @@ pub use self::times::LocalTimes;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 
-/// Calls `read` on each row under the first line that has all the `required` columns.
+/// Calls `read` on each row below the header, which is the first line that has all the `required` columns.
 pub fn read_table<T>(
     path: &Path,
     required: &[&str],
@@ -33,7 +33,7 @@ pub fn read_table<T>(
     read_table_of(path, &required.iter().map(std::slice::from_ref).collect::<Vec<_>>(), read)
 }
 
-/// The same, where each required column may go by any of several names.
+/// Like `read_table`, but each required column is a list of accepted names.
 pub(crate) fn read_table_of<T>(
     path: &Path,
     required: &[&[&str]],
@@ -50,6 +50,7 @@ fn parse<T>(
     Table::find(text, required)?.read(read)
 }
 
+/// A CSV text whose header has been found.
 pub struct Table<'a> {
     header: Header,
     body: &'a str,
@@ -58,7 +59,8 @@ pub struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// It begins at the first line that has one name of each of the `required` columns.
+    /// Finds the table in `text`. Its header is the first line that has an accepted name for each of the
+    /// `required` columns.
     pub fn find(text: &'a str, required: &[&[&str]]) -> Result<Self, Malformed> {
         let header = Header::find(text, required)?;
         let body_at: usize = text.split_inclusive('\n').take(header.line as usize).map(str::len).sum();
@@ -69,6 +71,7 @@ impl<'a> Table<'a> {
         columns.iter().any(|column| self.header.position(column).is_some())
     }
 
+    /// Calls `read` on each data row. A row of totals that `read` refuses is skipped.
     pub fn read<T>(&self, mut read: impl FnMut(&Row) -> Result<T, Malformed>) -> Result<Vec<T>, Malformed> {
         let (mut reader, mut record, mut rows) =
             (reader(self.body, self.header.separator), StringRecord::new(), Vec::new());
@@ -78,7 +81,7 @@ impl<'a> Table<'a> {
                 return Ok(rows);
             }
             let text = &self.body.as_bytes()[from.byte() as usize..reader.position().byte() as usize];
-            // The reader began to look where the last row ended, which may be blank lines earlier.
+            // `from` is where the previous row ended, so count the blank lines between it and this row.
             let blank_lines = text.iter().take_while(|byte| **byte == b'\n').count() as u64;
             let row =
                 Row { table: self, record: &record, line: self.header.line + from.line() + blank_lines };
@@ -94,7 +97,7 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// An empty row, a comment, or the header once more.
+    /// Whether a record has no data: it is empty, a comment, or a repeat of the header.
     fn is_filler(&self, record: &StringRecord) -> bool {
         record.iter().all(|cell| cell.trim().is_empty())
             || record[0].starts_with('#') && (record.len() == 1 || record[0].starts_with("# "))
@@ -119,7 +122,8 @@ impl<'a> Table<'a> {
         Ok(())
     }
 
-    /// Quotes come in pairs, and the second ends its cell.
+    /// Whether a record's raw `text` has an unclosed quote. Quotes must come in pairs, and a closing quote
+    /// must end its cell.
     fn has_open_quote(&self, text: &[u8]) -> bool {
         let parts: Vec<_> = text.split(|byte| *byte == b'"').collect();
         let goes_on = |after: &&[u8]| {

@@ -1,4 +1,4 @@
-//! Numbers with a decimal point or a decimal comma, and with or without grouped thousands.
+//! Parsing of numbers with a decimal point or a decimal comma, and with or without thousands separators.
 
 use super::{Habit, Row};
 use crate::document::Malformed;
@@ -6,7 +6,7 @@ use crate::document::Malformed;
 const GROUPING: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
 impl Row<'_> {
-    /// A number from zero to `most`.
+    /// Reads a number from zero to `most`.
     pub fn number(&self, column: &str, most: f64) -> Result<Option<f64>, Malformed> {
         let Some(cell) = self.text(column) else { return Ok(None) };
         let unclear = || {
@@ -29,6 +29,7 @@ impl Row<'_> {
         number.filter(|number| (0.0..=most).contains(number)).map(Some).ok_or_else(wrong)
     }
 
+    /// Reads a whole number from zero to `most`.
     pub fn count(&self, column: &str, most: u32) -> Result<Option<u32>, Malformed> {
         match self.number(column, most.into())? {
             Some(number) if number.fract() != 0.0 => {
@@ -38,7 +39,9 @@ impl Row<'_> {
         }
     }
 
-    /// For a cell such as `1.234`. Beside `6,25` alone it stays unclear, since people add rows by hand.
+    /// The decimal mark of an ambiguous cell such as `1.234`, if its column shows which is used. A neighbour
+    /// such as `6,25` is not enough to make the point a thousands separator, because people add rows by hand
+    /// in their own style.
     fn decimal_mark(&self, column: &str, cell: &str) -> Option<char> {
         let shows = |habit| self.column_shows(column, habit);
         let mark = match (shows(Habit::DecimalPoint), shows(Habit::DecimalComma)) {
@@ -55,6 +58,7 @@ pub(super) fn is_number(cell: &str) -> bool {
     readings(cell) != [None, None]
 }
 
+/// The number formats that `cell` proves its column to use. An ambiguous cell proves none.
 pub(super) fn habits(cell: &str) -> impl Iterator<Item = Habit> {
     let shown = match readings(cell) {
         [Some(_), None] => [Some(Habit::DecimalPoint), cell.contains(',').then_some(Habit::GroupedThousands)],
@@ -64,7 +68,7 @@ pub(super) fn habits(cell: &str) -> impl Iterator<Item = Habit> {
     shown.into_iter().flatten()
 }
 
-/// What it is to those who write a decimal point, and to those who write a comma.
+/// Parses `cell` twice: with a decimal point, and with a decimal comma.
 fn readings(cell: &str) -> [Option<f64>; 2] {
     let text = cell.trim_start_matches(['$', '+', '\'']).trim_end_matches('$').trim();
     ['.', ','].map(|mark| {
@@ -74,7 +78,8 @@ fn readings(cell: &str) -> [Option<f64>; 2] {
     })
 }
 
-/// Groups have three digits, or two in the middle as in India: `1.2.3` is a slip, and not 123.
+/// Removes the thousands separators from the integer part of a number. Groups must have three digits, or two
+/// in the middle as in India, so that `1.2.3` is an error rather than 123.
 fn ungrouped(whole: &str) -> Option<String> {
     let Some(mark) = whole.chars().find(|c| GROUPING.contains(c)) else { return Some(whole.into()) };
     let groups: Vec<_> = whole.split(mark).collect();

@@ -1,4 +1,4 @@
-//! One row of a table, and its cells by the names of their columns.
+//! One row of a table, with typed access to its cells by column name.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -17,7 +17,8 @@ pub struct Row<'a> {
     pub(super) line: u64,
 }
 
-/// `None` for a cell that is empty or says so. After a separator and a space, a cell still has its quotes.
+/// The trimmed text of a cell, or `None` if it is empty or a marker such as `n/a`. Quotes are stripped here
+/// because the CSV reader leaves them on a cell that has a space after its separator.
 pub(super) fn content(cell: &str) -> Option<&str> {
     let cell = cell.trim();
     let cell = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell).trim();
@@ -29,7 +30,7 @@ impl Row<'_> {
         Malformed::new(Some(self.line), format!("`{column}`: {problem}"))
     }
 
-    /// An error that begins with what the cell says.
+    /// An error that quotes the cell's text before `problem`.
     pub fn refusal(&self, column: &str, problem: impl Display) -> Malformed {
         let text: String = self.text(column).unwrap_or_default().chars().take(80).collect();
         self.error(column, format!("{text:?} {problem}"))
@@ -43,16 +44,17 @@ impl Row<'_> {
         self.table.has_any(columns)
     }
 
-    /// The first of a required column's names that the file uses.
+    /// The first of a required column's accepted `names` that the file uses.
     pub fn first_of<'a>(&self, names: &[&'a str]) -> &'a str {
         names.iter().copied().find(|name| self.has_any(&[*name])).unwrap_or(names[0])
     }
 
-    /// `None` for a column that is absent, and for a cell that is empty or says so.
+    /// The text of a cell, or `None` if the column is absent or the cell has no value.
     pub fn text(&self, column: &str) -> Option<&str> {
         content(self.record.get(self.table.header.position(column)?)?)
     }
 
+    /// Reads a cell with `read`, and treats a missing value as an error.
     pub fn require<T>(
         &self,
         column: &str,
@@ -61,7 +63,8 @@ impl Row<'_> {
         read(self, column)?.ok_or_else(|| self.empty(column))
     }
 
-    /// Such a row is often a note, or a row of units.
+    /// The error for a required cell that is empty. It suggests removing the row, which is often a note or a
+    /// row of units.
     pub fn empty(&self, column: &str) -> Malformed {
         self.error(column, "is empty; fill it in, or remove the row")
     }
@@ -70,7 +73,8 @@ impl Row<'_> {
         self.text(column).map(|cell| cell.parse().map_err(|error| self.error(column, error))).transpose()
     }
 
-    /// A word such as `Total`, and then only numbers. Ask once it has failed as data: a job may be called so.
+    /// Whether this is a row of totals: a label such as `Total`, followed only by numbers. Call it only after
+    /// the row has failed to parse as data, because a job may have such a name.
     pub fn is_total(&self) -> bool {
         let mut cells = self.record.iter().filter_map(content);
         let is_label = |cell: &str| TOTALS.contains(&cell.trim_end_matches(':').to_lowercase().as_str());

@@ -37,12 +37,12 @@ fn a_missing_column_is_named() {
     assert_eq!(prices("gpu_model,price\n").unwrap_err(), "line 1: the header lacks these columns: usd");
 }
 
-/// `cells` are split at ` / `, and go under `usd` in a file of semicolons.
+/// Reads `cells`, which are separated by ` / `, as the `usd` column of a semicolon-separated file.
 fn amounts(cells: &str) -> Result<Vec<f64>, String> {
     prices(&format!("usd;gpu_model\n{}", cells.replace(" / ", "\n")))
 }
 
-/// The same for times, which are in Berlin unless they say otherwise.
+/// Reads `cells` as `amounts` does, but as times. A time without an offset is in Berlin.
 fn times(cells: &str) -> Result<Vec<String>, String> {
     let mut times = LocalTimes::new(Tz::Europe__Berlin);
     let text = format!("time;note\n{}", cells.replace(" / ", "\n"));

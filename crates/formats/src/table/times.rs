@@ -1,4 +1,4 @@
-//! Columns of times, with their own offsets or on a region's clocks.
+//! Reading a column of times that may be in a region's local time.
 
 use chrono::{NaiveDateTime, TimeZone};
 use chrono_tz::Tz;
@@ -9,7 +9,7 @@ use super::dates::{self, Written};
 use crate::document::Malformed;
 
 impl Row<'_> {
-    /// For files that span regions, where a time must say its offset.
+    /// Reads a time that must have a UTC offset, as in files that cover several regions.
     pub fn time(&self, column: &str) -> Result<Option<Timestamp>, Malformed> {
         match self.written_time(column)? {
             Some(Written::Instant(time)) => Ok(Some(time)),
@@ -27,7 +27,8 @@ impl Row<'_> {
     }
 }
 
-/// Reads a column of times. One without an offset is on the region's clocks.
+/// A reader for one column of times, in which a time without an offset is in a given zone. It tracks the
+/// order of the rows, to resolve the hour that occurs twice when daylight saving ends.
 pub struct LocalTimes {
     zone: Tz,
     last: Option<Timestamp>,
@@ -35,6 +36,7 @@ pub struct LocalTimes {
     has_risen: bool,
     has_fallen: bool,
     shown_twice: Option<NaiveDateTime>,
+    /// Whether any time so far had no offset.
     pub has_local: bool,
 }
 
@@ -63,12 +65,13 @@ impl LocalTimes {
         Ok(time)
     }
 
-    /// A time that the clocks show twice, in rows whose order does not say which is meant.
+    /// A local time that occurs twice and could not be resolved, because the rows are not in order of time.
     pub fn doubtful(&self) -> Option<NaiveDateTime> {
         self.shown_twice.filter(|_| self.has_risen && self.has_fallen)
     }
 
-    /// An hour that the clocks show twice is whichever of the two the rows come to next.
+    /// Converts a local time to an instant. If the local time occurs twice, the result is the occurrence that
+    /// comes next in the order of the rows.
     fn place(&mut self, local: NaiveDateTime) -> Result<Timestamp, &'static str> {
         self.has_local = true;
         let found = self.zone.from_local_datetime(&local).map(Timestamp::from);

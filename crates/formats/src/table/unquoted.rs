@@ -1,20 +1,22 @@
-//! Tables that quote nothing, as `sacct --parsable2` prints them. A cell may hold the separator or a line end.
+//! Tables that quote nothing, as `sacct --parsable2` prints them. A cell may contain the separator or a line
+//! break.
 
 use csv::StringRecord;
 
 use super::{Row, Table};
 use crate::document::Malformed;
 
-/// Bounds the ways in which one row is tried.
+/// The most ways of splitting one row into cells that are tried.
 const MOST_TRIES: usize = 256;
 
 impl Table<'_> {
-    /// Whether bars separate its cells, and nothing has put quotes around them.
+    /// Whether the cells are separated by `|` and are not quoted.
     pub fn is_barred(&self) -> bool {
         self.header.separator == b'|' && !self.header.is_quoted
     }
 
-    /// Surplus bars are taken to be in the `free_text` columns, if only one reading comes of that.
+    /// Calls `read` on each row. Extra `|` characters are assumed to be inside the `free_text` columns; a row
+    /// is refused if that leaves more than one possible result.
     pub fn read_unquoted<T: PartialEq>(
         &self,
         free_text: &[&str],
@@ -83,12 +85,14 @@ impl Table<'_> {
     }
 }
 
-/// Ids begin with a digit.
+/// Whether a line starts a new row rather than continuing a cell. A row starts with a job id, and so with a
+/// digit.
 fn starts_a_row(line: &str) -> bool {
     line.trim_start().starts_with(|c: char| c.is_ascii_digit())
 }
 
-/// The ways to share `surplus` among so many columns, or more than `MOST_TRIES` of them.
+/// Every way to distribute `surplus` extra separators among `columns` columns. The list stops after
+/// `MOST_TRIES + 1` entries.
 fn spreads(surplus: usize, columns: usize) -> Vec<Vec<usize>> {
     match columns {
         0 => (surplus == 0).then(Vec::new).into_iter().collect(),

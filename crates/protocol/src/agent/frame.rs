@@ -1,42 +1,51 @@
-//! One step in keeping a copy of another actor's table.
+//! The replication protocol between two agents. Each agent keeps a table of entries for its peer, and sends
+//! the changes in frames so that the peer can mirror the table.
 
 use std::fmt::Debug;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// A row of a table that one actor writes and another mirrors.
+/// A row of a table that one agent writes and another mirrors.
 pub trait Entry: Clone + PartialEq + Debug {
     type Key: Clone + Ord + Debug + Serialize + DeserializeOwned;
 
     fn key(&self) -> Self::Key;
 
-    /// An upper bound on the written size, which keeps frames under the NATS payload limit.
+    /// An upper bound on the serialized size in bytes. It is used to keep frames under the NATS payload
+    /// limit.
     fn size_bound(&self) -> usize;
 }
 
+/// A batch of changes to the sender's table, together with an acknowledgement of the receiver's table. A
+/// table's generation is a counter that increases with each change.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Frame<E: Entry> {
-    /// Rises each time the sender starts.
+    /// The sender's session number, which increases each time the sender starts.
     pub session: u64,
-    /// The receiver's session as the sender knows it. Changes meant for another session are ignored.
+    /// The receiver's session number, as the sender knows it, or 0 if unknown. The receiver ignores changes
+    /// that were meant for another session.
     pub peer_session: u64,
-    /// The sender has applied the receiver's table up to this generation.
+    /// The generation up to which the sender has applied the receiver's table.
     pub ack: u64,
-    /// This frame holds every change after this generation…
+    /// The generation that this frame starts from. The frame holds every change later than `after`, up to and
+    /// including `upto`.
     pub after: u64,
-    /// …up to this one.
+    /// The generation that this frame brings the mirror up to.
     pub upto: u64,
-    /// The sender has no later changes.
+    /// Whether the sender has no changes later than `upto`.
     pub complete: bool,
-    /// The sender wants an answer even though nothing has changed.
+    /// Whether the sender wants a reply even if nothing has changed.
     pub ping: bool,
+    /// The entries that were added or changed.
     pub put: Vec<E>,
+    /// The keys of the entries that were removed.
     pub gone: Vec<E::Key>,
 }
 
 impl<E: Entry> Frame<E> {
-    /// It changes nothing and asks for nothing, and both ends know each other.
+    /// Whether the frame is a pure acknowledgement: it has no changes, asks for no reply, and its sender
+    /// already knows the receiver's session.
     pub fn only_acknowledges(&self) -> bool {
         self.upto == self.after && !self.ping && self.peer_session != 0
     }

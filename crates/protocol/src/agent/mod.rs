@@ -1,4 +1,9 @@
-//! Messages between agents, version 1. They say what is wanted or what is so, never what to do next.
+//! The messages between agents (the planner, regions, clusters and nodes), version 1.
+//!
+//! Messages describe state, not commands. A region sends *orders* (the desired state) to its clusters, and a
+//! cluster sends orders to its nodes. *Facts* (the observed state) travel in the other direction. Orders,
+//! facts and the entries that regions exchange are rows of mirrored tables (see [`Frame`]), so a lost or
+//! repeated message is harmless.
 
 mod frame;
 mod peer;
@@ -28,8 +33,10 @@ use sunward_domain::{ClusterName, NodeName, RegionName};
 
 pub const PREFIX: &str = "sunward.agents.v1";
 
+/// The identity of an agent, as the sender or receiver of a message.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Address {
+    /// The planner.
     Global,
     Region(RegionName),
     Cluster(RegionName, ClusterName),
@@ -37,6 +44,7 @@ pub enum Address {
 }
 
 impl Address {
+    /// Parses the three subject tokens that `Display` writes.
     pub fn from_tokens(site: &str, kind: &str, name: &str) -> Option<Self> {
         Some(match kind {
             "global" if site == "global" => Self::Global,
@@ -48,13 +56,14 @@ impl Address {
                 format!("{}-{name}", kind.strip_prefix("node-")?).parse().ok()?,
             ),
         })
-        // One spelling only, or a login could speak under a name that is not its own.
+        // Accept only the canonical spelling. Otherwise a login could publish under a name that is not its
+        // own.
         .filter(|address| address.to_string() == format!("{site}.{kind}.{name}"))
     }
 }
 
-/// Three subject tokens: the site, the kind of actor and its name. A node's number is a token by itself,
-/// so that one permission can cover the leases of one cluster and no other node.
+/// Writes three subject tokens: the site, the kind of agent and its name. A node's number is a separate
+/// token, so that one wildcard permission can cover a cluster's leased nodes and no others.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -69,24 +78,25 @@ impl fmt::Display for Address {
     }
 }
 
+/// Any message from one agent to another.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
-    /// Region to cluster.
+    /// A region's orders for one of its clusters.
     ClusterOrders(Frame<ClusterOrder>),
-    /// Cluster to region.
+    /// A cluster's facts for its region.
     ClusterFacts(Frame<ClusterFact>),
-    /// Cluster to node.
+    /// A cluster's orders for one of its nodes.
     NodeOrders(Frame<RankOrder>),
-    /// Node to cluster.
+    /// A node's facts for its cluster.
     NodeFacts(Frame<NodeFact>),
-    /// Region to region.
+    /// One region's entries for another region.
     Peer(Frame<PeerEntry>),
-    /// Region to global.
+    /// A region's report to the planner.
     Report(Box<Report>),
-    /// Global to region.
+    /// The planner's advice to a region.
     Plan(Box<Plan>),
-    /// A cluster to itself, to learn whether NATS is carrying messages.
+    /// A message that a cluster sends to itself, to check that NATS is delivering messages.
     Echo,
 }
 

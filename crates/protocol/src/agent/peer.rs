@@ -1,4 +1,5 @@
-//! The table that a region keeps for each other region: handoffs, and news of jobs away from home.
+//! The table that a region keeps for each other region: handoffs, the status of jobs away from home, usage,
+//! spending and ownership syncs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,83 +12,95 @@ use sunward_domain::{
     SchedulingRequest, TeamName, Terms, Timestamp,
 };
 
+/// A row of the table that one region keeps for another.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PeerEntry {
-    /// Holder to target: hold room and copy these files. The job is still the holder's.
+    /// Step one of a handoff, from holder to target: claim capacity and copy the job's files. The job still
+    /// belongs to the holder.
     Prepare(Box<Prepare>),
-    /// Holder to target: the job is yours at its new epoch, unless you say no.
+    /// Step two of a handoff, from holder to target: the job at its new epoch. It belongs to the target
+    /// unless the target refuses it.
     Offer(Box<Job>),
-    /// Target to holder.
+    /// The target's reply to a `Prepare` or an `Offer`.
     Reply { job: JobId, reply: Reply },
-    /// Holder to home.
+    /// A job's current state, from its holder to its home.
     Status { job: JobId, terms: Terms, progress: Box<Progress> },
-    /// Home to holder.
+    /// A request to cancel a job, from its home to its holder.
     Cancel { job: JobId },
-    /// To the home of `job`: a job of `team` depends on it.
+    /// A request to the home of `job` to report when it ends, because a job of `team` depends on it.
     Watch { job: JobId, team: TeamName },
-    /// The answer. `None` if that team has no such job.
+    /// The reply to `Watch`: the job's final state, or `None` if that team has no such job.
     Ended { job: JobId, team: TeamName, state: Option<JobState> },
-    /// What each account uses of the sender's GPUs.
+    /// Each account's usage of the sender's resources, for fair share across the fleet.
     Usage(Arc<[Usage]>),
-    /// Sent only where there are spending caps.
+    /// The sender's spend in the current period. It is sent only if the policy has spending caps.
     Spending(Arc<Spending>),
-    /// The sender's latest roll call of the jobs that it is home to.
+    /// The sender's latest ownership sync of the jobs that it is the home of.
     #[serde(rename = "roll")]
     OwnershipSync(OwnershipSync),
-    /// The answer: the sender's `Status` rows name all those that it holds, and none is changing hands.
-    /// With `has_reminded`, its `JobResync` rows are complete too. `lost` is for a home that has forgotten some.
+    /// The acknowledgement of ownership sync `number`. It confirms that the sender's `Status` rows cover
+    /// every job of that home that the sender holds, and that none of them is in a handoff.
+    ///
+    /// `has_reminded` means that the sender's `JobResync` rows are complete too. `lost` repeats the regions
+    /// that the home declared lost, in case a restore has made the home forget them.
     #[serde(rename = "present")]
     SyncAck { number: u64, has_reminded: bool, lost: BTreeSet<RegionName> },
-    /// To a region that is recovering: a job of which one of the two is the home, and the other the holder.
+    /// A whole job, sent again to a region that is recovering from a backup. One of the two regions is the
+    /// job's home and the other is its holder.
     #[serde(rename = "reminder")]
     JobResync(Box<Job>),
 }
 
-/// A home finds out who holds its jobs, and takes back those that nobody does.
+/// A round in which a home region finds out which regions hold its jobs, and takes back the jobs that no
+/// region holds. It runs after a region is lost or restored.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct OwnershipSync {
+    /// The round's serial number, which a `SyncAck` must match.
     pub number: u64,
-    /// No job of this home changes hands until it is closed.
+    /// Whether the round is still in progress. No job of this home is handed off while it is.
     pub is_open: bool,
-    /// What these regions hold of this home's is void. Each stays here until it has answered.
+    /// The regions that were declared lost. Their copies of this home's jobs are void. Each region stays in
+    /// the set until it has acknowledged the sync.
     pub lost: BTreeSet<RegionName>,
-    /// New each time that the home is restored from a backup.
+    /// A value that changes each time the home is restored from a backup.
     pub incarnation: u64,
-    /// The home has yet to find out what has happened since that backup.
+    /// Whether the home is still finding out what has happened since that backup.
     pub is_recovering: bool,
 }
 
-/// US dollars. The fleet's include the teams', and what idle nodes and datasets cost.
+/// An amount of rent and egress in US dollars, for the fleet and for each team.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spend {
+    /// The total, which includes the teams' amounts and the cost of idle nodes and dataset copies.
     pub fleet: f64,
     pub teams: BTreeMap<TeamName, f64>,
 }
 
-/// One region's part of the fleet's spend, in the period that began at `since`.
+/// One region's part of the fleet's spend, in the cap period that began at `since`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spending {
     pub since: Timestamp,
     pub spent: Spend,
-    /// What its rented nodes will yet cost if their jobs run to their time limits.
+    /// The further cost of the region's rented nodes if their jobs run to their time limits.
     pub committed: Spend,
 }
 
-/// Amounts are of GPUs, CPUs and bytes of memory.
+/// The resources that one account uses for one class of job. Each array is GPUs, CPUs and bytes of memory.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub account: Account,
     pub class: Class,
     pub now: [f64; 3],
-    /// A moving average that forgets at the policy's half-life.
+    /// An exponential moving average of `now`, with the policy's `queue.half_life`.
     pub average: [f64; 3],
 }
 
+/// The key of a [`PeerEntry`].
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PeerKey {
-    /// `Prepare`, and then the `Offer` that replaces it.
+    /// The key of a `Prepare`, and then of the `Offer` that replaces it.
     Handoff(JobId),
     Reply(JobId),
     Status(JobId),
@@ -139,50 +152,50 @@ impl Entry for PeerEntry {
     }
 }
 
+/// A holder's request that a target region get ready to receive a job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Prepare {
     pub job: JobId,
-    /// Tells this try from earlier ones.
+    /// A number that distinguishes this handoff from earlier tries with the same job.
     pub ticket: u64,
     #[serde(rename = "bid")]
     pub request: Arc<SchedulingRequest>,
-    /// If so, its GPUs count against its quotas already.
+    /// Whether the job is running at the holder, in which case its GPUs already count against its quotas.
     pub is_running: bool,
-    /// Whether to hold room first. A job that is only changing queues needs none.
+    /// Whether the target should claim capacity for the job first. A job that only moves from one queue to
+    /// another needs none.
     pub hold_room: bool,
-    /// Where the planner found the room. Without it, the target chooses.
+    /// The cluster in which the planner found capacity. If it is `None`, the target chooses.
     pub cluster: Option<ClusterName>,
-    /// To copy from the job's home.
+    /// The job's inputs, to copy from its home.
     pub inputs: Option<FileSet>,
-    /// To copy from the holder. Named once the job has stopped.
+    /// The checkpoint to copy from the holder. It is set once the job has stopped.
     pub checkpoint: Option<FileSet>,
-    /// How long the target should keep at it, from when it first sees this.
+    /// How long the target should keep trying, counted from when it first sees this entry.
     #[serde(rename = "patience")]
     pub timeout: Duration,
 }
 
+/// A target region's reply to a step of a handoff.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
-    Preparation {
-        ticket: u64,
-        state: Preparation,
-    },
-    /// Stored before it is sent, and kept until the offer is withdrawn.
-    Answer {
-        epoch: u32,
-        accepted: bool,
-    },
+    /// The progress of the `Prepare` with this `ticket`.
+    Preparation { ticket: u64, state: Preparation },
+    /// The decision on the `Offer` at this `epoch`. The target stores it before sending it, and keeps it
+    /// until the offer is withdrawn.
+    Answer { epoch: u32, accepted: bool },
 }
 
+/// How far a target region is in getting ready for a job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Preparation {
-    /// The files are arriving, and this many bytes have.
+    /// The files are being copied, and `bytes` have arrived so far.
     Copying {
         bytes: u64,
     },
-    /// Room is held, and the inputs and this checkpoint are verified in the target's store.
+    /// Capacity is claimed, and the job's inputs and this checkpoint are verified in the target's store.
     Ready {
         checkpoint: Option<FileSet>,
     },

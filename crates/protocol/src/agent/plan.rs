@@ -1,4 +1,4 @@
-//! What regions tell the global actor, and its advice.
+//! The reports that regions send to the planner, and the advice that it returns.
 
 use std::collections::BTreeMap;
 
@@ -11,71 +11,82 @@ use sunward_domain::{
 
 use crate::api::PlannedHour;
 
-/// Its size does not grow with the queue.
+/// A region's periodic summary of its capacity and demand, for the planner. Its size does not grow with the
+/// length of the queue.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub made_at: Timestamp,
     pub clusters: Vec<ClusterReport>,
-    /// GPUs that jobs yet to arrive will take, for each hour from now. Empty with no forecast.
+    /// The GPUs that jobs yet to arrive are forecast to use, for each hour from now. Empty if there is no
+    /// forecast.
     pub arrivals: Vec<Quantiles>,
-    /// How far urgent arrivals may go beyond what is expected of them: up to their p90.
+    /// The GPUs by which urgent arrivals may exceed their expected value, up to their p90, for each hour from
+    /// now.
     pub headroom: Vec<f32>,
-    /// GPUs that running jobs will still take of the paid-for clusters, for each hour from now.
+    /// The paid-for GPUs that the running jobs will still use, for each hour from now.
     pub running: Vec<f32>,
-    /// The largest and most urgent jobs that the planner may move.
+    /// The largest and most urgent of the jobs that the planner may move.
     pub jobs: Vec<JobFigures>,
-    /// The expected work of the other jobs at the head of the queue.
+    /// The expected work, in GPU-hours, of the jobs at the head of the queue that are not in `jobs`.
     pub backlog_gpu_hours: f32,
-    /// The datasets that have been fetched here.
+    /// The datasets that have been fetched to this region.
     pub fetched: Vec<DatasetName>,
     pub fetching: Vec<DatasetName>,
-    /// The bytes of jobs' files that are on their way here, by the region that they come from.
+    /// The bytes of jobs' files that are being copied to this region, by source region.
     pub inbound: BTreeMap<RegionName, u64>,
+    /// The expected carbon intensity of the region's grid, if it is known.
     pub grams_per_kwh: Option<Daily>,
 }
 
+/// The capacity and price of one cluster, in a [`Report`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ClusterReport {
     pub name: ClusterName,
     pub gpus_ready: u32,
-    /// For a job of each `Urgency`, how many nodes have 0, 1, 2… whole GPUs that are free or would be
-    /// given up to it, counting nodes that could be leased.
+    /// For each `Urgency`, a histogram of the nodes: element `n` counts the nodes on which a job of that
+    /// urgency could get `n` whole GPUs, either free or by preemption. Nodes that could be leased are
+    /// included.
     pub nodes_by_free_gpus: [Vec<u32>; 3],
     pub nodes_leased: u32,
-    /// Counting those leased.
+    /// The most nodes that can be leased now, including those already leased.
     pub nodes_offered: u32,
     pub usd_per_gpu_hour: Daily,
-    /// How often a leased node is expected to be taken back.
+    /// The expected number of times per hour that the provider reclaims a leased node.
     pub reclaims_per_hour: Daily,
 }
 
+/// What the planner needs to know about one job to decide where and when it should run.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct JobFigures {
     pub id: JobId,
     pub version: JobVersion,
     pub needs: Needs,
-    /// The work that it is expected to have left.
+    /// The run time that the job is expected to have left.
     pub remaining: Duration,
-    /// How long it can still wait, going by its time limit. `None` if for ever.
+    /// How long the job can still wait, assuming that it needs its whole time limit. `None` if it can wait
+    /// indefinitely.
     pub slack: Option<Duration>,
-    /// Since it last started, stopped or changed hands.
+    /// The time since the job last started, stopped or was handed off.
     pub waited: Duration,
-    /// `None` without a deadline.
+    /// How close the job is to missing its deadline, or `None` if it has no deadline.
     #[serde(rename = "haste")]
     pub urgency: Option<Urgency>,
-    /// `None` while it waits.
+    /// The cluster that runs the job, or `None` while the job waits.
     pub running_in: Option<ClusterName>,
-    /// The GPUs whose rent it bears: its own, and its part of the idle ones beside them.
+    /// The rented GPUs that are charged to the job: its own, and its share of the idle GPUs on the same
+    /// nodes.
     pub rented_gpus: f64,
-    /// The dearest node that the spending caps let it rent. `None` without a cap.
+    /// The highest node price that the spending caps allow the job to rent. `None` if no cap applies.
     pub most_usd_per_node_hour: Option<f64>,
     pub checkpoint_bytes: u64,
     pub input_bytes: u64,
+    /// The regions, other than the home, that already have the job's inputs.
     pub inputs_in: Vec<RegionName>,
 }
 
 impl JobFigures {
-    /// Its inputs and its checkpoint: where each would come from to reach `to`, and the bytes.
+    /// The two copies that moving the job to `to` would need, of its inputs and of its checkpoint. Each is
+    /// the source region and the number of bytes.
     pub fn copies<'a>(&'a self, holder: &'a RegionName, to: &RegionName) -> [(&'a RegionName, u64); 2] {
         let input_bytes = if self.inputs_in.contains(to) { 0 } else { self.input_bytes };
         [(&self.id.home, input_bytes), (holder, self.checkpoint_bytes)]
@@ -83,7 +94,8 @@ impl JobFigures {
     }
 }
 
-/// Changes whenever a job starts, stops or changes hands, which is what makes advice stale.
+/// A fingerprint that changes whenever a job starts, stops or is handed off. A region ignores advice that was
+/// made for another version.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobVersion {
     pub epoch: u32,
@@ -100,16 +112,18 @@ impl From<&Progress> for JobVersion {
 /// One region's part of a plan.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
-    /// When the region made the report that this rests on, by the region's own clock.
+    /// The `made_at` of the report that this plan is based on, by the region's own clock.
     pub reported_at: Timestamp,
     pub advice: Vec<Advice>,
+    /// The jobs that should wait for a cheaper hour, each with its planned start.
     pub bookings: Vec<(JobId, Booking)>,
-    /// Datasets that would let jobs elsewhere use this region's room.
+    /// The datasets to fetch, so that jobs from other regions could use this region's capacity.
     pub prefetch: Vec<DatasetName>,
-    /// It changes slowly, so most plans leave it empty.
+    /// The planned use of the region's GPUs, hour by hour. It changes slowly, so most plans leave it empty.
     pub hours: Vec<PlannedHour>,
 }
 
+/// The planner's recommendation to run a job in a particular cluster.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Advice {
     pub job: JobId,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use sunward_domain::{ClusterName, NodeName, RegionName};
 
-/// The agent that a login belongs to.
+/// The agent that a NATS login belongs to.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Role {
@@ -11,7 +11,7 @@ pub enum Role {
     Region {
         region: RegionName,
     },
-    /// The leases of a cluster share a login, which has no `name`.
+    /// A node agent. All the leased nodes of a cluster share one login, which has no `name`.
     Node {
         region: RegionName,
         cluster: ClusterName,
@@ -20,6 +20,7 @@ pub enum Role {
 }
 
 impl Role {
+    /// The `sunward` subcommand that runs this agent.
     pub fn command(&self) -> &'static str {
         match self {
             Self::Global => "global",

@@ -1,7 +1,8 @@
-//! What a region and its nodes say about the saves that a job makes by itself.
+//! The orders and facts with which a region and its nodes detect a job's saves.
 //!
-//! Each rank reports when its files have settled. When all have, the region orders a round of snapshots, and
-//! commits it if no rank's files have changed in between.
+//! Each rank reports when its files have *settled*, which means that they have stopped changing. When every
+//! rank's files have settled, the region orders a round of snapshots. It commits the round as a checkpoint if
+//! no rank's files changed in between.
 
 use std::sync::Arc;
 
@@ -9,68 +10,74 @@ use serde::{Deserialize, Serialize};
 
 use sunward_domain::Duration;
 
-/// The order to watch an attempt's files.
+/// The order to watch an attempt's files for saves.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Autosave {
-    /// How long a file must be left alone to have settled.
+    /// How long a file must stay unchanged to count as settled.
     pub settle: Duration,
-    /// The job is about to be signalled, so a save is to be reported however recent the last commit is.
+    /// Whether the job is about to be signalled. If so, the node reports a save no matter how recent the last
+    /// commit is.
     pub is_urgent: bool,
+    /// The round of snapshots that the region wants, if any.
     pub round: Option<Round>,
 }
 
-/// One snapshot on every rank.
+/// An order for every rank to take one snapshot of its files.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Round {
     pub serial: u32,
-    /// By rank, the version of its files that is to be taken.
+    /// The version of the files that each rank should snapshot, in rank order.
     pub versions: Arc<[u64]>,
 }
 
 impl Round {
-    /// Tells it from another round that was given the same serial by a region that has restarted since.
+    /// A checksum of the versions. It distinguishes two rounds with the same serial, which a region can issue
+    /// if it restarts between them.
     pub fn stamp(&self) -> u64 {
         self.versions.iter().fold(0, |sum, version| sum.wrapping_add(*version))
     }
 }
 
-/// How one rank's files stand.
+/// The state of one rank's watched files.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Saves {
-    /// There is nothing to take now.
+    /// The files are still changing, so there is no save to snapshot yet.
     Changing,
     Settled(Settled),
-    /// The job ended before the file at `path` had settled. With `is_partial`, it was in the middle of a save.
+    /// The job ended before the file at `path` had settled. `is_partial` means that it was in the middle of a
+    /// save.
     Unfinished {
         path: String,
         is_partial: bool,
     },
 }
 
+/// A rank's files at a time when they have stopped changing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settled {
-    /// Rises with each change to the files. It is 0 while they are as the attempt found them.
+    /// A counter that increases with each change to the files. It is 0 while they are as the attempt found
+    /// them.
     pub version: u64,
-    /// `None` if only logs have changed.
+    /// The latest save, or `None` if only log files have changed.
     pub last: Option<Save>,
 }
 
-/// A rank's latest save, as told by its largest file.
+/// A rank's latest save, described by its largest file.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Save {
-    /// How long the attempt had run when it was written.
+    /// How long the attempt had run when the file was written.
     pub after: Duration,
     pub bytes: u64,
-    /// How often the attempt has written that file.
+    /// How many times the attempt has written the file.
     pub count: u32,
     /// The time between the last two of those writes.
     pub period: Option<Duration>,
-    /// Another rank may still be about to write its part of the same save.
+    /// Whether the save is so recent that another rank may still be about to write its part of it.
     pub is_recent: bool,
 }
 
-/// What a part of a checkpoint holds, if it was taken in a round.
+/// The details of a checkpoint part that was taken in a [`Round`], rather than at the job's request.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Noticed {
     /// The round's [`Round::stamp`].

@@ -1,4 +1,5 @@
-//! What a node needs of the topology and the policy. It asks its region, so that it has no copy of either.
+//! The settings that a node agent needs from the topology and the policy. A node fetches them from its
+//! region, so it needs no copy of either file.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,7 +15,7 @@ pub struct NodeSettings {
     pub gpus: u16,
     pub mig: bool,
     pub containers: Engine,
-    /// Each with whether jobs may write to it.
+    /// The folders that containers may mount, each with its path and whether jobs may write to it.
     pub mounts: BTreeMap<MountName, (PathBuf, bool)>,
     pub accounts: Accounts,
     pub spot_notices: Option<Cloud>,
@@ -23,7 +24,7 @@ pub struct NodeSettings {
     pub log_limit: Bytes,
     #[serde(default = "default_keep_unstored")]
     pub keep_unstored: Duration,
-    /// The region's `store`, if the node may open it.
+    /// The location of the region's store, if the node may access it directly.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct_store: Option<String>,
 }
@@ -48,7 +49,7 @@ impl NodeSettings {
         }
     }
 
-    /// As far as a node goes by it.
+    /// A policy with the settings that a node's state machine reads. All other settings have their defaults.
     pub fn policy(&self) -> Policy {
         let mut policy = Policy::default();
         (policy.timing.heartbeat, policy.jobs.checkpoint_every) = (self.heartbeat, self.checkpoint_every);

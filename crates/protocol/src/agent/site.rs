@@ -1,4 +1,9 @@
-//! The tables that a region, its clusters and their nodes keep for each other.
+//! The tables within one region: the orders that go from the region to its clusters and on to their nodes,
+//! and the facts that come back.
+//!
+//! To start a job, the region lists it as a [`Candidate`]. A cluster answers with a [`Proposal`], which the
+//! region checks and records as a [`Claim`] or an [`AttemptOrder`]. The cluster gives each node a
+//! [`RankOrder`], and each node reports a [`RankStatus`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,9 +16,11 @@ use sunward_domain::{
 
 use super::{Autosave, Entry, Noticed, Saves};
 
+/// An upper bound on the serialized size of one `Slot`.
 const SLOT_BYTES: usize = 300;
 
-/// What a region has committed or wants, as one of its clusters needs to know it.
+/// A row of the table that a region keeps for one of its clusters: something that the region has decided or
+/// wants.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClusterOrder {
@@ -23,16 +30,18 @@ pub enum ClusterOrder {
     Cordons(Vec<Cordon>),
     Claim(Claim),
     Attempt(Box<AttemptOrder>),
-    /// A node to have, or with `wanted` off, to delete.
+    /// A leased node that should exist or, if `wanted` is false, should be deleted.
     Lease {
         node: NodeName,
         wanted: bool,
     },
-    /// The region has been restored. Find out what runs and what is rented, and change none of it.
+    /// A request for an inventory after the region has been restored from a backup. The cluster reports what
+    /// is running and what is leased, and changes none of it.
     #[serde(rename = "survey")]
     Inventory,
 }
 
+/// The key of a [`ClusterOrder`].
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OrderKey {
@@ -74,83 +83,93 @@ impl Entry for ClusterOrder {
     }
 }
 
-/// A job from the head of the region's queue, for which the cluster should find room.
+/// A job near the head of the region's queue, for which the cluster should propose a placement.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub job: JobId,
-    /// New each time the region asks afresh. An answer counts only for the ticket that it names.
+    /// A number that changes each time the region asks again. An answer is valid only for the ticket that it
+    /// names.
     pub ticket: u64,
     #[serde(rename = "bid")]
     pub request: Arc<SchedulingRequest>,
+    /// Whether the proposal may include jobs to preempt.
     pub may_preempt: bool,
 }
 
-/// The order in which the candidates should get room.
+/// The order in which a cluster should consider its candidates.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ranking {
     #[serde(rename = "turns")]
     pub admissions: Arc<[Admission]>,
-    /// How far each team is over its share, which is what others may take back from it.
+    /// The GPUs that each team uses beyond its fair share. Other teams may reclaim that many by preemption.
     pub surplus: BTreeMap<TeamName, Gpus>,
 }
 
+/// One candidate's entry in a [`Ranking`], with what its quotas allow.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Admission {
+    /// The ticket of the [`Candidate`].
     pub ticket: u64,
-    /// As many as the job wants and its quotas allow.
+    /// The most nodes that the job may get: as many as it wants and its quotas allow.
     pub most_nodes: u16,
     pub within: Within,
 }
 
-/// What the job's team stays within if the job and those ahead of it start.
+/// The strongest entitlement that a job's team stays within, if the job and those ahead of it start. It
+/// decides what the job may reclaim from other teams.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Within {
+    /// The team would be over both its fair share and its guarantee.
     Nothing,
     Share,
     Guarantee,
 }
 
-/// A time in which a node, or with no `node` the whole cluster, takes no work.
+/// A period in which a node takes no work, because of a drain or a maintenance window.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Cordon {
+    /// The node, or `None` for the whole cluster.
     pub node: Option<NodeName>,
     pub from: Timestamp,
-    /// `None` for a drain.
+    /// The end of a maintenance window, or `None` for a drain.
     pub until: Option<Timestamp>,
 }
 
 impl Cordon {
+    /// Whether a run of length `run` that begins at `start` would overlap the cordon.
     pub fn is_in_the_way(&self, start: Timestamp, run: Duration) -> bool {
         start + run >= self.from && self.until.is_none_or(|until| start < until)
     }
 }
 
-/// How long a tenant stays, and who may end that.
+/// What a cluster needs to know about an allocation to preempt it or to backfill around it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PreemptionInfo {
     pub team: TeamName,
+    /// When the allocation is expected to end.
     pub ends_at: Timestamp,
-    /// By its time limit.
+    /// The latest that the allocation can end, by the job's time limit.
     pub ends_by: Timestamp,
-    /// Its priority, or `None` if it may not be preempted.
+    /// The allocation's priority, or `None` if it may not be preempted.
     pub yields_above: Option<u16>,
-    /// `None` without a deadline.
+    /// How close the job is to missing its deadline, or `None` if it has no deadline.
     #[serde(rename = "haste")]
     pub urgency: Option<Urgency>,
-    /// No other region may run it.
+    /// Whether only one region is able to run the job.
     #[serde(rename = "is_bound")]
     pub is_pinned: bool,
-    /// Teams that may not take it for their share.
+    /// The teams that may not preempt the allocation to reclaim their fair share.
     pub safe_from: Vec<TeamName>,
-    /// Nodes beyond the least that it needs.
+    /// The number of nodes that an elastic job has beyond its minimum.
     pub spare_nodes: u16,
-    /// Preempting it would throw away its work since then. `None` if it saves when signalled.
+    /// The time since which the job has saved nothing, so that preemption would lose the work done since.
+    /// `None` if the job saves when it is signalled.
     pub unsaved_since: Option<Timestamp>,
     pub restarts: u32,
 }
 
-/// Room held for a job that has not started in it yet.
+/// GPUs that are held for a job that has not started on them yet.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     pub job: JobId,
@@ -160,6 +179,7 @@ pub struct Claim {
     pub preemption: PreemptionInfo,
 }
 
+/// A region's order to run an attempt on particular nodes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AttemptOrder {
     pub run: RunOrder,
@@ -168,7 +188,7 @@ pub struct AttemptOrder {
     pub preemption: PreemptionInfo,
 }
 
-/// What every rank of an attempt is told.
+/// The part of an attempt's order that is the same for every rank.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunOrder {
     pub attempt: AttemptId,
@@ -176,39 +196,46 @@ pub struct RunOrder {
     pub spec: Arc<JobSpec>,
     pub shape: Shape,
     pub grace: Duration,
+    /// The checkpoint to resume from.
     pub resume: Option<FileSet>,
-    /// Where each of the job's datasets is in this region.
+    /// The path or URL of each of the job's datasets in this region.
     pub datasets: Vec<(DatasetName, String)>,
-    /// Set where reclaims make it worth asking for checkpoints more often than the policy does.
+    /// A checkpoint interval that replaces the policy's. It is set where spot reclaims make more frequent
+    /// checkpoints worthwhile.
     pub checkpoint_every: Option<Duration>,
     pub master_addr: String,
     pub master_port: u16,
-    /// The attempt has run. A node that has no record of it must not start it again.
+    /// Whether the attempt has already started. A node that has no record of it must not start it again.
     pub has_started: bool,
     pub stop: Option<StopOrder>,
-    /// In a gang: rank 0 has asked for the checkpoint of this serial, and every rank should take its part.
+    /// The serial of the checkpoint for which every rank of a gang should snapshot its files. It follows rank
+    /// 0's requests.
     pub take: u32,
-    /// In a gang: every rank has taken its part of this serial, so the job may go on.
+    /// The serial of the latest checkpoint for which every rank of a gang has its snapshot, so that the job
+    /// may continue.
     pub release: u32,
     #[serde(default, skip_serializing_if = "is_default")]
     pub permits: Option<Arc<Permits>>,
-    /// Set for a job whose own saves are to be noticed.
+    /// The order to detect the job's saves, if its files are watched.
     #[serde(default, skip_serializing_if = "is_default")]
     pub autosave: Option<Autosave>,
-    /// The job that it continues, whose name its folders keep.
+    /// The original job, if this one is a resubmission. The job's folders keep the original's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub continues: Option<JobId>,
-    /// Its files could not all be committed, so each node is to keep its own for a time.
+    /// Whether each node should keep the rank's folder for a time, because the files could not all be
+    /// committed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keep_files: bool,
 }
 
-/// An exclusive job's leave to run. A permit is counted from when its node asked, by that node's clock, so
-/// it has lapsed `length` after the region granted it at the latest.
+/// The permits that allow an exclusive job's ranks to keep running.
+///
+/// A node counts a permit from the time of its request, by its own clock. So a permit expires no later than
+/// `length` after the region granted it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Permits {
     pub length: Duration,
-    /// By rank, the request that is granted.
+    /// The number of the latest request that is granted, for each rank.
     pub granted: Vec<u64>,
 }
 
@@ -221,19 +248,22 @@ impl RunOrder {
     }
 }
 
+/// An order to send the job its stop signal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StopOrder {
-    /// Signal it. It will run again, so its files matter only if they hold a save.
+    /// The job will run again, so its files matter only if they contain a save.
     Save,
-    /// Signal it, and keep its results whether or not it saves.
+    /// The job will not run again. Its results are kept whether or not it saves.
     End,
 }
 
+/// A cluster's order to one node, to run one rank of an attempt.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RankOrder {
     pub run: RunOrder,
     pub rank: u16,
+    /// The indices of the node's GPUs that the rank may use.
     pub gpus: Vec<u16>,
 }
 
@@ -249,10 +279,12 @@ impl Entry for RankOrder {
     }
 }
 
-/// What a cluster knows or proposes.
+/// A row of the table that a cluster keeps for its region: something that the cluster has observed or
+/// proposes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClusterFact {
+    /// The cluster's answer to the [`Candidate`] with this `ticket`.
     Answer {
         job: JobId,
         ticket: u64,
@@ -262,24 +294,26 @@ pub enum ClusterFact {
         node: NodeName,
         state: NodeState,
     },
+    /// The sum of the utilisation of a node's GPUs.
     Busy {
         node: NodeName,
         gpus: Gpus,
     },
     Rank(Box<RankStatus>),
     Market(Market),
-    /// In a survey: a rank that has started on this node, as it was ordered.
+    /// An inventory result: a rank that has started on this node, with the order that started it.
     Found {
         node: NodeName,
         order: Box<RankOrder>,
     },
-    /// In a survey: the provider has this node.
+    /// An inventory result: a node that the provider has.
     Listed(NodeName),
-    /// Every node has said what it runs, or has had its time.
+    /// The end of an inventory: every node has reported what it runs, or has timed out.
     #[serde(rename = "surveyed")]
     InventoryDone,
 }
 
+/// The key of a [`ClusterFact`].
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FactKey {
@@ -323,25 +357,29 @@ impl Entry for ClusterFact {
     }
 }
 
+/// A cluster's answer to a [`Candidate`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Proposal(Proposal),
     NoRoom,
-    /// No room yet, and nothing that could delay it beyond `by` will be started.
+    /// The job does not fit yet, but has a backfill reservation. The cluster starts nothing that could delay
+    /// it beyond `by`.
     Reserved {
         by: Timestamp,
     },
-    /// There is room, but it is reserved.
+    /// The job would fit, but the capacity is reserved for another `job`.
     HeldFor {
         job: JobId,
         until: Timestamp,
     },
 }
 
+/// A placement that a cluster proposes. The region checks it again before it commits to it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
     pub slots: Arc<[Slot]>,
+    /// The jobs that must be preempted to free the slots.
     pub victims: Vec<JobId>,
 }
 
@@ -349,25 +387,27 @@ pub struct Proposal {
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     Ready(Hardware),
-    /// Not heard for the node timeout. Its attempts are lost.
+    /// The node has not reported within the node timeout. Its attempts are lost.
     Silent,
     /// A leased node that the provider no longer has.
     Gone,
 }
 
+/// A node's description of its resources and their health.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
     pub gpus: u16,
-    /// Where these differ from the cluster's.
+    /// The node's CPUs, if they differ from the cluster's `cpus_per_node`.
     pub cpus: Option<Cpus>,
+    /// The node's memory, if it differs from the cluster's `memory_per_node`.
     pub memory: Option<Bytes>,
-    /// Nodes of one rack or fabric have the fastest links between them.
+    /// The node's rack or network fabric. Nodes in the same rack have the fastest links between them.
     pub rack: Option<String>,
-    /// Where the other nodes of a gang reach this one.
+    /// The address at which the other nodes of a gang reach this node.
     pub address: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub faults: Vec<GpuFault>,
-    /// Its cloud has said that it is about to take the machine back.
+    /// Whether the cloud provider has announced that it is about to reclaim the node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_notice: bool,
 }
@@ -378,34 +418,37 @@ impl Hardware {
     }
 }
 
-/// Why a device gets no new work.
+/// A fault that keeps a GPU from getting new work.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct GpuFault {
     pub gpu: u16,
     pub why: String,
-    /// What runs on it cannot be trusted either.
+    /// Whether the work that is already on the GPU must be stopped too.
     pub is_fatal: bool,
 }
 
-/// What a provider offers now.
+/// The capacity and price that a provider currently offers for a cluster.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Market {
-    /// The most that can be leased at once, counting those already leased.
+    /// The most nodes that can be leased at the same time, including those already leased.
     pub nodes: u32,
     pub usd_per_gpu_hour: f64,
 }
 
+/// A row of the table that a node keeps for its cluster.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeFact {
     Hardware(Hardware),
-    /// Its devices' utilisation, added up.
+    /// The sum of the utilisation of the node's GPUs.
     Busy(Gpus),
     Rank(Box<RankStatus>),
-    /// Of a rank that has started, until a cluster that has restarted has given its own orders. Its region may have none.
+    /// The order of a rank that has started, reported back to a cluster that has restarted until that cluster
+    /// has sent its own orders. A restored region may have no other record of the rank.
     Order(Box<RankOrder>),
 }
 
+/// The key of a [`NodeFact`].
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeKey {
@@ -436,43 +479,44 @@ impl Entry for NodeFact {
     }
 }
 
-/// How one rank of an attempt stands. Its node repeats this until the order is withdrawn.
+/// The state of one rank of an attempt. The node keeps reporting it until the rank's order is withdrawn.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RankStatus {
     pub attempt: AttemptId,
     pub rank: u16,
     pub started: bool,
-    /// For an exclusive job, the number of its latest request for a permit.
+    /// The number of the rank's latest request for a permit, if the job is exclusive.
     #[serde(default, skip_serializing_if = "is_default")]
     pub wants_permit: u64,
-    /// The serial of the latest checkpoint that the job has asked for here.
+    /// The serial of the latest checkpoint that the job has requested on this node.
     pub asked: u32,
-    /// The serial of the latest local snapshot.
+    /// The serial of the latest local snapshot that the node has tried to take.
     pub taken: u32,
     /// The serial of the latest snapshot that succeeded.
     #[serde(default, skip_serializing_if = "is_default")]
     pub whole: u32,
-    /// `None` unless its files are watched.
+    /// The state of the rank's files, or `None` if they are not watched.
     #[serde(default, skip_serializing_if = "is_default")]
     pub saves: Option<Saves>,
-    /// Its files are watched, and it wrote no save between our signal and its end.
+    /// Whether the rank's files are watched and it wrote no save between the stop signal and its exit.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ignored_signal: bool,
-    /// The latest snapshot that is whole in the region's store.
+    /// The latest snapshot that has been completely uploaded to the region's store.
     pub part: Option<Part>,
     pub exit: Option<Exit>,
-    /// The processes are gone, and their log and `final_files` are in the region's store.
+    /// Whether the rank's processes have ended, and its log and `final_files` are in the region's store.
     pub collected: bool,
-    /// The results, and the checkpoint folder too if it holds a save. `None` if there are no files.
+    /// The rank's results, and also its checkpoint folder if that contains a save. `None` if there are no
+    /// files.
     #[serde(rename = "leftovers")]
     pub final_files: Option<FileSet>,
-    /// Nothing of the checkpoint folder is missing from `final_files`.
+    /// Whether `final_files` contains the whole checkpoint folder.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_checkpoint_folder: bool,
-    /// What could not be stored, and why.
+    /// A message about the files that could not be stored, and why.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unstored: Option<String>,
-    /// The node will keep the rank's folder.
+    /// The rank's folder, if the node is keeping it because files could not be stored.
     #[serde(default, skip_serializing_if = "is_default")]
     pub kept: Option<Box<KeptFolder>>,
 }
@@ -509,52 +553,47 @@ impl RankStatus {
     }
 }
 
-/// One node's share of a checkpoint.
+/// One rank's part of a checkpoint.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub serial: u32,
     pub files: FileSet,
     /// How long the rank had run, by its node's clock.
     pub elapsed: Duration,
-    /// `None` if the job asked for it.
+    /// The details of a detected save, or `None` if the job requested the checkpoint.
     #[serde(default, skip_serializing_if = "is_default")]
     pub noticed: Option<Noticed>,
 }
 
+/// How a rank ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Exit {
-    /// It ended by itself, before any signal of ours.
+    /// The rank exited before Sunward sent it any signal.
     Finished {
         code: i32,
-        /// A signal killed it, and `code` is 128 plus the signal's number.
+        /// Whether a signal killed the process. If so, `code` is 128 plus the signal's number.
         #[serde(default, skip_serializing_if = "is_default")]
         by_signal: bool,
     },
-    /// It ended after our signal. `saved` if every process ended cleanly within the grace period.
-    Stopped {
-        code: i32,
-        saved: bool,
-        elapsed: Duration,
-    },
-    /// It was told to stop before it had started.
+    /// The rank exited after the stop signal. `saved` means that every process exited cleanly within the
+    /// grace period.
+    Stopped { code: i32, saved: bool, elapsed: Duration },
+    /// The rank was ordered to stop before it had started.
     NeverStarted,
-    Unprepared {
-        message: String,
-        damaged_checkpoint: bool,
-    },
-    /// It was killed for taking this much of a disk that was nearly full.
-    FilledDisk {
-        bytes: Bytes,
-    },
-    /// Its supervisor is gone and left no result.
+    /// The node could not prepare the rank to start. `damaged_checkpoint` means that the checkpoint was the
+    /// cause.
+    Unprepared { message: String, damaged_checkpoint: bool },
+    /// The node killed the rank because it used `bytes` of a disk that was nearly full.
+    FilledDisk { bytes: Bytes },
+    /// The rank's supervisor process disappeared without recording a result.
     Vanished,
 }
 
 impl Exit {
     pub const SUCCESS: Self = Self::with_code(0);
 
-    /// The program called `exit`.
+    /// A normal exit of the program with this code.
     pub const fn with_code(code: i32) -> Self {
         Self::Finished { code, by_signal: false }
     }

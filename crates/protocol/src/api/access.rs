@@ -1,4 +1,4 @@
-//! Who is asking, how they log in, and the record of what they did.
+//! Callers, their logins and rights, and the audit log of their requests.
 
 use std::fmt;
 
@@ -9,9 +9,11 @@ use sunward_domain::{Owner, Policy, RegionName, TeamName, Timestamp, UserName};
 
 use super::{ApiError, ErrorCode, PREFIX};
 
+/// The subject token that operators have in place of a team.
 const OPERATORS: &str = "_admin";
 
-/// Who sent a request. NATS permissions bind each login to its own subjects, so the subject says.
+/// The sender of an API request. The request's subject identifies the caller, because NATS permissions
+/// restrict each login to its own subjects.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Caller {
@@ -64,7 +66,7 @@ impl Caller {
     }
 }
 
-/// The two subject tokens that name the caller.
+/// Writes the two subject tokens that identify the caller.
 impl fmt::Display for Caller {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -79,7 +81,7 @@ pub trait AccessPolicy {
     /// Every caller: the members of teams, then the operators.
     fn callers(&self) -> impl Iterator<Item = Caller>;
 
-    /// Whether `caller` may change the jobs of `owner`, and see what they have done.
+    /// Whether `caller` may change the jobs of `owner`, and see the audit entries of `owner`.
     fn oversees(&self, caller: &Caller, owner: &Owner) -> bool;
 }
 
@@ -100,7 +102,7 @@ impl AccessPolicy for Policy {
     }
 }
 
-/// What it takes to connect to NATS as someone.
+/// The server addresses and credentials of one NATS login.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
@@ -113,7 +115,7 @@ pub struct Login {
     pub creds: Option<String>,
 }
 
-/// What a client needs to reach one region as one user.
+/// A client file: everything that a client needs to connect to one region as one user.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ClientFile {
@@ -124,13 +126,14 @@ pub struct ClientFile {
     pub password: String,
     pub subject_prefix: String,
     pub inbox_prefix: String,
-    /// The only authority to trust, as PEM text or as a path relative to this file. With it, TLS is required.
+    /// The only certificate authority to trust, as PEM text or as a path relative to this file. If it is set,
+    /// TLS is required.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca: Option<String>,
     /// NATS credentials to use instead of the password, as text or as a path relative to this file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub creds: Option<String>,
-    /// Signs this user in to a dashboard that is running already. It is as secret as the password.
+    /// A link that signs this user in to a running dashboard. Keep it as secret as the password.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dashboard_url: Option<String>,
 }
@@ -155,7 +158,7 @@ impl ClientFile {
         }
     }
 
-    /// Where its requests enter, and whose they are.
+    /// The region that receives this client's requests, and the caller that they come from.
     pub fn identity(&self) -> Option<(RegionName, Caller)> {
         match self.subject_prefix.strip_prefix(PREFIX)?.split('.').collect::<Vec<_>>()[..] {
             ["", region, team, user] => region.parse().ok().zip(Caller::from_tokens(team, user)),
@@ -172,30 +175,31 @@ impl ClientFile {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuditRequest {
-    /// Leave out what is older.
+    /// Return only the entries from this time on.
     pub since: Option<Timestamp>,
     pub cursor: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AuditPage {
-    /// Oldest first.
+    /// The entries, oldest first.
     pub entries: Vec<AuditEntry>,
-    /// Null on the last page. A page before that may be empty.
+    /// The cursor of the next page, or null on the last page. A page before the last may be empty.
     pub cursor: Option<String>,
 }
 
-/// A request that changed something, or was refused the chance.
+/// The record of a request that changed something, or that tried to and was refused.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AuditEntry {
     pub at: Timestamp,
-    /// Null for an operator.
+    /// The caller's team, or null for an operator.
     pub team: Option<TeamName>,
     pub user: UserName,
-    /// The request, such as job.cancel.
+    /// The kind of request, such as job.cancel.
     pub action: String,
-    /// The job, node or cluster, and what was asked for it. Never a command or an environment.
+    /// The job, node or cluster that the request was about, and its arguments. Commands and environments are
+    /// never recorded.
     pub details: serde_json::Map<String, serde_json::Value>,
-    /// Null if it was done.
+    /// The reason for a refusal, or null if the request succeeded.
     pub error: Option<ErrorCode>,
 }

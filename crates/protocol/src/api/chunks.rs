@@ -1,4 +1,4 @@
-//! The requests that carry files.
+//! The requests that upload and download files. Files are split into chunks, each identified by its digest.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ pub struct Chunks {
     pub digests: Vec<Digest>,
 }
 
-/// Asks for a chunk from the store of the region that holds job `id`.
+/// A request for a chunk from the store of the region that holds job `id`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GetChunkRequest {
@@ -20,5 +20,5 @@ pub struct GetChunkRequest {
     pub digest: Digest,
 }
 
-/// Set on a reply whose body is a chunk rather than JSON.
+/// The NATS header that marks a reply whose body is a raw chunk rather than JSON.
 pub const CHUNK_HEADER: &str = "Sunward-Chunk";

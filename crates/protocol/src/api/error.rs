@@ -1,10 +1,11 @@
-//! How a request fails.
+//! The errors that API requests return.
 
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// The body of the reply to a request that failed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
     pub error: ApiError,
@@ -15,9 +16,9 @@ pub struct Failure {
 pub struct ApiError {
     pub code: ErrorCode,
     pub message: String,
-    /// The same request may succeed later.
+    /// Whether the same request may succeed later.
     pub retryable: bool,
-    /// How long to wait first. Null unless it is retryable.
+    /// How long to wait before a retry, in milliseconds. Null unless the error is retryable.
     #[serde(default)]
     pub retry_after_ms: Option<u64>,
 }
@@ -28,17 +29,18 @@ pub enum ErrorCode {
     InvalidRequest,
     NotFound,
     Forbidden,
+    /// The idempotency key was already used for a different job.
     KeyConflict,
     /// No cluster could ever run the job, or the move is not allowed.
     Unsatisfiable,
-    /// The job's state does not allow it.
+    /// The job's current state does not allow the request.
     Conflict,
-    /// The team has as many unfinished jobs as it may.
+    /// The team has reached its limit of unfinished jobs.
     QueueFull,
     /// The caller has made more requests than the policy allows.
     RateLimited,
     Unavailable,
-    /// A code from a later release.
+    /// A code from a newer release, which this one does not know.
     #[serde(other)]
     Unknown,
 }

@@ -1,4 +1,4 @@
-//! A command inside a running job. Each request may be repeated.
+//! Exec sessions, which run a command inside a running job. Every request is safe to repeat.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,10 +11,10 @@ use sunward_domain::JobId;
 #[serde(deny_unknown_fields)]
 pub struct ExecRequest {
     pub id: JobId,
-    /// Which of a gang's nodes.
+    /// The rank (node) of a gang on which to run the command.
     #[serde(default)]
     pub rank: u16,
-    /// Made up by the caller, and the same in each request about one command.
+    /// The session's id. The caller chooses it, and sends the same id in every request about one command.
     pub session: String,
     pub step: ExecStep,
 }
@@ -22,17 +22,18 @@ pub struct ExecRequest {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum ExecStep {
-    /// With no command, a shell.
+    /// Starts the command, or a shell if the command is empty.
     Open {
         command: Vec<String>,
         terminal: Option<Terminal>,
     },
-    /// Inputs are numbered from 0, and taken once each.
+    /// Sends input to the command. Inputs are numbered from 0, and a repeated number is ignored.
     Write {
         number: u64,
         input: ExecInput,
     },
-    /// Outputs from this number on. It waits a second for one. A session that is not read for 30 s is ended.
+    /// Reads the outputs from number `from` on, waiting up to a second for one. A session that is not read
+    /// for 30 seconds is closed.
     Read {
         from: u64,
     },
@@ -42,7 +43,7 @@ pub enum ExecStep {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Terminal {
-    /// For `TERM`.
+    /// The value of the `TERM` variable.
     pub kind: String,
     pub size: TerminalSize,
 }
@@ -72,7 +73,7 @@ pub struct ExecReply {
 pub enum ExecOutput {
     Stdout(Base64),
     Stderr(Base64),
-    /// The last one.
+    /// The command's exit code, which is always the last output.
     Exit(i32),
 }
 

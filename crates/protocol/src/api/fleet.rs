@@ -21,36 +21,39 @@ pub struct Fleet {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RegionStatus {
     pub name: RegionName,
-    /// Weekday and time there, such as `Mon 09:30`.
+    /// The local weekday and time in the region, such as `Mon 09:30`.
     pub local_time: String,
     #[schemars(with = "String")]
     pub timezone: Tz,
-    /// By the region's clock.
+    /// When this status was taken, by the region's clock.
     pub as_of: Timestamp,
-    /// The time of its forecast and plan. It is `as_of`, unless a demonstration runs the day fast.
+    /// The time that the region's forecast and plan use. It equals `as_of`, unless a demo runs the day
+    /// faster.
     pub calendar_time: Timestamp,
     pub pending: usize,
     pub running: usize,
-    /// Up to 100 of the jobs that are on their way from here to another region.
+    /// Up to 100 of the jobs that are moving from this region to another.
     pub departures: Vec<Departure>,
     pub clusters: Vec<ClusterStatus>,
-    /// GPUs that jobs yet to arrive are forecast to take, hour by hour from this one. As a sum of many
-    /// arrivals it is taken to be symmetric, so `p50` is also its mean.
+    /// The GPUs that jobs yet to arrive are forecast to use, for each hour from the current one. It is a sum
+    /// of many arrivals and is treated as symmetric, so `p50` is also its mean.
     pub forecast: Vec<Quantiles>,
     pub teams: Vec<TeamStatus>,
-    /// Up to 100 of the places that are drained.
+    /// Up to 100 of the drained nodes, clusters or regions.
     pub drained: Vec<NodeName>,
-    /// The regions that it has been told are lost, and that have not come back.
+    /// The regions that this region knows to have been declared lost, and that have not come back.
     pub lost: Vec<RegionName>,
-    /// It has been restored, and takes no requests about jobs until it has heard from all of `awaits`.
+    /// Whether the region has been restored from a backup and is still recovering. It accepts no requests
+    /// about jobs until everything in `awaits` has replied.
     pub is_recovering: bool,
-    /// The regions and clusters that it must hear from to settle a loss or a restore.
+    /// The regions and clusters whose replies this region needs to finish handling a loss or a restore.
     pub awaits: Vec<String>,
 }
 
+/// A job that is moving to another region.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Departure {
-    /// Null for another team's.
+    /// The job's id, or null if the job belongs to another team.
     pub job: Option<JobId>,
     pub to: RegionName,
     pub gpus: Gpus,
@@ -60,7 +63,7 @@ pub struct Departure {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RegionRequest {
-    /// Without it, a forecast is of the region at which the request enters.
+    /// The region to ask about. For a forecast, the default is the region that receives the request.
     pub region: Option<RegionName>,
 }
 
@@ -69,25 +72,29 @@ pub struct RegionForecast {
     pub region: RegionName,
     #[schemars(with = "String")]
     pub timezone: Tz,
-    /// The start of this hour, at which `past` ends and `arrivals` and `load` begin.
+    /// The start of the current hour, at which `past` ends and `arrivals` and `load` begin.
     pub begins_at: Timestamp,
-    /// GPUs asked for in each hour, for up to a week.
+    /// The GPUs that arriving jobs requested in each past hour, for up to a week.
     pub past: ByUrgency<Vec<f32>>,
-    /// What was forecast for each of those hours as it began. Null for hours before the region last started.
+    /// The forecast for each hour of `past`, as made at the start of that hour. Null for hours before the
+    /// region last started.
     pub foreseen: ByUrgency<Vec<Option<Quantiles>>>,
-    /// GPUs that will be asked for in each hour. Empty until the region has an hour of history.
+    /// The GPUs that arriving jobs are forecast to request in each hour. Empty until the region has an hour
+    /// of history.
     pub arrivals: ByUrgency<Vec<Quantiles>>,
-    /// GPUs that those jobs will hold in each hour. It is taken to be symmetric, so `p50` is also its mean.
+    /// The GPUs that those jobs are forecast to hold in each hour. The distribution is treated as symmetric,
+    /// so `p50` is also its mean.
     pub load: Vec<Quantiles>,
     pub last_week: Vec<ArrivalTotal>,
-    /// Up to 50 since the region started, oldest first.
+    /// Up to 50 notices from the forecaster since the region started, oldest first.
     pub notices: Vec<Reason>,
 }
 
+/// The GPUs that were requested by the jobs of one class and GPU model.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ArrivalTotal {
     pub class: Class,
-    /// Null for jobs that named none.
+    /// The GPU model, or null for jobs that did not name one.
     pub gpu_model: Option<String>,
     pub gpus: f32,
 }
@@ -95,9 +102,9 @@ pub struct ArrivalTotal {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TeamStatus {
     pub team: TeamName,
-    /// Of its live attempts in this region.
+    /// The GPUs of the team's running attempts in this region.
     pub gpus_used: Gpus,
-    /// The paid-for GPUs that it could take back now.
+    /// The team's current fair share of the paid-for GPUs, which it could reclaim from other teams.
     pub gpus_share: Gpus,
 }
 
@@ -108,15 +115,15 @@ pub struct ClusterStatus {
     pub gpu_model: String,
     pub nodes_ready: usize,
     pub nodes_max: u32,
-    /// The most that can be leased now. Null where the nodes are already paid for.
+    /// The most nodes that can be leased now. Null for an owned or reserved cluster.
     pub nodes_offered: Option<u32>,
     pub gpus_ready: Gpus,
     pub gpus_used: Gpus,
-    /// Their utilisation, added up. Null where no node measures it.
+    /// The sum of the GPUs' utilisation. Null if no node measures it.
     pub gpus_busy: Option<Gpus>,
-    /// Up to 100 of the devices that get no work.
+    /// Up to 100 of the GPUs that get no work because of a fault.
     pub faults: Vec<FaultStatus>,
-    /// The rent now. Zero where the nodes are already paid for.
+    /// The current rent. Zero for an owned or reserved cluster.
     pub usd_per_gpu_hour: f64,
     /// Up to 100 of the leased nodes.
     pub leases: Vec<NodeName>,
@@ -144,9 +151,9 @@ pub struct Reclaimed {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Drain {
-    /// A node, a cluster or a region.
+    /// The name of a node, a cluster or a region.
     pub place: NodeName,
-    /// Also stop jobs that would have to start over.
+    /// If true, also stop the jobs that would have to start again from the beginning.
     #[serde(default)]
     pub force: bool,
 }

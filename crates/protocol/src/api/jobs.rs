@@ -15,21 +15,23 @@ use super::{Base64, Reason};
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SubmitRequest {
-    /// Makes a repeat harmless: the same key gives the same id.
+    /// An idempotency key. Repeating a request with the same key returns the same job id, and creates no
+    /// second job.
     pub key: Option<String>,
     pub job: JobSpec,
 }
 
-/// Makes a new job that goes on from the checkpoint of one that has ended.
+/// A request for a new job that continues from the checkpoint of a job that has ended.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ResubmitRequest {
     pub id: JobId,
-    /// Makes a repeat harmless: the same key gives the same id.
+    /// An idempotency key. Repeating a request with the same key returns the same job id, and creates no
+    /// second job.
     pub key: Option<String>,
-    /// The new job's limit, counted from its own start. Default: that of the job that ended.
+    /// The new job's time limit, counted from its own start. Default: the limit of the job that ended.
     pub time: Option<Duration>,
-    /// Of an array, only the tasks that failed.
+    /// If true, resubmit only the failed tasks of an array.
     #[serde(default)]
     pub failed: bool,
 }
@@ -55,16 +57,16 @@ pub struct MigrateRequest {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListRequest {
-    /// Include finished jobs.
+    /// If true, include finished jobs.
     pub all: bool,
-    /// Only the jobs in this state, finished or not.
+    /// List only the jobs in this state. A finished state does not need `all`.
     pub state: Option<JobState>,
-    /// List the jobs submitted there, instead of where the request enters.
+    /// List the jobs that were submitted to this region. Default: the region that receives the request.
     pub home: Option<RegionName>,
-    /// Only the tasks of this array, wherever its home is.
+    /// List only the tasks of this array, whichever region is its home.
     pub array: Option<JobId>,
     pub newest_first: bool,
-    /// The most jobs on the page, up to the default of 250.
+    /// The most jobs to return on one page. The default and the maximum are 250.
     pub limit: Option<NonZeroUsize>,
     pub cursor: Option<String>,
 }
@@ -72,7 +74,7 @@ pub struct ListRequest {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct JobPage {
     pub jobs: Vec<JobSummary>,
-    /// Null on the last page. A page before that may be empty.
+    /// The cursor of the next page, or null on the last page. A page before the last may be empty.
     pub cursor: Option<String>,
 }
 
@@ -83,25 +85,26 @@ pub struct JobSummary {
     pub team: TeamName,
     pub user: UserName,
     pub class: Class,
-    /// The array itself. Its tasks are listed too.
+    /// Whether this is the parent job of an array. Its tasks are listed separately.
     pub is_array: bool,
     pub nodes: u16,
-    /// Per node.
+    /// The number of GPUs on each node.
     pub gpus: Gpus,
     pub state: JobState,
+    /// Whether the job has ended, so that its state will not change again.
     pub terminal: bool,
-    /// For people. Its wording may change.
+    /// A short explanation of the state, for people. Its wording may change between releases.
     pub reason: String,
-    /// The holder.
+    /// The region that holds the job.
     pub region: RegionName,
     pub exit_code: Option<i32>,
     pub submitted_at: Timestamp,
-    /// When the holder last knew this to be so.
+    /// When the region that holds the job last confirmed this summary.
     pub as_of: Timestamp,
 }
 
 impl JobSummary {
-    /// `8` for the GPUs of one node, and `4x8` for those of four.
+    /// The job's size for display: `8` for one node with 8 GPUs, and `4x8` for four such nodes.
     pub fn size(&self) -> String {
         if self.nodes == 1 { self.gpus.to_string() } else { format!("{}x{}", self.nodes, self.gpus) }
     }
@@ -113,22 +116,25 @@ pub struct JobStatus {
     pub summary: JobSummary,
     pub command: Vec<String>,
     pub image: Option<String>,
-    /// It is `resumable`, or has committed a checkpoint.
+    /// Whether the job is `resumable` or has committed a checkpoint.
     pub can_resume: bool,
+    /// The job's time limit.
     pub time: Duration,
-    /// The work that the last checkpoint holds.
+    /// The run time that the last checkpoint preserves.
     pub kept: Duration,
     pub deadline: Option<Timestamp>,
     pub priority: i16,
-    /// For an array: how many of its tasks are in each state.
+    /// The number of tasks in each state, if the job is an array.
     pub tasks: Option<BTreeMap<JobState, usize>>,
     pub attempts: Vec<AttemptStatus>,
     pub checkpoint: Option<FileSet>,
     /// When the last checkpoint was committed.
     pub checkpoint_at: Option<Timestamp>,
-    /// What it wrote to its output folder, and what it created or changed in its working directory.
+    /// The files that the job wrote to its output folder, and those that it created or changed in its working
+    /// directory.
     pub outputs: Option<FileSet>,
-    /// Its logs, outputs and checkpoint are past the policy's `keep_files`.
+    /// Whether the job's logs, outputs and checkpoint are older than the policy's `keep_files`, and so no
+    /// longer kept.
     pub files_expired: bool,
 }
 
@@ -139,19 +145,20 @@ pub struct AttemptStatus {
     pub cluster: ClusterName,
     pub nodes: u16,
     pub started_at: Timestamp,
-    /// The work in the checkpoint that it began with. Null if it had none.
+    /// The run time preserved in the checkpoint that the attempt started from. Null if it started without
+    /// one.
     pub resumed_with: Option<Duration>,
     pub ended_at: Option<Timestamp>,
-    /// Null while it runs.
+    /// How the attempt ended, or null while it runs.
     pub outcome: Option<Outcome>,
     pub exit_code: Option<i32>,
-    /// Its work after its last checkpoint, which the job had to do again.
+    /// The run time after the attempt's last checkpoint, which the job had to repeat.
     #[serde(default)]
     pub lost: Duration,
 }
 
 impl JobStatus {
-    /// Says how much work its restarts have cost, if any.
+    /// A sentence about how much work the job has lost in restarts, or `None` if it has lost none.
     pub fn lost_work(&self) -> Option<String> {
         let losses: Vec<_> = self.attempts.iter().filter(|attempt| attempt.lost > Duration::ZERO).collect();
         let total = losses.iter().fold(Duration::ZERO, |total, attempt| total + attempt.lost).rounded();
@@ -169,7 +176,8 @@ impl JobStatus {
 }
 
 impl AttemptStatus {
-    /// So far, if it has not ended. The reader's `now` may be behind the region's.
+    /// How long the attempt ran, or has run so far. The result is never negative, although the caller's `now`
+    /// may be behind the region's clock.
     pub fn ran(&self, now: Timestamp) -> Duration {
         (self.ended_at.unwrap_or(now) - self.started_at).at_least_zero()
     }
@@ -179,25 +187,27 @@ impl AttemptStatus {
 pub struct Explanation {
     #[serde(flatten)]
     pub summary: JobSummary,
-    /// Why the job is not running, place by place.
+    /// The reasons why the job is not running, for each region or cluster.
     pub waits: Vec<Reason>,
-    /// What has been decided about it, oldest first.
+    /// The decisions that have been made about the job, oldest first.
     pub history: Vec<Reason>,
-    /// For a job that waits for room: how each region looks for it.
+    /// The job's prospects in each region, if it is waiting for capacity.
     pub regions: Vec<Prospect>,
 }
 
-/// What would become of a job, were it submitted.
+/// What would happen to a job if it were submitted.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Preview {
     pub regions: Vec<Prospect>,
 }
 
+/// Whether and when one region could start a job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Prospect {
     pub region: RegionName,
     pub outlook: Outlook,
-    /// On paid-for GPUs, going by the estimated run times of the jobs there and ahead.
+    /// When the job is expected to start on paid-for GPUs, based on the estimated run times of the jobs that
+    /// are running or queued ahead of it.
     pub estimated_start: Option<Timestamp>,
     pub reasons: Vec<Reason>,
 }
@@ -210,7 +220,7 @@ keywords!(Outlook, "an outlook", {
     Unknown => "unknown",
 });
 
-/// A field that is absent stays as it is.
+/// A request to change a job. A field that is absent is left unchanged.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UpdateRequest {
@@ -218,7 +228,7 @@ pub struct UpdateRequest {
     pub time: Option<Duration>,
     pub deadline: Option<Deadline>,
     pub priority: Option<i16>,
-    /// True holds a job that waits; false releases it.
+    /// True holds a waiting job, and false releases it.
     pub hold: Option<bool>,
 }
 
@@ -227,22 +237,22 @@ pub struct UpdateRequest {
 pub struct LogsRequest {
     pub id: JobId,
     pub cursor: Option<String>,
-    /// Only this attempt.
+    /// Return only the output of this attempt.
     #[serde(default, skip_serializing_if = "is_default")]
     pub attempt: Option<u32>,
-    /// Only this rank of a gang.
+    /// Return only the output of this rank of a gang.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rank: Option<u16>,
-    /// Without a `cursor`: begin this many lines before the end of each rank's output.
+    /// Start this many lines before the end of each rank's output. It applies only without a `cursor`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tail: Option<u32>,
-    /// Cut the parts where the second changes, and give each its time.
+    /// If true, split the output into one part for each second, and give each part its time.
     #[serde(default, skip_serializing_if = "is_default")]
     pub timestamps: bool,
 }
 
 impl LogsRequest {
-    /// All of a job's output, from `cursor` on.
+    /// A request for all of a job's output, from `cursor` on.
     pub fn of(id: JobId, cursor: Option<String>) -> Self {
         Self { id, cursor, attempt: None, rank: None, tail: None, timestamps: false }
     }
@@ -251,11 +261,11 @@ impl LogsRequest {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct LogPage {
     pub parts: Vec<LogPart>,
-    /// Where to go on from, now or later.
+    /// The cursor to pass in the next request, now or later, to continue after this page.
     pub cursor: String,
-    /// More has been written already.
+    /// Whether more output is already available.
     pub more: bool,
-    /// The job, or the attempt that was asked for, has ended, and this is the last of its output.
+    /// Whether this is the end of the output, because the job or the requested attempt has ended.
     pub done: bool,
 }
 
@@ -264,12 +274,13 @@ pub struct LogPart {
     pub attempt: u32,
     pub region: RegionName,
     pub rank: u16,
-    /// Standard output and error, in order. Bytes that are not UTF-8 are replaced.
+    /// Standard output and standard error, in the order written. Bytes that are not UTF-8 are replaced.
     pub text: String,
-    /// The output as it was written, if that is not `text`.
+    /// The exact bytes of the output, if they differ from `text`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bytes: Option<Base64>,
-    /// When it was written, to the second and by its node's clock. Only with `timestamps`.
+    /// When the output was written, to the second and by the node's clock. It is present only with
+    /// `timestamps`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub at: Option<Timestamp>,
 }

@@ -1,5 +1,6 @@
 //! The public NATS API, version 1: subjects, requests and replies.
-//! Requests refuse unknown fields; replies may gain them.
+//!
+//! A request with an unknown field is refused. A reply may gain new fields in a later release.
 
 mod access;
 mod chunks;
@@ -76,11 +77,12 @@ keywords!(
     }
 );
 
+/// An explanation of a decision or a wait, both as a sentence and as data.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reason {
     pub at: Timestamp,
     pub text: String,
-    /// The same as data: a `kind` and its figures. New kinds may appear.
+    /// The reason as data: a `kind` and its figures. Later releases may add kinds.
     pub detail: serde_json::Value,
 }
 

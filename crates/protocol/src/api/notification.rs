@@ -1,4 +1,4 @@
-//! What a job's home tells its team, unasked.
+//! The notifications that a job's home region publishes for the job's team.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,8 @@ pub struct Notification {
     pub version: Version,
     pub kind: NotificationKind,
     pub at: Timestamp,
-    /// For people. It holds nothing that a user wrote, so a chat may show it as it is.
+    /// A message for people. It contains no text that a user wrote, so a chat service can show it without
+    /// escaping.
     pub text: String,
     pub deadline: Option<Timestamp>,
     pub job: JobSummary,
@@ -27,13 +28,13 @@ impl Notification {
         format!("{PREFIX}.{}.{team}.{user}.{}", id.home, self.kind)
     }
 
-    /// The pattern of all that `home` sends, to one team or to any.
+    /// The subject pattern of all the notifications that `home` publishes, for one team or for every team.
     pub fn subjects(home: &RegionName, team: Option<&TeamName>) -> String {
         format!("{PREFIX}.{home}.{}.>", team.map_or("*", TeamName::as_str))
     }
 }
 
-/// A receiver's choice of notifications.
+/// The choice of which notifications a receiver gets.
 pub trait NotificationFilter {
     fn wants(&self, notification: &Notification) -> bool;
 }

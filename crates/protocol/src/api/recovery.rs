@@ -1,4 +1,4 @@
-//! Lost regions, and backups.
+//! The requests and replies about lost regions and backups.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,28 +14,29 @@ pub struct LostRequest {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BackupRequest {
-    /// Without it, the region at which the request enters.
+    /// The region to ask. Default: the region that receives the request.
     pub region: Option<RegionName>,
-    /// Begin one now. It is listed once it is whole, with a `taken_at` no earlier than this reply's `as_of`.
+    /// If true, start a backup now. It is listed once it is complete, with a `taken_at` no earlier than this
+    /// reply's `as_of`.
     pub now: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Backups {
     pub region: RegionName,
-    /// By the region's clock.
+    /// When this list was made, by the region's clock.
     pub as_of: Timestamp,
-    /// Oldest first.
+    /// The backups, oldest first.
     pub backups: Vec<Backup>,
-    /// Why the last try came to nothing, if it did.
+    /// The error from the latest backup, if it failed.
     pub failure: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Backup {
-    /// Its path in the region's store.
+    /// The backup's path in the region's store.
     pub name: String,
-    /// It has everything that was acknowledged before this.
+    /// The backup contains every change that was acknowledged before this time.
     pub taken_at: Timestamp,
     pub bytes: u64,
 }

@@ -1,4 +1,4 @@
-//! Who has used what, and what that cost.
+//! Usage reports: who used which GPUs, and what they cost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
@@ -23,24 +23,25 @@ keywords!(Grouping, "something to group by", {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct UsageRequest {
-    /// The first day, in UTC. Default: the first of the month of `to`.
+    /// The first day to include, in UTC. Default: the first day of the month of `to`.
     pub from: Option<Day>,
-    /// The last day, which counts. Default: today.
+    /// The last day to include. Default: today.
     pub to: Option<Day>,
-    /// Without any, there is one row. A project or a user brings its team along.
+    /// What to group the rows by. With no grouping there is one row. Grouping by project or user also groups
+    /// by team.
     pub by: Vec<Grouping>,
     pub cursor: Option<String>,
 }
 
 impl UsageRequest {
-    /// What tells its rows apart, in the order in which they are sorted.
+    /// The groupings in effect, in the order in which rows are sorted by them.
     pub fn groupings(&self) -> Vec<Grouping> {
         let within_a_team = self.by.iter().filter(|by| matches!(by, Grouping::Project | Grouping::User));
         let all: BTreeSet<_> = self.by.iter().copied().chain(within_a_team.map(|_| Grouping::Team)).collect();
         all.into_iter().collect()
     }
 
-    /// The first and the last.
+    /// The first and the last day of the report, with defaults filled in.
     pub fn days(&self, today: Day) -> Result<(Day, Day), ApiError> {
         let to = self.to.unwrap_or(today);
         match self.from.unwrap_or_else(|| Day::of(Period::Month.around(to.start()).start)) {
@@ -50,7 +51,7 @@ impl UsageRequest {
         }
     }
 
-    /// The last group of the page before.
+    /// The last group of the previous page, decoded from the cursor.
     pub fn after(&self) -> Result<Option<UsageGroup>, ApiError> {
         self.cursor.as_deref().map(serde_json::from_str).transpose().map_err(|_| ApiError::bad_cursor())
     }
@@ -61,17 +62,18 @@ pub struct UsagePage {
     pub from: Day,
     pub to: Day,
     pub rows: Vec<UsageRow>,
-    /// Null on the last page.
+    /// The cursor of the next page, or null on the last page.
     pub cursor: Option<String>,
-    /// Regions that did not answer. The rows lack their part.
+    /// Regions that did not answer. Their usage is missing from the rows.
     pub unreachable: Vec<RegionName>,
 }
 
 impl UsagePage {
-    /// Keeps a page under the NATS payload limit.
+    /// The most rows on a page, which keeps it under the NATS payload limit.
     const ROWS: usize = 1000;
 
-    /// For people: the headings, and then the rows with their total. The first columns are the `groupings`.
+    /// The page as text for a table: the headings, and the rows followed by their total. The first columns
+    /// are the `groupings`.
     pub fn table(&self, groupings: &[Grouping]) -> (Vec<String>, Vec<Vec<String>>) {
         let (figures, mut total) =
             (|totals: &UsageTotals| totals.columns().map(|(_, figure)| figure), UsageTotals::default());
@@ -88,7 +90,8 @@ impl UsagePage {
         (groupings.iter().map(Grouping::to_string).chain(of_figures).collect(), rows)
     }
 
-    /// The first of `sums`, in order. `has_more` says that later groups have been left out of them.
+    /// A page of the first groups in `sums`. `has_more` means that later groups were already left out of
+    /// `sums`.
     pub fn new(from: Day, to: Day, sums: BTreeMap<UsageGroup, UsageTotals>, has_more: bool) -> Self {
         let has_more = has_more || sums.len() > Self::ROWS;
         let rows: Vec<_> =
@@ -106,16 +109,16 @@ pub struct UsageRow {
     pub totals: UsageTotals,
 }
 
-/// A field is null where the rows are not grouped by it.
+/// The key of a row. A field is null if the rows are not grouped by it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct UsageGroup {
     pub day: Option<Day>,
-    /// Also null for what is nobody's: idle GPUs, and copies of datasets.
+    /// The team. It is also null for costs that belong to no team: idle GPUs, and copies of datasets.
     pub team: Option<TeamName>,
     pub project: Option<ProjectName>,
     pub user: Option<UserName>,
     pub region: Option<RegionName>,
-    /// Also null for egress, and for jobs that never ran.
+    /// The purchase type. It is also null for egress, and for jobs that never ran.
     pub purchase: Option<Purchase>,
 }
 
@@ -144,27 +147,29 @@ impl UsageGroup {
     }
 }
 
-/// Every figure is a sum, so rows can be added up.
+/// The figures of a row. Each is a sum, so rows can be added together.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct UsageTotals {
-    /// Held by attempts.
+    /// The GPU-hours that attempts held.
     pub gpu_hours: f64,
-    /// Those hours, each at its cluster's price at the time.
+    /// The cost of `gpu_hours`, each at its cluster's price at the time.
     pub gpu_usd: f64,
-    /// Paid for or rented, and held by no attempt.
+    /// The GPU-hours that were paid for or rented, but that no attempt held.
     pub idle_gpu_hours: f64,
     pub idle_usd: f64,
     pub egress_usd: f64,
-    /// The part of `gpu_hours` that a preemption, a move or a fault left in no checkpoint.
+    /// The part of `gpu_hours` that was lost, because a preemption, a move or a fault came before it was in a
+    /// checkpoint.
     pub lost_gpu_hours: f64,
-    /// Of CO₂, from those `gpu_hours` whose grid is known. Null if none is.
+    /// The kilograms of CO₂ emitted for the part of `gpu_hours` whose carbon intensity is known. Null if it
+    /// is known for none.
     pub carbon_kg: Option<f64>,
-    /// Jobs that started for the first time.
+    /// The number of jobs that started for the first time.
     pub jobs_started: u64,
-    /// How long those had waited, together.
+    /// The total time that the jobs in `jobs_started` had waited.
     pub wait_hours: f64,
-    /// Jobs with a deadline that succeeded, or that failed after it.
+    /// The number of jobs with a deadline that either succeeded, or failed after the deadline.
     pub deadlines: u64,
     pub deadlines_met: u64,
 }
