@@ -7,7 +7,7 @@ use sunward_domain::{Duration, Gpus, Timestamp};
 use super::{Assumed, Fate, Reading, Run, Skipped};
 use crate::document::Malformed;
 use crate::jobs::gigabytes;
-use crate::table::{LocalTimes, Row, Table};
+use crate::table::{LocalTimes, Row, Table, unquoted};
 
 const SACCT: &str = "sacct --allusers --allocations --duplicates --parsable2 --starttime now-30days \
     --format JobID,Account,Partition,QOS,State,Submit,Start,Elapsed,Timelimit,NNodes,AllocTRES,JobName > jobs.txt";
@@ -60,7 +60,7 @@ pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<Reading>),
         reading => reading,
     };
     let readings = match is_slurm && table.is_barred() {
-        true => table.read_unquoted(FREE_TEXT, read),
+        true => unquoted::read_rows(&table, FREE_TEXT, read),
         false => table.read(|row| Ok(read(row)))?,
     };
     let readings = readings.into_iter().map(|reading| reading.unwrap_or_else(Reading::Unreadable));

@@ -2,7 +2,8 @@
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
 
-use super::{Habit, numbers};
+use super::column_format::Habit;
+use super::numbers;
 use sunward_domain::Timestamp;
 
 const ONE_MEANING: [&str; 10] = [

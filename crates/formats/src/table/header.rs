@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use csv::StringRecord;
 
-use super::reader;
+use super::cells::reader;
 use crate::document::Malformed;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
@@ -50,6 +50,10 @@ impl Header {
 
     pub fn position(&self, column: &str) -> Option<usize> {
         self.positions.get(column).copied()
+    }
+
+    pub fn has_any(&self, columns: &[&str]) -> bool {
+        columns.iter().any(|column| self.position(column).is_some())
     }
 
     pub fn is_repeated_by(&self, record: &StringRecord) -> bool {

@@ -1,21 +1,23 @@
 //! A reader for CSV files as people save them: with any common separator, title lines, blank rows, and
 //! headers in any case. An ambiguous value is refused, with its line number.
 
+mod cells;
+mod column_format;
+mod column_scan;
 mod dates;
-mod habits;
 mod header;
 mod numbers;
 mod row;
 mod times;
-mod unquoted;
+pub(crate) mod unquoted;
 
-use std::cell::OnceCell;
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use csv::StringRecord;
 
-use self::habits::Habit;
+use self::cells::reader;
+use self::column_format::Habit;
+use self::column_scan::ColumnScan;
 use self::header::Header;
 use crate::document::{FileError, Malformed, read_text};
 
@@ -54,8 +56,7 @@ fn parse<T>(
 pub struct Table<'a> {
     header: Header,
     body: &'a str,
-    /// For each column, gathered when one of its cells first proves ambiguous.
-    habits: Vec<OnceCell<BTreeSet<Habit>>>,
+    formats: ColumnScan<'a>,
 }
 
 impl<'a> Table<'a> {
@@ -64,11 +65,17 @@ impl<'a> Table<'a> {
     pub fn find(text: &'a str, required: &[&[&str]]) -> Result<Self, Malformed> {
         let header = Header::find(text, required)?;
         let body_at: usize = text.split_inclusive('\n').take(header.line as usize).map(str::len).sum();
-        Ok(Self { habits: vec![OnceCell::new(); header.names.len()], header, body: &text[body_at..] })
+        let body = &text[body_at..];
+        Ok(Self { formats: ColumnScan::new(&header, body), header, body })
     }
 
     pub fn has_any(&self, columns: &[&str]) -> bool {
-        columns.iter().any(|column| self.header.position(column).is_some())
+        self.header.has_any(columns)
+    }
+
+    /// Whether the cells are separated by `|` and are not quoted.
+    pub fn is_barred(&self) -> bool {
+        self.header.separator == b'|' && !self.header.is_quoted
     }
 
     /// Calls `read` on each data row. A row of totals that `read` refuses is skipped.
@@ -84,11 +91,11 @@ impl<'a> Table<'a> {
             // `from` is where the previous row ended, so count the blank lines between it and this row.
             let blank_lines = text.iter().take_while(|byte| **byte == b'\n').count() as u64;
             let row =
-                Row { table: self, record: &record, line: self.header.line + from.line() + blank_lines };
+                Row::new(&self.header, &self.formats, &record, self.header.line + from.line() + blank_lines);
             if self.is_filler(&record) {
                 continue;
             }
-            self.check_shape(&record, text).map_err(|problem| Malformed::new(Some(row.line), problem))?;
+            self.check_shape(&record, text).map_err(|problem| Malformed::new(Some(row.line()), problem))?;
             match read(&row) {
                 Ok(value) => rows.push(value),
                 Err(_) if row.is_total() => {}
@@ -111,7 +118,7 @@ impl<'a> Table<'a> {
                 "has a quote that is not closed, and would take in the next rows; close or remove it".into(),
             );
         }
-        if record[0].starts_with('#') && self.shows(0, Habit::Uncommented) {
+        if record[0].starts_with('#') && self.formats.shows(0, Habit::Uncommented) {
             return Err("may be a comment or a row; put a space after the #, or remove that".into());
         }
         if record.iter().skip(columns).any(|cell| !cell.is_empty()) {
@@ -132,15 +139,6 @@ impl<'a> Table<'a> {
         };
         parts.len().is_multiple_of(2) || parts.iter().step_by(2).skip(1).any(goes_on)
     }
-}
-
-fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
-    csv::ReaderBuilder::new()
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .from_reader(text.as_bytes())
 }
 
 #[cfg(test)]

@@ -4,28 +4,35 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use csv::StringRecord;
+use sunward_domain::Timestamp;
 
-use super::{Table, numbers};
+use super::cells::content;
+use super::column_format::Habit;
+use super::column_scan::ColumnScan;
+use super::dates::{self, Written};
+use super::header::Header;
+use super::numbers;
 use crate::document::Malformed;
 
-const NOTHING: [&str; 7] = ["", "-", "n/a", "#n/a", "null", "none", "nan"];
 const TOTALS: [&str; 5] = ["total", "totals", "grand total", "subtotal", "sum"];
 
 pub struct Row<'a> {
-    pub(super) table: &'a Table<'a>,
-    pub(super) record: &'a StringRecord,
-    pub(super) line: u64,
+    header: &'a Header,
+    formats: &'a ColumnScan<'a>,
+    record: &'a StringRecord,
+    line: u64,
 }
 
-/// The trimmed text of a cell, or `None` if it is empty or a marker such as `n/a`. Quotes are stripped here
-/// because the CSV reader leaves them on a cell that has a space after its separator.
-pub(super) fn content(cell: &str) -> Option<&str> {
-    let cell = cell.trim();
-    let cell = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell).trim();
-    (!NOTHING.iter().any(|word| cell.eq_ignore_ascii_case(word))).then_some(cell)
-}
+impl<'a> Row<'a> {
+    pub(super) fn new(
+        header: &'a Header,
+        formats: &'a ColumnScan<'a>,
+        record: &'a StringRecord,
+        line: u64,
+    ) -> Self {
+        Self { header, formats, record, line }
+    }
 
-impl Row<'_> {
     pub fn error(&self, column: &str, problem: impl Display) -> Malformed {
         Malformed::new(Some(self.line), format!("`{column}`: {problem}"))
     }
@@ -41,17 +48,17 @@ impl Row<'_> {
     }
 
     pub fn has_any(&self, columns: &[&str]) -> bool {
-        self.table.has_any(columns)
+        self.header.has_any(columns)
     }
 
     /// The first of a required column's accepted `names` that the file uses.
-    pub fn first_of<'a>(&self, names: &[&'a str]) -> &'a str {
+    pub fn first_of<'n>(&self, names: &[&'n str]) -> &'n str {
         names.iter().copied().find(|name| self.has_any(&[*name])).unwrap_or(names[0])
     }
 
     /// The text of a cell, or `None` if the column is absent or the cell has no value.
     pub fn text(&self, column: &str) -> Option<&str> {
-        content(self.record.get(self.table.header.position(column)?)?)
+        content(self.record.get(self.header.position(column)?)?)
     }
 
     /// Reads a cell with `read`, and treats a missing value as an error.
@@ -79,5 +86,73 @@ impl Row<'_> {
         let mut cells = self.record.iter().filter_map(content);
         let is_label = |cell: &str| TOTALS.contains(&cell.trim_end_matches(':').to_lowercase().as_str());
         cells.next().is_some_and(is_label) && cells.all(numbers::is_number)
+    }
+
+    /// Reads a number from zero to `most`.
+    pub fn number(&self, column: &str, most: f64) -> Result<Option<f64>, Malformed> {
+        let Some(cell) = self.text(column) else { return Ok(None) };
+        let unclear = || {
+            self.refusal(
+                column,
+                "may be thousands or a decimal; write it without grouping, or with a fourth decimal",
+            )
+        };
+        let number = match numbers::readings(cell) {
+            [Some(by_point), Some(by_comma)] if by_point != by_comma => {
+                Some(if self.decimal_mark(column, cell).ok_or_else(unclear)? == '.' {
+                    by_point
+                } else {
+                    by_comma
+                })
+            }
+            [by_point, by_comma] => by_point.or(by_comma),
+        };
+        let wrong = || self.refusal(column, format!("is not a number from 0 to {most}"));
+        number.filter(|number| (0.0..=most).contains(number)).map(Some).ok_or_else(wrong)
+    }
+
+    /// Reads a whole number from zero to `most`.
+    pub fn count(&self, column: &str, most: u32) -> Result<Option<u32>, Malformed> {
+        match self.number(column, most.into())? {
+            Some(number) if number.fract() != 0.0 => {
+                Err(self.error(column, format!("{number} is not a whole number")))
+            }
+            number => Ok(number.map(|number| number as u32)),
+        }
+    }
+
+    /// The decimal mark of an ambiguous cell such as `1.234`, if its column shows which is used. A neighbour
+    /// such as `6,25` is not enough to make the point a thousands separator, because people add rows by hand
+    /// in their own style.
+    fn decimal_mark(&self, column: &str, cell: &str) -> Option<char> {
+        let shows = |habit| self.column_shows(column, habit);
+        let mark = match (shows(Habit::DecimalPoint), shows(Habit::DecimalComma)) {
+            (true, false) => '.',
+            (false, true) => ',',
+            (false, false) if self.header.separator == b',' => '.',
+            _ => return None,
+        };
+        (cell.contains(mark) || shows(Habit::GroupedThousands)).then_some(mark)
+    }
+
+    /// Reads a time that must have a UTC offset, as in files that cover several regions.
+    pub fn time(&self, column: &str) -> Result<Option<Timestamp>, Malformed> {
+        match self.written_time(column)? {
+            Some(Written::Instant(time)) => Ok(Some(time)),
+            Some(Written::WallClock(_)) => {
+                Err(self
+                    .refusal(column, "is not a time with an offset; add Z for UTC, or one such as +09:00"))
+            }
+            None => Ok(None),
+        }
+    }
+
+    pub(super) fn written_time(&self, column: &str) -> Result<Option<Written>, Malformed> {
+        let parse = |cell| dates::parse(cell, |habit| self.column_shows(column, habit));
+        self.text(column).map(parse).transpose().map_err(|problem| self.refusal(column, problem))
+    }
+
+    fn column_shows(&self, column: &str, format: Habit) -> bool {
+        self.header.position(column).is_some_and(|at| self.formats.shows(at, format))
     }
 }

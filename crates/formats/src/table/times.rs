@@ -5,27 +5,8 @@ use chrono_tz::Tz;
 use sunward_domain::Timestamp;
 
 use super::Row;
-use super::dates::{self, Written};
+use super::dates::Written;
 use crate::document::Malformed;
-
-impl Row<'_> {
-    /// Reads a time that must have a UTC offset, as in files that cover several regions.
-    pub fn time(&self, column: &str) -> Result<Option<Timestamp>, Malformed> {
-        match self.written_time(column)? {
-            Some(Written::Instant(time)) => Ok(Some(time)),
-            Some(Written::WallClock(_)) => {
-                Err(self
-                    .refusal(column, "is not a time with an offset; add Z for UTC, or one such as +09:00"))
-            }
-            None => Ok(None),
-        }
-    }
-
-    fn written_time(&self, column: &str) -> Result<Option<Written>, Malformed> {
-        let parse = |cell| dates::parse(cell, |habit| self.column_shows(column, habit));
-        self.text(column).map(parse).transpose().map_err(|problem| self.refusal(column, problem))
-    }
-}
 
 /// A reader for one column of times, in which a time without an offset is in a given zone. It tracks the
 /// order of the rows, to resolve the hour that occurs twice when daylight saving ends.

@@ -9,80 +9,73 @@ use crate::document::Malformed;
 /// The most ways of splitting one row into cells that are tried.
 const MOST_TRIES: usize = 256;
 
-impl Table<'_> {
-    /// Whether the cells are separated by `|` and are not quoted.
-    pub fn is_barred(&self) -> bool {
-        self.header.separator == b'|' && !self.header.is_quoted
-    }
-
-    /// Calls `read` on each row. Extra `|` characters are assumed to be inside the `free_text` columns; a row
-    /// is refused if that leaves more than one possible result.
-    pub fn read_unquoted<T: PartialEq>(
-        &self,
-        free_text: &[&str],
-        read: impl Fn(&Row) -> Result<T, Malformed>,
-    ) -> Vec<Result<T, Malformed>> {
-        let free: Vec<_> =
-            (0..self.header.names.len()).filter(|at| free_text.contains(&&*self.header.names[*at])).collect();
-        let is_short = |cells: usize| cells < self.header.names.len();
-        let count = |text: &str| text.split('|').count();
-        let lines = self.body.lines().zip(self.header.line + 1..);
-        let (mut lines, mut rows) =
-            (lines.filter(|(text, _)| !self.is_filler(&text.split('|').collect())).peekable(), Vec::new());
-        while let Some((first, line)) = lines.next() {
-            let (mut text, mut cells) = (first.to_owned(), count(first));
-            let goes_on = |cells: usize, next: &str| {
-                is_short(cells) && (is_short(count(next)) || cells > 1 && !starts_a_row(next))
-            };
-            while let Some((next, _)) = lines.next_if(|(next, _)| goes_on(cells, next)) {
-                text.extend([" ", next]);
-                cells += count(next) - 1;
-            }
-            rows.push(self.read_cells(&text.split('|').collect::<Vec<_>>(), line, &free, &read));
-        }
-        rows
-    }
-
-    fn read_cells<T: PartialEq>(
-        &self,
-        cells: &[&str],
-        line: u64,
-        free: &[usize],
-        read: &impl Fn(&Row) -> Result<T, Malformed>,
-    ) -> Result<T, Malformed> {
-        let wrong = |problem: String| Malformed::new(Some(line), problem);
-        let uneven = || {
-            wrong(format!(
-                "has {} cells under {} columns; mend or remove it",
-                cells.len(),
-                self.header.names.len()
-            ))
+/// Calls `read` on each row. Extra `|` characters are assumed to be inside the `free_text` columns; a row
+/// is refused if that leaves more than one possible result.
+pub fn read_rows<T: PartialEq>(
+    table: &Table,
+    free_text: &[&str],
+    read: impl Fn(&Row) -> Result<T, Malformed>,
+) -> Vec<Result<T, Malformed>> {
+    let free: Vec<_> =
+        (0..table.header.names.len()).filter(|at| free_text.contains(&&*table.header.names[*at])).collect();
+    let is_short = |cells: usize| cells < table.header.names.len();
+    let count = |text: &str| text.split('|').count();
+    let lines = table.body.lines().zip(table.header.line + 1..);
+    let (mut lines, mut rows) =
+        (lines.filter(|(text, _)| !table.is_filler(&text.split('|').collect())).peekable(), Vec::new());
+    while let Some((first, line)) = lines.next() {
+        let (mut text, mut cells) = (first.to_owned(), count(first));
+        let goes_on = |cells: usize, next: &str| {
+            is_short(cells) && (is_short(count(next)) || cells > 1 && !starts_a_row(next))
         };
-        let ways = spreads(cells.len().checked_sub(self.header.names.len()).ok_or_else(uneven)?, free.len());
-        let unclear = || {
-            let names: Vec<_> = free.iter().map(|at| &*self.header.names[*at]).collect();
-            wrong(format!(
-                "has a | in one of {}, and it is not clear which; export only one of them",
-                names.join(", ")
-            ))
-        };
-        if ways.len() > MOST_TRIES {
-            return Err(unclear());
+        while let Some((next, _)) = lines.next_if(|(next, _)| goes_on(cells, next)) {
+            text.extend([" ", next]);
+            cells += count(next) - 1;
         }
-        let (mut found, mut problem) = (None, None);
-        for spread in ways {
-            let mut rest = cells.iter().copied();
-            let surplus = |column| free.iter().position(|at| *at == column).map_or(0, |at| spread[at]);
-            let cell = |column| rest.by_ref().take(1 + surplus(column)).collect::<Vec<_>>().join("|");
-            let record: StringRecord = (0..self.header.names.len()).map(cell).collect();
-            match read(&Row { table: self, record: &record, line }) {
-                Ok(reading) if found.as_ref().is_some_and(|other| *other != reading) => return Err(unclear()),
-                Ok(reading) => found = Some(reading),
-                Err(error) => _ = problem.get_or_insert(error),
-            }
-        }
-        found.ok_or_else(|| problem.unwrap_or_else(uneven))
+        rows.push(read_cells(table, &text.split('|').collect::<Vec<_>>(), line, &free, &read));
     }
+    rows
+}
+
+fn read_cells<T: PartialEq>(
+    table: &Table,
+    cells: &[&str],
+    line: u64,
+    free: &[usize],
+    read: &impl Fn(&Row) -> Result<T, Malformed>,
+) -> Result<T, Malformed> {
+    let wrong = |problem: String| Malformed::new(Some(line), problem);
+    let uneven = || {
+        wrong(format!(
+            "has {} cells under {} columns; mend or remove it",
+            cells.len(),
+            table.header.names.len()
+        ))
+    };
+    let ways = spreads(cells.len().checked_sub(table.header.names.len()).ok_or_else(uneven)?, free.len());
+    let unclear = || {
+        let names: Vec<_> = free.iter().map(|at| &*table.header.names[*at]).collect();
+        wrong(format!(
+            "has a | in one of {}, and it is not clear which; export only one of them",
+            names.join(", ")
+        ))
+    };
+    if ways.len() > MOST_TRIES {
+        return Err(unclear());
+    }
+    let (mut found, mut problem) = (None, None);
+    for spread in ways {
+        let mut rest = cells.iter().copied();
+        let surplus = |column| free.iter().position(|at| *at == column).map_or(0, |at| spread[at]);
+        let cell = |column| rest.by_ref().take(1 + surplus(column)).collect::<Vec<_>>().join("|");
+        let record: StringRecord = (0..table.header.names.len()).map(cell).collect();
+        match read(&Row::new(&table.header, &table.formats, &record, line)) {
+            Ok(reading) if found.as_ref().is_some_and(|other| *other != reading) => return Err(unclear()),
+            Ok(reading) => found = Some(reading),
+            Err(error) => _ = problem.get_or_insert(error),
+        }
+    }
+    found.ok_or_else(|| problem.unwrap_or_else(uneven))
 }
 
 /// Whether a line starts a new row rather than continuing a cell. A row starts with a job id, and so with a

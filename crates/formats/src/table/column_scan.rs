@@ -1,0 +1,40 @@
+//! Detection of the formats that each column of a table uses.
+
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+
+use super::cells::{content, reader};
+use super::column_format::Habit;
+use super::header::Header;
+use super::{dates, numbers};
+
+/// The formats found in each column. A column is scanned only when one of its cells first proves ambiguous.
+pub(super) struct ColumnScan<'a> {
+    body: &'a str,
+    separator: u8,
+    columns: Vec<OnceCell<BTreeSet<Habit>>>,
+}
+
+impl<'a> ColumnScan<'a> {
+    pub fn new(header: &Header, body: &'a str) -> Self {
+        Self { body, separator: header.separator, columns: vec![OnceCell::new(); header.names.len()] }
+    }
+
+    /// Whether any cell of the column at index `at` has this format.
+    pub fn shows(&self, at: usize, format: Habit) -> bool {
+        self.columns[at].get_or_init(|| self.scan(at)).contains(&format)
+    }
+
+    fn scan(&self, at: usize) -> BTreeSet<Habit> {
+        let mut formats = BTreeSet::new();
+        for record in reader(self.body, self.separator).records().flatten() {
+            if let Some(cell) = record.get(at).and_then(content) {
+                formats.extend(numbers::habits(cell).chain(dates::habit(cell)));
+                if !cell.starts_with('#') {
+                    formats.insert(Habit::Uncommented);
+                }
+            }
+        }
+        formats
+    }
+}
