@@ -178,7 +178,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn arrays_read_as_in_slurm_and_a_huge_one_is_refused_at_once() {
+    fn arrays_parse_as_in_slurm_and_a_huge_one_is_refused() {
         let array: Array = "1,3,10-20:5%2".parse().unwrap();
         assert_eq!((array.indices(), array.throttle), ([1, 3, 10, 15, 20].into(), Some(2)));
         assert_eq!(array.to_string().parse(), Ok(array));

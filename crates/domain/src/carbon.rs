@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::{Daily, Duration, Timestamp};
 
 /// The number of recent days that the estimate averages over.
-const DAYS_OF_HABIT: usize = 14;
+const DAYS_AVERAGED: usize = 14;
 /// A year of 52 whole weeks, so that going back a year keeps the day of the week.
 const YEAR_HOURS: i64 = 52 * 168;
 
@@ -38,28 +38,28 @@ impl Intensity {
 
     /// The hour of the data to use for `time`. If the data ended long before `time`, this is the same season
     /// of an earlier year, provided that the data covers it.
-    fn stand_in(&self, time: Timestamp) -> Option<i64> {
+    fn data_hour(&self, time: Timestamp) -> Option<i64> {
         let (hour, first, last) = (hour_of(time), *self.0.keys().next()?, *self.0.keys().next_back()?);
         let years = (hour - last + YEAR_HOURS - 1).div_euclid(YEAR_HOURS);
-        let is_stale = hour - last > 24 * DAYS_OF_HABIT as i64;
+        let is_stale = hour - last > 24 * DAYS_AVERAGED as i64;
         Some(Some(hour - years * YEAR_HOURS).filter(|earlier| is_stale && *earlier > first).unwrap_or(hour))
     }
 
     /// Estimates the intensity of the 24 hours from `now`. Each is the mean of the same hour on the latest
     /// days before `now`; no later data is used.
     pub fn coming_day(&self, now: Timestamp) -> Option<Daily> {
-        let hour = self.stand_in(now)?;
-        let recent = || self.0.range(..hour).rev().take(24 * DAYS_OF_HABIT);
+        let hour = self.data_hour(now)?;
+        let recent = || self.0.range(..hour).rev().take(24 * DAYS_AVERAGED);
         let overall = mean(recent().map(|(_, grams)| grams))?;
         Some(Daily::from_fn(|ahead| {
-            let alike = recent().filter(|(then, _)| (*then - hour).rem_euclid(24) == ahead as i64);
-            mean(alike.map(|(_, grams)| grams)).unwrap_or(overall)
+            let same_hour = recent().filter(|(then, _)| (*then - hour).rem_euclid(24) == ahead as i64);
+            mean(same_hour.map(|(_, grams)| grams)).unwrap_or(overall)
         }))
     }
 
     /// The intensity at `time`, for usage reports. If the data lacks that hour, this is the estimate for it.
     pub fn at(&self, time: Timestamp) -> Option<f64> {
-        let known = self.0.get(&self.stand_in(time)?).copied();
+        let known = self.0.get(&self.data_hour(time)?).copied();
         known.or_else(|| Some(self.coming_day(time)?.now()))
     }
 }
@@ -77,7 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn the_coming_day_is_like_the_days_before_and_never_like_those_after() {
+    fn the_estimate_uses_only_earlier_days() {
         let (start, year) = year();
 
         let day = year.coming_day(start + Duration::hours(4392 - 14)).unwrap();

@@ -117,10 +117,10 @@ impl Needs {
             return Err(Unfit::RegionNotAllowed);
         }
         self.check_jurisdiction(&region.jurisdictions, |residency| Unfit::OutsideResidency { residency })?;
-        let is_out_of_reach = |name: &&DatasetName| {
+        let is_unavailable = |name: &&DatasetName| {
             topology.dataset(name).and_then(|data| data.place_in(&region.name)).is_none()
         };
-        if let Some(dataset) = self.datasets.iter().find(is_out_of_reach) {
+        if let Some(dataset) = self.datasets.iter().find(is_unavailable) {
             return Err(Unfit::NoDataset { dataset: dataset.clone() });
         }
         let is_absent =

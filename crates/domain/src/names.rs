@@ -23,12 +23,12 @@ fn is_name(text: &str, longest: usize) -> bool {
 /// millions of names when it starts.
 ///
 /// An `Arc<String>` is half the size of an `Arc<str>`, which matters because a queued job has ten names.
-fn shared(name: &str) -> Arc<String> {
-    const MOST: usize = 16_384;
+fn intern(name: &str) -> Arc<String> {
+    const MAX_INTERNED: usize = 16_384;
     thread_local!(static KNOWN: RefCell<HashMap<String, Arc<String>>> = RefCell::default());
     KNOWN.with_borrow_mut(|known| {
         known.get(name).cloned().unwrap_or_else(|| {
-            if known.len() == MOST {
+            if known.len() == MAX_INTERNED {
                 known.clear();
             }
             known.entry(name.into()).or_insert(Arc::new(name.into())).clone()
@@ -72,7 +72,7 @@ macro_rules! name {
                 let expected = concat!(
                     "a name: up to ", $longest, " letters, digits, - and _, starting with a letter or digit"
                 );
-                is_name(&name, $longest).then(|| Self(shared(&name))).ok_or_else(|| ParseError::new(text, expected))
+                is_name(&name, $longest).then(|| Self(intern(&name))).ok_or_else(|| ParseError::new(text, expected))
             }
         }
 

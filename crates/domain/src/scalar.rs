@@ -26,12 +26,12 @@ where
     D: Deserializer<'de>,
     T: FromStr<Err = ParseError>,
 {
-    deserializer.deserialize_any(Word(PhantomData))
+    deserializer.deserialize_any(FromStrVisitor(PhantomData))
 }
 
-struct Word<T>(PhantomData<T>);
+struct FromStrVisitor<T>(PhantomData<T>);
 
-impl<T: FromStr<Err = ParseError>> Visitor<'_> for Word<T> {
+impl<T: FromStr<Err = ParseError>> Visitor<'_> for FromStrVisitor<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -280,9 +280,9 @@ impl JobSpec {
         ensure(self.shared_memory != Some(Bytes(0)), "shared_memory", "must be more than zero")?;
         ensure(self.mounts.len() <= 8, "mounts", "may name at most 8")?;
         self.mounts.iter().try_for_each(|(name, place)| {
-            let is_a_place = place.starts_with('/') && place.len() > 1 && is_made_of(place, "._-/");
+            let is_valid_path = place.starts_with('/') && place.len() > 1 && is_made_of(place, "._-/");
             ensure(
-                is_a_place,
+                is_valid_path,
                 &format!("mounts.{name}"),
                 "must be a path of letters, digits and ._-, such as /data; the cluster says whether it is writable",
             )
@@ -294,7 +294,7 @@ fn check_variable(table: &str, name: &str, value: &str) -> Result<(), Invalid> {
     let field = format!("{table}.{}", name.escape_debug());
     ensure(!name.is_empty() && !name.contains(['=', '\0']), &field, "needs a name without = or NUL")?;
     ensure(!value.contains('\0'), &field, "holds a NUL character")?;
-    let is_ours =
+    let is_reserved =
         name.starts_with("SUNWARD_") || ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].contains(&name);
-    ensure(!is_ours, &field, "is set by Sunward; remove it")
+    ensure(!is_reserved, &field, "is set by Sunward; remove it")
 }

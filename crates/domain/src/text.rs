@@ -80,7 +80,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_cannot_drive_the_terminal() {
+    fn control_characters_are_escaped() {
         assert_eq!(plain("a\x1b[2J\nb\u{202e}日本"), "a\\u{1b}[2J\\nb\\u{202e}日本");
     }
 

@@ -28,10 +28,10 @@ const JOB_COLUMNS: [&str; 13] = [
     "data_gb",
 ];
 const SECOND: Duration = Duration::seconds(1);
-pub(crate) const LONGEST_RUN: Duration = Duration::hours(366 * 24);
-pub(crate) const MOST_NODES: u32 = 1024;
-pub(crate) const MOST_GPUS_PER_NODE: u64 = 64;
-pub(crate) const MOST_GB: f64 = 1e6;
+pub(crate) const MAX_RUN_TIME: Duration = Duration::hours(366 * 24);
+pub(crate) const MAX_NODES: u32 = 1024;
+pub(crate) const MAX_GPUS_PER_NODE: u64 = 64;
+pub(crate) const MAX_GB: f64 = 1e6;
 /// The longest period of arrivals that a scenario may cover.
 pub const MAX_SPAN: Duration = Duration::hours(24 * 400);
 
@@ -107,7 +107,7 @@ pub fn jobs_file(jobs: &[JobRow]) -> String {
 }
 
 pub(crate) fn gigabytes(row: &Row, column: &str) -> Result<u64, Malformed> {
-    Ok((row.number(column, MOST_GB)?.unwrap_or(0.0) * 1e9).round() as u64)
+    Ok((row.number(column, MAX_GB)?.unwrap_or(0.0) * 1e9).round() as u64)
 }
 
 /// Reads one region's jobs from a jobs file, as history for that region's estimates and forecasts.
@@ -158,18 +158,18 @@ fn read_rows(
 
 fn read_job(row: &Row, topology: &Topology) -> Result<JobRow, Malformed> {
     let number = |column, most| row.require(column, |row, column| row.number(column, most));
-    let seconds = |column| number(column, LONGEST_RUN.per(SECOND)).map(|seconds| SECOND * seconds);
-    let region: RegionName = row.require("region", Row::word)?;
+    let seconds = |column| number(column, MAX_RUN_TIME.per(SECOND)).map(|seconds| SECOND * seconds);
+    let region: RegionName = row.require("region", Row::parse)?;
     topology.known_region(&region).map_err(|problem| row.error("region", problem))?;
     Ok(JobRow {
-        id: row.require("id", Row::word)?,
+        id: row.require("id", Row::parse)?,
         submit: row.require("submit", Row::time)?,
         region,
-        team: row.require("team", Row::word)?,
-        class: row.require("class", Row::word)?,
-        nodes: row.require("nodes", |row, column| row.count(column, MOST_NODES))? as u16,
+        team: row.require("team", Row::parse)?,
+        class: row.require("class", Row::parse)?,
+        nodes: row.require("nodes", |row, column| row.count(column, MAX_NODES))? as u16,
         gpus_per_node: Gpus::from_milli(
-            (number("gpus_per_node", MOST_GPUS_PER_NODE as f64)? * 1000.0).round() as u64,
+            (number("gpus_per_node", MAX_GPUS_PER_NODE as f64)? * 1000.0).round() as u64,
         ),
         runtime: seconds("runtime_s")?,
         time_limit: seconds("time_limit_s")?,

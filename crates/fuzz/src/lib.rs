@@ -36,17 +36,17 @@ const SAMPLES: [(&str, &[u8]); 5] = [
 ];
 
 /// A temporary folder with a valid scenario, in which one file at a time is replaced with the input.
-pub struct Bench(TempDir);
+pub struct Harness(TempDir);
 
-impl Default for Bench {
+impl Default for Harness {
     fn default() -> Self {
-        let bench = Self(TempDir::new().expect("a temporary folder"));
-        SAMPLES.iter().for_each(|(name, content)| _ = bench.write(name, content));
-        bench
+        let harness = Self(TempDir::new().expect("a temporary folder"));
+        SAMPLES.iter().for_each(|(name, content)| _ = harness.write(name, content));
+        harness
     }
 }
 
-impl Bench {
+impl Harness {
     /// Runs one parser on `input`, and returns whether it accepted the input. `parser` is the name of a
     /// folder in `samples`.
     pub fn read(&self, parser: &str, input: &[u8]) -> bool {
@@ -87,7 +87,7 @@ impl Bench {
 
     fn write(&self, name: &str, content: &[u8]) -> PathBuf {
         let path = self.0.path().join(name);
-        std::fs::write(&path, content).expect("room in the temporary folder");
+        std::fs::write(&path, content).expect("the temporary folder is writable");
         path
     }
 
@@ -114,14 +114,14 @@ impl Bench {
     }
 }
 
-fn survives_writing<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) {
+fn assert_round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) {
     let json = serde_json::to_string(value).expect("plain data");
     assert_eq!(serde_json::from_str::<T>(&json).as_ref().map_err(ToString::to_string), Ok(value), "{json}");
 }
 
 fn read_word(word: &str) -> bool {
     fn read<T: FromStr<Err: Display> + Serialize + DeserializeOwned + PartialEq + Debug>(word: &str) -> bool {
-        word.parse::<T>().map(|value| survives_writing(&value)).map_err(|error| error.to_string()).is_ok()
+        word.parse::<T>().map(|value| assert_round_trip(&value)).map_err(|error| error.to_string()).is_ok()
     }
     let parsers = [
         read::<Duration>,
@@ -152,7 +152,7 @@ fn admit(spec: JobSpec) {
     let owner = Owner { team: policy.teams[0].name.clone(), user: policy.teams[0].users[0].clone() };
     let job = Job::new(id, owner, spec, &policy, NOW);
     job.needs(&policy).shape.total_gpus();
-    survives_writing(&job);
+    assert_round_trip(&job);
 }
 
 fn read_request(json: &[u8]) -> bool {
@@ -174,9 +174,9 @@ fn read_series(path: &Path) -> Option<Series> {
 }
 
 /// An in-memory store that reports no chunk as missing.
-struct Listing(RefCell<Vec<Bytes>>);
+struct MemoryStore(RefCell<Vec<Bytes>>);
 
-impl Store for Listing {
+impl Store for MemoryStore {
     async fn missing(&self, _: &[Digest]) -> Result<Vec<Digest>, Error> {
         Ok(Vec::new())
     }
@@ -195,7 +195,7 @@ fn read_manifest(json: &[u8]) -> bool {
     let root = Bytes::from(format!(r#"{{"version": 1, "manifest": ["{}"]}}"#, digest(json)));
     let (files, store) = (
         FileSet { root: digest(&root), bytes: 10 },
-        Listing(vec![root, Bytes::copy_from_slice(json)].into()),
+        MemoryStore(vec![root, Bytes::copy_from_slice(json)].into()),
     );
     futures::executor::block_on(sunward_files::merge(
         &store,

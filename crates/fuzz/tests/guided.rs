@@ -4,11 +4,11 @@
 
 use std::sync::LazyLock;
 
-use sunward_fuzz::Bench;
+use sunward_fuzz::Harness;
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("SUNWARD_PARSER").unwrap());
-static BENCH: LazyLock<Bench> = LazyLock::new(Bench::default);
+static HARNESS: LazyLock<Harness> = LazyLock::new(Harness::default);
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    BENCH.read(&PARSER, input);
+    HARNESS.read(&PARSER, input);
 });

@@ -7,9 +7,9 @@ use std::path::Path;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use sunward_fuzz::Bench;
+use sunward_fuzz::Harness;
 
-const EDGES: [&str; 12] = [
+const EDGE_VALUES: [&str; 12] = [
     "0",
     "-1",
     "65536",
@@ -24,14 +24,14 @@ const EDGES: [&str; 12] = [
     "9999-12-31T23:59:60Z",
 ];
 
-fn damage(sample: &[u8], random: &mut ChaCha8Rng) -> Vec<u8> {
+fn mutate(sample: &[u8], random: &mut ChaCha8Rng) -> Vec<u8> {
     let mut input = sample.to_vec();
     for _ in 0..random.random_range(1..4) {
         let start = random.random_range(0..=input.len());
         let end = input.len().min(start + random.random_range(0..6));
         let elsewhere = random.random_range(0..sample.len());
         let replacement = match random.random() {
-            true => EDGES.choose(random).unwrap().as_bytes(),
+            true => EDGE_VALUES.choose(random).unwrap().as_bytes(),
             false => &sample[elsewhere..sample.len().min(elsewhere + end - start)],
         };
         input.splice(start..end, replacement.iter().copied());
@@ -40,8 +40,8 @@ fn damage(sample: &[u8], random: &mut ChaCha8Rng) -> Vec<u8> {
 }
 
 #[test]
-fn every_parser_gives_its_verdict_on_its_samples_and_outlasts_damage_to_them() {
-    let (bench, mut random) = (Bench::default(), ChaCha8Rng::seed_from_u64(0));
+fn every_parser_handles_its_samples_and_mutations_of_them() {
+    let (harness, mut random) = (Harness::default(), ChaCha8Rng::seed_from_u64(0));
     let names = |folder: &Path| {
         let mut names: Vec<_> = fs::read_dir(folder)
             .unwrap()
@@ -55,10 +55,10 @@ fn every_parser_gives_its_verdict_on_its_samples_and_outlasts_damage_to_them() {
         for name in names(&samples.join(&parser)) {
             let sample = fs::read(samples.join(&parser).join(&name)).unwrap();
 
-            assert_eq!(bench.read(&parser, &sample), !name.starts_with("refused"), "{parser}/{name}");
+            assert_eq!(harness.read(&parser, &sample), !name.starts_with("refused"), "{parser}/{name}");
 
-            for input in (0..200).map(|_| damage(&sample, &mut random)) {
-                let outcome = std::panic::catch_unwind(|| bench.read(&parser, &input));
+            for input in (0..200).map(|_| mutate(&sample, &mut random)) {
+                let outcome = std::panic::catch_unwind(|| harness.read(&parser, &input));
                 assert!(outcome.is_ok(), "{parser}: {:?}", String::from_utf8_lossy(&input));
             }
         }

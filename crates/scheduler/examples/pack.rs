@@ -51,7 +51,7 @@ fn cpus_and_memory(row: &Row) -> Result<(Cpus, Bytes), Malformed> {
 fn read_fleet(path: &Path) -> Result<Fleet, FileError> {
     let mut models = HashMap::new();
     let nodes = read_table(path, &["sn", "cpu_milli", "memory_mib", "gpu", "model"], |row| {
-        let (name, (cpus, memory)): (NodeName, _) = (row.require("sn", Row::word)?, cpus_and_memory(row)?);
+        let (name, (cpus, memory)): (NodeName, _) = (row.require("sn", Row::parse)?, cpus_and_memory(row)?);
         if models.insert(name.clone(), row.text("model").unwrap_or_default().to_lowercase()).is_some() {
             return Err(row.error("sn", format!("{name} is there twice")));
         }

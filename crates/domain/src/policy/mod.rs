@@ -404,15 +404,15 @@ impl Document for Policy {
     fn check(&self) -> Result<(), Invalid> {
         ensure(!self.teams.is_empty(), "team", "must be given at least once")?;
         let operators: BTreeSet<_> = self.operators.iter().collect();
-        let is_a_set = !operators.is_empty() && operators.len() == self.operators.len();
-        ensure(is_a_set, "operators", "needs at least one name, and each name once")?;
+        let is_valid = !operators.is_empty() && operators.len() == self.operators.len();
+        ensure(is_valid, "operators", "needs at least one name, and each name once")?;
         let mut names = BTreeSet::new();
         for Team { name, users, admins, weight, projects, user_weights, .. } in &self.teams {
             let field = format!("team {name}");
             ensure(names.insert(name), &field, "is given twice; merge the two")?;
             ensure(name.as_str() != "operator", &field, "has a name that Sunward uses itself; rename it")?;
-            let is_a_set = !users.is_empty() && users.iter().collect::<BTreeSet<_>>().len() == users.len();
-            ensure(is_a_set, &field, "needs at least one user, and each user once")?;
+            let is_valid = !users.is_empty() && users.iter().collect::<BTreeSet<_>>().len() == users.len();
+            ensure(is_valid, &field, "needs at least one user, and each user once")?;
             ensure(
                 admins.iter().all(|user| users.contains(user)),
                 &field,
@@ -432,9 +432,9 @@ impl Document for Policy {
         }
         ensure(self.webhooks.len() <= 100, "webhook", "may be given at most 100 times")?;
         self.webhooks.iter().try_for_each(|webhook| webhook.check(self))?;
-        let lasts_a_while =
+        let has_valid_length =
             |window: &Window| (Duration::seconds(1)..=Duration::hours(6 * 24)).contains(&window.lasts);
-        ensure(self.maintenance.iter().all(lasts_a_while), "maintenance.lasts", "must be from 1s to 6d")?;
+        ensure(self.maintenance.iter().all(has_valid_length), "maintenance.lasts", "must be from 1s to 6d")?;
         let Self { jobs, planner, timing, .. } = self;
         let periods = [
             ("queue.half_life", self.queue.half_life),

@@ -32,8 +32,8 @@ pub struct Webhook {
 impl Webhook {
     pub(super) fn check(&self, policy: &Policy) -> Result<(), Invalid> {
         let field = |name: &str| format!("webhook {}: {name}", self.name);
-        let namesakes = policy.webhooks.iter().filter(|other| other.name == self.name);
-        ensure(namesakes.count() == 1, &field("name"), "is used twice; rename one")?;
+        let same_name = policy.webhooks.iter().filter(|other| other.name == self.name);
+        ensure(same_name.count() == 1, &field("name"), "is used twice; rename one")?;
         let is_web = |url: &String| ["http://", "https://"].iter().any(|scheme| url.starts_with(scheme));
         ensure(self.url.as_ref().is_none_or(is_web), &field("url"), "must begin with https:// or http://")?;
         self.teams.iter().flatten().try_for_each(|team| {

@@ -51,9 +51,9 @@ impl Dataset {
         for (name, places) in [("replicas", &self.replicas), ("prefetch_to", &self.prefetch_to)] {
             for (region, place) in places {
                 topology.check_region_name(region, &field(name))?;
-                let is_a_place = (1..=500).contains(&place.len()) && !place.contains('\0');
+                let is_valid_location = (1..=500).contains(&place.len()) && !place.contains('\0');
                 ensure(
-                    is_a_place,
+                    is_valid_location,
                     &field(name),
                     format!("needs a path or URL for {region}, of up to 500 bytes"),
                 )?;

@@ -114,9 +114,9 @@ impl Region {
     }
 
     pub(super) fn check_direct(&self, is_direct: bool, field: &str) -> Result<(), Invalid> {
-        let mend =
+        let problem =
             format!("needs a bucket or a shared folder; give region {} a `store`, or remove it", self.name);
-        ensure(!is_direct || self.store.is_some(), field, mend)
+        ensure(!is_direct || self.store.is_some(), field, problem)
     }
 }
 
@@ -143,7 +143,7 @@ impl Cluster {
             ensure(names.len() == self.nodes as usize, &field("node_names"), problem)?;
             for name in names {
                 let stem = name.stem_and_number().map_or(name.as_str(), |(stem, _)| stem);
-                let is_anothers = |other: &Self| {
+                let clashes = |other: &Self| {
                     other.name.as_str() == name.as_str()
                         || (other.name.as_str() == stem && other.name != self.name)
                 };
@@ -151,16 +151,12 @@ impl Cluster {
                     "has {name}, which looks like a site, a cluster or another cluster's node; rename it"
                 );
                 let is_a_site = [region.name.as_str(), "hub", "global"].contains(&name.as_str());
-                ensure(
-                    !is_a_site && !region.clusters.iter().any(is_anothers),
-                    &field("node_names"),
-                    problem,
-                )?;
+                ensure(!is_a_site && !region.clusters.iter().any(clashes), &field("node_names"), problem)?;
             }
         }
         self.mounts.iter().try_for_each(|(name, Mount { path, .. })| {
-            let is_a_place = path.is_absolute() && !path.to_string_lossy().contains(':');
-            ensure(is_a_place, &field(&format!("mounts.{name}")), "needs an absolute path with no colon")
+            let is_valid_path = path.is_absolute() && !path.to_string_lossy().contains(':');
+            ensure(is_valid_path, &field(&format!("mounts.{name}")), "needs an absolute path with no colon")
         })
     }
 }
@@ -170,7 +166,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_most_exact_account_counts() {
+    fn the_most_specific_account_applies() {
         let accounts: Accounts =
             serde_json::from_str(r#"{"a.b": "one", "a": "svc-{team}", "*": "{user}"}"#).unwrap();
         let of = |team: &str, user: &str| {

@@ -30,7 +30,7 @@ pub(super) fn read_series(
     if times.has_local {
         repairs.push(format!("times without an offset are read as {}", calendar.timezone()));
     }
-    if let Some(time) = times.doubtful() {
+    if let Some(time) = times.ambiguous_time() {
         repairs.push(format!(
             "the clocks show {time} twice and the rows are out of order, so that hour may be misplaced; \
                  write the times with UTC offsets"

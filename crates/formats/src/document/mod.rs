@@ -1,7 +1,7 @@
 //! Readers for the TOML, YAML and JSON files and requests that people write. Errors name the line or field,
 //! and the fix.
 
-mod mends;
+mod hints;
 mod text;
 
 use std::fmt;
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use sunward_domain::validation::Document;
 use sunward_domain::{Policy, Topology};
 
-use self::mends::{with_mend, with_suggestion};
+use self::hints::{with_hint, with_suggestion};
 
 pub use self::text::{decode, read_export, read_text};
 
@@ -46,7 +46,7 @@ pub struct FileError {
 pub fn from_toml<T: Document>(text: &str) -> Result<T, Malformed> {
     checked(toml::from_str(text).map_err(|error| {
         let line = error.span().map(|span| 1 + text[..span.start].matches('\n').count() as u64);
-        with_mend(text, line, error.message())
+        with_hint(text, line, error.message())
     })?)
 }
 
@@ -69,7 +69,7 @@ pub fn from_yaml<T: Document>(text: &str) -> Result<T, Malformed> {
             }
             what => what,
         };
-        with_mend(text, line, message)
+        with_hint(text, line, message)
     })?)
 }
 
@@ -109,9 +109,9 @@ mod tests {
 
     #[test]
     fn an_unknown_field_is_refused_with_the_nearest_known_one() {
-        let mend = "unknown field `gpu`; the nearest known one is `gpus`";
-        assert_eq!(yaml_error("command: [a]\ngpu: 2\n"), format!("line 2: {mend}"));
-        assert_eq!(from_json::<JobSpec>(br#"{"gpu": 2}"#).unwrap_err().to_string(), mend);
+        let hint = "unknown field `gpu`; the nearest known one is `gpus`";
+        assert_eq!(yaml_error("command: [a]\ngpu: 2\n"), format!("line 2: {hint}"));
+        assert_eq!(from_json::<JobSpec>(br#"{"gpu": 2}"#).unwrap_err().to_string(), hint);
         assert_eq!(
             from_toml::<Policy>("\n[planer]\n").unwrap_err().to_string(),
             "line 2: unknown field `planer`; the nearest known one is `planner`"
@@ -126,15 +126,15 @@ mod tests {
     }
 
     #[test]
-    fn a_batch_script_and_a_bare_null_are_named_for_what_they_are() {
+    fn a_batch_script_and_a_bare_null_get_their_own_messages() {
         assert!(yaml_error("#!/bin/bash\n#SBATCH -N 2\nsrun train\n").contains("this is a script"));
         assert!(yaml_error("command: [echo, null]").contains("put it in quotes"));
     }
 
     #[test]
-    fn a_slip_of_typing_is_named_with_its_mend() {
+    fn a_typing_mistake_gets_a_hint() {
         let toml_error = |line: &str| from_toml::<Topology>(&format!("[[region]]\n{line}\n")).unwrap_err();
-        for (line, mend) in [
+        for (line, hint) in [
             ("name\u{a0}= 'a'", "no-break space"),
             ("name = “a”", "straight quotes"),
             ("```", "code fence"),
@@ -142,15 +142,15 @@ mod tests {
             ("usd_per_gpu_hour = 1,5 # list price", "decimal point"),
         ] {
             let error = toml_error(line);
-            assert!(error.line == Some(2) && error.message.contains(mend), "{error}");
+            assert!(error.line == Some(2) && error.message.contains(hint), "{error}");
         }
-        for (text, mend) in [
+        for (text, hint) in [
             ("env:\n\tA: b\n", "indent with spaces"),
             ("gpus: 1\ngpus: 2\n", "line 2: `gpus` is there twice; keep one"),
             ("gpus: 1\n---\ngpus: 2\n", "keep one in a file"),
             ("retries: \"2\"\n", "without quotes"),
         ] {
-            assert!(yaml_error(text).contains(mend), "{}", yaml_error(text));
+            assert!(yaml_error(text).contains(hint), "{}", yaml_error(text));
         }
     }
 

@@ -52,8 +52,8 @@ fn check_size(bytes: u64, max_bytes: u64) -> Result<(), String> {
 /// Decodes UTF-8 or, given a byte-order mark, UTF-16, and converts all line endings to `\n`. Returns the
 /// text, and whether any invalid bytes were replaced.
 pub fn decode(bytes: &[u8]) -> (String, bool) {
-    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
-    (text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"), is_damaged)
+    let (text, _, had_errors) = encoding_rs::UTF_8.decode(bytes);
+    (text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"), had_errors)
 }
 
 #[cfg(test)]
@@ -61,7 +61,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_mark_and_line_end_gives_the_same_text() {
+    fn every_encoding_and_line_ending_gives_the_same_text() {
         let saved = "\u{feff}é\r\nb\rc\n";
         let utf16 = |bytes: fn(u16) -> [u8; 2]| saved.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
         for bytes in [saved.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {

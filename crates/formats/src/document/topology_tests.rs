@@ -46,9 +46,9 @@ fn a_latency_without_a_unit_is_not_taken_for_minutes() {
 }
 
 #[test]
-fn what_a_deployment_could_not_use_is_named() {
+fn settings_that_a_deployment_cannot_use_are_refused() {
     let owned = SPOT.replace("Spot", "owned");
-    for (fields, complaint) in [
+    for (fields, expected) in [
         ("host = 'nats.example.net:4222'".into(), "with no port"),
         ("store = 's3://key:secret@bucket'".into(), "with no login"),
         (format!("{owned}direct_store = true"), "a `store`, or remove it"),
@@ -61,8 +61,8 @@ fn what_a_deployment_could_not_use_is_named() {
         (format!("{owned}mounts.data = {{ path = 'data' }}"), "absolute path"),
         (format!("{SPOT}provider = {{ kind = 'kubernetes', imag = 'x' }}"), "nearest known one is `image`"),
     ] {
-        let said = error(&format!("{REGION}{fields}"));
-        assert!(said.contains(complaint), "{said}");
+        let message = error(&format!("{REGION}{fields}"));
+        assert!(message.contains(expected), "{message}");
     }
 }
 

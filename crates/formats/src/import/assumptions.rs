@@ -6,9 +6,9 @@ use std::str::FromStr;
 
 use sunward_domain::{Class, Duration, Gpus, RegionName, Timestamp};
 
-use super::{Assumed, Fate, Run, Skipped};
+use super::{Assumed, Run, RunState, Skipped};
 use crate::jobs::JobRow;
-use crate::jobs::{LONGEST_RUN, MOST_GB, MOST_GPUS_PER_NODE, MOST_NODES};
+use crate::jobs::{MAX_GB, MAX_GPUS_PER_NODE, MAX_NODES, MAX_RUN_TIME};
 
 #[derive(Debug, Clone)]
 pub struct Assumptions {
@@ -48,15 +48,15 @@ impl Assumptions {
     /// `run.assumed`.
     pub(super) fn complete(&self, run: &mut Run, region: Option<&RegionName>) -> Result<JobRow, Skipped> {
         match run {
-            Run { fate: Fate::Unfinished | Fate::Requeued, .. } => return Err(Skipped::Unfinished),
+            Run { state: RunState::Unfinished | RunState::Requeued, .. } => return Err(Skipped::Unfinished),
             Run { ran: Duration::ZERO, .. } => return Err(Skipped::NeverRan),
             Run { gpus, .. } if gpus.milli() == 0 => return Err(Skipped::NoGpus),
             _ => {}
         }
         let (nodes, gpus_per_node) = self.shape(run);
-        if nodes > MOST_NODES.into()
-            || gpus_per_node > Gpus::whole(MOST_GPUS_PER_NODE)
-            || run.ran > LONGEST_RUN
+        if nodes > MAX_NODES.into()
+            || gpus_per_node > Gpus::whole(MAX_GPUS_PER_NODE)
+            || run.ran > MAX_RUN_TIME
         {
             return Err(Skipped::TooLarge);
         }
@@ -64,7 +64,7 @@ impl Assumptions {
         let deadline = run.deadline.unwrap_or_else(|| self.deadline(run, class, time_limit));
         let (checkpoint_bytes, data_bytes) = self.sizes(run, class);
         Ok(JobRow {
-            id: as_word(&run.id, 100, "-_+.#"),
+            id: sanitize(&run.id, 100, "-_+.#"),
             submit: run.submit,
             region: region.cloned().unwrap_or_else(|| as_name(run.cluster.as_deref().unwrap_or("home"))),
             team: as_name(run.team.as_deref().unwrap_or("default")),
@@ -100,7 +100,7 @@ impl Assumptions {
             // the run time. Double an assumed limit.
             limit = if run.limit.is_some() { run.ran } else { limit + limit };
         }
-        limit.min(LONGEST_RUN)
+        limit.min(MAX_RUN_TIME)
     }
 
     fn class(&self, run: &mut Run) -> Class {
@@ -136,7 +136,7 @@ impl Assumptions {
         run.assumed.extend(
             (may_move && run.checkpoint_bytes.and(run.data_bytes).is_none()).then_some(Assumed::Sizes),
         );
-        let bytes = |gb: f64| if may_move { (gb.min(MOST_GB) * 1e9) as u64 } else { 0 };
+        let bytes = |gb: f64| if may_move { (gb.min(MAX_GB) * 1e9) as u64 } else { 0 };
         (
             run.checkpoint_bytes.unwrap_or(bytes(self.checkpoint_gb_per_gpu * run.gpus.as_f64())),
             run.data_bytes.unwrap_or(bytes(self.data_gb)),
@@ -146,7 +146,7 @@ impl Assumptions {
 
 /// Reduces `text` to at most `longest` ASCII letters, digits and `marks`. The result starts with a letter or
 /// digit, so a spreadsheet cannot take it for a formula.
-fn as_word(text: &str, longest: usize, marks: &str) -> String {
+fn sanitize(text: &str, longest: usize, marks: &str) -> String {
     let lead = (!text.starts_with(|c: char| c.is_ascii_alphanumeric())).then_some('x');
     let plain = |c: char| match c {
         _ if c.is_ascii_alphanumeric() || marks.contains(c) => c.to_string(),
@@ -161,5 +161,5 @@ fn as_word(text: &str, longest: usize, marks: &str) -> String {
 }
 
 fn as_name<Name: FromStr<Err: std::fmt::Debug>>(text: &str) -> Name {
-    as_word(&text.to_lowercase(), 40, "-_").parse().expect("it has been made a name")
+    sanitize(&text.to_lowercase(), 40, "-_").parse().expect("it has been made a name")
 }

@@ -4,10 +4,10 @@
 use sunward_domain::demand::Tz;
 use sunward_domain::{Duration, Gpus, Timestamp};
 
-use super::{Assumed, Fate, Reading, Run, Skipped};
+use super::{Assumed, ParsedRow, Run, RunState, Skipped};
 use crate::document::Malformed;
 use crate::jobs::gigabytes;
-use crate::table::{LocalTimes, Row, Table, unquoted};
+use crate::table::{CsvTable, LocalTimes, Row, unquoted};
 
 const SACCT: &str = "sacct --allusers --allocations --duplicates --parsable2 --starttime now-30days \
     --format JobID,Account,Partition,QOS,State,Submit,Start,Elapsed,Timelimit,NNodes,AllocTRES,JobName > jobs.txt";
@@ -39,64 +39,65 @@ const FREE_TEXT: &[&str] = &[
     "stdout",
     "stderr",
 ];
-const MOST_SECONDS: f64 = 4e9;
+const MAX_SECONDS: f64 = 4e9;
 /// The latest plausible time: the start of the year 2100.
 const LATEST: Timestamp = Timestamp::from_millis(4_102_444_800_000);
 
 /// Parses every row, and returns the rows with the name of the detected format.
-pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<Reading>), Malformed> {
+pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<ParsedRow>), Malformed> {
     let is_ruler = |line: &str| line.contains("- -") && line.chars().all(|c| "- ".contains(c));
     if let Some(line) = text.lines().take(5).position(is_ruler) {
         let problem = "this is a table aligned for people, which cuts cells short and may lack columns";
         return Err(Malformed::new(Some(line as u64 + 1), format!("{problem}; run\n  {SACCT}")));
     }
     let (ran, gpus) = ([RAN, RAN_SECONDS, END].concat(), [GPUS, TRES, &["gpus_per_node"]].concat());
-    let table = Table::find(text, &[SUBMIT, &ran, &gpus]).map_err(|problem| {
+    let table = CsvTable::find(text, &[SUBMIT, &ran, &gpus]).map_err(|problem| {
         Malformed::new(problem.line, format!("{}; for Slurm, run\n  {SACCT}", problem.message))
     })?;
     let is_slurm = table.has_any(SLURM_ID);
     let read = |row: &Row| match read_row(row, zone, is_slurm) {
-        Err(_) if row.is_total() => Ok(Reading::Skipped(Skipped::Total, row.line())),
-        reading => reading,
+        Err(_) if row.is_total() => Ok(ParsedRow::Skipped(Skipped::Total, row.line())),
+        parsed => parsed,
     };
-    let readings = match is_slurm && table.is_barred() {
+    let parsed_rows = match is_slurm && table.is_unquoted_with_pipes() {
         true => unquoted::read_rows(&table, FREE_TEXT, read),
         false => table.read(|row| Ok(read(row)))?,
     };
-    let readings = readings.into_iter().map(|reading| reading.unwrap_or_else(Reading::Unreadable));
-    Ok((if is_slurm { "sacct" } else { "CSV" }, readings.collect()))
+    let parsed_rows = parsed_rows.into_iter().map(|parsed| parsed.unwrap_or_else(ParsedRow::Unreadable));
+    Ok((if is_slurm { "sacct" } else { "CSV" }, parsed_rows.collect()))
 }
 
 /// The name and text of the first of `columns` that has a known value in this row.
-fn filled<'a>(row: &'a Row, columns: &[&'static str]) -> Option<(&'static str, &'a str)> {
+fn first_value<'a>(row: &'a Row, columns: &[&'static str]) -> Option<(&'static str, &'a str)> {
     let is_known = |cell: &&str| !["unknown", "invalid"].iter().any(|word| cell.eq_ignore_ascii_case(word));
     columns.iter().find_map(|column| Some((*column, row.text(column).filter(is_known)?)))
 }
 
-fn read_row(row: &Row, zone: Tz, is_slurm: bool) -> Result<Reading, Malformed> {
-    let cell = |columns| filled(row, columns).map(|(_, cell)| cell.to_owned());
+fn read_row(row: &Row, zone: Tz, is_slurm: bool) -> Result<ParsedRow, Malformed> {
+    let cell = |columns| first_value(row, columns).map(|(_, cell)| cell.to_owned());
     let id = cell(ID).unwrap_or_else(|| row.line().to_string());
     if is_slurm && id.contains('.') {
-        return Ok(Reading::Skipped(Skipped::Step, row.line()));
+        return Ok(ParsedRow::Skipped(Skipped::Step, row.line()));
     }
     let mut assumed = Vec::new();
     let mut time = |columns| read_time(row, columns, zone, &mut assumed);
     let (submit, start, end, deadline) = (time(SUBMIT)?, time(START)?, time(END)?, time(&["deadline"])?);
     let bytes = |column| row.has_any(&[column]).then(|| gigabytes(row, column)).transpose();
     let ran = read_run_time(row, start.zip(end), &mut assumed)?;
-    let nodes = filled(row, NODES).map(|(column, _)| read_nodes(row, column)).transpose()?;
-    let nodes =
-        nodes.or_else(|| amount_in(filled(row, TRES)?.1, "node")?.parse().ok()).filter(|nodes| *nodes > 0);
+    let nodes = first_value(row, NODES).map(|(column, _)| read_nodes(row, column)).transpose()?;
+    let nodes = nodes
+        .or_else(|| amount_in(first_value(row, TRES)?.1, "node")?.parse().ok())
+        .filter(|nodes| *nodes > 0);
     let is_open = row.has_any(END) && end.is_none() && start.is_some();
     let run = Run {
         line: row.line(),
         cluster: cell(&["region", "cluster"]),
         team: cell(TEAM),
-        submit: submit.ok_or_else(|| row.empty(row.first_of(SUBMIT)))?,
+        submit: submit.ok_or_else(|| row.empty_error(row.first_of(SUBMIT)))?,
         start,
         ran,
-        fate: cell(&["state", "status"])
-            .map_or(if is_open { Fate::Unfinished } else { Fate::Ended }, |state| fate_of(&state)),
+        state: cell(&["state", "status"])
+            .map_or(if is_open { RunState::Unfinished } else { RunState::Ended }, |state| run_state(&state)),
         limit: read_limit(row)?,
         nodes,
         gpus: read_gpus(row, nodes)?,
@@ -105,7 +106,7 @@ fn read_row(row: &Row, zone: Tz, is_slurm: bool) -> Result<Reading, Malformed> {
             .join(" "),
         name: cell(&["jobname", "name", "job_name"]).unwrap_or_default(),
         is_task: is_slurm && id.contains('_'),
-        class: row.word("class")?,
+        class: row.parse("class")?,
         deadline: row.has_any(&["deadline"]).then_some(deadline),
         residency: cell(&["residency"]),
         checkpoint_bytes: bytes("checkpoint_gb")?,
@@ -113,7 +114,7 @@ fn read_row(row: &Row, zone: Tz, is_slurm: bool) -> Result<Reading, Malformed> {
         id,
         assumed,
     };
-    Ok(Reading::Run(run.into()))
+    Ok(ParsedRow::Run(run.into()))
 }
 
 fn read_time(
@@ -122,7 +123,7 @@ fn read_time(
     zone: Tz,
     assumed: &mut Vec<Assumed>,
 ) -> Result<Option<Timestamp>, Malformed> {
-    let Some((column, _)) = filled(row, columns) else { return Ok(None) };
+    let Some((column, _)) = first_value(row, columns) else { return Ok(None) };
     let mut times = LocalTimes::new(zone);
     let time = times.read(row, column)?;
     if times.has_local && !assumed.contains(&Assumed::TimeZone) {
@@ -133,7 +134,7 @@ fn read_time(
 }
 
 fn seconds(row: &Row, column: &str) -> Result<Duration, Malformed> {
-    Ok(Duration::seconds(1) * row.number(column, MOST_SECONDS)?.unwrap_or(0.0))
+    Ok(Duration::seconds(1) * row.number(column, MAX_SECONDS)?.unwrap_or(0.0))
 }
 
 fn is_bare_number(cell: &str) -> bool {
@@ -142,14 +143,14 @@ fn is_bare_number(cell: &str) -> bool {
 
 /// Reads a duration. `1:30` is refused unless the file is from Slurm, because it means a minute and a half to
 /// Slurm but an hour and a half to a spreadsheet.
-fn read_length(row: &Row, column: &str, cell: &str) -> Result<Duration, Malformed> {
-    let is_slurms = row.has_any(SLURM_ID) || row.has_any(TRES);
-    if !is_slurms && cell.matches(':').count() == 1 && !cell.contains('-') {
+fn read_duration(row: &Row, column: &str, cell: &str) -> Result<Duration, Malformed> {
+    let is_slurm = row.has_any(SLURM_ID) || row.has_any(TRES);
+    if !is_slurm && cell.matches(':').count() == 1 && !cell.contains('-') {
         return Err(
-            row.refusal(column, "may be hours and minutes, or minutes and seconds; write it as 1:30:00")
+            row.value_error(column, "may be hours and minutes, or minutes and seconds; write it as 1:30:00")
         );
     }
-    row.require(column, Row::word)
+    row.require(column, Row::parse)
 }
 
 fn read_run_time(
@@ -157,13 +158,13 @@ fn read_run_time(
     span: Option<(Timestamp, Timestamp)>,
     assumed: &mut Vec<Assumed>,
 ) -> Result<Duration, Malformed> {
-    match (filled(row, RAN_SECONDS), filled(row, RAN), span) {
+    match (first_value(row, RAN_SECONDS), first_value(row, RAN), span) {
         (Some((column, _)), ..) => seconds(row, column),
         (_, Some((column, cell)), _) if is_bare_number(cell) => {
             assumed.push(Assumed::Seconds);
             seconds(row, column)
         }
-        (_, Some((column, cell)), _) => read_length(row, column, cell),
+        (_, Some((column, cell)), _) => read_duration(row, column, cell),
         (.., Some((start, end))) if end >= start => Ok(end - start),
         (.., Some(_)) => {
             Err(row.error(row.first_of(END), "is before the start; give the run time in `runtime_s`"))
@@ -176,7 +177,7 @@ fn read_run_time(
 fn read_limit(row: &Row) -> Result<Option<Duration>, Malformed> {
     let is_none =
         |cell: &str| ["unlimited", "partition_limit", "infinite"].contains(&cell.to_lowercase().as_str());
-    let limit = match filled(row, &["time_limit_s", "timelimit", "timelimitraw", "time_limit"]) {
+    let limit = match first_value(row, &["time_limit_s", "timelimit", "timelimitraw", "time_limit"]) {
         Some((column @ "time_limit_s", _)) => seconds(row, column)?,
         Some((column @ "time_limit", cell)) if is_bare_number(cell) => {
             return Err(
@@ -184,7 +185,7 @@ fn read_limit(row: &Row) -> Result<Option<Duration>, Malformed> {
             );
         }
         // A bare number is minutes, as in Slurm.
-        Some((column, cell)) if !is_none(cell) => read_length(row, column, cell)?,
+        Some((column, cell)) if !is_none(cell) => read_duration(row, column, cell)?,
         _ => Duration::ZERO,
     };
     Ok((limit > Duration::ZERO).then_some(limit))
@@ -207,7 +208,7 @@ fn amount_in<'a>(tres: &'a str, name: &str) -> Option<&'a str> {
 
 fn read_gpus(row: &Row, nodes: Option<u32>) -> Result<Gpus, Malformed> {
     let number = |column| row.number(column, 1e7).map(|gpus| (gpus.unwrap_or(0.0) * 1000.0).round() as u64);
-    let milli = match (row.text("gpus_per_node"), filled(row, GPUS), filled(row, TRES)) {
+    let milli = match (row.text("gpus_per_node"), first_value(row, GPUS), first_value(row, TRES)) {
         (Some(_), ..) if nodes.is_none() && row.has_any(NODES) => {
             return Err(row.error(row.first_of(NODES), "must be at least 1"));
         }
@@ -233,11 +234,11 @@ fn gpus_in(tres: &str) -> Option<u64> {
     Some(sum(|name| name == "gres/gpu")?.max(sum(|name| name.starts_with("gres/gpu:"))?))
 }
 
-fn fate_of(state: &str) -> Fate {
+fn run_state(state: &str) -> RunState {
     match state.to_uppercase().split([' ', '+']).next().unwrap_or_default() {
-        "PENDING" | "QUEUED" | "RUNNING" | "SUSPENDED" => Fate::Unfinished,
-        "REQUEUED" | "RESIZING" => Fate::Requeued,
-        "PREEMPTED" | "NODE_FAIL" | "BOOT_FAIL" => Fate::Interrupted,
-        _ => Fate::Ended,
+        "PENDING" | "QUEUED" | "RUNNING" | "SUSPENDED" => RunState::Unfinished,
+        "REQUEUED" | "RESIZING" => RunState::Requeued,
+        "PREEMPTED" | "NODE_FAIL" | "BOOT_FAIL" => RunState::Interrupted,
+        _ => RunState::Ended,
     }
 }

@@ -11,8 +11,8 @@ use crate::jobs::JobRow;
 use crate::jobs::MAX_SPAN;
 
 /// The assumed utilisation of a site's GPUs, used to estimate its size if its history has no start times.
-const USUAL_LOAD: f64 = 0.8;
-const MOST_NODES: f64 = 100_000.0;
+const ASSUMED_UTILISATION: f64 = 0.8;
+const MAX_NODES: f64 = 100_000.0;
 
 pub struct Site {
     pub region: RegionName,
@@ -90,10 +90,11 @@ fn common_span(sites: &[Site]) -> Result<(Timestamp, Timestamp), String> {
 
 fn nodes_of(history: &Imported, gpus_per_node: u64) -> u64 {
     let (first, last) = span_of(history);
-    let by_load = history.gpu_hours() / (last - first).max(Duration::hours(24)).as_hours() / USUAL_LOAD;
+    let by_load =
+        history.gpu_hours() / (last - first).max(Duration::hours(24)).as_hours() / ASSUMED_UTILISATION;
     let gpus = history.peak.map_or(by_load, |peak| peak.as_f64());
     let largest_job = history.jobs.iter().map(|job| job.nodes.into()).max().unwrap_or(1);
-    ((gpus / gpus_per_node as f64).ceil().min(MOST_NODES) as u64).max(largest_job)
+    ((gpus / gpus_per_node as f64).ceil().min(MAX_NODES) as u64).max(largest_job)
 }
 
 fn topology(

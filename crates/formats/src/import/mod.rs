@@ -5,10 +5,10 @@
 
 mod assumptions;
 mod columns;
+mod counts;
 mod fleet;
 mod requeues;
 mod swf;
-mod tally;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -19,21 +19,21 @@ use sunward_domain::{Class, Duration, Gpus, RegionName, Timestamp};
 use crate::document::{FileError, Malformed, read_export};
 
 pub use self::assumptions::Assumptions;
+pub use self::counts::{Assumed, RowCount, RowCounts, Skipped};
 pub use self::fleet::{Prices, Site, StartingFleet};
-pub use self::tally::{Assumed, Count, Skipped, Tally};
 use crate::jobs::JobRow;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// The largest fraction of rows that may be unreadable. Above it, the file is probably not in the detected
 /// format, and the import fails.
-const MOST_UNREADABLE: f64 = 0.01;
+const MAX_UNREADABLE_FRACTION: f64 = 0.01;
 
 pub struct Imported {
     pub format: &'static str,
     /// The jobs, in order of submit time.
     pub jobs: Vec<JobRow>,
-    pub skipped: Tally<Skipped>,
-    pub assumed: Tally<Assumed>,
+    pub skipped: RowCounts<Skipped>,
+    pub assumed: RowCounts<Assumed>,
     /// The most GPUs that were in use at the same time, if the file has start times.
     pub peak: Option<Gpus>,
 }
@@ -55,7 +55,7 @@ struct Run {
     submit: Timestamp,
     start: Option<Timestamp>,
     ran: Duration,
-    fate: Fate,
+    state: RunState,
     limit: Option<Duration>,
     nodes: Option<u32>,
     /// The GPUs of all the run's nodes together.
@@ -76,7 +76,7 @@ struct Run {
 
 /// How a run ended, if it did.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Fate {
+enum RunState {
     Unfinished,
     /// The job was requeued, so another run follows.
     Requeued,
@@ -88,7 +88,7 @@ enum Fate {
 
 /// The result of parsing one row.
 #[derive(Debug, Clone, PartialEq)]
-enum Reading {
+enum ParsedRow {
     Run(Box<Run>),
     /// A row that is not a run, with the reason and its line number.
     Skipped(Skipped, u64),
@@ -113,10 +113,10 @@ fn parse(
     zone: Tz,
     assumptions: &Assumptions,
 ) -> Result<Imported, Malformed> {
-    let (format, readings) =
-        if swf::is_one(text) { ("SWF", swf::read(text)) } else { columns::read(text, zone)? };
-    let (mut skipped, mut assumed) = (Tally::default(), Tally::default());
-    let runs = requeues::without_repeats(keep_runs(readings, &mut skipped)?, &mut skipped);
+    let (format, parsed_rows) =
+        if swf::is_swf(text) { ("SWF", swf::read(text)) } else { columns::read(text, zone)? };
+    let (mut skipped, mut assumed) = (RowCounts::default(), RowCounts::default());
+    let runs = requeues::without_repeats(keep_runs(parsed_rows, &mut skipped)?, &mut skipped);
     let peak = peak_of(&runs);
     let (mut jobs, mut ids) = (Vec::new(), HashSet::new());
     for mut run in requeues::join(runs) {
@@ -136,17 +136,17 @@ fn parse(
     Ok(Imported { format, jobs, skipped, assumed, peak })
 }
 
-fn keep_runs(readings: Vec<Reading>, skipped: &mut Tally<Skipped>) -> Result<Vec<Run>, Malformed> {
-    let (rows, mut runs, mut problems) = (readings.len(), Vec::new(), Vec::new());
-    for reading in readings {
-        match reading {
-            Reading::Run(run) => runs.push(*run),
-            Reading::Skipped(why, line) => skipped.add(why, line),
-            Reading::Unreadable(problem) => problems.push(problem),
+fn keep_runs(parsed_rows: Vec<ParsedRow>, skipped: &mut RowCounts<Skipped>) -> Result<Vec<Run>, Malformed> {
+    let (rows, mut runs, mut problems) = (parsed_rows.len(), Vec::new(), Vec::new());
+    for parsed in parsed_rows {
+        match parsed {
+            ParsedRow::Run(run) => runs.push(*run),
+            ParsedRow::Skipped(why, line) => skipped.add(why, line),
+            ParsedRow::Unreadable(problem) => problems.push(problem),
         }
     }
     let Some(first) = problems.first() else { return Ok(runs) };
-    if problems.len() as f64 > rows as f64 * MOST_UNREADABLE {
+    if problems.len() as f64 > rows as f64 * MAX_UNREADABLE_FRACTION {
         let count = format!("{} of the {rows} rows cannot be read", problems.len());
         return Err(Malformed::new(first.line, format!("{} ({count})", first.message)));
     }

@@ -1,17 +1,17 @@
 //! Merging the runs of a requeued job into one.
 
-use super::{Assumed, Fate, Run, Skipped, Tally};
+use super::{Assumed, RowCounts, Run, RunState, Skipped};
 
 /// Removes duplicate runs, and sorts the rest by job and then by time.
-pub(super) fn without_repeats(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) -> Vec<Run> {
+pub(super) fn without_repeats(mut runs: Vec<Run>, skipped: &mut RowCounts<Skipped>) -> Vec<Run> {
     // If two exports both contain a run, sort the more recent record first, so that it is kept.
     runs.sort_by(|a, b| {
         let order =
-            |run: &Run| (run.submit, run.start.is_none(), run.start, std::cmp::Reverse((run.fate, run.ran)));
+            |run: &Run| (run.submit, run.start.is_none(), run.start, std::cmp::Reverse((run.state, run.ran)));
         (&a.cluster, &a.id, order(a)).cmp(&(&b.cluster, &b.id, order(b)))
     });
     runs.dedup_by(|later, first| {
-        let is_same = is_of_one_job(first, later)
+        let is_same = is_same_job(first, later)
             && later.submit == first.submit
             && (later.start.is_none() || later.start == first.start);
         is_same.then(|| skipped.add(Skipped::Repeated, later.line)).is_some()
@@ -23,9 +23,10 @@ pub(super) fn without_repeats(mut runs: Vec<Run>, skipped: &mut Tally<Skipped>) 
 /// submit time and the sum of the run times.
 pub(super) fn join(mut runs: Vec<Run>) -> Vec<Run> {
     runs.dedup_by(|later, job| {
-        let goes_on = is_of_one_job(job, later) && matches!(job.fate, Fate::Requeued | Fate::Interrupted);
-        if goes_on {
-            (job.ran, job.fate, job.limit) = (job.ran + later.ran, later.fate, later.limit.or(job.limit));
+        let is_continuation =
+            is_same_job(job, later) && matches!(job.state, RunState::Requeued | RunState::Interrupted);
+        if is_continuation {
+            (job.ran, job.state, job.limit) = (job.ran + later.ran, later.state, later.limit.or(job.limit));
             if later.gpus > job.gpus {
                 (job.gpus, job.nodes) = (later.gpus, later.nodes);
             }
@@ -33,11 +34,11 @@ pub(super) fn join(mut runs: Vec<Run>) -> Vec<Run> {
                 job.assumed.push(Assumed::Requeued);
             }
         }
-        goes_on
+        is_continuation
     });
     runs
 }
 
-fn is_of_one_job(a: &Run, b: &Run) -> bool {
+fn is_same_job(a: &Run, b: &Run) -> bool {
     (&a.cluster, &a.id) == (&b.cluster, &b.id)
 }

@@ -3,30 +3,30 @@
 
 use sunward_domain::{Class, Duration, Gpus, Timestamp};
 
-use super::{Assumed, Reading, Run, Skipped};
+use super::{Assumed, ParsedRow, Run, Skipped};
 use crate::document::Malformed;
 
 const FIELDS: usize = 18;
 /// The largest accepted value of a field. It is far above any real number of seconds or processors, and far
 /// below an overflow.
-const LARGEST: f64 = 4e9;
+const MAX_VALUE: f64 = 4e9;
 /// The start time of a log that states none: Monday 2024-01-01.
-const USUAL_EPOCH: Timestamp = Timestamp::from_millis(1_704_067_200_000);
+const DEFAULT_EPOCH: Timestamp = Timestamp::from_millis(1_704_067_200_000);
 
 fn rows(text: &str) -> impl Iterator<Item = (&str, u64)> {
     text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with(';'))
 }
 
 fn numbers(line: &str) -> Option<[f64; FIELDS]> {
-    let number = |field: &str| field.parse().ok().filter(|number: &f64| number.abs() <= LARGEST);
+    let number = |field: &str| field.parse().ok().filter(|number: &f64| number.abs() <= MAX_VALUE);
     line.split_whitespace().map(number).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
-pub(super) fn is_one(text: &str) -> bool {
+pub(super) fn is_swf(text: &str) -> bool {
     rows(text).take(5).any(|(line, _)| numbers(line).is_some())
 }
 
-pub(super) fn read(text: &str) -> Vec<Reading> {
+pub(super) fn read(text: &str) -> Vec<ParsedRow> {
     let epoch = text.lines().find_map(|line| {
         let (label, value) = line.trim().strip_prefix(';')?.split_once(':')?;
         let seconds: u32 =
@@ -37,19 +37,19 @@ pub(super) fn read(text: &str) -> Vec<Reading> {
         Malformed::new(Some(line), "is not 18 numbers with a submit time; mend it, or begin it with ;")
     };
     let read = |(text, line)| numbers(text).and_then(|fields| read_job(fields, line, epoch));
-    rows(text).map(|row| read(row).unwrap_or_else(|| Reading::Unreadable(wrong(row.1)))).collect()
+    rows(text).map(|row| read(row).unwrap_or_else(|| ParsedRow::Unreadable(wrong(row.1)))).collect()
 }
 
-fn read_job(fields: [f64; FIELDS], line: u64, epoch: Option<Timestamp>) -> Option<Reading> {
+fn read_job(fields: [f64; FIELDS], line: u64, epoch: Option<Timestamp>) -> Option<ParsedRow> {
     let [id, submit, wait, ran, given, _, _, asked, limit, _, status, _, group, _, queue, ..] =
         fields.map(|field| (field >= 0.0).then_some(field));
     // Skip partial executions. A job that was swapped out has one line for each part, in addition to the line
     // for the whole job.
     if status.is_some_and(|status| (2.0..=4.0).contains(&status)) {
-        return Some(Reading::Skipped(Skipped::Step, line));
+        return Some(ParsedRow::Skipped(Skipped::Step, line));
     }
     let seconds = |seconds: f64| Duration::seconds(1) * seconds;
-    let submit = epoch.unwrap_or(USUAL_EPOCH) + seconds(submit?);
+    let submit = epoch.unwrap_or(DEFAULT_EPOCH) + seconds(submit?);
     let run = Run {
         line,
         id: id.map_or_else(|| line.to_string(), |id| id.to_string()),
@@ -66,5 +66,5 @@ fn read_job(fields: [f64; FIELDS], line: u64, epoch: Option<Timestamp>) -> Optio
             .collect(),
         ..Run::default()
     };
-    Some(Reading::Run(run.into()))
+    Some(ParsedRow::Run(run.into()))
 }

@@ -105,13 +105,13 @@ fn a_bar_is_put_in_the_column_that_leaves_the_rest_readable_or_else_refused() {
 }
 
 #[test]
-fn what_lacks_columns_gets_the_command_that_gives_them() {
-    for (text, complaint) in [
+fn missing_columns_are_reported_with_the_sacct_command() {
+    for (text, expected) in [
         ("JobID|JobName|Submit\n1|a|2027-01-04T09:00:00", "lacks these columns: elapsed, gpus"),
         ("JobID   JobName\n------- -------\n1       a", "aligned for people"),
     ] {
         let error = import(text).err().unwrap();
-        assert!(error.contains(complaint) && error.contains("sacct --allusers"), "{error}");
+        assert!(error.contains(expected) && error.contains("sacct --allusers"), "{error}");
     }
 }
 
@@ -183,7 +183,7 @@ fn only_slurm_is_known_to_mean_minutes_and_seconds() {
 }
 
 #[test]
-fn the_peak_counts_the_later_view_of_a_run_in_any_order_of_rows() {
+fn the_peak_uses_the_latest_record_of_a_run_in_any_row_order() {
     let mut rows = [
         "1|a|t|gpu|RUNNING|@1|@1|00:30:00|08:00:00|1|gres/gpu=1",
         "2|b|t|gpu|COMPLETED|@2|@2|01:00:00|08:00:00|1|gres/gpu=2",
@@ -196,7 +196,7 @@ fn the_peak_counts_the_later_view_of_a_run_in_any_order_of_rows() {
 }
 
 #[test]
-fn a_column_named_as_slurm_names_it_does_not_make_a_spreadsheets_hours_into_minutes() {
+fn an_elapsed_column_alone_does_not_mark_a_file_as_slurms() {
     let error =
         import("name,submit,Elapsed,GPUs\na,2027-01-04 09:00,1:30,8").map(drop).unwrap_err().to_string();
 

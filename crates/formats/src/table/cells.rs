@@ -1,6 +1,6 @@
 //! Splitting text into cells, and recognizing the cells that have no value.
 
-const NOTHING: [&str; 7] = ["", "-", "n/a", "#n/a", "null", "none", "nan"];
+const EMPTY_MARKERS: [&str; 7] = ["", "-", "n/a", "#n/a", "null", "none", "nan"];
 
 pub(super) fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
     csv::ReaderBuilder::new()
@@ -16,5 +16,5 @@ pub(super) fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
 pub(super) fn content(cell: &str) -> Option<&str> {
     let cell = cell.trim();
     let cell = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell).trim();
-    (!NOTHING.iter().any(|word| cell.eq_ignore_ascii_case(word))).then_some(cell)
+    (!EMPTY_MARKERS.iter().any(|word| cell.eq_ignore_ascii_case(word))).then_some(cell)
 }

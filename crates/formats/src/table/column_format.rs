@@ -2,7 +2,7 @@
 
 /// A convention that an unambiguous cell reveals. It decides how ambiguous cells of the same column are read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Habit {
+pub(super) enum ColumnFormat {
     DecimalPoint,
     DecimalComma,
     /// Thousands are separated by points or commas.

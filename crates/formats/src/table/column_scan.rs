@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
 use super::cells::{content, reader};
-use super::column_format::Habit;
+use super::column_format::ColumnFormat;
 use super::header::Header;
 use super::{dates, numbers};
 
@@ -12,7 +12,7 @@ use super::{dates, numbers};
 pub(super) struct ColumnScan<'a> {
     body: &'a str,
     separator: u8,
-    columns: Vec<OnceCell<BTreeSet<Habit>>>,
+    columns: Vec<OnceCell<BTreeSet<ColumnFormat>>>,
 }
 
 impl<'a> ColumnScan<'a> {
@@ -21,17 +21,17 @@ impl<'a> ColumnScan<'a> {
     }
 
     /// Whether any cell of the column at index `at` has this format.
-    pub fn shows(&self, at: usize, format: Habit) -> bool {
+    pub fn shows(&self, at: usize, format: ColumnFormat) -> bool {
         self.columns[at].get_or_init(|| self.scan(at)).contains(&format)
     }
 
-    fn scan(&self, at: usize) -> BTreeSet<Habit> {
+    fn scan(&self, at: usize) -> BTreeSet<ColumnFormat> {
         let mut formats = BTreeSet::new();
         for record in reader(self.body, self.separator).records().flatten() {
             if let Some(cell) = record.get(at).and_then(content) {
-                formats.extend(numbers::habits(cell).chain(dates::habit(cell)));
+                formats.extend(numbers::formats_in(cell).chain(dates::format_of(cell)));
                 if !cell.starts_with('#') {
-                    formats.insert(Habit::Uncommented);
+                    formats.insert(ColumnFormat::Uncommented);
                 }
             }
         }

@@ -2,11 +2,11 @@
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
 
-use super::column_format::Habit;
+use super::column_format::ColumnFormat;
 use super::numbers;
 use sunward_domain::Timestamp;
 
-const ONE_MEANING: [&str; 10] = [
+const UNAMBIGUOUS: [&str; 10] = [
     "%Y-%m-%d",
     "%Y/%m/%d",
     "%Y.%m.%d",
@@ -20,43 +20,43 @@ const ONE_MEANING: [&str; 10] = [
 ];
 const DAY_FIRST: [&str; 3] = ["%d/%m/%Y", "%d-%m-%Y", "%d.%m.%Y"];
 const MONTH_FIRST: [&str; 3] = ["%m/%d/%Y", "%m-%d-%Y", "%m.%d.%Y"];
-const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
-const UNKNOWN: &str = "is not a time such as 2027-01-31T09:00:00Z";
+const TIMES_OF_DAY: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
+const NOT_A_TIME: &str = "is not a time such as 2027-01-31T09:00:00Z";
 
 /// A parsed time, which has either a UTC offset or none.
-pub(super) enum Written {
+pub(super) enum ParsedTime {
     Instant(Timestamp),
-    WallClock(NaiveDateTime),
+    Local(NaiveDateTime),
 }
 
 /// Parses a cell as a time. `shows` reports whether any cell of the same column has a given format, which
 /// decides between day-first and month-first dates.
-pub(super) fn parse(cell: &str, shows: impl Fn(Habit) -> bool) -> Result<Written, &'static str> {
+pub(super) fn parse(cell: &str, shows: impl Fn(ColumnFormat) -> bool) -> Result<ParsedTime, &'static str> {
     // Require a four-digit year, or 25-12-26 would be read as a day in the year 25.
     if cell.get(..4).is_some_and(is_digits)
         && let Ok(time) = cell.parse()
     {
-        return Ok(Written::Instant(time));
+        return Ok(ParsedTime::Instant(time));
     }
     if numbers::is_number(cell) {
-        return unix_time(cell).map(Written::Instant);
+        return unix_time(cell).map(ParsedTime::Instant);
     }
     let (date, clock) = split(cell);
     let (date, clock) = (read_date(date, shows)?, clock.to_uppercase());
     let (clock, offset) = clock.split_at(clock.find(['+', '-', 'Z', 'U', 'G']).unwrap_or(clock.len()));
-    let clock = CLOCKS.iter().find_map(|format| NaiveTime::parse_from_str(clock.trim(), format).ok());
-    let local = date.and_time(clock.ok_or(UNKNOWN)?);
+    let clock = TIMES_OF_DAY.iter().find_map(|format| NaiveTime::parse_from_str(clock.trim(), format).ok());
+    let local = date.and_time(clock.ok_or(NOT_A_TIME)?);
     match offset {
-        "" => Ok(Written::WallClock(local)),
-        _ => with_offset(local, offset).map(Written::Instant).ok_or(UNKNOWN),
+        "" => Ok(ParsedTime::Local(local)),
+        _ => with_offset(local, offset).map(ParsedTime::Instant).ok_or(NOT_A_TIME),
     }
 }
 
 /// The order of day and month in `cell`, if only one order gives a valid date.
-pub(super) fn habit(cell: &str) -> Option<Habit> {
+pub(super) fn format_of(cell: &str) -> Option<ColumnFormat> {
     match both_orders(split(cell).0) {
-        [Some(_), None] => Some(Habit::DayFirst),
-        [None, Some(_)] => Some(Habit::MonthFirst),
+        [Some(_), None] => Some(ColumnFormat::DayFirst),
+        [None, Some(_)] => Some(ColumnFormat::MonthFirst),
         _ => None,
     }
 }
@@ -68,7 +68,7 @@ fn is_digits(text: &str) -> bool {
 /// Parses Unix seconds or milliseconds. A spreadsheet's serial date is refused, because its days may count
 /// from 1900 or 1904, and it looks like the relative seconds of a trace.
 fn unix_time(cell: &str) -> Result<Timestamp, &'static str> {
-    const BARE: &str = "is a number, such as a spreadsheet's count of days, but not Unix seconds; \
+    const NOT_UNIX_TIME: &str = "is a number, such as a spreadsheet's count of days, but not Unix seconds; \
         format the column as dates with times";
     let (whole, fraction) = cell.split_once(['.', ',']).unwrap_or((cell, ""));
     let millis = match whole.len() {
@@ -80,7 +80,7 @@ fn unix_time(cell: &str) -> Result<Timestamp, &'static str> {
         13 => whole.parse().ok(),
         _ => None,
     };
-    millis.map(Timestamp::from_millis).ok_or(BARE)
+    millis.map(Timestamp::from_millis).ok_or(NOT_UNIX_TIME)
 }
 
 /// Whether a ten-digit number could be a date and an hour, such as 2027013109.
@@ -97,13 +97,13 @@ fn split(cell: &str) -> (&str, &str) {
     })
 }
 
-fn read_date(text: &str, shows: impl Fn(Habit) -> bool) -> Result<NaiveDate, &'static str> {
-    if let Some(date) = recent_date(text, &ONE_MEANING) {
+fn read_date(text: &str, shows: impl Fn(ColumnFormat) -> bool) -> Result<NaiveDate, &'static str> {
+    if let Some(date) = plausible_date(text, &UNAMBIGUOUS) {
         return Ok(date);
     }
     match both_orders(text) {
         [Some(day_first), Some(month_first)] if day_first != month_first => {
-            match (shows(Habit::DayFirst), shows(Habit::MonthFirst)) {
+            match (shows(ColumnFormat::DayFirst), shows(ColumnFormat::MonthFirst)) {
                 (true, false) => Ok(day_first),
                 (false, true) => Ok(month_first),
                 // Dates that are written with dots put the day first by convention.
@@ -115,7 +115,7 @@ fn read_date(text: &str, shows: impl Fn(Habit) -> bool) -> Result<NaiveDate, &'s
         }
         [Some(date), _] | [_, Some(date)] => Ok(date),
         _ if lacks_century(text) => Err("has a year of two digits; write dates as 2027-01-31"),
-        _ => Err(UNKNOWN),
+        _ => Err(NOT_A_TIME),
     }
 }
 
@@ -125,17 +125,17 @@ fn dates(text: &str, formats: &[&str]) -> impl Iterator<Item = NaiveDate> {
 
 /// The first of `formats` that reads `text` as a date from 1969-12-31 on. The cut-off rejects two-digit
 /// years.
-fn recent_date(text: &str, formats: &[&str]) -> Option<NaiveDate> {
+fn plausible_date(text: &str, formats: &[&str]) -> Option<NaiveDate> {
     dates(text, formats).find(|date| *date >= NaiveDate::default() - TimeDelta::days(1))
 }
 
 /// Parses `text` twice: with the day first, and with the month first.
 fn both_orders(text: &str) -> [Option<NaiveDate>; 2] {
-    [DAY_FIRST, MONTH_FIRST].map(|formats| recent_date(text, &formats))
+    [DAY_FIRST, MONTH_FIRST].map(|formats| plausible_date(text, &formats))
 }
 
 fn lacks_century(text: &str) -> bool {
-    dates(text, &[&ONE_MEANING[..], &DAY_FIRST, &MONTH_FIRST].concat()).any(|date| date.year() < 100)
+    dates(text, &[&UNAMBIGUOUS[..], &DAY_FIRST, &MONTH_FIRST].concat()).any(|date| date.year() < 100)
 }
 
 /// Applies a UTC offset to a local time. The only zone names accepted are UTC and GMT, because names such as

@@ -9,7 +9,7 @@ use crate::document::Malformed;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// The number of lines at the top of a file that are searched for the header.
-const TITLE_LINES: usize = 30;
+const MAX_HEADER_LINE: usize = 30;
 
 pub(super) struct Header {
     pub line: u64,
@@ -23,7 +23,7 @@ impl Header {
     /// Finds the line and separator that give the most `required` columns. Each required column is a list of
     /// accepted names.
     pub fn find(text: &str, required: &[&[&str]]) -> Result<Self, Malformed> {
-        let readings = text.lines().take(TITLE_LINES).zip(1..).flat_map(|(text, line)| {
+        let readings = text.lines().take(MAX_HEADER_LINE).zip(1..).flat_map(|(text, line)| {
             SEPARATORS.map(|separator| {
                 let cells = reader(text, separator).records().next().and_then(Result::ok).unwrap_or_default();
                 (line, text, separator, cells.iter().map(column_name).collect::<Vec<_>>())

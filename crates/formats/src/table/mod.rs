@@ -16,7 +16,7 @@ use std::path::Path;
 use csv::StringRecord;
 
 use self::cells::reader;
-use self::column_format::Habit;
+use self::column_format::ColumnFormat;
 use self::column_scan::ColumnScan;
 use self::header::Header;
 use crate::document::{FileError, Malformed, read_text};
@@ -49,17 +49,17 @@ fn parse<T>(
     required: &[&[&str]],
     read: impl FnMut(&Row) -> Result<T, Malformed>,
 ) -> Result<Vec<T>, Malformed> {
-    Table::find(text, required)?.read(read)
+    CsvTable::find(text, required)?.read(read)
 }
 
 /// A CSV text whose header has been found.
-pub struct Table<'a> {
+pub struct CsvTable<'a> {
     header: Header,
     body: &'a str,
     formats: ColumnScan<'a>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> CsvTable<'a> {
     /// Finds the table in `text`. Its header is the first line that has an accepted name for each of the
     /// `required` columns.
     pub fn find(text: &'a str, required: &[&[&str]]) -> Result<Self, Malformed> {
@@ -74,7 +74,7 @@ impl<'a> Table<'a> {
     }
 
     /// Whether the cells are separated by `|` and are not quoted.
-    pub fn is_barred(&self) -> bool {
+    pub fn is_unquoted_with_pipes(&self) -> bool {
         self.header.separator == b'|' && !self.header.is_quoted
     }
 
@@ -92,7 +92,7 @@ impl<'a> Table<'a> {
             let blank_lines = text.iter().take_while(|byte| **byte == b'\n').count() as u64;
             let row =
                 Row::new(&self.header, &self.formats, &record, self.header.line + from.line() + blank_lines);
-            if self.is_filler(&record) {
+            if self.is_skippable(&record) {
                 continue;
             }
             self.check_shape(&record, text).map_err(|problem| Malformed::new(Some(row.line()), problem))?;
@@ -105,7 +105,7 @@ impl<'a> Table<'a> {
     }
 
     /// Whether a record has no data: it is empty, a comment, or a repeat of the header.
-    fn is_filler(&self, record: &StringRecord) -> bool {
+    fn is_skippable(&self, record: &StringRecord) -> bool {
         record.iter().all(|cell| cell.trim().is_empty())
             || record[0].starts_with('#') && (record.len() == 1 || record[0].starts_with("# "))
             || self.header.is_repeated_by(record)
@@ -118,7 +118,7 @@ impl<'a> Table<'a> {
                 "has a quote that is not closed, and would take in the next rows; close or remove it".into(),
             );
         }
-        if record[0].starts_with('#') && self.formats.shows(0, Habit::Uncommented) {
+        if record[0].starts_with('#') && self.formats.shows(0, ColumnFormat::Uncommented) {
             return Err("may be a comment or a row; put a space after the #, or remove that".into());
         }
         if record.iter().skip(columns).any(|cell| !cell.is_empty()) {
@@ -133,11 +133,11 @@ impl<'a> Table<'a> {
     /// must end its cell.
     fn has_open_quote(&self, text: &[u8]) -> bool {
         let parts: Vec<_> = text.split(|byte| *byte == b'"').collect();
-        let goes_on = |after: &&[u8]| {
+        let continues = |after: &&[u8]| {
             let next = after.iter().find(|byte| **byte != b' ');
             next.is_some_and(|byte| ![self.header.separator, b'\n'].contains(byte))
         };
-        parts.len().is_multiple_of(2) || parts.iter().step_by(2).skip(1).any(goes_on)
+        parts.len().is_multiple_of(2) || parts.iter().step_by(2).skip(1).any(continues)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Parsing of numbers with a decimal point or a decimal comma, and with or without thousands separators.
 
-use super::column_format::Habit;
+use super::column_format::ColumnFormat;
 
 const GROUPING: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
@@ -9,10 +9,14 @@ pub(super) fn is_number(cell: &str) -> bool {
 }
 
 /// The number formats that `cell` proves its column to use. An ambiguous cell proves none.
-pub(super) fn habits(cell: &str) -> impl Iterator<Item = Habit> {
+pub(super) fn formats_in(cell: &str) -> impl Iterator<Item = ColumnFormat> {
     let shown = match readings(cell) {
-        [Some(_), None] => [Some(Habit::DecimalPoint), cell.contains(',').then_some(Habit::GroupedThousands)],
-        [None, Some(_)] => [Some(Habit::DecimalComma), cell.contains('.').then_some(Habit::GroupedThousands)],
+        [Some(_), None] => {
+            [Some(ColumnFormat::DecimalPoint), cell.contains(',').then_some(ColumnFormat::GroupedThousands)]
+        }
+        [None, Some(_)] => {
+            [Some(ColumnFormat::DecimalComma), cell.contains('.').then_some(ColumnFormat::GroupedThousands)]
+        }
         _ => [None, None],
     };
     shown.into_iter().flatten()

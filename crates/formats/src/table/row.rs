@@ -7,14 +7,14 @@ use csv::StringRecord;
 use sunward_domain::Timestamp;
 
 use super::cells::content;
-use super::column_format::Habit;
+use super::column_format::ColumnFormat;
 use super::column_scan::ColumnScan;
-use super::dates::{self, Written};
+use super::dates::{self, ParsedTime};
 use super::header::Header;
 use super::numbers;
 use crate::document::Malformed;
 
-const TOTALS: [&str; 5] = ["total", "totals", "grand total", "subtotal", "sum"];
+const TOTAL_LABELS: [&str; 5] = ["total", "totals", "grand total", "subtotal", "sum"];
 
 pub struct Row<'a> {
     header: &'a Header,
@@ -38,7 +38,7 @@ impl<'a> Row<'a> {
     }
 
     /// An error that quotes the cell's text before `problem`.
-    pub fn refusal(&self, column: &str, problem: impl Display) -> Malformed {
+    pub fn value_error(&self, column: &str, problem: impl Display) -> Malformed {
         let text: String = self.text(column).unwrap_or_default().chars().take(80).collect();
         self.error(column, format!("{text:?} {problem}"))
     }
@@ -67,16 +67,16 @@ impl<'a> Row<'a> {
         column: &str,
         read: impl Fn(&Self, &str) -> Result<Option<T>, Malformed>,
     ) -> Result<T, Malformed> {
-        read(self, column)?.ok_or_else(|| self.empty(column))
+        read(self, column)?.ok_or_else(|| self.empty_error(column))
     }
 
     /// The error for a required cell that is empty. It suggests removing the row, which is often a note or a
     /// row of units.
-    pub fn empty(&self, column: &str) -> Malformed {
+    pub fn empty_error(&self, column: &str) -> Malformed {
         self.error(column, "is empty; fill it in, or remove the row")
     }
 
-    pub fn word<T: FromStr<Err: Display>>(&self, column: &str) -> Result<Option<T>, Malformed> {
+    pub fn parse<T: FromStr<Err: Display>>(&self, column: &str) -> Result<Option<T>, Malformed> {
         self.text(column).map(|cell| cell.parse().map_err(|error| self.error(column, error))).transpose()
     }
 
@@ -84,7 +84,8 @@ impl<'a> Row<'a> {
     /// the row has failed to parse as data, because a job may have such a name.
     pub fn is_total(&self) -> bool {
         let mut cells = self.record.iter().filter_map(content);
-        let is_label = |cell: &str| TOTALS.contains(&cell.trim_end_matches(':').to_lowercase().as_str());
+        let is_label =
+            |cell: &str| TOTAL_LABELS.contains(&cell.trim_end_matches(':').to_lowercase().as_str());
         cells.next().is_some_and(is_label) && cells.all(numbers::is_number)
     }
 
@@ -92,7 +93,7 @@ impl<'a> Row<'a> {
     pub fn number(&self, column: &str, most: f64) -> Result<Option<f64>, Malformed> {
         let Some(cell) = self.text(column) else { return Ok(None) };
         let unclear = || {
-            self.refusal(
+            self.value_error(
                 column,
                 "may be thousands or a decimal; write it without grouping, or with a fourth decimal",
             )
@@ -107,7 +108,7 @@ impl<'a> Row<'a> {
             }
             [by_point, by_comma] => by_point.or(by_comma),
         };
-        let wrong = || self.refusal(column, format!("is not a number from 0 to {most}"));
+        let wrong = || self.value_error(column, format!("is not a number from 0 to {most}"));
         number.filter(|number| (0.0..=most).contains(number)).map(Some).ok_or_else(wrong)
     }
 
@@ -125,34 +126,32 @@ impl<'a> Row<'a> {
     /// such as `6,25` is not enough to make the point a thousands separator, because people add rows by hand
     /// in their own style.
     fn decimal_mark(&self, column: &str, cell: &str) -> Option<char> {
-        let shows = |habit| self.column_shows(column, habit);
-        let mark = match (shows(Habit::DecimalPoint), shows(Habit::DecimalComma)) {
+        let shows = |format| self.column_shows(column, format);
+        let mark = match (shows(ColumnFormat::DecimalPoint), shows(ColumnFormat::DecimalComma)) {
             (true, false) => '.',
             (false, true) => ',',
             (false, false) if self.header.separator == b',' => '.',
             _ => return None,
         };
-        (cell.contains(mark) || shows(Habit::GroupedThousands)).then_some(mark)
+        (cell.contains(mark) || shows(ColumnFormat::GroupedThousands)).then_some(mark)
     }
 
     /// Reads a time that must have a UTC offset, as in files that cover several regions.
     pub fn time(&self, column: &str) -> Result<Option<Timestamp>, Malformed> {
-        match self.written_time(column)? {
-            Some(Written::Instant(time)) => Ok(Some(time)),
-            Some(Written::WallClock(_)) => {
-                Err(self
-                    .refusal(column, "is not a time with an offset; add Z for UTC, or one such as +09:00"))
-            }
+        match self.parsed_time(column)? {
+            Some(ParsedTime::Instant(time)) => Ok(Some(time)),
+            Some(ParsedTime::Local(_)) => Err(self
+                .value_error(column, "is not a time with an offset; add Z for UTC, or one such as +09:00")),
             None => Ok(None),
         }
     }
 
-    pub(super) fn written_time(&self, column: &str) -> Result<Option<Written>, Malformed> {
-        let parse = |cell| dates::parse(cell, |habit| self.column_shows(column, habit));
-        self.text(column).map(parse).transpose().map_err(|problem| self.refusal(column, problem))
+    pub(super) fn parsed_time(&self, column: &str) -> Result<Option<ParsedTime>, Malformed> {
+        let parse = |cell| dates::parse(cell, |format| self.column_shows(column, format));
+        self.text(column).map(parse).transpose().map_err(|problem| self.value_error(column, problem))
     }
 
-    fn column_shows(&self, column: &str, format: Habit) -> bool {
+    fn column_shows(&self, column: &str, format: ColumnFormat) -> bool {
         self.header.position(column).is_some_and(|at| self.formats.shows(at, format))
     }
 }

@@ -9,19 +9,19 @@ fn prices(text: &str) -> Result<Vec<f64>, String> {
 
 #[test]
 fn a_file_as_people_save_it_reads_as_a_clean_one() {
-    let savings = [
+    let files = [
         "gpu_model,usd\nh100,6.25\na10,1234.5\n",
         "Prices, July\n\nGPU Model ; USD\nh100;6,25\n;\na10;1.234,5",
         "sep=\t\nusd\tgpu-model\tnote\n$6.25\th100\tx\n\n1 234.5\ta10\t\t\n",
         "\"gpu_model\",\"usd\"\nh100, 6.25\ngpu_model,usd\na10,\"1,234.50\"\n",
     ];
-    for text in savings {
+    for text in files {
         assert_eq!(prices(text), Ok(vec![6.25, 1234.5]), "{text}");
     }
 }
 
 #[test]
-fn what_could_mean_two_things_is_refused_with_its_line() {
+fn an_ambiguous_cell_is_refused_with_its_line() {
     let error = prices("Title\ngpu_model;usd\n\n\nh100;1,234\n").unwrap_err();
     assert_eq!(
         error,
@@ -73,7 +73,7 @@ fn a_quote_left_open_does_not_swallow_rows() {
 }
 
 #[test]
-fn a_column_settles_its_decimal_mark() {
+fn other_cells_decide_the_decimal_mark() {
     assert_eq!(amounts("1.205 / 2.25"), Ok(vec![1.205, 2.25]));
     assert_eq!(amounts("1,205 / 0,125"), Ok(vec![1.205, 0.125]));
     assert_eq!(amounts("2.048 / 1,205 / 1.250,5"), Ok(vec![2048.0, 1.205, 1250.5]));
@@ -84,7 +84,7 @@ fn a_column_settles_its_decimal_mark() {
 }
 
 #[test]
-fn a_slip_is_not_taken_for_grouping() {
+fn a_malformed_number_is_not_read_as_grouped_thousands() {
     assert_eq!(amounts("1'234.5 / 1,23,456 / 1,5E+03"), Ok(vec![1234.5, 123_456.0, 1500.0]));
     for cell in ["6.2.5", "6,,25", "6 25", "1.5,25", "25.12.2026"] {
         assert!(amounts(cell).unwrap_err().contains("is not a number"), "{cell}");
@@ -110,7 +110,7 @@ fn a_time_reads_alike_in_every_spelling() {
 }
 
 #[test]
-fn a_column_settles_the_order_of_day_and_month() {
+fn other_cells_decide_the_order_of_day_and_month() {
     let first = |cells| times(cells).unwrap().remove(0);
 
     assert_eq!(first("01/02/2026 13:00 / 25/12/2026 13:00"), "2026-02-01T12:00");
@@ -119,7 +119,7 @@ fn a_column_settles_the_order_of_day_and_month() {
 }
 
 #[test]
-fn a_time_that_could_mean_two_things_is_refused_with_the_mend() {
+fn an_ambiguous_time_is_refused_with_a_hint() {
     for (cells, cause) in [
         ("01/02/2026 / 03/02/2026", "may have the day or the month first; write dates as 2027-01-31"),
         ("01/02/2026 / 25/12/2026 / 12/25/2026", "its column has both orders"),

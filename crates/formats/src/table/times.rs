@@ -5,7 +5,7 @@ use chrono_tz::Tz;
 use sunward_domain::Timestamp;
 
 use super::Row;
-use super::dates::Written;
+use super::dates::ParsedTime;
 use crate::document::Malformed;
 
 /// A reader for one column of times, in which a time without an offset is in a given zone. It tracks the
@@ -16,7 +16,7 @@ pub struct LocalTimes {
     is_newest_first: bool,
     has_risen: bool,
     has_fallen: bool,
-    shown_twice: Option<NaiveDateTime>,
+    repeated_time: Option<NaiveDateTime>,
     /// Whether any time so far had no offset.
     pub has_local: bool,
 }
@@ -29,15 +29,17 @@ impl LocalTimes {
             is_newest_first: false,
             has_risen: false,
             has_fallen: false,
-            shown_twice: None,
+            repeated_time: None,
             has_local: false,
         }
     }
 
     pub fn read(&mut self, row: &Row, column: &str) -> Result<Timestamp, Malformed> {
-        let time = match row.require(column, Row::written_time)? {
-            Written::Instant(time) => time,
-            Written::WallClock(local) => self.place(local).map_err(|problem| row.refusal(column, problem))?,
+        let time = match row.require(column, Row::parsed_time)? {
+            ParsedTime::Instant(time) => time,
+            ParsedTime::Local(local) => {
+                self.resolve(local).map_err(|problem| row.value_error(column, problem))?
+            }
         };
         let last = self.last.replace(time).unwrap_or(time);
         self.is_newest_first = time < last;
@@ -47,17 +49,17 @@ impl LocalTimes {
     }
 
     /// A local time that occurs twice and could not be resolved, because the rows are not in order of time.
-    pub fn doubtful(&self) -> Option<NaiveDateTime> {
-        self.shown_twice.filter(|_| self.has_risen && self.has_fallen)
+    pub fn ambiguous_time(&self) -> Option<NaiveDateTime> {
+        self.repeated_time.filter(|_| self.has_risen && self.has_fallen)
     }
 
     /// Converts a local time to an instant. If the local time occurs twice, the result is the occurrence that
     /// comes next in the order of the rows.
-    fn place(&mut self, local: NaiveDateTime) -> Result<Timestamp, &'static str> {
+    fn resolve(&mut self, local: NaiveDateTime) -> Result<Timestamp, &'static str> {
         self.has_local = true;
         let found = self.zone.from_local_datetime(&local).map(Timestamp::from);
         if found.earliest() != found.latest() {
-            self.shown_twice.get_or_insert(local);
+            self.repeated_time.get_or_insert(local);
         }
         let is_first = |first: &Timestamp| match self.last {
             Some(last) if self.is_newest_first || Some(last) > found.latest() => Some(last) <= found.latest(),

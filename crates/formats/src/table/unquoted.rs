@@ -3,16 +3,16 @@
 
 use csv::StringRecord;
 
-use super::{Row, Table};
+use super::{CsvTable, Row};
 use crate::document::Malformed;
 
 /// The most ways of splitting one row into cells that are tried.
-const MOST_TRIES: usize = 256;
+const MAX_SPLITS: usize = 256;
 
 /// Calls `read` on each row. Extra `|` characters are assumed to be inside the `free_text` columns; a row
 /// is refused if that leaves more than one possible result.
 pub fn read_rows<T: PartialEq>(
-    table: &Table,
+    table: &CsvTable,
     free_text: &[&str],
     read: impl Fn(&Row) -> Result<T, Malformed>,
 ) -> Vec<Result<T, Malformed>> {
@@ -22,13 +22,13 @@ pub fn read_rows<T: PartialEq>(
     let count = |text: &str| text.split('|').count();
     let lines = table.body.lines().zip(table.header.line + 1..);
     let (mut lines, mut rows) =
-        (lines.filter(|(text, _)| !table.is_filler(&text.split('|').collect())).peekable(), Vec::new());
+        (lines.filter(|(text, _)| !table.is_skippable(&text.split('|').collect())).peekable(), Vec::new());
     while let Some((first, line)) = lines.next() {
         let (mut text, mut cells) = (first.to_owned(), count(first));
-        let goes_on = |cells: usize, next: &str| {
+        let continues = |cells: usize, next: &str| {
             is_short(cells) && (is_short(count(next)) || cells > 1 && !starts_a_row(next))
         };
-        while let Some((next, _)) = lines.next_if(|(next, _)| goes_on(cells, next)) {
+        while let Some((next, _)) = lines.next_if(|(next, _)| continues(cells, next)) {
             text.extend([" ", next]);
             cells += count(next) - 1;
         }
@@ -38,7 +38,7 @@ pub fn read_rows<T: PartialEq>(
 }
 
 fn read_cells<T: PartialEq>(
-    table: &Table,
+    table: &CsvTable,
     cells: &[&str],
     line: u64,
     free: &[usize],
@@ -52,7 +52,8 @@ fn read_cells<T: PartialEq>(
             table.header.names.len()
         ))
     };
-    let ways = spreads(cells.len().checked_sub(table.header.names.len()).ok_or_else(uneven)?, free.len());
+    let ways =
+        distributions(cells.len().checked_sub(table.header.names.len()).ok_or_else(uneven)?, free.len());
     let unclear = || {
         let names: Vec<_> = free.iter().map(|at| &*table.header.names[*at]).collect();
         wrong(format!(
@@ -60,13 +61,13 @@ fn read_cells<T: PartialEq>(
             names.join(", ")
         ))
     };
-    if ways.len() > MOST_TRIES {
+    if ways.len() > MAX_SPLITS {
         return Err(unclear());
     }
     let (mut found, mut problem) = (None, None);
-    for spread in ways {
+    for distribution in ways {
         let mut rest = cells.iter().copied();
-        let surplus = |column| free.iter().position(|at| *at == column).map_or(0, |at| spread[at]);
+        let surplus = |column| free.iter().position(|at| *at == column).map_or(0, |at| distribution[at]);
         let cell = |column| rest.by_ref().take(1 + surplus(column)).collect::<Vec<_>>().join("|");
         let record: StringRecord = (0..table.header.names.len()).map(cell).collect();
         match read(&Row::new(&table.header, &table.formats, &record, line)) {
@@ -85,16 +86,18 @@ fn starts_a_row(line: &str) -> bool {
 }
 
 /// Every way to distribute `surplus` extra separators among `columns` columns. The list stops after
-/// `MOST_TRIES + 1` entries.
-fn spreads(surplus: usize, columns: usize) -> Vec<Vec<usize>> {
+/// `MAX_SPLITS + 1` entries.
+fn distributions(surplus: usize, columns: usize) -> Vec<Vec<usize>> {
     match columns {
         0 => (surplus == 0).then(Vec::new).into_iter().collect(),
         1 => vec![vec![surplus]],
         _ => {
             let with = |own| {
-                spreads(surplus - own, columns - 1).into_iter().map(move |rest| [rest, vec![own]].concat())
+                distributions(surplus - own, columns - 1)
+                    .into_iter()
+                    .map(move |rest| [rest, vec![own]].concat())
             };
-            (0..=surplus).flat_map(with).take(MOST_TRIES + 1).collect()
+            (0..=surplus).flat_map(with).take(MAX_SPLITS + 1).collect()
         }
     }
 }

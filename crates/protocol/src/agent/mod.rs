@@ -6,28 +6,28 @@
 //! repeated message is harmless.
 
 mod frame;
+mod orders;
 mod peer;
 mod plan;
 mod role;
 mod saves;
 mod settings;
-mod site;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use frame::{Entry, Frame};
+pub use orders::{
+    Admission, AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Cordon, Exit, FactKey, GpuFault,
+    Hardware, KeptFolder, Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, PreemptionInfo,
+    Proposal, RankOrder, RankStatus, Ranking, RunOrder, StopOrder, Verdict, Within,
+};
 pub use peer::{OwnershipSync, PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
 pub use plan::{Advice, ClusterReport, JobFigures, JobVersion, Plan, Report};
 pub use role::Role;
 pub use saves::{Autosave, Noticed, Round, Save, Saves, Settled};
 pub use settings::NodeSettings;
-pub use site::{
-    Admission, AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Cordon, Exit, FactKey, GpuFault,
-    Hardware, KeptFolder, Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, PreemptionInfo,
-    Proposal, RankOrder, RankStatus, Ranking, RunOrder, StopOrder, Verdict, Within,
-};
 
 use sunward_domain::{ClusterName, NodeName, RegionName};
 

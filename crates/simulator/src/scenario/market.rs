@@ -18,7 +18,7 @@ pub(super) fn read_market(path: &Path, topology: &Topology) -> Result<Vec<Market
 }
 
 fn read_offer(row: &Row, topology: &Topology) -> Result<MarketRow, Malformed> {
-    let cluster: ClusterName = row.require("cluster", Row::word)?;
+    let cluster: ClusterName = row.require("cluster", Row::parse)?;
     if !topology.cluster(&cluster).is_some_and(|(_, spec)| spec.purchase.is_rented()) {
         return Err(row.error("cluster", format!("the topology has no rented cluster {cluster}")));
     }

@@ -10,7 +10,7 @@ use clap::Args;
 use serde::Serialize;
 use sunward_domain::RegionName;
 use sunward_domain::demand::Tz;
-use sunward_formats::import::{self, Assumed, Assumptions, Imported, Skipped, Tally};
+use sunward_formats::import::{self, Assumed, Assumptions, Imported, Skipped, RowCounts};
 use sunward_formats::jobs::jobs_file;
 
 use self::assumption_flags::AssumptionFlags;
@@ -57,7 +57,7 @@ struct Entry<Why> {
     first_line: u64,
 }
 
-fn entries<Why: Clone>(tally: &Tally<Why>, text: impl Fn(&Why) -> String) -> Vec<Entry<Why>> {
+fn entries<Why: Clone>(tally: &RowCounts<Why>, text: impl Fn(&Why) -> String) -> Vec<Entry<Why>> {
     let entries = tally.0.iter().map(|(why, count)| Entry {
         why: why.clone(),
         text: text(why),

@@ -53,24 +53,24 @@ impl fmt::Display for Skipped {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Count {
+pub struct RowCount {
     pub rows: usize,
     pub first_line: u64,
 }
 
 /// The number of rows for each reason, with the first line of each.
 #[derive(Debug)]
-pub struct Tally<Why>(pub BTreeMap<Why, Count>);
+pub struct RowCounts<Why>(pub BTreeMap<Why, RowCount>);
 
-impl<Why> Default for Tally<Why> {
+impl<Why> Default for RowCounts<Why> {
     fn default() -> Self {
         Self(BTreeMap::new())
     }
 }
 
-impl<Why: Ord> Tally<Why> {
+impl<Why: Ord> RowCounts<Why> {
     pub(super) fn add(&mut self, why: Why, line: u64) {
-        let count = self.0.entry(why).or_insert(Count { rows: 0, first_line: line });
+        let count = self.0.entry(why).or_insert(RowCount { rows: 0, first_line: line });
         (count.rows, count.first_line) = (count.rows + 1, count.first_line.min(line));
     }
 }

@@ -5,11 +5,11 @@ use sunward_domain::validation::nearest;
 use super::Malformed;
 
 /// Builds the error for a parser's `message` about a `line` of `text`, with a hint if one applies.
-pub(super) fn with_mend(text: &str, line: Option<u64>, message: &str) -> Malformed {
+pub(super) fn with_hint(text: &str, line: Option<u64>, message: &str) -> Malformed {
     let typed = line.and_then(|line| text.lines().nth((line as usize).checked_sub(1)?)).unwrap_or_default();
     let message = reworded(message).unwrap_or_else(|| with_suggestion(message));
-    match slip_in(typed, &message) {
-        Some(mend) => Malformed::new(line, format!("{message}; {mend}")),
+    match hint_for(typed, &message) {
+        Some(hint) => Malformed::new(line, format!("{message}; {hint}")),
         None => Malformed::new(line, message),
     }
 }
@@ -27,13 +27,13 @@ fn reworded(message: &str) -> Option<String> {
 
 /// A hint for a common mistake in the line `typed`, such as a character pasted from a web page or a word
 /// processor, or a decimal comma.
-fn slip_in(typed: &str, message: &str) -> Option<&'static str> {
+fn hint_for(typed: &str, message: &str) -> Option<&'static str> {
     let setting = typed.split('#').next()?;
     let value = setting.split_once(['=', ':']).map_or("", |(_, value)| value.trim());
     let is_number = |text: &str| text.parse::<f64>().is_ok();
     let is_quoted_number = !is_number(value) && is_number(value.trim_matches(['"', '\'']));
     let has_comma = value.split_once(',').is_some_and(|(whole, rest)| is_number(whole) && is_number(rest));
-    let slips = [
+    let hints = [
         (setting.starts_with("```"), "remove the code fence"),
         (setting.contains('\u{a0}'), "the line has a no-break space, so type a plain one"),
         (value.starts_with(['“', '”', '„', '‘', '’']), "use straight quotes"),
@@ -43,7 +43,7 @@ fn slip_in(typed: &str, message: &str) -> Option<&'static str> {
         ),
         (is_quoted_number && message.starts_with("invalid"), "write the number without quotes"),
     ];
-    slips.into_iter().find_map(|(is_there, mend)| is_there.then_some(mend))
+    hints.into_iter().find_map(|(is_there, hint)| is_there.then_some(hint))
 }
 
 /// Replaces serde's list of all known fields, in an "unknown field" message, with the most similar one.
