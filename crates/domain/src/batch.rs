@@ -40,9 +40,10 @@ impl FromStr for NodeRange {
 
 impl Serialize for NodeRange {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.least == self.most {
-            true => serializer.serialize_u16(self.least),
-            false => serializer.collect_str(&format_args!("{}-{}", self.least, self.most)),
+        if self.least == self.most {
+            serializer.serialize_u16(self.least)
+        } else {
+            serializer.collect_str(&format_args!("{}-{}", self.least, self.most))
         }
     }
 }
@@ -51,7 +52,9 @@ read_as_word!(NodeRange, { "type": ["integer", "string"], "description": "4, or 
 
 fn range(text: &str) -> Option<(u32, u32)> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    Some((first.trim().parse().ok()?, last.trim().parse().ok()?)).filter(|(first, last)| first <= last)
+    let first = first.trim().parse().ok()?;
+    let last = last.trim().parse().ok()?;
+    (first <= last).then_some((first, last))
 }
 
 /// The task indices of a job array, in Slurm's syntax: `0-99`, `1,3,5` or `0-20:4`, with an optional `%N`.
@@ -98,7 +101,8 @@ impl Array {
         };
         let stepped = |part: &str| {
             let (span, step) = part.split_once(':').unwrap_or((part, "1"));
-            let ((first, last), step) = range(span).zip(positive(step))?;
+            let (first, last) = range(span)?;
+            let step = positive(step)?;
             Some((first, last, if first == last { 1 } else { step }))
         };
         let ranges: Vec<_> =
@@ -152,7 +156,11 @@ pub struct Dependency {
 
 impl Dependency {
     pub fn is_met_by(&self, ending: JobState) -> bool {
-        self.on == Condition::Any || (self.on == Condition::Success) == (ending == JobState::Succeeded)
+        match self.on {
+            Condition::Success => ending == JobState::Succeeded,
+            Condition::Failure => ending != JobState::Succeeded,
+            Condition::Any => true,
+        }
     }
 }
 
@@ -180,7 +188,8 @@ mod tests {
     #[test]
     fn arrays_parse_as_in_slurm_and_a_huge_one_is_refused() {
         let array: Array = "1,3,10-20:5%2".parse().unwrap();
-        assert_eq!((array.indices(), array.throttle), ([1, 3, 10, 15, 20].into(), Some(2)));
+        assert_eq!(array.indices(), [1, 3, 10, 15, 20].into());
+        assert_eq!(array.throttle, Some(2));
         assert_eq!(array.to_string().parse(), Ok(array));
         assert_eq!("7:3".parse::<Array>(), "7".parse());
         for text in ["", "5-1", "0-9%0", "0-9:0", "0-4294967295", "a"] {

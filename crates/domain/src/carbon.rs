@@ -21,7 +21,9 @@ impl FromIterator<(Timestamp, f64)> for Intensity {
     /// Averages the rows that fall within the same hour.
     fn from_iter<Rows: IntoIterator<Item = (Timestamp, f64)>>(rows: Rows) -> Self {
         let mut hours = BTreeMap::<_, Vec<_>>::new();
-        rows.into_iter().for_each(|(time, grams)| hours.entry(hour_of(time)).or_default().push(grams));
+        for (time, grams) in rows {
+            hours.entry(hour_of(time)).or_default().push(grams);
+        }
         Self(hours.into_iter().filter_map(|(hour, grams)| Some((hour, mean(grams.iter())?))).collect())
     }
 }
@@ -39,10 +41,13 @@ impl Intensity {
     /// The hour of the data to use for `time`. If the data ended long before `time`, this is the same season
     /// of an earlier year, provided that the data covers it.
     fn data_hour(&self, time: Timestamp) -> Option<i64> {
-        let (hour, first, last) = (hour_of(time), *self.0.keys().next()?, *self.0.keys().next_back()?);
+        let hour = hour_of(time);
+        let first = *self.0.keys().next()?;
+        let last = *self.0.keys().next_back()?;
         let years = (hour - last + YEAR_HOURS - 1).div_euclid(YEAR_HOURS);
         let is_stale = hour - last > 24 * DAYS_AVERAGED as i64;
-        Some(Some(hour - years * YEAR_HOURS).filter(|earlier| is_stale && *earlier > first).unwrap_or(hour))
+        let same_season = hour - years * YEAR_HOURS;
+        Some(if is_stale && same_season > first { same_season } else { hour })
     }
 
     /// Estimates the intensity of the 24 hours from `now`. Each is the mean of the same hour on the latest

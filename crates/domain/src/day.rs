@@ -42,9 +42,11 @@ impl FromStr for Day {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         // Require a four-digit year, or 01-02-03 would be read as a day in the year 1.
-        let date = text.trim().parse::<NaiveDate>().ok().filter(|_| text.trim().find('-') == Some(4));
-        date.map(|date| Self::of(date.and_time(NaiveTime::MIN).and_utc().into()))
-            .ok_or_else(|| ParseError::new(text, "a day, such as 2027-01-31"))
+        let has_whole_year = text.trim().find('-') == Some(4);
+        match text.trim().parse::<NaiveDate>() {
+            Ok(date) if has_whole_year => Ok(Self::of(date.and_time(NaiveTime::MIN).and_utc().into())),
+            _ => Err(ParseError::new(text, "a day, such as 2027-01-31")),
+        }
     }
 }
 

@@ -133,7 +133,9 @@ impl Needs {
         }
         if let Some(most) = self.max_latency {
             let latency = topology.link(home, &region.name).and_then(|link| link.latency);
-            latency.filter(|latency| *latency <= most).ok_or(Unfit::TooFar { latency, most })?;
+            if latency.is_none_or(|latency| latency > most) {
+                return Err(Unfit::TooFar { latency, most });
+            }
         }
         self.check_jurisdiction(&topology.hub.jurisdictions, |residency| Unfit::NoLawfulPath { residency })
     }
@@ -209,9 +211,10 @@ impl Needs {
             return Err(Unfit::MigSlices { model: cluster.gpu_model.clone() });
         }
         let has = Bytes(cluster.gpu_memory.map_or(0, |memory| memory.0 * self.shape.gpus.share() / 1000));
-        self.gpu_memory
-            .filter(|asked| *asked > has)
-            .map_or(Ok(()), |asked| Err(Unfit::TooLittleGpuMemory { asked, has }))
+        match self.gpu_memory {
+            Some(asked) if asked > has => Err(Unfit::TooLittleGpuMemory { asked, has }),
+            _ => Ok(()),
+        }
     }
 
     /// The reasons why `region` can never run the job, each with the name of the region or cluster that it

@@ -116,18 +116,16 @@ impl FromStr for GpuRequest {
             (1..=40).contains(&model.len())
                 && model.chars().all(|c| c.is_ascii_alphanumeric() || "-_. ".contains(c))
         };
-        amount
-            .parse::<Gpus>()
-            .ok()
-            .filter(|amount| amount.0 < 1000 || amount.0.is_multiple_of(1000))
-            .filter(|_| model.is_none_or(is_model))
-            .map(|amount| Self { amount, model: model.map(str::to_owned) })
-            .ok_or_else(|| {
-                ParseError::new(
-                    text,
-                    "a whole number of GPUs or a fraction of one, such as 8, 0.25 or h100:8",
-                )
-            })
+        let is_fraction_or_whole = |amount: Gpus| amount.0 < 1000 || amount.0.is_multiple_of(1000);
+        match amount.parse() {
+            Ok(amount) if is_fraction_or_whole(amount) && model.is_none_or(is_model) => {
+                Ok(Self { amount, model: model.map(str::to_owned) })
+            }
+            _ => Err(ParseError::new(
+                text,
+                "a whole number of GPUs or a fraction of one, such as 8, 0.25 or h100:8",
+            )),
+        }
     }
 }
 

@@ -231,7 +231,8 @@ impl FromStr for Deadline {
         };
         // Refuse clock forms: a user means `18:00` as a time of day, but `Duration` would parse it as 18
         // minutes.
-        let after = || relative.parse().ok().filter(|_| !relative.contains([':', '-'])).map(Self::After);
+        let after =
+            || if relative.contains([':', '-']) { None } else { relative.parse().ok().map(Self::After) };
         text.parse().ok().map(Self::At).or_else(after).ok_or_else(|| {
             ParseError::new(text, "a time, such as 8h (from now) or 2027-01-31T09:00:00Z (with an offset)")
         })

@@ -22,21 +22,19 @@ const MAX_GRAMS: f64 = 5000.0;
 
 /// Reads a file with a time column and an intensity column. A time without an offset is in UTC.
 pub fn read(path: &Path) -> Result<Intensity, FileError> {
-    let (mut times, mut seen) = (LocalTimes::new(Tz::UTC), BTreeMap::new());
+    let mut times = LocalTimes::new(Tz::UTC);
+    let mut seen = BTreeMap::new();
     read_table_of(path, &[&TIMES, &GRAMS], |row| {
         let time = times.read(row, row.first_of(&TIMES))?;
         let Some(grams) = row.number(row.first_of(&GRAMS), MAX_GRAMS)? else { return Ok(()) };
-        match seen.insert(time, grams).is_some_and(|earlier| earlier != grams) {
-            true => Err(row.error(
-                row.first_of(&TIMES),
-                "is given twice, with different intensities; keep one zone's rows",
-            )),
-            false => Ok(()),
+        if seen.insert(time, grams).is_some_and(|earlier| earlier != grams) {
+            let problem = "is given twice, with different intensities; keep one zone's rows";
+            return Err(row.error(row.first_of(&TIMES), problem));
         }
+        Ok(())
     })?;
-    let intensity: Intensity = seen.into_iter().collect();
-    match intensity.is_empty() {
-        true => Err(Malformed::new(None, "has no row with an intensity").in_file(path)),
-        false => Ok(intensity),
+    if seen.is_empty() {
+        return Err(Malformed::new(None, "has no row with an intensity").in_file(path));
     }
+    Ok(seen.into_iter().collect())
 }

@@ -80,8 +80,8 @@ impl JobRow {
 /// Formats `jobs` as the text of a jobs file.
 pub fn jobs_file(jobs: &[JobRow]) -> String {
     let mut file = csv::Writer::from_writer(Vec::new());
-    let (seconds, gb) =
-        (|time: Duration| time.per(SECOND).to_string(), |bytes: u64| (bytes as f64 / 1e9).to_string());
+    let seconds = |time: Duration| time.per(SECOND).to_string();
+    let gb = |bytes: u64| (bytes as f64 / 1e9).to_string();
     let time = |time: Timestamp| time.to_string().replace(".000Z", "Z");
     let cells = |job: &JobRow| {
         [
@@ -150,7 +150,10 @@ fn read_rows(
         if !ids.insert(job.id.clone()) {
             return Err(row.error("id", format!("{:?} is used twice; ids must differ", job.id)));
         }
-        arrivals.as_ref().map_or(Ok(()), |arrivals| check_runnable(row, &job, arrivals)).map(|()| job)
+        if let Some(arrivals) = &arrivals {
+            check_runnable(row, &job, arrivals)?;
+        }
+        Ok(job)
     })?;
     JobRow::sort(&mut jobs);
     Ok(jobs)

@@ -148,7 +148,8 @@ fn read_word(word: &str) -> bool {
 /// Builds the job as a region would, and checks its round trip. A region that stored a job that it cannot
 /// read back could never restart.
 fn admit(spec: JobSpec) {
-    let (id, policy) = ("a-1".parse().expect("an id"), Policy::default());
+    let id = "a-1".parse().expect("an id");
+    let policy = Policy::default();
     let owner = Owner { team: policy.teams[0].name.clone(), user: policy.teams[0].users[0].clone() };
     let job = Job::new(id, owner, spec, &policy, NOW);
     job.needs(&policy).shape.total_gpus();
@@ -193,10 +194,8 @@ impl Store for MemoryStore {
 
 fn read_manifest(json: &[u8]) -> bool {
     let root = Bytes::from(format!(r#"{{"version": 1, "manifest": ["{}"]}}"#, digest(json)));
-    let (files, store) = (
-        FileSet { root: digest(&root), bytes: 10 },
-        MemoryStore(vec![root, Bytes::copy_from_slice(json)].into()),
-    );
+    let files = FileSet { root: digest(&root), bytes: 10 };
+    let store = MemoryStore(vec![root, Bytes::copy_from_slice(json)].into());
     futures::executor::block_on(sunward_files::merge(
         &store,
         Some(files),

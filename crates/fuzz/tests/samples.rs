@@ -30,9 +30,10 @@ fn mutate(sample: &[u8], random: &mut ChaCha8Rng) -> Vec<u8> {
         let start = random.random_range(0..=input.len());
         let end = input.len().min(start + random.random_range(0..6));
         let elsewhere = random.random_range(0..sample.len());
-        let replacement = match random.random() {
-            true => EDGE_VALUES.choose(random).unwrap().as_bytes(),
-            false => &sample[elsewhere..sample.len().min(elsewhere + end - start)],
+        let replacement = if random.random() {
+            EDGE_VALUES.choose(random).unwrap().as_bytes()
+        } else {
+            &sample[elsewhere..sample.len().min(elsewhere + end - start)]
         };
         input.splice(start..end, replacement.iter().copied());
     }
@@ -41,7 +42,8 @@ fn mutate(sample: &[u8], random: &mut ChaCha8Rng) -> Vec<u8> {
 
 #[test]
 fn every_parser_handles_its_samples_and_mutations_of_them() {
-    let (harness, mut random) = (Harness::default(), ChaCha8Rng::seed_from_u64(0));
+    let harness = Harness::default();
+    let mut random = ChaCha8Rng::seed_from_u64(0);
     let names = |folder: &Path| {
         let mut names: Vec<_> = fs::read_dir(folder)
             .unwrap()

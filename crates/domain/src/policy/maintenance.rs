@@ -97,7 +97,8 @@ mod tests {
     use super::*;
 
     fn starts(days: Vec<Weekday>, from: &str) -> Vec<String> {
-        let (region, at) = ("a".parse().unwrap(), "02:30".parse().unwrap());
+        let region = "a".parse().unwrap();
+        let at = "02:30".parse().unwrap();
         let window = Window { region, cluster: None, node: None, at, lasts: Duration::hours(1), days };
         window
             .upcoming(Tz::Europe__Berlin, from.parse().unwrap())

@@ -135,8 +135,9 @@ impl ClassRules {
             Class::Tuning => (100, Preemptible::Always, Some(Duration::hours(12))),
             Class::Batch => (0, Preemptible::Always, None),
         };
-        let (is_urgent, none) = (preemptible == Preemptible::Never, ClassChanges::default());
-        let changes = changes.unwrap_or(&none);
+        let is_urgent = preemptible == Preemptible::Never;
+        let no_changes = ClassChanges::default();
+        let changes = changes.unwrap_or(&no_changes);
         Self {
             priority: changes.priority.unwrap_or(priority),
             preemptible: changes.preemptible.unwrap_or(preemptible),

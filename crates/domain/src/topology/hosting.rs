@@ -122,8 +122,8 @@ impl Region {
 
 impl Cluster {
     fn check_hosting(&self, region: &Region) -> Result<(), Invalid> {
-        let (field, is_rented) =
-            (|name: &str| format!("cluster {}: {name}", self.name), self.purchase.is_rented());
+        let field = |name: &str| format!("cluster {}: {name}", self.name);
+        let is_rented = self.purchase.is_rented();
         if let Some(provider) = &self.provider {
             ensure(
                 is_rented,

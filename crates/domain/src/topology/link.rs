@@ -43,17 +43,16 @@ impl Topology {
 
     /// The location of the store of `from`, if `to` may read it directly.
     pub fn direct_store(&self, from: &RegionName, to: &RegionName) -> Option<&str> {
-        self.link(from, to).filter(|link| link.direct_store).and(self.region(from)?.store.as_deref())
+        if self.link(from, to)?.direct_store { self.region(from)?.store.as_deref() } else { None }
     }
 
     pub fn transfer(&self, from: &RegionName, to: &RegionName, bytes: u64) -> Transfer {
         if bytes == 0 || from == to {
             return Transfer::default();
         }
-        let (usd_per_gb, gbit_per_s) =
-            self.link(from, to).map_or((Self::DEFAULT_USD_PER_GB, Self::DEFAULT_GBIT_PER_S), |link| {
-                (link.usd_per_gb, link.gbit_per_s)
-            });
+        let link = self.link(from, to);
+        let usd_per_gb = link.map_or(Self::DEFAULT_USD_PER_GB, |link| link.usd_per_gb);
+        let gbit_per_s = link.map_or(Self::DEFAULT_GBIT_PER_S, |link| link.gbit_per_s);
         let gb = bytes as f64 / 1e9;
         Transfer { time: Duration::seconds(1) * (gb * 8.0 / gbit_per_s), cost: Usd(gb * usd_per_gb) }
     }

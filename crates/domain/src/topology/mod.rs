@@ -220,7 +220,7 @@ impl Cluster {
 
     /// The list price of one more GPU-hour, in US dollars. It is zero if the nodes are already paid for.
     pub fn list_rent(&self) -> f64 {
-        self.usd_per_gpu_hour.filter(|_| self.purchase.is_rented()).unwrap_or(0.0)
+        if self.purchase.is_rented() { self.usd_per_gpu_hour.unwrap_or(0.0) } else { 0.0 }
     }
 }
 

@@ -142,7 +142,8 @@ mod tests {
             ("usd_per_gpu_hour = 1,5 # list price", "decimal point"),
         ] {
             let error = toml_error(line);
-            assert!(error.line == Some(2) && error.message.contains(hint), "{error}");
+            assert_eq!(error.line, Some(2), "{error}");
+            assert!(error.message.contains(hint), "{error}");
         }
         for (text, hint) in [
             ("env:\n\tA: b\n", "indent with spaces"),

@@ -60,7 +60,8 @@ impl Assumptions {
         {
             return Err(Skipped::TooLarge);
         }
-        let (time_limit, class) = (self.time_limit(run), run.class.unwrap_or_else(|| self.class(run)));
+        let time_limit = self.time_limit(run);
+        let class = run.class.unwrap_or_else(|| self.class(run));
         let deadline = run.deadline.unwrap_or_else(|| self.deadline(run, class, time_limit));
         let (checkpoint_bytes, data_bytes) = self.sizes(run, class);
         Ok(JobRow {
@@ -81,19 +82,28 @@ impl Assumptions {
     }
 
     fn shape(&self, run: &mut Run) -> (u64, Gpus) {
-        let (milli, full_node) = (run.gpus.milli(), Gpus::whole(self.gpus_per_node.into()).milli());
-        run.assumed.extend((run.nodes.is_none() && milli > full_node).then_some(Assumed::Nodes));
+        let milli = run.gpus.milli();
+        let full_node = Gpus::whole(self.gpus_per_node.into()).milli();
+        if run.nodes.is_none() && milli > full_node {
+            run.assumed.push(Assumed::Nodes);
+        }
         let nodes = run.nodes.map_or(milli.div_ceil(full_node), u64::from);
         let each = milli.div_ceil(nodes);
         let each = if nodes == 1 && each < 1000 { each } else { each.next_multiple_of(1000) };
-        run.assumed.extend((each * nodes != milli).then_some(Assumed::EvenNodes));
+        if each * nodes != milli {
+            run.assumed.push(Assumed::EvenNodes);
+        }
         (nodes, Gpus::from_milli(each))
     }
 
     fn time_limit(&self, run: &mut Run) -> Duration {
         let given = run.limit.unwrap_or(self.time_limit).max(Duration::seconds(1));
-        run.assumed.extend(run.limit.is_none().then_some(Assumed::Limit));
-        run.assumed.extend((run.limit.is_some() && run.ran > given).then_some(Assumed::RaisedLimit));
+        if run.limit.is_none() {
+            run.assumed.push(Assumed::Limit);
+        }
+        if run.limit.is_some() && run.ran > given {
+            run.assumed.push(Assumed::RaisedLimit);
+        }
         let mut limit = given;
         while limit < run.ran {
             // A job that was stopped at its own limit ran slightly past it, so raise a given limit only to
@@ -133,9 +143,9 @@ impl Assumptions {
     /// The sizes of the job's checkpoint and of its data, in bytes.
     fn sizes(&self, run: &mut Run, class: Class) -> (u64, u64) {
         let may_move = class != Class::Development;
-        run.assumed.extend(
-            (may_move && run.checkpoint_bytes.and(run.data_bytes).is_none()).then_some(Assumed::Sizes),
-        );
+        if may_move && run.checkpoint_bytes.and(run.data_bytes).is_none() {
+            run.assumed.push(Assumed::Sizes);
+        }
         let bytes = |gb: f64| if may_move { (gb.min(MAX_GB) * 1e9) as u64 } else { 0 };
         (
             run.checkpoint_bytes.unwrap_or(bytes(self.checkpoint_gb_per_gpu * run.gpus.as_f64())),

@@ -50,7 +50,8 @@ pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<ParsedRow>
         let problem = "this is a table aligned for people, which cuts cells short and may lack columns";
         return Err(Malformed::new(Some(line as u64 + 1), format!("{problem}; run\n  {SACCT}")));
     }
-    let (ran, gpus) = ([RAN, RAN_SECONDS, END].concat(), [GPUS, TRES, &["gpus_per_node"]].concat());
+    let ran = [RAN, RAN_SECONDS, END].concat();
+    let gpus = [GPUS, TRES, &["gpus_per_node"]].concat();
     let table = CsvTable::find(text, &[SUBMIT, &ran, &gpus]).map_err(|problem| {
         Malformed::new(problem.line, format!("{}; for Slurm, run\n  {SACCT}", problem.message))
     })?;
@@ -59,9 +60,10 @@ pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<ParsedRow>
         Err(_) if row.is_total() => Ok(ParsedRow::Skipped(Skipped::Total, row.line())),
         parsed => parsed,
     };
-    let parsed_rows = match is_slurm && table.is_unquoted_with_pipes() {
-        true => unquoted::read_rows(&table, FREE_TEXT, read),
-        false => table.read(|row| Ok(read(row)))?,
+    let parsed_rows = if is_slurm && table.is_unquoted_with_pipes() {
+        unquoted::read_rows(&table, FREE_TEXT, read)
+    } else {
+        table.read(|row| Ok(read(row)))?
     };
     let parsed_rows = parsed_rows.into_iter().map(|parsed| parsed.unwrap_or_else(ParsedRow::Unreadable));
     Ok((if is_slurm { "sacct" } else { "CSV" }, parsed_rows.collect()))
@@ -81,7 +83,10 @@ fn read_row(row: &Row, zone: Tz, is_slurm: bool) -> Result<ParsedRow, Malformed>
     }
     let mut assumed = Vec::new();
     let mut time = |columns| read_time(row, columns, zone, &mut assumed);
-    let (submit, start, end, deadline) = (time(SUBMIT)?, time(START)?, time(END)?, time(&["deadline"])?);
+    let submit = time(SUBMIT)?;
+    let start = time(START)?;
+    let end = time(END)?;
+    let deadline = time(&["deadline"])?;
     let bytes = |column| row.has_any(&[column]).then(|| gigabytes(row, column)).transpose();
     let ran = read_run_time(row, start.zip(end), &mut assumed)?;
     let nodes = first_value(row, NODES).map(|(column, _)| read_nodes(row, column)).transpose()?;

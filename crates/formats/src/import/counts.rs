@@ -71,6 +71,7 @@ impl<Why> Default for RowCounts<Why> {
 impl<Why: Ord> RowCounts<Why> {
     pub(super) fn add(&mut self, why: Why, line: u64) {
         let count = self.0.entry(why).or_insert(RowCount { rows: 0, first_line: line });
-        (count.rows, count.first_line) = (count.rows + 1, count.first_line.min(line));
+        count.rows += 1;
+        count.first_line = count.first_line.min(line);
     }
 }

@@ -47,7 +47,8 @@ impl StartingFleet {
         let (mut jobs, mut history): (Vec<_>, Vec<_>) = all.partition(|job| job.submit >= start);
         jobs.retain(|job| job.submit <= end);
         history.retain(|job| job.submit + job.runtime <= start);
-        [&mut jobs, &mut history].into_iter().for_each(|jobs| JobRow::sort(jobs));
+        JobRow::sort(&mut jobs);
+        JobRow::sort(&mut history);
 
         let widest = jobs.iter().map(|job| job.gpus_per_node.devices() as u64).max();
         let gpus_per_node = widest.unwrap_or(0).max(gpus_per_node.into());

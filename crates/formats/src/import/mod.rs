@@ -115,10 +115,12 @@ fn parse(
 ) -> Result<Imported, Malformed> {
     let (format, parsed_rows) =
         if swf::is_swf(text) { ("SWF", swf::read(text)) } else { columns::read(text, zone)? };
-    let (mut skipped, mut assumed) = (RowCounts::default(), RowCounts::default());
+    let mut skipped = RowCounts::default();
+    let mut assumed = RowCounts::default();
     let runs = requeues::without_repeats(keep_runs(parsed_rows, &mut skipped)?, &mut skipped);
     let peak = peak_of(&runs);
-    let (mut jobs, mut ids) = (Vec::new(), HashSet::new());
+    let mut jobs = Vec::new();
+    let mut ids = HashSet::new();
     for mut run in requeues::join(runs) {
         match assumptions.complete(&mut run, region) {
             Ok(mut job) => {
@@ -137,7 +139,9 @@ fn parse(
 }
 
 fn keep_runs(parsed_rows: Vec<ParsedRow>, skipped: &mut RowCounts<Skipped>) -> Result<Vec<Run>, Malformed> {
-    let (rows, mut runs, mut problems) = (parsed_rows.len(), Vec::new(), Vec::new());
+    let rows = parsed_rows.len();
+    let mut runs = Vec::new();
+    let mut problems = Vec::new();
     for parsed in parsed_rows {
         match parsed {
             ParsedRow::Run(run) => runs.push(*run),
@@ -157,7 +161,8 @@ fn keep_runs(parsed_rows: Vec<ParsedRow>, skipped: &mut RowCounts<Skipped>) -> R
 
 fn peak_of(runs: &[Run]) -> Option<Gpus> {
     let changes = runs.iter().filter(|run| run.ran > Duration::ZERO).map(|run| {
-        let (start, milli) = (run.start?, run.gpus.milli() as i64);
+        let start = run.start?;
+        let milli = run.gpus.milli() as i64;
         Some([(start, milli), (start + run.ran, -milli)])
     });
     let mut changes = changes.collect::<Option<Vec<_>>>()?.concat();

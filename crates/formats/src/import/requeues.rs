@@ -14,7 +14,10 @@ pub(super) fn without_repeats(mut runs: Vec<Run>, skipped: &mut RowCounts<Skippe
         let is_same = is_same_job(first, later)
             && later.submit == first.submit
             && (later.start.is_none() || later.start == first.start);
-        is_same.then(|| skipped.add(Skipped::Repeated, later.line)).is_some()
+        if is_same {
+            skipped.add(Skipped::Repeated, later.line);
+        }
+        is_same
     });
     runs
 }
@@ -26,9 +29,12 @@ pub(super) fn join(mut runs: Vec<Run>) -> Vec<Run> {
         let is_continuation =
             is_same_job(job, later) && matches!(job.state, RunState::Requeued | RunState::Interrupted);
         if is_continuation {
-            (job.ran, job.state, job.limit) = (job.ran + later.ran, later.state, later.limit.or(job.limit));
+            job.ran += later.ran;
+            job.state = later.state;
+            job.limit = later.limit.or(job.limit);
             if later.gpus > job.gpus {
-                (job.gpus, job.nodes) = (later.gpus, later.nodes);
+                job.gpus = later.gpus;
+                job.nodes = later.nodes;
             }
             if !job.assumed.contains(&Assumed::Requeued) {
                 job.assumed.push(Assumed::Requeued);

@@ -29,8 +29,10 @@ pub(super) fn is_swf(text: &str) -> bool {
 pub(super) fn read(text: &str) -> Vec<ParsedRow> {
     let epoch = text.lines().find_map(|line| {
         let (label, value) = line.trim().strip_prefix(';')?.split_once(':')?;
-        let seconds: u32 =
-            value.trim().parse().ok().filter(|_| label.trim().eq_ignore_ascii_case("UnixStartTime"))?;
+        if !label.trim().eq_ignore_ascii_case("UnixStartTime") {
+            return None;
+        }
+        let seconds: u32 = value.trim().parse().ok()?;
         Some(Timestamp::default() + Duration::seconds(seconds.into()))
     });
     let wrong = |line| {

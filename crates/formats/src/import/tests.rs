@@ -111,7 +111,8 @@ fn missing_columns_are_reported_with_the_sacct_command() {
         ("JobID   JobName\n------- -------\n1       a", "aligned for people"),
     ] {
         let error = import(text).err().unwrap();
-        assert!(error.contains(expected) && error.contains("sacct --allusers"), "{error}");
+        assert!(error.contains(expected), "{error}");
+        assert!(error.contains("sacct --allusers"), "{error}");
     }
 }
 

@@ -42,7 +42,8 @@ pub(super) fn parse(cell: &str, shows: impl Fn(ColumnFormat) -> bool) -> Result<
         return unix_time(cell).map(ParsedTime::Instant);
     }
     let (date, clock) = split(cell);
-    let (date, clock) = (read_date(date, shows)?, clock.to_uppercase());
+    let date = read_date(date, shows)?;
+    let clock = clock.to_uppercase();
     let (clock, offset) = clock.split_at(clock.find(['+', '-', 'Z', 'U', 'G']).unwrap_or(clock.len()));
     let clock = TIMES_OF_DAY.iter().find_map(|format| NaiveTime::parse_from_str(clock.trim(), format).ok());
     let local = date.and_time(clock.ok_or(NOT_A_TIME)?);

@@ -80,8 +80,9 @@ impl<'a> CsvTable<'a> {
 
     /// Calls `read` on each data row. A row of totals that `read` refuses is skipped.
     pub fn read<T>(&self, mut read: impl FnMut(&Row) -> Result<T, Malformed>) -> Result<Vec<T>, Malformed> {
-        let (mut reader, mut record, mut rows) =
-            (reader(self.body, self.header.separator), StringRecord::new(), Vec::new());
+        let mut reader = reader(self.body, self.header.separator);
+        let mut record = StringRecord::new();
+        let mut rows = Vec::new();
         loop {
             let from = reader.position().clone();
             if !reader.read_record(&mut record).map_err(|error| Malformed::new(None, error))? {
@@ -112,7 +113,8 @@ impl<'a> CsvTable<'a> {
     }
 
     fn check_shape(&self, record: &StringRecord, text: &[u8]) -> Result<(), String> {
-        let (cells, columns) = (record.len(), self.header.names.len());
+        let cells = record.len();
+        let columns = self.header.names.len();
         if record.iter().any(|cell| cell.contains('\n')) && self.has_open_quote(text) {
             return Err(
                 "has a quote that is not closed, and would take in the next rows; close or remove it".into(),

@@ -42,5 +42,6 @@ fn ungrouped(whole: &str) -> Option<String> {
         && !first.starts_with('0')
         && middle.iter().all(|group| (2..=3).contains(&group.len()))
         && last.len() == 3;
-    Some(groups.concat()).filter(|digits| is_grouped && digits.bytes().all(|byte| byte.is_ascii_digit()))
+    let digits = groups.concat();
+    (is_grouped && digits.bytes().all(|byte| byte.is_ascii_digit())).then_some(digits)
 }

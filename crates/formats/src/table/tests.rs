@@ -129,7 +129,8 @@ fn an_ambiguous_time_is_refused_with_a_hint() {
         ("2026-06-01 13:00 CST", "is not a time"),
     ] {
         let error = times(cells).unwrap_err();
-        assert!(error.starts_with("line 2: `time`") && error.contains(cause), "{error}");
+        assert!(error.starts_with("line 2: `time`"), "{error}");
+        assert!(error.contains(cause), "{error}");
     }
 }
 

@@ -50,7 +50,8 @@ impl LocalTimes {
 
     /// A local time that occurs twice and could not be resolved, because the rows are not in order of time.
     pub fn ambiguous_time(&self) -> Option<NaiveDateTime> {
-        self.repeated_time.filter(|_| self.has_risen && self.has_fallen)
+        let is_unordered = self.has_risen && self.has_fallen;
+        if is_unordered { self.repeated_time } else { None }
     }
 
     /// Converts a local time to an instant. If the local time occurs twice, the result is the occurrence that

@@ -21,10 +21,11 @@ pub fn read_rows<T: PartialEq>(
     let is_short = |cells: usize| cells < table.header.names.len();
     let count = |text: &str| text.split('|').count();
     let lines = table.body.lines().zip(table.header.line + 1..);
-    let (mut lines, mut rows) =
-        (lines.filter(|(text, _)| !table.is_skippable(&text.split('|').collect())).peekable(), Vec::new());
+    let mut lines = lines.filter(|(text, _)| !table.is_skippable(&text.split('|').collect())).peekable();
+    let mut rows = Vec::new();
     while let Some((first, line)) = lines.next() {
-        let (mut text, mut cells) = (first.to_owned(), count(first));
+        let mut text = first.to_owned();
+        let mut cells = count(first);
         let continues = |cells: usize, next: &str| {
             is_short(cells) && (is_short(count(next)) || cells > 1 && !starts_a_row(next))
         };
@@ -64,7 +65,8 @@ fn read_cells<T: PartialEq>(
     if ways.len() > MAX_SPLITS {
         return Err(unclear());
     }
-    let (mut found, mut problem) = (None, None);
+    let mut found = None;
+    let mut problem = None;
     for distribution in ways {
         let mut rest = cells.iter().copied();
         let surplus = |column| free.iter().position(|at| *at == column).map_or(0, |at| distribution[at]);

@@ -46,7 +46,7 @@ pub enum Address {
 impl Address {
     /// Parses the three subject tokens that `Display` writes.
     pub fn from_tokens(site: &str, kind: &str, name: &str) -> Option<Self> {
-        Some(match kind {
+        let address = match kind {
             "global" if site == "global" => Self::Global,
             "region" => Self::Region(site.parse().ok()?),
             "cluster" => Self::Cluster(site.parse().ok()?, name.parse().ok()?),
@@ -55,10 +55,10 @@ impl Address {
                 site.parse().ok()?,
                 format!("{}-{name}", kind.strip_prefix("node-")?).parse().ok()?,
             ),
-        })
+        };
         // Accept only the canonical spelling. Otherwise a login could publish under a name that is not its
         // own.
-        .filter(|address| address.to_string() == format!("{site}.{kind}.{name}"))
+        (address.to_string() == format!("{site}.{kind}.{name}")).then_some(address)
     }
 }
 

@@ -45,14 +45,15 @@ impl NodeSettings {
             checkpoint_every: policy.jobs.checkpoint_every,
             log_limit: policy.jobs.log_limit,
             keep_unstored: policy.jobs.keep_unstored,
-            direct_store: region.store.clone().filter(|_| cluster.direct_store),
+            direct_store: if cluster.direct_store { region.store.clone() } else { None },
         }
     }
 
     /// A policy with the settings that a node's state machine reads. All other settings have their defaults.
     pub fn policy(&self) -> Policy {
         let mut policy = Policy::default();
-        (policy.timing.heartbeat, policy.jobs.checkpoint_every) = (self.heartbeat, self.checkpoint_every);
+        policy.timing.heartbeat = self.heartbeat;
+        policy.jobs.checkpoint_every = self.checkpoint_every;
         policy.jobs.keep_unstored = self.keep_unstored;
         policy
     }

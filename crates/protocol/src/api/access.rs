@@ -144,14 +144,13 @@ impl ClientFile {
         region: &RegionName,
         caller: &Caller,
     ) -> Self {
-        let (subject_prefix, inbox_prefix) = (caller.subject_prefix(region), caller.inbox_prefix(region));
         Self {
             version: Version,
             urls,
             user,
             password,
-            subject_prefix,
-            inbox_prefix,
+            subject_prefix: caller.subject_prefix(region),
+            inbox_prefix: caller.inbox_prefix(region),
             ca,
             creds,
             dashboard_url: None,

@@ -75,8 +75,8 @@ impl UsagePage {
     /// The page as text for a table: the headings, and the rows followed by their total. The first columns
     /// are the `groupings`.
     pub fn table(&self, groupings: &[Grouping]) -> (Vec<String>, Vec<Vec<String>>) {
-        let (figures, mut total) =
-            (|totals: &UsageTotals| totals.columns().map(|(_, figure)| figure), UsageTotals::default());
+        let figures = |totals: &UsageTotals| totals.columns().map(|(_, figure)| figure);
+        let mut total = UsageTotals::default();
         let mut rows = Vec::new();
         for row in &self.rows {
             total += row.totals;
@@ -85,7 +85,9 @@ impl UsagePage {
         }
         let labels =
             (0..groupings.len()).map(|index| if index == 0 { "total".into() } else { String::new() });
-        rows.extend((rows.len() > 1).then(|| labels.chain(figures(&total)).collect()));
+        if rows.len() > 1 {
+            rows.push(labels.chain(figures(&total)).collect());
+        }
         let of_figures = total.columns().map(|(heading, _)| heading.to_owned());
         (groupings.iter().map(Grouping::to_string).chain(of_figures).collect(), rows)
     }
@@ -96,7 +98,10 @@ impl UsagePage {
         let has_more = has_more || sums.len() > Self::ROWS;
         let rows: Vec<_> =
             sums.into_iter().take(Self::ROWS).map(|(group, totals)| UsageRow { group, totals }).collect();
-        let cursor = rows.last().filter(|_| has_more).and_then(|row| serde_json::to_string(&row.group).ok());
+        let cursor = match rows.last() {
+            Some(last) if has_more => serde_json::to_string(&last.group).ok(),
+            _ => None,
+        };
         Self { from, to, rows, cursor, unreachable: Vec::new() }
     }
 }
@@ -126,12 +131,12 @@ impl UsageGroup {
     pub fn reduced_to(self, by: &[Grouping]) -> Self {
         let has = |grouping| by.contains(&grouping);
         Self {
-            day: self.day.filter(|_| has(Grouping::Day)),
-            team: self.team.filter(|_| has(Grouping::Team)),
-            project: self.project.filter(|_| has(Grouping::Project)),
-            user: self.user.filter(|_| has(Grouping::User)),
-            region: self.region.filter(|_| has(Grouping::Region)),
-            purchase: self.purchase.filter(|_| has(Grouping::Purchase)),
+            day: if has(Grouping::Day) { self.day } else { None },
+            team: if has(Grouping::Team) { self.team } else { None },
+            project: if has(Grouping::Project) { self.project } else { None },
+            user: if has(Grouping::User) { self.user } else { None },
+            region: if has(Grouping::Region) { self.region } else { None },
+            purchase: if has(Grouping::Purchase) { self.purchase } else { None },
         }
     }
 
