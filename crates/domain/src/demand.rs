@@ -202,13 +202,13 @@ impl fmt::Display for Notice {
             Self::Drifted { part, step, loss, naive_loss } => write!(
                 f,
                 "the {step} forecast of {part} demand has drifted, with a loss of {loss:.2} GPUs against {naive_loss:.2} \
-                 for seasonal-naive, and falls back to that"
+                 for seasonal-naive, so seasonal-naive is used instead"
             ),
             Self::ModelFailed { part, step, problem } => {
                 write!(f, "the {step} forecast of {part} demand falls back to seasonal-naive: {problem}")
             }
             Self::FileUnusable { problem } => {
-                write!(f, "forecasting goes on without a model file: {problem}")
+                write!(f, "forecasting continues without a model file: {problem}")
             }
             Self::HistoryTooOld { ends_at } => {
                 write!(f, "--history ends at {ends_at}, over four weeks ago, so only its run times are used")

@@ -182,7 +182,7 @@ impl JobSpec {
         ensure(
             !self.command.shell_script().is_some_and(|script| script.contains("\r\n")),
             "command",
-            "has Windows line ends (CRLF), which a shell takes for part of each line; save it with LF",
+            "has Windows line ends (CRLF), which the shell would read as part of each line; save it with LF",
         )?;
         for (field, is_given) in
             [("mounts", !self.mounts.is_empty()), ("shared_memory", self.shared_memory.is_some())]
@@ -190,7 +190,7 @@ impl JobSpec {
             ensure(
                 self.image.is_some() || !is_given,
                 field,
-                "is for a container; give an `image`, or remove it",
+                "applies only to a container; give an `image`, or remove it",
             )?;
         }
         ensure(self.workdir.is_none(), "workdir", "is a folder on your machine; upload it and pass `inputs`")
@@ -211,9 +211,17 @@ impl JobSpec {
 impl Document for JobSpec {
     fn check(&self) -> Result<(), Invalid> {
         let bytes = serde_json::to_vec(self).map_or(usize::MAX, |json| json.len());
-        ensure(bytes <= Self::MAX_BYTES, "command", "and `env` pass 64 KiB; put long text in the workdir")?;
+        ensure(
+            bytes <= Self::MAX_BYTES,
+            "command",
+            "and `env` together exceed 64 KiB; put long text in a file in the workdir",
+        )?;
         ensure(self.name.as_ref().is_none_or(|name| name.len() <= 200), "name", "is longer than 200 bytes")?;
-        ensure(self.command.0.iter().all(|word| !word.contains('\0')), "command", "holds a NUL character")?;
+        ensure(
+            self.command.0.iter().all(|word| !word.contains('\0')),
+            "command",
+            "contains a NUL character; remove it",
+        )?;
         ensure(self.after.len() <= 100, "after", "may name at most 100 jobs; depend on an array instead")?;
         let label_bytes: usize = self.labels.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
         ensure(label_bytes <= 400, "labels", "may take at most 400 bytes")?;
@@ -223,7 +231,7 @@ impl Document for JobSpec {
         ensure(self.retries <= 100, "retries", "must be at most 100")?;
         ensure(self.regions.len() <= 32, "regions", "may name at most 32 regions")?;
         check_latency(self.max_latency, "max_latency")?;
-        ensure(self.datasets.len() <= 8, "datasets", "may name at most 8")?;
+        ensure(self.datasets.len() <= 8, "datasets", "may name at most 8 datasets")?;
         let is_short = |residency: &String| (1..=40).contains(&residency.len());
         ensure(
             self.residency.as_ref().is_none_or(is_short),
@@ -231,7 +239,7 @@ impl Document for JobSpec {
             "must be 1 to 40 characters, such as eu",
         )?;
         self.check_container()?;
-        ensure(self.secrets.len() <= 16, "secrets", "may name at most 16")?;
+        ensure(self.secrets.len() <= 16, "secrets", "may name at most 16 secrets")?;
         for name in self.secrets.keys() {
             check_variable("secrets", name, "")?;
             ensure(
@@ -275,16 +283,16 @@ impl JobSpec {
         ensure(
             self.image.as_ref().is_none_or(is_image),
             "image",
-            "must be the name of one, such as pytorch/pytorch:latest",
+            "must be the name of a container image, such as pytorch/pytorch:latest",
         )?;
         ensure(self.shared_memory != Some(Bytes(0)), "shared_memory", "must be more than zero")?;
-        ensure(self.mounts.len() <= 8, "mounts", "may name at most 8")?;
+        ensure(self.mounts.len() <= 8, "mounts", "may name at most 8 mounts")?;
         self.mounts.iter().try_for_each(|(name, place)| {
             let is_valid_path = place.starts_with('/') && place.len() > 1 && is_made_of(place, "._-/");
             ensure(
                 is_valid_path,
                 &format!("mounts.{name}"),
-                "must be a path of letters, digits and ._-, such as /data; the cluster says whether it is writable",
+                "must be an absolute path of letters, digits and ._-, such as /data; the topology sets whether it is writable",
             )
         })
     }
@@ -293,7 +301,7 @@ impl JobSpec {
 fn check_variable(table: &str, name: &str, value: &str) -> Result<(), Invalid> {
     let field = format!("{table}.{}", name.escape_debug());
     ensure(!name.is_empty() && !name.contains(['=', '\0']), &field, "needs a name without = or NUL")?;
-    ensure(!value.contains('\0'), &field, "holds a NUL character")?;
+    ensure(!value.contains('\0'), &field, "contains a NUL character; remove it")?;
     let is_reserved =
         name.starts_with("SUNWARD_") || ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].contains(&name);
     ensure(!is_reserved, &field, "is set by Sunward; remove it")

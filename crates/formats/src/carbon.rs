@@ -28,13 +28,13 @@ pub fn read(path: &Path) -> Result<Intensity, FileError> {
         let time = times.read(row, row.first_of(&TIMES))?;
         let Some(grams) = row.number(row.first_of(&GRAMS), MAX_GRAMS)? else { return Ok(()) };
         if seen.insert(time, grams).is_some_and(|earlier| earlier != grams) {
-            let problem = "is given twice, with different intensities; keep one zone's rows";
+            let problem = "is given twice, with different intensities; keep the rows of only one grid zone";
             return Err(row.error(row.first_of(&TIMES), problem));
         }
         Ok(())
     })?;
     if seen.is_empty() {
-        return Err(Malformed::new(None, "has no row with an intensity").in_file(path));
+        return Err(Malformed::new(None, "has no row with a carbon intensity").in_file(path));
     }
     Ok(seen.into_iter().collect())
 }

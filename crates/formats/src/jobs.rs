@@ -101,9 +101,9 @@ pub fn jobs_file(jobs: &[JobRow]) -> String {
         ]
     };
     for row in [JOB_COLUMNS.map(str::to_owned)].into_iter().chain(jobs.iter().map(cells)) {
-        file.write_record(row).expect("it is written to memory");
+        file.write_record(row).expect("writing to memory cannot fail");
     }
-    String::from_utf8_lossy(&file.into_inner().expect("it is written to memory")).into()
+    String::from_utf8_lossy(&file.into_inner().expect("writing to memory cannot fail")).into()
 }
 
 pub(crate) fn gigabytes(row: &Row, column: &str) -> Result<u64, Malformed> {

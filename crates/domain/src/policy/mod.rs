@@ -119,7 +119,7 @@ impl Policy {
             ensure(
                 window.cluster.as_ref().is_none_or(is_there),
                 "maintenance.cluster",
-                format!("is not in {}", region.name),
+                format!("is not a cluster of region {}", region.name),
             )?;
         }
         let by_team: Vec<_> = self.teams.iter().flat_map(|team| &team.guarantee).collect();
@@ -132,7 +132,9 @@ impl Policy {
                 ensure(
                     promised <= has,
                     field,
-                    format!("adds up to {promised} GPUs in {name}, which has {has} paid for"),
+                    format!(
+                        "adds up to {promised} GPUs in {name}, which has only {has} owned or reserved GPUs"
+                    ),
                 )?;
             }
         }
@@ -402,17 +404,17 @@ impl Default for Backups {
 
 impl Document for Policy {
     fn check(&self) -> Result<(), Invalid> {
-        ensure(!self.teams.is_empty(), "team", "must be given at least once")?;
+        ensure(!self.teams.is_empty(), "team", "must list at least one team")?;
         let operators: BTreeSet<_> = self.operators.iter().collect();
         let is_valid = !operators.is_empty() && operators.len() == self.operators.len();
-        ensure(is_valid, "operators", "needs at least one name, and each name once")?;
+        ensure(is_valid, "operators", "must list at least one name, with no duplicates")?;
         let mut names = BTreeSet::new();
         for Team { name, users, admins, weight, projects, user_weights, .. } in &self.teams {
             let field = format!("team {name}");
             ensure(names.insert(name), &field, "is given twice; merge the two")?;
-            ensure(name.as_str() != "operator", &field, "has a name that Sunward uses itself; rename it")?;
+            ensure(name.as_str() != "operator", &field, "has a name that Sunward reserves; rename it")?;
             let is_valid = !users.is_empty() && users.iter().collect::<BTreeSet<_>>().len() == users.len();
-            ensure(is_valid, &field, "needs at least one user, and each user once")?;
+            ensure(is_valid, &field, "must list at least one user, with no duplicates")?;
             ensure(
                 admins.iter().all(|user| users.contains(user)),
                 &field,
@@ -422,15 +424,15 @@ impl Document for Policy {
             ensure(
                 weights.all(|weight| (0.0..=1e12).contains(weight)),
                 &field,
-                "has a weight that is not from 0 to 1e12",
+                "has a weight outside the range 0 to 1e12",
             )?;
             ensure(
                 user_weights.keys().all(|user| users.contains(user)),
                 &field,
-                "has `user_weights` for someone not in `users`",
+                "has `user_weights` for someone not in `users`; add them there",
             )?;
         }
-        ensure(self.webhooks.len() <= 100, "webhook", "may be given at most 100 times")?;
+        ensure(self.webhooks.len() <= 100, "webhook", "may list at most 100 webhooks")?;
         self.webhooks.iter().try_for_each(|webhook| webhook.check(self))?;
         let has_valid_length =
             |window: &Window| (Duration::seconds(1)..=Duration::hours(6 * 24)).contains(&window.lasts);

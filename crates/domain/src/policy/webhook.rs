@@ -39,7 +39,7 @@ impl Webhook {
         self.teams.iter().flatten().try_for_each(|team| {
             let near = nearest(team.as_str(), policy.teams.iter().map(|known| known.name.as_str()));
             let problem =
-                format!("has {team}, which is no team; the nearest is {}", near.unwrap_or_default());
+                format!("has {team}, which is not a team; the nearest name is {}", near.unwrap_or_default());
             ensure(policy.team(team).is_some(), &field("teams"), problem)
         })
     }

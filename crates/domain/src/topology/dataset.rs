@@ -63,7 +63,7 @@ impl Dataset {
         ensure(
             self.prefetch_to.keys().all(is_new),
             &field("prefetch_to"),
-            "names a region that has a replica; remove it",
+            "names a region that already has a replica; remove that region",
         )?;
         let has_program = self.prefetch.as_ref().is_some_and(|command| !command.0.is_empty());
         ensure(

@@ -57,7 +57,11 @@ impl Accounts {
     pub(super) fn check(&self, field: &str) -> Result<(), Invalid> {
         let is_name = |text: &str| text.parse::<TeamName>().is_ok_and(|name| name.as_str() == text);
         let is_key = |key: &String| key == "*" || key.splitn(2, '.').all(is_name);
-        ensure(self.0.keys().all(is_key), field, r#"must be by "team.user", "team" or "*", in lower case"#)
+        ensure(
+            self.0.keys().all(is_key),
+            field,
+            r#"must have keys of the form "team.user", "team" or "*", in lower case"#,
+        )
     }
 }
 
@@ -128,7 +132,7 @@ impl Cluster {
             ensure(
                 is_rented,
                 &field("provider"),
-                "needs the `purchase` spot or on-demand; the price may be 0",
+                "applies only if `purchase` is spot or on-demand; the price may be 0",
             )?;
             provider.check(&field("provider"))?;
         }
@@ -136,7 +140,7 @@ impl Cluster {
             ensure(
                 !is_rented,
                 &field("node_names"),
-                "is not for a rented cluster, whose nodes are numbered",
+                "does not apply to a rented cluster, whose nodes are numbered; remove it",
             )?;
             let problem =
                 format!("has {} names, and `nodes` is {}; make them agree", names.len(), self.nodes);
@@ -148,7 +152,7 @@ impl Cluster {
                         || (other.name.as_str() == stem && other.name != self.name)
                 };
                 let problem = format!(
-                    "has {name}, which looks like a site, a cluster or another cluster's node; rename it"
+                    "has {name}, which could be confused with a site, a cluster or another cluster's node; rename it"
                 );
                 let is_a_site = [region.name.as_str(), "hub", "global"].contains(&name.as_str());
                 ensure(!is_a_site && !region.clusters.iter().any(clashes), &field("node_names"), problem)?;

@@ -265,13 +265,13 @@ fn is_price(usd: f64) -> bool {
 
 impl Document for Topology {
     fn check(&self) -> Result<(), Invalid> {
-        ensure((1..=48).contains(&self.regions.len()), "region", "must be given from 1 to 48 times")?;
-        ensure(self.links.len() <= 48 * 48, "link", "is given more often than there are pairs of regions")?;
+        ensure((1..=48).contains(&self.regions.len()), "region", "must list from 1 to 48 regions")?;
+        ensure(self.links.len() <= 48 * 48, "link", "lists more links than there are pairs of regions")?;
         let mut names = BTreeSet::new();
         for Region { name, .. } in &self.regions {
             ensure(names.insert(name), &format!("region {name}"), "is given twice; rename one")?;
             let is_free = !["hub", "hub-2", "hub-3", "global"].contains(&name.as_str());
-            ensure(is_free, &format!("region {name}"), "has a name that Sunward uses itself; rename it")?;
+            ensure(is_free, &format!("region {name}"), "has a name that Sunward reserves; rename it")?;
         }
         let mut names = BTreeSet::new();
         for (_, cluster) in self.clusters() {
@@ -279,7 +279,7 @@ impl Document for Topology {
             ensure(
                 names.insert(&cluster.name),
                 &field("name"),
-                "is used twice; names are unique in the fleet",
+                "is used twice; give each cluster in the fleet its own name",
             )?;
             ensure(cluster.gpus_per_node <= 64, &field("gpus_per_node"), "must be at most 64")?;
             ensure(cluster.nodes <= 100_000, &field("nodes"), "must be at most 100000")?;
@@ -287,7 +287,7 @@ impl Document for Topology {
             ensure(
                 is_priced,
                 &field("usd_per_gpu_hour"),
-                "must be zero or more, and is required when rented",
+                "must be zero or more, and is required for a rented cluster",
             )?;
             let is_a_span = |off: OffPeak| off.from < 24 && off.until <= 24 && off.from != off.until % 24;
             ensure(
@@ -300,14 +300,14 @@ impl Document for Topology {
             let is_a_power = cluster.watts_per_gpu.is_none_or(|watts| (1.0..=1e5).contains(&watts));
             ensure(is_a_power, &field("watts_per_gpu"), "must be from 1 to 100000")?;
         }
-        ensure(self.datasets.len() <= 1000, "dataset", "may be given at most 1000 times")?;
+        ensure(self.datasets.len() <= 1000, "dataset", "may list at most 1000 datasets")?;
         let mut variables = BTreeSet::new();
         for dataset in &self.datasets {
             let is_new = variables.insert(dataset.name.variable());
             ensure(is_new, &format!("dataset {}", dataset.name), "is given twice; rename one")?;
             dataset.check(self)?;
         }
-        ensure(self.secrets.len() <= 1000, "secret", "may be given at most 1000 times")?;
+        ensure(self.secrets.len() <= 1000, "secret", "may list at most 1000 secrets")?;
         let mut names = BTreeSet::new();
         for secret in &self.secrets {
             ensure(

@@ -54,7 +54,7 @@ pub(super) fn check(topology: &Topology) -> Result<(), Invalid> {
         ensure(
             topology.nats.is_none(),
             &field,
-            "is for servers of Sunward's own; remove it, or remove `[nats]`",
+            "applies only to NATS servers that Sunward runs; remove it, or remove `[nats]`",
         )?;
     }
     let Some(OwnNats { urls, regions, .. }) = &topology.nats else { return Ok(()) };

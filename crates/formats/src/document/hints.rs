@@ -35,7 +35,7 @@ fn hint_for(typed: &str, message: &str) -> Option<&'static str> {
     let has_comma = value.split_once(',').is_some_and(|(whole, rest)| is_number(whole) && is_number(rest));
     let hints = [
         (setting.starts_with("```"), "remove the code fence"),
-        (setting.contains('\u{a0}'), "the line has a no-break space, so type a plain one"),
+        (setting.contains('\u{a0}'), "the line has a no-break space, so replace it with an ordinary space"),
         (value.starts_with(['“', '”', '„', '‘', '’']), "use straight quotes"),
         (
             has_comma && !message.starts_with("unknown field"),

@@ -171,5 +171,5 @@ fn sanitize(text: &str, longest: usize, marks: &str) -> String {
 }
 
 fn as_name<Name: FromStr<Err: std::fmt::Debug>>(text: &str) -> Name {
-    sanitize(&text.to_lowercase(), 40, "-_").parse().expect("it has been made a name")
+    sanitize(&text.to_lowercase(), 40, "-_").parse().expect("a sanitized name is valid")
 }

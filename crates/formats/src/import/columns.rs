@@ -47,7 +47,8 @@ const LATEST: Timestamp = Timestamp::from_millis(4_102_444_800_000);
 pub(super) fn read(text: &str, zone: Tz) -> Result<(&'static str, Vec<ParsedRow>), Malformed> {
     let is_ruler = |line: &str| line.contains("- -") && line.chars().all(|c| "- ".contains(c));
     if let Some(line) = text.lines().take(5).position(is_ruler) {
-        let problem = "this is a table aligned for people, which cuts cells short and may lack columns";
+        let problem =
+            "this is a table aligned for people to read, which truncates cells and may lack columns";
         return Err(Malformed::new(Some(line as u64 + 1), format!("{problem}; run\n  {SACCT}")));
     }
     let ran = [RAN, RAN_SECONDS, END].concat();
@@ -175,7 +176,10 @@ fn read_run_time(
             Err(row.error(row.first_of(END), "is before the start; give the run time in `runtime_s`"))
         }
         _ if [START, RAN, RAN_SECONDS].iter().any(|columns| row.has_any(columns)) => Ok(Duration::ZERO),
-        _ => Err(row.error(row.first_of(END), "needs a `start` beside it, or a `runtime_s`")),
+        _ => Err(row.error(
+            row.first_of(END),
+            "gives no run time without a `start` column; add one, or a `runtime_s` column",
+        )),
     }
 }
 
@@ -185,9 +189,10 @@ fn read_limit(row: &Row) -> Result<Option<Duration>, Malformed> {
     let limit = match first_value(row, &["time_limit_s", "timelimit", "timelimitraw", "time_limit"]) {
         Some((column @ "time_limit_s", _)) => seconds(row, column)?,
         Some((column @ "time_limit", cell)) if is_bare_number(cell) => {
-            return Err(
-                row.error(column, "may be seconds or minutes; call the column time_limit_s, or write 90m")
-            );
+            return Err(row.error(
+                column,
+                "may be seconds or minutes; rename the column to time_limit_s, or write 90m",
+            ));
         }
         // A bare number is minutes, as in Slurm.
         Some((column, cell)) if !is_none(cell) => read_duration(row, column, cell)?,

@@ -66,7 +66,7 @@ impl StartingFleet {
         format!(
             "topology = \"topology.toml\"\njobs = \"jobs.csv\"\nhistory = \"history.csv\"\n\
              start = {start}\nend = {end}\ndevelopment_wait = \"10m\"\n\n\
-             # Only for the report to repeat. Correct them as you correct the files.\nassumptions = [\n{assumptions}]\n\n\
+             # The report prints these, and nothing else reads them. Update them when you edit the files.\nassumptions = [\n{assumptions}]\n\n\
              [checkpoint]\nsave = \"1m\"\nrestore = \"2m\"\nevery = \"30m\"\n"
         )
     }
@@ -79,8 +79,10 @@ fn span_of(history: &Imported) -> (Timestamp, Timestamp) {
 
 fn common_span(sites: &[Site]) -> Result<(Timestamp, Timestamp), String> {
     let spans = || sites.iter().map(|site| (span_of(&site.history), &site.region));
-    let (start, later) = spans().map(|((start, _), region)| (start, region)).max().ok_or("give a site")?;
-    let (end, earlier) = spans().map(|((_, end), region)| (end, region)).min().ok_or("give a site")?;
+    let (start, later) =
+        spans().map(|((start, _), region)| (start, region)).max().ok_or("give at least one site")?;
+    let (end, earlier) =
+        spans().map(|((_, end), region)| (end, region)).min().ok_or("give at least one site")?;
     if start >= end {
         return Err(format!(
             "the jobs of {earlier} end at {end}, and those of {later} begin at {start}; export the same days at each site"
@@ -105,7 +107,7 @@ fn topology(
     prices: Prices,
 ) -> Result<String, std::fmt::Error> {
     let mut text = String::from(
-        "# A first guess, from each site's history. Put in your own sizes, models and prices.\n",
+        "# Estimated from each site's history. Replace the sizes, models and prices with your own.\n",
     );
     for (Site { region, zone, history }, nodes) in sites.iter().zip(nodes) {
         let jurisdictions: BTreeSet<_> =

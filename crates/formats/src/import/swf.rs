@@ -36,7 +36,10 @@ pub(super) fn read(text: &str) -> Vec<ParsedRow> {
         Some(Timestamp::default() + Duration::seconds(seconds.into()))
     });
     let wrong = |line| {
-        Malformed::new(Some(line), "is not 18 numbers with a submit time; mend it, or begin it with ;")
+        Malformed::new(
+            Some(line),
+            "is not 18 numbers with a submit time; fix the line, or comment it out with ;",
+        )
     };
     let read = |(text, line)| numbers(text).and_then(|fields| read_job(fields, line, epoch));
     rows(text).map(|row| read(row).unwrap_or_else(|| ParsedRow::Unreadable(wrong(row.1)))).collect()

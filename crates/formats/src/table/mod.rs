@@ -117,15 +117,18 @@ impl<'a> CsvTable<'a> {
         let columns = self.header.names.len();
         if record.iter().any(|cell| cell.contains('\n')) && self.has_open_quote(text) {
             return Err(
-                "has a quote that is not closed, and would take in the next rows; close or remove it".into(),
+                "has a quote that is not closed, so the next rows would become part of its cell; close or remove the quote".into(),
             );
         }
         if record[0].starts_with('#') && self.formats.shows(0, ColumnFormat::Uncommented) {
-            return Err("may be a comment or a row; put a space after the #, or remove that".into());
+            return Err(
+                "may be a comment or a row; put a space after the # for a comment, or remove the # for a row"
+                    .into(),
+            );
         }
         if record.iter().skip(columns).any(|cell| !cell.is_empty()) {
             return Err(format!(
-                "has {cells} cells under {columns} columns; quote any cell that holds the separator"
+                "has {cells} cells under {columns} columns; quote any cell that contains the separator"
             ));
         }
         Ok(())

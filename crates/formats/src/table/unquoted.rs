@@ -48,7 +48,7 @@ fn read_cells<T: PartialEq>(
     let wrong = |problem: String| Malformed::new(Some(line), problem);
     let uneven = || {
         wrong(format!(
-            "has {} cells under {} columns; mend or remove it",
+            "has {} cells under {} columns; fix or remove the row",
             cells.len(),
             table.header.names.len()
         ))

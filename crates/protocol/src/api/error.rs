@@ -47,7 +47,8 @@ pub enum ErrorCode {
 
 impl ApiError {
     pub fn bad_cursor() -> Self {
-        ErrorCode::InvalidRequest.because("`cursor` must be one that an earlier page gave")
+        ErrorCode::InvalidRequest
+            .because("`cursor` is not valid; pass the cursor that an earlier page returned")
     }
 }
 
