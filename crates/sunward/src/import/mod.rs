@@ -10,7 +10,7 @@ use clap::Args;
 use serde::Serialize;
 use sunward_domain::RegionName;
 use sunward_domain::demand::Tz;
-use sunward_formats::import::{self, Assumed, Assumptions, Imported, Skipped, RowCounts};
+use sunward_formats::import::{self, Assumed, Assumptions, Imported, RowCounts, Skipped};
 use sunward_formats::jobs::jobs_file;
 
 use self::assumption_flags::AssumptionFlags;
