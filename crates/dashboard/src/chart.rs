@@ -15,8 +15,18 @@ use crate::components::legend;
 const FILE_STYLE: &str = include_str!("../assets/chart-file.css");
 const MAX_LEVELS: f32 = 4.0;
 const MAX_LABELS: usize = 6;
-/// The height of the plot in its own coordinates.
-const HEIGHT: f32 = 1000.0;
+/// The size in pixels of the plot in a standalone file.
+const FILE_PLOT_WIDTH: f32 = 810.0;
+const FILE_PLOT_HEIGHT: f32 = 280.0;
+/// The coordinates of a plot on a page, which the browser stretches to fit.
+const PAGE_SCALE: Scale = Scale { step_width: 1.0, height: 1000.0 };
+
+/// The coordinate system in which a plot's layers are drawn.
+#[derive(Clone, Copy)]
+struct Scale {
+    step_width: f32,
+    height: f32,
+}
 
 pub struct Chart {
     pub title: String,
@@ -89,17 +99,19 @@ impl Layer {
         parts.into_iter().map(layer).collect()
     }
 
-    /// Returns the layer's SVG path. A step is one unit wide, and the value `top` is `HEIGHT` units
-    /// high.
-    fn outline(&self, top: f32) -> String {
+    /// Returns the layer's SVG path, with the value `top` at the top of the plot.
+    fn outline(&self, top: f32, Scale { step_width: width, height }: Scale) -> String {
         let mut path = String::new();
         let mut is_joined = false;
-        let y = |value: f32| (HEIGHT * (1.0 - value / top)).round();
-        for (x, span) in self.spans.iter().enumerate() {
+        let y = |value: f32| (height * (1.0 - value / top)).round();
+        for (step, span) in self.spans.iter().enumerate() {
+            let x = step as f32 * width;
             _ = match *span {
-                Some((_, high)) if self.is_line && is_joined => write!(path, "V{}h1", y(high)),
-                Some((_, high)) if self.is_line => write!(path, "M{x} {}h1", y(high)),
-                Some((low, high)) if high > low => write!(path, "M{x} {}h1V{}h-1z", y(high), y(low)),
+                Some((_, high)) if self.is_line && is_joined => write!(path, "V{}h{width}", y(high)),
+                Some((_, high)) if self.is_line => write!(path, "M{x} {}h{width}", y(high)),
+                Some((low, high)) if high > low => {
+                    write!(path, "M{x} {}h{width}V{}h-{width}z", y(high), y(low))
+                }
                 _ => Ok(()),
             };
             is_joined = span.is_some();
@@ -175,7 +187,7 @@ impl Chart {
         html! {
             figure.chart {
                 figcaption { (self.title) }
-                svg.plot role="img" aria-label=(self.summary()) { (self.plot()) }
+                svg.plot role="img" aria-label=(self.summary()) { (self.plot(PAGE_SCALE)) }
                 (legend(self.layers.iter().map(|layer| (layer.tone, layer.name))))
             }
         }
@@ -183,16 +195,18 @@ impl Chart {
 
     /// Draws the chart as a standalone SVG file. Only the layers of a forecast have colours there.
     pub fn svg_file(&self) -> String {
+        // Draw in pixels. A viewer without `non-scaling-stroke` would distort the lines of a stretched plot.
+        let scale = Scale { step_width: FILE_PLOT_WIDTH / self.steps() as f32, height: FILE_PLOT_HEIGHT };
         let file = html! {
             svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 380" role="img" aria-label=(self.summary()) {
                 title { (self.title) }
                 style { (FILE_STYLE) }
                 rect.backdrop width="100%" height="100%" {}
                 text.caption x="70" y="24" { (self.title) }
-                svg x="70" y="44" width="810" height="280" { (self.plot()) }
+                svg x="70" y="44" width=(FILE_PLOT_WIDTH) height=(FILE_PLOT_HEIGHT) { (self.plot(scale)) }
                 text x="70" y="368" {
                     @for layer in &self.layers {
-                        tspan class=(layer.tone) { "■ " } (layer.name) "\u{2003}"
+                        tspan class=(layer.tone) { "■\u{a0}" } (layer.name) "\u{2003}"
                     }
                     "Times in " (self.zone)
                 }
@@ -206,7 +220,7 @@ impl Chart {
     }
 
     /// Draws the grid, the axes and the layers, to fill the enclosing `svg` element.
-    fn plot(&self) -> Markup {
+    fn plot(&self, scale: Scale) -> Markup {
         let steps = self.steps();
         let peak = self.peak().max(self.min_top);
         let spacing = round_step(peak / MAX_LEVELS);
@@ -224,12 +238,12 @@ impl Chart {
                     text.spare[index % 2 == 1] x=(across(*step)) y="100%" dy="18" { (label) }
                 }
             }
-            svg viewBox={ "0 0 " (steps) " " (HEIGHT) } preserveAspectRatio="none" {
+            svg viewBox={ "0 0 " (steps as f32 * scale.step_width) " " (scale.height) } preserveAspectRatio="none" {
                 @for layer in &self.layers {
-                    path class={ (layer.tone) @if layer.is_line { " line" } } d=(layer.outline(spacing * levels as f32)) {}
+                    path class={ (layer.tone) @if layer.is_line { " line" } } d=(layer.outline(spacing * levels as f32, scale)) {}
                 }
                 @for step in 0..steps {
-                    rect.step x=(step) width="1" height=(HEIGHT) { title { (self.tooltip(step)) } }
+                    rect.step x=(step as f32 * scale.step_width) width=(scale.step_width) height=(scale.height) { title { (self.tooltip(step)) } }
                 }
             }
             @if let Some(now) = self.now {
@@ -249,8 +263,8 @@ mod tests {
         let line = Layer::line("", "", [Some(1.0), Some(2.0), None, Some(4.0)]);
         let stack = Layer::stack([("", "", vec![1.0, 0.0]), ("", "", vec![1.0, 2.0])]);
 
-        assert_eq!(line.outline(4.0), "M0 750h1V500h1M3 0h1");
-        assert_eq!(stack[1].outline(4.0), "M0 500h1V750h-1zM1 500h1V1000h-1z");
+        assert_eq!(line.outline(4.0, PAGE_SCALE), "M0 750h1V500h1M3 0h1");
+        assert_eq!(stack[1].outline(4.0, PAGE_SCALE), "M0 500h1V750h-1zM1 500h1V1000h-1z");
     }
 
     #[test]
