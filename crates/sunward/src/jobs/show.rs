@@ -42,7 +42,7 @@ pub fn brief(job: &JobStatus) {
 }
 
 pub fn no_jobs(has_finished_ones: bool) -> &'static str {
-    if has_finished_ones { "no jobs" } else { "no pending or running jobs; --all shows finished ones" }
+    if has_finished_ones { "no jobs" } else { "no jobs are pending or running; --all shows finished ones" }
 }
 
 pub fn list(jobs: &[JobSummary], has_finished_ones: bool) {
