@@ -61,7 +61,7 @@ fn arrivals(forecast: &RegionForecast, part: Part) -> Markup {
     html! {
         (Chart { now: Some(shown), ..Chart::hourly("GPUs requested each hour", start, forecast.timezone, layers) }.draw())
         @if !judged.is_empty() {
-            p.muted { "Actual demand was within the likely range, rounded to whole GPUs, in " (within) " of the last " (judged.len()) " hours. The target is 80%." }
+            p.muted { "Demand was within the likely range, rounded to whole GPUs, in " (within) " of the last " (judged.len()) " hours. The target is 80%." }
         }
     }
 }
