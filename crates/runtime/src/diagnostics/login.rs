@@ -43,9 +43,11 @@ pub async fn check_login(findings: &mut Findings, login: &Login, subscribes_to: 
     }
     let fix = "give the login exactly the permissions that `sunward init` writes, and reload the NATS server";
     match (unexpected.first(), expected) {
-        (Some(refusal), _) => {
-            findings.fault("permissions", format!("{} lacks a permission: {refusal}", login.user), fix)
-        }
+        (Some(refusal), _) => findings.fault(
+            "permissions",
+            format!("{} lacks one of its permissions: {refusal}", login.user),
+            fix,
+        ),
         (None, 2) => findings
             .ok("permissions", format!("{} may use its own subjects, and is refused others", login.user)),
         (None, _) => {

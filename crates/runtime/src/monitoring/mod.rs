@@ -92,7 +92,7 @@ pub(crate) fn serve_scrapes(nats: async_nats::Client, measure: impl AsyncFn() ->
         while let Some(reply_to) = requests.recv().await {
             let connected = match nats.connection_state() {
                 State::Connected => Ok(()),
-                _ => Err("the agent is not connected to NATS".into()),
+                _ => Err("it is not connected to NATS".into()),
             };
             _ = reply_to.send(connected.and(measure().await));
         }
@@ -101,11 +101,7 @@ pub(crate) fn serve_scrapes(nats: async_nats::Client, measure: impl AsyncFn() ->
 
 async fn check_readiness() -> Readiness {
     let (reply_to, answer) = oneshot::channel();
-    READINESS_REQUESTS
-        .get()
-        .ok_or("the agent is starting")?
-        .try_send(reply_to)
-        .map_err(|_| "the agent is busy")?;
+    READINESS_REQUESTS.get().ok_or("it is starting")?.try_send(reply_to).map_err(|_| "it is busy")?;
     let answer = tokio::time::timeout(READINESS_TIMEOUT, answer).await;
-    answer.ok().and_then(Result::ok).ok_or("the agent does not answer; its disk may have stalled")?
+    answer.ok().and_then(Result::ok).ok_or("it does not answer; its disk may have stalled")?
 }
