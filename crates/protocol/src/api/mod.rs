@@ -45,7 +45,7 @@ pub use self::usage::{Grouping, UsageGroup, UsagePage, UsageRequest, UsageRow, U
 pub const PREFIX: &str = "sunward.v1";
 
 keywords!(
-    /// The last two tokens of a subject.
+    /// The operation that an API request asks for, which is the last two tokens of its NATS subject.
     Verb, "a request", {
         Submit => "job.submit",
         Resubmit => "job.resubmit",
