@@ -1,14 +1,14 @@
 //! The cluster: finds room for the region's candidates, passes committed attempts on to its nodes,
 //! and reports what they and its provider say. It stores nothing.
 
+mod inventory;
 mod leases;
+mod node_cache;
+mod nodes;
 mod packing;
+mod pass;
 mod preemption;
 mod proposals;
-mod roster;
-mod round;
-mod survey;
-mod usable;
 
 use std::convert::Infallible;
 
@@ -19,10 +19,10 @@ use sunward_protocol::agent::{
     OrderKey, RankOrder, RankStatus,
 };
 
+use self::inventory::Inventory;
 use self::leases::Leases;
+use self::nodes::Roster;
 use self::proposals::Proposals;
-use self::roster::Roster;
-use self::survey::Inventory;
 use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable};
 use crate::link::{Change, Link};
 use crate::{Effects, Input, Machine};

@@ -8,9 +8,9 @@ use sunward_domain::{JobId, Timestamp};
 use sunward_protocol::agent::{Admission, Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Verdict};
 
 use super::RegionLink;
+use super::node_cache::UsableNodes;
 use super::packing::Mix;
-use super::round::{Round, promise};
-use super::usable::UsableNodes;
+use super::pass::{Round, promise};
 use crate::allocation::AllocationTable;
 
 /// By ticket, with the verdict last given.

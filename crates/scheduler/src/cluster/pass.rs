@@ -6,9 +6,9 @@ use sunward_domain::policy::Backfill;
 use sunward_domain::{Duration, Gpus, JobId, NodeName, SchedulingRequest, Shape, TeamName, Timestamp};
 use sunward_protocol::agent::{Admission, Candidate, Proposal, Verdict, Within};
 
+use super::node_cache::UsableNodes;
 use super::packing::{Mix, pack};
 use super::preemption::Eviction;
-use super::usable::UsableNodes;
 use crate::allocation::ReservationTable;
 use crate::allocation::{Allocation, AllocationId, AllocationTable};
 use crate::allocation::{Claimant, most_packed_away};
