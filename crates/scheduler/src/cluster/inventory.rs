@@ -1,71 +1,66 @@
-//! For a region that has been restored: what runs on the nodes, and what the provider has.
+//! The progress of an inventory. A region that has been restored from a backup orders one, to learn which
+//! ranks are running on the cluster's nodes and which nodes the provider has.
 
-use sunward_domain::{Duration, NodeName};
-use sunward_protocol::agent::{ClusterFact, Entry, FactKey, OrderKey, RankOrder};
+use sunward_domain::{Duration, NodeName, topology};
+use sunward_protocol::agent::{ClusterFact, Entry, FactKey, RankOrder};
 
-use super::Cluster;
+use super::nodes::NodeRegistry;
 
 pub(super) struct Inventory {
-    /// It is known which nodes to wait for.
-    has_listing: bool,
+    /// Whether it is known which nodes to wait for. In a rented cluster, that takes a listing from the
+    /// provider.
+    knows_nodes: bool,
+    /// The number of nodes to wait for even if fewer are known: the size of a paid-for cluster, or else 0.
+    min_nodes: usize,
+    /// The time since `knows_nodes` became true.
     waited: Duration,
-    is_done: bool,
-    found: Vec<FactKey>,
+    is_complete: bool,
+    /// The keys of the facts that have reported running ranks to the region.
+    found_ranks: Vec<FactKey>,
 }
 
 impl Inventory {
-    pub fn wait(&mut self, time: Duration) {
-        if self.has_listing {
+    pub fn new(cluster: &topology::Cluster) -> Self {
+        let is_rented = cluster.purchase.is_rented();
+        Self {
+            knows_nodes: !is_rented,
+            min_nodes: if is_rented { 0 } else { cluster.nodes as usize },
+            waited: Duration::ZERO,
+            is_complete: false,
+            found_ranks: Vec::new(),
+        }
+    }
+
+    pub fn on_listing(&mut self) {
+        self.knows_nodes = true;
+    }
+
+    pub fn add_wait(&mut self, time: Duration) {
+        if self.knows_nodes {
             self.waited += time;
         }
     }
-}
 
-impl Cluster {
-    pub(super) fn begin_survey(&mut self) {
-        let has_listing = !self.spec.purchase.is_rented();
-        self.survey =
-            Some(Inventory { has_listing, waited: Duration::ZERO, is_done: false, found: Vec::new() });
+    /// Records a rank that has started on `node`, and returns the fact that reports it to the region.
+    pub fn record_rank(&mut self, node: NodeName, order: Box<RankOrder>) -> ClusterFact {
+        let fact = ClusterFact::Found { node, order };
+        self.found_ranks.push(fact.key());
+        fact
     }
 
-    /// A node without a lease is not a stray, since the lease may have been lost.
-    pub(super) fn survey_listing(&mut self, nodes: &[NodeName]) {
-        let Some(survey) = &mut self.survey else { return };
-        survey.has_listing = true;
-        for node in nodes {
-            if !self.leases.knows(node) {
-                self.follow_lease(node.clone(), true, false);
-                self.link.set(ClusterFact::Listed(node.clone()));
-            }
+    /// Completes the inventory if every node has reported in full, or the node timeout has passed. Returns
+    /// true only for the call that completes it.
+    pub fn try_complete(&mut self, nodes: &NodeRegistry) -> bool {
+        if !self.knows_nodes || self.is_complete {
+            return false;
         }
+        let expected = nodes.count().max(self.min_nodes);
+        self.is_complete = nodes.count_up_to_date() >= expected || self.waited > nodes.timeout();
+        self.is_complete
     }
 
-    pub(super) fn survey_rank(&mut self, node: &NodeName, order: Box<RankOrder>) {
-        if let Some(survey) = &mut self.survey {
-            let fact = ClusterFact::Found { node: node.clone(), order };
-            survey.found.push(fact.key());
-            self.link.set(fact);
-        }
-    }
-
-    pub(super) fn report_survey(&mut self) {
-        let Some(survey) = self.survey.as_mut().filter(|survey| survey.has_listing && !survey.is_done) else {
-            return;
-        };
-        let (heard, watched) = self.roster.count_heard();
-        let expected =
-            if self.spec.purchase.is_rented() { watched } else { watched.max(self.spec.nodes as usize) };
-        if heard >= expected || survey.waited > self.roster.timing.node_timeout {
-            survey.is_done = true;
-            self.link.set(ClusterFact::InventoryDone);
-        }
-    }
-
-    /// Not before the orders for all that was adopted are here too.
-    pub(super) fn end_survey_if_told(&mut self) {
-        let is_told = self.link.is_whole() && self.link.mirrored(&OrderKey::Inventory).is_none();
-        if let Some(survey) = self.survey.take_if(|_| is_told) {
-            survey.found.into_iter().chain([FactKey::InventoryDone]).for_each(|key| self.link.remove(key));
-        }
+    /// The keys of the facts to remove from the region's link when the inventory ends.
+    pub fn into_reported_facts(self) -> impl Iterator<Item = FactKey> {
+        self.found_ranks.into_iter().chain([FactKey::InventoryDone])
     }
 }

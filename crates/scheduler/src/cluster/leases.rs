@@ -1,4 +1,4 @@
-//! Drives the provider until the nodes that exist are the leases that the region has stored.
+//! Creates and deletes rented nodes until the provider's nodes match the leases that the region has stored.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +9,16 @@ use super::{Event, Task};
 #[derive(Default)]
 pub(super) struct Leases {
     leases: BTreeMap<NodeName, Lease>,
-    /// One listing at a time, or an old one would be held against a node that was created since.
+    /// Whether a listing is in progress. Only one may be, or a node could be declared gone because it is
+    /// missing from a listing that was made before the node was created.
     is_listing: bool,
 }
 
 struct Lease {
     is_wanted: bool,
     phase: Phase,
-    /// It existed before the listing under way was asked for, so that listing must show it.
+    /// Whether the node had been created when the latest listing was requested. If so, and the listing does
+    /// not show it, the node is gone.
     must_be_listed: bool,
 }
 
@@ -29,16 +31,19 @@ enum Phase {
 }
 
 impl Leases {
-    /// A lease from before a restart is never created again: the sweep says whether it exists.
-    pub fn follow(&mut self, node: NodeName, is_wanted: bool, is_new_order: bool, tasks: &mut Vec<Task>) {
+    /// Adds or updates a lease, and calls the provider if necessary.
+    ///
+    /// `may_create` is false for a lease from before a restart. Its node is never created again: the next
+    /// listing shows whether the node exists.
+    pub fn set(&mut self, node: NodeName, is_wanted: bool, may_create: bool, tasks: &mut Vec<Task>) {
         let lease = self.leases.entry(node.clone()).or_insert_with(|| {
-            let creates = is_new_order && is_wanted;
-            tasks.extend(creates.then(|| Task::Create(node.clone())));
-            Lease {
-                is_wanted,
-                phase: if creates { Phase::Creating } else { Phase::Created },
-                must_be_listed: false,
-            }
+            let phase = if may_create && is_wanted {
+                tasks.push(Task::Create(node.clone()));
+                Phase::Creating
+            } else {
+                Phase::Created
+            };
+            Lease { is_wanted, phase, must_be_listed: false }
         });
         lease.is_wanted = is_wanted;
         lease.delete_if_unwanted(&node, tasks);
@@ -48,7 +53,7 @@ impl Leases {
         self.leases.remove(node);
     }
 
-    pub fn knows(&self, node: &NodeName) -> bool {
+    pub fn contains(&self, node: &NodeName) -> bool {
         self.leases.contains_key(node)
     }
 
@@ -64,57 +69,67 @@ impl Leases {
         self.leases.get(node).is_some_and(|lease| !lease.is_wanted)
     }
 
-    pub fn sweep(&mut self, tasks: &mut Vec<Task>) {
-        if std::mem::replace(&mut self.is_listing, true) {
+    /// Asks the provider for a list of its nodes, unless a listing is in progress.
+    pub fn request_listing(&mut self, tasks: &mut Vec<Task>) {
+        if self.is_listing {
             return;
         }
+        self.is_listing = true;
         for lease in self.leases.values_mut() {
             lease.must_be_listed = matches!(lease.phase, Phase::Created | Phase::Deleting);
         }
         tasks.push(Task::List);
     }
 
-    /// Returns the leases that this shows to be gone.
-    pub fn hear(&mut self, event: Event, tasks: &mut Vec<Task>) -> Vec<NodeName> {
+    /// Handles an event from the provider, and returns the leased nodes that the event shows to be gone.
+    pub fn on_event(&mut self, event: Event, tasks: &mut Vec<Task>) -> Vec<NodeName> {
         match event {
-            Event::Created(node) => self.end_creating(&node, true, tasks),
-            // A failed call may have made half a node.
-            Event::CreateFailed(node) => self.end_creating(&node, false, tasks),
+            Event::Created(node) => self.on_create_result(&node, true, tasks),
+            Event::CreateFailed(node) => self.on_create_result(&node, false, tasks),
             Event::Gone(node) => return self.mark_gone(|name, _| *name == node),
-            Event::Listed(mut nodes) => {
-                self.is_listing = false;
-                nodes.sort_unstable();
-                let is_stray = |node: &&NodeName| {
-                    self.leases
-                        .get(*node)
-                        .is_none_or(|lease| matches!(lease.phase, Phase::Deleting | Phase::Gone))
-                };
-                tasks.extend(nodes.iter().filter(is_stray).cloned().map(Task::Delete));
-                return self
-                    .mark_gone(|name, lease| lease.must_be_listed && nodes.binary_search(name).is_err());
-            }
+            Event::Listed(nodes) => return self.on_listing(nodes, tasks),
             Event::ListFailed => self.is_listing = false,
             Event::Market(_) => {}
         }
         Vec::new()
     }
 
-    fn end_creating(&mut self, node: &NodeName, succeeded: bool, tasks: &mut Vec<Task>) {
-        if let Some(lease) = self.leases.get_mut(node).filter(|lease| lease.phase == Phase::Creating) {
+    /// Handles the end of a `Create` call. After a failure the node is deleted, because the call may have
+    /// created part of it.
+    fn on_create_result(&mut self, node: &NodeName, succeeded: bool, tasks: &mut Vec<Task>) {
+        if let Some(lease) = self.leases.get_mut(node)
+            && lease.phase == Phase::Creating
+        {
             lease.phase = Phase::Created;
             lease.is_wanted &= succeeded;
             lease.delete_if_unwanted(node, tasks);
         }
     }
 
+    /// Deletes the listed nodes that should not exist, and returns the leased nodes that are missing from the
+    /// list.
+    fn on_listing(&mut self, mut listed: Vec<NodeName>, tasks: &mut Vec<Task>) -> Vec<NodeName> {
+        self.is_listing = false;
+        listed.sort_unstable();
+        for node in &listed {
+            if self.leases.get(node).is_none_or(|lease| matches!(lease.phase, Phase::Deleting | Phase::Gone))
+            {
+                tasks.push(Task::Delete(node.clone()));
+            }
+        }
+        self.mark_gone(|node, lease| lease.must_be_listed && listed.binary_search(node).is_err())
+    }
+
+    /// Marks the leases that pass `is_gone` as gone, and returns those that were not marked before.
     fn mark_gone(&mut self, is_gone: impl Fn(&NodeName, &Lease) -> bool) -> Vec<NodeName> {
-        let gone =
-            self.leases.iter_mut().filter(|(node, lease)| lease.phase != Phase::Gone && is_gone(node, lease));
-        gone.map(|(node, lease)| {
-            lease.phase = Phase::Gone;
-            node.clone()
-        })
-        .collect()
+        let mut gone = Vec::new();
+        for (node, lease) in &mut self.leases {
+            if lease.phase != Phase::Gone && is_gone(node, lease) {
+                lease.phase = Phase::Gone;
+                gone.push(node.clone());
+            }
+        }
+        gone
     }
 }
 
@@ -136,26 +151,28 @@ mod tests {
     }
 
     #[test]
-    fn a_slow_listing_is_not_held_against_a_node_created_meanwhile() {
-        let (mut leases, mut tasks) = (Leases::default(), Vec::new());
-        leases.sweep(&mut tasks);
-        leases.follow(node(), true, true, &mut tasks);
-        leases.hear(Event::Created(node()), &mut tasks);
-        leases.sweep(&mut tasks);
+    fn a_node_created_during_a_slow_listing_is_not_declared_gone() {
+        let mut leases = Leases::default();
+        let mut tasks = Vec::new();
+        leases.request_listing(&mut tasks);
+        leases.set(node(), true, true, &mut tasks);
+        leases.on_event(Event::Created(node()), &mut tasks);
+        leases.request_listing(&mut tasks);
 
-        assert_eq!(leases.hear(Event::Listed(Vec::new()), &mut tasks), []);
+        assert_eq!(leases.on_event(Event::Listed(Vec::new()), &mut tasks), []);
         assert_eq!(tasks, [Task::List, Task::Create(node())]);
     }
 
     #[test]
-    fn a_lease_is_deleted_again_until_a_listing_lacks_it() {
-        let (mut leases, mut tasks) = (Leases::default(), Vec::new());
-        leases.follow(node(), false, false, &mut tasks);
+    fn a_deletion_is_repeated_until_a_listing_lacks_the_node() {
+        let mut leases = Leases::default();
+        let mut tasks = Vec::new();
+        leases.set(node(), false, false, &mut tasks);
 
         let answers = [Event::Listed(vec![node()]), Event::ListFailed, Event::Listed(Vec::new())];
         let gone = answers.map(|answer| {
-            leases.sweep(&mut tasks);
-            leases.hear(answer, &mut tasks).len()
+            leases.request_listing(&mut tasks);
+            leases.on_event(answer, &mut tasks).len()
         });
 
         assert_eq!(gone, [0, 0, 1]);

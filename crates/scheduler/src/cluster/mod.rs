@@ -1,5 +1,15 @@
-//! The cluster: finds room for the region's candidates, passes committed attempts on to its nodes,
-//! and reports what they and its provider say. It stores nothing.
+//! The cluster machine: proposes placements for the region's candidate jobs, forwards committed attempts to
+//! the nodes, and reports the state of the nodes and of the provider. It stores nothing.
+//!
+//! | Module | Responsibility |
+//! |---|---|
+//! | `proposals` | The candidates, and the verdict last given on each |
+//! | `pass` | One scheduling pass over the candidates, with backfill |
+//! | `packing`, `preemption` | The choice of nodes and GPUs; the choice of victims |
+//! | `node_cache` | Which nodes could take a rank, cached between passes |
+//! | `nodes` | The link to each node, and the detection of dead nodes |
+//! | `leases` | The calls to the provider that create and delete rented nodes |
+//! | `inventory` | Finding out what is running, after the region has been restored from a backup |
 
 mod inventory;
 mod leases;
@@ -15,13 +25,13 @@ use std::convert::Infallible;
 use sunward_domain::policy::Backfill;
 use sunward_domain::{Duration, JobId, NodeName, Policy, RegionName, Timestamp, topology};
 use sunward_protocol::agent::{
-    Address, AttemptOrder, ClusterFact, ClusterOrder, FactKey, Frame, Market, Message, NodeFact, NodeState,
-    OrderKey, RankOrder, RankStatus,
+    Address, AttemptOrder, Candidate, ClusterFact, ClusterOrder, FactKey, Frame, Market, Message, NodeFact,
+    NodeState, OrderKey, RankOrder, RankStatus,
 };
 
 use self::inventory::Inventory;
 use self::leases::Leases;
-use self::nodes::Roster;
+use self::nodes::NodeRegistry;
 use self::proposals::Proposals;
 use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable};
 use crate::link::{Change, Link};
@@ -29,27 +39,30 @@ use crate::{Effects, Input, Machine};
 
 pub use self::packing::Packer;
 
-/// After a start, "no room" waits this many heartbeats for nodes that have not spoken yet.
+/// The longest time after a start, in heartbeats, during which the cluster refuses no candidate. Nodes that
+/// have not reported yet may have capacity.
 const WARM_UP_HEARTBEATS: u32 = 3;
-const HEARTBEATS_PER_SWEEP: u32 = 5;
+/// The interval, in heartbeats, at which a rented cluster asks its provider for a list of its nodes.
+const HEARTBEATS_PER_LISTING: u32 = 5;
 
 type RegionLink = Link<ClusterFact, ClusterOrder>;
 
-/// A call to the provider. Each may be repeated, and calls may overlap. A deletion needs no answer: it is
-/// asked for again for as long as a listing shows the node.
+/// A call to the provider. Any call may be repeated, and calls may overlap.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Task {
     Create(NodeName),
+    /// Deletes a node. No answer is needed, because the call is repeated for as long as listings show the
+    /// node.
     Delete(NodeName),
     List,
 }
 
-/// What the provider says.
+/// The result of a call to the provider, or a change that the provider has reported.
 #[derive(Debug, Clone)]
 pub enum Event {
     Created(NodeName),
     CreateFailed(NodeName),
-    /// Deleted at our request, or taken back.
+    /// The node was deleted on request, or was reclaimed.
     Gone(NodeName),
     Listed(Vec<NodeName>),
     ListFailed,
@@ -60,23 +73,28 @@ pub struct Cluster {
     region: RegionName,
     spec: topology::Cluster,
     link: RegionLink,
+    /// The region's attempts and claims, with this cluster's unanswered proposals applied on top.
     table: AllocationTable,
     proposals: Proposals,
-    roster: Roster,
+    nodes: NodeRegistry,
     leases: Leases,
-    survey: Option<Inventory>,
+    /// The inventory in progress, if the region has ordered one.
+    inventory: Option<Inventory>,
     market: Market,
     backfill: Backfill,
     heartbeat: Duration,
+    /// When to send the next echo. An echo is a message that the cluster sends to itself through NATS once
+    /// per heartbeat. Timeouts are counted in echoes received, so that they do not run while NATS is down.
     next_echo: Timestamp,
-    /// An echo counts once for each that was sent, however often it arrives.
+    /// Whether an echo has been sent since one was last counted. This keeps duplicates from being counted.
     awaits_echo: bool,
-    echoes_heard: u32,
+    echoes_received: u32,
     out: Effects<Infallible, Task>,
 }
 
 impl Cluster {
-    /// `session` is that of the region that hosts this cluster.
+    /// Creates a cluster that knows of no nodes or jobs yet. `session` is the session of the region that
+    /// hosts it.
     pub fn new(
         region: RegionName,
         spec: topology::Cluster,
@@ -89,66 +107,88 @@ impl Cluster {
             link: Link::new(session),
             table: AllocationTable::new(&spec),
             proposals: Proposals::default(),
-            roster: Roster::new(session, &policy.timing),
+            nodes: NodeRegistry::new(session, &policy.timing),
             leases: Leases::default(),
-            survey: None,
+            inventory: None,
             market: Market { nodes: spec.nodes, usd_per_gpu_hour: spec.list_rent() },
             spec,
             backfill: policy.queue.backfill,
             heartbeat: policy.timing.heartbeat,
             next_echo: now,
             awaits_echo: false,
-            echoes_heard: 0,
+            echoes_received: 0,
             out: Effects::default(),
         }
     }
 
-    fn follow_orders(&mut self, now: Timestamp, frame: Frame<ClusterOrder>) {
+    fn is_rented(&self) -> bool {
+        self.spec.purchase.is_rented()
+    }
+
+    fn on_orders(&mut self, now: Timestamp, frame: Frame<ClusterOrder>) {
         let was_synced = self.link.is_synced();
         for Change { old, new } in self.link.receive(now, frame) {
             match (old, new) {
-                (old, Some(ClusterOrder::Attempt(order))) => self.follow_attempt(old, &order),
-                (Some(ClusterOrder::Attempt(order)), None) => self.withdraw_attempt(&order),
-                (old, Some(ClusterOrder::Candidate(candidate))) => {
-                    let is_new_job = old.is_none();
-                    self.withdraw_candidate(old);
-                    self.proposals.add(candidate, is_new_job);
-                }
-                (_, Some(ClusterOrder::Cordons(cordons))) => {
-                    (self.table.cordons, self.proposals.is_round_due) = (cordons, true);
-                }
-                (_, Some(ClusterOrder::Ranking(_))) => self.proposals.is_round_due = true,
-                (old @ Some(ClusterOrder::Candidate(_)), None) => self.withdraw_candidate(old),
-                (_, Some(ClusterOrder::Claim(claim))) => self.restore_claim(&claim.job),
-                (Some(ClusterOrder::Claim(claim)), None) => self.restore_claim(&claim.job),
-                (_, Some(ClusterOrder::Lease { node, wanted })) => {
-                    self.follow_lease(node, wanted, was_synced)
-                }
-                (Some(ClusterOrder::Lease { node, .. }), None) => self.forget_lease(node),
-                (_, Some(ClusterOrder::Inventory)) => self.begin_survey(),
-                (_, None) => {}
+                (old, Some(order)) => self.on_order_set(old, order, was_synced),
+                (Some(order), None) => self.on_order_removed(order),
+                (None, None) => {}
             }
         }
-        self.end_survey_if_told();
+        self.end_inventory_if_withdrawn();
         if !was_synced && self.link.is_synced() {
             self.link.set(ClusterFact::Market(self.market));
-            self.sweep();
+            self.request_listing();
         }
     }
 
-    fn follow_attempt(&mut self, old: Option<ClusterOrder>, order: &AttemptOrder) {
-        if let Some(ClusterOrder::Attempt(old)) = old
-            && old.run.attempt != order.run.attempt
-        {
-            self.withdraw_attempt(&old);
+    /// Handles an order that is new, or that replaces `old`. `was_synced` is false for the orders that the
+    /// region repeats after a restart.
+    fn on_order_set(&mut self, old: Option<ClusterOrder>, order: ClusterOrder, was_synced: bool) {
+        match order {
+            ClusterOrder::Attempt(order) => {
+                if let Some(ClusterOrder::Attempt(old)) = old
+                    && old.run.attempt != order.run.attempt
+                {
+                    self.withdraw_attempt(&old);
+                }
+                self.forward_attempt(&order);
+            }
+            ClusterOrder::Candidate(candidate) => {
+                if let Some(ClusterOrder::Candidate(old)) = &old {
+                    self.withdraw_candidate(old);
+                }
+                self.proposals.add(candidate, old.is_none());
+            }
+            ClusterOrder::Cordons(cordons) => {
+                self.table.cordons = cordons;
+                self.proposals.request_pass();
+            }
+            ClusterOrder::Ranking(_) => self.proposals.request_pass(),
+            ClusterOrder::Claim(claim) => self.sync_claim(&claim.job),
+            ClusterOrder::Lease { node, wanted } => self.set_lease(node, wanted, was_synced),
+            ClusterOrder::Inventory => self.inventory = Some(Inventory::new(&self.spec)),
         }
-        self.restore_attempt(&order.run.attempt.job);
+    }
+
+    fn on_order_removed(&mut self, order: ClusterOrder) {
+        match order {
+            ClusterOrder::Attempt(order) => self.withdraw_attempt(&order),
+            ClusterOrder::Candidate(candidate) => self.withdraw_candidate(&candidate),
+            ClusterOrder::Claim(claim) => self.sync_claim(&claim.job),
+            ClusterOrder::Lease { node, .. } => self.forget_lease(node),
+            ClusterOrder::Cordons(_) | ClusterOrder::Ranking(_) | ClusterOrder::Inventory => {}
+        }
+    }
+
+    /// Sends each node of an attempt the order for its rank.
+    fn forward_attempt(&mut self, order: &AttemptOrder) {
+        self.sync_attempt(&order.run.attempt.job);
         for (slot, rank) in order.slots.iter().zip(0..) {
-            self.roster
-                .order(&slot.node, RankOrder { run: order.run.clone(), rank, gpus: slot.gpus.clone() });
-            // A rank that was adopted has spoken before it was ordered.
-            if let Some(status) =
-                self.roster.status(&slot.node, &order.run.attempt).filter(|status| status.rank == rank)
+            self.nodes
+                .set_order(&slot.node, RankOrder { run: order.run.clone(), rank, gpus: slot.gpus.clone() });
+            // If the region has adopted a running attempt, the rank's status arrived before this order did.
+            if let Some(status) = self.nodes.rank_status(&slot.node, &order.run.attempt)
+                && status.rank == rank
             {
                 self.link.set(ClusterFact::Rank(status.clone().into()));
             }
@@ -156,108 +196,119 @@ impl Cluster {
     }
 
     fn withdraw_attempt(&mut self, order: &AttemptOrder) {
-        self.restore_attempt(&order.run.attempt.job);
+        self.sync_attempt(&order.run.attempt.job);
         for (slot, rank) in order.slots.iter().zip(0..) {
-            self.roster.withdraw(&slot.node, order.run.attempt.clone());
+            self.nodes.withdraw_order(&slot.node, order.run.attempt.clone());
             self.link.remove(FactKey::Rank(order.run.attempt.clone(), rank));
         }
     }
 
-    /// Whatever became of a proposal, the region's orders now say so.
-    fn withdraw_candidate(&mut self, old: Option<ClusterOrder>) {
-        let Some(ClusterOrder::Candidate(candidate)) = old else { return };
+    /// Forgets a candidate, and removes its proposal from the allocation table. If the region accepted the
+    /// proposal, its orders now contain the claim and the preemptions.
+    fn withdraw_candidate(&mut self, candidate: &Candidate) {
         self.link.remove(FactKey::Answer(candidate.job.clone()));
-        if let Some(victims) = self.proposals.withdraw(&candidate) {
-            self.restore_claim(&candidate.job);
-            victims.iter().for_each(|victim| self.restore_attempt(victim));
+        if let Some(victims) = self.proposals.withdraw(candidate) {
+            self.sync_claim(&candidate.job);
+            for victim in &victims {
+                self.sync_attempt(victim);
+            }
         }
     }
 
-    /// Makes the floor show the job's attempt as the region has ordered it.
-    fn restore_attempt(&mut self, job: &JobId) {
-        let allocation = attempt_order(&self.link, job).map(|order| {
-            let allocation = Allocation::from(order);
-            if self.proposals.is_victim(job) {
-                Allocation { state: AllocationState::Leaving, ..allocation }
-            } else {
-                allocation
-            }
-        });
-        self.restore(AllocationId::Attempt(job.clone()), allocation);
+    /// Makes the job's attempt in the allocation table match the region's order. The victim of an unanswered
+    /// proposal stays marked as leaving.
+    fn sync_attempt(&mut self, job: &JobId) {
+        let mut allocation = attempt_order(&self.link, job).map(Allocation::from);
+        if let Some(allocation) = &mut allocation
+            && self.proposals.is_victim(job)
+        {
+            allocation.state = AllocationState::Leaving;
+        }
+        self.set_allocation(AllocationId::Attempt(job.clone()), allocation);
     }
 
-    fn restore_claim(&mut self, job: &JobId) {
+    /// Makes the job's claim in the allocation table match the region's order. The claim of an unanswered
+    /// proposal stays in the table.
+    fn sync_claim(&mut self, job: &JobId) {
         let allocation = match self.link.mirrored(&OrderKey::Claim(job.clone())) {
             Some(ClusterOrder::Claim(claim)) => Some(claim.into()),
             _ if self.proposals.is_proposed(job) => return,
             _ => None,
         };
-        self.restore(AllocationId::Claim(job.clone()), allocation);
+        self.set_allocation(AllocationId::Claim(job.clone()), allocation);
     }
 
-    fn restore(&mut self, id: AllocationId, allocation: Option<Allocation>) {
+    fn set_allocation(&mut self, id: AllocationId, allocation: Option<Allocation>) {
         let has_changed = match allocation {
             Some(allocation) => self.table.put(id, allocation),
             None => self.table.remove(&id).is_some(),
         };
-        self.proposals.is_round_due |= has_changed;
+        if has_changed {
+            self.proposals.request_pass();
+        }
     }
 
-    fn follow_lease(&mut self, node: NodeName, wanted: bool, is_new_order: bool) {
-        if wanted {
-            self.roster.expect(&node, self.spec.boot());
+    fn set_lease(&mut self, node: NodeName, is_wanted: bool, may_create: bool) {
+        if is_wanted {
+            self.nodes.expect_boot(&node, self.spec.boot());
         } else {
             self.table.close(&node);
         }
-        self.leases.follow(node, wanted, is_new_order, &mut self.out.tasks);
+        self.leases.set(node, is_wanted, may_create, &mut self.out.tasks);
     }
 
     fn forget_lease(&mut self, node: NodeName) {
         self.leases.forget(&node);
-        self.roster.forget(&node);
+        self.nodes.forget(&node);
         self.table.close(&node);
         self.link.remove(FactKey::Busy(node.clone()));
         self.link.remove(FactKey::Listed(node.clone()));
         self.link.remove(FactKey::Node(node));
     }
 
-    fn hear_provider(&mut self, event: Event) {
-        if let Event::Market(market) = event {
-            self.market = market;
-            if self.link.is_synced() {
-                self.link.set(ClusterFact::Market(market));
+    fn on_provider_event(&mut self, event: Event) {
+        match &event {
+            Event::Market(market) => {
+                self.market = *market;
+                if self.link.is_synced() {
+                    self.link.set(ClusterFact::Market(*market));
+                }
             }
+            Event::Listed(nodes) => self.adopt_listed_nodes(nodes),
+            _ => {}
         }
-        if let Event::Listed(nodes) = &event {
-            self.survey_listing(nodes);
-        }
-        for node in self.leases.hear(event, &mut self.out.tasks) {
+        for node in self.leases.on_event(event, &mut self.out.tasks) {
             self.report_node(node, NodeState::Gone);
         }
     }
 
-    fn hear_node(&mut self, now: Timestamp, node: NodeName, frame: Frame<NodeFact>) {
-        let is_ours = !self.spec.purchase.is_rented() || self.leases.is_live(&node);
-        if !is_ours || !self.link.is_synced() {
+    fn on_node_facts(&mut self, now: Timestamp, node: NodeName, frame: Frame<NodeFact>) {
+        let is_member = !self.is_rented() || self.leases.is_live(&node);
+        if !is_member || !self.link.is_synced() {
             return;
         }
-        let heard = self.roster.hear(now, &node, frame);
-        for fact in heard.facts {
+        let update = self.nodes.receive(now, &node, frame);
+        for fact in update.facts {
             match fact {
                 NodeFact::Rank(status) if self.is_ordered_on(&node, &status) => {
                     self.link.set(ClusterFact::Rank(status))
                 }
                 NodeFact::Busy(gpus) => self.link.set(ClusterFact::Busy { node: node.clone(), gpus }),
-                NodeFact::Order(order) => self.survey_rank(&node, order),
+                NodeFact::Order(order) => {
+                    if let Some(inventory) = &mut self.inventory {
+                        self.link.set(inventory.record_rank(node.clone(), order));
+                    }
+                }
                 NodeFact::Rank(_) | NodeFact::Hardware(_) => {}
             }
         }
-        if let Some(hardware) = heard.became_ready {
+        if let Some(hardware) = update.became_ready {
             self.report_node(node, NodeState::Ready(hardware));
         }
     }
 
-    /// What a replaced attempt has to say counts for nothing.
+    /// Whether the region's current order puts this rank on `node`. The status of a replaced attempt is
+    /// ignored.
     fn is_ordered_on(&self, node: &NodeName, status: &RankStatus) -> bool {
         attempt_order(&self.link, &status.attempt.job).is_some_and(|order| {
             order.run.attempt == status.attempt
@@ -265,64 +316,119 @@ impl Cluster {
         })
     }
 
+    /// Reports a node's new state to the region, and opens the node to new work or closes it.
     fn report_node(&mut self, node: NodeName, state: NodeState) {
         match &state {
-            NodeState::Ready(hardware) if !(hardware.has_notice || self.leases.is_released(&node)) => {
+            NodeState::Ready(hardware) if !hardware.has_notice && !self.leases.is_released(&node) => {
                 self.table.open(&node, hardware)
             }
             _ => self.table.close(&node),
         }
-        self.proposals.is_round_due = true;
+        self.proposals.request_pass();
         self.link.set(ClusterFact::Node { node, state });
     }
 
-    /// Silence is counted in echoes, so it does not add up while NATS itself is down.
-    fn hear_echo(&mut self) {
+    /// Advances the timeouts by one heartbeat. No node times out during an inventory.
+    fn on_echo(&mut self) {
         if !std::mem::take(&mut self.awaits_echo) || !self.link.is_synced() {
             return;
         }
-        self.echoes_heard = self.echoes_heard.saturating_add(1);
-        self.proposals.is_round_due |= self.echoes_heard == WARM_UP_HEARTBEATS;
-        let silent = match &mut self.survey {
-            Some(survey) => {
-                survey.wait(self.heartbeat);
-                Vec::new()
-            }
-            None => self.roster.count_silence(),
-        };
-        for node in silent {
-            if !self.leases.is_gone(&node) {
-                self.report_node(node, NodeState::Silent);
+        self.echoes_received = self.echoes_received.saturating_add(1);
+        if self.echoes_received == WARM_UP_HEARTBEATS {
+            self.proposals.request_pass();
+        }
+        if let Some(inventory) = &mut self.inventory {
+            inventory.add_wait(self.heartbeat);
+        } else {
+            for node in self.nodes.advance_timeouts() {
+                if !self.leases.is_gone(&node) {
+                    self.report_node(node, NodeState::Silent);
+                }
             }
         }
-        if self.echoes_heard.is_multiple_of(HEARTBEATS_PER_SWEEP) {
-            self.sweep();
+        if self.echoes_received.is_multiple_of(HEARTBEATS_PER_LISTING) {
+            self.request_listing();
         }
     }
 
-    fn sweep(&mut self) {
-        if self.spec.purchase.is_rented() {
-            self.leases.sweep(&mut self.out.tasks);
+    fn on_policy(&mut self, policy: &Policy) {
+        self.heartbeat = policy.timing.heartbeat;
+        self.backfill = policy.queue.backfill;
+        self.nodes.set_timing(&policy.timing);
+        self.proposals.request_pass();
+    }
+
+    fn request_listing(&mut self) {
+        if self.is_rented() {
+            self.leases.request_listing(&mut self.out.tasks);
         }
     }
 
-    fn knows_its_nodes(&self) -> bool {
-        self.echoes_heard >= WARM_UP_HEARTBEATS
-            || self.spec.purchase.is_rented()
+    /// During an inventory, keeps and reports the listed nodes that have no lease. At other times such nodes
+    /// are deleted, but a restored region may have lost their leases.
+    fn adopt_listed_nodes(&mut self, nodes: &[NodeName]) {
+        let Some(inventory) = &mut self.inventory else { return };
+        inventory.on_listing();
+        for node in nodes {
+            if !self.leases.contains(node) {
+                self.set_lease(node.clone(), true, false);
+                self.link.set(ClusterFact::Listed(node.clone()));
+            }
+        }
+    }
+
+    fn report_inventory_if_complete(&mut self) {
+        if let Some(inventory) = &mut self.inventory
+            && inventory.try_complete(&self.nodes)
+        {
+            self.link.set(ClusterFact::InventoryDone);
+        }
+    }
+
+    /// Ends the inventory once the region has withdrawn its order for one. The link must be up to date, so
+    /// that the orders for all adopted attempts have arrived before the nodes are sent orders again.
+    fn end_inventory_if_withdrawn(&mut self) {
+        if self.link.is_whole()
+            && self.link.mirrored(&OrderKey::Inventory).is_none()
+            && let Some(inventory) = self.inventory.take()
+        {
+            for key in inventory.into_reported_facts() {
+                self.link.remove(key);
+            }
+        }
+    }
+
+    fn run_pass_if_due(&mut self, now: Timestamp) {
+        if !self.link.is_synced() || !self.proposals.is_pass_due() {
+            return;
+        }
+        let may_refuse = self.is_warmed_up();
+        // The region rents as many nodes as its jobs need, so no job needs a reservation in a rented cluster.
+        let backfill = if self.is_rented() { Backfill::Off } else { self.backfill };
+        self.proposals.run_pass(now, &mut self.table, &mut self.link, backfill, may_refuse);
+    }
+
+    /// Whether the cluster has finished waiting for its nodes to report after a start.
+    fn is_warmed_up(&self) -> bool {
+        self.echoes_received >= WARM_UP_HEARTBEATS
+            || self.is_rented()
             || self.table.ready_nodes().count() >= self.spec.nodes as usize
     }
 
+    /// Sends the messages that are due, and sets the next wake-up time.
     fn flush(&mut self, now: Timestamp) {
         if now >= self.next_echo {
-            (self.next_echo, self.awaits_echo) = (now + self.heartbeat, true);
+            self.next_echo = now + self.heartbeat;
+            self.awaits_echo = true;
             self.out.send(Address::Cluster(self.region.clone(), self.spec.name.clone()), Message::Echo);
         }
-        // A node kills what it has no order for, so it hears nothing until the orders are all here.
+        // A node kills every rank for which it has no order, so it is sent nothing until all orders have
+        // arrived.
         if self.link.is_synced() {
-            for (node, frame) in self.roster.flush(now, self.survey.is_some()) {
+            for (node, frame) in self.nodes.flush(now, self.inventory.is_some()) {
                 self.out.send(Address::Node(self.region.clone(), node), Message::NodeOrders(frame));
             }
-            self.out.wake_by(self.roster.wake_at());
+            self.out.wake_by(self.nodes.wake_at());
         }
         if let Some(frame) = self.link.flush(now) {
             self.out.send(Address::Region(self.region.clone()), Message::ClusterFacts(frame));
@@ -347,26 +453,20 @@ impl Machine for Cluster {
     fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Infallible, Task> {
         match input {
             Input::Message(Address::Region(from), Message::ClusterOrders(frame)) if from == self.region => {
-                self.follow_orders(now, frame);
+                self.on_orders(now, frame);
             }
-            Input::Message(Address::Node(site, node), Message::NodeFacts(frame)) if site == self.region => {
-                self.hear_node(now, node, frame);
+            Input::Message(Address::Node(region, node), Message::NodeFacts(frame))
+                if region == self.region =>
+            {
+                self.on_node_facts(now, node, frame);
             }
-            Input::Message(Address::Cluster(..), Message::Echo) => self.hear_echo(),
-            Input::Policy(policy) => {
-                (self.heartbeat, self.backfill) = (policy.timing.heartbeat, policy.queue.backfill);
-                (self.roster.timing, self.proposals.is_round_due) = (policy.timing.clone(), true);
-            }
-            Input::Event(event) => self.hear_provider(event),
+            Input::Message(Address::Cluster(..), Message::Echo) => self.on_echo(),
+            Input::Policy(policy) => self.on_policy(&policy),
+            Input::Event(event) => self.on_provider_event(event),
             Input::Message(..) | Input::Tick => {}
         }
-        if self.link.is_synced() && self.proposals.is_round_due {
-            let may_refuse = self.knows_its_nodes();
-            // Rented nodes are sized to the jobs that they are for, so none need a reservation.
-            let backfill = if self.spec.purchase.is_rented() { Backfill::Off } else { self.backfill };
-            self.proposals.hold_round(now, &mut self.table, &mut self.link, backfill, may_refuse);
-        }
-        self.report_survey();
+        self.run_pass_if_due(now);
+        self.report_inventory_if_complete();
         self.flush(now);
         std::mem::take(&mut self.out)
     }

@@ -1,84 +1,112 @@
-//! Which nodes could take one rank of each kind of candidate. It is kept from round to round, and only
-//! nodes that have changed are looked at again.
+//! A cache of the nodes that could take one rank of each kind of candidate. It is kept between scheduling
+//! passes, and only the nodes that have changed are checked again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::{NodeName, Shape, TeamName};
 use sunward_protocol::agent::Within;
 
-use super::preemption::Eviction;
-use crate::allocation::{AllocationTable, Node};
-use crate::allocation::{Claimant, PreemptionRank};
+use super::preemption::VictimSelector;
+use crate::allocation::{AllocationTable, Claimant, Node, PreemptionRank};
 
-/// Twice what the head of a queue holds.
-const KINDS_KEPT: usize = 1024;
+/// The number of entries above which the cache is cleared. It is twice the number of jobs in the head of a
+/// queue.
+const MAX_ENTRIES: usize = 1024;
 
-/// All that the answer depends on, besides the floor.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Kind {
-    shape: Shape,
-    rank: Option<PreemptionRank>,
-    /// By what right its team takes GPUs back, and from which teams.
-    reclaims: Option<Box<(Within, TeamName, Vec<TeamName>)>>,
-    /// The team whose small jobs it may move.
-    packs: Option<TeamName>,
+#[derive(Default)]
+pub(super) struct NodeCache {
+    entries: BTreeMap<Query, CachedNodes>,
 }
 
-impl Kind {
-    fn free(shape: Shape) -> Self {
-        Self { shape: Shape { nodes: 1, ..shape }, rank: None, reclaims: None, packs: None }
+#[derive(Default)]
+struct CachedNodes {
+    nodes: BTreeSet<NodeName>,
+    /// The revision of the allocation table for which `nodes` is correct.
+    revision: usize,
+}
+
+/// The cache key: everything about a candidate that decides which nodes it could use.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Query {
+    shape: Shape,
+    /// The candidate's right to preempt. `None` in a query for free capacity.
+    rank: Option<PreemptionRank>,
+    reclaim: Option<Box<Reclaim>>,
+    /// The team whose small jobs the candidate may preempt to defragment nodes.
+    defragments: Option<TeamName>,
+}
+
+/// A team's right to preempt the jobs of teams that are over their fair share.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Reclaim {
+    within: Within,
+    team: TeamName,
+    borrowers: Vec<TeamName>,
+}
+
+impl Query {
+    fn free_capacity(shape: Shape) -> Self {
+        Self { shape: Shape { nodes: 1, ..shape }, rank: None, reclaim: None, defragments: None }
     }
 
-    fn of(Claimant { request, within, surplus, packs }: Claimant) -> Self {
-        let borrowers = || surplus.iter().filter(|(_, over)| over.milli() > 0).map(|(team, _)| team.clone());
+    fn with_preemption(Claimant { request, within, surplus, packs }: Claimant) -> Self {
+        let team = &request.account.team;
+        let may_reclaim = !packs && within != Within::Nothing && !surplus.is_empty();
+        let borrowers = surplus.iter().filter(|(_, gpus)| gpus.milli() > 0).map(|(team, _)| team.clone());
         Self {
             shape: request.needs.shape,
             rank: Some(PreemptionRank::of(request)),
-            packs: packs.then(|| request.account.team.clone()),
-            reclaims: (!packs && within != Within::Nothing && !surplus.is_empty())
-                .then(|| (within, request.account.team.clone(), borrowers().collect()).into()),
+            reclaim: may_reclaim
+                .then(|| Box::new(Reclaim { within, team: team.clone(), borrowers: borrowers.collect() })),
+            defragments: packs.then(|| team.clone()),
         }
     }
 }
 
-/// Each kind's nodes, as of a revision of the floor.
-#[derive(Default)]
-pub(super) struct UsableNodes(BTreeMap<Kind, (BTreeSet<NodeName>, usize)>);
-
-impl UsableNodes {
-    pub fn with_room(&mut self, table: &AllocationTable, shape: Shape) -> &BTreeSet<NodeName> {
-        self.update(Kind::free(shape), table, |node| node.soon.fits(shape))
+impl NodeCache {
+    /// The ready nodes on which one rank fits, once the jobs that are already stopping have left.
+    pub fn with_capacity(&mut self, table: &AllocationTable, shape: Shape) -> &BTreeSet<NodeName> {
+        self.refresh(Query::free_capacity(shape), table, |node| node.soon.fits(shape))
     }
 
-    /// Those with room, and those that would have it once all that must give way have.
-    pub fn clearable(&mut self, table: &AllocationTable, eviction: &Eviction) -> &BTreeSet<NodeName> {
-        let shape = eviction.claimant.request.needs.shape;
-        self.update(Kind::of(eviction.claimant), table, |node| {
-            node.soon.fits(shape) || eviction.could_clear(node)
+    /// The ready nodes on which one rank fits, or would fit after every preemption that the candidate is
+    /// allowed.
+    pub fn with_capacity_after_preemption(
+        &mut self,
+        table: &AllocationTable,
+        selector: &VictimSelector,
+    ) -> &BTreeSet<NodeName> {
+        let shape = selector.claimant.request.needs.shape;
+        self.refresh(Query::with_preemption(selector.claimant), table, |node| {
+            node.soon.fits(shape) || selector.could_clear(node)
         })
     }
 
-    fn update(
+    /// Brings the entry for `query` up to date, and returns it.
+    fn refresh(
         &mut self,
-        kind: Kind,
+        query: Query,
         table: &AllocationTable,
-        will_do: impl Fn(&Node) -> bool,
+        matches: impl Fn(&Node) -> bool,
     ) -> &BTreeSet<NodeName> {
-        if self.0.len() > KINDS_KEPT {
-            self.0.clear();
+        if self.entries.len() > MAX_ENTRIES {
+            self.entries.clear();
         }
-        let is_usable = |node: &Node| node.is_ready && will_do(node);
-        let (nodes, as_of) = self.0.entry(kind).or_default();
-        match table.changed_since(std::mem::replace(as_of, table.revision())) {
-            Some(changed) => changed.for_each(|name| match table.node(name).is_some_and(is_usable) {
-                true => _ = nodes.insert(name.clone()),
-                false => _ = nodes.remove(name),
-            }),
-            None => {
-                let usable = table.ready_nodes().filter(|(_, node)| is_usable(node));
-                *nodes = usable.map(|(name, _)| name.clone()).collect();
+        let is_usable = |node: &Node| node.is_ready && matches(node);
+        let cached = self.entries.entry(query).or_default();
+        if let Some(changed) = table.changed_since(cached.revision) {
+            for name in changed {
+                if table.node(name).is_some_and(is_usable) {
+                    cached.nodes.insert(name.clone());
+                } else {
+                    cached.nodes.remove(name);
+                }
             }
+        } else {
+            let usable = table.ready_nodes().filter(|(_, node)| is_usable(node));
+            cached.nodes = usable.map(|(name, _)| name.clone()).collect();
         }
-        nodes
+        cached.revision = table.revision();
+        &cached.nodes
     }
 }

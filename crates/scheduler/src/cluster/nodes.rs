@@ -1,4 +1,4 @@
-//! The cluster's link to each of its nodes, and how long each has been silent.
+//! The cluster's link to each of its nodes, and the detection of nodes that have stopped responding.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,143 +8,181 @@ use sunward_protocol::agent::{Frame, Hardware, NodeFact, NodeKey, RankOrder, Ran
 
 use crate::link::Link;
 
-const FEW_NODES: usize = 3;
-/// As a share of the node timeout, while over a third of the nodes are overdue.
-const PAUSE_BETWEEN_LOSSES: f64 = 0.25;
+/// The most overdue nodes that never count as a mass outage, however small the cluster is.
+const MAX_ISOLATED_FAILURES: usize = 3;
+/// The interval at which nodes are declared silent during a mass outage, as a fraction of the node timeout.
+const MASS_OUTAGE_INTERVAL: f64 = 0.25;
+/// The multiple of the configured boot time that a new node is given before its timeout starts. Boot times
+/// vary, and a node that is abandoned too early is paid for but never used.
+const BOOT_ALLOWANCE: f64 = 2.0;
 
-pub(super) struct Roster {
+pub(super) struct NodeRegistry {
     session: u64,
-    pub timing: Timing,
-    nodes: BTreeMap<NodeName, Watch>,
-    /// Nodes whose links have something to send or to have acknowledged.
-    busy: BTreeSet<NodeName>,
-    since_a_loss: Duration,
+    timing: Timing,
+    nodes: BTreeMap<NodeName, TrackedNode>,
+    /// The nodes whose links may have something to send, or are waiting for an acknowledgement.
+    active_links: BTreeSet<NodeName>,
+    /// The time since a node was last declared silent.
+    since_last_timeout: Duration,
 }
 
-struct Watch {
+struct TrackedNode {
     link: Link<RankOrder, NodeFact>,
-    /// Negative while the node is booting.
+    /// The time since the node's last message. It is negative while the node is allowed to be booting.
     silence: Duration,
     liveness: Liveness,
 }
 
 #[derive(PartialEq)]
 enum Liveness {
+    /// The node has not reported its hardware yet.
     Expected,
     Ready(Hardware),
+    /// The node has timed out.
     Silent,
 }
 
-pub(super) struct Heard {
+/// What one frame from a node has changed.
+pub(super) struct NodeUpdate {
+    /// The facts that are new or have changed.
     pub facts: Vec<NodeFact>,
-    /// Set when the node appears, returns or reports other hardware.
+    /// The node's hardware, if the node is new, has returned after a timeout, or reports different hardware.
     pub became_ready: Option<Hardware>,
 }
 
-impl Roster {
+impl NodeRegistry {
     pub fn new(session: u64, timing: &Timing) -> Self {
         Self {
             session,
             timing: timing.clone(),
             nodes: BTreeMap::new(),
-            busy: BTreeSet::new(),
-            since_a_loss: Duration::ZERO,
+            active_links: BTreeSet::new(),
+            since_last_timeout: Duration::ZERO,
         }
     }
 
-    fn watch(&mut self, node: &NodeName) -> &mut Watch {
-        let link = || Link::new(self.session);
-        let watch = || Watch { link: link(), silence: Duration::ZERO, liveness: Liveness::Expected };
-        self.nodes.entry(node.clone()).or_insert_with(watch)
+    pub fn set_timing(&mut self, timing: &Timing) {
+        self.timing = timing.clone();
     }
 
-    pub fn expect(&mut self, node: &NodeName, boot: Duration) {
+    pub fn timeout(&self) -> Duration {
+        self.timing.node_timeout
+    }
+
+    fn get_or_add(&mut self, node: &NodeName) -> &mut TrackedNode {
+        self.nodes.entry(node.clone()).or_insert_with(|| TrackedNode {
+            link: Link::new(self.session),
+            silence: Duration::ZERO,
+            liveness: Liveness::Expected,
+        })
+    }
+
+    /// Starts to track a rented node, and allows it time to boot. A node that is tracked already is not
+    /// affected.
+    pub fn expect_boot(&mut self, node: &NodeName, boot: Duration) {
         if !self.nodes.contains_key(node) {
-            // Boot times vary, and a node given up too soon is paid for and never used.
-            self.watch(node).silence = Duration::ZERO - boot * 2.0;
+            self.get_or_add(node).silence = Duration::ZERO - boot * BOOT_ALLOWANCE;
         }
     }
 
     pub fn forget(&mut self, node: &NodeName) {
         self.nodes.remove(node);
-        self.busy.remove(node);
+        self.active_links.remove(node);
     }
 
-    pub fn order(&mut self, node: &NodeName, order: RankOrder) {
-        self.watch(node).link.set(order);
-        self.busy.insert(node.clone());
+    pub fn set_order(&mut self, node: &NodeName, order: RankOrder) {
+        self.get_or_add(node).link.set(order);
+        self.active_links.insert(node.clone());
     }
 
-    pub fn withdraw(&mut self, node: &NodeName, attempt: AttemptId) {
-        if let Some(watch) = self.nodes.get_mut(node) {
-            watch.link.remove(attempt);
-            self.busy.insert(node.clone());
+    pub fn withdraw_order(&mut self, node: &NodeName, attempt: AttemptId) {
+        if let Some(tracked) = self.nodes.get_mut(node) {
+            tracked.link.remove(attempt);
+            self.active_links.insert(node.clone());
         }
     }
 
-    pub fn hear(&mut self, now: Timestamp, node: &NodeName, frame: Frame<NodeFact>) -> Heard {
-        self.busy.insert(node.clone());
-        let watch = self.watch(node);
-        // Also if it has not heard us since our restart: it is alive, and so are its jobs.
-        watch.silence = Duration::ZERO;
-        let facts = watch.link.receive(now, frame).into_iter().filter_map(|change| change.new).collect();
-        let Some(NodeFact::Hardware(hardware)) = watch.link.mirrored(&NodeKey::Hardware) else {
-            return Heard { facts, became_ready: None };
+    pub fn receive(&mut self, now: Timestamp, node: &NodeName, frame: Frame<NodeFact>) -> NodeUpdate {
+        self.active_links.insert(node.clone());
+        let tracked = self.get_or_add(node);
+        // Any frame shows that the node and its jobs are alive, even one for the cluster's previous session.
+        tracked.silence = Duration::ZERO;
+        let facts = tracked.link.receive(now, frame).into_iter().filter_map(|change| change.new).collect();
+        let Some(NodeFact::Hardware(hardware)) = tracked.link.mirrored(&NodeKey::Hardware) else {
+            return NodeUpdate { facts, became_ready: None };
         };
-        let is_news = !matches!(&watch.liveness, Liveness::Ready(known) if known == hardware);
-        if is_news {
-            watch.liveness = Liveness::Ready(hardware.clone());
+        if matches!(&tracked.liveness, Liveness::Ready(known) if known == hardware) {
+            return NodeUpdate { facts, became_ready: None };
         }
-        Heard { facts, became_ready: is_news.then(|| hardware.clone()) }
+        tracked.liveness = Liveness::Ready(hardware.clone());
+        NodeUpdate { facts, became_ready: Some(hardware.clone()) }
     }
 
-    /// Adds a heartbeat to every node's silence, and returns those that have just timed out.
-    pub fn count_silence(&mut self) -> Vec<NodeName> {
-        let (mut overdue, mut watched) = (Vec::new(), 0);
-        for (node, watch) in self.nodes.iter_mut().filter(|(_, watch)| watch.liveness != Liveness::Silent) {
-            watch.silence += self.timing.heartbeat;
-            watched += 1;
-            overdue.extend((watch.silence > self.timing.node_timeout).then_some((node, watch)));
+    /// Adds one heartbeat to every node's silence, and returns the nodes that are declared silent as a
+    /// result.
+    ///
+    /// If more than a third of the nodes are overdue together, a switch has probably failed and their jobs
+    /// are still running. In such a mass outage, nodes are declared silent one at a time.
+    pub fn advance_timeouts(&mut self) -> Vec<NodeName> {
+        let mut overdue = Vec::new();
+        let mut checked = 0;
+        for (node, tracked) in
+            self.nodes.iter_mut().filter(|(_, tracked)| tracked.liveness != Liveness::Silent)
+        {
+            checked += 1;
+            tracked.silence += self.timing.heartbeat;
+            if tracked.silence > self.timing.node_timeout {
+                overdue.push((node, tracked));
+            }
         }
-        self.since_a_loss += self.timing.heartbeat;
-        // So many at once is more likely a switch than the machines, whose jobs are then running well.
-        if overdue.len() > FEW_NODES && overdue.len() * 3 > watched {
-            let is_due = self.since_a_loss >= self.timing.node_timeout * PAUSE_BETWEEN_LOSSES;
-            overdue.truncate(is_due.into());
+        self.since_last_timeout += self.timing.heartbeat;
+        let is_mass_outage = overdue.len() > MAX_ISOLATED_FAILURES && overdue.len() * 3 > checked;
+        if is_mass_outage {
+            let is_next_due = self.since_last_timeout >= self.timing.node_timeout * MASS_OUTAGE_INTERVAL;
+            overdue.truncate(if is_next_due { 1 } else { 0 });
         }
-        if !overdue.is_empty() {
-            self.since_a_loss = Duration::ZERO;
+        let mut timed_out = Vec::new();
+        for (node, tracked) in overdue {
+            tracked.liveness = Liveness::Silent;
+            self.since_last_timeout = Duration::ZERO;
+            timed_out.push(node.clone());
         }
-        overdue.iter_mut().for_each(|(_, watch)| watch.liveness = Liveness::Silent);
-        overdue.into_iter().map(|(node, _)| node.clone()).collect()
+        timed_out
     }
 
-    pub fn status(&self, node: &NodeName, attempt: &AttemptId) -> Option<&RankStatus> {
+    pub fn rank_status(&self, node: &NodeName, attempt: &AttemptId) -> Option<&RankStatus> {
         match self.nodes.get(node)?.link.mirrored(&NodeKey::Rank(attempt.clone()))? {
             NodeFact::Rank(status) => Some(&**status),
             _ => None,
         }
     }
 
-    /// How many nodes have said all that they have to say, and how many are watched.
-    pub fn count_heard(&self) -> (usize, usize) {
-        (self.nodes.values().filter(|watch| watch.link.is_whole()).count(), self.nodes.len())
+    pub fn count(&self) -> usize {
+        self.nodes.len()
     }
 
-    /// A node from which the orders are withheld goes on as it is.
-    pub fn flush(&mut self, now: Timestamp, withholds: bool) -> Vec<(NodeName, Frame<RankOrder>)> {
+    /// The number of nodes whose facts have all arrived.
+    pub fn count_up_to_date(&self) -> usize {
+        self.nodes.values().filter(|tracked| tracked.link.is_whole()).count()
+    }
+
+    /// The frames to send now. With `withhold_orders` they only acknowledge, so each node keeps running what
+    /// it has.
+    pub fn flush(&mut self, now: Timestamp, withhold_orders: bool) -> Vec<(NodeName, Frame<RankOrder>)> {
         let mut frames = Vec::new();
-        self.busy.retain(|node| {
-            let watch = self.nodes.get_mut(node).expect("only watched nodes are busy");
-            watch.link.is_withheld = withholds;
-            frames.extend(watch.link.flush(now).map(|frame| (node.clone(), frame)));
-            // A silent node is sent what it missed when it speaks again.
-            watch.link.wake_at().is_some() && watch.liveness != Liveness::Silent
+        self.active_links.retain(|node| {
+            let tracked = self.nodes.get_mut(node).expect("only tracked nodes have active links");
+            tracked.link.is_withheld = withhold_orders;
+            if let Some(frame) = tracked.link.flush(now) {
+                frames.push((node.clone(), frame));
+            }
+            // Nothing is resent to a silent node. Its next message makes its link active again.
+            tracked.link.wake_at().is_some() && tracked.liveness != Liveness::Silent
         });
         frames
     }
 
     pub fn wake_at(&self) -> Option<Timestamp> {
-        self.busy.iter().filter_map(|node| self.nodes[node].link.wake_at()).min()
+        self.active_links.iter().filter_map(|node| self.nodes[node].link.wake_at()).min()
     }
 }

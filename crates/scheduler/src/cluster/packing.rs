@@ -1,8 +1,9 @@
-//! Chooses nodes and devices so as to leave the fewest GPUs that the jobs seen so far could not use.
+//! The choice of nodes and GPUs for a job, so as to leave the fewest free GPUs that typical jobs could not
+//! use.
 //!
-//! This follows fragmentation gradient descent (Weng et al., ATC '23), and also counts as waste the
-//! GPUs that a node has too little CPU or memory left to feed. With whole GPUs and no such limits
-//! nothing is ever wasted, and it is best fit.
+//! The method is fragmentation gradient descent (Weng et al., ATC '23). It is extended to count a GPU as
+//! wasted if its node has too little CPU or memory left to use it. If all jobs take whole GPUs, and CPU and
+//! memory are not limited, nothing is ever wasted and the method is the same as best fit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,140 +13,183 @@ use sunward_protocol::agent::Hardware;
 
 use crate::allocation::{AllocationTable, FreeResources, Node, WHOLE, amount_of};
 
-/// After this many jobs, the older ones count half.
-const MEMORY: f64 = 20_000.0;
+/// The job count at which all counts of a [`WorkloadProfile`] are halved, so that recent jobs weigh more.
+const HALVE_AT_JOBS: f64 = 20_000.0;
 
-/// The jobs that a cluster has been asked to place.
-pub(super) struct Mix {
+/// Statistics on the sizes of the jobs that the cluster has been asked to place.
+pub(super) struct WorkloadProfile {
     jobs: f64,
-    /// For each number of thousandths, the jobs that want more than that of a device.
-    wanting_more: Vec<f64>,
-    /// GPUs, CPUs and memory asked for in all.
+    /// Entry `n` is the number of jobs that needed more than `n` thousandths of a single GPU.
+    jobs_needing_more: Vec<f64>,
+    /// The sums of the GPUs, CPUs and memory that the jobs needed per rank.
     totals: [f64; 3],
 }
 
-impl Default for Mix {
+impl Default for WorkloadProfile {
     fn default() -> Self {
-        Self { jobs: 0.0, wanting_more: vec![0.0; WHOLE as usize + 1], totals: [0.0; 3] }
+        Self { jobs: 0.0, jobs_needing_more: vec![0.0; WHOLE as usize + 1], totals: [0.0; 3] }
     }
 }
 
-impl Mix {
+impl WorkloadProfile {
     pub fn observe(&mut self, shape: Shape) {
         self.jobs += 1.0;
-        self.wanting_more[..shape.gpus.share() as usize].iter_mut().for_each(|jobs| *jobs += 1.0);
-        self.totals.iter_mut().zip(amount_of(shape)).for_each(|(total, amount)| *total += amount as f64);
-        if self.jobs >= MEMORY {
-            self.wanting_more
-                .iter_mut()
-                .chain(&mut self.totals)
-                .chain([&mut self.jobs])
-                .for_each(|count| *count /= 2.0);
+        for jobs in &mut self.jobs_needing_more[..shape.gpus.share() as usize] {
+            *jobs += 1.0;
+        }
+        for (total, amount) in self.totals.iter_mut().zip(amount_of(shape)) {
+            *total += amount as f64;
+        }
+        if self.jobs >= HALVE_AT_JOBS {
+            self.jobs /= 2.0;
+            for count in self.jobs_needing_more.iter_mut().chain(&mut self.totals) {
+                *count /= 2.0;
+            }
         }
     }
 
-    /// What is left of a device, times the chance that the next job needs more.
-    fn sliver(&self, free: i64) -> f64 {
-        free as f64 * self.wanting_more[free as usize] / self.jobs.max(1.0)
+    /// The expected waste on a GPU of which `free` thousandths are left, in thousandths of a GPU. It is
+    /// `free` times the probability that the next job needs more than that.
+    fn fragment_waste(&self, free: i64) -> f64 {
+        free as f64 * self.jobs_needing_more[free as usize] / self.jobs.max(1.0)
     }
 
-    /// Free GPUs beyond what the free CPUs and memory could feed, at the rates that jobs ask for.
-    fn starved(&self, free: [i64; 3]) -> f64 {
-        let fed = [1, 2].into_iter().filter(|other| self.totals[*other] > 0.0);
-        let fed = fed.map(|other| free[other] as f64 * self.totals[0] / self.totals[other]);
-        (free[0] as f64 - fed.fold(f64::INFINITY, f64::min)).max(0.0)
+    /// The thousandths of a node's free GPUs that are stranded, because the node's free CPU or memory would
+    /// run out first. Jobs are assumed to need CPU and memory per GPU in the observed proportions.
+    fn stranded_gpus(&self, free: [i64; 3]) -> f64 {
+        let limits = [1, 2].into_iter().filter(|resource| self.totals[*resource] > 0.0);
+        let usable_gpus =
+            limits.map(|resource| free[resource] as f64 * self.totals[0] / self.totals[resource]);
+        (free[0] as f64 - usable_gpus.fold(f64::INFINITY, f64::min)).max(0.0)
     }
 
-    /// How much a rank adds to the node's waste, in millionths of a GPU, and the device for a fraction.
-    fn cost(&self, room: &FreeResources, shape: Shape) -> (i64, Option<u16>) {
-        let (share, before, taken) = (shape.gpus.share() as i64, room.free(), amount_of(shape));
-        let starving =
-            self.starved(std::array::from_fn(|kind| before[kind] - taken[kind])) - self.starved(before);
-        let slivers = room.devices_with(share).filter(|_| (1..WHOLE).contains(&share));
-        let slivers = slivers.map(|(free, index)| {
-            (((self.sliver(free - share) - self.sliver(free)) * 1e3) as i64, free, index)
+    /// The waste that one rank adds to a node, in millionths of a GPU. If the rank needs only a fraction of a
+    /// GPU, the index of the best GPU for it is returned too.
+    fn added_waste(&self, resources: &FreeResources, shape: Shape) -> (i64, Option<u16>) {
+        let before = resources.free();
+        let needed = amount_of(shape);
+        let after = std::array::from_fn(|resource| before[resource] - needed[resource]);
+        let stranded = to_millionths(self.stranded_gpus(after) - self.stranded_gpus(before));
+
+        let share = shape.gpus.share() as i64;
+        if !(1..WHOLE).contains(&share) {
+            return (stranded, None);
+        }
+        let devices = resources.devices_with(share).map(|(free, index)| {
+            (to_millionths(self.fragment_waste(free - share) - self.fragment_waste(free)), free, index)
         });
-        let best = slivers.min();
-        ((starving * 1e3) as i64 + best.map_or(0, |(rise, ..)| rise), best.map(|(.., index)| index))
+        match devices.min() {
+            Some((fragmented, _, index)) => (stranded + fragmented, Some(index)),
+            None => (stranded, None),
+        }
     }
 }
 
-struct Choice<'a> {
-    /// Whether it must wait, its waste, and what is free there: the lower the better.
-    order: (bool, i64, i64),
+fn to_millionths(thousandths: f64) -> i64 {
+    (thousandths * 1e3) as i64
+}
+
+/// How well a node suits a rank. Scores are compared field by field, and the lowest is the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Score {
+    /// Whether the rank would have to wait for other jobs to leave the node.
+    must_wait: bool,
+    /// In millionths of a GPU.
+    added_waste: i64,
+    /// The node's free GPUs, in thousandths. Preferring the fullest node keeps others empty for large jobs.
+    free_gpus: i64,
+}
+
+/// A node on which one rank fits.
+struct ScoredNode<'a> {
+    score: Score,
     name: &'a NodeName,
     node: &'a Node,
+    /// The GPU to use, if the rank needs only a fraction of one.
     device: Option<u16>,
 }
 
-impl Choice<'_> {
+impl ScoredNode<'_> {
     fn slot(&self, shape: Shape) -> Slot {
-        let room = if self.order.0 { &self.node.soon } else { &self.node.now };
+        let resources = if self.score.must_wait { &self.node.soon } else { &self.node.now };
         Slot {
             node: self.name.clone(),
-            gpus: self.device.map_or_else(|| room.choose(shape), |device| vec![device]),
+            gpus: self.device.map_or_else(|| resources.choose(shape), |device| vec![device]),
         }
     }
 }
 
-/// Slots for at least `shape.nodes` ranks, or none, and for up to `most_nodes` where that needs no waiting.
-/// Room that is free now beats room that others are still leaving.
+/// Chooses a slot for each rank, or returns `None` if fewer than `shape.nodes` ranks fit.
+///
+/// Capacity that is free now is preferred to capacity that other jobs are still leaving. An elastic job gets
+/// up to `most_nodes` ranks, but gets more than its minimum only if none of them has to wait.
 pub(super) fn pack<'a>(
-    among: impl Iterator<Item = (&'a NodeName, &'a Node)>,
-    mix: &Mix,
+    nodes: impl Iterator<Item = (&'a NodeName, &'a Node)>,
+    workload: &WorkloadProfile,
     shape: Shape,
     most_nodes: u16,
 ) -> Option<Arc<[Slot]>> {
-    let fitting = among.filter(|(_, node)| node.soon.fits(shape));
-    let mut choices: Vec<_> = fitting
+    let mut scored: Vec<_> = nodes
+        .filter(|(_, node)| node.soon.fits(shape))
         .map(|(name, node)| {
             let must_wait = !node.now.fits(shape);
-            let (waste, device) = mix.cost(if must_wait { &node.soon } else { &node.now }, shape);
-            Choice { order: (must_wait, waste, node.soon.free()[0]), name, node, device }
+            let resources = if must_wait { &node.soon } else { &node.now };
+            let (added_waste, device) = workload.added_waste(resources, shape);
+            let score = Score { must_wait, added_waste, free_gpus: node.soon.free()[0] };
+            ScoredNode { score, name, node, device }
         })
         .collect();
-    let at_once = choices.iter().filter(|choice| !choice.order.0).count();
-    let ranks = at_once.min(most_nodes.into()).max(shape.nodes.into());
+    let free_now = scored.iter().filter(|node| !node.score.must_wait).count();
+    let ranks = free_now.min(most_nodes.into()).max(shape.nodes.into());
     if ranks == 1 {
-        return choices.iter().min_by_key(|choice| choice.order).map(|best| [best.slot(shape)].into());
+        return scored.iter().min_by_key(|node| node.score).map(|best| [best.slot(shape)].into());
     }
-    choices.sort_by_key(|choice| choice.order);
-    if at_once >= ranks {
-        choices.truncate(at_once);
+    scored.sort_by_key(|node| node.score);
+    if free_now >= ranks {
+        scored.truncate(free_now);
     }
-    keep_together(&mut choices, ranks);
-    Some(choices.get(..ranks)?.iter().map(|choice| choice.slot(shape)).collect())
+    sort_by_rack(&mut scored, ranks);
+    Some(scored.get(..ranks)?.iter().map(|node| node.slot(shape)).collect())
 }
 
-/// Puts first the smallest rack that holds the whole gang, or else the largest racks.
-fn keep_together(choices: &mut [Choice], ranks: usize) {
-    let mut sizes: BTreeMap<Option<&String>, usize> = BTreeMap::new();
-    choices.iter().for_each(|choice| *sizes.entry(choice.node.rack.as_ref()).or_default() += 1);
-    choices.sort_by_key(|choice| {
-        let (rack, size) = (choice.node.rack.as_ref(), sizes[&choice.node.rack.as_ref()]);
+/// Orders the nodes so that a gang spans few racks. The smallest rack that can hold all `ranks` comes first.
+/// If no rack can, the largest racks come first. Nodes without a rack come last.
+fn sort_by_rack(nodes: &mut [ScoredNode], ranks: usize) {
+    let mut rack_sizes: BTreeMap<Option<&String>, usize> = BTreeMap::new();
+    for scored in nodes.iter() {
+        *rack_sizes.entry(scored.node.rack.as_ref()).or_default() += 1;
+    }
+    nodes.sort_by_key(|scored| {
+        let rack = scored.node.rack.as_ref();
+        let size = rack_sizes[&rack];
         (rack.is_none(), size < ranks, size.abs_diff(ranks), rack)
     });
 }
 
-/// The cluster's packer by itself, for measuring it: tasks arrive one by one and never leave.
+/// The cluster's packing algorithm on its own, for benchmarks. Tasks arrive one at a time and never leave.
 pub struct Packer {
     table: AllocationTable,
-    mix: Mix,
+    workload: WorkloadProfile,
 }
 
 impl Packer {
-    /// No node may have more GPUs than `cluster` says.
+    /// Creates a packer for empty nodes. No node may have more than `cluster.gpus_per_node` GPUs.
     pub fn new(cluster: &topology::Cluster, nodes: &[(NodeName, Hardware)]) -> Self {
         let mut table = AllocationTable::new(cluster);
-        nodes.iter().for_each(|(name, hardware)| table.open(name, hardware));
-        Self { table, mix: Mix::default() }
+        for (name, hardware) in nodes {
+            table.open(name, hardware);
+        }
+        Self { table, workload: WorkloadProfile::default() }
     }
 
+    /// Places a task on nodes that pass `is_allowed`, or returns `None` if it does not fit.
     pub fn place(&mut self, shape: Shape, is_allowed: impl Fn(&NodeName) -> bool) -> Option<Arc<[Slot]>> {
-        self.mix.observe(shape);
+        self.workload.observe(shape);
         let allowed = self.table.ready_nodes().filter(|(name, _)| is_allowed(name));
-        let slots = pack(allowed, &self.mix, shape, shape.nodes)?;
-        slots.iter().for_each(|slot| self.table.take_permanently(shape, slot));
+        let slots = pack(allowed, &self.workload, shape, shape.nodes)?;
+        for slot in slots.iter() {
+            self.table.take_permanently(shape, slot);
+        }
         Some(slots)
     }
 }
@@ -157,6 +201,7 @@ mod tests {
 
     use super::*;
 
+    /// A packer for nodes that are given as (GPUs, CPUs, rack).
     fn packer(nodes: &[(u16, u64, &str)]) -> Packer {
         let cluster =
             br#"{"name": "n", "purchase": "owned", "gpu_model": "x", "gpus_per_node": 8, "nodes": 9}"#;
@@ -173,6 +218,7 @@ mod tests {
         Packer::new(&cluster, &nodes.iter().zip(0..).map(node).collect::<Vec<_>>())
     }
 
+    /// Places a task, and returns its slots as "NODE[GPU, ...]".
     fn place(packer: &mut Packer, nodes: u16, milli_gpus: u64, cpus: u64) -> String {
         let shape =
             Shape { nodes, gpus: Gpus::from_milli(milli_gpus), cpus: Cpus::whole(cpus), memory: Bytes(0) };
@@ -186,7 +232,7 @@ mod tests {
         let halves = [(); 3].map(|()| place(&mut packer, 1, 500, 0));
         assert_eq!(halves, ["n-0[0]", "n-0[0]", "n-0[1]"]);
 
-        // Best fit would take device 1 and leave 0.2 of it, which no job has wanted.
+        // Best fit would choose GPU 1 and leave 0.2 of it, which is too little for any job so far.
         assert_eq!(place(&mut packer, 1, 300, 0), "n-0[2]");
     }
 

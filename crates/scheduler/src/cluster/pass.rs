@@ -1,4 +1,5 @@
-//! One pass over the candidates, in order: free room, else victims, else a reservation.
+//! One scheduling pass over the candidates, in order. Each candidate gets free capacity if there is any, or
+//! else capacity that preemption frees, or else possibly a backfill reservation.
 
 use std::collections::BTreeMap;
 
@@ -6,158 +7,178 @@ use sunward_domain::policy::Backfill;
 use sunward_domain::{Duration, Gpus, JobId, NodeName, SchedulingRequest, Shape, TeamName, Timestamp};
 use sunward_protocol::agent::{Admission, Candidate, Proposal, Verdict, Within};
 
-use super::node_cache::UsableNodes;
-use super::packing::{Mix, pack};
-use super::preemption::Eviction;
-use crate::allocation::ReservationTable;
-use crate::allocation::{Allocation, AllocationId, AllocationTable};
-use crate::allocation::{Claimant, most_packed_away};
+use super::node_cache::NodeCache;
+use super::packing::{WorkloadProfile, pack};
+use super::preemption::VictimSelector;
+use crate::allocation::{
+    Allocation, AllocationId, AllocationTable, Claimant, ReservationTable, most_packed_away,
+};
 
-const CONSERVATIVE_DEPTH: usize = 64;
-/// A smaller or shorter job would gain too little for the restarts.
-const LEAST_PACKED_FOR: Gpus = Gpus::whole(8);
-const WORTH_PACKING_FOR: Duration = Duration::minutes(30);
+/// The most reservations that conservative backfill makes in one pass.
+const MAX_CONSERVATIVE_RESERVATIONS: usize = 64;
+/// The smallest job for which nodes are defragmented. A smaller job would gain too little to justify the
+/// restarts.
+const MIN_GPUS_TO_DEFRAGMENT: Gpus = Gpus::whole(8);
+/// The shortest estimated run time for which nodes are defragmented.
+const MIN_RUN_TO_DEFRAGMENT: Duration = Duration::minutes(30);
 
-pub(super) fn promise(verdict: &Verdict) -> Option<Timestamp> {
+/// The time by which a verdict promises that the job will start, if the verdict is a reservation.
+pub(super) fn promised_start(verdict: &Verdict) -> Option<Timestamp> {
     if let Verdict::Reserved { by } = verdict { Some(*by) } else { None }
 }
 
-pub(super) struct Round<'a> {
+/// The rules under which a candidate may preempt.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// Priority, deadlines and fair share.
+    Normal,
+    /// Only small jobs of the candidate's own team may be preempted, to join up scattered idle GPUs.
+    Defragment,
+}
+
+pub(super) struct SchedulingPass<'a> {
     now: Timestamp,
     table: &'a mut AllocationTable,
-    mix: &'a Mix,
+    workload: &'a WorkloadProfile,
+    node_cache: &'a mut NodeCache,
+    /// The GPUs by which each team exceeds its fair share, not counting the victims chosen so far.
     surplus: BTreeMap<TeamName, Gpus>,
     backfill: Backfill,
-    usable_nodes: &'a mut UsableNodes,
-    /// Shapes for which packing has been tried in vain.
-    unpackable: Vec<Shape>,
-    /// Made when the first reservation is.
+    /// The shapes for which defragmentation has failed in this pass, and is not tried again.
+    failed_defragmentations: Vec<Shape>,
+    /// The reservations of this pass. The table is built only when the first one is needed.
     reservations: Option<ReservationTable>,
-    /// The priority of each job that has been given a reservation.
-    reserved: Vec<u16>,
-    /// Candidates that must wait and are not in the calendar yet, with any promise from an earlier round.
-    passed_over: Vec<(&'a Candidate, Option<Timestamp>)>,
+    /// The priority of each job that has been given a reservation, in order.
+    reserved_priorities: Vec<u16>,
+    /// The candidates that must wait and have not been considered for a reservation yet. Each comes with the
+    /// start that an earlier pass promised it, if any.
+    blocked: Vec<(&'a Candidate, Option<Timestamp>)>,
+    /// The verdicts so far, each with its candidate's ticket. A later verdict on a ticket replaces an earlier
+    /// one.
     verdicts: Vec<(u64, Verdict)>,
 }
 
-impl<'a> Round<'a> {
+impl<'a> SchedulingPass<'a> {
     pub fn new(
         now: Timestamp,
         table: &'a mut AllocationTable,
-        mix: &'a Mix,
-        usable_nodes: &'a mut UsableNodes,
+        workload: &'a WorkloadProfile,
+        node_cache: &'a mut NodeCache,
         surplus: BTreeMap<TeamName, Gpus>,
         backfill: Backfill,
     ) -> Self {
-        let (reserved, passed_over, verdicts) = Default::default();
         Self {
             now,
             table,
-            mix,
+            workload,
+            node_cache,
             surplus,
             backfill,
-            usable_nodes,
-            unpackable: Vec::new(),
+            failed_defragmentations: Vec::new(),
             reservations: None,
-            reserved,
-            passed_over,
-            verdicts,
+            reserved_priorities: Vec::new(),
+            blocked: Vec::new(),
+            verdicts: Vec::new(),
         }
     }
 
-    pub fn finish(self) -> Vec<(u64, Verdict)> {
+    pub fn into_verdicts(self) -> Vec<(u64, Verdict)> {
         self.verdicts
     }
 
-    pub fn consider(&mut self, candidate: &'a Candidate, admission: Admission, said: Option<&Verdict>) {
-        let verdict = match self.might_fit(candidate, admission) {
-            true => self.try_to_place(candidate, admission, false),
-            false if self.might_pack(candidate) => self.try_to_pack(candidate, admission),
-            false => Verdict::NoRoom,
+    /// Tries to place the next candidate. A refusal is recorded only if it differs from `last_verdict`, and
+    /// does not replace a reservation whose promised start is still in the future.
+    pub fn consider(
+        &mut self,
+        candidate: &'a Candidate,
+        admission: Admission,
+        last_verdict: Option<&Verdict>,
+    ) {
+        let verdict = if self.might_fit(candidate, admission) {
+            self.try_to_place(candidate, admission, Mode::Normal)
+        } else if self.might_defragment(candidate) {
+            self.try_to_defragment(candidate, admission)
+        } else {
+            Verdict::NoRoom
         };
-        let (waits, promised) =
-            (!matches!(verdict, Verdict::Proposal(_)), said.and_then(promise).filter(|by| *by > self.now));
-        if waits && candidate.request.may_reserve {
-            self.passed_over.push((candidate, promised));
+        if matches!(verdict, Verdict::Proposal(_)) {
+            self.verdicts.push((candidate.ticket, verdict));
+            return;
         }
-        if !waits || (promised.is_none() && said != Some(&verdict)) {
+        let promised = last_verdict.and_then(promised_start).filter(|start| *start > self.now);
+        if candidate.request.may_reserve {
+            self.blocked.push((candidate, promised));
+        }
+        if promised.is_none() && last_verdict != Some(&verdict) {
             self.verdicts.push((candidate.ticket, verdict));
         }
     }
 
-    fn deserves_reservation(&self, request: &SchedulingRequest) -> bool {
-        match self.backfill {
-            Backfill::Easy => self.reserved.last() != Some(&request.priority),
-            Backfill::Conservative => self.reserved.len() < CONSERVATIVE_DEPTH,
-            Backfill::Off => false,
+    /// Subtracts a victim's GPUs from its team's surplus, so that no more is reclaimed than the team has
+    /// borrowed.
+    pub fn deduct_from_surplus(&mut self, victim: &JobId) {
+        let Some(allocation) = self.table.allocation(&AllocationId::Attempt(victim.clone())) else { return };
+        let team = &allocation.preemption.team;
+        let Some(surplus) = self.surplus.remove(team) else { return };
+        let milli_left = surplus.milli().saturating_sub(allocation.shape.total_gpus().milli());
+        if milli_left > 0 {
+            self.surplus.insert(team.clone(), Gpus::from_milli(milli_left));
         }
     }
 
-    fn book(&mut self, candidate: &Candidate, promised: Option<Timestamp>) -> Option<Verdict> {
-        let reservations =
-            self.reservations.get_or_insert_with(|| ReservationTable::new(self.table, self.now));
-        let by = reservations.reserve(&candidate.job, &candidate.request, promised)?.by();
-        self.reserved.push(candidate.request.priority);
-        Some(Verdict::Reserved { by })
-    }
-
-    /// A reservation fixes a job's place, whatever the shares do later. So it is made only once
-    /// another job is about to overtake.
-    fn book_passed_over(&mut self) {
-        for (candidate, promised) in std::mem::take(&mut self.passed_over) {
-            let reserved = self
-                .deserves_reservation(&candidate.request)
-                .then(|| self.book(candidate, promised))
-                .flatten();
-            let verdict = reserved.or(promised.map(|_| Verdict::NoRoom));
-            self.verdicts.extend(verdict.map(|verdict| (candidate.ticket, verdict)));
-        }
-    }
-
-    /// Whether there is room but for reservations and closures. Most candidates end here, cheaply.
-    fn might_fit(
-        &mut self,
-        Candidate { request, may_preempt, .. }: &Candidate,
-        admission: Admission,
-    ) -> bool {
-        let claimant = Claimant { request, packs: false, within: admission.within, surplus: &self.surplus };
-        let nodes = match may_preempt {
-            true => self.usable_nodes.clearable(self.table, &Eviction { claimant, now: self.now }),
-            false => self.usable_nodes.with_room(self.table, request.needs.shape),
+    /// Whether enough nodes could take the job if there were no reservations or cordons. This check is cheap,
+    /// and rejects most candidates.
+    fn might_fit(&mut self, candidate: &Candidate, admission: Admission) -> bool {
+        let request = &*candidate.request;
+        let nodes = if candidate.may_preempt {
+            let claimant =
+                Claimant { request, packs: false, within: admission.within, surplus: &self.surplus };
+            self.node_cache
+                .with_capacity_after_preemption(self.table, &VictimSelector { claimant, now: self.now })
+        } else {
+            self.node_cache.with_capacity(self.table, request.needs.shape)
         };
         nodes.len() >= request.needs.shape.nodes.into()
     }
 
-    /// Whether the GPUs that stand idle, in scraps, would be most of what the job needs.
-    fn might_pack(&self, Candidate { request, may_preempt, .. }: &Candidate) -> bool {
-        let (shape, most_stopped) = (request.needs.shape, most_packed_away(request));
-        *may_preempt
-            && most_stopped.milli() > 0
-            && shape.total_gpus() >= LEAST_PACKED_FOR
-            && request.estimate >= WORTH_PACKING_FOR
-            && self.table.idle().milli() + most_stopped.milli() >= shape.total_gpus().milli()
-            && !self.unpackable.contains(&shape)
+    /// Whether defragmentation is worth trying: the job is large and long, and the cluster's idle GPUs
+    /// together with those that the job may preempt would be enough for it.
+    fn might_defragment(&self, candidate: &Candidate) -> bool {
+        let request = &candidate.request;
+        let shape = request.needs.shape;
+        let preemptible = most_packed_away(request);
+        candidate.may_preempt
+            && preemptible.milli() > 0
+            && shape.total_gpus() >= MIN_GPUS_TO_DEFRAGMENT
+            && request.estimate >= MIN_RUN_TO_DEFRAGMENT
+            && self.table.idle().milli() + preemptible.milli() >= shape.total_gpus().milli()
+            && !self.failed_defragmentations.contains(&shape)
     }
 
-    fn try_to_pack(&mut self, candidate: &Candidate, admission: Admission) -> Verdict {
-        match self.try_to_place(candidate, admission, true) {
+    fn try_to_defragment(&mut self, candidate: &Candidate, admission: Admission) -> Verdict {
+        match self.try_to_place(candidate, admission, Mode::Defragment) {
             proposal @ Verdict::Proposal(_) => proposal,
             _ => {
-                self.unpackable.push(candidate.request.needs.shape);
+                self.failed_defragmentations.push(candidate.request.needs.shape);
                 Verdict::NoRoom
             }
         }
     }
 
-    fn try_to_place(&mut self, candidate: &Candidate, admission: Admission, packs: bool) -> Verdict {
-        self.book_passed_over();
+    /// Looks for a placement, and enters it in the allocation table as a claim.
+    fn try_to_place(&mut self, candidate: &Candidate, admission: Admission, mode: Mode) -> Verdict {
+        self.reserve_for_blocked();
         let request = &candidate.request;
-        let Some(proposal) = self.find_room(candidate, admission, packs) else {
+        let Some(proposal) = self.find_placement(candidate, admission, mode) else {
             return self.refusal(request);
         };
-        proposal.victims.iter().for_each(|victim| self.count_victim(victim));
+        for victim in &proposal.victims {
+            self.deduct_from_surplus(victim);
+        }
         if let Some(reservations) = &mut self.reservations {
-            proposal.slots.iter().for_each(|slot| reservations.start(&slot.node, request));
+            for slot in proposal.slots.iter() {
+                reservations.start(&slot.node, request);
+            }
         }
         self.table.put(
             AllocationId::Claim(candidate.job.clone()),
@@ -166,67 +187,99 @@ impl<'a> Round<'a> {
         Verdict::Proposal(proposal)
     }
 
-    fn find_room(&mut self, candidate: &Candidate, admission: Admission, packs: bool) -> Option<Proposal> {
-        let (request, shape) = (&*candidate.request, candidate.request.needs.shape);
-        let closed = self.table.closed_to(self.now, request.least_run);
-        let is_unreserved = |node: &NodeName| {
+    /// Chooses the job's slots, from free capacity if possible. Any victims are marked as leaving.
+    fn find_placement(
+        &mut self,
+        candidate: &Candidate,
+        admission: Admission,
+        mode: Mode,
+    ) -> Option<Proposal> {
+        let request = &*candidate.request;
+        let shape = request.needs.shape;
+        let cordoned = self.table.closed_to(self.now, request.least_run);
+        let delays_no_reservation = |node: &NodeName| {
             self.reservations
                 .as_ref()
                 .is_none_or(|reservations| reservations.objection(node, request).is_none())
         };
-        let free = self.usable_nodes.with_room(self.table, shape).iter();
-        let free = free.filter(|node| !closed.contains(*node) && is_unreserved(node));
-        if let Some(slots) = pack(self.table.named(free), self.mix, shape, admission.most_nodes) {
+        let free = self.node_cache.with_capacity(self.table, shape).iter();
+        let free = free.filter(|node| !cordoned.contains(*node) && delays_no_reservation(node));
+        if let Some(slots) = pack(self.table.named(free), self.workload, shape, admission.most_nodes) {
             return Some(Proposal { slots, victims: Vec::new() });
         }
         if !candidate.may_preempt {
             return None;
         }
-        // No reservation shields GPUs that a team has borrowed.
+
+        // A team may reclaim borrowed GPUs on a full node even if the node is reserved for another job.
         let may_reclaim = admission.within != Within::Nothing && !self.surplus.is_empty();
-        let is_borrowed = |name: &NodeName| {
+        let is_reclaimable = |name: &NodeName| {
             may_reclaim
                 && self.table.node(name).is_some_and(|node| {
                     !node.soon.fits(shape)
                         && node
                             .ranks
                             .iter()
-                            .any(|it| self.surplus.contains_key(&it.allocation.preemption.team))
+                            .any(|rank| self.surplus.contains_key(&rank.allocation.preemption.team))
                 })
         };
-        let eviction = Eviction {
-            claimant: Claimant { request, packs, within: admission.within, surplus: &self.surplus },
-            now: self.now,
-        };
-        let clearable = self.usable_nodes.clearable(self.table, &eviction).iter();
-        let among: Vec<_> = clearable
-            .filter(|node| !closed.contains(*node) && (is_unreserved(node) || is_borrowed(node)))
+        let packs = mode == Mode::Defragment;
+        let claimant = Claimant { request, packs, within: admission.within, surplus: &self.surplus };
+        let selector = VictimSelector { claimant, now: self.now };
+        let nodes: Vec<_> = self
+            .node_cache
+            .with_capacity_after_preemption(self.table, &selector)
+            .iter()
+            .filter(|node| !cordoned.contains(*node) && (delays_no_reservation(node) || is_reclaimable(node)))
             .collect();
-        let victims = eviction.clear_room(self.table, &among)?;
-        let slots =
-            pack(self.table.named(among), self.mix, shape, shape.nodes).expect("the victims have made room");
+        let victims = selector.preempt(self.table, &nodes)?;
+        let slots = pack(self.table.named(nodes), self.workload, shape, shape.nodes)
+            .expect("the victims have freed enough capacity");
         Some(Proposal { slots, victims })
     }
 
+    /// The verdict on a job that could not be placed. If a reservation keeps the job off a free node, it is
+    /// named.
     fn refusal(&mut self, request: &SchedulingRequest) -> Verdict {
-        let mut nodes = self.usable_nodes.with_room(self.table, request.needs.shape).iter();
-        match self
-            .reservations
-            .as_ref()
-            .and_then(|reservations| nodes.find_map(|node| reservations.objection(node, request)))
-        {
+        let free = self.node_cache.with_capacity(self.table, request.needs.shape);
+        let Some(reservations) = &self.reservations else { return Verdict::NoRoom };
+        match free.iter().find_map(|node| reservations.objection(node, request)) {
             Some(reservation) => Verdict::HeldFor { job: reservation.job.clone(), until: reservation.by() },
             None => Verdict::NoRoom,
         }
     }
 
-    /// What a victim gives up no longer counts as its team's surplus.
-    pub fn count_victim(&mut self, victim: &JobId) {
-        let Some(allocation) = self.table.allocation(&AllocationId::Attempt(victim.clone())) else { return };
-        if let Some(over) = self.surplus.remove(&allocation.preemption.team) {
-            let left = over.milli().saturating_sub(allocation.shape.total_gpus().milli());
-            self.surplus
-                .extend((left > 0).then(|| (allocation.preemption.team.clone(), Gpus::from_milli(left))));
+    /// Gives reservations to the blocked candidates, as far as the backfill policy allows.
+    ///
+    /// A reservation fixes a job's place in the order, even if fair share changes later. Reservations are
+    /// therefore made only when another job is about to overtake.
+    fn reserve_for_blocked(&mut self) {
+        for (candidate, promised) in std::mem::take(&mut self.blocked) {
+            if let Some(by) = self.reserve(candidate, promised) {
+                self.verdicts.push((candidate.ticket, Verdict::Reserved { by }));
+            } else if promised.is_some() {
+                // The job has lost the reservation that it had.
+                self.verdicts.push((candidate.ticket, Verdict::NoRoom));
+            }
         }
+    }
+
+    /// Reserves nodes for a job if the backfill policy allows that, and returns the job's latest start.
+    fn reserve(&mut self, candidate: &Candidate, promised: Option<Timestamp>) -> Option<Timestamp> {
+        let request = &candidate.request;
+        let is_allowed = match self.backfill {
+            // Only the first blocked job of each priority gets a reservation.
+            Backfill::Easy => self.reserved_priorities.last() != Some(&request.priority),
+            Backfill::Conservative => self.reserved_priorities.len() < MAX_CONSERVATIVE_RESERVATIONS,
+            Backfill::Off => false,
+        };
+        if !is_allowed {
+            return None;
+        }
+        let reservations =
+            self.reservations.get_or_insert_with(|| ReservationTable::new(self.table, self.now));
+        let latest_start = reservations.reserve(&candidate.job, request, promised)?.by();
+        self.reserved_priorities.push(request.priority);
+        Some(latest_start)
     }
 }

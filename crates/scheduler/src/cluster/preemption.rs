@@ -1,50 +1,63 @@
-//! Chooses victims: elastic jobs that can shrink, then the lowest priorities, then the least work lost.
+//! The choice of which jobs to preempt. Elastic jobs that can shrink are chosen first, then the jobs with the
+//! lowest priority, and among those the jobs that lose the least work.
 
 use std::collections::BTreeSet;
 
 use sunward_domain::reason::Rule;
 use sunward_domain::{Duration, Gpus, JobId, NodeName, Shape, Timestamp, Urgency};
 
-use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable, Node};
-use crate::allocation::{Claimant, most_packed_away};
+use crate::allocation::{
+    Allocation, AllocationId, AllocationState, AllocationTable, Claimant, Node, most_packed_away,
+};
 
-/// What any stop is taken to cost a job, so that few and small victims are preferred.
-const DISRUPTION: Duration = Duration::minutes(5);
-const EACH_RESTART_ADDS: f64 = 0.1;
-/// A job that is tight will soon displace another in its turn.
-const TIGHT_WEIGHT: f64 = 1.3;
-/// Each victim counts as this many GPUs more than it has, so that of equal losses the fewer jobs are stopped.
-/// It is small, since small jobs soon find room again, where a gang leaves a hole and waits.
-const GPUS_PER_VICTIM: f64 = 0.1;
+/// The time that any preemption is assumed to cost its victim, on top of unsaved work. This fixed cost
+/// favours few and small victims.
+const RESTART_COST: Duration = Duration::minutes(5);
+/// The fraction by which each earlier restart of a job raises its restart cost, so that preemptions are
+/// spread out.
+const COST_PER_EARLIER_RESTART: f64 = 0.1;
+/// The multiplier of the restart cost of a job whose deadline is tight. Such a job will soon preempt another
+/// job.
+const TIGHT_DEADLINE_FACTOR: f64 = 1.3;
+/// The GPUs that are added to each victim's size, so that of two equal losses the one with fewer victims is
+/// chosen. The value is small because small jobs soon find capacity again, whereas a gang leaves a hole and
+/// has to wait.
+const EXTRA_GPUS_PER_VICTIM: f64 = 0.1;
 
+/// The cost of preempting one or more jobs. Costs are compared by priority first, and then by lost work.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Loss {
-    /// The highest priority that is evicted. `None` if jobs only shrink.
+    /// The highest priority among the victims. `None` if they only shrink.
     priority: Option<u16>,
     gpu_seconds: u64,
 }
 
 impl Loss {
-    /// Each restart that a job has had makes the next count for more, which spreads the pain. A gang's
-    /// loss is shared among as many of its nodes as are `missing`.
-    fn of(allocation: &Allocation, rule: &Rule, missing: usize, now: Timestamp) -> Self {
+    /// The cost of preempting one job, per node that this clears. A gang's loss is divided among its nodes,
+    /// but among no more than `nodes_needed`.
+    fn of(allocation: &Allocation, rule: &Rule, nodes_needed: usize, now: Timestamp) -> Self {
         let preemption = &allocation.preemption;
         let unsaved = preemption.unsaved_since.map_or(Duration::ZERO, |since| (now - since).at_least_zero());
-        let stop = DISRUPTION * (1.0 + f64::from(preemption.restarts) * EACH_RESTART_ADDS);
-        let stop = if preemption.urgency == Some(Urgency::High) { stop * TIGHT_WEIGHT } else { stop };
-        let gpus = allocation.shape.total_gpus().as_f64() + GPUS_PER_VICTIM;
-        let seconds = (stop + unsaved).per(Duration::seconds(1));
-        let nodes = usize::from(allocation.shape.nodes).min(missing);
-        // A job with time to spare before its deadline loses nothing by waiting, whatever its class.
-        let can_wait = preemption.urgency.is_some_and(|urgency| urgency < Urgency::Critical);
-        let priority = preemption.yields_above.map(|own| if can_wait { 0 } else { own });
-        Self {
-            priority: priority.filter(|_| *rule != Rule::Shrink),
-            gpu_seconds: (seconds * gpus / nodes as f64) as u64,
+        let mut restart = RESTART_COST * (1.0 + f64::from(preemption.restarts) * COST_PER_EARLIER_RESTART);
+        if preemption.urgency == Some(Urgency::High) {
+            restart = restart * TIGHT_DEADLINE_FACTOR;
         }
+        let seconds = (restart + unsaved).per(Duration::seconds(1));
+        let gpus = allocation.shape.total_gpus().as_f64() + EXTRA_GPUS_PER_VICTIM;
+        let nodes = usize::from(allocation.shape.nodes).min(nodes_needed);
+
+        // A job that has slack before its deadline loses nothing by waiting, so it counts as the lowest
+        // priority.
+        let has_slack = preemption.urgency.is_some_and(|urgency| urgency < Urgency::Critical);
+        let priority = if *rule == Rule::Shrink {
+            None
+        } else {
+            preemption.yields_above.map(|priority| if has_slack { 0 } else { priority })
+        };
+        Self { priority, gpu_seconds: (seconds * gpus / nodes as f64) as u64 }
     }
 
-    fn and(self, other: Self) -> Self {
+    fn plus(self, other: Self) -> Self {
         Self {
             priority: self.priority.max(other.priority),
             gpu_seconds: self.gpu_seconds + other.gpu_seconds,
@@ -52,139 +65,166 @@ impl Loss {
     }
 }
 
-/// What it would take to clear a node that is full.
-struct Appraisal {
+/// The jobs whose preemption frees enough of one node for one rank. Sets are ordered by loss, and then by job
+/// ids.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct VictimSet {
+    loss: Loss,
+    jobs: Vec<JobId>,
+}
+
+/// A node on which a rank does not fit, and the cheapest way to clear it.
+struct FullNode {
     name: NodeName,
-    cheapest: Option<(Loss, Vec<JobId>)>,
-    /// Its losses change once fewer nodes than this are missing.
+    /// `None` if preemption cannot free enough.
+    victims: Option<VictimSet>,
+    /// The most nodes that any job on this node spans. Once fewer nodes than this are needed, `victims` must
+    /// be worked out again, because that job's loss per node changes.
     widest_gang: usize,
 }
 
-pub(super) struct Eviction<'a> {
+/// Chooses the victims for one candidate.
+pub(super) struct VictimSelector<'a> {
     pub claimant: Claimant<'a>,
     pub now: Timestamp,
 }
 
-impl Eviction<'_> {
-    /// Marks victims as leaving until the claimant fits, and returns them. If it cannot, nothing changes.
-    /// `among` is in order.
-    pub fn clear_room(&self, table: &mut AllocationTable, among: &[&NodeName]) -> Option<Vec<JobId>> {
-        let shape = self.claimant.request.needs.shape;
+impl VictimSelector<'_> {
+    /// Marks victims as leaving until the candidate fits on `nodes`, and returns the victims. If that is
+    /// impossible or too costly, the allocations are left as they were. `nodes` must be sorted by name.
+    pub fn preempt(&self, table: &mut AllocationTable, nodes: &[&NodeName]) -> Option<Vec<JobId>> {
+        let shape = self.shape();
         let full: Vec<_> =
-            table.named(among.iter().copied()).filter(|(_, node)| !node.soon.fits(shape)).collect();
-        let missing = usize::from(shape.nodes).saturating_sub(among.len() - full.len());
-        let full: Vec<_> = full.into_iter().map(|(name, node)| self.appraise(name, node, missing)).collect();
-        // An eviction never takes another node's chance away, so only this first look can fail.
-        if full.iter().filter(|node| node.cheapest.is_some()).count() < missing {
+            table.named(nodes.iter().copied()).filter(|(_, node)| !node.soon.fits(shape)).collect();
+        let nodes_needed = usize::from(shape.nodes).saturating_sub(nodes.len() - full.len());
+        let full: Vec<_> =
+            full.into_iter().map(|(name, node)| self.assess(name, node, nodes_needed)).collect();
+        // Clearing one node never makes another impossible to clear, so this one check is enough.
+        if full.iter().filter(|node| node.victims.is_some()).count() < nodes_needed {
             return None;
         }
-        let victims = self.evict(table, full, missing);
-        if self.is_too_dear(table, &victims) {
-            victims
-                .into_iter()
-                .for_each(|job| table.set_state(AllocationId::Attempt(job), AllocationState::Running));
+        let victims = self.clear_nodes(table, full, nodes_needed);
+        if self.exceeds_limit(table, &victims) {
+            for job in victims {
+                table.set_state(AllocationId::Attempt(job), AllocationState::Running);
+            }
             return None;
         }
         Some(victims)
     }
 
-    /// Clears `missing` of the `full` nodes, one at a time: a gang that leaves one frees others too.
-    fn evict(&self, table: &mut AllocationTable, mut full: Vec<Appraisal>, mut missing: usize) -> Vec<JobId> {
-        let (shape, mut victims) = (self.claimant.request.needs.shape, Vec::new());
-        while missing > 0 {
-            let cheapest = full.iter().filter_map(|node| node.cheapest.as_ref()).min();
-            let (_, next) = cheapest.expect("enough nodes can be cleared").clone();
-            let mut touched = BTreeSet::new();
-            for id in next.iter().cloned().map(AllocationId::Attempt) {
-                let victim = table.allocation(&id).expect("a victim is on the floor");
-                touched.extend(victim.slots.iter().map(|slot| slot.node.clone()));
-                table.set_state(id, AllocationState::Leaving);
-            }
-            victims.extend(next);
-            let is_clear = |name| table.node(name).is_some_and(|node| node.soon.fits(shape));
-            for name in touched.iter().filter(|name| is_clear(name)) {
-                if let Ok(at) = full.binary_search_by_key(&name, |node| &node.name) {
-                    full.remove(at);
-                    missing = missing.saturating_sub(1);
+    /// Whether the node has jobs that the candidate may preempt, and one rank would fit if they all left.
+    pub fn could_clear(&self, node: &Node) -> bool {
+        // Most nodes have no such job, so their free resources are not copied.
+        let mut free = None;
+        for rank in node.ranks.iter().filter(|rank| self.claimant.rule_against(&rank.allocation).is_some()) {
+            free.get_or_insert_with(|| node.soon.clone()).give_back(rank.allocation.shape, rank.gpus());
+        }
+        free.is_some_and(|free| free.fits(self.shape()))
+    }
+
+    fn shape(&self) -> Shape {
+        self.claimant.request.needs.shape
+    }
+
+    /// Clears `nodes_needed` of the `full` nodes, cheapest first. The nodes are assessed again after each
+    /// step, because preempting a gang frees GPUs on its other nodes too.
+    fn clear_nodes(
+        &self,
+        table: &mut AllocationTable,
+        mut full: Vec<FullNode>,
+        mut nodes_needed: usize,
+    ) -> Vec<JobId> {
+        let mut victims = Vec::new();
+        while nodes_needed > 0 {
+            let cheapest = full.iter().filter_map(|node| node.victims.as_ref()).min();
+            let jobs = cheapest.expect("enough nodes can be cleared").jobs.clone();
+            let affected = mark_as_leaving(table, &jobs);
+            victims.extend(jobs);
+            for name in &affected {
+                if table.node(name).is_some_and(|node| node.soon.fits(self.shape()))
+                    && let Ok(index) = full.binary_search_by_key(&name, |node| &node.name)
+                {
+                    full.remove(index);
+                    nodes_needed = nodes_needed.saturating_sub(1);
                 }
             }
-            let is_outdated =
-                |node: &&mut Appraisal| node.widest_gang > missing || touched.contains(&node.name);
-            for node in full.iter_mut().take_while(|_| missing > 0).filter(is_outdated) {
-                let as_it_is = table.node(&node.name).expect("an appraised node is on the floor");
-                *node = self.appraise(&node.name, as_it_is, missing);
+            if nodes_needed == 0 {
+                break;
+            }
+            for node in &mut full {
+                if node.widest_gang > nodes_needed || affected.contains(&node.name) {
+                    let current = table.node(&node.name).expect("an assessed node is in the table");
+                    *node = self.assess(&node.name, current, nodes_needed);
+                }
             }
         }
         victims
     }
 
-    /// Than renting, or for what packing gains.
-    fn is_too_dear(&self, table: &AllocationTable, victims: &[JobId]) -> bool {
-        let Claimant { request, packs, .. } = self.claimant;
+    /// Whether the victims are too costly for a candidate that has a limit: they have more GPUs than the
+    /// limit, or one of them is at its last call. A candidate has a limit if it could rent instead, or if it
+    /// only defragments.
+    fn exceeds_limit(&self, table: &AllocationTable, victims: &[JobId]) -> bool {
+        let request = self.claimant.request;
+        let limit = if self.claimant.packs { Some(most_packed_away(request)) } else { request.most_evicted };
+        let Some(limit) = limit else { return false };
         let allocations =
             || victims.iter().filter_map(|job| table.allocation(&AllocationId::Attempt(job.clone())));
-        packs.then(|| most_packed_away(request)).or(request.most_evicted).is_some_and(|most| {
-            allocations().any(|allocation| allocation.preemption.urgency == Some(Urgency::Critical))
-                || allocations().map(|allocation| allocation.shape.total_gpus()).sum::<Gpus>() > most
-        })
+        allocations().any(|allocation| allocation.preemption.urgency == Some(Urgency::Critical))
+            || allocations().map(|allocation| allocation.shape.total_gpus()).sum::<Gpus>() > limit
     }
 
-    /// Whether one rank would fit on `node` once all that must give way have.
-    pub fn could_clear(&self, node: &Node) -> bool {
-        let (shape, mut room) = (self.claimant.request.needs.shape, None);
-        for rank_allocation in
-            node.ranks.iter().filter(|it| self.claimant.rule_against(&it.allocation).is_some())
-        {
-            room.get_or_insert_with(|| node.soon.clone())
-                .give_back(rank_allocation.allocation.shape, rank_allocation.gpus());
+    fn assess(&self, name: &NodeName, node: &Node, nodes_needed: usize) -> FullNode {
+        let widths = node.ranks.iter().map(|rank| usize::from(rank.allocation.shape.nodes));
+        FullNode {
+            name: name.clone(),
+            victims: self.victims_on(node, nodes_needed),
+            widest_gang: widths.max().unwrap_or(0),
         }
-        room.is_some_and(|room| room.fits(shape))
     }
 
-    fn appraise(&self, name: &NodeName, node: &Node, missing: usize) -> Appraisal {
-        let widths =
-            node.ranks.iter().map(|rank_allocation| usize::from(rank_allocation.allocation.shape.nodes));
-        let cheapest = self.victims_on(node, self.claimant.request.needs.shape, missing);
-        Appraisal { name: name.clone(), cheapest, widest_gang: widths.max().unwrap_or(0) }
-    }
-
-    /// The cheapest jobs whose leaving makes room for one rank on `node`.
-    fn victims_on(&self, node: &Node, shape: Shape, missing: usize) -> Option<(Loss, Vec<JobId>)> {
-        let mut eligible: Vec<_> = (node.ranks.iter())
-            .filter_map(|rank_allocation| {
-                let loss = Loss::of(
-                    &rank_allocation.allocation,
-                    &self.claimant.rule_against(&rank_allocation.allocation)?,
-                    missing,
-                    self.now,
-                );
-                Some((
-                    loss,
-                    rank_allocation.id.job(),
-                    rank_allocation.allocation.shape,
-                    rank_allocation.gpus(),
-                ))
-            })
-            .collect();
+    /// The victims that free enough of `node` for one rank. The search assumes that every eligible job is
+    /// preempted, and then spares each one, costliest first, if the rank still fits without it.
+    fn victims_on(&self, node: &Node, nodes_needed: usize) -> Option<VictimSet> {
+        let mut eligible = Vec::new();
+        for rank in &node.ranks {
+            if let Some(rule) = self.claimant.rule_against(&rank.allocation) {
+                eligible.push((Loss::of(&rank.allocation, &rule, nodes_needed, self.now), rank));
+            }
+        }
         if eligible.is_empty() {
             return None;
         }
-        let mut room = node.soon.clone();
-        eligible.iter().for_each(|(.., theirs, gpus)| room.give_back(*theirs, gpus));
-        if !room.fits(shape) {
+        let mut free = node.soon.clone();
+        for (_, rank) in &eligible {
+            free.give_back(rank.allocation.shape, rank.gpus());
+        }
+        if !free.fits(self.shape()) {
             return None;
         }
-        // With all of them out, take back the dearest for as long as the newcomer still fits.
-        eligible.sort_unstable();
-        let (mut total, mut victims) = (Loss::default(), Vec::new());
-        for (loss, job, theirs, gpus) in eligible.into_iter().rev() {
-            room.take(theirs, gpus);
-            if !room.fits(shape) {
-                room.give_back(theirs, gpus);
-                total = total.and(loss);
-                victims.push(job.clone());
+        eligible.sort_unstable_by_key(|(loss, rank)| (*loss, rank.id.job()));
+        let mut victims = VictimSet::default();
+        for (loss, rank) in eligible.into_iter().rev() {
+            free.take(rank.allocation.shape, rank.gpus());
+            if !free.fits(self.shape()) {
+                free.give_back(rank.allocation.shape, rank.gpus());
+                victims.loss = victims.loss.plus(loss);
+                victims.jobs.push(rank.id.job().clone());
             }
         }
-        Some((total, victims))
+        Some(victims)
     }
+}
+
+/// Marks the jobs' attempts as leaving, and returns the nodes that they run on.
+fn mark_as_leaving(table: &mut AllocationTable, jobs: &[JobId]) -> BTreeSet<NodeName> {
+    let mut nodes = BTreeSet::new();
+    for job in jobs {
+        let id = AllocationId::Attempt(job.clone());
+        let allocation = table.allocation(&id).expect("a victim is in the table");
+        nodes.extend(allocation.slots.iter().map(|slot| slot.node.clone()));
+        table.set_state(id, AllocationState::Leaving);
+    }
+    nodes
 }

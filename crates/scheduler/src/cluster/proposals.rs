@@ -1,4 +1,4 @@
-//! The candidates that a cluster knows of, and what it has told the region about each.
+//! The region's candidate jobs, and the verdict that the cluster last gave on each.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -8,50 +8,64 @@ use sunward_domain::{JobId, Timestamp};
 use sunward_protocol::agent::{Admission, Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Verdict};
 
 use super::RegionLink;
-use super::node_cache::UsableNodes;
-use super::packing::Mix;
-use super::pass::{Round, promise};
+use super::node_cache::NodeCache;
+use super::packing::WorkloadProfile;
+use super::pass::{SchedulingPass, promised_start};
 use crate::allocation::AllocationTable;
-
-/// By ticket, with the verdict last given.
-type Waiting = BTreeMap<u64, (Candidate, Option<Verdict>)>;
 
 #[derive(Default)]
 pub(super) struct Proposals {
-    waiting: Waiting,
-    /// Proposals that the region has not answered, with their victims. The floor shows them as done,
-    /// so that no later proposal counts on the same room.
-    open: BTreeMap<JobId, Vec<JobId>>,
-    mix: Mix,
-    usable_nodes: UsableNodes,
-    pub is_round_due: bool,
+    /// The candidates that have no proposal yet, by ticket.
+    waiting: BTreeMap<u64, WaitingCandidate>,
+    /// The jobs whose proposals the region has not answered, each with its victims. The allocation table
+    /// treats these proposals as accepted, so that no later proposal uses the same GPUs.
+    unanswered: BTreeMap<JobId, Vec<JobId>>,
+    workload: WorkloadProfile,
+    node_cache: NodeCache,
+    is_pass_due: bool,
+}
+
+struct WaitingCandidate {
+    candidate: Candidate,
+    last_verdict: Option<Verdict>,
 }
 
 impl Proposals {
+    /// Adds a candidate. `is_new_job` is false if it replaces an earlier ticket of the same job.
     pub fn add(&mut self, candidate: Candidate, is_new_job: bool) {
         if is_new_job {
-            self.mix.observe(candidate.request.needs.shape);
+            self.workload.observe(candidate.request.needs.shape);
         }
-        self.waiting.insert(candidate.ticket, (candidate, None));
-        self.is_round_due = true;
+        self.waiting.insert(candidate.ticket, WaitingCandidate { candidate, last_verdict: None });
+        self.request_pass();
     }
 
-    /// Returns the victims of the candidate's open proposal, if it had one.
+    /// Forgets a candidate. If it had an unanswered proposal, returns that proposal's victims.
     pub fn withdraw(&mut self, candidate: &Candidate) -> Option<Vec<JobId>> {
         self.waiting.remove(&candidate.ticket);
-        self.open.remove(&candidate.job)
+        self.unanswered.remove(&candidate.job)
     }
 
     pub fn is_proposed(&self, job: &JobId) -> bool {
-        self.open.contains_key(job)
+        self.unanswered.contains_key(job)
     }
 
     pub fn is_victim(&self, job: &JobId) -> bool {
-        self.open.values().any(|victims| victims.contains(job))
+        self.unanswered.values().any(|victims| victims.contains(job))
     }
 
-    /// Without `may_refuse`, a candidate for which there is no room is told nothing yet.
-    pub fn hold_round(
+    /// Notes that something has changed which could change a verdict.
+    pub fn request_pass(&mut self) {
+        self.is_pass_due = true;
+    }
+
+    pub fn is_pass_due(&self) -> bool {
+        self.is_pass_due
+    }
+
+    /// Runs a scheduling pass, and sends the region each verdict that has changed. Unless `may_refuse` is
+    /// set, only proposals are sent.
+    pub fn run_pass(
         &mut self,
         now: Timestamp,
         table: &mut AllocationTable,
@@ -59,43 +73,45 @@ impl Proposals {
         backfill: Backfill,
         may_refuse: bool,
     ) {
-        self.is_round_due = false;
+        self.is_pass_due = false;
         let Some(ClusterOrder::Ranking(ranking)) = link.mirrored(&OrderKey::Ranking) else { return };
-        let mut round =
-            Round::new(now, table, &self.mix, &mut self.usable_nodes, ranking.surplus.clone(), backfill);
-        self.open.values().flatten().for_each(|victim| round.count_victim(victim));
-        for (admission, candidate, said) in in_order(&self.waiting, ranking) {
-            round.consider(candidate, admission, said);
+        let surplus = ranking.surplus.clone();
+        let mut pass =
+            SchedulingPass::new(now, table, &self.workload, &mut self.node_cache, surplus, backfill);
+        for victim in self.unanswered.values().flatten() {
+            pass.deduct_from_surplus(victim);
         }
-        for (ticket, verdict) in round.finish() {
-            let Some((candidate, said)) = self.waiting.get_mut(&ticket) else { continue };
-            let job = candidate.job.clone();
-            match &verdict {
-                Verdict::Proposal(proposal) => {
-                    self.open.insert(job.clone(), proposal.victims.clone());
-                    self.waiting.remove(&ticket);
-                }
-                _ if !may_refuse || said.as_ref() == Some(&verdict) => continue,
-                _ => *said = Some(verdict.clone()),
+        for (admission, waiting) in in_scheduling_order(&self.waiting, ranking) {
+            pass.consider(&waiting.candidate, admission, waiting.last_verdict.as_ref());
+        }
+        for (ticket, verdict) in pass.into_verdicts() {
+            let Some(waiting) = self.waiting.get_mut(&ticket) else { continue };
+            let job = waiting.candidate.job.clone();
+            if let Verdict::Proposal(proposal) = &verdict {
+                self.unanswered.insert(job.clone(), proposal.victims.clone());
+                self.waiting.remove(&ticket);
+            } else if may_refuse && waiting.last_verdict.as_ref() != Some(&verdict) {
+                waiting.last_verdict = Some(verdict.clone());
+            } else {
+                continue;
             }
             link.set(ClusterFact::Answer { job, ticket, verdict });
         }
     }
 }
 
-/// The region's order, except that a job with a reservation keeps its place ahead of its priority.
-fn in_order<'a>(
-    waiting: &'a Waiting,
+/// The candidates by descending priority. Within one priority, those with reservations come first, earliest
+/// start first, and the others follow in the region's order.
+fn in_scheduling_order<'a>(
+    waiting: &'a BTreeMap<u64, WaitingCandidate>,
     ranking: &Ranking,
-) -> Vec<(Admission, &'a Candidate, Option<&'a Verdict>)> {
-    let known = ranking.admissions.iter().filter_map(|admission| {
-        let (candidate, said) = waiting.get(&admission.ticket)?;
-        Some((*admission, candidate, said.as_ref()))
+) -> Vec<(Admission, &'a WaitingCandidate)> {
+    let admissions = ranking.admissions.iter();
+    let mut candidates: Vec<_> =
+        admissions.filter_map(|admission| Some((*admission, waiting.get(&admission.ticket)?))).collect();
+    candidates.sort_by_key(|(_, waiting)| {
+        let promised = waiting.last_verdict.as_ref().and_then(promised_start);
+        (Reverse(waiting.candidate.request.priority), promised.is_none(), promised)
     });
-    let mut admissions: Vec<_> = known.collect();
-    admissions.sort_by_key(|(_, candidate, said)| {
-        let promised = said.and_then(promise);
-        (Reverse(candidate.request.priority), promised.is_none(), promised)
-    });
-    admissions
+    candidates
 }
