@@ -1,65 +1,93 @@
-//! When a rank tells its region that the job's files have settled.
+//! The rate limit on committing automatically detected saves.
 //!
-//! It keeps that to itself for a while after each commit, so that commits take a small share of the node's time
-//! and of the store, however often the job saves.
+//! The region orders a snapshot when every rank reports that the job's files have settled. After each commit,
+//! a rank pauses those reports. Commits then take only a small share of the node's time and of the store,
+//! however often the job saves.
 
 use sunward_domain::{Duration, Timestamp};
 use sunward_protocol::agent::{Saves, Settled};
 
-/// The pause after a commit is this many times what the commit took.
+/// The pause after a snapshot, as a multiple of the time that the snapshot and any upload took. It limits
+/// commits to about 5% of the time.
 const PAUSE_PER_COST: f64 = 20.0;
-/// It is at least this share of the attempt's age, which bounds what a lost node costs to that share.
-const PAUSE_PER_AGE: f64 = 0.05;
-const SHORTEST_PAUSE: Duration = Duration::seconds(2);
-/// Unless the commit's own cost makes it longer.
-const LONGEST_PAUSE_FOR_AGE: Duration = Duration::minutes(5);
-const PAUSE_PER_FAILURE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE_FOR_FAILURES: Duration = Duration::seconds(10);
+/// The pause after a commit, as a fraction of the time for which the attempt has run. A save that is made
+/// during a pause is lost if the node fails, so this part of the pause puts at most 5% of the attempt's work
+/// at risk.
+const PAUSE_PER_RUN_TIME: f64 = 0.05;
+/// The lower limit on the pause that `PAUSE_PER_RUN_TIME` gives.
+const MIN_RUN_TIME_PAUSE: Duration = Duration::seconds(2);
+/// The upper limit on the pause that `PAUSE_PER_RUN_TIME` gives. A slow commit can still cause a longer
+/// pause.
+const MAX_RUN_TIME_PAUSE: Duration = Duration::minutes(5);
+/// The back-off that each consecutive failed snapshot adds, up to `MAX_FAILURE_BACKOFF`.
+const BACKOFF_PER_FAILURE: Duration = Duration::from_millis(50);
+const MAX_FAILURE_BACKOFF: Duration = Duration::seconds(10);
 
 pub(super) struct Autosave {
-    /// As the driver last found them.
-    pub saves: Saves,
-    /// The version that was last put in a snapshot.
-    taken: Option<u64>,
-    /// Snapshots of no use since the last commit.
+    /// The state of the job's files, as the driver last reported it.
+    saves: Saves,
+    /// The version of the files in the latest snapshot, or 0 before the first. `None` if that snapshot
+    /// failed.
+    snapshot_version: Option<u64>,
+    /// The number of snapshots that have failed since the last commit.
     failures: u32,
     paused_until: Timestamp,
 }
 
 impl Autosave {
     pub fn new(saves: Saves, now: Timestamp) -> Self {
-        Self { saves, taken: Some(0), failures: 0, paused_until: now }
+        Self { saves, snapshot_version: Some(0), failures: 0, paused_until: now }
     }
 
-    /// Notes that the files are being put in a snapshot, and returns them, if they are settled at `version`.
-    pub fn take(&mut self, version: u64) -> Option<Settled> {
-        self.saves
-            .settled()
-            .filter(|settled| settled.version == version)
-            .inspect(|_| self.taken = Some(version))
+    pub fn set_saves(&mut self, saves: Saves) {
+        self.saves = saves;
     }
 
-    /// After a snapshot that was of no use, and took `cost`. The next builds on it, so that one comes at once.
-    pub fn pause_after_failure(&mut self, now: Timestamp, cost: Duration, longest: Duration) {
-        let in_a_row = (PAUSE_PER_FAILURE * f64::from(self.failures)).min(LONGEST_PAUSE_FOR_FAILURES);
-        let pause = if self.failures == 0 { Duration::ZERO } else { in_a_row.max(cost * PAUSE_PER_COST) };
-        self.paused_until = now + pause.min(longest);
+    /// Records that a snapshot of `version` begins, and returns the state of the files. Returns `None` if the
+    /// files are no longer settled at that version.
+    pub fn begin_snapshot(&mut self, version: u64) -> Option<Settled> {
+        let settled = self.saves.settled().filter(|settled| settled.version == version)?;
+        self.snapshot_version = Some(version);
+        Some(settled)
+    }
+
+    /// Pauses for at most `max_pause` after a snapshot or upload that took `cost` and failed.
+    ///
+    /// The first failure causes no pause. The driver keeps a spoiled snapshot as a draft, and the next
+    /// snapshot reads only the files that have changed since, so an immediate retry is cheap.
+    pub fn pause_after_failure(&mut self, now: Timestamp, cost: Duration, max_pause: Duration) {
+        let backoff = (BACKOFF_PER_FAILURE * f64::from(self.failures)).min(MAX_FAILURE_BACKOFF);
+        let pause = if self.failures == 0 { Duration::ZERO } else { backoff.max(cost * PAUSE_PER_COST) };
+        self.paused_until = now + pause.min(max_pause);
         self.failures += 1;
-        self.taken = None;
+        self.snapshot_version = None;
     }
 
-    /// After a snapshot and its upload, which took `cost`, of an attempt that has run for `age`.
-    pub fn pause_after_commit(&mut self, now: Timestamp, cost: Duration, age: Duration, longest: Duration) {
+    /// Pauses for at most `max_pause` after a snapshot and its upload, which together took `cost`. The
+    /// attempt has run for `run_time`.
+    pub fn pause_after_commit(
+        &mut self,
+        now: Timestamp,
+        cost: Duration,
+        run_time: Duration,
+        max_pause: Duration,
+    ) {
         self.failures = 0;
-        let for_age = (age * PAUSE_PER_AGE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE_FOR_AGE);
-        self.paused_until = now + for_age.max(cost * PAUSE_PER_COST).min(longest);
+        let run_time_pause = (run_time * PAUSE_PER_RUN_TIME).clamp(MIN_RUN_TIME_PAUSE, MAX_RUN_TIME_PAUSE);
+        self.paused_until = now + run_time_pause.max(cost * PAUSE_PER_COST).min(max_pause);
     }
 
-    /// What to tell the region, and when that may change by itself.
-    pub fn report(&self, now: Timestamp, is_uploading: bool, is_urgent: bool) -> (Saves, Option<Timestamp>) {
-        let is_new = self.saves.settled().is_some_and(|settled| Some(settled.version) != self.taken);
-        if is_new && !is_urgent && (is_uploading || now < self.paused_until) {
-            return (Saves::Changing, Some(self.paused_until).filter(|time| *time > now));
+    /// The state of the files to report to the region, and the end of the pause if that will change the
+    /// report.
+    ///
+    /// A new save is reported as still changing during a pause, and while a snapshot or upload is in progress
+    /// (`is_busy`). `is_urgent` overrides both, because the job is about to be stopped.
+    pub fn report(&self, now: Timestamp, is_busy: bool, is_urgent: bool) -> (Saves, Option<Timestamp>) {
+        let is_new_save =
+            self.saves.settled().is_some_and(|settled| Some(settled.version) != self.snapshot_version);
+        let is_paused = now < self.paused_until;
+        if is_new_save && !is_urgent && (is_busy || is_paused) {
+            return (Saves::Changing, is_paused.then_some(self.paused_until));
         }
         (self.saves.clone(), None)
     }

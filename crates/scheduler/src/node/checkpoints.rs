@@ -1,44 +1,55 @@
-//! One rank's snapshots, from the job's request or the region's round to the end of their upload.
+//! One rank's snapshots, from their start to the end of their upload. A *snapshot* is a local copy of the
+//! job's files. The region commits a checkpoint once every rank has uploaded its snapshot with the same
+//! *serial* number.
+//!
+//! There are two kinds of snapshot:
+//!
+//! - A **requested** snapshot is taken when the job asks for a commit. The job waits until it is *released*.
+//!   In a gang, rank 0 asks, the region orders every rank to take a snapshot, and rank 0 is released when all
+//!   have.
+//! - A **detected** snapshot is taken while the job keeps running. The region orders a *round* of them, one
+//!   for each rank, when every rank reports that its files have settled. A job's first request turns
+//!   detection off.
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::{Duration, FileSet, Timestamp};
 use sunward_protocol::agent::{Noticed, Part, RankOrder, RankStatus, Saves};
 
 use super::autosave::Autosave;
-use super::{Context, Out, Work};
+use super::{Env, Out, Work};
 
-/// What must outlive the agent.
+/// The part of a rank's checkpoint state that is stored, so that it survives a restart of the node agent.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Serials {
-    /// The latest that the job has asked for.
+    /// The serial of the job's latest request for a commit, or 0 if it has made none.
     asked: u32,
-    /// The latest that has been taken, or has failed.
+    /// The serial of the latest snapshot that has ended, whether it succeeded, failed or was skipped.
     taken: u32,
-    /// The newest snapshot that is whole and is not uploaded yet.
+    /// The newest successful snapshot whose upload has not finished.
     unsent: Option<Snapshot>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Snapshot {
     serial: u32,
-    /// How long the rank had run when it was begun.
+    /// How long the rank had run when the snapshot began.
     elapsed: Duration,
-    /// `None` if the job asked for it.
+    /// The detected save that the snapshot holds. `None` for a requested snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     noticed: Option<Noticed>,
 }
 
-/// The rank that a call is about.
-pub(super) struct Rank<'a> {
+/// What [`Checkpoints`] needs to know about its rank, and where it puts its tasks.
+pub(super) struct RankContext<'a> {
     pub order: &'a RankOrder,
-    /// How long it has run.
+    /// How long the rank has run.
     pub elapsed: Duration,
-    pub context: &'a Context,
+    pub env: &'a Env,
     pub out: &'a mut Out,
 }
 
-impl Rank<'_> {
-    fn ask(&mut self, work: Work) {
+impl RankContext<'_> {
+    fn start_task(&mut self, work: Work) {
         self.out.tasks.push((self.order.run.attempt.clone(), work));
     }
 
@@ -47,26 +58,31 @@ impl Rank<'_> {
     }
 
     fn checkpoint_every(&self) -> Duration {
-        self.order.run.checkpoint_every.unwrap_or(self.context.checkpoint_every)
+        self.order.run.checkpoint_every.unwrap_or(self.env.checkpoint_every)
     }
 }
 
 pub(super) struct Checkpoints {
     serials: Serials,
-    /// The job has asked for a checkpoint and is standing still.
-    job_waits: bool,
+    /// Whether the job has requested a commit and has not been released yet.
+    is_job_waiting: bool,
+    /// The snapshot that is being taken.
     snapshotting: Option<Snapshot>,
-    /// Rank 0's part of a gang's checkpoint, kept back until every rank has taken its own.
-    held: Option<Snapshot>,
+    /// Rank 0's requested snapshot in a gang. It is not uploaded until every other rank has taken its own.
+    awaiting_gang: Option<Snapshot>,
+    /// The snapshot that is being uploaded.
     uploading: Option<Snapshot>,
-    /// The serial of the latest snapshot that is whole.
-    whole: u32,
+    /// The serial of the latest snapshot that succeeded.
+    last_successful: u32,
+    /// The latest snapshot that is in the region's store.
     uploaded: Option<Part>,
-    /// When the job last asked for a checkpoint, or was asked to.
-    prompted_at: Timestamp,
-    /// `None` unless its files are being watched.
+    /// When the wait before the next prompt to save began: at the launch, the last prompt, or the end of the
+    /// last requested snapshot.
+    prompt_timer_start: Timestamp,
+    /// The state of save detection. `None` unless the job's files are being watched.
     autosave: Option<Autosave>,
-    /// They have not been yet, and the job has asked for no commit.
+    /// Whether watching may still begin. It begins at most once, and never after the job has requested a
+    /// commit.
     may_watch: bool,
 }
 
@@ -74,13 +90,13 @@ impl Checkpoints {
     pub fn new(serials: Serials, now: Timestamp) -> Self {
         Self {
             serials,
-            job_waits: false,
+            is_job_waiting: false,
             snapshotting: None,
-            held: None,
+            awaiting_gang: None,
             uploading: None,
-            whole: 0,
+            last_successful: 0,
             uploaded: None,
-            prompted_at: now,
+            prompt_timer_start: now,
             autosave: None,
             may_watch: serials.asked == 0,
         }
@@ -90,129 +106,140 @@ impl Checkpoints {
         self.serials
     }
 
+    /// Whether a snapshot or an upload is in progress.
     pub fn is_busy(&self) -> bool {
         self.snapshotting.is_some() || self.uploading.is_some()
     }
 
-    /// For a rank whose processes have just been launched, and so have changed nothing.
-    pub fn launch(&mut self, rank: &mut Rank) {
-        self.prompted_at = rank.context.now;
+    /// Handles the launch of the rank's processes. They have written nothing yet, so the files count as
+    /// settled.
+    pub fn on_launch(&mut self, rank: &mut RankContext) {
+        self.prompt_timer_start = rank.env.now;
         self.watch_if_ordered(Saves::Settled(Default::default()), rank);
     }
 
-    fn watch_if_ordered(&mut self, saves: Saves, rank: &mut Rank) {
-        let Some(order) = rank.order.run.autosave.as_ref().filter(|_| self.may_watch) else { return };
-        self.may_watch = false;
-        self.autosave = Some(Autosave::new(saves, rank.context.now));
-        rank.ask(Work::Watch { elapsed: rank.elapsed, settle: order.settle, is_gang: rank.is_in_a_gang() });
-    }
-
-    pub fn hear_saves(&mut self, saves: Saves) {
+    /// Handles a change in the state of the watched files.
+    pub fn on_saves(&mut self, saves: Saves) {
         if let Some(autosave) = &mut self.autosave {
-            autosave.saves = saves;
+            autosave.set_saves(saves);
         }
     }
 
-    /// Returns whether its files were being watched.
+    /// Turns save detection off for good, and returns whether it was on.
     pub fn stop_watching(&mut self) -> bool {
         self.may_watch = false;
         self.autosave.take().is_some()
     }
 
-    pub fn hear_request(&mut self, rank: &mut Rank) {
+    /// Handles the job's request for a commit. Only rank 0 may make one, so any other rank is released
+    /// immediately.
+    pub fn on_request(&mut self, rank: &mut RankContext) {
         if rank.order.rank != 0 {
-            return rank.ask(Work::Release);
+            rank.start_task(Work::Release);
+            return;
         }
-        self.job_waits = true;
-        // From here on only requests commit. A round may have been ordered with the next serial already.
-        let was_watched = self.stop_watching();
-        if was_watched {
-            rank.ask(Work::Unwatch);
-        }
+        self.is_job_waiting = true;
         let latest = self.snapshotting.map_or(self.serials.taken, |snapshot| snapshot.serial);
-        self.serials.asked = self.serials.asked.max(latest) + u32::from(was_watched) + 1;
+        self.serials.asked = self.serials.asked.max(latest) + 1;
+        if self.stop_watching() {
+            rank.start_task(Work::Unwatch);
+            // The region may already have ordered a round with the next serial, so the request skips that
+            // serial.
+            self.serials.asked += 1;
+        }
         if !rank.is_in_a_gang() {
-            self.take_requested(self.serials.asked, rank);
+            self.begin_requested_snapshot(self.serials.asked, rank);
         }
     }
 
-    pub fn hear_snapshot(&mut self, serial: u32, is_whole: bool, rank: &mut Rank) {
+    /// Handles the end of a snapshot. A snapshot that a newer one has replaced in the meantime is dropped.
+    pub fn on_snapshot(&mut self, serial: u32, succeeded: bool, rank: &mut RankContext) {
         let Some(snapshot) = self.snapshotting.take_if(|snapshot| snapshot.serial == serial) else {
-            return rank.ask(Work::DropSnapshot { serial });
+            rank.start_task(Work::DropSnapshot { serial });
+            return;
         };
         self.serials.taken = serial;
         let is_requested = snapshot.noticed.is_none();
-        let waits_for_other_ranks = is_requested && rank.is_in_a_gang() && rank.order.rank == 0;
-        let has_job_gone_on = waits_for_other_ranks && !(self.job_waits && serial == self.serials.asked);
-        if !is_whole || has_job_gone_on {
-            self.note_failure(snapshot.elapsed, rank);
-            rank.ask(Work::DropSnapshot { serial });
-        } else if waits_for_other_ranks {
-            self.held = Some(snapshot);
+        let waits_for_gang = is_requested && rank.is_in_a_gang() && rank.order.rank == 0;
+        // If rank 0 was released early, the job may have changed its files during the snapshot.
+        let was_released_early = waits_for_gang && !(self.is_job_waiting && serial == self.serials.asked);
+        if !succeeded || was_released_early {
+            self.pause_after_failure(snapshot, rank);
+            rank.start_task(Work::DropSnapshot { serial });
+        } else if waits_for_gang {
+            self.awaiting_gang = Some(snapshot);
         } else {
-            self.whole = serial;
+            self.last_successful = serial;
             self.queue_upload(snapshot, rank);
         }
         if is_requested {
-            self.prompted_at = rank.context.now;
+            self.prompt_timer_start = rank.env.now;
             if !rank.is_in_a_gang() {
                 self.release(rank);
             }
         }
     }
 
-    pub fn hear_upload(&mut self, serial: u32, files: Option<FileSet>, rank: &mut Rank) {
-        let Some(Snapshot { elapsed, noticed, .. }) = self.uploading.take_if(|sent| sent.serial == serial)
-        else {
-            return;
-        };
-        self.uploaded = files.map(|files| Part { serial, files, elapsed, noticed }).or(self.uploaded);
+    /// Handles the end of an upload. `files` is `None` if the upload failed.
+    pub fn on_upload(&mut self, serial: u32, files: Option<FileSet>, rank: &mut RankContext) {
+        let Some(snapshot) = self.uploading.take_if(|snapshot| snapshot.serial == serial) else { return };
         self.serials.unsent.take_if(|unsent| unsent.serial == serial);
-        if files.is_none() {
-            // The region then orders another round.
-            self.whole = self.whole.min(serial - 1);
-            self.note_failure(elapsed, rank);
-        } else if let Some(autosave) = &mut self.autosave {
-            autosave.pause_after_commit(
-                rank.context.now,
-                rank.elapsed - elapsed,
-                rank.elapsed,
-                rank.checkpoint_every(),
-            );
+        if let Some(files) = files {
+            self.uploaded =
+                Some(Part { serial, files, elapsed: snapshot.elapsed, noticed: snapshot.noticed });
+            if let Some(autosave) = &mut self.autosave {
+                let cost = rank.elapsed - snapshot.elapsed;
+                autosave.pause_after_commit(rank.env.now, cost, rank.elapsed, rank.checkpoint_every());
+            }
+        } else {
+            // Reporting the snapshot as failed makes the region order another round.
+            self.last_successful = self.last_successful.min(serial - 1);
+            self.pause_after_failure(snapshot, rank);
         }
-        rank.ask(Work::DropSnapshot { serial });
+        rank.start_task(Work::DropSnapshot { serial });
     }
 
-    /// Returns whether the job may be signalled now. A signal handler may rewrite the files that a requested snapshot is
-    /// reading. So a lone rank finishes that first, and a gang, whose other ranks cannot be held back, gives it up.
-    pub fn make_way_for_signal(&mut self, rank: &mut Rank) -> bool {
-        if self.job_waits && rank.is_in_a_gang() {
-            self.give_up_request(rank);
+    /// Prepares for the stop signal, and returns whether it may be sent now.
+    ///
+    /// A signal handler may rewrite the files that a requested snapshot is reading. A single-node job is
+    /// therefore signalled only after that snapshot. A gang abandons the request instead, because the signal
+    /// to its other ranks cannot be delayed.
+    pub fn prepare_for_signal(&mut self, rank: &mut RankContext) -> bool {
+        if self.is_job_waiting && rank.is_in_a_gang() {
+            self.abandon_request(rank);
         }
-        !self.job_waits
+        !self.is_job_waiting
     }
 
-    /// Does whatever is due while the job runs.
-    pub fn advance(&mut self, rank: &mut Rank) {
+    /// Starts whatever is due for a running rank.
+    pub fn advance(&mut self, rank: &mut RankContext) {
+        // After a restart of the node agent, the state of the files is unknown until the driver reports it.
         self.watch_if_ordered(Saves::Changing, rank);
-        self.join_gang_request(rank);
+        self.advance_gang_request(rank);
         self.join_round(rank);
-        self.prompt_if_unsaved(rank);
+        self.prompt_if_due(rank);
     }
 
-    pub fn upload_newest(&mut self, rank: &mut Rank) {
-        if let (None, Some(snapshot)) = (self.uploading, self.serials.unsent) {
+    /// Starts to upload the newest snapshot, unless an upload is in progress.
+    pub fn upload_newest(&mut self, rank: &mut RankContext) {
+        if self.uploading.is_none()
+            && let Some(snapshot) = self.serials.unsent
+        {
             self.uploading = Some(snapshot);
-            rank.ask(Work::Upload { serial: snapshot.serial });
+            rank.start_task(Work::Upload { serial: snapshot.serial });
         }
     }
 
-    /// Writes its part of the rank's status.
-    pub fn report(&self, status: &mut RankStatus, rank: &mut Rank) {
-        (status.asked, status.taken) = (self.serials.asked, self.serials.taken);
-        (status.whole, status.part) = (self.whole, self.uploaded);
-        if let Some((autosave, order)) = self.autosave.as_ref().zip(rank.order.run.autosave.as_ref()) {
-            let (saves, changes_at) = autosave.report(rank.context.now, self.is_busy(), order.is_urgent);
+    /// Fills in the checkpoint fields of the rank's status.
+    pub fn report(&self, status: &mut RankStatus, rank: &mut RankContext) {
+        status.asked = self.serials.asked;
+        status.taken = self.serials.taken;
+        status.whole = self.last_successful;
+        status.part = self.uploaded;
+        if let Some(autosave) = &self.autosave
+            && let Some(order) = &rank.order.run.autosave
+        {
+            let (saves, changes_at) = autosave.report(rank.env.now, self.is_busy(), order.is_urgent);
             status.saves = Some(saves);
             rank.out.wake_by(changes_at);
         } else if self.serials.asked > 0 {
@@ -220,90 +247,117 @@ impl Checkpoints {
         }
     }
 
-    /// For a snapshot that was begun when the rank had run for `began`.
-    fn note_failure(&mut self, began: Duration, rank: &Rank) {
-        if let Some(autosave) = &mut self.autosave {
-            autosave.pause_after_failure(rank.context.now, rank.elapsed - began, rank.checkpoint_every());
+    /// Starts save detection if the order asks for it. `saves` is the initial state of the files.
+    fn watch_if_ordered(&mut self, saves: Saves, rank: &mut RankContext) {
+        if self.may_watch
+            && let Some(order) = &rank.order.run.autosave
+        {
+            self.may_watch = false;
+            self.autosave = Some(Autosave::new(saves, rank.env.now));
+            rank.start_task(Work::Watch {
+                elapsed: rank.elapsed,
+                settle: order.settle,
+                is_gang: rank.is_in_a_gang(),
+            });
         }
     }
 
-    fn take_requested(&mut self, serial: u32, rank: &mut Rank) {
-        self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, noticed: None });
-        rank.ask(Work::Snapshot { serial, version: None });
+    fn pause_after_failure(&mut self, snapshot: Snapshot, rank: &RankContext) {
+        if let Some(autosave) = &mut self.autosave {
+            autosave.pause_after_failure(
+                rank.env.now,
+                rank.elapsed - snapshot.elapsed,
+                rank.checkpoint_every(),
+            );
+        }
     }
 
-    fn join_gang_request(&mut self, rank: &mut Rank) {
+    fn begin_requested_snapshot(&mut self, serial: u32, rank: &mut RankContext) {
+        self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, noticed: None });
+        rank.start_task(Work::Snapshot { serial, version: None });
+    }
+
+    /// In a gang, takes the snapshot that the region orders for rank 0's request. On rank 0, it also releases
+    /// the job once the region reports that every rank has taken its snapshot.
+    fn advance_gang_request(&mut self, rank: &mut RankContext) {
         if !rank.is_in_a_gang() {
             return;
         }
-        let (take, release) = (rank.order.run.take, rank.order.run.release);
-        if take > self.serials.taken && self.snapshotting.is_none() {
-            self.take_requested(take, rank);
+        let run = &rank.order.run;
+        if run.take > self.serials.taken && self.snapshotting.is_none() {
+            self.begin_requested_snapshot(run.take, rank);
         }
-        if !self.job_waits {
+        if !self.is_job_waiting {
             return;
         }
-        if release >= self.serials.asked {
-            if let Some(snapshot) = self.held.take() {
+        if run.release >= self.serials.asked {
+            if let Some(snapshot) = self.awaiting_gang.take() {
                 self.queue_upload(snapshot, rank);
             }
             self.release(rank);
-        } else if rank.context.now >= rank.context.cluster_away_at {
-            // An outage must not block the job.
-            self.give_up_request(rank);
+        } else if rank.env.now >= rank.env.cluster_unreachable_at {
+            // An outage of the region must not block the job.
+            self.abandon_request(rank);
         } else {
-            rank.out.wake_by(rank.context.cluster_away_at);
+            rank.out.wake_by(rank.env.cluster_unreachable_at);
         }
     }
 
-    /// Takes this rank's part of the region's round, if its files are still as it reported them.
-    fn join_round(&mut self, rank: &mut Rank) {
+    /// Takes this rank's snapshot for the region's latest round. If the files have changed since the rank
+    /// reported them as settled, the round is skipped.
+    fn join_round(&mut self, rank: &mut RankContext) {
         let Some(round) = rank.order.run.autosave.as_ref().and_then(|autosave| autosave.round.as_ref())
         else {
             return;
         };
-        if round.serial <= self.serials.taken || self.snapshotting.is_some() {
+        let serial = round.serial;
+        if serial <= self.serials.taken || self.snapshotting.is_some() {
             return;
         }
-        let (serial, version) = (round.serial, round.versions.get(usize::from(rank.order.rank)));
-        match self.autosave.as_mut().zip(version).and_then(|(autosave, version)| autosave.take(*version)) {
-            Some(settled) => {
-                let noticed = Some(Noticed { stamp: round.stamp(), last: settled.last });
-                self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, noticed });
-                rank.ask(Work::Snapshot { serial, version: Some(settled.version) });
-            }
-            None => self.serials.taken = serial,
+        if let Some(autosave) = &mut self.autosave
+            && let Some(version) = round.versions.get(usize::from(rank.order.rank))
+            && let Some(settled) = autosave.begin_snapshot(*version)
+        {
+            let noticed = Some(Noticed { stamp: round.stamp(), last: settled.last });
+            self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, noticed });
+            rank.start_task(Work::Snapshot { serial, version: Some(settled.version) });
+        } else {
+            self.serials.taken = serial;
         }
     }
 
-    fn prompt_if_unsaved(&mut self, rank: &mut Rank) {
-        let every = rank.checkpoint_every();
-        if rank.context.now >= self.prompted_at + every {
-            self.prompted_at = rank.context.now;
-            rank.ask(Work::WantCheckpoint);
+    /// Prompts the job to save if it has run for `checkpoint_every` without requesting a commit or being
+    /// prompted. A detected save does not restart this timer.
+    fn prompt_if_due(&mut self, rank: &mut RankContext) {
+        let interval = rank.checkpoint_every();
+        if rank.env.now >= self.prompt_timer_start + interval {
+            self.prompt_timer_start = rank.env.now;
+            rank.start_task(Work::WantCheckpoint);
         }
-        rank.out.wake_by(self.prompted_at + every);
+        rank.out.wake_by(self.prompt_timer_start + interval);
     }
 
-    fn release(&mut self, rank: &mut Rank) {
-        self.job_waits = false;
-        rank.ask(Work::Release);
+    fn release(&mut self, rank: &mut RankContext) {
+        self.is_job_waiting = false;
+        rank.start_task(Work::Release);
     }
 
-    /// Without rank 0's part, a gang's checkpoint never commits.
-    fn give_up_request(&mut self, rank: &mut Rank) {
-        if let Some(Snapshot { serial, .. }) = self.held.take() {
-            rank.ask(Work::DropSnapshot { serial });
+    /// Releases rank 0 of a gang and drops its snapshot. The other ranks' snapshots may be inconsistent after
+    /// an early release, but without rank 0's part the region never commits them.
+    fn abandon_request(&mut self, rank: &mut RankContext) {
+        if let Some(Snapshot { serial, .. }) = self.awaiting_gang.take() {
+            rank.start_task(Work::DropSnapshot { serial });
         }
         self.release(rank);
     }
 
-    /// Only the newest snapshot waits, so a long outage does not fill the disk.
-    fn queue_upload(&mut self, snapshot: Snapshot, rank: &mut Rank) {
-        if let Some(older) =
-            self.serials.unsent.replace(snapshot).filter(|older| Some(*older) != self.uploading)
+    /// Makes `snapshot` the next to be uploaded, and drops any older snapshot whose upload has not begun.
+    /// Only one snapshot is ever queued, so a long outage does not fill the disk.
+    fn queue_upload(&mut self, snapshot: Snapshot, rank: &mut RankContext) {
+        if let Some(older) = self.serials.unsent.replace(snapshot)
+            && Some(older) != self.uploading
         {
-            rank.ask(Work::DropSnapshot { serial: older.serial });
+            rank.start_task(Work::DropSnapshot { serial: older.serial });
         }
     }
 }

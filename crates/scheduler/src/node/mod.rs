@@ -1,4 +1,8 @@
-//! The node: runs the ranks that it is ordered to, and says how they stand.
+//! The node machine: runs the ranks that its cluster orders, and reports their status and the node's
+//! hardware.
+//!
+//! The machine decides when to launch, signal, snapshot and clean up. Its driver does that work as [`Work`]
+//! tasks.
 
 mod autosave;
 mod checkpoints;
@@ -19,19 +23,21 @@ use crate::{Effects, Input, Machine};
 
 pub use self::run::StoredRun;
 
-/// A cluster unheard for this many heartbeats counts as away.
-const HEARTBEATS_UNTIL_AWAY: f64 = 3.0;
+/// The number of heartbeats without a message from the cluster after which the cluster counts as unreachable.
+const HEARTBEATS_UNTIL_UNREACHABLE: f64 = 3.0;
 
 type Out = Effects<Record, (AttemptId, Work)>;
 
-/// The time, and the settings that every run goes by.
-struct Context {
+/// The current time, and the policy settings that apply to every rank.
+struct Env {
     now: Timestamp,
-    cluster_away_at: Timestamp,
+    /// When the cluster will count as unreachable, unless a message from it arrives first.
+    cluster_unreachable_at: Timestamp,
     checkpoint_every: Duration,
     keep_unstored: Duration,
 }
 
+/// A change to the node's [`Stored`] state.
 #[derive(Debug)]
 pub enum Record {
     Session(u64),
@@ -39,7 +45,7 @@ pub enum Record {
     Forget(AttemptId),
 }
 
-/// What a node finds on its disk when it starts.
+/// The state that a node agent reads from its disk when it starts.
 #[derive(Debug, Default, Clone)]
 pub struct Stored {
     pub session: u64,
@@ -50,103 +56,118 @@ impl Stored {
     pub fn apply(&mut self, record: Record) {
         match record {
             Record::Session(session) => self.session = session,
-            Record::Run(run) => drop(self.runs.insert(run.order.run.attempt.clone(), *run)),
-            Record::Forget(attempt) => drop(self.runs.remove(&attempt)),
+            Record::Run(run) => {
+                self.runs.insert(run.order.run.attempt.clone(), *run);
+            }
+            Record::Forget(attempt) => {
+                self.runs.remove(&attempt);
+            }
         }
     }
 }
 
-/// Work on one attempt.
+/// A task for the driver, which concerns this node's rank of one attempt.
 #[derive(Debug)]
 pub enum Work {
-    /// Make its folders and fetch its inputs and checkpoint.
+    /// Create the rank's folders, and fetch its inputs and its checkpoint.
     Prepare(Box<RankOrder>),
-    /// Unless it is told a later time, its supervisor kills it then. It comes before the launch.
+    /// Make the rank's supervisor kill it at `until`, unless a later permit extends that time. An exclusive
+    /// job gets its first permit before it is launched.
     Permit {
         until: Timestamp,
     },
     Launch(Box<RankOrder>),
-    /// Find the processes that an earlier agent launched.
+    /// Find the processes that were launched before the node agent restarted.
     Adopt(Box<RankOrder>),
-    /// Report from now on how its files stand. It has run for `elapsed`.
+    /// Watch the job's files for saves, and report each change as [`News::Saves`]. The rank has run for
+    /// `elapsed`.
     Watch {
         elapsed: Duration,
         settle: Duration,
         is_gang: bool,
     },
     Unwatch,
-    /// Send the checkpoint signal, and kill what is left after the grace period.
+    /// Send the job its stop signal, and kill the processes that remain after the grace period.
     Signal,
     Kill,
+    /// Prompt the job to save, by creating the file `$SUNWARD_CHECKPOINT_WANTED`.
     WantCheckpoint,
-    /// With a `version`, it is whole only if the files are still at that version afterwards.
+    /// Make a local copy of the job's files. If `version` is set, the job keeps running, and the snapshot
+    /// succeeds only if the files are still at that version afterwards.
     Snapshot {
         serial: u32,
         version: Option<u64>,
     },
-    /// Let the job go on after asking for a checkpoint.
+    /// Let a job that has requested a commit continue.
     Release,
+    /// Upload a snapshot to the region's store.
     Upload {
         serial: u32,
     },
     DropSnapshot {
         serial: u32,
     },
-    /// Upload the rest of the log, and these of its files.
+    /// Upload the rest of the rank's log, and the chosen final files.
     Collect(FinalFiles),
-    /// Delete its files, and upload the rest of the log.
+    /// Delete the rank's files, and upload the rest of its log.
     Discard,
-    /// Abandon all work on it, and leave its folders until it is removed.
+    /// Cancel the rank's other tasks, but keep its folders until [`Work::Remove`].
     Keep,
-    /// Abandon all work on it, and delete its folders.
+    /// Cancel the rank's other tasks, and delete its folders.
     Remove,
 }
 
-/// Which files of an attempt that has ended are worth storing.
+/// The files to store when a rank has ended.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum FinalFiles {
-    /// It runs again, and has made no save.
+    /// No files, because the job did not save and will run again.
     Nothing,
     /// The output folder and the working directory.
     Results,
-    /// The checkpoint folder as well.
+    /// The results and the checkpoint folder.
     Everything,
 }
 
+/// A report from the driver.
 #[derive(Debug)]
 pub enum Event {
     Attempt(AttemptId, News),
+    /// The number of GPUs that the node has, and which of them are faulty.
     Devices {
         gpus: u16,
         faults: Vec<GpuFault>,
     },
+    /// The utilisation of all the node's GPUs, added up.
     Busy(Gpus),
-    /// The machine is about to be taken back.
+    /// The cloud provider is about to reclaim the node.
     Notice,
-    /// Less than `reserve` is left, and each attempt has this much.
+    /// The disk has less than `reserve` free. `taken` is the space that each attempt uses.
     DiskLow {
         reserve: Bytes,
         taken: Vec<(AttemptId, Bytes)>,
     },
 }
 
-/// News of one attempt.
+/// A report from the driver on this node's rank of one attempt.
 #[derive(Debug)]
 pub enum News {
     Prepared,
+    /// The job has requested a commit, and waits for [`Work::Release`].
     CheckpointAsked,
-    /// How its files stand has changed.
+    /// The state of the watched files has changed.
     Saves(Saves),
-    /// How it has left its files. It comes before [`News::Exited`], if they are watched.
+    /// The state of the watched files after the processes ended. The driver sends it before [`News::Exited`].
     LastSaves {
         saves: Saves,
         has_saved_on_signal: bool,
     },
+    /// A snapshot has ended. `is_whole` is false if it failed, or if the files changed while it was being
+    /// taken.
     Snapshotted {
         serial: u32,
         is_whole: bool,
     },
-    /// `None` if the snapshot could not be read back.
+    /// An upload has ended. `files` is `None` if the snapshot could not be read back.
     Uploaded {
         serial: u32,
         files: Option<FileSet>,
@@ -155,14 +176,15 @@ pub enum News {
     Collected(Collected),
 }
 
+/// The result of [`Work::Collect`].
 #[derive(Debug, Default)]
 pub struct Collected {
     pub final_files: Option<FileSet>,
-    /// Nothing is missing from its checkpoint folder.
+    /// Whether no file of the checkpoint folder failed to be stored.
     pub is_whole: bool,
-    /// What could not be stored, and why.
+    /// A message that names the files that could not be stored, and the reason.
     pub unstored: Option<String>,
-    /// Where its files are on this node.
+    /// The path of the rank's folder on this node.
     pub folder: String,
 }
 
@@ -171,16 +193,19 @@ pub struct Node {
     session: u64,
     link: Link<NodeFact, RankOrder>,
     runs: BTreeMap<AttemptId, Run>,
-    /// Attempts that are over and whose folders stay, each until that time.
+    /// The finished attempts whose folders are being kept, each with the time at which to delete them.
     kept: BTreeMap<AttemptId, Timestamp>,
-    /// As the driver says it is, without the GPUs of stuck processes.
+    /// The hardware as the driver reports it. The faults for `stuck_gpus` are added when it is sent to the
+    /// cluster.
     hardware: Hardware,
+    /// The GPUs that are held by processes that cannot be killed.
     stuck_gpus: Vec<u16>,
     heartbeat: Duration,
     checkpoint_every: Duration,
     keep_unstored: Duration,
     next_heartbeat: Timestamp,
-    heard_at: Timestamp,
+    /// When the last message from the cluster arrived.
+    last_contact: Timestamp,
     out: Out,
 }
 
@@ -205,25 +230,26 @@ impl Node {
             checkpoint_every: policy.jobs.checkpoint_every,
             keep_unstored: policy.jobs.keep_unstored,
             next_heartbeat: now,
-            heard_at: now,
+            last_contact: now,
             out: Effects::default(),
         };
         node.out.records.push(Record::Session(session));
         node.link.set(NodeFact::Hardware(hardware));
         for (id, stored) in stored.runs {
-            match stored.kept_until {
-                Some(until) => _ = node.kept.insert(id, until),
-                None => _ = node.runs.insert(id, Run::adopt(stored, now, &mut node.out)),
+            if let Some(until) = stored.kept_until {
+                node.kept.insert(id, until);
+            } else {
+                node.runs.insert(id, Run::adopt(stored, now, &mut node.out));
             }
         }
         node
     }
 
-    fn follow_orders(&mut self, now: Timestamp, frame: Frame<RankOrder>) {
-        self.heard_at = now;
+    fn on_orders(&mut self, now: Timestamp, frame: Frame<RankOrder>) {
+        self.last_contact = now;
         for order in self.link.receive(now, frame).into_iter().filter_map(|change| change.new) {
             match self.runs.get_mut(&order.run.attempt) {
-                Some(run) => run.follow(order),
+                Some(run) => run.update_order(order),
                 None => {
                     let run = Run::begin(order, self.hardware.gpus, now, &mut self.out);
                     self.runs.insert(run.id().clone(), run);
@@ -231,21 +257,25 @@ impl Node {
             }
         }
         if self.link.is_synced() {
-            let unordered = self.runs.iter_mut().filter(|(id, _)| self.link.mirrored(id).is_none());
-            unordered.for_each(|(_, run)| run.withdraw(&mut self.out));
+            for (id, run) in &mut self.runs {
+                if self.link.mirrored(id).is_none() {
+                    run.withdraw(&mut self.out);
+                }
+            }
         }
     }
 
-    fn hear(&mut self, now: Timestamp, event: Event) {
+    fn on_event(&mut self, now: Timestamp, event: Event) {
         match event {
             Event::Attempt(id, news) => {
-                let context = self.context(now);
+                let env = self.env(now);
                 if let Some(run) = self.runs.get_mut(&id) {
-                    run.hear(&context, news, &mut self.out);
+                    run.on_event(&env, news, &mut self.out);
                 }
             }
             Event::Devices { gpus, faults } => {
-                (self.hardware.gpus, self.hardware.faults) = (gpus, faults);
+                self.hardware.gpus = gpus;
+                self.hardware.faults = faults;
                 self.report_hardware();
             }
             Event::Notice => {
@@ -253,7 +283,7 @@ impl Node {
                 self.report_hardware();
             }
             Event::Busy(gpus) => self.link.set(NodeFact::Busy(gpus)),
-            Event::DiskLow { reserve, taken } => self.make_room(reserve, taken),
+            Event::DiskLow { reserve, taken } => self.on_disk_low(reserve, taken),
         }
     }
 
@@ -266,7 +296,7 @@ impl Node {
         self.link.set(NodeFact::Hardware(hardware));
     }
 
-    fn watch_for_stuck_runs(&mut self, now: Timestamp) {
+    fn update_stuck_gpus(&mut self, now: Timestamp) {
         let stuck = self.runs.values().filter(|run| run.is_stuck(now)).flat_map(|run| &run.order().gpus);
         let stuck: Vec<_> = stuck.copied().collect();
         if stuck != self.stuck_gpus {
@@ -275,17 +305,19 @@ impl Node {
         }
     }
 
-    /// Only the largest goes, and only if that frees the reserve: the disk may be full for other reasons.
-    fn make_room(&mut self, reserve: Bytes, taken: Vec<(AttemptId, Bytes)>) {
-        let largest =
-            taken.into_iter().max_by_key(|(_, bytes)| *bytes).filter(|(_, bytes)| *bytes >= reserve);
-        if let Some((run, bytes)) = largest.and_then(|(id, bytes)| Some((self.runs.get_mut(&id)?, bytes))) {
+    /// Kills the rank that uses the most disk space, provided that it uses at least `reserve`. If none uses
+    /// that much, the disk is probably full for another reason.
+    fn on_disk_low(&mut self, reserve: Bytes, taken: Vec<(AttemptId, Bytes)>) {
+        if let Some((id, bytes)) = taken.into_iter().max_by_key(|(_, bytes)| *bytes)
+            && bytes >= reserve
+            && let Some(run) = self.runs.get_mut(&id)
+        {
             run.evict(bytes, &mut self.out);
         }
     }
 
-    /// The last check that no GPU is handed out twice: an attempt that the region has written off
-    /// may still be dying here.
+    /// Launches each prepared rank whose GPUs are free. This is the last check that no GPU is used twice: the
+    /// processes of an attempt that the region has declared lost may still be running here.
     fn launch_where_free(&mut self, now: Timestamp) {
         let prepared: Vec<_> =
             self.runs.values().filter(|run| run.can_launch(now)).map(|run| run.id().clone()).collect();
@@ -293,16 +325,16 @@ impl Node {
             let order = self.runs[&id].order();
             let used = |gpu: &u16| self.runs.values().map(|run| run.share_of(*gpu)).sum::<u64>();
             if order.gpus.iter().all(|gpu| used(gpu) + order.run.shape.gpus.share() <= 1000) {
-                let context = self.context(now);
-                self.runs.get_mut(&id).expect("just listed").launch(&context, &mut self.out);
+                let env = self.env(now);
+                self.runs.get_mut(&id).expect("the id came from this map").launch(&env, &mut self.out);
             }
         }
     }
 
-    fn context(&self, now: Timestamp) -> Context {
-        Context {
+    fn env(&self, now: Timestamp) -> Env {
+        Env {
             now,
-            cluster_away_at: self.heard_at + self.heartbeat * HEARTBEATS_UNTIL_AWAY,
+            cluster_unreachable_at: self.last_contact + self.heartbeat * HEARTBEATS_UNTIL_UNREACHABLE,
             checkpoint_every: self.checkpoint_every,
             keep_unstored: self.keep_unstored,
         }
@@ -316,20 +348,27 @@ impl Node {
         self.out.wake_by(self.kept.values().min().copied());
     }
 
+    /// Advances every run, publishes its status, and forgets the runs that are over.
     fn advance_runs(&mut self, now: Timestamp) {
-        let context = self.context(now);
+        let env = self.env(now);
         self.runs.retain(|id, run| {
-            let stays = run.advance(&context, &mut self.out);
-            self.kept.extend(run.kept_until().map(|until| (id.clone(), until)));
-            match stays {
-                true => self.link.set(NodeFact::Rank(run.status().clone().into())),
-                false => self.link.remove(NodeKey::Rank(id.clone())),
+            let is_active = run.advance(&env, &mut self.out);
+            if let Some(until) = run.kept_until() {
+                self.kept.insert(id.clone(), until);
             }
-            match stays && !self.link.is_synced() && run.is_adoptable() {
-                true => self.link.set(NodeFact::Order(run.order().clone().into())),
-                false => self.link.remove(NodeKey::Order(id.clone())),
+            if is_active {
+                self.link.set(NodeFact::Rank(run.status().clone().into()));
+            } else {
+                self.link.remove(NodeKey::Rank(id.clone()));
             }
-            stays
+            // Until the cluster has sent its orders, the node publishes the orders of its started ranks. A
+            // region that was restored from a backup needs them to adopt those ranks.
+            if is_active && !self.link.is_synced() && run.is_adoptable() {
+                self.link.set(NodeFact::Order(run.order().clone().into()));
+            } else {
+                self.link.remove(NodeKey::Order(id.clone()));
+            }
+            is_active
         });
     }
 }
@@ -342,9 +381,9 @@ impl Machine for Node {
     fn handle(&mut self, now: Timestamp, input: Input<Self::Event>) -> Effects<Record, Self::Task> {
         match input {
             Input::Message(from, Message::NodeOrders(frame)) if from == self.cluster => {
-                self.follow_orders(now, frame)
+                self.on_orders(now, frame)
             }
-            Input::Event(event) => self.hear(now, event),
+            Input::Event(event) => self.on_event(now, event),
             Input::Policy(policy) => {
                 self.heartbeat = policy.timing.heartbeat;
                 self.checkpoint_every = policy.jobs.checkpoint_every;
@@ -352,11 +391,13 @@ impl Machine for Node {
             }
             Input::Message(..) | Input::Tick => {}
         }
-        self.runs.values_mut().for_each(|run| run.renew_permit(now, self.session, &mut self.out));
+        for run in self.runs.values_mut() {
+            run.renew_permit(now, self.session, &mut self.out);
+        }
         self.launch_where_free(now);
         self.advance_runs(now);
         self.remove_expired_folders(now);
-        self.watch_for_stuck_runs(now);
+        self.update_stuck_gpus(now);
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + self.heartbeat;
             self.link.ping();

@@ -1,58 +1,71 @@
-//! One rank on one node, from its order to its last upload.
+//! The life cycle of one rank on a node, from the arrival of its order to the upload of its final files.
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::{AttemptId, Bytes, Duration, Timestamp};
 use sunward_protocol::agent::{Exit, KeptFolder, RankOrder, RankStatus, Saves, StopOrder};
 
-use super::checkpoints::{Checkpoints, Rank, Serials};
+use super::checkpoints::{Checkpoints, RankContext, Serials};
 use super::permit::Permit;
-use super::{Collected, Context, FinalFiles, News, Out, Record, Work};
+use super::{Collected, Env, FinalFiles, News, Out, Record, Work};
 
+/// The length to which messages and paths in a rank's status are cut. They are stored with the job, which
+/// must stay small.
 const MAX_MESSAGE_CHARS: usize = 300;
-/// Processes that are still there this long after they were to be killed are stuck, as in a driver.
+/// The time after which processes that should have been killed count as stuck, for example inside a GPU
+/// driver.
 const STUCK_AFTER: Duration = Duration::minutes(3);
 
-/// What must outlive the agent. It is on disk before the processes start.
+/// The state of a rank that survives a restart of the node agent. It is stored before the rank's processes
+/// start.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoredRun {
     pub order: RankOrder,
     launched_at: Timestamp,
     #[serde(flatten)]
     serials: Serials,
-    /// The attempt is over, and its folder stays until then.
+    /// When to delete the rank's folders. It is set only if the attempt is over and its folders are being
+    /// kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) kept_until: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Phase {
+    /// The driver is creating the rank's folders and fetching its files.
     Preparing,
+    /// The rank is waiting for its GPUs to be free, and for its permit if it needs one.
     Prepared,
     Running,
-    /// The processes are gone; snapshots may still be on their way.
+    /// The processes have ended, but a snapshot or an upload may still be in progress.
     Exited,
+    /// The driver is uploading the log and the final files.
     Collecting,
+    /// The final status is being reported, until the cluster withdraws the order.
     Done,
 }
 
+/// One rank of an attempt on this node.
 pub(super) struct Run {
     stored: StoredRun,
     is_on_disk: bool,
     status: RankStatus,
     phase: Phase,
     permit: Option<Permit>,
+    /// Whether the cluster has withdrawn the rank's order.
     is_withdrawn: bool,
     is_signalled: bool,
-    /// It is being killed for having this much of the disk.
+    /// The disk space that the rank was using, if it is being killed because the disk is nearly full.
     evicted_for: Option<Bytes>,
-    /// When its processes are to be killed at the latest.
-    killed_at: Option<Timestamp>,
+    /// The time by which the processes should have been killed. `None` until they are signalled or killed.
+    kill_deadline: Option<Timestamp>,
     checkpoints: Checkpoints,
-    /// Where its files are, once they have been collected.
+    /// The path of the rank's folder, which the driver reports after it has collected the final files.
     folder: Option<String>,
 }
 
 impl Run {
+    /// Starts to prepare a newly ordered rank, on a node that has `gpus` GPUs. A rank that the order marks as
+    /// started has been lost, since this node has no record of it, and is not started again.
     pub fn begin(order: RankOrder, gpus: u16, now: Timestamp, out: &mut Out) -> Self {
         let stored = StoredRun { order, launched_at: now, serials: Serials::default(), kept_until: None };
         let mut run = Self::new(stored, Phase::Preparing, now);
@@ -62,15 +75,17 @@ impl Run {
             let message = format!("the node has no GPU {gpu}");
             run.end_unstarted(Exit::Unprepared { message, damaged_checkpoint: false });
         } else {
-            run.ask(Work::Prepare(run.order().clone().into()), out);
+            run.start_task(Work::Prepare(run.order().clone().into()), out);
         }
         run
     }
 
+    /// Takes over a rank that was launched before the node agent restarted.
     pub fn adopt(stored: StoredRun, now: Timestamp, out: &mut Out) -> Self {
         let mut run = Self::new(stored, Phase::Running, now);
-        (run.is_on_disk, run.status.started) = (true, true);
-        run.ask(Work::Adopt(run.order().clone().into()), out);
+        run.is_on_disk = true;
+        run.status.started = true;
+        run.start_task(Work::Adopt(run.order().clone().into()), out);
         run
     }
 
@@ -85,7 +100,7 @@ impl Run {
             is_withdrawn: false,
             is_signalled: false,
             evicted_for: None,
-            killed_at: None,
+            kill_deadline: None,
             folder: None,
         }
     }
@@ -106,11 +121,12 @@ impl Run {
         self.stored.kept_until
     }
 
+    /// Whether a region that has lost its record of this rank could take the rank over.
     pub fn is_adoptable(&self) -> bool {
         self.status.started && !self.is_withdrawn
     }
 
-    /// Thousandths of `gpu` that this run's processes may be using.
+    /// The thousandths of `gpu` that this rank's processes may be using.
     pub fn share_of(&self, gpu: u16) -> u64 {
         let is_using = self.phase == Phase::Running && self.order().gpus.contains(&gpu);
         if is_using { self.order().run.shape.gpus.share() } else { 0 }
@@ -118,129 +134,142 @@ impl Run {
 
     pub fn renew_permit(&mut self, now: Timestamp, session: u64, out: &mut Out) {
         let RankOrder { run, rank, .. } = &self.stored.order;
-        let Some(permits) =
-            run.permits.as_ref().filter(|_| matches!(self.phase, Phase::Prepared | Phase::Running))
-        else {
+        let Some(permits) = &run.permits else { return };
+        if !matches!(self.phase, Phase::Prepared | Phase::Running) {
             return;
-        };
+        }
         let permit = self.permit.get_or_insert_with(|| Permit::new(session));
-        let extension = permit.renew(now, permits, *rank);
-        self.status.wants_permit = permit.wanted;
-        out.wake_by(permit.next_request(permits.length));
-        extension.into_iter().for_each(|until| self.ask(Work::Permit { until }, out));
+        let new_expiry = permit.renew(now, permits, *rank);
+        self.status.wants_permit = permit.latest_request();
+        out.wake_by(permit.next_request_at(permits.length));
+        if let Some(until) = new_expiry {
+            self.start_task(Work::Permit { until }, out);
+        }
     }
 
     pub fn can_launch(&self, now: Timestamp) -> bool {
         let is_permitted = self.order().run.permits.is_none()
-            || self.permit.as_ref().is_some_and(|permit| permit.until > Some(now));
+            || self.permit.as_ref().is_some_and(|permit| permit.is_valid_at(now));
         self.phase == Phase::Prepared && is_permitted && !self.is_withdrawn && self.order().run.stop.is_none()
     }
 
-    pub fn launch(&mut self, context: &Context, out: &mut Out) {
-        (self.phase, self.status.started) = (Phase::Running, true);
-        self.stored.launched_at = context.now;
+    pub fn launch(&mut self, env: &Env, out: &mut Out) {
+        self.phase = Phase::Running;
+        self.status.started = true;
+        self.stored.launched_at = env.now;
         self.store(out);
-        self.ask(Work::Launch(self.order().clone().into()), out);
-        self.with_checkpoints(context, out, Checkpoints::launch);
+        self.start_task(Work::Launch(self.order().clone().into()), out);
+        self.with_checkpoints(env, out, Checkpoints::on_launch);
     }
 
-    pub fn follow(&mut self, order: RankOrder) {
+    pub fn update_order(&mut self, order: RankOrder) {
         self.stored.order = order;
     }
 
-    /// The region has stored the result, or has given the attempt up for lost.
+    /// Handles the withdrawal of the rank's order, and kills the rank if it is running. The region withdraws
+    /// an order when it has stored the attempt's result, or has declared the attempt lost.
     pub fn withdraw(&mut self, out: &mut Out) {
-        if !std::mem::replace(&mut self.is_withdrawn, true) && self.phase == Phase::Running {
-            self.ask(Work::Kill, out);
+        if !self.is_withdrawn && self.phase == Phase::Running {
+            self.start_task(Work::Kill, out);
         }
+        self.is_withdrawn = true;
     }
 
+    /// Kills the rank because it uses `bytes` of a disk that is nearly full.
     pub fn evict(&mut self, bytes: Bytes, out: &mut Out) {
         if self.phase == Phase::Running && self.evicted_for.replace(bytes).is_none() {
-            self.ask(Work::Kill, out);
+            self.start_task(Work::Kill, out);
         }
     }
 
-    pub fn hear(&mut self, context: &Context, news: News, out: &mut Out) {
+    pub fn on_event(&mut self, env: &Env, news: News, out: &mut Out) {
         match (self.phase, news) {
             (Phase::Preparing, News::Prepared) => self.phase = Phase::Prepared,
             (Phase::Preparing, News::Exited(exit)) => self.end_unstarted(exit),
             (Phase::Running, News::Exited(exit)) => {
                 let exit = self.evicted_for.map_or(exit, |bytes| Exit::FilledDisk { bytes });
-                // What was said of the files while it ran is not how it has left them.
+                // The driver sent no final state of the files, and an earlier report of settled files may be
+                // out of date.
                 if self.checkpoints.stop_watching() {
                     self.status.saves = Some(Saves::Changing);
                 }
-                (self.phase, self.status.exit) = (Phase::Exited, Some(brief(exit)))
+                self.phase = Phase::Exited;
+                self.status.exit = Some(with_short_message(exit));
             }
             (Phase::Running, News::CheckpointAsked) => {
-                self.with_checkpoints(context, out, Checkpoints::hear_request)
+                self.with_checkpoints(env, out, Checkpoints::on_request)
             }
-            (Phase::Running, News::Saves(saves)) => self.checkpoints.hear_saves(saves),
+            (Phase::Running, News::Saves(saves)) => self.checkpoints.on_saves(saves),
             (Phase::Running, News::LastSaves { saves, has_saved_on_signal }) => {
                 self.checkpoints.stop_watching();
                 self.status.saves = Some(saves);
                 self.status.ignored_signal = !has_saved_on_signal;
             }
             (_, News::Snapshotted { serial, is_whole }) => {
-                self.with_checkpoints(context, out, |checkpoints, rank| {
-                    checkpoints.hear_snapshot(serial, is_whole, rank)
+                self.with_checkpoints(env, out, |checkpoints, rank| {
+                    checkpoints.on_snapshot(serial, is_whole, rank)
                 })
             }
-            (_, News::Uploaded { serial, files }) => {
-                self.with_checkpoints(context, out, |checkpoints, rank| {
-                    checkpoints.hear_upload(serial, files, rank)
-                })
-            }
-            (Phase::Collecting, News::Collected(collected)) => self.hear_collected(collected),
+            (_, News::Uploaded { serial, files }) => self
+                .with_checkpoints(env, out, |checkpoints, rank| checkpoints.on_upload(serial, files, rank)),
+            (Phase::Collecting, News::Collected(collected)) => self.on_collected(collected),
             _ => {}
         }
     }
 
-    /// Does whatever is due. Returns false once nothing of the run is left.
-    pub fn advance(&mut self, context: &Context, out: &mut Out) -> bool {
+    /// Starts whatever is due. Returns false when the run is over and the node should forget it.
+    pub fn advance(&mut self, env: &Env, out: &mut Out) -> bool {
         if self.is_withdrawn || self.is_signalled || self.evicted_for.is_some() {
             let grace = if self.is_signalled { self.order().run.grace } else { Duration::ZERO };
-            self.killed_at.get_or_insert(context.now + grace);
+            self.kill_deadline.get_or_insert(env.now + grace);
         }
-        // The job need not wait for them. Their GPUs must.
-        if self.is_stuck(context.now) {
-            (self.status.exit, self.status.collected) = (Some(Exit::Vanished), true);
+        // A stuck rank is reported as ended, so that its job can continue elsewhere. Its GPUs stay out of
+        // use.
+        if self.is_stuck(env.now) {
+            self.status.exit = Some(Exit::Vanished);
+            self.status.collected = true;
         }
         if self.is_withdrawn {
-            return self.phase == Phase::Running || self.remove(out);
+            if self.phase == Phase::Running {
+                return true;
+            }
+            self.clean_up(out);
+            return false;
         }
         match self.phase {
             Phase::Preparing | Phase::Prepared if self.order().run.stop.is_some() => {
                 self.end_unstarted(Exit::NeverStarted);
             }
             Phase::Running => {
-                self.signal_if_ordered(context, out);
-                self.with_checkpoints(context, out, Checkpoints::advance);
+                self.signal_if_ordered(env, out);
+                self.with_checkpoints(env, out, Checkpoints::advance);
             }
-            Phase::Done => self.keep_if_unstored(context),
+            Phase::Done => self.keep_if_unstored(env),
             _ => {}
         }
-        self.with_checkpoints(context, out, Checkpoints::upload_newest);
+        self.with_checkpoints(env, out, Checkpoints::upload_newest);
         if self.phase == Phase::Exited && !self.checkpoints.is_busy() {
             self.collect(out);
         }
         true
     }
 
+    /// Whether the rank's processes are still running long after they should have been killed.
     pub fn is_stuck(&self, now: Timestamp) -> bool {
-        self.phase == Phase::Running && self.killed_at.is_some_and(|killed_at| now >= killed_at + STUCK_AFTER)
+        self.phase == Phase::Running
+            && self.kill_deadline.is_some_and(|deadline| now >= deadline + STUCK_AFTER)
     }
 
-    /// Calls `step`, and then reports and stores what it has changed.
+    /// Calls `step` on the checkpoint state. Then it updates the rank's status, and stores the serials if
+    /// they changed.
     fn with_checkpoints<T>(
         &mut self,
-        context: &Context,
+        env: &Env,
         out: &mut Out,
-        step: impl FnOnce(&mut Checkpoints, &mut Rank) -> T,
+        step: impl FnOnce(&mut Checkpoints, &mut RankContext) -> T,
     ) -> T {
         let mut rank =
-            Rank { order: &self.stored.order, elapsed: context.now - self.stored.launched_at, context, out };
+            RankContext { order: &self.stored.order, elapsed: env.now - self.stored.launched_at, env, out };
         let result = step(&mut self.checkpoints, &mut rank);
         self.checkpoints.report(&mut self.status, &mut rank);
         if self.stored.serials != self.checkpoints.serials() {
@@ -250,9 +279,9 @@ impl Run {
         result
     }
 
-    fn hear_collected(&mut self, Collected { final_files, is_whole, unstored, folder }: Collected) {
+    fn on_collected(&mut self, Collected { final_files, is_whole, unstored, folder }: Collected) {
         if !is_whole {
-            self.disown_save();
+            self.invalidate_final_save();
         }
         self.phase = Phase::Done;
         self.folder = Some(folder);
@@ -262,8 +291,8 @@ impl Run {
         self.status.unstored = unstored.map(|what| shortened(&what));
     }
 
-    /// Says that what the job has left is no checkpoint.
-    fn disown_save(&mut self) {
+    /// Changes the status so that the region does not commit the rank's final files as a checkpoint.
+    fn invalidate_final_save(&mut self) {
         if let Some(Exit::Stopped { saved, .. }) = &mut self.status.exit {
             *saved = false;
         }
@@ -272,26 +301,29 @@ impl Run {
         }
     }
 
-    fn keep_if_unstored(&mut self, context: &Context) {
+    /// Decides to keep the rank's folders for a time, if some of its files could not be stored or committed.
+    fn keep_if_unstored(&mut self, env: &Env) {
         let is_needed = self.status.unstored.is_some() || self.order().run.keep_files;
-        if let Some(path) = self.folder.take_if(|_| is_needed) {
-            let until = context.now + context.keep_unstored;
+        if is_needed && let Some(path) = self.folder.take() {
+            let until = env.now + env.keep_unstored;
             self.status.kept = Some(KeptFolder { path: shortened(&path), until }.into());
         }
     }
 
-    fn signal_if_ordered(&mut self, context: &Context, out: &mut Out) {
+    fn signal_if_ordered(&mut self, env: &Env, out: &mut Out) {
         let is_due = self.order().run.stop.is_some() && !self.is_signalled;
-        if is_due && self.with_checkpoints(context, out, Checkpoints::make_way_for_signal) {
+        if is_due && self.with_checkpoints(env, out, Checkpoints::prepare_for_signal) {
             self.is_signalled = true;
             self.store(out);
-            self.ask(Work::Signal, out);
+            self.start_task(Work::Signal, out);
         }
     }
 
+    /// Chooses which of the rank's final files to store, and starts their upload.
     fn collect(&mut self, out: &mut Out) {
         self.phase = Phase::Collecting;
-        // A clean exit vouches for a save only if the region sent the signal, and no save was seen to be cut short.
+        // A clean exit counts as a save only if the region ordered the stop, and no partly written save was
+        // detected.
         let is_cut_short = self.order().run.autosave.is_some()
             && matches!(self.status.saves, Some(Saves::Unfinished { is_partial: true, .. }));
         let stop = self.order().run.stop;
@@ -302,30 +334,35 @@ impl Run {
             (Some(Exit::Finished { code: 0, .. } | Exit::Stopped { saved: true, .. }), _)
             | (_, Some(Saves::Settled(_))) => FinalFiles::Everything,
             (Some(Exit::Stopped { .. }), _) if stop == Some(StopOrder::Save) => FinalFiles::Nothing,
-            // With no checkpoint to stand for it, even an unfinished save is better kept than dropped.
+            // The job has no checkpoint to fall back on, so even an unfinished save is worth keeping.
             _ if self.order().run.resume.is_none() && self.status.part.is_none() => FinalFiles::Everything,
             _ => FinalFiles::Results,
         };
         self.status.has_checkpoint_folder = final_files == FinalFiles::Everything;
-        self.ask(if self.evicted_for.is_some() { Work::Discard } else { Work::Collect(final_files) }, out);
+        self.start_task(
+            if self.evicted_for.is_some() { Work::Discard } else { Work::Collect(final_files) },
+            out,
+        );
     }
 
     fn end_unstarted(&mut self, exit: Exit) {
-        (self.phase, self.status.exit, self.status.collected) = (Phase::Done, Some(brief(exit)), true);
+        self.phase = Phase::Done;
+        self.status.exit = Some(with_short_message(exit));
+        self.status.collected = true;
     }
 
-    fn remove(&mut self, out: &mut Out) -> bool {
+    /// Deletes the rank's folders and its record, unless the folders are to be kept for a time.
+    fn clean_up(&mut self, out: &mut Out) {
         if let Some(kept) = &self.status.kept {
             self.stored.kept_until = Some(kept.until);
             self.store(out);
-            self.ask(Work::Keep, out);
-            return false;
+            self.start_task(Work::Keep, out);
+            return;
         }
         if self.is_on_disk {
             out.records.push(Record::Forget(self.id().clone()));
         }
-        self.ask(Work::Remove, out);
-        false
+        self.start_task(Work::Remove, out);
     }
 
     fn store(&mut self, out: &mut Out) {
@@ -333,17 +370,16 @@ impl Run {
         out.records.push(Record::Run(self.stored.clone().into()));
     }
 
-    fn ask(&self, work: Work, out: &mut Out) {
+    fn start_task(&self, work: Work, out: &mut Out) {
         out.tasks.push((self.id().clone(), work));
     }
 }
 
-/// Messages end up in the job's record, which must stay small.
 fn shortened(message: &str) -> String {
     message.chars().take(MAX_MESSAGE_CHARS).collect()
 }
 
-fn brief(exit: Exit) -> Exit {
+fn with_short_message(exit: Exit) -> Exit {
     match exit {
         Exit::Unprepared { message, damaged_checkpoint } => {
             Exit::Unprepared { message: shortened(&message), damaged_checkpoint }
