@@ -1,9 +1,9 @@
-//! Measures the production packer by the protocol of Weng et al. (ATC '23), on the node and task lists
-//! of Alibaba's cluster-trace-gpu-v2023:
+//! Measures how much of a cluster the production packer can fill. It follows the experiment of Weng et al.
+//! (ATC '23), and reads the node and task lists of Alibaba's cluster-trace-gpu-v2023:
 //!
 //!     cargo run --release --example pack -- NODES.csv PODS.csv
 //!
-//! The last line is the percentage of GPUs allocated, as the mean of ten seeds.
+//! The last line of output is the percentage of GPUs that were allocated, averaged over ten seeds.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -21,6 +21,7 @@ use sunward_protocol::agent::Hardware;
 use sunward_scheduler::cluster::Packer;
 
 const SEEDS: u64 = 10;
+/// The GPUs that the tasks request in total, as a multiple of the cluster's capacity.
 const DEMAND: f64 = 1.3;
 const CLUSTER: &str =
     r#"{"name": "all", "purchase": "owned", "gpu_model": "any", "gpus_per_node": 64, "nodes": 0}"#;
@@ -33,7 +34,7 @@ struct Fleet {
 #[derive(Clone)]
 struct Task {
     shape: Shape,
-    /// Empty when any will do.
+    /// The GPU models that the task can use, or empty if it can use any.
     models: Vec<String>,
 }
 
@@ -51,9 +52,10 @@ fn cpus_and_memory(row: &Row) -> Result<(Cpus, Bytes), Malformed> {
 fn read_fleet(path: &Path) -> Result<Fleet, FileError> {
     let mut models = HashMap::new();
     let nodes = read_table(path, &["sn", "cpu_milli", "memory_mib", "gpu", "model"], |row| {
-        let (name, (cpus, memory)): (NodeName, _) = (row.require("sn", Row::parse)?, cpus_and_memory(row)?);
+        let name: NodeName = row.require("sn", Row::parse)?;
+        let (cpus, memory) = cpus_and_memory(row)?;
         if models.insert(name.clone(), row.text("model").unwrap_or_default().to_lowercase()).is_some() {
-            return Err(row.error("sn", format!("{name} is there twice")));
+            return Err(row.error("sn", format!("{name} is listed twice")));
         }
         Ok((
             name,
@@ -70,8 +72,9 @@ fn read_fleet(path: &Path) -> Result<Fleet, FileError> {
 
 fn read_tasks(path: &Path) -> Result<Vec<Task>, FileError> {
     read_table(path, &["cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], |row| {
-        let (devices, share, (cpus, memory)) =
-            (count(row, "num_gpu", 64)?, count(row, "gpu_milli", 1000)?, cpus_and_memory(row)?);
+        let devices = count(row, "num_gpu", 64)?;
+        let share = count(row, "gpu_milli", 1000)?;
+        let (cpus, memory) = cpus_and_memory(row)?;
         if devices > 1 && share < 1000 {
             return Err(row.error("gpu_milli", "must be 1000 for a task with several GPUs"));
         }
@@ -85,12 +88,14 @@ fn read_tasks(path: &Path) -> Result<Vec<Task>, FileError> {
     })
 }
 
-/// The tasks shuffled, then random copies, until they ask for `demand` thousandths of a GPU.
+/// The tasks in random order, followed by random repeats. The sequence ends before the total request would
+/// exceed `demand` thousandths of a GPU.
 fn arrivals(tasks: &[Task], demand: u64, seed: u64) -> Vec<&Task> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let mut shuffled: Vec<_> = tasks.iter().collect();
     shuffled.shuffle(&mut random);
-    let (copies, mut asked) = (std::iter::from_fn(|| tasks.choose(&mut random)), 0);
+    let copies = std::iter::from_fn(|| tasks.choose(&mut random));
+    let mut asked = 0;
     let within_demand = |task: &&Task| {
         asked += task.shape.gpus.milli();
         asked <= demand
@@ -101,7 +106,8 @@ fn arrivals(tasks: &[Task], demand: u64, seed: u64) -> Vec<&Task> {
 fn run() -> Result<(), Box<dyn Error>> {
     let [_, nodes, tasks] = <[_; 3]>::try_from(std::env::args().collect::<Vec<_>>())
         .map_err(|_| "usage: pack NODES.csv PODS.csv")?;
-    let (fleet, tasks) = (read_fleet(nodes.as_ref())?, read_tasks(tasks.as_ref())?);
+    let fleet = read_fleet(nodes.as_ref())?;
+    let tasks = read_tasks(tasks.as_ref())?;
     let capacity: u64 = fleet.nodes.iter().map(|(_, hardware)| u64::from(hardware.gpus) * 1000).sum();
     if capacity == 0 || tasks.iter().all(|task| task.shape.gpus.milli() == 0) {
         return Err("the nodes must have GPUs, and some task must ask for one".into());
@@ -110,7 +116,8 @@ fn run() -> Result<(), Box<dyn Error>> {
     let cluster = topology::Cluster { gpus_per_node: largest, ..document::from_json(CLUSTER.as_bytes())? };
     let mut total = 0.0;
     for seed in 0..SEEDS {
-        let (mut packer, began) = (Packer::new(&cluster, &fleet.nodes), Instant::now());
+        let mut packer = Packer::new(&cluster, &fleet.nodes);
+        let began = Instant::now();
         let mut fits = |task: &&Task| {
             packer
                 .place(task.shape, |node| task.models.is_empty() || task.models.contains(&fleet.models[node]))
@@ -127,5 +134,9 @@ fn run() -> Result<(), Box<dyn Error>> {
 }
 
 fn main() -> ExitCode {
-    run().inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    if let Err(error) = run() {
+        eprintln!("error: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }

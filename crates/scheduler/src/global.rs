@@ -1,7 +1,8 @@
-//! The global machine: gathers the regions' reports, runs the [planner](crate::planner), and sends out the plans.
+//! The global machine: gathers the regions' reports, runs the [planner](crate::planner), and sends out the
+//! plans.
 //!
-//! The machine stores nothing, and its plans are only advice. While it is down, each region continues to schedule
-//! its own jobs.
+//! The machine stores nothing, and its plans are only advice. While it is down, each region continues to
+//! schedule its own jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -13,8 +14,8 @@ use sunward_protocol::agent::{Address, Message, Plan, Report};
 use crate::planner::{self, Problem};
 use crate::{Effects, Input, Machine};
 
-/// The longest wait for the other regions' reports after the first one arrives, as a fraction of a planning round.
-/// A plan made without a slow region could rent nodes while that region has idle GPUs.
+/// The longest wait for the other regions' reports after the first one arrives, as a fraction of a planning
+/// round. A plan made without a slow region could rent nodes while that region has idle GPUs.
 const REPORT_WAIT_ROUNDS: f64 = 0.5;
 /// The age, in planning rounds, at which a report is discarded and its region is left out of the plans.
 const ROUNDS_UNTIL_STALE: f64 = 2.5;

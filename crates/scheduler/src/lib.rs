@@ -1,15 +1,16 @@
-//! Every decision that Sunward makes, as five state machines.
+//! Sunward's scheduling decisions, as state machines.
 //!
-//! | Machine | Decides | Keeps on disk |
+//! | Machine | Decides | Stores on disk |
 //! |---|---|---|
-//! | [`global`] | where movable jobs would be cheapest; it only advises | nothing |
-//! | [`region`] | what runs, stops, moves and is rented; it commits | jobs, leases, demand |
-//! | [`cluster`] | which GPUs and which victims; it only proposes | nothing |
+//! | [`global`] | where movable jobs would be cheapest, using the [`planner`]; it only advises | nothing |
+//! | [`region`] | which jobs run, stop and move, and which nodes are rented | jobs, leases, demand |
+//! | [`cluster`] | which GPUs a job gets, and which jobs it preempts; it only proposes | nothing |
 //! | [`node`] | when a process may start, and what to upload | its attempts |
 //! | [`gc`] | which files a region's store deletes | nothing |
 //!
-//! No machine has a clock, socket, thread or tensor. A driver feeds it [`Input`] and carries out its
-//! [`Effects`], on real time in production and on virtual time in the simulator.
+//! A machine reads no clock, does no I/O and runs no forecasting model. A driver feeds it each [`Input`] and
+//! carries out the [`Effects`] that it returns. The production driver uses real time, and the simulator uses
+//! virtual time.
 
 mod allocation;
 pub mod cluster;

@@ -5,38 +5,41 @@ use std::sync::Arc;
 use sunward_domain::{Policy, Timestamp};
 use sunward_protocol::agent::{Address, Message};
 
+/// A deterministic state machine: the same inputs at the same times always give the same effects.
 pub trait Machine {
-    /// What the driver reports: the end of a task, or a request.
+    /// An input from the driver itself, such as the result of a task or a user's request.
     type Event;
-    /// A change to what the machine keeps on disk.
+    /// A change to the state that the machine stores on disk.
     type Record;
     /// Work for the driver, such as starting a process.
     type Task;
 
-    /// `now` never runs backwards. The first input is a [`Input::Tick`].
+    /// Handles one input. The driver must begin with an [`Input::Tick`], and `now` must never decrease.
     fn handle(&mut self, now: Timestamp, input: Input<Self::Event>) -> Effects<Self::Record, Self::Task>;
 }
 
 #[derive(Debug)]
 pub enum Input<E> {
-    /// Time has passed. An early or extra tick does no harm.
+    /// A wake-up call. A tick that is early or was not requested is harmless.
     Tick,
-    /// Messages may be lost, repeated, reordered or late.
+    /// A message from the machine at that address. Messages may be lost, repeated, reordered or delayed.
     Message(Address, Message),
-    /// The operator has changed the policy, and it is valid.
+    /// A new policy, which has been validated.
     Policy(Arc<Policy>),
     Event(E),
 }
 
-/// The driver makes `records` durable, all or none, before it sends `messages` or starts `tasks`,
-/// and keeps that order across calls.
+/// The actions that the driver must carry out after one input.
+///
+/// The driver stores `records` atomically and durably before it sends `messages` or starts `tasks`. The
+/// messages and tasks of later inputs must wait for those records too.
 #[derive(Debug)]
 #[must_use]
 pub struct Effects<R, T> {
     pub records: Vec<R>,
     pub messages: Vec<Envelope>,
     pub tasks: Vec<T>,
-    /// When the next tick is due. It replaces any earlier wish.
+    /// When the machine needs its next tick. This replaces the time in any earlier effects.
     pub wake_at: Option<Timestamp>,
 }
 
@@ -57,12 +60,14 @@ impl<R, T> Effects<R, T> {
         self.messages.push(Envelope { to, message });
     }
 
+    /// Requests a tick no later than `time`.
     pub(crate) fn wake_by(&mut self, time: impl Into<Option<Timestamp>>) {
         self.wake_at = self.wake_at.into_iter().chain(time.into()).min();
     }
 }
 
-/// A session above every earlier one: the clock covers a wiped disk, and the count a clock set back.
+/// The session number for a machine that is starting, which is higher than all of its earlier ones. The time
+/// in milliseconds ensures that if the disk was wiped, and `last + 1` ensures it if the clock was set back.
 pub(crate) fn next_session(last: u64, now: Timestamp) -> u64 {
     (last + 1).max(now.millis().max(0).unsigned_abs())
 }

@@ -15,7 +15,7 @@ impl Entry for Row {
         self.key
     }
 
-    /// Three to a frame, so that paging is always in play.
+    /// A size at which only three rows fit in a frame, so that the tests often need several frames.
     fn size_bound(&self) -> usize {
         FRAME_BYTES / 3
     }
@@ -26,7 +26,7 @@ enum Step {
     Set(u8),
     Remove(u8),
     Deliver(usize),
-    /// Delivers a frame and keeps it for later too.
+    /// Delivers a frame, and leaves a duplicate of it in flight.
     Repeat(usize),
     Lose(usize),
     RestartWriter,
@@ -45,12 +45,15 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
+/// The two ends of a link, and the network between them. End 0 writes rows and end 1 reads them.
 struct Pair {
     now: Timestamp,
     ends: [Link<Row, Row>; 2],
+    /// The undelivered frames, each with the index of the end that it is for.
     in_flight: Vec<(usize, Frame<Row>)>,
-    truth: BTreeMap<u8, u32>,
-    /// The highest value that the reader has seen for each key. Values only rise.
+    /// The rows that the writer has set.
+    written: BTreeMap<u8, u32>,
+    /// The highest value that the reader has seen for each key. Each write uses a higher value than the last.
     seen: BTreeMap<u8, u32>,
 }
 
@@ -61,12 +64,12 @@ impl Pair {
             now: Timestamp::default(),
             ends,
             in_flight: Vec::new(),
-            truth: BTreeMap::new(),
+            written: BTreeMap::new(),
             seen: BTreeMap::new(),
         }
     }
 
-    fn pass(&mut self, time: Duration) {
+    fn advance(&mut self, time: Duration) {
         self.now = self.now + time;
         for from in 0..2 {
             self.in_flight.extend(self.ends[from].flush(self.now).map(|frame| (1 - from, frame)));
@@ -87,26 +90,32 @@ impl Pair {
     fn play(&mut self, serial: u32, step: Step) {
         match step {
             Step::Set(key) => {
-                self.truth.insert(key, serial);
+                self.written.insert(key, serial);
                 self.ends[0].set(Row { key, value: serial });
             }
             Step::Remove(key) => {
-                self.truth.remove(&key);
+                self.written.remove(&key);
                 self.ends[0].remove(key);
             }
-            Step::Deliver(index) => self.take(index).into_iter().for_each(|frame| self.deliver(frame)),
-            Step::Repeat(index) => self.take(index).into_iter().for_each(|frame| {
-                self.in_flight.push(frame.clone());
-                self.deliver(frame);
-            }),
+            Step::Deliver(index) => {
+                if let Some(frame) = self.take(index) {
+                    self.deliver(frame);
+                }
+            }
+            Step::Repeat(index) => {
+                if let Some(frame) = self.take(index) {
+                    self.in_flight.push(frame.clone());
+                    self.deliver(frame);
+                }
+            }
             Step::Lose(index) => drop(self.take(index)),
             Step::RestartWriter => {
                 self.ends[0] = Link::new(serial.into());
-                self.truth.iter().for_each(|(&key, &value)| self.ends[0].set(Row { key, value }));
+                self.written.iter().for_each(|(&key, &value)| self.ends[0].set(Row { key, value }));
             }
             Step::RestartReader => self.ends[1] = Link::new(serial.into()),
         }
-        self.pass(Duration::from_millis(100));
+        self.advance(Duration::from_millis(100));
     }
 }
 
@@ -118,13 +127,13 @@ proptest! {
 
         for _ in 0..20 {
             pair.ends[0].ping();
-            pair.pass(LAST_RESEND);
+            pair.advance(MAX_RESEND_DELAY);
             std::mem::take(&mut pair.in_flight).into_iter().for_each(|frame| pair.deliver(frame));
         }
 
         let mirrored: BTreeMap<_, _> = pair.ends[1].mirror.rows.values().map(|row| (row.key, row.value)).collect();
-        prop_assert_eq!(&mirrored, &pair.truth);
-        prop_assert_eq!(pair.ends[0].table.rows.len(), pair.truth.len(), "removals are forgotten");
-        prop_assert_eq!(pair.ends[0].wake_at(), None, "a settled link is quiet");
+        prop_assert_eq!(&mirrored, &pair.written);
+        prop_assert_eq!(pair.ends[0].table.rows.len(), pair.written.len(), "acknowledged tombstones are dropped");
+        prop_assert_eq!(pair.ends[0].wake_at(), None, "nothing is left to resend");
     }
 }

@@ -7,14 +7,15 @@ use super::job::JobModel;
 use super::region::{ClusterModel, RegionModel};
 use super::{feasibility, transfer};
 
-/// The number of hours over which congestion is counted, which is about one night. Over a whole day every region
-/// has a peak, so a longer period would hide the differences between regions.
+/// The number of hours over which congestion is counted, which is about one night. Over a whole day every
+/// region has a peak, so a longer period would hide the differences between regions.
 const CONGESTION_HOURS: f32 = 8.0;
 /// The fraction of preempted jobs' work that is expected to end up on rented nodes.
 const DISPLACED_WORK_RENTED: f64 = 0.1;
 /// The lowest risk that is assumed for any spot cluster, in reclaims per node-hour.
 const MIN_SPOT_RISK: f64 = 0.01;
-/// The multiplier of a spot cluster's risk while none of its nodes is rented. It rises by 1 as the cluster fills.
+/// The multiplier of a spot cluster's risk while none of its nodes is rented. It rises by 1 as the cluster
+/// fills.
 const EMPTY_CLUSTER_RISK_FACTOR: f64 = 0.5;
 
 /// Whether `cost` is below `alternative` by more than the fraction `planner.min_gain`. The margin keeps small
@@ -48,8 +49,8 @@ pub(super) fn of_staying_on_rented(fleet: &FleetModel, job: &JobModel, cluster: 
     gpu_hours * risk_adjusted_price(fleet, job, cluster, 0) + of_carbon(fleet, job, cluster, 0)
 }
 
-/// The cost of the job's work at the reference price, plus its carbon in the holder's first cluster. This estimates
-/// what the holder would pay to run the job on on-demand nodes without the planner's help.
+/// The cost of the job's work at the reference price, plus its carbon in the holder's first cluster. This
+/// estimates what the holder would pay to run the job on on-demand nodes without the planner's help.
 pub(super) fn at_reference_price(fleet: &FleetModel, job: &JobModel) -> f64 {
     let carbon =
         fleet.holder_of(job).clusters().next().map_or(0.0, |cluster| of_carbon(fleet, job, cluster, 0));
@@ -58,8 +59,8 @@ pub(super) fn at_reference_price(fleet: &FleetModel, job: &JobModel) -> f64 {
 
 /// The GPU time that is wasted by starting the job now, at the reference price.
 ///
-/// A running job has to save and restore. If the job `preempts`, victims with as many GPUs have to do the same,
-/// their GPUs are unused for `gpus_idle`, and part of their work ends up on rented nodes.
+/// A running job has to save and restore. If the job `preempts`, victims with as many GPUs have to do the
+/// same, their GPUs are unused for `gpus_idle`, and part of their work ends up on rented nodes.
 pub(super) fn of_disruption(fleet: &FleetModel, job: &JobModel, preempts: bool, gpus_idle: Duration) -> f64 {
     let jobs = &fleet.policy.jobs;
     let restarts = u8::from(job.is_running()) + u8::from(preempts);
@@ -82,7 +83,8 @@ pub(super) fn of_congestion(fleet: &FleetModel, job: &JobModel, region: &RegionM
     congestion(fleet, job, region, 0.0)
 }
 
-/// The congestion cost of leaving a job on its holder's paid-for GPUs, whose reported load already includes it.
+/// The congestion cost of leaving a job on its holder's paid-for GPUs, whose reported load already includes
+/// it.
 pub(super) fn of_congestion_at_holder(fleet: &FleetModel, job: &JobModel) -> f64 {
     congestion(fleet, job, fleet.holder_of(job), -job.gpus())
 }
@@ -96,15 +98,16 @@ fn congestion(fleet: &FleetModel, job: &JobModel, region: &RegionModel, load_off
     shortfall * planner.hour.as_hours() * fleet.reference_price() * planner.toll
 }
 
-/// The mean price of a GPU-hour over a run that starts in `start_hour`. A spot price is raised by the time that
-/// reclaims are expected to waste: half a checkpoint interval, a boot and a restore for each reclaim.
+/// The mean price of a GPU-hour over a run that starts in `start_hour`. A spot price is raised by the time
+/// that reclaims are expected to waste: half a checkpoint interval, a boot and a restore for each reclaim.
 fn risk_adjusted_price(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel, start_hour: usize) -> f64 {
     let report = cluster.report;
     let price = report.usd_per_gpu_hour.mean(start_hour, job.hours);
     if cluster.purchase() != Purchase::Spot {
         return price;
     }
-    // The last nodes on offer are the first to be reclaimed. Scaling by fullness spreads work over spot clusters.
+    // The last nodes on offer are the first to be reclaimed. Scaling by fullness spreads work over spot
+    // clusters.
     let fullness = (f64::from(report.nodes_leased) / f64::from(report.nodes_offered.max(1))).min(1.0);
     let reported_risk = report.reclaims_per_hour.mean(start_hour, job.hours).max(MIN_SPOT_RISK);
     let risk = reported_risk * (EMPTY_CLUSTER_RISK_FACTOR + fullness);
@@ -115,9 +118,9 @@ fn risk_adjusted_price(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel
 
 /// The number of GPUs whose rent is charged to the job.
 ///
-/// A job that needs only part of a newly rented node is also charged for its share of the part that waiting jobs
-/// would not fill. That applies only if the job has an alternative to renting: it is running already, or it has a
-/// deadline and can wait for its holder's paid-for nodes.
+/// A job that needs only part of a newly rented node is also charged for its share of the part that waiting
+/// jobs would not fill. That applies only if the job has an alternative to renting: it is running already, or
+/// it has a deadline and can wait for its holder's paid-for nodes.
 fn gpus_charged(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel) -> f64 {
     let shape = job.shape();
     let node_gpus = f64::from(cluster.spec.gpus_per_node);

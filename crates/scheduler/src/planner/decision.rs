@@ -45,8 +45,8 @@ pub(super) fn decide(fleet: &FleetModel, job: &JobModel) -> Decision {
     }
 }
 
-/// The region that the job would be sent to if its datasets were there. `None` while a region that the job may use
-/// is fetching one of them.
+/// The region that the job would be sent to if its datasets were there. `None` while a region that the job
+/// may use is fetching one of them.
 fn region_worth_prefetching(fleet: &FleetModel, job: &JobModel) -> Option<usize> {
     let datasets = &job.figures.needs.datasets;
     if datasets.is_empty() {

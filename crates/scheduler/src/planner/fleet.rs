@@ -1,4 +1,5 @@
-//! The planner's model of the whole fleet: its regions, and the figures that are derived from all reports together.
+//! The planner's model of the whole fleet: its regions, and the figures that are derived from all reports
+//! together.
 
 use std::collections::BTreeMap;
 
@@ -81,20 +82,21 @@ impl<'a> FleetModel<'a> {
         self.regions[id.region].cluster(id.cluster)
     }
 
-    /// All clusters, by region name and then in the order of the region's report. Among clusters of equal cost, the
-    /// planner chooses the first.
+    /// All clusters, by region name and then in the order of the region's report. Among clusters of equal
+    /// cost, the planner chooses the first.
     pub fn clusters(&self) -> impl Iterator<Item = ClusterModel<'_>> {
         self.regions.iter().flat_map(RegionModel::clusters)
     }
 
-    /// The value of one GPU-hour, in dollars: the lowest on-demand price, or `planner.gpu_hour_usd` if there is none.
-    /// It is what a GPU-hour costs when no GPU is spare, so wasted GPU time is charged at this price.
+    /// The value of one GPU-hour, in dollars: the lowest on-demand price, or `planner.gpu_hour_usd` if there
+    /// is none. It is what a GPU-hour costs when no GPU is spare, so wasted GPU time is charged at this
+    /// price.
     pub fn reference_price(&self) -> f64 {
         self.reference_price
     }
 
-    /// The carbon intensity of a region's grid, in grams per kWh. A region that reports none counts as the worst in
-    /// the fleet, so that missing data attracts no jobs.
+    /// The carbon intensity of a region's grid, in grams per kWh. A region that reports none counts as the
+    /// worst in the fleet, so that missing data attracts no jobs.
     pub fn carbon_intensity<'r>(&'r self, region: &'r RegionModel) -> &'r Daily {
         region.report().grams_per_kwh.as_ref().unwrap_or(&self.worst_carbon_intensity)
     }

@@ -10,8 +10,8 @@ pub(super) struct JobModel<'a> {
     pub figures: &'a JobFigures,
     /// The index of the region that holds the job.
     pub holder: usize,
-    /// The job's expected remaining work, in forecast hours. A forecast hour lasts `planner.hour`, which is a real
-    /// hour except in demonstrations.
+    /// The job's expected remaining work, in forecast hours. A forecast hour lasts `planner.hour`, which is a
+    /// real hour except in demonstrations.
     pub hours: f64,
 }
 
@@ -20,8 +20,8 @@ impl<'a> JobModel<'a> {
         Self { figures, holder, hours: figures.remaining.per(policy.planner.hour) }
     }
 
-    /// The sort key of the order in which jobs are planned. Jobs that are waiting or at their last call come first,
-    /// and within each group the job with the least slack comes first.
+    /// The sort key of the order in which jobs are planned. Jobs that are waiting or at their last call come
+    /// first, and within each group the job with the least slack comes first.
     pub fn planning_order(&self) -> impl Ord + use<> {
         let can_stay = self.is_running() && !self.is_at_last_call();
         let slack = self.figures.slack;

@@ -1,8 +1,9 @@
-//! The planner: a pure function from the regions' reports to advice on where and when each job would be cheapest.
+//! The planner: a pure function from the regions' reports to advice on where and when each job would be
+//! cheapest.
 //!
-//! [`plan`] builds a model of the fleet's capacity, and then takes the jobs one at a time. It debits the model after
-//! each decision, so that the jobs do not all rush to the same cheap cluster. `docs/design/planning.md` describes
-//! the rules and the costs.
+//! [`plan`] builds a model of the fleet's capacity, and then takes the jobs one at a time. It debits the
+//! model after each decision, so that the jobs do not all rush to the same cheap cluster.
+//! `docs/design/planning.md` describes the rules and the costs.
 //!
 //! Each module imports only those listed above it:
 //!
@@ -56,8 +57,9 @@ pub struct Problem<'a> {
 pub struct Solution {
     /// The plan for each region that reported.
     pub plans: BTreeMap<RegionName, Plan>,
-    /// The reports without their jobs, and minus the capacity that `plans` gives out. If a region's next report is
-    /// late, its entry here takes that report's place, so that the same capacity is not given out twice.
+    /// The reports without their jobs, and minus the capacity that `plans` gives out. If a region's next
+    /// report is late, its entry here takes that report's place, so that the same capacity is not given out
+    /// twice.
     pub debited_reports: BTreeMap<RegionName, Report>,
 }
 

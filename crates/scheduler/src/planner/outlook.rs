@@ -41,8 +41,8 @@ fn marginal_price(fleet: &FleetModel, region: &RegionModel, hour: usize) -> f64 
 
 /// The price of one more GPU-hour if every region's demand is at the given `quantile` of its forecast.
 ///
-/// If the whole fleet is short of GPUs, one more has to be rented. If only this region is short, work has to move,
-/// which is priced like congestion. Otherwise the GPU is free.
+/// If the whole fleet is short of GPUs, one more has to be rented. If only this region is short, work has to
+/// move, which is priced like congestion. Otherwise the GPU is free.
 fn marginal_price_at(
     fleet: &FleetModel,
     region: &RegionModel,
@@ -62,8 +62,8 @@ fn marginal_price_at(
     }
 }
 
-/// The price of the last GPU when `gpus` more are rented, cheapest first. If the providers do not offer that many,
-/// it is the highest of their prices and the reference price.
+/// The price of the last GPU when `gpus` more are rented, cheapest first. If the providers do not offer that
+/// many, it is the highest of their prices and the reference price.
 fn price_of_last_rented(fleet: &FleetModel, mut gpus: f64, hour: usize) -> f64 {
     let mut supply: Vec<_> = fleet
         .clusters()

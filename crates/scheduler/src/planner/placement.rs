@@ -20,7 +20,8 @@ pub(super) struct PlacementOption<'a> {
 }
 
 impl<'a> PlacementOption<'a> {
-    /// Costs a start in `cluster`, if one is feasible by preempting only what a job of this `urgency` may preempt.
+    /// Costs a start in `cluster`, if one is feasible by preempting only what a job of this `urgency` may
+    /// preempt.
     pub fn evaluate(
         fleet: &FleetModel,
         job: &JobModel,
@@ -46,8 +47,9 @@ impl<'a> PlacementOption<'a> {
 
 /// The cheapest option among the clusters that pass `is_candidate`.
 ///
-/// The best paid-for option and the best rented option are found by total cost, and are then compared by cash cost
-/// alone. Congestion thus chooses among paid-for clusters, but is never a reason to leave them idle and pay rent.
+/// The best paid-for option and the best rented option are found by total cost, and are then compared by cash
+/// cost alone. Congestion thus chooses among paid-for clusters, but is never a reason to leave them idle and
+/// pay rent.
 pub(super) fn cheapest<'a>(
     fleet: &'a FleetModel,
     job: &JobModel,

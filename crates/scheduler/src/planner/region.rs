@@ -1,5 +1,5 @@
-//! The planner's model of one region: the free capacity of each cluster now, and the paid-for GPUs that are left in
-//! each coming hour.
+//! The planner's model of one region: the free capacity of each cluster now, and the paid-for GPUs that are
+//! left in each coming hour.
 //!
 //! An `hour` is a number of forecast hours from now, and is less than [`HORIZON`].
 
@@ -9,8 +9,8 @@ use sunward_protocol::agent::{ClusterReport, Report};
 
 use super::job::JobModel;
 
-/// The number of hours over which a region's backlog is spread. The backlog is the work of the waiting jobs that the
-/// report does not list.
+/// The number of hours over which a region's backlog is spread. The backlog is the work of the waiting jobs
+/// that the report does not list.
 const BACKLOG_HOURS: f32 = 24.0;
 
 pub(super) struct RegionModel<'a> {
@@ -126,8 +126,8 @@ impl<'a> RegionModel<'a> {
         self.paid_gpus - self.report.running[hour]
     }
 
-    /// The first hour in `1..=last_hour` from which enough paid-for GPUs are unclaimed for the job's whole run.
-    /// Running jobs, the median forecast, headroom and earlier bookings all count as claims.
+    /// The first hour in `1..=last_hour` from which enough paid-for GPUs are unclaimed for the job's whole
+    /// run. Running jobs, the median forecast, headroom and earlier bookings all count as claims.
     pub fn first_free_hour(&self, job: &JobModel, last_hour: usize) -> Option<usize> {
         let unclaimed = |hour| {
             self.spare_gpus(hour) - self.forecast_gpus(hour).p50 - self.headroom(hour) - self.booked[hour]
@@ -144,13 +144,14 @@ impl<'a> RegionModel<'a> {
         None
     }
 
-    /// The number of paid-for GPUs that the region is expected to lack in `hour`, if `extra_gpus` more were in use.
+    /// The number of paid-for GPUs that the region is expected to lack in `hour`, if `extra_gpus` more were
+    /// in use.
     pub fn expected_shortfall(&self, hour: usize, extra_gpus: f32) -> f32 {
         self.forecast_gpus(hour).expect(|forecast| (forecast - self.spare_gpus(hour) + extra_gpus).max(0.0))
     }
 
-    /// The rise in expected shortfall, in GPU-hours, from using `gpus` for the next `hours`. The starting point is
-    /// the reported load plus `load_offset` GPUs.
+    /// The rise in expected shortfall, in GPU-hours, from using `gpus` for the next `hours`. The starting
+    /// point is the reported load plus `load_offset` GPUs.
     pub fn added_shortfall(&self, gpus: f32, hours: f32, load_offset: f32) -> f32 {
         let rise = |hour| {
             self.expected_shortfall(hour, load_offset + gpus) - self.expected_shortfall(hour, load_offset)
@@ -158,7 +159,8 @@ impl<'a> RegionModel<'a> {
         shares_of_hours(hours).enumerate().map(|(hour, share)| share * rise(hour)).sum()
     }
 
-    /// Debits the capacity that the job needs to start now in `cluster`, and counts its files as being copied here.
+    /// Debits the capacity that the job needs to start now in `cluster`, and counts its files as being copied
+    /// here.
     pub fn add_job(&mut self, job: &JobModel, cluster: usize, holder: &RegionName) {
         for (source, bytes) in job.figures.copies(holder, self.name()) {
             *self.report.inbound.entry(source.clone()).or_default() += bytes;
@@ -174,14 +176,16 @@ impl<'a> RegionModel<'a> {
         }
     }
 
-    /// Credits the hours that a departing job would have spent on the region's paid-for GPUs, if it runs on any.
+    /// Credits the hours that a departing job would have spent on the region's paid-for GPUs, if it runs on
+    /// any.
     pub fn remove_job(&mut self, job: &JobModel) {
         if self.clusters().any(|cluster| cluster.runs(job) && !cluster.is_rented()) {
             add_load(&mut self.report.running, -job.gpus(), job.hours as f32);
         }
     }
 
-    /// Sets aside paid-for GPUs for a waiting job that will start in `start_hour`, which may be beyond the horizon.
+    /// Sets aside paid-for GPUs for a waiting job that will start in `start_hour`, which may be beyond the
+    /// horizon.
     pub fn book(&mut self, job: &JobModel, start_hour: usize) {
         add_load(&mut self.booked[start_hour.min(HORIZON)..], job.gpus(), job.hours as f32);
     }
@@ -216,8 +220,8 @@ impl ClusterModel<'_> {
         self.id.region == job.holder
     }
 
-    /// Whether a gang of this shape could start now, counting the GPUs that a job of this urgency may preempt.
-    /// `Urgency::Low` counts only free GPUs.
+    /// Whether a gang of this shape could start now, counting the GPUs that a job of this urgency may
+    /// preempt. `Urgency::Low` counts only free GPUs.
     pub fn has_capacity(self, shape: Shape, urgency: Urgency) -> bool {
         let histogram = &self.report.nodes_by_free_gpus[urgency as usize];
         histogram.iter().skip(shape.gpus.devices()).sum::<u32>() >= shape.nodes.into()
@@ -256,7 +260,8 @@ fn add_load(load: &mut [f32], gpus: f32, hours: f32) {
     }
 }
 
-/// Puts a gang's ranks on the fullest nodes that fit them. `histogram[n]` is the number of nodes with `n` free GPUs.
+/// Puts a gang's ranks on the fullest nodes that fit them. `histogram[n]` is the number of nodes with `n`
+/// free GPUs.
 fn take_fullest_nodes(histogram: &mut [u32], shape: Shape) {
     let devices = shape.gpus.devices();
     let mut ranks_left = u32::from(shape.nodes);

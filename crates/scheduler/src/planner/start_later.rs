@@ -1,5 +1,5 @@
-//! The rules that compare a start now with a start in a later hour: waiting for a peak to pass, and renting before
-//! a peak begins.
+//! The rules that compare a start now with a start in a later hour: waiting for a peak to pass, and renting
+//! before a peak begins.
 
 use sunward_domain::reason::{Booking, WhyMove};
 use sunward_domain::{Daily, Duration, Purchase, Urgency, Usd};
@@ -11,8 +11,8 @@ use super::region::{ClusterId, ClusterModel};
 use super::start_now::Move;
 use super::{cost, feasibility};
 
-/// The fraction of its slack that a job may spend waiting for a booked start, including the time that it has waited
-/// already. The rest is kept in case the forecast is wrong.
+/// The fraction of its slack that a job may spend waiting for a booked start, including the time that it has
+/// waited already. The rest is kept in case the forecast is wrong.
 const BOOKABLE_SLACK_FRACTION: f64 = 0.5;
 /// The period of a price schedule, in hours. Looking further ahead finds no new price.
 const PRICE_PERIOD_HOURS: usize = 24;
@@ -25,8 +25,8 @@ pub(super) struct BookedStart {
     pub booking: Booking,
 }
 
-/// The cheapest later start, if it is clearly cheaper than `best_now`. If the job cannot start anywhere now, the
-/// comparison is with the reference price.
+/// The cheapest later start, if it is clearly cheaper than `best_now`. If the job cannot start anywhere now,
+/// the comparison is with the reference price.
 pub(super) fn book(
     fleet: &FleetModel,
     job: &JobModel,
@@ -62,8 +62,8 @@ pub(super) fn book(
     Some(BookedStart { cluster: cluster.id, hour, booking })
 }
 
-/// Starts a job on on-demand nodes in the last cheap hour before its slack runs out, if no paid-for GPUs will be
-/// free by then and renting now is clearly cheaper than renting then.
+/// Starts a job on on-demand nodes in the last cheap hour before its slack runs out, if no paid-for GPUs will
+/// be free by then and renting now is clearly cheaper than renting then.
 pub(super) fn rent_off_peak<'a>(fleet: &'a FleetModel, job: &JobModel) -> Option<Move<'a>> {
     let last_hour = whole_hours(fleet, usable_slack(fleet, job)?);
     let on_demand =
@@ -84,8 +84,8 @@ pub(super) fn rent_off_peak<'a>(fleet: &'a FleetModel, job: &JobModel) -> Option
     Some(Move { to: best, why: WhyMove::OffPeak { cost: Usd(best.cash_cost), later: Usd(cost_later) } })
 }
 
-/// The hour in which a waiting job that gets no advice is expected to start in its holder. That is the first hour
-/// with free paid-for GPUs, or else the hour in which the job's slack runs out.
+/// The hour in which a waiting job that gets no advice is expected to start in its holder. That is the first
+/// hour with free paid-for GPUs, or else the hour in which the job's slack runs out.
 pub(super) fn expected_start_at_holder(fleet: &FleetModel, job: &JobModel) -> usize {
     let last_hour = job.figures.slack.map_or(0, |slack| whole_hours(fleet, slack));
     fleet.holder_of(job).first_free_hour(job, last_hour).unwrap_or(last_hour)
@@ -98,8 +98,8 @@ fn usable_slack(fleet: &FleetModel, job: &JobModel) -> Option<Duration> {
     if may_wait { job.figures.slack } else { None }
 }
 
-/// The best start in `1..=last_hour`. In a paid-for cluster, that is the first hour with enough free GPUs. In a
-/// rented cluster it is the cheapest hour, provided that the price varies and the cluster has capacity now.
+/// The best start in `1..=last_hour`. In a paid-for cluster, that is the first hour with enough free GPUs. In
+/// a rented cluster it is the cheapest hour, provided that the price varies and the cluster has capacity now.
 fn best_later_hour(
     fleet: &FleetModel,
     job: &JobModel,

@@ -1,8 +1,9 @@
 //! The rules for starting a waiting job, or moving a running job, now.
 //!
-//! Paid-for GPUs cost only the congestion that the forecast expects, so work goes to the regions where it is night.
-//! Spot nodes come next, and are taken early because spot capacity that goes unused cannot be had later. On-demand
-//! nodes are for jobs that are about to be late, for which the holder would rent even without advice.
+//! Paid-for GPUs cost only the congestion that the forecast expects, so work goes to the regions where it is
+//! night. Spot nodes come next, and are taken early because spot capacity that goes unused cannot be had
+//! later. On-demand nodes are for jobs that are about to be late, for which the holder would rent even
+//! without advice.
 
 use sunward_domain::reason::WhyMove;
 use sunward_domain::{Duration, Purchase, Urgency, Usd};
@@ -46,8 +47,8 @@ pub(super) fn best_move<'a>(
     }
 }
 
-/// Sends a waiting job to the cheapest cluster, if that is clearly cheaper than the reference price or the job
-/// cannot wait.
+/// Sends a waiting job to the cheapest cluster, if that is clearly cheaper than the reference price or the
+/// job cannot wait.
 fn place_waiting<'a>(fleet: &'a FleetModel, job: &JobModel, regions: RegionFilter) -> Option<Move<'a>> {
     let waiting_is_enabled = fleet.policy.planner.waits;
     let must_start = job.is_at_last_call() || !waiting_is_enabled;
@@ -91,7 +92,8 @@ fn is_better_left_to_holder(fleet: &FleetModel, job: &JobModel, best: ClusterMod
     }
 }
 
-/// Moves a job off its rented nodes, if another cluster is clearly cheaper than the job's share of their rent.
+/// Moves a job off its rented nodes, if another cluster is clearly cheaper than the job's share of their
+/// rent.
 fn leave_rented<'a>(
     fleet: &'a FleetModel,
     job: &JobModel,
@@ -113,15 +115,16 @@ fn leave_rented<'a>(
     cost::is_clearly_cheaper(fleet, best.cash_cost, staying).then_some(Move { to: best, why })
 }
 
-/// Moves a job from paid-for GPUs to those of another region, to avoid a forecast shortfall or to emit less carbon.
+/// Moves a job from paid-for GPUs to those of another region, to avoid a forecast shortfall or to emit less
+/// carbon.
 fn leave_paid_for<'a>(
     fleet: &'a FleetModel,
     job: &JobModel,
     current: ClusterModel,
     regions: RegionFilter,
 ) -> Option<Move<'a>> {
-    // While other jobs wait for capacity, an early move of a job with a deadline only adds a restart. Its holder
-    // can still preempt it when the GPUs are needed.
+    // While other jobs wait for capacity, an early move of a job with a deadline only adds a restart. Its
+    // holder can still preempt it when the GPUs are needed.
     if job.has_deadline() && !fleet.waiting_jobs().is_empty() {
         return None;
     }
@@ -148,7 +151,8 @@ fn leave_paid_for<'a>(
     cost::is_clearly_cheaper(fleet, cost.0, staying.0).then_some(Move { to: best, why })
 }
 
-/// The first hour in which the holder's expected shortfall justifies moving the job, and that shortfall in GPUs.
+/// The first hour in which the holder's expected shortfall justifies moving the job, and that shortfall in
+/// GPUs.
 fn imminent_shortfall(fleet: &FleetModel, job: &JobModel) -> Option<(usize, f32)> {
     if !fleet.policy.planner.looks_ahead {
         return None;

@@ -20,7 +20,8 @@ pub(super) fn move_time(fleet: &FleetModel, job: &JobModel, destination: Cluster
     let [inputs, checkpoint] = transfers(fleet, job, destination.region);
     let preparation = destination.spec.boot().max(inputs.time);
     if job.is_running() {
-        // The job keeps running during the preparation. Its checkpoint can be copied only after it has stopped.
+        // The job keeps running during the preparation. Its checkpoint can be copied only after it has
+        // stopped.
         let jobs = &fleet.policy.jobs;
         MoveTime {
             gpus_idle: preparation + checkpoint.time,
