@@ -28,28 +28,29 @@ plant() {
 
 plant "answering before the sync" '[126]' simulator/src/world/crashes.rs \
     'effects.tasks.truncate(done.saturating_sub(1 + effects.messages.len()));' ''
-plant "acknowledging a job that is stored later" 1 scheduler/src/region/admission.rs \
-    'self.changed.insert(record.job.id.clone());' ''
-plant "accepting a stale epoch" 2 scheduler/src/region/homes.rs \
-    '(progress.epoch, progress.revision) <= (known.epoch, known.revision)' 'progress.revision == known.revision'
-plant "taking back a job whose offer was accepted" 2 scheduler/src/region/departures.rs \
-    'if !accepted {' 'if !accepted || id.serial.is_multiple_of(7) {'
-plant "running an exclusive job without a permit" 2 scheduler/src/region/attempts.rs \
-    'job.terms.permit.map(' 'job.terms.permit.filter(|_| false).map('
-plant "handing over before the copy is verified" 3 scheduler/src/region/guests.rs \
-    'self.copied.contains(&files))' 'self.asked_for.contains(&files))'
+plant "acknowledging a job that is stored later" 1 scheduler/src/region/state/jobs/mod.rs \
+    'self.dirty.insert(job.id.clone());' ''
+plant "accepting a stale epoch" 2 scheduler/src/region/state/jobs/mod.rs \
+    '(progress.epoch, progress.revision) <= (known.progress.epoch, known.progress.revision)' \
+    'progress.revision == known.progress.revision'
+plant "taking back a job whose offer was accepted" 2 scheduler/src/region/controllers/outbound.rs \
+    'if accepted {' 'if accepted && !id.serial.is_multiple_of(7) {'
+plant "running an exclusive job without a permit" 2 scheduler/src/region/rules/orders.rs \
+    '.map(|length| Permits {' '.filter(|_| false).map(|length| Permits {'
+plant "handing over before the copy is verified" 3 scheduler/src/region/state/inbound.rs \
+    '.all(|files| self.copied.contains(&files))' '.all(|files| self.requested.contains(&files))'
 plant "counting an echo each time that it arrives" 4 scheduler/src/cluster/mod.rs \
     '!std::mem::take(&mut self.awaits_echo) ||' ''
 plant "crossing an unlawful hub" 5 domain/src/fit.rs \
     'self.check_jurisdiction(&topology.hub.jurisdictions,' 'self.check_jurisdiction(&region.jurisdictions,'
-plant "forgetting a lease" 6 scheduler/src/region/renting.rs \
-    'self.release_lease(pool, &node);' 'self.end_lease(pool, &node);'
-plant "forgetting the lease of a silent node" 6 scheduler/src/region/pool.rs \
-    'self.release_lease(pool, node);' 'self.end_lease(pool, node);'
+plant "forgetting a lease" 6 scheduler/src/region/controllers/autoscaler.rs \
+    'leasing::release(' 'leasing::end('
+plant "forgetting the lease of a silent node" 6 scheduler/src/region/controllers/nodes.rs \
+    'leasing::release(' 'leasing::end('
 plant "starting on a GPU whose last job is still dying" 6 scheduler/src/node/mod.rs \
     'order.run.shape.gpus.share() <= 1000' 'order.run.shape.gpus.share() <= 9000'
-plant "taking a job back without waiting for every region" 2 scheduler/src/region/roll_calls.rs \
-    '|| present().any(|(peer, _)| self.answer_of(peer).is_none())' ''
-plant "giving an id again after a restore" 1 scheduler/src/region/recovery.rs \
+plant "taking a job back without waiting for every region" 2 scheduler/src/region/controllers/ownership.rs \
+    '&& self.members().all(|peer| self.has_acknowledged(peer))' ''
+plant "giving an id again after a restore" 1 scheduler/src/region/interface/records.rs \
     'counters.last_job = skip(counters.last_job, JOBS_PER_SECOND);' ''
 exit $missed

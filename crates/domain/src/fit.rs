@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::reason::Unfit;
 use crate::topology::{Cluster, Engine, Region};
 use crate::{
-    Account, Bytes, Class, Cpus, DatasetName, Duration, Gpus, MountName, Purchase, RegionName, SecretName,
-    Topology, is_default,
+    Account, Bytes, Class, Cpus, DatasetName, Duration, Gpus, MountName, Purchase, RegionName, Resources,
+    SecretName, Topology, is_default,
 };
 
 /// The size of a job: its number of nodes, and the GPUs, CPUs and memory that it takes on each.
@@ -24,6 +24,17 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// The resources that one rank takes.
+    pub fn per_rank(self) -> Resources<i64> {
+        Resources { gpus: self.gpus.milli(), cpus: self.cpus.milli(), memory: self.memory.0 }
+            .map(|amount| amount as i64)
+    }
+
+    /// The resources that all ranks take together.
+    pub fn total(self) -> Resources<i64> {
+        self.per_rank() * i64::from(self.nodes)
+    }
+
     pub fn total_gpus(self) -> Gpus {
         Gpus::from_milli(self.gpus.milli() * u64::from(self.nodes))
     }

@@ -344,6 +344,11 @@ impl Attempt {
         }
     }
 
+    /// The node of a rank, while the attempt is live.
+    pub fn node_of(&self, rank: u16) -> Option<&NodeName> {
+        Some(&self.placement.as_ref()?.slots.get(usize::from(rank))?.node)
+    }
+
     pub fn id(&self, job: &JobId) -> AttemptId {
         AttemptId { job: job.clone(), number: self.number, placed_at: self.placed_at }
     }
@@ -417,6 +422,15 @@ impl Progress {
         let region = self.previous_in.take();
         self.resume_from(*previous, region);
         true
+    }
+
+    /// Ends the live attempt, if there is one.
+    pub fn end_live_attempt(&mut self, outcome: Outcome, at: Timestamp) {
+        if let Some(attempt) = self.live_mut() {
+            attempt.outcome = Some(outcome);
+            attempt.ended_at = Some(at);
+            attempt.placement = None;
+        }
     }
 
     pub fn add_attempt(&mut self, attempt: Attempt) {

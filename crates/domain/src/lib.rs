@@ -21,6 +21,7 @@ mod owner;
 pub mod policy;
 mod quantity;
 pub mod reason;
+mod resources;
 mod spec;
 mod state;
 pub mod text;
@@ -45,6 +46,7 @@ pub use names::{
 pub use owner::{Account, Owner};
 pub use policy::Policy;
 pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};
+pub use resources::Resources;
 pub use scalar::ParseError;
 pub use spec::{Checkpoints, JobSpec, Signal};
 pub use state::{JobState, Outcome};

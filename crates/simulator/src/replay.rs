@@ -136,6 +136,7 @@ pub fn replay(
             return Err(replay.into_stuck());
         }
     }
+    replay.world.check_invariants();
     Ok(Ledger { names: replay.names, ..replay.world.into_ledger() })
 }
 

@@ -97,6 +97,13 @@ pub enum Note {
     },
 }
 
+impl Note {
+    /// The start of a message from outside the region, short enough that a job's history stays bounded.
+    pub fn shorten(message: &str) -> String {
+        message.chars().take(300).collect()
+    }
+}
+
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {

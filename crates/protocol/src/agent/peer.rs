@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Entry;
 use sunward_domain::{
-    Account, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, RegionName,
+    Account, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, RegionName, Resources,
     SchedulingRequest, TeamName, Terms, Timestamp,
 };
 
@@ -77,6 +77,26 @@ pub struct Spend {
     pub teams: BTreeMap<TeamName, f64>,
 }
 
+impl Spend {
+    /// A team's amount, or with `None` the fleet's.
+    pub fn of(&self, team: Option<&TeamName>) -> f64 {
+        team.map_or(self.fleet, |team| self.teams.get(team).copied().unwrap_or_default())
+    }
+
+    /// Adds to the fleet's amount, and to the team's if there is one.
+    pub fn add(&mut self, team: Option<&TeamName>, usd: f64) {
+        self.fleet += usd;
+        if let Some(team) = team {
+            *self.teams.entry(team.clone()).or_default() += usd;
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.fleet += other.fleet;
+        other.teams.iter().for_each(|(team, usd)| *self.teams.entry(team.clone()).or_default() += usd);
+    }
+}
+
 /// One region's part of the fleet's spend, in the cap period that began at `since`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spending {
@@ -86,14 +106,14 @@ pub struct Spending {
     pub committed: Spend,
 }
 
-/// The resources that one account uses for one class of job. Each array is GPUs, CPUs and bytes of memory.
+/// The resources that one account uses for one class of job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub account: Account,
     pub class: Class,
-    pub now: [f64; 3],
+    pub now: Resources<f64>,
     /// An exponential moving average of `now`, with the policy's `queue.half_life`.
-    pub average: [f64; 3],
+    pub average: Resources<f64>,
 }
 
 /// The key of a [`PeerEntry`].

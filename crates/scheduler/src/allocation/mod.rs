@@ -9,5 +9,4 @@ pub(crate) use self::preemption::{Claimant, PreemptionRank, most_packed_away};
 pub(crate) use self::reservations::ReservationTable;
 pub(crate) use self::table::{
     Allocation, AllocationId, AllocationState, AllocationTable, FreeResources, Node, RankAllocation, WHOLE,
-    amount_of,
 };

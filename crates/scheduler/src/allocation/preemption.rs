@@ -1,17 +1,20 @@
-//! Who may take whose GPUs. The cluster picks victims by these rules, and the region checks by them.
+//! The rules by which a waiting job may preempt a running one.
+//!
+//! No rule lets the victim do the same in return, so preemption cannot loop. The victim has a lower priority, or more
+//! slack, or more regions to go to, or is smaller, or belongs to a team that is over its share.
 
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::Rule;
 use sunward_domain::{Gpus, SchedulingRequest, TeamName, Urgency};
-use sunward_protocol::agent::Within;
+use sunward_protocol::agent::{PreemptionInfo, Within};
 
 use super::table::{Allocation, AllocationState};
 
-/// Packing stops no more than this share of the GPUs that it starts.
+/// The most GPUs that a job may stop in order to defragment nodes, as a fraction of the GPUs that it asks for.
 const PACKING_SHARE: f64 = 0.5;
 
-/// What a waiting job may do to running ones, shares aside.
+/// What decides whether one job may preempt another, apart from fair share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PreemptionRank {
     priority: u16,
@@ -22,93 +25,101 @@ pub(crate) struct PreemptionRank {
 
 impl PreemptionRank {
     pub fn of(request: &SchedulingRequest) -> Self {
-        Self {
-            priority: request.priority,
-            preempts_below: request.preempts_below,
-            urgency: request.urgency,
-            is_pinned: request.is_pinned,
-        }
+        let SchedulingRequest { priority, preempts_below, urgency, is_pinned, .. } = *request;
+        Self { priority, preempts_below, urgency, is_pinned }
     }
 
-    /// What it will have grown to when its deadline can wait no longer.
-    pub fn at_the_latest(self) -> Self {
+    /// The rank of a running job, or `None` if it cannot be preempted.
+    pub fn of_running(info: &PreemptionInfo) -> Option<Self> {
+        let priority = info.yields_above?;
+        Some(Self { priority, preempts_below: priority, urgency: info.urgency, is_pinned: info.is_pinned })
+    }
+
+    /// The rank that the job will have when its deadline can wait no longer.
+    pub fn when_critical(self) -> Self {
         Self { urgency: self.urgency.map(|_| Urgency::Critical), ..self }
     }
 
-    /// The rule by which a job of priority `own` and that `urgency` gives way.
-    pub fn over(self, own: u16, urgency: Option<Urgency>, is_pinned: bool) -> Option<Rule> {
-        match self.urgency.zip(urgency) {
-            Some(_) if own > self.priority => None,
-            Some((theirs, its)) if its < theirs => Some(Rule::Deadline),
-            Some((theirs, its)) => (its == theirs && theirs >= Urgency::High && self.is_pinned && !is_pinned)
-                .then_some(Rule::Bound),
-            None => {
-                (own < self.preempts_below).then_some(Rule::Priority { theirs: self.preempts_below, own })
-            }
+    /// The rule by which a job of this rank may preempt `victim`. If both have a deadline, urgency decides.
+    pub fn over(self, victim: Self) -> Option<Rule> {
+        let Some((urgency, victims)) = self.urgency.zip(victim.urgency) else {
+            let rule = Rule::Priority { theirs: self.preempts_below, own: victim.priority };
+            return (victim.priority < self.preempts_below).then_some(rule);
+        };
+        if victim.priority > self.priority {
+            None
+        } else if victims < urgency {
+            Some(Rule::Deadline)
+        } else {
+            let only_victim_can_move = self.is_pinned && !victim.is_pinned;
+            (victims == urgency && urgency >= Urgency::High && only_victim_can_move).then_some(Rule::Bound)
         }
     }
 }
 
+/// A waiting job that looks for victims.
 #[derive(Clone, Copy)]
 pub(crate) struct Claimant<'a> {
     pub request: &'a SchedulingRequest,
     pub within: Within,
-    /// It is at ease, and may only move smaller jobs out of room that is mostly idle.
+    /// Whether the job may only defragment: stop small jobs of its own team to use the idle GPUs around them.
     pub packs: bool,
+    /// The GPUs by which each team is over its share.
     pub surplus: &'a BTreeMap<TeamName, Gpus>,
 }
 
-/// The GPUs that a job may stop by packing, all victims together. None unless it is at ease.
+/// The most GPUs that a job may stop in order to defragment, over all its victims. Only a job of low urgency may.
 pub(crate) fn most_packed_away(request: &SchedulingRequest) -> Gpus {
     let share = if request.urgency == Some(Urgency::Low) { PACKING_SHARE } else { 0.0 };
     Gpus::from_milli((request.needs.shape.total_gpus().milli() as f64 * share) as u64)
 }
 
 impl Claimant<'_> {
-    /// No rule lets a victim do the same in return: its force is at most its priority, it had more
-    /// time or more places to spare, it was smaller, and its team was over its share. So preemption cannot loop.
-    pub fn rule_against(&self, allocation: &Allocation) -> Option<Rule> {
-        let (request, preemption) = (self.request, &allocation.preemption);
-        let own = preemption.yields_above.filter(|_| allocation.state == AllocationState::Running)?;
-        if self.packs {
-            let is_small = request.urgency == Some(Urgency::Low)
-                && allocation.shape.total_gpus() <= most_packed_away(request);
-            // It loses nothing by waiting, whatever its class. Another team could take its share straight back.
-            let is_own = preemption.team == request.account.team;
-            let saves = preemption.unsaved_since.is_none();
-            return (preemption.urgency == Some(Urgency::Low) && is_small && is_own && saves)
-                .then_some(Rule::Packing);
-        }
-        if own > request.priority {
+    /// The rule by which the job may preempt `victim`, if there is one.
+    pub fn rule_against(&self, victim: &Allocation) -> Option<Rule> {
+        if victim.state != AllocationState::Running {
             return None;
         }
-        if preemption.spare_nodes >= request.needs.shape.nodes {
+        let own_rank = PreemptionRank::of(self.request);
+        let victims_rank = PreemptionRank::of_running(&victim.preemption)?;
+        if self.packs {
+            return self.may_pack_away(victim).then_some(Rule::Packing);
+        }
+        if victims_rank.priority > own_rank.priority {
+            return None;
+        }
+        if victim.preemption.spare_nodes >= self.request.needs.shape.nodes {
             return Some(Rule::Shrink);
         }
-        if let Some(rule) = PreemptionRank::of(request).over(own, preemption.urgency, preemption.is_pinned) {
+        if let Some(rule) = own_rank.over(victims_rank) {
             return Some(rule);
         }
-        // A share is no ground against a job whose deadline would take the GPUs straight back.
-        let its = PreemptionRank {
-            priority: own,
-            preempts_below: own,
-            urgency: preemption.urgency,
-            is_pinned: preemption.is_pinned,
-        };
-        if self.surplus.is_empty() || its.over(request.priority, request.urgency, request.is_pinned).is_some()
-        {
+        // Fair share does not preempt a job whose deadline would let it take the GPUs straight back.
+        if self.surplus.is_empty() || victims_rank.over(own_rank).is_some() {
             return None;
         }
-        let team = &request.account.team;
+        self.rule_of_share(&victim.preemption)
+    }
+
+    /// Whether the victim is small and loses nothing by a stop. It must be of the job's own team, because another
+    /// team could take its share straight back.
+    fn may_pack_away(&self, Allocation { shape, preemption, .. }: &Allocation) -> bool {
+        self.request.urgency == Some(Urgency::Low)
+            && preemption.urgency == Some(Urgency::Low)
+            && shape.total_gpus() <= most_packed_away(self.request)
+            && preemption.team == self.request.account.team
+            && preemption.unsaved_since.is_none()
+    }
+
+    fn rule_of_share(&self, victim: &PreemptionInfo) -> Option<Rule> {
+        let team = &self.request.account.team;
         let may_reclaim = match self.within {
             Within::Nothing => false,
-            Within::Share => !preemption.safe_from.contains(team),
+            Within::Share => !victim.safe_from.contains(team),
             Within::Guarantee => true,
         };
-        let over = self
-            .surplus
-            .get(&preemption.team)
-            .filter(|over| may_reclaim && preemption.team != *team && over.milli() > 0)?;
-        Some(Rule::Share { team: team.clone(), over: *over })
+        let over = *self.surplus.get(&victim.team)?;
+        (may_reclaim && victim.team != *team && over.milli() > 0)
+            .then(|| Rule::Share { team: team.clone(), over })
     }
 }

@@ -1,34 +1,35 @@
-//! When each node will have room, for reservations and estimated starts.
+//! The reservations of backfill: when each node will have capacity for a job that cannot start now.
 //!
-//! Everything is booked twice: by estimated run times, which say what will probably happen, and by time
-//! limits, which say what is sure. A job may jump the queue only if it delays a reservation by neither.
+//! Everything is booked on two bases: by estimated run times, which give the likely start, and by time limits, which
+//! give the latest. A job may overtake a reservation only if it delays it on neither.
 
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::{Range, RangeInclusive};
 
-use sunward_domain::{Duration, JobId, NodeName, SchedulingRequest, Timestamp, Urgency};
+use sunward_domain::{Duration, JobId, NodeName, Resources, SchedulingRequest, Timestamp};
 use sunward_protocol::agent::Cordon;
 
 use super::preemption::PreemptionRank;
-use super::table::{AllocationState, AllocationTable, amount_of};
+use super::table::{AllocationState, AllocationTable};
 
+/// The indices of the two bases in each pair of times.
 const LIKELY: usize = 0;
 const SURE: usize = 1;
 const NEVER: Timestamp = Timestamp::from_millis(i64::MAX);
 
 pub(crate) struct ReservationTable {
     now: Timestamp,
-    /// In the order of their nodes' names.
+    /// One timeline for each ready node, sorted by the node's name.
     timelines: Vec<NodeTimeline>,
     reservations: Vec<Reservation>,
-    /// For each of the few nodes that have reservations, the index of its diary and those of the reservations.
+    /// For each node that has reservations, the index of its timeline and the indices of those reservations.
     reserved: BTreeMap<NodeName, (usize, Vec<usize>)>,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct Reservation {
     pub job: JobId,
-    /// The likely start, and the latest.
+    /// The likely start and the latest start.
     starts: [Timestamp; 2],
     rank: PreemptionRank,
 }
@@ -45,17 +46,17 @@ impl Reservation {
 
 struct NodeTimeline {
     node: NodeName,
-    capacity: [i64; 3],
+    capacity: Resources<i64>,
     cordon: Option<Cordon>,
     bookings: Vec<Booking>,
 }
 
+/// The resources that one rank holds on a node, and for how long on each basis.
 struct Booking {
-    amount: [i64; 3],
+    amount: Resources<i64>,
     spans: [Range<Timestamp>; 2],
-    yields_above: Option<u16>,
-    urgency: Option<Urgency>,
-    is_pinned: bool,
+    /// `None` if the rank cannot be preempted.
+    rank: Option<PreemptionRank>,
 }
 
 fn lengths(request: &SchedulingRequest) -> [Duration; 2] {
@@ -63,36 +64,34 @@ fn lengths(request: &SchedulingRequest) -> [Duration; 2] {
 }
 
 impl NodeTimeline {
-    /// Bookings that a job of that `rank` could preempt do not stand in its way.
-    fn has_room(&self, line: usize, time: Timestamp, amount: [i64; 3], rank: PreemptionRank) -> bool {
-        let in_the_way = |booking: &&Booking| {
-            booking.spans[line].contains(&time)
-                && booking
-                    .yields_above
-                    .is_none_or(|own| rank.over(own, booking.urgency, booking.is_pinned).is_none())
+    /// Whether `amount` is free at `time`, counting as free what a job of this `rank` could preempt.
+    fn fits_at(&self, basis: usize, time: Timestamp, amount: Resources<i64>, rank: PreemptionRank) -> bool {
+        let is_in_the_way = |booking: &&Booking| {
+            booking.spans[basis].contains(&time)
+                && booking.rank.is_none_or(|victim| rank.over(victim).is_none())
         };
-        let bookings = self.bookings.iter().filter(in_the_way);
-        let used = bookings
-            .fold(amount, |sum, booking| std::array::from_fn(|kind| sum[kind] + booking.amount[kind]));
-        (0..3).all(|kind| used[kind] <= self.capacity[kind])
+        let used =
+            self.bookings.iter().filter(is_in_the_way).fold(amount, |sum, booking| sum + booking.amount);
+        used.fits_in(self.capacity)
     }
 
-    /// The first time at which one rank has room for its whole run.
+    /// The first time at which one rank of the job fits on this node for its whole run.
     fn earliest(
         &self,
-        line: usize,
+        basis: usize,
         within: RangeInclusive<Timestamp>,
         request: &SchedulingRequest,
     ) -> Option<Timestamp> {
-        let (amount, length) = (amount_of(request.needs.shape), lengths(request)[line]);
-        let spans = || self.bookings.iter().map(|booking| &booking.spans[line]);
+        let amount = request.needs.shape.per_rank();
+        let length = lengths(request)[basis];
+        let spans = || self.bookings.iter().map(|booking| &booking.spans[basis]);
         let fits = |start: &Timestamp| {
             let arrivals =
                 spans().map(|span| span.start).filter(|time| *start < *time && *time < *start + length);
             self.cordon.as_ref().is_none_or(|cordon| !cordon.is_in_the_way(*start, request.least_run))
                 && arrivals
                     .chain([*start])
-                    .all(|time| self.has_room(line, time, amount, PreemptionRank::of(request)))
+                    .all(|time| self.fits_at(basis, time, amount, PreemptionRank::of(request)))
         };
         let reopens = self.cordon.as_ref().and_then(|cordon| cordon.until);
         let next_change =
@@ -103,34 +102,33 @@ impl NodeTimeline {
 }
 
 impl ReservationTable {
+    /// The time that an overdue attempt is assumed to have left.
     pub const MOMENT: Duration = Duration::from_millis(1);
 
     pub fn new(table: &AllocationTable, now: Timestamp) -> Self {
-        // What has overrun its estimate, or is leaving, may end at any moment, but has not ended yet.
+        // An attempt that has outrun its estimate, or is stopping, may end at any moment, but has not ended yet.
         let moment = now + Self::MOMENT;
         let timelines = table.ready_nodes().map(|(name, node)| {
-            let bookings =
-                node.ranks.iter().map(|rank_allocation| &rank_allocation.allocation).map(|allocation| {
-                    let ends = if allocation.state == AllocationState::Leaving {
-                        [now; 2]
-                    } else {
-                        [allocation.preemption.ends_at, allocation.preemption.ends_by]
-                    };
-                    Booking {
-                        amount: amount_of(allocation.shape),
-                        spans: ends.map(|end| now..end.max(moment)),
-                        yields_above: allocation.preemption.yields_above,
-                        urgency: allocation.preemption.urgency,
-                        is_pinned: allocation.preemption.is_pinned,
-                    }
-                });
+            let bookings = node.ranks.iter().map(|rank| &rank.allocation).map(|allocation| {
+                let ends = if allocation.state == AllocationState::Leaving {
+                    [now; 2]
+                } else {
+                    [allocation.preemption.ends_at, allocation.preemption.ends_by]
+                };
+                Booking {
+                    amount: allocation.shape.per_rank(),
+                    spans: ends.map(|end| now..end.max(moment)),
+                    rank: PreemptionRank::of_running(&allocation.preemption),
+                }
+            });
             let cordon = table.cordon_of(name).cloned();
             NodeTimeline { node: name.clone(), capacity: node.capacity, cordon, bookings: bookings.collect() }
         });
         Self { now, timelines: timelines.collect(), reservations: Vec::new(), reserved: BTreeMap::new() }
     }
 
-    /// Books the nodes on which the job is likely to start first, among those that keep an earlier promise.
+    /// Reserves the nodes on which the job is likely to start first. If it was `promised` a latest start in an earlier
+    /// round, the nodes that can still keep that promise are preferred.
     pub fn reserve(
         &mut self,
         job: &JobId,
@@ -154,40 +152,40 @@ impl ReservationTable {
                 .or_insert((node, Vec::new()))
                 .1
                 .push(self.reservations.len());
-            let spans = [LIKELY, SURE].map(|line| starts[line]..starts[line] + lengths(request)[line]);
-            timeline.bookings.push(Booking {
-                amount: amount_of(request.needs.shape),
-                spans,
-                yields_above: None,
-                urgency: None,
-                is_pinned: request.is_pinned,
-            });
+            let spans = [LIKELY, SURE].map(|basis| starts[basis]..starts[basis] + lengths(request)[basis]);
+            timeline.bookings.push(Booking { amount: request.needs.shape.per_rank(), spans, rank: None });
         }
         self.reservations.push(Reservation { job: job.clone(), starts, rank: PreemptionRank::of(request) });
         self.reservations.last()
     }
 
-    /// The first time at which enough of the nodes `among` have room at once, and those nodes.
+    /// The first time at which the job fits on enough of the nodes `among` together, and those nodes.
     fn first_together(
         &self,
-        line: usize,
+        basis: usize,
         among: &[usize],
         request: &SchedulingRequest,
     ) -> Option<(Timestamp, Vec<usize>)> {
-        let (ranks, mut from) = (usize::from(request.needs.shape.nodes), self.now);
+        let ranks = usize::from(request.needs.shape.nodes);
+        let mut from = self.now;
         loop {
             let mut soonest: BinaryHeap<(Timestamp, usize)> = BinaryHeap::new();
             for node in among.iter().copied() {
-                let to_beat =
-                    soonest.peek().filter(|_| soonest.len() == ranks).map_or(NEVER, |(time, _)| *time);
+                let to_beat = match soonest.peek() {
+                    Some((latest, _)) if soonest.len() == ranks => *latest,
+                    _ => NEVER,
+                };
                 soonest.extend(
-                    self.timelines[node].earliest(line, from..=to_beat, request).map(|time| (time, node)),
+                    self.timelines[node].earliest(basis, from..=to_beat, request).map(|time| (time, node)),
                 );
                 if soonest.len() > ranks {
                     soonest.pop();
                 }
             }
-            let (last, _) = *soonest.peek().filter(|_| soonest.len() == ranks)?;
+            if soonest.len() < ranks {
+                return None;
+            }
+            let (last, _) = *soonest.peek()?;
             if soonest.iter().all(|(time, _)| *time == last) {
                 return Some((last, soonest.into_iter().map(|(_, node)| node).collect()));
             }
@@ -195,37 +193,31 @@ impl ReservationTable {
         }
     }
 
-    /// The reservation that starting a rank of `request` on `node` now could delay. One whose job could
-    /// simply preempt it is in no danger.
+    /// The reservation that starting a rank of `request` on `node` now could delay. A reservation whose job
+    /// could preempt that rank is not delayed.
     pub fn objection(&self, node: &NodeName, request: &SchedulingRequest) -> Option<&Reservation> {
         let (timeline, reservations) = self.reserved.get(node)?;
         let timeline = &self.timelines[*timeline];
         let is_delayed = |reservation: &&Reservation| {
-            let is_crowded = |line: usize| {
-                let start = reservation.starts[line];
-                self.now + lengths(request)[line] > start
-                    && !timeline.has_room(line, start, amount_of(request.needs.shape), reservation.rank)
+            let is_crowded = |basis: usize| {
+                let start = reservation.starts[basis];
+                self.now + lengths(request)[basis] > start
+                    && !timeline.fits_at(basis, start, request.needs.shape.per_rank(), reservation.rank)
             };
             let would_yield = !request.is_non_preemptible
-                && reservation
-                    .rank
-                    .at_the_latest()
-                    .over(request.priority, request.urgency, request.is_pinned)
-                    .is_some();
+                && reservation.rank.when_critical().over(PreemptionRank::of(request)).is_some();
             !would_yield && (is_crowded(LIKELY) || is_crowded(SURE))
         };
         reservations.iter().map(|index| &self.reservations[*index]).find(is_delayed)
     }
 
-    /// Books a job that starts now.
+    /// Books one rank of a job that starts now.
     pub fn start(&mut self, node: &NodeName, request: &SchedulingRequest) {
-        let (now, yields_above) = (self.now, (!request.is_non_preemptible).then_some(request.priority));
+        let now = self.now;
         let booking = Booking {
-            amount: amount_of(request.needs.shape),
+            amount: request.needs.shape.per_rank(),
             spans: lengths(request).map(|length| now..now + length),
-            yields_above,
-            urgency: request.urgency,
-            is_pinned: request.is_pinned,
+            rank: (!request.is_non_preemptible).then(|| PreemptionRank::of(request)),
         };
         if let Ok(at) = self.timelines.binary_search_by_key(&node, |timeline| &timeline.node) {
             self.timelines[at].bookings.push(booking);

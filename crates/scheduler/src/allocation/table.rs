@@ -1,31 +1,27 @@
-//! Who has which devices on a cluster's nodes. The cluster packs against its floor, and the region
-//! checks each proposal against its own.
+//! Which job holds which GPUs on a cluster's nodes. The cluster and its region each keep one such table.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use sunward_domain::topology::Cluster;
-use sunward_domain::{Duration, Gpus, JobId, NodeName, SchedulingRequest, Shape, Slot, Timestamp};
+use sunward_domain::{Duration, Gpus, JobId, NodeName, Resources, SchedulingRequest, Shape, Slot, Timestamp};
 use sunward_protocol::agent::{AttemptOrder, Claim, Cordon, Hardware, PreemptionInfo};
 
+/// One device, in thousandths.
 pub const WHOLE: i64 = 1000;
-/// Taken from a faulty device, so that nothing given back makes it look free.
+/// The amount that is subtracted from a faulty device. It is so large that no release makes the device look free.
 const OUT_OF_ORDER: i64 = 1 << 32;
 const UNLIMITED: i64 = i64::MAX / 2;
+/// The length of the log of changed nodes.
 const CHANGES_KEPT: usize = 512;
 
-/// Thousandths of a GPU, thousandths of a CPU and bytes that one rank takes.
-pub fn amount_of(shape: Shape) -> [i64; 3] {
-    [shape.gpus.milli(), shape.cpus.milli(), shape.memory.0].map(|amount| amount as i64)
-}
-
-/// What is free on one node. Amounts run negative where a claim overlaps an attempt that is leaving.
+/// The free resources of one node. An amount is negative where a claim overlaps an attempt that is stopping.
 #[derive(Debug, Clone)]
 pub struct FreeResources {
-    /// Thousandths of each device.
+    /// The free thousandths of each device.
     devices: Vec<i64>,
-    /// Devices from this index on are not there.
+    /// The number of devices that the node really has, which may be fewer than the topology states.
     usable: usize,
     cpus: i64,
     memory: i64,
@@ -62,7 +58,7 @@ impl FreeResources {
         self.has_cpus_and_memory(shape) && gpus.iter().all(has_share)
     }
 
-    /// The fullest devices that will do, so that fractions share and whole devices stay whole.
+    /// The fullest devices on which one rank fits. So fractional jobs share devices, and whole devices stay free.
     pub fn choose(&self, shape: Shape) -> Vec<u16> {
         let mut devices: Vec<_> = self.devices_with(shape.gpus.share() as i64).collect();
         devices.sort_unstable();
@@ -73,8 +69,8 @@ impl FreeResources {
         Gpus::from_milli(self.devices_with(0).map(|(free, _)| free.unsigned_abs()).sum())
     }
 
-    pub fn free(&self) -> [i64; 3] {
-        [self.free_gpus().milli() as i64, self.cpus, self.memory]
+    pub fn free(&self) -> Resources<i64> {
+        Resources { gpus: self.free_gpus().milli() as i64, cpus: self.cpus, memory: self.memory }
     }
 
     pub fn whole_gpus(&self) -> usize {
@@ -100,7 +96,7 @@ impl FreeResources {
     }
 }
 
-/// A job has at most one of each on a floor.
+/// The key of an allocation. A job has at most one attempt and one claim in a table.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AllocationId {
     Attempt(JobId),
@@ -117,11 +113,12 @@ impl AllocationId {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AllocationState {
     Running,
-    /// Told to stop. Its room may be claimed, but not used yet.
+    /// The attempt has been told to stop. Another job may claim its GPUs, but cannot use them yet.
     Leaving,
     Claimed,
 }
 
+/// The GPUs, CPUs and memory that an attempt or a claim holds.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Allocation {
     pub shape: Shape,
@@ -177,7 +174,7 @@ impl From<&AttemptOrder> for Allocation {
     }
 }
 
-/// One rank of a tenant.
+/// The part of an allocation that is on one node.
 #[derive(Debug, Clone)]
 pub struct RankAllocation {
     pub id: AllocationId,
@@ -194,13 +191,13 @@ impl RankAllocation {
 #[derive(Debug)]
 pub struct Node {
     pub is_ready: bool,
-    /// Free of every tenant.
+    /// The resources that no allocation holds.
     pub now: FreeResources,
-    /// Free once those leaving have left. Nothing is ever promised beyond this.
+    /// The resources that will be free once the stopping attempts have ended. No claim ever exceeds them.
     pub soon: FreeResources,
-    /// Free of processes, whatever is claimed.
+    /// The resources that no attempt holds, whether or not they are claimed.
     vacant: FreeResources,
-    pub capacity: [i64; 3],
+    pub capacity: Resources<i64>,
     faulty: BTreeSet<u16>,
     pub rack: Option<String>,
     pub ranks: Vec<RankAllocation>,
@@ -211,7 +208,8 @@ impl Node {
         self.now.usable - self.faulty.len()
     }
 
-    fn rooms_used_by(&mut self, state: AllocationState) -> impl Iterator<Item = &mut FreeResources> {
+    /// Those of `now`, `soon` and `vacant` from which an allocation in this state is subtracted.
+    fn views_reduced_by(&mut self, state: AllocationState) -> impl Iterator<Item = &mut FreeResources> {
         let soon = (state != AllocationState::Leaving).then_some(&mut self.soon);
         let vacant = (state != AllocationState::Claimed).then_some(&mut self.vacant);
         [Some(&mut self.now), soon, vacant].into_iter().flatten()
@@ -223,12 +221,13 @@ pub struct AllocationTable {
     empty_node: FreeResources,
     nodes: BTreeMap<NodeName, Node>,
     allocations: BTreeMap<AllocationId, Arc<Allocation>>,
-    /// How many changes there have been, and to which nodes the latest were.
+    /// The number of changes so far.
     revision: usize,
+    /// The nodes of the latest changes, newest first.
     changed: VecDeque<NodeName>,
-    /// Counted at most once between changes.
+    /// The cached result of [`Self::idle`].
     idle: OnceCell<Gpus>,
-    /// Earliest first.
+    /// The cluster's cordons, earliest first.
     pub cordons: Vec<Cordon>,
 }
 
@@ -260,7 +259,7 @@ impl AllocationTable {
         self.nodes.iter().filter(|(_, node)| node.is_ready)
     }
 
-    /// The GPUs of ready nodes that are promised to nobody.
+    /// The GPUs of ready nodes that no running attempt or claim holds.
     pub fn idle(&self) -> Gpus {
         *self.idle.get_or_init(|| self.ready_nodes().map(|(_, node)| node.soon.free_gpus()).sum())
     }
@@ -269,7 +268,8 @@ impl AllocationTable {
         self.revision
     }
 
-    /// `None` if it is no longer known, or is more than all the nodes.
+    /// The nodes that have changed since `revision`. `None` if the log does not go back that far, or if checking every
+    /// node would be quicker.
     pub fn changed_since(&self, revision: usize) -> Option<impl Iterator<Item = &NodeName>> {
         let changes = self.revision - revision;
         (changes <= self.changed.len().min(self.nodes.len())).then(|| self.changed.range(..changes))
@@ -283,17 +283,28 @@ impl AllocationTable {
         self.allocations.iter().map(|(id, allocation)| (id, allocation.as_ref()))
     }
 
+    /// The job of each allocation.
+    pub fn jobs(&self) -> impl Iterator<Item = &JobId> {
+        self.allocations.keys().map(AllocationId::job)
+    }
+
     pub fn nodes_that_fit(&self, shape: Shape) -> impl Iterator<Item = &NodeName> {
         self.ready_nodes().filter(move |(_, node)| node.soon.fits(shape)).map(|(name, _)| name)
     }
 
-    /// The closure that is in force on the node, or else its next.
+    /// The cordon that is in force on the node, or else the next one.
     pub fn cordon_of(&self, node: &NodeName) -> Option<&Cordon> {
         self.cordons.iter().find(|cordon| cordon.node.as_ref().is_none_or(|only| only == node))
     }
 
+    /// Whether a job that starts now can `run` on the node before a cordon begins.
     pub fn is_open(&self, node: &NodeName, now: Timestamp, run: Duration) -> bool {
         self.cordon_of(node).is_none_or(|cordon| !cordon.is_in_the_way(now, run))
+    }
+
+    /// The ready nodes on which a job that starts now can `run`.
+    pub fn open_nodes(&self, now: Timestamp, run: Duration) -> impl Iterator<Item = &Node> {
+        self.ready_nodes().filter(move |(name, _)| self.is_open(name, now, run)).map(|(_, node)| node)
     }
 
     pub fn closed_to(&self, now: Timestamp, run: Duration) -> BTreeSet<NodeName> {
@@ -303,10 +314,11 @@ impl AllocationTable {
         self.nodes.keys().filter(|node| !self.is_open(node, now, run)).cloned().collect()
     }
 
+    /// Takes resources without making an allocation. Only the benchmark of the packer uses it.
     pub fn take_permanently(&mut self, shape: Shape, slot: &Slot) {
         self.node_mut(&slot.node)
-            .rooms_used_by(AllocationState::Running)
-            .for_each(|room| room.take(shape, &slot.gpus));
+            .views_reduced_by(AllocationState::Running)
+            .for_each(|free| free.take(shape, &slot.gpus));
     }
 
     pub fn open(&mut self, name: &NodeName, hardware: &Hardware) {
@@ -316,25 +328,26 @@ impl AllocationTable {
         let faulty: BTreeSet<_> =
             hardware.faults.iter().map(|fault| fault.gpu).filter(|gpu| usize::from(*gpu) < usable).collect();
         let node = self.node_mut(name);
-        for room in [&mut node.now, &mut node.soon, &mut node.vacant] {
-            room.usable = usable;
-            node.faulty.iter().for_each(|gpu| room.devices[usize::from(*gpu)] += OUT_OF_ORDER);
-            faulty.iter().for_each(|gpu| room.devices[usize::from(*gpu)] -= OUT_OF_ORDER);
-            room.cpus += cpus - node.capacity[1];
-            room.memory += memory - node.capacity[2];
+        for free in [&mut node.now, &mut node.soon, &mut node.vacant] {
+            free.usable = usable;
+            node.faulty.iter().for_each(|gpu| free.devices[usize::from(*gpu)] += OUT_OF_ORDER);
+            faulty.iter().for_each(|gpu| free.devices[usize::from(*gpu)] -= OUT_OF_ORDER);
+            free.cpus += cpus - node.capacity.cpus;
+            free.memory += memory - node.capacity.memory;
         }
         node.faulty = faulty;
-        (node.is_ready, node.capacity, node.rack) =
-            (true, [node.gpus() as i64 * WHOLE, cpus, memory], hardware.rack.clone());
+        node.is_ready = true;
+        node.capacity = Resources { gpus: node.gpus() as i64 * WHOLE, cpus, memory };
+        node.rack = hardware.rack.clone();
     }
 
-    /// Nothing new lands on the node. Its tenants stay until they are removed.
+    /// Stops new work from being placed on the node. Its allocations stay until they are removed.
     pub fn close(&mut self, name: &NodeName) {
         self.node_mut(name).is_ready = false;
         self.forget_if_unused(name);
     }
 
-    /// Returns whether anything changed.
+    /// Adds or replaces an allocation, and returns whether that changed anything.
     pub fn put(&mut self, id: AllocationId, allocation: Allocation) -> bool {
         if self.allocation(&id) == Some(&allocation) {
             return false;
@@ -343,7 +356,7 @@ impl AllocationTable {
         let allocation = Arc::new(allocation);
         for (rank, slot) in allocation.slots.iter().enumerate() {
             let node = self.node_mut(&slot.node);
-            node.rooms_used_by(allocation.state).for_each(|room| room.take(allocation.shape, &slot.gpus));
+            node.views_reduced_by(allocation.state).for_each(|free| free.take(allocation.shape, &slot.gpus));
             node.ranks.push(RankAllocation { id: id.clone(), rank, allocation: allocation.clone() });
         }
         self.allocations.insert(id, allocation);
@@ -354,8 +367,8 @@ impl AllocationTable {
         let allocation = self.allocations.remove(id)?;
         for slot in allocation.slots.iter() {
             let node = self.node_mut(&slot.node);
-            node.rooms_used_by(allocation.state)
-                .for_each(|room| room.give_back(allocation.shape, &slot.gpus));
+            node.views_reduced_by(allocation.state)
+                .for_each(|free| free.give_back(allocation.shape, &slot.gpus));
             node.ranks.retain(|other| other.id != *id);
             self.forget_if_unused(&slot.node);
         }
@@ -368,7 +381,7 @@ impl AllocationTable {
         }
     }
 
-    /// Whether `slots` are a whole, well-formed placement of `shape` in room that nobody is promised.
+    /// Whether `slots` are a whole, well-formed placement of `shape` on resources that can be claimed.
     pub fn can_claim(&self, shape: Shape, slots: &[Slot]) -> bool {
         let is_free = |slot: &Slot| {
             let node = self.nodes.get(&slot.node).filter(|node| node.is_ready);
@@ -392,13 +405,13 @@ impl AllocationTable {
         self.changed.truncate(CHANGES_KEPT - 1);
         self.changed.push_front(name.clone());
 
-        let room = || self.empty_node.clone();
+        let empty = || self.empty_node.clone();
         let node = || Node {
             is_ready: false,
-            now: room(),
-            soon: room(),
-            vacant: room(),
-            capacity: room().free(),
+            now: empty(),
+            soon: empty(),
+            vacant: empty(),
+            capacity: empty().free(),
             faulty: BTreeSet::new(),
             rack: None,
             ranks: Vec::new(),

@@ -8,10 +8,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sunward_domain::{NodeName, Shape, Slot, topology};
+use sunward_domain::{NodeName, Resources, Shape, Slot, topology};
 use sunward_protocol::agent::Hardware;
 
-use crate::allocation::{AllocationTable, FreeResources, Node, WHOLE, amount_of};
+use crate::allocation::{AllocationTable, FreeResources, Node, WHOLE};
 
 /// The job count at which all counts of a [`WorkloadProfile`] are halved, so that recent jobs weigh more.
 const HALVE_AT_JOBS: f64 = 20_000.0;
@@ -22,12 +22,12 @@ pub(super) struct WorkloadProfile {
     /// Entry `n` is the number of jobs that needed more than `n` thousandths of a single GPU.
     jobs_needing_more: Vec<f64>,
     /// The sums of the GPUs, CPUs and memory that the jobs needed per rank.
-    totals: [f64; 3],
+    totals: Resources<f64>,
 }
 
 impl Default for WorkloadProfile {
     fn default() -> Self {
-        Self { jobs: 0.0, jobs_needing_more: vec![0.0; WHOLE as usize + 1], totals: [0.0; 3] }
+        Self { jobs: 0.0, jobs_needing_more: vec![0.0; WHOLE as usize + 1], totals: Resources::default() }
     }
 }
 
@@ -37,12 +37,11 @@ impl WorkloadProfile {
         for jobs in &mut self.jobs_needing_more[..shape.gpus.share() as usize] {
             *jobs += 1.0;
         }
-        for (total, amount) in self.totals.iter_mut().zip(amount_of(shape)) {
-            *total += amount as f64;
-        }
+        self.totals += shape.per_rank().as_f64();
         if self.jobs >= HALVE_AT_JOBS {
             self.jobs /= 2.0;
-            for count in self.jobs_needing_more.iter_mut().chain(&mut self.totals) {
+            self.totals = self.totals * 0.5;
+            for count in &mut self.jobs_needing_more {
                 *count /= 2.0;
             }
         }
@@ -56,19 +55,20 @@ impl WorkloadProfile {
 
     /// The thousandths of a node's free GPUs that are stranded, because the node's free CPU or memory would
     /// run out first. Jobs are assumed to need CPU and memory per GPU in the observed proportions.
-    fn stranded_gpus(&self, free: [i64; 3]) -> f64 {
-        let limits = [1, 2].into_iter().filter(|resource| self.totals[*resource] > 0.0);
-        let usable_gpus =
-            limits.map(|resource| free[resource] as f64 * self.totals[0] / self.totals[resource]);
-        (free[0] as f64 - usable_gpus.fold(f64::INFINITY, f64::min)).max(0.0)
+    fn stranded_gpus(&self, free: Resources<i64>) -> f64 {
+        let others = [(free.cpus, self.totals.cpus), (free.memory, self.totals.memory)].into_iter();
+        let usable = others
+            .filter(|(_, asked)| *asked > 0.0)
+            .map(|(free, asked)| free as f64 * self.totals.gpus / asked);
+        (free.gpus as f64 - usable.fold(f64::INFINITY, f64::min)).max(0.0)
     }
 
     /// The waste that one rank adds to a node, in millionths of a GPU. If the rank needs only a fraction of a
     /// GPU, the index of the best GPU for it is returned too.
     fn added_waste(&self, resources: &FreeResources, shape: Shape) -> (i64, Option<u16>) {
         let before = resources.free();
-        let needed = amount_of(shape);
-        let after = std::array::from_fn(|resource| before[resource] - needed[resource]);
+        let needed = shape.per_rank();
+        let after = before - needed;
         let stranded = to_millionths(self.stranded_gpus(after) - self.stranded_gpus(before));
 
         let share = shape.gpus.share() as i64;
@@ -135,7 +135,7 @@ pub(super) fn pack<'a>(
             let must_wait = !node.now.fits(shape);
             let resources = if must_wait { &node.soon } else { &node.now };
             let (added_waste, device) = workload.added_waste(resources, shape);
-            let score = Score { must_wait, added_waste, free_gpus: node.soon.free()[0] };
+            let score = Score { must_wait, added_waste, free_gpus: node.soon.free().gpus };
             ScoredNode { score, name, node, device }
         })
         .collect();

@@ -229,6 +229,18 @@ impl World {
         self.out.ledger
     }
 
+    /// Checks that the parts of each region agree with each other, which takes time in proportion to the jobs.
+    ///
+    /// # Panics
+    /// If they do not.
+    pub fn check_invariants(&self) {
+        for region in &self.topology.regions {
+            if let Some(Actor::Region(machine, _)) = self.hosts.get(&Address::Region(region.name.clone())) {
+                machine.check_invariants();
+            }
+        }
+    }
+
     /// The content of the region's state database.
     pub fn stored(&self, region: &RegionName) -> &region::Stored {
         match self.hosts.get(&Address::Region(region.clone())) {

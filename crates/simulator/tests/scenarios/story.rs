@@ -218,6 +218,7 @@ impl Story {
     /// Advances virtual time.
     pub fn pass(&mut self, duration: &str) {
         self.world.run_for(time(duration));
+        self.world.check_invariants();
     }
 
     pub fn ask(&mut self, id: &JobId, request: impl Fn() -> Request) -> Result<Response, ApiError> {

@@ -1,0 +1,10 @@
+//! Serves requests. `submit`, `changes` and `operations` change the state. The others take only shared references.
+
+pub mod changes;
+pub mod explain;
+pub mod fleet_status;
+pub mod job_status;
+pub mod operations;
+mod resubmission;
+pub mod routing;
+pub mod submit;

@@ -1,0 +1,93 @@
+//! Leases nodes for the jobs that rent in each cluster, and releases the nodes that stay idle.
+
+use std::collections::BTreeSet;
+
+use sunward_domain::{Duration, NodeName};
+
+use super::billing::BillingController;
+use super::{candidates, leasing};
+use crate::region::env::{ClusterId, Env};
+use crate::region::outbox::Outbox;
+use crate::region::rules::scale_up::RentedCluster;
+use crate::region::state::{Billing, Capacity, Leases, Queue};
+
+pub struct Autoscaler<'a> {
+    pub env: &'a Env,
+    pub out: &'a mut Outbox,
+    pub leases: &'a mut Leases,
+    pub capacity: &'a mut Capacity,
+    pub queue: &'a mut Queue,
+    pub billing: &'a mut Billing,
+}
+
+impl Autoscaler<'_> {
+    pub fn reconcile(&mut self) {
+        for cluster in self.env.clusters() {
+            if self.leases[cluster].take_due_review(self.env.now) {
+                let needed = self.scale_up(cluster);
+                self.scale_down(cluster, &needed);
+                if self.leases[cluster].leasable() > 0 {
+                    self.out.enqueue_all(self.queue.unsupplied());
+                }
+            }
+        }
+    }
+
+    /// Leases what the renters and the warm pool lack. Returns the present nodes that they need.
+    fn scale_up(&mut self, cluster: ClusterId) -> BTreeSet<NodeName> {
+        let env = self.env;
+        let warm_pool = self.leases.warm_pool(env.now).filter(|pool| pool.cluster == cluster);
+        if self.queue.renters(cluster).next().is_none() && warm_pool.is_none() {
+            return BTreeSet::new();
+        }
+        let mut simulation =
+            RentedCluster { env, capacity: self.capacity, leases: self.leases, queue: self.queue, cluster }
+                .simulate(None);
+        for id in simulation.unplaced() {
+            candidates::set_rental(env, self.out, self.queue, self.capacity, id, None);
+        }
+        if let Some(pool) = warm_pool
+            && self.capacity.stays_open(env, cluster, Duration::ZERO)
+        {
+            simulation.keep_empty(pool.nodes);
+            self.leases[cluster].review_by(pool.until);
+        }
+        self.lease(cluster, simulation.nodes_to_lease());
+        simulation.into_needed_nodes()
+    }
+
+    fn lease(&mut self, cluster: ClusterId, count: usize) {
+        let paused_until = self.leases[cluster].paused_until();
+        if count > 0 && self.env.now < paused_until {
+            return self.leases[cluster].review_by(paused_until);
+        }
+        for _ in 0..count {
+            self.billing().before_new_lease();
+            let node = self.env.cluster(cluster).name.node(self.out.next_lease_number());
+            leasing::add(self.env, self.out, self.leases, self.capacity, cluster, node);
+        }
+    }
+
+    fn scale_down(&mut self, cluster: ClusterId, needed: &BTreeSet<NodeName>) {
+        let table = self.capacity.table(cluster);
+        let is_idle = |node: &NodeName| {
+            !needed.contains(node) && table.node(node).is_none_or(|node| node.ranks.is_empty())
+        };
+        for node in self.leases[cluster].take_idle(self.env, is_idle) {
+            leasing::release(self.env, self.out, self.leases, self.capacity, cluster, &node);
+        }
+    }
+
+    /// Takes a lease for a node that the provider has and the region's restored state does not.
+    pub fn adopt(&mut self, cluster: ClusterId, node: NodeName) {
+        if !self.leases[cluster].contains(&node) {
+            self.billing().before_new_lease();
+            leasing::add(self.env, self.out, self.leases, self.capacity, cluster, node);
+        }
+    }
+
+    fn billing(&mut self) -> BillingController<'_> {
+        let Self { env, out, leases, capacity, queue, billing } = self;
+        BillingController { env, leases, queue, out, capacity, billing }
+    }
+}

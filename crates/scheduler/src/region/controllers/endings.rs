@@ -1,0 +1,48 @@
+//! Ends a job, and later removes its record.
+
+use sunward_domain::{Ending, JobId, JobState};
+
+use crate::region::env::Env;
+use crate::region::outbox::Outbox;
+use crate::region::state::{Chargeback, Jobs};
+
+/// How a job is to end. The controller that decides it returns this, and the region applies it immediately.
+pub struct JobEnd {
+    pub state: JobState,
+    pub exit_code: Option<i32>,
+    pub reason: String,
+}
+
+impl JobEnd {
+    /// The end of a job that has no attempt to take an exit code from.
+    pub fn without_running(state: JobState, reason: impl Into<String>) -> Self {
+        Self { state, exit_code: None, reason: reason.into() }
+    }
+}
+
+/// Records the job's end. If some of its files could not be stored, it has not succeeded, whatever its exit code.
+pub fn finish(env: &Env, jobs: &mut Jobs, chargeback: &mut Chargeback, id: &JobId, end: JobEnd) {
+    let JobEnd { mut state, exit_code, mut reason } = end;
+    if let Some(unstored) = &jobs[id].progress.unstored {
+        reason = format!("{reason}, but not all its files could be stored: {unstored}");
+        if state == JobState::Succeeded {
+            state = JobState::Failed;
+        }
+    }
+    jobs.finish(env, id, Ending { at: env.now, state, exit_code, reason });
+    chargeback.count_deadline(env, &jobs[id], state);
+}
+
+/// The jobs to archive now: this one and its tasks, once it has been finished for `jobs.keep_finished`. A job of
+/// another home is never archived here. It is forgotten when that home has its result.
+pub fn due_for_archive(env: &Env, out: &mut Outbox, jobs: &mut Jobs, id: &JobId) -> Vec<JobId> {
+    let Some(ended_at) = jobs.get(id).and_then(|job| Some(job.progress.ending.as_ref()?.at)) else {
+        return Vec::new();
+    };
+    if id.home != env.name {
+        jobs.keep_until_reported(id);
+    } else if id.task.is_none() && out.is_due_else_wait(env, id, ended_at + env.policy.jobs.keep_finished) {
+        return jobs.tasks_of(id).map(|task| task.id.clone()).chain([id.clone()]).collect();
+    }
+    Vec::new()
+}

@@ -1,0 +1,166 @@
+//! The target's side of a handoff: it claims capacity, copies the job's files, and then answers the offer once.
+
+use sunward_domain::{DatasetName, Job, JobId, RegionName};
+use sunward_protocol::agent::{PeerEntry, PeerKey, Prepare, Reply};
+
+use super::candidates;
+use crate::region::env::Env;
+use crate::region::interface::{CopyFiles, Receipt, Record, Task};
+use crate::region::outbox::Outbox;
+use crate::region::state::{Billing, Capacity, Datasets, Inbound, Incoming, Jobs, Ownership, Peers, Queue};
+
+pub struct InboundController<'a> {
+    pub env: &'a Env,
+    pub out: &'a mut Outbox,
+    pub inbound: &'a mut Inbound,
+    pub peers: &'a mut Peers,
+    pub queue: &'a mut Queue,
+    pub capacity: &'a mut Capacity,
+    pub billing: &'a mut Billing,
+}
+
+impl InboundController<'_> {
+    /// Handles a holder's request to prepare for a job. A new ticket starts the preparation again.
+    pub fn on_prepare(&mut self, from: &RegionName, prepare: Prepare) {
+        let id = prepare.job.clone();
+        match self.inbound.get_mut(&id) {
+            Some(known) if known.holder() == from && known.prepare().ticket == prepare.ticket => {
+                known.update(self.env.now, prepare)
+            }
+            _ => {
+                self.cancel(&id);
+                candidates::withdraw(self.env, self.queue, self.capacity, &id);
+                self.inbound.insert(Incoming::new(self.env, from.clone(), prepare));
+            }
+        }
+        self.out.enqueue(&id);
+    }
+
+    /// Refuses the job if it cannot be placed in time, and otherwise starts its copies. Returns the datasets that it
+    /// needs, if it has not been refused.
+    pub fn reconcile(&mut self, id: &JobId) -> Vec<DatasetName> {
+        let Some(incoming) = self.inbound.get_mut(id).filter(|incoming| !incoming.is_refused()) else {
+            return Vec::new();
+        };
+        let is_unschedulable = self.queue.is_unschedulable(id);
+        if self.out.is_due_else_wait(self.env, id, incoming.expires_at()) {
+            incoming
+                .refuse(if is_unschedulable { "it had no room" } else { "it was not ready in time" }.into());
+            return Vec::new();
+        }
+        // The capacity that the planner saw has gone. A move that a user asked for waits for capacity instead.
+        if is_unschedulable && incoming.prepare().cluster.is_some() {
+            incoming.refuse("the room had gone".into());
+            return Vec::new();
+        }
+        // Egress costs money, so nothing is copied until the job has a claim or nodes are being leased for it.
+        let has_capacity = self.capacity.claim_of(id).is_some()
+            || self.queue.get(id).is_some_and(|entry| entry.renting_in.is_some());
+        if has_capacity || !incoming.prepare().hold_room {
+            for (files, from) in incoming.take_unrequested() {
+                let Prepare { request, timeout, .. } = incoming.prepare();
+                let egress = self.env.topology.transfer(&from, &self.env.name, files.bytes).cost;
+                self.billing.charge_egress(self.env, Some(request.account.clone()), egress);
+                let team = request.account.team.clone();
+                self.out.start(Task::Copy(CopyFiles {
+                    job: id.clone(),
+                    team,
+                    from,
+                    files,
+                    timeout: *timeout,
+                }));
+            }
+        }
+        incoming.prepare().request.needs.datasets.clone()
+    }
+
+    /// Stops preparing for a job.
+    pub fn cancel(&mut self, id: &JobId) {
+        let Some(incoming) = self.inbound.remove(id) else { return };
+        self.peers.withdraw(incoming.holder(), PeerKey::Reply(id.clone()));
+        if incoming.is_copying() {
+            self.out.start(Task::DropCopies(id.clone()));
+        }
+        self.out.enqueue(id);
+    }
+
+    /// Stops preparing for a job, if it was `from` that asked.
+    pub fn cancel_from(&mut self, from: &RegionName, id: &JobId) {
+        if self.inbound.get(id).is_some_and(|incoming| incoming.holder() == from) {
+            self.cancel(id);
+        }
+    }
+
+    /// Stores the answer to an offer, and sends it.
+    pub fn answer(&mut self, receipt: Receipt) {
+        self.out.store(Record::Receipt(receipt.clone()));
+        self.load_answer(receipt);
+    }
+
+    /// Sends an answer that is already stored.
+    pub fn load_answer(&mut self, receipt: Receipt) {
+        let reply = Reply::Answer { epoch: receipt.epoch, accepted: receipt.accepted };
+        self.peers.publish(&receipt.from, PeerEntry::Reply { job: receipt.job.clone(), reply });
+        self.inbound.add_receipt(receipt);
+    }
+
+    /// Deletes the answers to offers that `peer` has withdrawn. A sender withdraws an offer only after it has stored
+    /// the answer, so it can never ask again.
+    pub fn drop_read_answers(&mut self, peer: &RegionName) {
+        if !self.peers.link(peer).is_synced() {
+            return;
+        }
+        let is_offered = |receipt: &Receipt| {
+            let offer = self.peers.row(peer, &PeerKey::Handoff(receipt.job.clone()));
+            matches!(offer, Some(PeerEntry::Offer(job)) if job.progress.epoch == receipt.epoch)
+        };
+        for Receipt { from, job, .. } in
+            self.inbound.take_receipts(|receipt| receipt.from == *peer && !is_offered(receipt))
+        {
+            self.peers.withdraw(peer, PeerKey::Reply(job.clone()));
+            self.out.store(Record::ForgetReceipt(from, job));
+        }
+    }
+}
+
+/// Tells the holder how far the preparation for its job has come.
+pub fn publish_progress(
+    env: &Env,
+    peers: &mut Peers,
+    capacity: &Capacity,
+    datasets: &Datasets,
+    incoming: &Incoming,
+) {
+    let Prepare { job, ticket, request, checkpoint, hold_room, .. } = incoming.prepare();
+    let is_ready = incoming.has_copied(*checkpoint)
+        && datasets.has_all(env, &request.needs.datasets)
+        && (!hold_room || capacity.has_vacant_claim(job));
+    match incoming.preparation(is_ready) {
+        Some(state) => {
+            let reply = Reply::Preparation { ticket: *ticket, state };
+            peers.publish(incoming.holder(), PeerEntry::Reply { job: job.clone(), reply });
+        }
+        None => peers.withdraw(incoming.holder(), PeerKey::Reply(job.clone())),
+    }
+}
+
+/// Whether to accept an offer: its files are here, it is newer than any known copy, and no ownership sync forbids it.
+pub fn accepts(
+    env: &Env,
+    jobs: &Jobs,
+    inbound: &Inbound,
+    ownership: &Ownership,
+    from: &RegionName,
+    job: &Job,
+) -> bool {
+    let Job { id, progress, .. } = job;
+    let is_prepared = inbound.get(id).is_some_and(|incoming| {
+        incoming.holder() == from
+            && !incoming.is_refused()
+            && incoming.has_copied(progress.checkpoint.map(|checkpoint| checkpoint.files))
+    });
+    let is_newer = jobs.get(id).is_none_or(|known| known.progress.epoch < progress.epoch);
+    let is_allowed =
+        progress.sync_number == ownership.of(&id.home).number && ownership.why_no_handoff(id, from).is_none();
+    is_prepared && is_newer && is_allowed && progress.holder == env.name
+}

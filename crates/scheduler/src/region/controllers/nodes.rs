@@ -1,0 +1,116 @@
+//! Handles a cluster's reports of its nodes and their ranks, and stops the work on a node that has gone or is failing.
+
+use sunward_domain::reason::Stop;
+use sunward_domain::{JobId, NodeName};
+use sunward_protocol::agent::{Hardware, NodeState, RankStatus};
+
+use super::leasing;
+use crate::allocation::{AllocationId, RankAllocation};
+use crate::region::env::{ClusterId, Env};
+use crate::region::outbox::Outbox;
+use crate::region::state::{Attempts, Capacity, Jobs, Leases};
+
+pub struct NodeController<'a> {
+    pub env: &'a Env,
+    pub out: &'a mut Outbox,
+    pub jobs: &'a mut Jobs,
+    pub attempts: &'a mut Attempts,
+    pub capacity: &'a mut Capacity,
+    pub leases: &'a mut Leases,
+}
+
+impl NodeController<'_> {
+    pub fn on_rank(&mut self, status: RankStatus) {
+        let id = status.attempt.job.clone();
+        if self.jobs.is_live(&status.attempt)
+            && self.attempts.get_mut(&id).is_some_and(|live| live.on_status(status, self.env.now))
+        {
+            self.out.enqueue(&id);
+        }
+    }
+
+    pub fn on_node(&mut self, cluster: ClusterId, node: &NodeName, state: NodeState) {
+        self.leases[cluster].review_by(self.env.now);
+        match state {
+            NodeState::Ready(hardware) if hardware.has_notice => self.on_notice(cluster, node),
+            NodeState::Ready(hardware) => {
+                if self.leases[cluster].on_ready(node) {
+                    self.capacity.open_node(cluster, node, &hardware);
+                }
+                self.evacuate_bad_gpus(cluster, node, &hardware);
+            }
+            NodeState::Silent => {
+                self.lose_node(cluster, node, &Stop::NodeLost { node: node.clone() });
+                leasing::release(self.env, self.out, self.leases, self.capacity, cluster, node);
+            }
+            NodeState::Gone => {
+                self.lose_node(cluster, node, &Stop::Reclaimed { node: node.clone() });
+                leasing::end(self.env, self.out, self.leases, self.capacity, cluster, node);
+            }
+        }
+    }
+
+    /// Stops the attempts on GPUs that have disappeared or have a fatal fault, and drops the claims on any faulty GPU.
+    fn evacuate_bad_gpus(&mut self, cluster: ClusterId, node: &NodeName, hardware: &Hardware) {
+        let has_missing_gpu = |rank: &RankAllocation| rank.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
+        self.stop_ranks(cluster, node, has_missing_gpu, &Stop::NodeLost { node: node.clone() });
+        for fault in &hardware.faults {
+            let is_affected = |rank: &RankAllocation| {
+                rank.gpus().contains(&fault.gpu)
+                    && (fault.is_fatal || matches!(rank.id, AllocationId::Claim(_)))
+            };
+            let why = Stop::GpuFault { node: node.clone(), gpu: fault.gpu, why: fault.why.clone() };
+            self.stop_ranks(cluster, node, is_affected, &why);
+        }
+    }
+
+    /// Handles the cloud's notice of a reclaim. The node's jobs save while they can, and its lease is released after.
+    fn on_notice(&mut self, cluster: ClusterId, node: &NodeName) {
+        if self.leases[cluster].on_notice(self.env.now, node) {
+            leasing::count_reclaim(self.out, self.leases, self.capacity, cluster);
+        }
+        self.capacity.close_node(cluster, node);
+        self.stop_ranks(cluster, node, |_| true, &Stop::Notice { node: node.clone() });
+    }
+
+    fn lose_node(&mut self, cluster: ClusterId, node: &NodeName, why: &Stop) {
+        self.capacity.close_node(cluster, node);
+        for (id, rank) in self.evict(cluster, node, |_| true) {
+            if self.attempts.get_mut(&id).is_some_and(|live| live.lose(rank, self.env.now)) {
+                self.jobs.stop_attempt(self.env, self.out, &id, why.clone());
+            }
+        }
+    }
+
+    fn stop_ranks(
+        &mut self,
+        cluster: ClusterId,
+        node: &NodeName,
+        is_affected: impl Fn(&RankAllocation) -> bool,
+        why: &Stop,
+    ) {
+        for (id, _) in self.evict(cluster, node, is_affected) {
+            self.jobs.stop_attempt(self.env, self.out, &id, why.clone());
+        }
+    }
+
+    /// Drops every claim that has an affected rank on the node, and returns the affected ranks of attempts.
+    fn evict(
+        &mut self,
+        cluster: ClusterId,
+        node: &NodeName,
+        is_affected: impl Fn(&RankAllocation) -> bool,
+    ) -> Vec<(JobId, u16)> {
+        let ranks =
+            self.capacity.table(cluster).node(node).map(|node| node.ranks.clone()).unwrap_or_default();
+        let mut running = Vec::new();
+        for RankAllocation { id, rank, .. } in ranks.into_iter().filter(is_affected) {
+            self.out.enqueue(id.job());
+            match id {
+                AllocationId::Attempt(job) => running.push((job, rank as u16)),
+                AllocationId::Claim(job) => self.capacity.drop_claim(self.env, &job),
+            }
+        }
+        running
+    }
+}

@@ -1,0 +1,194 @@
+//! Rebuilds the jobs of a region that has been restored from a backup.
+//!
+//! The region starts, kills and deletes nothing until its peers have sent the jobs that they share with it, and its
+//! clusters have listed what runs and what is leased.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sunward_domain::reason::Note;
+use sunward_domain::{
+    Attempt, AttemptId, Checkpoint, Job, JobId, JobSpec, Outcome, Placement, RegionName, Slot,
+};
+use sunward_protocol::agent::{ClusterFact, PeerEntry, RunOrder};
+
+use super::federation::FederationController;
+use crate::region::env::{ClusterId, Env};
+use crate::region::rules::stops::PERMIT_MARGIN;
+use crate::region::state::{Capacity, Estimates, Jobs, Ownership};
+
+pub struct RecoveryController<'a> {
+    pub capacity: &'a Capacity,
+    pub estimates: &'a mut Estimates,
+    pub federation: FederationController<'a>,
+}
+
+/// An attempt that the clusters' inventories show to be running.
+struct FoundAttempt {
+    cluster: ClusterId,
+    run: RunOrder,
+    slots: Vec<Slot>,
+}
+
+impl RecoveryController<'_> {
+    /// Handles a peer's copy of a job of this home. Returns true if it shows that the job has ended since the backup.
+    /// The copies of other homes' jobs are read only when the recovery ends.
+    pub fn on_resync(&mut self, from: &RegionName, mut job: Job) -> bool {
+        let FederationController { env, jobs, ownership, .. } = &self.federation;
+        let known = jobs.get(&job.id).map(|known| &known.progress);
+        let is_newer = known
+            .is_none_or(|known| (known.epoch, known.revision) < (job.progress.epoch, job.progress.revision));
+        if !is_newer || job.id.home != env.name || !ownership.is_recovering() || ownership.is_lost(from) {
+            return false;
+        }
+        job.progress.cancelled |= known.is_some_and(|known| known.cancelled);
+        let has_just_ended =
+            job.progress.ending.is_some() && known.is_none_or(|known| known.ending.is_none());
+        self.put(job);
+        has_just_ended
+    }
+
+    fn put(&mut self, job: Job) {
+        let id = job.id.clone();
+        self.estimates.learn_from(&job);
+        self.federation.jobs.put(&self.federation.env.policy, job, None);
+        self.federation.publish(&id);
+        self.federation.out.enqueue(&id);
+    }
+
+    /// Adds all that the peers and clusters have reported. Returns the jobs that were found running.
+    pub fn rebuild(&mut self) -> BTreeSet<JobId> {
+        self.jobs_of_other_homes().into_iter().for_each(|job| self.put(job));
+        let adopted = self.found_attempts().into_iter().filter_map(|found| self.adopt(found)).collect();
+        self.rebuild_arrays();
+        adopted
+    }
+
+    /// The jobs that, by their homes' records, this region holds.
+    fn jobs_of_other_homes(&self) -> Vec<Job> {
+        let FederationController { env, peers, ownership, .. } = &self.federation;
+        let homes = peers
+            .links()
+            .filter(|(home, _)| !ownership.is_lost(home) && !ownership.of(home).lost.contains(&env.name));
+        let rows = homes.flat_map(|(home, link)| link.mirrored_rows().map(move |row| (home, row)));
+        let jobs = rows.filter_map(|(home, row)| match row {
+            PeerEntry::JobResync(job) if job.id.home == *home => Some(Job::clone(job)),
+            _ => None,
+        });
+        let with_cancel = |mut job: Job| {
+            job.progress.cancelled |= peers.home_cancels(&job.id);
+            job
+        };
+        jobs.map(with_cancel).collect()
+    }
+
+    /// The newest attempt of each job, if all its ranks were found.
+    fn found_attempts(&self) -> Vec<FoundAttempt> {
+        let mut attempts = BTreeMap::new();
+        for cluster in self.federation.env.clusters() {
+            // The rows of an attempt are in the order of its ranks.
+            for row in self.capacity.link(cluster).mirrored_rows() {
+                let ClusterFact::Found { node, order } = row else { continue };
+                let new = || FoundAttempt { cluster, run: order.run.clone(), slots: Vec::new() };
+                let found = attempts.entry(&order.run.attempt).or_insert_with(new);
+                found.slots.push(Slot { node: node.clone(), gpus: order.gpus.clone() });
+            }
+        }
+        let newest: BTreeMap<_, _> =
+            attempts.into_iter().map(|(attempt, found)| (&attempt.job, found)).collect();
+        newest.into_values().filter(|found| found.slots.len() == usize::from(found.run.shape.nodes)).collect()
+    }
+
+    /// Makes a found attempt its job's live one, unless the job's record is newer. Returns the job's id if it is live.
+    fn adopt(&mut self, found: FoundAttempt) -> Option<JobId> {
+        let FederationController { env, jobs, .. } = &self.federation;
+        let env = *env;
+        let AttemptId { job: id, number, placed_at } = found.run.attempt.clone();
+        let mut job = match jobs.get(&id) {
+            Some(_) if jobs.is_live(&found.run.attempt) => return Some(id),
+            Some(job)
+                if jobs.holds(&id)
+                    && job.progress.ending.is_none()
+                    && job.progress.attempts_made() < number =>
+            {
+                job.clone()
+            }
+            None if id.home == env.name => Job::new(
+                id.clone(),
+                found.run.owner.clone(),
+                JobSpec::clone(&found.run.spec),
+                &env.policy,
+                placed_at,
+            ),
+            _ => return None,
+        };
+        add_found_attempt(env, &mut job, found);
+        self.put(job);
+        self.federation.jobs.note(env, self.federation.out, &id, Note::Adopted { attempt: number });
+        Some(id)
+    }
+
+    /// Recreates each array that was submitted after the backup, from any one of its tasks, which has the whole spec.
+    fn rebuild_arrays(&mut self) {
+        let FederationController { env, jobs, .. } = &self.federation;
+        let env = *env;
+        let is_orphan = |task: &&Job| {
+            task.id.home == env.name && task.id.task.is_some() && jobs.get(&task.id.with_task(None)).is_none()
+        };
+        let arrays: BTreeMap<_, _> =
+            jobs.iter().filter(is_orphan).map(|task| (task.id.with_task(None), task.clone())).collect();
+        for (id, Job { owner, spec, terms, .. }) in arrays {
+            let mut array =
+                Job { terms, ..Job::new(id, owner, JobSpec::clone(&spec), &env.policy, terms.submitted_at) };
+            array.progress.is_held = false;
+            array.progress.awaits.clear();
+            for task in spec.array.iter().flat_map(|tasks| tasks.indices()).map(|index| array.task(index)) {
+                if self.federation.jobs.get(&task.id).is_none() {
+                    self.put(task);
+                }
+            }
+            self.put(array);
+        }
+    }
+}
+
+fn add_found_attempt(env: &Env, job: &mut Job, FoundAttempt { cluster, run, slots }: FoundAttempt) {
+    let AttemptId { number, placed_at, .. } = run.attempt;
+    let progress = &mut job.progress;
+    progress.end_live_attempt(Outcome::Lost, placed_at);
+    // The work that a later checkpoint holds is not known, so the job may get more time than its limit, never less.
+    let kept = progress.kept();
+    progress.checkpoint =
+        run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at, noticed_bytes: None });
+    progress.continues = run.continues.map(Box::new);
+    progress.is_held = false;
+    progress.is_throttled = false;
+    progress.is_recovering_checkpoint = false;
+    progress.awaits.clear();
+    progress.settled_at = placed_at;
+    let placement = Placement {
+        slots: slots.into(),
+        priority: env.policy.class(job.spec.class).priority,
+        safe_from: Vec::new(),
+        master_addr: run.master_addr,
+        master_port: run.master_port,
+    };
+    let attempt =
+        Attempt::new(number, env.name.clone(), env.cluster(cluster).name.clone(), placement, placed_at);
+    progress.add_attempt(Attempt {
+        running_since: Some(placed_at),
+        resumed_from: progress.checkpoint,
+        ..attempt
+    });
+}
+
+/// Delays an exclusive job that was not found running until any permit has lapsed, since a rank may still run on a
+/// silent node. If a region is lost, the job may run there indefinitely, so it is also put on hold for a person.
+pub fn fence_exclusive_job(env: &Env, jobs: &mut Jobs, ownership: &Ownership, id: &JobId) {
+    if let Some(permit) = jobs[id].terms.permit
+        && jobs[id].progress.ending.is_none()
+    {
+        let progress = jobs.edit(env, id);
+        progress.not_before = progress.not_before.max(Some(env.now + permit * PERMIT_MARGIN));
+        progress.is_held |= !ownership.own().lost.is_empty();
+    }
+}

@@ -1,0 +1,145 @@
+//! The region's configuration and the current time. Every other part only reads them.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use sunward_domain::demand::DemandClock;
+use sunward_domain::{
+    ClusterName, Duration, Job, Needs, Policy, RegionName, Resources, Timestamp, Topology, topology,
+};
+
+/// The position of a cluster among its region's clusters in the topology.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClusterId(usize);
+
+/// One value for each of the region's clusters.
+pub struct PerCluster<T>(Vec<T>);
+
+impl<T> PerCluster<T> {
+    pub fn new(env: &Env, make: impl FnMut(&topology::Cluster) -> T) -> Self {
+        Self(env.spec().clusters.iter().map(make).collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ClusterId, &T)> {
+        self.0.iter().enumerate().map(|(index, value)| (ClusterId(index), value))
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter()
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.iter_mut()
+    }
+}
+
+impl<T> Index<ClusterId> for PerCluster<T> {
+    type Output = T;
+
+    fn index(&self, cluster: ClusterId) -> &T {
+        &self.0[cluster.0]
+    }
+}
+
+impl<T> IndexMut<ClusterId> for PerCluster<T> {
+    fn index_mut(&mut self, cluster: ClusterId) -> &mut T {
+        &mut self.0[cluster.0]
+    }
+}
+
+pub struct Env {
+    pub name: RegionName,
+    pub topology: Arc<Topology>,
+    pub policy: Arc<Policy>,
+    /// The time of the input that is being handled.
+    pub now: Timestamp,
+    /// Converts time into the planner's hours. It follows the policy that the region started with.
+    pub clock: DemandClock,
+    /// The thousandths of a GPU that one unit of each resource counts as in fair share.
+    pub gpu_equivalents: Resources<f64>,
+    /// The region's position in `topology.regions`.
+    index: usize,
+}
+
+impl Env {
+    /// # Panics
+    /// If `topology` has no region `name`.
+    pub fn new(name: RegionName, topology: Arc<Topology>, policy: Arc<Policy>, now: Timestamp) -> Self {
+        let index = topology.regions.iter().position(|region| region.name == name);
+        let index = index.expect("the region is in its topology");
+        let gpu_equivalents = Resources {
+            gpus: 1.0,
+            cpus: gpus_per_unit(&topology, |cluster| Some(cluster.cpus_per_node?.milli())),
+            memory: gpus_per_unit(&topology, |cluster| Some(cluster.memory_per_node?.0)),
+        };
+        Self {
+            name,
+            topology,
+            clock: DemandClock { hour: policy.planner.hour },
+            policy,
+            now,
+            gpu_equivalents,
+            index,
+        }
+    }
+
+    /// This region's entry in the topology.
+    pub fn spec(&self) -> &topology::Region {
+        &self.topology.regions[self.index]
+    }
+
+    /// Whether `region` is another region of the fleet.
+    pub fn is_peer(&self, region: &RegionName) -> bool {
+        *region != self.name && self.topology.region(region).is_some()
+    }
+
+    pub fn cluster(&self, cluster: ClusterId) -> &topology::Cluster {
+        &self.spec().clusters[cluster.0]
+    }
+
+    pub fn clusters(&self) -> impl Iterator<Item = ClusterId> + use<> {
+        (0..self.spec().clusters.len()).map(ClusterId)
+    }
+
+    pub fn cluster_named(&self, name: &ClusterName) -> Option<ClusterId> {
+        self.clusters().find(|cluster| self.cluster(*cluster).name == *name)
+    }
+
+    /// Whether the cluster's nodes are leased from a provider. The others are paid for, whether used or not.
+    pub fn is_rented(&self, cluster: ClusterId) -> bool {
+        self.cluster(cluster).purchase.is_rented()
+    }
+
+    /// The clusters whose hardware could run a job with these needs.
+    pub fn clusters_for(&self, needs: &Needs) -> impl Iterator<Item = ClusterId> {
+        self.clusters().filter(|cluster| needs.check_cluster(self.cluster(*cluster)).is_ok())
+    }
+
+    /// The longest time that a new node takes to boot, among the clusters that could run the job.
+    pub fn longest_boot(&self, needs: &Needs) -> Duration {
+        self.clusters_for(needs).map(|cluster| self.cluster(cluster).boot()).max().unwrap_or_default()
+    }
+
+    /// The cluster of the job's live attempt, if that is one of this region's.
+    pub fn cluster_running(&self, job: &Job) -> Option<ClusterId> {
+        self.cluster_named(&job.progress.live()?.cluster)
+    }
+
+    /// Whether the job's class restarts it whenever it ends.
+    pub fn is_service(&self, job: &Job) -> bool {
+        self.policy.class(job.spec.class).restarts
+    }
+}
+
+/// The thousandths of a GPU that come with one unit of a resource, over the shared clusters that state it.
+fn gpus_per_unit(topology: &Topology, per_node: fn(&topology::Cluster) -> Option<u64>) -> f64 {
+    let mut gpus = 0.0;
+    let mut units = 0.0;
+    for (_, cluster) in topology.clusters().filter(|(_, cluster)| cluster.is_shared_out()) {
+        if let Some(amount) = per_node(cluster) {
+            gpus += f64::from(cluster.gpus_per_node) * 1000.0 * f64::from(cluster.nodes);
+            units += amount as f64 * f64::from(cluster.nodes);
+        }
+    }
+    if units > 0.0 { gpus / units } else { 0.0 }
+}

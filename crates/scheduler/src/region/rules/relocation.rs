@@ -1,0 +1,86 @@
+//! When a job leaves for another region without the planner, and what the target is asked to prepare.
+
+use sunward_domain::reason::WhyMove;
+use sunward_domain::{
+    ClusterName, Duration, Job, RegionName, SchedulingRequest, Timestamp, Urgency, topology,
+};
+use sunward_protocol::agent::Prepare;
+
+use crate::region::env::Env;
+use crate::region::state::{Datasets, Outbound};
+
+/// The target of a handoff, and the reason for it.
+pub struct Destination {
+    pub region: RegionName,
+    /// The cluster in which the planner found capacity. Without it, the target chooses.
+    pub cluster: Option<ClusterName>,
+    pub why: WhyMove,
+}
+
+/// What to do for a waiting job that this region cannot run as things are.
+pub enum Relocation {
+    FetchDatasets,
+    HandOff { to: RegionName, not_before: Timestamp },
+}
+
+/// Finds a way to run a waiting job that no cluster here fits, or whose datasets are not here. A job is smaller than
+/// its data, so it tries each region that has the datasets before they are fetched.
+pub fn for_waiting_job(env: &Env, datasets: &Datasets, outbound: &Outbound, job: &Job) -> Option<Relocation> {
+    let needs = job.needs(&env.policy);
+    let can_run =
+        |region: &&topology::Region| needs.obstacles(&env.topology, &job.id.home, region).is_empty();
+    let can_run_here = can_run(&env.spec());
+    if can_run_here && datasets.has_all(env, &needs.datasets) {
+        return None;
+    }
+    let has_replicas = |region: &&topology::Region| {
+        let mut wanted = needs.datasets.iter().filter_map(|name| env.topology.dataset(name));
+        wanted.all(|dataset| dataset.replicas.contains_key(&region.name))
+    };
+    let able = || env.topology.regions.iter().filter(can_run);
+    let must_fetch = !able().any(|region| has_replicas(&region));
+    let targets: Vec<_> = able().filter(|region| must_fetch || has_replicas(region)).collect();
+    let backoff = outbound.backoff(&job.id);
+    if can_run_here && (must_fetch || backoff.failures >= targets.len()) {
+        return Some(Relocation::FetchDatasets);
+    }
+    let target = targets[backoff.failures.checked_rem(targets.len())?];
+    Some(Relocation::HandOff { to: target.name.clone(), not_before: backoff.retry_at })
+}
+
+/// What the target of a handoff is asked to prepare.
+pub fn prepare(env: &Env, job: &Job, request: SchedulingRequest, to: &Destination, ticket: u64) -> Prepare {
+    let is_running = job.progress.live().is_some();
+    let has_inputs = to.region == job.id.home || job.progress.inputs_in.contains(&to.region);
+    // A job that will preempt there can join the queue instead of claiming GPUs now, if it has the time. Its victims
+    // then keep running until its files have arrived.
+    let can_queue = matches!(to.why, WhyMove::Deadline { .. }) && request.urgency < Some(Urgency::Critical);
+    Prepare {
+        job: job.id.clone(),
+        ticket,
+        request: request.into(),
+        is_running,
+        hold_room: (to.cluster.is_some() && !can_queue) || is_running,
+        cluster: to.cluster.clone(),
+        inputs: if has_inputs { None } else { job.spec.inputs() },
+        checkpoint: None,
+        timeout: timeout(env, job, to),
+    }
+}
+
+/// The time that a handoff is given: enough for the target to boot and clear nodes, for the job to save, and for its
+/// files to be copied at half the link's speed.
+fn timeout(env: &Env, job: &Job, to: &Destination) -> Duration {
+    let clusters = env.topology.region(&to.region).into_iter().flat_map(|region| &region.clusters);
+    let boot = clusters.map(topology::Cluster::boot).max().unwrap_or_default();
+    let input_bytes = job.spec.inputs().map_or(0, |files| files.bytes);
+    let mut copying = env.topology.transfer(&job.id.home, &to.region, input_bytes).time;
+    // The planner sends a job only where its datasets already are.
+    if to.cluster.is_none() {
+        let datasets = job.spec.datasets.iter().filter_map(|name| env.topology.dataset(name));
+        copying = datasets
+            .map(|dataset| dataset.source_for(&to.region, &env.topology).1.time)
+            .fold(copying, Duration::max);
+    }
+    env.policy.timing.handoff_timeout + boot + env.policy.jobs.grace + job.terms.grace + copying * 2.0
+}

@@ -1,0 +1,95 @@
+//! What happens to a job after an attempt ends: it finishes, retries, falls back to an older checkpoint, or requeues.
+
+use sunward_domain::reason::{Crashes, Stop};
+use sunward_domain::{Attempt, Duration, JobState, Outcome, Progress, Timestamp};
+
+use crate::region::state::save_on_trial;
+
+/// An attempt that exits within this time has crashed.
+const STEADY_RUN: Duration = Duration::minutes(1);
+const LONGEST_RESTART_PAUSE: Duration = Duration::minutes(5);
+/// The attempts after which a job fails. It ends a job that takes its node down every time.
+const MAX_ATTEMPTS: u32 = 1000;
+
+#[derive(Debug, PartialEq)]
+pub enum AfterAttempt {
+    RunsAgain,
+    /// The job runs again from its previous checkpoint, which uses up no retry.
+    FallsBack,
+    Ends {
+        state: JobState,
+        reason: String,
+    },
+}
+
+/// Decides what follows the attempt that has just ended, and updates the job's counts and checkpoints to match.
+pub fn after_attempt(
+    progress: &mut Progress,
+    is_service: bool,
+    retries: u16,
+    now: Timestamp,
+) -> AfterAttempt {
+    let attempt = progress.attempts.last().expect("an attempt has just ended");
+    let why_stopped = attempt.stop.as_ref().map(Stop::to_string).unwrap_or_default();
+    let (state, reason) = match attempt.outcome.expect("an attempt has just ended") {
+        Outcome::Succeeded | Outcome::Failed | Outcome::Lost if is_service => {
+            delay_restart(progress, now - attempt.placed_at, now);
+            return AfterAttempt::RunsAgain;
+        }
+        Outcome::Succeeded => (JobState::Succeeded, "exited with code 0".into()),
+        Outcome::Cancelled => (JobState::Cancelled, "cancelled while running".into()),
+        Outcome::TimedOut => (JobState::Failed, why_stopped),
+        Outcome::Failed => return after_failure(progress, retries, why_stopped, now),
+        _ if attempt.number >= MAX_ATTEMPTS && !is_service => {
+            (JobState::Failed, format!("gave up after {} attempts; the last {why_stopped}", attempt.number))
+        }
+        _ => return AfterAttempt::RunsAgain,
+    };
+    AfterAttempt::Ends { state, reason }
+}
+
+fn after_failure(progress: &mut Progress, retries: u16, why_stopped: String, now: Timestamp) -> AfterAttempt {
+    let attempt = progress.attempts.last().expect("an attempt has just failed");
+    let is_damaged = matches!(attempt.stop, Some(Stop::Unprepared { damaged_checkpoint: true, .. }));
+    let has_failed_on_resume =
+        matches!(attempt.stop, Some(Stop::RankFailed { .. })) && save_on_trial(attempt, now).is_some();
+    if progress.has_fallen_back && attempt.saved_after.is_none() {
+        // The older checkpoint did no better, so the newer one was not the cause. The job returns to the newer.
+        progress.has_fallen_back = false;
+        progress.fall_back();
+        progress.previous_checkpoint = None;
+    } else if (is_damaged || has_failed_on_resume) && progress.fall_back() {
+        progress.has_fallen_back = has_failed_on_resume;
+        if is_damaged {
+            progress.previous_checkpoint = None;
+        }
+        return AfterAttempt::FallsBack;
+    }
+    progress.failures += 1;
+    if progress.failures <= retries {
+        return AfterAttempt::RunsAgain;
+    }
+    let crash_loop = crashes(progress, now).filter(|crashes| crashes.count > 2);
+    AfterAttempt::Ends {
+        state: JobState::Failed,
+        reason: crash_loop.map_or(why_stopped, |crashes| crashes.to_string()),
+    }
+}
+
+/// Delays a service's next start by 2ⁿ − 1 seconds, where n is the number of its crashes in a row.
+fn delay_restart(progress: &mut Progress, ran: Duration, now: Timestamp) {
+    progress.failures = if ran < STEADY_RUN { progress.failures.saturating_add(1) } else { 0 };
+    let pause = Duration::seconds(1) * (2_f64.powi(progress.failures.min(16).into()) - 1.0);
+    progress.not_before = Some(now + pause.min(LONGEST_RESTART_PAUSE));
+}
+
+/// The job's latest run of crashes. `None` if its last attempt did not crash, or its live attempt runs steadily.
+pub fn crashes(progress: &Progress, now: Timestamp) -> Option<Crashes> {
+    let is_brief = |attempt: &&Attempt| attempt.ended_at.unwrap_or(now) - attempt.placed_at < STEADY_RUN;
+    let ended =
+        progress.attempts.iter().rev().take_while(is_brief).skip_while(|attempt| attempt.outcome.is_none());
+    let mut crashed =
+        ended.take_while(|attempt| matches!(attempt.outcome, Some(Outcome::Failed | Outcome::Succeeded)));
+    let last = crashed.next()?.stop.as_ref().map_or_else(|| "exited with code 0".into(), Stop::to_string);
+    Some(Crashes { count: 1 + crashed.count(), last })
+}

@@ -1,0 +1,167 @@
+//! Works out how many nodes a rented cluster needs, by packing its renters onto its present and future nodes.
+
+use std::collections::BTreeSet;
+
+use sunward_domain::{Bytes, Cpus, Duration, Gpus, JobId, NodeName, Shape};
+
+use crate::allocation::FreeResources;
+use crate::region::env::{ClusterId, Env};
+use crate::region::state::{Capacity, Leases, Queue, QueueEntry};
+
+/// A view of one rented cluster.
+#[derive(Clone, Copy)]
+pub struct RentedCluster<'a> {
+    pub env: &'a Env,
+    pub capacity: &'a Capacity,
+    pub leases: &'a Leases,
+    pub queue: &'a Queue,
+    pub cluster: ClusterId,
+}
+
+impl<'a> RentedCluster<'a> {
+    fn stays_open(self, run: Duration) -> bool {
+        self.capacity.stays_open(self.env, self.cluster, run)
+    }
+
+    /// Packs the cluster's renters, and `newcomer` with them, in the order of the queue.
+    pub fn simulate(self, newcomer: Option<&'a QueueEntry>) -> ScaleUpSimulation {
+        let mut simulation = ScaleUpSimulation::new(self);
+        let mut renters: Vec<_> = self.queue.renters(self.cluster).chain(newcomer).collect();
+        renters.sort_by_key(|entry| (entry.sub_queue.tier, &entry.key));
+        for entry in renters {
+            if !(self.stays_open(entry.request.least_run) && simulation.place(entry.request.needs.shape)) {
+                simulation.unplaced.push(entry.job().clone());
+            }
+        }
+        simulation
+    }
+
+    /// Whether the cluster can supply nodes for `entry` as well as for all its present renters.
+    pub fn can_supply(self, entry: &'a QueueEntry) -> bool {
+        let renters = self.queue.renters(self.cluster).chain([entry]);
+        let most_needed: u32 = renters.map(|entry| u32::from(entry.request.needs.shape.nodes)).sum();
+        self.stays_open(entry.request.least_run)
+            && (most_needed <= self.leases[self.cluster].leasable()
+                || self.simulate(Some(entry)).unplaced.is_empty())
+    }
+
+    /// The free whole GPUs on each node once the renters are placed, counting nodes that could still be leased. Nodes
+    /// that have been on offer for less than a checkpoint interval are left out, as a job may lose them before it saves.
+    pub fn free_gpus_by_node(self) -> impl Iterator<Item = usize> {
+        let simulation = self.simulate(None);
+        let market = self.leases[self.cluster].market();
+        let steady = market.steady_nodes(self.env.now - self.env.policy.jobs.checkpoint_every);
+        let unsteady = market.offer().nodes.saturating_sub(steady) as usize;
+        let leasable =
+            if self.stays_open(Duration::ZERO) { simulation.leasable.saturating_sub(unsteady) } else { 0 };
+        let unleased = std::iter::repeat_n(simulation.empty_node.whole_gpus(), leasable);
+        simulation.nodes.into_iter().map(|node| node.free.whole_gpus()).chain(unleased)
+    }
+}
+
+struct SimulatedNode {
+    /// `None` for a node that would have to be leased.
+    name: Option<NodeName>,
+    free: FreeResources,
+}
+
+/// A cluster's nodes as they will be once all have booted, with jobs placed on them for trial.
+pub struct ScaleUpSimulation {
+    nodes: Vec<SimulatedNode>,
+    empty_node: FreeResources,
+    leasable: usize,
+    /// The leased nodes on which something has been placed.
+    needed: BTreeSet<NodeName>,
+    /// The renters for which there are too few nodes.
+    unplaced: Vec<JobId>,
+}
+
+impl ScaleUpSimulation {
+    fn new(RentedCluster { env, capacity, leases, cluster, .. }: RentedCluster) -> Self {
+        let table = capacity.table(cluster);
+        let empty_node = FreeResources::empty_node(env.cluster(cluster));
+        let ready = table.ready_nodes().map(|(name, node)| (name, &node.soon));
+        let booting = leases[cluster].booting().map(|name| (name, &empty_node));
+        let open = ready.chain(booting).filter(|(name, _)| table.is_open(name, env.now, Duration::ZERO));
+        let nodes =
+            open.map(|(name, free)| SimulatedNode { name: Some(name.clone()), free: free.clone() }).collect();
+        Self {
+            nodes,
+            empty_node,
+            leasable: leases[cluster].leasable() as usize,
+            needed: BTreeSet::new(),
+            unplaced: Vec::new(),
+        }
+    }
+
+    /// Places all of a job's ranks on the fullest nodes that fit, and on new nodes where it must. Returns false, and
+    /// places nothing, if too few nodes can be leased.
+    fn place(&mut self, shape: Shape) -> bool {
+        let ranks = usize::from(shape.nodes);
+        let mut chosen: Vec<_> =
+            (0..self.nodes.len()).filter(|index| self.nodes[*index].free.fits(shape)).collect();
+        chosen.sort_by_cached_key(|index| self.nodes[*index].free.free_gpus());
+        chosen.truncate(ranks);
+        let Some(leasable) = self.leasable.checked_sub(ranks - chosen.len()) else { return false };
+        self.leasable = leasable;
+        while chosen.len() < ranks {
+            chosen.push(self.nodes.len());
+            self.nodes.push(SimulatedNode { name: None, free: self.empty_node.clone() });
+        }
+        for index in chosen {
+            let SimulatedNode { name, free } = &mut self.nodes[index];
+            free.take(shape, &free.choose(shape));
+            self.needed.extend(name.clone());
+        }
+        true
+    }
+
+    /// Sets aside this many empty nodes, or as many as can be leased.
+    pub fn keep_empty(&mut self, nodes: usize) {
+        let gpus = Gpus::whole(self.empty_node.whole_gpus() as u64);
+        for _ in 0..nodes {
+            self.place(Shape { nodes: 1, gpus, cpus: Cpus::default(), memory: Bytes(0) });
+        }
+    }
+
+    pub fn unplaced(&self) -> &[JobId] {
+        &self.unplaced
+    }
+
+    pub fn nodes_to_lease(&self) -> usize {
+        self.nodes.iter().filter(|node| node.name.is_none()).count()
+    }
+
+    pub fn into_needed_nodes(self) -> BTreeSet<NodeName> {
+        self.needed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use sunward_protocol::agent::Market;
+
+    use super::*;
+    use crate::region::testing::*;
+
+    #[test]
+    fn small_renters_share_a_node_and_a_gang_that_the_market_cannot_supply_gets_none() {
+        let env = env("");
+        let cluster = env.cluster_named(&name("spot")).unwrap();
+        let mut leases = Leases::new(&env, BTreeMap::new(), BTreeMap::new());
+        leases[cluster].market_mut().set_reported(Some(Market { nodes: 3, usd_per_gpu_hour: 1.0 }));
+        let mut queue = Queue::new(&env);
+        for (serial, yaml) in [(1, "gpus: 4"), (2, "gpus: 4"), (3, "gpus: 8, nodes: 3")] {
+            queue.put(QueueEntry { renting_in: Some(cluster), ..entry(&env, &job(&env, serial, yaml)) });
+        }
+
+        let rented =
+            RentedCluster { env: &env, capacity: &capacity(&env), leases: &leases, queue: &queue, cluster };
+        let simulation = rented.simulate(None);
+
+        assert_eq!(simulation.nodes_to_lease(), 1);
+        assert_eq!(simulation.unplaced(), [job_id(3)]);
+    }
+}

@@ -1,0 +1,87 @@
+//! What the region has learned about its jobs: how long they run, how often they end, and how many will arrive.
+
+mod demand;
+
+use sunward_domain::demand::PastJob;
+use sunward_domain::{Duration, Job, Timestamp};
+
+use crate::region::env::Env;
+use crate::region::outbox::Outbox;
+use crate::region::stats::{LimitUse, RunTimes, Turnover};
+
+pub use self::demand::Demand;
+
+pub struct Estimates {
+    pub demand: Demand,
+    run_times: RunTimes,
+    limit_use: LimitUse,
+    turnover: Turnover,
+}
+
+/// How long a finished job ran. `None` for a cancelled job, whose length says nothing about other jobs.
+fn run_time(job: &Job) -> Option<Duration> {
+    if job.progress.cancelled || job.progress.ending.is_none() {
+        return None;
+    }
+    let last = job.progress.attempts.last()?;
+    Some(last.kept_before() + (last.ended_at? - last.running_since?))
+}
+
+impl Estimates {
+    pub fn new(demand: Demand) -> Self {
+        Self {
+            demand,
+            run_times: RunTimes::default(),
+            limit_use: LimitUse::default(),
+            turnover: Turnover::default(),
+        }
+    }
+
+    /// Learns from a job if it has finished. These estimators are not stored, so a restart shows them every job again.
+    pub fn learn_from(&mut self, job: &Job) {
+        let Some(ran) = run_time(job) else { return };
+        self.run_times.learn(job, ran);
+        // Only a job that ran once shows exactly how long its work took.
+        if job.progress.attempts_made() == 1 {
+            self.limit_use.add(ran, job.terms.time);
+        }
+    }
+
+    /// Learns from a job that has just finished.
+    pub fn on_job_ended(&mut self, env: &Env, job: &Job) {
+        self.learn_from(job);
+        if let Some(ran) = run_time(job)
+            && job.id.home == env.name
+        {
+            self.demand.add_run(env, job, ran);
+        }
+    }
+
+    /// Learns from imported jobs, which are given oldest first.
+    pub fn import(&mut self, env: &Env, out: &mut Outbox, mut jobs: Vec<PastJob>) {
+        jobs.retain(|job| job.submitted_at + job.ran <= env.now);
+        self.run_times.learn_older(&jobs);
+        jobs.iter().for_each(|job| self.limit_use.add(job.ran, job.limit));
+        self.demand.import(env, out, jobs);
+    }
+
+    /// Records that an attempt has ended by itself and freed `gpus` GPUs on each of its paid-for nodes.
+    pub fn on_gpus_freed(&mut self, now: Timestamp, gpus: usize) {
+        self.turnover.count(now, gpus);
+    }
+
+    pub fn turnover(&self) -> &Turnover {
+        &self.turnover
+    }
+
+    /// The job's likely total run time.
+    pub fn expected_run_time(&self, job: &Job) -> Duration {
+        self.run_times.estimate(job)
+    }
+
+    /// The longest total run time that deadlines are planned for: the job's time limit, or with `jobs.learn_limits`
+    /// the largest fraction of it that recent jobs have needed.
+    pub fn longest_run_time(&self, env: &Env, job: &Job) -> Duration {
+        if env.policy.jobs.learn_limits { job.terms.time * self.limit_use.bound() } else { job.terms.time }
+    }
+}

@@ -1,0 +1,61 @@
+use sunward_protocol::agent::Market;
+
+use super::*;
+use crate::region::testing::*;
+
+fn spot_with_one_lease(env: &Env) -> (Leases, ClusterId) {
+    let mut leases = Leases::new(env, BTreeMap::new(), BTreeMap::new());
+    let spot = env.cluster_named(&name("spot")).unwrap();
+    leases[spot].market_mut().set_reported(Some(Market { nodes: 4, usd_per_gpu_hour: 1.0 }));
+    leases[spot].add(env.now, name("spot-1"), true);
+    (leases, spot)
+}
+
+#[test]
+fn a_node_is_released_once_it_has_been_idle_for_the_policys_time() {
+    let mut env = env("renting.idle_release = '5m'");
+    let (mut leases, spot) = spot_with_one_lease(&env);
+    assert!(leases[spot].take_due_review(env.now));
+
+    assert_eq!(leases[spot].take_idle(&env, |_| true), []);
+    assert_eq!(leases.next_review(), Some(at("5m")));
+
+    env.now = at("5m");
+    assert_eq!(leases[spot].take_idle(&env, |_| true), [name("spot-1")]);
+}
+
+#[test]
+fn a_node_that_never_came_up_pauses_leasing() {
+    let env = env("");
+    let (mut leases, spot) = spot_with_one_lease(&env);
+
+    leases[spot].remove(env.now, &name("spot-1"));
+
+    assert_eq!(leases[spot].failed_boots(), 1);
+    assert_eq!(leases[spot].paused_until(), env.now + PAUSE_AFTER_FAILURE);
+}
+
+#[test]
+fn a_reclaim_that_was_announced_counts_once() {
+    let env = env("");
+    let (mut leases, spot) = spot_with_one_lease(&env);
+
+    assert!(leases[spot].on_notice(env.now, &name("spot-1")));
+    assert!(!leases[spot].on_notice(env.now, &name("spot-1")));
+    assert_eq!(leases[spot].remove(env.now, &name("spot-1")), Some(LeaseEnd::Expected));
+}
+
+#[test]
+fn an_operator_can_lower_the_offer_and_never_raise_it() {
+    let env = env("");
+    let (mut leases, spot) = spot_with_one_lease(&env);
+    let mut leasable_with = |nodes| {
+        let request =
+            PriceRequest { cluster: name("spot"), usd_per_gpu_hour: None, nodes: Some(nodes), reset: false };
+        leases[spot].market_mut().set_override(&mut outbox(), request);
+        leases[spot].leasable()
+    };
+
+    assert_eq!(leasable_with(2), 1);
+    assert_eq!(leasable_with(100), 3);
+}
