@@ -6,8 +6,8 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} does not answer"
-          description: "Its jobs run on. See that its service is up, and read its log."
+          summary: "{{ $labels.instance }} is not responding"
+          description: "Running jobs continue. Check that the agent's service is running, and read its log."
 
       - alert: SunwardAgentNotReady
         expr: sunward_ready == 0
@@ -15,7 +15,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} is not ready"
-          description: "Its /readyz says why, and `sunward doctor --site` how to mend it."
+          description: "The agent's /readyz returns the reason. Run `sunward doctor --site` for advice on fixing it."
 
       - alert: SunwardRegionCutOff
         expr: min by (peer) (sunward_peer_reachable) == 0
@@ -23,23 +23,23 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A region cannot reach {{ $labels.peer }}"
-          description: "Each goes on with its own queue, and no job moves between them. Check the hub."
+          description: "Each region keeps running its own queue, but no job can move between them. Check the NATS hub."
 
       - alert: SunwardPlannerSilent
         expr: sunward_planner_heard == 0
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.region }} does not hear the planner"
-          description: "Jobs still meet their deadlines, but rent sooner. Check the global agent."
+          summary: "{{ $labels.region }} receives no advice from the planner"
+          description: "Jobs still meet their deadlines, but the region rents nodes sooner. Check the planner (the agent `global`)."
 
       - alert: SunwardNodesMissing
         expr: sunward_nodes_missing > 0
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.cluster }} lacks {{ $value }} of its nodes"
-          description: "They are paid for, and get no work."
+          summary: "{{ $labels.cluster }} is missing {{ $value }} of its nodes"
+          description: "The missing nodes are paid for, but cannot run jobs. Check their node agents."
 
       - alert: SunwardGpusInQuarantine
         expr: sunward_gpus_faulty > 0
@@ -47,29 +47,29 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.cluster }} has {{ $value }} faulty GPUs"
-          description: "`sunward fleet` names them."
+          description: "Run `sunward fleet` to see which GPUs are faulty."
 
       - alert: SunwardDeadlineAtRisk
         expr: increase(sunward_notifications_total{kind="at-risk"}[15m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "A job of {{ $labels.region }} may miss its deadline"
-          description: "Its team has been told. `sunward explain` says why it waits."
+          description: "The job's team has been notified. Run `sunward explain` to see why the job is waiting."
 
       - alert: SunwardSpendNearCap
         expr: sum by (team) (sunward_spent_usd) > 0.9 * min by (team) (sunward_cap_usd)
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.team }} has spent nine tenths of its cap"
-          description: "At the cap nothing more is rented, whatever the deadlines."
+          summary: "{{ $labels.team }} has spent over 90% of its cap"
+          description: "When the cap is reached, Sunward rents no more nodes, even if jobs will miss their deadlines."
 
       - alert: SunwardBackupsFailing
         expr: increase(sunward_backup_failures_total[10m]) > 0
         for: 20m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.region }} cannot back up its record"
-          description: "Its log says why."
+          summary: "{{ $labels.region }} cannot back up its state database"
+          description: "The region's log has the cause."
 
       - alert: SunwardProviderFailing
         expr: increase(sunward_provider_failures_total[10m]) > 0
@@ -77,19 +77,19 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.region }} cannot lease or release nodes"
-          description: "Nodes may be costing rent. Its log says why."
+          description: "Nodes that could not be released may still be costing rent. The region's log has the cause."
 
       - alert: SunwardWebhookFailing
         expr: increase(sunward_webhook_failures_total[15m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "The webhook {{ $labels.webhook }} has missed notifications"
-          description: "The log of {{ $labels.region }} says why."
+          description: "The log of {{ $labels.region }} has the cause."
 
       - alert: SunwardDiskSlow
         expr: histogram_quantile(0.99, rate(sunward_commit_seconds_bucket[5m])) > 0.3
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} takes long to store its record"
-          description: "Every submit and start waits for that disk."
+          summary: "{{ $labels.instance }} is slow to write its state to disk"
+          description: "Every job submission and job start waits for a write to that disk."
