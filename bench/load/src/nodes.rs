@@ -9,7 +9,7 @@ use futures::StreamExt;
 use sunward_domain::{AttemptId, Duration, Policy, Timestamp};
 use sunward_protocol::agent::{Address, Exit, Hardware, PREFIX, Role};
 use sunward_runtime::{AgentFile, wall_clock};
-use sunward_scheduler::node::{Collected, Event, News, Node, Stored, Work};
+use sunward_scheduler::node::{AttemptEvent, Collected, Event, Node, Stored, Work};
 use sunward_scheduler::{Input, Machine};
 use tokio::task::{JoinSet, LocalSet};
 
@@ -71,12 +71,12 @@ impl Processes {
     fn exits(&mut self) -> impl Iterator<Item = Input<Event>> {
         let now = wall_clock();
         let ended = self.0.extract_if(.., move |_, end| *end <= now);
-        ended.map(|(id, _)| Input::Event(Event::Attempt(id, News::Exited(Exit::SUCCESS))))
+        ended.map(|(id, _)| Input::Event(Event::Attempt(id, AttemptEvent::Exited(Exit::SUCCESS))))
     }
 
     fn work(&mut self, id: AttemptId, work: Work) -> Option<Input<Event>> {
-        let news = match work {
-            Work::Prepare(_) => News::Prepared,
+        let event = match work {
+            Work::Prepare(_) => AttemptEvent::Prepared,
             Work::Launch(order) => {
                 let seconds = order.run.spec.command.0.last()?.parse().ok()?;
                 self.0.insert(id, wall_clock() + Duration::seconds(seconds));
@@ -85,11 +85,11 @@ impl Processes {
             Work::Kill | Work::Signal => {
                 eprintln!("{id} was stopped by the region");
                 self.0.remove(&id);
-                News::Exited(Exit::Vanished)
+                AttemptEvent::Exited(Exit::Vanished)
             }
-            Work::Collect(_) => News::Collected(Collected { is_whole: true, ..Collected::default() }),
+            Work::Collect(_) => AttemptEvent::Collected(Collected { is_whole: true, ..Collected::default() }),
             _ => return None,
         };
-        Some(Input::Event(Event::Attempt(id, news)))
+        Some(Input::Event(Event::Attempt(id, event)))
     }
 }

@@ -102,7 +102,8 @@ pub struct SchedulingRequest {
     pub is_pinned: bool,
     /// The most GPUs that the job may take by preemption. The job rents nodes instead if it would have to
     /// stop more than this, or stop a job of critical urgency. `None` if it cannot rent in time.
-    pub most_evicted: Option<Gpus>,
+    #[serde(rename = "most_evicted")]
+    pub max_victim_gpus: Option<Gpus>,
     /// Whether the job cannot be preempted. Such a job may not borrow GPUs that are guaranteed to others.
     #[serde(rename = "is_firm")]
     pub is_non_preemptible: bool,

@@ -130,8 +130,8 @@ pub struct Checkpoint {
     pub committed_at: Timestamp,
     /// The size in bytes of the save's largest file, if Sunward detected the save by watching files. `None`
     /// if the job itself confirmed the save.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub noticed_bytes: Option<u64>,
+    #[serde(rename = "noticed_bytes", default, skip_serializing_if = "is_default")]
+    pub detected_bytes: Option<u64>,
 }
 
 /// One run of a job on one set of nodes.

@@ -170,7 +170,7 @@ impl Region {
 
     /// The number of the region's GPUs that count toward fair shares and guarantees.
     pub fn paid_gpus(&self) -> Gpus {
-        let paid = self.clusters.iter().filter(|cluster| cluster.is_shared_out());
+        let paid = self.clusters.iter().filter(|cluster| cluster.is_fair_shared());
         paid.map(|cluster| Gpus::whole(u64::from(cluster.nodes) * u64::from(cluster.gpus_per_node))).sum()
     }
 }
@@ -178,7 +178,7 @@ impl Region {
 impl Cluster {
     /// Whether the cluster's GPUs count toward fair shares and guarantees. Rented GPUs do not, and neither do
     /// MIG slices, which cannot replace whole GPUs.
-    pub fn is_shared_out(&self) -> bool {
+    pub fn is_fair_shared(&self) -> bool {
         !self.purchase.is_rented() && !self.mig
     }
 

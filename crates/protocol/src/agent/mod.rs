@@ -26,7 +26,7 @@ pub use orders::{
 pub use peer::{OwnershipSync, PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
 pub use plan::{Advice, ClusterReport, JobFigures, JobVersion, Plan, Report};
 pub use role::Role;
-pub use saves::{Autosave, Noticed, Round, Save, Saves, Settled};
+pub use saves::{Autosave, Detected, Round, Save, Saves, Settled};
 pub use settings::NodeSettings;
 
 use sunward_domain::{ClusterName, NodeName, RegionName};

@@ -14,7 +14,7 @@ use sunward_domain::{
     SchedulingRequest, Shape, Slot, TeamName, Timestamp, Urgency, is_default,
 };
 
-use super::{Autosave, Entry, Noticed, Saves};
+use super::{Autosave, Detected, Entry, Saves};
 
 /// An upper bound on the serialized size of one `Slot`.
 const SLOT_BYTES: usize = 300;
@@ -152,7 +152,8 @@ pub struct PreemptionInfo {
     /// The latest that the allocation can end, by the job's time limit.
     pub ends_by: Timestamp,
     /// The allocation's priority, or `None` if it may not be preempted.
-    pub yields_above: Option<u16>,
+    #[serde(rename = "yields_above")]
+    pub preemptible_priority: Option<u16>,
     /// How close the job is to missing its deadline, or `None` if it has no deadline.
     #[serde(rename = "haste")]
     pub urgency: Option<Urgency>,
@@ -362,7 +363,9 @@ impl Entry for ClusterFact {
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Proposal(Proposal),
-    NoRoom,
+    /// The cluster cannot place the job now, and has made no reservation for it.
+    #[serde(rename = "no_room")]
+    NoCapacity,
     /// The job does not fit yet, but has a backfill reservation. The cluster starts nothing that could delay
     /// it beyond `by`.
     Reserved {
@@ -561,8 +564,8 @@ pub struct Part {
     /// How long the rank had run, by its node's clock.
     pub elapsed: Duration,
     /// The details of a detected save, or `None` if the job requested the checkpoint.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub noticed: Option<Noticed>,
+    #[serde(rename = "noticed", default, skip_serializing_if = "is_default")]
+    pub detected: Option<Detected>,
 }
 
 /// How a rank ended.

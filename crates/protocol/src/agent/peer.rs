@@ -42,10 +42,15 @@ pub enum PeerEntry {
     /// The acknowledgement of ownership sync `number`. It confirms that the sender's `Status` rows cover
     /// every job of that home that the sender holds, and that none of them is in a handoff.
     ///
-    /// `has_reminded` means that the sender's `JobResync` rows are complete too. `lost` repeats the regions
+    /// `has_sent_jobs` means that the sender's `JobResync` rows are complete too. `lost` repeats the regions
     /// that the home declared lost, in case a restore has made the home forget them.
     #[serde(rename = "present")]
-    SyncAck { number: u64, has_reminded: bool, lost: BTreeSet<RegionName> },
+    SyncAck {
+        number: u64,
+        #[serde(rename = "has_reminded")]
+        has_sent_jobs: bool,
+        lost: BTreeSet<RegionName>,
+    },
     /// A whole job, sent again to a region that is recovering from a backup. One of the two regions is the
     /// job's home and the other is its holder.
     #[serde(rename = "reminder")]
@@ -184,7 +189,8 @@ pub struct Prepare {
     pub is_running: bool,
     /// Whether the target should claim capacity for the job first. A job that only moves from one queue to
     /// another needs none.
-    pub hold_room: bool,
+    #[serde(rename = "hold_room")]
+    pub needs_claim: bool,
     /// The cluster in which the planner found capacity. If it is `None`, the target chooses.
     pub cluster: Option<ClusterName>,
     /// The job's inputs, to copy from its home.

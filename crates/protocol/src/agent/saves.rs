@@ -79,7 +79,7 @@ pub struct Save {
 
 /// The details of a checkpoint part that was taken in a [`Round`], rather than at the job's request.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Noticed {
+pub struct Detected {
     /// The round's [`Round::stamp`].
     pub stamp: u64,
     pub last: Option<Save>,

@@ -22,6 +22,21 @@ pub enum Caller {
 }
 
 impl Caller {
+    /// Every caller that the policy names: the members of teams, then the operators.
+    pub fn all(policy: &Policy) -> impl Iterator<Item = Self> {
+        let members = policy.teams.iter().flat_map(|team| {
+            team.users.iter().map(|user| Self::Member(Owner { team: team.name.clone(), user: user.clone() }))
+        });
+        members.chain(policy.operators.iter().cloned().map(Self::Operator))
+    }
+
+    /// Whether the caller may change the jobs of `owner`, and see the audit entries of `owner`.
+    pub fn oversees(&self, policy: &Policy, owner: &Owner) -> bool {
+        let Self::Member(member) = self else { return true };
+        let is_admin = || policy.team(&member.team).is_some_and(|team| team.admins.contains(&member.user));
+        member == owner || (member.team == owner.team && is_admin())
+    }
+
     pub fn from_tokens(team: &str, user: &str) -> Option<Self> {
         let user = user.parse().ok()?;
         Some(match team {
@@ -73,32 +88,6 @@ impl fmt::Display for Caller {
             Self::Member(Owner { team, user }) => write!(f, "{team}.{user}"),
             Self::Operator(user) => write!(f, "{OPERATORS}.{user}"),
         }
-    }
-}
-
-/// The callers that a policy defines, and their rights over jobs.
-pub trait AccessPolicy {
-    /// Every caller: the members of teams, then the operators.
-    fn callers(&self) -> impl Iterator<Item = Caller>;
-
-    /// Whether `caller` may change the jobs of `owner`, and see the audit entries of `owner`.
-    fn oversees(&self, caller: &Caller, owner: &Owner) -> bool;
-}
-
-impl AccessPolicy for Policy {
-    fn callers(&self) -> impl Iterator<Item = Caller> {
-        let members = self.teams.iter().flat_map(|team| {
-            team.users
-                .iter()
-                .map(|user| Caller::Member(Owner { team: team.name.clone(), user: user.clone() }))
-        });
-        members.chain(self.operators.iter().cloned().map(Caller::Operator))
-    }
-
-    fn oversees(&self, caller: &Caller, owner: &Owner) -> bool {
-        let Caller::Member(member) = caller else { return true };
-        let is_admin = || self.team(&member.team).is_some_and(|team| team.admins.contains(&member.user));
-        member == owner || (member.team == owner.team && is_admin())
     }
 }
 

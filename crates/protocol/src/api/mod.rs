@@ -19,7 +19,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sunward_domain::{Timestamp, keywords};
 
-pub use self::access::{AccessPolicy, AuditEntry, AuditPage, AuditRequest, Caller, ClientFile, Login};
+pub use self::access::{AuditEntry, AuditPage, AuditRequest, Caller, ClientFile, Login};
 pub use self::chunks::{CHUNK_HEADER, Chunks, GetChunkRequest};
 pub use self::error::{ApiError, ErrorCode, Failure};
 pub use self::exec::{
@@ -34,7 +34,7 @@ pub use self::jobs::{
     LogsRequest, MigrateRequest, Outlook, Preview, Prospect, ResubmitRequest, SubmitRequest, Submitted,
     UpdateRequest,
 };
-pub use self::notification::{Notification, NotificationFilter};
+pub use self::notification::Notification;
 pub use self::planning::{
     Event, EventPage, EventsRequest, FleetPlan, ModeRequest, PlannedHour, PriceRequest, RegionPlan,
     SpendStatus,

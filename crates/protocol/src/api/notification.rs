@@ -32,16 +32,9 @@ impl Notification {
     pub fn subjects(home: &RegionName, team: Option<&TeamName>) -> String {
         format!("{PREFIX}.{home}.{}.>", team.map_or("*", TeamName::as_str))
     }
-}
 
-/// The choice of which notifications a receiver gets.
-pub trait NotificationFilter {
-    fn wants(&self, notification: &Notification) -> bool;
-}
-
-impl NotificationFilter for Webhook {
-    fn wants(&self, notification: &Notification) -> bool {
-        self.teams.as_ref().is_none_or(|teams| teams.contains(&notification.job.team))
-            && self.on.as_ref().is_none_or(|kinds| kinds.contains(&notification.kind))
+    pub fn is_wanted_by(&self, webhook: &Webhook) -> bool {
+        webhook.teams.as_ref().is_none_or(|teams| teams.contains(&self.job.team))
+            && webhook.on.as_ref().is_none_or(|kinds| kinds.contains(&self.kind))
     }
 }

@@ -11,7 +11,7 @@ use sunward_executor::{AttemptFolder, collect_exit, exec_command};
 use sunward_files::{Error, Selection, Unstored, Watcher};
 use sunward_protocol::agent::{Exit, RankOrder};
 use sunward_protocol::api::{ApiError, ExecReply, ExecStep};
-use sunward_scheduler::node::{Collected, Event, FinalFiles, News, Work};
+use sunward_scheduler::node::{AttemptEvent, Collected, Event, FinalFiles, Work};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Notify};
@@ -159,15 +159,15 @@ impl Rank {
     }
 
     /// Runs `work` as [`Self::run`] does, and reports its result to the node machine.
-    fn run_and_report(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> News + 'static) {
+    fn run_and_report(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> AttemptEvent + 'static) {
         self.run(async move |rank| rank.report(work(rank).await));
     }
 
-    fn report(&self, news: News) {
-        self.host.mailbox.tell(Event::Attempt(self.attempt.clone(), news));
+    fn report(&self, event: AttemptEvent) {
+        self.host.mailbox.tell(Event::Attempt(self.attempt.clone(), event));
     }
 
-    async fn prepare(&self, order: &RankOrder) -> Result<News, News> {
+    async fn prepare(&self, order: &RankOrder) -> Result<AttemptEvent, AttemptEvent> {
         let run = &order.run;
         let created = self
             .host
@@ -200,7 +200,7 @@ impl Rank {
                 .map_err(|error| unprepared(&error, false))?;
             self.save_monitor.replace(Some(SaveMonitor::new(self.folder.clone(), watcher)));
         }
-        Ok(News::Prepared)
+        Ok(AttemptEvent::Prepared)
     }
 
     fn launch(&self, order: &RankOrder) -> io::Result<pipe::Receiver> {
@@ -221,7 +221,7 @@ impl Rank {
             if let Some(save_monitor) = rank.stop_monitoring() {
                 rank.report(save_monitor.final_poll(&exit).await);
             }
-            News::Exited(exit)
+            AttemptEvent::Exited(exit)
         });
     }
 
@@ -236,7 +236,7 @@ impl Rank {
 
     async fn report_saves(&self, start: Instant) {
         let Some(save_monitor) = self.save_monitor() else { return };
-        let tell = |saves| self.report(News::Saves(saves));
+        let tell = |saves| self.report(AttemptEvent::Saves(saves));
         tokio::select! {
             never = save_monitor.report(start, || self.is_snapshotting.get(), tell, |message| self.log_to_job(message)) => match never {},
             () = self.unwatch.notified() => {}
@@ -266,7 +266,7 @@ impl Rank {
                     .unwrap_or(Exit::Vanished);
             }
             if self.folder.has_asked_for_checkpoint() && !self.is_request_reported.replace(true) {
-                self.report(News::CheckpointAsked);
+                self.report(AttemptEvent::CheckpointAsked);
             }
         }
     }
@@ -284,7 +284,7 @@ impl Rank {
 
     /// Takes a snapshot. With a `version`, the job keeps running, and the snapshot is valid only if its files
     /// are still at that version afterwards. Without one, the job asked for the checkpoint and is waiting.
-    async fn snapshot(&self, serial: u32, version: Option<u64>) -> News {
+    async fn snapshot(&self, serial: u32, version: Option<u64>) -> AttemptEvent {
         let save_monitor = self.save_monitor();
         _ = fs::remove_file(self.folder.paths().wanted());
         self.is_snapshotting.set(true);
@@ -297,20 +297,23 @@ impl Rank {
         self.is_snapshotting.set(false);
         if !is_consistent {
             self.files.keep_as_draft(serial);
-            return News::Snapshotted { serial, is_whole: false };
+            return AttemptEvent::Snapshotted { serial, is_whole: false };
         }
         let unstored = self.or_log("take a checkpoint", taken);
         if let Some(what) = unstored.as_deref().and_then(describe) {
             self.log_to_job(&format!("the checkpoint lacks {what}"));
         }
-        News::Snapshotted { serial, is_whole: unstored.is_some() }
+        AttemptEvent::Snapshotted { serial, is_whole: unstored.is_some() }
     }
 
-    async fn upload(&self, serial: u32) -> News {
-        News::Uploaded { serial, files: self.or_log("upload a checkpoint", self.files.upload(serial).await) }
+    async fn upload(&self, serial: u32) -> AttemptEvent {
+        AttemptEvent::Uploaded {
+            serial,
+            files: self.or_log("upload a checkpoint", self.files.upload(serial).await),
+        }
     }
 
-    async fn collect(&self, final_files: FinalFiles) -> News {
+    async fn collect(&self, final_files: FinalFiles) -> AttemptEvent {
         let report_ignored = |paths: &[String]| {
             self.log_to_job(&format!("not kept, as .sunwardignore names them: {}", paths.join(", ")))
         };
@@ -338,14 +341,14 @@ impl Rank {
             self.log_to_job(&format!("could not store {what}"));
         }
         _ = retry_forever(async || self.ship_log().await).await;
-        News::Collected(collected)
+        AttemptEvent::Collected(collected)
     }
 
-    async fn discard(&self) -> News {
+    async fn discard(&self) -> AttemptEvent {
         let folder = self.folder.clone();
         _ = tokio::task::spawn_blocking(move || folder.discard()).await;
         _ = retry_forever(async || self.ship_log().await).await;
-        News::Collected(Collected::default())
+        AttemptEvent::Collected(Collected::default())
     }
 
     /// Adds a line to the job's own log, where its user will look, and to the agent's. An immediate repeat is
@@ -378,6 +381,6 @@ fn describe(unstored: &[Unstored]) -> Option<String> {
     }
 }
 
-fn unprepared(error: &dyn std::fmt::Display, damaged_checkpoint: bool) -> News {
-    News::Exited(Exit::Unprepared { message: error.to_string(), damaged_checkpoint })
+fn unprepared(error: &dyn std::fmt::Display, damaged_checkpoint: bool) -> AttemptEvent {
+    AttemptEvent::Exited(Exit::Unprepared { message: error.to_string(), damaged_checkpoint })
 }

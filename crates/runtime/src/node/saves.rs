@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use sunward_executor::{AttemptFolder, Writers};
 use sunward_files::Watcher;
 use sunward_protocol::agent::{Exit, Saves};
-use sunward_scheduler::node::News;
+use sunward_scheduler::node::AttemptEvent;
 
 /// The pause between polls while the files are changing. A job may save several times a second.
 const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(25);
@@ -113,10 +113,10 @@ impl SaveMonitor {
     }
 
     /// Reports the state in which a job that has ended left its files.
-    pub async fn final_poll(&self, exit: &Exit) -> News {
+    pub async fn final_poll(&self, exit: &Exit) -> AttemptEvent {
         let has_exited =
             matches!(exit, Exit::Finished { by_signal: false, .. } | Exit::Stopped { saved: true, .. });
-        let poll = move |watcher: &mut Watcher, _: &Self| News::LastSaves {
+        let poll = move |watcher: &mut Watcher, _: &Self| AttemptEvent::LastSaves {
             saves: watcher.final_poll(has_exited).unwrap_or(Saves::Changing),
             has_saved_on_signal: watcher.has_saved_on_signal(),
         };

@@ -31,7 +31,7 @@ impl PreemptionRank {
 
     /// The rank of a running job, or `None` if it cannot be preempted.
     pub fn of_running(info: &PreemptionInfo) -> Option<Self> {
-        let priority = info.yields_above?;
+        let priority = info.preemptible_priority?;
         Some(Self { priority, preempts_below: priority, urgency: info.urgency, is_pinned: info.is_pinned })
     }
 

@@ -133,7 +133,7 @@ impl Allocation {
             team: request.account.team.clone(),
             ends_at: now + request.estimate,
             ends_by: now + request.limit,
-            yields_above: None,
+            preemptible_priority: None,
             urgency: request.urgency,
             is_pinned: request.is_pinned,
             safe_from: Vec::new(),

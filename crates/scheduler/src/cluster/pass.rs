@@ -99,7 +99,7 @@ impl<'a> SchedulingPass<'a> {
         } else if self.might_defragment(candidate) {
             self.try_to_defragment(candidate, admission)
         } else {
-            Verdict::NoRoom
+            Verdict::NoCapacity
         };
         if matches!(verdict, Verdict::Proposal(_)) {
             self.verdicts.push((candidate.ticket, verdict));
@@ -160,7 +160,7 @@ impl<'a> SchedulingPass<'a> {
             proposal @ Verdict::Proposal(_) => proposal,
             _ => {
                 self.failed_defragmentations.push(candidate.request.needs.shape);
-                Verdict::NoRoom
+                Verdict::NoCapacity
             }
         }
     }
@@ -242,10 +242,10 @@ impl<'a> SchedulingPass<'a> {
     /// named.
     fn refusal(&mut self, request: &SchedulingRequest) -> Verdict {
         let free = self.node_cache.with_capacity(self.table, request.needs.shape);
-        let Some(reservations) = &self.reservations else { return Verdict::NoRoom };
+        let Some(reservations) = &self.reservations else { return Verdict::NoCapacity };
         match free.iter().find_map(|node| reservations.objection(node, request)) {
             Some(reservation) => Verdict::HeldFor { job: reservation.job.clone(), until: reservation.by() },
-            None => Verdict::NoRoom,
+            None => Verdict::NoCapacity,
         }
     }
 
@@ -259,7 +259,7 @@ impl<'a> SchedulingPass<'a> {
                 self.verdicts.push((candidate.ticket, Verdict::Reserved { by }));
             } else if promised.is_some() {
                 // The job has lost the reservation that it had.
-                self.verdicts.push((candidate.ticket, Verdict::NoRoom));
+                self.verdicts.push((candidate.ticket, Verdict::NoCapacity));
             }
         }
     }

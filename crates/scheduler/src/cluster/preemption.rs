@@ -52,7 +52,7 @@ impl Loss {
         let priority = if *rule == Rule::Shrink {
             None
         } else {
-            preemption.yields_above.map(|priority| if has_slack { 0 } else { priority })
+            preemption.preemptible_priority.map(|priority| if has_slack { 0 } else { priority })
         };
         Self { priority, gpu_seconds: (seconds * gpus / nodes as f64) as u64 }
     }
@@ -167,7 +167,8 @@ impl VictimSelector<'_> {
     /// only defragments.
     fn exceeds_limit(&self, table: &AllocationTable, victims: &[JobId]) -> bool {
         let request = self.claimant.request;
-        let limit = if self.claimant.packs { Some(most_packed_away(request)) } else { request.most_evicted };
+        let limit =
+            if self.claimant.packs { Some(most_packed_away(request)) } else { request.max_victim_gpus };
         let Some(limit) = limit else { return false };
         let allocations =
             || victims.iter().filter_map(|job| table.allocation(&AllocationId::Attempt(job.clone())));

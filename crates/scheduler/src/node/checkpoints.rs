@@ -13,7 +13,7 @@
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::{Duration, FileSet, Timestamp};
-use sunward_protocol::agent::{Noticed, Part, RankOrder, RankStatus, Saves};
+use sunward_protocol::agent::{Detected, Part, RankOrder, RankStatus, Saves};
 
 use super::autosave::Autosave;
 use super::{Env, Out, Work};
@@ -36,7 +36,7 @@ struct Snapshot {
     elapsed: Duration,
     /// The detected save that the snapshot holds. `None` for a requested snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    noticed: Option<Noticed>,
+    detected: Option<Detected>,
 }
 
 /// What [`Checkpoints`] needs to know about its rank, and where it puts its tasks.
@@ -159,7 +159,7 @@ impl Checkpoints {
             return;
         };
         self.serials.taken = serial;
-        let is_requested = snapshot.noticed.is_none();
+        let is_requested = snapshot.detected.is_none();
         let waits_for_gang = is_requested && rank.is_in_a_gang() && rank.order.rank == 0;
         // If rank 0 was released early, the job may have changed its files during the snapshot.
         let was_released_early = waits_for_gang && !(self.is_job_waiting && serial == self.serials.asked);
@@ -186,7 +186,7 @@ impl Checkpoints {
         self.serials.unsent.take_if(|unsent| unsent.serial == serial);
         if let Some(files) = files {
             self.uploaded =
-                Some(Part { serial, files, elapsed: snapshot.elapsed, noticed: snapshot.noticed });
+                Some(Part { serial, files, elapsed: snapshot.elapsed, detected: snapshot.detected });
             if let Some(autosave) = &mut self.autosave {
                 let cost = rank.elapsed - snapshot.elapsed;
                 autosave.pause_after_commit(rank.env.now, cost, rank.elapsed, rank.checkpoint_every());
@@ -273,7 +273,7 @@ impl Checkpoints {
     }
 
     fn begin_requested_snapshot(&mut self, serial: u32, rank: &mut RankContext) {
-        self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, noticed: None });
+        self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, detected: None });
         rank.start_task(Work::Snapshot { serial, version: None });
     }
 
@@ -318,8 +318,8 @@ impl Checkpoints {
             && let Some(version) = round.versions.get(usize::from(rank.order.rank))
             && let Some(settled) = autosave.begin_snapshot(*version)
         {
-            let noticed = Some(Noticed { stamp: round.stamp(), last: settled.last });
-            self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, noticed });
+            let detected = Some(Detected { stamp: round.stamp(), last: settled.last });
+            self.snapshotting = Some(Snapshot { serial, elapsed: rank.elapsed, detected });
             rank.start_task(Work::Snapshot { serial, version: Some(settled.version) });
         } else {
             self.serials.taken = serial;

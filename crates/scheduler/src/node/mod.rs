@@ -131,7 +131,7 @@ pub enum FinalFiles {
 /// A report from the driver.
 #[derive(Debug)]
 pub enum Event {
-    Attempt(AttemptId, News),
+    Attempt(AttemptId, AttemptEvent),
     /// The number of GPUs that the node has, and which of them are faulty.
     Devices {
         gpus: u16,
@@ -150,7 +150,7 @@ pub enum Event {
 
 /// A report from the driver on this node's rank of one attempt.
 #[derive(Debug)]
-pub enum News {
+pub enum AttemptEvent {
     Prepared,
     /// The job has requested a commit, and waits for [`Work::Release`].
     CheckpointAsked,
@@ -267,10 +267,10 @@ impl Node {
 
     fn on_event(&mut self, now: Timestamp, event: Event) {
         match event {
-            Event::Attempt(id, news) => {
+            Event::Attempt(id, event) => {
                 let env = self.env(now);
                 if let Some(run) = self.runs.get_mut(&id) {
-                    run.on_event(&env, news, &mut self.out);
+                    run.on_event(&env, event, &mut self.out);
                 }
             }
             Event::Devices { gpus, faults } => {

@@ -6,7 +6,7 @@ use sunward_protocol::agent::{Exit, KeptFolder, RankOrder, RankStatus, Saves, St
 
 use super::checkpoints::{Checkpoints, RankContext, Serials};
 use super::permit::Permit;
-use super::{Collected, Env, FinalFiles, News, Out, Record, Work};
+use super::{AttemptEvent, Collected, Env, FinalFiles, Out, Record, Work};
 
 /// The length to which messages and paths in a rank's status are cut. They are stored with the job, which
 /// must stay small.
@@ -182,11 +182,11 @@ impl Run {
         }
     }
 
-    pub fn on_event(&mut self, env: &Env, news: News, out: &mut Out) {
-        match (self.phase, news) {
-            (Phase::Preparing, News::Prepared) => self.phase = Phase::Prepared,
-            (Phase::Preparing, News::Exited(exit)) => self.end_unstarted(exit),
-            (Phase::Running, News::Exited(exit)) => {
+    pub fn on_event(&mut self, env: &Env, event: AttemptEvent, out: &mut Out) {
+        match (self.phase, event) {
+            (Phase::Preparing, AttemptEvent::Prepared) => self.phase = Phase::Prepared,
+            (Phase::Preparing, AttemptEvent::Exited(exit)) => self.end_unstarted(exit),
+            (Phase::Running, AttemptEvent::Exited(exit)) => {
                 let exit = self.evicted_for.map_or(exit, |bytes| Exit::FilledDisk { bytes });
                 // The driver sent no final state of the files, and an earlier report of settled files may be
                 // out of date.
@@ -196,23 +196,26 @@ impl Run {
                 self.phase = Phase::Exited;
                 self.status.exit = Some(with_short_message(exit));
             }
-            (Phase::Running, News::CheckpointAsked) => {
+            (Phase::Running, AttemptEvent::CheckpointAsked) => {
                 self.with_checkpoints(env, out, Checkpoints::on_request)
             }
-            (Phase::Running, News::Saves(saves)) => self.checkpoints.on_saves(saves),
-            (Phase::Running, News::LastSaves { saves, has_saved_on_signal }) => {
+            (Phase::Running, AttemptEvent::Saves(saves)) => self.checkpoints.on_saves(saves),
+            (Phase::Running, AttemptEvent::LastSaves { saves, has_saved_on_signal }) => {
                 self.checkpoints.stop_watching();
                 self.status.saves = Some(saves);
                 self.status.ignored_signal = !has_saved_on_signal;
             }
-            (_, News::Snapshotted { serial, is_whole }) => {
+            (_, AttemptEvent::Snapshotted { serial, is_whole }) => {
                 self.with_checkpoints(env, out, |checkpoints, rank| {
                     checkpoints.on_snapshot(serial, is_whole, rank)
                 })
             }
-            (_, News::Uploaded { serial, files }) => self
-                .with_checkpoints(env, out, |checkpoints, rank| checkpoints.on_upload(serial, files, rank)),
-            (Phase::Collecting, News::Collected(collected)) => self.on_collected(collected),
+            (_, AttemptEvent::Uploaded { serial, files }) => {
+                self.with_checkpoints(env, out, |checkpoints, rank| {
+                    checkpoints.on_upload(serial, files, rank)
+                })
+            }
+            (Phase::Collecting, AttemptEvent::Collected(collected)) => self.on_collected(collected),
             _ => {}
         }
     }

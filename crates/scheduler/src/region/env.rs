@@ -135,7 +135,7 @@ impl Env {
 fn gpus_per_unit(topology: &Topology, per_node: fn(&topology::Cluster) -> Option<u64>) -> f64 {
     let mut gpus = 0.0;
     let mut units = 0.0;
-    for (_, cluster) in topology.clusters().filter(|(_, cluster)| cluster.is_shared_out()) {
+    for (_, cluster) in topology.clusters().filter(|(_, cluster)| cluster.is_fair_shared()) {
         if let Some(amount) = per_node(cluster) {
             gpus += f64::from(cluster.gpus_per_node) * 1000.0 * f64::from(cluster.nodes);
             units += amount as f64 * f64::from(cluster.nodes);

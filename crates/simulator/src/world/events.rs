@@ -15,7 +15,7 @@ pub(super) enum Delivery {
     Message { from: Address, to: Address, message: Message },
     Region(RegionName, region::Event),
     Cluster(Address, cluster::Event),
-    Node(Address, AttemptId, node::News),
+    Node(Address, AttemptId, node::AttemptEvent),
 }
 
 impl Delivery {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use sunward_domain::{AttemptId, ClusterName, Duration, RegionName, Timestamp};
 use sunward_protocol::agent::{Address, Exit, RankOrder, Save, Saves, Settled};
-use sunward_scheduler::node::News;
+use sunward_scheduler::node::AttemptEvent;
 
 use super::events::{Delivery, Event, EventQueue, ProgramStep};
 use super::observer::TraceEvent;
@@ -164,9 +164,9 @@ impl Gang {
     }
 
     /// Starts to watch a rank's files, and returns the saves so far.
-    pub fn watch(&mut self, host: &Address) -> Option<News> {
+    pub fn watch(&mut self, host: &Address) -> Option<AttemptEvent> {
         self.rank_on(host)?.is_watched = true;
-        Some(News::Saves(Saves::Settled(self.detected)))
+        Some(AttemptEvent::Saves(Saves::Settled(self.detected)))
     }
 
     /// Sends the checkpoint signal to one rank. The whole gang starts to save at the first signal to any rank.
@@ -189,10 +189,10 @@ impl Gang {
     }
 
     /// Takes a snapshot of one rank's files. With a `version`, it fails if the program has saved again since.
-    pub fn snapshot(&mut self, host: &Address, serial: u32, version: Option<u64>) -> Option<News> {
+    pub fn snapshot(&mut self, host: &Address, serial: u32, version: Option<u64>) -> Option<AttemptEvent> {
         let work = match version {
             Some(version) if version != self.detected.version => {
-                return Some(News::Snapshotted { serial, is_whole: false });
+                return Some(AttemptEvent::Snapshotted { serial, is_whole: false });
             }
             Some(_) => self.saved_work,
             // The program pauses from rank 0's request until every rank has its snapshot, so all hold the same work.
@@ -202,7 +202,7 @@ impl Gang {
             }
         };
         self.rank_on(host)?.snapshots.insert(serial, work);
-        Some(News::Snapshotted { serial, is_whole: true })
+        Some(AttemptEvent::Snapshotted { serial, is_whole: true })
     }
 
     /// Removes a rank's snapshot, and returns the work that it holds.
@@ -220,12 +220,12 @@ impl Gang {
         if self.program.saves_unannounced {
             self.record_detected_save(self.elapsed(now));
             for rank in self.ranks.values() {
-                let news = News::Saves(Saves::Settled(self.detected));
-                events.deliver_now(Delivery::Node(rank.host.clone(), self.attempt.clone(), news));
+                let event = AttemptEvent::Saves(Saves::Settled(self.detected));
+                events.deliver_now(Delivery::Node(rank.host.clone(), self.attempt.clone(), event));
             }
         } else {
             let first = self.ranks[&0].host.clone();
-            events.deliver_now(Delivery::Node(first, self.attempt.clone(), News::CheckpointAsked));
+            events.deliver_now(Delivery::Node(first, self.attempt.clone(), AttemptEvent::CheckpointAsked));
         }
         self.schedule(now + self.program.saves_every.unwrap_or_default(), ProgramStep::Save, events);
     }
@@ -366,15 +366,16 @@ impl Gang {
             let Some(exit) = exit_of(*index, rank) else { continue };
             rank.exit = Some(exit.clone());
             out.trace(TraceEvent::Exited(&rank.host, &self.attempt));
-            let mut report =
-                |news| out.events.deliver_now(Delivery::Node(rank.host.clone(), self.attempt.clone(), news));
+            let mut report = |event| {
+                out.events.deliver_now(Delivery::Node(rank.host.clone(), self.attempt.clone(), event))
+            };
             if rank.is_watched {
                 let has_saved_on_signal = matches!(exit, Exit::Stopped { saved: true, .. });
                 let is_settled = self.program.saves_unannounced && !has_saved_on_signal;
                 let saves = if is_settled { Saves::Settled(self.detected) } else { Saves::Changing };
-                report(News::LastSaves { saves, has_saved_on_signal });
+                report(AttemptEvent::LastSaves { saves, has_saved_on_signal });
             }
-            report(News::Exited(exit));
+            report(AttemptEvent::Exited(exit));
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use sunward_domain::{AttemptId, ClusterName, Duration, FileSet, JobId, RegionName, Timestamp};
 use sunward_protocol::agent::{Address, Exit, RankOrder};
-use sunward_scheduler::node::{self, Collected, FinalFiles, News, Work};
+use sunward_scheduler::node::{self, AttemptEvent, Collected, FinalFiles, Work};
 
 use super::events::{Delivery, Event, EventQueue, ProgramStep};
 use super::gang::{Gang, Program};
@@ -79,11 +79,13 @@ impl Programs {
             out.trace(TraceEvent::Stopped(host, &attempt));
         }
         let gang = self.gangs.get_mut(&attempt);
-        let news = match work {
+        let event = match work {
             Work::Prepare(order) => Some(prepare(node.region, &order, stores, out)),
             Work::Permit { until } => return self.renew_permit(node, attempt, until, &mut out.events),
             Work::Launch(order) => return self.launch(node, &order, out),
-            Work::Adopt(_) => gang.map_or(Some(Exit::Vanished), |gang| gang.exit_on(host)).map(News::Exited),
+            Work::Adopt(_) => {
+                gang.map_or(Some(Exit::Vanished), |gang| gang.exit_on(host)).map(AttemptEvent::Exited)
+            }
             Work::Watch { .. } => gang.and_then(|gang| gang.watch(host)),
             Work::Signal => {
                 if let Some(gang) = gang {
@@ -96,15 +98,19 @@ impl Programs {
             Work::Upload { serial } => {
                 let work = gang.and_then(|gang| gang.take_snapshot(host, serial));
                 let files = work.and_then(|work| self.upload(node.region, &attempt, work, stores, out));
-                Some(News::Uploaded { serial, files })
+                Some(AttemptEvent::Uploaded { serial, files })
             }
             Work::Collect(wanted) => {
                 let work =
                     if wanted == FinalFiles::Everything { gang.map(|gang| gang.saved_work()) } else { None };
                 let final_files = work.and_then(|work| self.upload(node.region, &attempt, work, stores, out));
-                Some(News::Collected(Collected { final_files, is_whole: true, ..Collected::default() }))
+                Some(AttemptEvent::Collected(Collected {
+                    final_files,
+                    is_whole: true,
+                    ..Collected::default()
+                }))
             }
-            Work::Discard => Some(News::Collected(Collected::default())),
+            Work::Discard => Some(AttemptEvent::Collected(Collected::default())),
             Work::Keep | Work::Remove => return self.remove(host, &attempt, &mut out.events),
             Work::WantCheckpoint => {
                 self.checkpoints_wanted += 1;
@@ -112,8 +118,8 @@ impl Programs {
             }
             Work::Release | Work::Unwatch | Work::DropSnapshot { .. } => None,
         };
-        if let Some(news) = news {
-            out.events.deliver_now(Delivery::Node(host.clone(), attempt, news));
+        if let Some(event) = event {
+            out.events.deliver_now(Delivery::Node(host.clone(), attempt, event));
         }
     }
 
@@ -224,10 +230,10 @@ impl Programs {
 }
 
 /// Reads the checkpoint and the inputs that a rank starts from.
-fn prepare(region: &RegionName, order: &RankOrder, stores: &Stores, out: &mut Outputs) -> News {
+fn prepare(region: &RegionName, order: &RankOrder, stores: &Stores, out: &mut Outputs) -> AttemptEvent {
     out.trace(TraceEvent::Restoring(region, order));
     for files in order.run.resume.into_iter().chain(order.run.spec.inputs()) {
         assert!(stores.has(region, files), "{} lacks its files in {region}", order.run.attempt);
     }
-    News::Prepared
+    AttemptEvent::Prepared
 }

@@ -10,7 +10,7 @@ use sunward_domain::topology::{Provider, Region};
 use sunward_domain::validation::Version;
 use sunward_formats::document;
 use sunward_protocol::agent::Role;
-use sunward_protocol::api::{AccessPolicy, Caller, ClientFile, Login};
+use sunward_protocol::api::{Caller, ClientFile, Login};
 use sunward_protocol::subjects::Permissions;
 use sunward_runtime::{AgentConfig, AgentFile};
 
@@ -150,7 +150,7 @@ impl Writer<'_> {
         let mut firsts = BTreeMap::new();
         for region in &spec.topology.value.regions {
             self.add_region(region)?;
-            for caller in spec.policy.value.callers() {
+            for caller in Caller::all(&spec.policy.value) {
                 let name = &region.name;
                 let login = self.login(
                     Some(name),

@@ -9,7 +9,7 @@ use clap::Args;
 use sunward_domain::{Duration, NodeName, Policy, RegionName, Topology, validation};
 use sunward_formats::carbon;
 use sunward_formats::document::{self, Malformed};
-use sunward_protocol::api::{AccessPolicy, Caller};
+use sunward_protocol::api::Caller;
 use sunward_runtime::AgentConfig;
 
 use super::state::InitState;
@@ -157,7 +157,7 @@ impl FleetSpec {
 
     /// Returns the first user of the first team, for whom the default client file is written.
     pub fn default_caller(&self) -> Caller {
-        self.policy.value.callers().next().expect("a policy has a team")
+        Caller::all(&self.policy.value).next().expect("a policy has a team")
     }
 
     /// Returns the paths of the operator's topology and policy, or `None` for one that is built in
@@ -181,7 +181,7 @@ impl FleetSpec {
         }
         let teams = self.policy.value.teams.iter().map(|team| team.name.to_string());
         let known: Vec<_> =
-            teams.chain(self.policy.value.callers().map(|caller| caller.to_string())).collect();
+            teams.chain(Caller::all(&self.policy.value).map(|caller| caller.to_string())).collect();
         let of_secrets = topology.secrets.iter().flat_map(|secret| {
             secret.teams.iter().map(|team| (format!("secret {}: teams", secret.name), team.as_str()))
         });

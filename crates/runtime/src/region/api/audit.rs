@@ -9,9 +9,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 use sunward_domain::{Owner, Policy, Timestamp};
-use sunward_protocol::api::{
-    AccessPolicy, ApiError, AuditEntry, AuditPage, AuditRequest, Caller, ErrorCode, Verb,
-};
+use sunward_protocol::api::{ApiError, AuditEntry, AuditPage, AuditRequest, Caller, ErrorCode, Verb};
 
 use crate::{Error, wall_clock};
 
@@ -192,7 +190,7 @@ fn audited_fields(verb: Verb, request: &[u8], reply: &Result<Bytes, ApiError>) -
 /// Returns whether the caller may read an entry. Only operators may read what an operator did.
 fn may_see(caller: &Caller, entry: &AuditEntry, policy: &Policy) -> bool {
     match &entry.team {
-        Some(team) => policy.oversees(caller, &Owner { team: team.clone(), user: entry.user.clone() }),
+        Some(team) => caller.oversees(policy, &Owner { team: team.clone(), user: entry.user.clone() }),
         None => caller.check_operator().is_ok(),
     }
 }

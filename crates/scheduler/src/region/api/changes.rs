@@ -2,7 +2,7 @@
 
 use sunward_domain::reason::Note;
 use sunward_domain::{Duration, Job, JobId, RegionName, Terms};
-use sunward_protocol::api::{AccessPolicy, ApiError, Caller, ErrorCode, UpdateRequest};
+use sunward_protocol::api::{ApiError, Caller, ErrorCode, UpdateRequest};
 
 use crate::region::env::Env;
 use crate::region::outbox::Outbox;
@@ -15,7 +15,7 @@ fn conflict<T>(message: String) -> Result<T, ApiError> {
 }
 
 pub fn check_permission(env: &Env, caller: &Caller, job: &Job) -> Result<(), ApiError> {
-    if env.policy.oversees(caller, &job.owner) {
+    if caller.oversees(&env.policy, &job.owner) {
         return Ok(());
     }
     Err(ErrorCode::Forbidden.because(format!(

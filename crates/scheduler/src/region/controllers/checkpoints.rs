@@ -199,21 +199,21 @@ fn accept(
 }
 
 fn set_checkpoint(env: &Env, progress: &mut Progress, files: FileSet, save: SaveKind) {
-    let last_noticed_bytes = progress.checkpoint.map_or(Some(0), |last| last.noticed_bytes);
+    let last_detected_bytes = progress.checkpoint.map_or(Some(0), |last| last.detected_bytes);
     let attempt = progress.live_mut().expect("only live attempts commit");
-    let (saved_after, noticed_bytes) = match save {
+    let (saved_after, detected_bytes) = match save {
         SaveKind::OnRequest(after) | SaveKind::OnSignal(after) | SaveKind::OnSuccess(after) => {
             (Some(after), None)
         }
-        SaveKind::Noticed(Some(save)) => (Some(save.after), Some(save.bytes)),
-        SaveKind::Noticed(None) => (attempt.saved_after, last_noticed_bytes),
+        SaveKind::Detected(Some(save)) => (Some(save.after), Some(save.bytes)),
+        SaveKind::Detected(None) => (attempt.saved_after, last_detected_bytes),
     };
     let is_new_save = std::mem::replace(&mut attempt.saved_after, saved_after) != saved_after;
     let saving = if matches!(save, SaveKind::OnSignal(_)) { env.policy.jobs.save } else { Duration::ZERO };
     let worked = saved_after.unwrap_or_default() - saving - work::restore_time(&env.policy, attempt);
     let kept = attempt.kept_before() + worked.at_least_zero();
     let replaced =
-        progress.checkpoint.replace(Checkpoint { files, kept, committed_at: env.now, noticed_bytes });
+        progress.checkpoint.replace(Checkpoint { files, kept, committed_at: env.now, detected_bytes });
     // A commit of the same save with longer logs must not displace the previous save, which is the fallback.
     if let Some(replaced) = replaced.filter(|replaced| is_new_save && replaced.files != files) {
         progress.previous_checkpoint = Some(replaced.into());

@@ -100,7 +100,7 @@ impl FederationController<'_> {
         // The previous checkpoint was not copied here. It stays as a fallback only if the latest is a detected save,
         // which the job may turn out to be unable to read.
         if progress.previous_in.is_none()
-            || progress.checkpoint.is_none_or(|latest| latest.noticed_bytes.is_none())
+            || progress.checkpoint.is_none_or(|latest| latest.detected_bytes.is_none())
         {
             progress.previous_checkpoint = None;
             progress.previous_in = None;

@@ -56,7 +56,7 @@ impl InboundController<'_> {
         // Egress costs money, so nothing is copied until the job has a claim or nodes are being leased for it.
         let has_capacity = self.capacity.claim_of(id).is_some()
             || self.queue.get(id).is_some_and(|entry| entry.renting_in.is_some());
-        if has_capacity || !incoming.prepare().hold_room {
+        if has_capacity || !incoming.prepare().needs_claim {
             for (files, from) in incoming.take_unrequested() {
                 let Prepare { request, timeout, .. } = incoming.prepare();
                 let egress = self.env.topology.transfer(&from, &self.env.name, files.bytes).cost;
@@ -131,10 +131,10 @@ pub fn publish_progress(
     datasets: &Datasets,
     incoming: &Incoming,
 ) {
-    let Prepare { job, ticket, request, checkpoint, hold_room, .. } = incoming.prepare();
+    let Prepare { job, ticket, request, checkpoint, needs_claim, .. } = incoming.prepare();
     let is_ready = incoming.has_copied(*checkpoint)
         && datasets.has_all(env, &request.needs.datasets)
-        && (!hold_room || capacity.has_vacant_claim(job));
+        && (!needs_claim || capacity.has_vacant_claim(job));
     match incoming.preparation(is_ready) {
         Some(state) => {
             let reply = Reply::Preparation { ticket: *ticket, state };

@@ -3,7 +3,7 @@
 use sunward_domain::policy::NotificationKind;
 use sunward_domain::validation::Version;
 use sunward_domain::{Job, JobState, Outcome};
-use sunward_protocol::api::{JobSummary, Notification, NotificationFilter};
+use sunward_protocol::api::{JobSummary, Notification};
 
 use crate::region::env::Env;
 use crate::region::interface::Task;
@@ -64,6 +64,6 @@ pub fn send(env: &Env, out: &mut Outbox, job: &Job, summary: JobSummary, kind: N
         job: summary,
     };
     let webhooks =
-        env.policy.webhooks.iter().filter(|webhook| webhook.wants(&notification)).cloned().collect();
+        env.policy.webhooks.iter().filter(|webhook| notification.is_wanted_by(webhook)).cloned().collect();
     out.start(Task::Notify(notification.into(), webhooks));
 }

@@ -168,11 +168,11 @@ impl OwnershipController<'_> {
             if sync.is_open && self.jobs.offered().any(|id| id.home == home) {
                 continue;
             }
-            let has_reminded =
+            let has_sent_jobs =
                 sync.is_recovering && !self.ownership.own().is_open && !self.ownership.is_lost(&home);
             self.peers.publish(
                 &home,
-                PeerEntry::SyncAck { number: sync.number, has_reminded, lost: sync.lost.clone() },
+                PeerEntry::SyncAck { number: sync.number, has_sent_jobs, lost: sync.lost.clone() },
             );
         }
     }

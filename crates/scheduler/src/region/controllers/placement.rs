@@ -129,7 +129,12 @@ impl PlacementController<'_> {
 /// Whether two requests differ only in estimates. Those are no reason to ask the clusters again, which would cost the
 /// job its reservation. Losing the option to rent is a reason, since the job may then preempt more.
 fn asks_the_same(old: &SchedulingRequest, new: &SchedulingRequest) -> bool {
-    let can_no_longer_rent = old.most_evicted.is_some() && new.most_evicted.is_none();
+    let can_no_longer_rent = old.max_victim_gpus.is_some() && new.max_victim_gpus.is_none();
     !can_no_longer_rent
-        && *old == SchedulingRequest { estimate: old.estimate, most_evicted: old.most_evicted, ..new.clone() }
+        && *old
+            == SchedulingRequest {
+                estimate: old.estimate,
+                max_victim_gpus: old.max_victim_gpus,
+                ..new.clone()
+            }
 }

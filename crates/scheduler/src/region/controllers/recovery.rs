@@ -158,7 +158,7 @@ fn add_found_attempt(env: &Env, job: &mut Job, FoundAttempt { cluster, run, slot
     // The work that a later checkpoint holds is not known, so the job may get more time than its limit, never less.
     let kept = progress.kept();
     progress.checkpoint =
-        run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at, noticed_bytes: None });
+        run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at, detected_bytes: None });
     progress.continues = run.continues.map(Box::new);
     progress.is_held = false;
     progress.is_throttled = false;

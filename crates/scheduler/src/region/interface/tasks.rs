@@ -103,7 +103,7 @@ pub(crate) enum SaveKind {
     OnSignal(Duration),
     OnSuccess(Duration),
     /// The job wrote the files without telling Sunward, and they have settled. `None` if only logs changed.
-    Noticed(Option<Save>),
+    Detected(Option<Save>),
 }
 
 impl CommitKind {

@@ -304,7 +304,7 @@ impl<'a> FairShareSnapshot<'a> {
         let most_nodes =
             if is_running { request.most_nodes } else { self.most_nodes_within_limits(path, request)? };
         let mut allowance = Allowance { most_nodes, within: Within::Nothing, paid_blocker: None };
-        if !self.env.clusters_for(&request.needs).any(|cluster| self.env.cluster(cluster).is_shared_out()) {
+        if !self.env.clusters_for(&request.needs).any(|cluster| self.env.cluster(cluster).is_fair_shared()) {
             return Ok(allowance);
         }
         if request.is_non_preemptible

@@ -85,7 +85,7 @@ pub fn attempt_order(
         team: job.owner.team.clone(),
         ends_at: start + estimates.expected_run_time(job),
         ends_by: start + job.terms.time,
-        yields_above: preemptibility::is_preemptible(env, job).then_some(placement.priority),
+        preemptible_priority: preemptibility::is_preemptible(env, job).then_some(placement.priority),
         urgency: deadlines::urgency_of_attempt(env, estimates, job, attempt),
         is_pinned: job.needs(&env.policy).is_pinned(&env.topology, &job.id.home),
         safe_from: placement.safe_from.clone(),

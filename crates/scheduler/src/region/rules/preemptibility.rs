@@ -29,7 +29,7 @@ pub fn must_borrow(env: &Env, job: &Job) -> bool {
     });
     clusters.all(|(region, cluster)| {
         let guaranteed = env.policy.guaranteed_to_others(&region.name, &job.owner.team, job.spec.class);
-        cluster.is_shared_out()
+        cluster.is_fair_shared()
             && needs.shape.total_gpus().milli() + guaranteed.milli() > region.paid_gpus().milli()
     })
 }

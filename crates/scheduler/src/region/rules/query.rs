@@ -106,7 +106,9 @@ pub fn of_held_job(
 /// idle while they are fetched.
 pub fn of_incoming_job(env: &Env, datasets: &Datasets, incoming: &Incoming) -> Option<PlacementQuery> {
     let prepare = incoming.prepare();
-    if incoming.is_refused() || !prepare.hold_room || !datasets.has_all(env, &prepare.request.needs.datasets)
+    if incoming.is_refused()
+        || !prepare.needs_claim
+        || !datasets.has_all(env, &prepare.request.needs.datasets)
     {
         return None;
     }

@@ -60,7 +60,7 @@ pub fn prepare(env: &Env, job: &Job, request: SchedulingRequest, to: &Destinatio
         ticket,
         request: request.into(),
         is_running,
-        hold_room: (to.cluster.is_some() && !can_queue) || is_running,
+        needs_claim: (to.cluster.is_some() && !can_queue) || is_running,
         cluster: to.cluster.clone(),
         inputs: if has_inputs { None } else { job.spec.inputs() },
         checkpoint: None,

@@ -16,7 +16,8 @@ pub fn terms(caps: Caps, estimates: &Estimates, job: &Job) -> QueueTerms {
         && caps.why_over(Some(&job.id), &terms.request, cluster).is_none()
     {
         let price = caps.leases[cluster].market().usd_per_gpu_hour();
-        terms.request.most_evicted = Some(break_even_gpus(caps.env, estimates, job, needs, cluster, price));
+        terms.request.max_victim_gpus =
+            Some(break_even_gpus(caps.env, estimates, job, needs, cluster, price));
     }
     terms
 }

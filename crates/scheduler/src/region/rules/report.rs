@@ -200,7 +200,7 @@ fn gpus_available_to(urgency: Urgency, node: &Node) -> usize {
     let victims = node.ranks.iter().map(|rank| &rank.allocation).filter(|allocation| {
         allocation.preemption.urgency.is_some_and(|own| own < urgency)
             && allocation.state == AllocationState::Running
-            && allocation.preemption.yields_above.is_some()
+            && allocation.preemption.preemptible_priority.is_some()
     });
     let preemptible: Gpus = victims.map(|allocation| allocation.shape.gpus).sum();
     (node.soon.whole_gpus() + preemptible.as_f64() as usize).min(node.gpus())

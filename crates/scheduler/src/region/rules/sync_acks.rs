@@ -15,8 +15,8 @@ pub struct Ack {
 pub fn of_peer(ownership: &Ownership, peers: &Peers, peer: &RegionName) -> Option<Ack> {
     let link = Some(peers.link(peer)).filter(|link| link.is_whole())?;
     match link.mirrored(&PeerKey::SyncAck)? {
-        PeerEntry::SyncAck { number, has_reminded, .. } if *number == ownership.own().number => {
-            Some(Ack { has_sent_jobs: *has_reminded })
+        PeerEntry::SyncAck { number, has_sent_jobs, .. } if *number == ownership.own().number => {
+            Some(Ack { has_sent_jobs: *has_sent_jobs })
         }
         _ => None,
     }

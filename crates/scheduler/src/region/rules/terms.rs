@@ -69,7 +69,7 @@ impl QueueTerms {
         let request = SchedulingRequest {
             account: job.account(),
             class: job.spec.class,
-            most_evicted: None,
+            max_victim_gpus: None,
             is_pinned: needs.is_pinned(&env.topology, &job.id.home),
             needs,
             most_nodes: job.spec.nodes.most,

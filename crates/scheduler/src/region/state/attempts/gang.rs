@@ -19,7 +19,7 @@ const TRIAL_PERIOD: Duration = Duration::minutes(5);
 /// The trial ends when the attempt has saved, or has run for [`TRIAL_PERIOD`].
 pub fn save_on_trial(attempt: &Attempt, now: Timestamp) -> Option<u64> {
     let is_young = attempt.running_since.is_none_or(|since| now < since + TRIAL_PERIOD);
-    if is_young && attempt.saved_after.is_none() { attempt.resumed_from?.noticed_bytes } else { None }
+    if is_young && attempt.saved_after.is_none() { attempt.resumed_from?.detected_bytes } else { None }
 }
 
 /// The save that represents the whole gang's: the largest of those that repeat, or else the largest.
@@ -92,7 +92,7 @@ impl<'a> Gang<'a> {
     pub fn last_save(self) -> Option<SaveKind> {
         let settled =
             self.settled().filter(|settled| self.has_ended_settled() && self.is_worth_a_commit(settled))?;
-        Some(SaveKind::Noticed(main_save(settled.iter().map(|rank| rank.last))))
+        Some(SaveKind::Detected(main_save(settled.iter().map(|rank| rank.last))))
     }
 
     /// Why the ranks' final files are not a checkpoint. `None` if the files were not watched.

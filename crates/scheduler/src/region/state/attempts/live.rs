@@ -256,7 +256,7 @@ impl LiveAttempt {
         if kind.serial.is_none() {
             self.final_files = FinalFiles::Checkpointed;
         }
-        self.has_saved_to_stop |= is_stopping && !matches!(kind.save, Some(SaveKind::Noticed(_)));
+        self.has_saved_to_stop |= is_stopping && !matches!(kind.save, Some(SaveKind::Detected(_)));
     }
 
     /// Whether the nodes must keep the ranks' folders, because the final files could not be committed.
@@ -292,10 +292,10 @@ impl LiveAttempt {
 
 /// The save that these parts hold. `None` if they share a serial number but come from different rounds.
 fn save_in(parts: &BTreeMap<u16, Part>) -> Option<SaveKind> {
-    let stamp = |part: &Part| part.noticed.map(|noticed| noticed.stamp);
+    let stamp = |part: &Part| part.detected.map(|detected| detected.stamp);
     let first = stamp(parts.values().next()?);
     parts.values().all(|part| stamp(part) == first).then(|| match first {
-        Some(_) => SaveKind::Noticed(main_save(parts.values().map(|part| part.noticed?.last))),
+        Some(_) => SaveKind::Detected(main_save(parts.values().map(|part| part.detected?.last))),
         None => SaveKind::OnRequest(parts.values().map(|part| part.elapsed).min().unwrap_or_default()),
     })
 }

@@ -139,7 +139,7 @@ impl Capacity {
 
     /// Counts the cluster's shared GPUs again, after its nodes or cordons have changed.
     pub fn count_shared_gpus(&mut self, env: &Env, cluster: ClusterId) {
-        if !env.cluster(cluster).is_shared_out() {
+        if !env.cluster(cluster).is_fair_shared() {
             return;
         }
         let ClusterState { table, shared_gpus, .. } = &mut self.clusters[cluster];
@@ -215,7 +215,7 @@ impl Capacity {
 
     /// Gives the cluster the current order for the job's live attempt, and allocates its GPUs.
     pub fn order_attempt(&mut self, env: &Env, cluster: ClusterId, job: &Job, order: AttemptOrder) {
-        let is_non_preemptible = order.preemption.yields_above.is_none();
+        let is_non_preemptible = order.preemption.preemptible_priority.is_none();
         let owner = UsageOwner { account: job.account(), class: job.spec.class, is_non_preemptible };
         self.set(
             env,
@@ -244,7 +244,7 @@ impl Capacity {
         let charge = allocation.as_ref().map(|(allocation, owner)| Charge {
             key: UsageKey {
                 owner: owner.clone(),
-                is_shared: env.cluster(cluster).is_shared_out(),
+                is_shared: env.cluster(cluster).is_fair_shared(),
                 state: allocation.state,
             },
             amount: allocation.shape.total(),
