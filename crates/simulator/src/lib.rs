@@ -15,4 +15,6 @@ pub use ledger::Ledger;
 pub use replay::{ForecastMode, Replay, ReplayError, replay, round_for};
 pub use scenario::Scenario;
 pub use timeline::{Crossings, RegionUse, Timeline, add_run};
-pub use world::{Backup, Crash, Faults, Forecaster, Observer, OnSignal, Program, TraceEvent, World};
+pub use world::{
+    Backup, Crash, Faults, Forecaster, Observer, OnSignal, PART_COLLECTED, Program, TraceEvent, World,
+};

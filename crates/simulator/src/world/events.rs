@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use sunward_domain::{AttemptId, ClusterName, Duration, JobId, NodeName, RegionName, Timestamp};
 use sunward_protocol::agent::{Address, Market, Message};
-use sunward_scheduler::{cluster, node, region};
+use sunward_scheduler::{cluster, gc, node, region};
 
 use super::crashes::process_of;
 use super::transfer::Transfer;
@@ -46,6 +46,8 @@ pub(super) enum Event {
     Copy(RegionName, Box<Transfer>),
     /// A node retries work for which it could not reach its region's store.
     RetryWork(Address, AttemptId, Box<node::Work>),
+    /// The garbage collector of this region's store takes its next step.
+    Gc(RegionName, Box<GcStep>),
     /// A process that was killed starts again.
     Restart(Address),
 }
@@ -64,6 +66,17 @@ pub(super) enum ProgramStep {
     PermitExpires(Address),
     /// A delayed kill takes effect on this node.
     Dies(Address),
+}
+
+/// A timed step in a round of garbage collection.
+pub(super) enum GcStep {
+    /// The next round may be due.
+    Tick,
+    /// The collector's request reaches this region.
+    Call(RegionName, region::KeptRequest),
+    /// The result of a call reaches the collector.
+    Reply(gc::Event),
+    Sweep(gc::Marks),
 }
 
 /// The order of events within one instant. Work that is finished or saved counts before a spot reclaim, and a
@@ -167,7 +180,7 @@ impl EventQueue {
         self.immediate.retain(|delivery| !delivery.is_internal_to(process));
         self.cancel(|event| match event {
             Event::Arrival(delivery) => delivery.is_internal_to(process),
-            Event::Copy(region, _) => *process == Address::Region(region.clone()),
+            Event::Copy(region, _) | Event::Gc(region, _) => *process == Address::Region(region.clone()),
             Event::RetryWork(node, ..) => node == process,
             _ => false,
         });

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use sunward_domain::{AttemptId, ClusterName, Duration, RegionName, Timestamp};
+use sunward_domain::{AttemptId, ClusterName, Duration, RegionName, TeamName, Timestamp};
 use sunward_protocol::agent::{Address, Exit, RankOrder, Save, Saves, Settled};
 use sunward_scheduler::node::AttemptEvent;
 
@@ -49,6 +49,7 @@ pub enum OnSignal {
 /// The ranks of one attempt. The gang makes progress only while all of them are alive.
 pub(super) struct Gang {
     attempt: AttemptId,
+    team: TeamName,
     program: Program,
     region: RegionName,
     cluster: ClusterName,
@@ -88,6 +89,7 @@ impl Gang {
         let resumed_work = order.run.resume.map_or(Duration::ZERO, work_in);
         Self {
             attempt: order.run.attempt.clone(),
+            team: order.run.owner.team.clone(),
             program,
             region,
             cluster,
@@ -101,6 +103,10 @@ impl Gang {
             is_signalled: false,
             is_in_ledger: false,
         }
+    }
+
+    pub fn team(&self) -> &TeamName {
+        &self.team
     }
 
     pub fn saved_work(&self) -> Duration {

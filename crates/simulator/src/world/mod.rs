@@ -11,7 +11,9 @@
 //! | [`programs`], [`gang`] | users' programs on the nodes |
 //! | [`providers`] | rented nodes and their markets |
 //! | [`stores`], [`transfer`] | the regions' stores, and copies between them |
+//! | [`collectors`] | garbage collection of the stores |
 
+mod collectors;
 mod crashes;
 mod effects_hash;
 mod events;
@@ -36,12 +38,13 @@ use sunward_domain::{
 use sunward_protocol::agent::{Address, Hardware, Market, Message};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode, SubmitRequest};
 use sunward_scheduler::global::Global;
-use sunward_scheduler::region::{self, Request, Response};
-use sunward_scheduler::{Effects, Input, Machine, cluster, node};
+use sunward_scheduler::region::{self, KeptRequest, Request, Response};
+use sunward_scheduler::{Effects, Input, Machine, cluster, gc, node};
 
+use self::collectors::Collectors;
 use self::crashes::CrashInjector;
 use self::effects_hash::EffectsHash;
-use self::events::{Delivery, Event};
+use self::events::{Delivery, Event, GcStep};
 use self::hosts::{Actor, Hosts};
 use self::network::Network;
 use self::outputs::Outputs;
@@ -55,6 +58,7 @@ pub use self::crashes::Crash;
 pub use self::gang::{OnSignal, Program};
 pub use self::network::Faults;
 pub use self::observer::{Observer, TraceEvent};
+pub use self::stores::PART_COLLECTED;
 
 /// The most regions that one request visits: the first, the job's home, its holder, and one more if the job is
 /// moving.
@@ -83,6 +87,7 @@ pub struct World {
     programs: Programs,
     providers: Providers,
     stores: Stores,
+    collectors: Collectors,
     forecaster: Forecaster,
     /// The hash of the machines' effects. It is off by default, because hashing takes longer than simulating.
     effects_hash: Option<EffectsHash>,
@@ -101,6 +106,7 @@ impl World {
             crashes: CrashInjector::default(),
             programs: Programs::default(),
             stores: Stores::default(),
+            collectors: Collectors::default(),
             forecaster,
             effects_hash: None,
         };
@@ -138,8 +144,10 @@ impl World {
         request: SubmitRequest,
         program: Program,
     ) -> Result<JobId, ApiError> {
-        if let Some(inputs) = request.job.inputs() {
-            self.stores.put(home, inputs, &mut self.out);
+        if let Caller::Member(owner) = caller
+            && let Some(inputs) = request.job.inputs()
+        {
+            self.stores.put(home, &owner.team, inputs, &mut self.out);
         }
         // The program is registered first, because the region may store the job and crash before it answers.
         let next_id =
@@ -171,15 +179,23 @@ impl World {
         Ok(Response::Ask(region))
     }
 
-    /// Changes the policy of the running regions and clusters.
+    /// Changes the policy of the running regions, collectors and clusters.
     pub fn set_policy(&mut self, policy: Policy) {
         self.policy = policy.into();
         for region in &self.topology.clone().regions {
             self.feed_region(&region.name, Input::Policy(self.policy.clone()));
+            self.feed_collector(&region.name, Input::Policy(self.policy.clone()));
             for cluster in &region.clusters {
                 let address = Address::Cluster(region.name.clone(), cluster.name.clone());
                 self.feed_cluster(&address, Input::Policy(self.policy.clone()));
             }
+        }
+    }
+
+    /// Starts garbage collection in every region. It is off until then, because it changes no scheduling decision.
+    pub fn start_collecting_garbage(&mut self) {
+        for region in &self.topology.clone().regions {
+            self.start_collector(&region.name);
         }
     }
 
@@ -394,6 +410,9 @@ impl World {
                 provider.announce_market(&mut self.out.events);
             }
         }
+        if self.collectors.has(name) {
+            self.start_collector(name);
+        }
     }
 
     /// Starts or restarts a node agent. The jobs on the node keep running.
@@ -421,6 +440,14 @@ impl World {
         let parent = Address::Cluster(region.name.clone(), cluster.clone());
         let node = node::Node::new(parent, hardware, &self.policy, stored.clone(), now);
         self.start(address, Actor::Node(node.into(), stored, cluster.clone()));
+    }
+
+    fn start_collector(&mut self, region: &RegionName) {
+        let now = self.clock_of(&Address::Region(region.clone()));
+        self.collectors
+            .insert(region.clone(), gc::Collector::new(region.clone(), &self.topology, &self.policy, now));
+        self.stores.forget_condemned(region);
+        self.feed_collector(region, Input::Tick);
     }
 
     fn restart_if_down(&mut self, process: &Address) {
@@ -466,6 +493,7 @@ impl World {
             Event::Program(attempt, step) => self.programs.step(&attempt, step, &mut self.out),
             Event::RetryWork(node, attempt, work) => self.do_work(&node, attempt, *work),
             Event::Copy(region, transfer) => self.step_copy(region, transfer),
+            Event::Gc(region, step) => self.step_collector(&region, *step),
             Event::MarketChange(cluster, market) => self.change_market(&cluster, market),
             Event::CreateNode(cluster, node) => self.providers.of(&cluster).create(node, &mut self.out),
             Event::DeleteNode(cluster, node) => self.call_provider(&cluster, cluster::Task::Delete(node)),
@@ -648,6 +676,46 @@ impl World {
             self.stores.advance_copy(to, transfer, &mut self.out);
         } else {
             stores::retry_copy(to, transfer, &mut self.out.events);
+        }
+    }
+
+    fn feed_collector(&mut self, region: &RegionName, input: Input<gc::Event>) {
+        let skew = self.crashes.skew(&Address::Region(region.clone()));
+        self.collectors.feed(region, skew, input, &mut self.stores, &mut self.network, &mut self.out.events);
+    }
+
+    fn step_collector(&mut self, region: &RegionName, step: GcStep) {
+        let address = Address::Region(region.clone());
+        if self.crashes.is_down(&address) {
+            return;
+        }
+        match step {
+            GcStep::Tick => self.feed_collector(region, Input::Tick),
+            GcStep::Call(callee, request) => {
+                let reply = self.list_kept(region, &callee, request);
+                let delay = self.network.draw_delay(&Address::Region(callee), &address);
+                self.out.events.schedule_in(delay, Event::Gc(region.clone(), GcStep::Reply(reply).into()));
+            }
+            GcStep::Reply(reply) => self.feed_collector(region, Input::Event(reply)),
+            GcStep::Sweep(marks) => {
+                self.stores.sweep(region, &marks, &mut self.out);
+                self.feed_collector(region, Input::Event(gc::Event::SweepEnded));
+            }
+        }
+    }
+
+    /// Asks `callee` what it needs from the store of `region`. Only a call to another region uses the network.
+    fn list_kept(&mut self, region: &RegionName, callee: &RegionName, request: KeptRequest) -> gc::Event {
+        if callee != region
+            && (!self.can_call(&Address::Region(region.clone()), callee) || self.network.draw_loss())
+        {
+            return gc::Event::RegionUnavailable;
+        }
+        let collector = Caller::Operator("collector".parse().expect("a valid name"));
+        match self.request(callee, &collector, || Request::Kept(request.clone())) {
+            Ok(Response::Kept(page)) => gc::Event::Kept(page),
+            Ok(other) => unreachable!("a request for the kept files was answered with {other:?}"),
+            Err(_) => gc::Event::RegionUnavailable,
         }
     }
 

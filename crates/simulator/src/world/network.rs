@@ -122,6 +122,14 @@ impl Network {
         })
     }
 
+    /// Draws the delay of one leg of a call. A call within one process has none.
+    pub fn draw_delay(&mut self, from: &Address, to: &Address) -> Duration {
+        match &mut self.faults {
+            Some((faults, random)) if from != to => faults.delay(from, to, random),
+            _ => Duration::ZERO,
+        }
+    }
+
     /// Returns true with the probability [`Faults::loss`].
     pub fn draw_loss(&mut self) -> bool {
         self.faults.as_mut().is_some_and(|(faults, random)| random.random_bool(faults.loss))

@@ -2,7 +2,7 @@
 //! scheduler without sharing any code with it.
 
 use sunward_domain::policy::Webhook;
-use sunward_domain::{AttemptId, FileSet, NodeName, RegionName, Timestamp};
+use sunward_domain::{AttemptId, Digest, FileSet, NodeName, RegionName, Timestamp};
 use sunward_protocol::agent::{Address, Message, RankOrder};
 use sunward_protocol::api::Notification;
 use sunward_scheduler::region::{Record, Stored};
@@ -23,6 +23,8 @@ pub enum TraceEvent<'a> {
     Handled(&'a Address),
     /// A complete file set has been written to the region's store.
     Stored(&'a RegionName, FileSet),
+    /// Garbage collection has deleted the file set with this root from the region's store.
+    Deleted(&'a RegionName, Digest),
     /// An attempt has produced a new file set, which its node is about to upload.
     Saved(&'a AttemptId, FileSet),
     /// A node reads the inputs and the checkpoint that a rank starts from.

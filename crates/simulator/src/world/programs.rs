@@ -222,18 +222,20 @@ impl Programs {
         if work <= Duration::ZERO {
             return None;
         }
-        let files = stores.new_checkpoint(work, self.gangs[attempt].checkpoint_bytes());
+        let gang = &self.gangs[attempt];
+        let files = stores.new_checkpoint(work, gang.checkpoint_bytes());
         out.trace(TraceEvent::Saved(attempt, files));
-        stores.put(region, files, out);
+        stores.put(region, gang.team(), files, out);
         Some(files)
     }
 }
 
 /// Reads the checkpoint and the inputs that a rank starts from.
-fn prepare(region: &RegionName, order: &RankOrder, stores: &Stores, out: &mut Outputs) -> AttemptEvent {
+fn prepare(region: &RegionName, order: &RankOrder, stores: &mut Stores, out: &mut Outputs) -> AttemptEvent {
     out.trace(TraceEvent::Restoring(region, order));
     for files in order.run.resume.into_iter().chain(order.run.spec.inputs()) {
-        assert!(stores.has(region, files), "{} lacks its files in {region}", order.run.attempt);
+        let is_present = stores.access(region, &order.run.owner.team, files);
+        assert!(is_present, "{} lacks its files in {region}", order.run.attempt);
     }
     AttemptEvent::Prepared
 }

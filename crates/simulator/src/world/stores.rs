@@ -1,9 +1,10 @@
 //! Each region's store, and copies between stores. A simulated file set has no content, only a size and the
 //! amount of work that it holds.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap};
 
-use sunward_domain::{Digest, Duration, FileSet, RegionName, Topology};
+use sunward_domain::{Digest, Duration, FileSet, RegionName, TeamName, Topology};
+use sunward_scheduler::gc::{Condemned, Marks, Object};
 use sunward_scheduler::region::{self, CommitFiles, Committed, CopyFiles, Fetch};
 
 use super::events::{Delivery, Event, EventQueue, round_up_to_second};
@@ -15,10 +16,21 @@ use super::transfer::Transfer;
 /// The time between attempts to reach a store that is unreachable.
 pub(super) const RETRY_INTERVAL: Duration = Duration::seconds(2);
 
+/// The error of a commit whose part was deleted by garbage collection before the region learned of the upload.
+pub const PART_COLLECTED: &str = "an uploaded part has been garbage-collected";
+
 #[derive(Default)]
 pub(super) struct Stores {
-    present: HashSet<(RegionName, Digest)>,
+    regions: HashMap<RegionName, Store>,
     checkpoints_made: u64,
+}
+
+#[derive(Default)]
+struct Store {
+    /// The root of each file set, and its team.
+    file_sets: BTreeSet<(Digest, TeamName)>,
+    /// The file sets that the next sweep may delete. This is in the memory of the region's process.
+    condemned: Condemned,
 }
 
 impl Stores {
@@ -31,24 +43,55 @@ impl Stores {
         FileSet { root: Digest(root), bytes }
     }
 
-    pub fn has(&self, region: &RegionName, files: FileSet) -> bool {
-        self.present.contains(&(region.clone(), files.root))
+    /// Looks a file set up, and returns whether the store has it. Like any access, this spares the file set from the
+    /// next sweep.
+    pub fn access(&mut self, region: &RegionName, team: &TeamName, files: FileSet) -> bool {
+        let Some(store) = self.regions.get_mut(region) else { return false };
+        let path = (files.root, team.clone());
+        store.condemned.spare(&path);
+        store.file_sets.contains(&path)
     }
 
-    pub fn put(&mut self, region: &RegionName, files: FileSet, out: &mut Outputs) {
+    pub fn put(&mut self, region: &RegionName, team: &TeamName, files: FileSet, out: &mut Outputs) {
         out.trace(TraceEvent::Stored(region, files));
-        self.present.insert((region.clone(), files.root));
+        let store = self.regions.entry(region.clone()).or_default();
+        let path = (files.root, team.clone());
+        store.condemned.spare(&path);
+        store.file_sets.insert(path);
+    }
+
+    pub fn sweep(&mut self, region: &RegionName, marks: &Marks, out: &mut Outputs) {
+        let Some(Store { file_sets, condemned }) = self.regions.get_mut(region) else { return };
+        file_sets.retain(|path @ (root, team)| {
+            let object = Object::Chunk { team: team.as_str(), digest: &root.to_string() };
+            let is_deleted = condemned.should_delete(path, object, marks);
+            if is_deleted {
+                out.trace(TraceEvent::Deleted(region, *root));
+            }
+            !is_deleted
+        });
+    }
+
+    /// Forgets which file sets were condemned, as a restart of the region's process does.
+    pub fn forget_condemned(&mut self, region: &RegionName) {
+        if let Some(store) = self.regions.get_mut(region) {
+            store.condemned = Condemned::default();
+        }
     }
 
     /// Commits the ranks' parts of a checkpoint. Each part holds the same work, so the first represents them all.
-    pub fn commit(&self, region: &RegionName, task: CommitFiles, events: &mut EventQueue) {
-        let CommitFiles { attempt, kind, parts, .. } = task;
+    pub fn commit(&mut self, region: &RegionName, task: CommitFiles, events: &mut EventQueue) {
+        let CommitFiles { attempt, kind, team, parts, .. } = task;
         let (_, files) = parts[0];
         assert!(
             parts.iter().all(|(_, part)| work_in(*part) == work_in(files)),
             "{attempt} committed parts that do not match"
         );
-        let result = Ok(Committed { files, results: None, has_checkpoint: false });
+        let result = if parts.iter().all(|(_, part)| self.access(region, &team, *part)) {
+            Ok(Committed { files, results: None, has_checkpoint: false })
+        } else {
+            Err(PART_COLLECTED.into())
+        };
         events.deliver_now(Delivery::Region(
             region.clone(),
             region::Event::Committed { attempt, kind, result },
@@ -56,7 +99,7 @@ impl Stores {
     }
 
     pub fn start_copy(
-        &self,
+        &mut self,
         to: &RegionName,
         task: CopyFiles,
         topology: &Topology,
@@ -64,7 +107,7 @@ impl Stores {
         out: &mut Outputs,
     ) {
         assert!(
-            self.has(&task.from, task.files),
+            self.access(&task.from, &task.team, task.files),
             "{to} was asked to copy files of {} that {} does not have",
             task.job,
             task.from
@@ -77,10 +120,12 @@ impl Stores {
 
     /// Completes one step of a copy, and reports the progress or the result to the receiving region.
     pub fn advance_copy(&mut self, to: RegionName, mut transfer: Box<Transfer>, out: &mut Outputs) {
-        let CopyFiles { job, files, .. } = transfer.task().clone();
+        let CopyFiles { job, team, from, files, .. } = transfer.task().clone();
         transfer.complete_step(out.now());
-        let report = if transfer.is_complete() {
-            self.put(&to, files, out);
+        let report = if !self.access(&from, &team, files) {
+            region::Event::Copied { job, files, result: Err(format!("{from} no longer has them")) }
+        } else if transfer.is_complete() {
+            self.put(&to, &team, files, out);
             region::Event::Copied { job, files, result: Ok(()) }
         } else {
             let bytes = transfer.bytes_copied();

@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use sunward_domain::{Command, Digest, Duration, FileSet, JobId, JobState};
+use sunward_domain::{Command, Digest, Duration, FileSet, JobId, JobState, Timestamp};
 use sunward_protocol::agent::Address;
 use sunward_protocol::api::{Drain, ErrorCode};
 use sunward_scheduler::region::{Request, Response};
-use sunward_simulator::{Backup, Crash, Faults, TraceEvent};
+use sunward_simulator::{Backup, Crash, Faults, PART_COLLECTED, TraceEvent};
 
 use crate::checker::{COMMAND, Checker, Rules};
 use crate::stability::assert_usage_is_the_live_attempts;
@@ -33,9 +33,21 @@ struct Chaos {
     cancelled: BTreeSet<JobId>,
     is_network_faulty: bool,
     handoffs_under_faults: usize,
-    /// Each region's latest backup. It is `Some` in the third of the seeds in which regions are restored and
-    /// declared lost.
-    backups: Option<BTreeMap<&'static str, Backup>>,
+    /// Each region's latest backup, with its time. It is `Some` in the third of the seeds in which regions
+    /// are restored and declared lost.
+    backups: Option<BTreeMap<&'static str, (Timestamp, Backup)>>,
+    /// The age of the oldest backup that is restored. An older one may name checkpoints that have been collected.
+    max_backup_age: Duration,
+}
+
+/// The interval of garbage collection. It is longer in the seeds that restore regions, because it limits the age
+/// of a usable backup. A third of those keep the default, so that very old backups are restored too.
+fn keep_unused_for(seed: u64) -> Duration {
+    match seed % 9 {
+        0 => time("6h"),
+        3 | 6 => time("5m"),
+        _ => time("1m"),
+    }
 }
 
 impl Chaos {
@@ -43,6 +55,7 @@ impl Chaos {
     fn new(seed: u64, mut observer: impl FnMut(&TraceEvent) + 'static) -> Self {
         let north = if seed % 2 == 1 { vec!["a", "b", "hub"] } else { vec!["a", "b"] };
         let hub = if north.contains(&"hub") { "'north'" } else { "" };
+        let keep_unused = keep_unused_for(seed);
         let mut story = fleet()
             .topology(&format!("hub.jurisdictions = [{hub}]"))
             .region_in("a", "north")
@@ -53,14 +66,18 @@ impl Chaos {
             .cluster("dear", "on-demand", 2, 9.0)
             .site("c", 2)
             .policy("planner.min_stay = '1m'")
+            .policy(&format!("jobs.keep_unused = '{keep_unused}'"))
             .policy("team = [{ name = 'x', weight = 2, guarantee = { c = 8 } }, { name = 'y', limit = 32 }]")
             .policy(if seed % 4 < 2 { "" } else { "queue.backfill = 'conservative'" })
             .start();
         story.label = format!("fault seed {seed}");
         // The node timeout is one minute. Two heartbeats are subtracted, because the count can be off by one
         // at each end.
-        let rules =
-            Rules { jurisdictions: [("north", north), ("c", vec!["c"])].into(), min_silence: time("50s") };
+        let rules = Rules {
+            jurisdictions: [("north", north), ("c", vec!["c"])].into(),
+            min_silence: time("50s"),
+            keep_unused,
+        };
         let checker = Rc::new(RefCell::new(Checker::new(rules)));
         let shared = checker.clone();
         story.world.observe(Box::new(move |now, event| {
@@ -73,6 +90,7 @@ impl Chaos {
             story.world.set_clock(Address::Region(name(region)), Duration::from_millis(-millis));
             story.world.restart_region(&name(region));
         }
+        story.world.start_collecting_garbage();
         story.pass("10s");
         Self {
             story,
@@ -84,6 +102,7 @@ impl Chaos {
             is_network_faulty: false,
             handoffs_under_faults: 0,
             backups: seed.is_multiple_of(3).then(BTreeMap::new),
+            max_backup_age: keep_unused - time("1m"),
         }
     }
 
@@ -257,12 +276,13 @@ impl Chaos {
         let draw = self.random.random_range(0..40);
         let world = &mut self.story.world;
         let backups = self.backups.as_mut().unwrap();
+        let now = world.now();
         match (draw, backups.get(region).cloned()) {
-            (0..=3, _) => drop(backups.insert(region, world.back_up(&name(region)))),
-            (4, Some(backup)) => {
+            (4, Some((taken_at, backup))) if now - taken_at <= self.max_backup_age => {
                 world.restore(backup);
-                backups.insert(region, world.back_up(&name(region)));
+                backups.insert(region, (now, world.back_up(&name(region))));
             }
+            (0..=3, _) | (4, Some(_)) => drop(backups.insert(region, (now, world.back_up(&name(region))))),
             (5, _) => {
                 if self.random.random() {
                     self.story.isolate(Address::Region(name(region)));
@@ -360,7 +380,14 @@ impl Chaos {
             self.release_held_jobs();
         }
         self.story.pass("5m");
-        for job in self.checker.borrow().check_final_state() {
+        let jobs = self.checker.borrow().check_final_state();
+        // Final files that their region does not learn of within `keep_unused` are collected, and their job fails.
+        let lost_final_files: BTreeSet<_> = jobs
+            .iter()
+            .filter(|job| job.progress.ending.as_ref().unwrap().reason.contains(PART_COLLECTED))
+            .map(|job| job.id.with_task(None))
+            .collect();
+        for job in &jobs {
             let ending = job.progress.ending.as_ref().unwrap();
             let array = job.id.with_task(None);
             let lost_its_dependency = self.backups.is_some() && !job.spec.after.is_empty();
@@ -368,6 +395,8 @@ impl Chaos {
             let is_right = match ending.state {
                 JobState::Succeeded => true,
                 JobState::Cancelled => may_be_cancelled,
+                JobState::Failed if ending.reason.contains(PART_COLLECTED) => true,
+                JobState::Failed if job.is_array() && lost_final_files.contains(&array) => true,
                 // A restore can lose the cancel of an array, while its tasks in other regions stay cancelled.
                 _ => job.is_array() && self.backups.is_some() && may_be_cancelled,
             };

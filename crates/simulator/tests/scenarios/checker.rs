@@ -30,6 +30,8 @@ pub struct Rules {
     pub jurisdictions: BTreeMap<&'static str, Vec<&'static str>>,
     /// The shortest silence after which a node may be declared lost.
     pub min_silence: Duration,
+    /// The time for which a store must keep a new file set, even if no job refers to it yet.
+    pub keep_unused: Duration,
 }
 
 #[derive(Default)]
@@ -68,7 +70,8 @@ pub struct Checker {
     jobs: BTreeMap<JobId, JobModel>,
     keys: BTreeMap<(RegionName, String), JobId>,
     nodes: BTreeMap<NodeName, NodeModel>,
-    stores: BTreeSet<(RegionName, Digest)>,
+    /// The file sets in each region's store, with the time at which each was last written.
+    stores: BTreeMap<(RegionName, Digest), Timestamp>,
     /// The attempt that produced each file set.
     saved_by: BTreeMap<Digest, AttemptId>,
     /// The jurisdiction that each file set must stay in.
@@ -92,6 +95,28 @@ fn open_attempt(job: &Job) -> Option<&Attempt> {
     job.progress.attempts.iter().find(|attempt| attempt.outcome.is_none())
 }
 
+/// The file sets that must exist, each with the region whose store must have it, according to the copy of a job
+/// that `region` has on disk.
+fn needed_files<'a>(region: &'a RegionName, job: &'a Job) -> Vec<(&'a RegionName, FileSet)> {
+    let Job { id, progress, .. } = job;
+    let mut needed = Vec::new();
+    if *region == id.home {
+        needed.extend(job.spec.inputs().map(|inputs| (region, inputs)));
+    }
+    if progress.ending.is_some() {
+        // A user can resubmit the job from its last checkpoint, which stays where the job ended.
+        needed.extend(progress.checkpoint.map(|last| (&progress.holder, last.files)));
+    } else if *region == progress.holder {
+        let previous_in = progress.previous_in.as_ref().unwrap_or(region);
+        needed.extend(job.spec.inputs().map(|inputs| (region, inputs)));
+        needed.extend(progress.checkpoint.map(|last| (region, last.files)));
+        needed.extend(progress.previous_checkpoint.as_ref().map(|previous| (previous_in, previous.files)));
+        // The home falls back on these if the holder is lost.
+        needed.extend(progress.left_behind.iter().map(|(place, left)| (place, left.files)));
+    }
+    needed
+}
+
 impl Checker {
     pub fn new(rules: Rules) -> Self {
         Self {
@@ -100,7 +125,7 @@ impl Checker {
             jobs: BTreeMap::new(),
             keys: BTreeMap::new(),
             nodes: BTreeMap::new(),
-            stores: BTreeSet::new(),
+            stores: BTreeMap::new(),
             saved_by: BTreeMap::new(),
             residencies: BTreeMap::new(),
             leases: BTreeMap::new(),
@@ -121,8 +146,9 @@ impl Checker {
             TraceEvent::Handled(_) => {}
             TraceEvent::Stored(region, files) => {
                 self.check_place(self.residencies.get(&files.root), region.as_str(), "files");
-                self.stores.insert((region.clone(), files.root));
+                self.stores.insert((region.clone(), files.root), now);
             }
+            TraceEvent::Deleted(region, root) => self.on_deletion(region, root),
             TraceEvent::Saved(attempt, files) => {
                 let residency = self.jobs[&attempt.job].spec.as_ref().unwrap().residency.clone();
                 self.residencies.extend(residency.map(|residency| (files.root, residency)));
@@ -132,7 +158,7 @@ impl Checker {
                 for files in run.resume.iter().chain(run.spec.inputs.as_deref()) {
                     promise!(
                         3,
-                        self.stores.contains(&(region.clone(), files.root)),
+                        self.stores.contains_key(&(region.clone(), files.root)),
                         "{} starts from files that {region} lacks",
                         run.attempt
                     );
@@ -200,6 +226,16 @@ impl Checker {
             residency.is_none_or(is_allowed),
             "the {what} of a job bound to {residency:?} reached {place}"
         );
+    }
+
+    fn on_deletion(&mut self, store: &RegionName, root: Digest) {
+        let age = self.now - self.stores.remove(&(store.clone(), root)).unwrap();
+        promise!(3, age >= self.rules.keep_unused, "{store} deleted files that were stored only {age} ago");
+        for (region, job) in self.jobs.values().flat_map(|model| &model.copies) {
+            let is_needed =
+                needed_files(region, job).iter().any(|(place, files)| *place == store && files.root == root);
+            promise!(3, !is_needed, "{store} deleted files that {} needs, as {region} has the job", job.id);
+        }
     }
 
     fn on_message(&mut self, from: &Address, to: &Address, message: &Message) {
@@ -387,7 +423,7 @@ impl Checker {
             self.handoffs += 1;
         }
         let checkpoint = progress.checkpoint.map(|checkpoint| checkpoint.files);
-        let is_here = checkpoint.is_none_or(|files| self.stores.contains(&(region.clone(), files.root)));
+        let is_here = checkpoint.is_none_or(|files| self.stores.contains_key(&(region.clone(), files.root)));
         promise!(3, is_here, "{region} holds {id} without its checkpoint");
         if std::mem::replace(&mut model.committed, checkpoint) != checkpoint {
             let saver = checkpoint.map(|files| &self.saved_by[&files.root]);

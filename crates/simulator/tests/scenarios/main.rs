@@ -12,6 +12,7 @@ mod demand;
 mod effects;
 mod fairness;
 mod formats;
+mod garbage_collection;
 mod handoffs;
 mod later;
 mod lifecycle;
