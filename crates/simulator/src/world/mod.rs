@@ -27,6 +27,7 @@ mod providers;
 mod stores;
 mod transfer;
 
+use std::convert::Infallible;
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -179,9 +180,11 @@ impl World {
         Ok(Response::Ask(region))
     }
 
-    /// Changes the policy of the running regions, collectors and clusters.
+    /// Changes the policy of the running planners, regions, collectors and clusters.
     pub fn set_policy(&mut self, policy: Policy) {
         self.policy = policy.into();
+        let policy = self.policy.clone();
+        self.feed_each_global(|_| Input::Policy(policy.clone()));
         for region in &self.topology.clone().regions {
             self.feed_region(&region.name, Input::Policy(self.policy.clone()));
             self.feed_collector(&region.name, Input::Policy(self.policy.clone()));
@@ -552,14 +555,19 @@ impl World {
     /// Gives every planner a message or a tick. The extra planners may miss a message that the first one receives.
     fn feed_globals(&mut self, message: Option<(Address, Message)>) {
         let extras_miss_it = self.network.draw_loss();
+        self.feed_each_global(|index| {
+            message_or_tick(if index > 0 && extras_miss_it { None } else { message.clone() })
+        });
+    }
+
+    /// Gives each planner the input that `input_for` makes from its index, and carries out their effects together.
+    fn feed_each_global(&mut self, input_for: impl Fn(usize) -> Input<Infallible>) {
         let Some((Actor::Global(globals), now)) = self.running(&Address::Global) else { return };
-        let (first, extras) = globals.split_first_mut().expect("at least one planner runs");
-        let for_extras = if extras_miss_it || extras.is_empty() { None } else { message.clone() };
-        let mut effects = first.handle(now, message_or_tick(message));
-        for extra in extras {
-            let more = extra.handle(now, message_or_tick(for_extras.clone()));
-            effects.messages.extend(more.messages);
-            effects.wake_at = effects.wake_at.into_iter().chain(more.wake_at).min();
+        let mut effects = Effects::<Infallible, Infallible>::default();
+        for (index, global) in globals.iter_mut().enumerate() {
+            let own = global.handle(now, input_for(index));
+            effects.messages.extend(own.messages);
+            effects.wake_at = effects.wake_at.into_iter().chain(own.wake_at).min();
         }
         self.carry_out(&Address::Global, effects);
     }

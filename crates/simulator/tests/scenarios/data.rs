@@ -132,3 +132,20 @@ fn one_job_has_one_copy_made_though_several_regions_could_take_it() {
 
     assert_eq!(story.world.ledger().egress.0.round(), 10.0);
 }
+
+#[test]
+fn a_carbon_price_in_a_changed_policy_reaches_the_running_planner() {
+    let mut story = fleet().site("a", 1).site("c", 1).start();
+    let yesterday = story.world.now() - Duration::hours(24);
+    for (region, grams) in [("a", 600.0), ("c", 50.0)] {
+        story.world.set_carbon(&name(region), [(yesterday, grams)].into_iter().collect());
+    }
+    let id = story.submit("a", job("20h", "gpus: 8"));
+    story.pass("1h");
+
+    let policy = "timing.heartbeat = '5s'\ntiming.plan_every = '10s'\nplanner.carbon_usd_per_tonne = 200";
+    story.world.set_policy(sunward_formats::document::from_toml(policy).unwrap());
+    story.pass("1h");
+
+    assert_eq!(story.attempts(&id), "a migrated, c running");
+}
