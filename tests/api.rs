@@ -111,7 +111,7 @@ async fn a_bad_request_gets_a_typed_error_and_harms_nothing() {
             "invalid_request",
             "set by Sunward",
         ),
-        ("job.submit", job(json!({"gpus": 9})), "unsatisfiable", "9 GPUs a node"),
+        ("job.submit", job(json!({"gpus": 9})), "unsatisfiable", "9 GPUs per node"),
         ("job.cancel", json!(["tokyo-1"]).to_string(), "invalid_request", "a JSON object"),
         ("job.status", json!({"id": "../x"}).to_string(), "invalid_request", "not a job id"),
         ("job.cancel", json!({"id": "oslo-7"}).to_string(), "not_found", "oslo-7"),

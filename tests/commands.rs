@@ -34,7 +34,7 @@ fn a_mistake_is_named_with_its_mend() {
         ("submit --workdir nowhere -- true", "cannot upload the working directory: nowhere: No such file"),
         ("submit --gpus 2", "there is no command"),
         (&format!("migrate {id} --to olso"), "the nearest name is oslo"),
-        (&format!("migrate {id} --to oslo"), "stays in its home region"),
+        (&format!("migrate {id} --to oslo"), "stay in their home region"),
         (&format!("fetch {id}"), "it has not ended"),
         ("up --dir fleet", "a fleet is already running"),
     ];

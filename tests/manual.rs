@@ -132,7 +132,7 @@ fn the_readme_moves_a_job_and_writes_a_report() {
         "/?token=",
         "resuming at step",
         "in frankfurt",
-        "handed over from tokyo to frankfurt",
+        "handed off from tokyo to frankfurt",
         "GPU-HOURS",
         "report.html",
     ] {

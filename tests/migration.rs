@@ -118,6 +118,6 @@ fn the_planner_sends_overflow_to_paid_for_gpus_and_then_to_spot() {
         let id = fleet.submit("--gpus 8 --resumable", "echo in $SUNWARD_REGION; sleep 600");
 
         fleet.await_log(&id, &format!("in {region}"));
-        assert!(fleet.ok(&format!("explain {id}")).contains("the cheapest room in the fleet"));
+        assert!(fleet.ok(&format!("explain {id}")).contains("the fleet's cheapest free capacity"));
     }
 }

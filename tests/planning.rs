@@ -62,7 +62,10 @@ fn a_price_that_rises_moves_a_real_job_by_itself() {
     assert_eq!(fleet.attempts(&id), "lima migrated, oslo running");
     let events = fleet.ok("events");
     assert!(events.contains("operator set lima-spot to $9.00 a GPU-hour"), "{events}");
-    assert!(events.contains(&format!("{id}: going to oslo-spot in oslo: it is cheaper there")), "{events}");
+    assert!(
+        events.contains(&format!("{id}: starting a move to oslo-spot in oslo: capacity is cheaper there")),
+        "{events}"
+    );
     assert!(!succeeded(fleet.command_as("product", "events").output().unwrap()).contains(&id));
 }
 
@@ -89,7 +92,7 @@ fn a_paused_planner_moves_nothing_and_the_plan_shows_prices_and_spend() {
     fleet.operate("plan advise");
     fleet.operate("price lima-spot 9");
     eventually("the advice", || {
-        fleet.ok(&format!("explain {id}")).contains("would go to oslo-spot").then_some(())
+        fleet.ok(&format!("explain {id}")).contains("would move to oslo-spot").then_some(())
     });
     let advising = eventually("the coming hours", || {
         Some(plan()).filter(|plan| plan["hours"][71]["grams_per_kwh"].is_number())

@@ -93,7 +93,7 @@ fn a_job_says_so_when_its_nodes_never_come_up() {
     let id = fleet.submit("--resumable", "true");
 
     eventually("the reason", || {
-        fleet.ok(&format!("status {id}")).contains("the last 1 never came up").then_some(())
+        fleet.ok(&format!("status {id}")).contains("the last 1 failed to start").then_some(())
     });
     assert!(fleet.log("tokyo").contains("no quota"));
 }

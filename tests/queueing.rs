@@ -63,7 +63,7 @@ fn jobs_are_held_updated_delayed_and_cancelled_by_filter() {
 
     assert_eq!((fleet.wait(&limited), fleet.attempts(&limited).as_str()), (143, "tokyo timed-out"));
     let waiting = fleet.ok("list");
-    assert!(waiting.contains("held until it is released"), "{waiting}");
+    assert!(waiting.contains("held until released"), "{waiting}");
     assert!(waiting.contains("not to start before"), "{waiting}");
     assert!(fleet.refused("cancel tokyo-99").contains("there is no job"));
     fleet.ok("cancel --all");
@@ -83,9 +83,9 @@ fn explain_and_a_dry_run_tell_now_from_not_yet_from_never_in_each_region() {
     let explained = fleet.ok(&format!("explain {large}"));
     for line in [
         "tokyo: not yet; estimated start",
-        "are reserved for it",
+        "are reserved for this job",
         "oslo: never",
-        "asks for 2 nodes, and it has 1",
+        "asks for 2 nodes, and the cluster has 1",
     ] {
         assert!(explained.contains(line), "{explained}");
     }

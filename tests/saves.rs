@@ -115,7 +115,7 @@ fn a_save_that_the_job_cannot_read_is_replaced_by_the_one_before_with_no_retry_s
     fleet.ok(&format!("migrate {id} --to oslo"));
 
     assert_eq!((fleet.wait(&id), fleet.logs(&id).as_str()), (0, "damaged\nsound\n"));
-    assert!(fleet.ok(&format!("explain {id}")).contains("attempt 2 failed at once"));
+    assert!(fleet.ok(&format!("explain {id}")).contains("attempt 2 failed at startup"));
 }
 
 #[test]

@@ -113,7 +113,7 @@ impl fmt::Display for Note {
                     "attempt {attempt} placed in {cluster} on {first_node} after {}",
                     waited.rounded()
                 )?;
-                if *resumes { write!(f, ", to resume from its checkpoint") } else { Ok(()) }
+                if *resumes { write!(f, ", resuming from its checkpoint") } else { Ok(()) }
             }
             Self::Stopping { attempt, why } => write!(f, "stopping attempt {attempt}: {why}"),
             Self::Saved { attempt, bytes } => {
@@ -125,7 +125,7 @@ impl fmt::Display for Note {
             Self::Ended { attempt, falls_back: true, .. } => {
                 write!(
                     f,
-                    "attempt {attempt} failed at once, so the checkpoint before the one that it had is tried"
+                    "attempt {attempt} failed at startup; the next attempt uses the previous checkpoint"
                 )
             }
             Self::Ended { attempt, outcome, lost: Duration::ZERO, .. } => {
@@ -135,44 +135,44 @@ impl fmt::Display for Note {
                 write!(f, "attempt {attempt} ended: {outcome}; its last {} of work is lost", lost.rounded())
             }
             Self::Renting { cluster, usd_per_gpu_hour, cost, start_by } => {
-                write!(f, "renting in {cluster} at {usd_per_gpu_hour} a GPU-hour, about {cost} in all, ")?;
+                write!(f, "renting in {cluster} at {usd_per_gpu_hour} a GPU-hour, about {cost} in total, ")?;
                 match start_by {
                     Some(start_by) => write!(f, "to start by {start_by}"),
-                    None => write!(f, "as no paid-for cluster here can run it"),
+                    None => write!(f, "because no paid-for cluster here can run the job"),
                 }
             }
             Self::Booked(booking) => booking.fmt(f),
             Self::Advised { to, why } => {
-                write!(f, "would go to {to}, were the planner not only advising: {why}")
+                write!(f, "would move to {to}, but the planner is in advise mode: {why}")
             }
-            Self::MoveBegun { to, why } => write!(f, "going to {to}: {why}"),
+            Self::MoveBegun { to, why } => write!(f, "starting a move to {to}: {why}"),
             Self::MoveAbandoned { to, message } => write!(f, "not moved to {to}: {message}"),
             Self::TakenBack { from, is_held } => {
-                write!(f, "taken back by its home, as its record in {from} is lost")?;
+                write!(f, "taken back by its home region, because its state in {from} was lost")?;
                 if *is_held {
-                    write!(f, "; it is exclusive, so release it once nothing can be running there")
+                    write!(f, "; the job is exclusive, so release it once it cannot be running there")
                 } else {
                     Ok(())
                 }
             }
             Self::CheckpointRecovered { from: Some(from), kept: Duration::ZERO } => {
-                write!(f, "goes on from its checkpoint in {from}")
+                write!(f, "resumes from its checkpoint in {from}")
             }
             Self::CheckpointRecovered { from: Some(from), kept } => {
-                write!(f, "goes on from its checkpoint in {from}, with {} of work", kept.rounded())
+                write!(f, "resumes from its checkpoint in {from}, with {} of work", kept.rounded())
             }
             Self::CheckpointRecovered { from: None, .. } => {
-                write!(f, "starts over, as no checkpoint of it can be reached")
+                write!(f, "starts over, because none of its checkpoints is reachable")
             }
             Self::Superseded { state, attempts } => write!(
                 f,
-                "superseded, as its home has taken it back: here it was {state} after {attempts} attempts"
+                "superseded, because its home region took it back; here the job was {state} after {attempts} attempts"
             ),
             Self::Adopted { attempt } => {
-                write!(f, "attempt {attempt} was found running after a restore, and goes on")
+                write!(f, "attempt {attempt} was found running after a restore, and continues")
             }
             Self::Changed { by, what } => write!(f, "{by} {what}"),
-            Self::Arrived { from, to } => write!(f, "handed over from {from} to {to}"),
+            Self::Arrived { from, to } => write!(f, "handed off from {from} to {to}"),
         }
     }
 }

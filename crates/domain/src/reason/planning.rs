@@ -53,21 +53,25 @@ pub enum WhyMove {
 }
 
 fn compare(f: &mut fmt::Formatter, cost: Usd, otherwise: Usd, alternative: impl fmt::Display) -> fmt::Result {
-    write!(f, "; for its estimated run, {cost} against {otherwise} {alternative}")?;
+    write!(f, "; estimated cost {cost}, against {otherwise} {alternative}")?;
     if cost < otherwise { write!(f, ", which saves {}", Usd(otherwise.0 - cost.0)) } else { Ok(()) }
 }
 
 impl fmt::Display for WhyMove {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (why, cost, otherwise, alternative) = match self {
-            Self::Asked { by } => return write!(f, "{by} asked for it"),
-            Self::CannotRunHere => return write!(f, "no cluster here may run it, or has its data"),
-            Self::Room { cost, worth } => ("it is the cheapest room in the fleet", cost, worth, "on demand"),
-            Self::Deadline { cost, worth } => {
-                ("its deadline is near and jobs there can wait", cost, worth, "on demand")
+            Self::Asked { by } => return write!(f, "{by} requested the move"),
+            Self::CannotRunHere => return write!(f, "no cluster here can run the job or has its data"),
+            Self::Room { cost, worth } => {
+                ("the fleet's cheapest free capacity is there", cost, worth, "on demand")
             }
-            Self::OffPeak { cost, later } => ("it is off-peak there", cost, later, "at its last start"),
-            Self::Cheaper { cost, staying } => ("it is cheaper there", cost, staying, "to stay"),
+            Self::Deadline { cost, worth } => {
+                ("the job's deadline is near and jobs there can wait", cost, worth, "on demand")
+            }
+            Self::OffPeak { cost, later } => {
+                ("prices there are off-peak", cost, later, "at the job's last start")
+            }
+            Self::Cheaper { cost, staying } => ("capacity is cheaper there", cost, staying, "to stay"),
             Self::Greener { cost, staying } => ("the grid is cleaner there", cost, staying, "to stay"),
             Self::Sunrise { cost, staying, short_gpus, within } => {
                 write!(
@@ -136,7 +140,7 @@ impl fmt::Display for FleetNote {
             Self::Recovered { jobs, adopted } => {
                 write!(f, "recovered from a backup, with {jobs} jobs, of which {adopted} were found running")
             }
-            Self::Fetched { dataset } => write!(f, "the dataset {dataset} is here"),
+            Self::Fetched { dataset } => write!(f, "the dataset {dataset} has been fetched"),
             Self::FetchFailed { dataset, message } => {
                 write!(f, "the dataset {dataset} could not be fetched: {message}")
             }

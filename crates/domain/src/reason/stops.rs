@@ -12,22 +12,18 @@ use crate::{Bytes, Duration, Gpus, JobId, NodeName, Outcome, TeamName, is_defaul
 pub enum Rule {
     /// The victim is elastic, and continues with fewer nodes.
     Shrink,
-    Priority {
-        theirs: u16,
-        own: u16,
-    },
-    /// Both have deadlines, and the victim has more time to spare.
+    /// The preempting job's priority (`theirs`) is higher than the victim's (`own`).
+    Priority { theirs: u16, own: u16 },
+    /// Both jobs have deadlines, and the victim has more slack.
     Deadline,
     /// Both jobs are near their deadlines, and only the victim can run in another region.
     Bound,
     /// The victim is small and has slack. Stopping it lets a larger job use the idle GPUs on the
     /// same nodes.
     Packing,
-    /// The other team is within its share or guarantee, and the victim's is `over` its own.
-    Share {
-        team: TeamName,
-        over: Gpus,
-    },
+    /// The preempting job's `team` is within its share or guarantee, and the victim's team exceeds
+    /// its own by `over`.
+    Share { team: TeamName, over: Gpus },
 }
 
 /// Why an attempt was stopped.
@@ -126,31 +122,31 @@ impl fmt::Display for Stop {
         match self {
             Self::Cancelled => write!(f, "cancelled"),
             Self::TimeLimit { limit } => write!(f, "reached its time limit of {limit}"),
-            Self::Preempted { by, rule: Rule::Shrink } => write!(f, "shrinking to make room for {by}"),
+            Self::Preempted { by, rule: Rule::Shrink } => write!(f, "shrinking to free nodes for {by}"),
             Self::Preempted { by, rule: Rule::Priority { theirs, own } } => {
-                write!(f, "preempted by {by}, whose priority {theirs} is above its {own}")
+                write!(f, "preempted by {by}, whose priority {theirs} is above this job's {own}")
             }
             Self::Preempted { by, rule: Rule::Deadline } => {
-                write!(f, "preempted by {by}, which has less time to spare before its deadline")
+                write!(f, "preempted by {by}, which has less slack before its deadline")
             }
             Self::Preempted { by, rule: Rule::Bound } => {
-                write!(f, "preempted by {by}, which is as short of time and may run in no other region")
-            }
-            Self::Preempted { by, rule: Rule::Packing } => {
                 write!(
                     f,
-                    "making way for {by}, which is larger and can use the GPUs that stood idle around it"
+                    "preempted by {by}, which is also near its deadline and cannot run in another region"
                 )
+            }
+            Self::Preempted { by, rule: Rule::Packing } => {
+                write!(f, "preempted by {by}, a larger job that can also use the idle GPUs on the same nodes")
             }
             Self::Preempted { by, rule: Rule::Share { team, over } } => {
                 write!(
                     f,
-                    "preempted by {by}, as team {team} takes back its share and this team is {over} GPUs over its own"
+                    "preempted by {by}, because team {team} is taking back its share and this job's team is {over} GPUs over its own"
                 )
             }
             Self::Growing { from, to } => write!(f, "growing from {from} to {to} nodes"),
             Self::Closed { node, is_drain: true } => write!(f, "node {node} is drained"),
-            Self::Closed { node, is_drain: false } => write!(f, "node {node} is about to have maintenance"),
+            Self::Closed { node, is_drain: false } => write!(f, "node {node} is about to enter maintenance"),
             Self::Moving { to } => write!(f, "moving to {to}"),
             Self::RankFailed { rank, code, by_signal } => {
                 if *rank > 0 {
@@ -172,14 +168,14 @@ impl fmt::Display for Stop {
             Self::FilledDisk { node, bytes } => {
                 write!(
                     f,
-                    "the disk of node {node} was nearly full, and it had the most there: {}",
+                    "the disk of node {node} was nearly full, and this job was using the most space: {}",
                     bytes.rounded()
                 )
             }
             Self::Notice { node } => write!(f, "node {node} is about to be reclaimed"),
             Self::GpuFault { node, gpu, why } => write!(f, "GPU {gpu} of node {node} failed: {why}"),
             Self::Reclaimed { node } => write!(f, "node {node} was reclaimed"),
-            Self::NodeLost { node } => write!(f, "its processes on node {node} were lost"),
+            Self::NodeLost { node } => write!(f, "the job's processes on node {node} were lost"),
         }
     }
 }

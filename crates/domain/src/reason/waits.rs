@@ -39,43 +39,55 @@ pub enum Unfit {
 impl fmt::Display for Unfit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::StaysHome => write!(f, "the job's class stays in its home region"),
-            Self::RegionNotAllowed => write!(f, "it is not among the job's regions"),
-            Self::OutsideResidency { residency } => write!(f, "it is outside the jurisdiction {residency:?}"),
-            Self::NoLawfulPath { residency } => {
-                write!(f, "the way there crosses the hub, whose jurisdictions do not include {residency:?}")
+            Self::StaysHome => write!(f, "jobs of this class stay in their home region"),
+            Self::RegionNotAllowed => write!(f, "the region is not among the job's allowed regions"),
+            Self::OutsideResidency { residency } => {
+                write!(f, "the region is outside the jurisdiction {residency:?}")
             }
-            Self::NoClusters => write!(f, "it has no clusters"),
-            Self::OtherGpuModel { asked, has } => write!(f, "the job asks for {asked}, and it has {has}"),
+            Self::NoLawfulPath { residency } => {
+                write!(f, "the route there crosses the hub, whose jurisdictions do not include {residency:?}")
+            }
+            Self::NoClusters => write!(f, "the region has no clusters"),
+            Self::OtherGpuModel { asked, has } => {
+                write!(f, "the job asks for {asked}, and the cluster has {has}")
+            }
             Self::TooFewGpus { asked, has } => {
-                write!(f, "the job asks for {asked} GPUs a node, and it has {has}")
+                write!(f, "the job asks for {asked} GPUs per node, and each node has {has}")
             }
             Self::TooFewCpus { asked, has } => {
-                write!(f, "the job asks for {asked} CPUs a node, and it has {has}")
+                write!(f, "the job asks for {asked} CPUs per node, and each node has {has}")
             }
             Self::TooLittleMemory { asked, has } => {
-                write!(f, "the job asks for {asked} a node, and it has {has}")
+                write!(f, "the job asks for {asked} of memory per node, and each node has {has}")
             }
-            Self::TooFewNodes { asked, has } => write!(f, "the job asks for {asked} nodes, and it has {has}"),
+            Self::TooFewNodes { asked, has } => {
+                write!(f, "the job asks for {asked} nodes, and the cluster has {has}")
+            }
             Self::TooLittleGpuMemory { asked, has } => {
                 write!(f, "the job asks for {asked} of GPU memory, and would get {has}")
             }
             Self::MigSlices { model } => {
-                write!(f, "it has MIG slices, of which a job can have one, by asking for {model}:1")
+                write!(f, "the cluster has MIG slices; a job can use one by asking for {model}:1")
             }
-            Self::MissingLabel { label } => write!(f, "it lacks the label {label:?}"),
-            Self::NoDataset { dataset } => write!(f, "it neither has the dataset {dataset} nor may fetch it"),
-            Self::NoSecret { secret } => write!(f, "it does not have the secret {secret}"),
-            Self::NoContainers => write!(f, "the job names an image, and it runs no containers"),
-            Self::NoMount { mount, has } => write!(f, "it offers no mount named {mount}; it has {has:?}"),
+            Self::MissingLabel { label } => write!(f, "the cluster lacks the label {label:?}"),
+            Self::NoDataset { dataset } => {
+                write!(f, "the region does not have the dataset {dataset} and may not fetch it")
+            }
+            Self::NoSecret { secret } => write!(f, "the region does not have the secret {secret}"),
+            Self::NoContainers => {
+                write!(f, "the job names an image, and the cluster does not run containers")
+            }
+            Self::NoMount { mount, has } => {
+                write!(f, "the cluster has no mount named {mount}; it has {has:?}")
+            }
             Self::TooFar { latency: Some(latency), most } => {
-                write!(f, "it is {latency} from the job's home, and the job allows {most}")
+                write!(f, "the region is {latency} from the job's home, and the job allows {most}")
             }
             Self::TooFar { latency: None, most } => {
                 write!(f, "the job allows {most} from its home, and the topology gives that link no latency")
             }
             Self::NotOnSpot => {
-                write!(f, "it is spot, which the job's class bars or which needs a short or resumable job")
+                write!(f, "spot nodes need a short or resumable job, of a class that allows them")
             }
         }
     }
@@ -206,10 +218,10 @@ impl fmt::Display for WhyPending {
             }
             Self::Fragmented { cluster, per_node, nodes_asked, nodes_with_room } => write!(
                 f,
-                "{cluster} has room for {per_node} GPUs with the job's CPUs and memory on {nodes_with_room} \
+                "{cluster} can fit {per_node} GPUs with the job's CPUs and memory on {nodes_with_room} \
                  nodes, and the job needs {nodes_asked}"
             ),
-            Self::Held => write!(f, "held until it is released"),
+            Self::Held => write!(f, "held until released"),
             Self::Dependency { after: Dependency { job, on } } => match on {
                 Condition::Any => write!(f, "waiting for {job} to end"),
                 _ => write!(f, "waiting for the {on} of {job}"),
@@ -225,15 +237,15 @@ impl fmt::Display for WhyPending {
             }
             Self::CannotBorrow { asked, left } => write!(
                 f,
-                "the job asks for {asked} GPUs and {left} are not guaranteed to others; only a preemptible job may borrow"
+                "the job asks for {asked} GPUs and only {left} are not guaranteed to others; only a preemptible job may borrow"
             ),
             Self::Reserved { cluster, by } => {
-                write!(f, "nodes in {cluster} are reserved for it, from {by} at the latest")
+                write!(f, "nodes in {cluster} are reserved for this job, from {by} at the latest")
             }
             Self::HeldFor { cluster, job, until } => {
                 write!(
                     f,
-                    "the room in {cluster} is reserved for {job}, which starts by {until}; a shorter time limit might fit"
+                    "free capacity in {cluster} is reserved for {job}, which starts by {until}; a shorter time limit might fit"
                 )
             }
             Self::Closed { place, window: None } => write!(f, "{place} is drained"),
@@ -242,25 +254,22 @@ impl fmt::Display for WhyPending {
             }
             Self::Queued { cluster, ahead } => write!(f, "queued for {cluster} behind {ahead} jobs"),
             Self::Clearing { cluster } => {
-                write!(f, "room is held in {cluster} while the jobs there save and stop")
+                write!(f, "GPUs are claimed in {cluster} while the jobs there save and stop")
             }
             Self::Renting { cluster, booting, available, failed } => {
-                write!(f, "renting in {cluster}: {booting} nodes booting, {available} more on offer")?;
+                write!(f, "renting in {cluster}: {booting} nodes booting, {available} more available")?;
                 match failed {
                     0 => Ok(()),
-                    _ => write!(
-                        f,
-                        "; the last {failed} never came up, and an operator finds why in the region's log"
-                    ),
+                    _ => write!(f, "; the last {failed} failed to start (see the region's log)"),
                 }
             }
             Self::NotRented { cluster, usd_per_gpu_hour, cost, from } => {
                 write!(
                     f,
-                    "{cluster} costs {usd_per_gpu_hour} a GPU-hour, about {cost} for this job, and is rented "
+                    "{cluster} costs {usd_per_gpu_hour} a GPU-hour, about {cost} for this job, and will be rented "
                 )?;
                 match from {
-                    Some(from) => write!(f, "from {from} if need be"),
+                    Some(from) => write!(f, "from {from} if needed"),
                     None => write!(f, "if the planner advises it"),
                 }
             }
@@ -268,17 +277,19 @@ impl fmt::Display for WhyPending {
             Self::OverCap { holder, cap, spent, committed, asked } => write!(
                 f,
                 "{holder} has a cap of {cap}: {spent} is spent, {committed} is committed, and renting for the \
-                 job could take {asked} more"
+                 job could cost {asked} more"
             ),
-            Self::Fetching { dataset, failure: None } => write!(f, "the dataset {dataset} is not here yet"),
+            Self::Fetching { dataset, failure: None } => {
+                write!(f, "the dataset {dataset} has not been fetched yet")
+            }
             Self::Fetching { dataset, failure: Some(failure) } => {
-                write!(f, "the dataset {dataset} could not be fetched, and is tried again: {failure}")
+                write!(f, "the dataset {dataset} could not be fetched, and will be retried: {failure}")
             }
             Self::Moving { to } => write!(f, "moving to {to}"),
             Self::RecoveringCheckpoint { from, kept } => {
                 write!(f, "fetching its checkpoint from {from}, with {} of work", kept.rounded())
             }
-            Self::Never { place, why } => write!(f, "{place} cannot run it: {why}"),
+            Self::Never { place, why } => write!(f, "{place} cannot run the job: {why}"),
         }
     }
 }

@@ -120,7 +120,7 @@ fn a_job_goes_to_where_its_secret_and_its_mount_are() {
     );
     assert!(
         refusal(job("1h", "image: x, mounts: {etc: /etc}"))
-            .contains("offers no mount named etc; it has [\"data\"]")
+            .contains("has no mount named etc; it has [\"data\"]")
     );
-    assert!(refusal(job("1h", "image: x, regions: [a]")).contains("runs no containers"));
+    assert!(refusal(job("1h", "image: x, regions: [a]")).contains("does not run containers"));
 }

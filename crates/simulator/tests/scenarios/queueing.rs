@@ -100,9 +100,9 @@ fn a_job_that_is_due_displaces_one_that_can_wait() {
 fn a_job_that_can_never_run_is_refused_with_the_reason() {
     let mut story = fleet().site("a", 2).start();
     let cases = [
-        ("gpus: 16", "asks for 16 GPUs a node, and it has 8"),
-        ("nodes: 3", "asks for 3 nodes, and it has 2"),
-        ("gpus: a10", "asks for a10, and it has H100"),
+        ("gpus: 16", "asks for 16 GPUs per node, and each node has 8"),
+        ("nodes: 3", "asks for 3 nodes, and the cluster has 2"),
+        ("gpus: a10", "asks for a10, and the cluster has H100"),
         ("residency: mars", "outside the jurisdiction \"mars\""),
     ];
     for (asks, reason) in cases {
