@@ -53,4 +53,12 @@ plant "taking a job back without waiting for every region" 2 scheduler/src/regio
     '&& self.members().all(|peer| self.has_acknowledged(peer))' ''
 plant "giving an id again after a restore" 1 scheduler/src/region/interface/records.rs \
     'counters.last_job = skip(counters.last_job, JOBS_PER_SECOND);' ''
+plant "collecting without asking the other regions" 3 scheduler/src/gc/mod.rs \
+    '.chain(others)' '.chain(others.take(0))'
+plant "deleting on the first sweep" 3 scheduler/src/gc/sweep.rs \
+    'let was_condemned = self.0.remove(&key);' 'let was_condemned = self.0.remove(&key) | true;'
+plant "sweeping although a region did not answer" 3 scheduler/src/gc/mod.rs \
+    '(Phase::Marking(round), Event::Kept(page)) =>' \
+    '(Phase::Marking(round), Event::RegionUnavailable) => round.add_page(Kept::default()),
+    (Phase::Marking(round), Event::Kept(page)) =>'
 exit $missed
