@@ -1,7 +1,8 @@
 //! The rules by which a waiting job may preempt a running one.
 //!
 //! No rule lets the victim do the same in return, so preemption cannot loop. The victim has a lower priority, or more
-//! slack, or more regions to go to, or is smaller, or belongs to a team that is over its share.
+//! slack, or more regions to go to, or is smaller, or has nodes to spare, or belongs to a team that is
+//! over its share.
 
 use std::collections::BTreeMap;
 

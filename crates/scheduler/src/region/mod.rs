@@ -4,7 +4,7 @@
 //! Then [`Region::reconcile_job`] brings each enqueued job one step nearer to where it should be, whatever the reason
 //! that it was enqueued. So a restart needs no special case: it enqueues every job.
 //!
-//! This file holds only the order of the steps. Imports point one way: from here to `api`, `controllers`, `rules` and
+//! This file holds the order of the steps. Imports point one way: from here to `api`, `controllers`, `rules` and
 //! `state`, in that order. `docs/design/code.md` follows a job through them.
 
 mod api;
@@ -23,9 +23,7 @@ use std::sync::Arc;
 use sunward_domain::demand::{Forecast, Step};
 use sunward_domain::policy::{NotificationKind, PlannerMode};
 use sunward_domain::reason::{FleetNote, Note, Stop, WhyMove};
-use sunward_domain::{
-    DatasetName, Job, JobId, JobState, Policy, RegionName, SchedulingRequest, Timestamp, Topology,
-};
+use sunward_domain::{DatasetName, Job, JobId, Policy, RegionName, SchedulingRequest, Timestamp, Topology};
 use sunward_protocol::agent::{
     Address, Advice, ClusterFact, ClusterOrder, Frame, Message, OrderKey, PeerEntry, Plan,
 };
@@ -36,6 +34,7 @@ use self::api::fleet_status::Overview;
 use self::api::job_status::JobViews;
 use self::api::routing::Router;
 use self::api::submit::Submitter;
+use self::api::usage::UsageQuery;
 use self::api::{changes, fleet_status, operations};
 use self::controllers::attempts::AttemptEnd;
 use self::controllers::autoscaler::Autoscaler;
@@ -178,7 +177,8 @@ impl Region {
         self.out.session()
     }
 
-    /// Checks that the parts agree with each other. It takes time in proportion to the jobs, so only tests call it.
+    /// Checks that the parts agree with each other. It takes time in proportion to the jobs, so only the simulator
+    /// calls it.
     ///
     /// # Panics
     /// If they do not.
@@ -280,34 +280,36 @@ impl Region {
         if self.inbound.get(id).is_some() {
             self.reconcile_incoming(id);
         }
-        if self.jobs.record(id).is_some_and(|record| record.is_offered) {
+        if self.phase(id) == Some(Phase::Offered) {
             self.outbound_controller().read_answer(id);
         }
-        match self.jobs.held(id) {
-            Some(job) if job.is_array() => {
+        match self.phase(id) {
+            None | Some(Phase::Offered | Phase::Remote) => {}
+            Some(_) if self.jobs[id].is_array() => {
                 self.reconcile_blockers(id);
                 let end = arrays::reconcile(&self.env, &mut self.out, &mut self.jobs, id);
                 self.end_job(id, end);
             }
-            Some(_) => {
+            // One step can change the phase for the next, so each does nothing in a phase that is not its own.
+            Some(Phase::Blocked(_) | Phase::Array | Phase::Waiting | Phase::Running | Phase::Ended) => {
                 self.reconcile_attempt(id);
                 self.reconcile_checkpoint_recovery(id);
                 self.reconcile_blockers(id);
                 self.reconcile_move(id);
             }
-            None => {}
         }
         self.reconcile_placement(id);
         self.warn_of_deadline(id);
         self.archive_if_due(id);
     }
 
+    fn phase(&self, id: &JobId) -> Option<Phase> {
+        self.jobs.get(id).map(|_| Phase::of(&self.env, &self.jobs, id))
+    }
+
     /// Ends a pending job that has been cancelled, resolves its dependencies, and sets its timer for its start time.
     fn reconcile_blockers(&mut self, id: &JobId) {
-        let job = &self.jobs[id];
-        if job.progress.state() == JobState::Pending && job.progress.cancelled && !job.is_array() {
-            self.end_job(id, Some(JobEnd::without_running(JobState::Cancelled, "cancelled while it waited")));
-        }
+        self.end_job(id, endings::of_cancelled(&self.jobs[id]));
         for after in self.jobs[id].progress.awaits.clone() {
             let end = self.dependency_controller().resolve(id, &after);
             self.end_job(id, end);
@@ -475,11 +477,8 @@ impl Region {
 
     /// Sends a waiting job that cannot run here to a region where it can, or fetches its datasets.
     fn relocate_if_unrunnable(&mut self, id: &JobId) {
-        let can_use_paid_gpus = self.queue.get(id).is_some_and(|entry| !entry.sub_queue.clusters.is_empty());
-        if can_use_paid_gpus || Phase::of(&self.env, &self.jobs, id) != Phase::Waiting {
-            return;
-        }
-        match relocation::for_waiting_job(&self.env, &self.datasets, &self.outbound, &self.jobs[id]) {
+        let Self { env, jobs, queue, datasets, outbound, .. } = self;
+        match relocation::of(env, jobs, queue, datasets, outbound, id) {
             Some(Relocation::FetchDatasets) => {
                 let retry_at = self.fetch(&self.jobs[id].spec.datasets.clone());
                 self.out.enqueue_at(id, retry_at);
@@ -516,15 +515,11 @@ impl Region {
         if self.inbound.has_answered(from, &job) {
             return;
         }
-        // A restored region may have accepted this offer before, and passed the job on. So it accepts again, and
-        // the home's ownership sync finds out who holds the job.
-        let is_recovering = self.ownership.is_recovering();
-        let accepted = is_recovering
-            || inbound::accepts(&self.env, &self.jobs, &self.inbound, &self.ownership, from, &job);
+        let accepted = inbound::accepts(&self.env, &self.jobs, &self.inbound, &self.ownership, from, &job);
         let receipt =
             Receipt { from: from.clone(), job: job.id.clone(), epoch: job.progress.epoch, accepted };
         self.inbound_controller().cancel_from(from, &job.id);
-        if is_recovering {
+        if self.ownership.is_recovering() {
             self.on_resync(from, job);
         } else if accepted {
             self.federation().take_over(from, job);
@@ -847,13 +842,9 @@ impl Region {
             }
             Request::Events(from) => Response::Events(out.feed().page(env, caller, from)),
             Request::Usage(request) => {
+                let query = UsageQuery::new(env, &request)?;
                 self.billing_controller().post_all();
-                Response::Usage(fleet_status::usage_page(
-                    &self.env,
-                    &self.billing.chargeback,
-                    caller,
-                    &request,
-                )?)
+                Response::Usage(query.page(&self.env, &self.billing.chargeback, caller))
             }
             Request::Drain(drain) => {
                 drains.add(env, out, drain.clone());

@@ -147,5 +147,8 @@ pub fn apply_update(
         let note = Note::Changed { by: caller.user().clone(), what: changes.join(", and ") };
         jobs.amend(env, out, id, terms, new_hold.unwrap_or(progress.is_held), note);
     }
+    if request.time.is_some_and(|time| time > env.policy.queue.express) {
+        jobs.remove_from_express(id);
+    }
     new_hold.is_some()
 }

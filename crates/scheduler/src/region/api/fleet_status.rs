@@ -1,14 +1,11 @@
-//! The region as users see it: in `fleet`, `plan` and `usage`.
-
-use std::collections::BTreeMap;
+//! The region as users see it: in `fleet` and `plan`.
 
 use sunward_domain::reason::Note;
-use sunward_domain::{Day, Gpus, JobId, TeamName};
+use sunward_domain::{Gpus, JobId, TeamName};
 use sunward_protocol::agent::{ClusterFact, FactKey, NodeState};
 use sunward_protocol::api;
 use sunward_protocol::api::{
-    ApiError, Caller, ClusterStatus, Departure, FaultStatus, Reason, RegionPlan, RegionStatus, SpendStatus,
-    TeamStatus, UsageGroup, UsagePage, UsageRequest, UsageTotals,
+    Caller, ClusterStatus, Departure, FaultStatus, Reason, RegionPlan, RegionStatus, SpendStatus, TeamStatus,
 };
 
 use crate::region::env::{ClusterId, Env};
@@ -16,7 +13,7 @@ use crate::region::rules::caps::Caps;
 use crate::region::rules::fair_share::FairShareSnapshot;
 use crate::region::rules::sync_acks;
 use crate::region::state::{
-    Attempts, Capacity, Chargeback, Demand, Drains, Jobs, Leases, Outbound, Ownership, Peers, PlanState,
+    Attempts, Capacity, Demand, Drains, Jobs, Leases, Outbound, Ownership, Peers, PlanState,
 };
 
 /// The most moves, drains, faults or leases that one status lists.
@@ -155,28 +152,4 @@ fn spend_status(caps: Caps, caller: &Caller) -> Vec<SpendStatus> {
         .map(|team| status(Some(team)))
         .filter(|row| row.cap_usd.is_some() || row.spent_usd + row.committed_usd > 0.0);
     std::iter::once(status(None)).chain(of_teams).collect()
-}
-
-/// One page of this region's chargeback. Only operators see the costs that belong to no team.
-pub fn usage_page(
-    env: &Env,
-    chargeback: &Chargeback,
-    caller: &Caller,
-    request: &UsageRequest,
-) -> Result<UsagePage, ApiError> {
-    let (from, to) = request.days(Day::of(env.now))?;
-    let after = request.after()?;
-    let groupings = request.groupings();
-    let is_visible = |group: &UsageGroup| match &group.team {
-        Some(team) => caller.may_see_team(team),
-        None => caller.check_operator().is_ok(),
-    };
-    let mut sums = BTreeMap::<_, UsageTotals>::new();
-    for (group, totals) in chargeback.days(from, to).filter(|(group, _)| is_visible(group)) {
-        let group = UsageGroup { region: Some(env.name.clone()), ..group.clone() }.reduced_to(&groupings);
-        if after.as_ref().is_none_or(|after| group > *after) {
-            *sums.entry(group).or_default() += *totals;
-        }
-    }
-    Ok(UsagePage::new(from, to, sums, false))
 }

@@ -8,3 +8,4 @@ pub mod operations;
 mod resubmission;
 pub mod routing;
 pub mod submit;
+pub mod usage;

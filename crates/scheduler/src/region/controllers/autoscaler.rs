@@ -37,7 +37,7 @@ impl Autoscaler<'_> {
     fn scale_up(&mut self, cluster: ClusterId) -> BTreeSet<NodeName> {
         let env = self.env;
         let warm_pool = self.leases.warm_pool(env.now).filter(|pool| pool.cluster == cluster);
-        if self.queue.renters(cluster).next().is_none() && warm_pool.is_none() {
+        if self.queue.count_renters(cluster) == 0 && warm_pool.is_none() {
             return BTreeSet::new();
         }
         let mut simulation =

@@ -1,6 +1,6 @@
 //! Ends a job, and later removes its record.
 
-use sunward_domain::{Ending, JobId, JobState};
+use sunward_domain::{Ending, Job, JobId, JobState};
 
 use crate::region::env::Env;
 use crate::region::outbox::Outbox;
@@ -18,6 +18,12 @@ impl JobEnd {
     pub fn without_running(state: JobState, reason: impl Into<String>) -> Self {
         Self { state, exit_code: None, reason: reason.into() }
     }
+}
+
+/// The end of a job that was cancelled before it ran, or between attempts. An array ends when its tasks have.
+pub fn of_cancelled(job: &Job) -> Option<JobEnd> {
+    let is_due = job.progress.cancelled && job.progress.state() == JobState::Pending && !job.is_array();
+    is_due.then(|| JobEnd::without_running(JobState::Cancelled, "cancelled while it waited"))
 }
 
 /// Records the job's end. If some of its files could not be stored, it has not succeeded, whatever its exit code.

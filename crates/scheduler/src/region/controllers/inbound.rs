@@ -153,6 +153,11 @@ pub fn accepts(
     from: &RegionName,
     job: &Job,
 ) -> bool {
+    // A restored region may have accepted this offer before, and passed the job on. So it accepts again, and the
+    // home's ownership sync finds out who holds the job.
+    if ownership.is_recovering() {
+        return true;
+    }
     let Job { id, progress, .. } = job;
     let is_prepared = inbound.get(id).is_some_and(|incoming| {
         incoming.holder() == from

@@ -135,8 +135,9 @@ impl RecoveryController<'_> {
             task.id.home == env.name && task.id.task.is_some() && jobs.get(&task.id.with_task(None)).is_none()
         };
         let arrays: BTreeMap<_, _> =
-            jobs.iter().filter(is_orphan).map(|task| (task.id.with_task(None), task.clone())).collect();
-        for (id, Job { owner, spec, terms, .. }) in arrays {
+            jobs.iter().filter(is_orphan).map(|task| (task.id.with_task(None), task.id.clone())).collect();
+        for (id, task) in arrays {
+            let Job { owner, spec, terms, .. } = self.federation.jobs[&task].clone();
             let mut array =
                 Job { terms, ..Job::new(id, owner, JobSpec::clone(&spec), &env.policy, terms.submitted_at) };
             array.progress.is_held = false;

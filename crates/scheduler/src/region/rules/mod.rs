@@ -1,4 +1,5 @@
-//! The region's policy, as pure functions of its state. A rule changes nothing: it returns what should happen.
+//! The region's policy, as pure functions of its state. A rule changes no part of the region: it returns
+//! what should happen.
 
 pub mod admission;
 pub mod advice;

@@ -2,12 +2,13 @@
 
 use sunward_domain::reason::WhyMove;
 use sunward_domain::{
-    ClusterName, Duration, Job, RegionName, SchedulingRequest, Timestamp, Urgency, topology,
+    ClusterName, Duration, Job, JobId, RegionName, SchedulingRequest, Timestamp, Urgency, topology,
 };
 use sunward_protocol::agent::Prepare;
 
+use super::phase::Phase;
 use crate::region::env::Env;
-use crate::region::state::{Datasets, Outbound};
+use crate::region::state::{Datasets, Jobs, Outbound, Queue};
 
 /// The target of a handoff, and the reason for it.
 pub struct Destination {
@@ -25,7 +26,19 @@ pub enum Relocation {
 
 /// Finds a way to run a waiting job that no cluster here fits, or whose datasets are not here. A job is smaller than
 /// its data, so it tries each region that has the datasets before they are fetched.
-pub fn for_waiting_job(env: &Env, datasets: &Datasets, outbound: &Outbound, job: &Job) -> Option<Relocation> {
+pub fn of(
+    env: &Env,
+    jobs: &Jobs,
+    queue: &Queue,
+    datasets: &Datasets,
+    outbound: &Outbound,
+    id: &JobId,
+) -> Option<Relocation> {
+    let can_use_paid_gpus = queue.get(id).is_some_and(|entry| !entry.sub_queue.clusters.is_empty());
+    if can_use_paid_gpus || Phase::of(env, jobs, id) != Phase::Waiting {
+        return None;
+    }
+    let job = &jobs[id];
     let needs = job.needs(&env.policy);
     let can_run =
         |region: &&topology::Region| needs.obstacles(&env.topology, &job.id.home, region).is_empty();

@@ -76,7 +76,7 @@ fn after_failure(progress: &mut Progress, retries: u16, why_stopped: String, now
     }
 }
 
-/// Delays a service's next start by 2ⁿ − 1 seconds, where n is the number of its crashes in a row.
+/// Delays a service's next start by 2ⁿ − 1 seconds after n crashes in a row, up to [`LONGEST_RESTART_PAUSE`].
 fn delay_restart(progress: &mut Progress, ran: Duration, now: Timestamp) {
     progress.failures = if ran < STEADY_RUN { progress.failures.saturating_add(1) } else { 0 };
     let pause = Duration::seconds(1) * (2_f64.powi(progress.failures.min(16).into()) - 1.0);

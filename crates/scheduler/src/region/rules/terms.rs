@@ -1,6 +1,6 @@
 //! Turns a job into its request to the scheduler: its priority, its rights, and when those change.
 //!
-//! Deadlines are always planned by time limits. Estimated run times only weigh load and cost.
+//! Deadlines are planned by a job's longest run time. Its expected run time only weighs load and cost.
 
 use sunward_domain::{Duration, Job, Needs, SchedulingRequest, Timestamp, Urgency};
 
@@ -37,7 +37,8 @@ pub struct QueueTerms {
 }
 
 impl QueueTerms {
-    /// The terms as they will be at `time`. The request has no limit on victims yet: `rent_or_preempt` sets that.
+    /// The job's terms, with its deadline's stages as they will be at `time`. The request has no limit on victims
+    /// yet: `rent_or_preempt` sets that.
     pub fn new(env: &Env, estimates: &Estimates, job: &Job, time: Timestamp) -> Self {
         let policy = &env.policy;
         let class = policy.class(job.spec.class);

@@ -92,6 +92,6 @@ pub fn ready_for(
         return None;
     }
     let ready = capacity.table(cluster).nodes_that_fit(needs.shape).count();
-    let ahead = queue.renters(cluster).filter(|renter| renter.job() != id).count();
+    let ahead = queue.count_renters(cluster) - usize::from(queue.is_renting(id, cluster));
     (ready >= ahead + usize::from(needs.shape.nodes)).then_some(cluster)
 }

@@ -1,5 +1,5 @@
-//! The parts that own the region's data. Each keeps its fields private and its own indexes consistent, and none
-//! imports another.
+//! The parts that own the region's data. Each keeps its data private and its own indexes consistent, and none
+//! imports another. `Billing` and `Estimates` also expose the smaller parts that they are made of.
 
 mod attempts;
 mod billing;

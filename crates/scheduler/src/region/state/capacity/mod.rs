@@ -1,7 +1,7 @@
 //! Each cluster's nodes and who holds their GPUs, with the link on which the cluster gets its orders.
 //!
-//! An allocation changes only through [`Capacity::set`], which also updates fair-share usage and cost accrual. So the
-//! three always agree.
+//! An allocation is added or removed only through [`Capacity::set`], which also updates fair-share usage and cost
+//! accrual. So the three always agree on who holds what.
 
 mod accrual;
 #[cfg(test)]
@@ -195,6 +195,7 @@ impl Capacity {
     }
 
     /// Marks the running attempts of `victims` as leaving, if the cluster then passes `test`. Returns whether it did.
+    /// Their usage follows when they are ordered to stop.
     pub fn evict_if(
         &mut self,
         cluster: ClusterId,

@@ -206,7 +206,8 @@ impl Jobs {
         self.records.get_mut(id).expect("only known jobs change")
     }
 
-    /// Opens the job's progress for a change. If this region holds the job, that raises its revision.
+    /// Opens the job's progress for a change. If this region holds the job, that raises its revision. A job's
+    /// `ending` and `holder` are indexed, so they change only through the methods below.
     pub fn edit(&mut self, env: &Env, id: &JobId) -> &mut Progress {
         let progress = &mut self.record_mut(id).job.progress;
         if progress.holder == env.name {
@@ -239,17 +240,19 @@ impl Jobs {
         note: Note,
     ) {
         let job = &mut self.record_mut(id).job;
-        let has_new_limit = job.terms.time != terms.time;
+
         job.terms = terms;
         if job.progress.is_held != is_held {
             job.progress.is_held = is_held;
             job.progress.settled_at = env.now;
         }
-        if has_new_limit && terms.time > env.policy.queue.express {
-            self.active.remove_from_express(&self.records[id].job);
-        }
+
         self.note(env, out, id, note);
         out.enqueue(id);
+    }
+
+    pub fn remove_from_express(&mut self, id: &JobId) {
+        self.active.remove_from_express(&self.records[id].job);
     }
 
     /// Marks an unfinished job as cancelled. Reconciling it then stops or ends it.

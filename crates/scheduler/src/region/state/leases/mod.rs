@@ -278,6 +278,6 @@ impl ClusterLeases {
 pub enum LeaseEnd {
     /// The region had released the node, or the cloud had given notice.
     Expected,
-    /// The provider took the node without notice.
+    /// The provider took the node without notice, or never delivered it.
     Reclaimed,
 }

@@ -85,6 +85,10 @@ impl Queue {
         self.renters[cluster].iter().filter_map(|id| self.get(id))
     }
 
+    pub fn count_renters(&self, cluster: ClusterId) -> usize {
+        self.renters[cluster].len()
+    }
+
     pub fn is_renting(&self, id: &JobId, cluster: ClusterId) -> bool {
         self.renters[cluster].contains(id)
     }
