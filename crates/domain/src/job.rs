@@ -52,6 +52,9 @@ pub struct Progress {
     pub changed_at: Timestamp,
     /// When the job last started, stopped or was handed off.
     pub settled_at: Timestamp,
+    /// When the job was handed to its holder, until it first starts there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub arrived_at: Option<Timestamp>,
     /// The latest `MAX_ATTEMPTS` attempts, oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub attempts: Vec<Attempt>,
@@ -214,6 +217,7 @@ impl Job {
             revision: 0,
             changed_at: now,
             settled_at: now,
+            arrived_at: None,
             attempts: Vec::new(),
             checkpoint: None,
             previous_checkpoint: None,
@@ -434,6 +438,7 @@ impl Progress {
     }
 
     pub fn add_attempt(&mut self, attempt: Attempt) {
+        self.arrived_at = None;
         push_bounded(&mut self.attempts, attempt, Self::MAX_ATTEMPTS);
     }
 

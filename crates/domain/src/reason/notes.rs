@@ -84,6 +84,9 @@ pub enum Note {
     CheckpointRecovered {
         from: Option<RegionName>,
         kept: Duration,
+        /// Why a newer checkpoint could not be copied, if that was tried.
+        #[serde(default, skip_serializing_if = "is_default")]
+        failure: Option<String>,
     },
     /// The job's state in a region that was declared lost and has returned, after the home took the
     /// job back.
@@ -155,14 +158,15 @@ impl fmt::Display for Note {
                     Ok(())
                 }
             }
-            Self::CheckpointRecovered { from: Some(from), kept: Duration::ZERO } => {
-                write!(f, "resumes from its checkpoint in {from}")
-            }
-            Self::CheckpointRecovered { from: Some(from), kept } => {
-                write!(f, "resumes from its checkpoint in {from}, with {} of work", kept.rounded())
-            }
-            Self::CheckpointRecovered { from: None, .. } => {
-                write!(f, "starts over, because none of its checkpoints is reachable")
+            Self::CheckpointRecovered { from, kept, failure } => {
+                match (from, *kept) {
+                    (Some(from), Duration::ZERO) => write!(f, "resumes from its checkpoint in {from}")?,
+                    (Some(from), kept) => {
+                        write!(f, "resumes from its checkpoint in {from}, with {} of work", kept.rounded())?
+                    }
+                    (None, _) => write!(f, "starts over, because none of its checkpoints is reachable")?,
+                }
+                failure.as_ref().map_or(Ok(()), |failure| write!(f, "; {failure}"))
             }
             Self::Superseded { state, attempts } => write!(
                 f,

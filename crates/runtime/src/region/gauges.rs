@@ -52,7 +52,7 @@ impl Gauges {
         register_counters(&policy);
         if status.is_recovering {
             return Err(format!(
-                "it has been restored, and has yet to hear from {}",
+                "the region has been restored from a backup, and is waiting for {}",
                 status.awaits.join(", ")
             ));
         }

@@ -469,7 +469,7 @@ impl Region {
                 // The job gets its chance to rent before the move is given up.
                 self.reconcile_placement(id);
                 if self.queue.is_unschedulable(id) {
-                    self.outbound_controller().abandon(id, "the room had gone".into());
+                    self.outbound_controller().abandon(id, "the free capacity had been taken".into());
                 }
             }
         }
@@ -816,7 +816,7 @@ impl Region {
                 Response::Submitted(Submitter { env, out, jobs, estimates }.resubmit(caller, request)?)
             }
             Request::Preview(spec) => {
-                let job = admission::admit(env, estimates, jobs, caller, out.next_job_serial(), *spec)?;
+                let job = admission::admit(env, estimates, jobs, caller, admission::PREVIEW_SERIAL, *spec)?;
                 Response::Admissible(job.id.clone(), self.request_of(&job).into())
             }
             Request::Cancel(id) => {

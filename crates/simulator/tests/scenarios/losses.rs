@@ -109,3 +109,26 @@ fn a_job_whose_home_is_lost_runs_on_and_its_holder_answers_for_it() {
     assert!(matches!(ask("a"), Ok(Response::AskAround(regions)) if regions == [name("c")]));
     assert!(matches!(ask("c"), Ok(Response::Status(status)) if status.summary.state == Running));
 }
+
+#[test]
+fn a_job_that_is_taken_back_says_why_its_newest_checkpoint_was_given_up() {
+    let mut story = three_sites();
+    let id = story.submit("a", job("9h", "").saving_every("5m"));
+    for to in ["c", "b"] {
+        story.pass("1h");
+        story.migrate(&id, to);
+    }
+    story.pass("1h");
+    story.world.kill_process(&Address::Region(name("b")), time("9h"));
+    story.try_declare_lost("a", "b").unwrap();
+    story.pass("1s");
+    assert_eq!(story.wait(&id, "salvaging")["from"], "c");
+
+    story.isolate(Address::Region(name("c")));
+    story.pass("70m");
+
+    let (_, history) = story.explain(&id);
+    let recovered = history.iter().find(|note| note["kind"] == "salvaged").unwrap();
+    assert_eq!(recovered["from"], "a");
+    assert_eq!(recovered["failure"], "the copy from c failed: they did not arrive in time");
+}

@@ -2,7 +2,9 @@
 
 use serde_json::json;
 use sunward_domain::JobState::*;
-use sunward_protocol::api::ErrorCode;
+use sunward_domain::Owner;
+use sunward_protocol::api::{Caller, ErrorCode, Outlook};
+use sunward_scheduler::region::{Request, Response};
 
 use crate::story::*;
 
@@ -130,4 +132,20 @@ fn a_gpu_model_is_the_same_in_any_case() {
     let ids = ["H100", "h100"].map(|model| story.submit("a", job("1h", &format!("gpus: {model}:1"))));
 
     assert_eq!(ids.map(|id| story.attempts(&id)), ["a running"; 2]);
+}
+
+#[test]
+fn a_preview_is_not_mistaken_for_the_job_that_is_submitted_right_after_it() {
+    let mut story = fleet().site("a", 1).start();
+    let caller = Caller::Member(Owner { team: name("vision"), user: name("user") });
+    let preview = || Request::Preview(job("1h", "").spec.into());
+    let Response::Admissible(id, request) = story.world.request(&name("a"), &caller, preview).unwrap() else {
+        panic!()
+    };
+
+    story.submit("a", job("1h", "hold: true"));
+    let answer = story.ask(&id, || Request::Prospect(id.clone(), request.clone())).unwrap();
+
+    let Response::Prospect(prospect) = answer else { panic!() };
+    assert_eq!(prospect.outlook, Outlook::Now);
 }

@@ -87,7 +87,7 @@ fn nothing_is_started_or_stopped_until_every_peer_has_spoken_or_is_declared_lost
     assert_eq!((story.world.live_ranks(), story.world.leased_nodes()), (2, 1));
     let refusal = story.try_submit("a", job("1m", "")).unwrap_err();
     assert_eq!(refusal.code, ErrorCode::Unavailable, "{refusal}");
-    assert!(refusal.message.ends_with("hear from b"), "{refusal}");
+    assert!(refusal.message.ends_with("is waiting for b"), "{refusal}");
     story.try_declare_lost("a", "b").unwrap();
     story.pass("1m");
     assert_eq!(story.attempts(&moved), "a lost, a running");

@@ -159,7 +159,7 @@ impl<'a> Selection<'a> {
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         if self.job.files_expired {
-            return not_found(format!("the logs of {id} are past the policy's `jobs.keep_files`"));
+            return not_found(format!("the logs of {id} have expired under the policy's `jobs.keep_files`"));
         }
         if let Some(number) = self.request.attempt
             && self.attempts().next().is_none()

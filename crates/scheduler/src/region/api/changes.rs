@@ -29,9 +29,8 @@ fn check_changeable(env: &Env, Job { id, progress, .. }: &Job) -> Result<(), Api
         return conflict(format!("{id} has ended or been cancelled"));
     }
     if progress.holder != env.name {
-        return Err(
-            ErrorCode::Unavailable.because(format!("{id} is being handed to {}; try again", progress.holder))
-        );
+        return Err(ErrorCode::Unavailable
+            .because(format!("{id} is being handed off to {}; try again", progress.holder)));
     }
     Ok(())
 }

@@ -86,7 +86,7 @@ impl<'a> JobViews<'a> {
             return format!("stopping: {why}");
         }
         if let Some(moving) = self.explainer.outbound.get(&job.id) {
-            return format!("running in {}, while {} gets ready for it", attempt.cluster, moving.to());
+            return format!("running in {}, while {} prepares to take it over", attempt.cluster, moving.to());
         }
         let doing = if attempt.running_since.is_some() { "running" } else { "starting" };
         match restarts::crashes(&job.progress, self.env.now).filter(|crashes| crashes.count > 1) {

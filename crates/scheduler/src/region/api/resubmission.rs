@@ -66,7 +66,7 @@ impl Resubmission {
     pub fn apply_to(&self, job: &mut Job, now: Timestamp) {
         let Some(origin) = self.origins.get(&job.id.task) else { return };
         let how = if origin.checkpoint.is_some() {
-            "to go on from its checkpoint"
+            "to resume from its checkpoint"
         } else {
             "which has no checkpoint"
         };

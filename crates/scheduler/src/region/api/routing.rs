@@ -85,8 +85,10 @@ impl Router<'_> {
             {
                 let awaited =
                     sync_acks::awaited(self.env, self.ownership, self.peers, self.capacity).join(", ");
-                let message =
-                    format!("{} has been restored, and has yet to hear from {awaited}", self.env.name);
+                let message = format!(
+                    "{} has been restored from a backup, and is waiting for {awaited}",
+                    self.env.name
+                );
                 Err(ErrorCode::Unavailable.because(message))
             }
             result => result.map(|_| None),

@@ -38,8 +38,10 @@ impl Submitter<'_> {
         let resubmission = Resubmission::new(&request, job, self.jobs.tasks_of(&job.id))?;
         let has_expired = |job: &Job| !retention::keeps_files(env, job);
         if has_expired(job) || (job.is_array() && self.jobs.tasks_of(&job.id).any(has_expired)) {
-            let message =
-                format!("the files of {} are past the policy's `jobs.keep_files`; submit it anew", job.id);
+            let message = format!(
+                "the files of {} have expired under the policy's `jobs.keep_files`; submit a new job",
+                job.id
+            );
             return Err(ErrorCode::Conflict.because(message));
         }
         self.add(caller, request.key, resubmission.spec().clone(), |job| resubmission.apply_to(job, env.now))

@@ -4,7 +4,7 @@
 //! the resubmission of a job that ended elsewhere. The job's `left_behind` lists the stores to try, newest last.
 
 use sunward_domain::reason::Note;
-use sunward_domain::{Checkpoint, Duration, FileSet, JobId, JobState, RegionName};
+use sunward_domain::{Checkpoint, Duration, FileSet, Job, JobId, JobState, RegionName};
 
 use super::endings::JobEnd;
 use crate::region::env::Env;
@@ -47,7 +47,16 @@ pub fn reconcile(
                 }));
             }
             Some((from, _)) if from != env.name => _ = jobs.edit(env, id).left_behind.pop(),
-            here_or_none => return finish(env, out, jobs, id, here_or_none),
+            None if is_useless_without_checkpoint(job) => {
+                jobs.edit(env, id).is_recovering_checkpoint = false;
+                let cause =
+                    copies.take_failure(id).map(|failure| format!(" ({failure})")).unwrap_or_default();
+                let reason = format!(
+                    "the checkpoint to resume from cannot be reached{cause}; resubmit the earlier job again, or submit a new one"
+                );
+                return Some(JobEnd::without_running(JobState::Failed, reason));
+            }
+            here_or_none => finish(env, out, jobs, copies, id, here_or_none),
         }
     }
     None
@@ -64,36 +73,41 @@ pub fn on_copied(
     result: Result<(), String>,
 ) {
     let newest = jobs[id].progress.left_behind.last().filter(|(_, newest)| newest.files == files).cloned();
-    if newest.is_none() || !copies.end(id) {
+    let Some((from, checkpoint)) = newest else { return };
+    if !copies.end(id) {
         return;
     }
     match result {
-        Ok(()) => _ = finish(env, out, jobs, id, newest),
-        Err(_) => _ = jobs.edit(env, id).left_behind.pop(),
+        Ok(()) => finish(env, out, jobs, copies, id, Some((from, checkpoint))),
+        Err(message) => {
+            copies.add_failure(id, Note::shorten(&format!("the copy from {from} failed: {message}")));
+            jobs.edit(env, id).left_behind.pop();
+        }
     }
     out.enqueue(id);
 }
 
-/// Sets the checkpoint that was found. With none, the job starts over, unless it was resubmitted only to resume: then
-/// it ends.
+/// Whether the job is a resubmission that has not run yet. Its user asked for it to resume, not to start over.
+fn is_useless_without_checkpoint(Job { progress, .. }: &Job) -> bool {
+    progress.continues.is_some()
+        && progress.attempts.is_empty()
+        && progress.epoch == 0
+        && progress.ending.is_none()
+}
+
+/// Sets the checkpoint that was found. With none, the job starts over.
 fn finish(
     env: &Env,
     out: &mut Outbox,
     jobs: &mut Jobs,
+    copies: &mut CheckpointCopies,
     id: &JobId,
     found: Option<(RegionName, Checkpoint)>,
-) -> Option<JobEnd> {
+) {
     let (from, checkpoint) = found.unzip();
     let progress = jobs.edit(env, id);
     progress.checkpoint = checkpoint;
     progress.is_recovering_checkpoint = false;
-    let is_new_resubmission =
-        progress.continues.is_some() && progress.attempts.is_empty() && progress.epoch == 0;
-    if is_new_resubmission && from.is_none() && progress.ending.is_none() {
-        let reason = "the checkpoint that it was to go on from cannot be reached; resubmit that job again, or submit it anew";
-        return Some(JobEnd::without_running(JobState::Failed, reason));
-    }
-    let kept = progress.kept();
-    jobs.note(env, out, id, Note::CheckpointRecovered { from, kept });
-    None
+    let note = Note::CheckpointRecovered { from, kept: progress.kept(), failure: copies.take_failure(id) };
+    jobs.note(env, out, id, note);
 }

@@ -117,7 +117,8 @@ fn final_save(env: &Env, job: &Job, attempt: &Attempt, live: &LiveAttempt) -> Fi
         return gang.last_save().map_or(FinalSave::NotExpected, FinalSave::Found);
     }
     let should_have_saved = why.is_ours() && !job.is_watched() && (why.wants_save() || job.can_resume());
-    let unclean = "on the signal, not every process exited by itself with 0 or 143 within the grace period";
+    let unclean =
+        "after the stop signal, not every process exited with code 0 or 143 within the grace period";
     let problem = gang.why_unsettled().or_else(|| should_have_saved.then(|| unclean.into()));
     problem.map_or(FinalSave::NotExpected, FinalSave::Unusable)
 }

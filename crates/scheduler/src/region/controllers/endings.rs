@@ -23,7 +23,7 @@ impl JobEnd {
 /// The end of a job that was cancelled before it ran, or between attempts. An array ends when its tasks have.
 pub fn of_cancelled(job: &Job) -> Option<JobEnd> {
     let is_due = job.progress.cancelled && job.progress.state() == JobState::Pending && !job.is_array();
-    is_due.then(|| JobEnd::without_running(JobState::Cancelled, "cancelled while it waited"))
+    is_due.then(|| JobEnd::without_running(JobState::Cancelled, "cancelled while pending"))
 }
 
 /// Records the job's end. If some of its files could not be stored, it has not succeeded, whatever its exit code.

@@ -97,6 +97,7 @@ impl FederationController<'_> {
         let progress = self.jobs.edit(self.env, &id);
         progress.cancelled |= is_cancelled;
         progress.settled_at = self.env.now;
+        progress.arrived_at = Some(self.env.now);
         // The previous checkpoint was not copied here. It stays as a fallback only if the latest is a detected save,
         // which the job may turn out to be unable to read.
         if progress.previous_in.is_none()

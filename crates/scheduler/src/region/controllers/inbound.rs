@@ -44,13 +44,19 @@ impl InboundController<'_> {
         };
         let is_unschedulable = self.queue.is_unschedulable(id);
         if self.out.is_due_else_wait(self.env, id, incoming.expires_at()) {
-            incoming
-                .refuse(if is_unschedulable { "it had no room" } else { "it was not ready in time" }.into());
+            incoming.refuse(
+                if is_unschedulable {
+                    "the target had no free capacity"
+                } else {
+                    "the target was not ready in time"
+                }
+                .into(),
+            );
             return Vec::new();
         }
         // The capacity that the planner saw has gone. A move that a user asked for waits for capacity instead.
         if is_unschedulable && incoming.prepare().cluster.is_some() {
-            incoming.refuse("the room had gone".into());
+            incoming.refuse("the free capacity had been taken".into());
             return Vec::new();
         }
         // Egress costs money, so nothing is copied until the job has a claim or nodes are being leased for it.
@@ -167,5 +173,7 @@ pub fn accepts(
     let is_newer = jobs.get(id).is_none_or(|known| known.progress.epoch < progress.epoch);
     let is_allowed =
         progress.sync_number == ownership.of(&id.home).number && ownership.why_no_handoff(id, from).is_none();
-    is_prepared && is_newer && is_allowed && progress.holder == env.name
+    // A holder stops a job before it offers it. A live attempt would name another region's nodes.
+    let is_well_formed = progress.holder == env.name && progress.live().is_none();
+    is_prepared && is_newer && is_allowed && is_well_formed
 }

@@ -56,7 +56,7 @@ impl OutboundController<'_> {
         }
         let Some(moving) = self.outbound.get(id) else { return MoveStep::NoMove };
         if self.out.is_due_else_wait(self.env, id, moving.expires_at()) {
-            self.abandon(id, "it was not ready in time".into());
+            self.abandon(id, "the target was not ready in time".into());
         } else if let Route::Local(cluster) = moving.route() {
             return MoveStep::NeedsClaim(*cluster);
         } else if let Some(why) = self.ownership.why_no_handoff(id, moving.to()) {
@@ -126,7 +126,7 @@ impl OutboundController<'_> {
             self.jobs.offer_accepted(id);
         } else {
             self.jobs.offer_declined(id);
-            self.back_off(id, to, "it declined the offer".into());
+            self.back_off(id, to, "the target declined the job".into());
         }
     }
 

@@ -104,7 +104,10 @@ impl RecoveryController<'_> {
         let env = *env;
         let AttemptId { job: id, number, placed_at } = found.run.attempt.clone();
         let mut job = match jobs.get(&id) {
-            Some(_) if jobs.is_live(&found.run.attempt) => return Some(id),
+            Some(job) if jobs.is_live(&found.run.attempt) => {
+                // The record may have come from a peer, and an attempt cannot be ordered without its placement.
+                return job.progress.live()?.placement.is_some().then_some(id);
+            }
             Some(job)
                 if jobs.holds(&id)
                     && job.progress.ending.is_none()

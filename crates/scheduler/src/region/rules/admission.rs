@@ -18,6 +18,8 @@ use crate::region::state::{Estimates, Jobs};
 
 /// The most bytes that an array's tasks may take together. Each task is stored with its own copy of the spec.
 const MAX_ARRAY_BYTES: usize = 256 << 20;
+/// The serial number in the id of a previewed job. No real job has it, so no region can mistake the preview for one.
+pub const PREVIEW_SERIAL: u64 = 0;
 const OBSTACLES_SHOWN: usize = 20;
 
 fn invalid<T>(message: impl Display) -> Result<T, ApiError> {
@@ -100,8 +102,9 @@ fn check_names(env: &Env, job: &Job) -> Result<(), ApiError> {
 }
 
 fn hint<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> String {
-    nearest(unknown, known)
-        .map_or("an operator adds it to the topology".into(), |near| format!("the nearest name is {near}"))
+    nearest(unknown, known).map_or("ask an operator to add it to the topology".into(), |near| {
+        format!("the nearest name is {near}")
+    })
 }
 
 /// Checks the dependencies on jobs of this home. Another team's job looks like one that does not exist.
@@ -151,7 +154,7 @@ fn check_places(env: &Env, job: &Job) -> Result<(), ApiError> {
         needs.check_jurisdiction(&env.spec().jurisdictions, |residency| Unfit::OutsideResidency { residency })
     {
         return unsatisfiable(format!(
-            "{} cannot be this job's home, as {why}; submit it to a region inside",
+            "{} cannot be this job's home, because {why}; submit it to a region in that jurisdiction",
             env.name
         ));
     }

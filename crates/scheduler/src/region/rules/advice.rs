@@ -15,16 +15,16 @@ use crate::region::state::{Jobs, Outbound, PlanState};
 pub fn plannable<'a>(env: &Env, jobs: &'a Jobs, outbound: &Outbound, id: &JobId) -> Option<&'a Job> {
     let job = jobs.held(id)?;
     let progress = &job.progress;
-    let has_cooled_down = env.now >= progress.settled_at + env.policy.planner.min_stay;
+    let has_cooled_down = |since| env.now >= since + env.policy.planner.min_stay;
     let is_ready = match progress.live() {
         Some(attempt) => {
-            has_cooled_down
+            has_cooled_down(progress.settled_at)
                 && attempt.stop.is_none()
                 && preemptibility::can_stop_without_loss(job, env.now)
                 && progress.attempts_made() <= env.policy.jobs.max_restarts
         }
         // A job that has just arrived gets its chance here before it is sent on.
-        None => has_cooled_down || !matches!(progress.notes.last(), Some((_, Note::Arrived { .. }))),
+        None => progress.arrived_at.is_none_or(has_cooled_down),
     };
     let is_plannable = is_ready
         && !env.policy.class(job.spec.class).stays_home
@@ -79,4 +79,26 @@ pub fn action(
     let may_rent =
         env.is_rented(cluster) && caps.why_over(Some(&id), &queue.get(&id)?.request, cluster).is_none();
     may_rent.then_some(Action::RentIn(cluster, why))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::region::testing::*;
+
+    #[test]
+    fn a_job_that_has_just_arrived_is_left_alone_whatever_happens_to_it_meanwhile() {
+        let mut env = env("planner.min_stay = '30m'");
+        let mut jobs = Jobs::new(env.name.clone());
+        jobs.put(&env.policy, job(&env, 1, ""), None);
+        jobs.edit(&env, &job_id(1)).arrived_at = Some(env.now);
+        let update = Note::Changed { by: name("user"), what: "set its priority to 1".into() };
+        jobs.note(&env, &mut outbox(), &job_id(1), update);
+        let is_plannable = |env: &Env| plannable(env, &jobs, &Outbound::default(), &job_id(1)).is_some();
+
+        env.now = at("29m");
+        assert!(!is_plannable(&env));
+        env.now = at("30m");
+        assert!(is_plannable(&env));
+    }
 }

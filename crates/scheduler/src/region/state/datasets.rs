@@ -75,7 +75,7 @@ impl Datasets {
         let dataset = env.topology.dataset(name)?;
         let (from, transfer) = dataset.source_for(&env.name, &env.topology);
         if budget().is_some_and(|left| left < transfer.cost.0) {
-            let message = format!("the fleet's cap has no room for the {} that it costs", transfer.cost);
+            let message = format!("the copy costs {}, which would exceed the fleet's cap", transfer.cost);
             let retry_at = env.now + env.policy.timing.handoff_timeout;
             self.failures.insert(name.clone(), FetchFailure { message, count: 0, retry_at });
             return Some(retry_at);

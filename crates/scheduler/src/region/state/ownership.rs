@@ -59,7 +59,8 @@ impl Ownership {
         let OwnershipSync { is_open, lost, .. } = self.of(&id.home);
         match [other, &self.region].into_iter().find(|region| lost.contains(*region)) {
             Some(region) => Some(format!("{region} has been declared lost")),
-            None => is_open.then(|| format!("{} is finding out who holds its jobs", id.home)),
+            None => is_open
+                .then(|| format!("{} is running an ownership sync; try again when it has finished", id.home)),
         }
     }
 }
