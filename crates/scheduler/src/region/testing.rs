@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 
 use sunward_domain::demand::ByUrgency;
 use sunward_domain::{Duration, Job, JobId, Owner, Policy, SchedulingRequest, Slot, Timestamp, Topology};
-use sunward_protocol::agent::Hardware;
+use sunward_protocol::agent::{Hardware, Market};
 
 use super::env::{ClusterId, Env};
-use super::interface::Counters;
+use super::interface::{Counters, SpendHistory};
 use super::outbox::Outbox;
 use super::rules::terms::QueueTerms;
-use super::state::{Capacity, Demand, Estimates, QueueEntry, QueueKey, SubQueue};
+use super::state::{
+    Billing, Capacity, Chargeback, Demand, Estimates, Jobs, Leases, QueueEntry, QueueKey, SubQueue,
+};
 
 use sunward_formats::document;
 
@@ -50,6 +52,10 @@ pub fn env(policy: &str) -> Env {
 
 pub fn owned(env: &Env) -> ClusterId {
     env.cluster_named(&name("owned")).unwrap()
+}
+
+pub fn spot(env: &Env) -> ClusterId {
+    env.cluster_named(&name("spot")).unwrap()
 }
 
 pub fn outbox() -> Outbox {
@@ -108,6 +114,23 @@ pub fn capacity(env: &Env) -> Capacity {
     }
     capacity.count_shared_gpus(env, owned(env));
     capacity
+}
+
+/// Leases in which the spot market offers `nodes` nodes, and none is leased.
+pub fn leases(env: &Env, nodes: u32) -> Leases {
+    let mut leases = Leases::new(env, BTreeMap::new(), BTreeMap::new());
+    leases[spot(env)].market_mut().set_reported(Some(Market { nodes, usd_per_gpu_hour: 1.0 }));
+    leases
+}
+
+pub fn billing(env: &Env) -> Billing {
+    Billing::new(env, SpendHistory::default(), Chargeback::new(BTreeMap::new(), env.now, env.now))
+}
+
+pub fn jobs_with(env: &Env, job: &Job) -> Jobs {
+    let mut jobs = Jobs::new(env.name.clone());
+    jobs.put(&env.policy, job.clone(), None);
+    jobs
 }
 
 /// Gives the job a claim on the first GPUs of an owned node.

@@ -91,3 +91,34 @@ impl Autoscaler<'_> {
         BillingController { env, leases, queue, out, capacity, billing }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::region::testing::*;
+
+    use crate::region::interface::Record;
+    use crate::region::state::QueueEntry;
+
+    #[test]
+    fn a_gang_gets_a_stored_lease_for_each_rank_and_keeps_them_while_they_boot() {
+        let env = &env("renting.idle_release = '0s'");
+        let out = &mut outbox();
+        let leases = &mut leases(env, 4);
+        let queue = &mut Queue::new(env);
+        queue
+            .put(QueueEntry { renting_in: Some(spot(env)), ..entry(env, &job(env, 1, "gpus: 8, nodes: 2")) });
+
+        for _ in 0..2 {
+            leases[spot(env)].review_by(env.now);
+            Autoscaler { env, out, leases, capacity: &mut capacity(env), queue, billing: &mut billing(env) }
+                .reconcile();
+        }
+
+        let stored = out.take_effects().records.into_iter().filter_map(|record| match record {
+            Record::Lease(node, lease) => Some(format!("{node} {}", lease.is_wanted)),
+            _ => None,
+        });
+        assert_eq!(stored.collect::<Vec<_>>(), ["spot-1 true", "spot-2 true"]);
+    }
+}

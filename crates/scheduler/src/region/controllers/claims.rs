@@ -143,3 +143,52 @@ impl ClaimController<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::region::testing::*;
+
+    /// Whether a proposal of these GPUs of `owned-0` gives a two-GPU job a claim, while another job has GPU 0.
+    fn is_accepted(gpus: Vec<u16>, ticket: u64) -> bool {
+        let env = &env("");
+        let waiting = job(env, 1, "gpus: 2");
+        let out = &mut outbox();
+        let capacity = &mut capacity(env);
+        let queue = &mut Queue::new(env);
+        let peers = &Peers::new(env, 1);
+        claim(env, capacity, &job(env, 2, ""), 0);
+        queue.put(entry(env, &waiting));
+        candidates::rerank(env, out, queue, capacity, peers);
+        let proposal = Proposal { slots: [Slot { node: name("owned-0"), gpus }].into(), victims: Vec::new() };
+
+        let jobs = &mut jobs_with(env, &waiting);
+        ClaimController {
+            env,
+            peers,
+            estimates: &estimates(),
+            out,
+            jobs,
+            queue,
+            capacity,
+            outbound: &mut Outbound::default(),
+        }
+        .on_answer(owned(env), &waiting.id, ticket, Verdict::Proposal(proposal));
+
+        let has_claim = capacity.claim_of(&waiting.id).is_some();
+        assert_eq!(queue.get(&waiting.id).is_none(), has_claim);
+        has_claim
+    }
+
+    #[test]
+    fn a_proposal_of_free_gpus_becomes_a_claim() {
+        assert!(is_accepted(vec![1, 2], 1));
+    }
+
+    #[test]
+    fn a_proposal_that_is_taken_malformed_or_stale_is_refused() {
+        assert!(!is_accepted(vec![0, 1], 1));
+        assert!(!is_accepted(vec![1, 1], 1));
+        assert!(!is_accepted(vec![1, 2], 7));
+    }
+}

@@ -177,3 +177,45 @@ pub fn accepts(
     let is_well_formed = progress.holder == env.name && progress.live().is_none();
     is_prepared && is_newer && is_allowed && is_well_formed
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::region::testing::*;
+
+    use sunward_domain::reason::WhyMove;
+    use sunward_domain::{Attempt, Placement};
+
+    use crate::region::rules::relocation::{self, Destination};
+
+    #[test]
+    fn an_offer_is_accepted_only_if_it_was_prepared_for_and_the_job_has_stopped() {
+        let env = &env("");
+        let mut offered = job(env, 1, "");
+        let away = name("away");
+        let accepts = |inbound: &Inbound, job: &Job| {
+            let ownership = Ownership::new(env.name.clone(), Default::default());
+            accepts(env, &Jobs::new(env.name.clone()), inbound, &ownership, &away, job)
+        };
+        let mut inbound = Inbound::default();
+        assert!(!accepts(&inbound, &offered));
+
+        let here = Destination { region: env.name.clone(), cluster: None, why: WhyMove::CannotRunHere };
+        inbound.insert(Incoming::new(
+            env,
+            away.clone(),
+            relocation::prepare(env, &offered, request(env, &offered), &here, 1),
+        ));
+        assert!(accepts(&inbound, &offered));
+
+        let placement = Placement {
+            slots: [].into(),
+            priority: 0,
+            safe_from: Vec::new(),
+            master_addr: String::new(),
+            master_port: 0,
+        };
+        offered.progress.add_attempt(Attempt::new(1, away.clone(), name("elsewhere"), placement, env.now));
+        assert!(!accepts(&inbound, &offered));
+    }
+}

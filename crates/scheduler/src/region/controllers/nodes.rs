@@ -114,3 +114,32 @@ impl NodeController<'_> {
         running
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::region::testing::*;
+
+    #[test]
+    fn a_silent_node_loses_its_claims_and_takes_no_new_ones() {
+        let env = &env("");
+        let claimant = job(env, 1, "");
+        let out = &mut outbox();
+        let capacity = &mut capacity(env);
+        claim(env, capacity, &claimant, 0);
+
+        NodeController {
+            env,
+            out,
+            jobs: &mut jobs_with(env, &claimant),
+            attempts: &mut Attempts::default(),
+            capacity,
+            leases: &mut leases(env, 0),
+        }
+        .on_node(owned(env), &name("owned-0"), NodeState::Silent);
+
+        assert!(capacity.claim_of(&claimant.id).is_none());
+        assert_eq!(capacity.table(owned(env)).ready_nodes().count(), 1);
+        assert_eq!(out.next_job(), Some(claimant.id));
+    }
+}

@@ -139,19 +139,14 @@ impl ScaleUpSimulation {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
-    use sunward_protocol::agent::Market;
-
     use super::*;
     use crate::region::testing::*;
 
     #[test]
     fn small_renters_share_a_node_and_a_gang_that_the_market_cannot_supply_gets_none() {
         let env = env("");
-        let cluster = env.cluster_named(&name("spot")).unwrap();
-        let mut leases = Leases::new(&env, BTreeMap::new(), BTreeMap::new());
-        leases[cluster].market_mut().set_reported(Some(Market { nodes: 3, usd_per_gpu_hour: 1.0 }));
+        let cluster = spot(&env);
+        let leases = leases(&env, 3);
         let mut queue = Queue::new(&env);
         for (serial, yaml) in [(1, "gpus: 4"), (2, "gpus: 4"), (3, "gpus: 8, nodes: 3")] {
             queue.put(QueueEntry { renting_in: Some(cluster), ..entry(&env, &job(&env, serial, yaml)) });

@@ -299,3 +299,49 @@ fn save_in(parts: &BTreeMap<u16, Part>) -> Option<SaveKind> {
         None => SaveKind::OnRequest(parts.values().map(|part| part.elapsed).min().unwrap_or_default()),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::region::testing::*;
+
+    use sunward_domain::{AttemptId, Digest, Placement, Slot};
+
+    fn upload(live: &mut LiveAttempt, rank: u16, serial: u32) -> bool {
+        let attempt = AttemptId { job: job_id(1), number: 1, placed_at: at("0s") };
+        let files = FileSet { root: Digest([serial as u8; 32]), bytes: 1 };
+        let part = Some(Part { serial, files, elapsed: duration("1m"), detected: None });
+        live.on_status(RankStatus { part, ..RankStatus::new(attempt, rank) }, at("1m"))
+    }
+
+    #[test]
+    fn only_a_snapshot_that_every_rank_has_uploaded_is_committed() {
+        let slots = ["n-0", "n-1"].map(|node| Slot { node: name(node), gpus: vec![0] }).into();
+        let placement = Placement {
+            slots,
+            priority: 0,
+            safe_from: Vec::new(),
+            master_addr: String::new(),
+            master_port: 0,
+        };
+        let attempt = Attempt::new(1, name("home"), name("owned"), placement, at("0s"));
+        let mut live = LiveAttempt::default();
+
+        upload(&mut live, 0, 1);
+        assert_eq!(live.next_snapshot(&attempt), None);
+
+        upload(&mut live, 0, 2);
+        upload(&mut live, 1, 1);
+        assert_eq!(live.next_snapshot(&attempt).unwrap().0.serial, Some(1));
+    }
+
+    #[test]
+    fn a_lost_rank_counts_as_over_and_its_later_reports_are_ignored() {
+        let mut live = LiveAttempt::default();
+
+        live.lose(0, at("1m"));
+
+        assert!(live.is_over(1));
+        assert!(!upload(&mut live, 0, 1));
+    }
+}

@@ -1,12 +1,9 @@
-use sunward_protocol::agent::Market;
-
 use super::*;
 use crate::region::testing::*;
 
 fn spot_with_one_lease(env: &Env) -> (Leases, ClusterId) {
-    let mut leases = Leases::new(env, BTreeMap::new(), BTreeMap::new());
-    let spot = env.cluster_named(&name("spot")).unwrap();
-    leases[spot].market_mut().set_reported(Some(Market { nodes: 4, usd_per_gpu_hour: 1.0 }));
+    let mut leases = leases(env, 4);
+    let spot = spot(env);
     leases[spot].add(env.now, name("spot-1"), true);
     (leases, spot)
 }

@@ -23,7 +23,7 @@ fn a_job_behind_the_cutoff_comes_and_goes_without_a_new_ranking() {
 #[test]
 fn the_renters_of_a_cluster_follow_the_entries() {
     let env = env("");
-    let spot = env.cluster_named(&name("spot")).unwrap();
+    let spot = spot(&env);
     let mut queue = Queue::new(&env);
 
     queue.put(QueueEntry { renting_in: Some(spot), ..entry(&env, &job(&env, 1, "")) });
