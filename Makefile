@@ -51,6 +51,7 @@ lint: python-tools
 	$(PYTHON_TOOLS)/bin/ruff check
 	$(PYTHON_TOOLS)/bin/ruff format --check --exclude '*.md'
 	$(PYTHON_TOOLS)/bin/mypy
+	$(PYTHON_TOOLS)/bin/python scripts/import_circles.py
 
 # The CUDA build cannot start without an NVIDIA driver, so it goes in its own target folder, apart from the
 # CPU build.

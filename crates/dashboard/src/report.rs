@@ -196,7 +196,7 @@ fn use_in(region: &Region, run: &Run) -> Option<Chart> {
     let paid_for = vec![Some(region.paid_gpus().as_f64() as f32); used.own.len()];
     let mut layers = Layer::stack([
         ("Local jobs", "paid", used.own),
-        ("From other regions", "secondary", used.guests),
+        ("From other regions", "secondary", used.from_other_regions),
         ("Spot", "spot", used.spot),
         ("On demand", "on-demand", used.on_demand),
     ]);

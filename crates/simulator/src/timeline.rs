@@ -25,7 +25,7 @@ pub struct RegionUse {
     /// Owned and reserved GPUs held by jobs that were submitted to this region.
     pub own: Vec<f32>,
     /// Owned and reserved GPUs held by jobs that were submitted to another region.
-    pub guests: Vec<f32>,
+    pub from_other_regions: Vec<f32>,
     pub spot: Vec<f32>,
     pub on_demand: Vec<f32>,
 }
@@ -44,7 +44,8 @@ impl Timeline {
         let span = scenario.end - start;
         let step = Duration::hours((span.as_hours() / MAX_STEPS).ceil().max(1.0) as i64);
         let zeros = || vec![0.0; span.per(step).ceil().max(1.0) as usize];
-        let unused = RegionUse { own: zeros(), guests: zeros(), spot: zeros(), on_demand: zeros() };
+        let unused =
+            RegionUse { own: zeros(), from_other_regions: zeros(), spot: zeros(), on_demand: zeros() };
         let regions = scenario.topology.regions.iter().map(|region| (region.name.clone(), unused.clone()));
         let mut timeline = Self { start, step, regions: regions.collect(), crossings: BTreeMap::new() };
         JobRun::all(scenario, ledger).iter().for_each(|run| timeline.add(scenario, run));
@@ -60,7 +61,7 @@ impl Timeline {
                 Some(Purchase::Spot) => &mut used.spot,
                 Some(Purchase::OnDemand) => &mut used.on_demand,
                 _ if attempt.region == job.region => &mut used.own,
-                _ => &mut used.guests,
+                _ => &mut used.from_other_regions,
             };
             let [from, until] = [attempt.start, attempt.end].map(|time| (time - self.start).per(self.step));
             add_run(steps, job.gpus().as_f64(), from..until);
