@@ -172,7 +172,8 @@ pub struct UsageTotals {
     pub carbon_kg: Option<f64>,
     /// The number of jobs that started for the first time.
     pub jobs_started: u64,
-    /// The total time that the jobs in `jobs_started` had waited.
+    /// The total hours that the jobs in `jobs_started` waited for their first start. Each wait counts from the
+    /// job's submission, or from its `start_after` time if that is later.
     pub wait_hours: f64,
     /// The number of jobs with a deadline that either succeeded, or failed after the deadline.
     pub deadlines: u64,
