@@ -14,10 +14,11 @@ use sunward_protocol::agent::{Address, Message, Plan, Report};
 use crate::planner::{self, Problem};
 use crate::{Effects, Input, Machine};
 
-/// The longest wait for the other regions' reports after the first one arrives, as a fraction of a planning
-/// round. A plan made without a slow region could rent nodes while that region has idle GPUs.
+/// The longest wait for the other regions' reports after the first one arrives, as a fraction of
+/// `timing.plan_every`. A plan made without a slow region could rent nodes while that region has idle GPUs.
 const REPORT_WAIT_ROUNDS: f64 = 0.5;
-/// The age, in planning rounds, at which a report is discarded and its region is left out of the plans.
+/// The age at which a report is discarded and its region is left out of the plans, in multiples of
+/// `timing.plan_every`.
 const ROUNDS_UNTIL_STALE: f64 = 2.5;
 /// One plan in this many includes the hourly outlook, which changes slowly and makes up most of a message.
 const PLANS_PER_OUTLOOK: u64 = 5;

@@ -62,7 +62,8 @@ impl Activity {
         self.series.values().filter(|series| series.is_save_file())
     }
 
-    /// The latest change to one of the [`Self::save_files`], with that file's series.
+    /// The latest change to one of the [`Self::save_files`], with that file's series. `None` if the history
+    /// has no such change.
     pub fn latest_save_event(&self) -> Option<(&Event, &Series)> {
         self.history.newest_first().find_map(|event| {
             let series = self.series.get(&event.pattern)?;

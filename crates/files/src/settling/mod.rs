@@ -40,7 +40,8 @@ pub(crate) struct SaveDetector {
     now: Duration,
     /// When the files were last found settled, or last reported as stalled.
     settled_at: Duration,
-    /// A counter of the changes that would invalidate a snapshot in progress.
+    /// A counter of the changes that would invalidate a snapshot (a local copy of the files) that is being
+    /// taken.
     version: u64,
     /// When `version` was last incremented.
     version_at: Duration,
@@ -73,8 +74,8 @@ impl SaveDetector {
         self.activity.refresh(previous_poll, now, is_open);
     }
 
-    /// Starts a new version if only logs have changed and they are due for a commit. Do not call this during
-    /// a snapshot.
+    /// Starts a new version if only logs have changed and they are due for a commit. Do not call this while a
+    /// snapshot of the files is being taken, because a new version would invalidate it.
     pub fn count_logs(&mut self) {
         if self.have_logs_changed && self.now >= self.version_at + self.settle() * LOG_COMMIT_INTERVAL {
             self.next_version();
@@ -95,8 +96,9 @@ impl SaveDetector {
         }
     }
 
-    /// The path of a file that has kept the job's files from settling for [`STALLED_AFTER`]. It is returned
-    /// once for each such period.
+    /// Returns the path of a file that has kept the job's files from settling for [`STALLED_AFTER`] settle
+    /// times, and otherwise `None`. Returning a path restarts that timer, so each stall is reported once in
+    /// each such period.
     pub fn stalled_by(&mut self) -> Option<String> {
         let path = self.rules().unsettled().map(|unsettled| unsettled.path());
         let is_stalled = self.now - self.settled_at >= self.settle() * STALLED_AFTER;

@@ -55,7 +55,8 @@ pub(super) struct Patterns {
 }
 
 impl Patterns {
-    /// The pattern of `path`, which has `#` in place of each number that changes from save to save.
+    /// The pattern of `path`, which has `#` in place of each number that changes from save to save. Remembers
+    /// the prefixes that are numbered from 0 or 1, which affects later calls.
     pub fn of(&mut self, path: &str, is_folder: bool) -> String {
         let mut pattern = String::new();
         let mut rest = path;
@@ -69,7 +70,8 @@ impl Patterns {
         pattern + rest
     }
 
-    /// Whether `number`, which follows the text `before`, is a counter that changes from save to save.
+    /// Whether `number`, which follows the text `before`, is a counter that changes from save to save. If the
+    /// number is 0 or 1 and nothing else decides, records `before` as the prefix of parts of one save.
     fn counts_saves(&mut self, before: &str, number: &str, is_in_a_folder_name: bool) -> bool {
         let word = before.trim_end_matches(['-', '_', '=', '.']).to_ascii_lowercase();
         let follows = |words: &[&str]| words.iter().any(|known| word.trim_end_matches('s').ends_with(known));

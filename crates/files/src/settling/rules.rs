@@ -72,7 +72,7 @@ impl<'a> Rules<'a> {
     }
 
     /// Describes the latest save by its main file. That is preferably a file named like a model, then one
-    /// that has been written more than once, and then the largest.
+    /// that has been written more than once, and then the largest. `None` if no file may be part of a save.
     pub fn last_save(&self) -> Option<Save> {
         let is_model = |series: &Series| naming::is_save(&series.path);
         let main = self
@@ -147,8 +147,9 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// The file that was written last, if the current pause is too short to mark the end of a save. The pause
-    /// must reach the settle time, or half of the longest pause since that file's previous write.
+    /// The file that was written last, if the current pause is too short to mark the end of a save, and
+    /// otherwise `None`. The pause must reach the settle time, or half of the longest pause since that file's
+    /// previous write.
     fn in_a_short_pause(&self) -> Option<&'a Series> {
         let (last, series) = self.activity.latest_save_event()?;
         let previous = series.previous?;
@@ -174,8 +175,8 @@ impl SaveCycle {
     /// Whether `series` was last written during this cycle, and so has yet to be written for the current
     /// save.
     fn awaits(&self, series: &Series) -> bool {
-        // Files that had the same timestamp in the first save may be in the wrong order. Such a file is up to
-        // date if it has been written as often as the others.
+        // `Series::order` may be wrong for files that had the same timestamp in the first save. So do not
+        // wait for a file that has been written as often as this cycle's files.
         let is_up_to_date = series.count >= self.writes
             && series.previous.is_some_and(|write| write.ended + SHORTEST_PAUSE >= self.span.start);
         self.span.contains(&series.latest.ended) && !is_up_to_date

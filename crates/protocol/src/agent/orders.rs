@@ -83,7 +83,7 @@ impl Entry for ClusterOrder {
     }
 }
 
-/// A job near the head of the region's queue, for which the cluster should propose a placement.
+/// A job near the front of the region's queue, for which the cluster should propose a placement.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub job: JobId,
@@ -209,11 +209,11 @@ pub struct RunOrder {
     /// Whether the attempt has already started. A node that has no record of it must not start it again.
     pub has_started: bool,
     pub stop: Option<StopOrder>,
-    /// The serial of the checkpoint for which every rank of a gang should snapshot its files. It follows rank
-    /// 0's requests.
+    /// The number of the snapshot (a local copy of a save) that every rank of a gang should take. It is rank
+    /// 0's latest request, or 0 if there is none.
     pub take: u32,
-    /// The serial of the latest checkpoint for which every rank of a gang has its snapshot, so that the job
-    /// may continue.
+    /// The number in `take` once every rank of the gang has taken that snapshot or never will, and 0 until
+    /// then. The job waits for this before it continues.
     pub release: u32,
     #[serde(default, skip_serializing_if = "is_default")]
     pub permits: Option<Arc<Permits>>,
@@ -491,11 +491,14 @@ pub struct RankStatus {
     /// The number of the rank's latest request for a permit, if the job is exclusive.
     #[serde(default, skip_serializing_if = "is_default")]
     pub wants_permit: u64,
-    /// The serial of the latest checkpoint that the job has requested on this node.
+    /// The number of the latest snapshot (a local copy of a save) that the job has requested on this node, or
+    /// 0 if it has requested none.
     pub asked: u32,
-    /// The serial of the latest local snapshot that the node has tried to take.
+    /// The number of the latest snapshot that the node has finished with, whether it was taken intact, failed
+    /// or was skipped.
     pub taken: u32,
-    /// The serial of the latest snapshot that succeeded.
+    /// The number of the latest snapshot (a local copy of a save) that was taken intact. It is lowered if the
+    /// upload fails, so that the region orders another.
     #[serde(default, skip_serializing_if = "is_default")]
     pub whole: u32,
     /// The state of the rank's files, or `None` if they are not watched.
@@ -504,7 +507,8 @@ pub struct RankStatus {
     /// Whether the rank's files are watched and it wrote no save between the stop signal and its exit.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ignored_signal: bool,
-    /// The latest snapshot that has been completely uploaded to the region's store.
+    /// The latest snapshot that has been completely uploaded to the region's store, or `None` before the
+    /// first.
     pub part: Option<Part>,
     pub exit: Option<Exit>,
     /// Whether the rank's processes have ended, and its log and `final_files` are in the region's store.

@@ -57,13 +57,13 @@ pub enum PeerEntry {
     JobResync(Box<Job>),
 }
 
-/// A round in which a home region finds out which regions hold its jobs, and takes back the jobs that no
+/// An exchange in which a home region finds out which regions hold its jobs, and takes back the jobs that no
 /// region holds. It runs after a region is lost or restored.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct OwnershipSync {
-    /// The round's serial number, which a `SyncAck` must match.
+    /// The number of this sync, which a `SyncAck` must match.
     pub number: u64,
-    /// Whether the round is still in progress. No job of this home is handed off while it is.
+    /// Whether the sync is still in progress. No job of this home is handed off while it is.
     pub is_open: bool,
     /// The regions that were declared lost. Their copies of this home's jobs are void. Each region stays in
     /// the set until it has acknowledged the sync.

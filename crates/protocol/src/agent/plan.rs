@@ -20,14 +20,16 @@ pub struct Report {
     /// The GPUs that jobs yet to arrive are forecast to use, for each hour from now. Empty if there is no
     /// forecast.
     pub arrivals: Vec<Quantiles>,
-    /// The GPUs by which urgent arrivals may exceed their expected value, up to their p90, for each hour from
-    /// now.
+    /// The GPUs by which stay-home jobs (`Part::Urgent`, such as notebooks) may exceed their expected load,
+    /// up to their p90, for each hour from now.
     pub headroom: Vec<f32>,
-    /// The paid-for GPUs that the running jobs will still use, for each hour from now.
+    /// The owned or reserved GPUs that the running jobs will still use, for each hour from now.
     pub running: Vec<f32>,
-    /// The largest and most urgent of the jobs that the planner may move.
+    /// The jobs that the planner may move: the first waiting jobs that the region cannot place, and the
+    /// running jobs with the most GPU-hours left.
     pub jobs: Vec<JobFigures>,
-    /// The expected work, in GPU-hours, of the jobs at the head of the queue that are not in `jobs`.
+    /// The expected work, in GPU-hours, of the waiting jobs at the front of the queue that the region cannot
+    /// place and that are not in `jobs`.
     pub backlog_gpu_hours: f32,
     /// The datasets that have been fetched to this region.
     pub fetched: Vec<DatasetName>,

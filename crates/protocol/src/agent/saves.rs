@@ -1,8 +1,9 @@
 //! The orders and facts with which a region and its nodes detect a job's saves.
 //!
 //! Each rank reports when its files have *settled*, which means that they have stopped changing. When every
-//! rank's files have settled, the region orders a round of snapshots. It commits the round as a checkpoint if
-//! no rank's files changed in between.
+//! rank's files have settled, the region orders a *round*: every rank takes a *snapshot*, which is a local
+//! copy of its files. The region commits those snapshots as a checkpoint if no rank's files changed in
+//! between.
 
 use std::sync::Arc;
 
@@ -31,8 +32,8 @@ pub struct Round {
 }
 
 impl Round {
-    /// A checksum of the versions. It distinguishes two rounds with the same serial, which a region can issue
-    /// if it restarts between them.
+    /// A checksum of the versions. It distinguishes two rounds with the same `serial` number, which a region
+    /// can issue if it restarts between them.
     pub fn stamp(&self) -> u64 {
         self.versions.iter().fold(0, |sum, version| sum.wrapping_add(*version))
     }

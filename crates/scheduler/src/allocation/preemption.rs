@@ -1,8 +1,8 @@
 //! The rules by which a waiting job may preempt a running one.
 //!
-//! No rule lets the victim do the same in return, so preemption cannot loop. The victim has a lower priority, or more
-//! slack, or more regions to go to, or is smaller, or has nodes to spare, or belongs to a team that is
-//! over its share.
+//! No rule lets the victim do the same in return, so preemption cannot loop. The victim has a lower priority,
+//! or more slack, or more regions to go to, or is smaller, or has nodes to spare, or belongs to a team that
+//! is over its share.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,8 @@ use sunward_protocol::agent::{PreemptionInfo, Within};
 
 use super::table::{Allocation, AllocationState};
 
-/// The most GPUs that a job may stop in order to defragment nodes, as a fraction of the GPUs that it asks for.
+/// The most GPUs that a job may stop in order to defragment nodes, as a fraction of the GPUs that it asks
+/// for.
 const PACKING_SHARE: f64 = 0.5;
 
 /// What decides whether one job may preempt another, apart from fair share.
@@ -41,7 +42,8 @@ impl PreemptionRank {
         Self { urgency: self.urgency.map(|_| Urgency::Critical), ..self }
     }
 
-    /// The rule by which a job of this rank may preempt `victim`. If both have a deadline, urgency decides.
+    /// The rule by which a job of this rank may preempt `victim`, or `None` if it may not. If both have a
+    /// deadline, urgency decides.
     pub fn over(self, victim: Self) -> Option<Rule> {
         let Some((urgency, victims)) = self.urgency.zip(victim.urgency) else {
             let rule = Rule::Priority { theirs: self.preempts_below, own: victim.priority };
@@ -69,7 +71,8 @@ pub(crate) struct Claimant<'a> {
     pub surplus: &'a BTreeMap<TeamName, Gpus>,
 }
 
-/// The most GPUs that a job may stop in order to defragment, over all its victims. Only a job of low urgency may.
+/// The most GPUs that a job may stop in order to defragment, over all its victims. It is 0 unless the job has
+/// `Urgency::Low`.
 pub(crate) fn most_packed_away(request: &SchedulingRequest) -> Gpus {
     let share = if request.urgency == Some(Urgency::Low) { PACKING_SHARE } else { 0.0 };
     Gpus::from_milli((request.needs.shape.total_gpus().milli() as f64 * share) as u64)
@@ -102,8 +105,8 @@ impl Claimant<'_> {
         self.rule_of_share(&victim.preemption)
     }
 
-    /// Whether the victim is small and loses nothing by a stop. It must be of the job's own team, because another
-    /// team could take its share straight back.
+    /// Whether the victim is small and loses nothing by a stop. It must be of the job's own team, because
+    /// another team could take its share straight back.
     fn may_pack_away(&self, Allocation { shape, preemption, .. }: &Allocation) -> bool {
         self.request.urgency == Some(Urgency::Low)
             && preemption.urgency == Some(Urgency::Low)

@@ -1,7 +1,7 @@
 //! The reservations of backfill: when each node will have capacity for a job that cannot start now.
 //!
-//! Everything is booked on two bases: by estimated run times, which give the likely start, and by time limits, which
-//! give the latest. A job may overtake a reservation only if it delays it on neither.
+//! Everything is booked on two bases: by estimated run times, which give the likely start, and by time
+//! limits, which give the latest. A job may overtake a reservation only if it delays it on neither.
 
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::{Range, RangeInclusive};
@@ -75,7 +75,8 @@ impl NodeTimeline {
         used.fits_in(self.capacity)
     }
 
-    /// The first time at which one rank of the job fits on this node for its whole run.
+    /// The first time at which one rank of the job fits on this node for its whole run. `None` if there is no
+    /// such time in `within`.
     fn earliest(
         &self,
         basis: usize,
@@ -106,7 +107,8 @@ impl ReservationTable {
     pub const MOMENT: Duration = Duration::from_millis(1);
 
     pub fn new(table: &AllocationTable, now: Timestamp) -> Self {
-        // An attempt that has outrun its estimate, or is stopping, may end at any moment, but has not ended yet.
+        // An attempt that has outrun its estimate, or is stopping, may end at any moment, but has not ended
+        // yet.
         let moment = now + Self::MOMENT;
         let timelines = table.ready_nodes().map(|(name, node)| {
             let bookings = node.ranks.iter().map(|rank| &rank.allocation).map(|allocation| {
@@ -127,8 +129,9 @@ impl ReservationTable {
         Self { now, timelines: timelines.collect(), reservations: Vec::new(), reserved: BTreeMap::new() }
     }
 
-    /// Reserves the nodes on which the job is likely to start first. If it was `promised` a latest start in an earlier
-    /// round, the nodes that can still keep that promise are preferred.
+    /// Reserves the nodes on which the job is likely to start first. If it was `promised` a latest start in
+    /// an earlier scheduling pass, the nodes that can still keep that promise are preferred. Returns `None`,
+    /// and reserves nothing, if the job never fits on enough nodes.
     pub fn reserve(
         &mut self,
         job: &JobId,
@@ -159,7 +162,8 @@ impl ReservationTable {
         self.reservations.last()
     }
 
-    /// The first time at which the job fits on enough of the nodes `among` together, and those nodes.
+    /// The first time at which the job fits on enough of the nodes `among` together, and those nodes. `None`
+    /// if it never does.
     fn first_together(
         &self,
         basis: usize,
@@ -193,8 +197,8 @@ impl ReservationTable {
         }
     }
 
-    /// The reservation that starting a rank of `request` on `node` now could delay. A reservation whose job
-    /// could preempt that rank is not delayed.
+    /// The reservation that starting a rank of `request` on `node` now could delay, or `None` if there is
+    /// none. A reservation whose job could preempt that rank is not delayed.
     pub fn objection(&self, node: &NodeName, request: &SchedulingRequest) -> Option<&Reservation> {
         let (timeline, reservations) = self.reserved.get(node)?;
         let timeline = &self.timelines[*timeline];

@@ -10,7 +10,8 @@ use sunward_protocol::agent::{AttemptOrder, Claim, Cordon, Hardware, PreemptionI
 
 /// One device, in thousandths.
 pub const WHOLE: i64 = 1000;
-/// The amount that is subtracted from a faulty device. It is so large that no release makes the device look free.
+/// The amount that is subtracted from a faulty device. It is so large that no release makes the device look
+/// free.
 const OUT_OF_ORDER: i64 = 1 << 32;
 const UNLIMITED: i64 = i64::MAX / 2;
 /// The length of the log of changed nodes.
@@ -58,7 +59,8 @@ impl FreeResources {
         self.has_cpus_and_memory(shape) && gpus.iter().all(has_share)
     }
 
-    /// The fullest devices on which one rank fits. So fractional jobs share devices, and whole devices stay free.
+    /// The fullest devices on which one rank fits. So fractional jobs share devices, and whole devices stay
+    /// free.
     pub fn choose(&self, shape: Shape) -> Vec<u16> {
         let mut devices: Vec<_> = self.devices_with(shape.gpus.share() as i64).collect();
         devices.sort_unstable();
@@ -268,8 +270,8 @@ impl AllocationTable {
         self.revision
     }
 
-    /// The nodes that have changed since `revision`. `None` if the log does not go back that far, or if checking every
-    /// node would be quicker.
+    /// The nodes that have changed since `revision`. `None` if the log does not go back that far, or if
+    /// checking every node would be quicker.
     pub fn changed_since(&self, revision: usize) -> Option<impl Iterator<Item = &NodeName>> {
         let changes = self.revision - revision;
         (changes <= self.changed.len().min(self.nodes.len())).then(|| self.changed.range(..changes))

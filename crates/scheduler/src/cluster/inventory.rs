@@ -10,7 +10,8 @@ pub(super) struct Inventory {
     /// Whether it is known which nodes to wait for. In a rented cluster, that takes a listing from the
     /// provider.
     knows_nodes: bool,
-    /// The number of nodes to wait for even if fewer are known: the size of a paid-for cluster, or else 0.
+    /// The number of nodes to wait for even if fewer are known: the size of an owned or reserved cluster, or
+    /// else 0.
     min_nodes: usize,
     /// The time since `knows_nodes` became true.
     waited: Duration,

@@ -9,8 +9,8 @@ use sunward_protocol::agent::Within;
 use super::preemption::VictimSelector;
 use crate::allocation::{AllocationTable, Claimant, Node, PreemptionRank};
 
-/// The number of entries above which the cache is cleared. It is twice the number of jobs in the head of a
-/// queue.
+/// The number of entries above which the cache is cleared. It is twice the number of jobs that a region ranks
+/// for one set of clusters (its `HEAD_SIZE`).
 const MAX_ENTRIES: usize = 1024;
 
 #[derive(Default)]

@@ -165,7 +165,8 @@ impl<'a> SchedulingPass<'a> {
         }
     }
 
-    /// Looks for a placement, and enters it in the allocation table as a claim.
+    /// Looks for a placement, and enters it in the allocation table as a claim. Returns the proposal, or a
+    /// refusal if the job does not fit.
     fn try_to_place(&mut self, candidate: &Candidate, admission: Admission, mode: Mode) -> Verdict {
         self.reserve_for_blocked();
         let request = &candidate.request;
@@ -187,7 +188,8 @@ impl<'a> SchedulingPass<'a> {
         Verdict::Proposal(proposal)
     }
 
-    /// Chooses the job's slots, from free capacity if possible. Any victims are marked as leaving.
+    /// Chooses the job's slots, from free capacity if possible. Any victims are marked as leaving. Returns
+    /// `None` if the job does not fit.
     fn find_placement(
         &mut self,
         candidate: &Candidate,
@@ -238,8 +240,8 @@ impl<'a> SchedulingPass<'a> {
         Some(Proposal { slots, victims })
     }
 
-    /// The verdict on a job that could not be placed. If a reservation keeps the job off a free node, it is
-    /// named.
+    /// The verdict on a job that could not be placed. If a reservation keeps the job off a free node, the
+    /// verdict names the job that has the reservation.
     fn refusal(&mut self, request: &SchedulingRequest) -> Verdict {
         let free = self.node_cache.with_capacity(self.table, request.needs.shape);
         let Some(reservations) = &self.reservations else { return Verdict::NoCapacity };
@@ -265,6 +267,7 @@ impl<'a> SchedulingPass<'a> {
     }
 
     /// Reserves nodes for a job if the backfill policy allows that, and returns the job's latest start.
+    /// Returns `None` if no reservation was made.
     fn reserve(&mut self, candidate: &Candidate, promised: Option<Timestamp>) -> Option<Timestamp> {
         let request = &candidate.request;
         let is_allowed = match self.backfill {

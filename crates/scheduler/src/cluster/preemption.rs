@@ -91,7 +91,8 @@ pub(super) struct VictimSelector<'a> {
 
 impl VictimSelector<'_> {
     /// Marks victims as leaving until the candidate fits on `nodes`, and returns the victims. If that is
-    /// impossible or too costly, the allocations are left as they were. `nodes` must be sorted by name.
+    /// impossible or too costly, returns `None` and leaves the allocations as they were. `nodes` must be
+    /// sorted by name.
     pub fn preempt(&self, table: &mut AllocationTable, nodes: &[&NodeName]) -> Option<Vec<JobId>> {
         let shape = self.shape();
         let full: Vec<_> =
@@ -163,8 +164,8 @@ impl VictimSelector<'_> {
     }
 
     /// Whether the victims are too costly for a candidate that has a limit: they have more GPUs than the
-    /// limit, or one of them is at its last call. A candidate has a limit if it could rent instead, or if it
-    /// only defragments.
+    /// limit, or one of them has `Urgency::Critical`. A candidate has a limit if it could rent instead, or if
+    /// it only defragments.
     fn exceeds_limit(&self, table: &AllocationTable, victims: &[JobId]) -> bool {
         let request = self.claimant.request;
         let limit =
@@ -185,8 +186,9 @@ impl VictimSelector<'_> {
         }
     }
 
-    /// The victims that free enough of `node` for one rank. The search assumes that every eligible job is
-    /// preempted, and then spares each one, costliest first, if the rank still fits without it.
+    /// The victims that free enough of `node` for one rank, or `None` if preemption cannot. The search
+    /// assumes that every eligible job is preempted, and then spares each one, costliest first, if the rank
+    /// still fits without it.
     fn victims_on(&self, node: &Node, nodes_needed: usize) -> Option<VictimSet> {
         let mut eligible = Vec::new();
         for rank in &node.ranks {

@@ -40,7 +40,8 @@ impl Proposals {
         self.request_pass();
     }
 
-    /// Forgets a candidate. If it had an unanswered proposal, returns that proposal's victims.
+    /// Forgets a candidate. If it had an unanswered proposal, returns that proposal's victims, and otherwise
+    /// `None`.
     pub fn withdraw(&mut self, candidate: &Candidate) -> Option<Vec<JobId>> {
         self.waiting.remove(&candidate.ticket);
         self.unanswered.remove(&candidate.job)
@@ -101,7 +102,7 @@ impl Proposals {
 }
 
 /// The candidates by descending priority. Within one priority, those with reservations come first, earliest
-/// start first, and the others follow in the region's order.
+/// start first, and those without reservations follow in the region's order.
 fn in_scheduling_order<'a>(
     waiting: &'a BTreeMap<u64, WaitingCandidate>,
     ranking: &Ranking,

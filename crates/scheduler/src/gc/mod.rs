@@ -1,8 +1,8 @@
 //! Garbage collection of one region's store, by mark and sweep.
 //!
-//! In each round the [`Collector`] asks every region which file sets and logs it needs from this store, and
-//! marks them. If any region does not answer, the round ends and deletes nothing. Otherwise the driver lists
-//! the store, and deletes the objects that [`Condemned`] selects.
+//! A *round* is one such collection. In each round the [`Collector`] asks every region which file sets and
+//! logs it needs from this store, and marks them. If any region does not answer, the round ends and deletes
+//! nothing. Otherwise the driver lists the store, and deletes the objects that [`Condemned`] selects.
 //!
 //! The collector keeps nothing on disk. A restart only postpones deletions.
 
@@ -19,14 +19,15 @@ pub use self::sweep::{Condemned, Marks, Object};
 use crate::region::{Kept, KeptRequest};
 use crate::{Effects, Input, Machine};
 
-/// The delay before each round, or `keep_unused` if that is shorter. After a start, it gives the other regions
-/// time to connect.
+/// The delay before each round, or `keep_unused` if that is shorter. After a start, it gives the other
+/// regions time to connect.
 const ROUND_DELAY: Duration = Duration::minutes(1);
 
 /// Work for the driver. One task runs at a time, and the driver answers each with exactly one [`Event`].
 #[derive(Debug)]
 pub enum Task {
-    /// Ask a region for one page of what it needs. The answer is [`Event::Kept`] or [`Event::RegionUnavailable`].
+    /// Ask a region for one page of what it needs. The answer is [`Event::Kept`] or
+    /// [`Event::RegionUnavailable`].
     ListKept(RegionName, KeptRequest),
     /// Read a file set's manifest from this region's store. The answer is [`Event::Manifest`].
     ReadManifest(TeamName, FileSet),
@@ -83,8 +84,9 @@ impl Collector {
         Self { region, regions, keep_unused: policy.jobs.keep_unused, phase: Phase::Started(now) }
     }
 
-    /// The start of the next round, or `None` during a round. Each round deletes what the previous one condemned,
-    /// so the pause of at least `keep_unused` is the time that an upload has to become part of a job.
+    /// The start of the next round, or `None` during a round. Each round deletes what the previous one
+    /// condemned, so the pause of at least `keep_unused` is the time that an upload has to become part of a
+    /// job.
     fn next_round_at(&self) -> Option<Timestamp> {
         let delay = ROUND_DELAY.min(self.keep_unused);
         match self.phase {
@@ -113,7 +115,8 @@ impl Collector {
         self.next_task()
     }
 
-    /// The next task of the mark phase, or the sweep once everything is marked.
+    /// The next task of the mark phase, or the sweep once everything is marked. Starting the sweep ends the
+    /// mark phase. Returns `None` outside the mark phase.
     fn next_task(&mut self) -> Option<Task> {
         let Phase::Marking(round) = &mut self.phase else { return None };
         if let Some(task) = round.next_task(&self.region) {
@@ -152,7 +155,8 @@ struct Round {
     regions: VecDeque<RegionName>,
     /// The job after which the next page of the first region begins.
     after: Option<JobId>,
-    /// The file sets of the last page whose chunks are not yet marked. The first one's manifest is being read.
+    /// The file sets of the last page whose chunks are not yet marked. The first one's manifest is being
+    /// read.
     unread: VecDeque<(TeamName, FileSet)>,
     marks: Marks,
 }
@@ -193,7 +197,8 @@ impl Round {
         }
     }
 
-    /// Keeps all of a team's chunks, because any of them may belong to the file set whose manifest is unreadable.
+    /// Keeps all of a team's chunks, because any of them may belong to the file set whose manifest is
+    /// unreadable.
     fn keep_whole_team(&mut self) {
         let team = self.end_read();
         self.marks.keep_team(&team);

@@ -77,13 +77,15 @@ impl Marks {
 pub struct Condemned(HashSet<u64>);
 
 impl Condemned {
-    /// Records an access to an object, which then survives the next sweep. The driver must call this for every
-    /// read, write and existence check, and must not answer one between [`Self::should_delete`] and the deletion.
+    /// Records an access to an object, which then survives the next sweep. The driver must call this for
+    /// every read, write and existence check, and must not answer one between [`Self::should_delete`] and the
+    /// deletion.
     pub fn spare(&mut self, path: impl Hash) {
         self.0.remove(&fingerprint(path));
     }
 
-    /// Decides whether this sweep deletes an object. An object that is unmarked for the first time is condemned.
+    /// Decides whether this sweep deletes an object. An object that is unmarked for the first time is
+    /// condemned.
     pub fn should_delete(&mut self, path: impl Hash, object: Object, marks: &Marks) -> bool {
         let key = fingerprint(path);
         let was_condemned = self.0.remove(&key);

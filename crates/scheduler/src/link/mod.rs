@@ -83,7 +83,7 @@ impl<Out: Entry, In: Entry> Link<Out, In> {
         self.mirror.is_synced
     }
 
-    /// Whether the mirror is a consistent snapshot of the peer's table, so that several rows can be read
+    /// Whether the mirror is a consistent copy of the peer's table, so that several rows can be read
     /// together. This is false while a large change is arriving in several frames.
     pub fn is_whole(&self) -> bool {
         self.mirror.is_synced && self.mirror.is_complete

@@ -1,8 +1,8 @@
 //! The rate limit on committing automatically detected saves.
 //!
-//! The region orders a snapshot when every rank reports that the job's files have settled. After each commit,
-//! a rank pauses those reports. Commits then take only a small share of the node's time and of the store,
-//! however often the job saves.
+//! The region orders a snapshot (a local copy of the job's files) when every rank reports that the job's
+//! files have settled. After each commit, a rank pauses those reports. Commits then take only a small share
+//! of the node's time and of the store, however often the job saves.
 
 use sunward_domain::{Duration, Timestamp};
 use sunward_protocol::agent::{Saves, Settled};
@@ -78,7 +78,7 @@ impl Autosave {
     }
 
     /// The state of the files to report to the region, and the end of the pause if that will change the
-    /// report.
+    /// report, or else `None`.
     ///
     /// A new save is reported as still changing during a pause, and while a snapshot or upload is in progress
     /// (`is_busy`). `is_urgent` overrides both, because the job is about to be stopped.

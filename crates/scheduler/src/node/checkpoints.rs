@@ -21,11 +21,11 @@ use super::{Env, Out, Work};
 /// The part of a rank's checkpoint state that is stored, so that it survives a restart of the node agent.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Serials {
-    /// The serial of the job's latest request for a commit, or 0 if it has made none.
+    /// The number of the snapshot for the job's latest request for a commit, or 0 if it has made none.
     asked: u32,
-    /// The serial of the latest snapshot that has ended, whether it succeeded, failed or was skipped.
+    /// The number of the latest snapshot that has ended, whether it was taken intact, failed or was skipped.
     taken: u32,
-    /// The newest successful snapshot whose upload has not finished.
+    /// The newest snapshot that was taken intact and whose upload has not finished.
     unsent: Option<Snapshot>,
 }
 
@@ -72,7 +72,8 @@ pub(super) struct Checkpoints {
     awaiting_gang: Option<Snapshot>,
     /// The snapshot that is being uploaded.
     uploading: Option<Snapshot>,
-    /// The serial of the latest snapshot that succeeded.
+    /// The number of the latest snapshot that was taken intact. It is lowered if the upload fails, so that
+    /// the region orders another.
     last_successful: u32,
     /// The latest snapshot that is in the region's store.
     uploaded: Option<Part>,
@@ -143,8 +144,8 @@ impl Checkpoints {
         self.serials.asked = self.serials.asked.max(latest) + 1;
         if self.stop_watching() {
             rank.start_task(Work::Unwatch);
-            // The region may already have ordered a round with the next serial, so the request skips that
-            // serial.
+            // The region may already have ordered a detected snapshot with the next number, so the request
+            // skips that number.
             self.serials.asked += 1;
         }
         if !rank.is_in_a_gang() {
@@ -192,7 +193,7 @@ impl Checkpoints {
                 autosave.pause_after_commit(rank.env.now, cost, rank.elapsed, rank.checkpoint_every());
             }
         } else {
-            // Reporting the snapshot as failed makes the region order another round.
+            // Reporting the snapshot as failed makes the region order every rank to take another.
             self.last_successful = self.last_successful.min(serial - 1);
             self.pause_after_failure(snapshot, rank);
         }
@@ -303,8 +304,9 @@ impl Checkpoints {
         }
     }
 
-    /// Takes this rank's snapshot for the region's latest round. If the files have changed since the rank
-    /// reported them as settled, the round is skipped.
+    /// Takes this rank's snapshot if the region has ordered a new detected snapshot from every rank. If the
+    /// files have changed since the rank reported them as settled, the snapshot is skipped, and its number is
+    /// still reported as taken.
     fn join_round(&mut self, rank: &mut RankContext) {
         let Some(round) = rank.order.run.autosave.as_ref().and_then(|autosave| autosave.round.as_ref())
         else {

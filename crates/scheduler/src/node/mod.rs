@@ -1,8 +1,8 @@
 //! The node machine: runs the ranks that its cluster orders, and reports their status and the node's
 //! hardware.
 //!
-//! The machine decides when to launch, signal, snapshot and clean up. Its driver does that work as [`Work`]
-//! tasks.
+//! The machine decides when to launch a rank, signal it, take a snapshot (a local copy) of its files, and
+//! clean up. Its driver does that work as [`Work`] tasks.
 
 mod autosave;
 mod checkpoints;
@@ -79,8 +79,8 @@ pub enum Work {
     Launch(Box<RankOrder>),
     /// Find the processes that were launched before the node agent restarted.
     Adopt(Box<RankOrder>),
-    /// Watch the job's files for saves, and report each change as [`News::Saves`]. The rank has run for
-    /// `elapsed`.
+    /// Watch the job's files for saves, and report each change as [`AttemptEvent::Saves`]. The rank has run
+    /// for `elapsed`.
     Watch {
         elapsed: Duration,
         settle: Duration,
@@ -92,8 +92,8 @@ pub enum Work {
     Kill,
     /// Prompt the job to save, by creating the file `$SUNWARD_CHECKPOINT_WANTED`.
     WantCheckpoint,
-    /// Make a local copy of the job's files. If `version` is set, the job keeps running, and the snapshot
-    /// succeeds only if the files are still at that version afterwards.
+    /// Make a local copy of the job's files. If `version` is set, the job keeps running, and the copy counts
+    /// as intact only if the files are still at that version afterwards.
     Snapshot {
         serial: u32,
         version: Option<u64>,
@@ -156,7 +156,8 @@ pub enum AttemptEvent {
     CheckpointAsked,
     /// The state of the watched files has changed.
     Saves(Saves),
-    /// The state of the watched files after the processes ended. The driver sends it before [`News::Exited`].
+    /// The state of the watched files after the processes ended. The driver sends it before
+    /// [`AttemptEvent::Exited`].
     LastSaves {
         saves: Saves,
         has_saved_on_signal: bool,

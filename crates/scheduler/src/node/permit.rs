@@ -40,9 +40,9 @@ impl Permit {
         self.expires_at.is_some_and(|expiry| now < expiry)
     }
 
-    /// Makes a new request if one is due, and returns the new expiry time if a grant has extended the permit.
-    /// A grant is valid for `permits.length` from the moment of its request, so a delay can never lengthen
-    /// it.
+    /// Makes a new request if one is due, and returns the new expiry time if a grant has extended the permit,
+    /// and otherwise `None`. A grant is valid for `permits.length` from the moment of its request, so a delay
+    /// can never lengthen it.
     pub fn renew(&mut self, now: Timestamp, permits: &Permits, rank: u16) -> Option<Timestamp> {
         if self.next_request_at(permits.length).is_none_or(|time| time <= now) {
             self.latest_request += 1;

@@ -263,8 +263,8 @@ impl Run {
             && self.kill_deadline.is_some_and(|deadline| now >= deadline + STUCK_AFTER)
     }
 
-    /// Calls `step` on the checkpoint state. Then it updates the rank's status, and stores the serials if
-    /// they changed.
+    /// Calls `step` on the checkpoint state. Then it updates the rank's status, and stores the snapshot
+    /// numbers ([`Serials`]) if they changed.
     fn with_checkpoints<T>(
         &mut self,
         env: &Env,

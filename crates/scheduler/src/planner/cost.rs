@@ -78,13 +78,13 @@ pub(super) fn of_carbon(fleet: &FleetModel, job: &JobModel, cluster: ClusterMode
     tonnes * fleet.policy.planner.carbon_usd_per_tonne
 }
 
-/// The congestion cost of adding the job to a region's paid-for GPUs.
+/// The congestion cost of adding the job to a region's owned or reserved GPUs.
 pub(super) fn of_congestion(fleet: &FleetModel, job: &JobModel, region: &RegionModel) -> f64 {
     congestion(fleet, job, region, 0.0)
 }
 
-/// The congestion cost of leaving a job on its holder's paid-for GPUs, whose reported load already includes
-/// it.
+/// The congestion cost of leaving a job on its holder's owned or reserved GPUs, whose reported load already
+/// includes it.
 pub(super) fn of_congestion_at_holder(fleet: &FleetModel, job: &JobModel) -> f64 {
     congestion(fleet, job, fleet.holder_of(job), -job.gpus())
 }
@@ -120,7 +120,7 @@ fn risk_adjusted_price(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel
 ///
 /// A job that needs only part of a newly rented node is also charged for its share of the part that waiting
 /// jobs would not fill. That applies only if the job has an alternative to renting: it is running already, or
-/// it has a deadline and can wait for its holder's paid-for nodes.
+/// it has a deadline and can wait for its holder's owned or reserved nodes.
 fn gpus_charged(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel) -> f64 {
     let shape = job.shape();
     let node_gpus = f64::from(cluster.spec.gpus_per_node);

@@ -68,7 +68,7 @@ fn safety_margin(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel) -> D
 }
 
 /// Whether a waiting job is better off starting late than not being placed. That is so if it has no slack
-/// left, or if it is at its last call and its holder cannot rent on-demand nodes for it.
+/// left, or if it has `Urgency::Critical` and its holder cannot rent on-demand nodes for it.
 fn must_start_anywhere(fleet: &FleetModel, job: &JobModel) -> bool {
     let holder_can_rent = || holder_has_cluster(fleet, job, |purchase| purchase == Purchase::OnDemand);
     let is_late = job.figures.slack == Some(Duration::ZERO);

@@ -20,8 +20,8 @@ impl<'a> JobModel<'a> {
         Self { figures, holder, hours: figures.remaining.per(policy.planner.hour) }
     }
 
-    /// The sort key of the order in which jobs are planned. Jobs that are waiting or at their last call come
-    /// first, and within each group the job with the least slack comes first.
+    /// The sort key of the order in which jobs are planned. Jobs that are waiting or have `Urgency::Critical`
+    /// come first, and within each group the job with the least slack comes first.
     pub fn planning_order(&self) -> impl Ord + use<> {
         let can_stay = self.is_running() && !self.is_at_last_call();
         let slack = self.figures.slack;
@@ -41,7 +41,7 @@ impl<'a> JobModel<'a> {
         self.figures.urgency == Some(Urgency::Low)
     }
 
-    /// Whether the job must start within a few rounds to meet its deadline.
+    /// Whether the job has `Urgency::Critical`: it must start within a few plans to meet its deadline.
     pub fn is_at_last_call(&self) -> bool {
         self.figures.urgency == Some(Urgency::Critical)
     }

@@ -13,7 +13,8 @@ pub(super) struct PlacementOption<'a> {
     pub cluster: ClusterModel<'a>,
     /// The sum of rent, egress, carbon, and the GPU time that restarts waste.
     pub cash_cost: f64,
-    /// What other jobs are expected to lose because this job takes paid-for GPUs. Zero in a rented cluster.
+    /// What other jobs are expected to lose because this job takes owned or reserved GPUs. Zero in a rented
+    /// cluster.
     congestion_cost: f64,
     /// Whether running jobs have to be preempted.
     pub preempts: bool,
@@ -21,7 +22,7 @@ pub(super) struct PlacementOption<'a> {
 
 impl<'a> PlacementOption<'a> {
     /// Costs a start in `cluster`, if one is feasible by preempting only what a job of this `urgency` may
-    /// preempt.
+    /// preempt. Otherwise returns `None`.
     pub fn evaluate(
         fleet: &FleetModel,
         job: &JobModel,
@@ -45,11 +46,12 @@ impl<'a> PlacementOption<'a> {
     }
 }
 
-/// The cheapest option among the clusters that pass `is_candidate`.
+/// The cheapest option among the clusters that pass `is_candidate`, or `None` if the job can start in none of
+/// them.
 ///
-/// The best paid-for option and the best rented option are found by total cost, and are then compared by cash
-/// cost alone. Congestion thus chooses among paid-for clusters, but is never a reason to leave them idle and
-/// pay rent.
+/// The best owned or reserved option and the best rented option are found by total cost, and are then
+/// compared by cash cost alone. Congestion thus chooses among owned or reserved clusters, but is never a
+/// reason to leave them idle and pay rent.
 pub(super) fn cheapest<'a>(
     fleet: &'a FleetModel,
     job: &JobModel,

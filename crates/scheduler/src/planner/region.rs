@@ -1,5 +1,5 @@
-//! The planner's model of one region: the free capacity of each cluster now, and the paid-for GPUs that are
-//! left in each coming hour.
+//! The planner's model of one region: the free capacity of each cluster now, and the owned or reserved GPUs
+//! that are left in each coming hour.
 //!
 //! An `hour` is a number of forecast hours from now, and is less than [`HORIZON`].
 
@@ -22,9 +22,9 @@ pub(super) struct RegionModel<'a> {
     report: Report,
     /// The topology's entry for each of `report.clusters`, in the same order.
     cluster_specs: Vec<&'a topology::Cluster>,
-    /// The GPUs on the ready nodes of paid-for clusters.
+    /// The GPUs on the ready nodes of owned or reserved clusters.
     paid_gpus: f32,
-    /// The paid-for GPUs that are set aside for waiting jobs, in each hour.
+    /// The owned or reserved GPUs that are set aside for waiting jobs, in each hour.
     booked: [f32; HORIZON],
 }
 
@@ -106,7 +106,7 @@ impl<'a> RegionModel<'a> {
         self.paid_gpus
     }
 
-    /// The paid-for GPUs that are set aside for waiting jobs in `hour`.
+    /// The owned or reserved GPUs that are set aside for waiting jobs in `hour`.
     pub fn booked_gpus(&self, hour: usize) -> f32 {
         self.booked[hour]
     }
@@ -116,18 +116,20 @@ impl<'a> RegionModel<'a> {
         self.report.arrivals.get(hour).copied().unwrap_or_default()
     }
 
-    /// The extra GPUs that urgent jobs would use in `hour` if their demand reached its 90th percentile.
+    /// The extra GPUs that stay-home jobs (`Part::Urgent`) would use in `hour` if their demand reached its
+    /// 90th percentile.
     pub fn headroom(&self, hour: usize) -> f32 {
         self.report.headroom.get(hour).copied().unwrap_or_default()
     }
 
-    /// The paid-for GPUs that the jobs running now leave unused in `hour`.
+    /// The owned or reserved GPUs that the jobs running now leave unused in `hour`.
     pub fn spare_gpus(&self, hour: usize) -> f32 {
         self.paid_gpus - self.report.running[hour]
     }
 
-    /// The first hour in `1..=last_hour` from which enough paid-for GPUs are unclaimed for the job's whole
-    /// run. Running jobs, the median forecast, headroom and earlier bookings all count as claims.
+    /// The first hour in `1..=last_hour` from which enough owned or reserved GPUs are unclaimed for the job's
+    /// whole run, or `None` if there is no such hour. Running jobs, the median forecast, headroom and earlier
+    /// bookings all count as claims.
     pub fn first_free_hour(&self, job: &JobModel, last_hour: usize) -> Option<usize> {
         let unclaimed = |hour| {
             self.spare_gpus(hour) - self.forecast_gpus(hour).p50 - self.headroom(hour) - self.booked[hour]
@@ -144,8 +146,8 @@ impl<'a> RegionModel<'a> {
         None
     }
 
-    /// The number of paid-for GPUs that the region is expected to lack in `hour`, if `extra_gpus` more were
-    /// in use.
+    /// The number of owned or reserved GPUs that the region is expected to lack in `hour`, if `extra_gpus`
+    /// more were in use.
     pub fn expected_shortfall(&self, hour: usize, extra_gpus: f32) -> f32 {
         self.forecast_gpus(hour).expect(|forecast| (forecast - self.spare_gpus(hour) + extra_gpus).max(0.0))
     }
@@ -176,16 +178,16 @@ impl<'a> RegionModel<'a> {
         }
     }
 
-    /// Credits the hours that a departing job would have spent on the region's paid-for GPUs, if it runs on
-    /// any.
+    /// Credits the hours that a departing job would have spent on the region's owned or reserved GPUs, if it
+    /// runs on any.
     pub fn remove_job(&mut self, job: &JobModel) {
         if self.clusters().any(|cluster| cluster.runs(job) && !cluster.is_rented()) {
             add_load(&mut self.report.running, -job.gpus(), job.hours as f32);
         }
     }
 
-    /// Sets aside paid-for GPUs for a waiting job that will start in `start_hour`, which may be beyond the
-    /// horizon.
+    /// Sets aside owned or reserved GPUs for a waiting job that will start in `start_hour`, which may be
+    /// beyond the horizon.
     pub fn book(&mut self, job: &JobModel, start_hour: usize) {
         add_load(&mut self.booked[start_hour.min(HORIZON)..], job.gpus(), job.hours as f32);
     }

@@ -25,8 +25,8 @@ pub(super) struct BookedStart {
     pub booking: Booking,
 }
 
-/// The cheapest later start, if it is clearly cheaper than `best_now`. If the job cannot start anywhere now,
-/// the comparison is with the reference price.
+/// The cheapest later start, if it is clearly cheaper than `best_now`, and otherwise `None`. If the job
+/// cannot start anywhere now, the comparison is with the reference price.
 pub(super) fn book(
     fleet: &FleetModel,
     job: &JobModel,
@@ -62,8 +62,8 @@ pub(super) fn book(
     Some(BookedStart { cluster: cluster.id, hour, booking })
 }
 
-/// Starts a job on on-demand nodes in the last cheap hour before its slack runs out, if no paid-for GPUs will
-/// be free by then and renting now is clearly cheaper than renting then.
+/// Starts a job on on-demand nodes in the last cheap hour before its slack runs out, if no owned or reserved
+/// GPUs will be free by then and renting now is clearly cheaper than renting then. Otherwise returns `None`.
 pub(super) fn rent_off_peak<'a>(fleet: &'a FleetModel, job: &JobModel) -> Option<Move<'a>> {
     let last_hour = whole_hours(fleet, usable_slack(fleet, job)?);
     let on_demand =
@@ -85,21 +85,23 @@ pub(super) fn rent_off_peak<'a>(fleet: &'a FleetModel, job: &JobModel) -> Option
 }
 
 /// The hour in which a waiting job that gets no advice is expected to start in its holder. That is the first
-/// hour with free paid-for GPUs, or else the hour in which the job's slack runs out.
+/// hour with free owned or reserved GPUs, or else the hour in which the job's slack runs out.
 pub(super) fn expected_start_at_holder(fleet: &FleetModel, job: &JobModel) -> usize {
     let last_hour = job.figures.slack.map_or(0, |slack| whole_hours(fleet, slack));
     fleet.holder_of(job).first_free_hour(job, last_hour).unwrap_or(last_hour)
 }
 
-/// The job's slack, if the job is waiting and at ease, and the policy lets the planner consider later hours.
+/// The job's slack, or `None` unless the job is waiting, has `Urgency::Low`, and the policy lets the planner
+/// consider later hours.
 fn usable_slack(fleet: &FleetModel, job: &JobModel) -> Option<Duration> {
     let planner = &fleet.policy.planner;
     let may_wait = !job.is_running() && job.is_at_ease() && planner.waits && planner.looks_ahead;
     if may_wait { job.figures.slack } else { None }
 }
 
-/// The best start in `1..=last_hour`. In a paid-for cluster, that is the first hour with enough free GPUs. In
-/// a rented cluster it is the cheapest hour, provided that the price varies and the cluster has capacity now.
+/// The best start in `1..=last_hour`, or `None` if there is none. In an owned or reserved cluster, that is
+/// the first hour with enough free GPUs. In a rented cluster it is the cheapest hour, provided that the price
+/// varies and the cluster has capacity now.
 fn best_later_hour(
     fleet: &FleetModel,
     job: &JobModel,

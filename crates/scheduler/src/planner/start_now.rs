@@ -1,8 +1,8 @@
 //! The rules for starting a waiting job, or moving a running job, now.
 //!
-//! Paid-for GPUs cost only the congestion that the forecast expects, so work goes to the regions where it is
-//! night. Spot nodes come next, and are taken early because spot capacity that goes unused cannot be had
-//! later. On-demand nodes are for jobs that are about to be late, for which the holder would rent even
+//! Owned or reserved GPUs cost only the congestion that the forecast expects, so work goes to the regions
+//! where it is night. Spot nodes come next, and are taken early because spot capacity that goes unused cannot
+//! be had later. On-demand nodes are for jobs that are about to be late, for which the holder would rent even
 //! without advice.
 
 use sunward_domain::reason::WhyMove;
@@ -48,7 +48,7 @@ pub(super) fn best_move<'a>(
 }
 
 /// Sends a waiting job to the cheapest cluster, if that is clearly cheaper than the reference price or the
-/// job cannot wait.
+/// job cannot wait. Otherwise returns `None`.
 fn place_waiting<'a>(fleet: &'a FleetModel, job: &JobModel, regions: RegionFilter) -> Option<Move<'a>> {
     let waiting_is_enabled = fleet.policy.planner.waits;
     let must_start = job.is_at_last_call() || !waiting_is_enabled;
@@ -57,7 +57,8 @@ fn place_waiting<'a>(fleet: &'a FleetModel, job: &JobModel, regions: RegionFilte
             && match cluster.purchase() {
                 Purchase::Spot => true,
                 Purchase::OnDemand => must_start,
-                // A holder reports a waiting job only after its own paid-for clusters have refused the job.
+                // A holder reports a waiting job only after its own owned or reserved clusters have refused
+                // the job.
                 _ => !cluster.is_in_holder_of(job),
             }
     })?;
@@ -93,7 +94,7 @@ fn is_better_left_to_holder(fleet: &FleetModel, job: &JobModel, best: ClusterMod
 }
 
 /// Moves a job off its rented nodes, if another cluster is clearly cheaper than the job's share of their
-/// rent.
+/// rent. Otherwise returns `None`.
 fn leave_rented<'a>(
     fleet: &'a FleetModel,
     job: &JobModel,
@@ -115,8 +116,8 @@ fn leave_rented<'a>(
     cost::is_clearly_cheaper(fleet, best.cash_cost, staying).then_some(Move { to: best, why })
 }
 
-/// Moves a job from paid-for GPUs to those of another region, to avoid a forecast shortfall or to emit less
-/// carbon.
+/// Moves a job from owned or reserved GPUs to those of another region, to avoid a forecast shortfall or to
+/// emit less carbon. Returns `None` unless the move is clearly cheaper than staying.
 fn leave_paid_for<'a>(
     fleet: &'a FleetModel,
     job: &JobModel,
@@ -152,7 +153,7 @@ fn leave_paid_for<'a>(
 }
 
 /// The first hour in which the holder's expected shortfall justifies moving the job, and that shortfall in
-/// GPUs.
+/// GPUs. `None` if there is no such hour within [`SHORTFALL_WARNING_HOURS`].
 fn imminent_shortfall(fleet: &FleetModel, job: &JobModel) -> Option<(usize, f32)> {
     if !fleet.policy.planner.looks_ahead {
         return None;

@@ -82,7 +82,7 @@ fn name(region: &str) -> RegionName {
     region.parse().unwrap()
 }
 
-/// A waiting job that is at ease, and needs a whole node for four hours.
+/// A waiting job whose deadline is far off, and needs a whole node for four hours.
 fn job(id: &str, slack_hours: i64) -> JobFigures {
     JobFigures {
         id: id.parse().unwrap(),

@@ -105,7 +105,8 @@ impl Env {
         self.clusters().find(|cluster| self.cluster(*cluster).name == *name)
     }
 
-    /// Whether the cluster's nodes are leased from a provider. The others are paid for, whether used or not.
+    /// Whether the cluster's nodes are leased from a provider. Owned and reserved clusters are not rented:
+    /// they cost the same whether they are used or not.
     pub fn is_rented(&self, cluster: ClusterId) -> bool {
         self.cluster(cluster).purchase.is_rented()
     }
@@ -131,7 +132,8 @@ impl Env {
     }
 }
 
-/// The thousandths of a GPU that come with one unit of a resource, over the shared clusters that state it.
+/// The thousandths of a GPU that come with one unit of a resource, averaged over the clusters that count
+/// towards fair share and state their amount of that resource.
 fn gpus_per_unit(topology: &Topology, per_node: fn(&topology::Cluster) -> Option<u64>) -> f64 {
     let mut gpus = 0.0;
     let mut units = 0.0;

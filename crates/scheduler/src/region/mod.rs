@@ -1,11 +1,11 @@
 //! The region: the record of its jobs and leases, and the one place where decisions are committed.
 //!
-//! Handling an input has two stages. First the region records what it has learned, and enqueues the jobs concerned.
-//! Then [`Region::reconcile_job`] brings each enqueued job one step nearer to where it should be, whatever the reason
-//! that it was enqueued. So a restart needs no special case: it enqueues every job.
+//! Handling an input has two stages. First the region records what it has learned, and enqueues the jobs
+//! concerned. Then [`Region::reconcile_job`] brings each enqueued job one step nearer to where it should be,
+//! whatever the reason that it was enqueued. So a restart needs no special case: it enqueues every job.
 //!
-//! This file holds the order of the steps. Imports point one way: from here to `api`, `controllers`, `rules` and
-//! `state`, in that order. `docs/design/code.md` follows a job through them.
+//! This file holds the order of the steps. Imports point one way: from here to `api`, `controllers`, `rules`
+//! and `state`, in that order. `docs/design/code.md` follows a job through them.
 
 mod api;
 mod controllers;
@@ -177,8 +177,8 @@ impl Region {
         self.out.session()
     }
 
-    /// Checks that the parts agree with each other. It takes time in proportion to the jobs, so only the simulator
-    /// calls it.
+    /// Checks that the parts agree with each other. It takes time in proportion to the jobs, so only the
+    /// simulator calls it.
     ///
     /// # Panics
     /// If they do not.
@@ -201,12 +201,14 @@ impl Region {
         }
         self.out.enqueue_due_timers(now);
         self.reconcile_all();
-        // Billing comes after reconciling, so that after a restart the attempts are allocated again and their teams pay.
+        // Billing comes after reconciling, so that after a restart the attempts are allocated again and their
+        // teams pay.
         let Self { env, leases, queue, out, capacity, billing, peers, .. } = self;
         BillingController { env, leases, queue, out, capacity, billing }.bill_if_due(peers);
     }
 
-    /// Reconciles jobs, ranks the queue and sizes the leases until nothing changes. A recovering region does none of it.
+    /// Reconciles jobs, ranks the queue and sizes the leases until nothing changes. A recovering region does
+    /// none of it.
     fn reconcile_all(&mut self) {
         if !self.ownership.is_recovering() {
             let Self { env, out, drains, capacity, leases, queue, .. } = self;
@@ -234,7 +236,8 @@ impl Region {
         self.federation().store_changes();
     }
 
-    /// Tells the queue and the autoscaler what has changed in the allocations and among the renters.
+    /// Tells the queue and the autoscaler what has changed in the allocations and among the jobs for which
+    /// nodes are being leased.
     fn propagate_changes(&mut self) {
         let changes = self.capacity.take_changes();
         if changes.shared_gpus {
@@ -290,7 +293,8 @@ impl Region {
                 let end = arrays::reconcile(&self.env, &mut self.out, &mut self.jobs, id);
                 self.end_job(id, end);
             }
-            // One step can change the phase for the next, so each does nothing in a phase that is not its own.
+            // One step can change the phase for the next, so each does nothing in a phase that is not its
+            // own.
             Some(Phase::Blocked(_) | Phase::Array | Phase::Waiting | Phase::Running | Phase::Ended) => {
                 self.reconcile_attempt(id);
                 self.reconcile_checkpoint_recovery(id);
@@ -307,7 +311,8 @@ impl Region {
         self.jobs.get(id).map(|_| Phase::of(&self.env, &self.jobs, id))
     }
 
-    /// Ends a pending job that has been cancelled, resolves its dependencies, and sets its timer for its start time.
+    /// Ends a pending job that has been cancelled, resolves its dependencies, and sets its timer for its
+    /// start time.
     fn reconcile_blockers(&mut self, id: &JobId) {
         self.end_job(id, endings::of_cancelled(&self.jobs[id]));
         for after in self.jobs[id].progress.awaits.clone() {
@@ -362,7 +367,8 @@ impl Region {
         }
     }
 
-    /// Stops the job's live attempt if it must, commits what it has saved, and then ends it or updates its order.
+    /// Stops the job's live attempt if it must, commits what it has saved, and then ends it or updates its
+    /// order.
     fn reconcile_attempt(&mut self, id: &JobId) {
         let Self { env, out, jobs, capacity, drains, leases, queue, peers, estimates, outbound, .. } = self;
         if jobs[id].progress.live().is_none() {
@@ -527,7 +533,8 @@ impl Region {
         self.inbound_controller().answer(receipt);
     }
 
-    /// Starts to fetch the datasets that are missing. Returns when to try again, if one cannot start yet.
+    /// Starts to fetch the datasets that are missing. Returns when to try again if a fetch cannot start yet,
+    /// and otherwise `None`.
     fn fetch(&mut self, names: &[DatasetName]) -> Option<Timestamp> {
         let Self { env, capacity, leases, queue, billing, out, datasets, .. } = self;
         fetches::start(Caps { env, capacity, leases, queue, billing }, out, datasets, names)
@@ -536,7 +543,8 @@ impl Region {
 
 /// Lost and restored regions.
 impl Region {
-    /// Takes one step of an ownership sync or a recovery. Returns true if the jobs must then be reconciled again.
+    /// Takes one step of an ownership sync or a recovery. Returns true if the jobs must then be reconciled
+    /// again. If there is no step to take, it acknowledges the peers' syncs and returns false.
     fn step_ownership_sync(&mut self) -> bool {
         if self.ownership.is_empty() {
             return false;
@@ -568,7 +576,8 @@ impl Region {
         }
     }
 
-    /// Forgets a job that its home has taken back. Its nodes kill any rank for which they no longer have an order.
+    /// Forgets a job that its home has taken back. Its nodes kill any rank for which they no longer have an
+    /// order.
     fn drop_superseded(&mut self, id: &JobId) {
         let Self { env, out, jobs, capacity, estimates, .. } = self;
         if let Some(Job { owner, progress, .. }) = jobs.held(id) {
@@ -687,7 +696,8 @@ impl Region {
         }
     }
 
-    /// Handles a cluster's facts. Its answers come last, so that they are checked against the new state of its nodes.
+    /// Handles a cluster's facts. Its answers come last, so that they are checked against the new state of
+    /// its nodes.
     fn on_cluster_frame(&mut self, cluster: ClusterId, frame: Frame<ClusterFact>) {
         let facts = self.capacity.receive(&self.env, cluster, frame);
         self.leases[cluster].market_mut().set_reported(self.capacity.reported_market(cluster));

@@ -17,7 +17,8 @@ use super::state::{
 
 use sunward_formats::document;
 
-/// The region `home` has two owned nodes and up to four spot nodes, of eight GPUs each. Its peer `away` has none.
+/// The region `home` has two owned nodes and up to four spot nodes, of eight GPUs each. Its peer `away` has
+/// none.
 const TOPOLOGY: &str = "
     [[region]]
     name = 'home'

@@ -66,7 +66,8 @@ pub fn check_migration(
     }
 }
 
-/// Checks an update, and returns the jobs that it changes. For an array, these include its unfinished tasks here.
+/// Checks an update, and returns the jobs that it changes. For an array, these include its unfinished tasks
+/// here.
 pub fn check_update(
     caps: Caps,
     estimates: &Estimates,

@@ -29,7 +29,8 @@ pub struct Explainer<'a> {
 }
 
 impl Explainer<'_> {
-    /// Why a job is not running, with the most useful reason first. It is empty if the job is not pending here.
+    /// Why a job is not running, with the most useful reason first. It is empty if the job is not pending
+    /// here.
     pub fn why_pending(&self, job: &Job) -> Vec<WhyPending> {
         let env = self.caps.env;
         match Phase::of(env, self.jobs, &job.id) {
@@ -73,14 +74,16 @@ impl Explainer<'_> {
         self.why_not_placed(&entry.request, Some(entry), quota, rents_from)
     }
 
-    /// The limit or guarantee that would keep this request from paid-for nodes if it went next.
+    /// The limit or guarantee that would keep this request from owned or reserved nodes if it went next.
+    /// `None` if there is none.
     fn quota_on(&self, request: &SchedulingRequest) -> Option<WhyPending> {
         let Caps { env, capacity, queue, .. } = self.caps;
         let allowance = FairShareSnapshot::new(env, capacity, queue, self.peers).allowance(request, false);
         allowance.map_or_else(Some, |allowance| allowance.paid_blocker)
     }
 
-    /// The reasons of each cluster that could run the request. `entry` is `None` for a job that is not queued here.
+    /// The reasons of each cluster that could run the request. `entry` is `None` for a job that is not queued
+    /// here.
     fn why_not_placed(
         &self,
         request: &SchedulingRequest,
@@ -197,6 +200,7 @@ impl Explainer<'_> {
     }
 
     /// When the job is likely to start in a cluster, if the jobs ahead of it are given reservations first.
+    /// `None` if too many jobs are ahead, or no reservation is possible.
     fn estimate_start(
         &self,
         cluster: ClusterId,
@@ -218,7 +222,8 @@ impl Explainer<'_> {
         Some(if is_overdue { reservation.by() } else { reservation.at() })
     }
 
-    /// Whether and when this region could run a job. The job may wait here, wait elsewhere or be only a preview.
+    /// Whether and when this region could run a job. The job may wait here, wait elsewhere or be only a
+    /// preview.
     pub fn prospect(&self, id: &JobId, request: &SchedulingRequest) -> Prospect {
         let env = self.caps.env;
         let prospect = |outlook, estimated_start, reasons: Vec<WhyPending>| {

@@ -1,4 +1,4 @@
-//! Serves requests. `submit`, `changes` and `operations` change the state. The others take only shared references.
+//! Serves requests. `submit`, `changes` and `operations` change the state. The other modules only read it.
 
 pub mod changes;
 pub mod explain;

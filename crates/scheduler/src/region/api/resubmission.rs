@@ -48,7 +48,8 @@ impl Resubmission {
             array: job.spec.array.as_ref().map(|array| Array::of(indices, array.throttle).into()),
             time: request.time.or(Some(job.terms.time)),
             priority: job.terms.priority,
-            // The conditions on starting applied only to the first job, and so did a deadline at a fixed time.
+            // The conditions on starting applied only to the first job, and so did a deadline at a fixed
+            // time.
             after: Vec::new(),
             start_after: None,
             hold: false,

@@ -74,8 +74,8 @@ pub struct Router<'a> {
 }
 
 impl Router<'_> {
-    /// The redirect for a request that another region must answer, or `None` if this region serves it. In that case,
-    /// any job that the request names exists, and the caller may see it.
+    /// The redirect for a request that another region must answer, or `None` if this region serves it. In
+    /// that case, any job that the request names exists, and the caller may see it.
     pub fn redirect(&self, caller: &Caller, request: &Request) -> Result<Option<Response>, ApiError> {
         let target = target(request);
         match self.region_for(caller, &target) {
@@ -135,8 +135,8 @@ impl Router<'_> {
         }
     }
 
-    /// The next region to ask about a job. Its holder also answers for a home that is lost. Another team's job looks
-    /// like one that does not exist.
+    /// The next region to ask about a job. Its holder also answers for a home that is lost. Another team's
+    /// job looks like one that does not exist.
     fn region_for_job<'a>(
         &'a self,
         caller: &Caller,
@@ -153,8 +153,8 @@ impl Router<'_> {
         Ok(if needs_holder && is_away { &job.progress.holder } else { &self.env.name })
     }
 
-    /// The region that has a node, cluster or region of this name. Another region's node is recognised only if its
-    /// name is its cluster's name, a hyphen and a suffix.
+    /// The region that has a node, cluster or region of this name. Another region's node is recognised only
+    /// if its name is its cluster's name, a hyphen and a suffix.
     fn region_with(&self, place: &NodeName) -> Option<&RegionName> {
         let Env { name: here, topology, .. } = self.env;
         let is_node_of = |cluster| {

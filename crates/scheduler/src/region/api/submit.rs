@@ -47,7 +47,8 @@ impl Submitter<'_> {
         self.add(caller, request.key, resubmission.spec().clone(), |job| resubmission.apply_to(job, env.now))
     }
 
-    /// Stores a new job and its tasks, each after `prepare` has adjusted it. A repeated key returns the earlier job.
+    /// Stores a new job and its tasks, each after `prepare` has adjusted it. If the idempotency key was used
+    /// before, it stores nothing and returns the earlier job's id.
     fn add(
         &mut self,
         caller: &Caller,
@@ -81,7 +82,8 @@ impl Submitter<'_> {
         Ok(Submitted { id })
     }
 
-    /// The job that `owner` has already submitted with this key. It is an error if that job is a different one.
+    /// The job that `owner` has already submitted with this idempotency key, or `None` if the key is new. It
+    /// is an error if that job is a different one.
     fn earlier_job(&self, owner: &Owner, key: &str, spec: &JobSpec) -> Result<Option<JobId>, ApiError> {
         if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
             return Err(

@@ -1,4 +1,5 @@
-//! Runs an array: releases its tasks up to its throttle, passes a cancel on to them, and ends when they all have.
+//! Runs an array: releases its tasks up to its throttle, passes a cancel on to them, and ends when they all
+//! have.
 
 use std::collections::BTreeMap;
 

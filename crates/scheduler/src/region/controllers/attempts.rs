@@ -25,7 +25,8 @@ impl AttemptEnd {
     pub const LOST: Self = Self { outcome: Outcome::Lost, exit_code: None };
 }
 
-/// Replaces the job's claim with a new attempt. Returns false if rank 0's node has gone, and the job must queue again.
+/// Replaces the job's claim with a new attempt. Returns false if rank 0's node has gone, and the job must
+/// queue again.
 pub fn begin(
     env: &Env,
     out: &mut Outbox,
@@ -44,7 +45,8 @@ pub fn begin(
     };
     let job = &jobs[id];
     let number = job.progress.attempts_made() + 1;
-    // A job's slack does not change while it runs. So if one more restart would make it due, it runs as a due job.
+    // A job's slack does not change while it runs. So if one more restart would make it due, it runs as a due
+    // job.
     let after_one_restart = env.now + env.policy.jobs.save + env.policy.jobs.restore;
     let placement = Placement {
         slots: claim.slots.clone(),
@@ -84,13 +86,16 @@ pub fn note_start(env: &Env, jobs: &mut Jobs, live: &LiveAttempt, id: &JobId) {
     }
 }
 
-/// The reason of a planned stop, if it is due. Otherwise it sets the job's timer for the stop.
+/// Returns the reason for a planned stop if the stop is due. If it is due later, sets the job's timer for it
+/// and returns `None`.
 pub fn stop_if_due(env: &Env, out: &mut Outbox, id: &JobId, stop: Option<PlannedStop>) -> Option<Stop> {
     let PlannedStop { at, why } = stop?;
     out.is_due_else_wait(env, id, at).then_some(why)
 }
 
-/// Returns how the attempt has ended, once nothing of it can be running and its final files are dealt with.
+/// Returns how the attempt has ended, or `None` while a rank may still be running or the final files are not
+/// dealt with. Starts the commit of those files, sets the job's timer for any wait, and records on the job
+/// which files could not be stored.
 pub fn conclude(
     env: &Env,
     out: &mut Outbox,
@@ -99,7 +104,8 @@ pub fn conclude(
     id: &JobId,
 ) -> Option<AttemptEnd> {
     let job = &jobs[id];
-    // A lost rank may still be running, so an exclusive job's attempt lasts until the rank's permit has lapsed.
+    // A lost rank may still be running, so an exclusive job's attempt lasts until the rank's permit has
+    // lapsed.
     let permits_lapse_at =
         live.last_lost_at().zip(job.terms.permit).map(|(lost_at, permit)| lost_at + permit * PERMIT_MARGIN);
     let is_over = live.is_over(job.progress.live()?.nodes)
@@ -142,7 +148,7 @@ pub fn release(env: &Env, out: &mut Outbox, capacity: &mut Capacity, estimates: 
     out.enqueue_all(claims.map(|rank| rank.id.job()));
 }
 
-/// Records the end of the job's live attempt. Returns the job's own end, unless it is to run again.
+/// Records the end of the job's live attempt. Returns how the job ends, or `None` if it is to run again.
 pub fn end(
     env: &Env,
     out: &mut Outbox,

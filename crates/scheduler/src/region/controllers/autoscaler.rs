@@ -33,7 +33,9 @@ impl Autoscaler<'_> {
         }
     }
 
-    /// Leases what the renters and the warm pool lack. Returns the present nodes that they need.
+    /// Leases the nodes that the renting jobs and the warm pool still lack, and stops renting for the jobs
+    /// that the cluster cannot supply. Returns the nodes already leased that must be kept for those jobs and
+    /// the pool.
     fn scale_up(&mut self, cluster: ClusterId) -> BTreeSet<NodeName> {
         let env = self.env;
         let warm_pool = self.leases.warm_pool(env.now).filter(|pool| pool.cluster == cluster);

@@ -1,4 +1,5 @@
-//! Meters the time that passes, and divides its cost among accounts, both for the caps and for the chargeback.
+//! Meters the time that passes, and divides its cost among accounts, both for the caps and for the
+//! chargeback.
 
 use std::collections::BTreeMap;
 
@@ -24,8 +25,8 @@ pub struct BillingController<'a> {
 }
 
 impl BillingController<'_> {
-    /// Accrues cost for the time since the last input. It is the first step of every input, because it takes the
-    /// present leases, prices and attempts to be those of that time.
+    /// Accrues cost for the time since the last input. It is the first step of every input, because it
+    /// assumes that the present leases, prices and attempts have not changed since the last input.
     pub fn meter(&mut self) {
         let env = self.env;
         self.billing.spend.accrue(env, |cluster| {
@@ -56,7 +57,8 @@ impl BillingController<'_> {
         }
     }
 
-    /// Divides the rent among teams, once a planning round. If there are caps, it also reports the spend to the peers.
+    /// Divides the rent among teams, every `timing.plan_every`. If there are caps, it also reports the spend
+    /// to the peers.
     pub fn bill_if_due(&mut self, peers: &mut Peers) {
         let env = self.env;
         if self.billing.spend.next_billing(env, !self.leases.is_empty()).is_none_or(|due| due > env.now) {
@@ -78,8 +80,8 @@ impl BillingController<'_> {
         }
     }
 
-    /// Stores the spend if the coming lease is the only one. A restart bills its leases from the time of the stored
-    /// spend, so that time must not be earlier than the first lease.
+    /// Stores the spend if the coming lease is the only one. A restart bills its leases from the time of the
+    /// stored spend, so that time must not be earlier than the first lease.
     pub fn before_new_lease(&mut self) {
         if self.leases.is_empty() {
             self.bill_all();
@@ -87,7 +89,8 @@ impl BillingController<'_> {
         }
     }
 
-    /// Sets the wake-ups for the next billing, the next store of the chargeback and the next quarter of an hour.
+    /// Sets the wake-ups for the next billing, the next store of the chargeback and the next quarter of an
+    /// hour.
     pub fn request_wake_ups(&mut self) {
         self.out.wake_by(self.billing.carbon.next_refresh());
         self.out.wake_by(self.billing.spend.next_billing(self.env, !self.leases.is_empty()));
@@ -109,7 +112,8 @@ impl BillingController<'_> {
         self.env.clusters().for_each(|cluster| self.post(cluster, &self.shares_of_rent(cluster)));
     }
 
-    /// Moves one cluster's accrued amounts into the chargeback. Idle time is divided by `shares`, as it is for the caps.
+    /// Moves one cluster's accrued amounts into the chargeback. Idle time is divided by `shares`, each
+    /// account's fraction of the rent, which the spending caps use too.
     fn post(&mut self, cluster: ClusterId, shares: &BTreeMap<Account, f64>) {
         let posting = self.capacity.accrual_mut(cluster).post();
         let idle = posting.idle;
@@ -132,8 +136,8 @@ impl BillingController<'_> {
             .for_each(|(account, used)| chargeback.add(Some(account), purchase, used));
     }
 
-    /// Each account's fraction of a cluster's rent, by the GPUs that it uses or waits for there. It is empty for a
-    /// paid-for cluster, and for one that nobody uses.
+    /// Each account's fraction of a cluster's rent, by the GPUs that it uses or waits for there. It is empty
+    /// for a cluster that is not rented, and for one that nobody uses.
     fn shares_of_rent(&self, cluster: ClusterId) -> BTreeMap<Account, f64> {
         let mut shares = BTreeMap::<_, f64>::new();
         if !self.env.is_rented(cluster) {

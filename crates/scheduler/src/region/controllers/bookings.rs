@@ -7,7 +7,8 @@ use crate::region::env::Env;
 use crate::region::outbox::Outbox;
 use crate::region::state::{Jobs, PlanState};
 
-/// Keeps a booking for a job that still waits. Each plan renews the booking, and the job's history gets it only once.
+/// Keeps a booking for a job that still waits. Each plan renews the booking, and the job's history gets it
+/// only once.
 pub fn accept(
     env: &Env,
     out: &mut Outbox,

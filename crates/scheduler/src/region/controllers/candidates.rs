@@ -61,7 +61,8 @@ pub fn set_rental(
     }
 }
 
-/// Ranks the queue again if it is stale, and sends each cluster the order of its candidates.
+/// Ranks the queue again if its ranking is stale, and sends each cluster the order of its candidates.
+/// Enqueues the jobs whose admission has changed.
 pub fn rerank(env: &Env, out: &mut Outbox, queue: &mut Queue, capacity: &mut Capacity, peers: &Peers) {
     if !queue.is_stale() {
         return;
@@ -83,7 +84,7 @@ pub fn rerank(env: &Env, out: &mut Outbox, queue: &mut Queue, capacity: &mut Cap
             (place.paid_blocker.is_none() && (!is_rented || looks_here(id))) || queue.is_renting(id, cluster)
         });
         let admissions = offered.map(|(_, place)| place.admission).collect();
-        // Shares divide only paid-for GPUs.
+        // Fair share does not apply to rented GPUs, so a rented cluster gets no surplus to reclaim.
         let surplus = if is_rented { BTreeMap::new() } else { queue.head().surplus.clone() };
         capacity.order(cluster, ClusterOrder::Ranking(Ranking { admissions, surplus }));
     }

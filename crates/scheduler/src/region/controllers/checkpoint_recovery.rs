@@ -1,7 +1,8 @@
 //! Copies the checkpoint that a job must resume from out of another region's store.
 //!
-//! A job needs this when its home has taken it back, when it falls back to the checkpoint before a move, and when it is
-//! the resubmission of a job that ended elsewhere. The job's `left_behind` lists the stores to try, newest last.
+//! A job needs this when its home has taken it back, when it falls back to the checkpoint before a move, and
+//! when it is the resubmission of a job that ended elsewhere. The job's `left_behind` lists the stores to
+//! try, newest last.
 
 use sunward_domain::reason::Note;
 use sunward_domain::{Checkpoint, Duration, FileSet, Job, JobId, JobState, RegionName};
@@ -12,10 +13,12 @@ use crate::region::interface::{CopyFiles, Task};
 use crate::region::outbox::Outbox;
 use crate::region::state::{Billing, CheckpointCopies, Jobs, Ownership};
 
-/// The time without progress after which a copy fails. It is long, because the next checkpoint may be days older.
+/// The time without progress after which a copy fails. It is long, because the next checkpoint may be days
+/// older.
 const STALL_TIMEOUT: Duration = Duration::hours(1);
 
-/// Starts to copy the newest checkpoint that can be reached, unless a copy is under way.
+/// Starts to copy the newest checkpoint that can be reached, unless a copy is under way. Returns `None`,
+/// unless the job must fail because it is a resubmission and no checkpoint can be reached.
 pub fn reconcile(
     env: &Env,
     out: &mut Outbox,
@@ -87,7 +90,8 @@ pub fn on_copied(
     out.enqueue(id);
 }
 
-/// Whether the job is a resubmission that has not run yet. Its user asked for it to resume, not to start over.
+/// Whether the job is a resubmission that has not run yet. Its user asked for it to resume, not to start
+/// over.
 fn is_useless_without_checkpoint(Job { progress, .. }: &Job) -> bool {
     progress.continues.is_some()
         && progress.attempts.is_empty()

@@ -9,13 +9,15 @@ use crate::region::outbox::Outbox;
 use crate::region::rules::{orders, work};
 use crate::region::state::{Attempts, Jobs, LiveAttempt};
 
-/// The longest that the stop signal waits for a save to settle, as a multiple of the settle time. It also never waits
-/// for more than half the grace period.
+/// The longest that the stop signal waits for a save to settle, as a multiple of the settle time. It also
+/// never waits for more than half the grace period.
 const SIGNAL_DELAY_IN_SETTLE_TIMES: f64 = 3.0;
-/// The longest that the signal waits when the node is about to be reclaimed, which may leave only 30 seconds to save.
+/// The longest that the signal waits when the node is about to be reclaimed, which may leave only 30 seconds
+/// to save.
 const SIGNAL_DELAY_BEFORE_RECLAIM: Duration = Duration::seconds(1);
 
-/// Orders a snapshot of a save that has settled, and starts to commit the newest snapshot that is uploaded.
+/// Orders a snapshot (a local copy of the job's files) of a save that has settled. Starts to commit the
+/// newest snapshot that every rank has uploaded.
 pub fn reconcile(env: &Env, out: &mut Outbox, job: &Job, live: &mut LiveAttempt) {
     let Some(attempt) = job.progress.live() else { return };
     if job.is_watched() {
@@ -40,7 +42,8 @@ fn longest_signal_delay(env: &Env, job: &Job, why: &Stop) -> Duration {
     }
 }
 
-/// Starts to commit the files that the ranks left when they exited. Returns true once nothing is left to commit.
+/// Starts to commit the files that the ranks left when they exited. Returns true once nothing is left to
+/// commit, and false while a commit is under way.
 pub fn commit_final_files(
     env: &Env,
     out: &mut Outbox,

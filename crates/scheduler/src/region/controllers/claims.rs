@@ -1,4 +1,5 @@
-//! Handles a cluster's answer for a candidate. A valid proposal becomes a claim, and its victims are told to stop.
+//! Handles a cluster's answer for a candidate. A valid proposal becomes a claim, and its victims are told to
+//! stop.
 
 use std::sync::Arc;
 
@@ -40,13 +41,14 @@ impl ClaimController<'_> {
             }
             self.out.enqueue(id);
         } else if self.queue.add_refusal(id, cluster, verdict) {
-            // Only a cluster's first refusal moves the search on. A later one changes only what `explain` shows.
+            // Only a cluster's first refusal advances the job's search for capacity. A later one changes only
+            // what `explain` shows.
             self.out.enqueue(id);
         }
     }
 
-    /// Takes a proposal whole or not at all, and returns whether it did. The cluster made the proposal from an older
-    /// view, so the quotas, the right to preempt and the free GPUs are all checked again.
+    /// Takes a proposal whole or not at all, and returns whether it did. The cluster made the proposal from
+    /// an older view, so the quotas, the right to preempt and the free GPUs are all checked again.
     fn commit(
         &mut self,
         cluster: ClusterId,
@@ -82,7 +84,8 @@ impl ClaimController<'_> {
         true
     }
 
-    /// The job's admission to the head, if the quotas still allow it `nodes` nodes in this cluster.
+    /// What the latest ranking allows the job. `None` if the job is not in the ranked part of the queue, or
+    /// if the quotas no longer allow it `nodes` nodes in this cluster.
     fn admission(&self, cluster: ClusterId, entry: &QueueEntry, nodes: usize) -> Option<Admission> {
         let is_renting = entry.renting_in == Some(cluster);
         let place = self
@@ -101,7 +104,8 @@ impl ClaimController<'_> {
         Some(place.admission)
     }
 
-    /// The victims that still run, and the rule that lets the job preempt each. `None` if no rule covers one of them.
+    /// The victims that still run, and the rule that lets the job preempt each. `None` if no rule covers one
+    /// of them.
     fn justify(
         &self,
         cluster: ClusterId,
@@ -128,8 +132,8 @@ impl ClaimController<'_> {
         candidates::remove(self.env, self.queue, self.capacity, id);
     }
 
-    /// Gives an elastic job that must shrink a claim on the nodes that are not taken from it, so that no other job
-    /// gets them while it restarts.
+    /// Gives an elastic job that must shrink a claim on the nodes that are not taken from it, so that no
+    /// other job gets them while it restarts.
     fn keep_remaining_nodes(&mut self, cluster: ClusterId, id: &JobId) {
         let table = self.capacity.table(cluster);
         let Some(allocation) = table.allocation(&AllocationId::Attempt(id.clone())) else { return };
@@ -149,7 +153,8 @@ mod tests {
     use super::*;
     use crate::region::testing::*;
 
-    /// Whether a proposal of these GPUs of `owned-0` gives a two-GPU job a claim, while another job has GPU 0.
+    /// Whether a proposal of these GPUs of `owned-0` gives a two-GPU job a claim, while another job has GPU
+    /// 0.
     fn is_accepted(gpus: Vec<u16>, ticket: u64) -> bool {
         let env = &env("");
         let waiting = job(env, 1, "gpus: 2");

@@ -1,4 +1,5 @@
-//! Resolves a job's `after` dependencies. If one is on a job of another home, it asks that home to report its end.
+//! Resolves a job's `after` dependencies. If one is on a job of another home, it asks that home to report its
+//! end.
 
 use sunward_domain::{Dependency, JobId, JobState, RegionName, TeamName};
 use sunward_protocol::agent::{PeerEntry, PeerKey};
@@ -26,8 +27,8 @@ pub struct DependencyController<'a> {
 }
 
 impl DependencyController<'_> {
-    /// Removes a dependency from job `id` if it is decided, and otherwise watches it. Returns the job's end if the
-    /// dependency can never be met.
+    /// Removes a dependency from job `id` if it is decided, and otherwise watches it. Returns the job's end
+    /// if the dependency can never be met.
     pub fn resolve(&mut self, id: &JobId, after: &Dependency) -> Option<JobEnd> {
         let team = self.jobs[id].owner.team.clone();
         let failure = match self.upstream(&after.job, &team) {
@@ -78,8 +79,8 @@ impl DependencyController<'_> {
         }
     }
 
-    /// Wakes the jobs that wait for `job`, and reports its end to the regions that do. A recovering region reports
-    /// nothing, because a job that it does not know may yet be found on a node.
+    /// Wakes the jobs that wait for `job`, and reports its end to the regions that do. A recovering region
+    /// reports nothing, because a job that it does not know may yet be found on a node.
     pub fn notify_waiters(&mut self, job: &JobId) {
         if self.ownership.is_recovering() {
             return;

@@ -22,8 +22,10 @@ pub struct ElasticController<'a> {
 }
 
 impl ElasticController<'_> {
-    /// The stop for a running job that can grow now. A job grows only onto paid-for nodes that no waiting job could
-    /// use, and only after the cool-down between moves. From then on it is checked once a planning round.
+    /// Returns the reason to stop a running job so that it can grow, or `None` if it cannot grow now. A job
+    /// grows only onto owned or reserved nodes that no waiting job could use, and only after the cool-down
+    /// between moves. Sets the job's timer for the end of the cool-down, and after that for another check
+    /// every `timing.plan_every`.
     pub fn reason_to_grow(&mut self, job: &Job, cluster: ClusterId) -> Option<Stop> {
         let env = self.env;
         let from = job.shape().nodes;

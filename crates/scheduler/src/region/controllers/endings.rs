@@ -20,13 +20,15 @@ impl JobEnd {
     }
 }
 
-/// The end of a job that was cancelled before it ran, or between attempts. An array ends when its tasks have.
+/// The end of a job that was cancelled before it ran, or between attempts. `None` for any other job, and for
+/// an array, which ends when its tasks have.
 pub fn of_cancelled(job: &Job) -> Option<JobEnd> {
     let is_due = job.progress.cancelled && job.progress.state() == JobState::Pending && !job.is_array();
     is_due.then(|| JobEnd::without_running(JobState::Cancelled, "cancelled while pending"))
 }
 
-/// Records the job's end. If some of its files could not be stored, it has not succeeded, whatever its exit code.
+/// Records the job's end. If some of its files could not be stored, a job that exited with code 0 is recorded
+/// as failed.
 pub fn finish(env: &Env, jobs: &mut Jobs, chargeback: &mut Chargeback, id: &JobId, end: JobEnd) {
     let JobEnd { mut state, exit_code, mut reason } = end;
     if let Some(unstored) = &jobs[id].progress.unstored {
@@ -39,8 +41,9 @@ pub fn finish(env: &Env, jobs: &mut Jobs, chargeback: &mut Chargeback, id: &JobI
     chargeback.count_deadline(env, &jobs[id], state);
 }
 
-/// The jobs to archive now: this one and its tasks, once it has been finished for `jobs.keep_finished`. A job of
-/// another home is never archived here. It is forgotten when that home has its result.
+/// Returns the job and its tasks once it has been finished for `jobs.keep_finished`. Until then it returns
+/// nothing, and sets the job's timer. A finished job of another home is never archived here: it is marked to
+/// be forgotten when that home has its result.
 pub fn due_for_archive(env: &Env, out: &mut Outbox, jobs: &mut Jobs, id: &JobId) -> Vec<JobId> {
     let Some(ended_at) = jobs.get(id).and_then(|job| Some(job.progress.ending.as_ref()?.at)) else {
         return Vec::new();

@@ -65,7 +65,8 @@ impl FederationController<'_> {
             let is_cancelled = unfinished_there.is_some_and(|job| job.progress.cancelled);
             set(PeerKey::Cancel(id.clone()), is_cancelled.then(|| PeerEntry::Cancel { job: id.clone() }));
             if !self.ownership.is_empty() {
-                // A restored peer is sent each job of which one of the two is the home, and the other the holder.
+                // A restored peer is sent each job of which one of the two is the home, and the other the
+                // holder.
                 let shared = match &id.home {
                     _ if !self.ownership.of(peer).is_recovering => None,
                     home if *home == self.env.name => unfinished_there,
@@ -98,8 +99,8 @@ impl FederationController<'_> {
         progress.cancelled |= is_cancelled;
         progress.settled_at = self.env.now;
         progress.arrived_at = Some(self.env.now);
-        // The previous checkpoint was not copied here. It stays as a fallback only if the latest is a detected save,
-        // which the job may turn out to be unable to read.
+        // The previous checkpoint was not copied here. It stays as a fallback only if the latest is a
+        // detected save, which the job may turn out to be unable to read.
         if progress.previous_in.is_none()
             || progress.checkpoint.is_none_or(|latest| latest.detected_bytes.is_none())
         {
@@ -108,7 +109,8 @@ impl FederationController<'_> {
         }
     }
 
-    /// Handles a holder's report of a job of this home. Returns true if it reports that the job has ended.
+    /// Handles a holder's report of a job of this home. Returns true if it reports that the job has ended. A
+    /// report that is stale or cannot be trusted is ignored, and gives false.
     pub fn on_status(&mut self, from: &RegionName, id: &JobId, terms: Terms, progress: Progress) -> bool {
         // A recovering region ignores these reports, since its peers send it the whole jobs.
         let is_trusted = id.home == self.env.name
@@ -124,8 +126,8 @@ impl FederationController<'_> {
         has_just_ended
     }
 
-    /// Forgets the finished jobs of `home` whose results it has acknowledged. A recovering home acknowledges reports
-    /// that it ignores, so those do not count.
+    /// Forgets the finished jobs of `home` whose results it has acknowledged. A recovering home acknowledges
+    /// reports that it ignores, so those do not count.
     pub fn forget_reported(&mut self, home: &RegionName) {
         if self.ownership.of(home).is_recovering {
             return;

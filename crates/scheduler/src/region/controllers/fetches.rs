@@ -7,7 +7,8 @@ use crate::region::outbox::Outbox;
 use crate::region::rules::caps::Caps;
 use crate::region::state::{Billing, Datasets, Inbound, Jobs};
 
-/// Starts to fetch those of `names` that are missing. Returns when to try again, if one of them cannot start yet.
+/// Starts to fetch those of `names` that are missing. Returns when to try again if a fetch cannot start yet,
+/// and otherwise `None`.
 pub fn start(
     caps: Caps,
     out: &mut Outbox,

@@ -1,4 +1,5 @@
-//! The target's side of a handoff: it claims capacity, copies the job's files, and then answers the offer once.
+//! The target's side of a handoff: it claims capacity, copies the job's files, and then answers the offer
+//! once.
 
 use sunward_domain::{DatasetName, Job, JobId, RegionName};
 use sunward_protocol::agent::{PeerEntry, PeerKey, Prepare, Reply};
@@ -36,8 +37,8 @@ impl InboundController<'_> {
         self.out.enqueue(&id);
     }
 
-    /// Refuses the job if it cannot be placed in time, and otherwise starts its copies. Returns the datasets that it
-    /// needs, if it has not been refused.
+    /// Refuses the job if it cannot be placed in time, and otherwise starts its copies. Returns the datasets
+    /// that the job needs, or nothing if it has been refused.
     pub fn reconcile(&mut self, id: &JobId) -> Vec<DatasetName> {
         let Some(incoming) = self.inbound.get_mut(id).filter(|incoming| !incoming.is_refused()) else {
             return Vec::new();
@@ -54,12 +55,14 @@ impl InboundController<'_> {
             );
             return Vec::new();
         }
-        // The capacity that the planner saw has gone. A move that a user asked for waits for capacity instead.
+        // The capacity that the planner saw has gone. A move that a user asked for waits for capacity
+        // instead.
         if is_unschedulable && incoming.prepare().cluster.is_some() {
             incoming.refuse("the free capacity had been taken".into());
             return Vec::new();
         }
-        // Egress costs money, so nothing is copied until the job has a claim or nodes are being leased for it.
+        // Egress costs money, so nothing is copied until the job has a claim or nodes are being leased for
+        // it.
         let has_capacity = self.capacity.claim_of(id).is_some()
             || self.queue.get(id).is_some_and(|entry| entry.renting_in.is_some());
         if has_capacity || !incoming.prepare().needs_claim {
@@ -110,8 +113,8 @@ impl InboundController<'_> {
         self.inbound.add_receipt(receipt);
     }
 
-    /// Deletes the answers to offers that `peer` has withdrawn. A sender withdraws an offer only after it has stored
-    /// the answer, so it can never ask again.
+    /// Deletes the answers to offers that `peer` has withdrawn. A sender withdraws an offer only after it has
+    /// stored the answer, so it can never ask again.
     pub fn drop_read_answers(&mut self, peer: &RegionName) {
         if !self.peers.link(peer).is_synced() {
             return;
@@ -150,7 +153,8 @@ pub fn publish_progress(
     }
 }
 
-/// Whether to accept an offer: its files are here, it is newer than any known copy, and no ownership sync forbids it.
+/// Whether to accept an offer: its files are here, it is newer than any known copy, and no ownership sync
+/// forbids it.
 pub fn accepts(
     env: &Env,
     jobs: &Jobs,
@@ -159,8 +163,8 @@ pub fn accepts(
     from: &RegionName,
     job: &Job,
 ) -> bool {
-    // A restored region may have accepted this offer before, and passed the job on. So it accepts again, and the
-    // home's ownership sync finds out who holds the job.
+    // A restored region may have accepted this offer before, and passed the job on. So it accepts again, and
+    // the home's ownership sync finds out who holds the job.
     if ownership.is_recovering() {
         return true;
     }

@@ -30,7 +30,8 @@ pub fn load(env: &Env, leases: &mut Leases, capacity: &mut Capacity, node: NodeN
     }
 }
 
-/// Tells the cluster to delete a leased node. The lease, and its rent, last until the provider no longer has the node.
+/// Tells the cluster to delete a leased node. The lease, and its rent, last until the provider no longer has
+/// the node.
 pub fn release(
     env: &Env,
     out: &mut Outbox,
@@ -66,7 +67,8 @@ pub fn end(
     }
 }
 
-/// Counts a reclaim, and reconciles the cluster's jobs, whose checkpoint interval depends on the rate of reclaims.
+/// Counts a reclaim, and reconciles the cluster's jobs, whose checkpoint interval depends on the rate of
+/// reclaims.
 pub fn count_reclaim(out: &mut Outbox, leases: &mut Leases, capacity: &Capacity, cluster: ClusterId) {
     leases[cluster].count_reclaim();
     out.enqueue_all(capacity.table(cluster).jobs());

@@ -1,5 +1,6 @@
-//! The code that changes the region's state. A controller is a set of functions, or a struct of borrowed parts, so its
-//! signature shows what it may read and change. It returns any further step to the caller as a value.
+//! The code that changes the region's state. A controller is a set of functions, or a struct of borrowed
+//! parts, so its signature shows what it may read and change. It returns any further step to the caller as a
+//! value.
 
 pub mod arrays;
 pub mod attempts;

@@ -1,4 +1,5 @@
-//! Handles a cluster's reports of its nodes and their ranks, and stops the work on a node that has gone or is failing.
+//! Handles a cluster's reports of its nodes and their ranks, and stops the work on a node that has gone or is
+//! failing.
 
 use sunward_domain::reason::Stop;
 use sunward_domain::{JobId, NodeName};
@@ -50,7 +51,8 @@ impl NodeController<'_> {
         }
     }
 
-    /// Stops the attempts on GPUs that have disappeared or have a fatal fault, and drops the claims on any faulty GPU.
+    /// Stops the attempts on GPUs that have disappeared or have a fatal fault, and drops the claims on any
+    /// faulty GPU.
     fn evacuate_bad_gpus(&mut self, cluster: ClusterId, node: &NodeName, hardware: &Hardware) {
         let has_missing_gpu = |rank: &RankAllocation| rank.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
         self.stop_ranks(cluster, node, has_missing_gpu, &Stop::NodeLost { node: node.clone() });
@@ -64,7 +66,8 @@ impl NodeController<'_> {
         }
     }
 
-    /// Handles the cloud's notice of a reclaim. The node's jobs save while they can, and its lease is released after.
+    /// Handles the cloud's notice of a reclaim. The node's jobs save while they can, and its lease is
+    /// released after.
     fn on_notice(&mut self, cluster: ClusterId, node: &NodeName) {
         if self.leases[cluster].on_notice(self.env.now, node) {
             leasing::count_reclaim(self.out, self.leases, self.capacity, cluster);

@@ -1,4 +1,5 @@
-//! Notifies a team that a job has ended, or may miss its deadline. The job's home does it, once for a whole array.
+//! Notifies a team that a job has ended, or may miss its deadline. The job's home does it, once for a whole
+//! array.
 
 use sunward_domain::policy::NotificationKind;
 use sunward_domain::validation::Version;
@@ -20,7 +21,8 @@ pub fn kind_of_ending(job: &Job) -> Option<NotificationKind> {
     })
 }
 
-/// Returns true, once for each deadline that the job is given, when that deadline comes to be at risk.
+/// Returns true, and records the warning, the first time that the job's current deadline is at risk. Before
+/// then it returns false, and sets the job's timer for that time.
 pub fn take_due_warning(
     env: &Env,
     out: &mut Outbox,

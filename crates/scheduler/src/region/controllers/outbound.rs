@@ -1,7 +1,8 @@
 //! The holder's side of a move.
 //!
-//! A handoff has four steps. The holder asks the target to prepare. When the target has capacity, the holder stops the
-//! job. When the target has verified the checkpoint, the holder offers it the job. The target's stored answer ends it.
+//! A handoff has four steps. The holder asks the target to prepare. When the target has capacity, the holder
+//! stops the job. When the target has verified the checkpoint, the holder offers it the job. The target's
+//! stored answer ends it.
 
 use sunward_domain::reason::{Note, Stop, WhyMove};
 use sunward_domain::{Attempt, JobId, RegionName, SchedulingRequest, Urgency};
@@ -67,7 +68,8 @@ impl OutboundController<'_> {
         MoveStep::Nothing
     }
 
-    /// Brings the request to the target up to date. Returns the target and its reply, if it has replied to this move.
+    /// Updates the `Prepare` request that is published to the target, extending its timeout while the job
+    /// saves. Returns the target and its reply, or `None` if it has not replied to this move.
     fn publish_prepare(&mut self, id: &JobId) -> Option<(RegionName, Preparation)> {
         let moving = self.outbound.get_mut(id)?;
         let progress = &self.jobs[id].progress;
@@ -102,7 +104,8 @@ impl OutboundController<'_> {
             }
             Preparation::Ready { .. } => {}
             Preparation::Copying { bytes } => {
-                // A copy does not time out while it makes progress, unless the job's deadline can wait no longer.
+                // A copy does not time out while it makes progress, unless the job's deadline can wait no
+                // longer.
                 let can_wait =
                     deadlines::urgency_of_request(self.env, self.estimates, job) < Some(Urgency::Critical);
                 self.outbound.get_mut(id).expect("it is moving").on_copy_progress(
@@ -114,7 +117,8 @@ impl OutboundController<'_> {
         }
     }
 
-    /// Reads the target's answer to an offer. An offer has no timeout: only that answer says who holds the job.
+    /// Reads the target's answer to an offer. An offer has no timeout: only that answer says who holds the
+    /// job.
     pub fn read_answer(&mut self, id: &JobId) {
         let progress = &self.jobs[id].progress;
         let to = progress.holder.clone();
@@ -143,7 +147,8 @@ impl OutboundController<'_> {
         self.out.enqueue(id);
     }
 
-    /// Ends a move that is no longer wanted. Returns the region that it was going to.
+    /// Ends a move that is no longer wanted. Returns the region that it was going to, or `None` if the job
+    /// was not moving.
     pub fn cancel(&mut self, id: &JobId) -> Option<RegionName> {
         self.outbound.remove(id).inspect(|to| self.peers.withdraw(to, PeerKey::Handoff(id.clone())))
     }

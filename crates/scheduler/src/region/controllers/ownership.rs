@@ -1,8 +1,9 @@
-//! The ownership sync, which settles who holds each of a home's jobs after a region was declared lost or restored.
+//! The ownership sync, which settles who holds each of a home's jobs after a region was declared lost or
+//! restored.
 //!
-//! The home opens a sync. Each region that sees it stops handing over or accepting that home's jobs, waits until its
-//! own offers of them are answered, and acknowledges. After that no job of the home can move. So a job that no
-//! acknowledging region reports must have been in a lost region, and the home takes it back.
+//! The home opens a sync. Each region that sees it stops handing over or accepting that home's jobs, waits
+//! until its own offers of them are answered, and acknowledges. After that no job of the home can move. So a
+//! job that no acknowledging region reports must have been in a lost region, and the home takes it back.
 
 use sunward_domain::reason::FleetNote;
 use sunward_domain::{Job, JobId, RegionName, UserName};
@@ -66,7 +67,8 @@ impl OwnershipController<'_> {
         }
     }
 
-    /// Reads the sync that `home` publishes. If that has changed, it returns the jobs that the two regions share.
+    /// Reads the sync that `home` publishes. If it has changed, stores it and returns the jobs of which
+    /// `home` is the home or the holder. Otherwise it returns nothing.
     pub fn read_sync(&mut self, home: &RegionName) -> Vec<JobId> {
         let mut sync = match self.peers.row(home, &PeerKey::OwnershipSync) {
             Some(PeerEntry::OwnershipSync(sync)) => sync.clone(),
@@ -81,8 +83,9 @@ impl OwnershipController<'_> {
         if sync == *known {
             return Vec::new();
         }
-        // A restored region may have lost jobs of this home, so this region opens a sync of its own. It opens another
-        // when the recovery ends, in case the restored region did not wait for the jobs that were sent to it.
+        // A restored region may have lost jobs of this home, so this region opens a sync of its own. It opens
+        // another when the recovery ends, in case the restored region did not wait for the jobs that were
+        // sent to it.
         let must_sync = sync.incarnation != known.incarnation || sync.is_recovering != known.is_recovering;
         self.ownership.set(self.out, home, sync);
         if must_sync {
@@ -91,7 +94,7 @@ impl OwnershipController<'_> {
         self.jobs.ids_where(|job| job.id.home == *home || job.progress.holder == *home)
     }
 
-    /// Takes the next step of this region's own sync, if there is one to take.
+    /// Takes the next step of this region's own sync. Returns `None` if there is no step to take now.
     pub fn step(&mut self) -> Option<SyncStep> {
         if let Some(region) = self.forgotten_loss() {
             self.open(Some(region));
@@ -108,7 +111,8 @@ impl OwnershipController<'_> {
         Some(SyncStep::Updated)
     }
 
-    /// A region that a peer remembers this one declaring lost, and that this one's backup does not have as lost.
+    /// A region that, according to a peer, this region declared lost after its backup was taken. `None` if
+    /// there is none.
     fn forgotten_loss(&self) -> Option<RegionName> {
         let sync = self.ownership.own();
         if !(sync.is_open && sync.is_recovering) {
@@ -140,8 +144,8 @@ impl OwnershipController<'_> {
             && !self.jobs.offered().any(awaits_answer)
     }
 
-    /// Whether this is an unfinished job of this home that is away, and that no member reports. A recovering holder
-    /// cannot report its jobs, so those are not unclaimed: they are sent to it instead.
+    /// Whether this is an unfinished job of this home that is away, and that no member reports. A recovering
+    /// holder cannot report its jobs, so those are not unclaimed: they are sent to it instead.
     fn is_unclaimed(&self, Job { id, progress, .. }: &Job) -> bool {
         let holder = &progress.holder;
         id.home == self.env.name
@@ -151,7 +155,8 @@ impl OwnershipController<'_> {
             && self.members().all(|peer| self.peers.row(peer, &PeerKey::Status(id.clone())).is_none())
     }
 
-    /// A lost region that has acknowledged the closed sync. It has dropped its copies of this home's jobs by then.
+    /// A lost region that has acknowledged the closed sync. It has dropped its copies of this home's jobs by
+    /// then.
     fn returned_region(&self) -> Option<RegionName> {
         let sync = self.ownership.own();
         self.peers
@@ -178,7 +183,8 @@ impl OwnershipController<'_> {
     }
 }
 
-/// Whether the job's home has declared this region or the job's holder lost, so that this copy of the job is void.
+/// Whether the job's home has declared this region or the job's holder lost, so that this copy of the job is
+/// void.
 pub fn is_superseded(env: &Env, ownership: &Ownership, job: &Job) -> bool {
     let lost = &ownership.of(&job.id.home).lost;
     lost.contains(&env.name) || lost.contains(&job.progress.holder)

@@ -1,4 +1,4 @@
-//! Escalates a job's search for capacity: first free paid-for GPUs, then preemption, then renting.
+//! Escalates a job's search for capacity: first free owned or reserved GPUs, then preemption, then renting.
 
 use std::collections::BTreeMap;
 
@@ -50,7 +50,8 @@ impl PlacementController<'_> {
         candidates::put(self.env, self.queue, self.capacity, entry);
     }
 
-    /// The job's entry if it still matches the query, or else a new one with a new ticket.
+    /// The job's entry if it still matches the query, or else a new one with a new ticket, so that the
+    /// clusters must answer again.
     fn current_entry(&mut self, query: &PlacementQuery) -> QueueEntry {
         let sub_queue = self.queue.intern_sub_queue(query.sub_queue(self.caps()));
         let old = self.queue.get(&query.key.job);
@@ -101,7 +102,8 @@ impl PlacementController<'_> {
 
     fn can_rent(&self, query: &PlacementQuery, entry: &QueueEntry, cluster: ClusterId) -> bool {
         let caps @ Caps { env, capacity, leases, queue, .. } = self.caps();
-        // The planner moves a running job to rented nodes only from more expensive ones, so no cap forbids that.
+        // The planner moves a running job to rented nodes only from more expensive ones, so no cap forbids
+        // that.
         let saves_rent = query.is_running && query.only.is_some();
         let is_affordable =
             || saves_rent || caps.why_over(Some(entry.job()), &entry.request, cluster).is_none();
@@ -126,8 +128,8 @@ impl PlacementController<'_> {
     }
 }
 
-/// Whether two requests differ only in estimates. Those are no reason to ask the clusters again, which would cost the
-/// job its reservation. Losing the option to rent is a reason, since the job may then preempt more.
+/// Whether two requests differ only in estimates. Those are no reason to ask the clusters again, which would
+/// cost the job its reservation. Losing the option to rent is a reason, since the job may then preempt more.
 fn asks_the_same(old: &SchedulingRequest, new: &SchedulingRequest) -> bool {
     let can_no_longer_rent = old.max_victim_gpus.is_some() && new.max_victim_gpus.is_none();
     !can_no_longer_rent

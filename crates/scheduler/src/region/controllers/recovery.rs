@@ -1,7 +1,7 @@
 //! Rebuilds the jobs of a region that has been restored from a backup.
 //!
-//! The region starts, kills and deletes nothing until its peers have sent the jobs that they share with it, and its
-//! clusters have listed what runs and what is leased.
+//! The region starts, kills and deletes nothing until its peers have sent the jobs of which it is the home or
+//! the holder, and its clusters have listed what runs and what is leased.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,8 +30,9 @@ struct FoundAttempt {
 }
 
 impl RecoveryController<'_> {
-    /// Handles a peer's copy of a job of this home. Returns true if it shows that the job has ended since the backup.
-    /// The copies of other homes' jobs are read only when the recovery ends.
+    /// Stores a peer's copy of a job of this home, if it is newer than the restored record. Returns true if
+    /// it shows that the job has ended since the backup. The copies of other homes' jobs are read only when
+    /// the recovery ends.
     pub fn on_resync(&mut self, from: &RegionName, mut job: Job) -> bool {
         let FederationController { env, jobs, ownership, .. } = &self.federation;
         let known = jobs.get(&job.id).map(|known| &known.progress);
@@ -98,14 +99,16 @@ impl RecoveryController<'_> {
         newest.into_values().filter(|found| found.slots.len() == usize::from(found.run.shape.nodes)).collect()
     }
 
-    /// Makes a found attempt its job's live one, unless the job's record is newer. Returns the job's id if it is live.
+    /// Makes a found attempt its job's live one, unless the job's record is newer. Returns the job's id if
+    /// the attempt is then live, and otherwise `None`.
     fn adopt(&mut self, found: FoundAttempt) -> Option<JobId> {
         let FederationController { env, jobs, .. } = &self.federation;
         let env = *env;
         let AttemptId { job: id, number, placed_at } = found.run.attempt.clone();
         let mut job = match jobs.get(&id) {
             Some(job) if jobs.is_live(&found.run.attempt) => {
-                // The record may have come from a peer, and an attempt cannot be ordered without its placement.
+                // The record may have come from a peer, and an attempt cannot be ordered without its
+                // placement.
                 return job.progress.live()?.placement.is_some().then_some(id);
             }
             Some(job)
@@ -130,7 +133,8 @@ impl RecoveryController<'_> {
         Some(id)
     }
 
-    /// Recreates each array that was submitted after the backup, from any one of its tasks, which has the whole spec.
+    /// Recreates each array that was submitted after the backup, from any one of its tasks, which has the
+    /// whole spec.
     fn rebuild_arrays(&mut self) {
         let FederationController { env, jobs, .. } = &self.federation;
         let env = *env;
@@ -159,7 +163,8 @@ fn add_found_attempt(env: &Env, job: &mut Job, FoundAttempt { cluster, run, slot
     let AttemptId { number, placed_at, .. } = run.attempt;
     let progress = &mut job.progress;
     progress.end_live_attempt(Outcome::Lost, placed_at);
-    // The work that a later checkpoint holds is not known, so the job may get more time than its limit, never less.
+    // The work that a later checkpoint holds is not known, so the job may get more time than its limit, never
+    // less.
     let kept = progress.kept();
     progress.checkpoint =
         run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at, detected_bytes: None });
@@ -185,8 +190,9 @@ fn add_found_attempt(env: &Env, job: &mut Job, FoundAttempt { cluster, run, slot
     });
 }
 
-/// Delays an exclusive job that was not found running until any permit has lapsed, since a rank may still run on a
-/// silent node. If a region is lost, the job may run there indefinitely, so it is also put on hold for a person.
+/// Delays an exclusive job that was not found running until any permit has lapsed, since a rank may still run
+/// on a silent node. If a region is lost, the job may run there indefinitely, so it is also put on hold for a
+/// person.
 pub fn fence_exclusive_job(env: &Env, jobs: &mut Jobs, ownership: &Ownership, id: &JobId) {
     if let Some(permit) = jobs[id].terms.permit
         && jobs[id].progress.ending.is_none()

@@ -17,7 +17,8 @@ const CLOCK_ALLOWANCE: Duration = Duration::hours(1);
 /// Upper bounds on the rates at which a region can have used up ids since its backup.
 const JOBS_PER_SECOND: u64 = 10_000;
 const LEASES_PER_SECOND: u64 = 10;
-/// An upper bound on the restarts since a backup. Each adds one to a session number that is ahead of the clock.
+/// An upper bound on the restarts since a backup. Each adds one to a session number that is ahead of the
+/// clock.
 const RESTARTS: u64 = 10_000;
 
 /// The highest numbers that the region has used.
@@ -52,7 +53,8 @@ pub struct Receipt {
     pub accepted: bool,
 }
 
-/// A lease. It is stored before its node is created, and removed only when the provider no longer has the node.
+/// A lease. It is stored before its node is created, and removed only when the provider no longer has the
+/// node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LeaseRecord {
     pub cluster: ClusterName,
@@ -212,8 +214,8 @@ impl Stored {
         }
     }
 
-    /// Turns a backup of `region` into the state of a new incarnation, which starts by recovering. Its ids lie above
-    /// any that can have been used since the backup, however often that backup is restored.
+    /// Turns a backup of `region` into the state of a new incarnation, which starts by recovering. Its ids
+    /// lie above any that can have been used since the backup, however often that backup is restored.
     pub fn bump_incarnation(&mut self, region: &RegionName, taken_at: Timestamp, now: Timestamp) {
         let seconds = ((now - taken_at).at_least_zero() + CLOCK_ALLOWANCE).millis().unsigned_abs() / 1000;
         let skip = |last: u64, rate: u64| (last + seconds * rate).next_multiple_of(rate);

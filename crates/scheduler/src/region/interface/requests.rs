@@ -1,4 +1,5 @@
-//! The requests that a region serves, and its responses. A response is sent only after what it reports is stored.
+//! The requests that a region serves, and its responses. A response is sent only after what it reports is
+//! stored.
 
 use std::collections::BTreeMap;
 
@@ -54,8 +55,8 @@ pub enum Response {
     Submitted(Submitted),
     Status(Box<JobStatus>),
     Page(JobPage),
-    /// An explanation. If the job waits for capacity, its request comes too, so that the driver can ask each region
-    /// for a [`Prospect`].
+    /// An explanation. If the job waits for capacity, its request comes too, so that the driver can ask each
+    /// region for a [`Prospect`].
     Explanation(Box<Explanation>, Option<Box<SchedulingRequest>>),
     /// The previewed job would be accepted. The id and request are for asking each region for a [`Prospect`].
     Admissible(JobId, Box<SchedulingRequest>),

@@ -71,13 +71,15 @@ pub struct Fetch {
     pub until: Timestamp,
 }
 
-/// The task of merging each rank's changes to `base` into one file set, and checking that the store has all of it.
+/// The task of merging each rank's changes to `base` into one file set, and checking that the store has all
+/// of it.
 #[derive(Debug, Clone)]
 pub struct CommitFiles {
     pub attempt: AttemptId,
     pub kind: CommitKind,
     pub team: TeamName,
-    /// The checkpoint that the ranks started from. `None` if there is none, or the job never has several ranks.
+    /// The checkpoint that the ranks started from. `None` if there is none, or the job never has several
+    /// ranks.
     pub base: Option<FileSet>,
     /// Each rank's files. A rank with no files is left out.
     pub parts: Vec<(u16, FileSet)>,
@@ -86,7 +88,8 @@ pub struct CommitFiles {
 /// What the files of a commit are. The driver hands it back with the result.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct CommitKind {
-    /// The serial number of the snapshot, or `None` for the final files of an attempt that has exited.
+    /// The serial number of the snapshot (a local copy of a save) that is committed, or `None` for the final
+    /// files of an attempt that has exited.
     pub(crate) serial: Option<u32>,
     /// Why the files count as a checkpoint, or `None` if they do not.
     pub(crate) save: Option<SaveKind>,
@@ -107,8 +110,8 @@ pub(crate) enum SaveKind {
 }
 
 impl CommitKind {
-    /// Whether the commit fails if two ranks wrote different versions of one checkpoint file. A job that asks for
-    /// its own commits thus learns of the mistake while it can still save again.
+    /// Whether the commit fails if two ranks wrote different versions of one checkpoint file. A job that asks
+    /// for its own commits thus learns of the mistake while it can still save again.
     pub fn refuses_conflicts(self) -> bool {
         !self.is_last && matches!(self.save, Some(SaveKind::OnRequest(_) | SaveKind::OnSignal(_)))
     }

@@ -53,7 +53,7 @@ impl Outbox {
         self.effects.tasks.push(task);
     }
 
-    /// Asks the driver for a tick at `time` at the latest. The request lasts until the next input.
+    /// Asks the driver for a tick at `time` at the latest. The request must be repeated after each input.
     pub fn wake_by(&mut self, time: impl Into<Option<Timestamp>>) {
         self.effects.wake_by(time);
     }
@@ -91,7 +91,8 @@ impl Outbox {
         self.work.extend(self.timers.take_due(now));
     }
 
-    /// Takes the next job from the work queue, and clears its timer. Reconciling the job sets a new one if needed.
+    /// Takes the next job from the work queue, and clears its timer. Reconciling the job sets a new one if
+    /// needed.
     pub fn next_job(&mut self) -> Option<JobId> {
         self.work.pop_first().inspect(|job| self.timers.clear(job))
     }
@@ -113,13 +114,14 @@ impl Outbox {
         self.counters.session
     }
 
-    /// A new number for a question to a cluster or a peer. An answer counts only for the ticket that it names.
+    /// A new number for a question to a cluster or a peer. An answer counts only for the ticket that it
+    /// names.
     pub fn next_ticket(&mut self) -> u64 {
         self.last_ticket += 1;
         self.last_ticket
     }
 
-    /// The serial number that the next submitted job will get.
+    /// The number that the next submitted job will have in its id.
     pub fn next_job_serial(&self) -> u64 {
         self.counters.last_job + 1
     }

@@ -18,7 +18,7 @@ use crate::region::state::{Estimates, Jobs};
 
 /// The most bytes that an array's tasks may take together. Each task is stored with its own copy of the spec.
 const MAX_ARRAY_BYTES: usize = 256 << 20;
-/// The serial number in the id of a previewed job. No real job has it, so no region can mistake the preview for one.
+/// The number in the id of a previewed job. No real job has it, so no region can mistake the preview for one.
 pub const PREVIEW_SERIAL: u64 = 0;
 const OBSTACLES_SHOWN: usize = 20;
 
@@ -41,7 +41,7 @@ pub fn owner(caller: &Caller) -> Result<&Owner, ApiError> {
     }
 }
 
-/// The job as it would be stored, if it can be accepted.
+/// The job as it would be stored, or the reason that it cannot be accepted.
 pub fn admit(
     env: &Env,
     estimates: &Estimates,

@@ -11,7 +11,7 @@ use super::relocation::Destination;
 use crate::region::env::{ClusterId, Env};
 use crate::region::state::{Jobs, Outbound, PlanState};
 
-/// The job, if this region holds it and the planner may move it.
+/// The job, or `None` unless this region holds it and the planner may move it.
 pub fn plannable<'a>(env: &Env, jobs: &'a Jobs, outbound: &Outbound, id: &JobId) -> Option<&'a Job> {
     let job = jobs.held(id)?;
     let progress = &job.progress;
@@ -46,8 +46,8 @@ pub enum Action {
     RentIn(ClusterId, WhyMove),
 }
 
-/// What to do about a piece of advice. It applies only to the job as it was reported, so advice that is stale or
-/// repeated does nothing.
+/// What to do about a piece of advice. It applies only to the job as it was reported, so advice that is stale
+/// or repeated gives `None`.
 pub fn action(
     caps: Caps,
     jobs: &Jobs,

@@ -1,7 +1,7 @@
 //! What the spending caps of the fleet and of each team still allow to be rented.
 //!
-//! A cap never stops a job. So a node is rented only if the cap covers it until the job's time limit, on top of what
-//! has been spent and what the nodes already leased may still cost.
+//! A cap never stops a job. So a node is rented only if the cap covers it until the job's time limit, on top
+//! of what has been spent and what the nodes already leased may still cost.
 
 use std::ops::Range;
 
@@ -39,7 +39,8 @@ impl Budget {
 }
 
 impl Caps<'_> {
-    /// This region's spend and commitments in the present period, leaving out the rent that job `except` waits for.
+    /// This region's spend and commitments in the present period, leaving out the rent that job `except`
+    /// waits for.
     pub fn own_spending(self, except: Option<&JobId>) -> Spending {
         let since = self.period().start;
         let mut sums =
@@ -58,8 +59,8 @@ impl Caps<'_> {
         sums
     }
 
-    /// What a leased node may still cost. The other jobs on it may leave at any time, so each team is committed to the
-    /// whole node until its own last job there reaches its time limit.
+    /// What a leased node may still cost. The other jobs on it may leave at any time, so each team is
+    /// committed to the whole node until its own last job there reaches its time limit.
     fn commitment_of(self, cluster: ClusterId, node: &Node) -> Spend {
         let rate = self.leases[cluster].market().full_usd_per_node_hour();
         let mut most = Spend::default();
@@ -76,9 +77,9 @@ impl Caps<'_> {
         self.env.policy.renting.cap_period.around(self.env.now)
     }
 
-    /// The hours for which a node must be paid so that its job can `run`. All of them count in the present period, or
-    /// jobs that start just before it ends could commit more than the next period has. A run that is longer than a
-    /// whole period, such as a service's, counts only to the end of this one.
+    /// The hours for which a node must be paid so that its job can `run`. All of them count in the present
+    /// period, or jobs that start just before it ends could commit more than the next period has. A run that
+    /// is longer than a whole period, such as a service's, counts only to the end of this one.
     fn hours_to_pay(self, run: Duration) -> f64 {
         let period = self.period();
         let run = run.at_least_zero() + self.env.policy.renting.idle_release;
@@ -99,7 +100,8 @@ impl Caps<'_> {
             * self.node_hours(request, self.env.cluster(cluster).boot())
     }
 
-    /// The spend of all regions, or `None` if there are no caps. A region that is cut off counts with its last report.
+    /// The spend of all regions, or `None` if there are no caps. A region that is cut off counts with its
+    /// last report.
     pub fn fleet_spending(self, except: Option<&JobId>) -> Option<Spending> {
         let mut sums = self.env.policy.has_caps().then(|| self.own_spending(except))?;
         for theirs in self.billing.spend.peer_spending(self.env) {
@@ -116,7 +118,7 @@ impl Caps<'_> {
         team.map_or(self.env.policy.renting.cap, |team| self.env.policy.team(team)?.cap)
     }
 
-    /// Whichever of the fleet's cap and the team's has less left.
+    /// Whichever of the fleet's cap and the team's has less left. `None` if neither cap is set.
     fn tightest_budget(self, sums: &Spending, team: Option<&TeamName>) -> Option<Budget> {
         let budgets = [None, team].into_iter().filter_map(|team| {
             let cap = self.cap_on(team)?;
@@ -130,18 +132,19 @@ impl Caps<'_> {
         budgets.min_by(|a, b| a.left().total_cmp(&b.left()))
     }
 
-    /// The US dollars that are left under the fleet's cap, if it has one.
+    /// The US dollars that are left under the fleet's cap, or `None` if the fleet has no cap.
     pub fn left_for_fleet(self) -> Option<f64> {
         Some(self.tightest_budget(&self.fleet_spending(None)?, None)?.left())
     }
 
-    /// The highest price of a node-hour at which the caps would let the job rent.
+    /// The highest price of a node-hour at which the caps would let the job rent. `None` if no cap applies.
     pub fn most_usd_per_node_hour(self, sums: &Spending, request: &SchedulingRequest) -> Option<f64> {
         let budget = self.tightest_budget(sums, Some(&request.account.team))?;
         Some(budget.left().max(0.0) / self.node_hours(request, Duration::ZERO).max(f64::EPSILON))
     }
 
-    /// The cap that keeps a job from renting in `cluster`, if any. `id` is `None` for a job that is not queued here.
+    /// The cap that keeps a job from renting in `cluster`, if any. `id` is `None` for a job that is not
+    /// queued here.
     pub fn why_over(
         self,
         id: Option<&JobId>,
@@ -151,7 +154,8 @@ impl Caps<'_> {
         self.refusal(&self.fleet_spending(id)?, &request.account.team, self.most_rent(request, cluster))
     }
 
-    /// The cap that keeps these jobs of one team from getting the time limit `time`, on the nodes rented for them.
+    /// The cap that keeps these jobs of one team from getting the time limit `time`, on the nodes rented for
+    /// them. `None` if the caps allow it.
     pub fn why_over_with_limit(self, jobs: &[&Job], time: Duration) -> Option<WhyPending> {
         let sums = self.fleet_spending(None)?;
         let extra_rent = |job: &&Job| {

@@ -6,11 +6,13 @@ use super::work;
 use crate::region::env::Env;
 use crate::region::state::Estimates;
 
-/// The last fraction of the time from its submission until it is due, in which a job is pressed.
+/// The last fraction of the time between a job's submission and [`Stages::due`], during which the job goes
+/// ahead in the queue.
 const PRESSED_FRACTION: f64 = 0.1;
-/// The longest that a job is tight, as a fraction of its work. A short job is likely to find a gap without preempting.
+/// The longest time for which a waiting job has `Urgency::High`, as a fraction of its work. A short job is
+/// likely to find free GPUs without preempting.
 const TIGHT_FRACTION_OF_WORK: f64 = 0.5;
-/// The restarts that the last call leaves time for.
+/// The number of restarts for which a job still has time when it reaches `Urgency::Critical`.
 const RESTARTS_RESERVED: f64 = 2.0;
 /// The most time that is reserved for those restarts, as a fraction of the job's work.
 const RESTARTS_FRACTION_OF_WORK: f64 = 0.25;
@@ -18,7 +20,8 @@ const RESTARTS_FRACTION_OF_WORK: f64 = 0.25;
 const LOW_URGENCY_SLACK: f64 = 1.4;
 /// The slack at or below which a running job has critical urgency, as a multiple of `jobs.tight`.
 const CRITICAL_SLACK: f64 = 0.1;
-/// The planning rounds between the last call and renting, in which the planner can find something cheaper.
+/// The time between a job reaching `Urgency::Critical` and renting, in multiples of `timing.plan_every`. The
+/// planner can use it to find something cheaper.
 const ROUNDS_BEFORE_DUE: f64 = 3.0;
 
 /// The times at which a waiting job with a deadline gains each right.
@@ -28,7 +31,8 @@ pub struct Stages {
     pub pressed: Timestamp,
     /// From this time it has high urgency, and preempts jobs of low urgency.
     pub tight: Timestamp,
-    /// From this time it no longer preempts on spot nodes, since it cannot afford the work that a reclaim would lose.
+    /// From this time it no longer preempts on spot nodes, since it cannot afford the work that a reclaim
+    /// would lose.
     pub last_spot: Timestamp,
     /// From this time it has critical urgency, and preempts jobs of low or high urgency.
     pub last_call: Timestamp,
@@ -37,7 +41,7 @@ pub struct Stages {
 }
 
 impl Stages {
-    /// `None` for a job without a deadline.
+    /// The job's stages, or `None` if it has no deadline.
     pub fn of(env: &Env, estimates: &Estimates, job: &Job, needs: &Needs) -> Option<Self> {
         let jobs = &env.policy.jobs;
         let work = work::remaining_limit(job);
@@ -51,7 +55,8 @@ impl Stages {
         Some(Self { pressed, tight, last_spot, last_call, due })
     }
 
-    /// The urgency with which the job asks for capacity at `time`.
+    /// The urgency with which the job asks for capacity at `time`. `None` if urgency does not apply to its
+    /// class.
     pub fn urgency(self, env: &Env, job: &Job, time: Timestamp) -> Option<Urgency> {
         let urgency = if time >= self.last_call {
             Urgency::Critical
@@ -64,12 +69,14 @@ impl Stages {
     }
 }
 
-/// Whether urgency applies to the job's class. A class that outranks even a due job competes by its priority alone.
+/// Whether urgency applies to the job's class. A class that outranks even a job that must start now
+/// (`jobs.due_priority`) competes by its priority alone.
 fn has_urgency(env: &Env, job: &Job) -> bool {
     env.policy.class(job.spec.class).priority < env.policy.jobs.due_priority
 }
 
 /// The latest time at which the job can start and still meet its deadline, or else its class's `max_wait`.
+/// `None` if it has neither.
 pub fn last_start(env: &Env, estimates: &Estimates, job: &Job) -> Option<Timestamp> {
     let Some(deadline) = job.terms.deadline else {
         return env.policy.class(job.spec.class).max_wait.map(|wait| job.progress.waiting_since() + wait);
@@ -78,13 +85,15 @@ pub fn last_start(env: &Env, estimates: &Estimates, job: &Job) -> Option<Timesta
     Some(deadline - work - work::next_restore_time(&env.policy, job))
 }
 
-/// The urgency with which the job would ask for capacity now.
+/// The urgency with which the job would ask for capacity now. `None` if it has no deadline, or urgency does
+/// not apply to its class.
 pub fn urgency_of_request(env: &Env, estimates: &Estimates, job: &Job) -> Option<Urgency> {
     Stages::of(env, estimates, job, &job.needs(&env.policy))?.urgency(env, job, env.now)
 }
 
-/// The urgency that protects a running job, from its projected slack. It takes clearly more slack to be preempted
-/// than to preempt, so that two jobs do not preempt each other in turn.
+/// The urgency that protects a running job, from its projected slack. `None` if it has no deadline, or
+/// urgency does not apply to its class. It takes clearly more slack to be preempted than to preempt, so that
+/// two jobs do not preempt each other in turn.
 pub fn urgency_of_attempt(env: &Env, estimates: &Estimates, job: &Job, attempt: &Attempt) -> Option<Urgency> {
     let jobs = &env.policy.jobs;
     let reserve = jobs.deadline_margin + (jobs.save + jobs.restore) * (1.0 + RESTARTS_RESERVED);
@@ -103,8 +112,8 @@ fn latest_end(env: &Env, estimates: &Estimates, job: &Job, attempt: &Attempt) ->
     work::effective_start(&env.policy, attempt) + estimates.longest_run_time(env, job)
 }
 
-/// When to warn the job's team that it may miss its deadline. A job that has just begun to wait is first given one
-/// planning round.
+/// When to warn the job's team that it may miss its deadline, or `None` if it has no deadline. A job that has
+/// just begun to wait is first given `timing.plan_every` in which to start.
 pub fn at_risk_from(env: &Env, estimates: &Estimates, job: &Job) -> Option<Timestamp> {
     let deadline = job.terms.deadline?;
     Some(match job.progress.live() {

@@ -1,10 +1,12 @@
 //! Weighted dominant-resource fair share between teams, projects and users, with guarantees and limits.
 //!
-//! Each ranking makes a new [`FairShareSnapshot`] from the present usage. A job that is admitted to the head counts
-//! towards the shares as if it had started. It does not count towards the quotas, or a job that cannot start would
-//! keep out those that can. The quotas are checked again when a proposal is committed.
+//! Each ranking makes a new [`FairShareSnapshot`] from the present usage. A job that is admitted to the head
+//! (the ranked front of the queue) counts towards the shares as if it had started. It does not count towards
+//! the quotas, or a job that cannot start would keep out those that can. The quotas are checked again when a
+//! proposal is committed.
 //!
-//! Amounts are in thousandths of a GPU. CPUs and memory count as the GPUs that they come with on the fleet's nodes.
+//! Amounts are in thousandths of a GPU. CPUs and memory count as the GPUs that they come with on the fleet's
+//! nodes.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -28,7 +30,8 @@ enum Group {
     Class(Class),
 }
 
-/// One group's entitlement and usage. "Here" means on this region's shared GPUs.
+/// One group's entitlement and usage. "Here" means on this region's GPUs that count towards fair share: those
+/// that are neither rented nor MIG slices.
 #[derive(Default)]
 struct GroupShare {
     weight: f64,
@@ -42,12 +45,13 @@ struct GroupShare {
     /// The GPUs that are allocated or being rented in the whole fleet. Limits are checked against this.
     allocated: f64,
     non_preemptible_here: f64,
-    /// The part of `used` that belongs to jobs admitted beyond the share. It is left out when a later job is tested
-    /// against the share, so that a large job which cannot start does not cost a small one its right to preempt.
+    /// The part of `used` that belongs to jobs admitted beyond the share. It is left out when a later job is
+    /// tested against the share, so that a large job which cannot start does not cost a small one its right
+    /// to preempt.
     admitted_beyond_share: Resources<f64>,
     /// The usage here up to which a team may preempt others.
     share_here: f64,
-    /// The same for usage in the whole fleet.
+    /// The usage in the whole fleet up to which a team may preempt others.
     share: f64,
     is_active_here: bool,
 }
@@ -71,7 +75,8 @@ impl SharePath {
 #[derive(PartialEq, PartialOrd)]
 pub struct ShareOrder {
     is_team_over_share: bool,
-    /// The team's usage divided by its weight, and below the same for the project and the user.
+    /// The team's usage divided by its weight. `project` and `user` are the same ratio for the project and
+    /// the user.
     team: f64,
     project: f64,
     user: f64,
@@ -81,7 +86,7 @@ pub struct ShareOrder {
 pub struct Allowance {
     pub most_nodes: u16,
     pub within: Within,
-    /// Why the job may not use paid-for nodes.
+    /// Why the job may not use owned or reserved nodes. `None` if it may.
     pub paid_blocker: Option<WhyPending>,
 }
 
@@ -195,7 +200,8 @@ impl<'a> FairShareSnapshot<'a> {
         classes.map(|(_, index)| &self.groups[*index])
     }
 
-    /// Sets each active team's share: its guarantee, and a part of the rest by weight. Idle teams get nothing.
+    /// Sets each active team's share: its guarantee, and a part of the rest by weight. Idle teams get
+    /// nothing.
     fn divide(&mut self) {
         let fleet_gpus: f64 =
             self.env.topology.regions.iter().map(|region| to_milli(region.paid_gpus())).sum();
@@ -281,7 +287,7 @@ impl<'a> FairShareSnapshot<'a> {
         }
     }
 
-    /// What the job is allowed if it goes next.
+    /// What quotas and fair share allow the job if it is ranked next, or the limit that it would exceed.
     pub fn allowance(
         mut self,
         request: &SchedulingRequest,
@@ -353,8 +359,8 @@ impl<'a> FairShareSnapshot<'a> {
         Ok(most_nodes)
     }
 
-    /// The GPUs that non-preemptible jobs of this team and class may still take: the rest of their own guarantee, and
-    /// the GPUs that are guaranteed to nobody. `None` if nothing here is guaranteed.
+    /// The GPUs that non-preemptible jobs of this team and class may still take: the rest of their own
+    /// guarantee, and the GPUs that are guaranteed to nobody. `None` if nothing here is guaranteed.
     fn left_for_non_preemptible(&self, path: SharePath) -> Option<f64> {
         let policy = &self.env.policy;
         let beyond_guarantee = |group: &GroupShare| (group.non_preemptible_here - group.guarantee).max(0.0);

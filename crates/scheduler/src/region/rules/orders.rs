@@ -14,8 +14,8 @@ use crate::region::state::{ClusterLeases, Estimates, Jobs, LiveAttempt};
 /// The ports for a gang's rendezvous. They are below the range that Linux assigns automatically.
 const MASTER_PORTS: Range<u16> = 22_000..32_000;
 
-/// A rendezvous port that no other attempt on rank 0's node has. The search starts at a hash of the job's whole id,
-/// because the emulated nodes of several regions can share one host.
+/// A rendezvous port that no other attempt on rank 0's node has. The search starts at a hash of the job's
+/// whole id, because the emulated nodes of several regions can share one host.
 pub fn master_port(jobs: &Jobs, node: Option<&Node>, id: &JobId, attempt: u32) -> u16 {
     let port_of = |rank: &RankAllocation| match &rank.id {
         AllocationId::Attempt(job) => Some(jobs[job].progress.live()?.placement.as_ref()?.master_port),

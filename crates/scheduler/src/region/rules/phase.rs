@@ -45,8 +45,8 @@ impl Phase {
     }
 }
 
-/// Why a pending job may not enter the queue. A new reason of this kind goes here. Whatever lifts it must also
-/// enqueue the job, or set its timer.
+/// Why a pending job may not enter the queue. A new reason of this kind goes here. Whatever lifts it must
+/// also enqueue the job, or set its timer.
 pub fn blocker(env: &Env, job: &Job) -> Option<WhyPending> {
     let progress = &job.progress;
     if progress.state() != JobState::Pending {

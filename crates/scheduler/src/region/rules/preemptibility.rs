@@ -8,8 +8,9 @@ use crate::region::env::Env;
 /// The most work that a move which nobody asked for may cost a job that does not save on the stop signal.
 const TOLERABLE_LOSS: Duration = Duration::minutes(5);
 
-/// Whether the job's class lets it be preempted. A job that has restarted `jobs.max_restarts` times is spared, unless
-/// it must borrow GPUs: only a preemptible job may borrow, so sparing it would keep it from running at all.
+/// Whether the job's class lets it be preempted. A job that has restarted `jobs.max_restarts` times is no
+/// longer preemptible, unless it must borrow GPUs: only a preemptible job may borrow, so sparing it would
+/// keep it from running at all.
 pub fn is_preemptible(env: &Env, job: &Job) -> bool {
     let by_class = match env.policy.class(job.spec.class).preemptible {
         Preemptible::Never => false,

@@ -14,7 +14,8 @@ use crate::region::state::{
     Datasets, Estimates, Incoming, Jobs, Outbound, PlanState, QueueKey, Route, SubQueue,
 };
 
-/// The planning rounds in which the planner can find paid-for GPUs for a job that only rented nodes here can run.
+/// How long a job that only rented nodes here can run waits before it rents, in multiples of
+/// `timing.plan_every`. The planner can use that time to find it owned or reserved GPUs elsewhere.
 const ROUNDS_BEFORE_RENTING: f64 = 2.0;
 
 /// The search of a job that waits here, is changing cluster, or is about to be handed to this region.
@@ -40,7 +41,7 @@ pub enum Rent {
     Cheapest,
     /// In the cluster where a warm node is ready for it.
     Warm(ClusterId),
-    /// On demand if it can, since the job is due and a spot node may be reclaimed.
+    /// On demand if it can, since the job must start now, and a spot node may be reclaimed.
     MostReliable,
 }
 
@@ -102,8 +103,8 @@ pub fn of_held_job(
     })
 }
 
-/// The query of a job that another region wants to hand over. It waits for its datasets first, so that no GPU is
-/// idle while they are fetched.
+/// The query of a job that another region wants to hand over. `None` if it has been refused, needs no claim,
+/// or lacks a dataset. The job waits for its datasets first, so that no GPU is idle while they are fetched.
 pub fn of_incoming_job(env: &Env, datasets: &Datasets, incoming: &Incoming) -> Option<PlacementQuery> {
     let prepare = incoming.prepare();
     if incoming.is_refused()
@@ -124,8 +125,8 @@ pub fn of_incoming_job(env: &Env, datasets: &Datasets, incoming: &Incoming) -> O
     })
 }
 
-/// When a job rents without the planner's advice, if it has no deadline and no paid-for cluster here can run it. Such a
-/// job gains nothing by waiting longer.
+/// When a job rents without the planner's advice, if it has no deadline and no owned or reserved cluster here
+/// can run it. Such a job gains nothing by waiting longer. `None` for any other job.
 pub fn rents_from(env: &Env, plan: &PlanState, job: &Job, needs: &Needs) -> Option<Timestamp> {
     if job.terms.deadline.is_some() || !env.clusters_for(needs).all(|cluster| env.is_rented(cluster)) {
         return None;
@@ -146,8 +147,8 @@ impl PlacementQuery {
         self.clusters(env).filter(|cluster| env.is_rented(*cluster) && is_allowed(*cluster)).collect()
     }
 
-    /// The sub-queue that the job belongs in. A job near its deadline also looks at the spot nodes that are already
-    /// leased, because the jobs there may have more slack than it has.
+    /// The sub-queue that the job belongs in. A job near its deadline also looks at the spot nodes that are
+    /// already leased, because the jobs there may have more slack than it has.
     pub fn sub_queue(&self, caps: Caps) -> SubQueue {
         let env = caps.env;
         let mut clusters: Vec<_> = self.clusters(env).filter(|cluster| !env.is_rented(*cluster)).collect();

@@ -1,4 +1,5 @@
-//! Merges the sub-queues into the head of the queue: by priority, and within a priority by fair share.
+//! Merges the sub-queues by priority, and within a priority by fair share. The result is the *head*: the
+//! front of the queue, which is all that the clusters and the planner see.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, btree_set};
@@ -9,13 +10,16 @@ use super::fair_share::{Allowance, FairShareSnapshot, SharePath};
 use crate::region::env::Env;
 use crate::region::state::{Capacity, Head, HeadEntry, Peers, Queue, QueueEntry, QueueKey, SubQueue};
 
-/// The size of the head, in jobs that look at the same clusters. It keeps a cluster's work from growing with the queue.
+/// The most jobs in the head that look for capacity in the same set of clusters. It keeps a cluster's work
+/// from growing with the queue.
 const HEAD_SIZE: usize = 512;
-/// The places that each sub-queue gets even when the head is full, so that jobs which cannot start hide no others.
+/// The places that each sub-queue gets even when the head is full, so that jobs which cannot start hide no
+/// others.
 const MIN_PLACES_PER_SUB_QUEUE: usize = 8;
 /// The jobs over a quota that are skipped in one sub-queue, in search of one that is within it.
 const MAX_SKIPS_PER_SUB_QUEUE: usize = 32;
-/// An uncontested head is ranked again when one in this many of a sub-queue's places may be empty.
+/// The divisor that sets when an uncontested head (one account, no quotas) is ranked again: once more than
+/// one in this many of a sub-queue's admitted jobs may have left.
 const REFILL_DIVISOR: usize = 8;
 
 pub fn rank(env: &Env, capacity: &Capacity, queue: &Queue, peers: &Peers) -> Head {
@@ -103,7 +107,8 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// The cursor whose account is next by fair share. Between equals, it is the one whose next job must start first.
+/// The cursor whose account is next by fair share. Between equals, it is the one whose next job must start
+/// first.
 fn next_cursor(cursors: &[Cursor], shares: &FairShareSnapshot) -> Option<usize> {
     if cursors.len() <= 1 {
         return cursors.len().checked_sub(1);

@@ -24,8 +24,9 @@ pub enum Relocation {
     HandOff { to: RegionName, not_before: Timestamp },
 }
 
-/// Finds a way to run a waiting job that no cluster here fits, or whose datasets are not here. A job is smaller than
-/// its data, so it tries each region that has the datasets before they are fetched.
+/// Finds a way to run a waiting job that no cluster here fits, or whose datasets are not here. Returns `None`
+/// if the job needs no such help, or no region can run it. A job is smaller than its data, so it tries each
+/// region that has the datasets before they are fetched.
 pub fn of(
     env: &Env,
     jobs: &Jobs,
@@ -65,8 +66,8 @@ pub fn of(
 pub fn prepare(env: &Env, job: &Job, request: SchedulingRequest, to: &Destination, ticket: u64) -> Prepare {
     let is_running = job.progress.live().is_some();
     let has_inputs = to.region == job.id.home || job.progress.inputs_in.contains(&to.region);
-    // A job that will preempt there can join the queue instead of claiming GPUs now, if it has the time. Its victims
-    // then keep running until its files have arrived.
+    // A job that will preempt there can join the queue instead of claiming GPUs now, if it has the time. Its
+    // victims then keep running until its files have arrived.
     let can_queue = matches!(to.why, WhyMove::Deadline { .. }) && request.urgency < Some(Urgency::Critical);
     Prepare {
         job: job.id.clone(),
@@ -81,8 +82,8 @@ pub fn prepare(env: &Env, job: &Job, request: SchedulingRequest, to: &Destinatio
     }
 }
 
-/// The time that a handoff is given: enough for the target to boot and clear nodes, for the job to save, and for its
-/// files to be copied at half the link's speed.
+/// The time that a handoff is given: enough for the target to boot and clear nodes, for the job to save, and
+/// for its files to be copied at half the link's speed.
 fn timeout(env: &Env, job: &Job, to: &Destination) -> Duration {
     let clusters = env.topology.region(&to.region).into_iter().flat_map(|region| &region.clusters);
     let boot = clusters.map(topology::Cluster::boot).max().unwrap_or_default();

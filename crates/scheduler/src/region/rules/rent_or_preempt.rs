@@ -1,4 +1,5 @@
-//! Decides whether an urgent job should preempt other jobs or rent on-demand nodes, by which wastes less.
+//! Decides whether a job that cannot wait should preempt other jobs or rent on-demand nodes, by which wastes
+//! less. Such a job is near its deadline (`Urgency::Critical`), or is a stay-home job with no deadline.
 
 use sunward_domain::{Gpus, Job, Needs, Policy, Purchase, Timestamp, topology};
 
@@ -8,7 +9,8 @@ use super::work;
 use crate::region::env::{ClusterId, Env};
 use crate::region::state::Estimates;
 
-/// The job's present terms, with the most GPUs that it may preempt before it rents instead.
+/// The job's present scheduling request and queue times, with `max_victim_gpus` set if it could rent instead
+/// of preempting.
 pub fn terms(caps: Caps, estimates: &Estimates, job: &Job) -> QueueTerms {
     let mut terms = QueueTerms::new(caps.env, estimates, job, caps.env.now);
     let needs = &terms.request.needs;
@@ -22,7 +24,8 @@ pub fn terms(caps: Caps, estimates: &Estimates, job: &Job) -> QueueTerms {
     terms
 }
 
-/// The first on-demand cluster that has the nodes for the job, and can boot them before `last_start`.
+/// The first on-demand cluster that has the nodes for the job, and can boot them before `last_start`. `None`
+/// if there is none.
 fn on_demand_in_time(caps: Caps, job: &Job, needs: &Needs, last_start: Timestamp) -> Option<ClusterId> {
     let Caps { env, leases, queue, .. } = caps;
     env.clusters_for(needs).find(|cluster| {
@@ -35,8 +38,9 @@ fn on_demand_in_time(caps: Caps, job: &Job, needs: &Needs, last_start: Timestamp
     })
 }
 
-/// The number of victims' GPUs at which their restarts waste as many GPU-hours as renting does. Renting wastes the
-/// leased GPU-hours that stay idle, and whatever `price` exceeds the fleet's lowest on-demand price by.
+/// The number of victims' GPUs at which their restarts waste as many GPU-hours as renting does. Renting
+/// wastes the leased GPU-hours that stay idle, and whatever `price` exceeds the fleet's lowest on-demand
+/// price by.
 fn break_even_gpus(
     env: &Env,
     estimates: &Estimates,

@@ -16,7 +16,8 @@ use crate::region::state::{Datasets, Estimates, Inbound, Jobs, Outbound};
 
 /// The most waiting jobs that a report names, and the most jobs on rented nodes.
 const JOBS_REPORTED: usize = 128;
-/// The most jobs on paid-for nodes that a report names. Each round names the largest that are still here.
+/// The most jobs on owned or reserved nodes that a report names. Each report names the largest that are still
+/// here.
 const PAID_FOR_JOBS_REPORTED: usize = 8;
 
 pub struct Reporter<'a> {
@@ -61,8 +62,8 @@ impl Reporter<'_> {
         advice::plannable(self.caps.env, self.jobs, self.outbound, id)
     }
 
-    /// The jobs in the head that nothing here can place: the figures of those that the planner may move, and the
-    /// expected GPU-hours of the rest.
+    /// The ranked waiting jobs that nothing here can place. Returns the figures of those that the planner may
+    /// move, and the total expected GPU-hours of those that it may not move or that do not fit in the report.
     fn waiting_jobs(&self) -> (Vec<JobFigures>, f64) {
         let Caps { env, queue, .. } = self.caps;
         let spending = self.caps.fleet_spending(None);
@@ -89,7 +90,7 @@ impl Reporter<'_> {
         (figures, backlog_gpu_hours)
     }
 
-    /// The attempts on rented nodes, or else those on paid-for nodes.
+    /// The attempts on rented nodes if `are_rented`, and otherwise those on owned or reserved nodes.
     fn running(&self, are_rented: bool) -> impl Iterator<Item = Running<'_>> {
         let Caps { env, capacity, .. } = self.caps;
         let usual_share = self.estimates.demand.usual_share_of_limit();
@@ -175,7 +176,7 @@ impl Reporter<'_> {
         }
     }
 
-    /// The paid-for GPUs that running jobs are expected to hold, for each hour from now.
+    /// The owned or reserved GPUs that running jobs are expected to hold, for each hour from now.
     fn running_load(&self) -> Vec<f32> {
         let mut load = vec![0.0; HORIZON];
         for Running { allocation, work_left, .. } in self.running(false) {
@@ -194,8 +195,8 @@ fn gpus_paid_for(own: Gpus, node: &Node) -> f64 {
     all * own.as_f64() / used.max(f64::MIN_POSITIVE)
 }
 
-/// The whole GPUs on a node that are free, or that a job of this urgency could preempt. Only jobs with deadlines count
-/// as victims, because nothing bounds how long another job would then wait.
+/// The whole GPUs on a node that are free, or that a job of this urgency could preempt. Only jobs with
+/// deadlines count as victims, because nothing bounds how long another job would then wait.
 fn gpus_available_to(urgency: Urgency, node: &Node) -> usize {
     let victims = node.ranks.iter().map(|rank| &rank.allocation).filter(|allocation| {
         allocation.preemption.urgency.is_some_and(|own| own < urgency)

@@ -1,4 +1,5 @@
-//! What happens to a job after an attempt ends: it finishes, retries, falls back to an older checkpoint, or requeues.
+//! What happens to a job after an attempt ends: it finishes, retries, falls back to an older checkpoint, or
+//! requeues.
 
 use sunward_domain::reason::{Crashes, Stop};
 use sunward_domain::{Attempt, Duration, JobState, Outcome, Progress, Timestamp};
@@ -22,7 +23,8 @@ pub enum AfterAttempt {
     },
 }
 
-/// Decides what follows the attempt that has just ended, and updates the job's counts and checkpoints to match.
+/// Decides what follows the attempt that has just ended, and updates the job's counts and checkpoints to
+/// match.
 pub fn after_attempt(
     progress: &mut Progress,
     is_service: bool,
@@ -54,7 +56,8 @@ fn after_failure(progress: &mut Progress, retries: u16, why_stopped: String, now
     let has_failed_on_resume =
         matches!(attempt.stop, Some(Stop::RankFailed { .. })) && save_on_trial(attempt, now).is_some();
     if progress.has_fallen_back && attempt.saved_after.is_none() {
-        // The older checkpoint did no better, so the newer one was not the cause. The job returns to the newer.
+        // The older checkpoint did no better, so the newer one was not the cause. The job returns to the
+        // newer.
         progress.has_fallen_back = false;
         progress.fall_back();
         progress.previous_checkpoint = None;
@@ -83,7 +86,8 @@ fn delay_restart(progress: &mut Progress, ran: Duration, now: Timestamp) {
     progress.not_before = Some(now + pause.min(LONGEST_RESTART_PAUSE));
 }
 
-/// The job's latest run of crashes. `None` if its last attempt did not crash, or its live attempt runs steadily.
+/// The job's latest run of crashes. `None` if its last attempt did not crash, or its live attempt runs
+/// steadily.
 pub fn crashes(progress: &Progress, now: Timestamp) -> Option<Crashes> {
     let is_brief = |attempt: &&Attempt| attempt.ended_at.unwrap_or(now) - attempt.placed_at < STEADY_RUN;
     let ended =

@@ -1,6 +1,7 @@
 //! Which files and logs must stay in a store. The garbage collector deletes whatever no region names.
 //!
-//! A region forgets a job that has left it, so every region says what its own jobs need of every region's store.
+//! A region forgets a job that has left it, so every region says what its own jobs need of every region's
+//! store.
 
 use std::ops::Bound;
 
@@ -45,7 +46,8 @@ pub fn page(env: &Env, jobs: &Jobs, attempts: &Attempts, inbound: &Inbound, requ
     kept
 }
 
-/// Whether the job may have logs in this region. A home may not have heard of the latest attempts of a job that moved.
+/// Whether the job may have logs in this region. A home may not have heard of the latest attempts of a job
+/// that moved.
 fn may_have_run_in(job: &Job, region: &RegionName) -> bool {
     job.progress.attempts.iter().any(|attempt| attempt.region == *region)
         || (job.progress.ending.is_none() && job.progress.epoch > 0)
@@ -67,7 +69,8 @@ fn files_of(job: &Job, live: Option<&LiveAttempt>, store: &RegionName) -> Vec<Fi
         }
         return files;
     }
-    // An unfinished job's files stay in every store that has them, since the job may return and count on them.
+    // An unfinished job's files stay in every store that has them, since the job may return and count on
+    // them.
     let previous = progress.previous_checkpoint.as_ref().map(|checkpoint| checkpoint.files);
     let resumed = progress.live().and_then(|attempt| attempt.resumed_from).map(|checkpoint| checkpoint.files);
     files.extend([job.spec.inputs(), checkpoint, previous, resumed, outputs].into_iter().flatten());

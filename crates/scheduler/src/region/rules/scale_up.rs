@@ -1,4 +1,5 @@
-//! Works out how many nodes a rented cluster needs, by packing its renters onto its present and future nodes.
+//! Works out how many nodes a rented cluster needs, by packing its *renters* (the waiting jobs for which
+//! nodes are being leased) onto its present and future nodes.
 
 use std::collections::BTreeSet;
 
@@ -45,8 +46,9 @@ impl<'a> RentedCluster<'a> {
                 || self.simulate(Some(entry)).unplaced.is_empty())
     }
 
-    /// The free whole GPUs on each node once the renters are placed, counting nodes that could still be leased. Nodes
-    /// that have been on offer for less than a checkpoint interval are left out, as a job may lose them before it saves.
+    /// The free whole GPUs on each node once the renters are placed, counting nodes that could still be
+    /// leased. Nodes that have been on offer for less than a checkpoint interval are left out, as a job may
+    /// lose them before it saves.
     pub fn free_gpus_by_node(self) -> impl Iterator<Item = usize> {
         let simulation = self.simulate(None);
         let market = self.leases[self.cluster].market();
@@ -94,8 +96,8 @@ impl ScaleUpSimulation {
         }
     }
 
-    /// Places all of a job's ranks on the fullest nodes that fit, and on new nodes where it must. Returns false, and
-    /// places nothing, if too few nodes can be leased.
+    /// Places all of a job's ranks on the fullest nodes that fit, and on new nodes where it must. Returns
+    /// false, and places nothing, if too few nodes can be leased.
     fn place(&mut self, shape: Shape) -> bool {
         let ranks = usize::from(shape.nodes);
         let mut chosen: Vec<_> =

@@ -8,10 +8,11 @@ use super::{preemptibility, work};
 use crate::region::env::{ClusterId, Env};
 use crate::region::state::{Capacity, Drains, LiveAttempt};
 
-/// The time that a job gets beyond its limit, so that one which needs exactly its limit does not lose a race with it.
+/// The time that a job gets beyond its limit, so that one which needs exactly its limit does not lose a race
+/// with it.
 const LIMIT_SLACK: Duration = Duration::seconds(1);
-/// The wait for a lost rank's permit to lapse, as a multiple of the permit's length. The margin is for clocks that run
-/// at different rates, and for the time that a kill takes.
+/// The wait for a lost rank's permit to lapse, as a multiple of the permit's length. The margin is for clocks
+/// that run at different rates, and for the time that a kill takes.
 pub const PERMIT_MARGIN: f64 = 1.1;
 
 /// A stop that is due at a given time, which may have passed.
@@ -20,7 +21,8 @@ pub struct PlannedStop {
     pub why: Stop,
 }
 
-/// The stop for a rank's failure, for a cancel, or else for the job's time limit.
+/// The stop for a rank's failure, for a cancel, or else for the job's time limit. `None` if none applies,
+/// since the time limit counts only once every rank runs.
 pub fn of_job(env: &Env, job: &Job, live: &LiveAttempt) -> Option<PlannedStop> {
     let attempt = job.progress.live()?;
     if let Some(why) = rank_failure(attempt, live).or(job.progress.cancelled.then_some(Stop::Cancelled)) {
@@ -32,7 +34,8 @@ pub fn of_job(env: &Env, job: &Job, live: &LiveAttempt) -> Option<PlannedStop> {
     Some(PlannedStop { at: at + LIMIT_SLACK, why: Stop::TimeLimit { limit } })
 }
 
-/// Why a rank has ended too early. The loss of a node is preferred to a failure, which it has probably caused.
+/// Why a rank has ended too early, or `None` if none has. The loss of a node is preferred to a failure, which
+/// it has probably caused.
 fn rank_failure(attempt: &Attempt, live: &LiveAttempt) -> Option<Stop> {
     let node = |rank: u16| attempt.node_of(rank).cloned();
     let failures = live.exits().filter_map(|(rank, exit)| match exit {
@@ -56,8 +59,9 @@ pub fn covers_cluster(env: &Env, place: &NodeName, cluster: ClusterId) -> bool {
     place.as_str() == env.name.as_str() || place.as_str() == env.cluster(cluster).name.as_str()
 }
 
-/// The stop for the first cordon on one of the job's nodes. A job leaves one grace period before a maintenance window.
-/// It leaves a drained node immediately, unless it would have to start over and the drain was not forced.
+/// The stop for the first cordon on one of the job's nodes, or `None` if the job need not leave. A job leaves
+/// one grace period before a maintenance window. It leaves a drained node immediately, unless it would have
+/// to start over and the drain was not forced.
 pub fn for_cordon(
     env: &Env,
     capacity: &Capacity,

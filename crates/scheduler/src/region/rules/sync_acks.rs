@@ -8,7 +8,8 @@ use crate::region::state::{Capacity, Ownership, Peers};
 
 /// A peer's acknowledgement of this region's latest ownership sync.
 pub struct Ack {
-    /// Whether the peer has also sent every job that it shares with this region, which a restored region needs.
+    /// Whether the peer has also sent every job of which one of the two regions is the home and the other the
+    /// holder. A restored region needs those jobs.
     has_sent_jobs: bool,
 }
 
@@ -22,7 +23,8 @@ pub fn of_peer(ownership: &Ownership, peers: &Peers, peer: &RegionName) -> Optio
     }
 }
 
-/// The names of the regions and clusters that must still answer before the sync can close, or the recovery end.
+/// The names of the regions and clusters that must still answer before the sync can close, or the recovery
+/// end.
 pub fn awaited(env: &Env, ownership: &Ownership, peers: &Peers, capacity: &Capacity) -> Vec<String> {
     let sync = ownership.own();
     let is_awaited = |peer: &&RegionName| match of_peer(ownership, peers, peer) {

@@ -10,7 +10,8 @@ use crate::region::env::Env;
 use crate::region::state::Estimates;
 use crate::region::stats::Turnover;
 
-/// The wait that is assumed for a job with no deadline and no `max_wait`. It sorts such jobs last, by arrival.
+/// The wait that is assumed for a job with no deadline and no `max_wait`. It sorts such jobs last, by
+/// arrival.
 const UNLIMITED_WAIT: Duration = Duration::hours(24 * 365);
 /// The fraction of a class's `max_wait` that is reserved for a slow boot.
 const WAIT_MARGIN: f64 = 0.1;
@@ -18,27 +19,31 @@ const WAIT_MARGIN: f64 = 0.1;
 const WORTHWHILE_RUN: Duration = Duration::minutes(5);
 /// The largest fraction of its `max_wait` that a job spends waiting for GPUs to come free before it preempts.
 const GAP_WAIT_FRACTION: f64 = 0.5;
-/// A job does not wait for GPUs to come free if the mean interval between such events is this many times its wait.
+/// A job does not wait for GPUs to come free if the mean interval between such events is this many times its
+/// wait.
 const GAPS_TOO_RARE: f64 = 4.0;
 
-/// The terms on which a job queues at one moment.
+/// How a job queues at one moment: its scheduling request, its place in the order, and when it may rent.
 pub struct QueueTerms {
     pub request: SchedulingRequest,
-    /// The time that orders one user's jobs: the latest safe start, or without a deadline the order of arrival.
+    /// The time that orders one user's jobs: the latest safe start, or without a deadline the order of
+    /// arrival.
     pub start_by: Timestamp,
     /// The time from which the job is worth on-demand prices. `None` if it never is.
     pub due_at: Option<Timestamp>,
     /// Whether the job may preempt on spot nodes too: it has high urgency, and can still afford a reclaim.
     pub may_preempt_on_spot: bool,
-    /// The job's last start, if it is urgent enough that renting on demand is an alternative to preempting.
+    /// The job's latest start, if renting on demand is an alternative to preempting: the job waits, and has
+    /// `Urgency::Critical` or is a stay-home job with no deadline. Otherwise `None`.
     pub may_rent_until: Option<Timestamp>,
-    /// The next time at which these terms change by the passing of time alone.
+    /// The next time at which any of these fields changes by the passing of time alone, or `None` if none
+    /// will.
     pub changes_at: Option<Timestamp>,
 }
 
 impl QueueTerms {
-    /// The job's terms, with its deadline's stages as they will be at `time`. The request has no limit on victims
-    /// yet: `rent_or_preempt` sets that.
+    /// Works out how the job queues, with its deadline's stages as they will be at `time`. The request has no
+    /// limit on victims yet: `rent_or_preempt` sets that.
     pub fn new(env: &Env, estimates: &Estimates, job: &Job, time: Timestamp) -> Self {
         let policy = &env.policy;
         let class = policy.class(job.spec.class);
@@ -106,7 +111,7 @@ impl QueueTerms {
     }
 }
 
-/// The priority that the job has reached by waiting, and when that next rises.
+/// The priority that the job has reached by waiting, and when that next rises, or `None` if it will not.
 fn aged_priority(env: &Env, job: &Job, base: u16) -> (u16, Option<Timestamp>) {
     let queue = &env.policy.queue;
     if job.progress.live().is_some() {
@@ -119,8 +124,9 @@ fn aged_priority(env: &Env, job: &Job, base: u16) -> (u16, Option<Timestamp>) {
     (priority, will_rise.then(|| since + queue.aging * (steps + 1.0)))
 }
 
-/// With `queue.gaps_first`, the time until which an urgent one-node job preempts nothing, because other jobs end often
-/// enough that GPUs should come free. The job keeps enough of its `max_wait` to preempt or rent afterwards.
+/// With `queue.gaps_first`, the time until which a stay-home job with one node and no deadline preempts
+/// nothing, because other jobs end often enough that GPUs should come free. `None` if the job need not wait.
+/// The job keeps enough of its `max_wait` to preempt or rent afterwards.
 fn waits_for_a_gap_until(env: &Env, estimates: &Estimates, job: &Job, needs: &Needs) -> Option<Timestamp> {
     if !(env.policy.queue.gaps_first
         && needs.stays_home

@@ -1,4 +1,5 @@
-//! Sizes the warm pool: on-demand nodes that are leased just before urgent jobs are forecast to need them.
+//! Sizes the warm pool: on-demand nodes that are leased just before stay-home jobs are forecast to need them.
+//! Those are the jobs of classes with `stays_home`, such as notebooks (`Part::Urgent` in the forecast).
 
 use sunward_domain::demand::Part;
 use sunward_domain::demand::{Forecast, Step};
@@ -9,17 +10,19 @@ use super::preemptibility;
 use crate::region::env::{ClusterId, Env};
 use crate::region::state::{Capacity, Demand, Leases, Queue, WarmPool};
 
-/// The five-minute steps for which nodes stay warm without a newer forecast.
+/// How long nodes stay warm without a newer forecast, in five-minute forecast steps.
 const STEPS_WARM: i64 = 2;
 /// The hours of arrivals from which the GPU model of the warm nodes is chosen.
 const HOURS_OF_HISTORY: i64 = 24;
 
-/// Whether a cluster has this GPU model. For jobs that accept any model, every cluster without MIG slices does.
+/// Whether a cluster has this GPU model. For jobs that accept any model, every cluster without MIG slices
+/// does.
 fn has_model(cluster: &topology::Cluster, gpu_model: Option<&str>) -> bool {
     gpu_model.map_or(!cluster.mig, |model| model.eq_ignore_ascii_case(&cluster.gpu_model))
 }
 
-/// The warm pool for a five-minute forecast. `running` are the jobs that have a live attempt here.
+/// The warm pool for a five-minute forecast, or `None` if the fleet's cap is used up or no on-demand cluster
+/// has the GPU model. `running` are the jobs that have a live attempt here.
 pub fn size<'a>(
     caps: Caps,
     demand: &Demand,
@@ -33,7 +36,8 @@ pub fn size<'a>(
     let gpu_model = most_wanted_model(env, demand);
     let cluster = cheapest_on_demand(env, caps.leases, gpu_model.as_deref())?;
     let spec = env.cluster(cluster);
-    // A node that is leased at the next forecast would be up too late for these steps.
+    // The number of five-minute steps to provide for now. A node that is leased at the next forecast would be
+    // up too late for them.
     let steps = 1 + (spec.boot().per(env.clock.hour) * Step::FiveMinutes.per_hour() as f64).ceil() as usize;
     let arriving: f32 =
         forecast.arrivals.urgent.iter().take(steps).map(|step| step.expect(|gpus| gpus)).sum();
@@ -44,7 +48,7 @@ pub fn size<'a>(
     Some(WarmPool { cluster, nodes: nodes.min(env.policy.renting.warm_nodes as usize), until })
 }
 
-/// The GPU model that urgent jobs have recently asked for most, or `None` if most accept any.
+/// The GPU model that stay-home jobs have recently asked for most, or `None` if most accept any.
 fn most_wanted_model(env: &Env, demand: &Demand) -> Option<String> {
     let mut totals = demand.recent_arrivals(env, HOURS_OF_HISTORY);
     totals.retain(|total| env.policy.part_of(total.class) == Part::Urgent);
@@ -60,7 +64,7 @@ fn cheapest_on_demand(env: &Env, leases: &Leases, gpu_model: Option<&str>) -> Op
         .min_by(|a, b| price(a).total_cmp(&price(b)))
 }
 
-/// The paid-for GPUs of this model that are free, or whose jobs can be preempted.
+/// The owned or reserved GPUs of this model that are free, or whose jobs can be preempted.
 fn available_gpus<'a>(
     env: &Env,
     capacity: &Capacity,
@@ -77,8 +81,8 @@ fn available_gpus<'a>(
     (all.as_f64() - taken.as_f64()).max(0.0)
 }
 
-/// The warm pool's cluster, if it has a node ready for this urgent job. The job then rents now, and does not wait
-/// beside an idle node until it is due.
+/// The warm pool's cluster, if this is a stay-home job and the pool has nodes ready for it, and otherwise
+/// `None`. The job then rents now, and does not wait beside an idle node until its `max_wait` is nearly over.
 pub fn ready_for(
     env: &Env,
     capacity: &Capacity,

@@ -19,8 +19,8 @@ pub fn restore_time(policy: &Policy, attempt: &Attempt) -> Duration {
     if attempt.resumed_from.is_some() { policy.jobs.restore } else { Duration::ZERO }
 }
 
-/// The time at which the job would have had to start, had it never stopped, to be as far on as it is. Adding its
-/// total run time to this gives its end.
+/// The time at which the job would have had to start, had it never stopped, to be as far on as it is. Adding
+/// its total run time to this gives its end.
 pub fn effective_start(policy: &Policy, attempt: &Attempt) -> Timestamp {
     attempt.running_since.unwrap_or(attempt.placed_at) + restore_time(policy, attempt) - attempt.kept_before()
 }

@@ -57,8 +57,8 @@ impl Datasets {
         Some(WhyPending::Fetching { dataset, failure })
     }
 
-    /// Starts to fetch a dataset if it is missing. `budget` gives the dollars left under the fleet's cap, if it has
-    /// one. Returns when to try again, if the fetch cannot start yet.
+    /// Starts to fetch a dataset if it is missing. `budget` gives the dollars left under the fleet's cap, if
+    /// it has one. Returns when to try again if the fetch cannot start yet, and otherwise `None`.
     pub fn fetch(
         &mut self,
         env: &Env,

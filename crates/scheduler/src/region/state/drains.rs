@@ -56,7 +56,8 @@ impl Drains {
         self.review_at = Some(self.review_at.map_or(time, |earlier| earlier.min(time)));
     }
 
-    /// Returns true, once, when a review is due.
+    /// Returns whether the cordons are due to be worked out again. If so, clears `review_at`, so that the
+    /// next call returns false.
     pub fn take_due_review(&mut self, now: Timestamp) -> bool {
         self.review_at.take_if(|due| *due <= now).is_some()
     }

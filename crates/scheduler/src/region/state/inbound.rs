@@ -94,7 +94,8 @@ impl Incoming {
         self.copied.len() < self.requested.len()
     }
 
-    /// What to tell the holder, if anything. `is_ready` is whether the job could start here now.
+    /// The reply for the holder, or `None` if there is no progress to report yet. `is_ready` is whether the
+    /// job could start here now.
     pub fn preparation(&self, is_ready: bool) -> Option<Preparation> {
         match &self.refusal {
             Some(message) => Some(Preparation::Refused { message: message.clone() }),
@@ -132,8 +133,8 @@ impl Inbound {
         self.incoming.remove(id)
     }
 
-    /// Records the progress of a copy, which restarts the timeout. The link may be slower than the topology states,
-    /// and it is the holder that decides whether to keep waiting.
+    /// Records the progress of a copy, which restarts the timeout. The link may be slower than the topology
+    /// states, and it is the holder that decides whether to keep waiting.
     pub fn on_copy_progress(&mut self, env: &Env, out: &mut Outbox, id: &JobId, bytes: u64) {
         if let Some(incoming) = self.incoming.get_mut(id) {
             incoming.bytes_copied = bytes;

@@ -1,7 +1,7 @@
 //! The moves that jobs held here have begun, to another cluster or another region.
 //!
-//! A move is in memory only, until the offer is stored. So any failure before then, a restart included, leaves the
-//! job where it was.
+//! A move is in memory only, until the offer is stored. So any failure before then, a restart included,
+//! leaves the job where it was.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +48,8 @@ impl Move {
         self.bytes_copied
     }
 
-    /// Names the checkpoint that the target must copy, once the job has stopped, and adds the time for that copy.
+    /// Names the checkpoint that the target must copy, once the job has stopped, and adds the time for that
+    /// copy.
     pub fn set_checkpoint(&mut self, env: &Env, checkpoint: Option<FileSet>) {
         let Route::Handoff(prepare) = &mut self.route else { return };
         if prepare.checkpoint != checkpoint {
@@ -60,8 +61,10 @@ impl Move {
         }
     }
 
-    /// Extends the timeout by half whenever half of it has passed, and returns when to call this again. It is for a
-    /// job that is stopping: its upload may outlast any grace period, and giving up would not undo the stop.
+    /// Extends the timeout by half whenever half of it has passed, and returns when to call this again.
+    /// Returns `None` for a move within the region, and once the timeout has reached [`LONGEST_TIMEOUT`].
+    /// Call it for a job that is stopping: its upload may outlast any grace period, and giving up would not
+    /// undo the stop.
     pub fn extend_while_saving(&mut self, now: Timestamp) -> Option<Timestamp> {
         let Route::Handoff(prepare) = &mut self.route else { return None };
         if prepare.timeout >= LONGEST_TIMEOUT {
@@ -133,7 +136,8 @@ impl Outbound {
             .insert(id, Move { to, route: Route::Handoff(prepare.into()), expires_at, bytes_copied: 0 });
     }
 
-    /// Removes the job's move, and returns the region that it was going to.
+    /// Removes the job's move, and returns the region that it was going to, or `None` if the job was not
+    /// moving.
     pub fn remove(&mut self, id: &JobId) -> Option<RegionName> {
         self.moves.remove(id).map(|removed| removed.to)
     }

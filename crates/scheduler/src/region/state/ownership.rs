@@ -1,4 +1,5 @@
-//! The latest ownership sync of each home, this region included. See `controllers::ownership` for the protocol.
+//! The latest ownership sync of each home, this region included. See `controllers::ownership` for the
+//! protocol.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -54,7 +55,7 @@ impl Ownership {
         self.own().is_recovering
     }
 
-    /// Why the job may not be handed over between this region and `other` now.
+    /// Why the job may not be handed over between this region and `other` now. `None` if it may.
     pub fn why_no_handoff(&self, id: &JobId, other: &RegionName) -> Option<String> {
         let OwnershipSync { is_open, lost, .. } = self.of(&id.home);
         match [other, &self.region].into_iter().find(|region| lost.contains(*region)) {

@@ -1,4 +1,5 @@
-//! The links to the other regions. Each region publishes a table of rows to each peer, and mirrors the peer's.
+//! The links to the other regions. Each region publishes a table of rows to each peer, and mirrors the
+//! peer's.
 
 use std::collections::BTreeMap;
 

@@ -11,9 +11,10 @@ use crate::region::env::Env;
 use crate::region::interface::Record;
 use crate::region::outbox::Outbox;
 
-/// The age, in planning rounds, at which advice and bookings are ignored.
+/// The age at which advice and bookings are ignored, in multiples of `timing.plan_every`.
 const ADVICE_LIFETIME: f64 = 2.0;
-/// The age, in planning rounds, at which the hourly outlook is no longer shown. Only every fifth plan carries one.
+/// The age at which the hourly outlook is no longer shown, in multiples of `timing.plan_every`. Only every
+/// fifth plan carries one.
 const OUTLOOK_LIFETIME: f64 = 12.0;
 
 pub struct PlanState {
@@ -57,7 +58,8 @@ impl PlanState {
             && env.now - reported_at <= env.policy.timing.plan_every * rounds
     }
 
-    /// Makes a plan the latest one, with no bookings yet. Returns false if the plan is stale or the planner paused.
+    /// Makes a plan the latest one, with no bookings yet. Returns false if the plan is stale or the planner
+    /// paused.
     pub fn accept(&mut self, env: &Env, reported_at: Timestamp, hours: Vec<PlannedHour>) -> bool {
         if !self.is_fresh(env, reported_at, ADVICE_LIFETIME) {
             return false;
@@ -98,8 +100,9 @@ impl PlanState {
         self.next_report = env.now;
     }
 
-    /// Returns true once in each planning round, unless the planner is paused. Rounds begin at multiples of
-    /// `timing.plan_every`, so that all regions' reports reach the planner together.
+    /// Returns whether a report to the planner is due, and sets a wake-up for the next one. It is always
+    /// false while the planner is paused. Reports are due once at each multiple of `timing.plan_every`, so
+    /// that all regions' reports reach the planner together.
     pub fn take_due_report(&mut self, env: &Env, out: &mut Outbox) -> bool {
         if self.mode(env) == PlannerMode::Paused {
             return false;

@@ -20,7 +20,7 @@ impl CheckpointCopies {
         self.under_way.insert(id.clone());
     }
 
-    /// Returns false if no copy was under way.
+    /// Records that the job's copy has ended. Returns false if no copy was under way.
     pub fn end(&mut self, id: &JobId) -> bool {
         self.under_way.remove(id)
     }

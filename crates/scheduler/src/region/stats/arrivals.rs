@@ -1,7 +1,7 @@
 //! The GPUs that submitted jobs have asked for, by class and GPU model, in five-minute steps.
 //!
-//! A job counts once, at its home, at the time that it was submitted. Counting GPUs in use instead would count
-//! known work twice, and would teach the forecast the planner's own moves.
+//! A job counts once, at its home, at the time that it was submitted. Counting GPUs in use instead would
+//! count known work twice, and would teach the forecast the planner's own moves.
 
 use std::collections::BTreeMap;
 
@@ -24,8 +24,8 @@ pub struct Arrived {
     gpus: [f32; STEPS],
 }
 
-/// The arrivals of each hour, by its number. An hour with no arrivals is empty, and an hour in which the region was
-/// not running is absent.
+/// The arrivals of each hour, by its number. An hour with no arrivals is empty, and an hour in which the
+/// region was not running is absent.
 pub struct Arrivals(BTreeMap<i64, Vec<Arrived>>);
 
 impl Arrivals {
@@ -37,7 +37,8 @@ impl Arrivals {
         self.0.keys().next().copied()
     }
 
-    /// Counts GPUs in the five-minute step number `step`, and returns the number of its hour.
+    /// Adds GPUs to the arrivals of the five-minute interval numbered `step`, and returns the number of the
+    /// hour that contains it.
     pub fn add(&mut self, step: i64, class: Class, gpu_model: Option<&str>, gpus: f32) -> i64 {
         let hour = step.div_euclid(STEPS as i64);
         let gpu_model = gpu_model.map(str::to_ascii_uppercase);
@@ -56,14 +57,15 @@ impl Arrivals {
         self.0.entry(hour).or_default()
     }
 
-    /// Removes the hours that are too old, and returns their numbers. It also removes hours after `now`, which were
-    /// numbered under another `planner.hour`.
+    /// Removes the hours that are too old, and returns their numbers. It also removes hours after `now`,
+    /// which were numbered under another `planner.hour`.
     pub fn remove_stale(&mut self, now: i64) -> impl Iterator<Item = i64> {
         self.0.extract_if(.., move |hour, _| !(now - HOURS_KEPT..=now).contains(hour)).map(|(hour, _)| hour)
     }
 
-    /// The GPUs that arrived in each step before step number `end`, going back at most `hours`. An hour that was not
-    /// observed repeats the week before, or else the day before, so that an outage does not look like low demand.
+    /// The GPUs that arrived in each forecast step (an hour or five minutes) before the one numbered `end`,
+    /// going back at most `hours`. An hour that was not observed repeats the week before, or else the day
+    /// before, so that an outage does not look like low demand.
     pub fn history(&self, part: Part, policy: &Policy, step: Step, end: i64, hours: usize) -> Vec<f32> {
         let per_hour = step.per_hour() as i64;
         let Some(first_hour) = self.first_hour() else { return Vec::new() };

@@ -4,15 +4,15 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::Duration;
 use sunward_domain::demand::{HORIZON, PastJob, Quantiles, shares_of_hours};
 
-/// The assumed correlation between the forecast errors of different hours. A busy day is busy in every hour, but a
-/// large job arrives in only one.
+/// The assumed correlation between the forecast errors of different hours. A busy day is busy in every hour,
+/// but a large job arrives in only one.
 const CORRELATION: f32 = 0.25;
-/// The weight, in GPU-hours, of the prior that jobs use their whole time limit. It keeps a few short trial jobs
-/// from changing the estimate much.
+/// The weight, in GPU-hours, of the prior that jobs use their whole time limit. It keeps a few short trial
+/// jobs from changing the estimate much.
 const PRIOR_GPU_HOURS: f64 = 8.0;
 
-/// The GPUs that will be in use in one hour, as a sum over the hours in which their jobs arrive. The quantiles of a
-/// sum are not the sums of the quantiles, so it keeps the mean and the spreads apart.
+/// The GPUs that will be in use in one hour, as a sum over the hours in which their jobs arrive. The
+/// quantiles of a sum are not the sums of the quantiles, so it keeps the mean and the spreads apart.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     mean: f32,
@@ -55,7 +55,8 @@ impl DurationProfile {
         self.gpus == 0.0
     }
 
-    /// The fraction of an hour's arrivals that still runs at each age in hours. With no data, jobs run for an hour.
+    /// The fraction of an hour's arrivals that still runs at each age in hours. With no data, jobs run for an
+    /// hour.
     fn survival(&self) -> Vec<f32> {
         if self.is_empty() {
             return vec![1.0];

@@ -1,11 +1,12 @@
 //! An upper bound on the fraction of its time limit that a job needs, used in planning for deadlines.
 //!
-//! People pad their limits. If none of the last few thousand jobs came near its limit, the next is unlikely to.
-//! One job that does come near raises the bound immediately.
+//! People pad their limits. If none of the last few thousand jobs came near its limit, the next is unlikely
+//! to. One job that does come near raises the bound immediately.
 
 use sunward_domain::Duration;
 
-/// The number of jobs in a batch. A new job exceeds the maximum of N similar jobs with a probability of about 1/N.
+/// The number of jobs in a batch. A new job exceeds the maximum of N similar jobs with a probability of about
+/// 1/N.
 const BATCH_SIZE: u32 = 5000;
 
 #[derive(Default)]
@@ -26,7 +27,8 @@ impl LimitUse {
         }
     }
 
-    /// The bound, from 0 to 1. It is rounded up to a thousandth, since each new value reorders the waiting jobs.
+    /// The bound, from 0 to 1. It is rounded up to a thousandth, since each new value reorders the waiting
+    /// jobs.
     pub fn bound(&self) -> f64 {
         self.previous_max.map_or(1.0, |previous| (previous.max(self.current_max).min(1.0) * 1e3).ceil() / 1e3)
     }

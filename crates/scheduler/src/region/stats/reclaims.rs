@@ -6,8 +6,8 @@ use sunward_domain::{Daily, Duration, Timestamp, policy};
 const RECENT_HALF_LIFE: Duration = Duration::hours(6);
 /// The half-life of the rates for each hour of the day. A market's daily pattern changes only over weeks.
 const HOURLY_HALF_LIFE: Duration = Duration::hours(24 * 14);
-/// The weight, in node-hours, of the prior that a market reclaims nothing. It keeps one early reclaim from giving a
-/// very high rate.
+/// The weight, in node-hours, of the prior that a market reclaims nothing. It keeps one early reclaim from
+/// giving a very high rate.
 const PRIOR_NODE_HOURS: f64 = 4.0;
 /// The shortest checkpoint interval, as a multiple of the time that a save takes.
 const MIN_WORK_PER_SAVE: f64 = 10.0;
@@ -65,9 +65,9 @@ impl Reclaims {
         Daily::from_fn(|ahead| self.per_hour(hour + ahead))
     }
 
-    /// The checkpoint interval that minimises saving time plus lost work: √(2 × save time ÷ reclaim rate), from Young
-    /// (CACM, 1974). `None` if the policy's interval is shorter. It is rounded to minutes, since each new value is
-    /// sent to every node.
+    /// The checkpoint interval that minimises saving time plus lost work: √(2 × save time ÷ reclaim rate),
+    /// from Young (CACM, 1974). `None` if the policy's interval is shorter. It is rounded to minutes, since
+    /// each new value is sent to every node.
     pub(crate) fn checkpoint_every(&self, hour: usize, jobs: &policy::Jobs) -> Option<Duration> {
         let risk = self.per_hour(hour).max(self.per_hour(hour + 1));
         let best = (2.0 * jobs.save.as_hours() / risk).sqrt().max(jobs.save.as_hours() * MIN_WORK_PER_SAVE);

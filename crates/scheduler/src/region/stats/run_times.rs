@@ -1,4 +1,5 @@
-//! The estimate of a job's run time: the median of recent similar runs that lasted at least as long as it has.
+//! The estimate of a job's run time: the median of recent similar runs that lasted at least as long as it
+//! has.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -79,7 +80,8 @@ impl RunTimes {
         let done = job.progress.kept();
         let median = |group: Group| {
             let has_same_name = matches!(group.1, Similarity::Name(_));
-            // A job with another name shows only what fraction of its limit a job uses.
+            // Runs with another name may do different work, so only the fraction of their limit that they
+            // used is applied to this job.
             let length =
                 |run: &Run| if has_same_name { run.ran } else { limit * run.ran.per(run.limit).min(1.0) };
             let mut lengths: Vec<_> =

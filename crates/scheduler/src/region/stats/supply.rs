@@ -6,8 +6,8 @@ use sunward_domain::Timestamp;
 
 #[derive(Default)]
 pub struct SupplyHistory {
-    /// Earlier offers, each with the time at which it ended. Only those lower than every later one are kept, so
-    /// both the offers and the times rise.
+    /// Earlier offers, each with the time at which it ended. Only those lower than every later one are kept,
+    /// so both the offers and the times rise.
     lows: VecDeque<(u32, Timestamp)>,
     current: Option<u32>,
 }

@@ -1,4 +1,5 @@
-//! How often attempts end by themselves and free GPUs. An urgent job waits rather than preempts where this is often.
+//! How often attempts end by themselves and free GPUs. Where this is often, a stay-home job such as a
+//! notebook waits rather than preempts.
 
 use std::collections::VecDeque;
 
@@ -20,7 +21,8 @@ impl Turnover {
         }
     }
 
-    /// The time before `now` in which `gpus` GPUs came free [`Self::SAMPLES`] times. `None` if they have not yet.
+    /// The time before `now` in which `gpus` GPUs came free [`Self::SAMPLES`] times. `None` if they have not
+    /// yet.
     pub fn span(&self, now: Timestamp, gpus: usize) -> Option<Duration> {
         Some((now - *self.0.get(gpus)?.get(Self::SAMPLES - 1)?).at_least_zero())
     }

@@ -1,4 +1,5 @@
-//! Compares the saves that an attempt's ranks have written without telling Sunward, to see if they form one save.
+//! Compares the saves that an attempt's ranks have written without telling Sunward, to see if they form one
+//! save.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +10,17 @@ use crate::region::interface::SaveKind;
 
 /// Two ranks are taken to write parts of the same saves if their periods are within this factor.
 const SIMILAR_PERIODS: f64 = 2.0;
-/// Two ranks' saves are the same save if they are within this fraction of a period, even if their counts differ. One
-/// rank may have made an extra save at its start, or its agent may have restarted and begun to count again.
+/// Two ranks' saves are the same save if they are within this fraction of a period, even if their counts
+/// differ. One rank may have made an extra save at its start, or its agent may have restarted and begun to
+/// count again.
 const SAME_SAVE_FRACTION: f64 = 0.1;
-/// The time after a resume in which a failure may be due to the checkpoint. A large model takes minutes to load.
+/// The time after a resume in which a failure may be due to the checkpoint. A large model takes minutes to
+/// load.
 const TRIAL_PERIOD: Duration = Duration::minutes(5);
 
-/// The size of the largest file of the detected save that the attempt resumed from, while that save is on trial.
-/// The trial ends when the attempt has saved, or has run for [`TRIAL_PERIOD`].
+/// The size of the largest file of the detected save that the attempt resumed from, while that save is *on
+/// trial*: not yet known to be loadable. Otherwise `None`. The trial ends when the attempt has saved, or has
+/// run for [`TRIAL_PERIOD`].
 pub fn save_on_trial(attempt: &Attempt, now: Timestamp) -> Option<u64> {
     let is_young = attempt.running_since.is_none_or(|since| now < since + TRIAL_PERIOD);
     if is_young && attempt.saved_after.is_none() { attempt.resumed_from?.detected_bytes } else { None }
@@ -33,8 +37,8 @@ pub struct Gang<'a> {
     statuses: &'a BTreeMap<u16, RankStatus>,
     started_at: &'a BTreeMap<u16, Timestamp>,
     nodes: u16,
-    /// The size that a save's largest file must have for the save to be committed. While a resumed save is on trial,
-    /// this keeps the small files that a program writes at its start from replacing that save.
+    /// The size that a save's largest file must have for the save to be committed. While a resumed save is on
+    /// trial, this keeps the small files that a program writes at its start from replacing that save.
     min_bytes: u64,
 }
 
@@ -57,12 +61,12 @@ impl<'a> Gang<'a> {
         self.statuses.values().all(test)
     }
 
-    /// The highest serial number of a snapshot that any rank has taken.
+    /// The highest number of a snapshot (a local copy of a save) that any rank has tried to take, or 0.
     pub(super) fn last_serial(self) -> u32 {
         self.statuses.values().map(|status| status.taken).max().unwrap_or(0)
     }
 
-    /// The state of each rank's files, if all of them have settled.
+    /// The state of each rank's files, or `None` unless all of them have settled.
     pub(super) fn settled(self) -> Option<Vec<Settled>> {
         (0..self.nodes).map(|rank| self.statuses.get(&rank)?.saves.as_ref()?.settled()).collect()
     }
@@ -72,7 +76,8 @@ impl<'a> Gang<'a> {
         settled.iter().any(|rank| rank.version > 0) && bytes >= self.min_bytes
     }
 
-    /// Whether one rank has written its part of a save that another rank, which saves as often, has yet to begin.
+    /// Whether one rank has written its part of a save that another rank, which saves as often, has yet to
+    /// begin.
     pub(super) fn is_one_rank_ahead(self, settled: &[Settled]) -> bool {
         self.timed_saves(settled).array_windows().any(|[one, other]| {
             let periods = one.save.period.zip(other.save.period);
@@ -88,7 +93,7 @@ impl<'a> Gang<'a> {
         })
     }
 
-    /// The save that the ranks exited with, if it is worth a commit.
+    /// The save that the ranks exited with, or `None` if it is unfinished, too small, or has changed nothing.
     pub fn last_save(self) -> Option<SaveKind> {
         let settled =
             self.settled().filter(|settled| self.has_ended_settled() && self.is_worth_a_commit(settled))?;

@@ -40,7 +40,7 @@ pub struct LiveAttempt {
     /// When the first rank exited or was lost.
     ended_at: Option<Timestamp>,
     rounds: Rounds,
-    /// The uploaded parts of snapshots, by serial number and rank.
+    /// The uploaded parts of snapshots, by the snapshot's number and the rank.
     parts: BTreeMap<u32, BTreeMap<u16, Part>>,
     /// The commit that the driver is working on. There is at most one at a time.
     committing: Option<CommitKind>,
@@ -51,7 +51,8 @@ pub struct LiveAttempt {
 
 /// The ranks' processes.
 impl LiveAttempt {
-    /// Takes a rank's report, and returns whether it counts. A lost rank's reports do not, so its permit lapses.
+    /// Records a rank's report and returns true. A lost rank's report is ignored and gives false, so that the
+    /// rank's permit lapses.
     pub fn on_status(&mut self, status: RankStatus, now: Timestamp) -> bool {
         if self.lost.contains(&status.rank) {
             return false;
@@ -69,7 +70,8 @@ impl LiveAttempt {
         true
     }
 
-    /// Marks a rank as lost. Returns false if that does not matter, because it had exited and uploaded its files.
+    /// Marks a rank as lost. Returns false if that does not matter, because it had exited and uploaded its
+    /// files.
     pub fn lose(&mut self, rank: u16, now: Timestamp) -> bool {
         if self.is_collected(rank) {
             return false;
@@ -108,7 +110,8 @@ impl LiveAttempt {
         self.statuses.iter().filter_map(|(rank, status)| Some((*rank, status.exit.as_ref()?)))
     }
 
-    /// The exit code of the lowest rank that did not exit with 0, or else 0. `None` if no rank has an exit code.
+    /// The exit code of the lowest rank that did not exit with 0, or else 0. `None` if no rank has an exit
+    /// code.
     pub fn exit_code(&self) -> Option<i32> {
         let codes = self.exits().filter_map(|(_, exit)| match exit {
             Exit::Finished { code, .. } | Exit::Stopped { code, .. } => Some(*code),
@@ -117,7 +120,7 @@ impl LiveAttempt {
         codes.reduce(|first, next| if first == 0 { next } else { first })
     }
 
-    /// How long the attempt ran, if every rank exited cleanly after the stop signal.
+    /// How long the attempt ran, or `None` unless every rank exited cleanly after the stop signal.
     pub fn stopped_cleanly_after(&self, nodes: u16) -> Option<Duration> {
         let elapsed = |rank| match self.statuses.get(&rank).filter(|status| status.collected)?.exit {
             Some(Exit::Stopped { saved: true, elapsed, .. }) => Some(elapsed),
@@ -144,7 +147,7 @@ impl LiveAttempt {
     }
 }
 
-/// Snapshots.
+/// Snapshots: the local copies of a save that the ranks take, and then upload.
 impl LiveAttempt {
     pub fn gang(&self, attempt: &Attempt, now: Timestamp) -> Gang<'_> {
         Gang::new(&self.statuses, &self.started_at, attempt, now)
@@ -154,8 +157,8 @@ impl LiveAttempt {
         &self.rounds
     }
 
-    /// Orders a round of snapshots if the job's own save has settled. `signal_delay` is set if the job must stop: it
-    /// is the longest that the signal may wait for one more snapshot.
+    /// Orders every rank to take a snapshot if the job's own save has settled. `signal_delay` is set if the
+    /// job must stop: it is the longest that the signal may wait for one more snapshot.
     pub fn advance_rounds(&mut self, attempt: &Attempt, now: Timestamp, signal_delay: Option<Duration>) {
         let gang = Gang::new(&self.statuses, &self.started_at, attempt, now);
         if let Some(longest) = signal_delay {
@@ -164,12 +167,14 @@ impl LiveAttempt {
         self.rounds.advance(gang);
     }
 
-    /// The serial number of the snapshot that rank 0 of a gang has asked every rank to take, or 0.
+    /// The number of the snapshot that rank 0 of a gang has asked every rank to take. It is 0 if rank 0 has
+    /// not asked, or the job has one node.
     pub fn snapshot_requested(&self, nodes: u16) -> u32 {
         if nodes > 1 { self.statuses.get(&0).map_or(0, |first| first.asked) } else { 0 }
     }
 
-    /// That serial number once every rank has taken its part or never will, and 0 until then.
+    /// The number of the requested snapshot once every rank has taken its part or never will, and 0 until
+    /// then.
     pub fn snapshot_taken(&self, nodes: u16) -> u32 {
         let requested = self.snapshot_requested(nodes);
         let is_done = |rank: u16| {
@@ -183,7 +188,8 @@ impl LiveAttempt {
 
 /// Commits.
 impl LiveAttempt {
-    /// The newest snapshot of which every rank has uploaded its part, unless a commit is under way.
+    /// Returns the newest uncommitted snapshot of which every rank has uploaded its part. `None` if there is
+    /// none, or a commit is under way. Forgets the parts that can no longer be committed.
     pub fn next_snapshot(&mut self, attempt: &Attempt) -> Option<(CommitKind, Vec<(u16, FileSet)>)> {
         if self.committing.is_some() {
             return None;
@@ -197,7 +203,8 @@ impl LiveAttempt {
             let kind = CommitKind { serial: Some(*serial), save, is_last: false, has_only_copy: false };
             Some((kind, parts.iter().map(|(rank, part)| (*rank, part.files)).collect()))
         });
-        // A rank only ever reports newer parts, so a snapshot that every rank has passed can never be completed.
+        // A rank only ever reports newer parts, so a snapshot that every rank has passed can never be
+        // completed.
         let oldest_reported =
             self.statuses.values().map(|status| status.part.map_or(0, |part| part.serial)).min();
         self.parts.retain(|serial, _| is_new(*serial) && Some(*serial) >= oldest_reported);
@@ -264,14 +271,16 @@ impl LiveAttempt {
         matches!(self.final_files, FinalFiles::Uncommitted { .. })
     }
 
-    /// The time until which to wait for nodes that have not confirmed that they keep uncommitted files. A node
-    /// deletes an attempt's folder when its order is withdrawn, unless the order told it to keep the folder.
+    /// The time until which to wait for nodes that have not confirmed that they keep uncommitted files, or
+    /// `None` if there is no such node. A node deletes an attempt's folder when its order is withdrawn,
+    /// unless the order told it to keep the folder.
     pub fn awaits_kept_folders_until(&self) -> Option<Timestamp> {
         let FinalFiles::Uncommitted { since, .. } = self.final_files else { return None };
         self.statuses.values().any(|status| status.kept.is_none()).then(|| since + KEPT_FOLDER_TIMEOUT)
     }
 
-    /// A sentence that says which files are not in the store, and which node keeps them.
+    /// A sentence that says which files are not in the store, and which node keeps them. `None` if all are
+    /// stored.
     pub fn describe_unstored(&self, attempt: &Attempt) -> Option<String> {
         let what = match &self.final_files {
             FinalFiles::Uncommitted { message, .. } => message,
@@ -290,7 +299,8 @@ impl LiveAttempt {
     }
 }
 
-/// The save that these parts hold. `None` if they share a serial number but come from different rounds.
+/// The save that these parts hold. `None` if they have the same snapshot number but were taken for different
+/// orders, which can happen after the region restarts.
 fn save_in(parts: &BTreeMap<u16, Part>) -> Option<SaveKind> {
     let stamp = |part: &Part| part.detected.map(|detected| detected.stamp);
     let first = stamp(parts.values().next()?);

@@ -1,4 +1,5 @@
-//! What the ranks of each live attempt have reported. It is in memory only, since the nodes repeat it after a restart.
+//! What the ranks of each live attempt have reported. It is in memory only, since the nodes repeat it after a
+//! restart.
 
 mod gang;
 mod live;

@@ -1,7 +1,9 @@
-//! Orders snapshots of the saves that a job writes without telling Sunward. A round is one snapshot on every rank.
+//! Orders snapshots of the saves that a job writes without telling Sunward. A *snapshot* is a local copy of
+//! one rank's files, and a *round* is one snapshot on every rank.
 //!
-//! A rank discards its snapshot if its files changed between its report and the end of the snapshot. The region gives
-//! the order after every report and before every snapshot, so the parts of a round show the gang at one moment.
+//! A rank discards its snapshot if its files changed between its report and the end of the snapshot. The
+//! region gives the order after every report and before every snapshot, so the parts of a round show the gang
+//! at one moment.
 
 use sunward_domain::{Duration, Timestamp};
 use sunward_protocol::agent::{Round, Settled};
@@ -19,7 +21,8 @@ pub struct Rounds {
 enum StopSignal {
     #[default]
     NotWanted,
-    /// The signal waits until a round after `serial` has been taken, or until `until` at the latest.
+    /// The signal waits until a round numbered higher than `serial` has been taken, or until `until` at the
+    /// latest.
     Delayed {
         until: Timestamp,
         serial: u32,
@@ -32,12 +35,12 @@ impl Rounds {
         self.latest.clone()
     }
 
-    /// The latest time at which the stop signal will be sent, if it is being delayed.
+    /// The latest time at which the stop signal will be sent, or `None` if it is not being delayed.
     pub fn delays_signal_until(&self) -> Option<Timestamp> {
         if let StopSignal::Delayed { until, .. } = self.signal { Some(until) } else { None }
     }
 
-    /// Begins a round if every rank's files have settled at a save that has not been taken.
+    /// Begins a round if every rank's files have settled at a save that has no intact snapshot yet.
     pub(super) fn advance(&mut self, gang: Gang) {
         let Some(settled) = gang.settled().filter(|settled| gang.is_worth_a_commit(settled)) else { return };
         let is_running = gang.all(|status| status.exit.is_none() && status.asked == 0);

@@ -1,6 +1,7 @@
 //! What each account has used in this region and what that cost, by day. No scheduling decision reads it.
 //!
-//! It errs in the users' favour: a restart loses up to a minute of it, and nothing is charged for the downtime.
+//! It errs in the users' favour: a restart loses up to a minute of it, and nothing is charged for the
+//! downtime.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -20,7 +21,8 @@ pub struct Chargeback {
     /// The totals of each group. A group here always has a day, and never a region.
     sums: BTreeMap<UsageGroup, UsageTotals>,
     unstored: BTreeSet<UsageGroup>,
-    /// The time of the last store. New amounts go to its day, which is right because every region wakes at midnight.
+    /// The time of the last store. New amounts go to its day, which is right because every region wakes at
+    /// midnight.
     stored_at: Timestamp,
     metered_at: Timestamp,
     /// The downtime before this process started, for which nothing was charged.
@@ -43,7 +45,7 @@ impl Chargeback {
         }
     }
 
-    /// The time since the last call.
+    /// Returns the time since the last call, and starts the next interval at `now`.
     pub fn take_elapsed(&mut self, now: Timestamp) -> Duration {
         now - std::mem::replace(&mut self.metered_at, now)
     }
@@ -60,7 +62,8 @@ impl Chargeback {
         self.unstored.insert(group);
     }
 
-    /// When to store next. `None` while no account accrues anything: idle time is stored with whatever comes next.
+    /// When to store next. `None` while no account accrues anything: idle time is stored with whatever comes
+    /// next.
     pub fn next_store(&self, is_accruing: bool) -> Option<Timestamp> {
         (is_accruing || !self.unstored.is_empty()).then(|| self.stored_at + STORE_EVERY)
     }
@@ -114,7 +117,8 @@ impl Chargeback {
         self.add_to_job(env, job, UsageTotals { lost_gpu_hours, ..UsageTotals::default() });
     }
 
-    /// Counts a deadline as met or missed. A job that is cancelled, or fails before its deadline, counts as neither.
+    /// Counts a deadline as met or missed. A job that is cancelled, or fails before its deadline, counts as
+    /// neither.
     pub fn count_deadline(&mut self, env: &Env, job: &Job, state: JobState) {
         let Some(deadline) = job.terms.deadline else { return };
         let is_in_time = env.now <= deadline;

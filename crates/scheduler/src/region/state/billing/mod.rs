@@ -1,4 +1,5 @@
-//! The region's accounts: the spend that caps are checked against, and the chargeback that `sunward usage` shows.
+//! The region's accounts: the spend that caps are checked against, and the chargeback that `sunward usage`
+//! shows.
 
 mod carbon;
 mod chargeback;

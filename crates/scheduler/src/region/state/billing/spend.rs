@@ -1,4 +1,5 @@
-//! What this region has spent on rent and egress, by day and team, and what the other regions report of theirs.
+//! What this region has spent on rent and egress, by day and team, and what the other regions report of
+//! theirs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +12,8 @@ use crate::region::outbox::Outbox;
 
 /// The days of spend that are kept. A cap's longest period is a month.
 const DAYS_KEPT: i64 = 31;
-/// The interval at which spend is stored. After a restart, the time since is billed for the leases that remain.
+/// The interval at which spend is stored. After a restart, the time since the last store is billed for the
+/// leases that remain.
 const STORE_EVERY: Duration = Duration::minutes(1);
 
 #[derive(Default)]
@@ -28,8 +30,8 @@ pub struct SpendTracker {
     billed_at: Timestamp,
     stored_at: Timestamp,
     is_unstored: bool,
-    /// Whether a team has stopped paying for a cluster since the last store. The history must then be stored, because
-    /// a restart would bill the time since to the teams that remain.
+    /// Whether a team has stopped paying for a cluster since the last store. The history must then be stored,
+    /// because a restart would bill the time since that store only to the teams that remain.
     has_lost_a_payer: bool,
 }
 
@@ -48,7 +50,8 @@ impl SpendTracker {
         }
     }
 
-    /// Accrues rent up to the present. `usd_per_hour` gives what a cluster's leases have cost since the last call.
+    /// Accrues rent up to the present. `usd_per_hour` gives what a cluster's leases have cost since the last
+    /// call.
     pub fn accrue(&mut self, env: &Env, usd_per_hour: impl Fn(ClusterId) -> f64) {
         let hours = (env.now - std::mem::replace(&mut self.history.as_of, env.now)).as_hours();
         if hours > 0.0 {
@@ -65,7 +68,8 @@ impl SpendTracker {
         self.rent.values().any(|rent| rent.unbilled_usd > 0.0)
     }
 
-    /// When rent must next be billed, which is once a planning round. `None` while there is nothing to account for.
+    /// When rent must next be billed, which is every `timing.plan_every`. `None` while there is nothing to
+    /// account for.
     pub fn next_billing(&self, env: &Env, has_leases: bool) -> Option<Timestamp> {
         let is_needed = has_leases || self.has_unbilled_rent() || self.is_unstored || env.policy.has_caps();
         is_needed.then(|| env.now.max(self.billed_at + env.policy.timing.plan_every))
@@ -83,7 +87,8 @@ impl SpendTracker {
         self.rent[cluster].payers = payers;
     }
 
-    /// Ends a round of billing, and stores the history if that is due. `is_last` is for the last bill of the last lease.
+    /// Records that all clusters have been billed, and stores the history if that is due. `is_last` means
+    /// that the last lease has ended, in which case the history is stored immediately.
     pub fn end_billing(&mut self, now: Timestamp, out: &mut Outbox, is_last: bool) {
         self.billed_at = now;
         let cannot_wait = std::mem::take(&mut self.has_lost_a_payer) || is_last;

@@ -1,7 +1,7 @@
 //! The GPU-hours, cost and carbon that each account has accrued in one cluster since the last posting.
 //!
-//! Time is metered once for the whole cluster, as a running total for one GPU. An account's amount is its GPUs × that
-//! total − its offset. So handling an input costs the same however many jobs run.
+//! Time is metered once for the whole cluster, as a running total for one GPU. An account's amount is its
+//! GPUs × that total − its offset. So handling an input costs the same however many jobs run.
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,7 @@
 //! Each cluster's nodes and who holds their GPUs, with the link on which the cluster gets its orders.
 //!
-//! An allocation is added or removed only through [`Capacity::set`], which also updates fair-share usage and cost
-//! accrual. So the three always agree on who holds what.
+//! An allocation is added or removed only through [`Capacity::set`], which also updates fair-share usage and
+//! cost accrual. So the three always agree on who holds what.
 
 mod accrual;
 #[cfg(test)]
@@ -32,7 +32,8 @@ struct ClusterState {
     link: ClusterLink,
     table: AllocationTable,
     accrual: CostAccrual,
-    /// The GPUs that fair share divides: those of a paid-for cluster's nodes that are up and not drained.
+    /// The GPUs that fair share divides: those of an owned or reserved cluster's nodes that are up and not
+    /// drained.
     shared_gpus: Gpus,
 }
 
@@ -41,7 +42,7 @@ struct ClusterState {
 pub struct CapacityChanges {
     /// The clusters in which an allocation has changed.
     pub allocations: BTreeSet<ClusterId>,
-    /// Whether the GPUs that fair share divides have been counted again.
+    /// Whether the GPUs that count towards fair share have been counted again.
     pub shared_gpus: bool,
 }
 
@@ -137,7 +138,8 @@ impl Capacity {
         self.clusters[cluster].shared_gpus
     }
 
-    /// Counts the cluster's shared GPUs again, after its nodes or cordons have changed.
+    /// Counts again the cluster's GPUs that count towards fair share, after its nodes or cordons have
+    /// changed. The queue is then ranked again.
     pub fn count_shared_gpus(&mut self, env: &Env, cluster: ClusterId) {
         if !env.cluster(cluster).is_fair_shared() {
             return;
@@ -194,8 +196,8 @@ impl Capacity {
         }
     }
 
-    /// Marks the running attempts of `victims` as leaving, if the cluster then passes `test`. Returns whether it did.
-    /// Their usage follows when they are ordered to stop.
+    /// Marks the running attempts of `victims` as leaving, if the cluster then passes `test`. Returns whether
+    /// it did. Their fair-share usage is updated later, when they are ordered to stop.
     pub fn evict_if(
         &mut self,
         cluster: ClusterId,
@@ -227,13 +229,15 @@ impl Capacity {
         self.order(cluster, ClusterOrder::Attempt(order.into()));
     }
 
-    /// Withdraws the order for the job's attempt, and returns the allocation that it had.
+    /// Withdraws the order for the job's attempt, and returns the allocation that it had, or `None` if it had
+    /// none.
     pub fn release_attempt(&mut self, env: &Env, cluster: ClusterId, id: &JobId) -> Option<Arc<Allocation>> {
         self.withdraw(cluster, OrderKey::Attempt(id.clone()));
         self.set(env, cluster, AllocationId::Attempt(id.clone()), None)
     }
 
-    /// Adds, replaces or removes an allocation. Returns the allocation if it was removed.
+    /// Adds, replaces or removes an allocation. Updates fair-share usage and cost accrual to match. Returns
+    /// the allocation if it was removed, and otherwise `None`.
     fn set(
         &mut self,
         env: &Env,

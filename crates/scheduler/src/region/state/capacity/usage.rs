@@ -15,7 +15,8 @@ use crate::region::outbox::Outbox;
 const ROWS_KEPT: usize = 1000;
 /// An average is dropped when its GPUs and CPUs are both below this many thousandths.
 const NEGLIGIBLE: f64 = 1.0;
-/// The interval at which the averages are stored. They move slowly, so a restart can afford to lose this much.
+/// The interval at which the averages are stored. They move slowly, so a restart can afford to lose this
+/// much.
 const STORE_EVERY: Duration = Duration::minutes(1);
 /// The interval at which unchanged usage is sent to peers, as a fraction of the averages' half-life.
 const REFRESH_FRACTION: f64 = 0.05;
@@ -124,8 +125,9 @@ impl UsageTracker {
         self.averages = averages;
     }
 
-    /// The rows to send to peers, when they are due: at most once a planning round after a change, and otherwise
-    /// often enough to follow the averages. It also stores them.
+    /// Returns the usage rows to send to peers, or `None` if they are not due. They are due at most once
+    /// every `timing.plan_every` after a change, and otherwise often enough to follow the averages. Also
+    /// stores the rows, at most once every [`STORE_EVERY`], and sets a wake-up for the next report.
     pub fn take_due_report(&mut self, env: &Env, out: &mut Outbox) -> Option<Arc<[Usage]>> {
         if self.totals.is_empty() && self.averages.is_empty() && !self.has_changed {
             return None;

@@ -28,14 +28,15 @@ struct HourlyForecast {
     forecast: Forecast,
     /// The GPUs that jobs yet to arrive will hold.
     load: Vec<Quantiles>,
-    /// The GPUs by which urgent jobs may exceed their expected load: p90 − p50.
+    /// The GPUs by which stay-home jobs (`Part::Urgent`) may exceed their expected load: p90 − p50.
     headroom: Vec<f32>,
 }
 
 pub struct Demand {
     arrivals: Arrivals,
     durations: ByUrgency<DurationProfile>,
-    /// For each length of step, the number of the step in which a forecast was last requested.
+    /// For each forecast step (an hour or five minutes), the number of the latest such interval in which a
+    /// forecast was requested.
     requested_in: BTreeMap<Step, i64>,
     latest: Option<HourlyForecast>,
     /// For each hour of the last week, the forecast for that hour that was made as it began.
@@ -91,8 +92,8 @@ impl Demand {
         self.durations.part_mut(env.policy.part_of(job.class)).add(job, env.clock.hour);
     }
 
-    /// Counts imported jobs as arrivals, but only in hours before the region's own history. So importing the same
-    /// jobs twice changes nothing.
+    /// Counts imported jobs as arrivals, but only in hours before the region's own history. So importing the
+    /// same jobs twice changes nothing.
     pub(super) fn import(&mut self, env: &Env, out: &mut Outbox, mut jobs: Vec<PastJob>) {
         let hour_of = |job: &PastJob| env.clock.hour_at(job.submitted_at);
         let this_hour = env.clock.hour_at(env.now);
@@ -132,7 +133,8 @@ impl Demand {
         }
     }
 
-    /// The number of the present step, on the first call within that step.
+    /// Returns the number of the current forecast step (an hour or five minutes), or `None` if it was already
+    /// returned. Sets a wake-up for the next step.
     fn take_new_step(&mut self, env: &Env, out: &mut Outbox, step: Step) -> Option<i64> {
         let number = env.clock.step_at(step, env.now);
         out.wake_by(env.clock.start_of_step(step, number + 1));
@@ -159,7 +161,8 @@ impl Demand {
         out.start(Task::Forecast(request));
     }
 
-    /// A notice if the hour before `request` was far from its forecast.
+    /// A notice that the hour before `request` was far from its forecast. `None` if it was not, or there is
+    /// too little history to judge.
     fn unusual_demand(&self, env: &Env, request: &ForecastRequest, part: Part) -> Option<Notice> {
         let began_at = env.clock.start_of(request.first - 1);
         let forecast = *self.arrivals_from(env, began_at, part).first()?;
@@ -213,7 +216,8 @@ impl Demand {
         self.series_from(env, env.now, |latest| &latest.load)
     }
 
-    /// The GPUs by which urgent jobs may exceed their expected load, for each hour from this one.
+    /// The GPUs by which stay-home jobs (`Part::Urgent`) may exceed their expected load, for each hour from
+    /// this one.
     pub fn headroom(&self, env: &Env) -> &[f32] {
         self.series_from(env, env.now, |latest| &latest.headroom)
     }
@@ -222,7 +226,8 @@ impl Demand {
         self.series_from(env, time, |latest| latest.forecast.arrivals.part(part))
     }
 
-    /// The mean fraction of its time limit that a flexible job uses.
+    /// The mean fraction of its time limit that a job uses, among the jobs that are not stay-home jobs
+    /// (`Part::Flexible`).
     pub fn usual_share_of_limit(&self) -> f64 {
         self.durations.flexible.usual_share_of_limit()
     }

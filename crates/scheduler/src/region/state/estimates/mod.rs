@@ -1,4 +1,5 @@
-//! What the region has learned about its jobs: how long they run, how often they end, and how many will arrive.
+//! What the region has learned about its jobs: how long they run, how often they end, and how many will
+//! arrive.
 
 mod demand;
 
@@ -37,7 +38,8 @@ impl Estimates {
         }
     }
 
-    /// Learns from a job if it has finished. These estimators are not stored, so a restart shows them every job again.
+    /// Learns from a job if it has finished. These estimators are not stored, so a restart shows them every
+    /// job again.
     pub fn learn_from(&mut self, job: &Job) {
         let Some(ran) = run_time(job) else { return };
         self.run_times.learn(job, ran);
@@ -65,7 +67,8 @@ impl Estimates {
         self.demand.import(env, out, jobs);
     }
 
-    /// Records that an attempt has ended by itself and freed `gpus` GPUs on each of its paid-for nodes.
+    /// Records that an attempt has ended by itself and freed `gpus` GPUs on each of its owned or reserved
+    /// nodes.
     pub fn on_gpus_freed(&mut self, now: Timestamp, gpus: usize) {
         self.turnover.count(now, gpus);
     }
@@ -79,8 +82,8 @@ impl Estimates {
         self.run_times.estimate(job)
     }
 
-    /// The longest total run time that deadlines are planned for: the job's time limit, or with `jobs.learn_limits`
-    /// the largest fraction of it that recent jobs have needed.
+    /// The longest total run time that deadlines are planned for: the job's time limit, or with
+    /// `jobs.learn_limits` the largest fraction of it that recent jobs have needed.
     pub fn longest_run_time(&self, env: &Env, job: &Job) -> Duration {
         if env.policy.jobs.learn_limits { job.terms.time * self.limit_use.bound() } else { job.terms.time }
     }

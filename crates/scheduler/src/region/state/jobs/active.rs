@@ -1,4 +1,5 @@
-//! An index of the unfinished jobs that were submitted to this region, so that no request has to scan them all.
+//! An index of the unfinished jobs that were submitted to this region, so that no request has to scan them
+//! all.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,8 +11,8 @@ pub struct ActiveIndex {
     by_team: BTreeMap<TeamName, usize>,
     /// Each user's jobs whose time limit is within the policy's `queue.express`.
     short: BTreeMap<Owner, BTreeSet<JobId>>,
-    /// The short jobs that go first within their priority. A job qualifies only if its user had no other short job
-    /// when it was submitted, so that one user cannot put many jobs ahead.
+    /// The short jobs that go first within their priority. A job qualifies only if its user had no other
+    /// short job when it was submitted, so that one user cannot put many jobs ahead.
     express: BTreeSet<JobId>,
     arrays: BTreeMap<JobId, UnfinishedTasks>,
 }

@@ -7,7 +7,8 @@ use sunward_domain::Owner;
 
 use crate::region::interface::JobRecord;
 
-/// Pairs of a key's hash and its job's serial number. Only the job's record has the key itself, to save memory.
+/// Pairs of a key's hash and the number in its job's id. Only the job's record has the key itself, to save
+/// memory.
 #[derive(Default)]
 pub struct KeyIndex {
     entries: BTreeSet<(u64, u64)>,
@@ -33,7 +34,7 @@ impl KeyIndex {
         }
     }
 
-    /// The serial numbers of the jobs whose owner and key have the same hash as these.
+    /// The numbers in the ids of the jobs whose owner and key have the same hash as these.
     pub fn serials(&self, owner: &Owner, key: &str) -> impl Iterator<Item = u64> {
         let hash = self.hash(owner, key);
         self.entries.range((hash, 0)..=(hash, u64::MAX)).map(|(_, serial)| *serial)

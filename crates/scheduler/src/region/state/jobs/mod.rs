@@ -1,7 +1,7 @@
 //! The jobs that this region holds, is the home of, or is handing over.
 //!
-//! Every method that changes a job also marks it dirty, and no mutable reference leaves by any other way. So a change
-//! cannot go unstored, or unreported to the job's home.
+//! Every method that changes a job also marks it dirty, and no mutable reference leaves by any other way. So
+//! a change cannot go unstored, or unreported to the job's home.
 
 mod active;
 mod keys;
@@ -72,7 +72,7 @@ impl Jobs {
         self.record(id).map(|record| &record.job)
     }
 
-    /// The job, if this region is its holder.
+    /// The job, or `None` unless this region is its holder.
     pub fn held(&self, id: &JobId) -> Option<&Job> {
         self.get(id).filter(|job| job.progress.holder == self.region)
     }
@@ -81,7 +81,8 @@ impl Jobs {
         self.held(id).is_some()
     }
 
-    /// Whether this is the live attempt of a job that is held here. Reports from any other attempt are ignored.
+    /// Whether this is the live attempt of a job that is held here. Reports from any other attempt are
+    /// ignored.
     pub fn is_live(&self, attempt: &AttemptId) -> bool {
         self.held(&attempt.job).is_some_and(|job| job.live_attempt_id().as_ref() == Some(attempt))
     }
@@ -206,8 +207,9 @@ impl Jobs {
         self.records.get_mut(id).expect("only known jobs change")
     }
 
-    /// Opens the job's progress for a change. If this region holds the job, that raises its revision. A job's
-    /// `ending` and `holder` are indexed, so they change only through the methods below.
+    /// Returns the job's progress for a change, and marks the job to be stored. If this region holds the job,
+    /// that raises its revision. A job's `ending` and `holder` are indexed, so they change only through the
+    /// methods below.
     pub fn edit(&mut self, env: &Env, id: &JobId) -> &mut Progress {
         let progress = &mut self.record_mut(id).job.progress;
         if progress.holder == env.name {
@@ -263,8 +265,9 @@ impl Jobs {
         }
     }
 
-    /// Records why the job's live attempt must stop. The first reason is kept, unless the new one is the loss of a
-    /// node or GPU. Such a loss is the real cause of a failure, and it interrupts a save that was under way.
+    /// Records why the job's live attempt must stop. The first reason is kept, unless the new one is the loss
+    /// of a node or GPU. Such a loss is the real cause of a failure, and it interrupts a save that was under
+    /// way.
     pub fn stop_attempt(&mut self, env: &Env, out: &mut Outbox, id: &JobId, why: Stop) {
         let Some(attempt) = self[id].progress.live() else { return };
         let is_loss = matches!(why, Stop::Reclaimed { .. } | Stop::NodeLost { .. } | Stop::GpuFault { .. });
@@ -334,7 +337,8 @@ impl Jobs {
         &mut record.job
     }
 
-    /// Adds a job whose offer this region accepts. If this is the job's home, the job is in the indexes already.
+    /// Adds a job whose offer this region accepts. If this is the job's home, the job is in the indexes
+    /// already.
     pub fn take_over(&mut self, job: Job) {
         let id = job.id.clone();
         let key = self.records.remove(&id).and_then(|known| known.key);
@@ -357,8 +361,9 @@ impl Jobs {
         true
     }
 
-    /// Makes the home the holder again of a job that no region claims. The job then needs a checkpoint from a store
-    /// that can still be reached. An exclusive job is put on hold, since it may still run in the lost region.
+    /// Makes the home the holder again of a job that no region claims. The job then needs a checkpoint from a
+    /// store that can still be reached. An exclusive job is put on hold, since it may still run in the lost
+    /// region.
     pub fn take_back(&mut self, env: &Env, out: &mut Outbox, id: &JobId) {
         let was_offered = self.offered.contains(id);
         let job = self.close_offer(id);

@@ -49,7 +49,8 @@ impl ClusterMarket {
         self.reported = market;
     }
 
-    /// Applies an operator's override. A value that it leaves out stays as it was, unless it asks for a reset.
+    /// Applies an operator's override. A value that it leaves out stays as it was, unless it asks for a
+    /// reset.
     pub fn set_override(&mut self, out: &mut Outbox, mut request: PriceRequest) {
         if let Some(earlier) = &self.operator_override
             && !request.reset

@@ -16,10 +16,12 @@ use crate::region::interface::Record;
 use crate::region::outbox::Outbox;
 use crate::region::stats::Reclaims;
 
-/// The pause in leasing after a node has failed to come up. It keeps a failing provider from being called in a loop.
+/// The pause in leasing after a node has failed to come up. It keeps a failing provider from being called in
+/// a loop.
 const PAUSE_AFTER_FAILURE: Duration = Duration::seconds(10);
 
-/// The empty on-demand nodes to keep leased, because urgent jobs are forecast.
+/// The empty on-demand nodes to keep leased, because stay-home jobs such as notebooks (`Part::Urgent`) are
+/// forecast.
 #[derive(Clone, Copy)]
 pub struct WarmPool {
     pub cluster: ClusterId,
@@ -106,12 +108,12 @@ impl Lease {
     }
 }
 
-/// One cluster's leases. A paid-for cluster has a price, and never has a lease.
+/// One cluster's leases. An owned or reserved cluster has a price, but never has a lease.
 pub struct ClusterLeases {
     market: ClusterMarket,
     reclaims: Reclaims,
     leases: BTreeMap<NodeName, Lease>,
-    /// When the autoscaler must next look at the cluster.
+    /// When the autoscaler must next run for this cluster, or `None` if no run is scheduled.
     review_at: Option<Timestamp>,
     /// No node is leased before this time.
     paused_until: Timestamp,
@@ -165,14 +167,16 @@ impl ClusterLeases {
         self.paused_until
     }
 
-    /// Has the autoscaler look at the cluster at `time` at the latest.
+    /// Has the autoscaler run for this cluster at `time` at the latest. Does nothing for a cluster that is
+    /// not rented.
     pub fn review_by(&mut self, time: Timestamp) {
         if self.market.is_rented() {
             self.review_at = Some(self.review_at.map_or(time, |earlier| earlier.min(time)));
         }
     }
 
-    /// Returns true, once, when a review is due.
+    /// Returns whether the autoscaler is due to run for this cluster. If so, clears `review_at`, so that the
+    /// next call returns false.
     pub fn take_due_review(&mut self, now: Timestamp) -> bool {
         self.review_at.take_if(|due| *due <= now).is_some()
     }
@@ -212,7 +216,8 @@ impl ClusterLeases {
         self.leases.get_mut(node).is_some_and(|lease| std::mem::replace(&mut lease.is_wanted, false))
     }
 
-    /// Removes the lease of a node that the provider no longer has. Returns `None` if there was no such lease.
+    /// Removes the lease of a node that the provider no longer has. Returns `None` if there was no such
+    /// lease. If the node never came up, leasing is paused for [`PAUSE_AFTER_FAILURE`].
     pub fn remove(&mut self, now: Timestamp, node: &NodeName) -> Option<LeaseEnd> {
         self.update_reclaim_rate(now);
         let lease = self.leases.remove(node)?;
@@ -223,7 +228,8 @@ impl ClusterLeases {
         Some(if lease.is_wanted && !lease.has_notice { LeaseEnd::Reclaimed } else { LeaseEnd::Expected })
     }
 
-    /// Returns the nodes that have been idle for long enough to release, and sets a review for the next of the rest.
+    /// Records which nodes are idle, and returns those that have been idle for long enough to release. Has
+    /// the autoscaler run again when the next idle node is due.
     pub fn take_idle(&mut self, env: &Env, is_idle: impl Fn(&NodeName) -> bool) -> Vec<NodeName> {
         let mut release_times = Vec::new();
         for (node, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.is_wanted) {
@@ -237,7 +243,8 @@ impl ClusterLeases {
         due.into_iter().map(|(node, _)| node).collect()
     }
 
-    /// Counts the node-hours since the last update. Every method that changes the number of leases calls it first.
+    /// Counts the node-hours since the last update. Every method that changes the number of leases calls it
+    /// first.
     fn update_reclaim_rate(&mut self, now: Timestamp) {
         if self.market.is_spot() {
             self.reclaims.advance(now, self.market.hour(), self.count());
@@ -253,7 +260,8 @@ impl ClusterLeases {
         if self.market.is_spot() { self.reclaims.coming_day(self.market.hour()) } else { Daily::Flat(0.0) }
     }
 
-    /// The checkpoint interval for jobs in this cluster, if its reclaims call for a shorter one than the policy's.
+    /// The checkpoint interval for jobs in this cluster, or `None` unless its reclaims call for a shorter one
+    /// than the policy's.
     pub fn checkpoint_every(&self, policy: &Policy) -> Option<Duration> {
         if self.market.is_spot() {
             self.reclaims.checkpoint_every(self.market.hour(), &policy.jobs)
@@ -262,7 +270,8 @@ impl ClusterLeases {
         }
     }
 
-    /// Sets the hour of the region's day. Returns true if that may have changed the checkpoint interval.
+    /// Sets the hour of the region's day. Returns true if that may have changed the checkpoint interval. In
+    /// that case it also stores the reclaim rates.
     pub fn set_hour(&mut self, now: Timestamp, out: &mut Outbox, hour: usize) -> bool {
         self.update_reclaim_rate(now);
         let has_new_risk = self.market.hour() != hour && self.market.is_spot();

@@ -21,18 +21,20 @@ pub struct QueueKey {
 /// What the jobs of one sub-queue have in common.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SubQueue {
-    /// The priority, and whether the jobs are express. Fair share orders only sub-queues of the same tier.
+    /// The priority, and whether the jobs are express (short jobs that go first within their priority). Fair
+    /// share orders only sub-queues of the same tier.
     pub tier: Reverse<(u16, bool)>,
     pub account: Account,
     pub class: Class,
-    /// The clusters in which the jobs look for capacity without renting. These are the paid-for clusters, and for a
-    /// job near its deadline also the spot clusters.
+    /// The clusters in which the jobs look for capacity without renting. These are the owned or reserved
+    /// clusters, and for a job near its deadline also the spot clusters.
     pub clusters: Vec<ClusterId>,
     /// Whether the jobs already run somewhere and are only moving. If so, quotas count their GPUs already.
     pub is_running: bool,
 }
 
-/// One job's search for capacity. It escalates from free paid-for GPUs to preemption, and then to renting.
+/// One job's search for capacity. It escalates from free owned or reserved GPUs to preemption, and then to
+/// renting.
 #[derive(Debug, Clone)]
 pub struct QueueEntry {
     pub request: Arc<SchedulingRequest>,
@@ -59,33 +61,37 @@ impl QueueEntry {
     }
 }
 
-/// A job's place in the head.
+/// A job's place in the [`Head`], the ranked front of the queue.
 #[derive(Debug, Clone, PartialEq)]
 pub struct HeadEntry {
     pub position: usize,
     pub admission: Admission,
-    /// Why the job may not use paid-for nodes. It may still rent.
+    /// Why the job may not use owned or reserved nodes, or `None` if it may. The job may still rent.
     pub paid_blocker: Option<Box<WhyPending>>,
 }
 
-/// The result of ranking the queue.
+/// The front of the queue, in ranked order. Clusters and the planner see only these jobs.
 #[derive(Default)]
 pub struct Head {
     pub entries: BTreeMap<JobId, HeadEntry>,
-    /// The sub-queues in which a quota kept a job out of the head, each with the reason for the first such job.
+    /// The sub-queues in which a quota kept a job out of the head, each with the reason for the first such
+    /// job.
     pub over_limit: BTreeMap<SubQueue, WhyPending>,
     /// The GPUs by which each team is over its share.
     pub surplus: BTreeMap<TeamName, Gpus>,
     /// For each sub-queue that did not fit in the head, the first job that was left out.
     pub cutoffs: BTreeMap<SubQueue, QueueKey>,
-    /// Whether all jobs have one account and there are no quotas, so that no change in usage can reorder them.
+    /// Whether all jobs have one account and there are no quotas, so that no change in usage can reorder
+    /// them.
     pub is_uncontested: bool,
-    /// The jobs that may leave an uncontested head before it is ranked again. `None` if it has every waiting job.
+    /// How many jobs may leave the head before it must be ranked again to fill their places. `None` if the
+    /// head has every waiting job.
     pub removals_until_refill: Option<usize>,
 }
 
 impl Head {
-    /// Whether ranking looked as far as this entry. An entry behind the cutoff can come and go without a new ranking.
+    /// Whether ranking looked as far as this entry. An entry behind the cutoff can come and go without a new
+    /// ranking.
     pub(super) fn covers(&self, entry: &QueueEntry) -> bool {
         self.cutoffs.get(&*entry.sub_queue).is_none_or(|cutoff| entry.key <= *cutoff)
     }

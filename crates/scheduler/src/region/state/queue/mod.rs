@@ -1,7 +1,8 @@
 //! The jobs that wait for capacity.
 //!
-//! Similar jobs of one account wait in a sub-queue, in a fixed order. Ranking merges the sub-queues by fair share, and
-//! keeps only the first part of the result: the head. Clusters and the planner see nothing but the head.
+//! Similar jobs of one account wait in a sub-queue, in a fixed order. Ranking merges the sub-queues by fair
+//! share, and keeps only the first part of the result: the head. Clusters and the planner see nothing but the
+//! head.
 
 mod entry;
 #[cfg(test)]
@@ -18,7 +19,7 @@ use crate::region::env::{ClusterId, Env, PerCluster};
 
 pub use self::entry::{Head, HeadEntry, QueueEntry, QueueKey, SubQueue};
 
-/// The number of recent requests that a new entry may share its own with.
+/// The number of recent requests that are kept, so that entries with equal requests can use one copy.
 const REQUESTS_KEPT: usize = 64;
 
 pub struct Queue {
@@ -97,14 +98,16 @@ impl Queue {
         self.unsupplied.iter()
     }
 
-    /// Whether the job is in the head, and no cluster can place it without renting, even by preempting.
+    /// Whether the job is in the head (the ranked front of the queue), and no cluster can place it without
+    /// renting, even by preempting.
     pub fn is_exhausted(&self, entry: &QueueEntry) -> bool {
         let is_refused =
             entry.sub_queue.clusters.is_empty() || (entry.may_preempt && entry.is_refused_everywhere());
         self.head.entries.get(entry.job()).is_some_and(|place| is_refused || place.paid_blocker.is_some())
     }
 
-    /// The quota that keeps this job, or one ahead of it in its sub-queue, out of the head.
+    /// The quota that keeps this job, or one ahead of it in its sub-queue, out of the head. `None` if the job
+    /// is in the head, or no quota is the cause.
     pub fn limit_on(&self, entry: &QueueEntry) -> Option<&WhyPending> {
         if self.head.entries.contains_key(entry.job()) {
             None
@@ -120,7 +123,7 @@ impl Queue {
         })
     }
 
-    /// The teams other than `except` that have a job in the head which is within their share.
+    /// The teams other than `except` that have a ranked waiting job which is within their fair share.
     pub fn teams_owed(&self, except: &TeamName) -> Vec<TeamName> {
         if self.sub_queues.keys().all(|sub_queue| sub_queue.account.team == *except) {
             return Vec::new();
@@ -151,12 +154,14 @@ impl Queue {
 
 /// Changing.
 impl Queue {
-    /// Returns the queue's own copy of an equal sub-queue, so that its entries share one.
+    /// Returns the queue's own copy of an equal sub-queue, so that its entries use one copy. If there is
+    /// none, returns `sub_queue`.
     pub fn intern_sub_queue(&self, sub_queue: SubQueue) -> Arc<SubQueue> {
         self.sub_queues.get_key_value(&sub_queue).map_or_else(|| sub_queue.into(), |(known, _)| known.clone())
     }
 
-    /// Returns a recent request that is equal, if there is one. A long queue is mostly sweeps of identical jobs.
+    /// Returns a recent request that is equal, or else remembers and returns `request`. This saves memory,
+    /// because a long queue is mostly sweeps of identical jobs.
     pub fn intern_request(&mut self, request: &Arc<SchedulingRequest>) -> Arc<SchedulingRequest> {
         self.recent_requests.iter().find(|known| *known == request).cloned().unwrap_or_else(|| {
             self.recent_requests.truncate(REQUESTS_KEPT - 1);
@@ -228,12 +233,12 @@ impl Queue {
         std::mem::take(&mut self.changed_renters)
     }
 
-    /// Has the head ranked again.
+    /// Marks the ranking as stale, so that the queue is ranked again.
     pub fn invalidate(&mut self) {
         self.is_stale = true;
     }
 
-    /// Has the head ranked again, unless usage cannot change its order.
+    /// Marks the ranking as stale, unless a change in usage cannot change the order.
     pub fn on_usage_changed(&mut self) {
         self.is_stale |= !self.head.is_uncontested;
     }
@@ -242,7 +247,8 @@ impl Queue {
         self.is_stale
     }
 
-    /// Replaces the head. Returns the jobs that entered it, left it, or gained or lost the use of paid-for nodes.
+    /// Replaces the head. Returns the jobs that entered it, left it, or gained or lost the use of owned or
+    /// reserved nodes.
     pub fn set_head(&mut self, head: Head) -> Vec<JobId> {
         self.is_stale = false;
         let before = std::mem::replace(&mut self.head, head).entries;
