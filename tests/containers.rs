@@ -154,10 +154,10 @@ fn a_container_ends_with_its_grace_its_supervisor_or_its_program() {
 fn what_could_be_taken_for_an_engines_option_is_refused() {
     let fleet = Fleet::unstarted(&[]);
     for (flags, error_text) in [
-        ("--image=--privileged", "`image` must be the name of one"),
-        ("--image docker-archive:/root/x.tar", "`image` must be the name of one"),
+        ("--image=--privileged", "`image` must be the name of a container image"),
+        ("--image docker-archive:/root/x.tar", "`image` must be the name of a container image"),
         ("--image x --mount /etc:/etc", "not a path of the node"),
-        ("--image x --mount data:/in:rw", "`mounts.data` must be a path"),
+        ("--image x --mount data:/in:rw", "`mounts.data` must be an absolute path"),
         ("--image x --env NVIDIA_VISIBLE_DEVICES=all", "is set by Sunward"),
     ] {
         assert!(fleet.refused(&format!("submit {flags} -- true")).contains(error_text), "{flags}");
