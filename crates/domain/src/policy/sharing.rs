@@ -135,14 +135,14 @@ impl ClassRules {
             Class::Tuning => (100, Preemptible::Always, Some(Duration::hours(12))),
             Class::Batch => (0, Preemptible::Always, None),
         };
-        let is_urgent = preemptible == Preemptible::Never;
+        let is_never_preempted = preemptible == Preemptible::Never;
         let no_changes = ClassChanges::default();
         let changes = changes.unwrap_or(&no_changes);
         Self {
             priority: changes.priority.unwrap_or(priority),
             preemptible: changes.preemptible.unwrap_or(preemptible),
-            stays_home: changes.stays_home.unwrap_or(is_urgent),
-            spot: changes.spot.unwrap_or(!is_urgent),
+            stays_home: changes.stays_home.unwrap_or(is_never_preempted),
+            spot: changes.spot.unwrap_or(!is_never_preempted),
             restarts: changes.restarts.unwrap_or(class == Class::Inference),
             max_wait: changes.max_wait.or(max_wait),
             limit: changes.limit,

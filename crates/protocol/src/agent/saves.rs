@@ -18,7 +18,8 @@ pub struct Autosave {
     pub settle: Duration,
     /// Whether the job is about to be signalled. If so, the node reports a save no matter how recent the last
     /// commit is.
-    pub is_urgent: bool,
+    #[serde(rename = "is_urgent")]
+    pub is_stop_imminent: bool,
     /// The round of snapshots that the region wants, if any.
     pub round: Option<Round>,
 }

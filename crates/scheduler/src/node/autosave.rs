@@ -81,12 +81,17 @@ impl Autosave {
     /// report, or else `None`.
     ///
     /// A new save is reported as still changing during a pause, and while a snapshot or upload is in progress
-    /// (`is_busy`). `is_urgent` overrides both, because the job is about to be stopped.
-    pub fn report(&self, now: Timestamp, is_busy: bool, is_urgent: bool) -> (Saves, Option<Timestamp>) {
+    /// (`is_busy`). `is_stop_imminent` overrides both, because the job is about to be stopped.
+    pub fn report(
+        &self,
+        now: Timestamp,
+        is_busy: bool,
+        is_stop_imminent: bool,
+    ) -> (Saves, Option<Timestamp>) {
         let is_new_save =
             self.saves.settled().is_some_and(|settled| Some(settled.version) != self.snapshot_version);
         let is_paused = now < self.paused_until;
-        if is_new_save && !is_urgent && (is_busy || is_paused) {
+        if is_new_save && !is_stop_imminent && (is_busy || is_paused) {
             return (Saves::Changing, is_paused.then_some(self.paused_until));
         }
         (self.saves.clone(), None)

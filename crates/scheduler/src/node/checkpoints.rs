@@ -240,7 +240,7 @@ impl Checkpoints {
         if let Some(autosave) = &self.autosave
             && let Some(order) = &rank.order.run.autosave
         {
-            let (saves, changes_at) = autosave.report(rank.env.now, self.is_busy(), order.is_urgent);
+            let (saves, changes_at) = autosave.report(rank.env.now, self.is_busy(), order.is_stop_imminent);
             status.saves = Some(saves);
             rank.out.wake_by(changes_at);
         } else if self.serials.asked > 0 {

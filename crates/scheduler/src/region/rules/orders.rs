@@ -74,7 +74,7 @@ pub fn attempt_order(
             .map(|length| Permits { length, granted: live.permits_wanted(attempt.nodes) }.into()),
         autosave: job.is_watched().then(|| Autosave {
             settle: settle_time(env, job),
-            is_urgent: is_signal_delayed,
+            is_stop_imminent: is_signal_delayed,
             round: live.rounds().latest(),
         }),
         continues: job.progress.continues.as_deref().cloned(),
