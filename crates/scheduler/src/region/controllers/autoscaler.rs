@@ -34,8 +34,8 @@ impl Autoscaler<'_> {
     }
 
     /// Leases the nodes that the renting jobs and the warm pool still lack, and stops renting for the jobs
-    /// that the cluster cannot supply. Returns the nodes already leased that must be kept for those jobs and
-    /// the pool.
+    /// that the cluster cannot supply. Returns the nodes that must be kept for those jobs and the pool, which
+    /// include the new ones.
     fn scale_up(&mut self, cluster: ClusterId) -> BTreeSet<NodeName> {
         let env = self.env;
         let warm_pool = self.leases.warm_pool(env.now).filter(|pool| pool.cluster == cluster);
@@ -54,20 +54,26 @@ impl Autoscaler<'_> {
             simulation.keep_empty(pool.nodes);
             self.leases[cluster].review_by(pool.until);
         }
-        self.lease(cluster, simulation.nodes_to_lease());
-        simulation.into_needed_nodes()
+        let mut needed = self.lease(cluster, simulation.nodes_to_lease());
+        needed.extend(simulation.into_needed_nodes());
+        needed
     }
 
-    fn lease(&mut self, cluster: ClusterId, count: usize) {
+    /// Leases `count` nodes, unless leasing is paused in the cluster, and returns their names.
+    fn lease(&mut self, cluster: ClusterId, count: usize) -> BTreeSet<NodeName> {
+        let mut leased = BTreeSet::new();
         let paused_until = self.leases[cluster].paused_until();
         if count > 0 && self.env.now < paused_until {
-            return self.leases[cluster].review_by(paused_until);
+            self.leases[cluster].review_by(paused_until);
+            return leased;
         }
         for _ in 0..count {
             self.billing().before_new_lease();
             let node = self.env.cluster(cluster).name.node(self.out.next_lease_number());
+            leased.insert(node.clone());
             leasing::add(self.env, self.out, self.leases, self.capacity, cluster, node);
         }
+        leased
     }
 
     fn scale_down(&mut self, cluster: ClusterId, needed: &BTreeSet<NodeName>) {
