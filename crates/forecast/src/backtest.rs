@@ -1,4 +1,5 @@
-//! Backtests, which run a model from origins in the past and score its forecasts against what happened.
+//! A backtest forecasts from several past times, called origins, and scores each forecast against what
+//! happened.
 
 use serde::Serialize;
 use sunward_domain::demand::{Quantiles, Step};

@@ -36,7 +36,7 @@ struct ModelState {
     model: Fitted,
     /// The last day on which the model was reviewed.
     reviewed_on: Option<i64>,
-    /// The last day on which a candidate was trained to replace it.
+    /// The last day on which a possible replacement for the model was trained.
     retrained_on: Option<i64>,
     /// Whether the model has failed or drifted, so that seasonal-naive is used in its place.
     is_suspended: bool,

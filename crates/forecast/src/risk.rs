@@ -8,7 +8,7 @@ use crate::numbers::mean;
 
 /// The distance from a logistic distribution's median to its p90, in units of its scale: ln 9.
 const SCALES_TO_P90: f32 = 2.197_224_6;
-/// The approximate number of points on a risk curve.
+/// The approximate number of capacities that [`Risk::curve`] evaluates.
 const POINTS: f32 = 10.0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]

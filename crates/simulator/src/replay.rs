@@ -14,8 +14,8 @@ use sunward_protocol::api::{ApiError, Caller, SubmitRequest};
 use crate::ledger::AttemptEnd;
 use crate::{Forecaster, Ledger, OnSignal, Program, Scenario, World};
 
-/// The time without a finished job, beyond the scenario's end and its longest job, after which a replay
-/// counts as stuck.
+/// A replay is stuck if no job finishes for this long plus the longest job's run time. Time before the
+/// scenario's end does not count.
 const STALL_LIMIT: Duration = Duration::hours(24 * 30);
 const SHORTEST_ROUND: Duration = Duration::minutes(1);
 /// The number of different lengths that [`round_for`] chooses from, one second apart.

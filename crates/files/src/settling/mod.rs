@@ -88,7 +88,7 @@ impl SaveDetector {
         self.now < changed_at + self.settle() * LOG_COMMIT_INTERVAL
     }
 
-    /// The state of a running job's files.
+    /// Whether a running job's files are still changing, or have settled into a save.
     pub fn saves(&self) -> Saves {
         match self.rules().unsettled() {
             Some(_) => Saves::Changing,

@@ -60,7 +60,8 @@ impl Series {
     }
 }
 
-/// The part of a series before one origin. It contains no later values, so a model cannot see the future.
+/// The part of a series before an origin, which is the step from which a forecast is made. It contains no
+/// later values, so a model cannot see the future.
 #[derive(Debug, Clone, Copy)]
 pub struct Past<'a> {
     pub(crate) step: Step,

@@ -1,5 +1,5 @@
 //! A reader for CSV files as people save them: with any common separator, title lines, blank rows, and
-//! headers in any case. An ambiguous value is refused, with its line number.
+//! headers in upper or lower case. An ambiguous value is refused, with its line number.
 
 mod cells;
 mod column_format;

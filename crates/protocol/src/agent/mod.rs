@@ -96,7 +96,7 @@ pub enum Message {
     Report(Box<Report>),
     /// The planner's advice to a region.
     Plan(Box<Plan>),
-    /// A message that a cluster sends to itself, to check that NATS is delivering messages.
+    /// A message that a cluster machine sends to its own address, to check that NATS is delivering messages.
     Echo,
 }
 

@@ -1,9 +1,10 @@
 //! The tables within one region: the orders that go from the region to its clusters and on to their nodes,
 //! and the facts that come back.
 //!
-//! To start a job, the region lists it as a [`Candidate`]. A cluster answers with a [`Proposal`], which the
-//! region checks and records as a [`Claim`] or an [`AttemptOrder`]. The cluster gives each node a
-//! [`RankOrder`], and each node reports a [`RankStatus`].
+//! To start a job, the region lists it as a [`Candidate`]. A cluster's state machine, the cluster
+//! machine, answers with a [`Proposal`]. The region checks that and records it as a [`Claim`] or an
+//! [`AttemptOrder`]. The cluster machine gives each node a [`RankOrder`], and each node reports a
+//! [`RankStatus`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -35,8 +36,8 @@ pub enum ClusterOrder {
         node: NodeName,
         wanted: bool,
     },
-    /// A request for an inventory after the region has been restored from a backup. The cluster reports what
-    /// is running and what is leased, and changes none of it.
+    /// A request for an inventory after the region has been restored from a backup. The cluster machine
+    /// reports what is running and what is leased, and changes none of it.
     #[serde(rename = "survey")]
     Inventory,
 }
@@ -143,7 +144,7 @@ impl Cordon {
     }
 }
 
-/// What a cluster needs to know about an allocation to preempt it or to backfill around it.
+/// What a cluster machine needs to know about an allocation to preempt it or to backfill around it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PreemptionInfo {
     pub team: TeamName,
@@ -280,7 +281,7 @@ impl Entry for RankOrder {
     }
 }
 
-/// A row of the table that a cluster keeps for its region: something that the cluster has observed or
+/// A row of the table that a cluster machine keeps for its region: something that it has observed or
 /// proposes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

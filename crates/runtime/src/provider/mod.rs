@@ -108,8 +108,8 @@ struct TaskRunner {
     remote: Remote,
     cluster: Mailbox<Event>,
     slots: Semaphore,
-    /// The nodes whose deletion is in progress. The cluster repeats the request after each listing that still
-    /// shows the node, and those repeats are ignored.
+    /// The nodes whose deletion is in progress. The cluster machine repeats the request after each listing
+    /// that still shows the node, and those repeats are ignored.
     deleting: RefCell<BTreeSet<NodeName>>,
 }
 
@@ -133,7 +133,8 @@ impl TaskRunner {
                     Event::CreateFailed(node)
                 });
             }
-            // A deletion sends no event. The cluster treats a node as gone only when a listing omits it.
+            // A deletion sends no event. The cluster machine treats a node as gone only when a listing omits
+            // it.
             Task::Delete(node) if self.deleting.borrow_mut().insert(node.clone()) => {
                 let _slot = self.slots.acquire().await;
                 _ = self
@@ -158,8 +159,8 @@ impl TaskRunner {
 
 /// Parses a name from a provider's listing, and rejects one that does not belong to `cluster`.
 ///
-/// The cluster deletes every listed node that has no lease, so a listing must never include another cluster's
-/// nodes.
+/// The cluster machine deletes every listed node that has no lease, so a listing must never include another
+/// cluster's nodes.
 fn parse_leased_node(cluster: &topology::Cluster, name: &str) -> Result<NodeName, String> {
     let is_ours =
         |node: &NodeName| node.stem_and_number().is_some_and(|(stem, _)| stem == cluster.name.as_str());

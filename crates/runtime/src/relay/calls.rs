@@ -1,7 +1,7 @@
 //! The calls that agents make to each other, each with the types of its request and its reply.
 //!
-//! A call's own fields travel as JSON in a NATS header. The message body is therefore free to hold the
-//! request, which may be a chunk of raw bytes.
+//! A call has parameters and a payload (`Rpc::Request`). The parameters travel as JSON in a NATS header, so
+//! that the message body can hold the payload as raw bytes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

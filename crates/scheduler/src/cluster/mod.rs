@@ -83,7 +83,7 @@ pub struct Cluster {
     market: Market,
     backfill: Backfill,
     heartbeat: Duration,
-    /// When to send the next echo. An echo is a message that the cluster sends to itself through NATS once
+    /// When to send the next echo. An echo is a message that this machine sends to itself through NATS once
     /// per heartbeat. Timeouts are counted in echoes received, so that they do not run while NATS is down.
     next_echo: Timestamp,
     /// Whether an echo has been sent since one was last counted. This keeps duplicates from being counted.

@@ -31,7 +31,7 @@ type Out = Effects<Record, (AttemptId, Work)>;
 /// The current time, and the policy settings that apply to every rank.
 struct Env {
     now: Timestamp,
-    /// When the cluster will count as unreachable, unless a message from it arrives first.
+    /// When the cluster machine will count as unreachable, unless a message from it arrives first.
     cluster_unreachable_at: Timestamp,
     checkpoint_every: Duration,
     keep_unstored: Duration,

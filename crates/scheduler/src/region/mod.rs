@@ -277,7 +277,7 @@ impl Region {
     }
 }
 
-/// Reconciling one job.
+/// Methods that move one job a step towards where it should be.
 impl Region {
     fn reconcile_job(&mut self, id: &JobId) {
         if self.inbound.get(id).is_some() {
@@ -461,7 +461,7 @@ impl Region {
     }
 }
 
-/// Moving a job.
+/// Methods that move a job to another cluster or region.
 impl Region {
     fn reconcile_move(&mut self, id: &JobId) {
         match self.outbound_controller().reconcile(id) {
@@ -541,7 +541,7 @@ impl Region {
     }
 }
 
-/// Lost and restored regions.
+/// Methods that handle the loss of a region, or its restore from a backup.
 impl Region {
     /// Takes one step of an ownership sync or a recovery. Returns true if the jobs must then be reconciled
     /// again. If there is no step to take, it acknowledges the peers' syncs and returns false.
@@ -619,7 +619,7 @@ impl Region {
     }
 }
 
-/// Inputs.
+/// Methods that record each kind of input.
 impl Region {
     fn on_input(&mut self, input: Input<Event>) {
         match input {
@@ -808,7 +808,7 @@ impl Region {
     }
 }
 
-/// Requests.
+/// Methods that answer users' API requests.
 impl Region {
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
     fn serve(&mut self, caller: &Caller, request: Request) -> Result<Response, ApiError> {

@@ -1,4 +1,5 @@
-//! A whole fleet in one thread: the production state machines, and a simulation of everything that they touch.
+//! A whole fleet in one thread: the production state machines, and a simulation of everything that they
+//! touch.
 //!
 //! [`World`] routes events between these parts, each of which owns its data:
 //!
@@ -61,8 +62,8 @@ pub use self::network::Faults;
 pub use self::observer::{Observer, TraceEvent};
 pub use self::stores::PART_COLLECTED;
 
-/// The most regions that one request visits: the first, the job's home, its holder, and one more if the job is
-/// moving.
+/// The most regions that one request visits: the first, the job's home, its holder, and one more if the job
+/// is moving.
 const MAX_REGIONS_ASKED: usize = 4;
 
 /// A callback that answers a region's request for a forecast, or returns `None` if it has no forecast.
@@ -160,8 +161,8 @@ impl World {
         }
     }
 
-    /// Sends a request to `region`, and follows its referrals to other regions. The consequences of the request
-    /// happen when the world next runs.
+    /// Sends a request to `region`, and follows its referrals to other regions. The consequences of the
+    /// request happen when the world next runs.
     pub fn request(
         &mut self,
         region: &RegionName,
@@ -195,7 +196,8 @@ impl World {
         }
     }
 
-    /// Starts garbage collection in every region. It is off until then, because it changes no scheduling decision.
+    /// Starts garbage collection in every region. It is off until then, because it changes no scheduling
+    /// decision.
     pub fn start_collecting_garbage(&mut self) {
         for region in &self.topology.clone().regions {
             self.start_collector(&region.name);
@@ -221,7 +223,7 @@ impl World {
     }
 }
 
-/// Observing the fleet.
+/// Methods that let a test or a replay observe the fleet.
 impl World {
     pub fn now(&self) -> Timestamp {
         self.out.now()
@@ -248,7 +250,8 @@ impl World {
         self.out.ledger
     }
 
-    /// Checks that the parts of each region agree with each other, which takes time in proportion to the jobs.
+    /// Checks that the parts of each region agree with each other, which takes time in proportion to the
+    /// jobs.
     ///
     /// # Panics
     /// If they do not.
@@ -273,8 +276,8 @@ impl World {
         self.programs.completed()
     }
 
-    /// The number of times that a node agent has asked a program for a checkpoint. Simulated programs ignore the
-    /// request, and save on their own schedule.
+    /// The number of times that a node agent has asked a program for a checkpoint. Simulated programs ignore
+    /// the request, and save on their own schedule.
     pub fn checkpoints_wanted(&self) -> usize {
         self.programs.checkpoints_wanted()
     }
@@ -294,7 +297,7 @@ impl World {
     }
 }
 
-/// Injecting faults.
+/// Methods that inject faults.
 impl World {
     pub fn set_faults(&mut self, faults: Faults) {
         self.network.set_faults(faults);
@@ -334,7 +337,8 @@ impl World {
         self.crashes.set_next_skew(process, skew);
     }
 
-    /// Kills one of Sunward's processes, which restarts after `down_for`. The jobs on a node outlive its agent.
+    /// Kills one of Sunward's processes, which restarts after `down_for`. The jobs on a node outlive its
+    /// agent.
     pub fn kill_process(&mut self, process: &Address, down_for: Duration) {
         self.out.trace(TraceEvent::Crashed(process));
         self.crashes.mark_down(process.clone());
@@ -385,7 +389,7 @@ impl World {
     }
 }
 
-/// Starting and restarting processes.
+/// Methods that start and restart the simulated processes.
 impl World {
     pub fn restart_global(&mut self) {
         self.prepare_start(&Address::Global);
@@ -467,7 +471,8 @@ impl World {
         }
     }
 
-    /// Drops the tasks that the process's previous run had in progress, and returns the time by the new run's clock.
+    /// Drops the tasks that the process's previous run had in progress, and returns the time by the new run's
+    /// clock.
     fn prepare_start(&mut self, process: &Address) -> Timestamp {
         self.crashes.on_start(process);
         if self.hosts.get(process).is_some() {
@@ -552,7 +557,8 @@ impl World {
         Some((self.hosts.get_mut(address)?, now))
     }
 
-    /// Gives every planner a message or a tick. The extra planners may miss a message that the first one receives.
+    /// Gives every planner a message or a tick. The extra planners may miss a message that the first one
+    /// receives.
     fn feed_globals(&mut self, message: Option<(Address, Message)>) {
         let extras_miss_it = self.network.draw_loss();
         self.feed_each_global(|index| {
@@ -560,7 +566,8 @@ impl World {
         });
     }
 
-    /// Gives each planner the input that `input_for` makes from its index, and carries out their effects together.
+    /// Gives each planner the input that `input_for` makes from its index, and carries out their effects
+    /// together.
     fn feed_each_global(&mut self, input_for: impl Fn(usize) -> Input<Infallible>) {
         let Some((Actor::Global(globals), now)) = self.running(&Address::Global) else { return };
         let mut effects = Effects::<Infallible, Infallible>::default();
@@ -647,7 +654,8 @@ impl World {
         }
     }
 
-    /// Sets a machine's timer and sends its messages, and returns its tasks. The records must already be on disk.
+    /// Sets a machine's timer and sends its messages, and returns its tasks. The records must already be on
+    /// disk.
     fn carry_out<R, T: Debug>(&mut self, from: &Address, effects: Effects<R, T>) -> Vec<T> {
         if let Some(hash) = &mut self.effects_hash {
             hash.add_effects(self.out.now(), from, &effects);
@@ -712,7 +720,8 @@ impl World {
         }
     }
 
-    /// Asks `callee` what it needs from the store of `region`. Only a call to another region uses the network.
+    /// Asks `callee` what it needs from the store of `region`. Only a call to another region uses the
+    /// network.
     fn list_kept(&mut self, region: &RegionName, callee: &RegionName, request: KeptRequest) -> gc::Event {
         if callee != region
             && (!self.can_call(&Address::Region(region.clone()), callee) || self.network.draw_loss())

@@ -95,8 +95,8 @@ fn open_attempt(job: &Job) -> Option<&Attempt> {
     job.progress.attempts.iter().find(|attempt| attempt.outcome.is_none())
 }
 
-/// The file sets that must exist, each with the region whose store must have it, according to the copy of a job
-/// that `region` has on disk.
+/// The file sets that must exist, each with the region whose store must have it, according to the copy of a
+/// job that `region` has on disk.
 fn needed_files<'a>(region: &'a RegionName, job: &'a Job) -> Vec<(&'a RegionName, FileSet)> {
     let Job { id, progress, .. } = job;
     let mut needed = Vec::new();
@@ -477,7 +477,8 @@ impl Checker {
                 && attempt.region == *region
                 && earlier.is_some_and(|earlier| earlier.outcome.is_none() && earlier.stop != attempt.stop);
             if is_new_stop && let Some(Stop::NodeLost { node }) = &attempt.stop {
-                // The cluster may have declared the node lost some time before the region learned of it.
+                // The cluster machine may have declared the node lost some time before the region learned of
+                // it.
                 let machine = &self.nodes[node];
                 let is_silent = self.now - machine.last_message_at >= self.rules.min_silence;
                 promise!(

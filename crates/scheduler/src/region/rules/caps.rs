@@ -94,7 +94,8 @@ impl Caps<'_> {
         f64::from(request.needs.shape.nodes) * time.as_hours()
     }
 
-    /// The most that renting for a job in `cluster` could cost, in US dollars.
+    /// The rent for a job in `cluster`, in US dollars, if it runs to its time limit at the undiscounted
+    /// price. It counts at most one `renting.cap_period`.
     fn most_rent(self, request: &SchedulingRequest, cluster: ClusterId) -> f64 {
         self.leases[cluster].market().full_usd_per_node_hour()
             * self.node_hours(request, self.env.cluster(cluster).boot())

@@ -49,7 +49,7 @@ pub struct LiveAttempt {
     has_saved_to_stop: bool,
 }
 
-/// The ranks' processes.
+/// Methods that track the processes of an attempt's ranks.
 impl LiveAttempt {
     /// Records a rank's report and returns true. A lost rank's report is ignored and gives false, so that the
     /// rank's permit lapses.
@@ -186,7 +186,7 @@ impl LiveAttempt {
     }
 }
 
-/// Commits.
+/// Methods that track an attempt's snapshots and checkpoint commits.
 impl LiveAttempt {
     /// Returns the newest uncommitted snapshot of which every rank has uploaded its part. `None` if there is
     /// none, or a commit is under way. Forgets the parts that can no longer be committed.

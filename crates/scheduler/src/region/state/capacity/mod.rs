@@ -52,7 +52,7 @@ pub struct Capacity {
     changes: CapacityChanges,
 }
 
-/// Links and nodes.
+/// Methods that track the links to the clusters, and their nodes.
 impl Capacity {
     /// `usage` is each account's stored average usage, and the time at which it was stored.
     pub fn new(env: &Env, session: u64, usage: (Timestamp, Vec<Usage>)) -> Self {
@@ -156,7 +156,7 @@ impl Capacity {
     }
 }
 
-/// Allocations.
+/// Methods that track the resources that attempts and claims hold.
 impl Capacity {
     pub fn claim_of(&self, id: &JobId) -> Option<(ClusterId, &Allocation)> {
         let claim = AllocationId::Claim(id.clone());

@@ -46,7 +46,7 @@ pub struct Demand {
     started_at: Timestamp,
 }
 
-/// Learning.
+/// Methods that record the demand that the region has seen.
 impl Demand {
     pub fn new(
         arrivals: BTreeMap<i64, Vec<Arrived>>,
@@ -116,7 +116,7 @@ impl Demand {
     }
 }
 
-/// Forecasting.
+/// Methods that request and receive forecasts.
 impl Demand {
     /// Requests a forecast at the start of each hour, and for a warm pool also every five minutes.
     pub fn request_due_forecasts(&mut self, env: &Env, out: &mut Outbox) {
@@ -197,7 +197,7 @@ impl Demand {
     }
 }
 
-/// Reading.
+/// Methods that read the recorded demand and the forecast.
 impl Demand {
     /// One of the latest forecast's series, from the hour of `time` on.
     fn series_from<T>(

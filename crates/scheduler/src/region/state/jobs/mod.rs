@@ -50,7 +50,7 @@ impl Index<&JobId> for Jobs {
     }
 }
 
-/// Reading.
+/// Methods that look jobs up.
 impl Jobs {
     pub fn new(region: RegionName) -> Self {
         Self {
@@ -155,7 +155,7 @@ impl Jobs {
     }
 }
 
-/// Adding and removing jobs.
+/// Methods that add and remove jobs.
 impl Jobs {
     /// Adds a job that is already stored.
     pub fn load(&mut self, policy: &Policy, record: Box<JobRecord>) {
@@ -200,7 +200,7 @@ impl Jobs {
     }
 }
 
-/// Changing a job.
+/// Methods that change a job.
 impl Jobs {
     fn record_mut(&mut self, id: &JobId) -> &mut JobRecord {
         self.dirty.insert(id.clone());
@@ -293,7 +293,7 @@ impl Jobs {
     }
 }
 
-/// Changing who holds a job.
+/// Methods that change which region holds a job.
 impl Jobs {
     /// Makes `to` the holder at the next epoch, until it answers. `sync_number` is that of the home's latest
     /// ownership sync.

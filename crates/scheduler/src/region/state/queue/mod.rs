@@ -26,7 +26,7 @@ pub struct Queue {
     entries: BTreeMap<JobId, Box<QueueEntry>>,
     sub_queues: BTreeMap<Arc<SubQueue>, BTreeSet<QueueKey>>,
     head: Head,
-    /// Whether the head must be ranked again.
+    /// Whether `head`, the first jobs in ranked order, is out of date.
     is_stale: bool,
     /// For each cluster, the jobs that nodes are being leased for.
     renters: PerCluster<BTreeSet<JobId>>,
@@ -37,7 +37,7 @@ pub struct Queue {
     recent_requests: VecDeque<Arc<SchedulingRequest>>,
 }
 
-/// Reading.
+/// Methods that read the queue.
 impl Queue {
     pub fn new(env: &Env) -> Self {
         Self {
@@ -152,7 +152,7 @@ impl Queue {
     }
 }
 
-/// Changing.
+/// Methods that change the queue.
 impl Queue {
     /// Returns the queue's own copy of an equal sub-queue, so that its entries use one copy. If there is
     /// none, returns `sub_queue`.
