@@ -27,6 +27,7 @@ pub use self::times::LocalTimes;
 const MAX_FILE_BYTES: u64 = 1 << 30;
 
 /// Calls `read` on each row below the header, which is the first line that has all the `required` columns.
+/// The header must be within the first 30 lines.
 pub fn read_table<T>(
     path: &Path,
     required: &[&str],
