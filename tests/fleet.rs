@@ -300,8 +300,20 @@ impl Fleet {
     }
 
     /// Sends a signal to the process that has this name in `pids.json`.
+    /// Signals one of the fleet's processes. After `SIGSTOP` it waits until every thread has stopped,
+    /// because on a busy machine some keep running for a while.
     pub fn signal(&self, process: &str, signal: Signal) {
-        kill(Pid::from_raw(self.pids()[process].as_i64().unwrap() as i32), signal).unwrap();
+        let pid = self.pids()[process].as_i64().unwrap() as i32;
+        kill(Pid::from_raw(pid), signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            eventually("the process to stop", || {
+                fs::read_dir(format!("/proc/{pid}/task"))
+                    .unwrap()
+                    .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok())
+                    .all(|status| status.contains("State:\tT"))
+                    .then_some(())
+            });
+        }
     }
 
     pub fn reclaim_a_node(&self) {
