@@ -34,6 +34,7 @@ mod python;
 mod queueing;
 mod recipes;
 mod recovery;
+mod reloads;
 mod results;
 mod rig;
 mod saves;

@@ -19,6 +19,11 @@ REQUEST_SECONDS = 8
 T = TypeVar("T")
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether the server refused the login. nats-py has no exception type for this."""
+    return "authorization violation" in str(error).lower()
+
+
 class Connection:
     """A connection that opens on first use, and reopens after an outage."""
 
@@ -64,19 +69,32 @@ class Connection:
         except nats.errors.NoRespondersError:
             raise SunwardError("unavailable", f"the region behind {servers} is not running") from None
         except (TimeoutError, nats.errors.Error, OSError) as error:
-            if "authorization violation" in str(error).lower():
+            if _is_refusal(error):
                 raise SunwardError("bad_login", f"{servers} refused the login; ask an operator") from None
             raise SunwardError(
                 "unavailable", f"no answer from {servers}: {str(error) or 'timeout'}"
             ) from None
 
     async def _connected(self) -> Nats:
+        """Returns the open connection, or opens one.
+
+        A refused login is tried a second time, because a NATS server that reloads its configuration refuses
+        every client that has not finished logging in.
+        """
+        async with self._connecting:
+            if not (self._nats and self._nats.is_connected):
+                try:
+                    self._nats = await self._connect()
+                except nats.errors.Error as error:
+                    if not _is_refusal(error):
+                        raise
+                    self._nats = await self._connect()
+            return self._nats
+
+    async def _connect(self) -> Nats:
         async def ignore_error(_: Exception) -> None:
             """Suppresses nats-py's logging, because the affected request raises the error anyway."""
 
-        async with self._connecting:
-            if not (self._nats and self._nats.is_connected):
-                self._nats = await nats.connect(
-                    self._login.urls, allow_reconnect=False, error_cb=ignore_error, **self._login.options
-                )
-            return self._nats
+        return await nats.connect(
+            self._login.urls, allow_reconnect=False, error_cb=ignore_error, **self._login.options
+        )

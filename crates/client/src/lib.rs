@@ -83,7 +83,7 @@ pub struct Client {
 impl Client {
     pub async fn connect(file: &ClientFile) -> Result<Self, Error> {
         let options = connect_options(&file.login())?.custom_inbox_prefix(&file.inbox_prefix);
-        let nats = options.connect(&file.urls).await.map_err(|cause| {
+        let nats = sunward_connection::connect(options, &file.urls).await.map_err(|cause| {
             match (file.urls.join(", "), cause.kind()) {
                 (urls, async_nats::ConnectErrorKind::AuthorizationViolation) => {
                     Error::Refused { urls, user: file.user.clone() }

@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use async_nats::ConnectOptions;
 use async_nats::rustls::crypto::ring;
 use async_nats::rustls::pki_types::CertificateDer;
 use async_nats::rustls::pki_types::pem::PemObject;
 use async_nats::rustls::{NamedGroup, RootCertStore};
+use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions};
 use backon::{BackoffBuilder, ConstantBuilder, ExponentialBuilder};
 use rustix::fs::{MemfdFlags, memfd_create};
 use sunward_protocol::api::Login;
@@ -58,6 +58,17 @@ pub fn connect_options(
     install_tls();
     let file = as_file(ca).map_err(|_| LoginError("`ca` cannot be put in a file in memory"))?;
     Ok(options.require_tls(true).add_root_certificates(file))
+}
+
+/// Connects, and tries a second time if the login is refused.
+///
+/// When a NATS server reloads its configuration, it refuses every client that has not finished logging in,
+/// even one whose login is valid.
+pub async fn connect(options: ConnectOptions, urls: &[String]) -> Result<Client, ConnectError> {
+    match options.clone().connect(urls).await {
+        Err(error) if error.kind() == ConnectErrorKind::AuthorizationViolation => options.connect(urls).await,
+        result => result,
+    }
 }
 
 /// The delay before try number `tries` to connect. The first try is immediate.

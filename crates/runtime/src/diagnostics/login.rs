@@ -74,7 +74,7 @@ async fn connect(
         }
         async {}
     });
-    match options.connect(url).await {
+    match sunward_connection::connect(options, &[url.into()]).await {
         Ok(nats) => {
             let is_secure =
                 login.ca.is_some() || url.starts_with("tls://") || nats.server_info().tls_required;
