@@ -300,8 +300,7 @@ impl Fleet {
     }
 
     /// Sends a signal to the process that has this name in `pids.json`.
-    /// Signals one of the fleet's processes. After `SIGSTOP` it waits until every thread has stopped,
-    /// because on a busy machine some keep running for a while.
+    /// After `SIGSTOP` it waits until every thread has stopped, because on a busy machine some keep running.
     pub fn signal(&self, process: &str, signal: Signal) {
         let pid = self.pids()[process].as_i64().unwrap() as i32;
         kill(Pid::from_raw(pid), signal).unwrap();
