@@ -138,7 +138,7 @@ impl FromStr for Duration {
             .filter(|millis| *millis <= Self::LONGEST.0 as f64)
             .map(|millis| Self(millis.round() as i64))
             .ok_or_else(|| {
-                ParseError::new(text, "a duration under ten years, such as 90s, 2h, 1h30m or 1-12:00:00")
+                ParseError::new(text, "a duration such as 90s, 2h, 1h30m or 1-12:00:00, of at most ten years")
             })
     }
 }

@@ -128,11 +128,11 @@ fn show_regions(fleet: &Fleet) {
     });
     let colours = fleet.regions.iter().map(|_| colour::NONE).chain(std::iter::repeat(colour::BAD));
     Table::headed(
-        ["REGION", "LOCAL TIME", "RUNNING", "PENDING", DEMAND, "AT MOST"],
+        ["REGION", "LOCAL TIME", "RUNNING", "PENDING", DEMAND, "PEAK"],
         answered.chain(unreachable),
     )
     .truncating(&[DEMAND])
-    .optional_columns(&["AT MOST"])
+    .optional_columns(&["PEAK"])
     .colouring("LOCAL TIME", colours)
     .print();
 }
@@ -158,7 +158,7 @@ fn show(fleet: &Fleet) {
         ]
     });
     headed_table(
-        ["CLUSTER", "PURCHASE", "GPU", "NODES UP", "GPUS USED", "BUSY", "A GPU-HOUR", "LEASED"],
+        ["CLUSTER", "PURCHASE", "GPU", "NODES UP", "GPUS USED", "BUSY", "PER GPU-HOUR", "LEASED"],
         clusters,
     );
     let teams = fleet.regions.iter().flat_map(|region| region.teams.iter().map(move |team| (region, team)));
@@ -174,7 +174,7 @@ fn show(fleet: &Fleet) {
         .collect();
     if !teams.is_empty() {
         say!("");
-        headed_table(["TEAM", "REGION", "GPUS USED", "SHARE"], teams);
+        headed_table(["TEAM", "REGION", "GPUS USED", "FAIR SHARE"], teams);
     }
     let faults = fleet.regions.iter().flat_map(|region| &region.clusters).flat_map(|cluster| &cluster.faults);
     let faults: Vec<_> =

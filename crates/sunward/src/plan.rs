@@ -107,7 +107,7 @@ fn show(plan: &FleetPlan) {
     let unreachable =
         plan.unreachable.iter().map(|name| [name.as_str(), "unreachable", "", "", ""].map(str::to_owned));
     const PRICES: &str = "ONE MORE GPU-HOUR, OVER THE NEXT 72 HOURS";
-    Table::headed(["REGION", "PLANNER", "NOW", "AT MOST", PRICES], rows.chain(unreachable))
+    Table::headed(["REGION", "PLANNER", "NOW", "PEAK", PRICES], rows.chain(unreachable))
         .truncating(&[PRICES])
         .print();
     let bookings: Vec<_> = plan.regions.iter().flat_map(|plan| &plan.bookings).collect();

@@ -15,7 +15,7 @@ const COMMANDS: [(&[&str], &str); 7] = [
     (&["scontrol"], "use `sunward status`, `hold`, `release`, `update` or `drain`"),
     (&["sacct", "sreport"], "use `sunward list --all` or `sunward usage`"),
 ];
-const FLAGS: [(&[&str], &str); 8] = [
+const FLAGS: [(&[&str], &str); 10] = [
     (
         &["--gres", "-G", "--gpus-per-node"],
         "use --gpus, as in --gpus 8 or --gpus h100:8; it is for each node",
@@ -28,6 +28,8 @@ const FLAGS: [(&[&str], &str); 8] = [
     (&["-A", "--account"], "your client file sets your team; use --project to divide its usage"),
     (&["-o", "--output", "--error"], "Sunward stores the output; read it with `sunward logs`"),
     (&["-n", "--ntasks", "--ntasks-per-node"], "the command runs once on each of --nodes"),
+    (&["--requeue"], "Sunward always requeues a job that it preempts or moves"),
+    (&["--mem-per-cpu", "--mem-per-gpu"], "use --mem; it is for each node"),
     (&["--wrap"], "put the command after --, as in -- sh -c 'a; b'"),
     (&["--mail-type", "--mail-user"], "your team is notified on NATS, and by the webhooks of the policy"),
 ];

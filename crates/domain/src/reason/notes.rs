@@ -120,10 +120,13 @@ impl fmt::Display for Note {
             }
             Self::Stopping { attempt, why } => write!(f, "stopping attempt {attempt}: {why}"),
             Self::Saved { attempt, bytes } => {
-                write!(f, "attempt {attempt} saved a checkpoint of {}", Bytes(*bytes).rounded())
+                write!(f, "attempt {attempt} committed a checkpoint of {}", Bytes(*bytes).rounded())
             }
             Self::CheckpointRefused { attempt, message } => {
-                write!(f, "files of attempt {attempt} were not committed: {message}")
+                write!(
+                    f,
+                    "the last files of attempt {attempt} were not committed, so any earlier checkpoint stays: {message}"
+                )
             }
             Self::Ended { attempt, falls_back: true, .. } => {
                 write!(

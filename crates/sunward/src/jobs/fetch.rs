@@ -43,7 +43,7 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     };
     let folder = out.unwrap_or_else(|| id.to_string().into());
     let is_free = std::fs::read_dir(&folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
-    ensure!(is_free, "{} is not empty; name a new folder with --out", folder.display());
+    ensure!(is_free, "the folder {} is not empty; name a new folder with --out", folder.display());
     // If the job committed no checkpoint, its results include its checkpoint folder as the job left
     // it.
     let mut beside = vec![(WORKDIR, "workdir")];

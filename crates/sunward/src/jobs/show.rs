@@ -94,9 +94,9 @@ pub fn status(status: &JobStatus) {
         ("checkpoint", checkpoint),
         (
             "time used",
-            status
-                .checkpoint
-                .map(|_| format!("{} of the limit, as of that checkpoint", status.kept.rounded())),
+            status.checkpoint.map(|_| {
+                format!("{} of the limit at that checkpoint, not counting restarts", status.kept.rounded())
+            }),
         ),
         ("work lost", status.lost_work()),
         ("outputs", status.outputs.map(|files| Bytes(files.bytes).rounded())),

@@ -67,7 +67,7 @@ pub struct Options {
     #[arg(long)]
     hold: bool,
     /// The time limit: 2h, 90 (minutes) or 1-12:00:00. Work that is lost to a restart does not
-    /// count
+    /// count [default: 24h, or the policy's]
     #[arg(long, short)]
     time: Option<Duration>,
     /// When the job should be finished: 8h (from now) or 2027-01-31T09:00:00Z
@@ -107,7 +107,7 @@ pub struct Options {
     /// The signal that asks the job to save and exit [default: SIGTERM]
     #[arg(long)]
     signal: Option<Signal>,
-    /// How long the job has to save and exit after the signal
+    /// How long the job has to save and exit after the signal [default: 2m, or the policy's]
     #[arg(long)]
     grace: Option<Duration>,
     /// How many times to retry the job if it fails [default: 0]
@@ -131,7 +131,7 @@ pub struct Options {
     /// An idempotency key: repeating the command with the same key returns the same job
     #[arg(long)]
     key: Option<String>,
-    /// The program and its arguments
+    /// The program and its arguments. Every word after the program goes to it, even a flag
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
 }
@@ -176,8 +176,9 @@ impl Options {
                 Some((name, value)) => (name, value.to_owned()),
                 None => (
                     setting.as_str(),
-                    std::env::var(setting)
-                        .with_context(|| format!("--env {setting}: give {setting}=VALUE"))?,
+                    std::env::var(setting).with_context(|| {
+                        format!("--env {setting}: your shell has no such variable; give {setting}=VALUE")
+                    })?,
                 ),
             };
             file.env.insert(name.into(), value);
