@@ -116,6 +116,11 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
     };
     start_s3(&mut fleet);
     eventually("the bucket", || aws("mb s3://jobs").status.success().then_some(()));
+    // A new SeaweedFS accepts one write, and then blocks the others for a while as it creates its volumes.
+    let write = format!("cp {} s3://jobs/ready", fleet.path("policy.toml").display());
+    for _ in 0..2 {
+        eventually("a write", || aws(&write).status.success().then_some(()));
+    }
     eventually("the store", || {
         (!crate::doctor::problems(&fleet, "--site fleet/sites/tokyo").contains("fault store")).then_some(())
     });
