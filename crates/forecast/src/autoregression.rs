@@ -1,4 +1,4 @@
-//! A linear autoregression, which is both the `arima` model and an input of the pretrained network.
+//! A linear autoregression, which is both the `arima` model and an input of the networks.
 
 use nalgebra::{DMatrix, DVector};
 
@@ -11,12 +11,15 @@ pub(crate) struct Autoregression {
 }
 
 impl Autoregression {
+    pub fn fit(values: &[f32]) -> Self {
+        Self::with_lags(values, 48)
+    }
+
     /// Fits the coefficients by the Yule-Walker equations, whose solution is always stable. A short series
     /// gets fewer lags.
-    pub fn fit(values: &[f32]) -> Self {
-        const LAGS: usize = 48;
+    pub fn with_lags(values: &[f32], lags: usize) -> Self {
         const NOISE_ADDED: f64 = 0.002;
-        let lags = LAGS.min(values.len() / 4);
+        let lags = lags.min(values.len() / 4);
         let mean = mean(values.iter().copied());
         let centred =
             DVector::from_iterator(values.len(), values.iter().map(|value| f64::from(value - mean)));

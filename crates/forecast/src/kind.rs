@@ -43,6 +43,18 @@ impl Kind {
         (Self::Prism, "prism"),
     ];
 
+    /// The neural networks. Each has built-in weights for hourly steps.
+    pub const NETWORKS: [Self; 8] = [
+        Self::Pretrained,
+        Self::Tcn,
+        Self::InformerLite,
+        Self::TftLite,
+        Self::Lstm,
+        Self::Gru,
+        Self::Transgru,
+        Self::Prism,
+    ];
+
     pub(crate) fn check_step(self, step: Step) -> Result<(), Error> {
         let suits =
             step == Step::Hour || matches!(self, Self::Lstm | Self::Gru | Self::Arima | Self::SeasonalNaive);

@@ -28,7 +28,7 @@ pub use self::device::{Device, DeviceChoice};
 pub use self::forecaster::Forecaster;
 pub use self::kind::Kind;
 pub use self::models::Fitted;
-pub use self::neural::Primitive;
+pub use self::neural::{Corpus, Primitive};
 pub use self::reservation::{Reservation, Terms};
 pub use self::risk::Risk;
 pub use self::semantics::Workload;

@@ -13,6 +13,11 @@ pub(crate) fn mean(values: impl IntoIterator<Item = f32>) -> f32 {
     (sum / f64::from(count.max(1))) as f32
 }
 
+pub(crate) fn standard_deviation(values: &[f32]) -> f32 {
+    let centre = mean(values.iter().copied());
+    mean(values.iter().map(|value| (value - centre).powi(2))).sqrt()
+}
+
 /// The linearly interpolated quantiles of `values` at `levels` from 0 to 1, or zeros if there are no values.
 pub(crate) fn percentiles<const N: usize>(
     values: impl IntoIterator<Item = f32>,
@@ -26,6 +31,27 @@ pub(crate) fn percentiles<const N: usize>(
         let below = sorted[place as usize];
         let above = sorted[place.ceil() as usize];
         below + (above - below) * place.fract()
+    })
+}
+
+/// The last `count` values, or all of them if there are fewer.
+pub(crate) fn tail<T>(values: &[T], count: usize) -> &[T] {
+    &values[values.len().saturating_sub(count)..]
+}
+
+/// The mean of the `width` values around each value, or of as many as there are near the ends.
+pub(crate) fn moving_mean(values: &[f32], width: usize) -> impl Iterator<Item = f32> + use<> {
+    let count = values.len();
+    let mut total = 0.0;
+    let mut totals = vec![total];
+    totals.extend(values.iter().map(|value| {
+        total += f64::from(*value);
+        total
+    }));
+    (0..count).map(move |index| {
+        let from = index.saturating_sub(width / 2);
+        let to = count.min(index + width / 2 + 1);
+        ((totals[to] - totals[from]) / (to - from) as f64) as f32
     })
 }
 

@@ -59,6 +59,16 @@ impl Moment {
         usize::from(self.minute / 60)
     }
 
+    /// The hour from 0 to 23 on a working day, and from 24 to 47 on a day off.
+    pub(crate) fn hour_and_kind_of_day(self) -> usize {
+        self.hour() + 24 * usize::from(self.is_day_off())
+    }
+
+    /// The hours since Monday began, with a holiday counted as the last day of the weekend.
+    pub(crate) fn hour_of_week(self) -> usize {
+        self.hour() + 24 * usize::from(self.effective_weekday)
+    }
+
     pub fn is_day_off(self) -> bool {
         self.is_weekend || self.is_holiday
     }

@@ -1,131 +1,156 @@
-//! `auto`, the default model: a weighted average of the pretrained network and the statistical models.
+//! `auto`, the default model: a weighted average of pretrained networks and statistical models.
 //!
 //! Recent backtests set the weights and calibrate the spread. A few weeks of one series are weak evidence, so
-//! both are biased towards the network's own forecast.
+//! the weights stay near a prior unless the members' losses differ widely.
+
+use std::cell::OnceCell;
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::demand::Quantiles;
+use sunward_domain::demand::{HORIZON, Quantiles};
 
-use super::baselines::{Arima, SeasonalNaive, SeasonalTrend};
-use crate::neural::Trained;
-use crate::numbers::{map_quantiles, percentiles, sort_and_clamp};
-use crate::{Backtest, Error, Model, Past, Training};
+use super::calibration::{recent_origins, widen, widening};
+use super::{baselines, built_in};
+use crate::neural::{Architecture, Design, Inputs, Trained, Weights};
+use crate::{Backtest, Device, Error, Kind, Model, Past, Training};
 
-const HOURS_TESTED: usize = 4 * 168;
-/// The spacing of backtest origins. It is coprime to 24, so that origins fall at every hour of the day.
-const HOURS_APART: usize = 11;
-/// The minimum history before a backtest origin, in hours. Errors made with less history do not predict
-/// current errors.
-const MIN_HISTORY: usize = 168;
-/// The members' weights if their losses were equal, in the order network, arima, seasonal-trend,
-/// seasonal-naive.
-const PRIOR: [f32; 4] = [0.8, 0.1, 0.05, 0.05];
+/// Each member with its weight if all losses were equal. Model files list the weights in this order, and those
+/// of version 1 have only the first four. More networks would add time, but hardly any accuracy.
+const MEMBERS: [(Kind, f32); 6] = [
+    (Kind::Pretrained, 0.31),
+    (Kind::Arima, 0.03),
+    (Kind::SeasonalTrend, 0.02),
+    (Kind::SeasonalNaive, 0.02),
+    (Kind::Tcn, 0.31),
+    (Kind::Transgru, 0.31),
+];
 /// The exponent in `weight = prior × (lowest loss / loss) ^ SHARPNESS`. At 6, a loss that is 12% higher
 /// halves the weight.
 const SHARPNESS: i32 = 6;
 /// The smallest weight for which a member is worth running. Smaller weights become zero.
-const MIN_SHARE: f32 = 0.02;
-/// The fraction of actual values that should lie between p10 and p90.
-const COVERAGE: f32 = 0.8;
-/// The strength of the prior that the spread needs no correction, as a number of backtest origins.
-const PRIOR_ORIGINS: f32 = 100.0;
+const MIN_SHARE: f32 = 0.05;
 
 pub(super) struct Auto {
-    pub network: Trained,
+    members: Vec<Member>,
     pub blend: Blend,
 }
 
+enum Member {
+    Network(Trained),
+    Statistical(&'static dyn Model),
+}
+
 /// How `auto` combines its members' forecasts.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Blend {
-    /// The members' weights, in the order of [`PRIOR`]. They sum to 1.
-    shares: [f32; 4],
+    /// The members' weights, in the order of [`MEMBERS`]. They sum to 1.
+    shares: Vec<f32>,
     /// The factor applied to the distances from p50 to p10 and to p90.
     widening: f32,
 }
 
-impl Blend {
-    fn combine<'a>(
-        &self,
-        forecasts: impl Iterator<Item = (f32, &'a [Quantiles])>,
-        steps: usize,
-    ) -> Vec<Quantiles> {
-        let mut sums = vec![Quantiles::default(); steps];
-        for (share, forecast) in forecasts {
-            for (sum, step) in sums.iter_mut().zip(forecast) {
-                sum.p10 += share * step.p10;
-                sum.p50 += share * step.p50;
-                sum.p90 += share * step.p90;
-            }
-        }
-        let widen = |sum: Quantiles| map_quantiles(sum, |gpus| sum.p50 + (gpus - sum.p50) * self.widening);
-        sums.into_iter().map(widen).map(sort_and_clamp).collect()
-    }
-}
-
 impl Auto {
-    fn members(&self) -> [&dyn Model; 4] {
-        [&self.network, &Arima, &SeasonalTrend, &SeasonalNaive]
-    }
-
     /// Fits the blend to backtests of each member on the recent part of `past`.
-    pub fn adapt(network: Trained, past: Past, training: Training) -> Result<Self, Error> {
-        let mut auto = Self { network, blend: Blend { shares: [1.0, 0.0, 0.0, 0.0], widening: 1.0 } };
-        let first = past.len().saturating_sub(HOURS_TESTED).max(MIN_HISTORY);
-        let origins: Vec<_> = (first..past.len().saturating_sub(24)).step_by(HOURS_APART).collect();
-        let mut backtests = Vec::new();
-        for member in auto.members() {
-            backtests.push(Backtest::run(member, past, origins.iter().copied())?);
-            (training.progress)(backtests.len() as f32 / PRIOR.len() as f32);
+    pub fn adapt(past: Past, training: Training) -> Result<Self, Error> {
+        let members = members(MEMBERS.len(), |kind| built_in::network(kind, training.device))?;
+        let origins: Vec<_> = recent_origins(past).collect();
+        let mut backtests: Vec<_> = members.iter().map(|_| Backtest::of(past, Vec::new())).collect();
+        for (done, origin) in origins.iter().enumerate() {
+            let inputs = OnceCell::new();
+            for (member, backtest) in members.iter().zip(&mut backtests) {
+                backtest.forecasts.push((*origin, member.forecast(past.until(*origin), &inputs)?));
+            }
+            (training.progress)((done + 1) as f32 / origins.len() as f32);
         }
-        let losses: Vec<_> = backtests.iter().map(Backtest::loss).collect();
-        if losses[0] > 0.0 {
-            auto.blend.shares = shares(&losses);
-            let combined = origins.iter().enumerate().map(|(index, origin)| {
-                let forecasts = backtests.iter().map(|backtest| &backtest.forecasts[index].1[..]);
-                (
-                    *origin,
-                    auto.blend.combine(auto.blend.shares.into_iter().zip(forecasts), past.step.horizon()),
-                )
-            });
-            auto.blend.widening = widening(&Backtest::of(past, combined.collect()));
-        }
-        Ok(auto)
+        let shares = shares(&backtests.iter().map(Backtest::loss).collect::<Vec<_>>());
+        let averaged = origins.iter().enumerate().map(|(index, origin)| {
+            let forecasts = backtests.iter().map(|backtest| &backtest.forecasts[index].1);
+            (*origin, average(shares.iter().copied().zip(forecasts)))
+        });
+        let widening = widening(&Backtest::of(past, averaged.collect()));
+        Ok(Self { members, blend: Blend { shares, widening } })
     }
-}
 
-fn shares(losses: &[f32]) -> [f32; 4] {
-    let least = losses.iter().copied().fold(f32::MAX, f32::min).max(f32::MIN_POSITIVE);
-    let normalised = |weights: [f32; 4]| weights.map(|weight| weight / weights.iter().sum::<f32>());
-    let weights =
-        std::array::from_fn(|member| PRIOR[member] * (least / losses[member].max(least)).powi(SHARPNESS));
-    normalised(normalised(weights).map(|share| if share < MIN_SHARE { 0.0 } else { share }))
-}
+    /// The opposite of [`Auto::weights`].
+    pub fn load(blend: Blend, design: Design, weights: &Weights, device: &Device) -> Result<Self, Error> {
+        let network = |kind| {
+            let prefix = prefix(kind);
+            let own = weights
+                .iter()
+                .filter_map(|(name, tensor)| Some((name.strip_prefix(&prefix)?.to_owned(), tensor.clone())))
+                .filter(|(name, _)| !name.contains('/'));
+            Trained::load(Architecture { design, ..Architecture::hourly(kind) }, own.collect(), device)
+        };
+        Ok(Self { members: members(blend.shares.len(), network)?, blend })
+    }
 
-/// The factor by which to widen the spread. It moves from 1 towards the factor that would have given the
-/// backtest the target [`COVERAGE`], further when there is more evidence.
-fn widening(backtest: &Backtest) -> f32 {
-    // Demand cannot fall below an interval that starts at zero, so such intervals are no evidence about the
-    // spread.
-    let informative = backtest.outcomes().filter(|outcome| outcome.forecast.p10 > 0.0);
-    let distances = informative.map(|outcome| {
-        let Quantiles { p10, p50, p90 } = outcome.forecast;
-        let actual = outcome.actual;
-        (actual - p50).abs() / (if actual > p50 { p90 - p50 } else { p50 - p10 }).max(f32::MIN_POSITIVE)
-    });
-    let distances: Vec<_> = distances.collect();
-    let origins = distances.len() as f32 / sunward_domain::demand::HORIZON as f32;
-    let [right] = percentiles(distances, [COVERAGE]);
-    right.clamp(0.5, 2.0).powf(origins / (origins + PRIOR_ORIGINS))
+    pub fn networks(&self) -> impl Iterator<Item = &Trained> {
+        self.members.iter().filter_map(|member| match member {
+            Member::Network(network) => Some(network),
+            Member::Statistical(_) => None,
+        })
+    }
+
+    /// The tensors of all the networks, for a model file.
+    pub fn weights(&self) -> Weights {
+        let named = self.networks().flat_map(|network| {
+            let prefix = prefix(network.architecture().kind);
+            network.weights().iter().map(move |(name, tensor)| (format!("{prefix}{name}"), tensor.clone()))
+        });
+        named.collect()
+    }
 }
 
 impl Model for Auto {
     fn forecast(&self, past: Past) -> Result<Vec<Quantiles>, Error> {
-        let asked = self.blend.shares.into_iter().zip(self.members()).filter(|(share, _)| *share > 0.0);
-        let forecasts: Vec<_> =
-            asked.map(|(share, member)| Ok((share, member.forecast(past)?))).collect::<Result<_, Error>>()?;
-        Ok(self
-            .blend
-            .combine(forecasts.iter().map(|(share, steps)| (*share, &steps[..])), past.step.horizon()))
+        let inputs = OnceCell::new();
+        let asked = self.blend.shares.iter().zip(&self.members).filter(|(share, _)| **share > 0.0);
+        let forecasts = asked.map(|(share, member)| Ok((*share, member.forecast(past, &inputs)?)));
+        let forecasts: Vec<_> = forecasts.collect::<Result<_, Error>>()?;
+        Ok(widen(average(forecasts.iter().map(|(share, steps)| (*share, steps))), self.blend.widening))
     }
+}
+
+impl Member {
+    /// Forecasts from `past`. The networks share their `inputs`, which the first of them computes.
+    fn forecast(&self, past: Past, inputs: &OnceCell<Inputs>) -> Result<Vec<Quantiles>, Error> {
+        match self {
+            Self::Network(network) => network.forecast_from(inputs.get_or_init(|| network.inputs(past))),
+            Self::Statistical(model) => model.forecast(past),
+        }
+    }
+}
+
+/// The first `count` of [`MEMBERS`].
+fn members(count: usize, network: impl Fn(Kind) -> Result<Trained, Error>) -> Result<Vec<Member>, Error> {
+    let member = |kind| match baselines::of_kind(kind) {
+        Some(model) => Ok(Member::Statistical(model)),
+        None => network(kind).map(Member::Network),
+    };
+    MEMBERS.iter().take(count).map(|(kind, _)| member(*kind)).collect()
+}
+
+/// What a model file puts before the names of a member's tensors.
+fn prefix(kind: Kind) -> String {
+    if kind == Kind::Pretrained { String::new() } else { format!("{kind}/") }
+}
+
+fn shares(losses: &[f32]) -> Vec<f32> {
+    let least = losses.iter().copied().fold(f32::MAX, f32::min).max(f32::MIN_POSITIVE);
+    let normalised = |weights: Vec<f32>| weights.iter().map(|it| it / weights.iter().sum::<f32>()).collect();
+    let weight = |((_, prior), loss): (&(Kind, f32), &f32)| prior * (least / loss.max(least)).powi(SHARPNESS);
+    let shares: Vec<_> = normalised(MEMBERS.iter().zip(losses).map(weight).collect());
+    normalised(shares.into_iter().map(|share| if share < MIN_SHARE { 0.0 } else { share }).collect())
+}
+
+/// The sum of each quantile over forecasts that come with their shares.
+fn average<'a>(forecasts: impl Iterator<Item = (f32, &'a Vec<Quantiles>)>) -> Vec<Quantiles> {
+    let mut sums = vec![Quantiles::default(); HORIZON];
+    for (share, forecast) in forecasts {
+        for (sum, step) in sums.iter_mut().zip(forecast) {
+            sum.p10 += share * step.p10;
+            sum.p50 += share * step.p50;
+            sum.p90 += share * step.p90;
+        }
+    }
+    sums
 }

@@ -9,13 +9,24 @@ use sunward_domain::demand::Quantiles;
 use crate::autoregression::Autoregression;
 use crate::backtest::yesterday;
 use crate::numbers::{LEVELS, percentiles, quantiles_of, ridge, sort_and_clamp};
-use crate::{Error, Model, Moment, Past};
+use crate::{Error, Kind, Model, Moment, Past};
 
 const STEPS_FITTED: usize = 6 * 168;
 const ERROR_ORIGINS: usize = 96;
 /// The spacing of the earlier origins at which errors are measured. It is coprime to 24, so that they fall at
 /// every hour of the day.
 const ORIGINS_APART: usize = 5;
+
+/// The implementation of a statistical model, or `None` for other kinds. These models keep no state
+/// between forecasts.
+pub(super) fn of_kind(kind: Kind) -> Option<&'static dyn Model> {
+    match kind {
+        Kind::SeasonalNaive => Some(&SeasonalNaive),
+        Kind::Arima => Some(&Arima),
+        Kind::SeasonalTrend => Some(&SeasonalTrend),
+        _ => None,
+    }
+}
 
 /// Adds quantiles to a point forecast, from its errors at earlier origins. `path` returns the point forecast
 /// for an origin.

@@ -7,25 +7,52 @@ use std::path::Path;
 use safetensors::{SafeTensors, View};
 use serde::{Deserialize, Serialize};
 use sunward_domain::demand::Step;
-use sunward_domain::validation::Version;
 use sunward_formats::document::{FileError, Malformed};
 
 use super::auto::Blend;
-use crate::neural::{Trained, Weights};
-use crate::{Device, Error, Kind};
+use crate::neural::Weights;
+use crate::{Device, Kind};
 
-const BUILT_IN: &[u8] = include_bytes!("../../../../models/pretrained.safetensors");
 const MAX_FILE_BYTES: u64 = 64 << 20;
 /// The only key in the safetensors metadata. Several keys would be written in a different order on each run.
 const HEADER: &str = "sunward";
 
-#[derive(Serialize, Deserialize)]
+/// The version of the format, which determines the networks' inputs and layers. Version 2 changed only the
+/// hourly networks, so other models are still written as version 1.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(try_from = "u32", into = "u32")]
+pub(super) enum Version {
+    One = 1,
+    Two = 2,
+}
+
+impl TryFrom<u32> for Version {
+    type Error = String;
+
+    fn try_from(version: u32) -> Result<Self, String> {
+        match version {
+            1 => Ok(Self::One),
+            2 => Ok(Self::Two),
+            _ => Err(format!("this build reads versions 1 and 2, not {version}; upgrade Sunward")),
+        }
+    }
+}
+
+impl From<Version> for u32 {
+    fn from(version: Version) -> Self {
+        version as Self
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 struct Header {
     version: Version,
     model: Kind,
     step: Step,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     blend: Option<Blend>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    widening: Option<f32>,
     /// The BLAKE3 hash of the header with this field empty, followed by each tensor's name and bytes in name
     /// order.
     blake3: String,
@@ -34,7 +61,9 @@ struct Header {
 impl Header {
     fn checksum(&self, weights: &Weights) -> String {
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&serde_json::to_vec(&Self { blake3: String::new(), ..*self }).expect("plain data"));
+        hasher.update(
+            &serde_json::to_vec(&Self { blake3: String::new(), ..self.clone() }).expect("plain data"),
+        );
         for (name, tensor) in weights {
             hasher.update(name.as_bytes()).update(&tensor.data());
         }
@@ -42,18 +71,16 @@ impl Header {
     }
 }
 
-pub(super) fn built_in(device: &Device) -> Result<Trained, Error> {
-    let weights = candle_core::safetensors::load_buffer(BUILT_IN, &device.0)?;
-    Trained::load(Kind::Pretrained, Step::Hour, weights.into_iter().collect(), device)
-}
-
 /// The contents of a model file.
 pub(super) struct ModelFile {
+    pub version: Version,
     pub kind: Kind,
     pub step: Step,
     /// The blend of an `auto` model.
     pub blend: Option<Blend>,
-    /// The network's tensors. A statistical model has none.
+    /// The factor that widens the p10 to p90 range of a calibrated network.
+    pub widening: Option<f32>,
+    /// The networks' tensors. A statistical model has none.
     pub weights: Weights,
 }
 
@@ -61,10 +88,11 @@ impl ModelFile {
     /// Writes a temporary file, and renames it to `path`.
     pub fn write(&self, path: &Path) -> Result<(), FileError> {
         let mut header = Header {
-            version: Version,
+            version: self.version,
             model: self.kind,
             step: self.step,
-            blend: self.blend,
+            blend: self.blend.clone(),
+            widening: self.widening,
             blake3: String::new(),
         };
         header.blake3 = header.checksum(&self.weights);
@@ -96,7 +124,8 @@ impl ModelFile {
         if header.checksum(&weights) != header.blake3 {
             return Err(damaged("its checksum is wrong"));
         }
-        Ok(Self { kind: header.model, step: header.step, blend: header.blend, weights })
+        let Header { version, model: kind, step, blend, widening, .. } = header;
+        Ok(Self { version, kind, step, blend, widening, weights })
     }
 }
 

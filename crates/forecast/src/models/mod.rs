@@ -2,6 +2,8 @@
 
 mod auto;
 mod baselines;
+mod built_in;
+mod calibration;
 mod file;
 
 use std::path::Path;
@@ -10,11 +12,12 @@ use sunward_domain::demand::{Quantiles, Step};
 use sunward_formats::document::{FileError, Malformed};
 
 use self::auto::Auto;
+use self::baselines::Arima;
 pub(crate) use self::baselines::SeasonalNaive;
-use self::baselines::{Arima, SeasonalTrend};
-use self::file::ModelFile;
-use crate::neural::{self, Trained, Weights};
-use crate::{Device, Error, Kind, Model, Past, Primitive, Training};
+use self::calibration::{recent_origins, widen, widening};
+use self::file::{ModelFile, Version};
+use crate::neural::{self, Architecture, Design, Trained, Weights};
+use crate::{Backtest, Corpus, Device, Error, Kind, Model, Past, Primitive, Training};
 
 /// A model that is ready to forecast.
 pub struct Fitted {
@@ -25,48 +28,63 @@ pub struct Fitted {
 
 enum Form {
     Statistical(&'static dyn Model),
-    Network(Trained),
+    /// A network, and the factor that widens its p10 to p90 range if that has been calibrated.
+    Network(Trained, Option<f32>),
     Auto(Auto),
 }
 
 impl Fitted {
     pub fn train(kind: Kind, past: Past, training: Training) -> Result<Self, Error> {
         kind.check_step(past.step)?;
-        let form = match (kind, statistical_model(kind)) {
-            (_, Some(model)) => Form::Statistical(model),
-            (Kind::Pretrained, _) => Form::Network(file::built_in(training.device)?),
-            (Kind::Auto, _) => Form::Auto(Auto::adapt(file::built_in(training.device)?, past, training)?),
-            _ => Form::Network(neural::train(kind, past, training)?),
+        let form = match (baselines::of_kind(kind), kind, past.step) {
+            (Some(model), ..) => Form::Statistical(model),
+            (_, Kind::Auto, _) => Form::Auto(Auto::adapt(past, training)?),
+            (_, Kind::Pretrained, _) => Form::Network(built_in::network(kind, training.device)?, None),
+            (.., Step::FiveMinutes) => Form::Network(neural::train(kind, past, training)?, None),
+            (.., Step::Hour) => {
+                let network = built_in::network(kind, training.device)?;
+                let widening = widening(&Backtest::run(&network, past, recent_origins(past))?);
+                Form::Network(network, Some(widening))
+            }
         };
         Ok(Self { kind, step: past.step, form })
     }
 
-    /// Trains the `pretrained` network from scratch on synthetic series. `effort` scales the number of series
-    /// and of training rounds, and was 1 for the built-in weights.
+    /// Trains the `pretrained` network from scratch, on a [`Corpus`] that it generates with `effort`.
     pub fn pretrain(effort: f32, training: Training) -> Result<Self, Error> {
-        Ok(Self {
-            kind: Kind::Pretrained,
-            step: Step::Hour,
-            form: Form::Network(neural::pretrain(effort, training)?),
-        })
+        let [generating, learning] =
+            [0.0, 0.5].map(|from| move |done| (training.progress)(from + done / 2.0));
+        let corpus = Corpus::generate(effort, Training { progress: &generating, ..training })?;
+        Self::pretrain_on(&corpus, Kind::Pretrained, Training { progress: &learning, ..training })
+    }
+
+    /// Trains one of [`Kind::NETWORKS`] from scratch, in the way that its built-in weights were trained.
+    pub fn pretrain_on(corpus: &Corpus, kind: Kind, training: Training) -> Result<Self, Error> {
+        Ok(Self { kind, step: Step::Hour, form: Form::Network(corpus.train(kind, training)?, None) })
     }
 
     /// The model that a region uses until it has trained one.
     pub(crate) fn initial(step: Step, device: &Device) -> Result<Self, Error> {
         Ok(match step {
-            Step::Hour => Self { kind: Kind::Pretrained, step, form: Form::Network(file::built_in(device)?) },
+            Step::Hour => Self {
+                kind: Kind::Pretrained,
+                step,
+                form: Form::Network(built_in::network(Kind::Pretrained, device)?, None),
+            },
             Step::FiveMinutes => Self { kind: Kind::Arima, step, form: Form::Statistical(&Arima) },
         })
     }
 
     /// Writes the model to `path` atomically.
     pub fn save(&self, path: &Path) -> Result<(), FileError> {
-        let (weights, blend) = match &self.form {
-            Form::Statistical(_) => (Weights::new(), None),
-            Form::Network(network) => (network.weights().clone(), None),
-            Form::Auto(auto) => (auto.network.weights().clone(), Some(auto.blend)),
+        let (network, weights, blend, widening) = match &self.form {
+            Form::Statistical(_) => (None, Weights::new(), None, None),
+            Form::Network(network, widening) => (Some(network), network.weights().clone(), None, *widening),
+            Form::Auto(auto) => (auto.networks().next(), auto.weights(), Some(auto.blend.clone()), None),
         };
-        ModelFile { kind: self.kind, step: self.step, blend, weights }.write(path)
+        let is_mixing = network.is_some_and(|network| network.architecture().design == Design::Mixing);
+        let version = if is_mixing { Version::Two } else { Version::One };
+        ModelFile { version, kind: self.kind, step: self.step, blend, widening, weights }.write(path)
     }
 
     pub fn load(path: &Path, device: &Device) -> Result<Self, FileError> {
@@ -75,16 +93,20 @@ impl Fitted {
         loaded.map_err(|problem| Malformed::new(None, problem).in_file(path))
     }
 
-    fn from_file(
-        ModelFile { kind, step, blend, weights }: ModelFile,
-        device: &Device,
-    ) -> Result<Self, Error> {
+    fn from_file(file: ModelFile, device: &Device) -> Result<Self, Error> {
+        let ModelFile { version, kind, step, blend, widening, weights } = file;
         kind.check_step(step)?;
-        let network = |kind| Trained::load(kind, step, weights, device);
-        let form = match (statistical_model(kind), kind, blend) {
+        let design = match (version, kind, step) {
+            (Version::Two, _, Step::Hour) => Design::Mixing,
+            (_, Kind::Auto | Kind::Pretrained, _) => Design::Statistics,
+            _ => Design::Window,
+        };
+        let form = match (baselines::of_kind(kind), kind, blend) {
             (Some(model), ..) => Form::Statistical(model),
-            (_, Kind::Auto, Some(blend)) => Form::Auto(Auto { network: network(Kind::Pretrained)?, blend }),
-            _ => Form::Network(network(kind)?),
+            (_, Kind::Auto, Some(blend)) => Form::Auto(Auto::load(blend, design, &weights, device)?),
+            _ => {
+                Form::Network(Trained::load(Architecture { kind, step, design }, weights, device)?, widening)
+            }
         };
         Ok(Self { kind, step, form })
     }
@@ -96,7 +118,7 @@ impl Fitted {
     /// The daily shapes with which a `prism` model describes `past`. The list is empty for other models.
     pub fn primitives(&self, past: Past) -> Result<Vec<Primitive>, Error> {
         match &self.form {
-            Form::Network(network) if past.step == self.step => network.primitives(past),
+            Form::Network(network, _) if past.step == self.step => network.primitives(past),
             _ => Ok(Vec::new()),
         }
     }
@@ -112,21 +134,11 @@ impl Model for Fitted {
         }
         let forecast = match &self.form {
             Form::Statistical(model) => model.forecast(past),
-            Form::Network(network) => network.forecast(past),
+            Form::Network(network, None) => network.forecast(past),
+            Form::Network(network, Some(widening)) => Ok(widen(network.forecast(past)?, *widening)),
             Form::Auto(auto) => auto.forecast(past),
         }?;
         let is_finite = forecast.iter().flat_map(|step| step.levels()).all(f32::is_finite);
         if is_finite { Ok(forecast) } else { Err(Error::NotANumber(self.kind)) }
-    }
-}
-
-/// The implementation of a statistical model, or `None` for other kinds. These models keep no state
-/// between forecasts.
-fn statistical_model(kind: Kind) -> Option<&'static dyn Model> {
-    match kind {
-        Kind::SeasonalNaive => Some(&SeasonalNaive),
-        Kind::Arima => Some(&Arima),
-        Kind::SeasonalTrend => Some(&SeasonalTrend),
-        _ => None,
     }
 }

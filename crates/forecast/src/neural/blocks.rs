@@ -7,7 +7,7 @@ use candle_core::{D, Result, Tensor};
 use candle_nn::ops::{sigmoid, softmax};
 use candle_nn::{Init, Linear, Module, VarBuilder};
 
-/// A linear layer that makes its input contiguous first.
+/// A linear layer on the last dimension of its input.
 pub(super) struct Dense(Linear);
 
 impl Dense {
@@ -22,7 +22,15 @@ impl Dense {
 
 impl Module for Dense {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        self.0.forward(&input.contiguous()?)
+        let mut shape = input.dims().to_vec();
+        shape.pop();
+        let rows = shape.iter().product();
+        let mut output = input.contiguous()?.reshape((rows, ()))?.matmul(&self.0.weight().t()?)?;
+        if let Some(bias) = self.0.bias() {
+            output = (output + repeat_rows(&bias.unsqueeze(0)?, rows)?)?;
+        }
+        shape.push(output.dim(1)?);
+        output.reshape(shape)
     }
 }
 
@@ -127,42 +135,14 @@ impl Attention {
     }
 }
 
-/// The output layers, which compute each step's p10, p50 and p90 from the encoded past and the step's own
-/// features.
-pub(super) struct Head {
-    step: Dense,
-    hidden: Dense,
-    output: Dense,
-}
-
-impl Head {
-    pub fn new(width: usize, features: usize, vars: VarBuilder) -> Result<Self> {
-        Ok(Self {
-            step: Dense::new(features, width, vars.pp("step"))?,
-            hidden: Dense::new(width, width, vars.pp("hidden"))?,
-            output: Dense::new(width, 3, vars.pp("output"))?,
-        })
-    }
-
-    /// Maps `encoded` of shape (batch, width) and `steps` of shape (batch, step, feature) to (batch, step,
-    /// quantile).
-    pub fn forward(&self, encoded: &Tensor, steps: &Tensor) -> Result<Tensor> {
-        let hidden = squash(steps)?.apply(&self.step)?.broadcast_add(&encoded.unsqueeze(1)?)?.relu()?;
-        let output = hidden.apply(&self.hidden)?.relu()?.apply(&self.output)?;
-        let median = output.narrow(2, 2, 1)?;
-        let spreads = softplus(&output.narrow(2, 0, 2)?)?;
-        Tensor::cat(
-            &[(&median - spreads.narrow(2, 0, 1)?)?, median.clone(), (&median + spreads.narrow(2, 1, 1)?)?],
-            2,
-        )
-    }
+/// Repeats each row of a matrix `times` times. On a CPU, its gradient is several times faster than that of a
+/// broadcast.
+pub(super) fn repeat_rows(matrix: &Tensor, times: usize) -> Result<Tensor> {
+    let rows = (0..matrix.dim(0)? as u32).flat_map(|row| std::iter::repeat_n(row, times));
+    matrix.contiguous()?.index_select(&Tensor::from_iter(rows, matrix.device())?, 0)
 }
 
 /// Computes `x / sqrt(1 + |x| / 2)`, which compresses outliers and preserves their order.
 pub(super) fn squash(input: &Tensor) -> Result<Tensor> {
     input / input.abs()?.affine(0.5, 1.0)?.sqrt()?
-}
-
-fn softplus(input: &Tensor) -> Result<Tensor> {
-    input.relu()? + (input.abs()?.neg()?.exp()? + 1.0)?.log()?
 }

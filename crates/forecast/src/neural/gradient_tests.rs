@@ -7,9 +7,9 @@ use rand_chacha::ChaCha8Rng;
 use sunward_domain::Timestamp;
 use sunward_domain::demand::{Step, Tz};
 
-use super::Network;
+use super::examples::Examples;
+use super::network::{Architecture, Design, Network};
 use super::parameters::Parameters;
-use super::training::Examples;
 use crate::{Calendar, Kind, Series};
 
 const BATCH: usize = 3;
@@ -21,10 +21,13 @@ fn check(kind: Kind, step: Step) {
     let mut random = ChaCha8Rng::seed_from_u64(7);
     let values = (0..400).map(|step| (step % 24) as f32 + random.random_range(0.0..20.0)).collect();
     let series = Series::new(Timestamp::default(), step, values, &Calendar::new(Tz::UTC, None));
-    let examples = Examples::of(kind, series.past(), 200..=300, BATCH, &mut random);
+    let design = if step == Step::Hour { Design::Mixing } else { Design::Window };
+    let examples = Examples::of(design, series.past(), 200..=300, BATCH, &mut random);
     let batch = examples.on(DType::F64, &Device::Cpu).unwrap();
     let parameters = Parameters::seeded(1);
-    let network = Network::new(kind, step, parameters.builder(DType::F64, &Device::Cpu)).unwrap();
+    let network =
+        Network::new(Architecture { kind, step, design }, parameters.builder(DType::F64, &Device::Cpu))
+            .unwrap();
     let number = |tensor: Tensor| tensor.sum_all().unwrap().to_scalar::<f64>().unwrap();
 
     let gradients = batch.loss(&network).unwrap().backward().unwrap();

@@ -1,6 +1,7 @@
 //! Tests of the forecast crate through its public interface.
 
 mod calendars;
+mod files;
 mod fixtures;
 mod models;
 mod region;

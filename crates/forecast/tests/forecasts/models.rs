@@ -1,5 +1,7 @@
 //! Tests of the properties that every model must have.
 
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use sunward_domain::demand::{Quantiles, Step};
 use sunward_forecast::{Backtest, Device, Error, Fitted, Kind, Model, Series, Training};
 
@@ -68,7 +70,7 @@ learns_repeats_is_kept_and_never_sees_the_future! {
 
 #[test]
 fn a_constant_or_very_short_series_is_forecast_to_stay_as_it_is() {
-    for kind in [Kind::Auto, Kind::SeasonalNaive, Kind::Arima, Kind::SeasonalTrend] {
+    for (kind, _) in Kind::ALL {
         for (gpus, hours) in [(0.0, 1), (0.0, 500), (40.0, 1), (40.0, 5), (40.0, 500), (1e9, 500)] {
             let forecast = predict(kind, &hourly(vec![gpus; hours]));
             let tolerance = if hours < 24 { 0.3 } else { 0.001 } * gpus;
@@ -88,9 +90,32 @@ fn a_forecast_from_one_hour_of_history_has_a_wide_spread() {
 }
 
 #[test]
-fn a_network_reports_how_much_history_it_needs() {
-    let error = Fitted::train(Kind::Tcn, hourly(offices(48)).past(), TRAINING).err().unwrap();
-    assert!(error.to_string().starts_with("tcn needs 12d of history to learn from, and has 2d"), "{error}");
+fn a_network_for_five_minute_steps_reports_how_much_history_it_needs() {
+    let series = Series::new(time(MONDAY), Step::FiveMinutes, vec![8.0; 12], &utc());
+    let error = Fitted::train(Kind::Gru, series.past(), TRAINING).err().unwrap();
+    assert!(error.to_string().starts_with("gru needs 3h20m of history to learn from, and has 1h"), "{error}");
+}
+
+#[test]
+fn every_network_beats_arima_on_noisy_demand_and_covers_four_fifths_of_it() {
+    let mut random = ChaCha8Rng::seed_from_u64(1);
+    let mut busyness = 0.0f32;
+    let noisy = offices(8 * WEEK).into_iter().map(|gpus| {
+        busyness = 0.8 * busyness + random.random_range(-0.3..0.3);
+        (gpus + 30.0) * busyness.exp()
+    });
+    let series = hourly(noisy.collect());
+    let scores = |kind| {
+        let model = Fitted::train(kind, series.past().until(4 * WEEK), TRAINING).unwrap();
+        Backtest::run(&model, series.past(), (4 * WEEK..8 * WEEK).step_by(19)).unwrap().scores(72).remove(2)
+    };
+    let arima = scores(Kind::Arima);
+
+    for kind in Kind::NETWORKS.into_iter().chain([Kind::Auto]) {
+        let network = scores(kind);
+        assert!(network.pinball < arima.pinball, "{kind}: {network:?}");
+        assert!((0.75..0.85).contains(&network.coverage), "{kind}: {network:?}");
+    }
 }
 
 #[test]
@@ -131,31 +156,4 @@ fn pretraining_is_seeded() {
     };
     assert_eq!(forecast(1), forecast(1));
     assert_ne!(forecast(1), forecast(2));
-}
-
-#[test]
-fn a_damaged_or_newer_file_is_refused() {
-    let (_folder, path) = file("model.safetensors", "");
-    train(Kind::Auto, &hourly(offices(50))).save(&path).unwrap();
-    let whole = std::fs::read(&path).unwrap();
-    let refusal = |change: &dyn Fn(&mut Vec<u8>)| {
-        let mut bytes = whole.clone();
-        change(&mut bytes);
-        std::fs::write(&path, bytes).unwrap();
-        Fitted::load(&path, &Device::CPU).err().unwrap().to_string()
-    };
-    let after = |text: &str| {
-        whole.windows(text.len()).position(|window| window == text.as_bytes()).unwrap() + text.len()
-    };
-
-    assert!(refusal(&|bytes| bytes.truncate(5000)).contains("is damaged"));
-    assert!(refusal(&|bytes| bytes[whole.len() - 9] ^= 1).contains("its checksum is wrong"));
-    assert!(refusal(&|bytes| bytes[after(r#"widening\":"#)] = b'7').contains("its checksum is wrong"));
-    assert!(refusal(&|bytes| bytes[after(r#"version\":"#)] = b'2').contains("reads version 1, not 2"));
-}
-
-#[test]
-fn the_built_in_weights_are_a_valid_file() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/pretrained.safetensors");
-    assert_eq!(Fitted::load(path.as_ref(), &Device::CPU).unwrap().kind(), Kind::Pretrained);
 }

@@ -34,7 +34,7 @@ fn valid_file_of_nans() -> Vec<u8> {
     let nans: BTreeMap<_, _> =
         tensors.into_iter().map(|(name, tensor)| (name, (tensor * f64::NAN).unwrap())).collect();
     let header =
-        |checksum| format!(r#"{{"version":1,"model":"pretrained","step":"1h","blake3":"{checksum}"}}"#);
+        |checksum| format!(r#"{{"version":2,"model":"pretrained","step":"1h","blake3":"{checksum}"}}"#);
     let mut hasher = blake3::Hasher::new();
     hasher.update(header(String::new()).as_bytes());
     for (name, tensor) in &nans {

@@ -1,9 +1,9 @@
-//! The encoders, which summarise a window of the past as one vector. The networks differ only in their
-//! encoder.
+//! The encoders, which summarise the past as one vector. The networks differ mainly in their encoder.
 //!
-//! Each follows the idea of a published model, at a size that can be trained on a few weeks of one series.
+//! Each encoder of the window follows the idea of a published model, at a size that one core can train.
 
 mod informer;
+mod perceptron;
 mod prism;
 mod recurrent;
 mod tcn;
@@ -13,14 +13,16 @@ mod transgru;
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
-pub(super) use self::informer::Informer;
+use self::informer::Informer;
+pub(super) use self::perceptron::{Perceptron, WithStatistics};
 pub use self::prism::Primitive;
-pub(super) use self::prism::Prism;
-pub(super) use self::recurrent::Recurrent;
-pub(super) use self::tcn::Tcn;
-pub(super) use self::tft::Tft;
-pub(super) use self::transgru::TransGru;
-use super::window::Window;
+use self::prism::Prism;
+use self::recurrent::Recurrent;
+use self::tcn::Tcn;
+use self::tft::Tft;
+use self::transgru::TransGru;
+use super::inputs::window::Window;
+use crate::Kind;
 
 pub(super) const WIDTH: usize = 32;
 
@@ -37,6 +39,22 @@ pub(super) trait Encoder: Send + Sync {
     fn primitives(&self, _context: &Tensor) -> Result<Vec<Primitive>> {
         Ok(Vec::new())
     }
+}
+
+/// The encoder with which a network of `kind` reads the window.
+pub(super) fn of_window(kind: Kind, window: Window, vars: VarBuilder) -> Result<Box<dyn Encoder>> {
+    Ok(match kind {
+        Kind::Tcn => Box::new(Tcn::new(window, vars)?),
+        Kind::InformerLite => Box::new(Informer::new(window, vars)?),
+        Kind::TftLite => Box::new(Tft::new(window, vars)?),
+        Kind::Lstm => Box::new(Recurrent::lstm(window, vars)?),
+        Kind::Gru => Box::new(Recurrent::gru(window, vars)?),
+        Kind::Transgru => Box::new(TransGru::new(window, vars)?),
+        Kind::Prism => Box::new(Prism::new(window, vars)?),
+        Kind::Auto | Kind::Pretrained | Kind::SeasonalNaive | Kind::Arima | Kind::SeasonalTrend => {
+            candle_core::bail!("{kind} has no encoder of the window")
+        }
+    })
 }
 
 /// Reshapes `context` to (batch, token, feature). A token's features are its patch of values, followed by its

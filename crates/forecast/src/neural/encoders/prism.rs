@@ -19,7 +19,7 @@ const REBUILDING_WEIGHT: f64 = 0.1;
 const DISTINCTNESS_WEIGHT: f64 = 0.1;
 const SMOOTHNESS_WEIGHT: f64 = 0.1;
 
-/// One of the 24-hour shapes that `prism` has learned.
+/// One of the 24-hour shapes that `prism` has learned, as it appears in the last week of a series.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Primitive {
     /// The demand in each hour from local midnight, relative to the week's mean and in units of its mean
@@ -125,9 +125,13 @@ impl Encoder for Prism {
         (penalty + (roughness * SMOOTHNESS_WEIGHT)?).map(Some)
     }
 
+    /// The learned shapes are generic, so each is averaged with the days that it describes.
     fn primitives(&self, context: &Tensor) -> Result<Vec<Primitive>> {
-        let weights = self.weights(&self.days(context)?)?.mean(0)?.to_vec1()?;
-        let shapes = self.dictionary.to_vec2()?.into_iter();
+        let days = self.days(context)?;
+        let weights = self.weights(&days)?.t()?.contiguous()?;
+        let totals = (weights.matmul(&days)? + &self.dictionary)?;
+        let shapes = totals.broadcast_div(&(weights.sum_keepdim(1)? + 1.0)?)?.to_vec2()?.into_iter();
+        let weights = weights.mean(1)?.to_vec1()?;
         Ok(shapes.zip(weights).map(|(shape, weight)| Primitive { shape, weight }).collect())
     }
 }

@@ -6,7 +6,8 @@ use candle_nn::VarBuilder;
 use super::{Encoder, WIDTH, Window, tokens};
 use crate::neural::blocks::Dense;
 
-/// The dilation of each layer. With a kernel size of two, the last token's receptive field is 32 tokens.
+/// The dilation of each layer. With a kernel size of two, the last token's receptive field is 32 tokens, which
+/// must cover the window.
 const DILATIONS: [usize; 5] = [1, 2, 4, 8, 16];
 
 pub(in crate::neural) struct Tcn {
@@ -25,12 +26,14 @@ impl Tcn {
 
 impl Encoder for Tcn {
     fn encode(&self, context: &Tensor) -> Result<Tensor> {
-        let count = self.window.tokens;
         let mut hidden = tokens(context, self.window)?.apply(&self.embed)?;
-        for (kernel, dilation) in self.kernels.iter().zip(DILATIONS) {
-            let earlier = hidden.pad_with_zeros(1, dilation, 0)?.narrow(1, 0, count)?;
-            hidden = (Tensor::cat(&[&earlier, &hidden], 2)?.apply(kernel)?.relu()? + hidden)?;
+        // Only the last token's output is used. It depends on every second token of the layer below, and so on
+        // down, so each layer computes half as many tokens, from neighbouring pairs.
+        for kernel in &self.kernels {
+            let (batch, count, _) = hidden.dims3()?;
+            let pairs = hidden.pad_with_zeros(1, count % 2, 0)?.reshape((batch, (), 2 * WIDTH))?;
+            hidden = (pairs.apply(kernel)?.relu()? + pairs.narrow(2, WIDTH, WIDTH)?)?;
         }
-        hidden.narrow(1, count - 1, 1)?.squeeze(1)
+        hidden.squeeze(1)
     }
 }

@@ -8,7 +8,7 @@ use candle_nn::{GRU, RNN, VarBuilder};
 
 use super::{Encoder, WIDTH, Window, tokens, values};
 use crate::neural::blocks::Attention;
-use crate::neural::window::CALENDAR_FEATURES;
+use crate::neural::inputs::window::CALENDAR_FEATURES;
 
 const LEVELS: usize = 2;
 /// The number of patches that are merged into one token, so that a token's length can be halved at every

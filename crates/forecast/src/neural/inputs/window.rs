@@ -1,5 +1,4 @@
-//! The inputs of the networks that are trained on one series: the most recent steps in patches, each with its
-//! calendar features.
+//! The *window*, which is the most recent steps in patches, each with its calendar features.
 
 use std::f32::consts::TAU;
 
@@ -9,14 +8,14 @@ use super::Inputs;
 use crate::numbers::{mean, percentiles};
 use crate::{Moment, Past};
 
-pub(super) const CALENDAR_FEATURES: usize = 6;
+pub(in crate::neural) const CALENDAR_FEATURES: usize = 6;
 const GUESSES: usize = 4;
-pub(super) const STEP_FEATURES: usize = GUESSES + 2 + CALENDAR_FEATURES;
+pub(in crate::neural) const STEP_FEATURES: usize = GUESSES + 2 + CALENDAR_FEATURES;
 
 /// The shape of the input window. Each token holds a *patch* of several steps, because attention and
 /// recurrence over 168 single steps would be too slow.
 #[derive(Clone, Copy)]
-pub(super) struct Window {
+pub(in crate::neural) struct Window {
     pub tokens: usize,
     pub patch: usize,
 }
@@ -51,7 +50,7 @@ fn calendar_features(moment: Moment) -> [f32; CALENDAR_FEATURES] {
     ]
 }
 
-pub(super) fn inputs(past: Past) -> Inputs {
+pub(in crate::neural) fn inputs(past: Past) -> Inputs {
     let window = Window::of(past.step);
     let day = past.step.per_day();
     let week = past.last(7 * day).values;

@@ -1,28 +1,24 @@
-//! The inputs of the pretrained network: statistics of the past, and simple predictions for each hour to
-//! forecast.
+//! Statistics of the past, and simple predictions for each hour to forecast.
 //!
 //! The calendar is used only to find the past hours that resemble a future hour. No hour or weekday has a
-//! meaning of its own, so a series in the wrong time zone loses little accuracy. Changing any number in this
-//! file invalidates the built-in weights.
+//! meaning of its own, so a series in the wrong time zone loses little accuracy.
 
 use std::f32::consts::TAU;
 
 use sunward_domain::demand::HORIZON;
 
+use super::Inputs;
+use super::scaled::{HOURS_SEEN, Scaled, WEEK};
+use crate::Moment;
 use crate::autoregression::Autoregression;
-use crate::neural::Inputs;
-use crate::numbers::{mean, percentiles};
-use crate::{Moment, Past};
+use crate::numbers::{mean, moving_mean, percentiles, tail};
 
-pub(super) const HOURS_SEEN: usize = 6 * WEEK;
-pub(super) const CONTEXT: usize = 84;
-pub(super) const STEP_FEATURES: usize = 14;
+pub(in crate::neural) const CONTEXT: usize = 84;
+pub(in crate::neural) const STEP_FEATURES: usize = 14;
+/// The number of predictions at the start of each step's features.
+pub(super) const FORECASTS: usize = 9;
 
-const WEEK: usize = 168;
 const LAGS: [usize; 9] = [1, 2, 3, 6, 12, 24, 48, 84, WEEK];
-/// The distance from the median, in units of the scale, at which values are clipped. The daily means, the
-/// seasonal profiles, the autoregression and the long-range volatility use the clipped values.
-const CLIP: f32 = 5.0;
 
 /// One candidate seasonality: a way to group hours that are expected to have similar demand.
 struct Seasonality {
@@ -40,13 +36,13 @@ const SEASONALITIES: [Seasonality; 4] = [
     Seasonality { slot: Moment::hour, half_life_hours: 48.0, smooth_hours: 1, level_hours: 25 },
     Seasonality { slot: Moment::hour, half_life_hours: 500.0, smooth_hours: 1, level_hours: 25 },
     Seasonality {
-        slot: |moment| moment.hour() + 24 * usize::from(moment.is_day_off()),
+        slot: Moment::hour_and_kind_of_day,
         half_life_hours: 500.0,
         smooth_hours: 3,
         level_hours: WEEK + 1,
     },
     Seasonality {
-        slot: |moment| moment.hour() + 24 * usize::from(moment.effective_weekday),
+        slot: Moment::hour_of_week,
         half_life_hours: 500.0,
         smooth_hours: 3,
         level_hours: WEEK + 1,
@@ -100,22 +96,8 @@ impl Seasonality {
     }
 }
 
-fn tail<T>(values: &[T], count: usize) -> &[T] {
-    &values[values.len().saturating_sub(count)..]
-}
-
-fn moving_mean(values: &[f32], width: usize) -> impl Iterator<Item = f32> {
-    let mut totals = vec![0.0];
-    values.iter().for_each(|value| totals.push(totals[totals.len() - 1] + f64::from(*value)));
-    (0..values.len()).map(move |index| {
-        let from = index.saturating_sub(width / 2);
-        let to = values.len().min(index + width / 2 + 1);
-        ((totals[to] - totals[from]) / (to - from) as f64) as f32
-    })
-}
-
 /// The logarithm of the mean absolute change over each of the [`LAGS`], within the last `span` hours.
-fn volatility(values: &[f32], span: usize) -> impl Iterator<Item = f32> {
+pub(super) fn volatility(values: &[f32], span: usize) -> impl Iterator<Item = f32> {
     LAGS.into_iter().filter(move |lag| *lag <= span).map(move |lag| {
         let values = tail(values, span + lag);
         let moves = values.iter().zip(values.iter().skip(lag)).map(|(before, after)| (after - before).abs());
@@ -125,53 +107,38 @@ fn volatility(values: &[f32], span: usize) -> impl Iterator<Item = f32> {
 
 /// For each hour of the day, its latest value and its median, minimum and maximum over the last week.
 fn by_hour(values: &[f32], moments: &[Moment]) -> [[f32; 4]; 24] {
-    std::array::from_fn(|hour| {
-        let week = tail(values, WEEK).iter().zip(tail(moments, WEEK));
-        let mut same = week.filter(|(_, moment)| moment.hour() == hour).map(|(value, _)| *value);
-        let [median, least, most] = percentiles(same.clone(), [0.5, 0.0, 1.0]);
-        [same.next_back().unwrap_or_default(), median, least, most]
+    let mut hours = [(); 24].map(|()| Vec::with_capacity(8));
+    for (value, moment) in tail(values, WEEK).iter().zip(tail(moments, WEEK)) {
+        hours[moment.hour()].push(*value);
+    }
+    hours.map(|same| {
+        let latest = same.last().copied().unwrap_or_default();
+        let [median, least, most] = percentiles(same, [0.5, 0.0, 1.0]);
+        [latest, median, least, most]
     })
 }
 
-/// Computes the network's inputs. Values are centred on the last value, and scaled by their mean distance
-/// from the last week's median.
-pub(in crate::neural) fn inputs(past: Past) -> Inputs {
-    let past = past.last(HOURS_SEEN);
-    let count = past.len();
-    let gpus = past.values;
-    let moments = &past.moments[..count];
-    let last = gpus[count - 1];
-    let [median] = percentiles(tail(gpus, WEEK).iter().copied(), [0.5]);
-    let distance = |gpus: &[f32]| mean(gpus.iter().map(|value| (value - median).abs()));
-    // A few hours of history cannot show how much a series varies, so a fraction of its level is added.
-    let prior = median * (1e-4 + 0.3 / (count * count) as f32);
-    let scale = 0.7 * distance(tail(gpus, WEEK)) + 0.3 * distance(gpus) + prior;
-    // Just after a spike, widen the scale so that a return to the median stays within the range seen in
-    // training.
-    let scale = scale.max((last - median).abs() / 6.0);
-    let scaled = |gpus: f32| gpus / scale.max(f32::MIN_POSITIVE);
-    let values: Vec<_> = gpus.iter().map(|value| scaled(value - last)).collect();
-    let middle = scaled(median - last);
-    let clipped: Vec<_> = values.iter().map(|value| value.max(middle - CLIP).min(middle + CLIP)).collect();
-
-    let mut context = vec![(count as f32 / WEEK as f32).ln(), scaled(last).min(10.0)];
+pub(super) fn inputs(series: &Scaled) -> Inputs {
+    let Scaled { values, clipped, moments, coming, zero, centre, scale } = series;
+    let count = values.len();
+    let mut context = vec![(count as f32 / WEEK as f32).ln(), (-zero).min(10.0)];
     context.extend((2..14).map(|back| values[count.saturating_sub(back)]));
     let day = |back: usize| tail(&clipped[..count.saturating_sub(24 * back).max(1)], 24);
     context.extend((0..7).map(|back| mean(day(back).iter().copied())));
     for span in [24, WEEK, 4 * WEEK] {
-        context.extend(percentiles(tail(&values, span).iter().copied(), [0.0, 0.1, 0.5, 0.9, 1.0]));
+        context.extend(percentiles(tail(values, span).iter().copied(), [0.0, 0.1, 0.5, 0.9, 1.0]));
     }
-    for (values, span) in [(&values, 6), (&values, 24), (&clipped, WEEK), (&clipped, HOURS_SEEN)] {
+    for (values, span) in [(values, 6), (values, 24), (clipped, WEEK), (clipped, HOURS_SEEN)] {
         context.extend(volatility(values, span));
     }
-    let profiles = SEASONALITIES.each_ref().map(|seasonality| seasonality.measure(&clipped, moments));
+    let profiles = SEASONALITIES.each_ref().map(|seasonality| seasonality.measure(clipped, moments));
     context.extend(profiles.iter().flat_map(|profile| profile.features));
 
-    let regressed = Autoregression::fit(&clipped).extend(&clipped, HORIZON);
-    let by_hour = by_hour(&values, moments);
+    let regressed = Autoregression::fit(clipped).extend(clipped, HORIZON);
+    let by_hour = by_hour(values, moments);
     let in_season = mean(tail(moments, HORIZON).iter().map(|moment| moment.is_season.into()));
     let mut steps = Vec::with_capacity(HORIZON * STEP_FEATURES);
-    for ((moment, regressed), ahead) in past.coming().iter().zip(regressed).zip(1u8..) {
+    for ((moment, regressed), ahead) in coming.iter().zip(regressed).zip(1u8..) {
         let ahead = f32::from(ahead);
         for (seasonality, profile) in SEASONALITIES.iter().zip(&profiles) {
             steps.push(profile.shape[(seasonality.slot)(*moment)]);
@@ -183,5 +150,5 @@ pub(in crate::neural) fn inputs(past: Past) -> Inputs {
             f32::from(moment.is_season) - in_season,
         ]);
     }
-    Inputs { context, steps, centre: last, scale }
+    Inputs { context, steps, centre: *centre, scale: *scale }
 }
