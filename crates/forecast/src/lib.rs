@@ -52,7 +52,9 @@ pub struct Training<'a> {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{kind} needs {needs} of history to learn from, and has {has}; give more, or use the model auto")]
+    #[error(
+        "{kind} needs {needs} of history to learn from, and has {has}; give more, or use the model arima"
+    )]
     TooShort { kind: Kind, needs: Duration, has: Duration },
     #[error("there is no value before the first step to forecast")]
     NoHistory,

@@ -13,15 +13,16 @@ use super::{baselines, built_in};
 use crate::neural::{Architecture, Design, Inputs, Trained, Weights};
 use crate::{Backtest, Device, Error, Kind, Model, Past, Training};
 
-/// Each member with its weight if all losses were equal. Model files list the weights in this order, and those
-/// of version 1 have only the first four. More networks would add time, but hardly any accuracy.
+/// Each member with its weight if all losses were equal. Model files list the weights in this order, and
+/// those of version 1 have only the first four. The networks are the three fastest, and more would hardly add
+/// accuracy.
 const MEMBERS: [(Kind, f32); 6] = [
     (Kind::Pretrained, 0.31),
     (Kind::Arima, 0.03),
     (Kind::SeasonalTrend, 0.02),
     (Kind::SeasonalNaive, 0.02),
     (Kind::Tcn, 0.31),
-    (Kind::Transgru, 0.31),
+    (Kind::Prism, 0.31),
 ];
 /// The exponent in `weight = prior × (lowest loss / loss) ^ SHARPNESS`. At 6, a loss that is 12% higher
 /// halves the weight.

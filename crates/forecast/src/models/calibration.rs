@@ -7,7 +7,7 @@ use crate::{Backtest, Past};
 
 const HOURS_TESTED: usize = 4 * 168;
 /// The spacing of backtest origins. It is coprime to 24, so that origins fall at every hour of the day.
-const HOURS_APART: usize = 11;
+const HOURS_APART: usize = 17;
 /// The minimum history before a backtest origin, in hours. Errors made with less history do not predict
 /// current errors.
 const MIN_HISTORY: usize = 168;

@@ -1,7 +1,7 @@
 //! The Muon optimiser, which pretrains a network in fewer rounds than AdamW.
 //!
-//! It moves each weight matrix along its momentum, with all singular values set to about one. AdamW updates the
-//! other parameters.
+//! It moves each weight matrix along its momentum, with all singular values set to about one. AdamW updates
+//! the other parameters.
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};

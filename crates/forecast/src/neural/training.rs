@@ -32,8 +32,8 @@ pub(super) struct Schedule {
     pub rate: f64,
 }
 
-/// Trains a new network by gradient descent. If there are `validation` examples, it keeps the weights that had the
-/// lowest loss on them.
+/// Trains a new network by gradient descent. If there are `validation` examples, it keeps the weights that
+/// had the lowest loss on them.
 pub(super) fn fit<O: Optimizer<Config = ParamsAdamW>>(
     architecture: Architecture,
     examples: &Batch,

@@ -83,6 +83,19 @@ fn a_constant_or_very_short_series_is_forecast_to_stay_as_it_is() {
 }
 
 #[test]
+fn a_lone_burst_or_a_sudden_change_gives_a_forecast_of_the_same_order() {
+    for (before, during, after) in [(0.0, 64.0, 0.0), (0.0, 64.0, 64.0), (1e6, 0.0, 0.0), (1.0, 1e6, 1.0)] {
+        for hours_since in [0, 1, 30, 400] {
+            let series = hourly([vec![before; 500], vec![during], vec![after; hours_since]].concat());
+            for kind in Kind::NETWORKS {
+                let highest = predict(kind, &series).iter().map(|step| step.p90).fold(0.0, f32::max);
+                assert!(highest < 4.0 * f32::max(before, during), "{kind}: {highest} after {during}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_forecast_from_one_hour_of_history_has_a_wide_spread() {
     let Quantiles { p10, p90, .. } = predict(Kind::Auto, &hourly(vec![40.0]))[24];
     assert!(p10 < 35.0, "{p10}");

@@ -30,8 +30,8 @@ impl Encoder for Perceptron {
     }
 }
 
-/// Adds an encoder's summary of the window to a small perceptron's summary of the statistics, which reach five
-/// weeks further back.
+/// Adds an encoder's summary of the window to a small perceptron's summary of the statistics, which reach
+/// five weeks further back.
 pub(in crate::neural) struct WithStatistics {
     statistics: Perceptron,
     window: Box<dyn Encoder>,

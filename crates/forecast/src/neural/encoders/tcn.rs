@@ -6,8 +6,8 @@ use candle_nn::VarBuilder;
 use super::{Encoder, WIDTH, Window, tokens};
 use crate::neural::blocks::Dense;
 
-/// The dilation of each layer. With a kernel size of two, the last token's receptive field is 32 tokens, which
-/// must cover the window.
+/// The dilation of each layer. With a kernel size of two, the last token's receptive field is 32 tokens,
+/// which must cover the window.
 const DILATIONS: [usize; 5] = [1, 2, 4, 8, 16];
 
 pub(in crate::neural) struct Tcn {
@@ -27,8 +27,8 @@ impl Tcn {
 impl Encoder for Tcn {
     fn encode(&self, context: &Tensor) -> Result<Tensor> {
         let mut hidden = tokens(context, self.window)?.apply(&self.embed)?;
-        // Only the last token's output is used. It depends on every second token of the layer below, and so on
-        // down, so each layer computes half as many tokens, from neighbouring pairs.
+        // Only the last token's output is used. It depends on every second token of the layer below, and so
+        // on down, so each layer computes half as many tokens, from neighbouring pairs.
         for kernel in &self.kernels {
             let (batch, count, _) = hidden.dims3()?;
             let pairs = hidden.pad_with_zeros(1, count % 2, 0)?.reshape((batch, (), 2 * WIDTH))?;

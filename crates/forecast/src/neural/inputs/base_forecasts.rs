@@ -1,7 +1,7 @@
 //! Simple forecasts and parts of forecasts, which a network mixes with weights of its own choosing.
 //!
-//! The series is split into a daily pattern, a weekly pattern and a residual. Other forecasts look up the past
-//! hours that resemble a coming hour.
+//! The series is split into a daily pattern, a weekly pattern and a residual. Other forecasts look up the
+//! past hours that resemble a coming hour.
 
 use sunward_domain::demand::HORIZON;
 
@@ -97,8 +97,8 @@ impl<'a> BaseForecasts<'a> {
         context
     }
 
-    /// The forecasts for the hour `ahead`, counted from 0. Some are differences from another forecast, or sizes
-    /// by which to shift one.
+    /// The forecasts for the hour `ahead`, counted from 0. Some are differences from another forecast, or
+    /// sizes by which to shift one.
     pub fn forecasts(&self, ahead: usize) -> impl Iterator<Item = f32> + use<> {
         let Scaled { values, coming, zero, .. } = self.series;
         let moment = coming[ahead];
@@ -168,8 +168,8 @@ impl Weekly {
     }
 }
 
-/// The low, median and high value in each [`Moment::hour_and_kind_of_day`] over the last four weeks. An empty slot takes the
-/// values of the same hour on the other kind of day.
+/// The low, median and high value in each [`Moment::hour_and_kind_of_day`] over the last four weeks. An empty
+/// slot takes the values of the same hour on the other kind of day.
 fn by_kind_of_day(series: &Scaled) -> [[f32; 3]; 48] {
     let mut slots = [(); 48].map(|()| Vec::with_capacity(20));
     for (value, moment) in tail(&series.values, 4 * WEEK).iter().zip(tail(series.moments, 4 * WEEK)) {
