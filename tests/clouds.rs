@@ -1,6 +1,8 @@
 //! Tests of the providers against a real Kubernetes API server, a real Slurm, and moto (an EC2
 //! emulator).
 
+use std::io::Write;
+use std::net::TcpListener;
 use std::process::Command;
 
 use crate::containers::{Container, base_image};
@@ -193,4 +195,52 @@ fn a_slurm_job_becomes_a_node_with_the_gpus_that_slurm_gave_it() {
     assert_eq!((printed.as_str(), bash(&format!("{slurm} squeue -h -o %j")).as_str()), ("1,2\n", "other"));
     bash(&format!("{slurm} scancel {stranger}"));
     eventually("Slurm to be idle", || works(&format!("{slurm} squeue -h")).filter(String::is_empty));
+}
+
+/// Runs `ec2.sh` with the real AWS CLI against `endpoint`.
+fn ec2_script(endpoint: &str, arguments: &str) -> std::process::Output {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/providers/ec2.sh");
+    let variables = format!(
+        "AWS_ENDPOINT_URL={endpoint} AWS_ACCESS_KEY_ID=test AWS_SECRET_ACCESS_KEY=test AWS_MAX_ATTEMPTS=1 \
+         AWS_DEFAULT_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true \
+         SUNWARD_FLEET=f SUNWARD_CLUSTER=spot SUNWARD_NODE=spot-1 SUNWARD_PURCHASE=spot"
+    );
+    shell(&format!("{variables} bash {script} {arguments} </dev/null")).output().unwrap()
+}
+
+/// Starts a server that answers every request with one of EC2's errors, and returns its URL. Moto has no
+/// stock and no quotas.
+fn ec2_that_answers(status: u16, code: &'static str) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        let body = format!(
+            "<Response><Errors><Error><Code>{code}</Code><Message>No.</Message></Error></Errors></Response>"
+        );
+        write!(stream, "HTTP/1.1 {status} No\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        _ = std::io::copy(&mut stream, &mut std::io::sink());
+    });
+    url
+}
+
+#[test]
+#[ignore = "SKIPPED: needs moto and the AWS CLI; run `make test-full`"]
+fn the_ec2_script_tells_a_sold_out_zone_from_a_quota_and_a_fault_and_quotes_a_price() {
+    for (status, code, exit_code) in
+        [(500, "InsufficientInstanceCapacity", 75), (400, "VcpuLimitExceeded", 77), (401, "AuthFailure", 1)]
+    {
+        let output = ec2_script(&ec2_that_answers(status, code), "create --image-id ami-12c6146b");
+        assert_eq!(output.status.code(), Some(exit_code), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(code), "{output:?}");
+    }
+
+    let port = free_ports();
+    let mut fleet = Deployed::init(TOKYO, POLICY);
+    fleet.spawn("moto", &mut shell(&format!("exec moto_server -H 127.0.0.1 -p {port}")));
+    let price = eventually("a price", || {
+        let output = ec2_script(&format!("http://127.0.0.1:{port}"), "price p3.2xlarge us-east-1a");
+        String::from_utf8_lossy(&output.stdout).trim().parse::<f64>().ok()
+    });
+    assert!(price > 0.0);
 }

@@ -31,8 +31,12 @@ const COUNTER: &str = r#"echo >> $SUNWARD_CHECKPOINT_DIR/runs; touch $SUNWARD_CH
     trap 'exit 0' TERM; echo run $(wc -l < $SUNWARD_CHECKPOINT_DIR/runs) in $SUNWARD_REGION; sleep 600 & wait"#;
 
 fn markets(policy: &str) -> Fleet {
+    markets_of(MARKETS, policy)
+}
+
+fn markets_of(topology: &str, policy: &str) -> Fleet {
     Fleet::with_files(&[
-        ("topology.toml", MARKETS),
+        ("topology.toml", topology),
         ("policy.toml", &format!("timing.plan_every = '1s'\nplanner.min_stay = '1s'\n{policy}")),
         ("grid.csv", "Time;g per kWh\n2024-01-01 00:00;420\n"),
         ("words", "sunward\n"),
@@ -79,6 +83,23 @@ fn a_spot_reclaim_moves_a_real_job_by_itself() {
 
     fleet.await_log(&id, "run 2 in oslo");
     assert_eq!(fleet.attempts(&id), "lima reclaimed, oslo running");
+}
+
+#[test]
+fn a_sold_out_zone_sends_a_real_job_to_the_next_and_is_used_again_when_it_recovers() {
+    let stock = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&stock, "0").unwrap();
+    let provider =
+        format!("usd_per_gpu_hour = 1, provider = {{ kind = 'local', stock = {:?} }},", stock.path());
+    let fleet = markets_of(&MARKETS.replace("usd_per_gpu_hour = 2,", &provider), "");
+
+    let id = fleet.submit("--gpus 8 --resumable", COUNTER);
+    fleet.await_log(&id, "run 1 in oslo");
+    assert!(fleet.read("fleet/logs/region-lima.log").contains("sold out"));
+
+    std::fs::write(&stock, "1").unwrap();
+    fleet.await_log(&id, "run 2 in lima");
+    assert_eq!(fleet.attempts(&id), "oslo migrated, lima running");
 }
 
 #[test]

@@ -93,7 +93,30 @@ fn a_job_says_so_when_its_nodes_never_come_up() {
     let id = fleet.submit("--resumable", "true");
 
     eventually("the reason", || {
-        fleet.ok(&format!("status {id}")).contains("the last 1 failed to start").then_some(())
+        fleet.ok(&format!("status {id}")).contains("spot failed to start a node").then_some(())
     });
     assert!(fleet.log("tokyo").contains("no quota"));
+}
+
+#[test]
+fn a_job_says_whether_its_provider_is_sold_out_or_at_a_quota() {
+    for (code, reason) in [(75, "spot is sold out"), (77, "spot has reached the provider's quota")] {
+        let provider = format!(
+            "provider = {{ kind = 'command', create = 'exit {code}', delete = 'true', list = 'true' }}"
+        );
+        let fleet = Deployed::started(&format!("{TOKYO}{SPOT}{provider}"), POLICY);
+
+        let id = fleet.submit("--resumable", "true");
+
+        eventually("the reason", || fleet.ok(&format!("status {id}")).contains(reason).then_some(()));
+        assert_eq!(fleet.log("tokyo").contains("the provider failed"), code == 77);
+    }
+}
+
+#[test]
+fn a_quoted_price_is_for_a_whole_node_and_replaces_the_topologys() {
+    let provider = "provider = { kind = 'command', create = 'true', delete = 'true', list = 'true', price = 'echo $((SUNWARD_GPUS * 7))' }";
+    let fleet = Deployed::started(&format!("{TOKYO}{SPOT}{provider}"), POLICY);
+
+    eventually("the price", || (fleet.cluster(0)["usd_per_gpu_hour"] == 7.0).then_some(()));
 }

@@ -1,7 +1,8 @@
 #!/bin/bash
-# A provider whose nodes are EC2 instances: `ec2.sh create|delete|list`. It needs the AWS CLI.
+# A provider whose nodes are EC2 instances: `ec2.sh create|delete|list|price`. It needs the AWS CLI.
 # Anything after `create` is passed to `aws ec2 run-instances`, such as
 #   --launch-template LaunchTemplateName=gpu-node
+# `price TYPE ZONE` prints the present spot price of an instance type in an availability zone.
 set -euo pipefail
 export AWS_PAGER=
 
@@ -40,7 +41,16 @@ END
     options+=(--metadata-options "HttpTokens=required,HttpPutResponseHopLimit=1")
     options+=(--tag-specifications "ResourceType=instance,Tags=[$tags]")
     [ "$SUNWARD_PURCHASE" != spot ] || options+=(--instance-market-options MarketType=spot)
-    aws ec2 run-instances "${options[@]}" "${@:2}" >/dev/null
+    # The exit codes tell Sunward that the zone is sold out (75), or that a quota is used up (77).
+    if ! error=$(aws ec2 run-instances "${options[@]}" "${@:2}" 2>&1 >/dev/null); then
+        echo "$error" >&2
+        case $error in
+        *'(InsufficientInstanceCapacity)'* | *'(InsufficientHostCapacity)'* | *'(InsufficientCapacity)'* | \
+            *'(UnfulfillableCapacity)'* | *'(ReservationCapacityExceeded)'* | *'(SpotMaxPriceTooLow)'*) exit 75 ;;
+        *'(VcpuLimitExceeded)'* | *'(InstanceLimitExceeded)'* | *'(MaxSpotInstanceCountExceeded)'*) exit 77 ;;
+        *) exit 1 ;;
+        esac
+    fi
     # Wait until EC2 lists the new instance, because Sunward treats an unlisted node as gone.
     until [ -n "$(instances InstanceId "Name=tag:sunward-node,Values=$SUNWARD_NODE")" ]; do sleep 2; done
     ;;
@@ -52,8 +62,14 @@ delete)
 list)
     instances "Tags[] | [?Key=='sunward-node'].Value"
     ;;
+price)
+    # A start time of now gives the one price that is in force.
+    aws ec2 describe-spot-price-history --instance-types "${2:?give the instance type}" \
+        --availability-zone "${3:?give the availability zone}" --product-descriptions Linux/UNIX \
+        --start-time "$(date -u +%FT%TZ)" --no-paginate --output text --query 'SpotPriceHistory[0].SpotPrice'
+    ;;
 *)
-    echo "usage: ec2.sh create|delete|list" >&2
+    echo "usage: ec2.sh create|delete|list|price" >&2
     exit 2
     ;;
 esac

@@ -175,7 +175,7 @@ impl Report<'_> {
                 (figure_table("Reservations", 1, headings, rows))
                 p.muted {
                     "These figures treat each region separately, and assume that no job waits and that extra GPUs are rented on demand. "
-                    "You need fewer GPUs if jobs can wait, move or use spot nodes. Test that with " code { "--nodes CLUSTER=N" } "."
+                    "You need fewer GPUs if jobs can wait, move or use spot nodes. " code { "sunward reserve" } " takes that into account."
                 }
             },
             Ok(None) => Markup::default(),

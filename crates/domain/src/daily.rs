@@ -26,6 +26,13 @@ impl Daily {
         self.mean(0, 1.0)
     }
 
+    pub fn highest(&self) -> f64 {
+        match self {
+            Self::Flat(value) => *value,
+            Self::ByHour(values) => values.iter().copied().fold(0.0, f64::max),
+        }
+    }
+
     /// The mean over a period of `hours` that begins `from` hours ahead. The length is clamped to between 1
     /// and 24 hours.
     pub fn mean(&self, from: usize, hours: f64) -> f64 {

@@ -227,6 +227,8 @@ pub struct PastJob {
     pub gpus: Gpus,
     pub ran: Duration,
     pub limit: Duration,
+    /// The time from the job's submission to its deadline, if it had one.
+    pub due_in: Option<Duration>,
 }
 
 /// The clock that numbers the hours and steps of demand.

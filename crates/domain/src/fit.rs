@@ -62,15 +62,18 @@ pub struct Needs {
     pub may_use_spot: bool,
 }
 
-/// How close a job is to missing its deadline. Between two jobs that both have a deadline, it decides which
-/// may preempt the other.
+/// How close a job is to missing its deadline. Between two jobs that both have a deadline, only the more
+/// urgent may preempt the other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Urgency {
     #[serde(rename = "easy")]
     Low,
+    /// A waiting job that the planner has advised to preempt, or a running job that one restart would bring to
+    /// its last call.
     #[serde(rename = "tight")]
     High,
+    /// A waiting job that cannot wait any longer, or a running job that one restart would make late.
     #[serde(rename = "due")]
     Critical,
 }
@@ -100,10 +103,13 @@ pub struct SchedulingRequest {
     /// Whether only one region is able to run the job.
     #[serde(rename = "is_bound")]
     pub is_pinned: bool,
-    /// The most GPUs that the job may take by preemption. The job rents nodes instead if it would have to
-    /// stop more than this, or stop a job of critical urgency. `None` if it cannot rent in time.
+    /// The limit on the victims' total weight, above which the job has a cheaper alternative. With a limit, it
+    /// also stops no job of critical urgency. `None` if the job has no alternative.
     #[serde(rename = "most_evicted")]
     pub max_victim_gpus: Option<Gpus>,
+    /// The least slack that a victim with a deadline must have.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub least_victim_slack: Option<Duration>,
     /// Whether the job cannot be preempted. Such a job may not borrow GPUs that are guaranteed to others.
     #[serde(rename = "is_firm")]
     pub is_non_preemptible: bool,

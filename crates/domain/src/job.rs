@@ -153,6 +153,13 @@ pub struct Attempt {
     /// Why the region asked the attempt to stop, if it did. This field, never the exit code, decides whether
     /// the job is requeued.
     pub stop: Option<Stop>,
+    /// When the region asked the attempt to stop.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stopped_at: Option<Timestamp>,
+    /// How long the program took to load its checkpoint: the time by which its first save came later than the
+    /// interval between its saves. `None` until a resumed attempt has saved twice by itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub load_took: Option<Duration>,
     /// The serial number of the attempt's latest checkpoint request that the region has handled.
     pub last_request: u32,
     /// How long the attempt had run when it made its last committed save.
@@ -339,6 +346,8 @@ impl Attempt {
             resumed_from: None,
             placement: Some(placement),
             stop: None,
+            stopped_at: None,
+            load_took: None,
             last_request: 0,
             saved_after: None,
             lost: Duration::ZERO,

@@ -73,6 +73,7 @@ impl JobRow {
             gpus: self.gpus(),
             ran: self.runtime,
             limit: self.time_limit,
+            due_in: self.deadline.map(|deadline| deadline - self.submit),
         }
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Failure {
     pub how: String,
     /// The command's stderr. It may contain credentials, so only operators may see it.
     pub error_output: String,
+    /// The exit code, if the command ran and exited.
+    pub code: Option<i32>,
 }
 
 /// Prepares a command, with piped streams and in its own process group.
@@ -38,7 +40,8 @@ pub(crate) fn of(argv: &sunward_domain::Command) -> Command {
 /// Runs `command` with `input` on its stdin, and returns its stdout. On a timeout, its process group is
 /// killed.
 pub(crate) async fn run(command: Command, input: &str, timeout: Duration) -> Result<String, Failure> {
-    let failure = |how: String| Failure { how: format!("its command {how}"), error_output: String::new() };
+    let failure =
+        |how: String| Failure { how: format!("its command {how}"), error_output: String::new(), code: None };
     let mut child = tokio::process::Command::from(command)
         .spawn()
         .map_err(|error| failure(format!("could not be started: {error}")))?;
@@ -56,7 +59,9 @@ pub(crate) async fn run(command: Command, input: &str, timeout: Duration) -> Res
     };
     match status.map_err(|error| failure(error.to_string()))? {
         status if status.success() => Ok(output),
-        status => Err(Failure { error_output, ..failure(format!("ended with {status}")) }),
+        status => {
+            Err(Failure { error_output, code: status.code(), ..failure(format!("ended with {status}")) })
+        }
     }
 }
 

@@ -14,6 +14,7 @@
 
 mod allocation;
 pub mod cluster;
+mod cost;
 pub mod gc;
 pub mod global;
 mod link;
@@ -21,5 +22,6 @@ mod machine;
 pub mod node;
 pub mod planner;
 pub mod region;
+mod tuning;
 
 pub use machine::{Effects, Envelope, Input, Machine};

@@ -1,9 +1,10 @@
 //! The cost and service levels of a replay, computed from the scenario and the ledger alone.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use serde::Serialize;
+use sunward_domain::topology::{Cluster, Region};
 use sunward_domain::{Class, Duration, Purchase, Timestamp};
 use sunward_formats::jobs::JobRow;
 
@@ -44,6 +45,9 @@ pub struct Figures {
     pub mean_completion_h: f64,
     pub restarts: usize,
     pub moves: usize,
+    /// The requests for a node that were refused as sold out in a minute, on average, in the cluster that
+    /// refused the most.
+    pub refusals_per_minute: f64,
 }
 
 /// A job and its attempts, in order.
@@ -83,7 +87,7 @@ impl<'a> JobRun<'a> {
 
     /// The cost in dollars of the copies that the job needed: its data once to each region that it ran in,
     /// and its checkpoint at each move.
-    fn egress(&self, scenario: &Scenario) -> f64 {
+    pub fn egress(&self, scenario: &Scenario) -> f64 {
         let home = &self.job.region;
         let transfer = |from, to, bytes| scenario.topology.transfer(from, to, bytes).cost.0;
         let mut usd = 0.0;
@@ -105,8 +109,11 @@ impl Figures {
     pub fn of(scenario: &Scenario, ledger: &Ledger) -> Self {
         let runs = JobRun::all(scenario, ledger);
         let egress: f64 = runs.iter().map(|run| run.egress(scenario)).sum();
-        let rent = rent_by_purchase(scenario, &ledger.leases);
-        let rent_of = |purchase| rent.get(&purchase).copied().unwrap_or(0.0);
+        let rent_of = |purchase| {
+            let clusters = scenario.topology.clusters().filter(|(_, cluster)| cluster.purchase == purchase);
+            clusters.map(|(region, cluster)| rent(scenario, region, cluster, &ledger.leases)).sum::<f64>()
+        };
+        let (spot, on_demand) = (rent_of(Purchase::Spot), rent_of(Purchase::OnDemand));
         let (missed_pct, missed_work_pct) =
             failure_pcts(&runs, |job| job.deadline.is_some(), |run| run.overrun() > Duration::ZERO);
         let (development_late_pct, development_late_work_pct) = failure_pcts(
@@ -123,9 +130,9 @@ impl Figures {
         let pairs = || runs.iter().flat_map(|run| run.attempts.windows(2));
         Self {
             jobs: runs.len(),
-            spend_usd: round(rent.values().sum::<f64>() + egress, 0),
-            spot_usd: round(rent_of(Purchase::Spot), 0),
-            on_demand_usd: round(rent_of(Purchase::OnDemand), 0),
+            spend_usd: round(spot + on_demand + egress, 0),
+            spot_usd: round(spot, 0),
+            on_demand_usd: round(on_demand, 0),
             egress_usd: round(egress, 0),
             unused_egress_usd: round((ledger.egress.0 - egress).max(0.0), 0),
             paid_for_usd: round(paid_for_usd(scenario), 0),
@@ -141,6 +148,7 @@ impl Figures {
             mean_completion_h: round(completion / runs.len().max(1) as f64, 2),
             restarts: pairs().count(),
             moves: pairs().filter(|pair| pair[0].region != pair[1].region).count(),
+            refusals_per_minute: round(refusals_per_minute(scenario, ledger), 2),
         }
     }
 }
@@ -175,31 +183,33 @@ fn quarters(span: Range<Timestamp>) -> impl Iterator<Item = (Timestamp, Duration
     })
 }
 
-fn rent_by_purchase(scenario: &Scenario, leases: &[LeaseRow]) -> BTreeMap<Purchase, f64> {
-    let mut rent = BTreeMap::new();
-    for (region, cluster) in scenario.topology.clusters() {
-        let prices: Vec<_> = scenario.market.iter().filter(|row| row.cluster == cluster.name).collect();
-        let hours_charged = |span| {
-            quarters(span)
-                .map(|(at, length)| length.as_hours() * cluster.tariff(region.hour_at(at)))
-                .sum::<f64>()
-        };
-        for lease in leases.iter().filter(|lease| lease.cluster == cluster.name) {
-            let first_change = prices.partition_point(|row| row.time <= lease.start);
-            let mut price =
-                prices[..first_change].last().map_or(cluster.list_rent(), |row| row.market.usd_per_gpu_hour);
-            let mut since = lease.start;
-            let mut usd_per_gpu = 0.0;
-            for row in prices[first_change..].iter().take_while(|row| row.time < lease.end) {
-                usd_per_gpu += hours_charged(since..row.time) * price;
-                since = row.time;
-                price = row.market.usd_per_gpu_hour;
-            }
-            usd_per_gpu += hours_charged(since..lease.end) * price;
-            *rent.entry(cluster.purchase).or_default() += usd_per_gpu * f64::from(cluster.gpus_per_node);
+/// The rent of one cluster's leases, in dollars.
+pub(crate) fn rent(scenario: &Scenario, region: &Region, cluster: &Cluster, leases: &[LeaseRow]) -> f64 {
+    let prices: Vec<_> = scenario.market.iter().filter(|row| row.cluster == cluster.name).collect();
+    let hours_charged = |span| {
+        quarters(span).map(|(at, length)| length.as_hours() * cluster.tariff(region.hour_at(at))).sum::<f64>()
+    };
+    let mut usd_per_gpu = 0.0;
+    for lease in leases.iter().filter(|lease| lease.cluster == cluster.name) {
+        let first_change = prices.partition_point(|row| row.time <= lease.start);
+        let mut price =
+            prices[..first_change].last().map_or(cluster.list_rent(), |row| row.market.usd_per_gpu_hour);
+        let mut since = lease.start;
+        for row in prices[first_change..].iter().take_while(|row| row.time < lease.end) {
+            usd_per_gpu += hours_charged(since..row.time) * price;
+            since = row.time;
+            price = row.market.usd_per_gpu_hour;
         }
+        usd_per_gpu += hours_charged(since..lease.end) * price;
     }
-    rent
+    usd_per_gpu * f64::from(cluster.gpus_per_node)
+}
+
+fn refusals_per_minute(scenario: &Scenario, ledger: &Ledger) -> f64 {
+    let refusals_of = |name| ledger.refusals.iter().filter(|(_, cluster)| cluster == name).count();
+    let most = scenario.topology.clusters().map(|(_, cluster)| refusals_of(&cluster.name)).max();
+    let end = ledger.refusals.last().map_or(scenario.end, |(time, _)| scenario.end.max(*time));
+    most.unwrap_or(0) as f64 / (end - scenario.start).per(Duration::minutes(1))
 }
 
 fn paid_for_usd(scenario: &Scenario) -> f64 {

@@ -11,6 +11,8 @@ pub struct Ledger {
     /// The attempts, in the order in which they ended.
     pub attempts: Vec<AttemptRow>,
     pub leases: Vec<LeaseRow>,
+    /// The time and the cluster of each request for a node that was refused as sold out.
+    pub refusals: Vec<(Timestamp, ClusterName)>,
     /// The cost of all copies between regions, including those that no attempt used.
     pub egress: Usd,
     /// The scenario's own name for each job.

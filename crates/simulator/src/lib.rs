@@ -7,6 +7,7 @@ mod figures;
 mod ledger;
 mod replay;
 mod scenario;
+mod sizing;
 mod timeline;
 mod world;
 
@@ -14,7 +15,9 @@ pub use figures::Figures;
 pub use ledger::Ledger;
 pub use replay::{ForecastMode, Replay, ReplayError, replay, round_for};
 pub use scenario::Scenario;
+pub use sizing::{Sizing, Trial};
 pub use timeline::{Crossings, RegionUse, Timeline, add_run};
 pub use world::{
-    Backup, Crash, Faults, Forecaster, Observer, OnSignal, PART_COLLECTED, Program, TraceEvent, World,
+    Backup, Crash, Faults, Forecaster, MarketView, Observer, OnSignal, PART_COLLECTED, Program, TraceEvent,
+    World,
 };

@@ -70,6 +70,7 @@ impl<'a> Replay<'a> {
             scenario.start,
             forecaster,
         );
+        world.set_market_view(scenario.market_view);
         for region in &scenario.topology.regions {
             world.import_history(&region.name, scenario.history_of(&region.name));
         }

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::demand::Part;
 use crate::validation::{Document, Invalid, Version, ensure};
 use crate::{
-    Bytes, Class, ClusterName, Day, Duration, Gpus, RegionName, TeamName, Timestamp, Topology, UserName,
+    Bytes, Class, ClusterName, Day, Duration, Gpus, RegionName, RestartTimes, TeamName, Timestamp, Topology,
+    UserName,
 };
 
 pub use self::maintenance::{Weekday, Window};
@@ -68,6 +69,14 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// The settings that earlier releases had, each with what has taken its place.
+    pub const REMOVED_SETTINGS: [(&str, &str); 4] = [
+        ("tight", "a job now preempts one with more slack whenever that is cheaper than waiting"),
+        ("premium", "renting and preempting are now compared at the marginal price"),
+        ("egress_weight", "egress now counts at its price"),
+        ("toll", "the price of a paid-for GPU now follows from the backlog and the forecast"),
+    ];
+
     pub fn class(&self, class: Class) -> ClassRules {
         ClassRules::of(class, self.classes.get(&class))
     }
@@ -199,9 +208,11 @@ pub struct Jobs {
     pub time: Duration,
     /// The grace period of a job that does not set one.
     pub grace: Duration,
-    /// The time allowed for each save that Sunward asks for. It does not count against the time limit.
+    /// The time allowed for each save that Sunward asks for. It does not count against the time limit. Plans
+    /// assume it for a job until that job's own save has been measured.
     pub save: Duration,
-    /// The time allowed for loading a checkpoint. It does not count against the time limit.
+    /// The time allowed for loading a checkpoint. It does not count against the time limit. Plans assume it
+    /// for a job unless that job has been measured to take longer.
     pub restore: Duration,
     /// How long a job may run without saving before Sunward asks it for a checkpoint.
     pub checkpoint_every: Duration,
@@ -211,8 +222,6 @@ pub struct Jobs {
     pub due_priority: u16,
     /// A safety margin: a job becomes due this much earlier than strictly necessary.
     pub deadline_margin: Duration,
-    /// The slack below which a job with a deadline may preempt a job that has clearly more slack.
-    pub tight: Duration,
     /// If true, deadline planning assumes that a job needs only the largest fraction of its time limit that
     /// any recent job has used. If false, it assumes the whole time limit.
     pub learn_limits: bool,
@@ -234,6 +243,13 @@ pub struct Jobs {
     pub keep_unstored: Duration,
 }
 
+impl Jobs {
+    /// The save and restore times of a job that has not been measured.
+    pub fn restart(&self) -> RestartTimes {
+        RestartTimes { save: self.save, restore: self.restore }
+    }
+}
+
 impl Default for Jobs {
     fn default() -> Self {
         Self {
@@ -244,8 +260,7 @@ impl Default for Jobs {
             checkpoint_every: Duration::minutes(30),
             settle: Duration::seconds(5),
             due_priority: 300,
-            deadline_margin: Duration::minutes(15),
-            tight: Duration::hours(2),
+            deadline_margin: Duration::minutes(5),
             learn_limits: true,
             max_restarts: 50,
             log_limit: Bytes(64 << 20),
@@ -260,9 +275,6 @@ impl Default for Jobs {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Renting {
-    /// The fraction of on-demand rent that counts as waste when a region chooses between renting and
-    /// preempting. The rest is offset by the paid-for GPUs that renting leaves free.
-    pub premium: f64,
     /// How long a leased node may be idle before it is released.
     pub idle_release: Duration,
     /// The longest time limit with which a job that cannot resume may run on spot nodes.
@@ -300,7 +312,6 @@ impl Period {
 impl Default for Renting {
     fn default() -> Self {
         Self {
-            premium: 0.1,
             idle_release: Duration::minutes(1),
             unsaved_on_spot: Duration::hours(1),
             warm_nodes: 0,
@@ -318,24 +329,17 @@ pub struct Planner {
     /// If false, a job rents on-demand nodes as soon as nothing cheaper is available, however distant its
     /// deadline is.
     pub waits: bool,
-    /// If false, the planner ignores the forecast. It neither moves jobs ahead of a region's working day nor
-    /// plans a start in a later hour.
+    /// If false, the planner ignores the backlog and the forecast, and assumes that GPUs are always short.
     pub looks_ahead: bool,
     /// The move cool-down: how long a job must run before it may be moved by the planner or given more nodes.
     pub min_stay: Duration,
     /// The fraction of the cost of staying that a move must save.
     pub min_gain: f64,
-    /// The factor by which the planner multiplies the price of egress, because capacity often becomes free
-    /// without a move.
-    pub egress_weight: f64,
     /// The limit on the transfer backlog of a link. The planner adds no move to a link whose copies would
     /// take longer than this, unless the job is about to be due.
     pub link_budget: Duration,
-    /// The congestion cost: the fraction of the on-demand price that the planner charges for a paid-for GPU
-    /// in hours when forecast jobs would need that GPU.
-    pub toll: f64,
-    /// The reference price of a GPU-hour in US dollars, for a fleet that has no on-demand price. It applies
-    /// where no GPU is free.
+    /// The reference price of a GPU-hour in US dollars, for a fleet that has no on-demand price. It is what a
+    /// GPU-hour is worth while GPUs are short.
     pub gpu_hour_usd: f64,
     /// The cost that the planner gives to one tonne of CO₂, in US dollars.
     pub carbon_usd_per_tonne: f64,
@@ -349,11 +353,9 @@ impl Default for Planner {
             enabled: true,
             waits: true,
             looks_ahead: true,
-            min_stay: Duration::minutes(30),
-            min_gain: 0.25,
-            egress_weight: 3.0,
+            min_stay: Duration::minutes(10),
+            min_gain: 0.1,
             link_budget: Duration::hours(1),
-            toll: 0.25,
             gpu_hour_usd: 5.0,
             carbon_usd_per_tonne: 0.0,
             hour: Duration::hours(1),
@@ -457,14 +459,7 @@ impl Document for Policy {
         let has_a_rate = self.teams.iter().all(|team| team.requests_per_second > 0);
         ensure(has_a_rate, "team.requests_per_second", "must be at least 1")?;
         ensure(jobs.keep_finished >= Duration::hours(24 * 7), "jobs.keep_finished", "must be at least 7d")?;
-        ensure((0.0..=1.0).contains(&self.renting.premium), "renting.premium", "must be from 0 to 1")?;
-        ensure((0.0..=1.0).contains(&planner.toll), "planner.toll", "must be from 0 to 1")?;
         ensure((0.0..=1.0).contains(&planner.min_gain), "planner.min_gain", "must be from 0 to 1")?;
-        ensure(
-            (0.0..=1e6).contains(&planner.egress_weight),
-            "planner.egress_weight",
-            "must be from 0 to 1e6",
-        )?;
         ensure((0.01..1e6).contains(&planner.gpu_hour_usd), "planner.gpu_hour_usd", "must be at least 0.01")?;
         let caps = self.teams.iter().map(|team| ("team.cap", team.cap));
         let amounts = [

@@ -11,4 +11,4 @@ mod waits;
 pub use self::notes::Note;
 pub use self::planning::{Booking, FleetNote, WhyMove};
 pub use self::stops::{Crashes, Rule, Stop};
-pub use self::waits::{Unfit, WhyPending};
+pub use self::waits::{Refusal, Unfit, WhyPending};

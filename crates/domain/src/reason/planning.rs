@@ -16,13 +16,13 @@ pub enum WhyMove {
     },
     /// The holder has no cluster that can run the job, or lacks the job's data.
     CannotRunHere,
-    /// A pending job moves to the cheapest free capacity in the fleet. `worth` is its cost on
-    /// demand.
+    /// A pending job moves to the cheapest free capacity in the fleet. `worth` is the cost of the same work
+    /// if the job waits.
     Room {
         cost: Usd,
         worth: Usd,
     },
-    /// A pending job that is near its deadline moves to where it can preempt jobs with more slack.
+    /// A pending job with a deadline moves to where it can preempt jobs with more slack.
     Deadline {
         cost: Usd,
         worth: Usd,
@@ -63,11 +63,9 @@ impl fmt::Display for WhyMove {
             Self::Asked { by } => return write!(f, "{by} requested the move"),
             Self::CannotRunHere => return write!(f, "no cluster here can run the job or has its data"),
             Self::Room { cost, worth } => {
-                ("the fleet's cheapest free capacity is there", cost, worth, "on demand")
+                ("the fleet's cheapest free capacity is there", cost, worth, "if the job waits")
             }
-            Self::Deadline { cost, worth } => {
-                ("the job's deadline is near and jobs there can wait", cost, worth, "on demand")
-            }
+            Self::Deadline { cost, worth } => ("jobs there have more slack", cost, worth, "if the job waits"),
             Self::OffPeak { cost, later } => {
                 ("prices there are off-peak", cost, later, "at the job's last start")
             }

@@ -19,7 +19,7 @@ pub enum Rule {
     /// Both jobs are near their deadlines, and only the victim can run in another region.
     Bound,
     /// The victim is small and has slack. Stopping it lets a larger job use the idle GPUs on the
-    /// same nodes.
+    /// same nodes. Only the histories that version 0.1.0 stored contain this rule.
     Packing,
     /// The preempting job's `team` is within its share or guarantee, and the victim's team exceeds
     /// its own by `over`.

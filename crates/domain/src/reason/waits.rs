@@ -93,6 +93,28 @@ impl fmt::Display for Unfit {
     }
 }
 
+/// Why a provider did not create a node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Refusal {
+    /// The provider has no such node at present.
+    SoldOut,
+    /// The account may not have more such nodes.
+    Quota,
+    /// Any other failure. The call may have created part of the node.
+    Fault,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::SoldOut => "is sold out",
+            Self::Quota => "has reached the provider's quota",
+            Self::Fault => "failed to start a node (see the region's log)",
+        })
+    }
+}
+
 /// Why a pending job has not started.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -169,6 +191,12 @@ pub enum WhyPending {
         available: u32,
         /// The number of consecutive rented nodes that failed to start.
         failed: u32,
+    },
+    /// The cluster's provider refused its last request for a node, and is not asked for more before `until`.
+    Refused {
+        cluster: ClusterName,
+        why: Refusal,
+        until: Timestamp,
     },
     /// The job could rent nodes, but waiting may save `cost`. At `from`, the region rents without
     /// the planner's advice.
@@ -262,6 +290,9 @@ impl fmt::Display for WhyPending {
                     0 => Ok(()),
                     _ => write!(f, "; the last {failed} failed to start (see the region's log)"),
                 }
+            }
+            Self::Refused { cluster, why, until } => {
+                write!(f, "{cluster} {why}, and will be asked again from {until}")
             }
             Self::NotRented { cluster, usd_per_gpu_hour, cost, from } => {
                 write!(

@@ -190,7 +190,7 @@ impl Cluster {
 
     /// Whether the cluster is rented from the local provider, which emulates nodes on the region's machine.
     pub fn is_leased_locally(&self) -> bool {
-        self.purchase.is_rented() && matches!(self.provider, None | Some(Provider::Local {}))
+        self.purchase.is_rented() && matches!(self.provider, None | Some(Provider::Local { .. }))
     }
 
     pub fn engine(&self) -> Engine {

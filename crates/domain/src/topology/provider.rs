@@ -14,7 +14,11 @@ use crate::validation::{Invalid, ensure};
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Provider {
     /// Each node is a process on the region's machine, with emulated GPUs.
-    Local {},
+    Local {
+        /// A file that holds the number of nodes in stock, relative to the region's configuration folder. It
+        /// lets you try a market that sells out. Default: no limit.
+        stock: Option<PathBuf>,
+    },
     /// Each node is a Kubernetes pod.
     Kubernetes(Kubernetes),
     /// Commands that the operator supplies create, delete and list the nodes.
@@ -50,13 +54,17 @@ pub struct Kubernetes {
 #[serde(deny_unknown_fields)]
 pub struct Scripts {
     /// The command that creates the node `$SUNWARD_NODE`. It must make the node run the shell script that is
-    /// passed on standard input.
+    /// passed on standard input. It should exit with 75 if the provider is sold out, and with 77 if a quota
+    /// is used up.
     pub create: Command,
     /// The command that deletes the node `$SUNWARD_NODE`, if that node exists.
     pub delete: Command,
     /// The command that prints the name of each node that exists.
     pub list: Command,
-    /// Additional environment variables for the three commands.
+    /// The command that prints the present price of one node, in US dollars an hour. Default: the price stays
+    /// at the cluster's `usd_per_gpu_hour`.
+    pub price: Option<Command>,
+    /// Additional environment variables for the commands.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
 }
@@ -64,7 +72,7 @@ pub struct Scripts {
 impl Provider {
     pub(super) fn check(&self, field: &str) -> Result<(), Invalid> {
         match self {
-            Self::Local {} => Ok(()),
+            Self::Local { .. } => Ok(()),
             Self::Kubernetes(Kubernetes { server, namespace, .. }) => {
                 let is_secure = server.as_ref().is_none_or(|url| url.starts_with("https://"));
                 ensure(is_secure, &format!("{field}.server"), "must begin with https://")?;
@@ -76,8 +84,9 @@ impl Provider {
                     "must be letters, digits and -",
                 )
             }
-            Self::Command(Scripts { create, delete, list, .. }) => {
-                [("create", create), ("delete", delete), ("list", list)].iter().try_for_each(
+            Self::Command(Scripts { create, delete, list, price, .. }) => {
+                let required = [("create", create), ("delete", delete), ("list", list)];
+                required.into_iter().chain(price.iter().map(|price| ("price", price))).try_for_each(
                     |(name, command)| {
                         ensure(!command.0.is_empty(), &format!("{field}.{name}"), "is empty; give a command")
                     },

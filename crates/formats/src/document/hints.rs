@@ -1,5 +1,6 @@
 //! Hints that turn a parser's error message into one that tells a person how to fix the file.
 
+use sunward_domain::Policy;
 use sunward_domain::validation::nearest;
 
 use super::Malformed;
@@ -11,6 +12,17 @@ pub(super) fn with_hint(text: &str, line: Option<u64>, message: &str) -> Malform
     match hint_for(typed, &message) {
         Some(hint) => Malformed::new(line, format!("{message}; {hint}")),
         None => Malformed::new(line, message),
+    }
+}
+
+/// Replaces the error for a policy setting that an earlier release had with the step that upgrades the file.
+pub(super) fn with_upgrade_step(error: Malformed) -> Malformed {
+    let is_named = |name: &str| error.message.starts_with(&format!("unknown field `{name}`"));
+    match Policy::REMOVED_SETTINGS.iter().find(|(name, _)| is_named(name)) {
+        Some((name, why)) => {
+            Malformed::new(error.line, format!("`{name}` is no longer a setting, because {why}; delete it"))
+        }
+        None => error,
     }
 }
 

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use sunward_domain::validation::Document;
 use sunward_domain::{Policy, Topology};
 
-use self::hints::{with_hint, with_suggestion};
+use self::hints::{with_hint, with_suggestion, with_upgrade_step};
 
 pub use self::text::{decode, read_export, read_text};
 
@@ -52,7 +52,7 @@ pub fn from_toml<T: Document>(text: &str) -> Result<T, Malformed> {
 
 /// Parses a policy and checks it against the fleet's topology.
 pub fn policy_from_toml(text: &str, topology: &Topology) -> Result<Policy, Malformed> {
-    let policy: Policy = from_toml(text)?;
+    let policy: Policy = from_toml(text).map_err(with_upgrade_step)?;
     policy.check_places(topology).map(|()| policy).map_err(|invalid| Malformed::new(None, invalid))
 }
 
@@ -152,6 +152,25 @@ mod tests {
             ("retries: \"2\"\n", "without quotes"),
         ] {
             assert!(yaml_error(text).contains(hint), "{}", yaml_error(text));
+        }
+    }
+
+    #[test]
+    fn a_setting_that_was_removed_gets_its_upgrade_step() {
+        let topology = "[[region]]\nname = 'a'\ntimezone = 'UTC'\ncluster = [{ name = 'a', purchase = 'owned', \
+                        gpu_model = 'x', gpus_per_node = 8, nodes = 1 }]";
+        let topology = from_toml(topology).unwrap();
+        let settings = [
+            "[jobs]\ntight = '2h'",
+            "[renting]\npremium = 0",
+            "[planner]\ntoll = 1",
+            "[planner]\negress_weight = 3",
+        ];
+
+        for text in settings {
+            let error = policy_from_toml(text, &topology).unwrap_err();
+            assert_eq!(error.line, Some(2));
+            assert!(error.message.contains("is no longer a setting") && error.message.ends_with("delete it"));
         }
     }
 

@@ -24,7 +24,9 @@ pub use orders::{
     Proposal, RankOrder, RankStatus, Ranking, RunOrder, StopOrder, Verdict, Within,
 };
 pub use peer::{OwnershipSync, PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
-pub use plan::{Advice, ClusterReport, JobFigures, JobVersion, Plan, Report};
+pub use plan::{
+    Advice, ClusterReport, JobFigures, JobVersion, Load, Plan, PreemptionLimits, Report, Victims,
+};
 pub use role::Role;
 pub use saves::{Autosave, Detected, Round, Save, Saves, Settled};
 pub use settings::NodeSettings;

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use sunward_domain::reason::Refusal;
 use sunward_domain::{
     AttemptId, Bytes, Cpus, DatasetName, Duration, FileSet, Gpus, JobId, JobSpec, NodeName, Owner,
     SchedulingRequest, Shape, Slot, TeamName, Timestamp, Urgency, is_default,
@@ -169,6 +170,13 @@ pub struct PreemptionInfo {
     /// `None` if the job saves when it is signalled.
     pub unsaved_since: Option<Timestamp>,
     pub restarts: u32,
+    /// How long the job could wait after one more restart, or `None` if it has no deadline.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub slack: Option<Duration>,
+    /// The cost of stopping the job, as the number of GPUs whose restart at the policy's allowances would cost
+    /// as much. It does not include unsaved work.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub weight: Gpus,
 }
 
 /// GPUs that are held for a job that has not started on them yet.
@@ -390,11 +398,15 @@ pub struct Proposal {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
+    /// A leased node that the provider has created, and that has not reported yet.
+    Booting,
     Ready(Hardware),
     /// The node has not reported within the node timeout. Its attempts are lost.
     Silent,
     /// A leased node that the provider no longer has.
     Gone,
+    /// A leased node that the provider did not create.
+    Refused(Refusal),
 }
 
 /// A node's description of its resources and their health.
@@ -431,7 +443,8 @@ pub struct GpuFault {
     pub is_fatal: bool,
 }
 
-/// The capacity and price that a provider currently offers for a cluster.
+/// What a provider publishes about a cluster. Clouds publish prices and not their stock, so in production
+/// `nodes` is the topology's limit.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Market {
     /// The most nodes that can be leased at the same time, including those already leased.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Entry;
 use sunward_domain::{
     Account, Class, ClusterName, Duration, FileSet, Job, JobId, JobState, Progress, RegionName, Resources,
-    SchedulingRequest, TeamName, Terms, Timestamp,
+    SchedulingRequest, TeamName, Terms, Timestamp, is_default,
 };
 
 /// A row of the table that one region keeps for another.
@@ -218,14 +218,14 @@ pub enum Reply {
 #[serde(rename_all = "snake_case")]
 pub enum Preparation {
     /// The files are being copied, and `bytes` have arrived so far.
-    Copying {
-        bytes: u64,
-    },
+    Copying { bytes: u64 },
     /// Capacity is claimed, and the job's inputs and this checkpoint are verified in the target's store.
-    Ready {
-        checkpoint: Option<FileSet>,
-    },
+    Ready { checkpoint: Option<FileSet> },
     Refused {
         message: String,
+        /// Whether a provider had no nodes for the job. The planner hears of that too, so the holder need not
+        /// pause before it follows other advice.
+        #[serde(default, skip_serializing_if = "is_default")]
+        is_sold_out: bool,
     },
 }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::demand::Quantiles;
 use sunward_domain::reason::{Booking, WhyMove};
 use sunward_domain::{
-    ClusterName, Daily, DatasetName, Duration, JobId, Needs, Progress, RegionName, Timestamp, Urgency,
+    ClusterName, Daily, DatasetName, Duration, Gpus, JobId, Needs, Progress, RegionName, RestartTimes,
+    Timestamp, Urgency,
 };
 
 use crate::api::PlannedHour;
@@ -38,6 +39,21 @@ pub struct Report {
     pub inbound: BTreeMap<RegionName, u64>,
     /// The expected carbon intensity of the region's grid, if it is known.
     pub grams_per_kwh: Option<Daily>,
+    /// The load on each of the region's GPU models, by the model's name in capitals.
+    #[serde(default)]
+    pub loads: BTreeMap<String, Load>,
+}
+
+/// The GPUs that known and forecast jobs will need, for each hour from now. Flexible jobs are given at their
+/// earliest and at their latest, and any schedule that meets their deadlines lies between the two.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Load {
+    /// The GPUs of stay-home jobs (`Part::Urgent`), which start at once.
+    pub stay_home: Vec<f32>,
+    /// The GPUs of the other jobs, if each starts at once.
+    pub earliest: Vec<f32>,
+    /// The GPUs of the other jobs, if each waits until its last start.
+    pub latest: Vec<f32>,
 }
 
 /// The capacity and price of one cluster, in a [`Report`].
@@ -50,11 +66,29 @@ pub struct ClusterReport {
     /// included.
     pub nodes_by_free_gpus: [Vec<u32>; 3],
     pub nodes_leased: u32,
-    /// The most nodes that can be leased now, including those already leased.
+    /// The most nodes that the region would try to lease now, including those already leased.
     pub nodes_offered: u32,
+    /// The nodes that the provider can be expected to supply, on average over the coming days.
+    #[serde(default)]
+    pub nodes_expected: f32,
     pub usd_per_gpu_hour: Daily,
     /// The expected number of times per hour that the provider reclaims a leased node.
     pub reclaims_per_hour: Daily,
+    /// The running jobs with deadlines that are cheapest to preempt.
+    #[serde(default)]
+    pub victims: Vec<Victims>,
+}
+
+/// One job, or all the jobs of one node, and what preempting them would free and cost.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Victims {
+    pub nodes: u16,
+    /// The whole GPUs that would then be free on each of those nodes.
+    pub gpus_per_node: u16,
+    /// The least of the jobs' [`PreemptionInfo::slack`](super::PreemptionInfo::slack).
+    pub slack: Duration,
+    /// The sum of the jobs' [`PreemptionInfo::weight`](super::PreemptionInfo::weight).
+    pub weight: Gpus,
 }
 
 /// What the planner needs to know about one job to decide where and when it should run.
@@ -84,6 +118,12 @@ pub struct JobFigures {
     pub input_bytes: u64,
     /// The regions, other than the home, that already have the job's inputs.
     pub inputs_in: Vec<RegionName>,
+    #[serde(default)]
+    pub restart: RestartTimes,
+    /// Whether the job would take its team past its fair share, so that other teams could reclaim whatever it
+    /// preempted.
+    #[serde(default)]
+    pub is_over_share: bool,
 }
 
 impl JobFigures {
@@ -123,6 +163,9 @@ pub struct Plan {
     pub prefetch: Vec<DatasetName>,
     /// The planned use of the region's GPUs, hour by hour. It changes slowly, so most plans leave it empty.
     pub hours: Vec<PlannedHour>,
+    /// What one paid-for GPU-hour is worth in US dollars, by the name of the GPU model in capitals.
+    #[serde(default)]
+    pub worth: BTreeMap<String, f64>,
 }
 
 /// The planner's recommendation to run a job in a particular cluster.
@@ -132,4 +175,16 @@ pub struct Advice {
     pub version: JobVersion,
     pub cluster: ClusterName,
     pub why: WhyMove,
+    /// What the job may preempt there, or `None` if it is to take free capacity.
+    #[serde(default)]
+    pub preemption: Option<PreemptionLimits>,
+}
+
+/// The bounds within which preempting other jobs is the cheapest option for a job. Each replaces the field of
+/// the same name in the job's scheduling request.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct PreemptionLimits {
+    pub urgency: Urgency,
+    pub least_victim_slack: Duration,
+    pub max_victim_gpus: Option<Gpus>,
 }

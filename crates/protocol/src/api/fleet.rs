@@ -1,5 +1,7 @@
 //! The requests and replies about regions, clusters and nodes.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -85,6 +87,10 @@ pub struct RegionForecast {
     /// The GPUs that those jobs are forecast to hold in each hour. The distribution is treated as symmetric,
     /// so `p50` is also its mean.
     pub load: Vec<Quantiles>,
+    /// The mean of `load` for each of the region's GPU models, by the model's name in capitals. Jobs that accept
+    /// any model are divided among the models in proportion to their paid-for GPUs.
+    #[serde(default)]
+    pub load_by_model: BTreeMap<String, Vec<f32>>,
     pub last_week: Vec<ArrivalTotal>,
     /// Up to 50 notices from the forecaster since the region started, oldest first.
     pub notices: Vec<Reason>,
@@ -115,7 +121,8 @@ pub struct ClusterStatus {
     pub gpu_model: String,
     pub nodes_ready: usize,
     pub nodes_max: u32,
-    /// The most nodes that can be leased now. Null for an owned or reserved cluster.
+    /// The most nodes that the region would try to lease now. It is lower for a few minutes after the
+    /// provider has refused or reclaimed a node. Null for an owned or reserved cluster.
     pub nodes_offered: Option<u32>,
     pub gpus_ready: Gpus,
     pub gpus_used: Gpus,

@@ -74,7 +74,7 @@ pub(super) async fn check(
     for cluster in spec.clusters.iter().filter(|cluster| cluster.purchase.is_rented()) {
         let listing = async {
             Ok::<_, String>(match Remote::open(config, cluster).map_err(|error| error.to_string())? {
-                Some(remote) => Some(remote.list().await?.len()),
+                Some(remote) => Some(remote.list().await.map_err(|error| error.message)?.len()),
                 None => None,
             })
         };

@@ -14,7 +14,8 @@ pub(super) const COUNTERS: &[(&str, &str)] = &[
     ),
     ("sunward_webhook_failures_total", "Notifications that could not be delivered to a webhook."),
     ("sunward_backup_failures_total", "Backups that failed."),
-    ("sunward_provider_failures_total", "Calls to a provider that failed."),
+    ("sunward_provider_failures_total", "Calls to a provider that failed or met a quota."),
+    ("sunward_provider_sold_out_total", "Requests for a node that a provider refused as sold out."),
     ("sunward_forecast_notices_total", "Notices of unusual demand, and of changes of the forecast's model."),
     ("sunward_store_bytes_written_total", "Bytes of chunks written to the region's store."),
 ];

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use reqwest::{Certificate, Method, StatusCode};
 use serde_json::{Map, Value, json};
+use sunward_domain::reason::Refusal;
 use sunward_domain::{NodeName, topology};
 
+use super::error::ProviderError;
 use super::parse_leased_node;
 use crate::{AgentConfig, AgentFile, Error, with_causes};
 
@@ -60,7 +62,7 @@ impl Kubernetes {
         })
     }
 
-    pub async fn create(&self, node: &NodeName) -> Result<(), String> {
+    pub async fn create(&self, node: &NodeName) -> Result<(), ProviderError> {
         if !self.has_stored_login.get() {
             let login = serde_json::to_string(&self.login).expect("a login is plain data");
             let name = self.name(self.cluster.name.as_str());
@@ -75,7 +77,11 @@ impl Kubernetes {
         }
         let created = self.call(Method::POST, "pods", Some(self.pod(node)), Some(StatusCode::CONFLICT)).await;
         self.has_stored_login.set(created.is_ok());
-        created.map(drop)
+        created.map(drop).map_err(|message| {
+            // The API gives a used-up ResourceQuota the same status as a missing permission.
+            let is_quota = message.contains("is forbidden: exceeded quota");
+            ProviderError { kind: if is_quota { Refusal::Quota } else { Refusal::Fault }, message }
+        })
     }
 
     pub async fn delete(&self, node: &NodeName) -> Result<(), String> {

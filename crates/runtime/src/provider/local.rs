@@ -10,11 +10,13 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use sunward_domain::reason::Refusal;
 use sunward_domain::{NodeName, topology};
 use sunward_scheduler::cluster::{Event, Task};
 
-use crate::NodeFolder;
+use super::error::{self, ProviderError};
 use crate::driver::Mailbox;
+use crate::{AgentConfig, NodeFolder};
 
 const LEASES: &str = "leases";
 
@@ -24,6 +26,8 @@ pub(crate) struct LocalProvider {
     folder: PathBuf,
     node_config: PathBuf,
     program: PathBuf,
+    /// The file with the number of nodes in stock, if the topology names one.
+    stock: Option<PathBuf>,
     /// The node agents that this process started, and must therefore reap.
     children: BTreeMap<NodeName, Child>,
 }
@@ -43,13 +47,22 @@ fn nodes_in(folder: &Path) -> Vec<(NodeName, NodeFolder)> {
 
 impl LocalProvider {
     pub fn new(
-        region_state: &Path,
+        config: &AgentConfig,
         cluster: &topology::Cluster,
-        node_config: PathBuf,
+        region_state: &Path,
         program: PathBuf,
     ) -> Self {
-        let folder = region_state.join(LEASES).join(cluster.name.as_str());
-        Self { folder, node_config, program, children: BTreeMap::new() }
+        let stock = match &cluster.provider {
+            Some(topology::Provider::Local { stock: Some(file) }) => Some(config.folder.join(file)),
+            _ => None,
+        };
+        Self {
+            folder: region_state.join(LEASES).join(cluster.name.as_str()),
+            node_config: config.leased_node_config(&cluster.name),
+            program,
+            stock,
+            children: BTreeMap::new(),
+        }
     }
 
     /// Returns the function that runs the cluster's tasks. One thread runs them in order, so a listing never
@@ -63,17 +76,38 @@ impl LocalProvider {
     }
 
     fn call(&mut self, task: Task) -> Option<Event> {
-        let log_failure = |error: &io::Error| tracing::warn!("the provider failed to {task:?}: {error}");
-        match &task {
-            Task::Create(node) => Some(match self.create(node).inspect_err(log_failure) {
-                Ok(()) => Event::Created(node.clone()),
-                Err(_) => Event::CreateFailed(node.clone()),
-            }),
+        match task {
+            Task::Create(node) => {
+                let result = self
+                    .check_stock()
+                    .and_then(|()| Ok(self.create(&node).map_err(|error| error.to_string())?));
+                Some(error::event_of_create(node, result))
+            }
             Task::Delete(node) => {
-                self.delete(node).inspect_err(log_failure).ok().map(|()| Event::Gone(node.clone()))
+                let report = |error: &io::Error| {
+                    ProviderError::from(error.to_string()).report(&format!("delete {node}"))
+                };
+                self.delete(&node).inspect_err(report).ok().map(|()| Event::Gone(node))
             }
             Task::List => Some(Event::Listed(self.list())),
         }
+    }
+
+    /// Fails unless the stock is larger than the number of nodes that exist.
+    fn check_stock(&self) -> Result<(), ProviderError> {
+        let Some(file) = &self.stock else { return Ok(()) };
+        let text = fs::read_to_string(file).map_err(|error| format!("{}: {error}", file.display()))?;
+        let stock: usize = text
+            .trim()
+            .parse()
+            .map_err(|_| format!("{} must hold a number of nodes, such as 4", file.display()))?;
+        if nodes_in(&self.folder).len() < stock {
+            return Ok(());
+        }
+        Err(ProviderError {
+            kind: Refusal::SoldOut,
+            message: format!("{} allows {stock} nodes", file.display()),
+        })
     }
 
     fn create(&mut self, node: &NodeName) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! Providers, which create, delete and list rented nodes. The cluster's state machine decides when to do so.
 
+mod error;
 mod kubernetes;
 mod local;
 mod scripts;
@@ -8,11 +9,14 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::Duration;
 
 use sunward_domain::{NodeName, topology};
+use sunward_protocol::agent::Market;
 use sunward_scheduler::cluster::{Event, Task};
 use tokio::sync::Semaphore;
 
+use self::error::ProviderError;
 use self::kubernetes::Kubernetes;
 use self::local::LocalProvider;
 use self::scripts::Scripts;
@@ -22,6 +26,7 @@ use crate::{AgentConfig, AgentFile, Error};
 pub use self::local::leased_nodes;
 
 const MAX_CONCURRENT_CHANGES: usize = 8;
+const QUOTE_EVERY: Duration = Duration::from_secs(300);
 
 pub(crate) enum Provider {
     Local(LocalProvider),
@@ -45,8 +50,7 @@ impl Provider {
         is_emulated: bool,
     ) -> Result<Self, Error> {
         let remote = if is_emulated { None } else { Remote::open(config, cluster)? };
-        let local =
-            || LocalProvider::new(state, cluster, config.leased_node_config(&cluster.name), program.into());
+        let local = || LocalProvider::new(config, cluster, state, program.into());
         Ok(remote.map_or_else(|| Self::Local(local()), |remote| Self::Remote(remote.into())))
     }
 
@@ -61,6 +65,7 @@ impl Provider {
             slots: Semaphore::new(MAX_CONCURRENT_CHANGES),
             deleting: RefCell::default(),
         });
+        actix::spawn(runner.clone().poll_price());
         Box::new(move |task| _ = actix::spawn(runner.clone().run(task)))
     }
 }
@@ -69,7 +74,7 @@ impl Remote {
     pub fn open(config: &AgentConfig, cluster: &topology::Cluster) -> Result<Option<Self>, Error> {
         let login = || AgentFile::read(&config.leased_node_config(&cluster.name));
         Ok(match cluster.provider.clone() {
-            None | Some(topology::Provider::Local {}) => None,
+            None | Some(topology::Provider::Local { .. }) => None,
             Some(topology::Provider::Kubernetes(spec)) => {
                 Some(Self::Kubernetes(Kubernetes::open(spec, cluster, login()?, &config.folder)?))
             }
@@ -82,25 +87,32 @@ impl Remote {
         })
     }
 
-    async fn create(&self, node: &NodeName) -> Result<(), String> {
+    async fn create(&self, node: &NodeName) -> Result<(), ProviderError> {
         match self {
             Self::Kubernetes(provider) => provider.create(node).await,
             Self::Scripts(provider) => provider.create(node).await,
         }
     }
 
-    async fn delete(&self, node: &NodeName) -> Result<(), String> {
+    async fn delete(&self, node: &NodeName) -> Result<(), ProviderError> {
         match self {
-            Self::Kubernetes(provider) => provider.delete(node).await,
+            Self::Kubernetes(provider) => Ok(provider.delete(node).await?),
             Self::Scripts(provider) => provider.delete(node).await,
         }
     }
 
-    pub async fn list(&self) -> Result<Vec<NodeName>, String> {
+    pub async fn list(&self) -> Result<Vec<NodeName>, ProviderError> {
         match self {
-            Self::Kubernetes(provider) => provider.list().await,
+            Self::Kubernetes(provider) => Ok(provider.list().await?),
             Self::Scripts(provider) => provider.list().await,
         }
+    }
+
+    /// What the provider publishes at present, or `None` if it quotes no prices.
+    pub async fn quote(&self) -> Result<Option<Market>, ProviderError> {
+        let Self::Scripts(provider) = self else { return Ok(None) };
+        let price = provider.price().await?;
+        Ok(price.map(|usd_per_gpu_hour| Market { nodes: provider.cluster.nodes, usd_per_gpu_hour }))
     }
 }
 
@@ -114,24 +126,24 @@ struct TaskRunner {
 }
 
 impl TaskRunner {
+    /// Tells the cluster each price that the provider quotes. After a failure, the last price stays in force.
+    async fn poll_price(self: Rc<Self>) {
+        loop {
+            match self.remote.quote().await {
+                Ok(Some(market)) => self.cluster.tell(Event::Market(market)),
+                Ok(None) => return,
+                Err(error) => error.report("quote a price"),
+            }
+            tokio::time::sleep(QUOTE_EVERY).await;
+        }
+    }
+
     async fn run(self: Rc<Self>, task: Task) {
-        let log_failure = |what: String, problem: &str| {
-            metrics::counter!("sunward_provider_failures_total").increment(1);
-            tracing::warn!("the provider failed to {what}: {}", problem.escape_debug());
-        };
         match task {
             Task::Create(node) => {
                 let _slot = self.slots.acquire().await;
-                let created = self
-                    .remote
-                    .create(&node)
-                    .await
-                    .inspect_err(|problem| log_failure(format!("create {node}"), problem));
-                self.cluster.tell(if created.is_ok() {
-                    Event::Created(node)
-                } else {
-                    Event::CreateFailed(node)
-                });
+                let result = self.remote.create(&node).await;
+                self.cluster.tell(error::event_of_create(node, result));
             }
             // A deletion sends no event. The cluster machine treats a node as gone only when a listing omits
             // it.
@@ -141,16 +153,12 @@ impl TaskRunner {
                     .remote
                     .delete(&node)
                     .await
-                    .inspect_err(|problem| log_failure(format!("delete {node}"), problem));
+                    .inspect_err(|error| error.report(&format!("delete {node}")));
                 self.deleting.borrow_mut().remove(&node);
             }
             Task::Delete(_) => {}
             Task::List => {
-                let listed = self
-                    .remote
-                    .list()
-                    .await
-                    .inspect_err(|problem| log_failure("list its nodes".into(), problem));
+                let listed = self.remote.list().await.inspect_err(|error| error.report("list its nodes"));
                 self.cluster.tell(listed.map_or(Event::ListFailed, Event::Listed));
             }
         }

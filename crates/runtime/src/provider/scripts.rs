@@ -3,14 +3,19 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use sunward_domain::reason::Refusal;
 use sunward_domain::{Command, NodeName, topology};
 
+use super::error::ProviderError;
 use super::parse_leased_node;
 use crate::AgentFile;
 use crate::command::{self, Failure};
 
 const BOOT_SCRIPT: &str = include_str!("boot.sh");
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(300);
+/// The exit codes with which `create` says why it made no node: `EX_TEMPFAIL` and `EX_NOPERM` of sysexits.h.
+const EXIT_SOLD_OUT: i32 = 75;
+const EXIT_QUOTA: i32 = 77;
 
 pub(crate) struct Scripts {
     pub spec: topology::Scripts,
@@ -20,7 +25,7 @@ pub(crate) struct Scripts {
 }
 
 impl Scripts {
-    pub async fn create(&self, node: &NodeName) -> Result<(), String> {
+    pub async fn create(&self, node: &NodeName) -> Result<(), ProviderError> {
         let login = serde_json::to_string(&self.login).expect("a login is plain data");
         self.run(
             &self.spec.create,
@@ -31,19 +36,32 @@ impl Scripts {
         .map(drop)
     }
 
-    pub async fn delete(&self, node: &NodeName) -> Result<(), String> {
+    pub async fn delete(&self, node: &NodeName) -> Result<(), ProviderError> {
         self.run(&self.spec.delete, Some(node), "").await.map(drop)
     }
 
-    pub async fn list(&self) -> Result<Vec<NodeName>, String> {
-        self.run(&self.spec.list, None, "")
-            .await?
-            .split_whitespace()
-            .map(|name| parse_leased_node(&self.cluster, name))
-            .collect()
+    pub async fn list(&self) -> Result<Vec<NodeName>, ProviderError> {
+        let names = self.run(&self.spec.list, None, "").await?;
+        names.split_whitespace().map(|name| Ok(parse_leased_node(&self.cluster, name)?)).collect()
     }
 
-    async fn run(&self, argv: &Command, node: Option<&NodeName>, input: &str) -> Result<String, String> {
+    /// The present price of a GPU-hour, or `None` if there is no command for it.
+    pub async fn price(&self) -> Result<Option<f64>, ProviderError> {
+        let Some(command) = &self.spec.price else { return Ok(None) };
+        let output = self.run(command, None, "").await?;
+        let usd_per_node = output.trim().parse::<f64>().ok().filter(|usd| usd.is_finite() && *usd > 0.0);
+        let usd_per_node = usd_per_node.ok_or_else(|| {
+            format!("its command printed {:.80}, which is not a price such as 12.50", output.trim())
+        })?;
+        Ok(Some(usd_per_node / f64::from(self.cluster.gpus_per_node.max(1))))
+    }
+
+    async fn run(
+        &self,
+        argv: &Command,
+        node: Option<&NodeName>,
+        input: &str,
+    ) -> Result<String, ProviderError> {
         let cluster = &self.cluster;
         let variables = [
             ("SUNWARD_FLEET", Some(self.login.fleet.clone())),
@@ -62,14 +80,20 @@ impl Scripts {
             .current_dir(&self.folder)
             .envs(&self.spec.env)
             .envs(variables.into_iter().filter_map(|(name, value)| Some((name, value?))));
-        command::run(command, input, COMMAND_TIMEOUT).await.map_err(|Failure { how, error_output }| {
+        command::run(command, input, COMMAND_TIMEOUT).await.map_err(|Failure { how, error_output, code }| {
             // The login is masked, because a tool's error may quote the boot script that it was given.
             let login = &self.login.nats;
             let secrets = login.creds.iter().flat_map(|creds| creds.lines()).chain([login.password.as_str()]);
             let error_output = secrets
                 .filter(|secret| secret.len() > 8)
                 .fold(error_output, |error_output, secret| error_output.replace(secret, "***"));
-            format!("{how}: {:.500}", error_output.trim().lines().last().unwrap_or_default())
+            let kind = match code {
+                Some(EXIT_SOLD_OUT) if *argv == self.spec.create => Refusal::SoldOut,
+                Some(EXIT_QUOTA) if *argv == self.spec.create => Refusal::Quota,
+                _ => Refusal::Fault,
+            };
+            let last_line = error_output.trim().lines().last().unwrap_or_default();
+            ProviderError { kind, message: format!("{how}: {last_line:.500}") }
         })
     }
 }

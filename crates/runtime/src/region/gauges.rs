@@ -118,7 +118,11 @@ fn register_counters(policy: &Policy) {
         metrics::counter!("sunward_webhook_failures_total", "webhook" => webhook.name.to_string())
             .increment(0);
     }
-    for name in ["sunward_backup_failures_total", "sunward_provider_failures_total"] {
+    for name in [
+        "sunward_backup_failures_total",
+        "sunward_provider_failures_total",
+        "sunward_provider_sold_out_total",
+    ] {
         metrics::counter!(name).increment(0);
     }
 }

@@ -5,7 +5,7 @@ mod preemption;
 mod reservations;
 mod table;
 
-pub(crate) use self::preemption::{Claimant, PreemptionRank, most_packed_away};
+pub(crate) use self::preemption::{Claimant, PreemptionRank};
 pub(crate) use self::reservations::ReservationTable;
 pub(crate) use self::table::{
     Allocation, AllocationId, AllocationState, AllocationTable, FreeResources, Node, RankAllocation, WHOLE,

@@ -1,7 +1,7 @@
 //! The rules by which a waiting job may preempt a running one.
 //!
 //! No rule lets the victim do the same in return, so preemption cannot loop. The victim has a lower priority,
-//! or more slack, or more regions to go to, or is smaller, or has nodes to spare, or belongs to a team that
+//! or more slack, or more regions to go to, or has nodes to spare, or belongs to a team that
 //! is over its share.
 
 use std::collections::BTreeMap;
@@ -11,10 +11,6 @@ use sunward_domain::{Gpus, SchedulingRequest, TeamName, Urgency};
 use sunward_protocol::agent::{PreemptionInfo, Within};
 
 use super::table::{Allocation, AllocationState};
-
-/// The most GPUs that a job may stop in order to defragment nodes, as a fraction of the GPUs that it asks
-/// for.
-const PACKING_SHARE: f64 = 0.5;
 
 /// What decides whether one job may preempt another, apart from fair share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,17 +61,8 @@ impl PreemptionRank {
 pub(crate) struct Claimant<'a> {
     pub request: &'a SchedulingRequest,
     pub within: Within,
-    /// Whether the job may only defragment: stop small jobs of its own team to use the idle GPUs around them.
-    pub packs: bool,
     /// The GPUs by which each team is over its share.
     pub surplus: &'a BTreeMap<TeamName, Gpus>,
-}
-
-/// The most GPUs that a job may stop in order to defragment, over all its victims. It is 0 unless the job has
-/// `Urgency::Low`.
-pub(crate) fn most_packed_away(request: &SchedulingRequest) -> Gpus {
-    let share = if request.urgency == Some(Urgency::Low) { PACKING_SHARE } else { 0.0 };
-    Gpus::from_milli((request.needs.shape.total_gpus().milli() as f64 * share) as u64)
 }
 
 impl Claimant<'_> {
@@ -86,9 +73,6 @@ impl Claimant<'_> {
         }
         let own_rank = PreemptionRank::of(self.request);
         let victims_rank = PreemptionRank::of_running(&victim.preemption)?;
-        if self.packs {
-            return self.may_pack_away(victim).then_some(Rule::Packing);
-        }
         if victims_rank.priority > own_rank.priority {
             return None;
         }
@@ -96,7 +80,9 @@ impl Claimant<'_> {
             return Some(Rule::Shrink);
         }
         if let Some(rule) = own_rank.over(victims_rank) {
-            return Some(rule);
+            let is_barred = rule == Rule::Deadline
+                && self.only_victims_team().is_some_and(|team| *team != victim.preemption.team);
+            return (!is_barred).then_some(rule);
         }
         // Fair share does not preempt a job whose deadline would let it take the GPUs straight back.
         if self.surplus.is_empty() || victims_rank.over(own_rank).is_some() {
@@ -105,14 +91,11 @@ impl Claimant<'_> {
         self.rule_of_share(&victim.preemption)
     }
 
-    /// Whether the victim is small and loses nothing by a stop. It must be of the job's own team, because
-    /// another team could take its share straight back.
-    fn may_pack_away(&self, Allocation { shape, preemption, .. }: &Allocation) -> bool {
-        self.request.urgency == Some(Urgency::Low)
-            && preemption.urgency == Some(Urgency::Low)
-            && shape.total_gpus() <= most_packed_away(self.request)
-            && preemption.team == self.request.account.team
-            && preemption.unsaved_since.is_none()
+    /// The team to which the job's preemptions by deadline are confined, if they are. A job that could still
+    /// wait takes no GPUs that another team would take straight back as its share.
+    pub fn only_victims_team(&self) -> Option<&TeamName> {
+        let is_over_share = self.request.urgency == Some(Urgency::High) && self.within == Within::Nothing;
+        is_over_share.then_some(&self.request.account.team)
     }
 
     fn rule_of_share(&self, victim: &PreemptionInfo) -> Option<Rule> {

@@ -142,6 +142,8 @@ impl Allocation {
             spare_nodes: 0,
             unsaved_since: None,
             restarts: 0,
+            slack: None,
+            weight: Gpus::default(),
         };
         Self {
             shape: Shape { nodes: slots.len() as u16, ..request.needs.shape },

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::NodeName;
+use sunward_domain::reason::Refusal;
+use sunward_protocol::agent::NodeState;
 
 use super::{Event, Task};
 
@@ -12,6 +14,9 @@ pub(super) struct Leases {
     /// Whether a listing is in progress. Only one may be, or a node could be declared gone because it is
     /// missing from a listing that was made before the node was created.
     is_listing: bool,
+    /// The most `Create` calls that may be in progress, or `None` until the provider has refused one. It is 1
+    /// after a refusal and grows with each success, so that a gang costs a sold-out provider one call.
+    window: Option<usize>,
 }
 
 struct Lease {
@@ -24,6 +29,8 @@ struct Lease {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
+    /// The lease waits for its turn to be created.
+    Queued,
     Creating,
     Created,
     Deleting,
@@ -36,17 +43,24 @@ impl Leases {
     /// `may_create` is false for a lease from before a restart. Its node is never created again: the next
     /// listing shows whether the node exists.
     pub fn set(&mut self, node: NodeName, is_wanted: bool, may_create: bool, tasks: &mut Vec<Task>) {
-        let lease = self.leases.entry(node.clone()).or_insert_with(|| {
-            let phase = if may_create && is_wanted {
-                tasks.push(Task::Create(node.clone()));
-                Phase::Creating
-            } else {
-                Phase::Created
-            };
-            Lease { is_wanted, phase, must_be_listed: false }
-        });
+        let phase = if may_create && is_wanted { Phase::Queued } else { Phase::Created };
+        let lease =
+            self.leases.entry(node.clone()).or_insert(Lease { is_wanted, phase, must_be_listed: false });
         lease.is_wanted = is_wanted;
         lease.delete_if_unwanted(&node, tasks);
+        self.create_queued(tasks);
+    }
+
+    /// Starts to create as many queued nodes as the window allows.
+    fn create_queued(&mut self, tasks: &mut Vec<Task>) {
+        let in_progress = || self.leases.values().filter(|lease| lease.phase == Phase::Creating).count();
+        let room = self.window.map_or(usize::MAX, |window| window.saturating_sub(in_progress()));
+        for (node, lease) in
+            self.leases.iter_mut().filter(|(_, lease)| lease.phase == Phase::Queued).take(room)
+        {
+            lease.phase = Phase::Creating;
+            tasks.push(Task::Create(node.clone()));
+        }
     }
 
     pub fn forget(&mut self, node: &NodeName) {
@@ -81,29 +95,51 @@ impl Leases {
         tasks.push(Task::List);
     }
 
-    /// Handles an event from the provider, and returns the leased nodes that the event shows to be gone.
-    pub fn on_event(&mut self, event: Event, tasks: &mut Vec<Task>) -> Vec<NodeName> {
-        match event {
-            Event::Created(node) => self.on_create_result(&node, true, tasks),
-            Event::CreateFailed(node) => self.on_create_result(&node, false, tasks),
-            Event::Gone(node) => return self.mark_gone(|name, _| *name == node),
-            Event::Listed(nodes) => return self.on_listing(nodes, tasks),
-            Event::ListFailed => self.is_listing = false,
-            Event::Market(_) => {}
-        }
-        Vec::new()
+    /// Handles an event from the provider, and returns the new state of each leased node that it concerns.
+    pub fn on_event(&mut self, event: Event, tasks: &mut Vec<Task>) -> Vec<(NodeName, NodeState)> {
+        let gone = |nodes: Vec<NodeName>| nodes.into_iter().map(|node| (node, NodeState::Gone)).collect();
+        let changes = match event {
+            Event::Created(node) => self.on_created(node, tasks).into_iter().collect(),
+            Event::CreateFailed(node, why) => self.on_refused(&node, why, tasks),
+            Event::Gone(node) => gone(self.mark_gone(|name, _| *name == node)),
+            Event::Listed(nodes) => gone(self.on_listing(nodes, tasks)),
+            Event::ListFailed => {
+                self.is_listing = false;
+                Vec::new()
+            }
+            Event::Market(_) => Vec::new(),
+        };
+        self.create_queued(tasks);
+        changes
     }
 
-    /// Handles the end of a `Create` call. After a failure the node is deleted, because the call may have
-    /// created part of it.
-    fn on_create_result(&mut self, node: &NodeName, succeeded: bool, tasks: &mut Vec<Task>) {
-        if let Some(lease) = self.leases.get_mut(node)
-            && lease.phase == Phase::Creating
-        {
-            lease.phase = Phase::Created;
-            lease.is_wanted &= succeeded;
-            lease.delete_if_unwanted(node, tasks);
+    fn on_created(&mut self, node: NodeName, tasks: &mut Vec<Task>) -> Option<(NodeName, NodeState)> {
+        self.window = self.window.map(|window| window + 1);
+        let lease = self.leases.get_mut(&node).filter(|lease| lease.phase == Phase::Creating)?;
+        lease.phase = Phase::Created;
+        lease.delete_if_unwanted(&node, tasks);
+        Some((node, NodeState::Booting))
+    }
+
+    /// Gives up the refused node, and the queued ones without asking for them. After a fault the node is
+    /// deleted, because the call may have created part of it.
+    fn on_refused(
+        &mut self,
+        refused: &NodeName,
+        why: Refusal,
+        tasks: &mut Vec<Task>,
+    ) -> Vec<(NodeName, NodeState)> {
+        self.window = Some(1);
+        let mut changes = Vec::new();
+        for (node, lease) in &mut self.leases {
+            if lease.phase == Phase::Queued || (lease.phase == Phase::Creating && node == refused) {
+                lease.is_wanted = false;
+                lease.phase = if why == Refusal::Fault { Phase::Created } else { Phase::Gone };
+                lease.delete_if_unwanted(node, tasks);
+                changes.push((node.clone(), NodeState::Refused(why)));
+            }
         }
+        changes
     }
 
     /// Deletes the listed nodes that should not exist, and returns the leased nodes that are missing from the
@@ -135,7 +171,7 @@ impl Leases {
 
 impl Lease {
     fn delete_if_unwanted(&mut self, node: &NodeName, tasks: &mut Vec<Task>) {
-        if !self.is_wanted && self.phase == Phase::Created {
+        if !self.is_wanted && matches!(self.phase, Phase::Queued | Phase::Created) {
             self.phase = Phase::Deleting;
             tasks.push(Task::Delete(node.clone()));
         }
@@ -161,6 +197,21 @@ mod tests {
 
         assert_eq!(leases.on_event(Event::Listed(Vec::new()), &mut tasks), []);
         assert_eq!(tasks, [Task::List, Task::Create(node())]);
+    }
+
+    #[test]
+    fn a_provider_that_has_refused_is_asked_for_one_node_of_a_gang_first() {
+        let mut leases = Leases::default();
+        let mut tasks = Vec::new();
+        let nth = |index: u64| format!("spot-{index}").parse::<NodeName>().unwrap();
+        leases.set(nth(0), true, true, &mut tasks);
+        leases.on_event(Event::CreateFailed(nth(0), Refusal::SoldOut), &mut tasks);
+
+        (1..=4).for_each(|index| leases.set(nth(index), true, true, &mut tasks));
+        let refused = leases.on_event(Event::CreateFailed(nth(1), Refusal::SoldOut), &mut tasks);
+
+        assert_eq!(tasks, [Task::Create(nth(0)), Task::Create(nth(1))]);
+        assert_eq!(refused.len(), 4);
     }
 
     #[test]

@@ -23,6 +23,7 @@ mod proposals;
 use std::convert::Infallible;
 
 use sunward_domain::policy::Backfill;
+use sunward_domain::reason::Refusal;
 use sunward_domain::{Duration, JobId, NodeName, Policy, RegionName, Timestamp, topology};
 use sunward_protocol::agent::{
     Address, AttemptOrder, Candidate, ClusterFact, ClusterOrder, FactKey, Frame, Market, Message, NodeFact,
@@ -32,10 +33,11 @@ use sunward_protocol::agent::{
 use self::inventory::Inventory;
 use self::leases::Leases;
 use self::nodes::NodeRegistry;
+use self::pass::PassSettings;
 use self::proposals::Proposals;
 use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable};
 use crate::link::{Change, Link};
-use crate::{Effects, Input, Machine};
+use crate::{Effects, Input, Machine, cost};
 
 pub use self::packing::Packer;
 
@@ -61,7 +63,7 @@ pub enum Task {
 #[derive(Debug, Clone)]
 pub enum Event {
     Created(NodeName),
-    CreateFailed(NodeName),
+    CreateFailed(NodeName, Refusal),
     /// The node was deleted on request, or was reclaimed.
     Gone(NodeName),
     Listed(Vec<NodeName>),
@@ -81,7 +83,7 @@ pub struct Cluster {
     /// The inventory in progress, if the region has ordered one.
     inventory: Option<Inventory>,
     market: Market,
-    backfill: Backfill,
+    settings: PassSettings,
     heartbeat: Duration,
     /// When to send the next echo. An echo is a message that this machine sends to itself through NATS once
     /// per heartbeat. Timeouts are counted in echoes received, so that they do not run while NATS is down.
@@ -111,8 +113,8 @@ impl Cluster {
             leases: Leases::default(),
             inventory: None,
             market: Market { nodes: spec.nodes, usd_per_gpu_hour: spec.list_rent() },
+            settings: pass_settings(&spec, policy),
             spec,
-            backfill: policy.queue.backfill,
             heartbeat: policy.timing.heartbeat,
             next_echo: now,
             awaits_echo: false,
@@ -277,8 +279,11 @@ impl Cluster {
             Event::Listed(nodes) => self.adopt_listed_nodes(nodes),
             _ => {}
         }
-        for node in self.leases.on_event(event, &mut self.out.tasks) {
-            self.report_node(node, NodeState::Gone);
+        for (node, state) in self.leases.on_event(event, &mut self.out.tasks) {
+            // A node can report before the call that created it has returned.
+            if state != NodeState::Booting || !self.nodes.has_reported(&node) {
+                self.report_node(node, state);
+            }
         }
     }
 
@@ -353,7 +358,7 @@ impl Cluster {
 
     fn on_policy(&mut self, policy: &Policy) {
         self.heartbeat = policy.timing.heartbeat;
-        self.backfill = policy.queue.backfill;
+        self.settings = pass_settings(&self.spec, policy);
         self.nodes.set_timing(&policy.timing);
         self.proposals.request_pass();
     }
@@ -403,9 +408,7 @@ impl Cluster {
             return;
         }
         let may_refuse = self.is_warmed_up();
-        // The region rents as many nodes as its jobs need, so no job needs a reservation in a rented cluster.
-        let backfill = if self.is_rented() { Backfill::Off } else { self.backfill };
-        self.proposals.run_pass(now, &mut self.table, &mut self.link, backfill, may_refuse);
+        self.proposals.run_pass(now, &mut self.table, &mut self.link, self.settings, may_refuse);
     }
 
     /// Whether the cluster has finished waiting for its nodes to report after a start.
@@ -436,6 +439,12 @@ impl Cluster {
         self.out.wake_by(self.next_echo);
         self.out.wake_by(self.link.wake_at());
     }
+}
+
+fn pass_settings(spec: &topology::Cluster, policy: &Policy) -> PassSettings {
+    // The region rents as many nodes as its jobs need, so no job needs a reservation in a rented cluster.
+    let backfill = if spec.purchase.is_rented() { Backfill::Off } else { policy.queue.backfill };
+    PassSettings { backfill, unit_restart: cost::unit_restart(policy) }
 }
 
 fn attempt_order<'a>(link: &'a RegionLink, job: &JobId) -> Option<&'a AttemptOrder> {

@@ -32,8 +32,8 @@ struct Query {
     /// The candidate's right to preempt. `None` in a query for free capacity.
     rank: Option<PreemptionRank>,
     reclaim: Option<Box<Reclaim>>,
-    /// The team whose small jobs the candidate may preempt to defragment nodes.
-    defragments: Option<TeamName>,
+    /// The team to which the candidate's preemptions by deadline are confined.
+    only_team: Option<TeamName>,
 }
 
 /// A team's right to preempt the jobs of teams that are over their fair share.
@@ -46,19 +46,19 @@ struct Reclaim {
 
 impl Query {
     fn free_capacity(shape: Shape) -> Self {
-        Self { shape: Shape { nodes: 1, ..shape }, rank: None, reclaim: None, defragments: None }
+        Self { shape: Shape { nodes: 1, ..shape }, rank: None, reclaim: None, only_team: None }
     }
 
-    fn with_preemption(Claimant { request, within, surplus, packs }: Claimant) -> Self {
+    fn with_preemption(claimant @ Claimant { request, within, surplus }: Claimant) -> Self {
         let team = &request.account.team;
-        let may_reclaim = !packs && within != Within::Nothing && !surplus.is_empty();
+        let may_reclaim = within != Within::Nothing && !surplus.is_empty();
         let borrowers = surplus.iter().filter(|(_, gpus)| gpus.milli() > 0).map(|(team, _)| team.clone());
         Self {
             shape: request.needs.shape,
             rank: Some(PreemptionRank::of(request)),
             reclaim: may_reclaim
                 .then(|| Box::new(Reclaim { within, team: team.clone(), borrowers: borrowers.collect() })),
-            defragments: packs.then(|| team.clone()),
+            only_team: claimant.only_victims_team().cloned(),
         }
     }
 }

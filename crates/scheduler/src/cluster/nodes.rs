@@ -85,6 +85,11 @@ impl NodeRegistry {
         }
     }
 
+    /// Whether the node has reported its hardware, or has timed out.
+    pub fn has_reported(&self, node: &NodeName) -> bool {
+        self.nodes.get(node).is_some_and(|tracked| tracked.liveness != Liveness::Expected)
+    }
+
     pub fn forget(&mut self, node: &NodeName) {
         self.nodes.remove(node);
         self.active_links.remove(node);

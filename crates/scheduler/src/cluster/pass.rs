@@ -4,36 +4,28 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::policy::Backfill;
-use sunward_domain::{Duration, Gpus, JobId, NodeName, SchedulingRequest, Shape, TeamName, Timestamp};
+use sunward_domain::{Duration, Gpus, JobId, NodeName, SchedulingRequest, TeamName, Timestamp};
 use sunward_protocol::agent::{Admission, Candidate, Proposal, Verdict, Within};
 
 use super::node_cache::NodeCache;
 use super::packing::{WorkloadProfile, pack};
 use super::preemption::VictimSelector;
-use crate::allocation::{
-    Allocation, AllocationId, AllocationTable, Claimant, ReservationTable, most_packed_away,
-};
+use crate::allocation::{Allocation, AllocationId, AllocationTable, Claimant, ReservationTable};
 
 /// The most reservations that conservative backfill makes in one pass.
 const MAX_CONSERVATIVE_RESERVATIONS: usize = 64;
-/// The smallest job for which nodes are defragmented. A smaller job would gain too little to justify the
-/// restarts.
-const MIN_GPUS_TO_DEFRAGMENT: Gpus = Gpus::whole(8);
-/// The shortest estimated run time for which nodes are defragmented.
-const MIN_RUN_TO_DEFRAGMENT: Duration = Duration::minutes(30);
 
 /// The time by which a verdict promises that the job will start, if the verdict is a reservation.
 pub(super) fn promised_start(verdict: &Verdict) -> Option<Timestamp> {
     if let Verdict::Reserved { by } = verdict { Some(*by) } else { None }
 }
 
-/// The rules under which a candidate may preempt.
-#[derive(Clone, Copy, PartialEq)]
-enum Mode {
-    /// Priority, deadlines and fair share.
-    Normal,
-    /// Only small jobs of the candidate's own team may be preempted, to join up scattered idle GPUs.
-    Defragment,
+/// The parts of the policy that a pass depends on.
+#[derive(Clone, Copy)]
+pub(super) struct PassSettings {
+    pub backfill: Backfill,
+    /// The length of the restart that a victim's weight of one GPU stands for.
+    pub unit_restart: Duration,
 }
 
 pub(super) struct SchedulingPass<'a> {
@@ -43,9 +35,7 @@ pub(super) struct SchedulingPass<'a> {
     node_cache: &'a mut NodeCache,
     /// The GPUs by which each team exceeds its fair share, not counting the victims chosen so far.
     surplus: BTreeMap<TeamName, Gpus>,
-    backfill: Backfill,
-    /// The shapes for which defragmentation has failed in this pass, and is not tried again.
-    failed_defragmentations: Vec<Shape>,
+    settings: PassSettings,
     /// The reservations of this pass. The table is built only when the first one is needed.
     reservations: Option<ReservationTable>,
     /// The priority of each job that has been given a reservation, in order.
@@ -65,7 +55,7 @@ impl<'a> SchedulingPass<'a> {
         workload: &'a WorkloadProfile,
         node_cache: &'a mut NodeCache,
         surplus: BTreeMap<TeamName, Gpus>,
-        backfill: Backfill,
+        settings: PassSettings,
     ) -> Self {
         Self {
             now,
@@ -73,8 +63,7 @@ impl<'a> SchedulingPass<'a> {
             workload,
             node_cache,
             surplus,
-            backfill,
-            failed_defragmentations: Vec::new(),
+            settings,
             reservations: None,
             reserved_priorities: Vec::new(),
             blocked: Vec::new(),
@@ -95,9 +84,7 @@ impl<'a> SchedulingPass<'a> {
         last_verdict: Option<&Verdict>,
     ) {
         let verdict = if self.might_fit(candidate, admission) {
-            self.try_to_place(candidate, admission, Mode::Normal)
-        } else if self.might_defragment(candidate) {
-            self.try_to_defragment(candidate, admission)
+            self.try_to_place(candidate, admission)
         } else {
             Verdict::NoCapacity
         };
@@ -131,46 +118,23 @@ impl<'a> SchedulingPass<'a> {
     fn might_fit(&mut self, candidate: &Candidate, admission: Admission) -> bool {
         let request = &*candidate.request;
         let nodes = if candidate.may_preempt {
-            let claimant =
-                Claimant { request, packs: false, within: admission.within, surplus: &self.surplus };
-            self.node_cache
-                .with_capacity_after_preemption(self.table, &VictimSelector { claimant, now: self.now })
+            let claimant = Claimant { request, within: admission.within, surplus: &self.surplus };
+            self.node_cache.with_capacity_after_preemption(
+                self.table,
+                &VictimSelector { claimant, now: self.now, unit_restart: self.settings.unit_restart },
+            )
         } else {
             self.node_cache.with_capacity(self.table, request.needs.shape)
         };
         nodes.len() >= request.needs.shape.nodes.into()
     }
 
-    /// Whether defragmentation is worth trying: the job is large and long, and the cluster's idle GPUs
-    /// together with those that the job may preempt would be enough for it.
-    fn might_defragment(&self, candidate: &Candidate) -> bool {
-        let request = &candidate.request;
-        let shape = request.needs.shape;
-        let preemptible = most_packed_away(request);
-        candidate.may_preempt
-            && preemptible.milli() > 0
-            && shape.total_gpus() >= MIN_GPUS_TO_DEFRAGMENT
-            && request.estimate >= MIN_RUN_TO_DEFRAGMENT
-            && self.table.idle().milli() + preemptible.milli() >= shape.total_gpus().milli()
-            && !self.failed_defragmentations.contains(&shape)
-    }
-
-    fn try_to_defragment(&mut self, candidate: &Candidate, admission: Admission) -> Verdict {
-        match self.try_to_place(candidate, admission, Mode::Defragment) {
-            proposal @ Verdict::Proposal(_) => proposal,
-            _ => {
-                self.failed_defragmentations.push(candidate.request.needs.shape);
-                Verdict::NoCapacity
-            }
-        }
-    }
-
     /// Looks for a placement, and enters it in the allocation table as a claim. Returns the proposal, or a
     /// refusal if the job does not fit.
-    fn try_to_place(&mut self, candidate: &Candidate, admission: Admission, mode: Mode) -> Verdict {
+    fn try_to_place(&mut self, candidate: &Candidate, admission: Admission) -> Verdict {
         self.reserve_for_blocked();
         let request = &candidate.request;
-        let Some(proposal) = self.find_placement(candidate, admission, mode) else {
+        let Some(proposal) = self.find_placement(candidate, admission) else {
             return self.refusal(request);
         };
         for victim in &proposal.victims {
@@ -190,12 +154,7 @@ impl<'a> SchedulingPass<'a> {
 
     /// Chooses the job's slots, from free capacity if possible. Any victims are marked as leaving. Returns
     /// `None` if the job does not fit.
-    fn find_placement(
-        &mut self,
-        candidate: &Candidate,
-        admission: Admission,
-        mode: Mode,
-    ) -> Option<Proposal> {
+    fn find_placement(&mut self, candidate: &Candidate, admission: Admission) -> Option<Proposal> {
         let request = &*candidate.request;
         let shape = request.needs.shape;
         let cordoned = self.table.closed_to(self.now, request.least_run);
@@ -225,9 +184,8 @@ impl<'a> SchedulingPass<'a> {
                             .any(|rank| self.surplus.contains_key(&rank.allocation.preemption.team))
                 })
         };
-        let packs = mode == Mode::Defragment;
-        let claimant = Claimant { request, packs, within: admission.within, surplus: &self.surplus };
-        let selector = VictimSelector { claimant, now: self.now };
+        let claimant = Claimant { request, within: admission.within, surplus: &self.surplus };
+        let selector = VictimSelector { claimant, now: self.now, unit_restart: self.settings.unit_restart };
         let nodes: Vec<_> = self
             .node_cache
             .with_capacity_after_preemption(self.table, &selector)
@@ -270,7 +228,7 @@ impl<'a> SchedulingPass<'a> {
     /// Returns `None` if no reservation was made.
     fn reserve(&mut self, candidate: &Candidate, promised: Option<Timestamp>) -> Option<Timestamp> {
         let request = &candidate.request;
-        let is_allowed = match self.backfill {
+        let is_allowed = match self.settings.backfill {
             // Only the first blocked job of each priority gets a reservation.
             Backfill::Easy => self.reserved_priorities.last() != Some(&request.priority),
             Backfill::Conservative => self.reserved_priorities.len() < MAX_CONSERVATIVE_RESERVATIONS,

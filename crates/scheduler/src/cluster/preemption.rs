@@ -6,44 +6,33 @@ use std::collections::BTreeSet;
 use sunward_domain::reason::Rule;
 use sunward_domain::{Duration, Gpus, JobId, NodeName, Shape, Timestamp, Urgency};
 
-use crate::allocation::{
-    Allocation, AllocationId, AllocationState, AllocationTable, Claimant, Node, most_packed_away,
-};
+use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable, Claimant, Node};
 
-/// The time that any preemption is assumed to cost its victim, on top of unsaved work. This fixed cost
-/// favours few and small victims.
-const RESTART_COST: Duration = Duration::minutes(5);
-/// The fraction by which each earlier restart of a job raises its restart cost, so that preemptions are
-/// spread out.
-const COST_PER_EARLIER_RESTART: f64 = 0.1;
-/// The multiplier of the restart cost of a job whose deadline is tight. Such a job will soon preempt another
-/// job.
-const TIGHT_DEADLINE_FACTOR: f64 = 1.3;
-/// The GPUs that are added to each victim's size, so that of two equal losses the one with fewer victims is
-/// chosen. The value is small because small jobs soon find capacity again, whereas a gang leaves a hole and
-/// has to wait.
-const EXTRA_GPUS_PER_VICTIM: f64 = 0.1;
+/// The weight that is added to each victim's, so that of two equal losses the one with fewer victims is chosen.
+const EXTRA_WEIGHT_PER_VICTIM: f64 = 0.1;
 
-/// The cost of preempting one or more jobs. Costs are compared by priority first, and then by lost work.
+/// The cost of preempting one or more jobs. Costs are compared by priority first, and then by lost GPU time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Loss {
     /// The highest priority among the victims. `None` if they only shrink.
     priority: Option<u16>,
-    gpu_seconds: u64,
+    gpu_millis: u64,
+    /// The victims' earlier restarts, so that equal jobs take turns.
+    restarts: u32,
 }
 
 impl Loss {
     /// The cost of preempting one job, per node that this clears. A gang's loss is divided among its nodes,
     /// but among no more than `nodes_needed`.
-    fn of(allocation: &Allocation, rule: &Rule, nodes_needed: usize, now: Timestamp) -> Self {
+    fn of(allocation: &Allocation, rule: &Rule, nodes_needed: usize, selector: &VictimSelector) -> Self {
         let preemption = &allocation.preemption;
-        let unsaved = preemption.unsaved_since.map_or(Duration::ZERO, |since| (now - since).at_least_zero());
-        let mut restart = RESTART_COST * (1.0 + f64::from(preemption.restarts) * COST_PER_EARLIER_RESTART);
-        if preemption.urgency == Some(Urgency::High) {
-            restart = restart * TIGHT_DEADLINE_FACTOR;
-        }
-        let seconds = (restart + unsaved).per(Duration::seconds(1));
-        let gpus = allocation.shape.total_gpus().as_f64() + EXTRA_GPUS_PER_VICTIM;
+        let unsaved =
+            preemption.unsaved_since.map_or(Duration::ZERO, |since| (selector.now - since).at_least_zero());
+        let gpus = allocation.shape.total_gpus();
+        // Only a job that has been stopped is known to restart quickly. Preferring it would make it the victim
+        // every time.
+        let weight = preemption.weight.max(gpus).as_f64() + EXTRA_WEIGHT_PER_VICTIM;
+        let lost = selector.unit_restart * weight + unsaved * gpus.as_f64();
         let nodes = usize::from(allocation.shape.nodes).min(nodes_needed);
 
         // A job that has slack before its deadline loses nothing by waiting, so it counts as the lowest
@@ -54,13 +43,18 @@ impl Loss {
         } else {
             preemption.preemptible_priority.map(|priority| if has_slack { 0 } else { priority })
         };
-        Self { priority, gpu_seconds: (seconds * gpus / nodes as f64) as u64 }
+        Self {
+            priority,
+            gpu_millis: lost.millis().unsigned_abs() / nodes as u64,
+            restarts: preemption.restarts,
+        }
     }
 
     fn plus(self, other: Self) -> Self {
         Self {
             priority: self.priority.max(other.priority),
-            gpu_seconds: self.gpu_seconds + other.gpu_seconds,
+            gpu_millis: self.gpu_millis + other.gpu_millis,
+            restarts: self.restarts + other.restarts,
         }
     }
 }
@@ -87,6 +81,8 @@ struct FullNode {
 pub(super) struct VictimSelector<'a> {
     pub claimant: Claimant<'a>,
     pub now: Timestamp,
+    /// The length of the restart that a weight of one GPU stands for.
+    pub unit_restart: Duration,
 }
 
 impl VictimSelector<'_> {
@@ -163,18 +159,15 @@ impl VictimSelector<'_> {
         victims
     }
 
-    /// Whether the victims are too costly for a candidate that has a limit: they have more GPUs than the
-    /// limit, or one of them has `Urgency::Critical`. A candidate has a limit if it could rent instead, or if
-    /// it only defragments.
+    /// Whether the victims are too costly for a candidate that has an alternative: they weigh more than its limit,
+    /// or one of them has `Urgency::Critical`.
     fn exceeds_limit(&self, table: &AllocationTable, victims: &[JobId]) -> bool {
-        let request = self.claimant.request;
-        let limit =
-            if self.claimant.packs { Some(most_packed_away(request)) } else { request.max_victim_gpus };
-        let Some(limit) = limit else { return false };
-        let allocations =
+        let victims =
             || victims.iter().filter_map(|job| table.allocation(&AllocationId::Attempt(job.clone())));
-        allocations().any(|allocation| allocation.preemption.urgency == Some(Urgency::Critical))
-            || allocations().map(|allocation| allocation.shape.total_gpus()).sum::<Gpus>() > limit
+        self.claimant.request.max_victim_gpus.is_some_and(|limit| {
+            victims().any(|victim| victim.preemption.urgency == Some(Urgency::Critical))
+                || victims().map(|victim| victim.preemption.weight).sum::<Gpus>() > limit
+        })
     }
 
     fn assess(&self, name: &NodeName, node: &Node, nodes_needed: usize) -> FullNode {
@@ -192,8 +185,12 @@ impl VictimSelector<'_> {
     fn victims_on(&self, node: &Node, nodes_needed: usize) -> Option<VictimSet> {
         let mut eligible = Vec::new();
         for rank in &node.ranks {
-            if let Some(rule) = self.claimant.rule_against(&rank.allocation) {
-                eligible.push((Loss::of(&rank.allocation, &rule, nodes_needed, self.now), rank));
+            let has_enough_slack =
+                rank.allocation.preemption.slack >= self.claimant.request.least_victim_slack;
+            if let Some(rule) = self.claimant.rule_against(&rank.allocation)
+                && (rule != Rule::Deadline || has_enough_slack)
+            {
+                eligible.push((Loss::of(&rank.allocation, &rule, nodes_needed, self), rank));
             }
         }
         if eligible.is_empty() {

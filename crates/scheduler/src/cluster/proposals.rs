@@ -3,14 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use sunward_domain::policy::Backfill;
 use sunward_domain::{JobId, Timestamp};
 use sunward_protocol::agent::{Admission, Candidate, ClusterFact, ClusterOrder, OrderKey, Ranking, Verdict};
 
 use super::RegionLink;
 use super::node_cache::NodeCache;
 use super::packing::WorkloadProfile;
-use super::pass::{SchedulingPass, promised_start};
+use super::pass::{PassSettings, SchedulingPass, promised_start};
 use crate::allocation::AllocationTable;
 
 #[derive(Default)]
@@ -71,14 +70,14 @@ impl Proposals {
         now: Timestamp,
         table: &mut AllocationTable,
         link: &mut RegionLink,
-        backfill: Backfill,
+        settings: PassSettings,
         may_refuse: bool,
     ) {
         self.is_pass_due = false;
         let Some(ClusterOrder::Ranking(ranking)) = link.mirrored(&OrderKey::Ranking) else { return };
         let surplus = ranking.surplus.clone();
         let mut pass =
-            SchedulingPass::new(now, table, &self.workload, &mut self.node_cache, surplus, backfill);
+            SchedulingPass::new(now, table, &self.workload, &mut self.node_cache, surplus, settings);
         for victim in self.unanswered.values().flatten() {
             pass.deduct_from_surplus(victim);
         }

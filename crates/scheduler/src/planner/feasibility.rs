@@ -33,24 +33,11 @@ pub(super) fn holder_has_cluster(
         .any(|cluster| is_wanted(cluster.purchase()) && is_compatible(job, cluster))
 }
 
-/// Whether the job can be sent to `cluster` now, preempting only what a job of this `urgency` may preempt.
-pub(super) fn can_start_now(
-    fleet: &FleetModel,
-    job: &JobModel,
-    cluster: ClusterModel,
-    urgency: Urgency,
-) -> bool {
-    cluster.has_capacity(job.shape(), urgency)
-        && !cluster.runs(job)
-        && is_allowed(fleet, job, cluster)
-        && (has_slack_to_move(fleet, job, cluster) || must_start_anywhere(fleet, job))
+/// Whether the job can be sent to `cluster` now, if that delays it by `delay`.
+pub(super) fn can_go_now(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel, delay: Duration) -> bool {
+    let has_slack = job.figures.slack.is_none_or(|slack| slack >= delay + safety_margin(fleet, job, cluster));
+    (has_slack || must_start_anywhere(fleet, job))
         && (job.is_at_last_call() || !transfer::needs_saturated_link(fleet, job, cluster.region))
-}
-
-fn has_slack_to_move(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel) -> bool {
-    job.figures.slack.is_none_or(|slack| {
-        slack >= transfer::move_time(fleet, job, cluster).job_delay + safety_margin(fleet, job, cluster)
-    })
 }
 
 /// The slack that the job must still have after it has started in `cluster`.
@@ -59,18 +46,31 @@ fn safety_margin(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel) -> D
     if cluster.purchase() == Purchase::Spot {
         // A reclaim can lose the work of one checkpoint interval.
         jobs.checkpoint_every.min(job.figures.remaining) + jobs.deadline_margin
-    } else if job.is_running() {
-        // The job is on time where it runs, so a move must leave it enough slack to survive one preemption.
-        jobs.save + jobs.restore
     } else {
         Duration::ZERO
     }
 }
 
+/// Whether the job's holder has on-demand nodes for it.
+pub(super) fn holder_can_rent(fleet: &FleetModel, job: &JobModel) -> bool {
+    holder_on_demand(fleet, job).next().is_some()
+}
+
+/// The holder's on-demand clusters that could start the job now.
+pub(super) fn holder_on_demand<'a>(
+    fleet: &'a FleetModel,
+    job: &JobModel,
+) -> impl Iterator<Item = ClusterModel<'a>> {
+    fleet.holder_of(job).clusters().filter(move |cluster| {
+        cluster.purchase() == Purchase::OnDemand
+            && cluster.has_capacity(job.shape(), Urgency::Low)
+            && is_allowed(fleet, job, *cluster)
+    })
+}
+
 /// Whether a waiting job is better off starting late than not being placed. That is so if it has no slack
-/// left, or if it has `Urgency::Critical` and its holder cannot rent on-demand nodes for it.
+/// left, or if it is at its last call and its holder has no on-demand nodes for it.
 fn must_start_anywhere(fleet: &FleetModel, job: &JobModel) -> bool {
-    let holder_can_rent = || holder_has_cluster(fleet, job, |purchase| purchase == Purchase::OnDemand);
     let is_late = job.figures.slack == Some(Duration::ZERO);
-    !job.is_running() && (is_late || (job.is_at_last_call() && !holder_can_rent()))
+    !job.is_running() && (is_late || (job.is_at_last_call() && !holder_can_rent(fleet, job)))
 }

@@ -1,19 +1,20 @@
 //! The planner's model of the whole fleet: its regions, and the figures that are derived from all reports
 //! together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::{Daily, DatasetName, Duration, Policy, Purchase, RegionName, Topology};
 use sunward_protocol::agent::Report;
 
 use super::job::JobModel;
 use super::region::{ClusterId, ClusterModel, RegionModel};
+use super::worth::{Balance, Prices};
+use crate::tuning;
 
 pub(super) struct FleetModel<'a> {
     pub topology: &'a Topology,
     pub policy: &'a Policy,
     regions: Vec<RegionModel<'a>>,
-    reference_price: f64,
     /// The daily mean carbon intensity of the most polluting grid that was reported, in grams per kWh.
     worst_carbon_intensity: Daily,
     waiting_jobs: Vec<WaitingJob>,
@@ -31,13 +32,16 @@ impl<'a> FleetModel<'a> {
     pub fn new(
         topology: &'a Topology,
         policy: &'a Policy,
-        regions: Vec<RegionModel<'a>>,
+        mut regions: Vec<RegionModel<'a>>,
         jobs: &[JobModel],
     ) -> Self {
-        let clusters = regions.iter().flat_map(RegionModel::clusters);
-        let on_demand_prices =
-            clusters.filter(|cluster| cluster.purchase() == Purchase::OnDemand).map(ClusterModel::price);
-        let reference_price = on_demand_prices.reduce(f64::min).unwrap_or(policy.planner.gpu_hour_usd);
+        let models: BTreeSet<_> =
+            regions.iter().flat_map(|region| &region.pools).map(|pool| pool.model.clone()).collect();
+        for model in models {
+            let prices = prices_of(&model, &regions, policy);
+            let pools = regions.iter_mut().flat_map(|region| &mut region.pools);
+            pools.filter(|pool| pool.model == model).for_each(|pool| pool.prices = prices);
+        }
 
         let grids = regions.iter().filter_map(|region| region.report().grams_per_kwh.as_ref());
         let worst_carbon_intensity = Daily::Flat(grids.map(|grid| grid.mean(0, 24.0)).fold(0.0, f64::max));
@@ -55,15 +59,7 @@ impl<'a> FleetModel<'a> {
         for dataset in jobs.iter().flat_map(|job| &job.figures.needs.datasets) {
             *dataset_readers.entry(dataset.clone()).or_default() += 1;
         }
-        Self {
-            topology,
-            policy,
-            regions,
-            reference_price,
-            worst_carbon_intensity,
-            waiting_jobs,
-            dataset_readers,
-        }
+        Self { topology, policy, regions, worst_carbon_intensity, waiting_jobs, dataset_readers }
     }
 
     pub fn regions(&self) -> &[RegionModel<'a>] {
@@ -88,13 +84,6 @@ impl<'a> FleetModel<'a> {
         self.regions.iter().flat_map(RegionModel::clusters)
     }
 
-    /// The value of one GPU-hour, in dollars: the lowest on-demand price, or `planner.gpu_hour_usd` if there
-    /// is none. It is what a GPU-hour costs when no GPU is spare, so wasted GPU time is charged at this
-    /// price.
-    pub fn reference_price(&self) -> f64 {
-        self.reference_price
-    }
-
     /// The carbon intensity of a region's grid, in grams per kWh. A region that reports none counts as the
     /// worst in the fleet, so that missing data attracts no jobs.
     pub fn carbon_intensity<'r>(&'r self, region: &'r RegionModel) -> &'r Daily {
@@ -111,14 +100,37 @@ impl<'a> FleetModel<'a> {
         self.dataset_readers.get(dataset).copied().unwrap_or(1)
     }
 
-    /// Moves the job's load from wherever it runs to `cluster`.
-    pub fn place(&mut self, job: &JobModel, cluster: ClusterId) {
+    /// Moves the job's load from wherever it runs to `cluster`, where it preempts these of the reported victims.
+    pub fn place(&mut self, job: &JobModel, cluster: ClusterId, victims: &[usize]) {
         let holder = self.regions[job.holder].name();
         self.regions[job.holder].remove_job(job);
-        self.regions[cluster.region].add_job(job, cluster.cluster, holder);
+        self.regions[cluster.region].add_job(job, cluster.cluster, victims, holder);
     }
 
     pub fn into_reports(self) -> BTreeMap<RegionName, Report> {
         self.regions.into_iter().map(|region| (region.name().clone(), region.into_report())).collect()
     }
+}
+
+/// The prices of a GPU model. Its reference price is its lowest on-demand price at full tariff, or
+/// `planner.gpu_hour_usd` if it cannot be rented on demand.
+fn prices_of(model: &str, regions: &[RegionModel], policy: &Policy) -> Prices {
+    let clusters = |purchase| {
+        let all = regions.iter().flat_map(RegionModel::clusters);
+        all.filter(move |cluster| cluster.purchase() == purchase && cluster.pool.model == model)
+    };
+    let on_demand = clusters(Purchase::OnDemand).map(|cluster| cluster.report.usd_per_gpu_hour.highest());
+    let reference = on_demand.reduce(f64::min).unwrap_or(policy.planner.gpu_hour_usd);
+    if !policy.planner.looks_ahead {
+        return Prices { reference, worth: reference * tuning::BLIND_WORTH };
+    }
+    let mut balance = Balance::new();
+    for pool in regions.iter().flat_map(|region| &region.pools).filter(|pool| pool.model == model) {
+        balance.add_region(pool.paid_gpus, &pool.load);
+    }
+    for cluster in clusters(Purchase::Spot) {
+        let gpus = f64::from(cluster.report.nodes_expected) * f64::from(cluster.spec.gpus_per_node);
+        balance.add_spot(gpus * tuning::SPOT_YIELD, cluster.price());
+    }
+    Prices { reference, worth: balance.worth(reference) }
 }

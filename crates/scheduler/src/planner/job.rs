@@ -3,8 +3,7 @@
 use sunward_domain::{Duration, Policy, Shape, Urgency};
 use sunward_protocol::agent::JobFigures;
 
-/// The most work of one job that is costed. Today's prices and free capacity say little about later days.
-const MAX_COSTED_WORK: Duration = Duration::hours(24);
+use crate::cost::Run;
 
 pub(super) struct JobModel<'a> {
     pub figures: &'a JobFigures,
@@ -13,19 +12,27 @@ pub(super) struct JobModel<'a> {
     /// The job's expected remaining work, in forecast hours. A forecast hour lasts `planner.hour`, which is a
     /// real hour except in demonstrations.
     pub hours: f64,
+    /// The job's slack in whole forecast hours, or 0 if it has no deadline.
+    pub slack_hours: usize,
+    /// The part of the job's remaining work over which costs are compared.
+    pub run: Run<'a>,
 }
 
 impl<'a> JobModel<'a> {
-    pub fn new(figures: &'a JobFigures, holder: usize, policy: &Policy) -> Self {
-        Self { figures, holder, hours: figures.remaining.per(policy.planner.hour) }
+    pub fn new(figures: &'a JobFigures, holder: usize, policy: &'a Policy) -> Self {
+        let slack = figures.urgency.and(figures.slack).unwrap_or_default();
+        Self {
+            figures,
+            holder,
+            hours: figures.remaining.per(policy.planner.hour),
+            slack_hours: slack.per(policy.planner.hour) as usize,
+            run: Run::new(policy, figures.needs.shape, figures.remaining),
+        }
     }
 
-    /// The sort key of the order in which jobs are planned. Jobs that are waiting or have `Urgency::Critical`
-    /// come first, and within each group the job with the least slack comes first.
-    pub fn planning_order(&self) -> impl Ord + use<> {
-        let can_stay = self.is_running() && !self.is_at_last_call();
-        let slack = self.figures.slack;
-        (can_stay, slack.is_none(), slack, self.figures.id.serial)
+    /// The job's slack, or zero if it has no deadline and so gains nothing by waiting.
+    pub fn slack(&self) -> Duration {
+        self.figures.urgency.and(self.figures.slack).unwrap_or_default()
     }
 
     pub fn is_running(&self) -> bool {
@@ -53,15 +60,5 @@ impl<'a> JobModel<'a> {
     /// The GPUs of all ranks together, in the precision of the hourly loads.
     pub fn gpus(&self) -> f32 {
         self.shape().total_gpus().as_f64() as f32
-    }
-
-    /// The GPU-hours that the job uses in `time`.
-    pub fn gpu_hours(&self, time: Duration) -> f64 {
-        self.shape().total_gpus().as_f64() * time.as_hours()
-    }
-
-    /// The part of the job's remaining work over which costs are compared.
-    pub fn costed_work(&self) -> Duration {
-        self.figures.remaining.min(MAX_COSTED_WORK)
     }
 }

@@ -1,36 +1,39 @@
 //! The planner: a pure function from the regions' reports to advice on where and when each job would be
 //! cheapest.
 //!
-//! [`plan`] builds a model of the fleet's capacity, and then takes the jobs one at a time. It debits the
+//! [`plan`] builds a model of the fleet's capacity, and works out what a paid-for GPU-hour is worth. It then
+//! costs each job's options, and advises those that beat doing nothing, the largest saving first. It debits the
 //! model after each decision, so that the jobs do not all rush to the same cheap cluster.
-//! `docs/design/planning.md` describes the rules and the costs.
+//! `docs/design/planning.md` describes the calculation.
 //!
 //! Each module imports only those listed above it:
 //!
 //! | Module | Question that it answers |
 //! |---|---|
-//! | `job`, `region`, `fleet` | What is there to place, and what capacity is left? |
+//! | `worth` | What is a paid-for GPU-hour worth? |
+//! | `job`, `pool`, `region`, `fleet` | What is there to place, and what capacity is left? |
 //! | `transfer` | How long does it take, and what does it cost, to bring a job to a cluster? |
 //! | `feasibility` | May the job run in this cluster, and can it start there in time? |
-//! | `cost` | What would the job cost there? |
-//! | `placement` | Which feasible cluster is the cheapest now? |
-//! | `start_now`, `start_later` | Is that cluster, or a later start, clearly better than doing nothing? |
-//! | `decision` | Which of those rules applies to the job? |
+//! | `rates` | What does a GPU-hour there cost the job? |
+//! | `inaction` | What does it cost to let the job wait, or stay where it is? |
+//! | `options` | What does it cost to move it, to rent for it or to preempt for it? |
+//! | `decision` | Which is the cheapest, and why? |
 //! | `outlook` | What do the coming hours look like, for operators? |
 
-mod cost;
 mod decision;
 mod feasibility;
 mod fleet;
+mod inaction;
 mod job;
+mod options;
 mod outlook;
-mod placement;
+mod pool;
+mod rates;
 mod region;
-mod start_later;
-mod start_now;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod worth;
 
 use std::collections::BTreeMap;
 
@@ -73,14 +76,34 @@ pub fn plan(problem: &Problem) -> Solution {
         regions.push(RegionModel::new(problem.topology, spec, index, report));
         jobs.extend(report.jobs.iter().map(|figures| JobModel::new(figures, index, problem.policy)));
     }
-    jobs.sort_by_cached_key(JobModel::planning_order);
 
-    let empty_plan = |region: &RegionModel| Plan { reported_at: region.report().made_at, ..Plan::default() };
-    let mut plans: Vec<_> = regions.iter().map(empty_plan).collect();
+    let empty_plan = |region: &RegionModel| Plan {
+        reported_at: region.report().made_at,
+        worth: region.pools.iter().map(|pool| (pool.model.clone(), pool.prices.worth)).collect(),
+        ..Plan::default()
+    };
     let mut fleet = FleetModel::new(problem.topology, problem.policy, regions, &jobs);
+    let mut plans: Vec<_> = fleet.regions().iter().map(empty_plan).collect();
+
+    let (mut gainers, mut others) = (Vec::new(), Vec::new());
     for job in &jobs {
+        let decision = decide(&fleet, job);
+        match decision.saving_rate() {
+            Some(rate) => gainers.push((job, rate)),
+            None => others.push((job, decision)),
+        }
+    }
+    // A job that cannot wait goes first, whatever it saves.
+    let cannot_wait = |job: &JobModel| job.is_at_last_call() && !job.is_running();
+    gainers.sort_by(|(a, a_rate), (b, b_rate)| {
+        cannot_wait(b).cmp(&cannot_wait(a)).then(b_rate.total_cmp(a_rate))
+    });
+    for (job, _) in gainers {
+        // The earlier decisions may have taken the capacity that this job counted on.
         apply(decide(&fleet, job), job, &mut fleet, &mut plans);
     }
+    others.sort_by_key(|(job, _)| job.figures.slack);
+    others.into_iter().for_each(|(job, decision)| apply(decision, job, &mut fleet, &mut plans));
 
     if problem.include_outlook {
         for (plan, region) in plans.iter_mut().zip(fleet.regions()) {
@@ -93,29 +116,36 @@ pub fn plan(problem: &Problem) -> Solution {
     }
 }
 
+/// The plan for a region that has only its own report to go by.
+pub fn plan_alone(topology: &Topology, policy: &Policy, region: &RegionName, report: &Report) -> Plan {
+    let reports = &BTreeMap::from([(region.clone(), report.clone())]);
+    let mut solution = plan(&Problem { topology, policy, reports, include_outlook: false });
+    solution.plans.remove(region).unwrap_or_default()
+}
+
 /// Debits the model for one decision, and adds the decision to `plans`, which has one entry for each region.
 fn apply(decision: Decision, job: &JobModel, fleet: &mut FleetModel, plans: &mut [Plan]) {
     match decision {
-        Decision::Start { cluster, why } => {
-            fleet.place(job, cluster);
+        Decision::Start(start, why) => {
+            let victims = start.preemption.as_ref().map_or(&[][..], |preemption| &preemption.victims);
+            fleet.place(job, start.cluster, victims);
             plans[job.holder].advice.push(Advice {
                 job: job.figures.id.clone(),
                 version: job.figures.version,
-                cluster: fleet.cluster(cluster).spec.name.clone(),
+                cluster: fleet.cluster(start.cluster).spec.name.clone(),
                 why,
+                preemption: start.preemption.map(|preemption| preemption.limits),
             });
-        }
-        Decision::Book(start) => {
-            if !fleet.cluster(start.cluster).is_rented() {
-                fleet.region_mut(start.cluster.region).book(job, start.hour);
-            }
-            plans[job.holder].bookings.push((job.figures.id.clone(), start.booking));
         }
         Decision::Prefetch { region } => {
             let datasets = fleet.region_mut(region).begin_fetching(job);
             plans[region].prefetch.extend(datasets);
         }
-        Decision::KeepWaiting { expected_hour } => fleet.region_mut(job.holder).book(job, expected_hour),
-        Decision::KeepRunning => {}
+        Decision::Leave { .. } if job.is_running() => {}
+        Decision::Leave { declined } => {
+            let start = decision::expected_start(fleet, job, declined.as_ref());
+            start.hour.into_iter().for_each(|hour| fleet.region_mut(job.holder).book(job, hour));
+            plans[job.holder].bookings.extend(start.booking.map(|booking| (job.figures.id.clone(), booking)));
+        }
     }
 }

@@ -3,11 +3,14 @@
 //!
 //! An `hour` is a number of forecast hours from now, and is less than [`HORIZON`].
 
-use sunward_domain::demand::{HORIZON, Quantiles, shares_of_hours};
+use std::collections::BTreeMap;
+
+use sunward_domain::demand::{HORIZON, Quantiles};
 use sunward_domain::{ClusterName, DatasetName, Purchase, RegionName, Shape, Topology, Urgency, topology};
 use sunward_protocol::agent::{ClusterReport, Report};
 
 use super::job::JobModel;
+use super::pool::{Pool, add_load};
 
 /// The number of hours over which a region's backlog is spread. The backlog is the work of the waiting jobs
 /// that the report does not list.
@@ -22,8 +25,10 @@ pub(super) struct RegionModel<'a> {
     report: Report,
     /// The topology's entry for each of `report.clusters`, in the same order.
     cluster_specs: Vec<&'a topology::Cluster>,
-    /// The GPUs on the ready nodes of owned or reserved clusters.
-    paid_gpus: f32,
+    /// One pool for each GPU model.
+    pub pools: Vec<Pool>,
+    /// The index in `pools` of each cluster's GPU model.
+    cluster_pools: Vec<usize>,
     /// The owned or reserved GPUs that are set aside for waiting jobs, in each hour.
     booked: [f32; HORIZON],
 }
@@ -43,6 +48,8 @@ pub(super) struct ClusterModel<'a> {
     pub region: &'a RegionModel<'a>,
     pub spec: &'a topology::Cluster,
     pub report: &'a ClusterReport,
+    /// The region's paid-for GPUs of the cluster's model.
+    pub pool: &'a Pool,
 }
 
 impl<'a> RegionModel<'a> {
@@ -53,11 +60,22 @@ impl<'a> RegionModel<'a> {
         report.running.resize(HORIZON, 0.0);
         let cluster_specs: Vec<_> =
             report.clusters.iter().filter_map(|cluster| spec_of(&cluster.name)).collect();
-        let paid = cluster_specs.iter().zip(&report.clusters).filter(|(spec, _)| !spec.purchase.is_rented());
-        let paid_gpus = paid.map(|(_, cluster)| cluster.gpus_ready as f32).sum();
+        let model_of = |cluster: &&topology::Cluster| cluster.gpu_model.to_ascii_uppercase();
+        let mut paid_gpus = BTreeMap::new();
+        for (spec, cluster) in cluster_specs.iter().zip(&report.clusters) {
+            let gpus = if spec.purchase.is_rented() { 0.0 } else { cluster.gpus_ready as f32 };
+            *paid_gpus.entry(model_of(spec)).or_insert(0.0) += gpus;
+        }
+        let cluster_pools =
+            cluster_specs.iter().map(|spec| paid_gpus.range(..model_of(spec)).count()).collect();
+        let pool = |(model, gpus): (String, f32)| {
+            let load = report.loads.remove(&model).unwrap_or_default();
+            Pool::new(model, gpus, load)
+        };
+        let pools = paid_gpus.into_iter().map(pool).collect();
         let mut booked = [0.0; HORIZON];
         add_load(&mut booked, report.backlog_gpu_hours / BACKLOG_HOURS, BACKLOG_HOURS);
-        Self { topology, spec, index, report, cluster_specs, paid_gpus, booked }
+        Self { topology, spec, index, report, cluster_specs, pools, cluster_pools, booked }
     }
 
     pub fn spec(&self) -> &'a topology::Region {
@@ -73,7 +91,7 @@ impl<'a> RegionModel<'a> {
     }
 
     pub fn into_report(self) -> Report {
-        self.report
+        Report { loads: self.pools.into_iter().map(|pool| (pool.model, pool.load)).collect(), ..self.report }
     }
 
     pub fn cluster(&self, index: usize) -> ClusterModel<'_> {
@@ -82,6 +100,7 @@ impl<'a> RegionModel<'a> {
             region: self,
             spec: self.cluster_specs[index],
             report: &self.report.clusters[index],
+            pool: &self.pools[self.cluster_pools[index]],
         }
     }
 
@@ -103,7 +122,7 @@ impl<'a> RegionModel<'a> {
     }
 
     pub fn paid_gpus(&self) -> f32 {
-        self.paid_gpus
+        self.pools.iter().map(|pool| pool.paid_gpus).sum()
     }
 
     /// The owned or reserved GPUs that are set aside for waiting jobs in `hour`.
@@ -122,17 +141,17 @@ impl<'a> RegionModel<'a> {
         self.report.headroom.get(hour).copied().unwrap_or_default()
     }
 
-    /// The owned or reserved GPUs that the jobs running now leave unused in `hour`.
-    pub fn spare_gpus(&self, hour: usize) -> f32 {
-        self.paid_gpus - self.report.running[hour]
-    }
-
     /// The first hour in `1..=last_hour` from which enough owned or reserved GPUs are unclaimed for the job's
     /// whole run, or `None` if there is no such hour. Running jobs, the median forecast, headroom and earlier
     /// bookings all count as claims.
     pub fn first_free_hour(&self, job: &JobModel, last_hour: usize) -> Option<usize> {
-        let unclaimed = |hour| {
-            self.spare_gpus(hour) - self.forecast_gpus(hour).p50 - self.headroom(hour) - self.booked[hour]
+        let paid_gpus = self.paid_gpus();
+        let unclaimed = |hour: usize| {
+            paid_gpus
+                - self.report.running[hour]
+                - self.forecast_gpus(hour).p50
+                - self.headroom(hour)
+                - self.booked[hour]
         };
         let gpus = job.gpus();
         let length = (job.hours as f32).ceil().clamp(1.0, HORIZON as f32) as usize;
@@ -146,30 +165,26 @@ impl<'a> RegionModel<'a> {
         None
     }
 
-    /// The number of owned or reserved GPUs that the region is expected to lack in `hour`, if `extra_gpus`
-    /// more were in use.
-    pub fn expected_shortfall(&self, hour: usize, extra_gpus: f32) -> f32 {
-        self.forecast_gpus(hour).expect(|forecast| (forecast - self.spare_gpus(hour) + extra_gpus).max(0.0))
-    }
-
-    /// The rise in expected shortfall, in GPU-hours, from using `gpus` for the next `hours`. The starting
-    /// point is the reported load plus `load_offset` GPUs.
-    pub fn added_shortfall(&self, gpus: f32, hours: f32, load_offset: f32) -> f32 {
-        let rise = |hour| {
-            self.expected_shortfall(hour, load_offset + gpus) - self.expected_shortfall(hour, load_offset)
-        };
-        shares_of_hours(hours).enumerate().map(|(hour, share)| share * rise(hour)).sum()
-    }
-
     /// Debits the capacity that the job needs to start now in `cluster`, and counts its files as being copied
-    /// here.
-    pub fn add_job(&mut self, job: &JobModel, cluster: usize, holder: &RegionName) {
+    /// here. `victims` are the indices of the cluster's reported victims that the job preempts.
+    pub fn add_job(&mut self, job: &JobModel, cluster: usize, victims: &[usize], holder: &RegionName) {
+        let mut indices = 0..;
+        self.report.clusters[cluster]
+            .victims
+            .retain(|_| indices.next().is_some_and(|index| !victims.contains(&index)));
         for (source, bytes) in job.figures.copies(holder, self.name()) {
             *self.report.inbound.entry(source.clone()).or_default() += bytes;
         }
         let shape = job.shape();
         if !self.cluster(cluster).is_rented() {
             add_load(&mut self.report.running, job.gpus(), job.hours as f32);
+            if job.is_running() || holder != self.name() {
+                self.pools[self.cluster_pools[cluster]].add_job(
+                    job.gpus(),
+                    job.hours as f32,
+                    job.slack_hours,
+                );
+            }
         } else if !self.cluster(cluster).fits_on_partly_used_nodes(shape) {
             self.report.clusters[cluster].nodes_leased += u32::from(shape.nodes);
         }
@@ -181,8 +196,10 @@ impl<'a> RegionModel<'a> {
     /// Credits the hours that a departing job would have spent on the region's owned or reserved GPUs, if it
     /// runs on any.
     pub fn remove_job(&mut self, job: &JobModel) {
-        if self.clusters().any(|cluster| cluster.runs(job) && !cluster.is_rented()) {
+        let left = self.clusters().position(|cluster| cluster.runs(job) && !cluster.is_rented());
+        if let Some(cluster) = left {
             add_load(&mut self.report.running, -job.gpus(), job.hours as f32);
+            self.pools[self.cluster_pools[cluster]].add_job(-job.gpus(), job.hours as f32, job.slack_hours);
         }
     }
 
@@ -222,11 +239,14 @@ impl ClusterModel<'_> {
         self.id.region == job.holder
     }
 
-    /// Whether a gang of this shape could start now, counting the GPUs that a job of this urgency may
+    /// The number of nodes on which one rank could start now, counting the GPUs that a job of this urgency may
     /// preempt. `Urgency::Low` counts only free GPUs.
+    pub fn nodes_for(self, shape: Shape, urgency: Urgency) -> u32 {
+        self.report.nodes_by_free_gpus[urgency as usize].iter().skip(shape.gpus.devices()).sum()
+    }
+
     pub fn has_capacity(self, shape: Shape, urgency: Urgency) -> bool {
-        let histogram = &self.report.nodes_by_free_gpus[urgency as usize];
-        histogram.iter().skip(shape.gpus.devices()).sum::<u32>() >= shape.nodes.into()
+        self.nodes_for(shape, urgency) >= shape.nodes.into()
     }
 
     /// Whether a gang of this shape fits beside other jobs, so that no further node has to be rented for it.
@@ -252,13 +272,7 @@ fn without_jobs(report: &Report) -> Report {
         fetching: report.fetching.clone(),
         inbound: report.inbound.clone(),
         grams_per_kwh: report.grams_per_kwh.clone(),
-    }
-}
-
-/// Adds `gpus` to the first `hours` entries of an hourly load. A partial last hour gets its fraction.
-fn add_load(load: &mut [f32], gpus: f32, hours: f32) {
-    for (load, share) in load.iter_mut().zip(shares_of_hours(hours)) {
-        *load += gpus * share;
+        loads: report.loads.clone(),
     }
 }
 

@@ -1,8 +1,8 @@
-use sunward_domain::demand::{HORIZON, Quantiles};
+use sunward_domain::demand::HORIZON;
 use sunward_domain::reason::WhyMove;
 use sunward_domain::{Bytes, Cpus, Daily, Duration, Gpus, Needs, Shape, Timestamp, Urgency};
 use sunward_formats::document;
-use sunward_protocol::agent::{ClusterReport, JobFigures, JobVersion};
+use sunward_protocol::agent::{ClusterReport, JobFigures, JobVersion, Load, Victims};
 
 use super::*;
 
@@ -34,6 +34,8 @@ impl Fleet {
             nodes_by_free_gpus: Urgency::ALL.map(|_| vec![1, 0, 0, 0, 0, 0, 0, 0, 0]),
             nodes_leased: 0,
             nodes_offered: 1,
+            nodes_expected: 1.0,
+            victims: Vec::new(),
             usd_per_gpu_hour: Daily::Flat(cluster.list_rent()),
             reclaims_per_hour: Daily::Flat(0.0),
         };
@@ -49,6 +51,7 @@ impl Fleet {
             fetching: Vec::new(),
             inbound: BTreeMap::new(),
             grams_per_kwh: None,
+            loads: BTreeMap::from([("X".into(), flexible_load(HORIZON))]),
         };
         let reports = topology.regions.iter().map(|region| (region.name.clone(), report(region))).collect();
         Self { topology, policy: Policy::default(), reports }
@@ -65,7 +68,12 @@ impl Fleet {
         entry.nodes_by_free_gpus = Urgency::ALL.map(|_| vec![0, 0, 0, 0, 0, 0, 0, 0, 1]);
         if cluster.ends_with("owned") {
             report.running.clear();
+            report.loads.clear();
         }
+    }
+
+    fn load(&mut self, region: &str) -> &mut Load {
+        self.report(region).loads.get_mut("X").unwrap()
     }
 
     fn plan(&self, include_outlook: bool) -> Solution {
@@ -76,6 +84,11 @@ impl Fleet {
             include_outlook,
         })
     }
+}
+
+/// The load of a job that fills one node for `hours`, and has no slack.
+fn flexible_load(hours: usize) -> Load {
+    Load { stay_home: Vec::new(), earliest: vec![8.0; hours], latest: vec![8.0; hours] }
 }
 
 fn name(region: &str) -> RegionName {
@@ -112,6 +125,8 @@ fn job(id: &str, slack_hours: i64) -> JobFigures {
         checkpoint_bytes: 0,
         input_bytes: 0,
         inputs_in: Vec::new(),
+        restart: Policy::default().jobs.restart(),
+        is_over_share: false,
     }
 }
 
@@ -126,6 +141,7 @@ fn the_job_with_the_least_slack_gets_the_idle_node_and_the_next_gets_spot() {
     let mut fleet = Fleet::new();
     fleet.free("west", "west-owned");
     fleet.free("east", "east-spot");
+    fleet.load("east").latest = vec![32.0; HORIZON];
     fleet.report("east").jobs = vec![job("east-1", 4), job("east-2", 2), job("east-3", 5)];
 
     assert_eq!(moves(&fleet.plan(false)), ["east-2 to west-owned", "east-1 to east-spot"]);
@@ -147,6 +163,8 @@ fn a_job_with_enough_slack_books_a_later_hour_instead_of_renting() {
     let mut fleet = Fleet::new();
     fleet.free("east", "east-spot");
     fleet.report("east").running = vec![8.0; 3];
+    *fleet.load("east") = flexible_load(3);
+    *fleet.load("west") = flexible_load(3);
     fleet.report("east").jobs = vec![job("east-1", 12)];
 
     let solution = fleet.plan(false);
@@ -163,13 +181,42 @@ fn a_running_job_leaves_only_when_a_shortfall_is_forecast() {
     fleet.free("west", "west-owned");
     let running = JobFigures { running_in: Some("east-owned".parse().unwrap()), ..job("east-1", 12) };
     fleet.report("east").jobs = vec![running];
+    fleet.load("east").latest.clear();
     assert_eq!(moves(&fleet.plan(false)), [""; 0]);
 
-    fleet.report("east").arrivals = vec![Quantiles::certain(8.0); HORIZON];
+    fleet.load("east").stay_home = vec![8.0; HORIZON];
     let solution = fleet.plan(false);
 
     assert_eq!(moves(&solution), ["east-1 to west-owned"]);
     assert!(matches!(solution.plans[&name("east")].advice[0].why, WhyMove::Sunrise { .. }));
+}
+
+#[test]
+fn a_job_preempts_one_with_more_slack_only_if_the_restart_costs_less_than_waiting() {
+    for (victim_gpus, expected) in [(8, &["east-1 to west-owned"][..]), (800, &[])] {
+        let mut fleet = Fleet::new();
+        let weight = Gpus::whole(victim_gpus);
+        let west = &mut fleet.report("west").clusters[0];
+        west.victims = vec![Victims { nodes: 1, gpus_per_node: 8, slack: Duration::hours(20), weight }];
+        west.nodes_by_free_gpus[Urgency::High as usize].reverse();
+        fleet.report("east").jobs = vec![job("east-1", 1)];
+
+        assert_eq!(moves(&fleet.plan(false)), expected);
+    }
+}
+
+#[test]
+fn the_price_that_a_plan_shows_is_the_one_that_a_job_is_charged() {
+    let mut fleet = Fleet::new();
+    fleet.free("west", "west-owned");
+    let shown = fleet.plan(true).plans[&name("west")].hours.clone();
+    fleet.report("east").jobs = vec![job("east-1", 4)];
+
+    let solution = fleet.plan(false);
+
+    let WhyMove::Room { cost, .. } = solution.plans[&name("east")].advice[0].why else { panic!() };
+    let expected = shown[..4].iter().map(|hour| 8.0 * hour.marginal_usd_per_gpu_hour).sum::<f64>();
+    assert!(expected > 1.0 && (cost.0 - expected).abs() < 0.2, "{cost:?} {expected}");
 }
 
 #[test]

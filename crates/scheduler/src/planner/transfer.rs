@@ -22,10 +22,10 @@ pub(super) fn move_time(fleet: &FleetModel, job: &JobModel, destination: Cluster
     if job.is_running() {
         // The job keeps running during the preparation. Its checkpoint can be copied only after it has
         // stopped.
-        let jobs = &fleet.policy.jobs;
+        let restart = job.figures.restart;
         MoveTime {
-            gpus_idle: preparation + checkpoint.time,
-            job_delay: jobs.save + checkpoint.time + jobs.restore,
+            gpus_idle: preparation + restart.save + checkpoint.time,
+            job_delay: restart.total() + checkpoint.time,
         }
     } else {
         let wait = preparation.max(checkpoint.time);

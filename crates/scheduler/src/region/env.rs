@@ -1,5 +1,6 @@
 //! The region's configuration and the current time. Every other part only reads them.
 
+use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
@@ -119,6 +120,23 @@ impl Env {
     /// The longest time that a new node takes to boot, among the clusters that could run the job.
     pub fn longest_boot(&self, needs: &Needs) -> Duration {
         self.clusters_for(needs).map(|cluster| self.cluster(cluster).boot()).max().unwrap_or_default()
+    }
+
+    /// The region's GPU models, in capitals, each with the fraction of the jobs that accept any model that it
+    /// is expected to run. That is its share of the paid-for GPUs, or if there are none, of all GPUs.
+    pub fn gpu_models(&self) -> BTreeMap<String, f32> {
+        let clusters = &self.spec().clusters;
+        let has_paid = self.spec().paid_gpus().milli() > 0;
+        let gpus = |cluster: &topology::Cluster| {
+            let counts = !(cluster.mig || (has_paid && cluster.purchase.is_rented()));
+            if counts { cluster.nodes as f32 * f32::from(cluster.gpus_per_node) } else { 0.0 }
+        };
+        let all = clusters.iter().map(gpus).sum::<f32>().max(1.0);
+        let mut shares = BTreeMap::new();
+        for cluster in clusters {
+            *shares.entry(cluster.gpu_model.to_ascii_uppercase()).or_default() += gpus(cluster) / all;
+        }
+        shares
     }
 
     /// The cluster of the job's live attempt, if that is one of this region's.

@@ -52,7 +52,7 @@ use self::controllers::placement::PlacementController;
 use self::controllers::recovery::RecoveryController;
 use self::controllers::{
     arrays, attempts, bookings, candidates, checkpoint_recovery, checkpoints, cordons, endings, fetches,
-    inbound, leasing, notifications, ownership, recovery,
+    inbound, leasing, notifications, ownership, recovery, revocation,
 };
 use self::env::{ClusterId, Env};
 use self::outbox::{FeedEntry, Outbox};
@@ -66,11 +66,13 @@ use self::rules::{
     warm_pool,
 };
 use self::state::{
-    Attempts, Billing, Capacity, Chargeback, CheckpointCopies, Datasets, DeadlineWarnings, Demand,
-    Dependencies, Drains, Estimates, Inbound, Jobs, Leases, Outbound, Ownership, Peers, PlanState, Queue,
+    AdvisedPreemption, Attempts, Billing, Capacity, Chargeback, CheckpointCopies, Datasets, DeadlineWarnings,
+    Demand, Dependencies, Drains, Estimates, Inbound, Jobs, Leases, Outbound, Ownership, Peers, PlanState,
+    Queue,
 };
 use crate::link::Change;
 use crate::machine::{Effects, Input, Machine};
+use crate::planner;
 
 pub use self::interface::{
     AttemptLocation, CommitFiles, CommitKind, Committed, CopyFiles, Counters, Event, Fetch, JobRecord, Kept,
@@ -112,7 +114,8 @@ impl Machine for Region {
         while self.step_ownership_sync() {
             self.reconcile_all();
         }
-        self.send_periodic_reports();
+        self.report_or_plan();
+        self.share_usage();
         self.flush()
     }
 }
@@ -251,15 +254,35 @@ impl Region {
         }
     }
 
-    fn send_periodic_reports(&mut self) {
+    /// Reports to the planner when that is due. If the planner is silent, the region runs it on its own report.
+    /// While the planner is paused, it does that only to learn what a GPU-hour is worth.
+    fn report_or_plan(&mut self) {
         self.estimates.demand.request_due_forecasts(&self.env, &mut self.out);
-        if !self.ownership.is_recovering() && self.plan.take_due_report(&self.env, &mut self.out) {
-            self.leases.update_reclaim_rates(self.env.now);
-            let Self { estimates, jobs, outbound, inbound, datasets, .. } = &*self;
-            let report =
-                Reporter { caps: self.caps(), estimates, jobs, outbound, inbound, datasets }.report();
+        if self.ownership.is_recovering() {
+            return;
+        }
+        let is_due = self.plan.take_due_report(&self.env, &mut self.out);
+        let may_rent = self.env.clusters().any(|cluster| self.env.is_rented(cluster));
+        let needs_prices = may_rent && self.plan.needs_prices(&self.env);
+        if !is_due && !needs_prices {
+            return;
+        }
+        self.leases.update_reclaim_rates(self.env.now);
+        let Self { env, estimates, jobs, outbound, inbound, datasets, .. } = &*self;
+        let report = Reporter { caps: self.caps(), estimates, jobs, outbound, inbound, datasets }.report();
+        if is_due && self.plan.is_planner_silent(env) {
+            self.follow_plan(planner::plan_alone(&env.topology, &env.policy, &env.name, &report));
+            self.reconcile_all();
+        } else if needs_prices {
+            let worth = planner::plan_alone(&env.topology, &env.policy, &env.name, &report).worth;
+            self.plan.set_worth(&self.env, worth);
+        }
+        if is_due {
             self.out.send(Address::Global, Message::Report(report.into()));
         }
+    }
+
+    fn share_usage(&mut self) {
         if let Some(rows) = self.capacity.usage_mut().take_due_report(&self.env, &mut self.out) {
             self.peers.publish_to_all(&PeerEntry::Usage(rows));
         }
@@ -345,10 +368,13 @@ impl Region {
                 .get(id)
                 .and_then(|incoming| query::of_incoming_job(&self.env, &self.datasets, incoming))
         };
-        let Self { env, leases, billing, estimates, out, jobs, queue, capacity, .. } = self;
+        let Self { env, leases, billing, estimates, out, jobs, queue, capacity, outbound, .. } = self;
         let Some(query) = query else { return candidates::withdraw(env, queue, capacity, id) };
         out.enqueue_at(id, query.changes_at);
         if capacity.claim_of(id).is_none() {
+            if query.request.needs.stays_home && queue.may_use_paid_gpus(id) {
+                revocation::make_room(env, out, jobs, outbound, capacity, &query.request);
+            }
             PlacementController { env, leases, billing, estimates, out, jobs, queue, capacity }
                 .reconcile(&query);
         } else if jobs.holds(id) && !query.is_running && capacity.has_vacant_claim(id) {
@@ -397,6 +423,8 @@ impl Region {
             Some(end) => self.end_attempt(id, end),
             None => {
                 let order = orders::attempt_order(env, estimates, &leases[cluster], &jobs[id], live);
+                // An attempt that outlasts its estimate gets a new one.
+                out.enqueue_at(id, Some(order.preemption.ends_at).filter(|time| *time > env.now));
                 capacity.order_attempt(env, cluster, &jobs[id], order);
             }
         }
@@ -687,7 +715,7 @@ impl Region {
             self.estimates.demand.announce(&self.env, &mut self.out, notice);
         }
         match forecast.step {
-            Step::Hour => self.estimates.demand.set_hourly_forecast(forecast),
+            Step::Hour => self.estimates.demand.set_hourly_forecast(&self.env, forecast),
             Step::FiveMinutes => {
                 let running = self.attempts.ids().map(|id| &self.jobs[id]);
                 let pool = warm_pool::size(self.caps(), &self.estimates.demand, running, &forecast);
@@ -778,10 +806,15 @@ impl Region {
         }
     }
 
-    fn on_plan(&mut self, Plan { reported_at, advice, bookings, prefetch, hours }: Plan) {
-        if !self.plan.accept(&self.env, reported_at, hours) {
-            return;
+    fn on_plan(&mut self, mut plan: Plan) {
+        if self.plan.accept(&self.env, plan.reported_at, std::mem::take(&mut plan.hours)) {
+            self.follow_plan(plan);
         }
+    }
+
+    fn follow_plan(&mut self, Plan { reported_at, advice, bookings, prefetch, worth, .. }: Plan) {
+        self.out.enqueue_all(&self.plan.begin_plan(reported_at));
+        self.plan.set_worth(&self.env, worth);
         advice.iter().for_each(|advice| self.follow_advice(advice));
         if self.plan.mode(&self.env) == PlannerMode::Active {
             for (id, booking) in bookings {
@@ -794,8 +827,17 @@ impl Region {
     fn follow_advice(&mut self, advice: &Advice) {
         let id = &advice.job;
         let action = advice::action(self.caps(), &self.jobs, &self.outbound, &self.plan, advice);
-        let Self { env, out, jobs, queue, capacity, .. } = self;
+        let Self { env, out, jobs, queue, capacity, plan, .. } = self;
+        if let Some(limits) = advice.preemption
+            && action.as_ref().is_some_and(|action| !matches!(action, Action::Note(_)))
+        {
+            plan.advise_preemption(
+                id.clone(),
+                AdvisedPreemption { cluster: env.cluster_named(&advice.cluster), limits },
+            );
+        }
         match action {
+            Some(Action::Preempt) => out.enqueue(id),
             Some(Action::Note(note)) => jobs.note(env, out, id, note),
             Some(Action::HandOff(to)) => self.begin_handoff(id, to),
             Some(Action::MoveTo(cluster, why)) => self.outbound_controller().begin_local(id, cluster, why),
@@ -935,7 +977,7 @@ impl Region {
     }
 
     fn request_of(&self, job: &Job) -> SchedulingRequest {
-        rent_or_preempt::terms(self.caps(), &self.estimates, job).request
+        rent_or_preempt::terms(self.caps(), &self.estimates, &self.plan, job).request
     }
 }
 
@@ -956,8 +998,8 @@ impl Region {
     }
 
     fn autoscaler(&mut self) -> Autoscaler<'_> {
-        let Self { env, out, leases, capacity, queue, billing, .. } = self;
-        Autoscaler { env, out, leases, capacity, queue, billing }
+        let Self { env, inbound, out, leases, capacity, queue, billing, .. } = self;
+        Autoscaler { env, inbound, out, leases, capacity, queue, billing }
     }
 
     fn billing_controller(&mut self) -> BillingController<'_> {
@@ -976,13 +1018,13 @@ impl Region {
     }
 
     fn inbound_controller(&mut self) -> InboundController<'_> {
-        let Self { env, out, inbound, peers, queue, capacity, billing, .. } = self;
-        InboundController { env, out, inbound, peers, queue, capacity, billing }
+        let Self { env, leases, out, inbound, peers, queue, capacity, billing, .. } = self;
+        InboundController { env, leases, out, inbound, peers, queue, capacity, billing }
     }
 
     fn node_controller(&mut self) -> NodeController<'_> {
-        let Self { env, out, jobs, attempts, capacity, leases, .. } = self;
-        NodeController { env, out, jobs, attempts, capacity, leases }
+        let Self { env, out, jobs, attempts, capacity, leases, estimates, queue, .. } = self;
+        NodeController { env, out, jobs, attempts, capacity, leases, estimates, queue }
     }
 
     fn outbound_controller(&mut self) -> OutboundController<'_> {

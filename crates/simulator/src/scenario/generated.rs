@@ -20,6 +20,10 @@ const START: &str = "2026-03-02T00:00:00Z";
 const DAYS: i64 = 4;
 const HISTORY_DAYS: i64 = 21;
 const GB: u64 = 1_000_000_000;
+/// The fraction of jobs whose time limit is left at their class's default.
+const DEFAULT_LIMIT_SHARE: f64 = 0.7;
+/// The limits that people choose for the other jobs, in hours.
+const ROUND_LIMITS: [i64; 7] = [1, 2, 4, 8, 12, 24, 48];
 
 /// The arrival process of one class of job. It is the same in every region, by local time.
 struct Stream {
@@ -29,7 +33,9 @@ struct Stream {
     median_hours: f64,
     /// Pairs of node count and GPUs per node. Each job draws one uniformly.
     shapes: &'static [(u16, u64)],
-    /// The time from submission to the deadline, as a multiple of the time limit. One hour is added to it.
+    default_limit_hours: i64,
+    /// The time from submission to the deadline, as a multiple of the run time that the user expects. The
+    /// deadline is never before the time limit, and one hour is added to it.
     deadline: Option<f64>,
 }
 
@@ -39,6 +45,7 @@ const STREAMS: [Stream; 3] = [
         per_busy_hour: 20.0,
         median_hours: 0.8,
         shapes: &[(1, 1), (1, 1), (1, 2), (1, 4)],
+        default_limit_hours: 4,
         deadline: None,
     },
     Stream {
@@ -46,6 +53,7 @@ const STREAMS: [Stream; 3] = [
         per_busy_hour: 1.6,
         median_hours: 3.0,
         shapes: &[(1, 4), (1, 8), (1, 8), (2, 8), (4, 8)],
+        default_limit_hours: 12,
         deadline: Some(1.4),
     },
     Stream {
@@ -53,6 +61,7 @@ const STREAMS: [Stream; 3] = [
         per_busy_hour: 3.0,
         median_hours: 2.0,
         shapes: &[(1, 1), (1, 2), (1, 4), (1, 8)],
+        default_limit_hours: 12,
         deadline: Some(3.0),
     },
 ];
@@ -77,15 +86,12 @@ impl Scenario {
             carbon: Default::default(),
             assumptions: vec!["The jobs, the fleet and its prices are made up.".into()],
             market: spot_markets(&topology, start, &mut random),
+            market_view: Default::default(),
             topology,
             start,
             end: start + Duration::hours(24 * DAYS),
             development_wait: Duration::minutes(10),
-            checkpoint: Checkpointing {
-                save: Duration::minutes(1),
-                restore: Duration::minutes(2),
-                every: Duration::minutes(30),
-            },
+            checkpoint: Checkpointing::TYPICAL,
             jobs,
             history,
         }
@@ -93,6 +99,17 @@ impl Scenario {
 }
 
 impl Stream {
+    /// A time limit as people give it: usually the default, and otherwise a round number above what they expect.
+    fn time_limit(&self, expected: Duration, random: &mut ChaCha8Rng) -> Duration {
+        if random.random_bool(DEFAULT_LIMIT_SHARE) {
+            return Duration::hours(self.default_limit_hours);
+        }
+        let round = ROUND_LIMITS.into_iter().map(Duration::hours);
+        round
+            .reduce(|limit, next| if limit >= expected { limit } else { next })
+            .expect("there are round limits")
+    }
+
     fn add_arrivals(
         &self,
         region: &Region,
@@ -108,9 +125,11 @@ impl Stream {
         let hours = LogNormal::new(self.median_hours.ln(), 0.8).expect("the spread is positive");
         for _ in 0..arrivals.sample(random) as usize {
             let submit = hour + Duration::seconds(random.random_range(0..3600));
-            let runtime = Duration::seconds((hours.sample(random).min(36.0) * 3600.0) as i64 + 1);
-            let time_limit =
-                Duration::minutes((runtime.as_hours() * 60.0 * random.random_range(1.1..1.8)) as i64 + 1);
+            let work = Duration::seconds((hours.sample(random).min(36.0) * 3600.0) as i64 + 1);
+            let expected = work * random.random_range(1.1..1.8);
+            let time_limit = self.time_limit(expected, random);
+            // A job that needs more than its limit is stopped there.
+            let runtime = work.min(time_limit);
             let (nodes, gpus) = *self.shapes.choose(random).expect("every stream has shapes");
             jobs.push(JobRow {
                 id: format!("j{}", jobs.len()),
@@ -122,7 +141,9 @@ impl Stream {
                 gpus_per_node: Gpus::whole(gpus),
                 runtime,
                 time_limit,
-                deadline: self.deadline.map(|limits| submit + time_limit * limits + Duration::hours(1)),
+                deadline: self
+                    .deadline
+                    .map(|times| submit + (expected * times).max(time_limit) + Duration::hours(1)),
                 residency: match region.jurisdictions.first() {
                     Some(own) if random.random_bool(0.1) => Some(own.clone()),
                     _ => None,

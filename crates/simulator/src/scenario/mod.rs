@@ -2,6 +2,7 @@
 
 mod generated;
 mod market;
+mod past;
 mod what_if;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,8 @@ use sunward_formats::document::{self, FileError, Malformed};
 use sunward_formats::jobs::{JobRow, MAX_SPAN, past_jobs, read_jobs, read_runnable_jobs};
 use sunward_protocol::agent::Market;
 
+use crate::world::MarketView;
+
 #[derive(Debug, Clone)]
 pub struct Scenario {
     pub topology: Topology,
@@ -31,6 +34,7 @@ pub struct Scenario {
     pub history: Vec<JobRow>,
     /// The changes of the markets, in order of time.
     pub market: Vec<MarketRow>,
+    pub market_view: MarketView,
     pub carbon: BTreeMap<RegionName, Intensity>,
     /// The assumptions behind the scenario, which reports repeat.
     pub assumptions: Vec<String>,
@@ -43,6 +47,11 @@ pub struct Checkpointing {
     pub save: Duration,
     pub restore: Duration,
     pub every: Duration,
+}
+
+impl Checkpointing {
+    const TYPICAL: Self =
+        Self { save: Duration::minutes(1), restore: Duration::minutes(2), every: Duration::minutes(30) };
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -110,6 +119,7 @@ impl Scenario {
                 .map(|name| market::read_market(&beside(&name), &topology))
                 .transpose()?
                 .unwrap_or_default(),
+            market_view: MarketView::default(),
             topology,
             carbon,
             start,

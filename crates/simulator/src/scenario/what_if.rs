@@ -1,4 +1,4 @@
-//! Variations of a scenario: another fleet, or more or less load.
+//! Variations of a scenario: another fleet, more or less load, or other time limits.
 
 use std::path::Path;
 
@@ -46,6 +46,14 @@ impl Scenario {
         };
         cluster.nodes = nodes;
         Ok(self)
+    }
+
+    /// Lowers each job's time limit to `times` its run time, if it is above that. Deadlines stay as they are.
+    pub fn with_limits(mut self, times: f64) -> Self {
+        for job in self.jobs.iter_mut().chain(&mut self.history) {
+            job.time_limit = job.time_limit.min(job.runtime * times);
+        }
+        self
     }
 
     /// Scales the number of jobs by `load`. Below 1 a random share of the jobs is kept. Above 1 copies are

@@ -60,6 +60,7 @@ pub use self::crashes::Crash;
 pub use self::gang::{OnSignal, Program};
 pub use self::network::Faults;
 pub use self::observer::{Observer, TraceEvent};
+pub use self::providers::MarketView;
 pub use self::stores::PART_COLLECTED;
 
 /// The most regions that one request visits: the first, the job's home, its holder, and one more if the job
@@ -212,7 +213,11 @@ impl World {
         self.out.events.deliver_now(Delivery::Region(region.clone(), region::Event::Carbon(intensity)));
     }
 
-    /// Schedules a change in a rented cluster's supply and price. The scheduler learns of it only at `time`.
+    pub fn set_market_view(&mut self, view: MarketView) {
+        self.providers.set_view(view, &mut self.out.events);
+    }
+
+    /// Schedules a change in a rented cluster's supply and price, which takes effect at `time`.
     pub fn schedule_market(&mut self, time: Timestamp, cluster: ClusterName, market: Market) {
         self.out.events.schedule(time.max(self.now()), Event::MarketChange(cluster, market));
     }

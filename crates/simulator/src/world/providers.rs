@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use sunward_domain::reason::Refusal;
 use sunward_domain::{ClusterName, Duration, NodeName, RegionName, Timestamp, Topology};
 use sunward_protocol::agent::{Address, Market};
 use sunward_scheduler::cluster::{self, Task};
@@ -15,6 +16,16 @@ use crate::ledger::LeaseRow;
 /// The time that a slow call to a provider takes.
 const SLOW_CALL: Duration = Duration::seconds(40);
 
+/// What the providers tell the scheduler about their markets.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum MarketView {
+    /// Prices only, as real clouds do. The scheduler learns of supply from refusals and reclaims.
+    #[default]
+    Observed,
+    /// Prices, and the number of nodes on offer.
+    Announced,
+}
+
 /// One provider for each rented cluster.
 pub(super) struct Providers(BTreeMap<ClusterName, Provider>);
 
@@ -27,6 +38,8 @@ impl Providers {
                 cluster: cluster.name.clone(),
                 boot_time: cluster.boot(),
                 market: Market { nodes: cluster.nodes, usd_per_gpu_hour: cluster.list_rent() },
+                most_nodes: cluster.nodes,
+                view: MarketView::default(),
                 leases: Vec::new(),
             };
             (cluster.name.clone(), provider)
@@ -44,6 +57,10 @@ impl Providers {
         self.find(cluster).expect("only rented clusters use a provider")
     }
 
+    pub fn set_view(&mut self, view: MarketView, events: &mut EventQueue) {
+        self.0.values_mut().for_each(|provider| provider.publish(events, |provider| provider.view = view));
+    }
+
     pub fn leased_nodes(&self) -> usize {
         self.0.values().map(|provider| provider.leases.len()).sum()
     }
@@ -54,6 +71,9 @@ pub(super) struct Provider {
     cluster: ClusterName,
     boot_time: Duration,
     market: Market,
+    /// The topology's limit on the cluster's nodes.
+    most_nodes: u32,
+    view: MarketView,
     /// The nodes that exist, each with the time of its creation, oldest first.
     leases: Vec<(NodeName, Timestamp)>,
 }
@@ -65,13 +85,29 @@ impl Provider {
 
     /// Changes the market, and returns the nodes that the provider reclaims: the newest ones above the new supply.
     pub fn change_market(&mut self, market: Market, events: &mut EventQueue) -> Vec<NodeName> {
-        self.market = market;
-        self.announce_market(events);
+        self.publish(events, |provider| provider.market = market);
         self.leases.iter().skip(market.nodes as usize).map(|(node, _)| node.clone()).collect()
     }
 
+    /// Makes a change, and tells the cluster only if what is published has changed. Even a message that said
+    /// nothing new would give away that the supply had changed.
+    fn publish(&mut self, events: &mut EventQueue, change: impl FnOnce(&mut Self)) {
+        let before = self.published();
+        change(self);
+        if self.published() != before {
+            self.announce_market(events);
+        }
+    }
+
+    fn published(&self) -> Market {
+        match self.view {
+            MarketView::Observed => Market { nodes: self.most_nodes, ..self.market },
+            MarketView::Announced => self.market,
+        }
+    }
+
     pub fn announce_market(&self, events: &mut EventQueue) {
-        events.deliver_now(self.to_cluster(cluster::Event::Market(self.market)));
+        events.deliver_now(self.to_cluster(cluster::Event::Market(self.published())));
     }
 
     pub fn announce_deletion(&self, node: NodeName, events: &mut EventQueue) {
@@ -86,7 +122,10 @@ impl Provider {
             out.trace(TraceEvent::NodeRequested(&self.region, node));
         }
         let answer = match task {
-            Task::Create(node) if self.is_sold_out() => cluster::Event::CreateFailed(node),
+            Task::Create(node) if self.is_sold_out() => {
+                out.ledger.refusals.push((out.now(), self.cluster.clone()));
+                cluster::Event::CreateFailed(node, Refusal::SoldOut)
+            }
             Task::Create(node) => {
                 if is_slow {
                     out.events.schedule_in(SLOW_CALL, Event::CreateNode(self.cluster.clone(), node.clone()));
@@ -94,7 +133,11 @@ impl Provider {
                     self.create(node.clone(), out);
                 }
                 // A call that reports a failure may have created the node nevertheless.
-                if fails { cluster::Event::CreateFailed(node) } else { cluster::Event::Created(node) }
+                if fails {
+                    cluster::Event::CreateFailed(node, Refusal::Fault)
+                } else {
+                    cluster::Event::Created(node)
+                }
             }
             Task::Delete(_) if fails => return None,
             // Returning an old lease must not save a newer one from a reclaim in the same instant.

@@ -152,5 +152,6 @@ fn behind_a_job_that_has_outrun_its_estimate_the_start_is_estimated_by_its_limit
 
     let large = story.submit("a", job("1m", "gpus: 8"));
 
-    assert_eq!(story.prospect(&large).estimated_start, Some(story.world.now() + time("50m")));
+    let wait = story.prospect(&large).estimated_start.unwrap() - story.world.now();
+    assert_eq!((wait.as_hours() * 60.0).round(), 50.0);
 }

@@ -21,6 +21,7 @@ fn past_job(story: &Story, ago: &str, ran: &str, limit: &str) -> PastJob {
         gpus: Gpus::whole(8),
         ran: time(ran),
         limit: time(limit),
+        due_in: None,
     }
 }
 
@@ -104,8 +105,9 @@ fn no_node_is_warmed_while_paid_for_gpus_would_do_or_unless_the_policy_allows_it
 }
 
 #[test]
-fn run_times_are_predicted_from_the_same_limit_and_then_from_the_team() {
-    for (team, limit, expected) in [("vision", "4h", "3h"), ("vision", "10h", "1h"), ("speech", "10h", "10h")]
+fn run_times_are_predicted_from_the_same_limit_then_from_the_team_and_then_from_the_region() {
+    for (team, limit, expected) in
+        [("vision", "4h", "3h"), ("vision", "10h", "190m"), ("speech", "10h", "436m")]
     {
         let mut story = fleet().site("a", 1).start();
         let runs = [("3h", "4h"); 5].into_iter().chain([("6m", "1h"); 10]);
@@ -116,6 +118,21 @@ fn run_times_are_predicted_from_the_same_limit_and_then_from_the_team() {
         story.submit("a", job("4h", &format!("gpus: 8, class: development, time: {limit}")).by(team));
         let next = story.submit("a", job("1h", "gpus: 8"));
 
-        assert_eq!(story.prospect(&next).estimated_start, Some(start + time(expected)), "{team} {limit}");
+        let wait = story.prospect(&next).estimated_start.unwrap() - start;
+        assert_eq!(wait.per(time("1m")).round(), time(expected).per(time("1m")), "{team} {limit}");
     }
+}
+
+#[test]
+fn the_forecast_load_is_divided_among_gpu_models_as_the_past_demand_was() {
+    let a100 = "[[region.cluster]]\nname = 'old'\npurchase = 'owned'\ngpu_model = 'A100'\ngpus_per_node = 8\nnodes = 4";
+    let mut story = fleet().site("a", 4).topology(a100).forecast_rush("a", 3..30, 8.0).start();
+    story.submit("a", job("10m", "gpus: 'h100:6', class: development"));
+    story.submit("a", job("10m", "gpus: 'a100:2', class: development"));
+    story.pass("130m");
+
+    let load = live(&mut story).load_by_model;
+
+    assert!(load["A100"][10] > 0.0, "{load:?}");
+    assert_eq!((load["H100"][10] / load["A100"][10]).round(), 3.0);
 }

@@ -25,25 +25,29 @@ fn a_job_waits_out_a_peak_rather_than_rent_and_says_what_that_saves() {
     story.pass("8h");
 
     assert_eq!([&why["cluster"], &why["starts_in"], &why["instead_of"]], ["a", "3h", "spot"]);
-    assert_eq!((why["cost"].as_f64(), why["cost_now"].as_f64().map(f64::round)), (Some(0.0), Some(64.0)));
+    assert_eq!(["cost", "cost_now"].map(|field| why[field].as_f64().unwrap().round()), [11.0, 65.0]);
     assert_eq!((story.attempts(&id).as_str(), story.world.ledger().leases.len()), ("a succeeded", 0));
 }
 
 #[test]
-fn the_same_hours_are_not_promised_twice() {
-    let mut story = busy(with_spot());
+fn jobs_rent_only_for_the_work_that_the_paid_for_gpus_cannot_do_in_time() {
+    for (jobs, rents) in [(2, false), (6, true)] {
+        let mut story = busy(with_spot());
 
-    let ids = [(); 2].map(|()| story.submit("a", job("4h", CAN_WAIT)));
-    story.pass("5m");
+        (0..jobs).for_each(|_| _ = story.submit("a", job("4h", CAN_WAIT)));
+        story.pass("5m");
+        assert_eq!(story.world.leased_nodes() > 0, rents);
+        story.pass("955m");
 
-    assert_eq!(ids.map(|id| story.attempts(&id)), ["", "spot running"]);
+        assert_eq!(story.world.completed(), jobs + 1);
+    }
 }
 
 #[test]
 fn a_job_does_not_wait_for_hours_that_the_forecast_needs_or_its_deadline_lacks() {
     for (fleet, fields) in [
         (with_spot().forecast_rush("a", 2..20, 8.0), CAN_WAIT),
-        (with_spot(), "gpus: 8, time: 4h, deadline: 7h"),
+        (with_spot(), "gpus: 8, time: 4h, deadline: 5h"),
         (with_spot(), "gpus: 8, time: 4h"),
     ] {
         let mut story = busy(fleet);
@@ -83,21 +87,19 @@ fn a_job_waits_for_the_off_peak_price_of_spot() {
 }
 
 #[test]
-fn one_more_gpu_costs_nothing_then_the_toll_and_then_the_rent() {
-    let fleet = fleet()
-        .site("a", 1)
-        .cluster("spot", "spot", 1, 2.0)
-        .cluster("dear", "on-demand", 9, 10.0)
-        .site("b", 1);
-    let mut story = fleet.start();
-    story.submit("a", job("6h", "gpus: 8, time: 6h, class: development"));
-    story.submit("b", job("3h", "gpus: 8, time: 3h, class: development"));
-    story.pass("1m");
-
-    let prices = |story: &mut Story, region| {
-        let hours = story.plan(region).hours;
-        [1, 4, 71].map(|hour| hours[hour].marginal_usd_per_gpu_hour)
+fn one_more_gpu_costs_less_where_it_is_idle_and_nears_the_rent_as_the_backlog_grows() {
+    let prices_with = |backlog: usize| {
+        let mut story = fleet().site("a", 1).cluster("dear", "on-demand", 9, 10.0).site("b", 1).start();
+        story.submit("a", job("6h", "gpus: 8, time: 6h, class: development"));
+        for _ in 0..backlog {
+            story.submit("a", job("4h", CAN_WAIT));
+        }
+        story.pass("1m");
+        ["a", "b"].map(|region| story.plan(region).hours[1].marginal_usd_per_gpu_hour)
     };
 
-    assert_eq!([prices(&mut story, "a"), prices(&mut story, "b")], [[2.0, 2.5, 0.0], [2.0, 0.0, 0.0]]);
+    let ([busy, idle], [short, _]) = (prices_with(0), prices_with(20));
+
+    assert!(0.0 < idle && idle < busy / 2.0 && busy < 1.0, "{idle} {busy}");
+    assert!((9.0..=10.0).contains(&short), "{short}");
 }

@@ -33,3 +33,4 @@ mod restores;
 mod stability;
 mod steering;
 mod story;
+mod supply;

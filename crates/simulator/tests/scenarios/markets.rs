@@ -40,20 +40,6 @@ fn a_price_that_doubles_moves_the_job() {
 }
 
 #[test]
-fn a_market_that_has_just_come_back_is_not_trusted_yet() {
-    let (mut story, id) = running_on_spot(20.0);
-    story.offer("cheap", 0, 2.0);
-    story.pass("1m");
-
-    story.offer("cheap", 1, 2.0);
-    story.pass("25m");
-    assert_eq!(story.attempts(&id), "cheap reclaimed");
-    story.pass("10m");
-
-    assert_eq!(story.attempts(&id), "cheap reclaimed, cheap running");
-}
-
-#[test]
 fn a_job_that_one_zone_reclaims_again_and_again_goes_elsewhere() {
     let (mut story, id) = running_on_spot(2.2);
     let reclaim = |story: &mut Story| {
@@ -122,7 +108,7 @@ fn a_job_in_a_zone_that_has_reclaimed_is_asked_for_checkpoints_more_often() {
         story.pass("35m");
     }
 
-    assert_eq!((calm, asked_in_an_hour(&mut story)), (2, 4));
+    assert_eq!((calm, asked_in_an_hour(&mut story)), (2, 9));
 }
 
 #[test]

@@ -75,11 +75,11 @@ fn a_running_job_is_at_risk_only_if_it_nears_a_deadline_that_its_limit_would_pas
     let mut story = fleet().site("a", 1).no_planner().start();
     let received = listen(&mut story);
     story.submit("a", job("3h", "time: 4h, deadline: 2h"));
-    story.submit("a", job("115m", "time: 116m, deadline: 2h"));
+    story.submit("a", job("117m", "time: 118m, deadline: 2h"));
 
-    story.pass("104m");
+    story.pass("114m");
     assert!(received().is_empty());
-    story.pass("10m");
+    story.pass("90s");
 
     assert_eq!(received(), ["Job a-1 of vision.user may miss its deadline, and is running in a"]);
 }

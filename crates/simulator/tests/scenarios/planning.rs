@@ -115,10 +115,25 @@ fn a_link_is_given_no_more_copies_than_its_budget() {
     story.submit("a", job("20h", "gpus: 8"));
 
     // Copying each job's data to the other region takes 40 minutes.
-    let ids = [(); 3].map(|()| story.submit("a", job("20h", "gpus: 8, deadline: 90h").with_data_gb(300)));
+    let ids = [(); 3].map(|()| story.submit("a", job("20h", "gpus: 8").with_data_gb(300)));
     story.pass("45m");
     assert_eq!(ids.each_ref().map(|id| story.attempts(id)), ["b running", "b running", ""]);
     story.pass("45m");
 
     assert_eq!(story.attempts(&ids[2]), "b running");
+}
+
+#[test]
+fn a_region_that_has_lost_the_planner_rents_spot_nodes_by_the_same_calculation() {
+    let mut story =
+        fleet().site("a", 1).cluster("spot", "spot", 1, 2.0).cluster("dear", "on-demand", 1, 10.0).start();
+    story.submit("a", job("23h", "gpus: 8, class: development"));
+    story.isolate(Address::Global);
+
+    let id = story.submit("a", job("4h", "gpus: 8, time: 4h, deadline: 9h"));
+    story.pass("4m");
+    assert_eq!(story.world.leased_nodes(), 0);
+    story.pass("4m");
+
+    assert_eq!(story.attempts(&id), "spot running");
 }

@@ -91,9 +91,9 @@ fn a_job_that_is_due_displaces_one_that_can_wait() {
     story.submit("a", job("10h", "gpus: 8"));
 
     let due = story.submit("a", job("1h", "gpus: 8, class: batch, time: 1h, deadline: 2h"));
-    story.pass("40m");
+    story.pass("30m");
     assert_eq!(story.state(&due), Pending);
-    story.pass("80m");
+    story.pass("90m");
 
     assert_eq!(story.state(&due), Succeeded);
 }

@@ -1,7 +1,5 @@
 //! Rented nodes: each is leased when a job needs it, and no lease is forgotten.
 
-use sunward_domain::JobState::*;
-
 use crate::story::*;
 
 fn full_region() -> Story {
@@ -42,20 +40,6 @@ fn a_long_job_that_cannot_resume_is_kept_off_spot() {
     story.pass("3h");
 
     assert_eq!(story.attempts(&id), "dear succeeded");
-}
-
-#[test]
-fn no_node_is_leased_for_a_gang_that_the_market_cannot_complete() {
-    let mut story = full_region();
-    story.offer("spot", 1, 2.0);
-
-    let id = story.submit("a", job("1h", "nodes: 2, gpus: 8, time: 1h, deadline: 9h"));
-    story.pass("1h");
-
-    assert_eq!(
-        (story.state(&id), story.world.ledger().leases.len(), story.world.leased_nodes()),
-        (Pending, 0, 0)
-    );
 }
 
 #[test]

@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use sunward_domain::Policy;
+use sunward_domain::topology::Region;
 use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_formats::document;
-use sunward_simulator::{Figures, ForecastMode, Ledger, Scenario, Timeline, replay, round_for};
+use sunward_simulator::{Figures, ForecastMode, Ledger, MarketView, Scenario, Timeline, replay, round_for};
 
 use self::results::{Results, Run};
 use self::what_if::WhatIf;
@@ -48,6 +49,9 @@ pub struct Options {
     /// The forecast that the planner uses
     #[arg(long, value_enum, default_value_t = Forecast::Learned)]
     forecast: Forecast,
+    /// What the providers tell the scheduler about their markets
+    #[arg(long, value_enum, default_value_t = Market::Observed)]
+    market: Market,
     /// The random seed. The same seed gives the same result; try several to see how much results
     /// vary
     #[arg(long, default_value_t = 1)]
@@ -74,6 +78,14 @@ enum Forecast {
     Oracle,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Market {
+    /// Prices only, as in a real cloud. Supply is learned from refused requests and reclaims
+    Observed,
+    /// Prices, and the number of nodes on offer
+    Announced,
+}
+
 impl Options {
     /// Returns the options for `assess`, which compares Sunward with both baselines for separate
     /// sites.
@@ -83,6 +95,7 @@ impl Options {
             policy: vec![BUILT_IN[0].0.into(), BASELINE.into(), NEVER_RENTS.into()],
             compare: false,
             forecast: Forecast::Learned,
+            market: Market::Observed,
             seed: 1,
             ledger: None,
             report: Some(report),
@@ -117,8 +130,12 @@ fn read_policy(path: &Path, scenario: &Scenario) -> anyhow::Result<(String, Poli
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let scenario =
+    let mut scenario =
         options.scenario.as_deref().map_or_else(|| Ok(Scenario::generated(options.seed)), Scenario::load)?;
+    if let Market::Announced = options.market {
+        scenario.market_view = MarketView::Announced;
+        scenario.assumptions.push("The scheduler was told how many nodes each market had.".into());
+    }
     let changed = options.what_if.apply(&scenario, options.seed)?;
     let mut wanted = Vec::new();
     for path in options.policies() {
@@ -188,12 +205,6 @@ fn replay_policy(
     options: &Options,
     progress: &dyn Fn(f32),
 ) -> anyhow::Result<Ledger> {
-    let regions = scenario.topology.regions.iter();
-    let mut forecasters: BTreeMap<_, _> = regions
-        .map(|region| {
-            (region.name.clone(), Forecaster::new(Calendar::of(region), Device::CPU, options.seed, None))
-        })
-        .collect();
     let mode = match options.forecast {
         // Skip training for a policy that never reads a forecast.
         _ if !(policy.planner.enabled && policy.planner.looks_ahead) && policy.renting.warm_nodes == 0 => {
@@ -201,9 +212,18 @@ fn replay_policy(
         }
         Forecast::None => ForecastMode::None,
         Forecast::Oracle => ForecastMode::Oracle,
-        Forecast::Learned => ForecastMode::Learned(Box::new(move |region, request| {
-            forecasters.get_mut(region).map(|forecaster| forecaster.forecast(request))
-        })),
+        Forecast::Learned => ForecastMode::Learned(learned_forecaster(scenario, options.seed)),
     };
     Ok(replay(scenario, policy, mode, |finished| progress(finished as f32 / scenario.jobs.len() as f32))?)
+}
+
+/// The production forecaster, one for each of the scenario's regions.
+pub fn learned_forecaster(scenario: &Scenario, seed: u64) -> sunward_simulator::Forecaster {
+    let forecaster = |region: &Region| {
+        (region.name.clone(), Forecaster::new(Calendar::of(region), Device::CPU, seed, None))
+    };
+    let mut forecasters: BTreeMap<_, _> = scenario.topology.regions.iter().map(forecaster).collect();
+    Box::new(move |region, request| {
+        forecasters.get_mut(region).map(|forecaster| forecaster.forecast(request))
+    })
 }

@@ -21,6 +21,9 @@ pub struct WhatIf {
     /// Multiply the number of jobs by this factor, such as 0.8 or 1.25
     #[arg(long, value_name = "TIMES", value_parser = parse_load)]
     load: Option<f64>,
+    /// Lower each job's time limit to this multiple of its run time, such as 1.25
+    #[arg(long, value_name = "TIMES", value_parser = parse_limits)]
+    limits: Option<f64>,
 }
 
 fn parse_nodes(text: &str) -> anyhow::Result<(ClusterName, u32)> {
@@ -34,16 +37,25 @@ fn parse_load(text: &str) -> Result<f64, String> {
     load.ok_or_else(|| format!("give a number above 0 and up to {MAX_LOAD}"))
 }
 
+fn parse_limits(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|times| (1.0..=1000.0).contains(times))
+        .ok_or("give a number from 1 to 1000")
+}
+
 impl WhatIf {
     pub fn describe(&self, changed: &Scenario) -> String {
         let topology = self.topology.iter().map(|path| format!("the fleet were {}", path.display()));
         let nodes = self.nodes.iter().map(|(cluster, nodes)| format!("{cluster} had {nodes} nodes"));
         let load = self.load.map(|_| format!("there were {} jobs", changed.jobs.len()));
-        topology.chain(nodes).chain(load).collect::<Vec<_>>().join(", ")
+        let limits = self.limits.map(|times| format!("no time limit were above {times} times the run time"));
+        topology.chain(nodes).chain(load).chain(limits).collect::<Vec<_>>().join(", ")
     }
 
     pub fn apply(&self, scenario: &Scenario, seed: u64) -> anyhow::Result<Option<Scenario>> {
-        if self.topology.is_none() && self.nodes.is_empty() && self.load.is_none() {
+        if self.topology.is_none() && self.nodes.is_empty() && self.load.is_none() && self.limits.is_none() {
             return Ok(None);
         }
         let mut changed = scenario.clone();
@@ -53,6 +65,7 @@ impl WhatIf {
         for (cluster, nodes) in &self.nodes {
             changed = changed.with_nodes(cluster, *nodes).map_err(anyhow::Error::msg).context("--nodes")?;
         }
+        let changed = self.limits.into_iter().fold(changed, Scenario::with_limits);
         Ok(Some(self.load.into_iter().fold(changed, |changed, load| changed.with_load(load, seed))))
     }
 }

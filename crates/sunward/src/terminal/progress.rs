@@ -10,7 +10,7 @@ fn bar(label: String, length: u64, template: &str) -> ProgressBar {
 }
 
 /// Runs `work` with a progress bar. `work` reports its progress as a fraction from 0 to 1.
-pub fn with_progress<T>(label: String, work: impl FnOnce(&dyn Fn(f32)) -> T) -> T {
+pub fn with_progress<T>(label: String, work: impl FnOnce(&(dyn Fn(f32) + Sync)) -> T) -> T {
     const TICKS: f32 = 1000.0;
     let bar = bar(label, TICKS as u64, "{msg} {wide_bar} {percent:>3}%, {eta:>3} left");
     work(&|share| bar.set_position((share * TICKS) as u64))

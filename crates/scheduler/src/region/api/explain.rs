@@ -13,6 +13,7 @@ use crate::region::rules::phase::Phase;
 use crate::region::rules::terms::QueueTerms;
 use crate::region::rules::{caps, phase, query};
 use crate::region::state::{Datasets, Estimates, Jobs, Outbound, Peers, PlanState, QueueEntry};
+use crate::region::stats::Shortage;
 
 /// The most jobs ahead for which a start time is still estimated.
 const MAX_JOBS_AHEAD: usize = 200;
@@ -104,13 +105,17 @@ impl Explainer<'_> {
                 reasons.push(WhyPending::Renting {
                     cluster: name,
                     booting,
-                    available: leases.leasable(),
+                    available: leases.leasable(env.now),
                     failed: leases.failed_boots(),
                 });
             } else if env.is_rented(cluster)
                 && let Some(over_cap) = self.caps.why_over(id, request, cluster)
             {
                 reasons.extend(Some(over_cap).filter(|why| !reasons.contains(why)));
+            } else if let Some(Shortage { why, until, .. }) = leases.shortage(env.now)
+                && leases.leasable(env.now) < request.needs.shape.nodes.into()
+            {
+                reasons.push(WhyPending::Refused { cluster: name, why, until });
             } else if env.is_rented(cluster) && entry.is_none_or(|entry| !entry.is_unsupplied) {
                 reasons.push(WhyPending::NotRented {
                     cluster: name,

@@ -107,7 +107,7 @@ pub fn cluster_status(env: &Env, capacity: &Capacity, leases: &Leases, cluster: 
         gpu_model: spec.gpu_model.clone(),
         nodes_ready: ready().count(),
         nodes_max: spec.nodes,
-        nodes_offered: env.is_rented(cluster).then(|| leases.market().offer().nodes),
+        nodes_offered: env.is_rented(cluster).then(|| leases.limit(env.now)),
         gpus_ready,
         gpus_used: Gpus::from_milli(gpus_ready.milli() - free.milli()),
         usd_per_gpu_hour: leases.market().usd_per_gpu_hour(),

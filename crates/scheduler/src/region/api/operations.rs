@@ -53,9 +53,10 @@ pub fn reclaim(
     let unleased =
         || ErrorCode::NotFound.because(format!("{node} is not a leased node; `sunward fleet` lists them"));
     let cluster = leases.cluster_of(&node).ok_or_else(unleased)?;
-    if leases[cluster].is_wanted(&node) {
-        leasing::count_reclaim(out, leases, capacity, cluster);
-    }
+    let was_wanted = leases[cluster].is_wanted(&node);
     leasing::release(env, out, leases, capacity, cluster, &node);
+    if was_wanted {
+        leasing::count_reclaim(env, out, leases, capacity, cluster);
+    }
     Ok(Reclaimed { node })
 }

@@ -1,7 +1,7 @@
 //! Starts an attempt in a job's claim, and ends it when its ranks have exited and its files are committed.
 
 use sunward_domain::reason::{Note, Stop};
-use sunward_domain::{Attempt, Job, JobId, Outcome, Placement};
+use sunward_domain::{Attempt, Job, JobId, Outcome, Placement, RestartTimes};
 use sunward_protocol::agent::NodeState;
 
 use super::checkpoints;
@@ -47,7 +47,7 @@ pub fn begin(
     let number = job.progress.attempts_made() + 1;
     // A job's slack does not change while it runs. So if one more restart would make it due, it runs as a due
     // job.
-    let after_one_restart = env.now + env.policy.jobs.save + env.policy.jobs.restore;
+    let after_one_restart = env.now + RestartTimes::of(job, &env.policy).total();
     let placement = Placement {
         slots: claim.slots.clone(),
         priority: QueueTerms::new(env, estimates, job, after_one_restart).request.priority,

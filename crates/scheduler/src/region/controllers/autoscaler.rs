@@ -9,10 +9,11 @@ use super::{candidates, leasing};
 use crate::region::env::{ClusterId, Env};
 use crate::region::outbox::Outbox;
 use crate::region::rules::scale_up::RentedCluster;
-use crate::region::state::{Billing, Capacity, Leases, Queue};
+use crate::region::state::{Billing, Capacity, Inbound, Leases, Queue, QueueEntry};
 
 pub struct Autoscaler<'a> {
     pub env: &'a Env,
+    pub inbound: &'a Inbound,
     pub out: &'a mut Outbox,
     pub leases: &'a mut Leases,
     pub capacity: &'a mut Capacity,
@@ -26,10 +27,24 @@ impl Autoscaler<'_> {
             if self.leases[cluster].take_due_review(self.env.now) {
                 let needed = self.scale_up(cluster);
                 self.scale_down(cluster, &needed);
-                if self.leases[cluster].leasable() > 0 {
-                    self.out.enqueue_all(self.queue.unsupplied());
-                }
+                self.wake_waiters(cluster);
             }
+        }
+    }
+
+    /// Enqueues the jobs that wait for the cluster to have nodes again, and the incoming jobs whose copies
+    /// wait for their nodes to be created.
+    fn wake_waiters(&mut self, cluster: ClusterId) {
+        let leases = &mut self.leases[cluster];
+        if let Some(shortage) = leases.shortage(self.env.now) {
+            leases.review_by(shortage.until);
+        }
+        if leases.leasable(self.env.now) > 0 {
+            self.out.enqueue_all(self.queue.unsupplied());
+        }
+        if leases.are_all_created() {
+            let renters = self.queue.renters(cluster).map(QueueEntry::job);
+            self.out.enqueue_all(renters.filter(|id| self.inbound.get(id).is_some()));
         }
     }
 
@@ -59,14 +74,9 @@ impl Autoscaler<'_> {
         needed
     }
 
-    /// Leases `count` nodes, unless leasing is paused in the cluster, and returns their names.
+    /// Leases `count` nodes, and returns their names.
     fn lease(&mut self, cluster: ClusterId, count: usize) -> BTreeSet<NodeName> {
         let mut leased = BTreeSet::new();
-        let paused_until = self.leases[cluster].paused_until();
-        if count > 0 && self.env.now < paused_until {
-            self.leases[cluster].review_by(paused_until);
-            return leased;
-        }
         for _ in 0..count {
             self.billing().before_new_lease();
             let node = self.env.cluster(cluster).name.node(self.out.next_lease_number());
@@ -95,7 +105,7 @@ impl Autoscaler<'_> {
     }
 
     fn billing(&mut self) -> BillingController<'_> {
-        let Self { env, out, leases, capacity, queue, billing } = self;
+        let Self { env, out, leases, capacity, queue, billing, .. } = self;
         BillingController { env, leases, queue, out, capacity, billing }
     }
 }
@@ -106,7 +116,6 @@ mod tests {
     use crate::region::testing::*;
 
     use crate::region::interface::Record;
-    use crate::region::state::QueueEntry;
 
     #[test]
     fn a_gang_gets_a_stored_lease_for_each_rank_and_keeps_them_while_they_boot() {
@@ -119,8 +128,16 @@ mod tests {
 
         for _ in 0..2 {
             leases[spot(env)].review_by(env.now);
-            Autoscaler { env, out, leases, capacity: &mut capacity(env), queue, billing: &mut billing(env) }
-                .reconcile();
+            Autoscaler {
+                env,
+                inbound: &Inbound::default(),
+                out,
+                leases,
+                capacity: &mut capacity(env),
+                queue,
+                billing: &mut billing(env),
+            }
+            .reconcile();
         }
 
         let stored = out.take_effects().records.into_iter().filter_map(|record| match record {

@@ -15,7 +15,7 @@ pub fn put(env: &Env, queue: &mut Queue, capacity: &mut Capacity, entry: QueueEn
     let id = entry.job().clone();
     queue.put(entry);
     let entry = queue.get(&id).expect("it was just put");
-    let may_use_paid = queue.head().entries.get(&id).is_some_and(|place| place.paid_blocker.is_none());
+    let may_use_paid = queue.may_use_paid_gpus(&id);
     for cluster in env.clusters() {
         let is_renting = entry.renting_in == Some(cluster);
         if is_renting || (may_use_paid && entry.sub_queue.clusters.contains(&cluster)) {

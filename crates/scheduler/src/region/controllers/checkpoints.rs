@@ -212,6 +212,14 @@ fn set_checkpoint(env: &Env, progress: &mut Progress, files: FileSet, save: Save
         SaveKind::Detected(Some(save)) => (Some(save.after), Some(save.bytes)),
         SaveKind::Detected(None) => (attempt.saved_after, last_detected_bytes),
     };
+    if let Some((first, second)) =
+        attempt.saved_after.zip(saved_after).filter(|(first, second)| first < second)
+        && attempt.resumed_from.is_some()
+        && attempt.stop.is_none()
+        && !matches!(save, SaveKind::OnSuccess(_))
+    {
+        attempt.load_took.get_or_insert((first - (second - first)).at_least_zero());
+    }
     let is_new_save = std::mem::replace(&mut attempt.saved_after, saved_after) != saved_after;
     let saving = if matches!(save, SaveKind::OnSignal(_)) { env.policy.jobs.save } else { Duration::ZERO };
     let worked = saved_after.unwrap_or_default() - saving - work::restore_time(&env.policy, attempt);

@@ -113,18 +113,13 @@ impl ClaimController<'_> {
         within: Within,
         victims: Vec<JobId>,
     ) -> Option<(Vec<JobId>, Vec<Rule>)> {
-        let claimant = Claimant { request, packs: false, within, surplus: &self.queue.head().surplus };
+        let claimant = Claimant { request, within, surplus: &self.queue.head().surplus };
         let table = self.capacity.table(cluster);
         let allocations = victims
             .into_iter()
             .filter_map(|job| Some((table.allocation(&AllocationId::Attempt(job.clone()))?, job)));
         let running = allocations.filter(|(allocation, _)| allocation.state == AllocationState::Running);
-        let rule_against = |victim| {
-            claimant
-                .rule_against(victim)
-                .or_else(|| Claimant { packs: true, ..claimant }.rule_against(victim))
-        };
-        running.map(|(allocation, job)| Some((job, rule_against(allocation)?))).collect()
+        running.map(|(allocation, job)| Some((job, claimant.rule_against(allocation)?))).collect()
     }
 
     fn claim(&mut self, cluster: ClusterId, id: &JobId, request: &SchedulingRequest, slots: Arc<[Slot]>) {

@@ -8,10 +8,14 @@ use super::candidates;
 use crate::region::env::Env;
 use crate::region::interface::{CopyFiles, Receipt, Record, Task};
 use crate::region::outbox::Outbox;
-use crate::region::state::{Billing, Capacity, Datasets, Inbound, Incoming, Jobs, Ownership, Peers, Queue};
+use crate::region::rules::scale_up::RentedCluster;
+use crate::region::state::{
+    Billing, Capacity, Datasets, Inbound, Incoming, Jobs, Leases, Ownership, Peers, Queue,
+};
 
 pub struct InboundController<'a> {
     pub env: &'a Env,
+    pub leases: &'a Leases,
     pub out: &'a mut Outbox,
     pub inbound: &'a mut Inbound,
     pub peers: &'a mut Peers,
@@ -57,14 +61,22 @@ impl InboundController<'_> {
         }
         // The capacity that the planner saw has gone. A move that a user asked for waits for capacity
         // instead.
-        if is_unschedulable && incoming.prepare().cluster.is_some() {
-            incoming.refuse("the free capacity had been taken".into());
+        if is_unschedulable && let Some(cluster) = &incoming.prepare().cluster {
+            let cluster = self.env.cluster_named(cluster);
+            if cluster.is_some_and(|cluster| self.leases[cluster].shortage(self.env.now).is_some()) {
+                incoming.refuse_as_sold_out();
+            } else {
+                incoming.refuse("the free capacity had been taken".into());
+            }
             return Vec::new();
         }
-        // Egress costs money, so nothing is copied until the job has a claim or nodes are being leased for
-        // it.
-        let has_capacity = self.capacity.claim_of(id).is_some()
-            || self.queue.get(id).is_some_and(|entry| entry.renting_in.is_some());
+        // Egress costs money, so nothing is copied until the job has a claim or the provider has created its
+        // nodes.
+        let (env, capacity, leases, queue) = (self.env, &*self.capacity, self.leases, &*self.queue);
+        let renting_in = queue.get(id).and_then(|entry| entry.renting_in);
+        let has_capacity = capacity.claim_of(id).is_some()
+            || renting_in
+                .is_some_and(|cluster| RentedCluster { env, capacity, leases, queue, cluster }.is_supplied());
         if has_capacity || !incoming.prepare().needs_claim {
             for (files, from) in incoming.take_unrequested() {
                 let Prepare { request, timeout, .. } = incoming.prepare();

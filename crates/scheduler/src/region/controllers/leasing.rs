@@ -1,6 +1,7 @@
 //! Keeps each lease's record, its order to the cluster and the market's statistics in step.
 
 use sunward_domain::NodeName;
+use sunward_domain::reason::Refusal;
 use sunward_protocol::agent::{ClusterOrder, OrderKey};
 
 use crate::region::env::{ClusterId, Env};
@@ -63,20 +64,46 @@ pub fn end(
     capacity.withdraw(cluster, OrderKey::Lease(node.clone()));
     out.store(Record::ForgetLease(node.clone()));
     if end == LeaseEnd::Reclaimed {
-        count_reclaim(out, leases, capacity, cluster);
+        count_reclaim(env, out, leases, capacity, cluster);
     }
+}
+
+/// Gives up the lease of a node that the provider did not create. After a fault, the lease lasts until a
+/// listing has shown that no part of the node is left.
+pub fn on_refused(
+    env: &Env,
+    out: &mut Outbox,
+    leases: &mut Leases,
+    capacity: &mut Capacity,
+    cluster: ClusterId,
+    node: &NodeName,
+    why: Refusal,
+) {
+    if !leases[cluster].contains(node) {
+        return;
+    }
+    release(env, out, leases, capacity, cluster, node);
+    if why != Refusal::Fault {
+        end(env, out, leases, capacity, cluster, node);
+    }
+    leases[cluster].on_refusal(env.now, why);
 }
 
 /// Counts a reclaim, and reconciles the cluster's jobs, whose checkpoint interval depends on the rate of
 /// reclaims.
-pub fn count_reclaim(out: &mut Outbox, leases: &mut Leases, capacity: &Capacity, cluster: ClusterId) {
-    leases[cluster].count_reclaim();
+pub fn count_reclaim(
+    env: &Env,
+    out: &mut Outbox,
+    leases: &mut Leases,
+    capacity: &Capacity,
+    cluster: ClusterId,
+) {
+    leases[cluster].count_reclaim(env.now);
     out.enqueue_all(capacity.table(cluster).jobs());
 }
 
 /// Reacts to a change in a cluster's price or supply.
 pub fn on_market_changed(env: &Env, out: &mut Outbox, leases: &mut ClusterLeases, queue: &Queue) {
-    leases.market_mut().record_supply(env.now);
     leases.review_by(env.now);
     out.enqueue_all(queue.unsupplied());
 }

@@ -25,3 +25,4 @@ pub mod outbound;
 pub mod ownership;
 pub mod placement;
 pub mod recovery;
+pub mod revocation;

@@ -1,15 +1,15 @@
 //! Handles a cluster's reports of its nodes and their ranks, and stops the work on a node that has gone or is
 //! failing.
 
-use sunward_domain::reason::Stop;
-use sunward_domain::{JobId, NodeName};
+use sunward_domain::reason::{Refusal, Stop};
+use sunward_domain::{JobId, NodeName, Purchase};
 use sunward_protocol::agent::{Hardware, NodeState, RankStatus};
 
 use super::leasing;
 use crate::allocation::{AllocationId, RankAllocation};
 use crate::region::env::{ClusterId, Env};
 use crate::region::outbox::Outbox;
-use crate::region::state::{Attempts, Capacity, Jobs, Leases};
+use crate::region::state::{Attempts, Capacity, Estimates, Jobs, Leases, Queue};
 
 pub struct NodeController<'a> {
     pub env: &'a Env,
@@ -18,6 +18,8 @@ pub struct NodeController<'a> {
     pub attempts: &'a mut Attempts,
     pub capacity: &'a mut Capacity,
     pub leases: &'a mut Leases,
+    pub estimates: &'a mut Estimates,
+    pub queue: &'a Queue,
 }
 
 impl NodeController<'_> {
@@ -33,8 +35,15 @@ impl NodeController<'_> {
     pub fn on_node(&mut self, cluster: ClusterId, node: &NodeName, state: NodeState) {
         self.leases[cluster].review_by(self.env.now);
         match state {
+            NodeState::Booting => self.leases[cluster].on_created(self.env.now, node),
+            NodeState::Refused(why) => {
+                self.lose_node(cluster, node, &Stop::NodeLost { node: node.clone() });
+                leasing::on_refused(self.env, self.out, self.leases, self.capacity, cluster, node, why);
+                self.allow_for_outage(cluster);
+            }
             NodeState::Ready(hardware) if hardware.has_notice => self.on_notice(cluster, node),
             NodeState::Ready(hardware) => {
+                self.leases[cluster].on_created(self.env.now, node);
                 if self.leases[cluster].on_ready(node) {
                     self.capacity.open_node(cluster, node, &hardware);
                 }
@@ -42,12 +51,27 @@ impl NodeController<'_> {
             }
             NodeState::Silent => {
                 self.lose_node(cluster, node, &Stop::NodeLost { node: node.clone() });
+                let never_came_up = self.leases[cluster].booting().any(|booting| booting == node);
                 leasing::release(self.env, self.out, self.leases, self.capacity, cluster, node);
+                if never_came_up {
+                    self.leases[cluster].on_refusal(self.env.now, Refusal::Fault);
+                }
             }
             NodeState::Gone => {
                 self.lose_node(cluster, node, &Stop::Reclaimed { node: node.clone() });
                 leasing::end(self.env, self.out, self.leases, self.capacity, cluster, node);
             }
+        }
+    }
+
+    /// Learns how long an on-demand cluster has been refusing nodes. The waiting jobs are reconciled, because
+    /// they may now be due earlier, or have to preempt where they would have rented.
+    fn allow_for_outage(&mut self, cluster: ClusterId) {
+        if self.env.cluster(cluster).purchase == Purchase::OnDemand
+            && let Some(shortage) = self.leases[cluster].shortage(self.env.now)
+        {
+            self.estimates.on_demand_outages.record(self.env.now, shortage.until - shortage.since);
+            self.out.enqueue_all(self.queue.head().entries.keys());
         }
     }
 
@@ -70,7 +94,7 @@ impl NodeController<'_> {
     /// released after.
     fn on_notice(&mut self, cluster: ClusterId, node: &NodeName) {
         if self.leases[cluster].on_notice(self.env.now, node) {
-            leasing::count_reclaim(self.out, self.leases, self.capacity, cluster);
+            leasing::count_reclaim(self.env, self.out, self.leases, self.capacity, cluster);
         }
         self.capacity.close_node(cluster, node);
         self.stop_ranks(cluster, node, |_| true, &Stop::Notice { node: node.clone() });
@@ -138,6 +162,8 @@ mod tests {
             attempts: &mut Attempts::default(),
             capacity,
             leases: &mut leases(env, 0),
+            estimates: &mut estimates(),
+            queue: &Queue::new(env),
         }
         .on_node(owned(env), &name("owned-0"), NodeState::Silent);
 

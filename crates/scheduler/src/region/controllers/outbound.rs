@@ -94,7 +94,12 @@ impl OutboundController<'_> {
         let job = &self.jobs[id];
         let checkpoint = job.progress.checkpoint.map(|checkpoint| checkpoint.files);
         match preparation {
-            Preparation::Refused { message } => self.abandon(id, Note::shorten(&message)),
+            Preparation::Refused { message, is_sold_out } => {
+                self.abandon(id, Note::shorten(&message));
+                if is_sold_out {
+                    self.outbound.clear_backoff(id);
+                }
+            }
             Preparation::Ready { .. } if job.progress.live().is_some() => {
                 self.jobs.stop_attempt(self.env, self.out, id, Stop::Moving { to: to.to_string() });
             }
@@ -107,7 +112,7 @@ impl OutboundController<'_> {
                 // A copy does not time out while it makes progress, unless the job's deadline can wait no
                 // longer.
                 let can_wait =
-                    deadlines::urgency_of_request(self.env, self.estimates, job) < Some(Urgency::Critical);
+                    deadlines::urgency_for_planner(self.env, self.estimates, job) < Some(Urgency::Critical);
                 self.outbound.get_mut(id).expect("it is moving").on_copy_progress(
                     self.env.now,
                     bytes,

@@ -137,6 +137,7 @@ fn asks_the_same(old: &SchedulingRequest, new: &SchedulingRequest) -> bool {
             == SchedulingRequest {
                 estimate: old.estimate,
                 max_victim_gpus: old.max_victim_gpus,
+                least_victim_slack: old.least_victim_slack,
                 ..new.clone()
             }
 }

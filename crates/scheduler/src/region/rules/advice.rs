@@ -23,8 +23,7 @@ pub fn plannable<'a>(env: &Env, jobs: &'a Jobs, outbound: &Outbound, id: &JobId)
                 && preemptibility::can_stop_without_loss(job, env.now)
                 && progress.attempts_made() <= env.policy.jobs.max_restarts
         }
-        // A job that has just arrived gets its chance here before it is sent on.
-        None => progress.arrived_at.is_none_or(has_cooled_down),
+        None => true,
     };
     let is_plannable = is_ready
         && !env.policy.class(job.spec.class).stays_home
@@ -36,6 +35,12 @@ pub fn plannable<'a>(env: &Env, jobs: &'a Jobs, outbound: &Outbound, id: &JobId)
     is_plannable.then_some(job)
 }
 
+/// Whether the job has only just arrived. It gets its chance here before it is sent on, unless it is at its
+/// last call.
+pub fn has_just_arrived(env: &Env, job: &Job) -> bool {
+    job.progress.arrived_at.is_some_and(|time| env.now < time + env.policy.planner.min_stay)
+}
+
 pub enum Action {
     /// Only add the advice to the job's history, because the planner is in advising mode.
     Note(Note),
@@ -44,6 +49,8 @@ pub enum Action {
     MoveTo(ClusterId, WhyMove),
     /// Lease nodes for the waiting job.
     RentIn(ClusterId, WhyMove),
+    /// Let the waiting job preempt in this region.
+    Preempt,
 }
 
 /// What to do about a piece of advice. It applies only to the job as it was reported, so advice that is stale
@@ -56,7 +63,7 @@ pub fn action(
     advice: &Advice,
 ) -> Option<Action> {
     let Caps { env, queue, .. } = caps;
-    let Advice { job: id, version, cluster: name, why } = advice.clone();
+    let Advice { job: id, version, cluster: name, why, preemption } = advice.clone();
     let job = plannable(env, jobs, outbound, &id)?;
     if JobVersion::from(&job.progress) != version || !(version.running || queue.is_unschedulable(&id)) {
         return None;
@@ -76,6 +83,9 @@ pub fn action(
     if version.running {
         return Some(Action::MoveTo(cluster, why));
     }
+    if preemption.is_some() {
+        return Some(Action::Preempt);
+    }
     let may_rent =
         env.is_rented(cluster) && caps.why_over(Some(&id), &queue.get(&id)?.request, cluster).is_none();
     may_rent.then_some(Action::RentIn(cluster, why))
@@ -94,11 +104,11 @@ mod tests {
         jobs.edit(&env, &job_id(1)).arrived_at = Some(env.now);
         let update = Note::Changed { by: name("user"), what: "set its priority to 1".into() };
         jobs.note(&env, &mut outbox(), &job_id(1), update);
-        let is_plannable = |env: &Env| plannable(env, &jobs, &Outbound::default(), &job_id(1)).is_some();
+        let may_leave = |env: &Env| !has_just_arrived(env, &jobs[&job_id(1)]);
 
         env.now = at("29m");
-        assert!(!is_plannable(&env));
+        assert!(!may_leave(&env));
         env.now = at("30m");
-        assert!(is_plannable(&env));
+        assert!(may_leave(&env));
     }
 }

@@ -1,72 +1,56 @@
 //! How near a job is to missing its deadline. That decides whom it may preempt, and who may preempt it.
 
-use sunward_domain::{Attempt, Job, Needs, Timestamp, Urgency};
+use sunward_domain::{Attempt, Duration, Job, Needs, Purchase, RestartTimes, Timestamp, Urgency};
 
 use super::work;
 use crate::region::env::Env;
 use crate::region::state::Estimates;
-
-/// The last fraction of the time between a job's submission and [`Stages::due`], during which the job goes
-/// ahead in the queue.
-const PRESSED_FRACTION: f64 = 0.1;
-/// The longest time for which a waiting job has `Urgency::High`, as a fraction of its work. A short job is
-/// likely to find free GPUs without preempting.
-const TIGHT_FRACTION_OF_WORK: f64 = 0.5;
-/// The number of restarts for which a job still has time when it reaches `Urgency::Critical`.
-const RESTARTS_RESERVED: f64 = 2.0;
-/// The most time that is reserved for those restarts, as a fraction of the job's work.
-const RESTARTS_FRACTION_OF_WORK: f64 = 0.25;
-/// The slack above which a running job has low urgency, as a multiple of `jobs.tight`.
-const LOW_URGENCY_SLACK: f64 = 1.4;
-/// The slack at or below which a running job has critical urgency, as a multiple of `jobs.tight`.
-const CRITICAL_SLACK: f64 = 0.1;
-/// The time between a job reaching `Urgency::Critical` and renting, in multiples of `timing.plan_every`. The
-/// planner can use it to find something cheaper.
-const ROUNDS_BEFORE_DUE: f64 = 3.0;
+use crate::tuning;
 
 /// The times at which a waiting job with a deadline gains each right.
 #[derive(Clone, Copy)]
 pub struct Stages {
     /// From this time the job goes ahead in the queue.
     pub pressed: Timestamp,
-    /// From this time it has high urgency, and preempts jobs of low urgency.
-    pub tight: Timestamp,
-    /// From this time it no longer preempts on spot nodes, since it cannot afford the work that a reclaim
-    /// would lose.
-    pub last_spot: Timestamp,
-    /// From this time it has critical urgency, and preempts jobs of low or high urgency.
+    /// From this time the planner starts it in the cheapest way, and no longer lets it wait.
     pub last_call: Timestamp,
-    /// From this time it rents.
+    /// From this time its region preempts or rents for it without advice.
     pub due: Timestamp,
 }
 
 impl Stages {
     /// The job's stages, or `None` if it has no deadline.
     pub fn of(env: &Env, estimates: &Estimates, job: &Job, needs: &Needs) -> Option<Self> {
-        let jobs = &env.policy.jobs;
-        let work = work::remaining_limit(job);
         let last_start = job.terms.deadline.and_then(|_| last_start(env, estimates, job))?;
-        let due = last_start - jobs.deadline_margin - env.longest_boot(needs);
-        let restarts = ((jobs.save + jobs.restore) * RESTARTS_RESERVED).min(work * RESTARTS_FRACTION_OF_WORK);
-        let last_call = due - restarts - env.policy.timing.plan_every * ROUNDS_BEFORE_DUE;
-        let tight = last_call - jobs.tight.min(work * TIGHT_FRACTION_OF_WORK);
-        let pressed = tight.min(due - (due - job.terms.submitted_at).at_least_zero() * PRESSED_FRACTION);
-        let last_spot = due - jobs.checkpoint_every.min(work);
-        Some(Self { pressed, tight, last_spot, last_call, due })
+        let due = last_start - env.policy.jobs.deadline_margin - time_to_get_nodes(env, estimates, needs);
+        let last_call = due - last_call_lead(env, job);
+        let pressed =
+            last_call.min(due - (due - job.terms.submitted_at).at_least_zero() * tuning::PRESSED_FRACTION);
+        Some(Self { pressed, last_call, due })
     }
+}
 
-    /// The urgency with which the job asks for capacity at `time`. `None` if urgency does not apply to its
-    /// class.
-    pub fn urgency(self, env: &Env, job: &Job, time: Timestamp) -> Option<Urgency> {
-        let urgency = if time >= self.last_call {
-            Urgency::Critical
-        } else if time >= self.tight {
-            Urgency::High
-        } else {
-            Urgency::Low
-        };
-        has_urgency(env, job).then_some(urgency)
-    }
+/// The time that it may take to get nodes once a job is due: a boot, and the wait for a provider that is sold out.
+/// A job that cannot rent on demand has to wait for others to make room.
+fn time_to_get_nodes(env: &Env, estimates: &Estimates, needs: &Needs) -> Duration {
+    let can_rent = env.clusters_for(needs).any(|cluster| env.cluster(cluster).purchase == Purchase::OnDemand);
+    let wait =
+        if can_rent { estimates.on_demand_outages.allowance(env.now) } else { tuning::WAIT_WITHOUT_RENT };
+    env.longest_boot(needs) + wait
+}
+
+/// The time between a job's last call and its being due. The planner uses it to find something cheaper than
+/// the region's own on-demand nodes.
+fn last_call_lead(env: &Env, job: &Job) -> Duration {
+    let restarts = RestartTimes::of(job, &env.policy).total() * tuning::LAST_CALL_RESTARTS;
+    restarts.min(work::remaining_limit(job) * tuning::LAST_CALL_FRACTION_OF_WORK)
+        + env.policy.timing.plan_every * tuning::LAST_CALL_ROUNDS
+}
+
+/// `Urgency::Critical` if `is_critical`, and otherwise `Urgency::Low`. `None` if urgency does not apply to the
+/// job's class.
+pub fn urgency_if(env: &Env, job: &Job, is_critical: bool) -> Option<Urgency> {
+    has_urgency(env, job).then_some(if is_critical { Urgency::Critical } else { Urgency::Low })
 }
 
 /// Whether urgency applies to the job's class. A class that outranks even a job that must start now
@@ -85,25 +69,40 @@ pub fn last_start(env: &Env, estimates: &Estimates, job: &Job) -> Option<Timesta
     Some(deadline - work - work::next_restore_time(&env.policy, job))
 }
 
-/// The urgency with which the job would ask for capacity now. `None` if it has no deadline, or urgency does
-/// not apply to its class.
-pub fn urgency_of_request(env: &Env, estimates: &Estimates, job: &Job) -> Option<Urgency> {
-    Stages::of(env, estimates, job, &job.needs(&env.policy))?.urgency(env, job, env.now)
+/// The job's urgency as the planner sees it, which is critical from its last call. `None` if it has no deadline,
+/// or urgency does not apply to its class.
+pub fn urgency_for_planner(env: &Env, estimates: &Estimates, job: &Job) -> Option<Urgency> {
+    let stages = Stages::of(env, estimates, job, &job.needs(&env.policy))?;
+    urgency_if(env, job, env.now - work::since_checkpoint(env, job) >= stages.last_call)
 }
 
-/// The urgency that protects a running job, from its projected slack. `None` if it has no deadline, or
-/// urgency does not apply to its class. It takes clearly more slack to be preempted than to preempt, so that
-/// two jobs do not preempt each other in turn.
-pub fn urgency_of_attempt(env: &Env, estimates: &Estimates, job: &Job, attempt: &Attempt) -> Option<Urgency> {
-    let jobs = &env.policy.jobs;
-    let reserve = jobs.deadline_margin + (jobs.save + jobs.restore) * (1.0 + RESTARTS_RESERVED);
-    let slack = job.terms.deadline? - latest_end(env, estimates, job, attempt) - reserve;
-    let urgency = if slack > jobs.tight * LOW_URGENCY_SLACK {
-        Urgency::Low
-    } else if slack > jobs.tight * CRITICAL_SLACK {
+/// How long a running job could wait after one more restart. `None` if it has no deadline.
+pub fn slack_after_restart(
+    env: &Env,
+    estimates: &Estimates,
+    job: &Job,
+    attempt: &Attempt,
+) -> Option<Duration> {
+    let restart = RestartTimes::of(job, &env.policy).total();
+    Some(job.terms.deadline? - latest_end(env, estimates, job, attempt) - restart)
+}
+
+/// The urgency that protects a running job with this [slack](slack_after_restart). `None` if urgency does not
+/// apply to its class.
+pub fn urgency_of_attempt(
+    env: &Env,
+    estimates: &Estimates,
+    job: &Job,
+    needs: &Needs,
+    slack: Duration,
+) -> Option<Urgency> {
+    let to_get_nodes = time_to_get_nodes(env, estimates, needs);
+    let urgency = if slack < to_get_nodes {
+        Urgency::Critical
+    } else if slack < to_get_nodes + env.policy.jobs.deadline_margin + last_call_lead(env, job) {
         Urgency::High
     } else {
-        Urgency::Critical
+        Urgency::Low
     };
     has_urgency(env, job).then_some(urgency)
 }
@@ -140,10 +139,7 @@ mod tests {
 
         let stages = Stages::of(&env, &estimates(), &job, &job.needs(&env.policy)).unwrap();
 
-        assert_eq!(stages.due, at("19h48m"));
-        let urgencies =
-            [stages.pressed, stages.tight, stages.last_call].map(|time| stages.urgency(&env, &job, time));
-        assert_eq!(urgencies[1..], [Some(Urgency::High), Some(Urgency::Critical)]);
-        assert_eq!(stages.urgency(&env, &job, env.now), Some(Urgency::Low));
+        assert_eq!(stages.due, at("19h48m") - tuning::WAIT_WITHOUT_RENT);
+        assert!(stages.pressed < stages.last_call && stages.last_call < stages.due);
     }
 }

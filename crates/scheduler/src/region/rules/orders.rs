@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use sunward_domain::{DatasetName, Duration, Job, JobId};
+use sunward_domain::{DatasetName, Duration, Job, JobId, RestartTimes};
 use sunward_protocol::agent::{AttemptOrder, Autosave, Permits, PreemptionInfo, RunOrder, StopOrder};
 
 use super::{deadlines, preemptibility, work};
 use crate::allocation::{AllocationId, Node, RankAllocation};
+use crate::cost;
 use crate::region::env::Env;
 use crate::region::state::{ClusterLeases, Estimates, Jobs, LiveAttempt};
 
@@ -53,6 +54,7 @@ pub fn attempt_order(
     };
     let location =
         |name: &DatasetName| Some((name.clone(), env.topology.dataset(name)?.place_in(&env.name)?.clone()));
+    let restart = RestartTimes::of(job, &env.policy);
     let run = RunOrder {
         attempt: attempt.id(&job.id),
         owner: job.owner.clone(),
@@ -61,7 +63,7 @@ pub fn attempt_order(
         grace: job.terms.grace,
         resume: attempt.resumed_from.map(|checkpoint| checkpoint.files),
         datasets: job.spec.datasets.iter().filter_map(location).collect(),
-        checkpoint_every: leases.checkpoint_every(&env.policy),
+        checkpoint_every: leases.checkpoint_every(&env.policy, restart.save),
         master_addr: placement.master_addr.clone(),
         master_port: placement.master_port,
         has_started: attempt.running_since.is_some(),
@@ -81,17 +83,21 @@ pub fn attempt_order(
         keep_files: live.must_keep_files(),
     };
     let start = work::effective_start(&env.policy, attempt);
+    let needs = job.needs(&env.policy);
+    let slack = deadlines::slack_after_restart(env, estimates, job, attempt);
     let preemption = PreemptionInfo {
         team: job.owner.team.clone(),
-        ends_at: start + estimates.expected_run_time(job),
+        ends_at: start + estimates.expected_run_time(env, job, env.now - start),
         ends_by: start + job.terms.time,
         preemptible_priority: preemptibility::is_preemptible(env, job).then_some(placement.priority),
-        urgency: deadlines::urgency_of_attempt(env, estimates, job, attempt),
-        is_pinned: job.needs(&env.policy).is_pinned(&env.topology, &job.id.home),
+        urgency: slack.and_then(|slack| deadlines::urgency_of_attempt(env, estimates, job, &needs, slack)),
+        is_pinned: needs.is_pinned(&env.topology, &job.id.home),
         safe_from: placement.safe_from.clone(),
         spare_nodes: attempt.nodes.saturating_sub(job.spec.nodes.least),
         unsaved_since: (!job.saves_on_signal()).then(|| preemptibility::last_saved_at(attempt)),
         restarts: attempt.number - 1,
+        slack,
+        weight: cost::victim_weight(&env.policy, job.shape().total_gpus(), restart, slack),
     };
     AttemptOrder { run, slots: placement.slots.clone(), preemption }
 }

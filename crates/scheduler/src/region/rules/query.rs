@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use sunward_domain::policy::PlannerMode;
-use sunward_domain::{Job, JobId, Needs, Purchase, SchedulingRequest, Timestamp};
+use sunward_domain::{Job, JobId, Needs, SchedulingRequest, Timestamp};
 
 use super::caps::Caps;
 use super::phase::Phase;
@@ -27,7 +27,8 @@ pub struct PlacementQuery {
     pub is_running: bool,
     /// The cluster that the job must go to, if it is moving to a given one.
     pub only: Option<ClusterId>,
-    pub may_preempt_on_spot: bool,
+    /// The cluster in which the planner has advised the job to preempt.
+    pub preempts_in: Option<ClusterId>,
     pub rent: Rent,
     /// The next time at which this query changes by the passing of time alone.
     pub changes_at: Option<Timestamp>,
@@ -62,7 +63,7 @@ pub fn of_held_job(
         _ => return None,
     };
     let job = &jobs[id];
-    let terms = rent_or_preempt::terms(caps, estimates, job);
+    let terms = rent_or_preempt::terms(caps, estimates, plan, job);
     let needs = &terms.request.needs;
     if needs.check_region(&env.topology, &id.home, env.spec()).is_err()
         || !datasets.has_all(env, &needs.datasets)
@@ -97,7 +98,7 @@ pub fn of_held_job(
         is_express: jobs.is_express(id),
         is_running,
         only,
-        may_preempt_on_spot: terms.may_preempt_on_spot && !is_running,
+        preempts_in: plan.preemption(env, id).and_then(|advised| advised.cluster),
         rent,
         changes_at,
     })
@@ -113,13 +114,14 @@ pub fn of_incoming_job(env: &Env, datasets: &Datasets, incoming: &Incoming) -> O
     {
         return None;
     }
+    let only = prepare.cluster.as_ref().and_then(|cluster| env.cluster_named(cluster));
     Some(PlacementQuery {
         request: prepare.request.clone(),
         key: QueueKey { own_priority: Reverse(0), start_by: incoming.asked_at(), job: prepare.job.clone() },
         is_express: false,
         is_running: prepare.is_running,
-        only: prepare.cluster.as_ref().and_then(|cluster| env.cluster_named(cluster)),
-        may_preempt_on_spot: false,
+        only,
+        preempts_in: only.filter(|_| prepare.request.least_victim_slack.is_some()),
         rent: Rent::Cheapest,
         changes_at: None,
     })
@@ -147,17 +149,13 @@ impl PlacementQuery {
         self.clusters(env).filter(|cluster| env.is_rented(*cluster) && is_allowed(*cluster)).collect()
     }
 
-    /// The sub-queue that the job belongs in. A job near its deadline also looks at the spot nodes that are
-    /// already leased, because the jobs there may have more slack than it has.
+    /// The sub-queue that the job belongs in. A job that is to preempt on rented nodes looks at those too.
     pub fn sub_queue(&self, caps: Caps) -> SubQueue {
         let env = caps.env;
         let mut clusters: Vec<_> = self.clusters(env).filter(|cluster| !env.is_rented(*cluster)).collect();
-        if self.may_preempt_on_spot && !clusters.is_empty() {
-            clusters.extend(self.clusters(env).filter(|cluster| {
-                env.cluster(*cluster).purchase == Purchase::Spot
-                    && caps.why_over(Some(&self.key.job), &self.request, *cluster).is_none()
-            }));
-        }
+        clusters.extend(self.preempts_in.filter(|cluster| {
+            env.is_rented(*cluster) && caps.why_over(Some(&self.key.job), &self.request, *cluster).is_none()
+        }));
         SubQueue {
             tier: Reverse((self.request.priority, self.is_express)),
             account: self.request.account.clone(),

@@ -1,9 +1,7 @@
 //! When a job leaves for another region without the planner, and what the target is asked to prepare.
 
 use sunward_domain::reason::WhyMove;
-use sunward_domain::{
-    ClusterName, Duration, Job, JobId, RegionName, SchedulingRequest, Timestamp, Urgency, topology,
-};
+use sunward_domain::{ClusterName, Duration, Job, JobId, RegionName, SchedulingRequest, Timestamp, topology};
 use sunward_protocol::agent::Prepare;
 
 use super::phase::Phase;
@@ -66,9 +64,13 @@ pub fn of(
 pub fn prepare(env: &Env, job: &Job, request: SchedulingRequest, to: &Destination, ticket: u64) -> Prepare {
     let is_running = job.progress.live().is_some();
     let has_inputs = to.region == job.id.home || job.progress.inputs_in.contains(&to.region);
-    // A job that will preempt there can join the queue instead of claiming GPUs now, if it has the time. Its
-    // victims then keep running until its files have arrived.
-    let can_queue = matches!(to.why, WhyMove::Deadline { .. }) && request.urgency < Some(Urgency::Critical);
+    // A job that will preempt there joins the queue instead of claiming GPUs now, if its files take longer to
+    // copy than a save does. Its victims then keep running until the files have arrived.
+    let input_bytes = if has_inputs { 0 } else { job.spec.inputs().map_or(0, |files| files.bytes) };
+    let checkpoint_bytes = job.progress.checkpoint.map_or(0, |checkpoint| checkpoint.files.bytes);
+    let copying = env.topology.transfer(&env.name, &to.region, input_bytes.max(checkpoint_bytes)).time;
+    let can_queue = matches!(to.why, WhyMove::Deadline { .. })
+        && copying > env.policy.jobs.save + env.policy.timing.plan_every;
     Prepare {
         job: job.id.clone(),
         ticket,

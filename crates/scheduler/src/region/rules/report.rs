@@ -1,18 +1,18 @@
 //! Builds the region's report to the planner.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 
-use sunward_domain::demand::{HORIZON, shares_of_hours};
-use sunward_domain::{Duration, Gpus, Job, JobId, Urgency};
-use sunward_protocol::agent::{ClusterReport, JobFigures, JobVersion, Report};
+use sunward_domain::{Duration, Gpus, Job, JobId, Purchase, RestartTimes, Urgency};
+use sunward_protocol::agent::{ClusterReport, JobFigures, JobVersion, Report, Within};
 
 use super::caps::Caps;
 use super::scale_up::RentedCluster;
-use super::{advice, deadlines, work};
-use crate::allocation::{Allocation, AllocationId, AllocationState, Node};
+use super::{advice, deadlines, load, victims, work};
+use crate::allocation::{Allocation, AllocationId, Node};
 use crate::region::env::ClusterId;
-use crate::region::state::{Datasets, Estimates, Inbound, Jobs, Outbound};
+use crate::region::state::{Datasets, Estimates, Inbound, Jobs, Outbound, QueueEntry};
+use crate::region::stats::HourlyLoad;
 
 /// The most waiting jobs that a report names, and the most jobs on rented nodes.
 const JOBS_REPORTED: usize = 128;
@@ -55,6 +55,13 @@ impl Reporter<'_> {
             fetching: self.datasets.under_way(),
             inbound: self.inbound.pending_bytes(),
             grams_per_kwh: self.caps.billing.carbon.coming_day().cloned(),
+            loads: load::by_model(
+                env,
+                self.caps.capacity,
+                self.caps.queue,
+                self.jobs,
+                &self.estimates.demand,
+            ),
         }
     }
 
@@ -69,6 +76,9 @@ impl Reporter<'_> {
         let spending = self.caps.fleet_spending(None);
         let mut figures = Vec::with_capacity(2 * JOBS_REPORTED + PAID_FOR_JOBS_REPORTED);
         let mut backlog_gpu_hours = 0.0;
+        let teams: BTreeSet<_> =
+            self.caps.capacity.usage().in_use().map(|(owner, _)| &owner.account.team).collect();
+        let is_contested = |entry: &QueueEntry| teams.iter().any(|team| **team != entry.request.account.team);
         let head = queue.head_in_order().into_iter();
         for entry in head.filter(|entry| entry.renting_in.is_none() && queue.is_exhausted(entry)) {
             let request = &entry.request;
@@ -77,10 +87,11 @@ impl Reporter<'_> {
             {
                 let most_usd_per_node_hour =
                     spending.as_ref().and_then(|sums| self.caps.most_usd_per_node_hour(sums, request));
+                let is_over_share = is_contested(entry) && !self.is_within_share(entry);
                 figures.push(JobFigures {
-                    urgency: request.urgency,
                     most_usd_per_node_hour,
-                    ..self.figures(job)
+                    is_over_share,
+                    ..self.figures(job, request.estimate)
                 });
             } else {
                 backlog_gpu_hours +=
@@ -90,14 +101,18 @@ impl Reporter<'_> {
         (figures, backlog_gpu_hours)
     }
 
+    fn is_within_share(&self, entry: &QueueEntry) -> bool {
+        let place = self.caps.queue.head().entries.get(entry.job());
+        place.is_some_and(|place| place.admission.within != Within::Nothing)
+    }
+
     /// The attempts on rented nodes if `are_rented`, and otherwise those on owned or reserved nodes.
     fn running(&self, are_rented: bool) -> impl Iterator<Item = Running<'_>> {
         let Caps { env, capacity, .. } = self.caps;
-        let usual_share = self.estimates.demand.usual_share_of_limit();
         env.clusters().filter(move |cluster| env.is_rented(*cluster) == are_rented).flat_map(move |cluster| {
             capacity.table(cluster).allocations().filter_map(move |(id, allocation)| {
                 let AllocationId::Attempt(job) = id else { return None };
-                let work_left = (allocation.preemption.ends_by - env.now).at_least_zero() * usual_share;
+                let work_left = (allocation.preemption.ends_at - env.now).at_least_zero();
                 Some(Running { cluster, job, allocation, work_left })
             })
         })
@@ -112,38 +127,43 @@ impl Reporter<'_> {
             .collect();
         std::iter::from_fn(move || by_size.pop()).filter_map(move |(_, Reverse(id), cluster)| {
             let job = self.plannable(id)?;
-            // A move asks for capacity with this urgency, not with the one that protects the running attempt.
-            let urgency = deadlines::urgency_of_request(self.caps.env, self.estimates, job);
             let table = self.caps.capacity.table(cluster);
             let allocation = table.allocation(&AllocationId::Attempt(id.clone()))?;
+            let remaining = (allocation.preemption.ends_at - self.caps.env.now).at_least_zero();
             let rented_slots = if are_rented { &allocation.slots[..] } else { &[] };
             let nodes = rented_slots.iter().filter_map(|slot| table.node(&slot.node));
             let rented_gpus = nodes.map(|node| gpus_paid_for(allocation.shape.gpus, node)).sum();
-            Some(JobFigures { urgency, rented_gpus, ..self.figures(job) })
+            Some(JobFigures { rented_gpus, ..self.figures(job, remaining) })
         })
     }
 
-    fn figures(&self, job: &Job) -> JobFigures {
+    fn figures(&self, job: &Job, remaining: Duration) -> JobFigures {
         let env = self.caps.env;
         let unsaved = work::since_checkpoint(env, job);
         // A running job with no deadline has already had the start that `max_wait` promised it.
         let has_last_start = job.terms.deadline.is_some() || job.progress.live().is_none();
         let last_start = if has_last_start { deadlines::last_start(env, self.estimates, job) } else { None };
+        let urgency = deadlines::urgency_for_planner(env, self.estimates, job);
+        let mut needs = job.needs(&env.policy);
+        if advice::has_just_arrived(env, job) && urgency != Some(Urgency::Critical) {
+            needs.regions = vec![env.name.clone()];
+        }
         JobFigures {
             id: job.id.clone(),
             version: JobVersion::from(&job.progress),
-            needs: job.needs(&env.policy),
-            remaining: (work::remaining_limit(job) - unsaved).at_least_zero()
-                * self.estimates.demand.usual_share_of_limit(),
+            needs,
+            remaining,
             slack: last_start.map(|last| (last + unsaved - env.now).at_least_zero()),
             waited: env.now - job.progress.waiting_since(),
-            urgency: None,
+            urgency,
             rented_gpus: 0.0,
             most_usd_per_node_hour: None,
             running_in: job.progress.live().map(|attempt| attempt.cluster.clone()),
             checkpoint_bytes: job.progress.checkpoint.map_or(0, |checkpoint| checkpoint.files.bytes),
             input_bytes: job.spec.inputs().map_or(0, |files| files.bytes),
             inputs_in: job.progress.inputs_in.clone(),
+            restart: RestartTimes::of(job, &env.policy),
+            is_over_share: false,
         }
     }
 
@@ -161,8 +181,9 @@ impl Reporter<'_> {
                 histogram(&mut RentedCluster { env, capacity, leases, queue, cluster }.free_gpus_by_node());
             Urgency::ALL.map(|_| nodes.clone())
         } else {
-            Urgency::ALL
-                .map(|urgency| histogram(&mut open_nodes().map(|node| gpus_available_to(urgency, node))))
+            Urgency::ALL.map(|urgency| {
+                histogram(&mut open_nodes().map(|node| victims::gpus_available_to(urgency, node)))
+            })
         };
         let leases = &leases[cluster];
         ClusterReport {
@@ -170,21 +191,25 @@ impl Reporter<'_> {
             gpus_ready: open_nodes().map(|node| node.gpus() as u32).sum(),
             nodes_by_free_gpus,
             nodes_leased: leases.count() as u32,
-            nodes_offered: leases.market().offer().nodes,
+            nodes_offered: leases.limit(env.now),
             usd_per_gpu_hour: leases.market().coming_prices(),
+            nodes_expected: leases.expected_nodes(env.now) as f32,
             reclaims_per_hour: leases.reclaims_per_hour(),
+            victims: if spec.purchase == Purchase::OnDemand {
+                Vec::new()
+            } else {
+                victims::cheapest(open_nodes())
+            },
         }
     }
 
     /// The owned or reserved GPUs that running jobs are expected to hold, for each hour from now.
     fn running_load(&self) -> Vec<f32> {
-        let mut load = vec![0.0; HORIZON];
+        let mut load = HourlyLoad::default();
         for Running { allocation, work_left, .. } in self.running(false) {
-            let gpus = allocation.shape.total_gpus().as_f64() as f32;
-            let hours = work_left.per(self.caps.env.clock.hour) as f32;
-            load.iter_mut().zip(shares_of_hours(hours)).for_each(|(load, share)| *load += gpus * share);
+            load.add(allocation.shape.total_gpus().as_f64(), 0.0, work_left.per(self.caps.env.clock.hour));
         }
-        load
+        load.hours().map(|gpus| gpus as f32).collect()
     }
 }
 
@@ -193,16 +218,4 @@ fn gpus_paid_for(own: Gpus, node: &Node) -> f64 {
     let all = node.gpus() as f64;
     let used = (all - node.soon.free_gpus().as_f64()).max(own.as_f64());
     all * own.as_f64() / used.max(f64::MIN_POSITIVE)
-}
-
-/// The whole GPUs on a node that are free, or that a job of this urgency could preempt. Only jobs with
-/// deadlines count as victims, because nothing bounds how long another job would then wait.
-fn gpus_available_to(urgency: Urgency, node: &Node) -> usize {
-    let victims = node.ranks.iter().map(|rank| &rank.allocation).filter(|allocation| {
-        allocation.preemption.urgency.is_some_and(|own| own < urgency)
-            && allocation.state == AllocationState::Running
-            && allocation.preemption.preemptible_priority.is_some()
-    });
-    let preemptible: Gpus = victims.map(|allocation| allocation.shape.gpus).sum();
-    (node.soon.whole_gpus() + preemptible.as_f64() as usize).min(node.gpus())
 }

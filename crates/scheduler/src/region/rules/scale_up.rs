@@ -42,20 +42,20 @@ impl<'a> RentedCluster<'a> {
         let renters = self.queue.renters(self.cluster).chain([entry]);
         let most_needed: u32 = renters.map(|entry| u32::from(entry.request.needs.shape.nodes)).sum();
         self.stays_open(entry.request.least_run)
-            && (most_needed <= self.leases[self.cluster].leasable()
+            && (most_needed <= self.leases[self.cluster].leasable(self.env.now)
                 || self.simulate(Some(entry)).unplaced.is_empty())
     }
 
+    /// Whether the provider has created all the nodes that the renters need.
+    pub fn is_supplied(self) -> bool {
+        self.leases[self.cluster].are_all_created() && self.simulate(None).nodes_to_lease() == 0
+    }
+
     /// The free whole GPUs on each node once the renters are placed, counting nodes that could still be
-    /// leased. Nodes that have been on offer for less than a checkpoint interval are left out, as a job may
-    /// lose them before it saves.
+    /// leased.
     pub fn free_gpus_by_node(self) -> impl Iterator<Item = usize> {
         let simulation = self.simulate(None);
-        let market = self.leases[self.cluster].market();
-        let steady = market.steady_nodes(self.env.now - self.env.policy.jobs.checkpoint_every);
-        let unsteady = market.offer().nodes.saturating_sub(steady) as usize;
-        let leasable =
-            if self.stays_open(Duration::ZERO) { simulation.leasable.saturating_sub(unsteady) } else { 0 };
+        let leasable = if self.stays_open(Duration::ZERO) { simulation.leasable } else { 0 };
         let unleased = std::iter::repeat_n(simulation.empty_node.whole_gpus(), leasable);
         simulation.nodes.into_iter().map(|node| node.free.whole_gpus()).chain(unleased)
     }
@@ -90,7 +90,7 @@ impl ScaleUpSimulation {
         Self {
             nodes,
             empty_node,
-            leasable: leases[cluster].leasable() as usize,
+            leasable: leases[cluster].leasable(env.now) as usize,
             needed: BTreeSet::new(),
             unplaced: Vec::new(),
         }

@@ -31,10 +31,8 @@ pub struct QueueTerms {
     pub start_by: Timestamp,
     /// The time from which the job is worth on-demand prices. `None` if it never is.
     pub due_at: Option<Timestamp>,
-    /// Whether the job may preempt on spot nodes too: it has high urgency, and can still afford a reclaim.
-    pub may_preempt_on_spot: bool,
-    /// The job's latest start, if renting on demand is an alternative to preempting: the job waits, and has
-    /// `Urgency::Critical` or is a stay-home job with no deadline. Otherwise `None`.
+    /// The job's latest start, if renting on demand is an alternative to preempting: the job waits, and is due
+    /// or is a stay-home job with no deadline. Otherwise `None`.
     pub may_rent_until: Option<Timestamp>,
     /// The next time at which any of these fields changes by the passing of time alone, or `None` if none
     /// will.
@@ -51,7 +49,6 @@ impl QueueTerms {
         let last_start = deadlines::last_start(env, estimates, job);
         let stages = Stages::of(env, estimates, job, &needs);
         let has_deadline = stages.is_some();
-        let urgency = stages.and_then(|stages| stages.urgency(env, job, time));
         let due_at = match stages {
             Some(stages) => Some(stages.due),
             None => last_start
@@ -60,6 +57,7 @@ impl QueueTerms {
         };
         let is_pressed = stages.is_some_and(|stages| stages.pressed <= time);
         let is_due = stages.is_some_and(|stages| stages.due <= time);
+        let urgency = stages.and_then(|_| deadlines::urgency_if(env, job, is_due));
         let cannot_wait = urgency == Some(Urgency::Critical) || (class.stays_home && !has_deadline);
         let may_rent_until = if cannot_wait && job.progress.live().is_none() { last_start } else { None };
 
@@ -76,6 +74,7 @@ impl QueueTerms {
             account: job.account(),
             class: job.spec.class,
             max_victim_gpus: None,
+            least_victim_slack: None,
             is_pinned: needs.is_pinned(&env.topology, &job.id.home),
             needs,
             most_nodes: job.spec.nodes.most,
@@ -85,7 +84,7 @@ impl QueueTerms {
             is_non_preemptible: !preemptibility::is_preemptible(env, job),
             // A job with time to spare keeps no GPUs idle, since it can preempt when its deadline nears.
             may_reserve: is_pressed || !has_deadline,
-            estimate: (estimates.expected_run_time(job) - job.progress.kept()).clamp(Duration::ZERO, limit),
+            estimate: work::expected_left(env, estimates, job).min(limit),
             limit,
             least_run: job.terms.grace + useful_run,
         };
@@ -94,17 +93,12 @@ impl QueueTerms {
             Some(last) if has_deadline => last - policy.jobs.deadline_margin,
             _ => job.terms.submitted_at + class.max_wait.unwrap_or(UNLIMITED_WAIT),
         };
-        let stage_times = stages
-            .iter()
-            .flat_map(|stages| [stages.pressed, stages.tight, stages.last_spot, stages.last_call]);
-        let changes =
-            stage_times.chain([due_at, ages_at, preempts_from, may_rent_until].into_iter().flatten());
+        let pressed_at = stages.map(|stages| stages.pressed);
+        let changes = [pressed_at, due_at, ages_at, preempts_from, may_rent_until].into_iter().flatten();
         Self {
             request,
             start_by,
             due_at,
-            may_preempt_on_spot: urgency == Some(Urgency::High)
-                && stages.is_some_and(|stages| time < stages.last_spot),
             may_rent_until,
             changes_at: changes.filter(|change| *change > time).min(),
         }

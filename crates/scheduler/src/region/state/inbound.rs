@@ -22,6 +22,8 @@ pub struct Incoming {
     /// The progress of the copy that is under way.
     bytes_copied: u64,
     refusal: Option<String>,
+    /// Whether the refusal is because a provider had no nodes.
+    is_sold_out: bool,
 }
 
 impl Incoming {
@@ -36,6 +38,7 @@ impl Incoming {
             copied: Vec::new(),
             bytes_copied: 0,
             refusal: obstacles.first().map(|(place, why)| format!("{place}: {why}")),
+            is_sold_out: false,
         }
     }
 
@@ -70,6 +73,11 @@ impl Incoming {
         self.refusal.get_or_insert(message);
     }
 
+    pub fn refuse_as_sold_out(&mut self) {
+        self.is_sold_out = true;
+        self.refuse("the provider had too few nodes".into());
+    }
+
     /// The file sets that must be copied here, each with the region that has it.
     pub fn files(&self) -> impl Iterator<Item = (FileSet, &RegionName)> {
         let inputs = self.prepare.inputs.map(|files| (files, &self.prepare.job.home));
@@ -98,7 +106,9 @@ impl Incoming {
     /// job could start here now.
     pub fn preparation(&self, is_ready: bool) -> Option<Preparation> {
         match &self.refusal {
-            Some(message) => Some(Preparation::Refused { message: message.clone() }),
+            Some(message) => {
+                Some(Preparation::Refused { message: message.clone(), is_sold_out: self.is_sold_out })
+            }
             None if is_ready => Some(Preparation::Ready { checkpoint: self.prepare.checkpoint }),
             None => (self.bytes_copied > 0).then_some(Preparation::Copying { bytes: self.bytes_copied }),
         }

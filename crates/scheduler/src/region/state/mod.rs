@@ -32,7 +32,7 @@ pub use self::leases::{ClusterLeases, LeaseEnd, Leases, WarmPool};
 pub use self::outbound::{Outbound, Route};
 pub use self::ownership::Ownership;
 pub use self::peers::Peers;
-pub use self::plan::PlanState;
+pub use self::plan::{AdvisedPreemption, PlanState};
 pub use self::queue::{Head, HeadEntry, Queue, QueueEntry, QueueKey, SubQueue};
 pub use self::recoveries::CheckpointCopies;
 pub use self::warnings::DeadlineWarnings;

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use sunward_domain::policy::PlannerMode;
 use sunward_domain::reason::{Booking, FleetNote};
-use sunward_domain::{JobId, Timestamp};
+use sunward_domain::{Duration, JobId, Timestamp};
+use sunward_protocol::agent::PreemptionLimits;
 use sunward_protocol::api::{Caller, PlannedHour};
 
-use crate::region::env::Env;
+use crate::region::env::{ClusterId, Env};
 use crate::region::interface::Record;
 use crate::region::outbox::Outbox;
 
@@ -16,6 +17,17 @@ const ADVICE_LIFETIME: f64 = 2.0;
 /// The age at which the hourly outlook is no longer shown, in multiples of `timing.plan_every`. Only every
 /// fifth plan carries one.
 const OUTLOOK_LIFETIME: f64 = 12.0;
+/// How long the planner may be silent before the region plans by itself. It is long enough for the planner to
+/// restart, because a region alone may rent while other regions have idle GPUs.
+const SILENCE_BEFORE_PLANNING_ALONE: Duration = Duration::minutes(5);
+
+/// The planner's advice that a job should preempt other jobs in a cluster.
+#[derive(Clone, Copy)]
+pub struct AdvisedPreemption {
+    /// `None` for a cluster of another region.
+    pub cluster: Option<ClusterId>,
+    pub limits: PreemptionLimits,
+}
 
 pub struct PlanState {
     mode: PlannerMode,
@@ -26,6 +38,13 @@ pub struct PlanState {
     /// The planner's outlook for the coming hours, and the time of the report that it was made from.
     outlook: Option<(Timestamp, Vec<PlannedHour>)>,
     next_report: Timestamp,
+    preemptions: BTreeMap<JobId, AdvisedPreemption>,
+    /// What one paid-for GPU-hour is worth in US dollars, by GPU model in capitals.
+    worth: BTreeMap<String, f64>,
+    /// When `worth` was worked out. `None` until it has been.
+    priced_at: Option<Timestamp>,
+    /// When the planner last sent a plan, or else when the region started.
+    heard_at: Timestamp,
 }
 
 impl PlanState {
@@ -36,6 +55,10 @@ impl PlanState {
             bookings: BTreeMap::new(),
             outlook: None,
             next_report: now,
+            preemptions: BTreeMap::new(),
+            worth: BTreeMap::new(),
+            priced_at: None,
+            heard_at: now,
         }
     }
 
@@ -58,18 +81,53 @@ impl PlanState {
             && env.now - reported_at <= env.policy.timing.plan_every * rounds
     }
 
-    /// Makes a plan the latest one, with no bookings yet. Returns false if the plan is stale or the planner
-    /// paused.
+    /// Records that the planner has sent a plan, with its outlook if it has one. Returns false if the plan is
+    /// stale or the planner paused.
     pub fn accept(&mut self, env: &Env, reported_at: Timestamp, hours: Vec<PlannedHour>) -> bool {
         if !self.is_fresh(env, reported_at, ADVICE_LIFETIME) {
             return false;
         }
-        self.reported_at = reported_at;
+        self.heard_at = env.now;
         if !hours.is_empty() {
             self.outlook = Some((reported_at, hours));
         }
-        self.bookings.clear();
         true
+    }
+
+    /// Forgets the last plan's bookings and preemptions. Returns the jobs that were advised to preempt.
+    pub fn begin_plan(&mut self, reported_at: Timestamp) -> Vec<JobId> {
+        self.reported_at = reported_at;
+        self.bookings.clear();
+        std::mem::take(&mut self.preemptions).into_keys().collect()
+    }
+
+    pub fn is_planner_silent(&self, env: &Env) -> bool {
+        let rounds = env.policy.timing.plan_every * OUTLOOK_LIFETIME;
+        env.now - self.heard_at > SILENCE_BEFORE_PLANNING_ALONE.max(rounds)
+    }
+
+    /// Whether no plan has said lately what a GPU-hour is worth, so that the region must work it out.
+    pub fn needs_prices(&self, env: &Env) -> bool {
+        self.priced_at.is_none_or(|time| env.now - time > SILENCE_BEFORE_PLANNING_ALONE)
+    }
+
+    pub fn set_worth(&mut self, env: &Env, worth: BTreeMap<String, f64>) {
+        self.worth.extend(worth);
+        self.priced_at = Some(env.now);
+    }
+
+    /// What one paid-for GPU-hour of a cluster's GPU model is worth, in US dollars.
+    pub fn worth(&self, env: &Env, cluster: ClusterId) -> f64 {
+        let worth = self.worth.get(&env.cluster(cluster).gpu_model.to_ascii_uppercase());
+        worth.copied().unwrap_or(env.policy.planner.gpu_hour_usd)
+    }
+
+    pub fn advise_preemption(&mut self, id: JobId, preemption: AdvisedPreemption) {
+        self.preemptions.insert(id, preemption);
+    }
+
+    pub fn preemption(&self, env: &Env, id: &JobId) -> Option<AdvisedPreemption> {
+        self.preemptions.get(id).copied().filter(|_| self.is_fresh(env, self.reported_at, ADVICE_LIFETIME))
     }
 
     pub fn reported_at(&self) -> Timestamp {

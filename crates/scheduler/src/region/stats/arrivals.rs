@@ -89,6 +89,30 @@ impl Arrivals {
         history
     }
 
+    /// For each GPU model that jobs of `part` have named, the fraction of the part's arrivals that named it, by
+    /// hour number modulo 24. Each model thus has a daily pattern of its own. An hour with no arrivals gets the
+    /// fraction of the whole day.
+    pub fn model_shares(&self, part: Part, policy: &Policy) -> BTreeMap<String, [f32; 24]> {
+        let mut all = [0.0; 24];
+        let mut shares = BTreeMap::new();
+        for (hour, kinds) in &self.0 {
+            let hour = hour.rem_euclid(24) as usize;
+            for kind in kinds.iter().filter(|kind| policy.part_of(kind.class) == part) {
+                let gpus: f32 = kind.gpus.iter().sum();
+                all[hour] += gpus;
+                if let Some(model) = &kind.gpu_model {
+                    shares.entry(model.clone()).or_insert([0.0; 24])[hour] += gpus;
+                }
+            }
+        }
+        for hours in shares.values_mut() {
+            let overall = hours.iter().sum::<f32>() / all.iter().sum::<f32>().max(f32::MIN_POSITIVE);
+            *hours =
+                std::array::from_fn(|hour| if all[hour] > 0.0 { hours[hour] / all[hour] } else { overall });
+        }
+        shares
+    }
+
     /// The total arrivals of each class and GPU model, from `hour` on.
     pub fn totals_since(&self, hour: i64) -> Vec<ArrivalTotal> {
         let mut totals = BTreeMap::<_, f32>::new();

@@ -5,9 +5,11 @@
 
 use sunward_domain::Duration;
 
-/// The number of jobs in a batch. A new job exceeds the maximum of N similar jobs with a probability of about
-/// 1/N.
+/// The number of jobs in a batch. The bound covers the last full batch and the current one.
 const BATCH_SIZE: u32 = 5000;
+/// The number of jobs from which the bound is used. A new job exceeds the maximum of N similar jobs with a
+/// probability of about 1/N.
+const MIN_JOBS: u32 = 2000;
 
 #[derive(Default)]
 pub struct LimitUse {
@@ -30,7 +32,10 @@ impl LimitUse {
     /// The bound, from 0 to 1. It is rounded up to a thousandth, since each new value reorders the waiting
     /// jobs.
     pub fn bound(&self) -> f64 {
-        self.previous_max.map_or(1.0, |previous| (previous.max(self.current_max).min(1.0) * 1e3).ceil() / 1e3)
+        if self.previous_max.is_none() && self.current_count < MIN_JOBS {
+            return 1.0;
+        }
+        (self.previous_max.unwrap_or(0.0).max(self.current_max).min(1.0) * 1e3).ceil() / 1e3
     }
 }
 
@@ -42,7 +47,7 @@ mod tests {
     fn limits_are_trusted_until_enough_jobs_fall_short_and_again_once_one_does_not() {
         let mut seen = LimitUse::default();
         let limit = Duration::hours(4);
-        (1..BATCH_SIZE).for_each(|_| seen.add(Duration::hours(2), limit));
+        (1..MIN_JOBS).for_each(|_| seen.add(Duration::hours(2), limit));
         assert_eq!(seen.bound(), 1.0);
 
         seen.add(Duration::hours(3), limit);

@@ -1,7 +1,7 @@
 //! The rate at which a spot market reclaims nodes, recently and in each hour of the day.
 
 use serde::{Deserialize, Serialize};
-use sunward_domain::{Daily, Duration, Timestamp, policy};
+use sunward_domain::{Daily, Duration, Timestamp};
 
 const RECENT_HALF_LIFE: Duration = Duration::hours(6);
 /// The half-life of the rates for each hour of the day. A market's daily pattern changes only over weeks.
@@ -66,14 +66,13 @@ impl Reclaims {
     }
 
     /// The checkpoint interval that minimises saving time plus lost work: √(2 × save time ÷ reclaim rate),
-    /// from Young (CACM, 1974). `None` if the policy's interval is shorter. It is rounded to minutes, since
+    /// from Young (CACM, 1974). `None` if the `usual` interval is shorter. It is rounded to minutes, since
     /// each new value is sent to every node.
-    pub(crate) fn checkpoint_every(&self, hour: usize, jobs: &policy::Jobs) -> Option<Duration> {
+    pub(crate) fn checkpoint_every(&self, hour: usize, save: Duration, usual: Duration) -> Option<Duration> {
         let risk = self.per_hour(hour).max(self.per_hour(hour + 1));
-        let best = (2.0 * jobs.save.as_hours() / risk).sqrt().max(jobs.save.as_hours() * MIN_WORK_PER_SAVE);
+        let best = (2.0 * save.as_hours() / risk).sqrt().max(save.as_hours() * MIN_WORK_PER_SAVE);
         let minutes = (best * 60.0).round().max(1.0);
-        (risk > 0.0 && minutes < jobs.checkpoint_every.as_hours() * 60.0)
-            .then(|| Duration::minutes(minutes as i64))
+        (risk > 0.0 && minutes < usual.as_hours() * 60.0).then(|| Duration::minutes(minutes as i64))
     }
 }
 
@@ -105,7 +104,8 @@ mod tests {
     fn checkpoints_are_asked_for_more_often_as_the_risky_hour_comes() {
         let zone = a_week_of_mornings();
 
-        let intervals = [2, 8, 9].map(|hour| zone.checkpoint_every(hour, &policy::Jobs::default()));
+        let intervals =
+            [2, 8, 9].map(|hour| zone.checkpoint_every(hour, Duration::seconds(30), Duration::minutes(30)));
 
         assert_eq!(intervals, [None, Some(Duration::minutes(8)), Some(Duration::minutes(8))]);
     }

@@ -1,13 +1,14 @@
-//! The estimate of a job's run time: the median of recent similar runs that lasted at least as long as it
-//! has.
+//! The estimate of a job's run time: the mean of recent similar runs that lasted longer than it has so far.
+//!
+//! Costs and loads are sums over jobs, so they need the mean. The median of real run times is far below it.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use sunward_domain::demand::PastJob;
 use sunward_domain::{Duration, Job, TeamName};
 
-const RUNS_KEPT: usize = 15;
-const GROUPS_KEPT: usize = 10_000;
+const RUNS_KEPT: usize = 100;
+const GROUPS_KEPT: usize = 2_000;
 /// The runs that a group needs before it is used. A group of jobs with the same name needs only one.
 const MIN_RUNS: usize = 5;
 
@@ -74,26 +75,22 @@ impl RunTimes {
         self.runs.entry(group).or_default()
     }
 
-    /// The job's expected total run time. With too little history it is the time limit.
-    pub fn estimate(&self, job: &Job) -> Duration {
+    /// The expected total run time of a job that has run for `done`. `None` if too few similar jobs ran so long.
+    pub fn estimate(&self, job: &Job, done: Duration) -> Option<Duration> {
         let limit = job.terms.time;
-        let done = job.progress.kept();
-        let median = |group: Group| {
+        let mean = |group: Group| {
             let has_same_name = matches!(group.1, Similarity::Name(_));
             // Runs with another name may do different work, so only the fraction of their limit that they
             // used is applied to this job.
             let length =
                 |run: &Run| if has_same_name { run.ran } else { limit * run.ran.per(run.limit).min(1.0) };
-            let mut lengths: Vec<_> =
-                self.runs.get(&group)?.iter().map(length).filter(|length| *length >= done).collect();
-            if !has_same_name && lengths.len() < MIN_RUNS {
-                return None;
-            }
-            lengths.sort_unstable();
-            lengths.get(lengths.len() / 2).copied()
+            let longer = self.runs.get(&group)?.iter().map(length).filter(|length| *length > done);
+            let (count, total) =
+                longer.fold((0, Duration::ZERO), |(count, total), length| (count + 1, total + length));
+            (count >= if has_same_name { 1 } else { MIN_RUNS }).then(|| total * (1.0 / count as f64))
         };
-        let estimate = groups_of(&job.owner.team, job.spec.name.as_ref(), limit).find_map(median);
-        estimate.map_or(limit, |time| time.min(limit))
+        let estimate = groups_of(&job.owner.team, job.spec.name.as_ref(), limit).find_map(mean);
+        estimate.map(|time| time.min(limit))
     }
 }
 
@@ -109,10 +106,10 @@ mod tests {
         let mut run_times = RunTimes::default();
 
         run_times.learn(&named("train"), duration("1h"));
-        assert_eq!(run_times.estimate(&named("train")), duration("1h"));
-        assert_eq!(run_times.estimate(&named("eval")), duration("4h"));
+        assert_eq!(run_times.estimate(&named("train"), Duration::ZERO), Some(duration("1h")));
+        assert_eq!(run_times.estimate(&named("eval"), Duration::ZERO), None);
 
         (0..4).for_each(|_| run_times.learn(&named("train"), duration("1h")));
-        assert_eq!(run_times.estimate(&named("eval")), duration("1h"));
+        assert_eq!(run_times.estimate(&named("eval"), Duration::ZERO), Some(duration("1h")));
     }
 }

@@ -1,28 +1,84 @@
-//! The history of how many nodes a market has offered.
+//! What a provider's answers have shown about its stock of one kind of node.
+//!
+//! No cloud says how many nodes it has. A refusal or a reclaim shows that it has no more than are leased at
+//! that moment. The region believes that for a while, and then asks again.
 
-use std::collections::VecDeque;
+use sunward_domain::reason::Refusal;
+use sunward_domain::{Duration, Timestamp};
 
-use sunward_domain::Timestamp;
+/// The first and the longest pause before a provider that has refused is asked for more. The pause doubles
+/// with each refusal, and halves when the provider has more again.
+const SHORTEST_BACKOFF: Duration = Duration::seconds(15);
+const LONGEST_BACKOFF: Duration = Duration::minutes(8);
+/// The half-life of the mean supply.
+const MEAN_HALF_LIFE: Duration = Duration::hours(8);
 
-#[derive(Default)]
-pub struct SupplyHistory {
-    /// Earlier offers, each with the time at which it ended. Only those lower than every later one are kept,
-    /// so both the offers and the times rise.
-    lows: VecDeque<(u32, Timestamp)>,
-    current: Option<u32>,
+/// A limit on leases that a refusal or a reclaim has shown.
+#[derive(Debug, Clone, Copy)]
+pub struct Shortage {
+    pub why: Refusal,
+    /// The nodes that the provider has supplied.
+    pub nodes: u32,
+    /// When the provider may be asked for more.
+    pub until: Timestamp,
+    /// When the provider first refused, without a success since.
+    pub since: Timestamp,
 }
 
-impl SupplyHistory {
-    pub fn set(&mut self, now: Timestamp, nodes: u32) {
-        let Some(previous) = self.current.replace(nodes) else { return };
-        self.lows.retain(|(low, _)| *low < previous);
-        self.lows.push_back((previous, now));
+#[derive(Default)]
+pub struct Supply {
+    shortage: Option<Shortage>,
+    backoff: Duration,
+    /// The number of nodes that the provider was last known to have. `None` until it has refused.
+    known: Option<u32>,
+    /// The mean of `known` over time, and when that was last updated.
+    mean: Option<(f64, Timestamp)>,
+}
+
+impl Supply {
+    /// Records that the provider has no more than `nodes`. The refusals of one gang's nodes count as one.
+    pub fn on_refusal(&mut self, now: Timestamp, why: Refusal, nodes: u32) {
+        let since = self.shortage.map_or(now, |shortage| shortage.since);
+        let until = self.shortage(now).map(|shortage| shortage.until).unwrap_or_else(|| {
+            self.backoff = (self.backoff * 2.0).clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF);
+            now + self.backoff
+        });
+        self.shortage = Some(Shortage { why, nodes, until, since });
+        self.set_known(now, nodes);
     }
 
-    /// The smallest offer, in nodes, at any time after `since`.
-    pub fn lowest_since(&self, since: Timestamp) -> u32 {
-        let low = self.lows.iter().find(|(_, until)| *until > since).map(|(low, _)| *low);
-        low.into_iter().chain(self.current).min().unwrap_or(0)
+    /// Records that the provider has supplied `nodes` at the same time.
+    pub fn on_supplied(&mut self, now: Timestamp, nodes: u32) {
+        if self.known.is_none_or(|known| nodes <= known) {
+            return;
+        }
+        self.set_known(now, nodes);
+        match &mut self.shortage {
+            // The answer to a request from before the refusal.
+            Some(shortage) if now < shortage.until => shortage.nodes = nodes,
+            Some(_) => {
+                self.shortage = None;
+                self.backoff = self.backoff * 0.25;
+            }
+            None => {}
+        }
+    }
+
+    fn set_known(&mut self, now: Timestamp, nodes: u32) {
+        self.mean = Some((self.mean_nodes(now).unwrap_or(nodes.into()), now));
+        self.known = Some(nodes);
+    }
+
+    /// The limit that is in force, or `None` if the provider may be asked for any number of nodes.
+    pub fn shortage(&self, now: Timestamp) -> Option<Shortage> {
+        self.shortage.filter(|shortage| now < shortage.until)
+    }
+
+    /// The number of nodes that the provider has had on average of late. `None` if it has never refused.
+    pub fn mean_nodes(&self, now: Timestamp) -> Option<f64> {
+        let (mean, as_of) = self.mean?;
+        let known = f64::from(self.known?);
+        Some(known + (mean - known) * 0.5_f64.powf((now - as_of).per(MEAN_HALF_LIFE)))
     }
 }
 
@@ -32,13 +88,27 @@ mod tests {
     use crate::region::testing::*;
 
     #[test]
-    fn a_dip_counts_until_it_has_left_the_window() {
-        let mut history = SupplyHistory::default();
-        for (time, nodes) in [("0s", 8), ("1h", 2), ("2h", 6)] {
-            history.set(at(time), nodes);
-        }
+    fn the_pause_doubles_while_the_provider_refuses_and_shrinks_once_it_supplies() {
+        let mut supply = Supply::default();
+        let mut now = at("0s");
+        let mut refuse = |supply: &mut Supply| {
+            let asked_at = now;
+            (0..4).for_each(|_| supply.on_refusal(asked_at, Refusal::SoldOut, 2));
+            now = supply.shortage(asked_at).unwrap().until;
+            (now - asked_at).to_string()
+        };
 
-        assert_eq!(history.lowest_since(at("90m")), 2);
-        assert_eq!(history.lowest_since(at("2h")), 6);
+        assert_eq!([(); 7].map(|()| refuse(&mut supply)), ["15s", "30s", "1m", "2m", "4m", "8m", "8m"]);
+        supply.on_supplied(at("1h"), 3);
+        assert_eq!(refuse(&mut supply), "4m");
+    }
+
+    #[test]
+    fn the_mean_supply_follows_what_was_last_seen() {
+        let mut supply = Supply::default();
+        supply.on_refusal(at("0s"), Refusal::SoldOut, 0);
+        supply.on_supplied(at("1h"), 8);
+
+        assert_eq!(supply.mean_nodes(at("9h")), Some(4.0));
     }
 }

@@ -7,6 +7,7 @@ use sunward_domain::demand::{
     ByUrgency, Forecast, ForecastRequest, HORIZON, Notice, PastJob, Quantiles, Step,
 };
 use sunward_domain::{Duration, Job, Timestamp};
+use sunward_protocol::agent;
 use sunward_protocol::api::{ArrivalTotal, Reason, RegionForecast};
 
 use crate::region::env::Env;
@@ -30,6 +31,8 @@ struct HourlyForecast {
     load: Vec<Quantiles>,
     /// The GPUs by which stay-home jobs (`Part::Urgent`) may exceed their expected load: p90 − p50.
     headroom: Vec<f32>,
+    /// For each GPU model of the region, the GPUs that are expected to arrive for it in each hour.
+    arrivals_by_model: BTreeMap<String, ByUrgency<Vec<f32>>>,
 }
 
 pub struct Demand {
@@ -84,12 +87,14 @@ impl Demand {
             gpus: job.shape().total_gpus(),
             ran,
             limit: job.terms.time,
+            due_in: job.terms.deadline.map(|deadline| deadline - job.terms.submitted_at),
         };
         self.add_duration(env, &past);
     }
 
     fn add_duration(&mut self, env: &Env, job: &PastJob) {
-        self.durations.part_mut(env.policy.part_of(job.class)).add(job, env.clock.hour);
+        let slack = job.due_in.map(|time| time - job.limit).or(env.policy.class(job.class).max_wait);
+        self.durations.part_mut(env.policy.part_of(job.class)).add(job, slack, env.clock.hour);
     }
 
     /// Counts imported jobs as arrivals, but only in hours before the region's own history. So importing the
@@ -179,14 +184,36 @@ impl Demand {
         })
     }
 
-    pub fn set_hourly_forecast(&mut self, forecast: Forecast) {
+    pub fn set_hourly_forecast(&mut self, env: &Env, forecast: Forecast) {
         self.past_forecasts.insert(forecast.first, forecast.arrivals.map(|hours| hours.first().copied()));
         self.past_forecasts.retain(|hour, _| *hour >= forecast.first - WEEK_HOURS as i64);
         let mut load = [Load::default(); HORIZON];
         self.durations.urgent.add_load(&forecast.arrivals.urgent, &mut load);
         let headroom = load.map(Load::quantiles).map(|urgent| urgent.p90 - urgent.p50).into();
         self.durations.flexible.add_load(&forecast.arrivals.flexible, &mut load);
-        self.latest = Some(HourlyForecast { forecast, load: load.map(Load::quantiles).into(), headroom });
+        let arrivals_by_model = self.split_by_model(env, &forecast);
+        let load = load.map(Load::quantiles).into();
+        self.latest = Some(HourlyForecast { forecast, load, headroom, arrivals_by_model });
+    }
+
+    /// Divides the forecast's mean arrivals among the region's GPU models, as past arrivals at the same hour of
+    /// the day were divided.
+    fn split_by_model(&self, env: &Env, forecast: &Forecast) -> BTreeMap<String, ByUrgency<Vec<f32>>> {
+        let named = ByUrgency::from_fn(|part| self.arrivals.model_shares(part, &env.policy));
+        let arrivals = |model: &String, share_of_rest: f32, part: Part| {
+            let named = named.part(part);
+            let hours = forecast.arrivals.part(part).iter().zip(forecast.first..);
+            let gpus = hours.map(|(gpus, hour)| {
+                let share_of = |shares: &[f32; 24]| shares[hour.rem_euclid(24) as usize];
+                let rest = 1.0 - named.values().map(share_of).sum::<f32>();
+                gpus.expect(|gpus| gpus) * (named.get(model).map_or(0.0, share_of) + rest * share_of_rest)
+            });
+            gpus.collect()
+        };
+        let models = env.gpu_models().into_iter();
+        models
+            .map(|(model, share)| (model.clone(), ByUrgency::from_fn(|part| arrivals(&model, share, part))))
+            .collect()
     }
 
     pub fn announce(&mut self, env: &Env, out: &mut Outbox, notice: Notice) {
@@ -222,14 +249,31 @@ impl Demand {
         self.series_from(env, env.now, |latest| &latest.headroom)
     }
 
+    /// The load that jobs yet to arrive will put on one GPU model, for each hour from this moment. It is empty
+    /// if there is no forecast.
+    pub fn coming_load_on(&self, env: &Env, model: &str) -> agent::Load {
+        let Some(latest) = &self.latest else { return agent::Load::default() };
+        let Some(arrivals) = latest.arrivals_by_model.get(model) else { return agent::Load::default() };
+        let elapsed =
+            (env.now - env.clock.start_of(latest.forecast.first)).at_least_zero().per(env.clock.hour);
+        let from_now = arrivals.map(|hours| {
+            let pairs = hours.windows(2).skip(elapsed as usize);
+            pairs.map(|pair| pair[0] + (pair[1] - pair[0]) * elapsed.fract() as f32).collect::<Vec<_>>()
+        });
+        agent::Load {
+            stay_home: self.durations.urgent.earliest_load(&from_now.urgent),
+            earliest: self.durations.flexible.earliest_load(&from_now.flexible),
+            latest: self.durations.flexible.latest_load(&from_now.flexible),
+        }
+    }
+
     fn arrivals_from(&self, env: &Env, time: Timestamp, part: Part) -> &[Quantiles] {
         self.series_from(env, time, |latest| latest.forecast.arrivals.part(part))
     }
 
-    /// The mean fraction of its time limit that a job uses, among the jobs that are not stay-home jobs
-    /// (`Part::Flexible`).
-    pub fn usual_share_of_limit(&self) -> f64 {
-        self.durations.flexible.usual_share_of_limit()
+    /// The mean fraction of its time limit that a job of this part of demand uses.
+    pub(super) fn usual_share_of_limit(&self, part: Part) -> f64 {
+        self.durations.part(part).usual_share_of_limit()
     }
 
     /// The arrivals of each class and GPU model in the last `hours`.
@@ -246,7 +290,19 @@ impl Demand {
             let hours = hour - past.part(part).len() as i64..hour;
             hours.map(|hour| *self.past_forecasts.get(&hour)?.part(part)).collect()
         });
+        let load_on = |model: String| {
+            let load = self.coming_load_on(env, &model);
+            (
+                model,
+                load.stay_home
+                    .iter()
+                    .zip(load.earliest)
+                    .map(|(urgent, flexible)| urgent + flexible)
+                    .collect(),
+            )
+        };
         RegionForecast {
+            load_by_model: env.gpu_models().into_keys().map(load_on).collect(),
             region: env.name.clone(),
             timezone: env.spec().timezone,
             begins_at: env.clock.calendar(env.clock.start_of(hour)),

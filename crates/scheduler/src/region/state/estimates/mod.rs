@@ -1,5 +1,5 @@
-//! What the region has learned about its jobs: how long they run, how often they end, and how many will
-//! arrive.
+//! What the region has learned: how long its jobs run, how often they end, how many will arrive, and how long
+//! on-demand nodes can be sold out.
 
 mod demand;
 
@@ -8,7 +8,7 @@ use sunward_domain::{Duration, Job, Timestamp};
 
 use crate::region::env::Env;
 use crate::region::outbox::Outbox;
-use crate::region::stats::{LimitUse, RunTimes, Turnover};
+use crate::region::stats::{LimitUse, Outages, RunTimes, Turnover};
 
 pub use self::demand::Demand;
 
@@ -17,6 +17,8 @@ pub struct Estimates {
     run_times: RunTimes,
     limit_use: LimitUse,
     turnover: Turnover,
+    /// The longest time for which on-demand nodes have lately been refused.
+    pub on_demand_outages: Outages,
 }
 
 /// How long a finished job ran. `None` for a cancelled job, whose length says nothing about other jobs.
@@ -35,6 +37,7 @@ impl Estimates {
             run_times: RunTimes::default(),
             limit_use: LimitUse::default(),
             turnover: Turnover::default(),
+            on_demand_outages: Outages::default(),
         }
     }
 
@@ -77,9 +80,13 @@ impl Estimates {
         &self.turnover
     }
 
-    /// The job's likely total run time.
-    pub fn expected_run_time(&self, job: &Job) -> Duration {
-        self.run_times.estimate(job)
+    /// The likely total run time of a job that has run for `done`. Every load and cost is based on it.
+    ///
+    /// It is taken from similar jobs, or else from the fraction of their limits that the region's jobs use. A
+    /// job that has outlasted both is expected to reach its limit.
+    pub fn expected_run_time(&self, env: &Env, job: &Job, done: Duration) -> Duration {
+        let usual = job.terms.time * self.demand.usual_share_of_limit(env.policy.part_of(job.spec.class));
+        self.run_times.estimate(job, done).unwrap_or(if usual > done { usual } else { job.terms.time })
     }
 
     /// The longest total run time that deadlines are planned for: the job's time limit, or with

@@ -275,7 +275,9 @@ impl Jobs {
             |earlier: &Stop| is_loss && (earlier.wants_save() || earlier.outcome() == Outcome::Failed);
         if attempt.stop.as_ref().is_none_or(replaces) {
             self.note(env, out, id, Note::Stopping { attempt: attempt.number, why: why.clone() });
-            self.edit_live_attempt(env, id).stop = Some(why);
+            let attempt = self.edit_live_attempt(env, id);
+            attempt.stop = Some(why);
+            attempt.stopped_at.get_or_insert(env.now);
             out.enqueue(id);
         }
     }

@@ -1,12 +1,11 @@
-//! One cluster's price and supply, from its provider, its tariff and the operators' overrides.
+//! One cluster's price and its limit on leases, from its provider, its tariff and the operators' overrides.
 
-use sunward_domain::{ClusterName, Daily, Purchase, Timestamp, topology};
+use sunward_domain::{ClusterName, Daily, Purchase, topology};
 use sunward_protocol::agent::Market;
 use sunward_protocol::api::PriceRequest;
 
 use crate::region::interface::Record;
 use crate::region::outbox::Outbox;
-use crate::region::stats::SupplyHistory;
 
 pub struct ClusterMarket {
     spec: topology::Cluster,
@@ -14,7 +13,6 @@ pub struct ClusterMarket {
     reported: Option<Market>,
     /// The price and node limit that an operator has set with `sunward price`.
     operator_override: Option<PriceRequest>,
-    supply: SupplyHistory,
     /// The hour of the region's local day, which selects the off-peak discount.
     hour: usize,
 }
@@ -22,7 +20,7 @@ pub struct ClusterMarket {
 impl ClusterMarket {
     pub(super) fn new(spec: topology::Cluster, stored_override: Option<PriceRequest>) -> Self {
         let operator_override = if spec.purchase.is_rented() { stored_override } else { None };
-        Self { spec, reported: None, operator_override, supply: SupplyHistory::default(), hour: 0 }
+        Self { spec, reported: None, operator_override, hour: 0 }
     }
 
     pub(super) fn name(&self) -> &ClusterName {
@@ -60,16 +58,6 @@ impl ClusterMarket {
         }
         out.store(Record::Price(request.clone()));
         self.operator_override = Some(request);
-    }
-
-    /// Adds the present offer to the history of supply.
-    pub fn record_supply(&mut self, now: Timestamp) {
-        self.supply.set(now, self.offer().nodes);
-    }
-
-    /// The number of nodes that have been on offer all the time since `since`.
-    pub fn steady_nodes(&self, since: Timestamp) -> u32 {
-        self.supply.lowest_since(since)
     }
 
     /// The nodes on offer, counting those already leased, and their price before any off-peak discount.

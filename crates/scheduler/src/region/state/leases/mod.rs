@@ -7,6 +7,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
+use sunward_domain::reason::Refusal;
 use sunward_domain::{ClusterName, Daily, Duration, NodeName, Policy, Timestamp};
 use sunward_protocol::api::PriceRequest;
 
@@ -14,11 +15,7 @@ use self::market::ClusterMarket;
 use crate::region::env::{ClusterId, Env, PerCluster};
 use crate::region::interface::Record;
 use crate::region::outbox::Outbox;
-use crate::region::stats::Reclaims;
-
-/// The pause in leasing after a node has failed to come up. It keeps a failing provider from being called in
-/// a loop.
-const PAUSE_AFTER_FAILURE: Duration = Duration::seconds(10);
+use crate::region::stats::{Reclaims, Shortage, Supply};
 
 /// The empty on-demand nodes to keep leased, because stay-home jobs such as notebooks (`Part::Urgent`) are
 /// forecast.
@@ -59,7 +56,7 @@ impl Leases {
             reclaims: reclaims.remove(&spec.name).unwrap_or_default(),
             leases: BTreeMap::new(),
             review_at: None,
-            paused_until: Timestamp::default(),
+            supply: Supply::default(),
             failed_boots: 0,
         });
         Self { clusters, warm_pool: None }
@@ -96,6 +93,8 @@ impl Leases {
 struct Lease {
     /// False once the region has asked for the node to be deleted.
     is_wanted: bool,
+    /// Whether the provider has said that it has created the node.
+    is_created: bool,
     has_come_up: bool,
     /// Whether the cloud has announced that it will reclaim the node.
     has_notice: bool,
@@ -111,12 +110,11 @@ impl Lease {
 /// One cluster's leases. An owned or reserved cluster has a price, but never has a lease.
 pub struct ClusterLeases {
     market: ClusterMarket,
+    supply: Supply,
     reclaims: Reclaims,
     leases: BTreeMap<NodeName, Lease>,
     /// When the autoscaler must next run for this cluster, or `None` if no run is scheduled.
     review_at: Option<Timestamp>,
-    /// No node is leased before this time.
-    paused_until: Timestamp,
     /// The number of nodes in a row that never came up.
     failed_boots: u32,
 }
@@ -150,21 +148,39 @@ impl ClusterLeases {
         self.leases.get(node).is_some_and(|lease| lease.is_wanted)
     }
 
-    /// The number of further nodes that could be leased now.
-    pub fn leasable(&self) -> u32 {
-        if self.market.is_rented() {
-            self.market.offer().nodes.saturating_sub(self.count() as u32)
-        } else {
-            0
-        }
+    /// Whether the provider has created every node that is wanted.
+    pub fn are_all_created(&self) -> bool {
+        self.leases.values().all(|lease| lease.is_created || !lease.is_wanted)
+    }
+
+    /// The limit that the provider's latest refusal or reclaim has set, while it is in force.
+    pub fn shortage(&self, now: Timestamp) -> Option<Shortage> {
+        self.supply.shortage(now)
+    }
+
+    /// The most nodes that the region would try to lease now, counting those already leased.
+    pub fn limit(&self, now: Timestamp) -> u32 {
+        self.market.offer().nodes.min(self.shortage(now).map_or(u32::MAX, |shortage| shortage.nodes))
+    }
+
+    /// The number of nodes that can be expected on average, counting those already leased.
+    pub fn expected_nodes(&self, now: Timestamp) -> f64 {
+        self.supply.mean_nodes(now).unwrap_or(f64::MAX).min(self.market.offer().nodes.into())
+    }
+
+    /// The number of further nodes that the region would try to lease now.
+    pub fn leasable(&self, now: Timestamp) -> u32 {
+        if self.market.is_rented() { self.limit(now).saturating_sub(self.count() as u32) } else { 0 }
     }
 
     pub fn failed_boots(&self) -> u32 {
         self.failed_boots
     }
 
-    pub fn paused_until(&self) -> Timestamp {
-        self.paused_until
+    /// The nodes that the provider has supplied, and that the region is keeping.
+    fn count_supplied(&self) -> u32 {
+        let is_kept = |lease: &&Lease| lease.is_created && lease.is_wanted && !lease.has_notice;
+        self.leases.values().filter(is_kept).count() as u32
     }
 
     /// Has the autoscaler run for this cluster at `time` at the latest. Does nothing for a cluster that is
@@ -183,9 +199,24 @@ impl ClusterLeases {
 
     pub fn add(&mut self, now: Timestamp, node: NodeName, is_wanted: bool) {
         self.update_reclaim_rate(now);
-        self.leases
-            .insert(node, Lease { is_wanted, has_come_up: false, has_notice: false, idle_since: None });
+        let lease =
+            Lease { is_wanted, is_created: false, has_come_up: false, has_notice: false, idle_since: None };
+        self.leases.insert(node, lease);
         self.review_by(now);
+    }
+
+    /// Records that the provider has created a node.
+    pub fn on_created(&mut self, now: Timestamp, node: &NodeName) {
+        if self.leases.get_mut(node).is_some_and(|lease| !std::mem::replace(&mut lease.is_created, true)) {
+            self.supply.on_supplied(now, self.count_supplied());
+        }
+    }
+
+    /// Records that the provider has refused a node or taken one away, so that it has no more than the
+    /// region still holds. Call it once that node's lease has been released or removed.
+    pub fn on_refusal(&mut self, now: Timestamp, why: Refusal) {
+        self.failed_boots += u32::from(why == Refusal::Fault);
+        self.supply.on_refusal(now, why, self.count_supplied());
     }
 
     /// Records that a node is up. Returns false if it must not be used, because its lease is being released.
@@ -217,24 +248,23 @@ impl ClusterLeases {
     }
 
     /// Removes the lease of a node that the provider no longer has. Returns `None` if there was no such
-    /// lease. If the node never came up, leasing is paused for [`PAUSE_AFTER_FAILURE`].
+    /// lease.
     pub fn remove(&mut self, now: Timestamp, node: &NodeName) -> Option<LeaseEnd> {
         self.update_reclaim_rate(now);
         let lease = self.leases.remove(node)?;
-        if lease.is_booting() {
-            self.paused_until = now + PAUSE_AFTER_FAILURE;
-            self.failed_boots += 1;
-        }
         Some(if lease.is_wanted && !lease.has_notice { LeaseEnd::Reclaimed } else { LeaseEnd::Expected })
     }
 
     /// Records which nodes are idle, and returns those that have been idle for long enough to release. Has
-    /// the autoscaler run again when the next idle node is due.
+    /// the autoscaler run again when the next idle node is due. A node that is still booting is released at
+    /// once if the provider is short of nodes, because it then belongs to a gang that cannot be completed.
     pub fn take_idle(&mut self, env: &Env, is_idle: impl Fn(&NodeName) -> bool) -> Vec<NodeName> {
         let mut release_times = Vec::new();
+        let is_short = self.shortage(env.now).is_some();
         for (node, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.is_wanted) {
             lease.idle_since = is_idle(node).then(|| lease.idle_since.unwrap_or(env.now));
-            let wait = if lease.has_notice { Duration::ZERO } else { env.policy.renting.idle_release };
+            let is_useless = lease.has_notice || (is_short && lease.is_booting());
+            let wait = if is_useless { Duration::ZERO } else { env.policy.renting.idle_release };
             release_times.extend(lease.idle_since.map(|since| (node.clone(), since + wait)));
         }
         let (due, later): (Vec<_>, Vec<_>) =
@@ -251,7 +281,9 @@ impl ClusterLeases {
         }
     }
 
-    pub fn count_reclaim(&mut self) {
+    /// Records that the provider has taken a node away, or has given notice that it will.
+    pub fn count_reclaim(&mut self, now: Timestamp) {
+        self.on_refusal(now, if self.market.is_spot() { Refusal::SoldOut } else { Refusal::Fault });
         self.reclaims.count(self.market.hour());
     }
 
@@ -260,11 +292,11 @@ impl ClusterLeases {
         if self.market.is_spot() { self.reclaims.coming_day(self.market.hour()) } else { Daily::Flat(0.0) }
     }
 
-    /// The checkpoint interval for jobs in this cluster, or `None` unless its reclaims call for a shorter one
-    /// than the policy's.
-    pub fn checkpoint_every(&self, policy: &Policy) -> Option<Duration> {
+    /// The checkpoint interval in this cluster for a job that takes `save` to save, or `None` unless its reclaims
+    /// call for a shorter one than the policy's.
+    pub fn checkpoint_every(&self, policy: &Policy, save: Duration) -> Option<Duration> {
         if self.market.is_spot() {
-            self.reclaims.checkpoint_every(self.market.hour(), &policy.jobs)
+            self.reclaims.checkpoint_every(self.market.hour(), save, policy.jobs.checkpoint_every)
         } else {
             None
         }

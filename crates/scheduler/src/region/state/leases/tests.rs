@@ -22,14 +22,14 @@ fn a_node_is_released_once_it_has_been_idle_for_the_policys_time() {
 }
 
 #[test]
-fn a_node_that_never_came_up_pauses_leasing() {
+fn after_a_refusal_no_more_is_leased_than_was_supplied_until_the_pause_ends() {
     let env = env("");
     let (mut leases, spot) = spot_with_one_lease(&env);
+    leases[spot].on_created(env.now, &name("spot-1"));
 
-    leases[spot].remove(env.now, &name("spot-1"));
+    leases[spot].on_refusal(env.now, Refusal::SoldOut);
 
-    assert_eq!(leases[spot].failed_boots(), 1);
-    assert_eq!(leases[spot].paused_until(), env.now + PAUSE_AFTER_FAILURE);
+    assert_eq!([at("14s"), at("15s")].map(|time| leases[spot].leasable(time)), [0, 3]);
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn an_operator_can_lower_the_offer_and_never_raise_it() {
         let request =
             PriceRequest { cluster: name("spot"), usd_per_gpu_hour: None, nodes: Some(nodes), reset: false };
         leases[spot].market_mut().set_override(&mut outbox(), request);
-        leases[spot].leasable()
+        leases[spot].leasable(env.now)
     };
 
     assert_eq!(leasable_with(2), 1);

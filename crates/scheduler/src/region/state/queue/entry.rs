@@ -27,7 +27,7 @@ pub struct SubQueue {
     pub account: Account,
     pub class: Class,
     /// The clusters in which the jobs look for capacity without renting. These are the owned or reserved
-    /// clusters, and for a job near its deadline also the spot clusters.
+    /// clusters, and any spot cluster in which the planner has advised them to preempt.
     pub clusters: Vec<ClusterId>,
     /// Whether the jobs already run somewhere and are only moving. If so, quotas count their GPUs already.
     pub is_running: bool,

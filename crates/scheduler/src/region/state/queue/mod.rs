@@ -74,6 +74,11 @@ impl Queue {
         &self.head
     }
 
+    /// Whether the job is in the head, and no quota keeps it from owned or reserved nodes.
+    pub fn may_use_paid_gpus(&self, id: &JobId) -> bool {
+        self.head.entries.get(id).is_some_and(|place| place.paid_blocker.is_none())
+    }
+
     pub fn head_in_order(&self) -> Vec<&QueueEntry> {
         let entries =
             self.head.entries.iter().filter_map(|(id, place)| Some((place.position, self.get(id)?)));

@@ -1,60 +1,51 @@
-//! `sunward reserve`: recommends how many GPUs to reserve, from a history of jobs.
-
-use std::path::PathBuf;
+//! A quick estimate of what to reserve in each region by itself, as if no job could wait, move or use spot nodes.
+//! It is usually too high, and the search for the whole fleet starts from it.
 
 use anyhow::Context;
-use clap::Args;
 use serde::Serialize;
 use sunward_domain::demand::Step;
 use sunward_domain::topology::{Cluster, Region};
 use sunward_domain::{ClusterName, Duration, Purchase, RegionName, Topology, Usd};
 use sunward_forecast::{Calendar, Device, Fitted, Kind, Model, Reservation, Series, Terms, Training};
-use sunward_formats::document;
-use sunward_formats::jobs::{JobRow, read_jobs};
+use sunward_formats::jobs::JobRow;
 use sunward_simulator::add_run;
-
-use crate::format::Format;
-use crate::terminal::Table;
 
 const MIN_HISTORY: Duration = Duration::hours(7 * 24);
 /// The longest history that is used. Older demand is a poor guide to what to buy now.
 const MAX_HISTORY: Duration = Duration::hours(8 * 7 * 24);
 
-#[derive(Args)]
-pub struct Options {
-    /// A jobs file of past jobs, in the format that `simulate` reads
-    #[arg(value_name = "JOBS.csv")]
-    jobs: PathBuf,
-    /// The topology, which gives the prices of the reserved and on-demand clusters
-    #[arg(long, value_name = "FILE")]
-    topology: PathBuf,
-    #[command(flatten)]
-    format: Format,
-}
-
 #[derive(Serialize)]
 pub struct Advice {
-    hours_of_history: usize,
-    regions: Vec<RegionAdvice>,
+    pub(super) hours_of_history: usize,
+    pub(super) regions: Vec<RegionAdvice>,
     /// Regions that lack a priced reserved cluster, or an on-demand one of the same GPU model.
-    unpriced: Vec<RegionName>,
+    pub(super) unpriced: Vec<RegionName>,
 }
 
 #[derive(Serialize)]
-struct RegionAdvice {
-    region: RegionName,
-    cluster: ClusterName,
-    gpus_now: u32,
+pub(super) struct RegionAdvice {
+    pub(super) region: RegionName,
+    pub(super) cluster: ClusterName,
+    pub(super) gpus_now: u32,
     #[serde(flatten)]
-    reservation: Reservation,
+    pub(super) reservation: Reservation,
+    #[serde(skip)]
+    terms: Terms,
+    /// The GPUs that the region's jobs would have used in each past hour, had each started at once.
+    #[serde(skip)]
+    in_use: Vec<f32>,
 }
 
-pub fn run(options: &Options) -> anyhow::Result<()> {
-    let topology: Topology = document::load(&options.topology, document::from_toml)?;
-    let jobs = read_jobs(&options.jobs, &topology)?;
-    let inputs = || format!("{} on {}", options.jobs.display(), options.topology.display());
-    options.format.print(&advise(&topology, &jobs.iter().collect::<Vec<_>>()).with_context(inputs)?, show);
-    Ok(())
+impl RegionAdvice {
+    /// Replaces the estimate with a size that has been found in another way.
+    pub fn resize(&mut self, nodes: u32, saving_usd_per_month: f64) {
+        let gpus = nodes * self.terms.gpus_per_node;
+        let hours_short =
+            self.in_use.iter().filter(|used| **used > self.terms.other_gpus + gpus as f32).count();
+        let chance_of_shortfall = hours_short as f32 / self.in_use.len() as f32;
+        self.reservation =
+            Reservation { nodes, gpus, saving_usd_per_month, chance_of_shortfall, ..self.reservation };
+    }
 }
 
 /// Computes the best reservation for each region. `jobs` must be sorted by submit time.
@@ -92,6 +83,8 @@ pub fn advise(topology: &Topology, jobs: &[&JobRow]) -> anyhow::Result<Advice> {
             cluster,
             gpus_now: terms.nodes_now * terms.gpus_per_node,
             reservation,
+            terms,
+            in_use: series.values().to_vec(),
         });
     }
     anyhow::ensure!(
@@ -146,21 +139,4 @@ impl Advice {
         });
         [headings.map(str::to_owned)].into_iter().chain(rows).map(Vec::from).collect()
     }
-}
-
-fn show(advice: &Advice) {
-    let mut rows = advice.table();
-    Table::with_headings(rows.remove(0).iter().map(|heading| heading.to_uppercase()).collect(), rows).print();
-    advice
-        .unpriced
-        .iter()
-        .for_each(|region| say!("{region} has no reserved and on-demand prices to compare"));
-    let nodes: Vec<_> =
-        advice.regions.iter().map(|it| format!("--nodes {}={}", it.cluster, it.reservation.nodes)).collect();
-    say!(
-        "\nThese figures cover {} days. They treat each region separately, and assume that no job waits.",
-        advice.hours_of_history / 24
-    );
-    say!("You need fewer GPUs if jobs can wait, move or use spot nodes. To see the effect, run:\n");
-    say!("  sunward simulate SCENARIO.toml {}", nodes.join(" "));
 }

@@ -1,0 +1,27 @@
+//! How long a provider's on-demand nodes have been unavailable, which deadlines must allow for.
+
+use sunward_domain::{Duration, Timestamp};
+
+/// How long an outage is remembered.
+const MEMORY: Duration = Duration::hours(7 * 24);
+/// The longest outage that is allowed for. Renting still earlier would cost more than it could save.
+const LONGEST: Duration = Duration::hours(2);
+
+#[derive(Default)]
+pub struct Outages {
+    longest: Duration,
+    /// When there was last an outage of any length.
+    seen_at: Timestamp,
+}
+
+impl Outages {
+    /// Records an outage that has lasted `length` so far.
+    pub fn record(&mut self, now: Timestamp, length: Duration) {
+        *self = Self { longest: self.allowance(now).max(length.min(LONGEST)), seen_at: now };
+    }
+
+    /// The time by which a job should ask for its nodes earlier than it needs them.
+    pub fn allowance(&self, now: Timestamp) -> Duration {
+        if now - self.seen_at < MEMORY { self.longest } else { Duration::ZERO }
+    }
+}

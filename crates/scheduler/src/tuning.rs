@@ -1,0 +1,58 @@
+//! Every constant that decides what is rented, moved or preempted to save money.
+//!
+//! `docs/design/planning.md` explains how they are used, and `docs/design/savings.md` how they were chosen.
+
+use sunward_domain::Duration;
+
+// The worth of a paid-for GPU-hour.
+
+/// The fraction of paid-for GPU time that restarts and fragmentation waste in a busy fleet.
+pub const FRICTION: f64 = 0.055;
+/// The fraction of the expected spot supply that turns into kept work.
+pub const SPOT_YIELD: f64 = 0.6;
+/// The standard deviation of the work that falls due in the first hour, as a fraction of that work.
+pub const DEMAND_SPREAD: f64 = 0.3;
+/// The power of the number of hours by which that fraction shrinks. Independent hours would give 0.5.
+pub const SPREAD_DECAY: f64 = 0.3;
+/// The least worth of a GPU-hour, as a fraction of the reference price. It stands for the surprises that no
+/// forecast contains.
+pub const LEAST_WORTH: f64 = 0.07;
+/// The worth of a GPU-hour to a planner that does not look ahead, as a fraction of the reference price.
+pub const BLIND_WORTH: f64 = 0.9;
+/// The fraction of its worth that a GPU-hour loses if no job of its own region wants it. Jobs of other regions
+/// still may.
+pub const IDLE_DISCOUNT: f64 = 0.6;
+/// The standard deviation of a region's load in the first hour, as a fraction of its paid-for GPUs.
+pub const LOAD_SPREAD: f64 = 0.07;
+
+// The cost of waiting and of being stopped.
+
+/// The fraction by which waiting costs a job with no slack more than the worth of its GPU-hours.
+pub const URGENCY_PREMIUM: f64 = 0.19;
+/// The slack over which the effects of urgency fall by a factor of e.
+pub const URGENCY_FADE: Duration = Duration::minutes(150);
+/// The GPU time that stopping a job with no slack wastes beyond its restart, because the job must soon move
+/// or preempt in its turn.
+pub const KNOCK_ON: Duration = Duration::minutes(45);
+/// The fraction of a restart that is charged to a start which the forecast expects to be cut short.
+pub const LATER_RESTART: f64 = 0.2;
+/// The slack that a victim must have beyond that of a job which could still wait.
+pub const SLACK_GAP: Duration = Duration::minutes(120);
+/// The most work of one job that is costed. Today's prices and free capacity say little about later days.
+pub const MAX_COSTED_WORK: Duration = Duration::minutes(960);
+/// The lowest risk that is assumed for any spot cluster, in reclaims per node-hour.
+pub const MIN_SPOT_RISK: f64 = 0.01;
+
+// The stages before a deadline.
+
+/// The last fraction of the time between a job's submission and its being due, during which the job goes
+/// ahead in the queue.
+pub const PRESSED_FRACTION: f64 = 0.1;
+/// The number of restarts for which a job still has time at its last call.
+pub const LAST_CALL_RESTARTS: f64 = 2.4;
+/// The most time that is kept for those restarts, as a fraction of the job's work.
+pub const LAST_CALL_FRACTION_OF_WORK: f64 = 0.25;
+/// The planning rounds for which a job also still has time at its last call.
+pub const LAST_CALL_ROUNDS: f64 = 8.0;
+/// The time by which a job is due earlier if its region has no on-demand cluster for it.
+pub const WAIT_WITHOUT_RENT: Duration = Duration::minutes(20);
