@@ -1,4 +1,4 @@
-//! Every constant that decides what is rented, moved or preempted to save money.
+//! The constants of the calculation that decides what is rented, moved or preempted to save money.
 //!
 //! `docs/design/planning.md` explains how they are used, and `docs/design/savings.md` how they were chosen.
 
@@ -40,8 +40,34 @@ pub const LATER_RESTART: f64 = 0.2;
 pub const SLACK_GAP: Duration = Duration::minutes(120);
 /// The most work of one job that is costed. Today's prices and free capacity say little about later days.
 pub const MAX_COSTED_WORK: Duration = Duration::minutes(960);
+/// The largest fraction of its slack that a job spends waiting for a spot cluster's off-peak hours.
+pub const OFF_PEAK_WAIT_FRACTION: f64 = 0.5;
+
+// Markets.
+
+/// The first pause before a provider that has refused is asked for more. It doubles with each refusal.
+pub const SHORTEST_BACKOFF: Duration = Duration::seconds(15);
+/// The longest such pause.
+pub const LONGEST_BACKOFF: Duration = Duration::minutes(8);
+/// The half-life of a zone's mean supply.
+pub const SUPPLY_HALF_LIFE: Duration = Duration::hours(8);
+/// The multiple of a sold-out zone's price up to which a job rents elsewhere rather than wait for that zone.
+pub const SOLD_OUT_MARKUP: f64 = 2.0;
 /// The lowest risk that is assumed for any spot cluster, in reclaims per node-hour.
 pub const MIN_SPOT_RISK: f64 = 0.01;
+/// The half-life of a zone's recent reclaim rate.
+pub const RECENT_RISK_HALF_LIFE: Duration = Duration::hours(6);
+/// The half-life of its rate for each hour of the day. A market's daily pattern changes only over weeks.
+pub const HOURLY_RISK_HALF_LIFE: Duration = Duration::hours(24 * 14);
+/// The weight of the prior that a zone reclaims nothing. It keeps one early reclaim from giving a very high rate.
+pub const RISK_PRIOR_NODE_HOURS: f64 = 4.0;
+/// The shortest checkpoint interval on spot nodes, as a multiple of the time that a save takes.
+pub const MIN_WORK_PER_SAVE: f64 = 10.0;
+/// The longest outage of on-demand nodes that deadlines allow for. Renting still earlier would cost more than it
+/// could save.
+pub const LONGEST_OUTAGE: Duration = Duration::hours(2);
+/// How long such an outage is remembered.
+pub const OUTAGE_MEMORY: Duration = Duration::hours(7 * 24);
 
 // The stages before a deadline.
 

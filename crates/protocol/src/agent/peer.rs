@@ -193,6 +193,9 @@ pub struct Prepare {
     pub needs_claim: bool,
     /// The cluster in which the planner found capacity. If it is `None`, the target chooses.
     pub cluster: Option<ClusterName>,
+    /// Whether the planner has advised the job to preempt in that cluster.
+    #[serde(default)]
+    pub preempts: bool,
     /// The job's inputs, to copy from its home.
     pub inputs: Option<FileSet>,
     /// The checkpoint to copy from the holder. It is set once the job has stopped.

@@ -120,10 +120,9 @@ pub struct JobFigures {
     pub inputs_in: Vec<RegionName>,
     #[serde(default)]
     pub restart: RestartTimes,
-    /// Whether the job would take its team past its fair share, so that other teams could reclaim whatever it
-    /// preempted.
+    /// Whether preempting is no option for the job at present.
     #[serde(default)]
-    pub is_over_share: bool,
+    pub cannot_preempt: bool,
 }
 
 impl JobFigures {

@@ -51,7 +51,8 @@ impl PreemptionRank {
             Some(Rule::Deadline)
         } else {
             let only_victim_can_move = self.is_pinned && !victim.is_pinned;
-            (victims == urgency && urgency >= Urgency::High && only_victim_can_move).then_some(Rule::Bound)
+            (victims == urgency && urgency == Urgency::Critical && only_victim_can_move)
+                .then_some(Rule::Bound)
         }
     }
 }

@@ -57,7 +57,7 @@ fn is_being_fetched(fleet: &FleetModel, job: &JobModel) -> bool {
 
 fn why_move(fleet: &FleetModel, job: &JobModel, inaction: Inaction, start: &Start) -> WhyMove {
     let (cost, otherwise) = (Usd(start.cost), Usd(start.cost_of_inaction));
-    let Some(current) = fleet.holder_of(job).clusters().find(|cluster| cluster.runs(job)) else {
+    let Some(current) = fleet.cluster_of(job) else {
         let is_on_demand = fleet.cluster(start.cluster).purchase() == Purchase::OnDemand;
         return if start.preemption.is_some() {
             WhyMove::Deadline { cost, worth: otherwise }

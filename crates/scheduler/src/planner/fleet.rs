@@ -74,6 +74,12 @@ impl<'a> FleetModel<'a> {
         &self.regions[job.holder]
     }
 
+    /// The cluster in which the job runs, or `None` if it waits.
+    pub fn cluster_of(&self, job: &JobModel) -> Option<ClusterModel<'_>> {
+        job.figures.running_in.as_ref()?;
+        self.holder_of(job).clusters().find(|cluster| cluster.runs(job))
+    }
+
     pub fn cluster(&self, id: ClusterId) -> ClusterModel<'_> {
         self.regions[id.region].cluster(id.cluster)
     }
@@ -113,14 +119,15 @@ impl<'a> FleetModel<'a> {
 }
 
 /// The prices of a GPU model. Its reference price is its lowest on-demand price at full tariff, or
-/// `planner.gpu_hour_usd` if it cannot be rented on demand.
+/// `planner.gpu_hour_usd` if it has none. Nodes that cost nothing, such as those of a site's own Slurm, do not count.
 fn prices_of(model: &str, regions: &[RegionModel], policy: &Policy) -> Prices {
     let clusters = |purchase| {
         let all = regions.iter().flat_map(RegionModel::clusters);
         all.filter(move |cluster| cluster.purchase() == purchase && cluster.pool.model == model)
     };
-    let on_demand = clusters(Purchase::OnDemand).map(|cluster| cluster.report.usd_per_gpu_hour.highest());
-    let reference = on_demand.reduce(f64::min).unwrap_or(policy.planner.gpu_hour_usd);
+    let on_demand = clusters(Purchase::OnDemand).filter(|cluster| cluster.spec.nodes > 0);
+    let prices = on_demand.map(|cluster| cluster.report.usd_per_gpu_hour.highest()).filter(|usd| *usd > 0.0);
+    let reference = prices.reduce(f64::min).unwrap_or(policy.planner.gpu_hour_usd);
     if !policy.planner.looks_ahead {
         return Prices { reference, worth: reference * tuning::BLIND_WORTH };
     }

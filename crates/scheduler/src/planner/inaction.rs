@@ -49,7 +49,7 @@ impl Inaction {
         if !job.is_running() {
             return Self::waiting(fleet, job);
         }
-        let cluster = fleet.holder_of(job).clusters().find(|cluster| cluster.runs(job))?;
+        let cluster = fleet.cluster_of(job)?;
         let carbon = rates::carbon(fleet, job, cluster, 0);
         if cluster.is_rented() {
             let rent = rates::rent(fleet, job, cluster, 0) * job.figures.rented_gpus / job.run.gpus();
@@ -60,11 +60,11 @@ impl Inaction {
         if job.has_deadline() && !fleet.waiting_jobs().is_empty() {
             return None;
         }
-        // The job is expected to stop once half of its GPUs are wanted. If it has no slack, it is itself part of the
-        // load that wants them. A move is put off to the last hour.
-        let counted = if job.slack_hours > 0 { 0.0 } else { job.gpus() };
-        let hours = cluster.pool.hours_left_alone(job.gpus() / 2.0 - counted);
-        let is_about_to_stop = fleet.policy.planner.looks_ahead && hours <= 1.0;
+        // The job is expected to stop once a whole GPU is lacking. If it has no slack, it is itself part of the load.
+        // A move is put off until the shortfall is in the next hour of the forecast, whose middle is 1.5 hours away.
+        let uncounted = if job.slack_hours > 0 { job.gpus() } else { 0.0 };
+        let hours = cluster.pool.hours_left_alone(uncounted - 1.0);
+        let is_about_to_stop = fleet.policy.planner.looks_ahead && hours < 1.5;
         let stopped = is_about_to_stop
             .then(|| Some((fleet.policy.planner.hour * hours, waiting_rate(fleet, job)?)))
             .flatten();
@@ -103,11 +103,12 @@ fn waiting_rate(fleet: &FleetModel, job: &JobModel) -> Option<f64> {
         return Some(worth * (1.0 + tuning::URGENCY_PREMIUM * urgency));
     }
     // A job that can only rent will pay at least the lowest spot price, and cannot preempt instead of renting on
-    // demand. It does not count on a zone that is sold out.
-    let spot =
-        allowed().filter(|cluster| cluster.purchase() == Purchase::Spot && cluster.report.nodes_offered > 0);
-    let lowest =
-        spot.map(|cluster| rates::rent(fleet, job, cluster, 0)).reduce(f64::min).unwrap_or(reference);
+    // demand.
+    let spot = allowed().filter(|cluster| cluster.purchase() == Purchase::Spot);
+    let markup =
+        |cluster: ClusterModel| if cluster.report.nodes_offered == 0 { tuning::SOLD_OUT_MARKUP } else { 1.0 };
+    let rents = spot.map(|cluster| rates::rent(fleet, job, cluster, 0) * markup(cluster));
+    let lowest = rents.reduce(f64::min).unwrap_or(reference);
     Some(lowest + reference * tuning::LEAST_WORTH + (reference - lowest).max(0.0) * urgency)
 }
 
@@ -120,12 +121,13 @@ pub(super) struct LaterRent<'a> {
 }
 
 /// The cheapest later start in a spot cluster whose price varies by the hour, if that is cheaper than a start there
-/// now. A job waits for it for at most half of its slack, in case the cluster is then sold out.
+/// now. A job waits for it for only part of its slack, in case the cluster is then sold out.
 pub(super) fn cheapest_later_rent<'a>(fleet: &'a FleetModel, job: &JobModel) -> Option<LaterRent<'a>> {
     if !(job.is_at_ease() && fleet.policy.planner.looks_ahead) {
         return None;
     }
-    let last_hour = ((job.slack() - job.figures.waited) * 0.5).per(fleet.policy.planner.hour) as usize;
+    let last_hour = ((job.slack() - job.figures.waited) * tuning::OFF_PEAK_WAIT_FRACTION)
+        .per(fleet.policy.planner.hour) as usize;
     let clusters = fleet.clusters().filter(|cluster| {
         cluster.purchase() == Purchase::Spot
             && matches!(cluster.report.usd_per_gpu_hour, Daily::ByHour(_))

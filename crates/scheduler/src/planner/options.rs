@@ -72,7 +72,7 @@ fn evaluate(fleet: &FleetModel, job: &JobModel, inaction: Inaction, cluster: Clu
 
     let (gpus_cost, preemption) = match preempts_as {
         Some(urgency) => {
-            let least_victim_slack = least_victim_slack(job, inaction, urgency);
+            let least_victim_slack = least_victim_slack(job, urgency);
             let (victims, weight) = cheapest_victims(job, cluster, least_victim_slack)?;
             let max_victim_gpus =
                 (!inaction.is_ruled_out).then(|| run.affordable_weight(to_beat - overhead, worth));
@@ -100,14 +100,17 @@ fn evaluate(fleet: &FleetModel, job: &JobModel, inaction: Inaction, cluster: Clu
 
 /// Whether free capacity in `cluster` is an option for the planner to weigh.
 fn is_worth_asking(fleet: &FleetModel, job: &JobModel, inaction: Inaction, cluster: ClusterModel) -> bool {
-    let is_on_paid_for = || fleet.holder_of(job).clusters().any(|own| own.runs(job) && !own.is_rented());
+    let current = fleet.cluster_of(job);
+    let is_on_paid_for = current.is_some_and(|own| !own.is_rented());
     match cluster.purchase() {
         // A holder reports a waiting job only after its own owned or reserved clusters have refused the job.
         Purchase::Owned | Purchase::Reserved => {
-            !cluster.is_in_holder_of(job) || (job.is_running() && !is_on_paid_for())
+            !cluster.is_in_holder_of(job) || (job.is_running() && !is_on_paid_for)
         }
-        Purchase::Spot => !is_on_paid_for(),
-        Purchase::OnDemand => cluster.price() < inaction.highest_rate() && !is_on_paid_for(),
+        Purchase::Spot => !is_on_paid_for,
+        Purchase::OnDemand => {
+            cluster.price() < current.map_or(inaction.highest_rate(), ClusterModel::price) && !is_on_paid_for
+        }
     }
 }
 
@@ -120,7 +123,8 @@ fn is_too_early_to_rent(
     cluster: ClusterModel,
     delay: Duration,
 ) -> bool {
-    if cluster.purchase() != Purchase::OnDemand || job.is_running() || inaction.is_ruled_out {
+    let is_dear = cluster.purchase() == Purchase::OnDemand && cluster.price() > 0.0;
+    if !is_dear || job.is_running() || inaction.is_ruled_out {
         return false;
     }
     if job.is_at_last_call() {
@@ -144,24 +148,18 @@ fn right_to_preempt(
     cluster: ClusterModel,
 ) -> Option<Urgency> {
     let urgency = job.figures.urgency?.max(Urgency::High);
-    let is_on_demand =
-        || fleet.holder_of(job).clusters().any(|own| own.runs(job) && own.purchase() == Purchase::OnDemand);
     let may_preempt = !cluster.report.victims.is_empty()
         && inaction.highest_rate() > cluster.pool.prices.worth
         && (cluster.is_rented() || cluster.has_capacity(job.shape(), urgency))
-        && (urgency == Urgency::Critical || !job.figures.is_over_share)
-        && (!job.is_running() || is_on_demand());
+        && !job.figures.cannot_preempt
+        && fleet.cluster_of(job).is_none_or(|own| own.purchase() == Purchase::OnDemand);
     may_preempt.then_some(urgency)
 }
 
 /// The slack that the job's victims must have. It is more than the job's own, so that they cannot preempt it in
-/// turn, unless the job would otherwise rent: the limit on their weight then keeps it from a bad exchange.
-fn least_victim_slack(job: &JobModel, inaction: Inaction, urgency: Urgency) -> Duration {
-    match urgency {
-        Urgency::Critical if inaction.is_ruled_out => job.slack() + job.figures.restart.total(),
-        Urgency::Critical => Duration::ZERO,
-        Urgency::Low | Urgency::High => job.slack() + tuning::SLACK_GAP,
-    }
+/// turn.
+fn least_victim_slack(job: &JobModel, urgency: Urgency) -> Duration {
+    job.slack() + if urgency == Urgency::Critical { Duration::ZERO } else { tuning::SLACK_GAP }
 }
 
 /// How long the job is forecast to run in `cluster` before more urgent jobs need its GPUs.

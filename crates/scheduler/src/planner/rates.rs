@@ -35,19 +35,21 @@ pub(super) fn rent(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel, st
 
 /// The fraction of each rented node's rent that is charged to the job.
 ///
-/// A job that needs only part of a new node is also charged for its share of the part that waiting jobs would
-/// not fill. That applies only if the job has an alternative to renting: it is running already, or it has a
-/// deadline and can wait for its holder's owned or reserved nodes.
+/// A job that needs only part of a new node is also charged for the rest, if it has an alternative to renting.
+/// A running job is charged for all of it, as it will be if it stays there alone. A job that can wait for its
+/// holder's paid-for nodes is charged for its share of the part that waiting jobs would not fill.
 pub(super) fn share_of_node(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel) -> f64 {
     let shape = job.shape();
     let own = shape.gpus.as_f64();
     let node = f64::from(cluster.spec.gpus_per_node).max(f64::MIN_POSITIVE);
-    let has_alternative = || {
-        job.is_running()
-            || (job.has_deadline()
-                && feasibility::holder_has_cluster(fleet, job, |purchase| !purchase.is_rented()))
-    };
-    if own >= node || cluster.fits_on_partly_used_nodes(shape) || !has_alternative() {
+    if own >= node || cluster.fits_on_partly_used_nodes(shape) {
+        return own / node;
+    }
+    if job.is_running() {
+        return 1.0;
+    }
+    if !(job.has_deadline() && feasibility::holder_has_cluster(fleet, job, |purchase| !purchase.is_rented()))
+    {
         return own / node;
     }
     // The mean number of GPUs that small waiting jobs could use during this job's run.

@@ -126,7 +126,7 @@ fn job(id: &str, slack_hours: i64) -> JobFigures {
         input_bytes: 0,
         inputs_in: Vec::new(),
         restart: Policy::default().jobs.restart(),
-        is_over_share: false,
+        cannot_preempt: false,
     }
 }
 

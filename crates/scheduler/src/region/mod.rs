@@ -268,8 +268,9 @@ impl Region {
             return;
         }
         self.leases.update_reclaim_rates(self.env.now);
-        let Self { env, estimates, jobs, outbound, inbound, datasets, .. } = &*self;
-        let report = Reporter { caps: self.caps(), estimates, jobs, outbound, inbound, datasets }.report();
+        let Self { env, estimates, jobs, outbound, inbound, datasets, plan, .. } = &*self;
+        let report =
+            Reporter { caps: self.caps(), estimates, jobs, outbound, inbound, datasets, plan }.report();
         if is_due && self.plan.is_planner_silent(env) {
             self.follow_plan(planner::plan_alone(&env.topology, &env.policy, &env.name, &report));
             self.reconcile_all();

@@ -195,3 +195,16 @@ fn the_job_whose_save_was_measured_to_be_slow_is_not_the_one_preempted() {
         assert_eq!(story.attempts(&ids[1 - slow]), "a preempted, a preempted");
     }
 }
+
+#[test]
+fn two_jobs_that_are_both_due_do_not_take_turns() {
+    for can_rent in [0, 1] {
+        let mut story = fleet().site("a", 1).cluster("dear", "on-demand", can_rent, 10.0).start();
+
+        let ids = [(); 2].map(|()| story.submit("a", job("2h", "gpus: 8, time: 2h, deadline: 140m")));
+        story.pass("5h");
+
+        let attempts = ids.map(|id| story.status(&id).attempts.len());
+        assert!(attempts.iter().sum::<usize>() <= 4, "{attempts:?}");
+    }
+}

@@ -56,3 +56,14 @@ fn a_job_far_back_in_a_long_queue_is_backfilled_once_it_nears_the_head() {
 
     assert_eq!(story.state(&small), Running);
 }
+
+#[test]
+fn the_price_of_a_gpu_counts_the_jobs_at_the_back_of_a_long_queue() {
+    let mut story = fleet().site("a", 8).cluster("dear", "on-demand", 1, 10.0).start();
+
+    story.submit("a", job("1h", "time: 1h, deadline: 24h, array: 1-4000"));
+    story.pass("1m");
+
+    let price = story.plan("a").hours[0].marginal_usd_per_gpu_hour;
+    assert!(price > 9.0, "{price}");
+}

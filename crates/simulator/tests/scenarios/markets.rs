@@ -108,7 +108,7 @@ fn a_job_in_a_zone_that_has_reclaimed_is_asked_for_checkpoints_more_often() {
         story.pass("35m");
     }
 
-    assert_eq!((calm, asked_in_an_hour(&mut story)), (2, 9));
+    assert_eq!((calm, asked_in_an_hour(&mut story)), (2, 4));
 }
 
 #[test]
@@ -140,4 +140,17 @@ fn markets_that_change_at_one_instant_do_so_before_any_lease_is_given_back() {
     let (_, given_back_at) = play(None);
 
     assert!(play(Some(given_back_at)).0.starts_with("x reclaimed"));
+}
+
+#[test]
+fn a_small_job_alone_on_a_node_does_not_move_for_jobs_that_cannot_join_it() {
+    let fleet = fleet().site("a", 1).cluster("x", "spot", 1, 4.0).cluster("y", "spot", 1, 4.0);
+    let mut story = fleet.cluster("dear", "on-demand", 1, 10.0).start();
+    story.submit("a", job("20h", "gpus: 8, class: development"));
+    let id = story.submit("a", job("9h", "time: 9h"));
+
+    (0..8).for_each(|_| _ = story.submit("a", job("9h", "time: 9h, deadline: 90h, resumable: false")));
+    story.pass("2h");
+
+    assert_eq!(story.attempts(&id), "x running");
 }

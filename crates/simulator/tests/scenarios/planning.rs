@@ -59,9 +59,9 @@ fn a_running_job_leaves_just_before_the_morning_if_it_can_resume() {
     let movable = story.submit("a", job("20h", "gpus: 4"));
     let fragile = story.submit("a", job("20h", "gpus: 4, resumable: false"));
 
-    story.pass("170m");
+    story.pass("2h");
     assert_eq!(story.attempts(&movable), "a running");
-    story.pass("1h");
+    story.pass("110m");
 
     assert_eq!([story.attempts(&movable), story.attempts(&fragile)], ["a migrated, b running", "a running"]);
     assert!(story.explain(&movable).1.iter().any(|note| note["why"]["kind"] == "sunrise"));

@@ -72,3 +72,14 @@ fn a_cancel_or_a_restart_while_a_node_boots_leaves_no_lease() {
         assert!(story.world.stored(&name("a")).leases.is_empty());
     }
 }
+
+#[test]
+fn on_demand_nodes_that_cost_nothing_are_taken_at_once() {
+    let mut story = fleet().site("a", 1).cluster("slurm", "on-demand", 1, 0.0).start();
+    story.submit("a", job("20h", "gpus: 8, class: development"));
+
+    let id = story.submit("a", job("1h", "gpus: 8, time: 1h, deadline: 20h"));
+    story.pass("2m");
+
+    assert_eq!(story.attempts(&id), "slurm running");
+}

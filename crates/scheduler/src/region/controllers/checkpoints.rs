@@ -218,7 +218,11 @@ fn set_checkpoint(env: &Env, progress: &mut Progress, files: FileSet, save: Save
         && attempt.stop.is_none()
         && !matches!(save, SaveKind::OnSuccess(_))
     {
-        attempt.load_took.get_or_insert((first - (second - first)).at_least_zero());
+        // The first save comes later than the interval by the time that loading took. A longer delay than the
+        // interval itself means only that the job does not save regularly.
+        let interval = second - first;
+        let delay = (first - interval).at_least_zero();
+        attempt.load_took.get_or_insert(if delay < interval { delay } else { Duration::ZERO });
     }
     let is_new_save = std::mem::replace(&mut attempt.saved_after, saved_after) != saved_after;
     let saving = if matches!(save, SaveKind::OnSignal(_)) { env.policy.jobs.save } else { Duration::ZERO };

@@ -64,11 +64,12 @@ impl NodeController<'_> {
         }
     }
 
-    /// Learns how long an on-demand cluster has been refusing nodes. The waiting jobs are reconciled, because
+    /// Learns how long an on-demand cluster has been sold out. The waiting jobs are reconciled, because
     /// they may now be due earlier, or have to preempt where they would have rented.
     fn allow_for_outage(&mut self, cluster: ClusterId) {
         if self.env.cluster(cluster).purchase == Purchase::OnDemand
             && let Some(shortage) = self.leases[cluster].shortage(self.env.now)
+            && shortage.why == Refusal::SoldOut
         {
             self.estimates.on_demand_outages.record(self.env.now, shortage.until - shortage.since);
             self.out.enqueue_all(self.queue.head().entries.keys());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::reason::Note;
-use sunward_domain::{Purchase, SchedulingRequest, Usd};
+use sunward_domain::{Gpus, Purchase, SchedulingRequest, Usd};
 
 use super::candidates;
 use crate::region::env::{ClusterId, Env};
@@ -129,10 +129,12 @@ impl PlacementController<'_> {
 }
 
 /// Whether two requests differ only in estimates. Those are no reason to ask the clusters again, which would
-/// cost the job its reservation. Losing the option to rent is a reason, since the job may then preempt more.
+/// cost the job its reservation. Limits on victims that have become twice as loose are a reason.
 fn asks_the_same(old: &SchedulingRequest, new: &SchedulingRequest) -> bool {
-    let can_no_longer_rent = old.max_victim_gpus.is_some() && new.max_victim_gpus.is_none();
-    !can_no_longer_rent
+    let weight = |request: &SchedulingRequest| request.max_victim_gpus.map_or(f64::INFINITY, Gpus::as_f64);
+    let slack = |request: &SchedulingRequest| request.least_victim_slack.unwrap_or_default();
+    weight(new) <= weight(old) * 2.0
+        && slack(new) * 2.0 >= slack(old)
         && *old
             == SchedulingRequest {
                 estimate: old.estimate,

@@ -4,16 +4,16 @@
 //! while the gang saves. The next stay-home job would find nothing free and nothing to preempt. Dropping a claim
 //! costs no work, so it comes before preempting or renting.
 
-use sunward_domain::SchedulingRequest;
+use sunward_domain::{SchedulingRequest, Urgency};
 
-use crate::allocation::AllocationId;
+use crate::allocation::{AllocationId, AllocationTable};
 use crate::region::env::Env;
 use crate::region::outbox::Outbox;
 use crate::region::rules::preemptibility;
 use crate::region::state::{Capacity, Jobs, Outbound};
 
 /// Drops the smallest claim of a lower class that would make room for the request, unless a paid-for cluster has
-/// room already.
+/// room already. A job that could rent leaves the claim of a due job alone.
 pub fn make_room(
     env: &Env,
     out: &mut Outbox,
@@ -27,13 +27,18 @@ pub fn make_room(
         let paid_for = env.clusters_for(&request.needs).filter(|cluster| !env.is_rented(*cluster));
         paid_for.map(|cluster| capacity.table(cluster))
     };
-    if tables().any(|table| table.nodes_that_fit(shape).count() >= shape.nodes.into()) {
+    let has_room = |table: &AllocationTable| {
+        let open = table.nodes_that_fit(shape).filter(|node| table.is_open(node, env.now, request.least_run));
+        open.count() >= shape.nodes.into()
+    };
+    if tables().any(has_room) {
         return;
     }
     let revocable = tables().flat_map(|table| table.allocations()).filter(|(id, claim)| {
         matches!(id, AllocationId::Claim(_))
             && claim.shape.nodes >= shape.nodes
             && shape.per_rank().fits_in(claim.shape.per_rank())
+            && (request.max_victim_gpus.is_none() || claim.preemption.urgency != Some(Urgency::Critical))
             && !outbound.is_moving(id.job())
             && jobs.held(id.job()).is_some_and(|job| {
                 env.policy.class(job.spec.class).priority < request.preempts_below

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sunward_domain::demand::{HORIZON, Part};
-use sunward_domain::{Class, Duration, Gpus, Purchase};
+use sunward_domain::{Class, Duration, Purchase};
 use sunward_protocol::agent::Load;
 
 use crate::allocation::AllocationId;
@@ -21,8 +21,8 @@ struct KnownLoad {
 
 impl KnownLoad {
     /// Adds a job that has `work` left, and can put it off for `slack`.
-    fn add(&mut self, env: &Env, class: Class, gpus: Gpus, work: Duration, slack: Duration) {
-        let (gpus, hours) = (gpus.as_f64(), work.at_least_zero().per(env.clock.hour));
+    fn add(&mut self, env: &Env, class: Class, gpus: f64, work: Duration, slack: Duration) {
+        let hours = work.at_least_zero().per(env.clock.hour);
         if env.policy.part_of(class) == Part::Urgent {
             return self.stay_home.add(gpus, 0.0, hours);
         }
@@ -59,16 +59,27 @@ pub fn by_model(
             if matches!(id, AllocationId::Attempt(_)) || job.progress.live().is_none() {
                 let info = &allocation.preemption;
                 let slack = info.slack.unwrap_or_default();
-                load.add(env, job.spec.class, allocation.shape.total_gpus(), info.ends_at - env.now, slack);
+                load.add(
+                    env,
+                    job.spec.class,
+                    allocation.shape.total_gpus().as_f64(),
+                    info.ends_at - env.now,
+                    slack,
+                );
             }
         }
     }
-    let head = queue.head().entries.keys().filter_map(|id| queue.get(id));
-    for entry in head.filter(|entry| !entry.sub_queue.is_running) {
+    for (entry, count) in queue.sample().into_iter().filter(|(entry, _)| !entry.sub_queue.is_running) {
         let request = &entry.request;
         let load = known.entry(request.needs.gpu_model.as_deref().map(str::to_ascii_uppercase)).or_default();
         let slack = entry.key.start_by - env.now;
-        load.add(env, request.class, request.needs.shape.total_gpus(), request.estimate, slack);
+        load.add(
+            env,
+            request.class,
+            request.needs.shape.total_gpus().as_f64() * count,
+            request.estimate,
+            slack,
+        );
     }
     let with_known = |(model, share): (String, f32)| {
         let mut load = demand.coming_load_on(env, &model);

@@ -70,7 +70,7 @@ pub fn of_held_job(
     {
         return None;
     }
-    let mut changes_at = terms.changes_at;
+    let mut changes_at = terms.changes_at.into_iter().chain(plan.preemption_expires_at(env, id)).min();
     let rent = if only.is_some() {
         Rent::Cheapest
     } else if terms.due_at.is_some_and(|due_at| due_at <= env.now) {
@@ -121,7 +121,7 @@ pub fn of_incoming_job(env: &Env, datasets: &Datasets, incoming: &Incoming) -> O
         is_express: false,
         is_running: prepare.is_running,
         only,
-        preempts_in: only.filter(|_| prepare.request.least_victim_slack.is_some()),
+        preempts_in: only.filter(|_| prepare.preempts),
         rent: Rent::Cheapest,
         changes_at: None,
     })

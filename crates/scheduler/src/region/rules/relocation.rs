@@ -69,8 +69,8 @@ pub fn prepare(env: &Env, job: &Job, request: SchedulingRequest, to: &Destinatio
     let input_bytes = if has_inputs { 0 } else { job.spec.inputs().map_or(0, |files| files.bytes) };
     let checkpoint_bytes = job.progress.checkpoint.map_or(0, |checkpoint| checkpoint.files.bytes);
     let copying = env.topology.transfer(&env.name, &to.region, input_bytes.max(checkpoint_bytes)).time;
-    let can_queue = matches!(to.why, WhyMove::Deadline { .. })
-        && copying > env.policy.jobs.save + env.policy.timing.plan_every;
+    let preempts = matches!(to.why, WhyMove::Deadline { .. });
+    let can_queue = preempts && copying > env.policy.jobs.save + env.policy.timing.plan_every;
     Prepare {
         job: job.id.clone(),
         ticket,
@@ -78,6 +78,7 @@ pub fn prepare(env: &Env, job: &Job, request: SchedulingRequest, to: &Destinatio
         is_running,
         needs_claim: (to.cluster.is_some() && !can_queue) || is_running,
         cluster: to.cluster.clone(),
+        preempts,
         inputs: if has_inputs { None } else { job.spec.inputs() },
         checkpoint: None,
         timeout: timeout(env, job, to),

@@ -4,7 +4,7 @@
 //! which is one that is due or a stay-home job with no deadline. That job preempts if this costs less than
 //! on-demand nodes, and otherwise rents.
 
-use sunward_domain::{Job, Needs, Purchase, RestartTimes, SchedulingRequest, Timestamp};
+use sunward_domain::{Job, Needs, Purchase, SchedulingRequest, Timestamp};
 
 use super::caps::Caps;
 use super::terms::QueueTerms;
@@ -20,15 +20,13 @@ pub fn terms(caps: Caps, estimates: &Estimates, plan: &PlanState, job: &Job) -> 
     if let Some(advised) = plan.preemption(env, &job.id) {
         follow(env, advised, request);
     } else if let Some(last_start) = terms.may_rent_until {
-        match on_demand_in_time(caps, job, request, last_start) {
-            Some(cluster) => {
-                let run = Run::new(&env.policy, request.needs.shape, request.estimate);
-                let price = caps.leases[cluster].market().usd_per_gpu_hour();
-                let rent = run.rent(env.cluster(cluster), price, 1.0, Default::default());
-                request.max_victim_gpus =
-                    Some(run.affordable_weight(rent, worth_for(env, plan, &request.needs)));
-            }
-            None => request.least_victim_slack = Some(RestartTimes::of(job, &env.policy).total() * 2.0),
+        // A victim with less slack than the job has would preempt it in turn.
+        request.least_victim_slack = job.terms.deadline.map(|_| (last_start - env.now).at_least_zero());
+        if let Some(cluster) = on_demand_in_time(caps, job, request, last_start) {
+            let run = Run::new(&env.policy, request.needs.shape, request.estimate);
+            let price = caps.leases[cluster].market().usd_per_gpu_hour();
+            let rent = run.rent(env.cluster(cluster), price, 1.0, Default::default());
+            request.max_victim_gpus = Some(run.affordable_weight(rent, worth_for(env, plan, &request.needs)));
         }
     }
     terms

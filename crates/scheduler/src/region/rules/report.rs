@@ -11,7 +11,7 @@ use super::scale_up::RentedCluster;
 use super::{advice, deadlines, load, victims, work};
 use crate::allocation::{Allocation, AllocationId, Node};
 use crate::region::env::ClusterId;
-use crate::region::state::{Datasets, Estimates, Inbound, Jobs, Outbound, QueueEntry};
+use crate::region::state::{Datasets, Estimates, Inbound, Jobs, Outbound, PlanState, QueueEntry};
 use crate::region::stats::HourlyLoad;
 
 /// The most waiting jobs that a report names, and the most jobs on rented nodes.
@@ -27,6 +27,7 @@ pub struct Reporter<'a> {
     pub outbound: &'a Outbound,
     pub inbound: &'a Inbound,
     pub datasets: &'a Datasets,
+    pub plan: &'a PlanState,
 }
 
 /// A live attempt, with the work that it is expected to have left.
@@ -87,12 +88,17 @@ impl Reporter<'_> {
             {
                 let most_usd_per_node_hour =
                     spending.as_ref().and_then(|sums| self.caps.most_usd_per_node_hour(sums, request));
+                let own = self.figures(job, request.estimate);
+                // Other teams would reclaim whatever a job preempts beyond its team's share. And a job that still
+                // waits although it was advised to preempt has failed to, and needs other advice.
                 let is_over_share = is_contested(entry) && !self.is_within_share(entry);
-                figures.push(JobFigures {
-                    most_usd_per_node_hour,
-                    is_over_share,
-                    ..self.figures(job, request.estimate)
-                });
+                let cannot_preempt = (is_over_share && own.urgency != Some(Urgency::Critical))
+                    || !queue.may_use_paid_gpus(entry.job())
+                    || self
+                        .plan
+                        .preemption(env, entry.job())
+                        .is_some_and(|advised| advised.cluster.is_some());
+                figures.push(JobFigures { most_usd_per_node_hour, cannot_preempt, ..own });
             } else {
                 backlog_gpu_hours +=
                     request.needs.shape.total_gpus().as_f64() * request.estimate.per(env.clock.hour);
@@ -163,7 +169,7 @@ impl Reporter<'_> {
             input_bytes: job.spec.inputs().map_or(0, |files| files.bytes),
             inputs_in: job.progress.inputs_in.clone(),
             restart: RestartTimes::of(job, &env.policy),
-            is_over_share: false,
+            cannot_preempt: false,
         }
     }
 

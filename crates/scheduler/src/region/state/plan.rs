@@ -71,6 +71,8 @@ impl PlanState {
         if std::mem::replace(&mut self.mode, mode) == mode {
             return false;
         }
+        // A planner that was paused has not been silent.
+        self.heard_at = env.now;
         out.store(Record::PlannerMode(mode));
         out.emit(env, FleetNote::PlannerSet { by: caller.user().clone(), mode });
         true
@@ -112,8 +114,10 @@ impl PlanState {
     }
 
     pub fn set_worth(&mut self, env: &Env, worth: BTreeMap<String, f64>) {
-        self.worth.extend(worth);
-        self.priced_at = Some(env.now);
+        if !worth.is_empty() {
+            self.worth.extend(worth);
+            self.priced_at = Some(env.now);
+        }
     }
 
     /// What one paid-for GPU-hour of a cluster's GPU model is worth, in US dollars.
@@ -124,6 +128,12 @@ impl PlanState {
 
     pub fn advise_preemption(&mut self, id: JobId, preemption: AdvisedPreemption) {
         self.preemptions.insert(id, preemption);
+    }
+
+    /// The first moment at which the advice that a job should preempt no longer holds. `None` if it has none.
+    pub fn preemption_expires_at(&self, env: &Env, id: &JobId) -> Option<Timestamp> {
+        let lifetime = env.policy.timing.plan_every * ADVICE_LIFETIME + Duration::from_millis(1);
+        self.preemption(env, id).map(|_| self.reported_at + lifetime)
     }
 
     pub fn preemption(&self, env: &Env, id: &JobId) -> Option<AdvisedPreemption> {

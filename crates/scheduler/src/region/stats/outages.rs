@@ -2,10 +2,7 @@
 
 use sunward_domain::{Duration, Timestamp};
 
-/// How long an outage is remembered.
-const MEMORY: Duration = Duration::hours(7 * 24);
-/// The longest outage that is allowed for. Renting still earlier would cost more than it could save.
-const LONGEST: Duration = Duration::hours(2);
+use crate::tuning;
 
 #[derive(Default)]
 pub struct Outages {
@@ -17,11 +14,11 @@ pub struct Outages {
 impl Outages {
     /// Records an outage that has lasted `length` so far.
     pub fn record(&mut self, now: Timestamp, length: Duration) {
-        *self = Self { longest: self.allowance(now).max(length.min(LONGEST)), seen_at: now };
+        *self = Self { longest: self.allowance(now).max(length.min(tuning::LONGEST_OUTAGE)), seen_at: now };
     }
 
     /// The time by which a job should ask for its nodes earlier than it needs them.
     pub fn allowance(&self, now: Timestamp) -> Duration {
-        if now - self.seen_at < MEMORY { self.longest } else { Duration::ZERO }
+        if now - self.seen_at < tuning::OUTAGE_MEMORY { self.longest } else { Duration::ZERO }
     }
 }

@@ -3,14 +3,7 @@
 use serde::{Deserialize, Serialize};
 use sunward_domain::{Daily, Duration, Timestamp};
 
-const RECENT_HALF_LIFE: Duration = Duration::hours(6);
-/// The half-life of the rates for each hour of the day. A market's daily pattern changes only over weeks.
-const HOURLY_HALF_LIFE: Duration = Duration::hours(24 * 14);
-/// The weight, in node-hours, of the prior that a market reclaims nothing. It keeps one early reclaim from
-/// giving a very high rate.
-const PRIOR_NODE_HOURS: f64 = 4.0;
-/// The shortest checkpoint interval, as a multiple of the time that a save takes.
-const MIN_WORK_PER_SAVE: f64 = 10.0;
+use crate::tuning;
 
 /// Reclaims and leased node-hours, both with exponential decay.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -26,7 +19,7 @@ impl DecayingRate {
     }
 
     fn per_hour(self) -> f64 {
-        self.nodes_lost / (self.node_hours + PRIOR_NODE_HOURS)
+        self.nodes_lost / (self.node_hours + tuning::RISK_PRIOR_NODE_HOURS)
     }
 }
 
@@ -42,8 +35,8 @@ impl Reclaims {
     /// Counts the time since the last call, during which `leases` nodes were leased.
     pub(crate) fn advance(&mut self, now: Timestamp, hour: usize, leases: usize) {
         let elapsed = (now - std::mem::replace(&mut self.as_of, now)).at_least_zero();
-        let hourly_decay = 0.5_f64.powf(elapsed.per(HOURLY_HALF_LIFE));
-        self.lately.decay(0.5_f64.powf(elapsed.per(RECENT_HALF_LIFE)));
+        let hourly_decay = 0.5_f64.powf(elapsed.per(tuning::HOURLY_RISK_HALF_LIFE));
+        self.lately.decay(0.5_f64.powf(elapsed.per(tuning::RECENT_RISK_HALF_LIFE)));
         self.by_hour.iter_mut().for_each(|rate| rate.decay(hourly_decay));
         for rate in [&mut self.lately, &mut self.by_hour[hour]] {
             rate.node_hours += leases as f64 * elapsed.as_hours().min(1.0);
@@ -70,7 +63,7 @@ impl Reclaims {
     /// each new value is sent to every node.
     pub(crate) fn checkpoint_every(&self, hour: usize, save: Duration, usual: Duration) -> Option<Duration> {
         let risk = self.per_hour(hour).max(self.per_hour(hour + 1));
-        let best = (2.0 * save.as_hours() / risk).sqrt().max(save.as_hours() * MIN_WORK_PER_SAVE);
+        let best = (2.0 * save.as_hours() / risk).sqrt().max(save.as_hours() * tuning::MIN_WORK_PER_SAVE);
         let minutes = (best * 60.0).round().max(1.0);
         (risk > 0.0 && minutes < usual.as_hours() * 60.0).then(|| Duration::minutes(minutes as i64))
     }

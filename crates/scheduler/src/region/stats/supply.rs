@@ -6,12 +6,10 @@
 use sunward_domain::reason::Refusal;
 use sunward_domain::{Duration, Timestamp};
 
-/// The first and the longest pause before a provider that has refused is asked for more. The pause doubles
-/// with each refusal, and halves when the provider has more again.
-const SHORTEST_BACKOFF: Duration = Duration::seconds(15);
-const LONGEST_BACKOFF: Duration = Duration::minutes(8);
-/// The half-life of the mean supply.
-const MEAN_HALF_LIFE: Duration = Duration::hours(8);
+use crate::tuning;
+
+/// The fraction of the pause that is left when a shortage ends. The next refusal doubles it, to half.
+const BACKOFF_KEPT: f64 = 0.25;
 
 /// A limit on leases that a refusal or a reclaim has shown.
 #[derive(Debug, Clone, Copy)]
@@ -38,9 +36,13 @@ pub struct Supply {
 impl Supply {
     /// Records that the provider has no more than `nodes`. The refusals of one gang's nodes count as one.
     pub fn on_refusal(&mut self, now: Timestamp, why: Refusal, nodes: u32) {
+        // If nobody needed to ask again for this long, the last shortage is over.
+        if self.shortage.take_if(|last| now - last.until > tuning::LONGEST_BACKOFF).is_some() {
+            self.backoff = self.backoff * BACKOFF_KEPT;
+        }
         let since = self.shortage.map_or(now, |shortage| shortage.since);
         let until = self.shortage(now).map(|shortage| shortage.until).unwrap_or_else(|| {
-            self.backoff = (self.backoff * 2.0).clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF);
+            self.backoff = (self.backoff * 2.0).clamp(tuning::SHORTEST_BACKOFF, tuning::LONGEST_BACKOFF);
             now + self.backoff
         });
         self.shortage = Some(Shortage { why, nodes, until, since });
@@ -58,7 +60,7 @@ impl Supply {
             Some(shortage) if now < shortage.until => shortage.nodes = nodes,
             Some(_) => {
                 self.shortage = None;
-                self.backoff = self.backoff * 0.25;
+                self.backoff = self.backoff * BACKOFF_KEPT;
             }
             None => {}
         }
@@ -78,7 +80,7 @@ impl Supply {
     pub fn mean_nodes(&self, now: Timestamp) -> Option<f64> {
         let (mean, as_of) = self.mean?;
         let known = f64::from(self.known?);
-        Some(known + (mean - known) * 0.5_f64.powf((now - as_of).per(MEAN_HALF_LIFE)))
+        Some(known + (mean - known) * 0.5_f64.powf((now - as_of).per(tuning::SUPPLY_HALF_LIFE)))
     }
 }
 
@@ -101,6 +103,16 @@ mod tests {
         assert_eq!([(); 7].map(|()| refuse(&mut supply)), ["15s", "30s", "1m", "2m", "4m", "8m", "8m"]);
         supply.on_supplied(at("1h"), 3);
         assert_eq!(refuse(&mut supply), "4m");
+    }
+
+    #[test]
+    fn refusals_that_are_days_apart_are_separate_shortages() {
+        let mut supply = Supply::default();
+        supply.on_refusal(at("0s"), Refusal::SoldOut, 5);
+        supply.on_refusal(at("96h"), Refusal::SoldOut, 5);
+
+        let shortage = supply.shortage(at("96h")).unwrap();
+        assert_eq!(shortage.until - shortage.since, duration("15s"));
     }
 
     #[test]

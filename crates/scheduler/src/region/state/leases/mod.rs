@@ -215,7 +215,7 @@ impl ClusterLeases {
     /// Records that the provider has refused a node or taken one away, so that it has no more than the
     /// region still holds. Call it once that node's lease has been released or removed.
     pub fn on_refusal(&mut self, now: Timestamp, why: Refusal) {
-        self.failed_boots += u32::from(why == Refusal::Fault);
+        self.failed_boots += u32::from(why == Refusal::Fault && self.shortage(now).is_none());
         self.supply.on_refusal(now, why, self.count_supplied());
     }
 
@@ -283,7 +283,8 @@ impl ClusterLeases {
 
     /// Records that the provider has taken a node away, or has given notice that it will.
     pub fn count_reclaim(&mut self, now: Timestamp) {
-        self.on_refusal(now, if self.market.is_spot() { Refusal::SoldOut } else { Refusal::Fault });
+        let why = if self.market.is_spot() { Refusal::SoldOut } else { Refusal::Fault };
+        self.supply.on_refusal(now, why, self.count_supplied());
         self.reclaims.count(self.market.hour());
     }
 

@@ -87,6 +87,27 @@ impl Queue {
         entries.into_iter().map(|(_, entry)| entry).collect()
     }
 
+    /// A sample of all waiting jobs, each with the number of jobs that it stands for. It has every job in the head.
+    /// The rest of a sub-queue is stood for by its first and its last job, unless a quota holds them back.
+    pub fn sample(&self) -> Vec<(&QueueEntry, f64)> {
+        let mut sample: Vec<_> =
+            self.head.entries.keys().filter_map(|id| Some((self.get(id)?, 1.0))).collect();
+        if self.head.cutoffs.is_empty() {
+            return sample;
+        }
+        let mut in_head = BTreeMap::<&SubQueue, usize>::new();
+        sample.iter().for_each(|(entry, _)| *in_head.entry(&entry.sub_queue).or_default() += 1);
+        for (sub_queue, cutoff) in &self.head.cutoffs {
+            let keys =
+                self.sub_queues.get(sub_queue).filter(|_| !self.head.over_limit.contains_key(sub_queue));
+            let Some(keys) = keys else { continue };
+            let rest = keys.len() - in_head.get(sub_queue).unwrap_or(&0);
+            let ends = [keys.range(cutoff..).next(), keys.range(cutoff..).next_back()].into_iter().flatten();
+            sample.extend(ends.map(|key| (&*self.entries[&key.job], rest as f64 / 2.0)));
+        }
+        sample
+    }
+
     pub fn renters(&self, cluster: ClusterId) -> impl Iterator<Item = &QueueEntry> {
         self.renters[cluster].iter().filter_map(|id| self.get(id))
     }
