@@ -161,6 +161,9 @@ fn show(fleet: &Fleet) {
         ["CLUSTER", "PURCHASE", "GPU", "NODES UP", "GPUS USED", "BUSY", "PER GPU-HOUR", "LEASED"],
         clusters,
     );
+    for cluster in fleet.regions.iter().flat_map(|region| &region.clusters) {
+        cluster.refusal.inspect(|why| say!("{} {why}", cluster.name));
+    }
     let teams = fleet.regions.iter().flat_map(|region| region.teams.iter().map(move |team| (region, team)));
     let teams: Vec<_> = teams
         .map(|(region, team)| {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Booking, Stop, WhyMove};
+use super::{Booking, Refusal, Stop, WhyMove};
 use crate::{
     Bytes, ClusterName, Duration, JobState, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
     is_default,
@@ -49,6 +49,11 @@ pub enum Note {
         usd_per_gpu_hour: Usd,
         cost: Usd,
         start_by: Option<Timestamp>,
+    },
+    /// The provider did not supply the nodes that the job was renting.
+    Refused {
+        cluster: ClusterName,
+        why: Refusal,
     },
     Booked(Booking),
     /// A move that the planner recommended in advise mode, and that was not made.
@@ -147,6 +152,7 @@ impl fmt::Display for Note {
                     None => write!(f, "because no paid-for cluster here can run the job"),
                 }
             }
+            Self::Refused { cluster, why } => write!(f, "not rented: {cluster} {why}"),
             Self::Booked(booking) => booking.fmt(f),
             Self::Advised { to, why } => {
                 write!(f, "would move to {to}, but the planner is in advise mode: {why}")

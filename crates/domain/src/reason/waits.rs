@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Booking;
@@ -94,7 +95,7 @@ impl fmt::Display for Unfit {
 }
 
 /// Why a provider did not create a node.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Refusal {
     /// The provider has no such node at present.
@@ -285,7 +286,8 @@ impl fmt::Display for WhyPending {
                 write!(f, "GPUs are claimed in {cluster} while the jobs there save and stop")
             }
             Self::Renting { cluster, booting, available, failed } => {
-                write!(f, "renting in {cluster}: {booting} nodes booting, {available} more available")?;
+                let nodes = if *booting == 1 { "node" } else { "nodes" };
+                write!(f, "renting in {cluster}: {booting} {nodes} booting, {available} more available")?;
                 match failed {
                     0 => Ok(()),
                     _ => write!(f, "; the last {failed} failed to start (see the region's log)"),

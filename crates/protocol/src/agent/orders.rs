@@ -452,6 +452,11 @@ pub struct Market {
     pub usd_per_gpu_hour: f64,
 }
 
+impl Market {
+    /// The prices of a GPU-hour that an operator or a provider may give.
+    pub const PRICES: std::ops::RangeInclusive<f64> = 0.0..=1e6;
+}
+
 /// A row of the table that a node keeps for its cluster.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

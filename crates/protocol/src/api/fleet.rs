@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Reason;
 use sunward_domain::demand::{ByUrgency, Quantiles, Tz};
+use sunward_domain::reason::Refusal;
 use sunward_domain::{Class, ClusterName, Gpus, JobId, NodeName, Purchase, RegionName, TeamName, Timestamp};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -124,6 +125,8 @@ pub struct ClusterStatus {
     /// The most nodes that the region would try to lease now. It is lower for a few minutes after the
     /// provider has refused or reclaimed a node. Null for an owned or reserved cluster.
     pub nodes_offered: Option<u32>,
+    /// Why the provider supplies no more nodes. Null unless the region is pausing its requests.
+    pub refusal: Option<Refusal>,
     pub gpus_ready: Gpus,
     pub gpus_used: Gpus,
     /// The sum of the GPUs' utilisation. Null if no node measures it.

@@ -74,7 +74,10 @@ pub(super) async fn check(
     for cluster in spec.clusters.iter().filter(|cluster| cluster.purchase.is_rented()) {
         let listing = async {
             Ok::<_, String>(match Remote::open(config, cluster).map_err(|error| error.to_string())? {
-                Some(remote) => Some(remote.list().await.map_err(|error| error.message)?.len()),
+                Some(remote) => {
+                    remote.quote().await.map_err(|error| format!("`price`: {error}"))?;
+                    Some(remote.list().await.map_err(|error| error.message)?.len())
+                }
                 None => None,
             })
         };

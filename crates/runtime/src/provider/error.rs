@@ -28,7 +28,8 @@ impl ProviderError {
             tracing::info!("the provider is sold out, and did not {what}: {message}");
         } else {
             metrics::counter!("sunward_provider_failures_total").increment(1);
-            tracing::warn!("the provider failed to {what}: {message}");
+            let cause = if self.kind == Refusal::Quota { "has reached a quota, and " } else { "" };
+            tracing::warn!("the provider {cause}failed to {what}: {message}");
         }
     }
 }

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sunward_domain::{NodeName, topology};
+use sunward_domain::{ClusterName, NodeName, topology};
 use sunward_protocol::agent::Market;
 use sunward_scheduler::cluster::{Event, Task};
 use tokio::sync::Semaphore;
@@ -54,12 +54,13 @@ impl Provider {
         Ok(remote.map_or_else(|| Self::Local(local()), |remote| Self::Remote(remote.into())))
     }
 
-    pub fn serve(self, cluster: Mailbox<Event>) -> Box<dyn FnMut(Task)> {
+    pub fn serve(self, name: ClusterName, cluster: Mailbox<Event>) -> Box<dyn FnMut(Task)> {
         let remote = match self {
             Self::Local(local) => return Box::new(local.serve(cluster)),
             Self::Remote(remote) => *remote,
         };
         let runner = Rc::new(TaskRunner {
+            name,
             remote,
             cluster,
             slots: Semaphore::new(MAX_CONCURRENT_CHANGES),
@@ -117,6 +118,7 @@ impl Remote {
 }
 
 struct TaskRunner {
+    name: ClusterName,
     remote: Remote,
     cluster: Mailbox<Event>,
     slots: Semaphore,
@@ -132,7 +134,7 @@ impl TaskRunner {
             match self.remote.quote().await {
                 Ok(Some(market)) => self.cluster.tell(Event::Market(market)),
                 Ok(None) => return,
-                Err(error) => error.report("quote a price"),
+                Err(error) => error.report(&format!("quote a price for {}", self.name)),
             }
             tokio::time::sleep(QUOTE_EVERY).await;
         }
@@ -158,7 +160,9 @@ impl TaskRunner {
             }
             Task::Delete(_) => {}
             Task::List => {
-                let listed = self.remote.list().await.inspect_err(|error| error.report("list its nodes"));
+                let report =
+                    |error: &ProviderError| error.report(&format!("list the nodes of {}", self.name));
+                let listed = self.remote.list().await.inspect_err(report);
                 self.cluster.tell(listed.map_or(Event::ListFailed, Event::Listed));
             }
         }

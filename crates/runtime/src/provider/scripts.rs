@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sunward_domain::reason::Refusal;
 use sunward_domain::{Command, NodeName, topology};
+use sunward_protocol::agent::Market;
 
 use super::error::ProviderError;
 use super::parse_leased_node;
@@ -49,11 +50,9 @@ impl Scripts {
     pub async fn price(&self) -> Result<Option<f64>, ProviderError> {
         let Some(command) = &self.spec.price else { return Ok(None) };
         let output = self.run(command, None, "").await?;
-        let usd_per_node = output.trim().parse::<f64>().ok().filter(|usd| usd.is_finite() && *usd > 0.0);
-        let usd_per_node = usd_per_node.ok_or_else(|| {
-            format!("its command printed {:.80}, which is not a price such as 12.50", output.trim())
-        })?;
-        Ok(Some(usd_per_node / f64::from(self.cluster.gpus_per_node.max(1))))
+        let gpus = f64::from(self.cluster.gpus_per_node.max(1));
+        let is_free = self.cluster.usd_per_gpu_hour == Some(0.0);
+        Ok(Some(parse_price(&output, gpus, is_free)?))
     }
 
     async fn run(
@@ -95,5 +94,28 @@ impl Scripts {
             let last_line = error_output.trim().lines().last().unwrap_or_default();
             ProviderError { kind, message: format!("{how}: {last_line:.500}") }
         })
+    }
+}
+
+/// The price of a GPU-hour, from the price of a node with this many GPUs. Only a cluster that `is_free` may cost 0,
+/// because a script whose lookup has failed may print that, which would switch off every cap.
+fn parse_price(output: &str, gpus: f64, is_free: bool) -> Result<f64, String> {
+    let usd_per_gpu = output.trim().parse::<f64>().ok().map(|usd_per_node| usd_per_node / gpus);
+    usd_per_gpu.filter(|usd| Market::PRICES.contains(usd) && (*usd > 0.0 || is_free)).ok_or_else(|| {
+        format!("its command printed `{:.80}`, which is not a price such as 12.50", output.trim())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quote_is_a_positive_number_unless_the_cluster_is_free() {
+        assert_eq!(parse_price("12.0\n", 8.0, false), Ok(1.5));
+        assert_eq!(parse_price("0", 8.0, true), Ok(0.0));
+        for output in ["0.00", "-1", "NaN", "inf", "None", ""] {
+            assert!(parse_price(output, 8.0, false).is_err(), "{output}");
+        }
     }
 }

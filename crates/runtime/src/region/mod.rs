@@ -147,7 +147,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
             clock,
             policies: policies.clone(),
         };
-        wiring.start(machine, NoDisk, |mailbox| provider.serve(mailbox)).await?;
+        wiring.start(machine, NoDisk, |mailbox| provider.serve(cluster.name.clone(), mailbox)).await?;
     }
 
     let backups = Rc::new(BackupService::new(

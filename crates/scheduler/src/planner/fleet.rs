@@ -123,13 +123,15 @@ impl<'a> FleetModel<'a> {
 fn prices_of(model: &str, regions: &[RegionModel], policy: &Policy) -> Prices {
     let clusters = |purchase| {
         let all = regions.iter().flat_map(RegionModel::clusters);
-        all.filter(move |cluster| cluster.purchase() == purchase && cluster.pool.model == model)
+        all.filter(move |cluster| {
+            cluster.purchase() == purchase && cluster.pool.model == model && cluster.spec.nodes > 0
+        })
     };
-    let on_demand = clusters(Purchase::OnDemand).filter(|cluster| cluster.spec.nodes > 0);
+    let on_demand = clusters(Purchase::OnDemand);
     let prices = on_demand.map(|cluster| cluster.report.usd_per_gpu_hour.highest()).filter(|usd| *usd > 0.0);
     let reference = prices.reduce(f64::min).unwrap_or(policy.planner.gpu_hour_usd);
     if !policy.planner.looks_ahead {
-        return Prices { reference, worth: reference * tuning::BLIND_WORTH };
+        return Prices { reference, worth: reference * tuning::BLIND_WORTH, marginal: 0.0 };
     }
     let mut balance = Balance::new();
     for pool in regions.iter().flat_map(|region| &region.pools).filter(|pool| pool.model == model) {
@@ -139,5 +141,11 @@ fn prices_of(model: &str, regions: &[RegionModel], policy: &Policy) -> Prices {
         let gpus = f64::from(cluster.report.nodes_expected) * f64::from(cluster.spec.gpus_per_node);
         balance.add_spot(gpus * tuning::SPOT_YIELD, cluster.price());
     }
-    Prices { reference, worth: balance.worth(reference) }
+    let marginal = balance.worth(reference);
+    let can_rent = clusters(Purchase::OnDemand).chain(clusters(Purchase::Spot)).next().is_some();
+    Prices {
+        reference,
+        worth: if can_rent { marginal } else { reference * tuning::WORTH_WITHOUT_RENT },
+        marginal,
+    }
 }

@@ -68,8 +68,10 @@ impl Inaction {
         let stopped = is_about_to_stop
             .then(|| Some((fleet.policy.planner.hour * hours, waiting_rate(fleet, job)?)))
             .flatten();
-        (stopped.is_some() || carbon > 0.0)
-            .then(|| Self { stopped, ..Self::at(carbon + cluster.pool.mean_price_without(job)) })
+        (stopped.is_some() || carbon > 0.0).then(|| Self {
+            stopped,
+            ..Self::at(carbon + rates::marginal(fleet, job, cluster, job.run.length))
+        })
     }
 
     fn waiting(fleet: &FleetModel, job: &JobModel) -> Option<Self> {
@@ -94,9 +96,9 @@ fn waiting_rate(fleet: &FleetModel, job: &JobModel) -> Option<f64> {
     let allowed = || fleet.clusters().filter(|cluster| feasibility::is_compatible(job, *cluster));
     let cheapest = |a: &ClusterModel, b: &ClusterModel| a.pool.prices.worth.total_cmp(&b.pool.prices.worth);
     let paid_for = allowed().filter(|cluster| !cluster.is_rented()).min_by(cheapest);
-    let Prices { reference, worth } = paid_for.or_else(|| allowed().min_by(cheapest))?.pool.prices;
+    let Prices { reference, worth, .. } = paid_for.or_else(|| allowed().min_by(cheapest))?.pool.prices;
     if !job.has_deadline() {
-        return Some(reference);
+        return Some(reference.max(worth));
     }
     let urgency = cost::urgency(job.slack());
     if paid_for.is_some() {

@@ -61,8 +61,8 @@ fn evaluate(fleet: &FleetModel, job: &JobModel, inaction: Inaction, cluster: Clu
 
     let run = Run::new(fleet.policy, job.shape(), job.run.length.min(time_left_alone(fleet, job, cluster)));
     let worth = cluster.pool.prices.worth;
-    let restarts = f64::from(u8::from(job.is_running()))
-        + f64::from(u8::from(run.length < job.run.length)) * tuning::LATER_RESTART;
+    // A job that is cut short there restarts once more.
+    let restarts = f64::from(u8::from(job.is_running()) + u8::from(run.length < job.run.length));
     let overhead = transfer::egress(fleet, job, cluster.region)
         + restarts * run.restart(job.figures.restart, worth)
         + run.gpu_hours() * rates::carbon(fleet, job, cluster, 0);
@@ -83,10 +83,7 @@ fn evaluate(fleet: &FleetModel, job: &JobModel, inaction: Inaction, cluster: Clu
             let share = rates::share_of_node(fleet, job, cluster);
             (run.rent(cluster.spec, rates::rent(fleet, job, cluster, 0), share, time.gpus_idle), None)
         }
-        None if fleet.policy.planner.looks_ahead => {
-            (run.gpu_hours() * cluster.pool.mean_price(run.length.per(fleet.policy.planner.hour)), None)
-        }
-        None => (0.0, None),
+        None => (run.gpu_hours() * rates::marginal(fleet, job, cluster, run.length), None),
     };
     let cost = overhead + gpus_cost;
     Some(Start {

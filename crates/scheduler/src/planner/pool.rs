@@ -3,7 +3,6 @@
 use sunward_domain::demand::{HORIZON, shares_of_hours};
 use sunward_protocol::agent::Load;
 
-use super::job::JobModel;
 use super::worth::{self, Hourly, Prices};
 
 #[derive(Clone)]
@@ -25,9 +24,9 @@ impl Pool {
         Self { model, paid_gpus, load, prices: Prices::default(), chance_full }
     }
 
-    /// The marginal price of a GPU-hour here in `hour`: its worth, times the chance that other work wants it.
+    /// The marginal price of a GPU-hour here in `hour`. It falls with the chance that other work wants the GPU.
     pub fn price_at(&self, hour: usize) -> f64 {
-        self.prices.worth * f64::from(self.chance_full[hour])
+        self.prices.marginal * f64::from(self.chance_full[hour])
     }
 
     /// The mean marginal price over the next `hours`.
@@ -35,14 +34,6 @@ impl Pool {
         let hours = hours.clamp(f64::from(f32::EPSILON), HORIZON as f64);
         let parts = shares_of_hours(hours as f32).enumerate();
         parts.map(|(hour, share)| f64::from(share) * self.price_at(hour)).sum::<f64>() / hours
-    }
-
-    /// The mean marginal price that a job which runs here would pay if it were to arrive now. Counting its own load
-    /// would make every other place look cheaper.
-    pub fn mean_price_without(&self, job: &JobModel) -> f64 {
-        let mut without = self.clone();
-        without.add_job(-job.gpus(), job.hours as f32, job.slack_hours);
-        without.mean_price(job.hours)
     }
 
     /// The GPUs by which stay-home jobs and jobs at their last start exceed the paid-for ones in `hour`.

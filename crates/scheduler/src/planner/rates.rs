@@ -1,6 +1,6 @@
 //! What a job pays for each GPU-hour in a cluster, apart from the one-off costs of getting there.
 
-use sunward_domain::Purchase;
+use sunward_domain::{Duration, Purchase};
 
 use super::feasibility;
 use super::fleet::FleetModel;
@@ -15,6 +15,23 @@ pub(super) fn carbon(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel, 
         return 0.0;
     }
     cluster.spec.tonnes(fleet.carbon_intensity(cluster.region).mean(start_hour, job.hours)) * usd_per_tonne
+}
+
+/// The mean marginal price of the cluster's paid-for GPUs over a run of this `length`. The job's own load is left
+/// out, or every other region would look cheaper than its holder.
+pub(super) fn marginal(fleet: &FleetModel, job: &JobModel, cluster: ClusterModel, length: Duration) -> f64 {
+    let hours = length.per(fleet.policy.planner.hour);
+    // A holder's load has no jobs that are on on-demand nodes.
+    let is_in_load = cluster.is_in_holder_of(job)
+        && fleet
+            .cluster_of(job)
+            .is_some_and(|own| own.purchase() != Purchase::OnDemand && own.pool.model == cluster.pool.model);
+    if !is_in_load {
+        return cluster.pool.mean_price(hours);
+    }
+    let mut pool = cluster.pool.clone();
+    pool.add_job(-job.gpus(), job.hours as f32, job.slack_hours);
+    pool.mean_price(hours)
 }
 
 /// The mean rent of a GPU-hour over a run that starts in `start_hour`. A spot price is raised by the time that

@@ -51,7 +51,10 @@ impl Fleet {
             fetching: Vec::new(),
             inbound: BTreeMap::new(),
             grams_per_kwh: None,
-            loads: BTreeMap::from([("X".into(), flexible_load(HORIZON))]),
+            loads: BTreeMap::from([(
+                "X".into(),
+                Load { stay_home: Vec::new(), earliest: vec![8.0; HORIZON], latest: vec![8.0; HORIZON] },
+            )]),
         };
         let reports = topology.regions.iter().map(|region| (region.name.clone(), report(region))).collect();
         Self { topology, policy: Policy::default(), reports }
@@ -84,11 +87,6 @@ impl Fleet {
             include_outlook,
         })
     }
-}
-
-/// The load of a job that fills one node for `hours`, and has no slack.
-fn flexible_load(hours: usize) -> Load {
-    Load { stay_home: Vec::new(), earliest: vec![8.0; hours], latest: vec![8.0; hours] }
 }
 
 fn name(region: &str) -> RegionName {
@@ -163,8 +161,9 @@ fn a_job_with_enough_slack_books_a_later_hour_instead_of_renting() {
     let mut fleet = Fleet::new();
     fleet.free("east", "east-spot");
     fleet.report("east").running = vec![8.0; 3];
-    *fleet.load("east") = flexible_load(3);
-    *fleet.load("west") = flexible_load(3);
+    for region in ["east", "west"] {
+        *fleet.load(region) = Load { stay_home: vec![8.0; 3], ..Load::default() };
+    }
     fleet.report("east").jobs = vec![job("east-1", 12)];
 
     let solution = fleet.plan(false);

@@ -16,8 +16,10 @@ pub(super) type Hourly = [f32; HORIZON];
 pub(super) struct Prices {
     /// What a GPU-hour costs when nothing cheaper is left.
     pub reference: f64,
-    /// What a paid-for GPU-hour is worth.
+    /// What a paid-for GPU-hour is worth, when it is put off, taken from another job or wasted in a restart.
     pub worth: f64,
+    /// What a free paid-for GPU-hour costs in a region whose own jobs will want it.
+    pub marginal: f64,
 }
 
 /// The fleet's supply of one GPU model, and the demand for it.

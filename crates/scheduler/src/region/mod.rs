@@ -66,9 +66,9 @@ use self::rules::{
     warm_pool,
 };
 use self::state::{
-    AdvisedPreemption, Attempts, Billing, Capacity, Chargeback, CheckpointCopies, Datasets, DeadlineWarnings,
-    Demand, Dependencies, Drains, Estimates, Inbound, Jobs, Leases, Outbound, Ownership, Peers, PlanState,
-    Queue,
+    AdvisedPreemption, Attempts, Billing, Capacity, Chargeback, CheckpointCopies, Creation, Datasets,
+    DeadlineWarnings, Demand, Dependencies, Drains, Estimates, Inbound, Jobs, Leases, Outbound, Ownership,
+    Peers, PlanState, Queue,
 };
 use crate::link::Change;
 use crate::machine::{Effects, Input, Machine};
@@ -163,7 +163,14 @@ impl Region {
             region.env.clusters().for_each(|cluster| region.capacity.order(cluster, ClusterOrder::Inventory));
         }
         for (node, lease) in stored.leases {
-            leasing::load(&region.env, &mut region.leases, &mut region.capacity, node, lease);
+            leasing::load(
+                &region.env,
+                &mut region.leases,
+                &mut region.capacity,
+                node,
+                lease,
+                Creation::Unknown,
+            );
         }
         stored.receipts.into_values().for_each(|receipt| region.inbound_controller().load_answer(receipt));
         for (id, record) in stored.jobs {
@@ -999,8 +1006,8 @@ impl Region {
     }
 
     fn autoscaler(&mut self) -> Autoscaler<'_> {
-        let Self { env, inbound, out, leases, capacity, queue, billing, .. } = self;
-        Autoscaler { env, inbound, out, leases, capacity, queue, billing }
+        let Self { env, inbound, out, jobs, leases, capacity, queue, billing, .. } = self;
+        Autoscaler { env, inbound, out, jobs, leases, capacity, queue, billing }
     }
 
     fn billing_controller(&mut self) -> BillingController<'_> {

@@ -46,7 +46,16 @@ pub fn at(after: &str) -> Timestamp {
 }
 
 pub fn env(policy: &str) -> Env {
-    let topology: Topology = document::from_toml(TOPOLOGY).unwrap();
+    env_of(TOPOLOGY, policy)
+}
+
+/// Like [`env`], but the cluster `spot` is rented on demand.
+pub fn env_on_demand(policy: &str) -> Env {
+    env_of(&TOPOLOGY.replace("purchase = 'spot'", "purchase = 'on-demand'"), policy)
+}
+
+fn env_of(topology: &str, policy: &str) -> Env {
+    let topology: Topology = document::from_toml(topology).unwrap();
     let policy: Policy = document::from_toml(policy).unwrap();
     Env::new(name("home"), topology.into(), policy.into(), at("0s"))
 }

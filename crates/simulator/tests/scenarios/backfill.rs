@@ -123,11 +123,11 @@ fn training_gains_priority_as_its_deadline_nears() {
     let mut story = fleet().site("a", 1).policy("queue.backfill = 'off'").start();
     story.submit("a", job("3h", "gpus: 8, resumable: false").by("b"));
     let relaxed = story.submit("a", job("1h", "gpus: 8").by("a"));
-    let pressed = story.submit("a", job("1h", "gpus: 8, time: 1h, deadline: 270m").by("b"));
+    let urgent = story.submit("a", job("1h", "gpus: 8, time: 1h, deadline: 267m").by("b"));
 
     story.pass("181m");
 
-    assert_eq!([story.state(&pressed), story.state(&relaxed)], [Running, Pending]);
+    assert_eq!([story.state(&urgent), story.state(&relaxed)], [Running, Pending]);
 }
 
 #[test]

@@ -121,7 +121,7 @@ fn of_two_jobs_that_are_short_of_time_the_one_that_can_leave_does() {
 
     assert_eq!(
         [story.attempts(&bound), story.attempts(&movable)],
-        ["a succeeded", "a preempted, b succeeded"]
+        ["a succeeded", "a migrated, b succeeded"]
     );
 }
 

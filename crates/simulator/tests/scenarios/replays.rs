@@ -152,8 +152,9 @@ fn no_decision_depends_on_later_jobs_later_prices_or_true_run_times() {
         .iter_mut()
         .filter(|row| row.time > noon)
         .for_each(|row| row.market = Market { nodes: row.market.nodes / 2, usd_per_gpu_hour: 0.1 });
-    let unfinished: Vec<_> =
-        first.attempts.iter().filter(|row| row.end > noon).map(|row| &first.names[&row.job]).collect();
+    // A save ends no later than the job's work would, so a job that had only that much left has shown its run time.
+    let works_on = first.attempts.iter().filter(|row| row.end > noon && row.kept > scenario.checkpoint.save);
+    let unfinished: Vec<_> = works_on.map(|row| &first.names[&row.job]).collect();
     changed
         .jobs
         .iter_mut()
@@ -161,6 +162,7 @@ fn no_decision_depends_on_later_jobs_later_prices_or_true_run_times() {
         .for_each(|job| job.runtime = job.time_limit);
     let second = play(&changed, &Policy::default());
 
-    assert!(decided_by_noon(&first) == decided_by_noon(&second));
+    let differences: Vec<_> = (&decided_by_noon(&first) ^ &decided_by_noon(&second)).into_iter().collect();
+    assert_eq!(differences, []);
     assert!(first.attempts != second.attempts);
 }

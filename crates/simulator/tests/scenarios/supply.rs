@@ -1,6 +1,7 @@
 //! Providers that do not say how many nodes they have, and sell out.
 
 use sunward_domain::JobState::*;
+use sunward_domain::reason::Refusal;
 use sunward_simulator::MarketView;
 
 use crate::story::*;
@@ -45,6 +46,7 @@ fn a_sold_out_zone_sends_a_job_to_the_next_at_once_and_is_used_again_when_it_rec
     let id = story.submit("a", job("20h", "gpus: 8, time: 20h, deadline: 40h"));
     story.pass("90s");
     assert_eq!(story.attempts(&id), "next running");
+    assert!(story.explain(&id).1.iter().any(|note| note["kind"] == "refused" && note["cluster"] == "cheap"));
     story.pass("2h");
     assert_eq!(story.attempts(&id), "next running");
     story.offer("cheap", 4, 2.0);
@@ -63,6 +65,7 @@ fn a_sold_out_zone_is_asked_less_and_less_often_however_many_jobs_wait() {
 
     assert!((15..60).contains(&refusals(&story)), "{}", refusals(&story));
     assert_eq!(story.wait(&ids[0], "refused")["why"], "sold_out");
+    assert_eq!(story.overview("a").clusters[0].refusal, Some(Refusal::SoldOut));
 }
 
 #[test]

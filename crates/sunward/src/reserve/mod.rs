@@ -51,6 +51,8 @@ struct Recommendation {
     #[serde(flatten)]
     advice: Advice,
     hours_replayed: usize,
+    /// Whether the search stopped because it had used all of its trials.
+    is_cut_short: bool,
     now: Outcome,
     recommended: Outcome,
 }
@@ -108,22 +110,23 @@ fn search(
     Ok(Recommendation {
         advice,
         hours_replayed: span.as_hours() as usize,
+        is_cut_short: done.into_inner() > most_trials,
         now: outcome(now),
         recommended: outcome(best),
     })
 }
 
-fn show(Recommendation { advice, hours_replayed, now, recommended }: &Recommendation) {
+fn show(Recommendation { advice, hours_replayed, is_cut_short, now, recommended }: &Recommendation) {
     let mut rows = advice.table();
     Table::with_headings(rows.remove(0).iter().map(|heading| heading.to_uppercase()).collect(), rows).print();
     advice
         .unpriced
         .iter()
         .for_each(|region| say!("{region} has no reserved and on-demand prices to compare"));
-    say!(
-        "\nThe last {} days were replayed on the whole fleet, with jobs that wait and move.",
-        hours_replayed.div_ceil(24)
-    );
+    say!("\nThe last {hours_replayed} hours were replayed on the whole fleet, with jobs that wait and move.");
+    if *is_cut_short {
+        say!("The search used all of its trials. A larger --trials may find a cheaper fleet.");
+    }
     for (name, Outcome { usd_per_month, figures }) in [("As it is", now), ("As recommended", recommended)] {
         say!(
             "{name}, the fleet costs {} a month, and {}% of jobs miss their deadline.",

@@ -116,12 +116,12 @@ impl Explainer<'_> {
                 && leases.leasable(env.now) < request.needs.shape.nodes.into()
             {
                 reasons.push(WhyPending::Refused { cluster: name, why, until });
-            } else if env.is_rented(cluster) && entry.is_none_or(|entry| !entry.is_unsupplied) {
+            } else if self.could_rent(cluster, request) && entry.is_none_or(|entry| !entry.is_unsupplied) {
                 reasons.push(WhyPending::NotRented {
                     cluster: name,
                     usd_per_gpu_hour: Usd(leases.market().usd_per_gpu_hour()),
                     cost: caps::expected_rent(request, leases),
-                    from: rents_from,
+                    from: rents_from.map(|from| from.max(env.now)),
                 });
             } else if capacity.stays_open(env, cluster, request.least_run) {
                 reasons.extend(self.why_full(cluster, request, entry));
@@ -136,6 +136,14 @@ impl Explainer<'_> {
             _ => 1,
         });
         reasons
+    }
+
+    /// Whether the cluster is rented, and has nodes to lease or room for the job on those that it has.
+    fn could_rent(&self, cluster: ClusterId, request: &SchedulingRequest) -> bool {
+        let Caps { env, capacity, leases, .. } = self.caps;
+        let shape = request.needs.shape;
+        let has_room = || capacity.table(cluster).nodes_that_fit(shape).count() >= shape.nodes.into();
+        env.is_rented(cluster) && (leases[cluster].leasable(env.now) > 0 || has_room())
     }
 
     /// The first cordon that covers the whole cluster, or a node on which the job would otherwise fit.

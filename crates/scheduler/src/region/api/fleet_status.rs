@@ -108,6 +108,7 @@ pub fn cluster_status(env: &Env, capacity: &Capacity, leases: &Leases, cluster: 
         nodes_ready: ready().count(),
         nodes_max: spec.nodes,
         nodes_offered: env.is_rented(cluster).then(|| leases.limit(env.now)),
+        refusal: leases.shortage(env.now).map(|shortage| shortage.why),
         gpus_ready,
         gpus_used: Gpus::from_milli(gpus_ready.milli() - free.milli()),
         usd_per_gpu_hour: leases.market().usd_per_gpu_hour(),

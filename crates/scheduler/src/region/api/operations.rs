@@ -10,8 +10,6 @@ use crate::region::env::{ClusterId, Env};
 use crate::region::outbox::Outbox;
 use crate::region::state::{Capacity, Leases, Queue};
 
-const MAX_USD_PER_GPU_HOUR: f64 = 1e6;
-
 /// Overrides a cluster's price, or limits its supply.
 pub fn set_price(
     env: &Env,
@@ -21,9 +19,9 @@ pub fn set_price(
     caller: &Caller,
     request: PriceRequest,
 ) -> Result<ClusterId, ApiError> {
-    if request.usd_per_gpu_hour.is_some_and(|usd| !(0.0..=MAX_USD_PER_GPU_HOUR).contains(&usd)) {
+    if request.usd_per_gpu_hour.is_some_and(|usd| !Market::PRICES.contains(&usd)) {
         return Err(ErrorCode::InvalidRequest
-            .because(format!("`usd_per_gpu_hour` must be from 0 to {MAX_USD_PER_GPU_HOUR}")));
+            .because(format!("`usd_per_gpu_hour` must be from 0 to {}", Market::PRICES.end())));
     }
     let name = request.cluster.clone();
     let cluster = env.cluster_named(&name).expect("the request was routed to the cluster's region");

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use sunward_domain::reason::Note;
 use sunward_domain::{Duration, NodeName};
 
 use super::billing::BillingController;
@@ -9,12 +10,13 @@ use super::{candidates, leasing};
 use crate::region::env::{ClusterId, Env};
 use crate::region::outbox::Outbox;
 use crate::region::rules::scale_up::RentedCluster;
-use crate::region::state::{Billing, Capacity, Inbound, Leases, Queue, QueueEntry};
+use crate::region::state::{Billing, Capacity, Creation, Inbound, Jobs, Leases, Queue, QueueEntry};
 
 pub struct Autoscaler<'a> {
     pub env: &'a Env,
     pub inbound: &'a Inbound,
     pub out: &'a mut Outbox,
+    pub jobs: &'a mut Jobs,
     pub leases: &'a mut Leases,
     pub capacity: &'a mut Capacity,
     pub queue: &'a mut Queue,
@@ -62,6 +64,12 @@ impl Autoscaler<'_> {
                 .simulate(None);
         for id in simulation.unplaced() {
             candidates::set_rental(env, self.out, self.queue, self.capacity, id, None);
+            if let Some(shortage) = self.leases[cluster].shortage(env.now)
+                && self.jobs.holds(id)
+            {
+                let note = Note::Refused { cluster: env.cluster(cluster).name.clone(), why: shortage.why };
+                self.jobs.note(env, self.out, id, note);
+            }
         }
         if let Some(pool) = warm_pool
             && self.capacity.stays_open(env, cluster, Duration::ZERO)
@@ -81,7 +89,8 @@ impl Autoscaler<'_> {
             self.billing().before_new_lease();
             let node = self.env.cluster(cluster).name.node(self.out.next_lease_number());
             leased.insert(node.clone());
-            leasing::add(self.env, self.out, self.leases, self.capacity, cluster, node);
+            let creation = Creation::Requested(self.env.now);
+            leasing::add(self.env, self.out, self.leases, self.capacity, cluster, node, creation);
         }
         leased
     }
@@ -100,7 +109,7 @@ impl Autoscaler<'_> {
     pub fn adopt(&mut self, cluster: ClusterId, node: NodeName) {
         if !self.leases[cluster].contains(&node) {
             self.billing().before_new_lease();
-            leasing::add(self.env, self.out, self.leases, self.capacity, cluster, node);
+            leasing::add(self.env, self.out, self.leases, self.capacity, cluster, node, Creation::Unknown);
         }
     }
 
@@ -132,6 +141,7 @@ mod tests {
                 env,
                 inbound: &Inbound::default(),
                 out,
+                jobs: &mut jobs_with(env, &job(env, 1, "")),
                 leases,
                 capacity: &mut capacity(env),
                 queue,

@@ -30,7 +30,7 @@ impl BillingController<'_> {
     pub fn meter(&mut self) {
         let env = self.env;
         self.billing.spend.accrue(env, |cluster| {
-            self.leases[cluster].count() as f64 * self.leases[cluster].market().usd_per_node_hour()
+            self.leases[cluster].count_billed() as f64 * self.leases[cluster].market().usd_per_node_hour()
         });
         let elapsed = self.billing.chargeback.take_elapsed(env.now);
         if elapsed == Duration::ZERO {
@@ -39,7 +39,7 @@ impl BillingController<'_> {
         for cluster in env.clusters() {
             let spec = env.cluster(cluster);
             let (nodes, usd_per_hour) = if env.is_rented(cluster) {
-                (self.leases[cluster].count() as f64, self.leases[cluster].market().usd_per_gpu_hour())
+                (self.leases[cluster].count_billed() as f64, self.leases[cluster].market().usd_per_gpu_hour())
             } else {
                 (spec.nodes.into(), spec.usd_per_gpu_hour.unwrap_or(0.0))
             };

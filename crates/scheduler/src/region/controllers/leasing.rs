@@ -7,7 +7,7 @@ use sunward_protocol::agent::{ClusterOrder, OrderKey};
 use crate::region::env::{ClusterId, Env};
 use crate::region::interface::{LeaseRecord, Record};
 use crate::region::outbox::Outbox;
-use crate::region::state::{Capacity, ClusterLeases, LeaseEnd, Leases, Queue};
+use crate::region::state::{Capacity, ClusterLeases, Creation, LeaseEnd, Leases, Queue};
 
 /// Takes a new lease. Its record is stored before the cluster is told to create the node.
 pub fn add(
@@ -17,16 +17,24 @@ pub fn add(
     capacity: &mut Capacity,
     cluster: ClusterId,
     node: NodeName,
+    creation: Creation,
 ) {
     let record = LeaseRecord { cluster: env.cluster(cluster).name.clone(), is_wanted: true };
     out.store(Record::Lease(node.clone(), record.clone()));
-    load(env, leases, capacity, node, record);
+    load(env, leases, capacity, node, record, creation);
 }
 
 /// Takes up a lease that is already stored.
-pub fn load(env: &Env, leases: &mut Leases, capacity: &mut Capacity, node: NodeName, record: LeaseRecord) {
+pub fn load(
+    env: &Env,
+    leases: &mut Leases,
+    capacity: &mut Capacity,
+    node: NodeName,
+    record: LeaseRecord,
+    creation: Creation,
+) {
     if let Some(cluster) = env.cluster_named(&record.cluster) {
-        leases[cluster].add(env.now, node.clone(), record.is_wanted);
+        leases[cluster].add(env.now, node.clone(), record.is_wanted, creation);
         capacity.order(cluster, ClusterOrder::Lease { node, wanted: record.is_wanted });
     }
 }
@@ -82,11 +90,12 @@ pub fn on_refused(
     if !leases[cluster].contains(node) {
         return;
     }
+    let took = leases[cluster].on_request_failed(env.now, node);
     release(env, out, leases, capacity, cluster, node);
     if why != Refusal::Fault {
         end(env, out, leases, capacity, cluster, node);
     }
-    leases[cluster].on_refusal(env.now, why);
+    leases[cluster].on_refusal(env.now, why, took);
 }
 
 /// Counts a reclaim, and reconciles the cluster's jobs, whose checkpoint interval depends on the rate of

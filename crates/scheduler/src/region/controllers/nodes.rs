@@ -2,7 +2,7 @@
 //! failing.
 
 use sunward_domain::reason::{Refusal, Stop};
-use sunward_domain::{JobId, NodeName, Purchase};
+use sunward_domain::{Duration, JobId, NodeName, Purchase};
 use sunward_protocol::agent::{Hardware, NodeState, RankStatus};
 
 use super::leasing;
@@ -54,7 +54,7 @@ impl NodeController<'_> {
                 let never_came_up = self.leases[cluster].booting().any(|booting| booting == node);
                 leasing::release(self.env, self.out, self.leases, self.capacity, cluster, node);
                 if never_came_up {
-                    self.leases[cluster].on_refusal(self.env.now, Refusal::Fault);
+                    self.leases[cluster].on_refusal(self.env.now, Refusal::Fault, Duration::ZERO);
                 }
             }
             NodeState::Gone => {

@@ -28,7 +28,7 @@ impl FeedEntry {
                 why,
                 Stop::Preempted { .. } | Stop::Notice { .. } | Stop::Reclaimed { .. } | Stop::GpuFault { .. }
             ),
-            Note::Renting { .. } | Note::Booked(_) | Note::Advised { .. } => true,
+            Note::Renting { .. } | Note::Refused { .. } | Note::Booked(_) | Note::Advised { .. } => true,
             Note::MoveBegun { .. } | Note::MoveAbandoned { .. } | Note::Arrived { .. } => true,
             Note::TakenBack { .. } => true,
             _ => false,

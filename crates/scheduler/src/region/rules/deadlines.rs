@@ -10,9 +10,7 @@ use crate::tuning;
 /// The times at which a waiting job with a deadline gains each right.
 #[derive(Clone, Copy)]
 pub struct Stages {
-    /// From this time the job goes ahead in the queue.
-    pub pressed: Timestamp,
-    /// From this time the planner starts it in the cheapest way, and no longer lets it wait.
+    /// From this time the job goes ahead in the queue, and the planner starts it in the cheapest way.
     pub last_call: Timestamp,
     /// From this time its region preempts or rents for it without advice.
     pub due: Timestamp,
@@ -23,10 +21,7 @@ impl Stages {
     pub fn of(env: &Env, estimates: &Estimates, job: &Job, needs: &Needs) -> Option<Self> {
         let last_start = job.terms.deadline.and_then(|_| last_start(env, estimates, job))?;
         let due = last_start - env.policy.jobs.deadline_margin - time_to_get_nodes(env, estimates, needs);
-        let last_call = due - last_call_lead(env, job);
-        let pressed =
-            last_call.min(due - (due - job.terms.submitted_at).at_least_zero() * tuning::PRESSED_FRACTION);
-        Some(Self { pressed, last_call, due })
+        Some(Self { last_call: due - last_call_lead(env, job), due })
     }
 }
 
@@ -59,8 +54,8 @@ fn has_urgency(env: &Env, job: &Job) -> bool {
     env.policy.class(job.spec.class).priority < env.policy.jobs.due_priority
 }
 
-/// The latest time at which the job can start and still meet its deadline, or else its class's `max_wait`.
-/// `None` if it has neither.
+/// The latest time at which the job can start and still meet its deadline, or else its class's `max_wait`. `None` if
+/// it has neither.
 pub fn last_start(env: &Env, estimates: &Estimates, job: &Job) -> Option<Timestamp> {
     let Some(deadline) = job.terms.deadline else {
         return env.policy.class(job.spec.class).max_wait.map(|wait| job.progress.waiting_since() + wait);
@@ -135,11 +130,12 @@ mod tests {
     #[test]
     fn a_job_rents_in_time_to_boot_and_finish_and_grows_more_urgent_before_that() {
         let env = env("jobs.deadline_margin = '10m'");
-        let job = job(&env, 1, "time: 4h, deadline: 24h, resumable: true");
+        let job = job(&env, 1, "time: 8h, deadline: 24h, resumable: true");
 
         let stages = Stages::of(&env, &estimates(), &job, &job.needs(&env.policy)).unwrap();
 
-        assert_eq!(stages.due, at("19h48m") - tuning::WAIT_WITHOUT_RENT);
-        assert!(stages.pressed < stages.last_call && stages.last_call < stages.due);
+        assert_eq!(stages.due, at("15h48m") - tuning::WAIT_WITHOUT_RENT);
+        assert!(stages.last_call < stages.due);
+        assert_eq!(at_risk_from(&env, &estimates(), &job), Some(at("16h")));
     }
 }

@@ -1,8 +1,8 @@
 //! The limits within which a job preempts others to save money or to meet its deadline.
 //!
 //! The planner sets them for a job that it advises to preempt. The region sets them for a job that cannot wait,
-//! which is one that is due or a stay-home job with no deadline. That job preempts if this costs less than
-//! on-demand nodes, and otherwise rents.
+//! which is one that is due or a stay-home job with no deadline. That job preempts unless on-demand nodes are
+//! cheaper, by [`tuning::DUE_RENT_MARKUP`] for a job that is due.
 
 use sunward_domain::{Job, Needs, Purchase, SchedulingRequest, Timestamp};
 
@@ -11,6 +11,7 @@ use super::terms::QueueTerms;
 use crate::cost::Run;
 use crate::region::env::{ClusterId, Env};
 use crate::region::state::{AdvisedPreemption, Estimates, PlanState};
+use crate::tuning;
 
 /// The job's present scheduling request and queue times, with its limits on victims.
 pub fn terms(caps: Caps, estimates: &Estimates, plan: &PlanState, job: &Job) -> QueueTerms {
@@ -26,14 +27,16 @@ pub fn terms(caps: Caps, estimates: &Estimates, plan: &PlanState, job: &Job) -> 
             let run = Run::new(&env.policy, request.needs.shape, request.estimate);
             let price = caps.leases[cluster].market().usd_per_gpu_hour();
             let rent = run.rent(env.cluster(cluster), price, 1.0, Default::default());
-            request.max_victim_gpus = Some(run.affordable_weight(rent, worth_for(env, plan, &request.needs)));
+            let markup = if job.terms.deadline.is_some() { tuning::DUE_RENT_MARKUP } else { 1.0 };
+            let worth = worth_for(env, plan, &request.needs);
+            request.max_victim_gpus = Some(run.affordable_weight(rent * markup, worth));
         }
     }
     terms
 }
 
-/// Gives a request the advised rights. Like a pressed job, it gets the priority to preempt in any class that has
-/// deadlines.
+/// Gives a request the advised rights. Like a job at its last call, it gets the priority to preempt in any class
+/// that has deadlines.
 fn follow(env: &Env, AdvisedPreemption { limits, .. }: AdvisedPreemption, request: &mut SchedulingRequest) {
     request.urgency = request.urgency.map(|own| own.max(limits.urgency));
     request.priority = request.priority.max(env.policy.queue.aged_priority.min(env.policy.jobs.due_priority));

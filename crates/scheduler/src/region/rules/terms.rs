@@ -55,7 +55,7 @@ impl QueueTerms {
                 .zip(class.max_wait)
                 .map(|(last, wait)| last - wait * WAIT_MARGIN - env.longest_boot(&needs)),
         };
-        let is_pressed = stages.is_some_and(|stages| stages.pressed <= time);
+        let is_last_call = stages.is_some_and(|stages| stages.last_call <= time);
         let is_due = stages.is_some_and(|stages| stages.due <= time);
         let urgency = stages.and_then(|_| deadlines::urgency_if(env, job, is_due));
         let cannot_wait = urgency == Some(Urgency::Critical) || (class.stays_home && !has_deadline);
@@ -63,8 +63,8 @@ impl QueueTerms {
 
         let base_priority =
             if is_due { class.priority.max(policy.jobs.due_priority) } else { class.priority };
-        let pressed_priority =
-            if is_pressed { policy.queue.aged_priority.min(policy.jobs.due_priority) } else { 0 };
+        let last_call_priority =
+            if is_last_call { policy.queue.aged_priority.min(policy.jobs.due_priority) } else { 0 };
         let (aged_priority, ages_at) = aged_priority(env, job, class.priority);
         let preempts_from = waits_for_a_gap_until(env, estimates, job, &needs);
         let limit = work::remaining_limit(job) + work::next_restore_time(policy, job);
@@ -78,12 +78,12 @@ impl QueueTerms {
             is_pinned: needs.is_pinned(&env.topology, &job.id.home),
             needs,
             most_nodes: job.spec.nodes.most,
-            priority: base_priority.max(pressed_priority).max(aged_priority),
+            priority: base_priority.max(last_call_priority).max(aged_priority),
             preempts_below: if preempts_from.is_some_and(|from| time < from) { 0 } else { base_priority },
             urgency,
             is_non_preemptible: !preemptibility::is_preemptible(env, job),
             // A job with time to spare keeps no GPUs idle, since it can preempt when its deadline nears.
-            may_reserve: is_pressed || !has_deadline,
+            may_reserve: is_last_call || !has_deadline,
             estimate: work::expected_left(env, estimates, job).min(limit),
             limit,
             least_run: job.terms.grace + useful_run,
@@ -93,8 +93,8 @@ impl QueueTerms {
             Some(last) if has_deadline => last - policy.jobs.deadline_margin,
             _ => job.terms.submitted_at + class.max_wait.unwrap_or(UNLIMITED_WAIT),
         };
-        let pressed_at = stages.map(|stages| stages.pressed);
-        let changes = [pressed_at, due_at, ages_at, preempts_from, may_rent_until].into_iter().flatten();
+        let last_call = stages.map(|stages| stages.last_call);
+        let changes = [last_call, due_at, ages_at, preempts_from, may_rent_until].into_iter().flatten();
         Self {
             request,
             start_by,

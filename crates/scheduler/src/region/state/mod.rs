@@ -28,7 +28,7 @@ pub use self::drains::Drains;
 pub use self::estimates::{Demand, Estimates};
 pub use self::inbound::{Inbound, Incoming};
 pub use self::jobs::{ArrayStep, Jobs};
-pub use self::leases::{ClusterLeases, LeaseEnd, Leases, WarmPool};
+pub use self::leases::{ClusterLeases, Creation, LeaseEnd, Leases, WarmPool};
 pub use self::outbound::{Outbound, Route};
 pub use self::ownership::Ownership;
 pub use self::peers::Peers;

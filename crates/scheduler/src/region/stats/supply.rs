@@ -35,14 +35,16 @@ pub struct Supply {
 
 impl Supply {
     /// Records that the provider has no more than `nodes`. The refusals of one gang's nodes count as one.
-    pub fn on_refusal(&mut self, now: Timestamp, why: Refusal, nodes: u32) {
+    /// `took` is the time that the provider took to answer.
+    pub fn on_refusal(&mut self, now: Timestamp, why: Refusal, nodes: u32, took: Duration) {
         // If nobody needed to ask again for this long, the last shortage is over.
         if self.shortage.take_if(|last| now - last.until > tuning::LONGEST_BACKOFF).is_some() {
             self.backoff = self.backoff * BACKOFF_KEPT;
         }
         let since = self.shortage.map_or(now, |shortage| shortage.since);
         let until = self.shortage(now).map(|shortage| shortage.until).unwrap_or_else(|| {
-            self.backoff = (self.backoff * 2.0).clamp(tuning::SHORTEST_BACKOFF, tuning::LONGEST_BACKOFF);
+            let pause = (self.backoff * 2.0).max(took * tuning::BACKOFF_PER_ANSWER_TIME);
+            self.backoff = pause.clamp(tuning::SHORTEST_BACKOFF, tuning::LONGEST_BACKOFF);
             now + self.backoff
         });
         self.shortage = Some(Shortage { why, nodes, until, since });
@@ -95,7 +97,7 @@ mod tests {
         let mut now = at("0s");
         let mut refuse = |supply: &mut Supply| {
             let asked_at = now;
-            (0..4).for_each(|_| supply.on_refusal(asked_at, Refusal::SoldOut, 2));
+            (0..4).for_each(|_| supply.on_refusal(asked_at, Refusal::SoldOut, 2, Duration::ZERO));
             now = supply.shortage(asked_at).unwrap().until;
             (now - asked_at).to_string()
         };
@@ -106,10 +108,19 @@ mod tests {
     }
 
     #[test]
+    fn a_provider_that_is_slow_to_refuse_gets_a_longer_pause() {
+        let mut supply = Supply::default();
+
+        supply.on_refusal(at("20s"), Refusal::SoldOut, 0, duration("20s"));
+
+        assert_eq!(supply.shortage(at("20s")).unwrap().until, at("220s"));
+    }
+
+    #[test]
     fn refusals_that_are_days_apart_are_separate_shortages() {
         let mut supply = Supply::default();
-        supply.on_refusal(at("0s"), Refusal::SoldOut, 5);
-        supply.on_refusal(at("96h"), Refusal::SoldOut, 5);
+        supply.on_refusal(at("0s"), Refusal::SoldOut, 5, Duration::ZERO);
+        supply.on_refusal(at("96h"), Refusal::SoldOut, 5, Duration::ZERO);
 
         let shortage = supply.shortage(at("96h")).unwrap();
         assert_eq!(shortage.until - shortage.since, duration("15s"));
@@ -118,7 +129,7 @@ mod tests {
     #[test]
     fn the_mean_supply_follows_what_was_last_seen() {
         let mut supply = Supply::default();
-        supply.on_refusal(at("0s"), Refusal::SoldOut, 0);
+        supply.on_refusal(at("0s"), Refusal::SoldOut, 0, Duration::ZERO);
         supply.on_supplied(at("1h"), 8);
 
         assert_eq!(supply.mean_nodes(at("9h")), Some(4.0));

@@ -90,11 +90,20 @@ impl Leases {
     }
 }
 
+/// What the region knows of the provider's answer to its request for a node.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Creation {
+    /// The node was requested at this time, and the provider has not answered.
+    Requested(Timestamp),
+    /// The node may exist, because the request failed or was made before the region started.
+    Unknown,
+    Confirmed,
+}
+
 struct Lease {
     /// False once the region has asked for the node to be deleted.
     is_wanted: bool,
-    /// Whether the provider has said that it has created the node.
-    is_created: bool,
+    creation: Creation,
     has_come_up: bool,
     /// Whether the cloud has announced that it will reclaim the node.
     has_notice: bool,
@@ -132,6 +141,11 @@ impl ClusterLeases {
         self.leases.len()
     }
 
+    /// The number of leases that cost rent. A request costs none, since the provider may refuse it.
+    pub fn count_billed(&self) -> usize {
+        self.leases.values().filter(|lease| !matches!(lease.creation, Creation::Requested(_))).count()
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = &NodeName> {
         self.leases.keys()
     }
@@ -150,7 +164,7 @@ impl ClusterLeases {
 
     /// Whether the provider has created every node that is wanted.
     pub fn are_all_created(&self) -> bool {
-        self.leases.values().all(|lease| lease.is_created || !lease.is_wanted)
+        self.leases.values().all(|lease| lease.creation == Creation::Confirmed || !lease.is_wanted)
     }
 
     /// The limit that the provider's latest refusal or reclaim has set, while it is in force.
@@ -179,7 +193,8 @@ impl ClusterLeases {
 
     /// The nodes that the provider has supplied, and that the region is keeping.
     fn count_supplied(&self) -> u32 {
-        let is_kept = |lease: &&Lease| lease.is_created && lease.is_wanted && !lease.has_notice;
+        let is_kept =
+            |lease: &&Lease| lease.creation == Creation::Confirmed && lease.is_wanted && !lease.has_notice;
         self.leases.values().filter(is_kept).count() as u32
     }
 
@@ -197,26 +212,38 @@ impl ClusterLeases {
         self.review_at.take_if(|due| *due <= now).is_some()
     }
 
-    pub fn add(&mut self, now: Timestamp, node: NodeName, is_wanted: bool) {
+    pub fn add(&mut self, now: Timestamp, node: NodeName, is_wanted: bool, creation: Creation) {
         self.update_reclaim_rate(now);
-        let lease =
-            Lease { is_wanted, is_created: false, has_come_up: false, has_notice: false, idle_since: None };
+        let lease = Lease { is_wanted, creation, has_come_up: false, has_notice: false, idle_since: None };
         self.leases.insert(node, lease);
         self.review_by(now);
     }
 
     /// Records that the provider has created a node.
     pub fn on_created(&mut self, now: Timestamp, node: &NodeName) {
-        if self.leases.get_mut(node).is_some_and(|lease| !std::mem::replace(&mut lease.is_created, true)) {
+        if let Some(lease) = self.leases.get_mut(node)
+            && std::mem::replace(&mut lease.creation, Creation::Confirmed) != Creation::Confirmed
+        {
             self.supply.on_supplied(now, self.count_supplied());
         }
     }
 
-    /// Records that the provider has refused a node or taken one away, so that it has no more than the
-    /// region still holds. Call it once that node's lease has been released or removed.
-    pub fn on_refusal(&mut self, now: Timestamp, why: Refusal) {
+    /// Records that the request for a node has failed, and returns how long that took.
+    pub fn on_request_failed(&mut self, now: Timestamp, node: &NodeName) -> Duration {
+        match self.leases.get_mut(node).map(|lease| std::mem::replace(&mut lease.creation, Creation::Unknown))
+        {
+            Some(Creation::Requested(at)) => now - at,
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Records that the provider has refused a node after `took`, so that it has no more than the region still
+    /// holds. Call it once that node's lease has been released or removed.
+    pub fn on_refusal(&mut self, now: Timestamp, why: Refusal, took: Duration) {
         self.failed_boots += u32::from(why == Refusal::Fault && self.shortage(now).is_none());
-        self.supply.on_refusal(now, why, self.count_supplied());
+        // A job that rents on demand is due, and cannot afford a longer pause.
+        let took = if self.market.is_spot() { took } else { Duration::ZERO };
+        self.supply.on_refusal(now, why, self.count_supplied(), took);
     }
 
     /// Records that a node is up. Returns false if it must not be used, because its lease is being released.
@@ -234,6 +261,7 @@ impl ClusterLeases {
     /// Records the cloud's notice that it will reclaim a node. Returns whether this is a new reclaim.
     pub fn on_notice(&mut self, now: Timestamp, node: &NodeName) -> bool {
         let Some(lease) = self.leases.get_mut(node) else { return false };
+        lease.creation = Creation::Confirmed;
         lease.has_come_up = true;
         let is_new = !std::mem::replace(&mut lease.has_notice, true) && lease.is_wanted;
         if is_new {
@@ -284,7 +312,7 @@ impl ClusterLeases {
     /// Records that the provider has taken a node away, or has given notice that it will.
     pub fn count_reclaim(&mut self, now: Timestamp) {
         let why = if self.market.is_spot() { Refusal::SoldOut } else { Refusal::Fault };
-        self.supply.on_refusal(now, why, self.count_supplied());
+        self.supply.on_refusal(now, why, self.count_supplied(), Duration::ZERO);
         self.reclaims.count(self.market.hour());
     }
 
