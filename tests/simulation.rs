@@ -86,7 +86,7 @@ fn the_reservation_that_is_advised_costs_less_in_a_what_if_under_every_policy() 
 fn on_real_traces_the_referee_agrees_and_spend_and_deadlines_hold() {
     let Some(traces) = traces() else { return };
     let judge = |scenario: &str| {
-        let path = traces.join("data").join(scenario);
+        let path = traces.join("data").join(format!("{scenario}.toml"));
         let ledger = tempfile::tempdir().unwrap();
         let ours: Value =
             serde_json::from_str(&simulate(&[path.to_str().unwrap(), "--json"], ledger.path())).unwrap();
@@ -103,10 +103,10 @@ fn on_real_traces_the_referee_agrees_and_spend_and_deadlines_hold() {
         move |name: &str| theirs[name].as_f64().unwrap()
     };
 
-    let [rented, owned, daylight, spot] =
-        ["fleet/rented.toml", "fleet/owned.toml", "daylight/scenario.toml", "spot/scenario.toml"].map(judge);
+    let scenarios = ["fleet/rented", "fleet/owned", "daylight/scenario", "tide/scenario", "spot/scenario"];
+    let [rented, owned, daylight, tide, spot] = scenarios.map(judge);
 
-    for figure in [&rented, &owned, &daylight, &spot] {
+    for figure in [&rented, &owned, &daylight, &tide, &spot] {
         assert!(figure("missed_pct") <= 0.5);
         assert!(figure("missed_work_pct") <= 0.5);
         assert!(figure("development_late_pct") <= 1.0);
@@ -114,14 +114,15 @@ fn on_real_traces_the_referee_agrees_and_spend_and_deadlines_hold() {
     }
     // The limit has a margin, because near-identical runs of the rented fleet differ by about
     // $10,000.
-    assert!(rented("spend_usd") < 590_000.0);
+    assert!(rented("spend_usd") < 580_000.0);
     assert!(rented("restarts") <= 15_000.0);
     assert!(owned("missed_pct") <= 0.2);
     assert!(owned("missed_work_pct") <= 0.2);
     assert!(owned("worst_overrun_h") <= 12.0);
     assert!(owned("fleet_useful_pct") >= 94.0);
     assert!(owned("egress_usd") <= 15_000.0);
-    assert!(daylight("spend_usd") <= 330_000.0);
-    assert!(spot("spend_usd") <= 1766.0 * 1.08);
+    assert!(daylight("spend_usd") <= 230_000.0);
+    assert!(tide("spend_usd") <= 50_000.0);
+    assert!(spot("spend_usd") <= 1950.0);
     assert_eq!(spot("missed_pct"), 0.0);
 }
