@@ -109,7 +109,9 @@ fn a_job_says_whether_its_provider_is_sold_out_or_at_a_quota() {
         let id = fleet.submit("--resumable", "true");
 
         eventually("the reason", || fleet.ok(&format!("status {id}")).contains(reason).then_some(()));
-        assert_eq!(fleet.log("tokyo").contains("the provider failed"), code == 77);
+        let log = fleet.log("tokyo");
+        assert_eq!(log.contains("the provider has reached a quota, and failed"), code == 77);
+        assert!(!log.contains("the provider failed"), "{log}");
     }
 }
 

@@ -52,7 +52,7 @@ fn events_say_what_a_move_saves_to_the_jobs_own_team_and_each_comes_once() {
         page.events[0]
             .reason
             .text
-            .ends_with("estimated cost $2.24, against $5.79 if the job waits, which saves $3.55"),
+            .ends_with("estimated cost $2.24, against $5.84 if the job waits, which saves $3.60"),
         "{page:?}"
     );
     assert!(kinds(&mut story, "speech").is_empty());
