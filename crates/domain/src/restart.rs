@@ -13,6 +13,11 @@ pub struct RestartTimes {
 }
 
 impl RestartTimes {
+    /// The times of a job that has not been measured.
+    pub fn allowed_by(policy: &Policy) -> Self {
+        Self { save: policy.jobs.save, restore: policy.jobs.restore }
+    }
+
     /// The job's own times, from its latest attempts. The policy's allowances stand in until they are known.
     ///
     /// A restore is the time that the nodes take to fetch the files, plus the time that the program takes to
@@ -21,7 +26,7 @@ impl RestartTimes {
     pub fn of(job: &Job, policy: &Policy) -> Self {
         let latest =
             |measure: fn(&Attempt) -> Option<Duration>| job.progress.attempts.iter().rev().find_map(measure);
-        let allowed = policy.jobs.restart();
+        let allowed = Self::allowed_by(policy);
         let load = latest(|attempt| attempt.load_took).unwrap_or_default().max(allowed.restore);
         Self {
             save: latest(save_took).unwrap_or(allowed.save),

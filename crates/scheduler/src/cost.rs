@@ -15,7 +15,7 @@ pub fn urgency(slack: Duration) -> f64 {
 
 /// The length of the restart that a [weight](victim_weight) of one GPU stands for.
 pub fn unit_restart(policy: &Policy) -> Duration {
-    policy.jobs.restart().total().max(Duration::from_millis(1))
+    RestartTimes::allowed_by(policy).total().max(Duration::from_millis(1))
 }
 
 /// The cost of stopping a running job, as the number of GPUs whose [ordinary restart](unit_restart) would cost
@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn a_victim_weighs_its_gpus_and_more_if_it_is_slow_to_restart_or_short_of_slack() {
         let policy = Policy::default();
-        let usual = policy.jobs.restart();
+        let usual = RestartTimes::allowed_by(&policy);
         let slow = RestartTimes { save: usual.save * 3.0, ..usual };
         let weight = |restart, slack| victim_weight(&policy, Gpus::whole(8), restart, slack).as_f64();
 

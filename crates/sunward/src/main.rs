@@ -23,6 +23,7 @@ mod logging;
 mod output;
 mod plan;
 mod record;
+mod replay_forecaster;
 mod reserve;
 mod schema;
 mod simulate;

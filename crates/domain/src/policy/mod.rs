@@ -15,8 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::demand::Part;
 use crate::validation::{Document, Invalid, Version, ensure};
 use crate::{
-    Bytes, Class, ClusterName, Day, Duration, Gpus, RegionName, RestartTimes, TeamName, Timestamp, Topology,
-    UserName,
+    Bytes, Class, ClusterName, Day, Duration, Gpus, RegionName, TeamName, Timestamp, Topology, UserName,
 };
 
 pub use self::maintenance::{Weekday, Window};
@@ -241,13 +240,6 @@ pub struct Jobs {
     pub keep_unused: Duration,
     /// How long a node keeps an attempt's folder if some of its files could not be stored.
     pub keep_unstored: Duration,
-}
-
-impl Jobs {
-    /// The save and restore times of a job that has not been measured.
-    pub fn restart(&self) -> RestartTimes {
-        RestartTimes { save: self.save, restore: self.restore }
-    }
 }
 
 impl Default for Jobs {

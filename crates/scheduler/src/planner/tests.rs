@@ -123,7 +123,7 @@ fn job(id: &str, slack_hours: i64) -> JobFigures {
         checkpoint_bytes: 0,
         input_bytes: 0,
         inputs_in: Vec::new(),
-        restart: Policy::default().jobs.restart(),
+        restart: sunward_domain::RestartTimes::allowed_by(&Policy::default()),
         cannot_preempt: false,
     }
 }

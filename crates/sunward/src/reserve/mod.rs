@@ -15,7 +15,7 @@ use sunward_simulator::{Figures, Scenario, Sizing, Trial};
 
 use self::estimate::Advice;
 use crate::format::Format;
-use crate::simulate::learned_forecaster;
+use crate::replay_forecaster::learned_forecaster;
 use crate::terminal::{Table, with_progress};
 
 pub use self::estimate::advise;

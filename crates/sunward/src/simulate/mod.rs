@@ -3,14 +3,11 @@
 mod results;
 mod what_if;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use sunward_domain::Policy;
-use sunward_domain::topology::Region;
-use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_formats::document;
 use sunward_simulator::{Figures, ForecastMode, Ledger, MarketView, Scenario, Timeline, replay, round_for};
 
@@ -18,6 +15,7 @@ use self::results::{Results, Run};
 use self::what_if::WhatIf;
 use crate::format::Format;
 use crate::output;
+use crate::replay_forecaster::learned_forecaster;
 use crate::terminal::{self, with_progress};
 
 const BASELINE: &str = "queue-per-region";
@@ -215,15 +213,4 @@ fn replay_policy(
         Forecast::Learned => ForecastMode::Learned(learned_forecaster(scenario, options.seed)),
     };
     Ok(replay(scenario, policy, mode, |finished| progress(finished as f32 / scenario.jobs.len() as f32))?)
-}
-
-/// The production forecaster, one for each of the scenario's regions.
-pub fn learned_forecaster(scenario: &Scenario, seed: u64) -> sunward_simulator::Forecaster {
-    let forecaster = |region: &Region| {
-        (region.name.clone(), Forecaster::new(Calendar::of(region), Device::CPU, seed, None))
-    };
-    let mut forecasters: BTreeMap<_, _> = scenario.topology.regions.iter().map(forecaster).collect();
-    Box::new(move |region, request| {
-        forecasters.get_mut(region).map(|forecaster| forecaster.forecast(request))
-    })
 }
