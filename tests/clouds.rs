@@ -239,7 +239,7 @@ fn the_ec2_script_tells_a_sold_out_zone_from_a_quota_and_a_fault_and_quotes_a_pr
     let mut fleet = Deployed::init(TOKYO, POLICY);
     fleet.spawn("moto", &mut shell(&format!("exec moto_server -H 127.0.0.1 -p {port}")));
     let price = eventually("a price", || {
-        let output = ec2_script(&format!("http://127.0.0.1:{port}"), "price p3.2xlarge us-east-1a");
+        let output = ec2_script(&format!("http://127.0.0.1:{port}"), "price p5.48xlarge us-east-1a");
         String::from_utf8_lossy(&output.stdout).trim().parse::<f64>().ok()
     });
     assert!(price > 0.0);
