@@ -42,6 +42,13 @@ pub(crate) async fn connect(agent: &AgentFile, address: &Address) -> Result<asyn
     options.connect(&agent.nats.urls).await.map_err(|error| Error::Nats(error.into()))
 }
 
+/// Waits until the client is connected.
+pub(crate) async fn connected(nats: &async_nats::Client) {
+    while nats.connection_state() != State::Connected {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
 /// The transport for the state machines' messages. Sending never blocks, and may lose a message.
 #[derive(Clone)]
 pub(crate) struct Bus {

@@ -25,6 +25,9 @@ pub struct AgentFile {
     pub fleet: String,
     pub role: Role,
     pub nats: Login,
+    /// Whether this is the folder of a region's second machine.
+    #[serde(default, skip_serializing_if = "sunward_domain::is_default")]
+    pub is_standby: bool,
 }
 
 impl AgentFile {
@@ -59,6 +62,8 @@ impl AgentConfig {
     pub const POLICY: &str = "policy.toml";
     /// The carbon intensity file. A region's folder has one if the topology sets `carbon` for that region.
     pub const CARBON: &str = "carbon.csv";
+    /// The file in a region's folder that holds the key of its second copy.
+    pub const COPY_KEY: &str = "copy.key";
     /// The subfolder of a region's folder that holds a configuration for each paid-for node and each rented
     /// cluster.
     pub const NODES: &str = "nodes";
@@ -90,12 +95,14 @@ impl AgentConfig {
         policy_file::follow(file, self.policy.clone(), self.topology.clone(), state)
     }
 
-    /// The configuration to run with. An emulated region ignores the stores in the topology, and keeps its
-    /// files in its state folder.
+    /// The configuration to run with. An emulated region ignores the stores and standbys in the topology, and
+    /// keeps its files in its state folder.
     pub(crate) fn as_run(&self, is_emulated: bool) -> Self {
         let mut config = self.clone();
         if is_emulated {
-            Arc::make_mut(&mut config.topology).regions.iter_mut().for_each(|region| region.store = None);
+            for region in &mut Arc::make_mut(&mut config.topology).regions {
+                (region.store, region.standby) = (None, None);
+            }
         }
         config
     }

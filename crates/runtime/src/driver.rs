@@ -24,6 +24,7 @@ use tokio::sync::watch;
 
 use crate::Error;
 use crate::bus::{self, Bus};
+use crate::leadership::Leadership;
 
 /// The most effects that may wait for a stalled disk. When the queue is full, the whole agent blocks.
 const WRITE_QUEUE_CAPACITY: usize = 4096;
@@ -53,6 +54,11 @@ impl Clock {
 pub(crate) trait Disk<Record>: Send + 'static {
     /// Writes `records`, and returns once they are durable.
     fn write(&mut self, records: Vec<Record>) -> io::Result<()>;
+
+    /// What the machine's effects wait for, besides their records.
+    fn leadership(&self) -> Leadership {
+        Leadership::default()
+    }
 }
 
 pub(crate) struct NoDisk;
@@ -61,6 +67,24 @@ impl Disk<Infallible> for NoDisk {
     fn write(&mut self, _: Vec<Infallible>) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// A machine that stores nothing, and acts only while its process leads.
+impl Disk<Infallible> for Leadership {
+    fn write(&mut self, _: Vec<Infallible>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn leadership(&self) -> Leadership {
+        self.clone()
+    }
+}
+
+/// Ends the process after a failed write. Its memory is then ahead of the disk, and only a restart makes the two
+/// agree.
+pub(crate) fn stop(error: &io::Error) -> ! {
+    tracing::error!("stopping, as the state cannot be written ({}): {error}", error.kind());
+    std::process::exit(1)
 }
 
 struct MachineInput<Event>(Input<Event>);
@@ -178,6 +202,7 @@ impl Wiring<'_> {
         let (written, mut durable) = unbounded_channel();
         let after_sync = written.clone();
         let unfinished = Rc::new(Cell::new(0));
+        let leadership = disk.leadership();
         std::thread::spawn(move || commit_in_groups(disk, &unwritten, &after_sync));
         let driver = Driver {
             machine,
@@ -203,6 +228,7 @@ impl Wiring<'_> {
         let mut work = worker(mailbox.clone());
         actix::spawn(async move {
             while let Some(Effects { messages, tasks, .. }) = durable.recv().await {
+                leadership.held().await;
                 messages.into_iter().for_each(|envelope| bus.send(&self.address, envelope));
                 tasks.into_iter().for_each(&mut work);
                 unfinished.update(|count| count - 1);
@@ -238,11 +264,7 @@ fn commit_in_groups<R, T>(
         if !records.is_empty() {
             let began = Instant::now();
             metrics::counter!("sunward_records_written_total").increment(records.len() as u64);
-            if let Err(error) = disk.write(records) {
-                // The machine's memory is now ahead of the disk, and only a restart makes the two agree.
-                tracing::error!("stopping, as the state cannot be written ({}): {error}", error.kind());
-                std::process::exit(1);
-            }
+            disk.write(records).unwrap_or_else(|error| stop(&error));
             metrics::histogram!("sunward_commit_seconds").record(began.elapsed());
         }
         group.into_iter().for_each(|effects| _ = written.send(effects));

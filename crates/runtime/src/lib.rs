@@ -8,6 +8,7 @@ pub mod diagnostics;
 mod direct_store;
 mod driver;
 mod global;
+mod leadership;
 mod monitoring;
 mod node;
 mod objects;
@@ -28,7 +29,7 @@ pub use monitoring::{METRICS_VARIABLE, serve_metrics};
 pub use node::{NodeFolder, NodeOptions, run_node};
 pub use policy_file::PolicyFile;
 pub use provider::leased_nodes;
-pub use region::{RegionOptions, admin, run_region};
+pub use region::{NEW_REGION, RegionOptions, admin, run_region};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,8 +39,10 @@ pub enum Error {
     Document(#[from] sunward_formats::document::FileError),
     #[error("{} is in use by another agent; stop that one, or choose another folder", .0.display())]
     InUse(PathBuf),
-    #[error("{} is damaged: {problem}. Nothing is run from it; run `sunward record restore` to return to the newest backup", path.display())]
+    #[error("{} is damaged: {problem}. Nothing is run from it; run `sunward record restore` to rebuild it from its second copy or its newest backup", path.display())]
     Damaged { path: PathBuf, problem: String },
+    #[error("the region's store failed: {0}")]
+    Store(std::io::Error),
     #[error("{0}")]
     Config(String),
     #[error(transparent)]

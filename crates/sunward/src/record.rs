@@ -38,13 +38,13 @@ pub enum Command {
     },
     /// Rewrite a stopped region's state database to free the disk space that old jobs used
     Compact(RegionFolders),
-    /// Restore a stopped region's state database from a backup. When started, the region adopts
+    /// Restore a stopped region's state database from its second copy or a backup. When started, the region adopts
     /// jobs that are still running
     Restore {
         #[command(flatten)]
         folders: RegionFolders,
-        /// A file, or the name of a backup in the region's store [default: the newest undamaged
-        /// backup in the store]
+        /// A file, or the name of a backup in the region's store [default: the second copy in
+        /// other regions, and the newest undamaged backup]
         #[arg(long, value_name = "BACKUP")]
         from: Option<PathBuf>,
         /// Start from an empty database, and recover only what the nodes and other regions know
@@ -151,10 +151,10 @@ fn show_check(Checked { jobs, unfinished, file_sets, backups, faults }: &Checked
     faults.iter().for_each(|fault| say!("  {}", plain(fault)));
 }
 
-fn show_restore(Restored { taken_at, jobs, skipped, set_aside }: &Restored) {
+fn show_restore(Restored { taken_at, origin, jobs, skipped, set_aside }: &Restored) {
     skipped.iter().for_each(|backup| note!("Skipped {}", plain(backup)));
-    match taken_at {
-        Some(time) => say!("Restored {jobs} jobs from the backup of {}.", local_time(*time)),
+    match origin.as_ref().zip(*taken_at) {
+        Some((origin, time)) => say!("Restored {jobs} jobs from {origin}, as of {}.", local_time(time)),
         None => say!("Created an empty state database."),
     }
     set_aside.iter().for_each(|folder| say!("Moved the previous database to {}.", folder.display()));

@@ -5,6 +5,7 @@ mod hosting;
 mod link;
 mod network;
 mod provider;
+mod second_copy;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
@@ -88,6 +89,9 @@ pub struct Region {
     /// The host name or IP address at which nodes and users reach the region's NATS server. Default:
     /// loopback.
     pub host: Option<String>,
+    /// The host name or IP address of a second machine, which takes over if the first fails. It needs a
+    /// `store` that both reach. Default: none.
+    pub standby: Option<String>,
     /// Where the region stores jobs' files: s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or
     /// /FOLDER. Default: a folder beside the region's state database.
     pub store: Option<String>,
@@ -163,6 +167,11 @@ pub struct OffPeak {
 }
 
 impl Region {
+    /// The name of the folder that `sunward init` writes for the region's standby.
+    pub fn standby_site(&self) -> String {
+        format!("{}-standby", self.name)
+    }
+
     /// The hour of the day at `time`, in the region's time zone.
     pub fn hour_at(&self, time: Timestamp) -> usize {
         time.utc().with_timezone(&self.timezone).hour() as usize

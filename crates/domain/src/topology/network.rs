@@ -45,17 +45,21 @@ pub(super) fn check(topology: &Topology) -> Result<(), Invalid> {
     for (field, host) in
         topology.hub.hosts.iter().map(|host| ("hub.hosts".to_owned(), host)).chain(of_regions)
     {
-        let is_label = |label: &str| {
-            !label.is_empty()
-                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-        };
-        let is_host = host.parse::<IpAddr>().is_ok() || (host.len() <= 253 && host.split('.').all(is_label));
-        ensure(is_host, &field, "must be a host name or an IP address, with no port")?;
+        check_host(host, &field)?;
         ensure(
             topology.nats.is_none(),
             &field,
             "applies only to NATS servers that Sunward runs; remove it, or remove `[nats]`",
         )?;
+    }
+    for region in &topology.regions {
+        let Some(host) = &region.standby else { continue };
+        let field = format!("region {}: standby", region.name);
+        check_host(host, &field)?;
+        ensure(region.store.is_some(), &field, "needs a `store` that both machines reach; add one")?;
+        let site = region.standby_site();
+        let is_free = topology.regions.iter().all(|other| other.name.as_str() != site);
+        ensure(is_free, &field, format!("needs the name {site}, which a region has; rename that region"))?;
     }
     let Some(OwnNats { urls, regions, .. }) = &topology.nats else { return Ok(()) };
     regions.keys().try_for_each(|region| topology.check_region_name(region, "nats.regions"))?;
@@ -66,4 +70,12 @@ pub(super) fn check(topology: &Topology) -> Result<(), Invalid> {
         "nats.urls",
         "must list URLs with no login in them, such as tls://nats.example.net:4222",
     )
+}
+
+fn check_host(host: &str, field: &str) -> Result<(), Invalid> {
+    let is_label = |label: &str| {
+        !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    let is_host = host.parse::<IpAddr>().is_ok() || (host.len() <= 253 && host.split('.').all(is_label));
+    ensure(is_host, field, "must be a host name or an IP address, with no port")
 }

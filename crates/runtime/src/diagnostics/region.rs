@@ -9,7 +9,8 @@ use super::{Findings, LOCAL_PROVIDER, check_direct_store};
 use crate::config::read_secret;
 use crate::objects::StoreLocation;
 use crate::provider::Remote;
-use crate::region::RegionStore;
+use crate::region::{RegionStore, check_refuses_second_create};
+use crate::relay::{Relay, calls};
 use crate::{AgentConfig, Error};
 
 pub(super) async fn check(
@@ -29,6 +30,7 @@ pub(super) async fn check(
             };
             ping(findings, &relay, &peer.name, fix).await;
         }
+        check_second_copy(findings, config, &relay).await?;
     }
     let store = match (&spec.store, state) {
         // Opening the store would create the folder, perhaps as root, and the region could then not use it.
@@ -42,7 +44,12 @@ pub(super) async fn check(
     };
     if let Some((location, store)) = store {
         let probed = match store {
-            Ok(store) => store.probe().await.map_err(|error| error.to_string()),
+            Ok(store) => {
+                if spec.standby.is_some() {
+                    check_conditional_writes(findings, &store).await;
+                }
+                store.probe().await.map_err(|error| error.to_string())
+            }
             Err(error) => Err(error.to_string()),
         };
         let fix = "check that the store exists and has free space, and that a bucket's credentials are in the site's file `environment`";
@@ -96,4 +103,49 @@ pub(super) async fn check(
         }
     }
     Ok(())
+}
+
+async fn check_second_copy(
+    findings: &mut Findings,
+    config: &AgentConfig,
+    relay: &Relay,
+) -> Result<(), Error> {
+    const CHECK: &str = "second copy";
+    let spec = config.region()?;
+    if let Some((gap, fix)) = config.topology.gap_in_second_copy(spec) {
+        findings.warn(CHECK, gap, fix);
+    }
+    let keepers = config.topology.keepers_of(spec);
+    if !keepers.is_empty() && !config.folder.join(AgentConfig::COPY_KEY).exists() {
+        let problem = format!("this folder has no {}, so no copy is made", AgentConfig::COPY_KEY);
+        findings.fault(CHECK, problem, "run `sunward init` again, and install this folder");
+        return Ok(());
+    }
+    for keeper in keepers {
+        match relay.call(keeper, calls::ListCopy, ()).await {
+            Ok(files) if !files.is_empty() => findings.ok(CHECK, format!("{keeper} keeps one")),
+            Ok(_) => findings.warn(
+                CHECK,
+                format!("{keeper} has none yet"),
+                "start this region; its log says why a copy fails",
+            ),
+            Err(error) => findings.warn(
+                CHECK,
+                format!("{keeper} cannot keep one now: {error}"),
+                "start that region, with this version of Sunward",
+            ),
+        }
+    }
+    Ok(())
+}
+
+async fn check_conditional_writes(findings: &mut Findings, store: &RegionStore) {
+    match check_refuses_second_create(&*store.objects()).await {
+        Ok(()) => findings.ok("standby", "the store refuses to create an object twice"),
+        Err(problem) => findings.fault(
+            "standby",
+            format!("the store cannot keep two machines from leading, as {problem:.400}"),
+            "use a store with conditional writes, or remove `standby`",
+        ),
+    }
 }

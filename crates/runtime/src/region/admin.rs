@@ -8,28 +8,34 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use sunward_domain::{FileSet, Job, RegionName, Timestamp};
-use sunward_executor::{PidLock, remove_folder};
+use sunward_executor::PidLock;
 use sunward_formats::document;
+use sunward_protocol::agent::Address;
 use sunward_protocol::api::{Backup, JobStatus};
-use sunward_scheduler::region::{Record, Stored};
+use sunward_scheduler::region::Stored;
 
-use super::backup::file::{self, ReadError};
-use super::backup::{BackupService, BackupStore, Collection};
+use super::backup::{BackupService, BackupStore, Collection, file};
+use super::earlier_self::CopySearch;
+use super::snapshot::{self, Rebuilt, Snapshot};
 use super::storage::journal::Journal;
-use super::storage::sled_journal::SledJournal;
+use super::storage::lines::read_lines;
+use super::storage::shared_log;
+use super::storage::sled_journal::{Replacement, SledJournal};
 use super::storage::store::RegionStore;
 use crate::driver::Clock;
-use crate::{AgentConfig, Error, claim_folder, wall_clock};
+use crate::relay::Relay;
+use crate::{AgentConfig, Error, bus, claim_folder};
 
-/// The time that a restore without a backup uses as the time of the backup.
-/// No state database is older, so ids that are counted from this time cannot repeat a lost one.
-const FIRST_RELEASE: &str = "2026-12-01T00:00:00Z";
+/// How long a restore waits for NATS, through which it asks for the second copies.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Direct access to one region's state folder and store.
 pub struct RegionAdmin {
+    config: AgentConfig,
     region: RegionName,
     state: PathBuf,
     store: RegionStore,
@@ -50,7 +56,7 @@ pub struct Checked {
 
 /// The backup from which to restore.
 pub enum Source {
-    /// The newest undamaged backup in the region's store.
+    /// The second copies in other regions, and the newest undamaged backup in the region's store.
     Newest,
     /// A local file, or else the backup of that name in the region's store.
     Named(PathBuf),
@@ -61,10 +67,12 @@ pub enum Source {
 /// The result of [`RegionAdmin::restore`].
 #[derive(Serialize)]
 pub struct Restored {
-    /// The time of the backup, or `None` if no backup was used.
+    /// The time up to which the restored database has every change, or `None` if it is empty.
     pub taken_at: Option<Timestamp>,
+    /// The newest copy or backup that was used, as in "the second copy in oslo".
+    pub origin: Option<String>,
     pub jobs: usize,
-    /// The newer backups that were skipped as damaged, each with its problem.
+    /// The newer backups and the second copies that could not be used, each with its problem.
     pub skipped: Vec<String>,
     /// The folder to which the previous database was moved.
     pub set_aside: Option<PathBuf>,
@@ -88,7 +96,7 @@ impl RegionAdmin {
         }
         let store = RegionStore::open(spec, &state)?;
         let backups = BackupStore::new(&store);
-        Ok(Self { region: spec.name.clone(), state, store, backups })
+        Ok(Self { region: spec.name.clone(), state, store, backups, config })
     }
 
     /// Verifies every record, every backup, and every chunk that an unfinished job needs from this region.
@@ -98,7 +106,7 @@ impl RegionAdmin {
         let backups = self.list(Collection::Backups).await?;
         let mut faults = Vec::new();
         for backup in &backups {
-            if let Err(error) = file::read(&self.download(backup).await?[..], &self.region, drop) {
+            if let Err(error) = file::verify(self.download(backup).await?, &self.region) {
                 faults.push(format!("{}: {error}", backup.name));
             }
         }
@@ -134,35 +142,33 @@ impl RegionAdmin {
         let _lock = self.lock()?;
         let database = self.database_folder();
         let bytes_before = size_on_disk(&database);
-        let (journal, stored) = self.open_journal()?;
-        let to_archive: Vec<_> =
-            journal.jobs_to_archive().and_then(Iterator::collect).map_err(Error::at(&database))?;
+        let (journal, _) = self.open_journal()?;
+        let mut replacement = Replacement::begin(&self.state, &self.region)?;
+        journal
+            .export(&mut |json| replacement.add(serde_json::from_slice(json)?))
+            .map_err(Error::at(&database))?;
         drop(journal);
-        let old = self.state.join("records.compacting");
-        SledJournal::replace(&self.state, &self.region, stored.into_records().chain(to_archive), &old)?;
-        remove_folder(&old).map_err(Error::at(&old))?;
+        replacement.finish(None)?;
         Ok([bytes_before, size_on_disk(&database)])
     }
 
     /// Replaces the database with a backup. An undamaged database is replaced only with `force`.
     pub async fn restore(&self, source: Source, force: bool) -> Result<Restored, Error> {
         let _lock = self.lock()?;
-        let had_database = self.prepare_to_replace(force)?;
-        let mut skipped = Vec::new();
-        let BackupContents { taken_at, mut stored, to_archive } =
-            self.read_source(source, &mut skipped).await?;
-        let now = wall_clock();
-        let first_release = FIRST_RELEASE.parse().expect("a valid time");
-        stored.bump_incarnation(&self.region, taken_at.unwrap_or(first_release), now);
-        let jobs = stored.jobs.len();
-        let old = self.state.join(format!("records.before-{}", now.millis()));
-        let records = stored.into_records().chain(to_archive.into_values());
-        SledJournal::replace(&self.state, &self.region, records, &old)?;
-        if !had_database {
-            remove_folder(&old).map_err(Error::at(&old))?;
+        if self.config.agent.is_standby {
+            let advice = "a standby copies its database from the region's first machine; restore there, or empty --dir";
+            return Err(problem_with(self.config.folder.display(), advice));
         }
+        let set_aside = self.prepare_to_replace(force)?.then(|| SledJournal::set_aside_folder(&self.state));
+        let mut skipped = Vec::new();
+        let snapshots = self.fetch(source, &mut skipped).await?;
+        let Rebuilt { jobs, source } =
+            snapshot::restore(&self.state, &self.region, snapshots, set_aside.as_deref())?;
+        // A standby would otherwise continue the history that the restore has left.
+        shared_log::delete(&*self.store.objects()).await.map_err(|error| Error::Store(error.into()))?;
         self.back_up_restored().await?;
-        Ok(Restored { taken_at, jobs, skipped, set_aside: had_database.then_some(old) })
+        let (origin, taken_at) = source.unzip();
+        Ok(Restored { taken_at, origin, jobs, skipped, set_aside })
     }
 
     /// Passes each archived job to `take` once, oldest first. The region may be running.
@@ -171,7 +177,7 @@ impl RegionAdmin {
         for archive_file in self.list(Collection::Archive).await? {
             let gzipped = self.download(&archive_file).await?;
             let path = Path::new(&archive_file.name);
-            for line in file::read_lines(&gzipped[..]) {
+            for line in read_lines(&gzipped[..]) {
                 let job: JobStatus = document::from_json(&line.map_err(Error::at(path))?)
                     .map_err(|problem| problem.in_file(path))?;
                 if seen.insert(job.summary.id.clone()) {
@@ -207,37 +213,49 @@ impl RegionAdmin {
         }
     }
 
-    /// Reads the backup that `source` selects, and adds to `skipped` the damaged backups that were tried first.
-    async fn read_source(&self, source: Source, skipped: &mut Vec<String>) -> Result<BackupContents, Error> {
-        let name = match source {
-            Source::Nothing => return Ok(BackupContents::default()),
+    /// Fetches what `source` selects, and adds to `skipped` what could not be used.
+    async fn fetch(&self, source: Source, skipped: &mut Vec<String>) -> Result<Vec<Snapshot>, Error> {
+        let (mut snapshots, backups) = match source {
+            Source::Nothing => return Ok(Vec::new()),
             Source::Named(path) if path.exists() => {
-                let gzipped = fs::File::open(&path).map_err(Error::at(&path))?;
-                return BackupContents::read(gzipped, &self.region)
-                    .map_err(|error| problem_with(path.display(), error));
+                let backup = file::verify(fs::read(&path).map_err(Error::at(&path))?.into(), &self.region);
+                return Ok(vec![backup.map_err(|error| problem_with(path.display(), error))?]);
             }
-            Source::Named(name) => Some(name),
-            Source::Newest => None,
+            Source::Named(name) => {
+                let mut backups = self.list(Collection::Backups).await?;
+                backups.retain(|backup| Path::new(&backup.name).ends_with(&name));
+                if backups.is_empty() {
+                    let problem = "it is neither a file here nor a backup in the region's store";
+                    return Err(problem_with(name.display(), problem));
+                }
+                (Vec::new(), backups)
+            }
+            Source::Newest => (self.second_copies(skipped).await?, self.list(Collection::Backups).await?),
         };
-        let mut backups = self.list(Collection::Backups).await?;
-        if let Some(name) = &name {
-            backups.retain(|backup| Path::new(&backup.name).ends_with(name));
-            if backups.is_empty() {
-                let problem = "it is neither a file here nor a backup in the region's store";
-                return Err(problem_with(name.display(), problem));
-            }
+        snapshots.extend(self.backups.newest_undamaged(&backups, &self.region, skipped).await?);
+        if snapshots.is_empty() {
+            return Err(Error::Config(
+                skipped.iter().map(|line| format!("{line}\n")).collect::<String>()
+                    + "the region's store has no backup to restore; name a copy with --from, or give --empty to start from what is still running",
+            ));
         }
-        for backup in backups.iter().rev() {
-            match BackupContents::read(&self.download(backup).await?[..], &self.region) {
-                Ok(contents) => return Ok(contents),
-                Err(ReadError::Incompatible(problem)) => return Err(problem_with(&backup.name, problem)),
-                Err(ReadError::Damaged(problem)) => skipped.push(format!("{}: {problem}", backup.name)),
-            }
+        Ok(snapshots)
+    }
+
+    async fn second_copies(&self, skipped: &mut Vec<String>) -> Result<Vec<Snapshot>, Error> {
+        let address = Address::Region(self.region.clone());
+        let relay = Relay::new(bus::connect(&self.config.agent, &address).await?, address);
+        let mut search = CopySearch::new(&self.config)?;
+        if tokio::time::timeout(CONNECT_TIMEOUT, bus::connected(&relay.nats)).await.is_ok()
+            && let Err(problem) = search.ask(&relay).await
+        {
+            skipped.push(problem.to_string());
+            return Ok(search.found);
         }
-        Err(Error::Config(
-            skipped.iter().map(|line| format!("{line}\n")).collect::<String>()
-                + "the region's store has no backup to restore; name a copy with --from, or give --empty to start from what is still running",
-        ))
+        let silent = search.silent_keepers(&self.config)?.into_iter();
+        skipped
+            .extend(silent.map(|keeper| format!("the second copy in {keeper}: that region does not answer")));
+        Ok(search.found)
     }
 
     /// Backs up the restored database, so that the newest backup is always of the newest incarnation.
@@ -245,7 +263,7 @@ impl RegionAdmin {
         let (journal, _) = self.open_journal()?;
         let service = BackupService::new(
             self.region.clone(),
-            Arc::new(journal),
+            Arc::new(Journal::new(journal, None, Vec::new())),
             self.backups.clone(),
             &self.database_folder(),
             Clock::start(),
@@ -276,11 +294,11 @@ impl RegionAdmin {
     }
 
     async fn list(&self, collection: Collection) -> Result<Vec<Backup>, Error> {
-        self.backups.list(collection).await.map_err(store_failed)
+        self.backups.list(collection).await.map_err(Error::Store)
     }
 
     async fn download(&self, file: &Backup) -> Result<bytes::Bytes, Error> {
-        self.backups.get(file).await.map_err(store_failed)
+        self.backups.get(file).await.map_err(Error::Store)
     }
 }
 
@@ -303,34 +321,8 @@ fn files_needed_in(region: &RegionName, job: &Job) -> Vec<(&'static str, FileSet
     sets
 }
 
-#[derive(Default)]
-struct BackupContents {
-    taken_at: Option<Timestamp>,
-    stored: Stored,
-    /// The records of jobs that waited to be archived, by key. [`Stored`] does not keep them.
-    to_archive: BTreeMap<String, Record>,
-}
-
-impl BackupContents {
-    fn read(gzipped: impl std::io::Read, region: &RegionName) -> Result<Self, ReadError> {
-        let mut contents = Self::default();
-        let taken_at = file::read(gzipped, region, |record| {
-            if matches!(record, Record::Archived(_)) {
-                contents.to_archive.insert(record.key(), record);
-            } else {
-                contents.stored.apply(record);
-            }
-        })?;
-        Ok(Self { taken_at: Some(taken_at), ..contents })
-    }
-}
-
 fn problem_with(subject: impl Display, problem: impl Display) -> Error {
     Error::Config(format!("{subject}: {problem}"))
-}
-
-fn store_failed(error: std::io::Error) -> Error {
-    Error::Config(format!("the region's store failed: {error}"))
 }
 
 /// The total size in bytes of a file, or of all the files under a folder.

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use super::handle::RegionHandle;
 use super::storage::store::RegionStore;
 use crate::driver::Clock;
+use crate::leadership::Leadership;
 use crate::relay::{Relay, calls};
 
 pub(super) struct GcDriver {
@@ -22,6 +23,7 @@ pub(super) struct GcDriver {
     pub policies: watch::Receiver<Arc<Policy>>,
     pub store: RegionStore,
     pub relay: Relay,
+    pub leadership: Leadership,
 }
 
 impl GcDriver {
@@ -86,7 +88,7 @@ impl GcDriver {
     }
 
     async fn sweep(&self, marks: &Marks) {
-        match self.store.sweep(marks).await {
+        match self.store.sweep(marks, &self.leadership).await {
             Ok(0) => {}
             Ok(bytes) => tracing::info!("deleted {} that no job needs", Bytes(bytes).rounded()),
             Err(error) => log_failed_round(error),

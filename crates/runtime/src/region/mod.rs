@@ -2,23 +2,33 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`startup`] | Opens the state database, with the help of [`earlier_self`] and [`standby`] |
 //! | [`handle`] | Sends requests to the region's state machine, and waits for the responses |
 //! | [`tasks`] | Runs what the state machine starts: transfers, prefetches, forecasts and notifications |
 //! | [`api`] | Serves users' requests |
 //! | [`relay_server`] | Serves the calls of nodes and of other regions |
 //! | [`storage`] | Holds the state database, and the store of chunks and logs |
 //! | [`backup`] | Backs up the state database, and archives old jobs |
+//! | [`second_copy`] | Copies each commit to other regions, and keeps their copies |
+//! | [`audit_copy`] | Copies the audit log into the state database |
+//! | [`snapshot`] | Restores the state database from backups and second copies |
 //! | [`gc`] | Deletes the files that no job needs |
 //! | [`gauges`] | Computes the region's metrics |
 //! | [`admin`] | Checks, compacts and restores the database of a stopped region |
 
 pub mod admin;
 mod api;
+mod audit_copy;
 mod backup;
+mod earlier_self;
 mod gauges;
 mod gc;
 mod handle;
 mod relay_server;
+mod second_copy;
+mod snapshot;
+mod standby;
+mod startup;
 mod storage;
 mod tasks;
 
@@ -28,10 +38,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{ConstantBuilder, Retryable};
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::PastJob;
-use sunward_domain::topology;
+use sunward_domain::{RegionName, topology};
 use sunward_files::make_private_folder;
 use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_formats::carbon;
@@ -41,26 +50,29 @@ use sunward_scheduler::region::{Event, Region, Stored};
 
 use self::api::endpoint::Endpoint;
 use self::api::{Api, AuditLog};
-use self::backup::{BackupService, BackupStore, Collection};
+use self::audit_copy::AuditCopy;
+use self::backup::{BackupService, BackupStore};
 use self::gauges::Gauges;
 use self::gc::GcDriver;
 use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
+use self::second_copy::{CopyKey, Keeper, Sender};
+use self::startup::Opened;
 use self::storage::journal::Journal;
 use self::storage::sled_journal::SledJournal;
+use self::storage::unsent::Unsent;
 use self::tasks::{ForecastThread, Notifier, Prefetcher, TaskRunner, Transfers};
 use crate::bus::{self, Bus};
-use crate::driver::{Clock, Mailbox, NoDisk, Wiring};
+use crate::driver::{Clock, Mailbox, Wiring};
 use crate::provider::Provider;
 use crate::relay::Relay;
 use crate::{AgentConfig, Error, claim_folder, monitoring};
 
+pub use self::startup::NEW_REGION;
+pub(crate) use self::storage::shared_log::check_refuses_second_create;
 pub(crate) use self::storage::store::RegionStore;
 
 const LOCK: &str = "region.lock";
-/// The delay between tries to list the backups at start-up. With jitter, it is 2 seconds on average.
-const STORE_BACKOFF: ConstantBuilder =
-    ConstantBuilder::new().with_delay(Duration::from_millis(1333)).with_jitter().without_max_times();
 const CARBON_RELOAD_INTERVAL: Duration = Duration::from_secs(15 * 60);
 
 pub struct RegionOptions {
@@ -85,28 +97,39 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(AgentConfig::CARBON));
     let carbon = carbon_file.as_deref().map(carbon::read).transpose()?;
     let _lock = claim_folder(&state, &state.join(LOCK))?;
-    let (journal, stored) = SledJournal::open(&state, &spec.name)?;
-    let journal: Arc<dyn Journal> = Arc::new(journal);
     // Jobs on local leases can traverse the state folder, so all of its data is in private subfolders.
-    for folder in ["models", "audit", "prefetch"].map(|name| state.join(name)) {
+    for folder in ["models", "audit", "prefetch", "copies"].map(|name| state.join(name)) {
         make_private_folder(&folder).map_err(Error::at(&folder))?;
     }
 
-    log_leases_without_cluster(&stored, spec);
     let store = RegionStore::open(spec, &state)?;
-    if stored.counters.session == 0 {
-        refuse_if_backed_up(&store, &state).await?;
-    }
     let address = Address::Region(spec.name.clone());
-    let clock = Clock::start();
     let bus = Bus::connect(&site.agent, &address).await?;
     // The relay has its own connection, so that a file transfer cannot delay a heartbeat.
     let relay = Relay::new(bus::connect(&site.agent, &address).await?, address.clone());
 
+    let Opened { local, stored, shared, needs_backup } = startup::open(site, &state, &store, &relay).await?;
+    log_leases_without_cluster(&stored, spec);
+    let copy_key = CopyKey::read(&site.folder)?;
+    let keepers = if copy_key.is_some() { site.topology.keepers_of(spec) } else { Vec::new() };
+    let unsent = |keeper: &&RegionName| Arc::new(Unsent::new(site.topology.jurisdictions_of_route(keeper)));
+    let copies: Vec<_> = keepers.iter().map(unsent).collect();
+    let journal = Arc::new(Journal::new(local, shared, copies.clone()));
+    let leadership = journal.leadership();
+    if spec.standby.is_some() {
+        standby::keep_leading(journal.clone(), bus.nats.clone());
+    }
+    let audit_folder = AuditLog::folder(&state);
+    let audit_copy =
+        AuditCopy::open(audit_folder.clone(), journal.clone()).map_err(Error::at(&audit_folder))?;
+    std::thread::spawn(move || audit_copy.run());
+
+    let clock = Clock::start();
     let region =
         Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
     let policies = site.follow_policy(Some(&state));
     let session = region.session();
+    let first_session = region.first_session();
     let replies = PendingReplies::default();
     let forecaster = Forecaster::new(options.calendar, options.device, 1, Some(state.join("models")));
     let worker = |mailbox: Mailbox<Event>| {
@@ -147,9 +170,20 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
             clock,
             policies: policies.clone(),
         };
-        wiring.start(machine, NoDisk, |mailbox| provider.serve(cluster.name.clone(), mailbox)).await?;
+        wiring
+            .start(machine, leadership.clone(), |mailbox| provider.serve(cluster.name.clone(), mailbox))
+            .await?;
     }
 
+    for ((keeper, unsent), key) in keepers.into_iter().cloned().zip(copies).zip(copy_key.into_iter().cycle())
+    {
+        let sender =
+            Sender { keeper, key, first_session, journal: journal.clone(), unsent, relay: relay.clone() };
+        actix::spawn(async move {
+            let Err(error) = sender.run().await;
+            tracing::error!("a second copy has stopped, as the state database cannot be read: {error}");
+        });
+    }
     let backups = Rc::new(BackupService::new(
         spec.name.clone(),
         journal,
@@ -157,6 +191,9 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         &SledJournal::folder(&state),
         clock,
     ));
+    if needs_backup {
+        backups.request();
+    }
     let region = RegionHandle::new(spec.name.clone(), mailbox, replies);
     let collector = GcDriver {
         region: region.clone(),
@@ -164,6 +201,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         policies: policies.clone(),
         store: store.clone(),
         relay: relay.clone(),
+        leadership: leadership.clone(),
     };
     let api = Rc::new(Api::new(
         region.clone(),
@@ -176,10 +214,11 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     ));
     actix::spawn(backups.run(policies.clone()));
     actix::spawn(collector.run(clock));
-    RelayServer::new(site, region.clone(), api.clone(), store, policies.clone())
-        .serve(&relay, &senders)
+    RelayServer::new(site, region.clone(), api.clone(), store, Keeper::new(&state), policies.clone())
+        .serve(&relay, &senders, leadership.clone())
         .await?;
-    let _service = Endpoint::new(spec.name.clone(), api, policies.clone()).serve(&bus.nats).await?;
+    let _service =
+        Endpoint::new(spec.name.clone(), api, policies.clone()).serve(&bus.nats, leadership).await?;
     let gauges = Gauges::new(region, site.topology.clone(), policies, relay);
     monitoring::serve_scrapes(bus.nats.clone(), async move || gauges.measure().await);
     tracing::info!("region {} is serving", spec.name);
@@ -194,31 +233,6 @@ fn log_leases_without_cluster(stored: &Stored, spec: &topology::Region) {
                 lease.cluster
             );
         }
-    }
-}
-
-/// Refuses to start with an empty state database if the store has a backup, and waits for the store to answer.
-/// A region that has lost its database would reuse job ids, and kill the running jobs that it no longer knows.
-async fn refuse_if_backed_up(store: &RegionStore, state: &Path) -> Result<(), Error> {
-    let list_backups = || async {
-        let listing = BackupStore::new(store).list(Collection::Backups).await;
-        if let Err(error) = &listing {
-            tracing::warn!(
-                "the region has no state database, and waits to see whether its store has backups: {error}"
-            );
-            // Some servers create a bucket only at the first write, which the probe makes.
-            _ = store.probe().await;
-        }
-        listing
-    };
-    let mut backups = list_backups.retry(STORE_BACKOFF).await.expect("the retries end only with a success");
-    match backups.pop() {
-        None => Ok(()),
-        Some(newest) => Err(Error::Config(format!(
-            "{} has no state database, but the region's store has a backup from {}; run `sunward record restore`, or correct --dir",
-            state.display(),
-            newest.taken_at
-        ))),
     }
 }
 

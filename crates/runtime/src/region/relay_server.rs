@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sunward_domain::{ClusterName, NodeName, Policy, Topology};
+use sunward_domain::{ClusterName, NodeName, Policy, RegionName, Topology};
 use sunward_files::Store;
 use sunward_protocol::agent::{Address, NodeSettings};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode};
@@ -19,9 +19,11 @@ use tokio::sync::watch;
 use super::api::{Api, ApiRequest};
 use super::gc;
 use super::handle::RegionHandle;
+use super::second_copy::Keeper;
 use super::storage::store::{LogPageId, RegionStore};
 use super::storage::{log_reader, store_failure};
 use crate::config::read_secret;
+use crate::leadership::Leadership;
 use crate::relay::calls::{self, SecretValues};
 use crate::relay::{Call, Relay, Rpc};
 use crate::{AgentConfig, Error, wall_clock};
@@ -30,6 +32,7 @@ pub(super) struct RelayServer {
     region: RegionHandle,
     api: Rc<Api>,
     store: RegionStore,
+    keeper: Keeper,
     topology: Arc<Topology>,
     policies: watch::Receiver<Arc<Policy>>,
     /// The folder of the region's configuration, which holds the values of secrets.
@@ -42,12 +45,14 @@ impl RelayServer {
         region: RegionHandle,
         api: Rc<Api>,
         store: RegionStore,
+        keeper: Keeper,
         policies: watch::Receiver<Arc<Policy>>,
     ) -> Self {
         Self {
             region,
             api,
             store,
+            keeper,
             topology: config.topology.clone(),
             policies,
             config_folder: config.folder.clone(),
@@ -55,10 +60,13 @@ impl RelayServer {
     }
 
     /// Starts to answer the calls of the agents that match the subject patterns `senders`.
-    pub async fn serve(self, relay: &Relay, senders: &[String]) -> Result<(), Error> {
+    pub async fn serve(self, relay: &Relay, senders: &[String], leadership: Leadership) -> Result<(), Error> {
         let receiver = subjects::relay(self.region.name());
         relay
-            .serve(receiver, senders, async move |sender, call, body| self.answer(sender, call, body).await)
+            .serve(receiver, senders, async move |sender, call, body| {
+                leadership.held().await;
+                self.answer(sender, call, body).await
+            })
             .await
     }
 
@@ -67,7 +75,7 @@ impl RelayServer {
             Address::Node(region, node) if region == *self.region.name() => {
                 self.answer_node(&node, call, body).await
             }
-            Address::Region(_) => self.answer_region(call, body).await,
+            Address::Region(peer) => self.answer_region(&peer, call, body).await,
             _ if matches!(call, Call::Ping) => ping(body).await,
             _ => Err(forbidden()),
         }
@@ -115,13 +123,16 @@ impl RelayServer {
             | Call::GetProspect(_)
             | Call::Forward(_)
             | Call::ListKept
+            | Call::ListCopy
+            | Call::ReadCopy(_)
+            | Call::WriteCopy(_)
             | Call::Exec(_) => Err(forbidden()),
         }
     }
 
     /// Answers another region. No other agent may make a request on behalf of a user.
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
-    async fn answer_region(&self, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
+    async fn answer_region(&self, peer: &RegionName, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
         let store = &self.store;
         match call {
             Call::Ping => ping(body).await,
@@ -154,6 +165,13 @@ impl RelayServer {
             }
             Call::ListKept => {
                 calls::ListKept.answer(body, async |_, request| gc::kept(&self.region, request).await).await
+            }
+            Call::ListCopy => calls::ListCopy.answer(body, async |_, ()| self.keeper.list(peer).await).await,
+            Call::ReadCopy(call) => {
+                call.answer(body, async |call, ()| self.keeper.read(peer, call).await).await
+            }
+            Call::WriteCopy(call) => {
+                call.answer(body, async |call, piece| self.keeper.write(peer, call, piece).await).await
             }
             Call::MissingChunks(_)
             | Call::PutChunk(_)

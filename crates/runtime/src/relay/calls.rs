@@ -19,6 +19,8 @@ use super::payload::{JsonPayload, Payload, from_json, to_json};
 
 /// The timeout of a call that moves data to or from a store.
 const STORE_TIMEOUT: Duration = Duration::from_secs(20);
+/// The timeout of a write to a second copy, which falls behind for this long if a message is lost.
+const COPY_TIMEOUT: Duration = Duration::from_secs(8);
 /// The timeout of a query. Two in a row still fit within the timeout of a user's request.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 /// The timeout of a call that may be made while serving a [`Forward`]: half of that call's own timeout.
@@ -67,6 +69,9 @@ rpcs! {
     GetProspect(SchedulingRequest) -> Prospect, NESTED_TIMEOUT, Call::GetProspect;
     Forward(Bytes) -> Bytes, QUERY_TIMEOUT, Call::Forward;
     ListKept(KeptRequest) -> Kept, QUERY_TIMEOUT, |_| Call::ListKept;
+    ListCopy(()) -> Vec<u64>, QUERY_TIMEOUT, |_| Call::ListCopy;
+    ReadCopy(()) -> Bytes, STORE_TIMEOUT, Call::ReadCopy;
+    WriteCopy(Bytes) -> (), COPY_TIMEOUT, Call::WriteCopy;
     GetSettings(()) -> NodeSettings, QUERY_TIMEOUT, Call::GetSettings;
     GetSecrets(()) -> SecretValues, QUERY_TIMEOUT, Call::GetSecrets;
     Ping(()) -> Timestamp, QUERY_TIMEOUT, |_| Call::Ping;
@@ -105,6 +110,9 @@ pub(crate) enum Call {
     Forward(Forward),
     #[serde(rename = "kept")]
     ListKept,
+    ListCopy,
+    ReadCopy(ReadCopy),
+    WriteCopy(WriteCopy),
     #[serde(rename = "settings")]
     GetSettings(GetSettings),
     #[serde(rename = "secrets")]
@@ -186,6 +194,26 @@ pub(crate) struct Forward {
 /// Asks a region for one page of the files and logs that its jobs still need from a store.
 #[derive(Debug, Clone)]
 pub(crate) struct ListKept;
+
+/// Asks a region for the numbers of the files in which it keeps the caller's second copy.
+#[derive(Debug, Clone)]
+pub(crate) struct ListCopy;
+
+/// Reads a piece of a file of the caller's second copy.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ReadCopy {
+    pub file: u64,
+    pub offset: u64,
+}
+
+/// Writes a piece of a file of the caller's second copy.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct WriteCopy {
+    pub file: u64,
+    pub offset: u64,
+    /// If set, the file now holds the whole database, and the older files from this number on are deleted.
+    pub replaces_from: Option<u64>,
+}
 
 /// Asks a region for the settings of the nodes of one of its clusters.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -75,8 +75,9 @@ use crate::machine::{Effects, Input, Machine};
 use crate::planner;
 
 pub use self::interface::{
-    AttemptLocation, CommitFiles, CommitKind, Committed, CopyFiles, Counters, Event, Fetch, JobRecord, Kept,
-    KeptRequest, LeaseRecord, Receipt, Record, Request, Response, SpendHistory, Stored, Task,
+    AttemptLocation, AuditPosition, CommitFiles, CommitKind, Committed, CopyFiles, Counters, Event, Fetch,
+    JobRecord, Kept, KeptRequest, LeaseRecord, Reach, Receipt, Record, Request, Response, SpendHistory,
+    Stored, Task,
 };
 pub use self::stats::{Arrived, DurationProfile, Reclaims};
 
@@ -185,6 +186,11 @@ impl Region {
     /// The session that this region's clusters must be started with.
     pub fn session(&self) -> u64 {
         self.out.session()
+    }
+
+    /// The session in which the region began as a new one, or 0 if that is not known.
+    pub fn first_session(&self) -> u64 {
+        self.out.first_session()
     }
 
     /// Checks that the parts agree with each other. It takes time in proportion to the jobs, so only the

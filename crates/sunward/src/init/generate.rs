@@ -1,6 +1,6 @@
 //! Generates every file of a fleet, and writes those that have changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -16,7 +16,7 @@ use sunward_runtime::{AgentConfig, AgentFile};
 
 use super::files::Files;
 use super::nats::{self, User};
-use super::servers::{Server, Servers};
+use super::servers::{LeafServer, Server, Servers};
 use super::services::{self, Service};
 use super::spec::{CLIENTS, OWN_NATS, SITES};
 use super::state::{self, InitState};
@@ -60,6 +60,7 @@ struct Writer<'a> {
     dashboard_port: Option<u16>,
     /// The NATS users, keyed by the region whose server they log in to. `None` is the hub.
     users: BTreeMap<Option<RegionName>, Vec<User>>,
+    logins: BTreeSet<String>,
 }
 
 /// Refuses a folder that `up` would wrongly overwrite, or that has lost its passwords.
@@ -107,6 +108,7 @@ pub fn write_fleet(spec: &FleetSpec) -> anyhow::Result<Written> {
         ca,
         dashboard_port,
         users: BTreeMap::new(),
+        logins: BTreeSet::new(),
     };
 
     let default_client = writer.add_agents_and_users()?;
@@ -144,12 +146,19 @@ impl Writer<'_> {
         let spec = self.spec;
         self.add_agent(&site("global"), "global".into(), Role::Global)?;
         self.add_bundle(site("global"), &[Service::Global], "any machine that reaches the hub".into());
-        spec.carbon()?
-            .into_iter()
-            .for_each(|(region, text)| self.files.add(site(region.as_str()).join(AgentConfig::CARBON), text));
+        let carbon: BTreeMap<_, _> = spec.carbon()?.into_iter().collect();
         let mut firsts = BTreeMap::new();
         for region in &spec.topology.value.regions {
-            self.add_region(region)?;
+            let standby =
+                region.standby.as_ref().and(spec.deployment.as_ref()).map(|_| (region.standby_site(), true));
+            for (name, is_standby) in [(region.name.to_string(), false)].into_iter().chain(standby) {
+                self.add_region_machine(region, site(&name), is_standby)?;
+                carbon
+                    .get(&region.name)
+                    .into_iter()
+                    .for_each(|text| self.files.add(site(&name).join(AgentConfig::CARBON), text));
+            }
+            self.add_nodes(region)?;
             for caller in Caller::all(&spec.policy.value) {
                 let name = &region.name;
                 let login = self.login(
@@ -176,27 +185,35 @@ impl Writer<'_> {
         firsts.remove(spec.policy.value.teams[0].name.as_str()).context("the topology has no region")
     }
 
-    fn add_region(&mut self, Region { name: region, clusters, .. }: &Region) -> anyhow::Result<()> {
-        let folder = site(region.as_str());
-        self.add_agent(&folder, format!("{region}.region"), Role::Region { region: region.clone() })?;
-        if self.servers.is_none() {
-            self.add_bundle(folder.clone(), &[Service::Region], format!("a machine in {region}"));
-        }
+    fn add_region_machine(&mut self, spec: &Region, folder: PathBuf, is_standby: bool) -> anyhow::Result<()> {
+        let Region { name: region, clusters, .. } = spec;
+        let agent = self.agent(format!("{region}.region"), Role::Region { region: region.clone() })?;
+        self.add_agent_files(&folder, &AgentFile { is_standby, ..agent });
+        self.files.add(folder.join(AgentConfig::COPY_KEY), self.state.copy_key(region));
         if clusters.iter().any(|cluster| matches!(cluster.provider, Some(Provider::Command(_)))) {
             PROVIDER_SCRIPTS.iter().for_each(|(name, text)| self.files.add(folder.join(name), *text));
         }
+        for cluster in clusters.iter().filter(|cluster| cluster.purchase.is_rented()) {
+            self.add_agent(
+                &folder.join(AgentConfig::NODES).join(cluster.name.as_str()),
+                format!("{region}{LEASES}{}", cluster.name),
+                Role::Node { region: region.clone(), cluster: cluster.name.clone(), name: None },
+            )?;
+        }
+        if self.servers.is_none() {
+            self.add_bundle(folder, &[Service::Region], format!("a machine in {region}"));
+        }
+        Ok(())
+    }
+
+    fn add_nodes(&mut self, Region { name: region, clusters, .. }: &Region) -> anyhow::Result<()> {
         for cluster in clusters {
-            let role = |name| Role::Node { region: region.clone(), cluster: cluster.name.clone(), name };
-            if cluster.purchase.is_rented() {
-                self.add_agent(
-                    &folder.join(AgentConfig::NODES).join(cluster.name.as_str()),
-                    format!("{region}{LEASES}{}", cluster.name),
-                    role(None),
-                )?;
-            }
             for node in cluster.fixed_nodes() {
-                let folder = folder.join(AgentConfig::NODES).join(node.as_str());
-                self.add_agent(&folder, format!("{region}._node.{node}"), role(Some(node)))?;
+                let folder = site(region.as_str()).join(AgentConfig::NODES).join(node.as_str());
+                let login = format!("{region}._node.{node}");
+                let role =
+                    Role::Node { region: region.clone(), cluster: cluster.name.clone(), name: Some(node) };
+                self.add_agent(&folder, login, role)?;
                 self.add_bundle(folder, &[Service::Node], format!("a node of {}", cluster.name));
             }
         }
@@ -204,20 +221,30 @@ impl Writer<'_> {
     }
 
     fn add_agent(&mut self, folder: &Path, name: String, role: Role) -> anyhow::Result<()> {
+        self.agent(name, role).map(|agent| self.add_agent_files(folder, &agent))
+    }
+
+    fn agent(&mut self, name: String, role: Role) -> anyhow::Result<AgentFile> {
         let region = match &role {
             Role::Global => None,
             Role::Region { region } | Role::Node { region, .. } => Some(region),
         };
         let nats = self.login(region, name, Permissions::of_agent(&role))?;
-        if !matches!(role, Role::Node { .. }) {
+        Ok(AgentFile {
+            version: Version,
+            fleet: self.state.current.fleet.clone(),
+            role,
+            nats,
+            is_standby: false,
+        })
+    }
+
+    fn add_agent_files(&mut self, folder: &Path, agent: &AgentFile) {
+        if !matches!(agent.role, Role::Node { .. }) {
             self.files.add(folder.join(AgentConfig::TOPOLOGY), &self.spec.topology.text);
             self.files.add(folder.join(AgentConfig::POLICY), &self.spec.policy.text);
         }
-        self.files.add_json(
-            folder.join(AgentConfig::AGENT),
-            &AgentFile { version: Version, fleet: self.state.current.fleet.clone(), role, nats },
-        );
-        Ok(())
+        self.files.add_json(folder.join(AgentConfig::AGENT), agent);
     }
 
     fn add_bundle(&mut self, folder: PathBuf, units: &[Service], destination: String) {
@@ -243,8 +270,8 @@ impl Writer<'_> {
             (Some(servers), Some(region)) => servers
                 .leaves
                 .iter()
-                .filter(|(name, _)| name == region)
-                .map(|(_, leaf)| servers.url(leaf))
+                .filter(|leaf| leaf.region == *region)
+                .map(|leaf| servers.url(&leaf.server))
                 .collect(),
             (None, _) => self
                 .spec
@@ -266,25 +293,37 @@ impl Writer<'_> {
             ca: self.ca.clone(),
             creds,
         };
-        self.users.entry(region.cloned()).or_default().push(user);
+        self.add_user(region, user);
         Ok(login)
+    }
+
+    /// Adds a login to the servers of a region, or of the hub. A region's two machines share their logins.
+    fn add_user(&mut self, region: Option<&RegionName>, user: User) {
+        if self.logins.insert(user.name.clone()) {
+            self.users.entry(region.cloned()).or_default().push(user);
+        }
     }
 
     /// Adds the configuration of every NATS server, and returns their ports.
     fn add_servers(&mut self, servers: &Servers, authority: Option<&Authority>) -> anyhow::Result<Vec<u16>> {
-        let mut at_the_hub = self.users.remove(&None).unwrap_or_default();
         let mut ports = Vec::new();
-        for (region, server) in &servers.leaves {
+        for own @ LeafServer { region, server, route_port } in &servers.leaves {
             let leaf = self.user(format!("{region}.leaf"), Permissions::of_site(region));
-            let config = nats::leaf(servers, server, &leaf, &self.users[&Some(region.clone())]);
+            let route_password =
+                route_port.map(|_| self.state.password(&format!("{region}.route"))).unwrap_or_default();
+            let config = nats::leaf(servers, own, &route_password, &leaf, &self.users[&Some(region.clone())]);
             self.add_server(server, config, authority)?;
+            let routes = route_port
+                .map(|port| format!(", and {port} to the region's other machine"))
+                .unwrap_or_default();
             self.add_bundle(
                 site(&server.site),
                 &[Service::Nats, Service::Region],
-                format!("{}, with port {} open to its nodes and users", server.host, server.port),
+                format!("{}, with port {} open to its nodes and users{routes}", server.host, server.port),
             );
-            at_the_hub.push(leaf);
+            self.add_user(None, leaf);
         }
+        let at_the_hub = self.users.remove(&None).unwrap_or_default();
         for hub in &servers.hubs {
             let route_password = hub.route_port.map(|_| self.state.password("route")).unwrap_or_default();
             self.add_server(&hub.server, nats::hub(servers, hub, &route_password, &at_the_hub), authority)?;
@@ -296,7 +335,7 @@ impl Writer<'_> {
             self.add_bundle(site(&hub.server.site), &[Service::Nats], destination);
             ports.extend([hub.server.port, hub.leaf_port]);
         }
-        Ok(ports.into_iter().chain(servers.leaves.iter().map(|(_, server)| server.port)).collect())
+        Ok(ports.into_iter().chain(servers.leaves.iter().map(|leaf| leaf.server.port)).collect())
     }
 
     fn add_server(

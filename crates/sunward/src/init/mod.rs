@@ -77,6 +77,10 @@ fn report(spec: &FleetSpec, out: &Path, written: &Written) {
     for (_, cluster) in spec.topology.value.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
         note!("warning: {} {}", cluster.name, sunward_runtime::diagnostics::LOCAL_PROVIDER);
     }
+    let topology = &spec.topology.value;
+    for (gap, fix) in topology.regions.iter().filter_map(|region| topology.gap_in_second_copy(region)) {
+        note!("warning: {gap}; {fix}.");
+    }
     let folders: BTreeSet<_> = written.bundles.iter().map(|bundle| bundle.folder.as_path()).collect();
     let changed: BTreeSet<_> = written
         .changed

@@ -3,7 +3,7 @@
 
 use sunward_protocol::subjects::Permissions;
 
-use super::servers::{HubServer, Server, Servers};
+use super::servers::{HubServer, LeafServer, Server, Servers};
 use super::tls::{AUTHORITY, CERTIFICATE, KEY};
 
 pub(super) struct User {
@@ -27,28 +27,33 @@ pub(super) fn hub(servers: &Servers, own: &HubServer, route_password: &str, user
         format!("leafnodes {{\n  listen: {listen:?}\n  no_advertise: true\n  {}\n}}\n", serving(servers));
     if let Some(port) = own.route_port {
         let others = servers.hubs.iter().filter(|other| other.server.site != own.server.site);
-        let routes: Vec<_> = others
-            .filter_map(|other| {
-                Some(format!(
-                    "nats-route://route:{route_password}@{}",
-                    other.server.address(other.route_port?)
-                ))
-            })
-            .collect();
-        let tls = tls(servers, &[("cert_file", CERTIFICATE), ("key_file", KEY), ("ca_file", AUTHORITY)]);
-        links += &format!(
-            "cluster {{\n  name: \"hub\"\n  listen: {:?}\n  no_advertise: true\n  {tls}\n  \
-             authorization {{ user: \"route\", password: {route_password:?} }}\n  routes: {routes:?}\n}}\n",
-            own.server.listen(port)
-        );
+        let others = others.filter_map(|other| Some(other.server.address(other.route_port?)));
+        links += &cluster(servers, "hub", &own.server.listen(port), others, route_password);
     }
     // Ping often. With the default interval, a dead link to a leaf goes unnoticed for minutes.
     server(servers, &own.server, "2s", &links, users)
 }
 
+/// The settings that join a server to the others of its cluster, which are at the addresses `others`.
+fn cluster(
+    servers: &Servers,
+    name: &str,
+    listen: &str,
+    others: impl Iterator<Item = String>,
+    password: &str,
+) -> String {
+    let routes: Vec<_> = others.map(|other| format!("nats-route://route:{password}@{other}")).collect();
+    let tls = tls(servers, &[("cert_file", CERTIFICATE), ("key_file", KEY), ("ca_file", AUTHORITY)]);
+    format!(
+        "cluster {{\n  name: {name:?}\n  listen: {listen:?}\n  no_advertise: true\n  {tls}\n  \
+         authorization {{ user: \"route\", password: {password:?} }}\n  routes: {routes:?}\n}}\n"
+    )
+}
+
 pub(super) fn leaf(
     servers: &Servers,
-    own: &Server,
+    own: &LeafServer,
+    route_password: &str,
     User { name, password, .. }: &User,
     users: &[User],
 ) -> String {
@@ -59,10 +64,18 @@ pub(super) fn leaf(
         .map(|hub| format!("{scheme}://{name}:{password}@{}", hub.server.address(hub.leaf_port)))
         .collect();
     let tls = tls(servers, &[("ca_file", AUTHORITY)]);
-    let links =
+    let mut links =
         format!("leafnodes {{\n  reconnect: 1\n  remotes: [{{\n    urls: {urls:?}\n    {tls}\n  }}]\n}}\n");
+    if let Some(port) = own.route_port {
+        let others = servers
+            .leaves
+            .iter()
+            .filter(|other| other.region == own.region && other.server.site != own.server.site);
+        let others = others.filter_map(|other| Some(other.server.address(other.route_port?)));
+        links += &cluster(servers, own.region.as_str(), &own.server.listen(port), others, route_password);
+    }
     // Ping less often than the hub does, because a user's program may be slow to reply.
-    server(servers, own, "20s", &links, users)
+    server(servers, &own.server, "20s", &links, users)
 }
 
 fn server(servers: &Servers, own: &Server, ping_interval: &str, links: &str, users: &[User]) -> String {

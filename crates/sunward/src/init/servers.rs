@@ -22,9 +22,16 @@ pub(super) struct HubServer {
     pub route_port: Option<u16>,
 }
 
+pub(super) struct LeafServer {
+    pub region: RegionName,
+    pub server: Server,
+    /// The port for the connection between the region's two servers, if it has a standby.
+    pub route_port: Option<u16>,
+}
+
 pub(super) struct Servers {
     pub hubs: Vec<HubServer>,
-    pub leaves: Vec<(RegionName, Server)>,
+    pub leaves: Vec<LeafServer>,
     pub has_tls: bool,
 }
 
@@ -54,12 +61,18 @@ impl Servers {
             });
         }
         for region in &topology.regions {
-            let server = Server {
-                site: region.name.to_string(),
-                host: host(region.host.as_ref()),
-                port: state.port(region.name.as_str())?,
-            };
-            servers.leaves.push((region.name.clone(), server));
+            let mut machines = vec![(region.name.to_string(), host(region.host.as_ref()))];
+            machines.extend(
+                region.standby.clone().filter(|_| is_deployed).map(|host| (region.standby_site(), host)),
+            );
+            let has_standby = machines.len() > 1;
+            for (site, host) in machines {
+                servers.leaves.push(LeafServer {
+                    region: region.name.clone(),
+                    route_port: has_standby.then(|| state.port(&format!("{site}.routes"))).transpose()?,
+                    server: Server { port: state.port(&site)?, site, host },
+                });
+            }
         }
         Ok(servers)
     }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
-use sunward_domain::Timestamp;
 use sunward_domain::validation::{self, Version};
+use sunward_domain::{RegionName, Timestamp};
 use sunward_formats::document;
 
 pub(super) const FILE: &str = "logins.json";
@@ -24,6 +24,9 @@ pub(super) struct Generated {
     /// Each port's offset from `first_port`, keyed by its purpose.
     ports: BTreeMap<String, u16>,
     passwords: BTreeMap<String, String>,
+    /// The key of each region's second copy. It never changes, since the copy could then not be read.
+    #[serde(default)]
+    copy_keys: BTreeMap<RegionName, String>,
     pub certificates: BTreeMap<String, Issued>,
     /// The files that `init` wrote. It never deletes any others.
     pub files: BTreeSet<PathBuf>,
@@ -57,6 +60,7 @@ impl InitState {
         let current = Generated {
             fleet: previous.fleet.clone(),
             sources: previous.sources.clone(),
+            copy_keys: previous.copy_keys.clone(),
             first_port: first_port.unwrap_or(previous.first_port),
             ..Generated::default()
         };
@@ -70,6 +74,10 @@ impl InitState {
     pub fn password(&mut self, login: &str) -> String {
         let earlier = || self.previous.passwords.remove(login).unwrap_or_else(random);
         self.current.passwords.entry(login.into()).or_insert_with(earlier).clone()
+    }
+
+    pub fn copy_key(&mut self, region: &RegionName) -> String {
+        self.current.copy_keys.entry(region.clone()).or_insert_with(|| random() + &random() + "\n").clone()
     }
 
     pub fn forget_password(&mut self, name: &str) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use anyhow::{Context, bail, ensure};
 use sunward_domain::{NodeName, Policy, RegionName};
 use sunward_executor::{PidLock, find_program};
 use sunward_files::make_traversable_folder;
-use sunward_runtime::{AgentConfig, NodeFolder, PolicyFile, leased_nodes};
+use sunward_runtime::{AgentConfig, NEW_REGION, NodeFolder, PolicyFile, leased_nodes};
 
 use super::children::Children;
 use super::targets::Targets;
@@ -99,7 +99,13 @@ impl<'a> LocalFleet<'a> {
             [vec![kind.into(), "--site".into(), site.into()], metrics].concat()
         };
         self.children.add("global".into(), &sunward, agent("global", spec.site("global")))?;
+        // Nothing outside this folder can know of an earlier fleet.
+        let is_new = !spec.folder.join("state").exists();
         for region in &spec.topology.value.regions {
+            if is_new {
+                make_traversable_folder(&self.region_state(&region.name))?;
+                std::fs::write(self.region_state(&region.name).join(NEW_REGION), "")?;
+            }
             let mut arguments = [
                 agent("region", spec.site(region.name.as_str())),
                 vec!["--emulate".into(), "--dir".into(), self.region_state(&region.name).into()],

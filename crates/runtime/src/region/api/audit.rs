@@ -52,8 +52,12 @@ struct NewestFile {
 }
 
 impl AuditLog {
+    pub fn folder(state: &Path) -> PathBuf {
+        state.join("audit/v1")
+    }
+
     pub fn open(state: &Path) -> Result<Self, Error> {
-        let folder = state.join("audit/v1");
+        let folder = Self::folder(state);
         let number = file_numbers(&folder).max().unwrap_or(1);
         let path = file_path(&folder, number);
         fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
@@ -201,12 +205,12 @@ fn parse_cursor(text: &str) -> Option<(u64, u64)> {
     Some((number.parse().ok()?, offset.parse().ok()?))
 }
 
-fn file_numbers(folder: &Path) -> impl Iterator<Item = u64> + use<> {
+pub(crate) fn file_numbers(folder: &Path) -> impl Iterator<Item = u64> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.strip_suffix(".jsonl")?.parse().ok())
 }
 
-fn file_path(folder: &Path, number: u64) -> PathBuf {
+pub(crate) fn file_path(folder: &Path, number: u64) -> PathBuf {
     folder.join(format!("{number:06}.jsonl"))
 }
 

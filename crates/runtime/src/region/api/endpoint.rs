@@ -20,6 +20,7 @@ use super::Api;
 use super::limits::RateLimiter;
 use super::request::ApiRequest;
 use crate::Error;
+use crate::leadership::Leadership;
 use crate::relay::to_json;
 
 /// The most requests that are served at the same time. Further requests get a retryable error.
@@ -44,9 +45,11 @@ impl Endpoint {
     }
 
     /// Starts to serve requests. Dropping the returned service stops it.
-    pub async fn serve(self, nats: &async_nats::Client) -> Result<Service, Error> {
+    pub async fn serve(self, nats: &async_nats::Client, leadership: Leadership) -> Result<Service, Error> {
         let service = nats
             .service_builder()
+            // In a shared group, a leader that has frozen would go on taking its share of the requests.
+            .queue_group(uuid::Uuid::new_v4().simple())
             .description(format!("The Sunward API of region {}", self.region))
             .start("sunward", env!("CARGO_PKG_VERSION"))
             .await?;
@@ -56,6 +59,7 @@ impl Endpoint {
         let endpoint = Rc::new(self);
         actix::spawn(async move {
             while let Some(request) = requests.next().await {
+                leadership.held().await;
                 let endpoint = endpoint.clone();
                 actix::spawn(async move { endpoint.respond(request).await });
             }

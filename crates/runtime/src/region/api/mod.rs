@@ -6,7 +6,7 @@
 //! Every match that routes, authorises or audits lists all of its variants, so a new verb does not compile
 //! until each match handles it. Two Clippy lints on those functions forbid a catch-all arm.
 
-mod audit;
+pub(super) mod audit;
 mod chunks;
 pub(super) mod endpoint;
 mod exec;

@@ -1,6 +1,7 @@
 //! Backs up the state database while the region serves, and moves expired jobs from it to the archive.
 
 use std::cell::RefCell;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -11,10 +12,12 @@ use sunward_protocol::api::{ApiError, Backups};
 use sunward_scheduler::region::Record;
 use tokio::sync::{Notify, watch};
 
-use super::file::{self, LineWriter};
+use super::file;
 use super::store::{BackupStore, Collection};
 use crate::driver::Clock;
 use crate::region::storage::journal::Journal;
+use crate::region::storage::lines::LineWriter;
+use crate::region::storage::sled_journal::{Order, keys_under};
 use crate::region::storage::store::unavailable;
 use crate::region::storage::store_failure;
 
@@ -26,7 +29,7 @@ const JOBS_PER_ARCHIVE_FILE: usize = 100_000;
 
 pub(crate) struct BackupService {
     region: RegionName,
-    journal: Arc<dyn Journal>,
+    journal: Arc<Journal>,
     store: BackupStore,
     /// The local file to which a backup or an archive file is written before its upload.
     scratch: PathBuf,
@@ -41,7 +44,7 @@ impl BackupService {
     /// Creates the service. `private_folder` holds its scratch file, which contains every job.
     pub fn new(
         region: RegionName,
-        journal: Arc<dyn Journal>,
+        journal: Arc<Journal>,
         store: BackupStore,
         private_folder: &Path,
         clock: Clock,
@@ -92,8 +95,13 @@ impl BackupService {
         let now = self.clock.now();
         let region = self.region.clone();
         let scratch = self.scratch.clone();
-        self.with_journal(move |journal| file::write(journal, region, now, &scratch)).await?;
+        let position = self.with_journal(log_position).await?;
+        self.with_journal(move |journal| file::write(journal.local(), region, now, &scratch)).await?;
+        self.journal.leadership().held().await;
         self.store.put(Collection::Backups, now, &self.scratch).await?;
+        if let Some(position) = position {
+            self.store.trim_log(position).await?;
+        }
         metrics::gauge!("sunward_backup_timestamp_seconds").set(now.millis() as f64 / 1000.0);
         Ok(())
     }
@@ -103,12 +111,13 @@ impl BackupService {
     async fn archive(&self) -> io::Result<()> {
         loop {
             let scratch = self.scratch.clone();
-            let keys = self.with_journal(move |journal| write_archive_file(journal, &scratch)).await?;
-            if keys.is_empty() {
+            let removals = self.with_journal(move |journal| write_archive_file(journal, &scratch)).await?;
+            if removals.is_empty() {
                 return tokio::fs::remove_file(&self.scratch).await;
             }
             self.store.put(Collection::Archive, self.clock.now(), &self.scratch).await?;
-            self.with_journal(move |journal| journal.remove(keys)).await?;
+            let journal = self.journal.clone();
+            tokio::task::spawn_blocking(move || journal.commit(removals)).await?;
         }
     }
 
@@ -119,17 +128,23 @@ impl BackupService {
         let surplus = backups.iter().rev().skip(settings.keep.into());
         let expired = archive.iter().filter(|file| file.taken_at + settings.keep_archive < self.clock.now());
         for file in surplus.chain(expired) {
+            self.journal.leadership().held().await;
             self.store.delete(file).await?;
         }
         Ok(())
+    }
+
+    /// Starts a round soon, whatever the schedule.
+    pub fn request(&self) {
+        self.failure.take();
+        self.requested.notify_one();
     }
 
     /// Lists the backups. With `start_backup`, it also starts a new round, but does not wait for it.
     pub async fn status(&self, start_backup: bool) -> Result<Backups, ApiError> {
         let as_of = self.clock.now();
         if start_backup {
-            self.failure.take();
-            self.requested.notify_one();
+            self.request();
         }
         let backups =
             self.store.list(Collection::Backups).await.map_err(|error| store_failure(unavailable(error)))?;
@@ -139,24 +154,34 @@ impl BackupService {
     /// Runs `work` on a thread that may block.
     async fn with_journal<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&dyn Journal) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&Journal) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let journal = self.journal.clone();
-        tokio::task::spawn_blocking(move || work(&*journal)).await?
+        tokio::task::spawn_blocking(move || work(&journal)).await?
     }
 }
 
-/// Writes the next batch of expired jobs to a file, and returns their keys in the journal.
-fn write_archive_file(journal: &dyn Journal, path: &Path) -> io::Result<Vec<String>> {
-    let mut file = LineWriter::create(path)?;
-    let mut keys = Vec::new();
-    for record in journal.jobs_to_archive()?.take(JOBS_PER_ARCHIVE_FILE) {
-        let record = record?;
-        if let Record::Archived(job) = &record {
-            file.line(&serde_json::to_vec(job)?)?;
+/// The journal's position in the shared log, if the region has a standby.
+fn log_position(journal: &Journal) -> io::Result<Option<u64>> {
+    let mut found = journal.local().records(keys_under(&Record::ForgetLogPosition.key()), Order::Ascending);
+    Ok(if let Some(Record::LogPosition(position)) = found.next().transpose()? {
+        Some(position)
+    } else {
+        None
+    })
+}
+
+/// Writes the next batch of expired jobs to a file, and returns the records that remove them from the journal.
+fn write_archive_file(journal: &Journal, path: &Path) -> io::Result<Vec<Record>> {
+    let mut file = LineWriter::new(File::create(path)?);
+    let mut removals = Vec::new();
+    let expired = journal.local().records(keys_under(Record::ARCHIVED), Order::Ascending);
+    for record in expired.take(JOBS_PER_ARCHIVE_FILE) {
+        if let Record::Archived(job) = record? {
+            file.line(&serde_json::to_vec(&job)?)?;
+            removals.push(Record::ForgetArchived(job.summary.id));
         }
-        keys.push(record.key());
     }
     file.finish()?;
-    Ok(keys)
+    Ok(removals)
 }

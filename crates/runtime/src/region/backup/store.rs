@@ -8,11 +8,15 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use object_store::buffered::BufWriter;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
-use sunward_domain::{Duration, Timestamp};
+use sunward_domain::{Duration, RegionName, Timestamp};
 use sunward_protocol::api::Backup;
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
+use super::file::{self, ReadError};
+use crate::Error;
+use crate::region::snapshot::Snapshot;
+use crate::region::storage::shared_log;
 use crate::region::storage::store::RegionStore;
 
 const EXTENSION: &str = ".jsonl.gz";
@@ -77,6 +81,30 @@ impl BackupStore {
 
     pub async fn get(&self, file: &Backup) -> io::Result<bytes::Bytes> {
         Ok(self.0.get(&file.name.as_str().into()).await?.bytes().await?)
+    }
+
+    /// Fetches the last of `backups` that is undamaged, and adds a line to `skipped` for each that is not.
+    pub async fn newest_undamaged(
+        &self,
+        backups: &[Backup],
+        region: &RegionName,
+        skipped: &mut Vec<String>,
+    ) -> Result<Option<Snapshot>, Error> {
+        for backup in backups.iter().rev() {
+            match file::verify(self.get(backup).await.map_err(Error::Store)?, region) {
+                Ok(snapshot) => return Ok(Some(snapshot)),
+                Err(ReadError::Incompatible(problem)) => {
+                    return Err(Error::Config(format!("{}: {problem}", backup.name)));
+                }
+                Err(ReadError::Damaged(problem)) => skipped.push(format!("{}: {problem}", backup.name)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Deletes the old entries of the shared log before `position`, which a backup now holds.
+    pub async fn trim_log(&self, position: u64) -> io::Result<()> {
+        Ok(shared_log::trim(&*self.0, position).await?)
     }
 
     pub async fn delete(&self, file: &Backup) -> io::Result<()> {

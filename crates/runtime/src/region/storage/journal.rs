@@ -1,35 +1,70 @@
-//! The interface to a region's open state database.
+//! The state database of a running region, and the way of each commit through it.
+//!
+//! ```text
+//! commit → the shared log, if there is a standby → sled → the queues of the second copies
+//! ```
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use sunward_scheduler::region::Record;
 
-use crate::driver::Disk;
+use super::commit::changes_of;
+use super::shared_log::LogWriter;
+use super::sled_journal::SledJournal;
+use super::unsent::Unsent;
+use crate::driver::{self, Disk};
+use crate::leadership::Leadership;
 
-/// A durable map from each record's key to the latest record with that key.
-///
-/// The driver commits to the journal while backups and the archiver use it from other threads.
-/// Every method may block on the disk.
-pub(crate) trait Journal: Send + Sync {
-    /// Applies the records in order and atomically, and returns once they are durable.
-    fn commit(&self, records: Vec<Record>) -> io::Result<()>;
-
-    /// Passes a consistent snapshot to `emit`, as one JSON record at a time.
-    ///
-    /// Commits continue during the export, so a key may appear more than once, and its last record counts.
-    /// Only one export may run at a time, and not at the same time as [`Self::remove`].
-    fn export(&self, emit: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()>;
-
-    /// Returns the records of finished jobs that wait to be moved to the archive.
-    fn jobs_to_archive(&self) -> io::Result<Box<dyn Iterator<Item = io::Result<Record>>>>;
-
-    /// Durably deletes the records with these keys. The archiver calls it once the jobs are in the archive.
-    fn remove(&self, keys: Vec<String>) -> io::Result<()>;
+/// A durable map from each record's key to the latest record with that key. Any thread may use it, and every
+/// method may block.
+pub(crate) struct Journal {
+    local: SledJournal,
+    /// The lock is held for a whole commit, even without a shared log, so that all places see one order.
+    shared: Mutex<Option<LogWriter>>,
+    leadership: Leadership,
+    copies: Vec<Arc<Unsent>>,
 }
 
-impl Disk<Record> for Arc<dyn Journal> {
+impl Journal {
+    pub fn new(local: SledJournal, shared: Option<LogWriter>, copies: Vec<Arc<Unsent>>) -> Self {
+        let leadership = shared.as_ref().map(LogWriter::leadership).unwrap_or_default();
+        Self { local, shared: Mutex::new(shared), leadership, copies }
+    }
+
+    /// The database on this machine, for reading.
+    pub fn local(&self) -> &SledJournal {
+        &self.local
+    }
+
+    pub fn leadership(&self) -> Leadership {
+        self.leadership.clone()
+    }
+
+    /// Applies the records in order and atomically, and returns once they are durable. A failure ends the
+    /// process, since the records may then be in one place and not in another.
+    pub fn commit(&self, records: Vec<Record>) {
+        self.try_commit(records).unwrap_or_else(|error| driver::stop(&error));
+    }
+
+    fn try_commit(&self, records: Vec<Record>) -> io::Result<()> {
+        let mut changes = changes_of(&records)?;
+        let mut shared = self.shared.lock().expect("a panic ends the process");
+        if let Some(log) = &mut *shared {
+            log.append(&mut changes)?;
+        }
+        self.local.apply(&changes)?;
+        self.copies.iter().for_each(|copy| copy.add(&changes));
+        Ok(())
+    }
+}
+
+impl Disk<Record> for Arc<Journal> {
     fn write(&mut self, records: Vec<Record>) -> io::Result<()> {
-        self.commit(records)
+        self.try_commit(records)
+    }
+
+    fn leadership(&self) -> Leadership {
+        Journal::leadership(self)
     }
 }

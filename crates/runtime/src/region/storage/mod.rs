@@ -1,9 +1,13 @@
 //! The region's durable data: the state database, and the object store of chunks and logs.
 
+pub(super) mod commit;
 pub(super) mod journal;
+pub(super) mod lines;
 pub(super) mod log_reader;
+pub(super) mod shared_log;
 pub(super) mod sled_journal;
 pub(super) mod store;
+pub(super) mod unsent;
 
 use sunward_protocol::api::{ApiError, ErrorCode};
 

@@ -11,6 +11,7 @@ use sunward_files::{Error, Store};
 use sunward_scheduler::gc::{Condemned, Marks, Object};
 use tokio::sync::Mutex;
 
+use crate::leadership::Leadership;
 use crate::objects::{StoreLocation, chunk_path};
 use crate::relay::LogId;
 
@@ -70,7 +71,7 @@ impl RegionStore {
 
     /// Deletes the objects that both this sweep and the previous one find unused, and returns their size in
     /// bytes.
-    pub(crate) async fn sweep(&self, marks: &Marks) -> Result<u64, Error> {
+    pub(crate) async fn sweep(&self, marks: &Marks, leadership: &Leadership) -> Result<u64, Error> {
         let mut listing = self.objects.list(Some(&"v1".into())).try_chunks(SWEEP_BATCH);
         let mut bytes = 0;
         while let Some(mut batch) = listing.try_next().await.map_err(|error| unavailable(error.1))? {
@@ -81,6 +82,7 @@ impl RegionStore {
                 condemned.should_delete(&object.location, object_at(&object.location), marks)
             });
             bytes += batch.iter().map(|object| object.size).sum::<u64>();
+            leadership.held().await;
             let mut deletions =
                 self.objects.delete_stream(stream::iter(batch).map(|object| Ok(object.location)).boxed());
             while let Some(deleted) = deletions.next().await {
@@ -240,10 +242,10 @@ mod tests {
         }
         marks.keep_chunk(&team, digests[0]);
 
-        assert_eq!(store.sweep(&marks).await.unwrap(), 0);
+        assert_eq!(store.sweep(&marks, &Leadership::default()).await.unwrap(), 0);
         own.missing(&digests[1..2]).await.unwrap();
         own.put(chunks[3].clone()).await.unwrap();
-        store.sweep(&marks).await.unwrap();
+        store.sweep(&marks, &Leadership::default()).await.unwrap();
 
         assert_eq!(own.missing(&digests).await.unwrap(), [digests[2]]);
     }

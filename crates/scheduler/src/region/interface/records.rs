@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use sunward_domain::demand::ByUrgency;
 use sunward_domain::policy::PlannerMode;
-use sunward_domain::{ClusterName, DatasetName, Duration, Job, JobId, NodeName, RegionName, Timestamp};
+use sunward_domain::{
+    ClusterName, DatasetName, Duration, Job, JobId, NodeName, RegionName, Timestamp, is_default,
+};
 use sunward_protocol::agent::{OwnershipSync, Spend, Spending, Usage};
 use sunward_protocol::api::{Grouping, JobStatus, PriceRequest, UsageGroup, UsageRow, UsageTotals};
 
@@ -27,6 +29,10 @@ pub struct Counters {
     pub session: u64,
     pub last_job: u64,
     pub last_lease: u64,
+    /// The session in which the region began as a new one, or 0 if that is not known. Anything that is older
+    /// belongs to an earlier region of the same name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_session: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -36,11 +42,21 @@ pub struct JobRecord {
     pub key: Option<String>,
     /// Whether this region has offered the job to `job.progress.holder`, and has had no answer yet.
     pub is_offered: bool,
+    /// If the record has been restored, the time of the backup or copy that it came from. The recovery clears
+    /// it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restored_as_of: Option<Timestamp>,
 }
 
 impl JobRecord {
     pub fn new(job: Job, key: Option<String>) -> Box<Self> {
-        Box::new(Self { job, key, is_offered: false })
+        Box::new(Self { job, key, is_offered: false, restored_as_of: None })
+    }
+
+    fn mark_as_restored(&mut self, as_of: Timestamp) {
+        if self.job.progress.ending.is_none() {
+            self.restored_as_of.get_or_insert(as_of);
+        }
     }
 }
 
@@ -110,11 +126,58 @@ pub enum Record {
     OwnershipSync(RegionName, OwnershipSync),
     /// A finished job that its home is forgetting. The driver moves these to the archive.
     Archived(Box<JobStatus>),
+    ForgetArchived(JobId),
+    /// Lines of the audit log, which the driver stores here so that every backup and copy has them.
+    Audit(AuditPosition, String),
+    ForgetAudit(AuditPosition),
+    /// The last entry of the log that the region shares with its standby. Only the driver writes it.
+    LogPosition(u64),
+    ForgetLogPosition,
+}
+
+/// A place in the files of the audit log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct AuditPosition {
+    pub file: u64,
+    pub offset: u64,
+}
+
+impl AuditPosition {
+    pub fn key(self) -> String {
+        format!("{}{:08}/{:012}", Record::AUDIT, self.file, self.offset)
+    }
+}
+
+/// The other regions that a record may be copied to.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Reach {
+    Anywhere,
+    /// Those in this jurisdiction.
+    Within(String),
+    Nowhere,
+}
+
+impl Reach {
+    /// Whether the record may go to a region whose route from here lies within all of `jurisdictions`.
+    pub fn includes(&self, jurisdictions: &[String]) -> bool {
+        match self {
+            Self::Anywhere => true,
+            Self::Within(residency) => jurisdictions.iter().any(|name| name.eq_ignore_ascii_case(residency)),
+            Self::Nowhere => false,
+        }
+    }
 }
 
 impl Record {
     /// The prefix of the keys of `Archived` records.
     pub const ARCHIVED: &str = "archived/";
+    /// The prefix of the keys of `Audit` records.
+    pub const AUDIT: &str = "audit/";
+
+    /// Whether the record with this key is part of [`Stored`]. The others stay on disk until they are needed.
+    pub fn is_loaded_at_start(key: &str) -> bool {
+        ![Self::ARCHIVED, Self::AUDIT].iter().any(|prefix| key.starts_with(prefix))
+    }
 
     /// The database key of this record. A later record with the same key replaces it.
     pub fn key(&self) -> String {
@@ -140,6 +203,25 @@ impl Record {
             Self::Fetched(dataset, _) => format!("fetched/{dataset}"),
             Self::OwnershipSync(home, _) => format!("roll/{home}"),
             Self::Archived(job) => format!("{}{}", Self::ARCHIVED, job.summary.id),
+            Self::ForgetArchived(id) => format!("{}{id}", Self::ARCHIVED),
+            Self::Audit(position, _) | Self::ForgetAudit(position) => position.key(),
+            Self::LogPosition(_) | Self::ForgetLogPosition => "log-position".into(),
+        }
+    }
+
+    /// Notes on an unfinished job that it has come from a backup or copy of the time `as_of`.
+    pub fn mark_as_restored(&mut self, as_of: Timestamp) {
+        if let Self::Job(record) = self {
+            record.mark_as_restored(as_of);
+        }
+    }
+
+    pub fn reach(&self) -> Reach {
+        match self {
+            Self::Job(record) => record.job.spec.residency.clone().map_or(Reach::Anywhere, Reach::Within),
+            // An archived status has the job's command, and does not say where that may go.
+            Self::Archived(_) | Self::LogPosition(_) | Self::ForgetLogPosition => Reach::Nowhere,
+            _ => Reach::Anywhere,
         }
     }
 
@@ -152,6 +234,9 @@ impl Record {
                 | Self::ForgetDrain(_)
                 | Self::ForgetArrivals(_)
                 | Self::ForgetCharge(_)
+                | Self::ForgetArchived(_)
+                | Self::ForgetAudit(_)
+                | Self::ForgetLogPosition
         )
     }
 }
@@ -181,6 +266,7 @@ pub struct Stored {
     pub planner_mode: PlannerMode,
     pub fetched: BTreeMap<DatasetName, String>,
     pub syncs: BTreeMap<RegionName, OwnershipSync>,
+    pub log_position: Option<u64>,
 }
 
 impl Stored {
@@ -210,7 +296,9 @@ impl Stored {
             Record::PlannerMode(mode) => self.planner_mode = mode,
             Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
             Record::OwnershipSync(home, sync) => _ = self.syncs.insert(home, sync),
-            Record::Archived(_) => {}
+            Record::LogPosition(position) => self.log_position = Some(position),
+            Record::ForgetLogPosition => self.log_position = None,
+            Record::Archived(_) | Record::ForgetArchived(_) | Record::Audit(..) | Record::ForgetAudit(_) => {}
         }
     }
 
@@ -226,7 +314,11 @@ impl Stored {
 
         // Anything that involved a peer or a provider may have changed since. The recovery asks them.
         self.jobs.retain(|id, _| id.home == *region);
-        self.jobs.values_mut().for_each(|record| record.is_offered = false);
+        for record in self.jobs.values_mut() {
+            record.is_offered = false;
+            record.mark_as_restored(taken_at);
+        }
+        self.log_position = None;
         self.receipts.clear();
         self.leases.clear();
         let sync = self.syncs.entry(region.clone()).or_default();
@@ -255,6 +347,7 @@ impl Stored {
             planner_mode,
             fetched,
             syncs,
+            log_position,
         } = self;
         let single = [
             Record::Counters(counters),
@@ -277,5 +370,6 @@ impl Stored {
             )
             .chain(fetched.into_iter().map(|(dataset, place)| Record::Fetched(dataset, place)))
             .chain(syncs.into_iter().map(|(home, sync)| Record::OwnershipSync(home, sync)))
+            .chain(log_position.map(Record::LogPosition))
     }
 }

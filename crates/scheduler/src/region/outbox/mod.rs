@@ -28,7 +28,9 @@ pub struct Outbox {
 impl Outbox {
     /// Starts a new session, and stores its number.
     pub fn new(stored: Counters, now: Timestamp) -> Self {
-        let counters = Counters { session: next_session(stored.session, now), ..stored };
+        let session = next_session(stored.session, now);
+        let first_session = if stored.session == 0 { session } else { stored.first_session };
+        let counters = Counters { session, first_session, ..stored };
         // A session number is a time in milliseconds, so this is above every number of the previous session.
         let first_number = counters.session * 1000;
         Self {
@@ -112,6 +114,10 @@ impl Outbox {
 
     pub fn session(&self) -> u64 {
         self.counters.session
+    }
+
+    pub fn first_session(&self) -> u64 {
+        self.counters.first_session
     }
 
     /// A new number for a question to a cluster or a peer. An answer counts only for the ticket that it

@@ -1,4 +1,4 @@
-//! The [`Journal`] in sled. No other module knows about sled or its files.
+//! The state database on this machine, in sled. No other module knows about sled or its files.
 //!
 //! A commit is appended to a [redo log](redo). When the redo log is full, all of its commits are flushed to
 //! sled as one batch.
@@ -9,25 +9,27 @@
 
 mod format;
 mod redo;
+mod replacement;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::ops::Bound;
 use std::os::unix::fs::FileExt;
 use std::panic::{self, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, mpsc};
 
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sunward_domain::RegionName;
-use sunward_executor::remove_folder;
 use sunward_files::make_private_folder;
 use sunward_scheduler::region::{Record, Stored};
 
 use self::redo::RedoLog;
-use super::journal::Journal;
+pub(crate) use self::replacement::Replacement;
+use super::commit::{self, Change, Changes, changes_of};
 use crate::Error;
 
 /// The database's folder, within the region's state folder.
@@ -37,13 +39,36 @@ const REDO_FILE: &str = "redo";
 /// The key of the [`Totals`] in sled.
 const TOTALS_KEY: &str = "tally";
 /// The size of sled's cache, which in practice uses several times this much memory.
-/// It is small because the region keeps every record in memory anyway.
+/// It is small because the region keeps the records that it often needs in memory.
 const CACHE_BYTES: u64 = 2 << 20;
 const RECORDS_PER_BATCH: usize = 1000;
+const RECORDS_PER_PAGE: usize = 256;
 
 pub(crate) struct SledJournal {
     db: sled::Db,
+    /// The changes that are not in sled yet. They have their own lock, so that a read does not wait for a sync.
+    unflushed: Mutex<Changes>,
     writer: Mutex<Writer>,
+}
+
+/// A range of keys. Its start must not lie after its end.
+pub(crate) type Keys = (Bound<String>, Bound<String>);
+
+/// The keys that begin with `prefix`.
+pub(crate) fn keys_under(prefix: &str) -> Keys {
+    (Bound::Included(prefix.into()), Bound::Excluded(format!("{prefix}{}", char::MAX)))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Order {
+    Ascending,
+    Descending,
+}
+
+impl Order {
+    fn of<'a, T>(self, items: impl DoubleEndedIterator<Item = T> + 'a) -> Box<dyn Iterator<Item = T> + 'a> {
+        if self == Self::Ascending { Box::new(items) } else { Box::new(items.rev()) }
+    }
 }
 
 struct Writer {
@@ -52,12 +77,10 @@ struct Writer {
     /// The wrapping sum of the checksums of the records that are in sled.
     checksum_sum: u64,
     redo: RedoLog,
-    /// The changes that are not in sled yet.
-    unflushed: Changes,
     commits_file: File,
     sled_files: SledFiles,
     /// The records, as JSON, that have been committed since the running export began.
-    export_backlog: Option<Vec<Vec<u8>>>,
+    export_backlog: Option<Vec<Bytes>>,
 }
 
 /// The integrity data that is stored with each flush.
@@ -69,20 +92,6 @@ struct Totals {
     checksum_sum: u64,
 }
 
-/// The latest change to each key.
-type Changes = BTreeMap<String, Change>;
-
-struct Change {
-    json: Vec<u8>,
-    is_removal: bool,
-}
-
-impl Change {
-    fn of(record: &Record) -> io::Result<Self> {
-        Ok(Self { json: serde_json::to_vec(record)?, is_removal: record.is_removal() })
-    }
-}
-
 fn checksum(value: &[u8]) -> u64 {
     crc32fast::hash(value).into()
 }
@@ -91,6 +100,11 @@ impl SledJournal {
     /// The database's folder, which only the region's user can read.
     pub fn folder(state: &Path) -> PathBuf {
         state.join(FOLDER)
+    }
+
+    /// A new folder for a database that is being replaced, and must not be deleted.
+    pub fn set_aside_folder(state: &Path) -> PathBuf {
+        state.join(format!("{FOLDER}.before-{}", crate::wall_clock().millis()))
     }
 
     /// Opens or creates the database in a state folder, verifies it, and returns all that it holds.
@@ -110,31 +124,6 @@ impl SledJournal {
         })
     }
 
-    /// Atomically replaces the database with a new one that holds `records`.
-    /// The new database is built at `old`, and the previous database ends up there.
-    pub fn replace(
-        state: &Path,
-        region: &RegionName,
-        records: impl Iterator<Item = Record>,
-        old: &Path,
-    ) -> Result<(), Error> {
-        format::check_or_create(state, region)?;
-        let folder = Self::folder(state);
-        let mut records = records.peekable();
-        let mut build_and_swap = || {
-            remove_folder(old)?;
-            let (journal, _) = Self::open_folder(old)?;
-            while records.peek().is_some() {
-                journal.commit(records.by_ref().take(RECORDS_PER_BATCH).collect())?;
-            }
-            drop(journal);
-            make_private_folder(&folder)?;
-            renameat2(AT_FDCWD, old, AT_FDCWD, &folder, RenameFlags::RENAME_EXCHANGE)?;
-            File::open(state)?.sync_all()
-        };
-        build_and_swap().map_err(Error::at(old))
-    }
-
     fn open_folder(folder: &Path) -> io::Result<(Self, Stored)> {
         make_private_folder(folder)?;
         let db = open_sled(folder)?;
@@ -143,7 +132,7 @@ impl SledJournal {
         let mut unflushed = Changes::new();
         for line in redo_commits.iter().flat_map(|commit| commit.lines()) {
             let record: Record = serde_json::from_str(line)?;
-            unflushed.insert(record.key(), Change::of(&record)?);
+            unflushed.extend(changes_of(std::slice::from_ref(&record))?);
             stored.apply(record);
         }
         let commits = totals.commits + redo_commits.len() as u64;
@@ -157,49 +146,48 @@ impl SledJournal {
             return damaged("some records are missing or changed".into());
         }
         let sled_files = SledFiles::open(folder)?;
-        let writer =
-            Writer { commits, checksum_sum, redo, unflushed, commits_file, sled_files, export_backlog: None };
-        Ok((Self { db, writer: Mutex::new(writer) }, stored))
+        let writer = Writer { commits, checksum_sum, redo, commits_file, sled_files, export_backlog: None };
+        Ok((Self { db, unflushed: Mutex::new(unflushed), writer: Mutex::new(writer) }, stored))
     }
 
     fn writer(&self) -> MutexGuard<'_, Writer> {
         self.writer.lock().expect("a panic ends the process")
     }
 
-    /// Locks the writer, and flushes if necessary, so that sled holds every commit.
-    fn flushed_writer(&self) -> io::Result<MutexGuard<'_, Writer>> {
-        let mut writer = self.writer();
-        if !writer.unflushed.is_empty() {
-            writer.flush(&self.db)?;
-        }
-        Ok(writer)
+    fn unflushed(&self) -> MutexGuard<'_, Changes> {
+        self.unflushed.lock().expect("a panic ends the process")
     }
-}
 
-impl Journal for SledJournal {
-    fn commit(&self, records: Vec<Record>) -> io::Result<()> {
-        let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
-        let changes: Changes = latest
-            .into_iter()
-            .map(|(key, record)| Ok((key, Change::of(record)?)))
-            .collect::<io::Result<_>>()?;
-        let lines = || changes.values().map(|change| &change.json[..]);
+    /// Applies the records in order and atomically, and returns once they are durable.
+    pub fn commit(&self, records: Vec<Record>) -> io::Result<()> {
+        self.apply(&changes_of(&records)?)
+    }
+
+    /// Applies the changes atomically, and returns once they are durable.
+    pub fn apply(&self, changes: &Changes) -> io::Result<()> {
         let writer = &mut *self.writer();
         if let Some(backlog) = &mut writer.export_backlog {
-            backlog.extend(lines().map(Vec::from));
+            backlog.extend(changes.values().map(|change| change.json.clone()));
         }
         writer.commits += 1;
-        let is_durable = writer.redo.append(writer.commits, lines())?;
-        writer.unflushed.extend(changes);
+        let is_durable = writer.redo.append(writer.commits, commit::lines(changes))?;
+        self.unflushed().extend(changes.iter().map(|(key, change)| (key.clone(), change.clone())));
         if !is_durable {
-            writer.flush(&self.db)?;
+            self.flush(writer)?;
         }
         writer.commits_file.write_all_at(format!("{:20}\n", writer.commits).as_bytes(), 0)
     }
 
-    /// Scans sled, and then emits the records that were committed during the scan.
-    fn export(&self, emit: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        self.flushed_writer()?.export_backlog = Some(Vec::new());
+    /// Passes a consistent snapshot to `emit`, as one JSON record at a time. Only one export may run at a time.
+    ///
+    /// It scans sled, and then emits the records that were committed during the scan. So a key may appear more
+    /// than once, and its last record counts.
+    pub fn export(&self, emit: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        {
+            let writer = &mut *self.writer();
+            writer.export_backlog =
+                Some(self.unflushed().values().map(|change| change.json.clone()).collect());
+        }
         let scan = self.db.iter().try_for_each(|entry| {
             let (key, value) = entry?;
             if key == TOTALS_KEY { Ok(()) } else { emit(&value) }
@@ -209,30 +197,58 @@ impl Journal for SledJournal {
         backlog.iter().try_for_each(|json| emit(json))
     }
 
-    fn jobs_to_archive(&self) -> io::Result<Box<dyn Iterator<Item = io::Result<Record>>>> {
-        drop(self.flushed_writer()?);
-        let values = self.db.scan_prefix(Record::ARCHIVED).values();
-        Ok(Box::new(values.map(|value| Ok(serde_json::from_slice(&value?)?))))
+    /// Reads the records within `keys`, a page at a time. A commit may fall between two pages.
+    pub fn records(&self, mut keys: Keys, order: Order) -> impl Iterator<Item = io::Result<Record>> {
+        // Pages start small, because most readers want only the first record or two.
+        let mut most = 1;
+        let mut has_ended = false;
+        let pages = std::iter::from_fn(move || {
+            if has_ended {
+                return None;
+            }
+            most = (most * 4).min(RECORDS_PER_PAGE);
+            let page = self.page(&keys, order, most);
+            has_ended = !page.as_ref().is_ok_and(|page| page.len() == most);
+            if let Some((last, _)) = page.as_ref().ok().and_then(|page| page.last()) {
+                let passed = if order == Order::Ascending { &mut keys.0 } else { &mut keys.1 };
+                *passed = Bound::Excluded(last.clone());
+            }
+            Some(page.map_or_else(|error| vec![Err(error)], |page| page.into_iter().map(Ok).collect()))
+        });
+        pages.flatten().map(|entry| Ok(serde_json::from_slice(&entry?.1)?))
     }
 
-    fn remove(&self, keys: Vec<String>) -> io::Result<()> {
-        let mut writer = self.writer();
-        for key in keys {
-            writer.unflushed.insert(key, Change { json: Vec::new(), is_removal: true });
+    /// The keys and the JSON of the first `most` records within `keys`.
+    fn page(&self, keys: &Keys, order: Order, most: usize) -> io::Result<Vec<(String, Bytes)>> {
+        let unflushed = self.unflushed();
+        let removals = unflushed.range(keys.clone()).filter(|(_, change)| change.is_removal).count();
+        let in_sled = order.of(self.db.range(keys.clone()));
+        let mut found = BTreeMap::new();
+        for entry in
+            in_sled.filter(|entry| !matches!(entry, Ok((key, _)) if *key == TOTALS_KEY)).take(most + removals)
+        {
+            let (key, json) = entry?;
+            found.insert(String::from_utf8(key.to_vec()).map_err(io::Error::other)?, Bytes::from_owner(json));
         }
-        writer.flush(&self.db)
+        for (key, change) in order.of(unflushed.range(keys.clone())).take(most + removals) {
+            if change.is_removal {
+                found.remove(key);
+            } else {
+                found.insert(key.clone(), change.json.clone());
+            }
+        }
+        Ok(order.of(found.into_iter()).take(most).collect())
     }
-}
 
-impl Writer {
     /// Writes the unflushed changes to sled durably, and empties the redo log.
     /// After a failure the changes remain unflushed, and the redo log stays closed until a flush succeeds.
-    fn flush(&mut self, db: &sled::Db) -> io::Result<()> {
-        self.redo.close();
+    fn flush(&self, writer: &mut Writer) -> io::Result<()> {
+        writer.redo.close();
         let mut batch = sled::Batch::default();
-        let mut checksum_sum = self.checksum_sum;
-        for (key, Change { json, is_removal }) in &self.unflushed {
-            if let Some(old) = db.get(key)? {
+        let mut checksum_sum = writer.checksum_sum;
+        let unflushed = self.unflushed().clone();
+        for (key, Change { json, is_removal, .. }) in &unflushed {
+            if let Some(old) = self.db.get(key)? {
                 checksum_sum = checksum_sum.wrapping_sub(checksum(&old));
             }
             if *is_removal {
@@ -242,13 +258,13 @@ impl Writer {
                 batch.insert(key.as_str(), &json[..]);
             }
         }
-        batch.insert(TOTALS_KEY, serde_json::to_vec(&Totals { commits: self.commits, checksum_sum })?);
-        db.apply_batch(batch)?;
-        self.checksum_sum = checksum_sum;
-        db.flush()?;
-        self.sled_files.sync()?;
-        self.unflushed.clear();
-        self.redo.reset();
+        batch.insert(TOTALS_KEY, serde_json::to_vec(&Totals { commits: writer.commits, checksum_sum })?);
+        self.db.apply_batch(batch)?;
+        writer.checksum_sum = checksum_sum;
+        self.db.flush()?;
+        writer.sled_files.sync()?;
+        self.unflushed().clear();
+        writer.redo.reset();
         Ok(())
     }
 }
@@ -341,7 +357,7 @@ struct Loaded {
     checksum_sum: u64,
 }
 
-/// Reads every record. A second thread iterates over sled while this thread parses the JSON.
+/// Checks every record, and reads those that a region starts with. A second thread iterates over sled while this thread parses the JSON.
 fn load(db: &sled::Db) -> io::Result<Loaded> {
     let (sender, batches) = mpsc::sync_channel(16);
     std::thread::scope(|scope| {
@@ -357,7 +373,9 @@ fn load(db: &sled::Db) -> io::Result<Loaded> {
                         totals = serde_json::from_slice(&value)?;
                     } else {
                         checksum_sum = checksum_sum.wrapping_add(checksum(&value));
-                        values.push(value);
+                        values.extend(
+                            str::from_utf8(&key).is_ok_and(Record::is_loaded_at_start).then_some(value),
+                        );
                     }
                 }
                 sender.send(values).map_err(io::Error::other)?;

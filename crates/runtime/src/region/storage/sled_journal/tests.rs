@@ -153,3 +153,31 @@ fn a_torn_commit_is_dropped_entirely_and_later_commits_are_kept() {
         }
     }
 }
+
+#[test]
+fn a_read_sees_every_commit_whether_or_not_it_has_been_flushed() {
+    let state = tempfile::tempdir().unwrap();
+    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let mut expected = BTreeSet::new();
+    for round in 0..40 {
+        let added = (0..50).map(|index| 1000 + (round * 50 + index) * 7 % 900);
+        let removed = (0..30).map(|index| 1000 + (round * 30 + index) * 11 % 900);
+        expected.extend(added.clone());
+        removed.clone().for_each(|hour| _ = expected.remove(&hour));
+        let records =
+            added.map(|hour| Record::Arrivals(hour, Vec::new())).chain(removed.map(Record::ForgetArrivals));
+        journal.commit(records.collect()).unwrap();
+        if round % 7 == 6 {
+            journal.flush(&mut journal.writer()).unwrap();
+        }
+
+        let read = |order| -> Vec<_> {
+            journal.records(keys_under("arrivals/"), order).map(|record| record.unwrap().key()).collect()
+        };
+
+        let mut keys: Vec<_> = expected.iter().map(|hour| format!("arrivals/{hour}")).collect();
+        assert_eq!(read(Order::Ascending), keys);
+        keys.reverse();
+        assert_eq!(read(Order::Descending), keys);
+    }
+}

@@ -1,0 +1,116 @@
+//! Keeps the audit log's lines in the state database too, so that they are in every backup and copy, and on the
+//! standby. The files stay what users and log collectors read.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::ops::Bound;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sunward_scheduler::region::{AuditPosition, Record};
+
+use super::api::audit::{file_numbers, file_path};
+use super::storage::journal::Journal;
+use super::storage::sled_journal::{Order, keys_under};
+
+const INTERVAL: Duration = Duration::from_millis(300);
+const BYTES_PER_RECORD: u64 = 32 << 10;
+
+pub(super) struct AuditCopy {
+    folder: PathBuf,
+    journal: Arc<Journal>,
+    /// The end of the lines that the database has.
+    copied: AuditPosition,
+}
+
+impl AuditCopy {
+    /// Writes the lines that only the database has to the files, as after a restore or a failover.
+    pub fn open(folder: PathBuf, journal: Arc<Journal>) -> io::Result<Self> {
+        fs::create_dir_all(&folder)?;
+        let newest_file = AuditPosition { file: file_numbers(&folder).max().unwrap_or(0), offset: 0 };
+        let (_, end) = keys_under(Record::AUDIT);
+        for record in journal.local().records((Bound::Included(newest_file.key()), end), Order::Ascending) {
+            if let Record::Audit(at, lines) = record? {
+                let file = File::options()
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .open(file_path(&folder, at.file))?;
+                file.write_all_at(lines.as_bytes(), at.offset)?;
+            }
+        }
+        let copied =
+            match journal.local().records(keys_under(Record::AUDIT), Order::Descending).next().transpose()? {
+                Some(Record::Audit(at, lines)) => {
+                    AuditPosition { offset: at.offset + lines.len() as u64, ..at }
+                }
+                _ => AuditPosition::default(),
+            };
+        Ok(Self { folder, journal, copied })
+    }
+
+    /// Copies new lines to the database until the process ends. It blocks.
+    pub fn run(mut self) -> Infallible {
+        loop {
+            match self.copy_next() {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(error) => tracing::error!("cannot copy the audit log to the state database: {error}"),
+            }
+            std::thread::sleep(INTERVAL);
+        }
+    }
+
+    /// Copies some lines, or moves on to the next file. Returns whether more may be waiting.
+    fn copy_next(&mut self) -> io::Result<bool> {
+        // A file is complete only if the next one existed before it was read.
+        let next_file = file_numbers(&self.folder).filter(|number| *number > self.copied.file).min();
+        let lines = self.uncopied_lines()?;
+        if !lines.is_empty() {
+            let at = self.copied;
+            self.copied.offset += lines.len() as u64;
+            let is_full = lines.len() as u64 >= BYTES_PER_RECORD;
+            self.journal.commit(vec![Record::Audit(at, lines)]);
+            return Ok(is_full);
+        }
+        let Some(file) = next_file else { return Ok(false) };
+        self.copied = AuditPosition { file, offset: 0 };
+        self.forget_deleted_files()?;
+        Ok(true)
+    }
+
+    fn uncopied_lines(&self) -> io::Result<String> {
+        let mut file = match File::open(file_path(&self.folder, self.copied.file)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(String::new()),
+            file => BufReader::new(file?),
+        };
+        let mut bytes = Vec::new();
+        file.seek(SeekFrom::Start(self.copied.offset))?;
+        (&mut file).take(BYTES_PER_RECORD).read_to_end(&mut bytes)?;
+        file.read_until(b'\n', &mut bytes)?;
+        bytes.truncate(bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1));
+        // A power cut may have torn a character. Replacing its bytes one for one keeps the offsets right.
+        let text = |chunk: std::str::Utf8Chunk| chunk.valid().to_owned() + &"?".repeat(chunk.invalid().len());
+        Ok(bytes.utf8_chunks().map(text).collect())
+    }
+
+    fn forget_deleted_files(&self) -> io::Result<()> {
+        let oldest_file = AuditPosition { file: file_numbers(&self.folder).min().unwrap_or(0), offset: 0 };
+        let (start, _) = keys_under(Record::AUDIT);
+        let mut removals = Vec::new();
+        for record in
+            self.journal.local().records((start, Bound::Excluded(oldest_file.key())), Order::Ascending)
+        {
+            if let Record::Audit(at, _) = record? {
+                removals.push(Record::ForgetAudit(at));
+            }
+        }
+        if !removals.is_empty() {
+            self.journal.commit(removals);
+        }
+        Ok(())
+    }
+}

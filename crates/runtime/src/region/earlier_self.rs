@@ -1,0 +1,164 @@
+//! The first start of a region on an empty state folder. The region may be new, or its machine may have been
+//! replaced. If it took itself for new in that case, it would reuse job ids and kill the jobs that still run.
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::join_all;
+use sunward_domain::RegionName;
+use sunward_protocol::agent::{Address, Message};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::backup::{BackupStore, Collection};
+use super::second_copy::{self, CopyKey};
+use super::snapshot::{self, Rebuilt, Snapshot};
+use super::storage::store::RegionStore;
+use crate::relay::{Relay, calls};
+use crate::{AgentConfig, Error, bus};
+
+/// The heartbeats for which the region listens for nodes that know it.
+const HEARTBEATS: f64 = 3.0;
+/// The bounds of that time. The lower one lets nodes and the hub reconnect to a NATS server that is new too.
+const LISTEN_LIMITS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];
+/// How long the region waits for the other keepers, once it has found one copy or backup.
+const KEEPER_WAIT: Duration = Duration::from_secs(10);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+const WARNING_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Restores the state database if the store, a peer or a node knows of an earlier region of this name.
+pub(super) async fn restore_if_known(
+    site: &AgentConfig,
+    state: &Path,
+    store: &RegionStore,
+    relay: &Relay,
+) -> Result<(), Error> {
+    let region = &site.region()?.name;
+    let backup = newest_backup(store, region).await?;
+    bus::connected(&relay.nats).await;
+    if relay.call(region, calls::Ping, ()).await.is_ok() {
+        return Err(Error::Config(format!(
+            "{} has no state database, and {region} is already running elsewhere; stop that process, or correct --dir",
+            state.display()
+        )));
+    }
+    let is_known = backup.is_some() || is_known_to_others(site, relay).await?;
+    let mut search = CopySearch::new(site)?;
+    search.ask(relay).await?;
+    if !is_known && search.found.is_empty() {
+        return Ok(());
+    }
+    let began = Instant::now();
+    loop {
+        let silent = search.silent_keepers(site)?;
+        let has_something = backup.is_some() || !search.found.is_empty();
+        if silent.is_empty() || (has_something && began.elapsed() > KEEPER_WAIT) {
+            break;
+        }
+        tracing::warn!(
+            "{region} has run before, and waits for its second copy from {}; if that is gone, stop the region and run `sunward record restore`",
+            silent.join(" and ")
+        );
+        sleep(if has_something { RETRY_DELAY } else { WARNING_INTERVAL }).await;
+        search.ask(relay).await?;
+    }
+    search.found.extend(backup);
+    match snapshot::restore(state, region, search.found, None)? {
+        Rebuilt { jobs, source: Some((origin, time)) } => {
+            tracing::warn!("restored {jobs} jobs from {origin}, as of {time}")
+        }
+        Rebuilt { source: None, .. } => {
+            tracing::warn!(
+                "{region} has run before, and has no copy or backup; it adopts the jobs that still run"
+            )
+        }
+    }
+    Ok(())
+}
+
+/// Fetches the newest undamaged backup, and waits for the store for as long as that takes.
+pub(super) async fn newest_backup(
+    store: &RegionStore,
+    region: &RegionName,
+) -> Result<Option<Snapshot>, Error> {
+    let backups = BackupStore::new(store);
+    let listed = loop {
+        match backups.list(Collection::Backups).await {
+            Ok(listed) => break listed,
+            Err(error) => tracing::warn!(
+                "the region has no state database, and waits to see whether its store has backups: {error}"
+            ),
+        }
+        // Some servers create a bucket only at the first write, which the probe makes.
+        if store.probe().await.is_err() {
+            sleep(WARNING_INTERVAL).await;
+        }
+        sleep(RETRY_DELAY).await;
+    };
+    let mut damaged = Vec::new();
+    let newest = backups.newest_undamaged(&listed, region, &mut damaged).await?;
+    damaged.iter().for_each(|backup| tracing::warn!("skipped {backup}"));
+    if newest.is_none() && !damaged.is_empty() {
+        return Err(Error::Config(
+            "every backup in the region's store is damaged; run `sunward record restore`".into(),
+        ));
+    }
+    Ok(newest)
+}
+
+/// Listens for a node or a peer that addresses a session of this region.
+async fn is_known_to_others(site: &AgentConfig, relay: &Relay) -> Result<bool, Error> {
+    let spec = site.region()?;
+    let peers = bus::regions(&site.topology, Some(&spec.name));
+    let mut messages = bus::subscribe(&relay.nats, Address::Region(spec.name.clone()), &peers).await?;
+    for cluster in &spec.clusters {
+        let address = Address::Cluster(spec.name.clone(), cluster.name.clone());
+        messages.extend(bus::subscribe(&relay.nats, address, &[bus::own_site(&spec.name)]).await?);
+    }
+    let names_a_session = async |message: async_nats::Message| match serde_json::from_slice(&message.payload)
+    {
+        Ok(Message::NodeFacts(frame)) => frame.peer_session != 0,
+        Ok(Message::Peer(frame)) => frame.peer_session != 0,
+        _ => false,
+    };
+    let time = (site.policy.timing.heartbeat * HEARTBEATS).to_std().clamp(LISTEN_LIMITS[0], LISTEN_LIMITS[1]);
+    Ok(timeout(time, messages.any(names_a_session)).await.unwrap_or(false))
+}
+
+/// The search for a region's second copies. Every peer is asked, since the keepers may have changed.
+pub(super) struct CopySearch {
+    key: Option<CopyKey>,
+    silent: Vec<RegionName>,
+    pub found: Vec<Snapshot>,
+}
+
+impl CopySearch {
+    pub fn new(site: &AgentConfig) -> Result<Self, Error> {
+        let own_name = &site.region()?.name;
+        let peers =
+            site.topology.regions.iter().map(|peer| peer.name.clone()).filter(|peer| peer != own_name);
+        Ok(Self { key: CopyKey::read(&site.folder)?, silent: peers.collect(), found: Vec::new() })
+    }
+
+    /// Asks the peers that have not answered yet.
+    pub async fn ask(&mut self, relay: &Relay) -> Result<(), Error> {
+        let peers = std::mem::take(&mut self.silent);
+        let answers = join_all(peers.iter().map(|peer| second_copy::download(relay, peer))).await;
+        for (peer, answer) in peers.into_iter().zip(answers) {
+            match answer {
+                Ok(copy) => self.found.extend(copy.open(self.key.as_ref())?),
+                Err(_) => self.silent.push(peer),
+            }
+        }
+        Ok(())
+    }
+
+    /// The regions that should have a copy, and have not answered.
+    pub fn silent_keepers(&self, site: &AgentConfig) -> Result<Vec<String>, Error> {
+        let keepers = site.topology.keepers_of(site.region()?).into_iter();
+        Ok(keepers
+            .filter(|keeper| self.key.is_some() && self.silent.contains(keeper))
+            .map(ToString::to_string)
+            .collect())
+    }
+}
