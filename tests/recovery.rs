@@ -36,7 +36,7 @@ fn after_its_disk_is_wiped_and_restored_a_region_adopts_what_runs_and_reuses_no_
     let mut fleet = with_a_store_apart(NO_PLANNER);
     let waiting = fleet.submit("--hold --key k", "true");
     let mut running = vec![fleet.submit("", UNTIL_TOLD)];
-    fleet.operate("record backup");
+    let backup = json(&fleet.operate("record backup --json"))[0]["name"].as_str().unwrap().to_owned();
     running.extend(
         ["", "--regions oslo", "--label kind=spot --time 10m"].map(|flags| fleet.submit(flags, UNTIL_TOLD)),
     );
@@ -46,8 +46,8 @@ fn after_its_disk_is_wiped_and_restored_a_region_adopts_what_runs_and_reuses_no_
     running.iter().for_each(|id| fleet.await_log(id, "ready"));
 
     wipe_tokyo(&mut fleet);
-    assert!(fleet.refused(&format!("region {TOKYO_RECORD}")).contains("run `sunward record restore`"));
-    assert!(fleet.ok(&format!("record restore {TOKYO_RECORD}")).starts_with("Restored 2 jobs"));
+    let restored = fleet.ok(&format!("record restore --from {backup} {TOKYO_RECORD}"));
+    assert!(restored.starts_with("Restored 2 jobs from the backup"), "{restored}");
     fleet.start_all();
     let new = fleet.submit("", "true");
     fleet.write("finish", "");

@@ -1,10 +1,9 @@
 //! Tests of what a region's store keeps and deletes, and of direct access to it, for both a folder
 //! and S3.
 
-use std::process::Command;
-
 use crate::deployed::*;
 use crate::fleet::*;
+use crate::s3::S3;
 
 const QUICK: &str = "planner.enabled = false\njobs.keep_unused = '2s'\n";
 /// A job script that commits `a`, `bb` and `ccc`, and saves `dddd` when signalled. A later attempt
@@ -84,50 +83,16 @@ fn nothing_is_deleted_while_a_home_is_away() {
 #[test]
 #[ignore = "SKIPPED: needs SeaweedFS and the AWS CLI; run `make test-full`"]
 fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart() {
-    let port = free_ports();
     let topology = TOPOLOGY.replace("timezone", "store = 's3://jobs/shared'\ntimezone");
     let mut fleet = Deployed::init(&topology, &QUICK.replace("2s", "4s"));
-    let endpoint = format!("http://127.0.0.1:{port}");
-    let variables = [
-        ("AWS_ACCESS_KEY_ID", "id"),
-        ("AWS_SECRET_ACCESS_KEY", "hunter2"),
-        ("AWS_ENDPOINT", &endpoint),
-        ("AWS_ALLOW_HTTP", "true"),
-    ];
-    fleet.env.extend(variables.map(|(name, value)| (name, value.to_owned())));
-    let ports = ["s3", "master", "volume", "filer"]
-        .iter()
-        .zip(port..)
-        .map(|(part, port)| format!("-{part}.port={port} -{part}.port.grpc={}", port + 5));
-    let flags = format!(
-        "server -s3 -ip=127.0.0.1 -s3.port.iceberg=0 -master.volumeSizeLimitMB=500 -volume.max=20 -dir={} {}",
-        fleet.path("").display(),
-        ports.collect::<Vec<_>>().join(" ")
-    );
-    let start_s3 = |fleet: &mut Deployed| fleet.spawn("s3", Command::new("weed").args(flags.split(' ')));
-    let aws = |words: &str| {
-        Command::new("aws")
-            .args(["--endpoint-url", &endpoint, "s3"])
-            .args(words.split(' '))
-            .envs(variables)
-            .env("AWS_EC2_METADATA_DISABLED", "true")
-            .output()
-            .unwrap()
-    };
-    start_s3(&mut fleet);
-    eventually("the bucket", || aws("mb s3://jobs").status.success().then_some(()));
-    // A new SeaweedFS accepts one write, and then blocks the others for a while as it creates its volumes.
-    let write = format!("cp {} s3://jobs/ready", fleet.path("policy.toml").display());
-    for _ in 0..2 {
-        eventually("a write", || aws(&write).status.success().then_some(()));
-    }
+    let s3 = S3::start(&mut fleet);
     eventually("the store", || {
         (!crate::doctor::problems(&fleet, "--site fleet/sites/tokyo").contains("fault store")).then_some(())
     });
     fleet.start_all();
 
     keeps_what_jobs_need_and_then_nothing(&fleet, |region| {
-        text(&aws(&format!("ls --recursive s3://jobs/shared/{region}/v1")).stdout)
+        text(&s3.aws(&format!("ls --recursive s3://jobs/shared/{region}/v1")).stdout)
     });
 
     fleet.write("policy.toml", NO_PLANNER);
@@ -139,7 +104,7 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
     fleet.await_file("written");
     std::thread::sleep(std::time::Duration::from_millis(500));
     terminate(&mut fleet, "s3");
-    start_s3(&mut fleet);
+    s3.start_again(&mut fleet);
     assert_eq!(fleet.wait(&id), 0);
     fleet.ok(&format!("fetch {id} --out fetched"));
     bash(&format!("cd {}; cmp big fetched/big", fleet.path("").display()));

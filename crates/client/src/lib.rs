@@ -81,7 +81,14 @@ pub struct Client {
 }
 
 impl Client {
+    /// Connects, and retries through an outage for as long as a request would.
     pub async fn connect(file: &ClientFile) -> Result<Self, Error> {
+        let started = Instant::now();
+        let may_retry = |error: &Error| error.is_outage() && started.elapsed() < RETRY_PERIOD;
+        (|| Self::connect_once(file)).retry(QUICK_BACKOFF).when(may_retry).await
+    }
+
+    pub async fn connect_once(file: &ClientFile) -> Result<Self, Error> {
         let options = connect_options(&file.login())?.custom_inbox_prefix(&file.inbox_prefix);
         let nats = sunward_connection::connect(options, &file.urls).await.map_err(|cause| {
             match (file.urls.join(", "), cause.kind()) {

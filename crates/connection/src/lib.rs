@@ -32,13 +32,17 @@ pub const QUICK_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 const RECONNECT_BACKOFF: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(135)).with_jitter();
 
+/// With several servers to choose from, the interval of pings and the timeout of a connection. They find out a
+/// server whose machine has hung.
+const FAILOVER_TIME: Duration = Duration::from_secs(2);
+
 #[derive(Debug, thiserror::Error)]
 #[error("the login cannot be used: {0}")]
 pub struct LoginError(&'static str);
 
 /// Builds the NATS options for a login: its credentials, its certificate authority and the reconnect delay.
 pub fn connect_options(
-    Login { user, password, ca, creds, .. }: &Login,
+    Login { urls, user, password, ca, creds }: &Login,
 ) -> Result<ConnectOptions, LoginError> {
     let options = match creds {
         // The library's error is dropped, because it may quote the credentials.
@@ -48,6 +52,11 @@ pub fn connect_options(
     };
     // Callers set their own request timeouts, because the library's does not run while it is disconnected.
     let options = options.request_timeout(None).reconnect_delay_callback(reconnect_delay);
+    let options = if urls.len() > 1 {
+        options.ping_interval(FAILOVER_TIME).connection_timeout(FAILOVER_TIME)
+    } else {
+        options
+    };
     let Some(ca) = ca else { return Ok(options) };
 
     let mut roots = RootCertStore::empty();

@@ -22,7 +22,7 @@ pub async fn connect() -> anyhow::Result<Client> {
 /// Connects like [`connect`], but waits for an outage to end instead of failing.
 pub async fn connect_with_retries() -> anyhow::Result<Client> {
     let file = read_client_file(&find_client_file()?)?;
-    Ok(retry_through_outage(async || Client::connect(&file).await).await?)
+    Ok(retry_through_outage(async || Client::connect_once(&file).await).await?)
 }
 
 /// Repeats `call` for as long as it fails with an outage, and reports the outage once.

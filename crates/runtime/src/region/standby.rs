@@ -65,6 +65,7 @@ impl Follower {
         loop {
             let Some(applied) = position else {
                 database = self.catch_up_from_backup(&log, database)?;
+                tracing::info!("following the shared log of region {}", self.region);
                 (position, heard_at) = (database.1.log_position, Instant::now());
                 continue;
             };

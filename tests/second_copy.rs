@@ -1,0 +1,113 @@
+//! Tests of a region whose machine is replaced, with no step but starting it again.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use crate::deployed::*;
+use crate::fleet::*;
+use crate::load::*;
+
+const UNTIL_TOLD: &str = "echo $SUNWARD_JOB_ID >> $TEST/starts; echo ready; until [ -e $TEST/finish ]; do sleep 0.05; done; echo done";
+/// How far a second copy may be behind.
+const LAG: Duration = Duration::from_secs(2);
+
+fn replace_machine(fleet: &mut Deployed, region: &str) {
+    fleet.kill(region);
+    fleet.kill(&format!("nats-{region}"));
+    fs::remove_dir_all(fleet.path(&format!("state/{region}"))).unwrap();
+    fleet.start_all();
+}
+
+#[test]
+fn a_region_that_is_wiped_under_load_serves_again_and_loses_and_repeats_nothing() {
+    let mut fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
+    let mut running = ["", "--regions oslo"].map(|flags| fleet.submit(flags, UNTIL_TOLD)).to_vec();
+    let mut guest = fleet.command_as("oslo/research.user", "submit --regions tokyo");
+    guest.arg(format!("--env=TEST={}", fleet.path("").display())).args(["--", "bash", "-c", UNTIL_TOLD]);
+    running.push(succeeded(guest.output().unwrap()).trim().into());
+    running.iter().for_each(|id| fleet.await_log(id, "ready"));
+    let keyed = fleet.submit("--hold --key k", "true");
+    let cancelled = fleet.submit("--start-after 1h", "true");
+    fleet.ok(&format!("cancel {cancelled}"));
+    let load = Load::start(&fleet, 3, Duration::from_millis(20));
+    std::thread::sleep(2 * LAG);
+
+    let wiped_at = Instant::now();
+    replace_machine(&mut fleet, "tokyo");
+
+    let outage = load.first_taken_after(Instant::now()) - wiped_at;
+    println!("serving again after {outage:?}");
+    assert!(outage < Duration::from_secs(30), "{outage:?}");
+    let submits = load.stop();
+    fleet.write("finish", "");
+    for id in &running {
+        assert_eq!((fleet.wait(id), fleet.logs(id).as_str()), (0, "ready\ndone\n"), "{id}");
+    }
+    assert_eq!(fleet.read("starts").lines().count(), running.len());
+    let is_settled =
+        |job: &serde_json::Value| job["terminal"] == true || job["reason"].as_str().unwrap().contains("held");
+    let jobs = eventually("the queue to empty", || {
+        Some(all_jobs(&fleet)).filter(|jobs| jobs.iter().all(is_settled))
+    });
+    let ran = ran_once(&fleet);
+    for submit in submits.iter().filter(|submit| submit.at + LAG < wiped_at || submit.began > wiped_at) {
+        let job =
+            jobs.iter().find(|job| job["id"] == submit.id).unwrap_or_else(|| panic!("{} is lost", submit.id));
+        assert!(ran.contains(&submit.id) || job["terminal"] == false, "{job}");
+    }
+    assert_eq!(submits.iter().map(|submit| &submit.id).collect::<BTreeSet<_>>().len(), submits.len());
+    assert_eq!(fleet.submit("--hold --key k", "true"), keyed);
+    assert_eq!(fleet.status(&cancelled)["state"], "cancelled");
+    assert!(
+        fleet.operate("audit").lines().any(|line| line.contains("job.cancel") && line.contains(&cancelled))
+    );
+}
+
+#[test]
+fn a_region_with_no_copy_hears_of_itself_from_its_nodes() {
+    let mut fleet = Deployed::started(&format!("{TOKYO}{ONE_NODE}"), NO_PLANNER);
+    let id = fleet.submit("", UNTIL_TOLD);
+    fleet.await_log(&id, "ready");
+
+    replace_machine(&mut fleet, "tokyo");
+
+    assert_ne!(fleet.submit("", "true"), id);
+    fleet.write("finish", "");
+    assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo succeeded"));
+    assert!(
+        crate::doctor::problems(&fleet, "--site fleet/sites/tokyo").contains("no place for a second copy")
+    );
+}
+
+#[test]
+fn a_copy_is_encrypted_and_keeps_prices_and_never_leaves_a_jobs_residency() {
+    let topology = format!(
+        "hub.jurisdictions = ['asia']\n{TOKYO}jurisdictions = ['asia', 'jp']\n{ONE_NODE}{SPOT}\
+         [[region]]\nname = 'seoul'\ntimezone = 'Asia/Seoul'\njurisdictions = ['asia']\n"
+    );
+    let mut fleet = Deployed::started(&topology, NO_PLANNER);
+    let [in_asia, in_japan] =
+        ["asia", "jp"].map(|place| fleet.submit(&format!("--hold --residency {place}"), "true"));
+    fleet.operate("price spot 7");
+    std::thread::sleep(LAG);
+    let copies = fleet.path("state/seoul/copies/v1/tokyo");
+    assert_eq!(
+        bash(&format!("cat {}/* | tail -c +17 | gzip -t 2>&1 | grep -c 'not in gzip'", copies.display())),
+        "1"
+    );
+
+    replace_machine(&mut fleet, "tokyo");
+
+    assert_eq!(fleet.status(&in_asia)["state"], "pending");
+    assert!(fleet.refused(&format!("status {in_japan}")).contains("there is no job"));
+    assert_eq!(json(&fleet.ok("fleet --json"))["regions"][0]["clusters"][1]["usd_per_gpu_hour"], 7.0);
+    assert!(crate::doctor::problems(&fleet, "--site fleet/sites/tokyo").contains("with the residency jp"));
+}
+
+#[test]
+fn a_second_process_on_an_empty_folder_does_not_take_the_place_of_a_running_region() {
+    let fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
+
+    assert!(fleet.refused("region --site fleet/sites/tokyo --dir state/typo").contains("already running"));
+}
