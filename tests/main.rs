@@ -24,6 +24,7 @@ mod logs;
 mod manual;
 mod migration;
 mod monitoring;
+mod nodes;
 mod notices;
 mod notifications;
 mod outages;

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::validation::Version;
 use sunward_protocol::agent::Exit;
 
-use crate::folders::{can_anyone_reach, remove_if_shallow, usage};
+use crate::folders::{can_anyone_reach, remove_if_shallow};
 use crate::{JobPaths, PidLock, User, remove_folder};
 
 /// Where an attempt's folder is created if the job's user cannot traverse the node's state folder.
@@ -252,11 +252,6 @@ impl AttemptFolder {
         // Deleting the launch file frees space for the result, in case the job has filled the disk.
         _ = fs::remove_file(self.launch_file());
         fs::write(self.exit_file(), serde_json::to_vec(&ExitFile { version: Version, exit })?)
-    }
-
-    /// The folder's disk usage, in bytes or in inodes.
-    pub fn usage(&self, in_inodes: bool) -> u64 {
-        usage(&self.path(), in_inodes)
     }
 
     /// Deletes the files that the job wrote, but keeps its log.

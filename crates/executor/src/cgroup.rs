@@ -14,6 +14,7 @@ const CONTROLLERS: [&str; 2] = ["memory", "cpu"];
 const PERIOD_MICROS: u64 = 100_000;
 
 /// The parent cgroup, under which each attempt gets its own.
+#[derive(Clone)]
 pub struct Cgroups {
     root: PathBuf,
     /// The controllers that the host does not delegate to this cgroup.
@@ -46,6 +47,11 @@ impl Cgroups {
             root: root.into(),
             missing_controllers: CONTROLLERS.into_iter().filter(|name| enable(root, name).is_err()).collect(),
         })
+    }
+
+    /// Tests whether a cgroup can be created, by trying it with this `name`.
+    pub fn probe(&self, name: &str) -> io::Result<()> {
+        self.create(name, Cpus::default(), Bytes(0)).map(|cgroup| cgroup.remove())
     }
 
     /// Creates an attempt's cgroup. A limit of zero means no limit.

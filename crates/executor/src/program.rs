@@ -13,7 +13,10 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cgroup, Namespace, User, script};
+use crate::{Cgroup, Namespace, User, limits, script};
+
+/// The exit code for a program that exists and could not be run, as in a shell.
+pub const CANNOT_RUN: i32 = 126;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Program {
@@ -22,12 +25,16 @@ pub struct Program {
     pub folder: PathBuf,
 }
 
-/// The user, cgroup and mount namespace in which a program runs.
+/// The user, cgroup, mount namespace and limits with which a program runs.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Confinement {
     pub user: Option<User>,
     pub cgroup: Option<Cgroup>,
     pub namespace: Option<Namespace>,
+    /// The soft limit on open files, or `None` to keep the inherited one. The agent's own limit is too high for
+    /// programs that use `select`, or that close every possible descriptor.
+    #[serde(default)]
+    pub descriptor_limit: Option<u64>,
 }
 
 /// Whether a program is the job itself, or a command that `sunward exec` starts beside it.
@@ -48,6 +55,7 @@ impl Confinement {
             // Without a namespace, the job shares /tmp and /dev/shm with other teams' jobs.
             umask(Mode::from_bits_truncate(0o077));
         }
+        self.descriptor_limit.into_iter().try_for_each(limits::set_descriptor_limit)?;
         self.user.iter().try_for_each(User::assume)
     }
 }
@@ -117,9 +125,9 @@ impl Program {
         let program = &self.command[0];
         let interpreter = program.contains('/').then(|| script::interpreter_of(&self.folder.join(program)));
         let (problem, code) = match interpreter.flatten() {
-            _ if !is_absent => (error.to_string(), 126),
+            _ if !is_absent => (error.to_string(), CANNOT_RUN as u8),
             Some(_) if script::crlf_complaint(&self.command[..1], &self.folder).is_some() => {
-                ("its #! line ends in CRLF".into(), 126)
+                ("its #! line ends in CRLF".into(), CANNOT_RUN as u8)
             }
             Some(interpreter) => (format!("there is no {interpreter:?}, which its #! line names"), 127),
             None => ("there is no such program".into(), 127),

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 pub(crate) const KILLED: i32 = 137;
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "busybox"];
 /// The mode bit of a link in `/proc/PID/fd` that shows that the descriptor is open for reading.
-const OPEN_TO_READ: u32 = 0o400;
+pub(crate) const OPEN_TO_READ: u32 = 0o400;
 pub(crate) const OPEN_TO_WRITE: u32 = 0o200;
 
 #[derive(Debug, Clone, Copy)]
@@ -77,8 +77,8 @@ fn is_pipe(descriptor: &Path) -> bool {
     fs::read_link(descriptor).is_ok_and(|file| file.as_os_str().as_bytes().starts_with(b"pipe:"))
 }
 
-/// The links in `/proc/PID/fd` whose descriptors are open with `access`: [`OPEN_TO_READ`] or
-/// [`OPEN_TO_WRITE`].
+/// The links in `/proc/PID/fd` whose descriptors are open with `access`: [`OPEN_TO_READ`],
+/// [`OPEN_TO_WRITE`], or either if both bits are set.
 pub(crate) fn descriptors(pid: Pid, access: u32) -> impl Iterator<Item = PathBuf> {
     let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     links

@@ -186,6 +186,13 @@ fn show(fleet: &Fleet) {
         say!("");
         headed_table(["NODE", "GPU", "OUT OF USE"], faults);
     }
+    let unhealthy =
+        fleet.regions.iter().flat_map(|region| &region.clusters).flat_map(|cluster| &cluster.unhealthy);
+    let unhealthy: Vec<_> = unhealthy.map(|(node, why)| [node.to_string(), why.clone()]).collect();
+    if !unhealthy.is_empty() {
+        say!("");
+        headed_table(["NODE", "OUT OF SERVICE"], unhealthy);
+    }
     let drained: Vec<_> =
         fleet.regions.iter().flat_map(|region| &region.drained).map(NodeName::as_str).collect();
     if !drained.is_empty() {

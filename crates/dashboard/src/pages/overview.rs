@@ -67,6 +67,12 @@ fn warnings(region: &RegionStatus) -> Markup {
             @if !cluster.purchase.is_rented() && cluster.nodes_ready < cluster.nodes_max as usize {
                 (warning(format!("{} has {} of its {} nodes up.", cluster.name, cluster.nodes_ready, cluster.nodes_max)))
             }
+            @if let Some((node, why)) = cluster.unhealthy.first_key_value() {
+                (warning(html! {
+                    "Node " (node) " is out of service: " (user_text(why))
+                    @if cluster.unhealthy.len() > 1 { " (and " (cluster.unhealthy.len() - 1) " more in " (cluster.name) ")" }
+                }))
+            }
             @if let Some(first) = cluster.faults.first() {
                 (warning(html! {
                     "GPU " (first.gpu) " of " (first.node) " is out of service: " (user_text(&first.why))

@@ -81,10 +81,18 @@ pub enum Stop {
     },
     NodeLost {
         node: NodeName,
+        /// What was wrong with the node, if it still answered and said so itself.
+        #[serde(default, skip_serializing_if = "is_default")]
+        fault: Option<String>,
     },
 }
 
 impl Stop {
+    /// The stop for a node that has lost the job's processes without saying why.
+    pub fn node_lost(node: NodeName) -> Self {
+        Self::NodeLost { node, fault: None }
+    }
+
     /// Whether Sunward chose to stop a healthy job. If so, a clean exit shows that the job's save
     /// is complete.
     pub fn is_ours(&self) -> bool {
@@ -168,14 +176,15 @@ impl fmt::Display for Stop {
             Self::FilledDisk { node, bytes } => {
                 write!(
                     f,
-                    "the disk of node {node} was nearly full, and this job was using the most space: {}",
+                    "the disk of node {node} was nearly full, and this job had filled it, using {}",
                     bytes.rounded()
                 )
             }
             Self::Notice { node } => write!(f, "node {node} is about to be reclaimed"),
             Self::GpuFault { node, gpu, why } => write!(f, "GPU {gpu} of node {node} failed: {why}"),
             Self::Reclaimed { node } => write!(f, "node {node} was reclaimed"),
-            Self::NodeLost { node } => write!(f, "the job's processes on node {node} were lost"),
+            Self::NodeLost { node, fault: None } => write!(f, "the job's processes on node {node} were lost"),
+            Self::NodeLost { node, fault: Some(fault) } => write!(f, "node {node} failed the job: {fault}"),
         }
     }
 }

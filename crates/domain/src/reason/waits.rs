@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Booking;
 use super::Crashes;
 use crate::{
-    Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, MountName,
+    Bytes, ClusterName, Condition, Cpus, DatasetName, Dependency, Duration, Gpus, JobId, MountName, NodeName,
     RegionName, SecretName, Timestamp, Usd,
 };
 
@@ -177,6 +177,17 @@ pub enum WhyPending {
         nodes_asked: u16,
         nodes_with_room: usize,
     },
+    /// The job would fit, but `nodes` of the cluster's nodes already run as many ranks as they can.
+    RankLimit {
+        cluster: ClusterName,
+        nodes: usize,
+    },
+    /// `node` has taken itself out of service, as have `others` more nodes of its cluster.
+    Unhealthy {
+        node: NodeName,
+        why: String,
+        others: usize,
+    },
     /// There is capacity, but other jobs are ahead in the queue.
     Queued {
         cluster: ClusterName,
@@ -250,6 +261,13 @@ impl fmt::Display for WhyPending {
                 "{cluster} can fit {per_node} GPUs with the job's CPUs and memory on {nodes_with_room} \
                  nodes, and the job needs {nodes_asked}"
             ),
+            Self::RankLimit { cluster, nodes } => {
+                write!(f, "{cluster} has room, but {nodes} of its nodes cannot run any more jobs at once")
+            }
+            Self::Unhealthy { node, why, others: 0 } => write!(f, "node {node} is out of service: {why}"),
+            Self::Unhealthy { node, why, others } => {
+                write!(f, "node {node} and {others} more are out of service: {why}")
+            }
             Self::Held => write!(f, "held until released"),
             Self::Dependency { after: Dependency { job, on } } => match on {
                 Condition::Any => write!(f, "waiting for {job} to end"),

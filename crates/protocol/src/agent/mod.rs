@@ -6,9 +6,11 @@
 //! repeated message is harmless.
 
 mod frame;
+mod hardware;
 mod orders;
 mod peer;
 mod plan;
+mod ranks;
 mod role;
 mod saves;
 mod settings;
@@ -18,15 +20,17 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use frame::{Entry, Frame};
+pub use hardware::{GpuFault, Hardware};
 pub use orders::{
-    Admission, AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Cordon, Exit, FactKey, GpuFault,
-    Hardware, KeptFolder, Market, NodeFact, NodeKey, NodeState, OrderKey, Part, Permits, PreemptionInfo,
-    Proposal, RankOrder, RankStatus, Ranking, RunOrder, StopOrder, Verdict, Within,
+    Admission, AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Cordon, FactKey, Market, NodeFact,
+    NodeKey, NodeState, OrderKey, Permits, PreemptionInfo, Proposal, RankOrder, Ranking, RunOrder, StopOrder,
+    Verdict, Within,
 };
 pub use peer::{OwnershipSync, PeerEntry, PeerKey, Preparation, Prepare, Reply, Spend, Spending, Usage};
 pub use plan::{
     Advice, ClusterReport, JobFigures, JobVersion, Load, Plan, PreemptionLimits, Report, Victims,
 };
+pub use ranks::{Exit, KeptFolder, Part, RankStatus};
 pub use role::Role;
 pub use saves::{Autosave, Detected, Round, Save, Saves, Settled};
 pub use settings::NodeSettings;

@@ -12,11 +12,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use sunward_domain::reason::Refusal;
 use sunward_domain::{
-    AttemptId, Bytes, Cpus, DatasetName, Duration, FileSet, Gpus, JobId, JobSpec, NodeName, Owner,
-    SchedulingRequest, Shape, Slot, TeamName, Timestamp, Urgency, is_default,
+    AttemptId, DatasetName, Duration, FileSet, Gpus, JobId, JobSpec, NodeName, Owner, SchedulingRequest,
+    Shape, Slot, TeamName, Timestamp, Urgency, is_default,
 };
 
-use super::{Autosave, Detected, Entry, Saves};
+use super::{Autosave, Entry, Hardware, RankStatus};
 
 /// An upper bound on the serialized size of one `Slot`.
 const SLOT_BYTES: usize = 300;
@@ -409,40 +409,6 @@ pub enum NodeState {
     Refused(Refusal),
 }
 
-/// A node's description of its resources and their health.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Hardware {
-    pub gpus: u16,
-    /// The node's CPUs, if they differ from the cluster's `cpus_per_node`.
-    pub cpus: Option<Cpus>,
-    /// The node's memory, if it differs from the cluster's `memory_per_node`.
-    pub memory: Option<Bytes>,
-    /// The node's rack or network fabric. Nodes in the same rack have the fastest links between them.
-    pub rack: Option<String>,
-    /// The address at which the other nodes of a gang reach this node.
-    pub address: String,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub faults: Vec<GpuFault>,
-    /// Whether the cloud provider has announced that it is about to reclaim the node.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub has_notice: bool,
-}
-
-impl Hardware {
-    fn size_bound(&self) -> usize {
-        1024 + 512 * self.faults.len()
-    }
-}
-
-/// A fault that keeps a GPU from getting new work.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct GpuFault {
-    pub gpu: u16,
-    pub why: String,
-    /// Whether the work that is already on the GPU must be stopped too.
-    pub is_fatal: bool,
-}
-
 /// What a provider publishes about a cluster. Clouds publish prices and not their stock, so in production
 /// `nodes` is the topology's limit.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -498,129 +464,5 @@ impl Entry for NodeFact {
             Self::Order(order) => order.size_bound(),
             Self::Busy(_) | Self::Rank(_) => RankStatus::SIZE_BOUND,
         }
-    }
-}
-
-/// The state of one rank of an attempt. The node keeps reporting it until the rank's order is withdrawn.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct RankStatus {
-    pub attempt: AttemptId,
-    pub rank: u16,
-    pub started: bool,
-    /// The number of the rank's latest request for a permit, if the job is exclusive.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub wants_permit: u64,
-    /// The number of the latest snapshot (a local copy of a save) that the job has requested on this node, or
-    /// 0 if it has requested none.
-    pub asked: u32,
-    /// The number of the latest snapshot that the node has finished with, whether it was taken intact, failed
-    /// or was skipped.
-    pub taken: u32,
-    /// The number of the latest snapshot (a local copy of a save) that was taken intact. It is lowered if the
-    /// upload fails, so that the region orders another.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub whole: u32,
-    /// The state of the rank's files, or `None` if they are not watched.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub saves: Option<Saves>,
-    /// Whether the rank's files are watched and it wrote no save between the stop signal and its exit.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub ignored_signal: bool,
-    /// The latest snapshot that has been completely uploaded to the region's store, or `None` before the
-    /// first.
-    pub part: Option<Part>,
-    pub exit: Option<Exit>,
-    /// Whether the rank's processes have ended, and its log and `final_files` are in the region's store.
-    pub collected: bool,
-    /// The rank's results, and also its checkpoint folder if that contains a save. `None` if there are no
-    /// files.
-    #[serde(rename = "leftovers")]
-    pub final_files: Option<FileSet>,
-    /// Whether `final_files` contains the whole checkpoint folder.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub has_checkpoint_folder: bool,
-    /// A message about the files that could not be stored, and why.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub unstored: Option<String>,
-    /// The rank's folder, if the node is keeping it because files could not be stored.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub kept: Option<Box<KeptFolder>>,
-}
-
-/// Where and until when a node keeps files that could not be stored.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct KeptFolder {
-    pub path: String,
-    pub until: Timestamp,
-}
-
-impl RankStatus {
-    const SIZE_BOUND: usize = 6144;
-
-    pub fn new(attempt: AttemptId, rank: u16) -> Self {
-        Self {
-            attempt,
-            rank,
-            started: false,
-            wants_permit: 0,
-            asked: 0,
-            taken: 0,
-            whole: 0,
-            saves: None,
-            ignored_signal: false,
-            part: None,
-            exit: None,
-            collected: false,
-            final_files: None,
-            has_checkpoint_folder: false,
-            unstored: None,
-            kept: None,
-        }
-    }
-}
-
-/// One rank's part of a checkpoint.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Part {
-    pub serial: u32,
-    pub files: FileSet,
-    /// How long the rank had run, by its node's clock.
-    pub elapsed: Duration,
-    /// The details of a detected save, or `None` if the job requested the checkpoint.
-    #[serde(rename = "noticed", default, skip_serializing_if = "is_default")]
-    pub detected: Option<Detected>,
-}
-
-/// How a rank ended.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Exit {
-    /// The rank exited before Sunward sent it any signal.
-    Finished {
-        code: i32,
-        /// Whether a signal killed the process. If so, `code` is 128 plus the signal's number.
-        #[serde(default, skip_serializing_if = "is_default")]
-        by_signal: bool,
-    },
-    /// The rank exited after the stop signal. `saved` means that every process exited cleanly within the
-    /// grace period.
-    Stopped { code: i32, saved: bool, elapsed: Duration },
-    /// The rank was ordered to stop before it had started.
-    NeverStarted,
-    /// The node could not prepare the rank to start. `damaged_checkpoint` means that the checkpoint was the
-    /// cause.
-    Unprepared { message: String, damaged_checkpoint: bool },
-    /// The node killed the rank because it used `bytes` of a disk that was nearly full.
-    FilledDisk { bytes: Bytes },
-    /// The rank's supervisor process disappeared without recording a result.
-    Vanished,
-}
-
-impl Exit {
-    pub const SUCCESS: Self = Self::with_code(0);
-
-    /// A normal exit of the program with this code.
-    pub const fn with_code(code: i32) -> Self {
-        Self::Finished { code, by_signal: false }
     }
 }

@@ -133,6 +133,10 @@ pub struct ClusterStatus {
     pub gpus_busy: Option<Gpus>,
     /// Up to 100 of the GPUs that get no work because of a fault.
     pub faults: Vec<FaultStatus>,
+    /// Up to 100 of the nodes that have taken themselves out of service, each with the reason. They are not
+    /// counted in `nodes_ready`.
+    #[serde(default)]
+    pub unhealthy: BTreeMap<NodeName, String>,
     /// The current rent. Zero for an owned or reserved cluster.
     pub usd_per_gpu_hour: f64,
     /// Up to 100 of the leased nodes.

@@ -105,13 +105,13 @@ impl NodeFolder {
         AttemptFolder::at(self.attempts().join(id.to_string()))
     }
 
-    /// A scratch attempt folder, for testing whether the agent can mount. [`Self::load`] removes one that is
-    /// left over.
+    /// A scratch attempt folder, for testing what the agent can do. [`Self::load`] removes one that is left
+    /// over.
     pub(super) fn probe(&self) -> AttemptFolder {
         AttemptFolder::at(self.attempts().join("probe"))
     }
 
-    fn attempts(&self) -> PathBuf {
+    pub(super) fn attempts(&self) -> PathBuf {
         self.0.join("attempts")
     }
 

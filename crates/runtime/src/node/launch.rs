@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::Retryable;
-use nix::unistd::{Gid, Uid};
+use nix::unistd::{AccessFlags, Gid, Uid, access};
 use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::validation::Version;
-use sunward_domain::{NodeName, RegionName};
+use sunward_domain::{NodeName, RegionName, folders};
 use sunward_executor::{
     Account, AttemptFolder, Cgroups, Confinement, Container, ContainerEngine, JobPaths, Launch, Namespace,
     Program, Spawner, User, Volume,
@@ -21,6 +21,7 @@ use sunward_protocol::api::ErrorCode;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::NodeFolder;
 use super::inventory::Devices;
 use crate::relay::Relay;
 use crate::relay::calls::{GetSecrets, SecretValues};
@@ -47,6 +48,12 @@ pub(super) struct Prepared {
 /// The paths that the job has in every attempt.
 pub(super) fn usual_paths(run: &RunOrder) -> JobPaths {
     JobPaths::of(run.continues.as_ref().unwrap_or(&run.attempt.job))
+}
+
+/// The folder in which the ranks' folders will be, as far as that is known before the first is created.
+pub(super) fn jobs_folder(state: &NodeFolder, can_mount: bool) -> PathBuf {
+    let usual = Path::new(folders::ROOT);
+    if !can_mount && access(usual, AccessFlags::W_OK).is_ok() { usual.into() } else { state.attempts() }
 }
 
 fn dataset_paths(run: &RunOrder) -> impl Iterator<Item = PathBuf> {
@@ -104,6 +111,8 @@ pub(super) struct Launcher {
     pub cgroups: Option<Cgroups>,
     /// Whether the agent can give a job without a container its own mount namespace.
     pub can_mount: bool,
+    /// The limit on open files that jobs get: the one that the agent had before it raised its own.
+    pub descriptor_limit: u64,
     pub settings: watch::Receiver<Arc<NodeSettings>>,
     pub relay: Relay,
 }
@@ -143,6 +152,7 @@ impl Launcher {
         let volumes = self.volumes(&run)?;
         let folder = folder.clone();
         let can_mount = self.can_mount;
+        let descriptor_limit = Some(self.descriptor_limit);
         let blocking_part = move || {
             folder.hand_over(created.user.as_ref())?;
             add_account(&run, &folder, &created, can_mount)?;
@@ -166,7 +176,7 @@ impl Launcher {
             } else if can_mount {
                 namespace = Some(Namespace::new(&folder, &paths, dataset_paths(&run)));
             }
-            let confinement = Confinement { user, cgroup: None, namespace };
+            let confinement = Confinement { user, cgroup: None, namespace, descriptor_limit };
             io::Result::Ok(Prepared { paths, command, confinement, container, secrets: BTreeMap::new() })
         };
         let prepared = tokio::task::spawn_blocking(blocking_part).await??;

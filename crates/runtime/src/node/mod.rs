@@ -9,6 +9,7 @@ mod launch;
 mod notices;
 mod rank;
 mod saves;
+mod self_test;
 mod settings;
 mod shipper;
 
@@ -23,15 +24,19 @@ use std::sync::Arc;
 use bytes::Bytes;
 use nix::sys::stat::{Mode, umask};
 use sunward_domain::{AttemptId, NodeName, RegionName};
-use sunward_executor::{Cgroups, Namespace, Spawner};
-use sunward_protocol::agent::{Address, Hardware, NodeSettings, Role};
+use sunward_executor::{
+    CANNOT_RUN, Cgroups, Namespace, Spawner, descriptor_limit, process_limit, raise_descriptor_limit,
+};
+use sunward_protocol::agent::{Address, Exit, Hardware, NodeSettings, Role};
 use sunward_protocol::api::{ApiError, ErrorCode, Login};
-use sunward_scheduler::node::{Event, Node, Work};
+use sunward_scheduler::node::{Event, Node, SystemLimits, Work};
 use tokio::sync::watch;
 
+use self::disk::DiskMonitor;
 use self::inventory::{Inventory, Report};
 use self::launch::Launcher;
 use self::rank::Rank;
+use self::self_test::SelfTest;
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
 use crate::relay::{Call, Relay, Rpc};
@@ -69,11 +74,27 @@ struct Host {
     region: RegionName,
     folder: NodeFolder,
     launcher: Launcher,
+    disk: Rc<DiskMonitor>,
+    self_test: Rc<SelfTest>,
     settings: watch::Receiver<Arc<NodeSettings>>,
     relay: Relay,
     stores: RemoteStores,
     clock: Clock,
     mailbox: Mailbox<Event>,
+}
+
+impl Host {
+    /// Reports the state of the node that may have caused a rank's `exit`, so that the node machine knows it
+    /// when it learns of the exit.
+    async fn report_health(&self, exit: &Exit) {
+        if exit.is_failure() {
+            self.disk.report_if_full().await;
+        }
+        if matches!(exit, Exit::Unprepared { .. } | Exit::Vanished | Exit::Finished { code: CANNOT_RUN, .. })
+        {
+            self.self_test.report().await;
+        }
+    }
 }
 
 /// Runs the node agent until the process is terminated, which leaves its jobs running. Call it inside an
@@ -99,6 +120,8 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     };
     // Jobs inherit this umask, and it sets the mode of the folders that are restored from a checkpoint.
     umask(Mode::from_bits_truncate(0o022));
+    let jobs_descriptor_limit = descriptor_limit();
+    let max_ranks = Some(raise_limits().max_ranks());
     let folder = NodeFolder::at(std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
     let _lock = claim_folder(&options.state, &folder.lock())?;
     let stored = folder.load()?;
@@ -113,7 +136,8 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     let own_address = options.address.or_else(|| address_towards(&agent.nats));
     let own_address =
         own_address.ok_or_else(|| Error::Config("cannot tell this node's address; give --address".into()))?;
-    let hardware = Hardware { gpus, faults, address: own_address, rack: options.rack, ..Hardware::default() };
+    let hardware =
+        Hardware { gpus, faults, address: own_address, rack: options.rack, max_ranks, ..Hardware::default() };
     let cluster_address = Address::Cluster(region.clone(), cluster);
     let clock = Clock::start();
     let ranks = Ranks::default();
@@ -122,6 +146,7 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
         name,
         region: region.clone(),
         can_mount: can_mount(&options.program, &folder),
+        descriptor_limit: jobs_descriptor_limit,
         spawner: Spawner::new(options.program.clone()).into(),
         program: options.program,
         devices: inventory.devices(),
@@ -129,11 +154,18 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
         settings: settings.clone(),
         relay: relay.clone(),
     };
-    let worker = |mailbox| {
+    let worker = |mailbox: Mailbox<Event>| {
+        let jobs = launch::jobs_folder(&folder, launcher.can_mount);
+        let disk = Rc::new(DiskMonitor::new(folder.clone(), jobs, ranks.clone(), mailbox.clone()));
+        let self_test = Rc::new(SelfTest::new(&folder, &launcher, mailbox.clone()));
+        actix::spawn(disk.clone().run());
+        actix::spawn(self_test.clone().run());
         let host = Rc::new(Host {
             region: region.clone(),
             folder: folder.clone(),
             launcher,
+            disk,
+            self_test,
             settings: settings.clone(),
             stores: RemoteStores::new(relay.clone()),
             relay: relay.clone(),
@@ -153,7 +185,6 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     let mailbox = wiring.start(machine, folder.clone(), worker).await?;
 
     inventory.monitor(mailbox.clone());
-    actix::spawn(disk::monitor(folder, ranks.clone(), mailbox.clone()));
     if let Some(service) = options.metadata {
         notices::monitor(service, settings, mailbox)?;
     }
@@ -161,6 +192,13 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     relay.serve(address.to_string(), &[Address::Region(region).to_string()], answer).await?;
     crate::monitoring::serve_scrapes(bus.nats.clone(), async || Ok(()));
     std::future::pending().await
+}
+
+/// Raises the agent's limit on open files, and returns the limits that then apply.
+fn raise_limits() -> SystemLimits {
+    _ = raise_descriptor_limit()
+        .inspect_err(|error| tracing::warn!("cannot raise the limit on open files: {error}"));
+    SystemLimits { descriptors: descriptor_limit(), processes: process_limit() }
 }
 
 fn can_mount(sunward: &Path, folder: &NodeFolder) -> bool {

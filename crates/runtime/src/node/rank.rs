@@ -90,7 +90,7 @@ impl Rank {
             Work::Permit { until } => self.folder.permit((until - self.host.clock.now()).to_std()),
             Work::Launch(order) => match self.launch(&order) {
                 Ok(supervisor) => self.track_until_exit(Some(supervisor)),
-                Err(error) => self.report(unprepared(&error, false)),
+                Err(error) => self.run_and_report(async move |_| unprepared(&error, false)),
             },
             Work::Adopt(_) => self.track_until_exit(None),
             Work::Watch { elapsed, settle, is_gang } => {
@@ -160,7 +160,13 @@ impl Rank {
 
     /// Runs `work` as [`Self::run`] does, and reports its result to the node machine.
     fn run_and_report(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> AttemptEvent + 'static) {
-        self.run(async move |rank| rank.report(work(rank).await));
+        self.run(async move |rank| {
+            let event = work(rank).await;
+            if let AttemptEvent::Exited(exit) = &event {
+                rank.host.report_health(exit).await;
+            }
+            rank.report(event)
+        });
     }
 
     fn report(&self, event: AttemptEvent) {

@@ -47,6 +47,7 @@ impl Reservation {
 struct NodeTimeline {
     node: NodeName,
     capacity: Resources<i64>,
+    max_ranks: i64,
     cordon: Option<Cordon>,
     bookings: Vec<Booking>,
 }
@@ -70,9 +71,10 @@ impl NodeTimeline {
             booking.spans[basis].contains(&time)
                 && booking.rank.is_none_or(|victim| rank.over(victim).is_none())
         };
-        let used =
-            self.bookings.iter().filter(is_in_the_way).fold(amount, |sum, booking| sum + booking.amount);
-        used.fits_in(self.capacity)
+        let in_the_way = self.bookings.iter().filter(is_in_the_way);
+        let (used, ranks) =
+            in_the_way.fold((amount, 1), |(sum, ranks), booking| (sum + booking.amount, ranks + 1));
+        used.fits_in(self.capacity) && ranks <= self.max_ranks
     }
 
     /// The first time at which one rank of the job fits on this node for its whole run. `None` if there is no
@@ -124,7 +126,13 @@ impl ReservationTable {
                 }
             });
             let cordon = table.cordon_of(name).cloned();
-            NodeTimeline { node: name.clone(), capacity: node.capacity, cordon, bookings: bookings.collect() }
+            NodeTimeline {
+                node: name.clone(),
+                capacity: node.capacity,
+                max_ranks: node.max_ranks,
+                cordon,
+                bookings: bookings.collect(),
+            }
         });
         Self { now, timelines: timelines.collect(), reservations: Vec::new(), reserved: BTreeMap::new() }
     }

@@ -26,6 +26,8 @@ pub struct FreeResources {
     usable: usize,
     cpus: i64,
     memory: i64,
+    /// The number of further ranks that the node can run.
+    ranks: i64,
 }
 
 impl FreeResources {
@@ -35,6 +37,7 @@ impl FreeResources {
             usable: cluster.gpus_per_node.into(),
             cpus: cluster.cpus_per_node.map_or(UNLIMITED, |cpus| cpus.milli() as i64),
             memory: cluster.memory_per_node.map_or(UNLIMITED, |memory| memory.0 as i64),
+            ranks: UNLIMITED,
         }
     }
 
@@ -47,6 +50,11 @@ impl FreeResources {
     }
 
     pub fn fits(&self, shape: Shape) -> bool {
+        self.ranks > 0 && self.has_resources_for(shape)
+    }
+
+    /// Whether one rank would fit if the node could run any number of ranks.
+    pub fn has_resources_for(&self, shape: Shape) -> bool {
         let share = shape.gpus.share() as i64;
         self.has_cpus_and_memory(shape)
             && self.devices[..self.usable].iter().filter(|free| **free >= share).count()
@@ -56,7 +64,7 @@ impl FreeResources {
     fn fits_on(&self, shape: Shape, gpus: &[u16]) -> bool {
         let has_share =
             |gpu: &u16| self.devices_with(shape.gpus.share() as i64).any(|(_, index)| index == *gpu);
-        self.has_cpus_and_memory(shape) && gpus.iter().all(has_share)
+        self.ranks > 0 && self.has_cpus_and_memory(shape) && gpus.iter().all(has_share)
     }
 
     /// The fullest devices on which one rank fits. So fractional jobs share devices, and whole devices stay
@@ -88,6 +96,7 @@ impl FreeResources {
     }
 
     fn add(&mut self, sign: i64, shape: Shape, gpus: &[u16]) {
+        self.ranks += sign;
         self.cpus += sign * shape.cpus.milli() as i64;
         self.memory += sign * shape.memory.0 as i64;
         for gpu in gpus {
@@ -202,6 +211,8 @@ pub struct Node {
     /// The resources that no attempt holds, whether or not they are claimed.
     vacant: FreeResources,
     pub capacity: Resources<i64>,
+    /// The most ranks that the node can run at once.
+    pub max_ranks: i64,
     faulty: BTreeSet<u16>,
     pub rack: Option<String>,
     pub ranks: Vec<RankAllocation>,
@@ -329,6 +340,7 @@ impl AllocationTable {
         let usable = self.empty_node.usable.min(hardware.gpus.into());
         let cpus = hardware.cpus.map_or(self.empty_node.cpus, |cpus| cpus.milli() as i64);
         let memory = hardware.memory.map_or(self.empty_node.memory, |memory| memory.0 as i64);
+        let max_ranks = hardware.max_ranks.map_or(UNLIMITED, i64::from);
         let faulty: BTreeSet<_> =
             hardware.faults.iter().map(|fault| fault.gpu).filter(|gpu| usize::from(*gpu) < usable).collect();
         let node = self.node_mut(name);
@@ -338,7 +350,9 @@ impl AllocationTable {
             faulty.iter().for_each(|gpu| free.devices[usize::from(*gpu)] -= OUT_OF_ORDER);
             free.cpus += cpus - node.capacity.cpus;
             free.memory += memory - node.capacity.memory;
+            free.ranks += max_ranks - node.max_ranks;
         }
+        node.max_ranks = max_ranks;
         node.faulty = faulty;
         node.is_ready = true;
         node.capacity = Resources { gpus: node.gpus() as i64 * WHOLE, cpus, memory };
@@ -416,6 +430,7 @@ impl AllocationTable {
             soon: empty(),
             vacant: empty(),
             capacity: empty().free(),
+            max_ranks: UNLIMITED,
             faulty: BTreeSet::new(),
             rack: None,
             ranks: Vec::new(),

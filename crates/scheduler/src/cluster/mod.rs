@@ -324,7 +324,11 @@ impl Cluster {
     /// Reports a node's new state to the region, and opens the node to new work or closes it.
     fn report_node(&mut self, node: NodeName, state: NodeState) {
         match &state {
-            NodeState::Ready(hardware) if !hardware.has_notice && !self.leases.is_released(&node) => {
+            NodeState::Ready(hardware)
+                if !hardware.has_notice
+                    && hardware.unhealthy.is_none()
+                    && !self.leases.is_released(&node) =>
+            {
                 self.table.open(&node, hardware)
             }
             _ => self.table.close(&node),

@@ -6,25 +6,34 @@
 
 mod autosave;
 mod checkpoints;
+mod disk;
+mod health;
+mod limits;
 mod permit;
 mod run;
 
 use std::collections::BTreeMap;
 
-use sunward_domain::{AttemptId, Bytes, Duration, FileSet, Gpus, Policy, Timestamp};
+use sunward_domain::{AttemptId, Duration, FileSet, Gpus, Policy, Timestamp};
 use sunward_protocol::agent::{
     Address, Exit, Frame, GpuFault, Hardware, Message, NodeFact, NodeKey, RankOrder, Saves,
 };
 
+use self::health::Health;
 use self::run::Run;
 use crate::link::Link;
 use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
 
+pub use self::disk::{DiskLevel, DiskResource, DiskUsage, Space};
+pub use self::limits::SystemLimits;
 pub use self::run::StoredRun;
 
 /// The number of heartbeats without a message from the cluster after which the cluster counts as unreachable.
 const HEARTBEATS_UNTIL_UNREACHABLE: f64 = 3.0;
+/// The length to which messages and paths in a node's reports are cut. They are stored with the job, which
+/// must stay small.
+const MAX_MESSAGE_CHARS: usize = 300;
 
 type Out = Effects<Record, (AttemptId, Work)>;
 
@@ -141,11 +150,12 @@ pub enum Event {
     Busy(Gpus),
     /// The cloud provider is about to reclaim the node.
     Notice,
-    /// The disk has less than `reserve` free. `taken` is the space that each attempt uses.
-    DiskLow {
-        reserve: Bytes,
-        taken: Vec<(AttemptId, Bytes)>,
-    },
+    /// A measurement of the disk that jobs write to. The driver sends one when the free space has changed,
+    /// regularly while the disk is full, and before it reports the failure of a rank on a full disk.
+    Disk(DiskResource, DiskUsage),
+    /// The result of a self-test, which takes the steps of a launch that do not depend on any job. The driver
+    /// runs one before it reports that a rank could not start, and repeats it until it passes.
+    SelfTest(Result<(), String>),
 }
 
 /// A report from the driver on this node's rank of one attempt.
@@ -196,11 +206,12 @@ pub struct Node {
     runs: BTreeMap<AttemptId, Run>,
     /// The finished attempts whose folders are being kept, each with the time at which to delete them.
     kept: BTreeMap<AttemptId, Timestamp>,
-    /// The hardware as the driver reports it. The faults for `stuck_gpus` are added when it is sent to the
-    /// cluster.
+    /// The hardware as the driver reports it. The faults for `stuck_gpus` and the problem of `health` are
+    /// added when it is sent to the cluster.
     hardware: Hardware,
     /// The GPUs that are held by processes that cannot be killed.
     stuck_gpus: Vec<u16>,
+    health: Health,
     heartbeat: Duration,
     checkpoint_every: Duration,
     keep_unstored: Duration,
@@ -227,6 +238,7 @@ impl Node {
             kept: BTreeMap::new(),
             hardware: hardware.clone(),
             stuck_gpus: Vec::new(),
+            health: Health::default(),
             heartbeat: policy.timing.heartbeat,
             checkpoint_every: policy.jobs.checkpoint_every,
             keep_unstored: policy.jobs.keep_unstored,
@@ -252,7 +264,7 @@ impl Node {
             match self.runs.get_mut(&order.run.attempt) {
                 Some(run) => run.update_order(order),
                 None => {
-                    let run = Run::begin(order, self.hardware.gpus, now, &mut self.out);
+                    let run = Run::begin(order, self.hardware.gpus, &self.health, now, &mut self.out);
                     self.runs.insert(run.id().clone(), run);
                 }
             }
@@ -271,7 +283,7 @@ impl Node {
             Event::Attempt(id, event) => {
                 let env = self.env(now);
                 if let Some(run) = self.runs.get_mut(&id) {
-                    run.on_event(&env, event, &mut self.out);
+                    run.on_event(&env, &self.health, event, &mut self.out);
                 }
             }
             Event::Devices { gpus, faults } => {
@@ -284,12 +296,23 @@ impl Node {
                 self.report_hardware();
             }
             Event::Busy(gpus) => self.link.set(NodeFact::Busy(gpus)),
-            Event::DiskLow { reserve, taken } => self.on_disk_low(reserve, taken),
+            Event::Disk(resource, usage) => {
+                if let Some((id, bytes)) = self.health.on_disk_usage(now, resource, usage)
+                    && let Some(run) = self.runs.get_mut(&id)
+                {
+                    run.evict(bytes, &mut self.out);
+                }
+                self.report_hardware();
+            }
+            Event::SelfTest(result) => {
+                self.health.on_self_test(result);
+                self.report_hardware();
+            }
         }
     }
 
     fn report_hardware(&mut self) {
-        let mut hardware = self.hardware.clone();
+        let mut hardware = Hardware { unhealthy: self.health.problem(), ..self.hardware.clone() };
         let stuck =
             self.stuck_gpus.iter().filter(|gpu| self.hardware.faults.iter().all(|fault| fault.gpu != **gpu));
         let why = "a process that cannot be killed has it";
@@ -303,17 +326,6 @@ impl Node {
         if stuck != self.stuck_gpus {
             self.stuck_gpus = stuck;
             self.report_hardware();
-        }
-    }
-
-    /// Kills the rank that uses the most disk space, provided that it uses at least `reserve`. If none uses
-    /// that much, the disk is probably full for another reason.
-    fn on_disk_low(&mut self, reserve: Bytes, taken: Vec<(AttemptId, Bytes)>) {
-        if let Some((id, bytes)) = taken.into_iter().max_by_key(|(_, bytes)| *bytes)
-            && bytes >= reserve
-            && let Some(run) = self.runs.get_mut(&id)
-        {
-            run.evict(bytes, &mut self.out);
         }
     }
 
@@ -372,6 +384,10 @@ impl Node {
             is_active
         });
     }
+}
+
+fn shortened(message: &str) -> String {
+    message.chars().take(MAX_MESSAGE_CHARS).collect()
 }
 
 impl Machine for Node {

@@ -5,12 +5,10 @@ use sunward_domain::{AttemptId, Bytes, Duration, Timestamp};
 use sunward_protocol::agent::{Exit, KeptFolder, RankOrder, RankStatus, Saves, StopOrder};
 
 use super::checkpoints::{Checkpoints, RankContext, Serials};
+use super::health::Health;
 use super::permit::Permit;
-use super::{AttemptEvent, Collected, Env, FinalFiles, Out, Record, Work};
+use super::{AttemptEvent, Collected, Env, FinalFiles, Out, Record, Work, shortened};
 
-/// The length to which messages and paths in a rank's status are cut. They are stored with the job, which
-/// must stay small.
-const MAX_MESSAGE_CHARS: usize = 300;
 /// The time after which processes that should have been killed count as stuck, for example inside a GPU
 /// driver.
 const STUCK_AFTER: Duration = Duration::minutes(3);
@@ -54,7 +52,7 @@ pub(super) struct Run {
     /// Whether the cluster has withdrawn the rank's order.
     is_withdrawn: bool,
     is_signalled: bool,
-    /// The disk space that the rank was using, if it is being killed because the disk is nearly full.
+    /// The disk space that the rank was using, if it is being killed because it has filled the disk.
     evicted_for: Option<Bytes>,
     /// The time by which the processes should have been killed. `None` until they are signalled or killed.
     kill_deadline: Option<Timestamp>,
@@ -65,8 +63,9 @@ pub(super) struct Run {
 
 impl Run {
     /// Starts to prepare a newly ordered rank, on a node that has `gpus` GPUs. A rank that the order marks as
-    /// started has been lost, since this node has no record of it, and is not started again.
-    pub fn begin(order: RankOrder, gpus: u16, now: Timestamp, out: &mut Out) -> Self {
+    /// started has been lost, since this node has no record of it, and is not started again. An
+    /// unhealthy node refuses the rank, which was placed before the cluster had heard of the problem.
+    pub fn begin(order: RankOrder, gpus: u16, health: &Health, now: Timestamp, out: &mut Out) -> Self {
         let stored = StoredRun { order, launched_at: now, serials: Serials::default(), kept_until: None };
         let mut run = Self::new(stored, Phase::Preparing, now);
         if run.order().run.has_started {
@@ -74,6 +73,9 @@ impl Run {
         } else if let Some(gpu) = run.order().gpus.iter().find(|gpu| **gpu >= gpus) {
             let message = format!("the node has no GPU {gpu}");
             run.end_unstarted(Exit::Unprepared { message, damaged_checkpoint: false });
+        } else if let Some(problem) = health.problem() {
+            run.end_unstarted(Exit::Unprepared { message: problem.clone(), damaged_checkpoint: false });
+            run.status.node_fault = Some(problem);
         } else {
             run.start_task(Work::Prepare(run.order().clone().into()), out);
         }
@@ -175,14 +177,23 @@ impl Run {
         self.is_withdrawn = true;
     }
 
-    /// Kills the rank because it uses `bytes` of a disk that is nearly full.
+    /// Fails the rank because it has filled the disk, of which it uses `bytes`. A rank that has already ended
+    /// is left alone, since its folder is deleted once its files are stored.
     pub fn evict(&mut self, bytes: Bytes, out: &mut Out) {
-        if self.phase == Phase::Running && self.evicted_for.replace(bytes).is_none() {
-            self.start_task(Work::Kill, out);
+        match self.phase {
+            Phase::Preparing | Phase::Prepared => self.end_unstarted(Exit::FilledDisk { bytes }),
+            Phase::Running if self.evicted_for.replace(bytes).is_none() => self.start_task(Work::Kill, out),
+            _ => {}
         }
     }
 
-    pub fn on_event(&mut self, env: &Env, event: AttemptEvent, out: &mut Out) {
+    pub fn on_event(&mut self, env: &Env, health: &Health, event: AttemptEvent, out: &mut Out) {
+        if let (Phase::Preparing | Phase::Running, AttemptEvent::Exited(exit)) = (self.phase, &event)
+            && exit.is_failure()
+            && self.evicted_for.is_none()
+        {
+            self.status.node_fault = health.fault_since(self.stored.launched_at, env.now);
+        }
         match (self.phase, event) {
             (Phase::Preparing, AttemptEvent::Prepared) => self.phase = Phase::Prepared,
             (Phase::Preparing, AttemptEvent::Exited(exit)) => self.end_unstarted(exit),
@@ -376,10 +387,6 @@ impl Run {
     fn start_task(&self, work: Work, out: &mut Out) {
         out.tasks.push((self.id().clone(), work));
     }
-}
-
-fn shortened(message: &str) -> String {
-    message.chars().take(MAX_MESSAGE_CHARS).collect()
 }
 
 fn with_short_message(exit: Exit) -> Exit {

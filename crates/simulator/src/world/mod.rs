@@ -429,11 +429,16 @@ impl World {
 
     /// Starts or restarts a node agent. The jobs on the node keep running.
     pub fn start_node(&mut self, cluster: &ClusterName, name: NodeName) {
-        self.start_node_with(cluster, name, u16::MAX);
+        self.start_node_with(cluster, name, |_| {});
     }
 
-    /// Like [`Self::start_node`], on a machine that has at most `gpus` working GPUs.
-    pub fn start_node_with(&mut self, cluster: &ClusterName, name: NodeName, gpus: u16) {
+    /// Like [`Self::start_node`], on a machine whose hardware `adjust` makes different from its cluster's.
+    pub fn start_node_with(
+        &mut self,
+        cluster: &ClusterName,
+        name: NodeName,
+        adjust: impl FnOnce(&mut Hardware),
+    ) {
         let topology = self.topology.clone();
         let (region, spec) = topology.cluster(cluster).expect("a known cluster");
         let address = Address::Node(region.name.clone(), name.clone());
@@ -443,12 +448,9 @@ impl World {
             _ => node::Stored::default(),
         };
         let rack = name.as_str().rsplit('-').next().and_then(|index| spec.rack_of(index.parse().ok()?));
-        let hardware = Hardware {
-            gpus: gpus.min(spec.gpus_per_node),
-            address: name.to_string(),
-            rack,
-            ..Hardware::default()
-        };
+        let mut hardware =
+            Hardware { gpus: spec.gpus_per_node, address: name.to_string(), rack, ..Hardware::default() };
+        adjust(&mut hardware);
         let parent = Address::Cluster(region.name.clone(), cluster.clone());
         let node = node::Node::new(parent, hardware, &self.policy, stored.clone(), now);
         self.start(address, Actor::Node(node.into(), stored, cluster.clone()));

@@ -476,7 +476,7 @@ impl Checker {
                 && !model.is_disturbed
                 && attempt.region == *region
                 && earlier.is_some_and(|earlier| earlier.outcome.is_none() && earlier.stop != attempt.stop);
-            if is_new_stop && let Some(Stop::NodeLost { node }) = &attempt.stop {
+            if is_new_stop && let Some(Stop::NodeLost { node, fault: None }) = &attempt.stop {
                 // The cluster machine may have declared the node lost some time before the region learned of
                 // it.
                 let machine = &self.nodes[node];

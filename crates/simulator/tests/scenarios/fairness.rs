@@ -73,7 +73,7 @@ fn an_idle_teams_share_is_lent_and_comes_back_within_one_grace_period() {
 #[test]
 fn of_two_equal_teams_that_each_want_two_of_three_gpus_one_runs() {
     let mut story = two_teams(1, "", "").start();
-    story.world.start_node_with(&name("r"), name("r-0"), 3);
+    story.world.start_node_with(&name("r"), name("r-0"), |hardware| hardware.gpus = 3);
     story.pass("1s");
 
     let ids = ["a", "b"].map(|team| story.submit("r", job("3h", "gpus: 2").by(team)));

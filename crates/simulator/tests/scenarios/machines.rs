@@ -1,6 +1,5 @@
 //! Faults that node agents detect on their machines, and the capabilities that the topology gives nodes.
 
-use sunward_domain::{AttemptId, Bytes, JobId, JobState};
 use sunward_protocol::agent::GpuFault;
 use sunward_scheduler::node::Event;
 
@@ -78,27 +77,6 @@ fn a_notice_has_a_gang_save_and_the_node_given_back() {
     assert_eq!(story.attempts(&gang), "spot reclaimed, spot running");
     assert!(story.status(&gang).kept > time("15m"));
     assert!(!story.overview("a").clusters[0].leases.contains(&name("spot-1")));
-}
-
-#[test]
-fn a_full_disk_costs_only_the_job_that_filled_it() {
-    let mut story = fleet().site("a", 1).no_planner().start();
-    let [small, large] = [(); 2].map(|()| story.submit("a", job("1h", "")));
-    let placed_at = story.world.now();
-    let low = |sizes: [u64; 2]| {
-        let attempt = |job: &JobId| AttemptId { job: job.clone(), number: 1, placed_at };
-        Event::DiskLow {
-            reserve: Bytes(100),
-            taken: [&small, &large].map(attempt).into_iter().zip(sizes.map(Bytes)).collect(),
-        }
-    };
-
-    tell(&mut story, "a-0", low([1, 99]));
-    assert_eq!(story.state(&large), JobState::Running);
-    tell(&mut story, "a-0", low([200, 900]));
-
-    assert_eq!([&small, &large].map(|id| story.state(id)), [JobState::Running, JobState::Failed]);
-    assert!(story.status(&large).summary.reason.contains("nearly full"));
 }
 
 #[test]

@@ -20,6 +20,7 @@ mod long_queues;
 mod losses;
 mod machines;
 mod markets;
+mod node_health;
 mod notifications;
 mod operations;
 mod ordinary_scripts;

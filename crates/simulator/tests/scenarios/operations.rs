@@ -61,7 +61,7 @@ fn when_a_full_node_drops_to_six_gpus_nothing_new_lands_there_and_its_gang_goes_
     let stays = [(); 2].map(|()| story.submit("a", job("9h", "gpus: 6")));
     let gang = story.submit("a", job("9h", "nodes: 2, gpus: 2"));
 
-    story.world.start_node_with(&name("a"), name("a-0"), 6);
+    story.world.start_node_with(&name("a"), name("a-0"), |hardware| hardware.gpus = 6);
     story.pass("5m");
     let newcomers = [(); 2].map(|()| story.submit("a", job("9h", "gpus: 2")));
 

@@ -175,6 +175,7 @@ impl Explainer<'_> {
             open().map(|node| node.soon.free_gpus()).sum()
         };
         let fitting = || open().filter(|node| node.soon.fits(shape)).count();
+        let with_resources = || open().filter(|node| node.soon.has_resources_for(shape)).count();
         let verdict = entry.and_then(|entry| entry.refusals.get(&cluster));
         let mut reasons = vec![match verdict {
             Some(Verdict::HeldFor { job, until }) => {
@@ -182,6 +183,9 @@ impl Explainer<'_> {
             }
             _ if free < shape.total_gpus() => {
                 WhyPending::Busy { cluster: name(), asked: shape.total_gpus(), free }
+            }
+            _ if fitting() < shape.nodes.into() && with_resources() >= shape.nodes.into() => {
+                WhyPending::RankLimit { cluster: name(), nodes: with_resources() - fitting() }
             }
             _ if fitting() < shape.nodes.into() => WhyPending::Fragmented {
                 cluster: name(),
@@ -196,7 +200,18 @@ impl Explainer<'_> {
         if let Some(Verdict::Reserved { by }) = verdict {
             reasons.push(WhyPending::Reserved { cluster: name(), by: *by });
         }
+        // With no node left, the unhealthy ones are the whole reason. Otherwise they only add to it.
+        if let Some(unhealthy) = self.why_unhealthy(cluster) {
+            reasons.insert(if open().next().is_none() { 0 } else { reasons.len() }, unhealthy);
+        }
         reasons
+    }
+
+    /// Names the first of the cluster's unhealthy nodes, and counts the rest. `None` if there is none.
+    fn why_unhealthy(&self, cluster: ClusterId) -> Option<WhyPending> {
+        let mut nodes = self.caps.capacity.unhealthy_nodes(cluster);
+        let (node, why) = nodes.next()?;
+        Some(WhyPending::Unhealthy { node: node.clone(), why: why.clone(), others: nodes.count() })
     }
 
     fn jobs_ahead(

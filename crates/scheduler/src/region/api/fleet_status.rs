@@ -99,9 +99,11 @@ pub fn cluster_status(env: &Env, capacity: &Capacity, leases: &Leases, cluster: 
         };
         faults.iter().map(|fault| FaultStatus { node: node.clone(), gpu: fault.gpu, why: fault.why.clone() })
     });
+    let unhealthy = capacity.unhealthy_nodes(cluster).map(|(node, why)| (node.clone(), why.clone()));
     ClusterStatus {
         gpus_busy: busy.reduce(|sum, milli| sum + milli).map(Gpus::from_milli),
         faults: faults.take(ITEMS_SHOWN).collect(),
+        unhealthy: unhealthy.take(ITEMS_SHOWN).collect(),
         name: spec.name.clone(),
         purchase: spec.purchase,
         gpu_model: spec.gpu_model.clone(),

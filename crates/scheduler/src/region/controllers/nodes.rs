@@ -37,7 +37,7 @@ impl NodeController<'_> {
         match state {
             NodeState::Booting => self.leases[cluster].on_created(self.env.now, node),
             NodeState::Refused(why) => {
-                self.lose_node(cluster, node, &Stop::NodeLost { node: node.clone() });
+                self.lose_node(cluster, node, &Stop::node_lost(node.clone()));
                 leasing::on_refused(self.env, self.out, self.leases, self.capacity, cluster, node, why);
                 self.allow_for_outage(cluster);
             }
@@ -47,10 +47,14 @@ impl NodeController<'_> {
                 if self.leases[cluster].on_ready(node) {
                     self.capacity.open_node(cluster, node, &hardware);
                 }
+                if hardware.unhealthy.is_some() {
+                    self.capacity.close_node(cluster, node);
+                    self.evict(cluster, node, |rank| matches!(rank.id, AllocationId::Claim(_)));
+                }
                 self.evacuate_bad_gpus(cluster, node, &hardware);
             }
             NodeState::Silent => {
-                self.lose_node(cluster, node, &Stop::NodeLost { node: node.clone() });
+                self.lose_node(cluster, node, &Stop::node_lost(node.clone()));
                 let never_came_up = self.leases[cluster].booting().any(|booting| booting == node);
                 leasing::release(self.env, self.out, self.leases, self.capacity, cluster, node);
                 if never_came_up {
@@ -80,7 +84,7 @@ impl NodeController<'_> {
     /// faulty GPU.
     fn evacuate_bad_gpus(&mut self, cluster: ClusterId, node: &NodeName, hardware: &Hardware) {
         let has_missing_gpu = |rank: &RankAllocation| rank.gpus().iter().any(|gpu| *gpu >= hardware.gpus);
-        self.stop_ranks(cluster, node, has_missing_gpu, &Stop::NodeLost { node: node.clone() });
+        self.stop_ranks(cluster, node, has_missing_gpu, &Stop::node_lost(node.clone()));
         for fault in &hardware.faults {
             let is_affected = |rank: &RankAllocation| {
                 rank.gpus().contains(&fault.gpu)

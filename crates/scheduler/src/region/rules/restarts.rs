@@ -11,6 +11,9 @@ const STEADY_RUN: Duration = Duration::minutes(1);
 const LONGEST_RESTART_PAUSE: Duration = Duration::minutes(5);
 /// The attempts after which a job fails. It ends a job that takes its node down every time.
 const MAX_ATTEMPTS: u32 = 1000;
+/// The attempts in a row that may start and then fail for a fault of their node. It ends a job that fills the
+/// disk of every node with files that cannot be traced to it.
+const MAX_NODE_FAULTS: usize = 5;
 
 #[derive(Debug, PartialEq)]
 pub enum AfterAttempt {
@@ -45,9 +48,25 @@ pub fn after_attempt(
         _ if attempt.number >= MAX_ATTEMPTS && !is_service => {
             (JobState::Failed, format!("gave up after {} attempts; the last {why_stopped}", attempt.number))
         }
+        Outcome::Lost if node_faults_in_a_row(progress) >= MAX_NODE_FAULTS => (
+            JobState::Failed,
+            format!(
+                "gave up after {MAX_NODE_FAULTS} attempts in a row met a fault of their node; {why_stopped}"
+            ),
+        ),
         _ => return AfterAttempt::RunsAgain,
     };
     AfterAttempt::Ends { state, reason }
+}
+
+/// The number of the latest attempts that failed for a fault of their node without having saved. An attempt that
+/// never started is passed over, since it cannot have caused the fault.
+fn node_faults_in_a_row(progress: &Progress) -> usize {
+    let started = progress.attempts.iter().rev().filter(|attempt| attempt.running_since.is_some());
+    let met_a_fault = |attempt: &&Attempt| {
+        attempt.saved_after.is_none() && matches!(attempt.stop, Some(Stop::NodeLost { fault: Some(_), .. }))
+    };
+    started.take_while(met_a_fault).count()
 }
 
 fn after_failure(progress: &mut Progress, retries: u16, why_stopped: String, now: Timestamp) -> AfterAttempt {

@@ -34,14 +34,17 @@ pub fn of_job(env: &Env, job: &Job, live: &LiveAttempt) -> Option<PlannedStop> {
     Some(PlannedStop { at: at + LIMIT_SLACK, why: Stop::TimeLimit { limit } })
 }
 
-/// Why a rank has ended too early, or `None` if none has. The loss of a node is preferred to a failure, which
-/// it has probably caused.
+/// Why a rank has ended too early, or `None` if none has. The loss or the fault of a node is preferred to a
+/// failure, which it has probably caused.
 fn rank_failure(attempt: &Attempt, live: &LiveAttempt) -> Option<Stop> {
     let node = |rank: u16| attempt.node_of(rank).cloned();
     let failures = live.exits().filter_map(|(rank, exit)| match exit {
-        Exit::Vanished => Some(Stop::NodeLost { node: node(rank)? }),
+        _ if live.node_fault(rank).is_some() => {
+            Some(Stop::NodeLost { node: node(rank)?, fault: live.node_fault(rank).cloned() })
+        }
+        Exit::Vanished => Some(Stop::node_lost(node(rank)?)),
         // Something other than Sunward signalled the supervisor, as a host does when it shuts down.
-        Exit::Stopped { .. } if attempt.stop.is_none() => Some(Stop::NodeLost { node: node(rank)? }),
+        Exit::Stopped { .. } if attempt.stop.is_none() => Some(Stop::node_lost(node(rank)?)),
         Exit::FilledDisk { bytes } => Some(Stop::FilledDisk { node: node(rank)?, bytes: *bytes }),
         Exit::Finished { code, by_signal } if *code != 0 => {
             Some(Stop::RankFailed { rank, code: *code, by_signal: *by_signal })

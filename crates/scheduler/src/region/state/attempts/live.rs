@@ -110,6 +110,11 @@ impl LiveAttempt {
         self.statuses.iter().filter_map(|(rank, status)| Some((*rank, status.exit.as_ref()?)))
     }
 
+    /// The fault of its node that made a rank fail, if the node has reported one.
+    pub fn node_fault(&self, rank: u16) -> Option<&String> {
+        self.statuses.get(&rank)?.node_fault.as_ref()
+    }
+
     /// The exit code of the lowest rank that did not exit with 0, or else 0. `None` if no rank has an exit
     /// code.
     pub fn exit_code(&self) -> Option<i32> {

@@ -8,7 +8,7 @@ mod accrual;
 mod tests;
 mod usage;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sunward_domain::{Duration, Gpus, Job, JobId, NodeName, SchedulingRequest, Slot, Timestamp};
@@ -35,6 +35,8 @@ struct ClusterState {
     /// The GPUs that fair share divides: those of an owned or reserved cluster's nodes that are up and not
     /// drained.
     shared_gpus: Gpus,
+    /// The nodes that `link` shows to be unhealthy, each with the reason.
+    unhealthy: BTreeMap<NodeName, String>,
 }
 
 /// What has changed since the queue was last ranked and the leases were last sized.
@@ -61,6 +63,7 @@ impl Capacity {
             table: AllocationTable::new(spec),
             accrual: CostAccrual::default(),
             shared_gpus: Gpus::default(),
+            unhealthy: BTreeMap::new(),
         });
         Self { clusters, usage: UsageTracker::new(usage), changes: CapacityChanges::default() }
     }
@@ -83,7 +86,16 @@ impl Capacity {
 
     /// Applies a frame from a cluster, and returns the facts that are new or changed.
     pub fn receive(&mut self, env: &Env, cluster: ClusterId, frame: Frame<ClusterFact>) -> Vec<ClusterFact> {
-        let changes = self.clusters[cluster].link.receive(env.now, frame);
+        let ClusterState { link, unhealthy, .. } = &mut self.clusters[cluster];
+        let changes = link.receive(env.now, frame);
+        for change in &changes {
+            if let Some(ClusterFact::Node { node, .. }) = &change.old {
+                unhealthy.remove(node);
+            }
+            if let Some(ClusterFact::Node { node, state: NodeState::Ready(hardware) }) = &change.new {
+                unhealthy.extend(hardware.unhealthy.clone().map(|why| (node.clone(), why)));
+            }
+        }
         changes.into_iter().filter_map(|change| change.new).collect()
     }
 
@@ -111,6 +123,11 @@ impl Capacity {
             ClusterFact::Node { state, .. } => Some(state),
             _ => None,
         }
+    }
+
+    /// The nodes that have taken themselves out of service, each with the reason.
+    pub fn unhealthy_nodes(&self, cluster: ClusterId) -> impl Iterator<Item = (&NodeName, &String)> {
+        self.clusters[cluster].unhealthy.iter()
     }
 
     pub fn open_node(&mut self, cluster: ClusterId, node: &NodeName, hardware: &Hardware) {
