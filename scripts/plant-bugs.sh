@@ -51,8 +51,17 @@ plant "starting on a GPU whose last job is still dying" 6 scheduler/src/node/mod
     'order.run.shape.gpus.share() <= 1000' 'order.run.shape.gpus.share() <= 9000'
 plant "taking a job back without waiting for every region" 2 scheduler/src/region/controllers/ownership.rs \
     '&& self.members().all(|peer| self.has_acknowledged(peer))' ''
-plant "giving an id again after a restore" 1 scheduler/src/region/interface/records.rs \
+plant "giving an id again after a restore" 1 scheduler/src/region/interface/stored.rs \
     'counters.last_job = skip(counters.last_job, JOBS_PER_SECOND);' ''
+plant "running a job again that ended just before a wipe" 2 scheduler/src/region/rules/fate.rs \
+    'is_outdated || has_run_since || has_vanished' 'is_outdated || (has_run_since && has_vanished)'
+plant "collecting the files of finished jobs that are on disk" 3 scheduler/src/region/rules/retention.rs \
+    'if keeps_files(env, job) {' 'if keeps_files(env, job) && jobs.get(&job.id).is_some() {'
+plant "obeying a leader that has been replaced" '[1-6]' scheduler/src/link/mod.rs \
+    'if frame.session < self.peer_session {' 'if frame.session < self.peer_session {
+            self.peer_session = 0;
+        }
+        if false {'
 plant "collecting without asking the other regions" 3 scheduler/src/gc/mod.rs \
     '.chain(others)' '.chain(others.take(0))'
 plant "deleting on the first sweep" 3 scheduler/src/gc/sweep.rs \

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Booking, Refusal, Stop, WhyMove};
+use super::{Booking, Refusal, Stop, WhyMove, WhyPending};
 use crate::{
     Bytes, ClusterName, Duration, JobState, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
     is_default,
@@ -103,6 +103,8 @@ pub enum Note {
     Adopted {
         attempt: u32,
     },
+    /// A restored region cannot tell whether the job has already ended, and has put it on hold.
+    FateUnknown,
 }
 
 impl Note {
@@ -184,6 +186,7 @@ impl fmt::Display for Note {
             Self::Adopted { attempt } => {
                 write!(f, "attempt {attempt} was found running after a restore, and continues")
             }
+            Self::FateUnknown => WhyPending::FateUnknown.fmt(f),
             Self::Changed { by, what } => write!(f, "{by} {what}"),
             Self::Arrived { from, to } => write!(f, "handed off from {from} to {to}"),
         }

@@ -121,6 +121,8 @@ impl fmt::Display for Refusal {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum WhyPending {
     Held,
+    /// The job is held because its region was restored, and cannot tell whether it has already ended.
+    FateUnknown,
     Dependency {
         after: Dependency,
     },
@@ -268,6 +270,10 @@ impl fmt::Display for WhyPending {
             Self::Unhealthy { node, why, others } => {
                 write!(f, "node {node} and {others} more are out of service: {why}")
             }
+            Self::FateUnknown => write!(
+                f,
+                "held, because its region was restored and cannot tell whether it has already run or been cancelled; release or cancel it"
+            ),
             Self::Held => write!(f, "held until released"),
             Self::Dependency { after: Dependency { job, on } } => match on {
                 Condition::Any => write!(f, "waiting for {job} to end"),

@@ -20,6 +20,7 @@ use super::{Autosave, Entry, Hardware, RankStatus};
 
 /// An upper bound on the serialized size of one `Slot`.
 const SLOT_BYTES: usize = 300;
+const ATTEMPT_ID_BYTES: usize = 200;
 
 /// A row of the table that a region keeps for one of its clusters: something that the region has decided or
 /// wants.
@@ -316,6 +317,13 @@ pub enum ClusterFact {
         node: NodeName,
         order: Box<RankOrder>,
     },
+    /// An inventory result: when this node last heard from the region as it was before, and the attempts that
+    /// it was given in the minute before that.
+    LastOrders {
+        node: NodeName,
+        attempts: Vec<AttemptId>,
+        heard_at: Timestamp,
+    },
     /// An inventory result: a node that the provider has.
     Listed(NodeName),
     /// The end of an inventory: every node has reported what it runs, or has timed out.
@@ -333,6 +341,7 @@ pub enum FactKey {
     Rank(AttemptId, u16),
     Market,
     Found(AttemptId, u16),
+    LastOrders(NodeName),
     Listed(NodeName),
     #[serde(rename = "surveyed")]
     InventoryDone,
@@ -349,6 +358,7 @@ impl Entry for ClusterFact {
             Self::Rank(status) => FactKey::Rank(status.attempt.clone(), status.rank),
             Self::Market(_) => FactKey::Market,
             Self::Found { order, .. } => FactKey::Found(order.key(), order.rank),
+            Self::LastOrders { node, .. } => FactKey::LastOrders(node.clone()),
             Self::Listed(node) => FactKey::Listed(node.clone()),
             Self::InventoryDone => FactKey::InventoryDone,
         }
@@ -362,6 +372,7 @@ impl Entry for ClusterFact {
             Self::Node { state: NodeState::Ready(hardware), .. } => hardware.size_bound(),
             Self::Rank(_) => RankStatus::SIZE_BOUND,
             Self::Found { order, .. } => order.size_bound(),
+            Self::LastOrders { attempts, .. } => 256 + ATTEMPT_ID_BYTES * attempts.len(),
             _ => 512,
         }
     }
@@ -434,6 +445,13 @@ pub enum NodeFact {
     /// The order of a rank that has started, reported back to a cluster that has restarted until that cluster
     /// has sent its own orders. A restored region may have no other record of the rank.
     Order(Box<RankOrder>),
+    /// What the node last did for the cluster's previous session. It is reported for as long as `Order` is.
+    LastOrders {
+        /// The attempts that the node was given in the last minute of that session.
+        attempts: Vec<AttemptId>,
+        /// The time since that session was last heard.
+        silent_for: Duration,
+    },
 }
 
 /// The key of a [`NodeFact`].
@@ -444,6 +462,7 @@ pub enum NodeKey {
     Busy,
     Rank(AttemptId),
     Order(AttemptId),
+    LastOrders,
 }
 
 impl Entry for NodeFact {
@@ -455,6 +474,7 @@ impl Entry for NodeFact {
             Self::Busy(_) => NodeKey::Busy,
             Self::Rank(status) => NodeKey::Rank(status.attempt.clone()),
             Self::Order(order) => NodeKey::Order(order.key()),
+            Self::LastOrders { .. } => NodeKey::LastOrders,
         }
     }
 
@@ -462,6 +482,7 @@ impl Entry for NodeFact {
         match self {
             Self::Hardware(hardware) => hardware.size_bound(),
             Self::Order(order) => order.size_bound(),
+            Self::LastOrders { attempts, .. } => 256 + ATTEMPT_ID_BYTES * attempts.len(),
             Self::Busy(_) | Self::Rank(_) => RankStatus::SIZE_BOUND,
         }
     }

@@ -102,7 +102,7 @@ impl RegionAdmin {
     /// Verifies every record, every backup, and every chunk that an unfinished job needs from this region.
     pub async fn check(&self) -> Result<Checked, Error> {
         let _lock = self.lock()?;
-        let (_, stored) = self.open_journal()?;
+        let (journal, stored) = self.open_journal()?;
         let backups = self.list(Collection::Backups).await?;
         let mut faults = Vec::new();
         for backup in &backups {
@@ -129,7 +129,7 @@ impl RegionAdmin {
             }
         }
         Ok(Checked {
-            jobs: stored.jobs.len(),
+            jobs: stored.jobs.len() + journal.count_finished_jobs(),
             unfinished: unfinished.len(),
             file_sets: results.len(),
             backups: backups.len(),

@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sunward_scheduler::region::{AuditPosition, Record};
+use sunward_scheduler::region::{AuditPosition, Order, Record};
 
 use super::api::audit::{file_numbers, file_path};
 use super::storage::journal::Journal;
-use super::storage::sled_journal::{Order, keys_under};
+use super::storage::sled_journal::keys_under;
 
 const INTERVAL: Duration = Duration::from_millis(300);
 const BYTES_PER_RECORD: u64 = 32 << 10;

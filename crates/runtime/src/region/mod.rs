@@ -58,6 +58,7 @@ use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
 use self::second_copy::{CopyKey, Keeper, Sender};
 use self::startup::Opened;
+use self::storage::finished::FinishedJobReader;
 use self::storage::journal::Journal;
 use self::storage::sled_journal::SledJournal;
 use self::storage::unsent::Unsent;
@@ -125,8 +126,14 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     std::thread::spawn(move || audit_copy.run());
 
     let clock = Clock::start();
-    let region =
-        Region::new(spec.name.clone(), site.topology.clone(), site.policy.clone(), stored, clock.now());
+    let region = Region::new(
+        spec.name.clone(),
+        site.topology.clone(),
+        site.policy.clone(),
+        stored,
+        Box::new(FinishedJobReader(journal.clone())),
+        clock.now(),
+    );
     let policies = site.follow_policy(Some(&state));
     let session = region.session();
     let first_session = region.first_session();

@@ -8,7 +8,7 @@ use sunward_domain::{RegionName, Timestamp};
 use sunward_scheduler::region::{Reach, Record, Stored};
 
 use super::storage::lines::read_lines;
-use super::storage::sled_journal::Replacement;
+use super::storage::sled_journal::{Replacement, SledJournal};
 use crate::{Error, wall_clock};
 
 /// The time that stands for that of a missing backup. No state database is older, so ids that are counted from
@@ -79,9 +79,10 @@ pub(super) fn restore(
     let complete_until =
         snapshots.iter().filter_map(|snapshot| snapshot.complete_until).max().unwrap_or(long_ago);
     stored.bump_incarnation(region, complete_until, wall_clock());
-    let jobs = stored.jobs.len();
     stored.into_records().try_for_each(|record| replacement.add(record)).map_err(Error::at(state))?;
     replacement.finish(set_aside)?;
+    let (journal, stored) = SledJournal::open(state, region)?;
+    let jobs = stored.jobs.len() + journal.count_finished_jobs();
     Ok(Rebuilt { jobs, source: snapshots.pop().map(|newest| (newest.origin, complete_until)) })
 }
 
@@ -92,7 +93,6 @@ mod tests {
 
     use super::*;
     use crate::region::storage::lines::LineWriter;
-    use crate::region::storage::sled_journal::SledJournal;
 
     fn job(serial: u64, residency: Option<&str>) -> Record {
         let spec = serde_json::json!({"command": ["true"], "residency": residency});

@@ -1,8 +1,8 @@
 //! The progress of an inventory. A region that has been restored from a backup orders one, to learn which
 //! ranks are running on the cluster's nodes and which nodes the provider has.
 
-use sunward_domain::{Duration, NodeName, topology};
-use sunward_protocol::agent::{ClusterFact, Entry, FactKey, RankOrder};
+use sunward_domain::{Duration, NodeName, Timestamp, topology};
+use sunward_protocol::agent::{ClusterFact, Entry, FactKey, NodeFact};
 
 use super::nodes::NodeRegistry;
 
@@ -16,8 +16,8 @@ pub(super) struct Inventory {
     /// The time since `knows_nodes` became true.
     waited: Duration,
     is_complete: bool,
-    /// The keys of the facts that have reported running ranks to the region.
-    found_ranks: Vec<FactKey>,
+    /// The keys of the facts that have reported results to the region.
+    results: Vec<FactKey>,
 }
 
 impl Inventory {
@@ -28,7 +28,7 @@ impl Inventory {
             min_nodes: if is_rented { 0 } else { cluster.nodes as usize },
             waited: Duration::ZERO,
             is_complete: false,
-            found_ranks: Vec::new(),
+            results: Vec::new(),
         }
     }
 
@@ -42,11 +42,17 @@ impl Inventory {
         }
     }
 
-    /// Records a rank that has started on `node`, and returns the fact that reports it to the region.
-    pub fn record_rank(&mut self, node: NodeName, order: Box<RankOrder>) -> ClusterFact {
-        let fact = ClusterFact::Found { node, order };
-        self.found_ranks.push(fact.key());
-        fact
+    /// Turns what `node` has reported into a result of the inventory, if it is one.
+    pub fn record(&mut self, now: Timestamp, node: NodeName, fact: NodeFact) -> Option<ClusterFact> {
+        let result = match fact {
+            NodeFact::Order(order) => ClusterFact::Found { node, order },
+            NodeFact::LastOrders { attempts, silent_for } => {
+                ClusterFact::LastOrders { node, attempts, heard_at: now - silent_for }
+            }
+            NodeFact::Hardware(_) | NodeFact::Busy(_) | NodeFact::Rank(_) => return None,
+        };
+        self.results.push(result.key());
+        Some(result)
     }
 
     /// Completes the inventory if every node has reported in full, or the node timeout has passed. Returns
@@ -62,6 +68,6 @@ impl Inventory {
 
     /// The keys of the facts to remove from the region's link when the inventory ends.
     pub fn into_reported_facts(self) -> impl Iterator<Item = FactKey> {
-        self.found_ranks.into_iter().chain([FactKey::InventoryDone])
+        self.results.into_iter().chain([FactKey::InventoryDone])
     }
 }

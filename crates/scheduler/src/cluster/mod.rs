@@ -299,10 +299,12 @@ impl Cluster {
                     self.link.set(ClusterFact::Rank(status))
                 }
                 NodeFact::Busy(gpus) => self.link.set(ClusterFact::Busy { node: node.clone(), gpus }),
-                NodeFact::Order(order) => {
-                    if let Some(inventory) = &mut self.inventory {
-                        self.link.set(inventory.record_rank(node.clone(), order));
-                    }
+                NodeFact::Order(_) | NodeFact::LastOrders { .. } => {
+                    let result = self
+                        .inventory
+                        .as_mut()
+                        .and_then(|inventory| inventory.record(now, node.clone(), fact));
+                    result.into_iter().for_each(|result| self.link.set(result));
                 }
                 NodeFact::Rank(_) | NodeFact::Hardware(_) => {}
             }

@@ -68,6 +68,11 @@ impl<Out: Entry, In: Entry> Link<Out, In> {
         self.table.write(key, None);
     }
 
+    /// The peer's latest session, or 0 until its first frame arrives.
+    pub fn peer_session(&self) -> u64 {
+        self.peer_session
+    }
+
     /// Whether the peer has acknowledged the current value of this row.
     pub fn is_delivered(&self, key: &Out::Key) -> bool {
         self.table.rows.get(key).is_some_and(|row| row.generation <= self.table.acked)

@@ -8,6 +8,7 @@ mod autosave;
 mod checkpoints;
 mod disk;
 mod health;
+mod last_orders;
 mod limits;
 mod permit;
 mod run;
@@ -20,6 +21,7 @@ use sunward_protocol::agent::{
 };
 
 use self::health::Health;
+use self::last_orders::LastOrders;
 use self::run::Run;
 use crate::link::Link;
 use crate::machine::next_session;
@@ -212,6 +214,7 @@ pub struct Node {
     /// The GPUs that are held by processes that cannot be killed.
     stuck_gpus: Vec<u16>,
     health: Health,
+    last_orders: LastOrders,
     heartbeat: Duration,
     checkpoint_every: Duration,
     keep_unstored: Duration,
@@ -239,6 +242,7 @@ impl Node {
             hardware: hardware.clone(),
             stuck_gpus: Vec::new(),
             health: Health::default(),
+            last_orders: LastOrders::default(),
             heartbeat: policy.timing.heartbeat,
             checkpoint_every: policy.jobs.checkpoint_every,
             keep_unstored: policy.jobs.keep_unstored,
@@ -260,11 +264,13 @@ impl Node {
 
     fn on_orders(&mut self, now: Timestamp, frame: Frame<RankOrder>) {
         self.last_contact = now;
+        let is_new_session = frame.session > self.link.peer_session();
         for order in self.link.receive(now, frame).into_iter().filter_map(|change| change.new) {
             match self.runs.get_mut(&order.run.attempt) {
                 Some(run) => run.update_order(order),
                 None => {
                     let run = Run::begin(order, self.hardware.gpus, &self.health, now, &mut self.out);
+                    self.last_orders.add(now, run.id().clone());
                     self.runs.insert(run.id().clone(), run);
                 }
             }
@@ -275,6 +281,10 @@ impl Node {
                     run.withdraw(&mut self.out);
                 }
             }
+            self.last_orders.on_contact(now);
+            self.link.remove(NodeKey::LastOrders);
+        } else if is_new_session && let Some(report) = self.last_orders.report(now) {
+            self.link.set(report);
         }
     }
 

@@ -18,6 +18,7 @@ mod stats;
 #[cfg(test)]
 mod testing;
 
+use std::ops::Bound::Unbounded;
 use std::sync::Arc;
 
 use sunward_domain::demand::{Forecast, Step};
@@ -35,7 +36,8 @@ use self::api::job_status::JobViews;
 use self::api::routing::Router;
 use self::api::submit::Submitter;
 use self::api::usage::UsageQuery;
-use self::api::{changes, fleet_status, operations};
+use self::api::{changes, fleet_status, operations, routing};
+use self::controllers::archive::ExpirySearch;
 use self::controllers::attempts::AttemptEnd;
 use self::controllers::autoscaler::Autoscaler;
 use self::controllers::billing::BillingController;
@@ -51,8 +53,8 @@ use self::controllers::ownership::{OwnershipController, SyncStep};
 use self::controllers::placement::PlacementController;
 use self::controllers::recovery::RecoveryController;
 use self::controllers::{
-    arrays, attempts, bookings, candidates, checkpoint_recovery, checkpoints, cordons, endings, fetches,
-    inbound, leasing, notifications, ownership, recovery, revocation,
+    archive, arrays, attempts, bookings, candidates, checkpoint_recovery, checkpoints, cordons, endings,
+    fetches, inbound, leasing, notifications, ownership, recovery, revocation,
 };
 use self::env::{ClusterId, Env};
 use self::outbox::{FeedEntry, Outbox};
@@ -76,8 +78,8 @@ use crate::planner;
 
 pub use self::interface::{
     AttemptLocation, AuditPosition, CommitFiles, CommitKind, Committed, CopyFiles, Counters, Event, Fetch,
-    JobRecord, Kept, KeptRequest, LeaseRecord, Reach, Receipt, Record, Request, Response, SpendHistory,
-    Stored, Task,
+    FinishedJobs, JobRange, JobRecord, Kept, KeptRequest, LeaseRecord, Order, Reach, Receipt, Record,
+    Request, Response, SpendHistory, Stored, Task,
 };
 pub use self::stats::{Arrived, DurationProfile, Reclaims};
 
@@ -101,6 +103,7 @@ pub struct Region {
     estimates: Estimates,
     billing: Billing,
     warnings: DeadlineWarnings,
+    expiry_search: ExpirySearch,
 }
 
 impl Machine for Region {
@@ -130,12 +133,13 @@ impl Region {
         topology: Arc<Topology>,
         policy: Arc<Policy>,
         stored: Stored,
+        finished: Box<dyn FinishedJobs>,
         now: Timestamp,
     ) -> Self {
         let env = Env::new(name, topology, policy, now);
         let out = Outbox::new(stored.counters, now);
         let mut region = Self {
-            jobs: Jobs::new(env.name.clone()),
+            jobs: Jobs::new(env.name.clone(), finished),
             dependencies: Dependencies::default(),
             queue: Queue::new(&env),
             capacity: Capacity::new(&env, out.session(), stored.usage),
@@ -156,6 +160,7 @@ impl Region {
                 Chargeback::new(stored.charges, stored.charged_until, now),
             ),
             warnings: DeadlineWarnings::default(),
+            expiry_search: ExpirySearch::default(),
             env,
             out,
         };
@@ -174,6 +179,9 @@ impl Region {
             );
         }
         stored.receipts.into_values().for_each(|receipt| region.inbound_controller().load_answer(receipt));
+        region
+            .estimates
+            .learn_from_latest(region.jobs.range_on_disk((Unbounded, Unbounded), Order::Descending));
         for (id, record) in stored.jobs {
             region.estimates.learn_from(&record.job);
             region.jobs.load(&region.env.policy, record);
@@ -216,6 +224,9 @@ impl Region {
             leasing::set_local_hour(&self.env, &mut self.out, &mut self.leases, &self.capacity);
         }
         self.out.enqueue_due_timers(now);
+        if !self.ownership.is_recovering() {
+            self.expiry_search.step(&self.env, &mut self.out, &mut self.jobs);
+        }
         self.reconcile_all();
         // Billing comes after reconciling, so that after a restart the attempts are allocated again and their
         // teams pay.
@@ -307,6 +318,7 @@ impl Region {
         if !self.ownership.is_recovering() {
             self.out.wake_by(self.leases.next_review());
             self.out.wake_by(self.drains.review_at());
+            self.expiry_search.flush(&self.env, &mut self.out, &mut self.jobs);
         }
         self.capacity.flush(&self.env, &mut self.out);
         self.peers.flush(&self.env, &mut self.out);
@@ -489,15 +501,15 @@ impl Region {
     }
 
     fn notify(&mut self, id: &JobId, kind: NotificationKind) {
-        let summary = self.views().summary(id);
+        let summary = self.views().summary(&self.jobs[id]);
         notifications::send(&self.env, &mut self.out, &self.jobs[id], summary, kind);
     }
 
     fn archive_if_due(&mut self, id: &JobId) {
-        let ids = endings::due_for_archive(&self.env, &mut self.out, &mut self.jobs, id);
+        let ids = archive::take_due(&self.env, &mut self.out, &mut self.jobs, id);
         // An array's status counts its tasks, so every status is made before any job is forgotten.
         for status in ids.iter().map(|id| self.views().status(id)).collect::<Vec<_>>() {
-            self.jobs.forget(&status.summary.id);
+            self.jobs.forget_finished(&mut self.out, &status.summary.id);
             self.out.store(Record::Archived(status.into()));
         }
     }
@@ -563,6 +575,7 @@ impl Region {
         if self.inbound.has_answered(from, &job) {
             return;
         }
+        self.jobs.load_from_disk(&job.id);
         let accepted = inbound::accepts(&self.env, &self.jobs, &self.inbound, &self.ownership, from, &job);
         let receipt =
             Receipt { from: from.clone(), job: job.id.clone(), epoch: job.progress.epoch, accepted };
@@ -596,7 +609,7 @@ impl Region {
             Some(SyncStep::Closed { unclaimed }) => {
                 for id in unclaimed {
                     self.inbound_controller().cancel(&id);
-                    self.jobs.take_back(&self.env, &mut self.out, &id);
+                    recovery::take_back(&self.env, &mut self.out, &mut self.jobs, &self.ownership, &id);
                 }
             }
             None if self.can_finish_recovery() => self.finish_recovery(),
@@ -635,6 +648,7 @@ impl Region {
 
     fn on_resync(&mut self, from: &RegionName, job: Job) {
         let id = job.id.clone();
+        self.jobs.load_from_disk(&id);
         if self.recovery_controller().on_resync(from, job) {
             self.notify_of_ending(&id);
         }
@@ -757,7 +771,10 @@ impl Region {
                     &self.queue,
                 ),
                 ClusterFact::Listed(node) => self.autoscaler().adopt(cluster, node),
-                ClusterFact::Busy { .. } | ClusterFact::Found { .. } | ClusterFact::InventoryDone => {}
+                ClusterFact::Busy { .. }
+                | ClusterFact::Found { .. }
+                | ClusterFact::LastOrders { .. }
+                | ClusterFact::InventoryDone => {}
             }
         }
         let Self { env, peers, estimates, out, jobs, queue, capacity, outbound, .. } = self;
@@ -869,6 +886,7 @@ impl Region {
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
     fn serve(&mut self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
         let Self { env, out, jobs, estimates, capacity, leases, drains, peers, ownership, .. } = self;
+        routing::job_of(&request).inspect(|id| jobs.load_from_disk(id));
         if let Some(redirect) =
             (Router { env, jobs, capacity, leases, drains, peers, ownership }).redirect(caller, &request)?
         {

@@ -9,6 +9,7 @@ use sunward_protocol::agent::{Hardware, Market};
 
 use super::env::{ClusterId, Env};
 use super::interface::{Counters, SpendHistory};
+use super::interface::{FinishedJobs, JobRange, JobRecord, Order};
 use super::outbox::Outbox;
 use super::rules::terms::QueueTerms;
 use super::state::{
@@ -138,7 +139,7 @@ pub fn billing(env: &Env) -> Billing {
 }
 
 pub fn jobs_with(env: &Env, job: &Job) -> Jobs {
-    let mut jobs = Jobs::new(env.name.clone());
+    let mut jobs = no_jobs(env);
     jobs.put(&env.policy, job.clone(), None);
     jobs
 }
@@ -148,4 +149,20 @@ pub fn claim(env: &Env, capacity: &mut Capacity, job: &Job, node: u64) {
     let gpus = (0..job.shape().gpus.devices() as u16).collect();
     let slot = Slot { node: env.cluster(owned(env)).name.node(node), gpus };
     capacity.claim(env, owned(env), &job.id, &request(env, job), [slot].into());
+}
+
+pub fn no_jobs(env: &Env) -> Jobs {
+    struct EmptyDisk;
+
+    impl FinishedJobs for EmptyDisk {
+        fn jobs(&self, _: JobRange, _: Order) -> Box<dyn Iterator<Item = Box<JobRecord>>> {
+            Box::new(std::iter::empty())
+        }
+
+        fn serials_with_key(&self, _: u64) -> Vec<u64> {
+            Vec::new()
+        }
+    }
+
+    Jobs::new(env.name.clone(), Box::new(EmptyDisk))
 }

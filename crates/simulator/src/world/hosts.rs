@@ -7,13 +7,14 @@ use sunward_protocol::agent::Address;
 use sunward_scheduler::global::Global;
 use sunward_scheduler::{cluster, node, region};
 
+use super::database::Database;
 use super::events::{Delivery, Event, EventQueue, round_up_to_second};
 
 /// A state machine, and its disk if it has one.
 pub(super) enum Actor {
     /// Every running planner. They share one address, so each receives the same messages.
     Global(Vec<Global>),
-    Region(Box<region::Region>, Box<region::Stored>),
+    Region(Box<region::Region>, Box<Database>),
     Cluster(Box<cluster::Cluster>),
     Node(Box<node::Node>, node::Stored, ClusterName),
 }

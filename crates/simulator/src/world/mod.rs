@@ -6,7 +6,7 @@
 //! | Part | Simulates |
 //! |---|---|
 //! | [`events`] | the clock, and the order in which things happen |
-//! | [`hosts`] | the state machines' disks and timers |
+//! | [`hosts`], [`database`] | the state machines' disks and timers |
 //! | [`network`] | message loss, delay and partitions |
 //! | [`crashes`] | crashes, full disks and clock errors |
 //! | [`programs`], [`gang`] | users' programs on the nodes |
@@ -16,6 +16,7 @@
 
 mod collectors;
 mod crashes;
+mod database;
 mod effects_hash;
 mod events;
 mod gang;
@@ -35,16 +36,17 @@ use std::sync::Arc;
 use sunward_domain::carbon::Intensity;
 use sunward_domain::demand::{Forecast, ForecastRequest, PastJob};
 use sunward_domain::{
-    AttemptId, ClusterName, Duration, JobId, NodeName, Policy, RegionName, Timestamp, Topology,
+    AttemptId, ClusterName, Duration, Job, JobId, NodeName, Policy, RegionName, Timestamp, Topology,
 };
 use sunward_protocol::agent::{Address, Hardware, Market, Message};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode, SubmitRequest};
 use sunward_scheduler::global::Global;
 use sunward_scheduler::region::{self, KeptRequest, Request, Response};
-use sunward_scheduler::{Effects, Input, Machine, cluster, gc, node};
+use sunward_scheduler::{Effects, Envelope, Input, Machine, cluster, gc, node};
 
 use self::collectors::Collectors;
 use self::crashes::CrashInjector;
+use self::database::Database;
 use self::effects_hash::EffectsHash;
 use self::events::{Delivery, Event, GcStep};
 use self::hosts::{Actor, Hosts};
@@ -57,6 +59,7 @@ use self::transfer::Transfer;
 use crate::Ledger;
 
 pub use self::crashes::Crash;
+pub use self::database::Backup;
 pub use self::gang::{OnSignal, Program};
 pub use self::network::Faults;
 pub use self::observer::{Observer, TraceEvent};
@@ -69,15 +72,6 @@ const MAX_REGIONS_ASKED: usize = 4;
 
 /// A callback that answers a region's request for a forecast, or returns `None` if it has no forecast.
 pub type Forecaster = Box<dyn FnMut(&RegionName, &ForecastRequest) -> Option<Forecast>>;
-
-/// A copy of a region's state database.
-#[derive(Clone)]
-pub struct Backup {
-    region: RegionName,
-    stored: region::Stored,
-    /// The time of the backup, by the region's clock.
-    taken_at: Timestamp,
-}
 
 /// The driver of all state machines of a fleet, on virtual time.
 pub struct World {
@@ -92,6 +86,8 @@ pub struct World {
     stores: Stores,
     collectors: Collectors,
     forecaster: Forecaster,
+    /// The finished jobs that a region keeps in memory. By default it keeps all, for [`Self::stored`] to show.
+    finished_in_memory: usize,
     /// The hash of the machines' effects. It is off by default, because hashing takes longer than simulating.
     effects_hash: Option<EffectsHash>,
 }
@@ -111,6 +107,7 @@ impl World {
             stores: Stores::default(),
             collectors: Collectors::default(),
             forecaster,
+            finished_in_memory: usize::MAX,
             effects_hash: None,
         };
         world.restart_global();
@@ -205,6 +202,11 @@ impl World {
         }
     }
 
+    /// Makes each region, from its next start, move all but this many finished jobs to disk.
+    pub fn limit_finished_in_memory(&mut self, jobs: usize) {
+        self.finished_in_memory = jobs;
+    }
+
     pub fn import_history(&mut self, region: &RegionName, jobs: Vec<PastJob>) {
         self.out.events.deliver_now(Delivery::Region(region.clone(), region::Event::History(jobs)));
     }
@@ -268,10 +270,19 @@ impl World {
         }
     }
 
-    /// The content of the region's state database.
+    /// What the region would start with.
     pub fn stored(&self, region: &RegionName) -> &region::Stored {
+        &self.database(region).stored
+    }
+
+    /// A job as its home has stored it.
+    pub fn stored_job(&self, id: &JobId) -> Option<Job> {
+        self.database(&id.home).job(id)
+    }
+
+    fn database(&self, region: &RegionName) -> &Database {
         match self.hosts.get(&Address::Region(region.clone())) {
-            Some(Actor::Region(_, stored)) => stored,
+            Some(Actor::Region(_, database)) => database,
             _ => panic!("the topology has no region {region}"),
         }
     }
@@ -320,9 +331,14 @@ impl World {
         self.network.start_recording();
     }
 
-    /// Sends every message since [`Self::record_messages`] again, in order.
-    pub fn repeat_recorded_messages(&mut self) {
-        for (from, envelope) in self.network.take_recording() {
+    /// Stops recording, and returns every message since [`Self::record_messages`] with its sender.
+    pub fn take_recording(&mut self) -> Vec<(Address, Envelope)> {
+        self.network.take_recording()
+    }
+
+    /// Sends the messages again, in order.
+    pub fn repeat_messages(&mut self, recording: Vec<(Address, Envelope)>) {
+        for (from, envelope) in recording {
             self.network.send(&from, envelope, &mut self.out.events);
             self.settle();
         }
@@ -371,17 +387,17 @@ impl World {
 
     pub fn back_up(&self, region: &RegionName) -> Backup {
         let taken_at = self.clock_of(&Address::Region(region.clone()));
-        Backup { region: region.clone(), stored: self.stored(region).clone(), taken_at }
+        Backup { region: region.clone(), database: self.database(region).clone(), taken_at }
     }
 
     /// Replaces a region's state database with a backup, and restarts the region. Its store is unaffected.
-    pub fn restore(&mut self, Backup { region, mut stored, taken_at }: Backup) {
+    pub fn restore(&mut self, Backup { region, mut database, taken_at }: Backup) {
         let address = Address::Region(region.clone());
         let now = self.prepare_start(&address);
-        stored.bump_incarnation(&region, taken_at, now);
-        self.out.trace(TraceEvent::Restored(&region, &stored));
+        database.stored.bump_incarnation(&region, taken_at, now);
+        self.out.trace(TraceEvent::Restored(&region, &database.with_finished_jobs()));
         if let Some(Actor::Region(_, disk)) = self.hosts.get_mut(&address) {
-            **disk = stored;
+            **disk = database;
         }
         self.restart_region(&region);
     }
@@ -406,15 +422,16 @@ impl World {
     pub fn restart_region(&mut self, name: &RegionName) {
         let address = Address::Region(name.clone());
         let now = self.prepare_start(&address);
-        let stored = match self.hosts.remove(&address) {
-            Some(Actor::Region(_, stored)) => stored,
+        let database = match self.hosts.remove(&address) {
+            Some(Actor::Region(_, database)) => database,
             _ => Box::default(),
         };
         let topology = self.topology.clone();
+        let (stored, finished) = (database.stored.clone(), database.reader(self.finished_in_memory));
         let region =
-            region::Region::new(name.clone(), topology.clone(), self.policy.clone(), *stored.clone(), now);
+            region::Region::new(name.clone(), topology.clone(), self.policy.clone(), stored, finished, now);
         let session = region.session();
-        self.start(address, Actor::Region(region.into(), stored));
+        self.start(address, Actor::Region(region.into(), database));
         for spec in topology.region(name).into_iter().flat_map(|region| &region.clusters) {
             let cluster = cluster::Cluster::new(name.clone(), spec.clone(), &self.policy, session, now);
             self.start(Address::Cluster(name.clone(), spec.name.clone()), Actor::Cluster(cluster.into()));

@@ -84,6 +84,7 @@ impl Chaos {
             observer(&event);
             shared.borrow_mut().observe(now, event)
         }));
+        story.world.limit_finished_in_memory(if seed % 5 < 3 { 2 } else { usize::MAX });
         // The simulator identifies an attempt only by its job, number and time, so no two regions' clocks may
         // agree.
         for (region, millis) in REGIONS.into_iter().zip(0..) {
@@ -128,8 +129,7 @@ impl Chaos {
             Some(id) if self.random.random_bool(0.1) => Some(id),
             _ => None,
         };
-        let team = earlier
-            .and_then(|id| Some(self.story.world.stored(&id.home).jobs.get(id)?.job.owner.team.to_string()));
+        let team = earlier.and_then(|id| Some(self.story.world.stored_job(id)?.owner.team.to_string()));
         let after = earlier.map(|id| format!("after: ['any:{id}'], ")).unwrap_or_default();
         let job = job(
             work,
@@ -166,7 +166,7 @@ impl Chaos {
 
     fn cancel(&mut self, id: JobId) {
         if self.story.ask(&id, || Request::Cancel(id.clone())).is_ok() {
-            let progress = &self.story.world.stored(&id.home).jobs[&id].job.progress;
+            let progress = self.story.world.stored_job(&id).unwrap().progress;
             assert!(
                 progress.cancelled || progress.ending.is_some(),
                 "promise 1 is broken: the cancel of {id} was answered, and is not on disk"
@@ -269,7 +269,24 @@ impl Chaos {
         }
     }
 
-    /// Sometimes backs up a region, restores it, or declares it lost. The region may be healthy, because an
+    /// Replaces a region's process with its standby, which has every commit and another clock. The old leader's
+    /// last messages arrive again afterwards, as those of a process that was frozen may.
+    fn fail_over(&mut self, region: &'static str) {
+        let process = Address::Region(name(region));
+        self.story.world.record_messages();
+        let job = self.new_job(region);
+        self.submit(region, job);
+        self.story.pass("5s");
+        let late_messages = self.story.world.take_recording();
+        self.story
+            .world
+            .set_clock(process.clone(), Duration::from_millis(self.random.random_range(-2000..=2000)));
+        self.story.world.kill_process(&process, time("6s"));
+        self.story.pass("30s");
+        self.story.world.repeat_messages(late_messages);
+    }
+
+    /// Sometimes backs up a region, restores it, wipes it, or declares it lost. The region may be healthy, because an
     /// operator can be wrong.
     fn maybe_restore_or_lose_region(&mut self) {
         let region = self.pick(&REGIONS);
@@ -283,6 +300,7 @@ impl Chaos {
                 backups.insert(region, (now, world.back_up(&name(region))));
             }
             (0..=3, _) | (4, Some(_)) => drop(backups.insert(region, (now, world.back_up(&name(region))))),
+            (6, _) => self.wipe_region(region),
             (5, _) => {
                 if self.random.random() {
                     self.story.isolate(Address::Region(name(region)));
@@ -294,6 +312,36 @@ impl Chaos {
         }
     }
 
+    /// Replaces a region's machine at a calm moment. Its second copy lacks the last seconds, in which some job
+    /// succeeds if any is about to.
+    fn wipe_region(&mut self, region: &'static str) {
+        self.story.world.heal();
+        self.is_network_faulty = false;
+        self.story.pass("3m");
+        let mut quick = self.new_job(region);
+        quick.program.work = time("2s");
+        self.submit(region, quick);
+        let copy = self.story.world.back_up(&name(region));
+        self.story.pass("5s");
+        let jobs = self.jobs.iter().filter_map(|id| self.story.world.stored_job(id));
+        let succeeded: Vec<_> =
+            jobs.filter(|job| job.progress.state() == JobState::Succeeded && !job.is_array()).collect();
+
+        self.story.world.restore(copy);
+        let now = self.story.world.now();
+        self.backups.as_mut().unwrap().insert(region, (now, self.story.world.back_up(&name(region))));
+        self.story.pass("3m");
+
+        for job in succeeded {
+            let progress = self.story.world.stored_job(&job.id).unwrap().progress;
+            assert!(
+                progress.is_held || (progress.ending.is_some() && progress.attempts == job.progress.attempts),
+                "promise 2 is broken: {} had succeeded, and runs again after {region} was wiped: {progress:?}",
+                job.id
+            );
+        }
+    }
+
     fn step(&mut self) {
         if self.backups.is_some() {
             self.maybe_restore_or_lose_region();
@@ -302,7 +350,7 @@ impl Chaos {
         let handoffs = self.checker.borrow().handoffs;
         let node_name = format!("{region}-{}", self.pick(&[0, 1]));
         let some_job = self.jobs[self.jobs.len().saturating_sub(12)..].choose(&mut self.random).cloned();
-        match (self.random.random_range(0..29), some_job.clone()) {
+        match (self.random.random_range(0..30), some_job.clone()) {
             (0..=5, Some(id)) => drop(self.story.try_migrate(&id, region)),
             (6, Some(id)) => self.cancel(id),
             (7..=9, _) => self.crash_process(Address::Region(name(region))),
@@ -324,6 +372,7 @@ impl Chaos {
                 drop(self.story.operate(|| Request::Undrain(drain.clone())));
             }
             (18, Some(id)) => drop(self.story.try_update(&id, r#""priority": 1"#)),
+            (21, _) if self.random.random() => self.fail_over(region),
             (19, _) => self.move_before_home_is_updated(),
             _ => {
                 let (home, job) = self.unanswered.pop().unwrap_or_else(|| (region, self.new_job(region)));
@@ -358,8 +407,7 @@ impl Chaos {
         REGIONS.into_iter().for_each(|region| assert_usage_is_the_live_attempts(&mut self.story, region));
     }
 
-    /// Releases the exclusive jobs that their homes took back from a lost region and put on hold for an
-    /// operator.
+    /// Releases the jobs that were put on hold after the loss or the restore of a region.
     fn release_held_jobs(&mut self) {
         let records = REGIONS.iter().flat_map(|region| self.story.world.stored(&name(region)).jobs.values());
         let held: Vec<_> = records

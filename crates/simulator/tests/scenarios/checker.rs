@@ -84,6 +84,8 @@ pub struct Checker {
     must_keep_lease: BTreeSet<NodeName>,
     /// Each region's own stored record of lost and restored regions.
     syncs: BTreeMap<RegionName, OwnershipSync>,
+    /// The finished jobs that have just been stored under another key, so that their first record may go.
+    moved_to_disk: BTreeSet<JobId>,
     pub handoffs: usize,
 }
 
@@ -133,6 +135,7 @@ impl Checker {
             instances: BTreeSet::new(),
             must_keep_lease: BTreeSet::new(),
             syncs: BTreeMap::new(),
+            moved_to_disk: BTreeSet::new(),
             handoffs: 0,
         }
     }
@@ -287,8 +290,12 @@ impl Checker {
     }
 
     fn on_record(&mut self, region: &RegionName, record: &Record) {
+        if let Record::Finished(record) = record {
+            promise!(1, record.job.progress.ending.is_some(), "{} left memory before its end", record.job.id);
+            self.moved_to_disk.insert(record.job.id.clone());
+        }
         match record {
-            Record::Job(record) => {
+            Record::Job(record) | Record::Finished(record) => {
                 if let Some(key) = record.key.clone() {
                     let first = self.keys.entry((region.clone(), key)).or_insert(record.job.id.clone());
                     promise!(
@@ -300,6 +307,7 @@ impl Checker {
                 }
                 self.on_job(region, &record.job);
             }
+            Record::ForgetJob(id) if id.home == *region && self.moved_to_disk.remove(id) => {}
             Record::ForgetJob(id) => {
                 promise!(1, id.home != *region, "{id} was forgotten by its home");
                 let is_ownership_unsettled = self.is_ownership_unsettled();

@@ -170,7 +170,8 @@ fn start_and_handoff_messages_that_arrive_again_after_the_end_start_nothing() {
             }
         }
 
-        story.world.repeat_recorded_messages();
+        let recording = story.world.take_recording();
+        story.world.repeat_messages(recording);
         story.pass("10m");
 
         assert_eq!(story.attempts(&id), "a migrated, b succeeded");

@@ -11,6 +11,7 @@ mod deadlines;
 mod demand;
 mod effects;
 mod fairness;
+mod finished_jobs;
 mod formats;
 mod garbage_collection;
 mod handoffs;

@@ -38,6 +38,8 @@ fn whatever_runs_is_adopted_whether_or_not_the_backup_knows_it() {
     assert_eq!(ids.clone().map(|id| story.attempts(&id)), before);
     assert_eq!(story.overview("a").clusters[1].leases, [name("spot-1")]);
     assert!(story.status(&ids[1]).kept >= time("20m"));
+    story.wait(&array.with_task(Some(1)), "fate_unknown");
+    story.hold(&array.with_task(Some(1)), false);
     story.pass("2h");
     assert!(ids.iter().chain([&array, &dependent]).all(|id| story.state(id) == Succeeded));
     assert_eq!((story.world.ledger().attempts.len(), story.world.leased_nodes()), (8, 0));
@@ -90,6 +92,8 @@ fn nothing_is_started_or_stopped_until_every_peer_has_spoken_or_is_declared_lost
     assert!(refusal.message.ends_with("is waiting for b"), "{refusal}");
     story.try_declare_lost("a", "b").unwrap();
     story.pass("1m");
+    story.wait(&moved, "fate_unknown");
+    story.hold(&moved, false);
     assert_eq!(story.attempts(&moved), "a lost, a running");
     story.world.heal();
     story.pass("1m");
@@ -126,6 +130,42 @@ fn an_exclusive_job_that_may_be_running_in_a_lost_region_is_held() {
     story.try_declare_lost("a", "b").unwrap();
     story.pass("10m");
 
-    story.wait(&id, "held");
+    story.wait(&id, "fate_unknown");
     assert_eq!(story.world.live_ranks(), 1);
+}
+
+#[test]
+fn an_old_backup_neither_repeats_a_job_that_succeeded_nor_revives_one_that_was_cancelled() {
+    let mut story = two_sites();
+    let [succeeded, cancelled] = ["", "start_after: 20m"].map(|more| story.submit("a", job("5m", more)));
+    story.pass("1m");
+    let backup = story.world.back_up(&name("a"));
+    story.cancel(&cancelled);
+    story.pass("10m");
+
+    story.world.restore(backup);
+    story.pass("1h");
+
+    [succeeded, cancelled].iter().for_each(|id| _ = story.wait(id, "fate_unknown"));
+    assert_eq!(story.world.ledger().attempts.len(), 1);
+}
+
+#[test]
+fn a_current_copy_holds_only_the_jobs_that_ran_in_the_seconds_that_it_lacks() {
+    let mut story = two_sites();
+    let quick = story.submit("a", job("1s", "start_after: 62s"));
+    let later = story.submit("a", job("1s", "start_after: 20m"));
+    story.pass("1m");
+    let copy = story.world.back_up(&name("a"));
+    story.pass("5s");
+    assert_eq!(story.state(&quick), Succeeded);
+
+    story.world.kill_process(&Address::Region(name("a")), time("1h"));
+    story.pass("10m");
+    story.world.restore(copy);
+    story.pass("20m");
+
+    story.wait(&quick, "fate_unknown");
+    assert_eq!(story.state(&later), Succeeded);
+    assert_eq!(story.world.completed(), 2);
 }

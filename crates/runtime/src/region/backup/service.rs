@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use sunward_domain::{Duration, Policy, RegionName, Timestamp, policy};
 use sunward_protocol::api::{ApiError, Backups};
-use sunward_scheduler::region::Record;
+use sunward_scheduler::region::{Order, Record};
 use tokio::sync::{Notify, watch};
 
 use super::file;
@@ -17,7 +17,7 @@ use super::store::{BackupStore, Collection};
 use crate::driver::Clock;
 use crate::region::storage::journal::Journal;
 use crate::region::storage::lines::LineWriter;
-use crate::region::storage::sled_journal::{Order, keys_under};
+use crate::region::storage::sled_journal::keys_under;
 use crate::region::storage::store::unavailable;
 use crate::region::storage::store_failure;
 

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use sunward_domain::RegionName;
 use sunward_domain::validation::Version;
 use sunward_protocol::api::ErrorCode;
+use sunward_scheduler::region::Order;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::PIECE_BYTES;
@@ -17,7 +18,6 @@ use super::block::{CopyKey, Header, Place};
 use crate::region::storage::commit;
 use crate::region::storage::journal::Journal;
 use crate::region::storage::lines::LineWriter;
-use crate::region::storage::sled_journal::Order;
 use crate::region::storage::unsent::Unsent;
 use crate::relay::calls::{ListCopy, WriteCopy};
 use crate::relay::{Relay, Rpc};

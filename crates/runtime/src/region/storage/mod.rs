@@ -1,6 +1,7 @@
 //! The region's durable data: the state database, and the object store of chunks and logs.
 
 pub(super) mod commit;
+pub(super) mod finished;
 pub(super) mod journal;
 pub(super) mod lines;
 pub(super) mod log_reader;

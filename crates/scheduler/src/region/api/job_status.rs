@@ -1,5 +1,6 @@
 //! Jobs as users see them: in `status`, `list`, `explain` and `exec`.
 
+use std::borrow::Cow;
 use std::ops::{Bound, RangeBounds};
 
 use sunward_domain::reason::WhyPending;
@@ -12,7 +13,7 @@ use sunward_protocol::api::{
 use super::explain::Explainer;
 use crate::region::controllers::arrays;
 use crate::region::env::Env;
-use crate::region::interface::AttemptLocation;
+use crate::region::interface::{AttemptLocation, JobRange, Order};
 use crate::region::rules::phase::Phase;
 use crate::region::rules::{restarts, retention};
 use crate::region::state::{Jobs, Ownership};
@@ -20,7 +21,7 @@ use crate::region::state::{Jobs, Ownership};
 /// The size of a page, which keeps it under the NATS payload limit.
 const JOBS_PER_PAGE: usize = 250;
 /// The jobs that are searched for one page, which bounds the time that it takes.
-const JOBS_SEARCHED_PER_PAGE: usize = 10_000;
+const JOBS_SEARCHED_PER_PAGE: usize = 2500;
 
 pub struct JobViews<'a> {
     env: &'a Env,
@@ -33,11 +34,10 @@ impl<'a> JobViews<'a> {
         Self { env: explainer.caps.env, jobs: explainer.jobs, explainer }
     }
 
-    pub fn summary(&self, id: &JobId) -> JobSummary {
-        let job = &self.jobs[id];
+    pub fn summary(&self, job: &Job) -> JobSummary {
         let progress = &job.progress;
         JobSummary {
-            id: id.clone(),
+            id: job.id.clone(),
             name: job.spec.name.clone(),
             team: job.owner.team.clone(),
             user: job.owner.user.clone(),
@@ -51,7 +51,7 @@ impl<'a> JobViews<'a> {
             region: progress.holder.clone(),
             exit_code: progress.ending.as_ref().and_then(|ending| ending.exit_code),
             submitted_at: job.terms.submitted_at,
-            as_of: if self.jobs.holds(id) { self.env.now } else { progress.changed_at },
+            as_of: if progress.holder == self.env.name { self.env.now } else { progress.changed_at },
         }
     }
 
@@ -101,7 +101,7 @@ impl<'a> JobViews<'a> {
         let files_expired = !retention::keeps_files(self.env, job);
         let unless_expired = |files: Option<FileSet>| if files_expired { None } else { files };
         JobStatus {
-            summary: self.summary(id),
+            summary: self.summary(job),
             command: job.spec.command.0.clone(),
             image: job.spec.image.clone(),
             can_resume: job.can_resume(),
@@ -122,7 +122,7 @@ impl<'a> JobViews<'a> {
     pub fn explanation(&self, id: &JobId) -> Explanation {
         let job = &self.jobs[id];
         Explanation {
-            summary: self.summary(id),
+            summary: self.summary(job),
             waits: self.explainer.why_pending(job).iter().map(|why| Reason::new(self.env.now, why)).collect(),
             history: job.progress.notes.iter().map(|(at, note)| Reason::new(*at, note)).collect(),
             regions: Vec::new(),
@@ -162,15 +162,22 @@ impl<'a> JobViews<'a> {
                     .state
                     .map_or(request.all || job.progress.ending.is_none(), |state| self.state_of(job) == state)
         };
-        let range = self.jobs.range(remaining_ids(request)?);
-        let mut jobs: Box<dyn Iterator<Item = &Job>> =
-            if request.newest_first { Box::new(range.rev()) } else { Box::new(range) };
+        let ids = remaining_ids(request)?;
+        let order = if request.newest_first { Order::Descending } else { Order::Ascending };
+        let wants_finished = request
+            .state
+            .map_or(request.all, |state| ![JobState::Pending, JobState::Running].contains(&state));
+        let mut jobs: Box<dyn Iterator<Item = Cow<Job>>> = if wants_finished {
+            Box::new(self.jobs.range_with_disk(ids, order))
+        } else {
+            Box::new(order.of(self.jobs.range(ids)).map(Cow::Borrowed))
+        };
         let page_size = request.limit.map_or(JOBS_PER_PAGE, |limit| limit.get().min(JOBS_PER_PAGE));
         let mut page = JobPage { jobs: Vec::new(), cursor: None };
         for searched in 1.. {
             let Some(job) = jobs.next() else { break };
-            if is_listed(job) {
-                page.jobs.push(self.summary(&job.id));
+            if is_listed(&job) {
+                page.jobs.push(self.summary(&job));
             }
             if page.jobs.len() == page_size || searched == JOBS_SEARCHED_PER_PAGE {
                 page.cursor = jobs.next().map(|_| job.id.to_string());
@@ -182,7 +189,7 @@ impl<'a> JobViews<'a> {
 }
 
 /// The range of ids that a listing has yet to cover. Its cursor is the last id of the previous page.
-fn remaining_ids(request: &ListRequest) -> Result<(Bound<JobId>, Bound<JobId>), ApiError> {
+fn remaining_ids(request: &ListRequest) -> Result<JobRange, ApiError> {
     let all = match &request.array {
         Some(array) => {
             (Bound::Excluded(array.with_task(None)), Bound::Included(array.with_task(Some(u32::MAX))))

@@ -63,6 +63,14 @@ fn target(request: &Request) -> Target<'_> {
     }
 }
 
+/// The job that a request is about, if any.
+pub fn job_of(request: &Request) -> Option<&JobId> {
+    match target(request) {
+        Target::Home(id) | Target::OwnHome(id) | Target::Holder(id) => Some(id),
+        Target::Here { .. } | Target::Region(_) | Target::Place(_) | Target::RentedCluster(_) => None,
+    }
+}
+
 pub struct Router<'a> {
     pub env: &'a Env,
     pub jobs: &'a Jobs,

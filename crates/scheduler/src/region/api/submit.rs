@@ -30,6 +30,7 @@ impl Submitter<'_> {
     /// Only a job's owner may resubmit it, since the new job has its environment and runs as that user.
     pub fn resubmit(&mut self, caller: &Caller, request: ResubmitRequest) -> Result<Submitted, ApiError> {
         let env = self.env;
+        self.jobs.load_tasks_from_disk(&request.id);
         let job = &self.jobs[&request.id];
         if *admission::owner(caller)? != job.owner {
             let message = format!("{} belongs to {}; only they may resubmit it", job.id, job.owner.user);
@@ -95,7 +96,7 @@ impl Submitter<'_> {
                 "this key was used for {}, which is a different job; use a new key",
                 job.id
             ))),
-            job => Ok(job.map(|job| job.id.clone())),
+            job => Ok(job.map(|job| job.id)),
         }
     }
 }

@@ -100,9 +100,9 @@ fn final_save(env: &Env, job: &Job, attempt: &Attempt, live: &LiveAttempt) -> Fi
             FinalSave::NotExpected
         };
     }
-    let Some(why) =
-        attempt.stop.as_ref().filter(|why| why.is_ours() || matches!(why, Stop::RankFailed { .. }))
-    else {
+    let Some(why) = attempt.stop.as_ref().filter(|why| {
+        why.is_ours() || matches!(why, Stop::RankFailed { .. } | Stop::NodeLost { fault: Some(_), .. })
+    }) else {
         return FinalSave::NotExpected;
     };
     // A job that only exits on the signal has saved nothing since its last detected save.

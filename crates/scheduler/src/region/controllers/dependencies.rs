@@ -61,14 +61,9 @@ impl DependencyController<'_> {
                 _ => Upstream::Unfinished,
             };
         }
-        match self.jobs.get(job).filter(|job| job.owner.team == *team) {
-            Some(job) => job
-                .progress
-                .ending
-                .as_ref()
-                .map_or(Upstream::Unfinished, |ending| Upstream::Ended(ending.state)),
-            None => Upstream::Unknown,
-        }
+        self.jobs
+            .end_state(job, team)
+            .map_or(Upstream::Unknown, |state| state.map_or(Upstream::Unfinished, Upstream::Ended))
     }
 
     fn unwatch(&mut self, job: &JobId, dependent: &JobId, team: TeamName) {

@@ -1,9 +1,8 @@
-//! Ends a job, and later removes its record.
+//! Ends a job.
 
 use sunward_domain::{Ending, Job, JobId, JobState};
 
 use crate::region::env::Env;
-use crate::region::outbox::Outbox;
 use crate::region::state::{Chargeback, Jobs};
 
 /// How a job is to end. The controller that decides it returns this, and the region applies it immediately.
@@ -39,19 +38,4 @@ pub fn finish(env: &Env, jobs: &mut Jobs, chargeback: &mut Chargeback, id: &JobI
     }
     jobs.finish(env, id, Ending { at: env.now, state, exit_code, reason });
     chargeback.count_deadline(env, &jobs[id], state);
-}
-
-/// Returns the job and its tasks once it has been finished for `jobs.keep_finished`. Until then it returns
-/// nothing, and sets the job's timer. A finished job of another home is never archived here: it is marked to
-/// be forgotten when that home has its result.
-pub fn due_for_archive(env: &Env, out: &mut Outbox, jobs: &mut Jobs, id: &JobId) -> Vec<JobId> {
-    let Some(ended_at) = jobs.get(id).and_then(|job| Some(job.progress.ending.as_ref()?.at)) else {
-        return Vec::new();
-    };
-    if id.home != env.name {
-        jobs.keep_until_reported(id);
-    } else if id.task.is_none() && out.is_due_else_wait(env, id, ended_at + env.policy.jobs.keep_finished) {
-        return jobs.tasks_of(id).map(|task| task.id.clone()).chain([id.clone()]).collect();
-    }
-    Vec::new()
 }

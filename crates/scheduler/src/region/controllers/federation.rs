@@ -7,7 +7,6 @@ use sunward_domain::{Job, JobId, Progress, RegionName, Terms};
 use sunward_protocol::agent::{PeerEntry, PeerKey};
 
 use crate::region::env::Env;
-use crate::region::interface::Record;
 use crate::region::outbox::Outbox;
 use crate::region::state::{Jobs, Outbound, Ownership, Peers};
 
@@ -25,10 +24,7 @@ impl FederationController<'_> {
     pub fn store_changes(&mut self) {
         for id in self.jobs.take_dirty() {
             self.publish(&id);
-            self.out.store(match self.jobs.record(&id) {
-                Some(record) => Record::Job(record.clone().into()),
-                None => Record::ForgetJob(id),
-            });
+            self.jobs.store(self.out, id);
         }
     }
 

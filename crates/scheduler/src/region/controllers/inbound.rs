@@ -211,7 +211,7 @@ mod tests {
         let away = name("away");
         let accepts = |inbound: &Inbound, job: &Job| {
             let ownership = Ownership::new(env.name.clone(), Default::default());
-            accepts(env, &Jobs::new(env.name.clone()), inbound, &ownership, &away, job)
+            accepts(env, &no_jobs(env), inbound, &ownership, &away, job)
         };
         let mut inbound = Inbound::default();
         assert!(!accepts(&inbound, &offered));

@@ -2,6 +2,7 @@
 //! parts, so its signature shows what it may read and change. It returns any further step to the caller as a
 //! value.
 
+pub mod archive;
 pub mod arrays;
 pub mod attempts;
 pub mod autoscaler;

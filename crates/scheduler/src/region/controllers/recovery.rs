@@ -13,6 +13,8 @@ use sunward_protocol::agent::{ClusterFact, PeerEntry, RunOrder};
 
 use super::federation::FederationController;
 use crate::region::env::{ClusterId, Env};
+use crate::region::outbox::Outbox;
+use crate::region::rules::fate::NodeEvidence;
 use crate::region::rules::stops::PERMIT_MARGIN;
 use crate::region::state::{Capacity, Estimates, Jobs, Ownership};
 
@@ -61,7 +63,22 @@ impl RecoveryController<'_> {
         self.jobs_of_other_homes().into_iter().for_each(|job| self.put(job));
         let adopted = self.found_attempts().into_iter().filter_map(|found| self.adopt(found)).collect();
         self.rebuild_arrays();
+        self.hold_unknown(&adopted);
         adopted
+    }
+
+    /// Holds the jobs that were not found running, and may have ended since their records were copied.
+    fn hold_unknown(&mut self, adopted: &BTreeSet<JobId>) {
+        let FederationController { env, out, jobs, .. } = &mut self.federation;
+        let facts = env.clusters().flat_map(|cluster| self.capacity.link(cluster).mirrored_rows());
+        let evidence = NodeEvidence::new(facts, env.now);
+        for id in jobs.ids_where(|job| job.progress.ending.is_none()) {
+            let is_unknown = jobs.record(&id).is_some_and(|record| evidence.leaves_fate_unknown(record));
+            jobs.set_restored_as_of(&id, None);
+            if is_unknown && jobs.holds(&id) && !adopted.contains(&id) {
+                hold_for_unknown_fate(env, out, jobs, &id);
+            }
+        }
     }
 
     /// The jobs that, by their homes' records, this region holds.
@@ -102,6 +119,7 @@ impl RecoveryController<'_> {
     /// Makes a found attempt its job's live one, unless the job's record is newer. Returns the job's id if
     /// the attempt is then live, and otherwise `None`.
     fn adopt(&mut self, found: FoundAttempt) -> Option<JobId> {
+        self.federation.jobs.load_from_disk(&found.run.attempt.job);
         let FederationController { env, jobs, .. } = &self.federation;
         let env = *env;
         let AttemptId { job: id, number, placed_at } = found.run.attempt.clone();
@@ -139,7 +157,9 @@ impl RecoveryController<'_> {
         let FederationController { env, jobs, .. } = &self.federation;
         let env = *env;
         let is_orphan = |task: &&Job| {
-            task.id.home == env.name && task.id.task.is_some() && jobs.get(&task.id.with_task(None)).is_none()
+            task.id.home == env.name
+                && task.id.task.is_some()
+                && jobs.end_state(&task.id.with_task(None), &task.owner.team).is_none()
         };
         let arrays: BTreeMap<_, _> =
             jobs.iter().filter(is_orphan).map(|task| (task.id.with_task(None), task.id.clone())).collect();
@@ -151,7 +171,9 @@ impl RecoveryController<'_> {
             array.progress.awaits.clear();
             for task in spec.array.iter().flat_map(|tasks| tasks.indices()).map(|index| array.task(index)) {
                 if self.federation.jobs.get(&task.id).is_none() {
+                    let id = task.id.clone();
                     self.put(task);
+                    self.federation.jobs.set_restored_as_of(&id, Some(terms.submitted_at));
                 }
             }
             self.put(array);
@@ -188,6 +210,23 @@ fn add_found_attempt(env: &Env, job: &mut Job, FoundAttempt { cluster, run, slot
         resumed_from: progress.checkpoint,
         ..attempt
     });
+}
+
+/// Takes back a job that no region claims. If its holder is not lost and this region has been restored, the job
+/// has probably ended there, and the report of that was among the changes that were lost.
+pub fn take_back(env: &Env, out: &mut Outbox, jobs: &mut Jobs, ownership: &Ownership, id: &JobId) {
+    let may_have_ended = ownership.is_recovering() && !ownership.is_lost(&jobs[id].progress.holder);
+    jobs.take_back(env, out, id);
+    if may_have_ended {
+        hold_for_unknown_fate(env, out, jobs, id);
+    }
+}
+
+fn hold_for_unknown_fate(env: &Env, out: &mut Outbox, jobs: &mut Jobs, id: &JobId) {
+    if !jobs[id].progress.is_held && !jobs[id].progress.cancelled {
+        jobs.edit(env, id).is_held = true;
+        jobs.note(env, out, id, Note::FateUnknown);
+    }
 }
 
 /// Delays an exclusive job that was not found running until any permit has lapsed, since a rank may still run

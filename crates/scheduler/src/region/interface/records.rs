@@ -6,22 +6,12 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::demand::ByUrgency;
 use sunward_domain::policy::PlannerMode;
 use sunward_domain::{
-    ClusterName, DatasetName, Duration, Job, JobId, NodeName, RegionName, Timestamp, is_default,
+    ClusterName, DatasetName, Job, JobId, JobState, NodeName, RegionName, Timestamp, is_default,
 };
 use sunward_protocol::agent::{OwnershipSync, Spend, Spending, Usage};
-use sunward_protocol::api::{Grouping, JobStatus, PriceRequest, UsageGroup, UsageRow, UsageTotals};
+use sunward_protocol::api::{Grouping, JobStatus, PriceRequest, UsageGroup, UsageRow};
 
-use crate::machine::next_session;
 use crate::region::stats::{Arrived, DurationProfile, Reclaims};
-
-/// How far the clock of the machine that restores a backup may be behind that of the machine that was lost.
-const CLOCK_ALLOWANCE: Duration = Duration::hours(1);
-/// Upper bounds on the rates at which a region can have used up ids since its backup.
-const JOBS_PER_SECOND: u64 = 10_000;
-const LEASES_PER_SECOND: u64 = 10;
-/// An upper bound on the restarts since a backup. Each adds one to a session number that is ahead of the
-/// clock.
-const RESTARTS: u64 = 10_000;
 
 /// The highest numbers that the region has used.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -46,14 +36,17 @@ pub struct JobRecord {
     /// it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restored_as_of: Option<Timestamp>,
+    /// For an array that has been moved to disk, the number of its tasks in each state.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub task_counts: Option<Box<[(JobState, usize)]>>,
 }
 
 impl JobRecord {
     pub fn new(job: Job, key: Option<String>) -> Box<Self> {
-        Box::new(Self { job, key, is_offered: false, restored_as_of: None })
+        Box::new(Self { job, key, is_offered: false, restored_as_of: None, task_counts: None })
     }
 
-    fn mark_as_restored(&mut self, as_of: Timestamp) {
+    pub(super) fn mark_as_restored(&mut self, as_of: Timestamp) {
         if self.job.progress.ending.is_none() {
             self.restored_as_of.get_or_insert(as_of);
         }
@@ -88,13 +81,19 @@ pub struct SpendHistory {
     pub(crate) peers: BTreeMap<RegionName, Spending>,
 }
 
-/// One change to [`Stored`].
+/// One change to a region's state database.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Record {
     Counters(Counters),
     Job(Box<JobRecord>),
     ForgetJob(JobId),
+    /// A finished job of this home that is no longer kept in memory.
+    Finished(Box<JobRecord>),
+    ForgetFinished(JobId),
+    /// The hash of the idempotency key of a `Finished` job, and the number in its id.
+    JobKey(u64, u64),
+    ForgetJobKey(u64, u64),
     Receipt(Receipt),
     ForgetReceipt(RegionName, JobId),
     Lease(NodeName, LeaseRecord),
@@ -173,10 +172,26 @@ impl Record {
     pub const ARCHIVED: &str = "archived/";
     /// The prefix of the keys of `Audit` records.
     pub const AUDIT: &str = "audit/";
+    /// The prefix of the keys of `Finished` records.
+    pub const FINISHED: &str = "finished/";
+    const JOB_KEYS: &str = "job-key/";
+
+    /// The key of a `Finished` record. These keys sort as the ids do.
+    pub fn key_of_finished(JobId { serial, home, task }: &JobId) -> String {
+        let task = task.map(|index| format!(" {index:010}")).unwrap_or_default();
+        format!("{}{serial:020} {home}{task}", Self::FINISHED)
+    }
+
+    /// The prefix of the keys of the `JobKey` records with this hash.
+    pub fn prefix_of_job_keys(hash: u64) -> String {
+        format!("{}{hash:016x}/", Self::JOB_KEYS)
+    }
 
     /// Whether the record with this key is part of [`Stored`]. The others stay on disk until they are needed.
     pub fn is_loaded_at_start(key: &str) -> bool {
-        ![Self::ARCHIVED, Self::AUDIT].iter().any(|prefix| key.starts_with(prefix))
+        ![Self::ARCHIVED, Self::AUDIT, Self::FINISHED, Self::JOB_KEYS]
+            .iter()
+            .any(|prefix| key.starts_with(prefix))
     }
 
     /// The database key of this record. A later record with the same key replaces it.
@@ -185,6 +200,11 @@ impl Record {
             Self::Counters(_) => "counters".into(),
             Self::Job(record) => format!("job/{}", record.job.id),
             Self::ForgetJob(id) => format!("job/{id}"),
+            Self::Finished(record) => Self::key_of_finished(&record.job.id),
+            Self::ForgetFinished(id) => Self::key_of_finished(id),
+            Self::JobKey(hash, serial) | Self::ForgetJobKey(hash, serial) => {
+                format!("{}{serial}", Self::prefix_of_job_keys(*hash))
+            }
             Self::Receipt(Receipt { from, job, .. }) | Self::ForgetReceipt(from, job) => {
                 format!("receipt/{from}/{job}")
             }
@@ -218,7 +238,9 @@ impl Record {
 
     pub fn reach(&self) -> Reach {
         match self {
-            Self::Job(record) => record.job.spec.residency.clone().map_or(Reach::Anywhere, Reach::Within),
+            Self::Job(record) | Self::Finished(record) => {
+                record.job.spec.residency.clone().map_or(Reach::Anywhere, Reach::Within)
+            }
             // An archived status has the job's command, and does not say where that may go.
             Self::Archived(_) | Self::LogPosition(_) | Self::ForgetLogPosition => Reach::Nowhere,
             _ => Reach::Anywhere,
@@ -229,6 +251,8 @@ impl Record {
         matches!(
             self,
             Self::ForgetJob(_)
+                | Self::ForgetFinished(_)
+                | Self::ForgetJobKey(..)
                 | Self::ForgetReceipt(..)
                 | Self::ForgetLease(_)
                 | Self::ForgetDrain(_)
@@ -244,132 +268,4 @@ impl Record {
 fn charge_key(group: &UsageGroup) -> String {
     let parts = [Grouping::Day, Grouping::Team, Grouping::Project, Grouping::User, Grouping::Purchase];
     format!("charge/{}", parts.map(|part| group.name(part).unwrap_or_default()).join("/"))
-}
-
-/// What a region finds on its disk when it starts.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Stored {
-    pub counters: Counters,
-    /// The records are boxed, because inserting rising ids leaves a B-tree's nodes half empty.
-    pub jobs: BTreeMap<JobId, Box<JobRecord>>,
-    pub receipts: BTreeMap<(RegionName, JobId), Receipt>,
-    pub leases: BTreeMap<NodeName, LeaseRecord>,
-    pub arrivals: BTreeMap<i64, Vec<Arrived>>,
-    pub durations: ByUrgency<DurationProfile>,
-    pub usage: (Timestamp, Vec<Usage>),
-    pub drains: BTreeMap<NodeName, bool>,
-    pub prices: BTreeMap<ClusterName, PriceRequest>,
-    pub reclaims: BTreeMap<ClusterName, Reclaims>,
-    pub spend: SpendHistory,
-    pub charges: BTreeMap<UsageGroup, UsageTotals>,
-    pub charged_until: Timestamp,
-    pub planner_mode: PlannerMode,
-    pub fetched: BTreeMap<DatasetName, String>,
-    pub syncs: BTreeMap<RegionName, OwnershipSync>,
-    pub log_position: Option<u64>,
-}
-
-impl Stored {
-    pub fn apply(&mut self, record: Record) {
-        match record {
-            Record::Counters(counters) => self.counters = counters,
-            Record::Job(record) => drop(self.jobs.insert(record.job.id.clone(), record)),
-            Record::ForgetJob(id) => drop(self.jobs.remove(&id)),
-            Record::Receipt(receipt) => {
-                drop(self.receipts.insert((receipt.from.clone(), receipt.job.clone()), receipt))
-            }
-            Record::ForgetReceipt(from, job) => drop(self.receipts.remove(&(from, job))),
-            Record::Lease(node, lease) => drop(self.leases.insert(node, lease)),
-            Record::ForgetLease(node) => drop(self.leases.remove(&node)),
-            Record::Arrivals(hour, gpus) => _ = self.arrivals.insert(hour, gpus),
-            Record::ForgetArrivals(hour) => _ = self.arrivals.remove(&hour),
-            Record::DurationProfile(durations) => self.durations = *durations,
-            Record::Usage(as_of, rows) => self.usage = (as_of, rows),
-            Record::Drain(place, force) => _ = self.drains.insert(place, force),
-            Record::ForgetDrain(place) => _ = self.drains.remove(&place),
-            Record::Price(price) => _ = self.prices.insert(price.cluster.clone(), price),
-            Record::Reclaims(cluster, reclaims) => _ = self.reclaims.insert(cluster, *reclaims),
-            Record::SpendHistory(spend) => self.spend = spend,
-            Record::Charge(row) => _ = self.charges.insert(row.group, row.totals),
-            Record::ForgetCharge(group) => _ = self.charges.remove(&group),
-            Record::ChargedUntil(time) => self.charged_until = time,
-            Record::PlannerMode(mode) => self.planner_mode = mode,
-            Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
-            Record::OwnershipSync(home, sync) => _ = self.syncs.insert(home, sync),
-            Record::LogPosition(position) => self.log_position = Some(position),
-            Record::ForgetLogPosition => self.log_position = None,
-            Record::Archived(_) | Record::ForgetArchived(_) | Record::Audit(..) | Record::ForgetAudit(_) => {}
-        }
-    }
-
-    /// Turns a backup of `region` into the state of a new incarnation, which starts by recovering. Its ids
-    /// lie above any that can have been used since the backup, however often that backup is restored.
-    pub fn bump_incarnation(&mut self, region: &RegionName, taken_at: Timestamp, now: Timestamp) {
-        let seconds = ((now - taken_at).at_least_zero() + CLOCK_ALLOWANCE).millis().unsigned_abs() / 1000;
-        let skip = |last: u64, rate: u64| (last + seconds * rate).next_multiple_of(rate);
-        let counters = &mut self.counters;
-        counters.last_job = skip(counters.last_job, JOBS_PER_SECOND);
-        counters.last_lease = skip(counters.last_lease, LEASES_PER_SECOND);
-        counters.session = next_session(counters.session + RESTARTS, now + CLOCK_ALLOWANCE);
-
-        // Anything that involved a peer or a provider may have changed since. The recovery asks them.
-        self.jobs.retain(|id, _| id.home == *region);
-        for record in self.jobs.values_mut() {
-            record.is_offered = false;
-            record.mark_as_restored(taken_at);
-        }
-        self.log_position = None;
-        self.receipts.clear();
-        self.leases.clear();
-        let sync = self.syncs.entry(region.clone()).or_default();
-        sync.number = counters.session;
-        sync.incarnation = counters.session;
-        sync.is_open = true;
-        sync.is_recovering = true;
-    }
-
-    /// The records that, applied to an empty state, give this one.
-    pub fn into_records(self) -> impl Iterator<Item = Record> {
-        let Self {
-            counters,
-            jobs,
-            receipts,
-            leases,
-            arrivals,
-            durations,
-            usage,
-            drains,
-            prices,
-            reclaims,
-            spend,
-            charges,
-            charged_until,
-            planner_mode,
-            fetched,
-            syncs,
-            log_position,
-        } = self;
-        let single = [
-            Record::Counters(counters),
-            Record::DurationProfile(durations.into()),
-            Record::Usage(usage.0, usage.1),
-            Record::SpendHistory(spend),
-            Record::ChargedUntil(charged_until),
-            Record::PlannerMode(planner_mode),
-        ];
-        (single.into_iter())
-            .chain(jobs.into_values().map(Record::Job))
-            .chain(receipts.into_values().map(Record::Receipt))
-            .chain(leases.into_iter().map(|(node, lease)| Record::Lease(node, lease)))
-            .chain(arrivals.into_iter().map(|(hour, gpus)| Record::Arrivals(hour, gpus)))
-            .chain(drains.into_iter().map(|(place, force)| Record::Drain(place, force)))
-            .chain(prices.into_values().map(Record::Price))
-            .chain(reclaims.into_iter().map(|(cluster, reclaims)| Record::Reclaims(cluster, reclaims.into())))
-            .chain(
-                charges.into_iter().map(|(group, totals)| Record::Charge(UsageRow { group, totals }.into())),
-            )
-            .chain(fetched.into_iter().map(|(dataset, place)| Record::Fetched(dataset, place)))
-            .chain(syncs.into_iter().map(|(home, sync)| Record::OwnershipSync(home, sync)))
-            .chain(log_position.map(Record::LogPosition))
-    }
 }

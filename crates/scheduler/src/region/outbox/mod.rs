@@ -89,6 +89,10 @@ impl Outbox {
         time <= env.now
     }
 
+    pub fn clear_timer(&mut self, job: &JobId) {
+        self.timers.clear(job);
+    }
+
     pub fn enqueue_due_timers(&mut self, now: Timestamp) {
         self.work.extend(self.timers.take_due(now));
     }

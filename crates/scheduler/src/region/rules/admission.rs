@@ -109,9 +109,7 @@ fn hint<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> String {
 
 /// Checks the dependencies on jobs of this home. Another team's job looks like one that does not exist.
 fn check_dependencies(env: &Env, jobs: &Jobs, job: &Job) -> Result<(), ApiError> {
-    let is_known = |id: &JobId| {
-        env.is_peer(&id.home) || jobs.get(id).is_some_and(|other| other.owner.team == job.owner.team)
-    };
+    let is_known = |id: &JobId| env.is_peer(&id.home) || jobs.end_state(id, &job.owner.team).is_some();
     match job.spec.after.iter().find(|after| !is_known(&after.job)) {
         Some(after) => Err(ErrorCode::NotFound.because(format!("`after`: there is no job {}", after.job))),
         None => Ok(()),

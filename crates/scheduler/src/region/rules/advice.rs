@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn a_job_that_has_just_arrived_is_left_alone_whatever_happens_to_it_meanwhile() {
         let mut env = env("planner.min_stay = '30m'");
-        let mut jobs = Jobs::new(env.name.clone());
+        let mut jobs = no_jobs(&env);
         jobs.put(&env.policy, job(&env, 1, ""), None);
         jobs.edit(&env, &job_id(1)).arrived_at = Some(env.now);
         let update = Note::Changed { by: name("user"), what: "set its priority to 1".into() };

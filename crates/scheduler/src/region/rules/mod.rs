@@ -6,6 +6,7 @@ pub mod advice;
 pub mod caps;
 pub mod deadlines;
 pub mod fair_share;
+pub mod fate;
 pub mod invariants;
 pub mod load;
 pub mod orders;

@@ -1,6 +1,6 @@
 //! Where a job is in its life, as this region sees it, and what keeps a job out of the queue.
 
-use sunward_domain::reason::WhyPending;
+use sunward_domain::reason::{Note, WhyPending};
 use sunward_domain::{Job, JobId, JobState};
 
 use super::restarts;
@@ -53,7 +53,13 @@ pub fn blocker(env: &Env, job: &Job) -> Option<WhyPending> {
         return None;
     }
     if progress.is_held {
-        return Some(WhyPending::Held);
+        let is_about_holds = |note: &&Note| matches!(note, Note::FateUnknown | Note::Changed { .. });
+        let latest = progress.notes.iter().map(|(_, note)| note).rfind(is_about_holds);
+        return Some(if latest == Some(&Note::FateUnknown) {
+            WhyPending::FateUnknown
+        } else {
+            WhyPending::Held
+        });
     }
     if progress.is_recovering_checkpoint
         && let Some((from, checkpoint)) = progress.left_behind.last()
@@ -80,7 +86,7 @@ mod tests {
     #[test]
     fn a_job_is_blocked_until_its_start_time_then_waits_and_can_be_offered() {
         let mut env = env("");
-        let mut jobs = Jobs::new(env.name.clone());
+        let mut jobs = no_jobs(&env);
         jobs.put(&env.policy, job(&env, 1, "start_after: 1h"), None);
         assert_eq!(
             Phase::of(&env, &jobs, &job_id(1)),

@@ -8,13 +8,13 @@ use std::ops::Bound;
 use sunward_domain::{FileSet, Job, RegionName};
 
 use crate::region::env::Env;
-use crate::region::interface::{Kept, KeptRequest};
+use crate::region::interface::{Kept, KeptRequest, Order};
 use crate::region::state::{Attempts, Inbound, Jobs, LiveAttempt};
 
 /// The size of a page, which keeps it under the NATS payload limit.
 const FILE_SETS_PER_PAGE: usize = 2000;
 /// The jobs that are searched for one page, which bounds the time that it takes.
-const JOBS_SEARCHED_PER_PAGE: usize = 10_000;
+const JOBS_SEARCHED_PER_PAGE: usize = 2500;
 
 /// Whether the job is unfinished, or finished less than `jobs.keep_files` ago.
 pub fn keeps_files(env: &Env, job: &Job) -> bool {
@@ -29,8 +29,12 @@ pub fn page(env: &Env, jobs: &Jobs, attempts: &Attempts, inbound: &Inbound, requ
     if is_own_store && after.is_none() {
         kept.files.extend(inbound.files());
     }
-    let remaining = jobs.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+    let remaining = jobs.range_with_disk(
+        (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded),
+        Order::Ascending,
+    );
     for (searched, job) in (1..).zip(remaining) {
+        let job = &*job;
         if keeps_files(env, job) {
             let live = if is_own_store { attempts.get(&job.id) } else { None };
             kept.files

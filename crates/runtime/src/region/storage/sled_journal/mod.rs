@@ -25,7 +25,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sunward_domain::RegionName;
 use sunward_files::make_private_folder;
-use sunward_scheduler::region::{Record, Stored};
+use sunward_scheduler::region::{Order, Record, Stored};
 
 use self::redo::RedoLog;
 pub(crate) use self::replacement::Replacement;
@@ -57,18 +57,6 @@ pub(crate) type Keys = (Bound<String>, Bound<String>);
 /// The keys that begin with `prefix`.
 pub(crate) fn keys_under(prefix: &str) -> Keys {
     (Bound::Included(prefix.into()), Bound::Excluded(format!("{prefix}{}", char::MAX)))
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Order {
-    Ascending,
-    Descending,
-}
-
-impl Order {
-    fn of<'a, T>(self, items: impl DoubleEndedIterator<Item = T> + 'a) -> Box<dyn Iterator<Item = T> + 'a> {
-        if self == Self::Ascending { Box::new(items) } else { Box::new(items.rev()) }
-    }
 }
 
 struct Writer {
@@ -216,6 +204,11 @@ impl SledJournal {
             Some(page.map_or_else(|error| vec![Err(error)], |page| page.into_iter().map(Ok).collect()))
         });
         pages.flatten().map(|entry| Ok(serde_json::from_slice(&entry?.1)?))
+    }
+
+    /// The number of finished jobs that are not part of [`Stored`].
+    pub fn count_finished_jobs(&self) -> usize {
+        self.records(keys_under(Record::FINISHED), Order::Ascending).count()
     }
 
     /// The keys and the JSON of the first `most` records within `keys`.

@@ -12,6 +12,9 @@ use crate::region::stats::{LimitUse, Outages, RunTimes, Turnover};
 
 pub use self::demand::Demand;
 
+/// The most jobs that the estimate of how much of their limits they use rests on.
+const JOBS_REMEMBERED: usize = 10_000;
+
 pub struct Estimates {
     pub demand: Demand,
     run_times: RunTimes,
@@ -41,8 +44,8 @@ impl Estimates {
         }
     }
 
-    /// Learns from a job if it has finished. These estimators are not stored, so a restart shows them every
-    /// job again.
+    /// Learns from a job if it has finished. These estimators are not stored, so a restart shows them the
+    /// jobs again.
     pub fn learn_from(&mut self, job: &Job) {
         let Some(ran) = run_time(job) else { return };
         self.run_times.learn(job, ran);
@@ -50,6 +53,12 @@ impl Estimates {
         if job.progress.attempts_made() == 1 {
             self.limit_use.add(ran, job.terms.time);
         }
+    }
+
+    /// Learns from the first of `newest_first`. The estimators would have forgotten the others.
+    pub fn learn_from_latest(&mut self, newest_first: impl Iterator<Item = Job>) {
+        let latest: Vec<_> = newest_first.take(JOBS_REMEMBERED).collect();
+        latest.iter().rev().for_each(|job| self.learn_from(job));
     }
 
     /// Learns from a job that has just finished.

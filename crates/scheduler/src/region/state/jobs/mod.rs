@@ -2,25 +2,30 @@
 //!
 //! Every method that changes a job also marks it dirty, and no mutable reference leaves by any other way. So
 //! a change cannot go unstored, or unreported to the job's home.
+//!
+//! Most finished jobs are [on disk](on_disk). Only the methods that say so see those.
 
 mod active;
 mod keys;
+mod on_disk;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Index, RangeBounds};
+use std::ops::{Bound, Index, RangeBounds};
 
 use sunward_domain::reason::{Note, Stop};
 use sunward_domain::{
     Attempt, AttemptId, Ending, Job, JobId, JobState, Outcome, Owner, Policy, Progress, RegionName, TeamName,
-    Terms,
+    Terms, Timestamp,
 };
 
 use self::active::ActiveIndex;
 use self::keys::KeyIndex;
+use self::on_disk::OnDisk;
 use crate::region::env::Env;
-use crate::region::interface::JobRecord;
+use crate::region::interface::{FinishedJobs, JobRange, JobRecord, Order, Record};
 use crate::region::outbox::{FeedEntry, Outbox};
 
 pub use self::active::ArrayStep;
@@ -32,6 +37,7 @@ const EPOCHS_SKIPPED: u32 = 1000;
 pub struct Jobs {
     region: RegionName,
     records: BTreeMap<JobId, Box<JobRecord>>,
+    on_disk: OnDisk,
     keys: KeyIndex,
     active: ActiveIndex,
     /// The jobs that have been offered to another region, which has not answered yet.
@@ -50,12 +56,17 @@ impl Index<&JobId> for Jobs {
     }
 }
 
+fn ids_of_tasks(array: &JobId) -> JobRange {
+    (Bound::Included(array.with_task(Some(0))), Bound::Included(array.with_task(Some(u32::MAX))))
+}
+
 /// Methods that look jobs up.
 impl Jobs {
-    pub fn new(region: RegionName) -> Self {
+    pub fn new(region: RegionName, finished: Box<dyn FinishedJobs>) -> Self {
         Self {
             region,
             records: BTreeMap::new(),
+            on_disk: OnDisk::new(finished),
             keys: KeyIndex::default(),
             active: ActiveIndex::default(),
             offered: BTreeSet::new(),
@@ -104,22 +115,16 @@ impl Jobs {
     }
 
     pub fn tasks_of(&self, array: &JobId) -> impl Iterator<Item = &Job> {
-        self.range(array.with_task(Some(0))..=array.with_task(Some(u32::MAX)))
+        self.range(ids_of_tasks(array))
     }
 
     pub fn count_tasks(&self, array: &JobId) -> BTreeMap<JobState, usize> {
+        if let Some(counts) = self.record(array).and_then(|record| record.task_counts.as_ref()) {
+            return counts.iter().copied().collect();
+        }
         let mut counts = BTreeMap::new();
         self.tasks_of(array).for_each(|task| *counts.entry(task.progress.state()).or_default() += 1);
         counts
-    }
-
-    /// The job that `owner` submitted with this idempotency key.
-    pub fn with_key(&self, owner: &Owner, key: &str) -> Option<&Job> {
-        let id = |serial| JobId { home: self.region.clone(), serial, task: None };
-        let mut candidates = self.keys.serials(owner, key).filter_map(|serial| self.record(&id(serial)));
-        let record =
-            candidates.find(|record| record.job.owner == *owner && record.key.as_deref() == Some(key));
-        record.map(|record| &record.job)
     }
 
     /// The number of unfinished jobs that the team has submitted to this region.
@@ -155,6 +160,89 @@ impl Jobs {
     }
 }
 
+/// Methods that also see the finished jobs on disk.
+impl Jobs {
+    fn find_record(&self, id: &JobId) -> Option<Cow<'_, JobRecord>> {
+        self.record(id).map(Cow::Borrowed).or_else(|| Some(Cow::Owned(*self.on_disk.get(id)?)))
+    }
+
+    /// How the team's job has ended: `Some(None)` if it has not, and `None` if the team has no such job.
+    pub fn end_state(&self, id: &JobId, team: &TeamName) -> Option<Option<JobState>> {
+        let record = self.find_record(id).filter(|record| record.job.owner.team == *team)?;
+        Some(record.job.progress.ending.as_ref().map(|ending| ending.state))
+    }
+
+    /// The job that `owner` submitted with this idempotency key.
+    pub fn with_key(&self, owner: &Owner, key: &str) -> Option<Job> {
+        let hash = keys::hash(owner, key);
+        let id = |serial| JobId { home: self.region.clone(), serial, task: None };
+        let serials = self.keys.serials(hash).chain(self.on_disk.serials_with_key(hash));
+        let mut candidates = serials.filter_map(|serial| self.find_record(&id(serial)));
+        let record =
+            candidates.find(|record| record.job.owner == *owner && record.key.as_deref() == Some(key));
+        record.map(|record| record.job.clone())
+    }
+
+    pub fn range_with_disk(&self, ids: JobRange, order: Order) -> impl Iterator<Item = Cow<'_, Job>> {
+        let in_memory = order.of(self.records.range(ids.clone()).map(|(_, record)| &**record));
+        on_disk::merge(in_memory.peekable(), self.on_disk.read(ids, order).peekable(), order)
+    }
+
+    pub fn range_on_disk(&self, ids: JobRange, order: Order) -> impl Iterator<Item = Job> {
+        self.on_disk.read(ids, order).map(|record| record.job)
+    }
+
+    /// Brings a job back from disk, if it is there, for the rest of this input.
+    pub fn load_from_disk(&mut self, id: &JobId) {
+        if id.home == self.region && !self.records.contains_key(id) {
+            self.load_range((Bound::Included(id.clone()), Bound::Included(id.clone())));
+        }
+    }
+
+    /// Brings the tasks of a loaded array back from disk too.
+    pub fn load_tasks_from_disk(&mut self, id: &JobId) {
+        if self.on_disk.is_loaded(id) && self[id].is_array() {
+            self.load_range(ids_of_tasks(id));
+        }
+    }
+
+    fn load_range(&mut self, ids: JobRange) {
+        for record in self.on_disk.read(ids, Order::Ascending).collect::<Vec<_>>() {
+            self.on_disk.mark_loaded(record.job.id.clone());
+            self.records.entry(record.job.id.clone()).or_insert(record);
+        }
+    }
+
+    /// Lets a finished job of this home move to disk, with its tasks, once `is_settled` holds for them all.
+    pub fn allow_move_to_disk(&mut self, id: &JobId, is_settled: impl Fn(&Job) -> bool) {
+        let records = || self.tasks_of(id).chain([&self[id]]);
+        if !self.on_disk.is_loaded(id) && !self.on_disk.is_movable(id) && records().all(is_settled) {
+            self.on_disk.add_movable(id.clone(), records().count());
+        }
+    }
+
+    /// Drops the loaded jobs from memory, and moves the oldest finished jobs to disk if there are too many.
+    /// Returns whether it must be called again soon. Every change must have been stored first.
+    pub fn free_memory(&mut self, out: &mut Outbox) -> bool {
+        for id in self.on_disk.take_unneeded() {
+            self.records.remove(&id).inspect(|record| self.keys.remove(record));
+            out.clear_timer(&id);
+        }
+        for id in self.on_disk.take_due() {
+            if self[&id].is_array() {
+                self.record_mut(&id).task_counts = Some(self.count_tasks(&id).into_iter().collect());
+            }
+            for id in self.tasks_of(&id).map(|task| task.id.clone()).chain([id.clone()]).collect::<Vec<_>>() {
+                self.dirty.remove(&id);
+                self.on_disk.write(&self.records[&id]).for_each(|record| out.store(record));
+                out.store(Record::ForgetJob(id.clone()));
+                self.on_disk.mark_loaded(id);
+            }
+        }
+        self.on_disk.is_writing()
+    }
+}
+
 /// Methods that add and remove jobs.
 impl Jobs {
     /// Adds a job that is already stored.
@@ -181,8 +269,17 @@ impl Jobs {
         self.load(policy, JobRecord::new(job, key.or_else(|| known?.key)));
     }
 
+    /// Forgets a finished job of this home, wherever it is kept.
+    pub fn forget_finished(&mut self, out: &mut Outbox, id: &JobId) {
+        if self.on_disk.is_loaded(id) {
+            self.on_disk.delete(&self.records[id]).for_each(|record| out.store(record));
+        }
+        self.forget(id);
+    }
+
     pub fn forget(&mut self, id: &JobId) {
         if let Some(record) = self.records.remove(id) {
+            self.on_disk.remove_movable(id);
             self.keys.remove(&record);
             self.offered.remove(id);
             self.unreported.remove(id);
@@ -197,6 +294,17 @@ impl Jobs {
 
     pub fn take_dirty(&mut self) -> BTreeSet<JobId> {
         std::mem::take(&mut self.dirty)
+    }
+
+    /// Stores a job's record, or its removal.
+    pub fn store(&mut self, out: &mut Outbox, id: JobId) {
+        match self.records.get(&id) {
+            Some(record) if self.on_disk.is_loaded(&id) => {
+                self.on_disk.write(record).for_each(|record| out.store(record))
+            }
+            Some(record) => out.store(Record::Job(record.clone())),
+            None => out.store(Record::ForgetJob(id)),
+        }
     }
 }
 
@@ -251,6 +359,12 @@ impl Jobs {
 
         self.note(env, out, id, note);
         out.enqueue(id);
+    }
+
+    pub fn set_restored_as_of(&mut self, id: &JobId, as_of: Option<Timestamp>) {
+        if self.records[id].restored_as_of != as_of {
+            self.record_mut(id).restored_as_of = as_of;
+        }
     }
 
     pub fn remove_from_express(&mut self, id: &JobId) {

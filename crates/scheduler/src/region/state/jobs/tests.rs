@@ -2,7 +2,7 @@ use super::*;
 use crate::region::testing::*;
 
 fn with_one_job(env: &Env) -> Jobs {
-    let mut jobs = Jobs::new(env.name.clone());
+    let mut jobs = no_jobs(env);
     jobs.put(&env.policy, job(env, 1, ""), Some("key".into()));
     jobs.take_dirty();
     jobs
@@ -61,7 +61,7 @@ fn a_key_finds_its_job_for_its_owner_alone_until_the_job_is_forgotten() {
 #[test]
 fn only_a_users_first_short_job_is_express() {
     let env = env("queue.express = '15m'");
-    let mut jobs = Jobs::new(env.name.clone());
+    let mut jobs = no_jobs(&env);
     for (serial, time) in [(1, "time: 2h"), (2, "time: 5m"), (3, "time: 5m")] {
         jobs.put(&env.policy, job(&env, serial, time), None);
     }
