@@ -65,9 +65,11 @@ plant "obeying a leader that has been replaced" '[1-6]' scheduler/src/link/mod.r
 plant "collecting without asking the other regions" 3 scheduler/src/gc/mod.rs \
     '.chain(others)' '.chain(others.take(0))'
 plant "deleting on the first sweep" 3 scheduler/src/gc/sweep.rs \
-    'let was_condemned = self.0.remove(&key);' 'let was_condemned = self.0.remove(&key) | true;'
+    'let was_condemned = self.unmarked.remove(&key);' 'let was_condemned = self.unmarked.remove(&key) | true;'
 plant "sweeping although a region did not answer" 3 scheduler/src/gc/mod.rs \
-    '(Phase::Marking(round), Event::Kept(page)) =>' \
-    '(Phase::Marking(round), Event::RegionUnavailable) => round.add_page(Kept::default()),
-    (Phase::Marking(round), Event::Kept(page)) =>'
+    'if now < since + self.settings.wait_for_region {' 'if now < since {'
+plant "deleting released files that a job still needs" 3 scheduler/src/gc/sweep.rs \
+    'self.released.remove(&fingerprint(path)) && !marks.keeps(object)' 'self.released.remove(&fingerprint(path))'
+plant "freeing the GPUs of a running job when the store is full" 6 scheduler/src/region/state/attempts/live.rs \
+    '&& self.all(nodes, |status| status.exit.is_some())' ''
 exit $missed

@@ -14,6 +14,7 @@ mod fleet;
 mod folders;
 mod forecasts;
 mod formats;
+mod full_stores;
 mod gangs;
 mod gpus;
 mod http;

@@ -127,7 +127,7 @@ fn a_region_whose_disk_fills_acknowledges_nothing_more_and_loses_nothing() {
     fleet.await_log(&ids[0], "ready");
 
     bash(&format!("cat /dev/zero > {}/filler || true", disk.0.display()));
-    let words = format!("submit --hold -- true {}", "x".repeat(10_000));
+    let words = format!("submit --hold -- true {}", "x".repeat(50_000));
     let region = fleet.pid("tokyo").to_string();
     while is_alive(&region) {
         let mut submit = fleet.command(&words).stdout(std::process::Stdio::piped()).spawn().unwrap();

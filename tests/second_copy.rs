@@ -8,7 +8,7 @@ use crate::deployed::*;
 use crate::fleet::*;
 use crate::load::*;
 
-const UNTIL_TOLD: &str = "echo $SUNWARD_JOB_ID >> $TEST/starts; echo ready; until [ -e $TEST/finish ]; do sleep 0.05; done; echo done";
+const UNTIL_TOLD: &str = "echo $SUNWARD_JOB_ID >> $TEST/starts; seq 20000; echo ready; until [ -e $TEST/finish ]; do sleep 0.05; done; echo done";
 /// How far a second copy may be behind.
 const LAG: Duration = Duration::from_secs(2);
 
@@ -42,7 +42,8 @@ fn a_region_that_is_wiped_under_load_serves_again_and_loses_and_repeats_nothing(
     let submits = load.stop();
     fleet.write("finish", "");
     for id in &running {
-        assert_eq!((fleet.wait(id), fleet.logs(id).as_str()), (0, "ready\ndone\n"), "{id}");
+        assert_eq!(fleet.wait(id), 0);
+        assert!(fleet.logs(id) == bash("seq 20000") + "\nready\ndone\n", "{id} has lost some of its log");
     }
     assert_eq!(fleet.read("starts").lines().count(), running.len());
     let is_settled =
@@ -110,4 +111,41 @@ fn a_second_process_on_an_empty_folder_does_not_take_the_place_of_a_running_regi
     let fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
 
     assert!(fleet.refused("region --site fleet/sites/tokyo --dir state/typo").contains("already running"));
+}
+
+#[test]
+fn a_finished_jobs_outputs_and_log_outlive_the_region_that_ran_it() {
+    let mut fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
+    let id = fleet.submit("--regions oslo", "seq 30000; echo result > $SUNWARD_OUTPUT_DIR/file");
+    eventually("its results", || (fleet.status(&id)["results_at_home"] == true).then_some(()));
+
+    fleet.kill("oslo");
+
+    assert_eq!(fleet.logs(&id).trim(), bash("seq 30000"));
+    assert_eq!(fleet.in_fetched(&id, "cat file"), "result");
+}
+
+#[test]
+fn after_a_wipe_a_waiting_job_has_its_working_directory_and_a_long_one_its_copied_checkpoint() {
+    let mut fleet = Deployed::started(TOPOLOGY, &format!("{NO_PLANNER}backups.copy_checkpoint_every = '1s'"));
+    fleet.write("project/code", "uploaded");
+    let waiting = fleet.submit("--hold --workdir project", "cat code");
+    let saver =
+        "cd $SUNWARD_CHECKPOINT_DIR; cat state && exit; echo saved > state; touch $SUNWARD_CHECKPOINT_READY
+        until [ -e $TEST/crash ]; do sleep 0.05; done; exit 1";
+    let long = fleet.submit("--resumable --retries 1", saver);
+    let copies = fleet.path("state/oslo/store/v1").display().to_string();
+    for content in ["uploaded", "saved\n"] {
+        let chunk = sunward_files::digest(content.as_bytes()).to_string();
+        eventually("a copy", || bash(&format!("find {copies} || true")).contains(&chunk).then_some(()));
+    }
+    std::thread::sleep(LAG);
+
+    replace_machine(&mut fleet, "tokyo");
+
+    fleet.ok(&format!("release {waiting}"));
+    assert_eq!((fleet.wait(&waiting), fleet.logs(&waiting).as_str()), (0, "uploaded"));
+    fleet.write("crash", "");
+    assert_eq!(fleet.wait(&long), 0);
+    assert!(fleet.logs(&long).ends_with("saved\n"));
 }

@@ -93,3 +93,67 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is slow to write its state to disk"
           description: "Every job submission and job start waits for a write to that disk."
+
+      - alert: SunwardStoreRefusing
+        expr: sunward_store_refusing == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The store of {{ $labels.region }} is full or failing"
+          description: "Jobs that end wait to store their files. Run `sunward fleet`, and follow the runbook for a full disk."
+
+      - alert: SunwardTeamNearStorageQuota
+        expr: sunward_team_storage_bytes > 0.9 * sunward_team_storage_quota_bytes
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.team }} has used over 90% of its storage in {{ $labels.region }}"
+          description: "At the quota, its jobs wait to store their files. The team can free space with `sunward purge`."
+
+      - alert: SunwardStateDiskLow
+        expr: sunward_state_disk_free_ratio < 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of the state database of {{ $labels.region }} is over 90% full"
+          description: "The region stops once the disk and its own reserve are used up. Follow the runbook for a full disk."
+
+      - alert: SunwardSecondCopyBehind
+        expr: time() - max by (region) (sunward_second_copy_timestamp_seconds) > 60
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "No other region has a current copy of the state database of {{ $labels.region }}"
+          description: "The loss of its disk would lose recent jobs. Run `sunward doctor --site` there."
+
+      - alert: SunwardSecondCopyImpossible
+        expr: sunward_second_copy_impossible == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.region }} has no lawful place for a second copy of some of its jobs"
+          description: "Run `sunward doctor --site` there, to see which jobs and what to change."
+
+      - alert: SunwardStandbyBehind
+        expr: (time() - sunward_standby_timestamp_seconds > 60) and sunward_standing_by == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The standby {{ $labels.instance }} is not following its leader"
+          description: "It cannot take over. Its log has the cause, which is usually the store."
+
+      - alert: SunwardFileCopiesFailing
+        expr: increase(sunward_file_copy_failures_total[20m]) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.region }} cannot copy jobs' files to or from a second region"
+          description: "Those files exist in one region only. The region's log has the cause."
+
+      - alert: SunwardNodesUnhealthy
+        expr: sunward_nodes_unhealthy > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} nodes of {{ $labels.cluster }} have taken themselves out of service"
+          description: "Run `sunward fleet` to see which nodes, and why."

@@ -27,3 +27,14 @@ tests:
       - expr: 'count by (region) (ALERTS{alertname="SunwardBackupsFailing",alertstate="firing"})'
         eval_time: 25m
         exp_samples: [{ labels: '{region="always"}', value: 1 }]
+
+  - name: one current second copy is enough, and a copy that was never made is not
+    interval: 1m
+    input_series:
+      - { series: 'sunward_second_copy_timestamp_seconds{region="well",keeper="a"}', values: "0+60x10" }
+      - { series: 'sunward_second_copy_timestamp_seconds{region="well",keeper="b"}', values: "0+0x10" }
+      - { series: 'sunward_second_copy_timestamp_seconds{region="alone",keeper="a"}', values: "0+0x10" }
+    promql_expr_test:
+      - expr: 'count by (region) (ALERTS{alertname="SunwardSecondCopyBehind",alertstate="firing"})'
+        eval_time: 10m
+        exp_samples: [{ labels: '{region="alone"}', value: 1 }]

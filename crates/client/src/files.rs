@@ -31,7 +31,10 @@ impl<Listener: Fn(Progress)> Store for ApiStore<'_, Listener> {
     }
 
     async fn put(&self, chunk: Bytes) -> Result<(), sunward_files::Error> {
-        self.client.send(Verb::PutChunk, chunk).await.map(drop).map_err(unavailable)
+        self.client.send(Verb::PutChunk, chunk).await.map(drop).map_err(|error| match error {
+            ApiError { code: ErrorCode::StorageFull, message, .. } => sunward_files::Error::Refused(message),
+            error => unavailable(error),
+        })
     }
 
     async fn get(&self, digest: Digest) -> Result<Bytes, sunward_files::Error> {

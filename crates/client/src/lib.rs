@@ -155,6 +155,11 @@ impl Client {
         self.call(Verb::Cancel, &JobRequest { id: id.clone() }).await
     }
 
+    /// Deletes the files of a job that has ended.
+    pub async fn purge(&self, id: &JobId) -> Result<JobStatus, Error> {
+        self.call(Verb::Purge, &JobRequest { id: id.clone() }).await
+    }
+
     pub async fn migrate(&self, id: &JobId, to: &RegionName) -> Result<JobStatus, Error> {
         self.call(Verb::Migrate, &MigrateRequest { id: id.clone(), to: to.clone() }).await
     }

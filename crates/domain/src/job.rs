@@ -86,7 +86,7 @@ pub struct Progress {
     #[serde(default, skip_serializing_if = "is_default")]
     pub unstored: Option<Box<str>>,
     /// The checkpoints that other regions still store, oldest first. Each region that hands the job off keeps
-    /// the checkpoint that it had at that time.
+    /// the checkpoint that it had at that time, and so does one that was sent a second copy.
     #[serde(default, skip_serializing_if = "is_default")]
     pub left_behind: Vec<(RegionName, Checkpoint)>,
     /// Whether the holder is fetching the last checkpoint in `left_behind`, for the job to resume from.
@@ -99,6 +99,12 @@ pub struct Progress {
     /// The job's result files.
     #[serde(default, skip_serializing_if = "is_default")]
     pub outputs: Option<Box<FileSet>>,
+    /// Whether the home has copied the outputs and logs from the other regions in which the job ran.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub are_results_home: bool,
+    /// Whether a user has had the finished job's files deleted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_purged: bool,
     /// The regions, other than the home, that have a copy of the job's inputs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inputs_in: Vec<RegionName>,
@@ -238,6 +244,8 @@ impl Job {
             is_recovering_checkpoint: false,
             sync_number: 0,
             outputs: None,
+            are_results_home: false,
+            is_purged: false,
             inputs_in: Vec::new(),
             failures: 0,
             cancelled: false,
@@ -405,6 +413,17 @@ impl Progress {
     /// The run time that the current checkpoint preserves.
     pub fn kept(&self) -> Duration {
         self.checkpoint.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
+    }
+
+    /// Every checkpoint of the job, with the region whose store has it. The one to resume from is first.
+    pub fn stored_checkpoints(&self) -> Vec<(RegionName, FileSet)> {
+        let latest = self.checkpoint.iter().map(|latest| (&self.holder, latest));
+        let previous = self
+            .previous_checkpoint
+            .as_deref()
+            .map(|it| (self.previous_in.as_ref().unwrap_or(&self.holder), it));
+        let all = latest.chain(previous).chain(self.left_behind.iter().map(|(region, copy)| (region, copy)));
+        all.map(|(region, checkpoint)| (region.clone(), checkpoint.files)).collect()
     }
 
     /// Records that `region` keeps a copy of the current checkpoint.

@@ -90,6 +90,9 @@ pub enum Error {
     /// A temporary failure, which the caller may retry.
     #[error("the store cannot be reached: {0}")]
     Unavailable(String),
+    /// The store answers, but is full or cannot write. It may have room later.
+    #[error("{0}")]
+    Refused(String),
     #[error("chunk {0} is missing from the store")]
     Missing(Digest),
     #[error("chunk {0} is damaged")]

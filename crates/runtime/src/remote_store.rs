@@ -7,8 +7,9 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use sunward_domain::{Digest, RegionName, TeamName};
-use sunward_files::{Error, Store};
+use sunward_files::{DIGESTS_PER_QUERY, Error, Store};
 use sunward_protocol::api::{ApiError, ErrorCode};
+use sunward_scheduler::gc::Released;
 
 use crate::direct_store::DirectStore;
 use crate::objects::StoreLocation;
@@ -46,6 +47,8 @@ impl RemoteStores {
             window: self.windows.borrow_mut().entry(region.clone()).or_default().clone(),
             direct_store,
             bytes_read: Cell::new(0),
+            sent: RefCell::default(),
+            refusal: RefCell::default(),
         }
     }
 }
@@ -59,10 +62,18 @@ pub(crate) struct RemoteStore {
     window: Rc<Window>,
     direct_store: Option<Rc<DirectStore>>,
     bytes_read: Cell<u64>,
+    /// The digest and size of each chunk that has been sent since [`Self::take_sent`].
+    sent: RefCell<Vec<(Digest, u64)>>,
+    /// Why the region refuses a call that is being repeated.
+    refusal: RefCell<Option<String>>,
 }
 
+/// Converts the failure of a call to an error that is retried.
 pub(crate) fn unavailable(error: CallError) -> Error {
-    Error::Unavailable(ApiError::from(error).message)
+    match error {
+        CallError::Refused(refusal) => Error::Refused(refusal.message),
+        failure => Error::Unavailable(ApiError::from(failure).message),
+    }
 }
 
 impl RemoteStore {
@@ -70,7 +81,28 @@ impl RemoteStore {
         self.bytes_read.get()
     }
 
-    /// Makes a call, and repeats it for as long as `convert` turns its error into [`Error::Unavailable`].
+    pub fn bytes_sent(&self) -> u64 {
+        self.sent.borrow().iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    pub fn take_sent(&self) -> Vec<Digest> {
+        self.sent.take().into_iter().map(|(digest, _)| digest).collect()
+    }
+
+    pub fn refusal(&self) -> Option<String> {
+        self.refusal.borrow().clone()
+    }
+
+    /// Tells the region that the chunks since [`Self::take_sent`] will belong to no file set.
+    pub async fn release_sent(&self) {
+        for chunks in self.take_sent().chunks(DIGESTS_PER_QUERY) {
+            let released =
+                Released { chunks: chunks.into(), is_urgent: true, ..Released::nothing(self.team.clone()) };
+            _ = self.relay.call(&self.region, calls::Release, released).await;
+        }
+    }
+
+    /// Makes a call, and repeats it for as long as `convert` turns its error into one that is retried.
     async fn call<C: Rpc<Request: Clone> + Clone>(
         &self,
         call: C,
@@ -78,12 +110,28 @@ impl RemoteStore {
         convert: impl Fn(CallError) -> Error,
     ) -> Result<C::Reply, Error> {
         let once = async || {
-            self.window
-                .run(self.relay.call(&self.region, call.clone(), request.clone()))
-                .await
-                .map_err(&convert)
+            let calling = self.window.run(self.relay.call(&self.region, call.clone(), request.clone()));
+            calling.await.map_err(&convert).inspect_err(|error| {
+                self.refusal.replace(if let Error::Refused(why) = error { Some(why.clone()) } else { None });
+            })
         };
-        retry_forever(once).await
+        let result = retry_forever(once).await;
+        self.refusal.take();
+        result
+    }
+
+    async fn send(&self, chunk: Bytes) -> Result<(), Error> {
+        if let Some(direct_store) = &self.direct_store
+            && let Some(digest) = direct_store.put(&self.team, &chunk).await
+        {
+            // The region must confirm the write, because the path may lead elsewhere here, as an unmounted
+            // folder does.
+            if self.missing(&[digest]).await?.is_empty() {
+                return Ok(());
+            }
+            direct_store.suspend("the region does not see what is written there");
+        }
+        self.call(calls::PutChunk { team: self.team.clone() }, chunk, unavailable).await
     }
 
     fn count(&self, read: &Bytes) {
@@ -97,17 +145,8 @@ impl Store for RemoteStore {
     }
 
     async fn put(&self, chunk: Bytes) -> Result<(), Error> {
-        if let Some(direct_store) = &self.direct_store
-            && let Some(digest) = direct_store.put(&self.team, &chunk).await
-        {
-            // The region must confirm the write, because the path may lead elsewhere here, as an unmounted
-            // folder does.
-            if self.missing(&[digest]).await?.is_empty() {
-                return Ok(());
-            }
-            direct_store.suspend("the region does not see what is written there");
-        }
-        self.call(calls::PutChunk { team: self.team.clone() }, chunk, unavailable).await
+        let sent = (sunward_files::digest(&chunk), chunk.len() as u64);
+        self.send(chunk).await.inspect(|()| self.sent.borrow_mut().push(sent))
     }
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error> {

@@ -39,12 +39,12 @@ impl OutageWarnings {
     }
 }
 
-/// Repeats `operation` for as long as it fails with [`Error::Unavailable`].
+/// Repeats `operation` for as long as it fails with [`Error::Unavailable`] or [`Error::Refused`].
 pub(crate) async fn retry_forever<T>(operation: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
     let started = Instant::now();
     (|| operation())
         .retry(STORE_BACKOFF)
-        .when(|error| matches!(error, Error::Unavailable(_)))
+        .when(|error| matches!(error, Error::Unavailable(_) | Error::Refused(_)))
         .notify(|error, _| {
             if STORE_WARNINGS.with(|warnings| warnings.should_warn(started)) {
                 let seconds = started.elapsed().as_secs();

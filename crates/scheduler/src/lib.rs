@@ -6,7 +6,7 @@
 //! | [`region`] | which jobs run, stop and move, and which nodes are rented | jobs, leases, demand |
 //! | [`cluster`] | which GPUs a job gets, and which jobs it preempts; it only proposes | nothing |
 //! | [`node`] | when a process may start, and what to upload | its attempts |
-//! | [`gc`] | which files a region's store deletes | nothing |
+//! | [`gc`] | which files a region's store takes and deletes | which regions are silent |
 //!
 //! A machine reads no clock, does no I/O and runs no forecasting model. A driver feeds it each [`Input`] and
 //! carries out the [`Effects`] that it returns. The production driver uses real time, and the simulator uses

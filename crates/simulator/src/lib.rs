@@ -18,6 +18,6 @@ pub use scenario::Scenario;
 pub use sizing::{Sizing, Trial};
 pub use timeline::{Crossings, RegionUse, Timeline, add_run};
 pub use world::{
-    Backup, Crash, Faults, Forecaster, MarketView, Observer, OnSignal, PART_COLLECTED, Program, TraceEvent,
-    World,
+    Backup, Crash, Faults, Forecaster, MarketView, Observer, OnSignal, PART_COLLECTED, Program, STORE_FULL,
+    TraceEvent, World,
 };

@@ -23,6 +23,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ),
     ("wait", &["sunward wait tokyo-42"]),
     ("exec", &["sunward exec tokyo-42", "sunward exec tokyo-42 --rank 1 -- nvidia-smi"]),
+    ("purge", &["sunward purge tokyo-42"]),
     ("cancel", &["sunward cancel tokyo-42 tokyo-43", "sunward cancel --name sweep --state pending"]),
     ("update", &["sunward update tokyo-42 --time 36h", "sunward update tokyo-42 --deadline 8h --priority 5"]),
     ("hold", &["sunward hold tokyo-42"]),

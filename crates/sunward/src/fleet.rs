@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use clap::Subcommand;
 use sunward_client::Client;
-use sunward_domain::{ClusterName, NodeName, RegionName, Usd};
+use sunward_domain::{Bytes, ClusterName, NodeName, RegionName, Usd};
 use sunward_protocol::api::{Fleet, PriceRequest, RegionStatus};
 
 use crate::connect::connect;
@@ -193,6 +193,15 @@ fn show(fleet: &Fleet) {
         say!("");
         headed_table(["NODE", "OUT OF SERVICE"], unhealthy);
     }
+    let stores: Vec<_> = fleet
+        .regions
+        .iter()
+        .flat_map(|region| store_problems(region).map(|problem| [region.name.to_string(), problem]))
+        .collect();
+    if !stores.is_empty() {
+        say!("");
+        headed_table(["REGION", "STORE"], stores);
+    }
     let drained: Vec<_> =
         fleet.regions.iter().flat_map(|region| &region.drained).map(NodeName::as_str).collect();
     if !drained.is_empty() {
@@ -206,6 +215,15 @@ fn show(fleet: &Fleet) {
         };
         say!("\n{} {what} until it gets a reply from: {}", region.name, region.awaits.join(" "));
     }
+}
+
+/// Each reason for which the region's store refuses files.
+pub fn store_problems(region: &RegionStatus) -> impl Iterator<Item = String> {
+    let full_teams = region.store.iter().flat_map(|store| &store.teams).filter(|team| team.is_full());
+    let over_quota = full_teams.map(|team| {
+        format!("team {} has used its storage quota, with {}", team.team, Bytes(team.used_bytes).rounded())
+    });
+    region.store.iter().filter_map(|store| store.problem.clone()).chain(over_quota)
 }
 
 /// Returns a sparkline of the region's median forecast for the next 24 hours, and the peak of that

@@ -39,6 +39,8 @@ fn schemas() -> Vec<(&'static str, Schema)> {
         ("job.logs.reply", schema_for!(api::LogPage)),
         ("job.cancel.request", schema_for!(api::JobRequest)),
         ("job.cancel.reply", schema_for!(api::JobStatus)),
+        ("job.purge.request", schema_for!(api::JobRequest)),
+        ("job.purge.reply", schema_for!(api::JobStatus)),
         ("job.migrate.request", schema_for!(api::MigrateRequest)),
         ("job.migrate.reply", schema_for!(api::JobStatus)),
         ("job.explain.request", schema_for!(api::JobRequest)),

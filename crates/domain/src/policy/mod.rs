@@ -240,6 +240,11 @@ pub struct Jobs {
     pub keep_unused: Duration,
     /// How long a node keeps an attempt's folder if some of its files could not be stored.
     pub keep_unstored: Duration,
+    /// How long a job that has exited waits for a full or failing store to take its files. It holds no GPUs
+    /// meanwhile.
+    pub wait_for_store: Duration,
+    /// How long garbage collection waits for a region that does not answer, before it goes on without it.
+    pub wait_for_region: Duration,
 }
 
 impl Default for Jobs {
@@ -260,6 +265,8 @@ impl Default for Jobs {
             keep_files: None,
             keep_unused: Duration::hours(6),
             keep_unstored: Duration::hours(24 * 7),
+            wait_for_store: Duration::hours(24),
+            wait_for_region: Duration::hours(24 * 7),
         }
     }
 }
@@ -388,11 +395,22 @@ pub struct Backups {
     pub keep: u16,
     /// How long a finished job stays in the archive after `jobs.keep_finished` has passed.
     pub keep_archive: Duration,
+    /// Whether jobs' files are copied to a second region: small working directories, long jobs' checkpoints,
+    /// and the outputs and logs of jobs that ran away from home.
+    pub copy_files: bool,
+    /// How often a job's checkpoint is copied to a second region.
+    pub copy_checkpoint_every: Duration,
 }
 
 impl Default for Backups {
     fn default() -> Self {
-        Self { every: Duration::minutes(10), keep: 36, keep_archive: Duration::hours(24 * 400) }
+        Self {
+            every: Duration::minutes(10),
+            keep: 36,
+            keep_archive: Duration::hours(24 * 400),
+            copy_files: true,
+            copy_checkpoint_every: Duration::hours(24),
+        }
     }
 }
 
@@ -440,6 +458,7 @@ impl Document for Policy {
             ("jobs.settle", jobs.settle),
             ("jobs.keep_unused", jobs.keep_unused),
             ("backups.every", self.backups.every),
+            ("backups.copy_checkpoint_every", self.backups.copy_checkpoint_every),
             ("timing.heartbeat", timing.heartbeat),
             ("timing.plan_every", timing.plan_every),
             ("timing.handoff_timeout", timing.handoff_timeout),

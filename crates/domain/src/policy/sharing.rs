@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Class, Duration, Gpus, ProjectName, RegionName, TeamName, UserName};
+use crate::{Bytes, Class, Duration, Gpus, ProjectName, RegionName, TeamName, UserName};
 
 /// A group of users. Fair share, quotas and spending caps apply to teams.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -37,6 +37,9 @@ pub struct Team {
     pub limit: Option<Gpus>,
     /// The team's spending cap: the most US dollars of rent and egress in each `renting.cap_period`.
     pub cap: Option<f64>,
+    /// The most that the team's files may take in each region's store. Default: half of the store's disk, or
+    /// 10 TiB of a bucket. A fleet's only team has no limit by default.
+    pub storage: Option<Bytes>,
     /// The most unfinished jobs that the team may have submitted to any one region.
     #[serde(default = "Team::default_max_queued")]
     pub max_queued: usize,
@@ -57,6 +60,7 @@ impl Team {
             guarantee: BTreeMap::new(),
             limit: None,
             cap: None,
+            storage: None,
             max_queued: Self::default_max_queued(),
             requests_per_second: Self::default_requests_per_second(),
         }

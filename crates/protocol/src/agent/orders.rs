@@ -197,6 +197,9 @@ pub struct AttemptOrder {
     pub slots: Arc<[Slot]>,
     #[serde(rename = "stay")]
     pub preemption: PreemptionInfo,
+    /// Whether the ranks have exited and only wait for the store, so that their resources are free for others.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_waiting_for_store: bool,
 }
 
 /// The part of an attempt's order that is the same for every rank.
@@ -234,7 +237,7 @@ pub struct RunOrder {
     #[serde(default, skip_serializing_if = "is_default")]
     pub continues: Option<JobId>,
     /// Whether each node should keep the rank's folder for a time, because the files could not all be
-    /// committed.
+    /// committed. A node that is still trying to store them stops.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keep_files: bool,
 }

@@ -37,6 +37,9 @@ pub struct RankStatus {
     /// What was wrong with the node when the rank failed. If it is set, the failure is not the job's.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_fault: Option<String>,
+    /// Why the region's store is refusing the rank's files or log. The node keeps trying.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub store_refusal: Option<String>,
     /// Whether the rank's processes have ended, and its log and `final_files` are in the region's store.
     pub collected: bool,
     /// The rank's results, and also its checkpoint folder if that contains a save. `None` if there are no
@@ -78,6 +81,7 @@ impl RankStatus {
             part: None,
             exit: None,
             node_fault: None,
+            store_refusal: None,
             collected: false,
             final_files: None,
             has_checkpoint_folder: false,

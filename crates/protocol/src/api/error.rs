@@ -37,6 +37,8 @@ pub enum ErrorCode {
     Conflict,
     /// The team has reached its limit of unfinished jobs.
     QueueFull,
+    /// The region's store, or the team's quota of it, is full.
+    StorageFull,
     /// The caller has made more requests than the policy allows.
     RateLimited,
     Unavailable,

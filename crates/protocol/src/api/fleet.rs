@@ -51,6 +51,34 @@ pub struct RegionStatus {
     pub is_recovering: bool,
     /// The regions and clusters whose replies this region needs to finish handling a loss or a restore.
     pub awaits: Vec<String>,
+    /// Null if the region is of a release that does not report its store.
+    #[serde(default)]
+    pub store: Option<StoreStatus>,
+}
+
+/// The state of a region's store of files.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StoreStatus {
+    /// The free space on the store's disk. Null for a bucket.
+    pub free_bytes: Option<u64>,
+    /// Why the store takes no files from any team. Null while it is well.
+    pub problem: Option<String>,
+    /// The teams that have files in the store.
+    pub teams: Vec<TeamStorage>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TeamStorage {
+    pub team: TeamName,
+    pub used_bytes: u64,
+    /// Null if the team has no limit.
+    pub quota_bytes: Option<u64>,
+}
+
+impl TeamStorage {
+    pub fn is_full(&self) -> bool {
+        self.quota_bytes.is_some_and(|quota| self.used_bytes >= quota)
+    }
 }
 
 /// A job that is moving to another region.

@@ -133,9 +133,12 @@ pub struct JobStatus {
     /// The files that the job wrote to its output folder, and those that it created or changed in its working
     /// directory.
     pub outputs: Option<FileSet>,
-    /// Whether the job's logs, outputs and checkpoint are older than the policy's `keep_files`, and so no
-    /// longer kept.
+    /// Whether the job's logs, outputs and checkpoint are no longer kept, because they are older than the
+    /// policy's `keep_files` or have been purged.
     pub files_expired: bool,
+    /// Whether the job's home has its own copy of the outputs and logs that the job left in other regions.
+    #[serde(default)]
+    pub results_at_home: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -27,7 +27,7 @@ pub use self::exec::{
 };
 pub use self::fleet::{
     ArrivalTotal, ClusterStatus, Departure, Drain, FaultStatus, Fleet, FleetRequest, ReclaimRequest,
-    Reclaimed, RegionForecast, RegionRequest, RegionStatus, TeamStatus,
+    Reclaimed, RegionForecast, RegionRequest, RegionStatus, StoreStatus, TeamStatus, TeamStorage,
 };
 pub use self::jobs::{
     AttemptStatus, Explanation, JobPage, JobRequest, JobStatus, JobSummary, ListRequest, LogPage, LogPart,
@@ -54,6 +54,7 @@ keywords!(
         List => "job.list",
         Logs => "job.logs",
         Cancel => "job.cancel",
+        Purge => "job.purge",
         Migrate => "job.migrate",
         Update => "job.update",
         Explain => "job.explain",

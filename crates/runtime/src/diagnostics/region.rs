@@ -48,7 +48,12 @@ pub(super) async fn check(
                 if spec.standby.is_some() {
                     check_conditional_writes(findings, &store).await;
                 }
-                store.probe().await.map_err(|error| error.to_string())
+                store.meter().refresh(config.policy.clone()).await;
+                store
+                    .probe()
+                    .await
+                    .map_err(|error| error.to_string())
+                    .and(store.meter().status().problem.map_or(Ok(()), Err))
             }
             Err(error) => Err(error.to_string()),
         };

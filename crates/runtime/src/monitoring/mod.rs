@@ -6,6 +6,7 @@ mod catalogue;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_nats::connection::State;
@@ -33,6 +34,15 @@ pub(crate) type Readiness = Result<(), String>;
 /// The channel for asking the agent whether it is ready. It is set once the agent has started, and is global
 /// like the metrics recorder.
 static READINESS_REQUESTS: OnceLock<mpsc::Sender<oneshot::Sender<Readiness>>> = OnceLock::new();
+
+static IS_STANDING_BY: AtomicBool = AtomicBool::new(false);
+
+/// Records whether the process is a standby that follows its leader. Such a process is ready, although it serves
+/// nothing.
+pub(crate) fn set_standing_by(is_standing_by: bool) {
+    IS_STANDING_BY.store(is_standing_by, Ordering::Relaxed);
+    metrics::gauge!("sunward_standing_by").set(u8::from(is_standing_by));
+}
 
 /// Starts the endpoint. Call it inside an actix system, before running the agent.
 pub fn serve_metrics(address: SocketAddr, role: &Role) -> Result<(), Error> {
@@ -100,6 +110,9 @@ pub(crate) fn serve_scrapes(nats: async_nats::Client, measure: impl AsyncFn() ->
 }
 
 async fn check_readiness() -> Readiness {
+    if IS_STANDING_BY.load(Ordering::Relaxed) {
+        return Ok(());
+    }
     let (reply_to, answer) = oneshot::channel();
     READINESS_REQUESTS.get().ok_or("it is starting")?.try_send(reply_to).map_err(|_| "it is busy")?;
     let answer = tokio::time::timeout(READINESS_TIMEOUT, answer).await;

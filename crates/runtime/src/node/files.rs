@@ -45,6 +45,10 @@ impl RankFiles {
         }
     }
 
+    pub fn store(&self) -> &RemoteStore {
+        &self.store
+    }
+
     pub async fn restore(&self, run: &RunOrder, rank: u16, user: Option<&User>) -> Result<(), RestoreError> {
         let failure = |error, is_checkpoint_damaged| RestoreError { error, is_checkpoint_damaged };
         self.files.load_inputs(&self.store).await.map_err(|error| failure(error, false))?;
@@ -119,6 +123,7 @@ impl RankFiles {
             (Ok(()), Some(snapshot)) => self.files.remember(snapshot),
             _ => self.files.forget(),
         }
+        self.store.take_sent();
         uploaded.map(|()| files)
     }
 
@@ -148,7 +153,8 @@ impl RankFiles {
             }
             let relies_on_the_store = scan.has_known_files();
             let snapshot = self.files.snapshot(scan, &self.store, &self.store).await?;
-            if relies_on_the_store {
+            // The store may since have deleted a chunk that it had when the upload passed over it.
+            if self.store.bytes_sent() < snapshot.files.bytes || relies_on_the_store {
                 sunward_files::verify(&self.store, snapshot.files).await?;
             }
             let is_worth_keeping = keeps_empty || !snapshot.is_empty || !snapshot.unstored.is_empty();

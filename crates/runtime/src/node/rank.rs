@@ -28,6 +28,7 @@ use crate::retry::retry_forever;
 
 /// How often the rank's folder is checked for a checkpoint request, or for the exit of an adopted job.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const REFUSAL_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const LOG_SHIP_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Rank {
@@ -48,6 +49,8 @@ pub(super) struct Rank {
     /// The last line that the agent added to the job's log.
     last_message: RefCell<String>,
     shipper: Mutex<Shipper>,
+    /// Why the store refused the last page of the log.
+    log_refusal: RefCell<Option<String>>,
     /// Whether the job's pending checkpoint request has been reported to the node machine.
     is_request_reported: Cell<bool>,
     /// Whether the job was signalled while that request was pending. If so, it may have written during the
@@ -76,6 +79,7 @@ impl Rank {
             is_snapshotting: false.into(),
             last_message: RefCell::default(),
             shipper: shipper.into(),
+            log_refusal: RefCell::default(),
             is_request_reported: false.into(),
             was_signalled_during_request: false.into(),
             tasks: RefCell::default(),
@@ -123,7 +127,12 @@ impl Rank {
             Work::Collect(final_files) => {
                 self.run_and_report(async move |rank| rank.collect(final_files).await)
             }
+            Work::CheckLog => self.run(async |rank| rank.shipper.lock().await.repeat_last_page()),
             Work::Discard => self.run_and_report(async move |rank| rank.discard().await),
+            Work::AbandonUploads => {
+                self.abandon();
+                self.run_and_report(async move |rank| rank.give_up_storing().await)
+            }
             Work::Keep => {
                 self.abandon();
                 _ = self.folder.vacate();
@@ -219,6 +228,7 @@ impl Rank {
     /// Ships the job's log until the job exits, and then reports the exit. `supervisor` is a pipe that closes
     /// when the supervisor exits. An adopted job has none.
     fn track_until_exit(self: &Rc<Self>, supervisor: Option<pipe::Receiver>) {
+        self.run(async |rank| rank.report_refusals().await);
         self.run_and_report(async move |rank| {
             let exit = tokio::select! {
                 exit = rank.wait_for_exit(supervisor) => exit,
@@ -285,7 +295,34 @@ impl Rank {
     }
 
     async fn ship_log(&self) -> Result<(), Error> {
-        self.shipper.lock().await.catch_up(&self.host.relay, &self.host.region).await
+        let shipped = self.shipper.lock().await.catch_up(&self.host.relay, &self.host.region).await;
+        self.log_refusal.replace(if let Err(Error::Refused(why)) = &shipped {
+            Some(why.clone())
+        } else {
+            None
+        });
+        shipped
+    }
+
+    fn store_refusal(&self) -> Option<String> {
+        self.files.store().refusal().or_else(|| self.log_refusal.borrow().clone())
+    }
+
+    async fn report_refusals(&self) {
+        let mut reported = None;
+        loop {
+            tokio::time::sleep(REFUSAL_POLL_INTERVAL).await;
+            let refusal = self.store_refusal();
+            if std::mem::replace(&mut reported, refusal.clone()) != refusal {
+                self.report(AttemptEvent::StoreRefusal(refusal));
+            }
+        }
+    }
+
+    async fn give_up_storing(&self) -> AttemptEvent {
+        self.files.store().release_sent().await;
+        let folder = self.folder.name().display().to_string();
+        AttemptEvent::Collected(Collected { folder, unstored: self.store_refusal(), ..Collected::default() })
     }
 
     /// Takes a snapshot. With a `version`, the job keeps running, and the snapshot is valid only if its files

@@ -33,11 +33,18 @@ impl Shipper {
         Self { folder, log, rank, shipped: 0, marks: Vec::new(), marks_read: 0, marks_sent: None }
     }
 
+    /// Makes the next call send the last page again. The reply shows whether the store has lost the others.
+    pub fn repeat_last_page(&mut self) {
+        self.shipped = self.shipped.saturating_sub(1);
+        self.marks_sent = None;
+    }
+
     /// Sends everything that the log has gained since the last call.
     pub async fn catch_up(&mut self, relay: &Relay, region: &RegionName) -> Result<(), Error> {
         // A log that the job has deleted counts as empty.
         let file = self.folder.log();
         let length = std::fs::metadata(&file).map_or(0, |metadata| metadata.len());
+        let mut has_started_over = false;
         while self.shipped < length {
             let page = self.shipped / LOG_PAGE_BYTES;
             let from = page * LOG_PAGE_BYTES;
@@ -54,8 +61,11 @@ impl Shipper {
                 self.marks_sent = Some((page, marks.len()));
             }
             let call = calls::PutLogPage { log: self.log.clone(), rank: self.rank, page };
-            relay.call(region, call, text.into()).await.map_err(unavailable)?;
+            let stored = relay.call(region, call, text.into()).await.map_err(unavailable)?;
             self.shipped = to;
+            if stored.follows_gap && !std::mem::replace(&mut has_started_over, true) {
+                *self = Self::new(self.folder.clone(), self.log.clone(), self.rank);
+            }
         }
         Ok(())
     }

@@ -23,6 +23,7 @@ use super::earlier_self::CopySearch;
 use super::snapshot::{self, Rebuilt, Snapshot};
 use super::storage::journal::Journal;
 use super::storage::lines::read_lines;
+use super::storage::reserve::Reserve;
 use super::storage::shared_log;
 use super::storage::sled_journal::{Replacement, SledJournal};
 use super::storage::store::RegionStore;
@@ -263,7 +264,12 @@ impl RegionAdmin {
         let (journal, _) = self.open_journal()?;
         let service = BackupService::new(
             self.region.clone(),
-            Arc::new(Journal::new(journal, None, Vec::new())),
+            Arc::new(Journal::new(
+                journal,
+                Reserve::open(&self.state).map_err(Error::at(&self.state))?,
+                None,
+                Vec::new(),
+            )),
             self.backups.clone(),
             &self.database_folder(),
             Clock::start(),

@@ -1,16 +1,19 @@
 //! A region's Prometheus gauges, computed at each scrape from the same views that the API returns.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::gauge;
 use sunward_domain::policy::{NotificationKind, PlannerMode};
 use sunward_domain::{Policy, RegionName, TeamName, Topology};
-use sunward_protocol::api::{Caller, ClusterStatus, RegionPlan, RegionStatus};
+use sunward_protocol::api::{Caller, ClusterStatus, RegionPlan, RegionStatus, StoreStatus};
 use sunward_scheduler::region::{Request, Response};
 use tokio::sync::watch;
 
 use super::handle::RegionHandle;
+use super::storage::meter::disk_of;
+use super::storage::store::RegionStore;
 use crate::monitoring::Readiness;
 use crate::relay::{Relay, calls};
 
@@ -22,6 +25,8 @@ pub(super) struct Gauges {
     topology: Arc<Topology>,
     policies: watch::Receiver<Arc<Policy>>,
     relay: Relay,
+    store: RegionStore,
+    state: PathBuf,
 }
 
 impl Gauges {
@@ -30,8 +35,10 @@ impl Gauges {
         topology: Arc<Topology>,
         policies: watch::Receiver<Arc<Policy>>,
         relay: Relay,
+        store: RegionStore,
+        state: PathBuf,
     ) -> Self {
-        Self { region, topology, policies, relay }
+        Self { region, topology, policies, relay, store, state }
     }
 
     /// Updates every gauge, and returns whether the region is ready to serve.
@@ -42,6 +49,12 @@ impl Gauges {
             return Err("it is stopping".into());
         };
         measure_load(&policy, &status);
+        measure_store(&policy, &self.store.meter().status());
+        disk_of(&self.state)
+            .inspect(|disk| gauge!("sunward_state_disk_free_ratio").set(disk.free as f64 / disk.size as f64));
+        let has_gap =
+            self.topology.region(self.region.name()).and_then(|own| self.topology.gap_in_second_copy(own));
+        gauge!("sunward_second_copy_impossible").set(u8::from(has_gap.is_some()));
         if let Ok(Response::Plan(plan)) = self.region.ask(&caller, Request::Plan { with_hours: false }).await
         {
             measure_plan(&policy, &plan);
@@ -75,9 +88,23 @@ fn measure_load(policy: &Policy, region: &RegionStatus) {
     }
 }
 
+fn measure_store(policy: &Policy, store: &StoreStatus) {
+    gauge!("sunward_store_refusing").set(u8::from(store.problem.is_some()));
+    store.free_bytes.inspect(|bytes| gauge!("sunward_store_free_bytes").set(*bytes as f64));
+    for team in &policy.teams {
+        let storage = store.teams.iter().find(|storage| storage.team == team.name);
+        let labels = [("team", team.name.to_string())];
+        gauge!("sunward_team_storage_bytes", &labels).set(storage.map_or(0.0, |it| it.used_bytes as f64));
+        let quota = storage.and_then(|it| it.quota_bytes);
+        gauge!("sunward_team_storage_quota_bytes", &labels)
+            .set(quota.map_or(f64::INFINITY, |bytes| bytes as f64));
+    }
+}
+
 fn measure_cluster(cluster: &ClusterStatus) {
     let labels = [("cluster", cluster.name.to_string()), ("purchase", cluster.purchase.to_string())];
     gauge!("sunward_nodes_ready", &labels).set(cluster.nodes_ready as f64);
+    gauge!("sunward_nodes_unhealthy", &labels).set(cluster.unhealthy.len() as f64);
     gauge!("sunward_gpus_ready", &labels).set(cluster.gpus_ready.as_f64());
     gauge!("sunward_gpus_used", &labels).set(cluster.gpus_used.as_f64());
     gauge!("sunward_gpus_faulty", &labels).set(cluster.faults.len() as f64);
@@ -120,6 +147,7 @@ fn register_counters(policy: &Policy) {
     }
     for name in [
         "sunward_backup_failures_total",
+        "sunward_file_copy_failures_total",
         "sunward_provider_failures_total",
         "sunward_provider_sold_out_total",
     ] {

@@ -2,47 +2,75 @@
 //! decisions.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use sunward_domain::{Bytes, FileSet, Policy, RegionName, TeamName, Topology};
+use sunward_domain::{Bytes, FileSet, Policy, RegionName, TeamName};
 use sunward_files::Error;
 use sunward_protocol::api::{ApiError, Caller};
-use sunward_scheduler::gc::{Collector, Event, ManifestRead, Marks, Task};
+use sunward_scheduler::gc::{Collector, Event, ManifestRead, Released, Task};
 use sunward_scheduler::region::{Kept, KeptRequest, Request, Response};
 use sunward_scheduler::{Input, Machine};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::handle::RegionHandle;
+use super::storage::journal::Journal;
 use super::storage::store::RegionStore;
+use super::storage::sweeper::Sweeper;
 use crate::driver::Clock;
-use crate::leadership::Leadership;
 use crate::relay::{Relay, calls};
+use crate::retry::retry_forever;
+
+/// How often the store's disk is measured, and a failing store is tried again.
+const MEASURE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct GcDriver {
     pub region: RegionHandle,
-    pub topology: Arc<Topology>,
     pub policies: watch::Receiver<Arc<Policy>>,
     pub store: RegionStore,
     pub relay: Relay,
-    pub leadership: Leadership,
+    pub journal: Arc<Journal>,
+    pub releases: mpsc::UnboundedReceiver<Released>,
+}
+
+/// Keeps the store's meter up to date until the process ends.
+pub(super) async fn measure_store(store: RegionStore, policies: watch::Receiver<Arc<Policy>>) {
+    loop {
+        let policy = policies.borrow().clone();
+        store.meter().refresh(policy).await;
+        if store.meter().is_failing() {
+            store.meter().set_failing(store.probe().await.is_err());
+        }
+        tokio::time::sleep(MEASURE_INTERVAL).await;
+    }
 }
 
 impl GcDriver {
-    pub async fn run(mut self, clock: Clock) {
-        let policy = self.policies.borrow_and_update().clone();
-        let mut collector = Collector::new(self.region.name().clone(), &self.topology, &policy, clock.now());
+    pub async fn run(mut self, mut collector: Collector, clock: Clock) {
+        _ = retry_forever(async || self.sweeper().count().await).await;
         let mut input = Input::Tick;
         loop {
             let mut effects = collector.handle(clock.now(), input);
+            if !effects.records.is_empty() {
+                let journal = self.journal.clone();
+                _ = tokio::task::spawn_blocking(move || journal.commit(effects.records)).await;
+            }
             input = if let Some(task) = effects.tasks.pop() {
                 Input::Event(self.carry_out(task).await)
             } else {
-                let next_round = effects.wake_at.expect("a collector with no task waits for its next round");
+                let wake_at = effects.wake_at.expect("a collector with no task waits for a time");
                 tokio::select! {
-                    () = tokio::time::sleep((next_round - clock.now()).at_least_zero().to_std()) => Input::Tick,
+                    biased;
+                    Some(released) = self.releases.recv() => Input::Event(Event::Released(released)),
                     Ok(()) = self.policies.changed() => Input::Policy(self.policies.borrow_and_update().clone()),
+                    () = self.store.meter().refused() => Input::Event(Event::StoreFull),
+                    () = tokio::time::sleep((wake_at - clock.now()).at_least_zero().to_std()) => Input::Tick,
                 }
             };
         }
+    }
+
+    fn sweeper(&self) -> Sweeper {
+        self.store.sweeper(self.journal.leadership())
     }
 
     async fn carry_out(&self, task: Task) -> Event {
@@ -55,9 +83,13 @@ impl GcDriver {
                 }
             },
             Task::ReadManifest(team, files) => Event::Manifest(self.read_manifest(&team, files).await),
-            Task::Sweep(marks) => {
-                self.sweep(&marks).await;
-                Event::SweepEnded
+            Task::Sweep(marks) => end_sweep(self.sweeper().sweep(&marks).await),
+            Task::Condemn(released) => {
+                self.sweeper().condemn(&released).await;
+                Event::Condemned
+            }
+            Task::Delete(released, marks) => {
+                end_sweep(self.sweeper().delete_released(&released, &marks).await)
             }
         }
     }
@@ -86,14 +118,15 @@ impl GcDriver {
             }
         }
     }
+}
 
-    async fn sweep(&self, marks: &Marks) {
-        match self.store.sweep(marks, &self.leadership).await {
-            Ok(0) => {}
-            Ok(bytes) => tracing::info!("deleted {} that no job needs", Bytes(bytes).rounded()),
-            Err(error) => log_failed_round(error),
-        }
+fn end_sweep(deleted: Result<u64, Error>) -> Event {
+    match deleted {
+        Ok(0) => {}
+        Ok(bytes) => tracing::info!("deleted {} that no job needs", Bytes(bytes).rounded()),
+        Err(error) => log_failed_round(error),
     }
+    Event::SweepEnded
 }
 
 fn log_failed_round(error: impl std::fmt::Display) {

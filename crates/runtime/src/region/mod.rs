@@ -13,6 +13,7 @@
 //! | [`audit_copy`] | Copies the audit log into the state database |
 //! | [`snapshot`] | Restores the state database from backups and second copies |
 //! | [`gc`] | Deletes the files that no job needs |
+//! | [`repair`] | Fetches chunks that the store has lost from other regions |
 //! | [`gauges`] | Computes the region's metrics |
 //! | [`admin`] | Checks, compacts and restores the database of a stopped region |
 
@@ -25,6 +26,7 @@ mod gauges;
 mod gc;
 mod handle;
 mod relay_server;
+mod repair;
 mod second_copy;
 mod snapshot;
 mod standby;
@@ -46,6 +48,7 @@ use sunward_forecast::{Calendar, Device, Forecaster};
 use sunward_formats::carbon;
 use sunward_protocol::agent::Address;
 use sunward_scheduler::cluster::Cluster;
+use sunward_scheduler::gc::Collector;
 use sunward_scheduler::region::{Event, Region, Stored};
 
 use self::api::endpoint::Endpoint;
@@ -56,13 +59,15 @@ use self::gauges::Gauges;
 use self::gc::GcDriver;
 use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
+use self::repair::RepairingStore;
 use self::second_copy::{CopyKey, Keeper, Sender};
 use self::startup::Opened;
 use self::storage::finished::FinishedJobReader;
 use self::storage::journal::Journal;
+use self::storage::reserve::Reserve;
 use self::storage::sled_journal::SledJournal;
 use self::storage::unsent::Unsent;
-use self::tasks::{ForecastThread, Notifier, Prefetcher, TaskRunner, Transfers};
+use self::tasks::{ForecastThread, Notifier, OffSiteCopier, Prefetcher, TaskRunner, Transfers};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
 use crate::provider::Provider;
@@ -98,6 +103,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let carbon_file = spec.carbon.as_ref().map(|_| site.folder.join(AgentConfig::CARBON));
     let carbon = carbon_file.as_deref().map(carbon::read).transpose()?;
     let _lock = claim_folder(&state, &state.join(LOCK))?;
+    let reserve = Reserve::open(&state).map_err(Error::at(&state))?;
     // Jobs on local leases can traverse the state folder, so all of its data is in private subfolders.
     for folder in ["models", "audit", "prefetch", "copies"].map(|name| state.join(name)) {
         make_private_folder(&folder).map_err(Error::at(&folder))?;
@@ -115,7 +121,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let keepers = if copy_key.is_some() { site.topology.keepers_of(spec) } else { Vec::new() };
     let unsent = |keeper: &&RegionName| Arc::new(Unsent::new(site.topology.jurisdictions_of_route(keeper)));
     let copies: Vec<_> = keepers.iter().map(unsent).collect();
-    let journal = Arc::new(Journal::new(local, shared, copies.clone()));
+    let journal = Arc::new(Journal::new(local, reserve, shared, copies.clone()));
     let leadership = journal.leadership();
     if spec.standby.is_some() {
         standby::keep_leading(journal.clone(), bus.nats.clone());
@@ -126,6 +132,14 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     std::thread::spawn(move || audit_copy.run());
 
     let clock = Clock::start();
+    let collector = Collector::new(
+        spec.name.clone(),
+        &site.topology,
+        &site.policy,
+        stored.silent_since.clone(),
+        clock.now(),
+    );
+    let (releases, released) = tokio::sync::mpsc::unbounded_channel();
     let region = Region::new(
         spec.name.clone(),
         site.topology.clone(),
@@ -135,6 +149,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         clock.now(),
     );
     let policies = site.follow_policy(Some(&state));
+    actix::spawn(gc::measure_store(store.clone(), policies.clone()));
     let session = region.session();
     let first_session = region.first_session();
     let replies = PendingReplies::default();
@@ -149,6 +164,14 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
                 store.clone(),
                 relay.clone(),
                 clock,
+            ),
+            off_site: OffSiteCopier::new(
+                spec.name.clone(),
+                site.topology.clone(),
+                store.clone(),
+                relay.clone(),
+                mailbox.clone(),
+                releases.clone(),
             ),
             prefetcher: Prefetcher::new(mailbox.clone(), state.join("prefetch"), clock),
             forecasts: ForecastThread::spawn(forecaster, mailbox),
@@ -193,7 +216,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     }
     let backups = Rc::new(BackupService::new(
         spec.name.clone(),
-        journal,
+        journal.clone(),
         BackupStore::new(&store),
         &SledJournal::folder(&state),
         clock,
@@ -202,13 +225,13 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         backups.request();
     }
     let region = RegionHandle::new(spec.name.clone(), mailbox, replies);
-    let collector = GcDriver {
+    let gc = GcDriver {
         region: region.clone(),
-        topology: site.topology.clone(),
         policies: policies.clone(),
         store: store.clone(),
         relay: relay.clone(),
-        leadership: leadership.clone(),
+        journal,
+        releases: released,
     };
     let api = Rc::new(Api::new(
         region.clone(),
@@ -220,13 +243,22 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         backups.clone(),
     ));
     actix::spawn(backups.run(policies.clone()));
-    actix::spawn(collector.run(clock));
-    RelayServer::new(site, region.clone(), api.clone(), store, Keeper::new(&state), policies.clone())
-        .serve(&relay, &senders, leadership.clone())
-        .await?;
+    actix::spawn(gc.run(collector, clock));
+    let relay_server = RelayServer {
+        region: region.clone(),
+        api: api.clone(),
+        store: store.clone(),
+        repairing_store: RepairingStore::new(store.clone(), relay.clone(), &site.topology, spec),
+        keeper: Keeper::new(&state),
+        releases,
+        topology: site.topology.clone(),
+        policies: policies.clone(),
+        config_folder: site.folder.clone(),
+    };
+    relay_server.serve(&relay, &senders, leadership.clone()).await?;
     let _service =
         Endpoint::new(spec.name.clone(), api, policies.clone()).serve(&bus.nats, leadership).await?;
-    let gauges = Gauges::new(region, site.topology.clone(), policies, relay);
+    let gauges = Gauges::new(region, site.topology.clone(), policies, relay, store, state);
     monitoring::serve_scrapes(bus.nats.clone(), async move || gauges.measure().await);
     tracing::info!("region {} is serving", spec.name);
     std::future::pending().await

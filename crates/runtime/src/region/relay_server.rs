@@ -13,12 +13,14 @@ use sunward_files::Store;
 use sunward_protocol::agent::{Address, NodeSettings};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode};
 use sunward_protocol::subjects;
+use sunward_scheduler::gc::Released;
 use sunward_scheduler::region::{Request, Response};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::api::{Api, ApiRequest};
 use super::gc;
 use super::handle::RegionHandle;
+use super::repair::RepairingStore;
 use super::second_copy::Keeper;
 use super::storage::store::{LogPageId, RegionStore};
 use super::storage::{log_reader, store_failure};
@@ -26,39 +28,23 @@ use crate::config::read_secret;
 use crate::leadership::Leadership;
 use crate::relay::calls::{self, SecretValues};
 use crate::relay::{Call, Relay, Rpc};
-use crate::{AgentConfig, Error, wall_clock};
+use crate::{Error, wall_clock};
 
 pub(super) struct RelayServer {
-    region: RegionHandle,
-    api: Rc<Api>,
-    store: RegionStore,
-    keeper: Keeper,
-    topology: Arc<Topology>,
-    policies: watch::Receiver<Arc<Policy>>,
+    pub region: RegionHandle,
+    pub api: Rc<Api>,
+    pub store: RegionStore,
+    pub repairing_store: RepairingStore,
+    pub keeper: Keeper,
+    /// The queue to this region's garbage collector.
+    pub releases: mpsc::UnboundedSender<Released>,
+    pub topology: Arc<Topology>,
+    pub policies: watch::Receiver<Arc<Policy>>,
     /// The folder of the region's configuration, which holds the values of secrets.
-    config_folder: PathBuf,
+    pub config_folder: PathBuf,
 }
 
 impl RelayServer {
-    pub fn new(
-        config: &AgentConfig,
-        region: RegionHandle,
-        api: Rc<Api>,
-        store: RegionStore,
-        keeper: Keeper,
-        policies: watch::Receiver<Arc<Policy>>,
-    ) -> Self {
-        Self {
-            region,
-            api,
-            store,
-            keeper,
-            topology: config.topology.clone(),
-            policies,
-            config_folder: config.folder.clone(),
-        }
-    }
-
     /// Starts to answer the calls of the agents that match the subject patterns `senders`.
     pub async fn serve(self, relay: &Relay, senders: &[String], leadership: Leadership) -> Result<(), Error> {
         let receiver = subjects::relay(self.region.name());
@@ -81,36 +67,40 @@ impl RelayServer {
         }
     }
 
-    /// Answers one of this region's nodes. No other agent may write to the region's store through the relay.
+    /// Answers one of this region's nodes. No other agent may write to the region's logs.
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
     async fn answer_node(&self, node: &NodeName, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
         let store = &self.store;
         match call {
             Call::Ping => ping(body).await,
-            Call::GetChunk(call) => self.get_chunk(call, body).await,
-            Call::MissingChunks(call) => {
-                call.answer(body, async |call, digests| {
-                    store.of(&call.team).missing(&digests).await.map_err(store_failure)
+            Call::GetChunk(call) => {
+                call.answer(body, async |call, ()| {
+                    self.repairing_store.get(&call.team, call.digest).await.map_err(store_failure)
                 })
                 .await
             }
-            Call::PutChunk(call) => {
-                call.answer(body, async |call, chunk| {
-                    store.of(&call.team).put(chunk).await.map_err(store_failure)
-                })
-                .await
-            }
+            Call::MissingChunks(call) => self.missing_chunks(call, body).await,
+            Call::PutChunk(call) => self.put_chunk(call, body).await,
+            Call::Release => self.release(body).await,
             Call::PutLogPage(call) => {
                 call.answer(body, async |call, text| {
                     let page = LogPageId::text(&call.log, call.rank, call.page);
-                    store.put_log_page(page, text).await.map_err(store_failure)
+                    let is_new = store.put_log_page(page, text).await.map_err(store_failure)?;
+                    let follows_gap = match call.page.checked_sub(1).filter(|_| is_new) {
+                        Some(before) => !store
+                            .has_log_page(LogPageId::text(&call.log, call.rank, before))
+                            .await
+                            .map_err(store_failure)?,
+                        None => false,
+                    };
+                    Ok(calls::LogPageStored { follows_gap })
                 })
                 .await
             }
             Call::PutLogTimes(call) => {
                 call.answer(body, async |call, times| {
                     let page = LogPageId::times(&call.log, call.rank, call.page);
-                    store.put_log_page(page, times).await.map_err(store_failure)
+                    store.put_log_page(page, times).await.map(drop).map_err(store_failure)
                 })
                 .await
             }
@@ -123,6 +113,7 @@ impl RelayServer {
             | Call::GetProspect(_)
             | Call::Forward(_)
             | Call::ListKept
+            | Call::GetLogPage(_)
             | Call::ListCopy
             | Call::ReadCopy(_)
             | Call::WriteCopy(_)
@@ -136,7 +127,22 @@ impl RelayServer {
         let store = &self.store;
         match call {
             Call::Ping => ping(body).await,
-            Call::GetChunk(call) => self.get_chunk(call, body).await,
+            Call::GetChunk(call) => {
+                call.answer(body, async |call, ()| {
+                    store.of(&call.team).get(call.digest).await.map_err(store_failure)
+                })
+                .await
+            }
+            Call::MissingChunks(call) => self.missing_chunks(call, body).await,
+            Call::PutChunk(call) => self.put_chunk(call, body).await,
+            Call::Release => self.release(body).await,
+            Call::GetLogPage(call) => {
+                call.answer(body, async |call, ()| {
+                    let page = if call.is_times { LogPageId::times } else { LogPageId::text };
+                    store.log_page(page(&call.log, call.rank, call.page)).await.map_err(store_failure)
+                })
+                .await
+            }
             Call::ReadLog(call) => {
                 call.answer(body, async |call, offsets| {
                     log_reader::read(store, &call, offsets).await.map_err(store_failure)
@@ -173,9 +179,7 @@ impl RelayServer {
             Call::WriteCopy(call) => {
                 call.answer(body, async |call, piece| self.keeper.write(peer, call, piece).await).await
             }
-            Call::MissingChunks(_)
-            | Call::PutChunk(_)
-            | Call::PutLogPage(_)
+            Call::PutLogPage(_)
             | Call::PutLogTimes(_)
             | Call::GetSettings(_)
             | Call::GetSecrets(_)
@@ -183,11 +187,24 @@ impl RelayServer {
         }
     }
 
-    async fn get_chunk(&self, call: calls::GetChunk, body: Bytes) -> Result<Bytes, ApiError> {
-        call.answer(body, async |call, ()| {
-            self.store.of(&call.team).get(call.digest).await.map_err(store_failure)
+    async fn missing_chunks(&self, call: calls::MissingChunks, body: Bytes) -> Result<Bytes, ApiError> {
+        call.answer(body, async |call, digests| {
+            self.store.of(&call.team).missing(&digests).await.map_err(store_failure)
         })
         .await
+    }
+
+    async fn put_chunk(&self, call: calls::PutChunk, body: Bytes) -> Result<Bytes, ApiError> {
+        call.answer(body, async |call, chunk| {
+            self.store.of(&call.team).put(chunk).await.map_err(store_failure)
+        })
+        .await
+    }
+
+    /// Passes a release to the garbage collector, which still deletes nothing that a job needs.
+    async fn release(&self, body: Bytes) -> Result<Bytes, ApiError> {
+        let stopping = |_| ErrorCode::Unavailable.because("the region is stopping");
+        calls::Release.answer(body, async |_, released| self.releases.send(released).map_err(stopping)).await
     }
 
     fn settings(&self, cluster: &ClusterName) -> Result<NodeSettings, ApiError> {

@@ -17,6 +17,7 @@ use super::storage::shared_log::{LogWriter, SharedLog};
 use super::storage::sled_journal::{Replacement, SledJournal};
 use super::storage::store::RegionStore;
 use crate::leadership::TERM;
+use crate::monitoring::set_standing_by;
 use crate::{Error, wall_clock};
 
 /// How often a leader writes an entry although nothing has changed.
@@ -64,7 +65,9 @@ impl Follower {
         let mut heard_at = Instant::now();
         loop {
             let Some(applied) = position else {
+                set_standing_by(false);
                 database = self.catch_up_from_backup(&log, database)?;
+                set_standing_by(true);
                 tracing::info!("following the shared log of region {}", self.region);
                 (position, heard_at) = (database.1.log_position, Instant::now());
                 continue;
@@ -84,7 +87,10 @@ impl Follower {
                 position = None;
             } else {
                 match log.lead_from(applied + 1).map_err(Error::Store)? {
-                    Ok(writer) if writer.has_predecessor() => return Ok((database, writer)),
+                    Ok(writer) if writer.has_predecessor() => {
+                        set_standing_by(false);
+                        return Ok((database, writer));
+                    }
                     Ok(_) => return Err(Error::Config("the shared log has moved on; start again".into())),
                     Err(same_log) => log = same_log,
                 }

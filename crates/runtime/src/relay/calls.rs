@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use sunward_domain::{AttemptId, ClusterName, Digest, JobId, Owner, SchedulingRequest, TeamName, Timestamp};
 use sunward_protocol::agent::NodeSettings;
 use sunward_protocol::api::{ApiError, Caller, ErrorCode, ExecReply, ExecStep, Prospect, Verb};
+use sunward_scheduler::gc::Released;
 use sunward_scheduler::region::{Kept, KeptRequest};
 
 use super::logs::{LogId, LogRead, LogTail};
@@ -62,13 +63,15 @@ rpcs! {
     MissingChunks(Vec<Digest>) -> Vec<Digest>, STORE_TIMEOUT, Call::MissingChunks;
     PutChunk(Bytes) -> (), STORE_TIMEOUT, Call::PutChunk;
     GetChunk(()) -> Bytes, STORE_TIMEOUT, Call::GetChunk;
-    PutLogPage(Bytes) -> (), STORE_TIMEOUT, Call::PutLogPage;
+    PutLogPage(Bytes) -> LogPageStored, STORE_TIMEOUT, Call::PutLogPage;
     PutLogTimes(Bytes) -> (), STORE_TIMEOUT, Call::PutLogTimes;
     ReadLog(Vec<u64>) -> LogRead, QUERY_TIMEOUT, Call::ReadLog;
     FindLogTail(()) -> LogTail, QUERY_TIMEOUT, Call::FindLogTail;
     GetProspect(SchedulingRequest) -> Prospect, NESTED_TIMEOUT, Call::GetProspect;
     Forward(Bytes) -> Bytes, QUERY_TIMEOUT, Call::Forward;
     ListKept(KeptRequest) -> Kept, QUERY_TIMEOUT, |_| Call::ListKept;
+    Release(Released) -> (), QUERY_TIMEOUT, |_| Call::Release;
+    GetLogPage(()) -> Bytes, STORE_TIMEOUT, Call::GetLogPage;
     ListCopy(()) -> Vec<u64>, QUERY_TIMEOUT, |_| Call::ListCopy;
     ReadCopy(()) -> Bytes, STORE_TIMEOUT, Call::ReadCopy;
     WriteCopy(Bytes) -> (), COPY_TIMEOUT, Call::WriteCopy;
@@ -86,6 +89,7 @@ impl JsonPayload for LogRead {}
 impl JsonPayload for LogTail {}
 impl JsonPayload for NodeSettings {}
 impl JsonPayload for Prospect {}
+impl JsonPayload for Released {}
 impl JsonPayload for SchedulingRequest {}
 impl JsonPayload for Timestamp {}
 impl JsonPayload for Vec<Digest> {}
@@ -110,6 +114,8 @@ pub(crate) enum Call {
     Forward(Forward),
     #[serde(rename = "kept")]
     ListKept,
+    Release,
+    GetLogPage(GetLogPage),
     ListCopy,
     ReadCopy(ReadCopy),
     WriteCopy(WriteCopy),
@@ -144,6 +150,22 @@ pub(crate) struct PutLogPage {
     pub log: LogId,
     pub rank: u16,
     pub page: u64,
+}
+
+/// The reply to [`PutLogPage`]. It is empty unless it reports a gap.
+pub(crate) struct LogPageStored {
+    /// Whether the store lacks the page before this one.
+    pub follows_gap: bool,
+}
+
+impl Payload for LogPageStored {
+    fn encode(self) -> Bytes {
+        if self.follows_gap { "gap".into() } else { Bytes::new() }
+    }
+
+    fn decode(body: Bytes) -> Result<Self, ApiError> {
+        Ok(Self { follows_gap: !body.is_empty() })
+    }
 }
 
 /// Stores the encoded `TimeMark`s of one page of a rank's log.
@@ -194,6 +216,19 @@ pub(crate) struct Forward {
 /// Asks a region for one page of the files and logs that its jobs still need from a store.
 #[derive(Debug, Clone)]
 pub(crate) struct ListKept;
+
+/// Tells a region of files in its store that the caller no longer needs.
+#[derive(Debug, Clone)]
+pub(crate) struct Release;
+
+/// Reads one page of a rank's log, or the timestamps of that page, as it is stored. It is empty if there is none.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct GetLogPage {
+    pub log: LogId,
+    pub rank: u16,
+    pub page: u64,
+    pub is_times: bool,
+}
 
 /// Asks a region for the numbers of the files in which it keeps the caller's second copy.
 #[derive(Debug, Clone)]

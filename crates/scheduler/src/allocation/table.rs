@@ -178,8 +178,14 @@ impl From<&AttemptOrder> for Allocation {
     fn from(order: &AttemptOrder) -> Self {
         let state =
             if order.run.stop.is_some() { AllocationState::Leaving } else { AllocationState::Running };
+        let nothing = Shape {
+            nodes: order.run.shape.nodes,
+            gpus: Gpus::default(),
+            cpus: Default::default(),
+            memory: Default::default(),
+        };
         Self {
-            shape: order.run.shape,
+            shape: if order.is_waiting_for_store { nothing } else { order.run.shape },
             slots: order.slots.clone(),
             state,
             preemption: order.preemption.clone(),

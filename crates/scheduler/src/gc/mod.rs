@@ -2,211 +2,264 @@
 //!
 //! A *round* is one such collection. In each round the [`Collector`] asks every region which file sets and
 //! logs it needs from this store, and marks them. If any region does not answer, the round ends and deletes
-//! nothing. Otherwise the driver lists the store, and deletes the objects that [`Condemned`] selects.
+//! nothing, until that region has been silent for `jobs.wait_for_region`.
 //!
-//! The collector keeps nothing on disk. A restart only postpones deletions.
+//! A *full round* then lists the store, and deletes the objects that [`Condemned`] selects. A *quick round*
+//! deletes only unmarked files that have been [`Released`]. A restart forgets those, and leaves them to the full
+//! rounds.
 
+mod marking;
+mod released;
+mod space;
 mod sweep;
+mod tasks;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
-use std::convert::Infallible;
+use std::collections::BTreeMap;
 
-use sunward_domain::{Digest, Duration, FileSet, JobId, Policy, RegionName, TeamName, Timestamp, Topology};
+use sunward_domain::{Duration, Policy, RegionName, Timestamp, Topology};
 
+use self::marking::Marking;
+pub use self::released::Released;
+use self::released::Releases;
+pub use self::space::{DiskSpace, Purpose, StoreSpace};
 pub use self::sweep::{Condemned, Marks, Object};
-use crate::region::{Kept, KeptRequest};
+pub use self::tasks::{Event, ManifestRead, Task};
+use crate::region::{Kept, Record};
 use crate::{Effects, Input, Machine};
 
-/// The delay before each round, or `keep_unused` if that is shorter. After a start, it gives the other
+/// The delay before each full round, or `keep_unused` if that is shorter. After a start, it gives the other
 /// regions time to connect.
 const ROUND_DELAY: Duration = Duration::minutes(1);
-
-/// Work for the driver. One task runs at a time, and the driver answers each with exactly one [`Event`].
-#[derive(Debug)]
-pub enum Task {
-    /// Ask a region for one page of what it needs. The answer is [`Event::Kept`] or
-    /// [`Event::RegionUnavailable`].
-    ListKept(RegionName, KeptRequest),
-    /// Read a file set's manifest from this region's store. The answer is [`Event::Manifest`].
-    ReadManifest(TeamName, FileSet),
-    /// List the store, and delete each object for which [`Condemned::should_delete`] is true. The answer is
-    /// [`Event::SweepEnded`], whether or not the sweep succeeded.
-    Sweep(Marks),
-}
-
-#[derive(Debug)]
-pub enum Event {
-    Kept(Kept),
-    /// The region did not answer, or answered with an error.
-    RegionUnavailable,
-    Manifest(ManifestRead),
-    SweepEnded,
-}
-
-/// The result of reading a file set's manifest.
-#[derive(Debug)]
-pub enum ManifestRead {
-    /// Every chunk of the file set, including the chunks of the manifest.
-    Chunks(Vec<Digest>),
-    /// The file set is not in this store. Regions also list file sets that are only in other stores.
-    Missing,
-    /// The manifest is in the store, but is damaged or in an unknown format.
-    Unreadable,
-    StoreUnavailable,
-}
+/// The time between condemning released chunks and marking. In it, a job that has just found the same chunks in
+/// the store makes that known to its region.
+const REPORT_TIME: Duration = Duration::seconds(2);
+/// The pause before a quick round that is not urgent, as a multiple of the time that the last one took.
+const PAUSE_PER_ROUND_TIME: f64 = 10.0;
+/// The pause before the urgent releases of a round that failed are tried again.
+const RETRY_DELAY: Duration = Duration::seconds(30);
 
 /// The state machine that schedules the rounds of one store, and runs their mark phase.
 pub struct Collector {
     region: RegionName,
     /// Every region, in the order in which a round asks them.
     regions: Vec<RegionName>,
+    /// The regions that did not answer when they were last asked, each with the time of its first silence.
+    silent_since: BTreeMap<RegionName, Timestamp>,
+    settings: Settings,
+    releases: Releases,
+    started_at: Timestamp,
+    last_full_round: Option<Timestamp>,
+    /// The earliest times for an urgent quick round, and for any other.
+    quick_rounds_from: [Timestamp; 2],
+    round: Option<Round>,
+    out: Effects<Record, Task>,
+}
+
+struct Settings {
     keep_unused: Duration,
+    wait_for_region: Duration,
+    /// How long released files stay unless the space is needed, so that the newest backup names none that is gone.
+    release_delay: Duration,
+}
+
+impl Settings {
+    fn of(policy: &Policy) -> Self {
+        let release_delay = policy.backups.every * 1.1;
+        Self {
+            keep_unused: policy.jobs.keep_unused,
+            wait_for_region: policy.jobs.wait_for_region,
+            release_delay,
+        }
+    }
+}
+
+struct Round {
+    began_at: Timestamp,
+    /// What a quick round may delete. `None` in a full round.
+    released: Option<Vec<Released>>,
     phase: Phase,
 }
 
 enum Phase {
-    /// No round has run since the start, which was at this time.
-    Started(Timestamp),
-    Marking(Round),
+    /// The file sets of the release with this index are being replaced with their chunks.
+    Resolving(usize),
+    Condemning,
+    /// The mark phase begins at this time.
+    Waiting(Timestamp),
+    Marking(Marking),
     Sweeping,
-    /// The last round ended at this time.
-    Idle(Timestamp),
 }
 
 impl Collector {
-    pub fn new(region: RegionName, topology: &Topology, policy: &Policy, now: Timestamp) -> Self {
+    pub fn new(
+        region: RegionName,
+        topology: &Topology,
+        policy: &Policy,
+        silent_since: BTreeMap<RegionName, Timestamp>,
+        now: Timestamp,
+    ) -> Self {
         // This region is asked first. It forgets a job only after the job's home has stored the job's latest
         // state, so a job that it forgets during the round is in the home's later answer.
         let others = topology.regions.iter().map(|other| &other.name).filter(|other| **other != region);
         let regions = [&region].into_iter().chain(others).cloned().collect();
-        Self { region, regions, keep_unused: policy.jobs.keep_unused, phase: Phase::Started(now) }
-    }
-
-    /// The start of the next round, or `None` during a round. Each round deletes what the previous one
-    /// condemned, so the pause of at least `keep_unused` is the time that an upload has to become part of a
-    /// job.
-    fn next_round_at(&self) -> Option<Timestamp> {
-        let delay = ROUND_DELAY.min(self.keep_unused);
-        match self.phase {
-            Phase::Started(started_at) => Some(started_at + delay),
-            Phase::Idle(ended_at) => Some(ended_at + self.keep_unused + delay),
-            Phase::Marking(_) | Phase::Sweeping => None,
+        Self {
+            region,
+            regions,
+            silent_since,
+            settings: Settings::of(policy),
+            releases: Releases::default(),
+            started_at: now,
+            last_full_round: None,
+            quick_rounds_from: [now; 2],
+            round: None,
+            out: Effects::default(),
         }
     }
 
-    fn on_event(&mut self, now: Timestamp, event: Event) -> Option<Task> {
-        match (&mut self.phase, event) {
-            (Phase::Marking(round), Event::Kept(page)) => round.add_page(page),
-            (Phase::Marking(round), Event::Manifest(ManifestRead::Chunks(chunks))) => {
-                round.keep_chunks(&chunks)
+    /// Each full round deletes what the previous one condemned, so the pause of at least `keep_unused` is the
+    /// time that an upload has to become part of a job.
+    fn next_full_round(&self) -> Timestamp {
+        let keep_unused = self.settings.keep_unused;
+        self.last_full_round.map_or(self.started_at, |ended_at| ended_at + keep_unused)
+            + ROUND_DELAY.min(keep_unused)
+    }
+
+    fn next_quick_round(&self) -> Option<Timestamp> {
+        let [urgent_from, others_from] = self.quick_rounds_from;
+        let delayed =
+            self.releases.oldest_delayed().map(|at| (at + self.settings.release_delay).max(others_from));
+        if self.releases.has_urgent() { Some(urgent_from) } else { delayed }
+    }
+
+    fn begin_round_if_due(&mut self, now: Timestamp) {
+        if self.next_full_round() <= now {
+            let phase = Phase::Marking(Marking::new(self.regions.clone(), None));
+            self.round = Some(Round { began_at: now, released: None, phase });
+        } else if self.next_quick_round().is_some_and(|due| due <= now) {
+            let released = Some(self.releases.take_due(now, self.settings.release_delay));
+            self.round = Some(Round { began_at: now, released, phase: Phase::Resolving(0) });
+        }
+        self.start_next_task();
+    }
+
+    fn on_answer(&mut self, now: Timestamp, event: Event) {
+        let round = self.round.as_mut().expect("only a round has tasks");
+        match (&mut round.phase, event) {
+            (Phase::Resolving(index), Event::Manifest(read)) => {
+                let released = &mut round.released.as_mut().expect("only a quick round resolves")[*index];
+                released.files.pop();
+                if let ManifestRead::Chunks(chunks) = read {
+                    released.chunks.extend(chunks);
+                }
             }
-            (Phase::Marking(round), Event::Manifest(ManifestRead::Missing)) => round.keep_chunks(&[]),
-            (Phase::Marking(round), Event::Manifest(ManifestRead::Unreadable)) => round.keep_whole_team(),
+            (Phase::Condemning, Event::Condemned) => round.phase = Phase::Waiting(now + REPORT_TIME),
+            (Phase::Marking(marking), Event::Kept(page)) => {
+                if self.silent_since.remove(marking.region()).is_some() {
+                    self.out.records.push(Record::ForgetSilence(marking.region().clone()));
+                }
+                marking.add_page(page)
+            }
+            (Phase::Marking(marking), Event::RegionUnavailable) if *marking.region() != self.region => {
+                let since = *self.silent_since.entry(marking.region().clone()).or_insert_with(|| {
+                    self.out.records.push(Record::SilentSince(marking.region().clone(), now));
+                    now
+                });
+                if now < since + self.settings.wait_for_region {
+                    return self.end_round(now);
+                }
+                marking.add_page(Kept::default())
+            }
+            (Phase::Marking(marking), Event::Manifest(ManifestRead::Chunks(chunks))) => {
+                marking.keep_chunks(&chunks)
+            }
+            (Phase::Marking(marking), Event::Manifest(ManifestRead::Missing)) => marking.keep_chunks(&[]),
+            (Phase::Marking(marking), Event::Manifest(ManifestRead::Unreadable)) => marking.keep_whole_team(),
             // The marks are incomplete, so a sweep could delete something that a job needs.
             (
                 Phase::Marking(_),
                 Event::RegionUnavailable | Event::Manifest(ManifestRead::StoreUnavailable),
             )
-            | (Phase::Sweeping, Event::SweepEnded) => self.phase = Phase::Idle(now),
+            | (Phase::Sweeping, Event::SweepEnded) => return self.end_round(now),
             (_, event) => unreachable!("{event:?} does not answer the task in progress"),
         }
-        self.next_task()
+        self.start_next_task();
     }
 
-    /// The next task of the mark phase, or the sweep once everything is marked. Starting the sweep ends the
-    /// mark phase. Returns `None` outside the mark phase.
-    fn next_task(&mut self) -> Option<Task> {
-        let Phase::Marking(round) = &mut self.phase else { return None };
-        if let Some(task) = round.next_task(&self.region) {
-            return Some(task);
+    fn end_round(&mut self, now: Timestamp) {
+        let Some(Round { began_at, released, phase }) = self.round.take() else { return };
+        let Some(released) = released else { return self.last_full_round = Some(now) };
+        let pause = (now - began_at) * PAUSE_PER_ROUND_TIME;
+        if matches!(phase, Phase::Sweeping) {
+            self.quick_rounds_from = [now, now + pause];
+        } else {
+            self.quick_rounds_from = [now + RETRY_DELAY, now + pause.max(RETRY_DELAY)];
+            released.into_iter().for_each(|released| self.releases.add(now, released));
         }
-        let marks = std::mem::take(&mut round.marks);
-        self.phase = Phase::Sweeping;
-        Some(Task::Sweep(marks))
+    }
+
+    /// Starts the round's next task, if it has one now.
+    fn start_next_task(&mut self) {
+        let Some(Round { released, phase, .. }) = &mut self.round else { return };
+        let task = match (&mut *phase, released) {
+            (Phase::Resolving(index), Some(released)) => {
+                *index += released[*index..].iter().take_while(|released| released.files.is_empty()).count();
+                match released
+                    .get(*index)
+                    .and_then(|released| Some((&released.team, *released.files.last()?)))
+                {
+                    Some((team, files)) => Task::ReadManifest(team.clone(), files),
+                    None => {
+                        *phase = Phase::Condemning;
+                        Task::Condemn(released.clone())
+                    }
+                }
+            }
+            (Phase::Marking(marking), released) => match marking.next_task(&self.region) {
+                Some(task) => task,
+                None => {
+                    let marks = std::mem::take(&mut marking.marks);
+                    *phase = Phase::Sweeping;
+                    match released {
+                        Some(released) => Task::Delete(std::mem::take(released), marks),
+                        None => Task::Sweep(marks),
+                    }
+                }
+            },
+            _ => return,
+        };
+        self.out.tasks.push(task);
     }
 }
 
 impl Machine for Collector {
     type Event = Event;
-    type Record = Infallible;
+    type Record = Record;
     type Task = Task;
 
-    fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Infallible, Task> {
-        let mut out = Effects::default();
+    fn handle(&mut self, now: Timestamp, input: Input<Event>) -> Effects<Record, Task> {
         match input {
-            Input::Event(event) => out.tasks.extend(self.on_event(now, event)),
-            Input::Policy(policy) => self.keep_unused = policy.jobs.keep_unused,
+            Input::Event(Event::Released(released)) => self.releases.add(now, released),
+            Input::Event(Event::StoreFull) => self.releases.make_all_urgent(),
+            Input::Event(answer) => self.on_answer(now, answer),
+            Input::Policy(policy) => self.settings = Settings::of(&policy),
             Input::Tick | Input::Message(..) => {}
         }
-        if self.next_round_at().is_some_and(|due| due <= now) {
-            self.phase = Phase::Marking(Round::new(self.regions.clone()));
-            out.tasks.extend(self.next_task());
-        }
-        out.wake_by(self.next_round_at());
-        out
-    }
-}
-
-/// The mark phase of one round.
-struct Round {
-    /// The regions that have not sent their last page. The first one is being asked.
-    regions: VecDeque<RegionName>,
-    /// The job after which the next page of the first region begins.
-    after: Option<JobId>,
-    /// The file sets of the last page whose chunks are not yet marked. The first one's manifest is being
-    /// read.
-    unread: VecDeque<(TeamName, FileSet)>,
-    marks: Marks,
-}
-
-impl Round {
-    fn new(regions: Vec<RegionName>) -> Self {
-        Self { regions: regions.into(), after: None, unread: VecDeque::new(), marks: Marks::default() }
-    }
-
-    /// The next manifest to read or page to ask for, or `None` once everything is marked.
-    fn next_task(&self, store: &RegionName) -> Option<Task> {
-        if let Some((team, files)) = self.unread.front() {
-            return Some(Task::ReadManifest(team.clone(), *files));
-        }
-        let request = KeptRequest { store: store.clone(), after: self.after.clone() };
-        Some(Task::ListKept(self.regions.front()?.clone(), request))
-    }
-
-    fn add_page(&mut self, page: Kept) {
-        for job in &page.logs {
-            self.marks.keep_logs(job);
-        }
-        for (team, files) in page.files {
-            if self.marks.add_file_set(&team, files) {
-                self.unread.push_back((team, files));
+        match &mut self.round {
+            None => self.begin_round_if_due(now),
+            Some(Round { phase: Phase::Waiting(until), .. }) if now < *until => self.out.wake_by(*until),
+            Some(Round { phase: phase @ Phase::Waiting(_), released, .. }) => {
+                let teams = released.iter().flatten().map(|released| released.team.clone()).collect();
+                *phase = Phase::Marking(Marking::new(self.regions.clone(), Some(teams)));
+                self.start_next_task();
             }
+            Some(_) => {}
         }
-        self.after = page.after;
-        if self.after.is_none() {
-            self.regions.pop_front();
+        if self.round.is_none() {
+            self.out.wake_by(self.next_full_round());
+            self.out.wake_by(self.next_quick_round());
         }
-    }
-
-    fn keep_chunks(&mut self, chunks: &[Digest]) {
-        let team = self.end_read();
-        for chunk in chunks {
-            self.marks.keep_chunk(&team, *chunk);
-        }
-    }
-
-    /// Keeps all of a team's chunks, because any of them may belong to the file set whose manifest is
-    /// unreadable.
-    fn keep_whole_team(&mut self) {
-        let team = self.end_read();
-        self.marks.keep_team(&team);
-    }
-
-    /// Removes the file set whose manifest was being read, and returns its team.
-    fn end_read(&mut self) -> TeamName {
-        let (team, _) = self.unread.pop_front().expect("a manifest is being read");
-        team
+        std::mem::take(&mut self.out)
     }
 }

@@ -49,7 +49,7 @@ impl Marks {
         self.add(Mark::FileSet { team: team.as_str(), root: files.root, bytes: files.bytes })
     }
 
-    pub(super) fn keeps(&self, object: Object) -> bool {
+    pub fn keeps(&self, object: Object) -> bool {
         match object {
             Object::Chunk { team, digest } => {
                 self.has(Mark::Chunk { team, digest }) || self.has(Mark::AllChunks { team })
@@ -74,26 +74,41 @@ impl Marks {
 /// One sweep is not enough, because an upload or a copy writes its chunks before any job refers to them.
 /// Objects are identified by a `path`, which may be any value that is unique within the store.
 #[derive(Default)]
-pub struct Condemned(HashSet<u64>);
+pub struct Condemned {
+    unmarked: HashSet<u64>,
+    /// The chunks that the quick round in progress may delete.
+    released: HashSet<u64>,
+}
 
 impl Condemned {
     /// Records an access to an object, which then survives the next sweep. The driver must call this for
     /// every read, write and existence check, and must not answer one between [`Self::should_delete`] and the
     /// deletion.
     pub fn spare(&mut self, path: impl Hash) {
-        self.0.remove(&fingerprint(path));
+        let key = fingerprint(path);
+        self.unmarked.remove(&key);
+        self.released.remove(&key);
+    }
+
+    pub fn release(&mut self, path: impl Hash) {
+        self.released.insert(fingerprint(path));
+    }
+
+    /// Decides whether a quick round deletes a chunk that it has released.
+    pub fn should_delete_released(&mut self, path: impl Hash, object: Object, marks: &Marks) -> bool {
+        self.released.remove(&fingerprint(path)) && !marks.keeps(object)
     }
 
     /// Decides whether this sweep deletes an object. An object that is unmarked for the first time is
     /// condemned.
     pub fn should_delete(&mut self, path: impl Hash, object: Object, marks: &Marks) -> bool {
         let key = fingerprint(path);
-        let was_condemned = self.0.remove(&key);
+        let was_condemned = self.unmarked.remove(&key);
         if marks.keeps(object) {
             return false;
         }
         if !was_condemned {
-            self.0.insert(key);
+            self.unmarked.insert(key);
         }
         was_condemned
     }

@@ -1,8 +1,10 @@
 use std::sync::Arc;
 
+use sunward_domain::{Digest, FileSet, JobId};
 use sunward_formats::document;
 
 use super::*;
+use crate::region::KeptRequest;
 
 const START: Timestamp = Timestamp::from_millis(0);
 const FIRST_ROUND: Timestamp = Timestamp::from_millis(60_000);
@@ -31,7 +33,13 @@ fn keeps_chunk(marks: &Marks, team: &str, digest: Digest) -> bool {
 /// The collector of region `b`, in a fleet of `a`, `b` and `c`.
 fn collector() -> Collector {
     let regions = ["a", "b", "c"].map(|name| format!("[[region]]\nname = '{name}'\ntimezone = 'UTC'\n"));
-    Collector::new(name("b"), &document::from_toml(&regions.concat()).unwrap(), &Policy::default(), START)
+    Collector::new(
+        name("b"),
+        &document::from_toml(&regions.concat()).unwrap(),
+        &Policy::default(),
+        BTreeMap::new(),
+        START,
+    )
 }
 
 /// Runs the first round with these answers, and returns the collector and every task.
@@ -50,6 +58,8 @@ fn outline(tasks: &[Task]) -> Vec<String> {
         }
         Task::ReadManifest(team, _) => format!("read {team}"),
         Task::Sweep(_) => "sweep".into(),
+        Task::Condemn(_) => "condemn".into(),
+        Task::Delete(..) => "delete".into(),
     };
     tasks.iter().map(describe).collect()
 }
@@ -145,4 +155,54 @@ fn an_object_of_an_unknown_kind_is_never_deleted() {
     for _ in 0..3 {
         assert!(!condemned.should_delete("other", Object::Unknown, &Marks::default()));
     }
+}
+
+#[test]
+fn a_region_that_stays_silent_for_a_week_is_no_longer_waited_for() {
+    let (mut collector, _) = round([empty_page(), Event::RegionUnavailable]);
+    let mut round_after = |days: i64| {
+        let answers = [empty_page(), Event::RegionUnavailable].map(Input::Event);
+        let now = FIRST_ROUND + Duration::hours(24 * days);
+        let inputs = [Input::Tick].into_iter().chain(answers);
+        outline(&inputs.flat_map(|input| collector.handle(now, input).tasks).collect::<Vec<_>>())
+    };
+
+    assert_eq!(round_after(6), ["ask b", "ask a"]);
+    assert_eq!(round_after(7), ["ask b", "ask a", "ask c"]);
+}
+
+#[test]
+fn released_files_wait_for_the_next_backup_unless_the_store_is_full() {
+    let (mut collector, _) = round([empty_page(), empty_page(), empty_page(), Event::SweepEnded]);
+    let files = vec![FileSet { root: Digest([1; 32]), bytes: 1 }];
+    let released = Event::Released(Released { files, ..Released::nothing(name("x")) });
+
+    let waiting = collector.handle(FIRST_ROUND, Input::Event(released));
+    assert_eq!(waiting.wake_at, Some(FIRST_ROUND + Duration::minutes(11)));
+
+    let read = Event::Manifest(ManifestRead::Chunks(vec![Digest([2; 32])]));
+    let inputs = [Event::StoreFull, read, Event::Condemned].map(|event| (FIRST_ROUND, Input::Event(event)));
+    let answers = [page_with_files("y"), empty_page(), empty_page()].map(Input::Event);
+    let later = [Input::Tick].into_iter().chain(answers).map(|input| (FIRST_ROUND + REPORT_TIME, input));
+    let tasks: Vec<_> =
+        inputs.into_iter().chain(later).flat_map(|(now, input)| collector.handle(now, input).tasks).collect();
+    assert_eq!(outline(&tasks), ["read x", "condemn", "ask b", "ask a", "ask c", "delete"]);
+}
+
+#[test]
+fn a_released_chunk_stays_if_it_is_marked_or_has_been_asked_for_since() {
+    let chunk = |digest| Object::Chunk { team: "x", digest };
+    let mut marks = Marks::default();
+    marks.keep_chunk(&name("x"), Digest([1; 32]));
+    let marked = Digest([1; 32]).to_string();
+    let mut condemned = Condemned::default();
+    let digests = [marked.as_str(), "asked for", "unused"];
+    digests.iter().for_each(|digest| condemned.release(digest));
+
+    condemned.spare("asked for");
+
+    assert_eq!(
+        digests.map(|digest| condemned.should_delete_released(digest, chunk(digest), &marks)),
+        [false, false, true]
+    );
 }

@@ -118,10 +118,15 @@ pub enum Work {
     DropSnapshot {
         serial: u32,
     },
+    /// Check that the store still has the rank's log, and upload it again if not. The region has restarted, perhaps
+    /// on a new machine.
+    CheckLog,
     /// Upload the rest of the rank's log, and the chosen final files.
     Collect(FinalFiles),
     /// Delete the rank's files, and upload the rest of its log.
     Discard,
+    /// Stop waiting for the store, and report [`AttemptEvent::Collected`] with nothing stored.
+    AbandonUploads,
     /// Cancel the rank's other tasks, but keep its folders until [`Work::Remove`].
     Keep,
     /// Cancel the rank's other tasks, and delete its folders.
@@ -185,6 +190,8 @@ pub enum AttemptEvent {
         serial: u32,
         files: Option<FileSet>,
     },
+    /// The store has begun to refuse the rank's files or log for this reason, or takes them again.
+    StoreRefusal(Option<String>),
     Exited(Exit),
     Collected(Collected),
 }
@@ -265,6 +272,10 @@ impl Node {
     fn on_orders(&mut self, now: Timestamp, frame: Frame<RankOrder>) {
         self.last_contact = now;
         let is_new_session = frame.session > self.link.peer_session();
+        if is_new_session {
+            let running = self.runs.iter().filter(|(_, run)| run.status().started && !run.status().collected);
+            self.out.tasks.extend(running.map(|(id, _)| (id.clone(), Work::CheckLog)));
+        }
         for order in self.link.receive(now, frame).into_iter().filter_map(|change| change.new) {
             match self.runs.get_mut(&order.run.attempt) {
                 Some(run) => run.update_order(order),

@@ -38,6 +38,8 @@ enum Phase {
     Exited,
     /// The driver is uploading the log and the final files.
     Collecting,
+    /// The driver is cancelling those uploads, because the region no longer waits for the store.
+    Abandoning,
     /// The final status is being reported, until the cluster withdraws the order.
     Done,
 }
@@ -226,7 +228,12 @@ impl Run {
                     checkpoints.on_upload(serial, files, rank)
                 })
             }
-            (Phase::Collecting, AttemptEvent::Collected(collected)) => self.on_collected(collected),
+            (Phase::Running | Phase::Exited | Phase::Collecting, AttemptEvent::StoreRefusal(why)) => {
+                self.status.store_refusal = why.as_deref().map(shortened)
+            }
+            (Phase::Collecting | Phase::Abandoning, AttemptEvent::Collected(collected)) => {
+                self.on_collected(collected)
+            }
             _ => {}
         }
     }
@@ -257,6 +264,10 @@ impl Run {
             Phase::Running => {
                 self.signal_if_ordered(env, out);
                 self.with_checkpoints(env, out, Checkpoints::advance);
+            }
+            Phase::Exited | Phase::Collecting if self.order().run.keep_files => {
+                self.phase = Phase::Abandoning;
+                self.start_task(Work::AbandonUploads, out);
             }
             Phase::Done => self.keep_if_unstored(env),
             _ => {}
@@ -299,6 +310,7 @@ impl Run {
         }
         self.phase = Phase::Done;
         self.folder = Some(folder);
+        self.status.store_refusal = None;
         self.status.collected = true;
         self.status.final_files = final_files;
         self.status.has_checkpoint_folder &= is_whole;

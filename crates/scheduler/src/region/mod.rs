@@ -36,7 +36,7 @@ use self::api::job_status::JobViews;
 use self::api::routing::Router;
 use self::api::submit::Submitter;
 use self::api::usage::UsageQuery;
-use self::api::{changes, fleet_status, operations, routing};
+use self::api::{changes, fleet_status, operations, purge, routing};
 use self::controllers::archive::ExpirySearch;
 use self::controllers::attempts::AttemptEnd;
 use self::controllers::autoscaler::Autoscaler;
@@ -48,13 +48,14 @@ use self::controllers::endings::JobEnd;
 use self::controllers::federation::FederationController;
 use self::controllers::inbound::InboundController;
 use self::controllers::nodes::NodeController;
+use self::controllers::off_site::CopyEnd;
 use self::controllers::outbound::{MoveStep, OutboundController};
 use self::controllers::ownership::{OwnershipController, SyncStep};
 use self::controllers::placement::PlacementController;
 use self::controllers::recovery::RecoveryController;
 use self::controllers::{
     archive, arrays, attempts, bookings, candidates, checkpoint_recovery, checkpoints, cordons, endings,
-    fetches, inbound, leasing, notifications, ownership, recovery, revocation,
+    fetches, inbound, leasing, notifications, off_site, ownership, recovery, revocation,
 };
 use self::env::{ClusterId, Env};
 use self::outbox::{FeedEntry, Outbox};
@@ -69,17 +70,17 @@ use self::rules::{
 };
 use self::state::{
     AdvisedPreemption, Attempts, Billing, Capacity, Chargeback, CheckpointCopies, Creation, Datasets,
-    DeadlineWarnings, Demand, Dependencies, Drains, Estimates, Inbound, Jobs, Leases, Outbound, Ownership,
-    Peers, PlanState, Queue,
+    DeadlineWarnings, Demand, Dependencies, Drains, Estimates, Inbound, Jobs, Leases, OffSiteCopies,
+    Outbound, Ownership, Peers, PlanState, Queue,
 };
 use crate::link::Change;
 use crate::machine::{Effects, Input, Machine};
 use crate::planner;
 
 pub use self::interface::{
-    AttemptLocation, AuditPosition, CommitFiles, CommitKind, Committed, CopyFiles, Counters, Event, Fetch,
-    FinishedJobs, JobRange, JobRecord, Kept, KeptRequest, LeaseRecord, Order, Reach, Receipt, Record,
-    Request, Response, SpendHistory, Stored, Task,
+    AttemptLocation, AuditPosition, CommitFiles, CommitKind, Committed, Copied, CopyFiles, CopyPart,
+    Counters, Event, Fetch, FinishedJobs, JobRange, JobRecord, Kept, KeptRequest, LeaseRecord, OffSiteCopy,
+    Order, Reach, Receipt, Record, Request, Response, SpendHistory, Stored, Task,
 };
 pub use self::stats::{Arrived, DurationProfile, Reclaims};
 
@@ -96,6 +97,7 @@ pub struct Region {
     outbound: Outbound,
     inbound: Inbound,
     checkpoint_copies: CheckpointCopies,
+    off_site: OffSiteCopies,
     datasets: Datasets,
     peers: Peers,
     ownership: Ownership,
@@ -149,6 +151,7 @@ impl Region {
             outbound: Outbound::default(),
             inbound: Inbound::default(),
             checkpoint_copies: CheckpointCopies::default(),
+            off_site: OffSiteCopies::default(),
             datasets: Datasets::new(stored.fetched),
             peers: Peers::new(&env, out.session()),
             ownership: Ownership::new(env.name.clone(), stored.syncs),
@@ -353,6 +356,15 @@ impl Region {
         }
         self.reconcile_placement(id);
         self.warn_of_deadline(id);
+        let Self { env, capacity, leases, queue, billing, out, jobs, ownership, off_site, .. } = self;
+        off_site::reconcile(
+            Caps { env, capacity, leases, queue, billing },
+            out,
+            jobs,
+            ownership,
+            off_site,
+            id,
+        );
         self.archive_if_due(id);
     }
 
@@ -444,6 +456,7 @@ impl Region {
         if let Some(why) = stop {
             jobs.stop_attempt(env, out, id, why);
         }
+        attempts::wait_for_store(env, out, capacity, &jobs[id], live);
         checkpoints::reconcile(env, out, &jobs[id], live);
         match attempts::conclude(env, out, jobs, live, id) {
             Some(end) => self.end_attempt(id, end),
@@ -469,6 +482,11 @@ impl Region {
     fn end_job(&mut self, id: &JobId, end: Option<JobEnd>) {
         let Some(end) = end else { return };
         endings::finish(&self.env, &mut self.jobs, &mut self.billing.chargeback, id, end);
+        checkpoints::release_superseded(
+            &mut self.out,
+            &self.jobs[id],
+            self.jobs[id].progress.stored_checkpoints(),
+        );
         self.outbound.clear_backoff(id);
         self.on_job_ended(id);
     }
@@ -714,6 +732,16 @@ impl Region {
             Event::Committed { attempt, kind, result } => {
                 checkpoints::on_committed(env, out, jobs, &mut self.attempts, &attempt, kind, result);
             }
+            Event::CommitStalled { attempt, why } => {
+                if let Some(live) = self.attempts.get_mut(&attempt.job).filter(|_| jobs.is_live(&attempt)) {
+                    live.on_commit_stalled(Note::shorten(&why));
+                    out.enqueue(&attempt.job);
+                }
+            }
+            Event::CopiedOffSite { job, bytes, is_complete } => {
+                let end = CopyEnd { job, bytes, is_complete };
+                off_site::on_copied(env, out, jobs, &mut self.off_site, &mut self.billing, end)
+            }
             Event::Copied { job, files, result } if jobs.holds(&job) => {
                 checkpoint_recovery::on_copied(
                     env,
@@ -908,6 +936,10 @@ impl Region {
                 jobs.cancel(env, out, &id);
                 self.status_once_reconciled(&id)
             }
+            Request::Purge(id) => {
+                purge::purge(env, out, jobs, caller, &id)?;
+                self.status_once_reconciled(&id)
+            }
             Request::Migrate(MigrateRequest { id, to }) => self.migrate(caller, &id, to)?,
             Request::Update(request) => self.update(caller, &request)?,
             Request::Status(id) => Response::Status(self.views().status(&id).into()),
@@ -959,7 +991,14 @@ impl Region {
             }
             Request::Kept(request) => {
                 caller.check_operator()?;
-                Response::Kept(retention::page(env, jobs, &self.attempts, &self.inbound, request))
+                Response::Kept(retention::page(
+                    env,
+                    jobs,
+                    &self.attempts,
+                    &self.inbound,
+                    &self.off_site,
+                    request,
+                ))
             }
         })
     }
@@ -1026,7 +1065,7 @@ impl Region {
     }
 
     fn views(&self) -> JobViews<'_> {
-        JobViews::new(self.explainer())
+        JobViews::new(self.explainer(), &self.attempts)
     }
 
     fn autoscaler(&mut self) -> Autoscaler<'_> {

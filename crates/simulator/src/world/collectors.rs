@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use sunward_domain::{Duration, RegionName};
 use sunward_protocol::agent::Address;
 use sunward_scheduler::gc::{self, Collector, ManifestRead, Task};
+use sunward_scheduler::region::Record;
 use sunward_scheduler::{Input, Machine};
 
 use super::events::{Event, EventQueue, GcStep};
@@ -28,7 +29,7 @@ impl Collectors {
     }
 
     /// Gives a region's collector an input, and schedules the step that follows from it. `skew` is how far the
-    /// region's clock is ahead of true time.
+    /// region's clock is ahead of true time. Returns the records to store.
     pub fn feed(
         &mut self,
         region: &RegionName,
@@ -37,11 +38,13 @@ impl Collectors {
         stores: &mut Stores,
         network: &mut Network,
         events: &mut EventQueue,
-    ) {
-        let Some(collector) = self.0.get_mut(region) else { return };
+    ) -> Vec<Record> {
+        let mut records = Vec::new();
+        let Some(collector) = self.0.get_mut(region) else { return records };
         let now = events.now() + skew;
         let mut effects = collector.handle(now, input);
         while let Some(task) = effects.tasks.pop() {
+            records.append(&mut effects.records);
             match task {
                 Task::ReadManifest(team, files) => {
                     // A simulated file set is a single chunk.
@@ -58,6 +61,14 @@ impl Collectors {
                     events
                         .schedule_in(delay, Event::Gc(region.clone(), GcStep::Call(callee, request).into()));
                 }
+                Task::Condemn(released) => {
+                    stores.condemn(region, &released);
+                    effects = collector.handle(now, Input::Event(gc::Event::Condemned));
+                }
+                Task::Delete(released, marks) => events.schedule_in(
+                    SWEEP_DELAY,
+                    Event::Gc(region.clone(), GcStep::Delete(released, marks).into()),
+                ),
                 Task::Sweep(marks) => {
                     events.schedule_in(SWEEP_DELAY, Event::Gc(region.clone(), GcStep::Sweep(marks).into()))
                 }
@@ -66,5 +77,7 @@ impl Collectors {
         if let Some(next_round) = effects.wake_at {
             events.schedule(next_round - skew, Event::Gc(region.clone(), GcStep::Tick.into()));
         }
+        records.extend(effects.records);
+        records
     }
 }

@@ -44,6 +44,8 @@ pub(super) enum Event {
     CreateNode(ClusterName, NodeName),
     /// A copy into this region's store takes its next step.
     Copy(RegionName, Box<Transfer>),
+    /// A copy that this region makes for a job's second place ends.
+    OffSiteCopy(RegionName, Box<region::OffSiteCopy>),
     /// A node retries work for which it could not reach its region's store.
     RetryWork(Address, AttemptId, Box<node::Work>),
     /// The garbage collector of this region's store takes its next step.
@@ -77,6 +79,7 @@ pub(super) enum GcStep {
     /// The result of a call reaches the collector.
     Reply(gc::Event),
     Sweep(gc::Marks),
+    Delete(Vec<gc::Released>, gc::Marks),
 }
 
 /// The order of events within one instant. Work that is finished or saved counts before a spot reclaim, and a
@@ -180,7 +183,9 @@ impl EventQueue {
         self.immediate.retain(|delivery| !delivery.is_internal_to(process));
         self.cancel(|event| match event {
             Event::Arrival(delivery) => delivery.is_internal_to(process),
-            Event::Copy(region, _) | Event::Gc(region, _) => *process == Address::Region(region.clone()),
+            Event::Copy(region, _) | Event::OffSiteCopy(region, _) | Event::Gc(region, _) => {
+                *process == Address::Region(region.clone())
+            }
             Event::RetryWork(node, ..) => node == process,
             _ => false,
         });

@@ -64,7 +64,7 @@ pub use self::gang::{OnSignal, Program};
 pub use self::network::Faults;
 pub use self::observer::{Observer, TraceEvent};
 pub use self::providers::MarketView;
-pub use self::stores::PART_COLLECTED;
+pub use self::stores::{PART_COLLECTED, STORE_FULL};
 
 /// The most regions that one request visits: the first, the job's home, its holder, and one more if the job
 /// is moving.
@@ -207,6 +207,11 @@ impl World {
         self.finished_in_memory = jobs;
     }
 
+    /// Makes every job that ends from now on leave outputs of this size.
+    pub fn set_output_bytes(&mut self, bytes: u64) {
+        self.stores.output_bytes = bytes;
+    }
+
     pub fn import_history(&mut self, region: &RegionName, jobs: Vec<PastJob>) {
         self.out.events.deliver_now(Delivery::Region(region.clone(), region::Event::History(jobs)));
     }
@@ -319,9 +324,10 @@ impl World {
         self.network.set_faults(faults);
     }
 
-    /// Ends all network faults, planned crashes and full disks, and restarts every process that is down.
+    /// Ends all network faults, planned crashes, full disks and full stores, and restarts every process that is down.
     pub fn heal(&mut self) {
         self.network.heal();
+        self.stores.make_room_in_all();
         for process in self.crashes.heal() {
             self.restart_if_down(&process);
         }
@@ -351,6 +357,11 @@ impl World {
     /// Fills a process's disk for `time`. Meanwhile the process exits at each write, and is restarted.
     pub fn fill_disk(&mut self, process: Address, time: Duration) {
         self.crashes.fill_disk(process, self.now() + time);
+    }
+
+    /// Makes a region's store refuse every upload for `time`.
+    pub fn fill_store(&mut self, region: &RegionName, time: Duration) {
+        self.stores.fill(region, self.now() + time);
     }
 
     /// Sets a process's clock ahead of true time by `skew`, from the process's next start.
@@ -475,8 +486,9 @@ impl World {
 
     fn start_collector(&mut self, region: &RegionName) {
         let now = self.clock_of(&Address::Region(region.clone()));
-        self.collectors
-            .insert(region.clone(), gc::Collector::new(region.clone(), &self.topology, &self.policy, now));
+        let silent_since = self.stored(region).silent_since.clone();
+        let collector = gc::Collector::new(region.clone(), &self.topology, &self.policy, silent_since, now);
+        self.collectors.insert(region.clone(), collector);
         self.stores.forget_condemned(region);
         self.feed_collector(region, Input::Tick);
     }
@@ -523,8 +535,9 @@ impl World {
             Event::Wake(address) => self.hosts.wake(address, &mut self.out.events),
             Event::Restart(process) => self.restart_if_down(&process),
             Event::Program(attempt, step) => self.programs.step(&attempt, step, &mut self.out),
-            Event::RetryWork(node, attempt, work) => self.do_work(&node, attempt, *work),
+            Event::RetryWork(node, attempt, work) => self.retry_work(&node, attempt, *work),
             Event::Copy(region, transfer) => self.step_copy(region, transfer),
+            Event::OffSiteCopy(region, copy) => self.finish_off_site_copy(region, *copy),
             Event::Gc(region, step) => self.step_collector(&region, *step),
             Event::MarketChange(cluster, market) => self.change_market(&cluster, market),
             Event::CreateNode(cluster, node) => self.providers.of(&cluster).create(node, &mut self.out),
@@ -628,11 +641,20 @@ impl World {
         for task in self.carry_out(&address, effects) {
             match task {
                 region::Task::Reply { response, .. } => reply = Some(response),
-                region::Task::CommitFiles(commit) => self.stores.commit(name, commit, &mut self.out.events),
+                region::Task::CommitFiles(commit) => self.stores.commit(name, commit, &mut self.out),
                 region::Task::Copy(copy) => {
                     self.stores.start_copy(name, copy, &self.topology, &self.network, &mut self.out)
                 }
                 region::Task::DropCopies(job) => self.out.events.cancel_copies(name, &job),
+                region::Task::CopyOffSite(copy) => {
+                    stores::start_off_site_copy(name, copy, &self.topology, &mut self.out.events)
+                }
+                region::Task::Release(store, released) => {
+                    if self.collectors.has(&store) && (store == *name || self.can_call(&address, &store)) {
+                        let step = GcStep::Reply(gc::Event::Released(released));
+                        self.out.events.schedule_in(Duration::ZERO, Event::Gc(store, step.into()));
+                    }
+                }
                 region::Task::Fetch(fetch) => {
                     stores::fetch_dataset(name, fetch, &self.topology, &self.network, &mut self.out)
                 }
@@ -701,7 +723,12 @@ impl World {
 
     fn do_work(&mut self, address: &Address, attempt: AttemptId, work: node::Work) {
         let Address::Node(region, _) = address else { return };
-        if programs::needs_store(&work) && !self.can_call(address, region) {
+        let is_refused = programs::writes_to_store(&work) && self.stores.is_full(region, self.now());
+        if is_refused {
+            let refusal = node::AttemptEvent::StoreRefusal(Some(STORE_FULL.into()));
+            self.out.events.deliver_now(Delivery::Node(address.clone(), attempt.clone(), refusal));
+        }
+        if is_refused || (programs::needs_store(&work) && !self.can_call(address, region)) {
             let retry = Event::RetryWork(address.clone(), attempt, work.into());
             return self.out.events.schedule_in(stores::RETRY_INTERVAL, retry);
         }
@@ -709,6 +736,22 @@ impl World {
         let clock_skew = self.crashes.skew(address);
         let node = NodeView { address, region, cluster, disk, clock_skew, kill_lag: self.network.kill_lag() };
         self.programs.do_work(&node, attempt, work, &mut self.stores, &mut self.out);
+    }
+
+    fn retry_work(&mut self, address: &Address, attempt: AttemptId, work: node::Work) {
+        if matches!(address, Address::Node(region, _) if !self.stores.is_full(region, self.now())) {
+            let no_refusal = node::AttemptEvent::StoreRefusal(None);
+            self.out.events.deliver_now(Delivery::Node(address.clone(), attempt.clone(), no_refusal));
+        }
+        self.do_work(address, attempt, work);
+    }
+
+    fn finish_off_site_copy(&mut self, region: RegionName, copy: region::OffSiteCopy) {
+        let is_reachable =
+            |part: &region::CopyPart| self.can_call(&Address::Region(part.from.clone()), &part.to);
+        let reachable = copy.parts.iter().map(is_reachable).collect();
+        let end = self.stores.finish_off_site_copy(copy, reachable, &self.topology, &mut self.out);
+        self.out.events.deliver_now(Delivery::Region(region, end));
     }
 
     fn step_copy(&mut self, to: RegionName, transfer: Box<Transfer>) {
@@ -721,7 +764,17 @@ impl World {
 
     fn feed_collector(&mut self, region: &RegionName, input: Input<gc::Event>) {
         let skew = self.crashes.skew(&Address::Region(region.clone()));
-        self.collectors.feed(region, skew, input, &mut self.stores, &mut self.network, &mut self.out.events);
+        let records = self.collectors.feed(
+            region,
+            skew,
+            input,
+            &mut self.stores,
+            &mut self.network,
+            &mut self.out.events,
+        );
+        if let Some(Actor::Region(_, database)) = self.hosts.get_mut(&Address::Region(region.clone())) {
+            records.into_iter().for_each(|record| database.apply(record));
+        }
     }
 
     fn step_collector(&mut self, region: &RegionName, step: GcStep) {
@@ -737,6 +790,10 @@ impl World {
                 self.out.events.schedule_in(delay, Event::Gc(region.clone(), GcStep::Reply(reply).into()));
             }
             GcStep::Reply(reply) => self.feed_collector(region, Input::Event(reply)),
+            GcStep::Delete(released, marks) => {
+                self.stores.delete_released(region, &released, &marks, &mut self.out);
+                self.feed_collector(region, Input::Event(gc::Event::SweepEnded));
+            }
             GcStep::Sweep(marks) => {
                 self.stores.sweep(region, &marks, &mut self.out);
                 self.feed_collector(region, Input::Event(gc::Event::SweepEnded));

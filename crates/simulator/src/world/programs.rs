@@ -10,7 +10,7 @@ use super::events::{Delivery, Event, EventQueue, ProgramStep};
 use super::gang::{Gang, Program};
 use super::observer::TraceEvent;
 use super::outputs::Outputs;
-use super::stores::Stores;
+use super::stores::{STORE_FULL, Stores};
 
 /// The node on which a task runs.
 pub(super) struct NodeView<'a> {
@@ -37,6 +37,10 @@ pub(super) struct Programs {
 
 pub(super) fn needs_store(work: &Work) -> bool {
     matches!(work, Work::Prepare(_) | Work::Upload { .. } | Work::Collect(_) | Work::Discard)
+}
+
+pub(super) fn writes_to_store(work: &Work) -> bool {
+    matches!(work, Work::Upload { .. } | Work::Collect(_))
 }
 
 /// The job that a rank's program was submitted with: the array for a task, and the original for a resubmitted job.
@@ -111,12 +115,19 @@ impl Programs {
                 }))
             }
             Work::Discard => Some(AttemptEvent::Collected(Collected::default())),
+            Work::AbandonUploads => {
+                out.events.cancel_work(host, |waiting| *waiting == attempt);
+                Some(AttemptEvent::Collected(Collected {
+                    unstored: Some(STORE_FULL.into()),
+                    ..Collected::default()
+                }))
+            }
             Work::Keep | Work::Remove => return self.remove(host, &attempt, &mut out.events),
             Work::WantCheckpoint => {
                 self.checkpoints_wanted += 1;
                 None
             }
-            Work::Release | Work::Unwatch | Work::DropSnapshot { .. } => None,
+            Work::Release | Work::CheckLog | Work::Unwatch | Work::DropSnapshot { .. } => None,
         };
         if let Some(event) = event {
             out.events.deliver_now(Delivery::Node(host.clone(), attempt, event));

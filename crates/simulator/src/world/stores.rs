@@ -3,9 +3,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use sunward_domain::{Digest, Duration, FileSet, RegionName, TeamName, Topology};
-use sunward_scheduler::gc::{Condemned, Marks, Object};
-use sunward_scheduler::region::{self, CommitFiles, Committed, CopyFiles, Fetch};
+use sunward_domain::{Digest, Duration, FileSet, RegionName, TeamName, Timestamp, Topology};
+use sunward_scheduler::gc::{Condemned, Marks, Object, Released};
+use sunward_scheduler::region::{
+    self, CommitFiles, Committed, Copied, CopyFiles, CopyPart, Fetch, OffSiteCopy,
+};
 
 use super::events::{Delivery, Event, EventQueue, round_up_to_second};
 use super::network::Network;
@@ -19,10 +21,14 @@ pub(super) const RETRY_INTERVAL: Duration = Duration::seconds(2);
 /// The error of a commit whose part was deleted by garbage collection before the region learned of the upload.
 pub const PART_COLLECTED: &str = "an uploaded part has been garbage-collected";
 
+pub const STORE_FULL: &str = "the store is full";
+
 #[derive(Default)]
 pub(super) struct Stores {
     regions: HashMap<RegionName, Store>,
     checkpoints_made: u64,
+    /// The size of the outputs that each job leaves. With 0 it leaves none.
+    pub output_bytes: u64,
 }
 
 #[derive(Default)]
@@ -31,6 +37,8 @@ struct Store {
     file_sets: BTreeSet<(Digest, TeamName)>,
     /// The file sets that the next sweep may delete. This is in the memory of the region's process.
     condemned: Condemned,
+    /// The time until which the store refuses every upload.
+    full_until: Timestamp,
 }
 
 impl Stores {
@@ -60,11 +68,57 @@ impl Stores {
         store.file_sets.insert(path);
     }
 
+    pub fn fill(&mut self, region: &RegionName, until: Timestamp) {
+        self.regions.entry(region.clone()).or_default().full_until = until;
+    }
+
+    pub fn make_room_in_all(&mut self) {
+        self.regions.values_mut().for_each(|store| store.full_until = Timestamp::default());
+    }
+
+    pub fn is_full(&self, region: &RegionName, now: Timestamp) -> bool {
+        self.regions.get(region).is_some_and(|store| now < store.full_until)
+    }
+
     pub fn sweep(&mut self, region: &RegionName, marks: &Marks, out: &mut Outputs) {
-        let Some(Store { file_sets, condemned }) = self.regions.get_mut(region) else { return };
+        self.delete_where(region, out, |condemned, path, object| {
+            condemned.should_delete(path, object, marks)
+        });
+    }
+
+    pub fn condemn(&mut self, region: &RegionName, released: &[Released]) {
+        let condemned = &mut self.regions.entry(region.clone()).or_default().condemned;
+        for Released { team, chunks, .. } in released {
+            chunks.iter().for_each(|root| condemned.release((*root, team.clone())));
+        }
+    }
+
+    pub fn delete_released(
+        &mut self,
+        region: &RegionName,
+        released: &[Released],
+        marks: &Marks,
+        out: &mut Outputs,
+    ) {
+        self.delete_where(region, out, |condemned, path @ (root, team), object| {
+            released.iter().any(|released| released.team == *team && released.chunks.contains(root))
+                && condemned.should_delete_released(path, object, marks)
+        });
+    }
+
+    fn delete_where(
+        &mut self,
+        region: &RegionName,
+        out: &mut Outputs,
+        should_delete: impl Fn(&mut Condemned, &(Digest, TeamName), Object) -> bool,
+    ) {
+        let Some(Store { file_sets, condemned, .. }) = self.regions.get_mut(region) else { return };
         file_sets.retain(|path @ (root, team)| {
-            let object = Object::Chunk { team: team.as_str(), digest: &root.to_string() };
-            let is_deleted = condemned.should_delete(path, object, marks);
+            let is_deleted = should_delete(
+                condemned,
+                path,
+                Object::Chunk { team: team.as_str(), digest: &root.to_string() },
+            );
             if is_deleted {
                 out.trace(TraceEvent::Deleted(region, *root));
             }
@@ -80,7 +134,7 @@ impl Stores {
     }
 
     /// Commits the ranks' parts of a checkpoint. Each part holds the same work, so the first represents them all.
-    pub fn commit(&mut self, region: &RegionName, task: CommitFiles, events: &mut EventQueue) {
+    pub fn commit(&mut self, region: &RegionName, task: CommitFiles, out: &mut Outputs) {
         let CommitFiles { attempt, kind, team, parts, .. } = task;
         let (_, files) = parts[0];
         assert!(
@@ -88,11 +142,17 @@ impl Stores {
             "{attempt} committed parts that do not match"
         );
         let result = if parts.iter().all(|(_, part)| self.access(region, &team, *part)) {
-            Ok(Committed { files, results: None, has_checkpoint: false })
+            let results = (kind.is_last && self.output_bytes > 0).then(|| {
+                let results = self.new_checkpoint(Duration::ZERO, self.output_bytes);
+                out.trace(TraceEvent::Saved(&attempt, results));
+                self.put(region, &team, results, out);
+                results
+            });
+            Ok(Committed { files, results, has_checkpoint: false })
         } else {
             Err(PART_COLLECTED.into())
         };
-        events.deliver_now(Delivery::Region(
+        out.events.deliver_now(Delivery::Region(
             region.clone(),
             region::Event::Committed { attempt, kind, result },
         ));
@@ -118,6 +178,32 @@ impl Stores {
         schedule_next_step(to.clone(), transfer.into(), &mut out.events);
     }
 
+    /// Completes a copy to a second place, as far as its parts' regions are `reachable`. Logs have no size here.
+    pub fn finish_off_site_copy(
+        &mut self,
+        copy: OffSiteCopy,
+        reachable: Vec<bool>,
+        topology: &Topology,
+        out: &mut Outputs,
+    ) -> region::Event {
+        let (mut bytes, mut is_complete) = (Vec::new(), true);
+        for (CopyPart { from, to, what }, is_reachable) in copy.parts.iter().zip(reachable) {
+            let mut sent = 0;
+            match what {
+                _ if !is_reachable || self.is_full(to, out.now()) => is_complete = false,
+                Copied::Files(files) if !self.access(from, &copy.team, *files) => is_complete = false,
+                Copied::Files(files) if !self.access(to, &copy.team, *files) => {
+                    self.put(to, &copy.team, *files, out);
+                    sent = files.bytes;
+                }
+                Copied::Files(_) | Copied::Logs(..) => {}
+            }
+            out.ledger.egress.0 += topology.transfer(from, to, sent).cost.0;
+            bytes.push(sent);
+        }
+        region::Event::CopiedOffSite { job: copy.job, bytes, is_complete }
+    }
+
     /// Completes one step of a copy, and reports the progress or the result to the receiving region.
     pub fn advance_copy(&mut self, to: RegionName, mut transfer: Box<Transfer>, out: &mut Outputs) {
         let CopyFiles { job, team, from, files, .. } = transfer.task().clone();
@@ -138,6 +224,20 @@ impl Stores {
 
 fn schedule_next_step(to: RegionName, transfer: Box<Transfer>, events: &mut EventQueue) {
     events.schedule(round_up_to_second(events.now() + transfer.next_step()), Event::Copy(to, transfer));
+}
+
+pub(super) fn start_off_site_copy(
+    region: &RegionName,
+    copy: OffSiteCopy,
+    topology: &Topology,
+    events: &mut EventQueue,
+) {
+    let time = |CopyPart { from, to, what }: &CopyPart| match what {
+        Copied::Files(files) => topology.transfer(from, to, files.bytes).time,
+        Copied::Logs(..) => Duration::ZERO,
+    };
+    let ends_at = copy.parts.iter().map(time).fold(events.now(), |end, time| end + time);
+    events.schedule(round_up_to_second(ends_at), Event::OffSiteCopy(region.clone(), copy.into()));
 }
 
 /// Retries a copy whose source is unreachable, or fails it once it has timed out.

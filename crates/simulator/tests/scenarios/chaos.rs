@@ -67,6 +67,7 @@ impl Chaos {
             .site("c", 2)
             .policy("planner.min_stay = '1m'")
             .policy(&format!("jobs.keep_unused = '{keep_unused}'"))
+            .policy(&format!("backups = {{ every = '{keep_unused}', copy_checkpoint_every = '3m' }}"))
             .policy("team = [{ name = 'x', weight = 2, guarantee = { c = 8 } }, { name = 'y', limit = 32 }]")
             .policy(if seed % 4 < 2 { "" } else { "queue.backfill = 'conservative'" })
             .start();
@@ -84,6 +85,7 @@ impl Chaos {
             observer(&event);
             shared.borrow_mut().observe(now, event)
         }));
+        story.world.set_output_bytes(1_000_000);
         story.world.limit_finished_in_memory(if seed % 5 < 3 { 2 } else { usize::MAX });
         // The simulator identifies an attempt only by its job, number and time, so no two regions' clocks may
         // agree.
@@ -144,7 +146,8 @@ impl Chaos {
         };
         let residency =
             self.random.random_bool(0.25).then(|| if home == "c" { "c" } else { "north" }.to_owned());
-        let inputs = FileSet { root: Digest(self.random.random()), bytes: 1_000_000_000 };
+        let inputs =
+            FileSet { root: Digest(self.random.random()), bytes: self.pick(&[1_000_000, 1_000_000_000]) };
         self.checker.borrow_mut().register_inputs(inputs, residency.clone());
         job.spec.command = Command(vec![format!("{COMMAND}{}", residency.as_deref().unwrap_or_default())]);
         job.spec.residency = residency;
@@ -373,6 +376,10 @@ impl Chaos {
             }
             (18, Some(id)) => drop(self.story.try_update(&id, r#""priority": 1"#)),
             (21, _) if self.random.random() => self.fail_over(region),
+            (22, _) if self.random.random_bool(0.4) => {
+                let full_for = time(self.pick(&["20s", "4m"]));
+                self.story.world.fill_store(&name(region), full_for)
+            }
             (19, _) => self.move_before_home_is_updated(),
             _ => {
                 let (home, job) = self.unanswered.pop().unwrap_or_else(|| (region, self.new_job(region)));

@@ -72,6 +72,8 @@ pub struct Checker {
     nodes: BTreeMap<NodeName, NodeModel>,
     /// The file sets in each region's store, with the time at which each was last written.
     stores: BTreeMap<(RegionName, Digest), Timestamp>,
+    /// The file sets that a job has needed in each store. Unlike an upload, they may go as soon as none does.
+    referenced: BTreeSet<(RegionName, Digest)>,
     /// The attempt that produced each file set.
     saved_by: BTreeMap<Digest, AttemptId>,
     /// The jurisdiction that each file set must stay in.
@@ -108,6 +110,8 @@ fn needed_files<'a>(region: &'a RegionName, job: &'a Job) -> Vec<(&'a RegionName
     if progress.ending.is_some() {
         // A user can resubmit the job from its last checkpoint, which stays where the job ended.
         needed.extend(progress.checkpoint.map(|last| (&progress.holder, last.files)));
+        let results_in = if progress.are_results_home { &id.home } else { &progress.holder };
+        needed.extend(progress.outputs.as_deref().map(|outputs| (results_in, *outputs)));
     } else if *region == progress.holder {
         let previous_in = progress.previous_in.as_ref().unwrap_or(region);
         needed.extend(job.spec.inputs().map(|inputs| (region, inputs)));
@@ -128,6 +132,7 @@ impl Checker {
             keys: BTreeMap::new(),
             nodes: BTreeMap::new(),
             stores: BTreeMap::new(),
+            referenced: BTreeSet::new(),
             saved_by: BTreeMap::new(),
             residencies: BTreeMap::new(),
             leases: BTreeMap::new(),
@@ -233,7 +238,12 @@ impl Checker {
 
     fn on_deletion(&mut self, store: &RegionName, root: Digest) {
         let age = self.now - self.stores.remove(&(store.clone(), root)).unwrap();
-        promise!(3, age >= self.rules.keep_unused, "{store} deleted files that were stored only {age} ago");
+        let is_uploading = !self.referenced.contains(&(store.clone(), root));
+        promise!(
+            3,
+            !is_uploading || age >= self.rules.keep_unused,
+            "{store} deleted files that were stored only {age} ago"
+        );
         for (region, job) in self.jobs.values().flat_map(|model| &model.copies) {
             let is_needed =
                 needed_files(region, job).iter().any(|(place, files)| *place == store && files.root == root);
@@ -387,6 +397,8 @@ impl Checker {
     fn on_job(&mut self, region: &RegionName, job: &Job) {
         let Job { id, progress, .. } = job;
         self.check_place(job.spec.residency.as_ref(), region.as_str(), "record");
+        self.referenced
+            .extend(needed_files(region, job).into_iter().map(|(place, files)| (place.clone(), files.root)));
         let is_ownership_unsettled = self.is_ownership_unsettled();
         let model = self.jobs.entry(id.clone()).or_default();
         model.is_disturbed |= is_ownership_unsettled;

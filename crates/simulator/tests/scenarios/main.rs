@@ -34,5 +34,6 @@ mod replays;
 mod restores;
 mod stability;
 mod steering;
+mod storage;
 mod story;
 mod supply;

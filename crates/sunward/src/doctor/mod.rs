@@ -78,7 +78,14 @@ async fn check_site(
         "{} is not a site's or a node's folder, or you cannot read it; try as root",
         site.display()
     );
-    for file in [NATS_CONFIG, AgentConfig::AGENT, crate::environment::FILE, KEY, AgentConfig::SECRETS] {
+    for file in [
+        NATS_CONFIG,
+        AgentConfig::AGENT,
+        crate::environment::FILE,
+        KEY,
+        AgentConfig::COPY_KEY,
+        AgentConfig::SECRETS,
+    ] {
         check_privacy(findings, &site.join(file));
     }
     if let Ok(pem) = std::fs::read_to_string(site.join(CERTIFICATE)) {
@@ -137,7 +144,19 @@ async fn check_client(findings: &mut Findings, path: &Path) -> anyhow::Result<()
     for region in &fleet.regions {
         findings.ok("regions", format!("{} answers", region.name));
         findings.compare_clocks(&region.name, region.as_of, asked_at);
+        for problem in crate::fleet::store_problems(region) {
+            let fix =
+                "free space with `sunward purge`, or ask an operator to follow the runbook for a full disk";
+            findings.fault("store", format!("{}: {problem}", region.name), fix);
+        }
         for cluster in &region.clusters {
+            for (node, why) in &cluster.unhealthy {
+                findings.warn(
+                    "nodes",
+                    format!("{node} is out of service: {why}"),
+                    "ask an operator to look at that machine",
+                );
+            }
             if !cluster.purchase.is_rented() && cluster.nodes_ready < cluster.nodes_max as usize {
                 let detail = format!(
                     "{} has {} of its {} nodes",

@@ -102,6 +102,11 @@ impl Update {
     }
 }
 
+pub async fn purge(OneJob { id, format }: OneJob) -> anyhow::Result<()> {
+    format.print(&connect().await?.purge(&id).await?, |job| say!("{} is purged", job.summary.id));
+    Ok(())
+}
+
 pub async fn hold(job: OneJob, is_held: bool) -> anyhow::Result<()> {
     update(job, Changes::default(), Some(is_held)).await
 }

@@ -25,7 +25,10 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     let client = connect().await?;
     let job = client.status(&id).await?;
     ensure!(!job.summary.is_array, "{id} is an array; name one of its tasks, such as {id}.0");
-    ensure!(!job.files_expired, "the files of {id} have expired under the policy's `jobs.keep_files`");
+    ensure!(
+        !job.files_expired,
+        "the files of {id} have been purged, or have expired under the policy's `jobs.keep_files`"
+    );
     let was_cut_short = job.summary.state != JobState::Succeeded;
     let has_later_files = !checkpoint && was_cut_short && job.outputs.is_some() && job.checkpoint.is_some();
     let (files, top) = if checkpoint {

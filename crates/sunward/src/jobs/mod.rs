@@ -63,6 +63,8 @@ pub enum Command {
     Exec(exec::Options),
     /// Cancel jobs, by id or by filter
     Cancel(change::Cancel),
+    /// Delete a finished job's outputs, logs and checkpoints, in every region
+    Purge(OneJob),
     /// Change a job's time limit, deadline or priority
     Update(change::Update),
     /// Prevent a pending job from starting
@@ -119,6 +121,7 @@ impl Command {
             Self::Wait(job) => return follow::wait(&job.id, job.format).await,
             Self::Exec(options) => return exec::run(options).await,
             Self::Cancel(cancel) => cancel.run().await?,
+            Self::Purge(job) => change::purge(job).await?,
             Self::Update(update) => update.run().await?,
             Self::Hold(job) => change::hold(job, true).await?,
             Self::Release(job) => change::hold(job, false).await?,

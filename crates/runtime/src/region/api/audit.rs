@@ -159,6 +159,7 @@ fn audited_fields(verb: Verb, request: &[u8], reply: &Result<Bytes, ApiError>) -
         // The new job's id is in the reply.
         Verb::Submit | Verb::Resubmit => Some(reply.as_deref().map(fields_of).unwrap_or_default()),
         Verb::Cancel
+        | Verb::Purge
         | Verb::Migrate
         | Verb::Update
         | Verb::Drain

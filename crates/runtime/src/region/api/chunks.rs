@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use sunward_domain::{Digest, FileSet, RegionName, TeamName};
 use sunward_files::{CHUNK_BYTES, DIGESTS_PER_QUERY, Store};
-use sunward_protocol::api::{ApiError, Chunks, ErrorCode};
+use sunward_protocol::api::{ApiError, Chunks, ErrorCode, StoreStatus};
 use tokio::sync::Semaphore;
 
 use crate::region::storage::store::RegionStore;
@@ -23,6 +23,10 @@ pub(super) struct ChunkService {
 impl ChunkService {
     pub fn new(region: RegionName, store: RegionStore, relay: Relay) -> Self {
         Self { region, store, relay, verifications: Semaphore::new(MAX_CONCURRENT_VERIFICATIONS) }
+    }
+
+    pub fn status(&self) -> StoreStatus {
+        self.store.meter().status()
     }
 
     /// Returns the listed chunks that the team has yet to upload.

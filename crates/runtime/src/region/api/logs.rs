@@ -1,4 +1,4 @@
-//! Reads a job's logs in order: attempt by attempt, each from the region that ran it.
+//! Reads a job's logs in order: attempt by attempt, each from the region that ran it or from the job's home.
 
 use std::fmt;
 use std::ops::Range;
@@ -67,12 +67,13 @@ impl LogService {
         for attempt in selection.attempts().rev() {
             let log = selection.log(attempt);
             let ranks = selection.ranks(attempt);
-            let tail = if attempt.region == *self.region.name() {
+            let place = selection.place(attempt);
+            let tail = if place == self.region.name() {
                 log_reader::find_tail(&self.store, &log, ranks, lines).await.map_err(store_failure)?
-            } else if self.is_lost(caller, &attempt.region).await {
+            } else if self.is_lost(caller, place).await {
                 LogTail::default()
             } else {
-                self.relay.call(&attempt.region, calls::FindLogTail { log, ranks, lines }, ()).await?
+                self.relay.call(place, calls::FindLogTail { log, ranks, lines }, ()).await?
             };
             lines = lines.saturating_sub(tail.lines);
             if lines == 0 {
@@ -96,10 +97,11 @@ impl LogService {
             first_rank: ranks.start,
             with_times: selection.request.timestamps,
         };
-        if attempt.region == *self.region.name() {
+        let place = selection.place(attempt);
+        if place == self.region.name() {
             log_reader::read(&self.store, &query, offsets).await.map_err(store_failure)
         } else {
-            Ok(self.relay.call(&attempt.region, query, offsets).await?)
+            Ok(self.relay.call(place, query, offsets).await?)
         }
     }
 
@@ -159,7 +161,9 @@ impl<'a> Selection<'a> {
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         if self.job.files_expired {
-            return not_found(format!("the logs of {id} have expired under the policy's `jobs.keep_files`"));
+            return not_found(format!(
+                "the logs of {id} have been purged, or have expired under the policy's `jobs.keep_files`"
+            ));
         }
         if let Some(number) = self.request.attempt
             && self.attempts().next().is_none()
@@ -183,6 +187,11 @@ impl<'a> Selection<'a> {
 
     fn ranks(&self, attempt: &AttemptStatus) -> Range<u16> {
         self.request.rank.map_or(0..attempt.nodes, |rank| rank..rank + 1)
+    }
+
+    /// The region to read the attempt's log from.
+    fn place<'b>(&'b self, attempt: &'b AttemptStatus) -> &'b RegionName {
+        if self.job.results_at_home { &self.job.summary.id.home } else { &attempt.region }
     }
 
     fn log(&self, attempt: &AttemptStatus) -> LogId {

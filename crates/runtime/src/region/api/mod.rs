@@ -25,8 +25,8 @@ use serde::de::DeserializeOwned;
 use sunward_domain::{JobId, JobSpec, Policy, RegionName, Topology};
 use sunward_protocol::api::{
     ApiError, BackupRequest, Caller, ErrorCode, ExecRequest, FleetRequest, GetChunkRequest, JobRequest,
-    JobStatus, LogsRequest, LostRequest, ModeRequest, Preview, ReclaimRequest, RegionRequest, SubmitRequest,
-    Verb,
+    JobStatus, LogsRequest, LostRequest, ModeRequest, Preview, ReclaimRequest, RegionRequest, RegionStatus,
+    SubmitRequest, Verb,
 };
 use sunward_scheduler::region::{Request, Response};
 use tokio::sync::watch;
@@ -107,6 +107,7 @@ impl Api {
             Verb::List => ask(Request::List(request.parse()?)).await,
             Verb::Logs => self.read_logs(caller, request.parse()?).await,
             Verb::Cancel => ask(Request::Cancel(job_id()?)).await,
+            Verb::Purge => ask(Request::Purge(job_id()?)).await,
             Verb::Migrate => ask(Request::Migrate(request.parse()?)).await,
             Verb::Update => ask(Request::Update(request.parse()?)).await,
             Verb::Explain => ask(Request::Explain(job_id()?)).await,
@@ -145,7 +146,9 @@ impl Api {
             Response::Page(reply) => to_json(&reply),
             Response::Prospect(reply) => to_json(&reply),
             Response::Drain(reply) => to_json(&reply),
-            Response::Overview(reply) => to_json(&reply),
+            Response::Overview(reply) => {
+                to_json(&RegionStatus { store: Some(self.chunks.status()), ..reply })
+            }
             Response::Forecast(reply) => to_json(&reply),
             Response::Reclaimed(reply) => to_json(&reply),
             Response::Cluster(reply) => to_json(&reply),
@@ -228,7 +231,12 @@ impl Api {
     }
 
     async fn get_chunk(&self, caller: &Caller, request: GetChunkRequest) -> Result<Bytes, ApiError> {
-        let job = self.job_status(caller, request.id).await?.summary;
+        let JobStatus { summary: job, results_at_home, .. } = self.job_status(caller, request.id).await?;
+        if results_at_home
+            && let Ok(chunk) = self.chunks.get(&job.id.home, job.team.clone(), request.digest).await
+        {
+            return Ok(chunk);
+        }
         self.chunks.get(&job.region, job.team, request.digest).await
     }
 

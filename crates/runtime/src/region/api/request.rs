@@ -75,6 +75,7 @@ fn may_be_forwarded(verb: Verb) -> bool {
         | Verb::List
         | Verb::Logs
         | Verb::Cancel
+        | Verb::Purge
         | Verb::Migrate
         | Verb::Update
         | Verb::Explain

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex};
 
 use sunward_scheduler::region::Record;
 
-use super::commit::changes_of;
+use super::commit::{self, changes_of};
+use super::reserve::Reserve;
 use super::shared_log::LogWriter;
 use super::sled_journal::SledJournal;
 use super::unsent::Unsent;
@@ -20,16 +21,26 @@ use crate::leadership::Leadership;
 /// method may block.
 pub(crate) struct Journal {
     local: SledJournal,
-    /// The lock is held for a whole commit, even without a shared log, so that all places see one order.
-    shared: Mutex<Option<LogWriter>>,
+    /// The lock is held for a whole commit, so that all places see one order.
+    writer: Mutex<Writer>,
     leadership: Leadership,
     copies: Vec<Arc<Unsent>>,
 }
 
+struct Writer {
+    reserve: Reserve,
+    shared: Option<LogWriter>,
+}
+
 impl Journal {
-    pub fn new(local: SledJournal, shared: Option<LogWriter>, copies: Vec<Arc<Unsent>>) -> Self {
+    pub fn new(
+        local: SledJournal,
+        reserve: Reserve,
+        shared: Option<LogWriter>,
+        copies: Vec<Arc<Unsent>>,
+    ) -> Self {
         let leadership = shared.as_ref().map(LogWriter::leadership).unwrap_or_default();
-        Self { local, shared: Mutex::new(shared), leadership, copies }
+        Self { local, writer: Mutex::new(Writer { reserve, shared }), leadership, copies }
     }
 
     /// The database on this machine, for reading.
@@ -49,8 +60,9 @@ impl Journal {
 
     fn try_commit(&self, records: Vec<Record>) -> io::Result<()> {
         let mut changes = changes_of(&records)?;
-        let mut shared = self.shared.lock().expect("a panic ends the process");
-        if let Some(log) = &mut *shared {
+        let Writer { reserve, shared } = &mut *self.writer.lock().expect("a panic ends the process");
+        reserve.make_room(commit::lines(&changes).map(|line| line.len() as u64).sum())?;
+        if let Some(log) = shared {
             log.append(&mut changes)?;
         }
         self.local.apply(&changes)?;

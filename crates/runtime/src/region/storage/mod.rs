@@ -5,9 +5,12 @@ pub(super) mod finished;
 pub(super) mod journal;
 pub(super) mod lines;
 pub(super) mod log_reader;
+pub(super) mod meter;
+pub(super) mod reserve;
 pub(super) mod shared_log;
 pub(super) mod sled_journal;
 pub(super) mod store;
+pub(super) mod sweeper;
 pub(super) mod unsent;
 
 use sunward_protocol::api::{ApiError, ErrorCode};
@@ -16,6 +19,7 @@ use sunward_protocol::api::{ApiError, ErrorCode};
 pub(super) fn store_failure(error: sunward_files::Error) -> ApiError {
     match error {
         sunward_files::Error::Missing(_) => ErrorCode::NotFound.because(error),
+        sunward_files::Error::Refused(_) => ErrorCode::StorageFull.because(error),
         _ => ErrorCode::Unavailable.because(error),
     }
 }

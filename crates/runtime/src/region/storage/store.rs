@@ -8,16 +8,16 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use sunward_domain::{Digest, TeamName, topology};
 use sunward_files::{Error, Store};
-use sunward_scheduler::gc::{Condemned, Marks, Object};
+use sunward_scheduler::gc::{Condemned, Purpose};
 use tokio::sync::Mutex;
 
+use super::meter::Meter;
+use super::sweeper::Sweeper;
 use crate::leadership::Leadership;
 use crate::objects::{StoreLocation, chunk_path};
 use crate::relay::LogId;
 
 const CONCURRENT_LOOKUPS: usize = 32;
-/// The number of objects that a sweep examines, and at most deletes, while it holds the lock.
-const SWEEP_BATCH: usize = 250;
 
 #[derive(Clone)]
 pub(crate) struct RegionStore {
@@ -25,15 +25,7 @@ pub(crate) struct RegionStore {
     /// The objects that the next sweep may delete. Every access spares its object. A node that writes to the
     /// store directly looks its chunks up here afterwards, which spares them too.
     condemned: Arc<Mutex<Condemned>>,
-}
-
-/// What the object at `path` is. This reverses [`chunk_path`] and [`LogPageId::path`].
-fn object_at(path: &Path) -> Object<'_> {
-    match path.as_ref().split('/').collect::<Vec<_>>()[..] {
-        [_, team, "chunks", _, digest] => Object::Chunk { team, digest },
-        [_, _, "logs", job, _, _] => Object::LogPage { job },
-        _ => Object::Unknown,
-    }
+    meter: Arc<Meter>,
 }
 
 impl RegionStore {
@@ -51,7 +43,12 @@ impl RegionStore {
         }
         let objects =
             place.open().map_err(|error| crate::Error::Config(format!("the store {place}: {error}")))?;
-        Ok(Self { objects, condemned: Arc::default() })
+        let folder = if let StoreLocation::Folder(folder) = place { Some(folder.clone()) } else { None };
+        Ok(Self { objects, condemned: Arc::default(), meter: Meter::new(folder).into() })
+    }
+
+    pub(crate) fn meter(&self) -> &Meter {
+        &self.meter
     }
 
     /// The underlying object store, for files outside the prefix that garbage collection sweeps.
@@ -69,27 +66,13 @@ impl RegionStore {
         self.objects.delete(&path).await
     }
 
-    /// Deletes the objects that both this sweep and the previous one find unused, and returns their size in
-    /// bytes.
-    pub(crate) async fn sweep(&self, marks: &Marks, leadership: &Leadership) -> Result<u64, Error> {
-        let mut listing = self.objects.list(Some(&"v1".into())).try_chunks(SWEEP_BATCH);
-        let mut bytes = 0;
-        while let Some(mut batch) = listing.try_next().await.map_err(|error| unavailable(error.1))? {
-            // The lock is held during the deletions, so that no lookup reports a chunk that is about to
-            // disappear.
-            let mut condemned = self.condemned.lock().await;
-            batch.retain(|object| {
-                condemned.should_delete(&object.location, object_at(&object.location), marks)
-            });
-            bytes += batch.iter().map(|object| object.size).sum::<u64>();
-            leadership.held().await;
-            let mut deletions =
-                self.objects.delete_stream(stream::iter(batch).map(|object| Ok(object.location)).boxed());
-            while let Some(deleted) = deletions.next().await {
-                if_found(deleted)?;
-            }
+    pub(crate) fn sweeper(&self, leadership: Leadership) -> Sweeper {
+        Sweeper {
+            objects: self.objects(),
+            condemned: self.condemned.clone(),
+            meter: self.meter.clone(),
+            leadership,
         }
-        Ok(bytes)
     }
 
     async fn spare(&self, path: &Path) {
@@ -97,18 +80,18 @@ impl RegionStore {
     }
 
     pub(crate) fn of(&self, team: &TeamName) -> TeamStore {
-        TeamStore { store: self.clone(), team: team.clone() }
+        TeamStore { store: self.clone(), team: team.clone(), purpose: Purpose::File }
     }
 
     /// Writes a log page, unless the stored page is at least as long. A page only grows, so a shorter one is
-    /// a delayed upload.
-    pub(crate) async fn put_log_page(&self, page: LogPageId<'_>, content: Bytes) -> Result<(), Error> {
+    /// a delayed upload. Returns whether the page is new to the store.
+    pub(crate) async fn put_log_page(&self, page: LogPageId<'_>, content: Bytes) -> Result<bool, Error> {
         let path = page.path();
-        if self.size(&path).await? < Some(content.len() as u64) {
-            self.write(&path, content).await
-        } else {
-            Ok(())
+        let stored = self.size(&path).await?;
+        if stored < Some(content.len() as u64) {
+            self.write(&page.log.team, Purpose::Log, &path, content, stored.unwrap_or(0)).await?;
         }
+        Ok(stored.is_none())
     }
 
     pub(crate) async fn log_page(&self, page: LogPageId<'_>) -> Result<Bytes, Error> {
@@ -129,10 +112,22 @@ impl RegionStore {
         if_found(async { self.objects.get(path).await?.bytes().await }.await)
     }
 
-    async fn write(&self, path: &Path, content: Bytes) -> Result<(), Error> {
+    /// Writes an object that replaces one of `old_bytes`, if there is room for it.
+    async fn write(
+        &self,
+        team: &TeamName,
+        purpose: Purpose,
+        path: &Path,
+        content: Bytes,
+        old_bytes: u64,
+    ) -> Result<(), Error> {
+        let added = content.len() as u64 - old_bytes;
+        self.meter.admit(team, purpose, added)?;
         metrics::counter!("sunward_store_bytes_written_total").increment(content.len() as u64);
         self.spare(path).await;
-        self.objects.put(path, content.into()).await.map(drop).map_err(unavailable)
+        let written = self.objects.put(path, content.into()).await;
+        self.meter.set_failing(written.is_err());
+        written.map(drop).inspect_err(|_| self.meter.on_deleted(team, added)).map_err(unavailable)
     }
 }
 
@@ -161,7 +156,7 @@ impl<'a> LogPageId<'a> {
     }
 }
 
-fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {
+pub(super) fn if_found<T>(result: object_store::Result<T>) -> Result<Option<T>, Error> {
     match result {
         Err(object_store::Error::NotFound { .. }) => Ok(None),
         result => result.map(Some).map_err(unavailable),
@@ -179,6 +174,14 @@ pub(crate) fn unavailable(error: impl std::fmt::Display) -> Error {
 pub(crate) struct TeamStore {
     store: RegionStore,
     team: TeamName,
+    purpose: Purpose,
+}
+
+impl TeamStore {
+    /// The same store for a commit, which only lists files that are already stored, and so is never refused.
+    pub fn for_commit(self) -> Self {
+        Self { purpose: Purpose::Commit, ..self }
+    }
 }
 
 impl Store for TeamStore {
@@ -192,7 +195,8 @@ impl Store for TeamStore {
     }
 
     async fn put(&self, chunk: Bytes) -> Result<(), Error> {
-        self.store.write(&chunk_path(&self.team, sunward_files::digest(&chunk)), chunk).await
+        let path = chunk_path(&self.team, sunward_files::digest(&chunk));
+        self.store.write(&self.team, self.purpose, &path, chunk, 0).await
     }
 
     async fn get(&self, digest: Digest) -> Result<Bytes, Error> {
@@ -236,16 +240,17 @@ mod tests {
         let chunks = ["kept", "asked about", "unused", "new"].map(Bytes::from);
         let digests = chunks.clone().map(|chunk| sunward_files::digest(&chunk));
         let own = store.of(&team);
-        let mut marks = Marks::default();
+        let sweeper = store.sweeper(Leadership::default());
+        let mut marks = sunward_scheduler::gc::Marks::default();
         for chunk in &chunks[..3] {
             own.put(chunk.clone()).await.unwrap();
         }
         marks.keep_chunk(&team, digests[0]);
 
-        assert_eq!(store.sweep(&marks, &Leadership::default()).await.unwrap(), 0);
+        assert_eq!(sweeper.sweep(&marks).await.unwrap(), 0);
         own.missing(&digests[1..2]).await.unwrap();
         own.put(chunks[3].clone()).await.unwrap();
-        store.sweep(&marks, &Leadership::default()).await.unwrap();
+        sweeper.sweep(&marks).await.unwrap();
 
         assert_eq!(own.missing(&digests).await.unwrap(), [digests[2]]);
     }

@@ -43,10 +43,19 @@ impl Transfers {
 
     /// Starts to merge the files that an attempt's ranks have uploaded. The task ends with [`Event::Committed`].
     pub fn start_commit(&self, commit: CommitFiles) {
-        let store = self.store.of(&commit.team);
+        let store = self.store.of(&commit.team).for_commit();
         let mailbox = self.mailbox.clone();
         actix::spawn(async move {
-            let result = retry_forever(async || merge_ranks(&store, &commit).await).await;
+            let report_stall = |error: &Error| {
+                if let Error::Unavailable(_) = error {
+                    mailbox.tell(Event::CommitStalled {
+                        attempt: commit.attempt.clone(),
+                        why: error.to_string(),
+                    });
+                }
+            };
+            let result =
+                retry_forever(async || merge_ranks(&store, &commit).await.inspect_err(report_stall)).await;
             let result = result.map_err(|error| error.to_string());
             mailbox.tell(Event::Committed { attempt: commit.attempt, kind: commit.kind, result });
         });

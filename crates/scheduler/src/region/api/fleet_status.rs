@@ -52,6 +52,7 @@ impl Overview<'_> {
             lost: self.ownership.own().lost.iter().cloned().collect(),
             is_recovering: self.ownership.is_recovering(),
             awaits: sync_acks::awaited(env, self.ownership, self.peers, capacity),
+            store: None,
         }
     }
 

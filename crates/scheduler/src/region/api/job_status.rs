@@ -16,7 +16,7 @@ use crate::region::env::Env;
 use crate::region::interface::{AttemptLocation, JobRange, Order};
 use crate::region::rules::phase::Phase;
 use crate::region::rules::{restarts, retention};
-use crate::region::state::{Jobs, Ownership};
+use crate::region::state::{Attempts, Jobs, Ownership};
 
 /// The size of a page, which keeps it under the NATS payload limit.
 const JOBS_PER_PAGE: usize = 250;
@@ -26,12 +26,13 @@ const JOBS_SEARCHED_PER_PAGE: usize = 2500;
 pub struct JobViews<'a> {
     env: &'a Env,
     jobs: &'a Jobs,
+    attempts: &'a Attempts,
     explainer: Explainer<'a>,
 }
 
 impl<'a> JobViews<'a> {
-    pub fn new(explainer: Explainer<'a>) -> Self {
-        Self { env: explainer.caps.env, jobs: explainer.jobs, explainer }
+    pub fn new(explainer: Explainer<'a>, attempts: &'a Attempts) -> Self {
+        Self { env: explainer.caps.env, jobs: explainer.jobs, attempts, explainer }
     }
 
     pub fn summary(&self, job: &Job) -> JobSummary {
@@ -82,6 +83,16 @@ impl<'a> JobViews<'a> {
     }
 
     fn describe_attempt(&self, job: &Job, attempt: &Attempt) -> String {
+        if let Some(live) = self.attempts.get(&job.id)
+            && let Some(why) = live.store_refusal()
+        {
+            let doing = if live.waits_for_store_since().is_some() {
+                "has exited, and waits to"
+            } else {
+                "is running, but cannot"
+            };
+            return format!("{doing} store its files in {}: {why}", attempt.region);
+        }
         if let Some(why) = &attempt.stop {
             return format!("stopping: {why}");
         }
@@ -115,6 +126,7 @@ impl<'a> JobViews<'a> {
             checkpoint_at: progress.checkpoint.map(|checkpoint| checkpoint.committed_at),
             outputs: unless_expired(progress.outputs.as_deref().copied()),
             files_expired,
+            results_at_home: progress.are_results_home,
         }
     }
 

@@ -5,6 +5,7 @@ pub mod explain;
 pub mod fleet_status;
 pub mod job_status;
 pub mod operations;
+pub mod purge;
 mod resubmission;
 pub mod routing;
 pub mod submit;

@@ -36,7 +36,7 @@ enum Target<'a> {
 fn target(request: &Request) -> Target<'_> {
     let here = Target::Here { while_recovering: false };
     match request {
-        Request::Status(id) | Request::Cancel(id) => Target::Home(id),
+        Request::Status(id) | Request::Cancel(id) | Request::Purge(id) => Target::Home(id),
         Request::Resubmit(ResubmitRequest { id, .. }) => Target::OwnHome(id),
         Request::Explain(id)
         | Request::AttemptLocation(id)

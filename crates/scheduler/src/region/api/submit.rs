@@ -40,7 +40,7 @@ impl Submitter<'_> {
         let has_expired = |job: &Job| !retention::keeps_files(env, job);
         if has_expired(job) || (job.is_array() && self.jobs.tasks_of(&job.id).any(has_expired)) {
             let message = format!(
-                "the files of {} have expired under the policy's `jobs.keep_files`; submit a new job",
+                "the files of {} have been purged, or have expired under the policy's `jobs.keep_files`; submit a new job",
                 job.id
             );
             return Err(ErrorCode::Conflict.because(message));

@@ -7,6 +7,7 @@ use sunward_domain::{Duration, Job, JobId, Timestamp};
 use crate::region::env::Env;
 use crate::region::interface::Order;
 use crate::region::outbox::Outbox;
+use crate::region::rules::off_site;
 use crate::region::state::Jobs;
 
 /// How often the jobs on disk are searched for expired ones, unless `jobs.keep_finished` is shorter.
@@ -22,11 +23,16 @@ pub fn take_due(env: &Env, out: &mut Outbox, jobs: &mut Jobs, id: &JobId) -> Vec
     let Some(expiry) = jobs.get(id).and_then(|job| expiry(env, job)) else { return Vec::new() };
     if id.home != env.name {
         jobs.keep_until_reported(id);
+    } else if id.task.is_some() && jobs[id].progress.epoch > 0 {
+        // The array may have been waiting for this task's results, to move to disk.
+        out.enqueue(&id.with_task(None));
     } else if id.task.is_none() && out.is_due_else_wait(env, id, expiry) {
         jobs.load_tasks_from_disk(id);
         return jobs.tasks_of(id).map(|task| task.id.clone()).chain([id.clone()]).collect();
     } else if id.task.is_none() {
-        jobs.allow_move_to_disk(id, |job| job.progress.ending.is_some());
+        jobs.allow_move_to_disk(id, |job| {
+            job.progress.ending.is_some() && !off_site::needs_results_fetched(env, job)
+        });
     }
     Vec::new()
 }

@@ -1,19 +1,22 @@
 //! Starts an attempt in a job's claim, and ends it when its ranks have exited and its files are committed.
 
 use sunward_domain::reason::{Note, Stop};
-use sunward_domain::{Attempt, Job, JobId, Outcome, Placement, RestartTimes};
+use sunward_domain::{Attempt, Duration, Job, JobId, Outcome, Placement, RestartTimes, Slot};
 use sunward_protocol::agent::NodeState;
 
 use super::checkpoints;
 use super::endings::JobEnd;
 use crate::allocation::{AllocationId, AllocationState};
-use crate::region::env::Env;
+use crate::region::env::{ClusterId, Env};
 use crate::region::outbox::Outbox;
 use crate::region::rules::restarts::AfterAttempt;
 use crate::region::rules::stops::{PERMIT_MARGIN, PlannedStop};
 use crate::region::rules::terms::QueueTerms;
 use crate::region::rules::{orders, restarts};
 use crate::region::state::{Capacity, Estimates, Jobs, LiveAttempt, Queue};
+
+/// How long a cancelled job waits for a store that refuses its files. It outlasts a brief failure.
+const WAIT_WHEN_CANCELLED: Duration = Duration::seconds(5);
 
 /// How a live attempt has ended.
 pub struct AttemptEnd {
@@ -93,6 +96,22 @@ pub fn stop_if_due(env: &Env, out: &mut Outbox, id: &JobId, stop: Option<Planned
     out.is_due_else_wait(env, id, at).then_some(why)
 }
 
+/// Handles an attempt whose ranks have exited, and whose files the store refuses. Its GPUs go to other jobs at
+/// once. It stops waiting after `jobs.wait_for_store`, or soon if the job is cancelled.
+pub fn wait_for_store(env: &Env, out: &mut Outbox, capacity: &Capacity, job: &Job, live: &mut LiveAttempt) {
+    let Some(Attempt { placement: Some(placement), nodes, .. }) = job.progress.live() else { return };
+    if live.begin_wait_for_store(*nodes, env.now)
+        && let Some(cluster) = env.cluster_running(job)
+    {
+        wake_claims_on(out, capacity, cluster, &placement.slots);
+    }
+    let patience = if job.progress.cancelled { WAIT_WHEN_CANCELLED } else { env.policy.jobs.wait_for_store };
+    if live.waits_for_store_since().is_some_and(|since| out.is_due_else_wait(env, &job.id, since + patience))
+    {
+        live.stop_waiting_for_store(env.now);
+    }
+}
+
 /// Returns how the attempt has ended, or `None` while a rank may still be running or the final files are not
 /// dealt with. Starts the commit of those files, sets the job's timer for any wait, and records on the job
 /// which files could not be stored.
@@ -143,7 +162,11 @@ pub fn release(env: &Env, out: &mut Outbox, capacity: &mut Capacity, estimates: 
     if allocation.state == AllocationState::Running && !env.is_rented(cluster) {
         estimates.on_gpus_freed(env.now, allocation.shape.gpus.devices());
     }
-    let nodes = allocation.slots.iter().filter_map(|slot| capacity.table(cluster).node(&slot.node));
+    wake_claims_on(out, capacity, cluster, &allocation.slots);
+}
+
+fn wake_claims_on(out: &mut Outbox, capacity: &Capacity, cluster: ClusterId, slots: &[Slot]) {
+    let nodes = slots.iter().filter_map(|slot| capacity.table(cluster).node(&slot.node));
     let claims = nodes.flat_map(|node| &node.ranks).filter(|rank| matches!(rank.id, AllocationId::Claim(_)));
     out.enqueue_all(claims.map(|rank| rank.id.job()));
 }

@@ -1,8 +1,11 @@
 //! Commits what an attempt saves. A commit takes the parts of all its ranks, or none.
 
 use sunward_domain::reason::{Note, Stop};
-use sunward_domain::{Attempt, AttemptId, Checkpoint, Duration, FileSet, Job, JobId, Outcome, Progress};
+use sunward_domain::{
+    Attempt, AttemptId, Checkpoint, Duration, FileSet, Job, JobId, Outcome, Progress, RegionName,
+};
 
+use crate::gc::Released;
 use crate::region::env::Env;
 use crate::region::interface::{CommitFiles, CommitKind, Committed, SaveKind, Task};
 use crate::region::outbox::Outbox;
@@ -190,7 +193,9 @@ fn accept(
     if is_on_success && !committed.has_checkpoint && !jobs[id].can_resume() {
         return;
     }
+    let before = jobs[id].progress.stored_checkpoints();
     set_checkpoint(env, jobs.edit(env, id), committed.files, save);
+    release_superseded(out, &jobs[id], before);
     let progress = jobs.edit(env, id);
     progress.asks_for_commits |= matches!(save, SaveKind::OnRequest(_));
     progress.has_saved_on_signal |= matches!(save, SaveKind::OnSignal(_)) && !live.has_ignored_signal();
@@ -199,6 +204,20 @@ fn accept(
     if kind.serial.is_none() && !is_on_success {
         let note = Note::Saved { attempt: attempt.number, bytes: committed.files.bytes };
         jobs.note(env, out, id, note);
+    }
+}
+
+/// Lets the stores delete those of the job's earlier checkpoints that it no longer needs.
+pub fn release_superseded(out: &mut Outbox, job: &Job, before: Vec<(RegionName, FileSet)>) {
+    let mut needed = job.progress.stored_checkpoints();
+    if job.progress.ending.is_some() {
+        needed.truncate(usize::from(job.progress.checkpoint.is_some()));
+    }
+    for (store, files) in before.into_iter().filter(|stored| !needed.contains(stored)) {
+        out.start(Task::Release(
+            store,
+            Released { files: vec![files], ..Released::nothing(job.owner.team.clone()) },
+        ));
     }
 }
 

@@ -6,6 +6,7 @@ use sunward_domain::reason::Note;
 use sunward_domain::{Job, JobId, Progress, RegionName, Terms};
 use sunward_protocol::agent::{PeerEntry, PeerKey};
 
+use super::checkpoints;
 use crate::region::env::Env;
 use crate::region::outbox::Outbox;
 use crate::region::state::{Jobs, Outbound, Ownership, Peers};
@@ -82,6 +83,7 @@ impl FederationController<'_> {
         let id = job.id.clone();
         let is_cancelled =
             self.peers.home_cancels(&id) || self.jobs.get(&id).is_some_and(|known| known.progress.cancelled);
+        let checkpoints_before = job.progress.stored_checkpoints();
         self.jobs.take_over(job);
         self.publish(&id);
         self.out.enqueue(&id);
@@ -103,6 +105,7 @@ impl FederationController<'_> {
             progress.previous_checkpoint = None;
             progress.previous_in = None;
         }
+        checkpoints::release_superseded(self.out, &self.jobs[&id], checkpoints_before);
     }
 
     /// Handles a holder's report of a job of this home. Returns true if it reports that the job has ended. A
@@ -132,6 +135,7 @@ impl FederationController<'_> {
         let is_reported =
             |id: &&JobId| id.home == *home && link.is_delivered(&PeerKey::Status((*id).clone()));
         for id in self.jobs.unreported().filter(is_reported).cloned().collect::<Vec<_>>() {
+            self.peers.remember_reported(self.jobs[&id].clone());
             self.jobs.forget(&id);
         }
     }

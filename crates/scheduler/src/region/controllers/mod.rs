@@ -22,6 +22,7 @@ pub mod inbound;
 pub mod leasing;
 pub mod nodes;
 pub mod notifications;
+pub mod off_site;
 pub mod outbound;
 pub mod ownership;
 pub mod placement;

@@ -87,6 +87,7 @@ impl OwnershipController<'_> {
         // another when the recovery ends, in case the restored region did not wait for the jobs that were
         // sent to it.
         let must_sync = sync.incarnation != known.incarnation || sync.is_recovering != known.is_recovering;
+        self.peers.resend_reported(home, sync.is_recovering);
         self.ownership.set(self.out, home, sync);
         if must_sync {
             self.open(None);

@@ -13,4 +13,6 @@ pub use self::records::{
 pub use self::requests::{AttemptLocation, Kept, KeptRequest, Request, Response};
 pub use self::stored::Stored;
 pub(super) use self::tasks::SaveKind;
-pub use self::tasks::{CommitFiles, CommitKind, Committed, CopyFiles, Event, Fetch, Task};
+pub use self::tasks::{
+    CommitFiles, CommitKind, Committed, Copied, CopyFiles, CopyPart, Event, Fetch, OffSiteCopy, Task,
+};

@@ -126,6 +126,9 @@ pub enum Record {
     /// A finished job that its home is forgetting. The driver moves these to the archive.
     Archived(Box<JobStatus>),
     ForgetArchived(JobId),
+    /// The time since which a region has not answered this one's garbage collector.
+    SilentSince(RegionName, Timestamp),
+    ForgetSilence(RegionName),
     /// Lines of the audit log, which the driver stores here so that every backup and copy has them.
     Audit(AuditPosition, String),
     ForgetAudit(AuditPosition),
@@ -224,6 +227,7 @@ impl Record {
             Self::OwnershipSync(home, _) => format!("roll/{home}"),
             Self::Archived(job) => format!("{}{}", Self::ARCHIVED, job.summary.id),
             Self::ForgetArchived(id) => format!("{}{id}", Self::ARCHIVED),
+            Self::SilentSince(region, _) | Self::ForgetSilence(region) => format!("silent/{region}"),
             Self::Audit(position, _) | Self::ForgetAudit(position) => position.key(),
             Self::LogPosition(_) | Self::ForgetLogPosition => "log-position".into(),
         }
@@ -259,6 +263,7 @@ impl Record {
                 | Self::ForgetArrivals(_)
                 | Self::ForgetCharge(_)
                 | Self::ForgetArchived(_)
+                | Self::ForgetSilence(_)
                 | Self::ForgetAudit(_)
                 | Self::ForgetLogPosition
         )

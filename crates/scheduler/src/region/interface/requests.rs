@@ -21,6 +21,8 @@ pub enum Request {
     Status(JobId),
     List(ListRequest),
     Cancel(JobId),
+    /// Deletes the files of a job that has ended.
+    Purge(JobId),
     Migrate(MigrateRequest),
     Explain(JobId),
     Update(UpdateRequest),

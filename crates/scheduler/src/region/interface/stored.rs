@@ -41,6 +41,7 @@ pub struct Stored {
     pub planner_mode: PlannerMode,
     pub fetched: BTreeMap<DatasetName, String>,
     pub syncs: BTreeMap<RegionName, OwnershipSync>,
+    pub silent_since: BTreeMap<RegionName, Timestamp>,
     pub log_position: Option<u64>,
 }
 
@@ -71,6 +72,8 @@ impl Stored {
             Record::PlannerMode(mode) => self.planner_mode = mode,
             Record::Fetched(dataset, place) => _ = self.fetched.insert(dataset, place),
             Record::OwnershipSync(home, sync) => _ = self.syncs.insert(home, sync),
+            Record::SilentSince(region, time) => _ = self.silent_since.insert(region, time),
+            Record::ForgetSilence(region) => _ = self.silent_since.remove(&region),
             Record::LogPosition(position) => self.log_position = Some(position),
             Record::ForgetLogPosition => self.log_position = None,
             Record::Finished(_)
@@ -129,6 +132,7 @@ impl Stored {
             planner_mode,
             fetched,
             syncs,
+            silent_since,
             log_position,
         } = self;
         let single = [
@@ -152,6 +156,7 @@ impl Stored {
             )
             .chain(fetched.into_iter().map(|(dataset, place)| Record::Fetched(dataset, place)))
             .chain(syncs.into_iter().map(|(home, sync)| Record::OwnershipSync(home, sync)))
+            .chain(silent_since.into_iter().map(|(region, time)| Record::SilentSince(region, time)))
             .chain(log_position.map(Record::LogPosition))
     }
 }

@@ -10,6 +10,7 @@ use sunward_protocol::agent::Save;
 use sunward_protocol::api::{ApiError, Caller, Notification};
 
 use super::requests::{Request, Response};
+use crate::gc::Released;
 
 #[derive(Debug)]
 pub enum Event {
@@ -17,6 +18,10 @@ pub enum Event {
     Request { token: u64, caller: Caller, request: Request },
     /// The result of a [`Task::CommitFiles`]. An error is final: the driver has already retried.
     Committed { attempt: AttemptId, kind: CommitKind, result: Result<Committed, String> },
+    /// The store is failing a [`Task::CommitFiles`] for this reason. The driver keeps trying.
+    CommitStalled { attempt: AttemptId, why: String },
+    /// The end of a [`Task::CopyOffSite`], with the bytes that were sent for each of its parts.
+    CopiedOffSite { job: JobId, bytes: Vec<u64>, is_complete: bool },
     /// The result of a [`Task::Copy`]. On success the files have been verified in this region's store.
     Copied { job: JobId, files: FileSet, result: Result<(), String> },
     /// The progress of a [`Task::Copy`], as the bytes that have arrived so far.
@@ -41,6 +46,9 @@ pub enum Task {
     Copy(CopyFiles),
     /// Cancel the copies of this job's files.
     DropCopies(JobId),
+    CopyOffSite(OffSiteCopy),
+    /// Tell the garbage collector of this region's store, or of another's, what is no longer needed. It may be lost.
+    Release(RegionName, Released),
     Fetch(Fetch),
     Forecast(ForecastRequest),
     /// Log a notice about demand, and count it in the metrics.
@@ -58,6 +66,28 @@ pub struct CopyFiles {
     pub files: FileSet,
     /// The copy fails if no data arrives for this long.
     pub timeout: Duration,
+}
+
+/// The task of giving some of a job's files a second place. This region is one end of each part.
+#[derive(Debug, Clone)]
+pub struct OffSiteCopy {
+    pub job: JobId,
+    pub team: TeamName,
+    pub parts: Vec<CopyPart>,
+}
+
+#[derive(Debug, Clone)]
+pub struct CopyPart {
+    pub from: RegionName,
+    pub to: RegionName,
+    pub what: Copied,
+}
+
+#[derive(Debug, Clone)]
+pub enum Copied {
+    Files(FileSet),
+    /// The logs of an attempt with this many ranks. They are only ever copied into this region.
+    Logs(AttemptId, u16),
 }
 
 /// The task of running `command`, which copies a dataset into this region.

@@ -138,6 +138,11 @@ impl Caps<'_> {
         Some(self.tightest_budget(&self.fleet_spending(None)?, None)?.left())
     }
 
+    /// What the team may still spend, or `None` if no cap applies.
+    pub fn left_for(self, team: &TeamName) -> Option<f64> {
+        Some(self.tightest_budget(&self.fleet_spending(None)?, Some(team))?.left())
+    }
+
     /// The highest price of a node-hour at which the caps would let the job rent. `None` if no cap applies.
     pub fn most_usd_per_node_hour(self, sums: &Spending, request: &SchedulingRequest) -> Option<f64> {
         let budget = self.tightest_budget(sums, Some(&request.account.team))?;

@@ -9,6 +9,7 @@ pub mod fair_share;
 pub mod fate;
 pub mod invariants;
 pub mod load;
+pub mod off_site;
 pub mod orders;
 pub mod phase;
 pub mod preemptibility;

@@ -85,11 +85,13 @@ pub fn attempt_order(
     let start = work::effective_start(&env.policy, attempt);
     let needs = job.needs(&env.policy);
     let slack = deadlines::slack_after_restart(env, estimates, job, attempt);
+    let is_waiting_for_store = live.waits_for_store_since().is_some();
     let preemption = PreemptionInfo {
         team: job.owner.team.clone(),
         ends_at: start + estimates.expected_run_time(env, job, env.now - start),
         ends_by: start + job.terms.time,
-        preemptible_priority: preemptibility::is_preemptible(env, job).then_some(placement.priority),
+        preemptible_priority: (!is_waiting_for_store && preemptibility::is_preemptible(env, job))
+            .then_some(placement.priority),
         urgency: slack.and_then(|slack| deadlines::urgency_of_attempt(env, estimates, job, &needs, slack)),
         is_pinned: needs.is_pinned(&env.topology, &job.id.home),
         safe_from: placement.safe_from.clone(),
@@ -99,5 +101,5 @@ pub fn attempt_order(
         slack,
         weight: cost::victim_weight(&env.policy, job.shape().total_gpus(), restart, slack),
     };
-    AttemptOrder { run, slots: placement.slots.clone(), preemption }
+    AttemptOrder { run, slots: placement.slots.clone(), preemption, is_waiting_for_store }
 }

@@ -86,6 +86,10 @@ fn after_failure(progress: &mut Progress, retries: u16, why_stopped: String, now
             progress.previous_checkpoint = None;
         }
         return AfterAttempt::FallsBack;
+    } else if is_damaged && may_use_second_copy(progress) {
+        progress.checkpoint = None;
+        progress.is_recovering_checkpoint = true;
+        return AfterAttempt::FallsBack;
     }
     progress.failures += 1;
     if progress.failures <= retries {
@@ -96,6 +100,18 @@ fn after_failure(progress: &mut Progress, retries: u16, why_stopped: String, now
         state: JobState::Failed,
         reason: crash_loop.map_or(why_stopped, |crashes| crashes.to_string()),
     }
+}
+
+/// Whether a job whose checkpoints here are damaged or lost has a copy elsewhere that it has not tried.
+fn may_use_second_copy(progress: &Progress) -> bool {
+    let is_damaged =
+        |attempt: &&Attempt| matches!(attempt.stop, Some(Stop::Unprepared { damaged_checkpoint: true, .. }));
+    let mut tried =
+        progress.attempts.iter().rev().take_while(is_damaged).filter_map(|attempt| attempt.resumed_from);
+    progress
+        .left_behind
+        .last()
+        .is_some_and(|(_, copy)| tried.all(|checkpoint| checkpoint.files != copy.files))
 }
 
 /// Delays a service's next start by 2ⁿ − 1 seconds after n crashes in a row, up to [`LONGEST_RESTART_PAUSE`].

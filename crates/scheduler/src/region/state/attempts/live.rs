@@ -44,6 +44,10 @@ pub struct LiveAttempt {
     parts: BTreeMap<u32, BTreeMap<u16, Part>>,
     /// The commit that the driver is working on. There is at most one at a time.
     committing: Option<CommitKind>,
+    /// Why the store is failing that commit.
+    commit_refusal: Option<String>,
+    /// Since when the ranks have all exited, and waited for a store that refuses their files.
+    waits_for_store_since: Option<Timestamp>,
     final_files: FinalFiles,
     /// Whether the job has saved deliberately since the region decided to stop it. If so, no work was lost.
     has_saved_to_stop: bool,
@@ -196,7 +200,7 @@ impl LiveAttempt {
     /// Returns the newest uncommitted snapshot of which every rank has uploaded its part. `None` if there is
     /// none, or a commit is under way. Forgets the parts that can no longer be committed.
     pub fn next_snapshot(&mut self, attempt: &Attempt) -> Option<(CommitKind, Vec<(u16, FileSet)>)> {
-        if self.committing.is_some() {
+        if self.committing.is_some() || self.must_keep_files() {
             return None;
         }
         let is_new = |serial: u32| serial > attempt.last_request;
@@ -252,6 +256,7 @@ impl LiveAttempt {
         if self.committing.take_if(|under_way| *under_way == kind).is_none() {
             return false;
         }
+        self.commit_refusal = None;
         if kind.serial.is_none() {
             self.final_files = match error {
                 Some(message) if kind.is_last => {
@@ -301,6 +306,42 @@ impl LiveAttempt {
             count => format!(", as do {count} more nodes"),
         };
         Some(format!("{what}; node {node} keeps them in {} until {}{others}", kept.path, kept.until))
+    }
+}
+
+/// Methods that track an attempt whose files the store refuses.
+impl LiveAttempt {
+    pub fn on_commit_stalled(&mut self, why: String) {
+        self.commit_refusal = self.committing.map(|_| why);
+    }
+
+    pub fn store_refusal(&self) -> Option<&String> {
+        self.commit_refusal
+            .as_ref()
+            .or_else(|| self.statuses.values().find_map(|status| status.store_refusal.as_ref()))
+    }
+
+    /// Notes when the attempt begins to wait for nothing but the store. Returns true only for that call.
+    pub fn begin_wait_for_store(&mut self, nodes: u16, now: Timestamp) -> bool {
+        let begins = self.waits_for_store_since.is_none()
+            && self.store_refusal().is_some()
+            && self.all(nodes, |status| status.exit.is_some());
+        if begins {
+            self.waits_for_store_since = Some(now);
+        }
+        begins
+    }
+
+    pub fn waits_for_store_since(&self) -> Option<Timestamp> {
+        self.waits_for_store_since
+    }
+
+    /// Ends the wait, if the store still refuses. The nodes then keep the files.
+    pub fn stop_waiting_for_store(&mut self, now: Timestamp) {
+        if let Some(message) = self.store_refusal().filter(|_| !self.must_keep_files()).cloned() {
+            (self.committing, self.commit_refusal) = (None, None);
+            self.final_files = FinalFiles::Uncommitted { message, since: now };
+        }
     }
 }
 
