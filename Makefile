@@ -39,11 +39,13 @@ test-faults:
 	cargo build --release --locked
 	SUNWARD_CHAOS_MINUTES=20 SUNWARD_LINK_MB=10000 SUNWARD_LINK_MBIT=200 PATH="$$PATH:$(PARTS)/bin" \
 		cargo test --workspace --locked --test end_to_end rig:: -- --ignored
+	SUNWARD_FAILOVERS=50 PATH="$$PATH:$(PARTS)/aws/bin:$(PARTS)/bin" \
+		cargo test --release --workspace --locked --test end_to_end standby:: -- --ignored --nocapture
 
 bench: nats-server
 	scripts/install-peers.sh $(PEERS)
 	cargo build --release --locked
-	PATH="$$PATH:$(CURDIR)/$(PEERS)/nomad/bin:/usr/sbin" $(PEERS)/python/bin/python -m bench $(BENCH)
+	PATH="$$PATH:$(CURDIR)/$(PEERS)/nomad/bin:/usr/sbin:$(PARTS)/bin" $(PEERS)/python/bin/python -m bench $(BENCH)
 
 lint: python-tools
 	cargo fmt --check

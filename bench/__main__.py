@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import migration, peers, region, simulated, soak
+from bench import durability, migration, peers, region, simulated, soak
 
-DEFAULT_PARTS = ["peers", "region", "simulated", "migration", "idle"]
+DEFAULT_PARTS = ["peers", "region", "simulated", "migration", "durability", "idle"]
 
 
 def isolate() -> int:
@@ -33,7 +33,7 @@ def main() -> int:
     parser.add_argument(
         "parts",
         nargs="*",
-        help=f"the benchmarks to run: soak, or any of the default {' '.join(DEFAULT_PARTS)}",
+        help=f"the benchmarks to run: soak, finished, or any of the default {' '.join(DEFAULT_PARTS)}",
     )
     parser.add_argument("--alone", action="store_true", help="skip Slurm, Nomad and HyperQueue")
     parser.add_argument("--scenario", type=Path, help="the scenario from which simulated jobs are sampled")
@@ -44,6 +44,8 @@ def main() -> int:
         "region": region.run,
         "simulated": lambda: simulated.run(options.scenario),
         "migration": migration.run,
+        "durability": durability.costs,
+        "finished": durability.finished,
         "idle": soak.idle,
         "soak": lambda: soak.run(options.minutes),
     }

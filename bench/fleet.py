@@ -19,6 +19,7 @@ REGION = """
 name = "{name}"
 timezone = "UTC"
 store = "{store}"
+{standby}
 
 [[region.cluster]]
 name = "{name}-a"
@@ -46,6 +47,8 @@ class Fleet:
         nodes: int = 1,
         policy: str = "",
         direct: bool = False,
+        bucket: str = "",
+        standby: bool = False,
     ) -> None:
         self.lab = lab
         self.regions = regions
@@ -53,7 +56,12 @@ class Fleet:
         self.pids: dict[str, int] = {}
         self.client_file = lab.folder / "fleet/client.json"
         self.store = lab.folder / "store"
-        fields = {"store": self.store, "nodes": nodes, "direct": json.dumps(direct)}
+        fields = {
+            "store": bucket or self.store,
+            "standby": 'standby = "127.0.0.1"' if standby else "",
+            "nodes": nodes,
+            "direct": json.dumps(direct),
+        }
         topology = "".join(REGION.format(name=name, **fields) for name in regions)
         topology += "".join(LINK.format(*ends, **fields) for ends in itertools.permutations(regions, 2))
         files = ["--topology", lab.write("t.toml", topology), "--policy", lab.write("p.toml", policy)]
@@ -62,7 +70,7 @@ class Fleet:
         for site in sorted((lab.folder / "fleet").glob("**/nats.conf")):
             self._start(f"{site.parent.name} nats", ["nats-server", "-c", site.name], site.parent)
         self._start("global", [SUNWARD, "global", "--site", site_of_global(lab.folder)])
-        for name in regions:
+        for name in [*regions, *(f"{name}-standby" for name in regions if standby)]:
             self._start(f"{name} region", [SUNWARD, "region", "--site", self.site(name), "--dir", name])
 
     def _start(self, name: str, argv: Argv, cwd: Path | None = None) -> None:

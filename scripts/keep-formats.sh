@@ -37,8 +37,8 @@ sleep 6
 # Copy the files while the region is frozen, as a power cut would leave them. Replace the passwords.
 mkdir -p kept/fleet
 cp -a fleet/{state,nodes} kept/fleet
-sed -E '/"passwords"/,/}/s/: "[0-9a-f]{32}"/: "not-a-secret"/' fleet/logins.json >kept/fleet/logins.json
+sed -E '/"passwords"/,/}/s/: "[0-9a-f]{32}"/: "not-a-secret"/; s/"[0-9a-f]{64}.n"/"not-a-secret"/' fleet/logins.json >kept/fleet/logins.json
 kill -CONT "$(pid region/tokyo)"
 kill $!
 wait
-tar -C kept --sparse --owner 0 --group 0 --numeric-owner --exclude ballast --exclude '*.lock' -czf "$out/fleet.tar.gz" fleet
+tar -C kept --sparse --owner 0 --group 0 --numeric-owner --exclude ballast --exclude reserve --exclude '*.lock' -czf "$out/fleet.tar.gz" fleet

@@ -60,9 +60,9 @@ fn what_a_newer_build_has_stored_is_refused_untouched() {
     let fleet = unpacked().remove(0);
     fleet.ok("init --topology topology.toml --policy policy.toml --out sites");
     let in_state = |script: &str| bash(&format!("cd {}; {script}", fleet.path("fleet").display()));
-    in_state(r#"sed -i 's/"version":1/"version":2/' state/tokyo/format.json nodes/tokyo-a-0/runs/*"#);
+    in_state(r#"sed -i 's/"version":[12]/"version":9/' state/tokyo/format.json nodes/tokyo-a-0/runs/*"#);
     in_state(
-        r#"echo '{"version":2,"region":"oslo"}' | gzip > state/oslo/store/backups/v1/2100-01-01T00_00_00Z.jsonl.gz"#,
+        r#"echo '{"version":9,"region":"oslo"}' | gzip > state/oslo/store/backups/v1/2100-01-01T00_00_00Z.jsonl.gz"#,
     );
     let contents = || {
         in_state("find state/tokyo nodes -type f ! -name '*.lock' ! -path '*/ballast/*' | sort | xargs cksum")
@@ -77,7 +77,7 @@ fn what_a_newer_build_has_stored_is_refused_untouched() {
         "record restore --force --site sites/sites/oslo --dir fleet/state/oslo",
         "node --emulate --site sites/sites/tokyo/nodes/tokyo-a-0 --dir fleet/nodes/tokyo-a-0",
     ] {
-        assert!(fleet.refused(words).contains("reads version 1, not 2"), "{words}");
+        assert!(fleet.refused(words).contains(", not 9; upgrade Sunward"), "{words}");
     }
 
     assert_eq!(contents(), before);

@@ -40,6 +40,7 @@ mod recovery;
 mod reloads;
 mod results;
 mod rig;
+mod runbooks;
 mod s3;
 mod saves;
 mod scripts;

@@ -27,13 +27,17 @@ fn job(number: usize) -> JobSpec {
     }
 }
 
-pub async fn submit(file: &Path, clients: usize, jobs: usize) -> anyhow::Result<Value> {
+pub async fn submit(file: &Path, clients: usize, jobs: usize, is_instant: bool) -> anyhow::Result<Value> {
     let file = read_client_file(file)?;
     let connections = try_join_all((0..clients).map(|_| Client::connect(&file))).await?;
     let began = Instant::now();
     let submit_share = async |(first, client): (usize, &Client)| {
         for number in (first..jobs).step_by(clients) {
-            client.submit(job(number), None).await?;
+            let mut job = job(number);
+            if is_instant {
+                job.command.0[1] = "0".into();
+            }
+            client.submit(job, None).await?;
         }
         Ok::<_, Error>(())
     };

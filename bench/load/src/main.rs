@@ -23,6 +23,9 @@ enum Command {
         clients: usize,
         #[arg(long)]
         jobs: usize,
+        /// Submit jobs that end at once, instead of after some minutes
+        #[arg(long)]
+        instant: bool,
     },
     /// Measure the latency of requests that are sent at a fixed rate
     Probe {
@@ -39,8 +42,8 @@ enum Command {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let figures = match Command::parse() {
-        Command::Submit { client_file, clients, jobs } => {
-            clients::submit(&client_file, clients, jobs).await?
+        Command::Submit { client_file, clients, jobs, instant } => {
+            clients::submit(&client_file, clients, jobs, instant).await?
         }
         Command::Probe { client_file, seconds } => clients::probe(&client_file, seconds).await?,
         Command::Nodes { folder } => return nodes::run(&folder).await,

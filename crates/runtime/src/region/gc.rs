@@ -70,7 +70,7 @@ impl GcDriver {
     }
 
     fn sweeper(&self) -> Sweeper {
-        self.store.sweeper(self.journal.leadership())
+        Sweeper { store: self.store.clone(), leadership: self.journal.leadership() }
     }
 
     async fn carry_out(&self, task: Task) -> Event {

@@ -1,4 +1,4 @@
-//! The format of a backup, version 1: gzipped lines of JSON.
+//! The format of a backup: gzipped lines of JSON.
 //!
 //! The first line is a header. Every other line is a record, which replaces any earlier record with its key.
 
@@ -8,7 +8,6 @@ use std::path::Path;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use sunward_domain::validation::Version;
 use sunward_domain::{RegionName, Timestamp};
 use sunward_formats::document;
 use sunward_scheduler::region::Record;
@@ -16,10 +15,11 @@ use sunward_scheduler::region::Record;
 use crate::region::snapshot::Snapshot;
 use crate::region::storage::lines::{LineWriter, read_lines};
 use crate::region::storage::sled_journal::SledJournal;
+use crate::region::storage::version::RecordsVersion;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
-    version: Version,
+    version: RecordsVersion,
     region: RegionName,
     taken_at: Timestamp,
 }
@@ -32,7 +32,7 @@ pub(crate) fn write(
     path: &Path,
 ) -> io::Result<()> {
     let mut file = LineWriter::new(File::create(path)?);
-    file.line(&serde_json::to_vec(&Header { version: Version, region, taken_at })?)?;
+    file.line(&serde_json::to_vec(&Header { version: RecordsVersion::CURRENT, region, taken_at })?)?;
     journal.export(&mut |record| file.line(record))?;
     file.finish().map(drop)
 }

@@ -1,4 +1,4 @@
-//! One block of a second copy, version 1.
+//! One block of a second copy.
 //!
 //! A block is its length as a little-endian `u32`, a nonce, and gzipped lines of JSON that are encrypted with
 //! ChaCha20-Poly1305. The first line is a [`Header`], and the others are records. The block's place is
@@ -11,14 +11,14 @@ use ring::aead::{self, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 use sunward_domain::Timestamp;
-use sunward_domain::validation::Version;
 use sunward_formats::document;
 
+use crate::region::storage::version::RecordsVersion;
 use crate::{AgentConfig, Error};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Header {
-    pub version: Version,
+    pub version: RecordsVersion,
     pub written_at: Timestamp,
     /// Whether the copy, up to this block, has every commit that was made before `written_at`.
     pub is_complete: bool,

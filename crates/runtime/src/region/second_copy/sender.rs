@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sunward_domain::RegionName;
-use sunward_domain::validation::Version;
 use sunward_protocol::api::ErrorCode;
 use sunward_scheduler::region::Order;
 use tokio::time::{Instant, sleep, timeout};
@@ -19,6 +18,7 @@ use crate::region::storage::commit;
 use crate::region::storage::journal::Journal;
 use crate::region::storage::lines::LineWriter;
 use crate::region::storage::unsent::Unsent;
+use crate::region::storage::version::RecordsVersion;
 use crate::relay::calls::{ListCopy, WriteCopy};
 use crate::relay::{Relay, Rpc};
 use crate::wall_clock;
@@ -112,7 +112,7 @@ impl Sender {
             Scan::EndedAt(_) => (Vec::new(), None),
         };
         let header = Header {
-            version: Version,
+            version: RecordsVersion::CURRENT,
             written_at: wall_clock(),
             is_complete: follows_complete || next.is_none(),
             jurisdictions: self.unsent.jurisdictions.clone(),

@@ -12,6 +12,7 @@ pub(super) mod sled_journal;
 pub(super) mod store;
 pub(super) mod sweeper;
 pub(super) mod unsent;
+pub(super) mod version;
 
 use sunward_protocol::api::{ApiError, ErrorCode};
 

@@ -15,7 +15,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use serde::{Deserialize, Serialize};
-use sunward_domain::validation::Version;
 use sunward_formats::document;
 use sunward_scheduler::region::Record;
 use tokio::runtime::Runtime;
@@ -25,6 +24,7 @@ use uuid::Uuid;
 use super::commit::{self, Changes, changes_of};
 use super::lines::{LineWriter, read_lines};
 use crate::leadership::{Leadership, Moment};
+use crate::region::storage::version::RecordsVersion;
 use crate::retry::OutageWarnings;
 
 const FOLDER: &str = "log/v1";
@@ -37,7 +37,7 @@ const KEEP_ENTRIES: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Serialize, Deserialize)]
 struct Header {
-    version: Version,
+    version: RecordsVersion,
     /// The process that wrote the entry. It makes the entries of two writers differ.
     writer: Uuid,
 }
@@ -127,7 +127,8 @@ impl SharedLog {
     fn create(&self, position: u64, changes: &mut Changes) -> io::Result<bool> {
         changes.extend(changes_of(&[Record::LogPosition(position)])?);
         let mut entry = LineWriter::new(Vec::new());
-        entry.line(&serde_json::to_vec(&Header { version: Version, writer: self.writer })?)?;
+        entry
+            .line(&serde_json::to_vec(&Header { version: RecordsVersion::CURRENT, writer: self.writer })?)?;
         commit::lines(changes).try_for_each(|line| entry.line(line))?;
         let entry = Bytes::from(entry.finish()?);
         Ok(self.until_answered(async || {

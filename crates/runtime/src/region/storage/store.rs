@@ -12,8 +12,6 @@ use sunward_scheduler::gc::{Condemned, Purpose};
 use tokio::sync::Mutex;
 
 use super::meter::Meter;
-use super::sweeper::Sweeper;
-use crate::leadership::Leadership;
 use crate::objects::{StoreLocation, chunk_path};
 use crate::relay::LogId;
 
@@ -21,10 +19,10 @@ const CONCURRENT_LOOKUPS: usize = 32;
 
 #[derive(Clone)]
 pub(crate) struct RegionStore {
-    objects: Arc<dyn ObjectStore>,
+    pub(super) objects: Arc<dyn ObjectStore>,
     /// The objects that the next sweep may delete. Every access spares its object. A node that writes to the
     /// store directly looks its chunks up here afterwards, which spares them too.
-    condemned: Arc<Mutex<Condemned>>,
+    pub(super) condemned: Arc<Mutex<Condemned>>,
     meter: Arc<Meter>,
 }
 
@@ -64,15 +62,6 @@ impl RegionStore {
         self.objects.get(&path).await?.bytes().await?;
         self.objects.list(Some(&"probe".into())).try_next().await?;
         self.objects.delete(&path).await
-    }
-
-    pub(crate) fn sweeper(&self, leadership: Leadership) -> Sweeper {
-        Sweeper {
-            objects: self.objects(),
-            condemned: self.condemned.clone(),
-            meter: self.meter.clone(),
-            leadership,
-        }
     }
 
     async fn spare(&self, path: &Path) {
@@ -230,28 +219,5 @@ mod tests {
         store.get(digest).await.unwrap();
 
         assert_eq!(store.missing(&[digest]).await.unwrap(), [digest]);
-    }
-
-    #[tokio::test]
-    async fn a_chunk_goes_only_if_two_sweeps_find_no_use_for_it_and_nobody_asks_between_them() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = RegionStore::at(&StoreLocation::Folder(folder.path().into())).unwrap();
-        let team = "t".parse().unwrap();
-        let chunks = ["kept", "asked about", "unused", "new"].map(Bytes::from);
-        let digests = chunks.clone().map(|chunk| sunward_files::digest(&chunk));
-        let own = store.of(&team);
-        let sweeper = store.sweeper(Leadership::default());
-        let mut marks = sunward_scheduler::gc::Marks::default();
-        for chunk in &chunks[..3] {
-            own.put(chunk.clone()).await.unwrap();
-        }
-        marks.keep_chunk(&team, digests[0]);
-
-        assert_eq!(sweeper.sweep(&marks).await.unwrap(), 0);
-        own.missing(&digests[1..2]).await.unwrap();
-        own.put(chunks[3].clone()).await.unwrap();
-        sweeper.sweep(&marks).await.unwrap();
-
-        assert_eq!(own.missing(&digests).await.unwrap(), [digests[2]]);
     }
 }

@@ -54,7 +54,7 @@ fn a_snapshot_that_sled_did_not_finish_loses_no_record() {
 fn a_database_from_a_newer_build_or_another_region_is_refused_untouched() {
     let state = tempfile::tempdir().unwrap();
     for (format, expected) in
-        [(r#"{"version":2,"region":"tokyo"}"#, "not 2"), (r#"{"version":1,"region":"oslo"}"#, "oslo")]
+        [(r#"{"version":3,"region":"tokyo"}"#, "not 3"), (r#"{"version":1,"region":"oslo"}"#, "oslo")]
     {
         fs::write(state.path().join("format.json"), format).unwrap();
 
