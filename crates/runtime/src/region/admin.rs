@@ -104,6 +104,11 @@ impl RegionAdmin {
     pub async fn check(&self) -> Result<Checked, Error> {
         let _lock = self.lock()?;
         let (journal, stored) = self.open_journal()?;
+        let damaged = |error: std::io::Error| Error::Damaged {
+            path: self.database_folder(),
+            problem: error.to_string(),
+        };
+        let finished_jobs = journal.count_finished_jobs().map_err(damaged)?;
         let backups = self.list(Collection::Backups).await?;
         let mut faults = Vec::new();
         for backup in &backups {
@@ -130,7 +135,7 @@ impl RegionAdmin {
             }
         }
         Ok(Checked {
-            jobs: stored.jobs.len() + journal.count_finished_jobs(),
+            jobs: stored.jobs.len() + finished_jobs,
             unfinished: unfinished.len(),
             file_sets: results.len(),
             backups: backups.len(),

@@ -68,11 +68,12 @@ pub(super) fn restore(
                 return Ok(());
             }
             record.mark_as_restored(snapshot.complete_until.unwrap_or(long_ago));
-            if Record::is_loaded_at_start(&record.key()) {
-                stored.apply(record);
-                return Ok(());
+            let key = record.key();
+            if Record::is_history(&key) || key.starts_with(Record::ARCHIVED) {
+                return replacement.add(record);
             }
-            replacement.add(record)
+            stored.apply(record);
+            Ok(())
         };
         snapshot.records().try_for_each(add).map_err(Error::at(Path::new(&snapshot.origin)))?;
     }
@@ -82,7 +83,7 @@ pub(super) fn restore(
     stored.into_records().try_for_each(|record| replacement.add(record)).map_err(Error::at(state))?;
     replacement.finish(set_aside)?;
     let (journal, stored) = SledJournal::open(state, region)?;
-    let jobs = stored.jobs.len() + journal.count_finished_jobs();
+    let jobs = stored.jobs.len() + journal.count_finished_jobs().map_err(Error::at(state))?;
     Ok(Rebuilt { jobs, source: snapshots.pop().map(|newest| (newest.origin, complete_until)) })
 }
 

@@ -13,7 +13,9 @@ pub(crate) struct FinishedJobReader(pub Arc<Journal>);
 impl FinishedJobReader {
     /// A failure ends the process. To report a job as missing would cancel its dependents and delete its files.
     fn records(&self, keys: Keys, order: Order) -> impl Iterator<Item = Record> {
-        self.0.local().records(keys, order).map(|record| record.expect("the state database cannot be read"))
+        self.0.local().records(keys, order).map(|record| {
+            record.expect("the state database cannot be read; run `sunward record restore --force`")
+        })
     }
 }
 

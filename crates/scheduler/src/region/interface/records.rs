@@ -190,11 +190,9 @@ impl Record {
         format!("{}{hash:016x}/", Self::JOB_KEYS)
     }
 
-    /// Whether the record with this key is part of [`Stored`]. The others stay on disk until they are needed.
-    pub fn is_loaded_at_start(key: &str) -> bool {
-        ![Self::ARCHIVED, Self::AUDIT, Self::FINISHED, Self::JOB_KEYS]
-            .iter()
-            .any(|prefix| key.starts_with(prefix))
+    /// Whether the record with this key is of a kind that accumulates, and is read only when it is needed.
+    pub fn is_history(key: &str) -> bool {
+        [Self::AUDIT, Self::FINISHED, Self::JOB_KEYS].iter().any(|prefix| key.starts_with(prefix))
     }
 
     /// The database key of this record. A later record with the same key replaces it.

@@ -1,13 +1,14 @@
 //! The state database on this machine, in sled. No other module knows about sled or its files.
 //!
 //! A commit is appended to a [redo log](redo). When the redo log is full, all of its commits are flushed to
-//! sled as one batch.
+//! sled as one batch, apart from the records that belong in the [history].
 //!
 //! Both sled and the redo log treat corruption as a torn write, and silently open without whatever follows
 //! it. Two checks detect such a loss: sled holds the sum of all records' checksums, and a separate file holds
 //! the number of commits.
 
 mod format;
+mod history;
 mod redo;
 mod replacement;
 
@@ -27,6 +28,7 @@ use sunward_domain::RegionName;
 use sunward_files::make_private_folder;
 use sunward_scheduler::region::{Order, Record, Stored};
 
+use self::history::History;
 use self::redo::RedoLog;
 pub(crate) use self::replacement::Replacement;
 use super::commit::{self, Change, Changes, changes_of};
@@ -46,6 +48,7 @@ const RECORDS_PER_PAGE: usize = 256;
 
 pub(crate) struct SledJournal {
     db: sled::Db,
+    history: History,
     /// The changes that are not in sled yet. They have their own lock, so that a read does not wait for a sync.
     unflushed: Mutex<Changes>,
     writer: Mutex<Writer>,
@@ -64,6 +67,7 @@ struct Writer {
     commits: u64,
     /// The wrapping sum of the checksums of the records that are in sled.
     checksum_sum: u64,
+    history_commit: u64,
     redo: RedoLog,
     commits_file: File,
     sled_files: SledFiles,
@@ -78,6 +82,9 @@ struct Totals {
     /// The wrapping sum of every record's checksum.
     #[serde(rename = "sum")]
     checksum_sum: u64,
+    /// The last commit that added to the history.
+    #[serde(default)]
+    history_commit: u64,
 }
 
 fn checksum(value: &[u8]) -> u64 {
@@ -133,9 +140,19 @@ impl SledJournal {
         if checksum_sum != totals.checksum_sum {
             return damaged("some records are missing or changed".into());
         }
+        let history_commit = totals.history_commit;
+        let history = History::open(folder, history_commit)?;
         let sled_files = SledFiles::open(folder)?;
-        let writer = Writer { commits, checksum_sum, redo, commits_file, sled_files, export_backlog: None };
-        Ok((Self { db, unflushed: Mutex::new(unflushed), writer: Mutex::new(writer) }, stored))
+        let writer = Writer {
+            commits,
+            checksum_sum,
+            history_commit,
+            redo,
+            commits_file,
+            sled_files,
+            export_backlog: None,
+        };
+        Ok((Self { db, history, unflushed: Mutex::new(unflushed), writer: Mutex::new(writer) }, stored))
     }
 
     fn writer(&self) -> MutexGuard<'_, Writer> {
@@ -168,25 +185,24 @@ impl SledJournal {
 
     /// Passes a consistent snapshot to `emit`, as one JSON record at a time. Only one export may run at a time.
     ///
-    /// It scans sled, and then emits the records that were committed during the scan. So a key may appear more
-    /// than once, and its last record counts.
+    /// It scans the database, and then emits the records that were committed during the scan. So a key may appear
+    /// more than once, and its last record counts.
     pub fn export(&self, emit: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        {
-            let writer = &mut *self.writer();
-            writer.export_backlog =
-                Some(self.unflushed().values().map(|change| change.json.clone()).collect());
-        }
-        let scan = self.db.iter().try_for_each(|entry| {
-            let (key, value) = entry?;
-            if key == TOTALS_KEY { Ok(()) } else { emit(&value) }
-        });
+        self.writer().export_backlog = Some(Vec::new());
+        let scan = self
+            .lines((Bound::Unbounded, Bound::Unbounded), Order::Ascending)
+            .try_for_each(|json| emit(&json?));
         let backlog = self.writer().export_backlog.take().unwrap_or_default();
         scan?;
         backlog.iter().try_for_each(|json| emit(json))
     }
 
     /// Reads the records within `keys`, a page at a time. A commit may fall between two pages.
-    pub fn records(&self, mut keys: Keys, order: Order) -> impl Iterator<Item = io::Result<Record>> {
+    pub fn records(&self, keys: Keys, order: Order) -> impl Iterator<Item = io::Result<Record>> {
+        self.lines(keys, order).map(|json| Ok(serde_json::from_slice(&json?)?))
+    }
+
+    fn lines(&self, mut keys: Keys, order: Order) -> impl Iterator<Item = io::Result<Bytes>> {
         // Pages start small, because most readers want only the first record or two.
         let mut most = 1;
         let mut has_ended = false;
@@ -203,12 +219,13 @@ impl SledJournal {
             }
             Some(page.map_or_else(|error| vec![Err(error)], |page| page.into_iter().map(Ok).collect()))
         });
-        pages.flatten().map(|entry| Ok(serde_json::from_slice(&entry?.1)?))
+        pages.flatten().map(|entry| Ok(entry?.1))
     }
 
-    /// The number of finished jobs that are not part of [`Stored`].
-    pub fn count_finished_jobs(&self) -> usize {
-        self.records(keys_under(Record::FINISHED), Order::Ascending).count()
+    /// Reads and counts the finished jobs that are not part of [`Stored`].
+    pub fn count_finished_jobs(&self) -> io::Result<usize> {
+        self.lines(keys_under(Record::FINISHED), Order::Ascending)
+            .try_fold(0, |count, json| json.map(|_| count + 1))
     }
 
     /// The keys and the JSON of the first `most` records within `keys`.
@@ -216,7 +233,8 @@ impl SledJournal {
         let unflushed = self.unflushed();
         let removals = unflushed.range(keys.clone()).filter(|(_, change)| change.is_removal).count();
         let in_sled = order.of(self.db.range(keys.clone()));
-        let mut found = BTreeMap::new();
+        let mut found: BTreeMap<_, _> =
+            self.history.page(keys, order, most + removals)?.into_iter().collect();
         for entry in
             in_sled.filter(|entry| !matches!(entry, Ok((key, _)) if *key == TOTALS_KEY)).take(most + removals)
         {
@@ -240,7 +258,17 @@ impl SledJournal {
         let mut batch = sled::Batch::default();
         let mut checksum_sum = writer.checksum_sum;
         let unflushed = self.unflushed().clone();
-        for (key, Change { json, is_removal, .. }) in &unflushed {
+        let (for_sled, for_history): (Vec<_>, Vec<_>) =
+            unflushed.iter().partition(|(key, _)| !Record::is_history(key));
+        // The history gains records before sled changes, and loses them afterwards. A crash in between then
+        // leaves a job in two places, never in none.
+        let (removals, additions): (Vec<_>, Vec<_>) =
+            for_history.into_iter().partition(|(_, change)| change.is_removal);
+        self.history.write(writer.commits, &additions)?;
+        if !additions.is_empty() {
+            writer.history_commit = writer.commits;
+        }
+        for (key, Change { json, is_removal, .. }) in for_sled {
             if let Some(old) = self.db.get(key)? {
                 checksum_sum = checksum_sum.wrapping_sub(checksum(&old));
             }
@@ -251,11 +279,19 @@ impl SledJournal {
                 batch.insert(key.as_str(), &json[..]);
             }
         }
-        batch.insert(TOTALS_KEY, serde_json::to_vec(&Totals { commits: writer.commits, checksum_sum })?);
+        batch.insert(
+            TOTALS_KEY,
+            serde_json::to_vec(&Totals {
+                commits: writer.commits,
+                checksum_sum,
+                history_commit: writer.history_commit,
+            })?,
+        );
         self.db.apply_batch(batch)?;
         writer.checksum_sum = checksum_sum;
         self.db.flush()?;
         writer.sled_files.sync()?;
+        self.history.write(writer.commits, &removals)?;
         self.unflushed().clear();
         writer.redo.reset();
         Ok(())
@@ -350,7 +386,7 @@ struct Loaded {
     checksum_sum: u64,
 }
 
-/// Checks every record, and reads those that a region starts with. A second thread iterates over sled while this thread parses the JSON.
+/// Reads every record. A second thread iterates over sled while this thread parses the JSON.
 fn load(db: &sled::Db) -> io::Result<Loaded> {
     let (sender, batches) = mpsc::sync_channel(16);
     std::thread::scope(|scope| {
@@ -366,9 +402,7 @@ fn load(db: &sled::Db) -> io::Result<Loaded> {
                         totals = serde_json::from_slice(&value)?;
                     } else {
                         checksum_sum = checksum_sum.wrapping_add(checksum(&value));
-                        values.extend(
-                            str::from_utf8(&key).is_ok_and(Record::is_loaded_at_start).then_some(value),
-                        );
+                        values.push(value);
                     }
                 }
                 sender.send(values).map_err(io::Error::other)?;

@@ -181,3 +181,24 @@ fn a_read_sees_every_commit_whether_or_not_it_has_been_flushed() {
         assert_eq!(read(Order::Descending), keys);
     }
 }
+
+#[test]
+fn the_history_survives_a_restart_and_its_loss_is_reported_as_damage() {
+    let state = tempfile::tempdir().unwrap();
+    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    (0..20_000).step_by(100).for_each(|first| {
+        let added = (first..first + 100).map(|serial| Record::JobKey(7, serial));
+        journal.commit(added.chain([Record::ForgetJobKey(7, first)]).collect()).unwrap()
+    });
+    drop(journal);
+
+    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    assert_eq!(
+        journal.records(keys_under(&Record::prefix_of_job_keys(7)), Order::Descending).count(),
+        19_800
+    );
+    drop(journal);
+
+    fs::remove_file(state.path().join("records/history")).unwrap();
+    assert!(matches!(SledJournal::open(state.path(), &tokyo()), Err(Error::Damaged { .. })));
+}
