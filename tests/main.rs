@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod changes;
 mod clouds;
 mod commands;
 mod compose;

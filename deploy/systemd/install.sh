@@ -5,6 +5,8 @@ set -eu
 cd "$(dirname "$0")"
 target=/etc/sunward/@NAME@
 reader=@READER@
+# The list of the secrets that the last run installed.
+delivered=$target/.delivered
 
 [ "$(id -u)" = 0 ] || { echo "Run this as root." >&2; exit 1; }
 id "$reader" >/dev/null 2>&1 || useradd --system --user-group --home-dir /var/lib/sunward --shell /usr/sbin/nologin "$reader"
@@ -21,7 +23,7 @@ stale=
 for unit in *.service; do
     case $unit in
     sunward-nats-*) if differs "$unit" nats.conf tls; then stale="$stale $unit"; fi ;;
-    *) if differs "$unit" agent.json topology.toml environment nodes; then stale="$stale $unit"; fi ;;
+    *) if differs "$unit" agent.json topology.toml environment copy.key nodes; then stale="$stale $unit"; fi ;;
     esac
 done
 
@@ -32,9 +34,26 @@ if [ "$(pwd -P)" = "$target" ]; then
 else
     rm -rf "$target/nodes"
     cp -R . "$target"
+    # Delete the secrets that were delivered before and are now gone. Others may have been put here by hand.
+    for file in "$target"/secrets/*; do
+        name=secrets/${file##*/}
+        if [ ! -e "$file" ] || [ -e "$name" ]; then
+            continue
+        elif grep -qsxF "$name" "$delivered"; then
+            rm "$file"
+            echo "Deleted $file."
+        else
+            echo "warning: $file is not in this folder, and is kept; delete it if it is no longer wanted." >&2
+        fi
+    done
+    printf '%s\n' secrets/* >"$delivered"
 fi
 chown -R "root:$reader" "$target"
 chmod -R u=rwX,g=rX,o= "$target"
+if [ -e "$target/copy.key" ]; then
+    chown "$reader" "$target/copy.key"
+    chmod 400 "$target/copy.key"
+fi
 
 install -m 644 ./*.service /etc/systemd/system
 systemctl daemon-reload

@@ -1,5 +1,6 @@
 //! The configuration folder that `sunward init` writes for each agent, and that `--site` names.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -54,6 +55,9 @@ pub struct AgentConfig {
     /// The policy at the time that the agent started.
     pub policy: Arc<Policy>,
     policy_text: String,
+    topology_text: String,
+    /// The folder of the nodes' login, for each cluster that is kept although the topology no longer has it.
+    removed_clusters: BTreeMap<ClusterName, PathBuf>,
 }
 
 impl AgentConfig {
@@ -77,7 +81,10 @@ impl AgentConfig {
         if matches!(agent.role, Role::Node { .. }) {
             return Err(agent.wrong_role(folder));
         }
-        let topology = document::load(&folder.join(Self::TOPOLOGY), document::from_toml)?;
+        let (topology, topology_text): (Topology, _) =
+            document::load(&folder.join(Self::TOPOLOGY), |text| {
+                Ok((document::from_toml(text)?, text.into()))
+            })?;
         let (policy, policy_text) =
             policy_file::read_or_last_good(&folder.join(Self::POLICY), state, &topology)?;
         Ok(Self {
@@ -86,6 +93,8 @@ impl AgentConfig {
             topology: Arc::new(topology),
             policy: Arc::new(policy),
             policy_text,
+            topology_text,
+            removed_clusters: BTreeMap::new(),
         })
     }
 
@@ -109,7 +118,23 @@ impl AgentConfig {
 
     /// The configuration folder that all nodes of a rented cluster start with.
     pub(crate) fn leased_node_config(&self, cluster: &ClusterName) -> PathBuf {
-        self.folder.join(Self::NODES).join(cluster.as_str())
+        let usual = || self.folder.join(Self::NODES).join(cluster.as_str());
+        self.removed_clusters.get(cluster).cloned().unwrap_or_else(usual)
+    }
+
+    pub(crate) fn topology_text(&self) -> &str {
+        &self.topology_text
+    }
+
+    /// Gives the region a rented cluster that its topology no longer has, with a limit of no nodes. `login` is
+    /// the folder that the cluster's nodes started with.
+    pub(crate) fn keep_removed_cluster(&mut self, cluster: topology::Cluster, login: PathBuf) {
+        let Role::Region { region } = &self.agent.role else { return };
+        let regions = &mut Arc::make_mut(&mut self.topology).regions;
+        if let Some(spec) = regions.iter_mut().find(|spec| spec.name == *region) {
+            self.removed_clusters.insert(cluster.name.clone(), login);
+            spec.clusters.push(topology::Cluster { nodes: 0, ..cluster });
+        }
     }
 
     pub fn region(&self) -> Result<&topology::Region, Error> {

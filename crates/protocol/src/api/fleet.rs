@@ -54,6 +54,15 @@ pub struct RegionStatus {
     /// Null if the region is of a release that does not report its store.
     #[serde(default)]
     pub store: Option<StoreStatus>,
+    /// Up to 100 of the nodes that run jobs, each with up to three of them. The drained nodes are chosen first.
+    /// Absent unless the caller is an operator, and the region is of a release that reports them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub busy_nodes: Option<BTreeMap<NodeName, Vec<JobId>>>,
+}
+
+impl RegionStatus {
+    /// The most items that one of a status's lists holds.
+    pub const MAX_LISTED: usize = 100;
 }
 
 /// The state of a region's store of files.

@@ -3,6 +3,8 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`startup`] | Opens the state database, with the help of [`earlier_self`] and [`standby`] |
+//! | [`store_move`] | Copies the region's files when its `store` has changed |
+//! | [`rented_clusters`] | Keeps a removed cluster until its nodes have been released |
 //! | [`handle`] | Sends requests to the region's state machine, and waits for the responses |
 //! | [`tasks`] | Runs what the state machine starts: transfers, prefetches, forecasts and notifications |
 //! | [`api`] | Serves users' requests |
@@ -26,12 +28,14 @@ mod gauges;
 mod gc;
 mod handle;
 mod relay_server;
+mod rented_clusters;
 mod repair;
 mod second_copy;
 mod snapshot;
 mod standby;
 mod startup;
 mod storage;
+mod store_move;
 mod tasks;
 
 use std::convert::Infallible;
@@ -49,7 +53,7 @@ use sunward_formats::carbon;
 use sunward_protocol::agent::Address;
 use sunward_scheduler::cluster::Cluster;
 use sunward_scheduler::gc::Collector;
-use sunward_scheduler::region::{Event, Region, Stored};
+use sunward_scheduler::region::{Event, Region};
 
 use self::api::endpoint::Endpoint;
 use self::api::{Api, AuditLog};
@@ -59,6 +63,7 @@ use self::gauges::Gauges;
 use self::gc::GcDriver;
 use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
+use self::rented_clusters::RentedClusters;
 use self::repair::RepairingStore;
 use self::second_copy::{CopyKey, Keeper, Sender};
 use self::startup::Opened;
@@ -70,6 +75,7 @@ use self::storage::unsent::Unsent;
 use self::tasks::{ForecastThread, Notifier, OffSiteCopier, Prefetcher, TaskRunner, Transfers};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
+use crate::leadership::Leadership;
 use crate::provider::Provider;
 use crate::relay::Relay;
 use crate::{AgentConfig, Error, claim_folder, monitoring};
@@ -115,8 +121,10 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     // The relay has its own connection, so that a file transfer cannot delay a heartbeat.
     let relay = Relay::new(bus::connect(&site.agent, &address).await?, address.clone());
 
-    let Opened { local, stored, shared, needs_backup } = startup::open(site, &state, &store, &relay).await?;
-    log_leases_without_cluster(&stored, spec);
+    let rented = RentedClusters::remember(site, &state);
+    let Opened { local, stored, shared, needs_backup } =
+        startup::open(site, &state, &store, &relay, options.is_emulated).await?;
+    let site = &rented.keep_those_with_leases(site, &stored);
     let copy_key = CopyKey::read(&site.folder)?;
     let keepers = if copy_key.is_some() { site.topology.keepers_of(spec) } else { Vec::new() };
     let unsent = |keeper: &&RegionName| Arc::new(Unsent::new(site.topology.jurisdictions_of_route(keeper)));
@@ -181,29 +189,23 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     };
     let mut senders = bus::regions(&site.topology, Some(&spec.name));
     senders.extend([bus::own_site(&spec.name), Address::Global.to_string()]);
-    let mailbox = Wiring { address, senders: senders.clone(), bus: &bus, clock, policies: policies.clone() }
-        .start(region, journal.clone(), worker)
-        .await?;
+    let wiring = || Wiring {
+        address: address.clone(),
+        senders: senders.clone(),
+        bus: &bus,
+        clock,
+        policies: policies.clone(),
+    };
+    let mailbox = wiring().start(region, journal.clone(), worker).await?;
     mailbox.tell(Event::History(options.history));
     if let Some((file, intensity)) = carbon_file.zip(carbon) {
         let region = mailbox.clone();
         std::thread::spawn(move || follow_carbon(&file, intensity, &region));
     }
 
-    for cluster in &spec.clusters {
-        let provider = Provider::open(site, cluster, &state, &options.program, options.is_emulated)?;
-        let machine = Cluster::new(spec.name.clone(), cluster.clone(), &site.policy, session, clock.now());
-        let wiring = Wiring {
-            address: Address::Cluster(spec.name.clone(), cluster.name.clone()),
-            senders: vec![bus::own_site(&spec.name)],
-            bus: &bus,
-            clock,
-            policies: policies.clone(),
-        };
-        wiring
-            .start(machine, leadership.clone(), |mailbox| provider.serve(cluster.name.clone(), mailbox))
-            .await?;
-    }
+    let open_provider =
+        |cluster: &_| Provider::open(site, cluster, &state, &options.program, options.is_emulated);
+    start_clusters(site, open_provider, &wiring(), session, &leadership).await?;
 
     for ((keeper, unsent), key) in keepers.into_iter().cloned().zip(copies).zip(copy_key.into_iter().cycle())
     {
@@ -264,15 +266,30 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     std::future::pending().await
 }
 
-fn log_leases_without_cluster(stored: &Stored, spec: &topology::Region) {
-    for (node, lease) in &stored.leases {
-        if spec.clusters.iter().all(|cluster| cluster.name != lease.cluster) {
-            tracing::error!(
-                "{node} may still be rented, but its cluster {} is no longer in the topology; add the cluster again, so that the node is released",
-                lease.cluster
-            );
-        }
+/// Starts the state machine of each of the region's clusters, with its provider. `wiring` is the region's.
+async fn start_clusters(
+    site: &AgentConfig,
+    open_provider: impl Fn(&topology::Cluster) -> Result<Provider, Error>,
+    wiring: &Wiring<'_>,
+    session: u64,
+    leadership: &Leadership,
+) -> Result<(), Error> {
+    let topology::Region { name: region, clusters, .. } = site.region()?;
+    for cluster in clusters {
+        let provider = open_provider(cluster)?;
+        let machine =
+            Cluster::new(region.clone(), cluster.clone(), &site.policy, session, wiring.clock.now());
+        let wiring = Wiring {
+            address: Address::Cluster(region.clone(), cluster.name.clone()),
+            senders: vec![bus::own_site(region)],
+            policies: wiring.policies.clone(),
+            ..*wiring
+        };
+        wiring
+            .start(machine, leadership.clone(), |mailbox| provider.serve(cluster.name.clone(), mailbox))
+            .await?;
     }
+    Ok(())
 }
 
 /// Sends the carbon intensity to the state machine, and reloads it from `file` until the process ends.

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sunward_domain::{ClusterName, NodeName, Policy, RegionName, Topology};
 use sunward_files::Store;
+use sunward_formats::document;
 use sunward_protocol::agent::{Address, NodeSettings};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode};
 use sunward_protocol::subjects;
@@ -28,7 +29,7 @@ use crate::config::read_secret;
 use crate::leadership::Leadership;
 use crate::relay::calls::{self, SecretValues};
 use crate::relay::{Call, Relay, Rpc};
-use crate::{Error, wall_clock};
+use crate::{AgentConfig, Error, wall_clock};
 
 pub(super) struct RelayServer {
     pub region: RegionHandle,
@@ -219,9 +220,11 @@ impl RelayServer {
     }
 
     /// Returns the values of an attempt's secrets, provided that this attempt is currently placed on `node`.
+    /// The topology is read again, so that a secret that has been withdrawn is refused without a restart.
     async fn secrets(&self, node: &NodeName, call: calls::GetSecrets) -> Result<SecretValues, ApiError> {
         let calls::GetSecrets { owner, attempt } = call;
         let not_placed = || ErrorCode::Forbidden.because(format!("{attempt} is not placed on {node}"));
+        let team = owner.team.clone();
         let query = Request::AttemptLocation(attempt.job.clone());
         let Response::AttemptLocation(location) = self.region.ask(&Caller::Member(owner), query).await?
         else {
@@ -231,7 +234,14 @@ impl RelayServer {
             return Err(not_placed());
         }
         let mut values = BTreeMap::new();
+        let on_disk = document::load(&self.config_folder.join(AgentConfig::TOPOLOGY), document::from_toml);
+        let topology: &Topology = on_disk.as_ref().unwrap_or(&self.topology);
         for (variable, name) in location.secrets {
+            let secret = topology.secret(&name);
+            if !secret.is_some_and(|secret| secret.teams.contains(&team) && secret.is_in(self.region.name()))
+            {
+                continue;
+            }
             let value = read_secret(&self.config_folder, &name).map_err(|problem| {
                 ErrorCode::NotFound.because(format!(
                     "{} has no value for the secret {name}, as {problem}; ask an operator to put it in secrets/{name}",

@@ -9,6 +9,7 @@ use super::standby::Follower;
 use super::storage::shared_log::{self, LogWriter, SharedLog};
 use super::storage::sled_journal::SledJournal;
 use super::storage::store::RegionStore;
+use super::store_move;
 use crate::relay::Relay;
 use crate::{AgentConfig, Error};
 
@@ -30,9 +31,13 @@ pub(super) async fn open(
     state: &Path,
     store: &RegionStore,
     relay: &Relay,
+    is_emulated: bool,
 ) -> Result<Opened, Error> {
     let spec = site.region()?;
     let mut database = SledJournal::open(state, &spec.name)?;
+    if !is_emulated {
+        store_move::settle(site, state, store, &database.1).await?;
+    }
     let has_standby = spec.standby.is_some();
     let has_log =
         (has_standby || database.1.log_position.is_some()) && shared_log::exists(&*store.objects()).await;

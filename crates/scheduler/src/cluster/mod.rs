@@ -20,6 +20,7 @@ mod pass;
 mod preemption;
 mod proposals;
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use sunward_domain::policy::Backfill;
@@ -74,6 +75,8 @@ pub enum Event {
 pub struct Cluster {
     region: RegionName,
     spec: topology::Cluster,
+    /// The nodes that the topology lists. A rented cluster has none.
+    fixed_nodes: BTreeSet<NodeName>,
     link: RegionLink,
     /// The region's attempts and claims, with this cluster's unanswered proposals applied on top.
     table: AllocationTable,
@@ -106,6 +109,7 @@ impl Cluster {
     ) -> Self {
         Self {
             region,
+            fixed_nodes: spec.fixed_nodes().into_iter().collect(),
             link: Link::new(session),
             table: AllocationTable::new(&spec),
             proposals: Proposals::default(),
@@ -309,7 +313,11 @@ impl Cluster {
                 NodeFact::Rank(_) | NodeFact::Hardware(_) => {}
             }
         }
-        if let Some(hardware) = update.became_ready {
+        if let Some(mut hardware) = update.became_ready {
+            // A removed node whose login still works finishes its jobs, and gets no more.
+            if !self.is_rented() && !self.fixed_nodes.contains(&node) {
+                hardware.unhealthy = Some("it is no longer in the topology; stop its agent".into());
+            }
             self.report_node(node, NodeState::Ready(hardware));
         }
     }

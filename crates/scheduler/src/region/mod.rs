@@ -55,7 +55,7 @@ use self::controllers::placement::PlacementController;
 use self::controllers::recovery::RecoveryController;
 use self::controllers::{
     archive, arrays, attempts, bookings, candidates, checkpoint_recovery, checkpoints, cordons, endings,
-    fetches, inbound, leasing, notifications, off_site, ownership, recovery, revocation,
+    fetches, inbound, leasing, nodes, notifications, off_site, ownership, recovery, revocation,
 };
 use self::env::{ClusterId, Env};
 use self::outbox::{FeedEntry, Outbox};
@@ -474,7 +474,12 @@ impl Region {
         let Some(attempt) = jobs[id].progress.live() else { return };
         billing.chargeback.count_lost_work(env, &jobs[id], attempt, end.outcome);
         attempts::release(env, out, capacity, estimates, &jobs[id]);
-        let job_end = attempts::end(env, out, jobs, &self.attempts.take(id), id, end);
+        let live = self.attempts.take(id);
+        let removed = nodes::lost_by_removal(env, attempt, &live, end.outcome);
+        let job_end = attempts::end(env, out, jobs, &live, id, end);
+        if let Some(node) = removed.filter(|_| job_end.is_none()) {
+            nodes::hold_for_removed_node(env, out, jobs, id, &node);
+        }
         self.end_job(id, job_end);
     }
 
@@ -555,8 +560,9 @@ impl Region {
 
     /// Sends a waiting job that cannot run here to a region where it can, or fetches its datasets.
     fn relocate_if_unrunnable(&mut self, id: &JobId) {
-        let Self { env, jobs, queue, datasets, outbound, .. } = self;
-        match relocation::of(env, jobs, queue, datasets, outbound, id) {
+        let Self { env, jobs, queue, datasets, outbound, ownership, .. } = self;
+        match relocation::of(env, jobs, queue, datasets, outbound, ownership, id) {
+            Some(Relocation::AwaitLost(region)) => self.outbound_controller().await_lost(id, region),
             Some(Relocation::FetchDatasets) => {
                 let retry_at = self.fetch(&self.jobs[id].spec.datasets.clone());
                 self.out.enqueue_at(id, retry_at);
@@ -623,7 +629,10 @@ impl Region {
             return false;
         }
         match self.ownership_controller().step() {
-            Some(SyncStep::Updated) => {}
+            // Jobs may be waiting for a region that has returned.
+            Some(SyncStep::Updated) => {
+                self.out.enqueue_all(&self.jobs.ids_where(|job| job.progress.ending.is_none()))
+            }
             Some(SyncStep::Closed { unclaimed }) => {
                 for id in unclaimed {
                     self.inbound_controller().cancel(&id);
@@ -885,7 +894,8 @@ impl Region {
 
     fn follow_advice(&mut self, advice: &Advice) {
         let id = &advice.job;
-        let action = advice::action(self.caps(), &self.jobs, &self.outbound, &self.plan, advice);
+        let action =
+            advice::action(self.caps(), &self.jobs, &self.outbound, &self.ownership, &self.plan, advice);
         let Self { env, out, jobs, queue, capacity, plan, .. } = self;
         if let Some(limits) = advice.preemption
             && action.as_ref().is_some_and(|action| !matches!(action, Action::Note(_)))

@@ -132,3 +132,59 @@ fn a_job_that_is_taken_back_says_why_its_newest_checkpoint_was_given_up() {
     assert_eq!(recovered["from"], "a");
     assert_eq!(recovered["failure"], "the copy from c failed: they did not arrive in time");
 }
+
+fn moves_begun(story: &mut Story, id: &sunward_domain::JobId) -> Vec<serde_json::Value> {
+    let (_, history) = story.explain(id);
+    history
+        .into_iter()
+        .filter(|note| note.get("why").is_some())
+        .filter_map(|note| note.get("to").cloned())
+        .collect()
+}
+
+#[test]
+fn a_job_that_must_leave_its_home_goes_straight_to_a_region_that_is_not_lost() {
+    let mut story = three_sites();
+    lose_b(&mut story);
+
+    let id = story.submit("a", job("5h", "regions: [b, c]"));
+    story.pass("5s");
+
+    assert_eq!(moves_begun(&mut story, &id), ["c"]);
+    assert_eq!(story.attempts(&id), "c running");
+    assert!(story.try_migrate(&id, "b").unwrap_err().message.contains("b has been declared lost"));
+}
+
+#[test]
+fn a_job_that_only_a_lost_region_can_run_says_so_once_and_goes_when_it_returns() {
+    let mut story = three_sites();
+    lose_b(&mut story);
+
+    let id = story.submit("a", job("5h", "regions: [b]"));
+    story.pass("1h");
+
+    assert!(moves_begun(&mut story, &id).is_empty());
+    let (_, history) = story.explain(&id);
+    assert_eq!(history.iter().filter(|note| note.to_string().contains("waits until b returns")).count(), 1);
+    story.world.heal();
+    story.pass("1m");
+    assert_eq!(story.attempts(&id), "b running");
+}
+
+#[test]
+fn advice_to_go_to_a_lost_region_is_not_followed() {
+    let mut story = fleet().site("a", 1).site("b", 1).start();
+    story.submit("a", job("9h", "regions: [a], gpus: 8"));
+    let cuts =
+        [("a", "b"), ("b", "a")].map(|(from, to)| (Address::Region(name(from)), Address::Region(name(to))));
+    story.world.set_faults(Faults { one_way_cuts: cuts.into(), ..Faults::default() });
+    story.try_declare_lost("a", "b").unwrap();
+
+    let id = story.submit("a", job("5h", "gpus: 8"));
+    story.pass("1h");
+
+    assert!(moves_begun(&mut story, &id).is_empty());
+    story.world.heal();
+    story.pass("1h");
+    assert_eq!(story.attempts(&id), "b running");
+}

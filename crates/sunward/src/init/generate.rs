@@ -24,7 +24,7 @@ use super::tls::{self, Authority};
 use super::{FleetSpec, NATS_CONFIG};
 
 /// The part of a login's name that marks it as the login of a cluster's rented nodes.
-pub(super) const LEASES: &str = "._leases.";
+const LEASES: &str = "._leases.";
 const PROVIDER_SCRIPTS: [(&str, &str); 2] = [
     ("providers/ec2.sh", include_str!("../../../../deploy/providers/ec2.sh")),
     ("providers/slurm.sh", include_str!("../../../../deploy/providers/slurm.sh")),
@@ -190,7 +190,11 @@ impl Writer<'_> {
         let agent = self.agent(format!("{region}.region"), Role::Region { region: region.clone() })?;
         self.add_agent_files(&folder, &AgentFile { is_standby, ..agent });
         self.files.add(folder.join(AgentConfig::COPY_KEY), self.state.copy_key(region));
-        if clusters.iter().any(|cluster| matches!(cluster.provider, Some(Provider::Command(_)))) {
+        // The scripts stay once they are there, because a removed cluster needs them to release its nodes.
+        let has_scripts = self.state.previous.files.contains(&folder.join(PROVIDER_SCRIPTS[0].0));
+        if has_scripts
+            || clusters.iter().any(|cluster| matches!(cluster.provider, Some(Provider::Command(_))))
+        {
             PROVIDER_SCRIPTS.iter().for_each(|(name, text)| self.files.add(folder.join(name), *text));
         }
         for cluster in clusters.iter().filter(|cluster| cluster.purchase.is_rented()) {

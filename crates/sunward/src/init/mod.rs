@@ -4,6 +4,8 @@
 mod files;
 mod generate;
 mod nats;
+mod removals;
+mod secrets;
 mod servers;
 mod services;
 mod spec;
@@ -47,9 +49,12 @@ pub struct Options {
     /// user in every region
     #[arg(long, value_name = "LOGIN")]
     rotate: Vec<String>,
+    /// Remove nodes, clusters and regions although they have jobs or leases, or cannot be asked
+    #[arg(long)]
+    force: bool,
 }
 
-pub fn run(Options { fleet, out, renew, valid_for, rotate }: Options) -> anyhow::Result<()> {
+pub fn run(Options { fleet, out, renew, valid_for, rotate, force }: Options) -> anyhow::Result<()> {
     ensure!(
         valid_for >= Duration::hours(24),
         "--valid-for must be at least a day; write it with its unit, as in 90d"
@@ -58,6 +63,10 @@ pub fn run(Options { fleet, out, renew, valid_for, rotate }: Options) -> anyhow:
     let mut spec = fleet.with_previous_paths(&out)?.load(&out)?;
     spec.deployment = Some(deployment);
     spec.check_for_deployment()?;
+    check_folder(&spec)?;
+    if !force {
+        removals::check(&spec)?;
+    }
     let written = write_fleet(&spec)?;
     write_json(&spec.folder.join(DEFAULT_CLIENT), &written.default_client)?;
     report(&spec, &out, &written);
@@ -69,11 +78,7 @@ fn report(spec: &FleetSpec, out: &Path, written: &Written) {
         .revoked
         .iter()
         .for_each(|login| note!("The login {login} is revoked once its NATS server has the new files."));
-    if written.revoked.iter().any(|login| login.contains(generate::LEASES)) {
-        note!(
-            "warning: a rented cluster was removed. Sunward will not delete its remaining nodes; check that it has none."
-        );
-    }
+    secrets::warnings(spec).iter().for_each(|warning| note!("warning: {warning}."));
     for (_, cluster) in spec.topology.value.clusters().filter(|(_, cluster)| cluster.is_leased_locally()) {
         note!("warning: {} {}", cluster.name, sunward_runtime::diagnostics::LOCAL_PROVIDER);
     }

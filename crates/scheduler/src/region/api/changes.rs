@@ -7,7 +7,7 @@ use sunward_protocol::api::{ApiError, Caller, ErrorCode, UpdateRequest};
 use crate::region::env::Env;
 use crate::region::outbox::Outbox;
 use crate::region::rules::caps::Caps;
-use crate::region::rules::{admission, phase};
+use crate::region::rules::{admission, phase, relocation};
 use crate::region::state::{Estimates, Jobs, Outbound, Ownership};
 
 fn conflict<T>(message: String) -> Result<T, ApiError> {
@@ -48,6 +48,11 @@ pub fn check_migration(
         env.topology.known_region(to).map_err(|problem| ErrorCode::InvalidRequest.because(problem))?;
     if job.is_array() {
         return conflict(format!("{id} is an array; name one of its tasks, such as {id}.0"));
+    }
+    if relocation::is_lost_to(ownership, id, to) {
+        return conflict(format!(
+            "{id} cannot go to {to}: {to} has been declared lost; choose another region"
+        ));
     }
     let heading_for = outbound.get(id).map_or(&job.progress.holder, |moving| moving.to());
     if job.progress.ending.is_none() && heading_for == to {

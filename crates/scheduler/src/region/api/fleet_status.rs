@@ -1,7 +1,9 @@
 //! The region as users see it: in `fleet` and `plan`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use sunward_domain::reason::Note;
-use sunward_domain::{Gpus, JobId, TeamName};
+use sunward_domain::{Gpus, JobId, NodeName, TeamName};
 use sunward_protocol::agent::{ClusterFact, FactKey, NodeState};
 use sunward_protocol::api;
 use sunward_protocol::api::{
@@ -17,8 +19,9 @@ use crate::region::state::{
 };
 
 /// The most moves, drains, faults or leases that one status lists.
-const ITEMS_SHOWN: usize = 100;
+const ITEMS_SHOWN: usize = RegionStatus::MAX_LISTED;
 const BOOKINGS_SHOWN: usize = 10;
+const JOBS_SHOWN_PER_NODE: usize = 3;
 
 pub struct Overview<'a> {
     pub caps: Caps<'a>,
@@ -53,7 +56,28 @@ impl Overview<'_> {
             is_recovering: self.ownership.is_recovering(),
             awaits: sync_acks::awaited(env, self.ownership, self.peers, capacity),
             store: None,
+            busy_nodes: matches!(caller, Caller::Operator(_)).then(|| self.busy_nodes()),
         }
+    }
+
+    fn busy_nodes(&self) -> BTreeMap<NodeName, Vec<JobId>> {
+        let region = self.caps.env.name.as_str();
+        let mut nodes = BTreeMap::new();
+        for id in self.attempts.ids() {
+            let Some(attempt) = self.jobs[id].progress.live() else { continue };
+            for node in attempt.placement.iter().flat_map(|it| it.slots.iter()).map(|slot| &slot.node) {
+                let (_, jobs) = nodes.entry(node).or_insert((&attempt.cluster, Vec::new()));
+                if jobs.len() < JOBS_SHOWN_PER_NODE {
+                    jobs.push(id.clone());
+                }
+            }
+        }
+        let drained: BTreeSet<_> = self.drains.places().map(NodeName::as_str).collect();
+        let mut busy: Vec<_> = nodes.into_iter().collect();
+        busy.sort_by_key(|(node, (cluster, _))| {
+            ![node.as_str(), cluster.as_str(), region].iter().any(|place| drained.contains(place))
+        });
+        busy.into_iter().take(ITEMS_SHOWN).map(|(node, (_, jobs))| (node.clone(), jobs)).collect()
     }
 
     fn departures(&self, caller: &Caller) -> Vec<Departure> {

@@ -1,15 +1,15 @@
 //! Handles a cluster's reports of its nodes and their ranks, and stops the work on a node that has gone or is
-//! failing.
+//! failing. A job whose node has been removed from the topology is held.
 
-use sunward_domain::reason::{Refusal, Stop};
-use sunward_domain::{Duration, JobId, NodeName, Purchase};
+use sunward_domain::reason::{Note, Refusal, Stop};
+use sunward_domain::{Attempt, Duration, JobId, NodeName, Outcome, Purchase};
 use sunward_protocol::agent::{Hardware, NodeState, RankStatus};
 
 use super::leasing;
 use crate::allocation::{AllocationId, RankAllocation};
 use crate::region::env::{ClusterId, Env};
 use crate::region::outbox::Outbox;
-use crate::region::state::{Attempts, Capacity, Estimates, Jobs, Leases, Queue};
+use crate::region::state::{Attempts, Capacity, Estimates, Jobs, Leases, LiveAttempt, Queue};
 
 pub struct NodeController<'a> {
     pub env: &'a Env,
@@ -145,6 +145,41 @@ impl NodeController<'_> {
         }
         running
     }
+}
+
+/// A node of an attempt that has been lost, if that node is no longer in the topology.
+pub fn lost_by_removal(
+    env: &Env,
+    attempt: &Attempt,
+    live: &LiveAttempt,
+    outcome: Outcome,
+) -> Option<NodeName> {
+    if outcome != Outcome::Lost && live.last_lost_at().is_none() {
+        return None;
+    }
+    let mut nodes = attempt.placement.as_ref()?.slots.iter().map(|slot| &slot.node);
+    let removed = match env.cluster_named(&attempt.cluster) {
+        None => nodes.next(),
+        Some(cluster) if env.is_rented(cluster) => None,
+        Some(cluster) => {
+            let members = env.cluster(cluster).fixed_nodes();
+            nodes.find(|node| !members.contains(node))
+        }
+    };
+    removed.cloned()
+}
+
+/// Holds a job whose node has been removed. Such a node is silent because its login is revoked, so it probably
+/// still runs the job, and can never be told to stop.
+pub fn hold_for_removed_node(env: &Env, out: &mut Outbox, jobs: &mut Jobs, id: &JobId, node: &NodeName) {
+    if jobs[id].progress.cancelled {
+        return;
+    }
+    let what = format!(
+        "held it, because {node} was removed from the topology and may still run it; stop the job there, then release or cancel it"
+    );
+    jobs.edit(env, id).is_held = true;
+    jobs.note(env, out, id, Note::Changed { by: "sunward".parse().expect("a valid name"), what });
 }
 
 #[cfg(test)]

@@ -48,6 +48,17 @@ impl OutboundController<'_> {
         self.outbound.begin_handoff(self.env, self.out, region, prepare);
     }
 
+    /// Notes in a job's history, once, that it waits for a region that has been declared lost.
+    pub fn await_lost(&mut self, id: &JobId, to: RegionName) {
+        let message = format!(
+            "{to} has been declared lost, and no other region can run the job; it waits until {to} returns"
+        );
+        let note = Note::MoveAbandoned { to, message };
+        if self.jobs[id].progress.notes.last().is_none_or(|(_, last)| *last != note) {
+            self.jobs.note(self.env, self.out, id, note);
+        }
+    }
+
     /// Advances the move of a job that this region holds.
     pub fn reconcile(&mut self, id: &JobId) -> MoveStep {
         let progress = &self.jobs[id].progress;
@@ -60,6 +71,8 @@ impl OutboundController<'_> {
             self.abandon(id, "the target was not ready in time".into());
         } else if let Route::Local(cluster) = moving.route() {
             return MoveStep::NeedsClaim(*cluster);
+        } else if relocation::is_lost_to(self.ownership, id, moving.to()) {
+            self.abandon(id, format!("{} has been declared lost", moving.to()));
         } else if let Some(why) = self.ownership.why_no_handoff(id, moving.to()) {
             self.abandon(id, why);
         } else if let Some((to, preparation)) = self.publish_prepare(id) {

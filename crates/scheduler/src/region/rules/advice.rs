@@ -7,9 +7,9 @@ use sunward_protocol::agent::{Advice, JobVersion};
 
 use super::caps::Caps;
 use super::preemptibility;
-use super::relocation::Destination;
+use super::relocation::{Destination, is_lost_to};
 use crate::region::env::{ClusterId, Env};
-use crate::region::state::{Jobs, Outbound, PlanState};
+use crate::region::state::{Jobs, Outbound, Ownership, PlanState};
 
 /// The job, or `None` unless this region holds it and the planner may move it.
 pub fn plannable<'a>(env: &Env, jobs: &'a Jobs, outbound: &Outbound, id: &JobId) -> Option<&'a Job> {
@@ -54,11 +54,12 @@ pub enum Action {
 }
 
 /// What to do about a piece of advice. It applies only to the job as it was reported, so advice that is stale
-/// or repeated gives `None`.
+/// or repeated gives `None`. So does advice to go to a lost region, of which the planner knows nothing.
 pub fn action(
     caps: Caps,
     jobs: &Jobs,
     outbound: &Outbound,
+    ownership: &Ownership,
     plan: &PlanState,
     advice: &Advice,
 ) -> Option<Action> {
@@ -69,6 +70,9 @@ pub fn action(
         return None;
     }
     let (region, spec) = env.topology.cluster(&name)?;
+    if is_lost_to(ownership, &id, &region.name) {
+        return None;
+    }
     let needs = job.needs(&env.policy);
     needs.check_region(&env.topology, &id.home, region).ok()?;
     needs.check_cluster(spec).ok()?;

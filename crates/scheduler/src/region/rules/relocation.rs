@@ -6,7 +6,7 @@ use sunward_protocol::agent::Prepare;
 
 use super::phase::Phase;
 use crate::region::env::Env;
-use crate::region::state::{Datasets, Jobs, Outbound, Queue};
+use crate::region::state::{Datasets, Jobs, Outbound, Ownership, Queue};
 
 /// The target of a handoff, and the reason for it.
 pub struct Destination {
@@ -19,7 +19,17 @@ pub struct Destination {
 /// What to do for a waiting job that this region cannot run as things are.
 pub enum Relocation {
     FetchDatasets,
-    HandOff { to: RegionName, not_before: Timestamp },
+    HandOff {
+        to: RegionName,
+        not_before: Timestamp,
+    },
+    /// Only regions that have been declared lost could run the job. This is the first of them.
+    AwaitLost(RegionName),
+}
+
+/// Whether this region or the job's home has declared `region` lost, so that the job must not go there.
+pub fn is_lost_to(ownership: &Ownership, id: &JobId, region: &RegionName) -> bool {
+    ownership.is_lost(region) || ownership.of(&id.home).lost.contains(region)
 }
 
 /// Finds a way to run a waiting job that no cluster here fits, or whose datasets are not here. Returns `None`
@@ -31,6 +41,7 @@ pub fn of(
     queue: &Queue,
     datasets: &Datasets,
     outbound: &Outbound,
+    ownership: &Ownership,
     id: &JobId,
 ) -> Option<Relocation> {
     let can_use_paid_gpus = queue.get(id).is_some_and(|entry| !entry.sub_queue.clusters.is_empty());
@@ -49,7 +60,16 @@ pub fn of(
         let mut wanted = needs.datasets.iter().filter_map(|name| env.topology.dataset(name));
         wanted.all(|dataset| dataset.replicas.contains_key(&region.name))
     };
-    let able = || env.topology.regions.iter().filter(can_run);
+    let is_lost = |region: &&topology::Region| is_lost_to(ownership, id, &region.name);
+    let able = || env.topology.regions.iter().filter(can_run).filter(|region| !is_lost(region));
+    if able().next().is_none() {
+        return env
+            .topology
+            .regions
+            .iter()
+            .find(can_run)
+            .map(|lost| Relocation::AwaitLost(lost.name.clone()));
+    }
     let must_fetch = !able().any(|region| has_replicas(&region));
     let targets: Vec<_> = able().filter(|region| must_fetch || has_replicas(region)).collect();
     let backoff = outbound.backoff(&job.id);
