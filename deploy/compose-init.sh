@@ -12,3 +12,4 @@ END
 cp /s3/environment /fleet/sites/oregon
 chown -R sunward /fleet
 chmod -R go= /fleet /s3
+install -d -o sunward -m 700 /frankfurt-store

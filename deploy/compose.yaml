@@ -1,10 +1,12 @@
 # An example fleet with a NATS hub, the planner and three regions. The regions share nothing except the hub.
+# Frankfurt has a standby, which takes over if its first machine fails.
 # Oregon models a cloud region: it keeps its files in S3, and rents spot nodes.
 #
 #   docker compose up -d
 #   docker compose exec cli sunward run -f examples/train/job.yaml
 #
 # No port is published by default, NATS uses TLS, and each container sees only its own site's credentials.
+# Each agent serves metrics within its network, at the address in monitoring/compose-targets.json.
 
 x-service: &service
   image: ${SUNWARD_IMAGE:-sunward:local}
@@ -22,13 +24,13 @@ x-nats: &nats
 
 x-region: &region
   <<: *service
-  command: sunward region --site /site --dir /state
+  command: sunward region --site /site --dir /state --metrics 0.0.0.0:9400
 
 # Node agents run as root so that they can run each job as an unprivileged user.
 x-node: &node
   <<: *service
   user: root
-  command: sunward node --site /site --dir /state --emulate
+  command: sunward node --site /site --dir /state --emulate --metrics 0.0.0.0:9400
 
 services:
   init:
@@ -51,6 +53,8 @@ services:
       - global-site:/fleet/sites/global
       - tokyo-site:/fleet/sites/tokyo
       - frankfurt-site:/fleet/sites/frankfurt
+      - frankfurt-standby-site:/fleet/sites/frankfurt-standby
+      - frankfurt-store:/frankfurt-store
       - oregon-site:/fleet/sites/oregon
       - tokyo-a-0-site:/fleet/sites/tokyo/nodes/tokyo-a-0
       - tokyo-a-1-site:/fleet/sites/tokyo/nodes/tokyo-a-1
@@ -64,7 +68,7 @@ services:
 
   global:
     <<: *service
-    command: sunward global --site /site
+    command: sunward global --site /site --metrics 0.0.0.0:9400
     networks: [backbone]
     volumes: ["global-site:/site:ro"]
 
@@ -113,7 +117,17 @@ services:
   frankfurt:
     <<: *region
     networks: [frankfurt]
-    volumes: ["frankfurt-site:/site:ro", "frankfurt-state:/state"]
+    volumes: ["frankfurt-site:/site:ro", "frankfurt-state:/state", "frankfurt-store:/store"]
+
+  frankfurt-standby-nats:
+    <<: *nats
+    networks: [backbone, frankfurt]
+    volumes: ["frankfurt-standby-site:/site:ro"]
+
+  frankfurt-standby:
+    <<: *region
+    networks: [frankfurt]
+    volumes: ["frankfurt-standby-site:/site:ro", "frankfurt-standby-state:/state", "frankfurt-store:/store"]
 
   frankfurt-a-0:
     <<: *node
@@ -167,6 +181,9 @@ volumes:
   tokyo-a-1-state:
   frankfurt-site:
   frankfurt-state:
+  frankfurt-standby-site:
+  frankfurt-standby-state:
+  frankfurt-store:
   frankfurt-a-0-site:
   frankfurt-a-0-state:
   frankfurt-a-1-site:

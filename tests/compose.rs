@@ -23,11 +23,27 @@ impl Compose {
         Self { project: format!("sunward-{name}-{}", std::process::id()), settings }
     }
 
-    pub fn up(&self, flag: &str) {
-        succeeded(self.run(&["up", "--detach", flag]));
+    /// Builds the fleet's image around the binary under test, which saves a release build.
+    fn use_built_binary(&mut self) {
+        let context = tempfile::tempdir().unwrap();
+        bash(&format!(
+            "cd {}; cp {}/tests/rig/Dockerfile .; strip -o sunward {SUNWARD}; docker build -q -t sunward:built --build-arg RUNTIME_IMAGE={} .",
+            context.path().display(),
+            repository().display(),
+            self.settings["SUNWARD_RUNTIME_IMAGE"]
+        ));
+        self.settings.insert("SUNWARD_IMAGE".into(), "sunward:built".into());
+    }
+
+    fn await_nodes(&self) {
         eventually("every node", || {
             (self.shell("sunward fleet || true").matches("2/2").count() == 2).then_some(())
         });
+    }
+
+    pub fn up(&self, flag: &str) {
+        succeeded(self.run(&["up", "--detach", flag]));
+        self.await_nodes();
         eventually("the store", || {
             let doctor = self.run(&["exec", "-T", "oregon", "sunward", "doctor", "--site", "/site"]);
             (doctor.status.success() && text(&doctor.stdout).contains("s3://sunward can be written"))
@@ -85,4 +101,60 @@ fn training_migrated_to_spot_nodes_with_an_s3_store_ends_with_the_same_weights()
     succeeded(compose.run(&["--profile", "dashboard", "up", "--detach", "--no-deps", "dashboard"]));
     let link = compose.shell("sunward dashboard --link http://127.0.0.1:7440");
     assert!(eventually("the dashboard", || crate::http::ask("GET", link.trim(), "")).body.contains(&id));
+}
+
+#[test]
+#[ignore = "SKIPPED: needs Docker, root and debootstrap; run `make test-full`"]
+fn frankfurts_standby_takes_over_and_hands_back_while_a_job_runs_on() {
+    let mut compose = Compose::new("standby", "");
+    compose.use_built_binary();
+    let services = succeeded(compose.run(&["config", "--services"]));
+    let without_oregon =
+        || services.lines().filter(|name| !name.starts_with("oregon") && *name != "dashboard");
+    succeeded(
+        compose
+            .run(&["up", "--detach", "--no-build"].into_iter().chain(without_oregon()).collect::<Vec<_>>()),
+    );
+    compose.await_nodes();
+    let await_following = |machine: &str, times: usize| {
+        eventually("a follower", || {
+            (succeeded(compose.run(&["logs", machine])).matches("following the").count() == times)
+                .then_some(())
+        })
+    };
+    await_following("frankfurt-standby", 1);
+    let targets =
+        std::fs::read_to_string(repository().join("deploy/monitoring/compose-targets.json")).unwrap();
+    for target in json(&targets).as_array().unwrap() {
+        let [address, agent] =
+            [&target["targets"][0], &target["labels"]["instance"]].map(|it| it.as_str().unwrap());
+        assert!(services.lines().any(|service| service == agent), "{agent}");
+        if agent != "oregon" {
+            let script =
+                format!("import urllib.request as r; print(r.urlopen('http://{address}/metrics').read())");
+            let metrics = succeeded(compose.run(&["exec", "-T", agent, "python3", "-c", &script]));
+            assert!(metrics.contains("sunward_build_info"), "{agent}: {metrics}");
+        }
+    }
+    let run_there = |script: &str| {
+        compose.shell(&format!(
+            "id=$(sunward submit --regions frankfurt -- sh -c '{script}')
+            timeout 90 sh -c \"until sunward logs $id | grep -q ready; do sleep 0.2; done\" && echo -n $id"
+        ))
+    };
+    let running = run_there("echo ready; sleep 600");
+
+    for (leader, times_followed) in [("frankfurt", 1), ("frankfurt-standby", 2)] {
+        let nats = format!("{leader}-nats");
+        succeeded(compose.run(&["stop", "--timeout", "0", leader, &nats]));
+        run_there("echo ready");
+        succeeded(compose.run(&["up", "--detach", "--no-build", "--no-deps", leader, &nats]));
+        await_following(leader, times_followed);
+    }
+
+    assert_eq!(
+        attempts_of(&json(&compose.shell(&format!("sunward status {running} --json")))),
+        "frankfurt running"
+    );
+    assert_eq!(compose.shell(&format!("sunward logs {running}")), "ready\n");
 }
