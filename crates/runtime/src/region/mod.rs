@@ -63,7 +63,6 @@ use self::gauges::Gauges;
 use self::gc::GcDriver;
 use self::handle::{PendingReplies, RegionHandle};
 use self::relay_server::RelayServer;
-use self::rented_clusters::RentedClusters;
 use self::repair::RepairingStore;
 use self::second_copy::{CopyKey, Keeper, Sender};
 use self::startup::Opened;
@@ -121,8 +120,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     // The relay has its own connection, so that a file transfer cannot delay a heartbeat.
     let relay = Relay::new(bus::connect(&site.agent, &address).await?, address.clone());
 
-    let rented = RentedClusters::remember(site, &state);
-    let Opened { local, stored, shared, needs_backup } =
+    let Opened { local, stored, shared, needs_backup, rented } =
         startup::open(site, &state, &store, &relay, options.is_emulated).await?;
     let site = &rented.keep_those_with_leases(site, &stored);
     let copy_key = CopyKey::read(&site.folder)?;

@@ -5,6 +5,7 @@ use std::path::Path;
 use sunward_scheduler::region::{Record, Stored};
 
 use super::earlier_self;
+use super::rented_clusters::RentedClusters;
 use super::standby::Follower;
 use super::storage::shared_log::{self, LogWriter, SharedLog};
 use super::storage::sled_journal::SledJournal;
@@ -24,6 +25,7 @@ pub(super) struct Opened {
     pub shared: Option<LogWriter>,
     /// Whether the newest backup is of no use, because the database has been restored or the log has just begun.
     pub needs_backup: bool,
+    pub rented: RentedClusters,
 }
 
 pub(super) async fn open(
@@ -35,6 +37,7 @@ pub(super) async fn open(
 ) -> Result<Opened, Error> {
     let spec = site.region()?;
     let mut database = SledJournal::open(state, &spec.name)?;
+    let rented = RentedClusters::remember(site, state);
     if !is_emulated {
         store_move::settle(site, state, store, &database.1).await?;
     }
@@ -77,7 +80,7 @@ pub(super) async fn open(
             local.commit(vec![Record::ForgetLogPosition]).map_err(Error::at(&follower.state))?;
         }
         let is_restored = stored.syncs.get(&follower.region).is_some_and(|sync| sync.is_recovering);
-        Ok(Opened { local, stored, shared, needs_backup: is_restored || (has_standby && !follows) })
+        Ok(Opened { local, stored, shared, rented, needs_backup: is_restored || (has_standby && !follows) })
     };
     tokio::task::spawn_blocking(take_over).await.expect("a panic ends the process")
 }
