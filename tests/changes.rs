@@ -298,3 +298,23 @@ fn a_standbys_folder_installs_with_a_private_key_and_without_the_secrets_that_it
     let key = fs::metadata(fleet.path(&format!("{installed}/copy.key"))).unwrap();
     assert_eq!((key.uid().to_string(), key.mode() & 0o777), (bash("id -u daemon"), 0o400));
 }
+
+#[test]
+fn the_files_of_the_first_release_follow_a_store_that_is_set_at_the_upgrade() {
+    let mut fleet = Deployed::init(TOKYO, "");
+    let in_fleet =
+        |fleet: &Deployed, script: &str| bash(&format!("cd {}; {script}", fleet.path("").display()));
+    let archive = repository().join("tests/formats/1/fleet.tar.gz");
+    in_fleet(&fleet, &format!("mkdir old; tar -C old -xf {}; mv old/fleet/state .", archive.display()));
+    let files = |fleet: &Deployed, store: &str| {
+        in_fleet(fleet, &format!("cd {store}; find v1 -type f | sort | xargs -r cksum"))
+    };
+    let before = files(&fleet, "state/tokyo/store");
+    deliver(&fleet, &with_store(&fleet, "first").replace(ONE_NODE, ""));
+
+    fleet.start_all();
+
+    assert!(before.contains("/chunks/"), "{before}");
+    assert_eq!(files(&fleet, "first/tokyo"), before);
+    assert_eq!(fleet.status("tokyo-1")["state"], "succeeded");
+}
