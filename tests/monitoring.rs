@@ -65,8 +65,9 @@ fn promtool_accepts_every_agents_metrics_and_the_rules_and_panels_name_only_thos
         ["alerts.yaml", "grafana.json"].map(|name| std::fs::read_to_string(deploy.join(name)).unwrap());
     let used = &metric_names(&alerts) | &metric_names(&panels);
     let served = metric_names(&all);
-    // Emulated GPUs report no utilisation.
-    assert_eq!(Vec::from_iter(&used - &served), ["sunward_gpu_utilisation"]);
+    // Emulated GPUs report no utilisation, and this fleet has no standby.
+    let absent = ["sunward_gpu_utilisation", "sunward_standby_timestamp_seconds", "sunward_standing_by"];
+    assert_eq!(Vec::from_iter(&used - &served), absent);
     let panels = json(&panels.replace("$__rate_interval", "1m"));
     let queries =
         panels["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());

@@ -415,7 +415,7 @@ impl Progress {
         self.checkpoint.map_or(Duration::ZERO, |checkpoint| checkpoint.kept)
     }
 
-    /// Every checkpoint of the job, with the region whose store has it. The one to resume from is first.
+    /// Every checkpoint of the job, with the region whose store has it.
     pub fn stored_checkpoints(&self) -> Vec<(RegionName, FileSet)> {
         let latest = self.checkpoint.iter().map(|latest| (&self.holder, latest));
         let previous = self

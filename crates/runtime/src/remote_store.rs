@@ -44,6 +44,7 @@ impl RemoteStores {
             relay: self.relay.clone(),
             region: region.clone(),
             team: team.clone(),
+            residency: None,
             window: self.windows.borrow_mut().entry(region.clone()).or_default().clone(),
             direct_store,
             bytes_read: Cell::new(0),
@@ -59,6 +60,7 @@ pub(crate) struct RemoteStore {
     relay: Relay,
     region: RegionName,
     team: TeamName,
+    residency: Option<String>,
     window: Rc<Window>,
     direct_store: Option<Rc<DirectStore>>,
     bytes_read: Cell<u64>,
@@ -77,6 +79,11 @@ pub(crate) fn unavailable(error: CallError) -> Error {
 }
 
 impl RemoteStore {
+    /// The same store, for a job with this residency.
+    pub fn within(self, residency: Option<String>) -> Self {
+        Self { residency, ..self }
+    }
+
     pub fn bytes_read(&self) -> u64 {
         self.bytes_read.get()
     }
@@ -154,7 +161,13 @@ impl Store for RemoteStore {
             ErrorCode::NotFound => Error::Missing(digest),
             _ => unavailable(error),
         };
-        let chunk = self.call(calls::GetChunk { team: self.team.clone(), digest }, (), convert).await?;
+        let chunk = self
+            .call(
+                calls::GetChunk { team: self.team.clone(), digest, residency: self.residency.clone() },
+                (),
+                convert,
+            )
+            .await?;
         self.count(&chunk);
         Ok(chunk)
     }

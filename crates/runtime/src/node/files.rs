@@ -39,7 +39,7 @@ impl RankFiles {
         Self {
             files: JobFiles::new(folder.name(), run.spec.inputs()),
             folder,
-            store,
+            store: store.within(run.spec.residency.clone()),
             not_uploaded: RefCell::default(),
             draft: RefCell::default(),
         }

@@ -165,6 +165,13 @@ impl RegionAdmin {
             let advice = "a standby copies its database from the region's first machine; restore there, or empty --dir";
             return Err(problem_with(self.config.folder.display(), advice));
         }
+        if !force
+            && self.config.region()?.standby.is_some()
+            && shared_log::exists(&*self.store.objects()).await
+        {
+            let advice = "the shared log has every change, and a restore would delete it; move this folder aside and start the region, which then follows the log, or give --force";
+            return Err(problem_with(self.database_folder().display(), advice));
+        }
         let set_aside = self.prepare_to_replace(force)?.then(|| SledJournal::set_aside_folder(&self.state));
         let mut skipped = Vec::new();
         let snapshots = self.fetch(source, &mut skipped).await?;
@@ -252,12 +259,10 @@ impl RegionAdmin {
         let address = Address::Region(self.region.clone());
         let relay = Relay::new(bus::connect(&self.config.agent, &address).await?, address);
         let mut search = CopySearch::new(&self.config)?;
-        if tokio::time::timeout(CONNECT_TIMEOUT, bus::connected(&relay.nats)).await.is_ok()
-            && let Err(problem) = search.ask(&relay).await
-        {
-            skipped.push(problem.to_string());
-            return Ok(search.found);
+        if tokio::time::timeout(CONNECT_TIMEOUT, bus::connected(&relay.nats)).await.is_ok() {
+            search.ask(&relay).await;
         }
+        skipped.extend(search.unreadable.iter().map(Error::to_string));
         let silent = search.silent_keepers(&self.config)?.into_iter();
         skipped
             .extend(silent.map(|keeper| format!("the second copy in {keeper}: that region does not answer")));

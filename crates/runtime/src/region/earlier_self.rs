@@ -8,21 +8,22 @@ use futures::StreamExt;
 use futures::future::join_all;
 use sunward_domain::RegionName;
 use sunward_protocol::agent::{Address, Message};
-use tokio::time::{Instant, sleep, timeout};
+use sunward_protocol::api::ErrorCode;
+use sunward_protocol::subjects;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
 
 use super::backup::{BackupStore, Collection};
-use super::second_copy::{self, CopyKey};
+use super::second_copy::{self, CopyKey, Keeper};
 use super::snapshot::{self, Rebuilt, Snapshot};
 use super::storage::store::RegionStore;
-use crate::relay::{Relay, calls};
+use crate::relay::{Call, Relay, Rpc, calls};
 use crate::{AgentConfig, Error, bus};
 
 /// The heartbeats for which the region listens for nodes that know it.
 const HEARTBEATS: f64 = 3.0;
 /// The bounds of that time. The lower one lets nodes and the hub reconnect to a NATS server that is new too.
 const LISTEN_LIMITS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];
-/// How long the region waits for the other keepers, once it has found one copy or backup.
-const KEEPER_WAIT: Duration = Duration::from_secs(10);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const WARNING_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -35,6 +36,7 @@ pub(super) async fn restore_if_known(
 ) -> Result<(), Error> {
     let region = &site.region()?.name;
     let backup = newest_backup(store, region).await?;
+    tracing::info!("{region} has no state database, and asks its nodes and peers whether it has run before");
     bus::connected(&relay.nats).await;
     if relay.call(region, calls::Ping, ()).await.is_ok() {
         return Err(Error::Config(format!(
@@ -42,26 +44,30 @@ pub(super) async fn restore_if_known(
             state.display()
         )));
     }
+    let serving = serve_kept_copies(site, state, relay).await?;
     let is_known = backup.is_some() || is_known_to_others(site, relay).await?;
     let mut search = CopySearch::new(site)?;
-    search.ask(relay).await?;
-    if !is_known && search.found.is_empty() {
-        return Ok(());
-    }
-    let began = Instant::now();
-    loop {
-        let silent = search.silent_keepers(site)?;
-        let has_something = backup.is_some() || !search.found.is_empty();
-        if silent.is_empty() || (has_something && began.elapsed() > KEEPER_WAIT) {
-            break;
-        }
+    search.ask(relay).await;
+    let has_run = is_known || !search.found.is_empty() || !search.unreadable.is_empty();
+    // Each keeper may be the only one with the newest commits, or with the jobs of some jurisdiction.
+    while has_run && let silent @ [_, ..] = &search.silent_keepers(site)?[..] {
         tracing::warn!(
             "{region} has run before, and waits for its second copy from {}; if that is gone, stop the region and run `sunward record restore`",
             silent.join(" and ")
         );
-        sleep(if has_something { RETRY_DELAY } else { WARNING_INTERVAL }).await;
-        search.ask(relay).await?;
+        sleep(WARNING_INTERVAL).await;
+        search.ask(relay).await;
     }
+    serving.abort();
+    if !has_run {
+        return Ok(());
+    }
+    if search.found.is_empty()
+        && let Some(problem) = search.unreadable.pop()
+    {
+        return Err(problem);
+    }
+    search.unreadable.iter().for_each(|problem| tracing::warn!("skipped {problem}"));
     search.found.extend(backup);
     match snapshot::restore(state, region, search.found, None)? {
         Rebuilt { jobs, source: Some((origin, time)) } => {
@@ -74,6 +80,22 @@ pub(super) async fn restore_if_known(
         }
     }
     Ok(())
+}
+
+/// Lets peers read their copies already. Two empty regions would otherwise wait for each other for ever.
+async fn serve_kept_copies(site: &AgentConfig, state: &Path, relay: &Relay) -> Result<JoinHandle<()>, Error> {
+    let region = &site.region()?.name;
+    let keeper = Keeper::new(state);
+    let answer = async move |sender, call, body| match (sender, call) {
+        (Address::Region(peer), Call::ListCopy) => {
+            calls::ListCopy.answer(body, async |_, ()| keeper.list(&peer).await).await
+        }
+        (Address::Region(peer), Call::ReadCopy(call)) => {
+            call.answer(body, async |call, ()| keeper.read(&peer, call).await).await
+        }
+        _ => Err(ErrorCode::Unavailable.because("the region is starting")),
+    };
+    relay.serve(subjects::relay(region), &bus::regions(&site.topology, Some(region)), answer).await
 }
 
 /// Fetches the newest undamaged backup, and waits for the store for as long as that takes.
@@ -130,6 +152,8 @@ pub(super) struct CopySearch {
     key: Option<CopyKey>,
     silent: Vec<RegionName>,
     pub found: Vec<Snapshot>,
+    /// What is wrong with each copy that could not be opened.
+    pub unreadable: Vec<Error>,
 }
 
 impl CopySearch {
@@ -137,20 +161,25 @@ impl CopySearch {
         let own_name = &site.region()?.name;
         let peers =
             site.topology.regions.iter().map(|peer| peer.name.clone()).filter(|peer| peer != own_name);
-        Ok(Self { key: CopyKey::read(&site.folder)?, silent: peers.collect(), found: Vec::new() })
+        Ok(Self {
+            key: CopyKey::read(&site.folder)?,
+            silent: peers.collect(),
+            found: Vec::new(),
+            unreadable: Vec::new(),
+        })
     }
 
     /// Asks the peers that have not answered yet.
-    pub async fn ask(&mut self, relay: &Relay) -> Result<(), Error> {
+    pub async fn ask(&mut self, relay: &Relay) {
         let peers = std::mem::take(&mut self.silent);
         let answers = join_all(peers.iter().map(|peer| second_copy::download(relay, peer))).await;
         for (peer, answer) in peers.into_iter().zip(answers) {
-            match answer {
-                Ok(copy) => self.found.extend(copy.open(self.key.as_ref())?),
+            match answer.map(|copy| copy.open(self.key.as_ref())) {
+                Ok(Ok(copy)) => self.found.extend(copy),
+                Ok(Err(problem)) => self.unreadable.push(problem),
                 Err(_) => self.silent.push(peer),
             }
         }
-        Ok(())
     }
 
     /// The regions that should have a copy, and have not answered.

@@ -248,7 +248,12 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         region: region.clone(),
         api: api.clone(),
         store: store.clone(),
-        repairing_store: RepairingStore::new(store.clone(), relay.clone(), &site.topology, spec),
+        repairing_store: RepairingStore {
+            region: spec.name.clone(),
+            topology: site.topology.clone(),
+            store: store.clone(),
+            relay: relay.clone(),
+        },
         keeper: Keeper::new(&state),
         releases,
         topology: site.topology.clone(),

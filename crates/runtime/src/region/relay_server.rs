@@ -55,6 +55,7 @@ impl RelayServer {
                 self.answer(sender, call, body).await
             })
             .await
+            .map(drop)
     }
 
     async fn answer(&self, sender: Address, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
@@ -76,7 +77,7 @@ impl RelayServer {
             Call::Ping => ping(body).await,
             Call::GetChunk(call) => {
                 call.answer(body, async |call, ()| {
-                    self.repairing_store.get(&call.team, call.digest).await.map_err(store_failure)
+                    self.repairing_store.get(call).await.map_err(store_failure)
                 })
                 .await
             }

@@ -1,60 +1,55 @@
 //! Fetches a chunk that this region's store has lost, as with its machine, from another region that has it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::select_ok;
-use sunward_domain::{Digest, RegionName, TeamName, Topology, topology};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use sunward_domain::{RegionName, Topology};
 use sunward_files::{Error, Store};
 
 use super::storage::store::RegionStore;
-use crate::relay::{Relay, calls};
-use crate::remote_store::unavailable;
+use crate::relay::Relay;
+use crate::relay::calls::GetChunk;
 
 /// How long the other regions are waited for. It is shorter than the timeout of the node that has asked.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct RepairingStore {
-    store: RegionStore,
-    relay: Relay,
-    /// The regions from which any chunk that this region needs may lawfully come.
-    sources: Vec<RegionName>,
+    pub region: RegionName,
+    pub topology: Arc<Topology>,
+    pub store: RegionStore,
+    pub relay: Relay,
 }
 
 impl RepairingStore {
-    pub fn new(store: RegionStore, relay: Relay, topology: &Topology, own: &topology::Region) -> Self {
-        // A chunk does not say whose it is, and may have to stay in any jurisdiction that both regions are in.
-        let is_lawful = |other: &&topology::Region| {
-            let is_shared =
-                |name: &&String| other.jurisdictions.iter().any(|theirs| theirs.eq_ignore_ascii_case(name));
-            other.name != own.name
-                && own
-                    .jurisdictions
-                    .iter()
-                    .filter(is_shared)
-                    .all(|name| topology.may_send(Some(name), &other.name))
-        };
-        Self {
-            store,
-            relay,
-            sources: topology.regions.iter().filter(is_lawful).map(|other| other.name.clone()).collect(),
-        }
-    }
-
-    pub async fn get(&self, team: &TeamName, digest: Digest) -> Result<Bytes, Error> {
-        let own = self.store.of(team).for_commit();
-        match own.get(digest).await {
-            Err(Error::Missing(_)) if !self.sources.is_empty() => {}
+    pub async fn get(&self, call: GetChunk) -> Result<Bytes, Error> {
+        let own = self.store.of(&call.team);
+        match own.get(call.digest).await {
+            Err(Error::Missing(_)) => {}
             found => return found,
         }
-        let ask = |source| {
-            Box::pin(async move {
-                let call = calls::GetChunk { team: team.clone(), digest };
-                sunward_files::verified(self.relay.call(source, call, ()).await.map_err(unavailable)?, digest)
-            })
+        let others =
+            self.topology.regions.iter().map(|other| &other.name).filter(|other| **other != self.region);
+        let lawful = others.filter(|other| self.topology.may_send(call.residency.as_ref(), other));
+        let mut answers: FuturesUnordered<_> =
+            lawful.map(|other| self.relay.call(other, call.clone(), ())).collect();
+        let first_good = async {
+            while let Some(answer) = answers.next().await {
+                if let Ok(Ok(chunk)) = answer.map(|chunk| sunward_files::verified(chunk, call.digest)) {
+                    return Some(chunk);
+                }
+            }
+            None
         };
-        let asking = tokio::time::timeout(TIMEOUT, select_ok(self.sources.iter().map(ask)));
-        let Ok(Ok((chunk, _))) = asking.await else { return Err(Error::Missing(digest)) };
-        own.put(chunk.clone()).await.map(|()| chunk)
+        let chunk = tokio::time::timeout(TIMEOUT, first_good)
+            .await
+            .ok()
+            .flatten()
+            .ok_or(Error::Missing(call.digest))?;
+        // The job can start even if the store has no room for the chunk.
+        _ = own.put(chunk.clone()).await;
+        Ok(chunk)
     }
 }

@@ -34,9 +34,18 @@ impl Snapshot {
         lines.map(|line| Ok(serde_json::from_slice(&line?)?))
     }
 
-    /// Whether the snapshot has all the records with this reach, so that an older one has nothing to add.
-    fn has_all(&self, reach: &Reach) -> bool {
-        self.complete_until.is_some() && self.jurisdictions.as_ref().is_none_or(|names| reach.includes(names))
+    /// The time by which snapshots are ranked. Changes after a gap do not count, unless they are all that it has.
+    fn as_of(&self) -> Timestamp {
+        self.complete_until.unwrap_or(self.written_at)
+    }
+
+    fn may_hold(&self, reach: &Reach) -> bool {
+        self.jurisdictions.as_ref().is_none_or(|names| reach.includes(names))
+    }
+
+    /// Whether a snapshot that is ranked before this one has nothing with this reach to add.
+    fn supersedes(&self, reach: &Reach) -> bool {
+        self.complete_until.is_some() && self.may_hold(reach)
     }
 }
 
@@ -57,14 +66,20 @@ pub(super) fn restore(
     set_aside: Option<&Path>,
 ) -> Result<Rebuilt, Error> {
     let long_ago = FIRST_RELEASE.parse().expect("a valid time");
-    snapshots.sort_by_key(|snapshot| snapshot.written_at);
+    snapshots.sort_by_key(Snapshot::as_of);
     let mut replacement = Replacement::begin(state, region)?;
     let mut stored = Stored::default();
     for (index, snapshot) in snapshots.iter().enumerate() {
         let add = |record: io::Result<Record>| {
             let mut record = record?;
             let reach = record.reach();
-            if !record.is_removal() && snapshots[index + 1..].iter().any(|newer| newer.has_all(&reach)) {
+            if !record.is_removal() && snapshots[index + 1..].iter().any(|newer| newer.supersedes(&reach)) {
+                return Ok(());
+            }
+            // A keeper that may not hold a job still hears of its move to disk, but only as a removal.
+            if let Record::ForgetJob(id) = &record
+                && stored.jobs.get(id).is_some_and(|known| !snapshot.may_hold(&known.reach()))
+            {
                 return Ok(());
             }
             record.mark_as_restored(snapshot.complete_until.unwrap_or(long_ago));
@@ -123,7 +138,11 @@ mod tests {
         let oslo = "oslo".parse().unwrap();
         let [old, recent, newest] = [600, 2, 1].map(|seconds| wall_clock() - Duration::seconds(seconds));
         let snapshots = vec![
-            snapshot(newest, Some(&[]), &[job(4, None)]),
+            Snapshot {
+                written_at: wall_clock(),
+                ..snapshot(old - Duration::hours(1), Some(&[]), &[job(6, None)])
+            },
+            snapshot(newest, Some(&[]), &[job(4, None), Record::ForgetJob("oslo-2".parse().unwrap())]),
             snapshot(old, None, &[job(1, None), job(2, Some("no")), job(3, Some("eu"))]),
             snapshot(recent, Some(&["eu"]), &[job(1, None), job(5, Some("eu"))]),
         ];

@@ -104,8 +104,12 @@ impl Follower {
         if own_position.is_some_and(|position| log.has(position)) {
             return Ok(database);
         }
-        // A database that has never been in the log may have jobs that are nowhere else.
-        let is_unique = own_position.is_none() && database.1.counters.session != 0;
+        if own_position.is_none() && database.1.counters.session != 0 {
+            return Err(Error::Config(format!(
+                "{} has never been part of the shared log in the region's store; move the first aside to follow the log, or stop both machines and delete the store's log/ to begin a new one",
+                SledJournal::folder(&self.state).display()
+            )));
+        }
         drop(database);
         let position_in =
             |record| if let Ok(Record::LogPosition(position)) = record { Some(position) } else { None };
@@ -123,7 +127,7 @@ impl Follower {
         };
         let mut replacement = Replacement::begin(&self.state, &self.region)?;
         backup.records().try_for_each(|record| replacement.add(record?)).map_err(Error::at(&self.state))?;
-        replacement.finish(is_unique.then(|| SledJournal::set_aside_folder(&self.state)).as_deref())?;
+        replacement.finish(None)?;
         SledJournal::open(&self.state, &self.region)
     }
 }

@@ -142,6 +142,9 @@ pub(crate) struct PutChunk {
 pub(crate) struct GetChunk {
     pub team: TeamName,
     pub digest: Digest,
+    /// The residency of the job that needs the chunk, within which the region may look for it elsewhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub residency: Option<String>,
 }
 
 /// Stores one page of a rank's log, as far as the job has written that page.
@@ -312,7 +315,10 @@ mod tests {
         assert_eq!(header(ListKept), json!("kept"));
         assert_eq!(header(MissingChunks { team: team.clone() }), json!({"missing": {"team": "t"}}));
         assert_eq!(header(PutChunk { team: team.clone() }), json!({"put": {"team": "t"}}));
-        assert_eq!(header(GetChunk { team, digest }), json!({"get": {"team": "t", "digest": digest}}));
+        assert_eq!(
+            header(GetChunk { team, digest, residency: None }),
+            json!({"get": {"team": "t", "digest": digest}})
+        );
         assert_eq!(
             header(PutLogPage { log: log.clone(), rank: 1, page: 2 }),
             json!({"put_log_page": {"log": {"team": "t", "attempt": attempt}, "rank": 1, "page": 2}})

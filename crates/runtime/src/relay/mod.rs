@@ -17,6 +17,7 @@ use sunward_domain::{NodeName, RegionName};
 use sunward_protocol::agent::Address;
 use sunward_protocol::api::{ApiError, ErrorCode};
 use sunward_protocol::subjects;
+use tokio::task::JoinHandle;
 
 pub(crate) use self::calls::{Call, Rpc};
 pub(crate) use self::logs::{LogId, LogPiece, LogRead, LogTail, PieceDetail};
@@ -130,22 +131,21 @@ impl Relay {
         }
     }
 
-    /// Starts a task that answers the calls from `senders` to `receiver`, until the process ends.
+    /// Starts a task that answers the calls from `senders` to `receiver`, until it is aborted.
     pub async fn serve(
         &self,
         receiver: String,
         senders: &[String],
         answer: impl AsyncFn(Address, Call, Bytes) -> Result<Bytes, ApiError> + 'static,
-    ) -> Result<(), crate::Error> {
+    ) -> Result<JoinHandle<()>, crate::Error> {
         let calls = bus::subscribe(&self.nats, receiver, senders).await?;
         let relay = Rc::new(self.clone());
         let answer = Rc::new(answer);
-        actix::spawn(calls.for_each_concurrent(MAX_CONCURRENT_CALLS, move |message| {
+        Ok(actix::spawn(calls.for_each_concurrent(MAX_CONCURRENT_CALLS, move |message| {
             let relay = relay.clone();
             let answer = answer.clone();
             async move { relay.respond(message, &*answer).await }
-        }));
-        Ok(())
+        })))
     }
 
     async fn respond(

@@ -19,11 +19,19 @@ pub(super) struct Marking {
     /// The only teams whose file sets are read, or `None` for all.
     teams: Option<BTreeSet<TeamName>>,
     pub marks: Marks,
+    is_abandoned: bool,
 }
 
 impl Marking {
     pub fn new(regions: Vec<RegionName>, teams: Option<BTreeSet<TeamName>>) -> Self {
-        Self { regions: regions.into(), after: None, unread: VecDeque::new(), teams, marks: Marks::default() }
+        Self {
+            regions: regions.into(),
+            after: None,
+            unread: VecDeque::new(),
+            teams,
+            marks: Marks::default(),
+            is_abandoned: false,
+        }
     }
 
     /// The next manifest to read or page to ask for, or `None` once everything is marked.
@@ -40,7 +48,17 @@ impl Marking {
         &self.regions[0]
     }
 
+    /// Gives up on the marks. Each remaining region is still asked once, to learn whether it is silent.
+    pub fn abandon(&mut self) {
+        self.is_abandoned = true;
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.is_abandoned && self.regions.is_empty()
+    }
+
     pub fn add_page(&mut self, page: Kept) {
+        let page = if self.is_abandoned { Kept::default() } else { page };
         for job in &page.logs {
             self.marks.keep_logs(job);
         }

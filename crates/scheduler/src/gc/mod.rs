@@ -35,8 +35,10 @@ const ROUND_DELAY: Duration = Duration::minutes(1);
 /// The time between condemning released chunks and marking. In it, a job that has just found the same chunks in
 /// the store makes that known to its region.
 const REPORT_TIME: Duration = Duration::seconds(2);
-/// The pause before a quick round that is not urgent, as a multiple of the time that the last one took.
-const PAUSE_PER_ROUND_TIME: f64 = 10.0;
+/// The pause before a quick round, as a multiple of the time that the last one spent after its wait. A round
+/// makes every region read all its jobs.
+const URGENT_PAUSE: f64 = 3.0;
+const DELAYED_PAUSE: f64 = 10.0;
 /// The pause before the urgent releases of a round that failed are tried again.
 const RETRY_DELAY: Duration = Duration::seconds(30);
 
@@ -51,8 +53,10 @@ pub struct Collector {
     releases: Releases,
     started_at: Timestamp,
     last_full_round: Option<Timestamp>,
-    /// The earliest times for an urgent quick round, and for any other.
-    quick_rounds_from: [Timestamp; 2],
+    /// The earliest time for a quick round that has urgent releases.
+    urgent_from: Timestamp,
+    /// The earliest time for any other quick round.
+    delayed_from: Timestamp,
     round: Option<Round>,
     out: Effects<Record, Task>,
 }
@@ -112,7 +116,8 @@ impl Collector {
             releases: Releases::default(),
             started_at: now,
             last_full_round: None,
-            quick_rounds_from: [now; 2],
+            urgent_from: now,
+            delayed_from: now,
             round: None,
             out: Effects::default(),
         }
@@ -127,10 +132,11 @@ impl Collector {
     }
 
     fn next_quick_round(&self) -> Option<Timestamp> {
-        let [urgent_from, others_from] = self.quick_rounds_from;
-        let delayed =
-            self.releases.oldest_delayed().map(|at| (at + self.settings.release_delay).max(others_from));
-        if self.releases.has_urgent() { Some(urgent_from) } else { delayed }
+        let delayed = self
+            .releases
+            .oldest_delayed()
+            .map(|at| (at + self.settings.release_delay).max(self.delayed_from));
+        if self.releases.has_urgent() { Some(self.urgent_from) } else { delayed }
     }
 
     fn begin_round_if_due(&mut self, now: Timestamp) {
@@ -167,7 +173,7 @@ impl Collector {
                     now
                 });
                 if now < since + self.settings.wait_for_region {
-                    return self.end_round(now);
+                    marking.abandon();
                 }
                 marking.add_page(Kept::default())
             }
@@ -184,17 +190,21 @@ impl Collector {
             | (Phase::Sweeping, Event::SweepEnded) => return self.end_round(now),
             (_, event) => unreachable!("{event:?} does not answer the task in progress"),
         }
+        if matches!(&round.phase, Phase::Marking(marking) if marking.has_failed()) {
+            return self.end_round(now);
+        }
         self.start_next_task();
     }
 
     fn end_round(&mut self, now: Timestamp) {
         let Some(Round { began_at, released, phase }) = self.round.take() else { return };
         let Some(released) = released else { return self.last_full_round = Some(now) };
-        let pause = (now - began_at) * PAUSE_PER_ROUND_TIME;
-        if matches!(phase, Phase::Sweeping) {
-            self.quick_rounds_from = [now, now + pause];
-        } else {
-            self.quick_rounds_from = [now + RETRY_DELAY, now + pause.max(RETRY_DELAY)];
+        let took = (now - began_at - REPORT_TIME).at_least_zero();
+        let has_swept = matches!(phase, Phase::Sweeping);
+        let least = if has_swept { Duration::ZERO } else { RETRY_DELAY };
+        self.urgent_from = now + least.max(took * URGENT_PAUSE);
+        self.delayed_from = now + least.max(took * DELAYED_PAUSE);
+        if !has_swept {
             released.into_iter().for_each(|released| self.releases.add(now, released));
         }
     }

@@ -110,8 +110,8 @@ fn an_unreadable_manifest_keeps_every_chunk_of_its_team() {
 
 #[test]
 fn a_round_does_not_sweep_if_a_region_or_the_store_is_unavailable() {
-    let (_, tasks) = round([empty_page(), Event::RegionUnavailable]);
-    assert_eq!(outline(&tasks), ["ask b", "ask a"]);
+    let (_, tasks) = round([empty_page(), Event::RegionUnavailable, page_with_files("x")]);
+    assert_eq!(outline(&tasks), ["ask b", "ask a", "ask c"]);
 
     let (_, tasks) = round([page_with_files("x"), Event::Manifest(ManifestRead::StoreUnavailable)]);
     assert_eq!(outline(&tasks), ["ask b", "read x"]);
@@ -159,16 +159,16 @@ fn an_object_of_an_unknown_kind_is_never_deleted() {
 
 #[test]
 fn a_region_that_stays_silent_for_a_week_is_no_longer_waited_for() {
-    let (mut collector, _) = round([empty_page(), Event::RegionUnavailable]);
+    let (mut collector, _) = round([empty_page(), Event::RegionUnavailable, empty_page()]);
     let mut round_after = |days: i64| {
-        let answers = [empty_page(), Event::RegionUnavailable].map(Input::Event);
+        let answers = [empty_page(), Event::RegionUnavailable, empty_page()].map(Input::Event);
         let now = FIRST_ROUND + Duration::hours(24 * days);
         let inputs = [Input::Tick].into_iter().chain(answers);
         outline(&inputs.flat_map(|input| collector.handle(now, input).tasks).collect::<Vec<_>>())
     };
 
-    assert_eq!(round_after(6), ["ask b", "ask a"]);
-    assert_eq!(round_after(7), ["ask b", "ask a", "ask c"]);
+    assert_eq!(round_after(6), ["ask b", "ask a", "ask c"]);
+    assert_eq!(round_after(7), ["ask b", "ask a", "ask c", "sweep"]);
 }
 
 #[test]

@@ -131,3 +131,15 @@ fn no_checkpoint_is_copied_outside_its_residency() {
     story.pass("30h");
     assert_eq!(contents.borrow().iter().filter(|(region, _)| region.as_str() == "b").count(), 1);
 }
+
+#[test]
+fn a_checkpoint_goes_to_the_second_keeper_while_the_first_is_down() {
+    let mut story = fleet().site("a", 1).site("b", 1).site("c", 1).no_planner().start();
+    let contents = watch_stores(&mut story);
+    story.world.kill_process(&Address::Region(name("b")), time("9d"));
+
+    story.submit("a", job("2d", "time: 3d").saving_every("1h"));
+    story.pass("25h");
+
+    assert!(contents.borrow().iter().any(|(region, _)| region.as_str() == "c"));
+}

@@ -51,7 +51,7 @@ impl ChunkService {
         if *region == self.region {
             self.store.of(&team).get(digest).await.map_err(store_failure)
         } else {
-            Ok(self.relay.call(region, calls::GetChunk { team, digest }, ()).await?)
+            Ok(self.relay.call(region, calls::GetChunk { team, digest, residency: None }, ()).await?)
         }
     }
 

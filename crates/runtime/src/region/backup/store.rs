@@ -19,6 +19,8 @@ use crate::region::snapshot::Snapshot;
 use crate::region::storage::shared_log;
 use crate::region::storage::store::RegionStore;
 
+/// The size of the parts of an upload, which is the least that S3 allows.
+const PART_BYTES: usize = 5 << 20;
 const EXTENSION: &str = ".jsonl.gz";
 
 #[derive(Clone, Copy)]
@@ -69,7 +71,8 @@ impl BackupStore {
         let time = newest.map_or(time, |newest| time.max(newest.taken_at + Duration::from_millis(1)));
         // Some file systems do not allow a colon in a name.
         let name = format!("{}/{}{EXTENSION}", collection.folder(), time.to_string().replace(':', "_"));
-        let mut object = BufWriter::new(self.0.clone(), name.into()).with_max_concurrency(2);
+        let mut object =
+            BufWriter::with_capacity(self.0.clone(), name.into(), PART_BYTES).with_max_concurrency(1);
         match tokio::io::copy(&mut File::open(from).await?, &mut object).await {
             Ok(_) => object.shutdown().await,
             Err(error) => {

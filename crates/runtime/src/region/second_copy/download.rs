@@ -43,24 +43,25 @@ impl Downloaded {
         let problem = |problem: &dyn std::fmt::Display| Error::Config(format!("{origin}: {problem}"));
         let mut blocks = Vec::new();
         let mut is_unreadable = key.is_none() && !files.is_empty();
-        for (file, block) in key.iter().flat_map(|key| {
-            files.iter().flat_map(|(file, bytes)| key.open(*file, bytes).map(|block| (*file, block)))
-        }) {
-            let Ok(gzipped) = block else {
-                is_unreadable = true;
-                if blocks.is_empty() {
-                    continue;
-                }
-                // The blocks that follow would hide the gap.
+        for (key, (file, bytes)) in key.into_iter().cycle().zip(&files) {
+            let mut has_bad_block = false;
+            for gzipped in
+                key.open(*file, bytes).map_while(|block| block.inspect_err(|_| has_bad_block = true).ok())
+            {
+                let first_line =
+                    read_lines(&gzipped[..]).next().transpose().map_err(|error| problem(&error))?;
+                let header: Header =
+                    document::from_json(&first_line.unwrap_or_default()).map_err(|error| problem(&error))?;
+                blocks.push((*file, header, Bytes::from(gzipped)));
+            }
+            is_unreadable |= has_bad_block;
+            // A later file may continue this one, and would hide the gap.
+            if has_bad_block && !blocks.is_empty() {
                 break;
-            };
-            let first_line = read_lines(&gzipped[..]).next().transpose().map_err(|error| problem(&error))?;
-            let header: Header =
-                document::from_json(&first_line.unwrap_or_default()).map_err(|error| problem(&error))?;
-            blocks.push((file, header, Bytes::from(gzipped)));
+            }
         }
         let Some((_, newest, _)) = blocks.last() else {
-            let advice = "it cannot be read with this folder's copy.key; deliver the folder that the region had, or run `sunward record restore --empty`";
+            let advice = "it is damaged, or was made with another copy.key; deliver the folder that the region had, or run `sunward record restore --empty`";
             return if is_unreadable { Err(problem(&advice)) } else { Ok(None) };
         };
         let (written_at, first_session) = (newest.written_at, newest.first_session);

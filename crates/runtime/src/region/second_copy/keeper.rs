@@ -11,10 +11,13 @@ use sunward_files::make_private_folder;
 use sunward_protocol::api::{ApiError, ErrorCode};
 
 use super::PIECE_BYTES;
+use crate::region::storage::meter::disk_of;
 use crate::relay::calls::{ReadCopy, WriteCopy};
 
 /// The copies' folder within the state folder. It has a subfolder for each region.
 const FOLDER: &str = "copies/v1";
+/// The free space below which no copy is written, so that this region's own database keeps its room.
+const LEAST_FREE_BYTES: u64 = 8 << 20;
 
 pub(crate) struct Keeper {
     folder: PathBuf,
@@ -75,6 +78,9 @@ fn write(folder: &Path, call: &WriteCopy, piece: &[u8]) -> io::Result<()> {
     let path = |number: u64| folder.join(number.to_string());
     if numbers.last() > Some(&call.file) {
         return Err(ErrorKind::NotFound.into());
+    }
+    if disk_of(folder).is_some_and(|disk| disk.free < LEAST_FREE_BYTES) {
+        return Err(ErrorKind::StorageFull.into());
     }
     let file = File::options().write(true).create(call.offset == 0).truncate(false).open(path(call.file))?;
     if file.metadata()?.len() < call.offset {

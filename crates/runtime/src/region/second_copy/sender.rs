@@ -79,7 +79,8 @@ impl Sender {
                 self.keeper
             );
         }
-        let after_all = files.last().map_or(0, |newest| newest + 1);
+        // The time keeps the number above those of the files on a keeper's other machine.
+        let after_all = files.last().map_or(0, |newest| newest + 1).max(wall_clock().millis().unsigned_abs());
         let mut place = Place { file: after_all.max(self.first_session), offset: 0 };
         let mut scan = Scan::After(Bound::Unbounded);
         loop {

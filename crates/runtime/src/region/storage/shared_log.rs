@@ -218,9 +218,11 @@ async fn delete_where(
 ) -> object_store::Result<()> {
     let mut entries: Vec<_> = objects.list(Some(&FOLDER.into())).try_collect().await?;
     entries.sort_by(|one, other| one.location.cmp(&other.location));
-    let unwanted: Vec<_> =
-        entries.into_iter().take_while(is_unwanted).map(|entry| Ok(entry.location)).collect();
-    objects.delete_stream(stream::iter(unwanted).boxed()).try_for_each(async |_| Ok(())).await
+    // A bulk delete has no order.
+    for entry in entries.into_iter().take_while(is_unwanted) {
+        objects.delete(&entry.location).await?;
+    }
+    Ok(())
 }
 
 /// Checks that the store refuses to create an object twice, without which two machines could both lead.

@@ -99,7 +99,10 @@ impl Transfers {
 async fn merge_ranks(store: &impl Store, commit: &CommitFiles) -> Result<Committed, Error> {
     let kind = commit.kind;
     let conflicts = if kind.refuses_conflicts() { Conflicts::Refuse } else { Conflicts::KeepBoth };
-    let files = sunward_files::merge(store, commit.base, &commit.parts, conflicts).await?;
+    // A store that was lost while the attempt ran lacks the base. Each rank's part is whole without it.
+    let base_roots: Vec<_> = commit.base.iter().map(|base| base.root).collect();
+    let base = if store.missing(&base_roots).await?.is_empty() { commit.base } else { None };
+    let files = sunward_files::merge(store, base, &commit.parts, conflicts).await?;
     let results = if kind.is_last {
         sunward_files::results_of(store, files, kind.has_only_copy).await?
     } else {

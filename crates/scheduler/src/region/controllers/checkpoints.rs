@@ -209,10 +209,11 @@ fn accept(
 
 /// Lets the stores delete those of the job's earlier checkpoints that it no longer needs.
 pub fn release_superseded(out: &mut Outbox, job: &Job, before: Vec<(RegionName, FileSet)>) {
-    let mut needed = job.progress.stored_checkpoints();
-    if job.progress.ending.is_some() {
-        needed.truncate(usize::from(job.progress.checkpoint.is_some()));
-    }
+    let progress = &job.progress;
+    let needed = match progress.ending {
+        Some(_) => progress.checkpoint.iter().map(|last| (progress.holder.clone(), last.files)).collect(),
+        None => progress.stored_checkpoints(),
+    };
     for (store, files) in before.into_iter().filter(|stored| !needed.contains(stored)) {
         out.start(Task::Release(
             store,

@@ -23,14 +23,13 @@ pub fn reconcile(
     copies: &mut OffSiteCopies,
     id: &JobId,
 ) {
-    let env = caps.env;
+    let (env, backoff) = (caps.env, copies.backoff(id));
     let Some((job, (due_at, need))) =
-        jobs.get(id).and_then(|job| Some((job, off_site::next_need(env, ownership, job)?)))
+        jobs.get(id).and_then(|job| Some((job, off_site::next_need(env, ownership, job, backoff.failures)?)))
     else {
         return copies.forget_failure(id);
     };
-    let due_at = copies.postponed_until(id).map_or(due_at, |time| time.max(due_at));
-    if copies.is_under_way(id) || !out.is_due_else_wait(env, id, due_at) {
+    if copies.is_under_way(id) || !out.is_due_else_wait(env, id, due_at.max(backoff.until)) {
         return;
     }
     let send = |to, files| vec![CopyPart { from: env.name.clone(), to, what: Copied::Files(files) }];

@@ -35,6 +35,6 @@ pub trait FinishedJobs {
 
     /// How many finished jobs the region keeps in memory. The latest are asked for most.
     fn most_in_memory(&self) -> usize {
-        2000
+        500
     }
 }

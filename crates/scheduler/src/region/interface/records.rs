@@ -46,6 +46,10 @@ impl JobRecord {
         Box::new(Self { job, key, is_offered: false, restored_as_of: None, task_counts: None })
     }
 
+    pub fn reach(&self) -> Reach {
+        self.job.spec.residency.clone().map_or(Reach::Anywhere, Reach::Within)
+    }
+
     pub(super) fn mark_as_restored(&mut self, as_of: Timestamp) {
         if self.job.progress.ending.is_none() {
             self.restored_as_of.get_or_insert(as_of);
@@ -240,9 +244,7 @@ impl Record {
 
     pub fn reach(&self) -> Reach {
         match self {
-            Self::Job(record) | Self::Finished(record) => {
-                record.job.spec.residency.clone().map_or(Reach::Anywhere, Reach::Within)
-            }
+            Self::Job(record) | Self::Finished(record) => record.reach(),
             // An archived status has the job's command, and does not say where that may go.
             Self::Archived(_) | Self::LogPosition(_) | Self::ForgetLogPosition => Reach::Nowhere,
             _ => Reach::Anywhere,

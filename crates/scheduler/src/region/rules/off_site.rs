@@ -28,34 +28,42 @@ pub enum Need {
     Results,
 }
 
-/// The next copy that this region must make for the job, and when it is due.
-pub fn next_need(env: &Env, ownership: &Ownership, job: &Job) -> Option<(Timestamp, Need)> {
-    let progress = &job.progress;
-    if !env.policy.backups.copy_files {
-        return None;
-    }
-    if progress.ending.is_some() {
+/// The next copy that this region must make for the job, and when it is due. `failures` counts the job's last
+/// copies that failed, after each of which another place is tried.
+pub fn next_need(env: &Env, ownership: &Ownership, job: &Job, failures: usize) -> Option<(Timestamp, Need)> {
+    if job.progress.ending.is_some() {
         return needs_results_fetched(env, job).then_some((env.now, Need::Results));
     }
-    if progress.holder != env.name {
+    let (checkpoint, inputs) = (uncopied_checkpoint(env, job), uncopied_inputs(env, job));
+    if !env.policy.backups.copy_files
+        || job.progress.holder != env.name
+        || (checkpoint.is_none() && inputs.is_none())
+    {
         return None;
     }
-    let is_uncopied = job.id.home == env.name && job.id.task.is_none() && progress.inputs_in.is_empty();
-    if let Some(files) = job.spec.inputs().filter(|files| is_uncopied && files.bytes <= MAX_INPUT_BYTES) {
-        let to = second_place(env, ownership, job)?;
-        return Some((job.terms.submitted_at + INPUT_DELAY, Need::Inputs { to, files }));
+    let places = second_places(env, ownership, job);
+    let to = places.get(failures.checked_rem(places.len())?).copied()?.clone();
+    match (checkpoint, inputs) {
+        (Some((due_at, checkpoint)), inputs) if inputs.is_none() || due_at <= env.now => {
+            Some((due_at, Need::Checkpoint { to, checkpoint }))
+        }
+        (_, inputs) => Some((job.terms.submitted_at + INPUT_DELAY, Need::Inputs { to, files: inputs? })),
     }
+}
+
+fn uncopied_inputs(env: &Env, job: &Job) -> Option<FileSet> {
+    let is_uncopied = job.id.home == env.name && job.id.task.is_none() && job.progress.inputs_in.is_empty();
+    job.spec.inputs().filter(|files| is_uncopied && files.bytes <= MAX_INPUT_BYTES)
+}
+
+/// The job's checkpoint if no other region has it, and when its copy is due.
+fn uncopied_checkpoint(env: &Env, Job { progress, .. }: &Job) -> Option<(Timestamp, Checkpoint)> {
     let checkpoint = progress.checkpoint?;
-    let newest_copy =
-        progress.left_behind.iter().rfind(|(region, _)| *region != env.name).map(|(_, copy)| copy);
-    if newest_copy.is_some_and(|copy| copy.committed_at >= checkpoint.committed_at) {
-        return None;
-    }
-    let since = newest_copy
-        .map(|copy| copy.committed_at)
-        .or(progress.attempts.first().map(|first| first.placed_at))?;
-    let to = second_place(env, ownership, job)?;
-    Some((since + env.policy.backups.copy_checkpoint_every, Need::Checkpoint { to, checkpoint }))
+    let newest_copy = progress.left_behind.iter().rfind(|(region, _)| *region != env.name);
+    let copied_at = newest_copy.map(|(_, copy)| copy.committed_at);
+    let since = copied_at.or(progress.attempts.first().map(|first| first.placed_at))?;
+    (copied_at < Some(checkpoint.committed_at))
+        .then(|| (since + env.policy.backups.copy_checkpoint_every, checkpoint))
 }
 
 /// Whether this is the home of a finished job that has run elsewhere, and has yet to fetch what it left there.
@@ -69,13 +77,14 @@ pub fn needs_results_fetched(env: &Env, job: &Job) -> bool {
         && retention::keeps_files(env, job)
 }
 
-/// The job's home, which takes the job back if this region is lost, or else the nearest lawful keeper.
-fn second_place(env: &Env, ownership: &Ownership, job: &Job) -> Option<RegionName> {
-    let mut places = [&job.id.home].into_iter().chain(env.topology.keepers_of(env.spec()));
+/// The lawful places for a copy: first the job's home, which takes the job back if this region is lost, and then
+/// this region's keepers.
+fn second_places<'a>(env: &'a Env, ownership: &Ownership, job: &'a Job) -> Vec<&'a RegionName> {
+    let keepers = env.topology.keepers_of(env.spec()).into_iter().filter(|keeper| **keeper != job.id.home);
     let is_usable = |place: &&RegionName| {
         env.is_peer(place)
             && !ownership.is_lost(place)
             && env.topology.may_send(job.spec.residency.as_ref(), place)
     };
-    places.find(is_usable).cloned()
+    [&job.id.home].into_iter().chain(keepers).filter(is_usable).collect()
 }

@@ -9,8 +9,14 @@ use crate::region::interface::{Copied, OffSiteCopy};
 #[derive(Default)]
 pub struct OffSiteCopies {
     under_way: BTreeMap<JobId, CopyUnderWay>,
-    /// When each job's copy may next be tried.
-    not_before: BTreeMap<JobId, Timestamp>,
+    backoffs: BTreeMap<JobId, Backoff>,
+}
+
+/// How often a job's copy has failed in a row, and when it may next be tried.
+#[derive(Clone, Copy, Default)]
+pub struct Backoff {
+    pub failures: usize,
+    pub until: Timestamp,
 }
 
 pub struct CopyUnderWay {
@@ -40,15 +46,16 @@ impl OffSiteCopies {
     }
 
     pub fn postpone(&mut self, id: &JobId, until: Timestamp) {
-        self.not_before.insert(id.clone(), until);
+        let failures = self.backoff(id).failures + 1;
+        self.backoffs.insert(id.clone(), Backoff { failures, until });
     }
 
-    pub fn postponed_until(&self, id: &JobId) -> Option<Timestamp> {
-        self.not_before.get(id).copied()
+    pub fn backoff(&self, id: &JobId) -> Backoff {
+        self.backoffs.get(id).copied().unwrap_or_default()
     }
 
     pub fn forget_failure(&mut self, id: &JobId) {
-        self.not_before.remove(id);
+        self.backoffs.remove(id);
     }
 
     /// The checkpoints that are being copied. A newer one may replace them meanwhile, and neither end may delete them.

@@ -15,7 +15,7 @@ use super::Keys;
 use crate::region::storage::commit::Change;
 
 const FILE: &str = "history";
-const CACHE_BYTES: usize = 4 << 20;
+const CACHE_BYTES: usize = 2 << 20;
 /// Each record's checksum and JSON, by its key. redb checks its own checksums only in a repair.
 const RECORDS: TableDefinition<&str, (u32, &[u8])> = TableDefinition::new("records");
 /// The number of the last commit that changed the records.

@@ -185,16 +185,23 @@ impl SledJournal {
 
     /// Passes a consistent snapshot to `emit`, as one JSON record at a time. Only one export may run at a time.
     ///
-    /// It scans the database, and then emits the records that were committed during the scan. So a key may appear
-    /// more than once, and its last record counts.
+    /// The records that are committed during the scan are emitted too. So a key may appear more than once, and
+    /// its last record counts.
     pub fn export(&self, emit: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         self.writer().export_backlog = Some(Vec::new());
-        let scan = self
-            .lines((Bound::Unbounded, Bound::Unbounded), Order::Ascending)
-            .try_for_each(|json| emit(&json?));
-        let backlog = self.writer().export_backlog.take().unwrap_or_default();
-        scan?;
-        backlog.iter().try_for_each(|json| emit(json))
+        let mut keys = (Bound::Unbounded, Bound::Unbounded);
+        let mut scan = || {
+            loop {
+                let page = self.page(&keys, Order::Ascending, RECORDS_PER_BATCH)?;
+                let backlog = self.writer().export_backlog.replace(Vec::new()).unwrap_or_default();
+                page.iter().map(|(_, json)| json).chain(&backlog).try_for_each(|json| emit(json))?;
+                let Some((last, _)) = page.last() else { return Ok(()) };
+                keys.0 = Bound::Excluded(last.clone());
+            }
+        };
+        let result = scan();
+        self.writer().export_backlog = None;
+        result
     }
 
     /// Reads the records within `keys`, a page at a time. A commit may fall between two pages.

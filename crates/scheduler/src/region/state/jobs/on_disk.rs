@@ -14,17 +14,24 @@ use super::keys;
 use crate::region::interface::{FinishedJobs, JobRange, JobRecord, Order, Record};
 
 /// The most jobs that are moved at once, unless one array has more.
-const JOBS_PER_MOVE: usize = 500;
+const JOBS_PER_MOVE: usize = 250;
+
+/// All that can change in a finished job. Whole records cannot be compared, because JSON rounds their prices.
+type Version = (u64, bool, bool);
+
+fn version(JobRecord { job: Job { progress, .. }, .. }: &JobRecord) -> Version {
+    (progress.revision, progress.is_purged, progress.are_results_home)
+}
 
 pub struct OnDisk {
     reader: Box<dyn FinishedJobs>,
     /// The finished jobs that are only in memory, each with the number of its records.
     movable: BTreeMap<JobId, usize>,
     movable_records: usize,
-    /// The jobs in memory that belong on disk.
+    /// The jobs in memory that belong on disk, whether they have been read back or are on their way there.
     loaded: BTreeSet<JobId>,
-    /// The last job that was written or deleted, with its new record, until the reader has that change.
-    awaited: Option<(JobId, Option<Box<JobRecord>>)>,
+    /// The last job that was written or deleted, with its new version, until the reader has that change.
+    awaited: Option<(JobId, Option<Version>)>,
 }
 
 impl OnDisk {
@@ -85,7 +92,7 @@ impl OnDisk {
     /// The records that store a loaded job.
     pub fn write(&mut self, record: &JobRecord) -> impl Iterator<Item = Record> + use<> {
         let key = keys::entry(record).map(|(hash, serial)| Record::JobKey(hash, serial));
-        self.awaited = Some((record.job.id.clone(), Some(record.clone().into())));
+        self.awaited = Some((record.job.id.clone(), Some(version(record))));
         [Record::Finished(record.clone().into())].into_iter().chain(key)
     }
 
@@ -104,7 +111,8 @@ impl OnDisk {
 
     /// Takes the loaded jobs, once the disk has every change to them.
     pub fn take_unneeded(&mut self) -> BTreeSet<JobId> {
-        if self.awaited.as_ref().is_some_and(|(id, record)| self.get(id) != *record) {
+        if self.awaited.as_ref().is_some_and(|(id, awaited)| self.get(id).as_deref().map(version) != *awaited)
+        {
             return BTreeSet::new();
         }
         self.awaited = None;
