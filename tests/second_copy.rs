@@ -12,10 +12,14 @@ const UNTIL_TOLD: &str = "echo $SUNWARD_JOB_ID >> $TEST/starts; seq 20000; echo 
 /// How far a second copy may be behind.
 const LAG: Duration = Duration::from_secs(2);
 
-fn replace_machine(fleet: &mut Deployed, region: &str) {
+fn wipe(fleet: &mut Deployed, region: &str) {
     fleet.kill(region);
     fleet.kill(&format!("nats-{region}"));
     fs::remove_dir_all(fleet.path(&format!("state/{region}"))).unwrap();
+}
+
+fn replace_machine(fleet: &mut Deployed, region: &str) {
+    wipe(fleet, region);
     fleet.start_all();
 }
 
@@ -79,6 +83,20 @@ fn a_region_with_no_copy_hears_of_itself_from_its_nodes() {
     assert!(
         crate::doctor::problems(&fleet, "--site fleet/sites/tokyo").contains("no place for a second copy")
     );
+}
+
+#[test]
+fn two_regions_that_keep_each_others_copies_and_are_wiped_at_once_do_not_wait_for_each_other() {
+    let mut fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
+    let running = ["", "--regions oslo"].map(|flags| fleet.submit(flags, UNTIL_TOLD));
+    running.iter().for_each(|id| fleet.await_log(id, "ready"));
+
+    wipe(&mut fleet, "oslo");
+    replace_machine(&mut fleet, "tokyo");
+
+    fleet.write("finish", "");
+    assert!(running.iter().all(|id| fleet.wait(id) == 0));
+    assert_eq!(fleet.read("starts").lines().count(), running.len());
 }
 
 #[test]

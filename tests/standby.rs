@@ -66,11 +66,18 @@ fn a_standby_is_added_takes_over_from_a_frozen_leader_and_is_removed_with_no_job
     let running = fleet.submit("", "echo ready; until [ -e $TEST/finish ]; do sleep 0.05; done");
     fleet.await_log(&running, "ready");
     set_topology(&fleet, &store, true);
+    let metrics = format!("127.0.0.1:{}", fleet.port + 19);
+    fleet.write("fleet/sites/tokyo-standby/environment", &format!("SUNWARD_METRICS={metrics}"));
     ["tokyo", "nats-tokyo", "tokyo-a-0"].iter().for_each(|process| fleet.kill(process));
     fleet.start_all();
     assert_eq!(leader(&fleet), 0);
     assert_eq!(crate::doctor::problems(&fleet, "--site fleet/sites/tokyo-standby"), "");
     let mut held = vec![fleet.submit("--hold", "true")];
+    eventually("the metrics that its alert needs", || {
+        let served = crate::http::get(&format!("http://{metrics}/metrics")).body;
+        let stands_by = served.lines().any(|line| line.starts_with("sunward_standing_by{") && line.ends_with(" 1"));
+        (stands_by && served.contains("sunward_standby_timestamp_seconds{")).then_some(())
+    });
 
     signal_machine(&fleet, "tokyo", Signal::SIGSTOP);
     held.push(eventually("the standby", || {
