@@ -205,7 +205,7 @@ fn a_job_on_a_node_or_cluster_that_is_removed_anyway_is_held_and_does_not_run_tw
         assert_eq!(fleet.run("", "echo next"), "next\n");
 
         assert_eq!([fleet.attempts(&id), fleet.read("starts")], ["tokyo lost", "1\n"]);
-        assert!(fleet.ok(&format!("explain {id}")).contains("tokyo-a-1 was removed"));
+        assert!(fleet.ok(&format!("status {id}")).contains("tokyo-a-1 was removed"));
         fleet.write("finish", "");
         fleet.ok(&format!("release {id}"));
         assert_eq!(fleet.wait(&id), 0);

@@ -61,6 +61,7 @@ fn a_purge_makes_room_for_the_job_that_waits_and_empties_every_region() {
     eventually("its results", || (fleet.status(&old)["results_at_home"] == true).then_some(()));
     let new = fleet.submit("", &writing("6M"));
     await_reason(&fleet, &new, "storage quota of 8");
+    assert_eq!(fleet.logs(&new), "started\n");
     assert!(fleet.refused(&format!("purge {new}")).contains("has not ended"));
 
     fleet.ok(&format!("purge {old}"));

@@ -144,6 +144,22 @@ fn a_finished_jobs_outputs_and_log_outlive_the_region_that_ran_it() {
 }
 
 #[test]
+fn a_wiped_home_reads_a_log_where_it_was_written_and_says_that_its_own_files_are_lost() {
+    let mut fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
+    let local = fleet.submit("--regions tokyo", "echo here > $SUNWARD_OUTPUT_DIR/file");
+    let remote = fleet.submit("--regions oslo", "seq 30000");
+    eventually("its results", || (fleet.status(&remote)["results_at_home"] == true).then_some(()));
+    assert_eq!(fleet.wait(&local), 0);
+    std::thread::sleep(LAG);
+
+    replace_machine(&mut fleet, "tokyo");
+
+    assert_eq!(fleet.logs(&remote).trim(), bash("seq 30000"));
+    assert_eq!(fleet.ok(&format!("logs --tail 1 {remote}")).trim(), "30000");
+    assert!(fleet.refused(&format!("fetch {local}")).contains("lost with a store's disk"));
+}
+
+#[test]
 fn after_a_wipe_a_waiting_job_has_its_working_directory_and_a_long_one_its_copied_checkpoint() {
     let mut fleet = Deployed::started(TOPOLOGY, &format!("{NO_PLANNER}backups.copy_checkpoint_every = '1s'"));
     fleet.write("project/code", "uploaded");

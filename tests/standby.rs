@@ -75,7 +75,8 @@ fn a_standby_is_added_takes_over_from_a_frozen_leader_and_is_removed_with_no_job
     let mut held = vec![fleet.submit("--hold", "true")];
     eventually("the metrics that its alert needs", || {
         let served = crate::http::get(&format!("http://{metrics}/metrics")).body;
-        let stands_by = served.lines().any(|line| line.starts_with("sunward_standing_by{") && line.ends_with(" 1"));
+        let stands_by =
+            served.lines().any(|line| line.starts_with("sunward_standing_by{") && line.ends_with(" 1"));
         (stands_by && served.contains("sunward_standby_timestamp_seconds{")).then_some(())
     });
 
@@ -102,7 +103,8 @@ fn a_standby_is_added_takes_over_from_a_frozen_leader_and_is_removed_with_no_job
 
     assert_eq!(held.iter().map(|id| id.trim()).collect::<Vec<_>>(), ["tokyo-2", "tokyo-3", "tokyo-4"]);
     assert!(held.iter().all(|id| fleet.status(id)["state"] == "pending"));
-    assert!(!fleet.path("shared/tokyo/log").exists());
+    // A write that was cut short leaves a file with `#` in its name, which is not an entry.
+    assert_eq!(bash(&format!("cd {store}/tokyo; find . -path './log/v1/*' ! -name '*#*'")), "");
     fleet.write("finish", "");
     assert_eq!((fleet.wait(&running), fleet.attempts(&running).as_str()), (0, "tokyo succeeded"));
 }

@@ -14,15 +14,22 @@ use sunward_formats::document::{self, Malformed};
 /// settings.
 pub const FILE: &str = "environment";
 
-/// Executes this program again if any variable of the site's file is unset. Variables that are
+/// The setting for a command that runs models. Small networks are fastest on one thread, and without the
+/// variable Candle reads /proc/cpuinfo before every matrix product.
+pub const ONE_THREAD: (&str, &str) = ("RAYON_NUM_THREADS", "1");
+
+/// The milliseconds after which the allocator returns freed memory to the system. With its default of a
+/// second, a busy region keeps twice the memory that it uses.
+pub const PROMPT_PURGE: (&str, &str) = ("MIMALLOC_PURGE_DELAY", "10");
+
+/// Executes this program again if any variable of `defaults` or of the site's file is unset. Variables that are
 /// already set keep their values.
-///
-/// `runs_models` adds `RAYON_NUM_THREADS=1`. Small networks are fastest on one thread, and without
-/// the variable Candle reads /proc/cpuinfo before every matrix product.
-pub fn reexec_if_missing(site: Option<&Path>, runs_models: bool) -> anyhow::Result<()> {
+pub fn reexec_if_missing(site: Option<&Path>, defaults: &[(&str, &str)]) -> anyhow::Result<()> {
     let file = site.map(|site| site.join(FILE)).filter(|file| file.exists());
     let mut variables = file.map(|file| document::load(&file, parse)).transpose()?.unwrap_or_default();
-    variables.extend(runs_models.then(|| ("RAYON_NUM_THREADS".into(), "1".into())));
+    for (name, value) in defaults {
+        variables.entry(name.to_string()).or_insert_with(|| value.to_string());
+    }
     variables.retain(|name, _| std::env::var_os(name).is_none());
     if variables.is_empty() {
         return Ok(());

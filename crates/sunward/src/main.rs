@@ -143,15 +143,16 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Record(command) => command.site(),
         _ => None,
     };
-    let runs_models = matches!(
-        command,
-        Command::Forecast(_)
-            | Command::Simulate(_)
-            | Command::Assess(_)
-            | Command::Reserve(_)
-            | Command::Agent(agents::Command::Region { .. })
-    );
-    environment::reexec_if_missing(site, runs_models)?;
+    let defaults: &[_] = match command {
+        Command::Forecast(_) | Command::Simulate(_) | Command::Assess(_) | Command::Reserve(_) => {
+            &[environment::ONE_THREAD]
+        }
+        Command::Agent(agents::Command::Region { .. }) => {
+            &[environment::ONE_THREAD, environment::PROMPT_PURGE]
+        }
+        _ => &[],
+    };
+    environment::reexec_if_missing(site, defaults)?;
     match command {
         Command::Jobs(command) => return block_on(command.run()),
         Command::Fleet(command) => block_on(command.run())?,

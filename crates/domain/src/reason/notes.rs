@@ -105,6 +105,9 @@ pub enum Note {
     },
     /// A restored region cannot tell whether the job has already ended, and has put it on hold.
     FateUnknown,
+    NodeRemoved {
+        node: NodeName,
+    },
 }
 
 impl Note {
@@ -186,6 +189,7 @@ impl fmt::Display for Note {
             Self::Adopted { attempt } => {
                 write!(f, "attempt {attempt} was found running after a restore, and continues")
             }
+            Self::NodeRemoved { node } => WhyPending::NodeRemoved { node: node.clone() }.fmt(f),
             Self::FateUnknown => WhyPending::FateUnknown.fmt(f),
             Self::Changed { by, what } => write!(f, "{by} {what}"),
             Self::Arrived { from, to } => write!(f, "handed off from {from} to {to}"),

@@ -136,7 +136,10 @@ impl fmt::Display for FleetNote {
                 write!(f, "{region} is back, and has given up the jobs that were taken from it")
             }
             Self::Recovered { jobs, adopted } => {
-                write!(f, "recovered from a backup, with {jobs} jobs, of which {adopted} were found running")
+                write!(
+                    f,
+                    "recovered after a restore, with {jobs} jobs, of which {adopted} were found running"
+                )
             }
             Self::Fetched { dataset } => write!(f, "the dataset {dataset} has been fetched"),
             Self::FetchFailed { dataset, message } => {

@@ -123,6 +123,10 @@ pub enum WhyPending {
     Held,
     /// The job is held because its region was restored, and cannot tell whether it has already ended.
     FateUnknown,
+    /// The job is held because its node has left the topology, and may still run it.
+    NodeRemoved {
+        node: NodeName,
+    },
     Dependency {
         after: Dependency,
     },
@@ -273,6 +277,10 @@ impl fmt::Display for WhyPending {
             Self::FateUnknown => write!(
                 f,
                 "held, because its region was restored and cannot tell whether it has already run or been cancelled; release or cancel it"
+            ),
+            Self::NodeRemoved { node } => write!(
+                f,
+                "held, because {node} was removed from the topology and may still run it; stop the job there, then release or cancel it"
             ),
             Self::Held => write!(f, "held until released"),
             Self::Dependency { after: Dependency { job, on } } => match on {

@@ -360,6 +360,8 @@ impl Rank {
         let report_ignored = |paths: &[String]| {
             self.log_to_job(&format!("not kept, as .sunwardignore names them: {}", paths.join(", ")))
         };
+        // The log goes first, since the files may have to wait for room in the store.
+        _ = self.ship_log().await;
         let snapshot = match final_files {
             FinalFiles::Nothing => Ok(None),
             FinalFiles::Results => {

@@ -641,7 +641,8 @@ impl Region {
             }
             None if self.can_finish_recovery() => self.finish_recovery(),
             None => {
-                self.ownership_controller().acknowledge_peers();
+                let may_find_jobs = !self.recovery_controller().report_found_jobs();
+                self.ownership_controller().acknowledge_peers(may_find_jobs);
                 return false;
             }
         }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use sunward_domain::{JobId, JobState};
 use sunward_files::{CHECKPOINT, OUTPUT, WORKDIR};
@@ -37,10 +37,12 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
         // A job that did not succeed may have no outputs, but its last checkpoint holds the results
         // so far.
         let files = if was_cut_short { job.outputs.or(job.checkpoint) } else { job.outputs };
-        let why = if job.summary.terminal {
-            "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory, apart from ignored files"
-        } else {
+        let why = if !job.summary.terminal {
             "it has not ended"
+        } else if was_cut_short {
+            "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory, or `sunward status` says why that was not stored"
+        } else {
+            "it wrote nothing to $SUNWARD_OUTPUT_DIR or its working directory, apart from ignored files"
         };
         (files.with_context(|| format!("{id} has no outputs: {why}"))?, OUTPUT)
     };
@@ -52,7 +54,13 @@ pub async fn run(Options { id, out, checkpoint }: Options) -> anyhow::Result<()>
     let mut beside = vec![(WORKDIR, "workdir")];
     beside.extend(job.checkpoint.is_none().then_some((CHECKPOINT, "checkpoint-uncommitted")));
     let fetched =
-        client.download(&id, files, top, &beside, &folder, terminal::transfer_bar("Fetching")).await?;
+        client.download(&id, files, top, &beside, &folder, terminal::transfer_bar("Fetching")).await;
+    let fetched = match fetched {
+        Err(sunward_client::Error::Files(error @ sunward_files::Error::Missing(_))) => bail!(
+            "{error}; the files of {id} have been lost with a store's disk, so run it again with `sunward resubmit`"
+        ),
+        fetched => fetched?,
+    };
     for (top, name) in &fetched.beside {
         let what = match *top {
             WORKDIR => "what the job wrote to its working directory",

@@ -65,16 +65,17 @@ impl LogService {
         mut lines: u32,
     ) -> Result<LogCursor, ApiError> {
         for attempt in selection.attempts().rev() {
-            let log = selection.log(attempt);
-            let ranks = selection.ranks(attempt);
-            let place = selection.place(attempt);
-            let tail = if place == self.region.name() {
-                log_reader::find_tail(&self.store, &log, ranks, lines).await.map_err(store_failure)?
-            } else if self.is_lost(caller, place).await {
-                LogTail::default()
-            } else {
-                self.relay.call(place, calls::FindLogTail { log, ranks, lines }, ()).await?
+            let find_in = async |place: &RegionName| -> Result<LogTail, ApiError> {
+                let (log, ranks) = (selection.log(attempt), selection.ranks(attempt));
+                if place == self.region.name() {
+                    log_reader::find_tail(&self.store, &log, ranks, lines).await.map_err(store_failure)
+                } else if self.is_lost(caller, place).await {
+                    Ok(LogTail::default())
+                } else {
+                    Ok(self.relay.call(place, calls::FindLogTail { log, ranks, lines }, ()).await?)
+                }
             };
+            let tail = selection.read_either_copy(attempt, find_in, |tail| tail.lines == 0).await?;
             lines = lines.saturating_sub(tail.lines);
             if lines == 0 {
                 return Ok(LogCursor { attempt: attempt.number, offsets: tail.offsets });
@@ -91,18 +92,20 @@ impl LogService {
     ) -> Result<LogRead, ApiError> {
         let ranks = selection.ranks(attempt);
         offsets.resize(ranks.len(), 0);
-        let query = calls::ReadLog {
-            log: selection.log(attempt),
-            has_ended: attempt.outcome.is_some(),
-            first_rank: ranks.start,
-            with_times: selection.request.timestamps,
+        let read_in = async |place: &RegionName| {
+            let query = calls::ReadLog {
+                log: selection.log(attempt),
+                has_ended: attempt.outcome.is_some(),
+                first_rank: ranks.start,
+                with_times: selection.request.timestamps,
+            };
+            if place == self.region.name() {
+                log_reader::read(&self.store, &query, offsets.clone()).await.map_err(store_failure)
+            } else {
+                Ok(self.relay.call(place, query, offsets.clone()).await?)
+            }
         };
-        let place = selection.place(attempt);
-        if place == self.region.name() {
-            log_reader::read(&self.store, &query, offsets).await.map_err(store_failure)
-        } else {
-            Ok(self.relay.call(place, query, offsets).await?)
-        }
+        selection.read_either_copy(attempt, read_in, |read| read.pieces.is_empty()).await
     }
 
     async fn is_lost(&self, caller: &Caller, region: &RegionName) -> bool {
@@ -189,9 +192,22 @@ impl<'a> Selection<'a> {
         self.request.rank.map_or(0..attempt.nodes, |rank| rank..rank + 1)
     }
 
-    /// The region to read the attempt's log from.
-    fn place<'b>(&'b self, attempt: &'b AttemptStatus) -> &'b RegionName {
-        if self.job.results_at_home { &self.job.summary.id.home } else { &attempt.region }
+    /// Reads the attempt's log in the job's home, if it has been copied there, and otherwise where it was written.
+    /// An empty answer from the home is checked there too, since the home may have lost its store.
+    async fn read_either_copy<T>(
+        &self,
+        attempt: &AttemptStatus,
+        read_in: impl AsyncFn(&RegionName) -> Result<T, ApiError>,
+        is_empty: impl Fn(&T) -> bool,
+    ) -> Result<T, ApiError> {
+        let home = &self.job.summary.id.home;
+        if !self.job.results_at_home || *home == attempt.region {
+            return read_in(&attempt.region).await;
+        }
+        match read_in(home).await {
+            Ok(copy) if is_empty(&copy) => Ok(read_in(&attempt.region).await.unwrap_or(copy)),
+            read => read,
+        }
     }
 
     fn log(&self, attempt: &AttemptStatus) -> LogId {

@@ -175,11 +175,8 @@ pub fn hold_for_removed_node(env: &Env, out: &mut Outbox, jobs: &mut Jobs, id: &
     if jobs[id].progress.cancelled {
         return;
     }
-    let what = format!(
-        "held it, because {node} was removed from the topology and may still run it; stop the job there, then release or cancel it"
-    );
     jobs.edit(env, id).is_held = true;
-    jobs.note(env, out, id, Note::Changed { by: "sunward".parse().expect("a valid name"), what });
+    jobs.note(env, out, id, Note::NodeRemoved { node: node.clone() });
 }
 
 #[cfg(test)]

@@ -167,11 +167,13 @@ impl OwnershipController<'_> {
     }
 
     /// Acknowledges the other homes' syncs. Every change to a job must have been published first, because an
-    /// acknowledgement vouches that the rows before it are complete.
-    pub fn acknowledge_peers(&mut self) {
+    /// acknowledgement vouches that the rows before it are complete. A restored home is not acknowledged while
+    /// this region `may_find_jobs` of it on its nodes.
+    pub fn acknowledge_peers(&mut self, may_find_jobs: bool) {
         for home in self.peers.names().cloned().collect::<Vec<_>>() {
             let Some(sync) = self.ownership.get(&home) else { continue };
-            if sync.is_open && self.jobs.offered().any(|id| id.home == home) {
+            let awaits_answer = sync.is_open && self.jobs.offered().any(|id| id.home == home);
+            if awaits_answer || (sync.is_recovering && may_find_jobs) {
                 continue;
             }
             let has_sent_jobs =

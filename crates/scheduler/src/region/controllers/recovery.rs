@@ -16,6 +16,7 @@ use crate::region::env::{ClusterId, Env};
 use crate::region::outbox::Outbox;
 use crate::region::rules::fate::NodeEvidence;
 use crate::region::rules::stops::PERMIT_MARGIN;
+use crate::region::rules::sync_acks::has_inventory;
 use crate::region::state::{Capacity, Estimates, Jobs, Ownership};
 
 pub struct RecoveryController<'a> {
@@ -29,6 +30,14 @@ struct FoundAttempt {
     cluster: ClusterId,
     run: RunOrder,
     slots: Vec<Slot>,
+}
+
+impl FoundAttempt {
+    /// The attempt's job as it was submitted, as far as the order shows that.
+    fn new_job(&self, env: &Env) -> Job {
+        let RunOrder { attempt, owner, spec, .. } = &self.run;
+        Job::new(attempt.job.clone(), owner.clone(), JobSpec::clone(spec), &env.policy, attempt.placed_at)
+    }
 }
 
 impl RecoveryController<'_> {
@@ -56,6 +65,29 @@ impl RecoveryController<'_> {
         self.federation.jobs.put(&self.federation.env.policy, job, None);
         self.federation.publish(&id);
         self.federation.out.enqueue(&id);
+    }
+
+    /// Tells each home that is being restored too of its jobs that run here, and of which this region has no
+    /// record. The home may have lost them as well, and sends back those of which it knows nothing newer.
+    /// Returns false while the inventory is incomplete.
+    pub fn report_found_jobs(&mut self) -> bool {
+        let FederationController { env, ownership, .. } = self.federation;
+        if !ownership.is_recovering() {
+            return true;
+        }
+        if !env.clusters().all(|cluster| has_inventory(self.capacity, cluster)) {
+            return false;
+        }
+        for found in self.found_attempts() {
+            let id = &found.run.attempt.job;
+            let is_home_restored = id.home != env.name && ownership.of(&id.home).is_recovering;
+            if is_home_restored && self.federation.jobs.get(id).is_none() {
+                let mut job = found.new_job(env);
+                (job.progress.holder, job.progress.epoch) = (env.name.clone(), 1);
+                self.federation.peers.publish(&id.home, PeerEntry::JobResync(job.into()));
+            }
+        }
+        true
     }
 
     /// Adds all that the peers and clusters have reported. Returns the jobs that were found running.
@@ -122,7 +154,7 @@ impl RecoveryController<'_> {
         self.federation.jobs.load_from_disk(&found.run.attempt.job);
         let FederationController { env, jobs, .. } = &self.federation;
         let env = *env;
-        let AttemptId { job: id, number, placed_at } = found.run.attempt.clone();
+        let AttemptId { job: id, number, .. } = found.run.attempt.clone();
         let mut job = match jobs.get(&id) {
             Some(job) if jobs.is_live(&found.run.attempt) => {
                 // The record may have come from a peer, and an attempt cannot be ordered without its
@@ -136,13 +168,12 @@ impl RecoveryController<'_> {
             {
                 job.clone()
             }
-            None if id.home == env.name => Job::new(
-                id.clone(),
-                found.run.owner.clone(),
-                JobSpec::clone(&found.run.spec),
-                &env.policy,
-                placed_at,
-            ),
+            None if id.home == env.name => found.new_job(env),
+            None => {
+                // Withdraws the report of the job, which its home has not confirmed.
+                self.federation.publish(&id);
+                return None;
+            }
             _ => return None,
         };
         add_found_attempt(env, &mut job, found);

@@ -53,13 +53,13 @@ pub fn blocker(env: &Env, job: &Job) -> Option<WhyPending> {
         return None;
     }
     if progress.is_held {
-        let is_about_holds = |note: &&Note| matches!(note, Note::FateUnknown | Note::Changed { .. });
-        let latest = progress.notes.iter().map(|(_, note)| note).rfind(is_about_holds);
-        return Some(if latest == Some(&Note::FateUnknown) {
-            WhyPending::FateUnknown
-        } else {
-            WhyPending::Held
+        let why_held = progress.notes.iter().rev().find_map(|(_, note)| match note {
+            Note::FateUnknown => Some(WhyPending::FateUnknown),
+            Note::NodeRemoved { node } => Some(WhyPending::NodeRemoved { node: node.clone() }),
+            Note::Changed { .. } => Some(WhyPending::Held),
+            _ => None,
         });
+        return Some(why_held.unwrap_or(WhyPending::Held));
     }
     if progress.is_recovering_checkpoint
         && let Some((from, checkpoint)) = progress.left_behind.last()

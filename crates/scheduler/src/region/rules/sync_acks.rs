@@ -32,11 +32,13 @@ pub fn awaited(env: &Env, ownership: &Ownership, peers: &Peers, capacity: &Capac
         None => sync.is_open || sync.is_recovering,
         Some(ack) => sync.is_recovering && !ack.has_sent_jobs,
     };
-    let has_inventory = |cluster: ClusterId| {
-        let link = capacity.link(cluster);
-        link.is_whole() && link.mirrored(&FactKey::InventoryDone).is_some()
-    };
-    let clusters = env.clusters().filter(|cluster| sync.is_recovering && !has_inventory(*cluster));
+    let clusters = env.clusters().filter(|cluster| sync.is_recovering && !has_inventory(capacity, *cluster));
     let regions = peers.names().filter(is_awaited).map(ToString::to_string);
     regions.chain(clusters.map(|cluster| env.cluster(cluster).name.to_string())).collect()
+}
+
+/// Whether the cluster has listed all that runs and is leased in it.
+pub fn has_inventory(capacity: &Capacity, cluster: ClusterId) -> bool {
+    let link = capacity.link(cluster);
+    link.is_whole() && link.mirrored(&FactKey::InventoryDone).is_some()
 }
