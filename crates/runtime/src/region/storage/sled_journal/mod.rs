@@ -1,12 +1,13 @@
 //! The state database on this machine, in sled. No other module knows about sled or its files.
 //!
 //! A commit is appended to a [redo log](redo). When the redo log is full, all of its commits are flushed to
-//! sled as one batch, apart from the records that belong in the [history].
+//! sled as one [batch], apart from the records that belong in the [history].
 //!
 //! Both sled and the redo log treat corruption as a torn write, and silently open without whatever follows
 //! it. Two checks detect such a loss: sled holds the sum of all records' checksums, and a separate file holds
 //! the number of commits.
 
+mod batch;
 mod format;
 mod history;
 mod redo;
@@ -28,6 +29,7 @@ use sunward_domain::RegionName;
 use sunward_files::make_private_folder;
 use sunward_scheduler::region::{Order, Record, Stored};
 
+use self::batch::{Batch, BatchFile};
 use self::history::History;
 use self::redo::RedoLog;
 pub(crate) use self::replacement::Replacement;
@@ -37,6 +39,7 @@ use crate::Error;
 /// The database's folder, within the region's state folder.
 const FOLDER: &str = "records";
 const COMMITS_FILE: &str = "commits";
+const BATCH_FILE: &str = "batch";
 const REDO_FILE: &str = "redo";
 /// The key of the [`Totals`] in sled.
 const TOTALS_KEY: &str = "tally";
@@ -69,6 +72,7 @@ struct Writer {
     checksum_sum: u64,
     history_commit: u64,
     redo: RedoLog,
+    batch_file: BatchFile,
     commits_file: File,
     sled_files: SledFiles,
     /// The records, as JSON, that have been committed since the running export began.
@@ -122,6 +126,8 @@ impl SledJournal {
     fn open_folder(folder: &Path) -> io::Result<(Self, Stored)> {
         make_private_folder(folder)?;
         let db = open_sled(folder)?;
+        let (batch_file, unfinished) = BatchFile::open(&folder.join(BATCH_FILE))?;
+        unfinished.iter().try_for_each(|batch| batch.apply_to(&db))?;
         let Loaded { mut stored, totals, checksum_sum } = load(&db)?;
         let (redo, redo_commits) = RedoLog::open(&folder.join(REDO_FILE), totals.commits)?;
         let mut unflushed = Changes::new();
@@ -142,12 +148,17 @@ impl SledJournal {
         }
         let history_commit = totals.history_commit;
         let history = History::open(folder, history_commit)?;
-        let sled_files = SledFiles::open(folder)?;
+        let mut sled_files = SledFiles::open(folder)?;
+        if unfinished.is_some() {
+            sled_files.sync()?;
+            batch_file.clear()?;
+        }
         let writer = Writer {
             commits,
             checksum_sum,
             history_commit,
             redo,
+            batch_file,
             commits_file,
             sled_files,
             export_backlog: None,
@@ -262,7 +273,6 @@ impl SledJournal {
     /// After a failure the changes remain unflushed, and the redo log stays closed until a flush succeeds.
     fn flush(&self, writer: &mut Writer) -> io::Result<()> {
         writer.redo.close();
-        let mut batch = sled::Batch::default();
         let mut checksum_sum = writer.checksum_sum;
         let unflushed = self.unflushed().clone();
         let (for_sled, for_history): (Vec<_>, Vec<_>) =
@@ -275,29 +285,22 @@ impl SledJournal {
         if !additions.is_empty() {
             writer.history_commit = writer.commits;
         }
-        for (key, Change { json, is_removal, .. }) in for_sled {
+        for (key, Change { json, is_removal, .. }) in &for_sled {
             if let Some(old) = self.db.get(key)? {
                 checksum_sum = checksum_sum.wrapping_sub(checksum(&old));
             }
-            if *is_removal {
-                batch.remove(key.as_str());
-            } else {
+            if !is_removal {
                 checksum_sum = checksum_sum.wrapping_add(checksum(json));
-                batch.insert(key.as_str(), &json[..]);
             }
         }
-        batch.insert(
-            TOTALS_KEY,
-            serde_json::to_vec(&Totals {
-                commits: writer.commits,
-                checksum_sum,
-                history_commit: writer.history_commit,
-            })?,
-        );
-        self.db.apply_batch(batch)?;
+        let totals = Totals { commits: writer.commits, checksum_sum, history_commit: writer.history_commit };
+        let changes = for_sled.into_iter().map(|(key, change)| (key.clone(), change.clone())).collect();
+        let batch = Batch { totals: serde_json::to_vec(&totals)?, changes };
+        writer.batch_file.save(&batch)?;
+        batch.apply_to(&self.db)?;
         writer.checksum_sum = checksum_sum;
-        self.db.flush()?;
         writer.sled_files.sync()?;
+        writer.batch_file.clear()?;
         self.history.write(writer.commits, &removals)?;
         self.unflushed().clear();
         writer.redo.reset();

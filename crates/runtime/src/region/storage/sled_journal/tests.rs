@@ -51,6 +51,27 @@ fn a_snapshot_that_sled_did_not_finish_loses_no_record() {
 }
 
 #[test]
+fn a_batch_of_which_sled_kept_only_a_part_is_completed_and_a_torn_one_is_ignored() {
+    let state = tempfile::tempdir().unwrap();
+    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    journal.commit(vec![counters(1)]).unwrap();
+    let changes = changes_of(&[fetched(1), fetched(2)]).unwrap();
+    let checksum_sum = journal.writer().checksum_sum + commit::lines(&changes).map(checksum).sum::<u64>();
+    let totals = serde_json::to_vec(&Totals { commits: 2, checksum_sum, history_commit: 0 }).unwrap();
+    journal.writer().batch_file.save(&Batch { totals, changes: changes.clone() }).unwrap();
+    let torn = copy_of(state.path());
+    File::options().write(true).open(torn.path().join("records/batch")).unwrap().set_len(700).unwrap();
+    let (key, change) = changes.first_key_value().unwrap();
+    journal.db.insert(key, &change.json[..]).and_then(|_| journal.db.flush()).unwrap();
+    drop(journal);
+
+    let found = [&state, &state, &torn]
+        .map(|state| SledJournal::open(state.path(), &tokyo()).unwrap().1.fetched.len());
+
+    assert_eq!(found, [2, 2, 0]);
+}
+
+#[test]
 fn a_database_from_a_newer_build_or_another_region_is_refused_untouched() {
     let state = tempfile::tempdir().unwrap();
     for (format, expected) in
