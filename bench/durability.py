@@ -22,7 +22,8 @@ def succeeds(argv: list[str]) -> bool:
 
 def start_s3(lab: Lab) -> str:
     """Starts SeaweedFS, and returns the URL of a bucket on it."""
-    lab.start("s3", ["weed", "server", "-s3", "-ip=127.0.0.1", "-master.volumeSizeLimitMB=500", "-dir=."])
+    volumes = ["-master.volumeSizeLimitMB=500", "-volume.max=20", "-dir=."]
+    lab.start("s3", ["weed", "server", "-s3", "-ip=127.0.0.1", *volumes])
     lab.environment.update(
         AWS_ENDPOINT=S3, AWS_ALLOW_HTTP="true", AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="key"
     )

@@ -1,14 +1,11 @@
 //! Tests that this build reads the files that earlier builds stored. `scripts/keep-formats.sh`
 //! records those files, and they never change.
 
-use std::fs;
-
 use crate::fleet::*;
 
 fn unpacked() -> Vec<Fleet> {
     let kept = repository().join("tests/formats");
-    let versions =
-        fs::read_dir(&kept).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    let versions = (1..).map(|version| kept.join(version.to_string())).take_while(|path| path.is_dir());
     let fleets: Vec<_> = versions
         .map(|version| {
             let fleet = Fleet::unstarted(&[]);
