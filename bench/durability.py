@@ -22,12 +22,14 @@ def succeeds(argv: list[str]) -> bool:
 
 def start_s3(lab: Lab) -> str:
     """Starts SeaweedFS, and returns the URL of a bucket on it."""
-    volumes = ["-master.volumeSizeLimitMB=500", "-volume.max=20", "-dir=."]
-    lab.start("s3", ["weed", "server", "-s3", "-ip=127.0.0.1", *volumes])
     lab.environment.update(
         AWS_ENDPOINT=S3, AWS_ALLOW_HTTP="true", AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="key"
     )
-    put = ["curl", "--silent", "--fail", "--max-time", "5", "--request", "PUT"]
+    volumes = ["-master.volumeSizeLimitMB=500", "-volume.max=20", "-dir=."]
+    lab.start("s3", ["weed", "server", "-s3", "-ip=127.0.0.1", *volumes])
+    signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", "id:key"]
+    signed += ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+    put = ["curl", "--silent", "--fail", "--max-time", "5", "--request", "PUT", *signed]
     for path in ["jobs", "jobs/first", "jobs/second"]:
         argv = [*put, *(["--data", "x"] if "/" in path else []), f"{S3}/{path}"]
         wait_until("SeaweedFS", partial(succeeds, argv), every=0.5)
