@@ -35,7 +35,7 @@ impl Topology {
         residency.is_none_or(|residency| lists(&self.jurisdictions_of_route(to), residency))
     }
 
-    /// The jurisdictions of `region` within which there is no other place for a copy.
+    /// The jurisdictions of `region` whose jobs get no second copy, because no keeper may lawfully receive them.
     pub fn jurisdictions_without_keeper<'a>(&self, region: &'a Region) -> Vec<&'a String> {
         let keepers = self.keepers_of(region);
         let has_none =

@@ -48,9 +48,12 @@ pub(super) async fn restore_if_known(
     let is_known = backup.is_some() || is_known_to_others(site, relay).await?;
     let mut search = CopySearch::new(site)?;
     search.ask(relay).await;
-    let has_run = is_known || !search.found.is_empty() || !search.unreadable.is_empty();
+    if !is_known && search.found.is_empty() && search.unreadable.is_empty() {
+        serving.abort();
+        return Ok(());
+    }
     // Each keeper may be the only one with the newest commits, or with the jobs of some jurisdiction.
-    while has_run && let silent @ [_, ..] = &search.silent_keepers(site)?[..] {
+    while let silent @ [_, ..] = &search.silent_keepers(site)?[..] {
         tracing::warn!(
             "{region} has run before, and waits for its second copy from {}; if that is gone, stop the region and run `sunward record restore`",
             silent.join(" and ")
@@ -59,9 +62,6 @@ pub(super) async fn restore_if_known(
         search.ask(relay).await;
     }
     serving.abort();
-    if !has_run {
-        return Ok(());
-    }
     if search.found.is_empty()
         && let Some(problem) = search.unreadable.pop()
     {
@@ -82,7 +82,8 @@ pub(super) async fn restore_if_known(
     Ok(())
 }
 
-/// Lets peers read their copies already. Two empty regions would otherwise wait for each other for ever.
+/// Answers peers that ask for the copies which this region keeps, before the region itself has started. Two
+/// empty regions would otherwise wait for each other for ever.
 async fn serve_kept_copies(site: &AgentConfig, state: &Path, relay: &Relay) -> Result<JoinHandle<()>, Error> {
     let region = &site.region()?.name;
     let keeper = Keeper::new(state);

@@ -48,7 +48,7 @@ impl RepairingStore {
             .ok()
             .flatten()
             .ok_or(Error::Missing(call.digest))?;
-        // The job can start even if the store has no room for the chunk.
+        // Storing the chunk only saves a later fetch, so a full store does not fail this one.
         _ = own.put(chunk.clone()).await;
         Ok(chunk)
     }

@@ -7,8 +7,8 @@ use crate::story::*;
 
 const MIB: u64 = 1 << 20;
 
-/// A measurement of a disk of 1000 MiB, whose reserve is 50 MiB. `ranks` are the MiB of the jobs' latest
-/// attempts, and `other` those of everything else.
+/// A measurement of a disk of 1000 MiB, whose reserve is 50 MiB. `ranks` gives the MiB that each job's
+/// latest attempt uses, and `other` the MiB that all other files use.
 fn disk(story: &mut Story, other: u64, ranks: &[(&JobId, u64)]) -> Event {
     let used = other + ranks.iter().map(|(_, size)| size).sum::<u64>();
     let ranks = ranks.iter().map(|(job, size)| {

@@ -34,8 +34,8 @@ pub fn of_job(env: &Env, job: &Job, live: &LiveAttempt) -> Option<PlannedStop> {
     Some(PlannedStop { at: at + LIMIT_SLACK, why: Stop::TimeLimit { limit } })
 }
 
-/// Why a rank has ended too early, or `None` if none has. The loss or the fault of a node is preferred to a
-/// failure, which it has probably caused.
+/// Why a rank has ended too early, or `None` if none has. If one rank has failed and another's node is
+/// lost or faulty, the node is given as the reason, since it has probably caused that failure.
 fn rank_failure(attempt: &Attempt, live: &LiveAttempt) -> Option<Stop> {
     let node = |rank: u16| attempt.node_of(rank).cloned();
     let failures = live.exits().filter_map(|(rank, exit)| match exit {

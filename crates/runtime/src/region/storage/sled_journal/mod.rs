@@ -275,12 +275,12 @@ impl SledJournal {
         writer.redo.close();
         let mut checksum_sum = writer.checksum_sum;
         let unflushed = self.unflushed().clone();
-        let (for_sled, for_history): (Vec<_>, Vec<_>) =
-            unflushed.iter().partition(|(key, _)| !Record::is_history(key));
+        let (for_sled, for_history): (Changes, Changes) =
+            unflushed.into_iter().partition(|(key, _)| !Record::is_history(key));
         // The history gains records before sled changes, and loses them afterwards. A crash in between then
         // leaves a job in two places, never in none.
         let (removals, additions): (Vec<_>, Vec<_>) =
-            for_history.into_iter().partition(|(_, change)| change.is_removal);
+            for_history.iter().partition(|(_, change)| change.is_removal);
         self.history.write(writer.commits, &additions)?;
         if !additions.is_empty() {
             writer.history_commit = writer.commits;
@@ -294,8 +294,7 @@ impl SledJournal {
             }
         }
         let totals = Totals { commits: writer.commits, checksum_sum, history_commit: writer.history_commit };
-        let changes = for_sled.into_iter().map(|(key, change)| (key.clone(), change.clone())).collect();
-        let batch = Batch { totals: serde_json::to_vec(&totals)?, changes };
+        let batch = Batch { totals: serde_json::to_vec(&totals)?, changes: for_sled };
         writer.batch_file.save(&batch)?;
         batch.apply_to(&self.db)?;
         writer.checksum_sum = checksum_sum;
