@@ -77,8 +77,7 @@ impl Deployed {
         names
     }
 
-    /// Starts every process that is not running, and waits until the whole fleet is ready.
-    pub fn start_all(&mut self) {
+    pub fn start_missing(&mut self) {
         for site in self.folders_in("fleet/sites") {
             let folder = format!("fleet/sites/{site}");
             if self.path(&folder).join("nats.conf").exists() {
@@ -103,6 +102,11 @@ impl Deployed {
                 }
             }
         }
+    }
+
+    /// Starts every process that is not running, and waits until the whole fleet is ready.
+    pub fn start_all(&mut self) {
+        self.start_missing();
         eventually("the whole fleet", || {
             let fleet: serde_json::Value =
                 serde_json::from_slice(&self.command("fleet --json").output().unwrap().stdout).ok()?;

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+
 use crate::deployed::*;
 use crate::fleet::*;
 use crate::load::*;
@@ -83,6 +85,40 @@ fn a_region_with_no_copy_hears_of_itself_from_its_nodes() {
     assert!(
         crate::doctor::problems(&fleet, "--site fleet/sites/tokyo").contains("no place for a second copy")
     );
+}
+
+#[test]
+fn a_replacement_that_nobody_reaches_at_first_restores_itself_when_they_do() {
+    let oslo = "[[region]]\nname = 'oslo'\ntimezone = 'Europe/Oslo'\n";
+    for (peer, frozen) in [("", &["tokyo-a-0"][..]), (oslo, &["tokyo-a-0", "oslo"])] {
+        let topology = format!("{TOKYO}{ONE_NODE}{peer}");
+        let mut fleet = Deployed::started(&topology, NO_PLANNER);
+        let running = fleet.submit("--regions tokyo", UNTIL_TOLD);
+        let held = fleet.submit("--hold", "true");
+        fleet.await_log(&running, "ready");
+        std::thread::sleep(LAG);
+        frozen.iter().for_each(|name| kill(fleet.pid(name), Signal::SIGSTOP).unwrap());
+
+        wipe(&mut fleet, "tokyo");
+        fleet.start_missing();
+        let early = eventually("a submit", || {
+            let output = fleet.command("submit --name early --key early -- true").output().unwrap();
+            output.status.success().then(|| succeeded(output))
+        });
+        frozen.iter().for_each(|name| kill(fleet.pid(name), Signal::SIGCONT).unwrap());
+        eventually("the restore", || fleet.log("tokyo").contains("heard of an earlier one").then_some(()));
+        fleet.start_all();
+
+        assert_eq!(early.trim(), running);
+        let renumbered = fleet.ok("submit --name early --key early -- true");
+        assert!(fleet.ok(&format!("explain {renumbered}")).contains(&format!("submitted as {running}")));
+        assert_eq!(fleet.wait(renumbered.trim()), 0);
+        fleet.write("finish", "");
+        assert_eq!((fleet.wait(&running), fleet.attempts(&running).as_str()), (0, "tokyo succeeded"));
+        if peer == oslo {
+            assert_eq!(fleet.status(&held)["state"], "pending");
+        }
+    }
 }
 
 #[test]

@@ -80,6 +80,7 @@ fn a_standby_is_added_takes_over_from_a_frozen_leader_and_is_removed_with_no_job
         (stands_by && served.contains("sunward_standby_timestamp_seconds{")).then_some(())
     });
 
+    fleet.ok(&format!("update {} --priority 1", held[0]));
     signal_machine(&fleet, "tokyo", Signal::SIGSTOP);
     held.push(eventually("the standby", || {
         fleet
@@ -93,6 +94,7 @@ fn a_standby_is_added_takes_over_from_a_frozen_leader_and_is_removed_with_no_job
     restart_once_deposed(&mut fleet, "tokyo");
     fleet.start_all();
     assert_eq!(leader(&fleet), 1);
+    assert!(fleet.operate("audit").contains("job.update"));
     held.push(fleet.submit("--hold", "true"));
 
     ["tokyo-standby", "nats-tokyo-standby", "tokyo", "nats-tokyo"]
@@ -211,6 +213,11 @@ fn on_s3_kills_freezes_and_cuts_of_the_leader_lose_no_job_and_last_under_15_seco
         submits
             .iter()
             .all(|submit| ran.contains(&submit.id) && jobs.iter().any(|job| job["id"] == submit.id))
+    );
+    let audit = fleet.operate("audit");
+    assert!(
+        submits.iter().all(|submit| audit.contains(&format!("job.submit id={}\n", submit.id))),
+        "{audit}"
     );
     println!("{} jobs were acknowledged", submits.len());
 }

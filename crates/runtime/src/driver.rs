@@ -9,6 +9,8 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
@@ -84,6 +86,17 @@ impl Disk<Infallible> for Leadership {
 /// agree.
 pub(crate) fn stop(error: &io::Error) -> ! {
     tracing::error!("stopping, as the state cannot be written ({}): {error}", error.kind());
+    std::process::exit(1)
+}
+
+/// Replaces the process with a new one that has the same arguments.
+pub(crate) fn restart() -> ! {
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    let error =
+        std::env::current_exe().map(|program| Command::new(program).arg0(name).args(arguments).exec());
+    let (Ok(error) | Err(error)) = error;
+    tracing::error!("stopping, as the process must restart and cannot do so by itself: {error}");
     std::process::exit(1)
 }
 

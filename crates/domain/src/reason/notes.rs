@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Booking, Refusal, Stop, WhyMove, WhyPending};
 use crate::{
-    Bytes, ClusterName, Duration, JobState, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
+    Bytes, ClusterName, Duration, JobId, JobState, NodeName, Outcome, RegionName, Timestamp, Usd, UserName,
     is_default,
 };
 
@@ -105,6 +105,10 @@ pub enum Note {
     },
     /// A restored region cannot tell whether the job has already ended, and has put it on hold.
     FateUnknown,
+    /// The job was given the id `from` by a region that had yet to learn of its earlier jobs.
+    Renumbered {
+        from: JobId,
+    },
     NodeRemoved {
         node: NodeName,
     },
@@ -191,6 +195,12 @@ impl fmt::Display for Note {
             }
             Self::NodeRemoved { node } => WhyPending::NodeRemoved { node: node.clone() }.fmt(f),
             Self::FateUnknown => WhyPending::FateUnknown.fmt(f),
+            Self::Renumbered { from } => {
+                write!(
+                    f,
+                    "submitted as {from}, an id that the region had given to another job before it was restored"
+                )
+            }
             Self::Changed { by, what } => write!(f, "{by} {what}"),
             Self::Arrived { from, to } => write!(f, "handed off from {from} to {to}"),
         }

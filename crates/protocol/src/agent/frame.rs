@@ -49,4 +49,9 @@ impl<E: Entry> Frame<E> {
     pub fn only_acknowledges(&self) -> bool {
         self.upto == self.after && !self.ping && self.peer_session != 0
     }
+
+    /// Whether the sender knows the receiver by a session that is older than `session`.
+    pub fn is_for_session_before(&self, session: u64) -> bool {
+        (1..session).contains(&self.peer_session)
+    }
 }

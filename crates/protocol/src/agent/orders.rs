@@ -42,6 +42,11 @@ pub enum ClusterOrder {
     /// reports what is running and what is leased, and changes none of it.
     #[serde(rename = "survey")]
     Inventory,
+    /// A request to look for signs of an earlier region of this name. This one began in `first_session`, and has
+    /// yet to start an attempt or lease a node.
+    FindEarlierRegion {
+        first_session: u64,
+    },
 }
 
 /// The key of a [`ClusterOrder`].
@@ -57,6 +62,7 @@ pub enum OrderKey {
     Lease(NodeName),
     #[serde(rename = "survey")]
     Inventory,
+    FindEarlierRegion,
 }
 
 impl Entry for ClusterOrder {
@@ -71,6 +77,7 @@ impl Entry for ClusterOrder {
             Self::Attempt(attempt) => OrderKey::Attempt(attempt.run.attempt.job.clone()),
             Self::Lease { node, .. } => OrderKey::Lease(node.clone()),
             Self::Inventory => OrderKey::Inventory,
+            Self::FindEarlierRegion { .. } => OrderKey::FindEarlierRegion,
         }
     }
 
@@ -81,7 +88,7 @@ impl Entry for ClusterOrder {
             Self::Ranking(ranking) => 100 * (1 + ranking.admissions.len() + ranking.surplus.len()),
             Self::Cordons(cordons) => 256 * (1 + cordons.len()),
             Self::Candidate(_) => 6144,
-            Self::Lease { .. } | Self::Inventory => 512,
+            Self::Lease { .. } | Self::Inventory | Self::FindEarlierRegion { .. } => 512,
         }
     }
 }
@@ -332,6 +339,8 @@ pub enum ClusterFact {
     /// The end of an inventory: every node has reported what it runs, or has timed out.
     #[serde(rename = "surveyed")]
     InventoryDone,
+    /// A node, or the provider, has something from an earlier region of this name.
+    EarlierRegion,
 }
 
 /// The key of a [`ClusterFact`].
@@ -348,6 +357,7 @@ pub enum FactKey {
     Listed(NodeName),
     #[serde(rename = "surveyed")]
     InventoryDone,
+    EarlierRegion,
 }
 
 impl Entry for ClusterFact {
@@ -364,6 +374,7 @@ impl Entry for ClusterFact {
             Self::LastOrders { node, .. } => FactKey::LastOrders(node.clone()),
             Self::Listed(node) => FactKey::Listed(node.clone()),
             Self::InventoryDone => FactKey::InventoryDone,
+            Self::EarlierRegion => FactKey::EarlierRegion,
         }
     }
 

@@ -23,9 +23,9 @@ use super::earlier_self::CopySearch;
 use super::snapshot::{self, Rebuilt, Snapshot};
 use super::storage::journal::Journal;
 use super::storage::lines::read_lines;
+use super::storage::local::{LocalDatabase, Replacement};
 use super::storage::reserve::Reserve;
 use super::storage::shared_log;
-use super::storage::sled_journal::{Replacement, SledJournal};
 use super::storage::store::RegionStore;
 use crate::driver::Clock;
 use crate::relay::Relay;
@@ -172,11 +172,11 @@ impl RegionAdmin {
             let advice = "the shared log has every change, and a restore would delete it; move this folder aside and start the region, which then follows the log, or give --force";
             return Err(problem_with(self.database_folder().display(), advice));
         }
-        let set_aside = self.prepare_to_replace(force)?.then(|| SledJournal::set_aside_folder(&self.state));
+        let set_aside = self.prepare_to_replace(force)?.then(|| LocalDatabase::set_aside_folder(&self.state));
         let mut skipped = Vec::new();
         let snapshots = self.fetch(source, &mut skipped).await?;
         let Rebuilt { jobs, source } =
-            snapshot::restore(&self.state, &self.region, snapshots, set_aside.as_deref())?;
+            snapshot::restore(&self.state, &self.region, snapshots, None, set_aside.as_deref())?;
         // A standby would otherwise continue the history that the restore has left.
         shared_log::delete(&*self.store.objects()).await.map_err(|error| Error::Store(error.into()))?;
         self.back_up_restored().await?;
@@ -295,18 +295,18 @@ impl RegionAdmin {
     }
 
     fn database_folder(&self) -> PathBuf {
-        SledJournal::folder(&self.state)
+        LocalDatabase::folder(&self.state)
     }
 
     /// Opens the database, but does not create one.
-    fn open_journal(&self) -> Result<(SledJournal, Stored), Error> {
+    fn open_journal(&self) -> Result<(LocalDatabase, Stored), Error> {
         if !self.database_folder().exists() {
             let state = self.state.display();
             return Err(Error::Config(format!(
                 "{state} has no state database; give --dir the region's own folder"
             )));
         }
-        SledJournal::open(&self.state, &self.region)
+        LocalDatabase::open(&self.state, &self.region)
     }
 
     async fn list(&self, collection: Collection) -> Result<Vec<Backup>, Error> {

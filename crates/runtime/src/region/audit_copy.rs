@@ -1,20 +1,20 @@
 //! Keeps the audit log's lines in the state database too, so that they are in every backup and copy, and on the
 //! standby. The files stay what users and log collectors read.
 
-use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Bound;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use sunward_scheduler::region::{AuditPosition, Order, Record};
+use tokio::sync::oneshot;
 
 use super::api::audit::{file_numbers, file_path};
 use super::storage::journal::Journal;
-use super::storage::sled_journal::keys_under;
+use super::storage::local::keys_under;
 
 const INTERVAL: Duration = Duration::from_millis(300);
 const BYTES_PER_RECORD: u64 = 32 << 10;
@@ -24,6 +24,18 @@ pub(super) struct AuditCopy {
     journal: Arc<Journal>,
     /// The end of the lines that the database has.
     copied: AuditPosition,
+}
+
+/// A handle for waiting until the database has every line that has been written.
+#[derive(Clone)]
+pub(crate) struct AuditCommits(mpsc::Sender<oneshot::Sender<()>>);
+
+impl AuditCommits {
+    pub async fn wait(&self) {
+        let (waiter, committed) = oneshot::channel();
+        _ = self.0.send(waiter);
+        _ = committed.await;
+    }
 }
 
 impl AuditCopy {
@@ -52,16 +64,29 @@ impl AuditCopy {
         Ok(Self { folder, journal, copied })
     }
 
-    /// Copies new lines to the database until the process ends. It blocks.
-    pub fn run(mut self) -> Infallible {
-        loop {
-            match self.copy_next() {
-                Ok(true) => continue,
-                Ok(false) => {}
-                Err(error) => tracing::error!("cannot copy the audit log to the state database: {error}"),
+    /// Starts a thread that copies new lines to the database, at intervals and whenever somebody waits for them.
+    /// It ends when the handle is dropped.
+    pub fn start(mut self) -> AuditCommits {
+        let (commits, waiters) = mpsc::channel::<oneshot::Sender<()>>();
+        std::thread::spawn(move || {
+            loop {
+                let first = waiters.recv_timeout(INTERVAL);
+                if matches!(first, Err(mpsc::RecvTimeoutError::Disconnected)) {
+                    return;
+                }
+                let waiting: Vec<_> = first.into_iter().chain(waiters.try_iter()).collect();
+                if let Err(error) = self.copy_all() {
+                    tracing::error!("cannot copy the audit log to the state database: {error}");
+                }
+                waiting.into_iter().for_each(|waiter| _ = waiter.send(()));
             }
-            std::thread::sleep(INTERVAL);
-        }
+        });
+        AuditCommits(commits)
+    }
+
+    fn copy_all(&mut self) -> io::Result<()> {
+        while self.copy_next()? {}
+        Ok(())
     }
 
     /// Copies some lines, or moves on to the next file. Returns whether more may be waiting.
@@ -74,7 +99,7 @@ impl AuditCopy {
             self.copied.offset += lines.len() as u64;
             let is_full = lines.len() as u64 >= BYTES_PER_RECORD;
             self.journal.commit(vec![Record::Audit(at, lines)]);
-            return Ok(is_full);
+            return Ok(is_full || next_file.is_some());
         }
         let Some(file) = next_file else { return Ok(false) };
         self.copied = AuditPosition { file, offset: 0 };

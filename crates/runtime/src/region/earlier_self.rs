@@ -10,14 +10,16 @@ use sunward_domain::RegionName;
 use sunward_protocol::agent::{Address, Message};
 use sunward_protocol::api::ErrorCode;
 use sunward_protocol::subjects;
+use sunward_scheduler::region::Stored;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::backup::{BackupStore, Collection};
 use super::second_copy::{self, CopyKey, Keeper};
 use super::snapshot::{self, Rebuilt, Snapshot};
+use super::storage::local::LocalDatabase;
 use super::storage::store::RegionStore;
-use crate::relay::{Call, Relay, Rpc, calls};
+use crate::relay::{Call, Relay, calls};
 use crate::{AgentConfig, Error, bus};
 
 /// The heartbeats for which the region listens for nodes that know it.
@@ -48,38 +50,45 @@ pub(super) async fn restore_if_known(
     let is_known = backup.is_some() || is_known_to_others(site, relay).await?;
     let mut search = CopySearch::new(site)?;
     search.ask(relay).await;
-    if !is_known && search.found.is_empty() && search.unreadable.is_empty() {
-        serving.abort();
-        return Ok(());
-    }
-    // Each keeper may be the only one with the newest commits, or with the jobs of some jurisdiction.
-    while let silent @ [_, ..] = &search.silent_keepers(site)?[..] {
-        tracing::warn!(
-            "{region} has run before, and waits for its second copy from {}; if that is gone, stop the region and run `sunward record restore`",
-            silent.join(" and ")
+    if is_known || !search.found.is_empty() || !search.unreadable.is_empty() {
+        let copies = search.finish(site, relay).await?;
+        log(
+            region,
+            snapshot::restore(state, region, copies.into_iter().chain(backup).collect(), None, None)?,
         );
-        sleep(WARNING_INTERVAL).await;
-        search.ask(relay).await;
     }
     serving.abort();
-    if search.found.is_empty()
-        && let Some(problem) = search.unreadable.pop()
-    {
-        return Err(problem);
-    }
-    search.unreadable.iter().for_each(|problem| tracing::warn!("skipped {problem}"));
-    search.found.extend(backup);
-    match snapshot::restore(state, region, search.found, None)? {
-        Rebuilt { jobs, source: Some((origin, time)) } => {
-            tracing::warn!("restored {jobs} jobs from {origin}, as of {time}")
-        }
-        Rebuilt { source: None, .. } => {
-            tracing::warn!(
-                "{region} has run before, and has no copy or backup; it adopts the jobs that still run"
-            )
-        }
-    }
     Ok(())
+}
+
+/// Restores the earlier region that has come to light since this one took itself for new. The store had no backup
+/// then, so its backups are of the `mistaken` region.
+pub(super) async fn restore_late(
+    site: &AgentConfig,
+    state: &Path,
+    relay: &Relay,
+    mistaken: Stored,
+) -> Result<(), Error> {
+    let region = &site.region()?.name;
+    tracing::warn!("{region} began as a new region, and has since heard of an earlier one");
+    bus::connected(&relay.nats).await;
+    let serving = serve_kept_copies(site, state, relay).await?;
+    let mut search = CopySearch { before: mistaken.counters.first_session, ..CopySearch::new(site)? };
+    search.ask(relay).await;
+    let copies = search.finish(site, relay).await?;
+    serving.abort();
+    let set_aside = LocalDatabase::set_aside_folder(state);
+    log(region, snapshot::restore(state, region, copies, Some(mistaken), Some(&set_aside))?);
+    Ok(())
+}
+
+fn log(region: &RegionName, Rebuilt { jobs, source }: Rebuilt) {
+    match source {
+        Some((origin, time)) => tracing::warn!("restored {jobs} jobs from {origin}, as of {time}"),
+        None => tracing::warn!(
+            "{region} has run before, and has no copy or backup; it adopts the jobs that still run"
+        ),
+    }
 }
 
 /// Answers peers that ask for the copies which this region keeps, before the region itself has started. Two
@@ -88,11 +97,8 @@ async fn serve_kept_copies(site: &AgentConfig, state: &Path, relay: &Relay) -> R
     let region = &site.region()?.name;
     let keeper = Keeper::new(state);
     let answer = async move |sender, call, body| match (sender, call) {
-        (Address::Region(peer), Call::ListCopy) => {
-            calls::ListCopy.answer(body, async |_, ()| keeper.list(&peer).await).await
-        }
-        (Address::Region(peer), Call::ReadCopy(call)) => {
-            call.answer(body, async |call, ()| keeper.read(&peer, call).await).await
+        (Address::Region(peer), call @ (Call::ListCopy | Call::ReadCopy(_))) => {
+            keeper.answer(&peer, call, body).await
         }
         _ => Err(ErrorCode::Unavailable.because("the region is starting")),
     };
@@ -151,6 +157,8 @@ async fn is_known_to_others(site: &AgentConfig, relay: &Relay) -> Result<bool, E
 /// The search for a region's second copies. Every peer is asked, since the keepers may have changed.
 pub(super) struct CopySearch {
     key: Option<CopyKey>,
+    /// The session from which on a copy is of no interest.
+    before: u64,
     silent: Vec<RegionName>,
     pub found: Vec<Snapshot>,
     /// What is wrong with each copy that could not be opened.
@@ -164,6 +172,7 @@ impl CopySearch {
             site.topology.regions.iter().map(|peer| peer.name.clone()).filter(|peer| peer != own_name);
         Ok(Self {
             key: CopyKey::read(&site.folder)?,
+            before: u64::MAX,
             silent: peers.collect(),
             found: Vec::new(),
             unreadable: Vec::new(),
@@ -173,7 +182,8 @@ impl CopySearch {
     /// Asks the peers that have not answered yet.
     pub async fn ask(&mut self, relay: &Relay) {
         let peers = std::mem::take(&mut self.silent);
-        let answers = join_all(peers.iter().map(|peer| second_copy::download(relay, peer))).await;
+        let answers =
+            join_all(peers.iter().map(|peer| second_copy::download(relay, peer, self.before))).await;
         for (peer, answer) in peers.into_iter().zip(answers) {
             match answer.map(|copy| copy.open(self.key.as_ref())) {
                 Ok(Ok(copy)) => self.found.extend(copy),
@@ -181,6 +191,27 @@ impl CopySearch {
                 Err(_) => self.silent.push(peer),
             }
         }
+    }
+
+    /// Waits for every keeper, since each may be the only one with the newest commits or with the jobs of some
+    /// jurisdiction. It fails if there are copies, and none of them can be opened.
+    async fn finish(mut self, site: &AgentConfig, relay: &Relay) -> Result<Vec<Snapshot>, Error> {
+        while let silent @ [_, ..] = &self.silent_keepers(site)?[..] {
+            tracing::warn!(
+                "{} has run before, and waits for its second copy from {}; if that is gone, stop the region and run `sunward record restore`",
+                site.region()?.name,
+                silent.join(" and ")
+            );
+            sleep(WARNING_INTERVAL).await;
+            self.ask(relay).await;
+        }
+        if self.found.is_empty()
+            && let Some(problem) = self.unreadable.pop()
+        {
+            return Err(problem);
+        }
+        self.unreadable.iter().for_each(|problem| tracing::warn!("skipped {problem}"));
+        Ok(self.found)
     }
 
     /// The regions that should have a copy, and have not answered.

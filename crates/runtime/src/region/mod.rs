@@ -68,8 +68,8 @@ use self::second_copy::{CopyKey, Keeper, Sender};
 use self::startup::Opened;
 use self::storage::finished::FinishedJobReader;
 use self::storage::journal::Journal;
+use self::storage::local::LocalDatabase;
 use self::storage::reserve::Reserve;
-use self::storage::sled_journal::SledJournal;
 use self::storage::unsent::Unsent;
 use self::tasks::{ForecastThread, Notifier, OffSiteCopier, Prefetcher, TaskRunner, Transfers};
 use crate::bus::{self, Bus};
@@ -133,9 +133,8 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         standby::keep_leading(journal.clone(), bus.nats.clone());
     }
     let audit_folder = AuditLog::folder(&state);
-    let audit_copy =
-        AuditCopy::open(audit_folder.clone(), journal.clone()).map_err(Error::at(&audit_folder))?;
-    std::thread::spawn(move || audit_copy.run());
+    let audit_commits =
+        AuditCopy::open(audit_folder.clone(), journal.clone()).map_err(Error::at(&audit_folder))?.start();
 
     let clock = Clock::start();
     let collector = Collector::new(
@@ -207,8 +206,8 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
 
     for ((keeper, unsent), key) in keepers.into_iter().cloned().zip(copies).zip(copy_key.into_iter().cycle())
     {
-        let sender =
-            Sender { keeper, key, first_session, journal: journal.clone(), unsent, relay: relay.clone() };
+        let (journal, relay, region) = (journal.clone(), relay.clone(), mailbox.clone());
+        let sender = Sender { keeper, key, first_session, journal, unsent, relay, region };
         actix::spawn(async move {
             let Err(error) = sender.run().await;
             tracing::error!("a second copy has stopped, as the state database cannot be read: {error}");
@@ -218,7 +217,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         spec.name.clone(),
         journal.clone(),
         BackupStore::new(&store),
-        &SledJournal::folder(&state),
+        &LocalDatabase::folder(&state),
         clock,
     ));
     if needs_backup {
@@ -239,7 +238,7 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
         policies.clone(),
         store.clone(),
         relay.clone(),
-        AuditLog::open(&state)?,
+        AuditLog::open(&state, spec.standby.is_some().then(|| audit_commits.clone()))?,
         backups.clone(),
     ));
     actix::spawn(backups.run(policies.clone()));

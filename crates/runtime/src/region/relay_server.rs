@@ -174,12 +174,8 @@ impl RelayServer {
             Call::ListKept => {
                 calls::ListKept.answer(body, async |_, request| gc::kept(&self.region, request).await).await
             }
-            Call::ListCopy => calls::ListCopy.answer(body, async |_, ()| self.keeper.list(peer).await).await,
-            Call::ReadCopy(call) => {
-                call.answer(body, async |call, ()| self.keeper.read(peer, call).await).await
-            }
-            Call::WriteCopy(call) => {
-                call.answer(body, async |call, piece| self.keeper.write(peer, call, piece).await).await
+            Call::ListCopy | Call::ReadCopy(_) | Call::WriteCopy(_) => {
+                self.keeper.answer(peer, call, body).await
             }
             Call::PutLogPage(_)
             | Call::PutLogTimes(_)

@@ -8,7 +8,7 @@ use sunward_domain::{RegionName, Timestamp};
 use sunward_scheduler::region::{Reach, Record, Stored};
 
 use super::storage::lines::read_lines;
-use super::storage::sled_journal::{Replacement, SledJournal};
+use super::storage::local::{LocalDatabase, Replacement};
 use crate::{Error, wall_clock};
 
 /// The time that stands for that of a missing backup. No state database is older, so ids that are counted from
@@ -58,11 +58,13 @@ pub(super) struct Rebuilt {
 }
 
 /// Replaces the state database with that of a new incarnation, which takes each record from the newest snapshot
-/// that could hold it. The previous database is moved to `set_aside`, or else deleted.
+/// that could hold it, and the jobs of the `mistaken` region. The previous database is moved to `set_aside`, or else
+/// deleted.
 pub(super) fn restore(
     state: &Path,
     region: &RegionName,
     mut snapshots: Vec<Snapshot>,
+    mistaken: Option<Stored>,
     set_aside: Option<&Path>,
 ) -> Result<Rebuilt, Error> {
     let long_ago = FIRST_RELEASE.parse().expect("a valid time");
@@ -95,9 +97,12 @@ pub(super) fn restore(
     let complete_until =
         snapshots.iter().filter_map(|snapshot| snapshot.complete_until).max().unwrap_or(long_ago);
     stored.bump_incarnation(region, complete_until, wall_clock());
+    if let Some(mistaken) = mistaken {
+        stored.add_jobs_of(region, mistaken, wall_clock());
+    }
     stored.into_records().try_for_each(|record| replacement.add(record)).map_err(Error::at(state))?;
     replacement.finish(set_aside)?;
-    let (journal, stored) = SledJournal::open(state, region)?;
+    let (journal, stored) = LocalDatabase::open(state, region)?;
     let jobs = stored.jobs.len() + journal.count_finished_jobs().map_err(Error::at(state))?;
     Ok(Rebuilt { jobs, source: snapshots.pop().map(|newest| (newest.origin, complete_until)) })
 }
@@ -147,9 +152,9 @@ mod tests {
             snapshot(recent, Some(&["eu"]), &[job(1, None), job(5, Some("eu"))]),
         ];
 
-        restore(state.path(), &oslo, snapshots, None).unwrap();
+        restore(state.path(), &oslo, snapshots, None, None).unwrap();
 
-        let (_, stored) = SledJournal::open(state.path(), &oslo).unwrap();
+        let (_, stored) = LocalDatabase::open(state.path(), &oslo).unwrap();
         let found: Vec<_> =
             stored.jobs.iter().map(|(id, record)| (id.serial, record.restored_as_of.unwrap())).collect();
         assert_eq!(found, [(2, old), (4, newest), (5, recent)]);

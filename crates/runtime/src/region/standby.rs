@@ -13,8 +13,8 @@ use tokio::runtime::Handle;
 
 use super::earlier_self::newest_backup;
 use super::storage::journal::Journal;
+use super::storage::local::{LocalDatabase, Replacement};
 use super::storage::shared_log::{LogWriter, SharedLog};
-use super::storage::sled_journal::{Replacement, SledJournal};
 use super::storage::store::RegionStore;
 use crate::leadership::TERM;
 use crate::monitoring::set_standing_by;
@@ -29,7 +29,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const BACKUP_POLL_INTERVAL: Duration = Duration::from_secs(3);
 
 /// An open state database, and what it holds.
-pub(super) type Database = (SledJournal, Stored);
+pub(super) type Database = (LocalDatabase, Stored);
 
 /// A process that does not lead yet. Its methods block.
 pub(super) struct Follower {
@@ -107,7 +107,7 @@ impl Follower {
         if own_position.is_none() && database.1.counters.session != 0 {
             return Err(Error::Config(format!(
                 "{} has never been part of the shared log in the region's store; move the first aside to follow the log, or stop both machines and delete the store's log/ to begin a new one",
-                SledJournal::folder(&self.state).display()
+                LocalDatabase::folder(&self.state).display()
             )));
         }
         drop(database);
@@ -128,7 +128,7 @@ impl Follower {
         let mut replacement = Replacement::begin(&self.state, &self.region)?;
         backup.records().try_for_each(|record| replacement.add(record?)).map_err(Error::at(&self.state))?;
         replacement.finish(None)?;
-        SledJournal::open(&self.state, &self.region)
+        LocalDatabase::open(&self.state, &self.region)
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use sunward_scheduler::region::{Record, Stored};
+use sunward_scheduler::region::{FirstStart, Record, Stored};
 
 use super::earlier_self;
 use super::rented_clusters::RentedClusters;
 use super::standby::Follower;
+use super::storage::local::LocalDatabase;
 use super::storage::shared_log::{self, LogWriter, SharedLog};
-use super::storage::sled_journal::SledJournal;
 use super::storage::store::RegionStore;
 use super::store_move;
 use crate::relay::Relay;
@@ -19,7 +19,7 @@ use crate::{AgentConfig, Error};
 pub const NEW_REGION: &str = "new";
 
 pub(super) struct Opened {
-    pub local: SledJournal,
+    pub local: LocalDatabase,
     pub stored: Stored,
     /// The shared log, if the region has a standby.
     pub shared: Option<LogWriter>,
@@ -36,7 +36,7 @@ pub(super) async fn open(
     is_emulated: bool,
 ) -> Result<Opened, Error> {
     let spec = site.region()?;
-    let mut database = SledJournal::open(state, &spec.name)?;
+    let mut database = LocalDatabase::open(state, &spec.name)?;
     let rented = RentedClusters::remember(site, state);
     if !is_emulated {
         store_move::settle(site, state, store, &database.1).await?;
@@ -49,7 +49,12 @@ pub(super) async fn open(
     if database.1.counters.session == 0 && !follows && !is_new {
         drop(database);
         earlier_self::restore_if_known(site, state, store, relay).await?;
-        database = SledJournal::open(state, &spec.name)?;
+        database = LocalDatabase::open(state, &spec.name)?;
+    } else if database.1.counters.first_start == FirstStart::Mistaken {
+        let (journal, mistaken) = database;
+        drop(journal);
+        earlier_self::restore_late(site, state, relay, mistaken).await?;
+        database = LocalDatabase::open(state, &spec.name)?;
     }
     if has_standby && let Err(problem) = shared_log::check_refuses_second_create(&*store.objects()).await {
         return Err(Error::Config(format!(

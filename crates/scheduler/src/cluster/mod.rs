@@ -10,7 +10,9 @@
 //! | `nodes` | The link to each node, and the detection of dead nodes |
 //! | `leases` | The calls to the provider that create and delete rented nodes |
 //! | `inventory` | Finding out what is running, after the region has been restored from a backup |
+//! | `earlier_region` | Finding out whether a region that started empty has run before |
 
+mod earlier_region;
 mod inventory;
 mod leases;
 mod node_cache;
@@ -31,9 +33,10 @@ use sunward_protocol::agent::{
     NodeState, OrderKey, RankOrder, RankStatus,
 };
 
+use self::earlier_region::EarlierRegionSearch;
 use self::inventory::Inventory;
 use self::leases::Leases;
-use self::nodes::NodeRegistry;
+use self::nodes::{NodeRegistry, Withhold};
 use self::pass::PassSettings;
 use self::proposals::Proposals;
 use crate::allocation::{Allocation, AllocationId, AllocationState, AllocationTable};
@@ -85,6 +88,7 @@ pub struct Cluster {
     leases: Leases,
     /// The inventory in progress, if the region has ordered one.
     inventory: Option<Inventory>,
+    earlier_region: Option<EarlierRegionSearch>,
     market: Market,
     settings: PassSettings,
     heartbeat: Duration,
@@ -116,6 +120,7 @@ impl Cluster {
             nodes: NodeRegistry::new(session, &policy.timing),
             leases: Leases::default(),
             inventory: None,
+            earlier_region: None,
             market: Market { nodes: spec.nodes, usd_per_gpu_hour: spec.list_rent() },
             settings: pass_settings(&spec, policy),
             spec,
@@ -173,6 +178,9 @@ impl Cluster {
             ClusterOrder::Claim(claim) => self.sync_claim(&claim.job),
             ClusterOrder::Lease { node, wanted } => self.set_lease(node, wanted, was_synced),
             ClusterOrder::Inventory => self.inventory = Some(Inventory::new(&self.spec)),
+            ClusterOrder::FindEarlierRegion { first_session } => {
+                self.earlier_region = Some(EarlierRegionSearch::new(first_session))
+            }
         }
     }
 
@@ -182,6 +190,7 @@ impl Cluster {
             ClusterOrder::Candidate(candidate) => self.withdraw_candidate(&candidate),
             ClusterOrder::Claim(claim) => self.sync_claim(&claim.job),
             ClusterOrder::Lease { node, .. } => self.forget_lease(node),
+            ClusterOrder::FindEarlierRegion { .. } => self.earlier_region = None,
             ClusterOrder::Cordons(_) | ClusterOrder::Ranking(_) | ClusterOrder::Inventory => {}
         }
     }
@@ -280,6 +289,11 @@ impl Cluster {
                     self.link.set(ClusterFact::Market(*market));
                 }
             }
+            // A listing would otherwise delete the earlier region's nodes.
+            Event::Listed(nodes) if let Some(search) = &mut self.earlier_region => {
+                search.on_listing(nodes);
+                return self.on_provider_event(Event::ListFailed);
+            }
             Event::Listed(nodes) => self.adopt_listed_nodes(nodes),
             _ => {}
         }
@@ -292,6 +306,9 @@ impl Cluster {
     }
 
     fn on_node_facts(&mut self, now: Timestamp, node: NodeName, frame: Frame<NodeFact>) {
+        if let Some(search) = &mut self.earlier_region {
+            search.on_node_frame(&frame);
+        }
         let is_member = !self.is_rented() || self.leases.is_live(&node);
         if !is_member || !self.link.is_synced() {
             return;
@@ -396,7 +413,14 @@ impl Cluster {
         }
     }
 
-    fn report_inventory_if_complete(&mut self) {
+    fn has_found_earlier_region(&self) -> bool {
+        self.earlier_region.as_ref().is_some_and(EarlierRegionSearch::has_found)
+    }
+
+    fn report_findings(&mut self) {
+        if self.has_found_earlier_region() {
+            self.link.set(ClusterFact::EarlierRegion);
+        }
         if let Some(inventory) = &mut self.inventory
             && inventory.try_complete(&self.nodes)
         {
@@ -442,7 +466,12 @@ impl Cluster {
         // A node kills every rank for which it has no order, so it is sent nothing until all orders have
         // arrived.
         if self.link.is_synced() {
-            for (node, frame) in self.nodes.flush(now, self.inventory.is_some()) {
+            let withhold = match &self.earlier_region {
+                _ if self.inventory.is_some() || self.has_found_earlier_region() => Withhold::FromAll,
+                Some(_) => Withhold::UntilReported,
+                None => Withhold::FromNone,
+            };
+            for (node, frame) in self.nodes.flush(now, withhold) {
                 self.out.send(Address::Node(self.region.clone(), node), Message::NodeOrders(frame));
             }
             self.out.wake_by(self.nodes.wake_at());
@@ -489,7 +518,7 @@ impl Machine for Cluster {
             Input::Message(..) | Input::Tick => {}
         }
         self.run_pass_if_due(now);
-        self.report_inventory_if_complete();
+        self.report_findings();
         self.flush(now);
         std::mem::take(&mut self.out)
     }

@@ -50,6 +50,15 @@ pub(super) struct NodeUpdate {
     pub became_ready: Option<Hardware>,
 }
 
+/// The nodes that are sent no orders, and so keep running what they have.
+#[derive(Clone, Copy)]
+pub(super) enum Withhold {
+    FromNone,
+    /// Those whose facts have yet to arrive.
+    UntilReported,
+    FromAll,
+}
+
 impl NodeRegistry {
     pub fn new(session: u64, timing: &Timing) -> Self {
         Self {
@@ -171,13 +180,16 @@ impl NodeRegistry {
         self.nodes.values().filter(|tracked| tracked.link.is_whole()).count()
     }
 
-    /// The frames to send now. With `withhold_orders` they only acknowledge, so each node keeps running what
-    /// it has.
-    pub fn flush(&mut self, now: Timestamp, withhold_orders: bool) -> Vec<(NodeName, Frame<RankOrder>)> {
+    /// The frames to send now.
+    pub fn flush(&mut self, now: Timestamp, withhold: Withhold) -> Vec<(NodeName, Frame<RankOrder>)> {
         let mut frames = Vec::new();
         self.active_links.retain(|node| {
             let tracked = self.nodes.get_mut(node).expect("only tracked nodes have active links");
-            tracked.link.is_withheld = withhold_orders;
+            tracked.link.is_withheld = match withhold {
+                Withhold::FromNone => false,
+                Withhold::UntilReported => !tracked.link.is_synced(),
+                Withhold::FromAll => true,
+            };
             if let Some(frame) = tracked.link.flush(now) {
                 frames.push((node.clone(), frame));
             }

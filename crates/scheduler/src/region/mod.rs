@@ -55,7 +55,7 @@ use self::controllers::placement::PlacementController;
 use self::controllers::recovery::RecoveryController;
 use self::controllers::{
     archive, arrays, attempts, bookings, candidates, checkpoint_recovery, checkpoints, cordons, endings,
-    fetches, inbound, leasing, nodes, notifications, off_site, ownership, recovery, revocation,
+    fetches, first_start, inbound, leasing, nodes, notifications, off_site, ownership, recovery, revocation,
 };
 use self::env::{ClusterId, Env};
 use self::outbox::{FeedEntry, Outbox};
@@ -79,8 +79,8 @@ use crate::planner;
 
 pub use self::interface::{
     AttemptLocation, AuditPosition, CommitFiles, CommitKind, Committed, Copied, CopyFiles, CopyPart,
-    Counters, Event, Fetch, FinishedJobs, JobRange, JobRecord, Kept, KeptRequest, LeaseRecord, OffSiteCopy,
-    Order, Reach, Receipt, Record, Request, Response, SpendHistory, Stored, Task,
+    Counters, Event, Fetch, FinishedJobs, FirstStart, JobRange, JobRecord, Kept, KeptRequest, LeaseRecord,
+    OffSiteCopy, Order, Reach, Receipt, Record, Request, Response, SpendHistory, Stored, Task,
 };
 pub use self::stats::{Arrived, DurationProfile, Reclaims};
 
@@ -139,7 +139,7 @@ impl Region {
         now: Timestamp,
     ) -> Self {
         let env = Env::new(name, topology, policy, now);
-        let out = Outbox::new(stored.counters, now);
+        let out = Outbox::new(&env, stored.counters);
         let mut region = Self {
             jobs: Jobs::new(env.name.clone(), finished),
             dependencies: Dependencies::default(),
@@ -168,6 +168,7 @@ impl Region {
             out,
         };
         region.ownership_controller().publish_own();
+        first_start::begin_search(&region.env, &region.out, &mut region.capacity);
         if region.ownership.is_recovering() {
             region.env.clusters().for_each(|cluster| region.capacity.order(cluster, ClusterOrder::Inventory));
         }
@@ -201,7 +202,7 @@ impl Region {
 
     /// The session in which the region began as a new one, or 0 if that is not known.
     pub fn first_session(&self) -> u64 {
-        self.out.first_session()
+        self.out.counters().first_session
     }
 
     /// Checks that the parts agree with each other. It takes time in proportion to the jobs, so only the
@@ -317,6 +318,8 @@ impl Region {
     }
 
     fn flush(&mut self) -> Effects<Record, Task> {
+        let Self { env, out, capacity, jobs, attempts, .. } = self;
+        first_start::end_search_if_active(env, out, capacity, jobs, attempts);
         self.billing_controller().request_wake_ups();
         if !self.ownership.is_recovering() {
             self.out.wake_by(self.leases.next_review());
@@ -773,6 +776,7 @@ impl Region {
             Event::Carbon(series) => self.billing.carbon.set_series(env.now, series),
             Event::Forecast(forecast) => self.on_forecast(forecast),
             Event::History(past) => self.estimates.import(env, out, past),
+            Event::EarlierCopy => first_start::on_sign(out),
         }
     }
 
@@ -809,6 +813,7 @@ impl Region {
                     &self.queue,
                 ),
                 ClusterFact::Listed(node) => self.autoscaler().adopt(cluster, node),
+                ClusterFact::EarlierRegion => first_start::on_sign(&mut self.out),
                 ClusterFact::Busy { .. }
                 | ClusterFact::Found { .. }
                 | ClusterFact::LastOrders { .. }
@@ -826,6 +831,9 @@ impl Region {
     }
 
     fn on_peer_frame(&mut self, peer: &RegionName, frame: Frame<PeerEntry>) {
+        if !first_start::admits_peer_frame(&mut self.out, &frame) {
+            return;
+        }
         let Some(changes) = self.peers.receive(&self.env, peer, frame) else { return };
         self.read_ownership_sync(peer);
         self.inbound_controller().drop_read_answers(peer);

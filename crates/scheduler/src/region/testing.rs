@@ -70,7 +70,7 @@ pub fn spot(env: &Env) -> ClusterId {
 }
 
 pub fn outbox() -> Outbox {
-    Outbox::new(Counters::default(), at("0s"))
+    Outbox::new(&env(""), Counters::default())
 }
 
 pub fn estimates() -> Estimates {

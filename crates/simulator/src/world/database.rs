@@ -6,13 +6,15 @@ use std::ops::Bound::Excluded;
 use std::rc::Rc;
 
 use sunward_domain::{Job, JobId, RegionName, Timestamp};
-use sunward_scheduler::region::{FinishedJobs, JobRange, JobRecord, Order, Record, Stored};
+use sunward_scheduler::region::{FinishedJobs, FirstStart, JobRange, JobRecord, Order, Record, Stored};
 
 #[derive(Default)]
 pub(super) struct Database {
     pub stored: Stored,
     /// The running region reads these too.
     finished: Rc<RefCell<Finished>>,
+    /// The second copy of an earlier region, which this one would get if it asked for it.
+    earlier: Option<Box<Backup>>,
 }
 
 #[derive(Clone, Default)]
@@ -23,7 +25,8 @@ struct Finished {
 
 impl Clone for Database {
     fn clone(&self) -> Self {
-        Self { stored: self.stored.clone(), finished: Rc::new(RefCell::clone(&self.finished)) }
+        let finished = Rc::new(RefCell::clone(&self.finished));
+        Self { stored: self.stored.clone(), finished, earlier: self.earlier.clone() }
     }
 }
 
@@ -37,6 +40,22 @@ pub struct Backup {
 }
 
 impl Database {
+    pub fn in_place_of(earlier: Backup) -> Self {
+        Self { earlier: Some(earlier.into()), ..Self::default() }
+    }
+
+    /// # Panics
+    /// If the region believes that there was an earlier one, and there was none.
+    pub fn restore_if_mistaken(&mut self, region: &RegionName, now: Timestamp) {
+        if self.stored.counters.first_start == FirstStart::Mistaken {
+            let Backup { database, taken_at, .. } =
+                *self.earlier.take().expect("there was an earlier region");
+            let mistaken = std::mem::replace(self, database).stored;
+            self.stored.bump_incarnation(region, taken_at, now);
+            self.stored.add_jobs_of(region, mistaken, now);
+        }
+    }
+
     pub fn apply(&mut self, record: Record) {
         let finished = &mut *self.finished.borrow_mut();
         match record {

@@ -413,6 +413,15 @@ impl World {
         self.restart_region(&region);
     }
 
+    /// Replaces a region's machine with an empty one, which has heard of no earlier region by the time it starts.
+    pub fn replace_unawares(&mut self, region: &RegionName) {
+        let earlier = self.back_up(region);
+        if let Some(Actor::Region(_, disk)) = self.hosts.get_mut(&Address::Region(region.clone())) {
+            **disk = Database::in_place_of(earlier);
+        }
+        self.restart_region(region);
+    }
+
     /// Starts one more planner beside those that are running.
     pub fn add_global(&mut self) {
         if let Some(Actor::Global(globals)) = self.hosts.get_mut(&Address::Global) {
@@ -433,10 +442,11 @@ impl World {
     pub fn restart_region(&mut self, name: &RegionName) {
         let address = Address::Region(name.clone());
         let now = self.prepare_start(&address);
-        let database = match self.hosts.remove(&address) {
+        let mut database = match self.hosts.remove(&address) {
             Some(Actor::Region(_, database)) => database,
             _ => Box::default(),
         };
+        database.restore_if_mistaken(name, now);
         let topology = self.topology.clone();
         let (stored, finished) = (database.stored.clone(), database.reader(self.finished_in_memory));
         let region =
@@ -663,6 +673,7 @@ impl World {
                     self.out.trace(TraceEvent::Notified(&notification, &webhooks))
                 }
                 region::Task::Announce(_) => {}
+                region::Task::Restart => self.kill_process(&address, Duration::ZERO),
             }
         }
         if let Some(down_for) = crash {

@@ -1,5 +1,6 @@
 //! A region whose state database is wiped and then restored from a backup.
 
+use sunward_domain::JobId;
 use sunward_domain::JobState::*;
 use sunward_protocol::agent::Address;
 use sunward_protocol::api::ErrorCode;
@@ -43,6 +44,62 @@ fn whatever_runs_is_adopted_whether_or_not_the_backup_knows_it() {
     story.pass("2h");
     assert!(ids.iter().chain([&array, &dependent]).all(|id| story.state(id) == Succeeded));
     assert_eq!((story.world.ledger().attempts.len(), story.world.leased_nodes()), (8, 0));
+}
+
+/// Runs one job of `a`, and replaces `a`'s machine while nothing can reach it.
+fn replaced_unawares(yaml: &str, meanwhile: impl FnOnce(&mut Story)) -> (Story, JobId) {
+    let mut story = two_sites();
+    let running = story.submit("a", job("2h", yaml));
+    story.pass("10m");
+    story.isolate(Address::Region(name("a")));
+    story.world.replace_unawares(&name("a"));
+    meanwhile(&mut story);
+    story.world.heal();
+    story.pass("3m");
+    (story, running)
+}
+
+#[test]
+fn a_replacement_that_hears_of_its_past_late_kills_nothing() {
+    for yaml in ["", "labels: {kind: spot}", "regions: [b]"] {
+        let (mut story, running) = replaced_unawares(yaml, |story| story.pass("20s"));
+
+        assert_eq!(story.state(&running), Running, "{yaml}");
+        story.pass("2h");
+        assert_eq!((story.state(&running), story.world.ledger().attempts.len()), (Succeeded, 1), "{yaml}");
+    }
+}
+
+#[test]
+fn a_node_whose_agent_has_restarted_too_shows_the_earlier_region_by_its_rank() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    let running = story.submit("a", job("2h", ""));
+    story.pass("10m");
+    story.world.kill_process(&node("a", "a-0"), time("20s"));
+
+    story.world.replace_unawares(&name("a"));
+    story.pass("2h");
+
+    assert_eq!((story.state(&running), story.world.ledger().attempts.len()), (Succeeded, 1));
+}
+
+#[test]
+fn jobs_that_a_replacement_took_before_it_heard_of_its_past_get_new_ids() {
+    let (mut story, running) = replaced_unawares("", |story| {
+        let first = story.submit("a", job("2h", "name: first, hold: true"));
+        story.submit("a", job("1m", &format!("after: [{first}]")));
+        assert_eq!(first.serial, 1);
+    });
+
+    let stored = story.world.stored(&name("a"));
+    let [old, first, second] = &stored.jobs.values().map(|record| record.job.clone()).collect::<Vec<_>>()[..]
+    else {
+        panic!("{:?}", stored.jobs.keys())
+    };
+    assert_eq!((&old.id, story.state(&running)), (&running, Running));
+    assert!(first.progress.notes.iter().any(|(_, note)| note.to_string().starts_with("submitted as a-1,")));
+    assert_eq!(second.progress.awaits[0].job, first.id);
+    assert!(story.submit("a", job("1m", "")).serial > second.id.serial);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 use sunward_domain::{Owner, Policy, Timestamp};
 use sunward_protocol::api::{ApiError, AuditEntry, AuditPage, AuditRequest, Caller, ErrorCode, Verb};
 
+use crate::region::audit_copy::AuditCommits;
 use crate::{Error, wall_clock};
 
 /// The size at which the next file is started.
@@ -44,6 +45,8 @@ const RECORDED_FIELDS: [&str; 16] = [
 pub(crate) struct AuditLog {
     folder: PathBuf,
     newest: RefCell<NewestFile>,
+    /// If set, each entry is committed before its reply is sent, so that a standby has it too.
+    commits: Option<AuditCommits>,
 }
 
 struct NewestFile {
@@ -56,7 +59,7 @@ impl AuditLog {
         state.join("audit/v1")
     }
 
-    pub fn open(state: &Path) -> Result<Self, Error> {
+    pub fn open(state: &Path, commits: Option<AuditCommits>) -> Result<Self, Error> {
         let folder = Self::folder(state);
         let number = file_numbers(&folder).max().unwrap_or(1);
         let path = file_path(&folder, number);
@@ -66,11 +69,11 @@ impl AuditLog {
         if fs::read(&path).is_ok_and(|text| text.last().is_some_and(|last| *last != b'\n')) {
             file.write_all(b"\n").map_err(Error::at(&folder))?;
         }
-        Ok(Self { folder, newest: RefCell::new(NewestFile { file, number }) })
+        Ok(Self { folder, newest: RefCell::new(NewestFile { file, number }), commits })
     }
 
     /// Appends an entry for a request that has been served or refused, if its verb is audited.
-    pub(super) fn record(
+    pub(super) async fn record(
         &self,
         caller: &Caller,
         verb: Verb,
@@ -97,6 +100,9 @@ impl AuditLog {
         };
         if let Err(error) = self.append(&entry) {
             tracing::error!("cannot write the audit log: {error}; the lost entry is {entry:?}");
+        }
+        if let Some(commits) = &self.commits {
+            commits.wait().await;
         }
     }
 
@@ -232,6 +238,8 @@ fn read_lines(path: &Path, offset: u64) -> io::Result<(Vec<u8>, bool)> {
 
 #[cfg(test)]
 mod tests {
+    use futures::executor::block_on;
+
     use super::*;
 
     #[test]
@@ -241,12 +249,12 @@ mod tests {
         let write = |log: &AuditLog, ids: std::ops::Range<usize>| {
             for id in ids {
                 let request = format!(r#"{{"id": {id}, "other": "x"}}"#);
-                log.record(&caller, Verb::Cancel, request.as_bytes(), &Ok(Bytes::new()));
+                block_on(log.record(&caller, Verb::Cancel, request.as_bytes(), &Ok(Bytes::new())));
             }
         };
-        write(&AuditLog::open(state.path()).unwrap(), 0..6000);
+        write(&AuditLog::open(state.path(), None).unwrap(), 0..6000);
         fs::write(state.path().join("audit/v1/000002.jsonl"), r#"{"at":"#).unwrap();
-        let log = AuditLog::open(state.path()).unwrap();
+        let log = AuditLog::open(state.path(), None).unwrap();
         write(&log, 6000..6010);
 
         let mut details = Vec::new();

@@ -87,7 +87,7 @@ impl Api {
     /// Serves a request from a client or from another region, and audits it.
     pub async fn handle(&self, request: &ApiRequest) -> Result<Bytes, ApiError> {
         let reply = self.route(request).await;
-        self.audit.record(&request.caller, request.verb, &request.body, &reply);
+        self.audit.record(&request.caller, request.verb, &request.body, &reply).await;
         reply
     }
 

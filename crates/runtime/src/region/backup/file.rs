@@ -14,7 +14,7 @@ use sunward_scheduler::region::Record;
 
 use crate::region::snapshot::Snapshot;
 use crate::region::storage::lines::{LineWriter, read_lines};
-use crate::region::storage::sled_journal::SledJournal;
+use crate::region::storage::local::LocalDatabase;
 use crate::region::storage::version::RecordsVersion;
 
 #[derive(Serialize, Deserialize)]
@@ -26,7 +26,7 @@ struct Header {
 
 /// Writes a backup of the journal to `path`.
 pub(crate) fn write(
-    journal: &SledJournal,
+    journal: &LocalDatabase,
     region: RegionName,
     taken_at: Timestamp,
     path: &Path,

@@ -17,7 +17,7 @@ use super::store::{BackupStore, Collection};
 use crate::driver::Clock;
 use crate::region::storage::journal::Journal;
 use crate::region::storage::lines::LineWriter;
-use crate::region::storage::sled_journal::keys_under;
+use crate::region::storage::local::keys_under;
 use crate::region::storage::store::unavailable;
 use crate::region::storage::store_failure;
 

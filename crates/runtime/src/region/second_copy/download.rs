@@ -18,10 +18,15 @@ pub(crate) struct Downloaded {
     files: Vec<(u64, Vec<u8>)>,
 }
 
-/// Downloads whatever `keeper` has of this region. It fails if the keeper does not answer.
-pub(crate) async fn download(relay: &Relay, keeper: &RegionName) -> Result<Downloaded, ApiError> {
+/// Downloads the files of this region that `keeper` has, and whose numbers are below `before`. It fails if the
+/// keeper does not answer.
+pub(crate) async fn download(
+    relay: &Relay,
+    keeper: &RegionName,
+    before: u64,
+) -> Result<Downloaded, ApiError> {
     let mut files = Vec::new();
-    for file in relay.call(keeper, ListCopy, ()).await? {
+    for file in relay.call(keeper, ListCopy, ()).await?.into_iter().filter(|file| *file < before) {
         let mut bytes = Vec::new();
         loop {
             let piece = relay.call(keeper, ReadCopy { file, offset: bytes.len() as u64 }, ()).await?;

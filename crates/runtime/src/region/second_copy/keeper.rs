@@ -12,7 +12,8 @@ use sunward_protocol::api::{ApiError, ErrorCode};
 
 use super::PIECE_BYTES;
 use crate::region::storage::meter::disk_of;
-use crate::relay::calls::{ReadCopy, WriteCopy};
+use crate::relay::calls::{ListCopy, ReadCopy, WriteCopy};
+use crate::relay::{Call, Rpc};
 
 /// The copies' folder within the state folder. It has a subfolder for each region.
 const FOLDER: &str = "copies/v1";
@@ -28,27 +29,26 @@ impl Keeper {
         Self { folder: state.join(FOLDER) }
     }
 
-    /// The numbers of the files of the region's copy, in rising order.
-    pub async fn list(&self, region: &RegionName) -> Result<Vec<u64>, ApiError> {
-        self.in_folder_of(region, numbers).await
-    }
-
-    /// Reads a piece of a file. It is empty at the end of the file.
-    pub async fn read(&self, region: &RegionName, call: ReadCopy) -> Result<Bytes, ApiError> {
-        self.in_folder_of(region, move |folder| {
-            let mut file = File::open(folder.join(call.file.to_string()))?;
-            let mut piece = Vec::new();
-            file.seek(SeekFrom::Start(call.offset))?;
-            file.take(PIECE_BYTES as u64).read_to_end(&mut piece)?;
-            Ok(piece.into())
-        })
-        .await
-    }
-
-    /// Writes a piece durably. A repeated call writes the same bytes again. The error is `conflict` if the
-    /// piece does not continue the newest file, and the sender must then begin another.
-    pub async fn write(&self, region: &RegionName, call: WriteCopy, piece: Bytes) -> Result<(), ApiError> {
-        self.in_folder_of(region, move |folder| write(folder, &call, &piece)).await
+    /// Answers a call about the copy of `region`, which is the caller.
+    pub async fn answer(&self, region: &RegionName, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
+        match call {
+            Call::ListCopy => {
+                ListCopy.answer(body, async |_, ()| self.in_folder_of(region, numbers).await).await
+            }
+            Call::ReadCopy(call) => {
+                call.answer(body, async |call, ()| {
+                    self.in_folder_of(region, move |folder| read(folder, &call)).await
+                })
+                .await
+            }
+            Call::WriteCopy(call) => {
+                call.answer(body, async |call, piece: Bytes| {
+                    self.in_folder_of(region, move |folder| write(folder, &call, &piece)).await
+                })
+                .await
+            }
+            _ => Err(ErrorCode::InvalidRequest.because("the call is not about a second copy")),
+        }
     }
 
     async fn in_folder_of<T: Send + 'static>(
@@ -66,6 +66,7 @@ impl Keeper {
     }
 }
 
+/// The numbers of the copy's files, in rising order.
 fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
     let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     let mut numbers: Vec<u64> = names.iter().filter_map(|name| name.to_str()?.parse().ok()).collect();
@@ -73,6 +74,17 @@ fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
     Ok(numbers)
 }
 
+/// Reads a piece of a file. It is empty at the end of the file.
+fn read(folder: &Path, call: &ReadCopy) -> io::Result<Bytes> {
+    let mut file = File::open(folder.join(call.file.to_string()))?;
+    let mut piece = Vec::new();
+    file.seek(SeekFrom::Start(call.offset))?;
+    file.take(PIECE_BYTES as u64).read_to_end(&mut piece)?;
+    Ok(piece.into())
+}
+
+/// Writes a piece durably. A repeated call writes the same bytes again. The error is `NotFound` if the piece does
+/// not continue the newest file, and the sender must then begin another.
 fn write(folder: &Path, call: &WriteCopy, piece: &[u8]) -> io::Result<()> {
     let numbers = numbers(folder)?;
     let path = |number: u64| folder.join(number.to_string());

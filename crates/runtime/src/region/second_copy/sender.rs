@@ -9,11 +9,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use sunward_domain::RegionName;
 use sunward_protocol::api::ErrorCode;
-use sunward_scheduler::region::Order;
+use sunward_scheduler::region::{Event, Order};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::PIECE_BYTES;
 use super::block::{CopyKey, Header, Place};
+use crate::driver::Mailbox;
 use crate::region::storage::commit;
 use crate::region::storage::journal::Journal;
 use crate::region::storage::lines::LineWriter;
@@ -42,6 +43,7 @@ pub(crate) struct Sender {
     pub journal: Arc<Journal>,
     pub unsent: Arc<Unsent>,
     pub relay: Relay,
+    pub region: Mailbox<Event>,
 }
 
 /// How far the file that is being written has come with the database's records.
@@ -74,10 +76,11 @@ impl Sender {
     async fn write_file(self: &Arc<Self>, previous: FileEnd) -> io::Result<FileEnd> {
         let Some(files) = self.call(ListCopy, ()).await else { return Ok(FileEnd::Gap) };
         if files.first().is_some_and(|oldest| *oldest < self.first_session) {
-            tracing::error!(
-                "{} also has the copy of an earlier region of this name, which it could not offer when this one began; it stays in copies/ there",
+            tracing::warn!(
+                "{} has the copy of an earlier region of this name, in copies/ there",
                 self.keeper
             );
+            self.region.tell(Event::EarlierCopy);
         }
         // The time keeps the number above those of the files on a keeper's other machine.
         let after_all = files.last().map_or(0, |newest| newest + 1).max(wall_clock().millis().unsigned_abs());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sunward_scheduler::region::{FinishedJobs, JobRange, JobRecord, Order, Record};
 
 use super::journal::Journal;
-use super::sled_journal::{Keys, keys_under};
+use super::local::{Keys, keys_under};
 
 pub(crate) struct FinishedJobReader(pub Arc<Journal>);
 

@@ -1,7 +1,7 @@
 //! The state database of a running region, and the way of each commit through it.
 //!
 //! ```text
-//! commit → the shared log, if there is a standby → sled → the queues of the second copies
+//! commit → the shared log, if there is a standby → the local database → the queues of the second copies
 //! ```
 
 use std::io;
@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex};
 use sunward_scheduler::region::Record;
 
 use super::commit::{self, changes_of};
+use super::local::LocalDatabase;
 use super::reserve::Reserve;
 use super::shared_log::LogWriter;
-use super::sled_journal::SledJournal;
 use super::unsent::Unsent;
 use crate::driver::{self, Disk};
 use crate::leadership::Leadership;
@@ -20,7 +20,7 @@ use crate::leadership::Leadership;
 /// A durable map from each record's key to the latest record with that key. Any thread may use it, and every
 /// method may block.
 pub(crate) struct Journal {
-    local: SledJournal,
+    local: LocalDatabase,
     /// The lock is held for a whole commit, so that all places see one order.
     writer: Mutex<Writer>,
     leadership: Leadership,
@@ -34,7 +34,7 @@ struct Writer {
 
 impl Journal {
     pub fn new(
-        local: SledJournal,
+        local: LocalDatabase,
         reserve: Reserve,
         shared: Option<LogWriter>,
         copies: Vec<Arc<Unsent>>,
@@ -44,7 +44,7 @@ impl Journal {
     }
 
     /// The database on this machine, for reading.
-    pub fn local(&self) -> &SledJournal {
+    pub fn local(&self) -> &LocalDatabase {
         &self.local
     }
 

@@ -16,6 +16,7 @@ pub(super) use self::off_site::OffSiteCopier;
 pub(super) use self::prefetch::Prefetcher;
 pub(super) use self::transfers::Transfers;
 use super::handle::PendingReplies;
+use crate::driver;
 
 pub(super) struct TaskRunner {
     pub replies: PendingReplies,
@@ -40,6 +41,7 @@ impl TaskRunner {
             Task::Forecast(request) => self.forecasts.request(request),
             Task::Announce(notice) => forecast::log_notice(&notice),
             Task::Notify(notification, webhooks) => self.notifier.send(&notification, webhooks),
+            Task::Restart => driver::restart(),
         }
     }
 }

@@ -18,6 +18,7 @@ pub mod elastic;
 pub mod endings;
 pub mod federation;
 pub mod fetches;
+pub mod first_start;
 pub mod inbound;
 pub mod leasing;
 pub mod nodes;

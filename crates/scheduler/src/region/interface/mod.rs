@@ -8,7 +8,7 @@ mod tasks;
 
 pub use self::finished::{FinishedJobs, JobRange, Order};
 pub use self::records::{
-    AuditPosition, Counters, JobRecord, LeaseRecord, Reach, Receipt, Record, SpendHistory,
+    AuditPosition, Counters, FirstStart, JobRecord, LeaseRecord, Reach, Receipt, Record, SpendHistory,
 };
 pub use self::requests::{AttemptLocation, Kept, KeptRequest, Request, Response};
 pub use self::stored::Stored;

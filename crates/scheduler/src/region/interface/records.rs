@@ -23,6 +23,22 @@ pub struct Counters {
     /// belongs to an earlier region of the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub first_session: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_start: FirstStart,
+}
+
+/// Whether a region knows that it has not taken the place of an earlier one unawares.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FirstStart {
+    /// It has been restored, or has begun to work as a new region.
+    #[default]
+    Settled,
+    /// It started empty, and assumes that it is new.
+    Assumed,
+    /// It has found a sign of an earlier region. The driver must restore that one before the next start, and add
+    /// this one's jobs with [`Stored::add_jobs_of`](super::Stored::add_jobs_of).
+    Mistaken,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

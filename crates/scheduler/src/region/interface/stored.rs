@@ -1,14 +1,16 @@
 //! The part of its state database that a region reads when it starts.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use sunward_domain::demand::ByUrgency;
 use sunward_domain::policy::PlannerMode;
+use sunward_domain::reason::Note;
 use sunward_domain::{ClusterName, DatasetName, Duration, JobId, NodeName, RegionName, Timestamp};
 use sunward_protocol::agent::{OwnershipSync, Usage};
 use sunward_protocol::api::{PriceRequest, UsageGroup, UsageRow, UsageTotals};
 
-use super::records::{Counters, JobRecord, LeaseRecord, Receipt, Record, SpendHistory};
+use super::records::{Counters, FirstStart, JobRecord, LeaseRecord, Receipt, Record, SpendHistory};
 use crate::machine::next_session;
 use crate::region::stats::{Arrived, DurationProfile, Reclaims};
 
@@ -96,6 +98,7 @@ impl Stored {
         counters.last_job = skip(counters.last_job, JOBS_PER_SECOND);
         counters.last_lease = skip(counters.last_lease, LEASES_PER_SECOND);
         counters.session = next_session(counters.session + RESTARTS, now + CLOCK_ALLOWANCE);
+        counters.first_start = FirstStart::Settled;
 
         // Anything that involved a peer or a provider may have changed since. The recovery asks them.
         self.jobs.retain(|id, _| id.home == *region);
@@ -111,6 +114,23 @@ impl Stored {
         sync.incarnation = counters.session;
         sync.is_open = true;
         sync.is_recovering = true;
+    }
+
+    /// Adds the jobs and drains that a region accepted while it mistook itself for new. The jobs get new ids, since
+    /// the earlier region has given the same ones to others.
+    pub fn add_jobs_of(&mut self, region: &RegionName, mistaken: Self, now: Timestamp) {
+        let offset = self.counters.last_job;
+        let renumber = |id: &mut JobId| id.serial += if id.home == *region { offset } else { 0 };
+        self.counters.last_job += mistaken.counters.last_job;
+        self.drains.extend(mistaken.drains);
+        for (old_id, mut record) in mistaken.jobs.into_iter().filter(|(id, _)| id.home == *region) {
+            let job = &mut record.job;
+            renumber(&mut job.id);
+            let dependencies = Arc::make_mut(&mut job.spec).after.iter_mut().chain(&mut job.progress.awaits);
+            dependencies.for_each(|dependency| renumber(&mut dependency.job));
+            job.progress.note(now, Note::Renumbered { from: old_id });
+            self.jobs.insert(job.id.clone(), record);
+        }
     }
 
     /// The records that, applied to an empty state, give this one.

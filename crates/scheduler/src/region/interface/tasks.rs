@@ -34,6 +34,8 @@ pub enum Event {
     Forecast(Forecast),
     /// Imported jobs to learn from, oldest first.
     History(Vec<PastJob>),
+    /// Another region has a second copy from before this region's first session.
+    EarlierCopy,
 }
 
 #[derive(Debug)]
@@ -55,6 +57,8 @@ pub enum Task {
     Announce(Notice),
     /// Publish a notification on NATS, and post it to these webhooks.
     Notify(Box<Notification>, Vec<Webhook>),
+    /// Start the process again, because its first start was [`FirstStart::Mistaken`](super::FirstStart::Mistaken).
+    Restart,
 }
 
 /// The task of copying files from another region's store into this one's.

@@ -10,7 +10,7 @@ use sunward_protocol::agent::{Address, Message};
 
 use self::timers::Timers;
 use super::env::Env;
-use super::interface::{Counters, Record, Task};
+use super::interface::{Counters, FirstStart, Record, Task};
 use crate::machine::{Effects, next_session};
 
 pub use self::feed::{Feed, FeedEntry};
@@ -27,10 +27,16 @@ pub struct Outbox {
 
 impl Outbox {
     /// Starts a new session, and stores its number.
-    pub fn new(stored: Counters, now: Timestamp) -> Self {
-        let session = next_session(stored.session, now);
-        let first_session = if stored.session == 0 { session } else { stored.first_session };
-        let counters = Counters { session, first_session, ..stored };
+    pub fn new(env: &Env, stored: Counters) -> Self {
+        let session = next_session(stored.session, env.now);
+        let counters = if stored.session == 0 {
+            // A standby's shared store would have shown an earlier region.
+            let first_start =
+                if env.spec().standby.is_some() { FirstStart::Settled } else { FirstStart::Assumed };
+            Counters { session, first_session: session, first_start, ..stored }
+        } else {
+            Counters { session, ..stored }
+        };
         // A session number is a time in milliseconds, so this is above every number of the previous session.
         let first_number = counters.session * 1000;
         Self {
@@ -120,8 +126,13 @@ impl Outbox {
         self.counters.session
     }
 
-    pub fn first_session(&self) -> u64 {
-        self.counters.first_session
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    pub fn set_first_start(&mut self, first_start: FirstStart) {
+        self.counters.first_start = first_start;
+        self.store(Record::Counters(self.counters));
     }
 
     /// A new number for a question to a cluster or a peer. An answer counts only for the ticket that it

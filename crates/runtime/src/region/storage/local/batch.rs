@@ -10,30 +10,12 @@ use std::path::Path;
 
 use sunward_scheduler::region::Record;
 
-use super::TOTALS_KEY;
 use crate::region::storage::commit::{self, Changes, changes_of};
 
 pub(super) struct Batch {
     /// The database's totals after the changes, as JSON.
     pub totals: Vec<u8>,
     pub changes: Changes,
-}
-
-impl Batch {
-    pub fn apply_to(&self, db: &sled::Db) -> io::Result<()> {
-        let mut batch = sled::Batch::default();
-        for (key, change) in &self.changes {
-            if change.is_removal {
-                batch.remove(key.as_str());
-            } else {
-                batch.insert(key.as_str(), &change.json[..]);
-            }
-        }
-        batch.insert(TOTALS_KEY, &self.totals[..]);
-        db.apply_batch(batch)?;
-        db.flush()?;
-        Ok(())
-    }
 }
 
 /// The file is empty, or has a little-endian CRC-32 and then the totals and the records as lines of JSON.

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use sunward_scheduler::region::Order;
 
-use super::Keys;
+use super::{Keys, Page};
 use crate::region::storage::commit::Change;
 
 const FILE: &str = "history";
@@ -70,8 +70,8 @@ impl History {
         if changes.is_empty() { Ok(()) } else { write().map_err(to_io) }
     }
 
-    /// The keys and the JSON of the first `most` records within `keys`.
-    pub fn page(&self, (from, to): &Keys, order: Order, most: usize) -> io::Result<Vec<(String, Bytes)>> {
+    /// The first `most` records within `keys`.
+    pub fn page(&self, (from, to): &Keys, order: Order, most: usize) -> io::Result<Page> {
         let read = || {
             let records = self.0.begin_read()?.open_table(RECORDS)?;
             let keys: (Bound<&str>, Bound<&str>) =

@@ -10,15 +10,16 @@ use sunward_executor::remove_folder;
 use sunward_files::make_private_folder;
 use sunward_scheduler::region::Record;
 
-use super::{RECORDS_PER_BATCH, SledJournal, format};
+use super::{LocalDatabase, format};
 use crate::Error;
 
 /// The folder in which the new database is built, within the region's state folder.
 const FOLDER: &str = "records.new";
+const RECORDS_PER_BATCH: usize = 1000;
 
 pub(crate) struct Replacement {
     state: PathBuf,
-    journal: SledJournal,
+    journal: LocalDatabase,
     batch: Vec<Record>,
 }
 
@@ -26,7 +27,7 @@ impl Replacement {
     pub fn begin(state: &Path, region: &RegionName) -> Result<Self, Error> {
         format::check_or_create(state, region)?;
         let folder = state.join(FOLDER);
-        let opened = remove_folder(&folder).and_then(|()| SledJournal::open_folder(&folder));
+        let opened = remove_folder(&folder).and_then(|()| LocalDatabase::open_folder(&folder));
         let (journal, _) = opened.map_err(Error::at(&folder))?;
         Ok(Self { state: state.into(), journal, batch: Vec::new() })
     }
@@ -42,7 +43,7 @@ impl Replacement {
     /// Swaps the databases, of which the current one must be closed. It is moved to `set_aside`, or else deleted.
     pub fn finish(self, set_aside: Option<&Path>) -> Result<(), Error> {
         let Self { state, journal, batch } = self;
-        let (built, current) = (state.join(FOLDER), SledJournal::folder(&state));
+        let (built, current) = (state.join(FOLDER), LocalDatabase::folder(&state));
         let swap = || {
             journal.commit(batch)?;
             drop(journal);

@@ -1,3 +1,6 @@
+use std::collections::BTreeSet;
+use std::fs;
+
 use sunward_scheduler::region::Counters;
 
 use super::*;
@@ -10,11 +13,11 @@ fn counters(last_job: u64) -> Record {
     Record::Counters(Counters { last_job, ..Counters::default() })
 }
 
-fn fetched(number: u64) -> Record {
+pub(super) fn fetched(number: u64) -> Record {
     Record::Fetched(format!("d{number}").parse().unwrap(), format!("{number:0500}"))
 }
 
-fn copy_of(folder: &Path) -> tempfile::TempDir {
+pub(super) fn copy_of(folder: &Path) -> tempfile::TempDir {
     let copy = tempfile::tempdir().unwrap();
     let copied = std::process::Command::new("cp").arg("-rT").args([folder, copy.path()]).status();
     assert!(copied.unwrap().success());
@@ -24,12 +27,12 @@ fn copy_of(folder: &Path) -> tempfile::TempDir {
 #[test]
 fn a_restart_finds_the_last_record_of_each_key() {
     let state = tempfile::tempdir().unwrap();
-    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let (journal, _) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
     journal.commit(vec![counters(1), Record::Arrivals(5, Default::default()), counters(2)]).unwrap();
     journal.commit(vec![Record::Arrivals(6, Default::default()), Record::ForgetArrivals(5)]).unwrap();
     drop(journal);
 
-    let (_, stored) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let (_, stored) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
 
     assert_eq!(stored.counters.last_job, 2);
     assert_eq!(stored.arrivals.into_keys().collect::<Vec<_>>(), [6]);
@@ -39,36 +42,15 @@ fn a_restart_finds_the_last_record_of_each_key() {
 fn a_snapshot_that_sled_did_not_finish_loses_no_record() {
     let state = tempfile::tempdir().unwrap();
     for (written, start) in [&b""[..], b"the start of a snapshot"].into_iter().zip([0, 1000]) {
-        let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+        let (journal, _) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
         journal.commit((start..start + 1000).map(fetched).collect()).unwrap();
         drop(journal);
         fs::write(state.path().join("records/snap.00000000FFFFFFFF.generating"), written).unwrap();
 
-        let (_, stored) = SledJournal::open(state.path(), &tokyo()).unwrap();
+        let (_, stored) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
 
         assert_eq!(stored.fetched.len() as u64, start + 1000);
     }
-}
-
-#[test]
-fn a_batch_of_which_sled_kept_only_a_part_is_completed_and_a_torn_one_is_ignored() {
-    let state = tempfile::tempdir().unwrap();
-    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
-    journal.commit(vec![counters(1)]).unwrap();
-    let changes = changes_of(&[fetched(1), fetched(2)]).unwrap();
-    let checksum_sum = journal.writer().checksum_sum + commit::lines(&changes).map(checksum).sum::<u64>();
-    let totals = serde_json::to_vec(&Totals { commits: 2, checksum_sum, history_commit: 0 }).unwrap();
-    journal.writer().batch_file.save(&Batch { totals, changes: changes.clone() }).unwrap();
-    let torn = copy_of(state.path());
-    File::options().write(true).open(torn.path().join("records/batch")).unwrap().set_len(700).unwrap();
-    let (key, change) = changes.first_key_value().unwrap();
-    journal.db.insert(key, &change.json[..]).and_then(|_| journal.db.flush()).unwrap();
-    drop(journal);
-
-    let found = [&state, &state, &torn]
-        .map(|state| SledJournal::open(state.path(), &tokyo()).unwrap().1.fetched.len());
-
-    assert_eq!(found, [2, 2, 0]);
 }
 
 #[test]
@@ -79,7 +61,7 @@ fn a_database_from_a_newer_build_or_another_region_is_refused_untouched() {
     {
         fs::write(state.path().join("format.json"), format).unwrap();
 
-        let error = SledJournal::open(state.path(), &tokyo()).err().unwrap().to_string();
+        let error = LocalDatabase::open(state.path(), &tokyo()).err().unwrap().to_string();
 
         assert!(error.contains(expected), "{error}");
         assert_eq!(fs::read_dir(state.path()).unwrap().count(), 1);
@@ -89,7 +71,7 @@ fn a_database_from_a_newer_build_or_another_region_is_refused_untouched() {
 #[test]
 fn an_export_is_consistent_while_commits_continue() {
     let state = tempfile::tempdir().unwrap();
-    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let (journal, _) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
     let records = |number| {
         vec![
             counters(number),
@@ -110,13 +92,13 @@ fn an_export_is_consistent_while_commits_continue() {
     drop(journal);
 
     assert_eq!(exported.counters.last_job, 30);
-    assert!(exported == SledJournal::open(state.path(), &tokyo()).unwrap().1);
+    assert!(exported == LocalDatabase::open(state.path(), &tokyo()).unwrap().1);
 }
 
 #[test]
 fn a_damaged_database_opens_complete_or_is_reported_as_damaged() {
     let good = tempfile::tempdir().unwrap();
-    let (journal, _) = SledJournal::open(good.path(), &tokyo()).unwrap();
+    let (journal, _) = LocalDatabase::open(good.path(), &tokyo()).unwrap();
     (1..=130).for_each(|last| {
         journal.commit((last * 10..last * 10 + 10).map(fetched).chain([counters(last)]).collect()).unwrap()
     });
@@ -135,7 +117,7 @@ fn a_damaged_database_opens_complete_or_is_reported_as_damaged() {
             }
             fs::write(state.path().join(file), bytes).unwrap();
 
-            match SledJournal::open(state.path(), &tokyo()) {
+            match LocalDatabase::open(state.path(), &tokyo()) {
                 Ok((_, stored)) => assert_eq!((stored.counters.last_job, stored.fetched.len()), (130, 1300)),
                 Err(Error::Damaged { .. }) => refusals += 1,
                 Err(other) => panic!("{other}"),
@@ -148,7 +130,7 @@ fn a_damaged_database_opens_complete_or_is_reported_as_damaged() {
 #[test]
 fn a_torn_commit_is_dropped_entirely_and_later_commits_are_kept() {
     let state = tempfile::tempdir().unwrap();
-    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let (journal, _) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
     let read = |file: &str| fs::read(state.path().join(FOLDER).join(file)).unwrap();
     // These commits wrap around the redo log, so that stale entries follow the newest one.
     (1..=500).for_each(|number| journal.commit(vec![counters(number), fetched(number)]).unwrap());
@@ -167,7 +149,7 @@ fn a_torn_commit_is_dropped_entirely_and_later_commits_are_kept() {
         write(COMMITS_FILE, commits.clone());
 
         for last in 500..503 {
-            let (journal, stored) = SledJournal::open(state.path(), &tokyo()).unwrap();
+            let (journal, stored) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
             assert_eq!((stored.counters.last_job, stored.fetched.len() as u64), (last, last));
             journal.commit(vec![fetched(last + 1)]).unwrap();
             journal.commit(vec![counters(last + 1)]).unwrap();
@@ -178,7 +160,7 @@ fn a_torn_commit_is_dropped_entirely_and_later_commits_are_kept() {
 #[test]
 fn a_read_sees_every_commit_whether_or_not_it_has_been_flushed() {
     let state = tempfile::tempdir().unwrap();
-    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let (journal, _) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
     let mut expected = BTreeSet::new();
     for round in 0..40 {
         let added = (0..50).map(|index| 1000 + (round * 50 + index) * 7 % 900);
@@ -206,14 +188,14 @@ fn a_read_sees_every_commit_whether_or_not_it_has_been_flushed() {
 #[test]
 fn the_history_survives_a_restart_and_its_loss_is_reported_as_damage() {
     let state = tempfile::tempdir().unwrap();
-    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let (journal, _) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
     (0..20_000).step_by(100).for_each(|first| {
         let added = (first..first + 100).map(|serial| Record::JobKey(7, serial));
         journal.commit(added.chain([Record::ForgetJobKey(7, first)]).collect()).unwrap()
     });
     drop(journal);
 
-    let (journal, _) = SledJournal::open(state.path(), &tokyo()).unwrap();
+    let (journal, _) = LocalDatabase::open(state.path(), &tokyo()).unwrap();
     assert_eq!(
         journal.records(keys_under(&Record::prefix_of_job_keys(7)), Order::Descending).count(),
         19_800
@@ -221,5 +203,5 @@ fn the_history_survives_a_restart_and_its_loss_is_reported_as_damage() {
     drop(journal);
 
     fs::remove_file(state.path().join("records/history")).unwrap();
-    assert!(matches!(SledJournal::open(state.path(), &tokyo()), Err(Error::Damaged { .. })));
+    assert!(matches!(LocalDatabase::open(state.path(), &tokyo()), Err(Error::Damaged { .. })));
 }

@@ -1,0 +1,29 @@
+//! The search for signs of an earlier region of the same name, which a region orders while it believes that it is
+//! new. Such a region has started no attempt and leased no node, so any rank and any rented node is a sign.
+
+use sunward_domain::NodeName;
+use sunward_protocol::agent::{Frame, NodeFact};
+
+pub(super) struct EarlierRegionSearch {
+    first_session: u64,
+    has_found: bool,
+}
+
+impl EarlierRegionSearch {
+    pub fn new(first_session: u64) -> Self {
+        Self { first_session, has_found: false }
+    }
+
+    pub fn has_found(&self) -> bool {
+        self.has_found
+    }
+
+    pub fn on_node_frame(&mut self, frame: &Frame<NodeFact>) {
+        self.has_found |= frame.is_for_session_before(self.first_session)
+            || frame.put.iter().any(|fact| matches!(fact, NodeFact::Rank(_)));
+    }
+
+    pub fn on_listing(&mut self, nodes: &[NodeName]) {
+        self.has_found |= !nodes.is_empty();
+    }
+}
