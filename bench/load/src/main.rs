@@ -12,7 +12,7 @@ use clap::Parser;
 
 /// The allocator that `sunward` uses, so that timings match those of `sunward simulate`.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 #[derive(Parser)]
 enum Command {

@@ -18,9 +18,9 @@ pub const FILE: &str = "environment";
 /// variable Candle reads /proc/cpuinfo before every matrix product.
 pub const ONE_THREAD: (&str, &str) = ("RAYON_NUM_THREADS", "1");
 
-/// The milliseconds after which the allocator returns freed memory to the system. With its default of a
-/// second, a busy region keeps twice the memory that it uses.
-pub const PROMPT_PURGE: (&str, &str) = ("MIMALLOC_PURGE_DELAY", "10");
+/// The allocator's settings for a region, which return freed memory to the system promptly. With few arenas, one
+/// thread reuses what another has freed.
+pub const PROMPT_PURGE: (&str, &str) = ("_RJEM_MALLOC_CONF", "narenas:2,dirty_decay_ms:500,thp:never");
 
 /// Executes this program again if any variable of `defaults` or of the site's file is unset. Variables that are
 /// already set keep their values.

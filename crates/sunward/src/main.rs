@@ -37,9 +37,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// The allocator. The state machines pass many small messages, and a replay is much slower with the
-/// system's allocator.
+/// system's allocator. With mimalloc, a busy region's memory fragments and keeps growing.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// The exit code of `run`, `wait` and `exec` when the command itself fails, chosen so that it is
 /// not mistaken for the job's.
