@@ -115,10 +115,39 @@ fn a_replacement_that_nobody_reaches_at_first_restores_itself_when_they_do() {
         assert_eq!(fleet.wait(renumbered.trim()), 0);
         fleet.write("finish", "");
         assert_eq!((fleet.wait(&running), fleet.attempts(&running).as_str()), (0, "tokyo succeeded"));
+        let audit = fleet.operate("audit");
+        let submits_of_first_id =
+            audit.lines().filter(|line| line.ends_with(&format!("submit id={running}")));
+        assert_eq!(submits_of_first_id.count(), if peer == oslo { 2 } else { 1 }, "{audit}");
         if peer == oslo {
             assert_eq!(fleet.status(&held)["state"], "pending");
         }
     }
+}
+
+#[test]
+fn a_replacement_that_hears_of_its_past_and_cannot_reach_its_keeper_is_restored_by_hand() {
+    let oslo = "[[region]]\nname = 'oslo'\ntimezone = 'Europe/Oslo'\n";
+    let mut fleet = Deployed::started(&format!("{TOKYO}{ONE_NODE}{oslo}"), NO_PLANNER);
+    let running = fleet.submit("", UNTIL_TOLD);
+    fleet.await_log(&running, "ready");
+    ["tokyo-a-0", "oslo"].iter().for_each(|name| kill(fleet.pid(name), Signal::SIGSTOP).unwrap());
+    wipe(&mut fleet, "tokyo");
+    fleet.start_missing();
+    let early = "submit --key early --hold -- true";
+    eventually("a submit", || fleet.command(early).output().unwrap().status.success().then_some(()));
+    kill(fleet.pid("tokyo-a-0"), Signal::SIGCONT).unwrap();
+    eventually("the advice", || fleet.log("tokyo").contains("run `sunward record restore`").then_some(()));
+
+    fleet.kill("tokyo");
+    fleet.ok("record restore --site fleet/sites/tokyo --dir state/tokyo");
+    fleet.kill("oslo");
+    fleet.start_all();
+
+    assert_eq!(fleet.status(fleet.ok(early).trim())["state"], "pending");
+    assert_eq!(all_jobs(&fleet).len(), 2);
+    fleet.write("finish", "");
+    assert_eq!((fleet.wait(&running), fleet.read("starts").lines().count()), (0, 1));
 }
 
 #[test]
@@ -176,6 +205,7 @@ fn a_finished_jobs_outputs_and_log_outlive_the_region_that_ran_it() {
     fleet.kill("oslo");
 
     assert_eq!(fleet.logs(&id).trim(), bash("seq 30000"));
+    assert_eq!(fleet.ok(&format!("logs --tail 0 {id}")), "");
     assert_eq!(fleet.in_fetched(&id, "cat file"), "result");
 }
 

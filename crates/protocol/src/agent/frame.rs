@@ -2,6 +2,7 @@
 //! the changes in frames so that the peer can mirror the table.
 
 use std::fmt::Debug;
+use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -50,8 +51,8 @@ impl<E: Entry> Frame<E> {
         self.upto == self.after && !self.ping && self.peer_session != 0
     }
 
-    /// Whether the sender knows the receiver by a session that is older than `session`.
-    pub fn is_for_session_before(&self, session: u64) -> bool {
-        (1..session).contains(&self.peer_session)
+    /// Whether the sender knows the receiver by a session other than these.
+    pub fn is_for_session_outside(&self, sessions: RangeInclusive<u64>) -> bool {
+        self.peer_session != 0 && !sessions.contains(&self.peer_session)
     }
 }

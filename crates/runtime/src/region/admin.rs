@@ -16,7 +16,7 @@ use sunward_executor::PidLock;
 use sunward_formats::document;
 use sunward_protocol::agent::Address;
 use sunward_protocol::api::{Backup, JobStatus};
-use sunward_scheduler::region::Stored;
+use sunward_scheduler::region::{FirstStart, Stored};
 
 use super::backup::{BackupService, BackupStore, Collection, file};
 use super::earlier_self::CopySearch;
@@ -172,11 +172,20 @@ impl RegionAdmin {
             let advice = "the shared log has every change, and a restore would delete it; move this folder aside and start the region, which then follows the log, or give --force";
             return Err(problem_with(self.database_folder().display(), advice));
         }
-        let set_aside = self.prepare_to_replace(force)?.then(|| LocalDatabase::set_aside_folder(&self.state));
+        let stored = self.open_journal().ok().map(|(_, stored)| stored);
+        let mistaken = stored.filter(|stored| stored.counters.first_start == FirstStart::Mistaken);
+        let has_database = self.prepare_to_replace(force || mistaken.is_some())?;
+        let set_aside = has_database.then(|| LocalDatabase::set_aside_folder(&self.state));
         let mut skipped = Vec::new();
-        let snapshots = self.fetch(source, &mut skipped).await?;
+        let snapshots = match source {
+            // The store's backups are of the mistaken region too.
+            Source::Newest if mistaken.is_some() => {
+                self.second_copies(mistaken.as_ref(), &mut skipped).await?
+            }
+            source => self.fetch(source, &mut skipped).await?,
+        };
         let Rebuilt { jobs, source } =
-            snapshot::restore(&self.state, &self.region, snapshots, None, set_aside.as_deref())?;
+            snapshot::restore(&self.state, &self.region, snapshots, mistaken, set_aside.as_deref())?;
         // A standby would otherwise continue the history that the restore has left.
         shared_log::delete(&*self.store.objects()).await.map_err(|error| Error::Store(error.into()))?;
         self.back_up_restored().await?;
@@ -243,7 +252,9 @@ impl RegionAdmin {
                 }
                 (Vec::new(), backups)
             }
-            Source::Newest => (self.second_copies(skipped).await?, self.list(Collection::Backups).await?),
+            Source::Newest => {
+                (self.second_copies(None, skipped).await?, self.list(Collection::Backups).await?)
+            }
         };
         snapshots.extend(self.backups.newest_undamaged(&backups, &self.region, skipped).await?);
         if snapshots.is_empty() {
@@ -255,10 +266,14 @@ impl RegionAdmin {
         Ok(snapshots)
     }
 
-    async fn second_copies(&self, skipped: &mut Vec<String>) -> Result<Vec<Snapshot>, Error> {
+    async fn second_copies(
+        &self,
+        mistaken: Option<&Stored>,
+        skipped: &mut Vec<String>,
+    ) -> Result<Vec<Snapshot>, Error> {
         let address = Address::Region(self.region.clone());
         let relay = Relay::new(bus::connect(&self.config.agent, &address).await?, address);
-        let mut search = CopySearch::new(&self.config)?;
+        let mut search = CopySearch::new(&self.config, mistaken)?;
         if tokio::time::timeout(CONNECT_TIMEOUT, bus::connected(&relay.nats)).await.is_ok() {
             search.ask(&relay).await;
         }

@@ -1,23 +1,41 @@
 //! Keeps the audit log's lines in the state database too, so that they are in every backup and copy, and on the
 //! standby. The files stay what users and log collectors read.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Bound;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use sunward_scheduler::region::{AuditPosition, Order, Record};
 use tokio::sync::oneshot;
 
-use super::api::audit::{file_numbers, file_path};
+use super::api::audit::{AuditLog, file_numbers, file_path};
 use super::storage::journal::Journal;
 use super::storage::local::keys_under;
 
 const INTERVAL: Duration = Duration::from_millis(300);
 const BYTES_PER_RECORD: u64 = 32 << 10;
+/// The name of the folder, beside that of the files, whose lines must follow those that the database has.
+const LATER_FOLDER: &str = "later";
+
+/// Moves the files out of the way of an earlier region's lines. The next start appends them to those.
+pub(super) fn set_aside(state: &Path) -> io::Result<()> {
+    let folder = AuditLog::folder(state);
+    if folder.exists() { fs::rename(&folder, folder.with_file_name(LATER_FOLDER)) } else { Ok(()) }
+}
+
+fn append_later_lines(folder: &Path) -> io::Result<()> {
+    let later = folder.with_file_name(LATER_FOLDER);
+    for number in BTreeSet::from_iter(file_numbers(&later)) {
+        let next = file_numbers(folder).max().unwrap_or(0) + 1;
+        fs::rename(file_path(&later, number), file_path(folder, next))?;
+    }
+    if later.exists() { fs::remove_dir(later) } else { Ok(()) }
+}
 
 pub(super) struct AuditCopy {
     folder: PathBuf,
@@ -54,6 +72,7 @@ impl AuditCopy {
                 file.write_all_at(lines.as_bytes(), at.offset)?;
             }
         }
+        append_later_lines(&folder)?;
         let copied =
             match journal.local().records(keys_under(Record::AUDIT), Order::Descending).next().transpose()? {
                 Some(Record::Audit(at, lines)) => {

@@ -48,7 +48,7 @@ pub(super) async fn restore_if_known(
     }
     let serving = serve_kept_copies(site, state, relay).await?;
     let is_known = backup.is_some() || is_known_to_others(site, relay).await?;
-    let mut search = CopySearch::new(site)?;
+    let mut search = CopySearch::new(site, None)?;
     search.ask(relay).await;
     if is_known || !search.found.is_empty() || !search.unreadable.is_empty() {
         let copies = search.finish(site, relay).await?;
@@ -73,7 +73,7 @@ pub(super) async fn restore_late(
     tracing::warn!("{region} began as a new region, and has since heard of an earlier one");
     bus::connected(&relay.nats).await;
     let serving = serve_kept_copies(site, state, relay).await?;
-    let mut search = CopySearch { before: mistaken.counters.first_session, ..CopySearch::new(site)? };
+    let mut search = CopySearch::new(site, Some(&mistaken))?;
     search.ask(relay).await;
     let copies = search.finish(site, relay).await?;
     serving.abort();
@@ -166,13 +166,14 @@ pub(super) struct CopySearch {
 }
 
 impl CopySearch {
-    pub fn new(site: &AgentConfig) -> Result<Self, Error> {
+    /// Begins a search that leaves out the copies of the `mistaken` region, if there is one.
+    pub fn new(site: &AgentConfig, mistaken: Option<&Stored>) -> Result<Self, Error> {
         let own_name = &site.region()?.name;
         let peers =
             site.topology.regions.iter().map(|peer| peer.name.clone()).filter(|peer| peer != own_name);
         Ok(Self {
             key: CopyKey::read(&site.folder)?,
-            before: u64::MAX,
+            before: mistaken.map_or(u64::MAX, |stored| stored.counters.first_session),
             silent: peers.collect(),
             found: Vec::new(),
             unreadable: Vec::new(),

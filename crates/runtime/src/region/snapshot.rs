@@ -7,6 +7,7 @@ use bytes::Bytes;
 use sunward_domain::{RegionName, Timestamp};
 use sunward_scheduler::region::{Reach, Record, Stored};
 
+use super::audit_copy;
 use super::storage::lines::read_lines;
 use super::storage::local::{LocalDatabase, Replacement};
 use crate::{Error, wall_clock};
@@ -99,6 +100,7 @@ pub(super) fn restore(
     stored.bump_incarnation(region, complete_until, wall_clock());
     if let Some(mistaken) = mistaken {
         stored.add_jobs_of(region, mistaken, wall_clock());
+        audit_copy::set_aside(state).map_err(Error::at(state))?;
     }
     stored.into_records().try_for_each(|record| replacement.add(record)).map_err(Error::at(state))?;
     replacement.finish(set_aside)?;

@@ -51,8 +51,8 @@ pub(super) async fn open(
         earlier_self::restore_if_known(site, state, store, relay).await?;
         database = LocalDatabase::open(state, &spec.name)?;
     } else if database.1.counters.first_start == FirstStart::Mistaken {
-        let (journal, mistaken) = database;
-        drop(journal);
+        let (local, mistaken) = database;
+        drop(local);
         earlier_self::restore_late(site, state, relay, mistaken).await?;
         database = LocalDatabase::open(state, &spec.name)?;
     }

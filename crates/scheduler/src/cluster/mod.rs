@@ -179,7 +179,7 @@ impl Cluster {
             ClusterOrder::Lease { node, wanted } => self.set_lease(node, wanted, was_synced),
             ClusterOrder::Inventory => self.inventory = Some(Inventory::new(&self.spec)),
             ClusterOrder::FindEarlierRegion { first_session } => {
-                self.earlier_region = Some(EarlierRegionSearch::new(first_session))
+                self.earlier_region = Some(EarlierRegionSearch::new(first_session..=self.link.session()))
             }
         }
     }

@@ -68,6 +68,10 @@ impl<Out: Entry, In: Entry> Link<Out, In> {
         self.table.write(key, None);
     }
 
+    pub fn session(&self) -> u64 {
+        self.session
+    }
+
     /// The peer's latest session, or 0 until its first frame arrives.
     pub fn peer_session(&self) -> u64 {
         self.peer_session

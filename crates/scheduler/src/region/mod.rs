@@ -644,7 +644,8 @@ impl Region {
             }
             None if self.can_finish_recovery() => self.finish_recovery(),
             None => {
-                let may_find_jobs = !self.recovery_controller().report_found_jobs();
+                self.recovery_controller().report_found_jobs();
+                let may_find_jobs = self.recovery_controller().awaits_inventory();
                 self.ownership_controller().acknowledge_peers(may_find_jobs);
                 return false;
             }

@@ -84,6 +84,20 @@ fn a_node_whose_agent_has_restarted_too_shows_the_earlier_region_by_its_rank() {
 }
 
 #[test]
+fn a_replacement_hears_of_a_region_that_had_itself_just_been_restored() {
+    let mut story = fleet().site("a", 1).no_planner().start();
+    story.world.restore(story.world.back_up(&name("a")));
+    story.pass("1m");
+    let running = story.submit("a", job("2h", ""));
+    story.pass("1m");
+
+    story.world.replace_unawares(&name("a"));
+    story.pass("2h");
+
+    assert_eq!((story.state(&running), story.world.ledger().attempts.len()), (Succeeded, 1));
+}
+
+#[test]
 fn jobs_that_a_replacement_took_before_it_heard_of_its_past_get_new_ids() {
     let (mut story, running) = replaced_unawares("", |story| {
         let first = story.submit("a", job("2h", "name: first, hold: true"));

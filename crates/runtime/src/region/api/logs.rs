@@ -75,7 +75,8 @@ impl LogService {
                     Ok(self.relay.call(place, calls::FindLogTail { log, ranks, lines }, ()).await?)
                 }
             };
-            let tail = selection.read_either_copy(attempt, find_in, |tail| tail.lines == 0).await?;
+            let is_empty = |tail: &LogTail| tail.lines == 0 && tail.offsets.iter().all(|offset| *offset == 0);
+            let tail = selection.read_either_copy(attempt, find_in, is_empty, true).await?;
             lines = lines.saturating_sub(tail.lines);
             if lines == 0 {
                 return Ok(LogCursor { attempt: attempt.number, offsets: tail.offsets });
@@ -105,7 +106,8 @@ impl LogService {
                 Ok(self.relay.call(place, query, offsets.clone()).await?)
             }
         };
-        selection.read_either_copy(attempt, read_in, |read| read.pieces.is_empty()).await
+        let is_from_start = offsets.iter().all(|offset| *offset == 0);
+        selection.read_either_copy(attempt, read_in, |read| read.pieces.is_empty(), is_from_start).await
     }
 
     async fn is_lost(&self, caller: &Caller, region: &RegionName) -> bool {
@@ -193,19 +195,23 @@ impl<'a> Selection<'a> {
     }
 
     /// Reads the attempt's log in the job's home, if it has been copied there, and otherwise where it was written.
-    /// An empty answer from the home is checked there too, since the home may have lost its store.
+    /// An empty answer from the home is checked there too, since the home may have lost its store. If that check
+    /// fails, a read `is_from_start` fails too, so that a lost log is not taken for an empty one.
     async fn read_either_copy<T>(
         &self,
         attempt: &AttemptStatus,
         read_in: impl AsyncFn(&RegionName) -> Result<T, ApiError>,
         is_empty: impl Fn(&T) -> bool,
+        is_from_start: bool,
     ) -> Result<T, ApiError> {
         let home = &self.job.summary.id.home;
         if !self.job.results_at_home || *home == attempt.region {
             return read_in(&attempt.region).await;
         }
         match read_in(home).await {
-            Ok(copy) if is_empty(&copy) => Ok(read_in(&attempt.region).await.unwrap_or(copy)),
+            Ok(copy) if is_empty(&copy) => read_in(&attempt.region)
+                .await
+                .or_else(|error| if is_from_start { Err(error) } else { Ok(copy) }),
             read => read,
         }
     }

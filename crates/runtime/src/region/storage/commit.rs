@@ -17,13 +17,23 @@ pub(crate) struct Change {
     pub reach: Reach,
 }
 
+impl Change {
+    fn new(record: &Record, json: Bytes) -> Self {
+        Self { json, is_removal: record.is_removal(), reach: record.reach() }
+    }
+
+    /// Reads a change and its key from a stored line. The bytes are kept, since a number may not be written the
+    /// same way twice, and a checksum covers them.
+    pub fn parse(json: &[u8]) -> io::Result<(String, Self)> {
+        let record: Record = serde_json::from_slice(json)?;
+        Ok((record.key(), Self::new(&record, Bytes::copy_from_slice(json))))
+    }
+}
+
 /// Serializes the last record with each key.
 pub(crate) fn changes_of(records: &[Record]) -> io::Result<Changes> {
     let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
-    let change = |(key, record): (String, &Record)| {
-        let json = serde_json::to_vec(record)?.into();
-        Ok((key, Change { json, is_removal: record.is_removal(), reach: record.reach() }))
-    };
+    let change = |(key, record)| Ok((key, Change::new(record, serde_json::to_vec(record)?.into())));
     latest.into_iter().map(change).collect()
 }
 

@@ -46,7 +46,8 @@ pub fn on_sign(out: &mut Outbox) {
 /// once that is acknowledged, so a mistaken region must not answer.
 pub fn admits_peer_frame(out: &mut Outbox, frame: &Frame<PeerEntry>) -> bool {
     let holds_job_of_this_home = || frame.put.iter().any(|row| matches!(row, PeerEntry::Status { .. }));
-    if frame.is_for_session_before(out.counters().first_session) || holds_job_of_this_home() {
+    if frame.is_for_session_outside(out.counters().first_session..=out.session()) || holds_job_of_this_home()
+    {
         on_sign(out);
     }
     out.counters().first_start != FirstStart::Mistaken

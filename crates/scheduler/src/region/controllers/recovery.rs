@@ -67,16 +67,20 @@ impl RecoveryController<'_> {
         self.federation.out.enqueue(&id);
     }
 
+    /// Whether this region may yet find jobs on its nodes of which it has no record.
+    pub fn awaits_inventory(&self) -> bool {
+        let FederationController { env, ownership, .. } = self.federation;
+        ownership.is_recovering() && !env.clusters().all(|cluster| has_inventory(self.capacity, cluster))
+    }
+
     /// Tells each home that is being restored too of its jobs that run here, and of which this region has no
     /// record. The home may have lost them as well, and sends back those of which it knows nothing newer.
-    /// Returns false while the inventory is incomplete.
-    pub fn report_found_jobs(&mut self) -> bool {
+    pub fn report_found_jobs(&mut self) {
         let FederationController { env, ownership, .. } = self.federation;
-        if !ownership.is_recovering() {
-            return true;
-        }
-        if !env.clusters().all(|cluster| has_inventory(self.capacity, cluster)) {
-            return false;
+        let is_any_home_restored =
+            || self.federation.peers.names().any(|peer| ownership.of(peer).is_recovering);
+        if !ownership.is_recovering() || !is_any_home_restored() || self.awaits_inventory() {
+            return;
         }
         for found in self.found_attempts() {
             let id = &found.run.attempt.job;
@@ -87,7 +91,6 @@ impl RecoveryController<'_> {
                 self.federation.peers.publish(&id.home, PeerEntry::JobResync(job.into()));
             }
         }
-        true
     }
 
     /// Adds all that the peers and clusters have reported. Returns the jobs that were found running.

@@ -116,13 +116,17 @@ impl Stored {
         sync.is_recovering = true;
     }
 
-    /// Adds the jobs and drains that a region accepted while it mistook itself for new. The jobs get new ids, since
+    /// Adds the jobs and settings that a region accepted while it mistook itself for new. The jobs get new ids, since
     /// the earlier region has given the same ones to others.
     pub fn add_jobs_of(&mut self, region: &RegionName, mistaken: Self, now: Timestamp) {
         let offset = self.counters.last_job;
         let renumber = |id: &mut JobId| id.serial += if id.home == *region { offset } else { 0 };
         self.counters.last_job += mistaken.counters.last_job;
         self.drains.extend(mistaken.drains);
+        self.prices.extend(mistaken.prices);
+        if mistaken.planner_mode != PlannerMode::default() {
+            self.planner_mode = mistaken.planner_mode;
+        }
         for (old_id, mut record) in mistaken.jobs.into_iter().filter(|(id, _)| id.home == *region) {
             let job = &mut record.job;
             renumber(&mut job.id);

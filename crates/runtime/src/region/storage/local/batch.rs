@@ -8,9 +8,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use sunward_scheduler::region::Record;
-
-use crate::region::storage::commit::{self, Changes, changes_of};
+use crate::region::storage::commit::{self, Change, Changes};
 
 pub(super) struct Batch {
     /// The database's totals after the changes, as JSON.
@@ -32,8 +30,8 @@ impl BatchFile {
             bytes.split_first_chunk().filter(|(sum, body)| crc32fast::hash(body).to_le_bytes() == **sum);
         let mut lines = whole.into_iter().flat_map(|(_, body)| body.split(|byte| *byte == b'\n'));
         let Some(totals) = lines.next() else { return Ok((Self(file), None)) };
-        let records: Vec<Record> = lines.map(serde_json::from_slice).collect::<Result<_, _>>()?;
-        Ok((Self(file), Some(Batch { totals: totals.into(), changes: changes_of(&records)? })))
+        let changes = lines.map(Change::parse).collect::<io::Result<_>>()?;
+        Ok((Self(file), Some(Batch { totals: totals.into(), changes })))
     }
 
     /// Saves the batch durably.

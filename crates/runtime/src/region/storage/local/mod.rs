@@ -116,6 +116,8 @@ impl LocalDatabase {
             return Err(io::Error::new(ErrorKind::InvalidData, problem));
         }
         let history = History::open(folder, totals.history_commit)?;
+        // Any of the files, and the folder itself, may just have been created.
+        [folder, &folder.join("..")].iter().try_for_each(|folder| File::open(folder)?.sync_all())?;
         let writer =
             Writer { commits, commits_file, redo, working_set: working_set_writer, export_backlog: None };
         Ok((Self { working_set, history, unflushed: unflushed.into(), writer: writer.into() }, stored))

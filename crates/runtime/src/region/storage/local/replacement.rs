@@ -19,7 +19,7 @@ const RECORDS_PER_BATCH: usize = 1000;
 
 pub(crate) struct Replacement {
     state: PathBuf,
-    journal: LocalDatabase,
+    database: LocalDatabase,
     batch: Vec<Record>,
 }
 
@@ -28,25 +28,25 @@ impl Replacement {
         format::check_or_create(state, region)?;
         let folder = state.join(FOLDER);
         let opened = remove_folder(&folder).and_then(|()| LocalDatabase::open_folder(&folder));
-        let (journal, _) = opened.map_err(Error::at(&folder))?;
-        Ok(Self { state: state.into(), journal, batch: Vec::new() })
+        let (database, _) = opened.map_err(Error::at(&folder))?;
+        Ok(Self { state: state.into(), database, batch: Vec::new() })
     }
 
     pub fn add(&mut self, record: Record) -> io::Result<()> {
         self.batch.push(record);
         if self.batch.len() == RECORDS_PER_BATCH {
-            self.journal.commit(std::mem::take(&mut self.batch))?;
+            self.database.commit(std::mem::take(&mut self.batch))?;
         }
         Ok(())
     }
 
     /// Swaps the databases, of which the current one must be closed. It is moved to `set_aside`, or else deleted.
     pub fn finish(self, set_aside: Option<&Path>) -> Result<(), Error> {
-        let Self { state, journal, batch } = self;
+        let Self { state, database, batch } = self;
         let (built, current) = (state.join(FOLDER), LocalDatabase::folder(&state));
         let swap = || {
-            journal.commit(batch)?;
-            drop(journal);
+            database.commit(batch)?;
+            drop(database);
             make_private_folder(&current)?;
             renameat2(AT_FDCWD, &built, AT_FDCWD, &current, RenameFlags::RENAME_EXCHANGE)?;
             File::open(&state)?.sync_all()?;

@@ -174,7 +174,7 @@ fn remove_unfinished_snapshots(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// sled's own files, which the journal has to sync itself.
+/// sled's own files, which have to be synced here.
 /// sled's `flush` only starts the write-back, which does not survive a power cut.
 struct SledFiles {
     main_file: File,
@@ -184,11 +184,9 @@ struct SledFiles {
 }
 
 impl SledFiles {
-    /// Also syncs what sled may just have created: its configuration, and the folders' entries.
+    /// Also syncs sled's configuration, which it may just have created.
     fn open(folder: &Path) -> io::Result<Self> {
-        for path in [&folder.join("conf"), folder, &folder.join("..")] {
-            File::open(path)?.sync_all()?;
-        }
+        File::open(folder.join("conf"))?.sync_all()?;
         let main_file = File::open(folder.join("db"))?;
         Ok(Self { main_file, blob_folder: folder.join("blobs"), synced_blobs: BTreeSet::new() })
     }
@@ -225,7 +223,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (_, mut writer, _) = WorkingSet::open(folder.path()).unwrap();
         writer.write(changes_of(&[fetched(0)]).unwrap(), 1, 0).unwrap();
-        let changes = changes_of(&[fetched(1), fetched(2)]).unwrap();
+        let mut changes = changes_of(&[fetched(1), fetched(2)]).unwrap();
+        // This build would write the line otherwise, as it may a number or another release's record.
+        changes.values_mut().for_each(|change| change.json = [b" ", &change.json[..]].concat().into());
         let totals = Totals {
             commits: 2,
             checksum_sum: writer.checksum_sum_after(&changes).unwrap(),
