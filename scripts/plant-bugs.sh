@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Plants one bug at a time in a copy of the source, and fails unless the checker of the fault simulation
-# says which promise it breaks.
+# says which promise it breaks. An argument is a regular expression that selects the bugs by name.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source=$PWD
+selected=${1:-.}
 copy=$source/target/planted/source
 export CARGO_TARGET_DIR=$source/target/planted CARGO_PROFILE_DEV_DEBUG=false SUNWARD_CHAOS_SEEDS=200
 rm -rf "$copy"
@@ -14,6 +15,7 @@ cd "$copy"
 missed=0
 plant() {
     local name=$1 promise=$2 file=crates/$3 right=$4 wrong=$5 text said
+    [[ $name =~ $selected ]] || return 0
     text=$(<"$file")
     [[ $text == *"$right"* ]] || { echo "$file no longer has: $right" >&2 && exit 1; }
     printf '%s\n' "${text/"$right"/"$wrong"}" >"$file"
