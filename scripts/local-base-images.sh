@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=ca-certificates,gcc,iproute2,libc6-dev,nats-server,openssh-server,python3,sudo,systemd,tini,tzdata
+packages=ca-certificates,gcc,iproute2,libc6-dev,make,nats-server,openssh-server,python3,sudo,systemd,tini,tzdata
 runtime="sunward-base:runtime-$(echo $packages | sha256sum | cut -c1-12)"
 build="sunward-base:build-$(sha256sum Cargo.lock | cut -c1-12)"
 s3=sunward-base:s3

@@ -114,7 +114,12 @@ fn a_replacement_that_nobody_reaches_at_first_restores_itself_when_they_do() {
         assert!(fleet.ok(&format!("explain {renumbered}")).contains(&format!("submitted as {running}")));
         assert_eq!(fleet.wait(renumbered.trim()), 0);
         fleet.write("finish", "");
-        assert_eq!((fleet.wait(&running), fleet.attempts(&running).as_str()), (0, "tokyo succeeded"));
+        assert!(fleet.refused(&format!("wait {running}")).contains(&format!("is now {}", renumbered.trim())));
+        let earlier = json(&fleet.operate(&format!("wait --json {running}")));
+        assert_eq!(
+            (earlier["attempts"].as_array().unwrap().len(), fleet.read("starts").lines().count()),
+            (1, 1)
+        );
         let audit = fleet.operate("audit");
         let submits_of_first_id =
             audit.lines().filter(|line| line.ends_with(&format!("submit id={running}")));
@@ -147,7 +152,8 @@ fn a_replacement_that_hears_of_its_past_and_cannot_reach_its_keeper_is_restored_
     assert_eq!(fleet.status(fleet.ok(early).trim())["state"], "pending");
     assert_eq!(all_jobs(&fleet).len(), 2);
     fleet.write("finish", "");
-    assert_eq!((fleet.wait(&running), fleet.read("starts").lines().count()), (0, 1));
+    fleet.operate(&format!("wait {running}"));
+    assert_eq!(fleet.read("starts").lines().count(), 1);
 }
 
 #[test]
@@ -212,7 +218,7 @@ fn a_finished_jobs_outputs_and_log_outlive_the_region_that_ran_it() {
 #[test]
 fn a_wiped_home_reads_a_log_where_it_was_written_and_says_that_its_own_files_are_lost() {
     let mut fleet = Deployed::started(TOPOLOGY, NO_PLANNER);
-    let local = fleet.submit("--regions tokyo", "echo here > $SUNWARD_OUTPUT_DIR/file");
+    let local = fleet.submit("--regions tokyo", "echo here | tee $SUNWARD_OUTPUT_DIR/file");
     let remote = fleet.submit("--regions oslo", "seq 30000");
     eventually("its results", || (fleet.status(&remote)["results_at_home"] == true).then_some(()));
     assert_eq!(fleet.wait(&local), 0);
@@ -223,6 +229,8 @@ fn a_wiped_home_reads_a_log_where_it_was_written_and_says_that_its_own_files_are
     assert_eq!(fleet.logs(&remote).trim(), bash("seq 30000"));
     assert_eq!(fleet.ok(&format!("logs --tail 1 {remote}")).trim(), "30000");
     assert!(fleet.refused(&format!("fetch {local}")).contains("lost with a store's disk"));
+    assert!(fleet.logs(&local).contains("was lost with the store of tokyo"));
+    assert_eq!(fleet.run("--regions tokyo", "true"), "");
 }
 
 #[test]

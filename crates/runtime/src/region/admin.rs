@@ -188,6 +188,9 @@ impl RegionAdmin {
             snapshot::restore(&self.state, &self.region, snapshots, mistaken, set_aside.as_deref())?;
         // A standby would otherwise continue the history that the restore has left.
         shared_log::delete(&*self.store.objects()).await.map_err(|error| Error::Store(error.into()))?;
+        if self.list(Collection::Backups).await?.is_empty() {
+            self.store.note_creation().await?;
+        }
         self.back_up_restored().await?;
         let (origin, taken_at) = source.unzip();
         Ok(Restored { taken_at, origin, jobs, skipped, set_aside })

@@ -46,6 +46,9 @@ pub(super) async fn restore_if_known(
             state.display()
         )));
     }
+    if backup.is_none() {
+        store.note_creation().await?;
+    }
     let serving = serve_kept_copies(site, state, relay).await?;
     let is_known = backup.is_some() || is_known_to_others(site, relay).await?;
     let mut search = CopySearch::new(site, None)?;

@@ -20,6 +20,9 @@ pub(crate) struct LogRead {
     pub offsets: Vec<u64>,
     /// True if some rank has stored output beyond its offset.
     pub more: bool,
+    /// True if the store has no output of an attempt that has ended, and is newer than that attempt.
+    #[serde(default)]
+    pub may_be_lost: bool,
 }
 
 /// A stretch of one rank's output: the rank, the output as text, and any detail. Its JSON form is an array.

@@ -36,7 +36,7 @@ use self::api::job_status::JobViews;
 use self::api::routing::Router;
 use self::api::submit::Submitter;
 use self::api::usage::UsageQuery;
-use self::api::{changes, fleet_status, operations, purge, routing};
+use self::api::{changes, fleet_status, operations, purge, renumbered, routing};
 use self::controllers::archive::ExpirySearch;
 use self::controllers::attempts::AttemptEnd;
 use self::controllers::autoscaler::Autoscaler;
@@ -934,6 +934,7 @@ impl Region {
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
     fn serve(&mut self, caller: &Caller, request: Request) -> Result<Response, ApiError> {
         let Self { env, out, jobs, estimates, capacity, leases, drains, peers, ownership, .. } = self;
+        renumbered::check(env, out.counters(), jobs, caller, &request)?;
         routing::job_of(&request).inspect(|id| jobs.load_from_disk(id));
         if let Some(redirect) =
             (Router { env, jobs, capacity, leases, drains, peers, ownership }).redirect(caller, &request)?

@@ -48,9 +48,13 @@ impl LogService {
             let cursor = LogCursor::at_start_of(cursor.attempt).to_string();
             return Ok(LogPage { parts: Vec::new(), cursor, more: false, done: selection.is_closed() });
         };
+        let (region, rank) = (&attempt.region, selection.ranks(attempt).start);
         let read = match self.read_attempt(&selection, attempt, cursor.offsets).await {
-            Err(_) if attempt.outcome.is_some() && self.is_lost(caller, &attempt.region).await => {
-                lost_output_notice(&attempt.region, selection.ranks(attempt).start)
+            Err(_) if attempt.outcome.is_some() && self.is_lost(caller, region).await => {
+                notice(rank, format!("this attempt's output is in {region}, which has been declared lost"))
+            }
+            Ok(read) if read.may_be_lost => {
+                notice(rank, format!("any output of this attempt was lost with the store of {region}"))
             }
             read => read?,
         };
@@ -115,10 +119,9 @@ impl LogService {
     }
 }
 
-/// The line that takes the place of an attempt's output if the region that stored the output is lost.
-fn lost_output_notice(region: &RegionName, rank: u16) -> LogRead {
-    let text = format!("sunward: this attempt's output is in {region}, which has been declared lost\n");
-    LogRead { pieces: vec![LogPiece(rank, text, None)], ..LogRead::default() }
+/// A line that takes the place of an attempt's output.
+fn notice(rank: u16, text: String) -> LogRead {
+    LogRead { pieces: vec![LogPiece(rank, format!("sunward: {text}\n"), None)], ..LogRead::default() }
 }
 
 /// A position in a job's logs: an attempt, and the number of bytes that have been read from each rank.

@@ -41,6 +41,9 @@ pub(crate) async fn read(store: &RegionStore, query: &ReadLog, offsets: Vec<u64>
         read.more |= has_more || length < bytes.len();
         read.offsets.push(offset + length as u64);
     }
+    if query.has_ended && read.offsets.iter().all(|offset| *offset == 0) {
+        read.may_be_lost = store.created_at().await? > Some(query.log.attempt.placed_at);
+    }
     Ok(read)
 }
 
@@ -180,7 +183,7 @@ mod tests {
         let query = ReadLog { log, has_ended: true, first_rank: 0, with_times: false };
 
         let mut whole = String::new();
-        let mut page = LogRead { offsets: vec![0], more: true, pieces: Vec::new() };
+        let mut page = LogRead { offsets: vec![0], more: true, ..LogRead::default() };
         while page.more {
             page = read(&store, &query, page.offsets).await.unwrap();
             whole.push_str(&page.pieces[0].1);

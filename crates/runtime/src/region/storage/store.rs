@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
-use sunward_domain::{Digest, TeamName, topology};
+use sunward_domain::{Digest, TeamName, Timestamp, topology};
 use sunward_files::{Error, Store};
 use sunward_scheduler::gc::{Condemned, Purpose};
 use tokio::sync::Mutex;
@@ -14,8 +14,10 @@ use tokio::sync::Mutex;
 use super::meter::Meter;
 use crate::objects::{StoreLocation, chunk_path};
 use crate::relay::LogId;
+use crate::wall_clock;
 
 const CONCURRENT_LOOKUPS: usize = 32;
+const CREATED_AT: &str = "created";
 
 #[derive(Clone)]
 pub(crate) struct RegionStore {
@@ -62,6 +64,18 @@ impl RegionStore {
         self.objects.get(&path).await?.bytes().await?;
         self.objects.list(Some(&"probe".into())).try_next().await?;
         self.objects.delete(&path).await
+    }
+
+    /// Notes that the store may lack anything from before now. It is for a region that finds no backup there.
+    pub(crate) async fn note_creation(&self) -> Result<(), crate::Error> {
+        let noted = self.objects.put(&CREATED_AT.into(), wall_clock().to_string().into()).await;
+        noted.map(drop).map_err(|error| crate::Error::Store(error.into()))
+    }
+
+    /// The time that [`Self::note_creation`] has noted, if any.
+    pub(super) async fn created_at(&self) -> Result<Option<Timestamp>, Error> {
+        let text = self.read(&CREATED_AT.into()).await?.unwrap_or_default();
+        Ok(String::from_utf8_lossy(&text).parse().ok())
     }
 
     async fn spare(&self, path: &Path) {

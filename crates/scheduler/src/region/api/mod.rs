@@ -6,6 +6,7 @@ pub mod fleet_status;
 pub mod job_status;
 pub mod operations;
 pub mod purge;
+pub mod renumbered;
 mod resubmission;
 pub mod routing;
 pub mod submit;

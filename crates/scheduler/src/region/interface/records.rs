@@ -25,6 +25,18 @@ pub struct Counters {
     pub first_session: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub first_start: FirstStart,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub renumbering: Option<Renumbering>,
+}
+
+/// The change of ids by which a region's jobs made way for those of an earlier region.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Renumbering {
+    /// The highest serial number that was changed.
+    pub last_job: u64,
+    /// What was added to each.
+    pub offset: u64,
+    pub at: Timestamp,
 }
 
 /// Whether a region knows that it has not taken the place of an earlier one unawares.

@@ -10,7 +10,9 @@ use sunward_domain::{ClusterName, DatasetName, Duration, JobId, NodeName, Region
 use sunward_protocol::agent::{OwnershipSync, Usage};
 use sunward_protocol::api::{PriceRequest, UsageGroup, UsageRow, UsageTotals};
 
-use super::records::{Counters, FirstStart, JobRecord, LeaseRecord, Receipt, Record, SpendHistory};
+use super::records::{
+    Counters, FirstStart, JobRecord, LeaseRecord, Receipt, Record, Renumbering, SpendHistory,
+};
 use crate::machine::next_session;
 use crate::region::stats::{Arrived, DurationProfile, Reclaims};
 
@@ -121,7 +123,9 @@ impl Stored {
     pub fn add_jobs_of(&mut self, region: &RegionName, mistaken: Self, now: Timestamp) {
         let offset = self.counters.last_job;
         let renumber = |id: &mut JobId| id.serial += if id.home == *region { offset } else { 0 };
-        self.counters.last_job += mistaken.counters.last_job;
+        let last_job = mistaken.counters.last_job;
+        self.counters.last_job += last_job;
+        self.counters.renumbering = Some(Renumbering { last_job, offset, at: now });
         self.drains.extend(mistaken.drains);
         self.prices.extend(mistaken.prices);
         if mistaken.planner_mode != PlannerMode::default() {
