@@ -13,7 +13,7 @@ use std::time::Duration;
 use sunward_scheduler::region::{AuditPosition, Order, Record};
 use tokio::sync::oneshot;
 
-use super::api::audit::{AuditLog, file_numbers, file_path};
+use super::api::audit::{AuditCommits, AuditLog, file_numbers, file_path};
 use super::storage::journal::Journal;
 use super::storage::local::keys_under;
 
@@ -42,18 +42,6 @@ pub(super) struct AuditCopy {
     journal: Arc<Journal>,
     /// The end of the lines that the database has.
     copied: AuditPosition,
-}
-
-/// A handle for waiting until the database has every line that has been written.
-#[derive(Clone)]
-pub(crate) struct AuditCommits(mpsc::Sender<oneshot::Sender<()>>);
-
-impl AuditCommits {
-    pub async fn wait(&self) {
-        let (waiter, committed) = oneshot::channel();
-        _ = self.0.send(waiter);
-        _ = committed.await;
-    }
 }
 
 impl AuditCopy {

@@ -178,6 +178,14 @@ impl Chaos {
         self.cancelled.insert(id);
     }
 
+    /// Asks to purge a job, or one task of an array, whose other tasks still need the same inputs.
+    fn purge_a_job(&mut self) {
+        let Some(id) = self.jobs.choose(&mut self.random) else { return };
+        let task = id.with_task(Some(0));
+        let id = if self.story.world.stored_job(&task).is_some() { task } else { id.clone() };
+        drop(self.story.ask(&id, || Request::Purge(id.clone())));
+    }
+
     fn check_explanation_of(&mut self, id: &JobId) {
         if let Ok(Response::Explanation(explanation, _)) = self.story.ask(id, || Request::Explain(id.clone()))
         {
@@ -380,6 +388,8 @@ impl Chaos {
                 let full_for = time(self.pick(&["20s", "4m"]));
                 self.story.world.fill_store(&name(region), full_for)
             }
+            // A restore could bring back a job whose files have been purged.
+            (23, _) if self.backups.is_none() => self.purge_a_job(),
             (19, _) => self.move_before_home_is_updated(),
             _ => {
                 let (home, job) = self.unanswered.pop().unwrap_or_else(|| (region, self.new_job(region)));

@@ -238,13 +238,19 @@ impl Checker {
 
     fn on_deletion(&mut self, store: &RegionName, root: Digest) {
         let age = self.now - self.stores.remove(&(store.clone(), root)).unwrap();
-        let is_uploading = !self.referenced.contains(&(store.clone(), root));
+        let (purged, kept): (Vec<_>, Vec<_>) =
+            self.jobs.values().partition(|model| model.copies.values().any(|job| job.progress.is_purged));
+        let is_purged = purged
+            .iter()
+            .flat_map(|model| &model.copies)
+            .any(|(region, job)| needed_files(region, job).iter().any(|(_, files)| files.root == root));
+        let is_uploading = !is_purged && !self.referenced.contains(&(store.clone(), root));
         promise!(
             3,
             !is_uploading || age >= self.rules.keep_unused,
             "{store} deleted files that were stored only {age} ago"
         );
-        for (region, job) in self.jobs.values().flat_map(|model| &model.copies) {
+        for (region, job) in kept.iter().flat_map(|model| &model.copies) {
             let is_needed =
                 needed_files(region, job).iter().any(|(place, files)| *place == store && files.root == root);
             promise!(3, !is_needed, "{store} deleted files that {} needs, as {region} has the job", job.id);
@@ -444,7 +450,7 @@ impl Checker {
         }
         let checkpoint = progress.checkpoint.map(|checkpoint| checkpoint.files);
         let is_here = checkpoint.is_none_or(|files| self.stores.contains_key(&(region.clone(), files.root)));
-        promise!(3, is_here, "{region} holds {id} without its checkpoint");
+        promise!(3, is_here || job.progress.is_purged, "{region} holds {id} without its checkpoint");
         if std::mem::replace(&mut model.committed, checkpoint) != checkpoint {
             let saver = checkpoint.map(|files| &self.saved_by[&files.root]);
             promise!(3, saver.is_none_or(|saver| saver.job == *id), "{id} has a checkpoint of {saver:?}");

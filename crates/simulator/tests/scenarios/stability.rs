@@ -11,7 +11,11 @@ pub fn assert_usage_is_the_live_attempts(story: &mut Story, region: &str) {
     let counted: Gpus = story.overview(region).teams.iter().map(|team| team.gpus_used).sum();
     let jobs = story.world.stored(&name(region)).jobs.values().map(|record| &record.job);
     let live = jobs.filter(|job| job.progress.holder.as_str() == region && job.progress.live().is_some());
-    assert_eq!(counted, live.map(|job| job.shape().total_gpus()).sum());
+    let held: Gpus = live.map(|job| job.shape().total_gpus()).sum();
+    assert!(
+        counted == held,
+        "promise 6 is broken: {region} counts {counted} GPUs in use, and its attempts hold {held}"
+    );
 }
 
 #[test]

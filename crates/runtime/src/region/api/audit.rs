@@ -4,14 +4,15 @@ use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde_json::{Map, Value};
 use sunward_domain::{Owner, Policy, Timestamp};
 use sunward_protocol::api::{ApiError, AuditEntry, AuditPage, AuditRequest, Caller, ErrorCode, Verb};
+use tokio::sync::oneshot;
 
-use crate::region::audit_copy::AuditCommits;
 use crate::{Error, wall_clock};
 
 /// The size at which the next file is started.
@@ -47,6 +48,18 @@ pub(crate) struct AuditLog {
     newest: RefCell<NewestFile>,
     /// If set, each entry is committed before its reply is sent, so that a standby has it too.
     commits: Option<AuditCommits>,
+}
+
+/// A handle for waiting until the state database has every line that has been written.
+#[derive(Clone)]
+pub(crate) struct AuditCommits(pub mpsc::Sender<oneshot::Sender<()>>);
+
+impl AuditCommits {
+    pub async fn wait(&self) {
+        let (waiter, committed) = oneshot::channel();
+        _ = self.0.send(waiter);
+        _ = committed.await;
+    }
 }
 
 struct NewestFile {
