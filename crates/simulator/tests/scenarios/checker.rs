@@ -240,10 +240,15 @@ impl Checker {
         let age = self.now - self.stores.remove(&(store.clone(), root)).unwrap();
         let (purged, kept): (Vec<_>, Vec<_>) =
             self.jobs.values().partition(|model| model.copies.values().any(|job| job.progress.is_purged));
-        let is_purged = purged
-            .iter()
-            .flat_map(|model| &model.copies)
-            .any(|(region, job)| needed_files(region, job).iter().any(|(_, files)| files.root == root));
+        let is_file_of = |job: &Job| {
+            job.spec
+                .inputs()
+                .into_iter()
+                .chain(job.progress.outputs.as_deref().copied())
+                .any(|files| files.root == root)
+                || self.saved_by.get(&root).is_some_and(|attempt| attempt.job == job.id)
+        };
+        let is_purged = purged.iter().flat_map(|model| model.copies.values()).any(is_file_of);
         let is_uploading = !is_purged && !self.referenced.contains(&(store.clone(), root));
         promise!(
             3,
