@@ -310,7 +310,8 @@ impl Cluster {
             search.on_node_frame(&frame);
         }
         let is_member = !self.is_rented() || self.leases.is_live(&node);
-        if !is_member || !self.link.is_synced() {
+        // A region that is about to be restored must start no job, since it could not tell later whether that ran.
+        if !is_member || !self.link.is_synced() || self.has_found_earlier_region() {
             return;
         }
         let update = self.nodes.receive(now, &node, frame);
@@ -467,7 +468,7 @@ impl Cluster {
         // arrived.
         if self.link.is_synced() {
             let withhold = match &self.earlier_region {
-                _ if self.inventory.is_some() || self.has_found_earlier_region() => Withhold::FromAll,
+                _ if self.inventory.is_some() => Withhold::FromAll,
                 Some(_) => Withhold::UntilReported,
                 None => Withhold::FromNone,
             };

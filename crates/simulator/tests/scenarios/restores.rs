@@ -78,9 +78,12 @@ fn a_node_whose_agent_has_restarted_too_shows_the_earlier_region_by_its_rank() {
     story.world.kill_process(&node("a", "a-0"), time("20s"));
 
     story.world.replace_unawares(&name("a"));
-    story.pass("2h");
+    story.pass("1s");
+    story.submit("a", job("2h", "gpus: 8"));
+    story.pass("10m");
 
-    assert_eq!((story.state(&running), story.world.ledger().attempts.len()), (Succeeded, 1));
+    let early = story.world.stored(&name("a")).jobs.keys().next_back().unwrap().clone();
+    assert_eq!([&running, &early].map(|id| story.attempts(id)), ["a running", ""]);
 }
 
 #[test]
