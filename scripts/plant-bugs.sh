@@ -70,8 +70,8 @@ plant "deleting on the first sweep" 3 scheduler/src/gc/sweep.rs \
     'let was_condemned = self.unmarked.remove(&key);' 'let was_condemned = self.unmarked.remove(&key) | true;'
 plant "sweeping although a region did not answer" 3 scheduler/src/gc/mod.rs \
     'if now < since + self.settings.wait_for_region {' 'if now < since {'
-plant "deleting released files that a job still needs" 3 scheduler/src/gc/sweep.rs \
-    'self.released.remove(&fingerprint(path)) && !marks.keeps(object)' 'self.released.remove(&fingerprint(path))'
+plant "deleting released files that a job still needs" 3 scheduler/src/gc/marking.rs \
+    'teams.contains(&team))' '!teams.contains(&team))'
 plant "freeing the GPUs of a running job when the store is full" 6 scheduler/src/region/state/attempts/live.rs \
     '&& self.all(nodes, |status| status.exit.is_some())' ''
 exit $missed
