@@ -5,16 +5,40 @@
 set -euo pipefail
 prefix=sunward-$SUNWARD_FLEET-$SUNWARD_CLUSTER.
 
+# Prints the amount of a node's resource, in sinfo's field $1, that goes with this cluster's GPUs. It is the least
+# over all nodes with GPUs, so that it fits in any partition.
+share_of() {
+    sinfo --all --noheader --Node --format "$1 %G" | sed 's/([^)]*)//g' | awk -v wanted="$SUNWARD_GPUS" '
+        {
+            gpus = 0
+            for (i = split($2, resources, ","); i > 0; i--)
+                if (sub(/^gpu:(.*:)?/, "", resources[i])) gpus += resources[i]
+            if (gpus >= wanted && gpus > 0 && (!seen++ || $1 / gpus < least)) least = $1 / gpus
+        }
+        END { print int(least * wanted) }'
+}
+
 case $1 in
 create)
-    # `--export NONE` keeps the region's environment, which holds its store's credentials, out of the job.
-    options=(--job-name "$prefix$SUNWARD_NODE" --nodes 1 --no-requeue --export NONE --chdir /tmp)
+    # `--export NIL` keeps the region's environment, which holds its store's credentials, out of the job. `NONE` would
+    # also log in as the user, who has no shell. `--propagate=NONE` keeps the region's limits out too.
+    options=(--job-name "$prefix$SUNWARD_NODE" --nodes 1 --no-requeue --export NIL --propagate=NONE --chdir /tmp)
     options+=(--output "${SLURM_LOGS:-/tmp}/sunward-%j.log")
+    # The node's jobs save when it gets this signal, three minutes before its time limit.
+    options+=(--signal B:TERM@180)
     [ "$SUNWARD_GPUS" = 0 ] || options+=(--gres "gpu:$SUNWARD_GPUS")
-    [ -z "${SUNWARD_CPUS:-}" ] || options+=(--cpus-per-task "$SUNWARD_CPUS")
-    [ -z "${SUNWARD_MEMORY_MIB:-}" ] || options+=(--mem "${SUNWARD_MEMORY_MIB}M")
+    # Slurm's default is one CPU for the whole node. A tenth of the memory is left for what the site reserves.
+    cpus=${SUNWARD_CPUS:-0} mib=${SUNWARD_MEMORY_MIB:-0}
+    [[ $cpus != 0 || " $*" =~ \ (-c|--cpus|--exclusive) ]] || cpus=$(share_of %c)
+    [[ $mib != 0 || " $*" =~ \ --mem || ${!SBATCH_MEM_PER_*} ]] || mib=$(($(share_of %m) * 9 / 10))
+    [ "$cpus" = 0 ] || options+=(--cpus-per-task "$cpus")
+    [ "$mib" = 0 ] || options+=(--mem "${mib}M")
     {
         echo '#!/bin/sh'
+        # shellcheck disable=SC2016
+        echo 'export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin; export USER=$(id -un)'
+        # shellcheck disable=SC2016
+        echo 'export HOME=$(getent passwd "$USER" | cut -d: -f6)'
         # The node agent uses only the GPUs that Slurm allocated, and keeps its jobs in Slurm's cgroup.
         # shellcheck disable=SC2016
         echo 'export SUNWARD_NO_CGROUP=true ${CUDA_VISIBLE_DEVICES:+SUNWARD_DEVICES=$CUDA_VISIBLE_DEVICES}'

@@ -55,8 +55,12 @@ if [ -e "$target/copy.key" ]; then
     chmod 400 "$target/copy.key"
 fi
 
-install -m 644 ./*.service /etc/systemd/system
-systemctl daemon-reload
+# A reload can take GPUs from running containers, so there is one only if a unit has changed.
+changed=
+for unit in *.service; do
+    cmp -s "$unit" "/etc/systemd/system/$unit" || { install -m 644 "$unit" /etc/systemd/system && changed=yes; }
+done
+[ -z "$changed" ] || systemctl daemon-reload
 for unit in $stale; do systemctl try-restart "$unit"; done
-for unit in *.service; do systemctl enable --quiet --now "$unit"; done
+for unit in *.service; do systemctl enable --quiet --no-reload --now "$unit"; done
 echo "Installed. To check it: sunward doctor --site $target"
