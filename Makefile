@@ -1,4 +1,4 @@
-.PHONY: demo deb test test-full test-faults bench lint cuda cuda-check nats-server python-tools
+.PHONY: demo deb test test-full test-faults bench lint cuda cuda-check gpu-check nats-server python-tools
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 PYTHON_TOOLS := .tools/python
@@ -9,6 +9,8 @@ TRACES ?=
 PEERS := .tools/peers
 # Arguments to pass to the benchmark. See docs/design/performance.md.
 BENCH ?=
+# An installed binary for gpu-check to test, instead of building one.
+SUNWARD ?=
 
 demo: nats-server
 	cargo build --release --locked
@@ -62,6 +64,10 @@ cuda:
 
 cuda-check: cuda
 	RAYON_NUM_THREADS=1 scripts/with-cuda.sh target/cuda/release/examples/speed
+
+gpu-check: nats-server
+	$(if $(SUNWARD),,cargo build --release --locked)
+	@PATH="$$PATH:/usr/sbin" python3 scripts/gpu_check/check.py --sunward $(or $(SUNWARD),$${CARGO_TARGET_DIR:-target}/release/sunward)
 
 nats-server:
 	@scripts/install-nats-server.sh

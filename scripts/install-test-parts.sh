@@ -4,9 +4,9 @@
 set -euo pipefail
 parts=$1
 
-for program in debootstrap iptables munged podman slurmctld tc; do
+for program in debootstrap iptables podman tc; do
     command -v $program >/dev/null ||
-        { apt-get update -qq && apt-get install -y -qq --no-install-recommends debootstrap iproute2 iptables munge podman slurm-wlm; }
+        { apt-get update -qq && apt-get install -y -qq --no-install-recommends debootstrap iproute2 iptables podman; }
 done
 [ -x "$parts/bin/torchrun" ] ||
     micromamba create --yes --quiet --prefix "$parts" --channel conda-forge \

@@ -4,7 +4,7 @@
 #
 # With no argument, it builds a Debian image with systemd and ssh. With `s3`, it also builds an S3 server image.
 # With `build`, it builds both, and an image with this machine's Rust toolchain and crates, so that the
-# Dockerfile can be built offline.
+# Dockerfile can be built offline. With `slurm SUITE`, it builds only an image with the Slurm of that Debian suite.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,14 +19,24 @@ root=$(mktemp -d)
 trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
 
-if ! has "$runtime"; then
+# Builds the image $1 from the Debian suite $2 and the packages $3, unless it exists.
+bootstrap() {
+    has "$1" && return
     # shellcheck disable=SC2016 # apt expands these itself.
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
-    debootstrap --variant=minbase --include=$packages bookworm "$root" "$mirror" >&2
+    debootstrap --variant=minbase --include="$3" "$2" "$root" "$mirror" >&2
     rm "$root"/var/cache/apt/archives/*.deb
-    tar -C "$root" -c . | docker import - "$runtime" >&2
+    tar -C "$root" -c . | docker import - "$1" >&2
     find "$root" -xdev -mindepth 1 -delete
+}
+
+if [ "${1:-}" = slurm ]; then
+    bootstrap "sunward-base:slurm-$2" "$2" munge,slurm-client,slurmctld,slurmd
+    echo "sunward-base:slurm-$2"
+    exit
 fi
+
+bootstrap "$runtime" bookworm $packages
 echo "SUNWARD_RUNTIME_IMAGE=$runtime"
 [ -n "${1:-}" ] || exit 0
 

@@ -19,6 +19,8 @@ if ! command -v nvcc >/dev/null; then
     export LD_LIBRARY_PATH=$CUDA_ROOT/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
 
+CUDARC_CUDA_VERSION=$(nvcc --version | sed -n 's/.*release \([0-9]*\)\.\([0-9]*\),.*/\10\20/p')
+export CUDARC_CUDA_VERSION
 # If there is no GPU whose compute capability can be detected, build the kernels for an H100.
 command -v nvidia-smi >/dev/null || export CUDA_COMPUTE_CAP=${CUDA_COMPUTE_CAP:-90}
 exec "$@"

@@ -1,5 +1,4 @@
-//! Tests of the providers against a real Kubernetes API server, a real Slurm, and moto (an EC2
-//! emulator).
+//! Tests of the providers against a real Kubernetes API server, and moto (an EC2 emulator).
 
 use std::io::Write;
 use std::net::TcpListener;
@@ -17,7 +16,7 @@ fn shell(script: &str) -> Command {
     command
 }
 
-fn works(script: &str) -> Option<String> {
+pub fn works(script: &str) -> Option<String> {
     Some(shell(script).output().unwrap())
         .filter(|output| output.status.success())
         .map(|output| text(&output.stdout).trim().into())
@@ -25,11 +24,11 @@ fn works(script: &str) -> Option<String> {
 
 /// Returns the topology of a region that listens on Docker's bridge address, so that containers can
 /// reach it.
-fn reachable_region() -> String {
+pub fn reachable_region() -> String {
     format!("{TOKYO}host = '{}'\n", bash("ip -4 -brief address show docker0 | grep -o '[0-9.]*/' | tr -d /"))
 }
 
-fn await_no_leases(fleet: &Fleet) {
+pub fn await_no_leases(fleet: &Fleet) {
     eventually("the leases to end", || {
         fleet.cluster(0)["leases"].as_array().unwrap().is_empty().then_some(())
     });
@@ -42,7 +41,8 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
     let image = base_image();
     let provider = format!(
         "cpus_per_node = 8\n[region.cluster.provider]\nkind = 'kubernetes'\nimage = 'sunward:test'\nserver = 'https://127.0.0.1:{port}'\n\
-         credentials = 'kubernetes'\npod.nodeSelector.pool = 'gpu'\ncontainer.env = [{{ name = 'SUNWARD_EMULATE', value = 'true' }}]"
+         credentials = 'kubernetes'\npod.nodeSelector.pool = 'gpu'\nlabels.queue = 'research'\n\
+         container.env = [{{ name = 'SUNWARD_EMULATE', value = 'true' }}, {{ name = 'TOKEN', valueFrom.secretKeyRef = {{ name = 'a', key = 'b' }} }}]"
     );
     let mut fleet = Deployed::init(&format!("{}{SPOT}{provider}", reachable_region()), POLICY);
     let home = fleet.path("").display().to_string();
@@ -69,7 +69,7 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
     ));
     fleet.start_all();
     let id = fleet
-        .submit("--resumable --gpus 2", "echo $(id -u) $CUDA_VISIBLE_DEVICES; ! cat /etc/sunward/agent.json");
+        .submit("--resumable --gpus 2", "echo $(id -u) $CUDA_VISIBLE_DEVICES $CUDA_HOME $AWS_SECRET_ACCESS_KEY $TOKEN $SUNWARD_EMULATE; ! cat /etc/sunward/agent.json");
     let await_pod = |node| {
         eventually("a pod", || {
             json(&bash(&format!("{kubectl} get pods -l sunward/node={node} -o json")))["items"]
@@ -82,9 +82,15 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
     bash(&format!(
         r#"{kubectl} patch pod {evicted} --subresource status -p '{{"status": {{"phase": "Failed"}}}}'"#
     ));
-    let pod = await_pod("spot-2")["spec"].clone();
+    let whole = await_pod("spot-2");
+    let (metadata, pod) = (&whole["metadata"], &whole["spec"]);
     let container = &pod["containers"][0];
     let secret = &pod["volumes"][0]["secret"];
+    let owner = format!(
+        "{kubectl} get secret {} -o 'jsonpath={{.metadata.ownerReferences[0].uid}}'",
+        secret["secretName"]
+    );
+    assert_eq!(metadata["uid"], eventually("the Secret", || works(&owner)));
     bash(&format!(
         "cd {home}; mkdir mounted; {kubectl} get secret {} -o 'jsonpath={{.data.agent\\.json}}' | base64 -d > mounted/agent.json; chmod {:o} mounted/agent.json",
         secret["secretName"],
@@ -94,18 +100,24 @@ fn a_pod_is_made_with_the_manifests_rights_joins_runs_a_job_and_is_deleted() {
     let variable = &container["env"][0];
     let mount = &container["volumeMounts"][0]["mountPath"];
     let _node = Container::start(&format!(
-        "-v {home}/mounted:{mount}:ro -e {}={} {image} {}",
+        "-v {home}/mounted:{mount}:ro -e {}={} -e CUDA_HOME=/cuda -e AWS_SECRET_ACCESS_KEY=x -e TOKEN=x {image} {}",
         variable["name"],
         variable["value"],
         words.join(" ")
     ));
 
     assert_eq!(fleet.wait(&id), 0);
-    assert!(fleet.logs(&id).contains(" 0,1\n"), "{}", fleet.logs(&id));
+    assert!(fleet.logs(&id).contains(" 0,1 /cuda\n"), "{}", fleet.logs(&id));
     assert!(!fleet.logs(&id).starts_with("0 "), "{}", fleet.logs(&id));
     assert_eq!(
         (&container["resources"]["limits"], &pod["nodeSelector"]["pool"]),
         (&json(r#"{"cpu": "8", "nvidia.com/gpu": "2"}"#), &"gpu".into())
+    );
+    assert_eq!(metadata["labels"]["queue"], "research");
+    assert_eq!(metadata["annotations"]["karpenter.sh/do-not-disrupt"], "true");
+    assert_eq!(
+        (&pod["tolerations"][0]["key"], &pod["terminationGracePeriodSeconds"]),
+        (&"nvidia.com/gpu".into(), &300.into())
     );
     await_no_leases(&fleet);
     assert_eq!(bash(&format!("{kubectl} get pods -o name")), "pod/stranger");
@@ -140,14 +152,17 @@ fn an_instance_is_made_joins_by_its_user_data_runs_a_job_and_is_terminated() {
     bash(&format!(
         "{ec2} describe-instance-attribute --instance-id {instance} --attribute userData --query UserData.Value | base64 -d > {script}; chmod 700 {script}"
     ));
-    let _node =
-        Container::start(&format!("--cap-add NET_ADMIN -v {script}:/user-data:ro {image} /user-data"));
+    let _node = Container::start(&format!(
+        "--cap-add NET_ADMIN -v {script}:/user-data:ro {image} sh -c 'useradd --uid 444 ec2-instance-connect; exec /user-data'"
+    ));
 
     assert_eq!(fleet.wait(&id), 0);
-    assert!(
-        fleet.logs(&id).contains("to 169.254.169.254 uidrange 1-4294967294 prohibit"),
-        "{}",
-        fleet.logs(&id)
+    let rules = fleet.logs(&id);
+    let rules: Vec<_> =
+        rules.lines().filter_map(|rule| rule.split_once("to 169.254.169.254 uidrange ")).collect();
+    assert_eq!(
+        rules.iter().map(|(_, rule)| rule.trim()).collect::<Vec<_>>(),
+        ["444-444 lookup main", "1-4294967294 prohibit"]
     );
     assert_eq!(bash(&format!("{ec2} describe-instances --instance-ids {instance} --query 'Reservations[].Instances[].ClientToken'")).len(), 64);
     await_no_leases(&fleet);
@@ -159,44 +174,6 @@ fn an_instance_is_made_joins_by_its_user_data_runs_a_job_and_is_terminated() {
     assert_eq!([describe(instance), describe(stranger)], ["terminated\tspot", "running\tNone"]);
 }
 
-#[test]
-#[ignore = "SKIPPED: needs root, Slurm and munge; run `make test-full`"]
-fn a_slurm_job_becomes_a_node_with_the_gpus_that_slurm_gave_it() {
-    let port = free_ports();
-    let provider = format!(
-        "[region.cluster.provider]\nkind = 'command'\ncreate = 'providers/slurm.sh create'\ndelete = 'providers/slurm.sh delete'\n\
-         list = 'providers/slurm.sh list'\nenv.SETUP = 'export SUNWARD_EMULATE=true SUNWARD_PROGRAM={SUNWARD}'"
-    );
-    let mut fleet = Deployed::init(&format!("{TOKYO}{SPOT}{provider}"), POLICY);
-    let home = fleet.path("slurm").display().to_string();
-    let host = bash("hostname -s");
-    let settings = [
-        format!("ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmctldPort={port}\nSlurmdPort={}\nSlurmUser=root", port + 1),
-        format!("AuthInfo=socket={home}/munge\nStateSaveLocation={home}\nSlurmdSpoolDir={home}/spool\nSlurmctldPidFile={home}/1.pid\nSlurmdPidFile={home}/2.pid"),
-        "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\nProctrackType=proctrack/linuxproc\nSelectType=select/cons_tres\nSelectTypeParameters=CR_Core\nMailProg=/bin/true".into(),
-        format!("GresTypes=gpu\nSlurmdParameters=config_overrides\nNodeName={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:3\nPartitionName=all Nodes=ALL Default=YES"),
-    ];
-    fleet.write("slurm/slurm.conf", &settings.join("\n"));
-    fleet.write("slurm/gres.conf", &format!("Name=gpu File={home}/gpu[0-2]"));
-    bash(&format!("cd {home}; for n in 0 1 2; do mknod gpu$n c 1 3; done; mungekey --keyfile key"));
-    fleet.env.extend([("SLURM_CONF", format!("{home}/slurm.conf")), ("SLURM_LOGS", home.clone())]);
-    fleet.spawn("munge", &mut shell(&format!("cd {home}; exec munged --foreground --force --key-file key --socket {home}/munge --pid-file 3.pid --seed-file seed")));
-    eventually("munge", || works(&format!("munge --no-input --socket {home}/munge")));
-    ["slurmctld", "slurmd"].iter().for_each(|daemon| fleet.spawn(daemon, Command::new(daemon).arg("-D")));
-    let slurm = format!("export SLURM_CONF={home}/slurm.conf;");
-    let stranger = eventually("Slurm", || {
-        works(&format!("{slurm} sbatch --parsable -J other --gres gpu:1 -o /dev/null --wrap 'sleep 120'"))
-    });
-    fleet.start_all();
-
-    let printed = fleet.run("--resumable --gpus 2", "echo $CUDA_VISIBLE_DEVICES");
-
-    await_no_leases(&fleet);
-    assert_eq!((printed.as_str(), bash(&format!("{slurm} squeue -h -o %j")).as_str()), ("1,2\n", "other"));
-    bash(&format!("{slurm} scancel {stranger}"));
-    eventually("Slurm to be idle", || works(&format!("{slurm} squeue -h")).filter(String::is_empty));
-}
-
 /// Runs `ec2.sh` with the real AWS CLI against `endpoint`.
 fn ec2_script(endpoint: &str, arguments: &str) -> std::process::Output {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/providers/ec2.sh");
@@ -205,7 +182,7 @@ fn ec2_script(endpoint: &str, arguments: &str) -> std::process::Output {
          AWS_DEFAULT_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true \
          SUNWARD_FLEET=f SUNWARD_CLUSTER=spot SUNWARD_NODE=spot-1 SUNWARD_PURCHASE=spot"
     );
-    shell(&format!("{variables} bash {script} {arguments} </dev/null")).output().unwrap()
+    shell(&format!("{variables} timeout 60 bash {script} {arguments} </dev/null")).output().unwrap()
 }
 
 /// Starts a server that answers every request with one of EC2's errors, and returns its URL. Moto has no
@@ -243,4 +220,26 @@ fn the_ec2_script_tells_a_sold_out_zone_from_a_quota_and_a_fault_and_quotes_a_pr
         String::from_utf8_lossy(&output.stdout).trim().parse::<f64>().ok()
     });
     assert!(price > 0.0);
+}
+
+#[test]
+#[ignore = "SKIPPED: needs the AWS CLI; run `make test-full`"]
+fn the_ec2_script_says_why_an_instance_ended_as_it_started() {
+    let endpoint = crate::http::serve(|_, request| {
+        let instance = "<instancesSet><item><instanceId>i-1</instanceId><stateReason>\
+            <message>Client.InternalError: the KMS key is disabled</message></stateReason></item></instancesSet>";
+        let content = match (request.contains("Action=RunInstances"), request.contains("terminated")) {
+            (true, _) => instance.into(),
+            (_, true) => format!("<reservationSet><item>{instance}</item></reservationSet>"),
+            _ => "<reservationSet/>".into(),
+        };
+        (200, format!("<Response>{content}</Response>"))
+    });
+
+    let output = ec2_script(&endpoint, "create --image-id ami-12c6146b");
+
+    assert_eq!(output.status.code(), Some(1));
+    assert!(
+        text(&output.stderr).contains("i-1 was terminated as it started: Client.InternalError: the KMS key")
+    );
 }

@@ -151,6 +151,25 @@ fn a_container_ends_with_its_grace_its_supervisor_or_its_program() {
 }
 
 #[test]
+fn a_container_finds_itself_on_loopback_numbers_its_gpus_from_0_and_is_told_when_it_runs_out_of_memory() {
+    let Some(image) = SmallImage::new("docker") else { return };
+    let mut fleet =
+        Deployed::init(&format!("{TOKYO}{ONE_NODE}memory_per_node = '400M'\nenv.SITE = 'tokyo'"), NO_PLANNER);
+    fleet.env.insert("SUNWARD_ADDRESS", "192.0.2.7".into());
+    fleet.start_all();
+    fleet.submit("", "sleep 600");
+
+    let id = fleet.submit(
+        &format!("--image {}", image.name),
+        "echo $MASTER_ADDR $CUDA_VISIBLE_DEVICES $SITE; x=x; for _ in {1..28}; do x=$x$x; done",
+    );
+
+    assert_eq!(fleet.wait(&id), 137);
+    assert!(fleet.logs(&id).starts_with("127.0.0.1 0 tokyo\n"), "{}", fleet.logs(&id));
+    assert!(fleet.ok(&format!("status {id}")).contains("ran out of memory"));
+}
+
+#[test]
 fn what_could_be_taken_for_an_engines_option_is_refused() {
     let fleet = Fleet::unstarted(&[]);
     for (flags, error_text) in [

@@ -145,6 +145,12 @@ impl Deployed {
         child.kill().and_then(|()| child.wait()).unwrap();
     }
 
+    /// Waits for a process to exit by itself, and returns whether it succeeded.
+    pub fn await_exit(&mut self, name: &str) -> bool {
+        let child = self.children.get_mut(name).unwrap();
+        eventually(&format!("{name} to exit"), || child.try_wait().unwrap()).success()
+    }
+
     pub fn reload(&self, name: &str) {
         let reloads = || self.log(name).matches("Reloaded server configuration").count();
         let before = reloads();

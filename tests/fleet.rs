@@ -76,6 +76,12 @@ pub fn is_root() -> bool {
     host_has("root", nix::unistd::geteuid().is_root())
 }
 
+pub fn can_mount() -> bool {
+    let has_namespace =
+        || Command::new("unshare").args(["--mount", "true"]).output().unwrap().status.success();
+    is_root() && host_has("the right to mount", has_namespace())
+}
+
 /// Runs a bash script, asserts that it succeeds, and returns its trimmed output.
 #[track_caller]
 pub fn bash(script: &str) -> String {
@@ -227,6 +233,11 @@ impl Fleet {
     pub fn write(&self, name: &str, content: &str) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn write_program(&self, name: &str, content: &str) {
+        self.write(name, content);
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
 
     /// Builds a `sunward` command, splitting `words` at whitespace for its arguments.

@@ -19,7 +19,7 @@ const MACHINES: [(&str, &[&str]); 8] = [
     ("gpu-1.lima.example.net", &["lima"]),
 ];
 /// A script that boots systemd in a container, with a cgroup hierarchy of its own.
-const BOOT: &str = "umount -R /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; cp /files/libnvidia-ml.so.1 /usr/lib
+const BOOT: &str = "umount -R /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; cp /files/lib*.so.1 /usr/lib
     mkdir -p /root/.ssh; cp /files/key /root/.ssh/id_ed25519; cp /files/key.pub /root/.ssh/authorized_keys
     echo StrictHostKeyChecking accept-new > /root/.ssh/config; echo 127.0.0.1 $(hostname) >> /etc/hosts
     systemctl mask -q systemd-sysctl systemd-binfmt systemd-modules-load getty.target; exec /lib/systemd/systemd";
@@ -51,7 +51,7 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
     let image = base_image();
     let repository = repository().display().to_string();
     let files = workspace.path("").display().to_string();
-    crate::gpus::build_stand_in(&workspace.path(""));
+    crate::gpus::build_stand_ins(&workspace.path(""));
     bash(&format!(
         "cd {files}; ssh-keygen -q -t ed25519 -N '' -f key; DPKG_DEB_COMPRESSOR_TYPE=none {repository}/scripts/build-deb.sh {SUNWARD} sunward.deb"
     ));
@@ -96,8 +96,12 @@ fn the_deployment_guide_leads_from_the_package_to_a_job_moved_between_secured_si
         json(&succeeded(run(0, "SUNWARD_CLIENT=fleet/clients/operator.json sunward status tokyo-2 --json")));
     assert_eq!(attempts_of(&status), "tokyo migrated, oslo succeeded");
     assert!(printed.contains("over TLS"), "{printed}");
-    assert!(printed.contains("GPU-0,GPU-1"), "{printed}");
+    assert!(printed.lines().any(|line| line.starts_with("0,1")), "{printed}");
     assert!(printed.contains("resuming at step"), "{printed}");
+    let install_again =
+        "rm -rf again; cp -a /etc/sunward/*-0 again; reloads() { journalctl -q | grep -c 'Reloading'; }
+        before=$(reloads); sh again/install.sh; journalctl --sync; [ $(reloads) = $before ]";
+    succeeded(run(5, install_again));
     assert!(
         succeeded(run(0, "cd /; sunward simulate; test -s /usr/share/bash-completion/completions/sunward"))
             .contains("Deadlines")

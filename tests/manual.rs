@@ -32,11 +32,13 @@ const AN_OPERATOR: &str = "sunward up; export SUNWARD_CLIENT=$fleet/clients/oper
 
 /// The blocks to skip, as (page, start of the block). They need more than this machine, or are not
 /// meant for a reader's shell.
-const NOT_RUN_HERE: [(&str, &str); 9] = [
+const NOT_RUN_HERE: [(&str, &str); 10] = [
     // `runbooks.rs` runs these on a deployed fleet.
     ("docs/operating/runbooks.md", ""),
     // `installation.rs` runs the whole deployment guide, in containers.
     ("docs/operating/deploy.md", ""),
+    // `gpus.rs` runs its script.
+    ("docs/operating/hardware.md", "make gpu-check"),
     // The compose, container, Kubernetes and recovery tests run equivalent commands.
     ("docs/operating/fleet.md", "cd deploy"),
     ("docs/operating/nodes.md", "sunward submit --image"),

@@ -1,5 +1,7 @@
 //! Tests of the rules for leases, with a command provider whose instances are just files.
 
+use nix::sys::signal::{Signal, kill};
+
 use crate::deployed::*;
 use crate::fleet::*;
 
@@ -66,9 +68,7 @@ fn the_script_that_an_instance_is_given_joins_it_and_a_listing_that_is_garbled_c
     let mut fleet = fleet();
     fleet.write("go", "");
     let id = fleet.submit("--resumable", "echo ready; until [ -e $TEST/end ]; do sleep 0.02; done");
-    // Make the boot script `exec` the agent, so that the test can kill the agent through the
-    // script's pid.
-    let boot = fleet.await_file("cloud/spot-1").replace("until ", "exec ").replace("; do sleep 1; done", "");
+    let boot = fleet.await_file("cloud/spot-1");
     let mut instance = std::process::Command::new("sh");
     fleet.spawn(
         "instance",
@@ -83,6 +83,8 @@ fn the_script_that_an_instance_is_given_joins_it_and_a_listing_that_is_garbled_c
     fleet.write("end", "");
 
     assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo succeeded"));
+    kill(fleet.pid("instance"), Signal::SIGTERM).unwrap();
+    assert!(fleet.await_exit("instance"));
 }
 
 #[test]

@@ -1,5 +1,10 @@
 //! Tests with real torchrun, Lightning and Transformers, on CPUs.
 
+use std::path::PathBuf;
+
+use crate::clouds::reachable_region;
+use crate::containers::{Container, base_image};
+use crate::deployed::*;
 use crate::fleet::*;
 use crate::python::install_for_jobs;
 
@@ -71,9 +76,10 @@ fn lightning_is_migrated_and_resumes_at_the_step_it_saved() {
 #[ignore = "SKIPPED: needs Transformers; run `make test-full`"]
 fn the_hugging_face_trainer_is_migrated_and_resumes_at_the_step_it_saved() {
     let fleet = fleet();
-    let flags = format!("{} -- torchrun train.py --steps 150", install_for_jobs(&fleet));
+    let flags = format!("{} -- torchrun train.py --steps 150 --save-steps 70", install_for_jobs(&fleet));
 
     assert_eq!(after(&migrated(&fleet, "huggingface", &flags), "ended at step "), "150");
+    assert_eq!(fleet.in_fetched("tokyo-1 --checkpoint", "ls -d checkpoint-*"), "checkpoint-150");
 }
 
 #[test]
@@ -95,4 +101,57 @@ fn each_worker_gets_one_signal_and_more_than_torchruns_own_30_seconds() {
 
     fleet.wait(&id);
     assert_eq!(fleet.logs(&id).matches("saved after 1 signal").count(), 2, "{}", fleet.logs(&id));
+}
+
+/// The folder in which PyTorch is installed, with its Python.
+fn torch_prefix() -> PathBuf {
+    sunward_executor::find_program("torchrun").unwrap().ancestors().nth(2).unwrap().into()
+}
+
+/// Runs the example of plain PyTorch for a few steps, with these flags, and asserts that it ends.
+fn trains(fleet: &Fleet, flags: &str) {
+    bash(&format!(
+        "cd {}; cp -r {}/{{examples/torchrun,python/sunward}} .; mv sunward torchrun",
+        fleet.path("").display(),
+        repository().display()
+    ));
+    let script = format!("{}/bin/torchrun train.py --steps 20 --pause 0", torch_prefix().display());
+
+    let log = fleet.run(&format!("--workdir torchrun {flags}"), &script);
+
+    assert!(log.contains("weights "), "{log}");
+}
+
+#[test]
+#[ignore = "SKIPPED: needs PyTorch and Docker; run `make test-full`"]
+fn torchrun_runs_in_a_container_on_one_node_whose_address_is_not_loopback() {
+    let prefix = torch_prefix().display().to_string();
+    let fleet = Deployed::started(
+        &format!("{}{ONE_NODE}mounts.torch.path = '{prefix}'", reachable_region()),
+        NO_PLANNER,
+    );
+
+    trains(&fleet, &format!("--gpus 2 --image {} --mount torch:{prefix}", base_image()));
+}
+
+#[test]
+#[ignore = "SKIPPED: needs PyTorch and Docker; run `make test-full`"]
+fn torchrun_runs_on_two_hosts_whose_names_resolve_to_loopback() {
+    let topology = format!("{}{}", reachable_region(), ONE_NODE.replace("nodes = 1", "nodes = 2"));
+    let mut fleet = Deployed::init(&topology, NO_PLANNER);
+    let prefix = torch_prefix().display().to_string();
+    let _hosts = [0, 1].map(|number| {
+        let site = fleet.path(&format!("fleet/sites/tokyo/nodes/tokyo-a-{number}"));
+        // The harness starts only the nodes that have this file.
+        std::fs::remove_file(site.join("install.sh")).unwrap();
+        Container::start(&format!(
+            "--hostname gpu-{number} -v {prefix}:{prefix}:ro -v {}:/site:ro {} \
+             sh -c 'printf \"127.0.0.1 localhost\\n127.0.1.1 gpu-{number}\\n\" > /etc/hosts; exec sunward node --emulate --site /site --dir /state'",
+            site.display(),
+            base_image()
+        ))
+    });
+    fleet.start_all();
+
+    trains(&fleet, "--nodes 2");
 }

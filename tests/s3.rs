@@ -1,6 +1,9 @@
 //! A real S3 server, SeaweedFS, with the bucket `jobs`.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Output};
+use std::sync::{Arc, Mutex};
 
 use crate::deployed::*;
 use crate::fleet::*;
@@ -35,6 +38,29 @@ impl S3 {
             ports.collect::<Vec<_>>().join(" ")
         );
         fleet.spawn("s3", Command::new("weed").args(flags.split(' ')));
+    }
+
+    /// Gives the fleet's processes a proxy as the server's address, and returns all that they will send to it.
+    pub fn record_requests(&self, fleet: &mut Deployed) -> Arc<Mutex<String>> {
+        let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+        fleet.env.insert("AWS_ENDPOINT", format!("http://{}", proxy.local_addr().unwrap()));
+        let (port, requests) = (self.port, Arc::<Mutex<String>>::default());
+        let recorded = requests.clone();
+        std::thread::spawn(move || {
+            for client in proxy.incoming().flatten().map(Arc::new) {
+                let server = Arc::new(TcpStream::connect(("127.0.0.1", port)).unwrap());
+                let (from_server, to_client, requests) = (server.clone(), client.clone(), requests.clone());
+                std::thread::spawn(move || std::io::copy(&mut &*from_server, &mut &*to_client));
+                std::thread::spawn(move || {
+                    let mut buffer = [0; 1 << 16];
+                    while let Ok(length @ 1..) = (&*client).read(&mut buffer) {
+                        requests.lock().unwrap().push_str(&text(&buffer[..length]));
+                        _ = (&*server).write_all(&buffer[..length]);
+                    }
+                });
+            }
+        });
+        recorded
     }
 
     fn endpoint(&self) -> String {

@@ -115,6 +115,31 @@ fn s3_keeps_what_jobs_need_and_then_nothing_and_a_transfer_outlasts_its_restart(
     assert!(move_20_mb(&direct) < 5_000_000);
 }
 
+#[test]
+#[ignore = "SKIPPED: needs SeaweedFS and the AWS CLI; run `make test-full`"]
+fn a_progress_bar_is_seen_at_once_but_written_to_a_bucket_only_twice_a_minute() {
+    let mut fleet = Deployed::init(&format!("{TOKYO}store = 's3://jobs/logs'\n{ONE_NODE}"), NO_PLANNER);
+    let s3 = S3::start(&mut fleet);
+    let requests = s3.record_requests(&mut fleet);
+    let writes = || requests.lock().unwrap().matches("PUT /jobs/logs/tokyo/v1/research/logs/").count();
+    fleet.start_all();
+    let bar = "for step in {1..50}; do printf \"\\r$step\"; sleep 0.1; done; echo; until [ -e $TEST/go ]; do sleep 0.1; done; echo end";
+    let id = fleet.submit("", bar);
+
+    fleet.await_log(&id, "50\n");
+    assert_eq!(writes(), 0);
+    fleet.kill("tokyo");
+    fleet.start_all();
+    fleet.await_log(&id, "50\n");
+    eventually("the text and its timestamps to be written", || (writes() == 2).then_some(()));
+    fleet.write("go", "");
+    assert_eq!((fleet.wait(&id), writes()), (0, 4));
+    fleet.kill("tokyo");
+    fleet.start_all();
+
+    assert!(fleet.logs(&id).ends_with("50\nend\n"));
+}
+
 /// Stops a server with SIGTERM and waits for it. The S3 server does not sync acknowledged writes
 /// unless it shuts down cleanly.
 fn terminate(fleet: &mut Deployed, name: &str) {

@@ -21,7 +21,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, delete, list]
-  # The region stores the login of its rented nodes in a Secret.
+  # The region stores the login of each rented node in a Secret, which its pod owns.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, patch]

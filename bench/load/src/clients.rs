@@ -21,7 +21,7 @@ fn job(number: usize) -> JobSpec {
     JobSpec {
         name: Some(format!("trial-{number}")),
         command: Command(vec!["sleep".into(), seconds.to_string()]),
-        gpus: GpuRequest { amount: Gpus::whole(GPUS[number % GPUS.len()]), model: None },
+        gpus: GpuRequest { amount: Gpus::whole(GPUS[number % GPUS.len()]), models: None },
         time: Some(sunward_domain::Duration::hours(1 + number as i64 % 12)),
         ..JobSpec::default()
     }

@@ -38,7 +38,14 @@ async fn emulate(agent: AgentFile) -> anyhow::Result<()> {
     let nats = options.connect(&agent.nats.urls).await?;
     let mut orders = nats.subscribe(format!("{PREFIX}.{own}.{parent}")).await?;
     let subject = format!("{PREFIX}.{parent}.{own}");
-    let mut node = Node::new(parent.clone(), hardware, &Policy::default(), Stored::default(), wall_clock());
+    let mut node = Node::new(
+        parent.clone(),
+        hardware,
+        Default::default(),
+        &Policy::default(),
+        Stored::default(),
+        wall_clock(),
+    );
     let mut inputs = VecDeque::from([Input::Tick]);
     let mut processes = Processes::default();
     let mut wake_at = None;
@@ -76,7 +83,7 @@ impl Processes {
 
     fn work(&mut self, id: AttemptId, work: Work) -> Option<Input<Event>> {
         let event = match work {
-            Work::Prepare(_) => AttemptEvent::Prepared,
+            Work::Prepare(_) => AttemptEvent::Prepared { image: None },
             Work::Launch(order) => {
                 let seconds = order.run.spec.command.0.last()?.parse().ok()?;
                 self.0.insert(id, wall_clock() + Duration::seconds(seconds));

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::reason::Unfit;
 use crate::topology::{Cluster, Engine, Region};
 use crate::{
-    Account, Bytes, Class, Cpus, DatasetName, Duration, Gpus, MountName, Purchase, RegionName, Resources,
-    SecretName, Topology, is_default,
+    Account, Bytes, Class, Cpus, DatasetName, Duration, GpuModels, Gpus, MountName, Purchase, RegionName,
+    Resources, SecretName, Topology, is_default,
 };
 
 /// The size of a job: its number of nodes, and the GPUs, CPUs and memory that it takes on each.
@@ -44,7 +44,8 @@ impl Shape {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Needs {
     pub shape: Shape,
-    pub gpu_model: Option<String>,
+    #[serde(rename = "gpu_model")]
+    pub gpu_models: Option<GpuModels>,
     pub gpu_memory: Option<Bytes>,
     pub labels: BTreeMap<String, String>,
     /// The regions that may run the job. An empty list allows every region.
@@ -181,10 +182,9 @@ impl Needs {
     /// Checks that `cluster` could run the job if the cluster were empty.
     pub fn check_cluster(&self, cluster: &Cluster) -> Result<(), Unfit> {
         let Shape { nodes, gpus, cpus, memory } = self.shape;
-        if let Some(asked) =
-            self.gpu_model.as_ref().filter(|model| !model.eq_ignore_ascii_case(&cluster.gpu_model))
-        {
-            return Err(Unfit::OtherGpuModel { asked: asked.clone(), has: cluster.gpu_model.clone() });
+        if let Some(models) = self.gpu_models.as_ref().filter(|models| !models.includes(&cluster.gpu_model)) {
+            let asked = models.names().collect::<Vec<_>>().join(" or ");
+            return Err(Unfit::OtherGpuModel { asked, has: cluster.gpu_model.clone() });
         }
         self.check_devices(cluster)?;
         if self.has_image && cluster.engine() == Engine::None {
@@ -224,7 +224,7 @@ impl Needs {
         // A process can use only one MIG slice, and a job gets a slice only if it names a GPU model or an
         // amount of GPU memory.
         let takes_a_slice =
-            self.shape.gpus == Gpus::whole(1) && (self.gpu_model.is_some() || self.gpu_memory.is_some());
+            self.shape.gpus == Gpus::whole(1) && (self.gpu_models.is_some() || self.gpu_memory.is_some());
         if cluster.mig && !takes_a_slice {
             return Err(Unfit::MigSlices { model: cluster.gpu_model.clone() });
         }

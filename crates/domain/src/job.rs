@@ -82,6 +82,9 @@ pub struct Progress {
     /// job's folders keep the original's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub continues: Option<Box<JobId>>,
+    /// The job's image by its digest, as the first attempt found it, so that a tag that moves does not change it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pinned_image: Option<Box<str>>,
     /// A message that names the files that could not be stored, and where a node is keeping them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unstored: Option<Box<str>>,
@@ -239,6 +242,7 @@ impl Job {
             has_saved_on_signal: false,
             asks_for_commits: false,
             continues: None,
+            pinned_image: None,
             unstored: None,
             left_behind: Vec::new(),
             is_recovering_checkpoint: false,
@@ -277,7 +281,7 @@ impl Job {
             shape: Shape { nodes: self.spec.nodes.least, ..self.shape() },
             gpu_memory: self.spec.gpu_memory,
             labels: self.spec.labels.clone(),
-            gpu_model: self.spec.gpus.model.clone(),
+            gpu_models: self.spec.gpus.models.clone(),
             regions: self.spec.regions.clone(),
             residency: self.spec.residency.clone(),
             datasets: self.spec.datasets.clone(),

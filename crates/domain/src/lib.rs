@@ -15,6 +15,7 @@ pub mod demand;
 mod file_set;
 mod fit;
 pub mod folders;
+mod gpu_request;
 mod job;
 mod names;
 mod owner;
@@ -39,6 +40,7 @@ pub use day::Day;
 pub use defaults::is_default;
 pub use file_set::FileSet;
 pub use fit::{Needs, SchedulingRequest, Shape, Urgency};
+pub use gpu_request::{GpuModels, GpuRequest};
 pub use job::{Attempt, Checkpoint, Ending, Job, Placement, Progress, Slot, Terms};
 pub use names::{
     AttemptId, ClusterName, DatasetName, Digest, JobId, MountName, NodeName, ProjectName, RegionName,
@@ -46,7 +48,7 @@ pub use names::{
 };
 pub use owner::{Account, Owner};
 pub use policy::Policy;
-pub use quantity::{Bytes, Cpus, GpuRequest, Gpus, Usd};
+pub use quantity::{Bytes, Cpus, Gpus, Usd};
 pub use resources::Resources;
 pub use restart::RestartTimes;
 pub use scalar::ParseError;

@@ -89,67 +89,6 @@ impl Gpus {
     }
 }
 
-/// The GPUs that a job asks for on each node, with an optional model: `8`, `0.25`, `h100:8` or `h100`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct GpuRequest {
-    pub amount: Gpus,
-    pub model: Option<String>,
-}
-
-impl Default for GpuRequest {
-    fn default() -> Self {
-        Self { amount: Gpus::whole(1), model: None }
-    }
-}
-
-impl FromStr for GpuRequest {
-    type Err = ParseError;
-
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        let word = text.trim().to_ascii_lowercase();
-        let (model, amount) = match word.rsplit_once(':') {
-            Some((model, amount)) => (Some(model.trim()), amount),
-            None if word.starts_with(char::is_alphabetic) => (Some(word.as_str()), "1"),
-            None => (None, word.as_str()),
-        };
-        let is_model = |model: &str| {
-            (1..=40).contains(&model.len())
-                && model.chars().all(|c| c.is_ascii_alphanumeric() || "-_. ".contains(c))
-        };
-        let is_fraction_or_whole = |amount: Gpus| amount.0 < 1000 || amount.0.is_multiple_of(1000);
-        match amount.parse() {
-            Ok(amount) if is_fraction_or_whole(amount) && model.is_none_or(is_model) => {
-                Ok(Self { amount, model: model.map(str::to_owned) })
-            }
-            _ => Err(ParseError::new(
-                text,
-                "a whole number of GPUs or a fraction of one, such as 8, 0.25 or h100:8",
-            )),
-        }
-    }
-}
-
-impl fmt::Display for GpuRequest {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.model.iter().try_for_each(|model| write!(f, "{model}:"))?;
-        self.amount.fmt(f)
-    }
-}
-
-impl Serialize for GpuRequest {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match &self.model {
-            Some(_) => serializer.collect_str(self),
-            None => self.amount.serialize(serializer),
-        }
-    }
-}
-
-read_as_word!(GpuRequest, {
-    "type": ["number", "string"],
-    "description": "GPUs per node: 8, 0.25, or with a model, h100:8."
-});
-
 /// An amount of memory or storage. As in Slurm, units are powers of 1024 and a bare number is parsed as MiB.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bytes(pub u64);
@@ -217,18 +156,6 @@ impl fmt::Display for Usd {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn gpus_may_be_a_fraction_or_name_a_model() {
-        let request =
-            |milli, model: Option<&str>| Ok(GpuRequest { amount: Gpus(milli), model: model.map(Into::into) });
-        assert_eq!("0.25".parse(), request(250, None));
-        assert_eq!("H100:8".parse(), request(8000, Some("h100")));
-        assert_eq!("a10".parse(), request(1000, Some("a10")));
-        for text in ["1.5", "-1", "h100:", ":8", "0.0001", ""] {
-            assert!(text.parse::<GpuRequest>().is_err(), "{text}");
-        }
-    }
 
     #[test]
     fn memory_reads_as_in_slurm_and_kubernetes() {

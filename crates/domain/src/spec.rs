@@ -1,12 +1,12 @@
 //! The job specification: the fields of a job file and of a submit request.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::validation::{Document, Invalid, Version, check_latency, ensure};
+use crate::validation::{Document, Invalid, Version, check_latency, check_variable, ensure};
 use crate::{
     Array, Bytes, Class, Command, Cpus, DatasetName, Deadline, Dependency, Duration, FileSet, GpuRequest,
     MountName, NodeRange, ProjectName, RegionName, SecretName, is_default,
@@ -60,14 +60,14 @@ pub struct JobSpec {
     /// The container image to run the job in.
     #[serde(skip_serializing_if = "is_default")]
     pub image: Option<String>,
-    /// Folders of the node to mount in the container. Each key is a mount that the cluster offers, and each
-    /// value is a path in the container.
+    /// Folders of the node to mount. Each key is a mount that the cluster offers, and each value is the path at
+    /// which the job sees it.
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: BTreeMap<MountName, String>,
     /// The size of the container's /dev/shm. Default: half of `memory`, or 8G.
     #[serde(skip_serializing_if = "is_default")]
     pub shared_memory: Option<Bytes>,
-    /// The number of GPUs on each node. Default: 1.
+    /// The number of GPUs on each node, and the models that the job accepts. Default: 1, of any model.
     #[serde(skip_serializing_if = "is_default")]
     pub gpus: GpuRequest,
     /// The number of nodes, which start together in one cluster. A range makes the job elastic. Default: 1.
@@ -82,7 +82,8 @@ pub struct JobSpec {
     /// The number of CPUs to reserve on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub cpus: Cpus,
-    /// The amount of memory to reserve on each node.
+    /// The amount of memory to reserve on each node, which is also the job's limit. Default: nothing is reserved,
+    /// and the limit is the share of the node's memory that goes with the job's GPUs.
     #[serde(skip_serializing_if = "is_default")]
     pub memory: Bytes,
     /// The kind of work, which sets the job's priority and whether it may be preempted or moved. Default:
@@ -184,14 +185,8 @@ impl JobSpec {
             "command",
             "has Windows line ends (CRLF), which the shell would read as part of each line; save it with LF",
         )?;
-        for (field, is_given) in
-            [("mounts", !self.mounts.is_empty()), ("shared_memory", self.shared_memory.is_some())]
-        {
-            ensure(
-                self.image.is_some() || !is_given,
-                field,
-                "applies only to a container; give an `image`, or remove it",
-            )?;
+        if self.image.is_none() {
+            self.check_without_container()?;
         }
         ensure(self.workdir.is_none(), "workdir", "is a folder on your machine; upload it and pass `inputs`")
     }
@@ -253,6 +248,20 @@ impl Document for JobSpec {
 }
 
 impl JobSpec {
+    /// Checks the fields that mean something else, or nothing, to a job without an `image`.
+    fn check_without_container(&self) -> Result<(), Invalid> {
+        let problem = "applies only to a container; give an `image`, or remove it";
+        ensure(self.shared_memory.is_none(), "shared_memory", problem)?;
+        self.mounts.iter().try_for_each(|(name, place)| {
+            let (field, place) = (format!("mounts.{name}"), Path::new(place));
+            let is_plain = place.file_name().is_some() && place.iter().all(|part| part != "..");
+            ensure(is_plain, &field, "must be a folder below /, written without ..")?;
+            let encloses =
+                self.mounts.values().filter(|other| Path::new(other).starts_with(place)).count() > 1;
+            ensure(!encloses, &field, "contains the place of another mount; give each a folder of its own")
+        })
+    }
+
     /// Checks the container fields. Their values become arguments of a container engine, which must not be
     /// able to mistake them for anything else.
     fn check_container(&self) -> Result<(), Invalid> {
@@ -296,13 +305,4 @@ impl JobSpec {
             )
         })
     }
-}
-
-fn check_variable(table: &str, name: &str, value: &str) -> Result<(), Invalid> {
-    let field = format!("{table}.{}", name.escape_debug());
-    ensure(!name.is_empty() && !name.contains(['=', '\0']), &field, "needs a name without = or NUL")?;
-    ensure(!value.contains('\0'), &field, "contains a NUL character; remove it")?;
-    let is_reserved =
-        name.starts_with("SUNWARD_") || ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].contains(&name);
-    ensure(!is_reserved, &field, "is set by Sunward; remove it")
 }

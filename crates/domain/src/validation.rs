@@ -67,3 +67,13 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     let likeness = |name: &str| strsim::jaro_winkler(&word, name);
     known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
+
+/// Checks one environment variable of the table whose field is `table`.
+pub(crate) fn check_variable(table: &str, name: &str, value: &str) -> Result<(), Invalid> {
+    let field = format!("{table}.{}", name.escape_debug());
+    ensure(!name.is_empty() && !name.contains(['=', '\0']), &field, "needs a name without = or NUL")?;
+    ensure(!value.contains('\0'), &field, "contains a NUL character; remove it")?;
+    let is_reserved =
+        name.starts_with("SUNWARD_") || ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"].contains(&name);
+    ensure(!is_reserved, &field, "is set by Sunward; remove it")
+}

@@ -1,4 +1,4 @@
-//! Memory and CPU limits for jobs without a container, through cgroup v2.
+//! Memory and CPU limits for jobs without a container. Cgroup v2 gives both, and v1 is used only for memory.
 
 use std::fs;
 use std::io;
@@ -7,34 +7,44 @@ use std::path::{Path, PathBuf};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use sunward_domain::{Bytes, Cpus};
+use sunward_protocol::agent::Limit;
 
 use crate::tree;
 
-const CONTROLLERS: [&str; 2] = ["memory", "cpu"];
+const CONTROLLERS: [(&str, Limit); 2] = [("memory", Limit::Memory), ("cpu", Limit::Cpus)];
 const PERIOD_MICROS: u64 = 100_000;
+const V2_ROOT: &str = "/sys/fs/cgroup";
+const V1_MEMORY_ROOT: &str = "/sys/fs/cgroup/memory";
 
 /// The parent cgroup, under which each attempt gets its own.
 #[derive(Clone)]
 pub struct Cgroups {
     root: PathBuf,
-    /// The controllers that the host does not delegate to this cgroup.
-    pub missing_controllers: Vec<&'static str>,
+    is_v1: bool,
+    /// The limits whose controllers the host does not delegate to this cgroup.
+    pub unenforced: Vec<Limit>,
 }
 
 impl Cgroups {
-    /// The default parent cgroup. It is outside the agent's own cgroup, so that the service manager can
-    /// restart the agent while jobs run.
-    pub const USUAL: &str = "/sys/fs/cgroup/sunward";
+    /// The default parent cgroup. With v2 it is outside the agent's own cgroup, so that the service manager can
+    /// restart the agent while jobs run. With v1 the service manager does not go by the memory hierarchy.
+    pub fn usual_root() -> PathBuf {
+        if is_v1(Path::new(V1_MEMORY_ROOT)) { Cgroup::own().0 } else { V2_ROOT.into() }.join("sunward")
+    }
 
     pub fn open(root: &Path) -> io::Result<Self> {
+        if root.parent().is_some_and(is_v1) {
+            fs::create_dir_all(root)?;
+            return Ok(Self { root: root.into(), is_v1: true, unenforced: vec![Limit::Cpus] });
+        }
         let parent = root.parent().filter(|parent| parent.join("cgroup.controllers").exists());
-        let parent = parent.ok_or_else(|| io::Error::other("it is not in a cgroup v2 hierarchy"))?;
+        let parent = parent.ok_or_else(|| io::Error::other("it is not in a cgroup hierarchy"))?;
         let enable = |group: &Path, controller: &str| {
             fs::write(group.join("cgroup.subtree_control"), format!("+{controller}"))
         };
         // `memory` is enabled first. A cgroup that has processes of its own refuses `memory` but accepts
         // `cpu`, and after that no process could join its child groups.
-        for controller in CONTROLLERS {
+        for (controller, _) in CONTROLLERS {
             if enable(parent, controller).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
                 return Err(io::Error::other("its parent cgroup has processes of its own"));
             }
@@ -43,10 +53,8 @@ impl Cgroups {
         if fs::read_to_string(root.join("cgroup.type")).is_ok_and(|kind| kind.trim() != "domain") {
             return Err(io::Error::other("it is in a threaded cgroup subtree"));
         }
-        Ok(Self {
-            root: root.into(),
-            missing_controllers: CONTROLLERS.into_iter().filter(|name| enable(root, name).is_err()).collect(),
-        })
+        let missing = CONTROLLERS.into_iter().filter(|(name, _)| enable(root, name).is_err());
+        Ok(Self { root: root.into(), is_v1: false, unenforced: missing.map(|(_, limit)| limit).collect() })
     }
 
     /// Tests whether a cgroup can be created, by trying it with this `name`.
@@ -58,12 +66,17 @@ impl Cgroups {
     pub fn create(&self, name: &str, cpus: Cpus, memory: Bytes) -> io::Result<Cgroup> {
         let path = self.root.join(name);
         fs::create_dir_all(&path)?;
-        if memory.0 > 0 && !self.missing_controllers.contains(&"memory") {
-            fs::write(path.join("memory.max"), memory.0.to_string())?;
+        if memory.0 > 0 && !self.unenforced.contains(&Limit::Memory) {
+            let (file, swap_file, swap) = if self.is_v1 {
+                ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory.0)
+            } else {
+                ("memory.max", "memory.swap.max", 0)
+            };
+            fs::write(path.join(file), memory.0.to_string())?;
             // A kernel without swap has no such file.
-            _ = fs::write(path.join("memory.swap.max"), "0");
+            _ = fs::write(path.join(swap_file), swap.to_string());
         }
-        if cpus.milli() > 0 && !self.missing_controllers.contains(&"cpu") {
+        if cpus.milli() > 0 && !self.unenforced.contains(&Limit::Cpus) {
             let micros = (cpus.milli() * PERIOD_MICROS / 1000).max(1000);
             fs::write(path.join("cpu.max"), format!("{micros} {PERIOD_MICROS}"))?;
         }
@@ -71,19 +84,34 @@ impl Cgroups {
     }
 }
 
+fn is_v1(cgroup: &Path) -> bool {
+    cgroup.join("memory.limit_in_bytes").exists()
+}
+
 /// One attempt's cgroup.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
+    /// The cgroup that accounts for this process's memory. In a container it is mounted as the root.
+    pub(crate) fn own() -> Self {
+        let (root, line) =
+            if is_v1(Path::new(V1_MEMORY_ROOT)) { (V1_MEMORY_ROOT, ":memory:/") } else { (V2_ROOT, "0::/") };
+        let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let own = memberships.lines().find_map(|text| Some(Path::new(root).join(text.split_once(line)?.1)));
+        Self(own.filter(|path| path.exists()).unwrap_or_else(|| root.into()))
+    }
+
     /// Moves the calling process into the cgroup.
     pub(crate) fn join(&self) -> io::Result<()> {
         fs::write(self.0.join("cgroup.procs"), "0")
     }
 
-    pub(crate) fn ran_out_of_memory(&self) -> bool {
-        let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
-        events.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+    /// The number of the cgroup's processes that the kernel has killed for lack of memory.
+    pub(crate) fn oom_kills(&self) -> u64 {
+        let read = |file| fs::read_to_string(self.0.join(file));
+        let events = read("memory.events").or_else(|_| read("memory.oom_control")).unwrap_or_default();
+        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
     /// Kills the cgroup's remaining processes, and removes it.

@@ -4,42 +4,27 @@
 //! That supervisor is the node's own `sunward` binary. It is mounted with its loader and libraries, so it
 //! runs in any image.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::fchown;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use nix::unistd::{Gid, Uid};
 use serde::{Deserialize, Serialize};
 use sunward_domain::Bytes;
-use sunward_domain::topology::Engine;
 use sunward_protocol::agent::RunOrder;
 
-use crate::folders::output_of;
-use crate::{AttemptFolder, COMMAND, JobPaths, User, find_program};
+use crate::{AttemptFolder, COMMAND, ContainerEngine, GpuGrant, JobPaths, User, Volume};
 
 /// The folder in the container where Sunward's own files are mounted.
 pub(crate) const SUNWARD_MOUNT: &str = "/.sunward";
 const RDMA_DEVICES: &str = "/dev/infiniband";
-/// The size of `/dev/shm` for a job that sets neither `shared_memory` nor a memory limit.
+/// The size of `/dev/shm` for a job that sets neither `shared_memory` nor `memory`.
 const DEFAULT_SHARED_MEMORY: Bytes = Bytes(8 << 30);
 /// The pause between tries to remove a container.
 const REMOVE_RETRY_DELAY: Duration = Duration::from_secs(5);
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ContainerEngine {
-    program: PathBuf,
-    is_podman: bool,
-}
-
-pub struct Volume {
-    pub source: PathBuf,
-    pub target: PathBuf,
-    pub is_writable: bool,
-}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Container {
@@ -51,62 +36,46 @@ pub struct Container {
     sunward: Vec<String>,
 }
 
-impl ContainerEngine {
-    pub fn find(wanted: Engine) -> io::Result<Self> {
-        let names: &[&str] = match wanted {
-            Engine::Auto => &["docker", "podman"],
-            Engine::Docker => &["docker"],
-            Engine::Podman => &["podman"],
-            Engine::None => &[],
-        };
-        let found = names
-            .iter()
-            .find_map(|name| Some(Self { program: find_program(name)?, is_podman: *name == "podman" }));
-        found.ok_or_else(|| io::Error::other("the node has no container engine; ask an operator to install Docker or Podman, or to set `containers`"))
-    }
-
-    /// The variables of the agent's environment that a container engine needs.
-    pub(crate) fn environment() -> impl Iterator<Item = (OsString, OsString)> {
-        let prefixes = ["PATH", "HOME", "TMPDIR", "XDG_", "DBUS_", "DOCKER_", "CONTAINER", "REGISTRY_"];
-        std::env::vars_os()
-            .filter(move |(name, _)| prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)))
-    }
-
-    pub fn run(&self, arguments: &[&str]) -> io::Result<String> {
-        output_of(Command::new(&self.program).args(arguments))
-    }
-
-    pub fn pull_if_absent(&self, image: &str) -> io::Result<()> {
-        self.run(&["image", "inspect", image]).or_else(|_| self.run(&["pull", "--quiet", image])).map(drop)
-    }
-
-    fn gpu_options(&self, gpus: &[String]) -> Vec<String> {
-        match gpus {
-            // NVIDIA's images request every GPU unless this variable is overridden.
-            [] => vec!["--env=NVIDIA_VISIBLE_DEVICES=void".into()],
-            _ if self.is_podman => {
-                let devices = gpus.iter().map(|gpu| format!("--device=nvidia.com/gpu={gpu}"));
-                devices.chain(self.gpu_options(&[])).collect()
-            }
-            // The quotes are for Docker, which reads the value as CSV.
-            _ => vec![format!("--gpus=\"device={}\"", gpus.join(","))],
-        }
-    }
-
-    fn user_options(&self, user: Option<&User>) -> Vec<String> {
-        let (uid, gid) =
-            user.map_or((Uid::effective().as_raw(), Gid::effective().as_raw()), |user| (user.uid, user.gid));
-        let groups = user.iter().flat_map(|user| &user.groups).map(|group| format!("--group-add={group}"));
-        let rootless = (self.is_podman && user.is_none()).then(|| "--userns=keep-id".into());
-        groups.chain(rootless).chain([format!("--user={uid}:{gid}")]).collect()
-    }
+/// What a container gets from its node.
+pub struct Resources<'a> {
+    pub user: Option<&'a User>,
+    /// The real GPUs, of which an emulated node gives none.
+    pub gpus: &'a GpuGrant,
+    /// The memory limit, or zero for none.
+    pub memory: Bytes,
+    /// The folders that the operator allows.
+    pub volumes: Vec<Volume>,
 }
 
-fn resource_options(run: &RunOrder) -> Vec<String> {
+fn gpu_options(is_podman: bool, gpus: &GpuGrant) -> Vec<String> {
+    // NVIDIA's images request every GPU unless this variable is overridden.
+    let no_others = "--env=NVIDIA_VISIBLE_DEVICES=void".to_owned();
+    if is_podman || gpus.names.is_empty() {
+        return gpus
+            .names
+            .iter()
+            .map(|gpu| format!("--device=nvidia.com/gpu={gpu}"))
+            .chain([no_others])
+            .collect();
+    }
+    // NVIDIA's hook grants the devices without Docker's knowledge, and systemd revokes such a grant when it reloads.
+    let files = gpus.device_files().map(|file| format!("--device={}", file.display()));
+    // The quotes are for Docker, which reads the value as CSV.
+    files.chain([format!("--gpus=\"device={}\"", gpus.names.join(","))]).collect()
+}
+
+fn user_options(is_podman: bool, user: Option<&User>) -> Vec<String> {
+    let (uid, gid) =
+        user.map_or((Uid::effective().as_raw(), Gid::effective().as_raw()), |user| (user.uid, user.gid));
+    let groups = user.iter().flat_map(|user| &user.groups).map(|group| format!("--group-add={group}"));
+    let rootless = (is_podman && user.is_none()).then(|| "--userns=keep-id".into());
+    groups.chain(rootless).chain([format!("--user={uid}:{gid}")]).collect()
+}
+
+fn resource_options(run: &RunOrder, Bytes(memory): Bytes) -> Vec<String> {
     let cpus = run.shape.cpus;
-    let memory = run.shape.memory.0;
-    let shared =
-        run.spec.shared_memory.unwrap_or(if memory > 0 { Bytes(memory / 2) } else { DEFAULT_SHARED_MEMORY });
+    let half = Some(Bytes(run.shape.memory.0 / 2)).filter(|half| half.0 > 0);
+    let shared = run.spec.shared_memory.or(half).unwrap_or(DEFAULT_SHARED_MEMORY);
     let mut options = vec![format!("--shm-size={}", shared.0)];
     // An engine refuses more CPUs than the machine has, and an emulated node may advertise more.
     let machine_cpus = std::thread::available_parallelism().map_or(f64::MAX, |count| count.get() as f64);
@@ -153,16 +122,13 @@ fn sunward_volumes(sunward: &Path) -> io::Result<(Vec<Volume>, Vec<String>)> {
 
 impl Container {
     /// Describes the container for one rank, in which the attempt's `folder` appears at `paths`.
-    ///
-    /// `gpus` are UUIDs. The caller must have checked that the operator allows `volumes`.
     pub fn new(
         engine: ContainerEngine,
+        image: String,
         sunward: &Path,
         run: &RunOrder,
         (folder, paths): (&AttemptFolder, &JobPaths),
-        user: Option<&User>,
-        gpus: &[String],
-        volumes: Vec<Volume>,
+        Resources { user, gpus, memory, volumes }: Resources,
     ) -> io::Result<Self> {
         let fixed = [
             "--cap-drop=ALL",
@@ -171,12 +137,14 @@ impl Container {
             "--log-driver=none",
             "--no-healthcheck",
             "--pull=never",
+            // Podman would allow only 2,048 threads.
+            "--pids-limit=-1",
         ];
         let mut options = [
             fixed.map(str::to_owned).into(),
-            engine.user_options(user),
-            engine.gpu_options(gpus),
-            resource_options(run),
+            user_options(engine.is_podman, user),
+            gpu_options(engine.is_podman, gpus),
+            resource_options(run, memory),
         ]
         .concat();
         options.push(format!("--label=sunward.job={}", run.attempt.job));
@@ -221,7 +189,7 @@ impl Container {
         }
         let name =
             format!("sunward-{}-{}", run.attempt.job, &uuid::Uuid::new_v4().simple().to_string()[..12]);
-        Ok(Self { engine, name, options, image: run.spec.image.clone().unwrap_or_default(), sunward })
+        Ok(Self { engine, name, options, image, sunward })
     }
 
     /// The command that runs the container, with the inner supervisor as its first process.
@@ -274,11 +242,15 @@ mod tests {
     #[test]
     fn a_container_is_given_its_own_gpus_and_no_others() {
         let options = |is_podman, gpus: &[&str]| {
-            let gpus: Vec<_> = gpus.iter().map(|gpu| gpu.to_string()).collect();
-            ContainerEngine { program: PathBuf::new(), is_podman }.gpu_options(&gpus).join(" ")
+            let names = gpus.iter().map(|gpu| gpu.to_string()).collect();
+            let card_files = Some(vec!["/dev/null".into()]);
+            gpu_options(is_podman, &GpuGrant { names, indices: None, card_files }).join(" ")
         };
 
-        assert_eq!(options(false, &["GPU-a", "GPU-b"]), r#"--gpus="device=GPU-a,GPU-b""#);
+        assert!(
+            options(false, &["GPU-a", "GPU-b"])
+                .ends_with(r#"--device=/dev/null --gpus="device=GPU-a,GPU-b""#)
+        );
         assert_eq!(
             options(true, &["MIG-a"]),
             "--device=nvidia.com/gpu=MIG-a --env=NVIDIA_VISIBLE_DEVICES=void"

@@ -1,5 +1,6 @@
 //! The machine's GPUs, as NVIDIA's driver reports them. The NVML library is loaded when it is first needed.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nvml_wrapper::bitmasks::event::EventTypes;
@@ -8,9 +9,6 @@ use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 
-/// Xid errors that a program's own bug causes, such as a bad address. They do not indicate a faulty device.
-const HARMLESS_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 109];
-
 /// A whole GPU, or a MIG slice.
 #[derive(Debug, Clone)]
 pub struct Gpu {
@@ -18,6 +16,8 @@ pub struct Gpu {
     /// The UUID of the physical GPU. For a MIG slice, that is the GPU which contains it.
     pub card: String,
     pub card_index: u32,
+    /// The card's device file, such as /dev/nvidia0, or `None` if it has none.
+    pub card_file: Option<PathBuf>,
     pub model: String,
     /// The fraction of time spent computing, from 0 to 1. The driver reports none for MIG slices.
     pub utilisation: Option<f64>,
@@ -27,7 +27,37 @@ pub struct Gpu {
     pub ecc_errors: u64,
 }
 
+/// A physical GPU about which the driver has answered with an error.
+#[derive(Debug, Clone)]
+pub struct FailedCard {
+    pub index: u32,
+    /// The card's UUID, if the driver still tells it.
+    pub uuid: Option<String>,
+    pub why: String,
+    /// Whether the card has stopped running programs.
+    pub is_fatal: bool,
+}
+
+/// What the driver has said about each physical GPU.
+#[derive(Debug, Clone, Default)]
+pub struct Survey {
+    pub gpus: Vec<Gpu>,
+    pub failed: Vec<FailedCard>,
+    /// The number of physical GPUs, including those that have failed or are not of the wanted kind.
+    pub cards: u32,
+}
+
+/// An error that the driver has reported on a card.
+pub struct Xid {
+    pub card: String,
+    /// The error's number, or `None` if the driver does not know it.
+    pub code: Option<u64>,
+}
+
 pub struct GpuDriver(Nvml);
+
+/// A queue of Xid errors. It gets only those that happen after it was created.
+pub struct XidEvents<'a>(Option<EventSet<'a>>);
 
 impl GpuDriver {
     pub fn open() -> Result<Self, String> {
@@ -35,49 +65,34 @@ impl GpuDriver {
             NvmlError::LibloadingError(_) => {
                 "NVIDIA's driver is not installed: libnvidia-ml.so.1 cannot be loaded".into()
             }
-            error => driver_error(error),
+            error => driver_error(&error),
         })
     }
 
-    /// The physical GPUs with their indexes, except any that has fallen off the bus.
-    fn cards(&self) -> Result<impl Iterator<Item = (u32, Device<'_>)>, String> {
-        let count = self.0.device_count().map_err(driver_error)?;
-        Ok((0..count).filter_map(|index| Some((index, self.0.device_by_index(index).ok()?))))
-    }
-
     /// Lists the MIG slices if `wants_slices` is set, and otherwise the GPUs that are not in MIG mode.
-    pub fn list_gpus(&self, wants_slices: bool) -> Result<Vec<Gpu>, String> {
-        let mut gpus = Vec::new();
-        for (index, card) in self.cards()? {
-            match devices_of(&card, index, wants_slices) {
-                Err(NvmlError::GpuLost) => {}
-                devices => gpus.extend(devices.map_err(driver_error)?),
+    pub fn survey(&self, wants_slices: bool) -> Result<Survey, String> {
+        let cards = self.0.device_count().map_err(|error| driver_error(&error))?;
+        let mut survey = Survey { cards, ..Survey::default() };
+        for index in 0..cards {
+            let card = self.0.device_by_index(index);
+            let uuid = card.as_ref().ok().and_then(|card| card.uuid().ok());
+            match card.and_then(|card| devices_of(&card, index, wants_slices)) {
+                Ok(gpus) => survey.gpus.extend(gpus),
+                Err(error) => survey.failed.push(FailedCard::new(index, uuid, &error)),
             }
         }
-        Ok(gpus)
+        Ok(survey)
     }
 
-    /// Returns a function that waits, up to a timeout, for an Xid error that indicates a faulty card. That
-    /// function returns the card's UUID and the error's name.
-    pub fn watch(&self) -> impl FnMut(Duration) -> Option<(String, String)> {
-        let mut cards: Vec<_> = self.cards().into_iter().flatten().map(|(_, card)| card).collect();
-        let events = loop {
+    /// Subscribes to the Xid errors of every card that supports that.
+    pub fn watch(&self) -> XidEvents<'_> {
+        let indices = 0..self.0.device_count().unwrap_or(0);
+        let mut cards: Vec<_> = indices.filter_map(|index| self.0.device_by_index(index).ok()).collect();
+        loop {
             match self.register(&cards) {
-                Ok(events) => break Some(events),
+                Ok(events) => return XidEvents(Some(events)),
                 Err(Some(failed)) => _ = cards.remove(failed),
-                Err(None) => break None,
-            }
-        };
-        move |timeout| match events.as_ref().map(|events| events.wait(timeout.as_millis() as u32)) {
-            Some(Ok(event)) => match event.event_data? {
-                XidError::Value(xid) if HARMLESS_XIDS.contains(&xid) => None,
-                XidError::Value(xid) => Some((event.device.uuid().ok()?, format!("Xid {xid}"))),
-                XidError::Unknown => Some((event.device.uuid().ok()?, "an unknown Xid".into())),
-            },
-            Some(Err(NvmlError::Timeout)) => None,
-            Some(Err(_)) | None => {
-                std::thread::sleep(timeout);
-                None
+                Err(None) => return XidEvents(None),
             }
         }
     }
@@ -92,7 +107,43 @@ impl GpuDriver {
     }
 }
 
-fn driver_error(error: NvmlError) -> String {
+impl XidEvents<'_> {
+    /// The most errors that one call takes, so that a card which reports without end cannot block the caller.
+    const MAX_AT_ONCE: usize = 1000;
+
+    /// Waits up to `timeout` for an error, and returns it with all the others that are queued.
+    pub fn drain(&self, timeout: Duration) -> Vec<Xid> {
+        let mut errors = Vec::new();
+        for timeout in std::iter::once(timeout).chain([Duration::ZERO; Self::MAX_AT_ONCE]) {
+            match self.0.as_ref().map(|events| events.wait(timeout.as_millis() as u32)) {
+                Some(Ok(event)) => {
+                    let code =
+                        if let Some(XidError::Value(code)) = event.event_data { Some(code) } else { None };
+                    errors.extend(event.device.uuid().map(|card| Xid { card, code }));
+                }
+                Some(Err(NvmlError::Timeout)) => break,
+                Some(Err(_)) | None => {
+                    std::thread::sleep(timeout);
+                    break;
+                }
+            }
+        }
+        errors
+    }
+}
+
+impl FailedCard {
+    fn new(index: u32, uuid: Option<String>, error: &NvmlError) -> Self {
+        let (why, is_fatal) = match error {
+            NvmlError::GpuLost => ("it has gone".into(), true),
+            NvmlError::ResetRequired => ("it needs a reset".into(), true),
+            error => (driver_error(error), false),
+        };
+        Self { index, uuid, why, is_fatal }
+    }
+}
+
+fn driver_error(error: &NvmlError) -> String {
     format!("NVIDIA's driver does not answer: {error}")
 }
 
@@ -107,11 +158,15 @@ fn if_supported<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError>
 fn devices_of(card: &Device, card_index: u32, wants_slices: bool) -> Result<Vec<Gpu>, NvmlError> {
     let ecc_errors =
         if_supported(card.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?.unwrap_or(0);
+    let card_file =
+        if_supported(card.minor_number())?.map(|minor| PathBuf::from(format!("/dev/nvidia{minor}")));
+    let card_file = card_file.filter(|file| file.exists());
     let describe = |device: &Device| {
         Ok(Gpu {
             uuid: device.uuid()?,
             card: card.uuid()?,
             card_index,
+            card_file: card_file.clone(),
             model: device.name().unwrap_or_default(),
             utilisation: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 100.0),
             memory_used: device.memory_info().ok().map(|memory| memory.used),

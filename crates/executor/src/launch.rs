@@ -20,6 +20,9 @@ pub struct Launch {
     pub log_limit: u64,
     /// Whether the job may run only while it has a permit.
     pub is_exclusive: bool,
+    /// Whether the node is leased, so that its provider may signal every process on it.
+    #[serde(default)]
+    pub is_on_leased_node: bool,
     pub confinement: Confinement,
     pub container: Option<Container>,
 }

@@ -1,4 +1,4 @@
-//! The limits that the operating system sets on a node agent's open files and processes.
+//! The limits that the operating system sets on a node agent's open files, locked memory and processes.
 
 use std::fs;
 use std::io;
@@ -15,8 +15,15 @@ pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// Raises this process's limit on open files as far as it may.
-pub fn raise_descriptor_limit() -> io::Result<()> {
+/// The most bytes that this process may lock in memory, or `None` if there is no limit. RDMA needs none.
+pub fn locked_memory_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
+
+/// Raises this process's limits on open files and locked memory as far as it may.
+pub fn raise_limits() -> io::Result<()> {
+    let up_to = |limit| setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
+    up_to(None).or_else(|_| up_to(getrlimit(Resource::Memlock).maximum))?;
     set_descriptor_limit(descriptor_limit().max(MAX_DESCRIPTORS))
 }
 

@@ -13,6 +13,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 use serde::{Deserialize, Serialize};
 
+use crate::environment::own_variables;
 use crate::{Cgroup, Namespace, User, limits, script};
 
 /// The exit code for a program that exists and could not be run, as in a shell.
@@ -47,8 +48,11 @@ pub(crate) enum Role {
 impl Confinement {
     fn apply(&self, role: Role) -> io::Result<()> {
         self.cgroup.iter().try_for_each(Cgroup::join)?;
+        // When memory runs out, the kernel should kill the program, and not its supervisor or the agent.
+        _ = std::fs::write("/proc/self/oom_score_adj", "1000");
         if let Some(namespace) = &self.namespace {
-            let entered = if role == Role::Job { namespace.enter() } else { namespace.join() };
+            let entered =
+                if role == Role::Job { namespace.enter(self.user.as_ref()) } else { namespace.join() };
             entered
                 .map_err(|error| io::Error::other(format!("the job's folders cannot be mounted: {error}")))?;
         } else if self.user.is_some() {
@@ -104,9 +108,7 @@ impl Program {
     /// The image's variables apply unless the job overrides them. The image's working directory applies if it
     /// has one and the job uploaded no folder.
     pub(crate) fn within_image(mut self) -> Self {
-        let image_env = std::env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        self.env = image_env.chain(self.env).collect();
+        self.env = own_variables().chain(self.env).collect();
         self.folder =
             std::env::current_dir().ok().filter(|folder| folder.parent().is_some()).unwrap_or(self.folder);
         self

@@ -54,14 +54,7 @@ impl User {
         let access_group = id_for(attempt_mark.as_bytes(), ACCESS_GROUPS);
         let Some((name, is_literal)) = accounts.of(owner) else {
             let uid = id_for(format!("{}.{}", owner.team, owner.user).as_bytes(), SYNTHETIC_UIDS);
-            return Ok(Some(Self {
-                name: owner.user.to_string(),
-                uid,
-                gid: access_group,
-                groups: Vec::new(),
-                access_group,
-                home: None,
-            }));
+            return Ok(Some(Self::without_account(owner.user.as_str(), uid, access_group)));
         };
         let refusal = |problem| {
             io::Error::other(format!("the account {name:?} {problem}; ask an operator to correct `accounts`"))
@@ -80,6 +73,16 @@ impl User {
             access_group,
             home: Some(account.dir),
         }))
+    }
+
+    /// A user that owns nothing, for tests of what a job could do. Returns `None` if the agent is not root.
+    pub(crate) fn for_probe() -> Option<Self> {
+        let user = Self::without_account("probe", SYNTHETIC_UIDS.end, ACCESS_GROUPS.end);
+        Uid::effective().is_root().then_some(user)
+    }
+
+    fn without_account(name: &str, uid: u32, access_group: u32) -> Self {
+        Self { name: name.into(), uid, gid: access_group, groups: Vec::new(), access_group, home: None }
     }
 
     /// Switches this process to the user permanently. Not even a setuid program can regain privileges

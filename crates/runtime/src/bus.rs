@@ -16,6 +16,7 @@ use sunward_scheduler::Envelope;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use crate::lease_keys::{Channel, LeaseKeys};
 use crate::{AgentFile, Error};
 
 /// The most messages that may wait to be published. Further ones are dropped, and the link protocol resends
@@ -53,21 +54,32 @@ pub(crate) async fn connected(nats: &async_nats::Client) {
 #[derive(Clone)]
 pub(crate) struct Bus {
     pub nats: async_nats::Client,
-    outbox: mpsc::Sender<(String, Message)>,
+    pub keys: LeaseKeys,
+    outbox: mpsc::Sender<Outgoing>,
 }
+
+/// A message's subject, its encryption, and the message.
+type Outgoing = (String, Channel, Message);
 
 impl Bus {
     pub async fn connect(agent: &AgentFile, address: &Address) -> Result<Self, Error> {
         let nats = connect(agent, address).await?;
         let (outbox, queued) = mpsc::channel(OUTBOX_CAPACITY);
         tokio::spawn(publish_queued(nats.clone(), queued));
-        Ok(Self { nats, outbox })
+        Ok(Self { nats, keys: LeaseKeys::None, outbox })
+    }
+
+    pub fn with_keys(self, keys: LeaseKeys) -> Self {
+        Self { keys, ..self }
     }
 
     pub fn send(&self, from: &Address, Envelope { to, message }: Envelope) {
         // Messages are dropped while disconnected, because they would be stale by the time they arrived.
         let is_sent = self.nats.connection_state() != State::Disconnected
-            && self.outbox.try_send((subjects::between(to, from), message)).is_ok();
+            && self
+                .outbox
+                .try_send((subjects::between(&to, from), self.keys.channel_to(&to), message))
+                .is_ok();
         metrics::counter!(if is_sent {
             "sunward_messages_sent_total"
         } else {
@@ -77,10 +89,10 @@ impl Bus {
     }
 }
 
-async fn publish_queued(nats: async_nats::Client, mut queued: mpsc::Receiver<(String, Message)>) {
-    let publish = async |subject: String, message: Message| {
+async fn publish_queued(nats: async_nats::Client, mut queued: mpsc::Receiver<Outgoing>) {
+    let publish = async |subject: String, channel: Channel, message: Message| {
         let payload = serde_json::to_vec(&message).expect("a message is plain data");
-        if let Err(error) = nats.publish(subject.clone(), payload.into()).await {
+        if let Err(error) = nats.publish(subject.clone(), channel.seal(&[&subject], payload.into())).await {
             tracing::warn!("cannot publish to {subject}: {error}");
         }
     };
@@ -89,24 +101,31 @@ async fn publish_queued(nats: async_nats::Client, mut queued: mpsc::Receiver<(St
     loop {
         tokio::select! {
             next = queued.recv() => {
-                let Some((subject, message)) = next else { return };
+                let Some((subject, channel, message)) = next else { return };
                 if !message.only_acknowledges() {
                     delayed_acks.remove(&subject);
-                    publish(subject, message).await;
+                    publish(subject, channel, message).await;
                     continue;
                 }
                 if delayed_acks.is_empty() {
                     ack_timer.as_mut().reset(Instant::now() + ACK_DELAY);
                 }
-                delayed_acks.insert(subject, message);
+                delayed_acks.insert(subject, (channel, message));
             }
             () = &mut ack_timer, if !delayed_acks.is_empty() => {
-                for (subject, message) in std::mem::take(&mut delayed_acks) {
-                    publish(subject, message).await;
+                for (subject, (channel, message)) in std::mem::take(&mut delayed_acks) {
+                    publish(subject, channel, message).await;
                 }
             }
         }
     }
+}
+
+/// Decrypts and parses a state machine's message, and returns it with its sender.
+pub(crate) fn read(keys: &LeaseKeys, message: &async_nats::Message) -> Option<(Address, Message)> {
+    let sender = subjects::sender(&message.subject)?;
+    let payload = keys.channel_to(&sender).open(&[&message.subject], message.payload.clone())?;
+    Some((sender, serde_json::from_slice(&payload).ok()?))
 }
 
 /// Subscribes to the messages that each of `senders` sends to `receiver`.

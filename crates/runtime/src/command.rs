@@ -1,6 +1,6 @@
 //! Runs a command that the operator has configured, with a timeout.
 //!
-//! The command inherits the region's environment, which holds its credentials.
+//! The command inherits the agent's environment, which holds its credentials.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -17,31 +17,43 @@ pub(crate) struct Failure {
     pub how: String,
     /// The command's stderr. It may contain credentials, so only operators may see it.
     pub error_output: String,
+    output: String,
     /// The exit code, if the command ran and exited.
     pub code: Option<i32>,
 }
 
-/// Prepares a command, with piped streams and in its own process group.
+impl Failure {
+    /// The last line of the command's stderr, or else of its stdout.
+    pub fn last_line(&self) -> Option<&str> {
+        [&self.error_output, &self.output].into_iter().find_map(|text| text.trim().lines().last())
+    }
+}
+
+/// Prepares an operator's command for [`run`].
 ///
 /// # Panics
 /// If `argv` is empty. Validation of the topology rules that out.
 pub(crate) fn of(argv: &sunward_domain::Command) -> Command {
     let mut command = Command::new(&argv.0[0]);
-    command
-        .args(&argv.0[1..])
-        .env_remove(crate::METRICS_VARIABLE)
-        .process_group(0)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.args(&argv.0[1..]).env_remove(crate::METRICS_VARIABLE);
+    piped(command)
+}
+
+/// Gives a command piped streams and its own process group, as [`run`] needs.
+pub(crate) fn piped(mut command: Command) -> Command {
+    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
 /// Runs `command` with `input` on its stdin, and returns its stdout. On a timeout, its process group is
 /// killed.
 pub(crate) async fn run(command: Command, input: &str, timeout: Duration) -> Result<String, Failure> {
-    let failure =
-        |how: String| Failure { how: format!("its command {how}"), error_output: String::new(), code: None };
+    let failure = |how: String| Failure {
+        how: format!("its command {how}"),
+        error_output: String::new(),
+        output: String::new(),
+        code: None,
+    };
     let mut child = tokio::process::Command::from(command)
         .spawn()
         .map_err(|error| failure(format!("could not be started: {error}")))?;
@@ -59,9 +71,12 @@ pub(crate) async fn run(command: Command, input: &str, timeout: Duration) -> Res
     };
     match status.map_err(|error| failure(error.to_string()))? {
         status if status.success() => Ok(output),
-        status => {
-            Err(Failure { error_output, code: status.code(), ..failure(format!("ended with {status}")) })
-        }
+        status => Err(Failure {
+            error_output,
+            output,
+            code: status.code(),
+            ..failure(format!("ended with {status}"))
+        }),
     }
 }
 

@@ -29,9 +29,20 @@ pub struct AgentFile {
     /// Whether this is the folder of a region's second machine.
     #[serde(default, skip_serializing_if = "sunward_domain::is_default")]
     pub is_standby: bool,
+    /// A leased node's key, which is valid only for its lease.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease_key: Option<String>,
 }
 
 impl AgentFile {
+    pub(crate) fn is_leased(&self) -> bool {
+        self.lease_key.is_some() || matches!(self.role, Role::Node { name: None, .. })
+    }
+
+    pub(crate) fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a login is plain data")
+    }
+
     pub fn read(folder: &Path) -> Result<Self, Error> {
         Ok(document::load(&folder.join(AgentConfig::AGENT), |text| document::from_json(text.as_bytes()))?)
     }
@@ -98,6 +109,16 @@ impl AgentConfig {
         })
     }
 
+    /// Reads [`Self::COPY_KEY`] from a region's folder. Returns `None` if the folder has none.
+    pub(crate) fn read_copy_key(folder: &Path) -> Result<Option<String>, Error> {
+        let path = folder.join(Self::COPY_KEY);
+        Ok(path
+            .exists()
+            .then(|| document::read_text(&path, 1024))
+            .transpose()?
+            .map(|text| text.trim().into()))
+    }
+
     /// Watches the policy file for edits. `state` is the agent's state folder, if it has one.
     pub(crate) fn follow_policy(&self, state: Option<&Path>) -> watch::Receiver<Arc<Policy>> {
         let file = PolicyFile::new(self.folder.join(Self::POLICY), &self.policy_text);
@@ -116,7 +137,7 @@ impl AgentConfig {
         config
     }
 
-    /// The configuration folder that all nodes of a rented cluster start with.
+    /// The folder with the NATS user that a rented cluster's nodes share.
     pub(crate) fn leased_node_config(&self, cluster: &ClusterName) -> PathBuf {
         let usual = || self.folder.join(Self::NODES).join(cluster.as_str());
         self.removed_clusters.get(cluster).cloned().unwrap_or_else(usual)

@@ -19,7 +19,6 @@ use actix::{Actor, AsyncContext, Context, Handler, Recipient, SpawnHandle};
 use futures::StreamExt;
 use sunward_domain::{Duration, Policy, Timestamp};
 use sunward_protocol::agent::Address;
-use sunward_protocol::subjects;
 use sunward_scheduler::{Effects, Input, Machine};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
@@ -238,6 +237,7 @@ impl Wiring<'_> {
             }
         });
         let bus = self.bus.clone();
+        let keys = bus.keys.clone();
         let mut work = worker(mailbox.clone());
         actix::spawn(async move {
             while let Some(Effects { messages, tasks, .. }) = durable.recv().await {
@@ -249,12 +249,12 @@ impl Wiring<'_> {
         });
         actix::spawn(async move {
             while let Some(message) = messages.next().await {
-                match (subjects::sender(&message.subject), serde_json::from_slice(&message.payload)) {
+                match bus::read(&keys, &message) {
                     // Waiting until each message is handled keeps the actor's mailbox bounded.
-                    (Some(from), Ok(message)) => {
+                    Some((from, message)) => {
                         _ = actor.send(MachineInput(Input::Message(from, message))).await
                     }
-                    _ => {
+                    None => {
                         tracing::warn!("ignored an unreadable message on {}", message.subject.escape_debug())
                     }
                 }

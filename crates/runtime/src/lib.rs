@@ -2,6 +2,7 @@
 //! region's state database, and real processes and stores. Scheduling decisions belong to the machines.
 
 mod bus;
+mod cipher;
 mod command;
 mod config;
 pub mod diagnostics;
@@ -9,6 +10,7 @@ mod direct_store;
 mod driver;
 mod global;
 mod leadership;
+mod lease_keys;
 mod monitoring;
 mod node;
 mod objects;

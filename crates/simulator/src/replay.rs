@@ -179,7 +179,7 @@ fn spec_of(job: &JobRow, index: u64) -> JobSpec {
     root[..8].copy_from_slice(&index.to_le_bytes());
     JobSpec {
         command: Command(vec!["job".into()]),
-        gpus: GpuRequest { amount: job.gpus_per_node, model: None },
+        gpus: GpuRequest { amount: job.gpus_per_node, models: None },
         nodes: NodeRange::exactly(job.nodes),
         class: job.class,
         time: Some(job.time_limit.max(Duration::seconds(1))),

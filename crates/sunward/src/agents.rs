@@ -1,6 +1,8 @@
 //! `sunward global`, `region` and `node`: the long-running processes of a fleet.
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -42,7 +44,7 @@ pub enum Command {
         #[arg(long)]
         emulate: bool,
     },
-    /// Run a node agent. Jobs keep running if the agent stops
+    /// Run a node agent. If it is stopped, its jobs keep running, or on a rented node, save and move
     Node(Node),
 }
 
@@ -101,20 +103,18 @@ impl Command {
         &common.site
     }
 
-    /// Runs the agent until it fails or is signalled. There is no shutdown step, because all
+    /// Runs the agent until it fails or is signalled. Only a rented node has a shutdown step, because all
     /// durable state is always on disk.
-    pub async fn run(self) -> anyhow::Result<()> {
-        let stopped = crate::stop::signal()?;
-        tokio::select! {
-            failure = self.serve() => failure.map(|never| match never {}),
-            () = stopped => std::process::exit(0),
-        }
+    pub fn run(self) -> anyhow::Result<()> {
+        // Dropping the system would wait for its threads, and would panic if an actor had yet to start.
+        let system = ManuallyDrop::new(actix::System::new());
+        system.block_on(async { self.serve(crate::stop::signal()?).await })
     }
 
-    async fn serve(self) -> anyhow::Result<std::convert::Infallible> {
+    async fn serve(self, stopped: impl Future<Output = ()>) -> anyhow::Result<()> {
         let program = std::env::current_exe()?;
-        Ok(match self {
-            Self::Global(common) => sunward_runtime::run_global(&common.load(None)?).await?,
+        match self {
+            Self::Global(common) => until(stopped, sunward_runtime::run_global(&common.load(None)?)).await?,
             Self::Region { common, dir, history, calendars, device, emulate } => {
                 let site = common.load(Some(&dir))?;
                 let history = match history {
@@ -128,13 +128,25 @@ impl Command {
                 calendars.iter().try_for_each(|file| calendar.read(file))?;
                 let options =
                     RegionOptions { state: dir, program, history, calendar, device, is_emulated: emulate };
-                sunward_runtime::run_region(&site, options).await?
+                until(stopped, sunward_runtime::run_region(&site, options)).await?
             }
             Self::Node(node) => {
                 node.common.start()?;
-                sunward_runtime::run_node(&node.common.site.clone(), node.options(program)?).await?
+                sunward_runtime::run_node(&node.common.site.clone(), node.options(program)?, stopped).await?
             }
-        })
+        }
+        Ok(())
+    }
+}
+
+/// Runs an agent that ends only by failing, and ends the process when `stopped` resolves.
+async fn until<E>(
+    stopped: impl Future<Output = ()>,
+    agent: impl Future<Output = Result<Infallible, E>>,
+) -> Result<(), E> {
+    tokio::select! {
+        Err(failure) = agent => Err(failure),
+        () = stopped => std::process::exit(0),
     }
 }
 
@@ -149,7 +161,7 @@ impl Node {
         let are_distinct = |names: &Vec<String>| names.iter().collect::<BTreeSet<_>>().len() == names.len();
         ensure!(devices.as_ref().is_none_or(are_distinct), "--devices lists a device twice");
         let cgroup =
-            if self.no_cgroup { None } else { self.cgroup.or((!is_emulated).then(|| Cgroups::USUAL.into())) };
+            if self.no_cgroup { None } else { self.cgroup.or((!is_emulated).then(Cgroups::usual_root)) };
         let metadata = self.metadata.or((!is_emulated).then(|| CLOUD_METADATA.into()));
         Ok(NodeOptions { name, address, rack, devices, is_emulated, cgroup, metadata, state, program })
     }

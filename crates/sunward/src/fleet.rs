@@ -163,6 +163,12 @@ fn show(fleet: &Fleet) {
     );
     for cluster in fleet.regions.iter().flat_map(|region| &region.clusters) {
         cluster.refusal.inspect(|why| say!("{} {why}", cluster.name));
+        for (limit, nodes) in &cluster.unenforced {
+            say!(
+                "{} cannot limit plain jobs' {limit} on {nodes} of its nodes; see `sunward doctor` there",
+                cluster.name
+            );
+        }
     }
     let teams = fleet.regions.iter().flat_map(|region| region.teams.iter().map(move |team| (region, team)));
     let teams: Vec<_> = teams

@@ -171,7 +171,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor(options) => return block_on(doctor::run(options)),
         Command::Record(command) => return block_on(command.run()),
         Command::Audit(options) => block_on(audit::run(options))?,
-        Command::Agent(command) => block_on(command.run())?,
+        Command::Agent(command) => command.run()?,
         Command::Schema(options) => schema::run(&options)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -56,6 +56,9 @@ pub enum Stop {
         /// Whether a signal killed the rank. If so, `code` is 128 plus the signal's number.
         #[serde(default, skip_serializing_if = "is_default")]
         by_signal: bool,
+        /// Whether the kernel had killed one of the rank's processes for lack of memory.
+        #[serde(default, skip_serializing_if = "is_default")]
+        out_of_memory: bool,
     },
     /// A node could not fetch the job's files or start its supervisor.
     Unprepared {
@@ -78,6 +81,9 @@ pub enum Stop {
         node: NodeName,
         gpu: u16,
         why: String,
+        /// Whether the fault is an Xid error, which a program can cause.
+        #[serde(default, skip_serializing_if = "is_default")]
+        is_quarantine: bool,
     },
     NodeLost {
         node: NodeName,
@@ -156,11 +162,17 @@ impl fmt::Display for Stop {
             Self::Closed { node, is_drain: true } => write!(f, "node {node} is drained"),
             Self::Closed { node, is_drain: false } => write!(f, "node {node} is about to enter maintenance"),
             Self::Moving { to } => write!(f, "moving to {to}"),
-            Self::RankFailed { rank, code, by_signal } => {
+            Self::RankFailed { rank, code, by_signal, out_of_memory } => {
                 if *rank > 0 {
                     write!(f, "rank {rank} ")?;
                 }
                 match (signal_name(code - 128), by_signal) {
+                    _ if *out_of_memory => {
+                        write!(
+                            f,
+                            "ran out of memory, and exited with code {code}; ask for more with `memory`"
+                        )
+                    }
                     (Some(name), true) => write!(f, "was killed by {name}"),
                     (None, true) => write!(f, "was killed by signal {}", code - 128),
                     (Some(name), false) => {
@@ -181,7 +193,7 @@ impl fmt::Display for Stop {
                 )
             }
             Self::Notice { node } => write!(f, "node {node} is about to be reclaimed"),
-            Self::GpuFault { node, gpu, why } => write!(f, "GPU {gpu} of node {node} failed: {why}"),
+            Self::GpuFault { node, gpu, why, .. } => write!(f, "GPU {gpu} of node {node} failed: {why}"),
             Self::Reclaimed { node } => write!(f, "node {node} was reclaimed"),
             Self::NodeLost { node, fault: None } => write!(f, "the job's processes on node {node} were lost"),
             Self::NodeLost { node, fault: Some(fault) } => write!(f, "node {node} failed the job: {fault}"),

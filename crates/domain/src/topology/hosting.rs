@@ -1,4 +1,4 @@
-//! How a region's nodes run jobs: Unix accounts, container engines, mounts and secrets.
+//! How a region's nodes run jobs: Unix accounts, container engines, variables, mounts and secrets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, Region, Topology};
-use crate::validation::{Invalid, ensure};
-use crate::{Owner, RegionName, SecretName, TeamName};
+use crate::validation::{Invalid, check_variable, ensure};
+use crate::{Duration, Owner, RegionName, SecretName, TeamName};
 
 keywords!(Engine, "a container engine", {
     /// Docker if the node has it, and otherwise Podman.
@@ -24,7 +24,7 @@ keywords!(Cloud, "a cloud", {
     Azure => "azure",
 });
 
-/// A folder on a cluster's nodes that jobs may mount in their containers.
+/// A folder on a cluster's nodes that jobs may mount.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mount {
@@ -47,6 +47,15 @@ impl Accounts {
         let name = written.replace("{user}", user.as_str()).replace("{team}", team.as_str());
         let is_literal = name == *written;
         Some((name, is_literal))
+    }
+
+    /// Whether every job runs as a real account.
+    pub fn covers_everyone(&self) -> bool {
+        self.0.contains_key("*")
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// The `TEAM` and `TEAM.USER` keys of the table.
@@ -157,6 +166,21 @@ impl Cluster {
                 let is_a_site = [region.name.as_str(), "hub", "global"].contains(&name.as_str());
                 ensure(!is_a_site && !region.clusters.iter().any(clashes), &field("node_names"), problem)?;
             }
+        }
+        self.env.iter().try_for_each(|(name, value)| check_variable(&field("env"), name, value))?;
+        let env_bytes: usize = self.env.iter().map(|(name, value)| name.len() + value.len()).sum();
+        ensure(env_bytes <= 32 << 10, &field("env"), "may take at most 32 KiB")?;
+        let has_program = self.health_check.as_ref().is_none_or(|command| !command.0.is_empty());
+        ensure(has_program, &field("health_check"), "is empty; give a command")?;
+        ensure(
+            self.health_check_every
+                .is_none_or(|every| self.health_check.is_some() && every >= Duration::seconds(1)),
+            &field("health_check_every"),
+            "needs a `health_check`, and must be at least 1s",
+        )?;
+        if let Some(xid) = self.xids.ignore.iter().find(|xid| self.xids.quarantine.contains(xid)) {
+            let problem = format!("has {xid} in both `ignore` and `quarantine`; keep one");
+            return Err(Invalid { field: field("xids"), problem });
         }
         self.mounts.iter().try_for_each(|(name, Mount { path, .. })| {
             let is_valid_path = path.is_absolute() && !path.to_string_lossy().contains(':');

@@ -6,6 +6,7 @@ mod link;
 mod network;
 mod provider;
 mod second_copy;
+mod xids;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
@@ -19,8 +20,8 @@ use serde::{Deserialize, Serialize};
 use crate::policy::Weekday;
 use crate::validation::{Document, Invalid, Version, ensure, nearest};
 use crate::{
-    Bytes, ClusterName, Cpus, DatasetName, Duration, Gpus, MountName, NodeName, RegionName, SecretName,
-    Timestamp,
+    Bytes, ClusterName, Command, Cpus, DatasetName, Duration, Gpus, MountName, NodeName, RegionName,
+    SecretName, Timestamp,
 };
 
 pub use self::dataset::Dataset;
@@ -28,6 +29,7 @@ pub use self::hosting::{Accounts, Cloud, Engine, Mount, Secret};
 pub use self::link::{Link, Transfer};
 pub use self::network::{Hub, OwnNats};
 pub use self::provider::{Kubernetes, Provider, Scripts};
+pub use self::xids::Xids;
 
 keywords!(
     /// How a cluster's nodes are paid for.
@@ -146,9 +148,20 @@ pub struct Cluster {
     pub spot_notices: Option<Cloud>,
     /// The container engine that the nodes use. Default: auto, or none on Kubernetes.
     pub containers: Option<Engine>,
-    /// The folders on the nodes that jobs may mount in their containers. No other folder can be mounted.
+    /// The folders on the nodes that jobs may mount. No other folder can be mounted.
     #[serde(default)]
     pub mounts: BTreeMap<MountName, Mount>,
+    /// Environment variables for every job that runs here, such as NCCL's settings. A job's own `env` overrides
+    /// them.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// A command that each node runs as its agent's user. While it fails, the node takes no new jobs.
+    pub health_check: Option<Command>,
+    /// The time between two runs of `health_check`. Default: 5m.
+    pub health_check_every: Option<Duration>,
+    /// Exceptions to NVIDIA's catalogue of the Xid errors that quarantine a GPU.
+    #[serde(default)]
+    pub xids: Xids,
     /// If true, the nodes read and write the region's `store` directly, instead of through NATS.
     #[serde(default)]
     pub direct_store: bool,

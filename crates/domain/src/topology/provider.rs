@@ -40,6 +40,12 @@ pub struct Kubernetes {
     pub credentials: Option<PathBuf>,
     /// The name of the Kubernetes resource for GPUs. Default: nvidia.com/gpu.
     pub gpu_resource: Option<String>,
+    /// Labels for each pod, besides Sunward's own.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    /// Annotations for each pod. They add to the two that keep autoscalers from evicting it, or override them.
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
     /// Fields to merge into the pod's `spec`.
     #[serde(default)]
     pub pod: Map<String, Value>,
@@ -69,11 +75,25 @@ pub struct Scripts {
     pub env: BTreeMap<String, String>,
 }
 
+impl Kubernetes {
+    /// The names of the container's variables whose values come from Kubernetes Secrets.
+    pub fn secret_variables(&self) -> Vec<String> {
+        let variables = self.container.get("env").and_then(Value::as_array).into_iter().flatten();
+        let secret = variables.filter(|variable| variable["valueFrom"]["secretKeyRef"].is_object());
+        secret.filter_map(|variable| variable["name"].as_str()).map(str::to_owned).collect()
+    }
+}
+
 impl Provider {
     pub(super) fn check(&self, field: &str) -> Result<(), Invalid> {
         match self {
             Self::Local { .. } => Ok(()),
-            Self::Kubernetes(Kubernetes { server, namespace, .. }) => {
+            Self::Kubernetes(Kubernetes { server, namespace, labels, .. }) => {
+                ensure(
+                    labels.keys().all(|name| !name.starts_with("sunward/")),
+                    &format!("{field}.labels"),
+                    "may not begin with sunward/, because Sunward finds its pods by those labels",
+                )?;
                 let is_secure = server.as_ref().is_none_or(|url| url.starts_with("https://"));
                 ensure(is_secure, &format!("{field}.server"), "must begin with https://")?;
                 let is_plain =

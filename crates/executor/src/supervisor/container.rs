@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 use sunward_protocol::agent::Exit;
 
 use super::event_loop::{DesiredState, EventLoop, Requests};
+use super::oom::OomWatch;
 use super::{elapsed_since, process};
 use crate::container::SUNWARD_MOUNT;
 use crate::tree::KILLED;
-use crate::{AttemptFolder, Confinement, Container, Launch};
+use crate::{AttemptFolder, Cgroup, Confinement, Container, Launch};
 
 /// How long the inner supervisor has to report the job's exit, after the grace period or a kill.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -96,6 +97,7 @@ pub(crate) fn supervise_inside() -> io::Result<u8> {
     // A non-empty exit file shows the agent that the container is ready for exec sessions.
     fs::write(Path::new(SUNWARD_MOUNT).join("exit"), " ")?;
     let mut log = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let exit = process::run(&launch, Requests::Pipe(pipe), &mut log)?;
+    let oom = OomWatch::of(Cgroup::own());
+    let exit = oom.explain(process::run(&launch, Requests::Pipe(pipe), &mut log)?, &mut log);
     fs::write(Path::new(SUNWARD_MOUNT).join("exit"), serde_json::to_vec(&exit)?).map(|()| 0)
 }

@@ -40,6 +40,8 @@ pub(super) enum Requests<'a> {
 pub(super) struct EventLoop<'a> {
     requests: Requests<'a>,
     desired_state: DesiredState,
+    /// Whether this process has received SIGTERM.
+    is_terminated: bool,
     signals: SignalFd,
     /// The pipe from the job's stdout and stderr, or `None` once every writer has closed it.
     output: Option<PipeReader>,
@@ -61,6 +63,7 @@ impl<'a> EventLoop<'a> {
         Ok(Self {
             requests,
             desired_state: DesiredState::Run,
+            is_terminated: false,
             signals,
             output: Some(output),
             last_output_at: Instant::now(),
@@ -73,6 +76,19 @@ impl<'a> EventLoop<'a> {
     fn permit_left(&self) -> Option<Duration> {
         let Requests::Folder { folder, needs_permit: true } = self.requests else { return None };
         (self.desired_state < DesiredState::Kill).then(|| folder.permit_left())
+    }
+
+    pub fn is_terminated(&self) -> bool {
+        self.is_terminated
+    }
+
+    /// Waits up to `time` for SIGTERM, and returns whether it has come.
+    pub fn is_terminated_within(&mut self, time: Duration) -> io::Result<bool> {
+        let deadline = Instant::now() + time;
+        while !self.is_terminated && Instant::now() < deadline {
+            self.wait(Some(deadline))?;
+        }
+        Ok(self.is_terminated)
     }
 
     /// When the job last printed anything.
@@ -122,6 +138,7 @@ impl<'a> EventLoop<'a> {
         }
         while let Some(signal) = self.signals.read_signal()? {
             if signal.ssi_signo == Signal::SIGTERM as u32 {
+                self.is_terminated = true;
                 self.desired_state = self.desired_state.max(DesiredState::Stop);
             }
         }

@@ -2,19 +2,21 @@
 
 mod container;
 mod event_loop;
+mod oom;
 mod process;
 mod stopping;
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
 use std::time::Instant;
 
 use nix::unistd::setsid;
 use sunward_domain::Duration;
 
 use self::event_loop::Requests;
+use self::oom::OomWatch;
 use crate::log::{CappedLog, LogFile, Masked};
-use crate::{AttemptFolder, Launch};
+use crate::{AttemptFolder, Cgroup, Launch};
 
 pub(crate) use self::container::supervise_inside;
 
@@ -29,15 +31,12 @@ pub(crate) fn supervise(folder: &AttemptFolder, secrets: BTreeMap<String, String
     let exit = match launch.container.take() {
         Some(container) => container::supervise_outside(&container, &launch, folder, &mut log)?,
         None => {
-            process::run(&launch, Requests::Folder { folder, needs_permit: launch.is_exclusive }, &mut log)?
+            let oom = launch.confinement.cgroup.clone().map_or_else(OomWatch::of_node, OomWatch::of);
+            let requests = Requests::Folder { folder, needs_permit: launch.is_exclusive };
+            oom.explain(process::run(&launch, requests, &mut log)?, &mut log)
         }
     };
-    if let Some(cgroup) = &launch.confinement.cgroup {
-        if cgroup.ran_out_of_memory() {
-            writeln!(log, "sunward: a process was killed for lack of memory; ask for more with `memory`")?;
-        }
-        cgroup.remove();
-    }
+    launch.confinement.cgroup.iter().for_each(Cgroup::remove);
     log.finish().finish();
     folder.write_exit(exit)
 }

@@ -23,6 +23,8 @@ use crate::user::as_user;
 /// How long a pipeline filter that outlives the program may print nothing before it is killed.
 const FILTER_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const FILTER_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How much later than the job its supervisor may get a signal that is sent to every process.
+const SIGNAL_SKEW: Duration = Duration::from_millis(50);
 
 /// Runs the program, and returns when all of its processes are gone.
 pub(super) fn run<'a>(
@@ -68,13 +70,26 @@ impl Supervisor<'_> {
 
     fn watch(&mut self) -> io::Result<Exit> {
         loop {
+            // A machine that shuts down, or Slurm, signals the job and its supervisor together. The stop must begin
+            // before the job's exit is seen, or a job that has only saved would be taken to have finished.
+            if self.events.is_terminated() {
+                self.begin_stop()?;
+            }
             let has_children = self.reap();
+            if self.stopping.is_none()
+                && self.root_termination.is_some()
+                && self.launch.is_on_leased_node
+                && self.events.is_terminated_within(SIGNAL_SKEW)?
+            {
+                continue;
+            }
             let elapsed = elapsed_since(self.started);
             match (&self.stopping, self.root_termination.map(Termination::code)) {
                 (None, Some(code)) => {
                     return Ok(Exit::Finished {
                         code,
                         by_signal: matches!(self.root_termination, Some(Termination::Killed(_))),
+                        out_of_memory: false,
                     });
                 }
                 (Some((stopping, _)), Some(code)) if !has_children => {
@@ -93,12 +108,19 @@ impl Supervisor<'_> {
             {
                 return Ok(Exit::Stopped { code: KILLED, saved: false, elapsed });
             }
-            if desired_state == DesiredState::Stop && self.stopping.is_none() {
-                let stopping = GracefulStop::begin(self.launch.signal.to_string().parse()?);
-                self.stopping = Some((stopping, Instant::now() + self.launch.grace.to_std()));
+            if desired_state == DesiredState::Stop {
+                self.begin_stop()?;
             }
             self.events.wait(self.grace_ends())?;
         }
+    }
+
+    fn begin_stop(&mut self) -> io::Result<()> {
+        if self.stopping.is_none() {
+            let stopping = GracefulStop::begin(self.launch.signal.to_string().parse()?);
+            self.stopping = Some((stopping, Instant::now() + self.launch.grace.to_std()));
+        }
+        Ok(())
     }
 
     /// Waits for filters of the job's output, as in `exec > >(tee log)`, to write their last lines.

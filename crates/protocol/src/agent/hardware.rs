@@ -1,5 +1,8 @@
 //! What a node reports about itself: its resources and its health.
 
+use std::fmt;
+
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sunward_domain::{Bytes, Cpus, is_default};
 
@@ -17,7 +20,7 @@ pub struct Hardware {
     pub address: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub faults: Vec<GpuFault>,
-    /// Whether the cloud provider has announced that it is about to reclaim the node.
+    /// Whether the provider has announced that it is about to reclaim the node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_notice: bool,
     /// The most ranks that the node can run at once, or `None` if it states no limit.
@@ -26,6 +29,9 @@ pub struct Hardware {
     /// Why the node takes no new ranks, or `None` while it is healthy. The ranks that it has keep running.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unhealthy: Option<String>,
+    /// The limits that the node cannot enforce on a job without a container.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unenforced: Vec<Limit>,
 }
 
 impl Hardware {
@@ -41,4 +47,38 @@ pub struct GpuFault {
     pub why: String,
     /// Whether the work that is already on the GPU must be stopped too.
     pub is_fatal: bool,
+    /// Whether the fault is an Xid error, which a program can cause.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_quarantine: bool,
+}
+
+impl GpuFault {
+    /// A fault that stops the work on the GPU.
+    pub fn fatal(gpu: u16, why: impl Into<String>) -> Self {
+        Self { is_fatal: true, ..Self::for_new_work(gpu, why) }
+    }
+
+    /// A fault that lets the work on the GPU continue.
+    pub fn for_new_work(gpu: u16, why: impl Into<String>) -> Self {
+        Self { gpu, why: why.into(), is_fatal: false, is_quarantine: false }
+    }
+}
+
+/// A resource of which a job should get no more than it was given.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Gpus,
+    Memory,
+    Cpus,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Gpus => "GPUs",
+            Self::Memory => "memory",
+            Self::Cpus => "CPUs",
+        })
+    }
 }

@@ -20,7 +20,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use frame::{Entry, Frame};
-pub use hardware::{GpuFault, Hardware};
+pub use hardware::{GpuFault, Hardware, Limit};
 pub use orders::{
     Admission, AttemptOrder, Candidate, Claim, ClusterFact, ClusterOrder, Cordon, FactKey, Market, NodeFact,
     NodeKey, NodeState, OrderKey, Permits, PreemptionInfo, Proposal, RankOrder, Ranking, RunOrder, StopOrder,
@@ -33,7 +33,7 @@ pub use plan::{
 pub use ranks::{Exit, KeptFolder, Part, RankStatus};
 pub use role::Role;
 pub use saves::{Autosave, Detected, Round, Save, Saves, Settled};
-pub use settings::NodeSettings;
+pub use settings::{HealthCheck, NodeSettings};
 
 use sunward_domain::{ClusterName, NodeName, RegionName};
 

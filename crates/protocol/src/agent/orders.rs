@@ -243,6 +243,9 @@ pub struct RunOrder {
     /// The original job, if this one is a resubmission. The job's folders keep the original's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub continues: Option<JobId>,
+    /// The job's image by its digest, if an attempt has already found that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pinned_image: Option<Box<str>>,
     /// Whether each node should keep the rank's folder for a time, because the files could not all be
     /// committed. A node that is still trying to store them stops.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -265,7 +268,8 @@ impl RunOrder {
         let permits = self.permits.as_ref().map_or(0, |permits| permits.granted.len());
         let round = self.autosave.as_ref().and_then(|autosave| autosave.round.as_ref());
         let versions = round.map_or(0, |round| round.versions.len());
-        1024 + 3200 * self.datasets.len() + 21 * (permits + versions) + self.spec.size_bound()
+        let image = self.pinned_image.as_ref().map_or(0, |image| 6 * image.len());
+        1024 + image + 3200 * self.datasets.len() + 21 * (permits + versions) + self.spec.size_bound()
     }
 }
 

@@ -11,6 +11,9 @@ pub struct RankStatus {
     pub attempt: AttemptId,
     pub rank: u16,
     pub started: bool,
+    /// The rank's image by its digest, or `None` if it has no image that came from a registry.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image: Option<Box<str>>,
     /// The number of the rank's latest request for a permit, if the job is exclusive.
     #[serde(default, skip_serializing_if = "is_default")]
     pub wants_permit: u64,
@@ -72,6 +75,7 @@ impl RankStatus {
             attempt,
             rank,
             started: false,
+            image: None,
             wants_permit: 0,
             asked: 0,
             taken: 0,
@@ -113,6 +117,9 @@ pub enum Exit {
         /// Whether a signal killed the process. If so, `code` is 128 plus the signal's number.
         #[serde(default, skip_serializing_if = "is_default")]
         by_signal: bool,
+        /// Whether the kernel had killed one of the rank's processes for lack of memory.
+        #[serde(default, skip_serializing_if = "is_default")]
+        out_of_memory: bool,
     },
     /// The rank exited after the stop signal. `saved` means that every process exited cleanly within the
     /// grace period.
@@ -133,7 +140,7 @@ impl Exit {
 
     /// A normal exit of the program with this code.
     pub const fn with_code(code: i32) -> Self {
-        Self::Finished { code, by_signal: false }
+        Self::Finished { code, by_signal: false, out_of_memory: false }
     }
 
     /// Whether the rank ended badly without being told to stop.

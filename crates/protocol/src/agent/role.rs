@@ -11,7 +11,7 @@ pub enum Role {
     Region {
         region: RegionName,
     },
-    /// A node agent. All the leased nodes of a cluster share one login, which has no `name`.
+    /// A node agent. All the leased nodes of a cluster share one NATS user, which has no `name`.
     Node {
         region: RegionName,
         cluster: ClusterName,

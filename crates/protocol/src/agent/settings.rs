@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use sunward_domain::topology::{Accounts, Cloud, Cluster, Engine, Region};
-use sunward_domain::{Bytes, Duration, MountName, Policy};
+use sunward_domain::topology::{Accounts, Cloud, Cluster, Engine, Provider, Region, Xids};
+use sunward_domain::{Bytes, Command, Duration, MountName, Policy, Shape};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NodeSettings {
@@ -15,7 +15,7 @@ pub struct NodeSettings {
     pub gpus: u16,
     pub mig: bool,
     pub containers: Engine,
-    /// The folders that containers may mount, each with its path and whether jobs may write to it.
+    /// The folders that jobs may mount, each with its path and whether jobs may write to it.
     pub mounts: BTreeMap<MountName, (PathBuf, bool)>,
     pub accounts: Accounts,
     pub spot_notices: Option<Cloud>,
@@ -27,6 +27,30 @@ pub struct NodeSettings {
     /// The location of the region's store, if the node may access it directly.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct_store: Option<String>,
+    /// The most nodes that the cluster has.
+    #[serde(default)]
+    pub nodes: u32,
+    /// The cluster's `memory_per_node`.
+    #[serde(default)]
+    pub memory: Option<Bytes>,
+    /// The cluster's variables for jobs.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// If set, jobs inherit the agent's whole environment except for these variables. It is set in a pod, where
+    /// that environment comes from an image that was made for the jobs.
+    #[serde(default)]
+    pub inherit_all_but: Option<Vec<String>>,
+    #[serde(default)]
+    pub health_check: Option<HealthCheck>,
+    #[serde(default)]
+    pub xids: Xids,
+}
+
+/// An operator's command that must succeed for a node to take new jobs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct HealthCheck {
+    pub command: Command,
+    pub every: Duration,
 }
 
 impl NodeSettings {
@@ -46,7 +70,29 @@ impl NodeSettings {
             log_limit: policy.jobs.log_limit,
             keep_unstored: policy.jobs.keep_unstored,
             direct_store: if cluster.direct_store { region.store.clone() } else { None },
+            nodes: cluster.nodes,
+            memory: cluster.memory_per_node,
+            env: cluster.env.clone(),
+            inherit_all_but: match &cluster.provider {
+                Some(Provider::Kubernetes(pods)) => Some(pods.secret_variables()),
+                _ => None,
+            },
+            health_check: cluster.health_check.clone().map(|command| HealthCheck {
+                command,
+                every: cluster.health_check_every.unwrap_or(Duration::minutes(5)),
+            }),
+            xids: cluster.xids.clone(),
         }
+    }
+
+    /// The memory limit of one rank, or zero for none. A job that names no memory gets its GPUs' share of the
+    /// node's, and one without GPUs gets one GPU's share. `installed` is the machine's memory, if it is known.
+    pub fn memory_limit(&self, shape: Shape, installed: Option<Bytes>) -> Bytes {
+        let Some(total) = self.memory.or(installed).filter(|_| shape.memory.0 == 0 && self.gpus > 0) else {
+            return shape.memory;
+        };
+        let gpus = if shape.gpus.milli() == 0 { 1.0 } else { shape.gpus.as_f64() };
+        Bytes((total.0 as f64 * gpus / f64::from(self.gpus)) as u64)
     }
 
     /// A policy with the settings that a node's state machine reads. All other settings have their defaults.

@@ -10,6 +10,8 @@ use sunward_domain::demand::{ByUrgency, Quantiles, Tz};
 use sunward_domain::reason::Refusal;
 use sunward_domain::{Class, ClusterName, Gpus, JobId, NodeName, Purchase, RegionName, TeamName, Timestamp};
 
+use crate::agent::Limit;
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FleetRequest {}
@@ -174,6 +176,9 @@ pub struct ClusterStatus {
     /// counted in `nodes_ready`.
     #[serde(default)]
     pub unhealthy: BTreeMap<NodeName, String>,
+    /// For each limit that some ready nodes cannot enforce on a job without a container, how many nodes those are.
+    #[serde(default)]
+    pub unenforced: BTreeMap<Limit, usize>,
     /// The current rent. Zero for an owned or reserved cluster.
     pub usd_per_gpu_hour: f64,
     /// Up to 100 of the leased nodes.

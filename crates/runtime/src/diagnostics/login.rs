@@ -10,6 +10,7 @@ use sunward_protocol::api::{self, Login};
 use tokio::sync::mpsc;
 
 use super::Findings;
+use crate::lease_keys::LeaseKeys;
 use crate::relay::{Relay, calls};
 use crate::{AgentFile, Error, bus, wall_clock};
 
@@ -109,7 +110,7 @@ async fn connect(
 
 /// Opens a relay that makes calls as `address`. It connects in the background.
 pub(super) async fn relay_as(agent: &AgentFile, address: Address) -> Result<Relay, Error> {
-    Ok(Relay::new(bus::connect(agent, &address).await?, address))
+    Ok(Relay::new(bus::connect(agent, &address).await?, address).with_keys(LeaseKeys::of_node(agent)))
 }
 
 /// Checks that `region` answers, and that its clock agrees with this machine's.

@@ -1,5 +1,6 @@
 //! The checks that `sunward doctor` makes of an agent's login, peers and machine.
 
+mod gpus;
 mod login;
 mod node;
 mod region;
@@ -103,8 +104,9 @@ pub async fn check_agent(
             region::check(findings, &AgentConfig::load(folder, None)?, is_connected, state).await?
         }
         Role::Node { region, cluster, name } => {
-            let name = name.clone().unwrap_or_else(|| cluster.node(0));
-            node::check(findings, agent, is_connected, (region, cluster, name), state, is_emulated).await?
+            // A rented cluster's folder has no name, and no key with which to call the region.
+            let name = name.as_ref().filter(|_| is_connected);
+            node::check(findings, agent, (region, cluster, name), state, is_emulated).await?
         }
     }
     Ok(is_connected)

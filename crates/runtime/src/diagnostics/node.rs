@@ -1,29 +1,30 @@
-//! Checks a node's GPUs, mounts and container engine, and its ability to isolate jobs.
+//! Checks a node's mounts, address, health check and container engine, and its ability to isolate jobs.
 
 use std::path::Path;
+use std::process::Command;
 
 use sunward_domain::topology::Engine;
-use sunward_domain::{ClusterName, NodeName, RegionName};
-use sunward_executor::{Cgroups, ContainerEngine, GpuDriver};
+use sunward_domain::{Bytes, ClusterName, NodeName, RegionName};
+use sunward_executor::{Cgroups, ContainerEngine, locked_memory_limit, raise_limits};
 use sunward_protocol::agent::{Address, NodeSettings};
 
-use super::Findings;
 use super::login::{ping, relay_as};
-use crate::node::quarantined;
+use super::{Findings, gpus};
+use crate::node::{NodeAddress, run_health_check};
 use crate::relay::calls;
-use crate::{AgentFile, Error, NodeFolder};
+use crate::{AgentFile, Error};
 
+/// `name` is the name under which to ask the region for the settings, or `None` if it cannot be asked.
 pub(super) async fn check(
     findings: &mut Findings,
     agent: &AgentFile,
-    is_connected: bool,
-    (region, cluster, name): (&RegionName, &ClusterName, NodeName),
+    (region, cluster, name): (&RegionName, &ClusterName, Option<&NodeName>),
     state: Option<&Path>,
     is_emulated: bool,
 ) -> Result<(), Error> {
     let mut settings = None;
-    if is_connected {
-        let relay = relay_as(agent, Address::Node(region.clone(), name)).await?;
+    if let Some(name) = name {
+        let relay = relay_as(agent, Address::Node(region.clone(), name.clone())).await?;
         ping(findings, &relay, region, "start `sunward region` at this site").await;
         match relay
             .call(region, calls::GetSettings { cluster: cluster.clone() }, ())
@@ -38,7 +39,19 @@ pub(super) async fn check(
     if is_emulated {
         findings.ok("GPUs", "the GPUs are emulated");
     } else {
-        check_gpus(findings, settings.as_ref(), state);
+        gpus::check(findings, settings.as_ref(), state).await;
+        if settings.as_ref().is_some_and(|settings| settings.nodes > 1) {
+            check_network(findings, agent);
+        }
+    }
+    if let Some(check) = settings.as_ref().and_then(|settings| settings.health_check.as_ref()) {
+        match run_health_check(Some(check)).await {
+            Ok(()) => findings.ok("health", "the cluster's health check passes"),
+            Err(why) => findings.fault("health", why, "mend the node, or correct `health_check`"),
+        }
+    }
+    if settings.as_ref().is_some_and(|settings| !settings.accounts.is_empty()) {
+        check_logind(findings);
     }
     for (name, (path, _)) in
         settings.iter().flat_map(|settings| &settings.mounts).filter(|(_, (path, _))| !path.exists())
@@ -52,7 +65,7 @@ pub(super) async fn check(
     if let Some(store) = settings.as_ref().and_then(|settings| settings.direct_store.as_ref()) {
         super::check_direct_store(findings, region, store).await;
     }
-    check_isolation(findings);
+    check_isolation(findings, settings.as_ref());
     let wanted = settings.map_or(Engine::Auto, |settings| settings.containers);
     match ContainerEngine::find(wanted).and_then(|engine| engine.run(&["info"])) {
         _ if wanted == Engine::None => {}
@@ -66,76 +79,68 @@ pub(super) async fn check(
     Ok(())
 }
 
-fn check_gpus(findings: &mut Findings, settings: Option<&NodeSettings>, state: Option<&Path>) {
-    let gpus =
-        match GpuDriver::open()
-            .and_then(|driver| driver.list_gpus(settings.is_some_and(|settings| settings.mig)))
-        {
-            Ok(gpus) => gpus,
-            Err(_) if settings.is_some_and(|settings| settings.gpus == 0) => return,
-            Err(problem) => return findings.fault(
-                "GPUs",
-                problem,
-                "install NVIDIA's driver and reboot; to try Sunward without GPUs, set SUNWARD_EMULATE=true",
-            ),
-        };
-    if let Some(NodeSettings { gpus: wanted, mig, gpu_model, .. }) = settings {
-        let kind = if *mig { "MIG slices" } else { "whole GPUs" };
-        if gpus.len() < usize::from(*wanted) {
-            findings.fault(
-                "GPUs",
-                format!("the driver has {} {kind}, and the cluster's nodes should have {wanted}", gpus.len()),
-                "see `nvidia-smi -L`, or correct `gpus_per_node` and `mig`",
-            );
-        }
-        let normalize = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
-        if let Some(other) =
-            gpus.iter().find(|gpu| !mig && !normalize(&gpu.model).contains(&normalize(gpu_model)))
-        {
-            findings.warn(
-                "GPUs",
-                format!("{} is {}, and the cluster's model is {gpu_model}", other.uuid, other.model),
-                "correct `gpu_model`, or put the node in another cluster",
-            );
-        }
-    }
-    for gpu in gpus {
-        let reset = format!(
-            "stop the agent (its jobs keep running), reset the GPU with `nvidia-smi --gpu-reset -i {}`",
-            gpu.card
-        );
-        match state.and_then(|state| quarantined(&NodeFolder::at(state.into()), &gpu.card)) {
-            _ if gpu.ecc_errors > 0 => findings.fault(
-                "GPUs",
-                format!("{} has {} uncorrected ECC errors", gpu.uuid, gpu.ecc_errors),
-                reset,
-            ),
-            Some((file, why)) => findings.fault(
-                "GPUs",
-                format!("{} is in quarantine after {why}", gpu.uuid),
-                format!("{reset} and delete {}, or reboot", file.display()),
-            ),
-            None => findings.ok("GPUs", format!("{} {}", gpu.uuid, gpu.model)),
-        }
-    }
-}
-
-fn check_isolation(findings: &mut Findings) {
+fn check_isolation(findings: &mut Findings, settings: Option<&NodeSettings>) {
     if nix::unistd::geteuid().is_root() {
         findings.ok("users", "jobs run as unprivileged users");
     } else {
-        findings.warn("users", "an agent that is not root runs jobs as itself, so they can read its login and each other's files", "run the node's agent as root");
+        findings.warn("users", "an agent that is not root runs jobs as itself, so they can read its login and each other's files, and open each other's GPUs", "run the node's agent as root");
     }
-    let controllers = std::fs::read_to_string(Path::new(Cgroups::USUAL).with_file_name("cgroup.controllers"))
-        .unwrap_or_default();
-    let has_controller = |needed| controllers.split_whitespace().any(|name| name == needed);
-    if has_controller("cpu") && has_controller("memory") {
-        findings.ok("limits", "cgroup v2 can limit jobs' CPUs and memory");
-    } else {
+    if settings.is_some_and(|settings| settings.mig) {
         findings.warn(
             "limits",
-            "without cgroup v2, jobs outside containers have no CPU or memory limits",
-            "boot with systemd.unified_cgroup_hierarchy=1",
+            "a job outside a container can open the other MIG slices of its GPU",
+            "give such jobs an `image`",
+        );
+    }
+    let fix = "run the agent as root on a host with cgroup v2 (systemd.unified_cgroup_hierarchy=1), without --no-cgroup";
+    match Cgroups::open(&Cgroups::usual_root()) {
+        Ok(cgroups) if cgroups.unenforced.is_empty() => {
+            findings.ok("limits", "cgroup v2 can limit jobs' CPUs and memory")
+        }
+        Ok(cgroups) => cgroups.unenforced.iter().for_each(|limit| {
+            findings.warn("limits", format!("jobs outside containers have no limit on {limit}"), fix)
+        }),
+        Err(error) => findings.warn(
+            "limits",
+            format!("jobs outside containers have no CPU or memory limits: {error}"),
+            fix,
+        ),
+    }
+}
+
+/// Checks what the ranks of a gang need in order to reach each other.
+fn check_network(findings: &mut Findings, agent: &AgentFile) {
+    let address = NodeAddress::find(std::env::var("SUNWARD_ADDRESS").ok(), &agent.nats);
+    if let Some(NodeAddress { host, .. }) =
+        address.filter(|address| address.ip.is_some_and(|ip| ip.is_loopback()))
+    {
+        findings.warn(
+            "address",
+            format!(
+                "the other nodes of a gang would look for this one at {host}, which is a loopback address"
+            ),
+            "set SUNWARD_ADDRESS in the file `environment` of this folder",
+        );
+    }
+    _ = raise_limits();
+    if let Some(bytes) = locked_memory_limit().filter(|_| Path::new("/dev/infiniband").exists()) {
+        findings.warn(
+            "limits",
+            format!("jobs may lock only {} of memory, and RDMA needs no limit", Bytes(bytes).rounded()),
+            "set LimitMEMLOCK=infinity for the service that starts the agent, such as slurmd or containerd",
+        );
+    }
+}
+
+/// Checks that a user's logout does not delete the shared memory of that user's jobs.
+fn check_logind(findings: &mut Findings) {
+    let logind = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"];
+    let answer = Command::new("busctl").arg("get-property").args(logind).arg("RemoveIPC").output();
+    if answer.is_ok_and(|answer| answer.stdout.trim_ascii() == b"b true") {
+        findings.warn(
+            "users",
+            "when a user logs out of this node, logind deletes the shared memory of that user's jobs",
+            "set RemoveIPC=no in /etc/systemd/logind.conf, and restart systemd-logind",
         );
     }
 }

@@ -3,36 +3,62 @@
 //! The slots are stored on disk. If a GPU vanished and the others were renumbered, two jobs could get the
 //! same GPU.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use sunward_domain::Gpus;
-use sunward_executor::{Gpu, GpuDriver};
+use sunward_executor::{FailedCard, Gpu, GpuDriver, GpuGrant, Survey, Xid};
 use sunward_protocol::agent::{GpuFault, NodeSettings};
-use sunward_scheduler::node::Event;
 use tokio::sync::watch;
+use uuid::Uuid;
 
 use super::folder::{self, NodeFolder};
 use crate::Error;
-use crate::driver::Mailbox;
 
-const POLL_INTERVAL: Duration = Duration::from_secs(2);
-/// How often utilisation is reported. The interval is long because each change is sent on to the region.
-const UTILISATION_REPORT_INTERVAL: Duration = Duration::from_secs(30);
-
-/// The CUDA name of the device in each slot.
+/// The device in each slot, as of the last scan. Clones share it.
 #[derive(Clone)]
 pub(super) struct Devices {
-    slots: Arc<Mutex<Vec<String>>>,
+    slots: Arc<Mutex<Slots>>,
     pub are_emulated: bool,
 }
 
+#[derive(Clone, Default)]
+struct Slots {
+    /// The UUID of each slot's device, or the name of an emulated one.
+    names: Vec<String>,
+    /// What the driver last said of each device, by UUID.
+    known: BTreeMap<String, Gpu>,
+    /// Whether CUDA numbers the GPUs as NVML does, which it need not while a card is sliced, faulty or missing.
+    are_indices_reliable: bool,
+    /// The slots of the real GPUs that have no fault.
+    sound: Vec<u16>,
+}
+
 impl Devices {
-    pub fn names(&self, gpus: &[u16]) -> Vec<String> {
-        let slots = self.slots.lock().expect("a panic aborts");
-        gpus.iter().filter_map(|gpu| slots.get(usize::from(*gpu)).cloned()).collect()
+    fn slots(&self) -> MutexGuard<'_, Slots> {
+        self.slots.lock().expect("a panic aborts")
+    }
+
+    /// Describes the devices in these slots for a rank that is given them.
+    pub fn grant(&self, gpus: &[u16]) -> GpuGrant {
+        let slots = self.slots();
+        let names: Vec<_> =
+            gpus.iter().filter_map(|gpu| slots.names.get(usize::from(*gpu)).cloned()).collect();
+        let known = || names.iter().map(|name| slots.known.get(name));
+        let indices = known().map(|gpu| Some(gpu?.card_index)).collect::<Option<_>>();
+        let card_files = known().map(|gpu| gpu?.card_file.clone()).collect::<Option<_>>();
+        GpuGrant {
+            indices: indices.filter(|_| slots.are_indices_reliable),
+            card_files: card_files.filter(|_| slots.known.values().any(|gpu| gpu.card_file.is_some())),
+            names,
+        }
+    }
+
+    /// The slots of the real GPUs that have no fault.
+    pub fn sound(&self) -> Vec<u16> {
+        self.slots().sound.clone()
     }
 }
 
@@ -42,17 +68,20 @@ pub(super) struct Inventory {
     /// The only devices that may be used, if the operator restricted them.
     allowed: Option<Vec<String>>,
     settings: watch::Receiver<Arc<NodeSettings>>,
-    /// The sum of the GPUs' utilisations at the last scan.
-    busy: Option<Gpus>,
     /// The driver's error at the last scan, if any.
     driver_error: Option<String>,
 }
 
-#[derive(Clone, PartialEq)]
+/// The result of a scan.
+#[derive(Default)]
 pub(super) struct Report {
     /// The number of occupied slots, including those whose GPU is faulty.
     pub gpus: u16,
     pub faults: Vec<GpuFault>,
+    /// The sum of the GPUs' utilisations, if the driver measures them.
+    pub busy: Option<Gpus>,
+    /// The UUIDs of the cards that have answered, or `None` if the driver as a whole has not.
+    pub cards: Option<Vec<String>>,
 }
 
 /// The kernel's id for this boot. Quarantine files record it, so that a reboot ends a quarantine.
@@ -75,83 +104,54 @@ impl Inventory {
         settings: watch::Receiver<Arc<NodeSettings>>,
     ) -> Result<Self, Error> {
         let file = folder.slots();
-        let slots = if file.exists() && !are_emulated { folder::read(&file)? } else { Vec::new() };
-        let devices = Devices { slots: Mutex::new(slots).into(), are_emulated };
-        Ok(Self { folder: folder.clone(), devices, allowed, settings, busy: None, driver_error: None })
+        let names = if file.exists() && !are_emulated { folder::read(&file)? } else { Vec::new() };
+        let devices = Devices { slots: Mutex::new(Slots { names, ..Slots::default() }).into(), are_emulated };
+        Ok(Self { folder: folder.clone(), devices, allowed, settings, driver_error: None })
     }
 
     pub fn devices(&self) -> Devices {
         self.devices.clone()
     }
 
+    /// Scans the real GPUs, or names the emulated ones in the form that a job gets on a real node.
     pub fn first_scan(&mut self) -> Report {
         if !self.devices.are_emulated {
             return self.scan(GpuDriver::open().as_ref());
         }
-        let count = self.settings.borrow().gpus;
-        let names =
-            self.allowed.clone().unwrap_or_else(|| (0..count).map(|index| index.to_string()).collect());
+        let NodeSettings { gpus: count, mig, .. } = **self.settings.borrow();
+        let name = |index: u16| {
+            if mig { format!("MIG-{}", Uuid::from_u128(index.into())) } else { index.to_string() }
+        };
+        let names = self.allowed.clone().unwrap_or_else(|| (0..count).map(name).collect());
         let gpus = count.min(names.len() as u16);
-        *self.devices.slots.lock().expect("a panic aborts") = names;
-        Report { gpus, faults: Vec::new() }
+        self.devices.slots().names = names;
+        Report { gpus, ..Report::default() }
     }
 
-    /// Reports changes of the GPUs to the node machine. It runs on its own thread, because driver calls may
-    /// block.
-    pub fn monitor(mut self, node: Mailbox<Event>) {
-        if self.devices.are_emulated {
-            return;
+    /// Quarantines the card of an Xid error, unless the error is harmless. Returns whether it did.
+    pub fn on_xid(&self, Xid { card, code }: Xid) -> bool {
+        let why = code.map_or_else(|| "an unknown Xid".into(), |code| format!("Xid {code}"));
+        if code.is_some_and(|code| !self.settings.borrow().xids.is_fault(code)) {
+            tracing::info!("{card} has reported {why}, and stays in service");
+            return false;
         }
-        std::thread::spawn(move || {
-            let mut last_report = None;
-            let mut utilisation_reported_at: Option<Instant> = None;
-            loop {
-                let driver = GpuDriver::open();
-                let mut wait_for_xid = driver.as_ref().ok().map(GpuDriver::watch);
-                loop {
-                    let report = self.scan(driver.as_ref());
-                    if last_report.replace(report.clone()).as_ref() != Some(&report) {
-                        report.faults.iter().for_each(|fault| {
-                            tracing::warn!("GPU {} gets no work: {}", fault.gpu, fault.why)
-                        });
-                        node.tell(Event::Devices { gpus: report.gpus, faults: report.faults });
-                        // The Xid watch is renewed, so that it includes any card that has reappeared.
-                        wait_for_xid = driver.as_ref().ok().map(GpuDriver::watch);
-                    }
-                    if let Some(busy) = self.busy
-                        && utilisation_reported_at
-                            .is_none_or(|at| at.elapsed() >= UTILISATION_REPORT_INTERVAL)
-                    {
-                        utilisation_reported_at = Some(Instant::now());
-                        node.tell(Event::Busy(busy));
-                    }
-                    // After a driver error, the outer loop opens the driver again.
-                    if self.driver_error.is_some() {
-                        break;
-                    }
-                    let Some(wait) = &mut wait_for_xid else { break };
-                    if let Some((card, why)) = wait(POLL_INTERVAL) {
-                        self.quarantine(&card, &why);
-                    }
-                }
-                std::thread::sleep(POLL_INTERVAL);
-            }
-        });
-    }
-
-    fn quarantine(&self, card: &str, why: &str) {
+        // The first error is kept, because the later ones are usually its consequences.
+        if quarantined(&self.folder, &card).is_some() {
+            return false;
+        }
         let folder = self.folder.quarantine();
-        let file = folder.join(card);
-        let written = fs::create_dir_all(folder).and_then(|()| folder::write(&file, (boot_id(), why)));
-        _ = written.inspect_err(|error| {
+        let file = folder.join(&card);
+        let written = fs::create_dir_all(folder).and_then(|()| folder::write(&file, (boot_id(), &why)));
+        let log = |error: &_| {
             tracing::error!("{card} has failed with {why}, and its quarantine cannot be recorded: {error}")
-        });
+        };
+        written.inspect_err(log).is_ok()
     }
 
-    fn scan(&mut self, driver: Result<&GpuDriver, &String>) -> Report {
+    pub fn scan(&mut self, driver: Result<&GpuDriver, &String>) -> Report {
         let settings = self.settings.borrow().clone();
-        let listing = driver.map_err(String::clone).and_then(|driver| driver.list_gpus(settings.mig));
-        let driver_error = listing.as_ref().err().cloned();
+        let survey = driver.map_err(String::clone).and_then(|driver| driver.survey(settings.mig));
+        let driver_error = survey.as_ref().err().cloned();
         if let Some(problem) = &driver_error
             && driver_error != self.driver_error
             && settings.gpus > 0
@@ -159,29 +159,59 @@ impl Inventory {
             tracing::error!("{problem}; without real GPUs, use --emulate");
         }
         self.driver_error = driver_error;
-        let mut slots = self.devices.slots.lock().expect("a panic aborts").clone();
-        if let Ok(found) = &listing {
-            slots = self.assign_slots(slots, found, settings.gpus.into(), &self.folder.slots());
-            self.devices.slots.lock().expect("a panic aborts").clone_from(&slots);
-            self.busy = measure(found.iter().filter(|gpu| slots.contains(&gpu.uuid)));
+        let mut slots = self.devices.slots().clone();
+        let mut report = Report::default();
+        if let Ok(Survey { gpus: found, cards, .. }) = &survey {
+            slots.names = self.assign_slots(slots.names, found, settings.gpus.into(), &self.folder.slots());
+            slots.known.extend(found.iter().map(|gpu| (gpu.uuid.clone(), gpu.clone())));
+            let is_found = |name: &String| found.iter().any(|gpu| gpu.uuid == *name);
+            slots.are_indices_reliable =
+                !settings.mig && found.len() == *cards as usize && slots.names.iter().all(is_found);
+            report.busy = measure(found.iter().filter(|gpu| slots.names.contains(&gpu.uuid)));
+            report.cards = Some(found.iter().map(|gpu| gpu.card.clone()).collect());
         }
-        let fault = |(uuid, gpu): (&String, u16)| {
-            let (why, is_fatal) =
-                match listing.as_ref().map(|found| found.iter().find(|device| device.uuid == *uuid)) {
-                    // This happens after an upgrade of the driver's files. Running jobs are unaffected.
-                    Err(problem) => (problem.chars().take(200).collect(), false),
-                    Ok(None) => ("it has gone".into(), true),
-                    Ok(Some(device)) if device.ecc_errors > 0 => {
-                        ("it has had an uncorrected ECC error".into(), true)
-                    }
-                    Ok(Some(device)) => (quarantined(&self.folder, &device.card)?.1, true),
-                };
-            Some(GpuFault { gpu, why, is_fatal })
+        report.gpus = settings.gpus.min(slots.names.len() as u16);
+        let fault =
+            |(uuid, slot): (&String, u16)| self.fault_of(slot, uuid, slots.known.get(uuid), survey.as_ref());
+        report.faults = slots.names.iter().zip(0..report.gpus).filter_map(fault).collect();
+        slots.sound =
+            (0..report.gpus).filter(|slot| report.faults.iter().all(|fault| fault.gpu != *slot)).collect();
+        *self.devices.slots() = slots;
+        report
+    }
+
+    /// The fault of the device `uuid`, if it has one. `known` is what the driver last said of it.
+    fn fault_of(
+        &self,
+        slot: u16,
+        uuid: &str,
+        known: Option<&Gpu>,
+        survey: Result<&Survey, &String>,
+    ) -> Option<GpuFault> {
+        let card = known.map_or(uuid, |gpu| &gpu.card);
+        if let Some((_, why)) = quarantined(&self.folder, card) {
+            return Some(GpuFault { is_quarantine: true, ..GpuFault::fatal(slot, why) });
+        }
+        let survey = match survey {
+            Ok(survey) => survey,
+            // This happens after an upgrade of the driver's files. Running jobs are unaffected.
+            Err(problem) => return Some(GpuFault::for_new_work(slot, format!("{problem:.200}"))),
         };
-        Report {
-            gpus: settings.gpus.min(slots.len() as u16),
-            faults: slots.iter().zip(0..settings.gpus).filter_map(fault).collect(),
+        if let Some(gpu) = survey.gpus.iter().find(|gpu| gpu.uuid == uuid) {
+            return (gpu.ecc_errors > 0)
+                .then(|| GpuFault::fatal(slot, "it has had an uncorrected ECC error"));
         }
+        // After a restart, the agent may be unable to tell which of the failed cards the device is on.
+        let may_be_its_card = |failed: &&FailedCard| match (&failed.uuid, known) {
+            (Some(failed), _) if known.is_some() || !uuid.starts_with("MIG-") => failed == card,
+            (_, known) => known.is_none_or(|gpu| gpu.card_index == failed.index),
+        };
+        Some(match survey.failed.iter().filter(may_be_its_card).min_by_key(|failed| failed.is_fatal) {
+            Some(failed) => {
+                GpuFault { is_fatal: failed.is_fatal, ..GpuFault::for_new_work(slot, &failed.why) }
+            }
+            None => GpuFault::fatal(slot, "it has gone"),
+        })
     }
 
     /// Assigns slots to newly found devices, and stores the result in `file`. If that write fails, nothing

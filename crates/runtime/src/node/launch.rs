@@ -8,21 +8,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::Retryable;
+use nix::sys::sysinfo::sysinfo;
 use nix::unistd::{AccessFlags, Gid, Uid, access};
 use sunward_connection::QUICK_BACKOFF;
 use sunward_domain::validation::Version;
-use sunward_domain::{NodeName, RegionName, folders};
+use sunward_domain::{Bytes, NodeName, RegionName, folders};
 use sunward_executor::{
-    Account, AttemptFolder, Cgroups, Confinement, Container, ContainerEngine, JobPaths, Launch, Namespace,
-    Program, Spawner, User, Volume,
+    Account, AttemptFolder, Cgroups, Confinement, Container, ContainerEngine, GpuGrant, JobPaths, Launch,
+    Namespace, Program, Resources, Site, Spawner, User, Volume,
 };
-use sunward_protocol::agent::{NodeSettings, RankOrder, RunOrder};
+use sunward_protocol::agent::{Limit, NodeSettings, RankOrder, RunOrder};
 use sunward_protocol::api::ErrorCode;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::NodeFolder;
 use super::inventory::Devices;
+use super::{NodeFolder, images};
 use crate::relay::Relay;
 use crate::relay::calls::{GetSecrets, SecretValues};
 
@@ -43,6 +44,8 @@ pub(super) struct Prepared {
     confinement: Confinement,
     container: Option<Container>,
     secrets: BTreeMap<String, String>,
+    /// The container's image by its digest, if it came from a registry.
+    pub image: Option<String>,
 }
 
 /// The paths that the job has in every attempt.
@@ -104,6 +107,7 @@ fn add_account(
 pub(super) struct Launcher {
     pub name: NodeName,
     pub region: RegionName,
+    pub is_leased: bool,
     /// The `sunward` binary.
     pub program: PathBuf,
     pub spawner: RefCell<Spawner>,
@@ -111,8 +115,10 @@ pub(super) struct Launcher {
     pub cgroups: Option<Cgroups>,
     /// Whether the agent can give a job without a container its own mount namespace.
     pub can_mount: bool,
-    /// The limit on open files that jobs get: the one that the agent had before it raised its own.
+    /// The limit on open files that jobs get.
     pub descriptor_limit: u64,
+    /// The network interface that has the node's address.
+    pub interface: Option<String>,
     pub settings: watch::Receiver<Arc<NodeSettings>>,
     pub relay: Relay,
 }
@@ -137,19 +143,41 @@ impl Launcher {
         Ok(CreatedFolder { paths, user })
     }
 
+    /// The limits that this node cannot enforce on a job without a container. An emulated node claims none.
+    pub(super) fn unenforced_limits(&self) -> Vec<Limit> {
+        if self.devices.are_emulated {
+            return Vec::new();
+        }
+        let settings = self.settings.borrow();
+        let has_card_files = self.devices.grant(&self.devices.sound()).card_files.is_some();
+        let hides_gpus = self.can_mount && Uid::effective().is_root() && has_card_files && !settings.mig;
+        let of_cgroups = self
+            .cgroups
+            .as_ref()
+            .map_or(vec![Limit::Memory, Limit::Cpus], |cgroups| cgroups.unenforced.clone());
+        (settings.gpus > 0 && !hides_gpus).then_some(Limit::Gpus).into_iter().chain(of_cgroups).collect()
+    }
+
     /// Finishes preparing a rank whose files have been restored into `folder`. After this, the agent writes
-    /// nothing more among the job's files.
+    /// nothing more among the job's files. `tell_user` adds a line to the job's log.
     pub(super) async fn prepare(
         &self,
         order: &RankOrder,
         folder: &AttemptFolder,
         created: CreatedFolder,
+        tell_user: impl Fn(&str),
     ) -> io::Result<Prepared> {
         let run = order.run.clone();
-        let engine = self.settings.borrow().containers;
-        let program = self.program.clone();
-        let gpus = if self.devices.are_emulated { Vec::new() } else { self.devices.names(&order.gpus) };
         let volumes = self.volumes(&run)?;
+        let mut image = None;
+        if let Some(tag) = &run.spec.image {
+            let engine = ContainerEngine::find(self.settings.borrow().containers)?;
+            image = Some((images::fetch(&engine, tag, &run, tell_user).await?, engine));
+        }
+        let program = self.program.clone();
+        let gpus =
+            if self.devices.are_emulated { GpuGrant::default() } else { self.devices.grant(&order.gpus) };
+        let memory = self.memory_limit(&run);
         let folder = folder.clone();
         let can_mount = self.can_mount;
         let descriptor_limit = Some(self.descriptor_limit);
@@ -158,42 +186,51 @@ impl Launcher {
             add_account(&run, &folder, &created, can_mount)?;
             let CreatedFolder { paths, user } = created;
             let command = sunward_executor::words_for(&run.spec.command, &folder.paths(), &paths)?;
+            let by_digest = image.as_ref().and_then(|(image, _)| image.by_digest.clone());
             let mut container = None;
             let mut namespace = None;
-            if let Some(image) = &run.spec.image {
-                let engine = ContainerEngine::find(engine)?;
-                let pulled = engine.pull_if_absent(image);
-                pulled.map_err(|error| io::Error::other(format!("cannot pull {image}: {error}")))?;
-                container = Some(Container::new(
-                    engine,
-                    &program,
-                    &run,
-                    (&folder, &paths),
-                    user.as_ref(),
-                    &gpus,
-                    volumes,
-                )?);
+            if let Some((image, engine)) = image {
+                let resources = Resources { user: user.as_ref(), gpus: &gpus, memory, volumes };
+                container =
+                    Some(Container::new(engine, image.name, &program, &run, (&folder, &paths), resources)?);
             } else if can_mount {
-                namespace = Some(Namespace::new(&folder, &paths, dataset_paths(&run)));
+                namespace = Some(Namespace::new((&folder, &paths), dataset_paths(&run), volumes, &gpus));
             }
             let confinement = Confinement { user, cgroup: None, namespace, descriptor_limit };
-            io::Result::Ok(Prepared { paths, command, confinement, container, secrets: BTreeMap::new() })
+            let secrets = BTreeMap::new();
+            io::Result::Ok(Prepared { paths, command, confinement, container, secrets, image: by_digest })
         };
         let prepared = tokio::task::spawn_blocking(blocking_part).await??;
         Ok(Prepared { secrets: self.secrets(&order.run).await?, ..prepared })
     }
 
+    fn memory_limit(&self, run: &RunOrder) -> Bytes {
+        let installed =
+            sysinfo().ok().filter(|_| !self.devices.are_emulated).map(|machine| Bytes(machine.ram_total()));
+        self.settings.borrow().memory_limit(run.shape, installed)
+    }
+
+    /// The job's mounts, and for a container, its datasets too.
     fn volumes(&self, run: &RunOrder) -> io::Result<Vec<Volume>> {
         let settings = self.settings.borrow();
+        let is_in_container = run.spec.image.is_some();
         let mounts = run.spec.mounts.iter().map(|(name, target)| {
             let (source, is_writable) = settings
                 .mounts
                 .get(name)
                 .cloned()
                 .ok_or_else(|| io::Error::other(format!("the node offers no mount named {name}")))?;
-            Ok(Volume { source, target: target.into(), is_writable })
+            let problem = if !source.exists() {
+                "does not exist; ask an operator to mount it"
+            } else if !is_in_container && !self.can_mount && source != Path::new(target) {
+                "cannot be mounted elsewhere on this node; ask for it at that path"
+            } else {
+                return Ok(Volume { source, target: target.into(), is_writable });
+            };
+            Err(io::Error::other(format!("the mount {name} is {}, which {problem}", source.display())))
         });
         let datasets = dataset_paths(run)
+            .filter(|_| is_in_container)
             .map(|path| Ok(Volume { source: path.clone(), target: path, is_writable: false }));
         mounts.chain(datasets).collect()
     }
@@ -222,15 +259,17 @@ impl Launcher {
         prepared: Prepared,
     ) -> io::Result<io::PipeReader> {
         let run = &order.run;
-        let Prepared { paths, command, confinement, container, secrets } = prepared;
-        let gpus = self.devices.names(&order.gpus);
-        let env = sunward_executor::environment(order, &self.region, &gpus, &confinement, folder, &paths);
+        let Prepared { paths, command, confinement, container, secrets, .. } = prepared;
+        let settings = self.settings.borrow().clone();
+        let site = Site { region: &self.region, settings: &settings, interface: self.interface.as_deref() };
+        let gpus = self.devices.grant(&order.gpus);
+        let env = sunward_executor::environment(order, &site, &gpus, &confinement, folder, &paths);
         // A container's limits are set by its engine.
         let cgroup = match &self.cgroups {
             Some(cgroups) if container.is_none() => Some(cgroups.create(
                 &format!("{}-{}", self.name, run.attempt),
                 run.shape.cpus,
-                run.shape.memory,
+                self.memory_limit(run),
             )?),
             _ => None,
         };
@@ -239,8 +278,9 @@ impl Launcher {
             program: Program { command, env, folder: paths.work() },
             signal: run.spec.signal,
             grace: run.grace,
-            log_limit: self.settings.borrow().log_limit.0,
+            log_limit: settings.log_limit.0,
             is_exclusive: run.permits.is_some(),
+            is_on_leased_node: self.is_leased,
             confinement: Confinement { cgroup, ..confinement },
             container,
         };

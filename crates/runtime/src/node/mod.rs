@@ -1,9 +1,12 @@
 //! The node agent's process, `sunward node`.
 
+mod address;
 mod disk;
 mod exec;
 mod files;
 mod folder;
+mod gpu_monitor;
+mod images;
 mod inventory;
 mod launch;
 mod notices;
@@ -15,37 +18,44 @@ mod shipper;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::convert::Infallible;
-use std::net::{ToSocketAddrs, UdpSocket};
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use nix::sys::stat::{Mode, umask};
 use sunward_domain::{AttemptId, NodeName, RegionName};
-use sunward_executor::{
-    CANNOT_RUN, Cgroups, Namespace, Spawner, descriptor_limit, process_limit, raise_descriptor_limit,
-};
+use sunward_executor::{CANNOT_RUN, Cgroups, Namespace, PidLock, Spawner, descriptor_limit, process_limit};
 use sunward_protocol::agent::{Address, Exit, Hardware, NodeSettings, Role};
-use sunward_protocol::api::{ApiError, ErrorCode, Login};
-use sunward_scheduler::node::{Event, Node, SystemLimits, Work};
+use sunward_protocol::api::{ApiError, ErrorCode};
+use sunward_scheduler::node::{Event, Node, SelfTestResult, SystemLimits, Work};
 use tokio::sync::watch;
 
 use self::disk::DiskMonitor;
+use self::gpu_monitor::GpuMonitor;
 use self::inventory::{Inventory, Report};
 use self::launch::Launcher;
 use self::rank::Rank;
 use self::self_test::SelfTest;
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
+use crate::lease_keys::LeaseKeys;
 use crate::relay::{Call, Relay, Rpc};
 use crate::remote_store::RemoteStores;
 use crate::{AgentFile, Error, claim_folder};
 
+pub(crate) use self::address::NodeAddress;
 pub use self::folder::NodeFolder;
 pub(crate) use self::inventory::quarantined;
+pub(crate) use self::self_test::{run_health_check, try_cuda};
 pub(crate) use self::shipper::LOG_PAGE_BYTES;
+
+/// The limit on open files that a leased node gives its jobs if it may. On other nodes, the service's unit sets it.
+const LEASED_DESCRIPTOR_LIMIT: u64 = 65_536;
+/// How often a leased node that is shutting down checks whether it still has ranks.
+const SHUTDOWN_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct NodeOptions {
     /// The name of a leased node. A paid-for node takes its name from its login.
@@ -75,6 +85,7 @@ struct Host {
     folder: NodeFolder,
     launcher: Launcher,
     disk: Rc<DiskMonitor>,
+    gpus: GpuMonitor,
     self_test: Rc<SelfTest>,
     settings: watch::Receiver<Arc<NodeSettings>>,
     relay: Relay,
@@ -86,21 +97,58 @@ struct Host {
 impl Host {
     /// Reports the state of the node that may have caused a rank's `exit`, so that the node machine knows it
     /// when it learns of the exit.
-    async fn report_health(&self, exit: &Exit) {
-        if exit.is_failure() {
-            self.disk.report_if_full().await;
+    async fn report_health(&self, exit: &Exit, gpus: &[u16]) {
+        if !exit.is_failure() {
+            return;
         }
-        if matches!(exit, Exit::Unprepared { .. } | Exit::Vanished | Exit::Finished { code: CANNOT_RUN, .. })
-        {
-            self.self_test.report().await;
+        self.disk.report_if_full().await;
+        self.gpus.report().await;
+        let has_not_run = matches!(
+            exit,
+            Exit::Unprepared { .. } | Exit::Vanished | Exit::Finished { code: CANNOT_RUN, .. }
+        );
+        if has_not_run || self.self_test.covers_hardware() {
+            self.mailbox.tell(Event::SelfTest(self.self_test.run(gpus).await));
         }
     }
 }
 
-/// Runs the node agent until the process is terminated, which leaves its jobs running. Call it inside an
-/// actix system.
-pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, Error> {
+/// Runs the node agent until `stop` resolves. Call it inside an actix system.
+///
+/// A paid-for node leaves its jobs running. For a leased node, a signal is how a kubelet, Slurm or a system that shuts
+/// down gives notice, so it returns only when the region has stopped its jobs and stored their saves.
+pub async fn run_node(
+    site: &Path,
+    options: NodeOptions,
+    stop: impl Future<Output = ()>,
+) -> Result<(), Error> {
     let agent = AgentFile::read(site)?;
+    let mut stop = pin!(stop);
+    let (_lock, node, ranks) = tokio::select! {
+        started = start(site, &agent, options) => started?,
+        () = &mut stop => return Ok(()),
+    };
+    stop.await;
+    if agent.is_leased() {
+        tracing::warn!("this machine is about to be reclaimed, so its jobs are being stopped");
+        node.tell(Event::Notice);
+        // The first pause also lets the notice leave, so that no job is placed here afterwards.
+        loop {
+            tokio::time::sleep(SHUTDOWN_POLL_INTERVAL).await;
+            if ranks.borrow().is_empty() {
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Starts the node machine and the tasks around it. Returns the lock on the state folder, the machine and its ranks.
+async fn start(
+    site: &Path,
+    agent: &AgentFile,
+    options: NodeOptions,
+) -> Result<(PidLock, Mailbox<Event>, Ranks), Error> {
     let Role::Node { region, cluster, name } = agent.role.clone() else { return Err(agent.wrong_role(site)) };
     let name = match (name, options.name) {
         (Some(own), None) => own,
@@ -120,33 +168,30 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     };
     // Jobs inherit this umask, and it sets the mode of the folders that are restored from a checkpoint.
     umask(Mode::from_bits_truncate(0o022));
-    let jobs_descriptor_limit = descriptor_limit();
+    let jobs_descriptor_limit =
+        descriptor_limit().max(if agent.is_leased() { LEASED_DESCRIPTOR_LIMIT } else { 0 });
     let max_ranks = Some(raise_limits().max_ranks());
     let folder = NodeFolder::at(std::path::absolute(&options.state).map_err(Error::at(&options.state))?);
-    let _lock = claim_folder(&options.state, &folder.lock())?;
+    let lock = claim_folder(&options.state, &folder.lock())?;
     let stored = folder.load()?;
     let address = Address::Node(region.clone(), name.clone());
-    let bus = Bus::connect(&agent, &address).await?;
+    let keys = LeaseKeys::of_node(agent);
+    let bus = Bus::connect(agent, &address).await?.with_keys(keys.clone());
     // File transfers use a second connection, so that they cannot delay a heartbeat.
-    let relay = Relay::new(bus::connect(&agent, &address).await?, address.clone());
+    let relay = Relay::new(bus::connect(agent, &address).await?, address.clone()).with_keys(keys);
     let (settings, policies) = settings::follow(&relay, &region, &cluster, &folder).await;
 
     let mut inventory = Inventory::open(&folder, options.devices, options.is_emulated, settings.clone())?;
-    let Report { gpus, faults } = inventory.first_scan();
-    let own_address = options.address.or_else(|| address_towards(&agent.nats));
-    let own_address =
-        own_address.ok_or_else(|| Error::Config("cannot tell this node's address; give --address".into()))?;
-    let hardware =
-        Hardware { gpus, faults, address: own_address, rack: options.rack, max_ranks, ..Hardware::default() };
-    let cluster_address = Address::Cluster(region.clone(), cluster);
-    let clock = Clock::start();
-    let ranks = Ranks::default();
-    let machine = Node::new(cluster_address.clone(), hardware, &policies.borrow(), stored, clock.now());
+    let Report { gpus, faults, .. } = inventory.first_scan();
+    let own_address = NodeAddress::find(options.address, &agent.nats)
+        .ok_or_else(|| Error::Config("cannot tell this node's address; give --address".into()))?;
     let launcher = Launcher {
         name,
         region: region.clone(),
+        is_leased: agent.is_leased(),
         can_mount: can_mount(&options.program, &folder),
         descriptor_limit: jobs_descriptor_limit,
+        interface: own_address.interface(),
         spawner: Spawner::new(options.program.clone()).into(),
         program: options.program,
         devices: inventory.devices(),
@@ -154,17 +199,35 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
         settings: settings.clone(),
         relay: relay.clone(),
     };
+    let self_test = Rc::new(SelfTest::new(&folder, &launcher));
+    // A node with jobs joins at once, because they would be lost if a slow test kept it silent.
+    let first_test =
+        if stored.runs.is_empty() { self_test.run(&[]).await } else { SelfTestResult::default() };
+    let hardware = Hardware {
+        gpus,
+        faults,
+        address: own_address.host,
+        rack: options.rack,
+        max_ranks,
+        unenforced: launcher.unenforced_limits(),
+        ..Hardware::default()
+    };
+    let cluster_address = Address::Cluster(region.clone(), cluster);
+    let clock = Clock::start();
+    let ranks = Ranks::default();
+    let machine =
+        Node::new(cluster_address.clone(), hardware, first_test, &policies.borrow(), stored, clock.now());
     let worker = |mailbox: Mailbox<Event>| {
         let jobs = launch::jobs_folder(&folder, launcher.can_mount);
         let disk = Rc::new(DiskMonitor::new(folder.clone(), jobs, ranks.clone(), mailbox.clone()));
-        let self_test = Rc::new(SelfTest::new(&folder, &launcher, mailbox.clone()));
         actix::spawn(disk.clone().run());
-        actix::spawn(self_test.clone().run());
+        actix::spawn(self_test.clone().repeat(mailbox.clone()));
         let host = Rc::new(Host {
             region: region.clone(),
             folder: folder.clone(),
             launcher,
             disk,
+            gpus: GpuMonitor::start(inventory, mailbox.clone()),
             self_test,
             settings: settings.clone(),
             stores: RemoteStores::new(relay.clone()),
@@ -184,20 +247,20 @@ pub async fn run_node(site: &Path, options: NodeOptions) -> Result<Infallible, E
     };
     let mailbox = wiring.start(machine, folder.clone(), worker).await?;
 
-    inventory.monitor(mailbox.clone());
     if let Some(service) = options.metadata {
-        notices::monitor(service, settings, mailbox)?;
+        notices::monitor(service, settings, mailbox.clone())?;
     }
-    let answer = async move |_, call, body| answer(&ranks, call, body).await;
+    let called = ranks.clone();
+    let answer = async move |_, call, body| answer(&called, call, body).await;
     relay.serve(address.to_string(), &[Address::Region(region).to_string()], answer).await?;
     crate::monitoring::serve_scrapes(bus.nats.clone(), async || Ok(()));
-    std::future::pending().await
+    Ok((lock, mailbox, ranks))
 }
 
-/// Raises the agent's limit on open files, and returns the limits that then apply.
+/// Raises the agent's limits on open files and locked memory, and returns the limits that then apply.
 fn raise_limits() -> SystemLimits {
-    _ = raise_descriptor_limit()
-        .inspect_err(|error| tracing::warn!("cannot raise the limit on open files: {error}"));
+    _ = sunward_executor::raise_limits()
+        .inspect_err(|error| tracing::warn!("cannot raise this agent's limits: {error}"));
     SystemLimits { descriptors: descriptor_limit(), processes: process_limit() }
 }
 
@@ -211,31 +274,13 @@ fn can_mount(sunward: &Path, folder: &NodeFolder) -> bool {
 }
 
 fn open_cgroups(root: &Path) -> Option<Cgroups> {
-    let warn_unlimited = |why: &dyn std::fmt::Display| {
-        tracing::warn!("jobs without a container have no limits in {}: {why}", root.display())
-    };
-    let cgroups = Cgroups::open(root).inspect_err(|error| warn_unlimited(error)).ok()?;
-    cgroups
-        .missing_controllers
-        .iter()
-        .for_each(|controller| warn_unlimited(&format_args!("it lacks the {controller} controller")));
+    let warn =
+        |error: &_| tracing::warn!("jobs without a container have no limits in {}: {error}", root.display());
+    let cgroups = Cgroups::open(root).inspect_err(warn).ok()?;
+    for limit in &cgroups.unenforced {
+        tracing::warn!("jobs without a container have no limit on {limit} in {}", root.display());
+    }
     Some(cgroups)
-}
-
-/// The local IP address from which this machine reaches NATS, preferring IPv4.
-///
-/// Connecting a UDP socket sends no packet. It only makes the kernel choose a route.
-fn address_towards(login: &Login) -> Option<String> {
-    let servers = login.urls.iter().filter_map(|url| url.parse::<async_nats::ServerAddr>().ok());
-    let mut addresses: Vec<_> = servers
-        .filter_map(|server| (server.host(), server.port()).to_socket_addrs().ok())
-        .flatten()
-        .collect();
-    addresses.sort_by_key(|target| target.is_ipv6());
-    addresses.into_iter().find_map(|target| {
-        let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-        Some(socket.connect(target).and_then(|()| socket.local_addr()).ok()?.ip().to_string())
-    })
 }
 
 /// Passes a task of the node machine to the rank that it concerns, and keeps `ranks` up to date.

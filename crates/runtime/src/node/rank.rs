@@ -23,7 +23,7 @@ use super::files::{RankFiles, RestoreError};
 use super::launch::{Prepared, usual_paths};
 use super::saves::SaveMonitor;
 use super::shipper::Shipper;
-use crate::relay::LogId;
+use crate::relay::{LogId, Writing};
 use crate::retry::retry_forever;
 
 /// How often the rank's folder is checked for a checkpoint request, or for the exit of an adopted job.
@@ -34,6 +34,8 @@ const LOG_SHIP_INTERVAL: Duration = Duration::from_millis(200);
 pub(super) struct Rank {
     host: Rc<Host>,
     attempt: AttemptId,
+    /// The slots of the rank's GPUs.
+    gpus: Vec<u16>,
     pub folder: AttemptFolder,
     prepared: Cell<Option<Prepared>>,
     exec_sessions: ExecSessions,
@@ -69,6 +71,7 @@ impl Rank {
         Self {
             host,
             attempt,
+            gpus: order.gpus.clone(),
             files: RankFiles::new(folder.clone(), &order.run, store),
             folder,
             prepared: None.into(),
@@ -172,7 +175,7 @@ impl Rank {
         self.run(async move |rank| {
             let event = work(rank).await;
             if let AttemptEvent::Exited(exit) = &event {
-                rank.host.report_health(exit).await;
+                rank.host.report_health(exit, &rank.gpus).await;
             }
             rank.report(event)
         });
@@ -201,8 +204,11 @@ impl Rank {
         restored.map_err(|RestoreError { error, is_checkpoint_damaged }| {
             unprepared(&error, is_checkpoint_damaged)
         })?;
-        let prepared = self.host.launcher.prepare(order, &self.folder, created).await;
-        self.prepared.set(Some(prepared.map_err(|error| unprepared(&error, false))?));
+        let prepared =
+            self.host.launcher.prepare(order, &self.folder, created, |line| self.log_to_job(line)).await;
+        let prepared = prepared.map_err(|error| unprepared(&error, false))?;
+        let image = prepared.image.as_deref().map(Into::into);
+        self.prepared.set(Some(prepared));
         if let Some(autosave) = &run.autosave {
             let folder = self.folder.clone();
             let settle = autosave.settle;
@@ -215,7 +221,7 @@ impl Rank {
                 .map_err(|error| unprepared(&error, false))?;
             self.save_monitor.replace(Some(SaveMonitor::new(self.folder.clone(), watcher)));
         }
-        Ok(AttemptEvent::Prepared)
+        Ok(AttemptEvent::Prepared { image })
     }
 
     fn launch(&self, order: &RankOrder) -> io::Result<pipe::Receiver> {
@@ -290,12 +296,12 @@ impl Rank {
     async fn keep_shipping(&self) -> std::convert::Infallible {
         loop {
             tokio::time::sleep(LOG_SHIP_INTERVAL).await;
-            _ = self.ship_log().await;
+            _ = self.ship_log(Writing::MayWait).await;
         }
     }
 
-    async fn ship_log(&self) -> Result<(), Error> {
-        let shipped = self.shipper.lock().await.catch_up(&self.host.relay, &self.host.region).await;
+    async fn ship_log(&self, writing: Writing) -> Result<(), Error> {
+        let shipped = self.shipper.lock().await.catch_up(&self.host.relay, &self.host.region, writing).await;
         self.log_refusal.replace(if let Err(Error::Refused(why)) = &shipped {
             Some(why.clone())
         } else {
@@ -361,7 +367,7 @@ impl Rank {
             self.log_to_job(&format!("not kept, as .sunwardignore names them: {}", paths.join(", ")))
         };
         // The log goes first, since the files may have to wait for room in the store.
-        _ = self.ship_log().await;
+        _ = self.ship_log(Writing::MayWait).await;
         let snapshot = match final_files {
             FinalFiles::Nothing => Ok(None),
             FinalFiles::Results => {
@@ -385,14 +391,14 @@ impl Rank {
         if let Some(what) = &collected.unstored {
             self.log_to_job(&format!("could not store {what}"));
         }
-        _ = retry_forever(async || self.ship_log().await).await;
+        _ = retry_forever(async || self.ship_log(Writing::Now).await).await;
         AttemptEvent::Collected(collected)
     }
 
     async fn discard(&self) -> AttemptEvent {
         let folder = self.folder.clone();
         _ = tokio::task::spawn_blocking(move || folder.discard()).await;
-        _ = retry_forever(async || self.ship_log().await).await;
+        _ = retry_forever(async || self.ship_log(Writing::Now).await).await;
         AttemptEvent::Collected(Collected::default())
     }
 

@@ -8,7 +8,8 @@ use sunward_domain::RegionName;
 use sunward_executor::{AttemptFolder, TimeMark};
 use sunward_files::Error;
 
-use crate::relay::{LogId, Relay, calls};
+use crate::relay::calls::LogPageStored;
+use crate::relay::{LogId, Relay, Writing, calls};
 use crate::remote_store::unavailable;
 
 /// The size of the pages in which a log is stored. Only the last page ever changes.
@@ -18,8 +19,10 @@ pub(super) struct Shipper {
     folder: AttemptFolder,
     log: LogId,
     rank: u16,
-    /// The number of bytes of the log that the region has stored.
+    /// The number of bytes of the log that the region has received.
     shipped: u64,
+    /// Whether the region may have the last page only in its memory.
+    may_be_unwritten: bool,
     /// The log's timestamps, starting with the one that applies at the start of the current page.
     marks: Vec<TimeMark>,
     /// The number of bytes that have been read from the file of timestamps.
@@ -30,7 +33,16 @@ pub(super) struct Shipper {
 
 impl Shipper {
     pub fn new(folder: AttemptFolder, log: LogId, rank: u16) -> Self {
-        Self { folder, log, rank, shipped: 0, marks: Vec::new(), marks_read: 0, marks_sent: None }
+        Self {
+            folder,
+            log,
+            rank,
+            shipped: 0,
+            may_be_unwritten: false,
+            marks: Vec::new(),
+            marks_read: 0,
+            marks_sent: None,
+        }
     }
 
     /// Makes the next call send the last page again. The reply shows whether the store has lost the others.
@@ -40,7 +52,15 @@ impl Shipper {
     }
 
     /// Sends everything that the log has gained since the last call.
-    pub async fn catch_up(&mut self, relay: &Relay, region: &RegionName) -> Result<(), Error> {
+    pub async fn catch_up(
+        &mut self,
+        relay: &Relay,
+        region: &RegionName,
+        writing: Writing,
+    ) -> Result<(), Error> {
+        if writing == Writing::Now && std::mem::take(&mut self.may_be_unwritten) {
+            self.repeat_last_page();
+        }
         // A log that the job has deleted counts as empty.
         let file = self.folder.log();
         let length = std::fs::metadata(&file).map_or(0, |metadata| metadata.len());
@@ -60,10 +80,11 @@ impl Shipper {
                 relay.call(region, call, bytes.into()).await.map_err(unavailable)?;
                 self.marks_sent = Some((page, marks.len()));
             }
-            let call = calls::PutLogPage { log: self.log.clone(), rank: self.rank, page };
+            let call = calls::PutLogPage { log: self.log.clone(), rank: self.rank, page, writing };
             let stored = relay.call(region, call, text.into()).await.map_err(unavailable)?;
             self.shipped = to;
-            if stored.follows_gap && !std::mem::replace(&mut has_started_over, true) {
+            self.may_be_unwritten = stored != LogPageStored::Written;
+            if stored == LogPageStored::FollowsGap && !std::mem::replace(&mut has_started_over, true) {
                 *self = Self::new(self.folder.clone(), self.log.clone(), self.rank);
             }
         }

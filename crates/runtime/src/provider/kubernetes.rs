@@ -1,6 +1,5 @@
 //! The provider that runs each node as a Kubernetes pod. It needs only four calls of the Kubernetes API.
 
-use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,30 +10,33 @@ use sunward_domain::{NodeName, topology};
 
 use super::error::ProviderError;
 use super::parse_leased_node;
-use crate::{AgentConfig, AgentFile, Error, with_causes};
+use crate::lease_keys::LeaseLogins;
+use crate::{AgentConfig, Error, with_causes};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const TIMEOUT: Duration = Duration::from_secs(30);
 const NODE_LABEL: &str = "sunward/node";
+/// How long an evicted pod's jobs have to save and upload, in seconds.
+const EVICTION_GRACE: u32 = 300;
+/// The grace of a pod that the region deletes, in seconds. The region has no use for anything that still runs there.
+const DELETION_GRACE: u32 = 5;
 
 pub(crate) struct Kubernetes {
     spec: topology::Kubernetes,
     cluster: topology::Cluster,
-    login: AgentFile,
+    logins: LeaseLogins,
     http: reqwest::Client,
     /// The API URL of the namespace.
     url: String,
     /// The file with the bearer token. It is read for each call, because Kubernetes rotates the token.
     token: PathBuf,
-    /// Whether the Secret with the nodes' login is known to exist. A failure to create a pod resets it.
-    has_stored_login: Cell<bool>,
 }
 
 impl Kubernetes {
     pub fn open(
         spec: topology::Kubernetes,
         cluster: &topology::Cluster,
-        login: AgentFile,
+        logins: LeaseLogins,
         site: &Path,
     ) -> Result<Self, Error> {
         let credentials =
@@ -56,38 +58,37 @@ impl Kubernetes {
             url: format!("{server}/api/v1/namespaces/{}", spec.namespace.as_deref().unwrap_or("sunward")),
             token: credentials.join("token"),
             cluster: cluster.clone(),
-            has_stored_login: false.into(),
             spec,
-            login,
+            logins,
         })
     }
 
+    /// Creates the pod, and then the Secret with its login. The pod owns the Secret, so Kubernetes deletes the two
+    /// together.
     pub async fn create(&self, node: &NodeName) -> Result<(), ProviderError> {
-        if !self.has_stored_login.get() {
-            let login = serde_json::to_string(&self.login).expect("a login is plain data");
-            let name = self.name(self.cluster.name.as_str());
-            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {AgentConfig::AGENT: login}});
-            self.call(
-                Method::PATCH,
-                &format!("secrets/{name}?fieldManager=sunward&force=true"),
-                Some(secret),
-                None,
-            )
-            .await?;
-        }
         let created = self.call(Method::POST, "pods", Some(self.pod(node)), Some(StatusCode::CONFLICT)).await;
-        self.has_stored_login.set(created.is_ok());
-        created.map(drop).map_err(|message| {
+        let pod = created.map_err(|message| {
             // The API gives a used-up ResourceQuota the same status as a missing permission.
             let is_quota = message.contains("is forbidden: exceeded quota");
             ProviderError { kind: if is_quota { Refusal::Quota } else { Refusal::Fault }, message }
-        })
+        })?;
+        let name = self.name(node);
+        let owner = |uid| json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid});
+        let owners: Vec<_> = pod["metadata"]["uid"].as_str().map(owner).into_iter().collect();
+        let secret = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": name, "ownerReferences": owners},
+            "stringData": {AgentConfig::AGENT: self.logins.of(node).to_json()},
+        });
+        let path = format!("secrets/{name}?fieldManager=sunward&force=true");
+        Ok(self.call(Method::PATCH, &path, Some(secret), None).await.map(drop)?)
     }
 
     pub async fn delete(&self, node: &NodeName) -> Result<(), String> {
         self.call(
             Method::DELETE,
-            &format!("pods/{}", self.name(node.as_str())),
+            &format!("pods/{}?gracePeriodSeconds={DELETION_GRACE}", self.name(node)),
             None,
             Some(StatusCode::NOT_FOUND),
         )
@@ -99,7 +100,8 @@ impl Kubernetes {
     pub async fn list(&self) -> Result<Vec<NodeName>, String> {
         let query = format!(
             "pods?labelSelector=sunward/fleet%3D{},sunward/cluster%3D{}",
-            self.login.fleet, self.cluster.name
+            self.logins.fleet(),
+            self.cluster.name
         );
         let listing = self.call(Method::GET, &query, None, None).await?;
         let mut nodes = Vec::new();
@@ -116,17 +118,16 @@ impl Kubernetes {
         Ok(nodes)
     }
 
-    fn name(&self, of: &str) -> String {
-        format!("sunward-{}-{}", self.login.fleet, of.replace('_', "-"))
+    /// The name of a node's pod, and of its Secret.
+    fn name(&self, node: &NodeName) -> String {
+        format!("sunward-{}-{}", self.logins.fleet(), node.as_str().replace('_', "-"))
     }
 
     fn pod(&self, node: &NodeName) -> Value {
         let Self { spec, cluster, .. } = self;
+        let gpu_resource = spec.gpu_resource.as_deref().unwrap_or("nvidia.com/gpu");
         let resources = [
-            (
-                spec.gpu_resource.as_deref().unwrap_or("nvidia.com/gpu"),
-                (cluster.gpus_per_node > 0).then(|| cluster.gpus_per_node.to_string()),
-            ),
+            (gpu_resource, (cluster.gpus_per_node > 0).then(|| cluster.gpus_per_node.to_string())),
             ("cpu", cluster.cpus_per_node.map(|cpus| format!("{}m", cpus.milli()))),
             ("memory", cluster.memory_per_node.map(|memory| memory.0.to_string())),
         ];
@@ -152,21 +153,29 @@ impl Kubernetes {
         let mut pod = json!({
             "containers": [container],
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": 5,
+            "terminationGracePeriodSeconds": EVICTION_GRACE,
+            "tolerations": [{"key": gpu_resource, "operator": "Exists", "effect": "NoSchedule"}],
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             // With a shared process namespace, the pod's pause process reaps orphans.
             "shareProcessNamespace": true,
             "volumes": [
-                {"name": "login", "secret": {"secretName": self.name(cluster.name.as_str()), "defaultMode": 0o400}},
+                {"name": "login", "secret": {"secretName": self.name(node), "defaultMode": 0o400}},
                 {"name": "state", "emptyDir": {}},
                 {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
             ],
         });
         merge(&mut pod, &spec.pod);
-        let labels =
-            json!({"sunward/fleet": self.login.fleet, "sunward/cluster": cluster.name, NODE_LABEL: node});
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name(node.as_str()), "labels": labels}, "spec": pod})
+        let mut metadata = json!({
+            "name": self.name(node),
+            "labels": {"sunward/fleet": self.logins.fleet(), "sunward/cluster": cluster.name, NODE_LABEL: node},
+            // An autoscaler would otherwise evict a busy node in order to pack its machines.
+            "annotations": {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
+        });
+        for (field, entries) in [("labels", &spec.labels), ("annotations", &spec.annotations)] {
+            entries.iter().for_each(|(name, value)| metadata[field][name] = value.as_str().into());
+        }
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod})
     }
 
     /// Calls the API. The status `already_done` means that the change was made earlier, and counts as a

@@ -11,11 +11,12 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use sunward_domain::reason::Refusal;
-use sunward_domain::{NodeName, topology};
+use sunward_domain::{ClusterName, NodeName, topology};
 use sunward_scheduler::cluster::{Event, Task};
 
 use super::error::{self, ProviderError};
 use crate::driver::Mailbox;
+use crate::lease_keys::LeaseLogins;
 use crate::{AgentConfig, NodeFolder};
 
 const LEASES: &str = "leases";
@@ -24,7 +25,8 @@ pub(crate) struct LocalProvider {
     /// The parent of the nodes' state folders. A node exists for as long as its folder does, so the folder is
     /// created first and deleted last.
     folder: PathBuf,
-    node_config: PathBuf,
+    config: AgentConfig,
+    cluster: ClusterName,
     program: PathBuf,
     /// The file with the number of nodes in stock, if the topology names one.
     stock: Option<PathBuf>,
@@ -58,7 +60,8 @@ impl LocalProvider {
         };
         Self {
             folder: region_state.join(LEASES).join(cluster.name.as_str()),
-            node_config: config.leased_node_config(&cluster.name),
+            config: config.clone(),
+            cluster: cluster.name.clone(),
             program,
             stock,
             children: BTreeMap::new(),
@@ -113,15 +116,14 @@ impl LocalProvider {
     fn create(&mut self, node: &NodeName) -> io::Result<()> {
         let state = self.folder.join(node.as_str());
         sunward_files::make_traversable_folder(&state)?;
+        let login = LeaseLogins::read(&self.config, &self.cluster).map_err(io::Error::other)?.of(node);
+        let site = state.join("site");
+        sunward_files::make_private_folder(&site)?;
+        sunward_files::write_atomically(&site.join(AgentConfig::AGENT), login.to_json().as_bytes())?;
         let log = File::options().create(true).append(true).mode(0o600).open(state.join("agent.log"))?;
         let mut command = Command::new(&self.program);
         command.args(["node", "--emulate", "--name", node.as_str()]);
-        command
-            .arg("--site")
-            .arg(&self.node_config)
-            .arg("--dir")
-            .arg(&state)
-            .env_remove(crate::METRICS_VARIABLE);
+        command.arg("--site").arg(&site).arg("--dir").arg(&state).env_remove(crate::METRICS_VARIABLE);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         // The node gets its own process group, so that it outlives the region's process as a rented machine
         // would.

@@ -21,7 +21,8 @@ use self::kubernetes::Kubernetes;
 use self::local::LocalProvider;
 use self::scripts::Scripts;
 use crate::driver::Mailbox;
-use crate::{AgentConfig, AgentFile, Error};
+use crate::lease_keys::LeaseLogins;
+use crate::{AgentConfig, Error};
 
 pub use self::local::leased_nodes;
 
@@ -29,7 +30,7 @@ const MAX_CONCURRENT_CHANGES: usize = 8;
 const QUOTE_EVERY: Duration = Duration::from_secs(300);
 
 pub(crate) enum Provider {
-    Local(LocalProvider),
+    Local(Box<LocalProvider>),
     Remote(Box<Remote>),
 }
 
@@ -50,8 +51,10 @@ impl Provider {
         is_emulated: bool,
     ) -> Result<Self, Error> {
         let remote = if is_emulated { None } else { Remote::open(config, cluster)? };
-        let local = || LocalProvider::new(config, cluster, state, program.into());
-        Ok(remote.map_or_else(|| Self::Local(local()), |remote| Self::Remote(remote.into())))
+        Ok(match remote {
+            Some(remote) => Self::Remote(remote.into()),
+            None => Self::Local(LocalProvider::new(config, cluster, state, program.into()).into()),
+        })
     }
 
     pub fn serve(self, name: ClusterName, cluster: Mailbox<Event>) -> Box<dyn FnMut(Task)> {
@@ -73,16 +76,16 @@ impl Provider {
 
 impl Remote {
     pub fn open(config: &AgentConfig, cluster: &topology::Cluster) -> Result<Option<Self>, Error> {
-        let login = || AgentFile::read(&config.leased_node_config(&cluster.name));
+        let logins = || LeaseLogins::read(config, &cluster.name);
         Ok(match cluster.provider.clone() {
             None | Some(topology::Provider::Local { .. }) => None,
             Some(topology::Provider::Kubernetes(spec)) => {
-                Some(Self::Kubernetes(Kubernetes::open(spec, cluster, login()?, &config.folder)?))
+                Some(Self::Kubernetes(Kubernetes::open(spec, cluster, logins()?, &config.folder)?))
             }
             Some(topology::Provider::Command(spec)) => Some(Self::Scripts(Scripts {
                 spec,
                 cluster: cluster.clone(),
-                login: login()?,
+                logins: logins()?,
                 folder: config.folder.clone(),
             })),
         })

@@ -9,8 +9,8 @@ use sunward_protocol::agent::Market;
 
 use super::error::ProviderError;
 use super::parse_leased_node;
-use crate::AgentFile;
 use crate::command::{self, Failure};
+use crate::lease_keys::LeaseLogins;
 
 const BOOT_SCRIPT: &str = include_str!("boot.sh");
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(300);
@@ -21,13 +21,13 @@ const EXIT_QUOTA: i32 = 77;
 pub(crate) struct Scripts {
     pub spec: topology::Scripts,
     pub cluster: topology::Cluster,
-    pub login: AgentFile,
+    pub logins: LeaseLogins,
     pub folder: PathBuf,
 }
 
 impl Scripts {
     pub async fn create(&self, node: &NodeName) -> Result<(), ProviderError> {
-        let login = serde_json::to_string(&self.login).expect("a login is plain data");
+        let login = self.logins.of(node).to_json();
         self.run(
             &self.spec.create,
             Some(node),
@@ -63,7 +63,7 @@ impl Scripts {
     ) -> Result<String, ProviderError> {
         let cluster = &self.cluster;
         let variables = [
-            ("SUNWARD_FLEET", Some(self.login.fleet.clone())),
+            ("SUNWARD_FLEET", Some(self.logins.fleet().to_owned())),
             ("SUNWARD_CLUSTER", Some(cluster.name.to_string())),
             ("SUNWARD_PURCHASE", Some(cluster.purchase.to_string())),
             ("SUNWARD_NODE", node.map(NodeName::to_string)),
@@ -79,21 +79,24 @@ impl Scripts {
             .current_dir(&self.folder)
             .envs(&self.spec.env)
             .envs(variables.into_iter().filter_map(|(name, value)| Some((name, value?))));
-        command::run(command, input, COMMAND_TIMEOUT).await.map_err(|Failure { how, error_output, code }| {
-            // The login is masked, because a tool's error may quote the boot script that it was given.
-            let login = &self.login.nats;
-            let secrets = login.creds.iter().flat_map(|creds| creds.lines()).chain([login.password.as_str()]);
-            let error_output = secrets
-                .filter(|secret| secret.len() > 8)
-                .fold(error_output, |error_output, secret| error_output.replace(secret, "***"));
-            let kind = match code {
-                Some(EXIT_SOLD_OUT) if *argv == self.spec.create => Refusal::SoldOut,
-                Some(EXIT_QUOTA) if *argv == self.spec.create => Refusal::Quota,
-                _ => Refusal::Fault,
-            };
-            let last_line = error_output.trim().lines().last().unwrap_or_default();
-            ProviderError { kind, message: format!("{how}: {last_line:.500}") }
-        })
+        command::run(command, input, COMMAND_TIMEOUT).await.map_err(
+            |Failure { how, error_output, code, .. }| {
+                // The login is masked, because a tool's error may quote the boot script that it was given.
+                let login = self.logins.of(node.unwrap_or(&cluster.name.node(0)));
+                let creds = login.nats.creds.iter().flat_map(|creds| creds.lines());
+                let secrets = creds.chain(login.lease_key.as_deref()).chain([login.nats.password.as_str()]);
+                let error_output = secrets
+                    .filter(|secret| secret.len() > 8)
+                    .fold(error_output, |error_output, secret| error_output.replace(secret, "***"));
+                let kind = match code {
+                    Some(EXIT_SOLD_OUT) if *argv == self.spec.create => Refusal::SoldOut,
+                    Some(EXIT_QUOTA) if *argv == self.spec.create => Refusal::Quota,
+                    _ => Refusal::Fault,
+                };
+                let last_line = error_output.trim().lines().last().unwrap_or_default();
+                ProviderError { kind, message: format!("{how}: {last_line:.500}") }
+            },
+        )
     }
 }
 

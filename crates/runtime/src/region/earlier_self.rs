@@ -147,10 +147,9 @@ async fn is_known_to_others(site: &AgentConfig, relay: &Relay) -> Result<bool, E
         let address = Address::Cluster(spec.name.clone(), cluster.name.clone());
         messages.extend(bus::subscribe(&relay.nats, address, &[bus::own_site(&spec.name)]).await?);
     }
-    let names_a_session = async |message: async_nats::Message| match serde_json::from_slice(&message.payload)
-    {
-        Ok(Message::NodeFacts(frame)) => frame.peer_session != 0,
-        Ok(Message::Peer(frame)) => frame.peer_session != 0,
+    let names_a_session = async |message| match bus::read(&relay.keys, &message) {
+        Some((_, Message::NodeFacts(frame))) => frame.peer_session != 0,
+        Some((_, Message::Peer(frame))) => frame.peer_session != 0,
         _ => false,
     };
     let time = (site.policy.timing.heartbeat * HEARTBEATS).to_std().clamp(LISTEN_LIMITS[0], LISTEN_LIMITS[1]);

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use sunward_domain::{JobId, RegionName, SchedulingRequest};
+use sunward_domain::{JobId, NodeName, RegionName, SchedulingRequest};
 use sunward_protocol::api::{ApiError, Caller, ErrorCode, Prospect, RegionStatus};
 use sunward_scheduler::region::{Event, Request, Response};
 use tokio::sync::oneshot;
@@ -44,6 +44,12 @@ impl RegionHandle {
             unreachable!("a region always answers for its own status");
         };
         Ok(status)
+    }
+
+    pub async fn has_lease(&self, node: &NodeName) -> Result<bool, ApiError> {
+        let relay = Caller::Operator("relay".parse().expect("a valid name"));
+        let reply = self.ask(&relay, Request::HasLease(node.clone())).await?;
+        Ok(matches!(reply, Response::HasLease(true)))
     }
 
     /// Returns whether and when this region could start a job, which may have any home.

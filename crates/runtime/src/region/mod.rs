@@ -69,12 +69,14 @@ use self::startup::Opened;
 use self::storage::finished::FinishedJobReader;
 use self::storage::journal::Journal;
 use self::storage::local::LocalDatabase;
+use self::storage::log_pages::LogPages;
 use self::storage::reserve::Reserve;
 use self::storage::unsent::Unsent;
 use self::tasks::{ForecastThread, Notifier, OffSiteCopier, Prefetcher, TaskRunner, Transfers};
 use crate::bus::{self, Bus};
 use crate::driver::{Clock, Mailbox, Wiring};
 use crate::leadership::Leadership;
+use crate::lease_keys::LeaseKeys;
 use crate::provider::Provider;
 use crate::relay::Relay;
 use crate::{AgentConfig, Error, claim_folder, monitoring};
@@ -119,10 +121,13 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let bus = Bus::connect(&site.agent, &address).await?;
     // The relay has its own connection, so that a file transfer cannot delay a heartbeat.
     let relay = Relay::new(bus::connect(&site.agent, &address).await?, address.clone());
+    let relay = relay.with_keys(LeaseKeys::of_region(site, [])?);
 
     let Opened { local, stored, shared, needs_backup, rented } =
         startup::open(site, &state, &store, &relay, options.is_emulated).await?;
     let site = &rented.keep_those_with_leases(site, &stored);
+    let keys = LeaseKeys::of_region(site, &stored.leases)?;
+    let (bus, relay) = (bus.with_keys(keys.clone()), relay.with_keys(keys));
     let copy_key = CopyKey::read(&site.folder)?;
     let keepers = if copy_key.is_some() { site.topology.keepers_of(spec) } else { Vec::new() };
     let unsent = |keeper: &&RegionName| Arc::new(Unsent::new(site.topology.jurisdictions_of_route(keeper)));
@@ -253,6 +258,8 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
             store: store.clone(),
             relay: relay.clone(),
         },
+        log_pages: LogPages::start(store.clone()),
+        keys: relay.keys.clone(),
         keeper: Keeper::new(&state),
         releases,
         topology: site.topology.clone(),

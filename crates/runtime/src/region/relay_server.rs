@@ -23,10 +23,12 @@ use super::gc;
 use super::handle::RegionHandle;
 use super::repair::RepairingStore;
 use super::second_copy::Keeper;
+use super::storage::log_pages::LogPages;
 use super::storage::store::{LogPageId, RegionStore};
 use super::storage::{log_reader, store_failure};
 use crate::config::read_secret;
 use crate::leadership::Leadership;
+use crate::lease_keys::LeaseKeys;
 use crate::relay::calls::{self, SecretValues};
 use crate::relay::{Call, Relay, Rpc};
 use crate::{AgentConfig, Error, wall_clock};
@@ -36,6 +38,8 @@ pub(super) struct RelayServer {
     pub api: Rc<Api>,
     pub store: RegionStore,
     pub repairing_store: RepairingStore,
+    pub log_pages: Rc<LogPages>,
+    pub keys: LeaseKeys,
     pub keeper: Keeper,
     /// The queue to this region's garbage collector.
     pub releases: mpsc::UnboundedSender<Released>,
@@ -61,6 +65,7 @@ impl RelayServer {
     async fn answer(&self, sender: Address, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
         match sender {
             Address::Node(region, node) if region == *self.region.name() => {
+                self.check_lease(&node).await?;
                 self.answer_node(&node, call, body).await
             }
             Address::Region(peer) => self.answer_region(&peer, call, body).await,
@@ -69,10 +74,17 @@ impl RelayServer {
         }
     }
 
+    /// Refuses a node whose lease has ended.
+    async fn check_lease(&self, node: &NodeName) -> Result<(), ApiError> {
+        if !self.keys.is_leased(node) || self.region.has_lease(node).await? {
+            return Ok(());
+        }
+        Err(ErrorCode::Forbidden.because(format!("{} has no lease on {node}", self.region.name())))
+    }
+
     /// Answers one of this region's nodes. No other agent may write to the region's logs.
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
     async fn answer_node(&self, node: &NodeName, call: Call, body: Bytes) -> Result<Bytes, ApiError> {
-        let store = &self.store;
         match call {
             Call::Ping => ping(body).await,
             Call::GetChunk(call) => {
@@ -86,23 +98,13 @@ impl RelayServer {
             Call::Release => self.release(body).await,
             Call::PutLogPage(call) => {
                 call.answer(body, async |call, text| {
-                    let page = LogPageId::text(&call.log, call.rank, call.page);
-                    let is_new = store.put_log_page(page, text).await.map_err(store_failure)?;
-                    let follows_gap = match call.page.checked_sub(1).filter(|_| is_new) {
-                        Some(before) => !store
-                            .has_log_page(LogPageId::text(&call.log, call.rank, before))
-                            .await
-                            .map_err(store_failure)?,
-                        None => false,
-                    };
-                    Ok(calls::LogPageStored { follows_gap })
+                    self.log_pages.put_text(call, text).await.map_err(store_failure)
                 })
                 .await
             }
             Call::PutLogTimes(call) => {
                 call.answer(body, async |call, times| {
-                    let page = LogPageId::times(&call.log, call.rank, call.page);
-                    store.put_log_page(page, times).await.map(drop).map_err(store_failure)
+                    self.log_pages.put_times(call, times).await.map_err(store_failure)
                 })
                 .await
             }

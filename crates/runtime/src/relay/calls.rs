@@ -15,7 +15,7 @@ use sunward_protocol::api::{ApiError, Caller, ErrorCode, ExecReply, ExecStep, Pr
 use sunward_scheduler::gc::Released;
 use sunward_scheduler::region::{Kept, KeptRequest};
 
-use super::logs::{LogId, LogRead, LogTail};
+use super::logs::{LogId, LogRead, LogTail, Writing};
 use super::payload::{JsonPayload, Payload, from_json, to_json};
 
 /// The timeout of a call that moves data to or from a store.
@@ -153,21 +153,35 @@ pub(crate) struct PutLogPage {
     pub log: LogId,
     pub rank: u16,
     pub page: u64,
+    #[serde(default, skip_serializing_if = "sunward_domain::is_default")]
+    pub writing: Writing,
 }
 
-/// The reply to [`PutLogPage`]. It is empty unless it reports a gap.
-pub(crate) struct LogPageStored {
-    /// Whether the store lacks the page before this one.
-    pub follows_gap: bool,
+/// The reply to [`PutLogPage`]. Its body is empty, or one word.
+#[derive(PartialEq)]
+pub(crate) enum LogPageStored {
+    Written,
+    /// The region has the page only in its memory.
+    Buffered,
+    /// The store lacks the page before this one.
+    FollowsGap,
 }
 
 impl Payload for LogPageStored {
     fn encode(self) -> Bytes {
-        if self.follows_gap { "gap".into() } else { Bytes::new() }
+        match self {
+            Self::Written => Bytes::new(),
+            Self::Buffered => "buffered".into(),
+            Self::FollowsGap => "gap".into(),
+        }
     }
 
     fn decode(body: Bytes) -> Result<Self, ApiError> {
-        Ok(Self { follows_gap: !body.is_empty() })
+        Ok(match &body[..] {
+            b"" => Self::Written,
+            b"buffered" => Self::Buffered,
+            _ => Self::FollowsGap,
+        })
     }
 }
 
@@ -320,7 +334,7 @@ mod tests {
             json!({"get": {"team": "t", "digest": digest}})
         );
         assert_eq!(
-            header(PutLogPage { log: log.clone(), rank: 1, page: 2 }),
+            header(PutLogPage { log: log.clone(), rank: 1, page: 2, writing: Writing::Now }),
             json!({"put_log_page": {"log": {"team": "t", "attempt": attempt}, "rank": 1, "page": 2}})
         );
         assert_eq!(

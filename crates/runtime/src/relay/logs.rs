@@ -5,10 +5,21 @@ use sunward_domain::{AttemptId, TeamName, Timestamp};
 use sunward_protocol::api::Base64;
 
 /// Identifies the logs of one attempt in a region's store.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct LogId {
     pub team: TeamName,
     pub attempt: AttemptId,
+}
+
+/// When the region must write a log's last page to its store.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Writing {
+    /// Before it replies.
+    #[default]
+    Now,
+    /// When it chooses. The node still has the page, and will ask for it to be written when the rank ends.
+    MayWait,
 }
 
 /// The result of one read: the next part of each rank's log.

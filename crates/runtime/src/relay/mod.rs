@@ -20,10 +20,11 @@ use sunward_protocol::subjects;
 use tokio::task::JoinHandle;
 
 pub(crate) use self::calls::{Call, Rpc};
-pub(crate) use self::logs::{LogId, LogPiece, LogRead, LogTail, PieceDetail};
+pub(crate) use self::logs::{LogId, LogPiece, LogRead, LogTail, PieceDetail, Writing};
 use self::payload::Payload;
 pub(crate) use self::payload::{from_json, to_json};
 use crate::bus;
+use crate::lease_keys::{Channel, LeaseKeys};
 
 /// The request header that holds the [`Call`], as JSON.
 const CALL_HEADER: &str = "Sunward-Call";
@@ -82,12 +83,17 @@ impl From<CallError> for ApiError {
 #[derive(Clone)]
 pub(crate) struct Relay {
     pub nats: async_nats::Client,
+    pub keys: LeaseKeys,
     own_address: Address,
 }
 
 impl Relay {
     pub fn new(nats: async_nats::Client, own_address: Address) -> Self {
-        Self { nats, own_address }
+        Self { nats, keys: LeaseKeys::None, own_address }
+    }
+
+    pub fn with_keys(self, keys: LeaseKeys) -> Self {
+        Self { keys, ..self }
     }
 
     /// Makes a call to a region, once.
@@ -97,7 +103,8 @@ impl Relay {
         call: C,
         request: C::Request,
     ) -> Result<C::Reply, CallError> {
-        self.request(subjects::relay(region), format!("region {region}"), call, request).await
+        let channel = self.keys.channel_to(&Address::Region(region.clone()));
+        self.request(subjects::relay(region), channel, format!("region {region}"), call, request).await
     }
 
     /// Makes a call to a node agent, once.
@@ -108,24 +115,36 @@ impl Relay {
         call: C,
         request: C::Request,
     ) -> Result<C::Reply, CallError> {
-        let receiver = Address::Node(region.clone(), node.clone()).to_string();
-        self.request(receiver, format!("node {node}"), call, request).await
+        let receiver = Address::Node(region.clone(), node.clone());
+        self.request(
+            receiver.to_string(),
+            self.keys.channel_to(&receiver),
+            format!("node {node}"),
+            call,
+            request,
+        )
+        .await
     }
 
     /// Sends a call to the subject tokens `receiver`. Errors refer to the receiver as `callee`.
     async fn request<C: Rpc>(
         &self,
         receiver: String,
+        channel: Channel,
         callee: String,
         call: C,
         request: C::Request,
     ) -> Result<C::Reply, CallError> {
-        let mut headers = HeaderMap::new();
-        headers.insert(CALL_HEADER, serde_json::to_string(&call.into_call()).expect("a call is plain data"));
+        let header = serde_json::to_string(&call.into_call()).expect("a call is plain data");
         let subject = subjects::between(receiver, &self.own_address);
-        let sending = self.nats.request_with_headers(subject, headers, request.encode());
-        match tokio::time::timeout(C::TIMEOUT, sending).await {
-            Ok(Ok(reply)) => decode_reply(callee, reply.headers, reply.payload),
+        let body = channel.seal(&[&subject, &header], request.encode());
+        let mut headers = HeaderMap::new();
+        headers.insert(CALL_HEADER, header);
+        match tokio::time::timeout(C::TIMEOUT, self.nats.request_with_headers(subject, headers, body)).await {
+            Ok(Ok(reply)) => match channel.open(&[&reply.subject], reply.payload) {
+                Some(body) => decode_reply(callee, reply.headers, body),
+                None => Err(CallError::UnreadableReply { callee, problem: wrong_key() }),
+            },
             Ok(Err(error)) => Err(CallError::NoAnswer { callee, source: error.into() }),
             Err(_) => Err(CallError::NoAnswer { callee, source: NoAnswer::TimedOut(C::TIMEOUT) }),
         }
@@ -160,19 +179,30 @@ impl Relay {
         let Some(header) = message.headers.as_ref().and_then(|headers| headers.get(CALL_HEADER)) else {
             return;
         };
-        let result = match from_json(header.as_str().as_bytes()) {
-            Ok(call) => answer(sender.clone(), call, message.payload).await,
-            Err(error) => Err(error),
+        let channel = self.keys.channel_to(&sender);
+        let result = match (
+            from_json(header.as_str().as_bytes()),
+            channel.open(&[&message.subject, header.as_str()], message.payload),
+        ) {
+            (Ok(call), Some(body)) => answer(sender.clone(), call, body).await,
+            (Err(error), _) => Err(error),
+            (_, None) => Err(wrong_key()),
         };
         let mut headers = HeaderMap::new();
         let body = result.unwrap_or_else(|error| {
             headers.insert(ERROR_HEADER, "1");
             to_json(&error)
         });
+        let body = channel.seal(&[&reply_to], body);
         if let Err(error) = self.nats.publish_with_headers(reply_to, headers, body).await {
             tracing::warn!("cannot send the reply to a call from {sender}: {error}");
         }
     }
+}
+
+fn wrong_key() -> ApiError {
+    ErrorCode::Forbidden
+        .because("the region has another key for this lease; a rented node must run its own start-up script")
 }
 
 fn decode_reply<T: Payload>(callee: String, headers: Option<HeaderMap>, body: Bytes) -> Result<T, CallError> {

@@ -1,6 +1,9 @@
 //! Whether a node may take new ranks, and whether a rank's failure is the node's fault.
 
+use std::collections::BTreeMap;
+
 use sunward_domain::{AttemptId, Bytes, Duration, Timestamp};
+use sunward_protocol::agent::GpuFault;
 
 use super::disk::{DiskHistory, DiskLevel, DiskResource, DiskUsage};
 use super::shortened;
@@ -9,14 +12,22 @@ use super::shortened;
 /// after a write has failed, and the space may have been freed by then.
 const FULL_DISK_AFTERMATH: Duration = Duration::seconds(10);
 
+/// What a self-test has found wrong. A self-test uses nothing of any job, so no job can make it fail.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct SelfTestResult {
+    /// Why the node can start no job.
+    pub node: Option<String>,
+    /// Why a job cannot use CUDA, for each GPU on which it cannot.
+    pub gpus: BTreeMap<u16, String>,
+}
+
 #[derive(Default)]
 pub(super) struct Health {
     blocks: DiskHistory,
     inodes: DiskHistory,
     /// When the disk was last measured to be full. The driver repeats that measurement while it stays so.
     last_full_at: Option<Timestamp>,
-    /// Why the latest self-test failed, or `None` if it passed.
-    self_test_error: Option<String>,
+    self_test: SelfTestResult,
 }
 
 impl Health {
@@ -36,8 +47,13 @@ impl Health {
         }
     }
 
-    pub fn on_self_test(&mut self, result: Result<(), String>) {
-        self.self_test_error = result.err();
+    pub fn on_self_test(&mut self, result: SelfTestResult) {
+        self.self_test = result;
+    }
+
+    /// The faults of the GPUs that have failed the self-test.
+    pub fn gpu_faults(&self) -> impl Iterator<Item = GpuFault> {
+        self.self_test.gpus.iter().map(|(gpu, why)| GpuFault::for_new_work(*gpu, shortened(why)))
     }
 
     /// Why the node takes no new ranks, or `None` if it takes them.
@@ -55,13 +71,17 @@ impl Health {
         blocks.or(inodes).or_else(|| self.self_test_problem())
     }
 
-    /// The fault of the node that explains why a rank that began at `began_at` has just failed, if any.
-    pub fn fault_since(&self, began_at: Timestamp, now: Timestamp) -> Option<String> {
+    /// The fault of the node that explains why a rank that began on `gpus` at `began_at` has just failed, if any.
+    pub fn fault_since(&self, gpus: &[u16], began_at: Timestamp, now: Timestamp) -> Option<String> {
         let was_full = self.last_full_at.is_some_and(|at| at >= began_at && now - at <= FULL_DISK_AFTERMATH);
-        was_full.then(|| "its disk was full".into()).or_else(|| self.self_test_problem())
+        let of_a_gpu = || {
+            let fault = self.gpu_faults().find(|fault| gpus.contains(&fault.gpu))?;
+            Some(format!("GPU {}: {}", fault.gpu, fault.why))
+        };
+        was_full.then(|| "its disk was full".into()).or_else(|| self.self_test_problem()).or_else(of_a_gpu)
     }
 
     fn self_test_problem(&self) -> Option<String> {
-        self.self_test_error.as_ref().map(|error| shortened(&format!("it cannot start jobs: {error}")))
+        self.self_test.node.as_deref().map(shortened)
     }
 }

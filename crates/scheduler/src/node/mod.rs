@@ -28,6 +28,7 @@ use crate::machine::next_session;
 use crate::{Effects, Input, Machine};
 
 pub use self::disk::{DiskLevel, DiskResource, DiskUsage, Space};
+pub use self::health::SelfTestResult;
 pub use self::limits::SystemLimits;
 pub use self::run::StoredRun;
 
@@ -46,6 +47,8 @@ struct Env {
     cluster_unreachable_at: Timestamp,
     checkpoint_every: Duration,
     keep_unstored: Duration,
+    /// Whether the provider is about to reclaim the node.
+    has_notice: bool,
 }
 
 /// A change to the node's [`Stored`] state.
@@ -155,20 +158,23 @@ pub enum Event {
     },
     /// The utilisation of all the node's GPUs, added up.
     Busy(Gpus),
-    /// The cloud provider is about to reclaim the node.
+    /// The provider is about to reclaim the node.
     Notice,
     /// A measurement of the disk that jobs write to. The driver sends one when the free space has changed,
     /// regularly while the disk is full, and before it reports the failure of a rank on a full disk.
     Disk(DiskResource, DiskUsage),
-    /// The result of a self-test, which takes the steps of a launch that do not depend on any job. The driver
-    /// runs one before it reports that a rank could not start, and repeats it until it passes.
-    SelfTest(Result<(), String>),
+    /// The result of a self-test. The driver runs one before it reports a failure that the node may have caused,
+    /// and repeats it until it passes.
+    SelfTest(SelfTestResult),
 }
 
 /// A report from the driver on this node's rank of one attempt.
 #[derive(Debug)]
 pub enum AttemptEvent {
-    Prepared,
+    /// The rank can be launched. `image` is its image by digest, if it has one from a registry.
+    Prepared {
+        image: Option<Box<str>>,
+    },
     /// The job has requested a commit, and waits for [`Work::Release`].
     CheckpointAsked,
     /// The state of the watched files has changed.
@@ -215,7 +221,7 @@ pub struct Node {
     runs: BTreeMap<AttemptId, Run>,
     /// The finished attempts whose folders are being kept, each with the time at which to delete them.
     kept: BTreeMap<AttemptId, Timestamp>,
-    /// The hardware as the driver reports it. The faults for `stuck_gpus` and the problem of `health` are
+    /// The hardware as the driver reports it. The faults for `stuck_gpus` and the findings of `health` are
     /// added when it is sent to the cluster.
     hardware: Hardware,
     /// The GPUs that are held by processes that cannot be killed.
@@ -235,6 +241,7 @@ impl Node {
     pub fn new(
         cluster: Address,
         hardware: Hardware,
+        self_test: SelfTestResult,
         policy: &Policy,
         stored: Stored,
         now: Timestamp,
@@ -246,7 +253,7 @@ impl Node {
             link: Link::new(session),
             runs: BTreeMap::new(),
             kept: BTreeMap::new(),
-            hardware: hardware.clone(),
+            hardware,
             stuck_gpus: Vec::new(),
             health: Health::default(),
             last_orders: LastOrders::default(),
@@ -258,7 +265,7 @@ impl Node {
             out: Effects::default(),
         };
         node.out.records.push(Record::Session(session));
-        node.link.set(NodeFact::Hardware(hardware));
+        node.on_event(now, Event::SelfTest(self_test));
         for (id, stored) in stored.runs {
             if let Some(until) = stored.kept_until {
                 node.kept.insert(id, until);
@@ -335,9 +342,12 @@ impl Node {
     fn report_hardware(&mut self) {
         let mut hardware = Hardware { unhealthy: self.health.problem(), ..self.hardware.clone() };
         let stuck =
-            self.stuck_gpus.iter().filter(|gpu| self.hardware.faults.iter().all(|fault| fault.gpu != **gpu));
-        let why = "a process that cannot be killed has it";
-        hardware.faults.extend(stuck.map(|gpu| GpuFault { gpu: *gpu, why: why.into(), is_fatal: true }));
+            self.stuck_gpus.iter().map(|gpu| GpuFault::fatal(*gpu, "a process that cannot be killed has it"));
+        for fault in stuck.chain(self.health.gpu_faults()) {
+            if hardware.faults.iter().all(|known| known.gpu != fault.gpu) {
+                hardware.faults.push(fault);
+            }
+        }
         self.link.set(NodeFact::Hardware(hardware));
     }
 
@@ -371,6 +381,7 @@ impl Node {
             cluster_unreachable_at: self.last_contact + self.heartbeat * HEARTBEATS_UNTIL_UNREACHABLE,
             checkpoint_every: self.checkpoint_every,
             keep_unstored: self.keep_unstored,
+            has_notice: self.hardware.has_notice,
         }
     }
 

@@ -194,10 +194,13 @@ impl Run {
             && exit.is_failure()
             && self.evicted_for.is_none()
         {
-            self.status.node_fault = health.fault_since(self.stored.launched_at, env.now);
+            self.status.node_fault = health.fault_since(&self.order().gpus, self.stored.launched_at, env.now);
         }
         match (self.phase, event) {
-            (Phase::Preparing, AttemptEvent::Prepared) => self.phase = Phase::Prepared,
+            (Phase::Preparing, AttemptEvent::Prepared { image }) => {
+                self.phase = Phase::Prepared;
+                self.status.image = image;
+            }
             (Phase::Preparing, AttemptEvent::Exited(exit)) => self.end_unstarted(exit),
             (Phase::Running, AttemptEvent::Exited(exit)) => {
                 let exit = self.evicted_for.map_or(exit, |bytes| Exit::FilledDisk { bytes });
@@ -274,7 +277,7 @@ impl Run {
         }
         self.with_checkpoints(env, out, Checkpoints::upload_newest);
         if self.phase == Phase::Exited && !self.checkpoints.is_busy() {
-            self.collect(out);
+            self.collect(env, out);
         }
         true
     }
@@ -346,13 +349,13 @@ impl Run {
     }
 
     /// Chooses which of the rank's final files to store, and starts their upload.
-    fn collect(&mut self, out: &mut Out) {
+    fn collect(&mut self, env: &Env, out: &mut Out) {
         self.phase = Phase::Collecting;
-        // A clean exit counts as a save only if the region ordered the stop, and no partly written save was
-        // detected.
+        // A clean exit counts as a save only if the region ordered the stop or is about to, and no partly written
+        // save was detected. A provider may signal the job itself, at the same time as it gives its notice.
         let is_cut_short = self.order().run.autosave.is_some()
             && matches!(self.status.saves, Some(Saves::Unfinished { is_partial: true, .. }));
-        let stop = self.order().run.stop;
+        let stop = self.order().run.stop.or(env.has_notice.then_some(StopOrder::Save));
         if let Some(Exit::Stopped { saved, .. }) = &mut self.status.exit {
             *saved &= stop.is_some() && !is_cut_short;
         }

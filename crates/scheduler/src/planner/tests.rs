@@ -100,7 +100,7 @@ fn job(id: &str, slack_hours: i64) -> JobFigures {
         version: JobVersion { epoch: 0, attempts: 0, running: false },
         needs: Needs {
             shape: Shape { nodes: 1, gpus: Gpus::whole(8), cpus: Cpus::default(), memory: Bytes(0) },
-            gpu_model: None,
+            gpu_models: None,
             gpu_memory: None,
             labels: BTreeMap::new(),
             regions: Vec::new(),

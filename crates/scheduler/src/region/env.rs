@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use sunward_domain::demand::DemandClock;
 use sunward_domain::{
-    ClusterName, Duration, Job, Needs, Policy, RegionName, Resources, Timestamp, Topology, topology,
+    ClusterName, Duration, GpuModels, Job, Needs, Policy, RegionName, Resources, Timestamp, Topology,
+    topology,
 };
 
 /// The position of a cluster among its region's clusters in the topology.
@@ -137,6 +138,20 @@ impl Env {
             *shares.entry(cluster.gpu_model.to_ascii_uppercase()).or_default() += gpus(cluster) / all;
         }
         shares
+    }
+
+    /// Divides a job among the `models` that it accepts, by their shares in [`Self::gpu_models`], or equally if
+    /// they have none. Returns each model in capitals, with its fraction. A job that accepts any stays whole.
+    pub fn divide_among(&self, models: Option<&GpuModels>) -> Vec<(Option<String>, f32)> {
+        let Some(models) = models else { return vec![(None, 1.0)] };
+        let mut shares = self.gpu_models();
+        shares.retain(|model, _| models.includes(model));
+        if shares.is_empty() {
+            shares = models.names().map(|model| (model.to_ascii_uppercase(), 0.0)).collect();
+        }
+        let (total, count) = (shares.values().sum::<f32>(), shares.len() as f32);
+        let fraction = |share: f32| if total > 0.0 { share / total } else { 1.0 / count };
+        shares.into_iter().map(|(model, share)| (Some(model), fraction(share))).collect()
     }
 
     /// The cluster of the job's live attempt, if that is one of this region's.

@@ -972,6 +972,7 @@ impl Region {
             }
             Request::Prospect(id, request) => Response::Prospect(self.explainer().prospect(&id, &request)),
             Request::AttemptLocation(id) => Response::AttemptLocation(self.views().location(caller, &id)?),
+            Request::HasLease(node) => Response::HasLease(leases.cluster_of(&node).is_some()),
             Request::Overview => self.overview(caller),
             Request::Forecast(_) => Response::Forecast(estimates.demand.status(env).into()),
             Request::Plan { with_hours } => {

@@ -490,7 +490,14 @@ impl World {
             Hardware { gpus: spec.gpus_per_node, address: name.to_string(), rack, ..Hardware::default() };
         adjust(&mut hardware);
         let parent = Address::Cluster(region.name.clone(), cluster.clone());
-        let node = node::Node::new(parent, hardware, &self.policy, stored.clone(), now);
+        let node = node::Node::new(
+            parent,
+            hardware,
+            node::SelfTestResult::default(),
+            &self.policy,
+            stored.clone(),
+            now,
+        );
         self.start(address, Actor::Node(node.into(), stored, cluster.clone()));
     }
 

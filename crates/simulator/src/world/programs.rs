@@ -248,5 +248,5 @@ fn prepare(region: &RegionName, order: &RankOrder, stores: &mut Stores, out: &mu
         let is_present = stores.access(region, &order.run.owner.team, files);
         assert!(is_present, "{} lacks its files in {region}", order.run.attempt);
     }
-    AttemptEvent::Prepared
+    AttemptEvent::Prepared { image: None }
 }

@@ -1,5 +1,6 @@
 //! Faults that node agents detect on their machines, and the capabilities that the topology gives nodes.
 
+use sunward_domain::JobState;
 use sunward_protocol::agent::GpuFault;
 use sunward_scheduler::node::Event;
 
@@ -11,7 +12,10 @@ fn tell(story: &mut Story, name: &str, event: Event) {
 }
 
 fn fault(gpu: u16, is_fatal: bool) -> Event {
-    Event::Devices { gpus: 8, faults: vec![GpuFault { gpu, why: "Xid 48".into(), is_fatal }] }
+    Event::Devices {
+        gpus: 8,
+        faults: vec![GpuFault { gpu, why: "Xid 48".into(), is_fatal, is_quarantine: is_fatal }],
+    }
 }
 
 #[test]
@@ -34,6 +38,47 @@ fn a_faulty_gpu_loses_its_job_and_gets_no_other_until_it_is_mended() {
     );
     tell(&mut story, "a-0", Event::Devices { gpus: 8, faults: Vec::new() });
     assert_eq!(story.attempts(&waiting), "a running");
+}
+
+#[test]
+fn a_second_quarantine_spends_a_retry_unless_the_job_has_run_long_enough_to_meet_one_by_chance() {
+    for (retries, between, expected) in [
+        (0, "1m", "a lost, a lost"),
+        (1, "1m", "a lost, a lost, a running"),
+        (0, "130h", "a lost, a lost, a running"),
+    ] {
+        let mut story = fleet().site("a", 3).no_planner().start();
+        let id = story.submit("a", job("200h", &format!("gpus: 8, time: 300h, retries: {retries}")));
+
+        tell(&mut story, "a-0", fault(0, true));
+        story.pass(between);
+        tell(&mut story, "a-1", fault(0, true));
+
+        assert_eq!(story.attempts(&id), expected);
+        let is_blamed = story.status(&id).summary.reason.contains("has had a GPU quarantined before");
+        assert_eq!(is_blamed, story.state(&id) == JobState::Failed);
+    }
+}
+
+#[test]
+fn a_job_with_several_models_runs_on_any_of_them_and_moves_to_no_other() {
+    let cluster = |name: &str, model: &str| {
+        format!(
+            "[[region.cluster]]\nname = '{name}'\npurchase = 'owned'\ngpu_model = '{model}'\ngpus_per_node = 8\nnodes = 1"
+        )
+    };
+    let fleet = fleet().site("a", 1).region("b").topology(&cluster("b", "L4"));
+    let mut story = fleet.region("c").topology(&cluster("c", "A100")).no_planner().start();
+    let ids = [(); 3].map(|()| story.submit("a", job("10h", "gpus: 'h100,a100:8'")));
+    story.pass("10m");
+    assert_eq!(story.attempts(&ids[0]), "a running");
+
+    let refusal = story.try_migrate(&ids[0], "b").unwrap_err().message;
+    story.migrate(&ids[0], "c");
+    story.pass("30m");
+
+    assert!(refusal.contains("asks for h100 or a100, and the cluster has L4"), "{refusal}");
+    assert_eq!(ids.map(|id| story.attempts(&id)), ["a migrated, c running", "a running", ""]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Nodes whose disk is full, that cannot start jobs, or that run as many ranks as they can.
 
 use sunward_domain::{AttemptId, Bytes, JobId, JobState};
-use sunward_scheduler::node::{DiskResource, DiskUsage, Event, Space, SystemLimits};
+use sunward_scheduler::node::{DiskResource, DiskUsage, Event, SelfTestResult, Space, SystemLimits};
 
 use crate::story::*;
 
@@ -114,13 +114,17 @@ fn a_job_that_finds_the_disk_full_wherever_it_runs_fails_in_the_end() {
     assert!(story.status(&id).summary.reason.contains("5 attempts in a row"));
 }
 
+fn failed_self_test(why: &str) -> Event {
+    Event::SelfTest(SelfTestResult { node: Some(why.into()), ..SelfTestResult::default() })
+}
+
 #[test]
 fn a_job_that_is_placed_just_as_its_node_fails_runs_on_another() {
     let mut story = fleet().site("a", 2).no_planner().start();
     story.pass("1m");
 
     story.isolate(node("a", "a-0"));
-    story.world.tell_node(node("a", "a-0"), Event::SelfTest(Err("read-only file system".into())));
+    story.world.tell_node(node("a", "a-0"), failed_self_test("it cannot start jobs: read-only file system"));
     let ids = [(); 2].map(|()| story.submit("a", job("1m", "gpus: 8")));
     story.world.heal();
     story.pass("10m");
@@ -129,7 +133,7 @@ fn a_job_that_is_placed_just_as_its_node_fails_runs_on_another() {
     attempts.sort();
     assert_eq!(attempts, ["a lost, a succeeded", "a succeeded"]);
     assert_eq!(unhealthy(&mut story), ["a-0: it cannot start jobs: read-only file system"]);
-    story.world.tell_node(node("a", "a-0"), Event::SelfTest(Ok(())));
+    story.world.tell_node(node("a", "a-0"), Event::SelfTest(SelfTestResult::default()));
     story.pass("1s");
     assert_eq!(story.overview("a").clusters[0].nodes_ready, 2);
 }
@@ -141,7 +145,7 @@ fn an_unhealthy_rented_node_is_replaced_and_given_back() {
     story.pass("20m");
     assert_eq!(story.attempts(&first), "spot running");
 
-    story.world.tell_node(node("a", "spot-1"), Event::SelfTest(Err("broken".into())));
+    story.world.tell_node(node("a", "spot-1"), failed_self_test("broken"));
     story.pass("1s");
     let second = story.submit("a", job("3h", ""));
     story.pass("1h");

@@ -114,7 +114,7 @@ async fn run_training_job(
         command: Command(
             ["bash", "-c", &format!("python3 train.py --steps {STEPS}; exit")].map(str::to_owned).into(),
         ),
-        gpus: GpuRequest { amount: Gpus::whole(4), model: None },
+        gpus: GpuRequest { amount: Gpus::whole(4), models: None },
         time: Some(Duration::minutes(3)),
         resumable: true,
         inputs: Some(client.upload(trainer, drop).await?.files.into()),

@@ -61,7 +61,7 @@ impl Users<'_> {
                 "sleep".into(),
                 (self.clock.hour * SHARE_OF_HOUR).to_std().as_secs_f64().to_string(),
             ]),
-            gpus: GpuRequest { amount: Gpus::whole(GPUS), model: None },
+            gpus: GpuRequest { amount: Gpus::whole(GPUS), models: None },
             class: Class::Development,
             time: Some(self.clock.hour),
             ..JobSpec::default()

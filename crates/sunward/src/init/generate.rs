@@ -240,6 +240,7 @@ impl Writer<'_> {
             role,
             nats,
             is_standby: false,
+            lease_key: None,
         })
     }
 

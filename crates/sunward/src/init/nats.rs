@@ -64,8 +64,7 @@ pub(super) fn leaf(
         .map(|hub| format!("{scheme}://{name}:{password}@{}", hub.server.address(hub.leaf_port)))
         .collect();
     let tls = tls(servers, &[("ca_file", AUTHORITY)]);
-    let mut links =
-        format!("leafnodes {{\n  reconnect: 1\n  remotes: [{{\n    urls: {urls:?}\n    {tls}\n  }}]\n}}\n");
+    let mut links = format!("leafnodes {{\n  remotes: [{{\n    urls: {urls:?}\n    {tls}\n  }}]\n}}\n");
     if let Some(port) = own.route_port {
         let others = servers
             .leaves

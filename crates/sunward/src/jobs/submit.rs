@@ -25,7 +25,7 @@ pub struct Options {
     /// A name for the job
     #[arg(long, short = 'J', alias = "job-name")]
     name: Option<String>,
-    /// GPUs per node: 8, 0.25 or h100:8 [default: 1]
+    /// GPUs per node: 8, 0.25, h100:8, or with any of several models, h100,a100:8 [default: 1]
     #[arg(long)]
     gpus: Option<GpuRequest>,
     /// The number of nodes, all started together. A range such as 2-8 makes the job elastic
@@ -83,7 +83,7 @@ pub struct Options {
     /// Run the job in this container image
     #[arg(long)]
     image: Option<String>,
-    /// Add one of the cluster's named mounts to the container, at PATH or /mnt/NAME. May be
+    /// Give the job one of the cluster's named mounts, at PATH or /mnt/NAME. May be
     /// repeated
     #[arg(long, value_name = "NAME[:PATH]")]
     mount: Vec<String>,

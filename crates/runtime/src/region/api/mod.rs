@@ -156,6 +156,7 @@ impl Api {
             Response::Events(reply) => to_json(&reply),
             Response::Usage(reply) => to_json(&reply),
             Response::Kept(reply) => to_json(&reply),
+            Response::HasLease(reply) => to_json(&reply),
             Response::Explanation(mut reply, needs) => {
                 if let Some(needs) = needs {
                     reply.regions = self.fan_out.prospects(caller, &reply.summary.id, &needs).await;

@@ -7,12 +7,10 @@
 use std::io;
 use std::path::Path;
 
-use ring::aead::{self, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 use sunward_domain::Timestamp;
-use sunward_formats::document;
 
+use crate::cipher::Cipher;
 use crate::region::storage::version::RecordsVersion;
 use crate::{AgentConfig, Error};
 
@@ -30,7 +28,7 @@ pub(super) struct Header {
 
 /// The key of a region's second copy. Only that region's configuration folder has it.
 #[derive(Clone)]
-pub(crate) struct CopyKey(LessSafeKey);
+pub(crate) struct CopyKey(Cipher);
 
 /// Where a block begins: the number of its file, and its offset there.
 #[derive(Clone, Copy)]
@@ -40,35 +38,26 @@ pub(super) struct Place {
 }
 
 impl Place {
-    fn aad(self) -> Aad<Vec<u8>> {
-        Aad::from([self.file.to_le_bytes(), self.offset.to_le_bytes()].concat())
+    fn context(self) -> Vec<u8> {
+        [self.file.to_le_bytes(), self.offset.to_le_bytes()].concat()
     }
 }
 
 impl CopyKey {
     /// Reads the key from a region's configuration folder. Returns `None` if the folder has none.
     pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
-        let path = folder.join(AgentConfig::COPY_KEY);
-        Ok(path.exists().then(|| document::read_text(&path, 1024)).transpose()?.map(|text| Self::of(&text)))
+        Ok(AgentConfig::read_copy_key(folder)?.map(|text| Self::of(&text)))
     }
 
     fn of(random_text: &str) -> Self {
-        let bytes = sunward_files::digest(random_text.trim().as_bytes()).0;
-        Self(LessSafeKey::new(
-            UnboundKey::new(&aead::CHACHA20_POLY1305, &bytes).expect("a digest is 32 bytes"),
-        ))
+        Self(Cipher::new(random_text))
     }
 
     /// Makes the block that holds `gzipped`.
-    pub(super) fn seal(&self, place: Place, mut gzipped: Vec<u8>) -> io::Result<Vec<u8>> {
-        let mut nonce = [0; NONCE_LEN];
-        let failed = |_| io::Error::other("a block cannot be encrypted");
-        SystemRandom::new().fill(&mut nonce).map_err(failed)?;
-        self.0
-            .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), place.aad(), &mut gzipped)
-            .map_err(failed)?;
-        let length = u32::try_from(NONCE_LEN + gzipped.len()).map_err(io::Error::other)?;
-        Ok([&length.to_le_bytes()[..], &nonce, &gzipped].concat())
+    pub(super) fn seal(&self, place: Place, gzipped: Vec<u8>) -> io::Result<Vec<u8>> {
+        let sealed = self.0.seal(&place.context(), &gzipped);
+        let length = u32::try_from(sealed.len()).map_err(io::Error::other)?;
+        Ok([&length.to_le_bytes()[..], &sealed].concat())
     }
 
     /// Decrypts the blocks of a file. A last block that was cut short is left out. The error is the offset of a
@@ -80,12 +69,7 @@ impl CopyKey {
             let (length, after_length) = rest.split_first_chunk()?;
             let (block, after_block) = after_length.split_at_checked(u32::from_le_bytes(*length) as usize)?;
             rest = after_block;
-            let opened = block.split_first_chunk().and_then(|(nonce, sealed)| {
-                let mut sealed = sealed.to_vec();
-                let nonce = Nonce::assume_unique_for_key(*nonce);
-                Some(self.0.open_in_place(nonce, place.aad(), &mut sealed).ok()?.to_vec())
-            });
-            Some(opened.ok_or(place.offset))
+            Some(self.0.open(&place.context(), block).ok_or(place.offset))
         })
     }
 }

@@ -5,6 +5,7 @@ pub(super) mod finished;
 pub(super) mod journal;
 pub(super) mod lines;
 pub(super) mod local;
+pub(super) mod log_pages;
 pub(super) mod log_reader;
 pub(super) mod meter;
 pub(super) mod reserve;

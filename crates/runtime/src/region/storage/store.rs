@@ -1,6 +1,7 @@
 //! The region's object store of chunks and log pages. Each team's objects are under a prefix of their own.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, MutexGuard};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -26,6 +27,9 @@ pub(crate) struct RegionStore {
     /// store directly looks its chunks up here afterwards, which spares them too.
     pub(super) condemned: Arc<Mutex<Condemned>>,
     meter: Arc<Meter>,
+    /// The log pages that are held in memory, because they have grown since they were written.
+    held: Arc<std::sync::Mutex<HashMap<Path, Bytes>>>,
+    is_bucket: bool,
 }
 
 impl RegionStore {
@@ -44,7 +48,18 @@ impl RegionStore {
         let objects =
             place.open().map_err(|error| crate::Error::Config(format!("the store {place}: {error}")))?;
         let folder = if let StoreLocation::Folder(folder) = place { Some(folder.clone()) } else { None };
-        Ok(Self { objects, condemned: Arc::default(), meter: Meter::new(folder).into() })
+        let is_bucket = folder.is_none();
+        Ok(Self {
+            objects,
+            condemned: Arc::default(),
+            meter: Meter::new(folder).into(),
+            held: Arc::default(),
+            is_bucket,
+        })
+    }
+
+    pub(super) fn is_bucket(&self) -> bool {
+        self.is_bucket
     }
 
     pub(crate) fn meter(&self) -> &Meter {
@@ -97,12 +112,46 @@ impl RegionStore {
         Ok(stored.is_none())
     }
 
+    fn held(&self) -> MutexGuard<'_, HashMap<Path, Bytes>> {
+        self.held.lock().expect("a panic aborts")
+    }
+
+    /// Serves a log page from memory, unless a longer one is held. Returns whether none was held.
+    pub(super) fn hold_log_page(&self, page: LogPageId<'_>, content: Bytes) -> bool {
+        let mut held = self.held();
+        let old = held.remove(&page.path());
+        let is_new = old.is_none();
+        held.insert(page.path(), old.filter(|old| old.len() > content.len()).unwrap_or(content));
+        is_new
+    }
+
+    pub(super) fn held_log_page(&self, page: LogPageId<'_>) -> Option<Bytes> {
+        self.held().get(&page.path()).cloned()
+    }
+
+    pub(super) fn drop_held_log_page(&self, page: LogPageId<'_>) {
+        self.held().remove(&page.path());
+    }
+
+    /// Writes a log page if it is held, and stops holding it unless it has grown meanwhile.
+    pub(super) async fn write_held_log_page(&self, page: LogPageId<'_>) -> Result<(), Error> {
+        let Some(content) = self.held_log_page(page) else { return Ok(()) };
+        self.put_log_page(page, content.clone()).await?;
+        if self.held_log_page(page) == Some(content) {
+            self.drop_held_log_page(page);
+        }
+        Ok(())
+    }
+
     pub(crate) async fn log_page(&self, page: LogPageId<'_>) -> Result<Bytes, Error> {
-        Ok(self.read(&page.path()).await?.unwrap_or_default())
+        match self.held_log_page(page) {
+            Some(held) => Ok(held),
+            None => Ok(self.read(&page.path()).await?.unwrap_or_default()),
+        }
     }
 
     pub(crate) async fn has_log_page(&self, page: LogPageId<'_>) -> Result<bool, Error> {
-        Ok(self.size(&page.path()).await?.is_some())
+        Ok(self.held_log_page(page).is_some() || self.size(&page.path()).await?.is_some())
     }
 
     async fn size(&self, path: &Path) -> Result<Option<u64>, Error> {

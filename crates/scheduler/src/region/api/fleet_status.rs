@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sunward_domain::reason::Note;
 use sunward_domain::{Gpus, JobId, NodeName, TeamName};
-use sunward_protocol::agent::{ClusterFact, FactKey, NodeState};
+use sunward_protocol::agent::{ClusterFact, FactKey, Hardware, NodeState};
 use sunward_protocol::api;
 use sunward_protocol::api::{
     Caller, ClusterStatus, Departure, FaultStatus, Reason, RegionPlan, RegionStatus, SpendStatus, TeamStatus,
@@ -117,18 +117,25 @@ pub fn cluster_status(env: &Env, capacity: &Capacity, leases: &Leases, cluster: 
             _ => None,
         }
     });
-    let faults = ready().flat_map(|(node, _)| {
-        let faults = match capacity.node_state(cluster, node) {
-            Some(NodeState::Ready(hardware)) => &hardware.faults[..],
-            _ => &[],
-        };
+    let hardware = || {
+        ready().filter_map(|(node, _)| match capacity.node_state(cluster, node)? {
+            NodeState::Ready(hardware) => Some((node, hardware)),
+            _ => None,
+        })
+    };
+    let faults = hardware().flat_map(|(node, Hardware { faults, .. })| {
         faults.iter().map(|fault| FaultStatus { node: node.clone(), gpu: fault.gpu, why: fault.why.clone() })
     });
+    let mut unenforced = BTreeMap::new();
+    for limit in hardware().flat_map(|(_, hardware)| &hardware.unenforced) {
+        *unenforced.entry(*limit).or_default() += 1;
+    }
     let unhealthy = capacity.unhealthy_nodes(cluster).map(|(node, why)| (node.clone(), why.clone()));
     ClusterStatus {
         gpus_busy: busy.reduce(|sum, milli| sum + milli).map(Gpus::from_milli),
         faults: faults.take(ITEMS_SHOWN).collect(),
         unhealthy: unhealthy.take(ITEMS_SHOWN).collect(),
+        unenforced,
         name: spec.name.clone(),
         purchase: spec.purchase,
         gpu_model: spec.gpu_model.clone(),

@@ -50,7 +50,7 @@ fn target(request: &Request) -> Target<'_> {
         Request::List(list) => {
             list.array.as_ref().map(|array| &array.home).or(list.home.as_ref()).map_or(here, Target::Region)
         }
-        Request::Overview | Request::Events(_) | Request::DeclareLost(_) => {
+        Request::Overview | Request::Events(_) | Request::DeclareLost(_) | Request::HasLease(_) => {
             Target::Here { while_recovering: true }
         }
         Request::Submit(_)

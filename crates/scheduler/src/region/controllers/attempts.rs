@@ -79,13 +79,15 @@ pub fn begin(
     true
 }
 
-/// Starts the clock of the job's time limit, once every rank has reported that it runs.
+/// Once every rank has reported that it runs, starts the clock of the job's time limit, and pins its image.
 pub fn note_start(env: &Env, jobs: &mut Jobs, live: &LiveAttempt, id: &JobId) {
     let has_just_started = |attempt: &Attempt| {
         attempt.running_since.is_none() && live.all(attempt.nodes, |status| status.started)
     };
     if jobs[id].progress.live().is_some_and(has_just_started) {
         jobs.edit_live_attempt(env, id).running_since = Some(env.now);
+        let pinned_image = &mut jobs.edit(env, id).pinned_image;
+        *pinned_image = pinned_image.take().or_else(|| live.image());
     }
 }
 
@@ -182,11 +184,11 @@ pub fn end(
 ) -> Option<JobEnd> {
     let AttemptEnd { outcome, exit_code } = end;
     let is_service = env.is_service(&jobs[id]);
-    let retries = jobs[id].spec.retries;
+    let spec = jobs[id].spec.clone();
     let progress = jobs.edit(env, id);
     progress.settled_at = env.now;
     progress.end_live_attempt(outcome, env.now);
-    let next = restarts::after_attempt(progress, is_service, retries, env.now);
+    let next = restarts::after_attempt(progress, is_service, &spec, env.now);
     let attempt = progress.attempts.last_mut().expect("an attempt has just ended");
     attempt.exit_code = exit_code;
     // Work is lost only if it must be repeated, and a service has none to repeat.

@@ -19,7 +19,7 @@ pub fn add(
     node: NodeName,
     creation: Creation,
 ) {
-    let record = LeaseRecord { cluster: env.cluster(cluster).name.clone(), is_wanted: true };
+    let record = LeaseRecord::new(env.cluster(cluster).name.clone(), true);
     out.store(Record::Lease(node.clone(), record.clone()));
     load(env, leases, capacity, node, record, creation);
 }
@@ -52,10 +52,7 @@ pub fn release(
     if leases[cluster].release(node) {
         capacity.close_node(cluster, node);
         capacity.order(cluster, ClusterOrder::Lease { node: node.clone(), wanted: false });
-        out.store(Record::Lease(
-            node.clone(),
-            LeaseRecord { cluster: env.cluster(cluster).name.clone(), is_wanted: false },
-        ));
+        out.store(Record::Lease(node.clone(), LeaseRecord::new(env.cluster(cluster).name.clone(), false)));
     }
 }
 

@@ -3,7 +3,7 @@
 
 use sunward_domain::reason::{Note, Refusal, Stop};
 use sunward_domain::{Attempt, Duration, JobId, NodeName, Outcome, Purchase};
-use sunward_protocol::agent::{Hardware, NodeState, RankStatus};
+use sunward_protocol::agent::{GpuFault, Hardware, NodeState, RankStatus};
 
 use super::leasing;
 use crate::allocation::{AllocationId, RankAllocation};
@@ -90,12 +90,13 @@ impl NodeController<'_> {
                 rank.gpus().contains(&fault.gpu)
                     && (fault.is_fatal || matches!(rank.id, AllocationId::Claim(_)))
             };
-            let why = Stop::GpuFault { node: node.clone(), gpu: fault.gpu, why: fault.why.clone() };
+            let GpuFault { gpu, why, is_quarantine, .. } = fault.clone();
+            let why = Stop::GpuFault { node: node.clone(), gpu, why, is_quarantine };
             self.stop_ranks(cluster, node, is_affected, &why);
         }
     }
 
-    /// Handles the cloud's notice of a reclaim. The node's jobs save while they can, and its lease is
+    /// Handles the provider's notice of a reclaim. The node's jobs save while they can, and its lease is
     /// released after.
     fn on_notice(&mut self, cluster: ClusterId, node: &NodeName) {
         if self.leases[cluster].on_notice(self.env.now, node) {

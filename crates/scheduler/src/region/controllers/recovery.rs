@@ -225,6 +225,7 @@ fn add_found_attempt(env: &Env, job: &mut Job, FoundAttempt { cluster, run, slot
     progress.checkpoint =
         run.resume.map(|files| Checkpoint { files, kept, committed_at: placed_at, detected_bytes: None });
     progress.continues = run.continues.map(Box::new);
+    progress.pinned_image = run.pinned_image;
     progress.is_held = false;
     progress.is_throttled = false;
     progress.is_recovering_checkpoint = false;

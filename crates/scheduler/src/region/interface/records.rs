@@ -100,6 +100,15 @@ pub struct Receipt {
 pub struct LeaseRecord {
     pub cluster: ClusterName,
     pub is_wanted: bool,
+    /// Whether the node was given a key. Only a lease that version 0.1.0 stored has none.
+    #[serde(default)]
+    pub has_key: bool,
+}
+
+impl LeaseRecord {
+    pub(crate) fn new(cluster: ClusterName, is_wanted: bool) -> Self {
+        Self { cluster, is_wanted, has_key: true }
+    }
 }
 
 /// What the region has spent, for the spending caps.

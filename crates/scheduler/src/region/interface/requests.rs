@@ -48,6 +48,8 @@ pub enum Request {
     Usage(UsageRequest),
     /// Asks where a job runs, for `sunward exec`. Only the job's owner gets an answer.
     AttemptLocation(JobId),
+    /// Asks whether the region has a lease on this node.
+    HasLease(NodeName),
     Kept(KeptRequest),
     DeclareLost(RegionName),
 }
@@ -72,6 +74,7 @@ pub enum Response {
     Events(EventPage),
     Usage(UsagePage),
     AttemptLocation(AttemptLocation),
+    HasLease(bool),
     Kept(Kept),
     /// Only the named region can answer, so the driver forwards the request there.
     Ask(RegionName),

@@ -6,8 +6,8 @@ use std::fmt::Display;
 use sunward_domain::reason::Unfit;
 use sunward_domain::validation::nearest;
 use sunward_domain::{
-    Duration, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, SchedulingRequest, SecretName, Shape,
-    Timestamp, topology,
+    Duration, GpuModels, GpuRequest, Gpus, Job, JobId, JobSpec, Needs, Owner, SchedulingRequest, SecretName,
+    Shape, Timestamp, topology,
 };
 use sunward_protocol::api::{ApiError, Caller, ErrorCode};
 
@@ -211,15 +211,17 @@ fn fit_to(needs: &Needs, cluster: &topology::Cluster) -> Needs {
     };
     Needs {
         shape,
-        gpu_model: needs.gpu_model.as_ref().map(|_| cluster.gpu_model.to_lowercase()),
+        gpu_models: needs.gpu_models.clone().map(|models| {
+            if models.includes(&cluster.gpu_model) { models } else { GpuModels::only(&cluster.gpu_model) }
+        }),
         ..needs.clone()
     }
 }
 
 fn changed_flags(asked: &Needs, fitted: &Needs) -> Vec<String> {
-    let flags = |Needs { shape, gpu_model, .. }: &Needs| {
+    let flags = |Needs { shape, gpu_models, .. }: &Needs| {
         [
-            format!("--gpus {}", GpuRequest { amount: shape.gpus, model: gpu_model.clone() }),
+            format!("--gpus {}", GpuRequest { amount: shape.gpus, models: gpu_models.clone() }),
             format!("--nodes {}", shape.nodes),
             format!("--cpus {}", shape.cpus),
             format!("--memory {}", shape.memory),

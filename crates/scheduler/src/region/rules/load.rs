@@ -71,15 +71,12 @@ pub fn by_model(
     }
     for (entry, count) in queue.sample().into_iter().filter(|(entry, _)| !entry.sub_queue.is_running) {
         let request = &entry.request;
-        let load = known.entry(request.needs.gpu_model.as_deref().map(str::to_ascii_uppercase)).or_default();
+        let gpus = request.needs.shape.total_gpus().as_f64() * count;
         let slack = entry.key.start_by - env.now;
-        load.add(
-            env,
-            request.class,
-            request.needs.shape.total_gpus().as_f64() * count,
-            request.estimate,
-            slack,
-        );
+        for (model, fraction) in env.divide_among(request.needs.gpu_models.as_ref()) {
+            let load = known.entry(model).or_default();
+            load.add(env, request.class, gpus * f64::from(fraction), request.estimate, slack);
+        }
     }
     let with_known = |(model, share): (String, f32)| {
         let mut load = demand.coming_load_on(env, &model);

@@ -80,6 +80,7 @@ pub fn attempt_order(
             round: live.rounds().latest(),
         }),
         continues: job.progress.continues.as_deref().cloned(),
+        pinned_image: job.progress.pinned_image.clone(),
         keep_files: live.must_keep_files(),
     };
     let start = work::effective_start(&env.policy, attempt);

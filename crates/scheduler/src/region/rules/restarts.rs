@@ -2,7 +2,7 @@
 //! requeues.
 
 use sunward_domain::reason::{Crashes, Stop};
-use sunward_domain::{Attempt, Duration, JobState, Outcome, Progress, Timestamp};
+use sunward_domain::{Attempt, Duration, JobSpec, JobState, Outcome, Progress, Timestamp};
 
 use crate::region::state::save_on_trial;
 
@@ -14,6 +14,9 @@ const MAX_ATTEMPTS: u32 = 1000;
 /// The attempts in a row that may start and then fail for a fault of their node. It ends a job that fills the
 /// disk of every node with files that cannot be traced to it.
 const MAX_NODE_FAULTS: usize = 5;
+/// The GPU-hours within which a job is unlikely to meet a faulty GPU by chance. At one fault in 50,000 GPU-hours, the
+/// chance is 1%.
+const FAULT_FREE_GPU_HOURS: f64 = 500.0;
 
 #[derive(Debug, PartialEq)]
 pub enum AfterAttempt {
@@ -31,12 +34,17 @@ pub enum AfterAttempt {
 pub fn after_attempt(
     progress: &mut Progress,
     is_service: bool,
-    retries: u16,
+    spec: &JobSpec,
     now: Timestamp,
 ) -> AfterAttempt {
     let attempt = progress.attempts.last().expect("an attempt has just ended");
     let why_stopped = attempt.stop.as_ref().map(Stop::to_string).unwrap_or_default();
     let (state, reason) = match attempt.outcome.expect("an attempt has just ended") {
+        Outcome::Lost if has_caused_quarantine(&progress.attempts, spec, now) => {
+            let why =
+                format!("{why_stopped}; the job has had a GPU quarantined before, so it is the likely cause");
+            return after_failure(progress, spec.retries, why, now);
+        }
         Outcome::Succeeded | Outcome::Failed | Outcome::Lost if is_service => {
             delay_restart(progress, now - attempt.placed_at, now);
             return AfterAttempt::RunsAgain;
@@ -44,7 +52,7 @@ pub fn after_attempt(
         Outcome::Succeeded => (JobState::Succeeded, "exited with code 0".into()),
         Outcome::Cancelled => (JobState::Cancelled, "cancelled while running".into()),
         Outcome::TimedOut => (JobState::Failed, why_stopped),
-        Outcome::Failed => return after_failure(progress, retries, why_stopped, now),
+        Outcome::Failed => return after_failure(progress, spec.retries, why_stopped, now),
         _ if attempt.number >= MAX_ATTEMPTS && !is_service => {
             (JobState::Failed, format!("gave up after {} attempts; the last {why_stopped}", attempt.number))
         }
@@ -57,6 +65,18 @@ pub fn after_attempt(
         _ => return AfterAttempt::RunsAgain,
     };
     AfterAttempt::Ends { state, reason }
+}
+
+/// Whether the last of `attempts` ended in the job's second quarantine, or a later one, too soon for that to be
+/// chance. Without a limit, such a job would take one GPU after another out of service.
+fn has_caused_quarantine(attempts: &[Attempt], spec: &JobSpec, now: Timestamp) -> bool {
+    let met_quarantine =
+        |attempt: &Attempt| matches!(attempt.stop, Some(Stop::GpuFault { is_quarantine: true, .. }));
+    let Some((last, earlier)) = attempts.split_last() else { return false };
+    let gpus = spec.gpus.amount.as_f64() * f64::from(last.nodes);
+    met_quarantine(last)
+        && earlier.iter().any(met_quarantine)
+        && gpus * (now - last.placed_at).per(Duration::hours(1)) < FAULT_FREE_GPU_HOURS
 }
 
 /// The number of the latest attempts that failed for a fault of their node without having saved. An attempt that

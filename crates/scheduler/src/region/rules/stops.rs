@@ -35,7 +35,8 @@ pub fn of_job(env: &Env, job: &Job, live: &LiveAttempt) -> Option<PlannedStop> {
 }
 
 /// Why a rank has ended too early, or `None` if none has. If one rank has failed and another's node is
-/// lost or faulty, the node is given as the reason, since it has probably caused that failure.
+/// lost or faulty, the node is given as the reason, since it has probably caused that failure. So is a lack of
+/// memory.
 fn rank_failure(attempt: &Attempt, live: &LiveAttempt) -> Option<Stop> {
     let node = |rank: u16| attempt.node_of(rank).cloned();
     let failures = live.exits().filter_map(|(rank, exit)| match exit {
@@ -46,15 +47,17 @@ fn rank_failure(attempt: &Attempt, live: &LiveAttempt) -> Option<Stop> {
         // Something other than Sunward signalled the supervisor, as a host does when it shuts down.
         Exit::Stopped { .. } if attempt.stop.is_none() => Some(Stop::node_lost(node(rank)?)),
         Exit::FilledDisk { bytes } => Some(Stop::FilledDisk { node: node(rank)?, bytes: *bytes }),
-        Exit::Finished { code, by_signal } if *code != 0 => {
-            Some(Stop::RankFailed { rank, code: *code, by_signal: *by_signal })
+        &Exit::Finished { code, by_signal, out_of_memory } if code != 0 => {
+            Some(Stop::RankFailed { rank, code, by_signal, out_of_memory })
         }
         Exit::Unprepared { message, damaged_checkpoint } => {
             Some(Stop::Unprepared { rank, message: message.clone(), damaged_checkpoint: *damaged_checkpoint })
         }
         Exit::Stopped { .. } | Exit::Finished { .. } | Exit::NeverStarted => None,
     });
-    failures.min_by_key(|why| why.outcome() == Outcome::Failed)
+    failures.min_by_key(|why| {
+        (why.outcome() == Outcome::Failed, !matches!(why, Stop::RankFailed { out_of_memory: true, .. }))
+    })
 }
 
 /// Whether a drained place is the whole of `cluster`, or the whole region.

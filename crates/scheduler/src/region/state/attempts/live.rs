@@ -114,6 +114,11 @@ impl LiveAttempt {
         self.statuses.iter().filter_map(|(rank, status)| Some((*rank, status.exit.as_ref()?)))
     }
 
+    /// The image that rank 0 runs, by its digest.
+    pub fn image(&self) -> Option<Box<str>> {
+        self.statuses.get(&0)?.image.clone()
+    }
+
     /// The fault of its node that made a rank fail, if the node has reported one.
     pub fn node_fault(&self, rank: u16) -> Option<&String> {
         self.statuses.get(&rank)?.node_fault.as_ref()

@@ -71,8 +71,10 @@ impl Demand {
     pub fn count_arrival(&mut self, env: &Env, out: &mut Outbox, job: &Job, copies: usize) {
         let step = env.clock.step_at(Step::FiveMinutes, job.terms.submitted_at);
         let gpus = job.shape().total_gpus().as_f64() as f32 * copies as f32;
-        let hour = self.arrivals.add(step, job.spec.class, job.spec.gpus.model.as_deref(), gpus);
-        self.store_hour(out, hour);
+        for (model, fraction) in env.divide_among(job.spec.gpus.models.as_ref()) {
+            let hour = self.arrivals.add(step, job.spec.class, model.as_deref(), gpus * fraction);
+            self.store_hour(out, hour);
+        }
     }
 
     fn store_hour(&mut self, out: &mut Outbox, hour: i64) {
