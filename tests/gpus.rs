@@ -213,6 +213,22 @@ fn no_job_starts_or_fails_while_fabric_manager_is_down() {
 }
 
 #[test]
+fn a_node_that_has_lost_its_jobs_in_a_crash_tests_itself_before_it_takes_them_again() {
+    let mut fleet = started(ONE_NODE, &[]);
+    let id = fleet.submit("", SHOW);
+    fleet.await_log(&id, "0\n");
+
+    fleet.kill("tokyo-a-0");
+    sunward_runtime::NodeFolder::at(fleet.path("state/tokyo-a-0")).power_off();
+    fleet.write("nvml/no-fabric", "");
+    fleet.start_all();
+
+    eventually("no GPUs", || (fleet.cluster(0)["gpus_ready"] == 0).then_some(()));
+    eventually("the loss", || fleet.attempts(&id).contains("lost").then_some(()));
+    assert_eq!(fleet.attempts(&id), "tokyo lost");
+}
+
+#[test]
 fn a_root_agent_loads_uvm_and_a_plain_job_can_open_only_its_own_gpus() {
     if !can_mount() {
         return;

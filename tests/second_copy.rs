@@ -180,8 +180,9 @@ fn a_copy_is_encrypted_and_keeps_prices_and_never_leaves_a_jobs_residency() {
     let [in_asia, in_japan] =
         ["asia", "jp"].map(|place| fleet.submit(&format!("--hold --residency {place}"), "true"));
     fleet.operate("price spot 7");
-    std::thread::sleep(LAG);
     let copies = fleet.path("state/seoul/copies/v1/tokyo");
+    eventually("the copy to begin", || copies.read_dir().ok()?.next()?.ok());
+    std::thread::sleep(LAG);
     assert_eq!(
         bash(&format!("cat {}/* | tail -c +17 | gzip -t 2>&1 | grep -c 'not in gzip'", copies.display())),
         "1"

@@ -59,6 +59,8 @@ fn a_plain_job_has_its_mounts_where_it_asks_and_the_host_gains_no_folder() {
     assert_eq!(fleet.wait(&denied), 126);
     assert!(fleet.logs(&denied).contains("closed/inner: Permission denied"));
     assert!(fleet.refused("run --mount gone -- true").contains("gone, which does not exist"));
+    assert!(fleet.refused("submit --mount data:/a --mount data:/b -- true").contains("names data twice"));
+    assert!(fleet.refused("submit --mount data:/sunward -- true").contains("own folders"));
     assert!(fleet.refused("submit --mount data:/x/../etc/y -- true").contains("without .."));
     assert!(fleet.refused("submit --mount data:/x --mount scratch:/x/y -- true").contains("another mount"));
     for created in ["/sunward-test", "/mnt/scratch", &closed] {
@@ -86,6 +88,8 @@ fn a_job_that_names_no_memory_is_held_to_its_gpus_share_and_is_told_when_it_runs
         fleet.status(&ids[0])["reason"],
         "ran out of memory, and exited with code 1; ask for more with `memory`"
     );
+    let survivor = fleet.run("", &script.replace("exit 1", "true"));
+    assert!(survivor.contains("killed for lack of memory, at this job's limit of 200.0 MiB"), "{survivor}");
     std::fs::remove_dir(root).unwrap();
 }
 
@@ -118,6 +122,8 @@ fn a_wrong_setting_is_refused_by_name() {
     let fleet = Fleet::unstarted(&[]);
     for (settings, message) in [
         ("env.CUDA_VISIBLE_DEVICES = '0'", "env.CUDA_VISIBLE_DEVICES` is set by Sunward"),
+        ("env.NCCL_IB_DISABLE = 1", "expected a string; put the value in quotes"),
+        ("health_check = ' '", "health_check` is empty"),
         ("health_check = []", "health_check` is empty"),
         ("health_check_every = '1m'", "needs a `health_check`"),
         ("xids = { ignore = [79], quarantine = [79] }", "has 79 in both"),

@@ -65,7 +65,7 @@ fn a_slurm_job_becomes_a_node_and_saves_its_jobs_when_it_is_cancelled(suite: &st
 
     fleet.await_log(&id, "ready");
     assert!(fleet.logs(&id).contains("sunward 1,2 1024\n"), "{}", fleet.logs(&id));
-    assert_eq!(bash(&format!("{as_sunward} squeue -h -u sunward -o '%C %m'")), "8 18000M");
+    assert_eq!(bash(&format!("{as_sunward} squeue -h -u sunward -o '%C %m'")), "7 18000M");
     bash(&format!("{as_sunward} scancel --user sunward"));
     assert_eq!((fleet.wait(&id), fleet.attempts(&id).as_str()), (0, "tokyo reclaimed, tokyo succeeded"));
     assert!(fleet.logs(&id).ends_with("\nsaved\n"), "{}", fleet.logs(&id));

@@ -6,13 +6,14 @@
 set -euo pipefail
 export AWS_PAGER=
 
-# Prints the field $1 of each instance of this cluster that is not shutting down or terminated.
-# Any further arguments are extra filters.
+# Prints the field $1 of each instance of this cluster that is in one of the states $2. Any further arguments are extra
+# filters.
 instances() {
     aws ec2 describe-instances --output text --query "Reservations[].Instances[].$1" --filters \
         "Name=tag:sunward-fleet,Values=$SUNWARD_FLEET" "Name=tag:sunward-cluster,Values=$SUNWARD_CLUSTER" \
-        Name=instance-state-name,Values=pending,running,stopping,stopped "${@:2}"
+        "Name=instance-state-name,Values=$2" "${@:3}"
 }
+alive=pending,running,stopping,stopped
 
 case $1 in
 create)
@@ -55,7 +56,7 @@ END
     fi
     # Wait until EC2 lists the new instance, because Sunward treats an unlisted node as gone.
     id=$(cat "$work/id")
-    until [ -n "$(instances InstanceId "Name=instance-id,Values=$id")" ]; do
+    until [ -n "$(instances InstanceId $alive "Name=instance-id,Values=$id")" ]; do
         # An instance can also end at once, as over a KMS key or a volume limit.
         reason=$(aws ec2 describe-instances --output text --query 'Reservations[].Instances[].[StateReason.Message]' \
             --filters "Name=instance-id,Values=$id" Name=instance-state-name,Values=shutting-down,terminated)
@@ -64,12 +65,13 @@ END
     done
     ;;
 delete)
-    ids=$(instances InstanceId "Name=tag:sunward-node,Values=$SUNWARD_NODE")
+    ids=$(instances InstanceId $alive "Name=tag:sunward-node,Values=$SUNWARD_NODE")
     # shellcheck disable=SC2086
     [ -z "$ids" ] || aws ec2 terminate-instances --instance-ids $ids >/dev/null
     ;;
 list)
-    instances "Tags[] | [?Key=='sunward-node'].Value"
+    # An instance that is shutting down may still be uploading its jobs' saves.
+    instances "Tags[] | [?Key=='sunward-node'].Value" $alive,shutting-down
     ;;
 price)
     # A start time of now gives the one price that is in force.

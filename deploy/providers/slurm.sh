@@ -6,7 +6,7 @@ set -euo pipefail
 prefix=sunward-$SUNWARD_FLEET-$SUNWARD_CLUSTER.
 
 # Prints the amount of a node's resource, in sinfo's field $1, that goes with this cluster's GPUs. It is the least
-# over all nodes with GPUs, so that it fits in any partition.
+# over all nodes with GPUs, so that it fits in any partition, less a tenth for what the site reserves.
 share_of() {
     sinfo --all --noheader --Node --format "$1 %G" | sed 's/([^)]*)//g' | awk -v wanted="$SUNWARD_GPUS" '
         {
@@ -15,7 +15,7 @@ share_of() {
                 if (sub(/^gpu:(.*:)?/, "", resources[i])) gpus += resources[i]
             if (gpus >= wanted && gpus > 0 && (!seen++ || $1 / gpus < least)) least = $1 / gpus
         }
-        END { print int(least * wanted) }'
+        END { print int(least * wanted * 0.9) }'
 }
 
 case $1 in
@@ -27,10 +27,10 @@ create)
     # The node's jobs save when it gets this signal, three minutes before its time limit.
     options+=(--signal B:TERM@180)
     [ "$SUNWARD_GPUS" = 0 ] || options+=(--gres "gpu:$SUNWARD_GPUS")
-    # Slurm's default is one CPU for the whole node. A tenth of the memory is left for what the site reserves.
+    # Slurm's default is one CPU for the whole node.
     cpus=${SUNWARD_CPUS:-0} mib=${SUNWARD_MEMORY_MIB:-0}
     [[ $cpus != 0 || " $*" =~ \ (-c|--cpus|--exclusive) ]] || cpus=$(share_of %c)
-    [[ $mib != 0 || " $*" =~ \ --mem || ${!SBATCH_MEM_PER_*} ]] || mib=$(($(share_of %m) * 9 / 10))
+    [[ $mib != 0 || " $*" =~ \ --mem || ${!SBATCH_MEM_PER_*} ]] || mib=$(share_of %m)
     [ "$cpus" = 0 ] || options+=(--cpus-per-task "$cpus")
     [ "$mib" = 0 ] || options+=(--mem "${mib}M")
     {

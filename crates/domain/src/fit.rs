@@ -2,6 +2,7 @@
 //! and the planner all use these checks, so they cannot disagree.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +59,9 @@ pub struct Needs {
     pub has_image: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub mounts: Vec<MountName>,
+    /// The path at which a job without a container wants each of its `mounts`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_places: Vec<String>,
     pub max_latency: Option<Duration>,
     pub stays_home: bool,
     pub may_use_spot: bool,
@@ -190,12 +194,7 @@ impl Needs {
         if self.has_image && cluster.engine() == Engine::None {
             return Err(Unfit::NoContainers);
         }
-        if let Some(mount) = self.mounts.iter().find(|name| !cluster.mounts.contains_key(name)) {
-            return Err(Unfit::NoMount {
-                mount: mount.clone(),
-                has: cluster.mounts.keys().take(8).cloned().collect(),
-            });
-        }
+        self.check_mounts(cluster)?;
         let has_label = |name: &String, value: &String| {
             cluster.labels.get(name).is_some_and(|has| has.eq_ignore_ascii_case(value))
         };
@@ -218,6 +217,25 @@ impl Needs {
             return Err(Unfit::NotOnSpot);
         }
         Ok(())
+    }
+
+    fn check_mounts(&self, cluster: &Cluster) -> Result<(), Unfit> {
+        if let Some(mount) = self.mounts.iter().find(|name| !cluster.mounts.contains_key(name)) {
+            return Err(Unfit::NoMount {
+                mount: mount.clone(),
+                has: cluster.mounts.keys().take(8).cloned().collect(),
+            });
+        }
+        // An agent in a pod cannot mount.
+        let is_elsewhere =
+            |(name, place): &(&MountName, &String)| cluster.mounts[*name].path != Path::new(place);
+        match self.mounts.iter().zip(&self.mount_places).find(is_elsewhere).filter(|_| cluster.has_pods()) {
+            Some((mount, _)) => Err(Unfit::FixedMount {
+                mount: mount.clone(),
+                path: cluster.mounts[mount].path.display().to_string(),
+            }),
+            None => Ok(()),
+        }
     }
 
     fn check_devices(&self, cluster: &Cluster) -> Result<(), Unfit> {

@@ -288,6 +288,7 @@ impl Job {
             secrets: self.spec.secrets.values().cloned().collect(),
             has_image: self.spec.image.is_some(),
             mounts: self.spec.mounts.keys().cloned().collect(),
+            mount_places: self.spec.mounts.values().filter(|_| self.spec.image.is_none()).cloned().collect(),
             max_latency: self.spec.max_latency,
             stays_home: class.stays_home,
             may_use_spot: class.spot

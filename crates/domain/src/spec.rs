@@ -256,6 +256,12 @@ impl JobSpec {
             let (field, place) = (format!("mounts.{name}"), Path::new(place));
             let is_plain = place.file_name().is_some() && place.iter().all(|part| part != "..");
             ensure(is_plain, &field, "must be a folder below /, written without ..")?;
+            ensure(
+                place != Path::new(crate::folders::ROOT),
+                &field,
+                "would hide the job's own folders; choose another path",
+            )?;
+            ensure(place.as_os_str().len() <= 100, &field, "is longer than 100 bytes")?;
             let encloses =
                 self.mounts.values().filter(|other| Path::new(other).starts_with(place)).count() > 1;
             ensure(!encloses, &field, "contains the place of another mount; give each a folder of its own")

@@ -107,6 +107,13 @@ impl Cgroup {
         fs::write(self.0.join("cgroup.procs"), "0")
     }
 
+    /// The cgroup's own limit on memory, if it has one. V1 writes none as a number near 2^63.
+    pub(crate) fn memory_limit(&self) -> Option<Bytes> {
+        let read = |file| fs::read_to_string(self.0.join(file));
+        let limit = read("memory.max").or_else(|_| read("memory.limit_in_bytes")).ok()?;
+        limit.trim().parse().ok().filter(|bytes| *bytes < 1 << 62).map(Bytes)
+    }
+
     /// The number of the cgroup's processes that the kernel has killed for lack of memory.
     pub(crate) fn oom_kills(&self) -> u64 {
         let read = |file| fs::read_to_string(self.0.join(file));

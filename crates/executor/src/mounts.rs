@@ -1,7 +1,7 @@
 //! Bind mounts and tmpfs mounts, from which a job's mount namespace is assembled.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Metadata};
+use std::fs::{self, DirEntry, File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, chown, symlink};
@@ -28,6 +28,10 @@ impl Handle {
         self.0.as_raw_fd().to_string().into()
     }
 
+    fn path(&self) -> PathBuf {
+        Path::new(DESCRIPTORS).join(self.name())
+    }
+
     /// Creates `target` as the same kind of file as this one, unless it exists.
     pub fn create_mount_point(&self, target: &Path) -> io::Result<()> {
         if self.0.metadata()?.is_dir() {
@@ -41,7 +45,7 @@ impl Handle {
 
     pub fn bind_at(&self, target: &Path) -> io::Result<()> {
         self.create_mount_point(target)?;
-        bind(&Path::new(DESCRIPTORS).join(self.name()), target)
+        bind(&self.path(), target)
     }
 }
 
@@ -50,41 +54,42 @@ pub(crate) struct Listing(Vec<(OsString, Entry)>);
 
 enum Entry {
     Link(PathBuf),
-    Other(Handle, Metadata),
+    Folder(Handle),
+    Other(Handle),
 }
 
 impl Entry {
-    fn read(path: &Path) -> io::Result<Self> {
-        let metadata = fs::symlink_metadata(path)?;
-        if metadata.is_symlink() {
-            return fs::read_link(path).map(Self::Link);
+    /// Opens an entry. It does not ask for a folder's metadata, which another user's FUSE mount would refuse.
+    fn read(entry: &DirEntry) -> io::Result<Self> {
+        match entry.file_type()? {
+            kind if kind.is_symlink() => fs::read_link(entry.path()).map(Self::Link),
+            kind if kind.is_dir() => Handle::open(&entry.path()).map(Self::Folder),
+            _ => Handle::open(&entry.path()).map(Self::Other),
         }
-        Ok(Self::Other(Handle::open(path)?, metadata))
     }
 }
 
 impl Listing {
+    /// Reads the entries whose names pass `is_kept`. One that cannot be opened, such as a stale NFS mount or a device
+    /// that has just gone, is left out, since the job could not use it either.
     pub fn read(folder: &Path, is_kept: impl Fn(&OsStr) -> bool) -> io::Result<Self> {
-        let mut entries = Vec::new();
-        for entry in fs::read_dir(folder)? {
-            let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
-            match Entry::read(&path) {
-                // A device may be removed at any time.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                entry if is_kept(&name) => entries.push((name, entry?)),
-                _ => {}
-            }
-        }
-        Ok(Self(entries))
+        let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+        let kept = entries.iter().filter(|entry| is_kept(&entry.file_name()));
+        Ok(Self(kept.filter_map(|entry| Some((entry.file_name(), Entry::read(entry).ok()?))).collect()))
     }
 
     /// Recreates the entries in `folder`. A device is copied if this process may do that, because /dev/ptmx does
     /// not work as a bind mount.
     pub fn write(self, folder: &Path) -> io::Result<()> {
-        self.0.into_iter().try_for_each(|(name, entry)| match entry {
-            Entry::Link(target) => symlink(target, folder.join(name)),
-            Entry::Other(_, metadata) if copy_device(&metadata, &folder.join(&name)).is_ok() => Ok(()),
-            Entry::Other(handle, _) => handle.bind_at(&folder.join(name)),
+        self.0.into_iter().try_for_each(|(name, entry)| {
+            let copy = folder.join(name);
+            match entry {
+                Entry::Link(target) => symlink(target, copy),
+                Entry::Folder(handle) => fs::create_dir(&copy).and_then(|()| bind(&handle.path(), &copy)),
+                Entry::Other(handle) => {
+                    copy_device(&handle.0.metadata()?, &copy).or_else(|_| handle.bind_at(&copy))
+                }
+            }
         })
     }
 }

@@ -173,6 +173,7 @@ fn mount_volumes(volumes: &[Volume], sources: &[Handle], user: Option<&User>) ->
     if volumes.is_empty() {
         return Ok(());
     }
+    user.map(User::assume_groups).transpose()?;
     let has_own_mnt = volumes.iter().any(|volume| is_new_in(USUAL_MOUNTS, &volume.target));
     if has_own_mnt {
         let listing = as_user(user, || Listing::read(Path::new(USUAL_MOUNTS), |_| true))?;
@@ -192,7 +193,9 @@ fn mount_volumes(volumes: &[Volume], sources: &[Handle], user: Option<&User>) ->
         }
         let target = as_user(creator, || source.create_mount_point(&volume.target))
             .and_then(|()| as_user(user, || Handle::open(&volume.target)));
-        bindings.push((Handle::open(&staged)?, target.map_err(at(&volume.target))?));
+        let with_mend =
+            |error| io::Error::other(format!("{error}; choose a path directly under / or {USUAL_MOUNTS}"));
+        bindings.push((Handle::open(&staged)?, target.map_err(at(&volume.target)).map_err(with_mend)?));
     }
     chdir(mounts::DESCRIPTORS)?;
     bindings.iter().try_for_each(|(source, target)| bind(&source.name(), &target.name()))

@@ -85,6 +85,11 @@ impl User {
         Self { name: name.into(), uid, gid: access_group, groups: Vec::new(), access_group, home: None }
     }
 
+    /// Gives this process the user's supplementary groups.
+    pub(crate) fn assume_groups(&self) -> io::Result<()> {
+        Ok(unistd::setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?)
+    }
+
     /// Switches this process to the user permanently. Not even a setuid program can regain privileges
     /// afterwards.
     pub(crate) fn assume(&self) -> io::Result<()> {
@@ -98,7 +103,7 @@ impl User {
                 fchown(stream, Some(self.uid), None)?;
             }
         }
-        unistd::setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+        self.assume_groups()?;
         unistd::setgid(Gid::from_raw(self.gid))?;
         unistd::setuid(Uid::from_raw(self.uid))?;
         Ok(nix::sys::prctl::set_no_new_privs()?)

@@ -109,16 +109,6 @@ impl AgentConfig {
         })
     }
 
-    /// Reads [`Self::COPY_KEY`] from a region's folder. Returns `None` if the folder has none.
-    pub(crate) fn read_copy_key(folder: &Path) -> Result<Option<String>, Error> {
-        let path = folder.join(Self::COPY_KEY);
-        Ok(path
-            .exists()
-            .then(|| document::read_text(&path, 1024))
-            .transpose()?
-            .map(|text| text.trim().into()))
-    }
-
     /// Watches the policy file for edits. `state` is the agent's state folder, if it has one.
     pub(crate) fn follow_policy(&self, state: Option<&Path>) -> watch::Receiver<Arc<Policy>> {
         let file = PolicyFile::new(self.folder.join(Self::POLICY), &self.policy_text);

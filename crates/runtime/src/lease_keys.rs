@@ -4,7 +4,7 @@
 //! carries their traffic. Everything between a region and a leased node is encrypted with the node's key, so a
 //! machine that was once rented can neither read what another is sent nor speak for it.
 //!
-//! The region derives each key from a secret in its folder, and so still has the keys after a failover or a restore.
+//! The region derives each key from its own password, and so still has the keys after a failover or a restore.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub(crate) enum LeaseKeys {
 }
 
 pub(crate) struct RegionKeys {
-    secret: String,
+    password: String,
     rented: BTreeSet<ClusterName>,
     keyless: BTreeSet<NodeName>,
 }
@@ -39,23 +39,17 @@ pub(crate) struct Channel(Option<Arc<Cipher>>);
 /// The login of a rented cluster, from which each of its leases gets its own.
 pub(crate) struct LeaseLogins {
     shared: AgentFile,
-    region_secret: String,
+    region_password: String,
 }
 
-/// The secret from which a region derives its keys. The key of its second copy never changes, as a password may, but
-/// a folder that version 0.1.0 wrote has none.
-fn secret_of(region: &AgentConfig) -> Result<String, Error> {
-    Ok(AgentConfig::read_copy_key(&region.folder)?.unwrap_or_else(|| region.agent.nats.password.clone()))
-}
-
-fn key_of(region_secret: &str, node: &NodeName) -> String {
-    sunward_files::digest(format!("lease key\0{node}\0{region_secret}").as_bytes()).to_string()
+fn key_of(region_password: &str, node: &NodeName) -> String {
+    sunward_files::digest(format!("lease key\0{node}\0{region_password}").as_bytes()).to_string()
 }
 
 impl LeaseLogins {
     pub fn read(config: &AgentConfig, cluster: &ClusterName) -> Result<Self, Error> {
         let shared = AgentFile::read(&config.leased_node_config(cluster))?;
-        Ok(Self { shared, region_secret: secret_of(config)? })
+        Ok(Self { shared, region_password: config.agent.nats.password.clone() })
     }
 
     pub fn fleet(&self) -> &str {
@@ -64,7 +58,7 @@ impl LeaseLogins {
 
     pub fn of(&self, node: &NodeName) -> AgentFile {
         let mut login =
-            AgentFile { lease_key: Some(key_of(&self.region_secret, node)), ..self.shared.clone() };
+            AgentFile { lease_key: Some(key_of(&self.region_password, node)), ..self.shared.clone() };
         if let Role::Node { name, .. } = &mut login.role {
             *name = Some(node.clone());
         }
@@ -81,14 +75,17 @@ impl LeaseKeys {
     pub fn of_region<'a>(
         config: &AgentConfig,
         leases: impl IntoIterator<Item = (&'a NodeName, &'a LeaseRecord)>,
-    ) -> Result<Self, Error> {
+    ) -> Self {
         let clusters = config.region().into_iter().flat_map(|region| &region.clusters);
         let rented =
             clusters.filter(|cluster| cluster.purchase.is_rented()).map(|cluster| cluster.name.clone());
         let keyless = leases.into_iter().filter(|(_, lease)| !lease.has_key).map(|(node, _)| node.clone());
-        let keys =
-            RegionKeys { secret: secret_of(config)?, rented: rented.collect(), keyless: keyless.collect() };
-        Ok(Self::Region(keys.into()))
+        let keys = RegionKeys {
+            password: config.agent.nats.password.clone(),
+            rented: rented.collect(),
+            keyless: keyless.collect(),
+        };
+        Self::Region(keys.into())
     }
 
     /// Whether `node` is of one of this region's rented clusters.
@@ -103,7 +100,7 @@ impl LeaseKeys {
             (Self::Region(keys), Address::Node(_, node))
                 if self.is_leased(node) && !keys.keyless.contains(node) =>
             {
-                Some(Cipher::new(&key_of(&keys.secret, node)).into())
+                Some(Cipher::new(&key_of(&keys.password, node)).into())
             }
             _ => None,
         })

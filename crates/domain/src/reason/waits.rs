@@ -34,6 +34,7 @@ pub enum Unfit {
     NoSecret { secret: SecretName },
     NoContainers,
     NoMount { mount: MountName, has: Vec<MountName> },
+    FixedMount { mount: MountName, path: String },
     TooFar { latency: Option<Duration>, most: Duration },
 }
 
@@ -80,6 +81,9 @@ impl fmt::Display for Unfit {
             }
             Self::NoMount { mount, has } => {
                 write!(f, "the cluster has no mount named {mount}; it has {has:?}")
+            }
+            Self::FixedMount { mount, path } => {
+                write!(f, "the cluster's pods can give the mount {mount} only at {path}")
             }
             Self::TooFar { latency: Some(latency), most } => {
                 write!(f, "the region is {latency} from the job's home, and the job allows {most}")

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cluster, Region, Topology};
 use crate::validation::{Invalid, check_variable, ensure};
-use crate::{Duration, Owner, RegionName, SecretName, TeamName};
+use crate::{Command, Duration, Owner, RegionName, SecretName, TeamName};
 
 keywords!(Engine, "a container engine", {
     /// Docker if the node has it, and otherwise Podman.
@@ -170,8 +170,14 @@ impl Cluster {
         self.env.iter().try_for_each(|(name, value)| check_variable(&field("env"), name, value))?;
         let env_bytes: usize = self.env.iter().map(|(name, value)| name.len() + value.len()).sum();
         ensure(env_bytes <= 32 << 10, &field("env"), "may take at most 32 KiB")?;
-        let has_program = self.health_check.as_ref().is_none_or(|command| !command.0.is_empty());
-        ensure(has_program, &field("health_check"), "is empty; give a command")?;
+        let is_blank = |command: &Command| {
+            command.0.is_empty() || command.shell_script().is_some_and(|script| script.trim().is_empty())
+        };
+        ensure(
+            !self.health_check.as_ref().is_some_and(is_blank),
+            &field("health_check"),
+            "is empty; give a command",
+        )?;
         ensure(
             self.health_check_every
                 .is_none_or(|every| self.health_check.is_some() && every >= Duration::seconds(1)),

@@ -215,9 +215,12 @@ impl Cluster {
         self.purchase.is_rented() && matches!(self.provider, None | Some(Provider::Local { .. }))
     }
 
+    pub fn has_pods(&self) -> bool {
+        matches!(self.provider, Some(Provider::Kubernetes(_)))
+    }
+
     pub fn engine(&self) -> Engine {
-        let is_a_pod = matches!(self.provider, Some(Provider::Kubernetes(_)));
-        self.containers.unwrap_or(if is_a_pod { Engine::None } else { Engine::Auto })
+        self.containers.unwrap_or(if self.has_pods() { Engine::None } else { Engine::Auto })
     }
 
     pub fn rack_of(&self, node_index: u32) -> Option<String> {

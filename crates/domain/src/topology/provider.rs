@@ -76,11 +76,13 @@ pub struct Scripts {
 }
 
 impl Kubernetes {
-    /// The names of the container's variables whose values come from Kubernetes Secrets.
-    pub fn secret_variables(&self) -> Vec<String> {
-        let variables = self.container.get("env").and_then(Value::as_array).into_iter().flatten();
-        let secret = variables.filter(|variable| variable["valueFrom"]["secretKeyRef"].is_object());
-        secret.filter_map(|variable| variable["name"].as_str()).map(str::to_owned).collect()
+    /// The names of the container's variables whose values come from Kubernetes Secrets, or `None` if it takes all of
+    /// a Secret, whose names are unknown.
+    pub fn secret_variables(&self) -> Option<Vec<String>> {
+        let entries = |field| self.container.get(field).and_then(Value::as_array).into_iter().flatten();
+        let secret = entries("env").filter(|variable| variable["valueFrom"]["secretKeyRef"].is_object());
+        let names = secret.filter_map(|variable| variable["name"].as_str()).map(str::to_owned).collect();
+        entries("envFrom").all(|source| source["secretRef"].is_null()).then_some(names)
     }
 }
 
@@ -113,5 +115,23 @@ impl Provider {
                 )
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_secret_variables_of_a_pod_are_unknown_if_it_takes_a_whole_secret() {
+        let of = |source: &str| {
+            let env = r#"[{"name": "A", "value": "1"}, {"name": "B", "valueFrom": {"secretKeyRef": {}}}]"#;
+            let pods = format!(
+                r#"{{"image": "x", "container": {{"env": {env}, "envFrom": [{{"{source}": {{}}}}]}}}}"#
+            );
+            serde_json::from_str::<Kubernetes>(&pods).unwrap().secret_variables()
+        };
+
+        assert_eq!([of("configMapRef"), of("secretRef")], [Some(vec!["B".into()]), None]);
     }
 }

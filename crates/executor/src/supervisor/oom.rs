@@ -25,12 +25,19 @@ impl OomWatch {
         Self { is_shared: true, ..Self::of(Cgroup::own()) }
     }
 
-    /// Records any kill in the job's `log` and its `exit`.
+    /// Records any kill in the job's `log`, and in its `exit` if that is a failure.
     pub fn explain(self, mut exit: Exit, log: &mut dyn Write) -> Exit {
         let may_be_ours = !self.is_shared || matches!(exit, Exit::Finished { code: KILLED, .. });
         if may_be_ours && self.cgroup.oom_kills() > self.kills_before {
-            _ = writeln!(log, "sunward: a process was killed for lack of memory; ask for more with `memory`");
-            if let Exit::Finished { out_of_memory, .. } = &mut exit {
+            let limit = self.cgroup.memory_limit().filter(|_| !self.is_shared);
+            let limit = limit
+                .map(|limit| format!(", at this job's limit of {}", limit.rounded()))
+                .unwrap_or_default();
+            _ = writeln!(
+                log,
+                "sunward: a process was killed for lack of memory{limit}; ask for more with `memory`"
+            );
+            if let Exit::Finished { code: 1.., out_of_memory, .. } = &mut exit {
                 *out_of_memory = true;
             }
         }

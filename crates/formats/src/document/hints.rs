@@ -45,6 +45,9 @@ fn hint_for(typed: &str, message: &str) -> Option<&'static str> {
     let is_number = |text: &str| text.parse::<f64>().is_ok();
     let is_quoted_number = !is_number(value) && is_number(value.trim_matches(['"', '\'']));
     let has_comma = value.split_once(',').is_some_and(|(whole, rest)| is_number(whole) && is_number(rest));
+    let is_scalar = ["integer", "floating point", "boolean"]
+        .iter()
+        .any(|kind| message.starts_with(&format!("invalid type: {kind}")));
     let hints = [
         (setting.starts_with("```"), "remove the code fence"),
         (setting.contains('\u{a0}'), "the line has a no-break space, so replace it with an ordinary space"),
@@ -53,6 +56,7 @@ fn hint_for(typed: &str, message: &str) -> Option<&'static str> {
             has_comma && !message.starts_with("unknown field"),
             "write a number with a decimal point, and without grouping",
         ),
+        (is_scalar && message.ends_with("expected a string"), "put the value in quotes"),
         (is_quoted_number && message.starts_with("invalid"), "write the number without quotes"),
     ];
     hints.into_iter().find_map(|(is_there, hint)| is_there.then_some(hint))

@@ -117,7 +117,7 @@ pub enum Exit {
         /// Whether a signal killed the process. If so, `code` is 128 plus the signal's number.
         #[serde(default, skip_serializing_if = "is_default")]
         by_signal: bool,
-        /// Whether the kernel had killed one of the rank's processes for lack of memory.
+        /// Whether the rank failed after the kernel had killed one of its processes for lack of memory.
         #[serde(default, skip_serializing_if = "is_default")]
         out_of_memory: bool,
     },

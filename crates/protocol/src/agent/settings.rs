@@ -74,7 +74,7 @@ impl NodeSettings {
             memory: cluster.memory_per_node,
             env: cluster.env.clone(),
             inherit_all_but: match &cluster.provider {
-                Some(Provider::Kubernetes(pods)) => Some(pods.secret_variables()),
+                Some(Provider::Kubernetes(pods)) => pods.secret_variables(),
                 _ => None,
             },
             health_check: cluster.health_check.clone().map(|command| HealthCheck {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sunward_executor::{FailedCard, Gpu, GpuDriver, GpuGrant, Survey};
+use sunward_executor::{AttemptFolder, FailedCard, Gpu, GpuDriver, GpuGrant, Namespace, Survey};
 use sunward_protocol::agent::NodeSettings;
 
 use super::Findings;
@@ -42,6 +42,7 @@ pub(super) async fn check(findings: &mut Findings, settings: Option<&NodeSetting
             );
         }
     }
+    check_hiding(findings, &gpus);
     for FailedCard { index, why, .. } in failed {
         findings.fault(
             "GPUs",
@@ -70,6 +71,23 @@ pub(super) async fn check(findings: &mut Findings, settings: Option<&NodeSetting
             }
         }
     }
+}
+
+/// Checks that the agent can hide the other GPUs from a job without a container.
+fn check_hiding(findings: &mut Findings, gpus: &[Gpu]) {
+    let scratch =
+        AttemptFolder::at(std::env::temp_dir().join(format!("sunward-doctor-{}", uuid::Uuid::new_v4())));
+    let why = match std::env::current_exe().and_then(|sunward| Namespace::probe(&sunward, &scratch)) {
+        Err(error) => format!("the agent cannot mount: {error}"),
+        Ok(()) if gpus.iter().any(|gpu| gpu.card_file.is_none()) => "they have no files /dev/nvidiaN".into(),
+        Ok(()) => return,
+    };
+    let fix = "run the agent as root on the host itself, or give jobs an `image`";
+    findings.warn(
+        "limits",
+        format!("a job outside a container can open all of the GPUs, because {why}"),
+        fix,
+    );
 }
 
 fn how_to_reset(card: &str) -> String {

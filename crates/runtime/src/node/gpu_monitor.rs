@@ -1,6 +1,6 @@
 //! Reports changes of the GPUs to the node machine. It runs on its own thread, because driver calls may block.
 
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use sunward_executor::GpuDriver;
@@ -44,7 +44,11 @@ impl GpuMonitor {
                         Ok(driver) => scanner.follow(&driver),
                         Err(problem) => _ = scanner.scan(Err(&problem)),
                     }
-                    std::thread::sleep(SCAN_INTERVAL);
+                    // Without a driver there is nothing new to report, so a request only ends the pause.
+                    if let Err(RecvTimeoutError::Disconnected) = scanner.requests.recv_timeout(SCAN_INTERVAL)
+                    {
+                        return;
+                    }
                 }
             });
         }

@@ -200,9 +200,10 @@ async fn start(
         relay: relay.clone(),
     };
     let self_test = Rc::new(SelfTest::new(&folder, &launcher));
-    // A node with jobs joins at once, because they would be lost if a slow test kept it silent.
-    let first_test =
-        if stored.runs.is_empty() { self_test.run(&[]).await } else { SelfTestResult::default() };
+    // A node whose jobs still run has passed the test before. It joins at once, because they would be lost if a slow
+    // test kept it silent.
+    let has_running_jobs = stored.runs.keys().any(|attempt| folder.attempt(attempt).is_running());
+    let first_test = if has_running_jobs { SelfTestResult::default() } else { self_test.run(&[]).await };
     let hardware = Hardware {
         gpus,
         faults,

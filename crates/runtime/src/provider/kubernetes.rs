@@ -72,9 +72,10 @@ impl Kubernetes {
             let is_quota = message.contains("is forbidden: exceeded quota");
             ProviderError { kind: if is_quota { Refusal::Quota } else { Refusal::Fault }, message }
         })?;
+        // A pod that already existed has its Secret too.
+        let Some(uid) = pod["metadata"]["uid"].as_str() else { return Ok(()) };
         let name = self.name(node);
-        let owner = |uid| json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid});
-        let owners: Vec<_> = pod["metadata"]["uid"].as_str().map(owner).into_iter().collect();
+        let owners = json!([{"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}]);
         let secret = json!({
             "apiVersion": "v1",
             "kind": "Secret",

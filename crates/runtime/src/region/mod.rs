@@ -121,12 +121,12 @@ pub async fn run_region(site: &AgentConfig, options: RegionOptions) -> Result<In
     let bus = Bus::connect(&site.agent, &address).await?;
     // The relay has its own connection, so that a file transfer cannot delay a heartbeat.
     let relay = Relay::new(bus::connect(&site.agent, &address).await?, address.clone());
-    let relay = relay.with_keys(LeaseKeys::of_region(site, [])?);
+    let relay = relay.with_keys(LeaseKeys::of_region(site, []));
 
     let Opened { local, stored, shared, needs_backup, rented } =
         startup::open(site, &state, &store, &relay, options.is_emulated).await?;
     let site = &rented.keep_those_with_leases(site, &stored);
-    let keys = LeaseKeys::of_region(site, &stored.leases)?;
+    let keys = LeaseKeys::of_region(site, &stored.leases);
     let (bus, relay) = (bus.with_keys(keys.clone()), relay.with_keys(keys));
     let copy_key = CopyKey::read(&site.folder)?;
     let keepers = if copy_key.is_some() { site.topology.keepers_of(spec) } else { Vec::new() };

@@ -95,6 +95,11 @@ impl Leases {
         tasks.push(Task::List);
     }
 
+    /// Ends the listing in progress without acting on it.
+    pub fn ignore_listing(&mut self) {
+        self.is_listing = false;
+    }
+
     /// Handles an event from the provider, and returns the new state of each leased node that it concerns.
     pub fn on_event(&mut self, event: Event, tasks: &mut Vec<Task>) -> Vec<(NodeName, NodeState)> {
         let gone = |nodes: Vec<NodeName>| nodes.into_iter().map(|node| (node, NodeState::Gone)).collect();
@@ -104,7 +109,7 @@ impl Leases {
             Event::Gone(node) => gone(self.mark_gone(|name, _| *name == node)),
             Event::Listed(nodes) => gone(self.on_listing(nodes, tasks)),
             Event::ListFailed => {
-                self.is_listing = false;
+                self.ignore_listing();
                 Vec::new()
             }
             Event::Market(_) => Vec::new(),

@@ -292,7 +292,7 @@ impl Cluster {
             // A listing would otherwise delete the earlier region's nodes.
             Event::Listed(nodes) if let Some(search) = &mut self.earlier_region => {
                 search.on_listing(nodes);
-                return self.on_provider_event(Event::ListFailed);
+                return self.leases.ignore_listing();
             }
             Event::Listed(nodes) => self.adopt_listed_nodes(nodes),
             _ => {}

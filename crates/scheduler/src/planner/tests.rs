@@ -101,6 +101,7 @@ fn job(id: &str, slack_hours: i64) -> JobFigures {
         needs: Needs {
             shape: Shape { nodes: 1, gpus: Gpus::whole(8), cpus: Cpus::default(), memory: Bytes(0) },
             gpu_models: None,
+            mount_places: Vec::new(),
             gpu_memory: None,
             labels: BTreeMap::new(),
             regions: Vec::new(),

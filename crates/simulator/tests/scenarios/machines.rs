@@ -147,3 +147,17 @@ fn a_job_goes_to_where_its_secret_and_its_mount_are() {
     );
     assert!(refusal(job("1h", "image: x, regions: [a]")).contains("does not run containers"));
 }
+
+#[test]
+fn a_plain_job_goes_to_pods_only_if_it_wants_its_mount_where_they_have_it() {
+    let pods = "provider = { kind = 'kubernetes', image = 'x' }\nmounts.data.path = '/mnt/data'";
+    let mut story =
+        fleet().region("a").cluster("pods", "on-demand", 1, 1.0).topology(pods).no_planner().start();
+
+    let id = story.submit("a", job("1h", "mounts: {data: /mnt/data}"));
+    let refusal = story.try_submit("a", job("1h", "mounts: {data: /in}")).unwrap_err().message;
+    story.pass("30m");
+
+    assert_eq!(story.attempts(&id), "pods running");
+    assert!(refusal.contains("can give the mount data only at /mnt/data"), "{refusal}");
+}

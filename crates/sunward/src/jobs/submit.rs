@@ -1,5 +1,6 @@
 //! `sunward submit`: builds a job spec from flags and a job file, and submits it.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
@@ -8,7 +9,7 @@ use sunward_client::Client;
 use sunward_domain::validation::Document;
 use sunward_domain::{
     Array, Bytes, Checkpoints, Class, Command, Cpus, DatasetName, Deadline, Dependency, Duration, GpuRequest,
-    JobId, JobSpec, NodeRange, ProjectName, RegionName, Signal,
+    JobId, JobSpec, MountName, NodeRange, ProjectName, RegionName, Signal,
 };
 use sunward_formats::document;
 use sunward_protocol::api::Preview;
@@ -198,12 +199,14 @@ impl Options {
                 .context("--secret takes the name of a secret in the topology, not its value")?;
             file.secrets.insert(variable.into(), name);
         }
+        let mut mounted = BTreeSet::new();
         for mount in &self.mount {
             let usual = format!("/mnt/{mount}");
             let (name, place) = mount.split_once(':').unwrap_or((mount, &usual));
-            let name = name.parse().context(
+            let name: MountName = name.parse().context(
                 "--mount takes the name of a mount that the cluster offers, not a path of the node",
             )?;
+            ensure!(mounted.insert(name.clone()), "--mount names {name} twice; a mount has one path");
             file.mounts.insert(name, place.into());
         }
         let spec = JobSpec {

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use sunward_domain::Timestamp;
+use sunward_formats::document;
 
 use crate::cipher::Cipher;
 use crate::region::storage::version::RecordsVersion;
@@ -46,11 +47,12 @@ impl Place {
 impl CopyKey {
     /// Reads the key from a region's configuration folder. Returns `None` if the folder has none.
     pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
-        Ok(AgentConfig::read_copy_key(folder)?.map(|text| Self::of(&text)))
+        let path = folder.join(AgentConfig::COPY_KEY);
+        Ok(path.exists().then(|| document::read_text(&path, 1024)).transpose()?.map(|text| Self::of(&text)))
     }
 
     fn of(random_text: &str) -> Self {
-        Self(Cipher::new(random_text))
+        Self(Cipher::new(random_text.trim()))
     }
 
     /// Makes the block that holds `gzipped`.
