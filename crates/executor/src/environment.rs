@@ -8,6 +8,7 @@ use sunward_protocol::agent::{NodeSettings, RankOrder};
 
 use crate::attempt::MARK;
 use crate::gpu_grant::GpuView;
+use crate::program::own_variables;
 use crate::{AttemptFolder, Confinement, GpuGrant, JobPaths, Namespace, namespace};
 
 /// The agent's variables that a job without a container inherits: search paths, user and locale. None is
@@ -33,11 +34,6 @@ pub(crate) fn inherited_variables(settings: &NodeSettings) -> impl Iterator<Item
         }
     };
     own_variables().filter(move |(name, _)| is_inherited(name))
-}
-
-/// This process's variables, except those that are not Unicode.
-pub(crate) fn own_variables() -> impl Iterator<Item = (String, String)> {
-    std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
 }
 
 /// The variables that select a rank's GPUs. By default CUDA numbers GPUs by their speed, and NVML by their bus.

@@ -13,7 +13,6 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setpgid};
 use serde::{Deserialize, Serialize};
 
-use crate::environment::own_variables;
 use crate::{Cgroup, Namespace, User, limits, script};
 
 /// The exit code for a program that exists and could not be run, as in a shell.
@@ -136,4 +135,9 @@ impl Program {
         };
         (format!("sunward: cannot run {program:?}: {problem}\n"), code)
     }
+}
+
+/// This process's variables, except those that are not Unicode.
+pub(crate) fn own_variables() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
 }
