@@ -21,6 +21,17 @@ fn small_jobs_share_a_rented_node_and_it_is_given_back_when_idle() {
 }
 
 #[test]
+fn a_cluster_that_can_lease_no_more_gives_its_freed_gpus_to_the_next_jobs_at_once() {
+    let mut story = fleet().region("a").cluster("spot", "spot", 1, 2.0).no_planner().start();
+
+    let ids = [(); 40].map(|()| story.submit("a", job("2m", "")));
+    story.pass("16m");
+
+    assert_eq!(ids.map(|id| story.attempts(&id)), ["spot succeeded"; 40]);
+    assert_eq!(story.world.ledger().leases.len(), 1);
+}
+
+#[test]
 fn development_gets_on_demand_nodes_just_in_time_and_never_spot() {
     let mut story = full_region();
 

@@ -34,7 +34,7 @@ impl Autoscaler<'_> {
         }
     }
 
-    /// Enqueues the jobs that wait for the cluster to have nodes again, and the incoming jobs whose copies
+    /// Enqueues the jobs that wait for the cluster to have room again, and the incoming jobs whose copies
     /// wait for their nodes to be created.
     fn wake_waiters(&mut self, cluster: ClusterId) {
         let leases = &mut self.leases[cluster];
@@ -43,8 +43,12 @@ impl Autoscaler<'_> {
         }
         if leases.leasable(self.env.now) > 0 {
             self.out.enqueue_all(self.queue.unsupplied());
+        } else {
+            let Self { env, capacity, leases, queue, .. } = self;
+            self.out
+                .enqueue_all(&RentedCluster { env, capacity, leases, queue, cluster }.unsupplied_that_fit());
         }
-        if leases.are_all_created() {
+        if self.leases[cluster].are_all_created() {
             let renters = self.queue.renters(cluster).map(QueueEntry::job);
             self.out.enqueue_all(renters.filter(|id| self.inbound.get(id).is_some()));
         }

@@ -46,6 +46,22 @@ impl<'a> RentedCluster<'a> {
                 || self.simulate(Some(entry)).unplaced.is_empty())
     }
 
+    /// The jobs that no cluster could supply, and for which the nodes that this one has already leased now have room.
+    /// The list ends at the first job that does not fit, so that small jobs cannot keep a large one waiting.
+    pub fn unsupplied_that_fit(self) -> Vec<JobId> {
+        let spec = self.env.cluster(self.cluster);
+        let waiting = self.queue.unsupplied().filter_map(|id| self.queue.get(id));
+        let mut waiting: Vec<_> =
+            waiting.filter(|entry| entry.request.needs.check_cluster(spec).is_ok()).collect();
+        if waiting.is_empty() {
+            return Vec::new();
+        }
+        waiting.sort_by_key(|entry| (entry.sub_queue.tier, &entry.key));
+        let mut simulation = self.simulate(None);
+        let fitting = waiting.into_iter().take_while(|entry| simulation.place(entry.request.needs.shape));
+        fitting.map(|entry| entry.job().clone()).collect()
+    }
+
     /// Whether the provider has created all the nodes that the renters need.
     pub fn is_supplied(self) -> bool {
         self.leases[self.cluster].are_all_created() && self.simulate(None).nodes_to_lease() == 0
