@@ -93,6 +93,11 @@ fn a_replacement_that_nobody_reaches_at_first_restores_itself_when_they_do() {
     for (peer, frozen) in [("", &["tokyo-a-0"][..]), (oslo, &["tokyo-a-0", "oslo"])] {
         let topology = format!("{TOKYO}{ONE_NODE}{peer}");
         let mut fleet = Deployed::started(&topology, NO_PLANNER);
+        if peer == oslo {
+            eventually("a first copy", || {
+                fs::read_dir(fleet.path("state/oslo/copies/v1/tokyo")).ok()?.next()?.ok()
+            });
+        }
         let running = fleet.submit("--regions tokyo", UNTIL_TOLD);
         let held = fleet.submit("--hold", "true");
         fleet.await_log(&running, "ready");
