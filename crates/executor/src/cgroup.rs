@@ -109,16 +109,19 @@ impl Cgroup {
 
     /// The cgroup's own limit on memory, if it has one. V1 writes none as a number near 2^63.
     pub(crate) fn memory_limit(&self) -> Option<Bytes> {
-        let read = |file| fs::read_to_string(self.0.join(file));
-        let limit = read("memory.max").or_else(|_| read("memory.limit_in_bytes")).ok()?;
+        let limit = self.read("memory.max", "memory.limit_in_bytes")?;
         limit.trim().parse().ok().filter(|bytes| *bytes < 1 << 62).map(Bytes)
     }
 
     /// The number of the cgroup's processes that the kernel has killed for lack of memory.
     pub(crate) fn oom_kills(&self) -> u64 {
-        let read = |file| fs::read_to_string(self.0.join(file));
-        let events = read("memory.events").or_else(|_| read("memory.oom_control")).unwrap_or_default();
+        let events = self.read("memory.events", "memory.oom_control").unwrap_or_default();
         events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+    }
+
+    /// Reads a control file that has different names in cgroup v2 and v1.
+    fn read(&self, v2_name: &str, v1_name: &str) -> Option<String> {
+        [v2_name, v1_name].into_iter().find_map(|name| fs::read_to_string(self.0.join(name)).ok())
     }
 
     /// Kills the cgroup's remaining processes, and removes it.

@@ -29,7 +29,7 @@ impl Failure {
     }
 }
 
-/// Prepares an operator's command for [`run`].
+/// Turns a command from the configuration, such as a health check, into a process that [`run`] can start.
 ///
 /// # Panics
 /// If `argv` is empty. Validation of the topology rules that out.

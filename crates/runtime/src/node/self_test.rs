@@ -33,7 +33,7 @@ pub(super) struct SelfTest {
     steps: Arc<LaunchSteps>,
     devices: Devices,
     settings: watch::Receiver<Arc<NodeSettings>>,
-    /// The slots on which a rank has failed since the last test began.
+    /// The GPU slots on which a rank has failed since the last test began. The next test tries CUDA on them again.
     suspects: RefCell<BTreeSet<u16>>,
     /// The last test. The lock is held during a test.
     last: Mutex<Option<Test>>,
